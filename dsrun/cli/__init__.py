@@ -1,0 +1,1 @@
+"""Click commands: parse, build a frozen spec, call one function."""

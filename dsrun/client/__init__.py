@@ -1,0 +1,1 @@
+"""What trainers call: streams, ranks and epochs."""

@@ -1,0 +1,1 @@
+"""All that touches the servers, calls and private names of TensorFlow."""

@@ -1,0 +1,1 @@
+"""Turns a pipeline into one that several workers can share without changing its data."""

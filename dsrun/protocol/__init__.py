@@ -1,0 +1,1 @@
+"""What crosses processes: the config file, messages and addresses."""

@@ -1,0 +1,1 @@
+"""The coordinator and the agents: what a rank of the service runs."""
