@@ -1,0 +1,101 @@
+"""Log records: text for people, or one JSON object a line for programs.
+
+A record has `time` (Unix seconds), `level`, `host`, `rank` (null outside a rank) and `message`,
+and may have an `event` name with fields of its own. Ranks send their records to the launcher as
+JSON, so that it can act on events and show them in the format that the user chose.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import socket
+import sys
+import time
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, TextIO
+
+LOGGER = logging.getLogger("dsrun")
+FORMATS = ("text", "json")
+_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+
+
+def configure(
+    level: int | str = "INFO",
+    log_format: str = "text",
+    *,
+    timestamps: bool = False,
+    rank: int | None = None,
+    stream: TextIO | None = None,
+) -> None:
+    """Send dsrun's records to standard error, replacing an earlier call's set-up."""
+    for handler in _own_handlers():
+        LOGGER.removeHandler(handler)
+    LOGGER.addHandler(_Handler(stream or sys.stderr, log_format, timestamps, rank))
+    LOGGER.setLevel(level.upper() if isinstance(level, str) else level)
+    LOGGER.propagate = False
+
+
+def set_rank(rank: int) -> None:
+    """Mark this process's later records with its rank."""
+    for handler in _own_handlers():
+        handler.rank = rank
+
+
+def event(name: str, **fields: Any) -> dict[str, Any]:
+    """The `extra=` argument that makes a log call an event that programs can act on."""
+    return {"dsrun_fields": {"event": name, **fields}}
+
+
+def make_record(
+    message: str, level: str = "INFO", rank: int | None = None, **fields: Any
+) -> dict[str, Any]:
+    """A record made now, on this host."""
+    origin = {"time": round(time.time(), 3), "level": level, "host": socket.gethostname()}
+    return {**origin, "rank": rank, "message": message, **fields}
+
+
+def parse(line: str) -> dict[str, Any] | None:
+    """The record that a line holds, or None for any other output, other JSON included."""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    is_record = (
+        isinstance(record, dict)
+        and {"host", "rank"} <= record.keys()
+        and isinstance(record.get("time"), (int, float))
+        and isinstance(record.get("message"), str)
+        and record.get("level") in _LEVELS
+    )
+    return record if is_record else None
+
+
+def render(record: Mapping[str, Any], log_format: str = "text", *, timestamps: bool = False) -> str:
+    """A record as it is shown, without a final line end."""
+    if log_format == "json":
+        return json.dumps(record, default=str)
+    prefix = "dsrun: " if record["rank"] is None else f"[{record['rank']}] "
+    if timestamps:
+        moment = datetime.fromtimestamp(record["time"]).isoformat(" ", "milliseconds")
+        prefix = f"{moment} {prefix}"
+    label = "" if record["level"] in ("DEBUG", "INFO") else f"{record['level'].lower()}: "
+    return "\n".join(prefix + line for line in (label + record["message"]).split("\n"))
+
+
+class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
+    def __init__(self, stream: TextIO, log_format: str, timestamps: bool, rank: int | None) -> None:
+        super().__init__(stream)
+        self.log_format = log_format
+        self.timestamps = timestamps
+        self.rank = rank
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = getattr(record, "dsrun_fields", {})
+        made = make_record(super().format(record), record.levelname, self.rank) | fields
+        return render(made, self.log_format, timestamps=self.timestamps)
+
+
+def _own_handlers() -> list[_Handler]:
+    return [handler for handler in LOGGER.handlers if isinstance(handler, _Handler)]

@@ -1,0 +1,148 @@
+"""A client's session with the coordinator."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from typing import Any
+
+from dsrun.errors import ServiceUnavailableError
+from dsrun.protocol import wire
+from dsrun.protocol.config import TfDataServiceConfig
+
+
+class Connection:
+    """Connects at once. Threads may share it, and take turns.
+
+    The coordinator ties state to the session, so one that breaks is never reopened in silence:
+    every later call raises.
+    """
+
+    def __init__(self, config: TfDataServiceConfig, connect_timeout_s: float | None = None) -> None:
+        self._config = config
+        self._turn = threading.Lock()
+        self._pid = os.getpid()
+        self._ended: str | None = None
+        addresses = [address for pairs in config.addresses.values() for address in pairs]
+        self._where = ", ".join(f"{host}:{port}" for host, port in addresses) or "no address"
+        cause = "the config lists none"
+        for host, port in addresses:
+            timeout_s = (connect_timeout_s or config.timeout) / len(addresses)
+            try:
+                self._socket, self._signer = _open(host, port, config.key, timeout_s)
+            except (OSError, UnicodeError, wire.ProtocolError) as error:
+                cause = _describe(error, timeout_s)
+            else:
+                self._where = f"{host}:{port}"
+                return
+        raise self._unavailable(cause)
+
+    def call(self, method: str, /, *, wait_s: float = 0.0, **params: Any) -> dict[str, Any]:
+        """Run one of the coordinator's handlers, which may hold the call for `wait_s`."""
+        if wait_s:
+            params["wait_s"] = wait_s
+        timeout_s = self._config.timeout + wait_s
+        with self._turn:
+            if self._ended:
+                raise self._unavailable(self._ended)
+            request = self._signer.pack({"method": method, "params": params})
+            deadline = time.monotonic() + timeout_s
+            try:
+                self._socket.settimeout(timeout_s)
+                self._socket.sendall(request, socket.MSG_NOSIGNAL)
+                header = _receive(self._socket, wire.HEADER.size, deadline)
+                body = _receive(self._socket, wire.body_length(header), deadline)
+                reply = self._signer.unpack(header, body)
+            except (OSError, wire.ProtocolError) as error:
+                raise self._unavailable(self._end(_describe(error, timeout_s))) from None
+            except BaseException:
+                # The reply still to come would be taken for the next call's.
+                self._end("an earlier call was interrupted")
+                raise
+            finally:
+                if self._ended:
+                    self._socket.close()
+        return wire.result_of(reply)
+
+    def wait_closed(self, timeout_s: float) -> bool:
+        """Wait for the coordinator to end the session, and say whether it did."""
+        with self._turn:
+            try:
+                _receive(self._socket, 1, time.monotonic() + timeout_s)
+            except OSError as error:
+                return not isinstance(error, socket.timeout)
+            return False
+
+    def close(self) -> None:
+        """End the session. A call that another thread is waiting in raises."""
+        self._end("this connection was closed")
+        # Under a running call the descriptor must stay, or its number could be reused.
+        if self._turn.acquire(blocking=False):
+            self._socket.close()
+            self._turn.release()
+
+    def __enter__(self) -> Connection:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _end(self, cause: str) -> str:
+        self._ended = self._ended or cause
+        if os.getpid() == self._pid:  # A forked child must not end its parent's session.
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+        return self._ended
+
+    def _unavailable(self, cause: str) -> ServiceUnavailableError:
+        name = f"The dsrun service {self._config.service_id}".strip()
+        return ServiceUnavailableError(
+            f"{name} at {self._where} does not answer: {cause}. "
+            "See its log, and start it again with `dsrun compute` if it has ended."
+        )
+
+
+def is_alive(config: TfDataServiceConfig, timeout_s: float) -> bool:
+    """Whether this very service answers. Another one that took over its port has another key."""
+    try:
+        Connection(config, timeout_s).close()
+    except ServiceUnavailableError:
+        return False
+    return True
+
+
+def _open(host: str, port: int, key: bytes, timeout_s: float) -> tuple[socket.socket, wire.Signer]:
+    deadline = time.monotonic() + timeout_s
+    sock = socket.create_connection((host, port), timeout_s)
+    try:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if _receive(sock, len(wire.GREETING), deadline) != wire.GREETING:
+            raise wire.ProtocolError("another program, or another version of dsrun, has its port")
+        nonce = os.urandom(wire.NONCE_BYTES)
+        signer = wire.Signer(key, _receive(sock, wire.NONCE_BYTES, deadline), nonce, server=False)
+        sock.sendall(nonce + signer.proof(), socket.MSG_NOSIGNAL)
+        signer.check_proof(_receive(sock, wire.PROOF_BYTES, deadline))
+    except BaseException:
+        sock.close()
+        raise
+    return sock, signer
+
+
+def _receive(sock: socket.socket, count: int, deadline: float) -> bytes:
+    data = bytearray()
+    while len(data) < count:
+        sock.settimeout(max(deadline - time.monotonic(), 0.001))
+        piece = sock.recv(count - len(data))
+        if not piece:
+            raise ConnectionError("it closed the connection")
+        data += piece
+    return bytes(data)
+
+
+def _describe(error: Exception, timeout_s: float) -> str:
+    if isinstance(error, socket.timeout):
+        return f"no reply in {timeout_s:g} s"
+    return (getattr(error, "strerror", None) or "").lower() or str(error)

@@ -1,0 +1,96 @@
+"""A process's place in its job, as the launcher's environment variables give it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dsrun.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`job_id` is equal on all ranks of one launch, and empty where the launcher gives none."""
+
+    rank: int
+    size: int
+    launcher: str
+    job_id: str = ""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rank < self.size:
+            raise ConfigError(f"Rank {self.rank} is outside a job of size {self.size}.")
+
+
+@dataclass(frozen=True)
+class _Launcher:
+    name: str
+    rank: str
+    size: str
+    job: tuple[str, ...]
+
+
+# Innermost first: torchrun and mpirun often run inside a Slurm step, whose variables they inherit.
+_LAUNCHERS = (
+    _Launcher(
+        "torchrun",
+        "RANK",
+        "WORLD_SIZE",
+        ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"),
+    ),
+    _Launcher("dsrun", "DSRUN_RANK", "DSRUN_SIZE", ()),
+    _Launcher(
+        "openmpi",
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
+    ),
+    _Launcher("mpich", "PMI_RANK", "PMI_SIZE", ("PMI_KVSNAME", "PMI_JOBID")),
+    _Launcher(
+        "horovod",
+        "HOROVOD_RANK",
+        "HOROVOD_SIZE",
+        ("HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"),
+    ),
+    # A batch script has SLURM_PROCID too, but only srun's tasks have a step's size.
+    _Launcher("slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
+)
+
+_RANK_PREFIXES = ("OMPI_COMM_WORLD_", "PMI_", "PMIX_", "TORCHELASTIC_", "HOROVOD_GLOO_RENDEZVOUS_")
+_RANK_NAMES = frozenset(
+    {"DSRUN_JOB_ID", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"}
+    | {"OMPI_MCA_ess", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_ess_base_vpid"}
+    | {name for launcher in _LAUNCHERS for name in (launcher.rank, launcher.size)}
+)
+
+
+def from_environment(environ: Mapping[str, str] = os.environ) -> Placement | None:
+    """This process's place, or None where no launcher started it."""
+    for launcher in _LAUNCHERS:
+        rank, size = environ.get(launcher.rank, "").strip(), environ.get(launcher.size, "").strip()
+        if not rank or not size:
+            continue
+        # The shell of an interactive allocation is a step with a reserved id, not a rank.
+        if launcher.name == "slurm" and environ.get("SLURM_STEP_ID") in ("4294967290", "-6"):
+            continue
+        parts = [environ[name] for name in ("DSRUN_JOB_ID", *launcher.job) if environ.get(name)]
+        try:
+            return Placement(int(rank), int(size), launcher.name, "/".join(parts))
+        except ValueError:
+            raise ConfigError(
+                f"{launcher.rank}={rank} and {launcher.size}={size} are not a rank and a larger "
+                "size. Correct these environment variables, or unset them."
+            ) from None
+    return None
+
+
+def without_launcher_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """An environment for a child that must not take itself for a rank of this job."""
+    return {
+        name: value
+        for name, value in environ.items()
+        # PMIX_MCA_ variables are the user's settings, not a rank's identity.
+        if name.startswith("PMIX_MCA_")
+        or not (name in _RANK_NAMES or name.startswith(_RANK_PREFIXES))
+    }
