@@ -1,0 +1,50 @@
+"""Everything that an agent waits for arrives in one queue, signals included."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import signal
+import threading
+from typing import Any
+
+_LOOK_UP_S = 1.0
+
+
+class Inbox:
+    """While it is entered, stop signals arrive as `signal.Signals` instead of ending the process.
+
+    With `follow_parent`, the end of the parent process arrives as SIGHUP: once MPI is finalised,
+    nothing else ends the ranks of an mpiexec that was killed.
+    """
+
+    def __init__(self, *, follow_parent: bool = False) -> None:
+        self._items: queue.SimpleQueue[object] = queue.SimpleQueue()  # Safe in signal handlers.
+        self._parent = os.getppid() if follow_parent else None
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def put(self, item: object) -> None:
+        self._items.put(item)
+
+    def get(self) -> object:
+        while self._parent in (None, os.getppid()):
+            with contextlib.suppress(queue.Empty):
+                return self._items.get(timeout=_LOOK_UP_S)
+        return signal.SIGHUP
+
+    def __enter__(self) -> Inbox:
+        if threading.current_thread() is threading.main_thread():
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+                numbers.append(signal.SIGHUP)
+            for number in numbers:
+                self._previous[number] = signal.signal(number, self._on_signal)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        self.put(signal.Signals(number))

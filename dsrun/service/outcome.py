@@ -1,0 +1,47 @@
+"""Why a service ended."""
+
+from __future__ import annotations
+
+import signal
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dsrun.errors import DsrunError
+from dsrun.protocol.spawning import Report
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """An exit status (0 on request, 1 on failure, 128 + N on signal N) and its reason in words."""
+
+    status: int
+    reason: str
+
+    def exit_status(self) -> int:
+        """The status, or for a failure a DsrunError."""
+        if self.status == 1:
+            raise DsrunError(self.reason)
+        return self.status
+
+
+def signalled(number: int, rank: int) -> Outcome:
+    return Outcome(128 + number, f"rank {rank} got {_signal_name(number)}")
+
+
+def crashed(report: Report, rank: int, last_lines: Sequence[str]) -> Outcome:
+    code = report.returncode
+    how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with status {code}"
+    reason = f"The {report.role} of rank {rank} (pid {report.pid} on {socket.gethostname()}) {how}."
+    if code == -signal.SIGKILL:
+        reason += " If nobody killed it, the host or the job probably ran out of memory."
+    if last_lines:
+        reason += " Its rank's last log lines:" + "".join(f"\n  {line}" for line in last_lines)
+    return Outcome(1, reason)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,60 @@
+"""One rank of a service, whoever started it."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import os
+import signal
+from pathlib import Path
+
+from dsrun import logs
+from dsrun.errors import DsrunError
+from dsrun.protocol.configfile import as_path
+from dsrun.service import agent
+from dsrun.service.hosting import host_service
+from dsrun.service.inbox import Inbox
+from dsrun.service.options import ServiceOptions
+from dsrun.service.world import FileWorld, MpiWorld, find_world
+
+
+def run_rank(
+    config_path: str | os.PathLike[str], options: ServiceOptions, *, verbose: bool = False
+) -> int:
+    """Serve until the service ends, and return the exit status. A failure is a DsrunError.
+
+    Rank 0 speaks for the whole service. The other ranks return 0 once it knows why the service
+    ends: mpiexec answers any other status by killing rank 0, before it could report the cause.
+    """
+    path = as_path(config_path)
+    try:
+        # Signals keep their default action until the ranks have met. There is nothing to clear
+        # up yet, and a Python handler would never run while MPI waits for a missing rank.
+        world = find_world(path)
+        logs.set_rank(world.rank)
+        if world.rank == 0:
+            return _lead(world, path, options, verbose)
+        config = world.receive(options.timeout_s)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    if config:
+        with Inbox(follow_parent=True) as inbox:
+            agent.serve(config, world.rank, inbox, verbose=verbose)
+    return 0
+
+
+def _lead(world: MpiWorld | FileWorld, path: Path, options: ServiceOptions, verbose: bool) -> int:
+    with Inbox(follow_parent=world.launched) as inbox, contextlib.ExitStack() as stack:
+        try:
+            hosted = stack.enter_context(host_service(path, options, world.size))
+        except DsrunError:
+            world.call_off()
+            raise
+        stack.enter_context(world.sharing(hosted.config))
+        try:
+            agent.serve(hosted.config, 0, inbox, verbose=verbose)
+        except DsrunError:
+            # Where the coordinator ended first, its reason is the cause of this error.
+            if not concurrent.futures.wait([hosted.outcome], timeout=1.0).done:
+                raise
+    return hosted.outcome.result().exit_status()

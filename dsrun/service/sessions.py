@@ -1,0 +1,119 @@
+"""The coordinator's end of the wire: admits clients that hold the key, and runs their calls."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from dsrun.errors import DsrunError
+from dsrun.protocol import wire
+
+_log = logging.getLogger(__name__)
+
+Handler = Callable[..., Awaitable[dict[str, Any]]]
+_HANDSHAKE_S = 10.0
+
+
+class Peer:
+    """One authenticated session. A handler that still waits when it ends is cancelled."""
+
+    def __init__(self, host: str) -> None:
+        self.host = host
+        self._callbacks: list[Callable[[], object]] = []
+
+    def on_close(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
+
+    def _closed(self) -> None:
+        for callback in self._callbacks:
+            try:
+                callback()
+            except Exception:
+                _log.exception("Clearing up after a client failed.")
+
+
+class Sessions:
+    def __init__(self, key: bytes, handlers: Mapping[str, Handler]) -> None:
+        self._key = key
+        self._handlers = handlers
+        self._open: dict[asyncio.StreamWriter, asyncio.Task[Any]] = {}
+
+    async def serve(self, listener: socket.socket, until: Awaitable[object]) -> None:
+        """Answer clients on `listener`, and at the end close it and every session."""
+        server = await asyncio.start_server(self._session, sock=listener, backlog=socket.SOMAXCONN)
+        try:
+            await until
+        finally:
+            server.close()
+            for writer in self._open:
+                writer.close()
+            if self._open:
+                await asyncio.wait(self._open.values(), timeout=1.0)
+
+    async def _session(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.current_task()
+        assert task
+        self._open[writer] = task
+        peer = Peer((writer.get_extra_info("peername") or ("unknown",))[0])
+        call: asyncio.Task[None] | None = None
+        try:
+            writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            signer = await asyncio.wait_for(self._handshake(reader, writer), _HANDSHAKE_S)
+            while True:
+                # Reading on while a call runs is what notices a client that dies in a long poll.
+                header = await reader.readexactly(wire.HEADER.size)
+                request = signer.unpack(header, await reader.readexactly(wire.body_length(header)))
+                if call and not call.done():
+                    raise wire.ProtocolError("it sent a request before the last was answered")
+                await writer.drain()
+                call = asyncio.create_task(self._answer(peer, request, signer, writer))
+        except wire.ProtocolError as error:
+            _log.debug("Dropped a client at %s: %s.", peer.host, error)
+        except (OSError, EOFError, asyncio.TimeoutError, asyncio.CancelledError):
+            pass  # The client left, or the coordinator is ending.
+        finally:
+            writer.close()
+            if call and not call.done():
+                call.cancel()
+                await asyncio.wait([call])
+            peer._closed()
+            del self._open[writer]
+
+    async def _handshake(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> wire.Signer:
+        nonce = os.urandom(wire.NONCE_BYTES)
+        writer.write(wire.GREETING + nonce)
+        answer = await reader.readexactly(wire.NONCE_BYTES + wire.PROOF_BYTES)
+        signer = wire.Signer(self._key, nonce, answer[: wire.NONCE_BYTES], server=True)
+        try:
+            signer.check_proof(answer[wire.NONCE_BYTES :])
+        except wire.ProtocolError:
+            # No proof for a stranger, only a wrong one, from which it learns that keys differ.
+            writer.write(bytes(wire.PROOF_BYTES))
+            raise
+        writer.write(signer.proof())
+        return signer
+
+    async def _answer(
+        self, peer: Peer, request: dict[str, Any], signer: wire.Signer, writer: asyncio.StreamWriter
+    ) -> None:
+        method = str(request.get("method"))
+        try:
+            if method not in self._handlers:
+                raise DsrunError(
+                    f"The service knows no request {method!r}. Use one version of dsrun throughout."
+                )
+            result = await self._handlers[method](peer, **request.get("params", {}))
+            reply = signer.pack({"result": result})
+        except DsrunError as error:
+            reply = signer.pack(wire.error_reply(error))
+        except Exception as error:
+            _log.debug("The request %r failed.", method, exc_info=True)
+            failure = DsrunError(f"The service could not answer {method!r}: {error!r:.500}")
+            reply = signer.pack(wire.error_reply(failure))
+        writer.write(reply)
