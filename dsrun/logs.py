@@ -84,7 +84,7 @@ def render(record: Mapping[str, Any], log_format: str = "text", *, timestamps: b
     return "\n".join(prefix + line for line in (label + record["message"]).split("\n"))
 
 
-class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
+class _Handler(logging.StreamHandler):
     def __init__(self, stream: TextIO, log_format: str, timestamps: bool, rank: int | None) -> None:
         super().__init__(stream)
         self.log_format = log_format

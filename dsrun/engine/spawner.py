@@ -8,7 +8,6 @@ It ends, with its servers, when its standard input closes.
 from __future__ import annotations
 
 import ctypes
-import faulthandler
 import importlib
 import os
 import select
@@ -122,7 +121,6 @@ def main(marker: str) -> NoReturn:
     _die_with_parent()
     # Slurm signals every process of a step. It is for the agent to answer Ctrl-C.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    faulthandler.enable()
     try:
         importlib.import_module("dsrun.engine.servers")
     except ImportError as error:

@@ -15,12 +15,12 @@ import threading
 from collections.abc import Callable, Mapping
 
 from dsrun.protocol.placement import without_launcher_variables
-from dsrun.protocol.spawning import Report, Request
+from dsrun.protocol.spawning import WORKER, Report, Request
 
 _log = logging.getLogger(__name__)
 
 SPAWNER = "TensorFlow loader"
-_LAST_LINES = 12
+_LAST_LINES = 20
 _STOP_WAIT_S = 2.0
 # TensorFlow's own log lines. Even its errors are mostly about the GPU that we hid from it, and a
 # pipeline's real errors go to the trainer.
@@ -88,17 +88,20 @@ class Children:
 
     def _read(self) -> None:
         assert self._process.stdout
+        starting = is_chatter = True
         with self._process.stdout as pipe:
             for line in pipe:
                 output, report = Report.split(line.decode(errors="replace").rstrip(), self._marker)
                 if output:
                     self._last_lines.append(output[:500])
-                    is_chatter = not self._loaded or _CHATTER.match(output)
+                    continues = is_chatter and output[0].isspace()
+                    is_chatter = starting or continues or bool(_CHATTER.match(output))
                     _log.log(self._chatter_level if is_chatter else logging.INFO, "%s", output)
                 if report:
                     if report.event != "exit":
                         self._loaded = True
                         self._last_lines.clear()
+                    starting = starting and report.role != WORKER
                     self._on_report(report)
 
     def _wait(self) -> None:

@@ -88,16 +88,16 @@ class FileWorld:
 
 def find_world(path: Path) -> MpiWorld | FileWorld:
     loaded = sys.modules.get("mpi4py.MPI")
-    if loaded and loaded.Is_initialized() and not loaded.Is_finalized():
-        if loaded.COMM_WORLD.Get_size() > 1:
-            return MpiWorld(loaded, finalize=False)
+    in_use = loaded and loaded.Is_initialized() and not loaded.Is_finalized()
+    if loaded and in_use and loaded.COMM_WORLD.Get_size() > 1:
+        return MpiWorld(loaded, finalize=False)
     # RANK and WORLD_SIZE are often set for the trainers, around the launcher of the service.
     others = {name: value for name, value in os.environ.items() if name != "RANK"}
     place = placement.from_environment(others) or placement.from_environment()
     under_mpi = any(name in os.environ for name in _MPI_VARIABLES)
     if under_mpi and not (place and (place.size == 1 or place.launcher == "dsrun")):
         world = _start_mpi()
-        if world and (world.size == place.size if place else True):
+        if world and (place is None or world.size == place.size):
             return world
         if world:
             # An mpiexec from another MPI than mpi4py's makes every process a world of one.

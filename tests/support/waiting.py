@@ -6,7 +6,7 @@ import psutil
 
 
 def wait_until(condition, timeout_s=30.0, what=None):
-    """The condition's first true value. `what` is text, or a function giving it, for the failure."""
+    """The condition's first true value. `what` (text, or a function) explains a failure."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         if time.monotonic() > deadline:

@@ -1,0 +1,74 @@
+"""What holds of a running service, seen from outside."""
+
+import ipaddress
+import subprocess
+import time
+
+import psutil
+
+from tests.support import is_running, wait_until
+
+
+def servers_of(service):
+    status = service.status()
+    return status["dispatchers"] + status["workers"]
+
+
+def test_status_names_the_real_servers(service):
+    status = service.status()
+    assert status["state"] == "ready"
+    assert [worker["rank"] for worker in status["workers"]] == [0, 1]
+    assert len(status["dispatchers"]) == 1
+    for server in servers_of(service):
+        ports = {found.laddr.port for found in psutil.Process(server["pid"]).net_connections("tcp")}
+        assert int(server["address"].rpartition(":")[2]) in ports
+        assert (server["state"], server["restarts"]) == ("up", 0)
+
+
+def test_nothing_listens_beyond_loopback(service):
+    # Only ss shows the device that another process's socket is tied to.
+    table = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
+    pids = [process.pid for process in service.processes()]
+    local = [row.split()[3] for row in table if any(f"pid={pid}," in row for pid in pids)]
+    assert len(local) > len(servers_of(service))
+    for address in local:
+        host = address.rpartition(":")[0]
+        assert host.endswith("%lo") or ipaddress.ip_address(host.strip("[]")).is_loopback, address
+
+
+def test_servers_see_no_gpu_and_agents_load_no_tensorflow(service):
+    for server in servers_of(service):
+        process = psutil.Process(server["pid"])
+        assert process.environ()["CUDA_VISIBLE_DEVICES"] == "-1"
+        agent = process.parent().parent()
+        assert not [m.path for m in agent.memory_maps() if "libtensorflow" in m.path]
+
+
+def test_the_key_is_in_no_log_command_line_or_environment(service):
+    shown = [service.log()]
+    for process in filter(is_running, service.processes()):
+        shown += [*process.cmdline(), *process.environ().values()]
+    assert not [text for text in shown if service.config.key.hex() in text]
+
+
+def test_start_up_noise_is_hidden(service):
+    wait_until(lambda: service.config.dispatcher_addresses[0] in service.log(), what=service.log)
+    assert ".cc:" not in service.log()
+    assert "heartbeat_interval_ms" not in service.log()
+
+
+def test_no_process_spins_while_idle(service):
+    processes = list(filter(is_running, service.processes()))
+
+    def cpu_s():
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+    samples = [(time.monotonic(), cpu_s())]
+
+    def had_a_quiet_second():
+        now, used_s = time.monotonic(), cpu_s()
+        samples.append((now, used_s))
+        return any(now - then >= 1 and used_s - before_s < 0.1 for then, before_s in samples)
+
+    # Workers may still be finishing what other tests left them.
+    assert wait_until(had_a_quiet_second, 60)

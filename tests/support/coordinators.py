@@ -1,0 +1,39 @@
+"""Real coordinators and sessions without TensorFlow, which start in milliseconds."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import threading
+
+from dsrun.protocol.config import TfDataServiceConfig
+from dsrun.service.sessions import Sessions
+
+
+@contextlib.contextmanager
+def answering(handlers=None, timeout_s=10):
+    """The config of a server that runs `handlers`. It can still be used after the server ends."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        key = os.urandom(32)
+        addresses = {"lo": [listener.getsockname()]}
+        config = TfDataServiceConfig(
+            1, 1, "compute", addresses, key, timeout_s, os.urandom(6).hex()
+        )
+        done = threading.Event()
+        serving = Sessions(key, handlers or {}).serve(listener, asyncio.to_thread(done.wait))
+        thread = threading.Thread(target=asyncio.run, args=(serving,))
+        thread.start()
+        try:
+            yield config
+        finally:
+            done.set()
+            thread.join()
+
+
+@contextlib.contextmanager
+def dead_config():
+    """The config of a service that has ended. Its port stays reserved, and refuses connections."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        addresses = {"lo": [reserved.getsockname()]}
+        yield TfDataServiceConfig(1, 1, "compute", addresses, b"key", 10, "dead00000000")
