@@ -1,0 +1,75 @@
+"""`dsrun compute`: start a service, or be one rank of one."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dsrun.cli.entry import as_usage_error
+from dsrun.cli.launching import check_program, read_launch_options
+from dsrun.cli.options import config_argument, service_options
+from dsrun.cli.rank import rank_command
+
+
+class _WithCommand(click.Command):
+    """Takes what follows `--` as the command, and so can refuse stray words before it."""
+
+    allow_extra_args = True
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        command = tuple(args[end + 1 :])
+        if end < len(args) and not command:
+            raise click.UsageError("a command must follow '--'")
+        if stray := super().parse_args(ctx, args[:end]):
+            raise click.UsageError(f"unexpected {stray[0]!r}; a command goes after '--'")
+        ctx.params["command"] = command
+        return []
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["CONFIG", "[SERVICE OPTIONS]", "[-- COMMAND...]"]
+
+
+@click.command(cls=_WithCommand, params=[config_argument(), *service_options()])
+@click.pass_context
+def compute(context: click.Context, config: Path, command: tuple[str, ...], **service: Any) -> int:
+    """Start a tf.data service, with one worker on each rank.
+
+    The file CONFIG appears once every worker has registered, and goes when the service ends.
+    Trainers find the service through it.
+
+    With a COMMAND, the service lives as long as the command, which runs once and gets the file's
+    path in DSRUN_CONFIG. dsrun exits with the command's status.
+
+    Under mpirun and without -np, this process is one rank of that job.
+    """
+    from dsrun.launch.service import ServiceSpec, run_service
+    from dsrun.protocol.placement import from_environment
+    from dsrun.service.options import ServiceOptions
+
+    spec = read_launch_options(context)
+    place = from_environment() if context.find_root().params["num_proc"] is None else None
+    with as_usage_error():
+        options = ServiceOptions(**service)
+        options.workers_per_dispatcher(place.size if place else spec.num_proc)
+    if place and (spec.mpi_args or spec.binding_args or spec.output_folder or spec.variables):
+        raise click.UsageError(
+            f"{place.launcher} started this rank, so --mpi-args, --binding-args, -x and "
+            "--output-filename have no effect; use its own options, or give -np"
+        )
+
+    # Only rank 0 has a command to look after.
+    if place and not spec.dry_run and not (command and place.rank == 0):
+        from dsrun.service.rank import run_rank
+
+        return run_rank(config, options, verbose=spec.verbose)
+
+    if command:
+        check_program(command)
+    shown = {"dispatchers": options.dispatchers, "timeout": options.timeout_s}
+    on_ranks = rank_command(config, options, spec.verbose)
+    return run_service(
+        spec, ServiceSpec(config, on_ranks, options.timeout_s, shown, command, place)
+    )

@@ -1,0 +1,156 @@
+"""The launch options, spelled as horovodrun spells them, and the service options."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+# horovodrun's names, and the logging module's.
+_LOG_LEVELS = {
+    "TRACE": "DEBUG",
+    "DEBUG": "DEBUG",
+    "INFO": "INFO",
+    "WARNING": "WARNING",
+    "ERROR": "ERROR",
+    "FATAL": "CRITICAL",
+}
+
+
+def _log_level(_: click.Context, __: click.Parameter, name: str) -> str:
+    if name.upper() not in _LOG_LEVELS:
+        raise click.BadParameter(f"{name!r} is not one of {', '.join(_LOG_LEVELS)}")
+    return _LOG_LEVELS[name.upper()]
+
+
+def _words(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text or ""))
+    except ValueError as error:
+        raise click.BadParameter(f"can't split {text!r} into words: {error}") from error
+
+
+def _variables(_: click.Context, __: click.Parameter, items: Sequence[str]) -> dict[str, str]:
+    variables = {}
+    for item in items:
+        name, has_value, value = item.partition("=")
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise click.BadParameter(f"{name!r} is not a variable name; use NAME or NAME=VALUE")
+        if not has_value and name not in os.environ:
+            raise click.BadParameter(f"{name} is not set; export it, or give {name}=VALUE")
+        variables[name] = value if has_value else os.environ[name]
+    return variables
+
+
+def _absolute(_: click.Context, __: click.Parameter, text: str | None) -> Path | None:
+    if text is not None and not text.strip():
+        raise click.BadParameter("the path is empty; is a shell variable unset?")
+    return None if text is None else Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def config_argument() -> click.Argument:
+    return click.Argument(["config"], callback=_absolute)
+
+
+def launch_options() -> list[click.Parameter]:
+    """Each is named after its field of LaunchSpec."""
+    return [
+        click.Option(
+            ["-np", "--num-proc"],
+            type=int,
+            metavar="N",
+            help="Number of ranks to start. Default: 1, or under mpirun the ranks of that job.",
+        ),
+        click.Option(
+            ["--start-timeout", "start_timeout_s"],
+            type=float,
+            default=30,
+            show_default=True,
+            metavar="S",
+            help="Seconds that the ranks' processes may take to start.",
+        ),
+        click.Option(
+            ["--mpi", "require_mpi"],
+            is_flag=True,
+            help="Fail where there is no MPI, instead of starting the ranks without it.",
+        ),
+        click.Option(
+            ["--mpi-args"], callback=_words, metavar="ARGS", help="More arguments for mpiexec."
+        ),
+        click.Option(
+            ["--binding-args"],
+            callback=_words,
+            metavar="ARGS",
+            help="mpiexec's arguments for binding ranks to cores. Default: no binding.",
+        ),
+        click.Option(
+            ["-x", "variables"],
+            multiple=True,
+            callback=_variables,
+            metavar="NAME[=VALUE]",
+            help="Give the ranks this environment variable. Can be repeated.",
+        ),
+        click.Option(
+            ["--output-filename", "output_folder"],
+            callback=_absolute,
+            metavar="DIR",
+            help="Also write each rank's output to DIR/rank.N/stdout and DIR/rank.N/stderr.",
+        ),
+        click.Option(
+            ["--log-level"],
+            callback=_log_level,
+            default="INFO",
+            show_default=True,
+            metavar="LEVEL",
+            help=f"The least severe messages to show: {', '.join(_LOG_LEVELS)}.",
+        ),
+        click.Option(
+            ["--log-format"],
+            type=click.Choice(["text", "json"]),
+            default="text",
+            show_default=True,
+            help="With json, each log line is one JSON object.",
+        ),
+        click.Option(
+            ["-prefix-timestamp", "--prefix-output-with-timestamp", "timestamps"],
+            is_flag=True,
+            help="Start each line of output with the time.",
+        ),
+        click.Option(
+            ["--verbose"], is_flag=True, help="Show debug messages and TensorFlow's own output."
+        ),
+        click.Option(["--dry-run"], is_flag=True, help="Print what would be started, and exit."),
+    ]
+
+
+def service_options() -> list[click.Parameter]:
+    return [
+        click.Option(
+            ["--dispatchers"],
+            type=int,
+            default=1,
+            show_default=True,
+            metavar="N",
+            help="Number of dispatchers. The ranks are divided evenly among them.",
+        ),
+        click.Option(
+            ["--dispatcher-side"],
+            type=click.Choice(["compute"]),
+            default="compute",
+            show_default=True,
+            expose_value=False,
+            help="Where the dispatchers run.",
+        ),
+        click.Option(
+            ["--timeout", "timeout_s"],
+            type=float,
+            default=60,
+            show_default=True,
+            metavar="S",
+            help="Seconds that the service's parts and its trainers wait for each other.",
+        ),
+    ]

@@ -1,0 +1,43 @@
+"""`python -m dsrun.compute_worker`: this process as one rank of a service."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import click
+
+from dsrun.cli.entry import SETTINGS, as_usage_error, run_and_exit
+from dsrun.cli.options import config_argument, service_options
+
+if TYPE_CHECKING:
+    from dsrun.service.options import ServiceOptions
+
+
+@click.command(params=[config_argument(), *service_options()], context_settings=SETTINGS)
+@click.option("--for-launcher", is_flag=True, hidden=True)
+@click.option("--verbose", is_flag=True, help="Show debug messages and TensorFlow's own output.")
+def compute_worker(config: Path, for_launcher: bool, verbose: bool, **service: Any) -> int:
+    """Serve as one rank of a service, in a job that mpirun or another launcher started."""
+    from dsrun import logs
+    from dsrun.service.options import ServiceOptions
+    from dsrun.service.rank import run_rank
+
+    with as_usage_error():
+        options = ServiceOptions(**service)
+    # The launcher reads JSON records, and itself chooses which to show and how.
+    level = "DEBUG" if verbose or for_launcher else "INFO"
+    logs.configure(level, "json" if for_launcher else "text")
+    return run_rank(config, options, verbose=verbose)
+
+
+def rank_command(config: Path, options: ServiceOptions, verbose: bool) -> list[str]:
+    """What the launcher runs on every rank of a service."""
+    argv = [sys.executable, "-m", "dsrun.compute_worker", str(config), "--for-launcher"]
+    argv += ["--dispatchers", str(options.dispatchers), "--timeout", str(options.timeout_s)]
+    return argv + ["--verbose"] * verbose
+
+
+def main() -> NoReturn:
+    run_and_exit(compute_worker, "python -m dsrun.compute_worker")

@@ -1,0 +1,33 @@
+"""One rank of a service; stands in for `horovod.tensorflow.data.compute_worker`."""
+
+from __future__ import annotations
+
+import os
+
+from dsrun.errors import ConfigError
+
+__all__ = ["main"]
+
+
+def main(
+    dispatchers: int, dispatcher_side: str, configfile: str | os.PathLike[str], timeout: float
+) -> None:
+    """Serve as this process's rank until the service stops.
+
+    Returns after a shutdown. A failure raises DsrunError, or SystemExit with the rank's status
+    where the cause has been logged, so that a script around it never ends as if all were well.
+    """
+    from dsrun.service.options import ServiceOptions
+    from dsrun.service.rank import run_rank
+
+    if dispatcher_side != "compute":
+        raise ConfigError(f"dispatcher_side must be 'compute', got {dispatcher_side!r}")
+    options = ServiceOptions(dispatchers=dispatchers, timeout_s=timeout)
+    if status := run_rank(os.path.abspath(configfile), options):
+        raise SystemExit(status)
+
+
+if __name__ == "__main__":
+    from dsrun.cli.rank import main as command_line
+
+    command_line()

@@ -1,0 +1,58 @@
+"""Turns a spec into the processes to start. Nothing here touches the machine."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dsrun.launch.mpi import OPEN_MPI, Mpi
+from dsrun.launch.spec import LaunchSpec
+
+# The service uses MPI for one broadcast, which on one host needs no network. Left alone, these
+# transports listen on every interface, and Open MPI spends a second probing them.
+ONE_HOST_TRANSPORTS = {
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "^tcp,ofi,uct,openib,usnic",
+    "UCX_TLS": "self,sm",
+    "FI_TCP_IFACE": "lo",
+    "FI_SOCKETS_IFACE": "lo",
+}
+
+
+@dataclass(frozen=True)
+class Start:
+    """One process to start: a single rank, or (rank None) an mpiexec that starts them all."""
+
+    argv: tuple[str, ...]
+    rank: int | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+
+def relayed(python: str, command: Sequence[str]) -> tuple[str, ...]:
+    """The argument list that runs `command` as a rank, behind the relay."""
+    # One JSON word, because mpiexec reads ":" and some options wherever they stand.
+    return (python, "-m", "dsrun.launch.relay", json.dumps(list(command)))
+
+
+def through_mpi(spec: LaunchSpec, mpi: Mpi, python: str, command: Sequence[str]) -> Start:
+    if mpi.flavour == OPEN_MPI:
+        # Open MPI refuses root and more ranks than cores, and would pin each worker to one core.
+        options = ["--allow-run-as-root", "--oversubscribe", "--tag-output"]
+        options += spec.binding_args or ["--bind-to", "none"]
+        for name in spec.variables:
+            options += ["-x", name]
+    else:
+        # Hydra passes the whole environment on. The pattern makes its tags look like Open MPI's.
+        options = ["-prepend-pattern", "[1,%r]<stdout>:"]
+        options += spec.binding_args or ["-bind-to", "none"]
+    size = ["-n", str(spec.num_proc)]
+    return Start((mpi.mpiexec, *options, *spec.mpi_args, *size, *relayed(python, command)))
+
+
+def without_mpi(spec: LaunchSpec, job_id: str, python: str, command: Sequence[str]) -> list[Start]:
+    shared = {"DSRUN_SIZE": str(spec.num_proc), "DSRUN_JOB_ID": job_id}
+    return [
+        Start(relayed(python, command), rank, {"DSRUN_RANK": str(rank), **shared})
+        for rank in range(spec.num_proc)
+    ]

@@ -1,0 +1,46 @@
+"""The command after `--`. It runs once, on the launcher's own terminal or pipes."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from dsrun.launch.job import KEEPER_S, Job
+from dsrun.launch.kept import Kept
+from dsrun.launch.signals import exit_status
+from dsrun.protocol.config import CONFIG_VARIABLE
+from dsrun.protocol.placement import without_launcher_variables
+
+
+class Command:
+    def __init__(self, argv: Sequence[str], config: Path, job: Job) -> None:
+        self._job = job
+        # Under mpirun it would take itself for rank 0 of the service's job, and wait for peers.
+        environ = {**without_launcher_variables(os.environ), CONFIG_VARIABLE: str(config)}
+        self._kept = Kept(argv, environ)
+
+    @property
+    def status(self) -> int | None:
+        return None if self._kept.running else exit_status(self._kept.process.returncode)
+
+    def end(self, number: int) -> None:
+        """Pass a signal on, and give the command time to act on it."""
+        # A second Ctrl-C would interrupt the very clean-up that the first one started.
+        if not (number in (signal.SIGINT, signal.SIGQUIT) and _in_foreground()):
+            self._kept.send_signal(number)
+        self._job.wait_kindly(lambda: not self._kept.running)
+
+    def close(self) -> None:
+        self._kept.release()
+        self._job.wait(lambda: not self._kept.running, KEEPER_S)
+
+
+def _in_foreground() -> bool:
+    """Whether the terminal sends Ctrl-C to this process group, and so to the command too."""
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

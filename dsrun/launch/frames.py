@@ -1,0 +1,59 @@
+"""How a rank's output and fate reach the launcher through mpiexec's standard output.
+
+A frame is one line of ASCII, so that whatever bytes a rank prints, neither mpiexec nor the
+launcher can mistake them for a tag or for another rank's line.
+"""
+
+from __future__ import annotations
+
+import base64
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+# Encoded, this stays under the 4 KiB that a pipe writes in one piece.
+MAX_PAYLOAD_BYTES = 2048
+
+_FRAME = re.compile(rb"dsrun1 (start|stdout|stderr|exit) ((?:[\w+/]{4})*(?:[\w+/=]{4})?)\.\r?$")
+_TAG = re.compile(rb"\[[^\[\]\s]*,(\d+)\] ?<std(?:out|err)>: ?")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """`kind` is start, stdout, stderr or exit; or "note" for words of mpiexec's own."""
+
+    rank: int | None
+    kind: str
+    payload: bytes
+
+
+def encode(kind: str, payload: bytes = b"") -> bytes:
+    return b"dsrun1 %s %s.\n" % (kind.encode(), base64.b64encode(payload))
+
+
+class Decoder:
+    """Reads frames from one rank's relay or, with rank None, from mpiexec's tagged output."""
+
+    def __init__(self, rank: int | None) -> None:
+        self._rank = rank
+        self._unread = b""
+        self._partial: dict[int | None, bytes] = defaultdict(bytes)
+
+    def feed(self, data: bytes) -> list[Frame]:
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        return [frame for line in lines for frame in self._read(line)]
+
+    def _read(self, line: bytes) -> list[Frame]:
+        # mpiexec tags what it happened to read, so a line can hold pieces of several ranks.
+        # The line's end belongs to the last of them.
+        untagged, *tagged = _TAG.split(line)
+        rank = self._rank
+        self._partial[rank] += untagged
+        for number, piece in zip(tagged[::2], tagged[1::2]):
+            rank = int(number)
+            self._partial[rank] += piece
+        whole = self._partial.pop(rank)
+        match = _FRAME.search(whole)
+        if match is None:
+            return [Frame(rank, "note", whole)] if whole.strip() else []
+        return [Frame(rank, match[1].decode(), base64.b64decode(match[2]))]

@@ -1,0 +1,70 @@
+"""Waiting on a job, and taking it down in order."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Callable
+
+from dsrun.errors import DsrunError
+from dsrun.launch.ranks import Ranks
+from dsrun.launch.signals import SignalPipe
+from dsrun.logs import LOGGER
+
+# Time for a trainer to save a checkpoint, or for an agent to stop its servers.
+GRACE_S = 10.0
+# A released keeper is done within ten seconds.
+KEEPER_S = 12.0
+# make and timeout pass on a signal that the whole process group has just had. That is still one.
+_REPEAT_S = 0.2
+
+
+class Job:
+    """Every wait of the launcher, so that output flows and signals count during all of them."""
+
+    def __init__(self, ranks: Ranks, signals: SignalPipe) -> None:
+        self.ranks = ranks
+        self.first_signal: int | None = None
+        self._signals = signals
+        self._impatient = False
+        self._repeats_until = 0.0
+
+    def wait(self, done: Callable[[], object], timeout_s: float | None = None) -> bool:
+        """Return whether `done()` came true in time."""
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        while not done():
+            if deadline is not None and time.monotonic() >= deadline:
+                return False
+            self.ranks.pump(self._signals, deadline)
+            self._take_signals()
+        return True
+
+    def wait_kindly(self, done: Callable[[], object], timeout_s: float = GRACE_S) -> None:
+        """A wait that a second signal cuts short."""
+        self.wait(lambda: done() or self._impatient, timeout_s)
+
+    def is_over(self) -> bool:
+        return bool(self.first_signal or self.ranks.failure or not self.ranks.running)
+
+    def wait_for_start(self, timeout_s: float) -> None:
+        if not self.wait(lambda: self.ranks.all_started or self.is_over(), timeout_s):
+            raise DsrunError(
+                f"Start-up took more than {timeout_s:g} s; see --verbose, or raise "
+                f"--start-timeout. So far {self.ranks.describe_start()}"
+            )
+
+    def end_ranks(self) -> None:
+        """SIGTERM, then the keepers' SIGKILL, each with a bounded wait."""
+        self.ranks.ask_to_stop()
+        self.wait_kindly(lambda: not self.ranks.running)
+        self.ranks.release()
+        self.wait(lambda: not self.ranks.running, KEEPER_S)
+
+    def _take_signals(self) -> None:
+        for number in self._signals.take():
+            if self.first_signal is None:
+                self.first_signal = number
+                self._repeats_until = time.monotonic() + _REPEAT_S
+                LOGGER.info("stopping on %s", signal.Signals(number).name)
+            elif time.monotonic() > self._repeats_until:
+                self._impatient = True

@@ -1,0 +1,24 @@
+"""Prints which MPI library mpi4py loads. It runs apart, since a broken library can crash."""
+
+from __future__ import annotations
+
+import json
+import os
+
+import psutil
+
+
+def main() -> None:
+    import mpi4py
+
+    mpi4py.rc.initialize = False
+    from mpi4py import MPI
+
+    vendor, version = MPI.get_vendor()
+    mapped = [region.path for region in psutil.Process().memory_maps()]
+    libraries = [path for path in mapped if os.path.basename(path).startswith("libmpi")]
+    print(json.dumps({"vendor": vendor, "version": version, "libraries": libraries}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""Shows the ranks' output line by line with their rank, and keeps it in files on request."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import select
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dsrun import logs
+from dsrun.errors import ConfigError
+from dsrun.launch.spec import LaunchSpec
+
+Record = Mapping[str, Any]
+
+_DESCRIPTORS = {"stdout": 1, "stderr": 2}
+# A rank that never ends a line must not fill the launcher's memory.
+_MAX_LINE_BYTES = 1 << 20
+# A lone \r ends a line too, or a progress bar would show nothing until it is done.
+_LINE_END = re.compile(rb"\r*\n|\r+(?=[^\r\n])")
+
+
+class Output:
+    """With `on_record`, log records on the ranks' standard error are read as such.
+
+    It is called with each, and says whether to show it.
+    """
+
+    def __init__(self, spec: LaunchSpec, on_record: Callable[[Record], bool] | None = None) -> None:
+        self.reader_left = False
+        self._spec = spec
+        self._on_record = on_record
+        self._partial: dict[tuple[int, str], bytes] = defaultdict(bytes)
+        self._files = _create_files(spec.output_folder, spec.num_proc) if spec.output_folder else {}
+
+    def feed(self, rank: int, stream: str, data: bytes) -> None:
+        if not self._has_records(stream):
+            self._save(rank, stream, data)
+        *lines, rest = _LINE_END.split(self._partial[rank, stream] + data)
+        if len(rest) > _MAX_LINE_BYTES:
+            lines, rest = [*lines, rest], b""
+        self._partial[rank, stream] = rest
+        for line in lines:
+            self._show_line(rank, stream, line)
+
+    def flush(self, rank: int) -> None:
+        """Show a last line that has no line end."""
+        for stream in _DESCRIPTORS:
+            if rest := self._partial.pop((rank, stream), b"").rstrip(b"\r"):
+                self._show_line(rank, stream, rest)
+
+    def _has_records(self, stream: str) -> bool:
+        return self._on_record is not None and stream == "stderr"
+
+    def _show_line(self, rank: int, stream: str, line: bytes) -> None:
+        # Bytes that are not UTF-8 pass through as they are; JSON has no way to hold them.
+        errors = "replace" if self._spec.log_format == "json" else "surrogateescape"
+        text = line.decode(errors=errors)
+        record = logs.parse(text) if self._has_records(stream) else None
+        if record is None or self._on_record is None:
+            if self._has_records(stream):
+                self._save(rank, stream, line + b"\n")
+            self._show(stream, self._render(logs.make_record(text, rank=rank, stream=stream)))
+            return
+        rendered = self._render({**record, "rank": rank})
+        self._save(rank, stream, rendered)
+        if self._on_record(record) and logs.LOGGER.isEnabledFor(getattr(logging, record["level"])):
+            self._show(stream, rendered)
+
+    def _render(self, record: Record) -> bytes:
+        text = logs.render(record, self._spec.log_format, timestamps=self._spec.timestamps)
+        return text.encode(errors="surrogateescape") + b"\n"
+
+    def _show(self, stream: str, data: bytes) -> None:
+        descriptor = _DESCRIPTORS[stream]
+        while data:
+            try:
+                data = data[os.write(descriptor, data) :]
+            except BlockingIOError:  # Whoever shares the terminal can make it non-blocking.
+                select.select([], [descriptor], [])
+            except OSError:
+                self.reader_left = True
+                return
+
+    def _save(self, rank: int, stream: str, data: bytes) -> None:
+        if path := self._files.get((rank, stream)):
+            try:
+                # Opened for each write, as a thousand ranks would exceed the open-file limit.
+                with path.open("ab") as file:
+                    file.write(data)
+            except OSError as error:
+                del self._files[rank, stream]
+                logs.LOGGER.warning("%s is incomplete from here on: %s", path, error.strerror)
+
+
+def _create_files(folder: Path, size: int) -> dict[tuple[int, str], Path]:
+    """horovodrun's layout, with ranks padded so that they sort."""
+    width = len(str(size - 1))
+    files = {
+        (rank, stream): folder / f"rank.{rank:0{width}}" / stream
+        for rank in range(size)
+        for stream in _DESCRIPTORS
+    }
+    try:
+        for path in files.values():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(b"")
+    except OSError as error:
+        raise ConfigError(
+            f"Can't write {error.filename}: {error.strerror}. "
+            "Give --output-filename a folder that you can write to."
+        ) from None
+    return files

@@ -1,0 +1,152 @@
+"""The running ranks of a job: their processes, their output and how they ended."""
+
+from __future__ import annotations
+
+import os
+import select
+import subprocess
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from dsrun.launch.arguments import Start
+from dsrun.launch.frames import Decoder, Frame
+from dsrun.launch.kept import Kept
+from dsrun.launch.listeners import keep_to_loopback
+from dsrun.launch.output import Output
+from dsrun.launch.signals import STOP_RANKS, SignalPipe, describe_exit, exit_status
+from dsrun.logs import LOGGER
+
+_NOTES_KEPT = 30
+
+
+@dataclass(frozen=True)
+class Failure:
+    returncode: int
+    message: str
+
+    @property
+    def status(self) -> int:
+        return exit_status(self.returncode)
+
+
+class Ranks:
+    """Starts the ranks. `failure` is the first one, not the cascade that follows it."""
+
+    def __init__(
+        self,
+        starts: Sequence[Start],
+        size: int,
+        environ: Mapping[str, str],
+        output: Output,
+        *,
+        share_stdin: bool,
+    ) -> None:
+        self.failure: Failure | None = None
+        self._size = size
+        self._output = output
+        self._started: set[int] = set()
+        self._ended: set[int] = set()
+        self._notes: deque[str] = deque(maxlen=_NOTES_KEPT)
+        self._processes: list[tuple[Start, Kept]] = []
+        self._pipes: dict[int, Decoder] = {}
+        for start in starts:
+            kept = Kept(
+                start.argv,
+                {**environ, **start.variables},
+                stdin=None if share_stdin and not start.rank else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                # Ctrl-C must reach the launcher alone, which stops things in order.
+                start_new_session=True,
+            )
+            self._processes.append((start, kept))
+            self._pipes.update({pipe: Decoder(start.rank) for pipe in kept.pipes})
+
+    @property
+    def running(self) -> bool:
+        """As of the last `pump`: once this is false, all output and failures have been seen."""
+        return bool(self._processes)
+
+    @property
+    def all_started(self) -> bool:
+        return len(self._started) >= self._size
+
+    def describe_start(self) -> str:
+        return self._with_notes(f"only {len(self._started)} of {self._size} ranks started")
+
+    def pump(self, signals: SignalPipe, deadline: float | None) -> None:
+        """Wait until something happens, or until `deadline`, and take in what the ranks sent."""
+        timeout_s = None if deadline is None else min(max(deadline - time.monotonic(), 0), 3600)
+        self._read_ready([signals.fileno()], timeout_s)
+        for start, kept in list(self._processes):
+            if not kept.running:
+                while kept.pipes & self._pipes.keys() and self._read_ready([], 0):
+                    pass
+                self._check_accounted_for(start, kept.process.returncode)
+                self._processes.remove((start, kept))
+                for pipe in kept.pipes:
+                    self._pipes.pop(pipe, None)
+                kept.close()
+
+    def ask_to_stop(self) -> None:
+        for _, kept in self._processes:
+            # A signal would miss the ranks that mpiexec has yet to start.
+            if self.all_started:
+                kept.send_signal(STOP_RANKS)
+            else:
+                kept.release()
+
+    def release(self) -> None:
+        for _, kept in self._processes:
+            kept.release()
+
+    def _read_ready(self, others: list[int], timeout_s: float | None) -> bool:
+        poll = select.poll()
+        for descriptor in (*self._pipes, *others):
+            poll.register(descriptor, select.POLLIN)
+        events = poll.poll(None if timeout_s is None else timeout_s * 1000)
+        ready = [descriptor for descriptor, _ in events if descriptor in self._pipes]
+        for pipe in ready:
+            data = os.read(pipe, 1 << 16)
+            for frame in self._pipes[pipe].feed(data or b"\n"):
+                self._take(frame)
+            if not data:
+                del self._pipes[pipe]
+        return bool(ready)
+
+    def _take(self, frame: Frame) -> None:
+        if frame.kind == "note" or frame.rank is None:
+            note = frame.payload.decode(errors="replace").rstrip()
+            LOGGER.debug("mpiexec: %s", note)
+            if note.strip("-="):
+                self._notes.append(note)
+        elif frame.kind == "start":
+            self._started.add(frame.rank)
+            for start, kept in self._processes:
+                if start.rank is None and self.all_started:
+                    keep_to_loopback(kept.process.pid)
+        elif frame.kind == "exit":
+            self._ended.add(frame.rank)
+            self._output.flush(frame.rank)
+            if returncode := int(frame.payload):
+                message = f"rank {frame.rank} {describe_exit(returncode)}"
+                self.failure = self.failure or Failure(returncode, message)
+        else:
+            self._output.feed(frame.rank, frame.kind, frame.payload)
+
+    def _check_accounted_for(self, start: Start, returncode: int) -> None:
+        """A rank that ended without a word has failed, whatever status mpiexec gives."""
+        expected = set(range(self._size)) if start.rank is None else {start.rank}
+        for rank in expected - self._ended:
+            self._output.flush(rank)
+        if self.failure is None and (returncode or not expected <= self._ended):
+            name = "mpiexec" if start.rank is None else f"rank {start.rank}"
+            message = f"{name} {describe_exit(returncode)}"
+            if not expected <= self._ended:
+                message += " before every rank had finished"
+            self.failure = Failure(returncode or 1, self._with_notes(message))
+
+    def _with_notes(self, message: str) -> str:
+        return "\n".join([message + (":" if self._notes else ""), *self._notes])

@@ -1,0 +1,159 @@
+"""`dsrun -np N compute`: runs a service's ranks and, once they are ready, the user's command.
+
+Teardown goes from the readers to the source: the command, then the ranks, then the config file
+if rank 0 had no chance to remove it. So a trainer that is told to stop never sees its data vanish.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import signal
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dsrun.errors import DsrunError
+from dsrun.launch import arguments
+from dsrun.launch.command import Command
+from dsrun.launch.job import Job
+from dsrun.launch.layout import announce, lay_out, lay_out_this_rank
+from dsrun.launch.output import Output, Record
+from dsrun.launch.ranks import Ranks
+from dsrun.launch.signals import STOP_SIGNALS, SignalPipe
+from dsrun.launch.spec import LaunchSpec
+from dsrun.logs import LOGGER
+from dsrun.protocol import handoff
+from dsrun.protocol.config import TfDataServiceConfig
+from dsrun.protocol.placement import Placement
+
+# Rank 0 knows best what failed. The launcher gives it this long to say so before stepping in.
+_REPORT_S = 5.0
+
+
+@dataclass(frozen=True)
+class ServiceSpec:
+    """`place` is set where another launcher started this process as rank 0."""
+
+    config: Path
+    rank_command: Sequence[str]
+    timeout_s: float
+    shown_options: Mapping[str, object]
+    command: Sequence[str] = ()
+    place: Placement | None = None
+
+
+def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
+    """Stay with the service until it has ended, and return the launcher's exit status."""
+    if service.place:
+        # The rank checks the path itself, and calls the other ranks off if it is refused.
+        layout = lay_out_this_rank(spec, service.rank_command, service.place.launcher)
+    else:
+        handoff.check_target(service.config)
+        layout = lay_out(spec, service.rank_command, arguments.ONE_HOST_TRANSPORTS)
+    announce(spec, layout, **service.shown_options)
+    if spec.dry_run:
+        if service.command:
+            print(f"DSRUN_CONFIG={shlex.quote(str(service.config))} {shlex.join(service.command)}")
+        return 0
+
+    news = _News()
+    output = Output(spec, news.take)
+    with contextlib.closing(SignalPipe(*STOP_SIGNALS)) as signals:
+        ranks = Ranks(layout.starts, layout.size, layout.environ, output, share_stdin=False)
+        job = Job(ranks, signals)
+        try:
+            _wait_until_ready(job, news, spec.start_timeout_s, service.timeout_s)
+            return _serve(job, news, service)
+        finally:
+            news.ending = True
+            job.end_ranks()
+            handoff.remove_if_owned(service.config, news.service_id)
+
+
+class _News:
+    """What the ranks' log records have told the launcher."""
+
+    def __init__(self) -> None:
+        self.service_id = ""
+        self.error_shown = False
+        self.ending = False
+
+    def take(self, record: Record) -> bool:
+        if record.get("event") == "ready":
+            self.service_id = record["service_id"]
+        if self.ending:
+            # The launcher has given the reason. Ranks that it stops only report the cascade.
+            return record["level"] == "DEBUG"
+        self.error_shown |= record["level"] in ("ERROR", "CRITICAL")
+        return True
+
+
+def _wait_until_ready(job: Job, news: _News, start_timeout_s: float, timeout_s: float) -> None:
+    job.wait_for_start(start_timeout_s)
+    # The coordinator keeps --timeout itself, but only from the time that the ranks have met.
+    limit_s = start_timeout_s + timeout_s + _REPORT_S
+    if not job.wait(lambda: news.service_id or job.is_over(), limit_s):
+        raise DsrunError(
+            f"The ranks started, but formed no service in {limit_s:g} s. MPI's start-up may hang; "
+            "look for the cause with --verbose."
+        )
+
+
+def _serve(job: Job, news: _News, service: ServiceSpec) -> int:
+    if job.is_over() or not service.command:
+        job.wait(job.is_over)
+        return _service_status(job, news)
+
+    with contextlib.closing(Command(service.command, service.config, job)) as command:
+        job.wait(lambda: job.is_over() or command.status is not None)
+        if job.first_signal:
+            command.end(job.first_signal)
+            return 128 + job.first_signal
+        if command.status is None:
+            if status := _service_status(job, news):
+                command.end(signal.SIGTERM)
+                return status
+            # A program may call shutdown() itself, and then still has to finish.
+            LOGGER.info("the service has stopped; waiting a moment for the command to end")
+            job.wait_kindly(lambda: job.first_signal or command.status is not None)
+        if (own_status := command.status) is None:
+            command.end(job.first_signal or signal.SIGTERM)
+            return 128 + job.first_signal if job.first_signal else 0
+
+    # A command that failed because the service did must not hide that, nor cut its report short.
+    if not job.is_over():
+        _request_shutdown(service.config, news.service_id)
+        job.wait_kindly(job.is_over)
+    service_status = _service_status(job, news)
+    if own_status:
+        LOGGER.error("the command exited with status %d", own_status)
+    return own_status or service_status
+
+
+def _request_shutdown(config_path: Path, service_id: str) -> None:
+    """Through the coordinator, which also reaches ranks that another launcher started."""
+
+    def request() -> None:
+        # Where this fails, the ranks are signalled instead.
+        with contextlib.suppress(DsrunError):
+            config = TfDataServiceConfig.read(config_path)
+            if config.service_id == service_id:
+                config.compute_client().shutdown()
+
+    threading.Thread(target=request, name="dsrun-shutdown", daemon=True).start()
+
+
+def _service_status(job: Job, news: _News) -> int:
+    if job.first_signal:
+        return 128 + job.first_signal
+    failure = job.ranks.failure
+    if failure is None:
+        return 0
+    job.wait_kindly(lambda: not job.ranks.running or news.error_shown, _REPORT_S)
+    if failure.returncode in (128 + number for number in STOP_SIGNALS) and not news.error_shown:
+        return failure.returncode  # Someone signalled a rank, and the service stopped in order.
+    if failure.returncode < 0 or not news.error_shown:
+        LOGGER.error("%s", failure.message)
+    return 1

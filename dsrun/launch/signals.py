@@ -1,0 +1,56 @@
+"""Signals as readable events, so that one select() waits for pipes, children and Ctrl-C."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+# Every mpiexec passes this signal on to its ranks and does nothing else. On SIGTERM they kill
+# the ranks within a second, and drop their last output.
+STOP_RANKS = signal.SIGUSR1
+
+
+class SignalPipe:
+    """While open, the given signals and SIGCHLD make this object readable and do nothing else."""
+
+    def __init__(self, *numbers: int) -> None:
+        self._read, self._write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._old_wakeup = signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
+        # nohup asks for a job that outlives its terminal.
+        nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        self._old_handlers = {
+            number: signal.signal(number, lambda *_: None)
+            for number in (*numbers, signal.SIGCHLD)
+            if not (nohup and number == signal.SIGHUP)
+        }
+
+    def fileno(self) -> int:
+        return self._read
+
+    def take(self) -> list[int]:
+        """The signals that came since the last call, SIGCHLD aside."""
+        with contextlib.suppress(BlockingIOError):
+            return [number for number in os.read(self._read, 4096) if number != signal.SIGCHLD]
+        return []
+
+    def close(self) -> None:
+        for number, handler in self._old_handlers.items():
+            signal.signal(number, handler)
+        signal.set_wakeup_fd(self._old_wakeup)
+        os.close(self._read)
+        os.close(self._write)
+
+
+def exit_status(returncode: int) -> int:
+    """A subprocess return code as a shell reports it: 128 + N after signal N."""
+    return returncode if returncode >= 0 else 128 - returncode
+
+
+def describe_exit(returncode: int) -> str:
+    if returncode >= 0:
+        return f"exited with status {returncode}"
+    names = {int(member): member.name for member in signal.Signals}
+    return f"was killed by {names.get(-returncode, f'signal {-returncode}')}"

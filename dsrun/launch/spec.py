@@ -1,0 +1,50 @@
+"""What the user asked the launcher for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dsrun.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class LaunchSpec:
+    """Where ranks run, how they are started, and where their output goes."""
+
+    num_proc: int = 1
+    start_timeout_s: float = 30.0
+    require_mpi: bool = False
+    mpi_args: tuple[str, ...] = ()
+    binding_args: tuple[str, ...] = ()
+    # Values may be tokens or passwords, so they stay out of logs and command lines.
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    output_folder: Path | None = None
+    log_level: str = "INFO"
+    log_format: str = "text"
+    timestamps: bool = False
+    verbose: bool = False
+    dry_run: bool = False
+
+    def __post_init__(self) -> None:
+        if self.num_proc < 1:
+            raise ConfigError(f"-np must be at least 1, got {self.num_proc}")
+        if not 0 < self.start_timeout_s < math.inf:
+            raise ConfigError(
+                f"--start-timeout must be a positive number of seconds, got {self.start_timeout_s}"
+            )
+        if self.log_format not in ("text", "json"):
+            raise ConfigError(f"--log-format must be text or json, got {self.log_format!r}")
+
+    def effective_options(self) -> dict[str, object]:
+        """The options that shape the job, under their command-line names."""
+        optional = {
+            "mpi-args": list(self.mpi_args),
+            "binding-args": list(self.binding_args),
+            "x": list(self.variables),
+            "output-filename": self.output_folder and str(self.output_folder),
+        }
+        given = {name: value for name, value in optional.items() if value}
+        return {"np": self.num_proc, "start-timeout": self.start_timeout_s, **given}
