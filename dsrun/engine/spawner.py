@@ -119,6 +119,10 @@ def _exit(status: int) -> NoReturn:
 
 def main(marker: str) -> NoReturn:
     _die_with_parent()
+    hang_up = select.poll()
+    hang_up.register(_STDIN, select.POLLHUP)
+    if hang_up.poll(0):  # The agent ended before this process was tied to it.
+        _exit(0)
     # Slurm signals every process of a step. It is for the agent to answer Ctrl-C.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
