@@ -1,0 +1,22 @@
+"""Stands in for `horovod.tensorflow.data.compute_service`: change only the import.
+
+Importing this module adds the method `tf.data.Dataset.send_to_data_service`.
+"""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from dsrun.client.dispatchers import tf_data_service
+from dsrun.client.send import send_to_data_service
+from dsrun.protocol.config import TfDataServiceConfig, resolve_config
+from dsrun.service.agent import run_agent
+
+__all__ = ["TfDataServiceConfig", "compute_worker_fn", "send_to_data_service", "tf_data_service"]
+
+tf.data.Dataset.send_to_data_service = send_to_data_service
+
+
+def compute_worker_fn(compute_config: TfDataServiceConfig) -> None:
+    """Run one more worker for a service, until that service stops."""
+    run_agent(resolve_config(compute_config))

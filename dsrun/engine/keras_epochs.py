@@ -1,0 +1,53 @@
+"""Makes Keras 3 read whole epochs of a dataset from the service.
+
+Keras counts the steps of the first epoch of a dataset of unknown length, and cuts every later epoch
+off at that count. A rank's share, and the number of short batches, differ from epoch to epoch, so
+data would be lost in silence. Keras has no setting for this, hence the one wrapped method here. It
+changes nothing for other datasets.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import tensorflow as tf
+
+from dsrun.engine.private import inputs_of
+from dsrun.engine.source import ServiceDataset
+
+_SAME_LENGTH = ("_PrefetchDataset", "_MapDataset", "_ParallelMapDataset", "_OptionsDataset")
+
+
+def install() -> None:
+    module = sys.modules.get("keras.src.trainers.epoch_iterator")
+    original = getattr(getattr(module, "EpochIterator", None), "_enumerate_iterator", None)
+    if module is None or original is None or hasattr(original, "__wrapped__"):
+        return
+
+    @functools.wraps(original)
+    def enumerate_iterator(self: Any) -> Any:
+        dataset = getattr(self.data_adapter, "_dataset", None)
+        if isinstance(dataset, tf.data.Dataset) and _reads_service(dataset):
+            self._num_batches = self.data_adapter.num_batches or _even_share(dataset)
+        return original(self)
+
+    module.EpochIterator._enumerate_iterator = enumerate_iterator
+
+
+def _reads_service(dataset: tf.data.Dataset) -> bool:
+    stages = [dataset]
+    while stages and not isinstance(stages[-1], ServiceDataset):
+        stages += inputs_of(stages.pop())
+    return bool(stages)
+
+
+def _even_share(dataset: tf.data.Dataset) -> int | None:
+    """This rank's number of steps, where the stream's length is known and can be divided."""
+    while type(dataset).__name__ in _SAME_LENGTH:
+        (dataset,) = inputs_of(dataset)
+    if not isinstance(dataset, ServiceDataset):
+        return None
+    steps = dataset.feed.share_evenly()
+    return steps if steps > 0 else None

@@ -1,0 +1,104 @@
+"""The bulk lane: large tensors go from a worker's memory to a trainer's over a plain socket.
+
+TensorFlow's own transfer copies a tensor twice on each side, which caps it at about a third of
+what the socket can carry. So the last stage on a worker parks large tensors here, and the element
+that TensorFlow delivers holds a note instead. The note's random ticket is the only way to get them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import secrets
+import socket
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from dsrun.engine.tensors import aligned_bytes
+
+# Below this, the second round trip costs more than the copies.
+LARGE_BYTES = 128 * 1024
+_TICKET_BYTES = 16
+
+
+class LaneServer:
+    """Holds a worker's parked tensors, and hands each out once."""
+
+    def __init__(self) -> None:
+        self._parked: dict[bytes, tuple[str, list[np.ndarray]]] = {}
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, name="dsrun-lane", daemon=True).start()
+
+    def park(self, epoch: str, arrays: Sequence[np.ndarray]) -> tuple[bytes, list[np.ndarray]]:
+        """A note, and the arrays with empty ones in place of those that were parked."""
+        large = {i: array for i, array in enumerate(arrays) if array.nbytes >= LARGE_BYTES}
+        if not large:
+            return b"", list(arrays)
+        ticket = secrets.token_bytes(_TICKET_BYTES)
+        self._parked[ticket] = epoch, list(large.values())
+        shapes = [[index, array.shape] for index, array in large.items()]
+        note = json.dumps({"port": self._port, "ticket": ticket.hex(), "shapes": shapes})
+        left = [np.empty(0, a.dtype) if i in large else a for i, a in enumerate(arrays)]
+        return note.encode(), left
+
+    def epochs(self) -> set[str]:
+        return {epoch for epoch, _ in self._parked.copy().values()}
+
+    def discard(self, epochs: set[str]) -> None:
+        for ticket, (epoch, _) in self._parked.copy().items():
+            if epoch in epochs:
+                self._parked.pop(ticket, None)
+
+    def _accept(self) -> None:
+        while True:
+            with contextlib.suppress(ConnectionError):
+                peer, _ = self._listener.accept()
+                threading.Thread(target=self._serve, args=(peer,), daemon=True).start()
+
+    def _serve(self, peer: socket.socket) -> None:
+        with peer, contextlib.suppress(OSError):
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while self._send(peer, peer.recv(_TICKET_BYTES, socket.MSG_WAITALL)):
+                pass
+
+    def _send(self, peer: socket.socket, ticket: bytes) -> bool:
+        _, arrays = self._parked.pop(ticket, ("", []))
+        for array in arrays:
+            peer.sendall(array.reshape(-1).view(np.uint8).data)
+        return bool(arrays)
+
+
+class LaneClient:
+    """Fetches what one worker parked."""
+
+    def __init__(self, host: str, timeout_s: float) -> None:
+        self._host = host
+        self._timeout_s = timeout_s
+        self._socket: socket.socket | None = None
+
+    def collect(self, note: bytes, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The reverse of `LaneServer.park`. Raises OSError where the worker is gone."""
+        parked = json.loads(note)
+        if self._socket is None:
+            self._socket = socket.create_connection((self._host, parked["port"]), self._timeout_s)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket.sendall(bytes.fromhex(parked["ticket"]))
+        whole = list(arrays)
+        for index, shape in parked["shapes"]:
+            dtype = arrays[index].dtype
+            block = aligned_bytes(int(np.prod(shape)) * dtype.itemsize)
+            missing = block.data
+            while missing:
+                count = self._socket.recv_into(missing)
+                if not count:
+                    raise ConnectionResetError("the connection closed in the middle of a tensor")
+                missing = missing[count:]
+            whole[index] = block.view(dtype).reshape(shape)
+        return whole
+
+    def close(self) -> None:
+        if self._socket is not None:
+            self._socket.close()

@@ -1,0 +1,146 @@
+"""Calls to TensorFlow's dispatcher and workers. This module does not import TensorFlow.
+
+The wheel ships no Python stubs for these calls, so the fields that dsrun needs are declared here.
+Graphs and tensors are declared as bytes, which is the same on the wire and saves parsing them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import grpc
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+from dsrun.errors import ServiceUnavailableError
+
+# For each message: field name -> (number, type). A type that ends in * is repeated.
+_MESSAGES = {
+    "Empty": {},
+    "DatasetDef": {"graph": (1, "bytes")},
+    "DatasetId": {"dataset_id": (1, "string")},
+    "Registration": {"dataset": (1, "DatasetDef"), "dataset_id": (4, "string")},
+    "JobRequest": {"dataset_id": (1, "string"), "job_name": (3, "string")},
+    "Id": {"id": (1, "int64")},
+    "Task": {"worker_address": (1, "string"), "id": (2, "int64")},
+    "Tasks": {"tasks": (1, "Task*"), "finished": (2, "bool")},
+    "Components": {"tensors": (1, "bytes*")},
+    "Element": {
+        "end_of_sequence": (2, "bool"),
+        "compressed": (3, "bytes"),
+        "uncompressed": (5, "Components"),
+    },
+}
+
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    ("grpc.enable_http_proxy", 0),  # The user's proxy is for the user's own traffic.
+    ("grpc.use_local_subchannel_pool", 1),  # Or a past failure's back-off delays a new channel.
+]
+
+
+def _declare() -> dict[str, Any]:
+    field_types = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="dsrun.proto", syntax="proto3")
+    for name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=name)
+        for field_name, (number, kind) in fields.items():
+            field = message.field.add(name=field_name, number=number)
+            repeated, kind = kind.endswith("*"), kind.rstrip("*")
+            field.label = field_types.LABEL_REPEATED if repeated else field_types.LABEL_OPTIONAL
+            if kind in _MESSAGES:
+                field.type, field.type_name = field_types.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = getattr(field_types, f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return {
+        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
+        for name in _MESSAGES
+    }
+
+
+_CLASSES = _declare()
+
+
+class _Stub:
+    _service = ""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._channel = grpc.insecure_channel(address.removeprefix("grpc://"), _CHANNEL_OPTIONS)
+
+    def _method(self, name: str, response: str) -> Any:
+        return self._channel.unary_unary(
+            f"/tensorflow.data.{self._service}/{name}",
+            request_serializer=lambda request: request.SerializeToString(),
+            response_deserializer=_CLASSES[response].FromString,
+        )
+
+    def close(self) -> None:
+        """Close the channel, which also ends the calls that other threads wait in."""
+        self._channel.close()
+
+
+class Dispatcher(_Stub):
+    _service = "DispatcherService"
+
+    def __init__(self, address: str, timeout_s: float) -> None:
+        super().__init__(address)
+        self._timeout_s = timeout_s
+
+    def _call(self, name: str, request: str, response: str, **fields: Any) -> Any:
+        try:
+            method = self._method(name, response)
+            return method(_CLASSES[request](**fields), timeout=self._timeout_s)
+        except grpc.RpcError as error:
+            raise ServiceUnavailableError(
+                f"The dispatcher at {self.address} failed in {name}: {error.details()}. "
+                "Check the service with `dsrun status`."
+            ) from error
+
+    def has(self, dataset_id: str) -> bool:
+        try:
+            self._call("GetDataServiceMetadata", "DatasetId", "Empty", dataset_id=dataset_id)
+        except ServiceUnavailableError as error:
+            cause: Any = error.__cause__
+            if cause.code() is grpc.StatusCode.NOT_FOUND:
+                return False
+            raise
+        return True
+
+    def register(self, dataset_id: str, graph: bytes) -> None:
+        """Store a graph under an id. Where the id is taken, the first graph stays."""
+        fields = {"dataset": {"graph": graph}, "dataset_id": dataset_id}
+        self._call("GetOrRegisterDataset", "Registration", "Empty", **fields)
+
+    def graph(self, dataset_id: str) -> bytes:
+        found = self._call("GetDatasetDef", "DatasetId", "Registration", dataset_id=dataset_id)
+        return found.dataset.graph
+
+    def start(self, dataset_id: str) -> int:
+        """Join the one job of a dataset, which every worker runs whole; returns a client id."""
+        job = self._call(
+            "GetOrCreateJob", "JobRequest", "Id", dataset_id=dataset_id, job_name=dataset_id
+        )
+        return self._call("GetOrCreateIteration", "Id", "Id", id=job.id).id
+
+    def tasks(self, client_id: int) -> dict[int, str]:
+        """The worker address of each task. A job that has ended has none."""
+        answer = self._call("ClientHeartbeat", "Id", "Tasks", id=client_id)
+        return {} if answer.finished else {task.id: task.worker_address for task in answer.tasks}
+
+    def release(self, client_id: int) -> None:
+        self._call("ReleaseIterationClient", "Id", "Empty", id=client_id)
+
+
+class Worker(_Stub):
+    _service = "WorkerService"
+
+    def __init__(self, address: str) -> None:
+        super().__init__(address)
+        self._get_element = self._method("GetElement", "Element")
+
+    def element(self, task_id: int) -> Any:
+        """A task's next element. It waits as long as the pipeline takes; raises grpc.RpcError."""
+        return self._get_element(_CLASSES["Id"](id=task_id))

@@ -1,0 +1,162 @@
+"""From a dataset to the graph that workers run and the tail that the trainer runs."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from dsrun.engine.graph import Library, Node, rewrite, walk
+from dsrun.errors import PipelineError
+from dsrun.plan import caches, intake, paths, seeds, state
+from dsrun.plan.fingerprint import fingerprint, shard_indices
+from dsrun.plan.functions import Functions
+from dsrun.plan.operations import Kind, argument, is_a, is_dataset, kind_of, public_name
+from dsrun.plan.split import CannotSplit, Splitter, on_one_worker
+
+_KEEP_COUNTS = {Kind.MAP, Kind.BATCH, Kind.SHUFFLE, Kind.REPEAT, Kind.HINT, Kind.CACHE}
+_IGNORE_ORDER = _KEEP_COUNTS | {Kind.ELEMENTWISE, Kind.EXPAND, Kind.IGNORE_ERRORS}
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    workers: int
+    divided: bool = True  # False where every worker runs the whole pipeline.
+    shared: bool = False  # Several ranks read one stream.
+    optimize: bool = True
+
+
+@dataclasses.dataclass
+class Plan:
+    setting: Setting
+    original: Node
+    library: Library
+    sent: Node  # The part of `original` that the workers compute.
+    work: Node  # What each worker runs for it.
+    fingerprint: str
+    shards: list[int]
+    seeds: list[seeds.Seeds] = dataclasses.field(default_factory=list)
+    options: list[Node] = dataclasses.field(default_factory=list)
+    paths: list[bytes] = dataclasses.field(default_factory=list)
+    heads: list[Node] = dataclasses.field(default_factory=list)
+    removed: set[str] = dataclasses.field(default_factory=set)
+    uneven: set[str] = dataclasses.field(default_factory=set)
+    one_worker: bool = False
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    def with_tail(self, delivered: Node) -> Node:
+        """The trainer's graph, on top of the elements that the workers deliver."""
+
+        def change(node: Node) -> Node:
+            if node.name == self.sent.name:
+                return delivered
+            if is_a(node, "AssertCardinality"):
+                return node.inputs[0]
+            return caches.detached(node) if is_a(node, "Cache") else node
+
+        return rewrite(self.original, change)
+
+
+def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
+    root, library = intake.read(dataset)
+    functions = Functions(library)
+    plan = Plan(setting, root, library, root, root, fingerprint(root, library), shard_indices(root))
+    cache = caches.first_random(root, functions) if setting.divided else None
+    tail = caches.readers_of(root, cache) if cache else []
+    if cache:
+        _check_tail(cache, tail, setting)
+        plan.sent = cache.inputs[0]
+
+    work, reads_variables = state.reseed_generators(plan.sent, functions)
+    if reads_variables:
+        plan.warnings.append(
+            "This pipeline reads a tf.Variable. The workers get the value that it has now, and "
+            "won't see later changes. Send the dataset again after changing it."
+        )
+    resolved = caches.resolve(_without_hints(work, plan), functions, setting.divided)
+    plan.removed |= resolved.removed
+    plan.work, plan.seeds = seeds.make_settable(resolved.root, resolved.frozen, setting.divided)
+    plan.paths = paths.sample(plan.work, functions)
+    if setting.divided:
+        with _room_to_recurse(len(walk(plan.work))):
+            _divide(plan, functions, tail)
+    return plan
+
+
+def _check_tail(cache: Node, tail: list[Node], setting: Setting) -> None:
+    obstacles = [public_name(node.op) for node in tail if kind_of(node.op) not in _KEEP_COUNTS]
+    if setting.shared and (obstacles or caches.file_of(cache)):
+        trouble = f"the {obstacles[0]} after it would see" if obstacles else "its file would hold"
+        raise PipelineError(
+            "This cache follows a random operation, so it has to run in the trainer, where "
+            f"{trouble} only one rank's share. Move the cache before the random operation."
+        )
+
+
+def _without_hints(root: Node, plan: Plan) -> Node:
+    """Options are applied again at the very end; shard(SHARD_HINT) is what the gate does."""
+
+    def change(node: Node) -> Node:
+        if is_a(node, "Options"):
+            plan.options.append(node)
+        elif is_a(node, "Shard") and argument(node, 1) == tf.data.experimental.SHARD_HINT:
+            plan.removed.add(node.name)
+        else:
+            return node
+        return node.inputs[0]
+
+    return rewrite(root, change)
+
+
+def _divide(plan: Plan, functions: Functions, tail: list[Node]) -> None:
+    splitter = Splitter(functions, plan.setting.workers, plan.setting.optimize)
+    try:
+        for node in tail:
+            if kind_of(node.op) not in _IGNORE_ORDER:
+                raise CannotSplit(f"{public_name(node.op)} needs the cache to keep the local order")
+        _check_known(plan.work, functions)
+        reshapes = any(kind_of(n.op) not in (Kind.SHUFFLE, Kind.REPEAT, Kind.HINT) for n in tail)
+        work = splitter.split(plan.work, same_elements=reshapes)
+        repeated = {node.name for node in walk(*splitter.heads)}
+        costly = [node for node in walk(plan.work) if not functions.are_light(node)]
+        held = [node for node in costly if node.name in repeated]
+        if splitter.blockers:
+            name = public_name(splitter.blockers[0].op)
+            if held and len(held) == len(costly):
+                raise CannotSplit(f"{name} needs the whole output of {public_name(held[-1].op)}")
+            what = f"the {public_name(held[-1].op)}" if held else "all the reading"
+            plan.warnings.append(
+                f"Every worker repeats {what} before {name}, because {name} needs its whole input. "
+                "More workers won't speed that part up. See dsrun.explain(dataset)."
+            )
+    except CannotSplit as reason:
+        plan.work, plan.one_worker = on_one_worker(plan.work), True
+        plan.warnings.append(
+            f"This pipeline runs whole on one worker, which is slow: {reason}. Move that operation "
+            "nearer to the source, or apply it after send_to_data_service."
+        )
+    else:
+        plan.work, plan.heads = work, splitter.heads
+        plan.uneven = {node.name for node in splitter.uneven}
+
+
+def _check_known(root: Node, functions: Functions) -> None:
+    for node in walk(root):
+        is_unknown = (is_dataset(node) or node is root) and kind_of(node.op) is Kind.UNKNOWN
+        is_unknown |= "output_shapes" in node.attrs and not is_dataset(node)
+        if op := node.op if is_unknown else functions.unknown_op(node):
+            raise CannotSplit(f"{public_name(op)} {Kind.UNKNOWN.value}")
+
+
+@contextlib.contextmanager
+def _room_to_recurse(nodes: int) -> Iterator[None]:
+    """A loop of concatenate() calls makes a graph deeper than Python's default limit."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + 3 * nodes)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
