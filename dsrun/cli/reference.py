@@ -48,6 +48,9 @@ On a signal, the command after `--` gets it first, and 10 s to end while the ser
 Then the ranks get SIGTERM and 10 s. What remains after that is killed, and a second signal skips
 these waits. After `kill -9` of the launcher a watchdog ends every process of the job, detached
 ones included.
+
+After `dsrun stop` or `shutdown()`, a command that still runs has 10 s to end by itself, and then
+gets SIGTERM. A program under `--` has no need to call `shutdown()`; if it does, then last.
 """
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 # Encoded, this stays under the 4 KiB that a pipe writes in one piece.
 MAX_PAYLOAD_BYTES = 2048
 
-_FRAME = re.compile(rb"dsrun1 (start|stdout|stderr|exit) ((?:[\w+/]{4})*(?:[\w+/=]{4})?)\.\r?$")
+_FRAME = re.compile(rb"dsrun1:(start|stdout|stderr|exit):((?:[\w+/]{4})*(?:[\w+/=]{4})?)\.\r?$")
 _TAG = re.compile(rb"\[[^\[\]\s]*,(\d+)\] ?<std(?:out|err)>: ?")
 
 
@@ -28,7 +28,8 @@ class Frame:
 
 
 def encode(kind: str, payload: bytes = b"") -> bytes:
-    return b"dsrun1 %s %s.\n" % (kind.encode(), base64.b64encode(payload))
+    # No spaces: one that follows a tag could as well be part of the tag.
+    return b"dsrun1:%s:%s.\n" % (kind.encode(), base64.b64encode(payload))
 
 
 class Decoder:

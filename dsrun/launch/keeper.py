@@ -34,7 +34,7 @@ def keep(lifeline: int, argv: Sequence[str]) -> int:
         os.setpgid(0, 0)
 
     while family.reap() and family.child.returncode is None:
-        readable = select.select([lifeline, signals], [], [])[0]
+        readable = select.select([lifeline, signals.fileno()], [], [])[0]
         signals.take()
         if lifeline in readable:
             numbers = os.read(lifeline, 64)

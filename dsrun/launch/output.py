@@ -31,11 +31,15 @@ class Output:
     """
 
     def __init__(self, spec: LaunchSpec, on_record: Callable[[Record], bool] | None = None) -> None:
-        self.reader_left = False
+        self._closed: set[str] = set()
         self._spec = spec
         self._on_record = on_record
         self._partial: dict[tuple[int, str], bytes] = defaultdict(bytes)
         self._files = _create_files(spec.output_folder, spec.num_proc) if spec.output_folder else {}
+
+    @property
+    def reader_left(self) -> bool:
+        return bool(self._closed)
 
     def feed(self, rank: int, stream: str, data: bytes) -> None:
         if not self._has_records(stream):
@@ -44,19 +48,23 @@ class Output:
         if len(rest) > _MAX_LINE_BYTES:
             lines, rest = [*lines, rest], b""
         self._partial[rank, stream] = rest
-        for line in lines:
-            self._show_line(rank, stream, line)
+        self._show(rank, stream, lines)
 
     def flush(self, rank: int) -> None:
         """Show a last line that has no line end."""
         for stream in _DESCRIPTORS:
             if rest := self._partial.pop((rank, stream), b"").rstrip(b"\r"):
-                self._show_line(rank, stream, rest)
+                self._show(rank, stream, [rest])
 
     def _has_records(self, stream: str) -> bool:
         return self._on_record is not None and stream == "stderr"
 
-    def _show_line(self, rank: int, stream: str, line: bytes) -> None:
+    def _show(self, rank: int, stream: str, lines: list[bytes]) -> None:
+        if stream not in self._closed or self._has_records(stream):
+            self._write(stream, b"".join(self._take_line(rank, stream, line) for line in lines))
+
+    def _take_line(self, rank: int, stream: str, line: bytes) -> bytes:
+        """What to show for a line, which may be nothing."""
         # Bytes that are not UTF-8 pass through as they are; JSON has no way to hold them.
         errors = "replace" if self._spec.log_format == "json" else "surrogateescape"
         text = line.decode(errors=errors)
@@ -64,18 +72,18 @@ class Output:
         if record is None or self._on_record is None:
             if self._has_records(stream):
                 self._save(rank, stream, line + b"\n")
-            self._show(stream, self._render(logs.make_record(text, rank=rank, stream=stream)))
-            return
+            return self._render(logs.make_record(text, rank=rank, stream=stream))
         rendered = self._render({**record, "rank": rank})
         self._save(rank, stream, rendered)
         if self._on_record(record) and logs.LOGGER.isEnabledFor(getattr(logging, record["level"])):
-            self._show(stream, rendered)
+            return rendered
+        return b""
 
     def _render(self, record: Record) -> bytes:
         text = logs.render(record, self._spec.log_format, timestamps=self._spec.timestamps)
         return text.encode(errors="surrogateescape") + b"\n"
 
-    def _show(self, stream: str, data: bytes) -> None:
+    def _write(self, stream: str, data: bytes) -> None:
         descriptor = _DESCRIPTORS[stream]
         while data:
             try:
@@ -83,7 +91,7 @@ class Output:
             except BlockingIOError:  # Whoever shares the terminal can make it non-blocking.
                 select.select([], [descriptor], [])
             except OSError:
-                self.reader_left = True
+                self._closed.add(stream)
                 return
 
     def _save(self, rank: int, stream: str, data: bytes) -> None:

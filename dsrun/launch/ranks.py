@@ -139,14 +139,16 @@ class Ranks:
     def _check_accounted_for(self, start: Start, returncode: int) -> None:
         """A rank that ended without a word has failed, whatever status mpiexec gives."""
         expected = set(range(self._size)) if start.rank is None else {start.rank}
-        for rank in expected - self._ended:
+        for rank in expected:
             self._output.flush(rank)
         if self.failure is None and (returncode or not expected <= self._ended):
             name = "mpiexec" if start.rank is None else f"rank {start.rank}"
             message = f"{name} {describe_exit(returncode)}"
             if not expected <= self._ended:
                 message += " before every rank had finished"
-            self.failure = Failure(returncode or 1, self._with_notes(message))
+            # Once ranks run, mpiexec's status can be theirs, as after MPI_Abort.
+            status = returncode if returncode and self.all_started else 1
+            self.failure = Failure(status, self._with_notes(message))
 
     def _with_notes(self, message: str) -> str:
         return "\n".join([message + (":" if self._notes else ""), *self._notes])

@@ -19,9 +19,10 @@ from dsrun.launch import frames
 from dsrun.launch.family import Family, explain_start_failure
 from dsrun.launch.signals import STOP_RANKS, STOP_SIGNALS, SignalPipe
 
+_MAX_PIPE_BYTES = 1 << 20
 
-def relay(argv: Sequence[str]) -> int:
-    """Run the rank to its end, and return its return code."""
+
+def relay(argv: Sequence[str]) -> None:
     signals = SignalPipe(STOP_RANKS, *STOP_SIGNALS)
     _send("start")
     try:
@@ -33,7 +34,8 @@ def relay(argv: Sequence[str]) -> int:
     except OSError as error:
         message, status = explain_start_failure(argv[0], error)
         _send("stderr", os.fsencode(message))
-        return status
+        _send("exit", b"%d" % status)
+        return
 
     assert family.child.stdout and family.child.stderr
     pipes = {family.child.stdout.fileno(): "stdout", family.child.stderr.fileno(): "stderr"}
@@ -42,10 +44,20 @@ def relay(argv: Sequence[str]) -> int:
         if signals.take():
             family.signal_child(signal.SIGTERM)
         _forward(pipes, readable)
-    returncode = family.end()
-    while readable := select.select(list(pipes), [], [], 0)[0]:
+    # Told before the rank's leftovers are ended, or ranks that fail because of it would be first.
+    _drain(pipes)
+    _send("exit", b"%d" % family.child.wait())
+    family.end()
+    _drain(pipes)
+
+
+def _drain(pipes: dict[int, str]) -> None:
+    # Bounded by what a pipe can hold, since a leftover process may go on writing for ever.
+    for _ in range(_MAX_PIPE_BYTES // frames.MAX_PAYLOAD_BYTES):
+        readable = select.select(list(pipes), [], [], 0)[0]
+        if not readable:
+            return
         _forward(pipes, readable)
-    return returncode
 
 
 def _forward(pipes: dict[int, str], readable: Sequence[int]) -> None:
@@ -65,4 +77,4 @@ def _send(kind: str, payload: bytes = b"") -> None:
 
 
 if __name__ == "__main__":
-    _send("exit", b"%d" % relay(json.loads(sys.argv[1])))
+    relay(json.loads(sys.argv[1]))

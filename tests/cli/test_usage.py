@@ -1,0 +1,135 @@
+"""What the command says and returns before it starts anything."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dsrun
+from dsrun import compute_worker
+from dsrun.cli import main, reference
+from dsrun.cli.horovod_flags import TRAINING_FLAGS
+from dsrun.logs import LOGGER
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd, tmp_path):
+    """Runs the real entry point in this process, and gives (status, stdout, stderr)."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("handlers", "level", "propagate"):
+        monkeypatch.setattr(LOGGER, name, [] if name == "handlers" else getattr(LOGGER, name))
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["dsrun", *args])
+        with pytest.raises(SystemExit) as raised:
+            main.main()
+        return raised.value.code, *capfd.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        ([], "no command given"),
+        (["-np", "2"], "no command given"),
+        (["-np", "0", "true"], "-np must be at least 1, got 0"),
+        (["-np", "two", "true"], "'two' is not a valid integer"),
+        (["--start-timeout", "nan", "true"], "--start-timeout must be"),
+        (["--log-level", "loud", "true"], "TRACE, DEBUG"),
+        (["--mpi-args", "'open", "true"], "can't split"),
+        (["-x", "1=2", "true"], "not a variable name"),
+        (["-x", "DSRUN_TEST_UNSET", "true"], "DSRUN_TEST_UNSET is not set"),
+        (["comptue", "c.json"], "did you mean 'compute'?"),
+        ([__file__], f"write 'python {__file__}'"),
+        (["compute"], "CONFIG"),
+        (["compute", ""], "the path is empty"),
+        (["compute", "c.json", "-np", "2"], "-np is a launch option: put it before 'compute'"),
+        (["--timeout", "3", "compute", "c.json"], "--timeout belongs after 'compute CONFIG'"),
+        (["compute", "c.json", "python"], "a command goes after '--'"),
+        (["compute", "c.json", "--"], "a command must follow"),
+        (["compute", "c.json", "--", "no-such-trainer"], "command not found"),
+        (["compute", "c.json", "--timeout", "-1"], "--timeout must be"),
+        (["compute", "c.json", "--dispatcher-side", "left"], "'compute'"),
+        (["-np", "3", "compute", "c.json", "--dispatchers", "2"], "must be a multiple"),
+        (["--dry-run", "stop", "c.json"], "--dry-run does not apply to 'stop'"),
+    ],
+)
+def test_wrong_usage_is_one_line_and_status_2(cli, args, said):
+    status, out, err = cli(*args)
+    assert (status, out, len(err.splitlines())) == (2, "", 1), err
+    assert said in err
+    assert os.listdir() == []
+
+
+def test_each_of_horovodruns_training_flags_is_refused(cli):
+    assert {"--fusion-threshold-mb", "--autotune", "--gloo", "--min-np"} <= TRAINING_FLAGS
+    for flag in TRAINING_FLAGS:
+        for spelling in ([flag], [f"{flag}=1"]):
+            status, _, err = cli("-np", "2", *spelling, "compute", "c.json")
+            assert (status, len(err.splitlines())) == (2, 1)
+            assert f"{flag} is a horovodrun flag that tunes training" in err
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["status", "absent.json"],
+        ["stop", "absent.json"],
+        ["status", "notes.txt", "--json"],
+        ["compute", "notes.txt"],
+        ["compute", "absent/c.json"],
+    ],
+)
+def test_a_bad_config_path_is_one_line_and_status_1(cli, args):
+    Path("notes.txt").write_text("mine")
+    status, out, err = cli(*args)
+    assert (status, out, len(err.splitlines())) == (1, "", 1), err
+    assert args[1].partition("/")[0] in err
+    assert os.listdir() == ["notes.txt"]
+    assert Path("notes.txt").read_text() == "mine"
+
+
+def test_an_output_folder_that_is_a_file_is_refused(cli):
+    Path("out").write_text("mine")
+    status, _, err = cli("--output-filename", "out", "true")
+    assert status == 1
+    assert "Give --output-filename a folder" in err
+
+
+def test_a_dry_run_prints_the_plan_and_touches_nothing(cli):
+    status, out, err = cli(
+        *("-np", "4", "--dry-run", "--output-filename", "out", "-x", "TOKEN=s3cret"),
+        *("compute", "c.json", "--", "touch", "a b"),
+    )
+    ranks, command = out.splitlines()
+    assert status == 0
+    assert "mpiexec " in ranks
+    assert " -n 4 " in ranks
+    assert command.endswith("c.json touch 'a b'")
+    assert "s3cret" not in out + err
+    assert os.listdir() == []
+
+
+def test_version(cli):
+    assert cli("-v") == cli("--version") == (0, f"{dsrun.__version__}\n", "")
+
+
+def test_help_loads_nothing_slow():
+    argv = [sys.executable, "-X", "importtime", "-m", "dsrun", "--help"]
+    done = subprocess.run(argv, capture_output=True, text=True, check=True)
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "click" in loaded
+    assert not loaded & {"tensorflow", "numpy", "mpi4py", "grpc", "asyncio", "psutil", "filelock"}
+
+
+def test_compute_worker_main_checks_the_side():
+    with pytest.raises(dsrun.ConfigError, match="'left'"):
+        compute_worker.main(1, "left", "c.json", 60)
+
+
+def test_the_reference_is_current():
+    page = Path(__file__).parents[2] / "docs" / "cli.md"
+    assert page.read_text() == reference.render(), "Run `make docs`."

@@ -1,0 +1,13 @@
+import pytest
+
+from tests.launch.environments import ALL, BOTH_MPIS
+
+
+@pytest.fixture(params=ALL)
+def anywhere(request):
+    return ALL[request.param]
+
+
+@pytest.fixture(params=BOTH_MPIS, scope="module")
+def mpi(request):
+    return BOTH_MPIS[request.param]

@@ -1,0 +1,50 @@
+"""The ways that ranks can be started, each as an installation that is not activated."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.support import started
+
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: Path
+    variables: dict = field(default_factory=dict)
+
+    @property
+    def environ(self):
+        return {**os.environ, "PATH": os.defpath, **self.variables}
+
+    def argv(self, *args):
+        assert self.python.exists(), f"{self.python} is missing; `make test` sets it up."
+        return [str(word) for word in (self.python, "-m", "dsrun", *args)]
+
+    def mpiexec(self, ranks):
+        """How a user would start ranks without dsrun's launcher."""
+        options = ["--allow-run-as-root", "--oversubscribe"] if self is OPEN_MPI else []
+        return [self.python.with_name("mpiexec"), *options, "-n", ranks]
+
+    def run(self, *args, text=True, **options):
+        if "input" not in options:
+            options["stdin"] = subprocess.DEVNULL
+        options.setdefault("env", self.environ)
+        return subprocess.run(
+            self.argv(*args), capture_output=True, text=text, timeout=120, **options
+        )
+
+    def start(self, path, *args, **options):
+        return started(self.argv(*args), path, env=self.environ, **options)
+
+
+OPEN_MPI = Environment(Path(sys.executable))
+MPICH = Environment(ROOT / ".venv-mpich" / "bin" / "python")
+# mpi4py's own setting for where its library is. The install tests cover a really absent one.
+NO_MPI = Environment(Path(sys.executable), {"MPI4PY_LIBMPI": "/nonexistent/libmpi.so"})
+
+BOTH_MPIS = {"openmpi": OPEN_MPI, "mpich": MPICH}
+ALL = {**BOTH_MPIS, "no-mpi": NO_MPI}

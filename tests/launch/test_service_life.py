@@ -1,0 +1,157 @@
+"""Every way for a launched service to begin and end. Each test pays for a start."""
+
+import fcntl
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import termios
+
+import psutil
+import pytest
+
+from tests.launch.environments import MPICH, NO_MPI, OPEN_MPI
+from tests.launch.programs import program
+from tests.support import RunningService, is_running, started, wait_until
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "config").mkdir()
+    return tmp_path / "config" / "compute.json"
+
+
+def assert_nothing_left(service, processes):
+    assert [process for process in processes if is_running(process)] == []
+    assert os.listdir(service.path.parent) == []
+
+
+def test_the_command_gets_the_config_and_sets_the_status(path):
+    script = 'cd /; "$0" -m dsrun status "$DSRUN_CONFIG" --json; exit 7'
+    done = NO_MPI.run(
+        *("-np", 2, "compute", path.name, "--dispatchers", 2),
+        *("--", "sh", "-c", script, sys.executable),
+        cwd=path.parent,
+    )
+    assert done.returncode == 7, done.stderr
+    document = json.loads(done.stdout)
+    assert (len(document["dispatchers"]), len(document["workers"])) == (2, 2)
+    assert not any(is_running(worker["pid"]) for worker in document["workers"])
+    assert os.listdir(path.parent) == []
+
+
+def test_a_command_that_stops_the_service_can_still_finish(path):
+    done = OPEN_MPI.run("compute", path, "--", *program("shut_down_and_finish", 5))
+    assert (done.returncode, done.stdout) == (5, "model saved\n"), done.stderr
+
+
+def test_ctrl_c_reaches_the_command_once_and_before_the_service_goes(path, tmp_path):
+    keyboard, terminal = pty.openpty()
+    log = tmp_path / "log"
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            OPEN_MPI.argv("compute", path, "--", *program("note_signals", tmp_path)),
+            stdin=terminal,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        )
+    service = RunningService(path, process, log)
+    try:
+        wait_until(lambda: list(tmp_path.glob("waiting-*")), 120, service.log)
+        processes = service.processes()
+        os.write(keyboard, b"\x03")
+        assert process.wait(30) == 130
+        assert_nothing_left(service, processes)
+    finally:
+        service.end()
+        os.close(keyboard)
+        os.close(terminal)
+    (noted,) = tmp_path.glob("signals-*")
+    assert json.loads(noted.read_text()) == [[signal.SIGINT], True]
+    assert "error" not in service.log().lower()
+
+
+def test_sigterm_with_json_logs_kept_in_files(path, tmp_path):
+    options = ["-np", 2, "--log-format", "json", "--output-filename", tmp_path / "out"]
+    with MPICH.start(path, *options, "compute", path) as service:
+        processes = service.wait_ready().processes()
+        service.process.terminate()
+        assert service.process.wait(30) == 143
+        assert_nothing_left(service, processes)
+        records = [json.loads(line) for line in service.log().splitlines()]
+    assert {record["level"] for record in records} == {"INFO"}
+    assert sum(record.get("event") == "options" for record in records) == 1
+    kept = [json.loads(line) for line in (tmp_path / "out/rank.0/stderr").read_text().splitlines()]
+    (ready,) = [record for record in kept if record.get("event") == "ready"]
+    assert ready["addresses"] == list(service.config.dispatcher_addresses)
+
+
+def test_a_signal_during_start_up(anywhere, path):
+    with anywhere.start(path, "-np", 2, "compute", path) as service:
+        wait_until(lambda: "loading TensorFlow" in service.log(), 60, service.log)
+        processes = service.processes()
+        service.process.send_signal(signal.SIGINT)
+        assert service.process.wait(30) == 130
+        assert_nothing_left(service, processes)
+        assert "Traceback" not in service.log()
+
+
+def test_nothing_outlives_kill_9_of_the_launcher(mpi, path, tmp_path):
+    args = ["-np", 2, "compute", path, "--", *program("stubborn_family", tmp_path)]
+    with mpi.start(path, *args, start_new_session=True) as service:
+        (daemon,) = wait_until(lambda: list(tmp_path.glob("daemon-*")), 120, service.log)
+        processes = [*service.processes(), int(daemon.name.partition("-")[2])]
+        # The launcher alone, or its whole process group as `timeout -s KILL` does.
+        (os.kill if mpi is OPEN_MPI else os.killpg)(service.process.pid, signal.SIGKILL)
+        wait_until(lambda: not any(map(is_running, processes)), 15)
+        assert_nothing_left(service, processes)
+
+
+def test_a_killed_rank_0_fails_the_launch_and_ends_the_command(path, tmp_path):
+    args = ["-np", 2, "compute", path, "--", *program("note_signals", tmp_path)]
+    with OPEN_MPI.start(path, *args) as service:
+        wait_until(lambda: list(tmp_path.glob("waiting-*")), 120, service.log)
+        processes = service.wait_ready().processes()
+        worker = psutil.Process(service.status()["workers"][0]["pid"])
+        next(p for p in worker.parents() if "dsrun.compute_worker" in p.cmdline()).kill()
+        assert service.process.wait(30) == 1
+        assert_nothing_left(service, processes)
+        errors = [line for line in service.log().splitlines() if "error" in line]
+    assert "dsrun: error: rank 0 was killed by SIGKILL" in errors
+    assert len(list(tmp_path.glob("signals-*"))) == 1
+
+
+def test_a_service_that_is_late_fails_with_one_error(path):
+    done = OPEN_MPI.run("-np", 2, "compute", path, "--timeout", 0.5, "--", "echo", "ran")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.count("error") == 1, done.stderr
+    assert "--timeout" in done.stderr
+
+
+def test_under_mpirun_each_process_is_a_rank_and_the_command_runs_once(path):
+    script = 'test -z "$PMI_RANK$OMPI_COMM_WORLD_RANK" && "$0" -m dsrun status "$1" --json'
+    command = MPICH.argv("compute", path, "--", "sh", "-c", script, sys.executable, path)
+    done = subprocess.run(
+        [*map(str, MPICH.mpiexec(2)), *command],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stderr
+    assert [worker["rank"] for worker in json.loads(done.stdout)["workers"]] == [0, 1]
+    assert os.listdir(path.parent) == []
+
+
+def test_compute_worker_as_a_module_and_as_a_function(path):
+    code = "import sys, dsrun.compute_worker as w\nw.main(1, 'compute', sys.argv[1], 90)"
+    argv = [*OPEN_MPI.mpiexec(1), sys.executable, "-c", code, path, ":", "-n", 1, sys.executable]
+    argv += ["-m", "dsrun.compute_worker", path, "--dispatcher-side", "compute", "--timeout", 90]
+    with started(argv, path) as service:
+        config = service.wait_ready().config
+        assert (config.workers_per_dispatcher, config.timeout) == (2, 90)
+        config.compute_client().shutdown()
+        assert service.process.wait(30) == 0
