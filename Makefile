@@ -1,0 +1,55 @@
+# Every target sets up what it needs in .venv. None needs root or a system MPI.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+MPICH_VENV := .venv-mpich
+
+# The pins were resolved for Python 3.11. Older Pythons can't install them, and take what fits.
+PINS := $(shell $(PYTHON) -c "import sys; print('-c constraints.txt' * (sys.version_info >= (3, 11)))")
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+INSTALL := install --quiet $(PINS)
+
+.PHONY: demo test test-install lint bench docs
+
+demo: $(VENV)/.has-demo
+	$(BIN)/dsrun -np 2 --mpi compute $(VENV)/demo.json -- $(BIN)/python examples/train_digits.py
+
+test: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# Installs a wheel and the last commit into new environments, and runs the main job from each.
+test-install: $(VENV)/.has-dev
+	$(BIN)/python -m pytest -m install tests/test_install.py $(PYTEST_ARGS)
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-demo
+	$(BIN)/python -m benchmarks
+
+docs: $(VENV)/.has-demo
+	$(BIN)/python -m dsrun.cli.reference > docs/cli.md
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-demo: setup.cfg constraints.txt | $(BIN)/python
+	@echo "Installing dsrun, TensorFlow and Open MPI into $(VENV); the first time takes minutes."
+	$(PIP) $(INSTALL) -e ".[openmpi,examples]"
+	@touch $@
+
+$(VENV)/.has-dev: $(VENV)/.has-demo
+	$(PIP) $(INSTALL) -e ".[dev]"
+	@touch $@
+
+# Two MPIs can't share an environment. This one holds only MPICH, and borrows the rest from .venv.
+$(MPICH_VENV)/.has-mpich: $(VENV)/.has-demo
+	$(BIN)/python -m venv --clear --without-pip $(MPICH_VENV)
+	$(PIP) --python $(MPICH_VENV)/bin/python $(INSTALL) --no-deps mpich
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$($(MPICH_VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+	@touch $@
