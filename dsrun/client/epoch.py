@@ -32,7 +32,7 @@ class Share:
     rank: int
     quota: float = math.inf
     window: int | None = None  # Where ranks must agree on each step: how far one may run ahead.
-    left_over: int = 0  # Known in advance, over all ranks.
+    left_over: int = 0  # Known in advance; one rank reports it for all.
 
 
 class EpochReader:
@@ -91,7 +91,9 @@ class EpochReader:
             known |= new.keys()
             self._inbox.add_tasks(len(new))
             for task_id, address in new.items():
-                self._spawn(self._read, self._own(Task(task_id, address, self._transfer, timeout_s)))
+                self._spawn(
+                    self._read, self._own(Task(task_id, address, self._transfer, timeout_s))
+                )
             self._closed.wait(_REFRESH_S)
 
     def _read(self, task: Task) -> None:

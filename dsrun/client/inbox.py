@@ -37,7 +37,9 @@ class Inbox:
         with self._changed:
             # Readers take turns, or one worker could get all the requests of a slow trainer.
             self._turns.append(turn := object())
-            self._changed.wait_for(lambda: self._is_over() or (self._turns[0] is turn and self._room()))
+            self._changed.wait_for(
+                lambda: self._is_over() or (self._turns[0] is turn and self._room())
+            )
             self._turns.remove(turn)
             self._changed.notify_all()
             if self._is_over():

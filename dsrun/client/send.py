@@ -142,4 +142,6 @@ def _total(dataset: tf.data.Dataset, plan: Plan, readers: Placement) -> int:
         return local
     # Ranks would stop at their share of an asserted count, and never see that it was too low.
     asserted = readers.size > 1 and any(is_a(n, "AssertCardinality") for n in walk(plan.original))
-    return local if plan.setting.divided and not plan.uneven and not asserted else _UNKNOWN
+    hinted = tf.data.experimental.SHARD_HINT in plan.shards  # TensorFlow's count is then nonsense.
+    exact = plan.setting.divided and not (plan.uneven or asserted or hinted)
+    return local if exact else _UNKNOWN

@@ -92,8 +92,10 @@ class Stream:
         rank, size = self._place.rank, self._place.size
         share = Share(rank)
         if size > 1 and self.cardinality >= 0:
-            left_over = self._total % size if self._lockstep else 0
+            left_over = self._total % size if self._lockstep and rank == 0 else 0
             share = Share(rank, quota=self.cardinality, left_over=left_over)
         elif self._lockstep and self._total == tf.data.UNKNOWN_CARDINALITY:
             share = Share(rank, window=min(self._config.workers_per_dispatcher, _WIDEST_WINDOW))
-        return EpochReader(self._config, self._member, self._program.for_epoch, self.transfer, share)
+        return EpochReader(
+            self._config, self._member, self._program.for_epoch, self.transfer, share
+        )

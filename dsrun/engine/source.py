@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import itertools
 import threading
 import time
@@ -14,13 +15,14 @@ import numpy as np
 import tensorflow as tf
 
 from dsrun.engine import stages, tensors
-from dsrun.engine.graph import Function, Library, Node, const, emit, make, signature
+from dsrun.engine.graph import Library, Node, const, emit, make, signature
 from dsrun.engine.private import OwnedIterator, TensorProto, register_callback
 from dsrun.engine.transfer import Transfer
 
-_OPEN, _NEXT, _CLOSE = "dsrun_open", "dsrun_next", "dsrun_close"
+_OPEN, _NEXT, _NOTHING = "dsrun_open", "dsrun_next", "dsrun_nothing"
 # TensorFlow can cancel an iterator only between two calls, so no call waits longer than this.
 _TICK_S = 0.1
+_SWEEP_INTERVAL_S = 0.25
 
 
 class Reader(Protocol):
@@ -41,35 +43,49 @@ class Feed(Protocol):
 
 
 class _Passes:
-    """What the callbacks of all datasets in this process share."""
+    """What the callbacks of all datasets in this process share.
+
+    A pass is known by a scalar that its iterator holds. TensorFlow adopts that array rather than
+    copy it, so the array's end tells that the iterator was dropped. TensorFlow's own way to tell,
+    a generator dataset, changes the malloc settings of the whole process for the worse.
+    """
 
     def __init__(self) -> None:
         self.feeds: weakref.WeakValueDictionary[int, Feed] = weakref.WeakValueDictionary()
         self.errors: dict[int, Exception] = {}  # The last of each feed, as it was raised.
         self.numbers = itertools.count()
-        self._open: dict[int, tuple[int, Reader, list[np.ndarray]]] = {}
-        self._failed: set[int] = set()
+        self._open: dict[int, tuple[Reader, list[np.ndarray]]] = {}
+        self._dropped: list[int] = []
         self._running: set[int] = set()
-        self._exiting = False
+        self._exiting = threading.Event()
+        self._sweeper: threading.Thread | None = None
 
-    def open(self, feed_id: np.ndarray) -> np.int64:
+    def open(self, feed_id: np.ndarray) -> np.ndarray:
+        self._close_dropped()
         feed, number = self.feeds[int(feed_id)], next(self.numbers)
-        self._open[number] = int(feed_id), feed.open(), _filler(feed.transfer)
-        return np.int64(number)
+        if not self._exiting.is_set():
+            self._open[number] = feed.open(), _filler(feed.transfer)
+        if self._sweeper is None:
+            self._sweeper = threading.Thread(target=self._sweep, name="dsrun-sweep", daemon=True)
+            self._sweeper.start()
+        held = tensors.aligned_copy(np.array(number, np.int64))
+        weakref.finalize(held, self._dropped.append, number)
+        return held
 
-    def next(self, number: np.ndarray) -> list[Any]:
+    def next(self, number: np.ndarray, feed_id: np.ndarray) -> list[Any]:
         """Whether the pass goes on, whether an element follows, and that element."""
-        feed_id, reader, filler = self._open[int(number)]
-        if self._exiting or int(number) in self._failed:
-            return [False, False, *filler]
+        found = self._open.get(int(number))
+        if found is None:  # It has failed, or Python is exiting.
+            return [False, False, *_filler(self.feeds[int(feed_id)].transfer)]
+        reader, filler = found
         self._running.add(threading.get_ident())
         try:
             arrays = reader.poll(_TICK_S)
         except StopIteration:
             return [False, False, *filler]
         except Exception as error:
-            self._failed.add(int(number))  # Raising again would make ignore_errors() spin.
-            self.errors[feed_id] = error
+            self._close(int(number))  # Raising again would make ignore_errors() spin.
+            self.errors[int(feed_id)] = error
             if isinstance(error, tf.errors.InvalidArgumentError):
                 raise ValueError(error.message) from None  # Which TensorFlow turns back into it.
             raise
@@ -77,19 +93,33 @@ class _Passes:
             self._running.discard(threading.get_ident())
         return [True, False, *filler] if arrays is None else [True, True, *arrays]
 
-    def close(self, number: np.ndarray) -> np.int64:
-        self._failed.discard(int(number))
-        self._open.pop(int(number))[1].close()
-        return np.int64(0)
+    def _close(self, number: int) -> None:
+        if found := self._open.pop(number, None):
+            found[0].close()
+
+    def _close_dropped(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._close(self._dropped.pop())
+
+    def _sweep(self) -> None:
+        while not self._exiting.wait(_SWEEP_INTERVAL_S):
+            if self._open:
+                # TensorFlow lets go of adopted arrays only when it next calls into Python.
+                with tf.device("CPU"):
+                    tf.raw_ops.PyFunc(input=[], token=_NOTHING, Tout=[])
+                self._close_dropped()
 
     def exit(self) -> None:
         """Let prefetch threads run dry: one that calls Python during its shutdown aborts it."""
-        self._exiting = True
-        readers = [reader for _, reader, _ in self._open.copy().values()]
-        for reader in readers:
-            reader.close()
+        self._exiting.set()
+        if self._sweeper:
+            self._sweeper.join(2.0)
+        numbers = list(self._open.copy())
+        for number in numbers:
+            self._close(number)
         deadline = time.monotonic() + 2.0
-        while readers and time.monotonic() < deadline:
+        while numbers and time.monotonic() < deadline:
             time.sleep(_TICK_S / 4)
             if not self._running:
                 break
@@ -107,35 +137,30 @@ def _filler(transfer: Transfer) -> list[np.ndarray]:
 _passes = _Passes()
 register_callback(_OPEN, _passes.open)
 register_callback(_NEXT, _passes.next)
-register_callback(_CLOSE, _passes.close)
+register_callback(_NOTHING, lambda: None)
 atexit.register(_passes.exit)
 
 
 def _elements(feed_id: int, transfer: Transfer) -> Node:
-    def calling(token: str) -> Function:
-        return Function(
-            [tf.int64], [tf.int64], lambda x: [stages.callback(token, [(x, tf.int64)], [tf.int64])]
-        )
+    feed = [(const(feed_id), tf.int64)]
 
-    # A generator is the one dataset that tells when its iterator is dropped.
-    numbers = make(
-        "GeneratorDataset",
-        const(feed_id),
-        init_func=calling(_OPEN),
-        next_func=Function([tf.int64], [tf.int64], lambda number: [number]),
-        finalize_func=calling(_CLOSE),
-        Tinit_func_args=[tf.int64],
-        Tnext_func_args=[],
-        Tfinalize_func_args=[],
-        **signature([stages.INDEX]),
-    )
+    def start(_: Node, feed_id: Node) -> list[Node]:
+        number = stages.callback(_OPEN, [(feed_id, tf.int64)], [tf.int64])
+        once = make(
+            "TensorDataset", number, Toutput_types=[tf.int64], output_shapes=[stages.INDEX.shape]
+        )
+        return [make("RepeatDataset", once, const(-1), **signature([stages.INDEX]))]
+
+    numbers = stages.with_function(
+        "FlatMapDataset", "f", stages.counting(1), [tf.variant], start, feed
+    ).with_attrs(**signature([stages.INDEX]))
     types = [tf.bool, tf.bool, *transfer.carriers]
 
-    def poll(number: Node) -> list[Node]:
-        answer = stages.callback(_NEXT, [(number, tf.int64)], types)
+    def poll(*arguments: Node) -> list[Node]:
+        answer = stages.callback(_NEXT, [(node, tf.int64) for node in arguments], types)
         return [answer[index] for index in range(len(types))]
 
-    answers = stages.mapped(numbers, [tf.TensorSpec(None, dtype) for dtype in types], poll)
+    answers = stages.mapped(numbers, [tf.TensorSpec(None, dtype) for dtype in types], poll, feed)
     carried = stages.where_first(stages.while_first(answers))
     return stages.mapped(carried, transfer.specs, lambda *parts: transfer.restoring(parts))
 

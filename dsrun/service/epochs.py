@@ -60,7 +60,9 @@ class _Epoch:
     changed: _Signal = dataclasses.field(default_factory=_Signal)
 
     def is_expected(self, member: Member) -> bool:
-        return member.next_epoch <= self.number and not member.gone
+        if member.gone:  # One that never read may yet be replaced.
+            return not member.next_epoch and not all(other.gone for other in self.run.members)
+        return member.next_epoch <= self.number
 
     def steps(self) -> int:
         """How many elements every rank that still takes part has received."""
@@ -83,9 +85,8 @@ class Epochs:
         self._epochs: dict[str, _Epoch] = {}
 
     def handlers(self) -> dict[str, Callable[..., Awaitable[Answer]]]:
-        trainers = [self.announce, self.open_epoch, self.hold, self.step, self.epoch_report]
-        workers = [self.enter, self.claim, self.dropped, self.closed_epochs]
-        return {handler.__name__: handler for handler in trainers + workers}
+        names = "announce open_epoch hold step epoch_report enter claim dropped closed_epochs"
+        return {name: getattr(self, name) for name in names.split()}
 
     async def announce(self, peer: Any, **fields: Any) -> Answer:
         member, token = Member(**fields), secrets.token_hex(8)
@@ -187,9 +188,15 @@ class Epochs:
             known = state.last_step
             state.last_step = received if known is None else min(known, received)
         state.changed.fire()
-        await state.changed.until(
+        moved = await state.changed.until(
             lambda: state.steps() > seen or state.steps() == state.last_step, wait_s
         )
+        for member in state.run.members:
+            if not moved and member.gone and state.is_expected(member):
+                raise ServiceUnavailableError(
+                    f"Rank {member.rank} ended, or dropped this dataset, without reading it, so "
+                    "the ranks can't stay in step. Read it on every rank."
+                )
         return {"steps": state.steps(), "final": state.steps() == state.last_step}
 
     async def epoch_report(self, peer: Any, epoch: str) -> Answer:

@@ -1,0 +1,1 @@
+"""dsrun beside its peers, in one run. Start with `python -m benchmarks`."""
