@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ipaddress
 from dataclasses import dataclass
 
 from dsrun.errors import ConfigError
 from dsrun.protocol.config import check_count, check_seconds
+
+AFFINITIES = ("none", "cores", "numa")
 
 
 @dataclass(frozen=True)
@@ -14,10 +17,29 @@ class ServiceOptions:
 
     dispatchers: int = 1
     timeout_s: float = 60.0
+    port: int | None = None
+    allow: tuple[str, ...] = ()
+    imports: tuple[str, ...] = ()
+    affinity: str = "none"
+    interfaces: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_count("--dispatchers", self.dispatchers)
         check_seconds("--timeout", self.timeout_s)
+        if self.port is not None and not (isinstance(self.port, int) and 0 < self.port < 65536):
+            raise ConfigError(f"--port must be from 1 to 65535, not {self.port!r}.")
+        if self.affinity not in AFFINITIES:
+            raise ConfigError(f"--affinity must be none, cores or numa, not {self.affinity!r}.")
+        for text in self.allow:
+            _check_network("--allow", text)
+        for text in self.interfaces:
+            if "/" in text or not text:
+                _check_network("--network-interface", text)
+        for name in self.imports:
+            if not all(part.isidentifier() for part in name.split(".")):
+                raise ConfigError(
+                    f"--import must be a module's name, such as tensorflow_io, not {name!r}."
+                )
 
     def workers_per_dispatcher(self, ranks: int) -> int:
         """The size of each dispatcher's group, where `ranks` divide evenly among them."""
@@ -27,3 +49,12 @@ class ServiceOptions:
                 f"({self.dispatchers}). Change -np or --dispatchers."
             )
         return ranks // self.dispatchers
+
+
+def _check_network(option: str, text: str) -> None:
+    try:
+        ipaddress.ip_network(text, strict=False)
+    except ValueError:
+        raise ConfigError(
+            f"{option} must be an address or a network, such as 10.0.0.0/24, not {text!r}."
+        ) from None
