@@ -21,14 +21,14 @@ WORKERS = 2
 _STOCK_SERVER = """
 import sys
 import tensorflow as tf
-from dsrun.engine import loopback
+from dsrun.engine import loopback, private
 
 service = tf.data.experimental.service
 if len(sys.argv) == 1:
     server = service.DispatchServer()
 else:
     server = service.WorkerServer(service.WorkerConfig(sys.argv[1], heartbeat_interval_ms=1000))
-loopback.confine(int(server._address.rpartition(":")[2]))
+loopback.confine(private.port_of(server))
 print(getattr(server, "target", ""), flush=True)
 sys.stdin.read()
 """
@@ -69,6 +69,8 @@ def stock() -> Iterator[Send]:
 def ours() -> Iterator[Send]:
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "compute.json")
-        with _process("-m", "dsrun", "-np", str(WORKERS), "compute", path):
+        with _process(
+            "-m", "dsrun", "-np", str(WORKERS), "--network-interface", "lo", "compute", path
+        ):
             config = dsrun.TfDataServiceConfig.read(path, wait_for_file_creation=True, timeout=120)
             yield lambda dataset: dsrun.send_to_data_service(dataset, config)

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from dsrun.client.dispatchers import tf_data_service
 from dsrun.client.send import send_to_data_service
-from dsrun.protocol.config import TfDataServiceConfig, resolve_config
-from dsrun.service.agent import run_agent
+from dsrun.protocol.config import TfDataServiceConfig
+from dsrun.service.rank import run_joiner
 
 __all__ = ["TfDataServiceConfig", "compute_worker_fn", "send_to_data_service", "tf_data_service"]
 
@@ -19,4 +19,4 @@ tf.data.Dataset.send_to_data_service = send_to_data_service
 
 def compute_worker_fn(compute_config: TfDataServiceConfig) -> None:
     """Run one more worker for a service, until that service stops."""
-    run_agent(resolve_config(compute_config))
+    run_joiner(compute_config)

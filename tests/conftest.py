@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
 from tests.support import running_service
+
+# No test service is reachable from other hosts, unless its test asks for that.
+os.environ["DSRUN_NETWORK_INTERFACE"] = "lo"
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import logging
 import math
@@ -15,7 +14,6 @@ from dsrun.client.inbox import Element, Inbox
 from dsrun.client.task import Task
 from dsrun.engine.rpc import Dispatcher
 from dsrun.engine.transfer import Transfer
-from dsrun.errors import DsrunError
 from dsrun.protocol.config import TfDataServiceConfig
 from dsrun.protocol.connection import Connection
 
@@ -52,6 +50,8 @@ class EpochReader:
         self._opened: list[Connection | Dispatcher | Task] = []
         self._closed = threading.Event()
         self._begun = threading.Event()
+        self._refreshing = threading.Lock()
+        self._dropped = 0
         self._finished = False
         self._warn_at = time.monotonic() + config.timeout
         self._spawn(self._run, member, graph_for)
@@ -78,35 +78,47 @@ class EpochReader:
         self._coordinator = self._own(Connection(self._config))
         epoch = self._coordinator.call("open_epoch", member=member, wait_s=timeout_s)
         self._key, self._number = epoch["epoch"], epoch["number"]
-        dispatcher = self._own(Dispatcher(epoch["dispatcher"], timeout_s))
-        dispatcher.register(self._key, graph_for(self._key, self._number, epoch["seeds"]))
-        client = dispatcher.start(self._key)
-        self._coordinator.call("hold", epoch=self._key, client=client)
+        self._dispatcher = self._own(Dispatcher.of(epoch["dispatcher"], timeout_s))
+        self._dispatcher.register(self._key, graph_for(self._key, self._number, epoch["seeds"]))
+        self._client = self._dispatcher.start(self._key)
+        self._coordinator.call("hold", epoch=self._key, client=self._client)
+        self._refresh()
         self._begun.set()
         if self._share.window is not None:
             self._spawn(self._keep_step)
-        known: set[int] = set()
-        while not self._closed.is_set():
-            new = {i: address for i, address in dispatcher.tasks(client).items() if i not in known}
-            known |= new.keys()
-            self._inbox.add_tasks(len(new))
-            for task_id, address in new.items():
-                self._spawn(
-                    self._read, self._own(Task(task_id, address, self._transfer, timeout_s))
-                )
-            self._closed.wait(_REFRESH_S)
+        while not self._closed.wait(_REFRESH_S):
+            self._refresh()
 
-    def _read(self, task: Task) -> None:
+    def _refresh(self, *ended: int) -> None:
+        """Start to read workers that are new to this rank. Raises where one was lost."""
+        with self._refreshing:  # Or the epoch could seem over while a new worker is being added.
+            news = self._coordinator.call(
+                "refresh", epoch=self._key, rank=self._share.rank, ended=ended
+            )
+            self._dropped = news["dropped"]
+            # Asking also tells the dispatcher that this rank is alive.
+            tasks = self._dispatcher.tasks(self._client) if news["workers"] or not ended else {}
+            self._inbox.add_tasks(len(news["workers"]))
+        for worker in news["workers"]:
+            self._spawn(self._read, worker, tasks.get(worker["address"]))
+
+    def _read(self, worker: dict[str, Any], task_id: int | None) -> None:
+        task = None  # A worker that joins after all the others have finished gets none.
+        if task_id is not None:
+            task = self._own(Task(task_id, worker, self._transfer, self._config.timeout))
         while self._inbox.reserve():
-            element = task.next()
-            self._inbox.deliver(element)
+            element = task.next() if task else None
             if element is None:
-                return
+                # A worker also ends an epoch that the coordinator has closed; then this raises.
+                self._refresh(worker["rank"])
+                return self._inbox.deliver(None)
+            self._inbox.deliver(element)
 
     def _keep_step(self) -> None:
+        polls = self._own(Connection(self._config))
         while news := self._inbox.progress():
             received, ended, seen = news
-            answer = self._coordinator.call(
+            answer = polls.call(
                 "step",
                 epoch=self._key,
                 rank=self._share.rank,
@@ -150,13 +162,12 @@ class EpochReader:
                 self._number,
                 left_over,
             )
-        with contextlib.suppress(DsrunError):  # The data is complete, whoever stopped the service.
-            if dropped := self._coordinator.call("epoch_report", epoch=self._key)["dropped"]:
-                log.warning(
-                    "Epoch %d: drop_remainder dropped %d example(s), from each worker's last batch.",
-                    self._number,
-                    dropped,
-                )
+        if self._dropped:
+            log.warning(
+                "Epoch %d: drop_remainder dropped %d example(s), from each worker's last batch.",
+                self._number,
+                self._dropped,
+            )
         self.close()
 
     def close(self) -> None:

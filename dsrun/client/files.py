@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import secrets
+from typing import Any
 
 import tensorflow as tf
 
@@ -15,7 +17,9 @@ from dsrun.engine.transfer import Transfer
 from dsrun.errors import PipelineError
 
 
-def check_readable(paths: list[bytes], dispatcher_address: str, timeout_s: float) -> None:
+def check_readable(
+    paths: list[bytes], dispatcher: Dispatcher, workers: list[dict[str, Any]], timeout_s: float
+) -> None:
     if not paths:
         return
     transfer = Transfer((stages.TEXT,))
@@ -27,18 +31,24 @@ def check_readable(paths: list[bytes], dispatcher_address: str, timeout_s: float
     )
     graph = emit(transfer.sending(answers, const(b"", tf.string)), {})
     name = f"dsrun-paths-{secrets.token_hex(12)}"
-    with contextlib.closing(Dispatcher(dispatcher_address, timeout_s)) as dispatcher:
-        dispatcher.register(name, graph.SerializeToString())
-        client = dispatcher.start(name)
-        try:
-            for task_id, address in dispatcher.tasks(client).items():
-                with contextlib.closing(Task(task_id, address, transfer, timeout_s)) as task:
-                    (answer,) = task.next() or []
-                if path := tf.io.parse_tensor(answer.item(), tf.string).numpy():
-                    raise PipelineError(
-                        f"The worker at {address} can't read {path.decode(errors='replace')}. "
-                        "Check that the file exists, that the workers' hosts see it under this "
-                        "path, and that their user may read it."
-                    )
-        finally:
-            dispatcher.release(client)
+    dispatcher.register(name, graph.SerializeToString())
+    client = dispatcher.start(name)
+    tasks = dispatcher.tasks(client)
+
+    def check(worker: dict[str, Any]) -> None:
+        with contextlib.closing(
+            Task(tasks[worker["address"]], worker, transfer, timeout_s)
+        ) as task:
+            (answer,) = task.next() or []
+        if path := tf.io.parse_tensor(answer.item(), tf.string).numpy():
+            raise PipelineError(
+                f"{path.decode(errors='replace')} can't be read by {task.label}. Check that the "
+                "file exists, that the workers' hosts see it under this path, and that their user "
+                "may read it."
+            )
+
+    try:
+        with concurrent.futures.ThreadPoolExecutor(32) as pool:
+            list(pool.map(check, workers))
+    finally:
+        dispatcher.release(client)

@@ -12,6 +12,7 @@ from dsrun.client import dispatchers, files, ranks
 from dsrun.client.stream import Stream
 from dsrun.engine import keras_epochs
 from dsrun.engine.graph import walk
+from dsrun.engine.rpc import Dispatcher
 from dsrun.engine.source import ServiceDataset
 from dsrun.engine.transfer import Transfer
 from dsrun.errors import ConfigError
@@ -71,12 +72,10 @@ def send_to_data_service(
     config = resolve_config(compute_config)
     status = config.compute_client(verbose=0).status()
     index = _dispatcher_index(config, place, shared)
-    address = status["dispatchers"][index]["address"]
-    workers = sum(worker["dispatcher"] == index for worker in status["workers"])
+    workers = [w for w in status["workers"] if (w["dispatcher"], w["state"]) == (index, "up")]
 
     readers = place if shared else Placement(0, 1, place.launcher)
-    plan = make_plan(dataset, Setting(workers, divided, readers.size > 1, optimize))
-    files.check_readable(plan.paths, address, config.timeout)
+    plan = make_plan(dataset, Setting(max(1, len(workers)), divided, readers.size > 1, optimize))
     for warning in plan.warnings:
         log.warning("%s", warning)
     if round_robin and not shared:
@@ -92,7 +91,9 @@ def send_to_data_service(
     total = _total(dataset, plan, readers)
     transfer = Transfer(tuple(plan.sent.specs), compress, use_lane=optimize)
     stream = Stream(config, plan, transfer, readers, round_robin, _UNKNOWN if has_tail else total)
-    stream.announce(index, address, readers.job_id if job_name is None else f"name/{job_name}")
+    with Dispatcher.of(status["dispatchers"][index], config.timeout) as dispatcher:
+        files.check_readable(plan.paths, dispatcher, workers, config.timeout)
+        stream.announce(index, dispatcher, f"name/{job_name}" if job_name else readers.job_id)
     keras_epochs.install()
     if not has_tail:
         return ServiceDataset(stream, dataset.element_spec, lambda n: n, {}, stream.cardinality)

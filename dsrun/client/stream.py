@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import os
 import socket
 import weakref
@@ -47,13 +46,12 @@ class Stream:
         self._even = False
         self._member = ""
 
-    def announce(self, dispatcher_index: int, dispatcher_address: str, job: str) -> None:
+    def announce(self, dispatcher_index: int, dispatcher: Dispatcher, job: str) -> None:
         """Tell the service about this stream. The other ranks are awaited at the first read."""
-        with contextlib.closing(Dispatcher(dispatcher_address, self._config.timeout)) as dispatcher:
-            while self._program.constants:
-                name, graph = self._program.constants.popitem()
-                if not dispatcher.has(name):
-                    dispatcher.register(name, graph)
+        while self._program.constants:
+            name, graph = self._program.constants.popitem()
+            if not dispatcher.has(name):
+                dispatcher.register(name, graph)
         pipeline = f"{self._plan.fingerprint}/{self._plan.setting.divided}/{self.transfer}"
         _sent[pipeline, self._place.rank] += 1
         origin: list[Any] = [socket.gethostname(), os.getppid(), os.getpid()]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
+from typing import Any
 
 import grpc
 import numpy as np
@@ -13,16 +15,21 @@ from dsrun.engine.lane import LaneClient
 from dsrun.engine.private import error_class
 from dsrun.engine.transfer import Transfer
 from dsrun.errors import ServiceUnavailableError
+from dsrun.protocol import routes
 
 
 class Task:
-    def __init__(self, task_id: int, address: str, transfer: Transfer, timeout_s: float) -> None:
+    def __init__(
+        self, task_id: int, worker: Mapping[str, Any], transfer: Transfer, timeout_s: float
+    ) -> None:
+        """`worker` is an entry of the status document."""
+        route = routes.find(worker, timeout_s)
+        self.label = route.label
         self._id = task_id
-        self.address = address
         self._transfer = transfer
         self._timeout_s = timeout_s
-        self._worker = rpc.Worker(address)
-        self._lane = LaneClient(address.rpartition(":")[0].strip("[]"), timeout_s)
+        self._worker = rpc.Worker(route.server)
+        self._lane = LaneClient(route.door, timeout_s)
 
     def next(self) -> list[np.ndarray] | None:
         """The next element, or None at the end. Raises the pipeline's own errors as they are."""
@@ -53,11 +60,11 @@ class Task:
         kind = error_class(error.code().value[0])
         if kind is tf.errors.OutOfRangeError:  # Callers would take it for the end of the data.
             kind = tf.errors.InvalidArgumentError
-        return kind(None, None, f"On the worker at {self.address}: {error.details()}")
+        return kind(None, None, f"On {self.label}: {error.details()}")
 
     def _lost(self, cause: str) -> ServiceUnavailableError:
         return ServiceUnavailableError(
-            f"The worker at {self.address} does not answer ({cause}), so this epoch is incomplete. "
+            f"This epoch is incomplete: {self.label} does not answer ({cause}). "
             "See `dsrun status` and the service's log."
         )
 

@@ -20,8 +20,8 @@ from dsrun.engine.private import register_callback
 from dsrun.engine.rpc import Dispatcher
 from dsrun.engine.transfer import PARK
 from dsrun.errors import DsrunError
-from dsrun.protocol.config import TfDataServiceConfig
 from dsrun.protocol.connection import Connection
+from dsrun.protocol.spawning import Request
 
 MASK = "dsrun_mask"
 IS_OPEN = "dsrun_is_open"
@@ -36,9 +36,9 @@ _CONSTANT_LIFETIME_S = 300.0
 log = logging.getLogger("dsrun")
 
 
-def install(config: TfDataServiceConfig, rank: int, dispatcher_address: str) -> None:
+def install(request: Request) -> None:
     """Call once in a worker process, before its server starts."""
-    worker = _Callbacks(config, rank, dispatcher_address)
+    worker = _Callbacks(request)
     register_callback(MASK, worker.mask)
     register_callback(IS_OPEN, worker.is_open)
     register_callback(KEEP_BATCH, worker.keep_batch)
@@ -49,11 +49,11 @@ def install(config: TfDataServiceConfig, rank: int, dispatcher_address: str) -> 
 
 
 class _Callbacks:
-    def __init__(self, config: TfDataServiceConfig, rank: int, dispatcher_address: str) -> None:
-        self._rank = rank
-        self._coordinator = Connection(config)
-        self._dispatcher = Dispatcher(dispatcher_address, config.timeout)
-        self._lane = LaneServer()
+    def __init__(self, request: Request) -> None:
+        self._rank = request.rank
+        self._coordinator = Connection(request.config)
+        self._dispatcher = Dispatcher(request.dispatcher_address, request.config.timeout)
+        self._lane = LaneServer(request.lane)
         self._gates: dict[str, dict[int, Iterator[np.ndarray]]] = collections.defaultdict(dict)
         self._constants: dict[bytes, tuple[float, np.ndarray]] = {}
 
@@ -83,7 +83,7 @@ class _Callbacks:
             yield from pieces.masks(start, unit, lambda: self._ask("claim", **where).get("piece"))
 
     def is_open(self, epoch: bytes) -> bool:
-        return not self._ask("closed_epochs", epochs=[epoch.decode()])["epochs"]
+        return self._ask("has_work", epoch=epoch.decode(), worker=self._rank)["has_work"]
 
     def keep_batch(self, epoch: bytes, size: np.ndarray, keep: np.ndarray) -> bool:
         """Report a batch that drop_remainder drops."""

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dsrun.engine.tensors import aligned_bytes
+from dsrun.protocol import routes
 
 # Below this, the second round trip costs more than the copies.
 LARGE_BYTES = 128 * 1024
@@ -26,10 +27,11 @@ _TICKET_BYTES = 16
 class LaneServer:
     """Holds a worker's parked tensors, and hands each out once."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        """The worker's door passes connections to the socket of that name."""
         self._parked: dict[bytes, tuple[str, list[np.ndarray]]] = {}
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._port = self._listener.getsockname()[1]
+        self._from_door = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._from_door.bind(f"\0{name}")
         threading.Thread(target=self._accept, name="dsrun-lane", daemon=True).start()
 
     def park(self, epoch: str, arrays: Sequence[np.ndarray]) -> tuple[bytes, list[np.ndarray]]:
@@ -40,7 +42,7 @@ class LaneServer:
         ticket = secrets.token_bytes(_TICKET_BYTES)
         self._parked[ticket] = epoch, list(large.values())
         shapes = [[index, array.shape] for index, array in large.items()]
-        note = json.dumps({"port": self._port, "ticket": ticket.hex(), "shapes": shapes})
+        note = json.dumps({"ticket": ticket.hex(), "shapes": shapes})
         left = [np.empty(0, a.dtype) if i in large else a for i, a in enumerate(arrays)]
         return note.encode(), left
 
@@ -54,13 +56,11 @@ class LaneServer:
 
     def _accept(self) -> None:
         while True:
-            with contextlib.suppress(ConnectionError):
-                peer, _ = self._listener.accept()
-                threading.Thread(target=self._serve, args=(peer,), daemon=True).start()
+            for descriptor in socket.recv_fds(self._from_door, 1, 1)[1]:
+                threading.Thread(target=self._serve, args=(descriptor,), daemon=True).start()
 
-    def _serve(self, peer: socket.socket) -> None:
-        with peer, contextlib.suppress(OSError):
-            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def _serve(self, descriptor: int) -> None:
+        with contextlib.suppress(OSError), socket.socket(fileno=descriptor) as peer:
             while self._send(peer, peer.recv(_TICKET_BYTES, socket.MSG_WAITALL)):
                 pass
 
@@ -74,8 +74,8 @@ class LaneServer:
 class LaneClient:
     """Fetches what one worker parked."""
 
-    def __init__(self, host: str, timeout_s: float) -> None:
-        self._host = host
+    def __init__(self, door: tuple[str, int], timeout_s: float) -> None:
+        self._door = door
         self._timeout_s = timeout_s
         self._socket: socket.socket | None = None
 
@@ -83,8 +83,9 @@ class LaneClient:
         """The reverse of `LaneServer.park`. Raises OSError where the worker is gone."""
         parked = json.loads(note)
         if self._socket is None:
-            self._socket = socket.create_connection((self._host, parked["port"]), self._timeout_s)
+            self._socket = socket.create_connection(self._door, self._timeout_s)
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._socket.sendall(routes.LANE)
         self._socket.sendall(bytes.fromhex(parked["ticket"]))
         whole = list(arrays)
         for index, shape in parked["shapes"]:

@@ -7,19 +7,13 @@ that. So their sockets are tied to the loopback device once they exist, which ne
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import socket
 from collections.abc import Callable
 
 import psutil
 
 from dsrun.errors import DsrunError
-
-
-def is_loopback(host: str) -> bool:
-    address = ipaddress.ip_address(host)
-    # A listener for both families shows IPv4 peers as ::ffff:a.b.c.d.
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+from dsrun.protocol.network import is_loopback
 
 
 def confine(port: int) -> None:

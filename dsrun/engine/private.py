@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework import function_pb2, tensor_pb2
+from tensorflow.core.protobuf import service_config_pb2 as service_config_pb2
 from tensorflow.python.data.ops import iterator_ops
 from tensorflow.python.framework import errors_impl, op_def_registry
 from tensorflow.python.ops import script_ops
@@ -23,6 +24,11 @@ def register_callback(token: str, callback: Callable[..., Any]) -> None:
     """Make `callback` what a PyFunc node with this token runs in this process."""
     _callbacks[token] = callback  # TensorFlow's registry holds only weak references.
     script_ops._py_funcs._funcs[token] = callback
+
+
+def port_of(server: Any) -> int:
+    """The port that a dispatcher or a worker listens on."""
+    return int(server._address.rpartition(":")[2])
 
 
 def op_definition(op: str) -> Any:

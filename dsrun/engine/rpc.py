@@ -6,12 +6,14 @@ Graphs and tensors are declared as bytes, which is the same on the wire and save
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from dsrun.errors import ServiceUnavailableError
+from dsrun.protocol import routes
 
 # For each message: field name -> (number, type). A type that ends in * is repeated.
 _MESSAGES = {
@@ -22,7 +24,11 @@ _MESSAGES = {
     "JobRequest": {"dataset_id": (1, "string"), "job_name": (3, "string")},
     "Id": {"id": (1, "int64")},
     "Task": {"worker_address": (1, "string"), "id": (2, "int64")},
-    "Tasks": {"tasks": (1, "Task*"), "finished": (2, "bool")},
+    "Tasks": {"tasks": (1, "Task*")},
+    "WorkerTask": {"id": (4, "int64")},
+    "WorkerTasks": {"tasks": (1, "WorkerTask*")},
+    "Progress": {"id": (1, "int64"), "completed": (2, "bool")},
+    "WorkerReport": {"address": (1, "string"), "updates": (2, "Progress*")},
     "Components": {"tensors": (1, "bytes*")},
     "Element": {
         "end_of_sequence": (2, "bool"),
@@ -68,7 +74,7 @@ class _Stub:
 
     def __init__(self, address: str) -> None:
         self.address = address
-        self._channel = grpc.insecure_channel(address.removeprefix("grpc://"), _CHANNEL_OPTIONS)
+        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
 
     def _method(self, name: str, response: str) -> Any:
         return self._channel.unary_unary(
@@ -88,6 +94,17 @@ class Dispatcher(_Stub):
     def __init__(self, address: str, timeout_s: float) -> None:
         super().__init__(address)
         self._timeout_s = timeout_s
+
+    @classmethod
+    def of(cls, entry: Mapping[str, Any], timeout_s: float) -> Dispatcher:
+        """For an entry of the status document."""
+        return cls(routes.find(entry, timeout_s).server, timeout_s)
+
+    def __enter__(self) -> Dispatcher:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def _call(self, name: str, request: str, response: str, **fields: Any) -> Any:
         try:
@@ -125,10 +142,16 @@ class Dispatcher(_Stub):
         )
         return self._call("GetOrCreateIteration", "Id", "Id", id=job.id).id
 
-    def tasks(self, client_id: int) -> dict[int, str]:
-        """The worker address of each task. A job that has ended has none."""
+    def tasks(self, client_id: int) -> dict[str, int]:
+        """The task of each worker, by the address that it advertises."""
         answer = self._call("ClientHeartbeat", "Id", "Tasks", id=client_id)
-        return {} if answer.finished else {task.id: task.worker_address for task in answer.tasks}
+        return {task.worker_address: task.id for task in answer.tasks}
+
+    def complete_tasks_of(self, address: str) -> None:
+        """Report in a worker's name that all of its tasks are done."""
+        tasks = self._call("WorkerHeartbeat", "WorkerReport", "WorkerTasks", address=address).tasks
+        if updates := [{"id": task.id, "completed": True} for task in tasks]:
+            self._call("WorkerUpdate", "WorkerReport", "Empty", address=address, updates=updates)
 
     def release(self, client_id: int) -> None:
         self._call("ReleaseIterationClient", "Id", "Empty", id=client_id)

@@ -2,24 +2,39 @@
 
 from __future__ import annotations
 
+import importlib
+import os
+import socket
+
 import tensorflow as tf
 
-# Only the raw messages reach the settings that free abandoned jobs.
-from tensorflow.core.protobuf import service_config_pb2
-
 from dsrun.engine import callbacks
+from dsrun.engine.private import port_of, service_config_pb2
+from dsrun.errors import ConfigError
 from dsrun.protocol.spawning import DISPATCHER, Request
 
 
 def start(request: Request) -> tuple[object, int]:
     """The running server, which stops when it is dropped, and its port."""
+    if request.cores:
+        # TensorFlow sizes its pools by the cores that it may use, when it first needs them.
+        os.sched_setaffinity(0, request.cores)
+        for name in "TF_NUM_INTEROP_THREADS", "TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS":
+            os.environ[name] = str(len(request.cores))
+    for name in request.imports:  # A dispatcher builds graphs too, to divide them.
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            raise ConfigError(
+                f"--import {name} failed on {socket.gethostname()}: {error!r}. Install it there, "
+                "or put it in the folder that the service starts in."
+            ) from None
     server = _dispatcher(request) if request.role == DISPATCHER else _worker(request)
-    return server, int(server._address.rpartition(":")[2])
+    return server, port_of(server)
 
 
 def _dispatcher(request: Request) -> tf.data.experimental.service.DispatchServer:
     config = service_config_pb2.DispatcherConfig(
-        port=request.port,
         protocol="grpc",
         # By default an abandoned epoch keeps its threads and buffers on every worker for good.
         gc_dynamic_sharding_jobs=True,
@@ -32,12 +47,11 @@ def _dispatcher(request: Request) -> tf.data.experimental.service.DispatchServer
 
 
 def _worker(request: Request) -> tf.data.experimental.service.WorkerServer:
-    callbacks.install(request.config, request.rank, request.dispatcher_address)
+    callbacks.install(request)
     config = service_config_pb2.WorkerConfig(
-        port=request.port,
         protocol="grpc",
-        dispatcher_address=request.dispatcher_address.removeprefix("grpc://"),
-        worker_address=f"{request.host}:%port%",
+        dispatcher_address=request.dispatcher_address,
+        worker_address=request.address,
         heartbeat_interval_ms=1000,
         dispatcher_timeout_ms=int(request.config.timeout * 1000),
     )

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dsrun.protocol.compute_client import ComputeClient
 
 CONFIG_VARIABLE = "DSRUN_CONFIG"
+_PLATFORM_START_S = 600.0  # Pods may have to be scheduled, and images pulled.
 _MAX_SECONDS = 1e9  # Sockets and locks overflow on much longer waits.
 
 
@@ -131,9 +132,16 @@ class TfDataServiceConfig:
 def resolve_config(
     config: TfDataServiceConfig | str | os.PathLike[str] | None, wait: bool = False
 ) -> TfDataServiceConfig:
-    """The config that a user means by a config, a path, or None for DSRUN_CONFIG."""
+    """The config that a user means by a config, a path, or None for the environment's."""
     if isinstance(config, TfDataServiceConfig):
         return config
+    if config is None:
+        from dsrun.protocol import roles, waiting
+
+        # The platform's own service comes first, as it does for `dsrun serve`.
+        if layout := roles.from_environment():
+            waiting.wait_for_answer(layout.config(), _PLATFORM_START_S, "ready")
+            return layout.config()
     return TfDataServiceConfig.read(config, wait)
 
 

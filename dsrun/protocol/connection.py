@@ -10,8 +10,10 @@ import time
 from typing import Any
 
 from dsrun.errors import ServiceUnavailableError
-from dsrun.protocol import wire
+from dsrun.protocol import network, wire
 from dsrun.protocol.config import TfDataServiceConfig
+
+_answered: dict[bytes, tuple[str, int]] = {}  # For each service, the address to try first.
 
 
 class Connection:
@@ -27,18 +29,22 @@ class Connection:
         self._pid = os.getpid()
         self._ended: str | None = None
         addresses = [address for pairs in config.addresses.values() for address in pairs]
-        self._where = ", ".join(f"{host}:{port}" for host, port in addresses) or "no address"
-        cause = "the config lists none"
-        for host, port in addresses:
-            timeout_s = (connect_timeout_s or config.timeout) / len(addresses)
-            try:
-                self._socket, self._signer = _open(host, port, config.key, timeout_s)
-            except (OSError, UnicodeError, wire.ProtocolError) as error:
-                cause = _describe(error, timeout_s)
-            else:
-                self._where = f"{host}:{port}"
-                return
-        raise self._unavailable(cause)
+        self._where = ", ".join(network.joined(*address) for address in addresses) or "no address"
+        if not addresses:
+            raise self._unavailable("the config lists none")
+        addresses.sort(key=lambda address: address != _answered.get(config.key))
+        timeout_s = connect_timeout_s or config.timeout
+        try:
+            address, opened = network.first_that_works(
+                addresses, lambda address: _open(address, config.key, timeout_s), _close
+            )
+        except (OSError, UnicodeError, wire.ProtocolError) as error:
+            raise self._unavailable(network.describe(error, timeout_s)) from error
+        self._socket, self._signer = opened
+        _answered[config.key], self._where = address, network.joined(*address)
+        if not network.is_loopback(self._socket.getpeername()[0]):
+            # This host may reach the workers over other networks than this one.
+            self.call("addresses", hosts=[host for _, host in network.all_addresses()])
 
     def call(self, method: str, /, *, wait_s: float = 0.0, **params: Any) -> dict[str, Any]:
         """Run one of the coordinator's handlers, which may hold the call for `wait_s`."""
@@ -53,11 +59,11 @@ class Connection:
             try:
                 self._socket.settimeout(timeout_s)
                 self._socket.sendall(request, socket.MSG_NOSIGNAL)
-                header = _receive(self._socket, wire.HEADER.size, deadline)
-                body = _receive(self._socket, wire.body_length(header), deadline)
+                header = network.receive(self._socket, wire.HEADER.size, deadline)
+                body = network.receive(self._socket, wire.body_length(header), deadline)
                 reply = self._signer.unpack(header, body)
             except (OSError, wire.ProtocolError) as error:
-                raise self._unavailable(self._end(_describe(error, timeout_s))) from None
+                raise self._unavailable(self._end(network.describe(error, timeout_s))) from None
             except BaseException:
                 # The reply still to come would be taken for the next call's.
                 self._end("an earlier call was interrupted")
@@ -71,7 +77,7 @@ class Connection:
         """Wait for the coordinator to end the session, and say whether it did."""
         with self._turn:
             try:
-                _receive(self._socket, 1, time.monotonic() + timeout_s)
+                network.receive(self._socket, 1, time.monotonic() + timeout_s)
             except OSError as error:
                 return not isinstance(error, socket.timeout)
             return False
@@ -114,35 +120,28 @@ def is_alive(config: TfDataServiceConfig, timeout_s: float) -> bool:
     return True
 
 
-def _open(host: str, port: int, key: bytes, timeout_s: float) -> tuple[socket.socket, wire.Signer]:
+def _close(unneeded: tuple[socket.socket, wire.Signer]) -> None:
+    unneeded[0].close()
+
+
+def _open(
+    address: tuple[str, int], key: bytes, timeout_s: float
+) -> tuple[socket.socket, wire.Signer]:
     deadline = time.monotonic() + timeout_s
-    sock = socket.create_connection((host, port), timeout_s)
+    sock = socket.create_connection(address, timeout_s)
     try:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if _receive(sock, len(wire.GREETING), deadline) != wire.GREETING:
+        sock.sendall(wire.GREETING, socket.MSG_NOSIGNAL)
+        if network.receive(sock, len(wire.GREETING), deadline) != wire.GREETING:
             raise wire.ProtocolError("another program, or another version of dsrun, has its port")
-        nonce = os.urandom(wire.NONCE_BYTES)
-        signer = wire.Signer(key, _receive(sock, wire.NONCE_BYTES, deadline), nonce, server=False)
+        theirs, nonce = (
+            network.receive(sock, wire.NONCE_BYTES, deadline),
+            os.urandom(wire.NONCE_BYTES),
+        )
+        signer = wire.Signer(key, theirs, nonce, server=False)
         sock.sendall(nonce + signer.proof(), socket.MSG_NOSIGNAL)
-        signer.check_proof(_receive(sock, wire.PROOF_BYTES, deadline))
+        signer.check_proof(network.receive(sock, wire.PROOF_BYTES, deadline))
     except BaseException:
         sock.close()
         raise
     return sock, signer
-
-
-def _receive(sock: socket.socket, count: int, deadline: float) -> bytes:
-    data = bytearray()
-    while len(data) < count:
-        sock.settimeout(max(deadline - time.monotonic(), 0.001))
-        piece = sock.recv(count - len(data))
-        if not piece:
-            raise ConnectionError("it closed the connection")
-        data += piece
-    return bytes(data)
-
-
-def _describe(error: Exception, timeout_s: float) -> str:
-    if isinstance(error, socket.timeout):
-        return f"no reply in {timeout_s:g} s"
-    return (getattr(error, "strerror", None) or "").lower() or str(error)

@@ -8,6 +8,7 @@ can't overtake its last words.
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from dsrun.protocol.config import TfDataServiceConfig
@@ -18,14 +19,16 @@ WORKER = "worker"
 
 @dataclass(frozen=True)
 class Request:
-    """Start one server. It advertises `host`, and port 0 means any free one."""
+    """Start one server. Peers know it by `address`, its door's; it listens on any free port."""
 
     role: str
     config: TfDataServiceConfig
     rank: int
-    host: str
-    port: int = 0
+    address: str
     dispatcher_address: str = ""
+    lane: str = ""
+    imports: Sequence[str] = ()
+    cores: Sequence[int] = ()
 
     def encode(self) -> bytes:
         return json.dumps({**vars(self), "config": self.config.to_dict()}).encode() + b"\n"

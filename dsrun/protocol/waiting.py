@@ -10,9 +10,10 @@ import time
 from pathlib import Path
 
 from dsrun.errors import ConfigError, ServiceUnavailableError
+from dsrun.protocol import roles, wire
 from dsrun.protocol.config import TfDataServiceConfig
 from dsrun.protocol.configfile import IncompleteFileError, MissingFileError
-from dsrun.protocol.connection import is_alive
+from dsrun.protocol.connection import Connection, is_alive
 
 _log = logging.getLogger(__name__)
 
@@ -67,3 +68,32 @@ def wait_for_config(path: Path, timeout_s: float | None) -> TfDataServiceConfig:
             _log.warning("Waiting for a dsrun service at %s (%.0f s): %s.", path, waited_s, state)
             notice_at_s = waited_s + _NOTICE_EVERY_S
         time.sleep(min(_POLL_S, timeout_s - waited_s))
+
+
+def wait_for_answer(config: TfDataServiceConfig, timeout_s: float | None, state: str = "") -> None:
+    """Wait for a service that the platform starts in its own time, and for it to be in `state`."""
+    start, notice_at_s = time.monotonic(), _FIRST_NOTICE_S
+    while True:
+        try:
+            with Connection(config, _PROBE_S) as connection:
+                status = connection.call("status")
+            if state in ("", status["state"]):
+                return
+            cause = f"It is {status['state']}, with {len(status['workers'])} worker(s) so far."
+        except ServiceUnavailableError as error:
+            if isinstance(error.__cause__, wire.RefusedError):
+                raise ConfigError(
+                    f"The service at {config.dispatcher_addresses[0]} refused this process. Give "
+                    f"both the same {roles.KEY_VARIABLE}; where there is none, --allow must cover "
+                    "this host."
+                ) from None
+            cause = str(error)
+        waited_s = time.monotonic() - start
+        if timeout_s is not None and waited_s >= timeout_s:
+            raise WaitTimeoutError(
+                f"Timed out after {timeout_s:g} s waiting for a service. {cause}"
+            )
+        if waited_s >= notice_at_s:
+            _log.warning("Waiting for the dsrun service (%.0f s). %s", waited_s, cause)
+            notice_at_s = waited_s + _NOTICE_EVERY_S
+        time.sleep(5 * _POLL_S)

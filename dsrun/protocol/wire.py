@@ -1,6 +1,6 @@
 """The bytes between a client and the coordinator.
 
-    coordinator: GREETING, nonce      client: nonce, proof      coordinator: proof
+    both: GREETING      coordinator: nonce      client: nonce, proof      coordinator: proof
 
 Then requests and replies alternate. Each is a 4-byte length, a signature and a JSON object.
 Proofs and signatures are HMACs under a key made from the service's key and both nonces, so the
@@ -26,7 +26,11 @@ _ERRORS = (errors.ConfigError, errors.PipelineError, errors.ServiceUnavailableEr
 
 
 class ProtocolError(Exception):
-    """The other side does not hold the key, or does not speak this protocol."""
+    """The other side does not follow this protocol."""
+
+
+class RefusedError(ProtocolError):
+    """The other side does not hold the key, or does not admit this host."""
 
 
 class Signer:
@@ -42,7 +46,7 @@ class Signer:
 
     def check_proof(self, proof: bytes) -> None:
         if not hmac.compare_digest(proof, self._sign(self._other, 0, b"")):
-            raise ProtocolError("it holds another key")
+            raise RefusedError("it holds another key, or does not allow this host")
 
     def pack(self, message: dict[str, Any]) -> bytes:
         body = json.dumps(message, separators=(",", ":")).encode()

@@ -7,88 +7,55 @@ session that opened it. So a trainer that dies needs no clean-up, and one that p
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import dataclasses
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
-from dsrun.engine.rpc import Dispatcher
-from dsrun.errors import ConfigError, DsrunError, ServiceUnavailableError
+from dsrun.errors import ConfigError, ServiceUnavailableError
+from dsrun.protocol import routes
+from dsrun.service import dispatching
+from dsrun.service.changes import Changes
+from dsrun.service.epoch import Epoch
 from dsrun.service.ledger import Ledger
+from dsrun.service.roster import Roster
 from dsrun.service.runs import Lobby, Member, Run
+from dsrun.service.sessions import Handler, Peer
 
 Answer = dict[str, Any]
 
 
-class _Signal:
-    """Wakes the requests that wait for a change."""
-
-    def __init__(self) -> None:
-        self._waiters: list[asyncio.Future[None]] = []
-
-    def fire(self) -> None:
-        waiters, self._waiters = self._waiters, []
-        for waiter in waiters:
-            if not waiter.done():
-                waiter.set_result(None)
-
-    async def until(self, condition: Callable[[], bool], timeout_s: float) -> bool:
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + timeout_s
-        while not condition():
-            if loop.time() >= deadline:
-                return False
-            self._waiters.append(waiter := loop.create_future())
-            await asyncio.wait([waiter], timeout=deadline - loop.time())
-        return True
-
-
-@dataclasses.dataclass(eq=False)
-class _Epoch:
-    key: str
-    run: Run
-    number: int
-    dispatcher: str
-    workers: list[int]
-    readers: set[int] = dataclasses.field(default_factory=set)
-    clients: list[int] = dataclasses.field(default_factory=list)
-    ledgers: dict[int, Ledger] = dataclasses.field(default_factory=dict)
-    dropped: int = 0
-    received: dict[int, int] = dataclasses.field(default_factory=dict)
-    last_step: int | None = None
-    changed: _Signal = dataclasses.field(default_factory=_Signal)
-
-    def is_expected(self, member: Member) -> bool:
-        if member.gone:  # One that never read may yet be replaced.
-            return not member.next_epoch and not all(other.gone for other in self.run.members)
-        return member.next_epoch <= self.number
-
-    def steps(self) -> int:
-        """How many elements every rank that still takes part has received."""
-        counts = [
-            self.received.get(member.rank, 0)
-            for member in self.run.members
-            if self.is_expected(member)
-            or (member.rank in self.readers and member.next_epoch == self.number + 1)
-        ]
-        return min(counts + ([] if self.last_step is None else [self.last_step]), default=0)
-
-
 class Epochs:
-    def __init__(self, members: Callable[[], Answer], timeout_s: float) -> None:
-        self._status = members
+    def __init__(self, roster: Roster, timeout_s: float, on_progress: Callable[[], None]) -> None:
+        """`on_progress` is called when a worker may no longer be needed."""
+        self._roster = roster
         self._timeout_s = timeout_s
+        self._on_progress = on_progress
         self._lobby = Lobby()
-        self._lobby_changed = _Signal()
+        self._lobby_changed = Changes()
         self._members: dict[str, Member] = {}
-        self._epochs: dict[str, _Epoch] = {}
+        self._epochs: dict[str, Epoch] = {}
 
-    def handlers(self) -> dict[str, Callable[..., Awaitable[Answer]]]:
-        names = "announce open_epoch hold step epoch_report enter claim dropped closed_epochs"
-        return {name: getattr(self, name) for name in names.split()}
+    def handlers(self) -> dict[str, Handler]:
+        for_trainers = "announce", "open_epoch", "hold", "refresh", "step"
+        for_workers = "enter", "claim", "has_work", "dropped", "closed_epochs"
+        return {name: getattr(self, name) for name in (*for_trainers, *for_workers)}
 
-    async def announce(self, peer: Any, **fields: Any) -> Answer:
+    def excuse(self, worker: int) -> None:
+        for epoch in self._epochs.values():
+            epoch.excuse(worker)
+
+    def need(self, worker: int) -> bool:
+        return any(epoch.needs(worker) for epoch in self._epochs.values())
+
+    def worker_gone(self, worker: int) -> None:
+        for epoch in self._epochs.values():
+            if epoch.needs(worker) and (entry := self._roster.worker(worker)):
+                epoch.loss = (
+                    f"Epoch {epoch.number} is incomplete: {routes.label(entry)} went away with a "
+                    "part of it. The next epoch runs on the remaining workers."
+                )
+
+    async def announce(self, peer: Peer, **fields: Any) -> Answer:
         member, token = Member(**fields), secrets.token_hex(8)
         self._members[token] = member
         self._lobby.add(member)
@@ -101,7 +68,7 @@ class Epochs:
         peer.on_close(withdraw)
         return {"member": token}
 
-    async def open_epoch(self, peer: Any, member: str, wait_s: float) -> Answer:
+    async def open_epoch(self, peer: Peer, member: str, wait_s: float) -> Answer:
         """Start a member's next epoch, once all the ranks of its run have been announced."""
         reader = self._members.get(member)
         if reader is None:
@@ -116,8 +83,7 @@ class Epochs:
             reader.waiting = False
             self._lobby_changed.fire()
         assert reader.run is not None
-        status = self._status()
-        epoch = reader.run.epochs.get(reader.next_epoch) or self._begin(reader, status)
+        epoch = reader.run.epochs.get(reader.next_epoch) or self._begin(reader.run, reader)
         reader.next_epoch += 1
         epoch.readers.add(reader.rank)
         self._review(epoch.run)
@@ -131,22 +97,17 @@ class Epochs:
             "epoch": epoch.key,
             "number": epoch.number,
             "seeds": epoch.run.seeds,
-            "dispatcher": epoch.dispatcher,
+            "dispatcher": self._roster.dispatcher(epoch.group),
         }
 
-    def _begin(self, reader: Member, status: Answer) -> _Epoch:
-        assert reader.run is not None
-        workers = [
-            worker["rank"]
-            for worker in status["workers"]
-            if worker["dispatcher"] == reader.dispatcher and worker["state"] == "up"
-        ]
-        if not workers:
+    def _begin(self, run: Run, reader: Member) -> Epoch:
+        workers = self._roster.workers(reader.dispatcher)
+        up: dict[int, set[int]] = {r: set() for r, w in workers.items() if w["state"] == "up"}
+        if not up:
             raise ServiceUnavailableError("The service has no worker up. See `dsrun status`.")
-        dispatcher = status["dispatchers"][reader.dispatcher]["address"]
         key = f"dsrun-{secrets.token_hex(12)}"
-        epoch = _Epoch(key, reader.run, reader.next_epoch, dispatcher, workers)
-        self._epochs[key] = reader.run.epochs[epoch.number] = epoch
+        epoch = Epoch(key, run, reader.next_epoch, reader.dispatcher, up)
+        self._epochs[key] = run.epochs[epoch.number] = epoch
         return epoch
 
     def _review(self, run: Run | None) -> None:
@@ -155,26 +116,48 @@ class Epochs:
             epoch.changed.fire()
             if not epoch.readers and not any(map(epoch.is_expected, epoch.run.members)):
                 del self._epochs[epoch.key], epoch.run.epochs[epoch.number]
-                asyncio.get_running_loop().run_in_executor(None, self._release, epoch)
+                if dispatcher := self._roster.dispatcher(epoch.group):
+                    asyncio.get_running_loop().run_in_executor(
+                        None, dispatching.release, dispatcher, epoch.clients, self._timeout_s
+                    )
+        self._on_progress()
 
-    def _release(self, epoch: _Epoch) -> None:
-        with contextlib.closing(Dispatcher(epoch.dispatcher, self._timeout_s)) as dispatcher:
-            with contextlib.suppress(DsrunError):  # A dispatcher that is gone holds nothing.
-                for client in epoch.clients:
-                    dispatcher.release(client)
-
-    def _open(self, key: str) -> _Epoch:
+    def _open(self, key: str) -> Epoch:
         if key not in self._epochs:
             raise ServiceUnavailableError("The service has closed this epoch. Start a new one.")
         return self._epochs[key]
 
-    async def hold(self, peer: Any, epoch: str, client: int) -> Answer:
+    async def hold(self, peer: Peer, epoch: str, client: int) -> Answer:
         """Take over a rank's claim on the dispatcher's job, which must outlast the slowest rank."""
         self._open(epoch).clients.append(client)
         return {}
 
+    async def refresh(self, peer: Peer, epoch: str, rank: int, ended: list[int]) -> Answer:
+        """Note the workers that a rank has read to the end, and name those it has yet to read."""
+        state = self._open(epoch)
+        if state.loss:
+            raise ServiceUnavailableError(state.loss)
+        if ended:
+            state.note_ends(rank, ended)
+            self._on_progress()
+        new = []
+        for number, worker in self._roster.workers(state.group).items():
+            takes_part = worker["state"] == "up" or number in state.workers
+            reading = rank in state.workers.get(number, ())
+            if takes_part and not reading and number not in state.emptied:
+                state.workers.setdefault(number, set()).add(rank)
+                new.append(worker)
+        return {"workers": new, "dropped": state.dropped}
+
     async def step(
-        self, peer: Any, epoch: str, rank: int, received: int, ended: bool, seen: int, wait_s: float
+        self,
+        peer: Peer,
+        epoch: str,
+        rank: int,
+        received: int,
+        ended: bool,
+        seen: int,
+        wait_s: float,
     ) -> Answer:
         """Note a lockstep rank's progress, and wait until all ranks are past step `seen`."""
         state = self._open(epoch)
@@ -199,26 +182,27 @@ class Epochs:
                 )
         return {"steps": state.steps(), "final": state.steps() == state.last_step}
 
-    async def epoch_report(self, peer: Any, epoch: str) -> Answer:
-        state = self._open(epoch)
-        return {"dropped": state.dropped}
-
-    async def enter(self, peer: Any, epoch: str, gate: int, worker: int, **sizes: int) -> Answer:
+    async def enter(self, peer: Peer, epoch: str, gate: int, worker: int, **sizes: int) -> Answer:
         state = self._epochs.get(epoch)
         if state is None:
             return {}
         if gate not in state.ledgers:
-            state.ledgers[gate] = Ledger(state.workers, **sizes)
-        return state.ledgers[gate].enter(worker)
+            state.ledgers[gate] = Ledger(**sizes)
+        return state.ledgers[gate].enter(worker, state.dealt_to())
 
-    async def claim(self, peer: Any, epoch: str, gate: int, worker: int) -> Answer:
+    async def claim(self, peer: Peer, epoch: str, gate: int, worker: int) -> Answer:
         state = self._epochs.get(epoch)
-        return {"piece": state.ledgers[gate].claim(worker)} if state else {}
+        if state is None or worker in state.excused:
+            return {}
+        return {"piece": state.ledgers[gate].claim(worker)}
 
-    async def dropped(self, peer: Any, epoch: str, count: int) -> Answer:
+    async def has_work(self, peer: Peer, epoch: str, worker: int) -> Answer:
+        return {"has_work": epoch in self._epochs and self._epochs[epoch].has_work_for(worker)}
+
+    async def dropped(self, peer: Peer, epoch: str, count: int) -> Answer:
         if epoch in self._epochs:
             self._epochs[epoch].dropped += count
         return {}
 
-    async def closed_epochs(self, peer: Any, epochs: list[str]) -> Answer:
+    async def closed_epochs(self, peer: Peer, epochs: list[str]) -> Answer:
         return {"epochs": [key for key in epochs if key not in self._epochs]}

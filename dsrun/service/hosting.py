@@ -7,19 +7,20 @@ import contextlib
 import secrets
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from dsrun import logs
-from dsrun.protocol import handoff
+from dsrun.protocol import handoff, network
 from dsrun.protocol.config import TfDataServiceConfig
 from dsrun.service.coordinator import Coordinator
 from dsrun.service.options import ServiceOptions
 from dsrun.service.outcome import Outcome
 
-LOOPBACK = "127.0.0.1"
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Hosted:
 
     config: TfDataServiceConfig
     outcome: Future[Outcome]
+    adopt: Callable[[socket.socket], None]  # Gives the coordinator a client of another port.
 
 
 @contextlib.contextmanager
@@ -35,39 +37,67 @@ def host_service(path: Path, options: ServiceOptions, ranks: int) -> Iterator[Ho
     """Run a new service's coordinator. Leaving stops the service, if nothing else has."""
     workers_per_dispatcher = options.workers_per_dispatcher(ranks)
     service_id, timeout_s = secrets.token_hex(6), options.timeout_s
-    with handoff.claim(path, service_id), socket.create_server((LOOPBACK, 0)) as listener:
+    own = network.own_addresses(options.interfaces)
+    hosts = [host for _, host in own]
+    with handoff.claim(path, service_id), network.listen(hosts, options.port) as listener:
+        # Loopback comes first: on other hosts it fails at once, and here it needs no network.
+        addresses: dict[str, list[tuple[str, int]]] = {}
+        reachable = [(name, host) for name, host in own if not network.is_loopback(host)]
+        for name, host in [("lo", network.LOOPBACK), *reachable]:
+            addresses.setdefault(name, []).append((host, listener.getsockname()[1]))
         config = TfDataServiceConfig(
             dispatchers=options.dispatchers,
             workers_per_dispatcher=workers_per_dispatcher,
             dispatcher_side="compute",
-            addresses={"lo": [listener.getsockname()]},
+            addresses=addresses,
             key=secrets.token_bytes(32),
             timeout=int(timeout_s) if timeout_s == int(timeout_s) else timeout_s,
             service_id=service_id,
         )
-        event = logs.event("starting", service_id=service_id)
-        logs.LOGGER.info("starting service %s: loading TensorFlow", service_id, extra=event)
-        outcome: Future[Outcome] = Future()
-        running: Future[tuple[asyncio.AbstractEventLoop, Coordinator]] = Future()
+        with _coordinating(config, options, path, listener) as hosted:
+            yield hosted
 
-        async def coordinate() -> Outcome:
-            coordinator = Coordinator(config, path)
-            running.set_result((asyncio.get_running_loop(), coordinator))
-            return await coordinator.run(listener)
 
-        def run() -> None:
-            try:
-                outcome.set_result(asyncio.run(coordinate()))
-            except BaseException as error:
-                listener.close()  # Agents then fail at once, instead of waiting for an answer.
-                (outcome if running.done() else running).set_exception(error)
+@contextlib.contextmanager
+def host_role(config: TfDataServiceConfig, options: ServiceOptions) -> Iterator[Hosted]:
+    """The coordinator of a service that the environment describes. It writes no config file."""
+    with network.listen([network.LOOPBACK], None) as listener:
+        addresses = {"lo": [listener.getsockname()]}
+        config = replace(config, addresses=addresses, service_id=secrets.token_hex(6))
+        with _coordinating(config, options, None, listener) as hosted:
+            yield hosted
 
-        thread = threading.Thread(target=run, name="dsrun-coordinator", daemon=True)
-        thread.start()
-        loop, coordinator = running.result()
+
+@contextlib.contextmanager
+def _coordinating(
+    config: TfDataServiceConfig, options: ServiceOptions, path: Path | None, listener: socket.socket
+) -> Iterator[Hosted]:
+    event = logs.event("starting", service_id=config.service_id)
+    logs.LOGGER.info("starting service %s: loading TensorFlow", config.service_id, extra=event)
+    outcome: Future[Outcome] = Future()
+    running: Future[tuple[asyncio.AbstractEventLoop, Coordinator]] = Future()
+
+    async def coordinate() -> Outcome:
+        coordinator = Coordinator(config, options, path)
+        running.set_result((asyncio.get_running_loop(), coordinator))
+        return await coordinator.run(listener)
+
+    def run() -> None:
         try:
-            yield Hosted(config, outcome)
-        finally:
-            with contextlib.suppress(RuntimeError):  # The loop has already ended.
-                loop.call_soon_threadsafe(coordinator.stop, Outcome(1, "Rank 0 failed."))
-            thread.join()
+            outcome.set_result(asyncio.run(coordinate()))
+        except BaseException as error:
+            listener.close()  # Agents then fail at once, instead of waiting for an answer.
+            (outcome if running.done() else running).set_exception(error)
+
+    def soon(function: Callable[[_T], object], argument: _T) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has already ended.
+            loop.call_soon_threadsafe(function, argument)
+
+    thread = threading.Thread(target=run, name="dsrun-coordinator", daemon=True)
+    thread.start()
+    loop, coordinator = running.result()
+    try:
+        yield Hosted(config, outcome, lambda client: soon(coordinator.adopt, client))
+    finally:
+        soon(coordinator.stop, Outcome(1, "Rank 0 failed."))
+        thread.join()

@@ -20,33 +20,48 @@ class _Progress:
     claimed_at: float = 0.0
 
 
+@dataclasses.dataclass
+class _Pass:
+    workers: list[int]  # Those that its first positions are dealt to.
+    dealt: int
+    next: int  # The first free position.
+
+
 class Ledger:
     """One gate of one epoch. Under a repeat, workers pass through the gate again and again."""
 
-    def __init__(self, workers: list[int], unit: int, dealt: int, total: int, largest: int) -> None:
+    def __init__(self, unit: int, dealt: int, total: int, largest: int) -> None:
         """Sizes count positions; `total` is negative and `largest` is 0 where unknown."""
-        self._workers = workers
         self._unit = unit
         self._total = total
         self._most_units = max(1, (largest or _LARGEST_PIECE) // unit)
-        self._dealt = max(1, -(-dealt // unit)) * unit * len(workers)
+        self._dealt_each = max(1, -(-dealt // unit)) * unit
         self._seed = secrets.randbits(32)
-        self._next: list[int] = []  # The first free position of each pass.
+        self._passes: list[_Pass] = []
         self._progress: dict[int, _Progress] = {}
 
-    def enter(self, worker: int) -> dict[str, Any]:
+    def enter(self, worker: int, available: list[int]) -> dict[str, Any]:
         """Start a worker's next pass, and tell it its share of the dealt positions."""
         progress = self._progress.setdefault(worker, _Progress())
-        if progress.passes == len(self._next):
-            self._next.append(self._dealt)
+        if progress.passes == len(self._passes):
+            if self._passes and self._passes[-1].workers == available:
+                available = self._passes[-1].workers  # An endless stream has many passes.
+            dealt = self._dealt_each * len(available)
+            self._passes.append(_Pass(available, dealt, dealt))
+        current = self._passes[progress.passes]
         progress.passes += 1
         progress.units = 0
         return {
-            "slot": self._workers.index(worker) if worker in self._workers else -1,
-            "slots": len(self._workers),
-            "dealt": self._dealt,
+            "slot": current.workers.index(worker) if worker in current.workers else -1,
+            "slots": len(current.workers),
+            "dealt": current.dealt,
             "seed": (self._seed + progress.passes) % 2**32,
         }
+
+    def is_owed_by(self, worker: int) -> bool:
+        """Whether positions were dealt to a worker in a pass that it has not begun."""
+        begun = self._progress.get(worker, _Progress()).passes
+        return any(worker in later.workers for later in self._passes[begun:])
 
     def claim(self, worker: int) -> tuple[int, int]:
         """The next free piece. It may lie past the stream's end, which only the worker sees."""
@@ -54,9 +69,10 @@ class Ledger:
         now = time.monotonic()
         fitting = int(progress.units * _PIECE_S / max(now - progress.claimed_at, 1e-6))
         units = min(fitting, 2 * progress.units, self._most_units)
-        first = self._next[progress.passes - 1]
+        current = self._passes[progress.passes - 1]
+        first = current.next
         if self._total >= 0:
-            units = min(units, (self._total - first) // (2 * len(self._workers) * self._unit))
+            units = min(units, (self._total - first) // (2 * len(current.workers) * self._unit))
         progress.units, progress.claimed_at = max(1, units), now
-        stop = self._next[progress.passes - 1] = first + progress.units * self._unit
-        return first, stop
+        current.next += progress.units * self._unit
+        return first, current.next

@@ -25,14 +25,14 @@ class Outcome:
         return self.status
 
 
-def signalled(number: int, rank: int) -> Outcome:
-    return Outcome(128 + number, f"rank {rank} got {_signal_name(number)}")
+def signalled(number: int, who: str) -> Outcome:
+    return Outcome(128 + number, f"{who} got {_signal_name(number)}")
 
 
-def crashed(report: Report, rank: int, last_lines: Sequence[str]) -> Outcome:
+def crashed(report: Report, who: str, last_lines: Sequence[str]) -> Outcome:
     code = report.returncode
     how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with status {code}"
-    reason = f"The {report.role} of rank {rank} (pid {report.pid} on {socket.gethostname()}) {how}."
+    reason = f"The {report.role} of {who} (pid {report.pid} on {socket.gethostname()}) {how}."
     if code == -signal.SIGKILL:
         reason += " If nobody killed it, the host or the job probably ran out of memory."
     if last_lines:

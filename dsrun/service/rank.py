@@ -6,11 +6,14 @@ import concurrent.futures
 import contextlib
 import os
 import signal
+from collections.abc import Sequence
 from pathlib import Path
 
 from dsrun import logs
 from dsrun.errors import DsrunError
+from dsrun.protocol.config import TfDataServiceConfig, resolve_config
 from dsrun.protocol.configfile import as_path
+from dsrun.protocol.connection import Connection
 from dsrun.service import agent
 from dsrun.service.hosting import host_service
 from dsrun.service.inbox import Inbox
@@ -39,8 +42,23 @@ def run_rank(
         return 128 + signal.SIGINT
     if config:
         with Inbox(follow_parent=True) as inbox:
-            agent.serve(config, world.rank, inbox, verbose=verbose)
+            agent.serve(config, agent.Seat(world.rank, options, verbose=verbose), inbox)
     return 0
+
+
+def run_joiner(
+    config: TfDataServiceConfig | str | os.PathLike[str],
+    interfaces: Sequence[str] = (),
+    *,
+    verbose: bool = False,
+) -> int:
+    """Add one worker to a running service, with that service's options. See `run_rank`."""
+    config = resolve_config(config)
+    with Connection(config) as connection:
+        fields = connection.call("options")
+    fields = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+    options = ServiceOptions(**{**fields, "interfaces": tuple(interfaces) or fields["interfaces"]})
+    return agent.run_agent(config, agent.Seat(None, options, verbose=verbose))
 
 
 def _lead(world: MpiWorld | FileWorld, path: Path, options: ServiceOptions, verbose: bool) -> int:
@@ -52,7 +70,7 @@ def _lead(world: MpiWorld | FileWorld, path: Path, options: ServiceOptions, verb
             raise
         stack.enter_context(world.sharing(hosted.config))
         try:
-            agent.serve(hosted.config, 0, inbox, verbose=verbose)
+            agent.serve(hosted.config, agent.Seat(0, options, verbose=verbose), inbox)
         except DsrunError:
             # Where the coordinator ended first, its reason is the cause of this error.
             if not concurrent.futures.wait([hosted.outcome], timeout=1.0).done:

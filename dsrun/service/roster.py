@@ -3,11 +3,27 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 from dsrun.errors import ConfigError
+from dsrun.protocol import network
 from dsrun.protocol.spawning import DISPATCHER
+
+DISPATCHER_ONLY = -1  # The rank of an agent that runs no worker.
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """What is known of an agent when it registers."""
+
+    host: str
+    pid: int
+    hosts: list[str]  # What it may advertise, likeliest first.
+    machine: str  # Equal for agents that share their cores.
+    seen_as: str  # The two ends of its connection to the coordinator.
+    reached: str
 
 
 @dataclass(frozen=True)
@@ -16,54 +32,109 @@ class Member:
 
     rank: int
     group: int
-    host: str
-    pid: int
+    arrival: Arrival
+    may_leave: bool
 
 
 class Roster:
-    def __init__(self, dispatchers: int, workers_per_dispatcher: int) -> None:
+    def __init__(self, dispatchers: int, workers_per_dispatcher: int, *, by_role: bool) -> None:
+        """`by_role`: a platform starts the dispatcher and each worker, and may replace workers."""
         self._groups = dispatchers
         self._group_size = workers_per_dispatcher
         self._size = dispatchers * workers_per_dispatcher
+        self._by_role = by_role
         self._members: dict[int, Member] = {}
+        self._addresses: dict[int, str] = {}
         self._dispatchers: dict[int, dict[str, Any]] = {}
         self._workers: dict[int, dict[str, Any]] = {}
 
-    def add(self, rank: int | None, host: str, pid: int) -> Member:
+    def add(self, rank: int | None, arrival: Arrival) -> Member:
         """Enrol a rank. None is an extra worker, which goes to the group with the fewest."""
         if rank is None:
-            extras = [member for member in self._members.values() if member.rank >= self._size]
-            counts = collections.Counter(member.group for member in extras)
-            rank, group = self._size + len(extras), min(range(self._groups), key=counts.__getitem__)
-        elif not 0 <= rank < self._size:
-            raise ConfigError(f"Rank {rank} is outside this service, which has {self._size} ranks.")
+            taken = self._members if self._by_role else {*range(self._size), *self._workers}
+            rank = next(r for r in itertools.count() if r not in taken and r not in self._members)
         elif rank in self._members:
-            first = self._members[rank]
+            first = self._members[rank].arrival
             raise ConfigError(
                 f"This service already has a rank {rank} (pid {first.pid} on {first.host}). "
                 "Give each job a config path of its own."
             )
+        elif not (self._by_role or 0 <= rank < self._size):
+            raise ConfigError(f"Rank {rank} is outside this service, which has {self._size} ranks.")
+        if rank < self._size:
+            group = max(rank, 0) // self._group_size
         else:
-            group = rank // self._group_size
-        self._members[rank] = Member(rank, group, host, pid)
+            counts = collections.Counter(
+                m.group for r, m in self._members.items() if r >= self._size
+            )
+            group = min(range(self._groups), key=counts.__getitem__)
+        may_leave = rank >= (0 if self._by_role else self._size)
+        self._members[rank] = Member(rank, group, arrival, may_leave)
         return self._members[rank]
+
+    def remove(self, member: Member, state: str) -> None:
+        del self._members[member.rank]
+        self._addresses.pop(member.rank, None)
+        self.set_state(member.rank, state)
+
+    def set_state(self, rank: int, state: str) -> None:
+        if rank in self._workers:
+            self._workers[rank]["state"] = state
 
     def member(self, rank: int) -> Member:
         return self._members[rank]
 
     def runs_dispatcher(self, member: Member) -> bool:
-        return member.rank == member.group * self._group_size
+        return member.rank == (
+            DISPATCHER_ONLY if self._by_role else member.group * self._group_size
+        )
 
-    def server_up(self, member: Member, role: str, address: str, pid: int) -> None:
-        entry = {"host": member.host, "pid": pid, "state": "up", "restarts": 0}
+    def placement(self, member: Member) -> dict[str, Any] | None:
+        """What an agent advertises, and its place on its machine. None until all have arrived."""
+        if not self._by_role and not (
+            len(self._members) >= self._size and all(r in self._members for r in range(self._size))
+        ):
+            return None
+        # An address that is known to work between two of the service's hosts is the best guess.
+        arrival, hosts = member.arrival, member.arrival.hosts
+        tried = [arrival.seen_as]
+        if network.is_loopback(arrival.seen_as):
+            tried = [other.arrival.reached for other in self._members.values()]
+        advertised = next((h for h in tried if h in hosts and not network.is_loopback(h)), hosts[0])
+        peers = [
+            rank
+            for rank, other in sorted(self._members.items())
+            if other.arrival.machine == arrival.machine and not other.may_leave
+        ]
+        share = None if member.may_leave else [peers.index(member.rank), len(peers)]
+        return {"advertise": hosts[0] if self._by_role else advertised, "share": share}
+
+    def worker_starts(self, rank: int, address: str) -> None:
+        self._addresses[rank] = address
+
+    def server_up(
+        self, member: Member, role: str, address: str, pid: int, route: dict[str, Any]
+    ) -> None:
+        entry = {"host": member.arrival.host, "pid": pid, "state": "up", "restarts": 0}
         if role == DISPATCHER:
             self._dispatchers[member.group] = {"address": f"grpc://{address}", **entry}
+            self._dispatchers[member.group]["route"] = route
         else:
             place = {"rank": member.rank, "dispatcher": member.group}
-            self._workers[member.rank] = {**place, "address": address, **entry}
+            self._workers[member.rank] = {**place, "address": address, **entry, "route": route}
 
-    def dispatcher_address(self, group: int) -> str | None:
-        return self._dispatchers.get(group, {}).get("address")
+    def dispatcher(self, group: int) -> dict[str, Any] | None:
+        return self._dispatchers.get(group)
+
+    def worker(self, rank: int) -> dict[str, Any] | None:
+        return self._workers.get(rank)
+
+    def workers(self, group: int) -> dict[int, dict[str, Any]]:
+        return {r: entry for r, entry in self._workers.items() if entry["dispatcher"] == group}
+
+    def is_advertised(self, address: str) -> bool:
+        """Whether a present agent's worker has this address, or is about to."""
+        return address in self._addresses.values()
 
     def missing_ranks(self) -> list[int]:
         """The ranks that have no worker yet."""
@@ -71,7 +142,7 @@ class Roster:
 
     def describe_missing(self) -> str:
         parts = [
-            f"rank {rank} on {self._members[rank].host} has not started its worker"
+            f"rank {rank} on {self._members[rank].arrival.host} has not started its worker"
             if rank in self._members
             else f"rank {rank} has not been heard from"
             for rank in self.missing_ranks()

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import os
 import socket
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
 from dsrun.errors import DsrunError
-from dsrun.protocol import wire
+from dsrun.protocol import network, wire
 
 _log = logging.getLogger(__name__)
 
 Handler = Callable[..., Awaitable[dict[str, Any]]]
 _HANDSHAKE_S = 10.0
+_MOST_HANDSHAKES_PER_HOST = 256
 
 
 class Peer:
     """One authenticated session. A handler that still waits when it ends is cancelled."""
 
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, reached: str) -> None:
         self.host = host
+        self.reached = reached  # The coordinator's address that it connected to.
         self._callbacks: list[Callable[[], object]] = []
 
     def on_close(self, callback: Callable[[], object]) -> None:
@@ -37,7 +40,15 @@ class Peer:
 
 
 class Sessions:
-    def __init__(self, key: bytes, handlers: Mapping[str, Handler]) -> None:
+    def __init__(
+        self,
+        key: bytes,
+        handlers: Mapping[str, Handler],
+        welcome: Callable[[str], bool] = lambda host: True,
+    ) -> None:
+        """`welcome` is told of each host that proves the key, and may still refuse it."""
+        self._welcome = welcome
+        self._strangers: dict[str, list[asyncio.StreamWriter]] = {}
         self._key = key
         self._handlers = handlers
         self._open: dict[asyncio.StreamWriter, asyncio.Task[Any]] = {}
@@ -54,15 +65,21 @@ class Sessions:
             if self._open:
                 await asyncio.wait(self._open.values(), timeout=1.0)
 
+    async def adopt(self, client: socket.socket) -> None:
+        """Answer a client that another listener accepted."""
+        await self._session(*await asyncio.open_connection(sock=client))
+
     async def _session(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.current_task()
         assert task
         self._open[writer] = task
-        peer = Peer((writer.get_extra_info("peername") or ("unknown",))[0])
+        ends = (writer.get_extra_info(end) or ("0.0.0.0",) for end in ("peername", "sockname"))
+        peer = Peer(*(network.plain(end[0]) for end in ends))
         call: asyncio.Task[None] | None = None
         try:
             writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            signer = await asyncio.wait_for(self._handshake(reader, writer), _HANDSHAKE_S)
+            with self._as_stranger(peer.host, writer):
+                signer = await asyncio.wait_for(self._handshake(peer, reader, writer), _HANDSHAKE_S)
             while True:
                 # Reading on while a call runs is what notices a client that dies in a long poll.
                 header = await reader.readexactly(wire.HEADER.size)
@@ -83,15 +100,33 @@ class Sessions:
             peer._closed()
             del self._open[writer]
 
+    @contextlib.contextmanager
+    def _as_stranger(self, host: str, writer: asyncio.StreamWriter) -> Iterator[None]:
+        """A host that opens connections and stalls loses its oldest, and can't use up ours."""
+        waiting = self._strangers.setdefault(host, [])
+        waiting.append(writer)
+        for oldest in waiting[:-_MOST_HANDSHAKES_PER_HOST]:
+            oldest.close()
+        try:
+            yield
+        finally:
+            waiting.remove(writer)
+            if not waiting:
+                del self._strangers[host]
+
     async def _handshake(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, peer: Peer, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> wire.Signer:
         nonce = os.urandom(wire.NONCE_BYTES)
         writer.write(wire.GREETING + nonce)
+        if await reader.readexactly(len(wire.GREETING)) != wire.GREETING:
+            raise wire.ProtocolError("it is not dsrun")
         answer = await reader.readexactly(wire.NONCE_BYTES + wire.PROOF_BYTES)
         signer = wire.Signer(self._key, nonce, answer[: wire.NONCE_BYTES], server=True)
         try:
             signer.check_proof(answer[wire.NONCE_BYTES :])
+            if not self._welcome(peer.host):
+                raise wire.ProtocolError("--allow does not cover it")
         except wire.ProtocolError:
             # No proof for a stranger, only a wrong one, from which it learns that keys differ.
             writer.write(bytes(wire.PROOF_BYTES))

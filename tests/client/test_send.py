@@ -131,7 +131,7 @@ def test_the_pipelines_own_error_reaches_the_trainer(service):
     local = Dataset.from_tensor_slices(["1", "2", "three"]).map(tf.strings.to_number)
     sent = dsrun.send_to_data_service(local, service.config)
     for dataset in sent, sent.prefetch(1):
-        with pytest.raises(tf.errors.InvalidArgumentError, match="(?s)On the worker at .*three"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)On worker \d on .*three"):
             listed(dataset)
     assert listed(dsrun.send_to_data_service(Dataset.range(1), service.config)) == [0]
 

@@ -22,12 +22,15 @@ class Service:
 
     def register(self, rank):
         connection = self._stack.enter_context(Connection(self.config))
-        place = connection.call("agent.register", rank=rank, host="a", pid=100)
+        place = connection.call(
+            "agent.register", rank=rank, host="a", pid=100, hosts=["a"], machine="m"
+        )
         self.agents[place["rank"]] = connection
         return place
 
     def up(self, rank, role):
-        self.agents[rank].call("agent.server_up", rank=rank, role=role, address=f"a:{rank}", pid=1)
+        server = {"role": role, "address": f"a:{rank}", "pid": 1, "route": {}}
+        self.agents[rank].call("agent.server_up", rank=rank, **server)
 
     def start(self, *ranks):
         for rank in ranks:

@@ -10,13 +10,6 @@ import pytest
 
 from tests.support import is_running, started, wait_until
 
-EXTRA_WORKER = """
-import sys
-from dsrun import TfDataServiceConfig
-from dsrun.service.agent import run_agent
-sys.exit(run_agent(TfDataServiceConfig.read(sys.argv[1])))
-"""
-
 
 @pytest.fixture
 def path(tmp_path):
@@ -67,18 +60,6 @@ def test_two_groups_behind_a_proxy_until_a_worker_crashes(start, path):
     assert report in first.log()
     assert "its last words" in first.log()
     assert "Traceback" not in first.log() + second.log()
-    assert os.listdir(path.parent) == []
-
-
-def test_an_extra_worker_joins_and_ends_with_the_service(start, path):
-    first = start(0, 1).wait_ready()
-    with started([sys.executable, "-c", EXTRA_WORKER, path], path) as extra:
-        wait_until(lambda: len(first.status()["workers"]) == 2, 120, extra.log)
-        extra.processes()
-        servers = first.status()["workers"] + first.status()["dispatchers"]
-        first.config.compute_client().shutdown()
-        assert not any(is_running(server["pid"]) for server in servers)
-        assert wait_for_the_end(first, extra) == [0, 0]
     assert os.listdir(path.parent) == []
 
 

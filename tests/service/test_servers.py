@@ -21,11 +21,11 @@ def test_status_names_the_real_servers(service):
     assert len(status["dispatchers"]) == 1
     for server in servers_of(service):
         ports = {found.laddr.port for found in psutil.Process(server["pid"]).net_connections("tcp")}
-        assert int(server["address"].rpartition(":")[2]) in ports
+        assert server["route"]["inner_port"] in ports
         assert (server["state"], server["restarts"]) == ("up", 0)
 
 
-def test_nothing_listens_beyond_loopback(service):
+def test_with_the_loopback_interface_nothing_listens_beyond_it(service):
     # Only ss shows the device that another process's socket is tied to.
     table = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
     pids = [process.pid for process in service.processes()]

@@ -1,0 +1,169 @@
+"""This host's addresses, listening on them, and finding which of a peer's addresses works."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import ipaddress
+import os
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from dsrun.errors import ConfigError
+
+INTERFACE_VARIABLE = "DSRUN_NETWORK_INTERFACE"
+LOOPBACK = "127.0.0.1"
+
+_LOCAL_BRIDGES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "lxc", "podman")
+_STAGGER_S = 0.25
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+
+def plain(host: str) -> str:
+    """A listener for both families shows IPv4 peers as ::ffff:a.b.c.d."""
+    address = ipaddress.ip_address(host.partition("%")[0])
+    return str(getattr(address, "ipv4_mapped", None) or address)
+
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(plain(host)).is_loopback
+
+
+def joined(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def parted(address: str) -> tuple[str, int]:
+    host, _, port = address.removeprefix("grpc://").rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def identity() -> str:
+    """Equal in two processes exactly where they share a loopback interface."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+
+
+def all_addresses() -> list[tuple[str, str]]:
+    """Each interface that is up with each of its addresses, likeliest to be reachable first."""
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    found = [
+        (name, plain(entry.address))
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6) and name.partition(":")[0] in up
+    ]
+    routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
+    default = {route[0] for route in routes if route[1] == "00000000"}
+
+    def order(pair: tuple[str, str]) -> tuple[bool, ...]:
+        name, host = pair
+        return is_loopback(host), name.startswith(_LOCAL_BRIDGES), ":" in host, name not in default
+
+    return sorted((p for p in found if not ipaddress.ip_address(p[1]).is_link_local), key=order)
+
+
+def own_addresses(selectors: Sequence[str]) -> list[tuple[str, str]]:
+    """What this host advertises: all but loopback, or what the names and CIDRs select."""
+    selectors = selectors or os.environ.get(INTERFACE_VARIABLE, "").replace(",", " ").split()
+    found = all_addresses()
+    if not selectors:
+        return [pair for pair in found if not is_loopback(pair[1])] or [("lo", LOOPBACK)]
+    chosen = [pair for selector in selectors for pair in found if _selects(selector, *pair)]
+    if not chosen:
+        raise ConfigError(
+            f"--network-interface {','.join(selectors)} matches nothing on {socket.gethostname()}, "
+            f"which has {', '.join(f'{name} ({host})' for name, host in found)}. "
+            "A CIDR selects a network whatever each host calls its interface."
+        )
+    return list(dict.fromkeys(chosen))
+
+
+def _selects(selector: str, name: str, host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host) in ipaddress.ip_network(selector, strict=False)
+    return selector == name
+
+
+def listen(hosts: Sequence[str], port: int | None, *, exactly: bool = False) -> socket.socket:
+    """Listen for peers of `hosts`, on the first free port from `port` on, or else on any."""
+    private = all(map(is_loopback, hosts))
+    both = not private and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    for number in [port or 0] if exactly or not port else range(port, 65536):
+        try:
+            address = (LOOPBACK if private else "", number)
+            return socket.create_server(
+                address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+            )
+        except OSError as error:
+            cause = os.strerror(error.errno or 0).lower()
+            if error.errno != errno.EADDRINUSE:
+                break
+    raise ConfigError(
+        f"Can't listen on port {number} of {socket.gethostname()}: {cause}. "
+        "Free that port, or choose another."
+    )
+
+
+def first_that_works(
+    candidates: Sequence[_T],
+    attempt: Callable[[_T], _R],
+    discard: Callable[[_R], object] = lambda _: None,
+) -> tuple[_T, _R]:
+    """Try candidates in order, without letting a silent one hold up the next.
+
+    `attempt` must give up by itself. Where all fail, this raises the error of the last to do so.
+    """
+    if len(candidates) == 1:
+        return candidates[0], attempt(candidates[0])
+    outcomes: queue.SimpleQueue[tuple[_T, _R] | Exception] = queue.SimpleQueue()
+    first = threading.Lock()
+
+    def run(candidate: _T) -> None:
+        try:
+            result = attempt(candidate)
+        except Exception as error:
+            outcomes.put(error)
+        else:
+            if first.acquire(blocking=False):
+                outcomes.put((candidate, result))
+            else:
+                discard(result)
+
+    untried, failed = list(reversed(candidates)), 0
+    while True:
+        if untried:
+            threading.Thread(target=run, args=(untried.pop(),), daemon=True).start()
+        with contextlib.suppress(queue.Empty):
+            outcome = outcomes.get(timeout=_STAGGER_S if untried else None)
+            if not isinstance(outcome, Exception):
+                return outcome
+            failed += 1
+            if failed == len(candidates):
+                raise outcome
+
+
+def receive(sock: socket.socket, count: int, deadline: float) -> bytes:
+    data = bytearray()
+    while len(data) < count:
+        sock.settimeout(max(deadline - time.monotonic(), 0.001))
+        piece = sock.recv(count - len(data))
+        if not piece:
+            raise ConnectionError("it closed the connection")
+        data += piece
+    return bytes(data)
+
+
+def describe(error: Exception, timeout_s: float) -> str:
+    if isinstance(error, socket.timeout):
+        return f"no reply in {timeout_s:g} s"
+    return (getattr(error, "strerror", None) or "").lower() or str(error)

@@ -1,0 +1,50 @@
+"""One role of a service whose layout comes from the environment."""
+
+from __future__ import annotations
+
+import signal
+
+from dsrun import logs
+from dsrun.errors import ConfigError
+from dsrun.protocol import roles
+from dsrun.protocol.spawning import DISPATCHER
+from dsrun.protocol.waiting import wait_for_answer
+from dsrun.service import agent
+from dsrun.service.hosting import host_role
+from dsrun.service.inbox import Inbox
+from dsrun.service.options import ServiceOptions
+from dsrun.service.roster import DISPATCHER_ONLY
+
+
+def run_role(options: ServiceOptions, *, verbose: bool = False) -> int:
+    """Serve until the service ends, and return the exit status. A failure is a DsrunError."""
+    layout = roles.from_environment()
+    if layout is None or layout.role is None:
+        raise ConfigError(
+            "The environment gives this process no role in a data service. Set SPEC_TYPE (TFJob), "
+            "HAS_READERS and TASK_TYPE (Slurm), or TF_CONFIG; or use `dsrun compute`."
+        )
+    config = layout.config(options.timeout_s)
+    if config.key == roles.NO_KEY and not options.allow:
+        raise ConfigError(
+            f"Anyone who can reach a data service can run code on it. Set {roles.KEY_VARIABLE} to "
+            "the same secret in every process of the job, or name its network with --allow CIDR."
+        )
+    if options.dispatchers != 1 or options.port is not None:
+        raise ConfigError(
+            f"The environment ({layout.platform}) fixes one dispatcher and the ports. "
+            "Leave out --dispatchers and --port."
+        )
+    if layout.role == DISPATCHER:
+        with Inbox() as inbox, host_role(config, options) as hosted:
+            seat = agent.Seat(DISPATCHER_ONLY, options, layout.dispatcher, hosted.adopt, verbose)
+            agent.serve(hosted.config, seat, inbox)
+        return hosted.outcome.result().exit_status()
+    if layout.index is not None:
+        logs.set_rank(layout.index)
+    try:
+        wait_for_answer(config, None)  # The platform may take any time to place the dispatcher.
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    seat = agent.Seat(layout.index, options, layout.own, verbose=verbose)
+    return agent.run_agent(config, seat)
