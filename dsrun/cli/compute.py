@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from dsrun.cli.entry import as_usage_error
-from dsrun.cli.launching import check_program, read_launch_options
+from dsrun.cli.launching import check_program, own_place, read_launch_options
 from dsrun.cli.options import config_argument, service_options
 from dsrun.cli.rank import rank_command
 
@@ -43,22 +43,17 @@ def compute(context: click.Context, config: Path, command: tuple[str, ...], **se
     With a COMMAND, the service lives as long as the command, which runs once and gets the file's
     path in DSRUN_CONFIG. dsrun exits with the command's status.
 
-    Under mpirun and without -np, this process is one rank of that job.
+    Under mpirun, srun or horovodrun, and without -np or hosts, this process is one rank of that
+    job.
     """
     from dsrun.launch.service import ServiceSpec, run_service
-    from dsrun.protocol.placement import from_environment
     from dsrun.service.options import ServiceOptions
 
     spec = read_launch_options(context)
-    place = from_environment() if context.find_root().params["num_proc"] is None else None
+    place = own_place(context)
     with as_usage_error():
-        options = ServiceOptions(**service)
+        options = ServiceOptions(**service, interfaces=spec.interfaces)
         options.workers_per_dispatcher(place.size if place else spec.num_proc)
-    if place and (spec.mpi_args or spec.binding_args or spec.output_folder or spec.variables):
-        raise click.UsageError(
-            f"{place.launcher} started this rank, so --mpi-args, --binding-args, -x and "
-            "--output-filename have no effect; use its own options, or give -np"
-        )
 
     # Only rank 0 has a command to look after.
     if place and not spec.dry_run and not (command and place.rank == 0):
@@ -68,7 +63,11 @@ def compute(context: click.Context, config: Path, command: tuple[str, ...], **se
 
     if command:
         check_program(command)
-    shown = {"dispatchers": options.dispatchers, "timeout": options.timeout_s}
+    shown: dict[str, object] = {"dispatchers": options.dispatchers, "timeout": options.timeout_s}
+    chosen = {"port": options.port, "allow": list(options.allow), "import": list(options.imports)}
+    shown |= {name: value for name, value in chosen.items() if value}
+    if options.affinity != "none":
+        shown["affinity"] = options.affinity
     on_ranks = rank_command(config, options, spec.verbose)
     return run_service(
         spec, ServiceSpec(config, on_ranks, options.timeout_s, shown, command, place)

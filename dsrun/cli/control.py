@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-from click.core import ParameterSource
 
-from dsrun.cli.launching import read_launch_options
+from dsrun.cli.launching import read_launch_options, refuse_launch_options
 from dsrun.cli.options import config_argument
+from dsrun.cli.table import format_table
 
 if TYPE_CHECKING:
     from dsrun.protocol.compute_client import ComputeClient
 
-_LOG_OPTIONS = ("log_level", "log_format", "timestamps", "verbose")
 _COLUMNS = ("address", "host", "pid", "state", "restarts")
 
 
@@ -43,19 +42,12 @@ def format_status(document: Mapping[str, Any]) -> str:
     servers += [(f"worker {item['rank']}", item) for item in document["workers"]]
     rows = [["SERVER", *map(str.upper, _COLUMNS)]]
     rows += [[name, *(str(item[column]) for column in _COLUMNS)] for name, item in servers]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([f"state: {document['state']}", *lines])
+    return f"state: {document['state']}\n{format_table(rows)}"
 
 
 def _client(context: click.Context, config: Path) -> ComputeClient:
     from dsrun.protocol.config import TfDataServiceConfig
 
-    # Above all, `dsrun --dry-run stop` must not stop anything.
-    root = context.find_root()
-    for option in root.command.params:
-        given = root.get_parameter_source(option.name or "") == ParameterSource.COMMANDLINE
-        if given and option.name not in _LOG_OPTIONS:
-            raise click.UsageError(f"{option.opts[0]} does not apply to '{context.info_name}'")
-    read_launch_options(context)
+    refuse_launch_options(context)
+    read_launch_options(context, starts_ranks=False)
     return TfDataServiceConfig.read(config).compute_client()

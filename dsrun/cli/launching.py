@@ -6,27 +6,77 @@ import difflib
 import os
 import shutil
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+from click.core import ParameterSource
 
 from dsrun.cli.entry import as_usage_error
 
 if TYPE_CHECKING:
+    from dsrun.launch.hosts import Host
     from dsrun.launch.spec import LaunchSpec
+    from dsrun.protocol.placement import Placement
+
+_LOG_OPTIONS = ("log_level", "log_format", "timestamps", "verbose")
 
 
-def read_launch_options(context: click.Context) -> LaunchSpec:
+def read_launch_options(context: click.Context, *, starts_ranks: bool = True) -> LaunchSpec:
     """The spec that the options before the command's name give. Also sets logging up."""
     from dsrun import logs
     from dsrun.launch.spec import LaunchSpec
 
     given = {name: value for name, value in context.find_root().params.items() if value is not None}
+    given.pop("check_build")
+    host_list, hostfile = given.pop("host_list", None), given.pop("hostfile", None)
     with as_usage_error():
+        if starts_ranks and (hosts := _hosts(host_list, hostfile, given.get("num_proc"))):
+            given = {"hosts": hosts, "num_proc": sum(host.slots for host in hosts), **given}
         spec = LaunchSpec(**given)
     level = "DEBUG" if spec.verbose else spec.log_level
     logs.configure(level, spec.log_format, timestamps=spec.timestamps)
     return spec
+
+
+def _hosts(host_list: str | None, hostfile: Path | None, ranks: int | None) -> tuple[Host, ...]:
+    from dsrun.launch import allocation, hosts
+    from dsrun.protocol.placement import from_environment
+
+    if host_list is not None and hostfile:
+        raise click.UsageError("give either -H or --hostfile, not both")
+    if host_list is not None:
+        return hosts.parse_list(host_list)
+    if hostfile:
+        return hosts.read_file(hostfile)
+    # What one of srun's tasks starts stays on that task's node.
+    return allocation.hosts(os.environ, ranks) if not from_environment() else ()
+
+
+def own_place(context: click.Context) -> Placement | None:
+    """This process's rank in another launcher's job, unless it is asked to start its own ranks."""
+    from dsrun.protocol.placement import from_environment
+
+    given = context.find_root().params
+    if any(given[name] is not None for name in ("num_proc", "host_list", "hostfile")):
+        return None
+    place = from_environment()
+    idle = ("mpi_args", "binding_args", "variables", "output_folder")
+    if place and any(given[name] for name in (*idle, "ssh_port", "ssh_identity_file")):
+        raise click.UsageError(
+            f"{place.launcher} started this rank, so --mpi-args, --binding-args, -x, -p, -i and "
+            "--output-filename have no effect; use its own options, or give -np"
+        )
+    return place
+
+
+def refuse_launch_options(context: click.Context, but: Sequence[str] = ()) -> None:
+    """For commands that start no ranks. Above all, `--dry-run stop` must not stop anything."""
+    root = context.find_root()
+    for option in root.command.params:
+        given = root.get_parameter_source(option.name or "") == ParameterSource.COMMANDLINE
+        if given and option.name not in (*_LOG_OPTIONS, *but):
+            raise click.UsageError(f"{option.opts[0]} does not apply to '{context.info_name}'")
 
 
 def check_program(

@@ -9,9 +9,12 @@ import click
 from dsrun import __version__
 from dsrun.cli.compute import compute
 from dsrun.cli.control import status, stop
+from dsrun.cli.doctor import doctor
 from dsrun.cli.entry import SETTINGS, run_and_exit
+from dsrun.cli.join import join
 from dsrun.cli.launching import check_program, read_launch_options
 from dsrun.cli.options import launch_options
+from dsrun.cli.serve import serve
 
 
 class _AnyCommand(click.Group):
@@ -38,24 +41,30 @@ def _every_rank(context: click.Context, command: tuple[str, ...]) -> int:
 
 @click.group(
     cls=_AnyCommand,
-    commands=[compute, status, stop],
+    commands=[compute, status, stop, join, serve, doctor],
     params=launch_options(),
     context_settings=SETTINGS,
     options_metavar="[LAUNCH OPTIONS]",
     subcommand_metavar="COMMAND...",
     invoke_without_command=True,
 )
+@click.option("-cb", "--check-build", is_flag=True, help="The same as the doctor command.")
 @click.version_option(__version__, "-v", "--version", message="%(version)s")
 @click.pass_context
-def dsrun(context: click.Context, /, **_: object) -> None:
+def dsrun(context: click.Context, /, check_build: bool, **_: object) -> None:
     """Start a TensorFlow tf.data service over MPI ranks.
 
     \b
         dsrun -np 4 compute /tmp/compute.json
         dsrun -np 4 compute /tmp/compute.json -- python train.py
+        dsrun -H a:4,b:4 compute /shared/compute.json
 
     Any other COMMAND runs on every rank, as under mpirun. The first rank that fails ends the rest.
     """
+    if check_build:
+        if context.invoked_subcommand:
+            raise click.UsageError("--check-build takes no command")
+        context.exit(context.invoke(doctor))
     if context.invoked_subcommand is None:
         raise click.UsageError("no command given; try 'dsrun -np 2 compute CONFIG', or --help")
 

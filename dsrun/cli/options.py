@@ -52,18 +52,60 @@ def _absolute(_: click.Context, __: click.Parameter, text: str | None) -> Path |
     return None if text is None else Path(os.path.abspath(os.path.expanduser(text)))
 
 
+def _interfaces(_: click.Context, __: click.Parameter, items: Sequence[str]) -> tuple[str, ...]:
+    names = tuple(name.strip() for item in items for name in item.split(","))
+    if not all(names):
+        raise click.BadParameter("a name is empty; give names or CIDRs, with commas between them")
+    return names
+
+
+def _key_file(context: click.Context, option: click.Parameter, text: str | None) -> Path | None:
+    path = _absolute(context, option, text)
+    # ssh would only warn, and go on with other keys.
+    if path and (os.path.isdir(path) or not os.access(path, os.R_OK)):
+        raise click.BadParameter(f"{path} is not a file that you can read")
+    return path
+
+
 def config_argument() -> click.Argument:
     return click.Argument(["config"], callback=_absolute)
 
 
 def launch_options() -> list[click.Parameter]:
-    """Each is named after its field of LaunchSpec."""
+    """Each is named after its field of LaunchSpec, but for the two that give its hosts."""
     return [
         click.Option(
             ["-np", "--num-proc"],
             type=int,
             metavar="N",
-            help="Number of ranks to start. Default: 1, or under mpirun the ranks of that job.",
+            help="Number of ranks to start. Default: one for each slot of the hosts, or else 1.",
+        ),
+        click.Option(
+            ["-H", "--hosts", "host_list"],
+            metavar="HOSTS",
+            help="Hosts and their slots, as in a:4,b:2. Default: the Slurm allocation's, or "
+            "else this host.",
+        ),
+        click.Option(
+            ["-hostfile", "--hostfile"],
+            callback=_absolute,
+            metavar="FILE",
+            help="A file with one host on each line, as in 'a slots=4'.",
+        ),
+        click.Option(["-p", "--ssh-port"], type=int, metavar="PORT", help="The hosts' ssh port."),
+        click.Option(
+            ["-i", "--ssh-identity-file"],
+            callback=_key_file,
+            metavar="FILE",
+            help="The private key for ssh.",
+        ),
+        click.Option(
+            ["--network-interface", "--network-interfaces", "interfaces"],
+            multiple=True,
+            callback=_interfaces,
+            metavar="NAMES",
+            help="Use only these interfaces: names or CIDRs, with commas between them. With lo, "
+            "a service stays on its host.",
         ),
         click.Option(
             ["--start-timeout", "start_timeout_s"],
@@ -71,7 +113,7 @@ def launch_options() -> list[click.Parameter]:
             default=30,
             show_default=True,
             metavar="S",
-            help="Seconds that the ranks' processes may take to start.",
+            help="Seconds that hosts may take to answer, and then the ranks to start.",
         ),
         click.Option(
             ["--mpi", "require_mpi"],
@@ -152,5 +194,31 @@ def service_options() -> list[click.Parameter]:
             show_default=True,
             metavar="S",
             help="Seconds that the service's parts and its trainers wait for each other.",
+        ),
+        click.Option(
+            ["--port"],
+            type=int,
+            metavar="FIRST",
+            help="Use the first free ports from this one on, for firewalls. Default: any.",
+        ),
+        click.Option(
+            ["--allow"],
+            multiple=True,
+            metavar="CIDR",
+            help="Let this address or network in without the key. Can be repeated.",
+        ),
+        click.Option(
+            ["--import", "imports"],
+            multiple=True,
+            metavar="MODULE",
+            help="Import this module on every worker, for its file systems or ops. Can be "
+            "repeated.",
+        ),
+        click.Option(
+            ["--affinity"],
+            type=click.Choice(["none", "cores", "numa"]),
+            default="none",
+            show_default=True,
+            help="Give each of a host's workers its own cores or NUMA nodes.",
         ),
     ]

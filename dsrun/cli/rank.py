@@ -17,25 +17,36 @@ if TYPE_CHECKING:
 
 @click.command(params=[config_argument(), *service_options()], context_settings=SETTINGS)
 @click.option("--for-launcher", is_flag=True, hidden=True)
+@click.option("--join", is_flag=True, hidden=True)
+@click.option("--network-interface", "interfaces", multiple=True, hidden=True)
 @click.option("--verbose", is_flag=True, help="Show debug messages and TensorFlow's own output.")
-def compute_worker(config: Path, for_launcher: bool, verbose: bool, **service: Any) -> int:
+def compute_worker(
+    config: Path, for_launcher: bool, join: bool, verbose: bool, **service: Any
+) -> int:
     """Serve as one rank of a service, in a job that mpirun or another launcher started."""
     from dsrun import logs
+    from dsrun.service import rank
     from dsrun.service.options import ServiceOptions
-    from dsrun.service.rank import run_rank
 
     with as_usage_error():
         options = ServiceOptions(**service)
     # The launcher reads JSON records, and itself chooses which to show and how.
     level = "DEBUG" if verbose or for_launcher else "INFO"
     logs.configure(level, "json" if for_launcher else "text")
-    return run_rank(config, options, verbose=verbose)
+    if join:
+        return rank.run_joiner(config, options.interfaces, verbose=verbose)
+    return rank.run_rank(config, options, verbose=verbose)
 
 
 def rank_command(config: Path, options: ServiceOptions, verbose: bool) -> list[str]:
     """What the launcher runs on every rank of a service."""
     argv = [sys.executable, "-m", "dsrun.compute_worker", str(config), "--for-launcher"]
     argv += ["--dispatchers", str(options.dispatchers), "--timeout", str(options.timeout_s)]
+    argv += [f"--affinity={options.affinity}"] * (options.affinity != "none")
+    argv += [f"--port={options.port}"] * (options.port is not None)
+    argv += [f"--allow={network}" for network in options.allow]
+    argv += [f"--import={module}" for module in options.imports]
+    argv += [f"--network-interface={name}" for name in options.interfaces]
     return argv + ["--verbose"] * verbose
 
 

@@ -38,9 +38,10 @@ dsrun asks mpi4py which library it loads, and looks for that library's `mpiexec`
 Python environment, and then on `PATH`. Open MPI 4 and 5 and MPICH work. With none, dsrun says so
 and starts the ranks itself; they then find their place in `DSRUN_RANK` and `DSRUN_SIZE`.
 
-Neither MPI has a setting that keeps `mpiexec`'s own ports to loopback. dsrun ties them to the
-loopback device as soon as the ranks have started, which needs Linux 5.6 and permission to trace
-one's own children. `--verbose` says when that is refused.
+Neither MPI has a setting that keeps `mpiexec`'s own ports to loopback. On one host, dsrun ties them
+to the loopback device as soon as the ranks have started, which needs Linux 5.6 and permission to
+trace one's own children. `--verbose` says when that is refused. For several hosts, see
+[hosts.md](hosts.md).
 
 ## Stopping
 
@@ -49,8 +50,10 @@ Then the ranks get SIGTERM and 10 s. What remains after that is killed, and a se
 these waits. After `kill -9` of the launcher a watchdog ends every process of the job, detached
 ones included.
 
-After `dsrun stop` or `shutdown()`, a command that still runs has 10 s to end by itself, and then
-gets SIGTERM. A program under `--` has no need to call `shutdown()`; if it does, then last.
+After `dsrun stop` or `shutdown()`, dsrun waits for a command that still runs, however long it
+takes, and exits with its status. So a trainer can call `shutdown()` and then save its model.
+
+The workers of `dsrun join` get the service's `--timeout` more, to hand over what they hold.
 """
 
 
@@ -67,7 +70,9 @@ def _section(context: click.Context) -> str:
     path = f"dsrun {context.info_name}" if context.parent else context.info_name
     lines = [f"## {path}", "", "```", " ".join([str(path), *command.collect_usage_pieces(context)])]
     lines += ["```", "", inspect.cleandoc(command.help or "").replace("\b\n", "")]
-    options = [parameter for parameter in command.params if isinstance(parameter, click.Option)]
+    options = [
+        item for item in command.params if isinstance(item, click.Option) and not item.hidden
+    ]
     if options:
         lines += ["", "| option | default | meaning |", "| --- | --- | --- |", *map(_row, options)]
     return "\n".join(lines) + "\n"

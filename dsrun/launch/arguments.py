@@ -22,11 +22,12 @@ ONE_HOST_TRANSPORTS = {
 
 @dataclass(frozen=True)
 class Start:
-    """One process to start: a single rank, or (rank None) an mpiexec that starts them all."""
+    """One process to start: a single rank, or one that starts a `group`, or an mpiexec."""
 
     argv: tuple[str, ...]
     rank: int | None = None
     variables: Mapping[str, str] = field(default_factory=dict)
+    group: range | None = None
 
 
 def relayed(python: str, command: Sequence[str]) -> tuple[str, ...]:
@@ -35,7 +36,9 @@ def relayed(python: str, command: Sequence[str]) -> tuple[str, ...]:
     return (python, "-m", "dsrun.launch.relay", json.dumps(list(command)))
 
 
-def through_mpi(spec: LaunchSpec, mpi: Mpi, python: str, command: Sequence[str]) -> Start:
+def through_mpi(
+    spec: LaunchSpec, mpi: Mpi, python: str, command: Sequence[str], for_hosts: Sequence[str] = ()
+) -> Start:
     if mpi.flavour == OPEN_MPI:
         # Open MPI refuses root and more ranks than cores, and would pin each worker to one core.
         options = ["--allow-run-as-root", "--oversubscribe", "--tag-output"]
@@ -47,7 +50,8 @@ def through_mpi(spec: LaunchSpec, mpi: Mpi, python: str, command: Sequence[str])
         options = ["-prepend-pattern", "[1,%r]<stdout>:"]
         options += spec.binding_args or ["-bind-to", "none"]
     size = ["-n", str(spec.num_proc)]
-    return Start((mpi.mpiexec, *options, *spec.mpi_args, *size, *relayed(python, command)))
+    options += [*for_hosts, *spec.mpi_args]
+    return Start((mpi.mpiexec, *options, *size, *relayed(python, command)))
 
 
 def without_mpi(spec: LaunchSpec, job_id: str, python: str, command: Sequence[str]) -> list[Start]:

@@ -53,10 +53,10 @@ class Job:
                 f"--start-timeout. So far {self.ranks.describe_start()}"
             )
 
-    def end_ranks(self) -> None:
+    def end_ranks(self, grace_s: float = GRACE_S) -> None:
         """SIGTERM, then the keepers' SIGKILL, each with a bounded wait."""
         self.ranks.ask_to_stop()
-        self.wait_kindly(lambda: not self.ranks.running)
+        self.wait_kindly(lambda: not self.ranks.running, grace_s)
         self.ranks.release()
         self.wait(lambda: not self.ranks.running, KEEPER_S)
 

@@ -37,6 +37,14 @@ class Mpi:
     version: str
     mpiexec: str
 
+    @property
+    def is_open_mpi_4(self) -> bool:
+        """Or older: release 5 has another run-time, with other names for its settings."""
+        return self.flavour == OPEN_MPI and int(self.version.partition(".")[0]) < 5
+
+    def __str__(self) -> str:
+        return f"{self.flavour} {self.version}"
+
 
 def find_mpi(environ: Mapping[str, str]) -> Mpi:
     """Return the MPI that ranks will load when started with `environ`, or raise NoMpiError."""

@@ -7,12 +7,12 @@ import select
 import subprocess
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dsrun.launch.arguments import Start
 from dsrun.launch.frames import Decoder, Frame
 from dsrun.launch.kept import Kept
+from dsrun.launch.layout import Layout
 from dsrun.launch.listeners import keep_to_loopback
 from dsrun.launch.output import Output
 from dsrun.launch.signals import STOP_RANKS, SignalPipe, describe_exit, exit_status
@@ -34,28 +34,21 @@ class Failure:
 class Ranks:
     """Starts the ranks. `failure` is the first one, not the cascade that follows it."""
 
-    def __init__(
-        self,
-        starts: Sequence[Start],
-        size: int,
-        environ: Mapping[str, str],
-        output: Output,
-        *,
-        share_stdin: bool,
-    ) -> None:
+    def __init__(self, layout: Layout, output: Output, *, share_stdin: bool) -> None:
         self.failure: Failure | None = None
-        self._size = size
+        self._size = layout.size
+        self._hosts = {rank: site.finding.name for site in layout.sites for rank in site.ranks}
         self._output = output
         self._started: set[int] = set()
         self._ended: set[int] = set()
         self._notes: deque[str] = deque(maxlen=_NOTES_KEPT)
         self._processes: list[tuple[Start, Kept]] = []
         self._pipes: dict[int, Decoder] = {}
-        for start in starts:
+        for start in layout.starts:
             kept = Kept(
                 start.argv,
-                {**environ, **start.variables},
-                stdin=None if share_stdin and not start.rank else subprocess.DEVNULL,
+                {**layout.environ, **start.variables},
+                stdin=None if share_stdin and 0 in self._ranks_of(start) else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 # Ctrl-C must reach the launcher alone, which stops things in order.
@@ -74,7 +67,9 @@ class Ranks:
         return len(self._started) >= self._size
 
     def describe_start(self) -> str:
-        return self._with_notes(f"only {len(self._started)} of {self._size} ranks started")
+        message = f"only {len(self._started)} of {self._size} ranks started"
+        late = {host: None for rank, host in self._hosts.items() if rank not in self._started}
+        return self._with_notes(message + f"; the others are on {', '.join(late)}" * bool(late))
 
     def pump(self, signals: SignalPipe, deadline: float | None) -> None:
         """Wait until something happens, or until `deadline`, and take in what the ranks sent."""
@@ -125,30 +120,40 @@ class Ranks:
         elif frame.kind == "start":
             self._started.add(frame.rank)
             for start, kept in self._processes:
-                if start.rank is None and self.all_started:
+                if start.rank is None and self.all_started and not self._hosts:
                     keep_to_loopback(kept.process.pid)
         elif frame.kind == "exit":
             self._ended.add(frame.rank)
             self._output.flush(frame.rank)
             if returncode := int(frame.payload):
-                message = f"rank {frame.rank} {describe_exit(returncode)}"
+                message = f"{self._name(frame.rank)} {describe_exit(returncode)}"
                 self.failure = self.failure or Failure(returncode, message)
         else:
             self._output.feed(frame.rank, frame.kind, frame.payload)
 
     def _check_accounted_for(self, start: Start, returncode: int) -> None:
         """A rank that ended without a word has failed, whatever status mpiexec gives."""
-        expected = set(range(self._size)) if start.rank is None else {start.rank}
+        expected = set(self._ranks_of(start))
         for rank in expected:
             self._output.flush(rank)
         if self.failure is None and (returncode or not expected <= self._ended):
-            name = "mpiexec" if start.rank is None else f"rank {start.rank}"
+            name = "mpiexec" if start.rank is None else self._name(start.rank)
+            if start.group:
+                name = f"the session on {self._hosts[start.group[0]]}"
             message = f"{name} {describe_exit(returncode)}"
             if not expected <= self._ended:
                 message += " before every rank had finished"
             # Once ranks run, mpiexec's status can be theirs, as after MPI_Abort.
             status = returncode if returncode and self.all_started else 1
             self.failure = Failure(status, self._with_notes(message))
+
+    def _ranks_of(self, start: Start) -> range:
+        if start.rank is not None:
+            return range(start.rank, start.rank + 1)
+        return start.group or range(self._size)
+
+    def _name(self, rank: int) -> str:
+        return f"rank {rank} on {self._hosts[rank]}" if self._hosts else f"rank {rank}"
 
     def _with_notes(self, message: str) -> str:
         return "\n".join([message + (":" if self._notes else ""), *self._notes])

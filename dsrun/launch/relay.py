@@ -1,4 +1,4 @@
-"""What mpiexec really starts: `python -m dsrun.launch.relay JSON_COMMAND` runs one rank.
+"""What mpiexec really starts: `python -m dsrun.launch.relay JSON_COMMAND [TAG]` runs one rank.
 
 Each mpiexec has its own way to mix output, merge exit statuses and treat a failed rank. The relay
 reports all three in frames and exits with 0, so that the launcher alone decides.
@@ -69,7 +69,8 @@ def _forward(pipes: dict[int, str], readable: Sequence[int]) -> None:
 
 
 def _send(kind: str, payload: bytes = b"") -> None:
-    data = frames.encode(kind, payload)
+    # Where no mpiexec tags the output, the relay is given its tag.
+    data = "".join(sys.argv[2:]).encode() + frames.encode(kind, payload)
     # Once the launcher is dead nobody reads, and the rank must still be seen to its end.
     with contextlib.suppress(OSError):
         while data:

@@ -7,6 +7,8 @@ if rank 0 had no chance to remove it. So a trainer that is told to stop never se
 from __future__ import annotations
 
 import contextlib
+import math
+import os
 import shlex
 import signal
 import threading
@@ -15,7 +17,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsrun.errors import DsrunError
-from dsrun.launch import arguments
 from dsrun.launch.command import Command
 from dsrun.launch.job import Job
 from dsrun.launch.layout import announce, lay_out, lay_out_this_rank
@@ -51,7 +52,7 @@ def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
         layout = lay_out_this_rank(spec, service.rank_command, service.place.launcher)
     else:
         handoff.check_target(service.config)
-        layout = lay_out(spec, service.rank_command, arguments.ONE_HOST_TRANSPORTS)
+        layout = lay_out(spec, service.rank_command, workers=True)
     announce(spec, layout, **service.shown_options)
     if spec.dry_run:
         if service.command:
@@ -61,10 +62,12 @@ def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
     news = _News()
     output = Output(spec, news.take)
     with contextlib.closing(SignalPipe(*STOP_SIGNALS)) as signals:
-        ranks = Ranks(layout.starts, layout.size, layout.environ, output, share_stdin=False)
+        ranks = Ranks(layout, output, share_stdin=False)
         job = Job(ranks, signals)
         try:
             _wait_until_ready(job, news, spec.start_timeout_s, service.timeout_s)
+            if layout.sites and service.command:
+                _wait_for_file(job, service, layout.sites[0].finding.name)
             return _serve(job, news, service)
         finally:
             news.ending = True
@@ -101,6 +104,20 @@ def _wait_until_ready(job: Job, news: _News, start_timeout_s: float, timeout_s: 
         )
 
 
+def _wait_for_file(job: Job, service: ServiceSpec, writer: str) -> None:
+    def is_here() -> bool:
+        # Listing the folder makes an NFS client drop its cached "no such file".
+        with contextlib.suppress(OSError):
+            os.listdir(service.config.parent)
+        return job.is_over() or service.config.exists()
+
+    if not any(job.wait(is_here, 0.5) for _ in range(math.ceil(2 * service.timeout_s))):
+        raise DsrunError(
+            f"Rank 0 wrote {service.config} on {writer}, but the command can't see it here. "
+            "Choose a folder that both hosts share, or put this host first among the hosts."
+        )
+
+
 def _serve(job: Job, news: _News, service: ServiceSpec) -> int:
     if job.is_over() or not service.command:
         job.wait(job.is_over)
@@ -116,11 +133,12 @@ def _serve(job: Job, news: _News, service: ServiceSpec) -> int:
                 command.end(signal.SIGTERM)
                 return status
             # A program may call shutdown() itself, and then still has to finish.
-            LOGGER.info("the service has stopped; waiting a moment for the command to end")
-            job.wait_kindly(lambda: job.first_signal or command.status is not None)
+            LOGGER.info("the service has stopped; waiting for the command to end")
+            job.wait(lambda: job.first_signal or command.status is not None)
         if (own_status := command.status) is None:
-            command.end(job.first_signal or signal.SIGTERM)
-            return 128 + job.first_signal if job.first_signal else 0
+            number = job.first_signal or signal.SIGTERM
+            command.end(number)
+            return 128 + number
 
     # A command that failed because the service did must not hide that, nor cut its report short.
     if not job.is_over():

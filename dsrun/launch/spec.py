@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dsrun.errors import ConfigError
+from dsrun.launch.hosts import Host
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,10 @@ class LaunchSpec:
     """Where ranks run, how they are started, and where their output goes."""
 
     num_proc: int = 1
+    hosts: tuple[Host, ...] = ()
+    ssh_port: int | None = None
+    ssh_identity_file: Path | None = None
+    interfaces: tuple[str, ...] = ()
     start_timeout_s: float = 30.0
     require_mpi: bool = False
     mpi_args: tuple[str, ...] = ()
@@ -31,6 +36,13 @@ class LaunchSpec:
     def __post_init__(self) -> None:
         if self.num_proc < 1:
             raise ConfigError(f"-np must be at least 1, got {self.num_proc}")
+        if self.hosts and self.num_proc > (slots := sum(host.slots for host in self.hosts)):
+            raise ConfigError(
+                f"-np must be at most the hosts' slots ({slots}), got {self.num_proc}; "
+                f"give them more, as in {self.hosts[0].name}:4"
+            )
+        if self.ssh_port is not None and not 0 < self.ssh_port < 65536:
+            raise ConfigError(f"--ssh-port must be from 1 to 65535, got {self.ssh_port}")
         if not 0 < self.start_timeout_s < math.inf:
             raise ConfigError(
                 f"--start-timeout must be a positive number of seconds, got {self.start_timeout_s}"
@@ -38,9 +50,17 @@ class LaunchSpec:
         if self.log_format not in ("text", "json"):
             raise ConfigError(f"--log-format must be text or json, got {self.log_format!r}")
 
+    @property
+    def needs_mpi(self) -> bool:
+        return bool(self.require_mpi or self.mpi_args or self.binding_args)
+
     def effective_options(self) -> dict[str, object]:
         """The options that shape the job, under their command-line names."""
         optional = {
+            "hosts": ",".join(f"{host.name}:{host.slots}" for host in self.hosts),
+            "ssh-port": self.ssh_port,
+            "ssh-identity-file": self.ssh_identity_file and str(self.ssh_identity_file),
+            "network-interface": ",".join(self.interfaces),
             "mpi-args": list(self.mpi_args),
             "binding-args": list(self.binding_args),
             "x": list(self.variables),

@@ -82,7 +82,7 @@ class FileWorld:
         except ServiceUnavailableError:
             raise ServiceUnavailableError(
                 f"Rank {self.rank} did not find rank 0 in {timeout_s:g} s. See rank 0's log. "
-                f"All ranks must run on one host, and see the folder {self._file.parent}."
+                f"Without MPI, all ranks must share the folder {self._file.parent}."
             ) from None
 
 
@@ -95,8 +95,8 @@ def find_world(path: Path) -> MpiWorld | FileWorld:
     others = {name: value for name, value in os.environ.items() if name != "RANK"}
     place = placement.from_environment(others) or placement.from_environment()
     under_mpi = any(name in os.environ for name in _MPI_VARIABLES)
-    if under_mpi and not (place and (place.size == 1 or place.launcher == "dsrun")):
-        world = _start_mpi()
+    if under_mpi and not (place and _is_better_without_mpi(place)):
+        world = _start_mpi(place)
         if world and (place is None or world.size == place.size):
             return world
         if world:
@@ -111,7 +111,14 @@ def find_world(path: Path) -> MpiWorld | FileWorld:
     return FileWorld(place, path)
 
 
-def _start_mpi() -> MpiWorld | None:
+def _is_better_without_mpi(place: Placement) -> bool:
+    # Whether a library fits srun's PMI shows only in MPI_Init, which then aborts or hangs.
+    by_mpiexec = "OMPI_COMM_WORLD_RANK" in os.environ or "MPI_LOCALNRANKS" in os.environ
+    by_srun = "SLURM_STEP_NUM_TASKS" in os.environ and not by_mpiexec
+    return place.size == 1 or place.launcher == "dsrun" or by_srun
+
+
+def _start_mpi(place: Placement | None) -> MpiWorld | None:
     try:
         import mpi4py
 
@@ -123,6 +130,10 @@ def _start_mpi() -> MpiWorld | None:
     if MPI.Is_finalized():
         return None
     ours = not MPI.Is_initialized()
+    foreign = "mpich" if MPI.get_vendor()[0] == "Open MPI" else "openmpi"
+    if ours and place and place.launcher == foreign:
+        _log.debug("mpi4py has another MPI than the launcher's, so ranks meet through a file.")
+        return None
     if ours:
         MPI.Init_thread(MPI.THREAD_FUNNELED)
     return MpiWorld(MPI, finalize=ours)

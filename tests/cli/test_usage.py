@@ -54,6 +54,20 @@ def cli(monkeypatch, capfd, tmp_path):
         (["compute", "c.json", "--timeout", "-1"], "--timeout must be"),
         (["compute", "c.json", "--dispatcher-side", "left"], "'compute'"),
         (["-np", "3", "compute", "c.json", "--dispatchers", "2"], "must be a multiple"),
+        (["-H", "a:x", "true"], "-H: can't read 'a:x' as a host"),
+        (["-H", "", "true"], "-H names no host"),
+        (["-H", "a:2,b", "-np", "4", "true"], "at most the hosts' slots (3), got 4"),
+        (["-H", "a", "--hostfile", "hosts", "true"], "not both"),
+        (["-hostfile", "hosts", "true"], "Can't read the hostfile"),
+        (["-p", "70000", "true"], "--ssh-port must be"),
+        (["-i", "absent-key", "true"], "absent-key is not a file that you can read"),
+        (["--network-interfaces", "lo,", "true"], "a name is empty"),
+        (["--network-interface", "10.0.0/99", "compute", "c.json"], "--network-interface must be"),
+        (["compute", "c.json", "--allow", "everyone"], "--allow must be"),
+        (["compute", "c.json", "--port", "0"], "--port must be"),
+        (["compute", "c.json", "--import", "a-b.py"], "--import must be"),
+        (["-np", "2", "serve"], "-np does not apply to 'serve'"),
+        (["--check-build", "true"], "takes no command"),
         (["--dry-run", "stop", "c.json"], "--dry-run does not apply to 'stop'"),
     ],
 )
@@ -78,6 +92,7 @@ def test_each_of_horovodruns_training_flags_is_refused(cli):
     [
         ["status", "absent.json"],
         ["stop", "absent.json"],
+        ["join", "absent.json"],
         ["status", "notes.txt", "--json"],
         ["compute", "notes.txt"],
         ["compute", "absent/c.json"],
@@ -111,6 +126,25 @@ def test_a_dry_run_prints_the_plan_and_touches_nothing(cli):
     assert command.endswith("c.json touch 'a b'")
     assert "s3cret" not in out + err
     assert os.listdir() == []
+
+
+def test_doctor_checks_this_host_by_default(cli):
+    status, out, _ = cli("--network-interface", "lo", "doctor")
+    assert (status, out) == cli("--network-interface", "lo", "--check-build")[:2]
+    header, row = (line.split() for line in out.splitlines())
+    assert (status, header[0], row[0], row[2], row[-1]) == (
+        *(0, "HOST", "localhost"),
+        *(dsrun.__version__, "ok"),
+    )
+
+
+def test_names_of_this_host_need_no_ssh(cli):
+    status, out, _ = cli(
+        "--network-interface=lo", "-H", "localhost:2,127.0.0.1", "--dry-run", "true"
+    )
+    assert status == 0
+    assert " -n 3 " in out
+    assert "dsrun.launch.remote" not in out
 
 
 def test_version(cli):

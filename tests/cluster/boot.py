@@ -56,6 +56,7 @@ def boot(name, folders, addition, user, uid, home):
     overlay("/etc", addition)
     show_to_everyone(sorted(map(Path, folders)))
     Path("/run/sshd").mkdir()
+    Path("/run/hostname").write_text(name)  # For pipelines that say where they ran.
     accounts = {"passwd": f"*:{uid}:{uid}::{home}:/bin/bash", "group": f"*:{uid}:"}
     for file, fields in accounts.items():
         with open(f"/etc/{file}", "a") as entries:

@@ -12,6 +12,7 @@ switches are in a namespace of their own, so no packet can reach the machine's n
 """
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -89,6 +90,13 @@ def running_cluster():
             _plug_in(host, number, switch)
             _write_names(host, cluster.hosts)
             _start_sshd(host, cluster, top / "host-key")
+        states = [
+            host.path("/sys/class/net").glob("*/operstate") for host in (switch, *cluster.hosts)
+        ]
+        for state in itertools.chain(*states):
+            wait_until(
+                lambda state=state: state.read_text().strip() in ("up", "unknown"), 10, state
+            )
         yield cluster
 
 

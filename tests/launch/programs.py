@@ -48,11 +48,11 @@ def note_signals(folder):
     Path(folder, f"signals-{os.getpid()}").write_text(json.dumps([got, served]))
 
 
-def shut_down_and_finish(status):
+def shut_down_and_finish(status, work_s):
     import dsrun
 
     dsrun.TfDataServiceConfig.read().compute_client().shutdown()
-    time.sleep(1)  # Work that follows the shutdown, long enough for the ranks to be gone.
+    time.sleep(float(work_s))  # Work that follows the shutdown.
     print("model saved")
     sys.exit(int(status))
 

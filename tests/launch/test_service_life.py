@@ -12,6 +12,7 @@ import termios
 import psutil
 import pytest
 
+from dsrun.launch.job import GRACE_S
 from tests.launch.environments import MPICH, NO_MPI, OPEN_MPI
 from tests.launch.programs import program
 from tests.support import RunningService, is_running, started, wait_until
@@ -43,7 +44,7 @@ def test_the_command_gets_the_config_and_sets_the_status(path):
 
 
 def test_a_command_that_stops_the_service_can_still_finish(path):
-    done = OPEN_MPI.run("compute", path, "--", *program("shut_down_and_finish", 5))
+    done = OPEN_MPI.run("compute", path, "--", *program("shut_down_and_finish", 5, GRACE_S + 3))
     assert (done.returncode, done.stdout) == (5, "model saved\n"), done.stderr
 
 

@@ -1,0 +1,31 @@
+"""`dsrun doctor`: check the hosts."""
+
+from __future__ import annotations
+
+import click
+
+from dsrun.cli.launching import read_launch_options
+from dsrun.cli.table import format_table
+
+_COLUMNS = ("python", "dsrun", "tensorflow", "mpi", "addresses")
+
+
+@click.command()
+@click.pass_context
+def doctor(context: click.Context) -> int:
+    """Check the hosts as a launch does, and start nothing.
+
+    Prints each host's versions and what is wrong with it. Exits with 1 if anything is.
+    """
+    from dsrun.launch.doctor import examine
+
+    spec = read_launch_options(context)
+    if spec.dry_run:
+        raise click.UsageError("--dry-run does not apply to 'doctor'")
+    findings = examine(spec)
+    rows = [["HOST", *map(str.upper, _COLUMNS), "RESULT"]]
+    for finding in findings:
+        cells = [finding.answer.get(column) or "-" for column in _COLUMNS]
+        rows.append([finding.name, *cells, finding.problem or "ok"])
+    click.echo(format_table(rows))
+    return int(any(finding.problem for finding in findings))

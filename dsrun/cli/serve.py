@@ -1,0 +1,29 @@
+"""`dsrun serve`: the role that the environment names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from dsrun.cli.entry import as_usage_error
+from dsrun.cli.launching import read_launch_options, refuse_launch_options
+from dsrun.cli.options import service_options
+
+
+@click.command(params=service_options(), options_metavar="[SERVICE OPTIONS]")
+@click.pass_context
+def serve(context: click.Context, **service: Any) -> int:
+    """Serve as the dispatcher or the worker that the environment names.
+
+    Reads a TFJob's variables, a heterogeneous Slurm job's, or TF_CONFIG. The parts can start in
+    any order. Set DSRUN_KEY to the same secret for them all and for the trainers, or give --allow.
+    """
+    from dsrun.service.options import ServiceOptions
+    from dsrun.service.serving import run_role
+
+    refuse_launch_options(context, but=["interfaces"])
+    spec = read_launch_options(context, starts_ranks=False)
+    with as_usage_error():
+        options = ServiceOptions(**service, interfaces=spec.interfaces)
+    return run_role(options, verbose=spec.verbose)

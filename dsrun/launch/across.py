@@ -1,0 +1,120 @@
+"""The processes to start, and their environment, for a job on several hosts."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from dsrun.launch import arguments, host_probe, login, remote
+from dsrun.launch.arguments import Start
+from dsrun.launch.mpi import OPEN_MPI, Mpi
+from dsrun.launch.sites import HERE, Meeting, Site, interface_variables
+from dsrun.launch.spec import LaunchSpec
+
+_REMOTE = ("-m", "dsrun.launch.remote")
+# For the service's one broadcast. TCP works wherever the service itself does.
+_TCP_TRANSPORTS = {
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "^ofi,uct,openib,usnic",
+    "UCX_TLS": "self,sm,tcp",
+}
+
+
+def through_mpi(
+    spec: LaunchSpec,
+    mpi: Mpi,
+    command: Sequence[str],
+    environ: Mapping[str, str],
+    sites: Sequence[Site],
+    meeting: Meeting | None,
+    workers: bool,
+) -> tuple[Start, dict[str, str]]:
+    """`meeting` is None in a dry run. The user's own variables win over those made here."""
+    rdma = {site.label: site.finding.answer.get("rdma") for site in sites}
+    rdma[HERE] = host_probe.has_rdma()
+    own: dict[str, dict[str, str]] = {}
+    for label, interface in meeting.interfaces.items() if meeting else ():
+        variables = interface_variables(interface, keep_rdma=bool(rdma[label]) and not workers)
+        own[label] = {name: value for name, value in variables.items() if name not in environ}
+    environ = {**(_TCP_TRANSPORTS if workers else {}), **environ}
+    routes = _routes(spec, environ, sites, own)
+    slots = ",".join(f"{site.label}:{len(site.ranks)}" for site in sites)
+    if mpi.flavour == OPEN_MPI:
+        options, settings = _open_mpi(spec, mpi, slots, meeting, environ)
+        prefix = str(Path(mpi.mpiexec).parents[1])
+    else:
+        # With -genvnone, ranks have their own host's environment, and so its interface's name.
+        options = ["-hosts", slots, "-rmk", "user", "-genvnone"]
+        options += ["-launcher", "ssh", "-launcher-exec", sys.executable]
+        options += ["-localhost", meeting.address] if meeting else []
+        settings, prefix = {"HYDRA_LAUNCHER_EXTRA_ARGS": " ".join(_REMOTE)}, ""
+    plan = {remote.PLAN_VARIABLE: remote.encode_plan(routes, os.getcwd(), prefix)}
+    start = arguments.through_mpi(spec, mpi, sys.executable, command, options)
+    return start, {**environ, **own.get(HERE, {}), **settings, **plan}
+
+
+def _open_mpi(
+    spec: LaunchSpec, mpi: Mpi, slots: str, meeting: Meeting | None, environ: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    python, settings = sys.executable, {}
+    if shlex.quote(python) != python:  # The agent's setting is split at spaces.
+        folder, python = os.path.split(python)
+        settings["PATH"] = os.pathsep.join([folder, *os.get_exec_path(environ)])
+    flag, plm = ("--mca", "rsh") if mpi.is_open_mpi_4 else ("--prtemca", "ssh")
+    runtime = {
+        # Also under Slurm, whose own components would pass the agent by.
+        "plm": plm,
+        "ras": "^slurm",
+        f"plm_{plm}_agent": " ".join([python, *_REMOTE]),
+        # Only the launcher knows the way to each host.
+        f"plm_{plm}_no_tree_spawn": "1",
+    }
+    # A daemon that detached would be taken for a leftover, and ended.
+    options = ["-H", slots, "--leave-session-attached"]
+    options += [word for name, value in runtime.items() for word in (flag, name, value)]
+    # Open MPI refuses a second setting for the same thing, and an include beside an exclude.
+    given = " ".join([*environ, *spec.mpi_args])
+    if meeting:
+        networks = ",".join(meeting.networks)
+        if not re.search(r"(oob_tcp|prte)_if_(in|ex)clude", given):
+            options += [flag, "oob_tcp_if_include", networks]
+        if not re.search(r"btl_tcp_if_(in|ex)clude", given):
+            options += ["--mca", "btl_tcp_if_include", networks]
+    return options, settings
+
+
+def without_mpi(
+    spec: LaunchSpec, command: Sequence[str], environ: Mapping[str, str], sites: Sequence[Site]
+) -> tuple[list[Start], dict[str, str]]:
+    environ = {**environ, "DSRUN_SIZE": str(spec.num_proc)}
+    starts = []
+    for site in sites:
+        argv = [sys.executable, "-m", "dsrun.launch.fanout", str(site.ranks[0])]
+        argv += [str(len(site.ranks)), json.dumps(list(command))]
+        if site.label != HERE:
+            argv = [sys.executable, *_REMOTE, site.label, f"exec {shlex.join(argv)}"]
+        starts.append(Start(tuple(argv), group=site.ranks))
+    plan = remote.encode_plan(_routes(spec, environ, sites, {}), os.getcwd())
+    return starts, {**environ, remote.PLAN_VARIABLE: plan}
+
+
+def _routes(
+    spec: LaunchSpec,
+    environ: Mapping[str, str],
+    sites: Sequence[Site],
+    own: Mapping[str, Mapping[str, str]],
+) -> dict[str, remote.Route]:
+    return {
+        site.label: remote.Route(
+            site.finding.login,
+            login.travelling(site.finding.login, environ, spec),
+            own.get(site.label, {}),
+        )
+        for site in sites
+        if site.label != HERE
+    }

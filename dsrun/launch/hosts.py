@@ -1,0 +1,96 @@
+"""The hosts that a user names, with -H or in a hostfile, and how ranks are dealt to them."""
+
+from __future__ import annotations
+
+import io
+import ipaddress
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dsrun.errors import ConfigError
+
+_FORMS = "Write NAME, NAME:SLOTS or NAME slots=SLOTS, and an IPv6 address as [ADDRESS]."
+_ENTRY = re.compile(
+    r"""(?P<user>\w[\w.-]*@)?
+    (?: \[ (?P<address>[^\]]*) \] | (?P<name>\w[\w.-]*) )
+    (?: (?: \s*:\s* | \s+slots\s*=\s* ) (?P<slots>[0-9]{1,6}) )?
+    (?: \s+max[-_]slots\s*=\s*[0-9]+ )?  # Open MPI's own hostfiles have it.
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_MAX_FILE_BYTES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Host:
+    """`name` is as ssh takes it."""
+
+    name: str
+    slots: int = 1
+
+
+def parse_list(text: str) -> tuple[Host, ...]:
+    entries = [entry for entry in text.split(",") if entry.strip()]
+    return _not_empty(merged(_parse(entry, "-H") for entry in entries), "-H")
+
+
+def read_file(path: Path) -> tuple[Host, ...]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Can't read the hostfile {path}: {error.strerror}.") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise ConfigError(f"{path} is too large to be a hostfile. Check the path.")
+    # json's detector knows UTF-8, UTF-16 and UTF-32, with or without a byte-order mark.
+    lines = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace")
+    # Joining files leaves marks in the middle, and DOS tools leave Ctrl-Z at the end.
+    entries = (re.sub("#.*|[\ufeff\x1a]", "", line).strip() for line in lines)
+    hosts = (_parse(entry, f"{path}, line {n}") for n, entry in enumerate(entries, 1) if entry)
+    return _not_empty(merged(hosts), f"The hostfile {path}")
+
+
+def merged(hosts: Iterable[Host]) -> tuple[Host, ...]:
+    """A host that is named again gains slots, as in the node files of batch systems."""
+    slots: dict[str, int] = {}
+    for host in hosts:
+        slots[host.name] = slots.get(host.name, 0) + host.slots
+    return tuple(Host(name, count) for name, count in slots.items())
+
+
+def fill(hosts: Sequence[Host], ranks: int) -> tuple[Host, ...]:
+    """The hosts that get ranks, in order, each with as many slots as it gets."""
+    used = []
+    for host in hosts:
+        if taken := min(host.slots, ranks):
+            used.append(Host(host.name, taken))
+            ranks -= taken
+    return tuple(used)
+
+
+def _parse(entry: str, place: str) -> Host:
+    entry = entry.strip()
+    match = _ENTRY.fullmatch(entry)
+    if not match or not (match["name"] or _is_address(match["address"])):
+        raise ConfigError(f"{place}: can't read {entry[:80]!r} as a host. {_FORMS}")
+    slots = int(match["slots"] or 1)
+    if slots < 1:
+        raise ConfigError(f"{place}: {entry!r} has no slots. Give it 1 or more, or leave it out.")
+    return Host((match["user"] or "") + (match["name"] or match["address"]), slots)
+
+
+def _is_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _not_empty(hosts: tuple[Host, ...], source: str) -> tuple[Host, ...]:
+    if not hosts:
+        raise ConfigError(f"{source} names no host. {_FORMS}")
+    return hosts
