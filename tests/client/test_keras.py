@@ -34,7 +34,7 @@ class Counter(keras.Model):
 
 
 class Record(keras.callbacks.Callback):
-    epochs = None
+    epochs = ()
 
     def on_epoch_begin(self, epoch, logs=None):
         self.slow = epoch % size == rank  # The ranks' shares change from epoch to epoch.
@@ -43,7 +43,8 @@ class Record(keras.callbacks.Callback):
         time.sleep(0.01 * self.slow)
 
     def on_epoch_end(self, epoch, logs=None):
-        self.epochs = [*(self.epochs or []), np.repeat(range(130), self.model.seen.numpy().astype(int)).tolist()]
+        rows = np.repeat(range(130), self.model.seen.numpy().astype(int))
+        self.epochs = [*self.epochs, rows.tolist()]
         self.model.seen.assign(tf.zeros(130))
 
 
@@ -62,12 +63,13 @@ for name, known, options, arguments in [
     ("steps", True, {}, {"steps_per_epoch": 34 // size}),
     ("lockstep", True, {"round_robin": True}, {"steps_per_epoch": 34 // size}),
 ]:
-    if keras.__name__.startswith("keras.api._v2") and name != "lockstep":
+    if not hasattr(keras, "ops") and name != "lockstep":
         continue  # Keras 2 is sure to see whole epochs only where the length is known.
     model, record = Counter(), Record()
     model.compile()
     train, validation = send(0, 100, known, **options), send(100, 130, known, **options)
-    model.fit(train, validation_data=validation, epochs=3, callbacks=[record], verbose=0, **arguments)
+    arguments.update(validation_data=validation, epochs=3, callbacks=[record], verbose=0)
+    model.fit(train, **arguments)
     results[name] = record.epochs
 print(json.dumps(results))
 """
