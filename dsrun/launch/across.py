@@ -97,7 +97,7 @@ def without_mpi(
         argv = [sys.executable, "-m", "dsrun.launch.fanout", str(site.ranks[0])]
         argv += [str(len(site.ranks)), json.dumps(list(command))]
         if site.label != HERE:
-            argv = [sys.executable, *_REMOTE, site.label, f"exec {shlex.join(argv)}"]
+            argv = [sys.executable, *_REMOTE, site.label, *argv]
         starts.append(Start(tuple(argv), group=site.ranks))
     plan = remote.encode_plan(_routes(spec, environ, sites, {}), os.getcwd())
     return starts, {**environ, remote.PLAN_VARIABLE: plan}

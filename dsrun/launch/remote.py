@@ -35,7 +35,7 @@ class Route:
 
 
 def encode_plan(routes: Mapping[str, Route], folder: str, prefix: str = "") -> str:
-    """`prefix` is where MPI is installed, if it writes that into commands without quotes."""
+    """`prefix` is Open MPI's folder, which it writes into a shell script without quotes."""
     hosts = {name: asdict(route) for name, route in routes.items()}
     document = json.dumps({"hosts": hosts, "folder": folder, "prefix": prefix})
     # A variable holds 128 KiB at most, and the hosts' entries are nearly the same.
@@ -44,13 +44,14 @@ def encode_plan(routes: Mapping[str, Route], folder: str, prefix: str = "") -> s
 
 def run(words: Sequence[str]) -> int:
     plan = json.loads(zlib.decompress(base64.b64decode(os.environ.pop(PLAN_VARIABLE))))
-    name, *command = words[1:] if words[0] == "-x" else words  # Hydra adds that for ssh.
+    name, *command = words[1:] if words[0] == "-x" else words  # Hydra may add that.
     route = Route(**plan["hosts"][name])
-    text = " ".join(command)
-    if plan["prefix"]:
-        text = text.replace(plan["prefix"], shlex.quote(plan["prefix"]))
+    if prefix := plan["prefix"]:
+        command = _shell(" ".join(command).replace(prefix, shlex.quote(prefix)))
+    else:
+        command = [word.strip('"') for word in command]  # Hydra quotes some paths, but not all.
     variables = {key: os.environ[key] for key in route.travelling if key in os.environ}
-    keeper = [sys.executable, "-m", "dsrun.launch.keeper", "3", *_shell(text)]
+    keeper = [sys.executable, "-m", "dsrun.launch.keeper", "3", *command]
     script = login.script(plan["folder"], {**variables, **route.variables}, keeper)
 
     environ = {**os.environ, **login.NO_PROMPTS}

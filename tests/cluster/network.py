@@ -12,7 +12,6 @@ switches are in a namespace of their own, so no packet can reach the machine's n
 """
 
 import contextlib
-import itertools
 import json
 import os
 import shutil
@@ -90,18 +89,17 @@ def running_cluster():
             _plug_in(host, number, switch)
             _write_names(host, cluster.hosts)
             _start_sshd(host, cluster, top / "host-key")
-        states = [
-            host.path("/sys/class/net").glob("*/operstate") for host in (switch, *cluster.hosts)
-        ]
-        for state in itertools.chain(*states):
-            wait_until(
-                lambda state=state: state.read_text().strip() in ("up", "unknown"), 10, state
-            )
+        wait_until(lambda: all(map(_links_are_up, [switch, *cluster.hosts])))
         yield cluster
 
 
 def _ip(host, *commands):
     host.admin("ip", "-batch", "-", input="\n".join(commands))
+
+
+def _links_are_up(host):
+    links = [link for link in host.path("/sys/class/net").iterdir() if link.name != "lo"]
+    return all((link / "operstate").read_text() == "up\n" for link in links)
 
 
 def _plug_in(host, number, switch):

@@ -104,13 +104,24 @@ def test_a_failed_rank_is_named_with_its_host(cluster, way):
     cluster.wait_until_idle()
 
 
-def test_a_rank_that_can_not_call_back_is_named(cluster):
+def test_a_host_that_can_not_call_back_is_named(cluster):
     with cluster.c.refusing(cluster.b):
         launch = cluster.c.dsrun("-H", "a,b", "true")
         doctor = cluster.c.dsrun("-H", "a,b", "doctor")
     assert (launch.returncode, doctor.returncode) == (1, 1)
     assert "b can't connect back" in launch.stderr
     assert ["connect back" in row for row in doctor.stdout.splitlines()] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("interface", "said"),
+    [("lo", "Loopback leads to no other host"), ("bond0,eth0", "matches nothing on b")],
+)
+def test_a_network_that_the_hosts_do_not_share_is_refused(cluster, interface, said):
+    config = cluster.folder() / "compute.json"
+    done = cluster.c.dsrun("-H", "a,b", "--network-interface", interface, "compute", config)
+    assert done.returncode == 1
+    assert said in done.stderr
 
 
 def test_doctor_shows_each_host(cluster):

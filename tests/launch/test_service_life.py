@@ -147,6 +147,12 @@ def test_under_mpirun_each_process_is_a_rank_and_the_command_runs_once(path):
     assert os.listdir(path.parent) == []
 
 
+def test_ranks_meet_under_another_mpis_launcher(path):
+    argv = [*MPICH.mpiexec(2), *OPEN_MPI.argv("--network-interface", "lo", "compute", path)]
+    with started(argv, path) as service:
+        assert [worker["rank"] for worker in service.wait_ready().status()["workers"]] == [0, 1]
+
+
 def test_compute_worker_as_a_module_and_as_a_function(path):
     code = "import sys, dsrun.compute_worker as w\nw.main(1, 'compute', sys.argv[1], 90)"
     argv = [*OPEN_MPI.mpiexec(1), sys.executable, "-c", code, path, ":", "-n", 1, sys.executable]

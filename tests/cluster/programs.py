@@ -1,0 +1,81 @@
+"""A trainer that takes orders: each line of input is `[function, arguments]`, in JSON."""
+
+import itertools
+import json
+import os
+import sys
+
+import grpc
+import tensorflow as tf
+
+import dsrun
+
+_open_epoch = iter(())
+
+
+def numbered(rows):
+    """Each row with the name of the host that made it."""
+
+    def with_host(row):
+        # A path that depends on the row can't be read ahead of time, by the trainer.
+        return row, tf.io.read_file(tf.where(row < 0, "", "/run/hostname"))
+
+    return tf.data.Dataset.range(rows).map(with_host)
+
+
+def begin(config, rows):
+    global _open_epoch
+    _open_epoch = iter(dsrun.send_to_data_service(numbered(rows), config))
+
+
+def take(count=None):
+    return [[int(row), host.numpy().decode()] for row, host in itertools.islice(_open_epoch, count)]
+
+
+def stock_epoch(dispatcher, rows):
+    """With TensorFlow alone, and so without the key."""
+    distribute = tf.data.experimental.service.distribute("distributed_epoch", dispatcher)
+    return [int(row) for row in tf.data.Dataset.range(rows).apply(distribute)]
+
+
+def register_graph(address):
+    graph = tf.data.Dataset.range(3)._as_serialized_graph().numpy()
+    return _call(address, "DispatcherService/GetOrRegisterDataset", _field(_field(graph)))
+
+
+def list_tasks(address):
+    """The first step of reading from a worker without its dispatcher."""
+    return _call(address, "WorkerService/GetWorkerTasks", b"")
+
+
+def get_element(address):
+    return _call(address, "WorkerService/GetElement", b"")
+
+
+def variables():
+    return dict(os.environ)
+
+
+def _field(payload):
+    """A protocol buffer whose field 1 is `payload`, which is 128 bytes to 16 KiB long."""
+    return bytes([0x0A, len(payload) & 0x7F | 0x80, len(payload) >> 7]) + payload
+
+
+def _call(address, method, request):
+    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    with grpc.insecure_channel(address.removeprefix("grpc://"), options) as channel:
+        try:
+            channel.unary_unary(f"/tensorflow.data.{method}")(request, timeout=10)
+        except grpc.RpcError as error:
+            return f"{error.code().name}: {error.details()}"
+    return "OK"
+
+
+if __name__ == "__main__":
+    for line in sys.stdin:
+        name, arguments = json.loads(line)
+        try:
+            answer = {"value": globals()[name](*arguments)}
+        except dsrun.DsrunError as error:
+            answer = {"error": [type(error).__name__, str(error)]}
+        print(json.dumps(answer), flush=True)
