@@ -12,9 +12,8 @@ import tensorflow as tf
 
 from dsrun.engine.private import FunctionDef, op_definition
 
-AttrValue = tf.compat.v1.AttrValue
-GraphDef = tf.compat.v1.GraphDef
-NodeDef = tf.compat.v1.NodeDef
+AttrValue: Any = tf.compat.v1.AttrValue
+GraphDef: Any = tf.compat.v1.GraphDef
 
 Specs = Sequence[tf.TensorSpec]
 Library = Mapping[str, FunctionDef]
@@ -181,7 +180,7 @@ def _write(
     refer: Callable[[str, str, int], str],
 ) -> None:
     names: dict[Node, str] = {}
-    taken = set()
+    taken: set[str] = set()
     for node in nodes:
         if node.op == _OUTPUT:
             source = node.inputs[0]

@@ -60,11 +60,18 @@ def taken_while(source: Node, body: Body, captured: Captured = ()) -> Node:
 
 
 def once_for_each(source: Node, dataset: Node) -> Node:
-    """All of `dataset`, once for each element of `source`."""
+    """All of `dataset`, once for each element of `source`. TensorFlow won't optimize `dataset`."""
     node = with_function(
         "FlatMapDataset", "f", source, [tf.variant], lambda *a: [a[-1]], [(dataset, tf.variant)]
     )
     return node.with_attrs(**signature(dataset.specs))
+
+
+def if_any(source: Node, dataset: Node) -> Node:
+    """All of `dataset` if `source` has an element. Otherwise it is never read."""
+    zeros = make("RepeatDataset", counting(1), const(-1), **signature([INDEX]))
+    choice = make("DirectedInterleaveDataset", once_for_each(source, zeros), dataset, N=1)
+    return choice.with_attrs(stop_on_empty_dataset=True, **signature(dataset.specs))
 
 
 def zipped(*sources: Node) -> Node:
@@ -86,6 +93,10 @@ def while_first(source: Node) -> Node:
     """The elements before the first whose first component is false, without that component."""
     kept = taken_while(source, lambda keep, *_: [keep])
     return mapped(kept, source.specs[1:], lambda _, *rest: rest)
+
+
+def first(source: Node) -> Node:
+    return make("TakeDataset", source, const(1), **signature(source.specs))
 
 
 def prefetched(source: Node, depth: int) -> Node:

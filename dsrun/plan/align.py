@@ -47,7 +47,9 @@ class Aligner:
         if kind is Kind.MAP and is_one_to_one(node) and not lossy:
             below = self.align(node.inputs[0], lossy)
             return dataclasses.replace(below, maps=(*below.maps, node), only_lookups=False)
-        if is_a(node, "Prefetch"):  # Before the gate it would only make workers hoard.
+        # Before the gate a prefetch only makes workers hoard. But TensorFlow fuses the map and the
+        # batch that its removal would bring together, and an error then costs other elements.
+        if is_a(node, "Prefetch") and not lossy:
             return self.align(node.inputs[0], lossy)
         if kind in (Kind.POSITIONAL, Kind.SHUFFLE, Kind.REPEAT, Kind.HINT):
             below = self.align(node.inputs[0], lossy)
@@ -71,7 +73,9 @@ def _by_row_number(slices: Node) -> Aligned:
         head,
         slices.specs,
         lambda row, *columns: [
-            make("GatherV2", column, row, const(0), Tparams=dtype, Tindices=tf.int64, Taxis=tf.int64)
+            make(
+                "GatherV2", column, row, const(0), Tparams=dtype, Tindices=tf.int64, Taxis=tf.int64
+            )
             for column, dtype in zip(columns, types_of(slices.specs))
         ],
         list(zip(slices.inputs, types_of(slices.specs))),
@@ -120,7 +124,8 @@ def _batch_of_group(groups: Node, specs: Specs, steps: list[Node]) -> Node:
         for step in steps:
             inputs = (dataset, *(next(passed) for _ in step.inputs[1:]))
             dataset = dataclasses.replace(step, inputs=inputs, name="")
-        batch = make("DatasetToSingleElement", dataset, **signature(result))
+        unchecked = [tf.TensorSpec(None, spec.dtype) for spec in result]  # sparse_batch's is wrong.
+        batch = make("DatasetToSingleElement", dataset, **signature(unchecked))
         return [batch[index] for index in range(len(result))]
 
     step = stages.with_function("ParallelMapDatasetV2", "f", groups, types_of(result), body, outer)
@@ -129,7 +134,7 @@ def _batch_of_group(groups: Node, specs: Specs, steps: list[Node]) -> Node:
 
 
 def _type_of(node: Node) -> tf.DType:
-    if node.op in ("Const", "Identity"):
+    if node.op in ("Const", "Identity", "Pack"):
         return tf.as_dtype(node.attrs["dtype" if node.op == "Const" else "T"].type)
     return tf.variant if "Dataset" in node.op else tf.resource
 

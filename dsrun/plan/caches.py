@@ -11,6 +11,8 @@ from dsrun.plan import seeds
 from dsrun.plan.functions import Functions
 from dsrun.plan.operations import Kind, is_a, kind_of, sources_of
 
+_STOP_EARLY = ("Take", "TakeWhile", "Zip", "DirectedInterleave")
+
 
 def file_of(cache: Node) -> bytes:
     return cache.inputs[1].value.item()
@@ -25,11 +27,13 @@ def first_random(root: Node, functions: Functions) -> Node | None:
     """The first cache whose content workers could not compute a second time."""
     for cache in walk(root):
         if is_a(cache, "Cache") and not is_complete(cache):
-            repeated = seeds.repeated_nodes(cache)
-            for node in walk(cache):
-                redraws = seeds.changes_each_time(node) and node.name in repeated
-                if redraws or functions.unrepeatable_op(node):
-                    return cache
+            nodes = walk(cache)
+            # A cache that is not read to its end keeps nothing, and its shuffles go on changing.
+            unsure = any(map(seeds.changes_each_time, nodes)) and any(
+                is_a(reader, *_STOP_EARLY) for reader in readers_of(root, cache)
+            )
+            if unsure or seeds.redraws(cache) or any(map(functions.unrepeatable_op, nodes)):
+                return cache
     return None
 
 
@@ -40,6 +44,12 @@ def readers_of(root: Node, cache: Node) -> list[Node]:
         if any(source in after for source in sources_of(node)):
             after.append(node)
     return after[1:]
+
+
+def identity(cache: Node) -> bytes:
+    """The same for all uses of one cache: the handle of its memory, or else its file."""
+    storage = cache.inputs[-1]
+    return storage.attrs["value"].SerializeToString()
 
 
 def detached(cache: Node) -> Node:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from dsrun.engine.graph import Node
+from dsrun.engine.graph import Node, walk
 from dsrun.plan.operations import Kind, argument, drop_remainder_index, is_a, kind_of, sources_of
 
 
@@ -40,12 +40,34 @@ def count(node: Node, *, one_pass: bool = False) -> float | None:
     return n // size if drop_remainder_index(node) else -(-n // size)
 
 
+def may_not_end(node: Node) -> bool:
+    return any(
+        is_a(other, "Random", "ShuffleAndRepeat")
+        or (is_a(other, "Repeat") and argument(other, 1) < 0)
+        for other in walk(node)
+    )
+
+
+def is_guessed(node: Node, cardinality: int) -> bool:
+    """Whether TensorFlow may wrongly take `node` for endless, in a pipeline of this cardinality."""
+    if is_a(node, "DirectedInterleave"):  # Any mix with an endless stream, even one that stops.
+        endless = [may_not_end(stream) for stream in node.inputs[1:]]
+        stops = node.attrs["stop_on_empty_dataset"].b and not all(endless)
+        return any(endless) and (stops or count(node.inputs[0]) != math.inf)
+    # A repeat of what may be empty, which is harmless until a count is derived from it.
+    for_ever = is_a(node, "Repeat") and argument(node, 1) < 0
+    return for_ever and cardinality >= 0 and count(node) is None
+
+
 def _source_count(node: Node) -> float | None:
     if is_a(node, "Range"):
         start, stop, step = (argument(node, index) for index in range(3))
         return max(0, -((start - stop) // step))
     if is_a(node, "TensorSlice"):
-        return node.inputs[0].attrs["value"].tensor.tensor_shape.dim[0].size
+        column = node.inputs[0]
+        if column.op == "Pack":  # Its rows are datasets.
+            return len(column.inputs)
+        return column.attrs["value"].tensor.tensor_shape.dim[0].size
     if is_a(node, "List"):
         return len(node.inputs) // len(node.specs)
     if is_a(node, "Tensor"):

@@ -14,25 +14,26 @@ from dsrun.plan.operations import Kind, kind_of, stem
 CALLBACKS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc", "GeneratorDataset"})
 
 # Marked stateful, and yet they give the same result on every worker.
-_HARMLESS = frozenset(
-    """Assert Print PrintV2 CheckNumerics CheckNumericsV2 StatefulPartitionedCall If While Case
-    ReadVariableOp ResourceGather ResourceGatherNd VariableShape VarIsInitializedOp
-    LookupTableFindV2 LookupTableSizeV2 ReadFile MatchingFiles DummySeedGenerator DummyMemoryCache
-    DatasetToSingleElement ReduceDataset AnonymousIteratorV3 MakeIterator IteratorGetNext
-    IteratorGetNextSync IteratorGetNextAsOptional""".split()
-)
+_HARMLESS = frozenset({
+    "Assert", "Print", "PrintV2", "CheckNumerics", "CheckNumericsV2", "StatefulPartitionedCall",
+    "If", "While", "Case", "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape",
+    "VarIsInitializedOp", "LookupTableFindV2", "LookupTableSizeV2", "ReadFile", "MatchingFiles",
+    "DummySeedGenerator", "DummyMemoryCache", "DatasetToSingleElement", "ReduceDataset",
+    "AnonymousIteratorV3", "MakeIterator", "IteratorGetNext", "IteratorGetNextSync",
+    "IteratorGetNextAsOptional",
+})  # fmt: skip
 _WRITES = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "RngReadAndSkip", "RngSkip",
            "StatefulUniform", "StatefulStandardNormal", "StatefulTruncatedNormal",
            "StatefulRandomBinomial", "LookupTableInsert", "LookupTableRemove")  # fmt: skip
 # Right where one worker runs them for an element, wrong where all workers do.
-_UNREPEATABLE = ("Shuffle", "Random", "GlobalShuffle", "Cache", "Timestamp", "WriteFile", *_WRITES)
+_UNREPEATABLE = ("Shuffle", "Random", "Cache", "Timestamp", "WriteFile", *_WRITES)
 # Cheap enough that every worker can run them for every element.
-_LIGHT = frozenset(
-    """Const Identity IdentityN NoOp Reshape StridedSlice Pack Unpack Shape Size Squeeze ExpandDims
-    Cast AddV2 Sub Mul FloorDiv FloorMod Less LessEqual Greater GreaterEqual Equal NotEqual
-    LogicalAnd LogicalOr LogicalNot StringLength StringJoin Add Substr Assert
-    StatelessMultinomial""".split()
-)
+_LIGHT = frozenset({
+    "Const", "Identity", "IdentityN", "NoOp", "Reshape", "StridedSlice", "Pack", "Unpack", "Shape",
+    "Size", "Squeeze", "ExpandDims", "Cast", "AddV2", "Sub", "Mul", "FloorDiv", "FloorMod", "Less",
+    "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual", "LogicalAnd", "LogicalOr",
+    "LogicalNot", "StringLength", "StringJoin", "Add", "Substr", "Assert", "StatelessMultinomial",
+})  # fmt: skip
 
 
 def named_in(attrs: Mapping[str, AttrValue]) -> Iterator[str]:
@@ -43,11 +44,23 @@ def named_in(attrs: Mapping[str, AttrValue]) -> Iterator[str]:
         yield from (function.name for function in value.list.func)
 
 
+def constant_value(node: Any) -> int | None:
+    """The value of a NodeDef, if it is a constant."""
+    is_constant = node is not None and node.op == "Const"
+    return int(tf.make_ndarray(node.attr["value"].tensor)) if is_constant else None
+
+
 def draws_random_numbers(op: str) -> bool:
     definition = op_definition(op)
-    return bool(definition) and definition.is_stateful and any(
-        attr.name == "seed" for attr in definition.attr
+    return (
+        bool(definition)
+        and definition.is_stateful
+        and any(attr.name == "seed" for attr in definition.attr)
     )
+
+
+def _is_unrepeatable(op: str) -> bool:
+    return op.startswith(_UNREPEATABLE) or draws_random_numbers(op)
 
 
 class Functions:
@@ -81,25 +94,27 @@ class Functions:
                 if kind_of(op) is Kind.UNKNOWN:
                     return op
             elif op_definition(op).is_stateful and not (
-                op in _HARMLESS or op.startswith((*_UNREPEATABLE, "TensorArray"))
+                op in _HARMLESS or op.startswith("TensorArray") or _is_unrepeatable(op)
             ):
-                if not draws_random_numbers(op):
-                    return op
+                return op
         return None
 
     def unrepeatable_op(self, node: Node) -> str | None:
         """An operation in the node's functions that two workers would not run alike."""
-        ops = sorted(self.ops(node))
-        return next((o for o in ops if o.startswith(_UNREPEATABLE) or draws_random_numbers(o)), None)
+        return min(filter(_is_unrepeatable, self.ops(node)), default=None)
 
     def are_light(self, node: Node) -> bool:
         return all(op in _LIGHT or stem(op) for op in self.ops(node))
 
     def only_batch(self, name: str) -> bool:
         """Whether all that a function does to its dataset is to batch it."""
-        ops = [inner.op for inner in self._library[name].node_def]
-        stages = [kind_of(op) for op in ops if "Dataset" in op or op.endswith("PartitionedCall")]
-        return stages == [Kind.BATCH]
+        function = self._library[name]
+        stages = [
+            (kind_of(inner.op), *inner.input[:1])
+            for inner in function.node_def
+            if "Dataset" in inner.op or inner.op.endswith("PartitionedCall")
+        ]
+        return stages == [(Kind.BATCH, function.signature.input_arg[1].name)]
 
     def repeat_for_ever(self, node: Node) -> bool:
         for function in self._reached(node):
@@ -109,9 +124,8 @@ class Functions:
                     return True
                 if inner.op == "RepeatDataset":
                     times = by_name.get(inner.input[1].partition(":")[0])
-                    if times and times.op == "Const":
-                        if tf.make_ndarray(times.attr["value"].tensor) < 0:
-                            return True
+                    if (constant_value(times) or 0) < 0:
+                        return True
         return False
 
     def written_resources(self, node: Node) -> list[Node]:

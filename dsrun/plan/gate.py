@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import tensorflow as tf
 
 from dsrun.engine import callbacks, stages
@@ -62,19 +64,22 @@ def reporting_remainder(batch: Node) -> Node:
 
 
 def reporting_windows(buckets: Node) -> Node:
-    """A group_by_window that reports the windows that make no batch."""
+    """A group_by_window that reports what its batches leave out."""
     types = [tf.as_dtype(t) for t in buckets.attrs["Treduce_func_other_arguments"].list.type]
     passed = [tf.int64, tf.variant, *types]
+    # Without a fixed batch size, only a window that makes no batch at all is known to be dropped.
+    shape = buckets.specs[0].shape
+    rows = (shape.rank and shape[0]) or 1 << 30
 
     def reduce(*arguments: Node) -> list[Node]:
         function = buckets.attrs["reduce_func"]
         batches = make(
             "StatefulPartitionedCall", *arguments[:-1], f=function, Tin=passed, Tout=[tf.variant]
         )
-        made = make("NotEqual", make("DatasetCardinality", batches), const(0), T=tf.int64)
-        keep = _keep(arguments[-1], make("DatasetCardinality", arguments[1]), made)
-        times = make("Cast", keep, SrcT=tf.bool, DstT=tf.int64)
-        return [make("RepeatDataset", batches, times, **signature(buckets.specs))]
+        made = make("Mul", make("DatasetCardinality", batches), const(rows), T=tf.int64)
+        lost = make("Sub", make("DatasetCardinality", arguments[1]), made, T=tf.int64)
+        report = _keep(arguments[-1], lost, make("LessEqual", lost, const(0), T=tf.int64))
+        return [dataclasses.replace(make("Identity", batches, T=tf.variant), controls=(report,))]
 
     end = 1 + len(buckets.attrs["Tkey_func_other_arguments"].list.type) + len(types)
     inputs = (*buckets.inputs[:end], EPOCH, *buckets.inputs[end:])

@@ -53,7 +53,8 @@ def _embedded_bytes(dataset: tf.data.Dataset) -> int:
     size, stages = 0, [dataset]
     while stages:
         stage = stages.pop()
-        stages += private.inputs_of(stage)
+        # apply() makes a dataset its own input where the function returns what it was given.
+        stages += [other for other in private.inputs_of(stage) if other is not stage]
         for tensor in private.embedded_tensors(stage):
             if tensor.dtype == tf.string:
                 size += int(tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64)))

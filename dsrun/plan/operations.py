@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import re
 
 from dsrun.engine.graph import Node
@@ -47,7 +48,7 @@ _NAMES = {
     Kind.CONCATENATE: "Concatenate",
     Kind.CHOOSE: "DirectedInterleave",
     Kind.ORDERED: "Scan TakeWhile Unique Window SlidingWindow GroupByReducer ShuffleAndRepeat "
-    "GlobalShuffle MapAndBatch IndexFlatMap",
+    "MapAndBatch",
     Kind.CACHE: "Cache",
     Kind.HINT: "Prefetch Options AssertCardinality",
 }
@@ -69,8 +70,9 @@ _PUBLIC_NAMES = {
 }
 
 
+@functools.cache
 def stem(op: str) -> str | None:
-    """"ParallelMap" for "ParallelMapDatasetV2"; None where the operation makes no dataset."""
+    """ "ParallelMap" for "ParallelMapDatasetV2"; None where the operation makes no dataset."""
     match = re.fullmatch(r"(\w+)Dataset(V\d+)?", op)
     return match[1] if match and op not in ("ReduceDataset", "SaveDataset") else None
 
@@ -90,8 +92,13 @@ def is_a(node: Node, *stems: str) -> bool:
 
 
 def sources_of(node: Node) -> list[Node]:
-    """The datasets that a node reads, those that its functions capture included."""
-    return [other for other in node.inputs if is_dataset(other)]
+    """The datasets that a node reads, those that it captures or holds as elements included."""
+    return [
+        source
+        for other in node.inputs
+        for source in (sources_of(other) if other.op == "Pack" else [other])
+        if is_dataset(source)
+    ]
 
 
 def public_name(op: str) -> str:

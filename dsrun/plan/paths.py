@@ -14,15 +14,11 @@ from dsrun.plan.functions import Functions
 from dsrun.plan.operations import is_a
 
 # For each operation, the input that is a path.
-READERS = {
-    **dict.fromkeys(
-        """TFRecordDataset TFRecordDatasetV2 TextLineDataset CSVDataset CSVDatasetV2 LoadDataset
-        FixedLengthRecordDataset FixedLengthRecordDatasetV2 ReadFile MatchingFiles
-        MatchingFilesDataset SnapshotChunkDataset ListSnapshotChunksDataset""".split(),
-        0,
-    ),
-    "InitializeTableFromTextFileV2": 1,
-}
+READERS = {"InitializeTableFromTextFileV2": 1} | dict.fromkeys([
+    "TFRecordDataset", "TFRecordDatasetV2", "TextLineDataset", "CSVDataset", "CSVDatasetV2",
+    "LoadDataset", "FixedLengthRecordDataset", "FixedLengthRecordDatasetV2", "ReadFile",
+    "MatchingFiles", "MatchingFilesDataset", "SnapshotChunkDataset", "ListSnapshotChunksDataset",
+], 0)  # fmt: skip
 _PATH_INPUTS = {
     **READERS,
     **dict.fromkeys(["CacheDataset", "CacheDatasetV2", "SnapshotDatasetV2", "SqlDataset"], 1),
@@ -51,7 +47,7 @@ def are_smaller(reader: Node, limit_bytes: int) -> bool:
     names = [name for node in lists for column in node.inputs for name in _strings(column)]
     sizes = [_size(name) for name in names[:1024]]
     found = [size for size in sizes if size is not None]
-    return 0 < len(found) and len(names) <= 1024 and sum(found) < limit_bytes
+    return len(found) > 0 and len(names) <= 1024 and sum(found) < limit_bytes
 
 
 def sample(root: Node, functions: Functions) -> list[bytes]:
@@ -74,7 +70,10 @@ def _lists(node: Node, reads: bool) -> Iterator[tuple[np.ndarray, bool]]:
     if node.op in READERS and not is_a(node, "MatchingFiles"):
         yield _strings(node.inputs[READERS[node.op]]), True
     elif is_a(node, "Cache"):
-        yield np.array([name + b".index" for name in _strings(node.inputs[1]) if name], object), True
+        yield (
+            np.array([name + b".index" for name in _strings(node.inputs[1]) if name], object),
+            True,
+        )
     elif reads and is_a(node, "TensorSlice", "Tensor"):
         for column in node.inputs:
             yield _strings(column), "is_files" in node.attrs and node.attrs["is_files"].b

@@ -11,14 +11,23 @@ import tensorflow as tf
 
 from dsrun.engine.graph import Library, Node, rewrite, walk
 from dsrun.errors import PipelineError
-from dsrun.plan import caches, intake, paths, seeds, state
+from dsrun.plan import caches, counts, intake, paths, seeds, state
 from dsrun.plan.fingerprint import fingerprint, shard_indices
 from dsrun.plan.functions import Functions
-from dsrun.plan.operations import Kind, argument, is_a, is_dataset, kind_of, public_name
-from dsrun.plan.split import CannotSplit, Splitter, on_one_worker
+from dsrun.plan.operations import (
+    Kind,
+    argument,
+    drop_remainder_index,
+    is_a,
+    is_dataset,
+    kind_of,
+    public_name,
+)
+from dsrun.plan.split import CannotSplit, Splitter, collapses, needs_all_inputs, on_one_worker
 
-_KEEP_COUNTS = {Kind.MAP, Kind.BATCH, Kind.SHUFFLE, Kind.REPEAT, Kind.HINT, Kind.CACHE}
-_IGNORE_ORDER = _KEEP_COUNTS | {Kind.ELEMENTWISE, Kind.EXPAND, Kind.IGNORE_ERRORS}
+_KEEP_ELEMENTS = {Kind.SHUFFLE, Kind.REPEAT, Kind.HINT, Kind.CACHE}
+_KEEP_COUNTS = _KEEP_ELEMENTS | {Kind.MAP, Kind.BATCH}
+_IGNORE_ORDER = _KEEP_COUNTS | {Kind.ELEMENTWISE, Kind.EXPAND}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,15 +56,24 @@ class Plan:
     one_worker: bool = False
     warnings: list[str] = dataclasses.field(default_factory=list)
 
+    def is_sure_of(self, cardinality: int) -> bool:
+        """Whether the cardinality that TensorFlow gives for the pipeline is more than a guess."""
+        with _room_to_recurse(len(walk(self.original))):
+            return not any(counts.is_guessed(node, cardinality) for node in walk(self.original))
+
     def with_tail(self, delivered: Node) -> Node:
         """The trainer's graph, on top of the elements that the workers deliver."""
+
+        stores: dict[bytes, Node] = {}  # A graph has a copy of a cache for each use of it.
 
         def change(node: Node) -> Node:
             if node.name == self.sent.name:
                 return delivered
             if is_a(node, "AssertCardinality"):
                 return node.inputs[0]
-            return caches.detached(node) if is_a(node, "Cache") else node
+            if is_a(node, "Cache"):
+                return stores.setdefault(caches.identity(node), caches.detached(node))
+            return node
 
         return rewrite(self.original, change)
 
@@ -88,6 +106,12 @@ def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
 
 def _check_tail(cache: Node, tail: list[Node], setting: Setting) -> None:
     obstacles = [public_name(node.op) for node in tail if kind_of(node.op) not in _KEEP_COUNTS]
+    if "ignore_errors" in obstacles:
+        raise PipelineError(
+            "This cache follows a random operation, so it has to run in the trainer, where "
+            "ignore_errors can't skip a worker's errors. Move the cache before the random "
+            "operation, or ignore_errors before the cache."
+        )
     if setting.shared and (obstacles or caches.file_of(cache)):
         trouble = f"the {obstacles[0]} after it would see" if obstacles else "its file would hold"
         raise PipelineError(
@@ -114,19 +138,19 @@ def _without_hints(root: Node, plan: Plan) -> Node:
 def _divide(plan: Plan, functions: Functions, tail: list[Node]) -> None:
     splitter = Splitter(functions, plan.setting.workers, plan.setting.optimize)
     try:
-        for node in tail:
-            if kind_of(node.op) not in _IGNORE_ORDER:
-                raise CannotSplit(f"{public_name(node.op)} needs the cache to keep the local order")
+        _check_order_free(tail, functions)
         _check_known(plan.work, functions)
-        reshapes = any(kind_of(n.op) not in (Kind.SHUFFLE, Kind.REPEAT, Kind.HINT) for n in tail)
+        reshapes = any(kind_of(n.op) not in _KEEP_ELEMENTS for n in tail)
         work = splitter.split(plan.work, same_elements=reshapes)
+        if racing := seeds.racing_node(splitter.heads, plan.work):
+            raise CannotSplit(f"{public_name(racing.op)} reads ahead in a shuffle that is repeated")
         repeated = {node.name for node in walk(*splitter.heads)}
         costly = [node for node in walk(plan.work) if not functions.are_light(node)]
         held = [node for node in costly if node.name in repeated]
         if splitter.blockers:
             name = public_name(splitter.blockers[0].op)
             if held and len(held) == len(costly):
-                raise CannotSplit(f"{name} needs the whole output of {public_name(held[-1].op)}")
+                raise CannotSplit(f"{name} needs its whole input, and no costly work follows it")
             what = f"the {public_name(held[-1].op)}" if held else "all the reading"
             plan.warnings.append(
                 f"Every worker repeats {what} before {name}, because {name} needs its whole input. "
@@ -141,6 +165,22 @@ def _divide(plan: Plan, functions: Functions, tail: list[Node]) -> None:
     else:
         plan.work, plan.heads = work, splitter.heads
         plan.uneven = {node.name for node in splitter.uneven}
+
+
+def _check_order_free(tail: list[Node], functions: Functions) -> None:
+    """The trainer's cache holds the elements in the order in which they arrived."""
+    batched = False
+    for node in tail:
+        kind = kind_of(node.op)
+        reads_batches = collapses(node) if kind is Kind.MAP else kind not in _KEEP_ELEMENTS
+        if (
+            kind not in _IGNORE_ORDER
+            or (batched and reads_batches)
+            or (kind is Kind.BATCH and drop_remainder_index(node))
+            or (kind is Kind.EXPAND and needs_all_inputs(node, functions))
+        ):
+            raise CannotSplit(f"{public_name(node.op)} needs the cache to keep the local order")
+        batched |= kind is Kind.BATCH
 
 
 def _check_known(root: Node, functions: Functions) -> None:

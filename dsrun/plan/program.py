@@ -31,7 +31,7 @@ class Program:
         paths.anchor(self._graph)
         state.unseed_random_ops(self._graph)
         in_heads = walk(*plan.heads)
-        if any(n.op.startswith("Parallel") or any(named_in(n.attrs)) for n in in_heads):
+        if plan.one_worker or any("Parallel" in n.op or any(named_in(n.attrs)) for n in in_heads):
             state.fix_order(self._graph)
 
     def for_epoch(self, key: str, number: int, run_seeds: Sequence[Sequence[int]]) -> bytes:

@@ -7,18 +7,17 @@ time. The seeds of each shuffle therefore become constants, which are set for ea
 from __future__ import annotations
 
 import collections
-import dataclasses
 import secrets
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from dsrun.engine import stages
-from dsrun.engine.graph import Node, const, emit, make, rewrite, walk
-from dsrun.engine.private import drawn_seeds
+from dsrun.engine.checkpoint import drawn_seeds
+from dsrun.engine.graph import Node, const, make, rewrite, walk
 from dsrun.plan.operations import Kind, argument, is_a, kind_of, stem
 
-_FIRST_SEED_INPUT = {"Shuffle": 2, "ShuffleAndRepeat": 2, "GlobalShuffle": 1, "Random": 0}
+_FIRST_SEED_INPUT = {"Shuffle": 2, "ShuffleAndRepeat": 2, "Random": 0}
 _CHANGES = ("reshuffle_each_iteration", "rerandomize_each_iteration")
 
 
@@ -72,6 +71,26 @@ def repeated_nodes(root: Node) -> set[str]:
     return names
 
 
+def redraws(root: Node) -> bool:
+    """Whether one pass over `root` starts a shuffle again, which then draws new seeds."""
+    repeated = repeated_nodes(root)
+    return any(changes_each_time(node) and node.name in repeated for node in walk(root))
+
+
+def racing_node(heads: list[Node], root: Node) -> Node | None:
+    """A node whose threads may draw a shuffle's seeds at other moments on each worker.
+
+    It may read ahead into passes that are then thrown away, or start several at once.
+    """
+    repeated = repeated_nodes(root)
+    for node in walk(*heads):
+        if is_a(node, "Map", "Prefetch") or "Parallel" in node.op:
+            captures = any(map(changes_each_time, walk(*node.inputs[1:])))
+            if captures or (node.name in repeated and redraws(node)):
+                return node
+    return None
+
+
 def make_settable(root: Node, frozen: set[str], shared: bool) -> tuple[Node, list[Seeds]]:
     """`frozen` names nodes that a cache froze. Unless `shared`, workers may shuffle differently."""
     repeated = repeated_nodes(root) - frozen
@@ -92,13 +111,14 @@ def make_settable(root: Node, frozen: set[str], shared: bool) -> tuple[Node, lis
             given = _unseeded(node, changing, generator)
         if not changing:
             found.append(Seeds(*given, -1, 0))
-        elif node.name in repeated:  # It keeps drawing by itself within the epoch.
-            found.append(Seeds(*given, -1, 1))
         else:  # Uses of one shuffle, as in zip(d, d), take turns to draw.
-            stride = 0 if node.name in frozen else users[generator]
-            found.append(Seeds(*given, seen[generator], stride))
+            turn, stride = seen[generator], 0 if node.name in frozen else users[generator]
             seen[generator] += 1
-            node = node.with_attrs(**{key: False for key in _CHANGES if key in node.attrs})
+            if node.name in repeated:  # It keeps drawing by itself within the epoch.
+                found.append(Seeds(*given, turn - 1, stride))
+            else:
+                found.append(Seeds(*given, turn, stride))
+                node = node.with_attrs(**{key: False for key in _CHANGES if key in node.attrs})
         for index, name in enumerate(node_names(len(found) - 1), start=first):
             inputs[index] = const(0, name=name)
         return node.with_inputs(inputs)
@@ -118,6 +138,4 @@ def _unseeded(node: Node, changing: bool, generator: bytes) -> tuple[int, int]:
         return secrets.randbits(62) + 1, secrets.randbits(62)
     # shuffle(reshuffle_each_iteration=False) picked its one order when it was made. take() and
     # skip() of it must stay disjoint, wherever each of them runs.
-    probe = dataclasses.replace(node.on(stages.counting(1), [stages.INDEX]), name="")
-    variant = tf.raw_ops.DatasetFromGraph(graph_def=emit(probe, {}).SerializeToString())
-    return drawn_seeds(tf.data.experimental.from_variant(variant, stages.INDEX))
+    return drawn_seeds(node.on(stages.counting(1), [stages.INDEX]))

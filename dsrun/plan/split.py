@@ -14,18 +14,18 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from dsrun.engine import stages
-from dsrun.engine.graph import Node, walk
-from dsrun.plan import gate
+from dsrun.engine.graph import Node, rewrite, walk
+from dsrun.plan import gate, seeds
 from dsrun.plan.align import Aligned, Aligner, is_one_to_one
 from dsrun.plan.cost import Costs
-from dsrun.plan.counts import count
+from dsrun.plan.counts import count, may_not_end
 from dsrun.plan.functions import Functions
 from dsrun.plan.operations import Kind, argument, is_a, kind_of, public_name, sources_of, stem
 
 _ALL = 1 << 40
 
 
-class CannotSplit(Exception):  # noqa: N818 (It is an outcome: the pipeline runs on one worker.)
+class CannotSplit(Exception):
     """The text says why."""
 
 
@@ -108,11 +108,8 @@ class Splitter:
     def _map(self, node: Node, demand: _Demand) -> _Split | None:
         if not is_one_to_one(node):
             return None
-        # A map that reduces a batch to one value makes the batch an example.
-        collapses = any(s.shape.rank == 0 and s.dtype != tf.variant for s in node.specs)
-        below = self._split(
-            node.inputs[0], demand.but(same_elements=demand.same_elements or collapses)
-        )
+        same_elements = demand.same_elements or collapses(node)
+        below = self._split(node.inputs[0], demand.but(same_elements=same_elements))
         return _Split(node.on(below.node), below.in_units)
 
     def _hint(self, node: Node, demand: _Demand) -> _Split:
@@ -126,8 +123,7 @@ class Splitter:
         return self._after(node, demand.but(same_elements=demand.same_elements or filters))
 
     def _expand(self, node: Node, demand: _Demand) -> _Split | None:
-        endless = any(count(captured) == math.inf for captured in sources_of(node)[1:])
-        if endless or self._functions.repeat_for_ever(node) or self._costs.is_cheap(node):
+        if needs_all_inputs(node, self._functions) or self._costs.is_cheap(node):
             return None
         if is_a(node, "Unbatch"):
             return self._after(node, demand.but(same_elements=False, dealt=1))
@@ -166,7 +162,9 @@ class Splitter:
         if not self._functions.only_batch(node.attrs["reduce_func"].func.name):
             return None
         self.uneven.append(node)
-        return _Split(gate.reporting_windows(self._after(node, demand.but(same_elements=True)).node))
+        return _Split(
+            gate.reporting_windows(self._after(node, demand.but(same_elements=True)).node)
+        )
 
     def _shuffle(self, node: Node, demand: _Demand) -> _Split | None:
         if self._costs.is_cheap(self._align(node, demand.lossy).head):
@@ -178,8 +176,27 @@ class Splitter:
     def _repeat(self, node: Node, demand: _Demand) -> _Split | None:
         if self._is_plain(self._align(node, demand.lossy)) or count(node) == 0:
             return None
+        # Which elements an error costs a batch depends on an optimization that passes don't get.
+        ignoring = [node] if demand.lossy else [n for n in walk(node) if is_a(n, "IgnoreErrors")]
+        if any(kind_of(other.op) is Kind.BATCH for other in walk(*ignoring)):
+            return None
         one_pass = self._split(node.inputs[0], demand.but(unit=1))
-        return _Split(gate.in_passes(one_pass.node, argument(node, 1)))
+        passes = gate.in_passes(one_pass.node, argument(node, 1))
+        if argument(node, 1) < 0 and count(node) is None:
+            passes = stages.once_for_each(self._first_of(node.inputs[0]), passes)
+        return _Split(passes)
+
+    def _first_of(self, dataset: Node) -> Node:
+        """One element if there is any. A worker's own empty pass doesn't tell it to stop."""
+        in_heads = {node.name for node in walk(*self.heads)}
+
+        def change(node: Node) -> Node:
+            if is_a(node, "Shuffle", "Prefetch") and node.name not in in_heads:
+                return node.inputs[0]
+            # A copy draws seeds of its own.
+            return dataclasses.replace(node) if seeds.is_seeded_op(node) else node
+
+        return stages.first(rewrite(dataset, change))
 
     def _union(self, node: Node, demand: _Demand) -> _Split | None:
         branches = dict(enumerate(node.inputs))
@@ -192,9 +209,36 @@ class Splitter:
         if self._costs.is_cheap(node):
             return None
         below = demand.but(unit=1)
-        return _Split(node.with_inputs({i: self._split(n, below).node for i, n in branches.items()}))
+        return _Split(
+            node.with_inputs({i: self._split(n, below).node for i, n in branches.items()})
+        )
+
+
+def collapses(step: Node) -> bool:
+    """Whether a map does away with the batch axis, which makes each batch an example."""
+    given = {spec.shape[0] for spec in step.inputs[0].specs if spec.shape.rank}
+    return any(
+        spec.shape[0] not in {None, *given} if spec.shape.rank else spec.shape.rank == 0
+        for spec in step.specs
+        if spec.dtype != tf.variant
+    )
+
+
+def needs_all_inputs(expansion: Node, functions: Functions) -> bool:
+    """Whether what one input turns into depends on the inputs before it.
+
+    An endless dataset keeps the later ones out, and a captured shuffle changes with each use.
+    """
+    captured = sources_of(expansion)[1:]
+    lists = [n for n in walk(expansion.inputs[0]) if kind_of(n.op) is Kind.SOURCE]
+    listed = [dataset for node in lists for dataset in sources_of(node)]
+    return (
+        functions.repeat_for_ever(expansion)
+        or any(map(may_not_end, captured + listed))
+        or any(map(seeds.changes_each_time, walk(*captured)))
+    )
 
 
 def on_one_worker(root: Node) -> Node:
     """The whole pipeline as the only piece of its epoch."""
-    return stages.once_for_each(gate.gated(stages.counting(1), 0, 1, 1, 1, 1), root)
+    return stages.if_any(gate.gated(stages.counting(1), 0, 1, 1, 1, 1), root)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from dsrun.engine.graph import GraphDef, Node, const, make, rewrite, walk
 from dsrun.engine.private import op_definition
 from dsrun.errors import PipelineError
-from dsrun.plan.functions import Functions, draws_random_numbers
+from dsrun.plan.functions import Functions, constant_value, draws_random_numbers
 from dsrun.plan.operations import public_name, stem
 
 
@@ -76,14 +76,13 @@ def _fix_order(nodes: Any) -> None:
         if stem(node.op) in ("Interleave", "ParallelInterleave"):
             inputs = [by_name.get(n.partition(":")[0]) for n in node.input if not n.startswith("^")]
             cycle: Any = inputs[1 + len(node.attr["Targuments"].list.type)]
-            if _value(cycle) == tf.data.AUTOTUNE:
-                calls = _value(inputs[-1]) if stem(node.op) == "ParallelInterleave" else math.inf
+            if constant_value(cycle) == tf.data.AUTOTUNE:
+                calls = (
+                    constant_value(inputs[-1])
+                    if stem(node.op) == "ParallelInterleave"
+                    else math.inf
+                )
                 cycle.attr["value"].CopyFrom(const(_automatic_cycle(calls)).attrs["value"])
-
-
-def _value(node: Any) -> int | None:
-    is_constant = node is not None and node.op == "Const"
-    return int(tf.make_ndarray(node.attr["value"].tensor)) if is_constant else None
 
 
 def _automatic_cycle(calls: float | None) -> int:
