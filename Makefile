@@ -12,7 +12,7 @@ PINS := $(shell $(PYTHON) -c "import sys; print('-c constraints.txt' * (sys.vers
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 INSTALL := install --quiet $(PINS)
 
-.PHONY: demo test test-cluster test-install lint bench bench-cluster docs
+.PHONY: demo test test-pipelines test-cluster test-install lint bench bench-cluster docs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/dsrun -np 2 --mpi compute $(VENV)/demo.json -- $(BIN)/python examples/train_digits.py
@@ -27,6 +27,10 @@ test-install: $(VENV)/.has-dev
 # Builds hosts from network namespaces. Run .ci/install-cluster once before.
 test-cluster: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich $(DEBIAN_VENV)/.has-python
 	$(BIN)/python -m pytest -m cluster tests/cluster $(PYTEST_ARGS)
+
+# Compares 2,000 random pipelines with their local runs. DSRUN_TEST_SEED picks other ones.
+test-pipelines: $(VENV)/.has-dev
+	DSRUN_TEST_PIPELINES=2000 $(BIN)/python -m pytest tests/plan/test_random_pipelines.py $(PYTEST_ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -1,0 +1,71 @@
+"""What no worker could run is refused at once, with its name and the fix."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import dsrun
+from tests.support.data import listed
+
+Dataset = tf.data.Dataset
+
+
+def in_python(x):
+    return tf.py_function(lambda value: value, [x], tf.int64)
+
+
+def counting_calls():
+    calls = tf.Variable(0)
+    return Dataset.range(3).map(lambda _: calls.assign_add(1))
+
+
+def random_cache():
+    return Dataset.range(3).map(lambda _: tf.random.uniform([])).cache()
+
+
+REFUSED = {
+    "py_function": (lambda: Dataset.range(3).map(in_python), "of map calls tf.py_function"),
+    "numpy_function": (
+        lambda: Dataset.range(3).map(lambda x: tf.numpy_function(np.abs, [x], tf.int64)),
+        "tf.numpy_function.* apply this map after send_to_data_service",
+    ),
+    "nested callback": (
+        lambda: Dataset.range(3).interleave(lambda x: Dataset.range(x).map(in_python)),
+        "of interleave calls tf.py_function",
+    ),
+    "from_generator": (
+        lambda: Dataset.from_generator(lambda: [1], tf.int64).batch(2),
+        "from_generator runs Python code",
+    ),
+    "windows": (lambda: Dataset.range(3).window(2), "are datasets.* flat_map"),
+    "changed variable": (counting_calls, "of map changes a variable"),
+    "errors through a cache": (lambda: random_cache().ignore_errors(), "ignore_errors before"),
+    "no dataset": (lambda: [1, 2], "not a list"),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_refusals(send, case):
+    build, message = REFUSED[case]
+    with pytest.raises(dsrun.PipelineError, match=message):
+        send(build())
+
+
+def test_ranks_cannot_each_take_from_their_share_of_a_cache(send):
+    with pytest.raises(dsrun.PipelineError, match="the take after it would see only one rank's"):
+        send(random_cache().take(2), rank=0, size=2, reuse_dataset=True)
+
+
+def test_a_graph_over_two_gigabytes(send):
+    column = tf.zeros([10, 1_000_000], tf.uint8)  # A graph holds one copy for each use.
+    with pytest.raises(dsrun.PipelineError, match=r"2\.20 GB \(2,200,000,000 bytes\)"):
+        send(Dataset.from_tensor_slices((column,) * 220).batch(2))
+
+
+def test_a_variable_is_sent_with_its_present_value_and_a_warning(send, caplog):
+    offset = tf.Variable(np.int64(5))
+    offset.assign(10)
+    sent = send(Dataset.range(3).map(lambda x: x + offset).batch(2).unbatch())
+    offset.assign(20)
+    assert "won't see later changes" in caplog.text
+    assert sorted(listed(sent)) == [10, 11, 12]
