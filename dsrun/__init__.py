@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 from dsrun.errors import ConfigError, DsrunError, PipelineError, ServiceUnavailableError
 
 if TYPE_CHECKING:
+    from dsrun.client.parameter_servers import per_worker_dataset
     from dsrun.client.send import explain, send_to_data_service
     from dsrun.protocol.config import TfDataServiceConfig
+    from dsrun.service.training_side import tf_data_service
 
 __version__ = "0.1.0"
 
@@ -20,18 +22,24 @@ __all__ = [
     "ServiceUnavailableError",
     "TfDataServiceConfig",
     "explain",
+    "per_worker_dataset",
     "send_to_data_service",
+    "tf_data_service",
 ]
 
 # Loaded on first use: TensorFlow takes seconds to import, and the launcher never needs it.
 _HOMES = {
     "TfDataServiceConfig": "dsrun.protocol.config",
     "explain": "dsrun.client.send",
+    "per_worker_dataset": "dsrun.client.parameter_servers",
     "send_to_data_service": "dsrun.client.send",
+    "tf_data_service": "dsrun.service.training_side",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("dds", "torch"):
+        return importlib.import_module(f"dsrun.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'dsrun' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

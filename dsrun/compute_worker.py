@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 
-from dsrun.errors import ConfigError
-
 __all__ = ["main"]
 
 
@@ -20,9 +18,7 @@ def main(
     from dsrun.service.options import ServiceOptions
     from dsrun.service.rank import run_rank
 
-    if dispatcher_side != "compute":
-        raise ConfigError(f"dispatcher_side must be 'compute', got {dispatcher_side!r}")
-    options = ServiceOptions(dispatchers=dispatchers, timeout_s=timeout)
+    options = ServiceOptions(dispatchers, timeout, dispatcher_side=dispatcher_side)
     if status := run_rank(os.path.abspath(configfile), options):
         raise SystemExit(status)
 

@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
-from dsrun import logs
-from dsrun.protocol import roles
-from dsrun.service.options import ServiceOptions
-from dsrun.service.serving import run_role
+import os
+import secrets
+import sys
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["maybe_start_dataset_service"]
+from dsrun import logs
+from dsrun.errors import ConfigError
+from dsrun.protocol import roles
+from dsrun.protocol.config import CONFIG_VARIABLE, resolve_config
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+__all__ = [
+    "distribute_from_dataset_id",
+    "maybe_distribute_dataset",
+    "maybe_start_dataset_service",
+    "register_dataset",
+]
+
+_AUTOTUNE = -1  # A process that only serves should not have to import TensorFlow for this.
 
 
 def maybe_start_dataset_service() -> None:
@@ -17,5 +32,71 @@ def maybe_start_dataset_service() -> None:
     """
     layout = roles.from_environment()
     if layout and layout.role:
+        from dsrun.service.options import ServiceOptions
+        from dsrun.service.serving import run_role
+
         logs.configure()
         raise SystemExit(run_role(ServiceOptions()))
+
+
+def register_dataset(
+    dataset: tf.data.Dataset, dataset_service: str, compression: str | None = "AUTO"
+) -> tuple[str, str]:
+    """Rank 0 registers, and every torch.distributed rank gets the same (dataset_id, job_name)."""
+    from dsrun.client import registered
+
+    group = sys.modules.get("torch.distributed")
+    if not (group and group.is_available() and group.is_initialized()):
+        group = None
+    outcome: list[Any] = [None, None]  # The result, or why there is none.
+    try:
+        if group is None or group.get_rank() == 0:
+            _own_service()
+            dataset_id = registered.register(dataset, dataset_service, compression)
+            outcome[0] = dataset_id, secrets.token_hex(8)
+    except Exception as error:
+        outcome[1] = str(error)
+        raise
+    finally:
+        if group:  # After a failure too, or the other ranks would wait here for ever.
+            group.broadcast_object_list(outcome, src=0)
+    if outcome[0] is None:
+        raise ConfigError(f"Rank 0 could not register the dataset: {outcome[1]}")
+    return outcome[0]
+
+
+def distribute_from_dataset_id(
+    dataset_service: str,
+    dataset_id: str | bytes,
+    job_name: str | None,
+    compression: str | None = "AUTO",
+    prefetch: int | None = _AUTOTUNE,
+) -> tf.data.Dataset:
+    """Read a job in parallel_epochs mode. The dataset's registration decides its compression."""
+    from dsrun.client.arguments import is_compressed
+    from dsrun.engine.private import read_job
+
+    is_compressed(compression)
+    _own_service()
+    dataset = read_job(dataset_service, dataset_id, job_name)
+    return dataset if prefetch is None else dataset.prefetch(prefetch)
+
+
+def maybe_distribute_dataset(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Register and read, so that workers run one pipeline for all ranks.
+
+    Where the environment names no service, the dataset is returned as it is.
+    """
+    service = _own_service()
+    if service is None:
+        return dataset
+    return distribute_from_dataset_id(service, *register_dataset(dataset, service))
+
+
+def _own_service() -> str | None:
+    """The dispatcher of the service that the environment names. Asking admits this host."""
+    if not (roles.from_environment() or os.environ.get(CONFIG_VARIABLE)):
+        return None
+    from dsrun.client import target
+
+    return target.find(resolve_config(None), 0).dispatcher["address"]

@@ -66,8 +66,14 @@ def compute(context: click.Context, config: Path, command: tuple[str, ...], **se
     shown: dict[str, object] = {"dispatchers": options.dispatchers, "timeout": options.timeout_s}
     chosen = {"port": options.port, "allow": list(options.allow), "import": list(options.imports)}
     shown |= {name: value for name, value in chosen.items() if value}
-    if options.affinity != "none":
-        shown["affinity"] = options.affinity
+    usual = ServiceOptions()
+    for name, field in [
+        ("affinity", "affinity"),
+        ("dispatcher-side", "dispatcher_side"),
+        ("cache-size", "cache_bytes"),
+    ]:
+        if getattr(options, field) != getattr(usual, field):
+            shown[name] = getattr(options, field)
     on_ranks = rank_command(config, options, spec.verbose)
     return run_service(
         spec, ServiceSpec(config, on_ranks, options.timeout_s, shown, command, place)

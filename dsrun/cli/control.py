@@ -38,7 +38,7 @@ def stop(context: click.Context, config: Path) -> int:
 
 
 def format_status(document: Mapping[str, Any]) -> str:
-    servers = [(f"dispatcher {index}", item) for index, item in enumerate(document["dispatchers"])]
+    servers = [(f"dispatcher {item['index']}", item) for item in document["dispatchers"]]
     servers += [(f"worker {item['rank']}", item) for item in document["workers"]]
     rows = [["SERVER", *map(str.upper, _COLUMNS)]]
     rows += [[name, *(str(item[column]) for column in _COLUMNS)] for name, item in servers]

@@ -169,6 +169,13 @@ def launch_options() -> list[click.Parameter]:
     ]
 
 
+def _byte_count(text: str | int) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])I?)?B?", str(text).strip().upper())
+    if not match:
+        raise click.BadParameter(f"{text!r} is not a size such as 512M or 2G")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+
+
 def service_options() -> list[click.Parameter]:
     return [
         click.Option(
@@ -181,11 +188,10 @@ def service_options() -> list[click.Parameter]:
         ),
         click.Option(
             ["--dispatcher-side"],
-            type=click.Choice(["compute"]),
+            type=click.Choice(["compute", "training"]),
             default="compute",
             show_default=True,
-            expose_value=False,
-            help="Where the dispatchers run.",
+            help="Where the dispatchers run: here, or in the trainers' tf_data_service().",
         ),
         click.Option(
             ["--timeout", "timeout_s"],
@@ -220,5 +226,13 @@ def service_options() -> list[click.Parameter]:
             default="none",
             show_default=True,
             help="Give each of a host's workers its own cores or NUMA nodes.",
+        ),
+        click.Option(
+            ["--cache-size", "cache_bytes"],
+            type=_byte_count,
+            default="1G",
+            show_default=True,
+            metavar="SIZE",
+            help="Memory on each worker for each job that trainers read with trainer_id.",
         ),
     ]

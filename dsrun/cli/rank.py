@@ -43,6 +43,8 @@ def rank_command(config: Path, options: ServiceOptions, verbose: bool) -> list[s
     argv = [sys.executable, "-m", "dsrun.compute_worker", str(config), "--for-launcher"]
     argv += ["--dispatchers", str(options.dispatchers), "--timeout", str(options.timeout_s)]
     argv += [f"--affinity={options.affinity}"] * (options.affinity != "none")
+    argv += ["--dispatcher-side=training"] * (options.dispatcher_side == "training")
+    argv += [f"--cache-size={options.cache_bytes}"]
     argv += [f"--port={options.port}"] * (options.port is not None)
     argv += [f"--allow={network}" for network in options.allow]
     argv += [f"--import={module}" for module in options.imports]

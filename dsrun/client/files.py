@@ -33,7 +33,7 @@ def check_readable(
     name = f"dsrun-paths-{secrets.token_hex(12)}"
     dispatcher.register(name, graph.SerializeToString())
     client = dispatcher.start(name)
-    tasks = dispatcher.tasks(client)
+    tasks, _ = dispatcher.tasks(client)
 
     def check(worker: dict[str, Any]) -> None:
         with contextlib.closing(

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import logging
 import os
-from typing import Any
 
 import tensorflow as tf
 
-from dsrun.client import dispatchers, files, ranks
-from dsrun.client.stream import Stream
+from dsrun.client import arguments, ranks, target
+from dsrun.client.stream import ALONE, Stream, announce
 from dsrun.engine import keras_epochs
 from dsrun.engine.graph import walk
-from dsrun.engine.rpc import Dispatcher
 from dsrun.engine.source import ServiceDataset
 from dsrun.engine.transfer import Transfer
 from dsrun.errors import ConfigError
+from dsrun.plan import requirements
 from dsrun.plan.explain import describe
 from dsrun.plan.operations import is_a
 from dsrun.plan.planner import Plan, Setting, make_plan
-from dsrun.protocol.config import TfDataServiceConfig, resolve_config
+from dsrun.protocol.config import TfDataServiceConfig, dispatcher_index, resolve_config
 from dsrun.protocol.placement import Placement
 
 log = logging.getLogger("dsrun")
@@ -37,6 +36,7 @@ def send_to_data_service(
     round_robin: bool = False,
     *,
     job_name: str | None = None,
+    trainer_id: str | None = None,
     compression: str | None = "auto",
     optimize: bool = True,
 ) -> tf.data.Dataset:
@@ -54,6 +54,8 @@ def send_to_data_service(
         round_robin: With reuse_dataset, every rank gets the same number of elements.
         job_name: Names the run whose ranks share the stream, and implies reuse_dataset. It tells
             apart runs that no launcher started.
+        trainer_id: With job_name, every trainer of that job reads the same infinite stream, which
+            the workers compute once. Each id has its own place in it.
         compression: "auto", "snappy" or None.
         optimize: False turns the speed rewrites off, and no rule that keeps the data right.
 
@@ -62,25 +64,26 @@ def send_to_data_service(
         ConfigError: An argument or the config file is wrong.
         ServiceUnavailableError: The service does not answer.
     """
-    divided, compress = _is_divided(processing_mode), _is_compressed(compression)
-    if job_name is not None and not (isinstance(job_name, str) and job_name):
-        raise ConfigError(f"job_name must be a string that is not empty, not {job_name!r}.")
+    divided, compress = arguments.is_divided(processing_mode), arguments.is_compressed(compression)
+    arguments.check_names(job_name, trainer_id, round_robin)
     place = ranks.resolve(rank, size)
-    shared = reuse_dataset or job_name is not None
+    shared = not trainer_id and (reuse_dataset or job_name is not None)
     if shared and place.rank and not ranks.is_size_known(size):
         raise ConfigError("Ranks that share a stream must know how many they are. Pass size.")
     config = resolve_config(compute_config)
-    status = config.compute_client(verbose=0).status()
-    index = _dispatcher_index(config, place, shared)
-    workers = [w for w in status["workers"] if (w["dispatcher"], w["state"]) == (index, "up")]
+    found = target.find(config, _dispatcher_index(config, place, shared, ranks.is_size_known(size)))
 
-    readers = place if shared else Placement(0, 1, place.launcher)
-    plan = make_plan(dataset, Setting(max(1, len(workers)), divided, readers.size > 1, optimize))
+    readers = place if shared else ALONE
+    setting = Setting(max(1, len(found.workers)), divided, readers.size > 1, optimize)
+    plan = make_plan(dataset, setting)
+    if trainer_id:
+        requirements.check_no_tail(plan, "the cross-trainer cache")
+        requirements.check_endless(plan, int(dataset.cardinality()))
     for warning in plan.warnings:
         log.warning("%s", warning)
     if round_robin and not shared:
         log.warning("round_robin=True does nothing without reuse_dataset=True.")
-    if not shared and place.size > 1 and place.rank == 0 and not plan.shards:
+    if not (shared or trainer_id or plan.shards) and place.size > 1 and place.rank == 0:
         log.warning(
             "Each of the %d ranks gets the whole of its own dataset. To divide one dataset among "
             "them, pass reuse_dataset=True.",
@@ -88,12 +91,10 @@ def send_to_data_service(
         )
 
     has_tail = plan.sent is not plan.original
-    total = _total(dataset, plan, readers)
-    transfer = Transfer(tuple(plan.sent.specs), compress, use_lane=optimize)
-    stream = Stream(config, plan, transfer, readers, round_robin, _UNKNOWN if has_tail else total)
-    with Dispatcher.of(status["dispatchers"][index], config.timeout) as dispatcher:
-        files.check_readable(plan.paths, dispatcher, workers, config.timeout)
-        stream.announce(index, dispatcher, f"name/{job_name}" if job_name else readers.job_id)
+    total, lockstep = _total(dataset, plan, readers), round_robin and readers.size > 1
+    transfer = Transfer(tuple(plan.sent.specs), compress, optimize, cached=bool(trainer_id))
+    source = announce(found, plan, transfer, readers, lockstep, job_name)
+    stream = Stream(source, readers, lockstep, _UNKNOWN if has_tail else total, trainer_id or "")
     keras_epochs.install()
     if not has_tail:
         return ServiceDataset(stream, dataset.element_spec, lambda n: n, {}, stream.cardinality)
@@ -108,32 +109,16 @@ def explain(dataset: tf.data.Dataset) -> str:
     return text
 
 
-def _is_divided(mode: Any) -> bool:
-    policy = tf.data.experimental.service.ShardingPolicy
-    if isinstance(mode, policy):  # The static policies also ask for each element once.
-        return mode is not policy.OFF
-    if not isinstance(mode, str) or mode not in ("distributed_epoch", "parallel_epochs"):
-        raise ConfigError(
-            'processing_mode must be "distributed_epoch", "parallel_epochs" or a ShardingPolicy, '
-            f"not {mode!r}."
-        )
-    return mode == "distributed_epoch"
-
-
-def _is_compressed(compression: Any) -> bool:
-    name = compression.lower() if isinstance(compression, str) else compression
-    if name not in ("auto", "snappy", None):
-        raise ConfigError(f'compression must be "auto", "snappy" or None, not {compression!r}.')
-    return name == "snappy"
-
-
-def _dispatcher_index(config: TfDataServiceConfig, place: Placement, shared: bool) -> int:
+def _dispatcher_index(
+    config: TfDataServiceConfig, place: Placement, shared: bool, is_size_known: bool
+) -> int:
     if config.dispatchers > 1 and shared and place.size > 1:
         raise ConfigError(
-            "Ranks can share a stream only through one dispatcher, and this service has "
-            f"{config.dispatchers}. Start it with --dispatchers 1, or leave out reuse_dataset."
+            f"The {place.size} ranks can share a stream only through one dispatcher, and this "
+            f"service has {config.dispatchers}. Start it with --dispatchers 1, or leave out "
+            "reuse_dataset."
         )
-    return dispatchers.index_for(config, place.rank)
+    return dispatcher_index(config, place.rank, place.size if is_size_known else None)
 
 
 def _total(dataset: tf.data.Dataset, plan: Plan, readers: Placement) -> int:

@@ -11,21 +11,30 @@ import numpy as np
 import tensorflow as tf
 
 from dsrun.engine import rpc
-from dsrun.engine.lane import LaneClient
+from dsrun.engine.lane import EvictedError, LaneClient
 from dsrun.engine.private import error_class
 from dsrun.engine.transfer import Transfer
 from dsrun.errors import ServiceUnavailableError
 from dsrun.protocol import routes
 
+# A cached job claims to be endless, so this is how a worker with no more to do ends it.
+_ENDED = "expected to contain an infinite number of elements"
+
 
 class Task:
     def __init__(
-        self, task_id: int, worker: Mapping[str, Any], transfer: Transfer, timeout_s: float
+        self,
+        task_id: int,
+        worker: Mapping[str, Any],
+        transfer: Transfer,
+        timeout_s: float,
+        trainer_id: str = "",
     ) -> None:
         """`worker` is an entry of the status document."""
         route = routes.find(worker, timeout_s)
         self.label = route.label
         self._id = task_id
+        self._trainer_id = trainer_id
         self._transfer = transfer
         self._timeout_s = timeout_s
         self._worker = rpc.Worker(route.server)
@@ -36,13 +45,19 @@ class Task:
         deadline = time.monotonic() + self._timeout_s
         while True:
             try:
-                element = self._worker.element(self._id)
+                element = self._worker.element(self._id, self._trainer_id)
                 if element.end_of_sequence:
                     return None
                 return self._transfer.receive(element, self._lane)
+            except EvictedError:
+                if self._trainer_id:
+                    continue  # This trainer has fallen behind the cross-trainer cache.
+                raise self._lost("it has dropped an element") from None
             except OSError as error:
                 raise self._lost(str(error)) from error
             except grpc.RpcError as error:
+                if self._trainer_id and _ENDED in (error.details() or ""):
+                    return None
                 if not self._holds_nothing_back(error) or time.monotonic() > deadline:
                     raise self._translated(error) from None
             time.sleep(0.01)

@@ -53,7 +53,7 @@ class _Callbacks:
         self._rank = request.rank
         self._coordinator = Connection(request.config)
         self._dispatcher = Dispatcher(request.dispatcher_address, request.config.timeout)
-        self._lane = LaneServer(request.lane)
+        self._lane = LaneServer(request.lane, request.cache_bytes // 2)
         self._gates: dict[str, dict[int, Iterator[np.ndarray]]] = collections.defaultdict(dict)
         self._constants: dict[bytes, tuple[float, np.ndarray]] = {}
 
@@ -104,8 +104,8 @@ class _Callbacks:
         self._constants[name] = time.monotonic(), array
         return array
 
-    def park(self, epoch: bytes, *arrays: np.ndarray) -> list[np.ndarray]:
-        note, left = self._lane.park(epoch.decode(), arrays)
+    def park(self, epoch: bytes, keep: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
+        note, left = self._lane.park(epoch.decode(), arrays, bool(keep))
         return [tensors.boxed(note), *left]
 
     def sweep(self) -> None:

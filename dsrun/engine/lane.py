@@ -8,7 +8,9 @@ that TensorFlow delivers holds a note instead. The note's random ticket is the o
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
+import math
 import secrets
 import socket
 import threading
@@ -22,37 +24,79 @@ from dsrun.protocol import routes
 # Below this, the second round trip costs more than the copies.
 LARGE_BYTES = 128 * 1024
 _TICKET_BYTES = 16
+_FOUND, _EVICTED = b"+", b"-"
+
+
+class EvictedError(Exception):
+    """The worker no longer has the tensors of a ticket."""
+
+
+@dataclasses.dataclass
+class _Shelf:
+    """The parked tensors of one epoch, oldest first."""
+
+    keep: bool  # Until the cache is full, rather than until they are fetched.
+    parcels: dict[bytes, list[np.ndarray]] = dataclasses.field(default_factory=dict)
+    unread: set[bytes] = dataclasses.field(default_factory=set)
+    size_bytes: int = 0
+
+    def remove(self, ticket: bytes) -> None:
+        self.size_bytes -= sum(array.nbytes for array in self.parcels.pop(ticket))
 
 
 class LaneServer:
-    """Holds a worker's parked tensors, and hands each out once."""
+    """Holds a worker's parked tensors."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, cache_bytes: int) -> None:
         """The worker's door passes connections to the socket of that name."""
-        self._parked: dict[bytes, tuple[str, list[np.ndarray]]] = {}
+        self._cache_bytes = cache_bytes
+        self._lock = threading.Lock()
+        self._shelves: dict[str, _Shelf] = {}
         self._from_door = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._from_door.bind(f"\0{name}")
         threading.Thread(target=self._accept, name="dsrun-lane", daemon=True).start()
 
-    def park(self, epoch: str, arrays: Sequence[np.ndarray]) -> tuple[bytes, list[np.ndarray]]:
+    def park(
+        self, epoch: str, arrays: Sequence[np.ndarray], keep: bool
+    ) -> tuple[bytes, list[np.ndarray]]:
         """A note, and the arrays with empty ones in place of those that were parked."""
         large = {i: array for i, array in enumerate(arrays) if array.nbytes >= LARGE_BYTES}
         if not large:
             return b"", list(arrays)
         ticket = secrets.token_bytes(_TICKET_BYTES)
-        self._parked[ticket] = epoch, list(large.values())
+        with self._lock:
+            shelf = self._shelves.setdefault(epoch, _Shelf(keep))
+            shelf.parcels[ticket] = list(large.values())
+            shelf.unread.add(ticket)
+            shelf.size_bytes += sum(array.nbytes for array in large.values())
         shapes = [[index, array.shape] for index, array in large.items()]
         note = json.dumps({"ticket": ticket.hex(), "shapes": shapes})
         left = [np.empty(0, a.dtype) if i in large else a for i, a in enumerate(arrays)]
         return note.encode(), left
 
     def epochs(self) -> set[str]:
-        return {epoch for epoch, _ in self._parked.copy().values()}
+        with self._lock:
+            return set(self._shelves)
 
     def discard(self, epochs: set[str]) -> None:
-        for ticket, (epoch, _) in self._parked.copy().items():
-            if epoch in epochs:
-                self._parked.pop(ticket, None)
+        with self._lock:
+            for epoch in epochs:
+                self._shelves.pop(epoch, None)
+
+    def _fetch(self, ticket: bytes) -> list[np.ndarray]:
+        with self._lock:
+            shelf = next((s for s in self._shelves.values() if ticket in s.parcels), None)
+            if shelf is None:
+                return []
+            arrays = shelf.parcels[ticket]
+            if not shelf.keep:
+                shelf.remove(ticket)
+            elif ticket in shelf.unread:  # The fastest trainer moves the cache on.
+                while shelf.size_bytes > self._cache_bytes and ticket in shelf.parcels:
+                    shelf.unread.discard(oldest := next(iter(shelf.parcels)))
+                    shelf.remove(oldest)
+            shelf.unread.discard(ticket)
+            return arrays
 
     def _accept(self) -> None:
         while True:
@@ -61,14 +105,13 @@ class LaneServer:
 
     def _serve(self, descriptor: int) -> None:
         with contextlib.suppress(OSError), socket.socket(fileno=descriptor) as peer:
-            while self._send(peer, peer.recv(_TICKET_BYTES, socket.MSG_WAITALL)):
-                pass
+            while ticket := peer.recv(_TICKET_BYTES, socket.MSG_WAITALL):
+                self._send(peer, self._fetch(ticket))
 
-    def _send(self, peer: socket.socket, ticket: bytes) -> bool:
-        _, arrays = self._parked.pop(ticket, ("", []))
+    def _send(self, peer: socket.socket, arrays: list[np.ndarray]) -> None:
+        peer.sendall(_FOUND if arrays else _EVICTED, socket.MSG_MORE if arrays else 0)
         for array in arrays:
             peer.sendall(array.reshape(-1).view(np.uint8).data)
-        return bool(arrays)
 
 
 class LaneClient:
@@ -87,10 +130,12 @@ class LaneClient:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._socket.sendall(routes.LANE)
         self._socket.sendall(bytes.fromhex(parked["ticket"]))
+        if self._socket.recv(1) == _EVICTED:
+            raise EvictedError
         whole = list(arrays)
         for index, shape in parked["shapes"]:
             dtype = arrays[index].dtype
-            block = aligned_bytes(int(np.prod(shape)) * dtype.itemsize)
+            block = aligned_bytes(math.prod(shape) * dtype.itemsize)
             missing = block.data
             while missing:
                 count = self._socket.recv_into(missing)

@@ -7,10 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework import function_pb2, tensor_pb2
+from tensorflow.core.protobuf import data_service_pb2
 from tensorflow.core.protobuf import service_config_pb2 as service_config_pb2
+from tensorflow.python.data.experimental.ops import data_service_ops
 from tensorflow.python.data.ops import iterator_ops
+from tensorflow.python.eager import context
 from tensorflow.python.framework import errors_impl, op_def_registry
 from tensorflow.python.ops import script_ops
+from tensorflow.python.saved_model import nested_structure_coder
 
 FunctionDef = function_pb2.FunctionDef
 TensorProto = tensor_pb2.TensorProto
@@ -29,6 +33,42 @@ def register_callback(token: str, callback: Callable[..., Any]) -> None:
 def port_of(server: Any) -> int:
     """The port that a dispatcher or a worker listens on."""
     return int(server._address.rpartition(":")[2])
+
+
+def local_cpu() -> str:
+    """This process's own CPU, also after a strategy has connected it to a cluster."""
+    return context.context().host_address_space() + "/device:CPU:0"
+
+
+def connected_cluster() -> tf.train.ClusterSpec:
+    """The cluster that a strategy has connected this process to."""
+    return tf.train.ClusterSpec(context.get_server_def().cluster)
+
+
+def job_metadata(compressed: bool, element_spec: Any) -> bytes:
+    """What TensorFlow's own reader asks the dispatcher about a dataset."""
+    metadata = data_service_pb2.DataServiceMetadata(
+        compression="COMPRESSION_SNAPPY" if compressed else "COMPRESSION_OFF",
+        cardinality=tf.data.UNKNOWN_CARDINALITY,
+    )
+    if element_spec is not None:
+        encoded = nested_structure_coder.encode_structure(element_spec)
+        metadata.element_spec = encoded.SerializeToString()
+    return metadata.SerializeToString()
+
+
+def read_job(
+    service: str, dataset_id: str | bytes, job_name: str | None, element_spec: Any = None
+) -> tf.data.Dataset:
+    """TensorFlow's own reader. By default it notices an epoch's end only after a second."""
+    return data_service_ops._from_dataset_id(
+        processing_mode="parallel_epochs",
+        service=service,
+        dataset_id=dataset_id,
+        element_spec=element_spec,
+        job_name=job_name,
+        task_refresh_interval_hint_ms=100,
+    )
 
 
 def op_definition(op: str) -> Any:
@@ -54,19 +94,3 @@ def embedded_tensors(dataset: tf.data.Dataset) -> Iterator[tf.Tensor]:
     yield from tf.nest.flatten(getattr(dataset, "_tensors", []))
     for function in dataset._functions():
         yield from function.function.captured_inputs
-
-
-def drawn_seeds(probe: tf.data.Dataset) -> tuple[int, int]:
-    """The seeds of a shuffle, which TensorFlow reveals only in an iterator's checkpoint."""
-    iterator = iter(probe)
-    state = tf.raw_ops.SerializeIterator(resource_handle=iterator._iterator_resource)
-    found = {}
-    for entry in TensorProto.FromString(tf.io.serialize_tensor(state).numpy()).variant_val:
-        name = entry.metadata.rpartition(b"@@")[2]
-        if name in (b"seed", b"seed2"):
-            packed = tf.io.parse_tensor(entry.tensors[0].SerializeToString(), tf.variant)
-            (value,) = tf.raw_ops.UncompressElement(
-                compressed=packed, output_types=[tf.int64], output_shapes=[[]]
-            )
-            found[name] = int(value)
-    return found[b"seed"], found[b"seed2"]

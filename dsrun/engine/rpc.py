@@ -20,16 +20,21 @@ _MESSAGES = {
     "Empty": {},
     "DatasetDef": {"graph": (1, "bytes")},
     "DatasetId": {"dataset_id": (1, "string")},
-    "Registration": {"dataset": (1, "DatasetDef"), "dataset_id": (4, "string")},
-    "JobRequest": {"dataset_id": (1, "string"), "job_name": (3, "string")},
+    "Registration": {
+        "dataset": (1, "DatasetDef"),
+        "metadata": (3, "bytes"),
+        "dataset_id": (4, "string"),
+    },
+    "JobRequest": {"dataset_id": (1, "string"), "job_name": (3, "string"), "cached": (5, "bool")},
     "Id": {"id": (1, "int64")},
     "Task": {"worker_address": (1, "string"), "id": (2, "int64")},
-    "Tasks": {"tasks": (1, "Task*")},
+    "Tasks": {"tasks": (1, "Task*"), "finished": (2, "bool")},
     "WorkerTask": {"id": (4, "int64")},
     "WorkerTasks": {"tasks": (1, "WorkerTask*")},
     "Progress": {"id": (1, "int64"), "completed": (2, "bool")},
     "WorkerReport": {"address": (1, "string"), "updates": (2, "Progress*")},
     "Components": {"tensors": (1, "bytes*")},
+    "ElementRequest": {"task_id": (1, "int64"), "trainer_id": (6, "string")},
     "Element": {
         "end_of_sequence": (2, "bool"),
         "compressed": (3, "bytes"),
@@ -126,26 +131,25 @@ class Dispatcher(_Stub):
             raise
         return True
 
-    def register(self, dataset_id: str, graph: bytes) -> None:
+    def register(self, dataset_id: str, graph: bytes, metadata: bytes = b"") -> None:
         """Store a graph under an id. Where the id is taken, the first graph stays."""
-        fields = {"dataset": {"graph": graph}, "dataset_id": dataset_id}
+        fields = {"dataset": {"graph": graph}, "metadata": metadata, "dataset_id": dataset_id}
         self._call("GetOrRegisterDataset", "Registration", "Empty", **fields)
 
     def graph(self, dataset_id: str) -> bytes:
         found = self._call("GetDatasetDef", "DatasetId", "Registration", dataset_id=dataset_id)
         return found.dataset.graph
 
-    def start(self, dataset_id: str) -> int:
+    def start(self, dataset_id: str, *, cached: bool = False) -> int:
         """Join the one job of a dataset, which every worker runs whole; returns a client id."""
-        job = self._call(
-            "GetOrCreateJob", "JobRequest", "Id", dataset_id=dataset_id, job_name=dataset_id
-        )
+        fields = {"dataset_id": dataset_id, "job_name": dataset_id, "cached": cached}
+        job = self._call("GetOrCreateJob", "JobRequest", "Id", **fields)
         return self._call("GetOrCreateIteration", "Id", "Id", id=job.id).id
 
-    def tasks(self, client_id: int) -> dict[str, int]:
-        """The task of each worker, by the address that it advertises."""
+    def tasks(self, client_id: int) -> tuple[dict[str, int], bool]:
+        """The task of each worker, by the address that it advertises, and whether all are done."""
         answer = self._call("ClientHeartbeat", "Id", "Tasks", id=client_id)
-        return {task.worker_address: task.id for task in answer.tasks}
+        return {task.worker_address: task.id for task in answer.tasks}, answer.finished
 
     def complete_tasks_of(self, address: str) -> None:
         """Report in a worker's name that all of its tasks are done."""
@@ -164,6 +168,6 @@ class Worker(_Stub):
         super().__init__(address)
         self._get_element = self._method("GetElement", "Element")
 
-    def element(self, task_id: int) -> Any:
+    def element(self, task_id: int, trainer_id: str) -> Any:
         """A task's next element. It waits as long as the pipeline takes; raises grpc.RpcError."""
-        return self._get_element(_CLASSES["Id"](id=task_id))
+        return self._get_element(_CLASSES["ElementRequest"](task_id=task_id, trainer_id=trainer_id))

@@ -53,6 +53,7 @@ def _worker(request: Request) -> tf.data.experimental.service.WorkerServer:
         dispatcher_address=request.dispatcher_address,
         worker_address=request.address,
         heartbeat_interval_ms=1000,
+        cross_trainer_cache_size_bytes=request.cache_bytes // 2,  # The bulk lane has the rest.
         dispatcher_timeout_ms=int(request.config.timeout * 1000),
     )
     return tf.data.experimental.service.WorkerServer(config)

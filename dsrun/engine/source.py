@@ -8,7 +8,7 @@ import itertools
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +18,7 @@ from dsrun.engine import stages, tensors
 from dsrun.engine.graph import Library, Node, const, emit, make, signature
 from dsrun.engine.private import OwnedIterator, TensorProto, register_callback
 from dsrun.engine.transfer import Transfer
+from dsrun.errors import DsrunError
 
 _OPEN, _NEXT, _NOTHING = "dsrun_open", "dsrun_next", "dsrun_nothing"
 # TensorFlow can cancel an iterator only between two calls, so no call waits longer than this.
@@ -64,7 +65,8 @@ class _Passes:
         self._close_dropped()
         feed, number = self.feeds[int(feed_id)], next(self.numbers)
         if not self._exiting.is_set():
-            self._open[number] = feed.open(), _filler(feed.transfer)
+            with self._noting_errors(feed_id):
+                self._open[number] = feed.open(), _filler(feed.transfer)
         if self._sweeper is None:
             self._sweeper = threading.Thread(target=self._sweep, name="dsrun-sweep", daemon=True)
             self._sweeper.start()
@@ -80,18 +82,26 @@ class _Passes:
         reader, filler = found
         self._running.add(threading.get_ident())
         try:
-            arrays = reader.poll(_TICK_S)
+            with self._noting_errors(feed_id):
+                arrays = reader.poll(_TICK_S)
         except StopIteration:
             return [False, False, *filler]
-        except Exception as error:
+        except Exception:
             self._close(int(number))  # Raising again would make ignore_errors() spin.
-            self.errors[int(feed_id)] = error
-            if isinstance(error, tf.errors.InvalidArgumentError):
-                raise ValueError(error.message) from None  # Which TensorFlow turns back into it.
             raise
         finally:
             self._running.discard(threading.get_ident())
         return [True, False, *filler] if arrays is None else [True, True, *arrays]
+
+    @contextlib.contextmanager
+    def _noting_errors(self, feed_id: np.ndarray) -> Iterator[None]:
+        try:
+            yield
+        except (DsrunError, tf.errors.OpError) as error:
+            self.errors[int(feed_id)] = error
+            if isinstance(error, tf.errors.InvalidArgumentError):
+                raise ValueError(error.message) from None  # Which TensorFlow turns back into it.
+            raise
 
     def _close(self, number: int) -> None:
         if found := self._open.pop(number, None):

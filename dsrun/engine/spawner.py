@@ -50,11 +50,14 @@ class _Spawner:
                 *lines, pending = (pending + data).split(b"\n")
                 for line in lines:
                     self._fork(Request.decode(line))
+        for pid in list(self._roles):
+            self._end(pid)
+
+    def _end(self, pid: int) -> None:
         # The servers keep nothing that a graceful stop would save, and that waits for trainers.
-        for pid in self._roles:
-            os.kill(pid, signal.SIGKILL)
-        for pid in self._roles:
-            os.waitpid(pid, 0)
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        del self._roles[pid]
 
     def _reap(self) -> None:
         for pid in list(self._roles):
@@ -64,6 +67,10 @@ class _Spawner:
                 self._report(Report("exit", self._roles.pop(pid), pid, returncode=returncode))
 
     def _fork(self, request: Request) -> None:
+        for pid in [pid for pid, role in self._roles.items() if role == request.role]:
+            self._end(pid)
+        if not request.address:
+            return
         pid = os.fork()
         if pid:
             self._roles[pid] = request.role

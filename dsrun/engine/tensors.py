@@ -35,8 +35,11 @@ def boxed(data: bytes) -> np.ndarray:
 
 
 def to_carrier(serialized: bytes, dtype: tf.DType) -> np.ndarray:
+    """Workers always send a tensor's values packed, so they need no conversion."""
     if is_plain(dtype):
-        return tf.make_ndarray(TensorProto.FromString(serialized))
+        proto = TensorProto.FromString(serialized)
+        shape = [dim.size for dim in proto.tensor_shape.dim]
+        return np.frombuffer(proto.tensor_content, dtype.as_numpy_dtype).reshape(shape)
     return boxed(serialized)
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from dsrun.engine import stages, tensors
-from dsrun.engine.graph import Node, const, make, signature, types_of
+from dsrun.engine.graph import Node, Specs, const, make, signature, types_of
 from dsrun.engine.lane import LARGE_BYTES, LaneClient
-from dsrun.engine.private import TensorProto
+from dsrun.engine.private import TensorProto, job_metadata
 
 PARK = "dsrun_park"
 
@@ -23,6 +23,15 @@ class Transfer:
     specs: tuple[tf.TensorSpec, ...]
     compress: bool = False
     use_lane: bool = False
+    cached: bool = False  # Through the cross-trainer cache, so an element is read many times.
+    bare: bool = False  # For TensorFlow's own reader, which knows nothing of notes.
+
+    @staticmethod
+    def for_tensorflow(specs: Specs, compress: bool = False) -> Transfer:
+        return Transfer(tuple(specs), compress or types_of(specs) == [tf.variant], bare=True)
+
+    def metadata(self, element_spec: Any = None) -> bytes:
+        return job_metadata(self.compress, element_spec)
 
     @property
     def carriers(self) -> list[tf.DType]:
@@ -45,6 +54,13 @@ class Transfer:
 
     def sending(self, dataset: Node, epoch: Node) -> Node:
         """The workers' last stage."""
+        packed = dataset if self.bare and not self.compress else self._packed(dataset, epoch)
+        if not self.cached:
+            return packed
+        endless = const(tf.data.INFINITE_CARDINALITY)  # A worker caches nothing else.
+        return make("AssertCardinalityDataset", packed, endless, **signature(packed.specs))
+
+    def _packed(self, dataset: Node, epoch: Node) -> Node:
         types = types_of(self.specs)
         if self.compress:
             return stages.mapped(
@@ -62,7 +78,11 @@ class Transfer:
                 return [*parts, const(b"", tf.string)]
             parked = stages.callback(
                 PARK,
-                [(key, tf.string), *((parts[i], types[i]) for i in laned)],
+                [
+                    (key, tf.string),
+                    (const(self.cached, tf.bool), tf.bool),
+                    *((parts[i], types[i]) for i in laned),
+                ],
                 [tf.string, *(types[i] for i in laned)],
             )
             for position, index in enumerate(laned, start=1):

@@ -19,14 +19,14 @@ _READY_ELEMENTS = 4
 
 
 class Program:
-    def __init__(self, plan: Plan, transfer: Transfer) -> None:
+    def __init__(self, plan: Plan, transfer: Transfer, *, keep_constants: bool = False) -> None:
         work = plan.work
         while is_a(work, "Prefetch"):
             work = work.inputs[0]
         work = stages.prefetched(transfer.sending(work, gate.EPOCH), _READY_ELEMENTS)
         for options in plan.options:
             work = options.on(work, work.specs)
-        work, self.constants = constants.extract(work)
+        work, self.constants = (work, {}) if keep_constants else constants.extract(work)
         self._graph = emit(work, plan.library)
         paths.anchor(self._graph)
         state.unseed_random_ops(self._graph)

@@ -145,6 +145,19 @@ def resolve_config(
     return TfDataServiceConfig.read(config, wait)
 
 
+def dispatcher_index(config: TfDataServiceConfig, rank: int, size: int | None = None) -> int:
+    """Which dispatcher a trainer's rank uses. Several dispatchers serve one rank each."""
+    if config.dispatchers == 1:
+        return 0
+    if not 0 <= rank < config.dispatchers or size not in (None, config.dispatchers):
+        run = f"rank {rank}" if size is None else f"a run of {size} rank(s)"
+        raise ConfigError(
+            f"This service has {config.dispatchers} dispatchers, one for each rank, and this is "
+            f"{run}. Start it with as many --dispatchers as there are ranks, or with one."
+        )
+    return rank
+
+
 def check_count(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise ConfigError(f"{name} must be a whole number, 1 or more, not {value!r}.")

@@ -19,7 +19,10 @@ WORKER = "worker"
 
 @dataclass(frozen=True)
 class Request:
-    """Start one server. Peers know it by `address`, its door's; it listens on any free port."""
+    """Start one server. Peers know it by `address`, its door's; it listens on any free port.
+
+    A server of that role that still runs is ended first. With no address, that is all.
+    """
 
     role: str
     config: TfDataServiceConfig
@@ -29,6 +32,7 @@ class Request:
     lane: str = ""
     imports: Sequence[str] = ()
     cores: Sequence[int] = ()
+    cache_bytes: int = 0
 
     def encode(self) -> bytes:
         return json.dumps({**vars(self), "config": self.config.to_dict()}).encode() + b"\n"

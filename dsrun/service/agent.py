@@ -28,7 +28,6 @@ from dsrun.service.door import Door
 from dsrun.service.inbox import Inbox
 from dsrun.service.options import ServiceOptions
 from dsrun.service.outcome import Outcome, crashed, signalled
-from dsrun.service.roster import DISPATCHER_ONLY
 
 _log = logging.getLogger(__name__)
 
@@ -44,6 +43,7 @@ class Seat:
     address: tuple[str, int] | None = None  # Of its one server, where the platform fixes that.
     to_coordinator: Callable[[socket.socket], None] | None = None  # Where they share a port.
     verbose: bool = False
+    on_registered: Callable[[], None] = lambda: None
 
 
 def run_agent(config: TfDataServiceConfig, seat: Seat) -> int:
@@ -63,6 +63,7 @@ def serve(config: TfDataServiceConfig, seat: Seat, inbox: Inbox) -> Outcome:
         agent = _Agent(config, seat, session, children)
         try:
             rank = agent.register()
+            seat.on_registered()
             threading.Thread(
                 target=_poll_orders, args=(polls, rank, inbox), name="dsrun-orders", daemon=True
             ).start()
@@ -90,6 +91,9 @@ class _Agent:
         self._addresses: dict[str, str] = {}  # Of the servers that have been started.
         self._hosts: list[str] = []
         self._may_leave = seat.rank is None or bool(seat.address and not seat.to_coordinator)
+        self._is_dispatcher_only = seat.rank is not None and seat.rank < 0
+        self._in_trainer = self._is_dispatcher_only and config.dispatcher_side == "training"
+        self._dispatcher: Any = None  # The one that this rank's worker belongs to.
         self._leaving: Outcome | None = None
 
     def register(self) -> int:
@@ -105,7 +109,7 @@ class _Agent:
             machine=f"{network.identity()}/{sorted(os.sched_getaffinity(0))}",
         )
         rank = self._rank = place["rank"]
-        roles = [DISPATCHER] * place["runs_dispatcher"] + [WORKER] * (rank != DISPATCHER_ONLY)
+        roles = [DISPATCHER] * place["runs_dispatcher"] + [WORKER] * (rank >= 0)
         for role in roles:
             port = seat.address[1] if seat.address else seat.options.port
             listener = network.listen(own, port, exactly=seat.address is not None)
@@ -116,7 +120,7 @@ class _Agent:
 
     @property
     def _name(self) -> str:
-        return "this job" if self._rank == DISPATCHER_ONLY else f"rank {self._rank}"
+        return "this job" if self._is_dispatcher_only else f"rank {self._rank}"
 
     def _admits(self, host: str) -> bool:
         return self._session.call("admits", host=host)["admitted"]
@@ -149,8 +153,12 @@ class _Agent:
         if orders["placement"]:
             if DISPATCHER in self._doors:
                 self._start(DISPATCHER, **orders["placement"])
-            if WORKER in self._doors and orders["dispatcher"]:
-                self._start(WORKER, **orders["placement"], dispatcher=orders["dispatcher"])
+            if WORKER in self._doors and orders["dispatcher"] != self._dispatcher:
+                self._dispatcher = orders["dispatcher"]
+                if self._addresses.pop(WORKER, None):  # A trainer's dispatcher has ended.
+                    self._children.start(Request(WORKER, self._config, 0, address=""))
+                if self._dispatcher:
+                    self._start(WORKER, **orders["placement"], dispatcher=self._dispatcher)
         return None
 
     def _start(
@@ -181,13 +189,16 @@ class _Agent:
                 door.lane,
                 options.imports,
                 cores,
+                options.cache_bytes,
             )
         )
 
     def _on_report(self, report: Report) -> Outcome | None:
         if report.event == "exit":
             return self.stop(crashed(report, self._name, self._children.last_lines()))
-        if report.event == "up":
+        if report.event == "loaded":
+            self._session.call("agent.loaded", rank=self._rank)
+        if report.event == "up" and report.role in self._addresses:
             door, address = self._doors[report.role], self._addresses[report.role]
             door.inner_port = report.port
             self._session.call(
@@ -208,7 +219,7 @@ class _Agent:
 
     def stop(self, outcome: Outcome) -> Outcome:
         """End this agent, and with it the service, unless the service can do without it."""
-        if not self._may_leave:
+        if not (self._may_leave or self._in_trainer):
             try:
                 self._session.call("agent.stop", status=outcome.status, reason=outcome.reason)
             except DsrunError:

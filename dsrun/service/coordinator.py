@@ -18,10 +18,12 @@ from dsrun.service.admission import Admissions
 from dsrun.service.changes import Changes
 from dsrun.service.departures import Departures
 from dsrun.service.epochs import Epochs
+from dsrun.service.groups import Groups
 from dsrun.service.options import ServiceOptions
 from dsrun.service.outcome import Outcome
 from dsrun.service.roster import Arrival, Member, Roster
 from dsrun.service.sessions import Handler, Peer, Sessions
+from dsrun.service.sweeps import Sweeps
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +42,7 @@ class Coordinator:
         self._config = config
         self._options = options
         self._path = path
-        self._roster = Roster(config.dispatchers, config.workers_per_dispatcher, by_role=not path)
+        self._roster = Roster(config, by_role=not path)
         self._admissions = Admissions(options.allow, keyed=config.key != roles.NO_KEY)
         self._state = "starting"
         self._started = time.monotonic()
@@ -53,6 +55,8 @@ class Coordinator:
         )
         handlers: dict[str, Handler] = {
             **self._epochs.handlers(),
+            **Sweeps(self._epochs).handlers(),
+            **Groups(self._roster, self._changes).handlers(),
             "status": self._status,
             "options": self._service_options,
             "shutdown": self._shutdown,
@@ -60,6 +64,7 @@ class Coordinator:
             "admits": self._admits,
             "agent.register": self._register,
             "agent.orders": self._orders,
+            "agent.loaded": self._loaded,
             "agent.worker_starts": self._worker_starts,
             "agent.server_up": self._server_up,
             "agent.leave": self._agent_leave,
@@ -152,8 +157,15 @@ class Coordinator:
         self._roster.worker_starts(rank, address)
         return {}
 
+    async def _loaded(self, peer: Peer, rank: int) -> dict[str, Any]:
+        self._roster.loaded(rank)
+        return self._note_progress()
+
     async def _server_up(self, peer: Peer, rank: int, **server: Any) -> dict[str, Any]:
         self._roster.server_up(self._roster.member(rank), **server)
+        return self._note_progress()
+
+    def _note_progress(self) -> dict[str, Any]:
         if self._state == "starting" and not self._roster.missing_ranks():
             self._become_ready()
         self._changes.fire()
@@ -169,7 +181,11 @@ class Coordinator:
 
     def _agent_left(self, member: Member) -> None:
         self._present.discard(member.rank)
-        if member.may_leave and not self._outcome:
+        if self._roster.is_trainers(member):
+            for worker in self._roster.workers(member.group):
+                self._epochs.worker_gone(worker)
+            self._roster.disband(member)
+        elif member.may_leave and not self._outcome:
             self._departures.complete(member)
         else:
             who = f"Rank {member.rank} (pid {member.arrival.pid} on {member.arrival.host})"
@@ -187,11 +203,11 @@ class Coordinator:
             self.stop(Outcome(1, str(error)))
             return
         self._state = "ready"
-        count = len(servers["workers"])
+        count = len(servers["workers"]) or len(self._present)
         _log.info(
             "ready in %.1f s: %s, %s%s",
             time.monotonic() - self._started,
-            " ".join(addresses),
+            " ".join(addresses) or "waiting for the trainers' dispatchers",
             "1 worker" if count == 1 else f"{count} workers",
             f", config {self._path}" if self._path else "",
             extra=logs.event(

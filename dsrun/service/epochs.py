@@ -36,7 +36,7 @@ class Epochs:
         self._epochs: dict[str, Epoch] = {}
 
     def handlers(self) -> dict[str, Handler]:
-        for_trainers = "announce", "open_epoch", "hold", "refresh", "step"
+        for_trainers = "open_epoch", "hold", "refresh", "step"
         for_workers = "enter", "claim", "has_work", "dropped", "closed_epochs"
         return {name: getattr(self, name) for name in (*for_trainers, *for_workers)}
 
@@ -55,15 +55,18 @@ class Epochs:
                     "part of it. The next epoch runs on the remaining workers."
                 )
 
-    async def announce(self, peer: Peer, **fields: Any) -> Answer:
-        member, token = Member(**fields), secrets.token_hex(8)
+    def has_job(self, job: str) -> bool:
+        return any(member.job == job for member in self._members.values())
+
+    def announce(self, peer: Peer, member: Member) -> Answer:
+        token = secrets.token_hex(8)
         self._members[token] = member
         self._lobby.add(member)
         self._lobby_changed.fire()
 
         def withdraw() -> None:
             self._lobby.remove(self._members.pop(token))
-            self._review(member.run)
+            self.review(member.run)
 
         peer.on_close(withdraw)
         return {"member": token}
@@ -83,24 +86,28 @@ class Epochs:
             reader.waiting = False
             self._lobby_changed.fire()
         assert reader.run is not None
-        epoch = reader.run.epochs.get(reader.next_epoch) or self._begin(reader.run, reader)
+        epoch = reader.run.epochs.get(reader.next_epoch) or self.begin(reader.run, reader)
         reader.next_epoch += 1
-        epoch.readers.add(reader.rank)
-        self._review(epoch.run)
+        return self.admit(peer, epoch, reader.rank)
+
+    def admit(self, peer: Peer, epoch: Epoch, reader: int) -> Answer:
+        epoch.readers.add(reader)
+        self.review(epoch.run)
 
         def leave() -> None:
-            epoch.readers.discard(reader.rank)
-            self._review(epoch.run)
+            epoch.readers.discard(reader)
+            self.review(epoch.run)
 
         peer.on_close(leave)
         return {
             "epoch": epoch.key,
             "number": epoch.number,
+            "reader": reader,
             "seeds": epoch.run.seeds,
             "dispatcher": self._roster.dispatcher(epoch.group),
         }
 
-    def _begin(self, run: Run, reader: Member) -> Epoch:
+    def begin(self, run: Run, reader: Member) -> Epoch:
         workers = self._roster.workers(reader.dispatcher)
         up: dict[int, set[int]] = {r: set() for r, w in workers.items() if w["state"] == "up"}
         if not up:
@@ -110,7 +117,7 @@ class Epochs:
         self._epochs[key] = run.epochs[epoch.number] = epoch
         return epoch
 
-    def _review(self, run: Run | None) -> None:
+    def review(self, run: Run | None) -> None:
         """Close the run's epochs that no rank reads, and that none has yet to reach."""
         for epoch in list(run.epochs.values()) if run else []:
             epoch.changed.fire()

@@ -48,7 +48,7 @@ def host_service(path: Path, options: ServiceOptions, ranks: int) -> Iterator[Ho
         config = TfDataServiceConfig(
             dispatchers=options.dispatchers,
             workers_per_dispatcher=workers_per_dispatcher,
-            dispatcher_side="compute",
+            dispatcher_side=options.dispatcher_side,
             addresses=addresses,
             key=secrets.token_bytes(32),
             timeout=int(timeout_s) if timeout_s == int(timeout_s) else timeout_s,

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ipaddress
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from dsrun.errors import ConfigError
 from dsrun.protocol.config import check_count, check_seconds
@@ -22,6 +24,8 @@ class ServiceOptions:
     imports: tuple[str, ...] = ()
     affinity: str = "none"
     interfaces: tuple[str, ...] = ()
+    dispatcher_side: str = "compute"
+    cache_bytes: int = 1 << 30
 
     def __post_init__(self) -> None:
         check_count("--dispatchers", self.dispatchers)
@@ -30,6 +34,12 @@ class ServiceOptions:
             raise ConfigError(f"--port must be from 1 to 65535, not {self.port!r}.")
         if self.affinity not in AFFINITIES:
             raise ConfigError(f"--affinity must be none, cores or numa, not {self.affinity!r}.")
+        if self.dispatcher_side not in ("compute", "training"):
+            raise ConfigError(
+                f"--dispatcher-side must be compute or training, not {self.dispatcher_side!r}."
+            )
+        if not 1 << 10 <= self.cache_bytes < 1 << 62:
+            raise ConfigError(f"--cache-size must be at least 1K, not {self.cache_bytes} bytes.")
         for text in self.allow:
             _check_network("--allow", text)
         for text in self.interfaces:
@@ -40,6 +50,14 @@ class ServiceOptions:
                 raise ConfigError(
                     f"--import must be a module's name, such as tensorflow_io, not {name!r}."
                 )
+
+    @staticmethod
+    def from_dict(fields: Mapping[str, Any]) -> ServiceOptions:
+        """From the coordinator's answer, where tuples have become lists."""
+        values: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()
+        }
+        return ServiceOptions(**values)
 
     def workers_per_dispatcher(self, ranks: int) -> int:
         """The size of each dispatcher's group, where `ranks` divide evenly among them."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import os
 import signal
 from collections.abc import Sequence
@@ -55,9 +56,8 @@ def run_joiner(
     """Add one worker to a running service, with that service's options. See `run_rank`."""
     config = resolve_config(config)
     with Connection(config) as connection:
-        fields = connection.call("options")
-    fields = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
-    options = ServiceOptions(**{**fields, "interfaces": tuple(interfaces) or fields["interfaces"]})
+        options = ServiceOptions.from_dict(connection.call("options"))
+    options = dataclasses.replace(options, interfaces=tuple(interfaces) or options.interfaces)
     return agent.run_agent(config, agent.Seat(None, options, verbose=verbose))
 
 

@@ -9,9 +9,13 @@ from typing import Any
 
 from dsrun.errors import ConfigError
 from dsrun.protocol import network
+from dsrun.protocol.config import TfDataServiceConfig
 from dsrun.protocol.spawning import DISPATCHER
 
-DISPATCHER_ONLY = -1  # The rank of an agent that runs no worker.
+
+def dispatcher_only(group: int) -> int:
+    """The rank of an agent that runs a group's dispatcher and no worker. It is negative."""
+    return -1 - group
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,14 @@ class Member:
 
 
 class Roster:
-    def __init__(self, dispatchers: int, workers_per_dispatcher: int, *, by_role: bool) -> None:
+    def __init__(self, config: TfDataServiceConfig, *, by_role: bool) -> None:
         """`by_role`: a platform starts the dispatcher and each worker, and may replace workers."""
-        self._groups = dispatchers
-        self._group_size = workers_per_dispatcher
-        self._size = dispatchers * workers_per_dispatcher
+        self._groups = config.dispatchers
+        self._group_size = config.workers_per_dispatcher
+        self._size = self._groups * self._group_size
         self._by_role = by_role
+        self._by_trainers = config.dispatcher_side == "training"
+        self._loaded: set[int] = set()
         self._members: dict[int, Member] = {}
         self._addresses: dict[int, str] = {}
         self._dispatchers: dict[int, dict[str, Any]] = {}
@@ -55,14 +61,19 @@ class Roster:
             rank = next(r for r in itertools.count() if r not in taken and r not in self._members)
         elif rank in self._members:
             first = self._members[rank].arrival
+            if rank < 0:
+                raise ConfigError(
+                    f"Dispatcher {-1 - rank} of this service is already running (pid {first.pid} "
+                    f"on {first.host}). Give each training run a service of its own."
+                )
             raise ConfigError(
                 f"This service already has a rank {rank} (pid {first.pid} on {first.host}). "
                 "Give each job a config path of its own."
             )
-        elif not (self._by_role or 0 <= rank < self._size):
+        elif not (self._by_role or -self._groups * self._by_trainers <= rank < self._size):
             raise ConfigError(f"Rank {rank} is outside this service, which has {self._size} ranks.")
         if rank < self._size:
-            group = max(rank, 0) // self._group_size
+            group = -1 - rank if rank < 0 else rank // self._group_size
         else:
             counts = collections.Counter(
                 m.group for r, m in self._members.items() if r >= self._size
@@ -85,9 +96,27 @@ class Roster:
         return self._members[rank]
 
     def runs_dispatcher(self, member: Member) -> bool:
-        return member.rank == (
-            DISPATCHER_ONLY if self._by_role else member.group * self._group_size
-        )
+        if self._by_role or self._by_trainers:
+            return member.rank < 0
+        return member.rank == member.group * self._group_size
+
+    def is_trainers(self, member: Member) -> bool:
+        return self._by_trainers and member.rank < 0
+
+    def disband(self, member: Member) -> None:
+        """A trainer's dispatcher is gone. Its workers end too, and wait for the next one."""
+        del self._members[member.rank]
+        self._dispatchers.pop(member.group, None)
+        for rank in self.workers(member.group):
+            del self._workers[rank]
+
+    def is_complete(self, group: int) -> bool:
+        ranks = range(group * self._group_size, (group + 1) * self._group_size)
+        return group in self._dispatchers and all(rank in self._workers for rank in ranks)
+
+    def loaded(self, rank: int) -> None:
+        """An agent has imported TensorFlow."""
+        self._loaded.add(rank)
 
     def placement(self, member: Member) -> dict[str, Any] | None:
         """What an agent advertises, and its place on its machine. None until all have arrived."""
@@ -104,9 +133,9 @@ class Roster:
         peers = [
             rank
             for rank, other in sorted(self._members.items())
-            if other.arrival.machine == arrival.machine and not other.may_leave
+            if other.arrival.machine == arrival.machine and rank >= 0 and not other.may_leave
         ]
-        share = None if member.may_leave else [peers.index(member.rank), len(peers)]
+        share = [peers.index(member.rank), len(peers)] if member.rank in peers else None
         return {"advertise": hosts[0] if self._by_role else advertised, "share": share}
 
     def worker_starts(self, rank: int, address: str) -> None:
@@ -117,11 +146,11 @@ class Roster:
     ) -> None:
         entry = {"host": member.arrival.host, "pid": pid, "state": "up", "restarts": 0}
         if role == DISPATCHER:
-            self._dispatchers[member.group] = {"address": f"grpc://{address}", **entry}
-            self._dispatchers[member.group]["route"] = route
+            place = {"index": member.group, "address": f"grpc://{address}"}
+            self._dispatchers[member.group] = {**place, **entry, "route": route}
         else:
-            place = {"rank": member.rank, "dispatcher": member.group}
-            self._workers[member.rank] = {**place, "address": address, **entry, "route": route}
+            place = {"rank": member.rank, "dispatcher": member.group, "address": address}
+            self._workers[member.rank] = {**place, **entry, "route": route}
 
     def dispatcher(self, group: int) -> dict[str, Any] | None:
         return self._dispatchers.get(group)
@@ -137,8 +166,9 @@ class Roster:
         return address in self._addresses.values()
 
     def missing_ranks(self) -> list[int]:
-        """The ranks that have no worker yet."""
-        return [rank for rank in range(self._size) if rank not in self._workers]
+        """The ranks that have no worker yet, or are not yet waiting for a trainer's dispatcher."""
+        ready = self._loaded if self._by_trainers else self._workers
+        return [rank for rank in range(self._size) if rank not in ready]
 
     def describe_missing(self) -> str:
         parts = [

@@ -13,7 +13,7 @@ from dsrun.service import agent
 from dsrun.service.hosting import host_role
 from dsrun.service.inbox import Inbox
 from dsrun.service.options import ServiceOptions
-from dsrun.service.roster import DISPATCHER_ONLY
+from dsrun.service.roster import dispatcher_only
 
 
 def run_role(options: ServiceOptions, *, verbose: bool = False) -> int:
@@ -30,14 +30,14 @@ def run_role(options: ServiceOptions, *, verbose: bool = False) -> int:
             f"Anyone who can reach a data service can run code on it. Set {roles.KEY_VARIABLE} to "
             "the same secret in every process of the job, or name its network with --allow CIDR."
         )
-    if options.dispatchers != 1 or options.port is not None:
+    if options.dispatchers != 1 or options.port or options.dispatcher_side != "compute":
         raise ConfigError(
-            f"The environment ({layout.platform}) fixes one dispatcher and the ports. "
-            "Leave out --dispatchers and --port."
+            f"The environment ({layout.platform}) fixes the dispatcher and the ports. "
+            "Leave out --dispatchers, --dispatcher-side and --port."
         )
     if layout.role == DISPATCHER:
         with Inbox() as inbox, host_role(config, options) as hosted:
-            seat = agent.Seat(DISPATCHER_ONLY, options, layout.dispatcher, hosted.adopt, verbose)
+            seat = agent.Seat(dispatcher_only(0), options, layout.dispatcher, hosted.adopt, verbose)
             agent.serve(hosted.config, seat, inbox)
         return hosted.outcome.result().exit_status()
     if layout.index is not None:

@@ -1,0 +1,43 @@
+"""Checks of the arguments that trainers pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from dsrun.errors import ConfigError
+
+
+def is_divided(mode: Any) -> bool:
+    policy = tf.data.experimental.service.ShardingPolicy
+    if isinstance(mode, policy):  # The static policies also ask for each element once.
+        return mode is not policy.OFF
+    if not isinstance(mode, str) or mode not in ("distributed_epoch", "parallel_epochs"):
+        raise ConfigError(
+            'processing_mode must be "distributed_epoch", "parallel_epochs" or a ShardingPolicy, '
+            f"not {mode!r}."
+        )
+    return mode == "distributed_epoch"
+
+
+def is_compressed(compression: Any) -> bool:
+    name = compression.lower() if isinstance(compression, str) else compression
+    if name not in ("auto", "snappy", None):
+        raise ConfigError(f'compression must be "auto", "snappy" or None, not {compression!r}.')
+    return name == "snappy"
+
+
+def check_names(job_name: Any, trainer_id: Any, round_robin: bool) -> None:
+    for name, value in ("job_name", job_name), ("trainer_id", trainer_id):
+        if value is not None and not (isinstance(value, str) and value):
+            raise ConfigError(f"{name} must be a string that is not empty, not {value!r}.")
+    if trainer_id and not job_name:
+        raise ConfigError(
+            "trainer_id needs a job_name, which names the stream that trainers share."
+        )
+    if trainer_id and round_robin:
+        raise ConfigError(
+            "trainer_id can't be combined with round_robin: its trainers don't wait for each "
+            "other. Leave one of them out."
+        )

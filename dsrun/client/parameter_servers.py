@@ -1,0 +1,105 @@
+"""Feeds the workers of a ParameterServerStrategy.
+
+They run graphs and no Python of the user's, so TensorFlow's own reader reads for them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+import weakref
+from typing import Any
+
+import tensorflow as tf
+
+from dsrun.client import target
+from dsrun.client.epoch import REFRESH_S
+from dsrun.client.job import Job, Source
+from dsrun.client.stream import announce
+from dsrun.engine import private
+from dsrun.engine.transfer import Transfer
+from dsrun.errors import ConfigError, DsrunError
+from dsrun.plan import requirements
+from dsrun.plan.planner import Setting, make_plan
+from dsrun.protocol import network
+from dsrun.protocol.config import TfDataServiceConfig, dispatcher_index, resolve_config
+
+log = logging.getLogger("dsrun")
+
+
+def per_worker_dataset(
+    coordinator: tf.distribute.coordinator.ClusterCoordinator,
+    dataset: tf.data.Dataset,
+    compute_config: TfDataServiceConfig | str | os.PathLike[str] | None = None,
+) -> PerWorkerDataset:
+    """Run `dataset` on the service, as one stream that the strategy's workers share.
+
+    Use the result as that of `coordinator.create_per_worker_dataset`: pass `iter()` of it to
+    `coordinator.schedule`.
+    """
+    if not isinstance(coordinator, tf.distribute.coordinator.ClusterCoordinator):
+        raise ConfigError(f"Expected a ClusterCoordinator, not a {type(coordinator).__name__}.")
+    config = resolve_config(compute_config)
+    found = target.find(config, dispatcher_index(config, 0, size=1))
+    with tf.device(private.local_cpu()):
+        plan = make_plan(dataset, Setting(max(1, len(found.workers))))
+        requirements.check_no_tail(plan, "a parameter-server strategy")
+        for warning in plan.warnings:
+            log.warning("%s", warning)
+        source = announce(found, plan, Transfer.for_tensorflow(plan.sent.specs))
+    return PerWorkerDataset(coordinator, source, dataset.element_spec)
+
+
+class PerWorkerDataset:
+    def __init__(self, coordinator: Any, source: Source, element_spec: Any) -> None:
+        self._coordinator = coordinator
+        self._source = source
+        self.element_spec = element_spec
+
+    def __iter__(self) -> Any:
+        """A new epoch, which stays open as long as the iterator is held."""
+        job, hosts = Job(self._source), _worker_hosts()
+        try:
+            with tf.device(private.local_cpu()):
+                job.open()
+            _admit(job, hosts)
+            address, key, spec = job.dispatcher_address, job.key, self.element_spec
+            datasets = self._coordinator.create_per_worker_dataset(
+                lambda: private.read_job(address, key, key, spec)
+            )
+            iterator = iter(datasets)
+        except BaseException:
+            job.close()
+            raise
+        weakref.finalize(iterator, job.close)
+        threading.Thread(target=_tend, args=(job, hosts), name="dsrun-job", daemon=True).start()
+        return iterator
+
+
+def _worker_hosts() -> set[str]:
+    cluster = private.connected_cluster().as_dict()["worker"]
+    addresses = cluster.values() if isinstance(cluster, dict) else cluster
+    return {network.parted(address)[0] for address in addresses}
+
+
+def _admit(job: Job, hosts: set[str]) -> None:
+    """This process vouches for the strategy's workers, which never call dsrun themselves."""
+    addresses = set()
+    for host in hosts:
+        with contextlib.suppress(OSError):  # A pod that is being replaced has no address.
+            addresses |= {entry[4][0] for entry in socket.getaddrinfo(host, None)}
+    job.coordinator.call("addresses", hosts=list(addresses))
+
+
+def _tend(job: Job, hosts: set[str]) -> None:
+    try:
+        while not job.closed.wait(REFRESH_S):
+            job.news()
+            job.tasks()
+            _admit(job, hosts)  # A worker may come back under another address.
+    except (DsrunError, ValueError) as error:  # gRPC raises ValueError on a closed channel.
+        if not job.closed.is_set():
+            log.error("%s", error)

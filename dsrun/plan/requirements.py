@@ -1,0 +1,35 @@
+"""What some kinds of reader need of a plan."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from dsrun.engine.graph import walk
+from dsrun.errors import PipelineError
+from dsrun.plan.functions import Functions
+from dsrun.plan.operations import argument, is_a
+from dsrun.plan.planner import Plan
+
+
+def check_no_tail(plan: Plan, reader: str) -> None:
+    if plan.sent is not plan.original:
+        raise PipelineError(
+            "This pipeline has a cache after a random operation, which would have to run in the "
+            f"trainer, and {reader} can't do that. Move the cache before the random operation."
+        )
+
+
+def check_endless(plan: Plan, cardinality: int) -> None:
+    """A length that TensorFlow doesn't know is still finite where nothing repeats for ever."""
+    functions = Functions(plan.library)
+    may_be_endless = cardinality == tf.data.UNKNOWN_CARDINALITY and any(
+        is_a(node, "Random", "ShuffleAndRepeat", "DataService")
+        or (is_a(node, "Repeat") and argument(node, 1) < 0)
+        or functions.repeat_for_ever(node)
+        for node in walk(plan.original)
+    )
+    if cardinality != tf.data.INFINITE_CARDINALITY and not may_be_endless:
+        raise PipelineError(
+            "The cross-trainer cache needs an infinite dataset, and this one is finite. "
+            "End the pipeline with repeat()."
+        )
