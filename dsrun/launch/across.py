@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from dsrun.launch import arguments, host_probe, login, remote
@@ -78,7 +79,7 @@ def _open_mpi(
     options = ["-H", slots, "--leave-session-attached"]
     options += [word for name, value in runtime.items() for word in (flag, name, value)]
     # Open MPI refuses a second setting for the same thing, and an include beside an exclude.
-    given = " ".join([*environ, *spec.mpi_args])
+    given = " ".join([*environ, *spec.mpi_args, *_lines_of_settings_files(mpi)])
     if meeting:
         networks = ",".join(meeting.networks)
         if not re.search(r"(oob_tcp|prte)_if_(in|ex)clude", given):
@@ -86,6 +87,15 @@ def _open_mpi(
         if not re.search(r"btl_tcp_if_(in|ex)clude", given):
             options += ["--mca", "btl_tcp_if_include", networks]
     return options, settings
+
+
+def _lines_of_settings_files(mpi: Mpi) -> Iterator[str]:
+    folders = [Path(mpi.mpiexec).parents[1] / "etc", Path("/etc/openmpi")]
+    paths = [folder / "openmpi-mca-params.conf" for folder in folders]
+    for path in (*paths, Path(os.path.expanduser("~/.openmpi/mca-params.conf"))):
+        with contextlib.suppress(OSError):
+            lines = path.read_text(errors="replace").splitlines()
+            yield from (line.partition("#")[0] for line in lines)
 
 
 def without_mpi(

@@ -21,7 +21,7 @@ from dsrun.errors import ConfigError
 INTERFACE_VARIABLE = "DSRUN_NETWORK_INTERFACE"
 LOOPBACK = "127.0.0.1"
 
-_LOCAL_BRIDGES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "lxc", "podman")
+LOCAL_BRIDGES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "lxc", "podman")
 _STAGGER_S = 0.25
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -66,7 +66,7 @@ def all_addresses() -> list[tuple[str, str]]:
 
     def order(pair: tuple[str, str]) -> tuple[bool, ...]:
         name, host = pair
-        return is_loopback(host), name.startswith(_LOCAL_BRIDGES), ":" in host, name not in default
+        return is_loopback(host), name.startswith(LOCAL_BRIDGES), ":" in host, name not in default
 
     return sorted((p for p in found if not ipaddress.ip_address(p[1]).is_link_local), key=order)
 

@@ -34,7 +34,7 @@ def run_rank(
     try:
         # Signals keep their default action until the ranks have met. There is nothing to clear
         # up yet, and a Python handler would never run while MPI waits for a missing rank.
-        world = find_world(path)
+        world = find_world(path, options.interfaces)
         logs.set_rank(world.rank)
         if world.rank == 0:
             return _lead(world, path, options, verbose)

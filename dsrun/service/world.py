@@ -7,12 +7,12 @@ import hashlib
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from dsrun.errors import ConfigError, ServiceUnavailableError
-from dsrun.protocol import handoff, placement
+from dsrun.protocol import handoff, network, placement
 from dsrun.protocol.config import TfDataServiceConfig
 from dsrun.protocol.placement import Placement
 
@@ -86,7 +86,7 @@ class FileWorld:
             ) from None
 
 
-def find_world(path: Path) -> MpiWorld | FileWorld:
+def find_world(path: Path, interfaces: Sequence[str] = ()) -> MpiWorld | FileWorld:
     loaded = sys.modules.get("mpi4py.MPI")
     in_use = loaded and loaded.Is_initialized() and not loaded.Is_finalized()
     if loaded and in_use and loaded.COMM_WORLD.Get_size() > 1:
@@ -96,7 +96,7 @@ def find_world(path: Path) -> MpiWorld | FileWorld:
     place = placement.from_environment(others) or placement.from_environment()
     under_mpi = any(name in os.environ for name in _MPI_VARIABLES)
     if under_mpi and not (place and _is_better_without_mpi(place)):
-        world = _start_mpi(place)
+        world = _start_mpi(place, interfaces)
         if world and (place is None or world.size == place.size):
             return world
         if world:
@@ -118,7 +118,7 @@ def _is_better_without_mpi(place: Placement) -> bool:
     return place.size == 1 or place.launcher == "dsrun" or by_srun
 
 
-def _start_mpi(place: Placement | None) -> MpiWorld | None:
+def _start_mpi(place: Placement | None, interfaces: Sequence[str]) -> MpiWorld | None:
     try:
         import mpi4py
 
@@ -135,5 +135,16 @@ def _start_mpi(place: Placement | None) -> MpiWorld | None:
         _log.debug("mpi4py has another MPI than the launcher's, so ranks meet through a file.")
         return None
     if ours:
+        _keep_off_container_bridges(interfaces)
         MPI.Init_thread(MPI.THREAD_FUNNELED)
     return MpiWorld(MPI, finalize=ours)
+
+
+def _keep_off_container_bridges(interfaces: Sequence[str]) -> None:
+    """Where docker0 has one address on every host, UCX picks it and MPI_Init aborts."""
+    if any(name.startswith("UCX_") for name in os.environ):
+        return  # The user, or dsrun's launcher, has chosen.
+    names = dict.fromkeys(name for name, _ in network.own_addresses(interfaces))
+    outward = [name for name in names if not name.startswith(network.LOCAL_BRIDGES)]
+    if interfaces or 0 < len(outward) < len(names):
+        os.environ["UCX_NET_DEVICES"] = ",".join(names if interfaces else outward)

@@ -104,6 +104,18 @@ def test_a_failed_rank_is_named_with_its_host(cluster, way):
     cluster.wait_until_idle()
 
 
+def test_open_mpis_own_choice_of_interfaces_stands(cluster):
+    home = cluster.folder()
+    (home / ".openmpi").mkdir()
+    (home / ".openmpi/mca-params.conf").write_text("btl_tcp_if_exclude = lo,docker0\n")
+    done = cluster.c.dsrun(
+        *("-H", "c,d", "-x", "HOME", PYTHONS["debian"], "-c", REPORT),
+        mpi="debian",
+        env={"HOME": str(home), "ODD": "", "http_proxy": ""},
+    )
+    assert [report[0] for report in reports(done)] == [["c", "d"]] * 2
+
+
 def test_a_host_that_can_not_call_back_is_named(cluster):
     with cluster.c.refusing(cluster.b):
         launch = cluster.c.dsrun("-H", "a,b", "true")

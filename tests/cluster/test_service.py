@@ -11,6 +11,7 @@ import pytest
 
 import dsrun
 from dsrun.launch.job import GRACE_S
+from tests.cluster.hosts import PYTHONS
 from tests.cluster.network import DATA_NETWORK, SSH_PORT
 from tests.cluster.trainers import PROXIES, ROWS, trainer_on
 from tests.launch.environments import NO_MPI
@@ -212,6 +213,36 @@ def test_a_command_reads_from_ranks_that_dsrun_starts_itself(cluster, obstacle):
     assert "dsrun starts the ranks itself" in done.stderr
     assert sorted(json.loads((folder / "seen.json").read_text())[0]) == list(range(ROWS))
     cluster.wait_until_idle(but=others)
+
+
+def test_ranks_form_a_service_under_the_users_own_mpiexec(cluster, trainer):
+    config = cluster.folder() / "compute.json"
+    python = PYTHONS["mpich"]
+    cluster.d.run("ssh", "-o", "StrictHostKeyChecking=accept-new", "a", "true").check_returncode()
+    mpiexec = [python.with_name("mpiexec"), "-hosts", "a,d", "-n", 2]
+    with cluster.d.start(*mpiexec, python, "-m", "dsrun", "compute", config, config=config) as job:
+        job.wait_ready()
+        trainer.assert_fed_by(config, "ad")
+        assert cluster.c.dsrun("stop", config).returncode == 0
+        assert job.wait(30) == 0
+
+
+def test_ranks_form_a_service_from_horovods_gloo_variables(cluster, trainer):
+    config = cluster.folder() / "compute.json"
+    job = {"HOROVOD_SIZE": "2", "HOROVOD_GLOO_RENDEZVOUS_PORT": "1"}
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            stack.enter_context(
+                host.start_dsrun(
+                    "compute", config, config=config, env={**job, "HOROVOD_RANK": rank}
+                )
+            )
+            for host, rank in ((cluster.b, "1"), (cluster.a, "0"))
+        ]
+        ranks[0].wait_ready()
+        trainer.assert_fed_by(config, "ab")
+        assert cluster.c.dsrun("stop", config).returncode == 0
+        assert [rank.wait(30) for rank in ranks] == [0, 0]
 
 
 def test_nothing_outlives_kill_9_of_a_services_launcher(cluster):
