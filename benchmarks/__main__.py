@@ -1,15 +1,16 @@
-"""Runs each workload on dsrun and on the stock service in turns, and prints medians and ratios."""
+"""Measures each workload and its peer in turns, and prints medians and ratios."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import click
 import tensorflow as tf
 
-from benchmarks import peers, timing, workloads
+from benchmarks import peers, sharing, timing, workloads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,27 +52,57 @@ ROWS = [
 
 
 def _summary(figures: list[float]) -> str:
-    return f"{statistics.median(figures):,.0f} ({min(figures):,.0f} to {max(figures):,.0f})"
+    digits = 2 if max(figures) < 10 else 0
+    median, low, high = (f"{f(figures):,.{digits}f}" for f in (statistics.median, min, max))
+    return f"{median} ({low} to {high})"
+
+
+def _compare(
+    name: str,
+    sides: Sequence[Callable[[], float]],
+    rounds: int,
+    target: str,
+    is_met: Callable[[float, float], bool],
+) -> bool:
+    figures, peer = map(list, zip(*([side() for side in sides] for _ in range(rounds))))
+    medians = statistics.median(figures), statistics.median(peer)
+    met = is_met(*medians)
+    click.echo(
+        f"| {name} | {_summary(figures)} | {_summary(peer)} | {medians[0] / medians[1]:.2f} "
+        f"| {target}: {'met' if met else 'MISSED'} |"
+    )
+    return met
+
+
+def _against_stock(rounds: int) -> Iterator[bool]:
+    with peers.ours() as send_ours, peers.stock() as send_stock:
+        click.echo("| workload | dsrun | stock | ratio | target |\n" + "| --- " * 5 + "|")
+        for row in ROWS:
+            sent = send_ours(row.pipeline()), send_stock(row.pipeline())
+            sides = [functools.partial(row.measure, dataset) for dataset in sent]
+            yield _compare(f"{row.name}, {row.unit}", sides, rounds, row.target, row.is_met)
+
+
+def _four_against_one(rounds: int) -> Iterator[bool]:
+    click.echo("| cost to the workers | four | one | ratio | target |\n" + "| --- " * 5 + "|")
+    for name, measure, most in [
+        ("sweep trainers, CPU ms an image", sharing.sweep_cpu_ms, 1.4),
+        ("dds ranks, MB of memory", sharing.dds_memory_mb, 1.3),
+    ]:
+        sides = [functools.partial(measure, count) for count in (4, 1)]
+        yield _compare(name, sides, rounds, f"{most}x", lambda a, b, most=most: a <= most * b)
+
+
+_TABLES = {"stock": _against_stock, "sharing": _four_against_one}
 
 
 @click.command()
-@click.option("--rounds", default=5, show_default=True, help="Measurements of each side.")
-def main(rounds: int) -> None:
-    """Compare dsrun with the stock distribute() call. Exits 1 where a target is missed."""
-    missed = False
-    with peers.ours() as send_ours, peers.stock() as send_stock:
-        click.echo("| workload | dsrun | stock | ratio | target |\n| --- | --- | --- | --- | --- |")
-        for row in ROWS:
-            sides = send_ours(row.pipeline()), send_stock(row.pipeline())
-            ours, stock = map(list, zip(*([row.measure(d) for d in sides] for _ in range(rounds))))
-            medians = statistics.median(ours), statistics.median(stock)
-            met = row.is_met(*medians)
-            missed |= not met
-            click.echo(
-                f"| {row.name}, {row.unit} | {_summary(ours)} | {_summary(stock)} "
-                f"| {medians[0] / medians[1]:.2f} | {row.target}: {'met' if met else 'MISSED'} |"
-            )
-    raise SystemExit(missed)
+@click.option("--rounds", default=3, show_default=True, help="Measurements of each side.")
+@click.argument("tables", nargs=-1, type=click.Choice(list(_TABLES)))
+def main(rounds: int, tables: tuple[str, ...]) -> None:
+    """Measure all tables, or those named. Exits 1 where a target is missed."""
+    met = [met for table in tables or _TABLES for met in _TABLES[table](rounds)]
+    raise SystemExit(not all(met))
 
 
 if __name__ == "__main__":

@@ -66,11 +66,16 @@ def stock() -> Iterator[Send]:
 
 
 @contextlib.contextmanager
-def ours() -> Iterator[Send]:
+def service() -> Iterator[dsrun.TfDataServiceConfig]:
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "compute.json")
         with _process(
             "-m", "dsrun", "-np", str(WORKERS), "--network-interface", "lo", "compute", path
         ):
-            config = dsrun.TfDataServiceConfig.read(path, wait_for_file_creation=True, timeout=120)
-            yield lambda dataset: dsrun.send_to_data_service(dataset, config)
+            yield dsrun.TfDataServiceConfig.read(path, wait_for_file_creation=True, timeout=120)
+
+
+@contextlib.contextmanager
+def ours() -> Iterator[Send]:
+    with service() as config:
+        yield lambda dataset: dsrun.send_to_data_service(dataset, config)

@@ -124,6 +124,8 @@ def _dispatcher_index(
 def _total(dataset: tf.data.Dataset, plan: Plan, readers: Placement) -> int:
     """The cardinality of an epoch over all ranks, where it is sure to be the local one."""
     local = int(dataset.cardinality())
+    if not plan.is_sure_of(local):
+        return _UNKNOWN
     if local == tf.data.INFINITE_CARDINALITY:
         return local
     # Ranks would stop at their share of an asserted count, and never see that it was too low.

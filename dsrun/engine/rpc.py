@@ -25,7 +25,12 @@ _MESSAGES = {
         "metadata": (3, "bytes"),
         "dataset_id": (4, "string"),
     },
-    "JobRequest": {"dataset_id": (1, "string"), "job_name": (3, "string"), "cached": (5, "bool")},
+    "JobRequest": {
+        "dataset_id": (1, "string"),
+        "job_name": (3, "string"),
+        "cached": (5, "bool"),
+        "target_workers": (6, "int32"),
+    },
     "Id": {"id": (1, "int64")},
     "Task": {"worker_address": (1, "string"), "id": (2, "int64")},
     "Tasks": {"tasks": (1, "Task*"), "finished": (2, "bool")},
@@ -143,7 +148,8 @@ class Dispatcher(_Stub):
     def start(self, dataset_id: str, *, cached: bool = False) -> int:
         """Join the one job of a dataset, which every worker runs whole; returns a client id."""
         fields = {"dataset_id": dataset_id, "job_name": dataset_id, "cached": cached}
-        job = self._call("GetOrCreateJob", "JobRequest", "Id", **fields)
+        # AUTO, as TensorFlow's own reader asks for: it can join only a job with equal settings.
+        job = self._call("GetOrCreateJob", "JobRequest", "Id", target_workers=1, **fields)
         return self._call("GetOrCreateIteration", "Id", "Id", id=job.id).id
 
     def tasks(self, client_id: int) -> tuple[dict[str, int], bool]:
