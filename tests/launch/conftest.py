@@ -5,9 +5,9 @@ from tests.launch.environments import ALL, BOTH_MPIS
 
 @pytest.fixture(params=ALL)
 def anywhere(request):
-    return ALL[request.param]
+    return request.param
 
 
 @pytest.fixture(params=BOTH_MPIS, scope="module")
 def mpi(request):
-    return BOTH_MPIS[request.param]
+    return request.param

@@ -6,6 +6,8 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
+
 from tests.support import started
 
 ROOT = Path(__file__).parents[2]
@@ -41,10 +43,17 @@ class Environment:
         return started(self.argv(*args), path, env=self.environ, **options)
 
 
-OPEN_MPI = Environment(Path(sys.executable))
-MPICH = Environment(ROOT / ".venv-mpich" / "bin" / "python")
+# The tests' own environment has Open MPI, except under `make test-horovod`, where it has MPICH.
+OWN = Environment(Path(sys.executable))
+if OWN.python.with_name("mpiexec.hydra").exists():
+    OPEN_MPI, MPICH = None, OWN
+else:
+    OPEN_MPI, MPICH = OWN, Environment(ROOT / ".venv-mpich" / "bin" / "python")
 # mpi4py's own setting for where its library is. The install tests cover a really absent one.
 NO_MPI = Environment(Path(sys.executable), {"MPI4PY_LIBMPI": "/nonexistent/libmpi.so"})
 
-BOTH_MPIS = {"openmpi": OPEN_MPI, "mpich": MPICH}
-ALL = {**BOTH_MPIS, "no-mpi": NO_MPI}
+BOTH_MPIS = [
+    pytest.param(OPEN_MPI, id="openmpi", marks=pytest.mark.openmpi),
+    pytest.param(MPICH, id="mpich"),
+]
+ALL = [*BOTH_MPIS, pytest.param(NO_MPI, id="no-mpi")]

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.launch.environments import MPICH, NO_MPI, OPEN_MPI
+from tests.launch.environments import MPICH, NO_MPI, OPEN_MPI, OWN
 from tests.launch.programs import program
 from tests.support import is_running, wait_until
 
@@ -30,6 +30,7 @@ def test_ranks_form_one_unbound_world_larger_than_the_machine(mpi):
     assert ("(MPICH " if mpi is MPICH else "(Open MPI ") in done.stderr
 
 
+@pytest.mark.openmpi
 def test_another_mpis_mpiexec_on_the_path_is_passed_over():
     environ = {**os.environ, "PATH": f"{MPICH.python.parent}:{os.defpath}"}
     done = OPEN_MPI.run("--dry-run", "true", env=environ)
@@ -98,7 +99,7 @@ def test_a_failure_of_mpiexec_is_reported_in_its_words(mpi):
 
 
 def test_ranks_that_do_not_start_in_time_are_a_failure():
-    done = OPEN_MPI.run("-np", 2, "--start-timeout", "0.001", "sleep", 300)
+    done = OWN.run("-np", 2, "--start-timeout", "0.001", "sleep", 300)
     assert done.returncode == 1
     assert "only 0 of 2 ranks started" in done.stderr
 
@@ -124,7 +125,7 @@ def test_json_logs_and_timestamps():
 
 
 def test_the_job_ends_when_its_reader_leaves():
-    with subprocess.Popen(OPEN_MPI.argv("yes"), stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(OWN.argv("yes"), stdout=subprocess.PIPE) as process:
         assert process.stdout.readline() == b"[0] y\n"
         process.stdout.close()
         assert process.wait(30) == 128 + signal.SIGPIPE

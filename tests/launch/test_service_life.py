@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from dsrun.launch.job import GRACE_S
-from tests.launch.environments import MPICH, NO_MPI, OPEN_MPI
+from tests.launch.environments import MPICH, NO_MPI, OPEN_MPI, OWN
 from tests.launch.programs import program
 from tests.support import RunningService, is_running, started, wait_until
 
@@ -44,7 +44,7 @@ def test_the_command_gets_the_config_and_sets_the_status(path):
 
 
 def test_a_command_that_stops_the_service_can_still_finish(path):
-    done = OPEN_MPI.run("compute", path, "--", *program("shut_down_and_finish", 5, GRACE_S + 3))
+    done = OWN.run("compute", path, "--", *program("shut_down_and_finish", 5, GRACE_S + 3))
     assert (done.returncode, done.stdout) == (5, "model saved\n"), done.stderr
 
 
@@ -53,7 +53,7 @@ def test_ctrl_c_reaches_the_command_once_and_before_the_service_goes(path, tmp_p
     log = tmp_path / "log"
     with log.open("wb") as output:
         process = subprocess.Popen(
-            OPEN_MPI.argv("compute", path, "--", *program("note_signals", tmp_path)),
+            OWN.argv("compute", path, "--", *program("note_signals", tmp_path)),
             stdin=terminal,
             stderr=output,
             start_new_session=True,
@@ -113,7 +113,7 @@ def test_nothing_outlives_kill_9_of_the_launcher(mpi, path, tmp_path):
 
 def test_a_killed_rank_0_fails_the_launch_and_ends_the_command(path, tmp_path):
     args = ["-np", 2, "compute", path, "--", *program("note_signals", tmp_path)]
-    with OPEN_MPI.start(path, *args) as service:
+    with OWN.start(path, *args) as service:
         wait_until(lambda: list(tmp_path.glob("waiting-*")), 120, service.log)
         processes = service.wait_ready().processes()
         worker = psutil.Process(service.status()["workers"][0]["pid"])
@@ -126,7 +126,7 @@ def test_a_killed_rank_0_fails_the_launch_and_ends_the_command(path, tmp_path):
 
 
 def test_a_service_that_is_late_fails_with_one_error(path):
-    done = OPEN_MPI.run("-np", 2, "compute", path, "--timeout", 0.5, "--", "echo", "ran")
+    done = OWN.run("-np", 2, "compute", path, "--timeout", 0.5, "--", "echo", "ran")
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.count("error") == 1, done.stderr
     assert "--timeout" in done.stderr
@@ -147,6 +147,7 @@ def test_under_mpirun_each_process_is_a_rank_and_the_command_runs_once(path):
     assert os.listdir(path.parent) == []
 
 
+@pytest.mark.openmpi
 def test_ranks_meet_under_another_mpis_launcher(path):
     argv = [*MPICH.mpiexec(2), *OPEN_MPI.argv("--network-interface", "lo", "compute", path)]
     with started(argv, path) as service:
@@ -155,7 +156,7 @@ def test_ranks_meet_under_another_mpis_launcher(path):
 
 def test_compute_worker_as_a_module_and_as_a_function(path):
     code = "import sys, dsrun.compute_worker as w\nw.main(1, 'compute', sys.argv[1], 90)"
-    argv = [*OPEN_MPI.mpiexec(1), sys.executable, "-c", code, path, ":", "-n", 1, sys.executable]
+    argv = [*OWN.mpiexec(1), sys.executable, "-c", code, path, ":", "-n", 1, sys.executable]
     argv += ["-m", "dsrun.compute_worker", path, "--dispatcher-side", "compute", "--timeout", 90]
     with started(argv, path) as service:
         config = service.wait_ready().config
