@@ -1,4 +1,4 @@
-"""Every private TensorFlow name that dsrun uses. tests/engine covers each on both end releases."""
+"""The private TensorFlow names that dsrun uses. CI reaches each on both supported ends."""
 
 from __future__ import annotations
 

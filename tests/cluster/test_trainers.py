@@ -1,0 +1,59 @@
+"""A dispatcher in the trainer, and a strategy's worker that never calls dsrun, on other hosts."""
+
+import contextlib
+import json
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.cluster
+
+SERVER = """
+import tensorflow as tf
+resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+tf.distribute.Server(resolver.cluster_spec(), resolver.task_type, resolver.task_id, "grpc").join()
+"""
+
+CHIEF = """
+import json, os, sys
+import tensorflow as tf
+import dsrun
+
+rows = tf.data.Dataset.range(40)
+with dsrun.tf_data_service(sys.argv[1], 0) as address:
+    stock = rows.apply(tf.data.experimental.service.distribute("parallel_epochs", address))
+    results = {"address": address, "stock": sorted(map(int, stock))}
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    coordinator = tf.distribute.coordinator.ClusterCoordinator(
+        tf.distribute.ParameterServerStrategy(resolver)
+    )
+    iterator = iter(dsrun.per_worker_dataset(coordinator, rows, sys.argv[1]))
+    step = tf.function(lambda iterator: next(iterator))
+    steps = [coordinator.schedule(step, args=(iterator,)) for _ in range(40)]
+    results["strategy"] = sorted(map(int, coordinator.fetch(steps)))
+print(json.dumps(results), flush=True)
+os._exit(0)
+"""
+
+
+def test_a_training_side_dispatcher_feeds_a_strategy_worker_on_a_fourth_host(cluster):
+    c, d = cluster.c, cluster.d
+    tasks = {"chief": [f"{c.address}:7300"], "ps": [f"{d.address}:7301"]}
+    tasks["worker"] = [f"{d.address}:7302"]
+
+    def task(kind):
+        return {"TF_CONFIG": json.dumps({"cluster": tasks, "task": {"type": kind, "index": 0}})}
+
+    config = cluster.folder() / "compute.json"
+    launch = "-H", "a,b", "compute", config, "--dispatcher-side", "training"
+    with contextlib.ExitStack() as stack:
+        service = stack.enter_context(cluster.a.start_dsrun(*launch, config=config))
+        for kind in "ps", "worker":
+            stack.enter_context(d.start(sys.executable, "-c", SERVER, env=task(kind)))
+        service.wait_ready()
+        done = c.run(sys.executable, "-c", CHIEF, config, env=task("chief"), timeout_s=170)
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)
+    assert results["address"].startswith(f"grpc://{c.address}:")
+    assert results["stock"] == sorted([*range(40)] * 2)
+    assert results["strategy"] == list(range(40))
