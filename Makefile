@@ -15,7 +15,8 @@ INSTALL := install --quiet $(PINS)
 .PHONY: demo test test-pipelines test-cluster test-install lint bench bench-cluster docs
 
 demo: $(VENV)/.has-demo
-	$(BIN)/dsrun -np 2 --mpi compute $(VENV)/demo.json -- $(BIN)/python examples/train_digits.py
+	$(BIN)/dsrun -np 2 --mpi --network-interface lo compute $(VENV)/demo.json \
+		-- $(BIN)/python examples/train_digits.py
 
 test: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
@@ -38,7 +39,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.has-demo
+bench: $(VENV)/.has-dev
 	$(BIN)/python -m benchmarks
 
 bench-cluster: $(VENV)/.has-dev
