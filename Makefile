@@ -6,6 +6,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 MPICH_VENV := .venv-mpich
 DEBIAN_VENV := .venv-debian
+HOROVOD_ENV := .venv-horovod
+TRITON_FOLDER := .venv-triton
 
 # The pins were resolved for Python 3.11. Older Pythons can't install them, and take what fits.
 PINS := $(shell $(PYTHON) -c "import sys; print('-c constraints.txt' * (sys.version_info >= (3, 11)))")
@@ -13,6 +15,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 INSTALL := install --quiet $(PINS)
 
 .PHONY: demo test test-pipelines test-cluster test-install lint bench bench-cluster docs
+.PHONY: test-horovod test-triton
 
 demo: $(VENV)/.has-demo
 	$(BIN)/dsrun -np 2 --mpi --network-interface lo compute $(VENV)/demo.json \
@@ -32,6 +35,15 @@ test-cluster: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich $(DEBIAN_VENV)/.has-pyth
 # Compares 2,000 random pipelines with their local runs. DSRUN_TEST_SEED picks other ones.
 test-pipelines: $(VENV)/.has-dev
 	DSRUN_TEST_PIPELINES=2000 $(BIN)/python -m pytest tests/plan/test_random_pipelines.py $(PYTEST_ARGS)
+
+# The Horovod tests and the core suite, on the oldest releases: Python 3.9, TensorFlow 2.15,
+# torch 2.1, and MPICH alone. Needs micromamba.
+test-horovod: $(HOROVOD_ENV)/.has-horovod
+	$(HOROVOD_ENV)/bin/python -m pytest -m "not (install or cluster or triton or openmpi)" \
+		$(PYTEST_ARGS)
+
+test-triton: $(VENV)/.has-dev $(TRITON_FOLDER)/.has-triton
+	$(BIN)/python -m pytest -m triton tests/torch_ $(PYTEST_ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -57,7 +69,7 @@ $(VENV)/.has-demo: setup.cfg constraints.txt | $(BIN)/python
 	@touch $@
 
 $(VENV)/.has-dev: $(VENV)/.has-demo
-	$(PIP) $(INSTALL) -e ".[dev]"
+	$(PIP) $(INSTALL) -e ".[dev,torch]"
 	@touch $@
 
 define borrow
@@ -76,4 +88,22 @@ $(MPICH_VENV)/.has-mpich: $(VENV)/.has-demo
 $(DEBIAN_VENV)/.has-python: $(VENV)/.has-demo
 	$(BIN)/python -m venv --without-pip $(DEBIAN_VENV)
 	$(borrow)
+	@touch $@
+
+# Horovod does not build against today's TensorFlow, and conda-forge has it ready-made.
+$(HOROVOD_ENV)/.has-horovod: setup.cfg
+	@command -v micromamba > /dev/null || { \
+		echo "make test-horovod needs micromamba on PATH: https://mamba.readthedocs.io" >&2; exit 1; }
+	test -x $(HOROVOD_ENV)/bin/horovodrun || micromamba create --yes --quiet \
+		--prefix "$(abspath $(HOROVOD_ENV))" --override-channels --channel conda-forge \
+		python=3.9 horovod=0.28.1 tensorflow-cpu=2.15 pytorch-cpu=2.1 "mpi=*=mpich" \
+		click filelock mpi4py pip psutil
+	$(HOROVOD_ENV)/bin/python -m pip install --quiet --no-deps -e .
+	$(HOROVOD_ENV)/bin/python -m pip install --quiet "numpy<2" \
+		hypothesis pillow pytest pytest-timeout scikit-learn
+	@touch $@
+
+# Apart from .venv, so that only its own tests see it.
+$(TRITON_FOLDER)/.has-triton: constraints.txt | $(BIN)/python
+	$(PIP) $(INSTALL) --no-deps --upgrade --target $(TRITON_FOLDER) triton
 	@touch $@
