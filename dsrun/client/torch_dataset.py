@@ -9,9 +9,11 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
 import torch.utils.data
+from torch.multiprocessing import reductions
 
 from dsrun.client import torch_relay
 from dsrun.errors import ConfigError
@@ -82,6 +84,7 @@ class ServiceDataset(torch.utils.data.IterableDataset):
                 "This ServiceDataset was made in another process, and belongs to that rank. "
                 "Make one in each rank's own process."
             )
+        _let_sparse_tensors_leave_the_worker()
         # With one reader, the rank's order and its number of batches are as without workers.
         return torch_relay.read(self._address) if worker.id == 0 else iter(())
 
@@ -98,3 +101,15 @@ class ServiceDataset(torch.utils.data.IterableDataset):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_relay": None}
+
+
+def _let_sparse_tensors_leave_the_worker() -> None:
+    """torch 2.1 can't send one to the main process, and drops the element that holds it."""
+
+    def reduce(tensor: torch.Tensor) -> Any:
+        if not tensor.is_sparse:
+            return reductions.reduce_tensor(tensor)
+        return torch.sparse_coo_tensor, (tensor._indices(), tensor._values(), tensor.shape)
+
+    if not hasattr(reductions, "reduce_sparse_tensor"):
+        ForkingPickler.register(torch.Tensor, reduce)
