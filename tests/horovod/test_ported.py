@@ -79,6 +79,6 @@ def test_ranks_that_do_not_divide_among_the_dispatchers(tmp_path):
     with compute_job(3, tmp_path, "--dispatchers", 2) as service:
         assert service.process.wait(120) != 0
         (error,) = [line for line in service.log().splitlines() if "error:" in line]
-        assert {"2", "3"} <= set(error.replace(".", " ").replace(",", " ").split()), error
+        assert "ranks (3) must be a multiple of the number of dispatchers (2)" in error
         assert "Traceback" not in service.log()
     assert not service.path.exists()
