@@ -8,11 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from dsrun.engine.graph import GraphDef, Node, const, make, rewrite, walk
-from dsrun.engine.private import op_definition
+from dsrun.engine.graph import GraphDef, Node, const, make, parse, rewrite, walk
+from dsrun.engine.private import op_definition, serialized_graph
 from dsrun.errors import PipelineError
 from dsrun.plan.functions import Functions, constant_value, draws_random_numbers
-from dsrun.plan.operations import public_name, stem
+from dsrun.plan.operations import argument, public_name, stem
 
 
 def reseed_generators(root: Node, functions: Functions) -> tuple[Node, bool]:
@@ -77,15 +77,17 @@ def _fix_order(nodes: Any) -> None:
             inputs = [by_name.get(n.partition(":")[0]) for n in node.input if not n.startswith("^")]
             cycle: Any = inputs[1 + len(node.attr["Targuments"].list.type)]
             if constant_value(cycle) == tf.data.AUTOTUNE:
-                calls = (
-                    constant_value(inputs[-1])
-                    if stem(node.op) == "ParallelInterleave"
-                    else math.inf
-                )
+                is_parallel = stem(node.op) == "ParallelInterleave"
+                calls = constant_value(inputs[-1]) if is_parallel else math.inf
                 cycle.attr["value"].CopyFrom(const(_automatic_cycle(calls)).attrs["value"])
 
 
 def _automatic_cycle(calls: float | None) -> int:
     """The cycle length that TensorFlow would pick on this host."""
-    cores = len(os.sched_getaffinity(0))
-    return math.ceil(cores / 1.5) if calls is None or calls < 0 else int(min(calls, cores))
+    if calls is not None and calls > 0:
+        return int(min(calls, len(os.sched_getaffinity(0))))
+    # Outside a function, TensorFlow writes its choice into the graph.
+    probe = tf.data.Dataset.range(0).interleave(
+        tf.data.Dataset.range, num_parallel_calls=tf.data.AUTOTUNE
+    )
+    return argument(parse(serialized_graph(probe))[0], 1)

@@ -85,6 +85,16 @@ def test_an_interleave_of_endless_datasets_never_reaches_the_later_ones(send):
     assert set(listed(send(local).take(200))) == {0, 1}
 
 
+@pytest.mark.parametrize("calls", [None, 1, tf.data.AUTOTUNE])
+def test_a_nested_interleave_keeps_the_cycle_length_of_the_trainers_host(send, calls):
+    def nested(x):
+        tens = Dataset.range(x, 40, 10)
+        return tens.interleave(lambda i: Dataset.range(i, i + 3), num_parallel_calls=calls)
+
+    local = Dataset.range(2).flat_map(nested).enumerate()
+    assert counted(send(local)) == counted(local)
+
+
 def test_a_map_that_reduces_batches_sees_the_local_ones(send):
     rows = Dataset.range(50).map(lambda x: tf.abs([x, x])).filter(lambda x: x[0] % 3 > 0)
     sums = rows.batch(4).map(lambda batch: tf.reduce_sum(batch, axis=0))
