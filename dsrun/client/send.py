@@ -115,8 +115,8 @@ def _dispatcher_index(
     if config.dispatchers > 1 and shared and place.size > 1:
         raise ConfigError(
             f"The {place.size} ranks can share a stream only through one dispatcher, and this "
-            f"service has {config.dispatchers}. Start it with --dispatchers 1, or leave out "
-            "reuse_dataset."
+            f"service has {config.dispatchers}. Start it with --dispatchers 1, or pass "
+            "reuse_dataset=False."
         )
     return dispatcher_index(config, place.rank, place.size if is_size_known else None)
 
