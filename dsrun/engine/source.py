@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import itertools
+import logging
 import threading
 import time
 import weakref
@@ -19,6 +20,8 @@ from dsrun.engine.graph import Library, Node, const, emit, make, signature
 from dsrun.engine.private import OwnedIterator, TensorProto, register_callback
 from dsrun.engine.transfer import Transfer
 from dsrun.errors import DsrunError
+
+log = logging.getLogger("dsrun")
 
 _OPEN, _NEXT, _NOTHING = "dsrun_open", "dsrun_next", "dsrun_nothing"
 # TensorFlow can cancel an iterator only between two calls, so no call waits longer than this.
@@ -99,6 +102,8 @@ class _Passes:
             yield
         except (DsrunError, tf.errors.OpError) as error:
             self.errors[int(feed_id)] = error
+            # An ignore_errors() in the trainer would otherwise cut the epoch short in silence.
+            log.error("This epoch ends early: %s", error)
             if isinstance(error, tf.errors.InvalidArgumentError):
                 raise ValueError(error.message) from None  # Which TensorFlow turns back into it.
             raise

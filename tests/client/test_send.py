@@ -127,12 +127,15 @@ def test_an_abandoned_epoch_leaves_no_thread_or_socket(service):
     wait_until(lambda: len(psutil.Process().net_connections()) <= before)
 
 
-def test_the_pipelines_own_error_reaches_the_trainer(service):
+def test_the_pipelines_own_error_reaches_the_trainer(service, caplog):
     local = Dataset.from_tensor_slices(["1", "2", "three"]).map(tf.strings.to_number)
     sent = dsrun.send_to_data_service(local, service.config)
     for dataset in sent, sent.prefetch(1):
         with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)On worker \d on .*three"):
             listed(dataset)
+    caplog.clear()
+    assert set(listed(sent.ignore_errors())) <= {1, 2}
+    assert "This epoch ends early" in caplog.text
     assert listed(dsrun.send_to_data_service(Dataset.range(1), service.config)) == [0]
 
 
