@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import tensorflow as tf
+
 from dsrun.client.inbox import Element, Inbox
 from dsrun.client.job import Job, Source
 from dsrun.client.task import Task
@@ -30,6 +32,7 @@ class Share:
     quota: float = math.inf
     window: int | None = None  # Where ranks must agree on each step: how far one may run ahead.
     left_over: int = 0  # Known in advance; one rank reports it for all.
+    expected: int = tf.data.UNKNOWN_CARDINALITY  # What the dataset says of its length.
     trainer_id: str = ""  # Its place in the cross-trainer cache.
 
 
@@ -43,7 +46,7 @@ class EpochReader:
         self._begun = threading.Event()
         self._refreshing = threading.Lock()
         self._rotation: collections.deque[tuple[int, Task | None]] = collections.deque()
-        self._dropped = 0
+        self._dropped = self._taken = 0
         self._warn_at = time.monotonic() + self._timeout_s
         self._spawn(self._run)
 
@@ -150,7 +153,10 @@ class EpochReader:
             self._finish()
             raise
         if element is not None:
+            self._taken += 1
             self._warn_at = math.inf
+            if 0 <= self._share.expected < self._taken:
+                raise self._miscounted("more")
         elif self._warn_at == math.inf:
             self._warn_at = time.monotonic() + self._timeout_s
         elif time.monotonic() > self._warn_at:
@@ -162,9 +168,18 @@ class EpochReader:
             )
         return element
 
+    def _miscounted(self, found: str) -> PipelineError:
+        expected = self._share.expected if self._share.expected >= 0 else "infinitely many"
+        return PipelineError(
+            f"By its cardinality this epoch has {expected} elements, and it gave {found}. Check "
+            "the pipeline's assert_cardinality(), and that what it repeats is not empty."
+        )
+
     def _finish(self) -> None:
         if self._job.closed.is_set():
             return
+        if self._share.expected not in (tf.data.UNKNOWN_CARDINALITY, self._taken):
+            raise self._miscounted(f"only {self._taken}")
         if left_over := self._inbox.left_over or self._share.left_over:
             log.warning(
                 "Epoch %d: %d element(s) left over, so that all ranks take the same number.",

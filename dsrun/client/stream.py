@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import os
 import socket
 import weakref
@@ -110,10 +111,11 @@ class Stream:
                 "Keep the first iterator, or send the dataset again to go on from where it is."
             )
         self._opened = True
-        share = Share(trainer_id=self._trainer_id)
+        share = Share(expected=self.cardinality, trainer_id=self._trainer_id)
         if self._place.size > 1 and self.cardinality >= 0:
             reports = self._lockstep and self._place.rank == 0
-            share = Share(self.cardinality, left_over=self._total % self._place.size * reports)
+            left_over = self._total % self._place.size * reports
+            share = dataclasses.replace(share, quota=self.cardinality, left_over=left_over)
         elif self._lockstep and self._total == tf.data.UNKNOWN_CARDINALITY:
             share = Share(window=min(self._source.config.workers_per_dispatcher, _WIDEST_WINDOW))
         return EpochReader(self._source, share)

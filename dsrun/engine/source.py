@@ -180,6 +180,27 @@ def _elements(feed_id: int, transfer: Transfer) -> Node:
     return stages.mapped(carried, transfer.specs, lambda *parts: transfer.restoring(parts))
 
 
+def _claiming(dataset: Node, cardinality: int) -> Node:
+    """The same elements, with a cardinality. The reader checks the count.
+
+    assert_cardinality would fail again and again after an error, and ignore_errors() would spin.
+    """
+    if cardinality == tf.data.UNKNOWN_CARDINALITY:
+        return dataset
+    declared = signature(dataset.specs)
+    # TensorFlow takes a repeat of unknown length for endless, even where it is empty.
+    nothing = make("TakeDataset", dataset, const(0), **declared)
+    nothing = stages.filtered(nothing, lambda *_: [const(False, tf.bool)])
+    nothing = make("RepeatDataset", nothing, const(-1), **declared)
+    endless = make("ConcatenateDataset", dataset, nothing, **declared)
+    steps = stages.counting(abs(cardinality))
+    if cardinality == tf.data.INFINITE_CARDINALITY:
+        steps = make("RepeatDataset", steps, const(-1), **signature(steps.specs))
+    # Unlike take, zip reads its first input to the end, where the reader reports what is left over.
+    numbered = stages.zipped(endless, steps)
+    return stages.mapped(numbered, dataset.specs, lambda *parts: parts[:-1])
+
+
 class _Iterator(OwnedIterator):
     """Raises a reader's error itself, not the tf.errors.UnknownError that carries its text."""
 
@@ -209,12 +230,11 @@ class ServiceDataset(tf.data.Dataset):
         self.feed, self.feed_id = feed, next(_passes.numbers)
         _passes.feeds[self.feed_id] = feed
         weakref.finalize(self, _passes.errors.pop, self.feed_id, None)
-        graph = emit(with_tail(_elements(self.feed_id, feed.transfer)), library)
+        elements = with_tail(_elements(self.feed_id, feed.transfer))
+        graph = emit(_claiming(elements, cardinality), library)
         with tf.device("CPU"):
             variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
         dataset = tf.data.experimental.from_variant(variant, element_spec)
-        if cardinality != tf.data.UNKNOWN_CARDINALITY:
-            dataset = dataset.apply(tf.data.experimental.assert_cardinality(cardinality))
         options = tf.data.Options()
         # Each rank's stream is already its own, so a tf.distribute strategy must not shard it.
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF

@@ -139,6 +139,13 @@ def test_the_pipelines_own_error_reaches_the_trainer(service, caplog):
     assert listed(dsrun.send_to_data_service(Dataset.range(1), service.config)) == [0]
 
 
+@pytest.mark.parametrize(("asserted", "message"), [(4, "gave more"), (6, "gave only 5")])
+def test_a_wrong_assert_cardinality_is_an_error(service, asserted, message):
+    local = Dataset.range(5).apply(tf.data.experimental.assert_cardinality(asserted))
+    with pytest.raises(dsrun.PipelineError, match=message):
+        listed(dsrun.send_to_data_service(local, service.config))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
