@@ -59,11 +59,11 @@ def serve(config: TfDataServiceConfig, seat: Seat, inbox: Inbox) -> Outcome:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # The second connection is for long polls, which would hold up reports on the first.
     with Connection(config) as session, Connection(config) as polls:
-        children = Children(inbox.put, verbose=seat.verbose)
-        agent = _Agent(config, seat, session, children)
+        agent = _Agent(config, seat, session)
         try:
             rank = agent.register()
             seat.on_registered()
+            agent.load(inbox)
             threading.Thread(
                 target=_poll_orders, args=(polls, rank, inbox), name="dsrun-orders", daemon=True
             ).start()
@@ -74,18 +74,15 @@ def serve(config: TfDataServiceConfig, seat: Seat, inbox: Inbox) -> Outcome:
             return agent.stop(Outcome(1, str(error)))
         finally:
             # Before the session closes, which tells the coordinator that the servers are gone.
-            children.stop()
-            agent.close_doors()
+            agent.close()
 
 
 class _Agent:
-    def __init__(
-        self, config: TfDataServiceConfig, seat: Seat, session: Connection, children: Children
-    ) -> None:
+    def __init__(self, config: TfDataServiceConfig, seat: Seat, session: Connection) -> None:
         self._config = config
         self._seat = seat
         self._session = session
-        self._children = children
+        self._cleanup = contextlib.ExitStack()
         self._rank = seat.rank
         self._doors: dict[str, Door] = {}
         self._addresses: dict[str, str] = {}  # Of the servers that have been started.
@@ -114,6 +111,7 @@ class _Agent:
             port = seat.address[1] if seat.address else seat.options.port
             listener = network.listen(own, port, exactly=seat.address is not None)
             self._doors[role] = Door(listener, self._admits, seat.to_coordinator)
+            self._cleanup.callback(self._doors[role].close)
         if seat.rank is None:
             logs.set_rank(rank)
         return rank
@@ -125,9 +123,13 @@ class _Agent:
     def _admits(self, host: str) -> bool:
         return self._session.call("admits", host=host)["admitted"]
 
-    def close_doors(self) -> None:
-        for door in self._doors.values():
-            door.close()
+    def load(self, inbox: Inbox) -> None:
+        """Start importing TensorFlow."""
+        self._children = Children(inbox.put, verbose=self._seat.verbose)
+        self._cleanup.callback(self._children.stop)
+
+    def close(self) -> None:
+        self._cleanup.close()
 
     def handle(self, item: object) -> Outcome | None:
         if isinstance(item, signal.Signals):

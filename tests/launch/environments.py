@@ -51,6 +51,8 @@ else:
     OPEN_MPI, MPICH = OWN, Environment(ROOT / ".venv-mpich" / "bin" / "python")
 # mpi4py's own setting for where its library is. The install tests cover a really absent one.
 NO_MPI = Environment(Path(sys.executable), {"MPI4PY_LIBMPI": "/nonexistent/libmpi.so"})
+if OPEN_MPI is None:  # conda-forge's mpi4py is linked to its library, and has no such setting.
+    NO_MPI = Environment(OWN.python, {"PYTHONPATH": str(Path(__file__).with_name("without_mpi"))})
 
 BOTH_MPIS = [
     pytest.param(OPEN_MPI, id="openmpi", marks=pytest.mark.openmpi),

@@ -1,0 +1,1 @@
+raise ImportError("This stands in for an mpi4py that finds no MPI library.")
