@@ -93,6 +93,14 @@ def _selects(selector: str, name: str, host: str) -> bool:
     return selector == name
 
 
+def source_toward(address: tuple[str, int]) -> str:
+    """The address that this host's connections to a peer come from. No packet is sent."""
+    family, _, _, _, target = socket.getaddrinfo(*address, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(target)
+        return plain(probe.getsockname()[0])
+
+
 def listen(hosts: Sequence[str], port: int | None, *, exactly: bool = False) -> socket.socket:
     """Listen for peers of `hosts`, on the first free port from `port` on, or else on any."""
     private = all(map(is_loopback, hosts))

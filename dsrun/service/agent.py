@@ -169,6 +169,12 @@ class _Agent:
         if role in self._addresses:
             return
         options, door = self._seat.options, self._doors[role]
+        route = routes.find(dispatcher, self._config.timeout) if dispatcher else None
+        if route and self._config.dispatcher_side == "training":
+            # The trainer reads with TensorFlow, which tries no other address than this one.
+            source = network.source_toward(route.door)
+            if source in self._hosts and not network.is_loopback(source):
+                advertise = source
         self._addresses[role] = network.joined(advertise, door.port)
         if role == WORKER:
             self._session.call(
@@ -187,7 +193,7 @@ class _Agent:
                 self._config,
                 self._rank,
                 self._addresses[role],
-                routes.find(dispatcher, self._config.timeout).server if dispatcher else "",
+                route.server if route else "",
                 door.lane,
                 options.imports,
                 cores,
