@@ -21,7 +21,9 @@ import dsrun
 
 rows = tf.data.Dataset.range(40)
 with dsrun.tf_data_service(sys.argv[1], 0) as address:
-    stock = rows.apply(tf.data.experimental.service.distribute("parallel_epochs", address))
+    # Of another type: TensorFlow reuses a function for each, which later workers would not get.
+    small = tf.data.Dataset.range(40, output_type=tf.int32)
+    stock = small.apply(tf.data.experimental.service.distribute("parallel_epochs", address))
     results = {"address": address, "stock": sorted(map(int, stock))}
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
     coordinator = tf.distribute.coordinator.ClusterCoordinator(
