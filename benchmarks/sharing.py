@@ -38,6 +38,7 @@ def sweep_cpu_ms(trainers: int) -> float:
                 if len({paths[0].numpy() for paths, _ in elements}) != 1:
                     raise AssertionError("The trainers of a sweep got different batches.")
         used_s = sum(sum(worker.cpu_times()[:2]) for worker in workers) - before_s
+        iterators.clear()  # Or they would prefetch on while the files and the service go.
         photos.check(elements[-1])
         return 1000 * used_s / (_STEPS * photos.BATCH)
 
