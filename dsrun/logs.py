@@ -17,7 +17,6 @@ from datetime import datetime
 from typing import Any, TextIO
 
 LOGGER = logging.getLogger("dsrun")
-FORMATS = ("text", "json")
 _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 
 
