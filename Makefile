@@ -15,7 +15,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 INSTALL := install --quiet $(PINS)
 
 .PHONY: demo test test-pipelines test-cluster test-install lint bench bench-cluster docs
-.PHONY: test-horovod test-triton
+.PHONY: test-faults chaos test-horovod test-triton
 
 demo: $(VENV)/.has-demo
 	$(BIN)/dsrun -np 2 --mpi --network-interface lo compute $(VENV)/demo.json \
@@ -23,6 +23,9 @@ demo: $(VENV)/.has-demo
 
 test: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-faults: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
+	$(BIN)/python -m pytest -m "faults and not cluster" $(PYTEST_ARGS)
 
 # Installs a wheel and the last commit into new environments, and runs the main job from each.
 test-install: $(VENV)/.has-dev
@@ -39,7 +42,7 @@ test-pipelines: $(VENV)/.has-dev
 # The Horovod tests and the core suite, on the oldest releases: Python 3.9, TensorFlow 2.15,
 # torch 2.1, and MPICH alone. Needs micromamba.
 test-horovod: $(HOROVOD_ENV)/.has-horovod
-	$(HOROVOD_ENV)/bin/python -m pytest -m "not (install or cluster or triton or openmpi)" \
+	$(HOROVOD_ENV)/bin/python -m pytest -m "not (install or cluster or faults or triton or openmpi)" \
 		$(PYTEST_ARGS)
 
 test-triton: $(VENV)/.has-dev $(TRITON_FOLDER)/.has-triton

@@ -36,9 +36,9 @@ _CONSTANT_LIFETIME_S = 300.0
 log = logging.getLogger("dsrun")
 
 
-def install(request: Request) -> None:
+def install(request: Request, handlers: Any) -> None:
     """Call once in a worker process, before its server starts."""
-    worker = _Callbacks(request)
+    worker = _Callbacks(request, handlers)
     register_callback(MASK, worker.mask)
     register_callback(IS_OPEN, worker.is_open)
     register_callback(KEEP_BATCH, worker.keep_batch)
@@ -49,11 +49,11 @@ def install(request: Request) -> None:
 
 
 class _Callbacks:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, handlers: Any) -> None:
         self._rank = request.rank
         self._coordinator = Connection(request.config)
         self._dispatcher = Dispatcher(request.dispatcher_address, request.config.timeout)
-        self._lane = LaneServer(request.lane, request.cache_bytes // 2)
+        self._lane = LaneServer(request.lane, request.cache_bytes // 2, handlers)
         self._gates: dict[str, dict[int, Iterator[np.ndarray]]] = collections.defaultdict(dict)
         self._constants: dict[bytes, tuple[float, np.ndarray]] = {}
 

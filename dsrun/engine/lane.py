@@ -14,7 +14,7 @@ import math
 import secrets
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -47,8 +47,11 @@ class _Shelf:
 class LaneServer:
     """Holds a worker's parked tensors."""
 
-    def __init__(self, name: str, cache_bytes: int) -> None:
+    def __init__(
+        self, name: str, cache_bytes: int, handlers: Mapping[bytes, Callable[[socket.socket], None]]
+    ) -> None:
         """The worker's door passes connections to the socket of that name."""
+        self._handlers = handlers
         self._cache_bytes = cache_bytes
         self._lock = threading.Lock()
         self._shelves: dict[str, _Shelf] = {}
@@ -105,6 +108,8 @@ class LaneServer:
 
     def _serve(self, descriptor: int) -> None:
         with contextlib.suppress(OSError), socket.socket(fileno=descriptor) as peer:
+            if handler := self._handlers.get(peer.recv(1)):
+                return handler(peer)
             while ticket := peer.recv(_TICKET_BYTES, socket.MSG_WAITALL):
                 self._send(peer, self._fetch(ticket))
 
@@ -128,7 +133,7 @@ class LaneClient:
         if self._socket is None:
             self._socket = socket.create_connection(self._door, self._timeout_s)
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._socket.sendall(routes.LANE)
+            self._socket.sendall(routes.LANE + b"B")
         self._socket.sendall(bytes.fromhex(parked["ticket"]))
         if self._socket.recv(1) == _EVICTED:
             raise EvictedError

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import socket
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -47,7 +48,9 @@ def _dispatcher(request: Request) -> tf.data.experimental.service.DispatchServer
 
 
 def _worker(request: Request) -> tf.data.experimental.service.WorkerServer:
-    callbacks.install(request)
+    # Each gets a trainer's connection of its kind, in a thread, and closes nothing.
+    handlers: dict[bytes, Callable[[socket.socket], None]] = {}
+    callbacks.install(request, handlers)
     config = service_config_pb2.WorkerConfig(
         protocol="grpc",
         dispatcher_address=request.dispatcher_address,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dsrun.errors import ConfigError
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 CONFIG_VARIABLE = "DSRUN_CONFIG"
 _PLATFORM_START_S = 600.0  # Pods may have to be scheduled, and images pulled.
 _MAX_SECONDS = 1e9  # Sockets and locks overflow on much longer waits.
+
+_read_from: dict[bytes, Path] = {}  # The file that each key came from.
 
 
 @dataclass(frozen=True)
@@ -124,9 +128,19 @@ class TfDataServiceConfig:
             return wait_for_config(path, timeout)
         document = configfile.load(path)
         try:
-            return TfDataServiceConfig.from_dict(document)
+            config = TfDataServiceConfig.from_dict(document)
         except ConfigError as error:
             raise ConfigError(f"{path} is damaged: {error} {configfile.REWRITE}") from None
+        _read_from[config.key] = path
+        return config
+
+
+def reread(config: TfDataServiceConfig) -> TfDataServiceConfig:
+    """The same service's config as its file has it now: it may have come back on another host."""
+    with contextlib.suppress(KeyError, ConfigError):
+        if (newer := TfDataServiceConfig.read(_read_from[config.key])).key == config.key:
+            return newer
+    return config
 
 
 def resolve_config(

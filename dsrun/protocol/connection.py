@@ -31,7 +31,7 @@ class Connection:
         addresses = [address for pairs in config.addresses.values() for address in pairs]
         self._where = ", ".join(network.joined(*address) for address in addresses) or "no address"
         if not addresses:
-            raise self._unavailable("the config lists none")
+            raise self.unavailable("the config lists none")
         addresses.sort(key=lambda address: address != _answered.get(config.key))
         timeout_s = connect_timeout_s or config.timeout
         try:
@@ -39,7 +39,7 @@ class Connection:
                 addresses, lambda address: _open(address, config.key, timeout_s), _close
             )
         except (OSError, UnicodeError, wire.ProtocolError) as error:
-            raise self._unavailable(network.describe(error, timeout_s)) from error
+            raise self.unavailable(network.describe(error, timeout_s)) from error
         self._socket, self._signer = opened
         _answered[config.key], self._where = address, network.joined(*address)
         if not network.is_loopback(self._socket.getpeername()[0]):
@@ -53,7 +53,7 @@ class Connection:
         timeout_s = self._config.timeout + wait_s
         with self._turn:
             if self._ended:
-                raise self._unavailable(self._ended)
+                raise self.unavailable(self._ended)
             request = self._signer.pack({"method": method, "params": params})
             deadline = time.monotonic() + timeout_s
             try:
@@ -63,7 +63,7 @@ class Connection:
                 body = network.receive(self._socket, wire.body_length(header), deadline)
                 reply = self._signer.unpack(header, body)
             except (OSError, wire.ProtocolError) as error:
-                raise self._unavailable(self._end(network.describe(error, timeout_s))) from None
+                raise self.unavailable(self._end(network.describe(error, timeout_s))) from None
             except BaseException:
                 # The reply still to come would be taken for the next call's.
                 self._end("an earlier call was interrupted")
@@ -103,7 +103,7 @@ class Connection:
                 self._socket.shutdown(socket.SHUT_RDWR)
         return self._ended
 
-    def _unavailable(self, cause: str) -> ServiceUnavailableError:
+    def unavailable(self, cause: str) -> ServiceUnavailableError:
         name = f"The dsrun service {self._config.service_id}".strip()
         return ServiceUnavailableError(
             f"{name} at {self._where} does not answer: {cause}. "
@@ -131,17 +131,19 @@ def _open(
     sock = socket.create_connection(address, timeout_s)
     try:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.sendall(wire.GREETING, socket.MSG_NOSIGNAL)
-        if network.receive(sock, len(wire.GREETING), deadline) != wire.GREETING:
-            raise wire.ProtocolError("another program, or another version of dsrun, has its port")
-        theirs, nonce = (
-            network.receive(sock, wire.NONCE_BYTES, deadline),
-            os.urandom(wire.NONCE_BYTES),
-        )
-        signer = wire.Signer(key, theirs, nonce, server=False)
-        sock.sendall(nonce + signer.proof(), socket.MSG_NOSIGNAL)
-        signer.check_proof(network.receive(sock, wire.PROOF_BYTES, deadline))
+        return sock, introduce(sock, key, deadline)
     except BaseException:
         sock.close()
         raise
-    return sock, signer
+
+
+def introduce(sock: socket.socket, key: bytes, deadline: float) -> wire.Signer:
+    """The client's half of the handshake."""
+    sock.sendall(wire.GREETING, socket.MSG_NOSIGNAL)
+    if network.receive(sock, len(wire.GREETING), deadline) != wire.GREETING:
+        raise wire.ProtocolError("another program, or another version of dsrun, has its port")
+    theirs, nonce = network.receive(sock, wire.NONCE_BYTES, deadline), os.urandom(wire.NONCE_BYTES)
+    signer = wire.Signer(key, theirs, nonce, server=False)
+    sock.sendall(nonce + signer.proof(), socket.MSG_NOSIGNAL)
+    signer.check_proof(network.receive(sock, wire.PROOF_BYTES, deadline))
+    return signer

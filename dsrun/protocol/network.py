@@ -122,6 +122,19 @@ def listen(hosts: Sequence[str], port: int | None, *, exactly: bool = False) -> 
     )
 
 
+def tune(sock: socket.socket, timeout_s: float) -> None:
+    """Send at once, and fail within about `timeout_s` of the other host's end.
+
+    Its kernel answers these probes, so a process that only pauses keeps its connections.
+    """
+    step_s = min(max(1, int(timeout_s / 5)), 3600)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, step_s)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, step_s)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 4)
+
+
 def first_that_works(
     candidates: Sequence[_T],
     attempt: Callable[[_T], _R],

@@ -24,6 +24,7 @@ from dsrun.service.outcome import Outcome
 from dsrun.service.roster import Arrival, Member, Roster
 from dsrun.service.sessions import Handler, Peer, Sessions
 from dsrun.service.sweeps import Sweeps
+from dsrun.service.trainers import Trainers
 
 _log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class Coordinator:
         )
         handlers: dict[str, Handler] = {
             **self._epochs.handlers(),
+            **Trainers(self._roster, lasting=False).handlers(),
             **Sweeps(self._epochs).handlers(),
             **Groups(self._roster, self._changes).handlers(),
             "status": self._status,
@@ -185,7 +187,9 @@ class Coordinator:
             for worker in self._roster.workers(member.group):
                 self._epochs.worker_gone(worker)
             self._roster.disband(member)
-        elif member.may_leave and not self._outcome:
+        elif (
+            member.may_leave or (member.rank > 0 and self._state == "ready")
+        ) and not self._outcome:
             self._departures.complete(member)
         else:
             who = f"Rank {member.rank} (pid {member.arrival.pid} on {member.arrival.host})"

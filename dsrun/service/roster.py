@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import secrets
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,7 @@ class Roster:
         self._size = self._groups * self._group_size
         self._by_role = by_role
         self._by_trainers = config.dispatcher_side == "training"
+        self.version = 0  # Changes with the workers.
         self._loaded: set[int] = set()
         self._members: dict[int, Member] = {}
         self._addresses: dict[int, str] = {}
@@ -91,6 +93,7 @@ class Roster:
     def set_state(self, rank: int, state: str) -> None:
         if rank in self._workers:
             self._workers[rank]["state"] = state
+            self.version += 1
 
     def member(self, rank: int) -> Member:
         return self._members[rank]
@@ -150,7 +153,9 @@ class Roster:
             self._dispatchers[member.group] = {**place, **entry, "route": route}
         else:
             place = {"rank": member.rank, "dispatcher": member.group, "address": address}
-            self._workers[member.rank] = {**place, **entry, "route": route}
+            life = secrets.token_hex(4)
+            self._workers[member.rank] = {**place, **entry, "life": life, "route": route}
+            self.version += 1
 
     def dispatcher(self, group: int) -> dict[str, Any] | None:
         return self._dispatchers.get(group)
@@ -160,6 +165,13 @@ class Roster:
 
     def workers(self, group: int) -> dict[int, dict[str, Any]]:
         return {r: entry for r, entry in self._workers.items() if entry["dispatcher"] == group}
+
+    def serving(self, group: int) -> dict[int, dict[str, Any]]:
+        return {r: entry for r, entry in self.workers(group).items() if entry["state"] == "up"}
+
+    def summary(self) -> str:
+        counts = collections.Counter(entry["state"] for entry in self._workers.values())
+        return f"Workers: {', '.join(f'{n} {state}' for state, n in counts.items()) or 'none'}."
 
     def is_advertised(self, address: str) -> bool:
         """Whether a present agent's worker has this address, or is about to."""
