@@ -100,7 +100,7 @@ $(HOROVOD_ENV)/.has-horovod: setup.cfg
 	test -x $(HOROVOD_ENV)/bin/horovodrun || micromamba create --yes --quiet \
 		--prefix "$(abspath $(HOROVOD_ENV))" --override-channels --channel conda-forge \
 		python=3.9 horovod=0.28.1 tensorflow-cpu=2.15 pytorch-cpu=2.1 "mpi=*=mpich" \
-		click filelock mpi4py pip psutil
+		click cloudpickle filelock mpi4py pip psutil
 	$(HOROVOD_ENV)/bin/python -m pip install --quiet --no-deps -e .
 	$(HOROVOD_ENV)/bin/python -m pip install --quiet "numpy<2" \
 		hypothesis pillow pytest pytest-timeout scikit-learn

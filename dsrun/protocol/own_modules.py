@@ -1,0 +1,50 @@
+"""Tells the user's own modules, which other hosts may lack, from the installed ones."""
+
+from __future__ import annotations
+
+import functools
+import site
+import sys
+import sysconfig
+from pathlib import Path
+
+
+def is_own(name: str) -> bool:
+    """Whether a loaded module is plain Python that is not installed."""
+    if not isinstance(name, str) or name == "__main__" or name not in sys.modules:
+        return False
+    top = name.partition(".")[0]
+    module = vars(sys.modules[name])  # getattr would wake a lazy module.
+    places = [module["__file__"]] if module.get("__file__") else list(module.get("__path__", ()))
+    if top == "dsrun" or not places or any(_is_installed(top, place) for place in places):
+        return False
+    return not places[0].endswith(".so") and not _has_compiled_parts(top)
+
+
+@functools.cache
+def _is_installed(top: str, place: str) -> bool:
+    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    roots = {Path(library).resolve() for library in libraries}
+    return any(
+        folder in roots
+        or folder.name in ("site-packages", "dist-packages")
+        or (folder.name == top and any(folder.parent.glob(f"{top}-*.dist-info")))  # pip --target
+        for folder in (*Path(place).parents, *Path(place).resolve().parents)
+    )
+
+
+def _has_compiled_parts(top: str) -> bool:
+    """A copy of a package's Python half would not be the one that its compiled half knows."""
+    if not hasattr(sys.modules.get(top), "__path__"):
+        return False
+    loaded = [
+        sys.modules.get(name) for name in list(sys.modules) if f"{name}.".startswith(f"{top}.")
+    ]
+    return any(
+        _holds_a_library(folder) for module in loaded for folder in getattr(module, "__path__", ())
+    )
+
+
+@functools.cache
+def _holds_a_library(folder: str) -> bool:
+    return any(Path(folder).glob("*.so"))
