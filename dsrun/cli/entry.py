@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import click
 
+from dsrun import logs
 from dsrun.cli import horovod_flags
 from dsrun.errors import ConfigError, DsrunError
 
@@ -26,7 +27,7 @@ def run_and_exit(command: click.Command, name: str) -> NoReturn:
     except DsrunError as error:
         # Once logging is set up, the error takes the chosen format like every other line.
         if logging.getLogger("dsrun").handlers:
-            logging.getLogger("dsrun").error("%s", error)
+            logging.getLogger("dsrun").error("%s", error, extra=logs.event("failed"))
         else:
             click.echo(f"dsrun: error: {error}", err=True)
         status = 1

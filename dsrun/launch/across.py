@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import json
+import math
 import os
 import re
 import shlex
@@ -33,15 +33,21 @@ def through_mpi(
     environ: Mapping[str, str],
     sites: Sequence[Site],
     meeting: Meeting | None,
-    workers: bool,
-) -> tuple[Start, dict[str, str]]:
+    silence_s: float,
+) -> tuple[list[Start], dict[str, str]]:
     """`meeting` is None in a dry run. The user's own variables win over those made here."""
+    workers = silence_s < math.inf
     rdma = {site.label: site.finding.answer.get("rdma") for site in sites}
     rdma[HERE] = host_probe.has_rdma()
     own: dict[str, dict[str, str]] = {}
     for label, interface in meeting.interfaces.items() if meeting else ():
         variables = interface_variables(interface, keep_rdma=bool(rdma[label]) and not workers)
         own[label] = {name: value for name, value in variables.items() if name not in environ}
+    stewards = []
+    for site in sites if workers else ():
+        variables = arguments.steward_variables(environ["DSRUN_JOB_ID"], site.ranks)
+        own.setdefault(site.label, {}).update(variables)
+        stewards.append(_on(site, arguments.steward(sys.executable)))
     environ = {**(_TCP_TRANSPORTS if workers else {}), **environ}
     routes = _routes(spec, environ, sites, own)
     slots = ",".join(f"{site.label}:{len(site.ranks)}" for site in sites)
@@ -54,9 +60,10 @@ def through_mpi(
         options += ["-launcher", "ssh", "-launcher-exec", sys.executable]
         options += ["-localhost", meeting.address] if meeting else []
         settings, prefix = {"HYDRA_LAUNCHER_EXTRA_ARGS": " ".join(_REMOTE)}, ""
-    plan = {remote.PLAN_VARIABLE: remote.encode_plan(routes, os.getcwd(), prefix)}
-    start = arguments.through_mpi(spec, mpi, sys.executable, command, options)
-    return start, {**environ, **own.get(HERE, {}), **settings, **plan}
+    plan = {remote.PLAN_VARIABLE: remote.encode_plan(routes, os.getcwd(), silence_s, prefix)}
+    via = "stand_in" if workers else "relay"
+    start = arguments.through_mpi(spec, mpi, sys.executable, command, options, via=via)
+    return [start, *stewards], {**environ, **own.get(HERE, {}), **settings, **plan}
 
 
 def _open_mpi(
@@ -99,18 +106,24 @@ def _lines_of_settings_files(mpi: Mpi) -> Iterator[str]:
 
 
 def without_mpi(
-    spec: LaunchSpec, command: Sequence[str], environ: Mapping[str, str], sites: Sequence[Site]
+    spec: LaunchSpec,
+    command: Sequence[str],
+    environ: Mapping[str, str],
+    sites: Sequence[Site],
+    silence_s: float,
 ) -> tuple[list[Start], dict[str, str]]:
     environ = {**environ, "DSRUN_SIZE": str(spec.num_proc)}
-    starts = []
-    for site in sites:
-        argv = [sys.executable, "-m", "dsrun.launch.fanout", str(site.ranks[0])]
-        argv += [str(len(site.ranks)), json.dumps(list(command))]
-        if site.label != HERE:
-            argv = [sys.executable, *_REMOTE, site.label, *argv]
-        starts.append(Start(tuple(argv), group=site.ranks))
-    plan = remote.encode_plan(_routes(spec, environ, sites, {}), os.getcwd())
+    via = "steward" if silence_s < math.inf else "fanout"
+    starts = [
+        _on(site, arguments.on_one_host(sys.executable, via, site.ranks, command)) for site in sites
+    ]
+    plan = remote.encode_plan(_routes(spec, environ, sites, {}), os.getcwd(), silence_s)
     return starts, {**environ, remote.PLAN_VARIABLE: plan}
+
+
+def _on(site: Site, argv: Sequence[str]) -> Start:
+    way = () if site.label == HERE else (sys.executable, *_REMOTE, remote.EXACT, site.label)
+    return Start((*way, *argv), group=site.ranks)
 
 
 def _routes(

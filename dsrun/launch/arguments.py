@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from dsrun.launch.mpi import OPEN_MPI, Mpi
 from dsrun.launch.spec import LaunchSpec
+from dsrun.launch.stand_in import STEWARD_VARIABLE
 
 # The service uses MPI for one broadcast, which on one host needs no network. Left alone, these
 # transports listen on every interface, and Open MPI spends a second probing them.
@@ -29,15 +30,41 @@ class Start:
     variables: Mapping[str, str] = field(default_factory=dict)
     group: range | None = None
 
+    @property
+    def is_mpiexec(self) -> bool:
+        return self.rank is None and self.group is None
 
-def relayed(python: str, command: Sequence[str]) -> tuple[str, ...]:
-    """The argument list that runs `command` as a rank, behind the relay."""
+
+def relayed(python: str, command: Sequence[str], via: str = "relay") -> tuple[str, ...]:
+    """The argument list that runs `command` as a rank, behind the relay or a stand-in."""
     # One JSON word, because mpiexec reads ":" and some options wherever they stand.
-    return (python, "-m", "dsrun.launch.relay", json.dumps(list(command)))
+    return (python, "-m", f"dsrun.launch.{via}", json.dumps(list(command)))
+
+
+def on_one_host(python: str, via: str, ranks: range, command: Sequence[str]) -> tuple[str, ...]:
+    """The argument list that runs `ranks` with no MPI, through a fanout or a steward."""
+    numbers = str(ranks[0]), str(len(ranks))
+    return (python, "-m", f"dsrun.launch.{via}", *numbers, json.dumps(list(command)))
+
+
+def steward(python: str) -> tuple[str, ...]:
+    """The argument list that runs a rank for each stand-in on its host."""
+    return (python, "-m", "dsrun.launch.steward")
+
+
+def steward_variables(job_id: str, ranks: range) -> dict[str, str]:
+    """For a host's steward and stand-ins. Two names in -H can lead to one machine."""
+    return {STEWARD_VARIABLE: f"dsrun-{job_id}-{ranks[0]}"}
 
 
 def through_mpi(
-    spec: LaunchSpec, mpi: Mpi, python: str, command: Sequence[str], for_hosts: Sequence[str] = ()
+    spec: LaunchSpec,
+    mpi: Mpi,
+    python: str,
+    command: Sequence[str],
+    for_hosts: Sequence[str] = (),
+    *,
+    via: str = "relay",
 ) -> Start:
     if mpi.flavour == OPEN_MPI:
         # Open MPI refuses root and more ranks than cores, and would pin each worker to one core.
@@ -51,7 +78,7 @@ def through_mpi(
         options += spec.binding_args or ["-bind-to", "none"]
     size = ["-n", str(spec.num_proc)]
     options += [*for_hosts, *spec.mpi_args]
-    return Start((mpi.mpiexec, *options, *size, *relayed(python, command)))
+    return Start((mpi.mpiexec, *options, *size, *relayed(python, command, via)))
 
 
 def without_mpi(spec: LaunchSpec, job_id: str, python: str, command: Sequence[str]) -> list[Start]:

@@ -45,6 +45,11 @@ class Family:
             if pid == self.child.pid:
                 self.child.returncode = os.waitstatus_to_exitcode(status)
 
+    def child_is_frozen(self) -> bool:
+        flags = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
+        found = os.waitid(os.P_PID, self.child.pid, flags)
+        return found is not None and found.si_code == os.CLD_STOPPED
+
     def signal_child(self, number: int) -> None:
         if self.child.returncode is None:
             with contextlib.suppress(PermissionError):

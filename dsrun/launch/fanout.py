@@ -10,6 +10,7 @@ import select
 import subprocess
 import sys
 
+from dsrun.launch import frames
 from dsrun.launch.signals import STOP_RANKS, STOP_SIGNALS, SignalPipe, exit_status
 
 
@@ -17,7 +18,7 @@ def fan_out(first: int, count: int, command: str) -> int:
     signals = SignalPipe(STOP_RANKS, *STOP_SIGNALS)
     relays = [
         subprocess.Popen(
-            [sys.executable, "-m", "dsrun.launch.relay", command, f"[1,{rank}]<stdout>:"],
+            [sys.executable, "-m", "dsrun.launch.relay", command, frames.tag(rank)],
             env={**os.environ, "DSRUN_RANK": str(rank)},
             stdin=subprocess.DEVNULL if rank else None,
         )

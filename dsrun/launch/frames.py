@@ -7,20 +7,30 @@ launcher can mistake them for a tag or for another rank's line.
 from __future__ import annotations
 
 import base64
+import contextlib
+import os
 import re
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 
 # Encoded, this stays under the 4 KiB that a pipe writes in one piece.
 MAX_PAYLOAD_BYTES = 2048
+# How often the ranks of a service, and the connections to their hosts, give a sign of life.
+BEAT_S = 1.0
 
-_FRAME = re.compile(rb"dsrun1:(start|stdout|stderr|exit):((?:[\w+/]{4})*(?:[\w+/=]{4})?)\.\r?$")
+_FRAME = re.compile(
+    rb"dsrun1:(start|stdout|stderr|exit|beat|gone):((?:[\w+/]{4})*(?:[\w+/=]{4})?)\.\r?$"
+)
 _TAG = re.compile(rb"\[[^\[\]\s]*,(\d+)\] ?<std(?:out|err)>: ?")
 
 
 @dataclass(frozen=True)
 class Frame:
-    """`kind` is start, stdout, stderr or exit; or "note" for words of mpiexec's own."""
+    """`kind` is start, stdout, stderr, exit, beat, or gone for a relay that died.
+
+    Words of mpiexec's or ssh's own are a "note".
+    """
 
     rank: int | None
     kind: str
@@ -30,6 +40,19 @@ class Frame:
 def encode(kind: str, payload: bytes = b"") -> bytes:
     # No spaces: one that follows a tag could as well be part of the tag.
     return b"dsrun1:%s:%s.\n" % (kind.encode(), base64.b64encode(payload))
+
+
+def tag(rank: int) -> str:
+    """As mpiexec marks a rank's output."""
+    return f"[1,{rank}]<stdout>:"
+
+
+def send(tag: str, kind: str, payload: bytes = b"") -> None:
+    data = tag.encode() + encode(kind, payload)
+    # Once the launcher is dead nobody reads, and the rank must still be seen to its end.
+    with contextlib.suppress(OSError):
+        while data:
+            data = data[os.write(sys.stdout.fileno(), data) :]
 
 
 class Decoder:

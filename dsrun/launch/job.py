@@ -44,7 +44,7 @@ class Job:
         self.wait(lambda: done() or self._impatient, timeout_s)
 
     def is_over(self) -> bool:
-        return bool(self.first_signal or self.ranks.failure or not self.ranks.running)
+        return bool(self.first_signal or self.ranks.failure or self.ranks.finished)
 
     def wait_for_start(self, timeout_s: float) -> None:
         if not self.wait(lambda: self.ranks.all_started or self.is_over(), timeout_s):
@@ -56,7 +56,7 @@ class Job:
     def end_ranks(self, grace_s: float = GRACE_S) -> None:
         """SIGTERM, then the keepers' SIGKILL, each with a bounded wait."""
         self.ranks.ask_to_stop()
-        self.wait_kindly(lambda: not self.ranks.running, grace_s)
+        self.wait_kindly(lambda: not self.ranks.worth_waiting_for, grace_s)
         self.ranks.release()
         self.wait(lambda: not self.ranks.running, KEEPER_S)
 

@@ -1,11 +1,13 @@
-"""The watchdog: `python -m dsrun.launch.keeper FD COMMAND...` runs a command for the launcher.
+"""The watchdog: `python -m dsrun.launch.keeper FD[:SECONDS] COMMAND...` runs a command.
 
 FD is a pipe from the launcher. Each byte on it is a signal to pass on. When it closes, as it
-does even after `kill -9` of the launcher, the command and all its descendants are ended.
+does even after `kill -9` of the launcher, the command and all its descendants are ended. With
+SECONDS, so they are after that long without a byte: a link that goes down closes nothing.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import select
 import signal
@@ -14,12 +16,13 @@ import time
 from collections.abc import Sequence
 
 from dsrun.launch.family import Family, explain_start_failure
+from dsrun.launch.frames import BEAT_S
 from dsrun.launch.signals import STOP_SIGNALS, SignalPipe, exit_status
 
 _CHILD_GRACE_S = 4.0
 
 
-def keep(lifeline: int, argv: Sequence[str]) -> int:
+def keep(lifeline: int, argv: Sequence[str], silence_s: float = math.inf) -> int:
     os.set_inheritable(lifeline, False)
     signals = SignalPipe(*STOP_SIGNALS)
     try:
@@ -33,16 +36,21 @@ def keep(lifeline: int, argv: Sequence[str]) -> int:
     if os.getpgrp() != os.getpid():
         os.setpgid(0, 0)
 
+    # Not by the clock, which runs on while a scheduler suspends the whole job.
+    silent_s = 0.0
     while family.reap() and family.child.returncode is None:
-        readable = select.select([lifeline, signals.fileno()], [], [])[0]
+        readable = select.select([lifeline, signals.fileno()], [], [], BEAT_S)[0]
         signals.take()
         if lifeline in readable:
             numbers = os.read(lifeline, 64)
-            if not numbers:
-                _let_child_end(family, signals)
-                break
+            silent_s = 0.0 if numbers else math.inf
             for number in numbers:
                 family.signal_child(number)
+        elif not readable:
+            silent_s += BEAT_S
+        if silent_s >= silence_s:
+            _let_child_end(family, signals)
+            break
     return exit_status(family.end())
 
 
@@ -59,4 +67,5 @@ def _let_child_end(family: Family, signals: SignalPipe) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(keep(int(sys.argv[1]), sys.argv[2:]))
+    descriptor, _, seconds = sys.argv[1].partition(":")
+    sys.exit(keep(int(descriptor), sys.argv[2:], float(seconds or "inf")))

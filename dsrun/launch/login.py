@@ -25,6 +25,7 @@ _OF_THE_HOST = re.compile(
     r"|XAUTHORITY|XDG_RUNTIME_DIR|KRB5CCNAME|TMP|TMPDIR|TEMP|(OLD)?PWD|SHLVL|_"
 )
 _SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_SSH_BEATS = "ServerAliveInterval=15"
 # A jump host does not inherit BatchMode, and would open a window to ask for a password.
 NO_PROMPTS = {"SSH_ASKPASS_REQUIRE": "never"}
 
@@ -52,7 +53,7 @@ def login_command(spec: LaunchSpec, name: str) -> tuple[str, ...]:
         step = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", f"--nodelist={name}"]
         step += ["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
         return ("srun", *step, "--unbuffered", "sh", "-s")
-    options = ["-T", "-x", "-o", "BatchMode=yes", "-o", "ServerAliveInterval=15"]
+    options = ["-T", "-x", "-o", "BatchMode=yes", "-o", _SSH_BEATS]
     # A little short, so that ssh's own words for a silent host arrive in time.
     options += ["-o", f"ConnectTimeout={min(max(int(spec.start_timeout_s) - 1, 1), 3600)}"]
     if spec.ssh_port:
@@ -62,6 +63,11 @@ def login_command(spec: LaunchSpec, name: str) -> tuple[str, ...]:
     if _would_ask_about_new_hosts(options, name):
         options += ["-o", "StrictHostKeyChecking=accept-new"]
     return ("ssh", *options, "--", name, "sh", "-s")
+
+
+def without_own_beats(login: Sequence[str]) -> list[str]:
+    """Left to itself, ssh gives a silent host up after a minute, whatever --timeout says."""
+    return ["ServerAliveInterval=0" if word == _SSH_BEATS else word for word in login]
 
 
 def _would_ask_about_new_hosts(options: Sequence[str], name: str) -> bool:

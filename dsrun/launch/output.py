@@ -27,10 +27,12 @@ _LINE_END = re.compile(rb"\r*\n|\r+(?=[^\r\n])")
 class Output:
     """With `on_record`, log records on the ranks' standard error are read as such.
 
-    It is called with each, and says whether to show it.
+    It is called with each rank and record, and says whether to show it.
     """
 
-    def __init__(self, spec: LaunchSpec, on_record: Callable[[Record], bool] | None = None) -> None:
+    def __init__(
+        self, spec: LaunchSpec, on_record: Callable[[int, Record], bool] | None = None
+    ) -> None:
         self._closed: set[str] = set()
         self._spec = spec
         self._on_record = on_record
@@ -75,7 +77,9 @@ class Output:
             return self._render(logs.make_record(text, rank=rank, stream=stream))
         rendered = self._render({**record, "rank": rank})
         self._save(rank, stream, rendered)
-        if self._on_record(record) and logs.LOGGER.isEnabledFor(getattr(logging, record["level"])):
+        if self._on_record(rank, record) and logs.LOGGER.isEnabledFor(
+            getattr(logging, record["level"])
+        ):
             return rendered
         return b""
 

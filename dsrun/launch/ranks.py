@@ -7,6 +7,7 @@ import select
 import subprocess
 import time
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from dsrun.launch.arguments import Start
@@ -43,7 +44,7 @@ class Ranks:
         self._ended: set[int] = set()
         self._notes: deque[str] = deque(maxlen=_NOTES_KEPT)
         self._processes: list[tuple[Start, Kept]] = []
-        self._pipes: dict[int, Decoder] = {}
+        self._pipes: dict[int, tuple[Start, Decoder]] = {}
         for start in layout.starts:
             kept = Kept(
                 start.argv,
@@ -55,12 +56,21 @@ class Ranks:
                 start_new_session=True,
             )
             self._processes.append((start, kept))
-            self._pipes.update({pipe: Decoder(start.rank) for pipe in kept.pipes})
+            self._pipes.update({pipe: (start, Decoder(start.rank)) for pipe in kept.pipes})
 
     @property
     def running(self) -> bool:
         """As of the last `pump`: once this is false, all output and failures have been seen."""
         return bool(self._processes)
+
+    @property
+    def finished(self) -> bool:
+        """Whether the job is over, although some of its processes may still have to be ended."""
+        return not self.running
+
+    @property
+    def worth_waiting_for(self) -> bool:
+        return self.running
 
     @property
     def all_started(self) -> bool:
@@ -105,13 +115,14 @@ class Ranks:
         ready = [descriptor for descriptor, _ in events if descriptor in self._pipes]
         for pipe in ready:
             data = os.read(pipe, 1 << 16)
-            for frame in self._pipes[pipe].feed(data or b"\n"):
-                self._take(frame)
+            start, decoder = self._pipes[pipe]
+            for frame in decoder.feed(data or b"\n"):
+                self._take(frame, start)
             if not data:
                 del self._pipes[pipe]
         return bool(ready)
 
-    def _take(self, frame: Frame) -> None:
+    def _take(self, frame: Frame, start: Start) -> None:
         if frame.kind == "note" or frame.rank is None:
             note = frame.payload.decode(errors="replace").rstrip()
             LOGGER.debug("mpiexec: %s", note)
@@ -119,15 +130,15 @@ class Ranks:
                 self._notes.append(note)
         elif frame.kind == "start":
             self._started.add(frame.rank)
-            for start, kept in self._processes:
-                if start.rank is None and self.all_started and not self._hosts:
+            for other, kept in self._processes:
+                if other.is_mpiexec and self.all_started and not self._hosts:
                     keep_to_loopback(kept.process.pid)
         elif frame.kind == "exit":
             self._ended.add(frame.rank)
             self._output.flush(frame.rank)
             if returncode := int(frame.payload):
                 message = f"{self._name(frame.rank)} {describe_exit(returncode)}"
-                self.failure = self.failure or Failure(returncode, message)
+                self._fail([frame.rank], Failure(returncode, message))
         else:
             self._output.feed(frame.rank, frame.kind, frame.payload)
 
@@ -137,15 +148,20 @@ class Ranks:
         for rank in expected:
             self._output.flush(rank)
         if self.failure is None and (returncode or not expected <= self._ended):
-            name = "mpiexec" if start.rank is None else self._name(start.rank)
-            if start.group:
-                name = f"the session on {self._hosts[start.group[0]]}"
-            message = f"{name} {describe_exit(returncode)}"
+            message = f"{self._start_name(start)} {describe_exit(returncode)}"
             if not expected <= self._ended:
                 message += " before every rank had finished"
             # Once ranks run, mpiexec's status can be theirs, as after MPI_Abort.
             status = returncode if returncode and self.all_started else 1
-            self.failure = Failure(status, self._with_notes(message))
+            self._fail((), Failure(status, self._with_notes(message)))
+
+    def _fail(self, ranks: Collection[int], failure: Failure) -> None:
+        self.failure = self.failure or failure
+
+    def _start_name(self, start: Start) -> str:
+        if start.group:
+            return f"the session on {self._hosts.get(start.group[0], 'this host')}"
+        return "mpiexec" if start.rank is None else self._name(start.rank)
 
     def _ranks_of(self, start: Start) -> range:
         if start.rank is not None:

@@ -1,18 +1,19 @@
-"""What mpiexec really starts: `python -m dsrun.launch.relay JSON_COMMAND [TAG]` runs one rank.
+"""Runs one rank: `python -m dsrun.launch.relay JSON_COMMAND [TAG [beat]]`.
 
 Each mpiexec has its own way to mix output, merge exit statuses and treat a failed rank. The relay
-reports all three in frames and exits with 0, so that the launcher alone decides.
+reports all three in frames and exits with 0, so that the launcher alone decides. With `beat` it
+also gives a sign of life each second, unless the rank is frozen.
 """
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import select
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 
 from dsrun.launch import frames
@@ -22,7 +23,7 @@ from dsrun.launch.signals import STOP_RANKS, STOP_SIGNALS, SignalPipe
 _MAX_PIPE_BYTES = 1 << 20
 
 
-def relay(argv: Sequence[str]) -> None:
+def relay(argv: Sequence[str], *, beats: bool) -> None:
     signals = SignalPipe(STOP_RANKS, *STOP_SIGNALS)
     _send("start")
     try:
@@ -39,8 +40,14 @@ def relay(argv: Sequence[str]) -> None:
 
     assert family.child.stdout and family.child.stderr
     pipes = {family.child.stdout.fileno(): "stdout", family.child.stderr.fileno(): "stderr"}
+    next_beat = 0.0
     while family.reap() and family.child.returncode is None:
-        readable = select.select([signals.fileno(), *pipes], [], [])[0]
+        if beats and time.monotonic() >= next_beat:
+            next_beat = time.monotonic() + frames.BEAT_S
+            if not family.child_is_frozen():
+                _send("beat")
+        wait_s = max(next_beat - time.monotonic(), 0) if beats else None
+        readable = select.select([signals.fileno(), *pipes], [], [], wait_s)[0]
         if signals.take():
             family.signal_child(signal.SIGTERM)
         _forward(pipes, readable)
@@ -70,12 +77,8 @@ def _forward(pipes: dict[int, str], readable: Sequence[int]) -> None:
 
 def _send(kind: str, payload: bytes = b"") -> None:
     # Where no mpiexec tags the output, the relay is given its tag.
-    data = "".join(sys.argv[2:]).encode() + frames.encode(kind, payload)
-    # Once the launcher is dead nobody reads, and the rank must still be seen to its end.
-    with contextlib.suppress(OSError):
-        while data:
-            data = data[os.write(sys.stdout.fileno(), data) :]
+    frames.send("".join(sys.argv[2:3]), kind, payload)
 
 
 if __name__ == "__main__":
-    relay(json.loads(sys.argv[1]))
+    relay(json.loads(sys.argv[1]), beats="beat" in sys.argv[3:])

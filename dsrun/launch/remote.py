@@ -9,8 +9,10 @@ from __future__ import annotations
 import base64
 import contextlib
 import json
+import math
 import os
 import pwd
+import select
 import shlex
 import signal
 import subprocess
@@ -20,9 +22,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from dsrun.launch import login
-from dsrun.launch.signals import STOP_RANKS, exit_status
+from dsrun.launch.frames import BEAT_S
+from dsrun.launch.signals import STOP_RANKS, SignalPipe, exit_status
 
 PLAN_VARIABLE = "DSRUN_REMOTE_PLAN"
+# Before HOST, for words that are the launcher's own argument list and no script of MPI's.
+EXACT = "--exact"
 
 
 @dataclass(frozen=True)
@@ -34,39 +39,59 @@ class Route:
     variables: Mapping[str, str]
 
 
-def encode_plan(routes: Mapping[str, Route], folder: str, prefix: str = "") -> str:
-    """`prefix` is Open MPI's folder, which it writes into a shell script without quotes."""
+def encode_plan(
+    routes: Mapping[str, Route], folder: str, silence_s: float, prefix: str = ""
+) -> str:
+    """`prefix` is Open MPI's folder, which it writes into a shell script without quotes.
+
+    A host that hears nothing from here for `silence_s` ends its processes.
+    """
     hosts = {name: asdict(route) for name, route in routes.items()}
-    document = json.dumps({"hosts": hosts, "folder": folder, "prefix": prefix})
+    document = json.dumps(
+        {"hosts": hosts, "folder": folder, "silence_s": silence_s, "prefix": prefix}
+    )
     # A variable holds 128 KiB at most, and the hosts' entries are nearly the same.
     return base64.b64encode(zlib.compress(document.encode())).decode()
 
 
 def run(words: Sequence[str]) -> int:
     plan = json.loads(zlib.decompress(base64.b64decode(os.environ.pop(PLAN_VARIABLE))))
-    name, *command = words[1:] if words[0] == "-x" else words  # Hydra may add that.
+    name, *command = words[1:] if words[0] in (EXACT, "-x") else words  # Hydra may add -x.
     route = Route(**plan["hosts"][name])
-    if prefix := plan["prefix"]:
-        command = _shell(" ".join(command).replace(prefix, shlex.quote(prefix)))
-    else:
-        command = [word.strip('"') for word in command]  # Hydra quotes some paths, but not all.
+    if words[0] != EXACT:
+        command = _from_mpi(command, plan["prefix"])
     variables = {key: os.environ[key] for key in route.travelling if key in os.environ}
-    keeper = [sys.executable, "-m", "dsrun.launch.keeper", "3", *command]
+    keeper = [sys.executable, "-m", "dsrun.launch.keeper", f"3:{plan['silence_s']}", *command]
     script = login.script(plan["folder"], {**variables, **route.variables}, keeper)
 
     environ = {**os.environ, **login.NO_PROMPTS}
-    connection = subprocess.Popen(route.login, stdin=subprocess.PIPE, env=environ)
+    beats = plan["silence_s"] < math.inf
+    argv = login.without_own_beats(route.login) if beats else route.login
+    connection = subprocess.Popen(argv, stdin=subprocess.PIPE, env=environ)
     assert connection.stdin
     lifeline = connection.stdin
 
     def send(data: bytes) -> None:
+        # Unbuffered, since a signal can come in the middle of a beat.
         with contextlib.suppress(BrokenPipeError):
-            lifeline.write(data)
-            lifeline.flush()
+            while data:
+                data = data[os.write(lifeline.fileno(), data) :]
 
     send(script)
     signal.signal(STOP_RANKS, lambda *_: send(bytes([STOP_RANKS])))
+    # From here and not from the launcher, which Ctrl-Z or a full terminal can hold up.
+    ended = SignalPipe()
+    while beats and connection.poll() is None:
+        send(b"\0")  # The signal that does nothing.
+        select.select([ended], [], [], BEAT_S)
+        ended.take()
     return exit_status(connection.wait())
+
+
+def _from_mpi(words: Sequence[str], prefix: str) -> list[str]:
+    if prefix:
+        return _shell(" ".join(words).replace(prefix, shlex.quote(prefix)))
+    return [word.strip('"') for word in words]  # Hydra quotes some paths, but not all.
 
 
 def _shell(text: str) -> list[str]:

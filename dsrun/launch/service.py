@@ -18,10 +18,10 @@ from pathlib import Path
 
 from dsrun.errors import DsrunError
 from dsrun.launch.command import Command
+from dsrun.launch.crew import Crew, Reports
 from dsrun.launch.job import Job
-from dsrun.launch.layout import announce, lay_out, lay_out_this_rank
+from dsrun.launch.layout import announce, lay_out_this_rank, lay_out_workers
 from dsrun.launch.output import Output, Record
-from dsrun.launch.ranks import Ranks
 from dsrun.launch.signals import STOP_SIGNALS, SignalPipe
 from dsrun.launch.spec import LaunchSpec
 from dsrun.logs import LOGGER
@@ -52,7 +52,7 @@ def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
         layout = lay_out_this_rank(spec, service.rank_command, service.place.launcher)
     else:
         handoff.check_target(service.config)
-        layout = lay_out(spec, service.rank_command, workers=True)
+        layout = lay_out_workers(spec, service.rank_command, service.timeout_s)
     announce(spec, layout, **service.shown_options)
     if spec.dry_run:
         if service.command:
@@ -62,10 +62,12 @@ def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
     news = _News()
     output = Output(spec, news.take)
     with contextlib.closing(SignalPipe(*STOP_SIGNALS)) as signals:
-        ranks = Ranks(layout, output, share_stdin=False)
-        job = Job(ranks, signals)
+        crew = Crew(layout, output, leader=0, reports=news.losses)
+        job = Job(crew, signals)
         try:
             _wait_until_ready(job, news, spec.start_timeout_s, service.timeout_s)
+            if news.service_id:
+                crew.carry_on()
             if layout.sites and service.command:
                 _wait_for_file(job, service, layout.sites[0].finding.name)
             return _serve(job, news, service)
@@ -82,14 +84,25 @@ class _News:
         self.service_id = ""
         self.error_shown = False
         self.ending = False
+        self.losses = Reports()
 
-    def take(self, record: Record) -> bool:
-        if record.get("event") == "ready":
+    def take(self, rank: int, record: Record) -> bool:
+        event = record.get("event")
+        if event == "ready":
             self.service_id = record["service_id"]
+        elif event == "lost":
+            self.losses.warned_of.add(record["worker"])
         if self.ending:
             # The launcher has given the reason. Ranks that it stops only report the cascade.
             return record["level"] == "DEBUG"
-        self.error_shown |= record["level"] in ("ERROR", "CRITICAL")
+        if not self.service_id:
+            self.error_shown |= record["level"] in ("ERROR", "CRITICAL")
+        elif event == "failed":
+            self.error_shown |= rank == 0
+            if rank:
+                # Told with the rank's loss, unless it only follows from the loss of rank 0.
+                self.losses.last_words[rank] = record["message"]
+                return False
         return True
 
 
@@ -101,6 +114,11 @@ def _wait_until_ready(job: Job, news: _News, start_timeout_s: float, timeout_s: 
         raise DsrunError(
             f"The ranks started, but formed no service in {limit_s:g} s. MPI's start-up may hang; "
             "look for the cause with --verbose."
+        )
+    if job.ranks.failure and not job.first_signal:
+        # Rank 0 may also turn out to have been ready, and then goes on.
+        job.wait_kindly(
+            lambda: job.ranks.finished or news.error_shown or news.service_id, _REPORT_S
         )
 
 
@@ -169,7 +187,6 @@ def _service_status(job: Job, news: _News) -> int:
     failure = job.ranks.failure
     if failure is None:
         return 0
-    job.wait_kindly(lambda: not job.ranks.running or news.error_shown, _REPORT_S)
     if failure.returncode in (128 + number for number in STOP_SIGNALS) and not news.error_shown:
         return failure.returncode  # Someone signalled a rank, and the service stopped in order.
     if failure.returncode < 0 or not news.error_shown:

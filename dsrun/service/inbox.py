@@ -31,6 +31,7 @@ class Inbox:
         while self._parent in (None, os.getppid()):
             with contextlib.suppress(queue.Empty):
                 return self._items.get(timeout=_LOOK_UP_S)
+        self._parent = None  # Once: a second signal would cut an orderly leave short.
         return signal.SIGHUP
 
     def __enter__(self) -> Inbox:

@@ -48,6 +48,12 @@ def note_signals(folder):
     Path(folder, f"signals-{os.getpid()}").write_text(json.dumps([got, served]))
 
 
+def wait_for_file(path):
+    while not os.path.exists(path):
+        time.sleep(0.02)
+    print("the command saw its file")
+
+
 def shut_down_and_finish(status, work_s):
     import dsrun
 

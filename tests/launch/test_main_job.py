@@ -45,7 +45,7 @@ def test_no_port_answers_beyond_loopback(launched):
         for connection in process.net_connections("tcp")
         if connection.status == psutil.CONN_LISTEN
     }
-    assert len(ports) >= 5  # The coordinator, three servers, and mpiexec.
+    assert len(ports) >= 4  # The coordinator and three servers.
     assert _answers("127.0.0.1", int(launched.config.dispatcher_addresses[0].rpartition(":")[2]))
     assert [(host, port) for host in outward for port in ports if _answers(host, port)] == []
 
