@@ -53,4 +53,7 @@ def rank_command(config: Path, options: ServiceOptions, verbose: bool) -> list[s
 
 
 def main() -> NoReturn:
-    run_and_exit(compute_worker, "python -m dsrun.compute_worker")
+    from dsrun.launch.stand_in import exit_without_mpi
+
+    with exit_without_mpi():
+        run_and_exit(compute_worker, "python -m dsrun.compute_worker")

@@ -15,6 +15,7 @@ import socket
 import struct
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from dsrun.launch.signals import STOP_RANKS, SignalPipe
@@ -58,6 +59,18 @@ def receive(line: socket.socket) -> tuple[Berth, list[int]]:
     descriptors = socket.recv_fds(line, 1, 1)[1]
     with line.makefile("rb") as rest:
         return Berth(**json.load(rest)), descriptors
+
+
+@contextlib.contextmanager
+def exit_without_mpi() -> Iterator[None]:
+    """Around a rank. MPICH takes leave of mpiexec only at exit, and complains if that has ended."""
+    try:
+        yield
+    except SystemExit as end:
+        if not ({STEWARD_VARIABLE, PMI_VARIABLE} <= os.environ.keys() and type(end.code) is int):
+            raise
+        sys.stdout.flush()
+        os._exit(end.code)
 
 
 def stand_in(command: str) -> None:

@@ -26,6 +26,7 @@ USER, UID = "tester", 47000
 class Host:
     def __init__(self, name, address, home):
         self.name, self.address, self.home = name, address, home
+        self.links = []  # Each cable: its interface here, the switch, and its port there.
         folders = {str(path) for path in (ROOT, home.parent, sys.prefix, sys.base_prefix)}
         settings = {"name": name, "folders": list(folders), "addition": str(DEBIAN / "root")}
         settings |= {"user": USER, "uid": UID, "home": str(home)}
@@ -58,7 +59,8 @@ class Host:
         login = {"PATH": path, "HOME": str(self.home), "USER": USER, "LANG": "C.UTF-8"}
         # Older OpenBLAS builds need these on some processors.
         blas = {name: value for name, value in os.environ.items() if name.startswith("OPENBLAS_")}
-        return {**login, **blas, **(variables or {})}
+        # The hosts run this checkout, whichever one the environments have installed.
+        return {**login, **blas, "PYTHONPATH": str(ROOT), **(variables or {})}
 
     def run(self, *argv, env=None, input="", timeout_s=120, **where):
         """Run a command to its end: as the ordinary user, or with `root=True`."""
@@ -109,6 +111,42 @@ class Host:
                     found.append(process)
         return [process for process in found if is_running(process)]
 
+    def kill_all(self):
+        """SIGKILL for all of the user's processes here, none of which sees another one go."""
+        doomed = set()
+        while new := set(self.processes()) - doomed:
+            doomed |= new
+            _signal_each(new, signal.SIGSTOP)
+        _signal_each(doomed, signal.SIGKILL)
+
+    @contextlib.contextmanager
+    def cut_off(self):
+        """Packets to and from this host vanish: nobody gets a reset, or any other sign."""
+        for _, switch, port in self.links:
+            switch.admin("bridge", "link", "set", "dev", port, "state", "0")
+        try:
+            yield
+        finally:
+            for _, switch, port in self.links:
+                switch.admin("bridge", "link", "set", "dev", port, "state", "3")
+
+    @contextlib.contextmanager
+    def shaped(self, bits_per_s, delay_s=0.0):
+        """Limit each link, in both directions. A delay, each way, needs a kernel with netem."""
+        rate = f"{int(bits_per_s)}bit"
+        if delay_s:
+            queue = ["netem", "rate", rate, "delay", f"{delay_s * 1e6:.0f}us", "limit", 100_000]
+        else:
+            # The bucket must hold a timer tick's worth, and one of the kernel's 64 KiB segments.
+            burst_bytes = max(int(bits_per_s / 8 * 0.004), 1 << 17)
+            queue = ["tbf", "rate", rate, "burst", burst_bytes, "latency", "50ms"]
+        with contextlib.ExitStack() as stack:
+            for interface, switch, port in self.links:
+                for host, device in ((self, interface), (switch, port)):
+                    host.admin("tc", "qdisc", "add", "dev", device, "root", *queue)
+                    stack.callback(host.admin, "tc", "qdisc", "del", "dev", device, "root")
+            yield
+
     @contextlib.contextmanager
     def refusing(self, other):
         """A firewall that turns away new connections from `other`."""
@@ -119,6 +157,12 @@ class Host:
             yield
         finally:
             self.admin("nft", "delete", "table", "inet", other.name)
+
+
+def _signal_each(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 class Program(RunningService):

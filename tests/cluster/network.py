@@ -110,6 +110,7 @@ def _plug_in(host, number, switch):
         ends = [port, "netns", switch.pid, "type", "veth", "peer", interface, "netns", host.pid]
         subprocess.run(["ip", "link", "add", *map(str, ends)], check=True)
         _ip(switch, f"link set {port} master {network} up")
+        host.links.append((interface, switch, port))
         addresses = [f"10.78.0.{number}/24"]
         if network == "data":
             addresses = [f"{host.address}/24", f"fd77::{number}/64 nodad"]

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 import sys
 
@@ -10,7 +11,14 @@ import tensorflow as tf
 
 import dsrun
 
+_dataset = None
 _open_epoch = iter(())
+_warnings = []
+
+
+class _KeepWarnings(logging.Handler):
+    def emit(self, record):
+        _warnings.append(record.getMessage())
 
 
 def numbered(rows):
@@ -24,8 +32,20 @@ def numbered(rows):
 
 
 def begin(config, rows):
+    global _dataset
+    _dataset = dsrun.send_to_data_service(numbered(rows), config)
+    begin_again()
+
+
+def begin_again():
+    """The next epoch of the same dataset."""
     global _open_epoch
-    _open_epoch = iter(dsrun.send_to_data_service(numbered(rows), config))
+    _open_epoch = iter(_dataset)
+
+
+def warnings():
+    """What dsrun has warned of since the last call."""
+    return [_warnings.pop(0) for _ in range(len(_warnings))]
 
 
 def take(count=None):
@@ -72,6 +92,7 @@ def _call(address, method, request):
 
 
 if __name__ == "__main__":
+    logging.getLogger("dsrun").addHandler(_KeepWarnings(logging.WARNING))
     for line in sys.stdin:
         name, arguments = json.loads(line)
         try:

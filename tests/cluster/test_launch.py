@@ -193,3 +193,11 @@ def test_every_unfit_host_is_reported_in_time(cluster):
 
 def _lines(done):
     return [line.removeprefix("dsrun: ") for line in (done.stdout + done.stderr).splitlines()]
+
+
+def test_a_shaped_link_carries_no_more_than_its_rate(cluster):
+    ssh = "ssh", "-o", "StrictHostKeyChecking=accept-new", "d", "head -c 2000000 /dev/zero"
+    with cluster.d.shaped(bits_per_s=8e6):
+        began = time.monotonic()
+        assert len(cluster.c.run(*ssh).stdout) == 2_000_000
+        assert time.monotonic() - began > 1.5

@@ -1,5 +1,6 @@
 """Ranks that are killed or frozen once their service is ready."""
 
+import contextlib
 import os
 import signal
 import time
@@ -38,10 +39,9 @@ def lines(service, word):
 def running(service, word):
     found = []
     for process in service.processes():
-        try:
-            found += [process] * any(word in argument for argument in process.cmdline())
-        except psutil.NoSuchProcess:
-            continue
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if is_running(process) and word in process.cmdline():
+                found.append(process)
     return found
 
 
@@ -77,14 +77,6 @@ def test_the_service_and_its_command_outlive_mpi_an_agent_and_a_relay(anywhere, 
         assert not lines(service, "error")
 
 
-def test_ranks_keep_the_cores_that_mpi_gave_them(mpi, path):
-    cores = sorted(os.sched_getaffinity(0))
-    args = ["-np", 1, "--binding-args=--bind-to hwthread", "compute", path]
-    with mpi.start(path, *args) as service:
-        (core,) = agent_of(service.wait_ready(), 0).cpu_affinity()
-        assert core in cores
-
-
 def test_frozen_ranks_do_not_delay_ctrl_c(path):
     with OWN.start(path, "-np", 3, "compute", path) as service:
         agent_of(service.wait_ready(), 1).suspend()
@@ -97,20 +89,24 @@ def test_frozen_ranks_do_not_delay_ctrl_c(path):
 
 
 def test_a_frozen_rank_0_fails_the_launch_with_one_error(path):
-    with NO_MPI.start(path, "-np", 2, "compute", path, "--timeout", 25) as service:
+    with NO_MPI.start(path, "-np", 2, "compute", path, "--timeout", 20) as service:
         agent_of(service.wait_ready(), 0).suspend()
         assert service.process.wait(60) == 1
         assert_nothing_left(service)
         (error,) = lines(service, "error")
-        assert "rank 0 gave no sign of life for 25 s" in error
+        assert "rank 0 gave no sign of life for 20 s" in error
 
 
 def test_a_lost_joiner_leaves_the_other_at_work(path):
     with NO_MPI.start(path, "compute", path) as service:
         service.wait_ready()
-        with OWN.start(path, "-np", 2, "join", path) as joiners:
+        with OWN.start(
+            path, "-np", 2, "--binding-args=--bind-to hwthread", "join", path
+        ) as joiners:
             wait_until(lambda: len(lines(joiners, "joined")) == 2, 120, joiners.log)
             joiners.processes()
+            cores = [agent_of(service, rank).cpu_affinity() for rank in (1, 2)]
+            assert [len(own) for own in cores] == [1, 1]  # MPI's binding outlasts its job.
             agent_of(service, 1).kill()
             wait_until(lambda: lines(joiners, "was killed by SIGKILL"), 10, joiners.log)
             assert sorted(states(service)) == ["lost", "up", "up"]
