@@ -46,7 +46,7 @@ test-horovod: $(HOROVOD_ENV)/.has-horovod
 		$(PYTEST_ARGS)
 
 test-triton: $(VENV)/.has-dev $(TRITON_FOLDER)/.has-triton
-	$(BIN)/python -m pytest -m triton tests/torch_ $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m triton tests/torch_ tests/plan $(PYTEST_ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -45,7 +45,7 @@ def per_worker_dataset(
     config = resolve_config(compute_config)
     found = target.find(config, dispatcher_index(config, 0, size=1))
     with tf.device(private.local_cpu()):
-        plan = make_plan(dataset, Setting(max(1, len(found.workers))))
+        plan = make_plan(dataset, Setting(max(1, len(found.workers)), key=config.key))
         requirements.check_no_tail(plan, "a parameter-server strategy")
         for warning in plan.warnings:
             log.warning("%s", warning)

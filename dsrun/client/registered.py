@@ -10,6 +10,7 @@ import tensorflow as tf
 from dsrun.client.arguments import is_compressed
 from dsrun.engine.rpc import Dispatcher
 from dsrun.engine.transfer import Transfer
+from dsrun.plan import requirements
 from dsrun.plan.planner import Setting, make_plan
 from dsrun.plan.program import Program
 
@@ -21,6 +22,7 @@ _TIMEOUT_S = 60.0
 def register(dataset: tf.data.Dataset, service: str, compression: str | None) -> str:
     """Returns the dataset's id. The graph needs nothing of dsrun, so any tf.data service does."""
     plan = make_plan(dataset, Setting(workers=1, divided=False))
+    requirements.check_no_python(plan)
     for warning in plan.warnings:
         log.warning("%s", warning)
     transfer = Transfer.for_tensorflow(plan.sent.specs, is_compressed(compression))

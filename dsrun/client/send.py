@@ -74,7 +74,7 @@ def send_to_data_service(
     found = target.find(config, _dispatcher_index(config, place, shared, ranks.is_size_known(size)))
 
     readers = place if shared else ALONE
-    setting = Setting(max(1, len(found.workers)), divided, readers.size > 1, optimize)
+    setting = Setting(max(1, len(found.workers)), divided, readers.size > 1, optimize, config.key)
     plan = make_plan(dataset, setting)
     if trainer_id:
         requirements.check_no_tail(plan, "the cross-trainer cache")

@@ -9,16 +9,21 @@ import tensorflow as tf
 from tensorflow.core.framework import function_pb2, tensor_pb2
 from tensorflow.core.protobuf import data_service_pb2
 from tensorflow.core.protobuf import service_config_pb2 as service_config_pb2
+from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.data.experimental.ops import data_service_ops
 from tensorflow.python.data.ops import iterator_ops
 from tensorflow.python.eager import context
-from tensorflow.python.framework import errors_impl, op_def_registry
+from tensorflow.python.framework import composite_tensor, errors_impl, op_def_registry
 from tensorflow.python.ops import script_ops
 from tensorflow.python.saved_model import nested_structure_coder
 
 FunctionDef = function_pb2.FunctionDef
 TensorProto = tensor_pb2.TensorProto
 OwnedIterator = iterator_ops.OwnedIterator
+CompositeTensor = composite_tensor.CompositeTensor
+EagerFunc = script_ops.EagerFunc
+GeneratorState = tf.data.Dataset._GeneratorState
+eager_mode = context.eager_mode
 error_class = errors_impl.exception_type_from_error_code
 
 _callbacks: dict[str, Callable[..., Any]] = {}
@@ -28,6 +33,36 @@ def register_callback(token: str, callback: Callable[..., Any]) -> None:
     """Make `callback` what a PyFunc node with this token runs in this process."""
     _callbacks[token] = callback  # TensorFlow's registry holds only weak references.
     script_ops._py_funcs._funcs[token] = callback
+
+
+def register_eager_callback(token: str, callback: Callable[..., Any]) -> None:
+    """The same for an EagerPyFunc node. `callback` gets the device, the token and the tensors."""
+    forwarding = type("Forwarding", (EagerFunc,), {"__call__": staticmethod(callback)})
+    register_callback(token, forwarding(None, [], False))
+
+
+def registered_callback(token: str) -> Any:
+    """What a PyFunc or EagerPyFunc node with this token runs in this process, or None."""
+    return script_ops._py_funcs.get(token)
+
+
+def generator_of(state: Any) -> Any:
+    return state._generator
+
+
+def function_of(eager_func: Any) -> Any:
+    return eager_func._func
+
+
+def autograph_module() -> Any:
+    """What converted functions know as `ag__`. It is made at run time, and can't be imported."""
+    return autograph_api._TRANSPILER.get_extra_locals()["ag__"]
+
+
+def release_arrays() -> None:
+    """TensorFlow lets go of the arrays behind freed tensors only when an eager tensor is freed."""
+    with context.eager_mode():
+        tf.constant(0)
 
 
 def port_of(server: Any) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from dsrun.engine import callbacks
+from dsrun.engine import callbacks, python_calls
 from dsrun.engine.private import port_of, service_config_pb2
 from dsrun.errors import ConfigError
 from dsrun.protocol.spawning import DISPATCHER, Request
@@ -51,6 +51,7 @@ def _worker(request: Request) -> tf.data.experimental.service.WorkerServer:
     # Each gets a trainer's connection of its kind, in a thread, and closes nothing.
     handlers: dict[bytes, Callable[[socket.socket], None]] = {}
     callbacks.install(request, handlers)
+    python_calls.install(request.config.key)
     config = service_config_pb2.WorkerConfig(
         protocol="grpc",
         dispatcher_address=request.dispatcher_address,

@@ -32,7 +32,7 @@ def first_random(root: Node, functions: Functions) -> Node | None:
             unsure = any(map(seeds.changes_each_time, nodes)) and any(
                 is_a(reader, *_STOP_EARLY) for reader in readers_of(root, cache)
             )
-            if unsure or seeds.redraws(cache) or any(map(functions.unrepeatable_op, nodes)):
+            if unsure or seeds.redraws(cache) or any(map(functions.may_vary, nodes)):
                 return cache
     return None
 

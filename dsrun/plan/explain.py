@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 
 from dsrun.engine.graph import Node, walk
+from dsrun.plan.functions import PYTHON_CALLS, Functions
 from dsrun.plan.operations import is_dataset, kind_of, public_name
 from dsrun.plan.planner import Plan
 
@@ -15,9 +16,14 @@ _PLACES = {
     "removed": "not needed: the data is the same without it",
     "trainer": "it runs in this process",
 }
+_PYTHON = (
+    "Python code: the workers get a copy of it, and of the data that it refers to, as they are "
+    "when the dataset is sent. Each epoch starts from that copy, with new random seeds."
+)
 
 
 def describe(plan: Plan) -> str:
+    functions = Functions(plan.library)
     sent = set(walk(plan.sent))
     repeated = {node.name for node in walk(*plan.heads)}
 
@@ -32,14 +38,24 @@ def describe(plan: Plan) -> str:
 
     def reason(node: Node) -> str:
         short = "; each worker's last batch may be short" if node.name in plan.uneven else ""
-        return kind_of(node.op).value + short
+        python = "; calls Python" if functions.ops(node) & PYTHON_CALLS else ""
+        return kind_of(node.op).value + python + short
 
+    def row(node: Node) -> tuple[str, str, str]:
+        if functions.is_generator(node):
+            return "from_generator", place(node), "a source in Python, which can't be divided"
+        return public_name(node.op), place(node), reason(node)
+
+    nodes = [node for node in walk(plan.original) if is_dataset(node)]
+    dummies = {node.inputs[0] for node in nodes if functions.is_generator(node)}
     rows = [("operation", "runs on", "why")]
-    rows += [(public_name(n.op), place(n), reason(n)) for n in walk(plan.original) if is_dataset(n)]
+    rows += [row(node) for node in nodes if node not in dummies]
     width = max(len(name) for name, _, _ in rows)
     lines = [f"{name:{width}}  {where:12}  {why}" for name, where, why in rows]
     used = {where for _, where, _ in rows}
     lines += ["", *(f"{where}: {text}" for where, text in _PLACES.items() if where in used)]
+    if plan.runs_python:
+        lines += ["", textwrap.fill(_PYTHON, 100)]
     for warning in plan.warnings:
         lines += ["", textwrap.fill(f"Warning: {warning}", 100)]
     return "\n".join(lines)

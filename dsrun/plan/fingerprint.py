@@ -12,6 +12,7 @@ import tensorflow as tf
 from dsrun.engine.graph import AttrValue, Library, Node, walk
 from dsrun.plan import seeds
 from dsrun.plan.operations import Kind, argument, is_a, kind_of
+from dsrun.plan.python_identity import identity
 
 _IGNORED = frozenset(
     {"seed", "seed2", "metadata", "shared_name", "container", "debug_name", "config_proto",
@@ -23,7 +24,7 @@ def shard_indices(root: Node) -> list[int]:
     return [argument(node, 2) for node in walk(root) if is_a(node, "Shard")]
 
 
-def fingerprint(root: Node, library: Library) -> str:
+def fingerprint(root: Node, library: Library, python: Mapping[bytes, object]) -> str:
     """Shard indices are left out, so that ranks which shard by rank meet and can be told so."""
 
     @functools.cache
@@ -37,6 +38,8 @@ def fingerprint(root: Node, library: Library) -> str:
         for key, value in sorted(attrs.items()):
             if value.HasField("func") or value.list.func:
                 parts += [of_function(f.name) for f in value.list.func or [value.func]]
+            elif key == "token" and value.s in python:  # Tokens are numbered in order of creation.
+                parts.append(identity(python[value.s]))
             elif key not in _IGNORED and not key.startswith("_"):
                 parts += [key.encode(), value.SerializeToString(deterministic=True)]
         return _digest(*parts)

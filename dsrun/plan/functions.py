@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from dsrun.engine.graph import AttrValue, Library, Node
 from dsrun.engine.private import op_definition
-from dsrun.plan.operations import Kind, kind_of, stem
+from dsrun.plan.operations import Kind, is_a, kind_of, stem
 
-CALLBACKS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc", "GeneratorDataset"})
+PYTHON_CALLS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+GENERATOR = "GeneratorDataset"
 
 # Marked stateful, and yet they give the same result on every worker.
 _HARMLESS = frozenset({
@@ -26,7 +27,7 @@ _WRITES = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "RngReadAn
            "StatefulUniform", "StatefulStandardNormal", "StatefulTruncatedNormal",
            "StatefulRandomBinomial", "LookupTableInsert", "LookupTableRemove")  # fmt: skip
 # Right where one worker runs them for an element, wrong where all workers do.
-_UNREPEATABLE = ("Shuffle", "Random", "Cache", "Timestamp", "WriteFile", *_WRITES)
+_UNREPEATABLE = ("Shuffle", "Random", "Cache", "Timestamp", "WriteFile", *_WRITES, *PYTHON_CALLS)
 # Cheap enough that every worker can run them for every element.
 _LIGHT = frozenset({
     "Const", "Identity", "IdentityN", "NoOp", "Reshape", "StridedSlice", "Pack", "Unpack", "Shape",
@@ -73,18 +74,18 @@ class Functions:
         attrs = node.attrs if isinstance(node, Node) else node.attr
         return [name for name in (node.op, *named_in(attrs)) if name in self._library]
 
-    def _reached(self, node: Any) -> list[Any]:
+    def reached(self, node: Any) -> list[Any]:
         """The functions that a node calls, directly or not."""
         names = self._callees(node)
         for name in names:
             if name not in self._bodies:
                 function = self._library[name]
-                below = [f for inner in function.node_def for f in self._reached(inner)]
+                below = [f for inner in function.node_def for f in self.reached(inner)]
                 self._bodies[name] = list({id(f): f for f in [function, *below]}.values())
         return [function for name in names for function in self._bodies[name]]
 
     def ops(self, node: Node) -> set[str]:
-        ops = {inner.op for function in self._reached(node) for inner in function.node_def}
+        ops = {inner.op for function in self.reached(node) for inner in function.node_def}
         return ops - set(self._library)
 
     def unknown_op(self, node: Node) -> str | None:
@@ -101,7 +102,20 @@ class Functions:
 
     def unrepeatable_op(self, node: Node) -> str | None:
         """An operation in the node's functions that two workers would not run alike."""
-        return min(filter(_is_unrepeatable, self.ops(node)), default=None)
+        ops = self.ops(node)
+        return GENERATOR if GENERATOR in ops else min(filter(_is_unrepeatable, ops), default=None)
+
+    def may_vary(self, node: Node) -> bool:
+        """Whether a second run may give other elements. stateful=False promises that it won't."""
+        return any(map(_is_unrepeatable, self.ops(node) - {"PyFuncStateless"}))
+
+    def is_generator(self, node: Node) -> bool:
+        """from_generator is a flat_map of one dummy element, whose function makes the generator."""
+        return (
+            is_a(node, "FlatMap")
+            and is_a(node.inputs[0], "Tensor")
+            and any(i.op == GENERATOR for f in self.reached(node)[:1] for i in f.node_def)
+        )
 
     def are_light(self, node: Node) -> bool:
         return all(op in _LIGHT or stem(op) for op in self.ops(node))
@@ -117,7 +131,7 @@ class Functions:
         return stages == [(Kind.BATCH, function.signature.input_arg[1].name)]
 
     def repeat_for_ever(self, node: Node) -> bool:
-        for function in self._reached(node):
+        for function in self.reached(node):
             by_name = {inner.name: inner for inner in function.node_def}
             for inner in function.node_def:
                 if stem(inner.op) == "Random":

@@ -5,10 +5,8 @@ from __future__ import annotations
 import tensorflow as tf
 
 from dsrun.engine import private
-from dsrun.engine.graph import Library, Node, parse, walk
+from dsrun.engine.graph import Library, Node, parse
 from dsrun.errors import PipelineError
-from dsrun.plan.functions import CALLBACKS, Functions
-from dsrun.plan.operations import public_name
 
 GRAPH_LIMIT_BYTES = 2**31 - 1  # Protobuf's.
 
@@ -40,9 +38,7 @@ def read(dataset: tf.data.Dataset) -> tuple[Node, Library]:
             "TensorFlow graph can't exceed 2 GB. Write the data to files that the workers can "
             "read, for example with dataset.save(path), and load it from there."
         )
-    root, library = parse(serialized)
-    _refuse_callbacks(root, Functions(library))
-    return root, library
+    return parse(serialized)
 
 
 def _cause(error: tf.errors.OpError) -> str:
@@ -61,21 +57,3 @@ def _embedded_bytes(dataset: tf.data.Dataset) -> int:
             elif tensor.dtype not in (tf.variant, tf.resource):
                 size += tensor.shape.num_elements() * tensor.dtype.size
     return size
-
-
-def _refuse_callbacks(root: Node, functions: Functions) -> None:
-    for node in walk(root):
-        ops = functions.ops(node)
-        if "GeneratorDataset" in ops:
-            raise PipelineError(
-                "from_generator runs Python code, which exists only in this process. Read the data "
-                "with TensorFlow's sources (from_tensor_slices, TFRecordDataset, ...), or leave "
-                "this pipeline out of the service."
-            )
-        if ops & CALLBACKS:
-            name = public_name(node.op)
-            raise PipelineError(
-                f"The function of {name} calls tf.py_function or tf.numpy_function, whose Python "
-                "code exists only in this process. Write it with TensorFlow operations, or apply "
-                f"this {name} after send_to_data_service."
-            )

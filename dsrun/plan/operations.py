@@ -34,7 +34,7 @@ class Kind(enum.Enum):
 # Names are without "Dataset" and the version suffix.
 _NAMES = {
     Kind.SOURCE: "Range TensorSlice Tensor SparseTensorSlice List Random CSV TFRecord TextLine "
-    "FixedLengthRecord Load MatchingFiles SnapshotChunk ListSnapshotChunks",
+    "FixedLengthRecord Load MatchingFiles SnapshotChunk ListSnapshotChunks Generator",
     Kind.MAP: "Map ParallelMap",
     Kind.ELEMENTWISE: "Filter ParallelFilter ParseExample",
     Kind.IGNORE_ERRORS: "IgnoreErrors",
@@ -67,6 +67,10 @@ _PUBLIC_NAMES = {
     "DenseToSparseBatch": "sparse_batch",
     "DirectedInterleave": "sample_from_datasets or choose_from_datasets",
     "Options": "with_options",
+    "Generator": "from_generator",
+    "PyFunc": "tf.numpy_function",
+    "PyFuncStateless": "tf.numpy_function",
+    "EagerPyFunc": "tf.py_function",
 }
 
 

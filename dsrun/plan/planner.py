@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import secrets
 import sys
 from collections.abc import Iterator
 
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 from dsrun.engine.graph import Library, Node, rewrite, walk
 from dsrun.errors import PipelineError
-from dsrun.plan import caches, counts, intake, paths, seeds, state
+from dsrun.plan import caches, counts, intake, paths, python, seeds, state
 from dsrun.plan.fingerprint import fingerprint, shard_indices
 from dsrun.plan.functions import Functions
 from dsrun.plan.operations import (
@@ -23,7 +24,14 @@ from dsrun.plan.operations import (
     kind_of,
     public_name,
 )
-from dsrun.plan.split import CannotSplit, Splitter, collapses, needs_all_inputs, on_one_worker
+from dsrun.plan.split import (
+    CannotSplit,
+    HasGenerator,
+    Splitter,
+    collapses,
+    needs_all_inputs,
+    on_one_worker,
+)
 
 _KEEP_ELEMENTS = {Kind.SHUFFLE, Kind.REPEAT, Kind.HINT, Kind.CACHE}
 _KEEP_COUNTS = _KEEP_ELEMENTS | {Kind.MAP, Kind.BATCH}
@@ -36,6 +44,8 @@ class Setting:
     divided: bool = True  # False where every worker runs the whole pipeline.
     shared: bool = False  # Several ranks read one stream.
     optimize: bool = True
+    # The service's, which signs Python code. The default suits a plan that is never run.
+    key: bytes = dataclasses.field(default_factory=secrets.token_bytes, repr=False)
 
 
 @dataclasses.dataclass
@@ -54,6 +64,8 @@ class Plan:
     removed: set[str] = dataclasses.field(default_factory=set)
     uneven: set[str] = dataclasses.field(default_factory=set)
     one_worker: bool = False
+    runs_python: bool = False  # On the workers, so a second run may give other elements.
+    callables: python.Callables = dataclasses.field(default_factory=dict)  # Held for the tail.
     warnings: list[str] = dataclasses.field(default_factory=list)
 
     def is_sure_of(self, cardinality: int) -> bool:
@@ -81,7 +93,9 @@ class Plan:
 def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
     root, library = intake.read(dataset)
     functions = Functions(library)
-    plan = Plan(setting, root, library, root, root, fingerprint(root, library), shard_indices(root))
+    callables = python.callables(root, functions)
+    mark = fingerprint(root, library, callables)
+    plan = Plan(setting, root, library, root, root, mark, shard_indices(root), callables=callables)
     cache = caches.first_random(root, functions) if setting.divided else None
     tail = caches.readers_of(root, cache) if cache else []
     if cache:
@@ -98,9 +112,12 @@ def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
     plan.removed |= resolved.removed
     plan.work, plan.seeds = seeds.make_settable(resolved.root, resolved.frozen, setting.divided)
     plan.paths = paths.sample(plan.work, functions)
+    undivided, plan.runs_python = plan.work, bool(python.callables(plan.work, functions))
     if setting.divided:
         with _room_to_recurse(len(walk(plan.work))):
             _divide(plan, functions, tail)
+    if plan.runs_python:
+        plan.work = python.attach(plan.work, undivided, functions, setting.key)
     return plan
 
 
@@ -108,15 +125,15 @@ def _check_tail(cache: Node, tail: list[Node], setting: Setting) -> None:
     obstacles = [public_name(node.op) for node in tail if kind_of(node.op) not in _KEEP_COUNTS]
     if "ignore_errors" in obstacles:
         raise PipelineError(
-            "This cache follows a random operation, so it has to run in the trainer, where "
-            "ignore_errors can't skip a worker's errors. Move the cache before the random "
+            "This cache follows a random operation or Python code, so it has to run in the "
+            "trainer, where ignore_errors can't skip a worker's errors. Move the cache before that "
             "operation, or ignore_errors before the cache."
         )
     if setting.shared and (obstacles or caches.file_of(cache)):
         trouble = f"the {obstacles[0]} after it would see" if obstacles else "its file would hold"
         raise PipelineError(
-            "This cache follows a random operation, so it has to run in the trainer, where "
-            f"{trouble} only one rank's share. Move the cache before the random operation."
+            "This cache follows a random operation or Python code, so it has to run in the "
+            f"trainer, where {trouble} only one rank's share. Move the cache before that operation."
         )
 
 
@@ -138,6 +155,8 @@ def _without_hints(root: Node, plan: Plan) -> Node:
 def _divide(plan: Plan, functions: Functions, tail: list[Node]) -> None:
     splitter = Splitter(functions, plan.setting.workers, plan.setting.optimize)
     try:
+        if any(map(functions.is_generator, walk(plan.work))):
+            raise HasGenerator("from_generator can't be divided")
         _check_order_free(tail, functions)
         _check_known(plan.work, functions)
         reshapes = any(kind_of(n.op) not in _KEEP_ELEMENTS for n in tail)
@@ -159,8 +178,7 @@ def _divide(plan: Plan, functions: Functions, tail: list[Node]) -> None:
     except CannotSplit as reason:
         plan.work, plan.one_worker = on_one_worker(plan.work), True
         plan.warnings.append(
-            f"This pipeline runs whole on one worker, which is slow: {reason}. Move that operation "
-            "nearer to the source, or apply it after send_to_data_service."
+            f"This pipeline runs whole on one worker, which is slow: {reason}. {reason.fix}"
         )
     else:
         plan.work, plan.heads = work, splitter.heads

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from dsrun.engine.graph import walk
 from dsrun.errors import PipelineError
-from dsrun.plan.functions import Functions
+from dsrun.plan.functions import GENERATOR, Functions
 from dsrun.plan.operations import argument, is_a
 from dsrun.plan.planner import Plan
 
@@ -14,8 +14,18 @@ from dsrun.plan.planner import Plan
 def check_no_tail(plan: Plan, reader: str) -> None:
     if plan.sent is not plan.original:
         raise PipelineError(
-            "This pipeline has a cache after a random operation, which would have to run in the "
-            f"trainer, and {reader} can't do that. Move the cache before the random operation."
+            "This pipeline has a cache after a random operation or Python code, which would have "
+            f"to run in the trainer, and {reader} can't do that. Move the cache before that "
+            "operation, or remove it."
+        )
+
+
+def check_no_python(plan: Plan) -> None:
+    if plan.runs_python:
+        raise PipelineError(
+            "dsrun.dds can't send tf.py_function, tf.numpy_function or from_generator, because its "
+            "graphs must run on any tf.data service. Use dsrun.send_to_data_service, or apply the "
+            "Python step to the dataset that dsrun.dds returns."
         )
 
 
@@ -26,6 +36,7 @@ def check_endless(plan: Plan, cardinality: int) -> None:
         is_a(node, "Random", "ShuffleAndRepeat", "DataService")
         or (is_a(node, "Repeat") and argument(node, 1) < 0)
         or functions.repeat_for_ever(node)
+        or GENERATOR in functions.ops(node)
         for node in walk(plan.original)
     )
     if cardinality != tf.data.INFINITE_CARDINALITY and not may_be_endless:

@@ -28,6 +28,15 @@ _ALL = 1 << 40
 class CannotSplit(Exception):
     """The text says why."""
 
+    fix = "Move that operation nearer to the source, or apply it after send_to_data_service."
+
+
+class HasGenerator(CannotSplit):
+    fix = (
+        "To use all workers, make a generator for each shard inside interleave, or start from a "
+        "range or a list and do the work in map."
+    )
+
 
 @dataclasses.dataclass(frozen=True)
 class _Demand:

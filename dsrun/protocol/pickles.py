@@ -16,6 +16,7 @@ import socket
 import sys
 import threading
 import types
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -33,17 +34,22 @@ _CACHED: Any = type(functools.cache(len))
 _registry_turn = threading.RLock()  # cloudpickle has one list of by-value modules for all threads.
 
 
-def dumps(obj: Any, key: bytes) -> bytes:
-    """The user's own classes and functions travel by value, and installed ones by name."""
+def dumps(
+    obj: Any, key: bytes, substitute: Callable[[Any], Any] | None = None, what: str = ""
+) -> bytes:
+    """The user's own classes and functions travel by value, and installed ones by name.
+
+    `substitute` is asked first, as a pickler's `reducer_override`. Errors call the object `what`.
+    """
     check_key(key)
     file = io.BytesIO()
     file.write(_MAGIC.ljust(_SIGNED_FROM) + _PYTHON)
-    pickler = _Pickler(file)
+    pickler = _Pickler(file, substitute)
     with _registry_turn:
         try:
             pickler.dump(obj)
         except Exception as error:
-            raise PipelineError(_cannot_pickle(obj, pickler.seen, error)) from error
+            raise PipelineError(_cannot_pickle(obj, what, pickler.seen, error)) from error
         finally:
             for module in pickler.registered:
                 cloudpickle.unregister_pickle_by_value(module)
@@ -98,14 +104,17 @@ def _signature(message: memoryview, key: bytes) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, substitute: Callable[[Any], Any] | None) -> None:
         super().__init__(file, protocol=5)
+        self._substitute = substitute
         self.registered: list[types.ModuleType] = []
         self.seen: list[Any] = []
         self._is_own: dict[str, bool] = {}
 
     def reducer_override(self, obj: Any) -> Any:
         self.seen.append(obj)
+        if self._substitute and (reduced := self._substitute(obj)) is not NotImplemented:
+            return reduced
         if isinstance(obj, types.ModuleType):
             if self._travels(obj.__name__):
                 # Filled after it is made, because modules may import each other.
@@ -164,11 +173,11 @@ def _variables(obj: Any) -> dict[str, Any]:
     return found
 
 
-def _cannot_pickle(whole: Any, seen: list[Any], error: Exception) -> str:
+def _cannot_pickle(whole: Any, what: str, seen: list[Any], error: Exception) -> str:
     part = seen[-1] if seen else whole
     names = (k for holder in reversed(seen) for k, v in _variables(holder).items() if v is part)
     name = next(names, None)
-    what = getattr(whole, "__qualname__", f"a {type(whole).__qualname__}")
+    what = what or getattr(whole, "__qualname__", f"a {type(whole).__qualname__}")
     return (
         f"Can't send {what} to another process: pickling stopped at a "
         f"{type(part).__module__}.{type(part).__qualname__}"

@@ -55,7 +55,10 @@ def say(result):
     print(json.dumps(result), flush=True)
 
 
-rows = tf.data.Dataset.range(60).map(lambda x: tf.stack([x, outside.lookup(x), inside.lookup(x)]))
+numbers = tf.data.Dataset.range(60).map(
+    lambda x: tf.reshape(tf.py_function(lambda n: 59 - n, [x], tf.int64), [])
+)
+rows = numbers.map(lambda x: tf.stack([x, outside.lookup(x), inside.lookup(x)]))
 finite = dsrun.per_worker_dataset(coordinator, rows, sys.argv[1])
 for _ in range(2):
     iterator, seen = iter(finite), []

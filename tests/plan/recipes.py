@@ -62,6 +62,16 @@ def failing(x):
     return x + tf.gather(tf.zeros([1], tf.int64), tf.cast(is_bad, tf.int64))
 
 
+def in_python(x, k):
+    wrap = [tf.numpy_function, tf.py_function][k % 2]
+    return tf.ensure_shape(wrap(lambda values: values * 3, [x], tf.int64), x.shape)
+
+
+def generated(start, stop):
+    spec = tf.TensorSpec([], tf.int64)
+    return Dataset.from_generator(range, args=[start, stop], output_signature=spec)
+
+
 def short(x):
     return Dataset.range(x + 1, x + 1 + x % 4)
 
@@ -130,6 +140,7 @@ SOURCES = {
     "sparse": lambda b, k: Dataset.from_tensor_slices(
         tf.sparse.from_dense(np.diag(rows(k, 1)))
     ).map(lambda row: row.values[0]),
+    "generator": lambda b, k: generated(1, length(k) + 1),
     "tensor": lambda b, k: Dataset.from_tensors(np.int64(k + 1)),
     "list": lambda b, k: experimental.from_list(list(np.arange(1, size(k) + 1))),
     "counter": lambda b, k: Dataset.counter(1, size(k)).take(length(k)),
@@ -204,6 +215,8 @@ ORDER_FREE = {
     "map": lambda b, d, k: d.map(lambda x: x * 2),
     "costly": lambda b, d, k: d.map(costly, [None, 2, AUTOTUNE][k % 3]),
     "augment": lambda b, d, k: d.map(lambda x: x + tf.random.uniform([], 0, 1, tf.int64)),
+    "python": lambda b, d, k: d.map(lambda x: in_python(x, k), [None, 2, AUTOTUNE][k % 3]),
+    "generators": lambda b, d, k: scalars(d).flat_map(lambda x: generated(x, x + x % 3)),
     "lookup": lambda b, d, k: d.map(lambda x: x + b.table.lookup(x % 7)),
     "filter": lambda b, d, k: d.filter(lambda x: digest(x) % (size(k) + 1) != 1),
     "costly_filter": lambda b, d, k: d.filter(lambda x: costly(digest(x)) % 3 != k % 3),

@@ -10,10 +10,6 @@ from tests.support.data import listed
 Dataset = tf.data.Dataset
 
 
-def in_python(x):
-    return tf.py_function(lambda value: value, [x], tf.int64)
-
-
 def counting_calls():
     calls = tf.Variable(0)
     return Dataset.range(3).map(lambda _: calls.assign_add(1))
@@ -24,19 +20,6 @@ def random_cache():
 
 
 REFUSED = {
-    "py_function": (lambda: Dataset.range(3).map(in_python), "of map calls tf.py_function"),
-    "numpy_function": (
-        lambda: Dataset.range(3).map(lambda x: tf.numpy_function(np.abs, [x], tf.int64)),
-        "tf.numpy_function.* apply this map after send_to_data_service",
-    ),
-    "nested callback": (
-        lambda: Dataset.range(3).interleave(lambda x: Dataset.range(x).map(in_python)),
-        "of interleave calls tf.py_function",
-    ),
-    "from_generator": (
-        lambda: Dataset.from_generator(lambda: [1], tf.int64).batch(2),
-        "from_generator runs Python code",
-    ),
     "windows": (lambda: Dataset.range(3).window(2), "are datasets.* flat_map"),
     "changed variable": (counting_calls, "of map changes a variable"),
     "errors through a cache": (lambda: random_cache().ignore_errors(), "ignore_errors before"),
