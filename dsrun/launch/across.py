@@ -35,7 +35,10 @@ def through_mpi(
     meeting: Meeting | None,
     silence_s: float,
 ) -> tuple[list[Start], dict[str, str]]:
-    """`meeting` is None in a dry run. The user's own variables win over those made here."""
+    """`meeting` is None in a dry run. The user's own variables win over those made here.
+
+    Only a service has a finite `silence_s`. Its ranks run under a steward on each host.
+    """
     workers = silence_s < math.inf
     rdma = {site.label: site.finding.answer.get("rdma") for site in sites}
     rdma[HERE] = host_probe.has_rdma()

@@ -46,7 +46,7 @@ class Crew(Ranks):
         self, layout: Layout, output: Output, *, leader: int | None, reports: Reports
     ) -> None:
         super().__init__(layout, output, share_stdin=False)
-        self.serving = False
+        self._serving = False
         self._reports = reports
         self._leader = leader
         self._silence_s = layout.silence_s
@@ -71,7 +71,7 @@ class Crew(Ranks):
 
     def carry_on(self) -> None:
         """The service is ready, so MPI's job can end."""
-        self.serving = True
+        self._serving = True
         self.failure = next((loss.failure for loss in self._losses if self._is_fatal(loss)), None)
         self._notes.clear()
         for start, kept in self._processes:
@@ -82,7 +82,7 @@ class Crew(Ranks):
         super().pump(signals, min(self._next_beat, deadline or self._next_beat))
         if time.monotonic() >= self._next_beat:
             self._beat, self._next_beat = self._beat + 1, time.monotonic() + BEAT_S
-            if self.serving:
+            if self._serving:
                 self._give_up_on_the_silent()
                 self._report_losses()
 
@@ -90,12 +90,12 @@ class Crew(Ranks):
         self._stopping = True
         super().ask_to_stop()
         for start, kept in self._processes:
-            if start.is_mpiexec and self.serving:
+            if start.is_mpiexec and self._serving:
                 kept.release()  # It is still here only if it hangs.
 
     def _take(self, frame: Frame, start: Start) -> None:
         if frame.rank is None or frame.kind == "note":
-            if not (start.is_mpiexec and self.serving):
+            if not (start.is_mpiexec and self._serving):
                 super()._take(frame, start)
             return
         self._places[frame.rank] = start
@@ -110,7 +110,7 @@ class Crew(Ranks):
             super()._take(frame, start)
 
     def _check_accounted_for(self, start: Start, returncode: int) -> None:
-        if not self.serving:
+        if not self._serving:
             super()._check_accounted_for(start, returncode)
         if ranks := self._ranks_at(start) - self._ended:
             message = f"{self._names(ranks)} ended without a word: {self._start_name(start)} "
@@ -124,7 +124,7 @@ class Crew(Ranks):
         if self._leader is None and failure.returncode - 128 in STOP_SIGNALS:
             return
         self._losses.append(loss := _Loss(frozenset(ranks), failure, self._beat))
-        if not self.serving or self._is_fatal(loss):
+        if not self._serving or self._is_fatal(loss):
             super()._fail(ranks, failure)
 
     def _is_fatal(self, loss: _Loss) -> bool:

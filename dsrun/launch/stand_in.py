@@ -23,6 +23,7 @@ from dsrun.launch.signals import STOP_RANKS, SignalPipe
 STEWARD_VARIABLE = "DSRUN_STEWARD"
 # MPICH hands each rank an open socket, and names it here.
 PMI_VARIABLE = "PMI_FD"
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID")
 _RETRY_S = 0.02
 _CREDENTIALS = struct.Struct("iII")
 
@@ -76,7 +77,7 @@ def exit_without_mpi() -> Iterator[None]:
 def stand_in(command: str) -> None:
     signals = SignalPipe(STOP_RANKS)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
+    rank = next(int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ)
     descriptors = [int(os.environ[PMI_VARIABLE])] if PMI_VARIABLE in os.environ else []
     with _call_steward() as line:
         socket.send_fds(line, [b" "], descriptors)
