@@ -12,7 +12,7 @@ from tensorflow.core.protobuf import service_config_pb2 as service_config_pb2
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.data.experimental.ops import data_service_ops
 from tensorflow.python.data.ops import iterator_ops
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, def_function
 from tensorflow.python.framework import composite_tensor, errors_impl, op_def_registry
 from tensorflow.python.ops import script_ops
 from tensorflow.python.saved_model import nested_structure_coder
@@ -52,6 +52,15 @@ def generator_of(state: Any) -> Any:
 
 def function_of(eager_func: Any) -> Any:
     return eager_func._func
+
+
+def can_be_traced_again(obj: Any) -> bool:
+    """Whether this is a tf.function that has been traced, and that made no variables of its own."""
+    return (
+        type(obj) is def_function.Function
+        and obj._created_variables is not None
+        and not obj._created_variables
+    )
 
 
 def autograph_module() -> Any:

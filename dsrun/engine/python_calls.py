@@ -17,7 +17,7 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ class Code:
     """What a trainer sends."""
 
     functions: list[Callable[..., Any]]
-    late_imports: list[str]  # Modules whose absence must be noticed before any function runs.
+    late_imports: Iterable[str]  # Modules whose absence must be noticed before any function runs.
 
 
 @dataclasses.dataclass(frozen=True)

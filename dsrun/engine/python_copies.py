@@ -5,12 +5,26 @@ from __future__ import annotations
 import importlib
 import random
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import tensorflow as tf
 
 from dsrun.engine import private
+from dsrun.errors import PipelineError
+
+
+class DatasetLeftBehind:
+    def _refuse(self, *_: object) -> NoReturn:
+        raise PipelineError(
+            "This Python code uses a tf.data.Dataset that was made in the trainer, and that can't "
+            "travel with it. Make the dataset inside the code, or transform it with map."
+        )
+
+    __iter__ = __len__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name.startswith("_") else self._refuse()
 
 
 def substitute(obj: Any) -> Any:
@@ -24,6 +38,8 @@ def substitute(obj: Any) -> Any:
     ):
         # Only its shape and type can be used. py_function does so to rebuild a ragged argument.
         return _same, (tf.type_spec_from_value(obj),)
+    if private.can_be_traced_again(obj):  # Its graphs can't be pickled.
+        return tf.function, (obj.python_function, obj.input_signature)
     return _fresh_generator(obj)
 
 

@@ -117,7 +117,8 @@ def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
         with _room_to_recurse(len(walk(plan.work))):
             _divide(plan, functions, tail)
     if plan.runs_python:
-        plan.work = python.attach(plan.work, undivided, functions, setting.key)
+        plan.work, warnings = python.attach(plan.work, undivided, functions, setting.key)
+        plan.warnings += warnings
     return plan
 
 

@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import dis
-import importlib.util
 import os
-import sys
-import types
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from dsrun.engine import private, python_calls, python_copies, stages
+from dsrun.engine import private, python_calls, stages
 from dsrun.engine.graph import Node, const, function_output, make, rewrite, walk
 from dsrun.errors import PipelineError
 from dsrun.plan.functions import PYTHON_CALLS, Functions
 from dsrun.plan.intake import GRAPH_LIMIT_BYTES
 from dsrun.plan.operations import is_a, is_dataset, public_name
+from dsrun.plan.python_survey import Survey
 from dsrun.protocol import pickles
-from dsrun.protocol.own_modules import is_own
 
 Callables = dict[bytes, Any]  # By token.
 
@@ -59,19 +54,25 @@ def _look_up(token: str, caller: Node) -> Any:
     return function
 
 
-def attach(work: Node, undivided: Node, functions: Functions, key: bytes) -> Node:
-    """`work`, for a process that has none of its Python functions.
+def attach(work: Node, undivided: Node, functions: Functions, key: bytes) -> tuple[Node, list[str]]:
+    """`work`, for a process that has none of its Python functions, and warnings.
 
-    They are looked for in `undivided`, where they are not yet inside functions that dsrun made.
+    The functions are looked for in `undivided`, where dsrun has not yet wrapped any.
     """
     nodes = walk(undivided)
     reached = {f.signature.name: f for node in nodes for f in functions.reached(node)}
     found = callables(undivided, functions)
-    # Errors are skipped there, and a failed import would cost every element in silence.
     tolerant = any(
         is_a(node, "IgnoreErrors") or "IgnoreErrorsDataset" in functions.ops(node) for node in nodes
     )
-    signed = _signed(list(found.values()), tolerant, key)
+    survey = Survey(ignores_errors=tolerant)
+    signed = _signed(list(found.values()), survey, key)
+    warnings = [
+        f"This pipeline's Python code adds to {counter}. Each worker starts each epoch with the "
+        "value that it has now. If the data depends on it, take the number from enumerate(), or "
+        "send the dataset again for each epoch."
+        for counter in survey.counters[:1]
+    ]
     arguments = [
         (const(np.frombuffer(signed, np.uint8), tf.uint8), tf.uint8),
         (const(os.getcwdb(), tf.string), tf.string),
@@ -89,45 +90,18 @@ def attach(work: Node, undivided: Node, functions: Functions, key: bytes) -> Nod
     )
     source = next(filter(is_dataset, walk(work)))
     waiting = dataclasses.replace(source, controls=(*source.controls, loading))
-    return rewrite(work, lambda node: waiting if node is source else node)
+    return rewrite(work, lambda node: waiting if node is source else node), warnings
 
 
-def _signed(functions: list[Any], check_imports: bool, key: bytes) -> bytes:
-    imports: set[str] = set()
-
-    def substitute(obj: Any) -> Any:
-        if check_imports and isinstance(obj, types.FunctionType):
-            module = obj.__globals__.get("__name__", "")
-            if module == "__main__" or is_own(module):
-                imports.update(filter(_is_importable, _imported_by(obj.__code__)))
-        return python_copies.substitute(obj)
-
-    class Imports:  # Pickled after the functions, when all are known.
-        def __reduce__(self) -> Any:
-            return list, (sorted(imports),)
-
-    late: Any = Imports()
-    signed = pickles.dumps(
-        python_calls.Code(functions, late), key, substitute, "this pipeline's Python code"
-    )
+def _signed(functions: list[Any], survey: Survey, key: bytes) -> bytes:
+    code = python_calls.Code(functions, survey.late_imports)
+    signed = pickles.dumps(code, key, survey.substitute, "this pipeline's Python code")
     if len(signed) > GRAPH_LIMIT_BYTES - 2**20:
         raise PipelineError(
             f"This pipeline's Python code holds {len(signed):,} bytes of data, and a TensorFlow "
             "graph can't exceed 2 GB. Have the code read the data from files."
         )
     return signed
-
-
-def _imported_by(code: types.CodeType) -> Iterator[str]:
-    for step in dis.get_instructions(code):
-        if step.opname == "IMPORT_NAME":
-            yield step.argval.partition(".")[0]
-        elif isinstance(step.argval, types.CodeType):
-            yield from _imported_by(step.argval)
-
-
-def _is_importable(name: str) -> bool:
-    return bool(name) and (name in sys.modules or importlib.util.find_spec(name) is not None)
 
 
 def _redirected(original: Any, numbers: dict[bytes, int]) -> Any:

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import hmac
 import io
+import marshal
 import pickle
 import socket
 import sys
@@ -115,6 +116,8 @@ class _Pickler(cloudpickle.Pickler):
         self.seen.append(obj)
         if self._substitute and (reduced := self._substitute(obj)) is not NotImplemented:
             return reduced
+        if isinstance(obj, types.CodeType):  # cloudpickle drops the file's name from tracebacks.
+            return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, types.ModuleType):
             if self._travels(obj.__name__):
                 # Filled after it is made, because modules may import each other.

@@ -55,7 +55,18 @@ def doubled_rows(x):
     return tf.py_function(lambda rows: rows * 2, [tf.ragged.range([x, 2])], RAGGED)
 
 
+class Loader:
+    def __init__(self):
+        self.add = tf.function(lambda x: x + 5)
+        self.add(np.int64(0))
+        self.dataset = Dataset.range(4).map(lambda x: tf.py_function(self.load, [x], tf.int64))
+
+    def load(self, x):
+        return self.add(x)
+
+
 DIVIDED = {
+    "method": lambda: Loader().dataset,
     "defined inside": lambda: Dataset.range(9).map(defined_inside, 2),
     "function and cond": lambda: Dataset.range(6).map(branching).take(5).batch(2),
     "ragged argument": lambda: Dataset.range(4).map(doubled_rows),
@@ -82,6 +93,7 @@ WHOLE = {
 def test_the_local_data(send, caplog, case):
     local = {**DIVIDED, **WHOLE}[case]()
     assert counted(send(local)) == counted(local)
+    assert "adds to" not in caplog.text
     assert ("runs whole on one worker" in caplog.text) == (case in WHOLE)
 
 
@@ -96,6 +108,7 @@ class Meeting:
         wait_until(lambda: len(list(self.folder.iterdir())) == 2, 30)
 
 
+@pytest.mark.faults
 def test_a_map_is_divided_and_is_unpickled_once_for_each_worker_and_epoch(send, tmp_path):
     (tmp_path / "met").mkdir()
     meet = Meeting(tmp_path / "met")
@@ -123,6 +136,7 @@ def test_a_map_is_divided_and_is_unpickled_once_for_each_worker_and_epoch(send, 
     assert loads == dict.fromkeys(calls, 2)
 
 
+@pytest.mark.faults
 def test_no_random_number_comes_twice(send, tmp_path):
     held = random.Random(0), np.random.default_rng(0), np.random.RandomState(0)
     seeded = tf.random.Generator.from_seed(0)
@@ -182,7 +196,7 @@ def test_an_exception_comes_with_its_traceback_and_host(send):
     with pytest.raises(tf.errors.UnknownError) as caught:
         listed(send(Dataset.range(7, 8).map(in_python(look_up))))
     assert f"on host {socket.gethostname()} raised KeyError: 7" in caught.value.message
-    assert "in look_up" in caught.value.message
+    assert "return {}[int(value)]" in caught.value.message
 
 
 def test_code_that_cannot_be_loaded_is_not_ignored(send, tmp_path, monkeypatch):
@@ -216,6 +230,24 @@ def test_what_cannot_be_sent_is_refused_at_once(service, send):
         dsrun.dds.register_dataset(counting(3), service.config.dispatcher_addresses[0])
     with pytest.raises(dsrun.ConfigError, match="DSRUN_KEY"):
         make_plan(counting(3), Setting(2, key=NO_KEY))
+
+
+def test_a_dataset_that_the_code_reads_is_named(send):
+    inner = Dataset.range(3)
+    with pytest.raises(tf.errors.UnknownError, match="Dataset that was made in the trainer"):
+        listed(send(Dataset.from_generator(lambda: inner.take(2), tf.int64)))
+
+
+def test_a_counter_draws_a_warning():
+    class Epochs:
+        number = 0
+
+        def rows(self):
+            self.number += 1
+            yield self.number
+
+    plan = make_plan(Dataset.from_generator(Epochs().rows, tf.int64), Setting(2))
+    assert "adds to number in rows" in plan.warnings[-1]
 
 
 def test_ranks_meet_and_their_generators_never_mix(send):

@@ -89,6 +89,11 @@ def test_a_class_that_comes_home_keeps_its_methods(imported):
     assert row.n() == 2
 
 
+def test_a_traceback_names_the_file_and_the_line(imported):
+    mine = imported("mine", {"mine.py": "def f():\n  return 1 / 0"})
+    assert f'"{mine.__file__}", line 2' in elsewhere(pickles.dumps(mine.f, KEY)).stderr.decode()
+
+
 def test_what_cannot_be_pickled_is_named():
     class Reader:
         def __init__(self):
