@@ -6,8 +6,9 @@ Importing it hides the GPUs from TensorFlow, which would take their memory. torc
 from __future__ import annotations
 
 from dsrun.client.torch_dataset import ServiceDataset
-from dsrun.client.torch_imports import load_tensorflow
+from dsrun.client.torch_imports import guard_tensorflow
+from dsrun.loaders.data_loader import DataLoader
 
-__all__ = ["ServiceDataset"]
+__all__ = ["DataLoader", "ServiceDataset"]
 
-load_tensorflow()
+guard_tensorflow()

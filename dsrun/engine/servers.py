@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from dsrun.engine import callbacks, python_calls
+from dsrun.engine import callbacks, loader_gate, python_calls
 from dsrun.engine.private import port_of, service_config_pb2
 from dsrun.errors import ConfigError
 from dsrun.protocol.spawning import DISPATCHER, Request
@@ -50,6 +50,7 @@ def _dispatcher(request: Request) -> tf.data.experimental.service.DispatchServer
 def _worker(request: Request) -> tf.data.experimental.service.WorkerServer:
     # Each gets a trainer's connection of its kind, in a thread, and closes nothing.
     handlers: dict[bytes, Callable[[socket.socket], None]] = {}
+    handlers[loader_gate.KIND] = loader_gate.LoaderGate(request.config.key)
     callbacks.install(request, handlers)
     python_calls.install(request.config.key)
     config = service_config_pb2.WorkerConfig(

@@ -28,7 +28,7 @@ class Channel:
     def __init__(self, sock: socket.socket, signer: wire.Signer) -> None:
         sock.settimeout(None)  # A pipeline may be slow. Whoever learns of a fault calls close().
         self._socket = sock
-        self._signer = signer
+        self.signer = signer  # With the socket, all that another process needs to take over.
         self._pid = os.getpid()
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
@@ -38,7 +38,7 @@ class Channel:
         """Each buffer is contiguous. The receiver finds their lengths under "sizes"."""
         views = [memoryview(buffer) for buffer in buffers]
         sizes = [view.nbytes for view in views]
-        header = self._signer.pack({**message, "sizes": sizes})
+        header = self.signer.pack({**message, "sizes": sizes})
         parts: list[Any] = [header, *(view for view in views if view.nbytes)]
         if sum(sizes) < _JOINED_BYTES:
             parts = [b"".join(parts)]
@@ -49,7 +49,7 @@ class Channel:
     def receive(self) -> dict[str, Any]:
         try:
             header = self.read(wire.HEADER.size)
-            return self._signer.unpack(header, self.read(wire.body_length(header)))
+            return self.signer.unpack(header, self.read(wire.body_length(header)))
         except wire.ProtocolError as error:
             raise ConnectionError(str(error)) from None
 

@@ -1,0 +1,81 @@
+"""Random numbers that depend on the place in the data, and not on the process that draws them."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+
+def derive(*parts: object) -> int:
+    """A seed of 63 bits. Sums would give seed 1, epoch 0 the numbers of seed 0, epoch 1."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "big") >> 1
+
+
+def generator_types() -> tuple[type, ...]:
+    torch = sys.modules.get("torch")
+    known = random.Random, np.random.RandomState, np.random.Generator
+    return (*known, torch.Generator) if torch else known
+
+
+def seed_all(seed: int, own: Sequence[Any]) -> None:
+    """Seeds the global generators of Python, NumPy and torch, and the user's `own` ones."""
+    for number, generator in enumerate(_with_globals(own)):
+        value = derive(seed, number) if number > 2 else seed + number
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(value).state
+        elif generator is np.random or isinstance(generator, np.random.RandomState):
+            generator.seed(divmod(value, 2**32))
+        elif generator is random or isinstance(generator, random.Random):
+            generator.seed(value)
+        elif generator is not None:
+            generator.manual_seed(value)
+
+
+class Dice:
+    """A seeded run of numbers that can be taken up again, and leaves all others as they were."""
+
+    def __init__(self, seed: int, own: Sequence[Any]) -> None:
+        self._seed, self._own = seed, own
+        self._states: list[tuple[Any, Any]] = []
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        outer = self._save()
+        if self._states:
+            _restore(self._states)
+        else:
+            seed_all(self._seed, self._own)
+        try:
+            yield
+        finally:
+            self._states = self._save()
+            _restore(outer)
+
+    def _save(self) -> list[tuple[Any, Any]]:
+        return [(g, _state_of(g)) for g in _with_globals(self._own) if g is not None]
+
+
+def _with_globals(own: Sequence[Any]) -> list[Any]:
+    return [random, np.random, getattr(sys.modules.get("torch"), "default_generator", None), *own]
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def _restore(states: list[tuple[Any, Any]]) -> None:
+    for generator, state in states:
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        elif hasattr(generator, "setstate"):
+            generator.setstate(state)
+        else:
+            generator.set_state(state)

@@ -1,0 +1,50 @@
+"""Deals an epoch's order out to the ranks, one step at a time.
+
+A step takes the next stretch of the order, and its length depends only on what is left. So one
+number says what all ranks have consumed, and any number of ranks can go on from there.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# How much of the order a step takes, and this rank's indices.
+Step = tuple[int, list[Any]]
+Pad = Callable[[int], list[Any]]
+
+
+def of_samples(
+    order: Iterator[Any], rank: int, size: int, batch_size: int, drop_last: bool, pad: Pad
+) -> Iterator[Step]:
+    """`pad` gives samples to repeat, where too few are left for every rank to get one."""
+    full = size * batch_size
+    ahead: list[Any] = []
+    while True:
+        ahead += itertools.islice(order, full + size - len(ahead))
+        if len(ahead) < (full if drop_last else 1):
+            return
+        count = min(full, len(ahead))
+        if full < len(ahead) < full + size and batch_size > 1 and not drop_last:
+            count -= size  # Leaves enough for each rank's last batch.
+        step, ahead = ahead[:count], ahead[count:]
+        yield count, (step + pad(size - count) if count < size else step)[rank::size]
+
+
+def of_batches(order: Iterator[Any], rank: int, size: int, pad: Pad) -> Iterator[Step]:
+    """Where too few batches are left for the ranks, the largest are halved."""
+    while step := [list(batch) for batch in itertools.islice(order, size)]:
+        count = len(step)
+        while len(step) < size and len(largest := max(step, key=len)) > 1:
+            at, half = [batch is largest for batch in step].index(True), len(largest) // 2
+            step[at : at + 1] = largest[:half], largest[half:]
+        yield count, list((step + pad(size - len(step)) if len(step) < size else step)[rank])
+
+
+def evened(order: Iterator[Any], size: int, drop: bool, pad: Pad) -> Iterator[Any]:
+    """The order as a multiple of `size`, in DistributedSampler's way."""
+    while len(row := list(itertools.islice(order, size))) == size:
+        yield from row
+    if row and not drop:
+        yield from row + pad(size - len(row))
