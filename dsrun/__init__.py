@@ -10,6 +10,7 @@ from dsrun.errors import ConfigError, DsrunError, PipelineError, ServiceUnavaila
 if TYPE_CHECKING:
     from dsrun.client.parameter_servers import per_worker_dataset
     from dsrun.client.send import explain, send_to_data_service
+    from dsrun.loaders.shards import from_shards
     from dsrun.protocol.config import TfDataServiceConfig
     from dsrun.service.training_side import tf_data_service
 
@@ -22,6 +23,7 @@ __all__ = [
     "ServiceUnavailableError",
     "TfDataServiceConfig",
     "explain",
+    "from_shards",
     "per_worker_dataset",
     "send_to_data_service",
     "tf_data_service",
@@ -31,6 +33,7 @@ __all__ = [
 _HOMES = {
     "TfDataServiceConfig": "dsrun.protocol.config",
     "explain": "dsrun.client.send",
+    "from_shards": "dsrun.loaders.shards",
     "per_worker_dataset": "dsrun.client.parameter_servers",
     "send_to_data_service": "dsrun.client.send",
     "tf_data_service": "dsrun.service.training_side",

@@ -37,7 +37,7 @@ def rebuild(described: dict[str, Any], what: str, where: str) -> PipelineError:
             continue
         if issubclass(kind, (DsrunError, *_NEVER)) or kind is Exception:
             break
-        with contextlib.suppress(Exception):  # Not every type can be derived from.
+        with contextlib.suppress(Exception):  # Not every type can be made from a text.
             return _also(kind, text)
     return PipelineError(text)
 
@@ -45,10 +45,9 @@ def rebuild(described: dict[str, Any], what: str, where: str) -> PipelineError:
 def _also(kind: type[Exception], text: str) -> PipelineError:
     members = {
         "__module__": PipelineError.__module__,
-        "__init__": lambda self: None,
         "__str__": lambda self: text,
         "__reduce__": lambda self: (PipelineError, (text,)),
     }
-    error = type(PipelineError.__name__, (PipelineError, kind), members)()
-    error.args = (text,)
-    return error
+    is_tensorflows = kind.__module__.startswith("tensorflow.")  # They take a node and an op first.
+    arguments = (None, None, text) if is_tensorflows else (text,)
+    return type(PipelineError.__name__, (PipelineError, kind), members)(*arguments)

@@ -48,6 +48,7 @@ class Piece:
     hold: Hold | None = None
     is_done: bool = False
     is_suspect: bool = False
+    rests_until: float = 0.0  # After a death, its cause is awaited before the next try.
     value: Any = None
     error: Exception | None = None
     deaths: list[Death] = dataclasses.field(default_factory=list)
@@ -72,13 +73,15 @@ class Piece:
         last = self.deaths[-1]
         here = [death for death in self.deaths if death.position == last.position]
         crashes = [death for death in self.deaths if death.returncode is not None]
-        if len(set(here) & set(crashes)) >= _CRASHES or len(crashes) >= _CRASHES_ANYWHERE:
-            last = crashes[-1]
-            how = f"it {ending(last.returncode or 0)}"
-        elif len(here) >= _LOST_WORKERS:
-            how = "the whole worker was lost"
-        else:
+        if not (
+            len(set(here) & set(crashes)) >= _CRASHES
+            or len(here) >= _LOST_WORKERS
+            or len(crashes) >= _CRASHES_ANYWHERE
+        ):
             return
+        last = next((death for death in reversed(here) if death in crashes), last)
+        code = last.returncode
+        how = "the whole worker was lost" if code is None else f"it {ending(code)}"
         self.finish(
             error=PipelineError(
                 f"{self.name(last.position)} kills the process that loads it: it was tried "

@@ -25,7 +25,8 @@ from dsrun.protocol.placement import Placement
 log = logging.getLogger("dsrun")
 
 _TICK_S = 0.1
-_RETRY_S = 0.25
+_RETRY_S = 0.15
+_REST_S = 1.0
 _SETUP_CRASHES = 3
 
 
@@ -89,7 +90,7 @@ class Scheduler:
                 return
             if previous.death:
                 piece, death = previous.death
-                death.returncode = returncode
+                death.returncode, piece.rests_until = returncode, 0.0
                 piece.judge()
             self._setup_crashes[link.worker["rank"]] += 1
             if self._setup_crashes[link.worker["rank"]] > _SETUP_CRASHES:
@@ -140,9 +141,10 @@ class Scheduler:
                 if link.position is not None:
                     link.death = first, Death(link.position, link.where)
                     first.deaths.append(link.death[1])
+                    first.rests_until = link.since + _REST_S
                     first.judge()
             if owed := {piece.number: piece for piece in link.owed if not piece.is_done}:
-                log.warning("Lost %s: %s. Its work is asked for again.", link.where, cause)
+                log.warning("Lost the loader on %s: %s. Asking again.", link.where, cause)
                 self._waiting.update(owed)
             link.owed.clear()
             self.presence.hurry()
@@ -203,6 +205,8 @@ class Scheduler:
         overdue = [p for link in late for p in link.owed if asked[p] == 1 and not p.hold]
         for piece in sorted({*self._waiting.values(), *overdue}, key=lambda piece: piece.number):
             if not piece.is_done:
+                if now < piece.rests_until:
+                    continue
                 link = self._holder(piece, links) if piece.hold else choice.quickest(usable, now)
                 if link is None or not link.is_ready:
                     continue
