@@ -38,7 +38,12 @@ def read(dataset: tf.data.Dataset) -> tuple[Node, Library]:
             "TensorFlow graph can't exceed 2 GB. Write the data to files that the workers can "
             "read, for example with dataset.save(path), and load it from there."
         )
-    return parse(serialized)
+    root, library = parse(serialized)
+    for node in (node for function in library.values() for node in function.node_def):
+        # py_function names a host but no device. TensorFlow strips the host, and rejects the rest.
+        if node.device.startswith("/device::"):
+            node.device = ""
+    return root, library
 
 
 def _cause(error: tf.errors.OpError) -> str:

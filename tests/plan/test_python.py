@@ -171,9 +171,13 @@ def test_no_random_number_comes_twice(send, tmp_path):
 
 def test_the_tail_runs_in_the_trainer_and_need_not_be_picklable(send):
     lock = threading.Lock()
-    here = in_python(lambda v: v * 0 + os.getpid() + lock.locked())
+
+    def here():
+        with lock:
+            return os.getpid()
+
     drawn = Dataset.range(5).map(in_python(lambda _: np.random.randint(2**62))).cache()
-    sent = send(drawn.map(lambda x: (x, here(x))))
+    sent = send(drawn.map(lambda x: (x, tf.py_function(here, [], tf.int64))))
     first = counted(sent)
     assert first == counted(sent)
     assert [pid for _, pid in first] == [os.getpid()] * 5
