@@ -103,7 +103,7 @@ $(HOROVOD_ENV)/.has-horovod: setup.cfg
 		click cloudpickle filelock mpi4py pip psutil
 	$(HOROVOD_ENV)/bin/python -m pip install --quiet --no-deps -e .
 	$(HOROVOD_ENV)/bin/python -m pip install --quiet "numpy<2" \
-		hypothesis pillow pytest pytest-timeout scikit-learn
+		cramjam hypothesis pillow pytest pytest-timeout scikit-learn
 	@touch $@
 
 # Apart from .venv, so that only its own tests see it.

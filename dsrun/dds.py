@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from dsrun import logs
 from dsrun.errors import ConfigError
 from dsrun.protocol import roles
-from dsrun.protocol.config import CONFIG_VARIABLE, resolve_config
+from dsrun.protocol.config import CONFIG_VARIABLE, TfDataServiceConfig, resolve_config
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -36,7 +36,8 @@ def maybe_start_dataset_service() -> None:
         from dsrun.service.serving import run_role
 
         logs.configure()
-        raise SystemExit(run_role(ServiceOptions()))
+        work_dir = os.environ.get("DATASET_JOURNALING_DIR", "").strip() or None
+        raise SystemExit(run_role(ServiceOptions(work_dir=work_dir)))
 
 
 def register_dataset(
@@ -73,12 +74,12 @@ def distribute_from_dataset_id(
     prefetch: int | None = _AUTOTUNE,
 ) -> tf.data.Dataset:
     """Read a job in parallel_epochs mode. The dataset's registration decides its compression."""
-    from dsrun.client.arguments import is_compressed
-    from dsrun.engine.private import read_job
+    from dsrun.client import arguments, registered
 
-    is_compressed(compression)
-    _own_service()
-    dataset = read_job(dataset_service, dataset_id, job_name)
+    arguments.compression_of(compression)
+    config, address = _own_service() or (None, "")
+    is_own = address.removeprefix("grpc://") == dataset_service.removeprefix("grpc://")
+    dataset = registered.read(dataset_service, dataset_id, job_name, config if is_own else None)
     return dataset if prefetch is None else dataset.prefetch(prefetch)
 
 
@@ -87,16 +88,17 @@ def maybe_distribute_dataset(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
     Where the environment names no service, the dataset is returned as it is.
     """
-    service = _own_service()
-    if service is None:
+    if not (own := _own_service()):
         return dataset
+    _, service = own
     return distribute_from_dataset_id(service, *register_dataset(dataset, service))
 
 
-def _own_service() -> str | None:
-    """The dispatcher of the service that the environment names. Asking admits this host."""
+def _own_service() -> tuple[TfDataServiceConfig, str] | None:
+    """The service that the environment names, and its dispatcher. Asking admits this host."""
     if not (roles.from_environment() or os.environ.get(CONFIG_VARIABLE)):
         return None
     from dsrun.client import target
 
-    return target.find(resolve_config(None), 0).dispatcher["address"]
+    config = resolve_config(None)
+    return config, target.find(config, 0).dispatcher["address"]

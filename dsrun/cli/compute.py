@@ -71,6 +71,9 @@ def compute(context: click.Context, config: Path, command: tuple[str, ...], **se
         ("affinity", "affinity"),
         ("dispatcher-side", "dispatcher_side"),
         ("cache-size", "cache_bytes"),
+        ("work-dir", "work_dir"),
+        ("max-restarts", "max_restarts"),
+        ("idle-timeout", "idle_timeout_s"),
     ]:
         if getattr(options, field) != getattr(usual, field):
             shown[name] = getattr(options, field)

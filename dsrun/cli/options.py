@@ -10,6 +10,8 @@ from pathlib import Path
 
 import click
 
+JOURNAL_VARIABLE = "DATASET_JOURNALING_DIR"
+
 # horovodrun's names, and the logging module's.
 _LOG_LEVELS = {
     "TRACE": "DEBUG",
@@ -176,6 +178,11 @@ def _byte_count(text: str | int) -> int:
     return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
+def _work_dir(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
+    # `dsrun serve` takes a URL too, which only TensorFlow opens.
+    return text if text is None or "://" in text else str(_absolute(context, option, text))
+
+
 def service_options() -> list[click.Parameter]:
     return [
         click.Option(
@@ -234,5 +241,28 @@ def service_options() -> list[click.Parameter]:
             show_default=True,
             metavar="SIZE",
             help="Memory on each worker for each job that trainers read with trainer_id.",
+        ),
+        click.Option(
+            ["--work-dir"],
+            callback=_work_dir,
+            envvar=JOURNAL_VARIABLE,
+            metavar="DIR",
+            help="Keep the journal and the key here, so that trainers go on when the service is "
+            f"started again. Default: {JOURNAL_VARIABLE}, or else a temporary folder.",
+        ),
+        click.Option(
+            ["--max-restarts"],
+            type=int,
+            default=10,
+            show_default=True,
+            metavar="N",
+            help="Give up on a server after this many restarts. Ten minutes without a failure "
+            "reset the count.",
+        ),
+        click.Option(
+            ["--idle-timeout", "idle_timeout_s"],
+            type=float,
+            metavar="S",
+            help="Stop once all trainers have been gone for this many seconds. Default: never.",
         ),
     ]

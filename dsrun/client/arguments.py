@@ -21,11 +21,11 @@ def is_divided(mode: Any) -> bool:
     return mode == "distributed_epoch"
 
 
-def is_compressed(compression: Any) -> bool:
+def compression_of(compression: Any) -> str | None:
     name = compression.lower() if isinstance(compression, str) else compression
     if name not in ("auto", "snappy", None):
         raise ConfigError(f'compression must be "auto", "snappy" or None, not {compression!r}.')
-    return name == "snappy"
+    return name
 
 
 def check_names(job_name: Any, trainer_id: Any, round_robin: bool) -> None:

@@ -2,53 +2,45 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
-import secrets
+import queue
+import threading
 from typing import Any
 
-import tensorflow as tf
+from dsrun.client.presence import Presence
+from dsrun.engine.tasks import FILES
+from dsrun.errors import PipelineError, ServiceUnavailableError
+from dsrun.protocol import channel as channels
+from dsrun.protocol import routes
 
-from dsrun.client.task import Task
-from dsrun.engine import callbacks, stages
-from dsrun.engine.graph import const, emit
-from dsrun.engine.rpc import Dispatcher
-from dsrun.engine.transfer import Transfer
-from dsrun.errors import PipelineError
+_TICK_S = 0.1
 
 
-def check_readable(
-    paths: list[bytes], dispatcher: Dispatcher, workers: list[dict[str, Any]], timeout_s: float
-) -> None:
-    if not paths:
-        return
-    transfer = Transfer((stages.TEXT,))
-    answers = stages.mapped(
-        stages.counting(1),
-        transfer.specs,
-        lambda _, names: [stages.callback(callbacks.UNREADABLE, [(names, tf.string)], [tf.string])],
-        [(const(paths, tf.string), tf.string)],
-    )
-    graph = emit(transfer.sending(answers, const(b"", tf.string)), {})
-    name = f"dsrun-paths-{secrets.token_hex(12)}"
-    dispatcher.register(name, graph.SerializeToString())
-    client = dispatcher.start(name)
-    tasks, _ = dispatcher.tasks(client)
+def check_readable(paths: list[bytes], presence: Presence) -> None:
+    """A worker that does not answer is passed over. Reading the epoch deals with it."""
+    workers = {worker["life"]: worker for worker in presence.workers()} if paths else {}
+    answers: queue.SimpleQueue[tuple[dict[str, Any], str | None]] = queue.SimpleQueue()
 
-    def check(worker: dict[str, Any]) -> None:
-        with contextlib.closing(
-            Task(tasks[worker["address"]], worker, transfer, timeout_s)
-        ) as task:
-            (answer,) = task.next() or []
-        if path := tf.io.parse_tensor(answer.item(), tf.string).numpy():
+    def ask(worker: dict[str, Any]) -> None:
+        unreadable = None
+        with contextlib.suppress(OSError, ServiceUnavailableError):
+            channel = channels.connect(worker, presence.config, FILES)
+            channel.send({"paths": [path.hex() for path in paths]})
+            unreadable = channel.receive()["unreadable"]
+        answers.put((worker, unreadable))
+
+    for worker in workers.values():
+        threading.Thread(target=ask, args=(worker,), name="dsrun-files", daemon=True).start()
+    while workers.keys() & {worker["life"] for worker in presence.workers()}:
+        try:
+            worker, unreadable = answers.get(timeout=_TICK_S)
+        except queue.Empty:
+            presence.check()
+            continue
+        del workers[worker["life"]]
+        if unreadable is not None:
             raise PipelineError(
-                f"{path.decode(errors='replace')} can't be read by {task.label}. Check that the "
-                "file exists, that the workers' hosts see it under this path, and that their user "
-                "may read it."
+                f"{bytes.fromhex(unreadable).decode(errors='replace')} can't be read by "
+                f"{routes.label(worker)}. Check that the file exists, that the workers' hosts see "
+                "it under this path, and that their user may read it."
             )
-
-    try:
-        with concurrent.futures.ThreadPoolExecutor(32) as pool:
-            list(pool.map(check, workers))
-    finally:
-        dispatcher.release(client)

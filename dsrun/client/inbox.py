@@ -3,94 +3,184 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 import threading
+import time
 
-import numpy as np
+from dsrun.engine import parcels
+from dsrun.engine.parcels import Parcel
+from dsrun.engine.transfer import PACK_ELEMENTS
 
-Element = list[np.ndarray]
+# A rank asks ahead for what it takes in this time, which covers a link's round trip.
+_AHEAD_S = 0.1
+_AHEAD_BYTES_EACH = 4 << 20
+_MOST_BYTES = 512 << 20
+_FIRST_DEPTH = 16  # Until the size of an element is known.
+_JOINED_BYTES = 256 * 1024
+
+
+@dataclasses.dataclass(eq=False)
+class Line:
+    """One connection to a worker."""
+
+    asked: int = 0
+    received: int = 0
+    is_open: bool = True
+    waiting: collections.deque[Parcel] = dataclasses.field(default_factory=collections.deque)
 
 
 class Inbox:
     """Lets readers ask for no more than this rank may take, since nothing can be handed back."""
 
-    def __init__(self, quota: float = math.inf, window: int | None = None) -> None:
-        """With a `window`, elements count only once `agree` says that all ranks have as many."""
-        self._changed = threading.Condition()
-        self._elements: collections.deque[Element] = collections.deque()
+    def __init__(
+        self,
+        quota: float = math.inf,
+        window: float | None = None,
+        *,
+        packed: bool = False,
+        in_turn: bool = False,
+    ) -> None:
+        """With a `window`, elements count only once `agree` says that all ranks have as many.
+
+        `in_turn` takes one from each line after the other, which gives all trainers one order.
+        """
+        self._lock = threading.RLock()
+        self._for_trainer = threading.Condition(self._lock)
+        self._for_readers = threading.Condition(self._lock)
+        self._for_ranks = threading.Condition(self._lock)
         self._quota = quota
         self._window = window
-        self._turns: collections.deque[object] = collections.deque()
-        self._asked = 0  # Requests in flight.
-        self._tasks: int | None = None  # That have not ended.
-        self._received = self._taken = self._agreed = 0
-        self._final = self._closed = False
+        self._packed = packed
+        self._in_turn = in_turn
+        self._lines: set[Line] = set()
+        self._order: collections.deque[Line] = collections.deque()  # To take from.
+        self._turns: collections.deque[Line] = collections.deque()  # That wait for room.
+        self._asked = self._received = self._taken = self._agreed = 0
+        self._element_bytes = 0.0
+        self._recent, self._recent_since = [0, 0], 0.0
+        self._complete = self._final = self._closed = False
         self._error: Exception | None = None
 
-    def add_tasks(self, count: int) -> None:
-        with self._changed:
-            self._tasks = (self._tasks or 0) + count
-            self._changed.notify_all()
+    def open_line(self) -> Line:
+        with self._lock:
+            self._lines.add(line := Line())
+            # A worker that comes later may take long to catch up. It gets turns once it has.
+            if self._in_turn and not self._received:
+                self._order.append(line)
+            return line
 
-    def reserve(self) -> bool:
-        """Wait for room for one more element. False means that none will be needed."""
-        with self._changed:
-            # Readers take turns, or one worker could get all the requests of a slow trainer.
-            self._turns.append(turn := object())
-            self._changed.wait_for(
-                lambda: self._is_over() or (self._turns[0] is turn and self._room())
-            )
-            self._turns.remove(turn)
-            self._changed.notify_all()
-            if self._is_over():
-                return False
-            self._asked += 1
-            return True
+    def reserve(self, line: Line) -> int | None:
+        """More credit for a line. This waits only if it has none. None: no more is needed."""
+        with self._lock:
+            if not line.asked:
+                # Lines take turns, or one worker could get all the requests of a slow trainer.
+                self._turns.append(line)
+                self._for_readers.wait_for(
+                    lambda: self._is_over() or not line.is_open or self._is_next(line)
+                )
+                self._turns.remove(line)
+                if self._turns:
+                    self._for_readers.notify_all()
+                credit = self._room(line)
+            else:
+                credit = 0 if self._turns else self._room(line)
+                credit *= 3 * credit >= line.asked  # Small grants would break up the packs.
+            if self._is_over() or not line.is_open:
+                return 0 if line.asked and line.is_open and not self._closed else None
+            line.asked += credit
+            self._asked += credit
+            return credit
 
-    def _room(self) -> bool:
-        held = self._received + self._asked
-        if self._window is not None and held >= self._agreed + self._window:
-            return False
-        return held < self._quota and held - self._taken <= (self._tasks or 0)
+    def _is_next(self, line: Line) -> bool:
+        return (self._in_turn or self._turns[0] is line) and self._room(line) > 0
+
+    def _room(self, line: Line) -> int:
+        if self._in_turn:
+            return max(0, 2 - line.asked - len(line.waiting))
+        depth, held = self._depth(), self._received + self._asked
+        most = min(self._quota, self._taken + depth)
+        if self._window is not None:
+            most = min(most, self._agreed + self._window)
+        return int(max(0, min(most - held, max(1, depth // len(self._lines or [0])) - line.asked)))
+
+    def _depth(self) -> int:
+        """How many elements may be asked for, or wait here."""
+        lines = len(self._lines)
+        if not self._element_bytes:
+            return min(lines + 1, _FIRST_DEPTH)
+        ahead = min(max(self._recent), lines * _AHEAD_BYTES_EACH / self._element_bytes)
+        return int(max(2, min(lines + 1 + ahead, _MOST_BYTES / self._element_bytes)))
 
     def _is_over(self) -> bool:
         return self._closed or self._final or bool(self._error) or self._received >= self._quota
 
-    def deliver(self, element: Element | None) -> None:
-        """Answer a reservation. None says that its task has ended."""
-        with self._changed:
-            self._asked -= 1
-            if element is None:
-                self._tasks = (self._tasks or 0) - 1
-            else:
-                self._elements.append(element)
-                self._received += 1
-            self._changed.notify_all()
+    def deliver(self, line: Line, parcel: Parcel, size_bytes: int) -> None:
+        with self._lock:
+            if not line.is_open or self._closed:
+                return
+            line.asked -= parcel.count
+            line.received += parcel.count
+            line.waiting.append(parcel)
+            self._asked -= parcel.count
+            self._received += parcel.count
+            # What a large element says counts at once, and what a small one says slowly.
+            self._element_bytes = max(size_bytes / parcel.count + 64, 0.9 * self._element_bytes)
+            if not (self._in_turn and line in self._order):
+                self._order.append(line)
+            self._for_trainer.notify()
+            self._for_ranks.notify()
+            if self._is_over():
+                self._for_readers.notify_all()
+
+    def close_line(self, line: Line) -> bool:
+        """Take nothing more from it, so that its count is final. False if that was so before."""
+        with self._lock:
+            was_open, line.is_open = line.is_open, False
+            self._asked -= line.asked
+            line.asked = 0
+            self._lines.discard(line)
+            self._wake_all()
+            return was_open
+
+    def complete(self, is_complete: bool = True) -> None:
+        """No further line will be opened."""
+        with self._lock:
+            self._complete = is_complete
+            self._wake_all()
+
+    def _wake_all(self) -> None:
+        for condition in self._for_trainer, self._for_readers, self._for_ranks:
+            condition.notify_all()
 
     def _is_dry(self) -> bool:
-        return self._tasks == 0 or self._received >= self._quota
+        return (self._complete and not self._lines) or self._received >= self._quota
 
     def progress(self) -> tuple[int, bool, int] | None:
         """Wait for news for the other ranks: received, whether that is all, and agreed so far."""
-        with self._changed:
-            self._changed.wait_for(
-                lambda: self._is_over() or self._is_dry() or self._received > self._agreed
+
+        def is_done() -> bool:
+            return self._closed or self._final or bool(self._error)
+
+        with self._lock:
+            self._for_ranks.wait_for(
+                lambda: is_done() or self._is_dry() or self._received > self._agreed
             )
-            return None if self._is_over() else (self._received, self._is_dry(), self._agreed)
+            return None if is_done() else (self._received, self._is_dry(), self._agreed)
 
     def agree(self, steps: int, final: bool) -> None:
-        with self._changed:
-            self._agreed, self._final = steps, final
-            self._changed.notify_all()
+        with self._lock:
+            self._agreed, self._final = max(steps, self._agreed), final
+            self._wake_all()
 
-    def take(self, timeout_s: float) -> Element | None:
-        """The next element, or None if there is none yet. Raises StopIteration at the end."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._ready() or self._ended() or self._error, timeout_s)
+    def take(self, timeout_s: float) -> Parcel | None:
+        """The next elements, or None if there are none yet. Raises StopIteration at the end."""
+        with self._lock:
+            self._for_trainer.wait_for(
+                lambda: self._ready() or self._ended() or self._error, timeout_s
+            )
             if self._ready():
-                self._taken += 1
-                self._changed.notify_all()
-                return self._elements.popleft()
+                return self._pop()
             if self._error:
                 raise self._error
             if self._ended():
@@ -98,7 +188,40 @@ class Inbox:
             return None
 
     def _ready(self) -> bool:
-        return bool(self._elements) and (self._window is None or self._taken < self._agreed)
+        while self._order and not (self._order[0].waiting or self._order[0].is_open):
+            self._order.popleft()
+        is_agreed = self._window is None or self._taken < self._agreed
+        return is_agreed and bool(self._order and self._order[0].waiting)
+
+    def _pop(self) -> Parcel:
+        before = self._taken
+        taken = [self._pop_one()]
+        while self._packed and self._ready():
+            count = self._taken - before + self._order[0].waiting[0].count
+            if count > PACK_ELEMENTS or count * self._element_bytes > _JOINED_BYTES:
+                break
+            taken.append(self._pop_one())
+        parcel, now = parcels.joined(taken), time.monotonic()
+        if now - self._recent_since > _AHEAD_S:
+            is_stale = now - self._recent_since > 2 * _AHEAD_S
+            self._recent, self._recent_since = [0 if is_stale else self._recent[1], 0], now
+        self._recent[1] += parcel.count
+        if self._turns:
+            self._for_readers.notify_all()
+        return parcel
+
+    def _pop_one(self) -> Parcel:
+        line = self._order.popleft()
+        parcel = line.waiting.popleft()
+        if self._window is not None:
+            parcel, rest = parcel.split(self._agreed - self._taken)
+            if rest:
+                line.waiting.appendleft(rest)
+                self._order.appendleft(line)
+        if self._in_turn:
+            self._order.append(line)
+        self._taken += parcel.count
+        return parcel
 
     def _ended(self) -> bool:
         if self._window is None:
@@ -110,13 +233,15 @@ class Inbox:
         return self._received - self._taken
 
     def fail(self, error: Exception) -> None:
-        with self._changed:
+        with self._lock:
             if not (self._closed or self._error or self._ended()):
                 self._error = error
-            self._changed.notify_all()
+            self._wake_all()
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
-            self._elements.clear()
-            self._changed.notify_all()
+            for line in self._order:
+                line.waiting.clear()
+            self._order.clear()
+            self._wake_all()

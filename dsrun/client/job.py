@@ -1,15 +1,17 @@
-"""Opens an epoch with the coordinator, and starts its job on the dispatcher."""
+"""Opens an epoch with the coordinator, and holds it."""
 
 from __future__ import annotations
 
 import dataclasses
 import threading
+from collections.abc import Mapping
 from typing import Any, Protocol, TypeVar
 
-from dsrun.engine.rpc import Dispatcher
+from dsrun.client.membership import Membership, Past
+from dsrun.client.presence import Presence
 from dsrun.engine.transfer import Transfer
+from dsrun.errors import ServiceUnavailableError
 from dsrun.plan.program import Program
-from dsrun.protocol.config import TfDataServiceConfig
 from dsrun.protocol.connection import Connection
 
 
@@ -22,22 +24,26 @@ _C = TypeVar("_C", bound=_Closable)
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A stream that the coordinator knows as `member`."""
+    """A stream that the coordinator knows. It lasts as long as this object does."""
 
-    config: TfDataServiceConfig
-    member: str
+    membership: Membership
     program: Program
     transfer: Transfer
 
+    @property
+    def presence(self) -> Presence:
+        return self.membership.presence
+
 
 class Job:
-    """One rank's hold on one epoch. Any thread may close it, which ends the others' waits."""
+    """One rank's hold on one epoch of one coordinator. Closing it ends other threads' waits."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, past: Past | None = None) -> None:
+        self.source = source
+        self.past = past or Past()
+        self.closed = threading.Event()
         self._lock = threading.Lock()
         self._owned: list[_Closable] = []
-        self.closed = threading.Event()
 
     def own(self, resource: _C) -> _C:
         with self._lock:
@@ -46,32 +52,35 @@ class Job:
                 resource.close()
         return resource
 
-    def open(self) -> None:
-        """Waits for the run's other ranks."""
-        config, transfer = self._source.config, self._source.transfer
+    def open(self, number: int | None = None, *, sweep: bool = False) -> None:
+        """The next epoch, or the one that a restart broke off. Waits for the run's other ranks."""
+        membership, config = self.source.membership, self.source.presence.config
         self.coordinator = self.own(Connection(config))
         epoch = self.coordinator.call(
-            "open_sweep" if transfer.cached else "open_epoch",
-            member=self._source.member,
+            "open_sweep" if sweep else "open_epoch",
+            member=membership.token,
+            number=number,
             wait_s=config.timeout,
         )
+        with membership.lock:
+            if self.closed.is_set():
+                raise ServiceUnavailableError("This epoch was closed.")
+            self.past = membership.opened(epoch)
         self.key: str = epoch["epoch"]
         self.number: int = epoch["number"]
         self.reader: int = epoch["reader"]
-        self.dispatcher_address: str = epoch["dispatcher"]["address"]
-        self._dispatcher = self.own(Dispatcher.of(epoch["dispatcher"], config.timeout))
-        graph = self._source.program.for_epoch(self.key, self.number, epoch["seeds"])
-        self._dispatcher.register(self.key, graph, transfer.metadata())
-        self._client = self._dispatcher.start(self.key, cached=transfer.cached)
-        self.coordinator.call("hold", epoch=self.key, client=self._client)
+        self.dispatcher: dict[str, Any] = epoch["dispatcher"]
+        self.graph = self.source.program.for_epoch(self.key, self.number, epoch["seeds"])
 
-    def news(self, *ended: int) -> dict[str, Any]:
-        """Report workers read to their end, and learn of new ones. Raises where one was lost."""
-        return self.coordinator.call("refresh", epoch=self.key, rank=self.reader, ended=ended)
+    def refresh(self, **news: Any) -> dict[str, Any]:
+        """See the coordinator's handler."""
+        news = {"version": None, "settled": [], "failing": [], **news}
+        return self.coordinator.call("refresh", epoch=self.key, rank=self.reader, **news)
 
-    def tasks(self) -> tuple[dict[str, int], bool]:
-        """See `Dispatcher.tasks`. Asking also keeps the job alive."""
-        return self._dispatcher.tasks(self._client)
+    def note_marks(self, marks: Mapping[str, list[int]]) -> None:
+        with self.source.membership.lock:
+            for gate, mark in marks.items():
+                self.past.marks[gate] = max(mark, self.past.marks.get(gate, mark))
 
     def close(self) -> None:
         with self._lock:

@@ -10,21 +10,25 @@ import logging
 import os
 import socket
 import threading
+import time
 import weakref
 from typing import Any
 
 import tensorflow as tf
 
 from dsrun.client import target
-from dsrun.client.epoch import REFRESH_S
+from dsrun.client.follower import REFRESH_S
 from dsrun.client.job import Job, Source
-from dsrun.client.stream import announce
+from dsrun.client.stream import Reading, announce
 from dsrun.engine import private
+from dsrun.engine.rpc import Dispatcher, NoAnswerError
+from dsrun.engine.stock import StockTransfer
 from dsrun.engine.transfer import Transfer
 from dsrun.errors import ConfigError, DsrunError
 from dsrun.plan import requirements
 from dsrun.plan.planner import Setting, make_plan
-from dsrun.protocol import network
+from dsrun.plan.program import Program
+from dsrun.protocol import losses, network
 from dsrun.protocol.config import TfDataServiceConfig, dispatcher_index, resolve_config
 
 log = logging.getLogger("dsrun")
@@ -49,14 +53,19 @@ def per_worker_dataset(
         requirements.check_no_tail(plan, "a parameter-server strategy")
         for warning in plan.warnings:
             log.warning("%s", warning)
-        source = announce(found, plan, Transfer.for_tensorflow(plan.sent.specs))
-    return PerWorkerDataset(coordinator, source, dataset.element_spec)
+        stock = StockTransfer(tuple(plan.sent.specs))
+        reading = Reading(by_tensorflow=True)
+        source = announce(found, plan, Program(plan, stock), Transfer(stock.specs), reading)
+    return PerWorkerDataset(coordinator, source, stock.metadata(), dataset.element_spec)
 
 
 class PerWorkerDataset:
-    def __init__(self, coordinator: Any, source: Source, element_spec: Any) -> None:
+    def __init__(
+        self, coordinator: Any, source: Source, metadata: bytes, element_spec: Any
+    ) -> None:
         self._coordinator = coordinator
         self._source = source
+        self._metadata = metadata
         self.element_spec = element_spec
 
     def __iter__(self) -> Any:
@@ -65,8 +74,14 @@ class PerWorkerDataset:
         try:
             with tf.device(private.local_cpu()):
                 job.open()
+            job.past.open = False  # Its readers can't say where they were, so it can't be resumed.
+            timeout_s = self._source.presence.config.timeout
+            with Dispatcher.of(job.dispatcher, timeout_s) as dispatcher:
+                dispatcher.register(job.key, job.graph, self._metadata)
+                client = dispatcher.start(job.key, job.key)
+            job.coordinator.call("hold", epoch=job.key, client=client)
             _admit(job, hosts)
-            address, key, spec = job.dispatcher_address, job.key, self.element_spec
+            address, key, spec = job.dispatcher["address"], job.key, self.element_spec
             datasets = self._coordinator.create_per_worker_dataset(
                 lambda: private.read_job(address, key, key, spec)
             )
@@ -75,7 +90,8 @@ class PerWorkerDataset:
             job.close()
             raise
         weakref.finalize(iterator, job.close)
-        threading.Thread(target=_tend, args=(job, hosts), name="dsrun-job", daemon=True).start()
+        tended = job, client, hosts, self._coordinator
+        threading.Thread(target=_tend, args=tended, name="dsrun-job", daemon=True).start()
         return iterator
 
 
@@ -94,12 +110,30 @@ def _admit(job: Job, hosts: set[str]) -> None:
     job.coordinator.call("addresses", hosts=list(addresses))
 
 
-def _tend(job: Job, hosts: set[str]) -> None:
+def _tend(job: Job, client: int, hosts: set[str], coordinator: Any) -> None:
+    """Watches for the strategy's workers, whose readers would wait for a dead service for ever."""
     try:
-        while not job.closed.wait(REFRESH_S):
-            job.news()
-            job.tasks()
-            _admit(job, hosts)  # A worker may come back under another address.
+        _watch(job, client, hosts)
     except (DsrunError, ValueError) as error:  # gRPC raises ValueError on a closed channel.
-        if not job.closed.is_set():
-            log.error("%s", error)
+        while not job.closed.wait(REFRESH_S / 4):
+            private.fail_running_closures(coordinator, error)
+
+
+def _watch(job: Job, client: int, hosts: set[str]) -> None:
+    presence, told = job.source.presence, 0
+    limit_s = presence.config.timeout - 3 * REFRESH_S
+    dispatcher = job.own(Dispatcher.of(job.dispatcher, REFRESH_S))
+    answered_at = time.monotonic()
+    while not job.closed.wait(REFRESH_S):
+        known = job.refresh()["losses"]
+        for loss in known[told:]:
+            log.warning("%s", losses.describe(loss))
+        told = len(known)
+        presence.check()
+        _admit(job, hosts)  # A worker may come back under another address.
+        try:
+            dispatcher.tasks(client)  # Which keeps the job alive.
+            answered_at = time.monotonic()
+        except NoAnswerError:
+            if time.monotonic() - answered_at > max(limit_s, 3 * REFRESH_S):
+                raise

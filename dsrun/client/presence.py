@@ -37,6 +37,9 @@ class Meter:
     elements: int = 0
     bytes: int = 0
     waited_s: float = 0.0  # For an element that had not arrived.
+    blocked_s: float = (
+        0.0  # Within next(), where the training loop calls that on dsrun's own iterator.
+    )
     receiving_s: float = 0.0  # Between the first and the last byte of messages, over all workers.
 
 
@@ -46,11 +49,12 @@ class Presence:
         config: TfDataServiceConfig,
         group: int,
         about: Mapping[str, Any],
-        greet: Callable[[Connection], None] = lambda session: None,
+        greet: Callable[[Connection, str], None] = lambda session, service_id: None,
     ) -> None:
         """`about` has the job, rank and size for `dsrun status`. `greet` runs on each session."""
         self.config = config
         self.meter = Meter()
+        self.clients: set[int] = set()  # Of the dispatcher, to be released if this process dies.
         self.sessions = 0  # How many it has had.
         self._hello = {"group": group, "host": socket.gethostname(), "pid": os.getpid(), **about}
         self._greet = greet
@@ -102,7 +106,7 @@ class Presence:
         if empty_since and not failure and self._heard_at - empty_since > limit_s - 2 * _BEAT_S:
             raise ServiceUnavailableError(
                 f"The dsrun service {self.config.service_id} has had no worker up for "
-                f"{now - empty_since:.0f} s. {self._news['summary']} See `dsrun status`."
+                f"{now - empty_since:.0f} s; {self._news['summary']} See `dsrun status`."
             )
 
     def _gone(self, failure: DsrunError | None) -> DsrunError:
@@ -121,22 +125,26 @@ class Presence:
 
     def _connect(self, connect_timeout_s: float | None) -> None:
         self._session = session = Connection(self.config, connect_timeout_s)
-        self._is_lasting: bool = session.call("trainer.hello", **self._hello)["lasting"]
-        self._greet(session)
+        welcome = session.call("trainer.hello", **self._hello)
+        self._is_lasting: bool = welcome["lasting"]
+        self._greet(session, welcome["service_id"])
         self._news = {**self._news, "version": None}
         self.sessions += 1
 
     def _beat(self) -> None:
         assert self._session
         start, meter = time.monotonic(), vars(self.meter).copy()
-        news = self._session.call("trainer.beat", meter=meter, version=self._news["version"])
+        known = {"version": self._news["version"], "clients": list(self.clients.copy())}
+        news = self._session.call("trainer.beat", meter=meter, **known)
         self._news, self._heard_at = {**self._news, **news}, time.monotonic()
         self._empty_since = None if self.workers() else self._empty_since or self._heard_at
         self._failure, self._asked_at = None, start
 
     def _run(self) -> None:
         while not self._closed:
-            self._wake.wait(_RETRY_S if self._failure or self._empty_since else _BEAT_S)
+            is_hopeful = time.monotonic() - self._heard_at < self.config.timeout
+            is_eager = is_hopeful and (self._failure or self._empty_since)
+            self._wake.wait(_RETRY_S if is_eager else _BEAT_S)
             self._wake.clear()
             was_gone = self._failure is not None
             try:
@@ -145,10 +153,12 @@ class Presence:
                     self._connect(min(_CONNECT_S, self.config.timeout))
                 self._beat()
             except DsrunError as error:
-                self._failure = error
+                # The first says why the service ended. Later ones only find it absent.
+                if not (was_gone and isinstance(error, ServiceUnavailableError)):
+                    self._failure = error
                 if self._session:
                     self._session.close()
-                if not self._is_lasting:
+                if not (self._is_lasting and isinstance(error, ServiceUnavailableError)):
                     return
             else:
                 if was_gone:

@@ -8,16 +8,17 @@ import os
 import tensorflow as tf
 
 from dsrun.client import arguments, ranks, target
-from dsrun.client.stream import ALONE, Stream, announce
+from dsrun.client.stream import Reading, Stream, announce
 from dsrun.engine import keras_epochs
 from dsrun.engine.graph import walk
 from dsrun.engine.source import ServiceDataset
-from dsrun.engine.transfer import Transfer
+from dsrun.engine.transfer import TIMED, Transfer, may_be_packed
 from dsrun.errors import ConfigError
 from dsrun.plan import requirements
 from dsrun.plan.explain import describe
 from dsrun.plan.operations import is_a
 from dsrun.plan.planner import Plan, Setting, make_plan
+from dsrun.plan.program import Program
 from dsrun.protocol.config import TfDataServiceConfig, dispatcher_index, resolve_config
 from dsrun.protocol.placement import Placement
 
@@ -64,16 +65,18 @@ def send_to_data_service(
         ConfigError: An argument or the config file is wrong.
         ServiceUnavailableError: The service does not answer.
     """
-    divided, compress = arguments.is_divided(processing_mode), arguments.is_compressed(compression)
+    divided = arguments.is_divided(processing_mode)
+    compression = arguments.compression_of(compression)
     arguments.check_names(job_name, trainer_id, round_robin)
     place = ranks.resolve(rank, size)
     shared = not trainer_id and (reuse_dataset or job_name is not None)
     if shared and place.rank and not ranks.is_size_known(size):
         raise ConfigError("Ranks that share a stream must know how many they are. Pass size.")
     config = resolve_config(compute_config)
-    found = target.find(config, _dispatcher_index(config, place, shared, ranks.is_size_known(size)))
+    index = _dispatcher_index(config, place, shared, ranks.is_size_known(size))
+    found = target.find(config, index, place)
 
-    readers = place if shared else ALONE
+    readers = place if shared else target.ALONE
     setting = Setting(max(1, len(found.workers)), divided, readers.size > 1, optimize, config.key)
     plan = make_plan(dataset, setting)
     if trainer_id:
@@ -92,9 +95,14 @@ def send_to_data_service(
 
     has_tail = plan.sent is not plan.original
     total, lockstep = _total(dataset, plan, readers), round_robin and readers.size > 1
-    transfer = Transfer(tuple(plan.sent.specs), compress, optimize, cached=bool(trainer_id))
-    source = announce(found, plan, transfer, readers, lockstep, job_name)
-    stream = Stream(source, readers, lockstep, _UNKNOWN if has_tail else total, trainer_id or "")
+    endless = requirements.is_endless(plan, int(dataset.cardinality()))
+    reading = Reading(
+        readers, lockstep, job_name, trainer_id or "", _UNKNOWN if has_tail else total, endless
+    )
+    # A sweep's trainers must see one order, and Python may wait for the trainer between elements.
+    packs = optimize and not (trainer_id or plan.runs_python) and may_be_packed(plan.sent.specs)
+    transfer = Transfer(tuple(plan.sent.specs), compression, TIMED if packs else "")
+    stream = Stream(announce(found, plan, Program(plan, transfer), transfer, reading), reading)
     keras_epochs.install()
     if not has_tail:
         return ServiceDataset(stream, dataset.element_spec, lambda n: n, {}, stream.cardinality)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 import os
 import socket
 import weakref
@@ -13,80 +14,83 @@ import tensorflow as tf
 from dsrun.client import files
 from dsrun.client.epoch import EpochReader, Share
 from dsrun.client.job import Source
-from dsrun.client.target import Target
-from dsrun.engine.rpc import Dispatcher
+from dsrun.client.membership import Membership
+from dsrun.client.target import ALONE, Target
 from dsrun.engine.transfer import Transfer
 from dsrun.errors import ConfigError
 from dsrun.plan.planner import Plan
 from dsrun.plan.program import Program
-from dsrun.protocol.connection import Connection
 from dsrun.protocol.placement import Placement
 
 # A wider window keeps more requests in flight, and leaves more over at the end of an epoch.
 _WIDEST_WINDOW = 4
 
-ALONE = Placement(0, 1, "caller")
-
 _sent: collections.Counter[tuple[str, int]] = collections.Counter()
 
 
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """How a stream is read. `place` is among the ranks that share it."""
+
+    place: Placement = ALONE
+    lockstep: bool = False
+    job_name: str | None = None
+    trainer_id: str = ""
+    total: int = tf.data.UNKNOWN_CARDINALITY  # Of an epoch, over all ranks.
+    endless: bool = False
+    by_tensorflow: bool = False
+
+
 def announce(
-    target: Target,
-    plan: Plan,
-    transfer: Transfer,
-    place: Placement = ALONE,
-    lockstep: bool = False,
-    job_name: str | None = None,
+    target: Target, plan: Plan, program: Program, transfer: Transfer, reading: Reading
 ) -> Source:
     """Tell the service about a stream, which lasts as long as the result does.
 
-    `place` is among the ranks that share the stream. They are awaited at the first read.
+    The other ranks are awaited at the first read.
     """
-    program, timeout_s = Program(plan, transfer), target.config.timeout
-    with Dispatcher.of(target.dispatcher, timeout_s) as dispatcher:
-        files.check_readable(plan.paths, dispatcher, target.workers, timeout_s)
-        while program.constants:
-            name, graph = program.constants.popitem()
-            if not dispatcher.has(name):
-                dispatcher.register(name, graph)
-    pipeline = f"{plan.fingerprint}/{plan.setting.divided}/{transfer.compress}/{transfer.use_lane}"
+    place, job_name = reading.place, reading.job_name
+    pipeline = f"{plan.fingerprint}/{plan.setting.divided}/{transfer.packing}"
     _sent[pipeline, place.rank] += 1
-    session = Connection(target.config)
+    fields = {
+        "name": job_name,
+        "cached": bool(reading.trainer_id),
+        "compress": transfer.compression == "snappy",
+        "rank": place.rank,
+        "size": place.size,
+        "dispatcher": target.dispatcher["index"],
+        "job": f"name/{job_name}" if job_name else place.job_id,
+        "pipeline": pipeline,
+        "shards": plan.shards,
+        "lockstep": reading.lockstep,
+        "seeds": plan.seeds,
+        "origin": [socket.gethostname(), os.getppid(), os.getpid(), _sent[pipeline, place.rank]],
+        "divided": plan.setting.divided,
+        "endless": reading.endless,
+        "total": reading.total,
+        "by_tensorflow": reading.by_tensorflow,
+    }
+    name = "/".join(filter(None, [job_name, reading.trainer_id])) or plan.fingerprint[:6]
+    about = {"job": name, "rank": target.place.rank, "size": target.place.size}
+    membership = Membership(target.config, about, fields)
+    source = Source(membership, program, transfer)
+    close = weakref.finalize(source, membership.presence.close)
     try:
-        member = session.call(
-            "announce",
-            name=job_name,
-            cached=transfer.cached,
-            compress=transfer.compress,
-            rank=place.rank,
-            size=place.size,
-            dispatcher=target.dispatcher["index"],
-            job=f"name/{job_name}" if job_name else place.job_id,
-            pipeline=pipeline,
-            shards=plan.shards,
-            lockstep=lockstep,
-            seeds=plan.seeds,
-            origin=[socket.gethostname(), os.getppid(), os.getpid(), _sent[pipeline, place.rank]],
-        )["member"]
+        files.check_readable(plan.paths, membership.presence)
     except BaseException:
-        session.close()
+        close()
         raise
-    source = Source(target.config, member, program, transfer)
-    weakref.finalize(source, session.close)
     return source
 
 
 class Stream:
-    def __init__(
-        self, source: Source, place: Placement, lockstep: bool, total: int, trainer_id: str
-    ) -> None:
-        """`total` is the tf.data cardinality of an epoch over all ranks."""
+    def __init__(self, source: Source, reading: Reading) -> None:
         self.transfer = source.transfer
+        self.meter = source.presence.meter
         self._source = source
-        self._place = place
-        self._lockstep = lockstep
-        self._total = total
-        self._trainer_id = trainer_id
+        self._place = reading.place
+        self._lockstep = reading.lockstep
+        self._total = reading.total
+        self._trainer_id = reading.trainer_id
         self._even = self._opened = False
 
     @property
@@ -116,6 +120,9 @@ class Stream:
             reports = self._lockstep and self._place.rank == 0
             left_over = self._total % self._place.size * reports
             share = dataclasses.replace(share, quota=self.cardinality, left_over=left_over)
+            if self._lockstep:  # A quota alone would not keep them in step through a loss.
+                share = dataclasses.replace(share, window=math.inf)
         elif self._lockstep and self._total == tf.data.UNKNOWN_CARDINALITY:
-            share = Share(window=min(self._source.config.workers_per_dispatcher, _WIDEST_WINDOW))
+            workers = self._source.presence.config.workers_per_dispatcher
+            share = Share(window=min(workers, _WIDEST_WINDOW))
         return EpochReader(self._source, share)

@@ -7,6 +7,9 @@ from typing import Any
 
 from dsrun.errors import ConfigError
 from dsrun.protocol.config import TfDataServiceConfig
+from dsrun.protocol.placement import Placement
+
+ALONE = Placement(0, 1, "caller")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,14 +19,15 @@ class Target:
     config: TfDataServiceConfig
     dispatcher: dict[str, Any]
     workers: list[dict[str, Any]]
+    place: Placement
 
 
-def find(config: TfDataServiceConfig, index: int) -> Target:
+def find(config: TfDataServiceConfig, index: int, place: Placement = ALONE) -> Target:
     status = config.compute_client(verbose=0).status()
     for dispatcher in status["dispatchers"]:
         if dispatcher["index"] == index:
             up = [w for w in status["workers"] if (w["dispatcher"], w["state"]) == (index, "up")]
-            return Target(config, dispatcher, up)
+            return Target(config, dispatcher, up, place)
     raise ConfigError(
         "This service leaves its dispatchers to the trainers (--dispatcher-side training). Make "
         "this call, and read its dataset, inside `with dsrun.tf_data_service(config, rank):`."

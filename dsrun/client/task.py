@@ -1,88 +1,139 @@
-"""Reads one worker's part of a job."""
+"""Reads one part of an epoch from its worker."""
 
 from __future__ import annotations
 
+import socket
+import threading
 import time
 from collections.abc import Mapping
 from typing import Any
 
-import grpc
-import numpy as np
 import tensorflow as tf
 
-from dsrun.engine import rpc
-from dsrun.engine.lane import EvictedError, LaneClient
+from dsrun.client.inbox import Inbox
+from dsrun.client.job import Job
+from dsrun.engine import parcels
 from dsrun.engine.private import error_class
-from dsrun.engine.transfer import Transfer
+from dsrun.engine.tasks import TASK
 from dsrun.errors import ServiceUnavailableError
-from dsrun.protocol import routes
+from dsrun.protocol import channel as channels
+from dsrun.protocol import network, routes
+from dsrun.protocol.channel import Channel
 
-# A cached job claims to be endless, so this is how a worker with no more to do ends it.
-_ENDED = "expected to contain an infinite number of elements"
+_RETRY_S = 0.1
+_LINK_MEMORY_BYTES = 8 << 20
+
+_reached: set[str] = set()  # The doors that this process has been through.
 
 
 class Task:
     def __init__(
-        self,
-        task_id: int,
-        worker: Mapping[str, Any],
-        transfer: Transfer,
-        timeout_s: float,
-        trainer_id: str = "",
+        self, job: Job, part: int, worker: Mapping[str, Any], inbox: Inbox, trainer_id: str
     ) -> None:
         """`worker` is an entry of the status document."""
-        route = routes.find(worker, timeout_s)
-        self.label = route.label
-        self._id = task_id
+        self.part, self.worker = part, worker
+        self.line = inbox.open_line()
+        self.failure: ServiceUnavailableError | None = None  # While it can't connect.
+        self.failing_since = 0.0
+        self._job = job
+        self._inbox = inbox
         self._trainer_id = trainer_id
-        self._transfer = transfer
-        self._timeout_s = timeout_s
-        self._worker = rpc.Worker(route.server)
-        self._lane = LaneClient(route.door, timeout_s)
+        self._channel: Channel | None = None
+        self._closed = threading.Event()
+        self._link_bytes = self._link_s = 0.0
 
-    def next(self) -> list[np.ndarray] | None:
-        """The next element, or None at the end. Raises the pipeline's own errors as they are."""
-        deadline = time.monotonic() + self._timeout_s
-        while True:
+    @property
+    def was_ever_reached(self) -> bool:
+        return self.worker["route"]["door"] in _reached
+
+    def run(self) -> bool | None:
+        """True at the part's end, False if the connection broke, and None if no more is needed.
+
+        Raises the pipeline's own errors as they are.
+        """
+        while not self._closed.is_set():
             try:
-                element = self._worker.element(self._id, self._trainer_id)
-                if element.end_of_sequence:
-                    return None
-                return self._transfer.receive(element, self._lane)
-            except EvictedError:
-                if self._trainer_id:
-                    continue  # This trainer has fallen behind the cross-trainer cache.
-                raise self._lost("it has dropped an element") from None
-            except OSError as error:
-                raise self._lost(str(error)) from error
-            except grpc.RpcError as error:
-                if self._trainer_id and _ENDED in (error.details() or ""):
-                    return None
-                if not self._holds_nothing_back(error) or time.monotonic() > deadline:
-                    raise self._translated(error) from None
-            time.sleep(0.01)
+                channel = self._connect()
+                break
+            except (OSError, ServiceUnavailableError) as error:
+                # No element was under way, so trying again costs nothing.
+                self.failing_since = self.failing_since or time.monotonic()
+                self.failure = self._unreachable(error)
+                self._closed.wait(_RETRY_S)
+        else:
+            return None
+        self.failure = None
+        _reached.add(self.worker["route"]["door"])
+        try:
+            return self._read(channel)
+        except OSError:
+            return False
+        finally:
+            channel.close()
 
-    def _holds_nothing_back(self, error: grpc.RpcError) -> bool:
-        """Whether the worker itself answered "not now". A broken connection may cost an element."""
-        text = error.details() or ""
-        if error.code() is grpc.StatusCode.CANCELLED:
-            return "tf.data service" in text  # The task has ended under a second rank's request.
-        return error.code() is grpc.StatusCode.UNAVAILABLE and f"Task {self._id} not found" in text
+    def _connect(self) -> Channel:
+        source = self._job.source
+        self._channel = channel = channels.connect(self.worker, source.presence.config, TASK)
+        if self._closed.is_set():
+            raise ConnectionAbortedError
+        hello = {
+            "task": f"{self._job.key}/{self.part}",
+            "types": [dtype.as_datatype_enum for dtype in source.transfer.carriers],
+            "packing": source.transfer.packing,
+            "compression": source.transfer.compression,
+            "trainer_id": self._trainer_id,
+            "constants": list(source.program.constants),
+        }
+        channel.send(hello, [self._job.graph])
+        while "wanted" in (answer := self._checked(channel.receive())):
+            constant = source.program.constants[answer["wanted"]]
+            channel.send({"type": constant.type, "shape": constant.shape}, [constant.content])
+        return channel
 
-    def _translated(self, error: grpc.RpcError) -> Exception:
-        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-            return self._lost(error.details())
-        kind = error_class(error.code().value[0])
+    def _read(self, channel: Channel) -> bool | None:
+        meter = self._job.source.presence.meter
+        types = [dtype.as_numpy_dtype for dtype in self._job.source.transfer.carriers]
+        while (credit := self._inbox.reserve(self.line)) is not None:
+            if credit:
+                channel.send({"credit": credit, "link": self._link_s / max(self._link_bytes, 1)})
+            header = self._checked(channel.receive())
+            if "end" in header:
+                return True
+            start = time.monotonic()
+            buffers = parcels.read_buffers(channel, header["sizes"])
+            took_s, size_bytes = time.monotonic() - start, sum(header["lengths"])
+            self._note_link(sum(header["sizes"]), took_s)
+            meter.bytes += size_bytes
+            meter.receiving_s += took_s
+            if "marks" in header:  # Before the element counts as delivered.
+                self._job.note_marks(header["marks"])
+            self._inbox.deliver(self.line, parcels.restored(header, buffers, types), size_bytes)
+            del buffers
+        return None
+
+    def _note_link(self, size_bytes: int, took_s: float) -> None:
+        kept = _LINK_MEMORY_BYTES / (_LINK_MEMORY_BYTES + size_bytes)
+        self._link_bytes = self._link_bytes * kept + size_bytes
+        self._link_s = self._link_s * kept + took_s
+
+    def _checked(self, message: dict[str, Any]) -> dict[str, Any]:
+        if "error" not in message:
+            return message
+        kind = error_class(message["error"])
         if kind is tf.errors.OutOfRangeError:  # Callers would take it for the end of the data.
             kind = tf.errors.InvalidArgumentError
-        return kind(None, None, f"On {self.label}: {error.details()}")
+        raise kind(None, None, f"On {routes.label(self.worker)}: {message['message']}")
 
-    def _lost(self, cause: str) -> ServiceUnavailableError:
+    def _unreachable(self, error: Exception) -> ServiceUnavailableError:
+        if isinstance(error, ServiceUnavailableError):
+            return error
+        cause = network.describe(error, self._job.source.presence.config.timeout)
         return ServiceUnavailableError(
-            f"This epoch is incomplete: {self.label} does not answer ({cause}). "
-            "See `dsrun status` and the service's log."
+            f"{socket.gethostname()} can't reach {routes.label(self.worker)}: {cause}. Check the "
+            "firewall, and see `dsrun status`."
         )
 
     def close(self) -> None:
-        self._worker.close()
-        self._lane.close()
+        self._closed.set()
+        if channel := self._channel:
+            channel.close()

@@ -20,6 +20,7 @@ Library = Mapping[str, FunctionDef]
 
 _ARGUMENT = "_Argument"
 _OUTPUT = "_Output"
+_STATEFUL = ("PyFunc", "StatefulPartitionedCall", "IteratorGetNextSync", "Timestamp")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -159,12 +160,16 @@ def parse(serialized: bytes) -> tuple[Node, Library]:
 
 def emit(root: Node, library: Library) -> GraphDef:
     """The GraphDef of a dataset, as TensorFlow's workers and DatasetFromGraph read it."""
-    graph = GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
     result = dataclasses.replace(make("_Retval", root, T=tf.variant, index=0), name="dataset")
-    nodes = walk(result)
+    return emit_steps([result], library)
+
+
+def emit_steps(steps: Sequence[Node], library: Library | None = None) -> GraphDef:
+    graph = GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
+    nodes = walk(*steps)
     _write(nodes, graph.node, {}, lambda name, op, index: f"{name}:{index}" if index else name)
     added = {f.signature.name: f for node in nodes for f in node.defines}
-    graph.library.function.extend({**library, **added}.values())
+    graph.library.function.extend({**(library or {}), **added}.values())
     return graph
 
 
@@ -215,9 +220,7 @@ class Function:
         for index, (output, dtype) in enumerate(zip(outputs, results)):
             definition.signature.output_arg.add(name=f"out{index}", type=dtype.as_datatype_enum)
             definition.ret[f"out{index}"] = references[output]
-        definition.signature.is_stateful = any(
-            node.op in ("PyFunc", "StatefulPartitionedCall") for node in nodes
-        )
+        definition.signature.is_stateful = any(node.op in _STATEFUL for node in nodes)
         digest = hashlib.sha256(definition.SerializeToString(deterministic=True)).hexdigest()
         definition.signature.name = f"dsrun_{digest[:20]}"
         self.definitions = (*(f for node in nodes for f in node.defines), definition)

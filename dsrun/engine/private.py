@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.framework import function_pb2, tensor_pb2
-from tensorflow.core.protobuf import data_service_pb2
+from tensorflow.core.framework import dataset_options_pb2, function_pb2, tensor_pb2
+from tensorflow.core.protobuf import config_pb2, data_service_pb2
 from tensorflow.core.protobuf import service_config_pb2 as service_config_pb2
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.data.experimental.ops import data_service_ops
 from tensorflow.python.data.ops import iterator_ops
+from tensorflow.python.data.util import structure
 from tensorflow.python.eager import context, def_function
 from tensorflow.python.framework import composite_tensor, errors_impl, op_def_registry
 from tensorflow.python.ops import script_ops
@@ -19,6 +20,7 @@ from tensorflow.python.saved_model import nested_structure_coder
 
 FunctionDef = function_pb2.FunctionDef
 TensorProto = tensor_pb2.TensorProto
+DatasetOptions = dataset_options_pb2.Options
 OwnedIterator = iterator_ops.OwnedIterator
 CompositeTensor = composite_tensor.CompositeTensor
 EagerFunc = script_ops.EagerFunc
@@ -74,6 +76,22 @@ def release_arrays() -> None:
         tf.constant(0)
 
 
+def fast_step(session: Any, feeds: Sequence[str], fetches: Sequence[str]) -> Callable[..., Any]:
+    """`session.run` for one step that repeats, at a fraction of its cost."""
+    options = config_pb2.CallableOptions(feed=feeds, fetch=fetches)
+    return session._make_callable_from_options(options)
+
+
+def fail_running_closures(coordinator: Any, error: Exception) -> None:
+    """Make a ClusterCoordinator that is running functions cancel them, and raise `error`."""
+    closures = coordinator._cluster.closure_queue
+    with closures._queue_lock:
+        if closures.inflight_closure_count and not closures._error:
+            closures._error = error
+            closures._cancellation_mgr.start_cancel()
+            closures._stop_waiting_condition.notify_all()
+
+
 def port_of(server: Any) -> int:
     """The port that a dispatcher or a worker listens on."""
     return int(server._address.rpartition(":")[2])
@@ -89,16 +107,30 @@ def connected_cluster() -> tf.train.ClusterSpec:
     return tf.train.ClusterSpec(context.get_server_def().cluster)
 
 
-def job_metadata(compressed: bool, element_spec: Any) -> bytes:
+def job_metadata(compressed: bool, element_spec: Any, endless: bool) -> bytes:
     """What TensorFlow's own reader asks the dispatcher about a dataset."""
     metadata = data_service_pb2.DataServiceMetadata(
         compression="COMPRESSION_SNAPPY" if compressed else "COMPRESSION_OFF",
-        cardinality=tf.data.UNKNOWN_CARDINALITY,
+        cardinality=tf.data.INFINITE_CARDINALITY if endless else tf.data.UNKNOWN_CARDINALITY,
     )
     if element_spec is not None:
         encoded = nested_structure_coder.encode_structure(element_spec)
         metadata.element_spec = encoded.SerializeToString()
     return metadata.SerializeToString()
+
+
+def parse_metadata(serialized: bytes) -> tuple[bool, Any, int]:
+    """Whether a registered dataset is compressed, its element spec, and its cardinality."""
+    metadata = data_service_pb2.DataServiceMetadata.FromString(serialized)
+    encoded = nested_structure_coder.struct_pb2.StructuredValue.FromString(metadata.element_spec)
+    spec = nested_structure_coder.decode_proto(encoded) if metadata.element_spec else None
+    is_off = metadata.compression == metadata.COMPRESSION_OFF
+    return not is_off, spec, metadata.cardinality
+
+
+def flat_specs(element_spec: Any) -> list[tf.TensorSpec]:
+    """The tensors that make up an element."""
+    return structure.get_flat_tensor_specs(element_spec)
 
 
 def read_job(

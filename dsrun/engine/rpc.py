@@ -28,9 +28,10 @@ _MESSAGES = {
     "JobRequest": {
         "dataset_id": (1, "string"),
         "job_name": (3, "string"),
-        "cached": (5, "bool"),
         "target_workers": (6, "int32"),
     },
+    "Iteration": {"job_id": (1, "int64"), "repetition": (2, "int64")},
+    "Metadata": {"metadata": (1, "bytes")},
     "Id": {"id": (1, "int64")},
     "Task": {"worker_address": (1, "string"), "id": (2, "int64")},
     "Tasks": {"tasks": (1, "Task*"), "finished": (2, "bool")},
@@ -39,7 +40,7 @@ _MESSAGES = {
     "Progress": {"id": (1, "int64"), "completed": (2, "bool")},
     "WorkerReport": {"address": (1, "string"), "updates": (2, "Progress*")},
     "Components": {"tensors": (1, "bytes*")},
-    "ElementRequest": {"task_id": (1, "int64"), "trainer_id": (6, "string")},
+    "ElementRequest": {"task_id": (1, "int64")},
     "Element": {
         "end_of_sequence": (2, "bool"),
         "compressed": (3, "bytes"),
@@ -52,7 +53,15 @@ _CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.enable_http_proxy", 0),  # The user's proxy is for the user's own traffic.
     ("grpc.use_local_subchannel_pool", 1),  # Or a past failure's back-off delays a new channel.
+    ("grpc.initial_reconnect_backoff_ms", 200),  # A restarted server is back within a second.
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.client_idle_timeout_ms", 2**31 - 1),  # A pause must not look like a lost connection.
 ]
+_SILENCE = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.CANCELLED,
+)
 
 
 def _declare() -> dict[str, Any]:
@@ -77,6 +86,10 @@ def _declare() -> dict[str, Any]:
 
 
 _CLASSES = _declare()
+
+
+class NoAnswerError(ServiceUnavailableError):
+    """The server is not there, as opposed to one that refuses a request."""
 
 
 class _Stub:
@@ -121,36 +134,28 @@ class Dispatcher(_Stub):
             method = self._method(name, response)
             return method(_CLASSES[request](**fields), timeout=self._timeout_s)
         except grpc.RpcError as error:
-            raise ServiceUnavailableError(
+            kind = NoAnswerError if error.code() in _SILENCE else ServiceUnavailableError
+            raise kind(
                 f"The dispatcher at {self.address} failed in {name}: {error.details()}. "
                 "Check the service with `dsrun status`."
             ) from error
 
-    def has(self, dataset_id: str) -> bool:
-        try:
-            self._call("GetDataServiceMetadata", "DatasetId", "Empty", dataset_id=dataset_id)
-        except ServiceUnavailableError as error:
-            cause: Any = error.__cause__
-            if cause.code() is grpc.StatusCode.NOT_FOUND:
-                return False
-            raise
-        return True
+    def metadata(self, dataset_id: str) -> bytes:
+        found = self._call("GetDataServiceMetadata", "DatasetId", "Metadata", dataset_id=dataset_id)
+        return found.metadata
 
     def register(self, dataset_id: str, graph: bytes, metadata: bytes = b"") -> None:
         """Store a graph under an id. Where the id is taken, the first graph stays."""
         fields = {"dataset": {"graph": graph}, "metadata": metadata, "dataset_id": dataset_id}
         self._call("GetOrRegisterDataset", "Registration", "Empty", **fields)
 
-    def graph(self, dataset_id: str) -> bytes:
-        found = self._call("GetDatasetDef", "DatasetId", "Registration", dataset_id=dataset_id)
-        return found.dataset.graph
-
-    def start(self, dataset_id: str, *, cached: bool = False) -> int:
-        """Join the one job of a dataset, which every worker runs whole; returns a client id."""
-        fields = {"dataset_id": dataset_id, "job_name": dataset_id, "cached": cached}
+    def start(self, dataset_id: str, job_name: str, repetition: int = 0) -> int:
+        """Join a job, which every worker runs whole; returns a client id."""
+        fields = {"dataset_id": dataset_id, "job_name": job_name}
         # AUTO, as TensorFlow's own reader asks for: it can join only a job with equal settings.
         job = self._call("GetOrCreateJob", "JobRequest", "Id", target_workers=1, **fields)
-        return self._call("GetOrCreateIteration", "Id", "Id", id=job.id).id
+        iteration = {"job_id": job.id, "repetition": repetition}
+        return self._call("GetOrCreateIteration", "Iteration", "Id", **iteration).id
 
     def tasks(self, client_id: int) -> tuple[dict[str, int], bool]:
         """The task of each worker, by the address that it advertises, and whether all are done."""
@@ -174,6 +179,18 @@ class Worker(_Stub):
         super().__init__(address)
         self._get_element = self._method("GetElement", "Element")
 
-    def element(self, task_id: int, trainer_id: str) -> Any:
+    def element(self, task_id: int) -> Any:
         """A task's next element. It waits as long as the pipeline takes; raises grpc.RpcError."""
-        return self._get_element(_CLASSES["ElementRequest"](task_id=task_id, trainer_id=trainer_id))
+        return self._get_element(_CLASSES["ElementRequest"](task_id=task_id))
+
+    def is_connected(self) -> bool:
+        """gRPC would reconnect in silence. Its public way to tell takes a thread per channel."""
+        state = self._channel._channel.check_connectivity_state(False)
+        return state == grpc.ChannelConnectivity.READY.value[0]
+
+    def answers(self, timeout_s: float) -> bool:
+        try:
+            self._method("GetWorkerTasks", "Empty")(_CLASSES["Empty"](), timeout=timeout_s)
+        except (grpc.RpcError, ValueError):  # The latter on a closed channel.
+            return False
+        return True

@@ -9,14 +9,14 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from dsrun.engine import callbacks, loader_gate, python_calls
+from dsrun.engine import lane, loader_gate, python_calls, tasks
 from dsrun.engine.private import port_of, service_config_pb2
 from dsrun.errors import ConfigError
 from dsrun.protocol.spawning import DISPATCHER, Request
 
 
 def start(request: Request) -> tuple[object, int]:
-    """The running server, which stops when it is dropped, and its port."""
+    """TensorFlow's server, which stops when it is dropped, and its port, which is 0 if none."""
     if request.cores:
         # TensorFlow sizes its pools by the cores that it may use, when it first needs them.
         os.sched_setaffinity(0, request.cores)
@@ -31,12 +31,15 @@ def start(request: Request) -> tuple[object, int]:
                 "or put it in the folder that the service starts in."
             ) from None
     server = _dispatcher(request) if request.role == DISPATCHER else _worker(request)
-    return server, port_of(server)
+    return server, port_of(server) if server else 0
 
 
 def _dispatcher(request: Request) -> tf.data.experimental.service.DispatchServer:
     config = service_config_pb2.DispatcherConfig(
         protocol="grpc",
+        port=request.port,
+        work_dir=request.journal,
+        fault_tolerant_mode=bool(request.journal),
         # By default an abandoned epoch keeps its threads and buffers on every worker for good.
         gc_dynamic_sharding_jobs=True,
         job_gc_check_interval_ms=1000,
@@ -47,18 +50,24 @@ def _dispatcher(request: Request) -> tf.data.experimental.service.DispatchServer
     return tf.data.experimental.service.DispatchServer(config)
 
 
-def _worker(request: Request) -> tf.data.experimental.service.WorkerServer:
-    # Each gets a trainer's connection of its kind, in a thread, and closes nothing.
-    handlers: dict[bytes, Callable[[socket.socket], None]] = {}
-    handlers[loader_gate.KIND] = loader_gate.LoaderGate(request.config.key)
-    callbacks.install(request, handlers)
+def _worker(request: Request) -> tf.data.experimental.service.WorkerServer | None:
     python_calls.install(request.config.key)
+    work = tasks.Tasks(request)
+    # Each gets a trainer's connection of its kind, in a thread.
+    handlers: dict[bytes, Callable[[socket.socket], None]] = {
+        tasks.TASK: work.serve,
+        tasks.FILES: work.check_files,
+        loader_gate.KIND: loader_gate.LoaderGate(request.config.key),
+    }
+    lane.serve(request.lane, handlers, request.config.timeout)
+    if not request.dispatcher_address:
+        return None
     config = service_config_pb2.WorkerConfig(
         protocol="grpc",
         dispatcher_address=request.dispatcher_address,
         worker_address=request.address,
         heartbeat_interval_ms=1000,
-        cross_trainer_cache_size_bytes=request.cache_bytes // 2,  # The bulk lane has the rest.
+        cross_trainer_cache_size_bytes=request.cache_bytes,
         dispatcher_timeout_ms=int(request.config.timeout * 1000),
     )
     return tf.data.experimental.service.WorkerServer(config)

@@ -9,16 +9,15 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
-from dsrun.engine import stages, tensors
+from dsrun.engine import interrupts, stages, tensors
 from dsrun.engine.graph import Library, Node, const, emit, make, signature
 from dsrun.engine.private import OwnedIterator, TensorProto, register_callback
-from dsrun.engine.transfer import Transfer
 from dsrun.errors import DsrunError
 
 log = logging.getLogger("dsrun")
@@ -32,14 +31,26 @@ _SWEEP_INTERVAL_S = 0.25
 class Reader(Protocol):
     """One pass over a feed."""
 
-    def poll(self, timeout_s: float) -> list[np.ndarray] | None:
-        """The next element, or None if it is not there yet. Raises StopIteration at the end."""
+    def poll(self, timeout_s: float) -> Sequence[np.ndarray] | None:
+        """The next arrays, or None if they are not there yet. Raises StopIteration at the end."""
 
     def close(self) -> None: ...
 
 
+class Transfer(Protocol):
+    """How a reader's arrays become elements."""
+
+    @property
+    def carriers(self) -> list[tf.DType]: ...
+
+    def receiving(self, carried: Node, /) -> Node: ...
+
+
 class Feed(Protocol):
-    transfer: Transfer
+    """One that has a `meter` is told how long the training loop waits."""
+
+    @property
+    def transfer(self) -> Transfer: ...
 
     def open(self) -> Reader: ...
 
@@ -87,6 +98,8 @@ class _Passes:
         try:
             with self._noting_errors(feed_id):
                 arrays = reader.poll(_TICK_S)
+            if interrupts.is_waiting():
+                raise InterruptedError("This epoch was ended by Ctrl-C.")
         except StopIteration:
             return [False, False, *filler]
         except Exception:
@@ -177,7 +190,8 @@ def _elements(feed_id: int, transfer: Transfer) -> Node:
 
     answers = stages.mapped(numbers, [tf.TensorSpec(None, dtype) for dtype in types], poll, feed)
     carried = stages.where_first(stages.while_first(answers))
-    return stages.mapped(carried, transfer.specs, lambda *parts: transfer.restoring(parts))
+    # In the main thread, TensorFlow would turn a KeyboardInterrupt into an error of its own.
+    return transfer.receiving(stages.prefetched(carried, 1))
 
 
 def _claiming(dataset: Node, cardinality: int) -> Node:
@@ -207,14 +221,19 @@ class _Iterator(OwnedIterator):
     def __init__(self, dataset: ServiceDataset) -> None:
         super().__init__(dataset)
         self._feed_id = dataset.feed_id
+        self._meter = getattr(dataset.feed, "meter", None)
 
     def __next__(self) -> Any:
+        start = time.monotonic()
         try:
             return super().__next__()
         except tf.errors.OpError:
             error = _passes.errors.pop(self._feed_id, None)
             if error is None:
                 raise
+        finally:
+            if self._meter:
+                self._meter.blocked_s += time.monotonic() - start
         raise error
 
 
@@ -229,6 +248,7 @@ class ServiceDataset(tf.data.Dataset):
     ) -> None:
         self.feed, self.feed_id = feed, next(_passes.numbers)
         _passes.feeds[self.feed_id] = feed
+        interrupts.watch()
         weakref.finalize(self, _passes.errors.pop, self.feed_id, None)
         elements = with_tail(_elements(self.feed_id, feed.transfer))
         graph = emit(_claiming(elements, cardinality), library)
@@ -249,4 +269,5 @@ class ServiceDataset(tf.data.Dataset):
         return [self._built]
 
     def __iter__(self) -> Any:
+        interrupts.watch()
         return _Iterator(self) if tf.executing_eagerly() else super().__iter__()

@@ -49,7 +49,7 @@ class _Spawner:
                     break
                 *lines, pending = (pending + data).split(b"\n")
                 for line in lines:
-                    self._fork(Request.decode(line))
+                    self._obey(Request.decode(line))
         for pid in list(self._roles):
             self._end(pid)
 
@@ -66,17 +66,21 @@ class _Spawner:
                 returncode = os.waitstatus_to_exitcode(status)
                 self._report(Report("exit", self._roles.pop(pid), pid, returncode=returncode))
 
+    def _obey(self, order: Request | str) -> None:
+        if isinstance(order, Request):
+            self._fork(order)
+        else:
+            for pid in [pid for pid, role in self._roles.items() if role == order]:
+                self._end(pid)
+
     def _fork(self, request: Request) -> None:
-        for pid in [pid for pid, role in self._roles.items() if role == request.role]:
-            self._end(pid)
-        if not request.address:
-            return
         pid = os.fork()
         if pid:
             self._roles[pid] = request.role
             return
         try:
             self._leave_spawner()
+            self._report(Report("forked", request.role, os.getpid()))
             self._serve(request)
         except DsrunError as error:
             os.write(_STDOUT, f"{error}\n".encode())
@@ -100,8 +104,9 @@ class _Spawner:
         from dsrun.engine import servers
 
         _server, port = servers.start(request)
-        loopback.confine(port)
-        loopback.drop_outsiders(port)
+        if port:
+            loopback.confine(port)
+            loopback.drop_outsiders(port)
         self._report(Report("up", request.role, os.getpid(), port))
         for pause_s in _SWEEP_PAUSES_S:
             if select.select([self._lifeline], [], [], pause_s)[0]:

@@ -6,14 +6,17 @@ which the graph parses: NumPy can't hold a variant, and would box every string.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import tensorflow as tf
 
 from dsrun.engine.graph import Node, make
-from dsrun.engine.private import TensorProto
 
 # TensorFlow adopts an array without a copy only where it starts at a multiple of this.
 _ALIGNMENT = 64
+
+Conversion = Callable[[Node, tf.DType], Node]
 
 
 def is_plain(dtype: tf.DType) -> bool:
@@ -25,6 +28,23 @@ def carrier(dtype: tf.DType) -> tf.DType:
     return dtype if is_plain(dtype) else tf.string
 
 
+def serialized(tensor: Node, dtype: tf.DType) -> Node:
+    if dtype.is_quantized:
+        tensor, dtype = make("Bitcast", tensor, T=dtype, type=_bits(dtype)), _bits(dtype)
+    return make("SerializeTensor", tensor, T=dtype)
+
+
+def parsed(carried: Node, dtype: tf.DType) -> Node:
+    if dtype.is_quantized:
+        return make("Bitcast", parsed(carried, _bits(dtype)), T=_bits(dtype), type=dtype)
+    return make("ParseTensor", carried, out_type=dtype)
+
+
+def _bits(quantized: tf.DType) -> tf.DType:
+    """TensorFlow can't serialize quantized types."""
+    return tf.as_dtype(quantized.name.removeprefix("q"))
+
+
 def restored(carried: Node, dtype: tf.DType) -> Node:
     return carried if is_plain(dtype) else make("ParseTensor", carried, out_type=dtype)
 
@@ -32,15 +52,6 @@ def restored(carried: Node, dtype: tf.DType) -> Node:
 def boxed(data: bytes) -> np.ndarray:
     """Bytes as a scalar. NumPy's own string type would cut off trailing zero bytes."""
     return np.array(data, dtype=object)
-
-
-def to_carrier(serialized: bytes, dtype: tf.DType) -> np.ndarray:
-    """Workers always send a tensor's values packed, so they need no conversion."""
-    if is_plain(dtype):
-        proto = TensorProto.FromString(serialized)
-        shape = [dim.size for dim in proto.tensor_shape.dim]
-        return np.frombuffer(proto.tensor_content, dtype.as_numpy_dtype).reshape(shape)
-    return boxed(serialized)
 
 
 def aligned_bytes(size: int) -> np.ndarray:

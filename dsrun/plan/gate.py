@@ -10,8 +10,7 @@ from dsrun.engine import callbacks, stages
 from dsrun.engine.graph import Function, Node, const, make, signature
 from dsrun.plan.operations import argument, drop_remainder_index
 
-EPOCH_NODE = "dsrun_epoch"
-EPOCH = const(b"", tf.string, name=EPOCH_NODE)  # Set for each epoch.
+EPOCH = const(b"", tf.string, name=callbacks.TASK_NODE)  # Set for each epoch and part.
 _EPOCH = [(EPOCH, tf.string)]
 
 

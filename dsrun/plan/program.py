@@ -1,4 +1,4 @@
-"""A plan as the graphs that are registered with the dispatcher, one for each epoch."""
+"""A plan as the graphs that workers run, one for each epoch."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from dsrun.engine import stages
-from dsrun.engine.graph import GraphDef, const, emit, walk
-from dsrun.engine.transfer import Transfer
-from dsrun.plan import constants, gate, paths, seeds, state
+from dsrun.engine import callbacks, stages
+from dsrun.engine.graph import AttrValue, GraphDef, Node, const, emit, make, signature, walk
+from dsrun.engine.private import DatasetOptions
+from dsrun.engine.stock import StockTransfer
+from dsrun.engine.transfer import TIMED, Transfer
+from dsrun.plan import constants, paths, seeds, state
 from dsrun.plan.functions import named_in
 from dsrun.plan.operations import is_a
 from dsrun.plan.planner import Plan
@@ -19,14 +21,18 @@ _READY_ELEMENTS = 4
 
 
 class Program:
-    def __init__(self, plan: Plan, transfer: Transfer, *, keep_constants: bool = False) -> None:
+    def __init__(self, plan: Plan, transfer: Transfer | StockTransfer) -> None:
         work = plan.work
         while is_a(work, "Prefetch"):
             work = work.inputs[0]
-        work = stages.prefetched(transfer.sending(work, gate.EPOCH), _READY_ELEMENTS)
+        work = transfer.sending(work)
+        if isinstance(transfer, StockTransfer):  # Its graph has to stand on its own.
+            work = stages.prefetched(work, _READY_ELEMENTS)
+            self.constants: dict[str, constants.Constant] = {}
+        else:
+            work, self.constants = constants.extract(_for_a_session(work, transfer))
         for options in plan.options:
             work = options.on(work, work.specs)
-        work, self.constants = (work, {}) if keep_constants else constants.extract(work)
         self._graph = emit(work, plan.library)
         paths.anchor(self._graph)
         state.unseed_random_ops(self._graph)
@@ -35,7 +41,7 @@ class Program:
             state.fix_order(self._graph)
 
     def for_epoch(self, key: str, number: int, run_seeds: Sequence[Sequence[int]]) -> bytes:
-        values = {gate.EPOCH_NODE: const(key, tf.string)}
+        values = {callbacks.TASK_NODE: const(key, tf.string)}
         for index, fields in enumerate(run_seeds):
             pair = seeds.Seeds(*fields).at(number)
             values.update(zip(seeds.node_names(index), map(const, pair)))
@@ -45,3 +51,14 @@ class Program:
             if node.name in values:
                 node.attr["value"].CopyFrom(values[node.name].attrs["value"])
         return graph.SerializeToString()
+
+
+def _for_a_session(work: Node, transfer: Transfer) -> Node:
+    # A session has no thread pool for parallel stages. Zero asks for one thread for each core.
+    options = DatasetOptions(threading_options={"private_threadpool_size": 0})
+    if transfer.packing == TIMED:  # Handing each small element to another thread would cost most.
+        options.optimization_options.inject_prefetch = False
+    else:
+        work = stages.prefetched(work, _READY_ELEMENTS)
+    serialized = AttrValue(s=options.SerializeToString())
+    return make("OptionsDataset", work, serialized_options=serialized, **signature(work.specs))

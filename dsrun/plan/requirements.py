@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from dsrun.engine.graph import walk
 from dsrun.errors import PipelineError
+from dsrun.plan.counts import may_not_end
 from dsrun.plan.functions import GENERATOR, Functions
 from dsrun.plan.operations import argument, is_a
 from dsrun.plan.planner import Plan
@@ -44,3 +45,12 @@ def check_endless(plan: Plan, cardinality: int) -> None:
             "The cross-trainer cache needs an infinite dataset, and this one is finite. "
             "End the pipeline with repeat()."
         )
+
+
+def is_endless(plan: Plan, cardinality: int) -> bool:
+    """Whether what the workers compute goes on for ever, as far as can be told."""
+    if cardinality >= 0 or not may_not_end(plan.sent):
+        return False
+    is_sure = cardinality == tf.data.INFINITE_CARDINALITY and plan.is_sure_of(cardinality)
+    ends = ("Take", "TakeWhile", "Zip", "DirectedInterleave")
+    return is_sure or not any(is_a(node, *ends) for node in walk(plan.sent))

@@ -64,14 +64,14 @@ def is_config(document: object) -> bool:
     return isinstance(document, dict) and all(name in document for name in REQUIRED_FIELDS)
 
 
-def check_version(document: Mapping[str, Any], subject: str) -> None:
-    version = document.get("version", VERSION)
+def check_version(document: Mapping[str, Any], subject: str, newest: int = VERSION) -> None:
+    version = document.get("version", newest)
     if type(version) is not int or version < 1:
         raise ConfigError(f"{subject} has the version {version!r}, which no dsrun writes.")
-    if version > VERSION:
+    if version > newest:
         raise ConfigError(
             f"{subject} comes from a newer dsrun: its format is version {version}, and this dsrun "
-            f"reads version {VERSION}. Upgrade dsrun here."
+            f"reads version {newest}. Upgrade dsrun here."
         )
 
 

@@ -22,6 +22,7 @@ INTERFACE_VARIABLE = "DSRUN_NETWORK_INTERFACE"
 LOOPBACK = "127.0.0.1"
 
 LOCAL_BRIDGES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "lxc", "podman")
+_PORT_RANGE = 1000
 _STAGGER_S = 0.25
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -101,8 +102,16 @@ def source_toward(address: tuple[str, int]) -> str:
         return plain(probe.getsockname()[0])
 
 
-def listen(hosts: Sequence[str], port: int | None, *, exactly: bool = False) -> socket.socket:
-    """Listen for peers of `hosts`, on the first free port from `port` on, or else on any."""
+def listen(
+    hosts: Sequence[str], port: int | None, *, exactly: bool = False, liked: int | None = None
+) -> socket.socket:
+    """Listen for peers of `hosts`, on the first free port from `port` on, or else on any.
+
+    `liked` is tried first, if it lies in that range.
+    """
+    if liked and liked >= (port or 0) and liked - (port or liked) < _PORT_RANGE:
+        with contextlib.suppress(ConfigError):
+            return listen(hosts, liked, exactly=True)
     private = all(map(is_loopback, hosts))
     both = not private and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET

@@ -19,10 +19,7 @@ WORKER = "worker"
 
 @dataclass(frozen=True)
 class Request:
-    """Start one server. Peers know it by `address`, its door's; it listens on any free port.
-
-    A server of that role that still runs is ended first. With no address, that is all.
-    """
+    """Start one server. Peers know it by `address`, its door's. A `port` of 0 is any free one."""
 
     role: str
     config: TfDataServiceConfig
@@ -33,19 +30,28 @@ class Request:
     imports: Sequence[str] = ()
     cores: Sequence[int] = ()
     cache_bytes: int = 0
+    life: str = ""
+    port: int = 0
+    journal: str = ""
 
     def encode(self) -> bytes:
         return json.dumps({**vars(self), "config": self.config.to_dict()}).encode() + b"\n"
 
     @staticmethod
-    def decode(line: bytes) -> Request:
-        fields = json.loads(line)
+    def decode(line: bytes) -> Request | str:
+        """A request, or the role whose server is to end."""
+        if isinstance(fields := json.loads(line), str):
+            return fields
         return Request(**{**fields, "config": TfDataServiceConfig.from_dict(fields["config"])})
+
+
+def ending(role: str) -> bytes:
+    return json.dumps(role).encode() + b"\n"
 
 
 @dataclass(frozen=True)
 class Report:
-    """`event` is "loaded" (TensorFlow is imported), "up" (with a port) or "exit" (with a code)."""
+    """`event` is "loaded" (TensorFlow), "forked", "up" (with a port) or "exit" (with a code)."""
 
     event: str
     role: str = ""

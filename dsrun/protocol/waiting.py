@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dsrun.errors import ConfigError, ServiceUnavailableError
 from dsrun.protocol import roles, wire
-from dsrun.protocol.config import TfDataServiceConfig
+from dsrun.protocol.config import TfDataServiceConfig, reread
 from dsrun.protocol.configfile import IncompleteFileError, MissingFileError
 from dsrun.protocol.connection import Connection, is_alive
 
@@ -68,6 +68,16 @@ def wait_for_config(path: Path, timeout_s: float | None) -> TfDataServiceConfig:
             _log.warning("Waiting for a dsrun service at %s (%.0f s): %s.", path, waited_s, state)
             notice_at_s = waited_s + _NOTICE_EVERY_S
         time.sleep(min(_POLL_S, timeout_s - waited_s))
+
+
+def wait_for_return(config: TfDataServiceConfig) -> bool:
+    """Whether a service that has gone is started again on its work directory within its timeout."""
+    deadline = time.monotonic() + config.timeout
+    while not is_alive(reread(config), _PROBE_S):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(5 * _POLL_S)
+    return True
 
 
 def wait_for_answer(config: TfDataServiceConfig, timeout_s: float | None, state: str = "") -> None:

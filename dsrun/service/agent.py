@@ -1,4 +1,4 @@
-"""An agent: starts one rank's servers, and lives as long as its session with the coordinator.
+"""An agent: runs one rank's servers, and lives as long as its session with the coordinator.
 
 It never imports TensorFlow, so it outlives a server's crash and can say what happened.
 """
@@ -10,6 +10,7 @@ import dataclasses
 import logging
 import os
 import resource
+import secrets
 import signal
 import socket
 import threading
@@ -19,19 +20,21 @@ from typing import Any
 from dsrun import logs
 from dsrun.errors import DsrunError
 from dsrun.protocol import network, routes
-from dsrun.protocol.config import TfDataServiceConfig
-from dsrun.protocol.connection import Connection
+from dsrun.protocol.config import TfDataServiceConfig, reread
+from dsrun.protocol.connection import Connection, is_alive
 from dsrun.protocol.spawning import DISPATCHER, WORKER, Report, Request
+from dsrun.protocol.waiting import wait_for_return
 from dsrun.service import affinity
-from dsrun.service.children import Children
 from dsrun.service.door import Door
 from dsrun.service.inbox import Inbox
+from dsrun.service.journal import Journal
 from dsrun.service.options import ServiceOptions
-from dsrun.service.outcome import Outcome, crashed, signalled
+from dsrun.service.outcome import Outcome, signalled
+from dsrun.service.supervisor import Supervisor
 
 _log = logging.getLogger(__name__)
 
-_LONG_POLL_S = 10.0
+_BEAT_S = 1.0  # Each poll for orders also tells the coordinator that this agent lives.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +51,15 @@ class Seat:
 
 def run_agent(config: TfDataServiceConfig, seat: Seat) -> int:
     """Serve until the service ends, and return the exit status. A failure is a DsrunError."""
-    with Inbox() as inbox:
-        return serve(config, seat, inbox).exit_status()
+    while True:
+        with Inbox() as inbox:
+            outcome = serve(config, seat, inbox)
+        if outcome.status != 1 or not seat.options.work_dir or is_alive(config, _BEAT_S):
+            return outcome.exit_status()
+        _log.warning("%s Waiting %g s for it to come back.", outcome.reason, config.timeout)
+        if not wait_for_return(config):
+            return outcome.exit_status()
+        config = reread(config)
 
 
 def serve(config: TfDataServiceConfig, seat: Seat, inbox: Inbox) -> Outcome:
@@ -61,11 +71,9 @@ def serve(config: TfDataServiceConfig, seat: Seat, inbox: Inbox) -> Outcome:
     with Connection(config) as session, Connection(config) as polls:
         agent = _Agent(config, seat, session)
         try:
-            rank = agent.register()
-            seat.on_registered()
-            agent.load(inbox)
+            agent.register(inbox)
             threading.Thread(
-                target=_poll_orders, args=(polls, rank, inbox), name="dsrun-orders", daemon=True
+                target=agent.poll_orders, args=(polls, inbox), name="dsrun-orders", daemon=True
             ).start()
             while not (outcome := agent.handle(inbox.get())):
                 pass
@@ -79,21 +87,23 @@ def serve(config: TfDataServiceConfig, seat: Seat, inbox: Inbox) -> Outcome:
 
 class _Agent:
     def __init__(self, config: TfDataServiceConfig, seat: Seat, session: Connection) -> None:
+        self.name = "this job" if (seat.rank or 0) < 0 else f"rank {seat.rank}"
         self._config = config
         self._seat = seat
         self._session = session
         self._cleanup = contextlib.ExitStack()
-        self._rank = seat.rank
         self._doors: dict[str, Door] = {}
         self._addresses: dict[str, str] = {}  # Of the servers that have been started.
-        self._hosts: list[str] = []
-        self._may_leave = seat.rank is None or bool(seat.address and not seat.to_coordinator)
-        self._is_dispatcher_only = seat.rank is not None and seat.rank < 0
-        self._in_trainer = self._is_dispatcher_only and config.dispatcher_side == "training"
+        self._is_extra = seat.rank is None or bool(seat.address and not seat.to_coordinator)
+        self._in_trainer = (seat.rank or 0) < 0 and config.dispatcher_side == "training"
+        self._placement: dict[str, Any] = {}
         self._dispatcher: Any = None  # The one that this rank's worker belongs to.
+        self._journal: Journal | None = None
+        self._life = ""  # Of the worker's latest process.
         self._leaving: Outcome | None = None
 
-    def register(self) -> int:
+    def register(self, inbox: Inbox) -> None:
+        """Take a place in the service, and start importing TensorFlow."""
         seat = self._seat
         own = [host for _, host in network.own_addresses(seat.options.interfaces)]
         self._hosts = [seat.address[0], *own] if seat.address else own
@@ -105,141 +115,177 @@ class _Agent:
             hosts=self._hosts,
             machine=f"{network.identity()}/{sorted(os.sched_getaffinity(0))}",
         )
-        rank = self._rank = place["rank"]
-        roles = [DISPATCHER] * place["runs_dispatcher"] + [WORKER] * (rank >= 0)
-        for role in roles:
-            port = seat.address[1] if seat.address else seat.options.port
-            listener = network.listen(own, port, exactly=seat.address is not None)
+        self._rank: int = place["rank"]
+        for role in [DISPATCHER] * place["runs_dispatcher"] + [WORKER] * (self._rank >= 0):
+            if seat.address:
+                listener = network.listen(own, seat.address[1], exactly=True)
+            else:
+                listener = network.listen(own, seat.options.port, liked=place["ports"][role])
             self._doors[role] = Door(listener, self._admits, seat.to_coordinator)
             self._cleanup.callback(self._doors[role].close)
+        if DISPATCHER in self._doors:
+            work_dir = None if self._in_trainer else seat.options.work_dir
+            self._journal = Journal(work_dir, place["group"])
+            self._cleanup.callback(self._journal.close)
         if seat.rank is None:
-            logs.set_rank(rank)
-        return rank
-
-    @property
-    def _name(self) -> str:
-        return "this job" if self._is_dispatcher_only else f"rank {self._rank}"
+            self.name = f"rank {self._rank}"
+            logs.set_rank(self._rank)
+        seat.on_registered()
+        self._supervisor = Supervisor(self, seat.options, inbox.put, seat.verbose)
+        self._cleanup.callback(self._supervisor.close)
 
     def _admits(self, host: str) -> bool:
         return self._session.call("admits", host=host)["admitted"]
 
-    def load(self, inbox: Inbox) -> None:
-        """Start importing TensorFlow."""
-        self._children = Children(inbox.put, verbose=self._seat.verbose)
-        self._cleanup.callback(self._children.stop)
+    def _tell(self, news: str, **params: Any) -> dict[str, Any]:
+        return self._session.call(f"agent.{news}", rank=self._rank, **params)
 
     def close(self) -> None:
         self._cleanup.close()
 
+    def poll_orders(self, polls: Connection, inbox: Inbox) -> None:
+        known: dict[str, Any] = {}
+        try:
+            while not known.get("stop"):
+                orders = polls.call(
+                    "agent.orders", rank=self._rank, known=known, beat=self._beat(), wait_s=_BEAT_S
+                )
+                if orders != known:
+                    inbox.put(known := orders)
+        except DsrunError as error:
+            self._session.close()  # Or a call on it would wait just as long.
+            inbox.put(error)
+
+    def _beat(self) -> dict[str, Any]:
+        door = self._doors.get(WORKER)
+        return {
+            "relayed": bool(door and door.has_relayed()),
+            "trouble": self._journal.check() if self._journal else None,
+        }
+
     def handle(self, item: object) -> Outcome | None:
         if isinstance(item, signal.Signals):
-            return self._on_signal(signalled(item, self._name))
-        if isinstance(item, Report):
-            return self._on_report(item)
+            return self._on_signal(item)
         if isinstance(item, dict):
             return self._on_orders(item)
-        assert isinstance(item, DsrunError)
-        raise item
+        if isinstance(item, DsrunError):
+            raise item
+        assert callable(item)
+        return item()
 
-    def _on_signal(self, outcome: Outcome) -> Outcome | None:
-        if not self._may_leave or self._leaving:
+    def _on_signal(self, number: signal.Signals) -> Outcome | None:
+        outcome = signalled(number, self.name)
+        # A host that is being shut down must not take the service with it. Ctrl-C is meant for all.
+        may_leave = self._is_extra or (self._rank > 0 and number != signal.SIGINT)
+        if self._leaving or not may_leave or not self._tell("leave")["granted"]:
             return self.stop(outcome)
         self._leaving = outcome
         _log.info("leaving, once the trainers have read what this worker holds")
-        self._session.call("agent.leave", rank=self._rank)
         return None
 
     def _on_orders(self, orders: dict[str, Any]) -> Outcome | None:
         if orders["stop"]:
             return self._leaving or Outcome(**orders["stop"])
-        if orders["placement"]:
-            if DISPATCHER in self._doors:
-                self._start(DISPATCHER, **orders["placement"])
-            if WORKER in self._doors and orders["dispatcher"] != self._dispatcher:
-                self._dispatcher = orders["dispatcher"]
-                if self._addresses.pop(WORKER, None):  # A trainer's dispatcher has ended.
-                    self._children.start(Request(WORKER, self._config, 0, address=""))
-                if self._dispatcher:
-                    self._start(WORKER, **orders["placement"], dispatcher=self._dispatcher)
+        if not orders["placement"]:
+            return None
+        self._placement = orders["placement"]
+        if DISPATCHER in self._doors and DISPATCHER not in self._addresses:
+            self._supervisor.start(DISPATCHER)
+        before, self._dispatcher = self._dispatcher, orders["dispatcher"]
+        if WORKER in self._doors and _generation(before) != _generation(self._dispatcher):
+            # A dispatcher without the former's journal gives out the same task numbers again.
+            self._supervisor.forget(WORKER)
+            self._addresses.pop(WORKER, None)
+            if self._dispatcher:
+                self._supervisor.start(WORKER)
         return None
 
-    def _start(
-        self, role: str, advertise: str, share: list[int] | None, dispatcher: Any = None
-    ) -> None:
-        if role in self._addresses:
-            return
+    def request_for(self, role: str, after_failed_start: bool) -> Request:
         options, door = self._seat.options, self._doors[role]
-        route = routes.find(dispatcher, self._config.timeout) if dispatcher else None
+        advertise, route = self._placement["advertise"], None
+        if role == WORKER:
+            route = self._route_to_dispatcher()
         if route and self._config.dispatcher_side == "training":
             # The trainer reads with TensorFlow, which tries no other address than this one.
             source = network.source_toward(route.door)
             if source in self._hosts and not network.is_loopback(source):
                 advertise = source
-        self._addresses[role] = network.joined(advertise, door.port)
-        if role == WORKER:
-            self._session.call(
-                "agent.worker_starts", rank=self._rank, address=self._addresses[role]
-            )
-        cores: list[int] = []
-        if role == WORKER and options.affinity != "none":
-            index, count = share or (0, 1)
-            cores = affinity.cores_for(options.affinity, os.sched_getaffinity(0), index, count)
-            if index == 0 and count > len(os.sched_getaffinity(0)):
-                _log.warning("%d workers have to share cores on %s.", count, socket.gethostname())
-        assert self._rank is not None
-        self._children.start(
-            Request(
-                role,
-                self._config,
-                self._rank,
-                self._addresses[role],
-                route.server if route else "",
-                door.lane,
-                options.imports,
-                cores,
-                options.cache_bytes,
-            )
+        address = self._addresses.setdefault(role, network.joined(advertise, door.port))
+        request = Request(role, self._config, self._rank, address, imports=options.imports)
+        if role == DISPATCHER:
+            assert self._journal
+            # Workers on this host go past the door, to the port that they first found.
+            folder = self._journal.prepare(suspect=after_failed_start)
+            port = 0 if after_failed_start else door.inner_port
+            return dataclasses.replace(request, port=port, journal=folder)
+        self._life = secrets.token_hex(6)
+        self._tell("worker_starts", address=address)
+        return dataclasses.replace(
+            request,
+            dispatcher_address=route.server if route else "",
+            lane=door.lane,
+            cores=self._cores(),
+            cache_bytes=options.cache_bytes,
+            life=self._life,
         )
 
-    def _on_report(self, report: Report) -> Outcome | None:
-        if report.event == "exit":
-            return self.stop(crashed(report, self._name, self._children.last_lines()))
-        if report.event == "loaded":
-            self._session.call("agent.loaded", rank=self._rank)
-        if report.event == "up" and report.role in self._addresses:
-            door, address = self._doors[report.role], self._addresses[report.role]
-            door.inner_port = report.port
-            self._session.call(
-                "agent.server_up",
-                rank=self._rank,
-                role=report.role,
-                address=address,
-                pid=report.pid,
-                route=door.route(self._hosts),
-            )
-            if self._may_leave:
-                _log.info(
-                    "joined as worker %s, at %s", self._rank, address, extra=logs.event("joined")
-                )
-            else:
-                _log.debug("%s up at %s (pid %d)", report.role, address, report.pid)
-        return None
+    def _route_to_dispatcher(self) -> routes.Route | None:
+        """A worker can do without one for all but TensorFlow's own readers."""
+        if self._dispatcher["state"] in ("failed", "lost"):
+            return None
+        return routes.find(self._dispatcher, self._config.timeout)
+
+    def _cores(self) -> list[int]:
+        if self._seat.options.affinity == "none":
+            return []
+        (index, count), allowed = self._placement["share"] or (0, 1), os.sched_getaffinity(0)
+        if index == 0 and count > len(allowed):
+            _log.warning("%d workers have to share cores on %s.", count, socket.gethostname())
+        return affinity.cores_for(self._seat.options.affinity, allowed, index, count)
+
+    def loaded(self) -> None:
+        self._tell("loaded")
+
+    def server_up(self, report: Report, restarts: int) -> None:
+        role, door, address = report.role, self._doors[report.role], self._addresses[report.role]
+        door.inner_port = report.port
+        self._tell(
+            "server_up",
+            role=role,
+            address=address,
+            pid=report.pid,
+            route=door.route(self._hosts),
+            restarts=restarts,
+            life=self._journal.generation if role == DISPATCHER and self._journal else self._life,
+        )
+        if restarts:
+            event = logs.event("restarted", role=role)
+            _log.info("the %s is up again at %s (pid %d)", role, address, report.pid, extra=event)
+        elif self._is_extra:
+            _log.info("joined as worker %s, at %s", self._rank, address, extra=logs.event("joined"))
+        else:
+            _log.debug("%s up at %s (pid %d)", role, address, report.pid)
+
+    def server_down(self, role: str, failure: str, restarts: int, final: bool) -> Outcome | None:
+        self._tell("server_down", role=role, failure=failure, restarts=restarts, final=final)
+        if final and self._is_extra:  # It has nothing else to do, and a platform may replace it.
+            return Outcome(1, f"The worker of {self.name} has reached --max-restarts.")
+        return self._leaving
 
     def stop(self, outcome: Outcome) -> Outcome:
         """End this agent, and with it the service, unless the service can do without it."""
-        if not (self._may_leave or self._in_trainer):
-            try:
-                self._session.call("agent.stop", status=outcome.status, reason=outcome.reason)
-            except DsrunError:
-                outcome.exit_status()  # Nobody else is left to report a failure.
+        if self._is_extra or self._in_trainer:
+            return outcome
+        try:
+            fields = dataclasses.asdict(outcome)
+            is_fatal = self._session.call("agent.stop", rank=self._seat.rank, **fields)["fatal"]
+        except DsrunError:
+            outcome.exit_status()  # Nobody else is left to report a failure.
+        else:
+            if outcome.status == 1 and not is_fatal:
+                _log.warning("%s", outcome.reason)
         return outcome
 
 
-def _poll_orders(polls: Connection, rank: int, inbox: Inbox) -> None:
-    orders: dict[str, Any] = {}
-    try:
-        while not orders.get("stop"):
-            orders = polls.call("agent.orders", rank=rank, known=orders, wait_s=_LONG_POLL_S)
-            inbox.put(orders)
-    except DsrunError as error:
-        inbox.put(error)
+def _generation(dispatcher: dict[str, Any] | None) -> tuple[str, int] | None:
+    return (dispatcher["life"], dispatcher["route"]["inner_port"]) if dispatcher else None

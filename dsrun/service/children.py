@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Mapping
 
 from dsrun.protocol.placement import without_launcher_variables
-from dsrun.protocol.spawning import WORKER, Report, Request
+from dsrun.protocol.spawning import WORKER, Report, Request, ending
 
 _log = logging.getLogger(__name__)
 
@@ -64,10 +64,21 @@ class Children:
         self._reader.start()
         threading.Thread(target=self._wait, name="dsrun-spawner", daemon=True).start()
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def start(self, request: Request) -> None:
+        self._write(request.encode())
+
+    def end(self, role: str) -> None:
+        """End a server. Its exit is not reported."""
+        self._write(ending(role))
+
+    def _write(self, line: bytes) -> None:
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):  # The spawner's exit is reported by itself.
-            self._process.stdin.write(request.encode())
+            self._process.stdin.write(line)
             self._process.stdin.flush()
 
     def last_lines(self) -> list[str]:
@@ -98,10 +109,11 @@ class Children:
                     is_chatter = starting or continues or bool(_CHATTER.match(output))
                     _log.log(self._chatter_level if is_chatter else logging.INFO, "%s", output)
                 if report:
-                    if report.event != "exit":
+                    if report.event in ("loaded", "up"):
                         self._loaded = True
                         self._last_lines.clear()
-                    starting = starting and report.role != WORKER
+                    if report.role == WORKER and report.event != "exit":
+                        starting = report.event == "forked"
                     self._on_report(report)
 
     def _wait(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,15 +10,23 @@ from typing import Any
 from dsrun.engine.rpc import Dispatcher
 from dsrun.errors import DsrunError
 
+# The coordinator waits for these threads when it ends, and the dispatcher may be frozen.
+_MOST_S = 3.0
 
-def release(dispatcher: Mapping[str, Any], clients: Iterable[int], timeout_s: float) -> None:
+
+def release_soon(dispatcher: Mapping[str, Any] | None, clients: list[int]) -> None:
+    if dispatcher and clients:
+        asyncio.get_running_loop().run_in_executor(None, _release, dispatcher, clients)
+
+
+def _release(dispatcher: Mapping[str, Any], clients: Iterable[int]) -> None:
     # A dispatcher that is gone holds nothing.
-    with contextlib.suppress(DsrunError), Dispatcher.of(dispatcher, timeout_s) as calls:
+    with contextlib.suppress(DsrunError), Dispatcher.of(dispatcher, _MOST_S) as calls:
         for client in clients:
             calls.release(client)
 
 
-def retire(dispatcher: Mapping[str, Any], worker_address: str, timeout_s: float) -> None:
+def retire(dispatcher: Mapping[str, Any], worker_address: str) -> None:
     """A dispatcher never forgets a worker, and TensorFlow's own readers would wait for it."""
-    with contextlib.suppress(DsrunError), Dispatcher.of(dispatcher, timeout_s) as calls:
+    with contextlib.suppress(DsrunError), Dispatcher.of(dispatcher, _MOST_S) as calls:
         calls.complete_tasks_of(worker_address)

@@ -1,7 +1,7 @@
 """The one port through which other hosts reach a TensorFlow server, if they are admitted.
 
-The server itself takes connections from loopback alone. gRPC is relayed to it. A connection to the
-bulk lane is handed over whole, so that large tensors don't pass through this process.
+The server itself takes connections from loopback alone. gRPC is relayed to it. A trainer's
+channel is handed over whole, so that its data doesn't pass through this process.
 """
 
 from __future__ import annotations
@@ -47,12 +47,19 @@ class Door:
         self._silent: dict[socket.socket, tuple[float, str]] = {}  # Oldest first.
         self._selector = selectors.DefaultSelector()
         self._closed = False
+        self._relayed = threading.Event()
         threading.Thread(target=self._run, name="dsrun-door", daemon=True).start()
 
     def route(self, hosts: list[str]) -> dict[str, Any]:
         """What `routes.find` needs to know of this door."""
         inside = {"network": network.identity(), "inner_port": self.inner_port}
         return {"hosts": hosts, "door": self.name, **inside}
+
+    def has_relayed(self) -> bool:
+        """Whether any gRPC traffic has passed since the last call."""
+        relayed = self._relayed.is_set()
+        self._relayed.clear()
+        return relayed
 
     def close(self) -> None:
         self._closed = True
@@ -130,31 +137,31 @@ class Door:
             client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             with socket.create_connection((network.LOOPBACK, self.inner_port)) as server:
                 server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                requests = threading.Thread(target=_pump, args=(client, server), daemon=True)
+                requests = threading.Thread(target=self._pump, args=(client, server), daemon=True)
                 requests.start()
-                _pump(server, client)
+                self._pump(server, client)
                 requests.join()
 
-
-def _pump(source: socket.socket, target: socket.socket) -> None:
-    """Copy until either side ends, and then end both."""
-    with contextlib.suppress(OSError):
-        if hasattr(os, "splice"):  # From Python 3.10 on. It spares the copies through user space.
-            _splice(source.fileno(), target.fileno())
-        else:
-            while data := source.recv(_CHUNK_BYTES):
-                target.sendall(data)
-    for side in source, target:
+    def _pump(self, source: socket.socket, target: socket.socket) -> None:
+        """Copy until either side ends, and then end both."""
         with contextlib.suppress(OSError):
-            side.shutdown(socket.SHUT_RDWR)
+            if hasattr(os, "splice"):  # From Python 3.10 on. It spares the copies in user space.
+                self._splice(source.fileno(), target.fileno())
+            else:
+                while data := source.recv(_CHUNK_BYTES):
+                    self._relayed.set()
+                    target.sendall(data)
+        for side in source, target:
+            with contextlib.suppress(OSError):
+                side.shutdown(socket.SHUT_RDWR)
 
-
-def _splice(source: int, target: int) -> None:
-    outlet, inlet = os.pipe()
-    try:
-        while count := os.splice(source, inlet, _CHUNK_BYTES):
-            while count:
-                count -= os.splice(outlet, target, count)
-    finally:
-        os.close(outlet)
-        os.close(inlet)
+    def _splice(self, source: int, target: int) -> None:
+        outlet, inlet = os.pipe()
+        try:
+            while count := os.splice(source, inlet, _CHUNK_BYTES):
+                self._relayed.set()
+                while count:
+                    count -= os.splice(outlet, target, count)
+        finally:
+            os.close(outlet)
+            os.close(inlet)

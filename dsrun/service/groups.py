@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable
 from typing import Any
 
 from dsrun.service.changes import Changes
@@ -11,7 +12,8 @@ from dsrun.service.sessions import Handler, Peer
 
 
 class Groups:
-    def __init__(self, roster: Roster, changes: Changes) -> None:
+    def __init__(self, roster: Roster, changes: Changes, hold: Callable[[Peer], None]) -> None:
+        self._hold = hold
         self._roster = roster
         self._changes = changes
         self._guests: dict[int, set[Peer]] = collections.defaultdict(set)
@@ -21,6 +23,7 @@ class Groups:
 
     async def _use(self, peer: Peer, index: int, guest: bool, wait_s: float) -> dict[str, Any]:
         """Wait for a dispatcher and its workers. A guest uses one that another process runs."""
+        self._hold(peer)
         if guest and peer not in self._guests[index]:
             self._guests[index].add(peer)
             peer.on_close(lambda: self._guests[index].discard(peer))

@@ -16,6 +16,7 @@ from typing import TypeVar
 from dsrun import logs
 from dsrun.protocol import handoff, network
 from dsrun.protocol.config import TfDataServiceConfig
+from dsrun.service import workdir
 from dsrun.service.coordinator import Coordinator
 from dsrun.service.options import ServiceOptions
 from dsrun.service.outcome import Outcome
@@ -39,7 +40,12 @@ def host_service(path: Path, options: ServiceOptions, ranks: int) -> Iterator[Ho
     service_id, timeout_s = secrets.token_hex(6), options.timeout_s
     own = network.own_addresses(options.interfaces)
     hosts = [host for _, host in own]
-    with handoff.claim(path, service_id), network.listen(hosts, options.port) as listener:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(handoff.claim(path, service_id))
+        record = stack.enter_context(workdir.claim(options.work_dir))
+        listener = network.listen(hosts, options.port, liked=record.ports.get("coordinator"))
+        record.ports["coordinator"] = stack.enter_context(listener).getsockname()[1]
+        record.store()
         # Loopback comes first: on other hosts it fails at once, and here it needs no network.
         addresses: dict[str, list[tuple[str, int]]] = {}
         reachable = [(name, host) for name, host in own if not network.is_loopback(host)]
@@ -50,11 +56,11 @@ def host_service(path: Path, options: ServiceOptions, ranks: int) -> Iterator[Ho
             workers_per_dispatcher=workers_per_dispatcher,
             dispatcher_side=options.dispatcher_side,
             addresses=addresses,
-            key=secrets.token_bytes(32),
+            key=record.key,
             timeout=int(timeout_s) if timeout_s == int(timeout_s) else timeout_s,
             service_id=service_id,
         )
-        with _coordinating(config, options, path, listener) as hosted:
+        with _coordinating(config, options, path, listener, record) as hosted:
             yield hosted
 
 
@@ -64,13 +70,17 @@ def host_role(config: TfDataServiceConfig, options: ServiceOptions) -> Iterator[
     with network.listen([network.LOOPBACK], None) as listener:
         addresses = {"lo": [listener.getsockname()]}
         config = replace(config, addresses=addresses, service_id=secrets.token_hex(6))
-        with _coordinating(config, options, None, listener) as hosted:
+        with _coordinating(config, options, None, listener, workdir.Record()) as hosted:
             yield hosted
 
 
 @contextlib.contextmanager
 def _coordinating(
-    config: TfDataServiceConfig, options: ServiceOptions, path: Path | None, listener: socket.socket
+    config: TfDataServiceConfig,
+    options: ServiceOptions,
+    path: Path | None,
+    listener: socket.socket,
+    record: workdir.Record,
 ) -> Iterator[Hosted]:
     event = logs.event("starting", service_id=config.service_id)
     logs.LOGGER.info("starting service %s: loading TensorFlow", config.service_id, extra=event)
@@ -78,7 +88,7 @@ def _coordinating(
     running: Future[tuple[asyncio.AbstractEventLoop, Coordinator]] = Future()
 
     async def coordinate() -> Outcome:
-        coordinator = Coordinator(config, options, path)
+        coordinator = Coordinator(config, options, path, record)
         running.set_result((asyncio.get_running_loop(), coordinator))
         return await coordinator.run(listener)
 

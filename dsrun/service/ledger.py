@@ -1,16 +1,18 @@
-"""Hands out the positions of one stream, each to exactly one worker."""
+"""Hands out the positions of one stream, each to exactly one of an epoch's parts."""
 
 from __future__ import annotations
 
 import dataclasses
 import secrets
 import time
+from collections.abc import Sequence
 from typing import Any
 
 # How long a piece should keep a worker busy. Shorter pieces cost more calls, and longer ones leave
 # workers idle at the end of an epoch.
 _PIECE_S = 0.1
 _LARGEST_PIECE = 1 << 16
+_BEYOND_THE_END = 1 << 62
 
 
 @dataclasses.dataclass
@@ -18,6 +20,7 @@ class _Progress:
     passes: int = 0
     units: int = 0  # In its last piece.
     claimed_at: float = 0.0
+    claimed: int = 0  # Units within the stream, in all of its pieces.
 
 
 @dataclasses.dataclass
@@ -30,8 +33,15 @@ class _Pass:
 class Ledger:
     """One gate of one epoch. Under a repeat, workers pass through the gate again and again."""
 
-    def __init__(self, unit: int, dealt: int, total: int, largest: int) -> None:
-        """Sizes count positions; `total` is negative and `largest` is 0 where unknown."""
+    def __init__(
+        self, unit: int, dealt: int, total: int, largest: int, floor: Sequence[int] | None = None
+    ) -> None:
+        """Sizes count positions; `total` is negative and `largest` is 0 where unknown.
+
+        All before `floor`, a pass and a position, was handed out by a former coordinator.
+        """
+        self.units = -(-total // unit) if total >= 0 else None
+        self._floor = floor or (-1, 0)
         self._unit = unit
         self._total = total
         self._most_units = max(1, (largest or _LARGEST_PIECE) // unit)
@@ -47,11 +57,17 @@ class Ledger:
             if self._passes and self._passes[-1].workers == available:
                 available = self._passes[-1].workers  # An endless stream has many passes.
             dealt = self._dealt_each * len(available)
-            self._passes.append(_Pass(available, dealt, dealt))
+            current, (last, position) = _Pass(available, dealt, dealt), self._floor
+            if progress.passes <= last:
+                current = _Pass(
+                    available, 0, position if progress.passes == last else _BEYOND_THE_END
+                )
+            self._passes.append(current)
         current = self._passes[progress.passes]
         progress.passes += 1
         progress.units = 0
         return {
+            "number": progress.passes - 1,
             "slot": current.workers.index(worker) if worker in current.workers else -1,
             "slots": len(current.workers),
             "dealt": current.dealt,
@@ -75,4 +91,13 @@ class Ledger:
             units = min(units, (self._total - first) // (2 * len(current.workers) * self._unit))
         progress.units, progress.claimed_at = max(1, units), now
         current.next += progress.units * self._unit
+        if self.units is not None:
+            progress.claimed += max(0, min(progress.units, self.units - first // self._unit))
         return first, current.next
+
+    def units_of(self, worker: int) -> int | None:
+        """How many units a worker has been given, where that is certain."""
+        if len(self._passes) != 1 or self._passes[0].dealt > self._total:
+            return None
+        dealt = self._dealt_each // self._unit if worker in self._passes[0].workers else 0
+        return dealt + self._progress.get(worker, _Progress()).claimed

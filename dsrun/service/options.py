@@ -26,10 +26,17 @@ class ServiceOptions:
     interfaces: tuple[str, ...] = ()
     dispatcher_side: str = "compute"
     cache_bytes: int = 1 << 30
+    work_dir: str | None = None
+    max_restarts: int = 10
+    idle_timeout_s: float | None = None
 
     def __post_init__(self) -> None:
         check_count("--dispatchers", self.dispatchers)
         check_seconds("--timeout", self.timeout_s)
+        if self.idle_timeout_s is not None:
+            check_seconds("--idle-timeout", self.idle_timeout_s)
+        if self.max_restarts < 0:
+            raise ConfigError(f"--max-restarts must be 0 or more, not {self.max_restarts}.")
         if self.port is not None and not (isinstance(self.port, int) and 0 < self.port < 65536):
             raise ConfigError(f"--port must be from 1 to 65535, not {self.port!r}.")
         if self.affinity not in AFFINITIES:

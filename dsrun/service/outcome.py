@@ -29,11 +29,15 @@ def signalled(number: int, who: str) -> Outcome:
     return Outcome(128 + number, f"{who} got {_signal_name(number)}")
 
 
-def crashed(report: Report, who: str, last_lines: Sequence[str]) -> Outcome:
+def crashed(
+    report: Report, who: str, last_lines: Sequence[str], frozen_s: float | None = None
+) -> Outcome:
     code = report.returncode
     how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with status {code}"
+    if frozen_s:
+        how = f"was frozen for {frozen_s:g} s, and was ended"
     reason = f"The {report.role} of {who} (pid {report.pid} on {socket.gethostname()}) {how}."
-    if code == -signal.SIGKILL:
+    if code == -signal.SIGKILL and not frozen_s:
         reason += " If nobody killed it, the host or the job probably ran out of memory."
     if last_lines:
         reason += " Its rank's last log lines:" + "".join(f"\n  {line}" for line in last_lines)

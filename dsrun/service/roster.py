@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import collections
 import itertools
-import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from dsrun.errors import ConfigError
+from dsrun.errors import ConfigError, ServiceUnavailableError
 from dsrun.protocol import network
 from dsrun.protocol.config import TfDataServiceConfig
 from dsrun.protocol.spawning import DISPATCHER
+from dsrun.service.changes import Changes
 
 
 def dispatcher_only(group: int) -> int:
@@ -41,6 +41,10 @@ class Member:
     may_leave: bool
 
 
+def _may_serve(worker: dict[str, Any]) -> bool:
+    return worker["state"] in ("up", "restarting")
+
+
 class Roster:
     def __init__(self, config: TfDataServiceConfig, *, by_role: bool) -> None:
         """`by_role`: a platform starts the dispatcher and each worker, and may replace workers."""
@@ -49,12 +53,26 @@ class Roster:
         self._size = self._groups * self._group_size
         self._by_role = by_role
         self._by_trainers = config.dispatcher_side == "training"
-        self.version = 0  # Changes with the workers.
+        self.version = 0  # Changes with the servers.
+        self.changed = Changes()
+        self.closing: str | None = None  # Why the service ends, once it does.
+        self.heard_at: dict[int, float] = {}
+        self._have_gathered = False
+        self._serving: dict[int, dict[int, dict[str, Any]]] = {}
         self._loaded: set[int] = set()
         self._members: dict[int, Member] = {}
         self._addresses: dict[int, str] = {}
         self._dispatchers: dict[int, dict[str, Any]] = {}
         self._workers: dict[int, dict[str, Any]] = {}
+
+    def check_open(self) -> None:
+        if self.closing:
+            raise ServiceUnavailableError(self.closing.rstrip(".") + ".")
+
+    def _touch(self) -> None:
+        self.version += 1
+        self._serving.clear()
+        self.changed.fire()
 
     def add(self, rank: int | None, arrival: Arrival) -> Member:
         """Enrol a rank. None is an extra worker, which goes to the group with the fewest."""
@@ -89,14 +107,13 @@ class Roster:
         del self._members[member.rank]
         self._addresses.pop(member.rank, None)
         self.set_state(member.rank, state)
+        if self.runs_dispatcher(member) and member.group in self._dispatchers:
+            self._dispatchers[member.group]["state"] = state
 
     def set_state(self, rank: int, state: str) -> None:
         if rank in self._workers:
             self._workers[rank]["state"] = state
-            self.version += 1
-
-    def member(self, rank: int) -> Member:
-        return self._members[rank]
+            self._touch()
 
     def runs_dispatcher(self, member: Member) -> bool:
         if self._by_role or self._by_trainers:
@@ -112,6 +129,7 @@ class Roster:
         self._dispatchers.pop(member.group, None)
         for rank in self.workers(member.group):
             del self._workers[rank]
+        self._touch()
 
     def is_complete(self, group: int) -> bool:
         ranks = range(group * self._group_size, (group + 1) * self._group_size)
@@ -123,9 +141,10 @@ class Roster:
 
     def placement(self, member: Member) -> dict[str, Any] | None:
         """What an agent advertises, and its place on its machine. None until all have arrived."""
-        if not self._by_role and not (
+        self._have_gathered = self._have_gathered or (
             len(self._members) >= self._size and all(r in self._members for r in range(self._size))
-        ):
+        )
+        if not (self._by_role or self._have_gathered):
             return None
         # An address that is known to work between two of the service's hosts is the best guess.
         arrival, hosts = member.arrival, member.arrival.hosts
@@ -143,19 +162,32 @@ class Roster:
 
     def worker_starts(self, rank: int, address: str) -> None:
         self._addresses[rank] = address
+        self.set_state(rank, "restarting")
 
-    def server_up(
-        self, member: Member, role: str, address: str, pid: int, route: dict[str, Any]
-    ) -> None:
-        entry = {"host": member.arrival.host, "pid": pid, "state": "up", "restarts": 0}
+    def server_up(self, member: Member, role: str, address: str, **facts: Any) -> None:
+        """A worker's `life` changes with each start, and a dispatcher's when it starts afresh."""
         if role == DISPATCHER:
-            place = {"index": member.group, "address": f"grpc://{address}"}
-            self._dispatchers[member.group] = {**place, **entry, "route": route}
+            table, key = self._dispatchers, member.group
+            place = {"index": key, "address": f"grpc://{address}"}
         else:
-            place = {"rank": member.rank, "dispatcher": member.group, "address": address}
-            life = secrets.token_hex(4)
-            self._workers[member.rank] = {**place, **entry, "life": life, "route": route}
-            self.version += 1
+            table, key = self._workers, member.rank
+            place = {"rank": key, "dispatcher": member.group, "address": address}
+        failure = table.get(key, {}).get("failure")
+        table[key] = {**place, "host": member.arrival.host, "state": "up", "failure": failure}
+        table[key].update(facts)
+        self._touch()
+
+    def server_down(
+        self, member: Member, role: str, failure: str, restarts: int, final: bool
+    ) -> dict[str, Any] | None:
+        entry = self.dispatcher(member.group) if role == DISPATCHER else self.worker(member.rank)
+        if entry:
+            entry.update(state="failed" if final else "restarting", failure=failure)
+            entry.update(restarts=restarts)
+            self._touch()
+        if final and role != DISPATCHER:
+            self._addresses.pop(member.rank, None)
+        return entry
 
     def dispatcher(self, group: int) -> dict[str, Any] | None:
         return self._dispatchers.get(group)
@@ -166,12 +198,33 @@ class Roster:
     def workers(self, group: int) -> dict[int, dict[str, Any]]:
         return {r: entry for r, entry in self._workers.items() if entry["dispatcher"] == group}
 
+    def life_of(self, rank: int) -> str:
+        return self._workers[rank]["life"] if rank in self._workers else ""
+
+    def living(self, life: str) -> dict[str, Any] | None:
+        return next((entry for entry in self._workers.values() if entry["life"] == life), None)
+
     def serving(self, group: int) -> dict[int, dict[str, Any]]:
-        return {r: entry for r, entry in self.workers(group).items() if entry["state"] == "up"}
+        """The workers that are up. A group that has lost all of its own borrows the others'."""
+        if group not in self._serving:
+            workers = self.workers(group)
+            if workers and not any(map(_may_serve, workers.values())):
+                workers = self._workers
+            self._serving[group] = {r: w for r, w in sorted(workers.items()) if w["state"] == "up"}
+        return self._serving[group]
+
+    def last_failure_of_all(self) -> str | None:
+        """What became of a worker, once none is left that could serve again."""
+        workers = list(self._workers.values())
+        awaited = any(rank >= 0 and rank not in self._workers for rank in self._members)
+        if awaited or any(_may_serve(w) or w["state"] == "leaving" for w in workers):
+            return None
+        return next((w["failure"] for w in workers if w["state"] == "failed"), None)
 
     def summary(self) -> str:
         counts = collections.Counter(entry["state"] for entry in self._workers.values())
-        return f"Workers: {', '.join(f'{n} {state}' for state, n in counts.items()) or 'none'}."
+        listed = ", ".join(f"{count} {state}" for state, count in counts.items())
+        return f"workers: {listed or 'none'}."
 
     def is_advertised(self, address: str) -> bool:
         """Whether a present agent's worker has this address, or is about to."""

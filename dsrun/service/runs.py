@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import secrets
 from typing import Any
 
 from dsrun.errors import ConfigError, DsrunError, PipelineError, ServiceUnavailableError
@@ -21,13 +22,25 @@ class Member:
     lockstep: bool
     seeds: list[Any]
     origin: list[Any]  # Host, parent process, process, and how often it sent this pipeline before.
+    divided: bool = True
+    endless: bool = False
+    total: int = -1  # Elements in an epoch, over all ranks. Negative where unknown.
+    by_tensorflow: bool = False  # Its workers are read by TensorFlow's own reader.
+    # Where it was before the service was restarted; see client.membership.
+    run_id: str = ""
+    next_epoch: int = 0
+    past: dict[str, Any] = dataclasses.field(default_factory=dict)
     run: Run | None = None
     waiting: bool = False
-    next_epoch: int = 0
     gone: bool = False
     error: DsrunError | None = None
 
+    def __post_init__(self) -> None:
+        self.reopening = {int(number) for number, past in self.past.items() if past["open"]}
+
     def matches(self, other: Member) -> bool:
+        if self.run_id and other.run_id and self.run_id != other.run_id:
+            return False
         mine = self.job, self.pipeline, self.size, self.dispatcher
         return mine == (other.job, other.pipeline, other.size, other.dispatcher)
 
@@ -36,6 +49,7 @@ class Member:
 class Run:
     members: list[Member]  # By rank.
     seeds: list[Any]
+    id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
     epochs: dict[int, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -83,14 +97,21 @@ class Lobby:
     def _choose(self, member: Member) -> dict[int, Member]:
         def closeness(other: Member) -> tuple[bool, ...]:
             host, parent, process, sent = (a == b for a, b in zip(member.origin, other.origin))
-            return host and process, host and parent, sent, other.waiting
+            return (
+                other.run_id == member.run_id,
+                host and process,
+                host and parent,
+                sent,
+                other.waiting,
+            )
 
         candidates = sorted(filter(member.matches, self._members), key=closeness)
         return {**{other.rank: other for other in candidates}, member.rank: member}
 
     def _form(self, members: list[Member]) -> None:
         error = _disagreement(members)
-        run = None if error else Run(members, members[0].seeds)
+        first = next((member for member in members if member.run_id), members[0])
+        run = None if error else Run(members, first.seeds)
         for member in members:
             self._members.remove(member)
             member.run, member.error = run, error

@@ -23,7 +23,8 @@ _MOST_HANDSHAKES_PER_HOST = 256
 class Peer:
     """One authenticated session. A handler that still waits when it ends is cancelled."""
 
-    def __init__(self, host: str, reached: str) -> None:
+    def __init__(self, host: str, reached: str, close: Callable[[], None]) -> None:
+        self.close = close
         self.host = host
         self.reached = reached  # The coordinator's address that it connected to.
         self._callbacks: list[Callable[[], object]] = []
@@ -45,9 +46,11 @@ class Sessions:
         key: bytes,
         handlers: Mapping[str, Handler],
         welcome: Callable[[str], bool] = lambda host: True,
+        timeout_s: float = 60.0,
     ) -> None:
         """`welcome` is told of each host that proves the key, and may still refuse it."""
         self._welcome = welcome
+        self._timeout_s = timeout_s
         self._strangers: dict[str, list[asyncio.StreamWriter]] = {}
         self._key = key
         self._handlers = handlers
@@ -74,10 +77,12 @@ class Sessions:
         assert task
         self._open[writer] = task
         ends = (writer.get_extra_info(end) or ("0.0.0.0",) for end in ("peername", "sockname"))
-        peer = Peer(*(network.plain(end[0]) for end in ends))
+        host, reached = (network.plain(end[0]) for end in ends)
+        peer = Peer(host, reached, writer.transport.abort)
         call: asyncio.Task[None] | None = None
         try:
-            writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # A trainer that pauses keeps its session, and one whose host is gone loses it.
+            network.tune(writer.get_extra_info("socket"), self._timeout_s)
             with self._as_stranger(peer.host, writer):
                 signer = await asyncio.wait_for(self._handshake(peer, reader, writer), _HANDSHAKE_S)
             while True:

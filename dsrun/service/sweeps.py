@@ -55,12 +55,9 @@ class Sweeps:
 
     def _matching(self, name: str, member: Member, compress: bool) -> _Sweep:
         sweep = self._sweeps.get(name)
-        if sweep and sweep.epoch.loss:  # Its trainers have been told. A new one starts afresh.
-            self._end(name, sweep)
-            sweep = None
         if sweep is None:
             member.run = Run([member], member.seeds)
-            sweep = _Sweep(member, self._epochs.begin(member.run, member), compress)
+            sweep = _Sweep(member, self._epochs.begin(member.run, member, 0), compress)
             self._sweeps[name] = sweep
         if compress != sweep.compress:
             raise ConfigError(
@@ -86,7 +83,7 @@ class Sweeps:
             sweep.keeper.gone = True
             self._epochs.review(sweep.keeper.run)
 
-    async def _open(self, peer: Peer, member: str, wait_s: float) -> Answer:
+    async def _open(self, peer: Peer, member: str, number: int | None, wait_s: float) -> Answer:
         if member not in self._sweeps:
             raise ServiceUnavailableError(f"The job {member!r} has ended. Send the dataset again.")
         return self._epochs.admit(peer, self._sweeps[member].epoch, next(self._reader_numbers))

@@ -29,7 +29,7 @@ class Service:
         return place
 
     def up(self, rank, role):
-        server = {"role": role, "address": f"a:{rank}", "pid": 1, "route": {}}
+        server = {"role": role, "address": f"a:{rank}", "pid": 1, "route": {}, "life": role}
         self.agents[rank].call("agent.server_up", rank=rank, **server)
 
     def start(self, *ranks):
@@ -84,9 +84,10 @@ def test_shutdown_removes_the_file_first_and_returns_last(host):
 
 def test_the_first_failure_is_the_one_reported(host):
     service = host(2)
-    service.start(0, 1)
-    service.agents[1].call("agent.stop", status=1, reason="the cause")
-    service.agents[0].call("agent.stop", status=143, reason="a consequence")
+    service.register(0)
+    service.register(1)
+    service.agents[1].call("agent.stop", rank=1, status=1, reason="the cause")
+    service.agents[0].call("agent.stop", rank=0, status=143, reason="a consequence")
     outcome = service.end()
     assert (outcome.status, outcome.reason) == (1, "the cause")
 

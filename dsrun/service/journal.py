@@ -1,0 +1,109 @@
+"""The folder in which TensorFlow's dispatcher keeps its journal, and what can go wrong with it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+import shutil
+import struct
+import tempfile
+from pathlib import Path
+
+_log = logging.getLogger(__name__)
+
+_LENGTH = struct.Struct("<Q")
+_FRAMING_BYTES = 16  # A record's length, and two checksums.
+_FULL_BYTES = 64 * 1024
+
+
+class Journal:
+    def __init__(self, work_dir: str | None, group: int) -> None:
+        """Without a work directory, it lasts as long as this object is open."""
+        self._temporary = None if work_dir else tempfile.mkdtemp(prefix="dsrun-journal-")
+        self._folder = f"{(work_dir or self._temporary or '').rstrip('/')}/dispatcher-{group}"
+        self._is_local = "://" not in self._folder  # Only TensorFlow can look into the others.
+        self._in_use = False
+        # Changes when a dispatcher starts that knows nothing of the one before.
+        self.generation = secrets.token_hex(4)
+        self.trouble: str | None = None
+
+    def prepare(self, *, suspect: bool = False) -> str:
+        """The folder for a dispatcher that is about to start, or "" if it must do without.
+
+        `suspect` says that the last one could not start from it.
+        """
+        was_in_use, self._in_use = self._in_use, True
+        if not self._is_local:
+            return self._folder
+        try:
+            is_missing = not os.path.isdir(Path(self._folder, "tf_data_dispatcher_journal"))
+            if damage := self._damage() or (suspect and not is_missing and "can't be replayed"):
+                self._set_aside(damage)
+            elif is_missing or (self.trouble and not was_in_use):
+                self.generation = secrets.token_hex(4)
+            os.makedirs(self._folder, mode=0o700, exist_ok=True)
+            self._in_use = not self.check()
+        except OSError as error:
+            self._in_use = False
+            self._complain(
+                f"Can't write the dispatcher's journal in {self._folder}: {error.strerror}."
+            )
+        if not self._in_use:
+            self.generation = secrets.token_hex(4)
+            # It would be stale by the time that there is room again.
+            shutil.rmtree(Path(self._folder, "tf_data_dispatcher_journal"), ignore_errors=True)
+            _log.warning("The dispatcher starts without a journal.")
+        return self._folder if self._in_use else ""
+
+    def check(self) -> str | None:
+        """What is wrong with its disk. Each new trouble is logged once."""
+        if self._is_local and self._in_use:
+            try:
+                is_full = shutil.disk_usage(self._folder).free < _FULL_BYTES
+            except OSError as error:
+                self._complain(
+                    f"The dispatcher's journal {self._folder} is gone: {error.strerror}."
+                )
+            else:
+                if is_full:
+                    self._complain(f"The disk of the dispatcher's journal {self._folder} is full.")
+                else:
+                    self.trouble = None
+        return self.trouble
+
+    def _complain(self, trouble: str) -> None:
+        if trouble != self.trouble:
+            _log.warning(
+                "%s Readers that use TensorFlow's dispatcher (dsrun.dds, parameter servers) may "
+                "fail. Free some space, or choose another --work-dir.",
+                trouble,
+            )
+        self.trouble = trouble
+
+    def _damage(self) -> str | None:
+        for path in Path(self._folder, "tf_data_dispatcher_journal").glob("journal_*"):
+            with path.open("rb") as file:
+                size, position = os.fstat(file.fileno()).st_size, 0
+                while position + _FRAMING_BYTES <= size:
+                    file.seek(position)
+                    position += _FRAMING_BYTES + _LENGTH.unpack(file.read(_LENGTH.size))[0]
+            if position != size:
+                return f"is cut short ({path.name} ends within a record)"
+        return None
+
+    def _set_aside(self, damage: str) -> None:
+        """Replaying a part of it could hand out again what has been delivered."""
+        self.generation = secrets.token_hex(4)
+        aside = f"{self._folder}.damaged-{self.generation}"
+        os.rename(self._folder, aside)
+        _log.warning(
+            "The dispatcher's journal %s. It was moved to %s, and the dispatcher starts afresh. "
+            "Readers that use it (dsrun.dds, parameter servers) must be started again.",
+            damage,
+            aside,
+        )
+
+    def close(self) -> None:
+        if self._temporary:
+            shutil.rmtree(self._temporary, ignore_errors=True)
