@@ -107,7 +107,8 @@ def _steps(types: tuple[int, ...], timed: bool) -> tf.Graph:
     """A graph with the steps "start", "next" and "stop"."""
     specs = [tf.TensorSpec(None, tf.as_dtype(number)) for number in types]
     declared = signature(specs)
-    iterator = make("IteratorV2", shared_name="dsrun_iterator", container="", **declared)
+    # With a shared name, an iterator gets a runtime in which functions can't call functions.
+    iterator = make("IteratorV2", shared_name="", container="", **declared)
     dataset = make("DatasetFromGraph", _placeholder("graph", tf.string))
     nothing = stages.mapped(stages.counting(0), specs, lambda _: [_zero(s.dtype) for s in specs])
     element = make("IteratorGetNextSync", iterator, **declared)

@@ -67,7 +67,7 @@ class _Passes:
 
     def __init__(self) -> None:
         self.feeds: weakref.WeakValueDictionary[int, Feed] = weakref.WeakValueDictionary()
-        self.errors: dict[int, Exception] = {}  # The last of each feed, as it was raised.
+        self.errors: dict[int, BaseException] = {}  # The last of each feed, as it was raised.
         self.numbers = itertools.count()
         self._open: dict[int, tuple[Reader, list[np.ndarray]]] = {}
         self._dropped: list[int] = []
@@ -113,6 +113,9 @@ class _Passes:
     def _noting_errors(self, feed_id: np.ndarray) -> Iterator[None]:
         try:
             yield
+        except KeyboardInterrupt as error:
+            self.errors[int(feed_id)] = error
+            raise
         except (DsrunError, tf.errors.OpError) as error:
             self.errors[int(feed_id)] = error
             # An ignore_errors() in the trainer would otherwise cut the epoch short in silence.
@@ -169,7 +172,7 @@ register_callback(_NOTHING, lambda: None)
 atexit.register(_passes.exit)
 
 
-def _elements(feed_id: int, transfer: Transfer) -> Node:
+def _elements(feed_id: int, transfer: Transfer, ahead: bool) -> Node:
     feed = [(const(feed_id), tf.int64)]
 
     def start(_: Node, feed_id: Node) -> list[Node]:
@@ -191,7 +194,7 @@ def _elements(feed_id: int, transfer: Transfer) -> Node:
     answers = stages.mapped(numbers, [tf.TensorSpec(None, dtype) for dtype in types], poll, feed)
     carried = stages.where_first(stages.while_first(answers))
     # In the main thread, TensorFlow would turn a KeyboardInterrupt into an error of its own.
-    return transfer.receiving(stages.prefetched(carried, 1))
+    return transfer.receiving(stages.prefetched(carried, 1) if ahead else carried)
 
 
 def _claiming(dataset: Node, cardinality: int) -> Node:
@@ -245,12 +248,15 @@ class ServiceDataset(tf.data.Dataset):
         with_tail: Callable[[Node], Node],
         library: Library,
         cardinality: int,
+        *,
+        ahead: bool = True,
     ) -> None:
+        """Without `ahead`, the feed is asked only for what the dataset's reader asks for."""
         self.feed, self.feed_id = feed, next(_passes.numbers)
         _passes.feeds[self.feed_id] = feed
         interrupts.watch()
         weakref.finalize(self, _passes.errors.pop, self.feed_id, None)
-        elements = with_tail(_elements(self.feed_id, feed.transfer))
+        elements = with_tail(_elements(self.feed_id, feed.transfer, ahead))
         graph = emit(_claiming(elements, cardinality), library)
         with tf.device("CPU"):
             variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())

@@ -22,7 +22,7 @@ def element(spec: Any, values: Sequence[Any]) -> Any:
 
 def dataset_of(open_pass: Callable[[], Records], spec: Any) -> Any:
     feed, unknown = _Feed(open_pass, spec), tf.data.UNKNOWN_CARDINALITY
-    flat = ServiceDataset(feed, feed.transfer.specs, lambda node: node, {}, unknown)
+    flat = ServiceDataset(feed, feed.transfer.specs, lambda node: node, {}, unknown, ahead=False)
     keras_epochs.install()
     options = tf.data.Options()  # The state would count what TensorFlow had read ahead.
     options.experimental_optimization.inject_prefetch = False
