@@ -9,11 +9,12 @@ import tensorflow as tf
 from tensorflow.core.framework import dataset_options_pb2, function_pb2, tensor_pb2
 from tensorflow.core.protobuf import config_pb2, data_service_pb2
 from tensorflow.core.protobuf import service_config_pb2 as service_config_pb2
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.data.experimental.ops import data_service_ops
 from tensorflow.python.data.ops import iterator_ops
 from tensorflow.python.data.util import structure
-from tensorflow.python.eager import context, def_function
+from tensorflow.python.eager import context, core, def_function
 from tensorflow.python.framework import composite_tensor, errors_impl, op_def_registry
 from tensorflow.python.ops import script_ops
 from tensorflow.python.saved_model import nested_structure_coder
@@ -74,6 +75,24 @@ def release_arrays() -> None:
     """TensorFlow lets go of the arrays behind freed tensors only when an eager tensor is freed."""
     with context.eager_mode():
         tf.constant(0)
+
+
+class _PlainStatus(core._NotOkStatusException):
+    __init__ = Exception.__init__
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (fields := ("message", "code", "payloads")):
+            raise AttributeError(name)
+        return self.args[fields.index(name)]
+
+
+def let_interrupts_pass() -> None:
+    """Have TensorFlow make its errors without running Python code.
+
+    A pending KeyboardInterrupt would be raised within that, and pybind11 turns it into a
+    RuntimeError.
+    """
+    pywrap_tfe.TFE_Py_RegisterExceptionClass(_PlainStatus)
 
 
 def fast_step(session: Any, feeds: Sequence[str], fetches: Sequence[str]) -> Callable[..., Any]:

@@ -1,0 +1,43 @@
+"""Pipelines whose elements say which process made them."""
+
+import itertools
+
+import tensorflow as tf
+
+from tests.support import wait_until
+from tests.support.data import listed
+
+
+def with_maker(value):
+    stat = tf.io.read_file(tf.where(value < 0, "", "/proc/self/stat"))
+    return value, tf.strings.to_number(tf.strings.split(stat)[0], tf.int64)
+
+
+def numbered(count):
+    """Too large to be packed, so that a worker always holds a part of the epoch."""
+
+    def wide(value):
+        number, pid = with_maker(value)
+        return tf.concat([[number, pid], tf.zeros(5000, tf.int64)], 0)
+
+    return tf.data.Dataset.range(count).map(wide)
+
+
+def pairs(elements, count=None):
+    """The (number, pid) of the next elements of `numbered`."""
+    return [tuple(element.numpy()[:2].tolist()) for element in itertools.islice(elements, count)]
+
+
+def until_made_by(pid, iterator, seen):
+    wait_until(lambda: seen.extend(pairs(iterator, 1)) or seen[-1][1] == pid)
+
+
+def numbers(seen):
+    """Sorted, after a check that none came twice."""
+    found = sorted(number for number, _ in seen)
+    assert len(set(found)) == len(found)
+    return found
+
+
+def first(count, iterable):
+    return listed(itertools.islice(iterable, count))

@@ -1,0 +1,155 @@
+"""Workers that are killed or frozen under a running epoch."""
+
+import collections
+import os
+import re
+import signal
+import socket
+import threading
+import time
+
+import psutil
+import pytest
+import tensorflow as tf
+
+import dsrun
+from tests.faults.pipelines import first, numbered, numbers, pairs, until_made_by, with_maker
+from tests.support import wait_until
+from tests.support.data import in_parallel, listed
+from tests.support.faults import TIMEOUT_S, last_count, replaced, restart, worker
+
+pytestmark = pytest.mark.faults
+
+Dataset = tf.data.Dataset
+
+
+def test_a_killed_worker_comes_back_and_its_loss_is_counted(service, send, caplog):
+    sent, victim, seen = send(numbered(3000)), worker(service, 1), []
+    iterator = iter(sent)
+    until_made_by(victim["pid"], iterator, seen)
+    successor = restart(service, victim)
+    assert (successor["address"], successor["restarts"]) == (
+        victim["address"],
+        victim["restarts"] + 1,
+    )
+    # At once: the trainer has not asked for another element.
+    wait_until(lambda: re.search(r"lost \d+ elements? that worker 1", caplog.text))
+    until_made_by(successor["pid"], iterator, seen)
+    lost = 3000 - len(numbers(seen + pairs(iterator)))
+
+    label = f"worker 1 on {socket.gethostname()} ({victim['address']})"
+    assert f"Epoch 0 lost {lost} element{'s' * (lost != 1)} that {label}" in caplog.text
+    loss = service.status()["losses"][-1]
+    assert (loss["worker"], loss["epoch"], loss["elements"]) == (1, 0, lost)
+    assert f"(pid {victim['pid']} on {socket.gethostname()}) was killed by SIGKILL" in service.log()
+    assert numbers(pairs(sent)) == list(range(3000))
+
+
+def test_an_epoch_waits_while_no_worker_is_up(service, send, caplog):
+    iterator = iter(send(numbered(1500).filter(lambda row: row[0] >= 0)))
+    seen = pairs(iterator, 20)
+    for victim in service.status()["workers"]:
+        os.kill(victim["pid"], signal.SIGKILL)
+    assert numbers(seen + pairs(iterator))[-1] == 1499
+    assert "lost the elements that worker 0" in caplog.text
+
+
+def test_packed_rows_lose_just_what_is_reported(service, send, caplog):
+    rows = Dataset.range(15_000).map(with_maker)
+    iterator, victim = iter(send(rows).batch(100)), worker(service, 0)
+    seen = []
+    while victim["pid"] not in {pid for _, pid in seen}:
+        seen += zip(*(column.numpy().tolist() for column in next(iterator)))
+    restart(service, victim)
+    for batch in iterator:
+        seen += zip(*(column.numpy().tolist() for column in batch))
+    assert len(numbers(seen)) == 15_000 - last_count(caplog.text)
+
+
+def test_a_frozen_worker_is_replaced_and_an_epoch_that_it_never_began_is_whole(
+    service, send, caplog
+):
+    running, victim, seen = iter(send(numbered(600))), worker(service, 1), []
+    until_made_by(victim["pid"], running, seen)
+    os.kill(victim["pid"], signal.SIGSTOP)
+    start = time.monotonic()
+    later = send(numbered(601))
+    begun_before, begun_after = in_parallel(pairs, [running, later])
+    assert time.monotonic() - start < TIMEOUT_S
+    assert len(numbers(seen + begun_before)) == 600 - last_count(caplog.text)
+    assert numbers(begun_after) == list(range(601))
+    assert "was frozen" in replaced(service, victim)["failure"]
+
+
+@pytest.mark.parametrize("known_length", [True, False])
+def test_lockstep_ranks_stay_in_step(service, send, caplog, known_length):
+    local = numbered(900) if known_length else numbered(900).filter(lambda row: row[0] >= 0)
+    shared = {"size": 3, "reuse_dataset": True, "round_robin": True}
+    sent = [send(local, rank=rank, **shared) for rank in range(3)]
+    victim, barrier = worker(service, int(known_length)), threading.Barrier(3)
+
+    def train(rank):
+        """Like an all-reduce, the barrier breaks if one rank takes a step that another doesn't."""
+        seen = []
+        for row in sent[rank]:
+            seen += pairs([row])
+            if barrier.wait(TIMEOUT_S) == 0 and len(seen) == 50:
+                os.kill(victim["pid"], signal.SIGKILL)
+        return seen
+
+    shares = in_parallel(train, range(3))
+    assert len({len(share) for share in shares}) == 1
+    assert 150 < len(numbers([pair for share in shares for pair in share])) < 900
+    assert caplog.text.count(f"that worker {victim['rank']} on") >= 3
+
+
+def test_a_copy_of_a_parallel_epoch_is_not_started_again(service, send, caplog):
+    iterator, seen = iter(send(numbered(400), processing_mode="parallel_epochs")), []
+    victim = worker(service, 0)
+    until_made_by(victim["pid"], iterator, seen)
+    restart(service, victim)
+    counts = collections.Counter(number for number, _ in seen + pairs(iterator))
+    assert (sorted(counts), set(counts.values())) == (list(range(400)), {1, 2})
+    assert "that worker 0 on" in caplog.text
+
+
+def test_an_endless_stream_outlives_the_one_worker_that_ran_it(service, send, caplog):
+    local = numbered(10**9).repeat().filter(lambda _: tf.random.uniform([]) < 2).skip(1)
+    iterator = iter(send(local))
+    assert "one worker" in caplog.text
+    ((_, maker),) = pairs(iterator, 1)
+    os.kill(maker, signal.SIGKILL)
+    wait_until(lambda: pairs(iterator, 1)[0][1] != maker)
+    assert "lost the elements" in caplog.text
+
+
+def test_a_sweep_goes_on_through_a_restart_of_either_server(service, send):
+    local = numbered(10**9).repeat()
+    trials = [iter(send(local, job_name="faulty", trainer_id=name)) for name in "ab"]
+    seen = [pairs(trial, 10) for trial in trials]
+    restart(service, service.status()["dispatchers"][0])
+    successor = restart(service, worker(service, 1))
+    for trial, own in zip(trials, seen):
+        until_made_by(successor["pid"], trial, own)
+        numbers(own)
+
+
+def test_the_process_that_starts_the_servers_is_replaced_too(service, send):
+    victim = worker(service, 1)
+    psutil.Process(victim["pid"]).parent().kill()
+    assert sorted(listed(send(Dataset.range(50)))) == list(range(50))
+    assert "TensorFlow loader" in replaced(service, victim, 60)["failure"]
+
+
+def test_an_error_of_the_pipeline_reaches_every_rank_and_harms_no_worker(service, send):
+    local = numbered(10**6).map(lambda row: tf.debugging.check_numerics(1 / (row - 40), "row 40"))
+    sent = [send(local, rank=rank, size=2, reuse_dataset=True) for rank in range(2)]
+    before = service.status()["workers"]
+
+    def train(dataset):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)On worker \d.*row 40"):
+            collections.deque(dataset, 0)
+
+    in_parallel(train, sent)
+    assert [w["pid"] for w in service.status()["workers"]] == [w["pid"] for w in before]
+    assert first(1, dsrun.send_to_data_service(Dataset.range(1), service.config)) == [0]
