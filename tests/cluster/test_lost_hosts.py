@@ -60,6 +60,11 @@ def lines(service, word):
     return [line for line in service.log().splitlines() if word in line]
 
 
+def warnings_of_hosts(service):
+    """What an epoch lost with a host has a warning of its own."""
+    return [line for line in lines(service, "warning") if "warning: Epoch" not in line]
+
+
 def read_until_fed_by(trainer, service, host):
     trainer.call("begin", service.path, ROWS)
     seen = trainer.call("take", 50)
@@ -93,7 +98,7 @@ class TestOneHostAfterAnother:
         cluster.b.kill_all()
         assert_goes_on_without(trainer, cluster.b, seen)
         service.wait_for(lambda: lines(service, "rank 1 on b ended without a word"), 10)
-        (warning,) = lines(service, "warning")
+        (warning,) = warnings_of_hosts(service)
         assert " on b " in warning
 
     def test_a_host_is_cut_off_in_the_middle_of_an_epoch(self, cluster, service, trainer):
@@ -101,7 +106,7 @@ class TestOneHostAfterAnother:
         with cut_off_until_it_is_idle(cluster.d):
             assert_goes_on_without(trainer, cluster.d, seen)
             service.wait_for(lambda: lines(service, "rank 2 on d gave no sign"), TIMEOUT_S + 10)
-        _, warning = lines(service, "warning")
+        _, warning = warnings_of_hosts(service)
         assert " on d " in warning
 
     def test_the_whole_service_is_cut_off(self, cluster, service, trainer):

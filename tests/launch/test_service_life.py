@@ -121,7 +121,7 @@ def test_a_killed_rank_0_fails_the_launch_and_ends_the_command(path, tmp_path):
         assert service.process.wait(30) == 1
         assert_nothing_left(service, processes)
         errors = [line for line in service.log().splitlines() if "error" in line]
-    assert "dsrun: error: rank 0 was killed by SIGKILL" in errors
+    assert errors == ["dsrun: error: rank 0 was killed by SIGKILL"]
     assert len(list(tmp_path.glob("signals-*"))) == 1
 
 
