@@ -27,6 +27,13 @@ test: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 test-faults: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 	$(BIN)/python -m pytest -m "faults and not cluster" $(PYTEST_ARGS)
 
+# Two trainer ranks under random faults. `make chaos FAULTS=10 SEED=3` is a shorter, other run.
+FAULTS ?= 100
+SEED ?= 0
+chaos: $(VENV)/.has-dev
+	DSRUN_TEST_FAULTS=$(FAULTS) DSRUN_TEST_SEED=$(SEED) \
+		$(BIN)/python -m pytest -m chaos -s tests/chaos $(PYTEST_ARGS)
+
 # Installs a wheel and the last commit into new environments, and runs the main job from each.
 test-install: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -m install tests/test_install.py $(PYTEST_ARGS)
@@ -42,7 +49,7 @@ test-pipelines: $(VENV)/.has-dev
 # The Horovod tests and the core suite, on the oldest releases: Python 3.9, TensorFlow 2.15,
 # torch 2.1, and MPICH alone. Needs micromamba.
 test-horovod: $(HOROVOD_ENV)/.has-horovod
-	$(HOROVOD_ENV)/bin/python -m pytest -m "not (install or cluster or faults or triton or openmpi)" \
+	$(HOROVOD_ENV)/bin/python -m pytest -m "not (install or chaos or cluster or faults or triton or openmpi)" \
 		$(PYTEST_ARGS)
 
 test-triton: $(VENV)/.has-dev $(TRITON_FOLDER)/.has-triton

@@ -79,8 +79,8 @@ def distribute_from_dataset_id(
     arguments.compression_of(compression)
     config, address = _own_service() or (None, "")
     is_own = address.removeprefix("grpc://") == dataset_service.removeprefix("grpc://")
-    dataset = registered.read(dataset_service, dataset_id, job_name, config if is_own else None)
-    return dataset if prefetch is None else dataset.prefetch(prefetch)
+    config = config if is_own else None
+    return registered.read(dataset_service, dataset_id, job_name, config, prefetch)
 
 
 def maybe_distribute_dataset(dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from dsrun import logs
 from dsrun.client.inbox import Inbox
 from dsrun.client.job import Job, Source
 from dsrun.client.task import Task
@@ -162,7 +163,7 @@ class Follower:
             if self._told.get(index, -1) != loss["elements"]:
                 self._told[index] = loss["elements"]
                 self._unsettled_until = time.monotonic() + _UNSETTLED_S
-                log.warning("%s", losses.describe(loss))
+                log.warning("%s", losses.describe(loss), extra=logs.event("loss", loss=loss))
 
     def _keep_step(self, job: Job) -> None:
         try:

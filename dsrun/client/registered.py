@@ -12,7 +12,8 @@ import tensorflow as tf
 from dsrun.client import arguments, ranks
 from dsrun.client.presence import Presence
 from dsrun.client.stock_reader import StockJob, StockReader
-from dsrun.engine import private
+from dsrun.engine import private, stages
+from dsrun.engine.graph import Node
 from dsrun.engine.rpc import Dispatcher
 from dsrun.engine.source import ServiceDataset
 from dsrun.engine.stock import StockTransfer
@@ -45,7 +46,11 @@ def register(dataset: tf.data.Dataset, service: str, compression: str | None) ->
 
 
 def read(
-    service: str, dataset_id: str | bytes, job_name: str | None, config: TfDataServiceConfig | None
+    service: str,
+    dataset_id: str | bytes,
+    job_name: str | None,
+    config: TfDataServiceConfig | None,
+    prefetch: int | None,
 ) -> tf.data.Dataset:
     """`config` is the service's own, where it is dsrun's and known."""
     address, timeout_s = service.removeprefix("grpc://"), config.timeout if config else _TIMEOUT_S
@@ -61,7 +66,11 @@ def read(
     transfer = StockTransfer(tuple(private.flat_specs(element_spec)), compressed)
     endless = cardinality == tf.data.INFINITE_CARDINALITY
     feed = _Feed(StockJob(address, name, transfer, endless, timeout_s), job_name, config)
-    return ServiceDataset(feed, element_spec, lambda node: node, {}, tf.data.UNKNOWN_CARDINALITY)
+
+    def with_tail(node: Node) -> Node:
+        return node if prefetch is None else stages.prefetched(node, prefetch)
+
+    return ServiceDataset(feed, element_spec, with_tail, {}, tf.data.UNKNOWN_CARDINALITY)
 
 
 class _Feed:

@@ -79,6 +79,7 @@ class StockReader:
                     self._presence.clients.add(client)
                 self._keep_up(lambda: self._patiently(lambda: dispatcher.tasks(client)))
             finally:
+                self._closed.set()
                 for _, worker in self._lines.values():
                     worker.close()
                 with contextlib.suppress(DsrunError):

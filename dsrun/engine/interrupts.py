@@ -13,10 +13,13 @@ import threading
 import time
 from types import FrameType
 
+from dsrun.engine.private import errors_without_python
+
 _STUCK_S = 0.25
+_LOOK_S = 0.01
 
 _pipe: tuple[int, int] | None = None
-_seen: tuple[tuple[FrameType, int], float] | None = None
+_stuck_at: tuple[FrameType, int] | None = None
 
 
 def watch() -> None:
@@ -35,8 +38,7 @@ def watch() -> None:
 
 def is_waiting() -> bool:
     """Whether a Ctrl-C has come that the main thread can't attend to."""
-    seen = _seen
-    return seen is not None and time.monotonic() - seen[1] > _STUCK_S and _place() == seen[0]
+    return _stuck_at is not None and _place() == _stuck_at
 
 
 def _place() -> tuple[FrameType, int]:
@@ -45,25 +47,31 @@ def _place() -> tuple[FrameType, int]:
 
 
 def _listen(pipe: int) -> None:
-    global _seen
+    global _stuck_at
     while numbers := os.read(pipe, 64):
         # A program with a handler of its own may want to finish its step.
         if (
             signal.SIGINT in numbers
             and signal.getsignal(signal.SIGINT) is signal.default_int_handler
         ):
-            _seen = _place(), time.monotonic()
-            while _place() == _seen[0]:
-                time.sleep(_STUCK_S / 2)
-            _seen = None
+            place, since = _place(), time.monotonic()
+            while _place() == place and time.monotonic() - since < _STUCK_S:
+                time.sleep(_LOOK_S)
+            if _place() == place:
+                with errors_without_python():
+                    _stuck_at = place
+                    while _place() == place:
+                        time.sleep(_LOOK_S)
+            del place
+            _stuck_at = None
 
 
 def _forget() -> None:
     """A forked child's signals are not this process's."""
-    global _pipe, _seen
+    global _pipe, _stuck_at
     if _pipe and (other := signal.set_wakeup_fd(-1)) != _pipe[1]:
         signal.set_wakeup_fd(other)
-    _pipe = _seen = None
+    _pipe = _stuck_at = None
 
 
 os.register_at_fork(after_in_child=_forget)

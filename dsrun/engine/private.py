@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ import tensorflow as tf
 from tensorflow.core.framework import dataset_options_pb2, function_pb2, tensor_pb2
 from tensorflow.core.protobuf import config_pb2, data_service_pb2
 from tensorflow.core.protobuf import service_config_pb2 as service_config_pb2
-from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.data.experimental.ops import data_service_ops
 from tensorflow.python.data.ops import iterator_ops
@@ -77,22 +77,24 @@ def release_arrays() -> None:
         tf.constant(0)
 
 
-class _PlainStatus(core._NotOkStatusException):
-    __init__ = Exception.__init__
+@contextlib.contextmanager
+def errors_without_python() -> Iterator[None]:
+    """Have TensorFlow make its error for a failed callback without running Python code.
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in (fields := ("message", "code", "payloads")):
-            raise AttributeError(name)
-        return self.args[fields.index(name)]
-
-
-def let_interrupts_pass() -> None:
-    """Have TensorFlow make its errors without running Python code.
-
-    A pending KeyboardInterrupt would be raised within that, and pybind11 turns it into a
-    RuntimeError.
+    A pending KeyboardInterrupt would be raised within that code, and pybind11 would turn it into
+    a RuntimeError. The class attributes keep such a bare error printable.
     """
-    pywrap_tfe.TFE_Py_RegisterExceptionClass(_PlainStatus)
+    status, unknown = core._NotOkStatusException, tf.errors.UnknownError
+    status.message, status.code, status.payloads = "Interrupted.", tf.errors.UNKNOWN, {}
+    unknown._message, unknown._node_def, unknown._op = "Interrupted.", None, None
+    constructors = {kind: kind.__init__ for kind in (status, unknown)}
+    try:
+        for kind in constructors:
+            kind.__init__ = Exception.__init__
+        yield
+    finally:
+        for kind, constructor in constructors.items():
+            kind.__init__ = constructor
 
 
 def fast_step(session: Any, feeds: Sequence[str], fetches: Sequence[str]) -> Callable[..., Any]:

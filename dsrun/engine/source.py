@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from dsrun.engine import interrupts, stages, tensors
 from dsrun.engine.graph import Library, Node, const, emit, make, signature
-from dsrun.engine.private import OwnedIterator, TensorProto, let_interrupts_pass, register_callback
+from dsrun.engine.private import OwnedIterator, TensorProto, register_callback
 from dsrun.errors import DsrunError
 
 log = logging.getLogger("dsrun")
@@ -99,7 +99,6 @@ class _Passes:
             with self._noting_errors(feed_id):
                 arrays = reader.poll(_TICK_S)
             if interrupts.is_waiting():
-                let_interrupts_pass()
                 raise InterruptedError("This epoch was ended by Ctrl-C.")
         except StopIteration:
             return [False, False, *filler]

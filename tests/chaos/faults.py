@@ -1,0 +1,156 @@
+"""The faults that the soak draws from. Each returns once the service should be able to heal."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import tensorflow as tf
+
+import dsrun
+from tests.support import is_running, running_service, wait_until
+from tests.support.faults import TIMEOUT_S, agent_of, dispatcher, kill_everything, replaced, worker
+from tests.support.jobs import ROOT
+
+RANKS = 3
+WEIGHTS = {
+    "kill_a_worker": 30,
+    "kill_all_workers": 8,
+    "crash_again_and_again": 5,
+    "freeze_a_worker": 6,
+    "kill_the_spawner": 4,
+    "kill_the_dispatcher": 10,
+    "freeze_the_dispatcher": 2,
+    "cut_the_journal_short": 3,
+    "kill_a_host": 6,
+    "freeze_a_host": 3,
+    "kill_the_service": 6,
+    "pause_a_trainer": 6,
+    "kill_a_third_trainer": 3,
+    "abandon_epochs": 4,
+    "raise_in_a_pipeline": 4,
+}
+
+
+class Faults:
+    def __init__(self, folder, random, stack):
+        self.trainers = []
+        self.processes = set()
+        self._folder, self._random, self._stack = folder, random, stack
+        self._start()
+
+    def _start(self):
+        options = "--work-dir", self._folder / "work", "--timeout", TIMEOUT_S, "--max-restarts", 999
+        # A killed service can't remove its temporary files.
+        env = {**os.environ, "TMPDIR": str(self._folder)}
+        (self._folder / "compute.json").unlink(missing_ok=True)
+        starting = running_service(self._folder, RANKS, *options, env=env)
+        self.service = self._stack.enter_context(starting)
+
+    def is_healed(self):
+        self.processes.update(self.service.processes())
+        status = self.service.status()
+        return {s["state"] for s in status["workers"] + status["dispatchers"]} <= {"up", "lost"}
+
+    def _workers(self):
+        return [entry for entry in self.service.status()["workers"] if entry["state"] == "up"]
+
+    def _hit(self, server, number):
+        os.kill(server["pid"], number)
+        return replaced(self.service, server, 3 * TIMEOUT_S)
+
+    def kill_a_worker(self):
+        self._hit(self._random.choice(self._workers()), signal.SIGKILL)
+
+    def kill_all_workers(self):
+        for entry in (victims := self._workers()):
+            os.kill(entry["pid"], signal.SIGKILL)
+        for entry in victims:
+            replaced(self.service, entry)
+
+    def crash_again_and_again(self):
+        victim = self._random.choice(self._workers())
+        for _ in range(3):
+            victim = self._hit(victim, signal.SIGSEGV)
+
+    def freeze_a_worker(self):
+        self._hit(self._random.choice(self._workers()), signal.SIGSTOP)
+
+    def kill_the_spawner(self):
+        victim = self._random.choice(self._workers())
+        psutil.Process(victim["pid"]).parent().kill()
+        replaced(self.service, victim, 3 * TIMEOUT_S)
+
+    def kill_the_dispatcher(self):
+        self._hit(dispatcher(self.service), signal.SIGKILL)
+
+    def freeze_the_dispatcher(self):
+        self._hit(dispatcher(self.service), signal.SIGSTOP)
+
+    def cut_the_journal_short(self):
+        workers = self._workers()
+        journals = (self._folder / "work").glob("dispatcher-0/*/journal_*")
+        journal = max(journals, key=lambda path: path.stat().st_size)
+        os.truncate(journal, journal.stat().st_size - 3)
+        self.kill_the_dispatcher()
+        for entry in workers:
+            replaced(self.service, entry, 3 * TIMEOUT_S)
+
+    def _lose_a_host(self, *numbers):
+        """A rank's processes stand in for a host. Once only rank 0 is left, all start again."""
+        others = [entry for entry in self._workers() if entry["rank"]]
+        if not others:
+            self.kill_the_service()
+            others = [entry for entry in self._workers() if entry["rank"]]
+        victim = self._random.choice(others)
+        agent = agent_of(victim)
+        family = [agent, *agent.children(recursive=True)]
+
+        def send(number):
+            for process in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+
+        for number in numbers:
+            send(number)
+        wait_until(lambda: worker(self.service, victim["rank"])["state"] == "lost", TIMEOUT_S)
+        send(signal.SIGCONT)
+        wait_until(lambda: not any(map(is_running, family)), 2 * TIMEOUT_S)
+
+    def kill_a_host(self):
+        self._lose_a_host(signal.SIGSTOP, signal.SIGKILL)
+
+    def freeze_a_host(self):
+        self._lose_a_host(signal.SIGSTOP)
+
+    def kill_the_service(self):
+        kill_everything(self.service)
+        self._start()
+
+    def pause_a_trainer(self):
+        process = self._random.choice(self.trainers).process
+        process.send_signal(signal.SIGSTOP)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(self._random.uniform(0.5, 4))
+        process.send_signal(signal.SIGCONT)
+
+    def kill_a_third_trainer(self):
+        argv = [sys.executable, ROOT / "tests/faults/trainer.py", self.service.path]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(argv, text=True, **pipes) as process:
+            print('["begin"]', file=process.stdin, flush=True)
+            assert process.stdout.readline()
+            process.kill()
+
+    def abandon_epochs(self):
+        sent = dsrun.send_to_data_service(tf.data.Dataset.range(10**9), self.service.config)
+        for _ in range(5):
+            assert len(list(sent.take(3))) == 3
+
+    def raise_in_a_pipeline(self):
+        broken = tf.data.Dataset.from_tensor_slices(["1", "two"]).map(tf.strings.to_number)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="two"):
+            list(dsrun.send_to_data_service(broken, self.service.config))

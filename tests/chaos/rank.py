@@ -1,0 +1,101 @@
+"""One of the soak's two trainer ranks: `rank.py FOLDER RANK`. It reads three streams at once.
+
+Each stream adds a line to FOLDER/STREAM-RANK for each epoch, and keeps its number of steps in
+FOLDER/STREAM-RANK.steps. It ends before the epoch that FOLDER/STREAM.stop names.
+"""
+
+import concurrent.futures
+import hashlib
+import itertools
+import json
+import logging
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+import torch
+
+import dsrun
+import dsrun.torch
+
+ROWS, SAMPLES, SHARDS, RECORDS = 600, 240, 8, 30
+LOADER_EPOCHS = 2  # It goes through these again and again. The first round is left in peace.
+STEP_S = 0.01  # Stands in for training, and leaves the cores to the service.
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __len__(self):
+        return SAMPLES
+
+    def __getitem__(self, index):
+        return torch.tensor([index, random.random(), np.random.rand(), torch.rand(()).item()])
+
+
+def read_shard(shard):
+    return tf.data.Dataset.range(shard * RECORDS, (shard + 1) * RECORDS)
+
+
+class Reports(logging.Handler):
+    """What the log says was lost or left over."""
+
+    def __init__(self):
+        super().__init__()
+        self.losses, self.left_over = {}, {}
+
+    def emit(self, record):
+        if loss := getattr(record, "dsrun_fields", {}).get("loss"):
+            self.losses.setdefault(loss["epoch"], {})[loss["time"], loss["part"]] = loss["elements"]
+        elif "left over" in record.msg:
+            self.left_over[record.args[0]] = record.args[1]
+
+
+def main(folder, rank):
+    reports, place = Reports(), {"compute_config": folder / "compute.json", "rank": rank, "size": 2}
+    logging.getLogger("dsrun").addHandler(reports)
+    logging.getLogger("dsrun").addHandler(logging.StreamHandler())
+    rows = tf.data.Dataset.range(ROWS).shuffle(ROWS).map(lambda x: tf.fill([5000], x))
+    sent = dsrun.send_to_data_service(rows, **place, reuse_dataset=True, round_robin=True)
+    loader = dsrun.torch.DataLoader(Augmented(), batch_size=4, shuffle=True, **place)
+    shards = dsrun.from_shards(range(SHARDS), read_shard, **place, shuffle=True)
+
+    def pipeline(epoch, step):
+        seen = [int(step(row)[0]) for row in sent]
+        lost = list(reports.losses.get(epoch, {}).values())
+        return {"rows": seen, "lost": lost, "left_over": reports.left_over.get(epoch, 0)}
+
+    def batches(epoch, step):
+        loader.set_epoch(epoch % LOADER_EPOCHS)
+        return [hashlib.sha256(step(batch).numpy().tobytes()).hexdigest()[:12] for batch in loader]
+
+    def records(epoch, step):
+        return [int(step(record)) for record in shards]
+
+    def run(stream):
+        steps, stop = itertools.count(1), folder / f"{stream.__name__}.stop"
+        path = folder / f"{stream.__name__}-{rank}"
+        with path.open("w", buffering=1) as epochs, open(f"{path}.steps", "wb") as progress:
+
+            def step(element):
+                os.pwrite(progress.fileno(), b"%12d" % next(steps), 0)
+                time.sleep(STEP_S)
+                return element
+
+            for epoch in itertools.count():
+                if stop.exists() and epoch >= int(stop.read_text()):
+                    break
+                print(json.dumps(stream(epoch, step)), file=epochs)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        running = [pool.submit(run, stream) for stream in (pipeline, batches, records)]
+        for done in concurrent.futures.as_completed(running):
+            if error := done.exception():
+                logging.error("A stream failed.", exc_info=error)
+                os._exit(1)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
