@@ -8,6 +8,7 @@ MPICH_VENV := .venv-mpich
 DEBIAN_VENV := .venv-debian
 HOROVOD_ENV := .venv-horovod
 TRITON_FOLDER := .venv-triton
+RAY_FOLDER := .venv-ray
 
 # The pins were resolved for Python 3.11. Older Pythons can't install them, and take what fits.
 PINS := $(shell $(PYTHON) -c "import sys; print('-c constraints.txt' * (sys.version_info >= (3, 11)))")
@@ -15,7 +16,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 INSTALL := install --quiet $(PINS)
 
 .PHONY: demo test test-pipelines test-cluster test-install lint bench bench-cluster docs
-.PHONY: test-faults chaos test-horovod test-triton
+.PHONY: test-faults chaos test-horovod test-triton bench-loaders
 
 demo: $(VENV)/.has-demo
 	$(BIN)/dsrun -np 2 --mpi --network-interface lo compute $(VENV)/demo.json \
@@ -63,6 +64,9 @@ lint: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-dev
 	$(BIN)/python -m benchmarks
+
+bench-loaders: $(VENV)/.has-dev $(RAY_FOLDER)/.has-ray
+	$(BIN)/python -m benchmarks.loaders
 
 bench-cluster: $(VENV)/.has-dev
 	$(BIN)/python -m benchmarks.cluster
@@ -116,4 +120,9 @@ $(HOROVOD_ENV)/.has-horovod: setup.cfg
 # Apart from .venv, so that only its own tests see it.
 $(TRITON_FOLDER)/.has-triton: constraints.txt | $(BIN)/python
 	$(PIP) $(INSTALL) --no-deps --upgrade --target $(TRITON_FOLDER) triton
+	@touch $@
+
+# Only a benchmark's peer sees it, so its own dependencies may differ from the pins.
+$(RAY_FOLDER)/.has-ray: | $(BIN)/python
+	$(PIP) install --quiet --upgrade --target $(RAY_FOLDER) "ray[data]==2.61.0"
 	@touch $@

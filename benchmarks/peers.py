@@ -66,11 +66,11 @@ def stock() -> Iterator[Send]:
 
 
 @contextlib.contextmanager
-def service() -> Iterator[dsrun.TfDataServiceConfig]:
+def service(workers: int = WORKERS) -> Iterator[dsrun.TfDataServiceConfig]:
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "compute.json")
         with _process(
-            "-m", "dsrun", "-np", str(WORKERS), "--network-interface", "lo", "compute", path
+            "-m", "dsrun", "-np", str(workers), "--network-interface", "lo", "compute", path
         ):
             yield dsrun.TfDataServiceConfig.read(path, wait_for_file_creation=True, timeout=120)
 
