@@ -1,9 +1,9 @@
-"""Makes Keras 3 read whole epochs of a dataset from the service.
+"""Makes Keras read whole epochs of a dataset from the service.
 
 Keras counts the steps of the first epoch of a dataset of unknown length, and cuts every later epoch
 off at that count. A rank's share, and the number of short batches, differ from epoch to epoch, so
-data would be lost in silence. Keras has no setting for this, hence the one wrapped method here. It
-changes nothing for other datasets.
+data would be lost in silence. Keras has no setting for this, hence one wrapped method for each of
+its major versions. They change nothing for other datasets.
 """
 
 from __future__ import annotations
@@ -21,6 +21,28 @@ _SAME_LENGTH = ("_PrefetchDataset", "_MapDataset", "_ParallelMapDataset", "_Opti
 
 
 def install() -> None:
+    _install_in_keras_3()
+    for package in "keras", "tf_keras":
+        _install_in_keras_2(sys.modules.get(f"{package}.src.engine.data_adapter"))
+
+
+def _install_in_keras_2(module: Any) -> None:
+    original = getattr(getattr(module, "DataHandler", None), "steps", None)
+    if original is None or hasattr(original, "__wrapped__"):
+        return
+
+    @functools.wraps(original)
+    def steps(self: Any) -> Any:
+        dataset: Any = getattr(self._adapter, "_dataset", None)
+        is_counted = isinstance(dataset, tf.data.Dataset) and self._steps_per_epoch is None
+        if is_counted and dataset.cardinality() < 0 and _reads_service(dataset):
+            self._inferred_steps = None
+        return original(self)
+
+    module.DataHandler.steps = steps
+
+
+def _install_in_keras_3() -> None:
     module = sys.modules.get("keras.src.trainers.epoch_iterator")
     original = getattr(getattr(module, "EpochIterator", None), "_enumerate_iterator", None)
     if module is None or original is None or hasattr(original, "__wrapped__"):
