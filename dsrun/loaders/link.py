@@ -36,7 +36,7 @@ class Link:
         self.worker = worker
         self.where = f"host {worker['host']} (worker {worker['rank']})"
         self.previous = previous
-        self.is_greeted = self.is_ready = self.is_closed = False
+        self.is_greeted = self.is_ready = self.is_closed = self.is_awaited = False
         self.owed: collections.deque[Piece] = collections.deque()  # The first is being made.
         self.holds: set[Hold] = set()
         self.position: int | None = None  # In the first piece, if that is a suspect.

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -22,13 +22,25 @@ from dsrun.loaders.task import WHOLE
 OPEN_SHARDS = 16
 
 
+class Layout:
+    """How a shard's elements are put together from their plain tensors."""
+
+    def __init__(self, spec: Any) -> None:
+        self.parts: list[tf.TensorSpec] = tf.nest.flatten(spec, expand_composites=True)
+        self._spec = spec
+        self._is_plain = all(isinstance(leaf, tf.TensorSpec) for leaf in tf.nest.flatten(spec))
+
+    def pack(self, parts: Sequence[Any]) -> Any:
+        return tf.nest.pack_sequence_as(self._spec, parts, expand_composites=not self._is_plain)
+
+
 @dataclasses.dataclass(eq=False)
 class _Cursor:
     """At most two chunks of a shard: the one that is being consumed, and the next `piece`."""
 
     hold: Hold
     piece: Piece | None = None
-    spec: Any = None
+    layout: Layout | None = None
     records: collections.deque[Any] = dataclasses.field(default_factory=collections.deque)
 
 
@@ -55,19 +67,19 @@ class Records:
         for mark in progress.open:
             self._open(mark)
 
-    def poll(self, timeout_s: float) -> tuple[Any, list[Any]] | None:
-        """The next record's spec and values, or None if it is not there yet."""
+    def poll(self, timeout_s: float) -> tuple[Layout, list[Any]] | None:
+        """The next record's layout and values, or None if it is not there yet."""
         turns = self._progress.open
         while turns:
             mark = turns[0]
             cursor = self._cursors[mark]
-            if cursor.records:
+            if cursor.layout and cursor.records:
                 with self._progress.lock:
                     values, mark.checksum = cursor.records.popleft()
                     mark.offset += 1
                     turns.rotate(-1)
                 self._stream.meter.elements += 1
-                return cursor.spec, values
+                return cursor.layout, values
             if cursor.piece is None:
                 self._replace_first()
             elif self._stream.wait(cursor.piece, timeout_s):
@@ -91,10 +103,10 @@ class Records:
         )
 
     def _refill(self, mark: Mark, cursor: _Cursor, piece: Piece) -> None:
-        if self._spec is not None and cursor.spec is None and not piece.error:
+        if self._spec is not None and cursor.layout is None and not piece.error:
             _check_spec(piece.name(WHOLE), piece.value.spec, self._spec)
         chunk: Chunk = piece.take()
-        cursor.spec, cursor.piece = chunk.spec, None
+        cursor.layout, cursor.piece = cursor.layout or Layout(chunk.spec), None
         cursor.records.extend(chunk.records)
         if not chunk.is_last:
             checksum = chunk.records[-1][1] if chunk.records else mark.checksum

@@ -191,7 +191,8 @@ class Scheduler:
         for rank in self.chosen:
             last = self._links.get(rank)
             if last is None or (last.is_closed and now - last.since > _RETRY_S):
-                self._links[rank] = Link(self, up[rank], last)
+                self._links[rank] = link = Link(self, up[rank], last)
+                link.is_awaited = not any(other.is_ready for other in self._links.values())
 
     def _dispatch(self) -> None:
         now = time.monotonic()
@@ -214,19 +215,21 @@ class Scheduler:
             self._waiting.pop(piece.number, None)
 
     def _holder(self, piece: Piece, links: list[Link]) -> Link | None:
-        """Links that are still starting count, or the first to be ready would get everything."""
+        """At the start all links count, or the first to be ready would get everything.
+
+        One that starts later, as after a restart, would hold up the rank while it imports.
+        """
         hold = piece.hold
         assert hold
         if hold.link is None or hold.link.is_closed:
-            hopeful = [
-                link
-                for link in links
-                if not link.is_closed and link.worker["rank"] not in self._unreached
-            ]
-            hold.link = min(hopeful, key=_holds_in_use, default=None)
+            hold.link = min(filter(self._is_hopeful, links), key=_holds_in_use, default=None)
             if hold.link:
                 hold.link.holds.add(hold)
         return hold.link
+
+    def _is_hopeful(self, link: Link) -> bool:
+        is_starting = not link.is_closed and link.worker["rank"] not in self._unreached
+        return link.is_ready or (is_starting and link.is_awaited)
 
 
 def _holds_in_use(link: Link) -> int:

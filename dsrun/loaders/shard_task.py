@@ -14,6 +14,7 @@ from dsrun.loaders import randomness, repeatable
 
 _CHUNK_BYTES = 1 << 20
 _CHUNK_S = 0.1
+_AUTOTUNE_BYTES = 64 << 20
 # A trainer waits for the first records of many shards, so those come in small chunks.
 _FEWEST_RECORDS, _MOST_RECORDS = 4, 1024
 
@@ -86,7 +87,7 @@ class _Reading:
         self.dice = dice
         self._dataset = dataset  # Its Python callbacks live as long as it does.
         self._add = repeatable.checksum_for(dataset)
-        self._iterator = iter(dataset)
+        self._iterator = iter(dataset.with_options(_frugal()))
         self._offset = self._checksum = 0
         self._error: Exception | None = None
 
@@ -132,6 +133,15 @@ class _Reading:
         record = [part.numpy() for part in parts if part is not None]
         self._offset, self._checksum = self._offset + 1, self._add(self._checksum, record)
         return record
+
+
+def _frugal() -> tf.data.Options:
+    """Many shards are open at once, and each would read ahead as if it had the host to itself."""
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.map_parallelization = False
+    options.autotune.ram_budget = _AUTOTUNE_BYTES
+    return options
 
 
 def _size_bytes(value: Any) -> int:

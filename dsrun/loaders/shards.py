@@ -74,7 +74,7 @@ class Shards:
         self._next = self._shown = self._start_of(0)  # Where a new pass starts; what a state says.
 
     def __iter__(self) -> Iterator[Any]:
-        return _Elements(self._open_pass())
+        return shard_dataset.Elements(self._open_pass())
 
     def as_dataset(self) -> tf.data.Dataset:
         """The same records, epochs and state as a dataset, for Keras."""
@@ -130,21 +130,6 @@ class Shards:
         self._next, self._shown = self._start_of(progress.epoch + 1), progress
         stream.meter.epoch = progress.epoch
         return opened
-
-
-class _Elements:
-    """Not a generator: after an error, that would look like an epoch that has ended."""
-
-    def __init__(self, source: Records) -> None:
-        self._source = source
-
-    def __iter__(self) -> _Elements:
-        return self
-
-    def __next__(self) -> Any:
-        found = self._source.poll(math.inf)
-        assert found
-        return shard_dataset.element(*found)
 
 
 def _listed(shards: Any) -> list[Any]:

@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DistributedSampler
 
 import dsrun.torch
+from dsrun.protocol import pickles
 from tests.loaders.datasets import (
     Augmented,
     Boxed,
@@ -239,6 +240,21 @@ def test_a_missing_module_names_the_host(loader):
     message = f"{socket.gethostname()} has no module 'dsrun_has_no_such_module'"
     with pytest.raises(dsrun.PipelineError, match=message):
         list(loader(NeedsModule(4)))
+
+
+def test_another_python_names_the_host(loader, monkeypatch):
+    monkeypatch.setattr(pickles, "_PYTHON", bytes([3, 8]))
+    with pytest.raises(dsrun.PipelineError, match=f"{socket.gethostname()} runs Python .* 3.8"):
+        list(loader(Numbers(4)))
+
+
+def test_a_dataset_that_kills_on_arrival_is_not_tried_for_ever(loader):
+    class Fatal(Numbers):
+        def __setstate__(self, attributes):
+            os._exit(4)
+
+    with pytest.raises(dsrun.PipelineError, match=r"Setting up the loader kills .* status 4"):
+        list(loader(Fatal(4)))
 
 
 def test_a_late_batch_stops_the_prefetching(loader, tmp_path):

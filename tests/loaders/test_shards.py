@@ -122,6 +122,13 @@ def test_an_unruly_shard_is_made_repeatable_and_changes_with_the_epoch(from_shar
     assert all(following[n::4] != first[n:40:4] for n in range(4))
 
 
+def test_shards_that_share_a_worker_draw_their_own_numbers(from_shards):
+    shards = from_shards(range(6), lambda _: unruly("generator").prefetch(8))
+    first = ints(shards)
+    shards.set_epoch(0)
+    assert ints(shards) == first
+
+
 def test_a_seeded_split_stays_as_it_is_locally(from_shards):
     def split(_):
         return Dataset.range(30).shuffle(30, seed=5, reshuffle_each_iteration=False).take(10)
@@ -194,7 +201,7 @@ def test_keras_resumes_and_then_reads_whole_epochs(from_shards):
             offsets.append(sum(offset for _, offset, _ in shards.state_dict()["open"]))
 
         def on_epoch_end(self, epoch, logs=None):
-            steps.append(int(self.model.optimizer.iterations.numpy()))
+            steps.append(len(offsets))
 
     model = tf.keras.Sequential([tf.keras.Input([1]), tf.keras.layers.Dense(1)])
     model.compile("adam", "mse")
