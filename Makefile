@@ -114,7 +114,7 @@ $(HOROVOD_ENV)/.has-horovod: setup.cfg
 		click cloudpickle filelock mpi4py pip psutil
 	$(HOROVOD_ENV)/bin/python -m pip install --quiet --no-deps -e .
 	$(HOROVOD_ENV)/bin/python -m pip install --quiet "numpy<2" \
-		cramjam hypothesis pillow pytest pytest-timeout scikit-learn
+		cramjam hypothesis pillow prometheus-client pytest pytest-timeout rich scikit-learn
 	@touch $@
 
 # Apart from .venv, so that only its own tests see it.

@@ -74,6 +74,7 @@ def compute(context: click.Context, config: Path, command: tuple[str, ...], **se
         ("work-dir", "work_dir"),
         ("max-restarts", "max_restarts"),
         ("idle-timeout", "idle_timeout_s"),
+        ("metrics-port", "metrics_port"),
     ]:
         if getattr(options, field) != getattr(usual, field):
             shown[name] = getattr(options, field)

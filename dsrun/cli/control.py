@@ -2,30 +2,43 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from dsrun.cli.launching import read_launch_options, refuse_launch_options
 from dsrun.cli.options import config_argument
-from dsrun.cli.table import format_table
 
-if TYPE_CHECKING:
-    from dsrun.protocol.compute_client import ComputeClient
-
-_COLUMNS = ("address", "host", "pid", "state", "restarts")
+_WATCH_TIMEOUT_S = 5  # A screen that stands still for longer would pass for a live one.
 
 
 @click.command(params=[config_argument()])
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON document instead of a table.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document instead of tables.")
+@click.option(
+    "--watch",
+    "is_live",
+    is_flag=True,
+    help="Update each second until Ctrl-C. With --json, print one document on each line.",
+)
 @click.pass_context
-def status(context: click.Context, config: Path, as_json: bool) -> int:
-    """Show a service's dispatchers and workers."""
-    document = _client(context, config).status()
-    click.echo(json.dumps(document, indent=2) if as_json else format_status(document))
+def status(context: click.Context, config: Path, as_json: bool, is_live: bool) -> int:
+    """Show a service's workers and trainers, and whether the trainers wait for data."""
+    _check_options(context)
+    if is_live:
+        from dsrun.cli import watch
+
+        news = watch.documents(lambda: _report(config, _WATCH_TIMEOUT_S))
+        (watch.as_json if as_json else watch.as_text)(news)
+    elif as_json:
+        click.echo(json.dumps(_report(config), indent=2))
+    else:
+        from dsrun.cli import status_view
+
+        console = status_view.new_console()
+        console.print(status_view.render(_report(config), console.width))
     return 0
 
 
@@ -33,21 +46,23 @@ def status(context: click.Context, config: Path, as_json: bool) -> int:
 @click.pass_context
 def stop(context: click.Context, config: Path) -> int:
     """Stop a service, which removes its config file."""
-    _client(context, config).shutdown()
+    from dsrun.protocol.config import TfDataServiceConfig
+
+    _check_options(context)
+    TfDataServiceConfig.read(config).compute_client().shutdown()
     return 0
 
 
-def format_status(document: Mapping[str, Any]) -> str:
-    servers = [(f"dispatcher {item['index']}", item) for item in document["dispatchers"]]
-    servers += [(f"worker {item['rank']}", item) for item in document["workers"]]
-    rows = [["SERVER", *map(str.upper, _COLUMNS)]]
-    rows += [[name, *(str(item[column]) for column in _COLUMNS)] for name, item in servers]
-    return f"state: {document['state']}\n{format_table(rows)}"
-
-
-def _client(context: click.Context, config: Path) -> ComputeClient:
+def _report(path: Path, timeout_s: float | None = None) -> dict[str, Any]:
+    """Reads the file each time, since a service that is started again writes a new one."""
     from dsrun.protocol.config import TfDataServiceConfig
+    from dsrun.protocol.connection import Connection
 
+    config = TfDataServiceConfig.read(path)
+    with Connection(dataclasses.replace(config, timeout=timeout_s or config.timeout)) as connection:
+        return connection.call("report")
+
+
+def _check_options(context: click.Context) -> None:
     refuse_launch_options(context)
     read_launch_options(context, starts_ranks=False)
-    return TfDataServiceConfig.read(config).compute_client()

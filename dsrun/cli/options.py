@@ -265,4 +265,11 @@ def service_options() -> list[click.Parameter]:
             metavar="S",
             help="Stop once all trainers have been gone for this many seconds. Default: never.",
         ),
+        click.Option(
+            ["--metrics-port"],
+            type=int,
+            metavar="PORT",
+            help="Serve the figures of `dsrun status` to Prometheus, on the first rank's host or "
+            "the dispatcher's. Other hosts need --allow.",
+        ),
     ]

@@ -48,6 +48,7 @@ def rank_command(config: Path, options: ServiceOptions, verbose: bool) -> list[s
     argv += [f"--max-restarts={options.max_restarts}"]
     argv += [f"--work-dir={options.work_dir}"] * (options.work_dir is not None)
     argv += [f"--idle-timeout={options.idle_timeout_s}"] * (options.idle_timeout_s is not None)
+    argv += [f"--metrics-port={options.metrics_port}"] * (options.metrics_port is not None)
     argv += [f"--port={options.port}"] * (options.port is not None)
     argv += [f"--allow={network}" for network in options.allow]
     argv += [f"--import={module}" for module in options.imports]

@@ -31,6 +31,7 @@ from dsrun.service.journal import Journal
 from dsrun.service.options import ServiceOptions
 from dsrun.service.outcome import Outcome, signalled
 from dsrun.service.supervisor import Supervisor
+from dsrun.service.usage import Usage
 
 _log = logging.getLogger(__name__)
 
@@ -133,6 +134,8 @@ class _Agent:
         seat.on_registered()
         self._supervisor = Supervisor(self, seat.options, inbox.put, seat.verbose)
         self._cleanup.callback(self._supervisor.close)
+        self._usage = Usage(self._supervisor.pid_of)
+        self._cleanup.callback(self._usage.close)
 
     def _admits(self, host: str) -> bool:
         return self._session.call("admits", host=host)["admitted"]
@@ -161,6 +164,7 @@ class _Agent:
         return {
             "relayed": bool(door and door.has_relayed()),
             "trouble": self._journal.check() if self._journal else None,
+            "usage": self._usage.latest,
         }
 
     def handle(self, item: object) -> Outcome | None:

@@ -60,6 +60,9 @@ class Agents:
         names = "register orders loaded worker_starts server_up server_down leave stop"
         return {f"agent.{name}": getattr(self, f"_{name}") for name in names.split()}
 
+    def members(self) -> list[Member]:
+        return [line.member for line in self._lines.values()]
+
     def beats(self) -> dict[int, dict[str, Any]]:
         """What each agent said last."""
         return {rank: line.beat for rank, line in self._lines.items()}

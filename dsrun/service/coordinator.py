@@ -20,6 +20,7 @@ from dsrun.service.agents import Agents
 from dsrun.service.changes import Changes
 from dsrun.service.departures import Departures
 from dsrun.service.epochs import Epochs
+from dsrun.service.figures import Figures
 from dsrun.service.gates import Gates
 from dsrun.service.groups import Groups
 from dsrun.service.options import ServiceOptions
@@ -67,6 +68,7 @@ class Coordinator:
         self._trainers = Trainers(self.roster, config, lasting=options.work_dir is not None)
         self._agents = Agents(self, self._trainers.note_use)
         self._gates = Gates(self.epochs, self.roster)
+        self._figures = Figures(self.roster, self._agents, self._gates, self._trainers, self.epochs)
         handlers: dict[str, Handler] = {
             **self.epochs.handlers(),
             **self._gates.handlers(),
@@ -75,6 +77,7 @@ class Coordinator:
             **Sweeps(self.epochs).handlers(),
             **Groups(self.roster, self.changes, self._trainers.hold).handlers(),
             "status": self._status,
+            "report": self._report,
             "options": self._service_options,
             "shutdown": self._shutdown,
             "addresses": self._addresses,
@@ -83,9 +86,14 @@ class Coordinator:
         self._sessions = Sessions(config.key, handlers, self._admissions.proved, config.timeout)
         self._adopted: set[asyncio.Task[None]] = set()
 
-    async def run(self, listener: socket.socket) -> Outcome:
+    async def run(self, listener: socket.socket, scraped: socket.socket | None = None) -> Outcome:
         """Serve until the service has stopped and its agents have left."""
-        await self._sessions.serve(listener, until=self._life())
+        life = self._life()
+        if scraped:
+            from dsrun.service.metrics import Metrics
+
+            life = Metrics(self.report, self._admissions.admits).serve(scraped, until=life)
+        await self._sessions.serve(listener, until=life)
         assert self.outcome
         return self.outcome
 
@@ -103,8 +111,13 @@ class Coordinator:
             **self.roster.servers(),
             "epochs": len(self.epochs.open),
             "losses": [{k: v for k, v in x.items() if k != "part"} for x in self.epochs.losses],
+            "losses_total": self.epochs.losses_total,
             "warnings": troubles,
         }
+
+    def report(self) -> dict[str, Any]:
+        """The status with its figures and the verdict, which trainers and agents do not need."""
+        return self._figures.added_to(self.status())
 
     def stop(self, outcome: Outcome) -> None:
         """Begin to stop. The first reason is kept: later ones are its consequences."""
@@ -139,6 +152,9 @@ class Coordinator:
 
     async def _status(self, peer: Peer) -> dict[str, Any]:
         return self.status()
+
+    async def _report(self, peer: Peer) -> dict[str, Any]:
+        return self.report()
 
     async def _shutdown(self, peer: Peer) -> dict[str, Any]:
         self.stop(Outcome(0, "asked to stop"))

@@ -36,6 +36,7 @@ class Epochs:
         """`on_progress` is called when a worker may no longer be needed."""
         self.open: dict[str, Epoch] = {}
         self.losses: collections.deque[dict[str, Any]] = collections.deque(maxlen=_LOSSES_KEPT)
+        self.losses_total = 0
         self._roster = roster
         self._on_progress = on_progress
         self._lobby = Lobby()
@@ -129,6 +130,7 @@ class Epochs:
 
     def _report(self, loss: dict[str, Any]) -> None:
         self.losses.append(loss)
+        self.losses_total += 1
         if not self._roster.closing:
             _log.warning("%s", losses.describe(loss), extra=logs.event("loss", loss=dict(loss)))
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 from dsrun.service.epoch import Epoch, Part
 from dsrun.service.epochs import Answer, Epochs
 from dsrun.service.ledger import Ledger
+from dsrun.service.rates import Window
 from dsrun.service.roster import Roster
 from dsrun.service.sessions import Handler, Peer
 
@@ -18,7 +20,7 @@ class Gates:
     def __init__(self, epochs: Epochs, roster: Roster) -> None:
         self._epochs = epochs
         self._roster = roster
-        self.totals: dict[str, dict[str, float]] = {}  # Each worker's counters, by its life.
+        self.windows: dict[str, Window] = {}  # Each worker's counters, by its life.
 
     def handlers(self) -> dict[str, Handler]:
         names = "begin", "enter", "claim", "has_work", "dropped"
@@ -72,7 +74,8 @@ class Gates:
         return {}
 
     async def _beat(self, peer: Peer, life: str, tasks: list[str], totals: Any) -> Answer:
-        if life not in self.totals:
-            peer.on_close(lambda: self.totals.pop(life, None))
-        self.totals[life] = totals
+        if life not in self.windows:
+            self.windows[life] = Window()
+            peer.on_close(lambda: self.windows.pop(life, None))
+        self.windows[life].add(time.monotonic(), totals)
         return {"over": [task for task in tasks if not self._find(task, life)]}

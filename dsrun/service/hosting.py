@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from dsrun import logs
+from dsrun.errors import ConfigError
 from dsrun.protocol import handoff, network
 from dsrun.protocol.config import TfDataServiceConfig
 from dsrun.service import workdir
@@ -43,6 +44,7 @@ def host_service(path: Path, options: ServiceOptions, ranks: int) -> Iterator[Ho
     with contextlib.ExitStack() as stack:
         stack.enter_context(handoff.claim(path, service_id))
         record = stack.enter_context(workdir.claim(options.work_dir))
+        scraped = _listen_for_metrics(options, stack)
         listener = network.listen(hosts, options.port, liked=record.ports.get("coordinator"))
         record.ports["coordinator"] = stack.enter_context(listener).getsockname()[1]
         record.store()
@@ -60,18 +62,32 @@ def host_service(path: Path, options: ServiceOptions, ranks: int) -> Iterator[Ho
             timeout=int(timeout_s) if timeout_s == int(timeout_s) else timeout_s,
             service_id=service_id,
         )
-        with _coordinating(config, options, path, listener, record) as hosted:
+        with _coordinating(config, options, path, listener, record, scraped) as hosted:
             yield hosted
 
 
 @contextlib.contextmanager
 def host_role(config: TfDataServiceConfig, options: ServiceOptions) -> Iterator[Hosted]:
     """The coordinator of a service that the environment describes. It writes no config file."""
-    with network.listen([network.LOOPBACK], None) as listener:
+    with contextlib.ExitStack() as stack:
+        scraped = _listen_for_metrics(options, stack)
+        listener = stack.enter_context(network.listen([network.LOOPBACK], None))
         addresses = {"lo": [listener.getsockname()]}
         config = replace(config, addresses=addresses, service_id=secrets.token_hex(6))
-        with _coordinating(config, options, None, listener, workdir.Record()) as hosted:
+        with _coordinating(config, options, None, listener, workdir.Record(), scraped) as hosted:
             yield hosted
+
+
+def _listen_for_metrics(
+    options: ServiceOptions, stack: contextlib.ExitStack
+) -> socket.socket | None:
+    if options.metrics_port is None:
+        return None
+    hosts = [host for _, host in network.own_addresses(options.interfaces)]
+    try:
+        return stack.enter_context(network.listen(hosts, options.metrics_port, exactly=True))
+    except ConfigError as error:
+        raise ConfigError(f"--metrics-port: {error}") from None
 
 
 @contextlib.contextmanager
@@ -81,6 +97,7 @@ def _coordinating(
     path: Path | None,
     listener: socket.socket,
     record: workdir.Record,
+    scraped: socket.socket | None,
 ) -> Iterator[Hosted]:
     event = logs.event("starting", service_id=config.service_id)
     logs.LOGGER.info("starting service %s: loading TensorFlow", config.service_id, extra=event)
@@ -90,7 +107,7 @@ def _coordinating(
     async def coordinate() -> Outcome:
         coordinator = Coordinator(config, options, path, record)
         running.set_result((asyncio.get_running_loop(), coordinator))
-        return await coordinator.run(listener)
+        return await coordinator.run(listener, scraped)
 
     def run() -> None:
         try:

@@ -29,6 +29,7 @@ class ServiceOptions:
     work_dir: str | None = None
     max_restarts: int = 10
     idle_timeout_s: float | None = None
+    metrics_port: int | None = None
 
     def __post_init__(self) -> None:
         check_count("--dispatchers", self.dispatchers)
@@ -37,8 +38,9 @@ class ServiceOptions:
             check_seconds("--idle-timeout", self.idle_timeout_s)
         if self.max_restarts < 0:
             raise ConfigError(f"--max-restarts must be 0 or more, not {self.max_restarts}.")
-        if self.port is not None and not (isinstance(self.port, int) and 0 < self.port < 65536):
-            raise ConfigError(f"--port must be from 1 to 65535, not {self.port!r}.")
+        for option, port in ("--port", self.port), ("--metrics-port", self.metrics_port):
+            if port is not None and not (isinstance(port, int) and 0 < port < 65536):
+                raise ConfigError(f"{option} must be from 1 to 65535, not {port!r}.")
         if self.affinity not in AFFINITIES:
             raise ConfigError(f"--affinity must be none, cores or numa, not {self.affinity!r}.")
         if self.dispatcher_side not in ("compute", "training"):

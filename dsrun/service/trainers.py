@@ -3,23 +3,64 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import time
 from typing import Any
 
 from dsrun.protocol.config import TfDataServiceConfig
 from dsrun.service import dispatching
+from dsrun.service.rates import Window
 from dsrun.service.roster import Roster
 from dsrun.service.sessions import Handler, Peer
+
+_FED = 0.05  # It waits for a smaller share of its time.
 
 
 @dataclasses.dataclass(eq=False)
 class Trainer:
     """One dataset or loader of one rank. `meter` holds its totals; see client.presence.Meter."""
 
+    id: int
     group: int
     about: dict[str, Any]
     meter: dict[str, float] = dataclasses.field(default_factory=dict)
     clients: list[int] = dataclasses.field(default_factory=list)  # Of TensorFlow's dispatcher.
+    fed_per_s: float | None = None  # The highest rate at which it has read without waiting.
+    _window: Window = dataclasses.field(default_factory=Window)
+
+    def note(self, meter: dict[str, float], now: float) -> None:
+        self.meter = meter
+        if not meter.get("elements"):  # The wait for the first says nothing about the pace.
+            return
+        self._window.add(now, {name: total for name, total in meter.items() if name != "epoch"})
+        rates = self._window.rates(now)
+        if rates and rates["elements"] and rates["waited_s"] < _FED:
+            self.fed_per_s = max(self.fed_per_s or 0.0, round(rates["elements"], 3))
+
+    def figures(self, now: float) -> dict[str, Any]:
+        """Its entry in the status document."""
+        entry: dict[str, Any] = {"id": self.id, "dispatcher": self.group, **self.about}
+        entry |= {name: self.meter.get(name, 0) for name in ("epoch", "elements")}
+        entry["fed_per_s"] = self.fed_per_s
+        rates = self._window.rates(now)
+        if rates is None:
+            unknown = "elements_per_s", "bytes_per_s", "waiting", "starved", "receiving"
+            state = "starting" if self.meter.get("waited_s") or entry["elements"] else "idle"
+            state = "silent" if self._window.is_stale(now) else state
+            return {**entry, "state": state, **dict.fromkeys(unknown), "waiting_is_exact": False}
+        # Where dsrun does not see the loop's next(), all that it knows is that its reader waits.
+        is_exact = rates["blocked_s"] > 0 and rates["elements"] > 0
+        waiting = min(1.0, rates["blocked_s" if is_exact else "waited_s"])
+        figures = {
+            "elements_per_s": rates["elements"],
+            "bytes_per_s": rates["bytes"],
+            "waiting": waiting,
+            "starved": min(waiting, rates["waited_s"]),
+            "receiving": rates["receiving_s"],
+        }
+        entry |= {name: round(value, 3) for name, value in figures.items()}
+        state = "reading" if rates["elements"] or waiting >= _FED else "idle"
+        return {**entry, "state": state, "waiting_is_exact": is_exact}
 
 
 class Trainers:
@@ -30,11 +71,16 @@ class Trainers:
         self._config = config
         self._lasting = lasting
         self._holders: set[Peer] = set()
+        self._ids = itertools.count()
         self._ready_at = 0.0
         self._used_at: float | None = None
 
     def handlers(self) -> dict[str, Handler]:
         return {"trainer.hello": self._hello, "trainer.beat": self._beat}
+
+    def figures(self, now: float) -> list[dict[str, Any]]:
+        entries = [trainer.figures(now) for trainer in self.present.values()]
+        return sorted(entries, key=lambda entry: (entry["job"], entry["rank"], entry["id"]))
 
     def begin(self) -> None:
         """The service is ready."""
@@ -60,7 +106,7 @@ class Trainers:
     async def _hello(self, peer: Peer, group: int, **about: Any) -> dict[str, Any]:
         self._roster.check_open()
         self.hold(peer)
-        self.present[peer] = Trainer(group, about)
+        self.present[peer] = Trainer(next(self._ids), group, about)
         peer.on_close(lambda: self._leave(self.present.pop(peer)))
         return {"lasting": self._lasting, "service_id": self._config.service_id}
 
@@ -72,7 +118,8 @@ class Trainers:
     ) -> Any:
         self._roster.check_open()
         trainer = self.present[peer]
-        trainer.meter, trainer.clients = meter, clients
+        trainer.clients = clients
+        trainer.note(meter, time.monotonic())
         if version == self._roster.version:
             return {}
         return {
