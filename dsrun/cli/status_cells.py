@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from rich.cells import cell_len
-from rich.console import RenderableType
+from rich.console import JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -21,7 +21,7 @@ class Column:
     """Where a table is too wide, elastic columns are shortened, or else optional ones dropped."""
 
     title: str
-    align: str = "<"
+    align: JustifyMethod = "left"
     is_elastic: bool = False
     is_optional: bool = False
 
@@ -94,14 +94,14 @@ def fitted(
         if column.is_optional and excess(_LEAST_NAME) > 0:
             del widths[column]
     elastic = [column for column in widths if column.is_elastic]
-    while excess() > 0 and widths[widest := max(elastic, key=widths.__getitem__)] > _LEAST_NAME:
-        widths[widest] -= min(excess(), max(1, widths[widest] - width))
+    widths.update({column: min(widths[column], width) for column in elastic})
+    while excess() > max(0, excess(_LEAST_NAME)):
+        widths[max(elastic, key=widths.__getitem__)] -= 1
     for column in elastic:
         cells[column] = [plain(shortened(cell.plain, widths[column])) for cell in cells[column]]
     table = Table(box=None, pad_edge=False, padding=(0, _GAP // 2), header_style="bold")
     for column in widths:
-        justify = "right" if column.align == ">" else "left"
-        table.add_column(column.title, justify=justify, no_wrap=True, overflow="crop")  # type: ignore[arg-type]
+        table.add_column(column.title, justify=column.align, no_wrap=True, overflow="crop")
     for row in zip(*(cells[column] for column in widths)):
         table.add_row(*row)
     return table

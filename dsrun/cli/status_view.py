@@ -20,9 +20,9 @@ _VERDICT_STYLES = {"fed": "green", "workers": "yellow", "network": "yellow", "tr
 _STATE_STYLES = {"up": "green", "reading": "green", "failed": "red", "lost": "red", "left": "dim"}
 
 _PLACE = [Column("HOST", is_elastic=True), Column("ADDRESS", is_optional=True), Column("STATE")]
-_USE = [Column("CPU", ">"), Column("MEMORY", ">")]
-_RATES = [Column("ELEM/S", ">"), Column("MB/S", ">")]
-_RESTARTS = Column("RESTARTS", ">")
+_USE = [Column("CPU", "right"), Column("MEMORY", "right")]
+_RATES = [Column("ELEM/S", "right"), Column("MB/S", "right")]
+_RESTARTS = Column("RESTARTS", "right")
 
 
 def new_console() -> Console:
@@ -122,7 +122,7 @@ def _trainers(entries: Sequence[Entry], width: int, most: int | None) -> list[Re
         place = [e["job"] or "-", f"{e['rank']}/{e['size']}", e["host"], _state(e)]
         rows.append([*place, str(e["epoch"]), *_rates(e), waiting])
     columns = [Column("TRAINER", is_elastic=True), Column("RANK"), _PLACE[0], Column("STATE")]
-    columns += [Column("EPOCH", ">"), *_RATES, Column("WAITING", ">")]
+    columns += [Column("EPOCH", "right"), *_RATES, Column("WAITING", "right")]
     parts = [fitted(columns, rows, width), *_left_out(entries, shown)]
     if any(map(_is_bound, shown)):
         parts.append(plain("<= An upper bound: a prefetch may hide part of this wait.", "dim"))

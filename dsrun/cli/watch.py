@@ -12,6 +12,7 @@ from typing import Any
 import click
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.segment import SegmentLines
 from rich.text import Text
 
 from dsrun.cli import status_view
@@ -97,11 +98,17 @@ class Screen:
         rows = console.height
         while True:
             drawn = self.drawn(console, rows)
-            excess = len(console.render_lines(drawn, pad=False)) - console.height + 1
+            lines = console.render_lines(drawn, pad=False)
+            excess = len(lines) - console.height + 1
             if excess <= 0:
                 return drawn
+            if self.away:
+                return drawn
             if rows == 1:
-                return drawn if self.away else status_view.verdict_line(self._last)
+                verdict = console.render_lines(status_view.verdict_line(self._last), pad=False)
+                above = [line for line in lines[: -len(verdict)] if any(s.text for s in line)]
+                room = max(0, console.height - 1 - len(verdict))
+                return SegmentLines([*above[:room], *verdict], new_lines=True)
             rows = max(1, rows - max(1, excess // 3))  # Three tables can shrink.
 
 

@@ -33,7 +33,7 @@ class Service(Protocol):
 
     def stop(self, outcome: Outcome) -> None: ...
 
-    def note_progress(self) -> None: ...
+    def note_progress(self, *, alters_orders: bool = True) -> None: ...
 
 
 @dataclasses.dataclass
@@ -88,7 +88,8 @@ class Agents:
         member = self._roster.add(rank, Arrival(**about, seen_as=peer.host, reached=peer.reached))
         self._lines[member.rank] = _Line(member, {peer})
         peer.on_close(lambda: self._left(member))
-        self._service.changes.fire()
+        if not member.may_leave and self._roster.placement(member):  # The others waited for it.
+            self._service.changes.fire()
         ports = self._service.record.ports
         return {
             "rank": member.rank,
@@ -129,12 +130,12 @@ class Agents:
 
     async def _loaded(self, peer: Peer, rank: int) -> Answer:
         self._roster.loaded(rank)
-        self._service.note_progress()
+        self._service.note_progress(alters_orders=False)
         return {}
 
     async def _server_up(self, peer: Peer, rank: int, **server: Any) -> Answer:
         self._roster.server_up(self._line(rank).member, **server)
-        self._service.note_progress()
+        self._service.note_progress(alters_orders=server["role"] == DISPATCHER)
         return {}
 
     async def _server_down(self, peer: Peer, rank: int, role: str, **news: Any) -> Answer:

@@ -75,7 +75,7 @@ class Coordinator:
             **self._agents.handlers(),
             **self._trainers.handlers(),
             **Sweeps(self.epochs).handlers(),
-            **Groups(self.roster, self.changes, self._trainers.hold).handlers(),
+            **Groups(self.roster, self.roster.changed, self._trainers.hold).handlers(),
             "status": self._status,
             "report": self._report,
             "options": self._service_options,
@@ -170,15 +170,16 @@ class Coordinator:
     async def _admits(self, peer: Peer, host: str) -> dict[str, Any]:
         return {"admitted": self._admissions.admits(host)}
 
-    def note_progress(self) -> None:
-        """A server or an agent has come or gone."""
+    def note_progress(self, *, alters_orders: bool = True) -> None:
+        """A server or an agent has come or gone. Waking all agents for each would be quadratic."""
         if self.state == "starting" and not self.roster.missing_ranks():
             self._become_ready()
         elif self.state == "ready":
             self._remember()
             if self._path and (failure := self.roster.last_failure_of_all()):
                 self.stop(Outcome(1, f"No worker is left. {failure}"))
-        self.changes.fire()
+        if alters_orders:
+            self.changes.fire()
 
     def _remember(self) -> None:
         """Store what a later start on this work directory needs."""

@@ -150,13 +150,13 @@ class Roster:
         arrival, hosts = member.arrival, member.arrival.hosts
         tried = [arrival.seen_as]
         if network.is_loopback(arrival.seen_as):
-            tried = [other.arrival.reached for other in self._members.values()]
+            tried = list(dict.fromkeys(other.arrival.reached for other in self._members.values()))
         advertised = next((h for h in tried if h in hosts and not network.is_loopback(h)), hosts[0])
-        peers = [
+        peers = sorted(
             rank
-            for rank, other in sorted(self._members.items())
+            for rank, other in self._members.items()
             if other.arrival.machine == arrival.machine and rank >= 0 and not other.may_leave
-        ]
+        )
         share = [peers.index(member.rank), len(peers)] if member.rank in peers else None
         return {"advertise": hosts[0] if self._by_role else advertised, "share": share}
 

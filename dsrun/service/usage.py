@@ -81,19 +81,22 @@ def _memory_bytes(process: psutil.Process) -> int:
     return 0
 
 
+def _idle_s() -> float:
+    """Of the cores that this process may use. psutil leaves out their numbers, which have gaps."""
+    allowed = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    rows = [line.split(None, 6) for line in Path("/proc/stat").read_text().splitlines()]
+    ticks = sum(int(row[4]) + int(row[5]) for row in rows if row[0] in allowed)
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
 class Room:
-    """The idle cores among those that this process may use, within its container's quota."""
+    """The idle cores, as far as a container's quota lets this process use them."""
 
     def __init__(self, cgroup: Path = Path("/sys/fs/cgroup")) -> None:
         self._cgroup = cgroup
         self._window = Window()
 
-    def look(self, now: float) -> float | None:
-        allowed, idle_s = {f"cpu{core}" for core in os.sched_getaffinity(0)}, 0.0
-        # psutil leaves out the cores' numbers, which have gaps where some are offline.
-        for line in Path("/proc/stat").read_text().splitlines():
-            if line.partition(" ")[0] in allowed:
-                idle_s += sum(map(int, line.split()[4:6])) / os.sysconf("SC_CLK_TCK")
+    def look(self, now: float, idle_s: float) -> float | None:
         quota, used_s = self._quota()
         self._window.add(now, {"idle_s": idle_s, "used_s": used_s})
         rates = self._window.rates(now)
@@ -129,7 +132,7 @@ class Usage:
 
     def look(self) -> dict[str, Any]:
         self._parents.update()
-        found: dict[str, Any] = {"idle_cores": self._room.look(time.monotonic())}
+        found: dict[str, Any] = {"idle_cores": self._room.look(time.monotonic(), _idle_s())}
         for role in DISPATCHER, WORKER:
             if pid := self._pid_of(role):
                 if role not in self._servers or self._servers[role].pid != pid:

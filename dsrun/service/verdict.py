@@ -172,7 +172,7 @@ def _short_of_workers(
     room = sum(idle.values())
     is_full = bool(idle) and more * _mean(busy, "cpu_cores") > room + 0.25
     if is_full:
-        left = "no idle cores" if room < 0.5 else f"only {room:.1f} idle cores"
+        left = "no idle cores" if room < 0.5 else f"only {round(room, int(room < 10)):g} idle cores"
         text += f" The workers' hosts have {left}, so more workers must go on other hosts."
     return Verdict("workers", text, more, is_guess, is_full)
 
