@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
@@ -24,21 +25,25 @@ import tensorflow as tf
 from dsrun.engine import loopback, private
 
 service = tf.data.experimental.service
-if len(sys.argv) == 1:
-    server = service.DispatchServer()
+host, *dispatcher = sys.argv[1:]
+if dispatcher:
+    options = {"worker_address": f"{host}:%port%", "heartbeat_interval_ms": 1000}
+    server = service.WorkerServer(service.WorkerConfig(dispatcher[0], **options))
 else:
-    server = service.WorkerServer(service.WorkerConfig(sys.argv[1], heartbeat_interval_ms=1000))
-loopback.confine(private.port_of(server))
-print(getattr(server, "target", ""), flush=True)
+    server = service.DispatchServer()
+if host == "localhost":
+    loopback.confine(private.port_of(server))
+print(f"{host}:{private.port_of(server)}", flush=True)
 sys.stdin.read()
 """
 
 
 @contextlib.contextmanager
-def _process(*arguments: str) -> Iterator[subprocess.Popen[str]]:
-    pipe = subprocess.PIPE
+def _process(*arguments: Any, host: Any = None) -> Iterator[subprocess.Popen[str]]:
+    argv, pipe = [sys.executable, *map(str, arguments)], subprocess.PIPE
+    argv, environ = (host.argv(*argv), host.environ()) if host else (argv, None)
     with subprocess.Popen(
-        [sys.executable, *arguments], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True
+        argv, env=environ, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True
     ) as process:
         try:
             yield process
@@ -54,25 +59,30 @@ def _first_line(process: subprocess.Popen[str]) -> str:
 
 
 @contextlib.contextmanager
-def stock() -> Iterator[Send]:
+def stock_servers(host: Any = None) -> Iterator[str]:
+    """The dispatcher's address. `host` is one of tests.cluster, or None for this machine."""
+    server = "-c", _STOCK_SERVER, host.address if host else "localhost"
     with contextlib.ExitStack() as stack:
-        target = _first_line(stack.enter_context(_process("-c", _STOCK_SERVER)))
-        arguments = "-c", _STOCK_SERVER, target.removeprefix("grpc://")
-        for worker in [stack.enter_context(_process(*arguments)) for _ in range(WORKERS)]:
+        address = _first_line(stack.enter_context(_process(*server, host=host)))
+        workers = [_process(*server, address, host=host) for _ in range(WORKERS)]
+        for worker in list(map(stack.enter_context, workers)):
             _first_line(worker)
-        yield lambda d: d.apply(
-            tf.data.experimental.service.distribute("distributed_epoch", target)
-        )
+        yield f"grpc://{address}"
 
 
 @contextlib.contextmanager
-def service(workers: int = WORKERS) -> Iterator[dsrun.TfDataServiceConfig]:
+def stock() -> Iterator[Send]:
+    with stock_servers() as target:
+        yield tf.data.experimental.service.distribute("distributed_epoch", target)
+
+
+@contextlib.contextmanager
+def service(workers: int = WORKERS, *options: Any) -> Iterator[dsrun.TfDataServiceConfig]:
     with tempfile.TemporaryDirectory() as folder:
-        path = str(Path(folder) / "compute.json")
-        with _process(
-            "-m", "dsrun", "-np", str(workers), "--network-interface", "lo", "compute", path
-        ):
-            yield dsrun.TfDataServiceConfig.read(path, wait_for_file_creation=True, timeout=120)
+        path = Path(folder) / "compute.json"
+        launch = "-m", "dsrun", "-np", workers, "--network-interface", "lo"
+        with _process(*launch, "compute", path, "--timeout", 180, *options):
+            yield dsrun.TfDataServiceConfig.read(path, wait_for_file_creation=True, timeout=240)
 
 
 @contextlib.contextmanager

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -11,6 +13,7 @@ import tensorflow as tf
 
 import dsrun
 from benchmarks import peers, photos
+from benchmarks.results import Result, in_turns
 
 # Warm-up fills the cache, as it is for all but the first seconds of a real sweep.
 _WARM_UP_STEPS = 60
@@ -56,5 +59,14 @@ def dds_memory_mb(ranks: int) -> float:
             for iterator in iterators:
                 next(iterator)
         used_mb = sum(worker.memory_full_info().uss for worker in _workers(config)) / 1e6
-        del iterators, iterator  # TensorFlow's reader must end before its dispatcher does.
+        del iterators, iterator  # Or they would read on while the service goes.
         return used_mb
+
+
+def measure(rounds: int) -> Iterator[Result]:
+    for name, unit, cost, most in [
+        ("four sweep trainers, workers' CPU", "ms an image", sweep_cpu_ms, 1.4),
+        ("four dds readers, workers' memory", "MB", dds_memory_mb, 1.3),
+    ]:
+        costs = in_turns({str(n): functools.partial(cost, n) for n in (4, 1)}, rounds)
+        yield Result(name, unit, costs["4"], "one", costs["1"], at_most=most)

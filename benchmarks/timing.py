@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,24 +10,33 @@ from typing import Any
 import tensorflow as tf
 
 _WARM_UP_S = 1.0
-_WARM_UP_STEPS = 20  # More than all the buffers between a worker and the trainer hold.
-_MEASURE_S = 3.0
+_CHECKED = 3
+_SETTLE_S = 0.5
 
 
-def elements_per_s(dataset: tf.data.Dataset, check: Callable[[Any], None]) -> float:
-    """The steady rate. Warm-up elements and the last are checked, outside the measured time."""
+@dataclasses.dataclass(frozen=True)
+class Rate:
+    per_s: float
+    cpu_s_each: float  # In this process.
+
+
+def rate(dataset: tf.data.Dataset, check: Callable[[Any], None], measure_s: float = 3.0) -> Rate:
+    """The steady rate. The first elements and the last are checked, outside the measured time."""
     iterator = iter(dataset)
-    for _ in range(_WARM_UP_STEPS):
+    for _ in range(_CHECKED):
         check(next(iterator))
     start = time.perf_counter()
     while time.perf_counter() - start < _WARM_UP_S:  # Drains what piled up during the checks.
         next(iterator)
-    steps, start = 0, time.perf_counter()
-    while (elapsed_s := time.perf_counter() - start) < _MEASURE_S:
+    steps, start, cpu_s = 0, time.perf_counter(), time.process_time()
+    while (elapsed_s := time.perf_counter() - start) < measure_s:
         element = next(iterator)
         steps += 1
+    measured = Rate(steps / elapsed_s, (time.process_time() - cpu_s) / steps)
     check(element)
-    return steps / elapsed_s
+    del iterator
+    time.sleep(_SETTLE_S)  # Workers fill their buffers, which is not for the next side to pay.
+    return measured
 
 
 def epoch_s(dataset: tf.data.Dataset, expected: list[int]) -> float:

@@ -12,7 +12,7 @@ from dsrun.client.stream import Reading, Stream, announce
 from dsrun.engine import keras_epochs
 from dsrun.engine.graph import walk
 from dsrun.engine.source import ServiceDataset
-from dsrun.engine.transfer import TIMED, Transfer, may_be_packed
+from dsrun.engine.transfer import Transfer
 from dsrun.errors import ConfigError
 from dsrun.plan import requirements
 from dsrun.plan.explain import describe
@@ -77,7 +77,8 @@ def send_to_data_service(
     found = target.find(config, index, place)
 
     readers = place if shared else target.ALONE
-    setting = Setting(max(1, len(found.workers)), divided, readers.size > 1, optimize, config.key)
+    workers, packs = max(1, len(found.workers)), not trainer_id  # A sweep takes them in turn.
+    setting = Setting(workers, divided, readers.size > 1, optimize, config.key, packs)
     plan = make_plan(dataset, setting)
     if trainer_id:
         requirements.check_no_tail(plan, "the cross-trainer cache")
@@ -99,9 +100,7 @@ def send_to_data_service(
     reading = Reading(
         readers, lockstep, job_name, trainer_id or "", _UNKNOWN if has_tail else total, endless
     )
-    # A sweep's trainers must see one order, and Python may wait for the trainer between elements.
-    packs = optimize and not (trainer_id or plan.runs_python) and may_be_packed(plan.sent.specs)
-    transfer = Transfer(tuple(plan.sent.specs), compression, TIMED if packs else "")
+    transfer = Transfer(tuple(plan.sent.specs), compression, plan.packing)
     stream = Stream(announce(found, plan, Program(plan, transfer), transfer, reading), reading)
     keras_epochs.install()
     if not has_tail:
@@ -112,7 +111,7 @@ def send_to_data_service(
 
 def explain(dataset: tf.data.Dataset) -> str:
     """Print what runs where and why, on a service of two workers, and return that text."""
-    text = describe(make_plan(dataset, Setting(workers=2)))
+    text = describe(make_plan(dataset, Setting(workers=2, packs=True)))
     print(text)
     return text
 

@@ -49,7 +49,7 @@ def announce(
     The other ranks are awaited at the first read.
     """
     place, job_name = reading.place, reading.job_name
-    pipeline = f"{plan.fingerprint}/{plan.setting.divided}/{transfer.packing}"
+    pipeline = f"{plan.fingerprint}/{plan.setting.divided}/{plan.setting.optimize}"
     _sent[pipeline, place.rank] += 1
     fields = {
         "name": job_name,

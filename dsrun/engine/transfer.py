@@ -58,6 +58,11 @@ class Transfer:
 
     def receiving(self, parcels: Node) -> Node:
         """The elements, in a graph that is given each parcel's arrays."""
+        if self.packing and all(map(self._goes_as_it_is, self.specs)):
+            # Each stage after unbatch costs as much for a row as one before it does for a pack.
+            stacked = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in self.specs]
+            parcels = stages.mapped(parcels, stacked, lambda *parts: parts)
+            return make("UnbatchDataset", parcels, **signature(self.specs))
         if self.packing:
             parcels = make("UnbatchDataset", parcels, **signature(parcels.specs))
         return stages.mapped(parcels, self.specs, lambda *parts: self.restoring(parts))

@@ -54,6 +54,8 @@ def describe(plan: Plan) -> str:
     lines = [f"{name:{width}}  {where:12}  {why}" for name, where, why in rows]
     used = {where for _, where, _ in rows}
     lines += ["", *(f"{where}: {text}" for where, text in _PLACES.items() if where in used)]
+    if plan.packing:
+        lines += ["", "The elements are small, so they travel in packs."]
     if plan.runs_python:
         lines += ["", textwrap.fill(_PYTHON, 100)]
     for warning in plan.warnings:

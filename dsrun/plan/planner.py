@@ -11,8 +11,9 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from dsrun.engine.graph import Library, Node, rewrite, walk
+from dsrun.engine.transfer import PLANNED, TIMED, may_be_packed
 from dsrun.errors import PipelineError
-from dsrun.plan import caches, counts, intake, paths, python, seeds, state
+from dsrun.plan import caches, counts, intake, packing, paths, python, seeds, state
 from dsrun.plan.fingerprint import fingerprint, shard_indices
 from dsrun.plan.functions import Functions
 from dsrun.plan.operations import (
@@ -46,6 +47,7 @@ class Setting:
     optimize: bool = True
     # The service's, which signs Python code. The default suits a plan that is never run.
     key: bytes = dataclasses.field(default_factory=secrets.token_bytes, repr=False)
+    packs: bool = False  # The reader can take small elements in packs.
 
 
 @dataclasses.dataclass
@@ -64,6 +66,7 @@ class Plan:
     removed: set[str] = dataclasses.field(default_factory=set)
     uneven: set[str] = dataclasses.field(default_factory=set)
     one_worker: bool = False
+    packing: str = ""
     runs_python: bool = False  # On the workers, so a second run may give other elements.
     callables: python.Callables = dataclasses.field(default_factory=dict)  # Held for the tail.
     warnings: list[str] = dataclasses.field(default_factory=list)
@@ -113,6 +116,9 @@ def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
     plan.work, plan.seeds = seeds.make_settable(resolved.root, resolved.frozen, setting.divided)
     plan.paths = paths.sample(plan.work, functions)
     undivided, plan.runs_python = plan.work, bool(python.callables(plan.work, functions))
+    # Python code may wait for the trainer between two elements, and costs more than a message.
+    if setting.packs and setting.optimize and not plan.runs_python:
+        _pack(plan, functions)
     if setting.divided:
         with _room_to_recurse(len(walk(plan.work))):
             _divide(plan, functions, tail)
@@ -120,6 +126,16 @@ def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
         plan.work, warnings = python.attach(plan.work, undivided, functions, setting.key)
         plan.warnings += warnings
     return plan
+
+
+def _pack(plan: Plan, functions: Functions) -> None:
+    if may_be_packed(plan.sent.specs):
+        with _room_to_recurse(len(walk(plan.work))):
+            has_tail = plan.sent is not plan.original
+            batched = (
+                None if has_tail else packing.planned(plan.work, functions, plan.setting.workers)
+            )
+        plan.work, plan.packing = (batched, PLANNED) if batched else (plan.work, TIMED)
 
 
 def _check_tail(cache: Node, tail: list[Node], setting: Setting) -> None:
@@ -183,7 +199,7 @@ def _divide(plan: Plan, functions: Functions, tail: list[Node]) -> None:
         )
     else:
         plan.work, plan.heads = work, splitter.heads
-        plan.uneven = {node.name for node in splitter.uneven}
+        plan.uneven = {node.name for node in splitter.uneven} - {packing.NAME}
 
 
 def _check_order_free(tail: list[Node], functions: Functions) -> None:
