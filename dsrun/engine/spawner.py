@@ -8,6 +8,7 @@ It ends, with its servers, when its standard input closes.
 from __future__ import annotations
 
 import ctypes
+import gc
 import importlib
 import os
 import select
@@ -90,7 +91,7 @@ class _Spawner:
             _exit(1)
 
     def _leave_spawner(self) -> None:
-        _die_with_parent()
+        die_with_parent()
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         null = os.open(os.devnull, os.O_RDONLY)
@@ -119,7 +120,7 @@ class _Spawner:
         os.write(_STDOUT, report.encode(self._marker))
 
 
-def _die_with_parent() -> None:
+def die_with_parent() -> None:
     """The pipes are not watched during the import, or by a process that is stuck or stopped."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
@@ -129,8 +130,13 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)
 
 
+def serve(marker: str) -> NoReturn:
+    _Spawner(marker).run()
+    _exit(0)
+
+
 def main(marker: str) -> NoReturn:
-    _die_with_parent()
+    die_with_parent()
     hang_up = select.poll()
     hang_up.register(_STDIN, select.POLLHUP)
     if hang_up.poll(0):  # The agent ended before this process was tied to it.
@@ -141,8 +147,8 @@ def main(marker: str) -> NoReturn:
         importlib.import_module("dsrun.engine.servers")
     except ImportError as error:
         sys.exit(f"{sys.executable} can't import TensorFlow ({error}). Install it there.")
-    _Spawner(marker).run()
-    _exit(0)
+    gc.freeze()  # Or each server's collector would copy the pages that they all share.
+    serve(marker)
 
 
 if __name__ == "__main__":

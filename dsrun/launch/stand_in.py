@@ -12,20 +12,19 @@ import os
 import select
 import signal
 import socket
-import struct
 import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from dsrun.launch.signals import STOP_RANKS, SignalPipe
+from dsrun.protocol.network import is_own_user
 
 STEWARD_VARIABLE = "DSRUN_STEWARD"
 # MPICH hands each rank an open socket, and names it here.
 PMI_VARIABLE = "PMI_FD"
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID")
 _RETRY_S = 0.02
-_CREDENTIALS = struct.Struct("iII")
 
 
 @dataclass(frozen=True)
@@ -47,12 +46,6 @@ def berth_here(rank: int, command: str, **variables: str) -> Berth:
 def steward_address() -> str:
     """Abstract, so that a killed steward leaves no file."""
     return "\0" + os.environ[STEWARD_VARIABLE]
-
-
-def is_own_user(line: socket.socket) -> bool:
-    """An abstract address has no permissions, so both ends have to ask."""
-    answer = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return _CREDENTIALS.unpack(answer)[1] == os.geteuid()
 
 
 def receive(line: socket.socket) -> tuple[Berth, list[int]]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import secrets
 import select
 import signal
 import socket
@@ -20,6 +21,8 @@ import psutil
 from dsrun.launch import frames, stand_in
 from dsrun.launch.signals import STOP_RANKS, STOP_SIGNALS, SignalPipe
 from dsrun.launch.stand_in import Berth
+from dsrun.protocol.network import is_own_user
+from dsrun.protocol.spawning import NURSERY_VARIABLE, server_environment
 
 _HANDOVER_S = 10.0
 
@@ -29,13 +32,15 @@ class Steward:
         self._signals = SignalPipe(STOP_RANKS, *STOP_SIGNALS)
         self._relays: dict[int, subprocess.Popen[bytes]] = {}
         self._listeners: list[socket.socket] = []
+        self._nursery_name = f"dsrun-nursery-{secrets.token_hex(8)}"
+        self._nursery = _start_nursery(self._nursery_name)
 
     def start(self, berth: Berth, descriptors: Sequence[int] = ()) -> None:
         relay = [sys.executable, "-m", "dsrun.launch.relay", berth.command]
         renumbered = {stand_in.PMI_VARIABLE: str(descriptors[0])} if descriptors else {}
         self._relays[berth.rank] = subprocess.Popen(
             [*relay, frames.tag(berth.rank), "beat"],
-            env={**berth.environ, **renumbered},
+            env={**berth.environ, **renumbered, NURSERY_VARIABLE: self._nursery_name},
             cwd=berth.folder,
             stdin=subprocess.DEVNULL,
             pass_fds=descriptors,
@@ -58,10 +63,12 @@ class Steward:
             if self._signals.take():
                 self._stop()
             self._collect()
+        self._nursery.kill()
+        self._nursery.wait()
 
     def _admit(self, listener: socket.socket) -> None:
         with listener.accept()[0] as line:
-            if not stand_in.is_own_user(line):
+            if not is_own_user(line):
                 return
             line.settimeout(_HANDOVER_S)
             try:
@@ -89,6 +96,21 @@ class Steward:
                     frames.send(frames.tag(rank), "gone", b"%d" % relay.returncode)
                 if not self._relays:
                     self._listeners.clear()
+
+
+def _start_nursery(name: str) -> subprocess.Popen[bytes]:
+    """It loads TensorFlow while MPI starts. Where that fails, each rank tries and says why."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"\0{name}")
+        listener.listen(socket.SOMAXCONN)
+        return subprocess.Popen(
+            [sys.executable, "-u", "-m", "dsrun.engine.nursery", str(listener.fileno())],
+            env=server_environment(os.environ),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+        )
 
 
 def main(arguments: Sequence[str]) -> None:

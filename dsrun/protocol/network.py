@@ -8,6 +8,7 @@ import ipaddress
 import os
 import queue
 import socket
+import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ LOOPBACK = "127.0.0.1"
 
 LOCAL_BRIDGES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "lxc", "podman")
 _PORT_RANGE = 1000
+_CREDENTIALS = struct.Struct("iII")
 _STAGGER_S = 0.25
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -129,6 +131,12 @@ def listen(
         f"Can't listen on port {number} of {socket.gethostname()}: {cause}. "
         "Free that port, or choose another."
     )
+
+
+def is_own_user(line: socket.socket) -> bool:
+    """An abstract address has no permissions, so both ends have to ask."""
+    answer = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(answer)[1] == os.geteuid()
 
 
 def tune(sock: socket.socket, timeout_s: float) -> None:

@@ -8,13 +8,26 @@ can't overtake its last words.
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from dsrun.protocol.config import TfDataServiceConfig
+from dsrun.protocol.placement import without_launcher_variables
 
 DISPATCHER = "dispatcher"
 WORKER = "worker"
+NURSERY_VARIABLE = "DSRUN_NURSERY"  # The abstract address of the host's engine.nursery.
+
+
+def server_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    return {
+        **without_launcher_variables(environ),
+        # GPU memory belongs to the trainers.
+        "CUDA_VISIBLE_DEVICES": "-1",
+        "HIP_VISIBLE_DEVICES": "-1",
+        # gRPC reads this before http_proxy and its kin, which stay for pipelines that need them.
+        "grpc_proxy": "",
+    }
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,11 @@ import logging
 import os
 import re
 import secrets
-import signal
-import subprocess
-import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from dsrun.protocol.placement import without_launcher_variables
 from dsrun.protocol.spawning import WORKER, Report, Request, ending
+from dsrun.service.spawner_process import SpawnerProcess
 
 _log = logging.getLogger(__name__)
 
@@ -30,17 +27,6 @@ _CHATTER = re.compile(
 )
 
 
-def server_environment(environ: Mapping[str, str]) -> dict[str, str]:
-    return {
-        **without_launcher_variables(environ),
-        # GPU memory belongs to the trainers.
-        "CUDA_VISIBLE_DEVICES": "-1",
-        "HIP_VISIBLE_DEVICES": "-1",
-        # gRPC reads this before http_proxy and its kin, which stay for pipelines that need them.
-        "grpc_proxy": "",
-    }
-
-
 class Children:
     """`on_report` is called from a thread. The spawner's own end is an "exit" of role SPAWNER."""
 
@@ -50,16 +36,10 @@ class Children:
         self._marker = secrets.token_hex(8)
         self._last_lines: collections.deque[str] = collections.deque(maxlen=_LAST_LINES)
         self._loaded = False
-        self._process = subprocess.Popen(
-            [sys.executable, "-u", "-m", "dsrun.engine.spawner", self._marker],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=server_environment(os.environ),
-            # A signal to the job's process group must reach the agent alone, or a server's
-            # death could be taken for the cause of the stop.
-            start_new_session=True,
-        )
+        (requests, inlet), (outlet, output) = os.pipe(), os.pipe()
+        self._requests, self._output = os.fdopen(inlet, "wb"), os.fdopen(outlet, "rb")
+        self._process = SpawnerProcess(self._marker, requests, output)
+        self._ended = threading.Event()
         self._reader = threading.Thread(target=self._read, name="dsrun-output", daemon=True)
         self._reader.start()
         threading.Thread(target=self._wait, name="dsrun-spawner", daemon=True).start()
@@ -76,10 +56,9 @@ class Children:
         self._write(ending(role))
 
     def _write(self, line: bytes) -> None:
-        assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):  # The spawner's exit is reported by itself.
-            self._process.stdin.write(line)
-            self._process.stdin.flush()
+            self._requests.write(line)
+            self._requests.flush()
 
     def last_lines(self) -> list[str]:
         """The latest output, since the last step of start-up that went well."""
@@ -87,20 +66,15 @@ class Children:
 
     def stop(self) -> None:
         """Ask the spawner to end its servers, then kill whatever is left of its process group."""
-        assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_STOP_WAIT_S if self._loaded else 0)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_STOP_WAIT_S)
+            self._requests.close()
+        self._ended.wait(_STOP_WAIT_S if self._loaded else 0)
+        self._process.kill()
+        self._ended.wait(_STOP_WAIT_S)
 
     def _read(self) -> None:
-        assert self._process.stdout
         starting = is_chatter = True
-        with self._process.stdout as pipe:
+        with self._output as pipe:
             for line in pipe:
                 output, report = Report.split(line.decode(errors="replace").rstrip(), self._marker)
                 if output:
@@ -117,6 +91,7 @@ class Children:
                     self._on_report(report)
 
     def _wait(self) -> None:
-        returncode = self._process.wait()
+        returncode = self._process.run()
+        self._ended.set()
         self._reader.join(1.0)  # For its last words; a stray grandchild may hold the pipe open.
         self._on_report(Report("exit", SPAWNER, self._process.pid, returncode=returncode))

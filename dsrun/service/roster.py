@@ -174,7 +174,7 @@ class Roster:
             place = {"rank": key, "dispatcher": member.group, "address": address}
         failure = table.get(key, {}).get("failure")
         table[key] = {**place, "host": member.arrival.host, "state": "up", "failure": failure}
-        table[key].update(facts)
+        table[key].update(facts, agent_pid=member.arrival.pid)
         self._touch()
 
     def server_down(

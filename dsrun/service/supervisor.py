@@ -172,8 +172,10 @@ class Supervisor:
                 if (pulse := server.pulse) and pulse.still_for() >= most_looks:
                     self._post(functools.partial(self._end_frozen, server, pulse))
             children = self._children
-            if children and any(
-                s.is_starting or s.is_frozen for s in self._servers.copy().values()
+            if (
+                children
+                and children.pid
+                and any(s.is_starting or s.is_frozen for s in self._servers.copy().values())
             ):
                 with contextlib.suppress(psutil.Error):  # It would neither fork nor report an end.
                     if (spawner := psutil.Process(children.pid)).status() == psutil.STATUS_STOPPED:

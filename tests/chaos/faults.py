@@ -106,8 +106,8 @@ class Faults:
             self.kill_the_service()
             others = [entry for entry in self._workers() if entry["rank"]]
         victim = self._random.choice(others)
-        agent = agent_of(victim)
-        family = [agent, *agent.children(recursive=True)]
+        spawner = psutil.Process(victim["pid"]).parent()
+        family = [agent_of(victim), spawner, *spawner.children(recursive=True)]
 
         def send(number):
             for process in family:

@@ -153,3 +153,13 @@ def test_an_error_of_the_pipeline_reaches_every_rank_and_harms_no_worker(service
     in_parallel(train, sent)
     assert [w["pid"] for w in service.status()["workers"]] == [w["pid"] for w in before]
     assert first(1, dsrun.send_to_data_service(Dataset.range(1), service.config)) == [0]
+
+
+def test_workers_that_are_forked_from_one_process_draw_different_random_numbers(service, send):
+    draws = Dataset.range(1).map(lambda _: tf.random.uniform([], 0, 2**62, tf.int64))
+    seen = []
+    for _ in range(2):
+        for server in service.status()["workers"]:
+            restart(service, server)
+        seen += listed(send(draws, processing_mode="parallel_epochs"))
+    assert len(set(seen)) == 4

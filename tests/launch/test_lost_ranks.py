@@ -24,8 +24,7 @@ def path(tmp_path):
 
 def agent_of(service, rank):
     (worker,) = [worker for worker in service.status()["workers"] if worker["rank"] == rank]
-    above = psutil.Process(worker["pid"]).parents()
-    return next(process for process in above if "dsrun.compute_worker" in process.cmdline())
+    return psutil.Process(worker["agent_pid"])
 
 
 def states(service):

@@ -116,8 +116,7 @@ def test_a_killed_rank_0_fails_the_launch_and_ends_the_command(path, tmp_path):
     with OWN.start(path, *args) as service:
         wait_until(lambda: list(tmp_path.glob("waiting-*")), 120, service.log)
         processes = service.wait_ready().processes()
-        worker = psutil.Process(service.status()["workers"][0]["pid"])
-        next(p for p in worker.parents() if "dsrun.compute_worker" in p.cmdline()).kill()
+        psutil.Process(service.status()["workers"][0]["agent_pid"]).kill()
         assert service.process.wait(30) == 1
         assert_nothing_left(service, processes)
         errors = [line for line in service.log().splitlines() if "error" in line]

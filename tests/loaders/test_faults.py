@@ -124,13 +124,13 @@ def test_a_sample_that_kills_whole_workers_is_named(service, loader):
 
 def test_a_rank_is_lost_for_good_and_then_the_service_stops(service, loader):
     """Last, because it ends the module's service."""
-    worker = psutil.Process(all_up(service)["workers"][1]["pid"])
+    agent = psutil.Process(all_up(service)["workers"][1]["agent_pid"])
     calm = as_bytes(loader(Augmented(200), 2))
     ours = loader(Augmented(200, 0.005), 2)
     iterator = iter(ours)
     before = as_bytes(itertools.islice(iterator, 30))
     processes = service.processes()
-    worker.parent().parent().kill()  # Its agent.
+    agent.kill()
     assert before + as_bytes(iterator) == calm
     wait_until(lambda: service.status()["workers"][1]["state"] == "lost")
     iterator = iter(ours)

@@ -40,7 +40,7 @@ def test_servers_see_no_gpu_and_agents_load_no_tensorflow(service):
     for server in servers_of(service):
         process = psutil.Process(server["pid"])
         assert process.environ()["CUDA_VISIBLE_DEVICES"] == "-1"
-        agent = process.parent().parent()
+        agent = psutil.Process(server["agent_pid"])
         assert not [m.path for m in agent.memory_maps() if "libtensorflow" in m.path]
 
 

@@ -22,8 +22,7 @@ def dispatcher(service):
 
 
 def agent_of(server):
-    above = psutil.Process(server["pid"]).parents()
-    return next(process for process in above if "dsrun.compute_worker" in process.cmdline())
+    return psutil.Process(server["agent_pid"])
 
 
 def replaced(service, server, timeout_s=30):
