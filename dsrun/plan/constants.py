@@ -31,7 +31,8 @@ def extract(root: Node) -> tuple[Node, dict[str, Constant]]:
             return node
         digest = hashlib.sha256(constant.content)
         digest.update(repr(constant).encode())
-        stored[name := digest.hexdigest()[:32]] = constant
+        name = digest.hexdigest()[:32]
+        stored[name] = constant
         dtype = tf.as_dtype(constant.type)
         fetched = stages.callback(
             callbacks.CONSTANT, [(const(name, tf.string), tf.string)], [tensors.carrier(dtype)]
