@@ -16,10 +16,10 @@ import psutil
 from dsrun.protocol.spawning import DISPATCHER, WORKER
 from dsrun.service.rates import Window
 
-_LOOK_S = 1.0
-_MEMORY_EVERY_S = 3.0
+_LOOK_S = 2.0
+_MEMORY_EVERY_S = 5.0
 # Reading a process's memory walks its page tables, so a large one is read less often.
-_MEMORY_SHARE_OF_A_CORE = 0.002
+_MEMORY_SHARE_OF_A_CORE = 0.001
 
 
 class Parents:

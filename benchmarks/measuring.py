@@ -1,0 +1,127 @@
+"""What the figures of `dsrun status` cost: `python -m benchmarks.measuring`.
+
+Rates vary by more than the cost, so this compares CPU time.
+"""
+
+from __future__ import annotations
+
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import timeit
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+import dsrun
+from benchmarks import workloads
+from dsrun.client.presence import Meter
+from dsrun.engine.counters import Counters
+from dsrun.protocol import network
+from dsrun.protocol.connection import Connection
+from dsrun.service.usage import Usage
+from dsrun.service.vitals import cpu_ns
+
+_RANKS = 2
+_PHASE_S = 10.0
+
+
+def _counting_s() -> float:
+    """The clock readings and sums for one element that has a message to itself, on both sides."""
+    meter, counters, now = Meter(), Counters(), time.monotonic
+
+    def count() -> None:
+        asked_at, made_at = now(), now()
+        counters.add(elements=1, bytes=1, making_s=made_at - asked_at, sending_s=now() - made_at)
+        meter.receiving_s += now() - now()
+        meter.waited_s += now() - now()
+        meter.blocked_s += now() - now()
+        meter.bytes += 1
+        meter.elements += 1
+
+    return timeit.timeit(count, number=100_000, timer=time.thread_time) / 100_000
+
+
+def _sampling_cores(worker_pid: int) -> float:
+    """An agent's looks at a worker, made here in a thread of their own."""
+    before = set(threading.enumerate())
+    usage = Usage({"worker": worker_pid}.get)
+    (thread,) = set(threading.enumerate()) - before
+    time.sleep(_PHASE_S)
+    used_s = time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+    usage.close()
+    if not usage.latest["worker"]["memory_bytes"]:
+        raise AssertionError("The worker was not measured.")
+    return used_s / _PHASE_S
+
+
+def _cores(groups: dict[str, list[int]], step: Callable[[], object]) -> dict[str, float]:
+    """What each group of processes uses while `step` is repeated."""
+    before = {name: sum(map(cpu_ns, pids)) for name, pids in groups.items()}
+    start, steps = time.monotonic(), 0
+    while (took_s := time.monotonic() - start) < _PHASE_S:
+        step()
+        steps += 1
+    used = {k: (sum(map(cpu_ns, pids)) - before[k]) / 1e9 / took_s for k, pids in groups.items()}
+    return {**used, "steps_per_s": steps / took_s}
+
+
+def _measure(config: dsrun.TfDataServiceConfig, port: int) -> dict[str, float]:
+    pids = [worker["pid"] for worker in config.compute_client().status()["workers"]]
+    agents = [psutil.Process(pid).parent().parent() for pid in pids]
+    ranks = [[p.pid for p in [agent, *agent.children(recursive=True)]] for agent in agents]
+    groups = {"rank 0": ranks[0], "rank 1": ranks[1], "agents": [agent.pid for agent in agents]}
+    groups["trainer"] = [psutil.Process().pid]
+
+    def look() -> None:
+        with Connection(config) as connection:
+            connection.call("report")
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        direct.open(f"http://{network.LOOPBACK}:{port}/metrics").read()
+        time.sleep(1)
+
+    time.sleep(_PHASE_S / 2)  # Until the start is over.
+    idle, watched = _cores(groups, lambda: time.sleep(1)), _cores(groups, look)
+    iterator = iter(dsrun.send_to_data_service(workloads.rows_in_memory(), config))
+    for _ in range(100):
+        workloads.check_rows(next(iterator))
+    busy = _cores(groups, lambda: next(iterator))
+    workloads.check_rows(next(iterator))
+    whole = busy["rank 0"] + busy["rank 1"] + busy["trainer"]
+    counting_s, sampling = _counting_s(), _sampling_cores(pids[1])
+    return {
+        "idle rank 0, % of a core": 100 * idle["rank 0"],
+        "idle rank 1, % of a core": 100 * idle["rank 1"],
+        "idle rank 0, watched and scraped each second, % of a core": 100 * watched["rank 0"],
+        "sampling a worker, % of a core": 100 * sampling,
+        "counting an element, us": 1e6 * counting_s,
+        "all CPU time of an element, us": 1e6 * whole / busy["steps_per_s"],
+        "cores in use by the busy stream": whole,
+        "counting, % of that": 100 * counting_s * busy["steps_per_s"] / whole,
+        "sampling, % of that": 100 * _RANKS * sampling / whole,
+        "all that agents and coordinator do, % of that": 100 * busy["agents"] / whole,
+    }
+
+
+def main() -> None:
+    with socket.create_server((network.LOOPBACK, 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "compute.json"
+        argv = ["-np", _RANKS, "--network-interface", "lo", "compute", path, "--metrics-port", port]
+        with subprocess.Popen([sys.executable, "-m", "dsrun", *map(str, argv)]) as service:
+            try:
+                figures = _measure(dsrun.TfDataServiceConfig.read(path, True, timeout=120), port)
+            finally:
+                service.terminate()
+    print(json.dumps({name: round(value, 2) for name, value in figures.items()}, indent=2))
+
+
+if __name__ == "__main__":
+    main()
