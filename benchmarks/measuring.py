@@ -73,11 +73,12 @@ def _cores(groups: dict[str, list[int]], step: Callable[[], object]) -> dict[str
 
 
 def _measure(config: dsrun.TfDataServiceConfig, port: int) -> dict[str, float]:
-    pids = [worker["pid"] for worker in config.compute_client().status()["workers"]]
-    agents = [psutil.Process(pid).parent().parent() for pid in pids]
-    ranks = [[p.pid for p in [agent, *agent.children(recursive=True)]] for agent in agents]
-    groups = {"rank 0": ranks[0], "rank 1": ranks[1], "agents": [agent.pid for agent in agents]}
-    groups["trainer"] = [psutil.Process().pid]
+    workers = config.compute_client().status()["workers"]
+    groups = {"agents": [w["agent_pid"] for w in workers], "trainer": [psutil.Process().pid]}
+    for worker in workers:
+        spawner = psutil.Process(worker["pid"]).parent()
+        servers = [process.pid for process in spawner.children(recursive=True)]
+        groups[f"rank {worker['rank']}"] = [worker["agent_pid"], spawner.pid, *servers]
 
     def look() -> None:
         with Connection(config) as connection:
@@ -94,7 +95,7 @@ def _measure(config: dsrun.TfDataServiceConfig, port: int) -> dict[str, float]:
     busy = _cores(groups, lambda: next(iterator))
     workloads.check_rows(next(iterator))
     whole = busy["rank 0"] + busy["rank 1"] + busy["trainer"]
-    counting_s, sampling = _counting_s(), _sampling_cores(pids[1])
+    counting_s, sampling = _counting_s(), _sampling_cores(workers[1]["pid"])
     return {
         "idle rank 0, % of a core": 100 * idle["rank 0"],
         "idle rank 1, % of a core": 100 * idle["rank 1"],

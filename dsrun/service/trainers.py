@@ -29,9 +29,9 @@ class Trainer:
     _window: Window = dataclasses.field(default_factory=Window)
 
     def note(self, meter: dict[str, float], now: float) -> None:
+        if meter["elements"] and not self.meter.get("elements"):
+            self._window = Window()  # The wait for the first says nothing about the pace.
         self.meter = meter
-        if not meter.get("elements"):  # The wait for the first says nothing about the pace.
-            return
         self._window.add(now, {name: total for name, total in meter.items() if name != "epoch"})
         rates = self._window.rates(now)
         if rates and rates["elements"] and rates["waited_s"] < _FED:
@@ -43,9 +43,11 @@ class Trainer:
         entry |= {name: self.meter.get(name, 0) for name in ("epoch", "elements")}
         entry["fed_per_s"] = self.fed_per_s
         rates = self._window.rates(now)
-        if rates is None:
+        if rates is None or not entry["elements"]:
             unknown = "elements_per_s", "bytes_per_s", "waiting", "starved", "receiving"
-            state = "starting" if self.meter.get("waited_s") or entry["elements"] else "idle"
+            state = (
+                "starting" if (rates or self.meter).get("waited_s") or entry["elements"] else "idle"
+            )
             state = "silent" if self._window.is_stale(now) else state
             return {**entry, "state": state, **dict.fromkeys(unknown), "waiting_is_exact": False}
         # Where dsrun does not see the loop's next(), all that it knows is that its reader waits.

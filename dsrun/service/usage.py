@@ -95,10 +95,12 @@ class Room:
     def __init__(self, cgroup: Path = Path("/sys/fs/cgroup")) -> None:
         self._cgroup = cgroup
         self._window = Window()
+        self._idle_s = 0.0
 
     def look(self, now: float, idle_s: float) -> float | None:
         quota, used_s = self._quota()
-        self._window.add(now, {"idle_s": idle_s, "used_s": used_s})
+        self._idle_s = max(self._idle_s, idle_s)  # The kernel's count can step back by a tick.
+        self._window.add(now, {"idle_s": self._idle_s, "used_s": used_s})
         rates = self._window.rates(now)
         return round(max(0.0, min(rates["idle_s"], quota - rates["used_s"])), 2) if rates else None
 

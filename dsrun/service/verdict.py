@@ -86,8 +86,10 @@ def _judge_group(workers: Sequence[Entry], trainers: Sequence[Entry]) -> Verdict
         return Verdict("workers", "No worker is up, and trainers wait for one.")
     if starved:
         return _explain(workers, starved, len(reading))
-    if "starting" in states:
-        return Verdict("starting", "Trainers are starting: it is too early to tell.")
+    if starting := [trainer for trainer in trainers if trainer["state"] == "starting"]:
+        has_begun = all(trainer["elements"] for trainer in starting)
+        news = "have just begun to read" if has_begun else "wait for their first elements"
+        return Verdict("starting", f"Trainers {news}: it is too early to tell.")
     if slow := [trainer for trainer in reading if trainer["waiting"] >= 4 * _NOTICED]:
         return Verdict(
             "trainer",

@@ -58,6 +58,8 @@ def test_a_trainers_wait_is_exact_only_while_its_loop_is_seen():
     reading = Reading()
     assert reading.goes_on(2)["state"] == "idle"
     assert reading.goes_on(9, waited_s=1)["state"] == "starting"
+    assert reading.goes_on(6)["state"] == "idle"  # Its epoch was empty.
+    assert reading.goes_on(9, waited_s=1)["state"] == "starting"
     fed = reading.goes_on(3, elements=50, blocked_s=0.01)
     assert (fed["state"], fed["waiting"], fed["starved"]) == ("reading", 0.01, 0)
     seen = reading.goes_on(6, elements=30, waited_s=0.99, blocked_s=0.4)
