@@ -9,6 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from tests.support import running_service
+from tests.support.faults import kill_everything, restart, worker
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_parameter_servers.py"
 
 SERVER = """
@@ -71,6 +76,27 @@ iterator = iter(dsrun.per_worker_dataset(coordinator, endless, sys.argv[1]))
 say(read(iterator, 40))
 for line in sys.stdin:
     say(read(iterator, 40))
+os._exit(0)
+"""
+
+WATCHED_CHIEF = """
+import os, sys
+import tensorflow as tf
+import dsrun
+
+resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+strategy = tf.distribute.ParameterServerStrategy(resolver)
+coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+iterator = iter(dsrun.per_worker_dataset(coordinator, tf.data.Dataset.range(10**9), sys.argv[1]))
+step = tf.function(lambda iterator: next(iterator))
+try:
+    while True:
+        results = [coordinator.schedule(step, args=(iterator,)) for _ in range(60)]
+        coordinator.join()
+        print([int(value) for value in coordinator.fetch(results)], flush=True)
+        sys.stdin.readline()
+except dsrun.ServiceUnavailableError as error:
+    print(error, flush=True)
 os._exit(0)
 """
 
@@ -141,6 +167,23 @@ def test_parameter_server_workers_share_a_stream_through_a_workers_death(service
         values = [value[0] for value, _ in seen]
         assert len(set(values)) == len(values)
         assert min(values) >= 0
+
+
+@pytest.mark.faults
+def test_parameter_servers_outlive_a_data_worker_and_raise_without_the_service(tmp_path):
+    with running_service(tmp_path, 1) as service, Cluster(chief=1, ps=1, worker=1) as cluster:
+        for kind in "ps", "worker":
+            cluster.start(kind, 0, SERVER)
+        chief = cluster.start("chief", 0, WATCHED_CHIEF, service.path)
+        seen = json.loads(chief.stdout.readline())
+        restart(service, worker(service, 0))
+        chief.stdin.write("more\n")
+        seen += json.loads(chief.stdout.readline())
+        assert len(set(seen)) == 120
+        assert [loss["worker"] for loss in service.status()["losses"]] == [0]
+        kill_everything(service)
+        chief.stdin.write("more\n")
+        assert service.config.service_id in chief.stdout.readline()
 
 
 def test_multi_worker_mirrored_strategy_does_not_shard_a_second_time(service):

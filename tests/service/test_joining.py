@@ -12,8 +12,10 @@ import pytest
 import tensorflow as tf
 
 import dsrun
+from tests.faults.pipelines import numbered, numbers, pairs, until_made_by, with_maker
 from tests.support import is_running, started, wait_until
 from tests.support.data import listed
+from tests.support.faults import last_count
 
 SERVICE = """
 import sys
@@ -41,11 +43,6 @@ def joined(service):
     with started(argv, service.path, cwd=service.path.parent) as joiner:
         wait_until(lambda: len(service.status()["workers"]) > known, 120, joiner.log)
         yield joiner, service.status()["workers"][-1]
-
-
-def with_maker(value):
-    stat = tf.io.read_file(tf.strings.join(["/proc/self/", tf.where(value < 0, "", "stat")]))
-    return value, tf.strings.to_number(tf.strings.split(stat)[0], tf.int64)
 
 
 def state_of(service, worker):
@@ -90,16 +87,16 @@ def test_a_worker_joins_and_leaves_in_the_middle_of_epochs_and_nothing_is_lost(s
     assert sorted(listed(tf.data.Dataset.range(9).apply(stock))) == list(range(9))
 
 
-def test_a_killed_joiner_fails_its_epoch_aloud_and_the_next_is_whole(small):
+def test_a_killed_joiner_costs_its_epoch_aloud_and_the_next_is_whole(small, caplog):
     with joined(small) as (joiner, worker):
-        sent = dsrun.send_to_data_service(tf.data.Dataset.range(500), small.config)
+        sent, seen = dsrun.send_to_data_service(numbered(500), small.config), []
         iterator = iter(sent)
-        next(iterator)
+        until_made_by(worker["pid"], iterator, seen)
         joiner.process.kill()
         wait_until(lambda: state_of(small, worker) == "lost")
-        with pytest.raises(dsrun.ServiceUnavailableError, match=f"worker {worker['rank']} on "):
-            listed(iterator)
-    assert sorted(listed(sent)) == list(range(500))
+        assert len(numbers(seen + pairs(iterator))) == 500 - last_count(caplog.text)
+        assert f"that worker {worker['rank']} on " in caplog.text
+    assert numbers(pairs(sent)) == list(range(500))
 
 
 def test_plug_ins_and_affinity_reach_the_servers(small):
@@ -119,4 +116,4 @@ def test_a_joiner_ends_with_the_service_and_a_reader_raises(small):
         assert not is_running(worker["pid"])
         assert joiner.process.wait(30) == 0
     with pytest.raises(dsrun.ServiceUnavailableError):
-        listed(iterator)
+        collections.deque(iterator, 0)

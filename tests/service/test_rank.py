@@ -39,7 +39,7 @@ def wait_for_the_end(*ranks):
     return [rank.process.wait() for rank in ranks]
 
 
-def test_two_groups_behind_a_proxy_until_a_worker_crashes(start, path):
+def test_two_groups_behind_a_proxy_and_a_worker_that_crashes(start, path):
     with socket.socket() as proxy:
         proxy.bind(("127.0.0.1", 0))  # It refuses connections, so any use of it is fatal.
         url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
@@ -55,10 +55,12 @@ def test_two_groups_behind_a_proxy_until_a_worker_crashes(start, path):
     with open(f"/proc/{pid}/fd/2", "w") as output:
         output.write("its last words\n")
     os.kill(pid, signal.SIGKILL)
-    assert wait_for_the_end(first, second) == [1, 0]
+    wait_until(lambda: "is up again" in second.log(), what=second.log)
     report = f"worker of rank 1 (pid {pid} on {socket.gethostname()}) was killed by SIGKILL"
-    assert report in first.log()
-    assert "its last words" in first.log()
+    assert report in second.log()
+    assert "  its last words" in second.log()
+    first.config.compute_client().shutdown()
+    assert wait_for_the_end(first, second) == [0, 0]
     assert "Traceback" not in first.log() + second.log()
     assert os.listdir(path.parent) == []
 
