@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 BATCH = 32
-PHOTOS_IN_AN_EPOCH = 80 * BATCH
-_WARM_UP_PART = 0.2
+PHOTOS_IN_AN_EPOCH = 64 * BATCH
+_WARM_UP_PART = 0.25
 
 
 class Photos:

@@ -7,6 +7,7 @@ import contextlib
 import os
 import queue
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -91,7 +92,7 @@ class Link:
         shipment, previous = self._scheduler.shipment, self.previous.name if self.previous else ""
         peer.send({"framework": shipment.framework, "name": self.name, "previous": previous})
         self._scheduler.greet(self, peer.receive()["previous_returncode"])
-        peer.send({"folder": _folder()}, [shipment.data])
+        peer.send(_folders(), [shipment.data])
         if error := peer.receive().get("error"):
             raise failures.rebuild(error, "Setting up the loader", self.where)
         self._scheduler.admit(self)
@@ -121,8 +122,8 @@ class Link:
                 self._scheduler.deliver(self, message, value)
 
 
-def _folder() -> str:
+def _folders() -> dict[str, str]:
     try:
-        return os.getcwd()
+        return {"folder": os.getcwd(), "script_folder": os.path.abspath(sys.path[0])}
     except FileNotFoundError:
-        return "."
+        return {"folder": ".", "script_folder": "."}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,7 @@ def serve(channel: Channel, key: bytes, report: Report) -> None:
     data = channel.read(message["sizes"][0])
     with contextlib.suppress(OSError):  # Relative paths then mean what they do in the trainer.
         os.chdir(message["folder"])
+    sys.path.append(message["script_folder"])  # An import inside a function does not travel.
     try:
         started, classes = task.unpack(data, key)
     except BaseException as error:

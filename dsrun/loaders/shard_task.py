@@ -39,6 +39,7 @@ class Chunk(NamedTuple):
 @dataclasses.dataclass
 class ShardTask:
     read_shard: Callable[[Any], tf.data.Dataset]
+    examples: list[Any]  # A shard of each type, so that the user's classes travel too.
 
     def start(self, generators: Sequence[Any]) -> None:
         self._generators = generators

@@ -69,7 +69,8 @@ class Shards:
         self._shuffle_seed = seed if shuffle else None
         self._identity = {"shards": len(shards), "names": _names(shards)}
         self._identity.update(shuffle=shuffle, seed=seed)
-        self._shipment = Shipment.of(ShardTask(read), "read_shard", "tensorflow", seat.config.key)
+        task = ShardTask(read, list({type(shard): shard for shard in shards}.values()))
+        self._shipment = Shipment.of(task, "read_shard", "tensorflow", seat.config.key)
         self._stream: Stream | None = None
         self._next = self._shown = self._start_of(0)  # Where a new pass starts; what a state says.
 

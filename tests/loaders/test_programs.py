@@ -24,7 +24,8 @@ class Row:
     draw: float
 
 def read(index):
-    with open("words.txt") as file:
+    from late import NAME
+    with open(NAME) as file:
         return Row(file.read().split()[index], random())
 """
 
@@ -81,6 +82,7 @@ next(iter(dsrun.torch.DataLoader(Stuck(), sampler=[0], compute_config=sys.argv[1
 
 def test_a_script_with_its_own_classes_modules_files_and_forks(service, tmp_path):
     (tmp_path / "beside.py").write_text(BESIDE)
+    (tmp_path / "late.py").write_text("NAME = 'words.txt'")
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "words.txt").write_text("a b c d")
     output = succeeded([sys.executable, "train.py", service.path], cwd=tmp_path)

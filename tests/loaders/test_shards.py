@@ -129,6 +129,17 @@ def test_shards_that_share_a_worker_draw_their_own_numbers(from_shards):
     assert ints(shards) == first
 
 
+def test_shards_may_be_of_the_users_own_class(from_shards):
+    def read(shard):
+        return Dataset.range(*shard.bounds)
+
+    class Span:
+        def __init__(self, *bounds):
+            self.bounds = bounds
+
+    assert ints(from_shards([Span(0, 2), Span(5, 6)], read)) == [0, 5, 1]
+
+
 def test_a_seeded_split_stays_as_it_is_locally(from_shards):
     def split(_):
         return Dataset.range(30).shuffle(30, seed=5, reshuffle_each_iteration=False).take(10)
