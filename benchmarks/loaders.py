@@ -1,4 +1,4 @@
-"""`python -m benchmarks.loaders`: dsrun's DataLoader against torch's and Ray Data, in turns.
+"""dsrun's DataLoader against torch's and Ray Data, in turns.
 
 Each side is a context manager, which yields a function that measures one rate in samples a second.
 """
@@ -6,8 +6,8 @@ Each side is a context manager, which yields a function that measures one rate i
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,6 +21,7 @@ import torch
 import dsrun.torch
 from benchmarks import peers, photos
 from benchmarks.python_workloads import BATCH, Photos, Waiting, samples_per_s
+from benchmarks.results import Result, in_turns
 
 Measure = Callable[[], float]
 Side = Callable[[], contextlib.AbstractContextManager[Measure]]
@@ -62,7 +63,7 @@ def pillow_on_torch() -> Iterator[Measure]:
 def pillow_on_ray() -> Iterator[Measure]:
     """In a network of its own: Ray's ports are open to all, and it looks for clouds' servers."""
     if not (_RAY / "ray").is_dir():
-        raise click.ClickException("`make bench-loaders` installs Ray.")
+        raise click.ClickException("`make bench` installs Ray.")
     environ = {
         **os.environ,
         "PYTHONPATH": f"{_RAY}:{_ROOT}",
@@ -74,7 +75,7 @@ def pillow_on_ray() -> Iterator[Measure]:
         argv, pipe = [*alone, sys.executable, "-m", "benchmarks.ray_side", folder], subprocess.PIPE
         with subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=log, env=environ) as ray:
 
-            def measure() -> float:
+            def rate() -> float:
                 with contextlib.suppress(BrokenPipeError):
                     os.write(ray.stdin.fileno(), b"\n")
                 if not (line := ray.stdout.readline()):
@@ -83,8 +84,8 @@ def pillow_on_ray() -> Iterator[Measure]:
                 return float(line)
 
             try:
-                measure()
-                yield measure
+                rate()
+                yield rate
             finally:
                 with contextlib.suppress(BrokenPipeError):  # Forks may hold the pipe open.
                     os.write(ray.stdin.fileno(), b"end\n")
@@ -97,35 +98,24 @@ def waiting_on_dsrun(workers: int) -> Iterator[Measure]:
         yield _warmed(loader)
 
 
-def _medians(sides: Mapping[str, Side], rounds: int) -> list[float]:
+def _rates(sides: Mapping[str, Side], rounds: int) -> dict[str, list[float]]:
     with contextlib.ExitStack() as stack:
-        measures = [stack.enter_context(side()) for side in sides.values()]
-        rates = list(zip(*([measure() for measure in measures] for _ in range(rounds))))
-    for name, own in zip(sides, rates):
-        click.echo(f"{name}: {statistics.median(own):.0f}/s ({min(own):.0f} to {max(own):.0f})")
-    return [statistics.median(own) for own in rates]
+        return in_turns({name: stack.enter_context(side()) for name, side in sides.items()}, rounds)
 
 
-def _is_met(name: str, ratio: float, target: float) -> bool:
-    click.echo(f"{name}: {ratio:.2f}x; target {target}x {'met' if ratio >= target else 'MISSED'}")
-    return ratio >= target
+def pillow(rounds: int) -> Iterator[Result]:
+    sides = {"dsrun": pillow_on_dsrun, "torch": pillow_on_torch, "Ray Data": pillow_on_ray}
+    rates = _rates(sides, rounds)
+    for peer, least in ("torch", 0.95), ("Ray Data", 1.3):
+        yield Result("DataLoader, Pillow", "images/s", rates["dsrun"], peer, rates[peer], least)
 
 
-@click.command()
-@click.option("--rounds", default=5, show_default=True, type=click.IntRange(1))
-@click.option("--only", type=click.Choice(["pillow", "waiting"]))
-def main(rounds: int, only: str | None) -> None:
-    met = []
-    if only != "waiting":
-        sides = {"dsrun": pillow_on_dsrun, "torch": pillow_on_torch, "Ray Data": pillow_on_ray}
-        ours, torchs, rays = _medians(sides, rounds)
-        met += _is_met("to torch", ours / torchs, 0.95), _is_met("to Ray Data", ours / rays, 1.3)
-    if only != "pillow":
-        sides = {"1 worker": lambda: waiting_on_dsrun(1), "8 workers": lambda: waiting_on_dsrun(8)}
-        one, eight = _medians(sides, rounds)
-        met.append(_is_met("8 workers to 1", eight / one, 7))
-    sys.exit(not all(met))
+def waiting(rounds: int) -> Iterator[Result]:
+    rates = _rates({str(n): functools.partial(waiting_on_dsrun, n) for n in (8, 1)}, rounds)
+    name = "DataLoader, 20 ms a sample, 8 workers"
+    yield Result(name, "samples/s", rates["8"], "one", rates["1"], at_least=7)
 
 
-if __name__ == "__main__":
-    main()
+def measure(rounds: int) -> Iterator[Result]:
+    yield from pillow(rounds)
+    yield from waiting(rounds)
