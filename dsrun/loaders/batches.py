@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 import reprlib
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -55,6 +56,13 @@ class Batches:
         return self
 
     def __next__(self) -> Any:
+        start = time.monotonic()
+        try:
+            return self._next()
+        finally:
+            self._stream.meter.blocked_s += time.monotonic() - start
+
+    def _next(self) -> Any:
         self._fill()
         if not self._window:
             if self._broken:

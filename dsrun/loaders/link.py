@@ -64,7 +64,8 @@ class Link:
         self._outbox.put(lambda peer: peer.send({"release": hold.number}))
 
     def close(self) -> None:
-        self.is_closed, self.is_ready, self.since = True, False, time.monotonic()
+        self.is_closed, self.since = True, time.monotonic()
+        self.is_ready = self.is_awaited = False
         self._outbox.put(None)
         if self._channel:
             self._channel.close()

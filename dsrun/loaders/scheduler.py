@@ -52,6 +52,8 @@ class Scheduler:
         self._reached_at = time.monotonic()
         with self.changed:
             self._follow_workers()
+            for link in self._links.values():
+                link.is_awaited = True
         self.thread = threading.Thread(target=self._run, name="dsrun-loader", daemon=True)
         self.thread.start()
 
@@ -191,8 +193,7 @@ class Scheduler:
         for rank in self.chosen:
             last = self._links.get(rank)
             if last is None or (last.is_closed and now - last.since > _RETRY_S):
-                self._links[rank] = link = Link(self, up[rank], last)
-                link.is_awaited = not any(other.is_ready for other in self._links.values())
+                self._links[rank] = Link(self, up[rank], last)
 
     def _dispatch(self) -> None:
         now = time.monotonic()
@@ -222,14 +223,11 @@ class Scheduler:
         hold = piece.hold
         assert hold
         if hold.link is None or hold.link.is_closed:
-            hold.link = min(filter(self._is_hopeful, links), key=_holds_in_use, default=None)
+            hopeful = [link for link in links if link.is_ready or link.is_awaited]
+            hold.link = min(hopeful, key=_holds_in_use, default=None)
             if hold.link:
                 hold.link.holds.add(hold)
         return hold.link
-
-    def _is_hopeful(self, link: Link) -> bool:
-        is_starting = not link.is_closed and link.worker["rank"] not in self._unreached
-        return link.is_ready or (is_starting and link.is_awaited)
 
 
 def _holds_in_use(link: Link) -> int:
