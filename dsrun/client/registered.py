@@ -84,6 +84,7 @@ class _Feed:
             place = ranks.resolve(None, None)
             about = {"job": name or "", "rank": place.rank, "size": place.size}
             self._presence = Presence(config, 0, about)
+            self.meter = self._presence.meter
             weakref.finalize(self, self._presence.close)
 
     def open(self) -> StockReader:

@@ -20,7 +20,7 @@ class ComputeClient:
         self._level = logging.INFO if verbose > 1 else logging.DEBUG
 
     def status(self) -> dict[str, Any]:
-        """The document that `dsrun status --json` prints."""
+        """What `dsrun status --json` prints, less the rates, the trainers and the verdict."""
         with Connection(self._config) as connection:
             return connection.call("status")
 

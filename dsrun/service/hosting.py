@@ -71,10 +71,12 @@ def host_role(config: TfDataServiceConfig, options: ServiceOptions) -> Iterator[
     """The coordinator of a service that the environment describes. It writes no config file."""
     with contextlib.ExitStack() as stack:
         scraped = _listen_for_metrics(options, stack)
+        folder = None if "://" in (options.work_dir or "") else options.work_dir
+        record = stack.enter_context(workdir.claim(folder))
         listener = stack.enter_context(network.listen([network.LOOPBACK], None))
         addresses = {"lo": [listener.getsockname()]}
         config = replace(config, addresses=addresses, service_id=secrets.token_hex(6))
-        with _coordinating(config, options, None, listener, workdir.Record(), scraped) as hosted:
+        with _coordinating(config, options, None, listener, record, scraped) as hosted:
             yield hosted
 
 

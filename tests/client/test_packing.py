@@ -2,16 +2,15 @@
 
 import collections
 import itertools
-import os
-import threading
 
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.data.experimental.ops import testing
 
 import dsrun
 from dsrun.client.inbox import Inbox
-from tests.support.data import in_parallel
+from tests.support.data import in_parallel, listed
 
 Dataset = tf.data.Dataset
 ROWS = 20_011
@@ -66,20 +65,8 @@ def test_nothing_is_packed_without_optimize(service, counts):
     assert len(rows_of(sent)) == len(counts) == 300
 
 
-def test_an_element_of_a_slow_stream_does_not_wait_for_the_next(service, tmp_path):
-    """Each line is written only once the one before has arrived."""
-    os.mkfifo(pipe := tmp_path / "pipe")
-    paths = [str(tmp_path / str(number)) for number in range(30)]
-    for path in paths:
-        os.symlink(pipe, path)
-
-    def release(path):
-        threading.Timer(0.02, lambda: os.close(os.open(path, os.O_WRONLY))).start()
-
-    # Opening a pipe waits for its other end. The filter and the skip keep it to one worker.
-    local = Dataset.from_tensor_slices(paths).map(lambda path: (path, tf.io.read_file(path)))
-    local = local.filter(lambda *_: tf.random.uniform([]) < 2).skip(0).take(30)
-    iterator = iter(dsrun.send_to_data_service(local, service.config))
-    for path in paths:
-        release(path)
-        assert next(iterator)[0].numpy().decode() == path
+def test_an_element_of_a_slow_stream_does_not_wait_for_the_next(service, counts):
+    slow = Dataset.range(60).apply(testing.sleep(20_000))
+    assert "in packs" in dsrun.explain(slow)
+    assert listed(dsrun.send_to_data_service(slow, service.config)) == list(range(60))
+    assert counts == [1] * 60

@@ -87,7 +87,7 @@ def test_twenty_trainers_at_once(service, job):
 
 def test_with_a_small_cache_a_slow_trainer_skips_ahead_and_blocks_nobody(tmp_path):
     with running_service(tmp_path, 1, "--cache-size", "2M") as service:
-        for job, width in ("over gRPC", 4_000), ("over the lane", 20_000):
+        for job, width in ("small", 4_000), ("large", 20_000):
             local = COUNTING.map(lambda x, width=width: tf.fill([width], x))
             slow, fast = (iter(trainer(service, local, job, name)) for name in ("slow", "fast"))
             assert next(slow)[0] == 0
