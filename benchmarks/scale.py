@@ -24,7 +24,7 @@ from dsrun.protocol.config import TfDataServiceConfig
 from dsrun.service.vitals import cpu_ns
 
 _TRAINERS = 32
-_PIECE_S = 0.1
+_POSITION_S = 0.001
 _PHASE_S = 4.0
 
 _COORDINATOR = """
@@ -81,11 +81,11 @@ class _Trial:
             self._background.append(asyncio.gather(*trainers))
             names = await self._await(tasks)
             await self._await(asyncio.gather(*(rank.enter(names[rank.life]) for rank in ranks)))
-        await self._claim("busy", ranks, _PIECE_S)
-        await self._claim("flat_out", ranks, 0.0)
-        until = time.monotonic() + self._phase_s
-        claims = (rank.claim(_PIECE_S, until) for rank in ranks)
+        until = time.monotonic() + self._phase_s  # In this time the pieces also find their size.
+        claims = (rank.claim(_POSITION_S, until) for rank in ranks)
         await self._await(asyncio.gather(self._ask_status(workers, until), *claims))
+        await self._claim("busy", ranks, _POSITION_S)
+        await self._claim("flat_out", ranks, 0.0)
         self.figures["memory_mb"] = psutil.Process(self._pid).memory_info().rss / 1e6
         pieces = sorted(piece for rank in ranks for piece in rank.pieces)
         if any(one[1] != other[0] for one, other in zip(pieces, pieces[1:])):
@@ -96,16 +96,21 @@ class _Trial:
             task.cancel()
         await asyncio.gather(*self._background, return_exceptions=True)
 
-    async def _claim(self, name: str, ranks: Sequence[stand_ins.Rank], work_s: float) -> None:
+    async def _claim(self, name: str, ranks: Sequence[stand_ins.Rank], position_s: float) -> None:
+        before = [len(rank.pieces) for rank in ranks]
         for rank in ranks:
             rank.waits_s.clear()
         with _timed(self._pid, self.figures, name):
             until = time.monotonic() + self._phase_s
-            await self._await(asyncio.gather(*(rank.claim(work_s, until) for rank in ranks)))
+            await self._await(asyncio.gather(*(rank.claim(position_s, until) for rank in ranks)))
         waits_s, phase = [s for rank in ranks for s in rank.waits_s], self.figures[name]
         phase["claims_per_s"] = len(waits_s) / phase["s"]
         phase["claims_per_cpu_s"] = len(waits_s) / phase["cpu_s"]
         phase["claim_ms"] = 1000 * statistics.median(waits_s)
+        if position_s:
+            pieces = [piece for rank, old in zip(ranks, before) for piece in rank.pieces[old:]]
+            work_s = position_s * sum(stop - first for first, stop in pieces)
+            phase["working_share"] = work_s / (work_s + sum(waits_s))
 
     async def _ask_status(self, workers: int, until: float) -> None:
         session, times_s = await stand_ins.Session.open(self._config), []

@@ -115,14 +115,13 @@ class Rank:
             raise AssertionError(f"Rank {self._rank} was refused its part.")
         await self._worker.call("enter", **where, gate=0, unit=1, dealt=1, total=-1, largest=0)
 
-    async def claim(self, work_s: float, until: float) -> None:
-        """Like a real worker, it starts on a piece only once it has been given it."""
-        await asyncio.sleep(random.uniform(0, work_s))
+    async def claim(self, position_s: float, until: float) -> None:
+        """Like a real worker, it takes time for each position, and then asks for the next piece."""
         while (start := time.monotonic()) < until:
             answer = await self._worker.call("claim", task=self._tasks[0], life=self.life, gate=0)
             self.pieces.append(answer["piece"])
             self.waits_s.append(time.monotonic() - start)
-            if work_s:
+            if work_s := position_s * (answer["piece"][1] - answer["piece"][0]):
                 await asyncio.sleep(work_s)
 
 
