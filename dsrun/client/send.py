@@ -104,7 +104,7 @@ def send_to_data_service(
     stream = Stream(announce(found, plan, Program(plan, transfer), transfer, reading), reading)
     keras_epochs.install()
     if not has_tail:
-        return ServiceDataset(stream, dataset.element_spec, lambda n: n, {}, stream.cardinality)
+        return ServiceDataset(stream, dataset.element_spec, None, {}, stream.cardinality)
     cardinality = total if readers.size == 1 or total < 0 else _UNKNOWN
     return ServiceDataset(stream, dataset.element_spec, plan.with_tail, plan.library, cardinality)
 

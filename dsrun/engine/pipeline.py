@@ -20,13 +20,14 @@ from dsrun.engine import stages
 from dsrun.engine.graph import AttrValue, Node, Specs, const, emit_steps, make, signature, types_of
 from dsrun.engine.parcels import Parcel
 from dsrun.engine.private import fast_step
-from dsrun.engine.transfer import PACK_BYTES, PACK_ELEMENTS, PLANNED, TIMED
+from dsrun.engine.transfer import PACK_BYTES, PACK_ELEMENTS, TIMED
 
 # The longest that an element waits for others to join its pack, while they keep coming.
 _PACK_S = 0.005
 # A pause counts against the pack size for this long, so a stream of bursts is not held back.
 _MEMORY_S = 1.0
-_WARM_UP_ELEMENTS = 16
+_WARM_UP_ELEMENTS = 4
+_LEAST_PACK = 3  # Setting one up costs as much as two messages.
 
 
 class Pipeline:
@@ -41,8 +42,11 @@ class Pipeline:
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         steps = _steps(tuple(types), packing == TIMED)
         self._session = tf.compat.v1.Session(graph=steps, config=config)
-        feeds = ["most:0"] if packing == TIMED else []
-        self._step = fast_step(self._session, feeds, [f"next:{i}" for i in range(len(types))])
+        self._one = fast_step(self._session, [], [f"next:{i}" for i in range(len(types))])
+        if packing == TIMED:
+            self._pack = fast_step(
+                self._session, ["most:0"], [f"pack:{i}" for i in range(len(types))]
+            )
         self._graph: bytes | None = graph
 
     def next(self, most: int) -> Parcel | None:
@@ -59,15 +63,17 @@ class Pipeline:
         if self._graph is not None:
             self._session.run("start", {"graph:0": self._graph})
             self._graph = None
-        feeds = [np.int64(min(most, self._pace.most))] if self._packing == TIMED else []
-        start = time.monotonic()
+        is_timed, start = self._packing == TIMED, time.monotonic()
+        most = min(most, self._pace.most) if is_timed else 1
         try:
-            values = self._step(*map(np.asarray, feeds))
+            values = self._pack(np.array(most, np.int64)) if most > 1 else self._one()
         except tf.errors.OutOfRangeError:
             return None
         arrays = [np.asarray(v, object if isinstance(v, bytes) else None) for v in values]
-        parcel = Parcel(arrays, len(arrays[0]) if self._packing in (TIMED, PLANNED) else 1)
-        if feeds:
+        if is_timed and most == 1:
+            arrays = [array[np.newaxis] for array in arrays]
+        parcel = Parcel(arrays, len(arrays[0]) if self._packing else 1)
+        if is_timed:
             self._pace.note(parcel, time.monotonic() - start)
         return parcel
 
@@ -99,12 +105,13 @@ class _Pace:
         by_time = _PACK_S * self._elements / max(self._busy_s, 1e-9)
         by_size = PACK_BYTES * parcel.count / max(parcel.size_bytes, 1)
         by_trust = self._seen / _WARM_UP_ELEMENTS
-        self.most = max(1, int(min(by_time, by_size, by_trust, PACK_ELEMENTS)))
+        most = int(min(by_time, by_size, by_trust, PACK_ELEMENTS))
+        self.most = most if most >= _LEAST_PACK else 1
 
 
 @functools.lru_cache(maxsize=64)
 def _steps(types: tuple[int, ...], timed: bool) -> tf.Graph:
-    """A graph with the steps "start", "next" and "stop"."""
+    """A graph with the steps "start", "next" and "stop", and if `timed` also "pack"."""
     specs = [tf.TensorSpec(None, tf.as_dtype(number)) for number in types]
     declared = signature(specs)
     # With a shared name, an iterator gets a runtime in which functions can't call functions.
@@ -114,7 +121,8 @@ def _steps(types: tuple[int, ...], timed: bool) -> tf.Graph:
     element = make("IteratorGetNextSync", iterator, **declared)
     steps = {
         "start": make("MakeIterator", dataset, iterator),
-        "next": _pack(iterator, specs) if timed else element,
+        "next": element,
+        **({"pack": _pack(iterator, specs)} if timed else {}),
         "stop": make("MakeIterator", nothing, iterator),
     }
     with tf.Graph().as_default() as graph, tf.device("CPU"):

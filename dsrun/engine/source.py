@@ -43,7 +43,7 @@ class Transfer(Protocol):
     @property
     def carriers(self) -> list[tf.DType]: ...
 
-    def receiving(self, carried: Node, /) -> Node: ...
+    def receiving(self, carried: Node, finish: Callable[[Node], Node], /) -> Node: ...
 
 
 class Feed(Protocol):
@@ -172,7 +172,7 @@ register_callback(_NOTHING, lambda: None)
 atexit.register(_passes.exit)
 
 
-def _elements(feed_id: int, transfer: Transfer, ahead: bool) -> Node:
+def _arrivals(feed_id: int, transfer: Transfer) -> Node:
     feed = [(const(feed_id), tf.int64)]
 
     def start(_: Node, feed_id: Node) -> list[Node]:
@@ -192,9 +192,7 @@ def _elements(feed_id: int, transfer: Transfer, ahead: bool) -> Node:
         return [answer[index] for index in range(len(types))]
 
     answers = stages.mapped(numbers, [tf.TensorSpec(None, dtype) for dtype in types], poll, feed)
-    carried = stages.where_first(stages.while_first(answers))
-    # In the main thread, TensorFlow would turn a KeyboardInterrupt into an error of its own.
-    return transfer.receiving(stages.prefetched(carried, 1) if ahead else carried)
+    return stages.where_first(stages.while_first(answers))
 
 
 def _claiming(dataset: Node, cardinality: int) -> Node:
@@ -245,7 +243,7 @@ class ServiceDataset(tf.data.Dataset):
         self,
         feed: Feed,
         element_spec: Any,
-        with_tail: Callable[[Node], Node],
+        with_tail: Callable[[Node], Node] | None,
         library: Library,
         cardinality: int,
         *,
@@ -256,8 +254,16 @@ class ServiceDataset(tf.data.Dataset):
         _passes.feeds[self.feed_id] = feed
         interrupts.watch()
         weakref.finalize(self, _passes.errors.pop, self.feed_id, None)
-        elements = with_tail(_elements(self.feed_id, feed.transfer, ahead))
-        graph = emit(_claiming(elements, cardinality), library)
+
+        def finish(node: Node) -> Node:
+            node = node if with_tail else _claiming(node, cardinality)
+            # In the main thread, TensorFlow would make its own error of a KeyboardInterrupt.
+            return stages.prefetched(node, 1) if ahead else node
+
+        elements = feed.transfer.receiving(_arrivals(self.feed_id, feed.transfer), finish)
+        graph = emit(
+            _claiming(with_tail(elements), cardinality) if with_tail else elements, library
+        )
         with tf.device("CPU"):
             variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
         dataset = tf.data.experimental.from_variant(variant, element_spec)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ class StockTransfer:
         proto = TensorProto(dtype=tf.variant.as_datatype_enum, variant_val=[variant])
         return [tensors.boxed(proto.SerializeToString())]
 
-    def receiving(self, carried: Node) -> Node:
+    def receiving(self, carried: Node, finish: Callable[[Node], Node]) -> Node:
         def restore(*parts: Node) -> list[Node]:
             if not self.compress:
                 return list(map(tensors.restored, parts, types_of(self.specs)))
@@ -55,7 +56,7 @@ class StockTransfer:
             element = make("UncompressElement", packed, **signature(self.specs))
             return [element[index] for index in range(len(self.specs))]
 
-        return stages.mapped(carried, self.specs, restore)
+        return finish(stages.mapped(carried, self.specs, restore))
 
 
 def _carried(serialized: bytes, dtype: tf.DType) -> np.ndarray:

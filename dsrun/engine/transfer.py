@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -56,16 +56,21 @@ class Transfer:
         specs = [spec if self._goes_as_it_is(spec) else stages.TEXT for spec in self.specs]
         return stages.mapped(dataset, specs, lambda *parts: self._each(parts, tensors.serialized))
 
-    def receiving(self, parcels: Node) -> Node:
-        """The elements, in a graph that is given each parcel's arrays."""
-        if self.packing and all(map(self._goes_as_it_is, self.specs)):
-            # Each stage after unbatch costs as much for a row as one before it does for a pack.
-            stacked = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in self.specs]
-            parcels = stages.mapped(parcels, stacked, lambda *parts: parts)
-            return make("UnbatchDataset", parcels, **signature(self.specs))
-        if self.packing:
-            parcels = make("UnbatchDataset", parcels, **signature(parcels.specs))
-        return stages.mapped(parcels, self.specs, lambda *parts: self.restoring(parts))
+    def receiving(self, parcels: Node, finish: Callable[[Node], Node]) -> Node:
+        """The elements, in a graph that is given each parcel's arrays.
+
+        `finish` adds stages that change no element. On a packed stream they see whole packs.
+        """
+        if not self.packing:
+            return finish(stages.mapped(parcels, self.specs, lambda *parts: self.restoring(parts)))
+        rows = [spec if self._goes_as_it_is(spec) else stages.TEXT for spec in self.specs]
+        # Only the cardinality that unbatch derives looks at this declared size of a pack.
+        stacked = [tf.TensorSpec([1, *spec.shape], spec.dtype) for spec in rows]
+        packs = finish(stages.mapped(parcels, stacked, lambda *parts: parts))
+        elements = make("UnbatchDataset", packs, **signature(rows))
+        if all(map(self._goes_as_it_is, self.specs)):
+            return elements
+        return stages.mapped(elements, self.specs, lambda *parts: self.restoring(parts))
 
     def restoring(self, carried: Sequence[Node]) -> list[Node]:
         return self._each(carried, tensors.parsed)

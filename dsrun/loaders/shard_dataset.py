@@ -38,7 +38,7 @@ def dataset_of(open_pass: Callable[[], Records], spec: Any) -> tf.data.Dataset:
     layout, unknown = Layout(spec), tf.data.UNKNOWN_CARDINALITY
     feed = _Feed(open_pass, layout)
     # Nothing may read ahead, because the state would count that as consumed.
-    flat = ServiceDataset(feed, feed.transfer.specs, lambda node: node, {}, unknown, ahead=False)
+    flat = ServiceDataset(feed, feed.transfer.specs, None, {}, unknown, ahead=False)
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
     options.experimental_optimization.map_parallelization = False
