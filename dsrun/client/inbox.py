@@ -93,7 +93,14 @@ class Inbox:
             return credit
 
     def _is_next(self, line: Line) -> bool:
-        return (self._in_turn or self._turns[0] is line) and self._room(line) > 0
+        is_due = self._in_turn or (self._turns[0] is line and self._is_worth_a_grant())
+        return is_due and self._room(line) > 0
+
+    def _is_worth_a_grant(self) -> bool:
+        """Each grant wakes a thread on both sides, so where many elements are held, it waits."""
+        depth = self._depth()
+        free = depth - (self._received + self._asked - self._taken)
+        return free >= depth // (2 * len(self._lines or [0]))
 
     def _room(self, line: Line) -> int:
         if self._in_turn:
@@ -206,7 +213,7 @@ class Inbox:
             is_stale = now - self._recent_since > 2 * _AHEAD_S
             self._recent, self._recent_since = [0 if is_stale else self._recent[1], 0], now
         self._recent[1] += parcel.count
-        if self._turns:
+        if self._turns and (self._in_turn or self._is_worth_a_grant()):
             self._for_readers.notify_all()
         return parcel
 

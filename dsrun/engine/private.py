@@ -13,10 +13,11 @@ from tensorflow.core.protobuf import service_config_pb2 as service_config_pb2
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.data.experimental.ops import data_service_ops
 from tensorflow.python.data.ops import iterator_ops
+from tensorflow.python.data.util import nest as data_nest
 from tensorflow.python.data.util import structure
 from tensorflow.python.eager import context, core, def_function
 from tensorflow.python.framework import composite_tensor, errors_impl, op_def_registry
-from tensorflow.python.ops import script_ops
+from tensorflow.python.ops import gen_dataset_ops, script_ops
 from tensorflow.python.saved_model import nested_structure_coder
 
 FunctionDef = function_pb2.FunctionDef
@@ -42,6 +43,35 @@ def register_eager_callback(token: str, callback: Callable[..., Any]) -> None:
     """The same for an EagerPyFunc node. `callback` gets the device, the token and the tensors."""
     forwarding = type("Forwarding", (EagerFunc,), {"__call__": staticmethod(callback)})
     register_callback(token, forwarding(None, [], False))
+
+
+def register_raw_callback(token: str, callback: Callable[..., list[Any]]) -> None:
+    """The same for a callback that returns a list of arrays, which then need no conversion."""
+    register_eager_callback(token, lambda device, token, arrays: callback(*arrays))
+
+
+def quick_next(iterator: Any) -> Callable[[], Any] | None:
+    """`next` for an eager iterator over dense tensors, without a third of its cost; or None."""
+    spec, types, shapes = (
+        iterator.element_spec,
+        iterator._flat_output_types,
+        iterator._flat_output_shapes,
+    )
+    if not all(type(leaf) is tf.TensorSpec for leaf in data_nest.flatten(spec)):
+        return None
+    resource, is_flat = iterator._iterator_resource, type(spec) is tuple
+    is_flat = is_flat and all(type(item) is tf.TensorSpec for item in spec)
+
+    def get_next() -> Any:
+        tensors = gen_dataset_ops.iterator_get_next(resource, types, shapes)
+        return tuple(tensors) if is_flat else data_nest.pack_sequence_as(spec, tensors)
+
+    return get_next
+
+
+def is_plainly_eager() -> bool:
+    own = context.context()
+    return own.executing_eagerly() and not own.is_async()
 
 
 def registered_callback(token: str) -> Any:

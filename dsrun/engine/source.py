@@ -17,7 +17,14 @@ import tensorflow as tf
 
 from dsrun.engine import interrupts, stages, tensors
 from dsrun.engine.graph import Library, Node, const, emit, make, signature
-from dsrun.engine.private import OwnedIterator, TensorProto, register_callback
+from dsrun.engine.private import (
+    OwnedIterator,
+    TensorProto,
+    is_plainly_eager,
+    quick_next,
+    register_callback,
+    register_raw_callback,
+)
 from dsrun.errors import DsrunError
 
 log = logging.getLogger("dsrun")
@@ -26,6 +33,7 @@ _OPEN, _NEXT, _NOTHING = "dsrun_open", "dsrun_next", "dsrun_nothing"
 # TensorFlow can cancel an iterator only between two calls, so no call waits longer than this.
 _TICK_S = 0.1
 _SWEEP_INTERVAL_S = 0.25
+_YES, _NO = np.array(True), np.array(False)
 
 
 class Reader(Protocol):
@@ -92,22 +100,22 @@ class _Passes:
         """Whether the pass goes on, whether an element follows, and that element."""
         found = self._open.get(int(number))
         if found is None:  # It has failed, or Python is exiting.
-            return [False, False, *_filler(self.feeds[int(feed_id)].transfer)]
+            return [_NO, _NO, *_filler(self.feeds[int(feed_id)].transfer)]
         reader, filler = found
         self._running.add(threading.get_ident())
         try:
-            with self._noting_errors(feed_id):
-                arrays = reader.poll(_TICK_S)
+            arrays = reader.poll(_TICK_S)
             if interrupts.is_waiting():
                 raise InterruptedError("This epoch was ended by Ctrl-C.")
         except StopIteration:
-            return [False, False, *filler]
-        except Exception:
+            return [_NO, _NO, *filler]
+        except BaseException:
             self._close(int(number))  # Raising again would make ignore_errors() spin.
-            raise
+            with self._noting_errors(feed_id):
+                raise
         finally:
             self._running.discard(threading.get_ident())
-        return [True, False, *filler] if arrays is None else [True, True, *arrays]
+        return [_YES, _NO, *filler] if arrays is None else [_YES, _YES, *arrays]
 
     @contextlib.contextmanager
     def _noting_errors(self, feed_id: np.ndarray) -> Iterator[None]:
@@ -167,7 +175,7 @@ def _filler(transfer: Transfer) -> list[np.ndarray]:
 
 _passes = _Passes()
 register_callback(_OPEN, _passes.open)
-register_callback(_NEXT, _passes.next)
+register_raw_callback(_NEXT, _passes.next)
 register_callback(_NOTHING, lambda: None)
 atexit.register(_passes.exit)
 
@@ -222,12 +230,17 @@ class _Iterator(OwnedIterator):
     def __init__(self, dataset: ServiceDataset) -> None:
         super().__init__(dataset)
         self._feed_id = dataset.feed_id
+        self._quick_next = quick_next(self)
         self._meter = getattr(dataset.feed, "meter", None)
 
     def __next__(self) -> Any:
         start = time.monotonic()
         try:
+            if self._quick_next and is_plainly_eager():
+                return self._quick_next()
             return super().__next__()
+        except tf.errors.OutOfRangeError:
+            raise StopIteration from None
         except tf.errors.OpError:
             error = _passes.errors.pop(self._feed_id, None)
             if error is None:
@@ -258,7 +271,7 @@ class ServiceDataset(tf.data.Dataset):
         def finish(node: Node) -> Node:
             node = node if with_tail else _claiming(node, cardinality)
             # In the main thread, TensorFlow would make its own error of a KeyboardInterrupt.
-            return stages.prefetched(node, 1) if ahead else node
+            return stages.prefetched(node, 2) if ahead else node
 
         elements = feed.transfer.receiving(_arrivals(self.feed_id, feed.transfer), finish)
         graph = emit(

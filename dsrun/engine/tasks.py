@@ -6,7 +6,6 @@ A trainer grants credit, and gets at most that many elements, each as soon as it
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import socket
 import threading
@@ -16,7 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dsrun.engine import callbacks, parcels
+from dsrun.engine import callbacks, memory, parcels
 from dsrun.engine.compression import Compressor
 from dsrun.engine.constants import Constants
 from dsrun.engine.counters import COUNTERS
@@ -42,6 +41,7 @@ class _Closed(Exception):
 
 class _Task:
     def __init__(self, hello: Mapping[str, Any], graph: bytes, cache_bytes: int) -> None:
+        memory.keep_what_is_freed()
         named = GraphDef.FromString(graph)
         for node in named.node:
             if node.name == callbacks.TASK_NODE:
@@ -178,8 +178,7 @@ class Tasks:
             self._constants.expire()
             if freed_at and time.monotonic() - freed_at > _TRIM_AFTER_S:
                 freed_at = None
-                with contextlib.suppress(AttributeError):  # glibc keeps what threads have freed.
-                    ctypes.CDLL(None).malloc_trim(0)
+                memory.give_back()
 
 
 def _can_read(path: bytes) -> bool:

@@ -71,7 +71,8 @@ class Signer:
         return message
 
     def _sign(self, side: bytes, number: int, body: bytes) -> bytes:
-        return hmac.digest(self._key, side + number.to_bytes(8, "big") + body, "sha256")
+        # hmac.digest() would give up the interpreter lock, and getting it back costs far more.
+        return hmac.new(self._key, side + number.to_bytes(8, "big") + body, "sha256").digest()
 
 
 def body_length(header: bytes) -> int:

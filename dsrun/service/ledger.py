@@ -11,6 +11,7 @@ from typing import Any
 # How long a piece should keep a worker busy. Shorter pieces cost more calls, and longer ones leave
 # workers idle at the end of an epoch.
 _PIECE_S = 0.1
+_MOST_CLAIMS_PER_S = 2000
 _LARGEST_PIECE = 1 << 16
 _BEYOND_THE_END = 1 << 62
 
@@ -83,7 +84,10 @@ class Ledger:
         """The next free piece. It may lie past the stream's end, which only the worker sees."""
         progress = self._progress[worker]
         now = time.monotonic()
-        fitting = int(progress.units * _PIECE_S / max(now - progress.claimed_at, 1e-6))
+        # A claim's wait counts as work here, so a busy coordinator would shrink the pieces, and
+        # get busier still.
+        piece_s = max(_PIECE_S, len(self._progress) / _MOST_CLAIMS_PER_S)
+        fitting = int(progress.units * piece_s / max(now - progress.claimed_at, 1e-6))
         units = min(fitting, 2 * progress.units, self._most_units)
         current = self._passes[progress.passes - 1]
         first = current.next
