@@ -63,10 +63,8 @@ class Follower:
             with membership.lock:
                 if self._closed:
                     return
-                self._job, sessions = (
-                    Job(self._source, self._job.past),
-                    membership.presence.sessions,
-                )
+                self._job = Job(self._source, self._job.past)
+                sessions = membership.presence.sessions
             try:
                 self._follow(self._job)
             except ServiceUnavailableError as error:

@@ -101,10 +101,12 @@ class Tasks:
             task = self._join(hello, graph)
             channel.send({})
             self._send(task, hello, channel)
-        except _Closed:
+        except (_Closed, OSError):
             pass
         except tf.errors.OpError as error:
             self._finish(channel, {"error": error.error_code, "message": error.message[:100_000]})
+        except Exception as error:  # Or the trainer would take it for a worker that has gone.
+            self._finish(channel, {"error": tf.errors.INTERNAL, "message": repr(error)[:100_000]})
         finally:
             self._hung_up.set()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import weakref
 
 import tensorflow as tf
 
@@ -17,6 +18,7 @@ _LARGE_BYTES = 16 * 1024
 class Constant:
     """`content` is the numbers' own bytes, or for other types a serialized tensor."""
 
+    name: str  # A digest.
     type: int
     shape: list[int]
     content: bytes = dataclasses.field(repr=False)
@@ -27,19 +29,26 @@ def extract(root: Node) -> tuple[Node, dict[str, Constant]]:
     stored = {}
 
     def change(node: Node) -> Node:
-        if node.op != "Const" or not (constant := _if_large(node)):
+        if not (constant := large(node)):
             return node
-        digest = hashlib.sha256(constant.content)
-        digest.update(repr(constant).encode())
-        name = digest.hexdigest()[:32]
-        stored[name] = constant
+        stored[constant.name] = constant
         dtype = tf.as_dtype(constant.type)
         fetched = stages.callback(
-            callbacks.CONSTANT, [(const(name, tf.string), tf.string)], [tensors.carrier(dtype)]
+            callbacks.CONSTANT, [(const(constant.name, tf.string), tf.string)], [tensors.carrier(dtype)]
         )
         return tensors.restored(fetched, dtype)
 
     return rewrite(root, change), stored
+
+
+_known: weakref.WeakKeyDictionary[Node, Constant | None] = weakref.WeakKeyDictionary()
+
+
+def large(node: Node) -> Constant | None:
+    """The node's value, if it is a large constant. That is copied and digested only once."""
+    if node.op == "Const" and node not in _known:
+        _known[node] = _if_large(node)
+    return _known.get(node)
 
 
 def _if_large(node: Node) -> Constant | None:
@@ -48,5 +57,8 @@ def _if_large(node: Node) -> Constant | None:
         content = tensor.tensor_content  # Empty where one value stands for all.
     else:
         content = tensor.SerializeToString(deterministic=True)
-    shape = [dimension.size for dimension in tensor.tensor_shape.dim]
-    return Constant(tensor.dtype, shape, content) if len(content) >= _LARGE_BYTES else None
+    if len(content) < _LARGE_BYTES:
+        return None
+    shape, digest = [axis.size for axis in tensor.tensor_shape.dim], hashlib.sha256(content)
+    digest.update(repr([tensor.dtype, shape]).encode())
+    return Constant(digest.hexdigest()[:32], tensor.dtype, shape, content)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from dsrun.engine.graph import AttrValue, Library, Node, walk
-from dsrun.plan import seeds
+from dsrun.plan import constants, seeds
 from dsrun.plan.operations import Kind, argument, is_a, kind_of
 from dsrun.plan.python_identity import identity
 
@@ -46,6 +46,9 @@ def fingerprint(root: Node, library: Library, python: Mapping[bytes, object]) ->
 
     known: dict[Node, bytes] = {}
     for node in walk(root):
+        if constant := constants.large(node):
+            known[node] = constant.name.encode()
+            continue
         is_handle = node.op == "Const" and node.attrs["dtype"].type == tf.resource
         inputs = [known[other] for other in (*_telling_inputs(node), *node.controls)]
         known[node] = b"" if is_handle else _digest(describe(node.op, node.attrs), *inputs)

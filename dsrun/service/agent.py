@@ -198,10 +198,11 @@ class _Agent:
         before, self._dispatcher = self._dispatcher, orders["dispatcher"]
         if WORKER in self._doors and _generation(before) != _generation(self._dispatcher):
             # A dispatcher without the former's journal gives out the same task numbers again.
-            self._supervisor.forget(WORKER)
             self._addresses.pop(WORKER, None)
             if self._dispatcher:
                 self._supervisor.start(WORKER)
+            else:
+                self._supervisor.forget(WORKER)
         return None
 
     def request_for(self, role: str, after_failed_start: bool) -> Request:

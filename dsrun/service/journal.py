@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import secrets
@@ -14,14 +15,16 @@ _log = logging.getLogger(__name__)
 
 _LENGTH = struct.Struct("<Q")
 _FRAMING_BYTES = 16  # A record's length, and two checksums.
+_RECORDS = "tf_data_dispatcher_journal"  # TensorFlow's name for the folder.
 _FULL_BYTES = 64 * 1024
 
 
 class Journal:
     def __init__(self, work_dir: str | None, group: int) -> None:
         """Without a work directory, it lasts as long as this object is open."""
-        self._temporary = None if work_dir else tempfile.mkdtemp(prefix="dsrun-journal-")
-        self._folder = f"{(work_dir or self._temporary or '').rstrip('/')}/dispatcher-{group}"
+        own = f"dsrun-journal-{secrets.token_hex(12)}"
+        self._is_temporary = not work_dir
+        self._folder = f"{work_dir.rstrip('/')}/dispatcher-{group}" if work_dir else _temporary(own)
         self._is_local = "://" not in self._folder  # Only TensorFlow can look into the others.
         self._in_use = False
         # Changes when a dispatcher starts that knows nothing of the one before.
@@ -33,15 +36,14 @@ class Journal:
 
         `suspect` says that the last one could not start from it.
         """
-        was_in_use, self._in_use = self._in_use, True
+        self._in_use = True
         if not self._is_local:
             return self._folder
         try:
-            is_missing = not os.path.isdir(Path(self._folder, "tf_data_dispatcher_journal"))
-            if damage := self._damage() or (suspect and not is_missing and "can't be replayed"):
-                self._set_aside(damage)
-            elif is_missing or (self.trouble and not was_in_use):
+            if not os.path.isdir(Path(self._folder, _RECORDS)):
                 self.generation = secrets.token_hex(4)
+            elif damage := self._damage() or (suspect and "can't be replayed"):
+                self._set_aside(damage)
             os.makedirs(self._folder, mode=0o700, exist_ok=True)
             self._in_use = not self.check()
         except OSError as error:
@@ -51,8 +53,8 @@ class Journal:
             )
         if not self._in_use:
             self.generation = secrets.token_hex(4)
-            # It would be stale by the time that there is room again.
-            shutil.rmtree(Path(self._folder, "tf_data_dispatcher_journal"), ignore_errors=True)
+            with contextlib.suppress(OSError):  # It will be stale by the time that there is room.
+                os.rename(self._folder, f"{self._folder}.stale-{self.generation}")
             _log.warning("The dispatcher starts without a journal.")
         return self._folder if self._in_use else ""
 
@@ -60,13 +62,13 @@ class Journal:
         """What is wrong with its disk. Each new trouble is logged once."""
         if self._is_local and self._in_use:
             try:
-                is_full = shutil.disk_usage(self._folder).free < _FULL_BYTES
+                usage = shutil.disk_usage(self._folder)
             except OSError as error:
                 self._complain(
                     f"The dispatcher's journal {self._folder} is gone: {error.strerror}."
                 )
             else:
-                if is_full:
+                if usage.total and usage.free < _FULL_BYTES:  # Some file systems give no sizes.
                     self._complain(f"The disk of the dispatcher's journal {self._folder} is full.")
                 else:
                     self.trouble = None
@@ -82,7 +84,7 @@ class Journal:
         self.trouble = trouble
 
     def _damage(self) -> str | None:
-        for path in Path(self._folder, "tf_data_dispatcher_journal").glob("journal_*"):
+        for path in Path(self._folder, _RECORDS).glob("journal_*"):
             with path.open("rb") as file:
                 size, position = os.fstat(file.fileno()).st_size, 0
                 while position + _FRAMING_BYTES <= size:
@@ -105,5 +107,13 @@ class Journal:
         )
 
     def close(self) -> None:
-        if self._temporary:
-            shutil.rmtree(self._temporary, ignore_errors=True)
+        if self._is_temporary:
+            for folder in Path(self._folder).parent.glob(f"{Path(self._folder).name}*"):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _temporary(name: str) -> str:
+    try:
+        return os.path.join(tempfile.gettempdir(), name)
+    except FileNotFoundError:  # None can be written to, which `prepare` reports.
+        return os.path.join("/tmp", name)

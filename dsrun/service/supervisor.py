@@ -16,7 +16,7 @@ from typing import Protocol
 import psutil
 
 from dsrun import logs
-from dsrun.protocol.spawning import Report, Request
+from dsrun.protocol.spawning import DISPATCHER, Report, Request
 from dsrun.service.children import SPAWNER, Children
 from dsrun.service.options import ServiceOptions
 from dsrun.service.outcome import Outcome, crashed
@@ -83,8 +83,9 @@ class Supervisor:
 
     def start(self, role: str) -> None:
         """Start a server, in the place of any that runs."""
+        former = self._servers.get(role) or _Server(Restarts(self._options.max_restarts))
         self.forget(role)
-        self._servers[role] = server = _Server(Restarts(self._options.max_restarts))
+        self._servers[role] = server = _Server(former.restarts, has_been_up=former.has_been_up)
         self._launch(role, server, False)
 
     def forget(self, role: str) -> None:
@@ -163,7 +164,7 @@ class Supervisor:
 
     def _may_retry(self, role: str) -> bool:
         """A first start fails for a reason that stays, unless an old journal is that reason."""
-        return role == "dispatcher" and self._options.work_dir is not None
+        return role == DISPATCHER and self._options.work_dir is not None
 
     def _watch(self) -> None:
         most_looks = max(_LEAST_LOOKS, self._options.timeout_s / 2 / _LOOK_S)
@@ -171,15 +172,16 @@ class Supervisor:
             for server in list(self._servers.values()):
                 if (pulse := server.pulse) and pulse.still_for() >= most_looks:
                     self._post(functools.partial(self._end_frozen, server, pulse))
-            children = self._children
-            if (
-                children
-                and children.pid
-                and any(s.is_starting or s.is_frozen for s in self._servers.copy().values())
-            ):
-                with contextlib.suppress(psutil.Error):  # It would neither fork nor report an end.
-                    if (spawner := psutil.Process(children.pid)).status() == psutil.STATUS_STOPPED:
-                        spawner.kill()
+            if any(s.is_starting or s.is_frozen for s in self._servers.copy().values()):
+                self._end_a_stopped_spawner()
+
+    def _end_a_stopped_spawner(self) -> None:
+        """It would neither fork a server nor report one's end."""
+        children = self._children
+        with contextlib.suppress(psutil.Error):
+            spawner = psutil.Process(children.pid) if children and children.pid else None
+            if spawner and spawner.status() == psutil.STATUS_STOPPED:
+                spawner.kill()
 
     def _end_frozen(self, server: _Server, pulse: Pulse) -> None:
         if server.pulse is pulse:
