@@ -34,7 +34,9 @@ def extract(root: Node) -> tuple[Node, dict[str, Constant]]:
         stored[constant.name] = constant
         dtype = tf.as_dtype(constant.type)
         fetched = stages.callback(
-            callbacks.CONSTANT, [(const(constant.name, tf.string), tf.string)], [tensors.carrier(dtype)]
+            callbacks.CONSTANT,
+            [(const(constant.name, tf.string), tf.string)],
+            [tensors.carrier(dtype)],
         )
         return tensors.restored(fetched, dtype)
 
