@@ -85,8 +85,8 @@ def _leftovers() -> Iterator[Result]:
 
         early, late = after(50), after(450)
     for index, (what, unit) in enumerate([("memory", "MB"), ("threads", "count")]):
-        name = f"workers' {what} after 500 finished and 500 abandoned epochs"
-        yield Result(name, unit, [late[index]], "after 50", [early[index]], at_most=1.2)
+        name = f"workers' {what} after 1,000 epochs, half abandoned"
+        yield Result(name, unit, [late[index]], "after 100", [early[index]], at_most=1.2)
 
 
 def measure(rounds: int) -> Iterator[Result]:

@@ -58,7 +58,7 @@ class Inbox:
         self._turns: collections.deque[Line] = collections.deque()  # That wait for room.
         self._asked = self._received = self._taken = self._agreed = 0
         self._element_bytes = 0.0
-        self._recent, self._recent_since = [0, 0], 0.0
+        self._recent, self._recent_since, self._taken_at = [0.0, 0.0], 0.0, 0.0
         self._complete = self._final = self._closed = False
         self._error: Exception | None = None
 
@@ -208,14 +208,21 @@ class Inbox:
             if count > PACK_ELEMENTS or count * self._element_bytes > _JOINED_BYTES:
                 break
             taken.append(self._pop_one())
-        parcel, now = parcels.joined(taken), time.monotonic()
-        if now - self._recent_since > _AHEAD_S:
-            is_stale = now - self._recent_since > 2 * _AHEAD_S
-            self._recent, self._recent_since = [0 if is_stale else self._recent[1], 0], now
-        self._recent[1] += parcel.count
+        parcel = parcels.joined(taken)
+        self._note_pace(parcel.count)
         if self._turns and (self._in_turn or self._is_worth_a_grant()):
             self._for_readers.notify_all()
         return parcel
+
+    def _note_pace(self, count: int) -> None:
+        """Keep how much was taken in this span of `_AHEAD_S`, and in the one before."""
+        now = time.monotonic()
+        if now - self._recent_since > _AHEAD_S:
+            is_stale = now - self._recent_since > 2 * _AHEAD_S
+            self._recent, self._recent_since = [0 if is_stale else self._recent[1], 0], now
+        # A slow trainer takes a whole pack at once too, and would hoard ever larger ones.
+        self._recent[1] += count * _AHEAD_S / max(now - self._taken_at, _AHEAD_S)
+        self._taken_at = now
 
     def _pop_one(self) -> Parcel:
         line = self._order.popleft()

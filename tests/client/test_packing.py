@@ -70,3 +70,14 @@ def test_an_element_of_a_slow_stream_does_not_wait_for_the_next(service, counts)
     assert "in packs" in dsrun.explain(slow)
     assert listed(dsrun.send_to_data_service(slow, service.config)) == list(range(60))
     assert counts == [1] * 60
+
+
+def test_a_slow_rank_holds_little_of_a_shared_stream(service):
+    rows = Dataset.range(ROWS)
+    slow, fast = (
+        dsrun.send_to_data_service(rows, service.config, rank, 2, reuse_dataset=True)
+        for rank in range(2)
+    )
+    seen = listed(slow.apply(testing.sleep(5_000)).take(400))
+    rest = [row for batch in listed(fast.batch(999)) for row in batch]
+    assert len({*seen, *rest}) == len(seen + rest) > ROWS - 400
