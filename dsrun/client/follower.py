@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 from dsrun import logs
@@ -45,19 +44,16 @@ class Follower:
         self._unsettled_until = 0.0
         with source.membership.lock:
             source.membership.suspensions.add(self._suspend)
-        self._spawn(self._run)
-
-    def _spawn(self, target: Callable[..., None], *arguments: Any) -> None:
-        def guarded() -> None:
-            try:
-                target(*arguments)
-            except Exception as error:
-                self._inbox.fail(error)
-                self.begun.set()
-
-        threading.Thread(target=guarded, name="dsrun-reader", daemon=True).start()
+        self._inbox.spawn(self._run)
 
     def _run(self) -> None:
+        try:
+            self._follow_each_coordinator()
+        except Exception as error:
+            self._inbox.fail(error)  # Before the trainer is let through, to find it.
+        self.begun.set()
+
+    def _follow_each_coordinator(self) -> None:
         membership = self._source.membership
         while True:
             with membership.lock:
@@ -82,7 +78,7 @@ class Follower:
         self._refresh(job)
         self.begun.set()
         if self._in_step:
-            self._spawn(self._keep_step, job)
+            self._inbox.spawn(self._keep_step, job)
         while True:
             is_settled = self._tasks and time.monotonic() > self._unsettled_until
             self._wake.wait(REFRESH_S if is_settled else _UNSETTLED_REFRESH_S)
@@ -125,7 +121,7 @@ class Follower:
             for key in new:
                 self._tasks[key] = Task(job, key[0], parts[key], self._inbox, self._trainer_id)
         for key in new:
-            self._spawn(self._read, job, self._tasks[key])
+            self._inbox.spawn(self._read, job, self._tasks[key])
 
     def _read(self, job: Job, task: Task) -> None:
         if (ended := task.run()) is not None:

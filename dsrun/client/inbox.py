@@ -7,6 +7,8 @@ import dataclasses
 import math
 import threading
 import time
+from collections.abc import Callable
+from typing import Any
 
 from dsrun.engine import parcels
 from dsrun.engine.parcels import Parcel
@@ -61,6 +63,17 @@ class Inbox:
         self._recent, self._recent_since, self._taken_at = [0.0, 0.0], 0.0, 0.0
         self._complete = self._final = self._closed = False
         self._error: Exception | None = None
+
+    def spawn(self, target: Callable[..., None], *arguments: Any) -> None:
+        """Run a reader in a thread. Its error goes to the trainer."""
+
+        def guarded() -> None:
+            try:
+                target(*arguments)
+            except Exception as error:
+                self.fail(error)
+
+        threading.Thread(target=guarded, name="dsrun-reader", daemon=True).start()
 
     def open_line(self) -> Line:
         with self._lock:

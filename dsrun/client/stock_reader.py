@@ -59,16 +59,7 @@ class StockReader:
         self._wake = threading.Event()
         self._lines: dict[int, tuple[Line, rpc.Worker]] = {}
         self._has_seen_an_end = False
-        self._spawn(self._follow)
-
-    def _spawn(self, target: Callable[..., None], *arguments: Any) -> None:
-        def guarded() -> None:
-            try:
-                target(*arguments)
-            except Exception as error:
-                self._inbox.fail(error)
-
-        threading.Thread(target=guarded, name="dsrun-reader", daemon=True).start()
+        self._inbox.spawn(self._follow)
 
     def _follow(self) -> None:
         job = self._job
@@ -94,7 +85,7 @@ class StockReader:
             for address, task in tasks.items():
                 if task not in self._lines and not finished:
                     self._lines[task] = self._inbox.open_line(), rpc.Worker(address)
-                    self._spawn(self._read, task, *self._lines[task])
+                    self._inbox.spawn(self._read, task, *self._lines[task])
             for line, worker in self._lines.values():
                 # The coordinator finishes a lost worker's tasks, and a call to it may never return.
                 if finished and line.asked and not worker.answers(_LONGEST_CALL_S):
