@@ -144,6 +144,7 @@ class Cluster(contextlib.ExitStack):
         return process
 
 
+@pytest.mark.faults
 def test_parameter_server_workers_share_a_stream_through_a_workers_death(service):
     with Cluster(chief=1, ps=1, worker=2) as cluster:
         cluster.start("ps", 0, SERVER)
