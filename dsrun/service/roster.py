@@ -223,7 +223,7 @@ class Roster:
 
     def summary(self) -> str:
         counts = collections.Counter(entry["state"] for entry in self._workers.values())
-        listed = ", ".join(f"{count} {state}" for state, count in counts.items())
+        listed = ", ".join(f"{counts[state]} {state}" for state in sorted(counts, reverse=True))
         return f"workers: {listed or 'none'}."
 
     def is_advertised(self, address: str) -> bool:

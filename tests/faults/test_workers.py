@@ -47,8 +47,10 @@ def test_a_killed_worker_comes_back_and_its_loss_is_counted(service, send, caplo
 
 def test_an_epoch_waits_while_no_worker_is_up(service, send, caplog):
     iterator = iter(send(numbered(1500).filter(lambda row: row[0] >= 0)))
-    seen = pairs(iterator, 20)
-    for victim in service.status()["workers"]:
+    seen, victims = [], service.status()["workers"]
+    for victim in victims:
+        until_made_by(victim["pid"], iterator, seen)
+    for victim in victims:
         os.kill(victim["pid"], signal.SIGKILL)
     assert numbers(seen + pairs(iterator))[-1] == 1499
     assert "lost the elements that worker 0" in caplog.text
@@ -83,23 +85,25 @@ def test_a_frozen_worker_is_replaced_and_an_epoch_that_it_never_began_is_whole(
 
 @pytest.mark.parametrize("known_length", [True, False])
 def test_lockstep_ranks_stay_in_step(service, send, caplog, known_length):
-    local = numbered(900) if known_length else numbered(900).filter(lambda row: row[0] >= 0)
+    local = numbered(2400) if known_length else numbered(2400).filter(lambda row: row[0] >= 0)
     shared = {"size": 3, "reuse_dataset": True, "round_robin": True}
     sent = [send(local, rank=rank, **shared) for rank in range(3)]
     victim, barrier = worker(service, int(known_length)), threading.Barrier(3)
+    first_blow = threading.Lock()
 
     def train(rank):
         """Like an all-reduce, the barrier breaks if one rank takes a step that another doesn't."""
         seen = []
         for row in sent[rank]:
             seen += pairs([row])
-            if barrier.wait(TIMEOUT_S) == 0 and len(seen) == 50:
+            if len(seen) >= 50 and seen[-1][1] == victim["pid"] and first_blow.acquire(False):
                 os.kill(victim["pid"], signal.SIGKILL)
+            barrier.wait(TIMEOUT_S)
         return seen
 
     shares = in_parallel(train, range(3))
     assert len({len(share) for share in shares}) == 1
-    assert 150 < len(numbers([pair for share in shares for pair in share])) < 900
+    assert 150 < len(numbers([pair for share in shares for pair in share])) < 2400
     assert caplog.text.count(f"that worker {victim['rank']} on") >= 3
 
 
