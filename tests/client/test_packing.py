@@ -2,6 +2,8 @@
 
 import collections
 import itertools
+import math
+import types
 
 import numpy as np
 import pytest
@@ -9,7 +11,9 @@ import tensorflow as tf
 from tensorflow.python.data.experimental.ops import testing
 
 import dsrun
+from dsrun.client import inbox
 from dsrun.client.inbox import Inbox
+from dsrun.engine.parcels import Parcel
 from tests.support.data import in_parallel, listed
 
 Dataset = tf.data.Dataset
@@ -72,12 +76,14 @@ def test_an_element_of_a_slow_stream_does_not_wait_for_the_next(service, counts)
     assert counts == [1] * 60
 
 
-def test_a_slow_rank_holds_little_of_a_shared_stream(service):
-    rows = Dataset.range(ROWS)
-    slow, fast = (
-        dsrun.send_to_data_service(rows, service.config, rank, 2, reuse_dataset=True)
-        for rank in range(2)
-    )
-    seen = listed(slow.apply(testing.sleep(5_000)).take(400))
-    rest = [row for batch in listed(fast.batch(999)) for row in batch]
-    assert len({*seen, *rest}) == len(seen + rest) > ROWS - 400
+@pytest.mark.parametrize(("row_s", "least", "most"), [(0.01, 2, 25), (1e-6, 1000, math.inf)])
+def test_a_rank_asks_ahead_for_what_it_takes_in_a_moment(monkeypatch, row_s, least, most):
+    clock = types.SimpleNamespace(now=1.0)
+    monkeypatch.setattr(inbox, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    held = Inbox(packed=True)
+    line = held.open_line()
+    for _ in range(100):
+        credit = held.reserve(line)
+        held.deliver(line, Parcel([np.arange(credit)], credit), 8 * credit)
+        clock.now += row_s * held.take(0).count
+    assert least <= credit <= most
