@@ -22,7 +22,7 @@ def test_status_names_the_real_servers(service):
     for server in servers_of(service):
         ports = {found.laddr.port for found in psutil.Process(server["pid"]).net_connections("tcp")}
         assert server["route"]["inner_port"] in ports
-        assert (server["state"], server["restarts"]) == ("up", 0)
+        assert (server["state"], server["restarts"]) == ("up", 0), server["failure"]
 
 
 def test_with_the_loopback_interface_nothing_listens_beyond_it(service):
