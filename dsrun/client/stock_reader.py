@@ -16,13 +16,12 @@ from typing import Any
 
 import grpc
 import numpy as np
-import tensorflow as tf
 
 from dsrun.client.inbox import Inbox, Line
 from dsrun.client.presence import Meter, Presence
 from dsrun.engine import rpc
 from dsrun.engine.parcels import Parcel
-from dsrun.engine.private import error_class
+from dsrun.engine.private import worker_error
 from dsrun.engine.stock import StockTransfer
 from dsrun.errors import DsrunError, ServiceUnavailableError
 
@@ -170,14 +169,8 @@ def _ask(worker: rpc.Worker, task: int) -> Any:
         return worker.element(task)
     except grpc.RpcError as error:
         if error.code() not in _BROKEN:
-            raise _translated(error, worker) from None
+            message = f"On the worker at {worker.address}: {error.details()}"
+            raise worker_error(error.code().value[0], message) from None
         # The task has not begun, or has just ended under another rank's request.
         is_workers_word = "tf.data service" in error.details() or "not found" in error.details()
         return _NOT_NOW if is_workers_word else None
-
-
-def _translated(error: grpc.RpcError, worker: rpc.Worker) -> Exception:
-    kind = error_class(error.code().value[0])
-    if kind is tf.errors.OutOfRangeError:  # Callers would take it for the end of the data.
-        kind = tf.errors.InvalidArgumentError
-    return kind(None, None, f"On the worker at {worker.address}: {error.details()}")

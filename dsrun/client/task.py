@@ -8,12 +8,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import tensorflow as tf
-
 from dsrun.client.inbox import Inbox
 from dsrun.client.job import Job
 from dsrun.engine import parcels
-from dsrun.engine.private import error_class
+from dsrun.engine.private import worker_error
 from dsrun.engine.tasks import TASK
 from dsrun.errors import ServiceUnavailableError
 from dsrun.protocol import channel as channels
@@ -119,10 +117,9 @@ class Task:
     def _checked(self, message: dict[str, Any]) -> dict[str, Any]:
         if "error" not in message:
             return message
-        kind = error_class(message["error"])
-        if kind is tf.errors.OutOfRangeError:  # Callers would take it for the end of the data.
-            kind = tf.errors.InvalidArgumentError
-        raise kind(None, None, f"On {routes.label(self.worker)}: {message['message']}")
+        raise worker_error(
+            message["error"], f"On {routes.label(self.worker)}: {message['message']}"
+        )
 
     def _unreachable(self, error: Exception) -> ServiceUnavailableError:
         if isinstance(error, ServiceUnavailableError):

@@ -143,6 +143,14 @@ def fail_running_closures(coordinator: Any, error: Exception) -> None:
             closures._stop_waiting_condition.notify_all()
 
 
+def worker_error(code: int, message: str) -> Exception:
+    """A pipeline's error on a worker, as the trainer raises it."""
+    kind = error_class(code)
+    if kind is tf.errors.OutOfRangeError:  # Callers would take it for the end of the data.
+        kind = tf.errors.InvalidArgumentError
+    return kind(None, None, message)
+
+
 def port_of(server: Any) -> int:
     """The port that a dispatcher or a worker listens on."""
     return int(server._address.rpartition(":")[2])
