@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it keeps gloo's threads, which can abort the exit.
 from sklearn.datasets import load_digits
 from torch import nn
 

@@ -18,6 +18,7 @@ import dsrun.torch  # Before TensorFlow runs anything, so that the GPUs are left
 import tensorflow as tf
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it keeps gloo's threads, which can abort the exit.
 from torch import nn
 
 SIDE = 48

@@ -9,6 +9,7 @@ from pathlib import Path
 import tensorflow as tf
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it keeps gloo's threads, which can abort the exit.
 from torch.utils.data import DataLoader
 
 import dsrun.torch
@@ -59,6 +60,7 @@ def main(folder):
     results = {"runs": runs, "gradient": model.module.weight.grad.item(), "dds": through_dds()}
     (folder / f"{rank}.json").write_text(json.dumps(results))
     dist.barrier()
+    del model  # It holds the group.
     dist.destroy_process_group()
     # Programs end in the middle of an epoch too.
     endless = dsrun.torch.ServiceDataset(Dataset.range(9).repeat(), reuse_dataset=False)
