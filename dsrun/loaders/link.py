@@ -23,6 +23,7 @@ from dsrun.protocol import channel
 if TYPE_CHECKING:
     from dsrun.loaders.scheduler import Scheduler
 
+THREAD_NAME = "dsrun-link"
 _TIMES_KEPT = 3
 
 
@@ -49,8 +50,7 @@ class Link:
         self._channel: channel.Channel | None = None
         self._outbox: queue.SimpleQueue[Callable[[channel.Channel], None] | None]
         self._outbox = queue.SimpleQueue()
-        self.thread = threading.Thread(target=self._run, name="dsrun-link", daemon=True)
-        self.thread.start()
+        threading.Thread(target=self._run, name=THREAD_NAME, daemon=True).start()
 
     def ask(self, piece: Piece) -> None:
         if not self.owed:

@@ -54,8 +54,7 @@ class Scheduler:
             self._follow_workers()
             for link in self._links.values():
                 link.is_awaited = True
-        self.thread = threading.Thread(target=self._run, name="dsrun-loader", daemon=True)
-        self.thread.start()
+        threading.Thread(target=self._run, name="dsrun-loader", daemon=True).start()
 
     @property
     def config(self) -> TfDataServiceConfig:
@@ -161,18 +160,16 @@ class Scheduler:
     def _run(self) -> None:
         try:
             while not self.is_stopping:
-                time.sleep(_TICK_S)
                 with self.changed:
                     self._follow_workers()
                     self._dispatch()
+                time.sleep(_TICK_S)
         except Exception as error:
             self.fail(error)
         with self.changed:
             for link in self._links.values():
                 link.close()
         self.presence.close()
-        for link in self._links.values():
-            link.thread.join(_TICK_S)
 
     def _follow_workers(self) -> None:
         now, up = time.monotonic(), {worker["rank"]: worker for worker in self.presence.workers()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
 import itertools
 import logging
@@ -15,6 +16,7 @@ from typing import Any
 from dsrun.client import ranks
 from dsrun.client.presence import Presence
 from dsrun.errors import ConfigError
+from dsrun.loaders import link
 from dsrun.loaders.parcels import Packer
 from dsrun.loaders.pieces import Hold, Piece
 from dsrun.loaders.scheduler import Scheduler
@@ -28,6 +30,8 @@ log = logging.getLogger("dsrun")
 _TICK_S = 0.1
 _EXIT_WAIT_S = 1.0
 _COMPLAIN_S = 60.0
+
+_schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +70,8 @@ class Stream:
         self._numbers = itertools.count()
         self._pid = os.getpid()
         self._waited_s = 0.0
-        weakref.finalize(self, _stop, self._scheduler, self._pid)
+        _schedulers.add(self._scheduler)
+        weakref.finalize(self, _stop, self._scheduler)
 
     @property
     def is_usable(self) -> bool:
@@ -124,9 +129,20 @@ class Stream:
             )
 
 
-def _stop(scheduler: Scheduler, pid: int) -> None:
+def _stop(scheduler: Scheduler) -> None:
     """Takes no lock, because the garbage collector may call it in any thread."""
     scheduler.is_stopping = True
-    # A thread that returns from torch or TensorFlow while Python shuts down aborts the process.
-    if os.getpid() == pid and not threading.main_thread().is_alive():
-        scheduler.thread.join(_EXIT_WAIT_S)
+
+
+@atexit.register
+def _await_links() -> None:
+    """A thread that returns from torch or TensorFlow while Python shuts down aborts the process.
+
+    A stream that was dropped a moment ago still has its threads, like one that is open.
+    """
+    for scheduler in list(_schedulers):
+        _stop(scheduler)
+    deadline = time.monotonic() + _EXIT_WAIT_S
+    for thread in threading.enumerate():
+        if thread.name == link.THREAD_NAME:
+            thread.join(max(0.0, deadline - time.monotonic()))

@@ -79,6 +79,38 @@ class Stuck:
 next(iter(dsrun.torch.DataLoader(Stuck(), sampler=[0], compute_config=sys.argv[1])))
 """
 
+# Its batches take a moment in torch as they arrive, and the last ones are never asked for.
+DROPPED = """
+import atexit, sys, threading
+atexit.register(lambda: print("left:", sum(t.name == "dsrun-link" for t in threading.enumerate())))
+import torch, dsrun.torch
+
+class Product:
+    def __reduce__(self):
+        return torch.mm, (torch.ones(500, 500),) * 2
+
+class Products:
+    def __getitem__(self, index):
+        return Product()
+
+next(iter(dsrun.torch.DataLoader(Products(), None, sampler=range(99), compute_config=sys.argv[1])))
+"""
+
+# Runs a script, and says which threads Python's shutdown will find.
+WATCHED = """
+import atexit, contextlib, pathlib, runpy, sys
+def names():
+    for path in pathlib.Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            yield path.read_text()
+atexit.register(lambda: print("left:", sum("gloo" in name for name in names())))
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+def test_a_loader_dropped_just_before_the_exit_leaves_no_thread_in_torch(service):
+    assert succeeded([sys.executable, "-c", DROPPED, service.path]).endswith("left: 0\n")
+
 
 def test_a_script_with_its_own_classes_modules_files_and_forks(service, tmp_path):
     (tmp_path / "beside.py").write_text(BESIDE)
@@ -102,7 +134,8 @@ def test_a_trainer_that_ends_takes_its_stuck_sample_with_it(service, tmp_path, n
 @contextlib.contextmanager
 def example(service, checkpoint, group):
     """Its two ranks, started as torchrun does, but with no port for them to meet at."""
-    argv = [sys.executable, ROOT / "examples/train_resumable.py", checkpoint, "--epochs", 4]
+    argv = [sys.executable, "-c", WATCHED, ROOT / "examples/train_resumable.py", checkpoint]
+    argv += ["--epochs", 4]
     argv += ["--save-every", 10, "--init-method", checkpoint.with_name(group).as_uri()]
     environ = {**os.environ, "DSRUN_CONFIG": str(service.path), "GLOO_SOCKET_IFNAME": "lo"}
     environ.update(WORLD_SIZE="2", OMP_NUM_THREADS="1")
@@ -115,6 +148,7 @@ def example(service, checkpoint, group):
 def output_of(ranks):
     for rank in ranks:
         assert rank.process.wait(120) == 0, rank.log()
+        assert rank.log().endswith("left: 0\n")  # A thread of gloo's would abort some exits.
     return ranks[0].log()
 
 
