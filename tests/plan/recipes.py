@@ -283,9 +283,15 @@ NESTED = {
         inner(b, other), **interleaving(k)
     ),
 }
-OUTER = {
-    "ignore_errors": lambda b, d, k, steps: b.apply(d.map(failing), steps).ignore_errors(),
-}
+
+
+def ignoring_errors(b, dataset, k, steps):
+    # A count that the errors make wrong raises at every call, and the local pipeline never ends.
+    steps = [step for step in steps if step[0] != "assert_cardinality"]
+    return b.apply(dataset.map(failing), steps).ignore_errors()
+
+
+OUTER = {"ignore_errors": ignoring_errors}
 # The order is then no longer one that two local runs share.
 UNSEEDED = {
     "unseeded": lambda b, d, k: d.shuffle(length(k) + 1, reshuffle_each_iteration=k % 2 == 0),
