@@ -191,6 +191,7 @@ class Program(RunningService):
 
     def end(self):
         self.processes()
+        self.process.send_signal(signal.SIGCONT)  # nsenter stops when its child is stopped.
         if self.process.poll() is None:
             with contextlib.suppress(psutil.Error, IndexError, subprocess.TimeoutExpired):
                 self.send_signal(signal.SIGTERM)

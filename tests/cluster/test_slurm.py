@@ -69,3 +69,17 @@ def test_sruns_tasks_form_one_service_where_mpi4py_has_no_world(cluster, login):
         assert login.dsrun("stop", config).returncode == 0
         assert service.wait(30) == 0, service.log()
     cluster.wait_until_idle()
+
+
+def test_the_service_goes_on_without_a_node_of_its_allocation(cluster, login):
+    config = cluster.folder() / "compute.json"
+    salloc = ["salloc", "--nodes=2", sys.executable, "-m", "dsrun", "compute", config]
+    with login.start(*salloc, config=config) as service, trainer_on(login) as trainer:
+        service.wait_ready()
+        trainer.assert_fed_by(config, "ab")
+        cluster.b.kill_all()
+        service.wait_for(lambda: "rank 1 on n2 ended without a word" in service.log(), 15)
+        trainer.assert_fed_by(config, "a")
+        assert login.dsrun("stop", config).returncode == 0
+        assert service.wait(30) == 0, service.log()
+    cluster.wait_until_idle()
