@@ -16,8 +16,18 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from dsrun.engine import stages
-from dsrun.engine.graph import AttrValue, Node, Specs, const, emit_steps, make, signature, types_of
+from dsrun.engine import interleave, stages
+from dsrun.engine.graph import (
+    AttrValue,
+    GraphDef,
+    Node,
+    Specs,
+    const,
+    emit_steps,
+    make,
+    signature,
+    types_of,
+)
 from dsrun.engine.parcels import Parcel
 from dsrun.engine.private import fast_step
 from dsrun.engine.transfer import PACK_BYTES, PACK_ELEMENTS, TIMED
@@ -33,7 +43,7 @@ _LEAST_PACK = 3  # Setting one up costs as much as two messages.
 class Pipeline:
     """One thread at a time calls `next`. Any thread may close it."""
 
-    def __init__(self, graph: bytes, types: Sequence[int], packing: str) -> None:
+    def __init__(self, graph: GraphDef, types: Sequence[int], packing: str) -> None:
         self._packing = packing
         self._pace = _Pace()
         self._stepping = threading.Lock()
@@ -47,7 +57,9 @@ class Pipeline:
             self._pack = fast_step(
                 self._session, ["most:0"], [f"pack:{i}" for i in range(len(types))]
             )
-        self._graph: bytes | None = graph
+        if not interleave.IS_LOOK_AHEAD_SAFE:
+            interleave.stop_looking_ahead(graph)
+        self._graph: bytes | None = graph.SerializeToString()
 
     def next(self, most: int) -> Parcel | None:
         """Up to `most` elements, or None at the end. Raises the pipeline's errors."""

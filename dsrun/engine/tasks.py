@@ -47,9 +47,7 @@ class _Task:
             if node.name == callbacks.TASK_NODE:
                 node.attr["value"].CopyFrom(const(hello["task"], tf.string).attrs["value"])
         self.constants: list[str] = hello["constants"]
-        self._pipeline: Pipeline | None = Pipeline(
-            named.SerializeToString(), hello["types"], hello["packing"]
-        )
+        self._pipeline: Pipeline | None = Pipeline(named, hello["types"], hello["packing"])
         self._window = Window(lambda: self._make(1), cache_bytes) if hello["trainer_id"] else None
         self._turn = threading.Lock()
         self._error: Exception | None = None
