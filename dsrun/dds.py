@@ -32,11 +32,12 @@ def maybe_start_dataset_service() -> None:
     """
     layout = roles.from_environment()
     if layout and layout.role:
+        from dsrun.cli.options import JOURNAL_VARIABLE
         from dsrun.service.options import ServiceOptions
         from dsrun.service.serving import run_role
 
         logs.configure()
-        work_dir = os.environ.get("DATASET_JOURNALING_DIR", "").strip() or None
+        work_dir = os.environ.get(JOURNAL_VARIABLE, "").strip() or None
         raise SystemExit(run_role(ServiceOptions(work_dir=work_dir)))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from dsrun.engine import tensors
+from dsrun.engine.aligned import aligned_bytes
 from dsrun.protocol.channel import Channel
 
 # Long enough to span the gap between two epochs of one pipeline.
@@ -67,6 +68,6 @@ def _read(channel: Channel, header: Mapping[str, Any]) -> np.ndarray:
     dtype, (size,) = tf.as_dtype(header["type"]), header["sizes"]
     if not tensors.is_plain(dtype):
         return tensors.boxed(channel.read(size))
-    block = tensors.aligned_bytes(size)
+    block = aligned_bytes(size)
     channel.read_into(block)
     return block.view(dtype.as_numpy_dtype).reshape(header["shape"])

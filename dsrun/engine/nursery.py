@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 
 from dsrun.engine import spawner
 from dsrun.protocol import network
+from dsrun.protocol.spawning import die_with_parent
 
 # These have had their effect by the end of the import.
 _READ_AT_IMPORT = (
@@ -109,7 +110,7 @@ def _settings(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def main(descriptor: int) -> NoReturn:
-    spawner.die_with_parent()
+    die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     nursery = _Nursery(socket.socket(fileno=descriptor), os.environ)
     gc.disable()  # The import makes a million objects that all stay.

@@ -10,7 +10,7 @@ from typing import Any
 import cramjam
 import numpy as np
 
-from dsrun.engine.tensors import aligned_bytes
+from dsrun.engine.aligned import aligned_bytes
 from dsrun.protocol.channel import Channel
 
 _ONE_READ_BYTES = 64 * 1024

@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from dsrun.engine import interrupts, tensors
+from dsrun.engine.aligned import aligned_copy
 from dsrun.engine.graph import Node
 from dsrun.engine.private import (
     TensorProto,
@@ -89,7 +90,7 @@ class _Passes:
         if self._sweeper is None:
             self._sweeper = threading.Thread(target=self._sweep, name="dsrun-sweep", daemon=True)
             self._sweeper.start()
-        held = tensors.aligned_copy(np.array(number, np.int64))
+        held = aligned_copy(np.array(number, np.int64))
         weakref.finalize(held, self._dropped.append, number)
         return held
 

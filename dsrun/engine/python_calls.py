@@ -23,7 +23,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dsrun.engine import private, python_copies, tensors
+from dsrun.engine import private, python_copies
+from dsrun.engine.aligned import aligned_copy
 from dsrun.engine.thread_folder import ThreadFolder
 from dsrun.engine.triton import load_triton
 from dsrun.errors import PipelineError
@@ -82,7 +83,7 @@ class _Tasks:
                 raise PipelineError(_missing(name))
         python_copies.reseed_global_generators()
         # TensorFlow keeps an aligned array itself, where it would copy any other.
-        handle = tensors.aligned_copy(np.array([next(self._numbers)], np.int64))
+        handle = aligned_copy(np.array([next(self._numbers)], np.int64))
         self._loaded[handle.item()] = _Loaded(code.functions, folder, weakref.ref(handle))
         return handle
 

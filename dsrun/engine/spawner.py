@@ -7,7 +7,6 @@ It ends, with its servers, when its standard input closes.
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import importlib
 import os
@@ -19,9 +18,8 @@ from typing import NoReturn
 
 from dsrun.engine import loopback
 from dsrun.errors import DsrunError
-from dsrun.protocol.spawning import Report, Request
+from dsrun.protocol.spawning import Report, Request, die_with_parent
 
-_PR_SET_PDEATHSIG = 1
 _STDIN, _STDOUT = 0, 1
 # A handshake that began before the port was confined can complete up to a minute later.
 _SWEEP_PAUSES_S = (0.1, 1, 2, 4, 8, 16, 32, 8)
@@ -118,11 +116,6 @@ class _Spawner:
 
     def _report(self, report: Report) -> None:
         os.write(_STDOUT, report.encode(self._marker))
-
-
-def die_with_parent() -> None:
-    """The pipes are not watched during the import, or by a process that is stuck or stopped."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def _exit(status: int) -> NoReturn:

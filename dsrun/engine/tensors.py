@@ -13,9 +13,6 @@ import tensorflow as tf
 
 from dsrun.engine.graph import Node, make
 
-# TensorFlow adopts an array without a copy only where it starts at a multiple of this.
-_ALIGNMENT = 64
-
 Conversion = Callable[[Node, tf.DType], Node]
 
 
@@ -52,15 +49,3 @@ def restored(carried: Node, dtype: tf.DType) -> Node:
 def boxed(data: bytes) -> np.ndarray:
     """Bytes as a scalar. NumPy's own string type would cut off trailing zero bytes."""
     return np.array(data, dtype=object)
-
-
-def aligned_bytes(size: int) -> np.ndarray:
-    block = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % _ALIGNMENT
-    return block[start : start + size]
-
-
-def aligned_copy(array: np.ndarray) -> np.ndarray:
-    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy

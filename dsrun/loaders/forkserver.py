@@ -7,7 +7,6 @@ It runs none of the user's code, so every runner starts from the same clean proc
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import gc
 import importlib
@@ -23,8 +22,8 @@ from typing import NoReturn
 
 from dsrun.loaders import runner
 from dsrun.protocol.channel import Channel
+from dsrun.protocol.spawning import die_with_parent
 
-_PR_SET_PDEATHSIG = 1
 _MODULES = {"torch": "dsrun.torch", "tensorflow": "dsrun.loaders.shard_task"}
 _ENDINGS_KEPT = 1000
 
@@ -125,7 +124,7 @@ class _Server:
 
 
 def _die_with(parent: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    die_with_parent()
     if os.getppid() != parent:
         os._exit(0)
 

@@ -13,12 +13,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
-import numpy as np
 
+from dsrun.engine.aligned import aligned_bytes
 from dsrun.protocol.channel import Channel
 
 _APART_BYTES = 32 * 1024  # Below this, a copy is cheaper than a system call on each side.
-_ALIGNMENT = 64  # What torch's and TensorFlow's own allocators give.
 
 
 class Parcel(NamedTuple):
@@ -40,7 +39,7 @@ class Parcel(NamedTuple):
         if hashlib.sha256(buffers[0]).hexdigest() != message["digest"]:
             raise ConnectionError("a pickle does not match its signature")
         for size in others:
-            buffers.append(_aligned(size))
+            buffers.append(aligned_bytes(size))
             channel.read_into(buffers[-1])
         return Parcel(message["digest"], buffers)
 
@@ -94,12 +93,6 @@ class _Unpickler(pickle.Unpickler):
 
 def _shared_class(number: int) -> type:
     raise pickle.UnpicklingError(f"only a Packer knows class {number}")
-
-
-def _aligned(size: int) -> np.ndarray:
-    block = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % _ALIGNMENT
-    return block[start : start + size]
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -7,7 +7,9 @@ can't overtake its last words.
 
 from __future__ import annotations
 
+import ctypes
 import json
+import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
@@ -17,6 +19,13 @@ from dsrun.protocol.placement import without_launcher_variables
 DISPATCHER = "dispatcher"
 WORKER = "worker"
 NURSERY_VARIABLE = "DSRUN_NURSERY"  # The abstract address of the host's engine.nursery.
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent() -> None:
+    """No pipe is watched during an import, or by a process that is stuck or stopped."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def server_environment(environ: Mapping[str, str]) -> dict[str, str]:
