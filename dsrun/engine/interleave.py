@@ -1,4 +1,4 @@
-"""Avoids a crash in the parallel interleave of older TensorFlow releases.
+"""Avoids a crash in the parallel interleave of TensorFlow 2.15.
 
 Its look-ahead threads report that they are done while each still holds an inner iterator. That
 iterator can then outlive the pipeline, and its destructor uses freed memory. So a trainer that
@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from dsrun.engine.graph import GraphDef, const, function_output
 
-IS_LOOK_AHEAD_SAFE = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 17)
+IS_LOOK_AHEAD_SAFE = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 16)
 
 _NONE = "dsrun_no_look_ahead"
 _AFTER_CAPTURED = 4  # The place of prefetch_input_elements, past what the function captures.
