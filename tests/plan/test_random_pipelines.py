@@ -16,8 +16,9 @@ from tensorflow.core.framework import dataset_metadata_pb2
 
 import dsrun
 from dsrun.engine.graph import walk
-from dsrun.plan.operations import Kind, kind_of
+from dsrun.plan.operations import Kind, is_a, kind_of
 from dsrun.plan.planner import Setting, make_plan
+from dsrun.plan.seeds import redraws
 from tests.plan import recipes
 from tests.support import running_service
 from tests.support.data import counted, in_parallel
@@ -41,8 +42,8 @@ def build(tmp_path_factory):
 
     def build(recipe, kept=()):
         # The uses of one shuffle get orders of their own, but not always the local ones.
-        redraws = "twice" not in repr(recipe)
-        return recipes.Builder(folder, tempfile.mkdtemp(dir=folder), kept, redraws).build(recipe)
+        anew = "twice" not in repr(recipe)
+        return recipes.Builder(folder, tempfile.mkdtemp(dir=folder), kept, anew).build(recipe)
 
     return build
 
@@ -67,10 +68,20 @@ def names_of_uneven_batches(plan):
     return {dataset_metadata_pb2.Metadata.FromString(data).name.decode() for data in metadata}
 
 
+def tail_of(plan):
+    return set(walk(plan.original)) - set(walk(plan.sent))
+
+
+def repeats_a_shuffle(plan):
+    """On the workers, or from the trainer through a cache that may never be filled."""
+    may_stop = any(is_a(n, "Take", "TakeWhile", "Zip", "DirectedInterleave") for n in tail_of(plan))
+    on_workers = any(seeds.offset < 0 < seeds.stride for seeds in plan.seeds)
+    return on_workers or (may_stop and redraws(plan.original))
+
+
 def batches_in_trainer(plan):
     """Those are made from the elements in the order in which they arrived."""
-    tail = set(walk(plan.original)) - set(walk(plan.sent))
-    return not plan.one_worker and any(kind_of(node.op) is Kind.BATCH for node in tail)
+    return not plan.one_worker and any(kind_of(node.op) is Kind.BATCH for node in tail_of(plan))
 
 
 @pytest.mark.timeout(180 + 3 * PIPELINES)
@@ -105,7 +116,7 @@ def compare(services, build, caplog, recipe, workers, optimize, epochs):
         hypothesis.event("uneven batches")
         undropped = build(recipe, kept=names_of_uneven_batches(plan))
         wanted = [counted(undropped) for _ in range(epochs)]
-    if any(seeds.offset < 0 < seeds.stride for seeds in plan.seeds):
+    if repeats_a_shuffle(plan):
         del wanted[1:]  # A repeated shuffle follows the local one only in the first epoch.
 
     sent = dsrun.send_to_data_service(dataset, services[workers].config, optimize=optimize)
