@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -6,6 +7,8 @@ from tests.support import running_service
 
 # No test service is reachable from other hosts, unless its test asks for that.
 os.environ["DSRUN_NETWORK_INTERFACE"] = "lo"
+# A shell's background jobs ignore Ctrl-C, and so would every program that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
