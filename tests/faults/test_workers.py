@@ -103,7 +103,7 @@ def test_lockstep_ranks_stay_in_step(service, send, caplog, known_length):
 
     shares = in_parallel(train, range(3))
     assert len({len(share) for share in shares}) == 1
-    assert 150 < len(numbers([pair for share in shares for pair in share])) < 2400
+    assert len(numbers([pair for share in shares for pair in share])) > 1200
     assert caplog.text.count(f"that worker {victim['rank']} on") >= 3
 
 
