@@ -115,6 +115,9 @@ class ServiceDataset(tf.data.Dataset):
         with tf.device("CPU"):
             variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
         dataset = tf.data.experimental.from_variant(variant, element_spec)
+        if cardinality == tf.data.UNKNOWN_CARDINALITY != int(dataset.cardinality()):
+            # TensorFlow has guessed one from the tail, such as n for repeat().take(n).
+            dataset = dataset.filter(tf.autograph.experimental.do_not_convert(lambda *_: True))
         options = tf.data.Options()
         # Each rank's stream is already its own, so a tf.distribute strategy must not shard it.
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF

@@ -16,6 +16,9 @@ GUESSED = {
     "sample": lambda: Dataset.sample_from_datasets([Dataset.range(5), endless(5)], None, 1, True),
     "choose": lambda: Dataset.choose_from_datasets([endless(0), endless(5)], Dataset.range(2)),
     "empty repeat": lambda: Dataset.range(5).filter(lambda x: x < 0).repeat().take(3),
+    "empty repeat in the trainer": lambda: (
+        Dataset.range(5).filter(lambda _: tf.random.uniform([]) < 0).cache().repeat().take(3)
+    ),
 }
 
 
