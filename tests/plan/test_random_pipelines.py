@@ -120,8 +120,9 @@ def compare(services, build, caplog, recipe, workers, optimize, epochs):
         del wanted[1:]  # A repeated shuffle follows the local one only in the first epoch.
 
     sent = dsrun.send_to_data_service(dataset, services[workers].config, optimize=optimize)
-    for elements in wanted:
-        caplog.clear()
+    for epoch, elements in enumerate(wanted):
+        if not (epoch and tail_of(plan)):  # The trainer's cache repeats what was reported before.
+            caplog.clear()
         arrived = counted(sent)
         assert sent.cardinality() in (tf.data.UNKNOWN_CARDINALITY, sum(arrived.values()))
         if not plan.uneven and not batches_in_trainer(plan):
