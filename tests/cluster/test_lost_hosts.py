@@ -12,6 +12,7 @@ from dsrun.launch.job import GRACE_S
 from tests.cluster.trainers import trainer_on
 from tests.launch.environments import NO_MPI
 from tests.support import wait_until
+from tests.support.faults import last_count
 
 pytestmark = pytest.mark.cluster
 
@@ -78,8 +79,9 @@ def read_until_fed_by(trainer, service, host):
 def assert_goes_on_without(trainer, host, seen):
     rows = [row for row, _ in seen + trainer.call("take")]
     assert len(rows) == len(set(rows))
-    assert set(rows) < set(range(ROWS))
-    assert [said for said in trainer.call("warnings") if f" on {host.name} " in said]
+    assert set(rows) <= set(range(ROWS))
+    told = [said for said in trainer.call("warnings") if f" on {host.name} " in said]
+    assert ROWS - len(rows) == last_count("\n".join(told))
     trainer.call("begin_again")
     epoch = trainer.call("take")
     assert sorted(row for row, _ in epoch) == list(range(ROWS))

@@ -107,14 +107,19 @@ def test_following_the_advice_ends_a_starved_trainers_wait(lone):
     assert after["trainer"]["elements_per_s"] > 1.2 * trainer["elements_per_s"]
 
 
+def verdicts(watcher):
+    *lines, _ = watcher.log().split("\n")
+    return [json.loads(line)["verdict"]["kind"] for line in lines]
+
+
 def test_watching_outlasts_the_service_and_ends_on_ctrl_c(lone):
     """The last of this module, since it stops the service."""
     with started([*DSRUN, "status", lone.path, "--watch", "--json"], lone.path) as watcher:
-        wait_until(lambda: "\n" in watcher.log())
+        # An earlier test's trainer counts as reading for as long as its rates reach back.
+        wait_until(lambda: "idle" in verdicts(watcher), what=watcher.log)
         lone.config.compute_client().shutdown()
         wait_until(lambda: "unreachable" in watcher.log(), what=watcher.log)
         watcher.process.send_signal(signal.SIGINT)
         assert watcher.process.wait(10) == 130
         first, *_, last = map(json.loads, watcher.log().strip().splitlines())
     assert (first["state"], last["state"]) == ("ready", "unreachable")
-    assert first["verdict"]["kind"] == "idle"
