@@ -106,7 +106,9 @@ def send_to_data_service(
     if not has_tail:
         return ServiceDataset(stream, dataset.element_spec, None, {}, stream.cardinality)
     cardinality = total if readers.size == 1 or total < 0 else _UNKNOWN
-    return ServiceDataset(stream, dataset.element_spec, plan.with_tail, plan.library, cardinality)
+    return ServiceDataset(
+        stream, dataset.element_spec, plan.with_tail, plan.library, cardinality, tuned=True
+    )
 
 
 def explain(dataset: tf.data.Dataset) -> str:

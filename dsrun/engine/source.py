@@ -59,11 +59,23 @@ def _claiming(dataset: Node, cardinality: int) -> Node:
     return stages.mapped(numbered, dataset.specs, lambda *parts: parts[:-1])
 
 
+def _without_tuner(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """On a busy host the tuner's thread can miss that its iterator is dropped.
+
+    The drop then waits for the thread's next round, which is up to a minute away. The option is
+    not set on a ServiceDataset itself, since it would spread to the stages that a user adds.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
 class _Iterator(OwnedIterator):
     """Raises a reader's error itself, not the tf.errors.UnknownError that carries its text."""
 
     def __init__(self, dataset: ServiceDataset) -> None:
-        super().__init__(dataset)
+        super().__init__(dataset.to_iterate)
+        self._owner = dataset  # Its feed lives as long as it does.
         self._feed_id = dataset.feed_id
         self._quick_next = quick_next(self)
         self._meter = getattr(dataset.feed, "meter", None)
@@ -96,8 +108,12 @@ class ServiceDataset(tf.data.Dataset):
         cardinality: int,
         *,
         ahead: bool = True,
+        tuned: bool = False,
     ) -> None:
-        """Without `ahead`, the feed is asked only for what the dataset's reader asks for."""
+        """Without `ahead`, the feed is asked only for what the dataset's reader asks for.
+
+        `tuned` is for a tail of the user's stages, which may count on TensorFlow's autotuning.
+        """
         self.feed, self.feed_id = feed, next(PASSES.numbers)
         PASSES.feeds[self.feed_id] = feed
         interrupts.watch()
@@ -122,6 +138,7 @@ class ServiceDataset(tf.data.Dataset):
         # Each rank's stream is already its own, so a tf.distribute strategy must not shard it.
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
         self._built = dataset.with_options(options)
+        self.to_iterate = self._built if tuned else _without_tuner(self._built)
         super().__init__(tf.data.experimental.to_variant(self._built))
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -57,12 +58,15 @@ class ShardTask:
                 reading = _Reading(dataset, dice)
                 reading.skip(request.offset, request.checksum, at)
             chunk = reading.chunk(at)
-        if not chunk.is_last:
+        if chunk.is_last:
+            reading.close()
+        else:
             self._readings[hold] = reading
         return chunk, len(chunk.records)
 
     def release(self, hold: int) -> None:
-        self._readings.pop(hold, None)
+        if reading := self._readings.pop(hold, None):
+            reading.close()
 
     def _dataset(self, request: Request) -> tf.data.Dataset:
         dataset = self._builder.build(lambda: self.read_shard(request.shard), request.seed)
@@ -123,6 +127,14 @@ class _Reading:
             size_bytes += sum(map(_size_bytes, record))
             if len(records) >= most or size_bytes >= _CHUNK_BYTES or time.monotonic() > deadline:
                 return Chunk(spec, records, False)
+
+    def close(self) -> None:
+        """In another thread: on a busy host, dropping a tuned iterator can take up to a minute."""
+        threading.Thread(target=self._drop, name="dsrun-close", daemon=True).start()
+
+    def _drop(self) -> None:
+        self._error = None  # Its traceback holds the iterator too.
+        del self._iterator
 
     def _next(self, at: Callable[[int], None]) -> list[Any] | None:
         at(self._offset)

@@ -127,6 +127,17 @@ def test_an_abandoned_epoch_leaves_no_thread_or_socket(service):
     wait_until(lambda: len(psutil.Process().net_connections()) <= before)
 
 
+def test_only_a_users_own_stages_get_the_tuner_that_can_stall_an_epochs_end(service):
+    def is_tuned(dataset):
+        return iter(dataset)._dataset.options().autotune.enabled is not False
+
+    sent = dsrun.send_to_data_service(Dataset.range(3), service.config)
+    drawn = Dataset.range(3).map(lambda _: tf.random.uniform([])).cache()
+    assert not is_tuned(sent)
+    assert is_tuned(sent.prefetch(tf.data.AUTOTUNE))
+    assert is_tuned(dsrun.send_to_data_service(drawn, service.config))
+
+
 def test_the_pipelines_own_error_reaches_the_trainer(service, caplog):
     local = Dataset.from_tensor_slices(["1", "2", "three"]).map(tf.strings.to_number)
     sent = dsrun.send_to_data_service(local, service.config)

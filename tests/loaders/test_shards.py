@@ -6,6 +6,7 @@ import json
 import os
 import random
 import socket
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 import tensorflow as tf
 
 import dsrun
+from tests.support import wait_until
 
 Dataset = tf.data.Dataset
 SAMPLE = Path(__file__).parent / "samples/from-shards-v1.json"
@@ -219,6 +221,26 @@ def test_keras_resumes_and_then_reads_whole_epochs(from_shards):
     model.fit(shards.as_dataset(), epochs=3, verbose=0, shuffle=False, callbacks=[Watch()])
     assert steps == [4, 13, 22]
     assert offsets[:4] == [6, 7, 8, 9]
+
+
+def test_a_shard_that_is_slow_to_close_holds_up_no_other(from_shards, tmp_path):
+    def records():
+        try:
+            yield from range(10**6)
+        finally:
+            (tmp_path / "closing").touch()
+            while not (tmp_path / "read").exists():
+                time.sleep(0.02)
+
+    shards = from_shards(range(4), lambda _: Dataset.from_generator(records, tf.int64, []))
+    try:
+        abandoned = ints(shards, 100)
+        shards.set_epoch(0)
+        again = iter(shards)
+        wait_until((tmp_path / "closing").exists)
+        assert ints(again, 5000)[:100] == abandoned
+    finally:
+        (tmp_path / "read").touch()
 
 
 def test_an_error_comes_after_the_records_before_it(from_shards):
