@@ -9,7 +9,7 @@ from typing import Any
 import torch.utils.data
 from torch.utils.data._utils import worker
 
-from dsrun.loaders import randomness
+from dsrun.loaders import collation, randomness
 from dsrun.loaders.task import WHOLE
 
 
@@ -51,6 +51,8 @@ class BatchTask:
                 at(position)
                 samples.append(self.dataset[index])
         at(WHOLE)
+        if self.is_batched and self.collate is torch.utils.data.default_collate:
+            return collation.collate(samples), 1
         return self.collate(samples if self.is_batched else samples[0]), 1
 
     def release(self, hold: int) -> None:

@@ -5,6 +5,7 @@ The pickle's digest is in the channel's signed header. The arrays are only ever 
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import io
 import pickle
@@ -13,9 +14,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 
 from dsrun.engine.aligned import aligned_bytes
-from dsrun.protocol.channel import Channel
+from dsrun.protocol.channel import Channel, parts_of
 
 _APART_BYTES = 32 * 1024  # Below this, a copy is cheaper than a system call on each side.
 
@@ -26,7 +28,7 @@ class Parcel(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        return sum(memoryview(buffer).nbytes for buffer in self.buffers)
+        return sum(part.nbytes for buffer in self.buffers for part in parts_of(buffer))
 
     def send(self, channel: Channel, message: dict[str, Any]) -> None:
         channel.send({**message, "digest": self.digest}, self.buffers)
@@ -44,6 +46,19 @@ class Parcel(NamedTuple):
         return Parcel(message["digest"], buffers)
 
 
+@dataclasses.dataclass(eq=False)
+class Stack:
+    """Plain, flat tensors of one shape and type. They arrive as `torch.stack(tensors)`."""
+
+    tensors: list[Any]
+
+
+class _Parts(bytearray):
+    """Stands in the pickle for the one buffer that `parts` are on arrival."""
+
+    parts: list[np.ndarray]
+
+
 class Packer:
     """`classes` are those that both sides have. The user's own can't be found by name."""
 
@@ -52,12 +67,17 @@ class Packer:
         self._numbers = {id(cls): number for number, cls in enumerate(classes)}
 
     def pack(self, value: Any) -> Parcel:
-        file, apart = io.BytesIO(), []
+        file = io.BytesIO()
+        apart: list[Any] = []
 
         def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes < _APART_BYTES:
+            raw = buffer.raw()
+            if isinstance(raw.obj, _Parts):
+                apart.append(raw.obj.parts)
+                return False
+            if raw.nbytes < _APART_BYTES:
                 return True
-            apart.append(buffer.raw())
+            apart.append(raw)
             return False
 
         pickler = _Pickler(file, protocol=5, buffer_callback=stays_inside)
@@ -78,7 +98,9 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self.numbers:
             return _shared_class, (self.numbers[id(obj)],)
-        if type(obj) is getattr(sys.modules.get("torch"), "Tensor", None) and _is_plain(obj):
+        if type(obj) is Stack:
+            return _reduce_stack(obj.tensors)
+        if type(obj) is getattr(sys.modules.get("torch"), "Tensor", None) and is_plain(obj):
             return _reduce_tensor(obj)
         return super().reducer_override(obj)
 
@@ -95,19 +117,38 @@ def _shared_class(number: int) -> type:
     raise pickle.UnpicklingError(f"only a Packer knows class {number}")
 
 
-def _is_plain(tensor: Any) -> bool:
+def is_plain(tensor: Any) -> bool:
     special = tensor.is_quantized or tensor.is_nested or tensor.requires_grad or vars(tensor)
     return tensor.is_cpu and tensor.layout == sys.modules["torch"].strided and not special
 
 
+def is_flat(tensor: Any) -> bool:
+    """Whether its memory is its values, in their order."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _reduce_stack(tensors: list[Any]) -> Any:
+    torch, raw = sys.modules["torch"], _Parts()
+    # Unlike numpy(), this leaves the dataset free to resize a tensor that it keeps.
+    raw.parts = [np.from_dlpack(_bytes_of(tensor)) for tensor in tensors]
+    like = torch.empty(len(tensors), *tensors[0].shape, dtype=tensors[0].dtype, device="meta")
+    return _reduction(raw, like)
+
+
 def _reduce_tensor(tensor: Any) -> Any:
     """torch's own way copies the whole storage three times, however small a part is in view."""
-    torch = sys.modules["torch"]
-    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+    if not is_flat(tensor):
         tensor = tensor.clone()  # Unlike contiguous(), this keeps a layout such as channels_last.
-    raw = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return _tensor, (pickle.PickleBuffer(raw), dtype, tuple(tensor.shape), tensor.stride())
+    return _reduction(_bytes_of(tensor).numpy(), tensor)
+
+
+def _bytes_of(tensor: Any) -> Any:
+    return tensor.as_strided([tensor.numel()], [1]).view(sys.modules["torch"].uint8)
+
+
+def _reduction(raw: Any, like: Any) -> Any:
+    dtype = str(like.dtype).removeprefix("torch.")
+    return _tensor, (pickle.PickleBuffer(raw), dtype, tuple(like.shape), like.stride())
 
 
 def _tensor(raw: Any, dtype: str, shape: tuple[int, ...], stride: tuple[int, ...]) -> Any:

@@ -35,11 +35,11 @@ class Channel:
         self.is_local = sock.getsockname()[0] == sock.getpeername()[0]
 
     def send(self, message: Mapping[str, Any], buffers: Sequence[Any] = ()) -> None:
-        """Each buffer is contiguous. The receiver finds their lengths under "sizes"."""
-        views = [memoryview(buffer) for buffer in buffers]
-        sizes = [view.nbytes for view in views]
+        """The receiver finds the buffers' lengths under "sizes"."""
+        views = [parts_of(buffer) for buffer in buffers]
+        sizes = [sum(view.nbytes for view in group) for group in views]
         header = self.signer.pack({**message, "sizes": sizes})
-        parts: list[Any] = [header, *(view for view in views if view.nbytes)]
+        parts: list[Any] = [header, *(view for group in views for view in group if view.nbytes)]
         if sum(sizes) < _JOINED_BYTES:
             parts = [b"".join(parts)]
         for part in parts[:-1]:
@@ -82,6 +82,11 @@ class Channel:
 
     def __del__(self) -> None:
         self._socket.close()
+
+
+def parts_of(buffer: Any) -> list[memoryview]:
+    """A buffer is contiguous, or a list of contiguous parts that arrive as one."""
+    return [memoryview(part) for part in (buffer if isinstance(buffer, list) else [buffer])]
 
 
 def connect(worker: Mapping[str, Any], config: TfDataServiceConfig, kind: bytes) -> Channel:
