@@ -27,7 +27,7 @@ from tests.loaders.datasets import (
 )
 from tests.support import is_running, wait_until
 
-SAMPLE = Path(__file__).parent / "samples/data-loader-v1.json"
+SAMPLE = Path(__file__).parents[1] / "released/samples/data-loader-v1.json"
 
 
 def lists(batches):

@@ -17,7 +17,7 @@ import dsrun
 from tests.support import wait_until
 
 Dataset = tf.data.Dataset
-SAMPLE = Path(__file__).parent / "samples/from-shards-v1.json"
+SAMPLE = Path(__file__).parents[1] / "released/samples/from-shards-v1.json"
 
 
 @pytest.fixture
