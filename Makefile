@@ -45,7 +45,7 @@ test-cluster: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich $(DEBIAN_VENV)/.has-pyth
 
 # Compares 2,000 random pipelines with their local runs. DSRUN_TEST_SEED picks other ones.
 test-pipelines: $(VENV)/.has-dev
-	DSRUN_TEST_PIPELINES=2000 $(BIN)/python -m pytest tests/plan/test_random_pipelines.py $(PYTEST_ARGS)
+	DSRUN_TEST_PIPELINES=2000 $(BIN)/python -m pytest tests/frameworks/tensorflow/plan/test_random_pipelines.py $(PYTEST_ARGS)
 
 # The Horovod tests and the core suite, on the oldest releases: Python 3.9, TensorFlow 2.15,
 # torch 2.1, and MPICH alone. Needs micromamba.
@@ -54,7 +54,7 @@ test-horovod: $(HOROVOD_ENV)/.has-horovod
 		$(PYTEST_ARGS)
 
 test-triton: $(VENV)/.has-dev $(TRITON_FOLDER)/.has-triton
-	$(BIN)/python -m pytest -m triton tests/torch_ tests/plan $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m triton tests/frameworks/pytorch tests/frameworks/tensorflow/plan $(PYTEST_ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ from typing import Any
 import grpc
 from google.protobuf import empty_pb2, unknown_fields
 
-from dsrun.service.vitals import cpu_ns
+from dsrun.process.vitals import cpu_ns
 
 _WORKERS = 1000
 _IN_FLIGHT = 16
@@ -24,7 +24,8 @@ _DYNAMIC_SHARDING = 1
 _DISPATCHER = """
 import sys
 import tensorflow as tf
-from dsrun.engine import loopback, private
+from dsrun.frameworks.tensorflow.stock import loopback
+from dsrun.frameworks.tensorflow import private
 
 service = tf.data.experimental.service
 config = service.DispatcherConfig(work_dir=sys.argv[1], fault_tolerant_mode=bool(sys.argv[1]))

@@ -21,12 +21,12 @@ import psutil
 
 import dsrun
 from benchmarks import workloads
-from dsrun.client.presence import Meter
-from dsrun.engine.counters import Counters
-from dsrun.protocol import network
-from dsrun.protocol.connection import Connection
-from dsrun.service.usage import Usage
-from dsrun.service.vitals import cpu_ns
+from dsrun.agent.usage import Usage
+from dsrun.client.session import Meter
+from dsrun.net import network
+from dsrun.net.calls import Connection
+from dsrun.process.vitals import cpu_ns
+from dsrun.worker.counters import Counters
 
 _RANKS = 2
 _PHASE_S = 10.0

@@ -22,7 +22,8 @@ WORKERS = 2
 _STOCK_SERVER = """
 import sys
 import tensorflow as tf
-from dsrun.engine import loopback, private
+from dsrun.frameworks.tensorflow.stock import loopback
+from dsrun.frameworks.tensorflow import private
 
 service = tf.data.experimental.service
 host, *dispatcher = sys.argv[1:]

@@ -19,9 +19,9 @@ from typing import Any
 import psutil
 
 from benchmarks import dispatcher_calls, stand_ins
-from dsrun.protocol import network
-from dsrun.protocol.config import TfDataServiceConfig
-from dsrun.service.vitals import cpu_ns
+from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.net import network
+from dsrun.process.vitals import cpu_ns
 
 _TRAINERS = 32
 _POSITION_S = 0.001
@@ -29,8 +29,8 @@ _PHASE_S = 4.0
 
 _COORDINATOR = """
 import json, pathlib, sys
-from dsrun.service.hosting import host_service
-from dsrun.service.options import ServiceOptions
+from dsrun.coordinator.hosting import host_service
+from dsrun.config.service_options import ServiceOptions
 
 options = ServiceOptions(timeout_s=120, interfaces=("lo",))
 with host_service(pathlib.Path(sys.argv[1]), options, int(sys.argv[2])) as hosted:

@@ -9,9 +9,9 @@ import socket
 import time
 from typing import Any
 
-from dsrun.protocol import network, wire
-from dsrun.protocol.config import TfDataServiceConfig
-from dsrun.protocol.connection import introduce
+from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.net import authentication, network
+from dsrun.net.calls import introduce
 
 BEAT_S = 1.0
 RANKS_PER_HOST = 16
@@ -20,13 +20,13 @@ RANKS_PER_HOST = 16
 class Session(asyncio.Protocol):
     """Lighter than the coordinator's side, so that the coordinator is what is measured."""
 
-    def __init__(self, signer: wire.Signer) -> None:
+    def __init__(self, signer: authentication.Signer) -> None:
         self._signer, self._buffer, self._turn = signer, b"", asyncio.Lock()
         self._reply: asyncio.Future[dict[str, Any]] | None = None
 
     @staticmethod
     async def open(config: TfDataServiceConfig) -> Session:
-        def connect() -> tuple[socket.socket, wire.Signer]:
+        def connect() -> tuple[socket.socket, authentication.Signer]:
             sock = socket.create_connection(config.addresses["lo"][0], config.timeout)
             return sock, introduce(sock, config.key, time.monotonic() + config.timeout)
 
@@ -43,8 +43,11 @@ class Session(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._buffer += data
-        header, body = self._buffer[: wire.HEADER.size], self._buffer[wire.HEADER.size :]
-        if body and len(body) == wire.body_length(header) and self._reply:
+        header, body = (
+            self._buffer[: authentication.HEADER.size],
+            self._buffer[authentication.HEADER.size :],
+        )
+        if body and len(body) == authentication.body_length(header) and self._reply:
             self._buffer = b""
             if not self._reply.done():
                 self._reply.set_result(self._signer.unpack(header, body))
@@ -53,7 +56,7 @@ class Session(asyncio.Protocol):
         async with self._turn:
             self._reply = asyncio.get_running_loop().create_future()
             self._transport.write(self._signer.pack({"method": method, "params": params}))
-            return wire.result_of(await self._reply)
+            return authentication.result_of(await self._reply)
 
 
 class Rank:

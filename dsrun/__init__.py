@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from dsrun.errors import ConfigError, DsrunError, PipelineError, ServiceUnavailableError
 
 if TYPE_CHECKING:
-    from dsrun.client.parameter_servers import per_worker_dataset
-    from dsrun.client.send import explain, send_to_data_service
-    from dsrun.loaders.shards import from_shards
-    from dsrun.protocol.config import TfDataServiceConfig
-    from dsrun.service.training_side import tf_data_service
+    from dsrun.agent.training_side import tf_data_service
+    from dsrun.config.service_config import TfDataServiceConfig
+    from dsrun.frameworks.tensorflow.shards.loader import from_shards
+    from dsrun.frameworks.tensorflow.stock.parameter_servers import per_worker_dataset
+    from dsrun.frameworks.tensorflow.trainer.send import explain, send_to_data_service
 
 __version__ = "0.1.0"
 
@@ -31,12 +31,12 @@ __all__ = [
 
 # Loaded on first use: TensorFlow takes seconds to import, and the launcher never needs it.
 _HOMES = {
-    "TfDataServiceConfig": "dsrun.protocol.config",
-    "explain": "dsrun.client.send",
-    "from_shards": "dsrun.loaders.shards",
-    "per_worker_dataset": "dsrun.client.parameter_servers",
-    "send_to_data_service": "dsrun.client.send",
-    "tf_data_service": "dsrun.service.training_side",
+    "TfDataServiceConfig": "dsrun.config.service_config",
+    "explain": "dsrun.frameworks.tensorflow.trainer.send",
+    "from_shards": "dsrun.frameworks.tensorflow.shards.loader",
+    "per_worker_dataset": "dsrun.frameworks.tensorflow.stock.parameter_servers",
+    "send_to_data_service": "dsrun.frameworks.tensorflow.trainer.send",
+    "tf_data_service": "dsrun.agent.training_side",
 }
 
 

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from dsrun.client.send import send_to_data_service
-from dsrun.protocol.config import TfDataServiceConfig
-from dsrun.service.rank import run_joiner
-from dsrun.service.training_side import tf_data_service
+from dsrun.agent.rank_main import run_joiner
+from dsrun.agent.training_side import tf_data_service
+from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.frameworks.tensorflow.trainer.send import send_to_data_service
 
 __all__ = ["TfDataServiceConfig", "compute_worker_fn", "send_to_data_service", "tf_data_service"]
 

@@ -15,8 +15,8 @@ def main(
     Returns after a shutdown. A failure raises DsrunError, or SystemExit with the rank's status
     where the cause has been logged, so that a script around it never ends as if all were well.
     """
-    from dsrun.service.options import ServiceOptions
-    from dsrun.service.rank import run_rank
+    from dsrun.agent.rank_main import run_rank
+    from dsrun.config.service_options import ServiceOptions
 
     options = ServiceOptions(dispatchers, timeout, dispatcher_side=dispatcher_side)
     if status := run_rank(os.path.abspath(configfile), options):

@@ -8,9 +8,9 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from dsrun import logs
+from dsrun.config import roles
+from dsrun.config.service_config import CONFIG_VARIABLE, TfDataServiceConfig, resolve_config
 from dsrun.errors import ConfigError
-from dsrun.protocol import roles
-from dsrun.protocol.config import CONFIG_VARIABLE, TfDataServiceConfig, resolve_config
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -32,9 +32,9 @@ def maybe_start_dataset_service() -> None:
     """
     layout = roles.from_environment()
     if layout and layout.role:
+        from dsrun.agent.role_main import run_role
         from dsrun.cli.options import JOURNAL_VARIABLE
-        from dsrun.service.options import ServiceOptions
-        from dsrun.service.serving import run_role
+        from dsrun.config.service_options import ServiceOptions
 
         logs.configure()
         work_dir = os.environ.get(JOURNAL_VARIABLE, "").strip() or None
@@ -45,7 +45,7 @@ def register_dataset(
     dataset: tf.data.Dataset, dataset_service: str, compression: str | None = "AUTO"
 ) -> tuple[str, str]:
     """Rank 0 registers, and every torch.distributed rank gets the same (dataset_id, job_name)."""
-    from dsrun.client import registered
+    from dsrun.frameworks.tensorflow.stock import registered
 
     group = sys.modules.get("torch.distributed")
     if not (group and group.is_available() and group.is_initialized()):
@@ -75,7 +75,8 @@ def distribute_from_dataset_id(
     prefetch: int | None = _AUTOTUNE,
 ) -> tf.data.Dataset:
     """Read a job in parallel_epochs mode. The dataset's registration decides its compression."""
-    from dsrun.client import arguments, registered
+    from dsrun.frameworks.tensorflow.stock import registered
+    from dsrun.frameworks.tensorflow.trainer import arguments
 
     arguments.compression_of(compression)
     config, address = _own_service() or (None, "")

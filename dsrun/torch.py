@@ -5,9 +5,9 @@ Importing it hides the GPUs from TensorFlow, which would take their memory. torc
 
 from __future__ import annotations
 
-from dsrun.client.torch_dataset import ServiceDataset
-from dsrun.client.torch_imports import guard_tensorflow
-from dsrun.loaders.data_loader import DataLoader
+from dsrun.frameworks.pytorch.data_loader import DataLoader
+from dsrun.frameworks.pytorch.service_dataset import ServiceDataset
+from dsrun.frameworks.pytorch.tensorflow_guard import guard_tensorflow
 
 __all__ = ["DataLoader", "ServiceDataset"]
 

@@ -46,8 +46,8 @@ def compute(context: click.Context, config: Path, command: tuple[str, ...], **se
     Under mpirun, srun or horovodrun, and without -np or hosts, this process is one rank of that
     job.
     """
+    from dsrun.config.service_options import ServiceOptions
     from dsrun.launch.service import ServiceSpec, run_service
-    from dsrun.service.options import ServiceOptions
 
     spec = read_launch_options(context)
     place = own_place(context)
@@ -57,7 +57,7 @@ def compute(context: click.Context, config: Path, command: tuple[str, ...], **se
 
     # Only rank 0 has a command to look after.
     if place and not spec.dry_run and not (command and place.rank == 0):
-        from dsrun.service.rank import run_rank
+        from dsrun.agent.rank_main import run_rank
 
         return run_rank(config, options, verbose=spec.verbose)
 

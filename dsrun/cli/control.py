@@ -28,17 +28,17 @@ def status(context: click.Context, config: Path, as_json: bool, is_live: bool) -
     """Show a service's workers and trainers, and whether the trainers wait for data."""
     _check_options(context)
     if is_live:
-        from dsrun.cli import watch
+        from dsrun.cli.status import watch
 
         news = watch.documents(lambda: _report(config, _WATCH_TIMEOUT_S))
         (watch.as_json if as_json else watch.as_text)(news)
     elif as_json:
         click.echo(json.dumps(_report(config), indent=2))
     else:
-        from dsrun.cli import status_view
+        from dsrun.cli.status import view
 
-        console = status_view.new_console()
-        console.print(status_view.render(_report(config), console.width))
+        console = view.new_console()
+        console.print(view.render(_report(config), console.width))
     return 0
 
 
@@ -46,7 +46,7 @@ def status(context: click.Context, config: Path, as_json: bool, is_live: bool) -
 @click.pass_context
 def stop(context: click.Context, config: Path) -> int:
     """Stop a service, which removes its config file."""
-    from dsrun.protocol.config import TfDataServiceConfig
+    from dsrun.config.service_config import TfDataServiceConfig
 
     _check_options(context)
     TfDataServiceConfig.read(config).compute_client().shutdown()
@@ -55,8 +55,8 @@ def stop(context: click.Context, config: Path) -> int:
 
 def _report(path: Path, timeout_s: float | None = None) -> dict[str, Any]:
     """Reads the file each time, since a service that is started again writes a new one."""
-    from dsrun.protocol.config import TfDataServiceConfig
-    from dsrun.protocol.connection import Connection
+    from dsrun.config.service_config import TfDataServiceConfig
+    from dsrun.net.calls import Connection
 
     config = TfDataServiceConfig.read(path)
     with Connection(dataclasses.replace(config, timeout=timeout_s or config.timeout)) as connection:

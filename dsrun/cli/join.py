@@ -20,10 +20,10 @@ def join(context: click.Context, config: Path) -> int:
     They take their options from the service, and help with the epoch that is under way. Ctrl-C or
     SIGTERM makes them leave, once trainers have read what they hold.
     """
-    from dsrun.launch.join import run_joiners
-    from dsrun.protocol.config import TfDataServiceConfig
-    from dsrun.service.options import ServiceOptions
-    from dsrun.service.rank import run_joiner
+    from dsrun.agent.rank_main import run_joiner
+    from dsrun.config.service_config import TfDataServiceConfig
+    from dsrun.config.service_options import ServiceOptions
+    from dsrun.launch.joiners import run_joiners
 
     spec = read_launch_options(context)
     with as_usage_error():

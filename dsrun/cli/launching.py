@@ -15,9 +15,9 @@ from click.core import ParameterSource
 from dsrun.cli.entry import as_usage_error
 
 if TYPE_CHECKING:
-    from dsrun.launch.hosts import Host
+    from dsrun.config.placement import Placement
+    from dsrun.launch.hosts.host_list import Host
     from dsrun.launch.spec import LaunchSpec
-    from dsrun.protocol.placement import Placement
 
 _LOG_OPTIONS = ("log_level", "log_format", "timestamps", "verbose")
 
@@ -39,23 +39,23 @@ def read_launch_options(context: click.Context, *, starts_ranks: bool = True) ->
     return spec
 
 
-def _hosts(host_list: str | None, hostfile: Path | None, ranks: int | None) -> tuple[Host, ...]:
-    from dsrun.launch import allocation, hosts
-    from dsrun.protocol.placement import from_environment
+def _hosts(listed: str | None, hostfile: Path | None, ranks: int | None) -> tuple[Host, ...]:
+    from dsrun.config.placement import from_environment
+    from dsrun.launch.hosts import allocation, host_list
 
-    if host_list is not None and hostfile:
+    if listed is not None and hostfile:
         raise click.UsageError("give either -H or --hostfile, not both")
-    if host_list is not None:
-        return hosts.parse_list(host_list)
+    if listed is not None:
+        return host_list.parse_list(listed)
     if hostfile:
-        return hosts.read_file(hostfile)
+        return host_list.read_file(hostfile)
     # What one of srun's tasks starts stays on that task's node.
     return allocation.hosts(os.environ, ranks) if not from_environment() else ()
 
 
 def own_place(context: click.Context) -> Placement | None:
     """This process's rank in another launcher's job, unless it is asked to start its own ranks."""
-    from dsrun.protocol.placement import from_environment
+    from dsrun.config.placement import from_environment
 
     given = context.find_root().params
     if any(given[name] is not None for name in ("num_proc", "host_list", "hostfile")):

@@ -12,7 +12,7 @@ from dsrun.cli.entry import SETTINGS, as_usage_error, run_and_exit
 from dsrun.cli.options import config_argument, service_options
 
 if TYPE_CHECKING:
-    from dsrun.service.options import ServiceOptions
+    from dsrun.config.service_options import ServiceOptions
 
 
 @click.command(params=[config_argument(), *service_options()], context_settings=SETTINGS)
@@ -25,8 +25,8 @@ def compute_worker(
 ) -> int:
     """Serve as one rank of a service, in a job that mpirun or another launcher started."""
     from dsrun import logs
-    from dsrun.service import rank
-    from dsrun.service.options import ServiceOptions
+    from dsrun.agent import rank_main
+    from dsrun.config.service_options import ServiceOptions
 
     with as_usage_error():
         options = ServiceOptions(**service)
@@ -34,8 +34,8 @@ def compute_worker(
     level = "DEBUG" if verbose or for_launcher else "INFO"
     logs.configure(level, "json" if for_launcher else "text")
     if join:
-        return rank.run_joiner(config, options.interfaces, verbose=verbose)
-    return rank.run_rank(config, options, verbose=verbose)
+        return rank_main.run_joiner(config, options.interfaces, verbose=verbose)
+    return rank_main.run_rank(config, options, verbose=verbose)
 
 
 def rank_command(config: Path, options: ServiceOptions, verbose: bool) -> list[str]:
@@ -57,7 +57,7 @@ def rank_command(config: Path, options: ServiceOptions, verbose: bool) -> list[s
 
 
 def main() -> NoReturn:
-    from dsrun.launch.stand_in import exit_without_mpi
+    from dsrun.launch.mpi.shim import exit_without_mpi
 
     with exit_without_mpi():
         run_and_exit(compute_worker, "python -m dsrun.compute_worker")

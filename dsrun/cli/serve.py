@@ -19,8 +19,8 @@ def serve(context: click.Context, **service: Any) -> int:
     Reads a TFJob's variables, a heterogeneous Slurm job's, or TF_CONFIG. The parts can start in
     any order. Set DSRUN_KEY to the same secret for them all and for the trainers, or give --allow.
     """
-    from dsrun.service.options import ServiceOptions
-    from dsrun.service.serving import run_role
+    from dsrun.agent.role_main import run_role
+    from dsrun.config.service_options import ServiceOptions
 
     refuse_launch_options(context, but=["interfaces"])
     spec = read_launch_options(context, starts_ranks=False)

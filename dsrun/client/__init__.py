@@ -1,1 +1,1 @@
-"""What trainers call: streams, ranks and epochs."""
+"""A trainer's side of the service, whatever its framework."""

@@ -6,9 +6,9 @@ import operator
 import sys
 from typing import Any
 
+from dsrun.config import placement
+from dsrun.config.placement import Placement
 from dsrun.errors import ConfigError
-from dsrun.protocol import placement
-from dsrun.protocol.placement import Placement
 
 
 def resolve(rank: int | None, size: int | None) -> Placement:

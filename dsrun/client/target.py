@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from dsrun.config.placement import Placement
+from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
-from dsrun.protocol.config import TfDataServiceConfig
-from dsrun.protocol.placement import Placement
 
 ALONE = Placement(0, 1, "caller")
 

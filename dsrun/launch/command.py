@@ -7,11 +7,11 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
+from dsrun.config.placement import without_launcher_variables
+from dsrun.config.service_config import CONFIG_VARIABLE
 from dsrun.launch.job import KEEPER_S, Job
-from dsrun.launch.kept import Kept
-from dsrun.launch.signals import exit_status
-from dsrun.protocol.config import CONFIG_VARIABLE
-from dsrun.protocol.placement import without_launcher_variables
+from dsrun.process.signals import exit_status
+from dsrun.process.watched import Kept
 
 
 class Command:

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dsrun.launch.job import Job
 from dsrun.launch.layout import announce, lay_out
 from dsrun.launch.output import Output
-from dsrun.launch.ranks import Ranks
-from dsrun.launch.signals import STOP_SIGNALS, SignalPipe
+from dsrun.launch.rank_group import Ranks
 from dsrun.launch.spec import LaunchSpec
 from dsrun.logs import LOGGER
+from dsrun.process.signals import STOP_SIGNALS, SignalPipe
 
 
 def run_on_every_rank(spec: LaunchSpec, command: Sequence[str]) -> int:

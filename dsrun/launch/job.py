@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 
 from dsrun.errors import DsrunError
-from dsrun.launch.ranks import Ranks
-from dsrun.launch.signals import SignalPipe
+from dsrun.launch.rank_group import Ranks
 from dsrun.logs import LOGGER
+from dsrun.process.signals import SignalPipe
 
 # Time for a trainer to save a checkpoint, or for an agent to stop its servers.
 GRACE_S = 10.0

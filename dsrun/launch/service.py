@@ -16,18 +16,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from dsrun.config import ownership
+from dsrun.config.placement import Placement
+from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import DsrunError
 from dsrun.launch.command import Command
-from dsrun.launch.crew import Crew, Reports
 from dsrun.launch.job import Job
 from dsrun.launch.layout import announce, lay_out_this_rank, lay_out_workers
 from dsrun.launch.output import Output, Record
-from dsrun.launch.signals import STOP_SIGNALS, SignalPipe
+from dsrun.launch.service_ranks import Crew, Reports
 from dsrun.launch.spec import LaunchSpec
 from dsrun.logs import LOGGER
-from dsrun.protocol import handoff
-from dsrun.protocol.config import TfDataServiceConfig
-from dsrun.protocol.placement import Placement
+from dsrun.process.signals import STOP_SIGNALS, SignalPipe
 
 # Rank 0 knows best what failed. The launcher gives it this long to say so before stepping in.
 _REPORT_S = 5.0
@@ -51,7 +51,7 @@ def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
         # The rank checks the path itself, and calls the other ranks off if it is refused.
         layout = lay_out_this_rank(spec, service.rank_command, service.place.launcher)
     else:
-        handoff.check_target(service.config)
+        ownership.check_target(service.config)
         layout = lay_out_workers(spec, service.rank_command, service.timeout_s)
     announce(spec, layout, **service.shown_options)
     if spec.dry_run:
@@ -74,7 +74,7 @@ def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
         finally:
             news.ending = True
             job.end_ranks()
-            handoff.remove_if_owned(service.config, news.service_id)
+            ownership.remove_if_owned(service.config, news.service_id)
 
 
 class _News:

@@ -8,8 +8,8 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from dsrun import ServiceUnavailableError
-from dsrun.cli import status_view, watch
-from dsrun.cli.status_cells import amount, size
+from dsrun.cli.status import view, watch
+from dsrun.cli.status.cells import amount, size
 from tests.support.reports import report, trainer, worker, workers
 
 LOSS = {"epoch": 3, "elements": 7, "worker": 1, "host": "b", "address": "b:1", "time": 0.0}
@@ -22,7 +22,7 @@ def printed(draw, height=24):
 
 
 def shown(document):
-    return printed(lambda console: status_view.render(document, console.width))
+    return printed(lambda console: view.render(document, console.width))
 
 
 def rows(text):

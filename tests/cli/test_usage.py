@@ -144,7 +144,7 @@ def test_names_of_this_host_need_no_ssh(cli):
     )
     assert status == 0
     assert " -n 3 " in out
-    assert "dsrun.launch.remote" not in out
+    assert "dsrun.launch.hosts.remote" not in out
 
 
 def test_version(cli):

@@ -35,7 +35,7 @@ def serving(cluster, hosts, **way):
     with cluster.c.start_dsrun(*launch, config=config, **way) as service:
         service.others = others
         service.wait_ready()
-        wait_until(lambda: not running(cluster, "dsrun.launch.stand_in"), 10, service.log)
+        wait_until(lambda: not running(cluster, "dsrun.launch.mpi.shim"), 10, service.log)
         yield service
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from dsrun.launch.arguments import ONE_HOST_TRANSPORTS
-from dsrun.launch.listeners import keep_to_loopback
+from dsrun.launch.command_lines import ONE_HOST_TRANSPORTS
+from dsrun.launch.mpi.listeners import keep_to_loopback
 from tests.support import started, wait_until
 
 BIN = Path(sys.executable).parent

@@ -4,31 +4,33 @@ import math
 import pytest
 
 from dsrun.errors import ConfigError
-from dsrun.launch import arguments
-from dsrun.launch.mpi import MPICH, OPEN_MPI, Mpi, matches
+from dsrun.launch import command_lines
+from dsrun.launch.mpi.installation import MPICH, OPEN_MPI, Mpi, matches
 from dsrun.launch.spec import LaunchSpec
 
 
 def test_open_mpi_runs_as_root_oversubscribed_and_unbound():
     spec = LaunchSpec(num_proc=3, mpi_args=("--mca", "a", "b c"), variables={"TOKEN": "secret"})
-    start = arguments.through_mpi(spec, Mpi(OPEN_MPI, "5.0", "/m/mpiexec"), "/py", ["a", ":", "b"])
+    start = command_lines.through_mpi(
+        spec, Mpi(OPEN_MPI, "5.0", "/m/mpiexec"), "/py", ["a", ":", "b"]
+    )
     assert start.argv == (
         *("/m/mpiexec", "--allow-run-as-root", "--oversubscribe", "--tag-output"),
         *("--bind-to", "none", "-x", "TOKEN", "--mca", "a", "b c", "-n", "3"),
-        *("/py", "-m", "dsrun.launch.relay", json.dumps(["a", ":", "b"])),
+        *("/py", "-m", "dsrun.launch.node.relay", json.dumps(["a", ":", "b"])),
     )
 
 
 @pytest.mark.parametrize("flavour", [OPEN_MPI, MPICH])
 def test_binding_args_replace_the_default(flavour):
     spec = LaunchSpec(binding_args=("--bind-to", "core"))
-    argv = arguments.through_mpi(spec, Mpi(flavour, "4.1", "mpiexec"), "py", ["true"]).argv
+    argv = command_lines.through_mpi(spec, Mpi(flavour, "4.1", "mpiexec"), "py", ["true"]).argv
     assert "core" in argv
     assert "none" not in argv
 
 
 def test_without_mpi_each_rank_is_told_its_place():
-    starts = arguments.without_mpi(LaunchSpec(num_proc=2), "job", "py", ["true"])
+    starts = command_lines.without_mpi(LaunchSpec(num_proc=2), "job", "py", ["true"])
     assert [start.variables for start in starts] == [
         {"DSRUN_RANK": rank, "DSRUN_SIZE": "2", "DSRUN_JOB_ID": "job"} for rank in "01"
     ]

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsrun.launch.frames import Decoder, Frame, encode
+from dsrun.launch.node.frames import Decoder, Frame, encode
 
 TAGS = [b"[1,%d]<stdout>:", b"[1,%d]<stdout>: ", b"[prterun-vm-86@1,%d]<stdout>: "]
 PAYLOADS = st.binary(max_size=40) | st.sampled_from([b"[1,0]<stdout>:", encode("exit", b"1")])

@@ -1,8 +1,8 @@
 import pytest
 
 from dsrun.errors import ConfigError
-from dsrun.launch import allocation, hosts
-from dsrun.launch.hosts import Host
+from dsrun.launch.hosts import allocation, host_list
+from dsrun.launch.hosts.host_list import Host
 
 CLEAN = "# workers\na:4\nb.site slots=2  # the small one\n\nc\n[fd00::1]:3\nme@d max-slots=8\nc\n"
 HOSTS = (Host("a", 4), Host("b.site", 2), Host("c", 2), Host("fd00::1", 3), Host("me@d", 1))
@@ -22,11 +22,11 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_a_hostfile_reads_the_same_however_it_was_saved(form, tmp_path):
     (tmp_path / "hosts").write_bytes(SAVED[form])
-    assert hosts.read_file(tmp_path / "hosts") == HOSTS
+    assert host_list.read_file(tmp_path / "hosts") == HOSTS
 
 
 def test_a_list_takes_the_same_forms():
-    assert hosts.parse_list("a:4, b.site slots=2,c,[fd00::1]:3,me@d,c,") == HOSTS
+    assert host_list.parse_list("a:4, b.site slots=2,c,[fd00::1]:3,me@d,c,") == HOSTS
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_a_list_takes_the_same_forms():
 def test_a_bad_line_is_named_with_its_file(line, tmp_path):
     (tmp_path / "hosts").write_bytes(f"# first\r\nb\r\n{line}\r\n".encode())
     with pytest.raises(ConfigError) as raised:
-        hosts.read_file(tmp_path / "hosts")
+        host_list.read_file(tmp_path / "hosts")
     assert str(raised.value).startswith(f"{tmp_path / 'hosts'}, line 3: ")
     assert repr(line) in str(raised.value)
 
@@ -43,11 +43,11 @@ def test_a_bad_line_is_named_with_its_file(line, tmp_path):
 def test_a_file_of_comments_is_refused(tmp_path):
     (tmp_path / "hosts").write_text("# a\n")
     with pytest.raises(ConfigError, match="names no host"):
-        hosts.read_file(tmp_path / "hosts")
+        host_list.read_file(tmp_path / "hosts")
 
 
 def test_ranks_fill_the_hosts_in_order():
-    assert hosts.fill(HOSTS, 5) == (Host("a", 4), Host("b.site", 1))
+    assert host_list.fill(HOSTS, 5) == (Host("a", 4), Host("b.site", 1))
 
 
 @pytest.mark.parametrize(

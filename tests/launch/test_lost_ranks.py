@@ -53,7 +53,7 @@ def test_the_service_and_its_command_outlive_mpi_an_agent_and_a_relay(anywhere, 
     args = ["-np", 3, "compute", path, "--", *program("wait_for_file", tmp_path / "done")]
     with anywhere.start(path, *args) as service:
         service.wait_ready()
-        wait_until(lambda: not running(service, "dsrun.launch.stand_in"), 10, service.log)
+        wait_until(lambda: not running(service, "dsrun.launch.mpi.shim"), 10, service.log)
         first, second = agent_of(service, 1), agent_of(service, 2)
 
         first.kill()

@@ -6,8 +6,8 @@ import os
 import socket
 import threading
 
-from dsrun.protocol.config import TfDataServiceConfig
-from dsrun.service.sessions import Sessions
+from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.coordinator.sessions import Sessions
 
 
 @contextlib.contextmanager

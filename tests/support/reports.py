@@ -1,6 +1,6 @@
 """Status documents made up for tests. Each entry starts out healthy."""
 
-from dsrun.service.verdict import judge
+from dsrun.coordinator.status.bottleneck import judge
 
 
 def worker(rank=0, **changes):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from dsrun.protocol.config import TfDataServiceConfig
+from dsrun.config.service_config import TfDataServiceConfig
 from tests.support.waiting import wait_until
 
 START_TIMEOUT_S = 120

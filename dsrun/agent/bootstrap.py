@@ -1,0 +1,151 @@
+"""How the ranks of one job find each other: over MPI where there is one, or else through a file."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from dsrun.config import ownership, placement
+from dsrun.config.placement import Placement
+from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.errors import ConfigError, ServiceUnavailableError
+from dsrun.net import network
+
+_log = logging.getLogger(__name__)
+
+_MPI_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+
+
+class MpiWorld:
+    """One broadcast, and MPI's work is done: waiting in MPI spins a core."""
+
+    launched = True
+
+    def __init__(self, mpi: Any, finalize: bool) -> None:
+        self._mpi = mpi
+        self._finalize = finalize
+        self.rank: int = mpi.COMM_WORLD.Get_rank()
+        self.size: int = mpi.COMM_WORLD.Get_size()
+
+    @contextlib.contextmanager
+    def sharing(self, config: TfDataServiceConfig) -> Iterator[None]:
+        self._broadcast(config.to_dict())
+        yield
+
+    def call_off(self) -> None:
+        self._broadcast(None)
+
+    def receive(self, timeout_s: float) -> TfDataServiceConfig | None:
+        """Rank 0's config, or None where it could not start and is saying why."""
+        document = self._broadcast(None)
+        return TfDataServiceConfig.from_dict(document) if document else None
+
+    def close(self) -> None:
+        if self._finalize:
+            self._mpi.Finalize()
+
+    def _broadcast(self, document: dict[str, Any] | None) -> Any:
+        received = self._mpi.COMM_WORLD.bcast(document, root=0)
+        self.close()
+        return received
+
+
+class FileWorld:
+    """Rank 0 leaves a private file beside the config, named after the job."""
+
+    def __init__(self, place: Placement | None, path: Path) -> None:
+        self.launched = place is not None
+        self.rank, self.size = (place.rank, place.size) if place else (0, 1)
+        job = hashlib.sha256(os.fsencode(place.job_id if place else "")).hexdigest()[:12]
+        self._file = ownership.beside(path, f"ranks-{job}")
+
+    @contextlib.contextmanager
+    def sharing(self, config: TfDataServiceConfig) -> Iterator[None]:
+        if self.size > 1:
+            config.write(self._file)
+        try:
+            yield
+        finally:
+            ownership.withdraw(self._file, config.service_id)
+
+    def call_off(self) -> None:
+        """Nothing to do: the folder may be what failed, and the others' wait is bounded."""
+
+    def receive(self, timeout_s: float) -> TfDataServiceConfig | None:
+        try:
+            return TfDataServiceConfig.read(self._file, True, timeout=timeout_s)
+        except ServiceUnavailableError:
+            raise ServiceUnavailableError(
+                f"Rank {self.rank} did not find rank 0 in {timeout_s:g} s. See rank 0's log. "
+                f"Without MPI, all ranks must share the folder {self._file.parent}."
+            ) from None
+
+
+def find_world(path: Path, interfaces: Sequence[str] = ()) -> MpiWorld | FileWorld:
+    loaded = sys.modules.get("mpi4py.MPI")
+    in_use = loaded and loaded.Is_initialized() and not loaded.Is_finalized()
+    if loaded and in_use and loaded.COMM_WORLD.Get_size() > 1:
+        return MpiWorld(loaded, finalize=False)
+    # RANK and WORLD_SIZE are often set for the trainers, around the launcher of the service.
+    others = {name: value for name, value in os.environ.items() if name != "RANK"}
+    place = placement.from_environment(others) or placement.from_environment()
+    under_mpi = any(name in os.environ for name in _MPI_VARIABLES)
+    if under_mpi and not (place and _is_better_without_mpi(place)):
+        world = _start_mpi(place, interfaces)
+        if world and (place is None or world.size == place.size):
+            return world
+        if world:
+            # An mpiexec from another MPI than mpi4py's makes every process a world of one.
+            _log.debug("mpi4py sees %d ranks, so ranks meet through a file.", world.size)
+            world.close()
+        elif not place:
+            raise ConfigError(
+                "An MPI launcher started this process, but mpi4py can't load its library. "
+                "Install an mpi4py that matches it, or start the service with `dsrun -np N`."
+            )
+    return FileWorld(place, path)
+
+
+def _is_better_without_mpi(place: Placement) -> bool:
+    # Whether a library fits srun's PMI shows only in MPI_Init, which then aborts or hangs.
+    by_mpiexec = "OMPI_COMM_WORLD_RANK" in os.environ or "MPI_LOCALNRANKS" in os.environ
+    by_srun = "SLURM_STEP_NUM_TASKS" in os.environ and not by_mpiexec
+    return place.size == 1 or place.launcher == "dsrun" or by_srun
+
+
+def _start_mpi(place: Placement | None, interfaces: Sequence[str]) -> MpiWorld | None:
+    try:
+        import mpi4py
+
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
+    except (ImportError, RuntimeError, OSError) as error:
+        _log.debug("mpi4py can't be used: %s", error)
+        return None
+    if MPI.Is_finalized():
+        return None
+    ours = not MPI.Is_initialized()
+    foreign = "mpich" if MPI.get_vendor()[0] == "Open MPI" else "openmpi"
+    if ours and place and place.launcher == foreign:
+        _log.debug("mpi4py has another MPI than the launcher's, so ranks meet through a file.")
+        return None
+    if ours:
+        _keep_off_container_bridges(interfaces)
+        MPI.Init_thread(MPI.THREAD_FUNNELED)
+    return MpiWorld(MPI, finalize=ours)
+
+
+def _keep_off_container_bridges(interfaces: Sequence[str]) -> None:
+    """Where docker0 has one address on every host, UCX picks it and MPI_Init aborts."""
+    if any(name.startswith("UCX_") for name in os.environ):
+        return  # The user, or dsrun's launcher, has chosen.
+    names = dict.fromkeys(name for name, _ in network.own_addresses(interfaces))
+    outward = [name for name in names if not name.startswith(network.LOCAL_BRIDGES)]
+    if interfaces or 0 < len(outward) < len(names):
+        os.environ["UCX_NET_DEVICES"] = ",".join(names if interfaces else outward)

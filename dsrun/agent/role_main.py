@@ -1,0 +1,50 @@
+"""One role of a service whose layout comes from the environment."""
+
+from __future__ import annotations
+
+import signal
+
+from dsrun import logs
+from dsrun.agent import agent
+from dsrun.agent.events import Inbox
+from dsrun.config import roles
+from dsrun.config.discovery import wait_for_answer
+from dsrun.config.service_options import ServiceOptions
+from dsrun.coordinator.hosting import host_role
+from dsrun.coordinator.registry import dispatcher_only
+from dsrun.errors import ConfigError
+from dsrun.process.spawning import DISPATCHER
+
+
+def run_role(options: ServiceOptions, *, verbose: bool = False) -> int:
+    """Serve until the service ends, and return the exit status. A failure is a DsrunError."""
+    layout = roles.from_environment()
+    if layout is None or layout.role is None:
+        raise ConfigError(
+            "The environment gives this process no role in a data service. Set SPEC_TYPE (TFJob), "
+            "HAS_READERS and TASK_TYPE (Slurm), or TF_CONFIG; or use `dsrun compute`."
+        )
+    config = layout.config(options.timeout_s)
+    if config.key == roles.NO_KEY and not options.allow:
+        raise ConfigError(
+            f"Anyone who can reach a data service can run code on it. Set {roles.KEY_VARIABLE} to "
+            "the same secret in every process of the job, or name its network with --allow CIDR."
+        )
+    if options.dispatchers != 1 or options.port or options.dispatcher_side != "compute":
+        raise ConfigError(
+            f"The environment ({layout.platform}) fixes the dispatcher and the ports. "
+            "Leave out --dispatchers, --dispatcher-side and --port."
+        )
+    if layout.role == DISPATCHER:
+        with Inbox() as inbox, host_role(config, options) as hosted:
+            seat = agent.Seat(dispatcher_only(0), options, layout.dispatcher, hosted.adopt, verbose)
+            agent.serve(hosted.config, seat, inbox)
+        return hosted.outcome.result().exit_status()
+    if layout.index is not None:
+        logs.set_rank(layout.index)
+    try:
+        wait_for_answer(config, None)  # The platform may take any time to place the dispatcher.
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    seat = agent.Seat(layout.index, options, layout.own, verbose=verbose)
+    return agent.run_agent(config, seat)

@@ -1,0 +1,94 @@
+"""tf_data_service: a rank's dispatcher, which the trainer itself runs if the service has none."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from dsrun.agent import agent
+from dsrun.agent.events import Inbox
+from dsrun.config.service_config import TfDataServiceConfig, dispatcher_index, resolve_config
+from dsrun.config.service_options import ServiceOptions
+from dsrun.coordinator.outcome import Outcome
+from dsrun.coordinator.registry import dispatcher_only
+from dsrun.errors import ServiceUnavailableError
+from dsrun.net import network, routes
+from dsrun.net.calls import Connection
+
+_log = logging.getLogger(__name__)
+
+_POLL_S = 0.5
+
+
+@contextlib.contextmanager
+def tf_data_service(
+    compute_config: TfDataServiceConfig | str | os.PathLike[str] | None, rank: int
+) -> Iterator[str]:
+    """Give the address of this rank's dispatcher, once all of its workers are up.
+
+    With `--dispatcher-side training` the dispatcher runs on this host as long as the block does.
+    Where there is only one, rank 0 runs it, and waits at the block's end for the other ranks.
+    """
+    config = resolve_config(compute_config)
+    index = dispatcher_index(config, rank)
+    hosts = config.dispatcher_side == "training" and rank == index
+    with contextlib.ExitStack() as stack:
+        session = stack.enter_context(Connection(config))
+        running = stack.enter_context(_dispatching(config, index, session)) if hosts else None
+        dispatcher = _await_group(config, index, session, running)
+        route = routes.find(dispatcher, config.timeout)
+        is_here = route.door[0] == network.LOOPBACK  # Other hosts may be given this address.
+        yield dispatcher["address"] if is_here else f"grpc://{route.server}"
+        with contextlib.suppress(ServiceUnavailableError):  # The trainer may have stopped it.
+            while (
+                hosts and session.call("group.guests", index=index, wait_s=config.timeout)["guests"]
+            ):
+                _log.warning("Rank 0 waits for other ranks to leave their tf_data_service block.")
+
+
+@contextlib.contextmanager
+def _dispatching(
+    config: TfDataServiceConfig, index: int, session: Connection
+) -> Iterator[concurrent.futures.Future[Outcome]]:
+    options, settled = ServiceOptions.from_dict(session.call("options")), threading.Event()
+    seat = agent.Seat(dispatcher_only(index), options, on_registered=settled.set)
+    inbox = Inbox()  # Never entered: signals remain the trainer's.
+    with concurrent.futures.ThreadPoolExecutor(1, "dsrun-dispatcher") as thread:
+        try:
+            running = thread.submit(agent.serve, config, seat, inbox)
+            running.add_done_callback(lambda _: settled.set())
+            settled.wait()  # Or another run's dispatcher could be taken for this one.
+            yield running
+        finally:
+            inbox.put(signal.SIGTERM)
+
+
+def _await_group(
+    config: TfDataServiceConfig,
+    index: int,
+    session: Connection,
+    running: concurrent.futures.Future[Outcome] | None,
+) -> dict[str, Any]:
+    deadline = time.monotonic() + config.timeout
+    while True:
+        group = session.call("group.use", index=index, guest=not running, wait_s=_POLL_S)
+        if running and running.done():
+            raise ServiceUnavailableError(running.result().reason)
+        if group["complete"]:
+            return group["dispatcher"]
+        if time.monotonic() > deadline:
+            missing = (
+                "not all of its workers are up" if group["dispatcher"] else "it is not running"
+            )
+            raise ServiceUnavailableError(
+                f"Dispatcher {index} was not ready in {config.timeout:g} s: {missing}. "
+                f"Trainer rank {index} must enter tf_data_service(), and the workers must be able "
+                "to reach its host."
+            )

@@ -1,0 +1,146 @@
+"""What a rank's servers use of their host, and what the host has left."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from dsrun.coordinator.status.rates import Window
+from dsrun.process.spawning import DISPATCHER, WORKER
+
+_LOOK_S = 2.0
+_MEMORY_EVERY_S = 5.0
+# Reading a process's memory walks its page tables, so a large one is read less often.
+_MEMORY_SHARE_OF_A_CORE = 0.001
+
+
+class Parents:
+    """Finds descendants. Unlike psutil's children(), it reads only the processes that are new."""
+
+    def __init__(self) -> None:
+        self._parents: dict[int, int] = {}
+
+    def update(self) -> None:
+        known, self._parents = self._parents, {}
+        for pid in psutil.pids():
+            try:
+                self._parents[pid] = known[pid] if pid in known else psutil.Process(pid).ppid()
+            except psutil.Error:
+                self._parents[pid] = 0
+
+    def family(self, pid: int) -> set[int]:
+        family = generation = {pid}
+        while generation:
+            generation = {p for p, parent in self._parents.items() if parent in generation} - family
+            family = family | generation
+        return family
+
+
+class Server:
+    """One process with its descendants, in which Python loaders run."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._window = Window()
+        self._seen_s = self._cpu_s = self._memory_due = 0.0
+        self._memory_bytes: int | None = None
+
+    def look(self, family: set[int]) -> dict[str, Any]:
+        now, processes, seen_s = time.monotonic(), [], 0.0
+        for pid in family:
+            with contextlib.suppress(psutil.Error):
+                processes.append(process := psutil.Process(pid))
+                seen_s += sum(process.cpu_times()[:4])  # With the children that it has waited for.
+        self._cpu_s += max(0.0, seen_s - self._seen_s)  # An orphan takes its time with it.
+        self._seen_s = seen_s
+        self._window.add(now, {"cpu_s": self._cpu_s})
+        if now >= self._memory_due:
+            before_s = time.thread_time()
+            self._memory_bytes = sum(map(_memory_bytes, processes))
+            cost_s = time.thread_time() - before_s
+            self._memory_due = now + max(_MEMORY_EVERY_S, cost_s / _MEMORY_SHARE_OF_A_CORE)
+        rates = self._window.rates(now)
+        cores = round(rates["cpu_s"], 3) if rates else None
+        return {"cpu_cores": cores, "memory_bytes": self._memory_bytes}
+
+
+def _memory_bytes(process: psutil.Process) -> int:
+    """Forked processes share most of their pages, and PSS counts each page once."""
+    with contextlib.suppress(psutil.Error):
+        return process.memory_full_info().pss
+    with contextlib.suppress(psutil.Error):
+        return process.memory_info().rss
+    return 0
+
+
+def _idle_s() -> float:
+    """Of the cores that this process may use. psutil leaves out their numbers, which have gaps."""
+    allowed = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    rows = [line.split(None, 6) for line in Path("/proc/stat").read_text().splitlines()]
+    ticks = sum(int(row[4]) + int(row[5]) for row in rows if row[0] in allowed)
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+class Room:
+    """The idle cores, as far as a container's quota lets this process use them."""
+
+    def __init__(self, cgroup: Path = Path("/sys/fs/cgroup")) -> None:
+        self._cgroup = cgroup
+        self._window = Window()
+        self._idle_s = 0.0
+
+    def look(self, now: float, idle_s: float) -> float | None:
+        quota, used_s = self._quota()
+        self._idle_s = max(self._idle_s, idle_s)  # The kernel's count can step back by a tick.
+        self._window.add(now, {"idle_s": self._idle_s, "used_s": used_s})
+        rates = self._window.rates(now)
+        return round(max(0.0, min(rates["idle_s"], quota - rates["used_s"])), 2) if rates else None
+
+    def _quota(self) -> tuple[float, float]:
+        """In cores, and the CPU time that counts against it."""
+        try:
+            most, period = map(int, (self._cgroup / "cpu.max").read_text().split())
+            counts = dict(map(str.split, (self._cgroup / "cpu.stat").read_text().splitlines()))
+            return most / period, int(counts["usage_usec"]) / 1e6
+        except (OSError, ValueError, KeyError):  # Without a quota the file says "max".
+            return math.inf, 0.0
+
+
+class Usage:
+    """It has its own thread: /proc can block on a stuck process, and the agent's beat must not."""
+
+    def __init__(self, pid_of: Callable[[str], int | None]) -> None:
+        self.latest: dict[str, Any] = {}
+        self._pid_of = pid_of
+        self._parents, self._room = Parents(), Room()
+        self._servers: dict[str, Server] = {}
+        self._closed = threading.Event()
+        threading.Thread(target=self._run, name="dsrun-usage", daemon=True).start()
+
+    def _run(self) -> None:
+        while not self._closed.wait(_LOOK_S):
+            try:
+                self.latest = self.look()
+            except OSError:  # Out of descriptors, perhaps.
+                self.latest = {}
+
+    def look(self) -> dict[str, Any]:
+        self._parents.update()
+        found: dict[str, Any] = {"idle_cores": self._room.look(time.monotonic(), _idle_s())}
+        for role in DISPATCHER, WORKER:
+            if pid := self._pid_of(role):
+                if role not in self._servers or self._servers[role].pid != pid:
+                    self._servers[role] = Server(pid)
+                found[role] = self._servers[role].look(self._parents.family(pid))
+        return found
+
+    def close(self) -> None:
+        self._closed.set()

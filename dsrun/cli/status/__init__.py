@@ -1,0 +1,1 @@
+"""Draws the status for a terminal."""

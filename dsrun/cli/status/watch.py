@@ -1,0 +1,120 @@
+"""`dsrun status --watch`: asks once a second, and goes on while the service is away."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import click
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.segment import SegmentLines
+from rich.text import Text
+
+from dsrun.cli.status import view
+from dsrun.cli.status.cells import amount, percent, plain
+from dsrun.errors import DsrunError
+
+Document = Mapping[str, Any]
+
+_EVERY_S = 1.0
+_HISTORY = 48
+_BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
+_AWAY = "unreachable"
+
+
+def documents(ask: Callable[[], Document]) -> Iterator[Document]:
+    """Only the first failure raises: that is a wrong path more often than a restart."""
+    yield ask()
+    while True:
+        time.sleep(_EVERY_S)
+        try:
+            document = ask()
+        except DsrunError as error:
+            document = {"state": _AWAY, "error": str(error), "time": round(time.time(), 3)}
+        yield document
+
+
+def as_json(news: Iterable[Document]) -> None:
+    for document in news:
+        click.echo(json.dumps(document))
+
+
+def as_text(news: Iterator[Document]) -> None:
+    console, screen = view.new_console(), Screen()
+    news = itertools.chain([next(news)], news)  # An error comes before the cursor is hidden.
+    if console.is_terminal and not console.is_dumb_terminal:
+        with Live(console=console, auto_refresh=False, vertical_overflow="crop") as live:
+            for document in news:
+                screen.note(document)
+                live.update(screen.fitted(console), refresh=True)
+    else:
+        was_away = False
+        for document in news:
+            screen.note(document)
+            if not (was_away and screen.away):
+                console.print(
+                    plain(_clock(document)), screen.drawn(console, None), Text(), sep="\n"
+                )
+            was_away = screen.away is not None
+
+
+class Screen:
+    def __init__(self) -> None:
+        self.away: Document | None = None  # The first failure since the last answer.
+        self._last: Document = {}
+        self._rates: collections.deque[float | None] = collections.deque(maxlen=_HISTORY)
+        self._waits: collections.deque[float | None] = collections.deque(maxlen=_HISTORY)
+
+    def note(self, document: Document) -> None:
+        if document["state"] == _AWAY:
+            self.away = self.away or document
+        else:
+            self.away, self._last = None, document
+        reading = [t for t in document.get("trainers", []) if t["state"] == "reading"]
+        self._rates.append(view.total(reading, "elements_per_s"))
+        self._waits.append(max((trainer["waiting"] for trainer in reading), default=None))
+
+    def drawn(self, console: Console, most_rows: int | None) -> RenderableType:
+        bars = _ASCII_BARS if console.options.ascii_only else _BARS
+        count = max(1, console.width - 20)
+        rates, waits = list(self._rates)[-count:], list(self._waits)[-count:]
+        top = max(filter(None, rates), default=1.0)
+        history = [
+            plain(f"elements/s {amount(rates[-1]):>6}  {_sparkline(rates, top, bars)}"),
+            plain(f"waiting    {percent(waits[-1]):>6}  {_sparkline(waits, 1.0, bars)}"),
+        ]
+        if self.away:
+            said = f"No service has answered since {_clock(self.away)}. Still trying; Ctrl-C ends."
+            return Group(*history, Text(), plain(said, "bold red"), plain(self.away["error"]))
+        return view.render(self._last, console.width, most_rows, history)
+
+    def fitted(self, console: Console) -> RenderableType:
+        """With as many rows as leave the verdict on the screen."""
+        rows = console.height
+        while True:
+            drawn = self.drawn(console, rows)
+            lines = console.render_lines(drawn, pad=False)
+            excess = len(lines) - console.height + 1
+            if excess <= 0:
+                return drawn
+            if self.away:
+                return drawn
+            if rows == 1:
+                verdict = console.render_lines(view.verdict_line(self._last), pad=False)
+                above = [line for line in lines[: -len(verdict)] if any(s.text for s in line)]
+                room = max(0, console.height - 1 - len(verdict))
+                return SegmentLines([*above[:room], *verdict], new_lines=True)
+            rows = max(1, rows - max(1, excess // 3))  # Three tables can shrink.
+
+
+def _sparkline(values: Sequence[float | None], top: float, bars: str) -> str:
+    return "".join(" " if v is None else bars[round(v / top * (len(bars) - 1))] for v in values)
+
+
+def _clock(document: Document) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(document["time"]))

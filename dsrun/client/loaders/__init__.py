@@ -1,0 +1,1 @@
+"""Reads loaders, whose splits the trainer itself schedules."""

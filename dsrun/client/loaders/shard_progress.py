@@ -1,0 +1,111 @@
+"""How far one rank has got in an epoch of shards."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dsrun import randomness
+from dsrun.client.loaders import state
+from dsrun.errors import ConfigError
+
+_COUNTS = "epoch", "rank", "size", "begun"
+
+
+@dataclasses.dataclass(eq=False)
+class Mark:
+    """A shard by its index, how many of its records were consumed, and their checksum."""
+
+    shard: int
+    offset: int = 0
+    checksum: int = 0
+
+    def to_list(self) -> list[int]:
+        return [self.shard, self.offset, self.checksum]
+
+
+@dataclasses.dataclass
+class ShardProgress:
+    """The rank has `begun` so many shards of its queue. The first `open` one has the next turn."""
+
+    epoch: int
+    rank: int
+    size: int
+    begun: int = 0
+    open: collections.deque[Mark] = dataclasses.field(default_factory=collections.deque)
+    dealt: list[Mark] | None = None  # The queue, where it is not the usual one.
+    # A dataset's records are taken in TensorFlow's threads.
+    lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
+
+    @property
+    def is_fresh(self) -> bool:
+        return not self.begun and self.dealt is None
+
+    def queue(self, count: int, shuffle_seed: int | None) -> list[Mark]:
+        if self.dealt is not None:
+            return [dataclasses.replace(mark) for mark in self.dealt]
+        order = list(range(count))
+        if shuffle_seed is not None:  # The shuffles of libraries may change between releases.
+            order.sort(key=lambda shard: randomness.derive(shuffle_seed, self.epoch, shard))
+        return [Mark(shard) for shard in order[self.rank :: self.size]]
+
+    def to_dict(self) -> dict[str, Any]:
+        with self.lock:
+            return {
+                **{name: getattr(self, name) for name in _COUNTS},
+                "open": [mark.to_list() for mark in self.open],
+                "dealt": None if self.dealt is None else [mark.to_list() for mark in self.dealt],
+            }
+
+    @staticmethod
+    def from_dict(saved: Mapping[str, Any], count: int) -> ShardProgress:
+        epoch, rank, size, begun = (state.count(saved, n) for n in _COUNTS)
+        opened = collections.deque(_marks(saved, "open", count))
+        dealt = None if state.field(saved, "dealt") is None else _marks(saved, "dealt", count)
+        return ShardProgress(epoch, rank, size, begun, opened, dealt)
+
+
+def _marks(saved: Mapping[str, Any], name: str, count: int) -> list[Mark]:
+    rows = state.field(saved, name)
+    try:
+        marks = [Mark(*(state.whole(name, number) for number in row)) for row in rows]
+    except (TypeError, ConfigError):
+        marks = None
+    if marks is None or any(mark.shard >= count for mark in marks):
+        raise ConfigError(f"This state's {name!r} is damaged. Pass what state_dict() returned.")
+    return marks
+
+
+def resumed(
+    saved: Sequence[ShardProgress], rank: int, size: int, count: int, shuffle_seed: int | None
+) -> ShardProgress:
+    """This rank's progress, from its own earlier one or from that of all earlier ranks."""
+    for own in saved:
+        if (own.rank, own.size) == (rank, size):
+            return own
+    epoch = min(other.epoch for other in saved)
+    if all(other.is_fresh and other.epoch == epoch for other in saved):
+        return ShardProgress(epoch, rank, size)
+    saved = sorted(saved, key=lambda other: other.rank)
+    if [(other.rank, other.size) for other in saved] != [
+        (n, len(saved)) for n in range(len(saved))
+    ]:
+        raise ConfigError(
+            f"This state was saved in mid-epoch by rank {saved[0].rank} of {saved[0].size}, "
+            f"and this is rank {rank} of {size}. Give each rank its own state, or give every rank "
+            "a list of the states of all the earlier ranks."
+        )
+    behind = [other for other in saved if other.epoch == epoch]
+    if any(
+        not other.is_fresh or other.epoch > epoch + 1 for other in saved if other.epoch != epoch
+    ):
+        raise ConfigError(
+            "These states are from the middle of different epochs, so only the same number of "
+            "ranks can go on from them."
+        )
+    left = [mark for other in behind for mark in other.open]
+    left += [mark for other in behind for mark in other.queue(count, shuffle_seed)[other.begun :]]
+    return ShardProgress(epoch, rank, size, dealt=left[rank::size])

@@ -1,0 +1,1 @@
+"""Reads streams whose splits the coordinator hands out."""

@@ -1,0 +1,161 @@
+"""The service's side of the config file: one live owner for a path, and nobody's file lost."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from dsrun.config import configfile
+from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.errors import ConfigError
+from dsrun.net.calls import is_alive
+
+# Long enough for a service that is ending, or a launcher that only looks, to let go.
+_LOCK_WAIT_S = 1.0
+_PROBE_S = 2.0
+
+
+def check_target(path: str | os.PathLike[str]) -> None:
+    """Raise the ConfigError that a service would meet at `path`. Changes nothing."""
+    target = _real(path)
+    _check_folder(target)
+    with _locked(target, _LOCK_WAIT_S):
+        _check_replaceable(target)
+
+
+@contextlib.contextmanager
+def claim(path: str | os.PathLike[str], service_id: str) -> Iterator[None]:
+    """Own `path`: clear a dead service's file from it now, and this service's at the end."""
+    target = _real(path)
+    _check_folder(target)
+    with _locked(target, _LOCK_WAIT_S):
+        _check_replaceable(target)
+        owner = {"service_id": service_id, "host": socket.gethostname(), "pid": os.getpid()}
+        # Not in the lock file itself, which filelock empties on every attempt.
+        configfile.store(beside(target, "owner"), owner)
+        try:
+            target.unlink(missing_ok=True)
+        except OSError as error:
+            raise configfile.write_error(target, error) from None
+        try:
+            yield
+        finally:
+            withdraw(target, service_id)
+
+
+def publish(path: str | os.PathLike[str], config: TfDataServiceConfig) -> None:
+    """Write a claimed path. Start-up takes seconds, in which a file may have appeared there."""
+    _check_replaceable(_real(path))
+    config.write(path)
+
+
+def withdraw(path: str | os.PathLike[str], service_id: str) -> None:
+    """Remove the config file, if it is this service's."""
+    with contextlib.suppress(ConfigError, OSError):
+        if TfDataServiceConfig.read(path).service_id == service_id:
+            _real(path).unlink()
+
+
+def remove_if_owned(path: str | os.PathLike[str], service_id: str) -> None:
+    """Clear up after a service that was killed before it could."""
+    withdraw(path, service_id)
+    with contextlib.suppress(ConfigError), _locked(_real(path), wait_s=0):
+        pass  # Letting go of the lock removes the files that go with it.
+
+
+def beside(path: str | os.PathLike[str], purpose: str) -> Path:
+    """A hidden file that goes with the config file."""
+    target = _real(path)
+    return target.with_name(f".{target.name}.{purpose}")
+
+
+def _real(path: str | os.PathLike[str]) -> Path:
+    # Two spellings of one file must share one lock.
+    return Path(os.path.realpath(configfile.as_path(path)))
+
+
+def _check_folder(path: Path) -> None:
+    if os.path.isdir(path):
+        raise ConfigError(f"{path} is a folder. Name a file, such as {path / 'compute.json'}.")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ConfigError(f"{path} is a device, pipe or socket. Name an ordinary file.")
+    try:
+        # Only trying tells: access() is wrong for root, and on some network file systems.
+        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".dsrun-", suffix=".tmp"):
+            pass
+    except OSError as error:
+        raise configfile.write_error(path, error) from None
+
+
+def _check_replaceable(path: Path) -> None:
+    if not os.path.exists(path):
+        return
+    if not os.access(path, os.R_OK):
+        raise ConfigError(f"{path} belongs to another user. Choose another path.")
+    try:
+        document = configfile.load_json(path)
+    except configfile.MissingFileError:
+        return
+    except ConfigError:
+        document = None
+    if not configfile.is_config(document):
+        raise ConfigError(
+            f"{path} exists and is not a dsrun or Horovod config, so dsrun will not overwrite it. "
+            "Remove it, or choose another path."
+        )
+    try:
+        config = TfDataServiceConfig.from_dict(document)
+    except ConfigError:
+        return
+    # Network file systems may not honour the lock, so ask the file's service too.
+    if config.service_id and is_alive(config, _PROBE_S):
+        raise _in_use(path, f"the service {config.service_id}")
+
+
+@contextlib.contextmanager
+def _locked(path: Path, wait_s: float) -> Iterator[None]:
+    lock_path = beside(path, "lock")
+    if not os.path.isdir(path.parent):  # filelock would create it.
+        raise ConfigError(f"The folder {path.parent} does not exist.")
+    lock = filelock.FileLock(lock_path, mode=0o600)
+    try:
+        lock.acquire(timeout=wait_s)
+        while not lock_path.exists():  # Its last holder removed the file as we opened it.
+            lock.release()
+            lock.acquire(timeout=wait_s)
+    except filelock.Timeout:
+        raise _in_use(path, _owner(path)) from None
+    except NotImplementedError:
+        pass  # This file system has no locks. Asking the file's service still guards the path.
+    except OSError as error:
+        raise ConfigError(
+            f"Can't lock {lock_path}: {error.strerror}. Choose another path for the config."
+        ) from None
+    try:
+        yield
+    finally:
+        for leftover in (beside(path, "owner"), lock_path):
+            with contextlib.suppress(OSError):
+                leftover.unlink()
+        lock.release()
+
+
+def _owner(path: Path) -> str:
+    try:
+        owner = configfile.load_json(beside(path, "owner"))
+        return f"the service {owner['service_id']} (pid {owner['pid']} on {owner['host']})"
+    except (ConfigError, KeyError, TypeError):
+        return "another service, which is starting"
+
+
+def _in_use(path: Path, owner: str) -> ConfigError:
+    return ConfigError(
+        f"{path} is already in use by {owner}. End that with `dsrun stop {path}`, "
+        "or choose another path."
+    )

@@ -1,0 +1,140 @@
+"""A service whose layout the platform gives in environment variables: TFJob, Slurm or TF_CONFIG."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from dsrun.config import nodelist
+from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.errors import ConfigError
+from dsrun.net import network
+from dsrun.process.spawning import DISPATCHER, WORKER
+
+KEY_VARIABLE = "DSRUN_KEY"
+# Stands in where there is no key. It proves nothing: the coordinator then goes by --allow alone.
+NO_KEY = b"dsrun without a key"
+
+_ROLES = {
+    "datasetdispatcher": DISPATCHER,
+    "dispatcher": DISPATCHER,
+    "datasetworker": WORKER,
+    "data_worker": WORKER,
+}
+_POD_PORT, _SLURM_PORT = 5050, 5051
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    platform: str
+    dispatcher: tuple[str, int]
+    workers: int
+    role: str | None  # None in a trainer.
+    own: tuple[str, int] | None = None  # A worker's address.
+    index: int | None = None  # A worker's number, where the platform gives one.
+
+    def config(self, timeout_s: float = 60) -> TfDataServiceConfig:
+        """The coordinator shares the dispatcher's port."""
+        return TfDataServiceConfig(
+            dispatchers=1,
+            workers_per_dispatcher=self.workers,
+            dispatcher_side="compute",
+            addresses={self.platform: [self.dispatcher]},
+            key=os.fsencode(os.environ.get(KEY_VARIABLE, "").strip()) or NO_KEY,
+            timeout=timeout_s,
+            dispatcher_addresses=[f"grpc://{network.joined(*self.dispatcher)}"],
+        )
+
+
+def from_environment(environ: Mapping[str, str] = os.environ) -> Layout | None:
+    """The service that this job has, or None."""
+    values = {name: value.strip() for name, value in environ.items() if value.strip()}
+    if "SPEC_TYPE" in values:
+        return _pods(values)
+    if values.get("HAS_READERS", "").lower() == "true":
+        return _slurm(values)
+    return _tf_config(values) if "TF_CONFIG" in values else None
+
+
+def _needed(values: Mapping[str, str], name: str, because: str) -> str:
+    if name not in values:
+        raise ConfigError(f"{because} is set, so {name} must be set too.")
+    return values[name]
+
+
+def _document(name: str, text: str) -> dict[str, Any]:
+    try:
+        document = json.loads(text.lstrip("\ufeff"))
+    except ValueError as error:
+        raise ConfigError(f"{name} is not valid JSON ({error}). Correct it, or unset it.") from None
+    if not isinstance(document, dict):
+        raise ConfigError(f"{name} must be a JSON object, not {text[:60]!r}.")
+    return document
+
+
+def _number(what: str, value: Any, least: int) -> int:
+    if not (str(value).isascii() and str(value).isdigit()) or int(value) < least:
+        raise ConfigError(f"{what} must be a whole number, {least} or more, not {value!r}.")
+    return int(value)
+
+
+def _pods(values: Mapping[str, str]) -> Layout | None:
+    machines = _document("MACHINES_CONFIG", values.get("MACHINES_CONFIG", "{}"))
+    if machines.get("dataset_worker") is None:
+        return None
+    job, role = _needed(values, "JOB_NAME", "SPEC_TYPE"), _ROLES.get(values["SPEC_TYPE"].lower())
+    count = _number(
+        "num_dataset_workers in MACHINES_CONFIG", machines.get("num_dataset_workers"), 1
+    )
+    layout = Layout("pods", (f"{job}-datasetdispatcher-0", _POD_PORT), count, role)
+    if role != WORKER:
+        return layout
+    last_field = _needed(values, "MY_POD_NAME", "SPEC_TYPE").rpartition("-")[2]
+    index = _number("The last field of MY_POD_NAME", last_field, 0)
+    return dataclasses.replace(layout, own=(f"{job}-datasetworker-{index}", _POD_PORT), index=index)
+
+
+def _slurm(values: Mapping[str, str]) -> Layout:
+    first = nodelist.expand(_needed(values, "SLURM_JOB_NODELIST_HET_GROUP_0", "HAS_READERS"))[0]
+    group = values.get("SLURM_JOB_NODELIST_HET_GROUP_1")
+    role = _ROLES.get(values.get("TASK_TYPE", "").lower())
+    layout = Layout(
+        "slurm", (first, _SLURM_PORT), len(nodelist.expand(group)) if group else 1, role
+    )
+    if role != WORKER:
+        return layout
+    node = _needed(values, "SLURMD_NODENAME", "HAS_READERS")
+    return dataclasses.replace(layout, own=(node, _SLURM_PORT))
+
+
+def _tf_config(values: Mapping[str, str]) -> Layout | None:
+    document = _document("TF_CONFIG", values["TF_CONFIG"])
+    try:
+        cluster = {
+            _ROLES[name]: [network.parted(address.strip()) for address in addresses]
+            for name, addresses in document.get("cluster", {}).items()
+            if name in _ROLES and addresses
+        }
+        task = document.get("task", {})
+        role, index = _ROLES.get(task.get("type")), task.get("index", 0)
+    except (AttributeError, TypeError, ValueError):
+        raise ConfigError(
+            'TF_CONFIG must look like {"cluster": {"dispatcher": ["host:port"], "data_worker": '
+            '["host:port", ...]}, "task": {"type": "data_worker", "index": 0}}.'
+        ) from None
+    if not cluster:
+        return None
+    if len(cluster.get(DISPATCHER, [])) != 1 or WORKER not in cluster:
+        raise ConfigError("TF_CONFIG needs exactly one dispatcher, and at least one data_worker.")
+    layout = Layout("TF_CONFIG", cluster[DISPATCHER][0], len(cluster[WORKER]), role)
+    if role != WORKER:
+        return layout
+    index = _number("task.index in TF_CONFIG", index, 0)
+    if index >= layout.workers:
+        raise ConfigError(
+            f"task.index in TF_CONFIG is {index}, but it lists {layout.workers} data worker(s)."
+        )
+    return dataclasses.replace(layout, own=cluster[WORKER][index], index=index)

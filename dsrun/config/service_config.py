@@ -1,0 +1,200 @@
+"""The config: all that a trainer needs to find a service and prove that it may use it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dsrun.config import configfile
+from dsrun.errors import ConfigError
+
+if TYPE_CHECKING:
+    from dsrun.config.compute_client import ComputeClient
+
+CONFIG_VARIABLE = "DSRUN_CONFIG"
+_PLATFORM_START_S = 600.0  # Pods may have to be scheduled, and images pulled.
+_MAX_SECONDS = 1e9  # Sockets and locks overflow on much longer waits.
+
+_read_from: dict[bytes, Path] = {}  # The file that each key came from.
+
+
+@dataclass(frozen=True)
+class TfDataServiceConfig:
+    """Describes one service. `addresses` are its coordinator's, by network interface."""
+
+    dispatchers: int
+    workers_per_dispatcher: int
+    dispatcher_side: str
+    addresses: Mapping[str, Sequence[tuple[str, int]]]
+    key: bytes = field(repr=False)
+    timeout: float = 60
+    service_id: str = ""
+    dispatcher_addresses: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        check_count("dispatchers", self.dispatchers)
+        check_count("workers_per_dispatcher", self.workers_per_dispatcher)
+        check_seconds("timeout", self.timeout)
+        side, targets = self.dispatcher_side, self.dispatcher_addresses
+        if side not in ("compute", "training"):
+            raise ConfigError(f"dispatcher_side must be 'compute' or 'training', not {side!r}.")
+        if not isinstance(self.key, bytes) or not self.key:
+            raise ConfigError("key must be bytes, and not empty.")
+        if not isinstance(self.service_id, str):
+            raise ConfigError(f"service_id must be text, not {self.service_id!r}.")
+        if not isinstance(targets, (list, tuple)) or not all(isinstance(t, str) for t in targets):
+            raise ConfigError(
+                f"dispatcher_addresses must be a list of 'grpc://host:port', not {targets!r}."
+            )
+        # One spelling for each value, so that a config equals its own copy from a file.
+        object.__setattr__(self, "addresses", _checked_addresses(self.addresses))
+        object.__setattr__(self, "dispatcher_addresses", tuple(t.strip() for t in targets))
+
+    def compute_client(self, verbose: int = 1) -> ComputeClient:
+        """A handle that asks the service for its status, or to stop."""
+        from dsrun.config.compute_client import ComputeClient
+
+        return ComputeClient(self, verbose)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The config as JSON values. It holds the key."""
+        return {
+            "version": configfile.VERSION,
+            "service_id": self.service_id,
+            "dispatchers": self.dispatchers,
+            "workers_per_dispatcher": self.workers_per_dispatcher,
+            "dispatcher_side": self.dispatcher_side,
+            "timeout": self.timeout,
+            "addresses": {name: [list(a) for a in pairs] for name, pairs in self.addresses.items()},
+            "key": self.key.hex(),
+            "dispatcher_addresses": list(self.dispatcher_addresses),
+        }
+
+    @staticmethod
+    def from_dict(config: Mapping[str, Any]) -> TfDataServiceConfig:
+        """The reverse of `to_dict`. Unknown keys are ignored."""
+        if not isinstance(config, Mapping):
+            raise ConfigError(f"from_dict needs a mapping, not a {type(config).__name__}.")
+        configfile.check_version(config, "This config")
+        missing = [name for name in configfile.REQUIRED_FIELDS if name not in config]
+        if missing:
+            raise ConfigError(f"The config lacks {', '.join(missing)}.")
+        try:
+            key = bytes.fromhex(config["key"])
+        except (TypeError, ValueError):
+            raise ConfigError("key must be an even number of hexadecimal digits.") from None
+        return TfDataServiceConfig(
+            dispatchers=config["dispatchers"],
+            workers_per_dispatcher=config["workers_per_dispatcher"],
+            dispatcher_side=config["dispatcher_side"],
+            addresses=config["addresses"],
+            key=key,
+            timeout=config.get("timeout", 60),
+            service_id=config.get("service_id", ""),
+            dispatcher_addresses=config.get("dispatcher_addresses", ()),
+        )
+
+    def write(self, filename: str | os.PathLike[str]) -> None:
+        """Save the config, readable by its owner alone. No reader ever sees a part of it."""
+        configfile.store(configfile.as_path(filename), self.to_dict())
+
+    @staticmethod
+    def read(
+        filename: str | os.PathLike[str] | None = None,
+        wait_for_file_creation: bool = False,
+        *,
+        timeout: float | None = None,
+    ) -> TfDataServiceConfig:
+        """Load a config file, by default the one that DSRUN_CONFIG names.
+
+        With `wait_for_file_creation`, wait until the file exists and its service answers: for
+        `timeout` seconds, or without limit.
+        """
+        if filename is None:
+            filename = os.environ.get(CONFIG_VARIABLE)
+            if not filename:
+                raise ConfigError(
+                    f"No config was given, and {CONFIG_VARIABLE} is not set. Pass the config "
+                    "file's path, or run this program as `dsrun compute CONFIG -- COMMAND`."
+                )
+        path = configfile.as_path(filename)
+        if wait_for_file_creation:
+            from dsrun.config.discovery import wait_for_config
+
+            return wait_for_config(path, timeout)
+        document = configfile.load(path)
+        try:
+            config = TfDataServiceConfig.from_dict(document)
+        except ConfigError as error:
+            raise ConfigError(f"{path} is damaged: {error} {configfile.REWRITE}") from None
+        _read_from[config.key] = path
+        return config
+
+
+def reread(config: TfDataServiceConfig) -> TfDataServiceConfig:
+    """The same service's config as its file has it now: it may have come back on another host."""
+    with contextlib.suppress(KeyError, ConfigError):
+        if (newer := TfDataServiceConfig.read(_read_from[config.key])).key == config.key:
+            return newer
+    return config
+
+
+def resolve_config(
+    config: TfDataServiceConfig | str | os.PathLike[str] | None, wait: bool = False
+) -> TfDataServiceConfig:
+    """The config that a user means by a config, a path, or None for the environment's."""
+    if isinstance(config, TfDataServiceConfig):
+        return config
+    if config is None:
+        from dsrun.config import discovery, roles
+
+        # The platform's own service comes first, as it does for `dsrun serve`.
+        if layout := roles.from_environment():
+            discovery.wait_for_answer(layout.config(), _PLATFORM_START_S, "ready")
+            return layout.config()
+    return TfDataServiceConfig.read(config, wait)
+
+
+def dispatcher_index(config: TfDataServiceConfig, rank: int, size: int | None = None) -> int:
+    """Which dispatcher a trainer's rank uses. Several dispatchers serve one rank each."""
+    if config.dispatchers == 1:
+        return 0
+    if not 0 <= rank < config.dispatchers or size not in (None, config.dispatchers):
+        run = f"rank {rank}" if size is None else f"a run of {size} rank(s)"
+        raise ConfigError(
+            f"This service has {config.dispatchers} dispatchers, one for each rank, and this is "
+            f"{run}. Start it with as many --dispatchers as there are ranks, or with one."
+        )
+    return rank
+
+
+def check_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ConfigError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+
+
+def check_seconds(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, float)) or not value > 0:
+        raise ConfigError(f"{name} must be a number of seconds above 0, not {value!r}.")
+    if value > _MAX_SECONDS:
+        raise ConfigError(f"{name} must be at most {_MAX_SECONDS:.0f} seconds, not {value!r}.")
+
+
+def _checked_addresses(addresses: Any) -> dict[str, list[tuple[str, int]]]:
+    try:
+        checked = {
+            name: [(host.strip(), port) for host, port in pairs]
+            for name, pairs in addresses.items()
+        }
+        ports = [port for pairs in checked.values() for _, port in pairs]
+        if all(type(port) is int and 0 <= port < 65536 for port in ports):
+            return checked
+    except (AttributeError, TypeError, ValueError):
+        pass
+    raise ConfigError(
+        f"addresses must map each interface to a list of (host, port), not {addresses!r}."
+    )

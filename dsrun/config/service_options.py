@@ -1,0 +1,87 @@
+"""What a user can choose about a service."""
+
+from __future__ import annotations
+
+import ipaddress
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dsrun.config.service_config import check_count, check_seconds
+from dsrun.errors import ConfigError
+
+AFFINITIES = ("none", "cores", "numa")
+
+
+@dataclass(frozen=True)
+class ServiceOptions:
+    """`timeout_s` bounds the start-up, and each later wait for an answer."""
+
+    dispatchers: int = 1
+    timeout_s: float = 60.0
+    port: int | None = None
+    allow: tuple[str, ...] = ()
+    imports: tuple[str, ...] = ()
+    affinity: str = "none"
+    interfaces: tuple[str, ...] = ()
+    dispatcher_side: str = "compute"
+    cache_bytes: int = 1 << 30
+    work_dir: str | None = None
+    max_restarts: int = 10
+    idle_timeout_s: float | None = None
+    metrics_port: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count("--dispatchers", self.dispatchers)
+        check_seconds("--timeout", self.timeout_s)
+        if self.idle_timeout_s is not None:
+            check_seconds("--idle-timeout", self.idle_timeout_s)
+        if self.max_restarts < 0:
+            raise ConfigError(f"--max-restarts must be 0 or more, not {self.max_restarts}.")
+        for option, port in ("--port", self.port), ("--metrics-port", self.metrics_port):
+            if port is not None and not (isinstance(port, int) and 0 < port < 65536):
+                raise ConfigError(f"{option} must be from 1 to 65535, not {port!r}.")
+        if self.affinity not in AFFINITIES:
+            raise ConfigError(f"--affinity must be none, cores or numa, not {self.affinity!r}.")
+        if self.dispatcher_side not in ("compute", "training"):
+            raise ConfigError(
+                f"--dispatcher-side must be compute or training, not {self.dispatcher_side!r}."
+            )
+        if not 1 << 10 <= self.cache_bytes < 1 << 62:
+            raise ConfigError(f"--cache-size must be at least 1K, not {self.cache_bytes} bytes.")
+        for text in self.allow:
+            _check_network("--allow", text)
+        for text in self.interfaces:
+            if "/" in text or not text:
+                _check_network("--network-interface", text)
+        for name in self.imports:
+            if not all(part.isidentifier() for part in name.split(".")):
+                raise ConfigError(
+                    f"--import must be a module's name, such as tensorflow_io, not {name!r}."
+                )
+
+    @staticmethod
+    def from_dict(fields: Mapping[str, Any]) -> ServiceOptions:
+        """From the coordinator's answer, where tuples have become lists."""
+        values: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()
+        }
+        return ServiceOptions(**values)
+
+    def workers_per_dispatcher(self, ranks: int) -> int:
+        """The size of each dispatcher's group, where `ranks` divide evenly among them."""
+        if ranks % self.dispatchers:
+            raise ConfigError(
+                f"The number of ranks ({ranks}) must be a multiple of the number of dispatchers "
+                f"({self.dispatchers}). Change -np or --dispatchers."
+            )
+        return ranks // self.dispatchers
+
+
+def _check_network(option: str, text: str) -> None:
+    try:
+        ipaddress.ip_network(text, strict=False)
+    except ValueError:
+        raise ConfigError(
+            f"{option} must be an address or a network, such as 10.0.0.0/24, not {text!r}."
+        ) from None

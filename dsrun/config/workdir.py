@@ -1,0 +1,98 @@
+"""The work directory: what lets a service that is started again be taken for the same one.
+
+service.json      the key, the ports, and the workers that the journals name
+dispatcher-N/     TensorFlow's journal and graphs, on that dispatcher's host
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from dsrun.config import configfile
+from dsrun.errors import ConfigError
+
+_log = logging.getLogger(__name__)
+
+VERSION = 1
+_LOCK_WAIT_S = 5.0  # A service that was killed a moment ago may still be ending.
+
+
+@dataclasses.dataclass
+class Record:
+    """`path` is None where the service has no work directory, and then nothing is stored."""
+
+    path: Path | None = None
+    key: bytes = dataclasses.field(default_factory=lambda: secrets.token_bytes(32), repr=False)
+    ports: dict[str, int] = dataclasses.field(default_factory=dict)  # As "worker 3".
+    workers: dict[str, int] = dataclasses.field(default_factory=dict)  # Each address's group.
+
+    def store(self) -> None:
+        if self.path:
+            fields = {"key": self.key.hex(), "ports": self.ports, "workers": self.workers}
+            configfile.store(self.path, {"version": VERSION, **fields})
+
+
+@contextlib.contextmanager
+def claim(folder: str | None) -> Iterator[Record]:
+    """Own a work directory, which is made if it does not exist."""
+    if folder is None:
+        yield Record()
+        return
+    if "://" in folder:
+        raise ConfigError(f"--work-dir must be a folder of a mounted file system, not {folder}.")
+    lock = filelock.FileLock(Path(folder, "service.lock"), mode=0o600)
+    try:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        with contextlib.suppress(NotImplementedError):  # This file system has no locks.
+            lock.acquire(timeout=_LOCK_WAIT_S)
+    except filelock.Timeout:
+        raise ConfigError(
+            f"Another service is using the work directory {folder}. Stop that one, or choose "
+            "another --work-dir."
+        ) from None
+    except OSError as error:
+        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise ConfigError(f"Can't use {folder} as --work-dir: {cause}. Choose another.") from None
+    try:
+        yield _load(Path(folder, "service.json"))
+    finally:
+        lock.release()
+
+
+def _load(path: Path) -> Record:
+    try:
+        document: Any = configfile.load_json(path)
+    except configfile.MissingFileError:
+        return Record(path)
+    except configfile.IncompleteFileError:
+        aside = path.with_name(f"service.json.damaged-{secrets.token_hex(4)}")
+        path.rename(aside)
+        _log.warning(
+            "%s is cut short, and was moved to %s. The service starts with a new key, so trainers "
+            "of the former one must be started again.",
+            path,
+            aside.name,
+        )
+        return Record(path)
+    except ConfigError:
+        if not os.access(path, os.R_OK):
+            raise
+        document = None
+    with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+        if document["version"] <= VERSION and (key := bytes.fromhex(document["key"])):
+            ports = {name: int(port) for name, port in document["ports"].items()}
+            return Record(path, key, ports, {a: int(g) for a, g in document["workers"].items()})
+    if isinstance(document, dict) and "key" in document:
+        configfile.check_version(document, str(path), VERSION)
+    raise ConfigError(
+        f"{path} was not written by dsrun, or is damaged. Remove it, or choose another --work-dir."
+    )

@@ -1,0 +1,132 @@
+"""Rank 0's second job: it owns the config path, and runs the coordinator in a thread."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import secrets
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from dsrun import logs
+from dsrun.config import ownership, workdir
+from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.config.service_options import ServiceOptions
+from dsrun.coordinator.outcome import Outcome
+from dsrun.coordinator.service_state import Coordinator
+from dsrun.errors import ConfigError
+from dsrun.net import network
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Hosted:
+    """`config` lacks the dispatchers' addresses. `outcome` is set when the service has ended."""
+
+    config: TfDataServiceConfig
+    outcome: Future[Outcome]
+    adopt: Callable[[socket.socket], None]  # Gives the coordinator a client of another port.
+
+
+@contextlib.contextmanager
+def host_service(path: Path, options: ServiceOptions, ranks: int) -> Iterator[Hosted]:
+    """Run a new service's coordinator. Leaving stops the service, if nothing else has."""
+    workers_per_dispatcher = options.workers_per_dispatcher(ranks)
+    service_id, timeout_s = secrets.token_hex(6), options.timeout_s
+    own = network.own_addresses(options.interfaces)
+    hosts = [host for _, host in own]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(ownership.claim(path, service_id))
+        record = stack.enter_context(workdir.claim(options.work_dir))
+        scraped = _listen_for_metrics(options, stack)
+        listener = network.listen(hosts, options.port, liked=record.ports.get("coordinator"))
+        record.ports["coordinator"] = stack.enter_context(listener).getsockname()[1]
+        record.store()
+        # Loopback comes first: on other hosts it fails at once, and here it needs no network.
+        addresses: dict[str, list[tuple[str, int]]] = {}
+        reachable = [(name, host) for name, host in own if not network.is_loopback(host)]
+        for name, host in [("lo", network.LOOPBACK), *reachable]:
+            addresses.setdefault(name, []).append((host, listener.getsockname()[1]))
+        config = TfDataServiceConfig(
+            dispatchers=options.dispatchers,
+            workers_per_dispatcher=workers_per_dispatcher,
+            dispatcher_side=options.dispatcher_side,
+            addresses=addresses,
+            key=record.key,
+            timeout=int(timeout_s) if timeout_s == int(timeout_s) else timeout_s,
+            service_id=service_id,
+        )
+        with _coordinating(config, options, path, listener, record, scraped) as hosted:
+            yield hosted
+
+
+@contextlib.contextmanager
+def host_role(config: TfDataServiceConfig, options: ServiceOptions) -> Iterator[Hosted]:
+    """The coordinator of a service that the environment describes. It writes no config file."""
+    with contextlib.ExitStack() as stack:
+        scraped = _listen_for_metrics(options, stack)
+        folder = None if "://" in (options.work_dir or "") else options.work_dir
+        record = stack.enter_context(workdir.claim(folder))
+        listener = stack.enter_context(network.listen([network.LOOPBACK], None))
+        addresses = {"lo": [listener.getsockname()]}
+        config = replace(config, addresses=addresses, service_id=secrets.token_hex(6))
+        with _coordinating(config, options, None, listener, record, scraped) as hosted:
+            yield hosted
+
+
+def _listen_for_metrics(
+    options: ServiceOptions, stack: contextlib.ExitStack
+) -> socket.socket | None:
+    if options.metrics_port is None:
+        return None
+    hosts = [host for _, host in network.own_addresses(options.interfaces)]
+    try:
+        return stack.enter_context(network.listen(hosts, options.metrics_port, exactly=True))
+    except ConfigError as error:
+        raise ConfigError(f"--metrics-port: {error}") from None
+
+
+@contextlib.contextmanager
+def _coordinating(
+    config: TfDataServiceConfig,
+    options: ServiceOptions,
+    path: Path | None,
+    listener: socket.socket,
+    record: workdir.Record,
+    scraped: socket.socket | None,
+) -> Iterator[Hosted]:
+    event = logs.event("starting", service_id=config.service_id)
+    logs.LOGGER.info("starting service %s: loading TensorFlow", config.service_id, extra=event)
+    outcome: Future[Outcome] = Future()
+    running: Future[tuple[asyncio.AbstractEventLoop, Coordinator]] = Future()
+
+    async def coordinate() -> Outcome:
+        coordinator = Coordinator(config, options, path, record)
+        running.set_result((asyncio.get_running_loop(), coordinator))
+        return await coordinator.run(listener, scraped)
+
+    def run() -> None:
+        try:
+            outcome.set_result(asyncio.run(coordinate()))
+        except BaseException as error:
+            listener.close()  # Agents then fail at once, instead of waiting for an answer.
+            (outcome if running.done() else running).set_exception(error)
+
+    def soon(function: Callable[[_T], object], argument: _T) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has already ended.
+            loop.call_soon_threadsafe(function, argument)
+
+    thread = threading.Thread(target=run, name="dsrun-coordinator", daemon=True)
+    thread.start()
+    loop, coordinator = running.result()
+    try:
+        yield Hosted(config, outcome, lambda client: soon(coordinator.adopt, client))
+    finally:
+        soon(coordinator.stop, Outcome(1, "Rank 0 failed."))
+        thread.join()

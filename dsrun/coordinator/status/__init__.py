@@ -1,0 +1,1 @@
+"""Statistics, the bottleneck, and Prometheus."""

@@ -1,0 +1,1 @@
+"""Runs, epochs and splits of tf.data streams."""

@@ -1,1 +1,0 @@
-"""All that touches the servers, calls and private names of TensorFlow."""

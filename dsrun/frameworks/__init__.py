@@ -1,0 +1,1 @@
+"""The plug-ins. No other package imports TensorFlow or torch."""

@@ -1,0 +1,44 @@
+"""torch's `default_collate`, except that large samples are stacked by sending them back to back.
+
+That spares the worker a copy of the batch. Whatever is not plainly such a case is left to torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch.utils.data
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from dsrun.net.objects import Stack, is_flat, is_plain
+
+_LARGE_BYTES = 128 * 1024  # Below this, a copy is cheaper than a system call for each sample.
+_TORCHS_RULES = dict(default_collate_fn_map)  # A runner imports this before the user's code.
+_TELLS_OWNER = hasattr(torch.UntypedStorage, "resizable")  # Older versions of torch do not.
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """What a Packer delivers as `default_collate(samples)`."""
+    kinds = set(map(type, samples))
+    kind = kinds.pop() if len(kinds) == 1 and default_collate_fn_map == _TORCHS_RULES else None
+    if kind is dict:
+        return {key: collate([sample[key] for sample in samples]) for key in samples[0]}
+    if kind in (tuple, list) and len(set(map(len, samples))) == 1:
+        return [collate(column) for column in zip(*samples)]
+    if kind in (np.ndarray, torch.Tensor) and all(map(_is_large_and_own, samples)):
+        tensors = list(map(torch.as_tensor, samples))
+        is_alike = len({(tensor.shape, tensor.dtype) for tensor in tensors}) == 1
+        if is_alike and all(map(is_flat, tensors)):
+            return Stack(tensors)
+    return torch.utils.data.default_collate(samples)
+
+
+def _is_large_and_own(sample: Any) -> bool:
+    """Borrowed memory may be a mapped file, and reading it would count as the network's time."""
+    if isinstance(sample, np.ndarray):
+        is_own = sample.flags.owndata and sample.dtype.kind in "biufc"
+    else:
+        is_own = _TELLS_OWNER and is_plain(sample) and sample.untyped_storage().resizable()
+    return is_own and sample.nbytes >= _LARGE_BYTES

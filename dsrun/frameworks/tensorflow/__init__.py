@@ -1,0 +1,1 @@
+"""tf.data pipelines, from_shards, and TensorFlow's own servers."""

@@ -1,0 +1,226 @@
+"""Dataset graphs as immutable nodes: parse one, derive others from it, and write them back."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow.private import FunctionDef, op_definition
+
+AttrValue: Any = tf.compat.v1.AttrValue
+GraphDef: Any = tf.compat.v1.GraphDef
+
+Specs = Sequence[tf.TensorSpec]
+Library = Mapping[str, FunctionDef]
+
+_ARGUMENT = "_Argument"
+_OUTPUT = "_Output"
+_STATEFUL = ("PyFunc", "StatefulPartitionedCall", "IteratorGetNextSync", "Timestamp")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One operation and all that it depends on. Nodes compare by identity."""
+
+    op: str
+    inputs: tuple[Node, ...] = ()
+    attrs: Mapping[str, AttrValue] = dataclasses.field(default_factory=dict)
+    controls: tuple[Node, ...] = ()
+    name: str = ""
+    defines: tuple[FunctionDef, ...] = ()  # Functions that the parsed library doesn't have.
+
+    @property
+    def specs(self) -> list[tf.TensorSpec]:
+        """The flat components of this dataset's elements."""
+        key = next(key for key in ("output_types", "Toutput_types") if key in self.attrs)
+        shapes = self.attrs["output_shapes"].list.shape
+        types = self.attrs[key].list.type
+        return [tf.TensorSpec(tf.TensorShape(s), tf.as_dtype(t)) for s, t in zip(shapes, types)]
+
+    @property
+    def value(self) -> np.ndarray:
+        """The value of a Const node."""
+        tensor = self.attrs["value"].tensor
+        if tensor.dtype == tf.string.as_datatype_enum:  # make_ndarray can't read packed strings.
+            return np.asarray(tf.io.parse_tensor(tensor.SerializeToString(), tf.string), object)
+        return tf.make_ndarray(tensor)
+
+    def __getitem__(self, index: int) -> Node:
+        """One output of an operation whose output is a list."""
+        return make(_OUTPUT, self, index=index)
+
+    def with_inputs(self, replacements: Mapping[int, Node]) -> Node:
+        inputs = tuple(replacements.get(i, node) for i, node in enumerate(self.inputs))
+        return dataclasses.replace(self, inputs=inputs)
+
+    def with_attrs(self, **attrs: Any) -> Node:
+        changed = make(self.op, **attrs)
+        return dataclasses.replace(
+            self, attrs={**self.attrs, **changed.attrs}, defines=self.defines + changed.defines
+        )
+
+    def on(self, source: Node, specs: Specs | None = None) -> Node:
+        """This transformation, reading from `source`; `specs` where its elements change."""
+        moved = self.with_inputs({0: source})
+        return moved if specs is None else moved.with_attrs(**signature(specs))
+
+
+def make(op: str, *inputs: Node, **attrs: Any) -> Node:
+    functions = [value for value in attrs.values() if isinstance(value, Function)]
+    return Node(
+        op,
+        inputs,
+        {key: _attribute(value) for key, value in attrs.items()},
+        defines=tuple(definition for function in functions for definition in function.definitions),
+    )
+
+
+def const(value: Any, dtype: tf.DType = tf.int64, name: str = "") -> Node:
+    tensor = AttrValue(tensor=tf.make_tensor_proto(value, dtype))
+    return dataclasses.replace(make("Const", dtype=dtype, value=tensor), name=name)
+
+
+def signature(specs: Specs) -> dict[str, Any]:
+    """The attributes by which a dataset operation declares its elements."""
+    return {"output_types": types_of(specs), "output_shapes": [spec.shape for spec in specs]}
+
+
+def types_of(specs: Specs) -> list[tf.DType]:
+    return [spec.dtype for spec in specs]
+
+
+def _attribute(value: Any) -> AttrValue:
+    if isinstance(value, AttrValue):
+        return value
+    if isinstance(value, Function):
+        return AttrValue(func={"name": value.definitions[-1].signature.name})
+    if isinstance(value, bool):
+        return AttrValue(b=value)
+    if isinstance(value, int):
+        return AttrValue(i=value)
+    if isinstance(value, str):
+        return AttrValue(s=value.encode())
+    if isinstance(value, tf.DType):
+        return AttrValue(type=value.as_datatype_enum)
+    if value and isinstance(value[0], tf.TensorShape):
+        return AttrValue(list={"shape": [shape.as_proto() for shape in value]})
+    return AttrValue(list={"type": [dtype.as_datatype_enum for dtype in value]})
+
+
+def walk(*roots: Node) -> list[Node]:
+    """Every node that the roots depend on, each once, inputs first."""
+    order: dict[Node, None] = {}
+    entered = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, leaving = stack.pop()
+        if leaving:
+            order[node] = None
+        elif node not in entered:
+            entered.add(node)
+            stack.append((node, True))
+            stack.extend((other, False) for other in reversed(node.inputs + node.controls))
+    return list(order)
+
+
+def rewrite(root: Node, change: Callable[[Node], Node]) -> Node:
+    """Rebuild a graph from its sources up. `change` sees each node on its rebuilt inputs."""
+    rebuilt: dict[Node, Node] = {}
+    for node in walk(root):
+        inputs = tuple(rebuilt[other] for other in node.inputs)
+        controls = tuple(rebuilt[other] for other in node.controls)
+        same = inputs == node.inputs and controls == node.controls
+        rebuilt[node] = change(
+            node if same else dataclasses.replace(node, inputs=inputs, controls=controls)
+        )
+    return rebuilt[root]
+
+
+def parse(serialized: bytes) -> tuple[Node, Library]:
+    """The last dataset of a graph that TensorFlow wrote, and the graph's functions."""
+    graph = GraphDef.FromString(serialized)
+    nodes: dict[str, Node] = {}
+    for definition in graph.node:  # TensorFlow writes inputs first.
+        names = list(definition.input)
+        nodes[definition.name] = Node(
+            definition.op,
+            tuple(nodes[name] for name in names if not name.startswith("^")),
+            dict(definition.attr),
+            tuple(nodes[name[1:]] for name in names if name.startswith("^")),
+            definition.name,
+        )
+    result = next(node for node in nodes.values() if node.op == "_Retval")
+    return result.inputs[0], {f.signature.name: f for f in graph.library.function}
+
+
+def emit(root: Node, library: Library) -> GraphDef:
+    """The GraphDef of a dataset, as TensorFlow's workers and DatasetFromGraph read it."""
+    result = dataclasses.replace(make("_Retval", root, T=tf.variant, index=0), name="dataset")
+    return emit_steps([result], library)
+
+
+def emit_steps(steps: Sequence[Node], library: Library | None = None) -> GraphDef:
+    graph = GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
+    nodes = walk(*steps)
+    _write(nodes, graph.node, {}, lambda name, op, index: f"{name}:{index}" if index else name)
+    added = {f.signature.name: f for node in nodes for f in node.defines}
+    graph.library.function.extend({**(library or {}), **added}.values())
+    return graph
+
+
+def function_output(name: str, op: str, index: int = 0) -> str:
+    """How a function's body refers to the output of one of its nodes."""
+    return f"{name}:{op_definition(op).output_arg[0].name}:{index}"
+
+
+def _write(
+    nodes: Iterable[Node],
+    into: Any,
+    references: dict[Node, str],
+    refer: Callable[[str, str, int], str],
+) -> None:
+    names: dict[Node, str] = {}
+    taken: set[str] = set()
+    for node in nodes:
+        if node.op == _OUTPUT:
+            source = node.inputs[0]
+            references[node] = refer(names[source], source.op, node.attrs["index"].i)
+        elif node.op != _ARGUMENT:
+            # Lookup tables are shared by node name, so names are kept where they can be.
+            name = node.name if node.name and node.name not in taken else f"dsrun_{len(taken)}"
+            taken.add(name)
+            names[node], references[node] = name, refer(name, node.op, 0)
+            inputs = [references[other] for other in node.inputs]
+            inputs += [f"^{names[other]}" for other in node.controls]
+            into.add(name=name, op=node.op, input=inputs, attr=node.attrs)
+
+
+class Function:
+    """A graph function, made by calling `body` with one node for each argument."""
+
+    def __init__(
+        self,
+        arguments: Sequence[tf.DType],
+        results: Sequence[tf.DType],
+        body: Callable[..., Sequence[Node]],
+    ) -> None:
+        definition = FunctionDef()
+        references = {}
+        for index, dtype in enumerate(arguments):
+            definition.signature.input_arg.add(name=f"arg{index}", type=dtype.as_datatype_enum)
+            references[Node(_ARGUMENT)] = f"arg{index}"
+        outputs = body(*references)
+        nodes = walk(*outputs)
+        _write(nodes, definition.node_def, references, function_output)
+        for index, (output, dtype) in enumerate(zip(outputs, results)):
+            definition.signature.output_arg.add(name=f"out{index}", type=dtype.as_datatype_enum)
+            definition.ret[f"out{index}"] = references[output]
+        definition.signature.is_stateful = any(node.op in _STATEFUL for node in nodes)
+        digest = hashlib.sha256(definition.SerializeToString(deterministic=True)).hexdigest()
+        definition.signature.name = f"dsrun_{digest[:20]}"
+        self.definitions = (*(f for node in nodes for f in node.defines), definition)

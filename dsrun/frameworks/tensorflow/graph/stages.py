@@ -1,0 +1,111 @@
+"""Builders for the dataset operations that dsrun adds to a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow.graph.nodes import (
+    Function,
+    Node,
+    Specs,
+    const,
+    make,
+    signature,
+    types_of,
+)
+from dsrun.frameworks.tensorflow.private import op_definition
+
+INDEX = tf.TensorSpec([], tf.int64)
+FLAG = tf.TensorSpec([], tf.bool)
+TEXT = tf.TensorSpec([], tf.string)
+ENDLESS = 2**63 - 1
+
+Body = Callable[..., Sequence[Node]]
+Captured = Sequence[tuple[Node, tf.DType]]
+
+
+def counting(stop: int) -> Node:
+    return make("RangeDataset", const(0), const(stop), const(1), **signature([INDEX]))
+
+
+def callback(
+    token: str, arguments: Sequence[tuple[Node, tf.DType]], results: Sequence[tf.DType]
+) -> Node:
+    """A call of the Python function that the running process has under `token`."""
+    nodes = [node for node, _ in arguments]
+    return make("PyFunc", *nodes, token=token, Tin=[t for _, t in arguments], Tout=list(results))
+
+
+def with_function(
+    op: str, key: str, source: Node, results: Sequence[tf.DType], body: Body, captured: Captured
+) -> Node:
+    types = [dtype for _, dtype in captured]
+    function = Function(types_of(source.specs) + types, results, body)
+    nodes = [node for node, _ in captured]
+    return make(op, source, *nodes, Targuments=types, **{key: function})
+
+
+def mapped(source: Node, specs: Specs, body: Body, captured: Captured = ()) -> Node:
+    """A map that runs in the thread that reads it, so a body that blocks starves no pool."""
+    node = with_function("MapDataset", "f", source, types_of(specs), body, captured)
+    if any(attr.name == "force_synchronous" for attr in op_definition("MapDataset").attr):
+        node = node.with_attrs(force_synchronous=True)  # Or the optimizer gives it a thread.
+    return node.with_attrs(
+        use_inter_op_parallelism=False, preserve_cardinality=True, **signature(specs)
+    )
+
+
+def filtered(source: Node, body: Body, captured: Captured = ()) -> Node:
+    node = with_function("FilterDataset", "predicate", source, [tf.bool], body, captured)
+    return node.with_attrs(**signature(source.specs))
+
+
+def taken_while(source: Node, body: Body, captured: Captured = ()) -> Node:
+    node = with_function("TakeWhileDataset", "predicate", source, [tf.bool], body, captured)
+    return node.with_attrs(**signature(source.specs))
+
+
+def once_for_each(source: Node, dataset: Node) -> Node:
+    """All of `dataset`, once for each element of `source`. TensorFlow won't optimize `dataset`."""
+    node = with_function(
+        "FlatMapDataset", "f", source, [tf.variant], lambda *a: [a[-1]], [(dataset, tf.variant)]
+    )
+    return node.with_attrs(**signature(dataset.specs))
+
+
+def if_any(source: Node, dataset: Node) -> Node:
+    """All of `dataset` if `source` has an element. Otherwise it is never read."""
+    zeros = make("RepeatDataset", counting(1), const(-1), **signature([INDEX]))
+    choice = make("DirectedInterleaveDataset", once_for_each(source, zeros), dataset, N=1)
+    return choice.with_attrs(stop_on_empty_dataset=True, **signature(dataset.specs))
+
+
+def zipped(*sources: Node) -> Node:
+    specs = [spec for source in sources for spec in source.specs]
+    return make("ZipDataset", *sources, N=len(sources), **signature(specs))
+
+
+def where_first(source: Node) -> Node:
+    """The elements whose first component is true, without that component.
+
+    TensorFlow runs a function that only returns its arguments without an executor, which makes
+    this about ten times cheaper per element than any filter that computes something.
+    """
+    kept = filtered(source, lambda keep, *_: [keep])
+    return mapped(kept, source.specs[1:], lambda _, *rest: rest)
+
+
+def while_first(source: Node) -> Node:
+    """The elements before the first whose first component is false, without that component."""
+    kept = taken_while(source, lambda keep, *_: [keep])
+    return mapped(kept, source.specs[1:], lambda _, *rest: rest)
+
+
+def first(source: Node) -> Node:
+    return make("TakeDataset", source, const(1), **signature(source.specs))
+
+
+def prefetched(source: Node, depth: int) -> Node:
+    return make("PrefetchDataset", source, const(depth), **signature(source.specs))

@@ -1,0 +1,190 @@
+"""Separates a pipeline into a head, and maps that turn each head element into one element.
+
+A map commutes with whatever picks, pairs or reorders elements by position. So `map(f).take(5)` is
+`take(5)` and then `map(f)`, and workers can all run the cheap head and divide only the maps.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph.nodes import (
+    Function,
+    Node,
+    Specs,
+    const,
+    make,
+    signature,
+    types_of,
+)
+from dsrun.frameworks.tensorflow.plan.counts import count
+from dsrun.frameworks.tensorflow.plan.operations import (
+    Kind,
+    argument,
+    drop_remainder_index,
+    is_a,
+    kind_of,
+    sources_of,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Aligned:
+    head: Node
+    maps: tuple[Node, ...] = ()  # Their first inputs are replaced when they are applied.
+    only_lookups: bool = True  # The maps only fetch rows by number, so they work on batches too.
+    regrouped: bool = False  # A map builds a whole batch in one call, which is slower.
+
+    def applied_to(self, source: Node) -> Node:
+        for step in self.maps:
+            source = step.on(source)
+        return source
+
+
+class Aligner:
+    def __init__(self, optimize: bool) -> None:
+        self._optimize = optimize
+        self._known: dict[tuple[Node, bool], Aligned] = {}
+
+    def align(self, node: Node, lossy: bool) -> Aligned:
+        """`lossy` says that errors are ignored further on, so a map may drop elements."""
+        if (node, lossy) not in self._known:
+            self._known[node, lossy] = self._align(node, lossy)
+        return self._known[node, lossy]
+
+    def _align(self, node: Node, lossy: bool) -> Aligned:
+        kind = kind_of(node.op)
+        if is_a(node, "TensorSlice") and self._optimize:
+            return _by_row_number(node)
+        if kind is Kind.MAP and is_one_to_one(node) and not lossy:
+            below = self.align(node.inputs[0], lossy)
+            return dataclasses.replace(below, maps=(*below.maps, node), only_lookups=False)
+        # Before the gate a prefetch only makes workers hoard. But TensorFlow fuses the map and the
+        # batch that its removal would bring together, and an error then costs other elements.
+        if is_a(node, "Prefetch") and not lossy:
+            return self.align(node.inputs[0], lossy)
+        if kind in (Kind.POSITIONAL, Kind.SHUFFLE, Kind.REPEAT, Kind.HINT):
+            below = self.align(node.inputs[0], lossy)
+            return dataclasses.replace(below, head=node.on(below.head, below.head.specs))
+        if kind is Kind.BATCH:
+            return _batched(node, self.align(node.inputs[0], lossy))
+        if kind is Kind.ZIP:
+            return _zipped(node, [self.align(source, lossy) for source in sources_of(node)])
+        return Aligned(node)
+
+
+def is_one_to_one(step: Node) -> bool:
+    """Without this attribute a map ends the stream when its function raises OutOfRangeError."""
+    return step.attrs["preserve_cardinality"].b
+
+
+def _by_row_number(slices: Node) -> Aligned:
+    """The head counts rows. Only the worker that owns a row touches its data."""
+    head = dataclasses.replace(stages.counting(int(count(slices) or 0)), name=slices.name)
+    lookup = stages.mapped(
+        head,
+        slices.specs,
+        lambda row, *columns: [
+            make(
+                "GatherV2", column, row, const(0), Tparams=dtype, Tindices=tf.int64, Taxis=tf.int64
+            )
+            for column, dtype in zip(columns, types_of(slices.specs))
+        ],
+        list(zip(slices.inputs, types_of(slices.specs))),
+    )
+    return Aligned(head, (lookup,))
+
+
+def _batched(batch: Node, below: Aligned) -> Aligned:
+    if not below.maps:
+        return Aligned(batch.on(below.head))
+    if not all(spec.shape.is_fully_defined() for spec in below.head.specs):
+        return Aligned(batch)
+    size, drop = argument(batch, 1), drop_remainder_index(batch) is not None
+
+    def stacked(specs: Specs) -> Specs:
+        first = tf.TensorShape([size if drop else None])
+        return [tf.TensorSpec(first.concatenate(spec.shape), spec.dtype) for spec in specs]
+
+    groups = make(
+        "BatchDatasetV2",
+        below.head,
+        const(size),
+        const(drop, tf.bool),
+        **signature(stacked(below.head.specs)),
+    )
+    if below.only_lookups and is_a(batch, "Batch", "ParallelBatch"):
+        maps = (step.with_attrs(**signature(stacked(step.specs))) for step in below.maps)
+        return Aligned(dataclasses.replace(groups, name=batch.name), tuple(maps))
+    step = _batch_of_group(groups, below.head.specs, [*below.maps, batch])
+    return Aligned(groups, (step,), only_lookups=False, regrouped=True)
+
+
+def _batch_of_group(groups: Node, specs: Specs, steps: list[Node]) -> Node:
+    """A map that takes a group of head elements through `steps`, the last of which batches."""
+    outer = [(node, _type_of(node)) for step in steps for node in step.inputs[1:]]
+    result = steps[-1].specs
+
+    def body(*arguments: Node) -> list[Node]:
+        passed = iter(arguments[len(specs) :])
+        dataset = make(
+            "TensorSliceDataset",
+            *arguments[: len(specs)],
+            Toutput_types=types_of(specs),
+            output_shapes=[spec.shape for spec in specs],
+        )
+        for step in steps:
+            inputs = (dataset, *(next(passed) for _ in step.inputs[1:]))
+            dataset = dataclasses.replace(step, inputs=inputs, name="")
+        unchecked = [tf.TensorSpec(None, spec.dtype) for spec in result]  # sparse_batch's is wrong.
+        batch = make("DatasetToSingleElement", dataset, **signature(unchecked))
+        return [batch[index] for index in range(len(result))]
+
+    step = stages.with_function("ParallelMapDatasetV2", "f", groups, types_of(result), body, outer)
+    step = dataclasses.replace(step, inputs=(*step.inputs, const(tf.data.AUTOTUNE)))
+    return step.with_attrs(deterministic="true", preserve_cardinality=True, **signature(result))
+
+
+def _type_of(node: Node) -> tf.DType:
+    if node.op in ("Const", "Identity", "Pack"):
+        return tf.as_dtype(node.attrs["dtype" if node.op == "Const" else "T"].type)
+    return tf.variant if "Dataset" in node.op else tf.resource
+
+
+def _zipped(node: Node, branches: list[Aligned]) -> Aligned:
+    head = dataclasses.replace(stages.zipped(*(b.head for b in branches)), name=node.name)
+    parts = [list(branch.head.specs) for branch in branches]
+    maps = []
+    for index, branch in enumerate(branches):
+        for step in branch.maps:
+            before = [spec for part in parts[:index] for spec in part]
+            after = [spec for part in parts[index + 1 :] for spec in part]
+            maps.append(_widened(step, before, parts[index], after))
+            parts[index] = step.specs
+    only_lookups = all(branch.only_lookups for branch in branches)
+    return Aligned(head, tuple(maps), only_lookups, any(b.regrouped for b in branches))
+
+
+def _widened(step: Node, before: Specs, own: Specs, after: Specs) -> Node:
+    """A map that applies `step` to its own components, and passes the others through."""
+    captured = [tf.as_dtype(dtype) for dtype in step.attrs["Targuments"].list.type]
+    first, stop, width = len(before), len(before) + len(own), len([*before, *own, *after])
+    specs = [*before, *step.specs, *after]
+
+    def body(*arguments: Node) -> list[Node]:
+        call = make(
+            "StatefulPartitionedCall",
+            *arguments[first:stop],
+            *arguments[width:],
+            f=step.attrs["f"],
+            Tin=types_of(own) + captured,
+            Tout=types_of(step.specs),
+        )
+        results = [call[index] for index in range(len(step.specs))]
+        return [*arguments[:first], *results, *arguments[stop:width]]
+
+    function = Function(types_of([*before, *own, *after]) + captured, types_of(specs), body)
+    return step.with_attrs(f=function, use_inter_op_parallelism=True, **signature(specs))

@@ -1,0 +1,85 @@
+"""cache(): workers keep nothing between epochs, so each cache is removed or moved."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow.graph.nodes import Node, const, make, rewrite, walk
+from dsrun.frameworks.tensorflow.plan import seeds
+from dsrun.frameworks.tensorflow.plan.functions import Functions
+from dsrun.frameworks.tensorflow.plan.operations import Kind, is_a, kind_of, sources_of
+
+_STOP_EARLY = ("Take", "TakeWhile", "Zip", "DirectedInterleave")
+
+
+def file_of(cache: Node) -> bytes:
+    return cache.inputs[1].value.item()
+
+
+def is_complete(cache: Node) -> bool:
+    """Whether the cache's file is there, so that its input is never run."""
+    return bool(file_of(cache)) and tf.io.gfile.exists(file_of(cache) + b".index")
+
+
+def first_random(root: Node, functions: Functions) -> Node | None:
+    """The first cache whose content workers could not compute a second time."""
+    for cache in walk(root):
+        if is_a(cache, "Cache") and not is_complete(cache):
+            nodes = walk(cache)
+            # A cache that is not read to its end keeps nothing, and its shuffles go on changing.
+            unsure = any(map(seeds.changes_each_time, nodes)) and any(
+                is_a(reader, *_STOP_EARLY) for reader in readers_of(root, cache)
+            )
+            if unsure or seeds.redraws(cache) or any(map(functions.may_vary, nodes)):
+                return cache
+    return None
+
+
+def readers_of(root: Node, cache: Node) -> list[Node]:
+    """The operations between a cache and the end of the pipeline."""
+    after = [cache]
+    for node in walk(root):
+        if any(source in after for source in sources_of(node)):
+            after.append(node)
+    return after[1:]
+
+
+def identity(cache: Node) -> bytes:
+    """The same for all uses of one cache: the handle of its memory, or else its file."""
+    storage = cache.inputs[-1]
+    return storage.attrs["value"].SerializeToString()
+
+
+def detached(cache: Node) -> Node:
+    """The cache with storage of its own, not that of the dataset that the user still holds."""
+    return cache.with_inputs({2: make("DummyMemoryCache")}) if len(cache.inputs) > 2 else cache
+
+
+@dataclasses.dataclass
+class Resolved:
+    root: Node
+    frozen: set[str]  # Nodes whose first outcome a cache would have kept.
+    removed: set[str]
+
+
+def resolve(root: Node, functions: Functions, divided: bool) -> Resolved:
+    """Remove the caches of a `divided` pipeline. Workers that run all of it keep them in memory."""
+    resolved = Resolved(root, set(), set())
+
+    def change(node: Node) -> Node:
+        if kind_of(node.op) is not Kind.CACHE:
+            return node
+        if is_complete(node):
+            return detached(node)
+        random = first_random(node, functions) is not None
+        if not random:
+            resolved.frozen |= {other.name for other in walk(node)}
+            if divided or file_of(node):
+                resolved.removed.add(node.name)
+                return node.inputs[0]
+        return detached(node).with_inputs({1: const(b"", tf.string)})
+
+    resolved.root = rewrite(root, change)
+    return resolved

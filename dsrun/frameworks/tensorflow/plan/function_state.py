@@ -1,0 +1,105 @@
+"""State inside functions, which every worker gets its own copy of in every epoch."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import tensorflow as tf
+
+from dsrun.errors import PipelineError
+from dsrun.frameworks.tensorflow.graph.nodes import (
+    GraphDef,
+    Node,
+    const,
+    make,
+    parse,
+    rewrite,
+    walk,
+)
+from dsrun.frameworks.tensorflow.plan.functions import (
+    Functions,
+    constant_value,
+    draws_random_numbers,
+)
+from dsrun.frameworks.tensorflow.plan.operations import argument, public_name, stem
+from dsrun.frameworks.tensorflow.private import op_definition, serialized_graph
+
+
+def reseed_generators(root: Node, functions: Functions) -> tuple[Node, bool]:
+    """Give each copy of a tf.random.Generator or Keras seed state its own start.
+
+    Also says whether the pipeline reads other variables. Raises where it changes them.
+    """
+    generators = set()
+    for node in walk(root):
+        random = any("Random" in op or "Rng" in op for op in functions.ops(node))
+        for handle in functions.written_resources(node):
+            if not (random and _holds_a_seed(handle)):
+                raise PipelineError(
+                    f"The function of {public_name(node.op)} changes a variable or a table. Each "
+                    "worker would change its own copy, and the trainer's would stay as it is. "
+                    f"Apply this {public_name(node.op)} after send_to_data_service."
+                )
+            generators.add(handle)
+
+    def change(node: Node) -> Node:
+        if node.op != "AssignVariableOp" or node.inputs[0] not in generators:
+            return node
+        shape = const(node.inputs[1].value.shape)
+        drawn = make("RandomUniformInt", shape, const(0), const(2**30), T=tf.int64, Tout=tf.int64)
+        return node.with_inputs({1: make("Cast", drawn, SrcT=tf.int64, DstT=node.attrs["dtype"])})
+
+    variables = {node for node in walk(root) if node.op == "VarHandleOp"}
+    return rewrite(root, change), bool(variables - generators)
+
+
+def _holds_a_seed(handle: Node) -> bool:
+    if handle.op != "VarHandleOp":
+        return False
+    shape = tf.TensorShape(handle.attrs["shape"].shape)
+    return tf.as_dtype(handle.attrs["dtype"].type).is_integer and shape in ([2], [3])
+
+
+def unseed_random_ops(graph: GraphDef) -> None:
+    """With a seed, every worker would apply the same augmentations, and again in each epoch."""
+    for function in graph.library.function:
+        for node in function.node_def:
+            if "seed" in node.attr and draws_random_numbers(node.op):
+                node.attr["seed"].i = node.attr["seed2"].i = 0
+
+
+def fix_order(graph: GraphDef) -> None:
+    """Make parallel stages give the same order on every worker, whatever its number of cores."""
+    _fix_order(graph.node)
+    for function in graph.library.function:
+        _fix_order(function.node_def)
+
+
+def _fix_order(nodes: Any) -> None:
+    by_name = {node.name: node for node in nodes}
+    for node in nodes:
+        attrs = {attr.name for attr in op_definition(node.op).attr} if stem(node.op) else set()
+        if "deterministic" in attrs:
+            node.attr["deterministic"].s = b"true"
+        if "sloppy" in attrs:
+            node.attr["sloppy"].b = False
+        if stem(node.op) in ("Interleave", "ParallelInterleave"):
+            inputs = [by_name.get(n.partition(":")[0]) for n in node.input if not n.startswith("^")]
+            cycle: Any = inputs[1 + len(node.attr["Targuments"].list.type)]
+            if constant_value(cycle) == tf.data.AUTOTUNE:
+                is_parallel = stem(node.op) == "ParallelInterleave"
+                calls = constant_value(inputs[-1]) if is_parallel else math.inf
+                cycle.attr["value"].CopyFrom(const(_automatic_cycle(calls)).attrs["value"])
+
+
+def _automatic_cycle(calls: float | None) -> int:
+    """The cycle length that TensorFlow would pick on this host."""
+    if calls is not None and calls > 0:
+        return int(min(calls, len(os.sched_getaffinity(0))))
+    # Outside a function, TensorFlow writes its choice into the graph.
+    probe = tf.data.Dataset.range(0).interleave(
+        tf.data.Dataset.range, num_parallel_calls=tf.data.AUTOTUNE
+    )
+    return argument(parse(serialized_graph(probe))[0], 1)

@@ -1,0 +1,114 @@
+"""Files that a pipeline reads: which ones, how large, and what relative names mean."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow.graph.nodes import (
+    GraphDef,
+    Node,
+    const,
+    function_output,
+    make,
+    walk,
+)
+from dsrun.frameworks.tensorflow.plan.functions import Functions
+from dsrun.frameworks.tensorflow.plan.operations import is_a
+
+# For each operation, the input that is a path.
+READERS = {"InitializeTableFromTextFileV2": 1} | dict.fromkeys([
+    "TFRecordDataset", "TFRecordDatasetV2", "TextLineDataset", "CSVDataset", "CSVDatasetV2",
+    "LoadDataset", "FixedLengthRecordDataset", "FixedLengthRecordDatasetV2", "ReadFile",
+    "MatchingFiles", "MatchingFilesDataset", "SnapshotChunkDataset", "ListSnapshotChunksDataset",
+], 0)  # fmt: skip
+_PATH_INPUTS = {
+    **READERS,
+    **dict.fromkeys(["CacheDataset", "CacheDatasetV2", "SnapshotDatasetV2", "SqlDataset"], 1),
+    "WriteFile": 0,
+}
+_NOT_RELATIVE = r"|/\C*|[a-zA-Z][a-zA-Z0-9+.-]*://\C*"  # Empty means "in memory" to a cache.
+_LONGEST_PATH = 4096
+_CHECKED_PER_LIST = 64
+
+
+def _strings(node: Node) -> np.ndarray:
+    is_text = node.op == "Const" and node.attrs["dtype"].type == tf.string
+    return node.value.reshape(-1) if is_text else np.empty(0, object)
+
+
+def _size(path: bytes) -> int | None:
+    try:
+        return tf.io.gfile.stat(path).length if 0 < len(path) < _LONGEST_PATH else None
+    except (tf.errors.OpError, ValueError):
+        return None
+
+
+def are_smaller(reader: Node, limit_bytes: int) -> bool:
+    """Whether the reader's input lists files that together stay under the limit."""
+    lists = [node for node in walk(reader.inputs[0]) if is_a(node, "TensorSlice", "Tensor")]
+    names = [name for node in lists for column in node.inputs for name in _strings(column)]
+    sizes = [_size(name) for name in names[:1024]]
+    found = [size for size in sizes if size is not None]
+    return len(found) > 0 and len(names) <= 1024 and sum(found) < limit_bytes
+
+
+def sample(root: Node, functions: Functions) -> list[bytes]:
+    """Absolute paths, from all over each list, that workers must be able to read."""
+    nodes = walk(root)
+    reads = any(READERS.keys() & functions.ops(node) for node in nodes)
+    tolerant = any(is_a(node, "IgnoreErrors") for node in nodes)
+    found: list[bytes] = []
+    for node in nodes:
+        for names, certain in _lists(node, reads):
+            step = -(-len(names) // _CHECKED_PER_LIST) or 1
+            picked = [*names[::step], *names[-1:]]
+            # What the trainer can't read either may be no path, or one that is meant to be skipped.
+            found += [n for n in picked if (certain and not tolerant) or _size(n) is not None]
+    folder = os.getcwdb()
+    return list(dict.fromkeys(n if b"://" in n else os.path.join(folder, n) for n in found))
+
+
+def _lists(node: Node, reads: bool) -> Iterator[tuple[np.ndarray, bool]]:
+    if node.op in READERS and not is_a(node, "MatchingFiles"):
+        yield _strings(node.inputs[READERS[node.op]]), True
+    elif is_a(node, "Cache"):
+        yield (
+            np.array([name + b".index" for name in _strings(node.inputs[1]) if name], object),
+            True,
+        )
+    elif reads and is_a(node, "TensorSlice", "Tensor"):
+        for column in node.inputs:
+            yield _strings(column), "is_files" in node.attrs and node.attrs["is_files"].b
+
+
+def anchor(graph: GraphDef) -> None:
+    """Make relative paths start at this process's folder.
+
+    That is done where a path is opened, since it may be computed, and so that elements which hold
+    a path keep their value.
+    """
+    _anchor(graph.node, lambda name, op: name)
+    for function in graph.library.function:
+        _anchor(function.node_def, function_output)
+
+
+def _anchor(nodes: Any, output: Callable[[str, str], str]) -> None:
+    for reader in [node for node in nodes if node.op in _PATH_INPUTS]:
+
+        def add(node: Node, *inputs: str, owner: str = reader.name) -> str:
+            name = f"{owner}/dsrun_{node.op}"
+            nodes.add(name=name, op=node.op, input=inputs, attr=node.attrs)
+            return output(name, node.op)
+
+        path = reader.input[_PATH_INPUTS[reader.op]]
+        folder = add(const(os.path.join(os.getcwdb(), b""), tf.string))
+        absolute = add(make("StaticRegexFullMatch", pattern=_NOT_RELATIVE), path)
+        joined = add(make("Add", T=tf.string), folder, path)
+        reader.input[_PATH_INPUTS[reader.op]] = add(
+            make("SelectV2", T=tf.string), absolute, path, joined
+        )

@@ -1,0 +1,141 @@
+"""Shuffles that all workers run alike, and that change from epoch to epoch as they do locally.
+
+Each epoch is a new graph on the workers, so TensorFlow's own count of epochs starts again every
+time. The seeds of each shuffle therefore become constants, which are set for each epoch.
+"""
+
+from __future__ import annotations
+
+import collections
+import secrets
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph.checkpoint import drawn_seeds
+from dsrun.frameworks.tensorflow.graph.nodes import Node, const, make, rewrite, walk
+from dsrun.frameworks.tensorflow.plan.operations import Kind, argument, is_a, kind_of, stem
+
+_FIRST_SEED_INPUT = {"Shuffle": 2, "ShuffleAndRepeat": 2, "Random": 0}
+_CHANGES = ("reshuffle_each_iteration", "rerandomize_each_iteration")
+
+
+class Seeds(NamedTuple):
+    """One shuffle's seeds. Epoch e takes draw `offset + e * stride` from them."""
+
+    seed: int
+    seed2: int
+    offset: int
+    stride: int
+
+    def at(self, epoch: int) -> tuple[int, int]:
+        """Draw -1 is the seeds themselves; the others are those of TensorFlow's seed generator."""
+        draw = self.offset + epoch * self.stride
+        if draw < 0:
+            return self.seed, self.seed2
+        block, half = divmod(draw, 2)  # Philox gives four numbers for each value of its counter.
+        with tf.device("CPU"):
+            numbers = tf.raw_ops.StatelessRandomUniformFullIntV2(
+                shape=[4],
+                key=tf.constant([self.seed % 2**64], tf.uint64),
+                counter=tf.constant([block, self.seed2 % 2**64], tf.uint64),
+                alg=1,
+                dtype=tf.uint32,
+            ).numpy()
+        return int(numbers[2 * half]), int(numbers[2 * half + 1])
+
+
+def node_names(index: int) -> tuple[str, str]:
+    return f"dsrun_seed_{index}", f"dsrun_seed2_{index}"
+
+
+def is_seeded_op(node: Node) -> bool:
+    return stem(node.op) in _FIRST_SEED_INPUT and kind_of(node.op) is not Kind.UNKNOWN
+
+
+def changes_each_time(node: Node) -> bool:
+    return is_seeded_op(node) and any(key in node.attrs and node.attrs[key].b for key in _CHANGES)
+
+
+def repeated_nodes(root: Node) -> set[str]:
+    """The names of the nodes that are started more than once in one pass over `root`."""
+    names = set()
+    for node in walk(root):
+        if is_a(node, "Repeat", "ShuffleAndRepeat"):
+            names |= {other.name for other in walk(node.inputs[0])}
+        elif "Targuments" in node.attrs:  # A function may read a captured dataset many times.
+            names |= {other.name for other in walk(*node.inputs[1:])}
+        if is_a(node, "ShuffleAndRepeat"):
+            names.add(node.name)
+    return names
+
+
+def redraws(root: Node) -> bool:
+    """Whether one pass over `root` starts a shuffle again, which then draws new seeds."""
+    repeated = repeated_nodes(root)
+    return any(changes_each_time(node) and node.name in repeated for node in walk(root))
+
+
+def racing_node(heads: list[Node], root: Node) -> Node | None:
+    """A node whose threads may draw a shuffle's seeds at other moments on each worker.
+
+    It may read ahead into passes that are then thrown away, or start several at once.
+    """
+    repeated = repeated_nodes(root)
+    for node in walk(*heads):
+        if is_a(node, "Map", "Prefetch") or "Parallel" in node.op:
+            captures = any(map(changes_each_time, walk(*node.inputs[1:])))
+            if captures or (node.name in repeated and redraws(node)):
+                return node
+    return None
+
+
+def make_settable(root: Node, frozen: set[str], shared: bool) -> tuple[Node, list[Seeds]]:
+    """`frozen` names nodes that a cache froze. Unless `shared`, workers may shuffle differently."""
+    repeated = repeated_nodes(root) - frozen
+    users = collections.Counter(_generator(node) for node in walk(root) if is_seeded_op(node))
+    seen: collections.Counter[bytes] = collections.Counter()
+    found: list[Seeds] = []
+
+    def change(node: Node) -> Node:
+        if not is_seeded_op(node):
+            return node
+        first = _FIRST_SEED_INPUT[stem(node.op) or ""]
+        given = argument(node, first), argument(node, first + 1)
+        changing, generator = changes_each_time(node), _generator(node)
+        inputs = {len(node.inputs) - 1: make("DummySeedGenerator")} if generator else {}
+        if not any(given):
+            if changing and not shared and node.name not in frozen:
+                return node.with_inputs(inputs)
+            given = _unseeded(node, changing, generator)
+        if not changing:
+            found.append(Seeds(*given, -1, 0))
+        else:  # Uses of one shuffle, as in zip(d, d), take turns to draw.
+            turn, stride = seen[generator], 0 if node.name in frozen else users[generator]
+            seen[generator] += 1
+            if node.name in repeated:  # It keeps drawing by itself within the epoch.
+                found.append(Seeds(*given, turn - 1, stride))
+            else:
+                found.append(Seeds(*given, turn, stride))
+                node = node.with_attrs(**{key: False for key in _CHANGES if key in node.attrs})
+        for index, name in enumerate(node_names(len(found) - 1), start=first):
+            inputs[index] = const(0, name=name)
+        return node.with_inputs(inputs)
+
+    return rewrite(root, change), found
+
+
+def _generator(node: Node) -> bytes:
+    """The handle of the trainer's seed generator, where the operation has one."""
+    last = node.inputs[-1]
+    is_handle = last.op == "Const" and last.attrs["dtype"].type == tf.resource
+    return last.attrs["value"].SerializeToString() if is_handle else b""
+
+
+def _unseeded(node: Node, changing: bool, generator: bytes) -> tuple[int, int]:
+    if changing or not generator or not is_a(node, "Shuffle"):
+        return secrets.randbits(62) + 1, secrets.randbits(62)
+    # shuffle(reshuffle_each_iteration=False) picked its one order when it was made. take() and
+    # skip() of it must stay disjoint, wherever each of them runs.
+    return drawn_seeds(node.on(stages.counting(1), [stages.INDEX]))

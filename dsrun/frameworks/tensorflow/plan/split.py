@@ -1,0 +1,261 @@
+"""Puts gates into a pipeline, so that the workers together give each of its examples once.
+
+The pipeline is walked from its end. An operation that gives the same examples on any division of
+its input stays after the gate. The walk stops at the first that doesn't: that one and all before it
+become the head, which every worker runs alike, less the maps that can be moved behind it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph.nodes import Node, rewrite, walk
+from dsrun.frameworks.tensorflow.plan import gate, seeds
+from dsrun.frameworks.tensorflow.plan.align import Aligned, Aligner, is_one_to_one
+from dsrun.frameworks.tensorflow.plan.cost import Costs
+from dsrun.frameworks.tensorflow.plan.counts import count, may_not_end
+from dsrun.frameworks.tensorflow.plan.functions import Functions
+from dsrun.frameworks.tensorflow.plan.operations import (
+    Kind,
+    argument,
+    is_a,
+    kind_of,
+    public_name,
+    sources_of,
+    stem,
+)
+
+_ALL = 1 << 40
+
+
+class CannotSplit(Exception):
+    """The text says why."""
+
+    fix = "Move that operation nearer to the source, or apply it after send_to_data_service."
+
+
+class HasGenerator(CannotSplit):
+    fix = (
+        "To use all workers, make a generator for each shard inside interleave, or start from a "
+        "range or a list and do the work in map."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Demand:
+    """What the operations after a point need from the gate before it."""
+
+    same_elements: bool = False  # Batches count as examples here, so their boundaries matter.
+    lossy: bool = False
+    unit: int = 1  # Positions that must go to one worker together, to fill a batch.
+    dealt: int = 1  # Positions that a worker takes at once to fill its buffers.
+    fans_out: bool = False
+
+    def but(self, **changes: int | bool) -> _Demand:
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    node: Node
+    in_units: bool = False  # Workers get runs of neighbours that start at multiples of the unit.
+
+
+class Splitter:
+    def __init__(self, functions: Functions, workers: int, optimize: bool) -> None:
+        self._functions = functions
+        self._workers = workers
+        self._optimize = optimize
+        self._align = Aligner(optimize).align
+        self._costs = Costs(functions, workers)
+        self.heads: list[Node] = []
+        self.blockers: list[Node] = []  # Operations that keep costly work in a head.
+        self.uneven: list[Node] = []  # Batches whose boundaries differ from the local ones.
+
+    def split(self, root: Node, *, same_elements: bool = False) -> Node:
+        return self._split(root, _Demand(same_elements)).node
+
+    def _split(self, node: Node, demand: _Demand) -> _Split:
+        rules: dict[Kind, Callable[[Node, _Demand], _Split | None]] = {
+            Kind.MAP: self._map,
+            Kind.HINT: self._hint,
+            Kind.ELEMENTWISE: self._elementwise,
+            Kind.IGNORE_ERRORS: lambda n, d: self._elementwise(n, d.but(lossy=True)),
+            Kind.EXPAND: self._expand,
+            Kind.BATCH: self._batch,
+            Kind.REGROUP: self._regroup,
+            Kind.SHUFFLE: self._shuffle,
+            Kind.REPEAT: self._repeat,
+            Kind.CONCATENATE: self._union,
+            Kind.CHOOSE: self._union,
+        }
+        rule = rules.get(kind_of(node.op))
+        return (rule and rule(node, demand)) or self._gate(node, demand)
+
+    def _gate(self, node: Node, demand: _Demand) -> _Split:
+        aligned = self._align(node, demand.lossy)
+        for other in walk(aligned.head):
+            if op := self._functions.unrepeatable_op(other):
+                raise CannotSplit(
+                    f"{public_name(node.op)} needs its whole input, and workers can't each repeat "
+                    f"the {public_name(other.op)} before it, which runs {public_name(op)}"
+                )
+        if not self._costs.is_cheap(aligned.head, to_shuffle=True):
+            self.blockers.append(node)
+        total = count(aligned.head)
+        total = int(total) if total is not None and total < _ALL else -1
+        largest = 0 if self._optimize else 1
+        if demand.fans_out:  # A burst of claims says little about how long each one will take.
+            inputs = min(count(aligned.head, one_pass=True) or 0, _ALL)
+            largest = max(1, int(inputs) // (64 * self._workers))
+        dealt = min(demand.dealt, _ALL)
+        owned = gate.gated(aligned.head, len(self.heads), demand.unit, dealt, total, largest)
+        self.heads.append(aligned.head)
+        return _Split(aligned.applied_to(owned), in_units=True)
+
+    def _after(self, node: Node, demand: _Demand) -> _Split:
+        """Run `node` after the gate, where it breaks up runs of neighbours."""
+        return _Split(node.on(self._split(node.inputs[0], demand.but(unit=1)).node))
+
+    def _map(self, node: Node, demand: _Demand) -> _Split | None:
+        if not is_one_to_one(node):
+            return None
+        same_elements = demand.same_elements or collapses(node)
+        below = self._split(node.inputs[0], demand.but(same_elements=same_elements))
+        return _Split(node.on(below.node), below.in_units)
+
+    def _hint(self, node: Node, demand: _Demand) -> _Split:
+        below = self._split(node.inputs[0], demand)
+        if is_a(node, "Prefetch") and not self._costs.is_cheap(node):
+            return _Split(node.on(below.node), below.in_units)
+        return below
+
+    def _elementwise(self, node: Node, demand: _Demand) -> _Split:
+        filters = not is_a(node, "ParseExample", "IgnoreErrors")
+        return self._after(node, demand.but(same_elements=demand.same_elements or filters))
+
+    def _expand(self, node: Node, demand: _Demand) -> _Split | None:
+        if needs_all_inputs(node, self._functions) or self._costs.is_cheap(node):
+            return None
+        if is_a(node, "Unbatch"):
+            return self._after(node, demand.but(same_elements=False, dealt=1))
+        dealt = 2
+        if not is_a(node, "FlatMap"):  # Parallel interleave opens two more cycles ahead.
+            cycle = argument(node, 1 + len(node.attrs["Targuments"].list.type))
+            dealt = 3 * (cycle if cycle > 0 else 16)
+        return self._after(node, demand.but(same_elements=True, dealt=dealt, fans_out=True))
+
+    def _is_plain(self, aligned: Aligned) -> bool:
+        return not aligned.regrouped and self._costs.is_cheap(aligned.head)
+
+    def _batch(self, node: Node, demand: _Demand) -> _Split | None:
+        whole = self._align(node, demand.lossy)
+        if demand.same_elements or demand.unit > 1 or (whole.maps and self._is_plain(whole)):
+            return None
+        if demand.lossy:  # An error costs the unfinished batch, so neighbours must stay the same.
+            return None
+        size = argument(node, 1)
+        below = self._split(
+            node.inputs[0], demand.but(same_elements=True, unit=size, dealt=demand.dealt * size)
+        )
+        if below.in_units:
+            return _Split(node.on(below.node))
+        self.uneven.append(node)
+        return _Split(gate.reporting_remainder(node.on(below.node)))
+
+    def _regroup(self, node: Node, demand: _Demand) -> _Split | None:
+        if demand.same_elements or demand.lossy:
+            return None
+        if is_a(node, "Rebatch"):
+            if argument(node, 2):
+                return None
+            self.uneven.append(node)
+            return self._after(node, demand)
+        if not self._functions.only_batch(node.attrs["reduce_func"].func.name):
+            return None
+        self.uneven.append(node)
+        return _Split(
+            gate.reporting_windows(self._after(node, demand.but(same_elements=True)).node)
+        )
+
+    def _shuffle(self, node: Node, demand: _Demand) -> _Split | None:
+        if self._costs.is_cheap(self._align(node, demand.lossy).head):
+            return None
+        # Each worker fills its buffer from dealt positions, which sample the stream evenly.
+        size = argument(node, 1)
+        return self._after(node, demand.but(dealt=demand.dealt + (size if size > 0 else _ALL)))
+
+    def _repeat(self, node: Node, demand: _Demand) -> _Split | None:
+        if self._is_plain(self._align(node, demand.lossy)) or count(node) == 0:
+            return None
+        # Which elements an error costs a batch depends on an optimization that passes don't get.
+        ignoring = [node] if demand.lossy else [n for n in walk(node) if is_a(n, "IgnoreErrors")]
+        if any(kind_of(other.op) is Kind.BATCH for other in walk(*ignoring)):
+            return None
+        one_pass = self._split(node.inputs[0], demand.but(unit=1))
+        passes = gate.in_passes(one_pass.node, argument(node, 1))
+        if argument(node, 1) < 0 and count(node) is None:
+            passes = stages.once_for_each(self._first_of(node.inputs[0]), passes)
+        return _Split(passes)
+
+    def _first_of(self, dataset: Node) -> Node:
+        """One element if there is any. A worker's own empty pass doesn't tell it to stop."""
+        in_heads = {node.name for node in walk(*self.heads)}
+
+        def change(node: Node) -> Node:
+            if is_a(node, "Shuffle", "Prefetch") and node.name not in in_heads:
+                return node.inputs[0]
+            # A copy draws seeds of its own.
+            return dataclasses.replace(node) if seeds.is_seeded_op(node) else node
+
+        return stages.first(rewrite(dataset, change))
+
+    def _union(self, node: Node, demand: _Demand) -> _Split | None:
+        branches = dict(enumerate(node.inputs))
+        if is_a(node, "DirectedInterleave"):
+            selector = branches.pop(0)
+            random = any(stem(other.op) == "Random" for other in walk(selector))
+            endless = count(selector) == math.inf
+            if node.attrs["stop_on_empty_dataset"].b or not (random and endless):
+                return None
+        if self._costs.is_cheap(node):
+            return None
+        below = demand.but(unit=1)
+        return _Split(
+            node.with_inputs({i: self._split(n, below).node for i, n in branches.items()})
+        )
+
+
+def collapses(step: Node) -> bool:
+    """Whether a map does away with the batch axis, which makes each batch an example."""
+    given = {spec.shape[0] for spec in step.inputs[0].specs if spec.shape.rank}
+    return any(
+        spec.shape[0] not in {None, *given} if spec.shape.rank else spec.shape.rank == 0
+        for spec in step.specs
+        if spec.dtype != tf.variant
+    )
+
+
+def needs_all_inputs(expansion: Node, functions: Functions) -> bool:
+    """Whether what one input turns into depends on the inputs before it.
+
+    An endless dataset keeps the later ones out, and a captured shuffle changes with each use.
+    """
+    captured = sources_of(expansion)[1:]
+    lists = [n for n in walk(expansion.inputs[0]) if kind_of(n.op) is Kind.SOURCE]
+    listed = [dataset for node in lists for dataset in sources_of(node)]
+    return (
+        functions.repeat_for_ever(expansion)
+        or any(map(may_not_end, captured + listed))
+        or any(map(seeds.changes_each_time, walk(*captured)))
+    )
+
+
+def on_one_worker(root: Node) -> Node:
+    """The whole pipeline as the only piece of its epoch."""
+    return stages.if_any(gate.gated(stages.counting(1), 0, 1, 1, 1, 1), root)

@@ -1,0 +1,183 @@
+"""Runs one planned graph in a worker.
+
+Each gets a TensorFlow session of its own. That keeps its tables and variables apart from those of
+other trainers, frees them at its end, and lets another thread cancel a step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import threading
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph.nodes import (
+    AttrValue,
+    GraphDef,
+    Node,
+    Specs,
+    const,
+    emit_steps,
+    make,
+    signature,
+    types_of,
+)
+from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES, PACK_ELEMENTS, TIMED
+from dsrun.frameworks.tensorflow.private import fast_step
+from dsrun.frameworks.tensorflow.runner import interleave
+from dsrun.net.codec import Parcel
+
+# The longest that an element waits for others to join its pack, while they keep coming.
+_PACK_S = 0.005
+# A pause counts against the pack size for this long, so a stream of bursts is not held back.
+_MEMORY_S = 1.0
+_WARM_UP_ELEMENTS = 4
+_LEAST_PACK = 3  # Setting one up costs as much as two messages.
+
+
+class Pipeline:
+    """One thread at a time calls `next`. Any thread may close it."""
+
+    def __init__(self, graph: GraphDef, types: Sequence[int], packing: str) -> None:
+        self._packing = packing
+        self._pace = _Pace()
+        self._stepping = threading.Lock()
+        self._rest: Parcel | None = None
+        config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1)  # The caller's thread.
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        steps = _steps(tuple(types), packing == TIMED)
+        self._session = tf.compat.v1.Session(graph=steps, config=config)
+        self._one = fast_step(self._session, [], [f"next:{i}" for i in range(len(types))])
+        if packing == TIMED:
+            self._pack = fast_step(
+                self._session, ["most:0"], [f"pack:{i}" for i in range(len(types))]
+            )
+        if not interleave.IS_LOOK_AHEAD_SAFE:
+            interleave.stop_looking_ahead(graph)
+        self._graph: bytes | None = graph.SerializeToString()
+
+    def next(self, most: int) -> Parcel | None:
+        """Up to `most` elements, or None at the end. Raises the pipeline's errors."""
+        if self._rest is None:
+            with self._stepping:
+                self._rest = self._make(most)
+        if self._rest is None:
+            return None
+        parcel, self._rest = self._rest.split(most)
+        return parcel
+
+    def _make(self, most: int) -> Parcel | None:
+        if self._graph is not None:
+            self._session.run("start", {"graph:0": self._graph})
+            self._graph = None
+        is_timed, start = self._packing == TIMED, time.monotonic()
+        most = min(most, self._pace.most) if is_timed else 1
+        try:
+            values = self._pack(np.array(most, np.int64)) if most > 1 else self._one()
+        except tf.errors.OutOfRangeError:
+            return None
+        arrays = [np.asarray(v, object if isinstance(v, bytes) else None) for v in values]
+        if is_timed and most == 1:
+            arrays = [array[np.newaxis] for array in arrays]
+        parcel = Parcel(arrays, len(arrays[0]) if self._packing else 1)
+        if is_timed:
+            self._pace.note(parcel, time.monotonic() - start)
+        return parcel
+
+    def close(self) -> None:
+        """Returns once the pipeline's threads have ended, which a slow function can delay."""
+        with contextlib.suppress(tf.errors.OpError):
+            # The iterator goes first, or its threads would log errors about its missing tables.
+            self._session.run("stop")
+        self._session.close()
+        with self._stepping:
+            self._rest = None
+
+
+class _Pace:
+    """How many elements a pack may hold, from how fast they have been coming."""
+
+    def __init__(self) -> None:
+        self.most = 1
+        self._seen = 0
+        self._elements = self._busy_s = 0.0
+
+    def note(self, parcel: Parcel, took_s: float) -> None:
+        self._seen += parcel.count
+        if self._seen == parcel.count:
+            return  # The first also paid for the pipeline's start.
+        kept = max(0.0, 1 - took_s / _MEMORY_S)
+        self._elements = self._elements * kept + parcel.count
+        self._busy_s = self._busy_s * kept + took_s
+        by_time = _PACK_S * self._elements / max(self._busy_s, 1e-9)
+        by_size = PACK_BYTES * parcel.count / max(parcel.size_bytes, 1)
+        by_trust = self._seen / _WARM_UP_ELEMENTS
+        most = int(min(by_time, by_size, by_trust, PACK_ELEMENTS))
+        self.most = most if most >= _LEAST_PACK else 1
+
+
+@functools.lru_cache(maxsize=64)
+def _steps(types: tuple[int, ...], timed: bool) -> tf.Graph:
+    """A graph with the steps "start", "next" and "stop", and if `timed` also "pack"."""
+    specs = [tf.TensorSpec(None, tf.as_dtype(number)) for number in types]
+    declared = signature(specs)
+    # With a shared name, an iterator gets a runtime in which functions can't call functions.
+    iterator = make("IteratorV2", shared_name="", container="", **declared)
+    dataset = make("DatasetFromGraph", _placeholder("graph", tf.string))
+    nothing = stages.mapped(stages.counting(0), specs, lambda _: [_zero(s.dtype) for s in specs])
+    element = make("IteratorGetNextSync", iterator, **declared)
+    steps = {
+        "start": make("MakeIterator", dataset, iterator),
+        "next": element,
+        **({"pack": _pack(iterator, specs)} if timed else {}),
+        "stop": make("MakeIterator", nothing, iterator),
+    }
+    with tf.Graph().as_default() as graph, tf.device("CPU"):
+        named = [dataclasses.replace(node, name=name) for name, node in steps.items()]
+        tf.import_graph_def(emit_steps(named), name="")
+    return graph
+
+
+def _pack(iterator: Node, specs: Specs) -> Node:
+    """The next element, and those that follow it within the time of a pack."""
+    declared, most = signature(specs), _placeholder("most", tf.int64)
+    began = make("Timestamp")
+    deadline = make("AddV2", began, const(_PACK_S, tf.float64), T=tf.float64)
+    first = make("IteratorGetNextSync", iterator, **declared)
+    first = dataclasses.replace(first, controls=(began,))
+    head = make(
+        "TensorDataset",
+        *(first[index] for index in range(len(specs))),
+        Toutput_types=types_of(specs),
+        output_shapes=declared["output_shapes"],
+    )
+    turns = stages.taken_while(
+        make("RangeDataset", const(1), most, const(1), **signature([stages.INDEX])),
+        lambda _, deadline: [make("Less", make("Timestamp"), deadline, T=tf.float64)],
+        [(deadline, tf.float64)],
+    )
+
+    def fetch(_: Node, iterator: Node) -> list[Node]:
+        element = make("IteratorGetNextSync", iterator, **declared)
+        return [element[index] for index in range(len(specs))]
+
+    rest = stages.mapped(turns, specs, fetch, [(iterator, tf.resource)])
+    rest = rest.with_attrs(preserve_cardinality=False)  # So the iterator's end is this map's.
+    both = make("ConcatenateDataset", head, rest, **declared)
+    batch = make("BatchDatasetV2", both, most, const(False, tf.bool), **declared)
+    return make("DatasetToSingleElement", batch, **declared)
+
+
+def _placeholder(name: str, dtype: tf.DType) -> Node:
+    node = make("Placeholder", dtype=dtype, shape=AttrValue(shape={}))
+    return dataclasses.replace(node, name=name)
+
+
+def _zero(dtype: tf.DType) -> Node:
+    return make("Const", dtype=dtype, value=AttrValue(tensor={"dtype": dtype.as_datatype_enum}))

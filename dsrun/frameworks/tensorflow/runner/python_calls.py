@@ -1,0 +1,144 @@
+"""Runs a pipeline's own Python functions in a worker process.
+
+A task's graph first calls LOAD, which unpickles all of them and returns a handle. Each call then
+names the handle and a function's number. The copies last as long as TensorFlow holds the handle,
+which is as long as the task's graph, so nobody has to report that a task has ended.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import importlib.util
+import itertools
+import socket
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dsrun.errors import PipelineError
+from dsrun.frameworks.tensorflow import private
+from dsrun.frameworks.tensorflow.runner import python_copies
+from dsrun.frameworks.tensorflow.runner.thread_folder import ThreadFolder
+from dsrun.frameworks.triton import load_triton
+from dsrun.net import pickles
+from dsrun.net.aligned import aligned_copy
+
+LOAD = "dsrun_python_load"
+CALL = "dsrun_python_call"
+CALL_EAGERLY = "dsrun_python_call_eagerly"
+
+_SWEEP_INTERVAL_S = 1.0
+_SHOWN_FRAMES = 12  # gRPC cuts a long error off at its end, where the innermost frames are.
+# TensorFlow derives an error's class from these. Any other exception is an UnknownError.
+_TRANSLATED = (ValueError, TypeError, MemoryError, NotImplementedError)
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """What a trainer sends."""
+
+    functions: list[Callable[..., Any]]
+    late_imports: Iterable[str]  # Modules whose absence must be noticed before any function runs.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loaded:
+    functions: list[Callable[..., Any]]
+    folder: bytes
+    handle: weakref.ref[np.ndarray]
+
+
+def install(key: bytes) -> None:
+    """Call once in a worker process, before it runs a graph."""
+    tasks = _Tasks(key)
+    private.register_callback(LOAD, tasks.load)
+    private.register_callback(CALL, tasks.call)
+    private.register_eager_callback(CALL_EAGERLY, tasks.call_eagerly)
+    gc.freeze()  # Or each collection after a task would stop all Python to look through TensorFlow.
+    threading.Thread(target=tasks.keep_sweeping, name="dsrun-python", daemon=True).start()
+
+
+class _Tasks:
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+        self._loaded: dict[int, _Loaded] = {}
+        self._numbers = itertools.count()
+        self._folder = ThreadFolder()
+
+    def load(self, signed: np.ndarray, folder: bytes) -> np.ndarray:
+        self._sweep()
+        self._folder.enter(folder)
+        load_triton()  # The code may import torch at any time.
+        with private.eager_mode():
+            code: Code = pickles.loads(signed.data, self._key)
+        for name in code.late_imports:
+            if name not in sys.modules and importlib.util.find_spec(name) is None:
+                raise PipelineError(_missing(name))
+        python_copies.reseed_global_generators()
+        # TensorFlow keeps an aligned array itself, where it would copy any other.
+        handle = aligned_copy(np.array([next(self._numbers)], np.int64))
+        self._loaded[handle.item()] = _Loaded(code.functions, folder, weakref.ref(handle))
+        return handle
+
+    def call(self, handle: np.ndarray, index: np.ndarray, *arguments: Any) -> Any:
+        loaded = self._loaded[handle.item()]
+        self._folder.enter(loaded.folder)
+        try:
+            return loaded.functions[index.item()](*arguments)
+        except StopIteration:  # That is how a generator ends.
+            raise
+        except Exception as error:
+            raise _located(error) from error.__cause__
+
+    def call_eagerly(self, device: str | None, token: str, inputs: list[tf.Tensor]) -> Any:
+        handle, index, *arguments = inputs
+        return self.call(np.asarray(handle), np.asarray(index), device, token, arguments)
+
+    def keep_sweeping(self) -> None:
+        while True:
+            time.sleep(_SWEEP_INTERVAL_S)
+            self._sweep()
+
+    def _sweep(self) -> None:
+        """Dropping a task's functions also closes the generators that it has left unfinished."""
+        if not self._loaded:
+            return
+        private.release_arrays()
+        ended = [number for number, task in self._loaded.copy().items() if task.handle() is None]
+        for number in ended:
+            self._drop(number)
+
+    def _drop(self, number: int) -> None:
+        if task := self._loaded.pop(number, None):
+            self._folder.enter(task.folder)
+            del task
+            gc.collect()  # TensorFlow's wrappers and the functions refer to each other.
+
+
+def _missing(module: str | None) -> str:
+    return (
+        f"Host {socket.gethostname()} has no module {module!r}. Install it for {sys.executable} "
+        "there. If it is your own, import it at the top of the file, and it is sent along."
+    )
+
+
+def _located(error: Exception) -> Exception:
+    """The error with this host's name. TensorFlow puts its traceback into the message."""
+    kind = next((kind for kind in _TRANSLATED if isinstance(error, kind)), RuntimeError)
+    text = f"Python code on host {socket.gethostname()} raised {type(error).__name__}: {error}"
+    if isinstance(error, ModuleNotFoundError):
+        text += f". {_missing(error.name)}"
+    frames: Any = error.__traceback__
+    for _ in range(len(list(traceback.walk_tb(frames))) - _SHOWN_FRAMES):
+        frames = frames.tb_next
+    located = kind(text).with_traceback(frames)
+    error.__traceback__ = None
+    return located

@@ -1,0 +1,1 @@
+"""from_shards, in the trainer and in its runners."""

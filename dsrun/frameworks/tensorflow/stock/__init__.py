@@ -1,0 +1,1 @@
+"""TensorFlow's own dispatcher and worker, and their readers: dds and parameter servers."""

@@ -1,0 +1,179 @@
+"""The callbacks through which a trainer's iterators take elements from Python readers."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import itertools
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from dsrun.errors import DsrunError
+from dsrun.frameworks.tensorflow.graph import tensors
+from dsrun.frameworks.tensorflow.graph.nodes import Node
+from dsrun.frameworks.tensorflow.private import (
+    TensorProto,
+    register_callback,
+    register_raw_callback,
+)
+from dsrun.frameworks.tensorflow.trainer import interrupts
+from dsrun.net.aligned import aligned_copy
+
+log = logging.getLogger("dsrun")
+
+OPEN, NEXT, _NOTHING = "dsrun_open", "dsrun_next", "dsrun_nothing"
+# TensorFlow can cancel an iterator only between two calls, so no call waits longer than this.
+_TICK_S = 0.1
+_SWEEP_INTERVAL_S = 0.25
+_YES, _NO = np.array(True), np.array(False)
+
+
+class Reader(Protocol):
+    """One pass over a feed."""
+
+    def poll(self, timeout_s: float) -> Sequence[np.ndarray] | None:
+        """The next arrays, or None if they are not there yet. Raises StopIteration at the end."""
+
+    def close(self) -> None: ...
+
+
+class Transfer(Protocol):
+    """How a reader's arrays become elements."""
+
+    @property
+    def carriers(self) -> list[tf.DType]: ...
+
+    def receiving(self, carried: Node, finish: Callable[[Node], Node], /) -> Node: ...
+
+
+class Feed(Protocol):
+    """One that has a `meter` is told how long the training loop waits."""
+
+    @property
+    def transfer(self) -> Transfer: ...
+
+    def open(self) -> Reader: ...
+
+    def share_evenly(self) -> int: ...
+
+
+class _Passes:
+    """What the callbacks of all datasets in this process share.
+
+    A pass is known by a scalar that its iterator holds. TensorFlow adopts that array rather than
+    copy it, so the array's end tells that the iterator was dropped. TensorFlow's own way to tell,
+    a generator dataset, changes the malloc settings of the whole process for the worse.
+    """
+
+    def __init__(self) -> None:
+        self.feeds: weakref.WeakValueDictionary[int, Feed] = weakref.WeakValueDictionary()
+        self.errors: dict[int, BaseException] = {}  # The last of each feed, as it was raised.
+        self.numbers = itertools.count()
+        self._open: dict[int, tuple[Reader, list[np.ndarray]]] = {}
+        self._dropped: list[int] = []
+        self._running: set[int] = set()
+        self._exiting = threading.Event()
+        self._sweeper: threading.Thread | None = None
+
+    def open(self, feed_id: np.ndarray) -> np.ndarray:
+        self._close_dropped()
+        feed, number = self.feeds[int(feed_id)], next(self.numbers)
+        if not self._exiting.is_set():
+            with self._noting_errors(feed_id):
+                self._open[number] = feed.open(), _filler(feed.transfer)
+        if self._sweeper is None:
+            self._sweeper = threading.Thread(target=self._sweep, name="dsrun-sweep", daemon=True)
+            self._sweeper.start()
+        held = aligned_copy(np.array(number, np.int64))
+        weakref.finalize(held, self._dropped.append, number)
+        return held
+
+    def next(self, number: np.ndarray, feed_id: np.ndarray) -> list[Any]:
+        """Whether the pass goes on, whether an element follows, and that element."""
+        found = self._open.get(int(number))
+        if found is None:  # It has failed, or Python is exiting.
+            return [_NO, _NO, *_filler(self.feeds[int(feed_id)].transfer)]
+        reader, filler = found
+        self._running.add(threading.get_ident())
+        try:
+            arrays = reader.poll(_TICK_S)
+            if interrupts.is_waiting():
+                raise InterruptedError("This epoch was ended by Ctrl-C.")
+        except StopIteration:
+            return [_NO, _NO, *filler]
+        except BaseException:
+            self._close(int(number))  # Raising again would make ignore_errors() spin.
+            with self._noting_errors(feed_id):
+                raise
+        finally:
+            self._running.discard(threading.get_ident())
+        return [_YES, _NO, *filler] if arrays is None else [_YES, _YES, *arrays]
+
+    @contextlib.contextmanager
+    def _noting_errors(self, feed_id: np.ndarray) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt as error:
+            self.errors[int(feed_id)] = error
+            raise
+        except (DsrunError, tf.errors.OpError) as error:
+            self.errors[int(feed_id)] = error
+            # An ignore_errors() in the trainer would otherwise cut the epoch short in silence.
+            log.error("This epoch ends early: %s", error)
+            if isinstance(error, tf.errors.InvalidArgumentError):
+                raise ValueError(error.message) from None  # Which TensorFlow turns back into it.
+            raise
+
+    def _close(self, number: int) -> None:
+        if found := self._open.pop(number, None):
+            found[0].close()
+
+    def _close_dropped(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._close(self._dropped.pop())
+
+    def _sweep(self) -> None:
+        while not self._exiting.wait(_SWEEP_INTERVAL_S):
+            if self._open:
+                # TensorFlow lets go of adopted arrays only when it next calls into Python.
+                with tf.device("CPU"):
+                    tf.raw_ops.PyFunc(input=[], token=_NOTHING, Tout=[])
+                self._close_dropped()
+
+    def exit(self) -> None:
+        """Let prefetch threads run dry: one that calls Python during its shutdown aborts it."""
+        self._exiting.set()
+        if self._sweeper:
+            self._sweeper.join(2.0)
+        numbers = list(self._open.copy())
+        for number in numbers:
+            self._close(number)
+        deadline = time.monotonic() + 2.0
+        while numbers and time.monotonic() < deadline:
+            time.sleep(_TICK_S / 4)
+            if not self._running:
+                break
+
+
+def _filler(transfer: Transfer) -> list[np.ndarray]:
+    """Stands in for an element in an answer that has none."""
+    empty = tensors.boxed(TensorProto().SerializeToString())
+    return [
+        empty if dtype == tf.string else np.zeros(0, dtype.as_numpy_dtype)
+        for dtype in transfer.carriers
+    ]
+
+
+PASSES = _Passes()
+register_callback(OPEN, PASSES.open)
+register_raw_callback(NEXT, PASSES.next)
+register_callback(_NOTHING, lambda: None)
+atexit.register(PASSES.exit)

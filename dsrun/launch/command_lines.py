@@ -1,0 +1,97 @@
+"""Turns a spec into the processes to start. Nothing here touches the machine."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dsrun.launch.mpi.installation import OPEN_MPI, Mpi
+from dsrun.launch.mpi.shim import STEWARD_VARIABLE
+from dsrun.launch.spec import LaunchSpec
+
+# The service uses MPI for one broadcast, which on one host needs no network. Left alone, these
+# transports listen on every interface, and Open MPI spends a second probing them.
+ONE_HOST_TRANSPORTS = {
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "^tcp,ofi,uct,openib,usnic",
+    "UCX_TLS": "self,sm",
+    "FI_TCP_IFACE": "lo",
+    "FI_SOCKETS_IFACE": "lo",
+}
+
+
+_MODULES = {
+    "relay": "dsrun.launch.node.relay",
+    "stand_in": "dsrun.launch.mpi.shim",
+    "steward": "dsrun.launch.node.host_supervisor",
+    "fanout": "dsrun.launch.node.fanout",
+}
+
+
+@dataclass(frozen=True)
+class Start:
+    """One process to start: a single rank, or one that starts a `group`, or an mpiexec."""
+
+    argv: tuple[str, ...]
+    rank: int | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
+    group: range | None = None
+
+    @property
+    def is_mpiexec(self) -> bool:
+        return self.rank is None and self.group is None
+
+
+def relayed(python: str, command: Sequence[str], via: str = "relay") -> tuple[str, ...]:
+    """The argument list that runs `command` as a rank, behind the relay or a stand-in."""
+    # One JSON word, because mpiexec reads ":" and some options wherever they stand.
+    return (python, "-m", _MODULES[via], json.dumps(list(command)))
+
+
+def on_one_host(python: str, via: str, ranks: range, command: Sequence[str]) -> tuple[str, ...]:
+    """The argument list that runs `ranks` with no MPI, through a fanout or a steward."""
+    numbers = str(ranks[0]), str(len(ranks))
+    return (python, "-m", _MODULES[via], *numbers, json.dumps(list(command)))
+
+
+def steward(python: str) -> tuple[str, ...]:
+    """The argument list that runs a rank for each stand-in on its host."""
+    return (python, "-m", "dsrun.launch.node.host_supervisor")
+
+
+def steward_variables(job_id: str, ranks: range) -> dict[str, str]:
+    """For a host's steward and stand-ins. Two names in -H can lead to one machine."""
+    return {STEWARD_VARIABLE: f"dsrun-{job_id}-{ranks[0]}"}
+
+
+def through_mpi(
+    spec: LaunchSpec,
+    mpi: Mpi,
+    python: str,
+    command: Sequence[str],
+    for_hosts: Sequence[str] = (),
+    *,
+    via: str = "relay",
+) -> Start:
+    if mpi.flavour == OPEN_MPI:
+        # Open MPI refuses root and more ranks than cores, and would pin each worker to one core.
+        options = ["--allow-run-as-root", "--oversubscribe", "--tag-output"]
+        options += spec.binding_args or ["--bind-to", "none"]
+        for name in spec.variables:
+            options += ["-x", name]
+    else:
+        # Hydra passes the whole environment on. The pattern makes its tags look like Open MPI's.
+        options = ["-prepend-pattern", "[1,%r]<stdout>:"]
+        options += spec.binding_args or ["-bind-to", "none"]
+    size = ["-n", str(spec.num_proc)]
+    options += [*for_hosts, *spec.mpi_args]
+    return Start((mpi.mpiexec, *options, *size, *relayed(python, command, via)))
+
+
+def without_mpi(spec: LaunchSpec, job_id: str, python: str, command: Sequence[str]) -> list[Start]:
+    shared = {"DSRUN_SIZE": str(spec.num_proc), "DSRUN_JOB_ID": job_id}
+    return [
+        Start(relayed(python, command), rank, {"DSRUN_RANK": str(rank), **shared})
+        for rank in range(spec.num_proc)
+    ]

@@ -1,0 +1,1 @@
+"""Host lists, the preflight check, and the remote shell."""

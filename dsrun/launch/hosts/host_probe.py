@@ -1,0 +1,89 @@
+"""Prints what a host has, and which of the launcher's addresses it can reach.
+
+Its source is sent to the host, so that it also runs beside another release of dsrun, or none.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import importlib.metadata
+import ipaddress
+import json
+import os
+import platform
+import socket
+import sys
+from typing import Any
+
+MARKER = "dsrun-probe:"
+_CALL_S = 2.0
+# Read from the package's record, since importing TensorFlow takes seconds.
+_TENSORFLOWS = (
+    "tensorflow tensorflow-cpu tensorflow-gpu tensorflow-rocm intel-tensorflow tf-nightly"
+)
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "dsrun": "", "tensorflow": ""}
+    with contextlib.suppress(ImportError):
+        import dsrun
+
+        found["dsrun"] = dsrun.__version__
+    for name in reversed(_TENSORFLOWS.split()):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found["tensorflow"] = importlib.metadata.version(name)
+    return found
+
+
+def interface_of(address: str) -> tuple[str, str]:
+    """The name of the interface that has `address`, and its network."""
+    import psutil
+
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if entry.address == address:
+                return name, str(ipaddress.ip_interface(f"{address}/{entry.netmask}").network)
+    raise OSError(f"no interface has {address}")
+
+
+def has_rdma() -> bool:
+    return bool(glob.glob("/sys/class/infiniband/*"))
+
+
+def _call_back(question: dict[str, Any]) -> dict[str, tuple[str, str]]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    def call(address: str) -> tuple[str, str] | None:
+        target = (address, question["port"])
+        with contextlib.suppress(OSError), socket.create_connection(target, _CALL_S) as line:
+            # Container bridges have the same address on every host, so ask who answers.
+            if line.recv(64).decode(errors="replace") == question["token"]:
+                return interface_of(line.getsockname()[0])
+        return None
+
+    with ThreadPoolExecutor(32) as pool:
+        answers = zip(question["addresses"], pool.map(call, question["addresses"]))
+        return {address: answer for address, answer in answers if answer}
+
+
+def probe(question: dict[str, Any]) -> dict[str, Any]:
+    answer: dict[str, Any] = {**versions(), "rdma": has_rdma()}
+    if answer["dsrun"] != question["dsrun"]:
+        return answer
+    from dsrun.errors import ConfigError
+    from dsrun.launch.mpi.installation import NoMpiError, find_mpi
+    from dsrun.net.network import own_addresses
+
+    with contextlib.suppress(NoMpiError):
+        answer["mpi"] = str(find_mpi(os.environ))
+    try:
+        addresses = [address for _, address in own_addresses(question["interfaces"])]
+        answer["addresses"] = ",".join(addresses[:3])
+    except ConfigError as error:
+        answer["problem"] = str(error)
+    return {**answer, "reached": _call_back(question)}
+
+
+if __name__ == "__main__":
+    print(f"\n{MARKER}{json.dumps(probe(json.loads(sys.argv[1])))}")

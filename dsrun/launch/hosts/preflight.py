@@ -1,0 +1,110 @@
+"""Asks every host at once whether it can take part, before anything is started on it."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from dsrun import __version__
+from dsrun.launch.hosts import host_probe, remote_shell
+from dsrun.launch.hosts.reports import Finding, read_answer
+from dsrun.launch.spec import LaunchSpec
+from dsrun.net import network
+
+_AT_ONCE = 64
+
+
+def survey(
+    spec: LaunchSpec, names: Sequence[str], environ: Mapping[str, str], *, probe_here: bool = False
+) -> list[Finding]:
+    """One finding for each name, within --start-timeout. A dry run contacts nobody."""
+    deadline = time.monotonic() + spec.start_timeout_s
+    late = f"no answer in {spec.start_timeout_s:g} s. Check the host, or raise --start-timeout."
+    findings = {name: Finding(name, problem=late) for name in names}
+    turns = threading.Semaphore(_AT_ONCE)
+    processes: list[subprocess.Popen[bytes]] = []
+
+    def visit(name: str) -> None:
+        with turns:
+            here = remote_shell.is_this_host(name)
+            finding = Finding(name, () if here else remote_shell.login_command(spec, name))
+            if not spec.dry_run and (probe_here or not here) and time.monotonic() < deadline:
+                finding = _ask(finding, spec, environ, question, processes)
+            if time.monotonic() < deadline:
+                findings[name] = finding
+
+    with _answering_calls(spec) as call:
+        question = json.dumps({"dsrun": __version__, "interfaces": spec.interfaces, **call})
+        # Daemons, since a name lookup can't be interrupted.
+        threads = [threading.Thread(target=visit, args=(name,), daemon=True) for name in names]
+        try:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join(min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX))
+            return [findings[name] for name in names]
+        finally:
+            deadline = 0
+            for process in processes:
+                if process.poll() is None:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGTERM)
+
+
+def _ask(
+    finding: Finding,
+    spec: LaunchSpec,
+    environ: Mapping[str, str],
+    question: str,
+    processes: list[subprocess.Popen[bytes]],
+) -> Finding:
+    argv = finding.login or ("/bin/sh", "-s")
+    variables = {name: environ[name] for name in remote_shell.travelling(argv, environ, spec)}
+    probe = [sys.executable, "-c", inspect.getsource(host_probe), question]
+    try:
+        process = subprocess.Popen(
+            argv,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={**environ, **remote_shell.NO_PROMPTS},
+            start_new_session=True,  # With no terminal, nothing can prompt.
+        )
+    except OSError as error:
+        return replace(finding, problem=f"can't run {argv[0]} ({error.strerror}). Install it here.")
+    processes.append(process)
+    output, errors = process.communicate(remote_shell.script(os.getcwd(), variables, probe))
+    return read_answer(finding, process.returncode, output, errors)
+
+
+@contextlib.contextmanager
+def _answering_calls(spec: LaunchSpec) -> Iterator[dict[str, object]]:
+    """MPI's daemons have to call the launcher. This lets each host try which address works."""
+    own = [address for _, address in network.own_addresses(spec.interfaces)]
+    # Open MPI is built without IPv6 by default.
+    addresses = [address for address in own if ":" not in address]
+    token = secrets.token_hex(8)
+
+    def answer() -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                with listener.accept()[0] as caller, contextlib.suppress(OSError):
+                    caller.sendall(token.encode())
+
+    with network.listen(addresses, None) as listener:
+        threading.Thread(target=answer, daemon=True).start()
+        try:
+            yield {"addresses": addresses, "port": listener.getsockname()[1], "token": token}
+        finally:
+            listener.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,106 @@
+"""What mpiexec has in place of ssh: `python -m dsrun.launch.hosts.remote HOST WORDS...`.
+
+It runs the words on that host under a keeper, with the launcher's folder and environment. The
+keeper's lifeline is the connection, so nothing there outlives this process, whatever MPI does.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import json
+import math
+import os
+import pwd
+import select
+import shlex
+import signal
+import subprocess
+import sys
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+from dsrun.launch.hosts import remote_shell
+from dsrun.launch.node.frames import BEAT_S
+from dsrun.process.signals import STOP_RANKS, SignalPipe, exit_status
+
+PLAN_VARIABLE = "DSRUN_REMOTE_PLAN"
+# Before HOST, for words that are the launcher's own argument list and no script of MPI's.
+EXACT = "--exact"
+
+
+@dataclass(frozen=True)
+class Route:
+    """`travelling` names variables to copy, and `variables` are this host's alone."""
+
+    login: Sequence[str]
+    travelling: Sequence[str]
+    variables: Mapping[str, str]
+
+
+def encode_plan(
+    routes: Mapping[str, Route], folder: str, silence_s: float, prefix: str = ""
+) -> str:
+    """`prefix` is Open MPI's folder, which it writes into a shell script without quotes.
+
+    A host that hears nothing from here for `silence_s` ends its processes.
+    """
+    hosts = {name: asdict(route) for name, route in routes.items()}
+    document = json.dumps(
+        {"hosts": hosts, "folder": folder, "silence_s": silence_s, "prefix": prefix}
+    )
+    # A variable holds 128 KiB at most, and the hosts' entries are nearly the same.
+    return base64.b64encode(zlib.compress(document.encode())).decode()
+
+
+def run(words: Sequence[str]) -> int:
+    plan = json.loads(zlib.decompress(base64.b64decode(os.environ.pop(PLAN_VARIABLE))))
+    name, *command = words[1:] if words[0] in (EXACT, "-x") else words  # Hydra may add -x.
+    route = Route(**plan["hosts"][name])
+    if words[0] != EXACT:
+        command = _from_mpi(command, plan["prefix"])
+    variables = {key: os.environ[key] for key in route.travelling if key in os.environ}
+    keeper = [sys.executable, "-m", "dsrun.process.watchdog", f"3:{plan['silence_s']}", *command]
+    script = remote_shell.script(plan["folder"], {**variables, **route.variables}, keeper)
+
+    environ = {**os.environ, **remote_shell.NO_PROMPTS}
+    beats = plan["silence_s"] < math.inf
+    argv = remote_shell.without_own_beats(route.login) if beats else route.login
+    connection = subprocess.Popen(argv, stdin=subprocess.PIPE, env=environ)
+    assert connection.stdin
+    lifeline = connection.stdin
+
+    def send(data: bytes) -> None:
+        # Unbuffered, since a signal can come in the middle of a beat.
+        with contextlib.suppress(BrokenPipeError):
+            while data:
+                data = data[os.write(lifeline.fileno(), data) :]
+
+    send(script)
+    signal.signal(STOP_RANKS, lambda *_: send(bytes([STOP_RANKS])))
+    # From here and not from the launcher, which Ctrl-Z or a full terminal can hold up.
+    ended = SignalPipe()
+    while beats and connection.poll() is None:
+        send(b"\0")  # The signal that does nothing.
+        select.select([ended], [], [], BEAT_S)
+        ended.take()
+    return exit_status(connection.wait())
+
+
+def _from_mpi(words: Sequence[str], prefix: str) -> list[str]:
+    if prefix:
+        return _shell(" ".join(words).replace(prefix, shlex.quote(prefix)))
+    return [word.strip('"') for word in words]  # Hydra quotes some paths, but not all.
+
+
+def _shell(text: str) -> list[str]:
+    if "setenv " in text:  # Open MPI writes for the user's login shell.
+        with contextlib.suppress(KeyError):
+            if (shell := pwd.getpwuid(os.getuid()).pw_shell).endswith("csh"):
+                return [shell, "-f", "-c", text]
+    return ["/bin/sh", "-c", text]
+
+
+if __name__ == "__main__":
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,105 @@
+"""How a command gets onto another host: through ssh, or in a Slurm allocation through srun.
+
+The far side only ever runs `sh -s`, and all else travels on its standard input. So no login shell
+has to agree about quoting, and no variable's value shows in a command line.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+from collections.abc import Mapping, Sequence
+
+from dsrun.launch.hosts import allocation
+from dsrun.launch.spec import LaunchSpec
+from dsrun.net import network
+
+# These describe a host, or a login to it, and would be wrong on another.
+_OF_THE_HOST = re.compile(
+    r"(SSH|SLURM|SLURMD|DBUS|XDG_SESSION)_.*|HOST(NAME)?|HOME|USER|LOGNAME|SHELL|MAIL|DISPLAY"
+    r"|XAUTHORITY|XDG_RUNTIME_DIR|KRB5CCNAME|TMP|TMPDIR|TEMP|(OLD)?PWD|SHLVL|_"
+)
+_SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_SSH_BEATS = "ServerAliveInterval=15"
+# A jump host does not inherit BatchMode, and would open a window to ask for a password.
+NO_PROMPTS = {"SSH_ASKPASS_REQUIRE": "never"}
+
+
+def is_this_host(name: str) -> bool:
+    """Can wait for DNS."""
+    own = socket.gethostname()
+    if name in ("localhost", own, own.partition(".")[0], os.environ.get("SLURMD_NODENAME")):
+        return True
+    if "@" in name:
+        return False
+    try:
+        found = {network.plain(str(entry[4][0])) for entry in socket.getaddrinfo(name, None)}
+    except (OSError, UnicodeError):
+        return False  # It may still be a name in ~/.ssh/config.
+    mine = {address for _, address in network.all_addresses()}
+    return all(address in mine or network.is_loopback(address) for address in found)
+
+
+def login_command(spec: LaunchSpec, name: str) -> tuple[str, ...]:
+    """What starts a shell on the host `name`."""
+    wants_ssh = spec.ssh_port or spec.ssh_identity_file
+    if not wants_ssh and name in allocation.nodes(os.environ) and shutil.which("srun"):
+        # Many clusters allow no ssh between nodes. The step must share all of its node's CPUs.
+        step = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", f"--nodelist={name}"]
+        step += ["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
+        return ("srun", *step, "--unbuffered", "sh", "-s")
+    options = ["-T", "-x", "-o", "BatchMode=yes", "-o", _SSH_BEATS]
+    # A little short, so that ssh's own words for a silent host arrive in time.
+    options += ["-o", f"ConnectTimeout={min(max(int(spec.start_timeout_s) - 1, 1), 3600)}"]
+    if spec.ssh_port:
+        options += ["-p", str(spec.ssh_port)]
+    if spec.ssh_identity_file:
+        options += ["-i", str(spec.ssh_identity_file)]
+    if _would_ask_about_new_hosts(options, name):
+        options += ["-o", "StrictHostKeyChecking=accept-new"]
+    return ("ssh", *options, "--", name, "sh", "-s")
+
+
+def without_own_beats(login: Sequence[str]) -> list[str]:
+    """Left to itself, ssh gives a silent host up after a minute, whatever --timeout says."""
+    return ["ServerAliveInterval=0" if word == _SSH_BEATS else word for word in login]
+
+
+def _would_ask_about_new_hosts(options: Sequence[str], name: str) -> bool:
+    """Only ssh's default is replaced. A stricter setting of the user's stands."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        argv = ["ssh", *options, "-G", "--", name]
+        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
+        return b"stricthostkeychecking ask" in done.stdout
+    return False
+
+
+def travelling(login: Sequence[str], environ: Mapping[str, str], spec: LaunchSpec) -> list[str]:
+    """The names of the variables to set on the far side."""
+    # srun brings the environment itself, and knows which values each node has of its own.
+    common = [] if login[0] == "srun" else filter(_SHELL_NAME.fullmatch, environ)
+    return [*(name for name in common if not _OF_THE_HOST.fullmatch(name)), *spec.variables]
+
+
+def script(folder: str, variables: Mapping[str, str], argv: Sequence[str]) -> bytes:
+    """Runs `argv` with the script's own input as descriptor 3, which ends with the connection."""
+
+    def or_say(test: str, problem: str) -> str:
+        return f"{test} || {{ printf '%s\\n' {shlex.quote(problem)} >&2; exit 127; }}"
+
+    same = "It must have the same path on every host."
+    python = argv[0]
+    lines = [
+        or_say(f"test -x {shlex.quote(python)}", f"there is no Python at {python}. {same}"),
+        or_say(f"cd {shlex.quote(folder)} 2>/dev/null", f"there is no folder {folder}. {same}"),
+        # `command` keeps a name that this shell holds read-only from ending it.
+        *(f"command export {name}={shlex.quote(v)} 2>/dev/null" for name, v in variables.items()),
+        f"exec {shlex.join(argv)} 3<&0 </dev/null",
+    ]
+    # In braces, so that the shell reads all of it first, and runs nothing of half a script.
+    return os.fsencode("\n".join(["{", *lines, "}", ""]))

@@ -1,0 +1,1 @@
+"""Finding an MPI, and what its mpiexec starts."""

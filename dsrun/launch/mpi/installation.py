@@ -1,0 +1,95 @@
+"""Finds the mpiexec that belongs to the MPI library that mpi4py loads.
+
+With an mpiexec from another MPI, every process can believe that it is rank 0 of 1.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from dsrun.errors import DsrunError
+
+OPEN_MPI = "Open MPI"
+MPICH = "MPICH"
+
+# Debian installs both under suffixed names, and points plain mpiexec at one of them.
+_PROGRAMS = {
+    OPEN_MPI: ("mpiexec", "mpiexec.openmpi", "mpirun"),
+    MPICH: ("mpiexec", "mpiexec.mpich", "mpiexec.hydra", "mpirun"),
+}
+_ANSWER_TIMEOUT_S = 30.0
+
+
+class NoMpiError(DsrunError):
+    """There is no MPI that mpi4py and an mpiexec agree on."""
+
+
+@dataclass(frozen=True)
+class Mpi:
+    flavour: str
+    version: str
+    mpiexec: str
+
+    @property
+    def is_open_mpi_4(self) -> bool:
+        """Or older: release 5 has another run-time, with other names for its settings."""
+        return self.flavour == OPEN_MPI and int(self.version.partition(".")[0]) < 5
+
+    def __str__(self) -> str:
+        return f"{self.flavour} {self.version}"
+
+
+def find_mpi(environ: Mapping[str, str]) -> Mpi:
+    """Return the MPI that ranks will load when started with `environ`, or raise NoMpiError."""
+    answer = _ask([sys.executable, "-m", "dsrun.launch.mpi.library_probe"], environ).splitlines()
+    if not answer:
+        raise NoMpiError("mpi4py can't load an MPI library")
+    found = json.loads(answer[-1])
+    version = ".".join(map(str, found["version"]))
+    # Intel MPI, MVAPICH and Cray's MPI descend from MPICH; Spectrum MPI reports as Open MPI.
+    flavour = OPEN_MPI if found["vendor"] == OPEN_MPI else MPICH
+    for program in _candidates(flavour, found["libraries"], environ):
+        if matches(flavour, version, _ask([program, "--version"], environ)):
+            return Mpi(flavour, version, program)
+    raise NoMpiError(f"mpi4py uses {found['vendor']} {version}, but its mpiexec is not on PATH")
+
+
+def matches(flavour: str, version: str, banner: str) -> bool:
+    """Whether an mpiexec that answers --version with `banner` can start this library's ranks."""
+    if flavour == MPICH:
+        return "HYDRA" in banner or "Intel(R) MPI" in banner
+    release = re.search(r"\((?:Open MPI|OpenRTE)\) (\d+)\.", banner)
+    return release is not None and release[1] == version.partition(".")[0]
+
+
+def _candidates(flavour: str, libraries: list[str], environ: Mapping[str, str]) -> Iterator[str]:
+    # Beside the library comes first: a virtual environment need not be activated, and PATH may
+    # lead to another build. Libraries lie in PREFIX/lib or PREFIX/lib/ARCHITECTURE.
+    prefixes = [prefix for path in libraries for prefix in list(Path(path).parents)[1:3]]
+    folders = [str(prefix / "bin") for prefix in (*prefixes, Path(sys.prefix))]
+    for folder in dict.fromkeys([*folders, *os.get_exec_path(environ)]):
+        for name in _PROGRAMS[flavour]:
+            program = os.path.abspath(os.path.join(folder, name))
+            if os.access(program, os.X_OK):
+                yield program
+
+
+def _ask(argv: list[str], environ: Mapping[str, str]) -> str:
+    try:
+        return subprocess.run(
+            argv,
+            env=environ,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_ANSWER_TIMEOUT_S,
+            check=True,
+        ).stdout.decode(errors="replace")
+    except (OSError, subprocess.SubprocessError):
+        return ""

@@ -1,0 +1,148 @@
+"""The processes to start, and their environment, for a job on several hosts."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from dsrun.launch import command_lines
+from dsrun.launch.command_lines import Start
+from dsrun.launch.hosts import host_probe, remote, remote_shell
+from dsrun.launch.hosts.sites import HERE, Meeting, Site, interface_variables
+from dsrun.launch.mpi.installation import OPEN_MPI, Mpi
+from dsrun.launch.spec import LaunchSpec
+
+_REMOTE = ("-m", "dsrun.launch.hosts.remote")
+# For the service's one broadcast. TCP works wherever the service itself does.
+_TCP_TRANSPORTS = {
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "^ofi,uct,openib,usnic",
+    "UCX_TLS": "self,sm,tcp",
+}
+
+
+def through_mpi(
+    spec: LaunchSpec,
+    mpi: Mpi,
+    command: Sequence[str],
+    environ: Mapping[str, str],
+    sites: Sequence[Site],
+    meeting: Meeting | None,
+    silence_s: float,
+) -> tuple[list[Start], dict[str, str]]:
+    """`meeting` is None in a dry run. The user's own variables win over those made here.
+
+    Only a service has a finite `silence_s`. Its ranks run under a steward on each host.
+    """
+    workers = silence_s < math.inf
+    rdma = {site.label: site.finding.answer.get("rdma") for site in sites}
+    rdma[HERE] = host_probe.has_rdma()
+    own: dict[str, dict[str, str]] = {}
+    for label, interface in meeting.interfaces.items() if meeting else ():
+        variables = interface_variables(interface, keep_rdma=bool(rdma[label]) and not workers)
+        own[label] = {name: value for name, value in variables.items() if name not in environ}
+    stewards = []
+    for site in sites if workers else ():
+        variables = command_lines.steward_variables(environ["DSRUN_JOB_ID"], site.ranks)
+        own.setdefault(site.label, {}).update(variables)
+        stewards.append(_on(site, command_lines.steward(sys.executable)))
+    environ = {**(_TCP_TRANSPORTS if workers else {}), **environ}
+    routes = _routes(spec, environ, sites, own)
+    slots = ",".join(f"{site.label}:{len(site.ranks)}" for site in sites)
+    if mpi.flavour == OPEN_MPI:
+        options, settings = _open_mpi(spec, mpi, slots, meeting, environ)
+        prefix = str(Path(mpi.mpiexec).parents[1])
+    else:
+        # With -genvnone, ranks have their own host's environment, and so its interface's name.
+        options = ["-hosts", slots, "-rmk", "user", "-genvnone"]
+        options += ["-launcher", "ssh", "-launcher-exec", sys.executable]
+        options += ["-localhost", meeting.address] if meeting else []
+        settings, prefix = {"HYDRA_LAUNCHER_EXTRA_ARGS": " ".join(_REMOTE)}, ""
+    plan = {remote.PLAN_VARIABLE: remote.encode_plan(routes, os.getcwd(), silence_s, prefix)}
+    via = "stand_in" if workers else "relay"
+    start = command_lines.through_mpi(spec, mpi, sys.executable, command, options, via=via)
+    return [start, *stewards], {**environ, **own.get(HERE, {}), **settings, **plan}
+
+
+def _open_mpi(
+    spec: LaunchSpec, mpi: Mpi, slots: str, meeting: Meeting | None, environ: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    python, settings = sys.executable, {}
+    if shlex.quote(python) != python:  # The agent's setting is split at spaces.
+        folder, python = os.path.split(python)
+        settings["PATH"] = os.pathsep.join([folder, *os.get_exec_path(environ)])
+    flag, plm = ("--mca", "rsh") if mpi.is_open_mpi_4 else ("--prtemca", "ssh")
+    runtime = {
+        # Also under Slurm, whose own components would pass the agent by.
+        "plm": plm,
+        "ras": "^slurm",
+        f"plm_{plm}_agent": " ".join([python, *_REMOTE]),
+        # Only the launcher knows the way to each host.
+        f"plm_{plm}_no_tree_spawn": "1",
+    }
+    # A daemon that detached would be taken for a leftover, and ended.
+    options = ["-H", slots, "--leave-session-attached"]
+    options += [word for name, value in runtime.items() for word in (flag, name, value)]
+    # Open MPI refuses a second setting for the same thing, and an include beside an exclude.
+    given = " ".join([*environ, *spec.mpi_args, *_lines_of_settings_files(mpi)])
+    if meeting:
+        networks = ",".join(meeting.networks)
+        if not re.search(r"(oob_tcp|prte)_if_(in|ex)clude", given):
+            options += [flag, "oob_tcp_if_include", networks]
+        if not re.search(r"btl_tcp_if_(in|ex)clude", given):
+            options += ["--mca", "btl_tcp_if_include", networks]
+    return options, settings
+
+
+def _lines_of_settings_files(mpi: Mpi) -> Iterator[str]:
+    folders = [Path(mpi.mpiexec).parents[1] / "etc", Path("/etc/openmpi")]
+    paths = [folder / "openmpi-mca-params.conf" for folder in folders]
+    for path in (*paths, Path(os.path.expanduser("~/.openmpi/mca-params.conf"))):
+        with contextlib.suppress(OSError):
+            lines = path.read_text(errors="replace").splitlines()
+            yield from (line.partition("#")[0] for line in lines)
+
+
+def without_mpi(
+    spec: LaunchSpec,
+    command: Sequence[str],
+    environ: Mapping[str, str],
+    sites: Sequence[Site],
+    silence_s: float,
+) -> tuple[list[Start], dict[str, str]]:
+    environ = {**environ, "DSRUN_SIZE": str(spec.num_proc)}
+    via = "steward" if silence_s < math.inf else "fanout"
+    starts = [
+        _on(site, command_lines.on_one_host(sys.executable, via, site.ranks, command))
+        for site in sites
+    ]
+    plan = remote.encode_plan(_routes(spec, environ, sites, {}), os.getcwd(), silence_s)
+    return starts, {**environ, remote.PLAN_VARIABLE: plan}
+
+
+def _on(site: Site, argv: Sequence[str]) -> Start:
+    way = () if site.label == HERE else (sys.executable, *_REMOTE, remote.EXACT, site.label)
+    return Start((*way, *argv), group=site.ranks)
+
+
+def _routes(
+    spec: LaunchSpec,
+    environ: Mapping[str, str],
+    sites: Sequence[Site],
+    own: Mapping[str, Mapping[str, str]],
+) -> dict[str, remote.Route]:
+    return {
+        site.label: remote.Route(
+            site.finding.login,
+            remote_shell.travelling(site.finding.login, environ, spec),
+            own.get(site.label, {}),
+        )
+        for site in sites
+        if site.label != HERE
+    }

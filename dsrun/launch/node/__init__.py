@@ -1,0 +1,1 @@
+"""What the launcher runs on each host."""

@@ -1,0 +1,84 @@
+"""Runs one rank: `python -m dsrun.launch.node.relay JSON_COMMAND [TAG [beat]]`.
+
+Each mpiexec has its own way to mix output, merge exit statuses and treat a failed rank. The relay
+reports all three in frames and exits with 0, so that the launcher alone decides. With `beat` it
+also gives a sign of life each second, unless the rank is frozen.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+from dsrun.launch.node import frames
+from dsrun.process.signals import STOP_RANKS, STOP_SIGNALS, SignalPipe
+from dsrun.process.tree import Family, explain_start_failure
+
+_MAX_PIPE_BYTES = 1 << 20
+
+
+def relay(argv: Sequence[str], *, beats: bool) -> None:
+    signals = SignalPipe(STOP_RANKS, *STOP_SIGNALS)
+    _send("start")
+    try:
+        # mpiexec ends a job with SIGKILL to each relay's process group. In a session of its own
+        # the rank gets SIGTERM from the relay's death instead, and can remove its files.
+        family = Family(
+            argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
+        )
+    except OSError as error:
+        message, status = explain_start_failure(argv[0], error)
+        _send("stderr", os.fsencode(message))
+        _send("exit", b"%d" % status)
+        return
+
+    assert family.child.stdout and family.child.stderr
+    pipes = {family.child.stdout.fileno(): "stdout", family.child.stderr.fileno(): "stderr"}
+    next_beat = 0.0
+    while family.reap() and family.child.returncode is None:
+        if beats and time.monotonic() >= next_beat:
+            next_beat = time.monotonic() + frames.BEAT_S
+            if not family.child_is_frozen():
+                _send("beat")
+        wait_s = max(next_beat - time.monotonic(), 0) if beats else None
+        readable = select.select([signals.fileno(), *pipes], [], [], wait_s)[0]
+        if signals.take():
+            family.signal_child(signal.SIGTERM)
+        _forward(pipes, readable)
+    # Told before the rank's leftovers are ended, or ranks that fail because of it would be first.
+    _drain(pipes)
+    _send("exit", b"%d" % family.child.wait())
+    family.end()
+    _drain(pipes)
+
+
+def _drain(pipes: dict[int, str]) -> None:
+    # Bounded by what a pipe can hold, since a leftover process may go on writing for ever.
+    for _ in range(_MAX_PIPE_BYTES // frames.MAX_PAYLOAD_BYTES):
+        readable = select.select(list(pipes), [], [], 0)[0]
+        if not readable:
+            return
+        _forward(pipes, readable)
+
+
+def _forward(pipes: dict[int, str], readable: Sequence[int]) -> None:
+    for pipe in pipes.keys() & readable:
+        if data := os.read(pipe, frames.MAX_PAYLOAD_BYTES):
+            _send(pipes[pipe], data)
+        else:
+            del pipes[pipe]
+
+
+def _send(kind: str, payload: bytes = b"") -> None:
+    # Where no mpiexec tags the output, the relay is given its tag.
+    frames.send("".join(sys.argv[2:3]), kind, payload)
+
+
+if __name__ == "__main__":
+    relay(json.loads(sys.argv[1]), beats="beat" in sys.argv[3:])

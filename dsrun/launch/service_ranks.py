@@ -1,0 +1,180 @@
+"""The ranks of a service. Once it is ready, they go on without those that are lost."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from dsrun import logs
+from dsrun.launch.command_lines import Start
+from dsrun.launch.layout import Layout
+from dsrun.launch.node.frames import BEAT_S, Frame
+from dsrun.launch.output import Output
+from dsrun.launch.rank_group import Failure, Ranks
+from dsrun.process.signals import STOP_RANKS, STOP_SIGNALS, SignalPipe, describe_exit
+
+# Nobody waits for the last words of a rank that has missed this many beats.
+_QUIET_BEATS = 3
+# A loss is told this much later: by then it may have turned out to be the end of the service.
+_HOLD_BEATS = 2
+
+
+@dataclass(frozen=True)
+class _Loss:
+    ranks: frozenset[int]
+    failure: Failure
+    beat: int
+
+
+@dataclass(frozen=True)
+class Reports:
+    """What the ranks' own log records say about losses."""
+
+    warned_of: set[int] = field(default_factory=set)
+    last_words: dict[int, str] = field(default_factory=dict)
+
+
+class Crew(Ranks):
+    """After `carry_on`, `failure` is the loss of the `leader`, or with none, of the last rank.
+
+    Silence is counted in beats that this process was awake for, so Ctrl-Z loses no rank.
+    """
+
+    def __init__(
+        self, layout: Layout, output: Output, *, leader: int | None, reports: Reports
+    ) -> None:
+        super().__init__(layout, output, share_stdin=False)
+        self._serving = False
+        self._reports = reports
+        self._leader = leader
+        self._silence_s = layout.silence_s
+        self._places: dict[int, Start] = {}
+        self._heard: dict[int, int] = {}
+        self._losses: list[_Loss] = []
+        self._beat = 0
+        self._next_beat = 0.0
+        self._stopping = self._one_ended_well = False
+
+    @property
+    def finished(self) -> bool:
+        return self._leader in self._ended or len(self._ended) >= self._size or not self.running
+
+    @property
+    def worth_waiting_for(self) -> bool:
+        quiet = self._silent_for(_QUIET_BEATS)
+        return self._leader not in quiet and any(
+            not (left := self._ranks_at(start) - self._ended) or left - quiet
+            for start, _ in self._processes
+        )
+
+    def carry_on(self) -> None:
+        """The service is ready, so MPI's job can end."""
+        self._serving = True
+        self.failure = next((loss.failure for loss in self._losses if self._is_fatal(loss)), None)
+        self._notes.clear()
+        for start, kept in self._processes:
+            if start.is_mpiexec:
+                kept.send_signal(STOP_RANKS)
+
+    def pump(self, signals: SignalPipe, deadline: float | None) -> None:
+        super().pump(signals, min(self._next_beat, deadline or self._next_beat))
+        if time.monotonic() >= self._next_beat:
+            self._beat, self._next_beat = self._beat + 1, time.monotonic() + BEAT_S
+            if self._serving:
+                self._give_up_on_the_silent()
+                self._report_losses()
+
+    def ask_to_stop(self) -> None:
+        self._stopping = True
+        super().ask_to_stop()
+        for start, kept in self._processes:
+            if start.is_mpiexec and self._serving:
+                kept.release()  # It is still here only if it hangs.
+
+    def _take(self, frame: Frame, start: Start) -> None:
+        if frame.rank is None or frame.kind == "note":
+            if not (start.is_mpiexec and self._serving):
+                super()._take(frame, start)
+            return
+        self._places[frame.rank] = start
+        if frame.kind == "beat":
+            self._heard[frame.rank] = self._beat
+        elif frame.kind == "gone":
+            code = int(frame.payload)
+            message = f"the relay of {self._name(frame.rank)} {describe_exit(code)}"
+            self._write_off({frame.rank}, Failure(min(code, -1), message))
+        elif not (frame.kind == "exit" and frame.rank in self._ended):
+            self._one_ended_well |= frame.kind == "exit" and not int(frame.payload)
+            super()._take(frame, start)
+
+    def _check_accounted_for(self, start: Start, returncode: int) -> None:
+        if not self._serving:
+            super()._check_accounted_for(start, returncode)
+        if ranks := self._ranks_at(start) - self._ended:
+            message = f"{self._names(ranks)} ended without a word: {self._start_name(start)} "
+            self._write_off(
+                ranks, Failure(-1, self._with_notes(message + describe_exit(returncode)))
+            )
+            self._notes.clear()
+
+    def _fail(self, ranks: Collection[int], failure: Failure) -> None:
+        # A joiner that was asked to leave is no reason for the others to.
+        if self._leader is None and failure.returncode - 128 in STOP_SIGNALS:
+            return
+        self._losses.append(loss := _Loss(frozenset(ranks), failure, self._beat))
+        if not self._serving or self._is_fatal(loss):
+            super()._fail(ranks, failure)
+
+    def _is_fatal(self, loss: _Loss) -> bool:
+        if self._leader is None:
+            return self.finished and not self._one_ended_well
+        return self._leader in loss.ranks
+
+    def _write_off(self, ranks: set[int], failure: Failure) -> None:
+        if ranks := ranks - self._ended:
+            self._ended |= ranks
+            for rank in ranks:
+                self._output.flush(rank)
+            self._fail(ranks, failure)
+
+    def _give_up_on_the_silent(self) -> None:
+        silent = self._silent_for(self._silence_s / BEAT_S)
+        if not silent:
+            return
+        # A host's ranks don't beat in step, and are still one loss.
+        quiet = self._silent_for(self._silence_s / BEAT_S - 1)
+        for start, kept in self._processes:
+            here = self._ranks_at(start)
+            if silent & here:
+                how = f"gave no sign of life for {self._silence_s:g} s: cut off, or frozen"
+                self._write_off(quiet & here, Failure(-1, f"{self._names(quiet & here)} {how}"))
+                if here <= self._ended:
+                    kept.release()
+
+    def _report_losses(self) -> None:
+        while self._losses and self._beat - self._losses[0].beat >= _HOLD_BEATS:
+            loss = self._losses.pop(0)
+            if loss.ranks and not (self._stopping or self.finished):
+                words = {
+                    said for rank, said in self._reports.last_words.items() if rank in loss.ranks
+                }
+                logs.LOGGER.log(
+                    logging.INFO if loss.ranks <= self._reports.warned_of else logging.WARNING,
+                    "%s",
+                    "\n".join([f"the other ranks go on, but {loss.failure.message}", *words]),
+                    extra=logs.event("ranks_lost", ranks=sorted(loss.ranks)),
+                )
+
+    def _silent_for(self, beats: float) -> set[int]:
+        return {rank for rank, at in self._heard.items() if self._beat - at > beats} - self._ended
+
+    def _ranks_at(self, start: Start) -> set[int]:
+        """As they turned out: --mpi-args can place ranks in another order than the hosts'."""
+        return {rank for rank, place in self._places.items() if place is start}
+
+    def _names(self, ranks: set[int]) -> str:
+        *others, last = sorted(ranks)
+        name = self._name(last)
+        return f"ranks {', '.join(map(str, others))} and{name[4:]}" if others else name

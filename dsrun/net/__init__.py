@@ -1,0 +1,1 @@
+"""What crosses processes: authentication, calls, channels, the codec and typed messages."""

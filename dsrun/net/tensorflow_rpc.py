@@ -1,0 +1,196 @@
+"""Calls to TensorFlow's dispatcher and workers. This module does not import TensorFlow.
+
+The wheel ships no Python stubs for these calls, so the fields that dsrun needs are declared here.
+Graphs and tensors are declared as bytes, which is the same on the wire and saves parsing them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import grpc
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+from dsrun.errors import ServiceUnavailableError
+from dsrun.net import routes
+
+# For each message: field name -> (number, type). A type that ends in * is repeated.
+_MESSAGES = {
+    "Empty": {},
+    "DatasetDef": {"graph": (1, "bytes")},
+    "DatasetId": {"dataset_id": (1, "string")},
+    "Registration": {
+        "dataset": (1, "DatasetDef"),
+        "metadata": (3, "bytes"),
+        "dataset_id": (4, "string"),
+    },
+    "JobRequest": {
+        "dataset_id": (1, "string"),
+        "job_name": (3, "string"),
+        "target_workers": (6, "int32"),
+    },
+    "Iteration": {"job_id": (1, "int64"), "repetition": (2, "int64")},
+    "Metadata": {"metadata": (1, "bytes")},
+    "Id": {"id": (1, "int64")},
+    "Task": {"worker_address": (1, "string"), "id": (2, "int64")},
+    "Tasks": {"tasks": (1, "Task*"), "finished": (2, "bool")},
+    "WorkerTask": {"id": (4, "int64")},
+    "WorkerTasks": {"tasks": (1, "WorkerTask*")},
+    "Progress": {"id": (1, "int64"), "completed": (2, "bool")},
+    "WorkerReport": {"address": (1, "string"), "updates": (2, "Progress*")},
+    "Components": {"tensors": (1, "bytes*")},
+    "ElementRequest": {"task_id": (1, "int64")},
+    "Element": {
+        "end_of_sequence": (2, "bool"),
+        "compressed": (3, "bytes"),
+        "uncompressed": (5, "Components"),
+    },
+}
+
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    ("grpc.enable_http_proxy", 0),  # The user's proxy is for the user's own traffic.
+    ("grpc.use_local_subchannel_pool", 1),  # Or a past failure's back-off delays a new channel.
+    ("grpc.initial_reconnect_backoff_ms", 200),  # A restarted server is back within a second.
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.client_idle_timeout_ms", 2**31 - 1),  # A pause must not look like a lost connection.
+]
+_SILENCE = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.CANCELLED,
+)
+
+
+def _declare() -> dict[str, Any]:
+    field_types = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="dsrun.proto", syntax="proto3")
+    for name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=name)
+        for field_name, (number, kind) in fields.items():
+            field = message.field.add(name=field_name, number=number)
+            repeated, kind = kind.endswith("*"), kind.rstrip("*")
+            field.label = field_types.LABEL_REPEATED if repeated else field_types.LABEL_OPTIONAL
+            if kind in _MESSAGES:
+                field.type, field.type_name = field_types.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = getattr(field_types, f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return {
+        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
+        for name in _MESSAGES
+    }
+
+
+_CLASSES = _declare()
+
+
+class NoAnswerError(ServiceUnavailableError):
+    """The server is not there, as opposed to one that refuses a request."""
+
+
+class _Stub:
+    _service = ""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+
+    def _method(self, name: str, response: str) -> Any:
+        return self._channel.unary_unary(
+            f"/tensorflow.data.{self._service}/{name}",
+            request_serializer=lambda request: request.SerializeToString(),
+            response_deserializer=_CLASSES[response].FromString,
+        )
+
+    def close(self) -> None:
+        """Close the channel, which also ends the calls that other threads wait in."""
+        self._channel.close()
+
+
+class Dispatcher(_Stub):
+    _service = "DispatcherService"
+
+    def __init__(self, address: str, timeout_s: float) -> None:
+        super().__init__(address)
+        self._timeout_s = timeout_s
+
+    @classmethod
+    def of(cls, entry: Mapping[str, Any], timeout_s: float) -> Dispatcher:
+        """For an entry of the status document."""
+        return cls(routes.find(entry, timeout_s).server, timeout_s)
+
+    def __enter__(self) -> Dispatcher:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, name: str, request: str, response: str, **fields: Any) -> Any:
+        try:
+            method = self._method(name, response)
+            return method(_CLASSES[request](**fields), timeout=self._timeout_s)
+        except grpc.RpcError as error:
+            kind = NoAnswerError if error.code() in _SILENCE else ServiceUnavailableError
+            raise kind(
+                f"The dispatcher at {self.address} failed in {name}: {error.details()}. "
+                "Check the service with `dsrun status`."
+            ) from error
+
+    def metadata(self, dataset_id: str) -> bytes:
+        found = self._call("GetDataServiceMetadata", "DatasetId", "Metadata", dataset_id=dataset_id)
+        return found.metadata
+
+    def register(self, dataset_id: str, graph: bytes, metadata: bytes = b"") -> None:
+        """Store a graph under an id. Where the id is taken, the first graph stays."""
+        fields = {"dataset": {"graph": graph}, "metadata": metadata, "dataset_id": dataset_id}
+        self._call("GetOrRegisterDataset", "Registration", "Empty", **fields)
+
+    def start(self, dataset_id: str, job_name: str, repetition: int = 0) -> int:
+        """Join a job, which every worker runs whole; returns a client id."""
+        fields = {"dataset_id": dataset_id, "job_name": job_name}
+        # AUTO, as TensorFlow's own reader asks for: it can join only a job with equal settings.
+        job = self._call("GetOrCreateJob", "JobRequest", "Id", target_workers=1, **fields)
+        iteration = {"job_id": job.id, "repetition": repetition}
+        return self._call("GetOrCreateIteration", "Iteration", "Id", **iteration).id
+
+    def tasks(self, client_id: int) -> tuple[dict[str, int], bool]:
+        """The task of each worker, by the address that it advertises, and whether all are done."""
+        answer = self._call("ClientHeartbeat", "Id", "Tasks", id=client_id)
+        return {task.worker_address: task.id for task in answer.tasks}, answer.finished
+
+    def complete_tasks_of(self, address: str) -> None:
+        """Report in a worker's name that all of its tasks are done."""
+        tasks = self._call("WorkerHeartbeat", "WorkerReport", "WorkerTasks", address=address).tasks
+        if updates := [{"id": task.id, "completed": True} for task in tasks]:
+            self._call("WorkerUpdate", "WorkerReport", "Empty", address=address, updates=updates)
+
+    def release(self, client_id: int) -> None:
+        self._call("ReleaseIterationClient", "Id", "Empty", id=client_id)
+
+
+class Worker(_Stub):
+    _service = "WorkerService"
+
+    def __init__(self, address: str) -> None:
+        super().__init__(address)
+        self._get_element = self._method("GetElement", "Element")
+
+    def element(self, task_id: int) -> Any:
+        """A task's next element. It waits as long as the pipeline takes; raises grpc.RpcError."""
+        return self._get_element(_CLASSES["ElementRequest"](task_id=task_id))
+
+    def is_connected(self) -> bool:
+        """gRPC would reconnect in silence. Its public way to tell takes a thread per channel."""
+        state = self._channel._channel.check_connectivity_state(False)
+        return state == grpc.ChannelConnectivity.READY.value[0]
+
+    def answers(self, timeout_s: float) -> bool:
+        try:
+            self._method("GetWorkerTasks", "Empty")(_CLASSES["Empty"](), timeout=timeout_s)
+        except (grpc.RpcError, ValueError):  # The latter on a closed channel.
+            return False
+        return True

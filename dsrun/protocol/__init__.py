@@ -1,1 +1,0 @@
-"""What crosses processes: the config file, messages and addresses."""

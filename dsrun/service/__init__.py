@@ -1,1 +1,0 @@
-"""The coordinator and the agents: what a rank of the service runs."""

@@ -1,0 +1,1 @@
+"""A worker, which supervises runners, and what all runners have in common."""

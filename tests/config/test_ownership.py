@@ -1,0 +1,114 @@
+import dataclasses
+import os
+import subprocess
+import sys
+
+import pytest
+
+from dsrun import ConfigError, TfDataServiceConfig
+from dsrun.config import ownership
+from tests.config.test_config import HOROVODS
+from tests.support.coordinators import answering, dead_config
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(ownership, "_LOCK_WAIT_S", 0.05)
+    return tmp_path / "c.json"
+
+
+@pytest.fixture
+def dead():
+    with dead_config() as config:
+        yield config
+
+
+def test_a_second_service_is_told_the_first_even_before_it_is_ready(path, dead):
+    link = path.with_name("link.json")
+    link.symlink_to(path)
+    with ownership.claim(path, dead.service_id):
+        for spelling in (path, link, path):
+            with pytest.raises(ConfigError, match=rf"{dead.service_id} \(pid {os.getpid()} on "):
+                ownership.check_target(spelling)
+        ownership.publish(path, dead)
+        assert TfDataServiceConfig.read(link) == dead  # Readers take no lock.
+    assert os.listdir(path.parent) == [link.name]
+    ownership.check_target(path)
+
+
+def test_a_live_service_keeps_its_path_where_the_lock_does_not_hold(path):
+    with answering() as live:
+        live.write(path)
+        with pytest.raises(ConfigError, match=f"in use by the service {live.service_id}"):
+            ownership.check_target(path)
+    assert TfDataServiceConfig.read(path) == live
+
+
+def test_old_configs_are_replaced(path, dead):
+    for write in (lambda: dead.write(path), lambda: path.write_bytes(HOROVODS)):
+        write()
+        ownership.check_target(path)
+        assert os.listdir(path.parent) == [path.name]
+        with ownership.claim(path, "new"):
+            assert not path.exists()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"notes", b'{"version": 1, "key": "a"}', b'{"version', b"x" * 2_000_000],
+    ids=["empty", "text", "other JSON", "cut short", "huge"],
+)
+def test_other_files_are_never_overwritten(path, dead, content):
+    with ownership.claim(path, dead.service_id):
+        path.write_bytes(content)
+        with pytest.raises(ConfigError, match="will not overwrite"):
+            ownership.publish(path, dead)
+    with pytest.raises(ConfigError, match="will not overwrite"), ownership.claim(path, "new"):
+        pass
+    assert path.read_bytes() == content
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_paths_where_no_file_can_go(tmp_path):
+    (tmp_path / "file").touch()
+    os.mkfifo(tmp_path / "pipe")
+    for name, message in [
+        ("gone/c.json", "the folder .*gone does not exist"),
+        ("file/c.json", "file is not a folder"),
+        (".", "is a folder"),
+        ("pipe", "pipe or socket"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            ownership.check_target(tmp_path / name)
+    assert sorted(os.listdir(tmp_path)) == ["file", "pipe"]
+
+
+# Root may write anywhere, so this child gives up all its capabilities first.
+UNPRIVILEGED = """
+import ctypes, sys
+from dsrun.config import ownership
+assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
+handoff.check_target(sys.argv[1])
+"""
+
+
+def test_a_read_only_folder(path):
+    path.parent.chmod(0o555)
+    child = subprocess.run(
+        [sys.executable, "-c", UNPRIVILEGED, path], capture_output=True, text=True
+    )
+    path.parent.chmod(0o755)
+    assert f"the folder {path.parent} is read-only" in child.stderr
+
+
+def test_clearing_up_after_a_kill_spares_a_successor(path, dead):
+    with ownership.claim(path, "next"):
+        ownership.publish(path, dataclasses.replace(dead, service_id="next"))
+        before = sorted(os.listdir(path.parent))
+        ownership.remove_if_owned(path, dead.service_id)
+        assert sorted(os.listdir(path.parent)) == before
+    dead.write(path)
+    for purpose in ("lock", "owner"):
+        ownership.beside(path, purpose).touch()
+    ownership.remove_if_owned(path, dead.service_id)
+    assert os.listdir(path.parent) == []

@@ -1,0 +1,133 @@
+"""Random pipelines give the same examples through 1 to 3 workers as they do locally.
+
+DSRUN_TEST_PIPELINES sets how many, and DSRUN_TEST_SEED which ones.
+"""
+
+import collections
+import contextlib
+import os
+import re
+import tempfile
+
+import hypothesis
+import pytest
+import tensorflow as tf
+from tensorflow.core.framework import dataset_metadata_pb2
+
+import dsrun
+from dsrun.frameworks.tensorflow.graph.nodes import walk
+from dsrun.frameworks.tensorflow.plan.operations import Kind, is_a, kind_of
+from dsrun.frameworks.tensorflow.plan.planner import Setting, make_plan
+from dsrun.frameworks.tensorflow.plan.seeds import redraws
+from tests.frameworks.tensorflow.plan import recipes
+from tests.support import running_service
+from tests.support.data import counted, in_parallel
+
+PIPELINES = int(os.environ.get("DSRUN_TEST_PIPELINES", 30))
+SEED = int(os.environ.get("DSRUN_TEST_SEED", 1))
+
+
+@pytest.fixture(scope="module")
+def services(service, tmp_path_factory):
+    starts = [running_service(tmp_path_factory.mktemp("service"), ranks) for ranks in (1, 3)]
+    with contextlib.ExitStack() as stack:
+        one, three = in_parallel(stack.enter_context, starts)
+        yield {1: one, 2: service, 3: three}
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    recipes.write_files(folder)
+
+    def build(recipe, kept=()):
+        # The uses of one shuffle get orders of their own, but not always the local ones.
+        anew = "twice" not in repr(recipe)
+        return recipes.Builder(folder, tempfile.mkdtemp(dir=folder), kept, anew).build(recipe)
+
+    return build
+
+
+def unpadded(value):
+    if not isinstance(value, tuple):
+        return value
+    return tuple(part for part in map(unpadded, value) if part)
+
+
+def examples(elements):
+    """The rows of the batches, without their padding."""
+    found = collections.Counter()
+    for element in elements.elements():
+        found.update(unpadded(element) if isinstance(element, tuple) else [element])
+    return found
+
+
+def names_of_uneven_batches(plan):
+    nodes = [node for node in walk(plan.original) if node.name in plan.uneven]
+    metadata = [node.attrs["metadata"].s for node in nodes if "metadata" in node.attrs]
+    return {dataset_metadata_pb2.Metadata.FromString(data).name.decode() for data in metadata}
+
+
+def tail_of(plan):
+    return set(walk(plan.original)) - set(walk(plan.sent))
+
+
+def repeats_a_shuffle(plan):
+    """On the workers, or from the trainer through a cache that may never be filled."""
+    may_stop = any(is_a(n, "Take", "TakeWhile", "Zip", "DirectedInterleave") for n in tail_of(plan))
+    on_workers = any(seeds.offset < 0 < seeds.stride for seeds in plan.seeds)
+    return on_workers or (may_stop and redraws(plan.original))
+
+
+def batches_in_trainer(plan):
+    """Those are made from the elements in the order in which they arrived."""
+    return not plan.one_worker and any(kind_of(node.op) is Kind.BATCH for node in tail_of(plan))
+
+
+@pytest.mark.timeout(180 + 3 * PIPELINES)
+@hypothesis.seed(SEED)
+@hypothesis.settings(
+    max_examples=PIPELINES,
+    deadline=None,
+    database=None,
+    phases=[hypothesis.Phase.generate],  # Shrinking would take hours, and recipes are short.
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+@hypothesis.given(recipes.cases)
+def test_the_same_examples(services, build, caplog, case):
+    compare(services, build, caplog, *case)
+
+
+def compare(services, build, caplog, recipe, workers, optimize, epochs):
+    local = build(recipe)
+    try:
+        wanted = [counted(local) for _ in range(epochs)]
+    except tf.errors.OpError:
+        hypothesis.reject()
+    dataset = build(recipe)
+    try:
+        plan = make_plan(dataset, Setting(workers, optimize=optimize))
+    except dsrun.PipelineError as error:
+        assert "ignore_errors before the cache" in str(error)  # The only refusal within reach.
+        hypothesis.event("refused")
+        hypothesis.reject()
+    hypothesis.event("on one worker" if plan.one_worker else "divided")
+    if plan.uneven:
+        hypothesis.event("uneven batches")
+        undropped = build(recipe, kept=names_of_uneven_batches(plan))
+        wanted = [counted(undropped) for _ in range(epochs)]
+    if repeats_a_shuffle(plan):
+        del wanted[1:]  # A repeated shuffle follows the local one only in the first epoch.
+
+    sent = dsrun.send_to_data_service(dataset, services[workers].config, optimize=optimize)
+    for epoch, elements in enumerate(wanted):
+        if not (epoch and tail_of(plan)):  # The trainer's cache repeats what was reported before.
+            caplog.clear()
+        arrived = counted(sent)
+        assert sent.cardinality() in (tf.data.UNKNOWN_CARDINALITY, sum(arrived.values()))
+        if not plan.uneven and not batches_in_trainer(plan):
+            assert arrived == elements
+        elif re.search(r"drop_remainder dropped [1-9]", caplog.text):
+            assert not examples(arrived) - examples(elements)
+        else:
+            assert examples(arrived) == examples(elements)

@@ -1,0 +1,92 @@
+"""Parcels over a real channel, behind a real door."""
+
+import contextlib
+import dataclasses
+import queue
+
+import numpy as np
+import pytest
+
+from dsrun.agent.gateway import Door
+from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.net import channel, codec, network
+from dsrun.net.codec import Parcel
+from dsrun.net.compression import Compressor
+from dsrun.worker import lane
+from dsrun.worker.cache import Window
+
+CONFIG = TfDataServiceConfig(1, 1, "compute", {}, b"key", 10)
+NOISE = np.random.default_rng(0).integers(0, 256, 200_000, np.uint8)
+
+
+@pytest.fixture
+def echo():
+    """A worker's entry, and a queue of the parcels that it is to send."""
+    to_send = queue.SimpleQueue()
+
+    def handle(peer):
+        proved = channel.accept(peer, CONFIG.key)
+        parcel, setting = to_send.get(timeout=10)
+        buffers = codec.buffers_of(parcel)
+        sent = Compressor(setting, is_local=False).apply(buffers)
+        proved.send(codec.header_of(parcel, buffers), sent)
+
+    with contextlib.closing(Door(network.listen([network.LOOPBACK], None), bool)) as door:
+        lane.serve(door.lane, {b"E": handle}, 10)
+        address = f"{network.LOOPBACK}:{door.port}"
+        yield {"rank": 0, "host": "a", "address": address, "route": door.route([])}, to_send
+
+
+@pytest.mark.parametrize("setting", [None, "snappy"])
+@pytest.mark.parametrize("rows", [3, 30_000])
+def test_arrays_arrive_as_they_were(echo, setting, rows):
+    strings = np.array([b"", b"a\0", b"\xff" * 9] * (rows // 3), object)
+    arrays = [
+        strings,
+        np.zeros((rows, 4)),
+        NOISE[:rows],
+        np.zeros((rows, 0)),
+        np.arange(rows)[::-1],
+    ]
+    echo[1].put((Parcel(arrays, rows), setting))
+    peer = channel.connect(echo[0], CONFIG, b"E")
+    header = peer.receive()
+    assert (header["sizes"][2] < header["lengths"][2]) == bool(setting)
+    buffers = codec.read_buffers(peer, header["sizes"])
+    arrived = codec.restored(header, buffers, [array.dtype for array in arrays])
+    for got, sent in zip(arrived.arrays, arrays):
+        np.testing.assert_array_equal(got, sent, strict=True)
+
+
+def test_without_the_key_a_worker_sends_nothing(echo):
+    echo[1].put((Parcel([NOISE]), None))
+    with pytest.raises(OSError, match="closed the connection"):
+        channel.connect(echo[0], dataclasses.replace(CONFIG, key=b"another"), b"E")
+    assert not echo[1].empty()
+
+
+@pytest.mark.parametrize(
+    ("data", "bytes_per_s", "is_local", "compresses"),
+    [
+        (np.zeros(200_000, np.uint8), 1e6, False, True),
+        (np.zeros(200_000, np.uint8), 1e12, False, False),
+        (np.zeros(200_000, np.uint8), 1e6, True, False),
+        (NOISE, 1e6, False, False),
+    ],
+)
+def test_auto_compresses_only_where_data_and_link_gain(data, bytes_per_s, is_local, compresses):
+    compressor = Compressor("auto", is_local=is_local)
+    compressor.link_s_per_byte = 1 / bytes_per_s
+    assert (len(compressor.apply([data])[0]) < len(data)) == compresses
+
+
+def test_the_cache_drops_the_oldest_and_keeps_each_trainers_place():
+    made = (Parcel([np.full(100_000, number, np.uint8)]) for number in range(8))
+    window = Window(lambda: next(made, None), 350_000)
+
+    def read(trainer, count):
+        return [parcel and parcel.arrays[0][0] for parcel in map(window.next, [trainer] * count)]
+
+    assert read("slow", 1) == [0]
+    assert read("fast", 7) == list(range(7))
+    assert read("slow", 5) == [4, 5, 6, 7, None]
