@@ -22,10 +22,10 @@ def doctor(context: click.Context) -> int:
     spec = read_launch_options(context)
     if spec.dry_run:
         raise click.UsageError("--dry-run does not apply to 'doctor'")
-    findings = examine(spec)
+    host_reports = examine(spec)
     rows = [["HOST", *map(str.upper, _COLUMNS), "RESULT"]]
-    for finding in findings:
-        cells = [finding.answer.get(column) or "-" for column in _COLUMNS]
-        rows.append([finding.name, *cells, finding.problem or "ok"])
+    for report in host_reports:
+        cells = [report.answer.get(column) or "-" for column in _COLUMNS]
+        rows.append([report.name, *cells, report.problem or "ok"])
     click.echo(format_table(rows))
-    return int(any(finding.problem for finding in findings))
+    return int(any(report.problem for report in host_reports))

@@ -9,32 +9,32 @@ from pathlib import Path
 
 from dsrun.config.placement import without_launcher_variables
 from dsrun.config.service_config import CONFIG_VARIABLE
-from dsrun.launch.job import KEEPER_S, Job
+from dsrun.launch.job import WATCHDOG_S, Launch
 from dsrun.process.signals import exit_status
-from dsrun.process.watched import Kept
+from dsrun.process.watched import WatchedProcess
 
 
 class Command:
-    def __init__(self, argv: Sequence[str], config: Path, job: Job) -> None:
+    def __init__(self, argv: Sequence[str], config: Path, job: Launch) -> None:
         self._job = job
         # Under mpirun it would take itself for rank 0 of the service's job, and wait for peers.
         environ = {**without_launcher_variables(os.environ), CONFIG_VARIABLE: str(config)}
-        self._kept = Kept(argv, environ)
+        self._watched = WatchedProcess(argv, environ)
 
     @property
     def status(self) -> int | None:
-        return None if self._kept.running else exit_status(self._kept.process.returncode)
+        return None if self._watched.running else exit_status(self._watched.process.returncode)
 
     def end(self, number: int) -> None:
         """Pass a signal on, and give the command time to act on it."""
         # A second Ctrl-C would interrupt the very clean-up that the first one started.
         if not (number in (signal.SIGINT, signal.SIGQUIT) and _in_foreground()):
-            self._kept.send_signal(number)
-        self._job.wait_kindly(lambda: not self._kept.running)
+            self._watched.send_signal(number)
+        self._job.wait_unless_hurried(lambda: not self._watched.running)
 
     def close(self) -> None:
-        self._kept.release()
-        self._job.wait(lambda: not self._kept.running, KEEPER_S)
+        self._watched.release()
+        self._job.wait(lambda: not self._watched.running, WATCHDOG_S)
 
 
 def _in_foreground() -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dsrun.launch.mpi.installation import OPEN_MPI, Mpi
-from dsrun.launch.mpi.shim import STEWARD_VARIABLE
+from dsrun.launch.mpi.shim import SUPERVISOR_VARIABLE
 from dsrun.launch.spec import LaunchSpec
 
 # The service uses MPI for one broadcast, which on one host needs no network. Left alone, these
@@ -23,8 +23,8 @@ ONE_HOST_TRANSPORTS = {
 
 _MODULES = {
     "relay": "dsrun.launch.node.relay",
-    "stand_in": "dsrun.launch.mpi.shim",
-    "steward": "dsrun.launch.node.host_supervisor",
+    "shim": "dsrun.launch.mpi.shim",
+    "supervisor": "dsrun.launch.node.host_supervisor",
     "fanout": "dsrun.launch.node.fanout",
 }
 
@@ -44,25 +44,25 @@ class Start:
 
 
 def relayed(python: str, command: Sequence[str], via: str = "relay") -> tuple[str, ...]:
-    """The argument list that runs `command` as a rank, behind the relay or a stand-in."""
+    """The argument list that runs `command` as a rank, behind the relay or a MPI shim."""
     # One JSON word, because mpiexec reads ":" and some options wherever they stand.
     return (python, "-m", _MODULES[via], json.dumps(list(command)))
 
 
 def on_one_host(python: str, via: str, ranks: range, command: Sequence[str]) -> tuple[str, ...]:
-    """The argument list that runs `ranks` with no MPI, through a fanout or a steward."""
+    """The argument list that runs `ranks` with no MPI, through a fanout or a host supervisor."""
     numbers = str(ranks[0]), str(len(ranks))
     return (python, "-m", _MODULES[via], *numbers, json.dumps(list(command)))
 
 
-def steward(python: str) -> tuple[str, ...]:
-    """The argument list that runs a rank for each stand-in on its host."""
+def host_supervisor(python: str) -> tuple[str, ...]:
+    """The argument list that runs a rank for each MPI shim on its host."""
     return (python, "-m", "dsrun.launch.node.host_supervisor")
 
 
-def steward_variables(job_id: str, ranks: range) -> dict[str, str]:
-    """For a host's steward and stand-ins. Two names in -H can lead to one machine."""
-    return {STEWARD_VARIABLE: f"dsrun-{job_id}-{ranks[0]}"}
+def supervisor_variables(job_id: str, ranks: range) -> dict[str, str]:
+    """For a host's host supervisor and MPI shims. Two names in -H can lead to one machine."""
+    return {SUPERVISOR_VARIABLE: f"dsrun-{job_id}-{ranks[0]}"}
 
 
 def through_mpi(

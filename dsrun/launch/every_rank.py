@@ -6,10 +6,10 @@ import contextlib
 import signal
 from collections.abc import Sequence
 
-from dsrun.launch.job import Job
+from dsrun.launch.job import Launch
 from dsrun.launch.layout import announce, lay_out
 from dsrun.launch.output import Output
-from dsrun.launch.rank_group import Ranks
+from dsrun.launch.rank_group import RankGroup
 from dsrun.launch.spec import LaunchSpec
 from dsrun.logs import LOGGER
 from dsrun.process.signals import STOP_SIGNALS, SignalPipe
@@ -23,8 +23,8 @@ def run_on_every_rank(spec: LaunchSpec, command: Sequence[str]) -> int:
         return 0
     output = Output(spec)
     with contextlib.closing(SignalPipe(*STOP_SIGNALS)) as signals:
-        ranks = Ranks(layout, output, share_stdin=True)
-        job = Job(ranks, signals)
+        ranks = RankGroup(layout, output, share_stdin=True)
+        job = Launch(ranks, signals)
         try:
             job.wait_for_start(spec.start_timeout_s)
             job.wait(lambda: job.is_over() or output.reader_left)

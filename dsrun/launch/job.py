@@ -7,22 +7,22 @@ import time
 from collections.abc import Callable
 
 from dsrun.errors import DsrunError
-from dsrun.launch.rank_group import Ranks
+from dsrun.launch.rank_group import RankGroup
 from dsrun.logs import LOGGER
 from dsrun.process.signals import SignalPipe
 
 # Time for a trainer to save a checkpoint, or for an agent to stop its servers.
 GRACE_S = 10.0
-# A released keeper is done within ten seconds.
-KEEPER_S = 12.0
+# A released watchdog is done within ten seconds.
+WATCHDOG_S = 12.0
 # make and timeout pass on a signal that the whole process group has just had. That is still one.
 _REPEAT_S = 0.2
 
 
-class Job:
+class Launch:
     """Every wait of the launcher, so that output flows and signals count during all of them."""
 
-    def __init__(self, ranks: Ranks, signals: SignalPipe) -> None:
+    def __init__(self, ranks: RankGroup, signals: SignalPipe) -> None:
         self.ranks = ranks
         self.first_signal: int | None = None
         self._signals = signals
@@ -39,7 +39,7 @@ class Job:
             self._take_signals()
         return True
 
-    def wait_kindly(self, done: Callable[[], object], timeout_s: float = GRACE_S) -> None:
+    def wait_unless_hurried(self, done: Callable[[], object], timeout_s: float = GRACE_S) -> None:
         """A wait that a second signal cuts short."""
         self.wait(lambda: done() or self._impatient, timeout_s)
 
@@ -54,11 +54,11 @@ class Job:
             )
 
     def end_ranks(self, grace_s: float = GRACE_S) -> None:
-        """SIGTERM, then the keepers' SIGKILL, each with a bounded wait."""
+        """SIGTERM, then the watchdogs' SIGKILL, each with a bounded wait."""
         self.ranks.ask_to_stop()
-        self.wait_kindly(lambda: not self.ranks.worth_waiting_for, grace_s)
+        self.wait_unless_hurried(lambda: not self.ranks.worth_waiting_for, grace_s)
         self.ranks.release()
-        self.wait(lambda: not self.ranks.running, KEEPER_S)
+        self.wait(lambda: not self.ranks.running, WATCHDOG_S)
 
     def _take_signals(self) -> None:
         for number in self._signals.take():

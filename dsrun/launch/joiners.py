@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from dsrun.launch.job import GRACE_S, Job
+from dsrun.launch.job import GRACE_S, Launch
 from dsrun.launch.layout import announce, lay_out_workers
 from dsrun.launch.output import Output, Record
-from dsrun.launch.service_ranks import Crew, Reports
+from dsrun.launch.service_ranks import LossRecords, ServiceRanks
 from dsrun.launch.spec import LaunchSpec
 from dsrun.logs import LOGGER
 from dsrun.process.signals import STOP_SIGNALS, SignalPipe
@@ -27,15 +27,15 @@ def run_joiners(spec: LaunchSpec, rank_command: Sequence[str], timeout_s: float)
         return True
 
     with contextlib.closing(SignalPipe(*STOP_SIGNALS)) as signals:
-        crew = Crew(layout, Output(spec, take), leader=None, reports=Reports())
-        job = Job(crew, signals)
+        ranks = ServiceRanks(layout, Output(spec, take), leader=None, reports=LossRecords())
+        job = Launch(ranks, signals)
         try:
             job.wait_for_start(spec.start_timeout_s)
             job.wait(lambda: job.is_over() or "joined" in events)
-            if "joined" in events and crew.all_started:
-                crew.carry_on()
+            if "joined" in events and ranks.all_started:
+                ranks.mark_ready()
                 job.wait(job.is_over)
-            failure, stop_signal = crew.failure, job.first_signal
+            failure, stop_signal = ranks.failure, job.first_signal
             if stop_signal:
                 LOGGER.info("workers leave once trainers have their data; signal again to end now")
             elif failure and (failure.returncode < 0 or "failed" not in events):

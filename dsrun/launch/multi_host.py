@@ -14,7 +14,7 @@ from pathlib import Path
 from dsrun.launch import command_lines
 from dsrun.launch.command_lines import Start
 from dsrun.launch.hosts import host_probe, remote, remote_shell
-from dsrun.launch.hosts.sites import HERE, Meeting, Site, interface_variables
+from dsrun.launch.hosts.sites import HERE, MpiNetwork, Site, interface_variables
 from dsrun.launch.mpi.installation import OPEN_MPI, Mpi
 from dsrun.launch.spec import LaunchSpec
 
@@ -33,25 +33,25 @@ def through_mpi(
     command: Sequence[str],
     environ: Mapping[str, str],
     sites: Sequence[Site],
-    meeting: Meeting | None,
+    meeting: MpiNetwork | None,
     silence_s: float,
 ) -> tuple[list[Start], dict[str, str]]:
     """`meeting` is None in a dry run. The user's own variables win over those made here.
 
-    Only a service has a finite `silence_s`. Its ranks run under a steward on each host.
+    Only a service has a finite `silence_s`. Its ranks run under a host supervisor on each host.
     """
     workers = silence_s < math.inf
-    rdma = {site.label: site.finding.answer.get("rdma") for site in sites}
+    rdma = {site.label: site.report.answer.get("rdma") for site in sites}
     rdma[HERE] = host_probe.has_rdma()
     own: dict[str, dict[str, str]] = {}
     for label, interface in meeting.interfaces.items() if meeting else ():
         variables = interface_variables(interface, keep_rdma=bool(rdma[label]) and not workers)
         own[label] = {name: value for name, value in variables.items() if name not in environ}
-    stewards = []
+    supervisors = []
     for site in sites if workers else ():
-        variables = command_lines.steward_variables(environ["DSRUN_JOB_ID"], site.ranks)
+        variables = command_lines.supervisor_variables(environ["DSRUN_JOB_ID"], site.ranks)
         own.setdefault(site.label, {}).update(variables)
-        stewards.append(_on(site, command_lines.steward(sys.executable)))
+        supervisors.append(_on(site, command_lines.host_supervisor(sys.executable)))
     environ = {**(_TCP_TRANSPORTS if workers else {}), **environ}
     routes = _routes(spec, environ, sites, own)
     slots = ",".join(f"{site.label}:{len(site.ranks)}" for site in sites)
@@ -65,13 +65,13 @@ def through_mpi(
         options += ["-localhost", meeting.address] if meeting else []
         settings, prefix = {"HYDRA_LAUNCHER_EXTRA_ARGS": " ".join(_REMOTE)}, ""
     plan = {remote.PLAN_VARIABLE: remote.encode_plan(routes, os.getcwd(), silence_s, prefix)}
-    via = "stand_in" if workers else "relay"
+    via = "shim" if workers else "relay"
     start = command_lines.through_mpi(spec, mpi, sys.executable, command, options, via=via)
-    return [start, *stewards], {**environ, **own.get(HERE, {}), **settings, **plan}
+    return [start, *supervisors], {**environ, **own.get(HERE, {}), **settings, **plan}
 
 
 def _open_mpi(
-    spec: LaunchSpec, mpi: Mpi, slots: str, meeting: Meeting | None, environ: Mapping[str, str]
+    spec: LaunchSpec, mpi: Mpi, slots: str, meeting: MpiNetwork | None, environ: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
     python, settings = sys.executable, {}
     if shlex.quote(python) != python:  # The agent's setting is split at spaces.
@@ -117,7 +117,7 @@ def without_mpi(
     silence_s: float,
 ) -> tuple[list[Start], dict[str, str]]:
     environ = {**environ, "DSRUN_SIZE": str(spec.num_proc)}
-    via = "steward" if silence_s < math.inf else "fanout"
+    via = "supervisor" if silence_s < math.inf else "fanout"
     starts = [
         _on(site, command_lines.on_one_host(sys.executable, via, site.ranks, command))
         for site in sites
@@ -136,11 +136,11 @@ def _routes(
     environ: Mapping[str, str],
     sites: Sequence[Site],
     own: Mapping[str, Mapping[str, str]],
-) -> dict[str, remote.Route]:
+) -> dict[str, remote.RemoteHost]:
     return {
-        site.label: remote.Route(
-            site.finding.login,
-            remote_shell.travelling(site.finding.login, environ, spec),
+        site.label: remote.RemoteHost(
+            site.report.login,
+            remote_shell.forwarded(site.report.login, environ, spec),
             own.get(site.label, {}),
         )
         for site in sites

@@ -11,13 +11,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from dsrun.launch.command_lines import Start
-from dsrun.launch.layout import Layout
+from dsrun.launch.layout import LaunchPlan
 from dsrun.launch.mpi.listeners import keep_to_loopback
 from dsrun.launch.node.frames import Decoder, Frame
 from dsrun.launch.output import Output
 from dsrun.logs import LOGGER
 from dsrun.process.signals import STOP_RANKS, SignalPipe, describe_exit, exit_status
-from dsrun.process.watched import Kept
+from dsrun.process.watched import WatchedProcess
 
 _NOTES_KEPT = 30
 
@@ -32,21 +32,21 @@ class Failure:
         return exit_status(self.returncode)
 
 
-class Ranks:
+class RankGroup:
     """Starts the ranks. `failure` is the first one, not the cascade that follows it."""
 
-    def __init__(self, layout: Layout, output: Output, *, share_stdin: bool) -> None:
+    def __init__(self, layout: LaunchPlan, output: Output, *, share_stdin: bool) -> None:
         self.failure: Failure | None = None
         self._size = layout.size
-        self._hosts = {rank: site.finding.name for site in layout.sites for rank in site.ranks}
+        self._hosts = {rank: site.report.name for site in layout.sites for rank in site.ranks}
         self._output = output
         self._started: set[int] = set()
         self._ended: set[int] = set()
         self._notes: deque[str] = deque(maxlen=_NOTES_KEPT)
-        self._processes: list[tuple[Start, Kept]] = []
+        self._processes: list[tuple[Start, WatchedProcess]] = []
         self._pipes: dict[int, tuple[Start, Decoder]] = {}
         for start in layout.starts:
-            kept = Kept(
+            watched = WatchedProcess(
                 start.argv,
                 {**layout.environ, **start.variables},
                 stdin=None if share_stdin and 0 in self._ranks_of(start) else subprocess.DEVNULL,
@@ -55,8 +55,8 @@ class Ranks:
                 # Ctrl-C must reach the launcher alone, which stops things in order.
                 start_new_session=True,
             )
-            self._processes.append((start, kept))
-            self._pipes.update({pipe: (start, Decoder(start.rank)) for pipe in kept.pipes})
+            self._processes.append((start, watched))
+            self._pipes.update({pipe: (start, Decoder(start.rank)) for pipe in watched.pipes})
 
     @property
     def running(self) -> bool:
@@ -85,27 +85,27 @@ class Ranks:
         """Wait until something happens, or until `deadline`, and take in what the ranks sent."""
         timeout_s = None if deadline is None else min(max(deadline - time.monotonic(), 0), 3600)
         self._read_ready([signals.fileno()], timeout_s)
-        for start, kept in list(self._processes):
-            if not kept.running:
-                while kept.pipes & self._pipes.keys() and self._read_ready([], 0):
+        for start, watched in list(self._processes):
+            if not watched.running:
+                while watched.pipes & self._pipes.keys() and self._read_ready([], 0):
                     pass
-                self._check_accounted_for(start, kept.process.returncode)
-                self._processes.remove((start, kept))
-                for pipe in kept.pipes:
+                self._check_accounted_for(start, watched.process.returncode)
+                self._processes.remove((start, watched))
+                for pipe in watched.pipes:
                     self._pipes.pop(pipe, None)
-                kept.close()
+                watched.close()
 
     def ask_to_stop(self) -> None:
-        for _, kept in self._processes:
+        for _, watched in self._processes:
             # A signal would miss the ranks that mpiexec has yet to start.
             if self.all_started:
-                kept.send_signal(STOP_RANKS)
+                watched.send_signal(STOP_RANKS)
             else:
-                kept.release()
+                watched.release()
 
     def release(self) -> None:
-        for _, kept in self._processes:
-            kept.release()
+        for _, watched in self._processes:
+            watched.release()
 
     def _read_ready(self, others: list[int], timeout_s: float | None) -> bool:
         poll = select.poll()
@@ -130,9 +130,9 @@ class Ranks:
                 self._notes.append(note)
         elif frame.kind == "start":
             self._started.add(frame.rank)
-            for other, kept in self._processes:
+            for other, watched in self._processes:
                 if other.is_mpiexec and self.all_started and not self._hosts:
-                    keep_to_loopback(kept.process.pid)
+                    keep_to_loopback(watched.process.pid)
         elif frame.kind == "exit":
             self._ended.add(frame.rank)
             self._output.flush(frame.rank)

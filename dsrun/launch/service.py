@@ -21,10 +21,10 @@ from dsrun.config.placement import Placement
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import DsrunError
 from dsrun.launch.command import Command
-from dsrun.launch.job import Job
+from dsrun.launch.job import Launch
 from dsrun.launch.layout import announce, lay_out_this_rank, lay_out_workers
 from dsrun.launch.output import Output, Record
-from dsrun.launch.service_ranks import Crew, Reports
+from dsrun.launch.service_ranks import LossRecords, ServiceRanks
 from dsrun.launch.spec import LaunchSpec
 from dsrun.logs import LOGGER
 from dsrun.process.signals import STOP_SIGNALS, SignalPipe
@@ -59,32 +59,32 @@ def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
             print(f"DSRUN_CONFIG={shlex.quote(str(service.config))} {shlex.join(service.command)}")
         return 0
 
-    news = _News()
-    output = Output(spec, news.take)
+    events = _ServiceEvents()
+    output = Output(spec, events.take)
     with contextlib.closing(SignalPipe(*STOP_SIGNALS)) as signals:
-        crew = Crew(layout, output, leader=0, reports=news.losses)
-        job = Job(crew, signals)
+        ranks = ServiceRanks(layout, output, leader=0, reports=events.losses)
+        job = Launch(ranks, signals)
         try:
-            _wait_until_ready(job, news, spec.start_timeout_s, service.timeout_s)
-            if news.service_id:
-                crew.carry_on()
+            _wait_until_ready(job, events, spec.start_timeout_s, service.timeout_s)
+            if events.service_id:
+                ranks.mark_ready()
             if layout.sites and service.command:
-                _wait_for_file(job, service, layout.sites[0].finding.name)
-            return _serve(job, news, service)
+                _wait_for_file(job, service, layout.sites[0].report.name)
+            return _serve(job, events, service)
         finally:
-            news.ending = True
+            events.ending = True
             job.end_ranks()
-            ownership.remove_if_owned(service.config, news.service_id)
+            ownership.remove_if_owned(service.config, events.service_id)
 
 
-class _News:
+class _ServiceEvents:
     """What the ranks' log records have told the launcher."""
 
     def __init__(self) -> None:
         self.service_id = ""
         self.error_shown = False
         self.ending = False
-        self.losses = Reports()
+        self.losses = LossRecords()
 
     def take(self, rank: int, record: Record) -> bool:
         event = record.get("event")
@@ -106,23 +106,25 @@ class _News:
         return True
 
 
-def _wait_until_ready(job: Job, news: _News, start_timeout_s: float, timeout_s: float) -> None:
+def _wait_until_ready(
+    job: Launch, events: _ServiceEvents, start_timeout_s: float, timeout_s: float
+) -> None:
     job.wait_for_start(start_timeout_s)
     # The coordinator keeps --timeout itself, but only from the time that the ranks have met.
     limit_s = start_timeout_s + timeout_s + _REPORT_S
-    if not job.wait(lambda: news.service_id or job.is_over(), limit_s):
+    if not job.wait(lambda: events.service_id or job.is_over(), limit_s):
         raise DsrunError(
             f"The ranks started, but formed no service in {limit_s:g} s. MPI's start-up may hang; "
             "look for the cause with --verbose."
         )
     if job.ranks.failure and not job.first_signal:
         # Rank 0 may also turn out to have been ready, and then goes on.
-        job.wait_kindly(
-            lambda: job.ranks.finished or news.error_shown or news.service_id, _REPORT_S
+        job.wait_unless_hurried(
+            lambda: job.ranks.finished or events.error_shown or events.service_id, _REPORT_S
         )
 
 
-def _wait_for_file(job: Job, service: ServiceSpec, writer: str) -> None:
+def _wait_for_file(job: Launch, service: ServiceSpec, writer: str) -> None:
     def is_here() -> bool:
         # Listing the folder makes an NFS client drop its cached "no such file".
         with contextlib.suppress(OSError):
@@ -136,10 +138,10 @@ def _wait_for_file(job: Job, service: ServiceSpec, writer: str) -> None:
         )
 
 
-def _serve(job: Job, news: _News, service: ServiceSpec) -> int:
+def _serve(job: Launch, events: _ServiceEvents, service: ServiceSpec) -> int:
     if job.is_over() or not service.command:
         job.wait(job.is_over)
-        return _service_status(job, news)
+        return _service_status(job, events)
 
     with contextlib.closing(Command(service.command, service.config, job)) as command:
         job.wait(lambda: job.is_over() or command.status is not None)
@@ -147,7 +149,7 @@ def _serve(job: Job, news: _News, service: ServiceSpec) -> int:
             command.end(job.first_signal)
             return 128 + job.first_signal
         if command.status is None:
-            if status := _service_status(job, news):
+            if status := _service_status(job, events):
                 command.end(signal.SIGTERM)
                 return status
             # A program may call shutdown() itself, and then still has to finish.
@@ -160,9 +162,9 @@ def _serve(job: Job, news: _News, service: ServiceSpec) -> int:
 
     # A command that failed because the service did must not hide that, nor cut its report short.
     if not job.is_over():
-        _request_shutdown(service.config, news.service_id)
-        job.wait_kindly(job.is_over)
-    service_status = _service_status(job, news)
+        _request_shutdown(service.config, events.service_id)
+        job.wait_unless_hurried(job.is_over)
+    service_status = _service_status(job, events)
     if own_status:
         LOGGER.error("the command exited with status %d", own_status)
     return own_status or service_status
@@ -181,14 +183,14 @@ def _request_shutdown(config_path: Path, service_id: str) -> None:
     threading.Thread(target=request, name="dsrun-shutdown", daemon=True).start()
 
 
-def _service_status(job: Job, news: _News) -> int:
+def _service_status(job: Launch, events: _ServiceEvents) -> int:
     if job.first_signal:
         return 128 + job.first_signal
     failure = job.ranks.failure
     if failure is None:
         return 0
-    if failure.returncode in (128 + number for number in STOP_SIGNALS) and not news.error_shown:
+    if failure.returncode in (128 + number for number in STOP_SIGNALS) and not events.error_shown:
         return failure.returncode  # Someone signalled a rank, and the service stopped in order.
-    if failure.returncode < 0 or not news.error_shown:
+    if failure.returncode < 0 or not events.error_shown:
         LOGGER.error("%s", failure.message)
     return 1

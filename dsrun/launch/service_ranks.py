@@ -9,41 +9,41 @@ from dataclasses import dataclass, field
 
 from dsrun import logs
 from dsrun.launch.command_lines import Start
-from dsrun.launch.layout import Layout
-from dsrun.launch.node.frames import BEAT_S, Frame
+from dsrun.launch.layout import LaunchPlan
+from dsrun.launch.node.frames import HEARTBEAT_S, Frame
 from dsrun.launch.output import Output
-from dsrun.launch.rank_group import Failure, Ranks
+from dsrun.launch.rank_group import Failure, RankGroup
 from dsrun.process.signals import STOP_RANKS, STOP_SIGNALS, SignalPipe, describe_exit
 
-# Nobody waits for the last words of a rank that has missed this many beats.
-_QUIET_BEATS = 3
+# Nobody waits for the last words of a rank that has missed this many heartbeats.
+_QUIET_HEARTBEATS = 3
 # A loss is told this much later: by then it may have turned out to be the end of the service.
-_HOLD_BEATS = 2
+_HOLD_HEARTBEATS = 2
 
 
 @dataclass(frozen=True)
 class _Loss:
     ranks: frozenset[int]
     failure: Failure
-    beat: int
+    heartbeat: int
 
 
 @dataclass(frozen=True)
-class Reports:
+class LossRecords:
     """What the ranks' own log records say about losses."""
 
     warned_of: set[int] = field(default_factory=set)
     last_words: dict[int, str] = field(default_factory=dict)
 
 
-class Crew(Ranks):
-    """After `carry_on`, `failure` is the loss of the `leader`, or with none, of the last rank.
+class ServiceRanks(RankGroup):
+    """After `mark_ready`, `failure` is the loss of the `leader`, or with none, of the last rank.
 
-    Silence is counted in beats that this process was awake for, so Ctrl-Z loses no rank.
+    Silence is counted in heartbeats that this process was awake for, so Ctrl-Z loses no rank.
     """
 
     def __init__(
-        self, layout: Layout, output: Output, *, leader: int | None, reports: Reports
+        self, layout: LaunchPlan, output: Output, *, leader: int | None, reports: LossRecords
     ) -> None:
         super().__init__(layout, output, share_stdin=False)
         self._serving = False
@@ -53,8 +53,8 @@ class Crew(Ranks):
         self._places: dict[int, Start] = {}
         self._heard: dict[int, int] = {}
         self._losses: list[_Loss] = []
-        self._beat = 0
-        self._next_beat = 0.0
+        self._heartbeat = 0
+        self._next_heartbeat = 0.0
         self._stopping = self._one_ended_well = False
 
     @property
@@ -63,25 +63,26 @@ class Crew(Ranks):
 
     @property
     def worth_waiting_for(self) -> bool:
-        quiet = self._silent_for(_QUIET_BEATS)
+        quiet = self._silent_for(_QUIET_HEARTBEATS)
         return self._leader not in quiet and any(
             not (left := self._ranks_at(start) - self._ended) or left - quiet
             for start, _ in self._processes
         )
 
-    def carry_on(self) -> None:
+    def mark_ready(self) -> None:
         """The service is ready, so MPI's job can end."""
         self._serving = True
         self.failure = next((loss.failure for loss in self._losses if self._is_fatal(loss)), None)
         self._notes.clear()
-        for start, kept in self._processes:
+        for start, watched in self._processes:
             if start.is_mpiexec:
-                kept.send_signal(STOP_RANKS)
+                watched.send_signal(STOP_RANKS)
 
     def pump(self, signals: SignalPipe, deadline: float | None) -> None:
-        super().pump(signals, min(self._next_beat, deadline or self._next_beat))
-        if time.monotonic() >= self._next_beat:
-            self._beat, self._next_beat = self._beat + 1, time.monotonic() + BEAT_S
+        super().pump(signals, min(self._next_heartbeat, deadline or self._next_heartbeat))
+        if time.monotonic() >= self._next_heartbeat:
+            self._heartbeat += 1
+            self._next_heartbeat = time.monotonic() + HEARTBEAT_S
             if self._serving:
                 self._give_up_on_the_silent()
                 self._report_losses()
@@ -89,9 +90,9 @@ class Crew(Ranks):
     def ask_to_stop(self) -> None:
         self._stopping = True
         super().ask_to_stop()
-        for start, kept in self._processes:
+        for start, watched in self._processes:
             if start.is_mpiexec and self._serving:
-                kept.release()  # It is still here only if it hangs.
+                watched.release()  # It is still here only if it hangs.
 
     def _take(self, frame: Frame, start: Start) -> None:
         if frame.rank is None or frame.kind == "note":
@@ -99,8 +100,8 @@ class Crew(Ranks):
                 super()._take(frame, start)
             return
         self._places[frame.rank] = start
-        if frame.kind == "beat":
-            self._heard[frame.rank] = self._beat
+        if frame.kind == "heartbeat":
+            self._heard[frame.rank] = self._heartbeat
         elif frame.kind == "gone":
             code = int(frame.payload)
             message = f"the relay of {self._name(frame.rank)} {describe_exit(code)}"
@@ -123,7 +124,7 @@ class Crew(Ranks):
         # A joiner that was asked to leave is no reason for the others to.
         if self._leader is None and failure.returncode - 128 in STOP_SIGNALS:
             return
-        self._losses.append(loss := _Loss(frozenset(ranks), failure, self._beat))
+        self._losses.append(loss := _Loss(frozenset(ranks), failure, self._heartbeat))
         if not self._serving or self._is_fatal(loss):
             super()._fail(ranks, failure)
 
@@ -140,21 +141,21 @@ class Crew(Ranks):
             self._fail(ranks, failure)
 
     def _give_up_on_the_silent(self) -> None:
-        silent = self._silent_for(self._silence_s / BEAT_S)
+        silent = self._silent_for(self._silence_s / HEARTBEAT_S)
         if not silent:
             return
-        # A host's ranks don't beat in step, and are still one loss.
-        quiet = self._silent_for(self._silence_s / BEAT_S - 1)
-        for start, kept in self._processes:
+        # A host's ranks send their heartbeats at different times, and still count as one loss.
+        quiet = self._silent_for(self._silence_s / HEARTBEAT_S - 1)
+        for start, watched in self._processes:
             here = self._ranks_at(start)
             if silent & here:
                 how = f"gave no sign of life for {self._silence_s:g} s: cut off, or frozen"
                 self._write_off(quiet & here, Failure(-1, f"{self._names(quiet & here)} {how}"))
                 if here <= self._ended:
-                    kept.release()
+                    watched.release()
 
     def _report_losses(self) -> None:
-        while self._losses and self._beat - self._losses[0].beat >= _HOLD_BEATS:
+        while self._losses and self._heartbeat - self._losses[0].heartbeat >= _HOLD_HEARTBEATS:
             loss = self._losses.pop(0)
             if loss.ranks and not (self._stopping or self.finished):
                 words = {
@@ -167,8 +168,10 @@ class Crew(Ranks):
                     extra=logs.event("ranks_lost", ranks=sorted(loss.ranks)),
                 )
 
-    def _silent_for(self, beats: float) -> set[int]:
-        return {rank for rank, at in self._heard.items() if self._beat - at > beats} - self._ended
+    def _silent_for(self, heartbeats: float) -> set[int]:
+        return {
+            rank for rank, at in self._heard.items() if self._heartbeat - at > heartbeats
+        } - self._ended
 
     def _ranks_at(self, start: Start) -> set[int]:
         """As they turned out: --mpi-args can place ranks in another order than the hosts'."""

@@ -18,7 +18,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _POLL_S = 0.02
 
 
-class Family:
+class ProcessTree:
     """Takes over the calling process: it must have no other children and no other threads."""
 
     def __init__(self, argv: Sequence[str], **popen_options: Any) -> None:

@@ -15,50 +15,50 @@ import sys
 import time
 from collections.abc import Sequence
 
-from dsrun.launch.node.frames import BEAT_S
+from dsrun.launch.node.frames import HEARTBEAT_S
 from dsrun.process.signals import STOP_SIGNALS, SignalPipe, exit_status
-from dsrun.process.tree import Family, explain_start_failure
+from dsrun.process.tree import ProcessTree, explain_start_failure
 
 _CHILD_GRACE_S = 4.0
 
 
-def keep(lifeline: int, argv: Sequence[str], silence_s: float = math.inf) -> int:
+def watch(lifeline: int, argv: Sequence[str], silence_s: float = math.inf) -> int:
     os.set_inheritable(lifeline, False)
     signals = SignalPipe(*STOP_SIGNALS)
     try:
-        family = Family(argv)
+        tree = ProcessTree(argv)
     except OSError as error:
         message, status = explain_start_failure(argv[0], error)
         sys.stderr.write(message)
         return status
     # The command stays in the launcher's process group, where it can use the terminal. The
-    # keeper leaves it, so that it survives a kill of the whole group.
+    # watchdog leaves it, so that it survives a kill of the whole group.
     if os.getpgrp() != os.getpid():
         os.setpgid(0, 0)
 
     # Not by the clock, which runs on while a scheduler suspends the whole job.
     silent_s = 0.0
-    while family.reap() and family.child.returncode is None:
-        readable = select.select([lifeline, signals.fileno()], [], [], BEAT_S)[0]
+    while tree.reap() and tree.child.returncode is None:
+        readable = select.select([lifeline, signals.fileno()], [], [], HEARTBEAT_S)[0]
         signals.take()
         if lifeline in readable:
             numbers = os.read(lifeline, 64)
             silent_s = 0.0 if numbers else math.inf
             for number in numbers:
-                family.signal_child(number)
+                tree.signal_child(number)
         elif not readable:
-            silent_s += BEAT_S
+            silent_s += HEARTBEAT_S
         if silent_s >= silence_s:
-            _let_child_end(family, signals)
+            _let_child_end(tree, signals)
             break
-    return exit_status(family.end())
+    return exit_status(tree.end())
 
 
-def _let_child_end(family: Family, signals: SignalPipe) -> None:
+def _let_child_end(tree: ProcessTree, signals: SignalPipe) -> None:
     """Ask the child alone at first: it knows in which order its own children should stop."""
-    family.signal_child(signal.SIGTERM)
+    tree.signal_child(signal.SIGTERM)
     deadline = time.monotonic() + _CHILD_GRACE_S
-    while family.reap() and family.child.returncode is None:
+    while tree.reap() and tree.child.returncode is None:
         left_s = deadline - time.monotonic()
         if left_s <= 0:
             return
@@ -68,4 +68,4 @@ def _let_child_end(family: Family, signals: SignalPipe) -> None:
 
 if __name__ == "__main__":
     descriptor, _, seconds = sys.argv[1].partition(":")
-    sys.exit(keep(int(descriptor), sys.argv[2:], float(seconds or "inf")))
+    sys.exit(watch(int(descriptor), sys.argv[2:], float(seconds or "inf")))

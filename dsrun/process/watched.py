@@ -1,4 +1,4 @@
-"""The launcher's handle on a process that runs under a keeper."""
+"""The launcher's handle on a process that runs under a watchdog."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 
-class Kept:
+class WatchedProcess:
     """A process that can't outlive the launcher, and whose descendants can't outlive it."""
 
     def __init__(self, argv: Sequence[str], environ: Mapping[str, str], **popen_options: Any):
@@ -39,7 +39,7 @@ class Kept:
                 self._lifeline.write(bytes([number]))
 
     def release(self) -> None:
-        """Have the keeper end the whole family, which takes it ten seconds at most."""
+        """Have the watchdog end the whole process tree, which takes it ten seconds at most."""
         self._lifeline.close()
 
     def close(self) -> None:

@@ -119,7 +119,7 @@ def test_a_dry_run_prints_the_plan_and_touches_nothing(cli):
         *("-np", "4", "--dry-run", "--output-filename", "out", "-x", "TOKEN=s3cret"),
         *("compute", "c.json", "--", "touch", "a b"),
     )
-    ranks, _steward, command = out.splitlines()
+    ranks, _supervisor, command = out.splitlines()
     assert status == 0
     assert "mpiexec " in ranks
     assert " -n 4 " in ranks

@@ -6,30 +6,32 @@ import contextlib
 from dataclasses import replace
 
 from dsrun.launch.hosts import reports
-from dsrun.launch.hosts.preflight import survey
-from dsrun.launch.hosts.reports import Finding
+from dsrun.launch.hosts.preflight import check_hosts
+from dsrun.launch.hosts.reports import HostReport
 from dsrun.launch.layout import rank_environment
 from dsrun.launch.mpi.installation import NoMpiError, find_mpi
 from dsrun.launch.spec import LaunchSpec
 
 
-def examine(spec: LaunchSpec) -> list[Finding]:
-    """A finding for every host that was named, or else for this one."""
+def examine(spec: LaunchSpec) -> list[HostReport]:
+    """A report for every host that was named, or else for this one."""
     environ = rank_environment(spec)
     mpi = None
     with contextlib.suppress(*([] if spec.needs_mpi else [NoMpiError])):
         mpi = find_mpi(environ)
     names = [host.name for host in spec.hosts] or ["localhost"]
-    found = reports.compare(survey(spec, names, environ, probe_here=True), mpi, tensorflow=True)
-    well = [finding for finding in found if finding.login and not finding.problem]
+    found = reports.compare(
+        check_hosts(spec, names, environ, probe_here=True), mpi, tensorflow=True
+    )
+    well = [report for report in found if report.login and not report.problem]
     apart = bool(mpi and well and not reports.meeting_address(well))
-    cut_off = [finding for finding in well if not finding.reached] or well
+    cut_off = [report for report in well if not report.reached] or well
 
-    def problem(finding: Finding) -> str:
-        if not finding.problem and not finding.answer["tensorflow"]:
+    def problem(report: HostReport) -> str:
+        if not report.problem and not report.answer["tensorflow"]:
             return "it has no TensorFlow. Run `pip install tensorflow`."
-        if apart and finding in cut_off:
+        if apart and report in cut_off:
             return f"{reports.describe_no_meeting(well)}. Check firewalls and routes."
-        return finding.problem
+        return report.problem
 
-    return [replace(finding, problem=problem(finding)) for finding in found]
+    return [replace(report, problem=problem(report)) for report in found]

@@ -18,31 +18,31 @@ from dataclasses import replace
 
 from dsrun import __version__
 from dsrun.launch.hosts import host_probe, remote_shell
-from dsrun.launch.hosts.reports import Finding, read_answer
+from dsrun.launch.hosts.reports import HostReport, read_answer
 from dsrun.launch.spec import LaunchSpec
 from dsrun.net import network
 
 _AT_ONCE = 64
 
 
-def survey(
+def check_hosts(
     spec: LaunchSpec, names: Sequence[str], environ: Mapping[str, str], *, probe_here: bool = False
-) -> list[Finding]:
-    """One finding for each name, within --start-timeout. A dry run contacts nobody."""
+) -> list[HostReport]:
+    """One report for each name, within --start-timeout. A dry run contacts nobody."""
     deadline = time.monotonic() + spec.start_timeout_s
     late = f"no answer in {spec.start_timeout_s:g} s. Check the host, or raise --start-timeout."
-    findings = {name: Finding(name, problem=late) for name in names}
+    host_reports = {name: HostReport(name, problem=late) for name in names}
     turns = threading.Semaphore(_AT_ONCE)
     processes: list[subprocess.Popen[bytes]] = []
 
     def visit(name: str) -> None:
         with turns:
             here = remote_shell.is_this_host(name)
-            finding = Finding(name, () if here else remote_shell.login_command(spec, name))
+            report = HostReport(name, () if here else remote_shell.login_command(spec, name))
             if not spec.dry_run and (probe_here or not here) and time.monotonic() < deadline:
-                finding = _ask(finding, spec, environ, question, processes)
+                report = _ask(report, spec, environ, question, processes)
             if time.monotonic() < deadline:
-                findings[name] = finding
+                host_reports[name] = report
 
     with _answering_calls(spec) as call:
         question = json.dumps({"dsrun": __version__, "interfaces": spec.interfaces, **call})
@@ -53,7 +53,7 @@ def survey(
                 thread.start()
             for thread in threads:
                 thread.join(min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX))
-            return [findings[name] for name in names]
+            return [host_reports[name] for name in names]
         finally:
             deadline = 0
             for process in processes:
@@ -63,14 +63,14 @@ def survey(
 
 
 def _ask(
-    finding: Finding,
+    report: HostReport,
     spec: LaunchSpec,
     environ: Mapping[str, str],
     question: str,
     processes: list[subprocess.Popen[bytes]],
-) -> Finding:
-    argv = finding.login or ("/bin/sh", "-s")
-    variables = {name: environ[name] for name in remote_shell.travelling(argv, environ, spec)}
+) -> HostReport:
+    argv = report.login or ("/bin/sh", "-s")
+    variables = {name: environ[name] for name in remote_shell.forwarded(argv, environ, spec)}
     probe = [sys.executable, "-c", inspect.getsource(host_probe), question]
     try:
         process = subprocess.Popen(
@@ -82,10 +82,10 @@ def _ask(
             start_new_session=True,  # With no terminal, nothing can prompt.
         )
     except OSError as error:
-        return replace(finding, problem=f"can't run {argv[0]} ({error.strerror}). Install it here.")
+        return replace(report, problem=f"can't run {argv[0]} ({error.strerror}). Install it here.")
     processes.append(process)
     output, errors = process.communicate(remote_shell.script(os.getcwd(), variables, probe))
-    return read_answer(finding, process.returncode, output, errors)
+    return read_answer(report, process.returncode, output, errors)
 
 
 @contextlib.contextmanager

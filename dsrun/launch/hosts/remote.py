@@ -1,7 +1,7 @@
 """What mpiexec has in place of ssh: `python -m dsrun.launch.hosts.remote HOST WORDS...`.
 
-It runs the words on that host under a keeper, with the launcher's folder and environment. The
-keeper's lifeline is the connection, so nothing there outlives this process, whatever MPI does.
+It runs the words on that host under a watchdog, with the launcher's folder and environment. The
+watchdog's lifeline is the connection, so nothing there outlives this process, whatever MPI does.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from dsrun.launch.hosts import remote_shell
-from dsrun.launch.node.frames import BEAT_S
+from dsrun.launch.node.frames import HEARTBEAT_S
 from dsrun.process.signals import STOP_RANKS, SignalPipe, exit_status
 
 PLAN_VARIABLE = "DSRUN_REMOTE_PLAN"
@@ -31,16 +31,16 @@ EXACT = "--exact"
 
 
 @dataclass(frozen=True)
-class Route:
-    """`travelling` names variables to copy, and `variables` are this host's alone."""
+class RemoteHost:
+    """`forwarded` names variables to copy, and `variables` are this host's alone."""
 
     login: Sequence[str]
-    travelling: Sequence[str]
+    forwarded: Sequence[str]
     variables: Mapping[str, str]
 
 
 def encode_plan(
-    routes: Mapping[str, Route], folder: str, silence_s: float, prefix: str = ""
+    routes: Mapping[str, RemoteHost], folder: str, silence_s: float, prefix: str = ""
 ) -> str:
     """`prefix` is Open MPI's folder, which it writes into a shell script without quotes.
 
@@ -57,22 +57,22 @@ def encode_plan(
 def run(words: Sequence[str]) -> int:
     plan = json.loads(zlib.decompress(base64.b64decode(os.environ.pop(PLAN_VARIABLE))))
     name, *command = words[1:] if words[0] in (EXACT, "-x") else words  # Hydra may add -x.
-    route = Route(**plan["hosts"][name])
+    route = RemoteHost(**plan["hosts"][name])
     if words[0] != EXACT:
         command = _from_mpi(command, plan["prefix"])
-    variables = {key: os.environ[key] for key in route.travelling if key in os.environ}
-    keeper = [sys.executable, "-m", "dsrun.process.watchdog", f"3:{plan['silence_s']}", *command]
-    script = remote_shell.script(plan["folder"], {**variables, **route.variables}, keeper)
+    variables = {key: os.environ[key] for key in route.forwarded if key in os.environ}
+    watchdog = [sys.executable, "-m", "dsrun.process.watchdog", f"3:{plan['silence_s']}", *command]
+    script = remote_shell.script(plan["folder"], {**variables, **route.variables}, watchdog)
 
     environ = {**os.environ, **remote_shell.NO_PROMPTS}
-    beats = plan["silence_s"] < math.inf
-    argv = remote_shell.without_own_beats(route.login) if beats else route.login
+    heartbeats = plan["silence_s"] < math.inf
+    argv = remote_shell.without_own_heartbeats(route.login) if heartbeats else route.login
     connection = subprocess.Popen(argv, stdin=subprocess.PIPE, env=environ)
     assert connection.stdin
     lifeline = connection.stdin
 
     def send(data: bytes) -> None:
-        # Unbuffered, since a signal can come in the middle of a beat.
+        # Unbuffered, since a signal can come in the middle of a heartbeat.
         with contextlib.suppress(BrokenPipeError):
             while data:
                 data = data[os.write(lifeline.fileno(), data) :]
@@ -81,9 +81,9 @@ def run(words: Sequence[str]) -> int:
     signal.signal(STOP_RANKS, lambda *_: send(bytes([STOP_RANKS])))
     # From here and not from the launcher, which Ctrl-Z or a full terminal can hold up.
     ended = SignalPipe()
-    while beats and connection.poll() is None:
+    while heartbeats and connection.poll() is None:
         send(b"\0")  # The signal that does nothing.
-        select.select([ended], [], [], BEAT_S)
+        select.select([ended], [], [], HEARTBEAT_S)
         ended.take()
     return exit_status(connection.wait())
 

@@ -25,7 +25,7 @@ _OF_THE_HOST = re.compile(
     r"|XAUTHORITY|XDG_RUNTIME_DIR|KRB5CCNAME|TMP|TMPDIR|TEMP|(OLD)?PWD|SHLVL|_"
 )
 _SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_SSH_BEATS = "ServerAliveInterval=15"
+_SSH_HEARTBEATS = "ServerAliveInterval=15"
 # A jump host does not inherit BatchMode, and would open a window to ask for a password.
 NO_PROMPTS = {"SSH_ASKPASS_REQUIRE": "never"}
 
@@ -53,7 +53,7 @@ def login_command(spec: LaunchSpec, name: str) -> tuple[str, ...]:
         step = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", f"--nodelist={name}"]
         step += ["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
         return ("srun", *step, "--unbuffered", "sh", "-s")
-    options = ["-T", "-x", "-o", "BatchMode=yes", "-o", _SSH_BEATS]
+    options = ["-T", "-x", "-o", "BatchMode=yes", "-o", _SSH_HEARTBEATS]
     # A little short, so that ssh's own words for a silent host arrive in time.
     options += ["-o", f"ConnectTimeout={min(max(int(spec.start_timeout_s) - 1, 1), 3600)}"]
     if spec.ssh_port:
@@ -65,9 +65,9 @@ def login_command(spec: LaunchSpec, name: str) -> tuple[str, ...]:
     return ("ssh", *options, "--", name, "sh", "-s")
 
 
-def without_own_beats(login: Sequence[str]) -> list[str]:
+def without_own_heartbeats(login: Sequence[str]) -> list[str]:
     """Left to itself, ssh gives a silent host up after a minute, whatever --timeout says."""
-    return ["ServerAliveInterval=0" if word == _SSH_BEATS else word for word in login]
+    return ["ServerAliveInterval=0" if word == _SSH_HEARTBEATS else word for word in login]
 
 
 def _would_ask_about_new_hosts(options: Sequence[str], name: str) -> bool:
@@ -79,7 +79,7 @@ def _would_ask_about_new_hosts(options: Sequence[str], name: str) -> bool:
     return False
 
 
-def travelling(login: Sequence[str], environ: Mapping[str, str], spec: LaunchSpec) -> list[str]:
+def forwarded(login: Sequence[str], environ: Mapping[str, str], spec: LaunchSpec) -> list[str]:
     """The names of the variables to set on the far side."""
     # srun brings the environment itself, and knows which values each node has of its own.
     common = [] if login[0] == "srun" else filter(_SHELL_NAME.fullmatch, environ)

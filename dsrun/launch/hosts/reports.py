@@ -1,4 +1,4 @@
-"""What a survey found on a host, and what is wrong with it."""
+"""What the preflight check found on a host, and what is wrong with it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _SSH_FAILED = 255
 
 
 @dataclass(frozen=True)
-class Finding:
+class HostReport:
     """`login` is empty for the launcher's own host. `answer` is the probe's."""
 
     name: str
@@ -28,47 +28,49 @@ class Finding:
         return self.answer.get("reached") or {}
 
 
-def read_answer(finding: Finding, status: int, output: bytes, errors: bytes) -> Finding:
+def read_answer(report: HostReport, status: int, output: bytes, errors: bytes) -> HostReport:
     # A login script may print things of its own.
     _, marker, answer = output.decode(errors="replace").rpartition(host_probe.MARKER)
     if marker and not status:
         document = json.loads(answer.splitlines()[0])
-        return replace(finding, answer=document, problem=document.get("problem", ""))
+        return replace(report, answer=document, problem=document.get("problem", ""))
     lines = (errors or output).decode(errors="replace").strip().splitlines()
     said = lines[-1].strip() if lines else f"it ended with status {status} and no message"
-    if status == _SSH_FAILED and finding.login and finding.login[0] == "ssh":
-        said = f"{said.rstrip('.')}. `ssh {finding.name} true` must work without a prompt."
-    return replace(finding, problem=said)
+    if status == _SSH_FAILED and report.login and report.login[0] == "ssh":
+        said = f"{said.rstrip('.')}. `ssh {report.name} true` must work without a prompt."
+    return replace(report, problem=said)
 
 
-def compare(findings: Sequence[Finding], mpi: Mpi | None, *, tensorflow: bool) -> list[Finding]:
-    """The findings, with every difference from the launcher's own host as a problem."""
+def compare(
+    host_reports: Sequence[HostReport], mpi: Mpi | None, *, tensorflow: bool
+) -> list[HostReport]:
+    """The reports, with every difference from the launcher's own host as a problem."""
     own = {**host_probe.versions(), "mpi": str(mpi)}
     titles = {"dsrun": "dsrun", "tensorflow": "TensorFlow" * tensorflow, "mpi": "MPI" * bool(mpi)}
 
-    def problem(finding: Finding) -> str:
-        if finding.problem or not finding.answer:
-            return finding.problem
+    def problem(report: HostReport) -> str:
+        if report.problem or not report.answer:
+            return report.problem
         for key, title in titles.items():
-            if title and (found := finding.answer.get(key, "")) != own[key]:
+            if title and (found := report.answer.get(key, "")) != own[key]:
                 return (
                     f"its {title} is {found or 'missing'}, and the launcher's is "
                     f"{own[key] or 'missing'}. Install the same on every host."
                 )
         return ""
 
-    return [replace(finding, problem=problem(finding)) for finding in findings]
+    return [replace(report, problem=problem(report)) for report in host_reports]
 
 
-def meeting_address(findings: Sequence[Finding]) -> str | None:
+def meeting_address(host_reports: Sequence[HostReport]) -> str | None:
     """The launcher's first address that every other host can reach."""
-    others = [finding for finding in findings if finding.login]
+    others = [report for report in host_reports if report.login]
     common = (a for a in others[0].reached if all(a in other.reached for other in others))
     return next(common, None)
 
 
-def describe_no_meeting(findings: Sequence[Finding]) -> str:
-    cut_off = [finding.name for finding in findings if finding.login and not finding.reached]
+def describe_no_meeting(host_reports: Sequence[HostReport]) -> str:
+    cut_off = [report.name for report in host_reports if report.login and not report.reached]
     if cut_off:
         return f"{', '.join(cut_off)} can't connect back to this host over IPv4, as MPI must"
     return "this host has no address that all the others can reach, which MPI needs"

@@ -1,4 +1,4 @@
-"""Turns a survey into where ranks go, and the settings that keep MPI on a network that works."""
+"""Decides which ranks go on which host, and keeps MPI on a network that all hosts reach."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dsrun.launch.hosts import host_probe
 from dsrun.launch.hosts.host_list import Host
-from dsrun.launch.hosts.reports import Finding
+from dsrun.launch.hosts.reports import HostReport
 
 HERE = "localhost"
 _PLAIN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*|[0-9.]+")
@@ -18,13 +18,13 @@ _PLAIN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*|[0-9.]+")
 class Site:
     """`label` is what mpiexec calls the host."""
 
-    finding: Finding
+    report: HostReport
     label: str
     ranks: range
 
 
 @dataclass(frozen=True)
-class Meeting:
+class MpiNetwork:
     """The launcher's address, the networks that lead to it, and each label's interface on them."""
 
     address: str
@@ -32,16 +32,18 @@ class Meeting:
     interfaces: Mapping[str, str]
 
 
-def assign(hosts: Sequence[Host], findings: Sequence[Finding], here_first: bool) -> list[Site]:
+def assign(
+    hosts: Sequence[Host], host_reports: Sequence[HostReport], here_first: bool
+) -> list[Site]:
     counts: dict[str, int] = {}
-    first: dict[str, Finding] = {}
-    for number, (host, finding) in enumerate(zip(hosts, findings)):
-        label = host.name if finding.login else HERE
+    first: dict[str, HostReport] = {}
+    for number, (host, report) in enumerate(zip(hosts, host_reports)):
+        label = host.name if report.login else HERE
         # mpiexec splits a name at a colon, and may cut it at a dot or an @.
         if not _PLAIN.fullmatch(label):
             label = f"host{number}-{re.sub('[^A-Za-z0-9]+', '-', label).strip('-')[:40]}"
         counts[label] = counts.get(label, 0) + host.slots
-        first.setdefault(label, finding)
+        first.setdefault(label, report)
     sites, rank = [], 0
     for label in sorted(counts, key=lambda label: here_first and label != HERE):
         sites.append(Site(first[label], label, range(rank, rank + counts[label])))
@@ -49,11 +51,11 @@ def assign(hosts: Sequence[Host], findings: Sequence[Finding], here_first: bool)
     return sites
 
 
-def meet_at(address: str, sites: Sequence[Site]) -> Meeting:
+def meet_at(address: str, sites: Sequence[Site]) -> MpiNetwork:
     ways: dict[str, Sequence[str]] = {HERE: host_probe.interface_of(address)}
-    ways |= {site.label: site.finding.reached[address] for site in sites if site.label != HERE}
+    ways |= {site.label: site.report.reached[address] for site in sites if site.label != HERE}
     networks = list(dict.fromkeys(way[1] for way in ways.values()))
-    return Meeting(address, networks, {label: way[0] for label, way in ways.items()})
+    return MpiNetwork(address, networks, {label: way[0] for label, way in ways.items()})
 
 
 def interface_variables(interface: str, *, keep_rdma: bool) -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""Finding an MPI, and what its mpiexec starts."""
+"""HostReport an MPI, and what its mpiexec starts."""

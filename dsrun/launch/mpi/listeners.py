@@ -21,10 +21,10 @@ _SYS_PIDFD_GETFD = 438
 _log = logging.getLogger("dsrun")
 
 
-def keep_to_loopback(keeper_pid: int) -> None:
-    """Close the ports of the keeper's child to other hosts, where the kernel allows it."""
+def keep_to_loopback(watchdog_pid: int) -> None:
+    """Close the ports of the watchdog's child to other hosts, where the kernel allows it."""
     try:
-        for process in psutil.Process(keeper_pid).children():
+        for process in psutil.Process(watchdog_pid).children():
             for port in process.net_connections("tcp"):
                 listening = port.status == psutil.CONN_LISTEN
                 if listening and not ipaddress.ip_address(port.laddr.ip).is_loopback:

@@ -1,7 +1,7 @@
 """What mpiexec starts for a service: `python -m dsrun.launch.mpi.shim JSON_COMMAND`.
 
-When a host is lost, every MPI ends all that it has started. So a stand-in only hands what MPI gave
-it to its host's steward, which runs the rank, and keeps MPI's job alive until the ranks have met.
+When a host is lost, every MPI ends all that it has started. So a shim only hands what MPI gave it
+to the host supervisor, which runs the rank. It keeps MPI's job alive until the ranks have met.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from dataclasses import asdict, dataclass
 from dsrun.net.network import is_own_user
 from dsrun.process.signals import STOP_RANKS, SignalPipe
 
-STEWARD_VARIABLE = "DSRUN_STEWARD"
+SUPERVISOR_VARIABLE = "DSRUN_HOST_SUPERVISOR"
 # MPICH hands each rank an open socket, and names it here.
 PMI_VARIABLE = "PMI_FD"
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID")
@@ -28,7 +28,7 @@ _RETRY_S = 0.02
 
 
 @dataclass(frozen=True)
-class Berth:
+class RankSetup:
     """How one rank is to run."""
 
     rank: int
@@ -38,21 +38,21 @@ class Berth:
     cores: list[int]
 
 
-def berth_here(rank: int, command: str, **variables: str) -> Berth:
+def setup_here(rank: int, command: str, **variables: str) -> RankSetup:
     environ = {**os.environ, **variables}
-    return Berth(rank, command, environ, os.getcwd(), sorted(os.sched_getaffinity(0)))
+    return RankSetup(rank, command, environ, os.getcwd(), sorted(os.sched_getaffinity(0)))
 
 
-def steward_address() -> str:
-    """Abstract, so that a killed steward leaves no file."""
-    return "\0" + os.environ[STEWARD_VARIABLE]
+def supervisor_address() -> str:
+    """Abstract, so that a killed host supervisor leaves no file."""
+    return "\0" + os.environ[SUPERVISOR_VARIABLE]
 
 
-def receive(line: socket.socket) -> tuple[Berth, list[int]]:
-    """A stand-in's berth, and the descriptors that go with it."""
+def receive(line: socket.socket) -> tuple[RankSetup, list[int]]:
+    """A MPI shim's setup, and the descriptors that go with it."""
     descriptors = socket.recv_fds(line, 1, 1)[1]
     with line.makefile("rb") as rest:
-        return Berth(**json.load(rest)), descriptors
+        return RankSetup(**json.load(rest)), descriptors
 
 
 @contextlib.contextmanager
@@ -61,30 +61,30 @@ def exit_without_mpi() -> Iterator[None]:
     try:
         yield
     except SystemExit as end:
-        if not ({STEWARD_VARIABLE, PMI_VARIABLE} <= os.environ.keys() and type(end.code) is int):
+        if not ({SUPERVISOR_VARIABLE, PMI_VARIABLE} <= os.environ.keys() and type(end.code) is int):
             raise
         sys.stdout.flush()
         os._exit(end.code)
 
 
-def stand_in(command: str) -> None:
+def run_shim(command: str) -> None:
     signals = SignalPipe(STOP_RANKS)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     rank = next(int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ)
     descriptors = [int(os.environ[PMI_VARIABLE])] if PMI_VARIABLE in os.environ else []
-    with _call_steward() as line:
+    with _call_supervisor() as line:
         socket.send_fds(line, [b" "], descriptors)
-        line.sendall(json.dumps(asdict(berth_here(rank, command))).encode())
+        line.sendall(json.dumps(asdict(setup_here(rank, command))).encode())
     while not signals.take():
         select.select([signals], [], [])
 
 
-def _call_steward() -> socket.socket:
+def _call_supervisor() -> socket.socket:
     # It comes over another connection, and may be later. --start-timeout bounds this wait.
     while True:
         line = socket.socket(socket.AF_UNIX)
         with contextlib.suppress(ConnectionRefusedError):
-            line.connect(steward_address())
+            line.connect(supervisor_address())
             if is_own_user(line):
                 return line
         line.close()
@@ -92,4 +92,4 @@ def _call_steward() -> socket.socket:
 
 
 if __name__ == "__main__":
-    stand_in(sys.argv[1])
+    run_shim(sys.argv[1])

@@ -17,17 +17,17 @@ from dataclasses import dataclass
 # Encoded, this stays under the 4 KiB that a pipe writes in one piece.
 MAX_PAYLOAD_BYTES = 2048
 # How often the ranks of a service, and the connections to their hosts, give a sign of life.
-BEAT_S = 1.0
+HEARTBEAT_S = 1.0
 
 _FRAME = re.compile(
-    rb"dsrun1:(start|stdout|stderr|exit|beat|gone):((?:[\w+/]{4})*(?:[\w+/=]{4})?)\.\r?$"
+    rb"dsrun1:(start|stdout|stderr|exit|heartbeat|gone):((?:[\w+/]{4})*(?:[\w+/=]{4})?)\.\r?$"
 )
 _TAG = re.compile(rb"\[[^\[\]\s]*,(\d+)\] ?<std(?:out|err)>: ?")
 
 
 @dataclass(frozen=True)
 class Frame:
-    """`kind` is start, stdout, stderr, exit, beat, or gone for a relay that died.
+    """`kind` is start, stdout, stderr, exit, heartbeat, or gone for a relay that died.
 
     Words of mpiexec's or ssh's own are a "note".
     """

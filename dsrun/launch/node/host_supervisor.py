@@ -1,6 +1,6 @@
-"""Runs one host's ranks of a service: `python -m dsrun.launch.node.host_supervisor [FIRST COUNT JSON_COMMAND]`.
+"""Runs one host's ranks of a service. The arguments are [FIRST COUNT JSON_COMMAND].
 
-With no arguments, it runs a rank for each of MPI's stand-ins that calls. It has the launcher's own
+With no arguments, it runs a rank for each of MPI's shims that calls. It has the launcher's own
 connection to the host, so no rank depends on MPI's job, on another rank or on another host.
 """
 
@@ -19,7 +19,7 @@ from collections.abc import Sequence
 import psutil
 
 from dsrun.launch.mpi import shim
-from dsrun.launch.mpi.shim import Berth
+from dsrun.launch.mpi.shim import RankSetup
 from dsrun.launch.node import frames
 from dsrun.net.network import is_own_user
 from dsrun.process.signals import STOP_RANKS, STOP_SIGNALS, SignalPipe
@@ -28,7 +28,7 @@ from dsrun.process.spawning import NURSERY_VARIABLE, server_environment
 _HANDOVER_S = 10.0
 
 
-class Steward:
+class HostSupervisor:
     def __init__(self) -> None:
         self._signals = SignalPipe(STOP_RANKS, *STOP_SIGNALS)
         self._relays: dict[int, subprocess.Popen[bytes]] = {}
@@ -36,21 +36,21 @@ class Steward:
         self._nursery_name = f"dsrun-nursery-{secrets.token_hex(8)}"
         self._nursery = _start_nursery(self._nursery_name)
 
-    def start(self, berth: Berth, descriptors: Sequence[int] = ()) -> None:
-        relay = [sys.executable, "-m", "dsrun.launch.node.relay", berth.command]
+    def start(self, setup: RankSetup, descriptors: Sequence[int] = ()) -> None:
+        relay = [sys.executable, "-m", "dsrun.launch.node.relay", setup.command]
         renumbered = {shim.PMI_VARIABLE: str(descriptors[0])} if descriptors else {}
-        self._relays[berth.rank] = subprocess.Popen(
-            [*relay, frames.tag(berth.rank), "beat"],
-            env={**berth.environ, **renumbered, NURSERY_VARIABLE: self._nursery_name},
-            cwd=berth.folder,
+        self._relays[setup.rank] = subprocess.Popen(
+            [*relay, frames.tag(setup.rank), "heartbeat"],
+            env={**setup.environ, **renumbered, NURSERY_VARIABLE: self._nursery_name},
+            cwd=setup.folder,
             stdin=subprocess.DEVNULL,
             pass_fds=descriptors,
-            preexec_fn=lambda: os.sched_setaffinity(0, berth.cores),
+            preexec_fn=lambda: os.sched_setaffinity(0, setup.cores),
         )
 
     def listen(self) -> None:
         listener = socket.socket(socket.AF_UNIX)
-        listener.bind(shim.steward_address())
+        listener.bind(shim.supervisor_address())
         listener.listen(socket.SOMAXCONN)
         self._listeners.append(listener)
 
@@ -73,10 +73,10 @@ class Steward:
                 return
             line.settimeout(_HANDOVER_S)
             try:
-                berth, descriptors = shim.receive(line)
+                setup, descriptors = shim.receive(line)
             except (OSError, ValueError):
                 return  # It was killed as it spoke, which mpiexec reports.
-        self.start(berth, descriptors)
+        self.start(setup, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
 
@@ -84,7 +84,7 @@ class Steward:
         self._listeners.clear()
         for relay in self._relays.values():
             relay.send_signal(STOP_RANKS)
-        # A frozen process would have to wait for the keeper's SIGKILL.
+        # A frozen process would have to wait for the watchdog's SIGKILL.
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 process.send_signal(signal.SIGCONT)
@@ -115,14 +115,14 @@ def _start_nursery(name: str) -> subprocess.Popen[bytes]:
 
 
 def main(arguments: Sequence[str]) -> None:
-    steward = Steward()
+    supervisor = HostSupervisor()
     if arguments:
         first, count, command = arguments
         for rank in range(int(first), int(first) + int(count)):
-            steward.start(shim.berth_here(rank, command, DSRUN_RANK=str(rank)))
+            supervisor.start(shim.setup_here(rank, command, DSRUN_RANK=str(rank)))
     else:
-        steward.listen()
-    steward.run()
+        supervisor.listen()
+    supervisor.run()
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""Runs one rank: `python -m dsrun.launch.node.relay JSON_COMMAND [TAG [beat]]`.
+"""Runs one rank: `python -m dsrun.launch.node.relay JSON_COMMAND [TAG [heartbeat]]`.
 
 Each mpiexec has its own way to mix output, merge exit statuses and treat a failed rank. The relay
-reports all three in frames and exits with 0, so that the launcher alone decides. With `beat` it
-also gives a sign of life each second, unless the rank is frozen.
+reports all three in frames and exits with 0, so that the launcher alone decides. With `heartbeat`
+it also gives a sign of life each second, unless the rank is frozen.
 """
 
 from __future__ import annotations
@@ -18,18 +18,18 @@ from collections.abc import Sequence
 
 from dsrun.launch.node import frames
 from dsrun.process.signals import STOP_RANKS, STOP_SIGNALS, SignalPipe
-from dsrun.process.tree import Family, explain_start_failure
+from dsrun.process.tree import ProcessTree, explain_start_failure
 
 _MAX_PIPE_BYTES = 1 << 20
 
 
-def relay(argv: Sequence[str], *, beats: bool) -> None:
+def relay(argv: Sequence[str], *, heartbeats: bool) -> None:
     signals = SignalPipe(STOP_RANKS, *STOP_SIGNALS)
     _send("start")
     try:
         # mpiexec ends a job with SIGKILL to each relay's process group. In a session of its own
         # the rank gets SIGTERM from the relay's death instead, and can remove its files.
-        family = Family(
+        tree = ProcessTree(
             argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
         )
     except OSError as error:
@@ -38,23 +38,23 @@ def relay(argv: Sequence[str], *, beats: bool) -> None:
         _send("exit", b"%d" % status)
         return
 
-    assert family.child.stdout and family.child.stderr
-    pipes = {family.child.stdout.fileno(): "stdout", family.child.stderr.fileno(): "stderr"}
-    next_beat = 0.0
-    while family.reap() and family.child.returncode is None:
-        if beats and time.monotonic() >= next_beat:
-            next_beat = time.monotonic() + frames.BEAT_S
-            if not family.child_is_frozen():
-                _send("beat")
-        wait_s = max(next_beat - time.monotonic(), 0) if beats else None
+    assert tree.child.stdout and tree.child.stderr
+    pipes = {tree.child.stdout.fileno(): "stdout", tree.child.stderr.fileno(): "stderr"}
+    next_heartbeat = 0.0
+    while tree.reap() and tree.child.returncode is None:
+        if heartbeats and time.monotonic() >= next_heartbeat:
+            next_heartbeat = time.monotonic() + frames.HEARTBEAT_S
+            if not tree.child_is_frozen():
+                _send("heartbeat")
+        wait_s = max(next_heartbeat - time.monotonic(), 0) if heartbeats else None
         readable = select.select([signals.fileno(), *pipes], [], [], wait_s)[0]
         if signals.take():
-            family.signal_child(signal.SIGTERM)
+            tree.signal_child(signal.SIGTERM)
         _forward(pipes, readable)
     # Told before the rank's leftovers are ended, or ranks that fail because of it would be first.
     _drain(pipes)
-    _send("exit", b"%d" % family.child.wait())
-    family.end()
+    _send("exit", b"%d" % tree.child.wait())
+    tree.end()
     _drain(pipes)
 
 
@@ -81,4 +81,4 @@ def _send(kind: str, payload: bytes = b"") -> None:
 
 
 if __name__ == "__main__":
-    relay(json.loads(sys.argv[1]), beats="beat" in sys.argv[3:])
+    relay(json.loads(sys.argv[1]), heartbeats="heartbeat" in sys.argv[3:])
