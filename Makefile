@@ -8,6 +8,7 @@ MPICH_VENV := .venv-mpich
 DEBIAN_VENV := .venv-debian
 HOROVOD_ENV := .venv-horovod
 TRITON_FOLDER := .venv-triton
+KERAS_FOLDER := .venv-keras
 RAY_FOLDER := .venv-ray
 
 # The pins were resolved for Python 3.11. Older Pythons can't install them, and take what fits.
@@ -16,7 +17,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 INSTALL := install --quiet $(PINS)
 
 .PHONY: demo test test-pipelines test-cluster test-install lint bench docs
-.PHONY: test-faults chaos test-horovod test-triton
+.PHONY: test-faults chaos test-horovod test-triton test-old-keras
 
 demo: $(VENV)/.has-demo
 	$(BIN)/dsrun -np 2 --mpi --network-interface lo compute $(VENV)/demo.json \
@@ -35,7 +36,7 @@ chaos: $(VENV)/.has-dev
 	DSRUN_TEST_FAULTS=$(FAULTS) DSRUN_TEST_SEED=$(SEED) \
 		$(BIN)/python -m pytest -m chaos -s tests/chaos $(PYTEST_ARGS)
 
-# Installs a wheel and the last commit into new environments, and runs the main job from each.
+# Installs a wheel, the last commit and the skinny package into new environments, and runs each.
 test-install: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -m install tests/test_install.py $(PYTEST_ARGS)
 
@@ -47,14 +48,19 @@ test-cluster: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich $(DEBIAN_VENV)/.has-pyth
 test-pipelines: $(VENV)/.has-dev
 	DSRUN_TEST_PIPELINES=2000 $(BIN)/python -m pytest tests/frameworks/tensorflow/plan/test_random_pipelines.py $(PYTEST_ARGS)
 
-# The Horovod tests and the core suite, on the oldest releases: Python 3.9, TensorFlow 2.15,
-# torch 2.1, and MPICH alone. Needs micromamba.
+# The Horovod tests, and those that depend on the versions of Python, TensorFlow or torch, on the
+# oldest releases: Python 3.9, TensorFlow 2.15, torch 2.1, and MPICH alone. Needs micromamba.
+BY_VERSION := horovod frameworks client released net process worker/test_isolation.py \
+	coordinator/test_metrics.py launch/test_main_job.py
 test-horovod: $(HOROVOD_ENV)/.has-horovod
-	$(HOROVOD_ENV)/bin/python -m pytest -m "not (install or chaos or cluster or faults or triton or openmpi)" \
-		$(PYTEST_ARGS)
+	$(HOROVOD_ENV)/bin/python -m pytest -m "not (faults or triton or old_keras or openmpi)" \
+		$(addprefix tests/,$(BY_VERSION)) $(PYTEST_ARGS)
 
 test-triton: $(VENV)/.has-dev $(TRITON_FOLDER)/.has-triton
 	$(BIN)/python -m pytest -m triton tests/frameworks/pytorch tests/frameworks/tensorflow/plan $(PYTEST_ARGS)
+
+test-old-keras: $(VENV)/.has-dev $(KERAS_FOLDER)/.has-keras
+	$(BIN)/python -m pytest -m old_keras tests/frameworks/tensorflow/test_keras.py $(PYTEST_ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -114,12 +120,17 @@ $(HOROVOD_ENV)/.has-horovod: setup.cfg
 		click cloudpickle filelock mpi4py pip psutil
 	$(HOROVOD_ENV)/bin/python -m pip install --quiet --no-deps -e .
 	$(HOROVOD_ENV)/bin/python -m pip install --quiet "numpy<2" \
-		cramjam hypothesis pillow prometheus-client pytest pytest-timeout rich scikit-learn
+		cramjam hypothesis msgspec pillow prometheus-client pytest pytest-timeout rich scikit-learn
 	@touch $@
 
 # Apart from .venv, so that only its own tests see it.
 $(TRITON_FOLDER)/.has-triton: constraints.txt | $(BIN)/python
 	$(PIP) $(INSTALL) --no-deps --upgrade --target $(TRITON_FOLDER) triton
+	@touch $@
+
+# Before 3.7, Keras starts an epoch in another method.
+$(KERAS_FOLDER)/.has-keras: | $(BIN)/python
+	$(PIP) install --quiet --no-deps --upgrade --target $(KERAS_FOLDER) keras==3.6.0
 	@touch $@
 
 # Only a benchmark's peer sees it, so its own dependencies may differ from the pins.

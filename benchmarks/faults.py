@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
 import tensorflow as tf
 
 import dsrun
@@ -37,9 +36,10 @@ def _restart(rounds: int) -> Result:
             start = time.perf_counter()
             while time.perf_counter() - start < _STEADY_S:
                 next(makers)
-            known = [worker["pid"] for worker in config.compute_client().status()["workers"]]
+            workers = config.compute_client().status()["workers"]
+            known = {process.pid for process in peers.worker_processes(workers)}
             start = time.perf_counter()
-            os.kill(known[1], signal.SIGKILL)
+            os.kill(workers[1]["pid"], signal.SIGKILL)
             next(pid for pid in makers if pid not in known)
             times.append(time.perf_counter() - start)
         del makers, sent
@@ -68,7 +68,6 @@ def _journal(rounds: int) -> Result:
 def _leftovers() -> Iterator[Result]:
     with peers.service() as config:
         status = config.compute_client().status()
-        workers = [psutil.Process(worker["pid"]) for worker in status["workers"]]
         rows = workloads.numbered_rows(2000, 28, 28)
         rows = rows.map(lambda i, x: (i, tf.pad(x, [[0, 4], [0, 4]])), tf.data.AUTOTUNE)
         sent = dsrun.send_to_data_service(rows.shuffle(1000).batch(100), config)
@@ -78,8 +77,9 @@ def _leftovers() -> Iterator[Result]:
                 workloads.check_whole(sent, 2000)
                 workloads.check_rows(*itertools.islice(sent, 1))
             time.sleep(_SETTLE_S)
+            workers = peers.worker_processes(status["workers"])
             return (
-                sum(worker.memory_info().rss for worker in workers) / 1e6,
+                sum(worker.memory_full_info().uss for worker in workers) / 1e6,
                 sum(worker.num_threads() for worker in workers),
             )
 

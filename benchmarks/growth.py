@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import itertools
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -52,17 +54,35 @@ def _from_files(folder: Path, count: int) -> tf.data.Dataset:
 
 
 @contextlib.contextmanager
-def _peak_mb(processes: list[psutil.Process]) -> Iterator[list[float]]:
-    """How far the processes' memory rises above what it was."""
+def _peak_mb(workers: list[dict[str, Any]]) -> Iterator[list[float]]:
+    """How far the memory of this process, the workers and their runners rises above what it was."""
+    inherited: dict[psutil.Process, int] = {}
 
-    def used_mb() -> float:
-        return sum(process.memory_info().rss for process in processes) / 1e6
+    def find(is_new: bool) -> None:
+        """A new runner's resident memory is its fork server's too, except for what is its own."""
+        for process in {psutil.Process(), *peers.worker_processes(workers)} - inherited.keys():
+            with contextlib.suppress(psutil.Error):
+                info = process.memory_full_info()
+                inherited[process] = info.rss - info.shared - info.uss * is_new
+
+    def added_mb() -> float:
+        added = 0
+        for process, before in inherited.items():
+            with contextlib.suppress(psutil.Error):
+                info = process.memory_info()
+                added += max(0, info.rss - info.shared - before)
+        return added / 1e6
 
     def watch() -> None:
-        while not done.wait(0.01):
-            peak[0] = max(peak[0], used_mb() - before)
+        for sample in itertools.count():
+            if sample % 10 == 0:
+                find(is_new=True)
+            peak[0] = max(peak[0], added_mb())
+            if done.wait(0.01):
+                return
 
-    before, peak, done = used_mb(), [0.0], threading.Event()
+    find(is_new=False)
+    peak, done = [0.0], threading.Event()
     (watcher := threading.Thread(target=watch)).start()
     try:
         yield peak
@@ -77,7 +97,7 @@ def _one_epoch(make: Callable[[], tf.data.Dataset], count: int) -> tuple[float, 
         list(dsrun.send_to_data_service(tf.data.Dataset.range(9), config))  # Both sides warm up.
         dataset, workers = make(), config.compute_client().status()["workers"]
         gc.collect()
-        with _peak_mb([psutil.Process(), *(psutil.Process(w["pid"]) for w in workers)]) as peak:
+        with _peak_mb(workers) as peak:
             start = time.perf_counter()
             workloads.check_whole(dsrun.send_to_data_service(dataset, config), count)
             return time.perf_counter() - start, peak[0]

@@ -13,20 +13,24 @@ import tempfile
 import threading
 import time
 import timeit
+import types
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 import dsrun
-from benchmarks import workloads
-from dsrun.agent.usage import Usage
-from dsrun.client.session import Meter
+from benchmarks import peers, workloads
+from dsrun.agent.usage import UsageMonitor
 from dsrun.net import network
 from dsrun.net.calls import Connection
+from dsrun.net.messages.status import GetReport
+from dsrun.net.messages.trainers import Meter
+from dsrun.net.messages.workers import Totals
 from dsrun.process.vitals import cpu_ns
-from dsrun.worker.counters import Counters
+from dsrun.worker.orders import Runners
 
 _RANKS = 2
 _PHASE_S = 10.0
@@ -34,11 +38,15 @@ _PHASE_S = 10.0
 
 def _counting_s() -> float:
     """The clock readings and sums for one element that has a message to itself, on both sides."""
-    meter, counters, now = Meter(), Counters(), time.monotonic
+    meter, totals, lock, now = Meter(), Totals(), threading.Lock(), time.monotonic
 
     def count() -> None:
         asked_at, made_at = now(), now()
-        counters.add(elements=1, bytes=1, making_s=made_at - asked_at, sending_s=now() - made_at)
+        with lock:
+            totals.elements += 1
+            totals.bytes += 1
+            totals.making_s += made_at - asked_at
+            totals.sending_s += now() - made_at
         meter.receiving_s += now() - now()
         meter.waited_s += now() - now()
         meter.blocked_s += now() - now()
@@ -48,15 +56,17 @@ def _counting_s() -> float:
     return timeit.timeit(count, number=100_000, timer=time.thread_time) / 100_000
 
 
-def _sampling_cores(worker_pid: int) -> float:
-    """An agent's looks at a worker, made here in a thread of their own."""
+def _sampling_cores(worker: dict[str, Any]) -> float:
+    """An agent's samples of a worker, made here in a thread of their own."""
     before = set(threading.enumerate())
-    usage = Usage({"worker": worker_pid}.get)
+    runners = Runners([process.pid for process in peers.worker_processes([worker])], 0.0)
+    measured = types.SimpleNamespace(pid=worker["pid"], runners=runners)
+    usage = UsageMonitor({"worker": measured}.get, print)
     (thread,) = set(threading.enumerate()) - before
     time.sleep(_PHASE_S)
     used_s = time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
     usage.close()
-    if not usage.latest["worker"]["memory_bytes"]:
+    if not usage.latest.servers["worker"].memory_bytes:
         raise AssertionError("The worker was not measured.")
     return used_s / _PHASE_S
 
@@ -74,28 +84,32 @@ def _cores(groups: dict[str, list[int]], step: Callable[[], object]) -> dict[str
 
 def _measure(config: dsrun.TfDataServiceConfig, port: int) -> dict[str, float]:
     workers = config.compute_client().status()["workers"]
-    groups = {"agents": [w["agent_pid"] for w in workers], "trainer": [psutil.Process().pid]}
-    for worker in workers:
-        spawner = psutil.Process(worker["pid"]).parent()
-        servers = [process.pid for process in spawner.children(recursive=True)]
-        groups[f"rank {worker['rank']}"] = [worker["agent_pid"], spawner.pid, *servers]
+    dispatcher = config.compute_client().status()["dispatchers"][0]
+
+    def groups() -> dict[str, list[int]]:
+        found = {"agents": [w["agent_pid"] for w in workers], "trainer": [psutil.Process().pid]}
+        for worker in workers:
+            servers = [process.pid for process in peers.worker_processes([worker])]
+            found[f"rank {worker['rank']}"] = [worker["agent_pid"], *servers]
+        found["rank 0"].append(dispatcher["pid"])
+        return found
 
     def look() -> None:
         with Connection(config) as connection:
-            connection.call("report")
+            connection.call(GetReport())
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         direct.open(f"http://{network.LOOPBACK}:{port}/metrics").read()
         time.sleep(1)
 
     time.sleep(_PHASE_S / 2)  # Until the start is over.
-    idle, watched = _cores(groups, lambda: time.sleep(1)), _cores(groups, look)
+    idle, watched = _cores(groups(), lambda: time.sleep(1)), _cores(groups(), look)
     iterator = iter(dsrun.send_to_data_service(workloads.rows_in_memory(), config))
     for _ in range(100):
         workloads.check_rows(next(iterator))
-    busy = _cores(groups, lambda: next(iterator))
+    busy = _cores(groups(), lambda: next(iterator))
     workloads.check_rows(next(iterator))
     whole = busy["rank 0"] + busy["rank 1"] + busy["trainer"]
-    counting_s, sampling = _counting_s(), _sampling_cores(workers[1]["pid"])
+    counting_s, sampling = _counting_s(), _sampling_cores(workers[1])
     return {
         "idle rank 0, % of a core": 100 * idle["rank 0"],
         "idle rank 1, % of a core": 100 * idle["rank 1"],

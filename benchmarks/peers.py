@@ -6,10 +6,11 @@ import contextlib
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 import tensorflow as tf
 
 import dsrun
@@ -50,6 +51,17 @@ def _process(*arguments: Any, host: Any = None) -> Iterator[subprocess.Popen[str
             yield process
         finally:
             process.terminate()
+
+
+def worker_processes(workers: Sequence[Mapping[str, Any]]) -> list[psutil.Process]:
+    """The processes of these entries of the status, and the runners that are named after them."""
+    pids, found = {str(worker["pid"]) for worker in workers}, []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            owner = Path(f"/proc/{pid}/comm").read_text().strip().partition(":")[2]
+            if pids & {str(pid), owner}:
+                found.append(psutil.Process(pid))
+    return found
 
 
 def _first_line(process: subprocess.Popen[str]) -> str:

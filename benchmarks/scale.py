@@ -20,7 +20,8 @@ import psutil
 
 from benchmarks import dispatcher_calls, stand_ins
 from dsrun.config.service_config import TfDataServiceConfig
-from dsrun.net import network
+from dsrun.net import messages, network
+from dsrun.net.messages.status import GetReport, Shutdown
 from dsrun.process.vitals import cpu_ns
 
 _TRAINERS = 32
@@ -70,7 +71,7 @@ class _Trial:
         with _timed(self._pid, self.figures, "start"):
             self._background.append(asyncio.gather(*(rank.live() for rank in ranks)))
             await self._await(self._ready())
-        await self._await(asyncio.sleep(stand_ins.BEAT_S))
+        await self._await(asyncio.sleep(stand_ins.HEARTBEAT_S))
         with _timed(self._pid, self.figures, "idle"):
             await self._await(asyncio.sleep(self._phase_s))
         with _timed(self._pid, self.figures, "epoch_start"):
@@ -80,24 +81,26 @@ class _Trial:
             )
             self._background.append(asyncio.gather(*trainers))
             names = await self._await(tasks)
-            await self._await(asyncio.gather(*(rank.enter(names[rank.life]) for rank in ranks)))
-        until = time.monotonic() + self._phase_s  # In this time the pieces also find their size.
+            await self._await(
+                asyncio.gather(*(rank.enter(names[rank.incarnation]) for rank in ranks))
+            )
+        until = time.monotonic() + self._phase_s  # In this time the splits also find their size.
         claims = (rank.claim(_POSITION_S, until) for rank in ranks)
         await self._await(asyncio.gather(self._ask_status(workers, until), *claims))
         await self._claim("busy", ranks, _POSITION_S)
         await self._claim("flat_out", ranks, 0.0)
         self.figures["memory_mb"] = psutil.Process(self._pid).memory_info().rss / 1e6
-        pieces = sorted(piece for rank in ranks for piece in rank.pieces)
-        if any(one[1] != other[0] for one, other in zip(pieces, pieces[1:])):
-            raise AssertionError("The pieces overlap, or leave a gap.")
+        splits = sorted(split for rank in ranks for split in rank.splits)
+        if any(one[1] != other[0] for one, other in zip(splits, splits[1:])):
+            raise AssertionError("The splits overlap, or leave a gap.")
         # Or the coordinator would take each stand-in's end for a lost worker.
-        await (await stand_ins.Session.open(self._config)).call("shutdown")
+        await (await stand_ins.Session.open(self._config)).call(Shutdown())
         for task in self._background:
             task.cancel()
         await asyncio.gather(*self._background, return_exceptions=True)
 
     async def _claim(self, name: str, ranks: Sequence[stand_ins.Rank], position_s: float) -> None:
-        before = [len(rank.pieces) for rank in ranks]
+        before = [len(rank.splits) for rank in ranks]
         for rank in ranks:
             rank.waits_s.clear()
         with _timed(self._pid, self.figures, name):
@@ -108,20 +111,20 @@ class _Trial:
         phase["claims_per_cpu_s"] = len(waits_s) / phase["cpu_s"]
         phase["claim_ms"] = 1000 * statistics.median(waits_s)
         if position_s:
-            pieces = [piece for rank, old in zip(ranks, before) for piece in rank.pieces[old:]]
-            work_s = position_s * sum(stop - first for first, stop in pieces)
+            splits = [split for rank, old in zip(ranks, before) for split in rank.splits[old:]]
+            work_s = position_s * sum(stop - first for first, stop in splits)
             phase["working_share"] = work_s / (work_s + sum(waits_s))
 
     async def _ask_status(self, workers: int, until: float) -> None:
         session, times_s = await stand_ins.Session.open(self._config), []
         while not times_s or time.monotonic() < until:
             start = time.monotonic()
-            report = await session.call("report")
+            report = await session.call(GetReport())
             times_s.append(time.monotonic() - start)
-            await asyncio.sleep(min(stand_ins.BEAT_S, self._phase_s))
-        if sum(worker["state"] == "up" for worker in report["workers"]) != workers:
+            await asyncio.sleep(min(stand_ins.HEARTBEAT_S, self._phase_s))
+        if sum(worker.state == "up" for worker in report.workers) != workers:
             raise AssertionError("The coordinator has lost workers.")
-        size_kb = len(json.dumps(report, separators=(",", ":"))) / 1e3
+        size_kb = len(messages.encode(report)) / 1e3
         self.figures["status"] = {"ms": 1000 * statistics.median(times_s), "kb": size_kb}
 
 

@@ -21,7 +21,7 @@ _STEPS = 80
 
 
 def _workers(config: dsrun.TfDataServiceConfig) -> list[psutil.Process]:
-    return [psutil.Process(worker["pid"]) for worker in config.compute_client().status()["workers"]]
+    return peers.worker_processes(config.compute_client().status()["workers"])
 
 
 def sweep_cpu_ms(trainers: int) -> float:
@@ -33,8 +33,8 @@ def sweep_cpu_ms(trainers: int) -> float:
             iter(dsrun.send_to_data_service(dataset, config, job_name=job, trainer_id=str(number)))
             for number in range(trainers)
         ]
-        workers = _workers(config)
         for steps in _WARM_UP_STEPS, _STEPS:
+            workers = _workers(config)
             before_s = sum(sum(worker.cpu_times()[:2]) for worker in workers)
             for _ in range(steps):
                 elements = [next(iterator) for iterator in iterators]

@@ -10,10 +10,11 @@ import time
 from typing import Any
 
 from dsrun.config.service_config import TfDataServiceConfig
-from dsrun.net import authentication, network
-from dsrun.net.calls import introduce
+from dsrun.net import authentication, calls, messages, network
+from dsrun.net.messages import Answer, Call, Reply, agents, trainers, workers
+from dsrun.net.messages.status import Route, TrainerInfo
 
-BEAT_S = 1.0
+HEARTBEAT_S = 1.0
 RANKS_PER_HOST = 16
 
 
@@ -22,13 +23,15 @@ class Session(asyncio.Protocol):
 
     def __init__(self, signer: authentication.Signer) -> None:
         self._signer, self._buffer, self._turn = signer, b"", asyncio.Lock()
-        self._reply: asyncio.Future[dict[str, Any]] | None = None
+        self._reply: asyncio.Future[Any] | None = None
 
     @staticmethod
     async def open(config: TfDataServiceConfig) -> Session:
         def connect() -> tuple[socket.socket, authentication.Signer]:
             sock = socket.create_connection(config.addresses["lo"][0], config.timeout)
-            return sock, introduce(sock, config.key, time.monotonic() + config.timeout)
+            return sock, authentication.client_handshake(
+                sock, config.key, time.monotonic() + config.timeout
+            )
 
         sock, signer = await asyncio.to_thread(connect)
         loop = asyncio.get_running_loop()
@@ -52,101 +55,96 @@ class Session(asyncio.Protocol):
             if not self._reply.done():
                 self._reply.set_result(self._signer.unpack(header, body))
 
-    async def call(self, method: str, /, **params: Any) -> dict[str, Any]:
+    async def call(self, request: Call[Reply]) -> Reply:
         async with self._turn:
             self._reply = asyncio.get_running_loop().create_future()
-            self._transport.write(self._signer.pack({"method": method, "params": params}))
-            return authentication.result_of(await self._reply)
+            self._transport.write(self._signer.pack(request))
+            return calls.reply_of(request, messages.one_of(await self._reply, Answer))
 
 
 class Rank:
     """An agent with its worker. `port` is one that the benchmark holds, and nothing serves."""
 
     def __init__(self, config: TfDataServiceConfig, rank: int, port: int) -> None:
-        self.life = f"{rank:012x}"
-        self.pieces: list[list[int]] = []
+        self.incarnation = f"{rank:012x}"
+        self.splits: list[tuple[int, int]] = []
         self.waits_s: list[float] = []
         self._config, self._rank, self._port = config, rank, port
-        self._orders: dict[str, Any] = {}
-        self._news = asyncio.Event()
+        self._orders = agents.Orders()
+        self._new_orders = asyncio.Event()
         self._tasks: list[str] = []
 
     async def live(self) -> None:
         session, polls = await Session.open(self._config), await Session.open(self._config)
         host = f"cpu{self._rank // RANKS_PER_HOST:03}.cluster.example"
-        about = {"host": host, "pid": 1, "hosts": [network.LOOPBACK], "machine": host}
-        place = await session.call("agent.register", rank=self._rank, **about)
-        await asyncio.gather(self._poll(polls), self._serve(session, place["runs_dispatcher"]))
+        place = await session.call(agents.Register(self._rank, host, 1, [network.LOOPBACK], host))
+        await asyncio.gather(self._poll(polls), self._serve(session, place.runs_dispatcher))
 
     async def _poll(self, polls: Session) -> None:
-        usage = {"idle_cores": 0.5, "worker": {"cpu_cores": 0.987, "memory_bytes": 456_789_012}}
-        beat = {"relayed": False, "trouble": None, "usage": usage}
+        usage = agents.HostUsage(0.5, {"worker": agents.ServerUsage(0.987, 456_789_012)})
+        heartbeat = agents.AgentHeartbeat(usage=usage)
         while True:
-            self._orders = await polls.call(
-                "agent.orders", rank=self._rank, known=self._orders, beat=beat, wait_s=BEAT_S
-            )
-            self._news.set()
+            poll = agents.PollOrders(self._rank, self._orders, heartbeat, HEARTBEAT_S)
+            self._orders = await polls.call(poll)
+            self._new_orders.set()
 
     async def _await_order(self, name: str) -> None:
-        while not self._orders.get(name):
-            self._news.clear()
-            await self._news.wait()
+        while not getattr(self._orders, name):
+            self._new_orders.clear()
+            await self._new_orders.wait()
 
     async def _serve(self, session: Session, runs_dispatcher: bool) -> None:
-        address = network.joined(network.LOOPBACK, self._port)
-        route = {"hosts": [network.LOOPBACK], "door": f"{self._rank:016x}"}
-        route |= {"network": network.identity(), "inner_port": self._port}
-        server = {"address": address, "pid": 1, "route": route, "restarts": 0, "life": self.life}
-        await session.call("agent.loaded", rank=self._rank)
-        await self._await_order("placement")
+        rank, address = self._rank, network.joined(network.LOOPBACK, self._port)
+        route = Route([network.LOOPBACK], f"{rank:016x}", network.identity(), self._port)
+        server = address, 1, route, 0, self.incarnation
+        await session.call(agents.Loaded(rank))
+        await self._await_order("site")
         if runs_dispatcher:
-            await session.call("agent.server_up", rank=self._rank, role="dispatcher", **server)
+            await session.call(agents.ServerUp(rank, agents.DISPATCHER, *server))
         await self._await_order("dispatcher")
-        await session.call("agent.worker_starts", rank=self._rank, address=address)
+        await session.call(agents.WorkerStarting(rank, address))
         self._worker = await Session.open(self._config)
-        await session.call("agent.server_up", rank=self._rank, role="worker", **server)
-        await asyncio.sleep(random.uniform(0, BEAT_S))
-        for beats in itertools.count():
-            count = len(self.pieces)
-            totals = {"elements": count, "bytes": 1e6 * count, "making_s": beats, "sending_s": 0}
-            await self._worker.call("worker.beat", life=self.life, tasks=self._tasks, totals=totals)
-            await asyncio.sleep(BEAT_S)
+        await session.call(agents.ServerUp(rank, agents.WORKER, *server))
+        await asyncio.sleep(random.uniform(0, HEARTBEAT_S))
+        for second in itertools.count():
+            totals = workers.Totals(len(self.splits), 1e6 * len(self.splits), second)
+            await self._worker.call(
+                workers.WorkerHeartbeat(self.incarnation, [], self._tasks, totals)
+            )
+            await asyncio.sleep(HEARTBEAT_S)
 
     async def enter(self, task: str) -> None:
-        self._tasks, where = [task], {"task": task, "life": self.life}
-        if not (await self._worker.call("begin", **where))["granted"]:
+        self._tasks, where = [task], {"task": task, "incarnation": self.incarnation}
+        if not await self._worker.call(workers.BeginTask(**where)):
             raise AssertionError(f"Rank {self._rank} was refused its part.")
-        await self._worker.call("enter", **where, gate=0, unit=1, dealt=1, total=-1, largest=0)
+        await self._worker.call(workers.EnterGate(0, workers.GateSizes(1, 1, -1, 0), **where))
 
     async def claim(self, position_s: float, until: float) -> None:
-        """Like a real worker, it takes time for each position, and then asks for the next piece."""
+        """Like a real worker, it takes time for each position, and then asks for the next split."""
+        claim = workers.ClaimSplit(0, task=self._tasks[0], incarnation=self.incarnation)
         while (start := time.monotonic()) < until:
-            answer = await self._worker.call("claim", task=self._tasks[0], life=self.life, gate=0)
-            self.pieces.append(answer["piece"])
+            self.splits.append(split := await self._worker.call(claim))
             self.waits_s.append(time.monotonic() - start)
-            if work_s := position_s * (answer["piece"][1] - answer["piece"][0]):
+            if work_s := position_s * (split[1] - split[0]):
                 await asyncio.sleep(work_s)
 
 
 async def train(
     config: TfDataServiceConfig, rank: int, size: int, tasks: asyncio.Future[dict[str, str]]
 ) -> None:
-    """One rank of a shared stream. `tasks` gets each worker's task, by its life."""
+    """One rank of a shared stream. `tasks` gets each worker's task, by its incarnation."""
     session, epochs = await Session.open(config), await Session.open(config)
-    place = {"job": "scale", "rank": rank, "size": size}
-    await session.call("trainer.hello", group=0, host=f"gpu{rank // 8}", pid=1, **place)
-    stream = {"dispatcher": 0, "pipeline": "p", "shards": [], "seeds": [], "lockstep": False}
-    stream |= {"name": "scale", "cached": False, "compress": False, "origin": ["gpu", 1, rank, 1]}
-    member = (await session.call("announce", **place, **stream))["member"]
-    epoch = await epochs.call("open_epoch", member=member, number=None, wait_s=config.timeout)
-    where, roster, parts = {"epoch": epoch["epoch"], "rank": rank}, None, None
-    for beats in itertools.count():
-        meter = {"epoch": 0, "elements": 100 * beats, "bytes": 1e8 * beats, "receiving_s": 0}
-        meter |= {"waited_s": beats, "blocked_s": beats / 4}
-        news = await session.call("trainer.beat", meter=meter, version=roster, clients=[])
-        roster = news.get("version", roster)
-        news = await epochs.call("refresh", **where, version=parts, settled=[], failing=[])
-        parts = news.get("version", parts)
+    place = {"job": "scale", "rank": rank, "size": size, "dispatcher": 0}
+    await session.call(trainers.OpenSession(TrainerInfo(**place, host=f"gpu{rank // 8}", pid=1)))
+    stream = trainers.StreamSpec(**place, pipeline="p", name="scale", origin=("gpu", 1, rank, 1))
+    token = await session.call(trainers.Announce(stream))
+    epoch = await epochs.call(trainers.OpenEpoch(token, None, config.timeout))
+    update, version = trainers.WorkerUpdate(), None
+    for second in itertools.count():
+        meter = trainers.Meter(0, 100 * second, 10**8 * second, second, second / 4)
+        update = await session.call(trainers.TrainerHeartbeat(meter, update.version, [])) or update
+        answer = await epochs.call(trainers.PollAssignments(epoch.key, rank, version))
+        version = answer.version
         if not tasks.done():
-            tasks.set_result({w["life"]: f"{epoch['epoch']}/{n}" for n, w in news["parts"]})
-        await asyncio.sleep(BEAT_S)
+            tasks.set_result({w.incarnation: f"{epoch.key}/{n}" for n, w in answer.parts.items()})
+        await asyncio.sleep(HEARTBEAT_S)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from dsrun import logs
 from dsrun.config import roles
-from dsrun.config.service_config import CONFIG_VARIABLE, TfDataServiceConfig, resolve_config
+from dsrun.config.discovery import resolve_config
+from dsrun.config.service_config import CONFIG_VARIABLE, TfDataServiceConfig
 from dsrun.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -38,7 +39,10 @@ def maybe_start_dataset_service() -> None:
 
         logs.configure()
         work_dir = os.environ.get(JOURNAL_VARIABLE, "").strip() or None
-        raise SystemExit(run_role(ServiceOptions(work_dir=work_dir)))
+        try:
+            raise SystemExit(run_role(ServiceOptions(work_dir=work_dir)))
+        finally:
+            logs.drain(patiently=False)
 
 
 def register_dataset(
@@ -100,7 +104,7 @@ def _own_service() -> tuple[TfDataServiceConfig, str] | None:
     """The service that the environment names, and its dispatcher. Asking admits this host."""
     if not (roles.from_environment() or os.environ.get(CONFIG_VARIABLE)):
         return None
-    from dsrun.client import target
+    from dsrun.client.target import Target
 
     config = resolve_config(None)
-    return config, target.find(config, 0).dispatcher["address"]
+    return config, Target(config, 0).find_dispatcher()[0].address

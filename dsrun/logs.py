@@ -16,8 +16,11 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, TextIO
 
+from dsrun.log_queue import LogQueue, write_all
+
 LOGGER = logging.getLogger("dsrun")
 _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+_queue: LogQueue | None = None
 
 
 def configure(
@@ -34,6 +37,34 @@ def configure(
     LOGGER.addHandler(_Handler(stream or sys.stderr, log_format, timestamps, rank))
     LOGGER.setLevel(level.upper() if isinstance(level, str) else level)
     LOGGER.propagate = False
+
+
+def stop_blocking() -> None:
+    """From now on, output goes through a queue. For a service, which must outlast a slow reader."""
+    global _queue
+    if (handlers := _own_handlers()) and not _queue:
+        handler = handlers[0]
+
+        def describe_gap(lines: int) -> bytes:
+            text = f"{lines} line(s) of output were dropped, because nothing was reading them."
+            return handler.rendered(make_record(text, "WARNING", handler.rank))
+
+        _queue = LogQueue(describe_gap)
+
+
+def write(descriptor: int, data: bytes) -> None:
+    if _queue:
+        _queue.put(descriptor, data)
+    else:
+        write_all(descriptor, data)
+
+
+def drain(*, patiently: bool) -> None:
+    """Before the process ends. See LogQueue.drain."""
+    global _queue
+    if _queue:
+        _queue.drain(patiently=patiently)
+        _queue = None
 
 
 def set_rank(rank: int) -> None:
@@ -84,6 +115,8 @@ def render(record: Mapping[str, Any], log_format: str = "text", *, timestamps: b
 
 
 class _Handler(logging.StreamHandler):
+    """Shows records in the chosen format, through the queue once there is one."""
+
     def __init__(self, stream: TextIO, log_format: str, timestamps: bool, rank: int | None) -> None:
         super().__init__(stream)
         self.log_format = log_format
@@ -94,6 +127,19 @@ class _Handler(logging.StreamHandler):
         fields = getattr(record, "dsrun_fields", {})
         made = make_record(super().format(record), record.levelname, self.rank) | fields
         return render(made, self.log_format, timestamps=self.timestamps)
+
+    def rendered(self, record: Mapping[str, Any]) -> bytes:
+        return _line(render(record, self.log_format, timestamps=self.timestamps))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if _queue:
+            _queue.put(2, _line(self.format(record)))
+        else:
+            super().emit(record)
+
+
+def _line(text: str) -> bytes:
+    return f"{text}\n".encode(errors="backslashreplace")
 
 
 def _own_handlers() -> list[_Handler]:

@@ -37,7 +37,7 @@ def seed_all(seed: int, own: Sequence[Any]) -> None:
             generator.manual_seed(value)
 
 
-class Dice:
+class SeededDraws:
     """A seeded run of numbers that can be taken up again, and leaves all others as they were."""
 
     def __init__(self, seed: int, own: Sequence[Any]) -> None:

@@ -1,4 +1,4 @@
-"""The main job as a user installs it: outside the checkout, and with no extras, so no MPI wheel."""
+"""The main job as a user installs it: outside the checkout, and with no extras, so no MPI."""
 
 import json
 import os
@@ -51,6 +51,7 @@ def test_the_main_job_runs_from_an_install(environment, source, tmp_path):
     assert environment.parent in home.parents
     assert home.with_name("py.typed").exists()
     assert not (environment / "mpiexec").exists()
+    assert "mpi4py" not in run(python, "-m", "pip", "freeze")
 
     trainer = [python, shutil.copy(ROOT / "tests/launch/programs.py", tmp_path), "trainer"]
     run(
@@ -61,3 +62,26 @@ def test_the_main_job_runs_from_an_install(environment, source, tmp_path):
     epochs = json.loads((tmp_path / "seen.json").read_text())
     assert [sorted(epoch) for epoch in epochs] == [list(range(500))] * 2
     assert not (tmp_path / "compute.json").exists()
+
+
+TORCH_TRAINER = """
+import importlib.util, dsrun.torch
+assert not any(map(importlib.util.find_spec, ["tensorflow", "mpi4py", "grpc"]))
+loader = dsrun.torch.DataLoader(range(100), 8, shuffle=True)
+print(sorted(int(index) for batch in loader for index in batch))
+"""
+
+
+def test_a_torch_loader_runs_with_neither_tensorflow_nor_mpi4py(tmp_path):
+    folder, clone = tmp_path / "environment", tmp_path / "clone"
+    run(sys.executable, "-m", "venv", folder)
+    run("git", "clone", "--quiet", ROOT, clone)
+    python, pins = folder / "bin/python", ROOT / "constraints.txt"
+    try:
+        run(python, "-m", "pip", "install", "-c", pins, "./skinny[torch]", cwd=clone)
+        service = folder / "bin/dsrun", "-np", 2, "compute", "compute.json"
+        seen = run(*service, "--", python, "-c", TORCH_TRAINER, cwd=tmp_path)
+        assert json.loads(seen) == list(range(100))
+        assert run(folder / "bin/dsrun", "doctor", cwd=tmp_path).split()[-1] == "ok"
+    finally:
+        shutil.rmtree(folder)

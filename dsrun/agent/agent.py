@@ -1,6 +1,6 @@
 """An agent: runs one rank's servers, and lives as long as its session with the coordinator.
 
-It never imports TensorFlow, so it outlives a server's crash and can say what happened.
+It imports no framework, so it outlives a server's crash and can say what happened.
 """
 
 from __future__ import annotations
@@ -13,33 +13,36 @@ import resource
 import secrets
 import signal
 import socket
-import threading
 from collections.abc import Callable
-from typing import Any
+
+import msgspec
 
 from dsrun import logs
 from dsrun.agent import affinity
-from dsrun.agent.events import Inbox
-from dsrun.agent.gateway import Door
+from dsrun.agent.events import EventQueue
+from dsrun.agent.gateway import Gateway
 from dsrun.agent.journal import Journal
 from dsrun.agent.supervisor import Supervisor
-from dsrun.agent.usage import Usage
+from dsrun.agent.usage import UsageMonitor
 from dsrun.config.discovery import wait_for_return
 from dsrun.config.service_config import TfDataServiceConfig, reread
 from dsrun.config.service_options import ServiceOptions
-from dsrun.coordinator.outcome import Outcome, signalled
 from dsrun.errors import DsrunError
 from dsrun.net import network, routes
 from dsrun.net.calls import Connection, is_alive
-from dsrun.process.spawning import DISPATCHER, WORKER, Report, Request
+from dsrun.net.messages import agents
+from dsrun.net.messages.agents import DISPATCHER, WORKER, Orders, Outcome
+from dsrun.net.messages.status import DispatcherInfo
+from dsrun.process import fork_pool, forking, templates, threads
+from dsrun.worker.orders import Setup
 
 _log = logging.getLogger(__name__)
 
-_BEAT_S = 1.0  # Each poll for orders also tells the coordinator that this agent lives.
+_HEARTBEAT_S = 1.0  # Each poll for orders also tells the coordinator that this agent lives.
 
 
 @dataclasses.dataclass(frozen=True)
-class Seat:
+class RankContext:
     """What an agent is to be. With no rank it is an extra worker, which the coordinator numbers."""
 
     rank: int | None
@@ -47,15 +50,15 @@ class Seat:
     address: tuple[str, int] | None = None  # Of its one server, where the platform fixes that.
     to_coordinator: Callable[[socket.socket], None] | None = None  # Where they share a port.
     verbose: bool = False
-    on_registered: Callable[[], None] = lambda: None
+    on_loaded: Callable[[], None] = lambda: None  # It is registered, and has its framework.
 
 
-def run_agent(config: TfDataServiceConfig, seat: Seat) -> int:
+def run_agent(config: TfDataServiceConfig, context: RankContext) -> int:
     """Serve until the service ends, and return the exit status. A failure is a DsrunError."""
     while True:
-        with Inbox() as inbox:
-            outcome = serve(config, seat, inbox)
-        if outcome.status != 1 or not seat.options.work_dir or is_alive(config, _BEAT_S):
+        with EventQueue() as events:
+            outcome = serve(config, context, events)
+        if outcome.status != 1 or not context.options.work_dir or is_alive(config, _HEARTBEAT_S):
             return outcome.exit_status()
         _log.warning("%s Waiting %g s for it to come back.", outcome.reason, config.timeout)
         if not wait_for_return(config):
@@ -63,20 +66,20 @@ def run_agent(config: TfDataServiceConfig, seat: Seat) -> int:
         config = reread(config)
 
 
-def serve(config: TfDataServiceConfig, seat: Seat, inbox: Inbox) -> Outcome:
+def serve(config: TfDataServiceConfig, context: RankContext, events: EventQueue) -> Outcome:
     """Why this agent ended. The coordinator knows it too; where that is lost, this raises."""
+    if not _is_in_trainer(config, context):
+        logs.stop_blocking()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):  # Each trainer and worker takes a few.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # The second connection is for long polls, which would hold up reports on the first.
     with Connection(config) as session, Connection(config) as polls:
-        agent = _Agent(config, seat, session)
+        agent = _Agent(config, context, session, events)
         try:
-            agent.register(inbox)
-            threading.Thread(
-                target=agent.poll_orders, args=(polls, inbox), name="dsrun-orders", daemon=True
-            ).start()
-            while not (outcome := agent.handle(inbox.get())):
+            agent.register()
+            threads.start("orders", lambda: agent.poll_orders(polls), events.fail)
+            while not (outcome := agent.handle(events.get())):
                 pass
             return outcome
         except DsrunError as error:
@@ -87,192 +90,218 @@ def serve(config: TfDataServiceConfig, seat: Seat, inbox: Inbox) -> Outcome:
 
 
 class _Agent:
-    def __init__(self, config: TfDataServiceConfig, seat: Seat, session: Connection) -> None:
-        self.name = "this job" if (seat.rank or 0) < 0 else f"rank {seat.rank}"
+    """Turns the coordinator's orders into servers, and the servers' fates into reports."""
+
+    def __init__(
+        self,
+        config: TfDataServiceConfig,
+        context: RankContext,
+        session: Connection,
+        events: EventQueue,
+    ) -> None:
+        self.name = "this job" if (context.rank or 0) < 0 else f"rank {context.rank}"
         self._config = config
-        self._seat = seat
+        self._context = context
+        self._options = context.options
         self._session = session
+        self._events = events
         self._cleanup = contextlib.ExitStack()
-        self._doors: dict[str, Door] = {}
+        self._gateways: dict[str, Gateway] = {}
         self._addresses: dict[str, str] = {}  # Of the servers that have been started.
-        self._is_extra = seat.rank is None or bool(seat.address and not seat.to_coordinator)
-        self._in_trainer = (seat.rank or 0) < 0 and config.dispatcher_side == "training"
-        self._placement: dict[str, Any] = {}
-        self._dispatcher: Any = None  # The one that this rank's worker belongs to.
+        self._is_extra = context.rank is None or bool(
+            context.address and not context.to_coordinator
+        )
+        self._in_trainer = _is_in_trainer(config, context)
+        self._orders = Orders()  # The latest.
+        self._is_loaded = False
+        self._dispatcher: DispatcherInfo | None = None  # That this rank's worker belongs to.
         self._journal: Journal | None = None
-        self._life = ""  # Of the worker's latest process.
+        self._incarnation = ""  # Of the worker's latest process.
         self._leaving: Outcome | None = None
 
-    def register(self, inbox: Inbox) -> None:
-        """Take a place in the service, and start importing TensorFlow."""
-        seat = self._seat
-        own = [host for _, host in network.own_addresses(seat.options.interfaces)]
-        self._hosts = [seat.address[0], *own] if seat.address else own
-        place = self._session.call(
-            "agent.register",
-            rank=seat.rank,
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            hosts=self._hosts,
-            machine=f"{network.identity()}/{sorted(os.sched_getaffinity(0))}",
+    def register(self) -> None:
+        """Take a place in the service, and start importing the framework."""
+        context, options = self._context, self._options
+        own = [host for _, host in network.own_addresses(options.interfaces)]
+        self._hosts = [context.address[0], *own] if context.address else own
+        machine = f"{network.identity()}/{sorted(os.sched_getaffinity(0))}"
+        self._place = place = self._session.call(
+            agents.Register(context.rank, socket.gethostname(), os.getpid(), self._hosts, machine)
         )
-        self._rank: int = place["rank"]
-        for role in [DISPATCHER] * place["runs_dispatcher"] + [WORKER] * (self._rank >= 0):
-            if seat.address:
-                listener = network.listen(own, seat.address[1], exactly=True)
+        self._rank = place.rank
+        self._supervisor = Supervisor(self, options, self._events, context.verbose)
+        has_port = place.runs_dispatcher or bool(context.to_coordinator)
+        for role in [DISPATCHER] * has_port + [WORKER] * (self._rank >= 0):
+            if context.address:
+                listener = network.listen(own, context.address[1], exactly=True)
             else:
-                listener = network.listen(own, seat.options.port, liked=place["ports"][role])
-            self._doors[role] = Door(listener, self._admits, seat.to_coordinator)
-            self._cleanup.callback(self._doors[role].close)
-        if DISPATCHER in self._doors:
-            work_dir = None if self._in_trainer else seat.options.work_dir
-            self._journal = Journal(work_dir, place["group"])
+                listener = network.listen(own, options.port, preferred=place.ports[role])
+            self._gateways[role] = gateway = Gateway(
+                listener,
+                lambda host: self._session.call(agents.IsAdmitted(host)),
+                self._events.fail,
+                to_worker=self._hand_off if role == WORKER else None,
+                to_coordinator=context.to_coordinator,
+            )
+            self._cleanup.callback(gateway.close)
+        if place.runs_dispatcher:
+            self._journal = Journal(None if self._in_trainer else options.work_dir, place.group)
             self._cleanup.callback(self._journal.close)
-        if seat.rank is None:
+        if context.rank is None:
             self.name = f"rank {self._rank}"
             logs.set_rank(self._rank)
-        seat.on_registered()
-        self._supervisor = Supervisor(self, seat.options, inbox.put, seat.verbose)
+        self._forks = fork_pool.context_here(self._find_pool())
         self._cleanup.callback(self._supervisor.close)
-        self._usage = Usage(self._supervisor.pid_of)
+        self._usage = UsageMonitor(self._supervisor.process_of, self._events.fail)
         self._cleanup.callback(self._usage.close)
+        _log.debug("registered; importing the framework", extra=logs.event("loading"))
+        threads.start("import", self._await_imports, self._events.fail)
 
-    def _admits(self, host: str) -> bool:
-        return self._session.call("admits", host=host)["admitted"]
+    def _find_pool(self) -> str:
+        if not self._in_trainer and (name := os.environ.get(fork_pool.POOL_VARIABLE)):
+            return name
+        pool = fork_pool.ForkPool(self._events.fail)
+        self._cleanup.callback(pool.close)
+        return pool.name
 
-    def _tell(self, news: str, **params: Any) -> dict[str, Any]:
-        return self._session.call(f"agent.{news}", rank=self._rank, **params)
+    def _await_imports(self) -> None:
+        if self._rank >= 0:
+            forking.await_import(templates.PLAIN, self._forks)
+        if self._place.has_tensorflow:
+            forking.await_import(templates.TENSORFLOW, self._forks)
+        self._events.put(self._on_loaded)
+
+    def _on_loaded(self) -> None:
+        self._is_loaded = True
+        self._session.call(agents.Loaded(self._rank))
+        self._context.on_loaded()
+        self._follow_orders()
+
+    def _hand_off(self, client: socket.socket) -> None:
+        if worker := self._supervisor.process_of(WORKER):
+            worker.hand_off(client.fileno())
 
     def close(self) -> None:
         self._cleanup.close()
 
-    def poll_orders(self, polls: Connection, inbox: Inbox) -> None:
-        known: dict[str, Any] = {}
+    def poll_orders(self, polls: Connection) -> None:
+        known = Orders()
         try:
-            while not known.get("stop"):
-                orders = polls.call(
-                    "agent.orders", rank=self._rank, known=known, beat=self._beat(), wait_s=_BEAT_S
-                )
-                if orders != known:
-                    inbox.put(known := orders)
-        except DsrunError as error:
+            while not known.stop:
+                poll = agents.PollOrders(self._rank, known, self._heartbeat(), _HEARTBEAT_S)
+                if (orders := polls.call(poll)) != known:
+                    self._events.put(known := orders)
+        except DsrunError:
             self._session.close()  # Or a call on it would wait just as long.
-            inbox.put(error)
+            raise
 
-    def _beat(self) -> dict[str, Any]:
-        door = self._doors.get(WORKER)
-        return {
-            "relayed": bool(door and door.has_relayed()),
-            "trouble": self._journal.check() if self._journal else None,
-            "usage": self._usage.latest,
-        }
+    def _heartbeat(self) -> agents.AgentHeartbeat:
+        gateway = self._gateways.get(WORKER)
+        return agents.AgentHeartbeat(
+            relayed=bool(gateway and gateway.has_relayed()),
+            journal_trouble=self._journal.check() if self._journal else None,
+            usage=self._usage.latest,
+        )
 
-    def handle(self, item: object) -> Outcome | None:
-        if isinstance(item, signal.Signals):
-            return self._on_signal(item)
-        if isinstance(item, dict):
-            return self._on_orders(item)
-        if isinstance(item, DsrunError):
-            raise item
-        assert callable(item)
-        return item()
+    def handle(self, event: object) -> Outcome | None:
+        if isinstance(event, signal.Signals):
+            return self._on_signal(event)
+        if isinstance(event, DsrunError):
+            raise event
+        if isinstance(event, Orders):
+            if event.stop:
+                return self._leaving or event.stop
+            self._orders = event
+            self._follow_orders()
+            return None
+        assert callable(event)
+        return event()
 
     def _on_signal(self, number: signal.Signals) -> Outcome | None:
-        outcome = signalled(number, self.name)
+        outcome = Outcome(128 + number, f"{self.name} got {number.name}")
         # A host that is being shut down must not take the service with it. Ctrl-C is meant for all.
         may_leave = self._is_extra or (self._rank > 0 and number != signal.SIGINT)
-        if self._leaving or not may_leave or not self._tell("leave")["granted"]:
+        if self._leaving or not may_leave or not self._session.call(agents.AskToLeave(self._rank)):
             return self.stop(outcome)
         self._leaving = outcome
         _log.info("leaving, once the trainers have read what this worker holds")
         return None
 
-    def _on_orders(self, orders: dict[str, Any]) -> Outcome | None:
-        if orders["stop"]:
-            return self._leaving or Outcome(**orders["stop"])
-        if not orders["placement"]:
-            return None
-        self._placement = orders["placement"]
-        if DISPATCHER in self._doors and DISPATCHER not in self._addresses:
+    def _follow_orders(self) -> None:
+        if not (self._is_loaded and self._orders.site):
+            return
+        if self._place.runs_dispatcher and DISPATCHER not in self._addresses:
             self._supervisor.start(DISPATCHER)
-        before, self._dispatcher = self._dispatcher, orders["dispatcher"]
-        if WORKER in self._doors and _generation(before) != _generation(self._dispatcher):
+        if WORKER not in self._gateways:
+            return
+        before, self._dispatcher = self._dispatcher, self._orders.dispatcher
+        if not self._place.has_tensorflow:
+            if WORKER not in self._addresses:
+                self._supervisor.start(WORKER)
+        elif _generation(before) != _generation(self._dispatcher):
             # A dispatcher without the former's journal gives out the same task numbers again.
             self._addresses.pop(WORKER, None)
             if self._dispatcher:
                 self._supervisor.start(WORKER)
             else:
-                self._supervisor.forget(WORKER)
-        return None
+                self._supervisor.end(WORKER)
 
-    def request_for(self, role: str, after_failed_start: bool) -> Request:
-        options, door = self._seat.options, self._doors[role]
-        advertise, route = self._placement["advertise"], None
-        if role == WORKER:
-            route = self._route_to_dispatcher()
-        if route and self._config.dispatcher_side == "training":
+    def setup_for(self, role: str, after_failed_start: bool) -> Setup:
+        assert self._orders.site
+        advertise, gateway = self._orders.site.advertise, self._gateways[role]
+        dispatcher = self._find_dispatcher() if role == WORKER else None
+        if dispatcher and self._config.dispatcher_side == "training":
             # The trainer reads with TensorFlow, which tries no other address than this one.
-            source = network.source_toward(route.door)
+            source = network.source_toward(dispatcher.gateway)
             if source in self._hosts and not network.is_loopback(source):
                 advertise = source
-        address = self._addresses.setdefault(role, network.joined(advertise, door.port))
-        request = Request(role, self._config, self._rank, address, imports=options.imports)
+        address = self._addresses.setdefault(role, network.joined(advertise, gateway.port))
+        setup = Setup(self._config, self._options, self._forks, address)
         if role == DISPATCHER:
             assert self._journal
-            # Workers on this host go past the door, to the port that they first found.
-            folder = self._journal.prepare(suspect=after_failed_start)
-            port = 0 if after_failed_start else door.inner_port
-            return dataclasses.replace(request, port=port, journal=folder)
-        self._life = secrets.token_hex(6)
-        self._tell("worker_starts", address=address)
-        return dataclasses.replace(
-            request,
-            dispatcher_address=route.server if route else "",
-            lane=door.lane,
-            cores=self._cores(),
-            cache_bytes=options.cache_bytes,
-            life=self._life,
-        )
+            setup.journal = self._journal.prepare(suspect=after_failed_start)
+            # Workers on this host go past the gateway, to the port that they first found.
+            setup.port = 0 if after_failed_start else gateway.inner_port
+            return setup
+        setup.incarnation = self._incarnation = secrets.token_hex(6)
+        setup.dispatcher_address = dispatcher.grpc if dispatcher else ""
+        if self._options.affinity != "none":
+            cores = self._share_of_cores(*self._orders.site.share or (0, 1))
+            setup.context = msgspec.structs.replace(self._forks, cores=cores, is_confined=True)
+        self._session.call(agents.WorkerStarting(self._rank, address))
+        return setup
 
-    def _route_to_dispatcher(self) -> routes.Route | None:
+    def _find_dispatcher(self) -> routes.Endpoints | None:
         """A worker can do without one for all but TensorFlow's own readers."""
-        if self._dispatcher["state"] in ("failed", "lost"):
+        if not self._dispatcher or self._dispatcher.state in ("failed", "lost"):
             return None
         return routes.find(self._dispatcher, self._config.timeout)
 
-    def _cores(self) -> list[int]:
-        if self._seat.options.affinity == "none":
-            return []
-        (index, count), allowed = self._placement["share"] or (0, 1), os.sched_getaffinity(0)
+    def _share_of_cores(self, index: int, count: int) -> list[int]:
+        allowed = os.sched_getaffinity(0)
         if index == 0 and count > len(allowed):
             _log.warning("%d workers have to share cores on %s.", count, socket.gethostname())
-        return affinity.cores_for(self._seat.options.affinity, allowed, index, count)
+        return affinity.cores_for(self._options.affinity, allowed, index, count)
 
-    def loaded(self) -> None:
-        self._tell("loaded")
-
-    def server_up(self, report: Report, restarts: int) -> None:
-        role, door, address = report.role, self._doors[report.role], self._addresses[report.role]
-        door.inner_port = report.port
-        self._tell(
-            "server_up",
-            role=role,
-            address=address,
-            pid=report.pid,
-            route=door.route(self._hosts),
-            restarts=restarts,
-            life=self._journal.generation if role == DISPATCHER and self._journal else self._life,
+    def server_up(self, role: str, pid: int, port: int, restarts: int, is_new: bool) -> None:
+        gateway, address = self._gateways[role], self._addresses[role]
+        gateway.inner_port = port
+        journal = self._journal if role == DISPATCHER else None
+        incarnation = journal.generation if journal else self._incarnation
+        route = gateway.route(self._hosts)
+        self._session.call(
+            agents.ServerUp(self._rank, role, address, pid, route, restarts, incarnation)
         )
-        if restarts:
+        if is_new and restarts:
             event = logs.event("restarted", role=role)
-            _log.info("the %s is up again at %s (pid %d)", role, address, report.pid, extra=event)
-        elif self._is_extra:
+            _log.info("the %s is up again at %s (pid %d)", role, address, pid, extra=event)
+        elif is_new and self._is_extra:
             _log.info("joined as worker %s, at %s", self._rank, address, extra=logs.event("joined"))
         else:
-            _log.debug("%s up at %s (pid %d)", role, address, report.pid)
+            _log.debug("%s up at %s (pid %d)", role, address, pid)
 
     def server_down(self, role: str, failure: str, restarts: int, final: bool) -> Outcome | None:
-        self._tell("server_down", role=role, failure=failure, restarts=restarts, final=final)
+        self._session.call(agents.ServerDown(self._rank, role, failure, restarts, final))
         if final and self._is_extra:  # It has nothing else to do, and a platform may replace it.
             return Outcome(1, f"The worker of {self.name} has reached --max-restarts.")
         return self._leaving
@@ -282,8 +311,7 @@ class _Agent:
         if self._is_extra or self._in_trainer:
             return outcome
         try:
-            fields = dataclasses.asdict(outcome)
-            is_fatal = self._session.call("agent.stop", rank=self._seat.rank, **fields)["fatal"]
+            is_fatal = self._session.call(agents.AgentStopping(self._context.rank, outcome))
         except DsrunError:
             outcome.exit_status()  # Nobody else is left to report a failure.
         else:
@@ -292,5 +320,9 @@ class _Agent:
         return outcome
 
 
-def _generation(dispatcher: dict[str, Any] | None) -> tuple[str, int] | None:
-    return (dispatcher["life"], dispatcher["route"]["inner_port"]) if dispatcher else None
+def _is_in_trainer(config: TfDataServiceConfig, context: RankContext) -> bool:
+    return (context.rank or 0) < 0 and config.dispatcher_side == "training"
+
+
+def _generation(dispatcher: DispatcherInfo | None) -> tuple[str, int] | None:
+    return (dispatcher.incarnation, dispatcher.route.inner_port) if dispatcher else None

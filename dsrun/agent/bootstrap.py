@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from dsrun.config import ownership, placement
+from dsrun.config import configfile, ownership, placement
 from dsrun.config.placement import Placement
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError, ServiceUnavailableError
@@ -23,7 +23,7 @@ _MPI_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 
 
 class MpiWorld:
-    """One broadcast, and MPI's work is done: waiting in MPI spins a core."""
+    """Ranks that meet over MPI. It is finalised after one broadcast; waits in it spin."""
 
     launched = True
 
@@ -57,13 +57,13 @@ class MpiWorld:
 
 
 class FileWorld:
-    """Rank 0 leaves a private file beside the config, named after the job."""
+    """Ranks that meet through a private file of rank 0's, beside the config."""
 
     def __init__(self, place: Placement | None, path: Path) -> None:
         self.launched = place is not None
         self.rank, self.size = (place.rank, place.size) if place else (0, 1)
         job = hashlib.sha256(os.fsencode(place.job_id if place else "")).hexdigest()[:12]
-        self._file = ownership.beside(path, f"ranks-{job}")
+        self._file = configfile.beside(path, f"ranks-{job}")
 
     @contextlib.contextmanager
     def sharing(self, config: TfDataServiceConfig) -> Iterator[None]:
@@ -83,7 +83,7 @@ class FileWorld:
         except ServiceUnavailableError:
             raise ServiceUnavailableError(
                 f"Rank {self.rank} did not find rank 0 in {timeout_s:g} s. See rank 0's log. "
-                f"Without MPI, all ranks must share the folder {self._file.parent}."
+                f"Without mpi4py and an MPI, all ranks must share the folder {self._file.parent}."
             ) from None
 
 
@@ -106,8 +106,8 @@ def find_world(path: Path, interfaces: Sequence[str] = ()) -> MpiWorld | FileWor
             world.close()
         elif not place:
             raise ConfigError(
-                "An MPI launcher started this process, but mpi4py can't load its library. "
-                "Install an mpi4py that matches it, or start the service with `dsrun -np N`."
+                "An MPI launcher started this process, and only mpi4py can tell its rank. "
+                "Install an mpi4py that loads its library, or start the service with `dsrun -np N`."
             )
     return FileWorld(place, path)
 

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import queue
 import signal
 import threading
 from typing import Any
 
-_LOOK_UP_S = 1.0
+from dsrun.errors import DsrunError
+
+_log = logging.getLogger(__name__)
+
+_PARENT_CHECK_S = 1.0
 
 
-class Inbox:
-    """While it is entered, stop signals arrive as `signal.Signals` instead of ending the process.
+class EventQueue:
+    """An agent's orders, steps and errors. While it is entered, stop signals arrive here too.
 
     With `follow_parent`, the end of the parent process arrives as SIGHUP: once MPI is finalised,
     nothing else ends the ranks of an mpiexec that was killed.
@@ -27,14 +32,21 @@ class Inbox:
     def put(self, item: object) -> None:
         self._items.put(item)
 
+    def fail(self, error: Exception) -> None:
+        """For the error of a background thread, which then stops the agent."""
+        if not isinstance(error, DsrunError):
+            _log.debug("A thread failed.", exc_info=error)
+            error = DsrunError(f"The thread {threading.current_thread().name} failed: {error!r}")
+        self.put(error)
+
     def get(self) -> object:
         while self._parent in (None, os.getppid()):
             with contextlib.suppress(queue.Empty):
-                return self._items.get(timeout=_LOOK_UP_S)
+                return self._items.get(timeout=_PARENT_CHECK_S)
         self._parent = None  # Once: a second signal would cut an orderly leave short.
         return signal.SIGHUP
 
-    def __enter__(self) -> Inbox:
+    def __enter__(self) -> EventQueue:
         if threading.current_thread() is threading.main_thread():
             numbers = [signal.SIGINT, signal.SIGTERM]
             if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.

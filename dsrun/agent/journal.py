@@ -20,6 +20,8 @@ _FULL_BYTES = 64 * 1024
 
 
 class Journal:
+    """Prepares the folder for each start of one dispatcher, and watches its disk."""
+
     def __init__(self, work_dir: str | None, group: int) -> None:
         """Without a work directory, it lasts as long as this object is open."""
         own = f"dsrun-journal-{secrets.token_hex(12)}"

@@ -13,11 +13,11 @@ from pathlib import Path
 from dsrun import logs
 from dsrun.agent import agent
 from dsrun.agent.bootstrap import FileWorld, MpiWorld, find_world
-from dsrun.agent.events import Inbox
+from dsrun.agent.events import EventQueue
 from dsrun.config.configfile import as_path
-from dsrun.config.service_config import TfDataServiceConfig, resolve_config
-from dsrun.config.service_options import ServiceOptions
-from dsrun.coordinator.hosting import host_service
+from dsrun.config.discovery import resolve_config
+from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.config.service_options import GetOptions, ServiceOptions
 from dsrun.errors import DsrunError
 from dsrun.net.calls import Connection
 
@@ -42,8 +42,8 @@ def run_rank(
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     if config:
-        with Inbox(follow_parent=True) as inbox:
-            agent.serve(config, agent.Seat(world.rank, options, verbose=verbose), inbox)
+        with EventQueue(follow_parent=True) as events:
+            agent.serve(config, agent.RankContext(world.rank, options, verbose=verbose), events)
     return 0
 
 
@@ -56,13 +56,15 @@ def run_joiner(
     """Add one worker to a running service, with that service's options. See `run_rank`."""
     config = resolve_config(config)
     with Connection(config) as connection:
-        options = ServiceOptions.from_dict(connection.call("options"))
+        options = connection.call(GetOptions())
     options = dataclasses.replace(options, interfaces=tuple(interfaces) or options.interfaces)
-    return agent.run_agent(config, agent.Seat(None, options, verbose=verbose))
+    return agent.run_agent(config, agent.RankContext(None, options, verbose=verbose))
 
 
 def _lead(world: MpiWorld | FileWorld, path: Path, options: ServiceOptions, verbose: bool) -> int:
-    with Inbox(follow_parent=world.launched) as inbox, contextlib.ExitStack() as stack:
+    from dsrun.coordinator.hosting import host_service  # The other ranks need no asyncio.
+
+    with EventQueue(follow_parent=world.launched) as events, contextlib.ExitStack() as stack:
         try:
             hosted = stack.enter_context(host_service(path, options, world.size))
         except DsrunError:
@@ -70,7 +72,7 @@ def _lead(world: MpiWorld | FileWorld, path: Path, options: ServiceOptions, verb
             raise
         stack.enter_context(world.sharing(hosted.config))
         try:
-            agent.serve(hosted.config, agent.Seat(0, options, verbose=verbose), inbox)
+            agent.serve(hosted.config, agent.RankContext(0, options, verbose=verbose), events)
         except DsrunError:
             # Where the coordinator ended first, its reason is the cause of this error.
             if not concurrent.futures.wait([hosted.outcome], timeout=1.0).done:

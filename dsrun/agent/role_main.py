@@ -6,14 +6,14 @@ import signal
 
 from dsrun import logs
 from dsrun.agent import agent
-from dsrun.agent.events import Inbox
+from dsrun.agent.events import EventQueue
 from dsrun.config import roles
 from dsrun.config.discovery import wait_for_answer
 from dsrun.config.service_options import ServiceOptions
 from dsrun.coordinator.hosting import host_role
-from dsrun.coordinator.registry import dispatcher_only
 from dsrun.errors import ConfigError
-from dsrun.process.spawning import DISPATCHER
+from dsrun.net.authentication import KEY_VARIABLE, NO_KEY
+from dsrun.net.messages.agents import DISPATCHER, dispatcher_only
 
 
 def run_role(options: ServiceOptions, *, verbose: bool = False) -> int:
@@ -25,9 +25,9 @@ def run_role(options: ServiceOptions, *, verbose: bool = False) -> int:
             "HAS_READERS and TASK_TYPE (Slurm), or TF_CONFIG; or use `dsrun compute`."
         )
     config = layout.config(options.timeout_s)
-    if config.key == roles.NO_KEY and not options.allow:
+    if config.key == NO_KEY and not options.allow:
         raise ConfigError(
-            f"Anyone who can reach a data service can run code on it. Set {roles.KEY_VARIABLE} to "
+            f"Anyone who can reach a data service can run code on it. Set {KEY_VARIABLE} to "
             "the same secret in every process of the job, or name its network with --allow CIDR."
         )
     if options.dispatchers != 1 or options.port or options.dispatcher_side != "compute":
@@ -36,9 +36,11 @@ def run_role(options: ServiceOptions, *, verbose: bool = False) -> int:
             "Leave out --dispatchers, --dispatcher-side and --port."
         )
     if layout.role == DISPATCHER:
-        with Inbox() as inbox, host_role(config, options) as hosted:
-            seat = agent.Seat(dispatcher_only(0), options, layout.dispatcher, hosted.adopt, verbose)
-            agent.serve(hosted.config, seat, inbox)
+        with EventQueue() as events, host_role(config, options) as hosted:
+            context = agent.RankContext(
+                dispatcher_only(0), options, layout.dispatcher, hosted.adopt, verbose
+            )
+            agent.serve(hosted.config, context, events)
         return hosted.outcome.result().exit_status()
     if layout.index is not None:
         logs.set_rank(layout.index)
@@ -46,5 +48,5 @@ def run_role(options: ServiceOptions, *, verbose: bool = False) -> int:
         wait_for_answer(config, None)  # The platform may take any time to place the dispatcher.
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    seat = agent.Seat(layout.index, options, layout.own, verbose=verbose)
-    return agent.run_agent(config, seat)
+    context = agent.RankContext(layout.index, options, layout.own, verbose=verbose)
+    return agent.run_agent(config, context)

@@ -2,199 +2,162 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import logging
-import os
-import signal
+import socket
 import threading
 import time
-from collections.abc import Callable
 from typing import Protocol
 
-import psutil
-
 from dsrun import logs
-from dsrun.agent.children import SPAWNER, Children
+from dsrun.agent.events import EventQueue
+from dsrun.agent.server_process import ServerProcess
 from dsrun.config.service_options import ServiceOptions
-from dsrun.coordinator.outcome import Outcome, crashed
-from dsrun.process.spawning import DISPATCHER, Report, Request
-from dsrun.process.vitals import Pulse, Restarts
+from dsrun.net.messages.agents import DISPATCHER, Outcome
+from dsrun.net.messages.forks import Exited
+from dsrun.process import threads
+from dsrun.process.forking import ForkError
+from dsrun.process.signals import describe_exit
+from dsrun.process.vitals import FREEZE_CHECK_S, Restarts
+from dsrun.worker.orders import Setup, Up
 
 _log = logging.getLogger(__name__)
 
-_LOOK_S = 0.5
-_LEAST_LOOKS = 5
-
-Step = Callable[[], "Outcome | None"]
+_STOP_WAIT_S = 2.0
 
 
 class Owner(Protocol):
-    """The agent."""
+    """What the supervisor needs of its agent."""
 
     name: str
 
-    def request_for(self, role: str, after_failed_start: bool) -> Request: ...
-
-    def loaded(self) -> None: ...
-
-    def server_up(self, report: Report, restarts: int) -> None: ...
-
+    def setup_for(self, role: str, after_failed_start: bool) -> Setup: ...
+    def server_up(self, role: str, pid: int, port: int, restarts: int, is_new: bool) -> None: ...
     def server_down(
         self, role: str, failure: str, restarts: int, final: bool
     ) -> Outcome | None: ...
-
     def stop(self, outcome: Outcome) -> Outcome: ...
 
 
 @dataclasses.dataclass
-class _Server:
+class _Slot:
+    """One role, through the restarts of its server."""
+
     restarts: Restarts
-    pulse: Pulse | None = None
-    is_starting: bool = False
     has_been_up: bool = False
+    process: ServerProcess | None = None
     up_at: float | None = None
-    is_frozen: bool = False
+    frozen_s: float | None = None
     timer: threading.Timer | None = None
 
 
 class Supervisor:
-    """All runs in the agent's thread: other threads `post` the steps that it is to take."""
+    """Runs in the agent's thread. Other threads put the steps that it is to take on `events`."""
 
     def __init__(
-        self, owner: Owner, options: ServiceOptions, post: Callable[[Step], None], verbose: bool
+        self, owner: Owner, options: ServiceOptions, events: EventQueue, verbose: bool
     ) -> None:
         self._owner = owner
         self._options = options
-        self._post = post
+        self._events = events
         self._verbose = verbose
-        self._servers: dict[str, _Server] = {}
-        self._has_loaded = False
+        self._slots: dict[str, _Slot] = {}
         self._closed = threading.Event()
-        self._children: Children | None = self._spawner()
-        threading.Thread(target=self._watch, name="dsrun-pulse", daemon=True).start()
+        threads.start("freezes", self._end_frozen_servers, events.fail)
 
-    def _spawner(self) -> Children:
-        def on_report(report: Report) -> None:
-            self._post(functools.partial(self._on_report, report))
-
-        return Children(on_report, verbose=self._verbose)
+    def process_of(self, role: str) -> ServerProcess | None:
+        slot = self._slots.get(role)
+        return slot.process if slot else None
 
     def start(self, role: str) -> None:
         """Start a server, in the place of any that runs."""
-        former = self._servers.get(role) or _Server(Restarts(self._options.max_restarts))
-        self.forget(role)
-        self._servers[role] = server = _Server(former.restarts, has_been_up=former.has_been_up)
-        self._launch(role, server, False)
+        former = self._slots.get(role) or _Slot(Restarts(self._options.max_restarts))
+        self.end(role)
+        self._slots[role] = slot = _Slot(former.restarts, former.has_been_up)
+        self._launch(role, slot, False)
 
-    def forget(self, role: str) -> None:
-        """End a server, if there is one."""
-        if server := self._servers.pop(role, None):
-            if server.timer:
-                server.timer.cancel()
-            if self._children:
-                self._children.end(role)
+    def end(self, role: str) -> None:
+        """End a server, if there is one. That is not reported as a failure."""
+        if slot := self._slots.pop(role, None):
+            if slot.timer:
+                slot.timer.cancel()
+            if slot.process:
+                slot.process.kill()
+                slot.process.await_end(_STOP_WAIT_S)
 
-    def _launch(self, role: str, server: _Server, after_failed_start: bool) -> None:
-        if self._servers.get(role) is server:
-            server.is_starting = True
-            self._children = self._children or self._spawner()
-            self._children.start(self._owner.request_for(role, after_failed_start))
+    def _launch(self, role: str, slot: _Slot, after_failed_start: bool) -> None:
+        if self._slots.get(role) is slot:
+            setup = self._owner.setup_for(role, after_failed_start)
+            slot.process = ServerProcess(
+                role, setup, self._post_event, self._events.fail, verbose=self._verbose
+            )
 
-    def _on_report(self, report: Report) -> Outcome | None:
-        server = self._servers.get(report.role)
-        if report.event == "loaded":
-            self._has_loaded = True
-            self._owner.loaded()
-        elif report.role == SPAWNER:
-            return self._on_spawners_end(report)
-        elif server and report.event == "forked":
-            server.pulse = Pulse(report.pid)
-        elif server and server.pulse and server.pulse.pid == report.pid:
-            if report.event == "exit":
-                assert self._children
-                return self._on_failure(report.role, server, report, self._children.last_lines())
-            server.is_starting, server.has_been_up, server.up_at = False, True, time.monotonic()
-            self._owner.server_up(report, server.restarts.count)
-        return None
+    def _post_event(self, process: ServerProcess, event: Up | Exited | ForkError) -> None:
+        self._events.put(functools.partial(self._on_event, process, event))
 
-    def _on_spawners_end(self, report: Report) -> Outcome | None:
-        """Its servers have died with it."""
-        assert self._children
-        lines = self._children.last_lines()
-        self._children.stop()
-        self._children = None
-        if not self._has_loaded:
-            return self._owner.stop(crashed(report, self._owner.name, lines))
-        for role, server in list(self._servers.items()):
-            if (server.pulse or server.is_starting) and (
-                outcome := self._on_failure(role, server, report, lines)
-            ):
-                return outcome
+    def _on_event(self, process: ServerProcess, event: Up | Exited | ForkError) -> Outcome | None:
+        slot = self._slots.get(process.role)
+        if slot is None or slot.process is not process:
+            return None
+        if not isinstance(event, Up):
+            return self._on_failure(process, slot, event)
+        # A worker says so again when it has restarted TensorFlow's server, on another port.
+        is_new = slot.up_at is None
+        slot.has_been_up, slot.up_at = True, slot.up_at or time.monotonic()
+        self._owner.server_up(process.role, process.pid, event.port, slot.restarts.count, is_new)
         return None
 
     def _on_failure(
-        self, role: str, server: _Server, report: Report, lines: list[str]
+        self, process: ServerProcess, slot: _Slot, event: Exited | ForkError
     ) -> Outcome | None:
-        frozen_s = self._options.timeout_s / 2 if server.is_frozen else None
-        failure = crashed(report, self._owner.name, lines, frozen_s)
+        role, failure = process.role, Outcome(1, self._describe(process, slot, event))
         # A journal that TensorFlow refuses ends a start with status 1. A signal is someone's doing.
-        failed_start = server.is_starting and report.role == role and report.returncode > 0
-        if not server.has_been_up and (server.restarts.count or not self._may_retry(role)):
+        failed_start = slot.up_at is None and isinstance(event, Exited) and event.returncode > 0
+        if not slot.has_been_up and (slot.restarts.count or not self._may_retry(role)):
             return self._owner.stop(failure)
-        lived_s = 0.0 if server.up_at is None else time.monotonic() - server.up_at
-        server.pulse = server.up_at = None
-        server.is_starting = server.is_frozen = False
-        delay_s = server.restarts.delay_s(lived_s)
+        lived_s = 0.0 if slot.up_at is None else time.monotonic() - slot.up_at
+        slot.process = slot.up_at = slot.frozen_s = None
+        delay_s = slot.restarts.delay_s(lived_s)
         if delay_s is None:
             most = self._options.max_restarts
             then = f"It is not started again: it has reached --max-restarts {most}."
         else:
             then = f"Restarting the {role}{f' in {delay_s:g} s' if delay_s else ''}."
-            step = functools.partial(self._launch, role, server, failed_start)
-            server.timer = threading.Timer(delay_s, self._post, [step])
-            server.timer.daemon = True
-            server.timer.start()
-        event = logs.event("failure", role=role, final=delay_s is None)
-        _log.warning("%s\n%s", failure.reason, then, extra=event)
-        if not server.has_been_up:
+            step = functools.partial(self._launch, role, slot, failed_start)
+            slot.timer = threading.Timer(delay_s, self._events.put, [step])
+            slot.timer.daemon = True
+            slot.timer.start()
+        record = logs.event("failure", role=role, final=delay_s is None)
+        _log.warning("%s\n%s", failure.reason, then, extra=record)
+        if not slot.has_been_up:
             return self._owner.stop(failure) if delay_s is None else None
-        return self._owner.server_down(role, failure.reason, server.restarts.count, delay_s is None)
+        return self._owner.server_down(role, failure.reason, slot.restarts.count, delay_s is None)
+
+    def _describe(self, process: ServerProcess, slot: _Slot, event: Exited | ForkError) -> str:
+        who = f"The {process.role} of {self._owner.name}"
+        if isinstance(event, ForkError):
+            return f"{who} could not start. {event}"
+        how = describe_exit(event.returncode, hint=True, frozen_s=slot.frozen_s)
+        reason = f"{who} (pid {process.pid} on {socket.gethostname()}) {how}."
+        if lines := process.last_lines():
+            reason += " Its last log lines:" + "".join(f"\n  {line}" for line in lines)
+        return reason
 
     def _may_retry(self, role: str) -> bool:
         """A first start fails for a reason that stays, unless an old journal is that reason."""
         return role == DISPATCHER and self._options.work_dir is not None
 
-    def _watch(self) -> None:
-        most_looks = max(_LEAST_LOOKS, self._options.timeout_s / 2 / _LOOK_S)
-        while not self._closed.wait(_LOOK_S):
-            for server in list(self._servers.values()):
-                if (pulse := server.pulse) and pulse.still_for() >= most_looks:
-                    self._post(functools.partial(self._end_frozen, server, pulse))
-            if any(s.is_starting or s.is_frozen for s in self._servers.copy().values()):
-                self._end_a_stopped_spawner()
-
-    def _end_a_stopped_spawner(self) -> None:
-        """It would neither fork a server nor report one's end."""
-        children = self._children
-        with contextlib.suppress(psutil.Error):
-            spawner = psutil.Process(children.pid) if children and children.pid else None
-            if spawner and spawner.status() == psutil.STATUS_STOPPED:
-                spawner.kill()
-
-    def _end_frozen(self, server: _Server, pulse: Pulse) -> None:
-        if server.pulse is pulse:
-            server.is_frozen = True
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pulse.pid, signal.SIGKILL)
-
-    def pid_of(self, role: str) -> int | None:
-        server = self._servers.get(role)
-        pulse = server.pulse if server else None
-        return pulse.pid if pulse else None
+    def _end_frozen_servers(self) -> None:
+        """Servers have threads that wake every second, so one that uses no CPU is frozen."""
+        while not self._closed.wait(FREEZE_CHECK_S):
+            for slot in list(self._slots.values()):
+                process = slot.process
+                if process and (detector := process.detector) and detector.is_frozen():
+                    slot.frozen_s = detector.limit_s
+                    process.kill()
 
     def close(self) -> None:
         self._closed.set()
-        if self._children:
-            self._children.stop()
+        for role in reversed(list(self._slots)):
+            self.end(role)

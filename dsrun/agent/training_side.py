@@ -10,17 +10,18 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from dsrun.agent import agent
-from dsrun.agent.events import Inbox
-from dsrun.config.service_config import TfDataServiceConfig, dispatcher_index, resolve_config
-from dsrun.config.service_options import ServiceOptions
-from dsrun.coordinator.outcome import Outcome
-from dsrun.coordinator.registry import dispatcher_only
+from dsrun.agent.events import EventQueue
+from dsrun.config.discovery import resolve_config
+from dsrun.config.service_config import TfDataServiceConfig, dispatcher_index
+from dsrun.config.service_options import GetOptions
 from dsrun.errors import ServiceUnavailableError
 from dsrun.net import network, routes
 from dsrun.net.calls import Connection
+from dsrun.net.messages.agents import Outcome, dispatcher_only
+from dsrun.net.messages.status import DispatcherInfo
+from dsrun.net.messages.trainers import AwaitGuests, UseGroup
 
 _log = logging.getLogger(__name__)
 
@@ -43,13 +44,11 @@ def tf_data_service(
         session = stack.enter_context(Connection(config))
         running = stack.enter_context(_dispatching(config, index, session)) if hosts else None
         dispatcher = _await_group(config, index, session, running)
-        route = routes.find(dispatcher, config.timeout)
-        is_here = route.door[0] == network.LOOPBACK  # Other hosts may be given this address.
-        yield dispatcher["address"] if is_here else f"grpc://{route.server}"
+        endpoints = routes.find(dispatcher, config.timeout)
+        is_here = endpoints.gateway[0] == network.LOOPBACK  # Other hosts may be given this address.
+        yield dispatcher.address if is_here else f"grpc://{endpoints.grpc}"
         with contextlib.suppress(ServiceUnavailableError):  # The trainer may have stopped it.
-            while (
-                hosts and session.call("group.guests", index=index, wait_s=config.timeout)["guests"]
-            ):
+            while hosts and session.call(AwaitGuests(index, config.timeout)):
                 _log.warning("Rank 0 waits for other ranks to leave their tf_data_service block.")
 
 
@@ -57,17 +56,19 @@ def tf_data_service(
 def _dispatching(
     config: TfDataServiceConfig, index: int, session: Connection
 ) -> Iterator[concurrent.futures.Future[Outcome]]:
-    options, settled = ServiceOptions.from_dict(session.call("options")), threading.Event()
-    seat = agent.Seat(dispatcher_only(index), options, on_registered=settled.set)
-    inbox = Inbox()  # Never entered: signals remain the trainer's.
+    options, settled = session.call(GetOptions()), threading.Event()
+    context = agent.RankContext(dispatcher_only(index), options, on_loaded=settled.set)
+    events = EventQueue()  # Never entered: signals remain the trainer's.
     with concurrent.futures.ThreadPoolExecutor(1, "dsrun-dispatcher") as thread:
         try:
-            running = thread.submit(agent.serve, config, seat, inbox)
+            running = thread.submit(agent.serve, config, context, events)
             running.add_done_callback(lambda _: settled.set())
-            settled.wait()  # Or another run's dispatcher could be taken for this one.
+            # Or another run's dispatcher could be taken for this one, and TensorFlow's import would
+            # count against the timeout.
+            settled.wait()
             yield running
         finally:
-            inbox.put(signal.SIGTERM)
+            events.put(signal.SIGTERM)
 
 
 def _await_group(
@@ -75,18 +76,16 @@ def _await_group(
     index: int,
     session: Connection,
     running: concurrent.futures.Future[Outcome] | None,
-) -> dict[str, Any]:
+) -> DispatcherInfo:
     deadline = time.monotonic() + config.timeout
     while True:
-        group = session.call("group.use", index=index, guest=not running, wait_s=_POLL_S)
+        group = session.call(UseGroup(index, not running, _POLL_S))
         if running and running.done():
             raise ServiceUnavailableError(running.result().reason)
-        if group["complete"]:
-            return group["dispatcher"]
+        if group.complete and group.dispatcher:
+            return group.dispatcher
         if time.monotonic() > deadline:
-            missing = (
-                "not all of its workers are up" if group["dispatcher"] else "it is not running"
-            )
+            missing = "not all of its workers are up" if group.dispatcher else "it is not running"
             raise ServiceUnavailableError(
                 f"Dispatcher {index} was not ready in {config.timeout:g} s: {missing}. "
                 f"Trainer rank {index} must enter tf_data_service(), and the workers must be able "

@@ -7,22 +7,24 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import psutil
 
-from dsrun.coordinator.status.rates import Window
-from dsrun.process.spawning import DISPATCHER, WORKER
+from dsrun.net.messages.agents import DISPATCHER, WORKER, HostUsage, ServerUsage
+from dsrun.process import threads
+from dsrun.process.rates import RateWindow
+from dsrun.worker.orders import Runners
 
-_LOOK_S = 2.0
+_SAMPLE_S = 2.0
 _MEMORY_EVERY_S = 5.0
 # Reading a process's memory walks its page tables, so a large one is read less often.
 _MEMORY_SHARE_OF_A_CORE = 0.001
 
 
-class Parents:
+class ProcessTable:
     """Finds descendants. Unlike psutil's children(), it reads only the processes that are new."""
 
     def __init__(self) -> None:
@@ -36,26 +38,26 @@ class Parents:
             except psutil.Error:
                 self._parents[pid] = 0
 
-    def family(self, pid: int) -> set[int]:
-        family = generation = {pid}
+    def with_descendants(self, pids: Iterable[int]) -> set[int]:
+        found = generation = set(pids)
         while generation:
-            generation = {p for p, parent in self._parents.items() if parent in generation} - family
-            family = family | generation
-        return family
+            generation = {p for p, parent in self._parents.items() if parent in generation} - found
+            found = found | generation
+        return found
 
 
-class Server:
-    """One process with its descendants, in which Python loaders run."""
+class ServerMeter:
+    """Measures one server together with its runners and their descendants."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self._window = Window()
+        self._window = RateWindow()
         self._seen_s = self._cpu_s = self._memory_due = 0.0
         self._memory_bytes: int | None = None
 
-    def look(self, family: set[int]) -> dict[str, Any]:
-        now, processes, seen_s = time.monotonic(), [], 0.0
-        for pid in family:
+    def sample(self, pids: set[int], ended_cpu_s: float = 0.0) -> ServerUsage:
+        now, processes, seen_s = time.monotonic(), [], ended_cpu_s
+        for pid in pids:
             with contextlib.suppress(psutil.Error):
                 processes.append(process := psutil.Process(pid))
                 seen_s += sum(process.cpu_times()[:4])  # With the children that it has waited for.
@@ -68,8 +70,7 @@ class Server:
             cost_s = time.thread_time() - before_s
             self._memory_due = now + max(_MEMORY_EVERY_S, cost_s / _MEMORY_SHARE_OF_A_CORE)
         rates = self._window.rates(now)
-        cores = round(rates["cpu_s"], 3) if rates else None
-        return {"cpu_cores": cores, "memory_bytes": self._memory_bytes}
+        return ServerUsage(round(rates["cpu_s"], 3) if rates else None, self._memory_bytes)
 
 
 def _memory_bytes(process: psutil.Process) -> int:
@@ -89,15 +90,15 @@ def _idle_s() -> float:
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
-class Room:
+class IdleCores:
     """The idle cores, as far as a container's quota lets this process use them."""
 
     def __init__(self, cgroup: Path = Path("/sys/fs/cgroup")) -> None:
         self._cgroup = cgroup
-        self._window = Window()
+        self._window = RateWindow()
         self._idle_s = 0.0
 
-    def look(self, now: float, idle_s: float) -> float | None:
+    def sample(self, now: float, idle_s: float) -> float | None:
         quota, used_s = self._quota()
         self._idle_s = max(self._idle_s, idle_s)  # The kernel's count can step back by a tick.
         self._window.add(now, {"idle_s": self._idle_s, "used_s": used_s})
@@ -114,33 +115,44 @@ class Room:
             return math.inf, 0.0
 
 
-class Usage:
-    """It has its own thread: /proc can block on a stuck process, and the agent's beat must not."""
+class Measured(Protocol):
+    """A server's process."""
 
-    def __init__(self, pid_of: Callable[[str], int | None]) -> None:
-        self.latest: dict[str, Any] = {}
-        self._pid_of = pid_of
-        self._parents, self._room = Parents(), Room()
-        self._servers: dict[str, Server] = {}
+    pid: int
+    runners: Runners
+
+
+class UsageMonitor:
+    """Samples a rank's servers in a thread: /proc can block, and the heartbeat must not."""
+
+    def __init__(
+        self, process_of: Callable[[str], Measured | None], on_error: Callable[[Exception], object]
+    ) -> None:
+        self.latest = HostUsage()
+        self._process_of = process_of
+        self._table, self._idle_cores = ProcessTable(), IdleCores()
+        self._meters: dict[str, ServerMeter] = {}
         self._closed = threading.Event()
-        threading.Thread(target=self._run, name="dsrun-usage", daemon=True).start()
+        threads.start("usage", self._run, on_error)
 
     def _run(self) -> None:
-        while not self._closed.wait(_LOOK_S):
+        while not self._closed.wait(_SAMPLE_S):
             try:
-                self.latest = self.look()
+                self.latest = self._sample()
             except OSError:  # Out of descriptors, perhaps.
-                self.latest = {}
+                self.latest = HostUsage()
 
-    def look(self) -> dict[str, Any]:
-        self._parents.update()
-        found: dict[str, Any] = {"idle_cores": self._room.look(time.monotonic(), _idle_s())}
+    def _sample(self) -> HostUsage:
+        self._table.update()
+        servers = {}
         for role in DISPATCHER, WORKER:
-            if pid := self._pid_of(role):
-                if role not in self._servers or self._servers[role].pid != pid:
-                    self._servers[role] = Server(pid)
-                found[role] = self._servers[role].look(self._parents.family(pid))
-        return found
+            if (process := self._process_of(role)) and process.pid:
+                if role not in self._meters or self._meters[role].pid != process.pid:
+                    self._meters[role] = ServerMeter(process.pid)
+                runners = process.runners
+                pids = self._table.with_descendants([process.pid, *runners.pids])
+                servers[role] = self._meters[role].sample(pids, runners.ended_cpu_s)
+        return HostUsage(self._idle_cores.sample(time.monotonic(), _idle_s()), servers)
 
     def close(self) -> None:
         self._closed.set()

@@ -5,12 +5,15 @@ from __future__ import annotations
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from dsrun.cli.launching import read_launch_options, refuse_launch_options
 from dsrun.cli.options import config_argument
+
+if TYPE_CHECKING:
+    from dsrun.net.messages.status import Report
 
 _WATCH_TIMEOUT_S = 5  # A screen that stands still for longer would pass for a live one.
 
@@ -30,10 +33,12 @@ def status(context: click.Context, config: Path, as_json: bool, is_live: bool) -
     if is_live:
         from dsrun.cli.status import watch
 
-        news = watch.documents(lambda: _report(config, _WATCH_TIMEOUT_S))
-        (watch.as_json if as_json else watch.as_text)(news)
+        updates = watch.documents(lambda: _report(config, _WATCH_TIMEOUT_S))
+        (watch.as_json if as_json else watch.as_text)(updates)
     elif as_json:
-        click.echo(json.dumps(_report(config), indent=2))
+        import msgspec
+
+        click.echo(json.dumps(msgspec.to_builtins(_report(config)), indent=2))
     else:
         from dsrun.cli.status import view
 
@@ -53,14 +58,15 @@ def stop(context: click.Context, config: Path) -> int:
     return 0
 
 
-def _report(path: Path, timeout_s: float | None = None) -> dict[str, Any]:
+def _report(path: Path, timeout_s: float | None = None) -> Report:
     """Reads the file each time, since a service that is started again writes a new one."""
     from dsrun.config.service_config import TfDataServiceConfig
     from dsrun.net.calls import Connection
+    from dsrun.net.messages.status import GetReport
 
     config = TfDataServiceConfig.read(path)
     with Connection(dataclasses.replace(config, timeout=timeout_s or config.timeout)) as connection:
-        return connection.call("report")
+        return connection.call(GetReport())
 
 
 def _check_options(context: click.Context) -> None:

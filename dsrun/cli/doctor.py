@@ -17,7 +17,7 @@ def doctor(context: click.Context) -> int:
 
     Prints each host's versions and what is wrong with it. Exits with 1 if anything is.
     """
-    from dsrun.launch.hosts.diagnosis import examine
+    from dsrun.launch.diagnosis import examine
 
     spec = read_launch_options(context)
     if spec.dry_run:

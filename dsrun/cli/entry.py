@@ -33,6 +33,7 @@ def run_and_exit(command: click.Command, name: str) -> NoReturn:
         status = 1
     except click.Abort:
         status = 128 + signal.SIGINT
+    logs.drain(patiently=(status or 0) < 128)  # After a signal, nobody is kept waiting.
     sys.exit(status)
 
 

@@ -16,7 +16,7 @@ from dsrun.cli.entry import as_usage_error
 
 if TYPE_CHECKING:
     from dsrun.config.placement import Placement
-    from dsrun.launch.hosts.host_list import Host
+    from dsrun.launch.host_list import Host
     from dsrun.launch.spec import LaunchSpec
 
 _LOG_OPTIONS = ("log_level", "log_format", "timestamps", "verbose")
@@ -41,7 +41,8 @@ def read_launch_options(context: click.Context, *, starts_ranks: bool = True) ->
 
 def _hosts(listed: str | None, hostfile: Path | None, ranks: int | None) -> tuple[Host, ...]:
     from dsrun.config.placement import from_environment
-    from dsrun.launch.hosts import allocation, host_list
+    from dsrun.launch import host_list
+    from dsrun.launch.hosts import allocation
 
     if listed is not None and hostfile:
         raise click.UsageError("give either -H or --hostfile, not both")

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 
 import click
@@ -175,7 +176,7 @@ def _byte_count(text: str | int) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])I?)?B?", str(text).strip().upper())
     if not match:
         raise click.BadParameter(f"{text!r} is not a size such as 512M or 2G")
-    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+    return int(Decimal(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
 def _work_dir(context: click.Context, option: click.Parameter, text: str | None) -> str | None:

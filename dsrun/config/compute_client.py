@@ -5,31 +5,33 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from dsrun.config.service_config import TfDataServiceConfig
+import msgspec
+
 from dsrun.errors import ServiceUnavailableError
-from dsrun.net.calls import Connection
+from dsrun.net.calls import Connection, Service
+from dsrun.net.messages.status import GetStatus, Shutdown
 
 _log = logging.getLogger(__name__)
 
 
 class ComputeClient:
-    """Each call raises ServiceUnavailableError where the service does not answer."""
+    """Asks a service for its status, or to stop. Raises ServiceUnavailableError if it is gone."""
 
-    def __init__(self, config: TfDataServiceConfig, verbose: int = 1) -> None:
+    def __init__(self, config: Service, verbose: int = 1) -> None:
         self._config = config
         self._level = logging.INFO if verbose > 1 else logging.DEBUG
 
     def status(self) -> dict[str, Any]:
         """What `dsrun status --json` prints, less the rates, the trainers and the verdict."""
         with Connection(self._config) as connection:
-            return connection.call("status")
+            return msgspec.to_builtins(connection.call(GetStatus()))
 
     def shutdown(self) -> None:
         """Stop the service, and return once its servers and its config file are gone."""
         name, timeout_s = self._config.service_id, self._config.timeout
         _log.log(self._level, "Stopping the service %s.", name)
         with Connection(self._config) as connection:
-            connection.call("shutdown")
+            connection.call(Shutdown())
             if not connection.wait_closed(timeout_s):
                 raise ServiceUnavailableError(
                     f"The dsrun service {name} agreed to stop, but still runs after "

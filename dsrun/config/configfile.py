@@ -43,6 +43,17 @@ def as_path(filename: object) -> Path:
     )
 
 
+def beside(path: str | os.PathLike[str], purpose: str) -> Path:
+    """A hidden file that goes with the config file."""
+    target = real_path(path)
+    return target.with_name(f".{target.name}.{purpose}")
+
+
+def real_path(path: str | os.PathLike[str]) -> Path:
+    """Two spellings of one file must share one lock."""
+    return Path(os.path.realpath(as_path(path)))
+
+
 def load(path: Path) -> dict[str, Any]:
     """The fields of a config file in a format that this dsrun reads."""
     document = load_json(path)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import filelock
 
-from dsrun.config import configfile
+from dsrun.config import configfile, failed_start
+from dsrun.config.configfile import beside, real_path
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
 from dsrun.net.calls import is_alive
@@ -23,7 +24,7 @@ _PROBE_S = 2.0
 
 def check_target(path: str | os.PathLike[str]) -> None:
     """Raise the ConfigError that a service would meet at `path`. Changes nothing."""
-    target = _real(path)
+    target = real_path(path)
     _check_folder(target)
     with _locked(target, _LOCK_WAIT_S):
         _check_replaceable(target)
@@ -32,10 +33,11 @@ def check_target(path: str | os.PathLike[str]) -> None:
 @contextlib.contextmanager
 def claim(path: str | os.PathLike[str], service_id: str) -> Iterator[None]:
     """Own `path`: clear a dead service's file from it now, and this service's at the end."""
-    target = _real(path)
+    target = real_path(path)
     _check_folder(target)
     with _locked(target, _LOCK_WAIT_S):
         _check_replaceable(target)
+        failed_start.clear(target)
         owner = {"service_id": service_id, "host": socket.gethostname(), "pid": os.getpid()}
         # Not in the lock file itself, which filelock empties on every attempt.
         configfile.store(beside(target, "owner"), owner)
@@ -51,7 +53,7 @@ def claim(path: str | os.PathLike[str], service_id: str) -> Iterator[None]:
 
 def publish(path: str | os.PathLike[str], config: TfDataServiceConfig) -> None:
     """Write a claimed path. Start-up takes seconds, in which a file may have appeared there."""
-    _check_replaceable(_real(path))
+    _check_replaceable(real_path(path))
     config.write(path)
 
 
@@ -59,25 +61,14 @@ def withdraw(path: str | os.PathLike[str], service_id: str) -> None:
     """Remove the config file, if it is this service's."""
     with contextlib.suppress(ConfigError, OSError):
         if TfDataServiceConfig.read(path).service_id == service_id:
-            _real(path).unlink()
+            real_path(path).unlink()
 
 
 def remove_if_owned(path: str | os.PathLike[str], service_id: str) -> None:
     """Clear up after a service that was killed before it could."""
     withdraw(path, service_id)
-    with contextlib.suppress(ConfigError), _locked(_real(path), wait_s=0):
+    with contextlib.suppress(ConfigError), _locked(real_path(path), wait_s=0):
         pass  # Letting go of the lock removes the files that go with it.
-
-
-def beside(path: str | os.PathLike[str], purpose: str) -> Path:
-    """A hidden file that goes with the config file."""
-    target = _real(path)
-    return target.with_name(f".{target.name}.{purpose}")
-
-
-def _real(path: str | os.PathLike[str]) -> Path:
-    # Two spellings of one file must share one lock.
-    return Path(os.path.realpath(configfile.as_path(path)))
 
 
 def _check_folder(path: Path) -> None:

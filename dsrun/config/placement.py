@@ -59,7 +59,7 @@ _LAUNCHERS = (
 
 _RANK_PREFIXES = ("OMPI_COMM_WORLD_", "PMI_", "PMIX_", "TORCHELASTIC_", "HOROVOD_GLOO_RENDEZVOUS_")
 _RANK_NAMES = frozenset(
-    {"DSRUN_JOB_ID", "DSRUN_REMOTE_PLAN"}
+    {"DSRUN_JOB_ID", "DSRUN_REMOTE_PLAN", "DSRUN_FORK_POOL"}
     | {"LOCAL_RANK", "LOCAL_WORLD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"}
     | {"OMPI_MCA_ess", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_ess_base_vpid"}
     | {name for launcher in _LAUNCHERS for name in (launcher.rank, launcher.size)}

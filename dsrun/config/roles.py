@@ -12,11 +12,8 @@ from dsrun.config import nodelist
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
 from dsrun.net import network
-from dsrun.process.spawning import DISPATCHER, WORKER
-
-KEY_VARIABLE = "DSRUN_KEY"
-# Stands in where there is no key. It proves nothing: the coordinator then goes by --allow alone.
-NO_KEY = b"dsrun without a key"
+from dsrun.net.authentication import KEY_VARIABLE, NO_KEY
+from dsrun.net.messages.agents import DISPATCHER, WORKER
 
 _ROLES = {
     "datasetdispatcher": DISPATCHER,
@@ -28,7 +25,9 @@ _POD_PORT, _SLURM_PORT = 5050, 5051
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class PlatformLayout:
+    """A service as the platform lays it out, and this process's role in it."""
+
     platform: str
     dispatcher: tuple[str, int]
     workers: int
@@ -49,7 +48,7 @@ class Layout:
         )
 
 
-def from_environment(environ: Mapping[str, str] = os.environ) -> Layout | None:
+def from_environment(environ: Mapping[str, str] = os.environ) -> PlatformLayout | None:
     """The service that this job has, or None."""
     values = {name: value.strip() for name, value in environ.items() if value.strip()}
     if "SPEC_TYPE" in values:
@@ -81,7 +80,7 @@ def _number(what: str, value: Any, least: int) -> int:
     return int(value)
 
 
-def _pods(values: Mapping[str, str]) -> Layout | None:
+def _pods(values: Mapping[str, str]) -> PlatformLayout | None:
     machines = _document("MACHINES_CONFIG", values.get("MACHINES_CONFIG", "{}"))
     if machines.get("dataset_worker") is None:
         return None
@@ -89,7 +88,7 @@ def _pods(values: Mapping[str, str]) -> Layout | None:
     count = _number(
         "num_dataset_workers in MACHINES_CONFIG", machines.get("num_dataset_workers"), 1
     )
-    layout = Layout("pods", (f"{job}-datasetdispatcher-0", _POD_PORT), count, role)
+    layout = PlatformLayout("pods", (f"{job}-datasetdispatcher-0", _POD_PORT), count, role)
     if role != WORKER:
         return layout
     last_field = _needed(values, "MY_POD_NAME", "SPEC_TYPE").rpartition("-")[2]
@@ -97,11 +96,11 @@ def _pods(values: Mapping[str, str]) -> Layout | None:
     return dataclasses.replace(layout, own=(f"{job}-datasetworker-{index}", _POD_PORT), index=index)
 
 
-def _slurm(values: Mapping[str, str]) -> Layout:
+def _slurm(values: Mapping[str, str]) -> PlatformLayout:
     first = nodelist.expand(_needed(values, "SLURM_JOB_NODELIST_HET_GROUP_0", "HAS_READERS"))[0]
     group = values.get("SLURM_JOB_NODELIST_HET_GROUP_1")
     role = _ROLES.get(values.get("TASK_TYPE", "").lower())
-    layout = Layout(
+    layout = PlatformLayout(
         "slurm", (first, _SLURM_PORT), len(nodelist.expand(group)) if group else 1, role
     )
     if role != WORKER:
@@ -110,7 +109,7 @@ def _slurm(values: Mapping[str, str]) -> Layout:
     return dataclasses.replace(layout, own=(node, _SLURM_PORT))
 
 
-def _tf_config(values: Mapping[str, str]) -> Layout | None:
+def _tf_config(values: Mapping[str, str]) -> PlatformLayout | None:
     document = _document("TF_CONFIG", values["TF_CONFIG"])
     try:
         cluster = {
@@ -129,7 +128,7 @@ def _tf_config(values: Mapping[str, str]) -> Layout | None:
         return None
     if len(cluster.get(DISPATCHER, [])) != 1 or WORKER not in cluster:
         raise ConfigError("TF_CONFIG needs exactly one dispatcher, and at least one data_worker.")
-    layout = Layout("TF_CONFIG", cluster[DISPATCHER][0], len(cluster[WORKER]), role)
+    layout = PlatformLayout("TF_CONFIG", cluster[DISPATCHER][0], len(cluster[WORKER]), role)
     if role != WORKER:
         return layout
     index = _number("task.index in TF_CONFIG", index, 0)

@@ -7,19 +7,18 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from dsrun.bounded import BoundedDict
 from dsrun.config import configfile
+from dsrun.config.compute_client import ComputeClient
+from dsrun.config.polling import wait_for_config
 from dsrun.errors import ConfigError
 
-if TYPE_CHECKING:
-    from dsrun.config.compute_client import ComputeClient
-
 CONFIG_VARIABLE = "DSRUN_CONFIG"
-_PLATFORM_START_S = 600.0  # Pods may have to be scheduled, and images pulled.
 _MAX_SECONDS = 1e9  # Sockets and locks overflow on much longer waits.
 
-_read_from: dict[bytes, Path] = {}  # The file that each key came from.
+_read_from: BoundedDict[bytes, Path] = BoundedDict(1000)  # The file that each key came from.
 
 
 @dataclass(frozen=True)
@@ -56,8 +55,6 @@ class TfDataServiceConfig:
 
     def compute_client(self, verbose: int = 1) -> ComputeClient:
         """A handle that asks the service for its status, or to stop."""
-        from dsrun.config.compute_client import ComputeClient
-
         return ComputeClient(self, verbose)
 
     def to_dict(self) -> dict[str, Any]:
@@ -112,7 +109,7 @@ class TfDataServiceConfig:
         """Load a config file, by default the one that DSRUN_CONFIG names.
 
         With `wait_for_file_creation`, wait until the file exists and its service answers: for
-        `timeout` seconds, or without limit.
+        `timeout` seconds, or without limit. A start that fails meanwhile raises at once.
         """
         if filename is None:
             filename = os.environ.get(CONFIG_VARIABLE)
@@ -123,9 +120,7 @@ class TfDataServiceConfig:
                 )
         path = configfile.as_path(filename)
         if wait_for_file_creation:
-            from dsrun.config.discovery import wait_for_config
-
-            return wait_for_config(path, timeout)
+            return wait_for_config(path, timeout, TfDataServiceConfig.read)
         document = configfile.load(path)
         try:
             config = TfDataServiceConfig.from_dict(document)
@@ -141,22 +136,6 @@ def reread(config: TfDataServiceConfig) -> TfDataServiceConfig:
         if (newer := TfDataServiceConfig.read(_read_from[config.key])).key == config.key:
             return newer
     return config
-
-
-def resolve_config(
-    config: TfDataServiceConfig | str | os.PathLike[str] | None, wait: bool = False
-) -> TfDataServiceConfig:
-    """The config that a user means by a config, a path, or None for the environment's."""
-    if isinstance(config, TfDataServiceConfig):
-        return config
-    if config is None:
-        from dsrun.config import discovery, roles
-
-        # The platform's own service comes first, as it does for `dsrun serve`.
-        if layout := roles.from_environment():
-            discovery.wait_for_answer(layout.config(), _PLATFORM_START_S, "ready")
-            return layout.config()
-    return TfDataServiceConfig.read(config, wait)
 
 
 def dispatcher_index(config: TfDataServiceConfig, rank: int, size: int | None = None) -> int:

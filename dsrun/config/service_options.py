@@ -1,35 +1,33 @@
 """What a user can choose about a service."""
 
-from __future__ import annotations
-
 import ipaddress
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Optional
 
 from dsrun.config.service_config import check_count, check_seconds
 from dsrun.errors import ConfigError
+from dsrun.net.messages import Call
 
 AFFINITIES = ("none", "cores", "numa")
 
 
 @dataclass(frozen=True)
 class ServiceOptions:
-    """`timeout_s` bounds the start-up, and each later wait for an answer."""
+    """The service options. `timeout_s` bounds the start-up, and each later wait for an answer."""
 
     dispatchers: int = 1
     timeout_s: float = 60.0
-    port: int | None = None
+    port: Optional[int] = None
     allow: tuple[str, ...] = ()
     imports: tuple[str, ...] = ()
     affinity: str = "none"
     interfaces: tuple[str, ...] = ()
     dispatcher_side: str = "compute"
     cache_bytes: int = 1 << 30
-    work_dir: str | None = None
+    work_dir: Optional[str] = None
     max_restarts: int = 10
-    idle_timeout_s: float | None = None
-    metrics_port: int | None = None
+    idle_timeout_s: Optional[float] = None
+    metrics_port: Optional[int] = None
 
     def __post_init__(self) -> None:
         check_count("--dispatchers", self.dispatchers)
@@ -48,7 +46,7 @@ class ServiceOptions:
                 f"--dispatcher-side must be compute or training, not {self.dispatcher_side!r}."
             )
         if not 1 << 10 <= self.cache_bytes < 1 << 62:
-            raise ConfigError(f"--cache-size must be at least 1K, not {self.cache_bytes} bytes.")
+            raise ConfigError("--cache-size must be at least 1K, and less than 4194304T.")
         for text in self.allow:
             _check_network("--allow", text)
         for text in self.interfaces:
@@ -60,14 +58,6 @@ class ServiceOptions:
                     f"--import must be a module's name, such as tensorflow_io, not {name!r}."
                 )
 
-    @staticmethod
-    def from_dict(fields: Mapping[str, Any]) -> ServiceOptions:
-        """From the coordinator's answer, where tuples have become lists."""
-        values: dict[str, Any] = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()
-        }
-        return ServiceOptions(**values)
-
     def workers_per_dispatcher(self, ranks: int) -> int:
         """The size of each dispatcher's group, where `ranks` divide evenly among them."""
         if ranks % self.dispatchers:
@@ -76,6 +66,10 @@ class ServiceOptions:
                 f"({self.dispatchers}). Change -np or --dispatchers."
             )
         return ranks // self.dispatchers
+
+
+class GetOptions(Call[ServiceOptions]):
+    """Asks the coordinator for the service's options."""
 
 
 def _check_network(option: str, text: str) -> None:

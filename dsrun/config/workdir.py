@@ -28,7 +28,7 @@ _LOCK_WAIT_S = 5.0  # A service that was killed a moment ago may still be ending
 
 @dataclasses.dataclass
 class Record:
-    """`path` is None where the service has no work directory, and then nothing is stored."""
+    """The content of service.json. With no work directory `path` is None; nothing is stored."""
 
     path: Path | None = None
     key: bytes = dataclasses.field(default_factory=lambda: secrets.token_bytes(32), repr=False)
@@ -87,10 +87,12 @@ def _load(path: Path) -> Record:
         if not os.access(path, os.R_OK):
             raise
         document = None
-    with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+    with contextlib.suppress(AttributeError, KeyError, OverflowError, TypeError, ValueError):
         if document["version"] <= VERSION and (key := bytes.fromhex(document["key"])):
             ports = {name: int(port) for name, port in document["ports"].items()}
-            return Record(path, key, ports, {a: int(g) for a, g in document["workers"].items()})
+            workers = {address: int(group) for address, group in document["workers"].items()}
+            if all(0 < port < 65536 for port in ports.values()):
+                return Record(path, key, ports, workers)
     if isinstance(document, dict) and "key" in document:
         configfile.check_version(document, str(path), VERSION)
     raise ConfigError(

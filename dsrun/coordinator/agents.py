@@ -1,178 +1,199 @@
-"""The coordinator's dealings with its agents: enrolment, orders, news of servers, and silence."""
+"""The coordinator's answers to agents: registration, orders, their servers' fates, and silence."""
 
 from __future__ import annotations
 
 import dataclasses
-import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from dsrun.config.workdir import Record
 from dsrun.coordinator.changes import Changes
 from dsrun.coordinator.departures import Departures
-from dsrun.coordinator.outcome import Outcome
-from dsrun.coordinator.registry import Arrival, Member, Roster
-from dsrun.coordinator.sessions import Handler, Peer
-from dsrun.coordinator.streams.epochs import Answer, Epochs
+from dsrun.coordinator.dispatchers import RetiredWorkers
+from dsrun.coordinator.registry import AgentInfo, Registry
+from dsrun.coordinator.sessions import Peer
+from dsrun.coordinator.streams.epochs import Epochs
 from dsrun.errors import ServiceUnavailableError
-from dsrun.process.spawning import DISPATCHER, WORKER
+from dsrun.net.messages import Handler
+from dsrun.net.messages.agents import (
+    DISPATCHER,
+    WORKER,
+    AgentHeartbeat,
+    AgentStopping,
+    AskToLeave,
+    Loaded,
+    Orders,
+    Outcome,
+    PollOrders,
+    Register,
+    Registration,
+    ServerDown,
+    ServerUp,
+    WorkerStarting,
+)
 
 _CTRL_C = 130
 
 
-class Service(Protocol):
-    """The coordinator."""
+class ServiceState(Protocol):
+    """What the agents' handlers need of the coordinator."""
 
     state: str
     outcome: Outcome | None
-    roster: Roster
+    registry: Registry
     epochs: Epochs
     departures: Departures
+    retired: RetiredWorkers
     changes: Changes
     record: Record
 
     def stop(self, outcome: Outcome) -> None: ...
-
     def note_progress(self, *, alters_orders: bool = True) -> None: ...
 
 
 @dataclasses.dataclass
-class _Line:
-    member: Member
+class _AgentSession:
+    """An agent's connections, and what it last said over them."""
+
+    agent: AgentInfo
     peers: set[Peer]
-    beat: dict[str, Any] = dataclasses.field(default_factory=dict)
-    missed: int = 0  # Looks since its last beat.
+    heartbeat: AgentHeartbeat = dataclasses.field(default_factory=AgentHeartbeat)
+    silent_s: float = 0.0
     cause: str = "ended without a word: it was killed, or it crashed"
 
 
 class Agents:
-    def __init__(self, service: Service, on_relayed: Callable[[], None]) -> None:
+    """An agent is in the service for as long as the session lasts in which it registered."""
+
+    def __init__(self, service: ServiceState, on_relayed: Callable[[], None]) -> None:
         """`on_relayed` is called while one of TensorFlow's own readers takes data from a worker."""
         self._service = service
-        self._roster = service.roster
+        self._registry = service.registry
         self._on_relayed = on_relayed
-        self._lines: dict[int, _Line] = {}
+        self._sessions: dict[int, _AgentSession] = {}
 
     def __len__(self) -> int:
-        return len(self._lines)
+        return len(self._sessions)
 
-    def handlers(self) -> dict[str, Handler]:
-        names = "register orders loaded worker_starts server_up server_down leave stop"
-        return {f"agent.{name}": getattr(self, f"_{name}") for name in names.split()}
+    def handlers(self) -> list[Handler]:
+        return [
+            Register.handled_by(self._register),
+            PollOrders.handled_by(self._orders),
+            Loaded.handled_by(self._loaded),
+            WorkerStarting.handled_by(self._worker_starting),
+            ServerUp.handled_by(self._server_up),
+            ServerDown.handled_by(self._server_down),
+            AskToLeave.handled_by(self._leave),
+            AgentStopping.handled_by(self._stopping),
+        ]
 
-    def members(self) -> list[Member]:
-        return [line.member for line in self._lines.values()]
+    def heartbeats(self) -> dict[int, AgentHeartbeat]:
+        """Each agent's latest, by rank."""
+        return {rank: session.heartbeat for rank, session in self._sessions.items()}
 
-    def beats(self) -> dict[int, dict[str, Any]]:
-        """What each agent said last."""
-        return {rank: line.beat for rank, line in self._lines.items()}
-
-    def look(self, every_s: float, most_s: float) -> None:
-        """Drop the agents that have been silent. Counting looks forgives a pause of this host."""
-        for rank, line in self._lines.items():
-            line.missed += 1
+    def drop_silent(self, elapsed_s: float, most_s: float) -> None:
+        """`elapsed_s` is the time since the last call in which the coordinator could hear them."""
+        for rank, session in list(self._sessions.items()):
+            session.silent_s += elapsed_s
             # The others share this process, or a trainer's, which may pause.
-            if line.missed * every_s > most_s and (rank > 0 or line.member.may_leave):
-                line.cause = f"was silent for {most_s:g} s: its host is down, cut off or frozen"
-                for peer in line.peers:
+            if session.silent_s > most_s and (rank > 0 or session.agent.is_extra):
+                session.cause = f"was silent for {most_s:g} s: its host is down, cut off or frozen"
+                for peer in session.peers:
                     peer.close()
 
-    def _line(self, rank: int) -> _Line:
-        if rank not in self._lines:
+    def _session(self, rank: int) -> _AgentSession:
+        if rank not in self._sessions:
             raise ServiceUnavailableError(f"The service has gone on without rank {rank}.")
-        return self._lines[rank]
+        return self._sessions[rank]
 
-    async def _register(self, peer: Peer, rank: int | None, **about: Any) -> Answer:
-        if rank is None:
-            self._roster.check_open()
-        member = self._roster.add(rank, Arrival(**about, seen_as=peer.host, reached=peer.reached))
-        self._lines[member.rank] = _Line(member, {peer})
-        peer.on_close(lambda: self._left(member))
-        if not member.may_leave and self._roster.placement(member):  # The others waited for it.
+    def _register(self, peer: Peer, about: Register) -> Registration:
+        registry, stored = self._registry, self._service.record.ports
+        if about.rank is None:
+            registry.check_open()
+        agent = registry.add(about, peer.host, peer.reached)
+        self._sessions[agent.rank] = _AgentSession(agent, {peer})
+        peer.on_close(lambda: self._left(agent))
+        if not agent.is_extra and registry.site_of(agent):  # The others waited for it.
             self._service.changes.fire()
-        ports = self._service.record.ports
-        return {
-            "rank": member.rank,
-            "group": member.group,
-            "runs_dispatcher": self._roster.runs_dispatcher(member),
-            "ports": {
-                DISPATCHER: ports.get(f"{DISPATCHER} {member.group}"),
-                WORKER: ports.get(f"{WORKER} {member.rank}"),
-            },
+        ports = {
+            DISPATCHER: stored.get(f"{DISPATCHER} {agent.group}"),
+            WORKER: stored.get(f"{WORKER} {agent.rank}"),
         }
+        runs_dispatcher = registry.runs_dispatcher(agent)
+        return Registration(
+            agent.rank, agent.group, registry.has_tensorflow, runs_dispatcher, ports
+        )
 
-    async def _orders(
-        self, peer: Peer, rank: int, known: dict[str, Any], beat: Any = None, wait_s: float = 0.0
-    ) -> Answer:
-        """All that an agent must act on, as soon as it differs from what the agent knows."""
-        line, service = self._line(rank), self._service
-        member, placement = line.member, known.get("placement")
-        line.peers.add(peer)
-        line.beat, line.missed, self._roster.heard_at[rank] = beat or {}, 0, time.monotonic()
-        if line.beat.get("relayed"):
+    async def _orders(self, peer: Peer, poll: PollOrders) -> Orders:
+        session, service, registry = self._session(poll.rank), self._service, self._registry
+        agent = session.agent
+        session.peers.add(peer)
+        session.heartbeat, session.silent_s, agent.heard_at = poll.heartbeat, 0.0, registry.clock()
+        if poll.heartbeat.relayed:
             self._on_relayed()
 
-        def orders() -> dict[str, Any]:
-            outcome = service.outcome or service.departures.permission(member)
-            return {
-                "placement": placement or self._roster.placement(member),
-                "dispatcher": self._roster.dispatcher(member.group),
-                "stop": outcome and dataclasses.asdict(outcome),
-            }
+        def orders() -> Orders:
+            return Orders(
+                poll.known.site or registry.site_of(agent),
+                registry.dispatchers.get(agent.group),
+                service.outcome or service.departures.permission(agent),
+            )
 
-        await service.changes.until(lambda: orders() != known, wait_s)
+        await service.changes.until(lambda: orders() != poll.known, poll.wait_s)
         return orders()
 
-    async def _worker_starts(self, peer: Peer, rank: int, address: str) -> Answer:
-        self._service.epochs.worker_gone(self._roster.life_of(rank))
-        self._roster.worker_starts(rank, address)
-        return {}
-
-    async def _loaded(self, peer: Peer, rank: int) -> Answer:
-        self._roster.loaded(rank)
+    def _loaded(self, peer: Peer, loaded: Loaded) -> None:
+        self._session(loaded.rank).agent.is_loaded = True
         self._service.note_progress(alters_orders=False)
-        return {}
 
-    async def _server_up(self, peer: Peer, rank: int, **server: Any) -> Answer:
-        self._roster.server_up(self._line(rank).member, **server)
-        self._service.note_progress(alters_orders=server["role"] == DISPATCHER)
-        return {}
+    def _worker_starting(self, peer: Peer, starting: WorkerStarting) -> None:
+        self._session(starting.rank).agent.worker_address = starting.address
+        self._service.retired.discard(starting.address)
+        self._service.epochs.worker_gone(self._registry.incarnation_of(starting.rank))
+        self._registry.set_state(starting.rank, "restarting")
 
-    async def _server_down(self, peer: Peer, rank: int, role: str, **news: Any) -> Answer:
-        entry = self._roster.server_down(self._line(rank).member, role, **news)
-        if entry and role == WORKER:
-            self._service.epochs.worker_gone(entry["life"])
-            if news["final"]:
-                self._service.departures.retire(entry["dispatcher"], entry["address"])
+    def _server_up(self, peer: Peer, up: ServerUp) -> None:
+        self._registry.server_up(self._session(up.rank).agent, up)
+        self._service.note_progress(alters_orders=up.role == DISPATCHER)
+
+    def _server_down(self, peer: Peer, down: ServerDown) -> None:
+        self._registry.server_down(self._session(down.rank).agent, down)
+        if down.role == WORKER and (worker := self._registry.workers.get(down.rank)):
+            self._service.epochs.worker_gone(worker.incarnation)
+            if down.final:
+                self._service.retired.add(worker.address, worker.dispatcher)
         self._service.note_progress()
-        return {}
 
-    def _is_dispensable(self, member: Member) -> bool:
-        return member.may_leave or (member.rank > 0 and self._service.state == "ready")
+    def _is_dispensable(self, agent: AgentInfo) -> bool:
+        return agent.is_extra or (agent.rank > 0 and self._service.state == "ready")
 
-    async def _leave(self, peer: Peer, rank: int) -> Answer:
-        member = self._line(rank).member
-        if granted := self._is_dispensable(member):
-            self._service.departures.begin(member)
-        return {"granted": granted}
+    def _leave(self, peer: Peer, request: AskToLeave) -> bool:
+        agent = self._session(request.rank).agent
+        if granted := self._is_dispensable(agent):
+            self._service.departures.begin(agent)
+        return granted
 
-    async def _stop(self, peer: Peer, rank: int, status: int, reason: str) -> Answer:
-        line = self._lines.get(rank)
-        if line and peer in line.peers and self._is_dispensable(line.member) and status != _CTRL_C:
-            line.cause = "has ended"
-        elif self._service.state != "ready" or (line and peer in line.peers):
-            self._service.stop(Outcome(status, reason))
-        return {"fatal": self._service.outcome is not None}
+    def _stopping(self, peer: Peer, stopping: AgentStopping) -> bool:
+        session = None if stopping.rank is None else self._sessions.get(stopping.rank)
+        # A second process that claims a rank must not end a service that is running.
+        session = session if session and peer in session.peers else None
+        if session and self._is_dispensable(session.agent) and stopping.outcome.status != _CTRL_C:
+            session.cause = "has ended"
+        elif session or self._service.state != "ready":
+            self._service.stop(stopping.outcome)
+        return self._service.outcome is not None
 
-    def _left(self, member: Member) -> None:
-        service, cause = self._service, self._lines.pop(member.rank).cause
-        if self._roster.is_trainers(member):
-            for rank in self._roster.workers(member.group):
-                service.epochs.worker_gone(self._roster.life_of(rank))
-            self._roster.disband(member)
-        elif self._is_dispensable(member) and not service.outcome:
-            service.departures.complete(member, cause)
+    def _left(self, agent: AgentInfo) -> None:
+        service, cause = self._service, self._sessions.pop(agent.rank).cause
+        if self._registry.is_in_trainer(agent):
+            for worker in self._registry.group(agent.group).values():
+                service.epochs.worker_gone(worker.incarnation)
+            self._registry.disband(agent)
+        elif self._is_dispensable(agent) and not service.outcome:
+            service.departures.complete(agent, cause)
+            if agent.is_extra:  # At its address, a successor would get no task in running jobs.
+                service.record.ports.pop(f"{WORKER} {agent.rank}", None)
         else:
-            who = f"Rank {member.rank} (pid {member.arrival.pid} on {member.arrival.host})"
+            who = f"Rank {agent.rank} (pid {agent.about.pid} on {agent.about.host})"
             service.stop(Outcome(1, f"{who} {cause}."))
         service.note_progress()

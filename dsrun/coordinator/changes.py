@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 
 class Changes:
+    """A condition variable for the event loop: `fire` makes all waiters look again."""
+
     def __init__(self) -> None:
         self._waiters: set[asyncio.Future[None]] = set()
 

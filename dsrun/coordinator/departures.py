@@ -2,86 +2,73 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 from collections.abc import Callable
 
 from dsrun import logs
-from dsrun.coordinator import dispatchers
-from dsrun.coordinator.outcome import Outcome
-from dsrun.coordinator.registry import Member, Roster
+from dsrun.coordinator.dispatchers import RetiredWorkers
+from dsrun.coordinator.registry import AgentInfo, Registry
 from dsrun.coordinator.streams.epochs import Epochs
-from dsrun.net import routes
+from dsrun.net.messages.agents import Outcome
 
 _log = logging.getLogger(__name__)
 
-_RETIRE_EVERY_S = 1.0
-
 
 class Departures:
+    """Drains the workers that ask to leave, and settles what any departed worker held."""
+
     def __init__(
-        self, roster: Roster, epochs: Epochs, timeout_s: float, on_change: Callable[[], None]
+        self,
+        registry: Registry,
+        epochs: Epochs,
+        retired: RetiredWorkers,
+        timeout_s: float,
+        on_change: Callable[[], None],
     ) -> None:
-        self._roster = roster
+        self._registry = registry
         self._epochs = epochs
+        self._retired = retired
         self._timeout_s = timeout_s
         self._on_change = on_change
         self._deadlines: dict[int, float] = {}
-        self._retiring: dict[str, asyncio.Task[None]] = {}
 
-    def begin(self, member: Member) -> None:
+    def begin(self, agent: AgentInfo) -> None:
         """Give a worker no new work. Trainers have the service's timeout to read what it holds."""
-        loop = asyncio.get_running_loop()
-        self._roster.set_state(member.rank, "leaving")
-        self._epochs.excuse(self._roster.life_of(member.rank))
-        self._deadlines[member.rank] = loop.time() + self._timeout_s
-        loop.call_later(self._timeout_s + 0.01, self.review)
+        self._registry.set_state(agent.rank, "leaving")
+        self._epochs.drain(self._registry.incarnation_of(agent.rank))
+        self._deadlines[agent.rank] = self._registry.clock() + self._timeout_s
         self.review()
 
     def review(self) -> None:
+        """Have the leaving agents' polls look at their orders again."""
         if self._deadlines:
             self._on_change()
 
-    def permission(self, member: Member) -> Outcome | None:
+    def permission(self, agent: AgentInfo) -> Outcome | None:
         """The order to stop, once a leaving worker may."""
-        deadline = self._deadlines.get(member.rank)
+        deadline = self._deadlines.get(agent.rank)
         if deadline is None:
             return None
-        needed = self._epochs.need(self._roster.life_of(member.rank))
-        waits = needed and asyncio.get_running_loop().time() < deadline
+        needed = self._epochs.need(self._registry.incarnation_of(agent.rank))
+        waits = needed and self._registry.clock() < deadline
         return None if waits else Outcome(0, "left the service")
 
-    def complete(self, member: Member, cause: str) -> None:
-        """The agent is gone, with leave or without."""
-        asked = self._deadlines.pop(member.rank, None) is not None
-        life, worker = self._roster.life_of(member.rank), self._roster.worker(member.rank)
-        state = "left" if asked and not self._epochs.need(life) else "lost"
-        if worker and worker["state"] == "failed":
+    def complete(self, agent: AgentInfo, cause: str) -> None:
+        """The agent is gone, whether or not it had asked to leave."""
+        asked = self._deadlines.pop(agent.rank, None) is not None
+        incarnation = self._registry.incarnation_of(agent.rank)
+        worker = self._registry.workers.get(agent.rank)
+        state = "left" if asked and not self._epochs.need(incarnation) else "lost"
+        if worker and worker.state == "failed":
             state = "failed"  # Its agent has said why.
         elif worker and state == "left":
-            _log.info("%s left", routes.label(worker))
+            _log.info("%s left", worker.label)
         elif worker:
-            worker["failure"] = f"Its agent {cause}."
+            worker.failure = f"Its agent {cause}."
             message = "%s was lost: its agent %s. The service goes on without it."
-            event = logs.event("lost", worker=member.rank)
-            _log.warning(message, routes.label(worker), cause, extra=event)
-        self._epochs.worker_gone(life)
-        self._roster.remove(member, state)
-        if worker:
-            self.retire(worker["dispatcher"], worker["address"])
-
-    def retire(self, group: int, address: str) -> None:
-        """The dispatcher gives it a task in every new job, until another takes its address."""
-
-        async def keep_answering() -> None:
-            while not self._roster.is_advertised(address):
-                dispatcher = self._roster.dispatcher(group)
-                if not dispatcher or dispatcher["state"] in ("failed", "lost"):
-                    break
-                if dispatcher["state"] == "up":
-                    await asyncio.to_thread(dispatchers.retire, dispatcher, address)
-                await asyncio.sleep(_RETIRE_EVERY_S)
-            del self._retiring[address]
-
-        if address not in self._retiring:
-            self._retiring[address] = asyncio.create_task(keep_answering())
+            _log.warning(message, worker.label, cause, extra=logs.event("lost", worker=agent.rank))
+        self._epochs.worker_gone(incarnation)
+        self._registry.remove(agent, state)
+        # One that died as it started may have registered with the dispatcher, and not yet here.
+        if address := agent.worker_address or (worker and worker.address):
+            self._retired.add(address, agent.group)

@@ -4,37 +4,104 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+import logging
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
+from dsrun.coordinator.registry import Registry
 from dsrun.errors import DsrunError
+from dsrun.net.messages.status import DispatcherInfo
 
 if TYPE_CHECKING:
-    from dsrun.net.tensorflow_rpc import Dispatcher
+    from dsrun.net.tensorflow_rpc import DispatcherClient
+
+_log = logging.getLogger(__name__)
 
 # The coordinator waits for these threads when it ends, and the dispatcher may be frozen.
 _MOST_S = 3.0
+MOST_RETIRED = 1000
 
 
-def _connect(dispatcher: Mapping[str, Any]) -> Dispatcher:
-    from dsrun.net.tensorflow_rpc import Dispatcher  # Most ranks never need gRPC's 20 MB.
+def _connect(dispatcher: DispatcherInfo) -> DispatcherClient:
+    from dsrun.net.tensorflow_rpc import DispatcherClient  # Most services never need gRPC's 20 MB.
 
-    return Dispatcher.of(dispatcher, _MOST_S)
+    return DispatcherClient.of(dispatcher, _MOST_S)
 
 
-def release_soon(dispatcher: Mapping[str, Any] | None, clients: list[int]) -> None:
+def release_soon(dispatcher: DispatcherInfo | None, clients: list[int]) -> None:
     if dispatcher and clients:
         asyncio.get_running_loop().run_in_executor(None, _release, dispatcher, clients)
 
 
-def _release(dispatcher: Mapping[str, Any], clients: Iterable[int]) -> None:
+def _release(dispatcher: DispatcherInfo, clients: Iterable[int]) -> None:
     # A dispatcher that is gone holds nothing.
     with contextlib.suppress(DsrunError), _connect(dispatcher) as calls:
         for client in clients:
             calls.release(client)
 
 
-def retire(dispatcher: Mapping[str, Any], worker_address: str) -> None:
-    """A dispatcher never forgets a worker, and TensorFlow's own readers would wait for it."""
-    with contextlib.suppress(DsrunError), _connect(dispatcher) as calls:
-        calls.complete_tasks_of(worker_address)
+class RetiredWorkers:
+    """The addresses of workers that have gone, on whose behalf the coordinator finishes tasks.
+
+    A dispatcher never forgets a worker. It gives each a task in every new job, and TensorFlow's
+    own readers wait for all of them. So while one retired worker has no new task, none has, and a
+    round costs one call however many there are.
+    """
+
+    def __init__(self, registry: Registry) -> None:
+        self.groups: dict[str, int] = {}  # By address, oldest first.
+        self.warning: str | None = None
+        self._registry = registry
+        self._unsettled: set[str] = set()  # These may have open tasks.
+        self._incarnations: dict[int, str] = {}  # Of the dispatchers that know these addresses.
+
+    def add(self, address: str, group: int) -> None:
+        dispatcher = self._registry.dispatchers.get(group)
+        is_taken = any(a.worker_address == address for a in self._registry.agents.values())
+        if is_taken or not dispatcher:
+            return
+        self._follow(dispatcher)
+        self.groups[address] = group
+        self._unsettled.add(address)
+        if len(self.groups) > MOST_RETIRED:
+            self.discard(next(iter(self.groups)))
+            if not self.warning:
+                self.warning = (
+                    f"Workers at more than {MOST_RETIRED} addresses have left, and TensorFlow's "
+                    "own readers (distribute, dsrun.dds, parameter servers) may wait for them. If "
+                    "you use those, start the service afresh, and with --port to reuse addresses."
+                )
+                _log.warning("%s", self.warning)
+
+    def discard(self, address: str) -> None:
+        """Another worker is about to take this address."""
+        self.groups.pop(address, None)
+        self._unsettled.discard(address)
+
+    def _follow(self, dispatcher: DispatcherInfo) -> None:
+        """One that has started without its journal knows none of the former workers."""
+        if self._incarnations.get(dispatcher.index) != dispatcher.incarnation:
+            self._incarnations[dispatcher.index] = dispatcher.incarnation
+            for address in self._addresses(dispatcher.index):
+                self.discard(address)
+
+    def _addresses(self, group: int) -> list[str]:
+        return [address for address, own in self.groups.items() if own == group]
+
+    async def finish_tasks(self) -> None:
+        """One round, over all dispatchers."""
+        for dispatcher in list(self._registry.dispatchers.values()):
+            self._follow(dispatcher)
+            if dispatcher.state == "up" and (addresses := self._addresses(dispatcher.index)):
+                with contextlib.suppress(DsrunError):  # The next round tries again.
+                    await asyncio.to_thread(self._finish, dispatcher, addresses)
+
+    def _finish(self, dispatcher: DispatcherInfo, addresses: Sequence[str]) -> None:
+        with _connect(dispatcher) as calls:
+            if calls.complete_tasks_of(addresses[0]):
+                self._unsettled.update(addresses[1:])
+            self._unsettled.discard(addresses[0])
+            for address in addresses[1:]:
+                if address in self._unsettled and address in self.groups:
+                    calls.complete_tasks_of(address)
+                self._unsettled.discard(address)

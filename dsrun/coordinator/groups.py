@@ -2,37 +2,40 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable
-from typing import Any
 
-from dsrun.coordinator.changes import Changes
-from dsrun.coordinator.registry import Roster
-from dsrun.coordinator.sessions import Handler, Peer
+from dsrun.coordinator.registry import Registry
+from dsrun.coordinator.sessions import Peer
+from dsrun.errors import ConfigError
+from dsrun.net.messages import Handler
+from dsrun.net.messages.trainers import NO_TENSORFLOW, AwaitGuests, GroupState, UseGroup
 
 
 class Groups:
-    def __init__(self, roster: Roster, changes: Changes, hold: Callable[[Peer], None]) -> None:
+    """Knows which trainers use a dispatcher that another trainer runs, which must outlast them."""
+
+    def __init__(self, registry: Registry, hold: Callable[[Peer], None]) -> None:
         self._hold = hold
-        self._roster = roster
-        self._changes = changes
-        self._guests: dict[int, set[Peer]] = collections.defaultdict(set)
+        self._registry = registry
+        self._guests: dict[Peer, int] = {}  # With the index of their dispatcher.
 
-    def handlers(self) -> dict[str, Handler]:
-        return {"group.use": self._use, "group.guests": self._await_guests}
+    def handlers(self) -> list[Handler]:
+        return [UseGroup.handled_by(self._use), AwaitGuests.handled_by(self._await_guests)]
 
-    async def _use(self, peer: Peer, index: int, guest: bool, wait_s: float) -> dict[str, Any]:
-        """Wait for a dispatcher and its workers. A guest uses one that another process runs."""
+    async def _use(self, peer: Peer, use: UseGroup) -> GroupState:
+        registry = self._registry
+        if not registry.has_tensorflow:
+            raise ConfigError(NO_TENSORFLOW)
         self._hold(peer)
-        if guest and peer not in self._guests[index]:
-            self._guests[index].add(peer)
-            peer.on_close(lambda: self._guests[index].discard(peer))
-            peer.on_close(self._changes.fire)
-        return {
-            "complete": await self._changes.until(lambda: self._roster.is_complete(index), wait_s),
-            "dispatcher": self._roster.dispatcher(index),
-        }
+        if use.guest and peer not in self._guests:
+            self._guests[peer] = use.index
+            peer.on_close(lambda: self._guests.pop(peer))
+            peer.on_close(registry.changed.fire)
+        complete = await registry.changed.until(lambda: registry.is_complete(use.index), use.wait_s)
+        return GroupState(complete, registry.dispatchers.get(use.index))
 
-    async def _await_guests(self, peer: Peer, index: int, wait_s: float) -> dict[str, Any]:
-        await self._changes.until(lambda: not self._guests[index], wait_s)
-        return {"guests": len(self._guests[index])}
+    async def _await_guests(self, peer: Peer, wait: AwaitGuests) -> int:
+        await self._registry.changed.until(
+            lambda: wait.index not in self._guests.values(), wait.wait_s
+        )
+        return list(self._guests.values()).count(wait.index)

@@ -14,23 +14,24 @@ from pathlib import Path
 from typing import TypeVar
 
 from dsrun import logs
-from dsrun.config import ownership, workdir
+from dsrun.config import failed_start, ownership, workdir
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.config.service_options import ServiceOptions
-from dsrun.coordinator.outcome import Outcome
 from dsrun.coordinator.service_state import Coordinator
-from dsrun.errors import ConfigError
+from dsrun.errors import ConfigError, DsrunError
 from dsrun.net import network
+from dsrun.net.messages.agents import Outcome
+from dsrun.process.templates import has_tensorflow
 
 _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class Hosted:
-    """`config` lacks the dispatchers' addresses. `outcome` is set when the service has ended."""
+    """A running coordinator. `config` lacks the dispatchers' addresses."""
 
     config: TfDataServiceConfig
-    outcome: Future[Outcome]
+    outcome: Future[Outcome]  # Set when the service has ended.
     adopt: Callable[[socket.socket], None]  # Gives the coordinator a client of another port.
 
 
@@ -43,9 +44,10 @@ def host_service(path: Path, options: ServiceOptions, ranks: int) -> Iterator[Ho
     hosts = [host for _, host in own]
     with contextlib.ExitStack() as stack:
         stack.enter_context(ownership.claim(path, service_id))
+        stack.enter_context(_recording_failure(path, started := threading.Event()))
         record = stack.enter_context(workdir.claim(options.work_dir))
         scraped = _listen_for_metrics(options, stack)
-        listener = network.listen(hosts, options.port, liked=record.ports.get("coordinator"))
+        listener = network.listen(hosts, options.port, preferred=record.ports.get("coordinator"))
         record.ports["coordinator"] = stack.enter_context(listener).getsockname()[1]
         record.store()
         # Loopback comes first: on other hosts it fails at once, and here it needs no network.
@@ -63,7 +65,19 @@ def host_service(path: Path, options: ServiceOptions, ranks: int) -> Iterator[Ho
             service_id=service_id,
         )
         with _coordinating(config, options, path, listener, record, scraped) as hosted:
+            started.set()
             yield hosted
+
+
+@contextlib.contextmanager
+def _recording_failure(path: Path, started: threading.Event) -> Iterator[None]:
+    """Once it has `started`, the coordinator does this itself."""
+    try:
+        yield
+    except DsrunError as error:
+        if not started.is_set():
+            failed_start.record(path, str(error))
+        raise
 
 
 @contextlib.contextmanager
@@ -102,12 +116,20 @@ def _coordinating(
     scraped: socket.socket | None,
 ) -> Iterator[Hosted]:
     event = logs.event("starting", service_id=config.service_id)
-    logs.LOGGER.info("starting service %s: loading TensorFlow", config.service_id, extra=event)
+    if with_tensorflow := has_tensorflow():
+        how = ": loading TensorFlow"
+    elif options.dispatcher_side == "training":
+        raise ConfigError(
+            "--dispatcher-side training needs TensorFlow. Install it, or leave it out."
+        )
+    else:
+        how = " without TensorFlow, which is not installed: it serves the Python loaders only"
+    logs.LOGGER.info("starting service %s%s", config.service_id, how, extra=event)
     outcome: Future[Outcome] = Future()
     running: Future[tuple[asyncio.AbstractEventLoop, Coordinator]] = Future()
 
     async def coordinate() -> Outcome:
-        coordinator = Coordinator(config, options, path, record)
+        coordinator = Coordinator(config, options, path, record, has_tensorflow=with_tensorflow)
         running.set_result((asyncio.get_running_loop(), coordinator))
         return await coordinator.run(listener, scraped)
 
@@ -126,7 +148,9 @@ def _coordinating(
     thread.start()
     loop, coordinator = running.result()
     try:
-        yield Hosted(config, outcome, lambda client: soon(coordinator.adopt, client))
+        yield Hosted(
+            config, outcome, lambda client: soon(coordinator.sessions.acceptor.adopt, client)
+        )
     finally:
         soon(coordinator.stop, Outcome(1, "Rank 0 failed."))
         thread.join()

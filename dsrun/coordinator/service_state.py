@@ -3,46 +3,51 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import dataclasses
 import logging
 import socket
 import time
 from pathlib import Path
-from typing import Any
 
 from dsrun import logs
-from dsrun.config import ownership, roles
+from dsrun.config import failed_start, ownership
 from dsrun.config.service_config import TfDataServiceConfig
-from dsrun.config.service_options import ServiceOptions
+from dsrun.config.service_options import GetOptions, ServiceOptions
 from dsrun.config.workdir import Record
 from dsrun.coordinator.admission import Admissions
 from dsrun.coordinator.agents import Agents
 from dsrun.coordinator.changes import Changes
 from dsrun.coordinator.departures import Departures
+from dsrun.coordinator.dispatchers import RetiredWorkers
 from dsrun.coordinator.groups import Groups
-from dsrun.coordinator.outcome import Outcome
-from dsrun.coordinator.registry import Roster
-from dsrun.coordinator.sessions import Handler, Peer, Sessions
-from dsrun.coordinator.status.stats import Figures
+from dsrun.coordinator.registry import Clock, Registry
+from dsrun.coordinator.sessions import Peer, Sessions
+from dsrun.coordinator.status import stats
 from dsrun.coordinator.streams.epochs import Epochs
-from dsrun.coordinator.streams.runner_calls import Gates
+from dsrun.coordinator.streams.runner_calls import RunnerCalls
 from dsrun.coordinator.streams.sweeps import Sweeps
 from dsrun.coordinator.trainers import Trainers
 from dsrun.errors import DsrunError
 from dsrun.net import network
-from dsrun.process.spawning import DISPATCHER, WORKER
+from dsrun.net.authentication import NO_KEY
+from dsrun.net.messages.agents import DISPATCHER, WORKER, IsAdmitted, Outcome
+from dsrun.net.messages.status import AdmitHosts, GetReport, GetStatus, Report, Shutdown, Status
+from dsrun.process.templates import LONGEST_IMPORT_S
 
 _log = logging.getLogger(__name__)
 
+TICK_S = 0.5
 _AGENTS_LEAVE_S = 5.0
-_LOOK_S = 0.5
+_RETIRE_EVERY_S = 1.0
 _LEAST_SILENCE_S = 3.0
 
 
 class Coordinator:
-    """Make it, and call it, in one event loop. The caller has claimed `path`.
+    """A state machine that calls and `tick` drive. Make it, and use it, in one event loop.
 
-    With no path, the platform starts each role and tells the trainers where the service is.
+    The caller has claimed `path`. With no path, the platform starts each role and tells the
+    trainers where the service is.
     """
 
     def __init__(
@@ -51,148 +56,167 @@ class Coordinator:
         options: ServiceOptions,
         path: Path | None,
         record: Record,
+        *,
+        has_tensorflow: bool,
+        clock: Clock = time.monotonic,
     ) -> None:
         self._config = config
         self._options = options
         self._path = path
-        self._started = time.monotonic()
-        self._admissions = Admissions(options.allow, keyed=config.key != roles.NO_KEY)
+        self._clock = clock
+        self._started_at = clock()
+        self._starting_s = 0.0  # Of the time since, what counts against the timeout.
+        self._admissions = Admissions(options.allow, keyed=config.key != NO_KEY)
         self.state = "starting"
         self.outcome: Outcome | None = None
         self.record = record
         self.changes = Changes()
-        self.roster = Roster(config, by_role=not path)
-        self.epochs = Epochs(self.roster, lambda: self.departures.review())
-        self.departures: Departures = Departures(
-            self.roster, self.epochs, config.timeout, self.changes.fire
+        self.registry = registry = Registry(
+            config, clock, by_role=not path, has_tensorflow=has_tensorflow
         )
-        self._trainers = Trainers(self.roster, config, lasting=options.work_dir is not None)
+        self.retired = RetiredWorkers(registry)
+        self.epochs = Epochs(registry, lambda: self.departures.review())
+        self.departures: Departures = Departures(
+            registry, self.epochs, self.retired, config.timeout, self.changes.fire
+        )
+        self._trainers = Trainers(registry, config, lasting=options.work_dir is not None)
         self._agents = Agents(self, self._trainers.note_use)
-        self._gates = Gates(self.epochs, self.roster)
-        self._figures = Figures(self.roster, self._agents, self._gates, self._trainers, self.epochs)
-        handlers: dict[str, Handler] = {
-            **self.epochs.handlers(),
-            **self._gates.handlers(),
-            **self._agents.handlers(),
-            **self._trainers.handlers(),
-            **Sweeps(self.epochs).handlers(),
-            **Groups(self.roster, self.roster.changed, self._trainers.hold).handlers(),
-            "status": self._status,
-            "report": self._report,
-            "options": self._service_options,
-            "shutdown": self._shutdown,
-            "addresses": self._addresses,
-            "admits": self._admits,
-        }
-        self._sessions = Sessions(config.key, handlers, self._admissions.proved, config.timeout)
-        self._adopted: set[asyncio.Task[None]] = set()
+        self._runners = RunnerCalls(self.epochs, registry)
+        self._sweeps = Sweeps(self.epochs, clock)
+        parts = self.epochs, self._runners, self._agents, self._trainers, self._sweeps
+        handlers = [
+            *(handler for part in parts for handler in part.handlers()),
+            *Groups(registry, self._trainers.hold).handlers(),
+            GetStatus.handled_by(lambda peer, _: self.status()),
+            GetReport.handled_by(lambda peer, _: self.report()),
+            GetOptions.handled_by(lambda peer, _: options),
+            Shutdown.handled_by(lambda peer, _: self.stop(Outcome(0, "asked to stop"))),
+            AdmitHosts.handled_by(self._admit_hosts),
+            IsAdmitted.handled_by(lambda peer, question: self._admissions.admits(question.host)),
+        ]
+        self.sessions = Sessions(config.key, handlers, self._admissions.proved, config.timeout)
 
     async def run(self, listener: socket.socket, scraped: socket.socket | None = None) -> Outcome:
         """Serve until the service has stopped and its agents have left."""
-        life = self._life()
+        serving = self._tick_until_stopped()
         if scraped:
             from dsrun.coordinator.status.prometheus import Metrics
 
-            life = Metrics(self.report, self._admissions.admits).serve(scraped, until=life)
-        await self._sessions.serve(listener, until=life)
+            serving = Metrics(self.report, self._admissions.admits).serve(scraped, until=serving)
+        await self.sessions.serve(listener, until=serving)
         assert self.outcome
         return self.outcome
 
-    def adopt(self, client: socket.socket) -> None:
-        self._adopted.add(task := asyncio.create_task(self._sessions.adopt(client)))
-        task.add_done_callback(self._adopted.discard)
+    async def _tick_until_stopped(self) -> None:
+        stopping = asyncio.create_task(self.changes.until(lambda: self.state == "stopping", None))
+        retiring = asyncio.create_task(self._keep_finishing_tasks())
+        while not (await asyncio.wait([stopping], timeout=TICK_S))[0]:
+            if retiring.done():
+                retiring.result()
+            self.tick()
+        retiring.cancel()
+        await self.changes.until(lambda: not len(self._agents), _AGENTS_LEAVE_S)
 
-    def status(self) -> dict[str, Any]:
-        troubles = [
-            beat["trouble"] for beat in self._agents.beats().values() if beat.get("trouble")
-        ]
-        return {
-            "state": self.state,
-            "service_id": self._config.service_id,
-            **self.roster.servers(),
-            "epochs": len(self.epochs.open),
-            "losses": [{k: v for k, v in x.items() if k != "part"} for x in self.epochs.losses],
-            "losses_total": self.epochs.losses_total,
-            "warnings": troubles,
-        }
+    async def _keep_finishing_tasks(self) -> None:
+        while True:
+            await self.retired.finish_tasks()
+            await asyncio.sleep(_RETIRE_EVERY_S)
 
-    def report(self) -> dict[str, Any]:
-        """The status with its figures and the verdict, which trainers and agents do not need."""
-        return self._figures.added_to(self.status())
+    def tick(self) -> None:
+        """All that happens by the passing of time. Call it once every TICK_S.
+
+        Silence is counted in ticks, so that a pause of this host does not lose the agents.
+        """
+        self._agents.drop_silent(TICK_S, max(self._config.timeout / 2, _LEAST_SILENCE_S))
+        self.registry.forget_departed()
+        self.epochs.forget_finished()
+        self.departures.review()
+        self._sweeps.end_idle()
+        if self.state == "ready":
+            if (limit_s := self._options.idle_timeout_s) and self._trainers.are_gone(limit_s):
+                self.stop(Outcome(0, f"no trainer for {limit_s:g} s (--idle-timeout)"))
+        elif self._path:  # A platform may take any time to start the workers.
+            self._check_start()
+
+    def _check_start(self) -> None:
+        """--timeout does not count the time in which a rank imports its framework."""
+        importing = [agent for agent in self.registry.agents.values() if not agent.is_loaded]
+        if not importing:
+            self._starting_s += TICK_S
+        elif self._clock() - self._started_at > LONGEST_IMPORT_S + self._config.timeout:
+            who = f"Rank {importing[0].rank} on {importing[0].about.host}"
+            reason = f"has not imported its framework in {LONGEST_IMPORT_S:g} s"
+            self.stop(Outcome(1, f"{who} {reason}. Check the file system that Python is on."))
+        if self._starting_s > self._config.timeout:
+            late = f"The service was not ready in {self._config.timeout:g} s: "
+            advice = "Raise --timeout, or look for the cause with --verbose."
+            self.stop(Outcome(1, f"{late}{self.registry.describe_missing()}. {advice}"))
+
+    def status(self) -> Status:
+        registry, heartbeats = self.registry, self._agents.heartbeats().values()
+        warnings = [heartbeat.journal_trouble for heartbeat in heartbeats]
+        warnings += [self.retired.warning, self.sessions.acceptor.warning]
+        return Status(
+            state=self.state,
+            service_id=self._config.service_id,
+            dispatchers=[copy.copy(info) for _, info in sorted(registry.dispatchers.items())],
+            workers=[copy.copy(info) for _, info in sorted(registry.workers.items())],
+            epochs=len(self.epochs.open),
+            losses=list(self.epochs.losses),
+            losses_total=self.epochs.losses_total,
+            warnings=[warning for warning in warnings if warning],
+        )
+
+    def report(self) -> Report:
+        now = self._clock()
+        sources = stats.Sources(
+            self.registry, self._agents.heartbeats(), self._runners.windows, self.epochs
+        )
+        return stats.report(self.status(), self._trainers.stats(now), sources, now)
+
+    def _admit_hosts(self, peer: Peer, request: AdmitHosts) -> None:
+        self._admissions.proved(*request.hosts)
 
     def stop(self, outcome: Outcome) -> None:
         """Begin to stop. The first reason is kept: later ones are its consequences."""
         if self.outcome:
             return
-        self.outcome, self.state = outcome, "stopping"
-        self.roster.closing = f"The dsrun service {self._config.service_id} ends: {outcome.reason}"
         # Before any rank exits, since mpiexec may then kill this one.
         if self._path:
             ownership.withdraw(self._path, self._config.service_id)
+            if self.state == "starting" and outcome.status == 1:
+                failed_start.record(self._path, outcome.reason)
+        self.outcome, self.state = outcome, "stopping"
+        name = self._config.service_id
+        self.registry.closing = f"The dsrun service {name} ends: {outcome.reason}"
         if outcome.status != 1:
             event = logs.event("stopping", status=outcome.status)
             _log.info("stopping: %s", outcome.reason, extra=event)
         self.changes.fire()
 
-    async def _life(self) -> None:
-        timeout_s = self._config.timeout
-        stopping = asyncio.create_task(self.changes.until(lambda: self.state == "stopping", None))
-        while not (await asyncio.wait([stopping], timeout=_LOOK_S))[0]:
-            self._agents.look(_LOOK_S, max(timeout_s / 2, _LEAST_SILENCE_S))
-            if self.state == "ready":
-                self._end_if_idle()
-            elif self._path and time.monotonic() - self._started > timeout_s:  # Or a platform's.
-                late = f"The service was not ready in {timeout_s:g} s: "
-                advice = "Raise --timeout, or look for the cause with --verbose."
-                self.stop(Outcome(1, f"{late}{self.roster.describe_missing()}. {advice}"))
-        await self.changes.until(lambda: not len(self._agents), _AGENTS_LEAVE_S)
-
-    def _end_if_idle(self) -> None:
-        if (limit_s := self._options.idle_timeout_s) and self._trainers.are_gone(limit_s):
-            self.stop(Outcome(0, f"no trainer for {limit_s:g} s (--idle-timeout)"))
-
-    async def _status(self, peer: Peer) -> dict[str, Any]:
-        return self.status()
-
-    async def _report(self, peer: Peer) -> dict[str, Any]:
-        return self.report()
-
-    async def _shutdown(self, peer: Peer) -> dict[str, Any]:
-        self.stop(Outcome(0, "asked to stop"))
-        return {}
-
-    async def _service_options(self, peer: Peer) -> dict[str, Any]:
-        return dataclasses.asdict(self._options)
-
-    async def _addresses(self, peer: Peer, hosts: list[str]) -> dict[str, Any]:
-        self._admissions.proved(*hosts)
-        return {}
-
-    async def _admits(self, peer: Peer, host: str) -> dict[str, Any]:
-        return {"admitted": self._admissions.admits(host)}
-
     def note_progress(self, *, alters_orders: bool = True) -> None:
         """A server or an agent has come or gone. Waking all agents for each would be quadratic."""
-        if self.state == "starting" and not self.roster.missing_ranks():
+        if self.state == "starting" and not self.registry.missing_ranks():
             self._become_ready()
         elif self.state == "ready":
-            self._remember()
-            if self._path and (failure := self.roster.last_failure_of_all()):
+            self._update_record()
+            if self._path and (failure := self.registry.last_failure_of_all()):
                 self.stop(Outcome(1, f"No worker is left. {failure}"))
         if alters_orders:
             self.changes.fire()
 
-    def _remember(self) -> None:
+    def _update_record(self) -> None:
         """Store what a later start on this work directory needs."""
-        record = self.record
+        record, registry = self.record, self.registry
         if not record.path:
             return
-        before, servers = (dict(record.ports), dict(record.workers)), self.roster.servers()
-        for entry in servers["dispatchers"]:
-            record.ports[f"{DISPATCHER} {entry['index']}"] = network.parted(entry["address"])[1]
-        for entry in servers["workers"]:
-            record.ports[f"{WORKER} {entry['rank']}"] = network.parted(entry["address"])[1]
-            record.workers[entry["address"]] = entry["dispatcher"]
+        workers = [worker for worker in registry.workers.values() if worker.rank in registry.agents]
+        before = dict(record.ports), record.workers
+        for dispatcher in self.registry.dispatchers.values():
+            record.ports[f"{DISPATCHER} {dispatcher.index}"] = network.parted(dispatcher.address)[1]
+        for worker in workers:
+            record.ports[f"{WORKER} {worker.rank}"] = network.parted(worker.address)[1]
+        record.workers = self.retired.groups | {w.address: w.dispatcher for w in workers}
         try:
             if before != (record.ports, record.workers):
                 record.store()
@@ -200,10 +224,12 @@ class Coordinator:
             _log.warning("%s", error)
 
     def _become_ready(self) -> None:
-        servers = self.roster.servers()
-        addresses = [dispatcher["address"] for dispatcher in servers["dispatchers"]]
+        status = self.status()
+        addresses = [dispatcher.address for dispatcher in status.dispatchers]
         config = dataclasses.replace(self._config, dispatcher_addresses=addresses)
-        self._remember()
+        for address, group in self.record.workers.items():  # An old journal still names them.
+            self.retired.add(address, group)
+        self._update_record()
         try:
             if self._path:
                 ownership.publish(self._path, config)
@@ -211,21 +237,19 @@ class Coordinator:
             self.stop(Outcome(1, str(error)))
             return
         self.state = "ready"
-        self._trainers.begin()
-        for address, group in self.record.workers.items():  # An old journal still names them.
-            self.departures.retire(group, address)
-        count = len(servers["workers"]) or len(self._agents)
+        self._trainers.note_ready()
+        count = len(status.workers) or len(self._agents)
+        parts = [" ".join(addresses) or "waiting for the trainers' dispatchers"]
+        parts = parts * self.registry.has_tensorflow + [f"{count} worker{'s' * (count != 1)}"]
         _log.info(
-            "ready in %.1f s: %s, %s%s",
-            time.monotonic() - self._started,
-            " ".join(addresses) or "waiting for the trainers' dispatchers",
-            "1 worker" if count == 1 else f"{count} workers",
-            f", config {self._path}" if self._path else "",
+            "ready in %.1f s: %s",
+            self._clock() - self._started_at,
+            ", ".join(parts + [f"config {self._path}"] * bool(self._path)),
             extra=logs.event(
                 "ready",
                 service_id=config.service_id,
                 addresses=addresses,
-                workers=[worker["address"] for worker in servers["workers"]],
+                workers=[worker.address for worker in status.workers],
                 config=str(self._path or ""),
             ),
         )

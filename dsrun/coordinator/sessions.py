@@ -1,21 +1,23 @@
-"""The coordinator's end of the wire: admits clients that hold the key, and runs their calls."""
+"""The coordinator's end of a connection: admits clients that hold the key, and runs their calls."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import inspect
 import logging
-import os
 import socket
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
+from dsrun.coordinator.listening import Acceptor
 from dsrun.errors import DsrunError
-from dsrun.net import authentication, network
+from dsrun.net import authentication, calls, messages, network
+from dsrun.net.authentication import RefusedError, ServerHandshake, Signer
+from dsrun.net.messages import Answer, Handler, ProtocolError
 
 _log = logging.getLogger(__name__)
 
-Handler = Callable[..., Awaitable[dict[str, Any]]]
 _HANDSHAKE_S = 10.0
 _MOST_HANDSHAKES_PER_HOST = 256
 
@@ -32,45 +34,43 @@ class Peer:
     def on_close(self, callback: Callable[[], object]) -> None:
         self._callbacks.append(callback)
 
-    def _closed(self) -> None:
-        for callback in self._callbacks:
+    def closed(self) -> None:
+        while self._callbacks:
             try:
-                callback()
+                self._callbacks.pop(0)()
             except Exception:
                 _log.exception("Clearing up after a client failed.")
 
 
 class Sessions:
+    """Serves every client's session, one call at a time for each."""
+
     def __init__(
         self,
         key: bytes,
-        handlers: Mapping[str, Handler],
+        handlers: Iterable[Handler],
         welcome: Callable[[str], bool] = lambda host: True,
         timeout_s: float = 60.0,
     ) -> None:
         """`welcome` is told of each host that proves the key, and may still refuse it."""
+        self.acceptor = Acceptor(self._session)
         self._welcome = welcome
         self._timeout_s = timeout_s
         self._strangers: dict[str, list[asyncio.StreamWriter]] = {}
         self._key = key
-        self._handlers = handlers
+        self._handlers = {kind.__name__: (kind, handler) for kind, handler in handlers}
         self._open: dict[asyncio.StreamWriter, asyncio.Task[Any]] = {}
 
     async def serve(self, listener: socket.socket, until: Awaitable[object]) -> None:
         """Answer clients on `listener`, and at the end close it and every session."""
-        server = await asyncio.start_server(self._session, sock=listener, backlog=socket.SOMAXCONN)
         try:
-            await until
+            async with self.acceptor.accepting(listener):
+                await until
         finally:
-            server.close()
             for writer in self._open:
                 writer.close()
             if self._open:
                 await asyncio.wait(self._open.values(), timeout=1.0)
-
-    async def adopt(self, client: socket.socket) -> None:
-        """Answer a client that another listener accepted."""
-        await self._session(*await asyncio.open_connection(sock=client))
 
     async def _session(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.current_task()
@@ -88,16 +88,13 @@ class Sessions:
             while True:
                 # Reading on while a call runs is what notices a client that dies in a long poll.
                 header = await reader.readexactly(authentication.HEADER.size)
-                request = signer.unpack(
-                    header, await reader.readexactly(authentication.body_length(header))
-                )
+                body = await reader.readexactly(authentication.body_length(header))
+                request = signer.unpack(header, body)
                 if call and not call.done():
-                    raise authentication.ProtocolError(
-                        "it sent a request before the last was answered"
-                    )
+                    raise ProtocolError("it sent a request before the last was answered")
                 await writer.drain()
                 call = asyncio.create_task(self._answer(peer, request, signer, writer))
-        except authentication.ProtocolError as error:
+        except ProtocolError as error:
             _log.debug("Dropped a client at %s: %s.", peer.host, error)
         except (OSError, EOFError, asyncio.TimeoutError, asyncio.CancelledError):
             pass  # The client left, or the coordinator is ending.
@@ -106,7 +103,7 @@ class Sessions:
             if call and not call.done():
                 call.cancel()
                 await asyncio.wait([call])
-            peer._closed()
+            peer.closed()
             del self._open[writer]
 
     @contextlib.contextmanager
@@ -125,45 +122,40 @@ class Sessions:
 
     async def _handshake(
         self, peer: Peer, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> authentication.Signer:
-        nonce = os.urandom(authentication.NONCE_BYTES)
-        writer.write(authentication.GREETING + nonce)
-        if await reader.readexactly(len(authentication.GREETING)) != authentication.GREETING:
-            raise authentication.ProtocolError("it is not dsrun")
-        answer = await reader.readexactly(authentication.NONCE_BYTES + authentication.PROOF_BYTES)
-        signer = authentication.Signer(
-            self._key, nonce, answer[: authentication.NONCE_BYTES], server=True
-        )
+    ) -> Signer:
+        handshake = ServerHandshake(self._key)
+        writer.write(handshake.challenge)
         try:
-            signer.check_proof(answer[authentication.NONCE_BYTES :])
+            signer = handshake.check(await reader.readexactly(handshake.RESPONSE_BYTES))
             if not self._welcome(peer.host):
-                raise authentication.ProtocolError("--allow does not cover it")
-        except authentication.ProtocolError:
-            # No proof for a stranger, only a wrong one, from which it learns that keys differ.
-            writer.write(bytes(authentication.PROOF_BYTES))
+                raise RefusedError("--allow does not cover it")
+        except RefusedError:
+            writer.write(handshake.REFUSAL)
             raise
         writer.write(signer.proof())
         return signer
 
     async def _answer(
-        self,
-        peer: Peer,
-        request: dict[str, Any],
-        signer: authentication.Signer,
-        writer: asyncio.StreamWriter,
+        self, peer: Peer, request: Any, signer: Signer, writer: asyncio.StreamWriter
     ) -> None:
-        method = str(request.get("method"))
         try:
-            if method not in self._handlers:
-                raise DsrunError(
-                    f"The service knows no request {method!r}. Use one version of dsrun throughout."
-                )
-            result = await self._handlers[method](peer, **request.get("params", {}))
-            reply = signer.pack({"result": result})
+            packed = signer.pack(Answer(await self.handle(peer, request)))
         except DsrunError as error:
-            reply = signer.pack(authentication.error_reply(error))
+            packed = signer.pack(calls.error_answer(error))
         except Exception as error:
-            _log.debug("The request %r failed.", method, exc_info=True)
-            failure = DsrunError(f"The service could not answer {method!r}: {error!r:.500}")
-            reply = signer.pack(authentication.error_reply(failure))
-        writer.write(reply)
+            name = messages.tag_of(request)
+            _log.debug("The request %s failed.", name, exc_info=True)
+            failure = DsrunError(f"The service could not answer {name}: {error!r:.500}")
+            packed = signer.pack(calls.error_answer(failure))
+        writer.write(packed)
+
+    async def handle(self, peer: Peer, request: Any) -> object:
+        """The reply to a call, which is given as JSON values."""
+        name = messages.tag_of(request)
+        if name not in self._handlers:
+            raise DsrunError(
+                f"The service knows no request {name!r}. Use one version of dsrun throughout."
+            )
+        kind, handler = self._handlers[name]
+        reply = handler(peer, messages.convert(request, kind))
+        return await reply if inspect.isawaitable(reply) else reply

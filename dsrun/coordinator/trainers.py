@@ -4,72 +4,70 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import time
-from typing import Any
+
+import msgspec
 
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.coordinator import dispatchers
-from dsrun.coordinator.registry import Roster
-from dsrun.coordinator.sessions import Handler, Peer
-from dsrun.coordinator.status.rates import Window
+from dsrun.coordinator.registry import Registry
+from dsrun.coordinator.sessions import Peer
+from dsrun.net.messages import Handler, extend
+from dsrun.net.messages.status import TrainerInfo, TrainerStats
+from dsrun.net.messages.trainers import Meter, OpenSession, TrainerHeartbeat, Welcome, WorkerUpdate
+from dsrun.process.rates import RateWindow
 
-_FED = 0.05  # It waits for a smaller share of its time.
+_FED = 0.05  # A trainer that waits for less than this share of its time counts as fed.
 
 
 @dataclasses.dataclass(eq=False)
 class Trainer:
-    """One dataset or loader of one rank. `meter` holds its totals; see client.presence.Meter."""
+    """One dataset or loader of one rank, with the history of its totals."""
 
     id: int
-    group: int
-    about: dict[str, Any]
-    meter: dict[str, float] = dataclasses.field(default_factory=dict)
-    clients: list[int] = dataclasses.field(default_factory=list)  # Of TensorFlow's dispatcher.
+    info: TrainerInfo
+    meter: Meter = dataclasses.field(default_factory=Meter)
+    stock_clients: list[int] = dataclasses.field(default_factory=list)
     fed_per_s: float | None = None  # The highest rate at which it has read without waiting.
-    _window: Window = dataclasses.field(default_factory=Window)
+    _window: RateWindow = dataclasses.field(default_factory=RateWindow)
 
-    def note(self, meter: dict[str, float], now: float) -> None:
-        if meter["elements"] and not self.meter.get("elements"):
-            self._window = Window()  # The wait for the first says nothing about the pace.
+    def note(self, meter: Meter, now: float) -> None:
+        if meter.elements and not self.meter.elements:
+            self._window = RateWindow()  # The wait for the first says nothing about the pace.
         self.meter = meter
-        self._window.add(now, {name: total for name, total in meter.items() if name != "epoch"})
+        self._window.add(now, msgspec.structs.asdict(meter) | {"epoch": 0})
         rates = self._window.rates(now)
         if rates and rates["elements"] and rates["waited_s"] < _FED:
             self.fed_per_s = max(self.fed_per_s or 0.0, round(rates["elements"], 3))
 
-    def figures(self, now: float) -> dict[str, Any]:
-        """Its entry in the status document."""
-        entry: dict[str, Any] = {"id": self.id, "dispatcher": self.group, **self.about}
-        entry |= {name: self.meter.get(name, 0) for name in ("epoch", "elements")}
-        entry["fed_per_s"] = self.fed_per_s
-        rates = self._window.rates(now)
-        if rates is None or not entry["elements"]:
-            unknown = "elements_per_s", "bytes_per_s", "waiting", "starved", "receiving"
-            state = (
-                "starting" if (rates or self.meter).get("waited_s") or entry["elements"] else "idle"
-            )
-            state = "silent" if self._window.is_stale(now) else state
-            return {**entry, "state": state, **dict.fromkeys(unknown), "waiting_is_exact": False}
+    def stats(self, now: float) -> TrainerStats:
+        meter, rates = self.meter, self._window.rates(now)
+        totals = {"epoch": meter.epoch, "elements": meter.elements, "fed_per_s": self.fed_per_s}
+        stats = extend(self.info, TrainerStats, id=self.id, state="idle", **totals)
+        if rates is None or not meter.elements:
+            if self._window.is_stale(now):
+                stats.state = "silent"
+            elif meter.elements or (rates["waited_s"] if rates else meter.waited_s):
+                stats.state = "starting"
+            return stats
         # Where dsrun does not see the loop's next(), all that it knows is that its reader waits.
-        is_exact = rates["blocked_s"] > 0 and rates["elements"] > 0
-        waiting = min(1.0, rates["blocked_s" if is_exact else "waited_s"])
-        figures = {
-            "elements_per_s": rates["elements"],
-            "bytes_per_s": rates["bytes"],
-            "waiting": waiting,
-            "starved": min(waiting, rates["waited_s"]),
-            "receiving": rates["receiving_s"],
-        }
-        entry |= {name: round(value, 3) for name, value in figures.items()}
-        state = "reading" if rates["elements"] or waiting >= _FED else "idle"
-        return {**entry, "state": state, "waiting_is_exact": is_exact}
+        stats.waiting_is_exact = rates["blocked_s"] > 0 and rates["elements"] > 0
+        waiting = min(1.0, rates["blocked_s" if stats.waiting_is_exact else "waited_s"])
+        stats.elements_per_s = round(rates["elements"], 3)
+        stats.bytes_per_s = round(rates["bytes"], 3)
+        stats.waiting = round(waiting, 3)
+        stats.starved = round(min(waiting, rates["waited_s"]), 3)
+        stats.receiving = round(rates["receiving_s"], 3)
+        stats.state = "reading" if rates["elements"] or waiting >= _FED else "idle"
+        return stats
 
 
 class Trainers:
-    def __init__(self, roster: Roster, config: TfDataServiceConfig, *, lasting: bool) -> None:
+    """Answers trainers' heartbeats, and knows how long the service has been without a trainer."""
+
+    def __init__(self, registry: Registry, config: TfDataServiceConfig, *, lasting: bool) -> None:
         """`lasting`: the service can be started again, so trainers should wait for it."""
-        self.present: dict[Peer, Trainer] = {}
-        self._roster = roster
+        self._present: dict[Peer, Trainer] = {}
+        self._registry = registry
         self._config = config
         self._lasting = lasting
         self._holders: set[Peer] = set()
@@ -77,19 +75,18 @@ class Trainers:
         self._ready_at = 0.0
         self._used_at: float | None = None
 
-    def handlers(self) -> dict[str, Handler]:
-        return {"trainer.hello": self._hello, "trainer.beat": self._beat}
+    def handlers(self) -> list[Handler]:
+        return [OpenSession.handled_by(self._open), TrainerHeartbeat.handled_by(self._heartbeat)]
 
-    def figures(self, now: float) -> list[dict[str, Any]]:
-        entries = [trainer.figures(now) for trainer in self.present.values()]
-        return sorted(entries, key=lambda entry: (entry["job"], entry["rank"], entry["id"]))
+    def stats(self, now: float) -> list[TrainerStats]:
+        entries = [trainer.stats(now) for trainer in self._present.values()]
+        return sorted(entries, key=lambda entry: (entry.job, entry.rank, entry.id))
 
-    def begin(self) -> None:
-        """The service is ready."""
-        self._ready_at = time.monotonic()
+    def note_ready(self) -> None:
+        self._ready_at = self._registry.clock()
 
     def note_use(self) -> None:
-        self._used_at = time.monotonic()
+        self._used_at = self._registry.clock()
 
     def hold(self, peer: Peer) -> None:
         """Count a session as a trainer's, for as long as it lasts."""
@@ -103,29 +100,25 @@ class Trainers:
         if self._used_at is None:
             for_s = max(for_s, self._config.timeout)
         since = max(self._ready_at, self._used_at or 0.0)
-        return not self._holders and time.monotonic() - since >= for_s
+        return not self._holders and self._registry.clock() - since >= for_s
 
-    async def _hello(self, peer: Peer, group: int, **about: Any) -> dict[str, Any]:
-        self._roster.check_open()
+    def _open(self, peer: Peer, opening: OpenSession) -> Welcome:
+        self._registry.check_open()
         self.hold(peer)
-        self.present[peer] = Trainer(next(self._ids), group, about)
-        peer.on_close(lambda: self._leave(self.present.pop(peer)))
-        return {"lasting": self._lasting, "service_id": self._config.service_id}
+        self._present[peer] = Trainer(next(self._ids), opening.trainer)
+        peer.on_close(lambda: self._leave(self._present.pop(peer)))
+        return Welcome(self._config.service_id, self._lasting)
 
     def _leave(self, trainer: Trainer) -> None:
-        dispatchers.release_soon(self._roster.dispatcher(trainer.group), trainer.clients)
+        dispatcher = self._registry.dispatchers.get(trainer.info.dispatcher)
+        dispatchers.release_soon(dispatcher, trainer.stock_clients)
 
-    async def _beat(
-        self, peer: Peer, meter: dict[str, float], version: int | None, clients: list[int]
-    ) -> Any:
-        self._roster.check_open()
-        trainer = self.present[peer]
-        trainer.clients = clients
-        trainer.note(meter, time.monotonic())
-        if version == self._roster.version:
-            return {}
-        return {
-            "version": self._roster.version,
-            "workers": list(self._roster.serving(trainer.group).values()),
-            "summary": self._roster.summary(),
-        }
+    def _heartbeat(self, peer: Peer, heartbeat: TrainerHeartbeat) -> WorkerUpdate | None:
+        registry, trainer = self._registry, self._present[peer]
+        registry.check_open()
+        trainer.stock_clients = heartbeat.stock_clients
+        trainer.note(heartbeat.meter, registry.clock())
+        if heartbeat.version == registry.version:
+            return None
+        workers = list(registry.usable(trainer.info.dispatcher).values())
+        return WorkerUpdate(registry.version, workers, registry.summary())

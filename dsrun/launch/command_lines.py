@@ -21,12 +21,7 @@ ONE_HOST_TRANSPORTS = {
 }
 
 
-_MODULES = {
-    "relay": "dsrun.launch.node.relay",
-    "shim": "dsrun.launch.mpi.shim",
-    "supervisor": "dsrun.launch.node.host_supervisor",
-    "fanout": "dsrun.launch.node.fanout",
-}
+RELAY, SHIM = "dsrun.launch.node.relay", "dsrun.launch.mpi.shim"
 
 
 @dataclass(frozen=True)
@@ -43,25 +38,23 @@ class Start:
         return self.rank is None and self.group is None
 
 
-def relayed(python: str, command: Sequence[str], via: str = "relay") -> tuple[str, ...]:
-    """The argument list that runs `command` as a rank, behind the relay or a MPI shim."""
+def relayed(python: str, command: Sequence[str], via: str = RELAY) -> tuple[str, ...]:
+    """The argument list that runs `command` as a rank, behind the relay or the MPI shim."""
     # One JSON word, because mpiexec reads ":" and some options wherever they stand.
-    return (python, "-m", _MODULES[via], json.dumps(list(command)))
+    return (python, "-m", via, json.dumps(list(command)))
 
 
-def on_one_host(python: str, via: str, ranks: range, command: Sequence[str]) -> tuple[str, ...]:
-    """The argument list that runs `ranks` with no MPI, through a fanout or a host supervisor."""
-    numbers = str(ranks[0]), str(len(ranks))
-    return (python, "-m", _MODULES[via], *numbers, json.dumps(list(command)))
-
-
-def host_supervisor(python: str) -> tuple[str, ...]:
-    """The argument list that runs a rank for each MPI shim on its host."""
-    return (python, "-m", "dsrun.launch.node.host_supervisor")
+def host_supervisor(
+    python: str, ranks: range, command: Sequence[str] = (), *, is_service: bool = True
+) -> tuple[str, ...]:
+    """The argument list that runs a host's ranks: `command`, or else what MPI's shims bring."""
+    kind = "service" if is_service else "command"
+    without_mpi = (str(ranks[0]), str(len(ranks)), json.dumps(list(command))) if command else ()
+    return (python, "-m", "dsrun.launch.node.host_supervisor", kind, *without_mpi)
 
 
 def supervisor_variables(job_id: str, ranks: range) -> dict[str, str]:
-    """For a host's host supervisor and MPI shims. Two names in -H can lead to one machine."""
+    """For a host's supervisor and shims. Two names in -H can lead to one machine."""
     return {SUPERVISOR_VARIABLE: f"dsrun-{job_id}-{ranks[0]}"}
 
 
@@ -72,7 +65,7 @@ def through_mpi(
     command: Sequence[str],
     for_hosts: Sequence[str] = (),
     *,
-    via: str = "relay",
+    via: str = RELAY,
 ) -> Start:
     if mpi.flavour == OPEN_MPI:
         # Open MPI refuses root and more ranks than cores, and would pin each worker to one core.

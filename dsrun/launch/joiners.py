@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
+from dsrun import logs
 from dsrun.launch.job import GRACE_S, Launch
 from dsrun.launch.layout import announce, lay_out_workers
 from dsrun.launch.output import Output, Record
@@ -20,6 +21,7 @@ def run_joiners(spec: LaunchSpec, rank_command: Sequence[str], timeout_s: float)
     announce(spec, layout)
     if spec.dry_run:
         return 0
+    logs.stop_blocking()
     events: set[str | None] = set()
 
     def take(rank: int, record: Record) -> bool:

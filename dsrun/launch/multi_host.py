@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import re
@@ -51,7 +52,7 @@ def through_mpi(
     for site in sites if workers else ():
         variables = command_lines.supervisor_variables(environ["DSRUN_JOB_ID"], site.ranks)
         own.setdefault(site.label, {}).update(variables)
-        supervisors.append(_on(site, command_lines.host_supervisor(sys.executable)))
+        supervisors.append(_on(site, command_lines.host_supervisor(sys.executable, site.ranks)))
     environ = {**(_TCP_TRANSPORTS if workers else {}), **environ}
     routes = _routes(spec, environ, sites, own)
     slots = ",".join(f"{site.label}:{len(site.ranks)}" for site in sites)
@@ -65,7 +66,7 @@ def through_mpi(
         options += ["-localhost", meeting.address] if meeting else []
         settings, prefix = {"HYDRA_LAUNCHER_EXTRA_ARGS": " ".join(_REMOTE)}, ""
     plan = {remote.PLAN_VARIABLE: remote.encode_plan(routes, os.getcwd(), silence_s, prefix)}
-    via = "shim" if workers else "relay"
+    via = command_lines.SHIM if workers else command_lines.RELAY
     start = command_lines.through_mpi(spec, mpi, sys.executable, command, options, via=via)
     return [start, *supervisors], {**environ, **own.get(HERE, {}), **settings, **plan}
 
@@ -117,11 +118,8 @@ def without_mpi(
     silence_s: float,
 ) -> tuple[list[Start], dict[str, str]]:
     environ = {**environ, "DSRUN_SIZE": str(spec.num_proc)}
-    via = "supervisor" if silence_s < math.inf else "fanout"
-    starts = [
-        _on(site, command_lines.on_one_host(sys.executable, via, site.ranks, command))
-        for site in sites
-    ]
+    argv = functools.partial(command_lines.host_supervisor, is_service=silence_s < math.inf)
+    starts = [_on(site, argv(sys.executable, site.ranks, command)) for site in sites]
     plan = remote.encode_plan(_routes(spec, environ, sites, {}), os.getcwd(), silence_s)
     return starts, {**environ, remote.PLAN_VARIABLE: plan}
 

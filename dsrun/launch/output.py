@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import logging
-import os
 import re
-import select
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -25,9 +23,10 @@ _LINE_END = re.compile(rb"\r*\n|\r+(?=[^\r\n])")
 
 
 class Output:
-    """With `on_record`, log records on the ranks' standard error are read as such.
+    """Splits what the ranks print into lines, and shows and saves them.
 
-    It is called with each rank and record, and says whether to show it.
+    With `on_record`, log records on their standard error are read as such. It is called with each
+    rank and record, and says whether to show it.
     """
 
     def __init__(
@@ -88,15 +87,10 @@ class Output:
         return text.encode(errors="surrogateescape") + b"\n"
 
     def _write(self, stream: str, data: bytes) -> None:
-        descriptor = _DESCRIPTORS[stream]
-        while data:
-            try:
-                data = data[os.write(descriptor, data) :]
-            except BlockingIOError:  # Whoever shares the terminal can make it non-blocking.
-                select.select([], [descriptor], [])
-            except OSError:
-                self._closed.add(stream)
-                return
+        try:
+            logs.write(_DESCRIPTORS[stream], data)
+        except OSError:
+            self._closed.add(stream)
 
     def _save(self, rank: int, stream: str, data: bytes) -> None:
         if path := self._files.get((rank, stream)):

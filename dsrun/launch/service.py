@@ -16,18 +16,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsrun.config import ownership
+from dsrun import logs
+from dsrun.config import failed_start, ownership
 from dsrun.config.placement import Placement
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import DsrunError
 from dsrun.launch.command import Command
 from dsrun.launch.job import Launch
-from dsrun.launch.layout import announce, lay_out_this_rank, lay_out_workers
+from dsrun.launch.layout import LaunchPlan, announce, lay_out_this_rank, lay_out_workers
 from dsrun.launch.output import Output, Record
 from dsrun.launch.service_ranks import LossRecords, ServiceRanks
 from dsrun.launch.spec import LaunchSpec
 from dsrun.logs import LOGGER
 from dsrun.process.signals import STOP_SIGNALS, SignalPipe
+from dsrun.process.templates import LONGEST_IMPORT_S
 
 # Rank 0 knows best what failed. The launcher gives it this long to say so before stepping in.
 _REPORT_S = 5.0
@@ -35,7 +37,7 @@ _REPORT_S = 5.0
 
 @dataclass(frozen=True)
 class ServiceSpec:
-    """`place` is set where another launcher started this process as rank 0."""
+    """A service to run. `place` is set where another launcher started this process as rank 0."""
 
     config: Path
     rank_command: Sequence[str]
@@ -47,19 +49,37 @@ class ServiceSpec:
 
 def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
     """Stay with the service until it has ended, and return the launcher's exit status."""
+    events = _ServiceEvents()
     if service.place:
         # The rank checks the path itself, and calls the other ranks off if it is refused.
         layout = lay_out_this_rank(spec, service.rank_command, service.place.launcher)
-    else:
-        ownership.check_target(service.config)
+        return _run(spec, service, layout, events)
+    ownership.check_target(service.config)
+    if spec.dry_run:
+        return _run(
+            spec, service, lay_out_workers(spec, service.rank_command, service.timeout_s), events
+        )
+    failed_start.clear(service.config)
+    try:
         layout = lay_out_workers(spec, service.rank_command, service.timeout_s)
+        status = _run(spec, service, layout, events)
+    except DsrunError as error:
+        if not events.service_id:
+            failed_start.record(service.config, str(error))
+        raise
+    if status == 1 and not events.service_id:  # Rank 0 has done this, if it could.
+        failed_start.record(service.config, "Its ranks ended before it was ready. See its log.")
+    return status
+
+
+def _run(spec: LaunchSpec, service: ServiceSpec, layout: LaunchPlan, events: _ServiceEvents) -> int:
     announce(spec, layout, **service.shown_options)
     if spec.dry_run:
         if service.command:
             print(f"DSRUN_CONFIG={shlex.quote(str(service.config))} {shlex.join(service.command)}")
         return 0
 
-    events = _ServiceEvents()
+    logs.stop_blocking()
     output = Output(spec, events.take)
     with contextlib.closing(SignalPipe(*STOP_SIGNALS)) as signals:
         ranks = ServiceRanks(layout, output, leader=0, reports=events.losses)
@@ -82,7 +102,7 @@ class _ServiceEvents:
 
     def __init__(self) -> None:
         self.service_id = ""
-        self.error_shown = False
+        self.has_registered = self.error_shown = False
         self.ending = False
         self.losses = LossRecords()
 
@@ -90,6 +110,8 @@ class _ServiceEvents:
         event = record.get("event")
         if event == "ready":
             self.service_id = record["service_id"]
+        elif event == "loading":
+            self.has_registered = True
         elif event == "lost":
             self.losses.warned_of.add(record["worker"])
         if self.ending:
@@ -112,7 +134,10 @@ def _wait_until_ready(
     job.wait_for_start(start_timeout_s)
     # The coordinator keeps --timeout itself, but only from the time that the ranks have met.
     limit_s = start_timeout_s + timeout_s + _REPORT_S
-    if not job.wait(lambda: events.service_id or job.is_over(), limit_s):
+    if not (
+        job.wait(lambda: events.has_registered or job.is_over(), limit_s)
+        and job.wait(lambda: events.service_id or job.is_over(), limit_s + LONGEST_IMPORT_S)
+    ):
         raise DsrunError(
             f"The ranks started, but formed no service in {limit_s:g} s. MPI's start-up may hang; "
             "look for the cause with --verbose."

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from dsrun import logs
 from dsrun.launch.command_lines import Start
 from dsrun.launch.layout import LaunchPlan
-from dsrun.launch.node.frames import HEARTBEAT_S, Frame
+from dsrun.launch.node.frames import Frame
 from dsrun.launch.output import Output
 from dsrun.launch.rank_group import Failure, RankGroup
-from dsrun.process.signals import STOP_RANKS, STOP_SIGNALS, SignalPipe, describe_exit
+from dsrun.process.signals import HEARTBEAT_S, STOP_RANKS, STOP_SIGNALS, SignalPipe, describe_exit
 
 # Nobody waits for the last words of a rank that has missed this many heartbeats.
 _QUIET_HEARTBEATS = 3

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dsrun.errors import ConfigError
-from dsrun.launch.hosts.host_list import Host
+from dsrun.launch.host_list import Host
 
 
 @dataclass(frozen=True)

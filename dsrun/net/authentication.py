@@ -1,78 +1,84 @@
-"""The bytes between a client and the coordinator.
+"""The handshake and the signatures of every TCP connection between dsrun's processes.
 
-    both: GREETING      coordinator: nonce      client: nonce, proof      coordinator: proof
+    both: GREETING      server: nonce      client: nonce, proof      server: proof
 
-Then requests and replies alternate. Each is a 4-byte length, a signature and a JSON object.
-Proofs and signatures are HMACs under a key made from the service's key and both nonces, so the
-key never travels and nothing recorded can be played again. Nothing is encrypted.
+Each message after that is a 4-byte length, a signature and JSON. Proofs and signatures are HMACs
+under a key made from the service's key and both nonces, so the key never travels and nothing
+recorded can be played again. Nothing is encrypted.
 """
 
 from __future__ import annotations
 
 import hmac
-import json
+import os
+import socket
 import struct
 from typing import Any
 
-from dsrun import errors
+import msgspec
 
-GREETING = b"dsrun 1\n"
-NONCE_BYTES = 32
-PROOF_BYTES = 32
-HEADER = struct.Struct(f"!I{PROOF_BYTES}s")
+from dsrun.errors import DsrunError
+from dsrun.net import messages, network
+from dsrun.net.messages import ProtocolError
+
+KEY_VARIABLE = "DSRUN_KEY"
+# Stands in where there is no key. It proves nothing: the coordinator then goes by --allow alone.
+NO_KEY = b"dsrun without a key"
+
+GREETING = b"dsrun 2\n"  # With the protocol's version.
+_NONCE_BYTES = 32
+_PROOF_BYTES = 32
+HEADER = struct.Struct(f"!I{_PROOF_BYTES}s")
 MAX_MESSAGE_BYTES = 4 << 20
-
-_ERRORS = (errors.ConfigError, errors.PipelineError, errors.ServiceUnavailableError)
-
-
-class ProtocolError(Exception):
-    """The other side does not follow this protocol."""
 
 
 class RefusedError(ProtocolError):
     """The other side does not hold the key, or does not admit this host."""
 
 
-class Signer:
-    """One side of one session."""
+class Signer(msgspec.Struct):
+    """Signs and checks the messages of one side of a connection. It can move to another process."""
 
-    def __init__(self, key: bytes, server_nonce: bytes, client_nonce: bytes, *, server: bool):
-        self._key = hmac.digest(key, GREETING + server_nonce + client_nonce, "sha256")
-        self._own, self._other = (b"S", b"C") if server else (b"C", b"S")
-        self._sent = self._received = 0
+    session_key: bytes
+    is_server: bool
+    sent: int = 0
+    received: int = 0
+
+    @staticmethod
+    def derive(key: bytes, server_nonce: bytes, client_nonce: bytes, *, is_server: bool) -> Signer:
+        return Signer(hmac.digest(key, GREETING + server_nonce + client_nonce, "sha256"), is_server)
 
     def proof(self) -> bytes:
-        return self._sign(self._own, 0, b"")
+        return self._sign(self.is_server, 0, b"")
 
     def check_proof(self, proof: bytes) -> None:
-        if not hmac.compare_digest(proof, self._sign(self._other, 0, b"")):
+        if not hmac.compare_digest(proof, self._sign(not self.is_server, 0, b"")):
             raise RefusedError("it holds another key, or does not allow this host")
 
-    def pack(self, message: dict[str, Any]) -> bytes:
-        body = json.dumps(message, separators=(",", ":")).encode()
+    def pack(self, message: object) -> bytes:
+        body = messages.encode(message)
         if len(body) > MAX_MESSAGE_BYTES:
-            raise errors.DsrunError(
+            raise DsrunError(
                 f"A message of {len(body):,} bytes is over the limit of {MAX_MESSAGE_BYTES:,}."
             )
-        self._sent += 1
-        return HEADER.pack(len(body), self._sign(self._own, self._sent, body)) + body
+        self.sent += 1
+        return HEADER.pack(len(body), self._sign(self.is_server, self.sent, body)) + body
 
-    def unpack(self, header: bytes, body: bytes) -> dict[str, Any]:
-        self._received += 1
-        expected = self._sign(self._other, self._received, body)
+    def unpack(self, header: bytes, body: bytes) -> Any:
+        """The message as JSON values."""
+        self.received += 1
+        expected = self._sign(not self.is_server, self.received, body)
         if not hmac.compare_digest(HEADER.unpack(header)[1], expected):
             raise ProtocolError("a message has a wrong signature")
-        try:
-            message = json.loads(body)
-        except (ValueError, RecursionError):
-            message = None
-        if not isinstance(message, dict):
-            raise ProtocolError("a message is not a JSON object")
-        return message
+        return messages.parse(body)
 
-    def _sign(self, side: bytes, number: int, body: bytes) -> bytes:
+    def _sign(self, by_server: bool, number: int, body: bytes) -> bytes:
+        signed = (b"S" if by_server else b"C") + number.to_bytes(8, "big") + body
         # hmac.digest() would give up the interpreter lock, and getting it back costs far more.
-        return hmac.new(self._key, side + number.to_bytes(8, "big") + body, "sha256").digest()
+        return hmac.new(self.session_key, signed, "sha256").digest()
+
+    def __repr__(self) -> str:
+        return "Signer()"  # Without the key.
 
 
 def body_length(header: bytes) -> int:
@@ -82,15 +88,32 @@ def body_length(header: bytes) -> int:
     return length
 
 
-def error_reply(error: errors.DsrunError) -> dict[str, Any]:
-    kind = next((kind for kind in _ERRORS if isinstance(error, kind)), errors.DsrunError)
-    return {"error": kind.__name__, "message": str(error)}
+class ServerHandshake:
+    """The server's half, without the I/O: send `challenge`, read, `check`, then send the proof."""
+
+    RESPONSE_BYTES = len(GREETING) + _NONCE_BYTES + _PROOF_BYTES
+    # A stranger gets a wrong proof, from which it learns only that the keys differ.
+    REFUSAL = bytes(_PROOF_BYTES)
+
+    def __init__(self, key: bytes) -> None:
+        self._key, self._nonce = key, os.urandom(_NONCE_BYTES)
+        self.challenge = GREETING + self._nonce
+
+    def check(self, response: bytes) -> Signer:
+        if not response.startswith(GREETING):
+            raise ProtocolError("it is not dsrun")
+        nonce, proof = response[len(GREETING) : -_PROOF_BYTES], response[-_PROOF_BYTES:]
+        signer = Signer.derive(self._key, self._nonce, nonce, is_server=True)
+        signer.check_proof(proof)
+        return signer
 
 
-def result_of(reply: dict[str, Any]) -> dict[str, Any]:
-    """A reply's result, or else the handler's error, raised again."""
-    if "error" in reply:
-        kind = next((k for k in _ERRORS if k.__name__ == reply["error"]), errors.DsrunError)
-        raise kind(reply["message"])
-    result: dict[str, Any] = reply["result"]
-    return result
+def client_handshake(sock: socket.socket, key: bytes, deadline: float) -> Signer:
+    sock.sendall(GREETING, socket.MSG_NOSIGNAL)
+    if network.receive(sock, len(GREETING), deadline) != GREETING:
+        raise ProtocolError("another program, or another version of dsrun, has its port")
+    theirs, nonce = network.receive(sock, _NONCE_BYTES, deadline), os.urandom(_NONCE_BYTES)
+    signer = Signer.derive(key, theirs, nonce, is_server=False)
+    sock.sendall(nonce + signer.proof(), socket.MSG_NOSIGNAL)
+    signer.check_proof(network.receive(sock, _PROOF_BYTES, deadline))
+    return signer

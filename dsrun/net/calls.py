@@ -1,68 +1,88 @@
-"""A client's session with the coordinator."""
+"""Calls to the coordinator."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import socket
 import threading
 import time
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
-from dsrun.config.service_config import TfDataServiceConfig
-from dsrun.errors import ServiceUnavailableError
-from dsrun.net import authentication, network
+from dsrun import errors
+from dsrun.bounded import BoundedDict
+from dsrun.errors import DsrunError, ServiceUnavailableError
+from dsrun.net import authentication, messages, network
+from dsrun.net.authentication import Signer
+from dsrun.net.inheritance import closed_on_fork
+from dsrun.net.messages import Answer, Call, Reply
+from dsrun.net.messages.status import AdmitHosts
 
-_answered: dict[bytes, tuple[str, int]] = {}  # For each service, the address to try first.
+_ERRORS = (errors.ConfigError, errors.PipelineError, errors.ServiceUnavailableError)
+# For each service's key, the address that answered last, which is tried first.
+_answered: BoundedDict[bytes, tuple[str, int]] = BoundedDict(1000)
+
+
+class Service(Protocol):
+    """What it takes to reach a service. A TfDataServiceConfig is one."""
+
+    @property
+    def addresses(self) -> Mapping[str, Sequence[tuple[str, int]]]: ...
+    @property
+    def key(self) -> bytes: ...
+    @property
+    def timeout(self) -> float: ...
+    @property
+    def service_id(self) -> str: ...
 
 
 class Connection:
-    """Connects at once. Threads may share it, and take turns.
+    """A session with the coordinator. Threads may share it, and take turns.
 
     The coordinator ties state to the session, so one that breaks is never reopened in silence:
     every later call raises.
     """
 
-    def __init__(self, config: TfDataServiceConfig, connect_timeout_s: float | None = None) -> None:
-        self._config = config
+    def __init__(self, service: Service, connect_timeout_s: float | None = None) -> None:
+        self._service = service
         self._turn = threading.Lock()
-        self._pid = os.getpid()
         self._ended: str | None = None
-        addresses = [address for pairs in config.addresses.values() for address in pairs]
+        addresses = [address for pairs in service.addresses.values() for address in pairs]
         self._where = ", ".join(network.joined(*address) for address in addresses) or "no address"
         if not addresses:
             raise self.unavailable("the config lists none")
-        addresses.sort(key=lambda address: address != _answered.get(config.key))
-        timeout_s = connect_timeout_s or config.timeout
+        addresses.sort(key=lambda address: address != _answered.get(service.key))
+        timeout_s = connect_timeout_s or service.timeout
         try:
             address, opened = network.first_that_works(
-                addresses, lambda address: _open(address, config.key, timeout_s), _close
+                addresses, lambda address: _open(address, service.key, timeout_s), _close
             )
-        except (OSError, UnicodeError, authentication.ProtocolError) as error:
+        except (OSError, UnicodeError) as error:
             raise self.unavailable(network.describe(error, timeout_s)) from error
         self._socket, self._signer = opened
-        _answered[config.key], self._where = address, network.joined(*address)
+        _answered[service.key], self._where = address, network.joined(*address)
         if not network.is_loopback(self._socket.getpeername()[0]):
             # This host may reach the workers over other networks than this one.
-            self.call("addresses", hosts=[host for _, host in network.all_addresses()])
+            self.call(AdmitHosts([host for _, host in network.all_addresses()]))
 
-    def call(self, method: str, /, *, wait_s: float = 0.0, **params: Any) -> dict[str, Any]:
-        """Run one of the coordinator's handlers, which may hold the call for `wait_s`."""
-        if wait_s:
-            params["wait_s"] = wait_s
-        timeout_s = self._config.timeout + wait_s
+    def call(self, request: Call[Reply]) -> Reply:
+        """Raises the handler's DsrunError, or ServiceUnavailableError if the session breaks."""
+        return reply_of(request, self.exchange(request))
+
+    def exchange(self, request: Call[Reply]) -> Answer:
+        """Like `call`, but a handler's error stays in the answer."""
+        timeout_s = self._service.timeout + getattr(request, "wait_s", 0.0)
         with self._turn:
             if self._ended:
                 raise self.unavailable(self._ended)
-            request = self._signer.pack({"method": method, "params": params})
-            deadline = time.monotonic() + timeout_s
+            packed, deadline = self._signer.pack(request), time.monotonic() + timeout_s
             try:
                 self._socket.settimeout(timeout_s)
-                self._socket.sendall(request, socket.MSG_NOSIGNAL)
+                self._socket.sendall(packed, socket.MSG_NOSIGNAL)
                 header = network.receive(self._socket, authentication.HEADER.size, deadline)
                 body = network.receive(self._socket, authentication.body_length(header), deadline)
-                reply = self._signer.unpack(header, body)
-            except (OSError, authentication.ProtocolError) as error:
+                return messages.one_of(self._signer.unpack(header, body), Answer)
+            except OSError as error:
                 raise self.unavailable(self._end(network.describe(error, timeout_s))) from None
             except BaseException:
                 # The reply still to come would be taken for the next call's.
@@ -71,7 +91,6 @@ class Connection:
             finally:
                 if self._ended:
                     self._socket.close()
-        return authentication.result_of(reply)
 
     def wait_closed(self, timeout_s: float) -> bool:
         """Wait for the coordinator to end the session, and say whether it did."""
@@ -98,57 +117,49 @@ class Connection:
 
     def _end(self, cause: str) -> str:
         self._ended = self._ended or cause
-        if os.getpid() == self._pid:  # A forked child must not end its parent's session.
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
         return self._ended
 
     def unavailable(self, cause: str) -> ServiceUnavailableError:
-        name = f"The dsrun service {self._config.service_id}".strip()
+        name = f"The dsrun service {self._service.service_id}".strip()
         return ServiceUnavailableError(
             f"{name} at {self._where} does not answer: {cause}. "
             "See its log, and start it again with `dsrun compute` if it has ended."
         )
 
 
-def is_alive(config: TfDataServiceConfig, timeout_s: float) -> bool:
+def error_answer(error: DsrunError) -> Answer:
+    kind = next((kind for kind in _ERRORS if isinstance(error, kind)), DsrunError)
+    return Answer(error=(kind.__name__, str(error)))
+
+
+def reply_of(request: Call[Reply], answer: Answer) -> Reply:
+    if answer.error:
+        name, text = answer.error
+        raise next((kind for kind in _ERRORS if kind.__name__ == name), DsrunError)(text)
+    return messages.convert(answer.reply, request.reply_type())
+
+
+def is_alive(service: Service, timeout_s: float) -> bool:
     """Whether this very service answers. Another one that took over its port has another key."""
     try:
-        Connection(config, timeout_s).close()
+        Connection(service, timeout_s).close()
     except ServiceUnavailableError:
         return False
     return True
 
 
-def _close(unneeded: tuple[socket.socket, authentication.Signer]) -> None:
+def _close(unneeded: tuple[socket.socket, Signer]) -> None:
     unneeded[0].close()
 
 
-def _open(
-    address: tuple[str, int], key: bytes, timeout_s: float
-) -> tuple[socket.socket, authentication.Signer]:
+def _open(address: tuple[str, int], key: bytes, timeout_s: float) -> tuple[socket.socket, Signer]:
     deadline = time.monotonic() + timeout_s
-    sock = socket.create_connection(address, timeout_s)
+    sock = closed_on_fork(socket.create_connection(address, timeout_s))
     try:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return sock, introduce(sock, key, deadline)
+        return sock, authentication.client_handshake(sock, key, deadline)
     except BaseException:
         sock.close()
         raise
-
-
-def introduce(sock: socket.socket, key: bytes, deadline: float) -> authentication.Signer:
-    """The client's half of the handshake."""
-    sock.sendall(authentication.GREETING, socket.MSG_NOSIGNAL)
-    if network.receive(sock, len(authentication.GREETING), deadline) != authentication.GREETING:
-        raise authentication.ProtocolError(
-            "another program, or another version of dsrun, has its port"
-        )
-    theirs, nonce = (
-        network.receive(sock, authentication.NONCE_BYTES, deadline),
-        os.urandom(authentication.NONCE_BYTES),
-    )
-    signer = authentication.Signer(key, theirs, nonce, server=False)
-    sock.sendall(nonce + signer.proof(), socket.MSG_NOSIGNAL)
-    signer.check_proof(network.receive(sock, authentication.PROOF_BYTES, deadline))
-    return signer

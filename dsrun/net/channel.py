@@ -1,60 +1,62 @@
-"""A trainer's connection to a worker, over which the data travels.
+"""A connection between a trainer and a worker or its runner, over which the data travels.
 
-Both sides prove the key as they do to the coordinator. Each message is a signed JSON header, which
-raw buffers may follow. Those are not signed, so they can go from memory to memory without a copy.
+Each message is signed, and raw buffers may follow it. Those are not signed, so they can go from
+memory to memory without a copy.
 """
 
 from __future__ import annotations
 
 import contextlib
-import os
 import select
 import socket
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
-from dsrun.config.service_config import TfDataServiceConfig
-from dsrun.net import authentication, network, routes
-from dsrun.net.calls import introduce
+from dsrun.net import authentication, messages, network, routes
+from dsrun.net.authentication import ServerHandshake, Signer
+from dsrun.net.calls import Service
+from dsrun.net.inheritance import closed_on_fork
+from dsrun.net.messages import Message
+from dsrun.net.messages.status import WorkerInfo
 
+_M = TypeVar("_M", bound=Message)
 _HANDSHAKE_S = 30.0
-_JOINED_BYTES = 32 * 1024  # Below this, a copy is cheaper than another system call.
+SMALL_BYTES = 32 * 1024  # Below this, a copy is cheaper than another system call.
 
 
 class Channel:
     """One thread may send while another receives. Every failure is an OSError."""
 
-    def __init__(self, sock: socket.socket, signer: authentication.Signer) -> None:
+    def __init__(self, sock: socket.socket, signer: Signer) -> None:
         sock.settimeout(None)  # A pipeline may be slow. Whoever learns of a fault calls close().
-        self._socket = sock
-        self.signer = signer  # With the socket, all that another process needs to take over.
-        self._pid = os.getpid()
+        # These two are all that another process needs to take the channel over.
+        self.socket, self.signer = closed_on_fork(sock), signer
+        self.sizes: list[int] = []  # Of the buffers that follow the last message received.
+        self.is_local = sock.getsockname()[0] == sock.getpeername()[0]
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
-        self.is_local = sock.getsockname()[0] == sock.getpeername()[0]
 
-    def send(self, message: Mapping[str, Any], buffers: Sequence[Any] = ()) -> None:
-        """The receiver finds the buffers' lengths under "sizes"."""
+    def send(self, message: Message, buffers: Sequence[Any] = ()) -> None:
         views = [parts_of(buffer) for buffer in buffers]
         sizes = [sum(view.nbytes for view in group) for group in views]
-        header = self.signer.pack({**message, "sizes": sizes})
+        header = self.signer.pack([message, sizes])
         parts: list[Any] = [header, *(view for group in views for view in group if view.nbytes)]
-        if sum(sizes) < _JOINED_BYTES:
+        if sum(sizes) < SMALL_BYTES:
             parts = [b"".join(parts)]
         for part in parts[:-1]:
-            self._socket.sendall(part, socket.MSG_NOSIGNAL | socket.MSG_MORE)
-        self._socket.sendall(parts[-1], socket.MSG_NOSIGNAL)
+            self.socket.sendall(part, socket.MSG_NOSIGNAL | socket.MSG_MORE)
+        self.socket.sendall(parts[-1], socket.MSG_NOSIGNAL)
 
-    def receive(self) -> dict[str, Any]:
-        try:
-            header = self.read(authentication.HEADER.size)
-            return self.signer.unpack(header, self.read(authentication.body_length(header)))
-        except authentication.ProtocolError as error:
-            raise ConnectionError(str(error)) from None
+    def receive(self, *kinds: type[_M]) -> _M:
+        """The next message. The caller then reads its buffers."""
+        header = self.read(authentication.HEADER.size)
+        body = self.read(authentication.body_length(header))
+        document, self.sizes = self.signer.unpack(header, body)
+        return messages.one_of(document, *kinds)
 
     def read(self, size: int) -> bytes:
-        data = self._socket.recv(size, socket.MSG_WAITALL) if size else b""
+        data = self.socket.recv(size, socket.MSG_WAITALL) if size else b""
         if len(data) < size:
             rest = bytearray(size - len(data))
             self.read_into(rest)
@@ -65,7 +67,7 @@ class Channel:
         missing = memoryview(buffer)
         missing = missing.cast("B") if missing.nbytes else memoryview(b"")
         while missing:
-            count = self._socket.recv_into(missing, 0, socket.MSG_WAITALL)
+            count = self.socket.recv_into(missing, 0, socket.MSG_WAITALL)
             if not count:
                 raise ConnectionResetError("it closed the connection")
             missing = missing[count:]
@@ -76,12 +78,11 @@ class Channel:
 
     def close(self) -> None:
         """Also ends other threads' waits. The descriptor is freed with this object."""
-        if os.getpid() == self._pid:  # A forked child must not end its parent's connection.
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
 
     def __del__(self) -> None:
-        self._socket.close()
+        self.socket.close()
 
 
 def parts_of(buffer: Any) -> list[memoryview]:
@@ -89,36 +90,23 @@ def parts_of(buffer: Any) -> list[memoryview]:
     return [memoryview(part) for part in (buffer if isinstance(buffer, list) else [buffer])]
 
 
-def connect(worker: Mapping[str, Any], config: TfDataServiceConfig, kind: bytes) -> Channel:
-    """`worker` is an entry of the status document, and `kind` one byte that names a handler."""
-    sock = socket.create_connection(routes.find(worker, config.timeout).door, config.timeout)
+def connect(worker: WorkerInfo, service: Service) -> Channel:
+    gateway = routes.find(worker, service.timeout).gateway
+    sock = closed_on_fork(socket.create_connection(gateway, service.timeout))
     try:
-        network.tune(sock, config.timeout)
-        sock.sendall(routes.LANE + kind, socket.MSG_NOSIGNAL)
-        return Channel(sock, introduce(sock, config.key, time.monotonic() + config.timeout))
-    except BaseException as error:
+        network.tune(sock, service.timeout)
+        sock.sendall(routes.CHANNEL, socket.MSG_NOSIGNAL)
+        deadline = time.monotonic() + service.timeout
+        return Channel(sock, authentication.client_handshake(sock, service.key, deadline))
+    except BaseException:
         sock.close()
-        if isinstance(error, authentication.ProtocolError):
-            raise ConnectionError(str(error)) from None
         raise
 
 
 def accept(sock: socket.socket, key: bytes) -> Channel:
-    """The worker's side of `connect`, once the kind has been read."""
-    deadline, nonce = time.monotonic() + _HANDSHAKE_S, os.urandom(authentication.NONCE_BYTES)
-    sock.sendall(authentication.GREETING + nonce, socket.MSG_NOSIGNAL)
-    greeting, theirs, proof = (
-        network.receive(sock, size, deadline)
-        for size in (
-            len(authentication.GREETING),
-            authentication.NONCE_BYTES,
-            authentication.PROOF_BYTES,
-        )
-    )
-    signer = authentication.Signer(key, nonce, theirs, server=True)
-    try:
-        signer.check_proof(proof if greeting == authentication.GREETING else b"")
-    except authentication.ProtocolError as error:
-        raise ConnectionRefusedError(str(error)) from None
+    """The worker's side of `connect`."""
+    handshake, deadline = ServerHandshake(key), time.monotonic() + _HANDSHAKE_S
+    sock.sendall(handshake.challenge, socket.MSG_NOSIGNAL)
+    signer = handshake.check(network.receive(sock, handshake.RESPONSE_BYTES, deadline))
     sock.sendall(signer.proof(), socket.MSG_NOSIGNAL)
     return Channel(sock, signer)

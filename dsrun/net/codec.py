@@ -1,90 +1,73 @@
-"""Elements as they cross a channel: large arrays go from memory to memory, without a copy."""
+"""Data as it crosses a channel: a layout and buffers. Large arrays are never copied.
+
+Arrays travel as their bytes. Any other object is a pickle followed by its large arrays. The
+pickle's digest is in the signed message, and the arrays are only ever read as numbers.
+"""
 
 from __future__ import annotations
 
-import dataclasses
+import hashlib
+import io
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import cramjam
+import cloudpickle
 import numpy as np
 
-from dsrun.net.aligned import aligned_bytes
-from dsrun.net.channel import Channel
+from dsrun.net import compression
+from dsrun.net.arrays import aligned_bytes
+from dsrun.net.channel import SMALL_BYTES, Channel, parts_of
+from dsrun.net.messages import ProtocolError
+from dsrun.net.messages.data import Layout
 
-_ONE_READ_BYTES = 64 * 1024
-_LARGEST_COMPRESSED = 1 << 31  # Snappy's format ends at 4 GB.
+# A framework adds how to pickle its own types here. A reducer may return NotImplemented.
+REDUCERS: dict[type, Callable[[Any], Any]] = {}
 
 
-@dataclasses.dataclass(frozen=True)
-class Parcel:
-    """One element's arrays or, on a packed stream, `count` elements stacked on a first axis."""
+class Encoded(NamedTuple):
+    """Send the layout in a message, and the buffers after it."""
 
-    arrays: Sequence[np.ndarray]
-    count: int = 1
+    layout: Layout
+    buffers: list[Any]
 
     @property
     def size_bytes(self) -> int:
-        return sum(sum(map(len, a.flat)) if a.dtype == object else a.nbytes for a in self.arrays)
-
-    def split(self, most: int) -> tuple[Parcel, Parcel | None]:
-        """The first `most` elements, and the rest if there is any."""
-        if self.count <= most:
-            return self, None
-        first = Parcel([array[:most] for array in self.arrays], most)
-        return first, Parcel([array[most:] for array in self.arrays], self.count - most)
+        return sum(self.layout.lengths)
 
 
-def joined(parcels: Sequence[Parcel]) -> Parcel:
-    if len(parcels) == 1:
-        return parcels[0]
-    columns = zip(*(parcel.arrays for parcel in parcels))
-    return Parcel([np.concatenate(column) for column in columns], sum(p.count for p in parcels))
+def read(channel: Channel, layout: Layout) -> Encoded:
+    """The buffers that follow the message with this layout, as they arrive."""
+    sizes = channel.sizes
+    if max(sizes, default=0) < SMALL_BYTES:
+        block = np.empty(sum(sizes), np.uint8)
+        channel.read_into(block)
+        buffers = [block[end - size : end] for end, size in zip(itertools.accumulate(sizes), sizes)]
+    else:
+        buffers = [aligned_bytes(size) for size in sizes]
+        for buffer in buffers:
+            channel.read_into(buffer)
+    return Encoded(layout, buffers)
 
 
-def buffers_of(parcel: Parcel) -> list[np.ndarray]:
-    """Flat bytes. An array of strings gives two buffers: their lengths, and their content."""
+def encode_arrays(arrays: Sequence[np.ndarray]) -> Encoded:
+    """An array of strings gives two buffers: their lengths, and their content."""
     buffers = []
-    for array in parcel.arrays:
+    for array in arrays:
         if array.dtype == object:
             strings = array.reshape(-1).tolist()
             buffers.append(np.fromiter(map(len, strings), np.int64, len(strings)).view(np.uint8))
             buffers.append(np.frombuffer(b"".join(strings), np.uint8))
         else:
             buffers.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-    return buffers
+    return Encoded(Layout(list(map(len, buffers)), [array.shape for array in arrays]), buffers)
 
 
-def compressed(buffer: np.ndarray) -> Any:
-    """The buffer itself where Snappy does not make it shorter. Lengths tell the two apart."""
-    if not 0 < len(buffer) < _LARGEST_COMPRESSED:
-        return buffer
-    packed = cramjam.snappy.compress_raw(buffer.data)
-    return packed if len(packed) < len(buffer) else buffer
-
-
-def header_of(parcel: Parcel, buffers: Sequence[np.ndarray]) -> dict[str, Any]:
-    shapes = [array.shape for array in parcel.arrays]
-    return {"count": parcel.count, "shapes": shapes, "lengths": [len(b) for b in buffers]}
-
-
-def read_buffers(channel: Channel, sizes: Sequence[int]) -> list[np.ndarray]:
-    if sum(sizes) <= _ONE_READ_BYTES:
-        block = np.empty(sum(sizes), np.uint8)
-        channel.read_into(block)
-        return [block[end - size : end] for end, size in zip(itertools.accumulate(sizes), sizes)]
-    buffers = [aligned_bytes(size) for size in sizes]
-    for buffer in buffers:
-        channel.read_into(buffer)
-    return buffers
-
-
-def restored(header: Mapping[str, Any], buffers: list[np.ndarray], types: Sequence[Any]) -> Parcel:
-    """`types` are NumPy's."""
-    remaining = iter(map(_expanded, buffers, header["lengths"]))
+def decode_arrays(encoded: Encoded, dtypes: Sequence[Any]) -> list[np.ndarray]:
+    remaining = iter(map(compression.expanded, encoded.buffers, encoded.layout.lengths))
     arrays = []
-    for dtype, shape in zip(types, header["shapes"]):
+    for dtype, shape in zip(dtypes, encoded.layout.shapes):
         if np.dtype(dtype) == object:
             ends = np.cumsum(next(remaining).view(np.int64)).tolist()
             content = next(remaining).tobytes()
@@ -93,12 +76,71 @@ def restored(header: Mapping[str, Any], buffers: list[np.ndarray], types: Sequen
         else:
             array = next(remaining).view(dtype)
         arrays.append(array.reshape(shape))
-    return Parcel(arrays, header["count"])
+    return arrays
 
 
-def _expanded(buffer: np.ndarray, length: int) -> np.ndarray:
-    if len(buffer) == length:
-        return buffer
-    whole = aligned_bytes(length)
-    cramjam.snappy.decompress_raw_into(buffer.data, whole.data)
-    return whole
+class Gathered(bytearray):
+    """Stands in a pickle for one buffer, which is sent from several `parts` and arrives whole."""
+
+    parts: list[np.ndarray]
+
+
+class ObjectCodec:
+    """`classes` are those that both sides have. The user's own can't be found by name."""
+
+    def __init__(self, classes: Sequence[type]) -> None:
+        self._classes = classes
+        self._numbers = {id(cls): number for number, cls in enumerate(classes)}
+
+    def encode(self, value: Any) -> Encoded:
+        file = io.BytesIO()
+        apart: list[Any] = []
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            raw = buffer.raw()
+            if isinstance(raw.obj, Gathered):
+                apart.append(raw.obj.parts)
+                return False
+            if raw.nbytes < SMALL_BYTES:
+                return True
+            apart.append(raw)
+            return False
+
+        pickler = _DataPickler(file, protocol=5, buffer_callback=stays_inside)
+        pickler.numbers = self._numbers
+        pickler.dump(value)
+        buffers = [file.getvalue(), *apart]
+        lengths = [sum(part.nbytes for part in parts_of(buffer)) for buffer in buffers]
+        return Encoded(Layout(lengths, digest=hashlib.sha256(buffers[0]).hexdigest()), buffers)
+
+    def decode(self, encoded: Encoded) -> Any:
+        """Raises ProtocolError unless the pickle is the one that was signed."""
+        data, *apart = encoded.buffers
+        if hashlib.sha256(data).hexdigest() != encoded.layout.digest:
+            raise ProtocolError("a pickle does not match its signature")
+        unpickler = _DataUnpickler(io.BytesIO(data), buffers=apart)
+        unpickler.classes = self._classes
+        return unpickler.load()
+
+
+class _DataPickler(cloudpickle.Pickler):
+    numbers: dict[int, int]
+
+    def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self.numbers:
+            return _shared_class, (self.numbers[id(obj)],)
+        if type(obj) in REDUCERS and (reduced := REDUCERS[type(obj)](obj)) is not NotImplemented:
+            return reduced
+        return super().reducer_override(obj)
+
+
+class _DataUnpickler(pickle.Unpickler):
+    classes: Sequence[type]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.classes.__getitem__ if found is _shared_class else found
+
+
+def _shared_class(number: int) -> type:
+    raise pickle.UnpicklingError(f"only an ObjectCodec knows class {number}")

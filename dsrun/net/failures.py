@@ -1,37 +1,37 @@
-"""An exception of the user's code, on its way from a worker to the trainer's loop."""
+"""An exception of the user's code, on its way from a runner to the trainer's loop."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 import traceback
-from typing import Any
 
 from dsrun.errors import DsrunError, PipelineError
+from dsrun.net.messages.data import Failure
 
 _LONGEST_TEXT = 100_000
 # Raised in a loop or a generator, these would end the epoch in silence.
 _NEVER = (StopIteration, StopAsyncIteration)
 
 
-def describe(error: BaseException) -> dict[str, Any]:
-    """As JSON values: many exceptions don't survive pickling."""
+def describe(error: BaseException, position: int = -1) -> Failure:
     is_ours = isinstance(error, DsrunError)
     lines = traceback.format_exception(type(error), error, error.__traceback__)
     summary = traceback.format_exception_only(type(error), error)[-1].strip()
-    return {
-        "summary": (str(error) if is_ours else summary)[:_LONGEST_TEXT],
-        "traceback": "" if is_ours and not error.__cause__ else "".join(lines)[-_LONGEST_TEXT:],
-        "types": [[kind.__module__, kind.__name__] for kind in type(error).__mro__],
-    }
+    return Failure(
+        (str(error) if is_ours else summary)[:_LONGEST_TEXT],
+        "" if is_ours and not error.__cause__ else "".join(lines)[-_LONGEST_TEXT:],
+        [(kind.__module__, kind.__name__) for kind in type(error).__mro__],
+        position,
+    )
 
 
-def rebuild(described: dict[str, Any], what: str, where: str) -> PipelineError:
+def rebuild(failure: Failure, what: str, where: str) -> PipelineError:
     """A PipelineError that is also of the original's type, so the user's `except` still fits."""
-    text = f"{what} failed on {where}: {described['summary']}"
-    if described["traceback"]:
-        text += f"\n\nOn the worker:\n{described['traceback']}"
-    for module, name in described["types"]:
+    text = f"{what} failed on {where}: {failure.summary}"
+    if failure.traceback:
+        text += f"\n\nOn the worker:\n{failure.traceback}"
+    for module, name in failure.types:
         kind = getattr(sys.modules.get(module), name, None)
         if not isinstance(kind, type) or not issubclass(kind, Exception):
             continue

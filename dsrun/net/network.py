@@ -8,7 +8,6 @@ import ipaddress
 import os
 import queue
 import socket
-import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -24,7 +23,6 @@ LOOPBACK = "127.0.0.1"
 
 LOCAL_BRIDGES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "lxc", "podman")
 _PORT_RANGE = 1000
-_CREDENTIALS = struct.Struct("iII")
 _STAGGER_S = 0.25
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -105,15 +103,15 @@ def source_toward(address: tuple[str, int]) -> str:
 
 
 def listen(
-    hosts: Sequence[str], port: int | None, *, exactly: bool = False, liked: int | None = None
+    hosts: Sequence[str], port: int | None, *, exactly: bool = False, preferred: int | None = None
 ) -> socket.socket:
     """Listen for peers of `hosts`, on the first free port from `port` on, or else on any.
 
-    `liked` is tried first, if it lies in that range.
+    `preferred` is tried first, if it lies in that range.
     """
-    if liked and liked >= (port or 0) and liked - (port or liked) < _PORT_RANGE:
+    if preferred and preferred >= (port or 0) and preferred - (port or preferred) < _PORT_RANGE:
         with contextlib.suppress(ConfigError):
-            return listen(hosts, liked, exactly=True)
+            return listen(hosts, preferred, exactly=True)
     private = all(map(is_loopback, hosts))
     both = not private and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
@@ -131,12 +129,6 @@ def listen(
         f"Can't listen on port {number} of {socket.gethostname()}: {cause}. "
         "Free that port, or choose another."
     )
-
-
-def is_own_user(line: socket.socket) -> bool:
-    """An abstract address has no permissions, so both ends have to ask."""
-    answer = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return _CREDENTIALS.unpack(answer)[1] == os.geteuid()
 
 
 def tune(sock: socket.socket, timeout_s: float) -> None:

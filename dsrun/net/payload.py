@@ -1,4 +1,4 @@
-"""What a loader sends once to each worker: the code and the data from which pieces are made."""
+"""What a loader sends once to each runner: the code and the data from which splits are made."""
 
 from __future__ import annotations
 
@@ -12,37 +12,42 @@ from dsrun.randomness import generator_types
 WHOLE = -1  # The position of work that belongs to no single sample or record.
 
 
-class Task(Protocol):
+class LoaderTask(Protocol):
+    """What a framework's loader runs in a runner."""
+
     def start(self, generators: Sequence[Any]) -> None:
         """`generators` are the random generators that arrived inside the task."""
 
-    def make(self, request: Any, hold: int, at: Callable[[int], None]) -> tuple[Any, int]:
-        """A piece and its number of elements. The same request always gives the same data.
+    def make(self, request: Any, pin: int, at: Callable[[int], None]) -> tuple[Any, int]:
+        """A split and its number of elements. The same request always gives the same data.
 
         `at` is told the position of each sample before the work on it, for the sake of errors.
         """
 
-    def release(self, hold: int) -> None:
-        """Free what was kept for further requests with this `hold`."""
+    def release(self, pin: int) -> None:
+        """Free what was kept for further requests with this `pin`."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Shipment:
-    """Workers get the same list of `classes`, so that their answers can name them by number."""
+class TaskPayload:
+    """A pickled task, and the template whose runners can load it.
 
-    framework: str
+    Runners get the same list of `classes`, so that their answers can name them by number.
+    """
+
+    template: str
     data: bytes
     classes: list[type] = dataclasses.field(compare=False)
 
     @staticmethod
-    def of(task: Task, what: str, framework: str, key: bytes) -> Shipment:
+    def of(task: LoaderTask, what: str, template: str, key: bytes) -> TaskPayload:
         inventory = _Inventory()
         data = pickles.dumps((task, inventory), key, inventory.note, what)
-        return Shipment(framework, data, inventory.classes)
+        return TaskPayload(template, data, inventory.classes)
 
 
-def unpack(data: bytes | bytearray, key: bytes) -> tuple[Task, list[type]]:
-    """The started task, and the shipment's classes."""
+def unpack(data: bytes | bytearray, key: bytes) -> tuple[LoaderTask, list[type]]:
+    """The started task, and the payload's classes."""
     task, (classes, generators) = pickles.loads(data, key)
     task.start(generators)
     return task, classes

@@ -22,8 +22,8 @@ from typing import Any
 
 import cloudpickle
 
-from dsrun.config import roles
 from dsrun.errors import ConfigError, PipelineError
+from dsrun.net.authentication import KEY_VARIABLE, NO_KEY
 from dsrun.net.own_modules import is_own
 
 _MAGIC = b"dsrun pickle 1\n"
@@ -45,7 +45,7 @@ def dumps(
     check_key(key)
     file = io.BytesIO()
     file.write(_MAGIC.ljust(_SIGNED_FROM) + _PYTHON)
-    pickler = _Pickler(file, substitute)
+    pickler = _CodePickler(file, substitute)
     with _registry_turn:
         try:
             pickler.dump(obj)
@@ -77,7 +77,7 @@ def loads(data: bytes | bytearray | memoryview, key: bytes) -> Any:
     file = io.BytesIO(data)
     file.seek(_SIGNED_FROM + 2)
     try:
-        return _Unpickler(file).load()
+        return _CodeUnpickler(file).load()
     except ModuleNotFoundError as error:
         raise PipelineError(
             f"Host {host} has no module {error.name!r}, which the Python code that was sent to it "
@@ -92,10 +92,10 @@ def loads(data: bytes | bytearray | memoryview, key: bytes) -> Any:
 
 
 def check_key(key: bytes) -> None:
-    if not key or key == roles.NO_KEY:
+    if not key or key == NO_KEY:
         raise ConfigError(
             "A service runs Python code only if it has a key to sign that code with. Set "
-            f"{roles.KEY_VARIABLE} to the same long random text for the service and its trainers."
+            f"{KEY_VARIABLE} to the same long random text for the service and its trainers."
         )
 
 
@@ -104,7 +104,7 @@ def _signature(message: memoryview, key: bytes) -> bytes:
     return hmac.digest(hmac.digest(key, _MAGIC, "sha256"), message[_SIGNED_FROM:], "sha256")
 
 
-class _Pickler(cloudpickle.Pickler):
+class _CodePickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, substitute: Callable[[Any], Any] | None) -> None:
         super().__init__(file, protocol=5)
         self._substitute = substitute
@@ -149,7 +149,7 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
-class _Unpickler(pickle.Unpickler):
+class _CodeUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         if (module.partition(".")[0], name) != ("cloudpickle", "_class_setstate"):

@@ -6,7 +6,8 @@ Graphs and tensors are declared as bytes, which is the same on the wire and save
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
@@ -14,6 +15,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from dsrun.errors import ServiceUnavailableError
 from dsrun.net import routes
+from dsrun.net.messages.status import DispatcherInfo
 
 # For each message: field name -> (number, type). A type that ends in * is repeated.
 _MESSAGES = {
@@ -92,12 +94,27 @@ class NoAnswerError(ServiceUnavailableError):
     """The server is not there, as opposed to one that refuses a request."""
 
 
+class ClosedError(NoAnswerError):
+    """Another thread has closed this client."""
+
+
 class _Stub:
     _service = ""
 
     def __init__(self, address: str) -> None:
         self.address = address
         self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._is_closed = False
+
+    @contextlib.contextmanager
+    def _while_open(self) -> Iterator[None]:
+        """On a closed channel gRPC raises a bare ValueError, as faults of any other kind may."""
+        try:
+            yield
+        except ValueError:
+            if self._is_closed:
+                raise ClosedError(f"The connection to {self.address} was closed.") from None
+            raise
 
     def _method(self, name: str, response: str) -> Any:
         return self._channel.unary_unary(
@@ -108,10 +125,13 @@ class _Stub:
 
     def close(self) -> None:
         """Close the channel, which also ends the calls that other threads wait in."""
+        self._is_closed = True
         self._channel.close()
 
 
-class Dispatcher(_Stub):
+class DispatcherClient(_Stub):
+    """A client of TensorFlow's dispatcher."""
+
     _service = "DispatcherService"
 
     def __init__(self, address: str, timeout_s: float) -> None:
@@ -119,11 +139,10 @@ class Dispatcher(_Stub):
         self._timeout_s = timeout_s
 
     @classmethod
-    def of(cls, entry: Mapping[str, Any], timeout_s: float) -> Dispatcher:
-        """For an entry of the status document."""
-        return cls(routes.find(entry, timeout_s).server, timeout_s)
+    def of(cls, info: DispatcherInfo, timeout_s: float) -> DispatcherClient:
+        return cls(routes.find(info, timeout_s).grpc, timeout_s)
 
-    def __enter__(self) -> Dispatcher:
+    def __enter__(self) -> DispatcherClient:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -131,8 +150,9 @@ class Dispatcher(_Stub):
 
     def _call(self, name: str, request: str, response: str, **fields: Any) -> Any:
         try:
-            method = self._method(name, response)
-            return method(_CLASSES[request](**fields), timeout=self._timeout_s)
+            with self._while_open():
+                method = self._method(name, response)
+                return method(_CLASSES[request](**fields), timeout=self._timeout_s)
         except grpc.RpcError as error:
             kind = NoAnswerError if error.code() in _SILENCE else ServiceUnavailableError
             raise kind(
@@ -162,17 +182,20 @@ class Dispatcher(_Stub):
         answer = self._call("ClientHeartbeat", "Id", "Tasks", id=client_id)
         return {task.worker_address: task.id for task in answer.tasks}, answer.finished
 
-    def complete_tasks_of(self, address: str) -> None:
-        """Report in a worker's name that all of its tasks are done."""
+    def complete_tasks_of(self, address: str) -> bool:
+        """Report in a worker's name that all of its tasks are done. Returns whether it had any."""
         tasks = self._call("WorkerHeartbeat", "WorkerReport", "WorkerTasks", address=address).tasks
         if updates := [{"id": task.id, "completed": True} for task in tasks]:
             self._call("WorkerUpdate", "WorkerReport", "Empty", address=address, updates=updates)
+        return bool(updates)
 
     def release(self, client_id: int) -> None:
         self._call("ReleaseIterationClient", "Id", "Empty", id=client_id)
 
 
-class Worker(_Stub):
+class StockWorkerClient(_Stub):
+    """A client of TensorFlow's worker."""
+
     _service = "WorkerService"
 
     def __init__(self, address: str) -> None:
@@ -181,16 +204,19 @@ class Worker(_Stub):
 
     def element(self, task_id: int) -> Any:
         """A task's next element. It waits as long as the pipeline takes; raises grpc.RpcError."""
-        return self._get_element(_CLASSES["ElementRequest"](task_id=task_id))
+        with self._while_open():
+            return self._get_element(_CLASSES["ElementRequest"](task_id=task_id))
 
     def is_connected(self) -> bool:
         """gRPC would reconnect in silence. Its public way to tell takes a thread per channel."""
-        state = self._channel._channel.check_connectivity_state(False)
+        with self._while_open():
+            state = self._channel._channel.check_connectivity_state(False)
         return state == grpc.ChannelConnectivity.READY.value[0]
 
     def answers(self, timeout_s: float) -> bool:
         try:
-            self._method("GetWorkerTasks", "Empty")(_CLASSES["Empty"](), timeout=timeout_s)
-        except (grpc.RpcError, ValueError):  # The latter on a closed channel.
+            with self._while_open():
+                self._method("GetWorkerTasks", "Empty")(_CLASSES["Empty"](), timeout=timeout_s)
+        except (grpc.RpcError, ClosedError):
             return False
         return True

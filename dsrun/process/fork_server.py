@@ -1,18 +1,19 @@
-"""`python -m dsrun.process.fork_server FRAMEWORK`: imports it once, and forks a worker's runners.
+"""A fork server: imports a template's modules once, and forks processes that share them.
 
-Its standard input is a socket to the worker, which sends it connections that have proved the key.
-It runs none of the user's code, so every runner starts from the same clean process.
+An import takes seconds and a fork takes milliseconds. This process runs no user code and no
+framework operation, since thread pools would not survive a fork. So every child starts clean.
+
+Its arguments are the template, and the descriptors of a listening socket and of a lifeline.
 """
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import ctypes
+import faulthandler
 import gc
 import importlib
-import json
 import os
-import pickle
 import select
 import signal
 import socket
@@ -20,125 +21,128 @@ import sys
 import traceback
 from typing import NoReturn
 
-from dsrun.net.channel import Channel
-from dsrun.process.spawning import die_with_parent
-from dsrun.worker import loader_runner
+from dsrun.errors import DsrunError
+from dsrun.net import local
+from dsrun.net.inheritance import closed_on_fork
+from dsrun.net.local import LocalChannel
+from dsrun.net.messages.forks import Exited, Fork, Forked, ForkFailed
+from dsrun.process import lifeline
+from dsrun.process.signals import SignalPipe
+from dsrun.process.templates import TEMPLATES, Template
 
-_MODULES = {"torch": "dsrun.torch", "tensorflow": "dsrun.frameworks.tensorflow.shards.shard_task"}
-_ENDINGS_KEPT = 1000
-
-
-@dataclasses.dataclass
-class _Child:
-    """`peer` stays open here, so the trainer learns of the end only once its cause is known."""
-
-    peer: socket.socket
-    name: str
-    pid: int  # 0 once it has ended.
+READY = b"\0dsrun fork server ready\n"  # Its last output.
+_PR_SET_NAME = 15
+# Frameworks read these when they first need a thread pool, which is after the fork.
+_POOL_SIZES = "TF_NUM_INTEROP_THREADS", "TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS"
 
 
-class _Server:
-    def __init__(self, worker: socket.socket) -> None:
-        self._worker = worker
-        self._children: dict[int, _Child] = {}
-        self._endings: dict[str, int] = {}
-        self._child_ended, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+class _ForkServer:
+    """Forks a child for each connection, and reports on that connection how the child ended."""
+
+    def __init__(self, listener: socket.socket, template: Template, own_lifeline: int) -> None:
+        self._listener = closed_on_fork(listener)
+        self._template = template
+        self._own_lifeline = own_lifeline
+        self._signals = SignalPipe()
         self._poll = select.poll()
+        self._callers: dict[int, LocalChannel] = {}  # By descriptor, until their request comes.
+        self._owners: dict[int, LocalChannel] = {}  # By their child's pid.
 
-    def run(self) -> None:
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(self._wake)
-        self._poll.register(self._worker, select.POLLIN)
-        self._poll.register(self._child_ended, select.POLLIN)
+    def run(self) -> NoReturn:
+        self._poll.register(self._listener, select.POLLIN)
+        self._poll.register(self._signals, select.POLLIN)
         while True:
-            descriptor, _ = self._poll.poll()[0]
-            if descriptor == self._child_ended:
-                os.read(self._child_ended, 4096)
-                self._reap()
-            elif descriptor in self._children:
-                self._drop(descriptor)
-            else:
-                data, descriptors, _, _ = socket.recv_fds(self._worker, 65536, 1)
-                if not data:
-                    return
-                for received in descriptors:
-                    self._fork(socket.socket(fileno=received), data)
+            for descriptor, _ in self._poll.poll():
+                if descriptor in self._callers:
+                    self._poll.unregister(descriptor)
+                    self._answer(self._callers.pop(descriptor))
+                elif descriptor == self._signals.fileno():
+                    self._signals.take()
+                    self._reap()
+                elif caller := local.accept(self._listener):
+                    self._callers[caller.fileno()] = caller
+                    self._poll.register(caller, select.POLLIN)
+                    del caller
 
-    def _drop(self, descriptor: int) -> None:
-        """The trainer has hung up, and the runner may be deep in a sample that never ends."""
-        self._poll.unregister(descriptor)
-        child = self._children.pop(descriptor)
-        child.peer.close()
-        if child.pid:
-            os.kill(child.pid, signal.SIGKILL)
+    def _answer(self, caller: LocalChannel) -> None:
+        descriptors: list[int] = []
+        try:
+            request, descriptors = caller.receive_with_descriptors(Fork)
+            pid = os.fork() or self._become(request, descriptors)
+            self._owners[pid] = caller
+            caller.send(Forked(pid))
+        except OSError as error:
+            with contextlib.suppress(OSError):  # Or the caller has gone.
+                caller.send(ForkFailed(f"Can't fork a process: {error.strerror}."))
+        for descriptor in descriptors:
+            os.close(descriptor)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                for child in self._children.values():
-                    if child.pid == ended[0]:
-                        child.pid = 0
-                        self._endings[child.name] = os.waitstatus_to_exitcode(ended[1])
-                        # Closing it with requests unread would discard answers that are under way.
-                        with contextlib.suppress(OSError):
-                            child.peer.shutdown(socket.SHUT_WR)
-        while len(self._endings) > _ENDINGS_KEPT:
-            del self._endings[next(iter(self._endings))]
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
+                pid, status, usage = ended
+                exited = Exited(os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime)
+                with contextlib.suppress(KeyError, OSError), self._owners.pop(pid) as owner:
+                    owner.send(exited)
 
-    def _fork(self, peer: socket.socket, data: bytes) -> None:
-        signer, key, hello = pickle.loads(data)
-        ending, parent = self._endings.pop(hello["previous"], None), os.getpid()
+    def _become(self, request: Fork, descriptors: list[int]) -> NoReturn:
+        status = 1
         try:
-            pid = os.fork()
-        except OSError as error:
-            print(f"Can't start a process for a loader: {error}", file=sys.stderr)
-            return peer.close()
-        if pid:
-            self._children[peer.fileno()] = _Child(peer, hello["name"], pid)
-            self._poll.register(peer, select.POLLRDHUP)
-            return
-        try:
-            self._leave_server(parent)
-            channel = Channel(peer, signer)
-            channel.send({"previous_returncode": ending})
-            loader_runner.serve(channel, key, self._report)
-        except OSError:
-            pass  # The trainer has gone.
+            self._signals.close()
+            os.close(self._own_lifeline)
+            os.setsid()
+            tie, output, *channels = descriptors
+            lifeline.hold(tie)
+            for standard in 1, 2:
+                os.dup2(output, standard)
+            os.close(output)
+            self._take_context(request)
+            module, _, function = request.entry.partition(":")
+            getattr(importlib.import_module(module), function)(*map(LocalChannel, channels))
+            status = 0
+        except DsrunError as error:
+            print(error)
         except BaseException:
             traceback.print_exc()
         finally:
-            os._exit(0)
+            # Frameworks can crash or hang in the interpreter's own exit. Output is unbuffered.
+            os._exit(status)
 
-    def _leave_server(self, parent: int) -> None:
-        _die_with(parent)
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.close(self._child_ended)
-        os.close(self._wake)
-        for child in self._children.values():
-            child.peer.close()
-
-    def _report(self, counts: dict[str, float]) -> None:
-        with contextlib.suppress(BlockingIOError):  # A busy worker must not hold up the data.
-            self._worker.send(json.dumps(counts).encode(), socket.MSG_DONTWAIT)
-
-
-def _die_with(parent: int) -> None:
-    die_with_parent()
-    if os.getppid() != parent:
-        os._exit(0)
+    def _take_context(self, request: Fork) -> None:
+        context = request.context
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, request.name.encode())
+        faulthandler.enable()  # After a crash, the service's log then shows the Python line.
+        pools = dict.fromkeys(_POOL_SIZES if context.is_confined else (), str(len(context.cores)))
+        os.environ.update(self._template.environment(context.environ | pools))
+        with contextlib.suppress(OSError):  # By its name, since it may have been replaced.
+            os.chdir(context.folder)
+        with contextlib.suppress(OSError):  # The job may have lost those cores since.
+            os.sched_setaffinity(0, context.cores)
+        if random := sys.modules.get("numpy.random"):
+            random.seed()  # Or every child would draw the same numbers.
 
 
-def main(framework: str, parent: str) -> NoReturn:
-    _die_with(int(parent))
-    worker = socket.socket(fileno=os.dup(0))
-    with open(os.devnull) as null:
-        os.dup2(null.fileno(), 0)
-    with contextlib.suppress(Exception):  # Each runner then fails alike, and tells its trainer.
-        importlib.import_module(_MODULES[framework])
-    gc.freeze()  # Or each runner's collector would copy the pages that they all share.
-    _Server(worker).run()
-    os._exit(0)
+def main(name: str, listener: str, tie: str) -> NoReturn:
+    lifeline.hold(int(tie))
+    # Slurm signals every process of a step. It is for the agent to answer Ctrl-C.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    template, listening = TEMPLATES[name], socket.socket(fileno=int(listener))
+    listening.set_inheritable(False)
+    gc.disable()  # The import makes a million objects that all stay.
+    try:
+        for module in template.modules:
+            importlib.import_module(module)
+    except ImportError as error:
+        sys.exit(f"{sys.executable} can't import {template.title} ({error}). Install it there.")
+    except DsrunError as error:
+        sys.exit(str(error))
+    gc.freeze()  # Or each child's collector would copy the pages that they all share.
+    gc.enable()
+    os.write(1, READY)
+    with open(os.devnull, "wb") as null:
+        for standard in 1, 2:
+            os.dup2(null.fileno(), standard)
+    _ForkServer(listening, template, int(tie)).run()
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ import contextlib
 import os
 import signal
 
+# How often the ranks of a service, and the connections to their hosts, give a sign of life.
+HEARTBEAT_S = 1.0
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 # Every mpiexec passes this signal on to its ranks and does nothing else. On SIGTERM they kill
@@ -49,8 +51,12 @@ def exit_status(returncode: int) -> int:
     return returncode if returncode >= 0 else 128 - returncode
 
 
-def describe_exit(returncode: int) -> str:
+def describe_exit(returncode: int, *, hint: bool = False, frozen_s: float | None = None) -> str:
+    """How a process ended, to follow its name. `hint` adds the usual cause of a SIGKILL."""
+    if frozen_s:
+        return f"was frozen for {frozen_s:g} s, and was ended"
     if returncode >= 0:
         return f"exited with status {returncode}"
     names = {int(member): member.name for member in signal.Signals}
-    return f"was killed by {names.get(-returncode, f'signal {-returncode}')}"
+    cause = ", as by a lack of memory" if hint and returncode == -signal.SIGKILL else ""
+    return f"was killed by {names.get(-returncode, f'signal {-returncode}')}{cause}"

@@ -1,9 +1,13 @@
-"""Whether a server is frozen, and whether and when one that has failed is started again."""
+"""Whether a process is alive or frozen, and whether and when a failed one is started again."""
 
 from __future__ import annotations
 
 import time
 
+import psutil
+
+FREEZE_CHECK_S = 0.5
+_LEAST_CHECKS = 5
 _LONGEST_DELAY_S = 10.0
 _STEADY_S = 10.0  # After this long, a failure is no longer part of a crash loop.
 _FORGIVEN_S = 600.0  # And after this long, earlier failures no longer count against the limit.
@@ -17,27 +21,53 @@ def cpu_ns(pid: int) -> int | None:
         return None
 
 
-class Pulse:
-    """A server has threads that wake every second, however slow its pipelines are.
+def _status(pid: int) -> str:
+    try:
+        return psutil.Process(pid).status()
+    except psutil.NoSuchProcess:
+        return psutil.STATUS_DEAD
 
-    So one that uses no CPU time at all is frozen. Looks are counted, not seconds, because after a
-    pause of the whole host every server would seem frozen.
+
+def is_running(pid: int) -> bool:
+    return _status(pid) not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
+
+
+def is_stopped(pid: int) -> bool:
+    """By a signal or a debugger."""
+    return _status(pid) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+
+
+def await_end(pid: int, timeout_s: float) -> None:
+    """For a process that is not this one's child."""
+    deadline = time.monotonic() + timeout_s
+    while is_running(pid) and time.monotonic() < deadline:
+        time.sleep(timeout_s / 5)
+
+
+class FreezeDetector:
+    """Tells when a process has used no CPU time at all for half of the service's timeout.
+
+    It counts checks and not seconds. Otherwise every process would seem frozen after the whole
+    host had been paused.
     """
 
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
+    def __init__(self, pid: int, timeout_s: float) -> None:
+        self.limit_s = max(timeout_s / 2, _LEAST_CHECKS * FREEZE_CHECK_S)
+        self._pid = pid
         self._cpu_ns: int | None = -1
-        self._looks = 0
+        self._idle_checks = 0
 
-    def still_for(self) -> int:
-        """Take a look, and say in how many in a row nothing has moved."""
-        before, self._cpu_ns = self._cpu_ns, cpu_ns(self.pid)
-        self._looks = self._looks + 1 if before == self._cpu_ns else 0
-        return self._looks
+    def is_frozen(self) -> bool:
+        """Call once every FREEZE_CHECK_S."""
+        before, self._cpu_ns = self._cpu_ns, cpu_ns(self._pid)
+        self._idle_checks = self._idle_checks + 1 if before == self._cpu_ns else 0
+        return self._idle_checks * FREEZE_CHECK_S >= self.limit_s
 
 
 class Restarts:
-    def __init__(self, most: int) -> None:
+    """Counts one server's restarts, and spaces them out. With no `most`, it never gives up."""
+
+    def __init__(self, most: int | None) -> None:
         self.count = 0
         self._most = most
         self._counted = self._in_a_row = 0
@@ -48,7 +78,7 @@ class Restarts:
             self._counted = 0
         if lived_s > _STEADY_S:
             self._in_a_row = 0
-        if self._counted >= self._most:
+        if self._most is not None and self._counted >= self._most:
             return None
         self.count += 1
         self._counted += 1

@@ -15,8 +15,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from dsrun.launch.node.frames import HEARTBEAT_S
-from dsrun.process.signals import STOP_SIGNALS, SignalPipe, exit_status
+from dsrun.process.signals import HEARTBEAT_S, STOP_SIGNALS, SignalPipe, exit_status
 from dsrun.process.tree import ProcessTree, explain_start_failure
 
 _CHILD_GRACE_S = 4.0

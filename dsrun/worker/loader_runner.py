@@ -1,4 +1,4 @@
-"""The process that makes one loader's pieces on one worker, in the order of the requests."""
+"""The runner of one loader on one worker. It makes splits in the order of the requests."""
 
 from __future__ import annotations
 
@@ -6,65 +6,80 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable
-from typing import Any
 
-from dsrun.net import failures, payload
+from dsrun.net import codec, failures, payload
 from dsrun.net.channel import Channel
-from dsrun.net.objects import Packer, Parcel
+from dsrun.net.codec import ObjectCodec
+from dsrun.net.local import LocalChannel
+from dsrun.net.messages.data import LoadTask, MakeSplit, Progress, Ready, ReleasePin, SplitMade
+from dsrun.net.payload import WHOLE, LoaderTask
+from dsrun.worker.runner import WorkerLink
 
-Report = Callable[[dict[str, float]], None]
+_PROGRESS_S = 1.0
 
 
-def serve(channel: Channel, key: bytes, report: Report) -> None:
-    """Ends with an OSError when the trainer hangs up. `report` gets the worker's counts."""
-    message = channel.receive()
-    data = channel.read(message["sizes"][0])
+def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
+    worker = WorkerLink(control, to_coordinator)
+    if isinstance(channel := next(worker.orders(), None), Channel):
+        with contextlib.suppress(OSError):  # The trainer has gone.
+            _serve(channel, worker)
+
+
+def _serve(channel: Channel, worker: WorkerLink) -> None:
+    folders = channel.receive(LoadTask)
+    data = channel.read(channel.sizes[0])
     with contextlib.suppress(OSError):  # Relative paths then mean what they do in the trainer.
-        os.chdir(message["folder"])
-    sys.path.append(message["script_folder"])  # An import inside a function does not travel.
+        os.chdir(folders.folder)
+    sys.path.append(folders.script_folder)  # An import inside a function does not travel.
     try:
-        started, classes = payload.unpack(data, key)
+        task, classes = payload.unpack(data, worker.setup.config.key)
     except BaseException as error:
-        channel.send({"error": failures.describe(error)})
+        channel.send(failures.describe(error))
         return
     del data
-    channel.send({})
-    runner = _Runner(channel, started, Packer(classes), report)
+    channel.send(Ready())
+    maker = _SplitMaker(channel, task, ObjectCodec(classes), worker)
     while True:
-        message = channel.receive()
-        if "release" in message:
-            started.release(message["release"])
-        else:
-            runner.answer(message)
+        request = channel.receive(MakeSplit, ReleasePin)
+        if isinstance(request, MakeSplit):
+            maker.answer(request)
+        elif isinstance(request, ReleasePin):
+            task.release(request.pin)
 
 
-class _Runner:
+class _SplitMaker:
+    """Answers each request with the split's data, or with the error of the user's code."""
+
     def __init__(
-        self, channel: Channel, made: payload.Task, packer: Packer, report: Report
+        self, channel: Channel, task: LoaderTask, objects: ObjectCodec, worker: WorkerLink
     ) -> None:
-        self._channel, self._task, self._packer, self._report = channel, made, packer, report
-        self._position = payload.WHOLE
+        self._channel, self._task, self._objects, self._worker = channel, task, objects, worker
+        self._position = WHOLE
         self._is_watched = False
+        self._reported_at = 0.0
 
-    def answer(self, message: dict[str, Any]) -> None:
-        request, start = Parcel.receive(self._channel, message), time.perf_counter()
-        self._is_watched = message["watched"]
+    def answer(self, request: MakeSplit) -> None:
+        arguments = codec.read(self._channel, request.layout)
+        self._reported_at = start = time.perf_counter()
+        self._is_watched = request.watched
         try:
-            self._at(payload.WHOLE)
-            value, count = self._task.make(self._packer.unpack(request), message["hold"], self._at)
-            self._at(payload.WHOLE)
-            parcel = self._packer.pack(value)
+            self._at(WHOLE)
+            value, count = self._task.make(self._objects.decode(arguments), request.pin, self._at)
+            self._at(WHOLE)
+            made = self._objects.encode(value)
         except BaseException as error:  # sys.exit() in a sample is that sample's error too.
-            self._channel.send({"error": failures.describe(error), "position": self._position})
+            self._channel.send(failures.describe(error, self._position))
             return
-        made = time.perf_counter()
-        parcel.send(self._channel, {"making_s": made - start})
-        times = {"making_s": made - start, "sending_s": time.perf_counter() - made}
-        self._report({"elements": count, "bytes": parcel.size_bytes, **times})
+        made_at = time.perf_counter()
+        self._channel.send(SplitMade(made.layout, made_at - start), made.buffers)
+        self._worker.count(count, made.size_bytes, made_at - start, time.perf_counter() - made_at)
 
     def _at(self, position: int) -> None:
-        """A process that is killed can't say where it was, so a suspect says it beforehand."""
+        """A killed process can't say where it was, so in a watched split it says so beforehand.
+
+        In any other it reports once a second, which tells a long split from a stuck one.
+        """
         self._position = position
-        if self._is_watched:
-            self._channel.send({"at": position})
+        if self._is_watched or time.perf_counter() - self._reported_at > _PROGRESS_S:
+            self._reported_at = time.perf_counter()
+            self._channel.send(Progress(position, self._is_watched))

@@ -1,4 +1,4 @@
-"""How a worker's memory goes back to the kernel. Without glibc, none of this does anything."""
+"""How a runner's memory goes back to the kernel. Without glibc, none of this does anything."""
 
 from __future__ import annotations
 

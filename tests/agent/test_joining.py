@@ -16,6 +16,7 @@ from tests.faults.pipelines import numbered, numbers, pairs, until_made_by, with
 from tests.support import is_running, started, wait_until
 from tests.support.data import listed
 from tests.support.faults import last_count
+from tests.support.processes import runners_of
 
 SERVICE = """
 import sys
@@ -70,7 +71,6 @@ def test_a_worker_joins_and_leaves_in_the_middle_of_epochs_and_nothing_is_lost(s
             seen[name] += listed(itertools.islice(iterator, 5))
 
     with joined(small) as (joiner, worker):
-        assert (small.path.parent / f"loaded-{worker['pid']}").exists()
         wait_until(lambda: step() or all(worker["pid"] in dict(s).values() for s in seen.values()))
         joiner.process.send_signal(signal.SIGTERM)
         wait_until(lambda: state_of(small, worker) == "leaving")
@@ -103,8 +103,9 @@ def test_a_killed_joiner_costs_its_epoch_aloud_and_the_next_is_whole(small, capl
 
 def test_plug_ins_and_affinity_reach_the_servers(small):
     status = small.status()
-    for server in status["dispatchers"][0], status["workers"][0]:
-        assert (small.path.parent / f"loaded-{server['pid']}").exists()
+    (stock,) = runners_of(status["workers"][0], kind="stock")
+    for pid in status["dispatchers"][0]["pid"], stock.pid:
+        assert (small.path.parent / f"loaded-{pid}").exists()
     assert set(psutil.Process(status["workers"][0]["pid"]).cpu_affinity()) == os.sched_getaffinity(
         0
     )

@@ -28,7 +28,7 @@ def start(path):
         yield start_rank
 
 
-def wait_for_spawners(*ranks):
+def wait_for_fork_servers(*ranks):
     for rank in ranks:
         wait_until(lambda rank=rank: len(rank.processes()) > 1, what=rank.log)
 
@@ -70,7 +70,7 @@ def test_two_groups_behind_a_proxy_and_a_worker_that_crashes(start, path):
 )
 def test_a_signal_to_any_rank_stops_all(start, path, target, number):
     ranks = [start(rank, 2) for rank in (0, 1)]
-    wait_for_spawners(*ranks)
+    wait_for_fork_servers(*ranks)
     ranks[target].process.send_signal(number)
     assert wait_for_the_end(*ranks) == [128 + number, 0]
     assert os.listdir(path.parent) == []
@@ -79,7 +79,7 @@ def test_a_signal_to_any_rank_stops_all(start, path, target, number):
 @pytest.mark.parametrize(("killed", "message"), [(0, "does not answer"), (1, "Rank 1 (pid")])
 def test_a_killed_rank_leaves_no_process(start, killed, message):
     ranks = [start(rank, 2) for rank in (0, 1)]
-    wait_for_spawners(*ranks)
+    wait_for_fork_servers(*ranks)
     ranks[killed].process.kill()
     assert wait_for_the_end(*ranks)[1 - killed] == 1
     assert message in ranks[1 - killed].log()

@@ -1,12 +1,14 @@
 """What holds of a running service, seen from outside."""
 
 import ipaddress
+import re
 import subprocess
 import time
 
 import psutil
 
 from tests.support import is_running, wait_until
+from tests.support.processes import runners_of
 
 
 def servers_of(service):
@@ -20,7 +22,8 @@ def test_status_names_the_real_servers(service):
     assert [worker["rank"] for worker in status["workers"]] == [0, 1]
     assert len(status["dispatchers"]) == 1
     for server in servers_of(service):
-        ports = {found.laddr.port for found in psutil.Process(server["pid"]).net_connections("tcp")}
+        (process,) = runners_of(server, kind="stock") or [psutil.Process(server["pid"])]
+        ports = {found.laddr.port for found in process.net_connections("tcp")}
         assert server["route"]["inner_port"] in ports
         assert (server["state"], server["restarts"]) == ("up", 0), server["failure"]
 
@@ -36,12 +39,14 @@ def test_with_the_loopback_interface_nothing_listens_beyond_it(service):
         assert host.endswith("%lo") or ipaddress.ip_address(host.strip("[]")).is_loopback, address
 
 
-def test_servers_see_no_gpu_and_agents_load_no_tensorflow(service):
+def test_servers_see_no_gpu_and_agents_and_workers_load_no_framework(service):
     for server in servers_of(service):
         process = psutil.Process(server["pid"])
         assert process.environ()["CUDA_VISIBLE_DEVICES"] == "-1"
-        agent = psutil.Process(server["agent_pid"])
-        assert not [m.path for m in agent.memory_maps() if "libtensorflow" in m.path]
+        for light in [psutil.Process(server["agent_pid"])] + [process] * ("rank" in server):
+            assert not [
+                m.path for m in light.memory_maps() if re.search("tensorflow|torch", m.path)
+            ]
 
 
 def test_the_key_is_in_no_log_command_line_or_environment(service):

@@ -11,9 +11,11 @@ import pytest
 import tensorflow as tf
 
 import dsrun
+from dsrun.process.templates import TEMPLATES
 from tests.support import is_running, running_service, wait_until
 from tests.support.faults import TIMEOUT_S, agent_of, dispatcher, kill_everything, replaced, worker
 from tests.support.jobs import ROOT
+from tests.support.processes import all_of, fork_server, runners_of
 
 RANKS = 3
 WEIGHTS = {
@@ -21,7 +23,8 @@ WEIGHTS = {
     "kill_all_workers": 8,
     "crash_again_and_again": 5,
     "freeze_a_worker": 6,
-    "kill_the_spawner": 4,
+    "kill_the_fork_servers": 4,
+    "kill_a_workers_runners": 10,
     "kill_the_dispatcher": 10,
     "freeze_the_dispatcher": 2,
     "cut_the_journal_short": 3,
@@ -79,10 +82,21 @@ class Faults:
     def freeze_a_worker(self):
         self._hit(self._random.choice(self._workers()), signal.SIGSTOP)
 
-    def kill_the_spawner(self):
+    def kill_the_fork_servers(self):
+        for template in TEMPLATES:
+            if server := fork_server(self.service, template):
+                server.kill()
+        self.kill_a_worker()
+
+    def kill_a_workers_runners(self):
+        """Then the worker too, or enough deaths on it would rightly fail the job."""
         victim = self._random.choice(self._workers())
-        psutil.Process(victim["pid"]).parent().kill()
-        replaced(self.service, victim, 3 * TIMEOUT_S)
+        killed = wait_until(lambda: runners_of(victim), 3 * TIMEOUT_S)
+        for runner in killed:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                runner.kill()
+        wait_until(lambda: set(runners_of(victim)) - set(killed), 3 * TIMEOUT_S)
+        self._hit(victim, signal.SIGKILL)
 
     def kill_the_dispatcher(self):
         self._hit(dispatcher(self.service), signal.SIGKILL)
@@ -106,11 +120,10 @@ class Faults:
             self.kill_the_service()
             others = [entry for entry in self._workers() if entry["rank"]]
         victim = self._random.choice(others)
-        spawner = psutil.Process(victim["pid"]).parent()
-        family = [agent_of(victim), spawner, *spawner.children(recursive=True)]
+        processes = [agent_of(victim), *all_of(victim)]
 
         def send(number):
-            for process in family:
+            for process in processes:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.send_signal(number)
 
@@ -118,7 +131,7 @@ class Faults:
             send(number)
         wait_until(lambda: worker(self.service, victim["rank"])["state"] == "lost", TIMEOUT_S)
         send(signal.SIGCONT)
-        wait_until(lambda: not any(map(is_running, family)), 2 * TIMEOUT_S)
+        wait_until(lambda: not any(map(is_running, processes)), 2 * TIMEOUT_S)
 
     def kill_a_host(self):
         self._lose_a_host(signal.SIGSTOP, signal.SIGKILL)

@@ -4,15 +4,17 @@ import io
 import itertools
 
 import pytest
+from msgspec.structs import replace
 from rich.cells import cell_len
 from rich.console import Console
 
 from dsrun import ServiceUnavailableError
 from dsrun.cli.status import view, watch
 from dsrun.cli.status.cells import amount, size
+from dsrun.net.messages.status import Loss
 from tests.support.reports import report, trainer, worker, workers
 
-LOSS = {"epoch": 3, "elements": 7, "worker": 1, "host": "b", "address": "b:1", "time": 0.0}
+LOSS = Loss(epoch=3, elements=7, worker=1, host="b", address="b:1", time=0.0)
 
 
 def printed(draw, height=24):
@@ -35,7 +37,9 @@ def crowd():
         worker(rank, host=f"preprocessing-pool-highmem-{rank:04}.eu.cluster.example", **large)
         for rank in range(300)
     ]
-    fleet[250].update(state="restarting", failure="It crashed.\nfirst\nlast", restarts=9)
+    fleet[250] = replace(
+        fleet[250], state="restarting", failure="It crashed.\nfirst\nlast", restarts=9
+    )
     names = {"job": "実験" * 40, "host": "accelerator-" * 5, "size": 1024, "epoch": 12345}
     trainers = [trainer(1.0, rank=r, waiting_is_exact=False, **names) for r in range(990, 1024)]
     return report(fleet, trainers, losses=[LOSS] * 5, losses_total=5, warnings=["Disk is full."])

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from dsrun import ConfigError, TfDataServiceConfig
-from dsrun.config.service_config import resolve_config
+from dsrun.config.discovery import resolve_config
 
 SAMPLE = Path(__file__).parent / "samples" / "config-v1.json"
 TEXT = SAMPLE.read_text()

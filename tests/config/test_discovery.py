@@ -1,21 +1,23 @@
 import dataclasses
 import logging
 import os
+import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from dsrun import ConfigError, ServiceUnavailableError, TfDataServiceConfig
-from dsrun.config import discovery
+from dsrun.config import failed_start, polling
 from tests.support import wait_until
 from tests.support.coordinators import answering, dead_config
 
 
 @pytest.fixture
 def notices(monkeypatch, caplog):
-    monkeypatch.setattr(discovery, "_FIRST_NOTICE_S", 0)
-    monkeypatch.setattr(discovery, "_NOTICE_EVERY_S", 0)
+    monkeypatch.setattr(polling, "FIRST_NOTICE_S", 0)
+    monkeypatch.setattr(polling, "NOTICE_EVERY_S", 0)
     monkeypatch.setattr(logging.getLogger("dsrun"), "propagate", True)
     return caplog
 
@@ -58,7 +60,7 @@ def test_times_out_and_lists_the_folder_meanwhile(tmp_path, monkeypatch):
 
 
 def test_a_file_that_stays_empty_ends_an_endless_wait(tmp_path, monkeypatch):
-    monkeypatch.setattr(discovery, "_COPY_GRACE_S", 0.1)
+    monkeypatch.setattr(polling, "_COPY_GRACE_S", 0.1)
     (tmp_path / "c.json").touch()
     with pytest.raises(ConfigError, match="is empty"):
         TfDataServiceConfig.read(tmp_path / "c.json", True)
@@ -68,3 +70,26 @@ def test_a_file_that_stays_empty_ends_an_endless_wait(tmp_path, monkeypatch):
 def test_a_bad_timeout_is_refused(tmp_path, timeout):
     with pytest.raises(ConfigError, match="timeout must be"):
         TfDataServiceConfig.read(tmp_path / "c.json", True, timeout=timeout)
+
+
+def test_a_start_that_fails_during_the_wait_ends_it(tmp_path, notices):
+    path = tmp_path / "c.json"
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(TfDataServiceConfig.read, path, True, timeout=30)
+        wait_until(lambda: any("Waiting" in record.message for record in notices.records))
+        failed_start.record(path, "The port is taken.")
+        failed_start.record(path, "A consequence.")
+        with pytest.raises(ServiceUnavailableError, match=r"failed to start: The port is taken"):
+            reading.result(10)
+
+
+def test_an_earlier_failure_counts_only_if_it_came_after_this_process_began(tmp_path, monkeypatch):
+    monkeypatch.setattr(polling, "_RESTART_GRACE_S", 0.1)
+    path = tmp_path / "c.json"
+    shutil.copy(Path(__file__).parent / "samples/failed-start-v1.json", tmp_path / ".c.json.failed")
+    with pytest.raises(TimeoutError, match="the last start there failed: The port is taken"):
+        TfDataServiceConfig.read(path, True, timeout=0.4)
+    failed_start.clear(path)
+    failed_start.record(path, "The port is taken.")
+    with pytest.raises(ServiceUnavailableError, match="has failed to start"):
+        TfDataServiceConfig.read(path, True, timeout=30)

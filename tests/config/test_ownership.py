@@ -88,7 +88,7 @@ UNPRIVILEGED = """
 import ctypes, sys
 from dsrun.config import ownership
 assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
-handoff.check_target(sys.argv[1])
+ownership.check_target(sys.argv[1])
 """
 
 

@@ -5,7 +5,7 @@ import pytest
 from dsrun import ConfigError
 from dsrun.agent.role_main import run_role
 from dsrun.config import roles
-from dsrun.config.roles import Layout
+from dsrun.config.roles import PlatformLayout
 from dsrun.config.service_options import ServiceOptions
 
 PODS = {
@@ -33,27 +33,32 @@ def tf_config(task, index=0, names=("dispatcher", "data_worker"), **cluster):
         ({}, None),
         ({"SPEC_TYPE": "chief"}, None),
         ({"SPEC_TYPE": "chief", "MACHINES_CONFIG": '{"dataset_worker": null}', **SLURM}, None),
-        ({"SPEC_TYPE": "chief", **PODS}, Layout("pods", POD_DISPATCHER, 3, None)),
+        ({"SPEC_TYPE": "chief", **PODS}, PlatformLayout("pods", POD_DISPATCHER, 3, None)),
         (
             {"SPEC_TYPE": "datasetdispatcher\r\n", **PODS},
-            Layout("pods", POD_DISPATCHER, 3, "dispatcher"),
+            PlatformLayout("pods", POD_DISPATCHER, 3, "dispatcher"),
         ),
         (
             {"SPEC_TYPE": "datasetworker", **PODS, **SLURM},
-            Layout("pods", POD_DISPATCHER, 3, "worker", ("my-job-datasetworker-2", 5050), 2),
+            PlatformLayout(
+                "pods", POD_DISPATCHER, 3, "worker", ("my-job-datasetworker-2", 5050), 2
+            ),
         ),
         ({**SLURM, "HAS_READERS": "False"}, None),
-        ({**SLURM, **tf_config("dispatcher")}, Layout("slurm", ("gpu08", 5051), 4, None)),
+        ({**SLURM, **tf_config("dispatcher")}, PlatformLayout("slurm", ("gpu08", 5051), 4, None)),
         (
             {**SLURM, "TASK_TYPE": "datasetworker"},
-            Layout("slurm", ("gpu08", 5051), 4, "worker", ("cpu7", 5051)),
+            PlatformLayout("slurm", ("gpu08", 5051), 4, "worker", ("cpu7", 5051)),
         ),
         ({"TF_CONFIG": '{"cluster": {"worker": ["t:4"]}}'}, None),
-        (tf_config("worker"), Layout("TF_CONFIG", ("d", 1), 2, None)),
-        (tf_config("data_worker", 1), Layout("TF_CONFIG", ("d", 1), 2, "worker", ("::1", 3), 1)),
+        (tf_config("worker"), PlatformLayout("TF_CONFIG", ("d", 1), 2, None)),
+        (
+            tf_config("data_worker", 1),
+            PlatformLayout("TF_CONFIG", ("d", 1), 2, "worker", ("::1", 3), 1),
+        ),
         (
             tf_config("datasetdispatcher", names=("datasetdispatcher", "datasetworker")),
-            Layout("TF_CONFIG", ("d", 1), 2, "dispatcher"),
+            PlatformLayout("TF_CONFIG", ("d", 1), 2, "dispatcher"),
         ),
     ],
 )

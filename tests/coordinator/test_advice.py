@@ -8,11 +8,13 @@ import sys
 import threading
 import time
 
+import msgspec
 import pytest
 import tensorflow as tf
 
 import dsrun
 from dsrun.net.calls import Connection
+from dsrun.net.messages.status import GetReport
 from tests.coordinator.test_metrics import free_port, samples
 from tests.support import running_service, started, wait_until
 
@@ -65,7 +67,7 @@ def awaited(service, job, kind, elements=0, timeout_s=40):
     def matches():
         time.sleep(0.2)
         with Connection(service.config) as connection:
-            last.update(connection.call("report"))
+            last.update(msgspec.to_builtins(connection.call(GetReport())))
         reading = [t for t in last["trainers"] if t["state"] == "reading"]
         is_alone = [t["job"] for t in reading] == [job] and reading[0]["elements"] >= elements
         return is_alone and last["verdict"]["kind"] == kind and {**last, "trainer": reading[0]}

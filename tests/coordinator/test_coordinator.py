@@ -10,6 +10,17 @@ from dsrun import ConfigError, ServiceUnavailableError, TfDataServiceConfig
 from dsrun.config.service_options import ServiceOptions
 from dsrun.coordinator.hosting import host_service
 from dsrun.net.calls import Connection
+from dsrun.net.messages.agents import (
+    AgentHeartbeat,
+    AgentStopping,
+    Loaded,
+    Orders,
+    Outcome,
+    PollOrders,
+    Register,
+    ServerUp,
+)
+from dsrun.net.messages.status import Route
 
 
 class Service:
@@ -22,22 +33,24 @@ class Service:
 
     def register(self, rank):
         connection = self._stack.enter_context(Connection(self.config))
-        place = connection.call(
-            "agent.register", rank=rank, host="a", pid=100, hosts=["a"], machine="m"
-        )
-        self.agents[place["rank"]] = connection
+        place = connection.call(Register(rank, "a", 100, ["a"], "m"))
+        self.agents[place.rank] = connection
+        connection.call(Loaded(place.rank))
         return place
 
     def up(self, rank, role):
-        server = {"role": role, "address": f"a:{rank}", "pid": 1, "route": {}, "life": role}
-        self.agents[rank].call("agent.server_up", rank=rank, **server)
+        self.agents[rank].call(ServerUp(rank, role, f"a:{rank}", 1, Route([], "", "", 0), 0, role))
+
+    def await_new_orders(self, rank):
+        known = self.agents[rank].call(PollOrders(rank, Orders(), AgentHeartbeat(), 0))
+        return lambda: self.agents[rank].call(PollOrders(rank, known, AgentHeartbeat(), 30))
 
     def start(self, *ranks):
         for rank in ranks:
             place = self.register(rank)
-            if place["runs_dispatcher"]:
-                self.up(place["rank"], "dispatcher")
-            self.up(place["rank"], "worker")
+            if place.runs_dispatcher:
+                self.up(place.rank, "dispatcher")
+            self.up(place.rank, "worker")
 
     def end(self):
         for connection in self.agents.values():
@@ -49,7 +62,7 @@ class Service:
 def host(tmp_path):
     with contextlib.ExitStack() as stack:
         yield lambda ranks, **kw: Service(stack, tmp_path / "c.json", ranks, ServiceOptions(**kw))
-    assert [name for name in os.listdir(tmp_path) if name.startswith(".")] == []
+    assert {name for name in os.listdir(tmp_path) if name.startswith(".")} <= {".c.json.failed"}
 
 
 def test_the_file_appears_with_the_last_worker_and_groups_follow_ranks(host):
@@ -69,11 +82,10 @@ def test_the_file_appears_with_the_last_worker_and_groups_follow_ranks(host):
 def test_shutdown_removes_the_file_first_and_returns_last(host):
     service = host(1)
     service.start(0)
-    agent = service.agents[0]
-    known = agent.call("agent.orders", rank=0, known={})
+    new_orders = service.await_new_orders(0)
     with ThreadPoolExecutor() as pool:
         stopping = pool.submit(service.config.compute_client().shutdown)
-        assert agent.call("agent.orders", rank=0, known=known, wait_s=30)["stop"]["status"] == 0
+        assert new_orders().stop.status == 0
         assert not service.path.exists()
         assert not stopping.done()
         assert service.end().status == 0
@@ -86,8 +98,8 @@ def test_the_first_failure_is_the_one_reported(host):
     service = host(2)
     service.register(0)
     service.register(1)
-    service.agents[1].call("agent.stop", rank=1, status=1, reason="the cause")
-    service.agents[0].call("agent.stop", rank=0, status=143, reason="a consequence")
+    service.agents[1].call(AgentStopping(1, Outcome(1, "the cause")))
+    service.agents[0].call(AgentStopping(0, Outcome(143, "a consequence")))
     outcome = service.end()
     assert (outcome.status, outcome.reason) == (1, "the cause")
 
@@ -96,8 +108,7 @@ def test_a_slow_start_names_the_missing_ranks(host):
     service = host(3, timeout_s=1)
     service.start(0)
     service.register(1)
-    known = service.agents[0].call("agent.orders", rank=0, known={})
-    service.agents[0].call("agent.orders", rank=0, known=known, wait_s=30)
+    service.await_new_orders(0)()
     reason = service.end().reason
     assert "rank 1 on a has not started its worker; rank 2 has not been heard from" in reason
 

@@ -17,6 +17,7 @@ from dsrun.config.service_options import ServiceOptions
 from dsrun.coordinator.hosting import host_role, host_service
 from dsrun.coordinator.status.prometheus import Metrics
 from dsrun.net.calls import Connection
+from dsrun.net.messages.status import GetReport
 from tests.support.coordinators import dead_config
 from tests.support.reports import report, trainer, worker
 
@@ -90,7 +91,7 @@ def test_silent_and_confused_scrapers_hold_up_nothing(host):
             stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(said)
         assert samples(port)["dsrun_open_epochs",] == 0
         with Connection(hosted.config) as connection:
-            assert connection.call("report")["trainers"] == []
+            assert connection.call(GetReport()).trainers == []
     with pytest.raises(ConnectionRefusedError):
         get(port)
 
@@ -108,11 +109,11 @@ def test_a_taken_port_is_named(host, tmp_path):
         said = f"--metrics-port: Can't listen on port {port} .* already in use"
         with pytest.raises(ConfigError, match=said), host(port):
             pass
-    assert list(tmp_path.iterdir()) == []
+    assert not (tmp_path / "c").exists()
 
 
 def test_a_service_without_the_option_loads_neither_library():
-    code = "import sys, dsrun.cli.main, dsrun.agent.rank_main; print(*sys.modules)"
+    code = "import sys, dsrun.cli.main, dsrun.coordinator.hosting; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "dsrun.coordinator.status.stats" in loaded
     assert not loaded & {"prometheus_client", "rich"}

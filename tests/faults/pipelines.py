@@ -1,4 +1,4 @@
-"""Pipelines whose elements say which process made them."""
+"""Pipelines whose elements say which worker made them."""
 
 import itertools
 
@@ -9,8 +9,9 @@ from tests.support.data import listed
 
 
 def with_maker(value):
-    stat = tf.io.read_file(tf.where(value < 0, "", "/proc/self/stat"))
-    return value, tf.strings.to_number(tf.strings.split(stat)[0], tf.int64)
+    """With the pid of the worker, which is in its runner's name."""
+    name = tf.io.read_file(tf.where(value < 0, "", "/proc/self/comm"))
+    return value, tf.strings.to_number(tf.strings.split(name, ":")[1], tf.int64)
 
 
 def numbered(count):

@@ -11,13 +11,13 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 import tensorflow as tf
 
 from tests.support import running_service, wait_until
 from tests.support.data import listed
 from tests.support.faults import TIMEOUT_S, restart
+from tests.support.processes import all_of
 
 pytestmark = pytest.mark.faults
 
@@ -54,7 +54,7 @@ def trainer_of(service, folder):
 
 
 def threads(service):
-    return sum(psutil.Process(w["pid"]).num_threads() for w in service.status()["workers"])
+    return sum(process.num_threads() for process in all_of(*service.status()["workers"]))
 
 
 def test_a_paused_trainer_loses_nothing_and_a_slow_worker_is_left_alone(service, send, tmp_path):

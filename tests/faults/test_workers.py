@@ -8,7 +8,6 @@ import socket
 import threading
 import time
 
-import psutil
 import pytest
 import tensorflow as tf
 
@@ -17,6 +16,7 @@ from tests.faults.pipelines import first, numbered, numbers, pairs, until_made_b
 from tests.support import wait_until
 from tests.support.data import in_parallel, listed
 from tests.support.faults import TIMEOUT_S, last_count, replaced, restart, worker
+from tests.support.processes import fork_server
 
 pytestmark = pytest.mark.faults
 
@@ -138,11 +138,16 @@ def test_a_sweep_goes_on_through_a_restart_of_either_server(service, send):
         numbers(own)
 
 
-def test_the_process_that_starts_the_servers_is_replaced_too(service, send):
-    victim = worker(service, 1)
-    psutil.Process(victim["pid"]).parent().kill()
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_fork_servers_are_replaced_and_their_children_lose_nothing(service, send, number):
+    iterator, before = iter(send(numbered(300))), service.status()
+    seen = pairs(iterator, 20)
+    for template in "plain", "tensorflow":
+        fork_server(service, template).send_signal(number)
     assert sorted(listed(send(Dataset.range(50)))) == list(range(50))
-    assert "TensorFlow loader" in replaced(service, victim, 60)["failure"]
+    assert numbers(seen + pairs(iterator)) == list(range(300))
+    assert service.status()["workers"] == before["workers"]
+    assert "SIGKILL" in restart(service, worker(service, 1))["failure"]
 
 
 def test_an_error_of_the_pipeline_reaches_every_rank_and_harms_no_worker(service, send):

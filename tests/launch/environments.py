@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import started
+from tests.support.services import hiding
 
 ROOT = Path(__file__).parents[2]
 
@@ -30,6 +31,12 @@ class Environment:
         """How a user would start ranks without dsrun's launcher."""
         options = ["--allow-run-as-root", "--oversubscribe"] if self is OPEN_MPI else []
         return [self.python.with_name("mpiexec"), *options, "-n", ranks]
+
+    def without(self, *packages):
+        """The same installation, in which these look as if they were not installed."""
+        hidden = hiding(*packages)
+        names = "PYTHONPATH", "DSRUN_TEST_HIDDEN"
+        return Environment(self.python, self.variables | {name: hidden[name] for name in names})
 
     def run(self, *args, text=True, **options):
         if "input" not in options:

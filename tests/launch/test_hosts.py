@@ -1,8 +1,9 @@
 import pytest
 
 from dsrun.errors import ConfigError
-from dsrun.launch.hosts import allocation, host_list
-from dsrun.launch.hosts.host_list import Host
+from dsrun.launch import host_list
+from dsrun.launch.host_list import Host
+from dsrun.launch.hosts import allocation
 
 CLEAN = "# workers\na:4\nb.site slots=2  # the small one\n\nc\n[fd00::1]:3\nme@d max-slots=8\nc\n"
 HOSTS = (Host("a", 4), Host("b.site", 2), Host("c", 2), Host("fd00::1", 3), Host("me@d", 1))

@@ -17,6 +17,9 @@ from tests.launch.environments import MPICH, NO_MPI, OPEN_MPI, OWN
 from tests.launch.programs import program
 from tests.support import RunningService, is_running, started, wait_until
 
+# These tests are about the launcher, and a service starts in a third of the time this way.
+QUICK = OWN.without("tensorflow")
+
 
 @pytest.fixture
 def path(tmp_path):
@@ -44,7 +47,7 @@ def test_the_command_gets_the_config_and_sets_the_status(path):
 
 
 def test_a_command_that_stops_the_service_can_still_finish(path):
-    done = OWN.run("compute", path, "--", *program("shut_down_and_finish", 5, GRACE_S + 3))
+    done = QUICK.run("compute", path, "--", *program("shut_down_and_finish", 5, GRACE_S + 3))
     assert (done.returncode, done.stdout) == (5, "model saved\n"), done.stderr
 
 
@@ -57,6 +60,7 @@ def test_ctrl_c_reaches_the_command_once_and_before_the_service_goes(path, tmp_p
             stdin=terminal,
             stderr=output,
             start_new_session=True,
+            env=QUICK.environ,
             preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
         )
     service = RunningService(path, process, log)
@@ -77,7 +81,7 @@ def test_ctrl_c_reaches_the_command_once_and_before_the_service_goes(path, tmp_p
 
 def test_sigterm_with_json_logs_kept_in_files(path, tmp_path):
     options = ["-np", 2, "--log-format", "json", "--output-filename", tmp_path / "out"]
-    with MPICH.start(path, *options, "compute", path) as service:
+    with MPICH.without("tensorflow").start(path, *options, "compute", path) as service:
         processes = service.wait_ready().processes()
         service.process.terminate()
         assert service.process.wait(30) == 143
@@ -113,7 +117,7 @@ def test_nothing_outlives_kill_9_of_the_launcher(mpi, path, tmp_path):
 
 def test_a_killed_rank_0_fails_the_launch_and_ends_the_command(path, tmp_path):
     args = ["-np", 2, "compute", path, "--", *program("note_signals", tmp_path)]
-    with OWN.start(path, *args) as service:
+    with QUICK.start(path, *args) as service:
         wait_until(lambda: list(tmp_path.glob("waiting-*")), 120, service.log)
         processes = service.wait_ready().processes()
         psutil.Process(service.status()["workers"][0]["agent_pid"]).kill()
@@ -124,8 +128,10 @@ def test_a_killed_rank_0_fails_the_launch_and_ends_the_command(path, tmp_path):
     assert len(list(tmp_path.glob("signals-*"))) == 1
 
 
-def test_a_service_that_is_late_fails_with_one_error(path):
-    done = OWN.run("-np", 2, "compute", path, "--timeout", 0.5, "--", "echo", "ran")
+def test_a_service_that_is_late_fails_with_one_error(path, tmp_path):
+    (tmp_path / "stuck.py").write_text("import signal; signal.pause()")
+    args = ["-np", 2, "compute", path, "--timeout", 1, "--import", "stuck", "--", "echo", "ran"]
+    done = QUICK.run(*args, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.count("error") == 1, done.stderr
     assert "--timeout" in done.stderr
@@ -140,6 +146,7 @@ def test_under_mpirun_each_process_is_a_rank_and_the_command_runs_once(path):
         capture_output=True,
         text=True,
         timeout=120,
+        env=QUICK.environ,
     )
     assert done.returncode == 0, done.stderr
     assert [worker["rank"] for worker in json.loads(done.stdout)["workers"]] == [0, 1]
@@ -149,15 +156,36 @@ def test_under_mpirun_each_process_is_a_rank_and_the_command_runs_once(path):
 @pytest.mark.openmpi
 def test_ranks_meet_under_another_mpis_launcher(path):
     argv = [*MPICH.mpiexec(2), *OPEN_MPI.argv("--network-interface", "lo", "compute", path)]
-    with started(argv, path) as service:
+    with started(argv, path, env=QUICK.environ) as service:
         assert [worker["rank"] for worker in service.wait_ready().status()["workers"]] == [0, 1]
+
+
+def test_the_timeout_leaves_out_the_loading_of_tensorflow(path):
+    """Horovod's own test of its compute worker allows 3 s, and the import alone takes longer."""
+    code = "import sys, dsrun.compute_worker as w\nw.main(1, 'compute', sys.argv[1], 3)"
+    with started([*OWN.mpiexec(2), sys.executable, "-c", code, path], path) as service:
+        service.wait_ready().config.compute_client().shutdown()
+        assert service.process.wait(30) == 0
+
+
+def test_a_systems_mpiexec_starts_a_service_without_mpi4py(mpi, path):
+    argv = [*mpi.mpiexec(2), *mpi.argv("compute", path)]
+    with started(argv, path, env=mpi.without("mpi4py", "tensorflow").environ) as service:
+        assert [worker["rank"] for worker in service.wait_ready().status()["workers"]] == [0, 1]
+
+
+def test_mpi_is_used_without_mpi4py(mpi, path):
+    args = ["-np", 2, "--mpi", "compute", path]
+    with mpi.without("mpi4py", "tensorflow").start(path, *args) as service:
+        assert len(service.wait_ready().status()["workers"]) == 2
+        assert any("mpiexec" in " ".join(p.cmdline()) for p in service.processes() if is_running(p))
 
 
 def test_compute_worker_as_a_module_and_as_a_function(path):
     code = "import sys, dsrun.compute_worker as w\nw.main(1, 'compute', sys.argv[1], 90)"
     argv = [*OWN.mpiexec(1), sys.executable, "-c", code, path, ":", "-n", 1, sys.executable]
     argv += ["-m", "dsrun.compute_worker", path, "--dispatcher-side", "compute", "--timeout", 90]
-    with started(argv, path) as service:
+    with started(argv, path, env=QUICK.environ) as service:
         config = service.wait_ready().config
         assert (config.workers_per_dispatcher, config.timeout) == (2, 90)
         config.compute_client().shutdown()

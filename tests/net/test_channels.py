@@ -1,19 +1,21 @@
-"""Parcels over a real channel, behind a real door."""
+"""Arrays over a real channel, behind a real gateway."""
 
 import contextlib
 import dataclasses
 import queue
+import threading
 
 import numpy as np
 import pytest
 
-from dsrun.agent.gateway import Door
+from dsrun.agent.gateway import Gateway
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.net import channel, codec, network
-from dsrun.net.codec import Parcel
+from dsrun.net.arrays import Batch
 from dsrun.net.compression import Compressor
-from dsrun.worker import lane
-from dsrun.worker.cache import Window
+from dsrun.net.messages.data import Elements
+from dsrun.worker.cache import CrossTrainerCache
+from tests.support import reports
 
 CONFIG = TfDataServiceConfig(1, 1, "compute", {}, b"key", 10)
 NOISE = np.random.default_rng(0).integers(0, 256, 200_000, np.uint8)
@@ -21,20 +23,24 @@ NOISE = np.random.default_rng(0).integers(0, 256, 200_000, np.uint8)
 
 @pytest.fixture
 def echo():
-    """A worker's entry, and a queue of the parcels that it is to send."""
+    """A worker's entry, and a queue of the batches that it is to send."""
     to_send = queue.SimpleQueue()
 
     def handle(peer):
-        proved = channel.accept(peer, CONFIG.key)
-        parcel, setting = to_send.get(timeout=10)
-        buffers = codec.buffers_of(parcel)
-        sent = Compressor(setting, is_local=False).apply(buffers)
-        proved.send(codec.header_of(parcel, buffers), sent)
+        with peer, contextlib.suppress(OSError):
+            proved = channel.accept(peer, CONFIG.key)
+            batch, setting = to_send.get(timeout=10)
+            layout, buffers = codec.encode_arrays(batch.arrays)
+            sent = Compressor(setting, is_local=False).apply(buffers)
+            proved.send(Elements(layout, batch.count), sent)
 
-    with contextlib.closing(Door(network.listen([network.LOOPBACK], None), bool)) as door:
-        lane.serve(door.lane, {b"E": handle}, 10)
-        address = f"{network.LOOPBACK}:{door.port}"
-        yield {"rank": 0, "host": "a", "address": address, "route": door.route([])}, to_send
+    def hand_off(peer):
+        threading.Thread(target=handle, args=[peer.dup()]).start()
+
+    gateway = Gateway(network.listen([network.LOOPBACK], None), bool, print, to_worker=hand_off)
+    with contextlib.closing(gateway):
+        address = f"{network.LOOPBACK}:{gateway.port}"
+        yield reports.worker(address=address, route=gateway.route([])), to_send
 
 
 @pytest.mark.parametrize("setting", [None, "snappy"])
@@ -48,20 +54,20 @@ def test_arrays_arrive_as_they_were(echo, setting, rows):
         np.zeros((rows, 0)),
         np.arange(rows)[::-1],
     ]
-    echo[1].put((Parcel(arrays, rows), setting))
-    peer = channel.connect(echo[0], CONFIG, b"E")
-    header = peer.receive()
-    assert (header["sizes"][2] < header["lengths"][2]) == bool(setting)
-    buffers = codec.read_buffers(peer, header["sizes"])
-    arrived = codec.restored(header, buffers, [array.dtype for array in arrays])
-    for got, sent in zip(arrived.arrays, arrays):
+    echo[1].put((Batch(arrays, rows), setting))
+    peer = channel.connect(echo[0], CONFIG)
+    layout = peer.receive(Elements).layout
+    assert (peer.sizes[2] < layout.lengths[2]) == bool(setting)
+    arrived = codec.decode_arrays(codec.read(peer, layout), [array.dtype for array in arrays])
+    assert len(arrived) == len(arrays)
+    for got, sent in zip(arrived, arrays):
         np.testing.assert_array_equal(got, sent, strict=True)
 
 
 def test_without_the_key_a_worker_sends_nothing(echo):
-    echo[1].put((Parcel([NOISE]), None))
+    echo[1].put((Batch([NOISE]), None))
     with pytest.raises(OSError, match="closed the connection"):
-        channel.connect(echo[0], dataclasses.replace(CONFIG, key=b"another"), b"E")
+        channel.connect(echo[0], dataclasses.replace(CONFIG, key=b"another"))
     assert not echo[1].empty()
 
 
@@ -81,11 +87,11 @@ def test_auto_compresses_only_where_data_and_link_gain(data, bytes_per_s, is_loc
 
 
 def test_the_cache_drops_the_oldest_and_keeps_each_trainers_place():
-    made = (Parcel([np.full(100_000, number, np.uint8)]) for number in range(8))
-    window = Window(lambda: next(made, None), 350_000)
+    made = (Batch([np.full(100_000, number, np.uint8)]) for number in range(8))
+    window = CrossTrainerCache(lambda: next(made, None), 350_000)
 
     def read(trainer, count):
-        return [parcel and parcel.arrays[0][0] for parcel in map(window.next, [trainer] * count)]
+        return [batch and batch.arrays[0][0] for batch in map(window.next, [trainer] * count)]
 
     assert read("slow", 1) == [0]
     assert read("fast", 7) == list(range(7))

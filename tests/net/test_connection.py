@@ -11,49 +11,54 @@ import pytest
 from dsrun import ConfigError, DsrunError, PipelineError, ServiceUnavailableError
 from dsrun.net import authentication
 from dsrun.net.calls import Connection
+from dsrun.net.messages import Call, ProtocolError
 from tests.support.coordinators import answering, dead_config
 
 
-async def echo(peer, **params):
-    return params
+class Echo(Call[str]):
+    text: str
+    wait_s: float = 0.0
+
+
+class Other(Call[None]):
+    wait_s: float = 0.0
+
+
+ECHO = Echo.handled_by(lambda peer, echo: echo.text)
 
 
 @pytest.fixture
 def config():
-    with answering({"echo": echo}) as served:
+    with answering(ECHO) as served:
         yield served
 
 
 def test_threads_each_get_their_own_answers(config):
+    texts = ["é" * n + "\udcff" for n in range(500)]  # As in a name that is not UTF-8.
     with Connection(config) as connection, ThreadPoolExecutor(4) as pool:
-        answers = pool.map(lambda n: connection.call("echo", n=n, text="é" * n), range(500))
-        assert list(answers) == [{"n": n, "text": "é" * n} for n in range(500)]
-        assert connection.call("echo", wait_s=2) == {"wait_s": 2}
+        assert list(pool.map(lambda text: connection.call(Echo(text)), texts)) == texts
 
 
 @pytest.mark.parametrize("kind", [DsrunError, ConfigError, PipelineError, ServiceUnavailableError])
 def test_a_handlers_error_is_raised_again(kind):
-    async def fail(peer):
+    async def fail(peer, call):
         raise kind("the very text")
 
-    with answering({"fail": fail}) as config, Connection(config) as connection:
+    with answering(Other.handled_by(fail)) as config, Connection(config) as connection:
         with pytest.raises(DsrunError, match=r"^the very text$") as raised:
-            connection.call("fail")
+            connection.call(Other())
         assert type(raised.value) is kind
 
 
-def test_bad_requests_leave_the_session_usable():
-    async def plain(peer):
-        return {"ok": True}
-
-    with answering({"plain": plain}) as config, Connection(config) as connection:
-        with pytest.raises(DsrunError, match="knows no request 'other'"):
-            connection.call("other")
-        with pytest.raises(DsrunError, match="unexpected keyword"):
-            connection.call("plain", extra=1)
+def test_bad_requests_leave_the_session_usable(config):
+    with Connection(config) as connection:
+        with pytest.raises(DsrunError, match="knows no request 'Other'"):
+            connection.call(Other())
+        with pytest.raises(DsrunError, match="Expected `str`, got `int`"):
+            connection.call(Echo(1))
         with pytest.raises(DsrunError, match="over the limit"):
-            connection.call("plain", extra="x" * authentication.MAX_MESSAGE_BYTES)
-        assert connection.call("plain") == {"ok": True}
+            connection.call(Echo("x" * authentication.MAX_MESSAGE_BYTES))
+        assert connection.call(Echo("ok")) == "ok"
 
 
 def test_a_wrong_key_and_a_dead_service_are_told_apart(config):
@@ -71,21 +76,21 @@ def test_garbage_and_stalled_clients_disturb_nobody(config):
             while garbage.recv(100):  # Ends only when the coordinator hangs up.
                 pass
         with Connection(config) as connection:
-            assert connection.call("echo", a=1) == {"a": 1}
+            assert connection.call(Echo("a")) == "a"
 
 
 def test_changed_replayed_and_oversized_messages_are_refused():
     def receiver():
-        return authentication.Signer(b"key", b"s", b"c", server=True)
+        return authentication.Signer.derive(b"key", b"s", b"c", is_server=True)
 
-    frame = authentication.Signer(b"key", b"s", b"c", server=False).pack({"n": 1})
+    frame = authentication.Signer.derive(b"key", b"s", b"c", is_server=False).pack({"n": 1})
     header, body = frame[: authentication.HEADER.size], frame[authentication.HEADER.size :]
     server = receiver()
     assert server.unpack(header, body) == {"n": 1}
     for signer, sent in [(server, body), (receiver(), body.replace(b"1", b"2"))]:
-        with pytest.raises(authentication.ProtocolError, match="wrong signature"):
+        with pytest.raises(ProtocolError, match="wrong signature"):
             signer.unpack(header, sent)
-    with pytest.raises(authentication.ProtocolError, match="over the limit"):
+    with pytest.raises(ProtocolError, match="over the limit"):
         authentication.body_length(
             authentication.HEADER.pack(authentication.MAX_MESSAGE_BYTES + 1, b"")
         )
@@ -94,14 +99,14 @@ def test_changed_replayed_and_oversized_messages_are_refused():
 def test_close_wakes_a_long_poll_and_the_coordinator_notices():
     entered, closed = threading.Event(), threading.Event()
 
-    async def hang(peer, wait_s):
+    async def hang(peer, call):
         peer.on_close(closed.set)
         entered.set()
         await asyncio.Event().wait()
 
-    with answering({"hang": hang}) as config, ThreadPoolExecutor() as pool:
+    with answering(Other.handled_by(hang)) as config, ThreadPoolExecutor() as pool:
         connection = Connection(config)
-        call = pool.submit(connection.call, "hang", wait_s=60)
+        call = pool.submit(connection.call, Other(wait_s=60))
         assert entered.wait(10)
         connection.close()
         with pytest.raises(ServiceUnavailableError, match="was closed"):
@@ -110,11 +115,11 @@ def test_close_wakes_a_long_poll_and_the_coordinator_notices():
 
 
 def test_a_call_is_bounded_and_its_session_ends_with_it():
-    async def hang(peer):
+    async def hang(peer, call):
         await asyncio.Event().wait()
 
-    with answering({"hang": hang, "echo": echo}) as config:
+    with answering(Other.handled_by(hang), ECHO) as config:
         connection = Connection(dataclasses.replace(config, timeout=0.1), connect_timeout_s=10)
-        for method in ("hang", "echo"):
+        for call in (Other(), Echo("")):
             with pytest.raises(ServiceUnavailableError, match=r"no reply in 0\.1 s"):
-                connection.call(method)
+                connection.call(call)

@@ -10,7 +10,7 @@ import pytest
 
 from dsrun.config import roles
 from dsrun.errors import ConfigError, PipelineError
-from dsrun.net import pickles
+from dsrun.net import authentication, pickles
 
 KEY = b"k" * 32
 CALL = "import sys; from dsrun.net.pickles import *; f = loads(sys.stdin.buffer.read(), %r); "
@@ -46,7 +46,7 @@ def test_a_script_and_the_modules_beside_it_travel_by_value(tmp_path):
         "import functools, parts.base\n@functools.cache\ndef two(): return 2"
     )
     (tmp_path / "train.py").write_text(
-        "import sys, ring\nfrom parts.base import Base\nfrom dsrun.protocol import pickles\n"
+        "import sys, ring\nfrom parts.base import Base\nfrom dsrun.net import pickles\n"
         "class Answer(Base):\n  def __call__(self): return self.n + ring.two()\n"
         f"sys.stdout.buffer.write(pickles.dumps(Answer(), {KEY!r}))\n"
         "assert not {'tensorflow', 'torch'} & set(sys.modules)"
@@ -129,4 +129,4 @@ def test_another_python_is_named_with_the_host(monkeypatch):
 @pytest.mark.parametrize("call", [pickles.dumps, pickles.loads])
 def test_the_stand_in_key_is_refused(call):
     with pytest.raises(ConfigError, match="Set DSRUN_KEY"):
-        call(b"", roles.NO_KEY)
+        call(b"", authentication.NO_KEY)

@@ -11,7 +11,7 @@ from dsrun.coordinator.sessions import Sessions
 
 
 @contextlib.contextmanager
-def answering(handlers=None, timeout_s=10):
+def answering(*handlers, timeout_s=10):
     """The config of a server that runs `handlers`. It can still be used after the server ends."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         key = os.urandom(32)
@@ -20,7 +20,7 @@ def answering(handlers=None, timeout_s=10):
             1, 1, "compute", addresses, key, timeout_s, os.urandom(6).hex()
         )
         done = threading.Event()
-        serving = Sessions(key, handlers or {}).serve(listener, asyncio.to_thread(done.wait))
+        serving = Sessions(key, handlers).serve(listener, asyncio.to_thread(done.wait))
         thread = threading.Thread(target=asyncio.run, args=(serving,))
         thread.start()
         try:

@@ -1,6 +1,7 @@
 """Real services, each in processes of its own."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,16 @@ from dsrun.config.service_config import TfDataServiceConfig
 from tests.support.waiting import wait_until
 
 START_TIMEOUT_S = 120
+
+
+def hiding(*packages):
+    """An environment in which these look as if they were not installed."""
+    path = [str(Path(__file__).with_name("hiding")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(path),
+        "DSRUN_TEST_HIDDEN": " ".join(packages),
+    }
 
 
 class RunningService:

@@ -6,10 +6,11 @@ import collections
 import itertools
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Union
 
 import click
+import msgspec
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.segment import SegmentLines
@@ -18,43 +19,54 @@ from rich.text import Text
 from dsrun.cli.status import view
 from dsrun.cli.status.cells import amount, percent, plain
 from dsrun.errors import DsrunError
-
-Document = Mapping[str, Any]
+from dsrun.net.messages.status import Report
 
 _EVERY_S = 1.0
 _HISTORY = 48
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
-_AWAY = "unreachable"
 
 
-def documents(ask: Callable[[], Document]) -> Iterator[Document]:
+class Unreachable(msgspec.Struct, kw_only=True):
+    """Stands in for the report while no service answers."""
+
+    state: str = "unreachable"
+    error: str
+    time: float
+
+
+Document = Union[Report, Unreachable]
+
+
+def documents(ask: Callable[[], Report]) -> Iterator[Document]:
     """Only the first failure raises: that is a wrong path more often than a restart."""
     yield ask()
     while True:
         time.sleep(_EVERY_S)
         try:
-            document = ask()
+            document: Document = ask()
         except DsrunError as error:
-            document = {"state": _AWAY, "error": str(error), "time": round(time.time(), 3)}
+            document = Unreachable(error=str(error), time=round(time.time(), 3))
         yield document
 
 
-def as_json(news: Iterable[Document]) -> None:
-    for document in news:
-        click.echo(json.dumps(document))
+def as_json(updates: Iterable[Document]) -> None:
+    for document in updates:
+        click.echo(json.dumps(msgspec.to_builtins(document)))
 
 
-def as_text(news: Iterator[Document]) -> None:
+def as_text(updates: Iterator[Document]) -> None:
     console, screen = view.new_console(), Screen()
-    news = itertools.chain([next(news)], news)  # An error comes before the cursor is hidden.
+    updates = itertools.chain(
+        [next(updates)], updates
+    )  # An error comes before the cursor is hidden.
     if console.is_terminal and not console.is_dumb_terminal:
         with Live(console=console, auto_refresh=False, vertical_overflow="crop") as live:
-            for document in news:
+            for document in updates:
                 screen.note(document)
                 live.update(screen.fitted(console), refresh=True)
     else:
         was_away = False
-        for document in news:
+        for document in updates:
             screen.note(document)
             if not (was_away and screen.away):
                 console.print(
@@ -64,20 +76,23 @@ def as_text(news: Iterator[Document]) -> None:
 
 
 class Screen:
+    """The latest report, with a history of the rate and of the longest wait."""
+
     def __init__(self) -> None:
-        self.away: Document | None = None  # The first failure since the last answer.
-        self._last: Document = {}
+        self.away: Unreachable | None = None  # The first failure since the last answer.
+        self._last: Report
         self._rates: collections.deque[float | None] = collections.deque(maxlen=_HISTORY)
         self._waits: collections.deque[float | None] = collections.deque(maxlen=_HISTORY)
 
     def note(self, document: Document) -> None:
-        if document["state"] == _AWAY:
+        if isinstance(document, Unreachable):
             self.away = self.away or document
         else:
             self.away, self._last = None, document
-        reading = [t for t in document.get("trainers", []) if t["state"] == "reading"]
-        self._rates.append(view.total(reading, "elements_per_s"))
-        self._waits.append(max((trainer["waiting"] for trainer in reading), default=None))
+        trainers = document.trainers if isinstance(document, Report) else []
+        reading = [trainer for trainer in trainers if trainer.state == "reading"]
+        self._rates.append(view.total(trainer.elements_per_s for trainer in reading))
+        self._waits.append(max((trainer.waiting or 0 for trainer in reading), default=None))
 
     def drawn(self, console: Console, most_rows: int | None) -> RenderableType:
         bars = _ASCII_BARS if console.options.ascii_only else _BARS
@@ -90,7 +105,7 @@ class Screen:
         ]
         if self.away:
             said = f"No service has answered since {_clock(self.away)}. Still trying; Ctrl-C ends."
-            return Group(*history, Text(), plain(said, "bold red"), plain(self.away["error"]))
+            return Group(*history, Text(), plain(said, "bold red"), plain(self.away.error))
         return view.render(self._last, console.width, most_rows, history)
 
     def fitted(self, console: Console) -> RenderableType:
@@ -117,4 +132,4 @@ def _sparkline(values: Sequence[float | None], top: float, bars: str) -> str:
 
 
 def _clock(document: Document) -> str:
-    return time.strftime("%H:%M:%S", time.localtime(document["time"]))
+    return time.strftime("%H:%M:%S", time.localtime(document.time))

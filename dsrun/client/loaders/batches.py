@@ -13,15 +13,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsrun import randomness
-from dsrun.client.loaders.split_stream import Stream
-from dsrun.client.loaders.splits import Piece
+from dsrun.client.loaders.split_stream import SplitStream
+from dsrun.client.loaders.splits import Split
 from dsrun.client.loaders.steps import Step
 from dsrun.errors import PipelineError
 from dsrun.net.payload import WHOLE
 
 
 @dataclasses.dataclass
-class Progress:
+class EpochPosition:
     """`position` is how much of the epoch's order the ranks have consumed together."""
 
     epoch: int
@@ -37,9 +37,9 @@ class Batches:
 
     def __init__(
         self,
-        stream: Stream,
+        stream: SplitStream,
         steps: Iterator[Step],
-        progress: Progress,
+        progress: EpochPosition,
         seed: tuple[int, ...],
         depth: int,
         timeout_s: float,
@@ -47,7 +47,7 @@ class Batches:
         self._stream, self._steps, self._progress = stream, steps, progress
         self._seed, self._depth, self._timeout_s = seed, depth, timeout_s or math.inf
         self._epoch, self._asked = progress.epoch, progress.position
-        self._window: collections.deque[tuple[Piece, int]] = collections.deque()
+        self._window: collections.deque[tuple[Split, int]] = collections.deque()
         self._broken: BaseException | None = None
         weakref.finalize(self, _cancel, self._window)
         self._fill()
@@ -69,14 +69,14 @@ class Batches:
                 raise self._broken
             self._progress.epoch, self._progress.position = self._epoch + 1, 0
             raise StopIteration
-        piece, position = self._window[0]
-        if not self._stream.wait(piece, self._timeout_s):
+        split, position = self._window[0]
+        if not self._stream.wait(split, self._timeout_s):
             raise LateError(
-                f"{piece.name(WHOLE)} has not come from {self._stream.whereabouts(piece)} within "
+                f"{split.name(WHOLE)} has not come from {self._stream.whereabouts(split)} within "
                 f"the timeout of {self._timeout_s} s."
             )
         self._window.popleft()
-        batch = piece.take()  # After an error the next batch follows, as with torch's loader.
+        batch = split.take()  # After an error the next batch follows, as with torch's loader.
         self._fill()
         self._progress.position = position
         self._stream.meter.elements += 1
@@ -87,9 +87,9 @@ class Batches:
             while not self._broken and len(self._window) < self._depth * self._stream.workers:
                 count, indices = next(self._steps)
                 request = randomness.derive(*self._seed, self._epoch, self._asked), indices
-                piece = self._stream.ask(request, functools.partial(_name, indices))
+                split = self._stream.ask(request, functools.partial(_name, indices))
                 self._asked += count
-                self._window.append((piece, self._asked))
+                self._window.append((split, self._asked))
         except StopIteration:
             pass
         except BaseException as error:
@@ -111,6 +111,6 @@ def _shown(index: Any) -> str:
     return repr(index) if isinstance(index, str) else reprlib.repr(index)
 
 
-def _cancel(window: collections.deque[tuple[Piece, int]]) -> None:
-    for piece, _ in window:
-        piece.cancel()
+def _cancel(window: collections.deque[tuple[Split, int]]) -> None:
+    for split, _ in window:
+        split.cancel()

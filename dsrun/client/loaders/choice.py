@@ -1,14 +1,14 @@
-"""Which workers a rank uses, and which of them makes the next piece."""
+"""Which workers a rank uses, and which of them makes the next split."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
 
-from dsrun.client.loaders.link import Link
+from dsrun.client.loaders.splits import Runner
 
 _FEWEST_WORKERS = 2  # So that one can take over at once.
-_DEPTH = 2  # One piece being made and one waiting, so that a worker never waits for a request.
+_DEPTH = 2  # One split being made and one waiting, so that a worker never waits for a request.
 _LATE_S, _LATE_FACTOR = 2.0, 5
 _FORGET_S, _FORGET_FACTOR = 1.0, 10
 
@@ -16,7 +16,7 @@ _FORGET_S, _FORGET_FACTOR = 1.0, 10
 def workers_for(rank: int, size: int, known: Collection[int], up: Collection[int]) -> list[int]:
     """A rank's part of the workers. Each rank on each worker would be a process for every pair.
 
-    Parts are cut from all workers that were ever `known`, so one worker's loss moves no others.
+    Parts are cut from all `known` workers, those being restarted too, so a restart moves no others.
     """
     ring = sorted(known)
     first, stop = rank * len(ring) // size, math.ceil((rank + 1) * len(ring) / size)
@@ -24,34 +24,39 @@ def workers_for(rank: int, size: int, known: Collection[int], up: Collection[int
     return in_turn[: max(stop - first, _FEWEST_WORKERS)]
 
 
-def quickest(links: Sequence[Link], now: float) -> Link | None:
-    """The link that would have a new piece first, or None if it is better to ask later.
+def quickest(runners: Sequence[Runner], now: float) -> Runner | None:
+    """The runner that would have a new split first, or None if it is better to ask later.
 
-    Pieces are taken in order, so each one that a slow worker gets holds up all that follow.
+    Splits are taken in order, so each one that a slow worker gets holds up all that follow.
     """
-    best_s = _best_pace_s(links) or 1.0
+    best_s = _best_pace_s(runners) or 1.0
 
-    def done_in_s(link: Link) -> float:
-        pace_s = min(link.times_s, default=best_s)
-        if not link.owed and now - link.since > max(_FORGET_S, _FORGET_FACTOR * pace_s):
+    def done_in_s(runner: Runner) -> float:
+        pace_s = min(runner.times_s, default=best_s)
+        if not runner.owed and now - runner.since > max(_FORGET_S, _FORGET_FACTOR * pace_s):
             return 0.0  # It may have recovered.
-        return (len(link.owed) + 1) * pace_s
+        return (len(runner.owed) + 1) * pace_s
 
-    best = min(links, key=done_in_s, default=None)
+    best = min(runners, key=done_in_s, default=None)
     if best and len(best.owed) >= _DEPTH:
         # A worker about as quick as the full one is better than none.
-        spare = [link for link in links if len(link.owed) < _DEPTH]
-        near = [link for link in spare if done_in_s(link) <= 1.25 * done_in_s(best)]
+        spare = [runner for runner in runners if len(runner.owed) < _DEPTH]
+        near = [runner for runner in spare if done_in_s(runner) <= 1.25 * done_in_s(best)]
         return min(near, key=done_in_s, default=None)
     return best
 
 
-def late(links: Sequence[Link], now: float) -> list[Link]:
-    """The links whose piece takes far longer than pieces do."""
-    best_s = _best_pace_s(links)
+def late(runners: Sequence[Runner], now: float) -> list[Runner]:
+    """The runners whose split takes far longer than splits do."""
+    best_s = _best_pace_s(runners)
     limit_s = max(_LATE_S, _LATE_FACTOR * best_s) if best_s else math.inf
-    return [link for link in links if link.owed and now - link.since > limit_s]
+    return [runner for runner in runners if runner.owed and now - runner.since > limit_s]
 
 
-def _best_pace_s(links: Sequence[Link]) -> float:
-    return min((min(link.times_s) for link in links if link.times_s), default=0.0)
+def stuck_after_s(runners: Sequence[Runner], timeout_s: float) -> float:
+    """How long a runner may go without progress before it counts as stuck."""
+    return max(timeout_s / 2, _LATE_S, _LATE_FACTOR * _best_pace_s(runners))
+
+
+def _best_pace_s(runners: Sequence[Runner]) -> float:
+    return min((min(runner.times_s) for runner in runners if runner.times_s), default=0.0)

@@ -1,129 +1,141 @@
-"""A trainer's connection to the process that makes its pieces on one worker."""
+"""Carries a loader's requests to one runner, and its answers to the scheduler."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import functools
 import os
 import queue
-import secrets
 import sys
-import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dsrun.client.loaders.splits import Death, Hold, Piece
-from dsrun.errors import DsrunError, PipelineError
-from dsrun.net import channel, failures
-from dsrun.net.objects import Parcel
-from dsrun.worker.loader_gate import KIND
+from dsrun.client.connection import WorkerConnection
+from dsrun.client.loaders.scheduler import Scheduler
+from dsrun.client.loaders.splits import Pin, Runner, Split
+from dsrun.client.session import TrainerSession
+from dsrun.errors import PipelineError, ServiceUnavailableError
+from dsrun.net import codec, failures
+from dsrun.net.channel import Channel
+from dsrun.net.codec import Encoded
+from dsrun.net.messages import Message, ProtocolError
+from dsrun.net.messages.data import (
+    Failure,
+    LoadTask,
+    MakeSplit,
+    OpenLoader,
+    Progress,
+    Ready,
+    ReleasePin,
+    RunnerStarted,
+    SplitMade,
+)
+from dsrun.net.payload import TaskPayload
+from dsrun.process import threads
 
-if TYPE_CHECKING:
-    from dsrun.client.loaders.scheduler import Scheduler
-
-THREAD_NAME = "dsrun-link"
-_TIMES_KEPT = 3
+THREAD_NAME = "link"
 
 
-class Link:
-    """One thread receives and one sends, so a frozen worker holds up nobody else.
+class RunnerLink:
+    """One thread receives and one sends, so a frozen worker holds up nobody else."""
 
-    Its fields change only under the scheduler's lock.
-    """
+    def __init__(
+        self,
+        session: TrainerSession,
+        payload: TaskPayload,
+        decode: Callable[[Encoded], Any],
+        scheduler: Scheduler,
+        runner: Runner,
+    ) -> None:
+        self._session, self._payload, self._decode = session, payload, decode
+        self._scheduler, self._runner = scheduler, runner
+        previous = runner.previous.name if runner.previous else ""
+        self._opening = OpenLoader(payload.template, runner.name, previous)
+        rebuild = functools.partial(
+            failures.rebuild, what="Setting up the loader", where=runner.where
+        )
+        self._connection = WorkerConnection(runner.worker, rebuild)
+        self._outbox: queue.SimpleQueue[tuple[Message, list[Any]] | None] = queue.SimpleQueue()
+        # Any other error, such as MemoryError, fails the loader: it must not wait for ever.
+        threads.start(THREAD_NAME, self._run, scheduler.fail)
 
-    def __init__(self, scheduler: Scheduler, worker: dict[str, Any], previous: Link | None) -> None:
-        """`previous` is the last link to this worker, whose end the worker may explain."""
-        self.worker = worker
-        self.where = f"host {worker['host']} (worker {worker['rank']})"
-        self.previous = previous
-        self.is_greeted = self.is_ready = self.is_closed = self.is_awaited = False
-        self.owed: collections.deque[Piece] = collections.deque()  # The first is being made.
-        self.holds: set[Hold] = set()
-        self.position: int | None = None  # In the first piece, if that is a suspect.
-        self.death: tuple[Piece, Death] | None = None
-        self.times_s: collections.deque[float] = collections.deque(maxlen=_TIMES_KEPT)
-        self.since = time.monotonic()  # When it last began a piece, fell idle, or closed.
-        self.name = secrets.token_hex(8)
-        self._scheduler = scheduler
-        self._channel: channel.Channel | None = None
-        self._outbox: queue.SimpleQueue[Callable[[channel.Channel], None] | None]
-        self._outbox = queue.SimpleQueue()
-        threading.Thread(target=self._run, name=THREAD_NAME, daemon=True).start()
+    def ask(self, split: Split) -> None:
+        pin = split.pin.number if split.pin else -1
+        layout, buffers = split.request
+        self._outbox.put((MakeSplit(layout, pin, split.is_suspect), buffers))
 
-    def ask(self, piece: Piece) -> None:
-        if not self.owed:
-            self.since = time.monotonic()
-        self.owed.append(piece)
-        message = {"hold": piece.hold.number if piece.hold else -1, "watched": piece.is_suspect}
-        self._outbox.put(lambda peer: piece.request.send(peer, message))
-
-    def release(self, hold: Hold) -> None:
-        self.holds.discard(hold)
-        self._outbox.put(lambda peer: peer.send({"release": hold.number}))
+    def release(self, pin: Pin) -> None:
+        self._outbox.put((ReleasePin(pin.number), []))
 
     def close(self) -> None:
-        self.is_closed, self.since = True, time.monotonic()
-        self.is_ready = self.is_awaited = False
         self._outbox.put(None)
-        if self._channel:
-            self._channel.close()
+        self._connection.close()
 
     def _run(self) -> None:
         try:
-            self._channel = peer = channel.connect(self.worker, self._scheduler.config, KIND)
-            if not self.is_closed:
-                self._load(peer)
-                threading.Thread(target=self._send, args=(peer,), daemon=True).start()
-                while True:
-                    self._receive(peer)
-        except PipelineError as error:
-            self._scheduler.fail(error)
-        except (OSError, DsrunError) as error:
-            self._scheduler.lose(self, str(error))
-        except Exception as error:  # Such as MemoryError. The trainer must not wait for ever.
-            self._scheduler.fail(error)
+            channel = self._load()
+            threads.start("requests", lambda: self._send(channel), self._scheduler.fail)
+            while True:
+                self._receive(channel)
+        except PipelineError:  # Which is also an OSError where the user's code raised one.
+            raise
+        except (OSError, ServiceUnavailableError) as error:
+            if not self._connection.is_closed:
+                self._scheduler.on_lost(self._runner, str(error))
+                self._session.hurry()
         finally:
-            if self._channel:
-                self._channel.close()
-            self._channel = None
+            self.close()
 
-    def _load(self, peer: channel.Channel) -> None:
-        shipment, previous = self._scheduler.shipment, self.previous.name if self.previous else ""
-        peer.send({"framework": shipment.framework, "name": self.name, "previous": previous})
-        self._scheduler.greet(self, peer.receive()["previous_returncode"])
-        peer.send(_folders(), [shipment.data])
-        if error := peer.receive().get("error"):
-            raise failures.rebuild(error, "Setting up the loader", self.where)
-        self._scheduler.admit(self)
+    def _load(self) -> Channel:
+        connection = self._connection
+        channel = connection.open(self._session.config, self._opening)
+        started = connection.expect(channel, RunnerStarted)
+        self._scheduler.on_started(self._runner, started.previous_returncode)
+        channel.send(_load_task(), [self._payload.data])
+        connection.expect(channel, Ready)
+        self._scheduler.on_ready(self._runner)
+        return channel
 
-    def _send(self, peer: channel.Channel) -> None:
+    def _send(self, channel: Channel) -> None:
         with contextlib.suppress(OSError):  # The receiver notices too, after the last answer.
-            while send := self._outbox.get():
-                send(peer)
-                del send  # It refers to a piece.
+            while request := self._outbox.get():
+                channel.send(*request)
 
-    def _receive(self, peer: channel.Channel) -> None:
-        message = peer.receive()
-        self.position = message.get("at")
-        if "error" in message:
-            self._scheduler.deliver(self, message)
-        elif self.position is None:
-            start = time.perf_counter()
-            parcel = Parcel.receive(peer, message)
-            message["receiving_s"] = time.perf_counter() - start
-            try:
-                value = self._scheduler.unpack(parcel)
-            except Exception as error:
-                problem = PipelineError(f"The trainer can't take what {self.where} made: {error!r}")
-                problem.__cause__ = error
-                self._scheduler.deliver(self, message, error=problem)
-            else:
-                self._scheduler.deliver(self, message, value)
+    def _receive(self, channel: Channel) -> None:
+        message, runner = channel.receive(SplitMade, Progress, Failure), self._runner
+        if isinstance(message, Progress):
+            self._scheduler.on_progress(runner, message.position if message.watched else None)
+        elif isinstance(message, Failure):
+            failure = message
+            self._scheduler.on_answer(
+                runner,
+                error=lambda s: failures.rebuild(failure, s.name(failure.position), runner.where),
+            )
+        elif isinstance(message, SplitMade):
+            self._scheduler.on_progress(runner, None)
+            self._take(channel, message)
+
+    def _take(self, channel: Channel, message: SplitMade) -> None:
+        start, meter, runner = time.perf_counter(), self._session.meter, self._runner
+        encoded = codec.read(channel, message.layout)
+        receiving_s = time.perf_counter() - start
+        meter.bytes += encoded.size_bytes
+        meter.receiving_s += receiving_s
+        try:
+            value = self._decode(encoded)
+        except ProtocolError:
+            raise
+        except Exception as error:
+            problem = PipelineError(f"The trainer can't take what {runner.where} made: {error!r}")
+            problem.__cause__ = error
+            self._scheduler.on_answer(runner, error=lambda _: problem)
+        else:
+            self._scheduler.on_answer(runner, value, took_s=message.making_s + receiving_s)
 
 
-def _folders() -> dict[str, str]:
+def _load_task() -> LoadTask:
     try:
-        return {"folder": os.getcwd(), "script_folder": os.path.abspath(sys.path[0])}
+        return LoadTask(os.getcwd(), os.path.abspath(sys.path[0]))
     except FileNotFoundError:
-        return {"folder": ".", "script_folder": "."}
+        return LoadTask(".", ".")

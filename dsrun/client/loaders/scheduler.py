@@ -1,4 +1,4 @@
-"""Gets every piece that was asked for from some worker, whichever of them fail.
+"""Gets every split that was asked for from some runner, whichever of them fail.
 
 All of a loader's state is here in the trainer, so no fault of the service can lose any of it.
 """
@@ -9,224 +9,290 @@ import collections
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from dsrun.client.connection import WorkerList
 from dsrun.client.loaders import choice
-from dsrun.client.loaders.link import Link
-from dsrun.client.loaders.splits import Death, Piece, ending
-from dsrun.client.session import Presence
+from dsrun.client.loaders.splits import Death, Runner, Split, Transport
 from dsrun.config.placement import Placement
-from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import PipelineError, ServiceUnavailableError
-from dsrun.net import failures
-from dsrun.net.objects import Parcel
-from dsrun.net.payload import Shipment
+from dsrun.net.messages.status import WorkerInfo
+from dsrun.process.signals import describe_exit
 
 log = logging.getLogger("dsrun")
 
-_TICK_S = 0.1
+TICK_S = 0.1
+_PAUSE_S = 1.0  # A longer gap between two ticks means that the trainer itself was held up.
 _RETRY_S = 0.15
 _REST_S = 1.0
 _SETUP_CRASHES = 3
 
 
 class Scheduler:
+    """A state machine with no threads or sockets. Transports and `tick` drive it.
+
+    A late split is also asked of another runner. A runner that makes no progress for half of the
+    timeout is replaced once its split is done elsewhere. If no other runner can do that split, a
+    backup is started beside the stuck runner, and the one that finishes first stays.
+    """
+
     def __init__(
         self,
-        presence: Presence,
         place: Placement,
-        shipment: Shipment,
-        unpack: Callable[[Parcel], Any],
+        timeout_s: float,
+        connect: Callable[[Scheduler, Runner], Transport],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.presence, self.shipment, self.unpack = presence, shipment, unpack
         self.changed = threading.Condition()
         self.failure: Exception | None = None
         self.is_stopping = False
-        self.chosen: list[int] = []
-        self._place = place
-        self._known: set[int] = set()
-        self._links: dict[int, Link] = {}  # The latest to each worker.
-        self._waiting: dict[int, Piece] = {}
-        self._setup_crashes: collections.Counter[int] = collections.Counter()
-        self._unreached: dict[int, str] = {}
-        self._reached_at = time.monotonic()
-        with self.changed:
-            self._follow_workers()
-            for link in self._links.values():
-                link.is_awaited = True
-        threading.Thread(target=self._run, name="dsrun-loader", daemon=True).start()
+        self.chosen: dict[str, WorkerInfo] = {}  # The workers that this rank uses, by incarnation.
+        self._place, self._timeout_s, self._connect, self._clock = place, timeout_s, connect, clock
+        self._runners: WorkerList[str, Runner] = WorkerList()  # The latest on each worker.
+        self._waiting: dict[int, Split] = {}
+        self._ticked_at: float | None = None
+        self._reached_at = clock()
 
-    @property
-    def config(self) -> TfDataServiceConfig:
-        return self.presence.config
-
-    def submit(self, piece: Piece) -> None:
+    def submit(self, split: Split) -> None:
         with self.changed:
-            self._waiting[piece.number] = piece
+            self._waiting[split.number] = split
             self._dispatch()
 
     def check(self) -> None:
         """Raise where waiting has become pointless."""
         if self.failure:
             raise self.failure
-        self.presence.check()
-        if self._unreached and time.monotonic() - self._reached_at > self.config.timeout + 2:
+        causes = [runner.unreached for runner in self._runners.connections() if runner.unreached]
+        if causes and self._clock() - self._reached_at > self._timeout_s + 2:
             raise ServiceUnavailableError(
-                "The service is up, but no worker takes this loader: "
-                f"{'; '.join(self._unreached.copy().values())}. Check that this host can reach "
-                "the workers' ports, and see the service's log."
+                f"The service is up, but no worker takes this loader: {'; '.join(causes)}. Check "
+                "that this host can reach the workers' ports, and see the service's log."
             )
 
-    def whereabouts(self, piece: Piece) -> str:
+    def whereabouts(self, split: Split) -> str:
         with self.changed:
-            places = [link.where for link in self._links.values() if piece in link.owed]
+            places = dict.fromkeys(runner.where for runner in self._all() if split in runner.owed)
         return " and ".join(places) or "no worker yet"
 
-    def greet(self, link: Link, returncode: int | None) -> None:
-        """`returncode` is that of the previous link's process, if it died and its worker didn't."""
+    def on_started(self, runner: Runner, returncode: int | None) -> None:
+        """`returncode` is that of the previous runner, if that died and its worker didn't."""
         with self.changed:
-            previous, link.previous, link.is_greeted = link.previous, None, True
-            self._unreached.pop(link.worker["rank"], None)
+            previous, runner.previous = runner.previous, None
+            runner.is_started, runner.unreached = True, None
             if previous is None or returncode is None:
                 return
             if previous.death:
-                piece, death = previous.death
-                death.returncode, piece.rests_until = returncode, 0.0
-                piece.judge()
-            self._setup_crashes[link.worker["rank"]] += 1
-            if self._setup_crashes[link.worker["rank"]] > _SETUP_CRASHES:
+                split, death = previous.death
+                death.returncode, split.rests_until = returncode, 0.0
+                split.fail_if_deadly()
+            runner.setup_crashes += 1
+            if runner.setup_crashes > _SETUP_CRASHES:
                 self.fail(
                     PipelineError(
-                        f"Setting up the loader kills its process on {link.where} each time: it "
-                        f"{ending(returncode)}. See the service's log."
+                        f"Setting up the loader kills its process on {runner.where} each time: it "
+                        f"{describe_exit(returncode, hint=True)}. See the service's log."
                     )
                 )
             self.changed.notify_all()
 
-    def admit(self, link: Link) -> None:
+    def on_ready(self, runner: Runner) -> None:
         with self.changed:
-            link.is_ready = not link.is_closed
-            del self._setup_crashes[link.worker["rank"]]
+            runner.is_ready, runner.setup_crashes = not runner.is_closed, 0
+            runner.progress_at = self._clock()
             self._dispatch()
 
-    def deliver(
-        self, link: Link, message: dict[str, Any], value: Any = None, error: Exception | None = None
+    def on_progress(self, runner: Runner, position: int | None) -> None:
+        """`position` is given where the runner announces every one."""
+        with self.changed:
+            runner.position, runner.progress_at = position, self._clock()
+
+    def on_answer(
+        self,
+        runner: Runner,
+        value: Any = None,
+        error: Callable[[Split], Exception] | None = None,
+        took_s: float | None = None,
     ) -> None:
+        """The runner has made its first split, or has failed to."""
         with self.changed:
-            if link.is_closed:
+            if runner.is_closed:
                 return
-            piece, now = link.owed.popleft(), time.monotonic()
-            if "error" in message:
-                what = piece.name(message["position"])
-                error = failures.rebuild(message["error"], what, link.where)
-            else:
-                link.times_s.append(message["making_s"] + message["receiving_s"])
-                self.presence.meter.bytes += sum(message["sizes"])
-                self.presence.meter.receiving_s += message["receiving_s"]
-            link.since = now
-            piece.finish(value, error)
+            split = runner.owed.popleft()
+            runner.since = runner.progress_at = self._clock()
+            runner.position = None
+            if took_s is not None:
+                runner.times_s.append(took_s)
+            split.finish(value, error(split) if error else None)
+            self._settle_race(runner, split)
             self._dispatch()
             self.changed.notify_all()
 
-    def lose(self, link: Link, cause: str) -> None:
+    def _settle_race(self, winner: Runner, split: Split) -> None:
+        incarnation = winner.worker.incarnation
+        first = self._runners.by_key[incarnation]
+        if first.backup is winner:
+            first.backup, self._runners.by_key[incarnation] = None, winner
+            self._replace(first)
+            if split.pin:
+                split.pin.runner = winner
+                winner.pins.add(split.pin)
+        elif backup := winner.backup:
+            winner.backup = None
+            self._close(backup)
+
+    def on_lost(self, runner: Runner, cause: str) -> None:
         with self.changed:
-            if link.is_closed:
+            if runner.is_closed:
                 return
-            if not link.is_greeted:
-                self._unreached[link.worker["rank"]] = f"{link.where}: {cause}"
-            link.close()
-            link.previous = None
-            if link.owed:
-                first = link.owed[0]
+            if not runner.is_started:
+                runner.unreached = f"{runner.where}: {cause}"
+            if runner.owed:
+                first = runner.owed[0]
                 first.is_suspect = True
-                if link.position is not None:
-                    link.death = first, Death(link.position, link.where)
-                    first.deaths.append(link.death[1])
-                    first.rests_until = link.since + _REST_S
-                    first.judge()
-            if owed := {piece.number: piece for piece in link.owed if not piece.is_done}:
-                log.warning("Lost the loader on %s: %s. Asking again.", link.where, cause)
-                self._waiting.update(owed)
-            link.owed.clear()
-            self.presence.hurry()
+                if runner.position is not None:
+                    runner.death = first, Death(runner.position, runner.where)
+                    first.deaths.append(runner.death[1])
+                    first.rests_until = self._clock() + _REST_S
+                    first.fail_if_deadly()
+            if any(not split.is_done for split in runner.owed):
+                log.warning("Lost the loader on %s: %s. Asking again.", runner.where, cause)
+            self._close(runner)
             self._dispatch()
             self.changed.notify_all()
+
+    def _close(self, runner: Runner) -> None:
+        """What it owes goes back in the queue, unless another runner has been asked as well."""
+        if backup := runner.backup:
+            runner.backup = None
+            self._close(backup)
+        if not runner.is_closed:
+            owed = [split for split in runner.owed if not split.is_done]
+            runner.owed.clear()
+            runner.close(self._clock())
+            asked = {split for other in self._all() for split in other.owed}
+            self._waiting.update({split.number: split for split in owed if split not in asked})
 
     def fail(self, error: Exception) -> None:
         with self.changed:
             self.failure, self.is_stopping = self.failure or error, True
             self.changed.notify_all()
 
-    def _run(self) -> None:
-        try:
-            while not self.is_stopping:
-                with self.changed:
-                    self._follow_workers()
-                    self._dispatch()
-                time.sleep(_TICK_S)
-        except Exception as error:
-            self.fail(error)
+    def close(self) -> None:
         with self.changed:
-            for link in self._links.values():
-                link.close()
-        self.presence.close()
+            for runner in self._runners.connections():
+                self._close(runner)
 
-    def _follow_workers(self) -> None:
-        now, up = time.monotonic(), {worker["rank"]: worker for worker in self.presence.workers()}
-        self._known.update(up)
-        self.chosen = choice.workers_for(self._place.rank, self._place.size, self._known, up)
-        for rank, link in self._links.items():
-            for hold in [hold for hold in link.holds if hold.is_released]:
-                link.release(hold)
-            if rank not in up or up[rank].get("life") != link.worker.get("life"):
-                self.lose(link, "the service says that it is down")
-                self._unreached.pop(rank, None)
-            elif rank not in self.chosen and not (link.owed or link.holds or link.is_closed):
-                link.close()
-            if link.is_greeted and not link.is_closed:
-                self._reached_at = now
-        if not self._unreached:
+    def tick(self, workers: Sequence[WorkerInfo]) -> None:
+        """Call it every TICK_S, with the workers that are up or restarting."""
+        with self.changed:
+            now, before = self._clock(), self._ticked_at
+            self._ticked_at = now
+            self._follow(workers, now)
+            for runner in self._runners.connections():
+                if before is None:
+                    runner.is_awaited = True
+                elif now - before > _PAUSE_S:
+                    runner.progress_at = now
+                for pin in [pin for pin in runner.pins if pin.is_released]:
+                    runner.pins.remove(pin)
+                    runner.transport.release(pin)
+            self._unstick(now)
+            self._dispatch()
+
+    def _follow(self, workers: Sequence[WorkerInfo], now: float) -> None:
+        up = {worker.rank: worker for worker in workers if worker.state == "up"}
+        ranks = choice.workers_for(
+            self._place.rank, self._place.size, [w.rank for w in workers], up
+        )
+        self.chosen = {up[rank].incarnation: up[rank] for rank in ranks}
+        busy = {
+            worker.incarnation: worker
+            for worker in up.values()
+            if (runner := self._runners.by_key.get(worker.incarnation))
+            and not runner.is_closed
+            and (runner.owed or runner.pins)
+        }
+        self._runners.follow(
+            self.chosen | busy,
+            lambda _, worker: self._start(worker, None),
+            lambda runner: self.on_lost(runner, "the service says that it is down"),
+        )
+        for key, runner in list(self._runners.by_key.items()):
+            if runner.is_closed and now - runner.since > _RETRY_S:
+                self._runners.by_key[key] = self._start(runner.worker, runner)
+        runners = self._runners.connections()
+        if any(r.is_started and not r.is_closed for r in runners) or not any(
+            runner.unreached for runner in runners
+        ):
             self._reached_at = now
-        for rank in self.chosen:
-            last = self._links.get(rank)
-            if last is None or (last.is_closed and now - last.since > _RETRY_S):
-                self._links[rank] = Link(self, up[rank], last)
+
+    def _start(self, worker: WorkerInfo, previous: Runner | None) -> Runner:
+        runner = Runner(worker, previous, self._clock())
+        runner.transport = self._connect(self, runner)
+        return runner
+
+    def _all(self) -> list[Runner]:
+        firsts = self._runners.by_key.values()
+        return [*firsts, *(runner.backup for runner in firsts if runner.backup)]
+
+    def _unstick(self, now: float) -> None:
+        runners = list(self._runners.connections())
+        limit_s = choice.stuck_after_s(runners, self._timeout_s)
+        stuck = [runner for runner in runners if now - runner.progress_at > limit_s]
+        for runner in stuck:
+            runner.is_awaited = False  # Its set-up may hang, and must not hold up the others.
+            if not runner.owed:
+                continue
+            split = runner.owed[0]
+            if split.is_done:
+                self._replace(runner)
+            elif not (runner.backup or any(split in r.owed for r in runners if r not in stuck)):
+                runner.backup = self._start(runner.worker, None)
+                runner.backup.ask(split, now)
+
+    def _replace(self, runner: Runner) -> None:
+        log.warning(
+            "The loader on %s has made no progress for %.0f s, and is replaced.",
+            runner.where,
+            self._clock() - runner.progress_at,
+        )
+        self._close(runner)
 
     def _dispatch(self) -> None:
-        now = time.monotonic()
-        links = [self._links[rank] for rank in self.chosen if rank in self._links]
-        ready = [link for link in self._links.values() if link.is_ready]
+        now, by_key = self._clock(), self._runners.by_key
+        chosen = [by_key[key] for key in self.chosen if key in by_key]
+        ready = [runner for runner in by_key.values() if runner.is_ready]
         late = choice.late(ready, now)
-        usable = [link for link in links if link.is_ready and link not in late]
-        # One more worker is asked for what a late one owes. If the data is at fault, a third
+        usable = [runner for runner in chosen if runner.is_ready and runner not in late]
+        # One more runner is asked for what a late one owes. If the data is at fault, a third
         # would only be tied up as well.
-        asked = collections.Counter(piece for link in ready for piece in link.owed)
-        overdue = [p for link in late for p in link.owed if asked[p] == 1 and not p.hold]
-        for piece in sorted({*self._waiting.values(), *overdue}, key=lambda piece: piece.number):
-            if not piece.is_done:
-                if now < piece.rests_until:
+        asked = collections.Counter(split for runner in ready for split in runner.owed)
+        overdue = [s for runner in late for s in runner.owed if asked[s] == 1 and not s.pin]
+        for split in sorted({*self._waiting.values(), *overdue}, key=lambda split: split.number):
+            if not split.is_done:
+                if now < split.rests_until:
                     continue
-                link = self._holder(piece, links) if piece.hold else choice.quickest(usable, now)
-                if link is None or not link.is_ready:
+                runner = _pinned(split, chosen) if split.pin else choice.quickest(usable, now)
+                if runner is None or not runner.is_ready:
                     continue
-                link.ask(piece)
-            self._waiting.pop(piece.number, None)
-
-    def _holder(self, piece: Piece, links: list[Link]) -> Link | None:
-        """At the start all links count, or the first to be ready would get everything.
-
-        One that starts later, as after a restart, would hold up the rank while it imports.
-        """
-        hold = piece.hold
-        assert hold
-        if hold.link is None or hold.link.is_closed:
-            hopeful = [link for link in links if link.is_ready or link.is_awaited]
-            hold.link = min(hopeful, key=_holds_in_use, default=None)
-            if hold.link:
-                hold.link.holds.add(hold)
-        return hold.link
+                runner.ask(split, now)
+            self._waiting.pop(split.number, None)
 
 
-def _holds_in_use(link: Link) -> int:
-    return sum(not hold.is_released for hold in link.holds)
+def _pinned(split: Split, runners: list[Runner]) -> Runner | None:
+    """The runner of a split's pin. A pin without one goes to the runner that has the fewest.
+
+    At the start, runners that are not ready count too, or the first would get every pin. One that
+    starts later does not, since the rank would have to wait for it.
+    """
+    pin = split.pin
+    assert pin
+    if pin.runner is None or not (pin.runner.is_ready or pin.runner.is_awaited):
+        if pin.runner:
+            pin.runner.pins.discard(pin)
+        able = [runner for runner in runners if runner.is_ready or runner.is_awaited]
+        pin.runner = min(able, key=lambda r: sum(not p.is_released for p in r.pins), default=None)
+        if pin.runner:
+            pin.runner.pins.add(pin)
+    return pin.runner

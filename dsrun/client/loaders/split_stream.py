@@ -1,9 +1,10 @@
-"""The exact stream: a loader asks for pieces, and takes each of them once, in its own order."""
+"""The exact stream: a loader asks for splits, and takes each of them once, in its own order."""
 
 from __future__ import annotations
 
 import atexit
-import dataclasses
+import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -13,65 +14,50 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from dsrun.client import ranks
 from dsrun.client.loaders import link
-from dsrun.client.loaders.scheduler import Scheduler
-from dsrun.client.loaders.splits import Hold, Piece
-from dsrun.client.session import Presence
-from dsrun.config.placement import Placement
-from dsrun.config.service_config import TfDataServiceConfig, dispatcher_index, resolve_config
+from dsrun.client.loaders.link import RunnerLink
+from dsrun.client.loaders.scheduler import TICK_S, Scheduler
+from dsrun.client.loaders.splits import Pin, Split
+from dsrun.client.session import TrainerSession
+from dsrun.client.target import ALONE, Target
 from dsrun.errors import ConfigError
-from dsrun.net import pickles
-from dsrun.net.objects import Packer
-from dsrun.net.payload import WHOLE, Shipment
+from dsrun.net.codec import ObjectCodec
+from dsrun.net.payload import WHOLE, TaskPayload
+from dsrun.process import threads
 
 log = logging.getLogger("dsrun")
 
-_TICK_S = 0.1
 _EXIT_WAIT_S = 1.0
 _COMPLAIN_S = 60.0
 
 _schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 
 
-@dataclasses.dataclass(frozen=True)
-class Seat:
-    """A rank's place at a service. `group` is the dispatcher whose workers it uses."""
-
-    config: TfDataServiceConfig
-    place: Placement
-    group: int
-
-    @staticmethod
-    def find(config: Any, rank: int | None, size: int | None) -> Seat:
-        place, is_size_known = ranks.resolve(rank, size), ranks.is_size_known(size)
-        if place.rank and not is_size_known:
-            raise ConfigError("Ranks that divide the data must know how many they are. Pass size.")
-        config = resolve_config(config)
-        pickles.check_key(config.key)
-        group = dispatcher_index(config, place.rank, place.size if is_size_known else None)
-        return Seat(config, place, group)
-
-
-class Stream:
-    """The workers keep the shipment for as long as this object lives."""
+class SplitStream:
+    """One loader's use of the service. Its runners last as long as this object does."""
 
     def __init__(
-        self, seat: Seat, shipment: Shipment, prepare: Callable[[Any], Any] = lambda value: value
+        self,
+        target: Target,
+        payload: TaskPayload,
+        prepare: Callable[[Any], Any] = lambda value: value,
     ) -> None:
-        """`prepare` is applied to each piece as it arrives, outside the trainer's thread."""
-        place = seat.place
-        about = {"job": place.job_id, "rank": place.rank, "size": place.size}
-        presence = Presence(seat.config, seat.group, about)
-        self.shipment, self.meter = shipment, presence.meter
-        self._packer = packer = Packer(shipment.classes)
-        among = place if seat.config.dispatchers == 1 else Placement(0, 1, "caller")
-        self._scheduler = Scheduler(presence, among, shipment, lambda p: prepare(packer.unpack(p)))
+        """`prepare` is applied to each split as it arrives, outside the trainer's thread."""
+        self._session = session = TrainerSession(target, target.place.job_id)
+        self.payload, self.meter = payload, session.meter
+        self._codec = codec = ObjectCodec(payload.classes)
+        connect = functools.partial(
+            RunnerLink, session, payload, lambda e: prepare(codec.decode(e))
+        )
+        among = target.place if target.config.dispatchers == 1 else ALONE
+        self._scheduler = scheduler = Scheduler(among, target.config.timeout, connect)
         self._numbers = itertools.count()
         self._pid = os.getpid()
         self._waited_s = 0.0
-        _schedulers.add(self._scheduler)
-        weakref.finalize(self, _stop, self._scheduler)
+        scheduler.tick(session.workers())
+        threads.start("loader", functools.partial(_drive, scheduler, session), scheduler.fail)
+        _schedulers.add(scheduler)
+        weakref.finalize(self, _stop, scheduler)
 
     @property
     def is_usable(self) -> bool:
@@ -82,43 +68,44 @@ class Stream:
     def workers(self) -> int:
         return max(1, len(self._scheduler.chosen))
 
-    def hold(self) -> Hold:
-        return Hold(next(self._numbers))
+    def pin(self) -> Pin:
+        return Pin(next(self._numbers))
 
-    def ask(self, request: Any, name: Callable[[int], str], hold: Hold | None = None) -> Piece:
+    def ask(self, request: Any, name: Callable[[int], str], pin: Pin | None = None) -> Split:
         self._check_process()
-        piece = Piece(next(self._numbers), self._packer.pack(request), name, hold)
-        self._scheduler.submit(piece)
-        return piece
+        split = Split(next(self._numbers), self._codec.encode(request), name, pin)
+        self._scheduler.submit(split)
+        return split
 
-    def wait(self, piece: Piece, timeout_s: float) -> bool:
-        """Whether the piece can be taken."""
+    def wait(self, split: Split, timeout_s: float) -> bool:
+        """Whether the split can be taken."""
         self._check_process()
         scheduler, deadline = self._scheduler, time.monotonic() + timeout_s
-        while not piece.is_done:
+        while not split.is_done:
             start = time.monotonic()
             if start >= deadline:
                 return False
             with scheduler.changed:
-                scheduler.changed.wait_for(lambda: piece.is_done, min(_TICK_S, deadline - start))
-            self._count_wait(piece, time.monotonic() - start)
-            if not piece.is_done:
+                scheduler.changed.wait_for(lambda: split.is_done, min(TICK_S, deadline - start))
+            self._count_wait(split, time.monotonic() - start)
+            if not split.is_done:
                 try:
                     scheduler.check()
+                    self._session.check()
                 except Exception as error:
                     scheduler.fail(error)
                     raise
         self._waited_s = 0.0
         return True
 
-    def whereabouts(self, piece: Piece) -> str:
-        return self._scheduler.whereabouts(piece)
+    def whereabouts(self, split: Split) -> str:
+        return self._scheduler.whereabouts(split)
 
-    def _count_wait(self, piece: Piece, waited_s: float) -> None:
+    def _count_wait(self, split: Split, waited_s: float) -> None:
         self.meter.waited_s += waited_s
         before, self._waited_s = self._waited_s, self._waited_s + waited_s
         if before // _COMPLAIN_S < self._waited_s // _COMPLAIN_S:
-            what, where = piece.name(WHOLE), self.whereabouts(piece)
+            what, where = split.name(WHOLE), self.whereabouts(split)
             log.warning("%s has taken %.0f s so far, on %s.", what, self._waited_s, where)
 
     def _check_process(self) -> None:
@@ -127,6 +114,13 @@ class Stream:
                 "This iterator belongs to the process that made it. Call iter() on the loader in "
                 "this process."
             )
+
+
+def _drive(scheduler: Scheduler, session: TrainerSession) -> None:
+    with contextlib.closing(session), contextlib.closing(scheduler):
+        while not scheduler.is_stopping:
+            scheduler.tick(session.workers())
+            time.sleep(TICK_S)
 
 
 def _stop(scheduler: Scheduler) -> None:
@@ -144,5 +138,5 @@ def _await_links() -> None:
         _stop(scheduler)
     deadline = time.monotonic() + _EXIT_WAIT_S
     for thread in threading.enumerate():
-        if thread.name == link.THREAD_NAME:
+        if thread.name == f"dsrun-{link.THREAD_NAME}":
             thread.join(max(0.0, deadline - time.monotonic()))

@@ -1,37 +1,38 @@
-"""One numbered piece of a loader's data, from the request until the trainer takes it."""
+"""A loader's splits, and what the scheduler knows of the runners that make them."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-import signal
+import secrets
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from dsrun.errors import PipelineError
-from dsrun.net.objects import Parcel
+from dsrun.net.codec import Encoded
+from dsrun.net.messages.status import WorkerInfo
+from dsrun.process.signals import describe_exit
 
-if TYPE_CHECKING:
-    from dsrun.client.loaders.link import Link
-
-# Deaths at one position, after the first loss that made the piece a suspect. A whole worker can go
+# Deaths at one position, after the first loss that made the split a suspect. A whole worker can go
 # for many reasons, and a sample has to be caught more often before that is held against it.
 _CRASHES = 3
 _LOST_WORKERS = 4
 _CRASHES_ANYWHERE = 6  # A batch that is too large for the memory dies at no fixed sample.
+_TIMES_KEPT = 3
 
 
 @dataclasses.dataclass(eq=False)
-class Hold:
-    """Keeps a series of pieces on one worker, which can go on from where the last one ended."""
+class Pin:
+    """Keeps a series of splits on one runner, which can go on from where the last one ended."""
 
     number: int
-    link: Link | None = None
+    runner: Runner | None = None
     is_released: bool = False
 
 
 @dataclasses.dataclass(eq=False)
 class Death:
-    """`returncode` is known where the loader's process alone died, once its worker has said so."""
+    """A runner's end at a known position. It gets a `returncode` if its worker lives to tell."""
 
     position: int
     where: str
@@ -39,13 +40,13 @@ class Death:
 
 
 @dataclasses.dataclass(eq=False)
-class Piece:
-    """`name` says what is at a position of the piece, such as "Sample 7"."""
+class Split:
+    """One numbered part of a loader's data, from the request until the trainer takes it."""
 
     number: int
-    request: Parcel
-    name: Callable[[int], str]
-    hold: Hold | None = None
+    request: Encoded
+    name: Callable[[int], str]  # Says what is at a position, such as "Sample 7".
+    pin: Pin | None = None
     is_done: bool = False
     is_suspect: bool = False
     rests_until: float = 0.0  # After a death, its cause is awaited before the next try.
@@ -68,8 +69,7 @@ class Piece:
         value, self.value = self.value, None
         return value
 
-    def judge(self) -> None:
-        """Fails the piece if it has killed too often."""
+    def fail_if_deadly(self) -> None:
         last = self.deaths[-1]
         here = [death for death in self.deaths if death.position == last.position]
         crashes = [death for death in self.deaths if death.returncode is not None]
@@ -81,7 +81,9 @@ class Piece:
             return
         last = next((death for death in reversed(here) if death in crashes), last)
         code = last.returncode
-        how = "the whole worker was lost" if code is None else f"it {ending(code)}"
+        how = (
+            "the whole worker was lost" if code is None else f"it {describe_exit(code, hint=True)}"
+        )
         self.finish(
             error=PipelineError(
                 f"{self.name(last.position)} kills the process that loads it: it was tried "
@@ -91,8 +93,47 @@ class Piece:
         )
 
 
-def ending(returncode: int) -> str:
-    if returncode >= 0:
-        return f"exited with status {returncode}"
-    name = next((s.name for s in signal.Signals if s == -returncode), f"signal {-returncode}")
-    return f"was killed by {name}" + (", as by a lack of memory" if name == "SIGKILL" else "")
+class Transport(Protocol):
+    """Carries the scheduler's requests to one runner. None of these waits."""
+
+    def ask(self, split: Split) -> None: ...
+    def release(self, pin: Pin) -> None: ...
+    def close(self) -> None: ...
+
+
+class Runner:
+    """The scheduler's record of one runner. It changes only under the scheduler's lock."""
+
+    transport: Transport
+
+    def __init__(self, worker: WorkerInfo, previous: Runner | None, now: float) -> None:
+        """`previous` is this loader's last runner on the worker, which may explain its end."""
+        self.worker = worker
+        self.where = f"host {worker.host} (worker {worker.rank})"
+        self.name = secrets.token_hex(8)
+        self.previous = previous
+        self.setup_crashes: int = previous.setup_crashes if previous else 0
+        # Why the worker could not be reached, until it has been.
+        self.unreached: str | None = previous.unreached if previous else None
+        self.is_started = self.is_ready = self.is_closed = False
+        self.is_awaited = False  # It is one of the loader's first, and pins wait for it.
+        self.owed: collections.deque[Split] = collections.deque()  # The first is being made.
+        self.pins: set[Pin] = set()
+        self.position: int | None = None  # In the first split, if that is a suspect.
+        self.death: tuple[Split, Death] | None = None
+        self.times_s: collections.deque[float] = collections.deque(maxlen=_TIMES_KEPT)
+        self.since = now  # When it last began a split, fell idle, or closed.
+        self.progress_at = now
+        self.backup: Runner | None = None  # A second runner for the split that this is stuck on.
+
+    def ask(self, split: Split, now: float) -> None:
+        if not self.owed:
+            self.since = self.progress_at = now
+        self.owed.append(split)
+        self.transport.ask(split)
+
+    def close(self, now: float) -> None:
+        self.is_closed, self.since = True, now
+        self.is_ready = self.is_awaited = False
+        self.previous = None
+        self.transport.close()

@@ -5,203 +5,218 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from typing import Any
+from collections.abc import Mapping
+
+import msgspec
 
 from dsrun import logs
-from dsrun.client.streams.lease import Job, Source
-from dsrun.client.streams.part_reader import Task
-from dsrun.client.streams.prefetch_buffer import Inbox
+from dsrun.client.connection import WorkerList
+from dsrun.client.streams.lease import EpochLease, Source
+from dsrun.client.streams.part_reader import PartReader
+from dsrun.client.streams.prefetch_buffer import PrefetchBuffer
 from dsrun.errors import ServiceUnavailableError
-from dsrun.net import losses
 from dsrun.net.calls import Connection
+from dsrun.net.messages.status import Loss, WorkerInfo
+from dsrun.net.messages.trainers import AwaitStep, FinishedPart, PollAssignments
 
 log = logging.getLogger("dsrun")
 
-REFRESH_S = 1.0  # How soon a worker that joins is read.
-_UNSETTLED_REFRESH_S = 0.1
-_UNSETTLED_S = 5.0  # After a loss, while its worker is being restarted.
-# A worker whose agent is heard this long after it stopped answering this rank is not dead.
+POLL_S = 1.0  # How soon a worker that joins is read.
+_URGENT_POLL_S = 0.1
+_URGENT_S = 5.0  # After a loss, while its worker is being restarted.
+# If a worker's agent is heard this long after the worker stopped answering this rank, the worker
+# is alive and the fault is in the network.
 _UNREACHABLE_S = 3.0
 
 
-class Follower:
-    def __init__(self, source: Source, inbox: Inbox, trainer_id: str, *, in_step: bool) -> None:
+class AssignmentWatcher:
+    """Polls the coordinator for an epoch's parts, and has one reader for each."""
+
+    def __init__(self, source: Source, buffer: PrefetchBuffer, *, in_step: bool) -> None:
         self.begun = threading.Event()
         self.number: int | None = None
         self.dropped = 0
         self.is_lossy = False
         self.unreachable: ServiceUnavailableError | None = None
         self._source = source
-        self._inbox = inbox
-        self._trainer_id = trainer_id
+        self._lock = source.membership.lock
+        self._buffer = buffer
         self._in_step = in_step
-        self._job = Job(source)
+        self._lease = EpochLease(source)
         self._closed = False
         self._wake = threading.Event()
-        self._refreshing = threading.Lock()
-        self._tasks: dict[tuple[int, str], Task] = {}
-        self._settled: list[tuple[int, str, int, bool]] = []
-        self._unsettled_until = 0.0
-        with source.membership.lock:
+        self._polling = threading.Lock()
+        # By the part's number and its worker's incarnation.
+        self._readers: WorkerList[tuple[int, str], PartReader] = WorkerList()
+        self._finished: list[FinishedPart] = []  # That the coordinator has yet to hear of.
+        self._version: int | None = None
+        self._logged: dict[int, int | None] = {}  # The count last logged for each loss.
+        self._urgent_until = 0.0
+        with self._lock:
             source.membership.suspensions.add(self._suspend)
-        self._inbox.spawn(self._run)
+        self._buffer.spawn(self._run)
 
     def _run(self) -> None:
         try:
             self._follow_each_coordinator()
         except Exception as error:
-            self._inbox.fail(error)  # Before the trainer is let through, to find it.
+            self._buffer.fail(error)  # First, so that the trainer finds it when it is let through.
         self.begun.set()
 
     def _follow_each_coordinator(self) -> None:
-        membership = self._source.membership
         while True:
-            with membership.lock:
+            with self._lock:
                 if self._closed:
                     return
-                self._job = Job(self._source, self._job.past)
-                sessions = membership.presence.sessions
+                self._lease = EpochLease(self._source, self._lease.history)
+                connections = self._source.session.connections
             try:
-                self._follow(self._job)
+                self._follow(self._lease)
             except ServiceUnavailableError as error:
                 self._suspend()
                 if not self._closed:
-                    membership.await_return(error, sessions, lambda: self._closed)
+                    self._source.membership.await_return(error, connections, lambda: self._closed)
 
-    def _follow(self, job: Job) -> None:
-        job.open(self.number, sweep=bool(self._trainer_id))
-        with self._refreshing:
-            self._tasks, self._version, self._is_resumed = {}, None, self.number is not None
-            self._settled = []
-            self._told: dict[int, int | None] = {}
-            self.number = self._source.presence.meter.epoch = job.number
-        self._refresh(job)
+    def _follow(self, lease: EpochLease) -> None:
+        lease.open(self.number)
+        with self._polling:
+            self._is_resumed = self.number is not None
+            self._readers, self._finished, self._version, self._logged = WorkerList(), [], None, {}
+            self.number = self._source.session.meter.epoch = lease.epoch.number
+        self._poll(lease)
         self.begun.set()
         if self._in_step:
-            self._inbox.spawn(self._keep_step, job)
+            self._buffer.spawn(self._keep_step, lease)
         while True:
-            is_settled = self._tasks and time.monotonic() > self._unsettled_until
-            self._wake.wait(REFRESH_S if is_settled else _UNSETTLED_REFRESH_S)
+            is_calm = self._readers and time.monotonic() > self._urgent_until
+            self._wake.wait(POLL_S if is_calm else _URGENT_POLL_S)
             self._wake.clear()
-            self._refresh(job)
+            self._poll(lease)
 
-    def _refresh(self, job: Job) -> None:
-        with self._refreshing:
-            while self._exchange(job):
-                pass
+    def _poll(self, lease: EpochLease) -> None:
+        with self._polling:
+            self._poll_once(lease)
+            while self._finished:  # Acting on an answer can finish more parts.
+                self._poll_once(lease)
 
-    def _exchange(self, job: Job) -> bool:
-        """Tell and hear the news. Returns whether that has made more to tell."""
-        with self._source.membership.lock:
-            settled, self._settled = self._settled, []
-        failing = [task for task in self._tasks.values() if task.failure and task.line.is_open]
-        ranks = [task.worker["rank"] for task in failing]
-        news = job.refresh(version=self._version, settled=settled, failing=ranks)
-        for part, life, *_ in settled:
-            self._tasks.pop((part, life), None)
-        self.dropped = news["dropped"]
-        for task, silent_s in zip(failing, news["silent_s"]):
-            self._give_up_if_unreachable(job, task, silent_s)
-        if "parts" in news:
-            self._read_exactly(job, {(n, worker["life"]): worker for n, worker in news["parts"]})
-            if not self._settled:  # Or the next answer may bring a count.
-                self._log_losses(news["losses"])
-                self._version = news["version"]
-        with self._source.membership.lock:
-            if news["complete"] and not (self._settled or job.closed.is_set()):
-                self._inbox.complete()
-        return bool(self._settled)
+    def _poll_once(self, lease: EpochLease) -> None:
+        """Report the parts that are finished, and start or stop readers as the answer says."""
+        with self._lock:
+            finished, self._finished = self._finished, []
+        failing = [r for r in self._readers.connections() if r.failure and r.inlet.is_open]
+        epoch, ranks = lease.epoch, [reader.worker.rank for reader in failing]
+        answer = lease.coordinator.call(
+            PollAssignments(epoch.key, epoch.reader, self._version, finished, ranks)
+        )
+        for done in finished:
+            self._readers.by_key.pop((done.part, done.incarnation), None)
+        self.dropped = answer.dropped
+        for reader, silent_s in zip(failing, answer.silent_s):
+            self._give_up_if_unreachable(lease, reader, silent_s)
+        if answer.parts is not None:
+            self._read_exactly(lease, answer.parts)
+            if not self._finished:  # Or the next answer may bring a count.
+                self._log_losses(answer.losses)
+                self._version = answer.version
+        with self._lock:
+            if answer.complete and not (self._finished or lease.closed.is_set()):
+                self._buffer.complete()
 
-    def _read_exactly(self, job: Job, parts: dict[tuple[int, str], dict[str, Any]]) -> None:
-        for key, task in self._tasks.items():
-            if key not in parts:
-                self._settle(job, task, ended=False)
-        with self._source.membership.lock:
-            new = [key for key in parts if key not in self._tasks and not job.closed.is_set()]
-            for key in new:
-                self._tasks[key] = Task(job, key[0], parts[key], self._inbox, self._trainer_id)
-        for key in new:
-            self._inbox.spawn(self._read, job, self._tasks[key])
+    def _read_exactly(self, lease: EpochLease, parts: Mapping[int, WorkerInfo]) -> None:
+        def start(key: tuple[int, str], worker: WorkerInfo) -> PartReader:
+            reader = PartReader(lease, key[0], worker, self._buffer)
+            self._buffer.spawn(self._read, lease, reader)
+            return reader
 
-    def _read(self, job: Job, task: Task) -> None:
-        if (ended := task.run()) is not None:
-            self._settle(job, task, ended=ended)
+        with self._lock:
+            if not lease.closed.is_set():
+                wanted = {(number, worker.incarnation): worker for number, worker in parts.items()}
+                self._readers.follow(wanted, start, lambda r: self._finish(lease, r, ended=False))
 
-    def _settle(self, job: Job, task: Task, *, ended: bool) -> None:
-        task.close()
-        with self._source.membership.lock:
-            # Noted first: once the last line is closed, the epoch can end.
-            self.is_lossy |= task.line.is_open and not ended and task.line.received > 0
-            if self._inbox.close_line(task.line) and not job.closed.is_set():
-                self._settled.append((task.part, task.worker["life"], task.line.received, ended))
+    def _read(self, lease: EpochLease, reader: PartReader) -> None:
+        if (ended := reader.run()) is not None:
+            self._finish(lease, reader, ended=ended)
+
+    def _finish(self, lease: EpochLease, reader: PartReader, *, ended: bool) -> None:
+        reader.close()
+        inlet = reader.inlet
+        with self._lock:
+            # Noted first: once the last inlet is closed, the epoch can end.
+            self.is_lossy |= inlet.is_open and not ended and inlet.received > 0
+            if self._buffer.close_inlet(inlet) and not lease.closed.is_set():
+                incarnation = reader.worker.incarnation
+                self._finished.append(FinishedPart(reader.part, incarnation, inlet.received, ended))
         if not ended:
-            self._unsettled_until = time.monotonic() + _UNSETTLED_S
+            self._urgent_until = time.monotonic() + _URGENT_S
         self._wake.set()
 
-    def _give_up_if_unreachable(self, job: Job, task: Task, silent_s: float) -> None:
-        failure = task.failure
-        if failure and time.monotonic() - silent_s - task.failing_since > _UNREACHABLE_S:
-            if not task.was_ever_reached:  # A firewall, most likely, and that will not pass.
+    def _give_up_if_unreachable(
+        self, lease: EpochLease, reader: PartReader, silent_s: float
+    ) -> None:
+        failure = reader.failure
+        if failure and time.monotonic() - silent_s - reader.failing_since > _UNREACHABLE_S:
+            if not reader.was_ever_reached:  # A firewall, most likely, and that will not pass.
                 raise failure
             log.warning("%s This epoch goes on without it.", failure)
             self.unreachable = failure
-            self._settle(job, task, ended=False)
+            self._finish(lease, reader, ended=False)
 
-    def _log_losses(self, known: list[dict[str, Any]]) -> None:
-        if self._trainer_id and self._version is None:  # What a sweep lost earlier is no news.
-            self._told = {index: loss["elements"] for index, loss in enumerate(known)}
+    def _log_losses(self, losses: Mapping[int, Loss]) -> None:
+        logged = self._logged
+        self._logged = {number: loss.elements for number, loss in losses.items()}
+        self.is_lossy |= bool(losses)
+        if self._source.task.trainer_id and self._version is None:
             if self._is_resumed:
                 log.warning("The service was restarted, so this job's stream starts again.")
-        for index, loss in enumerate(known):
-            self.is_lossy = True
-            if self._told.get(index, -1) != loss["elements"]:
-                self._told[index] = loss["elements"]
-                self._unsettled_until = time.monotonic() + _UNSETTLED_S
-                log.warning("%s", losses.describe(loss), extra=logs.event("loss", loss=loss))
+            return  # What a sweep lost before this trainer came is not this trainer's loss.
+        for number, loss in losses.items():
+            if logged.get(number, -1) != loss.elements:
+                self._urgent_until = time.monotonic() + _URGENT_S
+                event = logs.event("loss", loss=msgspec.to_builtins(loss))
+                log.warning("%s", loss.describe(), extra=event)
 
-    def _keep_step(self, job: Job) -> None:
+    def _keep_step(self, lease: EpochLease) -> None:
+        session, epoch = self._source.session, lease.epoch
         try:
-            polls = job.own(Connection(self._source.presence.config))
-            while not job.closed.is_set() and (news := self._inbox.progress()):
-                received, ended, seen = news
-                where = {"epoch": job.key, "rank": job.reader, "seen": seen}
-                wait_s = self._source.presence.config.timeout
-                answer = polls.call("step", **where, received=received, ended=ended, wait_s=wait_s)
-                if answer["final"]:
-                    self._refresh(job)  # A loss may be why the epoch ends.
-                    job.past.last_step = answer["steps"]
-                self._inbox.agree(answer["steps"], answer["final"])
+            polls = lease.own(Connection(session.config))
+            while not lease.closed.is_set() and (progress := self._buffer.progress()):
+                step = AwaitStep(epoch.key, epoch.reader, *progress, session.config.timeout)
+                agreed = polls.call(step)
+                if agreed.final:
+                    self._poll(lease)  # A loss may be why the epoch ends.
+                    lease.history.last_step = agreed.steps
+                self._buffer.agree(agreed.steps, agreed.final)
         except ServiceUnavailableError:
-            if not job.closed.is_set():
-                sessions = self._source.presence.sessions
+            if not lease.closed.is_set():
+                connections = session.connections
                 self._wake.set()
-                self._source.presence.catch_up(job.closed.is_set)
-                if not job.closed.is_set() and sessions == self._source.presence.sessions:
+                session.catch_up(lease.closed.is_set)
+                if not lease.closed.is_set() and connections == session.connections:
                     raise
 
-    def report(self) -> None:
-        """At the epoch's end: hear of any loss that has not been logged yet."""
+    def log_last_losses(self) -> None:
+        """At the epoch's end, hear of any loss that has not been logged yet."""
         try:
-            with self._refreshing:
-                while self._settled:
-                    self._exchange(self._job)
+            with self._polling:
+                while self._finished:
+                    self._poll_once(self._lease)
         except ServiceUnavailableError as error:
             log.warning("Epoch %s may have lost elements: %s", self.number, error)
 
     def _suspend(self) -> None:
-        with self._source.membership.lock:
-            self._job.close()
-            for task in list(self._tasks.values()):
-                task.close()
-                if task.line.is_open:
-                    self._inbox.complete(False)  # Or what was in flight would be lost in silence.
-                self._inbox.close_line(task.line)
+        with self._lock:
+            self._lease.close()
+            for reader in self._readers.connections():
+                reader.close()
+                if reader.inlet.is_open:
+                    self._buffer.complete(False)  # Or what was in flight would be lost in silence.
+                self._buffer.close_inlet(reader.inlet)
         self._wake.set()
 
     def close(self) -> None:
-        with self._source.membership.lock:
+        with self._lock:
             self._closed = True
             self._suspend()
             self._source.membership.suspensions.discard(self._suspend)
-            self._job.past.open = False
+            self._lease.history.open = False
         self.begun.set()

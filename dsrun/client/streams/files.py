@@ -3,44 +3,54 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import queue
-import threading
-from typing import Any
 
-from dsrun.client.session import Presence
+from dsrun.client.connection import WorkerConnection
+from dsrun.client.session import TrainerSession
 from dsrun.errors import PipelineError, ServiceUnavailableError
-from dsrun.frameworks.tensorflow.runner.tasks import FILES
-from dsrun.net import channel as channels
-from dsrun.net import routes
+from dsrun.net import failures
+from dsrun.net.messages.data import CheckedFiles, CheckFiles, OpenFileCheck
+from dsrun.net.messages.status import WorkerInfo
+from dsrun.process import threads
 
 _TICK_S = 0.1
 
 
-def check_readable(paths: list[bytes], presence: Presence) -> None:
+def check_readable(paths: list[bytes], session: TrainerSession) -> None:
     """A worker that does not answer is passed over. Reading the epoch deals with it."""
-    workers = {worker["life"]: worker for worker in presence.workers()} if paths else {}
-    answers: queue.SimpleQueue[tuple[dict[str, Any], str | None]] = queue.SimpleQueue()
+    names = list(map(os.fsdecode, paths))
+    waiting = {worker.incarnation: worker for worker in session.serving()} if paths else {}
+    answers: queue.SimpleQueue[str | Exception] = queue.SimpleQueue()
 
-    def ask(worker: dict[str, Any]) -> None:
-        unreadable = None
+    def ask(worker: WorkerInfo) -> None:
         with contextlib.suppress(OSError, ServiceUnavailableError):
-            channel = channels.connect(worker, presence.config, FILES)
-            channel.send({"paths": [path.hex() for path in paths]})
-            unreadable = channel.receive()["unreadable"]
-        answers.put((worker, unreadable))
+            _check_on(worker, names, session)
+        answers.put(worker.incarnation)
 
-    for worker in workers.values():
-        threading.Thread(target=ask, args=(worker,), name="dsrun-files", daemon=True).start()
-    while workers.keys() & {worker["life"] for worker in presence.workers()}:
+    for worker in waiting.values():
+        threads.start("files", functools.partial(ask, worker), answers.put)
+    while waiting.keys() & {worker.incarnation for worker in session.serving()}:
         try:
-            worker, unreadable = answers.get(timeout=_TICK_S)
+            answer = answers.get(timeout=_TICK_S)
         except queue.Empty:
-            presence.check()
+            session.check()
             continue
-        del workers[worker["life"]]
-        if unreadable is not None:
-            raise PipelineError(
-                f"{bytes.fromhex(unreadable).decode(errors='replace')} can't be read by "
-                f"{routes.label(worker)}. Check that the file exists, that the workers' hosts see "
-                "it under this path, and that their user may read it."
-            )
+        if isinstance(answer, Exception):
+            raise answer
+        del waiting[answer]
+
+
+def _check_on(worker: WorkerInfo, paths: list[str], session: TrainerSession) -> None:
+    rebuild = functools.partial(failures.rebuild, what="Checking the files", where=worker.label)
+    with contextlib.closing(WorkerConnection(worker, rebuild)) as connection:
+        channel = connection.open(session.config, OpenFileCheck(any("://" in p for p in paths)))
+        channel.send(CheckFiles(paths))
+        unreadable = connection.expect(channel, CheckedFiles).unreadable
+    if unreadable is not None:
+        raise PipelineError(
+            f"{os.fsencode(unreadable).decode(errors='replace')} can't be read by {worker.label}. "
+            "Check that the file exists, that the workers' hosts see it under this path, and that "
+            "their user may read it."
+        )

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
-from dsrun.client.session import Presence
-from dsrun.client.streams.membership import Membership, Past
+from dsrun.client.session import TrainerSession
+from dsrun.client.streams.membership import Membership
 from dsrun.errors import ServiceUnavailableError
-from dsrun.frameworks.tensorflow.graph.transfer import Transfer
-from dsrun.frameworks.tensorflow.plan.program import Program
 from dsrun.net.calls import Connection
+from dsrun.net.messages.data import ConstantValue, Failure, StartTask
+from dsrun.net.messages.trainers import EpochHistory, Marks, OpenEpoch, OpenSweep, Seeds
 
 
 class _Closable(Protocol):
@@ -24,23 +24,26 @@ _C = TypeVar("_C", bound=_Closable)
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A stream that the coordinator knows. It lasts as long as this object does."""
+    """A stream that the coordinator knows, and what its runners need. It ends with this object."""
 
     membership: Membership
-    program: Program
-    transfer: Transfer
+    graph_for: Callable[[str, int, Seeds], bytes]  # From an epoch's key, number and seeds.
+    task: StartTask  # For any part, but for its name.
+    constants: Mapping[str, tuple[ConstantValue, bytes]]
+    dtypes: Sequence[Any]  # NumPy's, of the arrays that arrive.
+    rebuild_error: Callable[[Failure, str], Exception]  # From a failure and its worker's label.
 
     @property
-    def presence(self) -> Presence:
-        return self.membership.presence
+    def session(self) -> TrainerSession:
+        return self.membership.session
 
 
-class Job:
+class EpochLease:
     """One rank's hold on one epoch of one coordinator. Closing it ends other threads' waits."""
 
-    def __init__(self, source: Source, past: Past | None = None) -> None:
+    def __init__(self, source: Source, history: EpochHistory | None = None) -> None:
         self.source = source
-        self.past = past or Past()
+        self.history = history or EpochHistory()
         self.closed = threading.Event()
         self._lock = threading.Lock()
         self._owned: list[_Closable] = []
@@ -52,35 +55,25 @@ class Job:
                 resource.close()
         return resource
 
-    def open(self, number: int | None = None, *, sweep: bool = False) -> None:
+    def open(self, number: int | None = None) -> None:
         """The next epoch, or the one that a restart broke off. Waits for the run's other ranks."""
-        membership, config = self.source.membership, self.source.presence.config
+        membership, config = self.source.membership, self.source.session.config
         self.coordinator = self.own(Connection(config))
-        epoch = self.coordinator.call(
-            "open_sweep" if sweep else "open_epoch",
-            member=membership.token,
-            number=number,
-            wait_s=config.timeout,
-        )
+        if self.source.task.trainer_id:
+            epoch = self.coordinator.call(OpenSweep(membership.token))
+        else:
+            epoch = self.coordinator.call(OpenEpoch(membership.token, number, config.timeout))
         with membership.lock:
             if self.closed.is_set():
                 raise ServiceUnavailableError("This epoch was closed.")
-            self.past = membership.opened(epoch)
-        self.key: str = epoch["epoch"]
-        self.number: int = epoch["number"]
-        self.reader: int = epoch["reader"]
-        self.dispatcher: dict[str, Any] = epoch["dispatcher"]
-        self.graph = self.source.program.for_epoch(self.key, self.number, epoch["seeds"])
+            self.history = membership.opened(epoch)
+        self.epoch = epoch
+        self.graph = self.source.graph_for(epoch.key, epoch.number, epoch.seeds)
 
-    def refresh(self, **news: Any) -> dict[str, Any]:
-        """See the coordinator's handler."""
-        news = {"version": None, "settled": [], "failing": [], **news}
-        return self.coordinator.call("refresh", epoch=self.key, rank=self.reader, **news)
-
-    def note_marks(self, marks: Mapping[str, list[int]]) -> None:
+    def note_marks(self, marks: Marks) -> None:
         with self.source.membership.lock:
             for gate, mark in marks.items():
-                self.past.marks[gate] = max(mark, self.past.marks.get(gate, mark))
+                self.history.marks[gate] = max(mark, self.history.marks.get(gate, mark))
 
     def close(self) -> None:
         with self._lock:

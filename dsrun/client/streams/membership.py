@@ -1,47 +1,38 @@
 """A rank's place in a run, which it keeps through a restart of the service.
 
-The coordinator stores nothing about runs. Each element comes with the positions that its worker had
+The coordinator stores nothing about runs. Each element comes with the positions that its runner had
 been given by then, so the ranks together know what a new coordinator must not hand out again.
 """
 
 from __future__ import annotations
 
-import dataclasses
+import copy
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
-from dsrun.client.session import Presence
-from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.client.session import TrainerSession
+from dsrun.client.target import Target
 from dsrun.errors import DsrunError, ServiceUnavailableError
 from dsrun.net.calls import Connection
+from dsrun.net.messages.trainers import Announce, EpochHistory, OpenedEpoch, StreamSpec
 
 _CLOSED_EPOCHS_KEPT = 8  # For ranks that are behind this one.
 
 
-@dataclasses.dataclass
-class Past:
-    """What this rank knows of one epoch."""
-
-    open: bool = True
-    marks: dict[str, list[int]] = dataclasses.field(default_factory=dict)
-    last_step: int | None = None
-
-
 class Membership:
-    def __init__(
-        self, config: TfDataServiceConfig, about: Mapping[str, Any], fields: Mapping[str, Any]
-    ) -> None:
-        """`fields` are those of the coordinator's "announce"."""
+    """Announces a stream to each coordinator in turn, with the history of its recent epochs."""
+
+    def __init__(self, target: Target, name: str, stream: StreamSpec) -> None:
+        """`name` is for `dsrun status`."""
         self.lock = threading.RLock()
         self.suspensions: set[Callable[[], None]] = set()  # Each stops one epoch's reading.
-        self._fields = dict(fields)
-        self._past: dict[int, Past] = {}
-        self._coordinator: str | None = None
-        self.presence = Presence(config, fields["dispatcher"], about, self._announce)
+        self._stream = copy.deepcopy(stream)
+        self._service_id: str | None = None
+        self.session = TrainerSession(target, name, self._announce)
 
-    def _announce(self, session: Connection, coordinator: str) -> None:
-        if coordinator == self._coordinator and self._fields["size"] > 1:
+    def _announce(self, connection: Connection, service_id: str) -> None:
+        stream = self._stream
+        if service_id == self._service_id and stream.size > 1:
             raise DsrunError(
                 "This rank was cut off from the service, and the other ranks have gone on without "
                 "it. Send the dataset again on every rank."
@@ -49,26 +40,25 @@ class Membership:
         with self.lock:
             for suspend in list(self.suspensions):
                 suspend()
-            past = {number: dataclasses.asdict(past) for number, past in self._past.items()}
-            if self._fields["cached"]:  # A sweep's stream starts again.
-                self._fields.update(next_epoch=0, run_id="")
-                past = {}
-            self.token: str = session.call("announce", **self._fields, past=past)["member"]
-        self._coordinator = coordinator
+            if stream.is_sweep:  # Its stream starts again.
+                stream.next_epoch, stream.run_id, stream.history = 0, "", {}
+            self.token = connection.call(Announce(stream))
+        self._service_id = service_id
 
-    def opened(self, epoch: Mapping[str, Any]) -> Past:
-        """Note the coordinator's answer to "open_epoch". The caller holds the lock."""
-        following = max(self._fields.get("next_epoch", 0), epoch["number"] + 1)
-        self._fields.update(run_id=epoch["run"], seeds=epoch["seeds"], next_epoch=following)
-        closed = [number for number, past in self._past.items() if not past.open]
+    def opened(self, epoch: OpenedEpoch) -> EpochHistory:
+        """Note an epoch that the coordinator has opened. The caller holds the lock."""
+        stream = self._stream
+        stream.run_id, stream.seeds = epoch.run, epoch.seeds
+        stream.next_epoch = max(stream.next_epoch, epoch.number + 1)
+        closed = [number for number, history in stream.history.items() if not history.open]
         for number in closed[:-_CLOSED_EPOCHS_KEPT]:
-            del self._past[number]
-        return self._past.setdefault(epoch["number"], Past())
+            del stream.history[number]
+        return stream.history.setdefault(epoch.number, EpochHistory())
 
     def await_return(
-        self, error: ServiceUnavailableError, sessions: int, is_cancelled: Callable[[], bool]
+        self, error: ServiceUnavailableError, connections: int, is_cancelled: Callable[[], bool]
     ) -> None:
-        """Wait for a session after number `sessions`. If that one still lives, raise `error`."""
-        self.presence.catch_up(is_cancelled)
-        if self.presence.sessions == sessions:
+        """Wait for a connection after number `connections`. If that still lives, raise `error`."""
+        self.session.catch_up(is_cancelled)
+        if self.session.connections == connections:
             raise error

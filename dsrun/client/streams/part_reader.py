@@ -1,111 +1,105 @@
-"""Reads one part of an epoch from its worker."""
+"""Reads one part of an epoch from its runner."""
 
 from __future__ import annotations
 
 import socket
-import threading
 import time
-from collections.abc import Mapping
-from typing import Any
 
-from dsrun.client.streams.lease import Job
-from dsrun.client.streams.prefetch_buffer import Inbox
+import msgspec
+
+from dsrun.bounded import BoundedDict
+from dsrun.client.connection import WorkerConnection
+from dsrun.client.streams.lease import EpochLease
+from dsrun.client.streams.prefetch_buffer import PrefetchBuffer
 from dsrun.errors import ServiceUnavailableError
-from dsrun.frameworks.tensorflow.private import worker_error
-from dsrun.frameworks.tensorflow.runner.tasks import TASK
-from dsrun.net import channel as channels
-from dsrun.net import codec, network, routes
+from dsrun.net import codec, network
+from dsrun.net.arrays import Batch
 from dsrun.net.channel import Channel
+from dsrun.net.messages.data import Credit, Elements, EndOfPart, NeedConstant, OpenStream, Ready
+from dsrun.net.messages.status import WorkerInfo
 
 _RETRY_S = 0.1
 _LINK_MEMORY_BYTES = 8 << 20
+_reached: BoundedDict[str, bool] = BoundedDict(10_000)  # Gateways that have let this process in.
 
-_reached: set[str] = set()  # The doors that this process has been through.
 
+class PartReader:
+    """Grants a runner credit, and puts the elements that it sends into the prefetch buffer."""
 
-class Task:
     def __init__(
-        self, job: Job, part: int, worker: Mapping[str, Any], inbox: Inbox, trainer_id: str
+        self, lease: EpochLease, part: int, worker: WorkerInfo, buffer: PrefetchBuffer
     ) -> None:
-        """`worker` is an entry of the status document."""
         self.part, self.worker = part, worker
-        self.line = inbox.open_line()
+        self.inlet = buffer.open_inlet()
         self.failure: ServiceUnavailableError | None = None  # While it can't connect.
         self.failing_since = 0.0
-        self._job = job
-        self._inbox = inbox
-        self._trainer_id = trainer_id
-        self._channel: Channel | None = None
-        self._closed = threading.Event()
+        self._lease, self._source, self._buffer = lease, lease.source, buffer
+        rebuild = lease.source.rebuild_error
+        self._connection = WorkerConnection(worker, lambda failure: rebuild(failure, worker.label))
         self._link_bytes = self._link_s = 0.0
 
     @property
     def was_ever_reached(self) -> bool:
-        return self.worker["route"]["door"] in _reached
+        return self.worker.route.gateway in _reached
 
     def run(self) -> bool | None:
         """True at the part's end, False if the connection broke, and None if no more is needed.
 
         Raises the pipeline's own errors as they are.
         """
-        while not self._closed.is_set():
+        try:
+            channel = self._connect()
+            return self._read(channel) if channel else None
+        except OSError:
+            return False
+        finally:
+            self.close()
+
+    def _connect(self) -> Channel | None:
+        while not self._connection.is_closed:
             try:
-                channel = self._connect()
-                break
+                channel = self._start_task()
             except (OSError, ServiceUnavailableError) as error:
                 # No element was under way, so trying again costs nothing.
                 self.failing_since = self.failing_since or time.monotonic()
                 self.failure = self._unreachable(error)
-                self._closed.wait(_RETRY_S)
-        else:
-            return None
-        self.failure = None
-        _reached.add(self.worker["route"]["door"])
-        try:
-            return self._read(channel)
-        except OSError:
-            return False
-        finally:
-            channel.close()
+                time.sleep(_RETRY_S)
+            else:
+                self.failure = None
+                return channel
+        return None
 
-    def _connect(self) -> Channel:
-        source = self._job.source
-        self._channel = channel = channels.connect(self.worker, source.presence.config, TASK)
-        if self._closed.is_set():
-            raise ConnectionAbortedError
-        hello = {
-            "task": f"{self._job.key}/{self.part}",
-            "types": [dtype.as_datatype_enum for dtype in source.transfer.carriers],
-            "packing": source.transfer.packing,
-            "compression": source.transfer.compression,
-            "trainer_id": self._trainer_id,
-            "constants": list(source.program.constants),
-        }
-        channel.send(hello, [self._job.graph])
-        while "wanted" in (answer := self._checked(channel.receive())):
-            constant = source.program.constants[answer["wanted"]]
-            channel.send({"type": constant.type, "shape": constant.shape}, [constant.content])
+    def _start_task(self) -> Channel:
+        source, epoch, connection = self._source, self._lease.epoch, self._connection
+        channel = connection.open(source.session.config, OpenStream(epoch.run))
+        _reached[self.worker.route.gateway] = True
+        self.failure = None  # The runner may take long to start, and that is not the network.
+        task = msgspec.structs.replace(source.task, task=f"{epoch.key}/{self.part}")
+        channel.send(task, [self._lease.graph])
+        while isinstance(need := connection.expect(channel, NeedConstant, Ready), NeedConstant):
+            value, content = source.constants[need.name]
+            channel.send(value, [content])
         return channel
 
     def _read(self, channel: Channel) -> bool | None:
-        meter = self._job.source.presence.meter
-        types = [dtype.as_numpy_dtype for dtype in self._job.source.transfer.carriers]
-        while (credit := self._inbox.reserve(self.line)) is not None:
+        meter = self._source.session.meter
+        while (credit := self._buffer.reserve(self.inlet)) is not None:
             if credit:
-                channel.send({"credit": credit, "link": self._link_s / max(self._link_bytes, 1)})
-            header = self._checked(channel.receive())
-            if "end" in header:
+                channel.send(Credit(credit, self._link_s / max(self._link_bytes, 1)))
+            message = self._connection.expect(channel, Elements, EndOfPart)
+            if not isinstance(message, Elements):
                 return True
             start = time.monotonic()
-            buffers = codec.read_buffers(channel, header["sizes"])
-            took_s, size_bytes = time.monotonic() - start, sum(header["lengths"])
-            self._note_link(sum(header["sizes"]), took_s)
+            encoded = codec.read(channel, message.layout)
+            took_s, size_bytes = time.monotonic() - start, encoded.size_bytes
+            self._note_link(sum(channel.sizes), took_s)
             meter.bytes += size_bytes
             meter.receiving_s += took_s
-            if "marks" in header:  # Before the element counts as delivered.
-                self._job.note_marks(header["marks"])
-            self._inbox.deliver(self.line, codec.restored(header, buffers, types), size_bytes)
-            del buffers
+            if message.marks:  # Before the elements count as delivered.
+                self._lease.note_marks(message.marks)
+            batch = Batch(codec.decode_arrays(encoded, self._source.dtypes), message.count)
+            self._buffer.deliver(self.inlet, batch, size_bytes)
+            del encoded, batch
         return None
 
     def _note_link(self, size_bytes: int, took_s: float) -> None:
@@ -113,23 +107,14 @@ class Task:
         self._link_bytes = self._link_bytes * kept + size_bytes
         self._link_s = self._link_s * kept + took_s
 
-    def _checked(self, message: dict[str, Any]) -> dict[str, Any]:
-        if "error" not in message:
-            return message
-        raise worker_error(
-            message["error"], f"On {routes.label(self.worker)}: {message['message']}"
-        )
-
     def _unreachable(self, error: Exception) -> ServiceUnavailableError:
         if isinstance(error, ServiceUnavailableError):
             return error
-        cause = network.describe(error, self._job.source.presence.config.timeout)
+        cause = network.describe(error, self._source.session.config.timeout)
         return ServiceUnavailableError(
-            f"{socket.gethostname()} can't reach {routes.label(self.worker)}: {cause}. Check the "
+            f"{socket.gethostname()} can't reach {self.worker.label}: {cause}. Check the "
             "firewall, and see `dsrun status`."
         )
 
     def close(self) -> None:
-        self._closed.set()
-        if channel := self._channel:
-            channel.close()
+        self._connection.close()

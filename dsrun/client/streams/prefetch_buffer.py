@@ -1,4 +1,4 @@
-"""Where the threads that read workers meet the one that trains."""
+"""The buffer between the threads that read workers and the one that trains."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from dsrun.frameworks.tensorflow.graph.transfer import PACK_ELEMENTS
-from dsrun.net import codec
-from dsrun.net.codec import Parcel
+from dsrun.net.arrays import PACK_ELEMENTS, Batch, joined
+from dsrun.process import threads
 
 # A rank asks ahead for what it takes in this time, which covers a link's round trip.
 _AHEAD_S = 0.1
@@ -23,17 +22,20 @@ _JOINED_BYTES = 256 * 1024
 
 
 @dataclasses.dataclass(eq=False)
-class Line:
-    """One connection to a worker."""
+class Inlet:
+    """One worker's way into the buffer: its credit, its count, and its elements that wait."""
 
     asked: int = 0
     received: int = 0
     is_open: bool = True
-    waiting: collections.deque[Parcel] = dataclasses.field(default_factory=collections.deque)
+    waiting: collections.deque[Batch] = dataclasses.field(default_factory=collections.deque)
 
 
-class Inbox:
-    """Lets readers ask for no more than this rank may take, since nothing can be handed back."""
+class PrefetchBuffer:
+    """Holds received elements, and grants credit for no more than this rank may take.
+
+    An element that has been sent can't be handed back for another rank.
+    """
 
     def __init__(
         self,
@@ -45,7 +47,7 @@ class Inbox:
     ) -> None:
         """With a `window`, elements count only once `agree` says that all ranks have as many.
 
-        `in_turn` takes one from each line after the other, which gives all trainers one order.
+        `in_turn` takes one from each inlet after the other, which gives all trainers one order.
         """
         self._lock = threading.RLock()
         self._for_trainer = threading.Condition(self._lock)
@@ -55,9 +57,9 @@ class Inbox:
         self._window = window
         self._packed = packed
         self._in_turn = in_turn
-        self._lines: set[Line] = set()
-        self._order: collections.deque[Line] = collections.deque()  # To take from.
-        self._turns: collections.deque[Line] = collections.deque()  # That wait for room.
+        self._inlets: set[Inlet] = set()
+        self._order: collections.deque[Inlet] = collections.deque()  # To take from.
+        self._turns: collections.deque[Inlet] = collections.deque()  # That wait for room.
         self._asked = self._received = self._taken = self._agreed = 0
         self._element_bytes = 0.0
         self._recent, self._recent_since, self._taken_at = [0.0, 0.0], 0.0, 0.0
@@ -67,104 +69,100 @@ class Inbox:
     def spawn(self, target: Callable[..., None], *arguments: Any) -> None:
         """Run a reader in a thread. Its error goes to the trainer."""
 
-        def guarded() -> None:
-            try:
-                target(*arguments)
-            except Exception as error:
-                self.fail(error)
+        threads.start("reader", lambda: target(*arguments), self.fail)
 
-        threading.Thread(target=guarded, name="dsrun-reader", daemon=True).start()
-
-    def open_line(self) -> Line:
+    def open_inlet(self) -> Inlet:
         with self._lock:
-            self._lines.add(line := Line())
+            self._inlets.add(inlet := Inlet())
             # A worker that comes later may take long to catch up. It gets turns once it has.
             if self._in_turn and not self._received:
-                self._order.append(line)
-            return line
+                self._order.append(inlet)
+            return inlet
 
-    def reserve(self, line: Line) -> int | None:
-        """More credit for a line. This waits only if it has none. None: no more is needed."""
+    def reserve(self, inlet: Inlet) -> int | None:
+        """More credit for an inlet. This waits only if it has none. None: no more is needed."""
         with self._lock:
-            if not line.asked:
-                # Lines take turns, or one worker could get all the requests of a slow trainer.
-                self._turns.append(line)
+            if not inlet.asked:
+                # Inlets take turns, or one worker could get all the requests of a slow trainer.
+                self._turns.append(inlet)
                 self._for_readers.wait_for(
-                    lambda: self._is_over() or not line.is_open or self._is_next(line)
+                    lambda: self._is_over() or not inlet.is_open or self._is_next(inlet)
                 )
-                self._turns.remove(line)
+                self._turns.remove(inlet)
                 if self._turns:
                     self._for_readers.notify_all()
-                credit = self._room(line)
+                credit = self._room(inlet)
             else:
-                credit = 0 if self._turns else self._room(line)
-                credit *= 3 * credit >= line.asked  # Small grants would break up the packs.
-            if self._is_over() or not line.is_open:
-                return 0 if line.asked and line.is_open and not self._closed else None
-            line.asked += credit
+                credit = 0 if self._turns else self._room(inlet)
+                credit *= 3 * credit >= inlet.asked  # Small grants would break up the packs.
+            if self._is_over() or not inlet.is_open:
+                return 0 if inlet.asked and inlet.is_open and not self._closed else None
+            inlet.asked += credit
             self._asked += credit
             return credit
 
-    def _is_next(self, line: Line) -> bool:
-        is_due = self._in_turn or (self._turns[0] is line and self._is_worth_a_grant())
-        return is_due and self._room(line) > 0
+    def _is_next(self, inlet: Inlet) -> bool:
+        is_due = self._in_turn or (self._turns[0] is inlet and self._is_worth_a_grant())
+        return is_due and self._room(inlet) > 0
 
     def _is_worth_a_grant(self) -> bool:
         """Each grant wakes a thread on both sides, so where many elements are held, it waits."""
         depth = self._depth()
         free = depth - (self._received + self._asked - self._taken)
-        return free >= depth // (2 * len(self._lines or [0]))
+        return free >= depth // (2 * len(self._inlets or [0]))
 
-    def _room(self, line: Line) -> int:
+    def _room(self, inlet: Inlet) -> int:
         if self._in_turn:
-            return max(0, 2 - line.asked - len(line.waiting))
+            return max(0, 2 - inlet.asked - len(inlet.waiting))
         depth, held = self._depth(), self._received + self._asked
         most = min(self._quota, self._taken + depth)
         if self._window is not None:
             most = min(most, self._agreed + self._window)
-        return int(max(0, min(most - held, max(1, depth // len(self._lines or [0])) - line.asked)))
+        return int(
+            max(0, min(most - held, max(1, depth // len(self._inlets or [0])) - inlet.asked))
+        )
 
     def _depth(self) -> int:
         """How many elements may be asked for, or wait here."""
-        lines = len(self._lines)
+        inlets = len(self._inlets)
         if not self._element_bytes:
-            return min(lines + 1, _FIRST_DEPTH)
-        ahead = min(max(self._recent), lines * _AHEAD_BYTES_EACH / self._element_bytes)
-        return int(max(2, min(lines + 1 + ahead, _MOST_BYTES / self._element_bytes)))
+            return min(inlets + 1, _FIRST_DEPTH)
+        ahead = min(max(self._recent), inlets * _AHEAD_BYTES_EACH / self._element_bytes)
+        return int(max(2, min(inlets + 1 + ahead, _MOST_BYTES / self._element_bytes)))
 
     def _is_over(self) -> bool:
         return self._closed or self._final or bool(self._error) or self._received >= self._quota
 
-    def deliver(self, line: Line, parcel: Parcel, size_bytes: int) -> None:
+    def deliver(self, inlet: Inlet, batch: Batch, size_bytes: int) -> None:
         with self._lock:
-            if not line.is_open or self._closed:
+            if not inlet.is_open or self._closed:
                 return
-            line.asked -= parcel.count
-            line.received += parcel.count
-            line.waiting.append(parcel)
-            self._asked -= parcel.count
-            self._received += parcel.count
-            # What a large element says counts at once, and what a small one says slowly.
-            self._element_bytes = max(size_bytes / parcel.count + 64, 0.9 * self._element_bytes)
-            if not (self._in_turn and line in self._order):
-                self._order.append(line)
+            inlet.asked -= batch.count
+            inlet.received += batch.count
+            inlet.waiting.append(batch)
+            self._asked -= batch.count
+            self._received += batch.count
+            # The estimate rises at once with a large element, and falls slowly with small ones.
+            self._element_bytes = max(size_bytes / batch.count + 64, 0.9 * self._element_bytes)
+            if not (self._in_turn and inlet in self._order):
+                self._order.append(inlet)
             self._for_trainer.notify()
             self._for_ranks.notify()
             if self._is_over():
                 self._for_readers.notify_all()
 
-    def close_line(self, line: Line) -> bool:
+    def close_inlet(self, inlet: Inlet) -> bool:
         """Take nothing more from it, so that its count is final. False if that was so before."""
         with self._lock:
-            was_open, line.is_open = line.is_open, False
-            self._asked -= line.asked
-            line.asked = 0
-            self._lines.discard(line)
+            was_open, inlet.is_open = inlet.is_open, False
+            self._asked -= inlet.asked
+            inlet.asked = 0
+            self._inlets.discard(inlet)
             self._wake_all()
             return was_open
 
     def complete(self, is_complete: bool = True) -> None:
-        """No further line will be opened."""
+        """No further inlet will be opened."""
         with self._lock:
             self._complete = is_complete
             self._wake_all()
@@ -173,27 +171,27 @@ class Inbox:
         for condition in self._for_trainer, self._for_readers, self._for_ranks:
             condition.notify_all()
 
-    def _is_dry(self) -> bool:
-        return (self._complete and not self._lines) or self._received >= self._quota
+    def _has_all(self) -> bool:
+        return (self._complete and not self._inlets) or self._received >= self._quota
 
     def progress(self) -> tuple[int, bool, int] | None:
-        """Wait for news for the other ranks: received, whether that is all, and agreed so far."""
+        """Wait for progress to report: elements received, whether that is all, and steps agreed."""
 
         def is_done() -> bool:
             return self._closed or self._final or bool(self._error)
 
         with self._lock:
             self._for_ranks.wait_for(
-                lambda: is_done() or self._is_dry() or self._received > self._agreed
+                lambda: is_done() or self._has_all() or self._received > self._agreed
             )
-            return None if is_done() else (self._received, self._is_dry(), self._agreed)
+            return None if is_done() else (self._received, self._has_all(), self._agreed)
 
     def agree(self, steps: int, final: bool) -> None:
         with self._lock:
             self._agreed, self._final = max(steps, self._agreed), final
             self._wake_all()
 
-    def take(self, timeout_s: float) -> Parcel | None:
+    def take(self, timeout_s: float) -> Batch | None:
         """The next elements, or None if there are none yet. Raises StopIteration at the end."""
         with self._lock:
             self._for_trainer.wait_for(
@@ -213,7 +211,7 @@ class Inbox:
         is_agreed = self._window is None or self._taken < self._agreed
         return is_agreed and bool(self._order and self._order[0].waiting)
 
-    def _pop(self) -> Parcel:
+    def _pop(self) -> Batch:
         before = self._taken
         taken = [self._pop_one()]
         while self._packed and self._ready():
@@ -221,11 +219,11 @@ class Inbox:
             if count > PACK_ELEMENTS or count * self._element_bytes > _JOINED_BYTES:
                 break
             taken.append(self._pop_one())
-        parcel = codec.joined(taken)
-        self._note_pace(parcel.count)
+        batch = joined(taken)
+        self._note_pace(batch.count)
         if self._turns and (self._in_turn or self._is_worth_a_grant()):
             self._for_readers.notify_all()
-        return parcel
+        return batch
 
     def _note_pace(self, count: int) -> None:
         """Keep how much was taken in this span of `_AHEAD_S`, and in the one before."""
@@ -237,22 +235,22 @@ class Inbox:
         self._recent[1] += count * _AHEAD_S / max(now - self._taken_at, _AHEAD_S)
         self._taken_at = now
 
-    def _pop_one(self) -> Parcel:
-        line = self._order.popleft()
-        parcel = line.waiting.popleft()
+    def _pop_one(self) -> Batch:
+        inlet = self._order.popleft()
+        batch = inlet.waiting.popleft()
         if self._window is not None:
-            parcel, rest = parcel.split(self._agreed - self._taken)
+            batch, rest = batch.split(self._agreed - self._taken)
             if rest:
-                line.waiting.appendleft(rest)
-                self._order.appendleft(line)
+                inlet.waiting.appendleft(rest)
+                self._order.appendleft(inlet)
         if self._in_turn:
-            self._order.append(line)
-        self._taken += parcel.count
-        return parcel
+            self._order.append(inlet)
+        self._taken += batch.count
+        return batch
 
     def _ended(self) -> bool:
         if self._window is None:
-            return self._closed or self._is_dry()
+            return self._closed or self._has_all()
         return self._closed or (self._final and not self._asked)
 
     @property
@@ -268,7 +266,7 @@ class Inbox:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for line in self._order:
-                line.waiting.clear()
+            for inlet in self._order:
+                inlet.waiting.clear()
             self._order.clear()
             self._wake_all()

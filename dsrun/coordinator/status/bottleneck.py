@@ -2,73 +2,54 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from dsrun.coordinator.status.rates import WINDOW_S
+import msgspec
 
-Entry = Mapping[str, Any]  # A worker or a trainer, as in the status document.
+from dsrun.net.messages.status import TrainerStats, Verdict, WorkerStats
+from dsrun.process.rates import WINDOW_S
 
-# Where dispatchers' groups differ, the first of these speaks for the service.
+# Where dispatchers' groups differ, the service's verdict is the earliest of these kinds.
 KINDS = ("workers", "network", "trainer", "unknown", "starting", "fed", "idle")
 
 _NOTICED = 0.05  # A smaller share of waiting counts as none.
-_SATURATED = 0.9  # Behind a prefetch, a larger share says only that there is a wait.
-_MOST_FACTOR = 20.0  # A trainer that only waits has no step from which to tell its appetite.
+_SATURATED = 0.9  # Behind a prefetch, a larger share shows a wait, but not how long it is.
+_MOST_FACTOR = 20.0  # A trainer that waits all the time does not show how much it could take.
 _HEADROOM = 1.05  # Workers that just keep up leave nothing for a slow element.
 
 
-@dataclasses.dataclass(frozen=True)
-class Verdict:
-    """`more_workers` is None where there is no telling."""
-
-    kind: str
-    text: str
-    more_workers: int | None = None
-    is_guess: bool = False  # The number is a step to try, and not worked out from the wait.
-    needs_other_hosts: bool = False
-
-    def __post_init__(self) -> None:
-        if self.kind not in KINDS:
-            raise ValueError(f"{self.kind!r} is not one of {KINDS}")
-
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-
-def judge(document: Mapping[str, Any]) -> Verdict:
-    if document["state"] == "starting":
+def judge(
+    state: str, workers: Sequence[WorkerStats], trainers: Sequence[TrainerStats], groups: int
+) -> Verdict:
+    if state == "starting":
         return Verdict("starting", "The service is starting.")
-    if document["state"] != "ready":
+    if state != "ready":
         return Verdict("idle", "The service is stopping.")
-    up = [worker for worker in document["workers"] if worker["state"] in ("up", "leaving")]
-    trainers = document["trainers"]
+    up = [worker for worker in workers if worker.state in ("up", "leaving")]
     if not trainers:
-        if any(not worker["counted"] for worker in up):
+        if any(not worker.counted for worker in up):
             return _UNMEASURED
         return Verdict("idle", "No trainer is connected.", 0)
     verdicts = {
         group: _judge_group(
             # A group that has lost all of its workers borrows the others'.
-            [worker for worker in up if worker["dispatcher"] == group] or up,
-            [trainer for trainer in trainers if trainer["dispatcher"] == group],
+            [worker for worker in up if worker.dispatcher == group] or up,
+            [trainer for trainer in trainers if trainer.dispatcher == group],
         )
-        for group in sorted({trainer["dispatcher"] for trainer in trainers})
+        for group in sorted({trainer.dispatcher for trainer in trainers})
     }
     group, worst = min(
         verdicts.items(), key=lambda item: (KINDS.index(item[1].kind), -(item[1].more_workers or 0))
     )
-    groups = len(document["dispatchers"])
     if groups < 2 or worst.kind in ("fed", "idle"):
         return worst
     text, more = f"Dispatcher {group}: {worst.text}", worst.more_workers
     if more:
         more *= groups
         text += f" New workers are dealt to all {groups} dispatchers, so that takes {more} in all."
-    return dataclasses.replace(worst, text=text, more_workers=more)
+    return msgspec.structs.replace(worst, text=text, more_workers=more)
 
 
 _UNMEASURED = Verdict(
@@ -78,47 +59,50 @@ _UNMEASURED = Verdict(
 )
 
 
-def _judge_group(workers: Sequence[Entry], trainers: Sequence[Entry]) -> Verdict:
-    reading = [trainer for trainer in trainers if trainer["state"] == "reading"]
-    starved = [trainer for trainer in reading if trainer["starved"] >= _NOTICED]
-    states = {trainer["state"] for trainer in trainers}
+def _judge_group(workers: Sequence[WorkerStats], trainers: Sequence[TrainerStats]) -> Verdict:
+    reading = [trainer for trainer in trainers if trainer.state == "reading"]
+    starved = [trainer for trainer in reading if (trainer.starved or 0) >= _NOTICED]
+    states = {trainer.state for trainer in trainers}
     if not workers and (starved or "starting" in states):
         return Verdict("workers", "No worker is up, and trainers wait for one.")
     if starved:
         return _explain(workers, starved, len(reading))
-    if starting := [trainer for trainer in trainers if trainer["state"] == "starting"]:
-        has_begun = all(trainer["elements"] for trainer in starting)
+    if starting := [trainer for trainer in trainers if trainer.state == "starting"]:
+        has_begun = all(trainer.elements for trainer in starting)
         news = "have just begun to read" if has_begun else "wait for their first elements"
         return Verdict("starting", f"Trainers {news}: it is too early to tell.")
-    if slow := [trainer for trainer in reading if trainer["waiting"] >= 4 * _NOTICED]:
+    if slow := [trainer for trainer in reading if (trainer.waiting or 0) >= 4 * _NOTICED]:
         return Verdict(
             "trainer",
             f"The trainer's own side is the limit: the data is there, yet taking it costs "
-            f"{_mean(slow, 'waiting'):.0%} of the time. Send larger batches, or add prefetch().",
+            f"{_mean(each.waiting for each in slow):.0%} of the time. Send larger batches, or add "
+            "prefetch().",
             0,
         )
     if reading:
         return Verdict("fed", "Trainers are fed: they do not wait for data.", 0)
-    if any(not worker["counted"] for worker in workers):
+    if any(not worker.counted for worker in workers):
         return _UNMEASURED
     return Verdict("idle", "Trainers are connected, but none is reading.", 0)
 
 
-def _explain(workers: Sequence[Entry], starved: Sequence[Entry], readers: int) -> Verdict:
+def _explain(
+    workers: Sequence[WorkerStats], starved: Sequence[TrainerStats], readers: int
+) -> Verdict:
     """While a trainer waits for the workers, they must be making or sending something."""
-    share = _mean(starved, "starved")
-    bound = "" if all(trainer["waiting_is_exact"] for trainer in starved) else "up to "
+    share = _mean(each.starved for each in starved)
+    bound = "" if all(trainer.waiting_is_exact for trainer in starved) else "up to "
     who = (
         "trainers wait" if len(starved) == readers else f"{len(starved)} of {readers} trainers wait"
     )
     wait = f"{who} {bound}{share:.0%} of the time"
-    if not any(trainer["elements_per_s"] for trainer in starved):
+    if not any(trainer.elements_per_s for trainer in starved):
         return Verdict(
             "unknown",
             "Trainers wait, and no element has reached them lately. The pipeline is filling a "
             "buffer or is very slow, or another rank of a round_robin run is behind.",
         )
-    if not any(worker["counted"] for worker in workers):
+    if not any(worker.counted for worker in workers):
         more, is_guess = _more(workers, starved)
         return Verdict(
             "unknown",
@@ -127,15 +111,15 @@ def _explain(workers: Sequence[Entry], starved: Sequence[Entry], readers: int) -
             max(1, more),
             is_guess,
         )
-    busy = [worker for worker in workers if worker["elements_per_s"]]
+    busy = [worker for worker in workers if worker.elements_per_s]
     if not busy:
         return Verdict("starting", "The workers are starting: it is too early to tell.")
-    making = _mean(busy, "making")
-    receiving = max(trainer["receiving"] for trainer in starved) / len(busy)
-    transit = max(_mean(busy, "sending"), receiving)
+    making = _mean(each.making for each in busy)
+    receiving = max(trainer.receiving or 0 for trainer in starved) / len(busy)
+    transit = max(_mean(each.sending for each in busy), receiving)
     if making >= max(share / 2, transit):
         return _short_of_workers(workers, busy, starved, wait)
-    is_remote = len({entry["host"] for entry in [*busy, *starved]}) > 1
+    is_remote = len({w.host for w in busy} | {t.host for t in starved}) > 1
     if transit >= share / 2 and is_remote:
         cause = "while the data is on its way. Send fewer bytes, such as uint8 for float32"
     elif transit >= share / 2:
@@ -150,12 +134,15 @@ def _explain(workers: Sequence[Entry], starved: Sequence[Entry], readers: int) -
 
 
 def _short_of_workers(
-    workers: Sequence[Entry], busy: Sequence[Entry], starved: Sequence[Entry], wait: str
+    workers: Sequence[WorkerStats],
+    busy: Sequence[WorkerStats],
+    starved: Sequence[TrainerStats],
+    wait: str,
 ) -> Verdict:
-    settled = [worker for worker in workers if (worker["up_s"] or 0) > 2 * WINDOW_S]
-    unused = [worker for worker in settled if worker["elements_per_s"] == 0]
+    settled = [worker for worker in workers if (worker.up_s or 0) > 2 * WINDOW_S]
+    unused = [worker for worker in settled if worker.elements_per_s == 0]
     # At a lower rate, a worker may just be in the middle of an element.
-    if len(unused) >= len(busy) and _mean(busy, "elements_per_s") >= 1:
+    if len(unused) >= len(busy) and _mean(each.elements_per_s for each in busy) >= 1:
         return Verdict(
             "workers",
             f"Workers are the limit: {wait}. But only {len(busy)} of {len(workers)} have work, so "
@@ -170,36 +157,36 @@ def _short_of_workers(
     else:
         advice = f"About {more} more would do."
     text = f"Workers are the limit: {wait}. {advice}"
-    idle = {w["host"]: w["idle_cores"] for w in workers if w["idle_cores"] is not None}
+    idle = {w.host: w.idle_cores for w in workers if w.idle_cores is not None}
     room = sum(idle.values())
-    is_full = bool(idle) and more * _mean(busy, "cpu_cores") > room + 0.25
+    is_full = bool(idle) and more * _mean(each.cpu_cores for each in busy) > room + 0.25
     if is_full:
         left = "no idle cores" if room < 0.5 else f"only {round(room, int(room < 10)):g} idle cores"
         text += f" The workers' hosts have {left}, so more workers must go on other hosts."
     return Verdict("workers", text, more, is_guess, is_full)
 
 
-def _more(workers: Sequence[Entry], starved: Sequence[Entry]) -> tuple[int, bool]:
+def _more(workers: Sequence[WorkerStats], starved: Sequence[TrainerStats]) -> tuple[int, bool]:
     """How many workers are missing, and whether that is only a step to try."""
     factors, guesses = zip(*map(_shortfall, starved))
     # The trainers' figures reach back to before the newest workers came.
-    at_work = sum(min(1.0, (worker["up_s"] or 0) / WINDOW_S) for worker in workers)
+    at_work = sum(min(1.0, (worker.up_s or 0) / WINDOW_S) for worker in workers)
     needed = at_work * statistics.fmean(factors)
-    staying = sum(worker["state"] == "up" for worker in workers)
+    staying = sum(worker.state == "up" for worker in workers)
     return math.ceil(round(needed, 6) - staying), any(guesses)
 
 
-def _shortfall(trainer: Entry) -> tuple[float, bool]:
+def _shortfall(trainer: TrainerStats) -> tuple[float, bool]:
     """By what factor its supply must grow, and whether that is a guess."""
-    share, rate, fed_rate = trainer["starved"], trainer["elements_per_s"], trainer["fed_per_s"]
-    if trainer["waiting_is_exact"] or share < _SATURATED:
+    share, rate, fed_rate = trainer.starved or 0, trainer.elements_per_s, trainer.fed_per_s
+    if trainer.waiting_is_exact or share < _SATURATED:
         if share < 1 - 1 / _MOST_FACTOR:
             return _HEADROOM / (1 - share), False
         return _MOST_FACTOR, True
-    if rate and (fed_rate or 0) > rate * _HEADROOM:
+    if rate and fed_rate and fed_rate > rate * _HEADROOM:
         return min(_HEADROOM * fed_rate / rate, _MOST_FACTOR), False
     return 2.0, True
 
 
-def _mean(entries: Iterable[Entry], field: str) -> float:
-    return statistics.fmean([entry[field] for entry in entries if entry[field] is not None] or [0])
+def _mean(figures: Iterable[float | None]) -> float:
+    return statistics.fmean([figure for figure in figures if figure is not None] or [0])

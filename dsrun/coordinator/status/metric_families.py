@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import asdict
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from dsrun.coordinator.status.bottleneck import KINDS
+from dsrun.net.messages.status import Report
 
 # The document's field, the metric's name and its meaning.
 _SERVER = [
     ("restarts", "restarts_total", "How often it was started again."),
-    ("cpu_cores", "cpu_cores", "Cores in use, with its child processes."),
-    ("memory_bytes", "memory_bytes", "Proportional set size, with its child processes."),
+    ("cpu_cores", "cpu_cores", "Cores in use, with its runners."),
+    ("memory_bytes", "memory_bytes", "Proportional set size, with its runners."),
 ]
 _RATES = [
     ("elements_per_s", "elements_per_second", "Elements, over the last few seconds."),
@@ -35,33 +37,34 @@ _TRAINER_LABELS = {"trainer": "id", "job_name": "job", "rank": "rank", "host": "
 
 
 class Snapshot:
-    """A collector. A figure that is not known has no sample."""
+    """A Prometheus collector for one report. A figure that is not known has no sample."""
 
-    def __init__(self, document: Mapping[str, Any]) -> None:
-        self._document = document
+    def __init__(self, report: Report) -> None:
+        self._report = report
 
     def collect(self) -> Iterator[Metric]:
-        document, verdict = self._document, self._document["verdict"]
-        yield GaugeMetricFamily("dsrun_ready", "1 once it is ready.", document["state"] == "ready")
-        yield GaugeMetricFamily("dsrun_open_epochs", "Epochs being read.", document["epochs"])
-        yield GaugeMetricFamily("dsrun_warnings", "Standing warnings.", len(document["warnings"]))
-        yield CounterMetricFamily("dsrun_losses", "Losses of data.", document["losses_total"])
+        report, verdict = self._report, self._report.verdict
+        yield GaugeMetricFamily("dsrun_ready", "1 once it is ready.", report.state == "ready")
+        yield GaugeMetricFamily("dsrun_open_epochs", "Epochs being read.", report.epochs)
+        yield GaugeMetricFamily("dsrun_warnings", "Standing warnings.", len(report.warnings))
+        yield CounterMetricFamily("dsrun_losses", "Losses of data.", report.losses_total)
         kinds = GaugeMetricFamily("dsrun_verdict", "1 for the present verdict.", labels=["kind"])
         for kind in KINDS:
-            kinds.add_metric([kind], kind == verdict["kind"])
+            kinds.add_metric([kind], kind == verdict.kind)
         yield kinds
-        if (more := verdict["more_workers"]) is not None:
+        if (more := verdict.more_workers) is not None:
             yield GaugeMetricFamily("dsrun_more_workers", "About how many more would do.", more)
-        for role, key, figures in [
-            ("dispatcher", "index", _SERVER),
-            ("worker", "rank", _SERVER + _RATES + _WORKER),
+        for role, key, figures, servers in [
+            ("dispatcher", "index", _SERVER, report.dispatchers),
+            ("worker", "rank", _SERVER + _RATES + _WORKER, report.workers),
         ]:
-            entries = [{**e, "is": 1, "up": e["state"] == "up"} for e in document[f"{role}s"]]
+            entries = [asdict(server) | {"is": 1, "up": server.state == "up"} for server in servers]
             labels = {key: key, "host": "host"}
             yield from _families(role, labels, [("up", "up", "1 if it is up."), *figures], entries)
             state = [("is", "state", "1 for its present state.")]
             yield from _families(role, {**labels, "state": "state"}, state, entries)
-        yield from _families("trainer", _TRAINER_LABELS, _RATES + _TRAINER, document["trainers"])
+        trainers = list(map(asdict, report.trainers))
+        yield from _families("trainer", _TRAINER_LABELS, _RATES + _TRAINER, trainers)
 
 
 def _families(

@@ -9,14 +9,16 @@ import io
 import logging
 import socket
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 
 from prometheus_client.exposition import choose_encoder
 
+from dsrun.coordinator.listening import Acceptor
 from dsrun.coordinator.status.metric_families import Snapshot
 from dsrun.net import network
+from dsrun.net.messages.status import Report
 
 _log = logging.getLogger(__name__)
 
@@ -28,11 +30,9 @@ _TEXT = "text/plain; charset=utf-8"
 
 
 class Metrics:
-    """It runs in the coordinator's loop, so that a scraper that stalls holds only a socket."""
+    """An HTTP server in the coordinator's loop, so that a stalled scraper holds only a socket."""
 
-    def __init__(
-        self, report: Callable[[], Mapping[str, Any]], admits: Callable[[str], bool]
-    ) -> None:
+    def __init__(self, report: Callable[[], Report], admits: Callable[[str], bool]) -> None:
         self._report = report
         self._admits = admits
         self._open: list[asyncio.StreamWriter] = []  # Oldest first.
@@ -40,11 +40,10 @@ class Metrics:
         self._pages: dict[str, tuple[float, asyncio.Future[bytes]]] = {}
 
     async def serve(self, listener: socket.socket, until: Awaitable[object]) -> None:
-        server = await asyncio.start_server(self._session, sock=listener)
         try:
-            await until
+            async with Acceptor(self._session).accepting(listener):
+                await until
         finally:
-            server.close()
             for writer in self._open:
                 writer.transport.abort()
 

@@ -2,83 +2,89 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from dsrun.coordinator.agents import Agents
-from dsrun.coordinator.registry import Roster
+from dsrun.coordinator.registry import Registry
 from dsrun.coordinator.status import bottleneck
 from dsrun.coordinator.streams.epochs import Epochs
-from dsrun.coordinator.streams.runner_calls import Gates
-from dsrun.coordinator.trainers import Trainers
-from dsrun.process.spawning import DISPATCHER, WORKER
-
-_NO_USAGE = {"cpu_cores": None, "memory_bytes": None}
-_RATES = {
-    "elements_per_s": "elements",
-    "bytes_per_s": "bytes",
-    "making": "making_s",
-    "sending": "sending_s",
-}
-
-
-class Figures:
-    def __init__(
-        self, roster: Roster, agents: Agents, gates: Gates, trainers: Trainers, epochs: Epochs
-    ) -> None:
-        self._roster = roster
-        self._agents = agents
-        self._gates = gates
-        self._trainers = trainers
-        self._epochs = epochs
-
-    def added_to(self, status: Mapping[str, Any]) -> dict[str, Any]:
-        """A figure that is not known is None."""
-        now, beats = time.monotonic(), self._agents.beats()
-        runners = filter(self._roster.runs_dispatcher, self._agents.members())
-        of_group = {member.group: beats[member.rank] for member in runners}
-        dispatchers = [
-            {**entry, **_usage(of_group.get(entry["index"]), DISPATCHER)}
-            for entry in status["dispatchers"]
-        ]
-        workers = [
-            self._worker(entry, beats.get(entry["rank"]), now) for entry in status["workers"]
-        ]
-        trainers = self._trainers.figures(now)
-        stock = self._read_by_tensorflow(workers, trainers)
-        for worker in workers:
-            is_stock = worker["dispatcher"] in stock or beats.get(worker["rank"], {}).get("relayed")
-            worker["counted"] = bool(worker["elements_per_s"]) or not is_stock
-            if not worker["counted"]:
-                worker.update(dict.fromkeys(_RATES))
-        document = {**status, "dispatchers": dispatchers, "workers": workers, "trainers": trainers}
-        document["verdict"] = bottleneck.judge(document).to_dict()
-        return {**document, "time": round(time.time(), 3)}
-
-    def _worker(
-        self, entry: Mapping[str, Any], beat: Mapping[str, Any] | None, now: float
-    ) -> dict[str, Any]:
-        window = self._gates.windows.get(entry["life"])
-        rates = window.rates(now) if window else None
-        figures = {name: rates and round(rates[total], 3) for name, total in _RATES.items()}
-        if rates:  # These are sums over its connections.
-            figures.update(
-                {name: min(1.0, round(rates[f"{name}_s"], 3)) for name in ("making", "sending")}
-            )
-        idle_cores = (beat or {}).get("usage", {}).get("idle_cores")
-        age_s = round(now - window.since, 1) if window and window.since is not None else None
-        return {**entry, **_usage(beat, WORKER), **figures, "idle_cores": idle_cores, "up_s": age_s}
-
-    def _read_by_tensorflow(
-        self, workers: list[dict[str, Any]], trainers: list[dict[str, Any]]
-    ) -> set[int]:
-        """The groups whose data goes through TensorFlow's own server, which counts nothing."""
-        known = {e.first.dispatcher for e in self._epochs.open.values() if e.first.by_tensorflow}
-        receiving = {trainer["dispatcher"] for trainer in trainers if trainer["bytes_per_s"]}
-        sending = {worker["dispatcher"] for worker in workers if worker["elements_per_s"] != 0}
-        return known | (receiving - sending)
+from dsrun.net.messages import extend
+from dsrun.net.messages.agents import DISPATCHER, WORKER, AgentHeartbeat, ServerUsage
+from dsrun.net.messages.status import (
+    DispatcherInfo,
+    DispatcherStats,
+    Report,
+    Status,
+    TrainerStats,
+    WorkerInfo,
+    WorkerStats,
+)
+from dsrun.process.rates import RateWindow
 
 
-def _usage(beat: Mapping[str, Any] | None, role: str) -> dict[str, Any]:
-    return (beat or {}).get("usage", {}).get(role, _NO_USAGE)
+@dataclasses.dataclass(frozen=True)
+class Sources:
+    """Where the figures come from."""
+
+    registry: Registry
+    heartbeats: Mapping[int, AgentHeartbeat]  # By rank.
+    windows: Mapping[str, RateWindow]  # By a worker's incarnation.
+    epochs: Epochs
+
+    def heartbeat(self, rank: int | None) -> AgentHeartbeat:
+        return (None if rank is None else self.heartbeats.get(rank)) or AgentHeartbeat()
+
+
+def report(
+    status: Status, trainers: Sequence[TrainerStats], sources: Sources, now: float
+) -> Report:
+    registry = sources.registry
+    ranks = {a.group: a.rank for a in registry.agents.values() if registry.runs_dispatcher(a)}
+    dispatchers = [
+        _dispatcher(info, sources.heartbeat(ranks.get(info.index))) for info in status.dispatchers
+    ]
+    workers = [_worker(info, sources, now) for info in status.workers]
+    stock = _groups_read_by_tensorflow(workers, trainers, sources.epochs)
+    for worker in workers:
+        is_stock = worker.dispatcher in stock or sources.heartbeat(worker.rank).relayed
+        if is_stock and registry.has_tensorflow and not worker.elements_per_s:
+            worker.counted = False
+            worker.elements_per_s = worker.bytes_per_s = worker.making = worker.sending = None
+    verdict = bottleneck.judge(status.state, workers, trainers, len(dispatchers))
+    figures = {"dispatchers": dispatchers, "workers": workers, "trainers": trainers}
+    return extend(status, Report, **figures, verdict=verdict, time=round(time.time(), 3))
+
+
+def _dispatcher(info: DispatcherInfo, heartbeat: AgentHeartbeat) -> DispatcherStats:
+    stats, used = extend(info, DispatcherStats), heartbeat.usage.servers.get(DISPATCHER)
+    if used:
+        stats.cpu_cores, stats.memory_bytes = used.cpu_cores, used.memory_bytes
+    return stats
+
+
+def _worker(info: WorkerInfo, sources: Sources, now: float) -> WorkerStats:
+    stats, usage = extend(info, WorkerStats), sources.heartbeat(info.rank).usage
+    used = usage.servers.get(WORKER, ServerUsage())
+    stats.cpu_cores, stats.memory_bytes = used.cpu_cores, used.memory_bytes
+    stats.idle_cores = usage.idle_cores
+    window = sources.windows.get(info.incarnation)
+    if window and window.since is not None:
+        stats.up_s = round(now - window.since, 1)
+    if rates := window and window.rates(now):
+        stats.elements_per_s = round(rates["elements"], 3)
+        stats.bytes_per_s = round(rates["bytes"], 3)
+        # These two are sums over its channels.
+        stats.making = min(1.0, round(rates["making_s"], 3))
+        stats.sending = min(1.0, round(rates["sending_s"], 3))
+    return stats
+
+
+def _groups_read_by_tensorflow(
+    workers: Sequence[WorkerStats], trainers: Sequence[TrainerStats], epochs: Epochs
+) -> set[int]:
+    """Their data goes through TensorFlow's own server, which counts nothing."""
+    known = {e.stream.dispatcher for e in epochs.open.values() if e.stream.by_tensorflow}
+    receiving = {trainer.dispatcher for trainer in trainers if trainer.bytes_per_s}
+    sending = {worker.dispatcher for worker in workers if worker.elements_per_s != 0}
+    return known | (receiving - sending)

@@ -9,99 +9,126 @@ from __future__ import annotations
 
 import collections
 import logging
+import math
 import secrets
-import time
 from collections.abc import Callable
-from typing import Any
+
+import msgspec
 
 from dsrun import logs
 from dsrun.coordinator import dispatchers
 from dsrun.coordinator.changes import Changes
-from dsrun.coordinator.registry import Roster
-from dsrun.coordinator.sessions import Handler, Peer
+from dsrun.coordinator.registry import Registry
+from dsrun.coordinator.sessions import Peer
 from dsrun.coordinator.streams.epoch import Epoch
-from dsrun.coordinator.streams.rendezvous import Lobby, Member, Run
-from dsrun.errors import ConfigError, ServiceUnavailableError
-from dsrun.net import losses
+from dsrun.coordinator.streams.rendezvous import Member, Rendezvous, Run
+from dsrun.errors import ConfigError, PipelineError, ServiceUnavailableError
+from dsrun.net.messages import Handler
+from dsrun.net.messages.status import Loss
+from dsrun.net.messages.trainers import (
+    AgreedSteps,
+    Assignments,
+    AwaitStep,
+    EpochHistory,
+    HoldStockJob,
+    OpenedEpoch,
+    OpenEpoch,
+    PollAssignments,
+    StreamSpec,
+)
 
 _log = logging.getLogger(__name__)
 
-Answer = dict[str, Any]
-
-_LOSSES_KEPT = 100
+_LOSSES_SHOWN = 100
+_CLOSED = "The service has closed this epoch. Start a new one."
 
 
 class Epochs:
-    def __init__(self, roster: Roster, on_progress: Callable[[], None]) -> None:
+    """Opens and closes epochs, and answers their readers."""
+
+    def __init__(self, registry: Registry, on_progress: Callable[[], None]) -> None:
         """`on_progress` is called when a worker may no longer be needed."""
         self.open: dict[str, Epoch] = {}
-        self.losses: collections.deque[dict[str, Any]] = collections.deque(maxlen=_LOSSES_KEPT)
+        self.runs: dict[str, dict[int, Epoch]] = {}  # The open epochs of each run that still lives.
+        self.losses: collections.deque[Loss] = collections.deque(maxlen=_LOSSES_SHOWN)
         self.losses_total = 0
-        self._roster = roster
+        self._registry = registry
         self._on_progress = on_progress
-        self._lobby = Lobby()
-        self._lobby_changed = Changes()
+        self._rendezvous = Rendezvous()
+        self._members_changed = Changes()
         self._members: dict[str, Member] = {}
 
-    def handlers(self) -> dict[str, Handler]:
-        return {name: getattr(self, name) for name in ("open_epoch", "hold", "refresh", "step")}
+    def handlers(self) -> list[Handler]:
+        return [
+            OpenEpoch.handled_by(self._open_epoch),
+            HoldStockJob.handled_by(self._hold_stock_job),
+            PollAssignments.handled_by(self._assignments),
+            AwaitStep.handled_by(self._await_step),
+        ]
 
-    def excuse(self, life: str) -> None:
+    def drain(self, incarnation: str) -> None:
         for epoch in self.open.values():
-            epoch.excuse(life)
+            epoch.drain(incarnation)
 
-    def need(self, life: str) -> bool:
-        return any(epoch.needs(life) for epoch in self.open.values())
+    def need(self, incarnation: str) -> bool:
+        return any(epoch.needs(incarnation) for epoch in self.open.values())
 
-    def worker_gone(self, life: str) -> None:
+    def worker_gone(self, incarnation: str) -> None:
         for epoch in self.open.values():
-            epoch.worker_gone(life)
+            epoch.runner_gone(incarnation)
+
+    def forget_finished(self) -> None:
+        workers = self._registry.workers.values()
+        present = {worker.incarnation for worker in workers if worker.state in ("up", "leaving")}
+        for epoch in self.open.values():
+            epoch.forget_finished(present)
 
     def has_job(self, job: str) -> bool:
-        return any(member.job == job for member in self._members.values())
+        return any(member.stream.job == job for member in self._members.values())
 
-    def announce(self, peer: Peer, member: Member) -> Answer:
+    def announce(self, peer: Peer, stream: StreamSpec) -> str:
         token = secrets.token_hex(8)
-        self._members[token] = member
-        self._lobby.add(member)
-        self._lobby_changed.fire()
+        self._members[token] = member = Member(stream)
+        self._rendezvous.add(member)
+        self._members_changed.fire()
 
         def withdraw() -> None:
-            self._lobby.remove(self._members.pop(token))
-            self.review(member.run)
+            self._rendezvous.remove(self._members.pop(token))
+            if member.run:
+                self.review(member.run)
 
         peer.on_close(withdraw)
-        return {"member": token}
+        return token
 
-    async def open_epoch(
-        self, peer: Peer, member: str, number: int | None, wait_s: float
-    ) -> Answer:
-        """Start a member's next epoch, once all the ranks of its run have been announced.
-
-        With a `number`, go on with an epoch that it had open before the service was restarted.
-        """
-        reader = self._members.get(member)
-        if reader is None:
+    async def _open_epoch(self, peer: Peer, opening: OpenEpoch) -> OpenedEpoch:
+        member, number, rendezvous = (
+            self._members.get(opening.stream),
+            opening.number,
+            self._rendezvous,
+        )
+        if member is None:
             raise ServiceUnavailableError(
                 "The service no longer knows this dataset. Call send_to_data_service again."
             )
-        reader.waiting = True
+        member.waiting = True
         try:
-            if not await self._lobby_changed.until(lambda: self._lobby.gather(reader), wait_s):
-                raise self._lobby.absence(reader, wait_s)
+            changes = self._members_changed
+            if not await changes.until(lambda: rendezvous.gather(member), opening.wait_s):
+                raise rendezvous.explain_absence(member, opening.wait_s)
         finally:
-            reader.waiting = False
-            self._lobby_changed.fire()
-        assert reader.run is not None
-        if number is not None and number not in reader.reopening:
-            raise ServiceUnavailableError("The service has closed this epoch. Start a new one.")
-        number = reader.next_epoch if number is None else number
-        epoch = reader.run.epochs.get(number) or self.begin(reader.run, reader, number)
-        reader.next_epoch = max(reader.next_epoch, number + 1)
-        reader.reopening.discard(number)
-        return self.admit(peer, epoch, reader.rank)
+            member.waiting = False
+            self._members_changed.fire()
+        assert member.run is not None
+        if number is not None and number not in member.reopening:
+            raise ServiceUnavailableError(_CLOSED)
+        number = member.next_epoch if number is None else number
+        epoch = self.runs.get(member.run.id, {}).get(number)
+        epoch = epoch or self.begin(member.run, member.stream, number)
+        member.next_epoch = max(member.next_epoch, number + 1)
+        member.reopening.discard(number)
+        return self.admit(peer, epoch, member.stream.rank)
 
-    def admit(self, peer: Peer, epoch: Epoch, reader: int) -> Answer:
+    def admit(self, peer: Peer, epoch: Epoch, reader: int) -> OpenedEpoch:
         epoch.readers.add(reader)
         self.review(epoch.run)
 
@@ -110,131 +137,112 @@ class Epochs:
             self.review(epoch.run)
 
         peer.on_close(leave)
-        return {
-            "epoch": epoch.key,
-            "number": epoch.number,
-            "reader": reader,
-            "run": epoch.run.id,
-            "seeds": epoch.run.seeds,
-            "dispatcher": self._roster.dispatcher(epoch.first.dispatcher),
-        }
+        dispatcher = self._registry.dispatchers.get(epoch.stream.dispatcher)
+        return OpenedEpoch(
+            epoch.key, epoch.number, reader, epoch.run.id, epoch.run.seeds, dispatcher
+        )
 
-    def begin(self, run: Run, reader: Member, number: int) -> Epoch:
-        epoch = Epoch(f"dsrun-{secrets.token_hex(12)}", run, number, reader, self._report)
-        self.open[epoch.key] = run.epochs[number] = epoch
-        pasts = [m.past.get(str(number)) for m in run.members if m.next_epoch > number]
-        if pasts:
-            _resume(epoch, pasts)
-        epoch.staff(self._roster.serving(reader.dispatcher))
+    def begin(self, run: Run, stream: StreamSpec, number: int) -> Epoch:
+        epoch = Epoch(f"dsrun-{secrets.token_hex(12)}", run, number, stream, self._report)
+        self.open[epoch.key] = self.runs.setdefault(run.id, {})[number] = epoch
+        ahead = [member for member in run.members if member.next_epoch > number]
+        if ahead:
+            _resume(epoch, [member.stream.history.get(number) for member in ahead])
+        self._assign_parts(epoch)
         return epoch
 
-    def _report(self, loss: dict[str, Any]) -> None:
+    def _assign_parts(self, epoch: Epoch) -> None:
+        epoch.assign_parts(self._registry.serving(epoch.stream.dispatcher), self._registry.clock())
+
+    def _report(self, loss: Loss) -> None:
         self.losses.append(loss)
         self.losses_total += 1
-        if not self._roster.closing:
-            _log.warning("%s", losses.describe(loss), extra=logs.event("loss", loss=dict(loss)))
+        if not self._registry.closing:
+            event = logs.event("loss", loss=msgspec.to_builtins(loss))
+            _log.warning("%s", loss.describe(), extra=event)
 
-    def review(self, run: Run | None) -> None:
+    def review(self, run: Run) -> None:
         """Close the run's epochs that no rank reads, and that none has yet to reach."""
-        for epoch in list(run.epochs.values()) if run else []:
+        epochs = self.runs.get(run.id, {})
+        for epoch in list(epochs.values()):
             epoch.count_steps()
             epoch.changed.fire()
-            if not epoch.readers and not any(map(epoch.is_expected, epoch.run.members)):
-                del self.open[epoch.key], epoch.run.epochs[epoch.number]
-                dispatcher = self._roster.dispatcher(epoch.first.dispatcher)
-                dispatchers.release_soon(dispatcher, epoch.clients)
+            if not epoch.readers and not any(map(epoch.is_expected, run.members)):
+                del self.open[epoch.key], epochs[epoch.number]
+                dispatcher = self._registry.dispatchers.get(epoch.stream.dispatcher)
+                dispatchers.release_soon(dispatcher, epoch.stock_clients)
+        if not epochs and run.is_deserted:
+            self.runs.pop(run.id, None)
         self._on_progress()
 
     def _find(self, key: str) -> Epoch:
-        self._roster.check_open()
+        self._registry.check_open()
         if key not in self.open:
-            raise ServiceUnavailableError("The service has closed this epoch. Start a new one.")
+            raise ServiceUnavailableError(_CLOSED)
+        if failure := self.open[key].failure:
+            raise PipelineError(failure)
         return self.open[key]
 
-    async def hold(self, peer: Peer, epoch: str, client: int) -> Answer:
-        """Take over a claim on a job of TensorFlow's dispatcher, and end it with the epoch."""
-        self._find(epoch).clients.append(client)
-        return {}
+    def _hold_stock_job(self, peer: Peer, hold: HoldStockJob) -> None:
+        self._find(hold.epoch).stock_clients.append(hold.client)
 
-    async def refresh(
-        self,
-        peer: Peer,
-        epoch: str,
-        rank: int,
-        version: int | None,
-        settled: list[tuple[int, str, int, bool]],
-        failing: list[int],
-    ) -> Answer:
-        """Note the parts that a rank is done with, and name those that it should be reading.
-
-        `failing` are workers that it can't reach. It learns how long they have been silent.
-        """
-        state = self._find(epoch)
-        for number, life, count, ended in settled:
-            if state.parts[number].runs_on(life):
-                state.settle(rank, state.parts[number], count, ended=ended)
-        state.staff(self._roster.serving(state.first.dispatcher))
-        if settled:
+    def _assignments(self, peer: Peer, poll: PollAssignments) -> Assignments:
+        epoch, now, reader = self._find(poll.epoch), self._registry.clock(), poll.reader
+        for finished in poll.finished:
+            epoch.finish_reading(reader, finished, now)
+        self._assign_parts(epoch)
+        if poll.finished:
             self._on_progress()
-        now = time.monotonic()
-        answer: Answer = {"complete": state.complete, "dropped": state.dropped}
-        answer["silent_s"] = [now - self._roster.heard_at.get(worker, 0.0) for worker in failing]
-        if version == state.version:
-            return answer
-        offered = [
-            part
-            for part in state.parts
-            if part.worker and not part.loss and (not part.ended or rank in part.readers)
-        ]
-        for part in offered:
-            part.readers.add(rank)
-        parts = [[part.number, part.worker] for part in offered if rank not in part.counts]
-        return {**answer, "version": state.version, "parts": parts, "losses": state.losses}
+        agents = [self._registry.agents.get(rank) for rank in poll.unreachable]
+        silent_s = [now - agent.heard_at if agent else math.inf for agent in agents]
+        answer = Assignments(epoch.version, epoch.complete, epoch.dropped, silent_s)
+        if poll.version != epoch.version:
+            answer.parts, answer.losses = {}, dict(epoch.losses)
+            for part in epoch.parts.values():
+                if part.worker and not part.loss and (not part.ended or reader in part.readers):
+                    part.readers.add(reader)
+                    if reader not in part.counts:
+                        answer.parts[part.number] = part.worker
+        return answer
 
-    async def step(
-        self,
-        peer: Peer,
-        epoch: str,
-        rank: int,
-        received: int,
-        ended: bool,
-        seen: int,
-        wait_s: float,
-    ) -> Answer:
-        """Note a lockstep rank's progress, and wait until all ranks are past step `seen`."""
-        state = self._find(epoch)
-        if state.run.members[rank].next_epoch > state.number + 1:
+    async def _await_step(self, peer: Peer, step: AwaitStep) -> AgreedSteps:
+        epoch = self._find(step.epoch)
+        if epoch.run.members[step.rank].next_epoch > epoch.number + 1:
             raise ConfigError(
                 "With round_robin=True a rank reads one epoch at a time, and this iterator was "
                 "replaced by a newer one. Read from that one, or send the dataset a second time."
             )
-        before = state.steps, state.last_step
-        state.received[rank] = received
-        if ended:
-            known = state.last_step
-            state.last_step = received if known is None else min(known, received)
-        state.count_steps()
-        if before != (state.steps, state.last_step):
-            state.changed.fire()
-        moved = await state.changed.until(
-            lambda: state.steps > seen or state.steps == state.last_step, wait_s
+        before = epoch.steps, epoch.last_step
+        epoch.received[step.rank] = step.received
+        if step.ended and (epoch.last_step is None or step.received < epoch.last_step):
+            epoch.last_step = step.received
+        epoch.count_steps()
+        if before != (epoch.steps, epoch.last_step):
+            epoch.changed.fire()
+        moved = await epoch.changed.until(
+            lambda: (
+                epoch.steps > step.seen or epoch.steps == epoch.last_step or bool(epoch.failure)
+            ),
+            step.wait_s,
         )
-        for member in state.run.members:
-            if not moved and member.gone and state.is_expected(member):
+        if epoch.failure:
+            raise PipelineError(epoch.failure)
+        for rank, member in enumerate(epoch.run.members):
+            if not moved and member.gone and epoch.is_expected(member):
                 raise ServiceUnavailableError(
-                    f"Rank {member.rank} ended, or dropped this dataset, without reading it, so "
+                    f"Rank {rank} ended, or dropped this dataset, without reading it, so "
                     "the ranks can't stay in step. Read it on every rank."
                 )
-        return {"steps": state.steps, "final": state.steps == state.last_step}
+        return AgreedSteps(epoch.steps, epoch.steps == epoch.last_step)
 
 
-def _resume(epoch: Epoch, pasts: list[dict[str, Any] | None]) -> None:
+def _resume(epoch: Epoch, histories: list[EpochHistory | None]) -> None:
     """Go on beyond every position that any rank's elements can have come from."""
-    epoch.note_loss()
-    # Without gates, or without a rank's word, there is no telling what has been delivered.
-    epoch.complete = None in pasts or not (epoch.first.divided or epoch.first.endless)
-    for past in filter(None, pasts):
-        for gate, mark in past["marks"].items():
-            epoch.floors[int(gate)] = max(mark, epoch.floors.get(int(gate), mark))
-        if past["last_step"] is not None:
-            epoch.last_step = past["last_step"]
+    epoch.note_loss(None)
+    # Without gates, or without every rank's history, what has been delivered is not known.
+    epoch.complete = None in histories or not (epoch.stream.divided or epoch.stream.endless)
+    for history in filter(None, histories):
+        for gate, mark in history.marks.items():
+            epoch.floors[gate] = max(mark, epoch.floors.get(gate, mark))
+        if history.last_step is not None:
+            epoch.last_step = history.last_step

@@ -1,81 +1,144 @@
-"""What the coordinator answers to the graphs that run in workers. See engine.callbacks."""
+"""The coordinator's answers to workers, and to the graphs in their runners."""
 
 from __future__ import annotations
 
-import time
-from typing import Any
+import logging
 
-from dsrun.coordinator.registry import Roster
-from dsrun.coordinator.sessions import Handler, Peer
-from dsrun.coordinator.status.rates import Window
+import msgspec
+
+from dsrun import logs
+from dsrun.coordinator.registry import Registry
+from dsrun.coordinator.sessions import Peer
 from dsrun.coordinator.streams.epoch import Epoch, Part
-from dsrun.coordinator.streams.epochs import Answer, Epochs
-from dsrun.coordinator.streams.split_allocator import Ledger
+from dsrun.coordinator.streams.epochs import Epochs
+from dsrun.coordinator.streams.split_allocator import SplitAllocator
+from dsrun.net.messages import Handler
+from dsrun.net.messages.workers import (
+    STOCK_JOB,
+    BeginTask,
+    ClaimSplit,
+    Deal,
+    Ended,
+    EnterGate,
+    FailTask,
+    HasWork,
+    ReportDropped,
+    RunnerEnded,
+    WorkerHeartbeat,
+)
+from dsrun.process.rates import RateWindow
+
+_log = logging.getLogger(__name__)
 
 # TensorFlow's worker can be asked for an element before its agent has reported it up.
 _REPORTED_S = 5.0
 
 
-class Gates:
-    def __init__(self, epochs: Epochs, roster: Roster) -> None:
+class RunnerCalls:
+    """Hands out splits, and turns the death of a runner into a loss or into its job's failure."""
+
+    def __init__(self, epochs: Epochs, registry: Registry) -> None:
         self._epochs = epochs
-        self._roster = roster
-        self.windows: dict[str, Window] = {}  # Each worker's counters, by its life.
+        self._registry = registry
+        self.windows: dict[str, RateWindow] = {}  # Each worker's totals, by its incarnation.
 
-    def handlers(self) -> dict[str, Handler]:
-        names = "begin", "enter", "claim", "has_work", "dropped"
-        return {**{name: getattr(self, name) for name in names}, "worker.beat": self._beat}
+    def handlers(self) -> list[Handler]:
+        return [
+            BeginTask.handled_by(self._begin),
+            EnterGate.handled_by(self._enter),
+            ClaimSplit.handled_by(self._claim),
+            HasWork.handled_by(self._has_work),
+            ReportDropped.handled_by(self._dropped),
+            FailTask.handled_by(self._fail),
+            RunnerEnded.handled_by(self._runner_ended),
+            WorkerHeartbeat.handled_by(self._heartbeat),
+        ]
 
-    def _find(self, task: str, life: str) -> tuple[Epoch, Part] | None:
-        """None where the epoch is closed, or the part is no longer this worker's."""
+    def _find(self, task: str, incarnation: str) -> tuple[Epoch, Part] | None:
+        """None where the epoch is closed or has failed, or the part is no longer this worker's."""
         key, _, number = task.partition("/")
-        if epoch := self._epochs.open.get(key):
-            for part in [epoch.parts[int(number)]] if number else epoch.parts:
-                if part.runs_on(life) and not part.loss:
+        if (epoch := self._epochs.open.get(key)) and not epoch.failure:
+            for part in [epoch.parts.get(int(number))] if number else epoch.parts.values():
+                if part and part.runs_on(incarnation) and not part.loss:
                     return epoch, part
         return None
 
-    async def begin(self, peer: Peer, task: str, life: str) -> Answer:
-        if found := self._find(task, life):
-            found[1].begun = True
-        return {"granted": bool(found)}
-
-    async def _enrol(self, task: str, life: str) -> None:
+    async def _find_or_add(self, task: str, incarnation: str) -> tuple[Epoch, Part] | None:
         """The dispatcher gives its jobs to every worker, without asking the coordinator."""
-        if task in self._epochs.open and not self._find(task, life):
-            await self._roster.changed.until(lambda: bool(self._roster.living(life)), _REPORTED_S)
-            worker, epoch = self._roster.living(life), self._epochs.open.get(task)
-            if worker and epoch and not self._find(task, life):
+        registry = self._registry
+        if task in self._epochs.open and not self._find(task, incarnation):
+            await registry.changed.until(lambda: bool(registry.find(incarnation)), _REPORTED_S)
+            worker, epoch = registry.find(incarnation), self._epochs.open.get(task)
+            if worker and epoch and not (epoch.failure or self._find(task, incarnation)):
                 epoch.add_part(worker)
+        return self._find(task, incarnation)
 
-    async def enter(self, peer: Peer, task: str, life: str, gate: int, **sizes: int) -> Answer:
-        await self._enrol(task, life)
-        if not (found := self._find(task, life)):
-            return {}
+    def _begin(self, peer: Peer, call: BeginTask) -> bool:
+        if found := self._find(call.task, call.incarnation):
+            found[1].begun = True
+        return bool(found)
+
+    async def _enter(self, peer: Peer, call: EnterGate) -> Deal | None:
+        if not (found := await self._find_or_add(call.task, call.incarnation)):
+            return None
         epoch, part = found
-        if gate not in epoch.ledgers:
-            epoch.ledgers[gate] = Ledger(**sizes, floor=epoch.floors.get(gate))
-        return epoch.ledgers[gate].enter(part.number, epoch.dealt_to() or [part.number])
+        if call.gate not in epoch.allocators:
+            epoch.allocators[call.gate] = SplitAllocator(call.sizes, epoch.floors.get(call.gate))
+        available = epoch.dealt_to() or [part.number]
+        return epoch.allocators[call.gate].enter(
+            part.number, available, is_draining=part.is_draining
+        )
 
-    async def claim(self, peer: Peer, task: str, life: str, gate: int) -> Answer:
-        found = self._find(task, life)
-        if not found or found[1].excused or gate not in found[0].ledgers:
-            return {}
-        return {"piece": found[0].ledgers[gate].claim(found[1].number)}
+    def _claim(self, peer: Peer, call: ClaimSplit) -> tuple[int, int] | None:
+        found = self._find(call.task, call.incarnation)
+        if not found or found[1].is_draining or call.gate not in found[0].allocators:
+            return None
+        return found[0].allocators[call.gate].claim(found[1].number, self._registry.clock())
 
-    async def has_work(self, peer: Peer, task: str, life: str) -> Answer:
-        await self._enrol(task, life)
-        found = self._find(task, life)
-        return {"has_work": bool(found and found[0].has_work_for(found[1]))}
+    async def _has_work(self, peer: Peer, call: HasWork) -> bool:
+        found = await self._find_or_add(call.task, call.incarnation)
+        return bool(found and found[0].has_work_for(found[1]))
 
-    async def dropped(self, peer: Peer, task: str, life: str, count: int) -> Answer:
-        if found := self._find(task, life):
-            found[0].dropped += count
-        return {}
+    def _dropped(self, peer: Peer, call: ReportDropped) -> None:
+        if found := self._find(call.task, call.incarnation):
+            found[0].dropped += call.count
 
-    async def _beat(self, peer: Peer, life: str, tasks: list[str], totals: Any) -> Answer:
-        if life not in self.windows:
-            self.windows[life] = Window()
-            peer.on_close(lambda: self.windows.pop(life, None))
-        self.windows[life].add(time.monotonic(), totals)
-        return {"over": [task for task in tasks if not self._find(task, life)]}
+    def _fail(self, peer: Peer, call: FailTask) -> None:
+        if epoch := self._epochs.open.get(call.task.partition("/")[0]):
+            epoch.fail(f"This epoch failed on {self._label(call.incarnation)}: {call.reason}")
+
+    def _runner_ended(self, peer: Peer, ended: RunnerEnded) -> None:
+        is_stock = ended.job == STOCK_JOB
+        if is_stock:
+            epochs = [epoch for epoch in self._epochs.open.values() if epoch.stream.by_tensorflow]
+        else:
+            epochs = list(self._epochs.runs.get(ended.job, {}).values())
+        who = "TensorFlow's own worker" if is_stock else "The runner of a pipeline"
+        what = f"{who} on {self._label(ended.incarnation)} {ended.cause}"
+        if not self._registry.closing:
+            then = "Its job fails" if ended.is_fatal and epochs else "Another takes its place"
+            event = logs.event("runner_ended", fatal=ended.is_fatal)
+            _log.warning("%s. %s.", what, then, extra=event)
+        for epoch in epochs:
+            if ended.is_fatal:
+                epoch.fail(
+                    f"{what}. See the service's log, or run the pipeline locally to find the cause."
+                )
+            else:
+                epoch.runner_gone(ended.incarnation)
+
+    def _label(self, incarnation: str) -> str:
+        worker = self._registry.find(incarnation)
+        return worker.label if worker else "a worker"
+
+    def _heartbeat(self, peer: Peer, heartbeat: WorkerHeartbeat) -> Ended:
+        incarnation = heartbeat.incarnation
+        if incarnation not in self.windows:
+            self.windows[incarnation] = RateWindow()
+            peer.on_close(lambda: self.windows.pop(incarnation, None))
+        totals = msgspec.structs.asdict(heartbeat.totals)
+        self.windows[incarnation].add(self._registry.clock(), totals)
+        return Ended(
+            [job for job in heartbeat.jobs if job not in self._epochs.runs],
+            [task for task in heartbeat.tasks if not self._find(task, incarnation)],
+        )

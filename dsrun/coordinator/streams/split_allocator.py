@@ -2,106 +2,119 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import secrets
-import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection
 
-# How long a piece should keep a worker busy. Shorter pieces cost more calls, and longer ones leave
+from dsrun.net.messages.workers import Deal, GateSizes
+
+# How long a split should keep a worker busy. Shorter splits cost more calls, and longer ones leave
 # workers idle at the end of an epoch.
-_PIECE_S = 0.1
+_SPLIT_S = 0.1
 _MOST_CLAIMS_PER_S = 2000
-_LARGEST_PIECE = 1 << 16
+_LARGEST_SPLIT = 1 << 16
 _BEYOND_THE_END = 1 << 62
 
 
 @dataclasses.dataclass
-class _Progress:
-    passes: int = 0
-    units: int = 0  # In its last piece.
+class _PartProgress:
+    """How far one part has got at the gate."""
+
+    passes: int = 0  # That it has entered.
+    units: int = 0  # In its last split.
     claimed_at: float = 0.0
-    claimed: int = 0  # Units within the stream, in all of its pieces.
+    claimed: int = 0  # Units within the stream, in all of its splits.
 
 
-@dataclasses.dataclass
-class _Pass:
-    workers: list[int]  # Those that its first positions are dealt to.
-    dealt: int
-    next: int  # The first free position.
+class SplitAllocator:
+    """One gate of one epoch. Under a repeat, parts pass through the gate again and again.
 
+    A part leaves a pass only at the stream's end, and by then all of that pass has been claimed.
+    So only the newest pass has free positions. Of earlier ones, it is enough to know to whom their
+    first positions were dealt, which changes only when parts come or go.
+    """
 
-class Ledger:
-    """One gate of one epoch. Under a repeat, workers pass through the gate again and again."""
-
-    def __init__(
-        self, unit: int, dealt: int, total: int, largest: int, floor: Sequence[int] | None = None
-    ) -> None:
-        """Sizes count positions; `total` is negative and `largest` is 0 where unknown.
-
-        All before `floor`, a pass and a position, was handed out by a former coordinator.
-        """
-        self.units = -(-total // unit) if total >= 0 else None
-        self._floor = floor or (-1, 0)
-        self._unit = unit
-        self._total = total
-        self._most_units = max(1, (largest or _LARGEST_PIECE) // unit)
-        self._dealt_each = max(1, -(-dealt // unit)) * unit
+    def __init__(self, sizes: GateSizes, floor: tuple[int, int] | None = None) -> None:
+        """All before `floor`, a pass and a position, was handed out by a former coordinator."""
+        self.units = -(-sizes.total // sizes.unit) if sizes.total >= 0 else None
+        self._unit, self._total = sizes.unit, sizes.total
+        self._most_units = max(1, (sizes.largest or _LARGEST_SPLIT) // sizes.unit)
+        self._dealt_each = max(1, -(-sizes.dealt // sizes.unit)) * sizes.unit
         self._seed = secrets.randbits(32)
-        self._passes: list[_Pass] = []
-        self._progress: dict[int, _Progress] = {}
+        self._newest, self._next = floor or (-1, 0)  # A pass, and its first free position.
+        # From each of these passes on, until the next, the first positions go to these parts.
+        self._first_passes: list[int] = [0]
+        self._dealt_to: list[list[int]] = [[]]
+        self._progress: dict[int, _PartProgress] = {}
 
-    def enter(self, worker: int, available: list[int]) -> dict[str, Any]:
-        """Start a worker's next pass, and tell it its share of the dealt positions."""
-        progress = self._progress.setdefault(worker, _Progress())
-        if progress.passes == len(self._passes):
-            if self._passes and self._passes[-1].workers == available:
-                available = self._passes[-1].workers  # An endless stream has many passes.
-            dealt = self._dealt_each * len(available)
-            current, (last, position) = _Pass(available, dealt, dealt), self._floor
-            if progress.passes <= last:
-                current = _Pass(
-                    available, 0, position if progress.passes == last else _BEYOND_THE_END
-                )
-            self._passes.append(current)
-        current = self._passes[progress.passes]
-        progress.passes += 1
-        progress.units = 0
-        return {
-            "number": progress.passes - 1,
-            "slot": current.workers.index(worker) if worker in current.workers else -1,
-            "slots": len(current.workers),
-            "dealt": current.dealt,
-            "seed": (self._seed + progress.passes) % 2**32,
-        }
+    def enter(self, part: int, available: list[int], *, is_draining: bool = False) -> Deal | None:
+        """Start a part's next pass, and tell it its share of the dealt positions.
 
-    def is_owed_by(self, worker: int) -> bool:
-        """Whether positions were dealt to a worker in a pass that it has not begun."""
-        begun = self._progress.get(worker, _Progress()).passes
-        return any(worker in later.workers for later in self._passes[begun:])
+        One that `is_draining` leaves its passes early, so it can't be the first in a later one.
+        """
+        progress = self._progress.setdefault(part, _PartProgress())
+        number = progress.passes
+        if number > self._newest:
+            if is_draining and number:
+                return None
+            self._newest, self._next = number, self._dealt_each * len(available)
+            if available != self._dealt_to[-1]:
+                self._first_passes.append(number)
+                self._dealt_to.append(available)
+        progress.passes, progress.units = number + 1, 0
+        parts = self._dealt_to[self._deal_index(number)]
+        slot = parts.index(part) if part in parts else -1
+        seed = (self._seed + progress.passes) % 2**32
+        return Deal(number, slot, max(1, len(parts)), self._dealt_each * len(parts), seed)
 
-    def claim(self, worker: int) -> tuple[int, int]:
-        """The next free piece. It may lie past the stream's end, which only the worker sees."""
-        progress = self._progress[worker]
-        now = time.monotonic()
-        # A claim's wait counts as work here, so a busy coordinator would shrink the pieces, and
+    def _deal_index(self, number: int) -> int:
+        return bisect.bisect_right(self._first_passes, number) - 1
+
+    def is_owed_by(self, part: int) -> bool:
+        """Whether positions were dealt to a part in a pass that it has not begun."""
+        begun = self._progress.get(part, _PartProgress()).passes
+        later = self._dealt_to[self._deal_index(begun) :]
+        return begun <= self._newest and any(part in parts for parts in later)
+
+    def claim(self, part: int, now: float) -> tuple[int, int]:
+        """The next free split. It may lie past the stream's end, which only the runner sees."""
+        progress = self._progress[part]
+        if progress.passes - 1 < self._newest:
+            return _BEYOND_THE_END, _BEYOND_THE_END + self._unit
+        # A claim's wait counts as work here, so a busy coordinator would shrink the splits, and
         # get busier still.
-        piece_s = max(_PIECE_S, len(self._progress) / _MOST_CLAIMS_PER_S)
-        fitting = int(progress.units * piece_s / max(now - progress.claimed_at, 1e-6))
-        units = min(fitting, 2 * progress.units, self._most_units)
-        current = self._passes[progress.passes - 1]
-        first = current.next
+        split_s = max(_SPLIT_S, len(self._progress) / _MOST_CLAIMS_PER_S)
+        fitting = int(progress.units * split_s / max(now - progress.claimed_at, 1e-6))
+        units, first = min(fitting, 2 * progress.units, self._most_units), self._next
         if self._total >= 0:
-            units = min(units, (self._total - first) // (2 * len(current.workers) * self._unit))
+            sharing = len(self._dealt_to[-1]) or len(self._progress)
+            units = min(units, (self._total - first) // (2 * sharing * self._unit))
         progress.units, progress.claimed_at = max(1, units), now
-        current.next += progress.units * self._unit
+        self._next += progress.units * self._unit
         if self.units is not None:
             progress.claimed += max(0, min(progress.units, self.units - first // self._unit))
-        return first, current.next
+        return first, self._next
 
-    def units_of(self, worker: int) -> int | None:
-        """How many units a worker has been given, where that is certain."""
-        if len(self._passes) != 1 or self._passes[0].dealt > self._total:
+    def units_of(self, part: int) -> int | None:
+        """How many units a part has been given, where that is certain."""
+        parts = self._dealt_to[-1]
+        if self._newest or self._dealt_each * len(parts) > self._total:
             return None
-        dealt = self._dealt_each // self._unit if worker in self._passes[0].workers else 0
-        return dealt + self._progress.get(worker, _Progress()).claimed
+        dealt = self._dealt_each // self._unit if part in parts else 0
+        return dealt + self._progress.get(part, _PartProgress()).claimed
+
+    def keep_only(self, parts: Collection[int]) -> None:
+        """Forget the other parts, and the old deals that none of these has still to take up."""
+        self._progress = {part: p for part, p in self._progress.items() if part in parts}
+
+        def is_needed(index: int) -> bool:
+            end = self._first_passes[index + 1]
+            return any(
+                part in parts and self._progress.get(part, _PartProgress()).passes < end
+                for part in self._dealt_to[index]
+            )
+
+        # A newcomer gets nothing in those passes, whoever they were dealt to.
+        needed = next(filter(is_needed, range(1, len(self._dealt_to) - 1)), len(self._dealt_to) - 1)
+        del self._first_passes[1:needed], self._dealt_to[1:needed]

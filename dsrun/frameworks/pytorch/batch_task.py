@@ -7,15 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.utils.data
-from torch.utils.data._utils import worker
 
 from dsrun import randomness
-from dsrun.frameworks.pytorch import collation
+from dsrun.frameworks.pytorch import collation, private
 from dsrun.net.payload import WHOLE
 
 
 @dataclasses.dataclass
 class BatchTask:
+    """A dataset with its collation. A split is a seed and a batch's indices."""
+
     dataset: Any
     collate: Callable[[Any], Any]
     is_batched: bool
@@ -33,15 +34,10 @@ class BatchTask:
         seed = randomness.derive(self.seed, "start")
         randomness.seed_all(seed, generators)
         # Every worker is "worker 0 of 1", so that none makes other batches than the rest.
-        worker._worker_info = worker.WorkerInfo(
-            id=0, num_workers=1, seed=seed, dataset=self.dataset
-        )
-        try:
+        with private.as_only_worker(seed, self.dataset):
             self.worker_init(0)
-        finally:
-            worker._worker_info = None  # With it, default_collate would allocate shared memory.
 
-    def make(self, request: Any, hold: int, at: Callable[[int], None]) -> tuple[Any, int]:
+    def make(self, request: Any, pin: int, at: Callable[[int], None]) -> tuple[Any, int]:
         seed, indices = request
         randomness.seed_all(seed, self.generators)
         if self.is_batched and _fetches_together(self.dataset):
@@ -56,7 +52,7 @@ class BatchTask:
             return collation.collate(samples), 1
         return self.collate(samples if self.is_batched else samples[0]), 1
 
-    def release(self, hold: int) -> None:
+    def release(self, pin: int) -> None:
         """A batch leaves nothing behind."""
 
     def _together(self, indices: list[Any], at: Callable[[int], None]) -> Any:

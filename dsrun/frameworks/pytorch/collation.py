@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch.utils.data
-from torch.utils.data._utils.collate import default_collate_fn_map
 
-from dsrun.net.objects import Stack, is_flat, is_plain
+from dsrun.frameworks.pytorch.private import default_collate_fn_map
+from dsrun.frameworks.pytorch.tensor_codec import Stack, is_flat, is_plain
 
 _LARGE_BYTES = 128 * 1024  # Below this, a copy is cheaper than a system call for each sample.
 _TORCHS_RULES = dict(default_collate_fn_map)  # A runner imports this before the user's code.
-_TELLS_OWNER = hasattr(torch.UntypedStorage, "resizable")  # Older versions of torch do not.
+_HAS_RESIZABLE = hasattr(torch.UntypedStorage, "resizable")  # Older releases of torch lack it.
 
 
 def collate(samples: Sequence[Any]) -> Any:
-    """What a Packer delivers as `default_collate(samples)`."""
+    """What the codec delivers as `default_collate(samples)`."""
     kinds = set(map(type, samples))
     kind = kinds.pop() if len(kinds) == 1 and default_collate_fn_map == _TORCHS_RULES else None
     if kind is dict:
@@ -40,5 +40,5 @@ def _is_large_and_own(sample: Any) -> bool:
     if isinstance(sample, np.ndarray):
         is_own = sample.flags.owndata and sample.dtype.kind in "biufc"
     else:
-        is_own = _TELLS_OWNER and is_plain(sample) and sample.untyped_storage().resizable()
+        is_own = _HAS_RESIZABLE and is_plain(sample) and sample.untyped_storage().resizable()
     return is_own and sample.nbytes >= _LARGE_BYTES

@@ -10,16 +10,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 import torch.utils.data
-from torch.utils.data._utils.pin_memory import pin_memory as pinned
 
 from dsrun.client.loaders import state
-from dsrun.client.loaders.batches import Batches, Progress
-from dsrun.client.loaders.split_stream import Seat, Stream
+from dsrun.client.loaders.batches import Batches, EpochPosition
+from dsrun.client.loaders.split_stream import SplitStream
+from dsrun.client.target import Target
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
+from dsrun.frameworks.pytorch import private
 from dsrun.frameworks.pytorch.batch_task import BatchTask
 from dsrun.frameworks.pytorch.sampling import Sampling
-from dsrun.net.payload import Shipment
+from dsrun.net.payload import TaskPayload
+from dsrun.process import templates
 
 log = logging.getLogger("dsrun")
 
@@ -89,7 +91,7 @@ class DataLoader(Generic[_Sample]):
         depth = 2 if prefetch_factor is None else prefetch_factor
         self.prefetch_factor = state.whole("prefetch_factor", depth, 1)
         self._seed = state.whole("seed", seed, None)
-        self._seat = Seat.find(compute_config, rank, size)
+        self._target = Target.of_loader(compute_config, rank, size)
         self._sampling = Sampling(
             dataset,
             bool(shuffle),
@@ -97,10 +99,10 @@ class DataLoader(Generic[_Sample]):
             (batch_size or 1) if batch_sampler is None else None,
             self.drop_last,
             self._seed,
-            self._seat.place,
+            self._target.place,
         )
-        self._stream: Stream | None = None
-        self._next = self._shown = Progress(0)  # Where a new pass starts; what the state says.
+        self._stream: SplitStream | None = None
+        self._next = self._shown = EpochPosition(0)  # Where a new pass starts; what the state says.
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, which is the same on every rank."""
@@ -111,7 +113,7 @@ class DataLoader(Generic[_Sample]):
         stream, sampling, progress = self._open(), self._sampling, dataclasses.replace(self._next)
         sampling.set_epoch(progress.epoch, by_user=False)
         steps = sampling.steps(progress.epoch, progress.position)
-        self._next, self._shown = Progress(progress.epoch + 1), progress
+        self._next, self._shown = EpochPosition(progress.epoch + 1), progress
         stream.meter.epoch = progress.epoch
         seed = self._seed, sampling.rank, sampling.size
         return Batches(stream, steps, progress, seed, self.prefetch_factor, self.timeout)
@@ -130,7 +132,9 @@ class DataLoader(Generic[_Sample]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a state, which any rank of any size may have saved."""
         state.check(state_dict, "DataLoader", self._identity())
-        progress = Progress(state.count(state_dict, "epoch"), state.count(state_dict, "position"))
+        progress = EpochPosition(
+            state.count(state_dict, "epoch"), state.count(state_dict, "position")
+        )
         self._sampling.set_epoch(progress.epoch, by_user=True)
         self._next = self._shown = progress
 
@@ -151,9 +155,9 @@ class DataLoader(Generic[_Sample]):
             self._go_to(epoch)
 
     def _go_to(self, epoch: int) -> None:
-        self._next = self._shown = self._next if epoch == self._next.epoch else Progress(epoch)
+        self._next = self._shown = self._next if epoch == self._next.epoch else EpochPosition(epoch)
 
-    def _open(self) -> Stream:
+    def _open(self) -> SplitStream:
         """torch's workers see what was changed in a dataset between epochs, so ours must too."""
         stream = self._stream if self._stream and self._stream.is_usable else None
         if stream and self.persistent_workers:
@@ -161,9 +165,11 @@ class DataLoader(Generic[_Sample]):
         task = BatchTask(
             self.dataset, self.collate_fn, self._is_batched, self.worker_init_fn, self._seed
         )
-        shipment = Shipment.of(task, "the dataset", "torch", self._seat.config.key)
-        if stream is None or stream.shipment != shipment:
-            self._stream = stream = Stream(self._seat, shipment, _preparation(self.pin_memory))
+        payload = TaskPayload.of(task, "the dataset", templates.TORCH, self._target.config.key)
+        if stream is None or stream.payload != payload:
+            self._stream = stream = SplitStream(
+                self._target, payload, _preparation(self.pin_memory)
+            )
         return stream
 
 
@@ -175,7 +181,7 @@ def _preparation(pin_memory: bool) -> Callable[[Any], Any]:
 
 def _pin(device: int, batch: Any) -> Any:
     torch.cuda.set_device(device)  # Or this thread would take memory on GPU 0, from every rank.
-    return pinned(batch)
+    return private.pin_memory(batch)
 
 
 def _check_dataset(dataset: Any, needs_length: bool) -> None:

@@ -25,19 +25,19 @@ from typing import Any
 import torch
 
 from dsrun.errors import DsrunError, ServiceUnavailableError
+from dsrun.net.inheritance import closed_on_fork
 
 log = logging.getLogger("dsrun")
 
 _END = b""
 _EXIT_WAIT_S = 2.0
 
-_endpoints: weakref.WeakSet[socket.socket | Connection] = weakref.WeakSet()
 _reading: set[threading.Lock] = set()
 
 
 @dataclasses.dataclass(frozen=True)
 class Address:
-    """`name` is in Linux's abstract namespace, so no file is left behind. Any user can connect."""
+    """A relay's abstract socket. Any user can connect to that, hence the key."""
 
     name: str
     key: bytes = dataclasses.field(repr=False)
@@ -53,7 +53,7 @@ class Relay:
         listener.settimeout(None)  # The program may have set a default.
         listener.bind(self.address.name)
         listener.listen()
-        _endpoints.add(listener)
+        closed_on_fork(listener)
         weakref.finalize(self, _stop_accepting, listener)
         _spawn(_accept, listener, self.address.key, open_epoch)
 
@@ -79,7 +79,7 @@ def _accept(listener: socket.socket, key: bytes, open_epoch: Callable[[], Iterat
 def _serve(
     peer: Connection, key: bytes, open_epoch: Callable[[], Iterator[Any]], advised: threading.Event
 ) -> None:
-    _endpoints.add(peer)
+    closed_on_fork(peer)
     answers, lock = _answers(open_epoch), threading.Lock()
     _reading.add(lock)
     with peer, contextlib.suppress(OSError, EOFError, AuthenticationError, AssertionError):
@@ -150,18 +150,11 @@ def _explaining_a_hang_up() -> Iterator[None]:
         ) from None
 
 
-def _close_inherited() -> None:
-    """Or a worker's own copies would keep it waiting for a main process that has died."""
-    for endpoint in list(_endpoints):
-        endpoint.close()
-    _reading.clear()
-
-
 def _stop_reading() -> None:
     """A thread that returns from TensorFlow while Python shuts down aborts the process."""
     for lock in _reading.copy():
         lock.acquire(timeout=_EXIT_WAIT_S)
 
 
-os.register_at_fork(after_in_child=_close_inherited)
+os.register_at_fork(after_in_child=_reading.clear)
 atexit.register(_stop_reading)

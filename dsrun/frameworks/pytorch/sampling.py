@@ -120,7 +120,9 @@ class Sampling:
             kinds = randomness.generator_types()
             held = [value for sampler in self._chain for value in _attributes(sampler).values()]
             own = [value for value in held if isinstance(value, kinds)]
-            return _drawn(self._sampler, randomness.Dice(randomness.derive(self._seed, epoch), own))
+            return _drawn(
+                self._sampler, randomness.SeededDraws(randomness.derive(self._seed, epoch), own)
+            )
         if not self._shuffle:
             return iter(range(len(self._dataset)))
         generator = torch.Generator().manual_seed((self._seed + epoch) % 2**64)
@@ -128,11 +130,11 @@ class Sampling:
         return itertools.chain.from_iterable(part.tolist() for part in order.split(65536))
 
 
-def _drawn(sampler: Iterable[Any], dice: randomness.Dice) -> Iterator[Any]:
-    with dice.in_use():
+def _drawn(sampler: Iterable[Any], draws: randomness.SeededDraws) -> Iterator[Any]:
+    with draws.in_use():
         items = iter(sampler)
     while True:
-        with dice.in_use():
+        with draws.in_use():
             # Some batch samplers yield one list again and again.
             drawn = itertools.islice(items, _STRETCH)
             stretch = [item.copy() if type(item) is list else item for item in drawn]

@@ -16,7 +16,7 @@ import torch.utils.data
 from torch.multiprocessing import reductions
 
 from dsrun.errors import ConfigError
-from dsrun.frameworks.pytorch import element_relay
+from dsrun.frameworks.pytorch import element_relay, private
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -109,7 +109,7 @@ def _let_sparse_tensors_leave_the_worker() -> None:
     def reduce(tensor: torch.Tensor) -> Any:
         if not tensor.is_sparse:
             return reductions.reduce_tensor(tensor)
-        return torch.sparse_coo_tensor, (tensor._indices(), tensor._values(), tensor.shape)
+        return torch.sparse_coo_tensor, (*private.sparse_parts(tensor), tensor.shape)
 
     if not hasattr(reductions, "reduce_sparse_tensor"):
         ForkingPickler.register(torch.Tensor, reduce)

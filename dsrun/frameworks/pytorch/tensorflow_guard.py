@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import logging
-import sys
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
 
+from dsrun.frameworks.imports import when_imported
 from dsrun.frameworks.triton import load_triton
 
 log = logging.getLogger("dsrun")
@@ -16,30 +13,7 @@ log = logging.getLogger("dsrun")
 def guard_tensorflow() -> None:
     """TensorFlow is not imported for this: DataLoader has no use for it, and it takes seconds."""
     load_triton()
-    if "tensorflow" in sys.modules:
-        _hide_gpus()
-    elif not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Watcher())
-
-
-class _Watcher:
-    """Hides the GPUs as the last step of `import tensorflow`."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "tensorflow":
-            return None
-        others = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_hide(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == name:  # A loader may serve other modules too.
-                    _hide_gpus()
-
-            spec.loader.exec_module = execute_and_hide  # type: ignore[method-assign]
-        return spec
+    when_imported("tensorflow", _hide_gpus)
 
 
 def _hide_gpus() -> None:

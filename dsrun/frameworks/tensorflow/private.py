@@ -7,28 +7,38 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.framework import dataset_options_pb2, function_pb2, tensor_pb2
-from tensorflow.core.protobuf import config_pb2, data_service_pb2
-from tensorflow.core.protobuf import service_config_pb2 as service_config_pb2
-from tensorflow.python.autograph.impl import api as autograph_api
-from tensorflow.python.data.experimental.ops import data_service_ops
-from tensorflow.python.data.ops import iterator_ops
-from tensorflow.python.data.util import nest as data_nest
-from tensorflow.python.data.util import structure
-from tensorflow.python.eager import context, core, def_function
-from tensorflow.python.framework import composite_tensor, errors_impl, op_def_registry
-from tensorflow.python.ops import gen_dataset_ops, script_ops
-from tensorflow.python.saved_model import nested_structure_coder
 
-FunctionDef = function_pb2.FunctionDef
-TensorProto = tensor_pb2.TensorProto
-DatasetOptions = dataset_options_pb2.Options
-OwnedIterator = iterator_ops.OwnedIterator
-CompositeTensor = composite_tensor.CompositeTensor
-EagerFunc = script_ops.EagerFunc
-GeneratorState = tf.data.Dataset._GeneratorState
-eager_mode = context.eager_mode
-error_class = errors_impl.exception_type_from_error_code
+from dsrun.frameworks.moved import needing
+
+with needing("TensorFlow", tf.__version__):
+    from tensorflow.core.framework import dataset_options_pb2, tensor_pb2
+    from tensorflow.core.framework.function_pb2 import FunctionDef as FunctionDef
+    from tensorflow.core.protobuf import config_pb2, data_service_pb2
+    from tensorflow.core.protobuf import service_config_pb2 as service_config_pb2
+    from tensorflow.python.autograph.impl import api as autograph_api
+    from tensorflow.python.data.experimental.ops import data_service_ops
+    from tensorflow.python.data.ops import dataset_ops, map_op, prefetch_op
+    from tensorflow.python.data.ops.iterator_ops import OwnedIterator as OwnedIterator
+    from tensorflow.python.data.util import nest as data_nest
+    from tensorflow.python.data.util import structure
+    from tensorflow.python.eager import context, core, def_function
+    from tensorflow.python.framework import composite_tensor, errors_impl, op_def_registry
+    from tensorflow.python.ops import gen_dataset_ops, script_ops
+    from tensorflow.python.saved_model import nested_structure_coder
+
+    TensorProto = tensor_pb2.TensorProto
+    DatasetOptions = dataset_options_pb2.Options
+    CompositeTensor = composite_tensor.CompositeTensor
+    EagerFunc = script_ops.EagerFunc
+    GeneratorState = tf.data.Dataset._GeneratorState
+    eager_mode = context.eager_mode
+    error_class = errors_impl.exception_type_from_error_code
+    _ONE_TO_ONE = (
+        prefetch_op._PrefetchDataset,
+        map_op._MapDataset,
+        map_op._ParallelMapDataset,
+        dataset_ops._OptionsDataset,
+    )
 
 _callbacks: dict[str, Callable[..., Any]] = {}
 
@@ -220,8 +230,26 @@ def serialized_graph(dataset: tf.data.Dataset) -> bytes:
     return graph.numpy()
 
 
-def inputs_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
-    return list(dataset._inputs())
+def stages_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    """A dataset and all that it reads from, each once.
+
+    `apply` overwrites the list of inputs that a concatenation reports, and can put the stage itself
+    there. So its attributes are looked at too.
+    """
+    waiting, seen = [dataset], {id(dataset)}
+    while waiting:
+        yield (stage := waiting.pop())
+        for other in (*stage._inputs(), *vars(stage).values()):
+            if isinstance(other, tf.data.Dataset) and id(other) not in seen:
+                seen.add(id(other))
+                waiting.append(other)
+
+
+def before_one_to_one_stages(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """What is left of a dataset without its final maps, prefetches and options."""
+    while isinstance(dataset, _ONE_TO_ONE):
+        (dataset,) = dataset._inputs()
+    return dataset
 
 
 def embedded_tensors(dataset: tf.data.Dataset) -> Iterator[tf.Tensor]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from dsrun.config import nodelist
 from dsrun.errors import ConfigError
-from dsrun.launch.hosts.host_list import Host
+from dsrun.launch.host_list import Host
 
 
 def nodes(environ: Mapping[str, str]) -> list[str]:

@@ -22,8 +22,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from dsrun.launch.hosts import remote_shell
-from dsrun.launch.node.frames import HEARTBEAT_S
-from dsrun.process.signals import STOP_RANKS, SignalPipe, exit_status
+from dsrun.process.signals import HEARTBEAT_S, STOP_RANKS, SignalPipe, exit_status
 
 PLAN_VARIABLE = "DSRUN_REMOTE_PLAN"
 # Before HOST, for words that are the launcher's own argument list and no script of MPI's.

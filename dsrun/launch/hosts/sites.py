@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from dsrun.launch.host_list import Host
 from dsrun.launch.hosts import host_probe
-from dsrun.launch.hosts.host_list import Host
 from dsrun.launch.hosts.reports import HostReport
 
 HERE = "localhost"

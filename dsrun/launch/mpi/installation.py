@@ -1,4 +1,4 @@
-"""Finds the mpiexec that belongs to the MPI library that mpi4py loads.
+"""Finds the mpiexec that belongs to the MPI library that mpi4py loads, or without mpi4py, any.
 
 With an mpiexec from another MPI, every process can believe that it is rank 0 of 1.
 """
@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsrun.errors import DsrunError
+from dsrun.launch.mpi import library_probe
 
 OPEN_MPI = "Open MPI"
 MPICH = "MPICH"
@@ -33,6 +34,8 @@ class NoMpiError(DsrunError):
 
 @dataclass(frozen=True)
 class Mpi:
+    """An installed MPI."""
+
     flavour: str
     version: str
     mpiexec: str
@@ -49,6 +52,8 @@ class Mpi:
 def find_mpi(environ: Mapping[str, str]) -> Mpi:
     """Return the MPI that ranks will load when started with `environ`, or raise NoMpiError."""
     answer = _ask([sys.executable, "-m", "dsrun.launch.mpi.library_probe"], environ).splitlines()
+    if answer == [library_probe.ABSENT]:
+        return _find_without_mpi4py(environ)
     if not answer:
         raise NoMpiError("mpi4py can't load an MPI library")
     found = json.loads(answer[-1])
@@ -59,6 +64,17 @@ def find_mpi(environ: Mapping[str, str]) -> Mpi:
         if matches(flavour, version, _ask([program, "--version"], environ)):
             return Mpi(flavour, version, program)
     raise NoMpiError(f"mpi4py uses {found['vendor']} {version}, but its mpiexec is not on PATH")
+
+
+def _find_without_mpi4py(environ: Mapping[str, str]) -> Mpi:
+    """Any mpiexec will do, since the ranks of a service then meet through a file."""
+    for program in _candidates(OPEN_MPI, [], environ):
+        banner = _ask([program, "--version"], environ)
+        if version := re.search(r"\d+(?:\.\d+)+|\d{4}", banner):
+            for flavour in OPEN_MPI, MPICH:
+                if matches(flavour, version[0], banner):
+                    return Mpi(flavour, version[0], program)
+    raise NoMpiError("no mpiexec of Open MPI or MPICH is on PATH")
 
 
 def matches(flavour: str, version: str, banner: str) -> bool:

@@ -5,11 +5,16 @@ from __future__ import annotations
 import json
 import os
 
-import psutil
+ABSENT = "no mpi4py"
 
 
 def main() -> None:
-    import mpi4py
+    import psutil
+
+    try:
+        import mpi4py
+    except ModuleNotFoundError:
+        return print(ABSENT)
 
     mpi4py.rc.initialize = False
     from mpi4py import MPI

@@ -7,17 +7,15 @@ to the host supervisor, which runs the rank. It keeps MPI's job alive until the 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import select
 import signal
-import socket
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
 
-from dsrun.net.network import is_own_user
+from dsrun.net import local
+from dsrun.net.messages import Message
 from dsrun.process.signals import STOP_RANKS, SignalPipe
 
 SUPERVISOR_VARIABLE = "DSRUN_HOST_SUPERVISOR"
@@ -27,9 +25,8 @@ _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID")
 _RETRY_S = 0.02
 
 
-@dataclass(frozen=True)
-class RankSetup:
-    """How one rank is to run."""
+class RankSetup(Message):
+    """How one rank is to run. MPICH's socket comes with it."""
 
     rank: int
     command: str
@@ -43,21 +40,9 @@ def setup_here(rank: int, command: str, **variables: str) -> RankSetup:
     return RankSetup(rank, command, environ, os.getcwd(), sorted(os.sched_getaffinity(0)))
 
 
-def supervisor_address() -> str:
-    """Abstract, so that a killed host supervisor leaves no file."""
-    return "\0" + os.environ[SUPERVISOR_VARIABLE]
-
-
-def receive(line: socket.socket) -> tuple[RankSetup, list[int]]:
-    """A MPI shim's setup, and the descriptors that go with it."""
-    descriptors = socket.recv_fds(line, 1, 1)[1]
-    with line.makefile("rb") as rest:
-        return RankSetup(**json.load(rest)), descriptors
-
-
 @contextlib.contextmanager
 def exit_without_mpi() -> Iterator[None]:
-    """Around a rank. MPICH takes leave of mpiexec only at exit, and complains if that has ended."""
+    """Around a rank. MPICH contacts mpiexec again at exit, and complains if that has ended."""
     try:
         yield
     except SystemExit as end:
@@ -72,22 +57,17 @@ def run_shim(command: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     rank = next(int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ)
     descriptors = [int(os.environ[PMI_VARIABLE])] if PMI_VARIABLE in os.environ else []
-    with _call_supervisor() as line:
-        socket.send_fds(line, [b" "], descriptors)
-        line.sendall(json.dumps(asdict(setup_here(rank, command))).encode())
+    with _call_supervisor() as supervisor:
+        supervisor.send(setup_here(rank, command), descriptors)
     while not signals.take():
         select.select([signals], [], [])
 
 
-def _call_supervisor() -> socket.socket:
-    # It comes over another connection, and may be later. --start-timeout bounds this wait.
+def _call_supervisor() -> local.LocalChannel:
+    # It is started over another connection, and may be later. --start-timeout bounds this wait.
     while True:
-        line = socket.socket(socket.AF_UNIX)
         with contextlib.suppress(ConnectionRefusedError):
-            line.connect(supervisor_address())
-            if is_own_user(line):
-                return line
-        line.close()
+            return local.connect(os.environ[SUPERVISOR_VARIABLE])
         time.sleep(_RETRY_S)
 
 

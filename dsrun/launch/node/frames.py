@@ -16,8 +16,6 @@ from dataclasses import dataclass
 
 # Encoded, this stays under the 4 KiB that a pipe writes in one piece.
 MAX_PAYLOAD_BYTES = 2048
-# How often the ranks of a service, and the connections to their hosts, give a sign of life.
-HEARTBEAT_S = 1.0
 
 _FRAME = re.compile(
     rb"dsrun1:(start|stdout|stderr|exit|heartbeat|gone):((?:[\w+/]{4})*(?:[\w+/=]{4})?)\.\r?$"

@@ -1,14 +1,16 @@
-"""Runs one host's ranks of a service. The arguments are [FIRST COUNT JSON_COMMAND].
+"""The host supervisor: runs one host's ranks, each behind a relay.
 
-With no arguments, it runs a rank for each of MPI's shims that calls. It has the launcher's own
-connection to the host, so no rank depends on MPI's job, on another rank or on another host.
+    python -m dsrun.launch.node.host_supervisor service|command [FIRST COUNT JSON_COMMAND]
+
+Without the last three, it runs a rank for each MPI shim that calls. All of a host's ranks share its
+one connection to the launcher, because sshd turns away more than ten at a time. So no rank of a
+service depends on MPI's job, on another rank or on another host.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import select
 import signal
 import socket
@@ -21,40 +23,47 @@ import psutil
 from dsrun.launch.mpi import shim
 from dsrun.launch.mpi.shim import RankSetup
 from dsrun.launch.node import frames
-from dsrun.net.network import is_own_user
-from dsrun.process.signals import STOP_RANKS, STOP_SIGNALS, SignalPipe
-from dsrun.process.spawning import NURSERY_VARIABLE, server_environment
+from dsrun.net import local
+from dsrun.process import fork_pool, templates
+from dsrun.process.signals import STOP_RANKS, STOP_SIGNALS, SignalPipe, exit_status
 
 _HANDOVER_S = 10.0
 
 
 class HostSupervisor:
-    def __init__(self) -> None:
+    """A service's ranks share its fork servers, and outlive each other's relays. Those of any other
+    command end with the first relay that dies.
+    """
+
+    def __init__(self, is_service: bool) -> None:
         self._signals = SignalPipe(STOP_RANKS, *STOP_SIGNALS)
         self._relays: dict[int, subprocess.Popen[bytes]] = {}
         self._listeners: list[socket.socket] = []
-        self._nursery_name = f"dsrun-nursery-{secrets.token_hex(8)}"
-        self._nursery = _start_nursery(self._nursery_name)
+        self._pool = fork_pool.ForkPool() if is_service else None
+        if self._pool:  # These import while MPI starts. Where one fails, each rank says why.
+            for template in [templates.TENSORFLOW] * templates.has_tensorflow() + [templates.PLAIN]:
+                self._pool.start(template, fork_pool.context_here(self._pool.name))
 
     def start(self, setup: RankSetup, descriptors: Sequence[int] = ()) -> None:
         relay = [sys.executable, "-m", "dsrun.launch.node.relay", setup.command]
-        renumbered = {shim.PMI_VARIABLE: str(descriptors[0])} if descriptors else {}
+        environ = setup.environ | ({shim.PMI_VARIABLE: str(descriptors[0])} if descriptors else {})
+        if self._pool:
+            environ[fork_pool.POOL_VARIABLE] = self._pool.name
+        own_cores = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, setup.cores)  # Of this thread, from which the child inherits them.
         self._relays[setup.rank] = subprocess.Popen(
-            [*relay, frames.tag(setup.rank), "heartbeat"],
-            env={**setup.environ, **renumbered, NURSERY_VARIABLE: self._nursery_name},
+            [*relay, frames.tag(setup.rank), *["heartbeat"] * bool(self._pool)],
+            env=environ,
             cwd=setup.folder,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.DEVNULL if self._pool or setup.rank else None,
             pass_fds=descriptors,
-            preexec_fn=lambda: os.sched_setaffinity(0, setup.cores),
         )
+        os.sched_setaffinity(0, own_cores)
 
     def listen(self) -> None:
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(shim.supervisor_address())
-        listener.listen(socket.SOMAXCONN)
-        self._listeners.append(listener)
+        self._listeners.append(local.listen(os.environ[shim.SUPERVISOR_VARIABLE]))
 
-    def run(self) -> None:
+    def run(self) -> int:
         """Until the last rank has ended, which on a host that is cut off is the only sign."""
         while self._relays or self._listeners:
             listeners = {listener.fileno(): listener for listener in self._listeners}
@@ -63,19 +72,20 @@ class HostSupervisor:
                 self._admit(listeners[descriptor])
             if self._signals.take():
                 self._stop()
-            self._collect()
-        self._nursery.kill()
-        self._nursery.wait()
+            if status := self._collect():
+                return status
+        if self._pool:
+            self._pool.close()
+        return 0
 
     def _admit(self, listener: socket.socket) -> None:
-        with listener.accept()[0] as line:
-            if not is_own_user(line):
-                return
-            line.settimeout(_HANDOVER_S)
-            try:
-                setup, descriptors = shim.receive(line)
-            except (OSError, ValueError):
-                return  # It was killed as it spoke, which mpiexec reports.
+        caller = local.accept(listener)
+        if not (caller and caller.readable(_HANDOVER_S)):
+            return
+        try:
+            setup, descriptors = caller.receive_with_descriptors(RankSetup)
+        except OSError:
+            return  # It was killed as it spoke, which mpiexec reports.
         self.start(setup, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
@@ -89,41 +99,30 @@ class HostSupervisor:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(signal.SIGCONT)
 
-    def _collect(self) -> None:
+    def _collect(self) -> int:
+        """Note the relays that have ended. Returns a status if that ends the job."""
         for rank, relay in list(self._relays.items()):
             if relay.poll() is not None:
                 del self._relays[rank]
+                if relay.returncode and not self._pool:
+                    return exit_status(relay.returncode)
                 if relay.returncode:
                     frames.send(frames.tag(rank), "gone", b"%d" % relay.returncode)
                 if not self._relays:
                     self._listeners.clear()
+        return 0
 
 
-def _start_nursery(name: str) -> subprocess.Popen[bytes]:
-    """It loads TensorFlow while MPI starts. Where that fails, each rank tries and says why."""
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(f"\0{name}")
-        listener.listen(socket.SOMAXCONN)
-        return subprocess.Popen(
-            [sys.executable, "-u", "-m", "dsrun.process.nursery", str(listener.fileno())],
-            env=server_environment(os.environ),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            pass_fds=[listener.fileno()],
-        )
-
-
-def main(arguments: Sequence[str]) -> None:
-    supervisor = HostSupervisor()
-    if arguments:
-        first, count, command = arguments
+def main(kind: str, *ranks: str) -> int:
+    supervisor = HostSupervisor(kind == "service")
+    if ranks:
+        first, count, command = ranks
         for rank in range(int(first), int(first) + int(count)):
             supervisor.start(shim.setup_here(rank, command, DSRUN_RANK=str(rank)))
     else:
         supervisor.listen()
-    supervisor.run()
+    return supervisor.run()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    sys.exit(main(*sys.argv[1:]))

@@ -17,7 +17,7 @@ import time
 from collections.abc import Sequence
 
 from dsrun.launch.node import frames
-from dsrun.process.signals import STOP_RANKS, STOP_SIGNALS, SignalPipe
+from dsrun.process.signals import HEARTBEAT_S, STOP_RANKS, STOP_SIGNALS, SignalPipe
 from dsrun.process.tree import ProcessTree, explain_start_failure
 
 _MAX_PIPE_BYTES = 1 << 20
@@ -43,7 +43,7 @@ def relay(argv: Sequence[str], *, heartbeats: bool) -> None:
     next_heartbeat = 0.0
     while tree.reap() and tree.child.returncode is None:
         if heartbeats and time.monotonic() >= next_heartbeat:
-            next_heartbeat = time.monotonic() + frames.HEARTBEAT_S
+            next_heartbeat = time.monotonic() + HEARTBEAT_S
             if not tree.child_is_frozen():
                 _send("heartbeat")
         wait_s = max(next_heartbeat - time.monotonic(), 0) if heartbeats else None

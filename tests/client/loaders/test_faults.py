@@ -14,6 +14,7 @@ import tensorflow as tf
 import dsrun.torch
 from tests.client.loaders.datasets import Augmented, Numbers, as_bytes, noted
 from tests.support import is_running, running_service, wait_until
+from tests.support.processes import fork_server, own_worker_pid, runners_of
 
 pytestmark = pytest.mark.faults
 
@@ -38,11 +39,14 @@ def all_up(service):
 def kill(service, kind, choose):
     """A server, or all that a worker runs for loaders. Returns whether there was one."""
     servers = service.status()["dispatchers" if kind == "dispatcher" else "workers"]
-    up = [server["pid"] for server in servers if server["state"] == "up"]
+    up = [server for server in servers if server["state"] == "up"]
     with contextlib.suppress(psutil.NoSuchProcess, IndexError):
-        victims = [psutil.Process(choose(up))]
-        for _ in range({"fork server": 1, "runner": 2}.get(kind, 0)):
-            victims = [child for victim in victims for child in victim.children()]
+        if kind == "fork server":
+            victims = list(filter(None, [fork_server(service, "torch")]))
+        else:
+            victims = (
+                runners_of(choose(up)) if kind == "runner" else [psutil.Process(choose(up)["pid"])]
+            )
         for victim in victims:
             victim.kill()
         return bool(victims)
@@ -101,8 +105,8 @@ def test_another_worker_makes_what_a_frozen_process_owes(service, loader, tmp_pa
 def test_a_slow_worker_gets_little_to_do(service, loader, tmp_path):
     class Uneven(Numbers):
         def __getitem__(self, index):
-            time.sleep(0.2 if psutil.Process(os.getppid()).ppid() == slow else 0.005)
-            return psutil.Process(os.getppid()).ppid()
+            time.sleep(0.2 if own_worker_pid() == slow else 0.005)
+            return own_worker_pid()
 
     slow = all_up(service)["workers"][0]["pid"]
     ours = loader(Uneven(200), None)
@@ -113,7 +117,7 @@ def test_a_slow_worker_gets_little_to_do(service, loader, tmp_path):
 def test_a_sample_that_kills_whole_workers_is_named(service, loader):
     def make(index):
         if index == 5:
-            psutil.Process(os.getppid()).parent().kill()
+            os.kill(own_worker_pid(), signal.SIGKILL)
             time.sleep(60)
         return index
 

@@ -2,10 +2,17 @@
 
 import collections
 import json
+import os
 import subprocess
 import sys
+import types
 
 import pytest
+import tensorflow as tf
+
+import dsrun
+from dsrun.frameworks.tensorflow.trainer import keras_epochs
+from tests.support.jobs import ROOT
 
 # Each row is a one-hot vector, and the model counts which rows it trained and validated on.
 PROGRAM = """
@@ -15,7 +22,8 @@ import tensorflow as tf
 import dsrun
 
 path, rank, size = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-keras = tf.keras
+dsrun.send_to_data_service(tf.data.Dataset.range(1), path)  # Keras may be imported after this.
+import keras
 
 
 class Counter(keras.Model):
@@ -71,18 +79,25 @@ for name, known, options, arguments in [
     arguments.update(validation_data=validation, epochs=3, callbacks=[record], verbose=0)
     model.fit(train, **arguments)
     results[name] = record.epochs
-print(json.dumps(results))
+print(json.dumps({"version": keras.__version__ if hasattr(keras, "ops") else "2", **results}))
 """
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_fit_sees_every_row_once_in_each_epoch(service, size):
+OLD_KERAS = {"PYTHONPATH": os.pathsep.join([str(ROOT / ".venv-keras"), *sys.path])}
+
+
+@pytest.mark.parametrize(
+    ("size", "variables"),
+    [(1, {}), (2, {}), pytest.param(2, OLD_KERAS, marks=pytest.mark.old_keras)],
+)
+def test_fit_sees_every_row_once_in_each_epoch(service, size, variables):
     ranks = [
         subprocess.Popen(
             [sys.executable, "-c", PROGRAM, service.path, str(rank), str(size)],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
+            env={**os.environ, **variables},
         )
         for rank in range(size)
     ]
@@ -93,6 +108,8 @@ def test_fit_sees_every_row_once_in_each_epoch(service, size):
             rank.kill()
     assert [rank.returncode for rank in ranks] == [0] * size, outputs
     results = [json.loads(out) for out, _ in outputs]
+    versions = {result.pop("version") for result in results}
+    assert (versions == {"3.6.0"}) == bool(variables)
     assert "lockstep" in results[0]
     for name in results[0]:
         epochs = zip(*(result[name] for result in results))
@@ -100,3 +117,19 @@ def test_fit_sees_every_row_once_in_each_epoch(service, size):
             collections.Counter(row for share in shares for row in share) for shares in epochs
         ]
         assert counts == [dict.fromkeys(range(130), 1)] * 3, name
+
+
+@pytest.mark.timeout(60)
+def test_a_local_dataset_that_is_its_own_input_trains_as_ever(service):
+    dsrun.send_to_data_service(tf.data.Dataset.range(3), service.config)
+    rows = tf.data.Dataset.from_tensor_slices(([[1.0]] * 4, [[1.0]] * 4))
+    model = tf.keras.Sequential([tf.keras.Input((1,)), tf.keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    model.fit(rows.concatenate(rows).apply(lambda same: same).batch(2), verbose=0)
+    assert int(model.optimizer.iterations.numpy()) == 4
+
+
+def test_a_keras_whose_internals_are_unknown_gets_a_warning(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "later_keras", types.SimpleNamespace(__version__="9.0"))
+    keras_epochs._patch("later_keras")
+    assert "does not know the internals of later_keras 9.0" in caplog.text

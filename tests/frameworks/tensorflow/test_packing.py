@@ -12,8 +12,8 @@ from tensorflow.python.data.experimental.ops import testing
 
 import dsrun
 from dsrun.client.streams import prefetch_buffer
-from dsrun.client.streams.prefetch_buffer import Inbox
-from dsrun.net.codec import Parcel
+from dsrun.client.streams.prefetch_buffer import PrefetchBuffer
+from dsrun.net.arrays import Batch
 from tests.support.data import in_parallel, listed
 
 Dataset = tf.data.Dataset
@@ -23,13 +23,13 @@ ROWS = 20_011
 @pytest.fixture
 def counts(monkeypatch):
     """How many elements each message held."""
-    seen, deliver = [], Inbox.deliver
+    seen, deliver = [], PrefetchBuffer.deliver
 
-    def noting(self, line, parcel, size_bytes):
-        seen.append(parcel.count)
-        deliver(self, line, parcel, size_bytes)
+    def noting(self, inlet, batch, size_bytes):
+        seen.append(batch.count)
+        deliver(self, inlet, batch, size_bytes)
 
-    monkeypatch.setattr(Inbox, "deliver", noting)
+    monkeypatch.setattr(PrefetchBuffer, "deliver", noting)
     return seen
 
 
@@ -80,10 +80,10 @@ def test_an_element_of_a_slow_stream_does_not_wait_for_the_next(service, counts)
 def test_a_rank_asks_ahead_for_what_it_takes_in_a_moment(monkeypatch, row_s, least, most):
     clock = types.SimpleNamespace(now=1.0)
     monkeypatch.setattr(prefetch_buffer, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
-    held = Inbox(packed=True)
-    line = held.open_line()
+    held = PrefetchBuffer(packed=True)
+    inlet = held.open_inlet()
     for _ in range(100):
-        credit = held.reserve(line)
-        held.deliver(line, Parcel([np.arange(credit)], credit), 8 * credit)
+        credit = held.reserve(inlet)
+        held.deliver(inlet, Batch([np.arange(credit)], credit), 8 * credit)
         clock.now += row_s * held.take(0).count
     assert least <= credit <= most

@@ -14,7 +14,6 @@ from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, make, signature
 # TIMED ones from what comes within a few milliseconds. PLANNED ones are batches in the graph.
 TIMED, PLANNED = "timed", "planned"
 PACK_BYTES = 1 << 20
-PACK_ELEMENTS = 2048
 _SMALL_BYTES = 32 * 1024
 
 
@@ -32,13 +31,15 @@ def may_be_packed(specs: Specs) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Transfer:
+    """How the elements of one stream are turned into arrays, and back."""
+
     specs: tuple[tf.TensorSpec, ...]
     compression: str | None = None
     packing: str = ""
 
     @property
     def carriers(self) -> list[tf.DType]:
-        """The types of a parcel's arrays."""
+        """The types of a batch's arrays."""
         return [s.dtype if self._goes_as_it_is(s) else tf.string for s in self.specs]
 
     def _goes_as_it_is(self, spec: tf.TensorSpec) -> bool:
@@ -56,17 +57,17 @@ class Transfer:
         specs = [spec if self._goes_as_it_is(spec) else stages.TEXT for spec in self.specs]
         return stages.mapped(dataset, specs, lambda *parts: self._each(parts, tensors.serialized))
 
-    def receiving(self, parcels: Node, finish: Callable[[Node], Node]) -> Node:
-        """The elements, in a graph that is given each parcel's arrays.
+    def receiving(self, batches: Node, finish: Callable[[Node], Node]) -> Node:
+        """The elements, in a graph that is given each batch's arrays.
 
         `finish` adds stages that change no element. On a packed stream they see whole packs.
         """
         if not self.packing:
-            return finish(stages.mapped(parcels, self.specs, lambda *parts: self.restoring(parts)))
+            return finish(stages.mapped(batches, self.specs, lambda *parts: self.restoring(parts)))
         rows = [spec if self._goes_as_it_is(spec) else stages.TEXT for spec in self.specs]
         # Only the cardinality that unbatch derives looks at this declared size of a pack.
         stacked = [tf.TensorSpec([1, *spec.shape], spec.dtype) for spec in rows]
-        packs = finish(stages.mapped(parcels, stacked, lambda *parts: parts))
+        packs = finish(stages.mapped(batches, stacked, lambda *parts: parts))
         elements = make("UnbatchDataset", packs, **signature(rows))
         if all(map(self._goes_as_it_is, self.specs)):
             return elements

@@ -1,4 +1,4 @@
-"""How many elements a dataset has. The counts size pieces; no element's fate depends on them."""
+"""How many elements a dataset has. The counts size splits; no element's fate depends on them."""
 
 from __future__ import annotations
 

@@ -51,11 +51,8 @@ def _cause(error: tf.errors.OpError) -> str:
 
 
 def _embedded_bytes(dataset: tf.data.Dataset) -> int:
-    size, stages = 0, [dataset]
-    while stages:
-        stage = stages.pop()
-        # apply() makes a dataset its own input where the function returns what it was given.
-        stages += [other for other in private.inputs_of(stage) if other is not stage]
+    size = 0
+    for stage in private.stages_of(dataset):
         for tensor in private.embedded_tensors(stage):
             if tensor.dtype == tf.string:
                 size += int(tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64)))

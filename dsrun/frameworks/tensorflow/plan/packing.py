@@ -6,10 +6,11 @@ import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph.nodes import Node, const, make, signature, walk
 from dsrun.frameworks.tensorflow.graph.tensors import is_plain
-from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES, PACK_ELEMENTS, element_bytes
+from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES, element_bytes
 from dsrun.frameworks.tensorflow.plan.counts import count
 from dsrun.frameworks.tensorflow.plan.functions import Functions
 from dsrun.frameworks.tensorflow.plan.operations import Kind, is_a, is_dataset, kind_of
+from dsrun.net.arrays import PACK_ELEMENTS
 
 NAME = "dsrun_pack"
 

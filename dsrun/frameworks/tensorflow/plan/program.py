@@ -17,6 +17,7 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     signature,
     walk,
 )
+from dsrun.frameworks.tensorflow.graph.stock_transfer import StockTransfer
 from dsrun.frameworks.tensorflow.graph.transfer import TIMED, Transfer
 from dsrun.frameworks.tensorflow.plan import constants, function_state, paths, seeds
 from dsrun.frameworks.tensorflow.plan.functions import named_in
@@ -24,7 +25,6 @@ from dsrun.frameworks.tensorflow.plan.operations import is_a
 from dsrun.frameworks.tensorflow.plan.planner import Plan
 from dsrun.frameworks.tensorflow.private import DatasetOptions
 from dsrun.frameworks.tensorflow.runner import callbacks
-from dsrun.frameworks.tensorflow.stock.elements import StockTransfer
 
 # Finished elements that a worker holds. More would only leave work stranded at an epoch's end.
 _READY_ELEMENTS = 4

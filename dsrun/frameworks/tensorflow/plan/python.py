@@ -23,7 +23,7 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
 from dsrun.frameworks.tensorflow.plan.functions import PYTHON_CALLS, Functions
 from dsrun.frameworks.tensorflow.plan.intake import GRAPH_LIMIT_BYTES
 from dsrun.frameworks.tensorflow.plan.operations import is_a, is_dataset, public_name
-from dsrun.frameworks.tensorflow.plan.python_inspection import Survey
+from dsrun.frameworks.tensorflow.plan.python_inspection import CodeInspection
 from dsrun.frameworks.tensorflow.runner import python_calls
 from dsrun.net import pickles
 
@@ -74,13 +74,13 @@ def attach(work: Node, undivided: Node, functions: Functions, key: bytes) -> tup
     tolerant = any(
         is_a(node, "IgnoreErrors") or "IgnoreErrorsDataset" in functions.ops(node) for node in nodes
     )
-    survey = Survey(ignores_errors=tolerant)
-    signed = _signed(list(found.values()), survey, key)
+    inspection = CodeInspection(ignores_errors=tolerant)
+    signed = _signed(list(found.values()), inspection, key)
     warnings = [
         f"This pipeline's Python code adds to {counter}. Each worker starts each epoch with the "
         "value that it has now. If the data depends on it, take the number from enumerate(), or "
         "send the dataset again for each epoch."
-        for counter in survey.counters[:1]
+        for counter in inspection.counters[:1]
     ]
     arguments = [
         (const(np.frombuffer(signed, np.uint8), tf.uint8), tf.uint8),
@@ -102,9 +102,9 @@ def attach(work: Node, undivided: Node, functions: Functions, key: bytes) -> tup
     return rewrite(work, lambda node: waiting if node is source else node), warnings
 
 
-def _signed(functions: list[Any], survey: Survey, key: bytes) -> bytes:
-    code = python_calls.Code(functions, survey.late_imports)
-    signed = pickles.dumps(code, key, survey.substitute, "this pipeline's Python code")
+def _signed(functions: list[Any], inspection: CodeInspection, key: bytes) -> bytes:
+    code = python_calls.Code(functions, inspection.late_imports)
+    signed = pickles.dumps(code, key, inspection.substitute, "this pipeline's Python code")
     if len(signed) > GRAPH_LIMIT_BYTES - 2**20:
         raise PipelineError(
             f"This pipeline's Python code holds {len(signed):,} bytes of data, and a TensorFlow "

@@ -15,7 +15,7 @@ from dsrun.frameworks.tensorflow.runner import python_copies
 from dsrun.net.own_modules import is_own
 
 
-class Survey:
+class CodeInspection:
     def __init__(self, ignores_errors: bool) -> None:
         """Where errors are ignored, a fault that shows only in a call loses data in silence."""
         self._ignores_errors = ignores_errors

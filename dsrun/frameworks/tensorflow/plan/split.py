@@ -257,5 +257,5 @@ def needs_all_inputs(expansion: Node, functions: Functions) -> bool:
 
 
 def on_one_worker(root: Node) -> Node:
-    """The whole pipeline as the only piece of its epoch."""
+    """The whole pipeline as the only split of its epoch."""
     return stages.if_any(gate.gated(stages.counting(1), 0, 1, 1, 1, 1), root)

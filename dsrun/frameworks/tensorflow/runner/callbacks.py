@@ -1,9 +1,8 @@
-"""The Python functions through which planned graphs in a worker talk to the coordinator."""
+"""The Python functions through which planned graphs in a runner talk to the coordinator."""
 
 from __future__ import annotations
 
-import logging
-import os
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,82 +11,98 @@ import numpy as np
 from dsrun.errors import DsrunError
 from dsrun.frameworks.tensorflow.private import register_callback
 from dsrun.frameworks.tensorflow.runner import masks
-from dsrun.net.calls import Connection
-from dsrun.process.spawning import Request
+from dsrun.net.messages import Reply
+from dsrun.net.messages.trainers import Marks
+from dsrun.net.messages.workers import (
+    ClaimSplit,
+    EnterGate,
+    FailTask,
+    GateSizes,
+    HasWork,
+    ReportDropped,
+    TaskCall,
+)
+from dsrun.worker.runner import WorkerLink
 
 MASK = "dsrun_mask"
 IS_OPEN = "dsrun_is_open"
 KEEP_BATCH = "dsrun_keep_batch"
 CONSTANT = "dsrun_constant"
-# The constant that holds a graph's `task`: "epoch/part", or the epoch alone where TensorFlow's own
+# The constant that holds a graph's task: "epoch/part", or the epoch alone where TensorFlow's own
 # worker runs the graph.
 TASK_NODE = "dsrun_epoch"
 
-log = logging.getLogger("dsrun")
+
+class GateError(Exception):
+    """A task's pipeline ended early, because one of its calls to the coordinator failed."""
 
 
 class Gates:
-    """Make one in a worker process, before any graph runs."""
+    """Answers the gates of all graphs in this process. Make one before any graph runs."""
 
-    def __init__(self, request: Request) -> None:
-        self._life = request.life
-        self._coordinator = Connection(request.config)
+    def __init__(self, worker: WorkerLink) -> None:
+        self._worker = worker
         self._passes: dict[str, dict[int, Iterator[np.ndarray]]] = {}
-        self._marks: dict[str, dict[int, tuple[int, int]]] = {}
+        self._marks: dict[str, Marks] = {}
+        self._failures: dict[str, str] = {}
         register_callback(MASK, self._mask)
         register_callback(IS_OPEN, self._is_open)
         register_callback(KEEP_BATCH, self._keep_batch)
 
-    def ask(self, method: str, **params: Any) -> dict[str, Any]:
-        try:
-            return self._coordinator.call(method, life=self._life, **params)
-        except DsrunError as error:
-            # An exception would be swallowed by ignore_errors(), and with it a piece of the epoch.
-            log.error("This worker lost its coordinator: %s", error)
-            os._exit(1)
-
-    def tasks(self) -> set[str]:
-        return set(self._passes.copy())
-
-    def marks(self, task: str) -> dict[int, tuple[int, int]]:
+    def marks(self, task: str) -> Marks:
         """For each gate, the pass and the position up to which this task has been given work."""
         return self._marks.get(task, {}).copy()
+
+    def check(self, task: str) -> None:
+        if task in self._failures:
+            raise GateError(self._failures[task])
 
     def forget(self, task: str) -> None:
         self._passes.pop(task, None)
         self._marks.pop(task, None)
+        self._failures.pop(task, None)
+
+    def _ask(self, call: TaskCall[Reply]) -> Reply | None:
+        """None after a failure, which ends the task's pipeline and fails its epoch.
+
+        An exception would be swallowed by ignore_errors(), and with it a part of the epoch.
+        """
+        if call.task not in self._failures:
+            try:
+                return self._worker.call(call)
+            except (DsrunError, OSError) as error:
+                self._failures[call.task] = str(error)
+                with contextlib.suppress(DsrunError, OSError):
+                    self._worker.call(FailTask(str(error), task=call.task))
+        return None
 
     def _mask(self, call: np.ndarray, task: bytes, gate: np.ndarray) -> list[Any]:
         """Whether the epoch is still read, and which of the next positions are this task's."""
-        name, number = task.decode(), int(gate[0])
+        name, (number, *sizes) = task.decode(), map(int, gate)
         passes = self._passes.setdefault(name, {})
         if call == 0 or number not in passes:
-            passes[number] = self._pass(name, *map(int, gate))
+            passes[number] = self._pass(name, number, GateSizes(*sizes))
         mask = next(passes[number], None)
         return [False, np.zeros(0, bool)] if mask is None else [True, mask]
 
-    def _pass(
-        self, task: str, gate: int, unit: int, dealt: int, total: int, largest: int
-    ) -> Iterator[np.ndarray]:
-        where = {"task": task, "gate": gate}
-        start = self.ask("enter", **where, unit=unit, dealt=dealt, total=total, largest=largest)
-        if not start:
+    def _pass(self, task: str, gate: int, sizes: GateSizes) -> Iterator[np.ndarray]:
+        if not (deal := self._ask(EnterGate(gate, sizes, task=task))):
             return
         marks = self._marks.setdefault(task, {})
-        marks[gate] = start["number"], start["dealt"]
+        marks[gate] = deal.number, deal.dealt
 
         def claim() -> tuple[int, int] | None:
-            if piece := self.ask("claim", **where).get("piece"):
-                marks[gate] = start["number"], piece[1]
-            return piece
+            if split := self._ask(ClaimSplit(gate, task=task)):
+                marks[gate] = deal.number, split[1]
+            return split
 
-        yield from masks.masks(start, unit, claim)
+        yield from masks.masks(deal, sizes.unit, claim)
 
     def _is_open(self, task: bytes) -> bool:
-        return self.ask("has_work", task=task.decode())["has_work"]
+        return bool(self._ask(HasWork(task=task.decode())))
 
     def _keep_batch(self, task: bytes, size: np.ndarray, keep: np.ndarray) -> bool:
         """Report a batch that drop_remainder drops."""
         if not keep:
-            self.ask("dropped", task=task.decode(), count=int(size))
+            self._ask(ReportDropped(int(size), task=task.decode()))
         return bool(keep)

@@ -1,30 +1,31 @@
-"""A worker's side of a gate: which positions of a stream are its own.
+"""A runner's side of a gate: which positions of a stream are its own.
 
 Every worker runs the same stream up to the gate, and keeps the positions that it owns. The first
 positions are dealt like cards, so that each worker has work however late it starts. The rest are
-claimed from the coordinator in pieces, so that faster workers do more.
+claimed from the coordinator in splits, so that faster workers do more.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
+
+from dsrun.net.messages.workers import Deal
 
 # Positions in one mask. This bounds memory while a worker passes over what others took.
 _BLOCK = 65536
 
 
 def masks(
-    start: dict[str, Any], unit: int, claim: Callable[[], tuple[int, int] | None]
+    deal: Deal, unit: int, claim: Callable[[], tuple[int, int] | None]
 ) -> Iterator[np.ndarray]:
-    """Ownership of consecutive positions. `start` is the coordinator's answer to `enter`."""
-    position = start["dealt"]
-    yield from _dealt(start["seed"], start["slot"], start["slots"], unit, position)
-    while piece := claim():
-        first, stop = piece
+    """Ownership of consecutive positions."""
+    position = deal.dealt
+    yield from _dealt(deal.seed, deal.slot, deal.slots, unit, position)
+    while split := claim():
+        first, stop = split
         while position < stop:
             end = min(stop, position + _BLOCK)
             yield np.arange(position, end) >= first

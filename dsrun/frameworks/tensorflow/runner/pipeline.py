@@ -1,7 +1,7 @@
-"""Runs one planned graph in a worker.
+"""Runs one planned graph in a runner.
 
 Each gets a TensorFlow session of its own. That keeps its tables and variables apart from those of
-other trainers, frees them at its end, and lets another thread cancel a step.
+other epochs, frees them at its end, and lets another thread cancel a step.
 """
 
 from __future__ import annotations
@@ -28,10 +28,10 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     signature,
     types_of,
 )
-from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES, PACK_ELEMENTS, TIMED
+from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES, TIMED
 from dsrun.frameworks.tensorflow.private import fast_step
 from dsrun.frameworks.tensorflow.runner import interleave
-from dsrun.net.codec import Parcel
+from dsrun.net.arrays import PACK_ELEMENTS, Batch
 
 # The longest that an element waits for others to join its pack, while they keep coming.
 _PACK_S = 0.005
@@ -42,17 +42,17 @@ _LEAST_PACK = 3  # Setting one up costs as much as two messages.
 
 
 class Pipeline:
-    """One thread at a time calls `next`. Any thread may close it."""
+    """A graph's iterator. One thread at a time calls `next`, and any thread may close it."""
 
     def __init__(self, graph: GraphDef, types: Sequence[int], packing: str) -> None:
         self._packing = packing
         self._pace = _Pace()
         self._stepping = threading.Lock()
-        self._rest: Parcel | None = None
+        self._rest: Batch | None = None
         config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1)  # The caller's thread.
         config.graph_options.rewrite_options.disable_meta_optimizer = True
-        steps = _steps(tuple(types), packing == TIMED)
-        self._session = tf.compat.v1.Session(graph=steps, config=config)
+        graph_of_steps = steps(tuple(types), packing == TIMED)
+        self._session = tf.compat.v1.Session(graph=graph_of_steps, config=config)
         self._one = fast_step(self._session, [], [f"next:{i}" for i in range(len(types))])
         if packing == TIMED:
             self._pack = fast_step(
@@ -62,17 +62,17 @@ class Pipeline:
             interleave.stop_looking_ahead(graph)
         self._graph: bytes | None = graph.SerializeToString()
 
-    def next(self, most: int) -> Parcel | None:
+    def next(self, most: int) -> Batch | None:
         """Up to `most` elements, or None at the end. Raises the pipeline's errors."""
         if self._rest is None:
             with self._stepping:
                 self._rest = self._make(most)
         if self._rest is None:
             return None
-        parcel, self._rest = self._rest.split(most)
-        return parcel
+        batch, self._rest = self._rest.split(most)
+        return batch
 
-    def _make(self, most: int) -> Parcel | None:
+    def _make(self, most: int) -> Batch | None:
         if self._graph is not None:
             self._session.run("start", {"graph:0": self._graph})
             self._graph = None
@@ -85,10 +85,10 @@ class Pipeline:
         arrays = [np.asarray(v, object if isinstance(v, bytes) else None) for v in values]
         if is_timed and most == 1:
             arrays = [array[np.newaxis] for array in arrays]
-        parcel = Parcel(arrays, len(arrays[0]) if self._packing else 1)
+        batch = Batch(arrays, len(arrays[0]) if self._packing else 1)
         if is_timed:
-            self._pace.note(parcel, time.monotonic() - start)
-        return parcel
+            self._pace.note(batch, time.monotonic() - start)
+        return batch
 
     def close(self) -> None:
         """Returns once the pipeline's threads have ended, which a slow function can delay."""
@@ -108,22 +108,22 @@ class _Pace:
         self._seen = 0
         self._elements = self._busy_s = 0.0
 
-    def note(self, parcel: Parcel, took_s: float) -> None:
-        self._seen += parcel.count
-        if self._seen == parcel.count:
+    def note(self, batch: Batch, took_s: float) -> None:
+        self._seen += batch.count
+        if self._seen == batch.count:
             return  # The first also paid for the pipeline's start.
         kept = max(0.0, 1 - took_s / _MEMORY_S)
-        self._elements = self._elements * kept + parcel.count
+        self._elements = self._elements * kept + batch.count
         self._busy_s = self._busy_s * kept + took_s
         by_time = _PACK_S * self._elements / max(self._busy_s, 1e-9)
-        by_size = PACK_BYTES * parcel.count / max(parcel.size_bytes, 1)
+        by_size = PACK_BYTES * batch.count / max(batch.size_bytes, 1)
         by_trust = self._seen / _WARM_UP_ELEMENTS
         most = int(min(by_time, by_size, by_trust, PACK_ELEMENTS))
         self.most = most if most >= _LEAST_PACK else 1
 
 
 @functools.lru_cache(maxsize=64)
-def _steps(types: tuple[int, ...], timed: bool) -> tf.Graph:
+def steps(types: tuple[int, ...], timed: bool) -> tf.Graph:
     """A graph with the steps "start", "next" and "stop", and if `timed` also "pack"."""
     specs = [tf.TensorSpec(None, tf.as_dtype(number)) for number in types]
     declared = signature(specs)
@@ -132,14 +132,14 @@ def _steps(types: tuple[int, ...], timed: bool) -> tf.Graph:
     dataset = make("DatasetFromGraph", _placeholder("graph", tf.string))
     nothing = stages.mapped(stages.counting(0), specs, lambda _: [_zero(s.dtype) for s in specs])
     element = make("IteratorGetNextSync", iterator, **declared)
-    steps = {
+    by_name = {
         "start": make("MakeIterator", dataset, iterator),
         "next": element,
         **({"pack": _pack(iterator, specs)} if timed else {}),
         "stop": make("MakeIterator", nothing, iterator),
     }
     with tf.Graph().as_default() as graph, tf.device("CPU"):
-        named = [dataclasses.replace(node, name=name) for name, node in steps.items()]
+        named = [dataclasses.replace(node, name=name) for name, node in by_name.items()]
         tf.import_graph_def(emit_steps(named), name="")
     return graph
 

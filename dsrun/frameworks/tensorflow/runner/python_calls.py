@@ -1,4 +1,4 @@
-"""Runs a pipeline's own Python functions in a worker process.
+"""Runs a pipeline's own Python functions in a runner.
 
 A task's graph first calls LOAD, which unpickles all of them and returns a handle. Each call then
 names the handle and a function's number. The copies last as long as TensorFlow holds the handle,
@@ -13,7 +13,6 @@ import importlib.util
 import itertools
 import socket
 import sys
-import threading
 import time
 import traceback
 import weakref
@@ -29,7 +28,8 @@ from dsrun.frameworks.tensorflow.runner import python_copies
 from dsrun.frameworks.tensorflow.runner.thread_folder import ThreadFolder
 from dsrun.frameworks.triton import load_triton
 from dsrun.net import pickles
-from dsrun.net.aligned import aligned_copy
+from dsrun.net.arrays import aligned_copy
+from dsrun.process import threads
 
 LOAD = "dsrun_python_load"
 CALL = "dsrun_python_call"
@@ -43,7 +43,7 @@ _TRANSLATED = (ValueError, TypeError, MemoryError, NotImplementedError)
 
 @dataclasses.dataclass(frozen=True)
 class Code:
-    """What a trainer sends."""
+    """A pipeline's Python functions, as the trainer pickles them."""
 
     functions: list[Callable[..., Any]]
     late_imports: Iterable[str]  # Modules whose absence must be noticed before any function runs.
@@ -51,27 +51,25 @@ class Code:
 
 @dataclasses.dataclass(frozen=True)
 class _Loaded:
+    """One task's functions, and the trainer's folder in which they run."""
+
     functions: list[Callable[..., Any]]
     folder: bytes
     handle: weakref.ref[np.ndarray]
 
 
-def install(key: bytes) -> None:
-    """Call once in a worker process, before it runs a graph."""
-    tasks = _Tasks(key)
-    private.register_callback(LOAD, tasks.load)
-    private.register_callback(CALL, tasks.call)
-    private.register_eager_callback(CALL_EAGERLY, tasks.call_eagerly)
-    gc.freeze()  # Or each collection after a task would stop all Python to look through TensorFlow.
-    threading.Thread(target=tasks.keep_sweeping, name="dsrun-python", daemon=True).start()
+class PythonCalls:
+    """Holds each task's copy of the functions. Make one in a runner, before it runs a graph."""
 
-
-class _Tasks:
     def __init__(self, key: bytes) -> None:
         self._key = key
         self._loaded: dict[int, _Loaded] = {}
         self._numbers = itertools.count()
         self._folder = ThreadFolder()
+        private.register_callback(LOAD, self.load)
+        private.register_callback(CALL, self.call)
+        private.register_eager_callback(CALL_EAGERLY, self.call_eagerly)
+        threads.start("python", self._keep_sweeping)
 
     def load(self, signed: np.ndarray, folder: bytes) -> np.ndarray:
         self._sweep()
@@ -102,7 +100,11 @@ class _Tasks:
         handle, index, *arguments = inputs
         return self.call(np.asarray(handle), np.asarray(index), device, token, arguments)
 
-    def keep_sweeping(self) -> None:
+    def drop_all(self) -> None:
+        for number in list(self._loaded):
+            self._drop(number)
+
+    def _keep_sweeping(self) -> None:
         while True:
             time.sleep(_SWEEP_INTERVAL_S)
             self._sweep()

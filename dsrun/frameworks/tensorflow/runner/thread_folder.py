@@ -1,4 +1,4 @@
-"""A working folder for each thread, since one worker serves trainers from several folders."""
+"""A working folder for each thread, since TensorFlow's own worker serves several trainers."""
 
 from __future__ import annotations
 
@@ -11,8 +11,12 @@ _CLONE_FS = 0x200
 
 
 class ThreadFolder:
+    """Changes the calling thread's folder alone, where the kernel allows that."""
+
     def __init__(self) -> None:
-        self._start = os.getcwdb()
+        self._start = b"."
+        with contextlib.suppress(FileNotFoundError):
+            self._start = os.getcwdb()
         self._thread = threading.local()
         self._libc = ctypes.CDLL(None)
         self._shared: bytes | None = None

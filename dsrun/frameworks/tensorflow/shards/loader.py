@@ -16,13 +16,15 @@ import tensorflow as tf
 from dsrun import randomness
 from dsrun.client.loaders import shard_progress, state
 from dsrun.client.loaders.shard_progress import ShardProgress
-from dsrun.client.loaders.split_stream import Seat, Stream
+from dsrun.client.loaders.split_stream import SplitStream
+from dsrun.client.target import Target
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
 from dsrun.frameworks.tensorflow.shards import records, shard_dataset
 from dsrun.frameworks.tensorflow.shards.records import Records
-from dsrun.frameworks.tensorflow.shards.shard_task import Request, ShardTask
-from dsrun.net.payload import Shipment
+from dsrun.frameworks.tensorflow.shards.shard_task import ShardRequest, ShardTask
+from dsrun.net.payload import TaskPayload
+from dsrun.process import templates
 
 log = logging.getLogger("dsrun")
 
@@ -51,29 +53,34 @@ def from_shards(
     listed = _listed(shards)
     if not callable(read_shard):
         raise ConfigError(f"read_shard must be a function of one shard, not {read_shard!r}.")
-    seat = Seat.find(compute_config, rank, size)
-    if seat.place.rank >= len(listed):
+    target = Target.of_loader(compute_config, rank, size)
+    if target.place.rank >= len(listed):
         log.warning(
             "Rank %d gets no records: ranks get whole shards, and there are only %d.",
-            seat.place.rank,
+            target.place.rank,
             len(listed),
         )
-    return Shards(listed, read_shard, seat, bool(shuffle), state.whole("seed", seed, None))
+    return Shards(listed, read_shard, target, bool(shuffle), state.whole("seed", seed, None))
 
 
 class Shards:
     """Each iteration is the next epoch of this rank's records."""
 
     def __init__(
-        self, shards: list[Any], read: Callable[[Any], Any], seat: Seat, shuffle: bool, seed: int
+        self,
+        shards: list[Any],
+        read: Callable[[Any], Any],
+        target: Target,
+        shuffle: bool,
+        seed: int,
     ) -> None:
-        self._shards, self._seat, self._seed = shards, seat, seed
+        self._shards, self._target, self._seed = shards, target, seed
         self._shuffle_seed = seed if shuffle else None
         self._identity = {"shards": len(shards), "names": _names(shards)}
         self._identity.update(shuffle=shuffle, seed=seed)
         task = ShardTask(read, list({type(shard): shard for shard in shards}.values()))
-        self._shipment = Shipment.of(task, "read_shard", "tensorflow", seat.config.key)
-        self._stream: Stream | None = None
+        self._payload = TaskPayload.of(task, "read_shard", templates.SHARDS, target.config.key)
+        self._stream: SplitStream | None = None
         self._next = self._shown = self._start_of(0)  # Where a new pass starts; what a state says.
 
     def __iter__(self) -> Iterator[Any]:
@@ -82,9 +89,9 @@ class Shards:
     def as_dataset(self) -> tf.data.Dataset:
         """The same records, epochs and state as a dataset, for Keras."""
         stream, request = self._open_stream(), self._request(0, 0)
-        piece = stream.ask(request, functools.partial(records.name, request.shard))
-        stream.wait(piece, math.inf)
-        spec = piece.take().spec
+        split = stream.ask(request, functools.partial(records.name, request.shard))
+        stream.wait(split, math.inf)
+        spec = split.take().spec
         return shard_dataset.dataset_of(functools.partial(self._open_pass, spec), spec)
 
     def set_epoch(self, epoch: int) -> None:
@@ -104,7 +111,7 @@ class Shards:
         With the list, the number of ranks may differ from that which saved it.
         """
         given = state_dict if isinstance(state_dict, (list, tuple)) and state_dict else [state_dict]
-        count, place, saved = len(self._shards), self._seat.place, []
+        count, place, saved = len(self._shards), self._target.place, []
         for one in given:
             state.check(one, "from_shards", self._identity)
             saved.append(ShardProgress.from_dict(one, count))  # type: ignore[arg-type]
@@ -113,14 +120,16 @@ class Shards:
         )
 
     def _start_of(self, epoch: int) -> ShardProgress:
-        return ShardProgress(epoch, self._seat.place.rank, self._seat.place.size)
+        return ShardProgress(epoch, self._target.place.rank, self._target.place.size)
 
-    def _request(self, epoch: int, shard: int) -> Request:
-        return Request(self._shards[shard], randomness.derive(self._seed, epoch, shard, "read"))
+    def _request(self, epoch: int, shard: int) -> ShardRequest:
+        return ShardRequest(
+            self._shards[shard], randomness.derive(self._seed, epoch, shard, "read")
+        )
 
-    def _open_stream(self) -> Stream:
+    def _open_stream(self) -> SplitStream:
         if not (self._stream and self._stream.is_usable):
-            self._stream = Stream(self._seat, self._shipment)
+            self._stream = SplitStream(self._target, self._payload)
         return self._stream
 
     def _open_pass(self, spec: Any = None) -> Records:

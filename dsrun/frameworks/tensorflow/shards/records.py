@@ -12,17 +12,17 @@ from typing import Any
 import tensorflow as tf
 
 from dsrun.client.loaders.shard_progress import Mark, ShardProgress
-from dsrun.client.loaders.split_stream import Stream
-from dsrun.client.loaders.splits import Hold, Piece
+from dsrun.client.loaders.split_stream import SplitStream
+from dsrun.client.loaders.splits import Pin, Split
 from dsrun.errors import PipelineError
-from dsrun.frameworks.tensorflow.shards.shard_task import Chunk, Request
+from dsrun.frameworks.tensorflow.shards.shard_task import Chunk, ShardRequest
 from dsrun.net.payload import WHOLE
 
 # Fixed, so that the order is the same on any number of workers. A rank can use no more than these.
 OPEN_SHARDS = 16
 
 
-class Layout:
+class RecordStructure:
     """How a shard's elements are put together from their plain tensors."""
 
     def __init__(self, spec: Any) -> None:
@@ -36,11 +36,11 @@ class Layout:
 
 @dataclasses.dataclass(eq=False)
 class _Cursor:
-    """At most two chunks of a shard: the one that is being consumed, and the next `piece`."""
+    """At most two chunks of a shard: the one that is being consumed, and the next `split`."""
 
-    hold: Hold
-    piece: Piece | None = None
-    layout: Layout | None = None
+    pin: Pin
+    split: Split | None = None
+    structure: RecordStructure | None = None
     records: collections.deque[Any] = dataclasses.field(default_factory=collections.deque)
 
 
@@ -49,10 +49,10 @@ class Records:
 
     def __init__(
         self,
-        stream: Stream,
+        stream: SplitStream,
         progress: ShardProgress,
         queue: list[Mark],
-        request: Callable[[int], Request],
+        request: Callable[[int], ShardRequest],
         spec: Any,
     ) -> None:
         self._spec = spec
@@ -67,23 +67,23 @@ class Records:
         for mark in progress.open:
             self._open(mark)
 
-    def poll(self, timeout_s: float) -> tuple[Layout, list[Any]] | None:
-        """The next record's layout and values, or None if it is not there yet."""
+    def poll(self, timeout_s: float) -> tuple[RecordStructure, list[Any]] | None:
+        """The next record's structure and values, or None if it is not there yet."""
         turns = self._progress.open
         while turns:
             mark = turns[0]
             cursor = self._cursors[mark]
-            if cursor.layout and cursor.records:
+            if cursor.structure and cursor.records:
                 with self._progress.lock:
                     values, mark.checksum = cursor.records.popleft()
                     mark.offset += 1
                     turns.rotate(-1)
                 self._stream.meter.elements += 1
-                return cursor.layout, values
-            if cursor.piece is None:
+                return cursor.structure, values
+            if cursor.split is None:
                 self._replace_first()
-            elif self._stream.wait(cursor.piece, timeout_s):
-                self._refill(mark, cursor, cursor.piece)
+            elif self._stream.wait(cursor.split, timeout_s):
+                self._refill(mark, cursor, cursor.split)
             else:
                 return None
         if not self._has_ended:
@@ -93,26 +93,24 @@ class Records:
         raise StopIteration
 
     def _open(self, mark: Mark) -> None:
-        self._cursors[mark] = cursor = _Cursor(self._stream.hold())
+        self._cursors[mark] = cursor = _Cursor(self._stream.pin())
         self._ask(cursor, mark)
 
     def _ask(self, cursor: _Cursor, at: Mark) -> None:
         request = self._request(at.shard)._replace(offset=at.offset, checksum=at.checksum)
-        cursor.piece = self._stream.ask(
-            request, functools.partial(name, request.shard), cursor.hold
-        )
+        cursor.split = self._stream.ask(request, functools.partial(name, request.shard), cursor.pin)
 
-    def _refill(self, mark: Mark, cursor: _Cursor, piece: Piece) -> None:
-        if self._spec is not None and cursor.layout is None and not piece.error:
-            _check_spec(piece.name(WHOLE), piece.value.spec, self._spec)
-        chunk: Chunk = piece.take()
-        cursor.layout, cursor.piece = cursor.layout or Layout(chunk.spec), None
+    def _refill(self, mark: Mark, cursor: _Cursor, split: Split) -> None:
+        if self._spec is not None and cursor.structure is None and not split.error:
+            _check_spec(split.name(WHOLE), split.value.spec, self._spec)
+        chunk: Chunk = split.take()
+        cursor.structure, cursor.split = cursor.structure or RecordStructure(chunk.spec), None
         cursor.records.extend(chunk.records)
         if not chunk.is_last:
             checksum = chunk.records[-1][1] if chunk.records else mark.checksum
             self._ask(cursor, Mark(mark.shard, mark.offset + len(chunk.records), checksum))
             return
-        cursor.hold.is_released = True
+        cursor.pin.is_released = True
         if self._asked < len(self._queue):  # Its successor is opened while it is being consumed.
             self._asked += 1
             self._open(self._queue[self._asked - 1])
@@ -147,6 +145,6 @@ def _check_spec(shard: str, spec: Any, first: Any) -> None:
 
 def _cancel(cursors: dict[Mark, _Cursor]) -> None:
     for cursor in list(cursors.values()):
-        cursor.hold.is_released = True
-        if cursor.piece:
-            cursor.piece.cancel()
+        cursor.pin.is_released = True
+        if cursor.split:
+            cursor.split.cancel()

@@ -26,7 +26,7 @@ _BLIND = (Kind.MAP, Kind.BATCH, Kind.POSITIONAL, Kind.SHUFFLE, Kind.REPEAT, Kind
 Checksum = Callable[[int, Sequence[Any]], int]
 
 
-class Builder:
+class RepeatableBuilder:
     """Changes TensorFlow for the whole process, which runs nothing but one loader."""
 
     def __init__(self) -> None:

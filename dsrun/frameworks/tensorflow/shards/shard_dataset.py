@@ -11,9 +11,9 @@ import tensorflow as tf
 from dsrun.frameworks.tensorflow.graph import tensors
 from dsrun.frameworks.tensorflow.graph.transfer import Transfer
 from dsrun.frameworks.tensorflow.private import TensorProto
-from dsrun.frameworks.tensorflow.shards.records import Layout, Records
+from dsrun.frameworks.tensorflow.shards.records import Records, RecordStructure
 from dsrun.frameworks.tensorflow.trainer import keras_epochs
-from dsrun.frameworks.tensorflow.trainer.dataset import ServiceDataset
+from dsrun.frameworks.tensorflow.trainer.dataset import FeedDataset
 
 
 class Elements:
@@ -28,39 +28,39 @@ class Elements:
     def __next__(self) -> Any:
         found = self._records.poll(float("inf"))
         assert found
-        layout, values = found
+        structure, values = found
         with tf.device("CPU"):
-            return layout.pack(
-                [tf.constant(v, part.dtype) for v, part in zip(values, layout.parts)]
+            return structure.pack(
+                [tf.constant(v, part.dtype) for v, part in zip(values, structure.parts)]
             )
 
 
 def dataset_of(open_pass: Callable[[], Records], spec: Any) -> tf.data.Dataset:
-    layout, unknown = Layout(spec), tf.data.UNKNOWN_CARDINALITY
-    feed = _Feed(open_pass, layout)
+    structure, unknown = RecordStructure(spec), tf.data.UNKNOWN_CARDINALITY
+    feed = _ShardFeed(open_pass, structure)
     # Nothing may read ahead, because the state would count that as consumed.
-    flat = ServiceDataset(feed, feed.transfer.specs, None, {}, unknown, ahead=False)
+    flat = FeedDataset(feed, feed.transfer.specs, None, {}, unknown, ahead=False)
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
     options.experimental_optimization.map_parallelization = False
     keras_epochs.install()
-    pack = tf.autograph.experimental.do_not_convert(lambda *parts: layout.pack(parts))
+    pack = tf.autograph.experimental.do_not_convert(lambda *parts: structure.pack(parts))
     return flat.map(pack).with_options(options)
 
 
-class _Feed:
-    def __init__(self, open_pass: Callable[[], Records], layout: Layout) -> None:
-        self.transfer = Transfer(tuple(layout.parts))
+class _ShardFeed:
+    def __init__(self, open_pass: Callable[[], Records], structure: RecordStructure) -> None:
+        self.transfer = Transfer(tuple(structure.parts))
         self._open_pass = open_pass
 
-    def open(self) -> _Reader:
-        return _Reader(self._open_pass(), self.transfer.specs)
+    def open(self) -> _RecordReader:
+        return _RecordReader(self._open_pass(), self.transfer.specs)
 
     def share_evenly(self) -> int:
         return tf.data.UNKNOWN_CARDINALITY
 
 
-class _Reader:
+class _RecordReader:
     def __init__(self, records: Records, parts: Sequence[tf.TensorSpec]) -> None:
         self._records = records
         self._carriers = [_carrier(part.dtype) for part in parts]

@@ -21,7 +21,7 @@ _AUTOTUNE_BYTES = 64 << 20
 _FEWEST_RECORDS, _MOST_RECORDS = 4, 1024
 
 
-class Request(NamedTuple):
+class ShardRequest(NamedTuple):
     """`checksum` is that of the `offset` records before. No `offset` asks for the spec alone."""
 
     shard: Any
@@ -40,36 +40,40 @@ class Chunk(NamedTuple):
 
 @dataclasses.dataclass
 class ShardTask:
+    """read_shard, and the shards that are open in this runner, by their pins."""
+
     read_shard: Callable[[Any], tf.data.Dataset]
     examples: list[Any]  # A shard of each type, so that the user's classes travel too.
 
     def start(self, generators: Sequence[Any]) -> None:
         self._generators = generators
-        self._builder = repeatable.Builder()
-        self._readings: dict[int, _Reading] = {}
+        self._builder = repeatable.RepeatableBuilder()
+        self._readings: dict[int, _OpenShard] = {}
 
-    def make(self, request: Request, hold: int, at: Callable[[int], None]) -> tuple[Chunk, int]:
-        reading = self._readings.pop(hold, None)
-        dice = reading.dice if reading else randomness.Dice(request.seed, self._generators)
-        with dice.in_use():  # Shards take turns, and each must draw the same numbers every time.
+    def make(self, request: ShardRequest, pin: int, at: Callable[[int], None]) -> tuple[Chunk, int]:
+        if pin in self._readings and self._readings[pin].offset != request.offset:
+            self.release(pin)  # Another runner has made the splits in between.
+        reading = self._readings.pop(pin, None)
+        draws = reading.draws if reading else randomness.SeededDraws(request.seed, self._generators)
+        with draws.in_use():  # Shards take turns, and each must draw the same numbers every time.
             if reading is None:
                 dataset = self._dataset(request)
                 if request.offset is None:
                     return Chunk(dataset.element_spec, [], True), 0
-                reading = _Reading(dataset, dice)
+                reading = _OpenShard(dataset, draws)
                 reading.skip(request.offset, request.checksum, at)
             chunk = reading.chunk(at)
         if chunk.is_last:
             reading.close()
         else:
-            self._readings[hold] = reading
+            self._readings[pin] = reading
         return chunk, len(chunk.records)
 
-    def release(self, hold: int) -> None:
-        if reading := self._readings.pop(hold, None):
+    def release(self, pin: int) -> None:
+        if reading := self._readings.pop(pin, None):
             reading.close()
 
-    def _dataset(self, request: Request) -> tf.data.Dataset:
+    def _dataset(self, request: ShardRequest) -> tf.data.Dataset:
         dataset = self._builder.build(lambda: self.read_shard(request.shard), request.seed)
         if not isinstance(dataset, tf.data.Dataset):
             raise PipelineError(
@@ -88,19 +92,21 @@ class ShardTask:
         return dataset
 
 
-class _Reading:
-    def __init__(self, dataset: tf.data.Dataset, dice: randomness.Dice) -> None:
-        self.dice = dice
+class _OpenShard:
+    """A shard's iterator, with its offset and the checksum of its records so far."""
+
+    def __init__(self, dataset: tf.data.Dataset, draws: randomness.SeededDraws) -> None:
+        self.draws = draws
         self._dataset = dataset  # Its Python callbacks live as long as it does.
         self._add = repeatable.checksum_for(dataset)
         self._iterator = iter(dataset.with_options(_frugal()))
-        self._offset = self._checksum = 0
+        self.offset = self._checksum = 0
         self._error: Exception | None = None
 
     def skip(self, offset: int, checksum: int, at: Callable[[int], None]) -> None:
-        while self._offset < offset and self._next(at) is not None:
+        while self.offset < offset and self._next(at) is not None:
             pass
-        if (self._offset, self._checksum) != (offset, checksum):
+        if (self.offset, self._checksum) != (offset, checksum):
             raise PipelineError(
                 f"Its first {offset} records are not those of the earlier reading, so going on "
                 "would lose some records and repeat others. Either its files have changed, or "
@@ -110,10 +116,10 @@ class _Reading:
 
     def chunk(self, at: Callable[[int], None]) -> Chunk:
         if self._error:
-            at(self._offset)
+            at(self.offset)
             raise self._error
         spec, deadline = self._dataset.element_spec, time.monotonic() + _CHUNK_S
-        most = min(max(_FEWEST_RECORDS, 4 * self._offset), _MOST_RECORDS)
+        most = min(max(_FEWEST_RECORDS, 4 * self.offset), _MOST_RECORDS)
         records: list[tuple[list[Any], int]] = []
         size_bytes = 0
         while True:
@@ -138,14 +144,14 @@ class _Reading:
         del self._iterator
 
     def _next(self, at: Callable[[int], None]) -> list[Any] | None:
-        at(self._offset)
+        at(self.offset)
         try:
             element = next(self._iterator)
         except StopIteration:
             return None
         parts = tf.nest.flatten(element, expand_composites=True)
         record = [part.numpy() for part in parts if part is not None]
-        self._offset, self._checksum = self._offset + 1, self._add(self._checksum, record)
+        self.offset, self._checksum = self.offset + 1, self._add(self._checksum, record)
         return record
 
 

@@ -16,20 +16,23 @@ from typing import Any
 
 import tensorflow as tf
 
-from dsrun.client import target
-from dsrun.client.streams.assignments import REFRESH_S
-from dsrun.client.streams.lease import Job, Source
-from dsrun.config.service_config import TfDataServiceConfig, dispatcher_index, resolve_config
-from dsrun.errors import ConfigError, DsrunError
+from dsrun.client.streams.assignments import POLL_S
+from dsrun.client.streams.lease import EpochLease, Source
+from dsrun.client.target import Target
+from dsrun.config.discovery import resolve_config
+from dsrun.config.service_config import TfDataServiceConfig, dispatcher_index
+from dsrun.errors import ConfigError
 from dsrun.frameworks.tensorflow import private
+from dsrun.frameworks.tensorflow.graph.stock_transfer import StockTransfer
 from dsrun.frameworks.tensorflow.graph.transfer import Transfer
 from dsrun.frameworks.tensorflow.plan import requirements
 from dsrun.frameworks.tensorflow.plan.planner import Setting, make_plan
 from dsrun.frameworks.tensorflow.plan.program import Program
-from dsrun.frameworks.tensorflow.stock.elements import StockTransfer
 from dsrun.frameworks.tensorflow.trainer.stream import Reading, announce
-from dsrun.net import losses, network
-from dsrun.net.tensorflow_rpc import Dispatcher, NoAnswerError
+from dsrun.net import network
+from dsrun.net.messages.status import AdmitHosts
+from dsrun.net.messages.trainers import HoldStockJob, PollAssignments
+from dsrun.net.tensorflow_rpc import DispatcherClient, NoAnswerError
 
 log = logging.getLogger("dsrun")
 
@@ -47,19 +50,22 @@ def per_worker_dataset(
     if not isinstance(coordinator, tf.distribute.coordinator.ClusterCoordinator):
         raise ConfigError(f"Expected a ClusterCoordinator, not a {type(coordinator).__name__}.")
     config = resolve_config(compute_config)
-    found = target.find(config, dispatcher_index(config, 0, size=1))
+    target = Target(config, dispatcher_index(config, 0, size=1))
+    _, workers = target.find_dispatcher()
     with tf.device(private.local_cpu()):
-        plan = make_plan(dataset, Setting(max(1, len(found.workers)), key=config.key))
+        plan = make_plan(dataset, Setting(workers, key=config.key))
         requirements.check_no_tail(plan, "a parameter-server strategy")
         for warning in plan.warnings:
             log.warning("%s", warning)
         stock = StockTransfer(tuple(plan.sent.specs))
         reading = Reading(by_tensorflow=True)
-        source = announce(found, plan, Program(plan, stock), Transfer(stock.specs), reading)
+        source = announce(target, plan, Program(plan, stock), Transfer(stock.specs), reading)
     return PerWorkerDataset(coordinator, source, stock.metadata(), dataset.element_spec)
 
 
 class PerWorkerDataset:
+    """A stream on the service that a strategy's workers share. Each iteration is one epoch."""
+
     def __init__(
         self, coordinator: Any, source: Source, metadata: bytes, element_spec: Any
     ) -> None:
@@ -70,28 +76,32 @@ class PerWorkerDataset:
 
     def __iter__(self) -> Any:
         """A new epoch, which stays open as long as the iterator is held."""
-        job, hosts = Job(self._source), _worker_hosts()
+        lease, hosts = EpochLease(self._source), _worker_hosts()
         try:
             with tf.device(private.local_cpu()):
-                job.open()
-            job.past.open = False  # Its readers can't say where they were, so it can't be resumed.
-            timeout_s = self._source.presence.config.timeout
-            with Dispatcher.of(job.dispatcher, timeout_s) as dispatcher:
-                dispatcher.register(job.key, job.graph, self._metadata)
-                client = dispatcher.start(job.key, job.key)
-            job.coordinator.call("hold", epoch=job.key, client=client)
-            _admit(job, hosts)
-            address, key, spec = job.dispatcher["address"], job.key, self.element_spec
+                lease.open()
+            lease.history.open = (
+                False  # Its readers can't say where they were, so it can't be resumed.
+            )
+            timeout_s = self._source.session.config.timeout
+            info = lease.epoch.dispatcher
+            assert info
+            with DispatcherClient.of(info, timeout_s) as dispatcher:
+                dispatcher.register(lease.epoch.key, lease.graph, self._metadata)
+                client = dispatcher.start(lease.epoch.key, lease.epoch.key)
+            lease.coordinator.call(HoldStockJob(lease.epoch.key, client))
+            _admit(lease, hosts)
+            address, key, spec = info.address, lease.epoch.key, self.element_spec
             datasets = self._coordinator.create_per_worker_dataset(
                 lambda: private.read_job(address, key, key, spec)
             )
             iterator = iter(datasets)
         except BaseException:
-            job.close()
+            lease.close()
             raise
-        weakref.finalize(iterator, job.close)
-        tended = job, client, hosts, self._coordinator
-        threading.Thread(target=_tend, args=tended, name="dsrun-job", daemon=True).start()
+        weakref.finalize(iterator, lease.close)
+        watched = lease, client, hosts, self._coordinator
+        threading.Thread(target=_guard, args=watched, name="dsrun-job", daemon=True).start()
         return iterator
 
 
@@ -101,39 +111,41 @@ def _worker_hosts() -> set[str]:
     return {network.parted(address)[0] for address in addresses}
 
 
-def _admit(job: Job, hosts: set[str]) -> None:
+def _admit(lease: EpochLease, hosts: set[str]) -> None:
     """This process vouches for the strategy's workers, which never call dsrun themselves."""
-    addresses = set()
+    addresses: set[str] = set()
     for host in hosts:
         with contextlib.suppress(OSError):  # A pod that is being replaced has no address.
-            addresses |= {entry[4][0] for entry in socket.getaddrinfo(host, None)}
-    job.coordinator.call("addresses", hosts=list(addresses))
+            addresses |= {str(entry[4][0]) for entry in socket.getaddrinfo(host, None)}
+    lease.coordinator.call(AdmitHosts(list(addresses)))
 
 
-def _tend(job: Job, client: int, hosts: set[str], coordinator: Any) -> None:
+def _guard(lease: EpochLease, client: int, hosts: set[str], coordinator: Any) -> None:
     """Watches for the strategy's workers, whose readers would wait for a dead service for ever."""
     try:
-        _watch(job, client, hosts)
-    except (DsrunError, ValueError) as error:  # gRPC raises ValueError on a closed channel.
-        while not job.closed.wait(REFRESH_S / 4):
+        _watch(lease, client, hosts)
+    except Exception as error:
+        while not lease.closed.wait(POLL_S / 4):
             private.fail_running_closures(coordinator, error)
 
 
-def _watch(job: Job, client: int, hosts: set[str]) -> None:
-    presence, told = job.source.presence, 0
-    limit_s = presence.config.timeout - 3 * REFRESH_S
-    dispatcher = job.own(Dispatcher.of(job.dispatcher, REFRESH_S))
+def _watch(lease: EpochLease, client: int, hosts: set[str]) -> None:
+    session, logged = lease.source.session, -1
+    limit_s = session.config.timeout - 3 * POLL_S
+    assert lease.epoch.dispatcher
+    dispatcher = lease.own(DispatcherClient.of(lease.epoch.dispatcher, POLL_S))
     answered_at = time.monotonic()
-    while not job.closed.wait(REFRESH_S):
-        known = job.refresh()["losses"]
-        for loss in known[told:]:
-            log.warning("%s", losses.describe(loss))
-        told = len(known)
-        presence.check()
-        _admit(job, hosts)  # A worker may come back under another address.
+    while not lease.closed.wait(POLL_S):
+        poll = PollAssignments(lease.epoch.key, lease.epoch.reader)
+        for number, loss in lease.coordinator.call(poll).losses.items():
+            if number > logged:
+                logged = number
+                log.warning("%s", loss.describe())
+        session.check()
+        _admit(lease, hosts)  # A worker may come back under another address.
         try:
             dispatcher.tasks(client)  # Which keeps the job alive.
             answered_at = time.monotonic()
         except NoAnswerError:
-            if time.monotonic() - answered_at > max(limit_s, 3 * REFRESH_S):
+            if time.monotonic() - answered_at > max(limit_s, 3 * POLL_S):
                 raise

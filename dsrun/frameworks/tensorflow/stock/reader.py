@@ -17,13 +17,15 @@ from typing import Any
 import grpc
 import numpy as np
 
-from dsrun.client.session import Meter, Presence
-from dsrun.client.streams.prefetch_buffer import Inbox, Line
+from dsrun.client.connection import WorkerList
+from dsrun.client.session import TrainerSession
+from dsrun.client.streams.prefetch_buffer import Inlet, PrefetchBuffer
 from dsrun.errors import DsrunError, ServiceUnavailableError
+from dsrun.frameworks.tensorflow.graph.stock_transfer import StockTransfer
 from dsrun.frameworks.tensorflow.private import worker_error
-from dsrun.frameworks.tensorflow.stock.elements import StockTransfer
-from dsrun.net import tensorflow_rpc
-from dsrun.net.codec import Parcel
+from dsrun.net.arrays import Batch
+from dsrun.net.messages.trainers import Meter
+from dsrun.net.tensorflow_rpc import ClosedError, DispatcherClient, NoAnswerError, StockWorkerClient
 
 log = logging.getLogger("dsrun")
 
@@ -36,6 +38,8 @@ _BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 @dataclasses.dataclass(frozen=True)
 class StockJob:
+    """A dataset that is registered with the dispatcher at `address`."""
+
     address: str
     dataset_id: str
     transfer: StockTransfer
@@ -44,59 +48,59 @@ class StockJob:
 
 
 class StockReader:
+    """One pass over a job: asks the dispatcher for its tasks, and reads each in a thread."""
+
     def __init__(
-        self, job: StockJob, name: str, repetition: int, epoch: int, presence: Presence | None
+        self, job: StockJob, name: str, repetition: int, epoch: int, session: TrainerSession | None
     ) -> None:
         """Readers with the same `name` and `repetition` share one stream."""
         self._job = job
         self._iteration = name, repetition
-        self._presence = presence
-        self._meter = presence.meter if presence else Meter()
+        self._session = session
+        self._meter = session.meter if session else Meter()
         self._meter.epoch = self._epoch = epoch
-        self._inbox = Inbox()
+        self._buffer = PrefetchBuffer()
         self._closed = threading.Event()
         self._wake = threading.Event()
-        self._lines: dict[int, tuple[Line, tensorflow_rpc.Worker]] = {}
-        self._has_seen_an_end = False
-        self._inbox.spawn(self._follow)
+        self._workers: WorkerList[int, tuple[Inlet, StockWorkerClient]] = WorkerList()  # By task.
+        self._has_had_worker = self._has_seen_an_end = False
+        self._buffer.spawn(self._follow)
 
     def _follow(self) -> None:
         job = self._job
-        with tensorflow_rpc.Dispatcher(
-            job.address, min(job.timeout_s / 4, _LONGEST_CALL_S)
-        ) as dispatcher:
+        with DispatcherClient(job.address, min(job.timeout_s / 4, _LONGEST_CALL_S)) as dispatcher:
             client = self._patiently(lambda: dispatcher.start(job.dataset_id, *self._iteration))
             try:
-                if self._presence:
-                    self._presence.clients.add(client)
+                if self._session:
+                    self._session.stock_clients.add(client)
                 self._keep_up(lambda: self._patiently(lambda: dispatcher.tasks(client)))
             finally:
                 self._closed.set()
-                for _, worker in self._lines.values():
+                for _, worker in self._workers.connections():
                     worker.close()
                 with contextlib.suppress(DsrunError):
                     dispatcher.release(client)
-                if self._presence:
-                    self._presence.clients.discard(client)
+                if self._session:
+                    self._session.stock_clients.discard(client)
 
     def _keep_up(self, ask: Callable[[], tuple[dict[str, int], bool]]) -> None:
         served_at = time.monotonic()
         while not self._closed.is_set():
             tasks, finished = ask()
-            for address, task in tasks.items():
-                if task not in self._lines and not finished:
-                    self._lines[task] = self._inbox.open_line(), tensorflow_rpc.Worker(address)
-                    self._inbox.spawn(self._read, task, *self._lines[task])
-            for line, worker in self._lines.values():
+            self._has_had_worker |= bool(tasks) and not finished
+            self._follow_tasks({} if finished else {t: address for address, t in tasks.items()})
+            for inlet, worker in self._workers.connections():
                 # The coordinator finishes a lost worker's tasks, and a call to it may never return.
-                if finished and line.asked and not worker.answers(_LONGEST_CALL_S):
+                if finished and inlet.asked and not worker.answers(_LONGEST_CALL_S):
                     self._note_loss(worker)
-                    self._inbox.close_line(line)
+                    self._buffer.close_inlet(inlet)
                     worker.close()
-            if any(line.is_open for line, _ in self._lines.values()):
+            if any(inlet.is_open for inlet, _ in self._workers.connections()):
                 served_at = time.monotonic()
-            elif finished or (self._lines and (self._has_seen_an_end or not self._job.endless)):
-                self._inbox.complete()
+            elif finished or (
+                self._has_had_worker and (self._has_seen_an_end or not self._job.endless)
+            ):
+                self._buffer.complete()
             elif time.monotonic() - served_at > self._job.timeout_s:
                 raise ServiceUnavailableError(
                     f"The tf.data service at {self._job.address} has had no worker for "
@@ -105,23 +109,35 @@ class StockReader:
             self._wake.wait(_HEARTBEAT_S)
             self._wake.clear()
 
+    def _follow_tasks(self, listed: dict[int, str]) -> None:
+        """A task stays until it is read to its end and the dispatcher no longer lists it."""
+
+        def connect(task: int, address: str) -> tuple[Inlet, StockWorkerClient]:
+            connection = self._buffer.open_inlet(), StockWorkerClient(address)
+            self._buffer.spawn(self._read, task, *connection)
+            return connection
+
+        known = self._workers.by_key.items()
+        unread = {task: worker.address for task, (inlet, worker) in known if inlet.is_open}
+        self._workers.follow(unread | listed, connect, lambda connection: connection[1].close())
+
     def _patiently(self, call: Callable[[], Any]) -> Any:
         """A dispatcher may be restarted from its journal."""
         deadline = time.monotonic() + 0.75 * self._job.timeout_s
         while True:
             try:
                 return call()
-            except tensorflow_rpc.NoAnswerError as error:
+            except NoAnswerError as error:
                 if time.monotonic() > deadline or self._closed.wait(4 * _RETRY_S):
-                    known = f"Last known state: {len(self._lines)} worker(s) in this job."
+                    known = f"Last known state: {len(self._workers)} worker(s) in this job."
                     raise ServiceUnavailableError(f"{error} {known}") from None
 
-    def _read(self, task: int, line: Line, worker: tensorflow_rpc.Worker) -> None:
+    def _read(self, task: int, inlet: Inlet, worker: StockWorkerClient) -> None:
         """After a restart a worker starts again, which only an endless stream can take."""
         job, has_given = self._job, False
         answered_at = time.monotonic()
-        with contextlib.suppress(ValueError):  # Its channel was closed.
-            while self._inbox.reserve(line) is not None:
+        with contextlib.suppress(ClosedError):
+            while self._buffer.reserve(inlet) is not None:
                 element = None if has_given and not worker.is_connected() else _ask(worker, task)
                 if element is None:
                     is_hopeless = has_given or time.monotonic() - answered_at > job.timeout_s
@@ -137,13 +153,14 @@ class StockReader:
                     self._has_seen_an_end = True
                     break
                 else:
-                    has_given, parcel = True, Parcel(job.transfer.arrays_of(element))
-                    self._meter.bytes += parcel.size_bytes
-                    self._inbox.deliver(line, parcel, parcel.size_bytes)
-        self._inbox.close_line(line)
+                    has_given, batch = True, Batch(job.transfer.arrays_of(element))
+                    self._meter.bytes += batch.size_bytes
+                    self._buffer.deliver(inlet, batch, batch.size_bytes)
+        self._buffer.close_inlet(inlet)
+        worker.close()
         self._wake.set()
 
-    def _note_loss(self, worker: tensorflow_rpc.Worker) -> None:
+    def _note_loss(self, worker: StockWorkerClient) -> None:
         if not self._closed.is_set():
             message = "Epoch %d lost the elements that the worker at %s held when it went away."
             log.warning(message, self._epoch, worker.address)
@@ -151,21 +168,21 @@ class StockReader:
     def poll(self, timeout_s: float) -> Sequence[np.ndarray] | None:
         start = time.monotonic()
         try:
-            parcel = self._inbox.take(timeout_s)
+            batch = self._buffer.take(timeout_s)
         except StopIteration:
             self.close()
             raise
         self._meter.waited_s += time.monotonic() - start
-        self._meter.elements += bool(parcel)
-        return parcel.arrays if parcel else None
+        self._meter.elements += bool(batch)
+        return batch.arrays if batch else None
 
     def close(self) -> None:
         self._closed.set()
         self._wake.set()
-        self._inbox.close()
+        self._buffer.close()
 
 
-def _ask(worker: tensorflow_rpc.Worker, task: int) -> Any:
+def _ask(worker: StockWorkerClient, task: int) -> Any:
     """The next element, or None where the connection has failed. Raises the pipeline's errors."""
     try:
         return worker.element(task)

@@ -10,20 +10,21 @@ import weakref
 import tensorflow as tf
 
 from dsrun.client import ranks
-from dsrun.client.session import Presence
+from dsrun.client.session import TrainerSession
+from dsrun.client.target import Target
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph import stages
 from dsrun.frameworks.tensorflow.graph.nodes import Node
+from dsrun.frameworks.tensorflow.graph.stock_transfer import StockTransfer
 from dsrun.frameworks.tensorflow.plan import requirements
 from dsrun.frameworks.tensorflow.plan.planner import Setting, make_plan
 from dsrun.frameworks.tensorflow.plan.program import Program
-from dsrun.frameworks.tensorflow.stock.elements import StockTransfer
 from dsrun.frameworks.tensorflow.stock.reader import StockJob, StockReader
 from dsrun.frameworks.tensorflow.trainer import arguments
-from dsrun.frameworks.tensorflow.trainer.dataset import ServiceDataset
-from dsrun.net.tensorflow_rpc import Dispatcher
+from dsrun.frameworks.tensorflow.trainer.dataset import FeedDataset
+from dsrun.net.tensorflow_rpc import DispatcherClient
 
 log = logging.getLogger("dsrun")
 
@@ -42,7 +43,7 @@ def register(dataset: tf.data.Dataset, service: str, compression: str | None) ->
     graph = Program(plan, transfer).for_epoch(dataset_id, 0, plan.seeds)
     endless = requirements.is_endless(plan, int(dataset.cardinality()))
     metadata = transfer.metadata(dataset.element_spec, endless=endless)
-    with Dispatcher(service.removeprefix("grpc://"), _TIMEOUT_S) as dispatcher:
+    with DispatcherClient(service.removeprefix("grpc://"), _TIMEOUT_S) as dispatcher:
         dispatcher.register(dataset_id, graph, metadata)
     return dataset_id
 
@@ -58,7 +59,7 @@ def read(
     address, timeout_s = service.removeprefix("grpc://"), config.timeout if config else _TIMEOUT_S
     value = tf.get_static_value(dataset_id) if tf.is_tensor(dataset_id) else dataset_id
     name = value.decode() if isinstance(value, bytes) else str(value)
-    with Dispatcher(address, timeout_s) as dispatcher:
+    with DispatcherClient(address, timeout_s) as dispatcher:
         compressed, element_spec, cardinality = private.parse_metadata(dispatcher.metadata(name))
     if element_spec is None:
         raise ConfigError(
@@ -67,32 +68,32 @@ def read(
         )
     transfer = StockTransfer(tuple(private.flat_specs(element_spec)), compressed)
     endless = cardinality == tf.data.INFINITE_CARDINALITY
-    feed = _Feed(StockJob(address, name, transfer, endless, timeout_s), job_name, config)
+    feed = _StockFeed(StockJob(address, name, transfer, endless, timeout_s), job_name, config)
 
     def with_tail(node: Node) -> Node:
         return node if prefetch is None else stages.prefetched(node, prefetch)
 
-    return ServiceDataset(feed, element_spec, with_tail, {}, tf.data.UNKNOWN_CARDINALITY)
+    return FeedDataset(feed, element_spec, with_tail, {}, tf.data.UNKNOWN_CARDINALITY)
 
 
-class _Feed:
+class _StockFeed:
+    """Opens each repetition of a job on a dispatcher."""
+
     def __init__(self, job: StockJob, name: str | None, config: TfDataServiceConfig | None) -> None:
         self.transfer = job.transfer
         self._job = job
         self._name = name
         self._epochs = itertools.count()
-        self._presence: Presence | None = None
+        self._session: TrainerSession | None = None
         if config:
-            place = ranks.resolve(None, None)
-            about = {"job": name or "", "rank": place.rank, "size": place.size}
-            self._presence = Presence(config, 0, about)
-            self.meter = self._presence.meter
-            weakref.finalize(self, self._presence.close)
+            self._session = TrainerSession(Target(config, 0, ranks.resolve(None, None)), name or "")
+            self.meter = self._session.meter
+            weakref.finalize(self, self._session.close)
 
     def open(self) -> StockReader:
         epoch = next(self._epochs)
         name, repetition = (self._name, epoch) if self._name else (secrets.token_hex(12), 0)
-        return StockReader(self._job, name, repetition, epoch, self._presence)
+        return StockReader(self._job, name, repetition, epoch, self._session)
 
     def share_evenly(self) -> int:
         return tf.data.UNKNOWN_CARDINALITY

@@ -1,46 +1,33 @@
-"""Starts TensorFlow's dispatcher or worker in this process."""
+"""Runs TensorFlow's own dispatcher or worker in this process."""
 
 from __future__ import annotations
 
-import importlib
-import os
-import socket
-from collections.abc import Callable
+import contextlib
+import time
 
 import tensorflow as tf
 
-from dsrun.errors import ConfigError
 from dsrun.frameworks.tensorflow.private import port_of, service_config_pb2
-from dsrun.frameworks.tensorflow.runner import python_calls, tasks
-from dsrun.process.spawning import DISPATCHER, Request
-from dsrun.worker import lane, loader_gate
+from dsrun.frameworks.tensorflow.runner import callbacks
+from dsrun.frameworks.tensorflow.runner.python_calls import PythonCalls
+from dsrun.frameworks.tensorflow.stock import loopback
+from dsrun.net.local import LocalChannel
+from dsrun.process import threads
+from dsrun.worker.orders import CloseTasks, Setup, Up
+from dsrun.worker.runner import WorkerLink, import_modules
+
+# A handshake that began before the port was confined can complete up to a minute later.
+_SWEEP_PAUSES_S = (0.1, 1, 2, 4, 8, 16, 32, 8)
 
 
-def start(request: Request) -> tuple[object, int]:
-    """TensorFlow's server, which stops when it is dropped, and its port, which is 0 if none."""
-    if request.cores:
-        # TensorFlow sizes its pools by the cores that it may use, when it first needs them.
-        os.sched_setaffinity(0, request.cores)
-        for name in "TF_NUM_INTEROP_THREADS", "TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS":
-            os.environ[name] = str(len(request.cores))
-    for name in request.imports:  # A dispatcher builds graphs too, to divide them.
-        try:
-            importlib.import_module(name)
-        except Exception as error:
-            raise ConfigError(
-                f"--import {name} failed on {socket.gethostname()}: {error!r}. Install it there, "
-                "or put it in the folder that the service starts in."
-            ) from None
-    server = _dispatcher(request) if request.role == DISPATCHER else _worker(request)
-    return server, port_of(server) if server else 0
-
-
-def _dispatcher(request: Request) -> tf.data.experimental.service.DispatchServer:
+def run_dispatcher(agent: LocalChannel) -> None:
+    setup = agent.receive(Setup)
+    import_modules(setup)  # A dispatcher builds graphs too, to divide them.
     config = service_config_pb2.DispatcherConfig(
         protocol="grpc",
-        port=request.port,
-        work_dir=request.journal,
-        fault_tolerant_mode=bool(request.journal),
+        port=setup.port,
+        work_dir=setup.journal,
+        fault_tolerant_mode=bool(setup.journal),
         # By default an abandoned epoch keeps its threads and buffers on every worker for good.
         gc_dynamic_sharding_jobs=True,
         job_gc_check_interval_ms=1000,
@@ -48,27 +35,40 @@ def _dispatcher(request: Request) -> tf.data.experimental.service.DispatchServer
         # A trainer that pauses for a checkpoint or an evaluation must keep its place.
         client_timeout_ms=3_600_000,
     )
-    return tf.data.experimental.service.DispatchServer(config)
+    server = tf.data.experimental.service.DispatchServer(config)
+    agent.send(Up(_confined_port(server)))
+    server.join()
 
 
-def _worker(request: Request) -> tf.data.experimental.service.WorkerServer | None:
-    python_calls.install(request.config.key)
-    work = tasks.Tasks(request)
-    # Each gets a trainer's connection of its kind, in a thread.
-    handlers: dict[bytes, Callable[[socket.socket], None]] = {
-        tasks.TASK: work.serve,
-        tasks.FILES: work.check_files,
-        loader_gate.KIND: loader_gate.LoaderGate(request.config.key),
-    }
-    lane.serve(request.lane, handlers, request.config.timeout)
-    if not request.dispatcher_address:
-        return None
+def run_worker(control: LocalChannel, to_coordinator: LocalChannel) -> None:
+    worker = WorkerLink(control, to_coordinator)
+    setup, gates = worker.setup, callbacks.Gates(worker)
+    PythonCalls(setup.config.key)
     config = service_config_pb2.WorkerConfig(
         protocol="grpc",
-        dispatcher_address=request.dispatcher_address,
-        worker_address=request.address,
+        dispatcher_address=setup.dispatcher_address,
+        worker_address=setup.address,
         heartbeat_interval_ms=1000,
-        cross_trainer_cache_size_bytes=request.cache_bytes,
-        dispatcher_timeout_ms=int(request.config.timeout * 1000),
+        cross_trainer_cache_size_bytes=setup.options.cache_bytes,
+        dispatcher_timeout_ms=int(setup.config.timeout * 1000),
     )
-    return tf.data.experimental.service.WorkerServer(config)
+    server = tf.data.experimental.service.WorkerServer(config)
+    control.send(Up(_confined_port(server)))
+    for order in worker.orders():
+        for task in order.tasks if isinstance(order, CloseTasks) else ():
+            gates.forget(task)
+
+
+def _confined_port(server: object) -> int:
+    port = port_of(server)
+    loopback.confine(port)
+    loopback.drop_outsiders(port)
+
+    def sweep() -> None:
+        for pause_s in _SWEEP_PAUSES_S:
+            time.sleep(pause_s)
+            with contextlib.suppress(OSError):  # Out of descriptors, perhaps.
+                loopback.drop_outsiders(port)
+
+    threads.start("confine", sweep)
+    return port

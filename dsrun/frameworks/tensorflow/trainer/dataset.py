@@ -13,10 +13,10 @@ from dsrun.frameworks.tensorflow.graph import stages
 from dsrun.frameworks.tensorflow.graph.nodes import Library, Node, const, emit, make, signature
 from dsrun.frameworks.tensorflow.private import OwnedIterator, is_plainly_eager, quick_next
 from dsrun.frameworks.tensorflow.trainer import interrupts
-from dsrun.frameworks.tensorflow.trainer.passes import NEXT, OPEN, PASSES, Feed, Transfer
+from dsrun.frameworks.tensorflow.trainer.passes import NEXT, OPEN, PASSES, Decoding, Feed
 
 
-def _arrivals(feed_id: int, transfer: Transfer) -> Node:
+def _arrivals(feed_id: int, transfer: Decoding) -> Node:
     feed = [(const(feed_id), tf.int64)]
 
     def start(_: Node, feed_id: Node) -> list[Node]:
@@ -64,7 +64,7 @@ def _without_tuner(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """On a busy host the tuner's thread can miss that its iterator is dropped.
 
     The drop then waits for the thread's next round, which is up to a minute away. The option is
-    not set on a ServiceDataset itself, since it would spread to the stages that a user adds.
+    not set on a FeedDataset itself, since it would spread to the stages that a user adds.
     """
     options = tf.data.Options()
     options.autotune.enabled = False
@@ -74,7 +74,7 @@ def _without_tuner(dataset: tf.data.Dataset) -> tf.data.Dataset:
 class _Iterator(OwnedIterator):
     """Raises a reader's error itself, not the tf.errors.UnknownError that carries its text."""
 
-    def __init__(self, dataset: ServiceDataset) -> None:
+    def __init__(self, dataset: FeedDataset) -> None:
         super().__init__(dataset.to_iterate)
         self._owner = dataset  # Its feed lives as long as it does.
         self._feed_id = dataset.feed_id
@@ -99,7 +99,7 @@ class _Iterator(OwnedIterator):
         raise error
 
 
-class ServiceDataset(tf.data.Dataset):
+class FeedDataset(tf.data.Dataset):
     def __init__(
         self,
         feed: Feed,

@@ -24,7 +24,7 @@ from dsrun.frameworks.tensorflow.private import (
     register_raw_callback,
 )
 from dsrun.frameworks.tensorflow.trainer import interrupts
-from dsrun.net.aligned import aligned_copy
+from dsrun.net.arrays import aligned_copy
 
 log = logging.getLogger("dsrun")
 
@@ -44,7 +44,7 @@ class Reader(Protocol):
     def close(self) -> None: ...
 
 
-class Transfer(Protocol):
+class Decoding(Protocol):
     """How a reader's arrays become elements."""
 
     @property
@@ -57,7 +57,7 @@ class Feed(Protocol):
     """One that has a `meter` is told how long the training loop waits."""
 
     @property
-    def transfer(self) -> Transfer: ...
+    def transfer(self) -> Decoding: ...
 
     def open(self) -> Reader: ...
 
@@ -163,7 +163,7 @@ class _Passes:
                 break
 
 
-def _filler(transfer: Transfer) -> list[np.ndarray]:
+def _filler(transfer: Decoding) -> list[np.ndarray]:
     """Stands in for an element in an answer that has none."""
     empty = tensors.boxed(TensorProto().SerializeToString())
     return [

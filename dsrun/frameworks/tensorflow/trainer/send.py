@@ -7,9 +7,11 @@ import os
 
 import tensorflow as tf
 
-from dsrun.client import ranks, target
+from dsrun.client import ranks
+from dsrun.client.target import ALONE, Target
+from dsrun.config.discovery import resolve_config
 from dsrun.config.placement import Placement
-from dsrun.config.service_config import TfDataServiceConfig, dispatcher_index, resolve_config
+from dsrun.config.service_config import TfDataServiceConfig, dispatcher_index
 from dsrun.errors import ConfigError
 from dsrun.frameworks.tensorflow.graph.nodes import walk
 from dsrun.frameworks.tensorflow.graph.transfer import Transfer
@@ -19,7 +21,7 @@ from dsrun.frameworks.tensorflow.plan.operations import is_a
 from dsrun.frameworks.tensorflow.plan.planner import Plan, Setting, make_plan
 from dsrun.frameworks.tensorflow.plan.program import Program
 from dsrun.frameworks.tensorflow.trainer import arguments, keras_epochs
-from dsrun.frameworks.tensorflow.trainer.dataset import ServiceDataset
+from dsrun.frameworks.tensorflow.trainer.dataset import FeedDataset
 from dsrun.frameworks.tensorflow.trainer.stream import Reading, Stream, announce
 
 log = logging.getLogger("dsrun")
@@ -74,10 +76,10 @@ def send_to_data_service(
         raise ConfigError("Ranks that share a stream must know how many they are. Pass size.")
     config = resolve_config(compute_config)
     index = _dispatcher_index(config, place, shared, ranks.is_size_known(size))
-    found = target.find(config, index, place)
+    target = Target(config, index, place)
 
-    readers = place if shared else target.ALONE
-    workers, packs = max(1, len(found.workers)), not trainer_id  # A sweep takes them in turn.
+    readers = place if shared else ALONE
+    workers, packs = target.find_dispatcher()[1], not trainer_id  # A sweep takes them in turn.
     setting = Setting(workers, divided, readers.size > 1, optimize, config.key, packs)
     plan = make_plan(dataset, setting)
     if trainer_id:
@@ -101,12 +103,13 @@ def send_to_data_service(
         readers, lockstep, job_name, trainer_id or "", _UNKNOWN if has_tail else total, endless
     )
     transfer = Transfer(tuple(plan.sent.specs), compression, plan.packing)
-    stream = Stream(announce(found, plan, Program(plan, transfer), transfer, reading), reading)
+    source = announce(target, plan, Program(plan, transfer), transfer, reading)
+    stream = Stream(source, transfer, reading)
     keras_epochs.install()
     if not has_tail:
-        return ServiceDataset(stream, dataset.element_spec, None, {}, stream.cardinality)
+        return FeedDataset(stream, dataset.element_spec, None, {}, stream.cardinality)
     cardinality = total if readers.size == 1 or total < 0 else _UNKNOWN
-    return ServiceDataset(
+    return FeedDataset(
         stream, dataset.element_spec, plan.with_tail, plan.library, cardinality, tuned=True
     )
 

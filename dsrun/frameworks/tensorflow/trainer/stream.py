@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import math
 import os
@@ -11,21 +10,26 @@ import weakref
 
 import tensorflow as tf
 
+from dsrun.bounded import BoundedDict
 from dsrun.client.streams import files
 from dsrun.client.streams.epoch_reader import EpochReader, Share
 from dsrun.client.streams.lease import Source
 from dsrun.client.streams.membership import Membership
 from dsrun.client.target import ALONE, Target
 from dsrun.config.placement import Placement
-from dsrun.errors import ConfigError
+from dsrun.errors import ConfigError, PipelineError
 from dsrun.frameworks.tensorflow.graph.transfer import Transfer
 from dsrun.frameworks.tensorflow.plan.planner import Plan
 from dsrun.frameworks.tensorflow.plan.program import Program
+from dsrun.frameworks.tensorflow.private import worker_error
+from dsrun.net.messages.data import ConstantValue, Failure, StartTask
+from dsrun.net.messages.trainers import StreamSpec
 
 # A wider window keeps more requests in flight, and leaves more over at the end of an epoch.
 _WIDEST_WINDOW = 4
 
-_sent: collections.Counter[tuple[str, int]] = collections.Counter()
+# How often this process has sent each pipeline as each rank, to pair up the ranks' calls.
+_sent: BoundedDict[tuple[str, int], int] = BoundedDict(10_000)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,42 +54,57 @@ def announce(
     """
     place, job_name = reading.place, reading.job_name
     pipeline = f"{plan.fingerprint}/{plan.setting.divided}/{plan.setting.optimize}"
-    _sent[pipeline, place.rank] += 1
-    fields = {
-        "name": job_name,
-        "cached": bool(reading.trainer_id),
-        "compress": transfer.compression == "snappy",
-        "rank": place.rank,
-        "size": place.size,
-        "dispatcher": target.dispatcher["index"],
-        "job": f"name/{job_name}" if job_name else place.job_id,
-        "pipeline": pipeline,
-        "shards": plan.shards,
-        "lockstep": reading.lockstep,
-        "seeds": plan.seeds,
-        "origin": [socket.gethostname(), os.getppid(), os.getpid(), _sent[pipeline, place.rank]],
-        "divided": plan.setting.divided,
-        "endless": reading.endless,
-        "total": reading.total,
-        "by_tensorflow": reading.by_tensorflow,
-    }
+    _sent[pipeline, place.rank] = count = _sent.get((pipeline, place.rank), 0) + 1
+    stream = StreamSpec(
+        rank=place.rank,
+        size=place.size,
+        dispatcher=target.group,
+        job=f"name/{job_name}" if job_name else place.job_id,
+        pipeline=pipeline,
+        origin=(socket.gethostname(), os.getppid(), os.getpid(), count),
+        shards=plan.shards,
+        seeds=plan.seeds,
+        name=job_name,
+        is_sweep=bool(reading.trainer_id),
+        compress=transfer.compression == "snappy",
+        lockstep=reading.lockstep,
+        divided=plan.setting.divided,
+        endless=reading.endless,
+        total=reading.total,
+        by_tensorflow=reading.by_tensorflow,
+    )
     name = "/".join(filter(None, [job_name, reading.trainer_id])) or plan.fingerprint[:6]
-    about = {"job": name, "rank": target.place.rank, "size": target.place.size}
-    membership = Membership(target.config, about, fields)
-    source = Source(membership, program, transfer)
-    close = weakref.finalize(source, membership.presence.close)
+    membership = Membership(target, name, stream)
+    types = [dtype.as_datatype_enum for dtype in transfer.carriers]
+    constants = {
+        digest: (ConstantValue(constant.type, constant.shape), constant.content)
+        for digest, constant in program.constants.items()
+    }
+    task = StartTask(
+        "", types, transfer.packing, transfer.compression, reading.trainer_id, list(constants)
+    )
+    dtypes = [dtype.as_numpy_dtype for dtype in transfer.carriers]
+    source = Source(membership, program.for_epoch, task, constants, dtypes, _rebuild_error)
+    close = weakref.finalize(source, membership.session.close)
     try:
-        files.check_readable(plan.paths, membership.presence)
+        files.check_readable(plan.paths, membership.session)
     except BaseException:
         close()
         raise
     return source
 
 
+def _rebuild_error(failure: Failure, worker: str) -> Exception:
+    text = f"On {worker}: {failure.summary}"
+    return worker_error(failure.code, text) if failure.code else PipelineError(text)
+
+
 class Stream:
-    def __init__(self, source: Source, reading: Reading) -> None:
-        self.transfer = source.transfer
-        self.meter = source.presence.meter
+    """Opens each of a stream's epochs, with this rank's share of it."""
+
+    def __init__(self, source: Source, transfer: Transfer, reading: Reading) -> None:
+        self.transfer = transfer
+        self.meter = source.session.meter
         self._source = source
         self._place = reading.place
         self._lockstep = reading.lockstep
@@ -115,7 +134,7 @@ class Stream:
                 "Keep the first iterator, or send the dataset again to go on from where it is."
             )
         self._opened = True
-        share = Share(expected=self.cardinality, trainer_id=self._trainer_id)
+        share = Share(expected=self.cardinality)
         if self._place.size > 1 and self.cardinality >= 0:
             reports = self._lockstep and self._place.rank == 0
             left_over = self._total % self._place.size * reports
@@ -123,6 +142,6 @@ class Stream:
             if self._lockstep:  # A quota alone would not keep them in step through a loss.
                 share = dataclasses.replace(share, window=math.inf)
         elif self._lockstep and self._total == tf.data.UNKNOWN_CARDINALITY:
-            workers = self._source.presence.config.workers_per_dispatcher
+            workers = self._source.session.config.workers_per_dispatcher
             share = Share(window=min(workers, _WIDEST_WINDOW))
         return EpochReader(self._source, share)

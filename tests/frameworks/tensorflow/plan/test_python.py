@@ -12,8 +12,8 @@ import pytest
 import tensorflow as tf
 
 import dsrun
-from dsrun.config.roles import NO_KEY
 from dsrun.frameworks.tensorflow.plan.planner import Setting, make_plan
+from dsrun.net.authentication import NO_KEY
 from tests.support.data import counted, in_parallel, listed
 from tests.support.waiting import wait_until
 

@@ -1,4 +1,4 @@
-"""Shows which process ran a map for which element."""
+"""Shows which worker ran a map for which element."""
 
 import collections
 
@@ -6,8 +6,9 @@ import tensorflow as tf
 
 
 def process_id():
-    stat = tf.data.TextLineDataset("/proc/self/stat").take(1).get_single_element()
-    return tf.strings.to_number(tf.strings.regex_replace(stat, " .*", ""), tf.int64)
+    """Of the worker, which is in its runner's name, or 0 in a trainer."""
+    name = tf.data.TextLineDataset("/proc/self/comm").take(1).get_single_element()
+    return tf.strings.to_number("0" + tf.strings.regex_replace(name, "^[^:]*:?", ""), tf.int64)
 
 
 class Witness:

@@ -1,0 +1,79 @@
+"""A trainer's connections to workers, for streams and loaders alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Generic, TypeVar
+
+from dsrun.net import channel as channels
+from dsrun.net.calls import Service
+from dsrun.net.channel import Channel
+from dsrun.net.messages import Message
+from dsrun.net.messages.data import Failure
+from dsrun.net.messages.status import WorkerInfo
+
+_M = TypeVar("_M", bound=Message)
+_K = TypeVar("_K", bound=Hashable)
+_W = TypeVar("_W")
+_C = TypeVar("_C")
+
+
+class WorkerConnection:
+    """A channel to one worker, which one thread opens and reads, and any thread may close."""
+
+    def __init__(self, worker: WorkerInfo, rebuild: Callable[[Failure], Exception]) -> None:
+        """`rebuild` makes the exception that the trainer raises for a runner's failure."""
+        self.worker = worker
+        self.is_closed = False
+        self._rebuild = rebuild
+        self._channel: Channel | None = None
+
+    def open(self, service: Service, opening: Message) -> Channel:
+        """Connect, and say what for. Raises OSError or ServiceUnavailableError."""
+        self._channel = channel = channels.connect(self.worker, service)
+        if self.is_closed:
+            self.close()
+            raise ConnectionAbortedError("the trainer has closed the connection")
+        channel.send(opening)
+        return channel
+
+    def expect(self, channel: Channel, *kinds: type[_M]) -> _M:
+        """The next message. A Failure in its place is raised."""
+        message = channel.receive(*kinds, Failure)
+        if isinstance(message, Failure):
+            raise self._rebuild(message)
+        assert isinstance(message, kinds)
+        return message
+
+    def close(self) -> None:
+        """Also ends the reading thread's wait."""
+        self.is_closed = True
+        channel, self._channel = self._channel, None
+        if channel:
+            channel.close()
+
+
+class WorkerList(Generic[_K, _C]):
+    """The workers that a reader is connected to, kept equal to those that it should be using."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[_K, _C] = {}
+
+    def __len__(self) -> int:
+        return len(self.by_key)
+
+    def connections(self) -> Iterable[_C]:
+        """A copy, so that any thread may go through it."""
+        return self.by_key.copy().values()
+
+    def follow(
+        self,
+        wanted: Mapping[_K, _W],
+        connect: Callable[[_K, _W], _C],
+        disconnect: Callable[[_C], object],
+    ) -> None:
+        for key in [key for key in self.by_key if key not in wanted]:
+            disconnect(self.by_key.pop(key))
+        for key, worker in wanted.items():
+            if key not in self.by_key:
+                self.by_key[key] = connect(key, worker)

@@ -1,0 +1,67 @@
+"""Teaches the codec to send torch's tensors without a copy."""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+from typing import Any
+
+import numpy as np
+import torch
+
+from dsrun.net import codec
+from dsrun.net.channel import SMALL_BYTES
+
+
+@dataclasses.dataclass(eq=False)
+class Stack:
+    """Plain, flat tensors of one shape and type. They arrive as `torch.stack(tensors)`."""
+
+    tensors: list[torch.Tensor]
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    special = tensor.is_quantized or tensor.is_nested or tensor.requires_grad or vars(tensor)
+    return tensor.is_cpu and tensor.layout == torch.strided and not special
+
+
+def is_flat(tensor: torch.Tensor) -> bool:
+    """Whether its memory is its values, in their order."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _reduce_stack(stack: Stack) -> Any:
+    tensors, raw = stack.tensors, codec.Gathered()
+    # Unlike numpy(), this leaves the dataset free to resize a tensor that it keeps.
+    raw.parts = [np.from_dlpack(_bytes_of(tensor)) for tensor in tensors]
+    like = torch.empty(len(tensors), *tensors[0].shape, dtype=tensors[0].dtype, device="meta")
+    return _reduction(raw, like)
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    """torch's own way copies the whole storage three times, however small a part is in view."""
+    if not is_plain(tensor):
+        return NotImplemented
+    if not is_flat(tensor):
+        tensor = tensor.clone()  # Unlike contiguous(), this keeps a layout such as channels_last.
+    return _reduction(_bytes_of(tensor).numpy(), tensor)
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+def _reduction(raw: Any, like: torch.Tensor) -> Any:
+    dtype = str(like.dtype).removeprefix("torch.")
+    return _tensor, (pickle.PickleBuffer(raw), dtype, tuple(like.shape), like.stride())
+
+
+def _tensor(raw: Any, dtype: str, shape: tuple[int, ...], stride: tuple[int, ...]) -> torch.Tensor:
+    if len(raw) == 0:
+        return torch.empty_strided(shape, stride, dtype=getattr(torch, dtype), device="cpu")
+    flat = torch.frombuffer(raw, dtype=getattr(torch, dtype))
+    # detach() hides that this is a view, on which torch forbids some operations.
+    return (flat.clone() if len(raw) < SMALL_BYTES else flat).as_strided(shape, stride).detach()
+
+
+codec.REDUCERS.update({Stack: _reduce_stack, torch.Tensor: _reduce_tensor})

@@ -1,0 +1,10 @@
+"""What TensorFlow's fork server does before it forks.
+
+Nothing here may run an operation or make a tf.Graph. Either one seeds the generator that all
+unseeded operations take their seeds from, and every runner would then draw the same numbers.
+"""
+
+from dsrun.frameworks.tensorflow.runner import tasks, urls
+from dsrun.frameworks.tensorflow.stock import servers
+
+__all__ = ["servers", "tasks", "urls"]

@@ -1,0 +1,35 @@
+"""`dsrun doctor`: the checks of a launch, with nothing started."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+
+from dsrun.launch.hosts import reports
+from dsrun.launch.hosts.preflight import check_hosts
+from dsrun.launch.hosts.reports import HostReport
+from dsrun.launch.layout import rank_environment
+from dsrun.launch.mpi.installation import NoMpiError, find_mpi
+from dsrun.launch.spec import LaunchSpec
+
+
+def examine(spec: LaunchSpec) -> list[HostReport]:
+    """A report for every host that was named, or else for this one."""
+    environ = rank_environment(spec)
+    mpi = None
+    with contextlib.suppress(*([] if spec.needs_mpi else [NoMpiError])):
+        mpi = find_mpi(environ)
+    names = [host.name for host in spec.hosts] or ["localhost"]
+    found = reports.compare(
+        check_hosts(spec, names, environ, probe_here=True), mpi, tensorflow=True
+    )
+    well = [report for report in found if report.login and not report.problem]
+    apart = bool(mpi and well and not reports.meeting_address(well))
+    cut_off = [report for report in well if not report.reached] or well
+
+    def problem(report: HostReport) -> str:
+        if apart and report in cut_off:
+            return f"{reports.describe_no_meeting(well)}. Check firewalls and routes."
+        return report.problem
+
+    return [replace(report, problem=problem(report)) for report in found]

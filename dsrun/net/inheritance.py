@@ -1,0 +1,32 @@
+"""Keeps dsrun's connections out of forked children.
+
+A peer learns of a process's death from the end of its connections. A child that held copies, such
+as a trainer's checkpoint writer, would keep them open.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from typing import Protocol, TypeVar
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_C = TypeVar("_C", bound=_Closable)
+_registered: weakref.WeakSet[_Closable] = weakref.WeakSet()
+
+
+def closed_on_fork(resource: _C) -> _C:
+    _registered.add(resource)
+    return resource
+
+
+def _close_all() -> None:
+    for resource in list(_registered):
+        resource.close()
+
+
+os.register_at_fork(after_in_child=_close_all)

@@ -1,0 +1,149 @@
+"""What agents ask of the coordinator."""
+
+from typing import Optional
+
+from msgspec import Struct
+
+from dsrun.errors import DsrunError
+from dsrun.net.messages import Call
+from dsrun.net.messages.status import DispatcherInfo, Route
+
+DISPATCHER, WORKER = "dispatcher", "worker"  # The roles of an agent's servers.
+
+
+def dispatcher_only(group: int) -> int:
+    """The rank of an agent that runs a group's dispatcher and no worker. It is negative."""
+    return -1 - group
+
+
+class Outcome(Struct, frozen=True):
+    """An exit status (0 on request, 1 on failure, 128 + N on signal N) and its reason in words."""
+
+    status: int
+    reason: str
+
+    def exit_status(self) -> int:
+        """The status, or for a failure a DsrunError."""
+        if self.status == 1:
+            raise DsrunError(self.reason)
+        return self.status
+
+
+class Registration(Struct):
+    """An agent's place in the service. `ports` are those to try first, by role."""
+
+    rank: int
+    group: int
+    has_tensorflow: bool
+    runs_dispatcher: bool
+    ports: dict[str, Optional[int]]
+
+
+class Register(Call[Registration]):
+    """Joins the service, for as long as the session lasts. With no rank, the agent is given one."""
+
+    rank: Optional[int]
+    host: str
+    pid: int
+    hosts: list[str]  # What it may advertise, likeliest first.
+    machine: str  # Equal for agents that share their cores.
+
+
+class Site(Struct):
+    """The address that an agent advertises, and its index and their count on a shared machine."""
+
+    advertise: str
+    share: Optional[tuple[int, int]]
+
+
+class Orders(Struct):
+    """All that an agent must act on. `site` is None until all ranks have registered."""
+
+    site: Optional[Site] = None
+    dispatcher: Optional[DispatcherInfo] = None
+    stop: Optional[Outcome] = None
+
+
+class ServerUsage(Struct):
+    """What a server and its runners use of their host."""
+
+    cpu_cores: Optional[float] = None
+    memory_bytes: Optional[int] = None
+
+
+class HostUsage(Struct, frozen=True):
+    """What an agent's servers use, by role, and what their host has left."""
+
+    idle_cores: Optional[float] = None
+    servers: dict[str, ServerUsage] = {}
+
+
+class AgentHeartbeat(Struct):
+    """An agent's latest measurements."""
+
+    relayed: bool = False  # One of TensorFlow's own readers has taken data from its worker.
+    journal_trouble: Optional[str] = None
+    usage: HostUsage = HostUsage()
+
+
+class PollOrders(Call[Orders]):
+    """A long poll, which is answered as soon as the orders differ from those `known`."""
+
+    rank: int
+    known: Orders
+    heartbeat: AgentHeartbeat
+    wait_s: float
+
+
+class Loaded(Call[None]):
+    """The agent's fork server has imported its framework."""
+
+    rank: int
+
+
+class WorkerStarting(Call[None]):
+    """A new incarnation of the rank's worker is about to take this address."""
+
+    rank: int
+    address: str
+
+
+class ServerUp(Call[None]):
+    """One of the rank's servers has begun to serve."""
+
+    rank: int
+    role: str
+    address: str
+    pid: int
+    route: Route
+    restarts: int
+    incarnation: str
+
+
+class ServerDown(Call[None]):
+    """One of the rank's servers has ended. If `final`, it is not started again."""
+
+    rank: int
+    role: str
+    failure: str
+    restarts: int
+    final: bool
+
+
+class AskToLeave(Call[bool]):
+    """Whether the service can do without the rank. If so, its worker is drained."""
+
+    rank: int
+
+
+class AgentStopping(Call[bool]):
+    """The agent is about to end. The reply says whether the service ends with it."""
+
+    rank: Optional[int]
+    outcome: Outcome
+
+
+class IsAdmitted(Call[bool]):
+    """Whether a gateway may let this host in."""
+
+    host: str

@@ -1,0 +1,150 @@
+"""What a trainer tells a worker and its runner over a channel, and what they answer.
+
+The first message says what the channel is for. The worker reads it, and gives the channel to a
+runner.
+"""
+
+from typing import Optional
+
+from msgspec import Struct
+
+from dsrun.net.messages import Message
+from dsrun.net.messages.trainers import Marks
+
+
+class Layout(Struct, omit_defaults=True):
+    """How to read the buffers that follow a message: as arrays, or as a pickle with a digest."""
+
+    lengths: list[int]  # Before compression.
+    shapes: list[tuple[int, ...]] = []
+    digest: str = ""
+
+
+class Failure(Message):
+    """An exception in a runner, as plain values: many exceptions don't survive pickling."""
+
+    summary: str
+    traceback: str = ""
+    types: list[tuple[str, str]] = []  # The module and the name of its class and of each base.
+    position: int = -1  # Of the sample or record within a split.
+    code: int = 0  # TensorFlow's, for an error of a pipeline.
+
+
+class Ready(Message):
+    """The runner has set the task up."""
+
+
+class OpenFileCheck(Message):
+    """Opens a channel for one CheckFiles. Only TensorFlow can look at URLs."""
+
+    has_urls: bool
+
+
+class CheckFiles(Message):
+    """Asks whether the worker can read these paths."""
+
+    paths: list[str]
+
+
+class CheckedFiles(Message):
+    """The first path that the worker can't read."""
+
+    unreadable: Optional[str]
+
+
+class OpenStream(Message):
+    """Opens a channel to the runner of a tf.data job. StartTask follows."""
+
+    job: str
+
+
+class StartTask(Message):
+    """Runs one part of an epoch, or joins the ranks that already read it. The graph follows."""
+
+    task: str
+    types: list[int]
+    packing: str
+    compression: Optional[str]
+    trainer_id: str
+    constants: list[str]
+
+
+class NeedConstant(Message):
+    """The runner lacks one of the graph's large constants."""
+
+    name: str
+
+
+class ConstantValue(Message):
+    """The answer to NeedConstant. The content follows."""
+
+    dtype: int
+    shape: list[int]
+
+
+class Credit(Message):
+    """Lets the runner send so many more elements."""
+
+    elements: int
+    link_s_per_byte: float
+
+
+class Elements(Message):
+    """`count` elements, whose arrays follow. `marks` are sent when they have changed."""
+
+    layout: Layout
+    count: int
+    marks: Optional[Marks] = None
+
+
+class EndOfPart(Message):
+    """The part has no more elements."""
+
+
+class OpenLoader(Message):
+    """Opens a channel to a new runner. `previous` names the loader's last one on this worker."""
+
+    template: str
+    name: str
+    previous: str
+
+
+class RunnerStarted(Message):
+    """The worker's answer to OpenLoader, with the previous runner's return code if it died."""
+
+    previous_returncode: Optional[int]
+
+
+class LoadTask(Message):
+    """Gives a loader's runner its task. The payload follows."""
+
+    folder: str
+    script_folder: str
+
+
+class MakeSplit(Message):
+    """Asks for one split. The request follows. If `watched`, each position is announced."""
+
+    layout: Layout
+    pin: int
+    watched: bool
+
+
+class Progress(Message):
+    """The runner is about to work on this position of a split."""
+
+    position: int
+    watched: bool
+
+
+class SplitMade(Message):
+    """The answer to MakeSplit. The data follows."""
+
+    layout: Layout
+    making_s: float
+
+
+class ReleasePin(Message):
+    """No further split will go on from where this pin's last one ended."""
+
+    pin: int

@@ -1,0 +1,58 @@
+"""How a process gets another one forked: it asks the host's pool, and then a fork server."""
+
+from msgspec import Struct
+
+from dsrun.net.messages import Message
+
+
+class ForkContext(Struct, frozen=True):
+    """Where one rank's processes are forked, and what they start with."""
+
+    pool: str  # The name of its socket.
+    environ: dict[str, str]
+    folder: str
+    cores: list[int]
+    is_confined: bool = False  # The cores are its own share, and thread pools are sized to it.
+
+
+class FindForkServer(Message):
+    """Asks the pool for a fork server. The answer comes when that has done its imports."""
+
+    template: str
+    context: ForkContext
+
+
+class ForkServerReady(Message):
+    """The name of the fork server's socket."""
+
+    address: str
+
+
+class ForkFailed(Message):
+    """There is no such fork server, or it can't fork."""
+
+    reason: str
+
+
+class Fork(Message):
+    """Asks for a process that calls `entry`, a "module:function", and shows as `name` in top.
+
+    It comes with the descriptors of a lifeline, of the output, and of the function's channels.
+    """
+
+    entry: str
+    name: str
+    context: ForkContext
+
+
+class Forked(Message):
+    """The answer to Fork. Exited follows on the same connection."""
+
+    pid: int
+
+
+class Exited(Message):
+    """How the process ended, and the CPU time that it and its children used."""
+
+    returncode: int
+    cpu_s: float = 0.0

@@ -1,0 +1,175 @@
+"""The status of a service. The fields are those of `dsrun status --json`, and so are public."""
+
+from collections.abc import Sequence
+from typing import Optional
+
+from msgspec import Struct, field
+
+from dsrun.net.messages import Call
+
+
+class Route(Struct):
+    """The ways to a server: through its gateway, or from the same `network` to `inner_port`."""
+
+    hosts: list[str]
+    gateway: str = field(name="door")  # A random name, with which the gateway answers a probe.
+    network: str
+    inner_port: int
+
+
+class ServerInfo(Struct, kw_only=True):
+    """A dispatcher or a worker.
+
+    A worker's `incarnation` changes with each start, and a dispatcher's when it starts without
+    its journal.
+    """
+
+    address: str
+    host: str
+    pid: int
+    agent_pid: int
+    state: str = "up"
+    restarts: int = 0
+    failure: Optional[str] = None
+    route: Route
+    incarnation: str = field(name="life")
+
+    @property
+    def label(self) -> str:
+        """How messages name it."""
+        return f"the dispatcher on {self.host} ({self.address})"
+
+
+class DispatcherInfo(ServerInfo, kw_only=True):
+    """TensorFlow's dispatcher for one group of workers."""
+
+    index: int
+
+
+class WorkerInfo(ServerInfo, kw_only=True):
+    """A worker. `dispatcher` is the index of its group."""
+
+    rank: int
+    dispatcher: int
+
+    @property
+    def label(self) -> str:
+        return f"worker {self.rank} on {self.host} ({self.address})"
+
+
+class Loss(Struct):
+    """Elements that an epoch will not deliver. With no `worker`, the whole service went away."""
+
+    epoch: int
+    time: float
+    worker: Optional[int] = None
+    host: Optional[str] = None
+    address: Optional[str] = None
+    elements: Optional[int] = None
+
+    def describe(self) -> str:
+        count = self.elements
+        what = "the elements" if count is None else f"{count} element{'s' * (count != 1)}"
+        if self.worker is None:
+            return f"Epoch {self.epoch} lost {what} that workers held when the service went away."
+        worker = f"worker {self.worker} on {self.host} ({self.address})"
+        return f"Epoch {self.epoch} lost {what} that {worker} held when it went away."
+
+
+class Status(Struct, kw_only=True):
+    """Who is in the service, and what has gone wrong."""
+
+    state: str
+    service_id: str
+    dispatchers: Sequence[DispatcherInfo]
+    workers: Sequence[WorkerInfo]
+    epochs: int
+    losses: list[Loss]
+    losses_total: int
+    warnings: list[str]
+
+
+class DispatcherStats(DispatcherInfo, kw_only=True):
+    """A dispatcher with its figures. Here and below, None is a figure that is not known."""
+
+    cpu_cores: Optional[float] = None
+    memory_bytes: Optional[int] = None
+
+
+class WorkerStats(WorkerInfo, kw_only=True):
+    """A worker with its figures, which include its runners'."""
+
+    cpu_cores: Optional[float] = None
+    memory_bytes: Optional[int] = None
+    elements_per_s: Optional[float] = None
+    bytes_per_s: Optional[float] = None
+    making: Optional[float] = None
+    sending: Optional[float] = None
+    idle_cores: Optional[float] = None
+    up_s: Optional[float] = None
+    counted: bool = True
+
+
+class TrainerInfo(Struct, kw_only=True):
+    """One dataset or loader of one rank."""
+
+    dispatcher: int
+    job: str
+    rank: int
+    size: int
+    host: str
+    pid: int
+
+
+class TrainerStats(TrainerInfo, kw_only=True):
+    """A trainer with its figures."""
+
+    id: int
+    state: str
+    epoch: int
+    elements: int
+    fed_per_s: Optional[float] = None
+    elements_per_s: Optional[float] = None
+    bytes_per_s: Optional[float] = None
+    waiting: Optional[float] = None
+    starved: Optional[float] = None
+    receiving: Optional[float] = None
+    waiting_is_exact: bool = False
+
+
+class Verdict(Struct, frozen=True):
+    """What limits the trainers. `more_workers` is None where it can't be estimated."""
+
+    kind: str
+    text: str
+    more_workers: Optional[int] = None
+    is_guess: bool = False  # The number is a step to try, and not worked out from the wait.
+    needs_other_hosts: bool = False
+
+
+class Report(Status, kw_only=True):
+    """The status with its figures and the verdict, which trainers and agents do not need."""
+
+    dispatchers: Sequence[DispatcherStats]
+    workers: Sequence[WorkerStats]
+    trainers: Sequence[TrainerStats]
+    verdict: Verdict
+    time: float
+
+
+class GetStatus(Call[Status]):
+    """Asks for the status."""
+
+
+class GetReport(Call[Report]):
+    """Asks for the status with its figures."""
+
+
+class Shutdown(Call[None]):
+    """Stops the service."""
+
+
+class AdmitHosts(Call[None]):
+    """Vouches for addresses: the caller's other ones, or those of its strategy's workers."""
+
+    hosts: list[str]

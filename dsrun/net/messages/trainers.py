@@ -1,0 +1,202 @@
+"""What trainers ask of the coordinator."""
+
+from collections.abc import Sequence
+from typing import Optional
+
+from msgspec import Struct
+
+from dsrun.net.messages import Call
+from dsrun.net.messages.status import DispatcherInfo, Loss, TrainerInfo, WorkerInfo
+
+Seeds = Sequence[tuple[int, int, int, int]]  # One for each shuffle; see plan.seeds.
+Marks = dict[int, tuple[int, int]]  # For each gate: a pass, and a position in that pass.
+
+
+NO_TENSORFLOW = (
+    "This service runs without TensorFlow, so it can't serve tf.data pipelines. Install TensorFlow "
+    "where the service runs, and start it again."
+)
+
+
+class Welcome(Struct):
+    """If `lasting`, the service can be started again, so trainers should wait for it."""
+
+    service_id: str
+    lasting: bool
+
+
+class OpenSession(Call[Welcome]):
+    """Makes the session a trainer's, which `dsrun status` lists."""
+
+    trainer: TrainerInfo
+
+
+class Meter(Struct):
+    """A trainer's totals. One thread writes each field."""
+
+    epoch: int = 0
+    elements: int = 0
+    bytes: int = 0
+    waited_s: float = 0.0  # For an element that had not arrived.
+    blocked_s: float = 0.0  # In next(), where the training loop calls that on dsrun's iterator.
+    receiving_s: float = 0.0  # Between the first and the last byte of messages, over all workers.
+
+
+class WorkerUpdate(Struct):
+    """The workers that a trainer may use, and those of them that are being restarted."""
+
+    version: Optional[int] = None
+    workers: list[WorkerInfo] = []
+    summary: str = ""
+
+
+class TrainerHeartbeat(Call[Optional[WorkerUpdate]]):
+    """The reply is None while the workers are as they were at `version`."""
+
+    meter: Meter
+    version: Optional[int]
+    stock_clients: list[int]  # Of TensorFlow's dispatcher, to be released if the trainer dies.
+
+
+class GroupState(Struct):
+    """`complete` says that the dispatcher and all of its workers are up."""
+
+    complete: bool
+    dispatcher: Optional[DispatcherInfo]
+
+
+class UseGroup(Call[GroupState]):
+    """Waits for a dispatcher and its workers. A guest uses one that another process runs."""
+
+    index: int
+    guest: bool
+    wait_s: float
+
+
+class AwaitGuests(Call[int]):
+    """Waits for a dispatcher's guests to leave. The reply is how many are still there."""
+
+    index: int
+    wait_s: float
+
+
+class EpochHistory(Struct):
+    """What a rank knows of one epoch, and tells a restarted coordinator."""
+
+    open: bool = True
+    marks: Marks = {}
+    last_step: Optional[int] = None
+
+
+class StreamSpec(Struct, kw_only=True):
+    """One call of send_to_data_service on one rank."""
+
+    rank: int
+    size: int
+    dispatcher: int
+    job: str  # Tells launches apart. Empty where the ranks were started by hand.
+    pipeline: str  # A fingerprint that leaves out seeds and shard indices.
+    origin: tuple[str, int, int, int]  # Host, parent, process, and its count of such calls.
+    shards: list[int] = []
+    seeds: Seeds = []
+    name: Optional[str] = None  # The user's job_name.
+    is_sweep: bool = False
+    compress: bool = False
+    lockstep: bool = False
+    divided: bool = True
+    endless: bool = False
+    total: int = -1  # Elements in an epoch, over all ranks. Negative where unknown.
+    by_tensorflow: bool = False  # Its workers are read by TensorFlow's own reader.
+    # Where the rank was before the service was restarted.
+    run_id: str = ""
+    next_epoch: int = 0
+    history: dict[int, EpochHistory] = {}
+
+
+class Announce(Call[str]):
+    """Registers a stream for as long as the session lasts. The reply names it in later calls."""
+
+    stream: StreamSpec
+
+
+class OpenedEpoch(Struct):
+    """`reader` is the caller's number in the epoch, and `run` the id of the job it belongs to."""
+
+    key: str
+    number: int
+    reader: int
+    run: str
+    seeds: Seeds
+    dispatcher: Optional[DispatcherInfo]
+
+
+class OpenEpoch(Call[OpenedEpoch]):
+    """Starts the stream's next epoch, once all the ranks of its run have been announced.
+
+    With a `number`, it goes on with an epoch that was open before the service was restarted.
+    """
+
+    stream: str
+    number: Optional[int]
+    wait_s: float
+
+
+class OpenSweep(Call[OpenedEpoch]):
+    """Starts to read a sweep's one epoch."""
+
+    stream: str
+
+
+class HoldStockJob(Call[None]):
+    """Hands over a client of TensorFlow's dispatcher, to be released when the epoch closes."""
+
+    epoch: str
+    client: int
+
+
+class FinishedPart(Struct):
+    """A reader has seen a part's end, or else its connection broke, after `count` elements."""
+
+    part: int
+    incarnation: str
+    count: int
+    ended: bool
+
+
+class Assignments(Struct):
+    """`parts` and `losses` are by number. `parts` is None if nothing has changed."""
+
+    version: int
+    complete: bool
+    dropped: int
+    silent_s: list[float]  # For each unreachable worker, how long its agent has been silent.
+    parts: Optional[dict[int, WorkerInfo]] = None
+    losses: dict[int, Loss] = {}
+
+
+class PollAssignments(Call[Assignments]):
+    """Reports the parts that a reader is done with, and asks which it should be reading."""
+
+    epoch: str
+    reader: int
+    version: Optional[int] = None
+    finished: list[FinishedPart] = []
+    unreachable: list[int] = []  # The ranks of workers.
+
+
+class AgreedSteps(Struct):
+    """How many elements every rank has received, and whether that is the epoch's length."""
+
+    steps: int
+    final: bool
+
+
+class AwaitStep(Call[AgreedSteps]):
+    """Reports a lockstep rank's progress, and waits until all ranks are past step `seen`."""
+
+    epoch: str
+    rank: int
+    received: int
+    ended: bool
+    seen: int
+    wait_s: float

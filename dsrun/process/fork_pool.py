@@ -1,0 +1,169 @@
+"""A host's fork servers: starts each when it is first needed, and again if it dies or freezes.
+
+The host supervisor holds the pool, so all of a host's ranks share each import's time and memory.
+An agent that another launcher started holds one of its own.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import os
+import re
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from dsrun.net import local
+from dsrun.net.local import LocalChannel
+from dsrun.net.messages.forks import FindForkServer, ForkContext, ForkFailed, ForkServerReady
+from dsrun.process import threads, vitals
+from dsrun.process.fork_server import READY
+from dsrun.process.lifeline import Lifeline
+from dsrun.process.signals import describe_exit
+from dsrun.process.templates import TEMPLATES, server_environment
+
+POOL_VARIABLE = "DSRUN_FORK_POOL"  # The name of the host supervisor's pool.
+# These have had their effect by the end of an import, so ranks that differ in them can't share it.
+_READ_AT_IMPORT = re.compile("PYTHON|(LD|TF|OMP|MKL|OPENBLAS|MALLOC|KERAS|GRPC)_")
+_LAST_LINES = 20
+_CHECK_S = 0.5
+_STARTS = 3  # For one request, where someone kills the fork server during its import.
+
+
+def context_here(pool: str) -> ForkContext:
+    """For children of this process, with its environment, folder and cores as they are now."""
+    environ, cores = server_environment(os.environ), sorted(os.sched_getaffinity(0))
+    try:
+        return ForkContext(pool, environ, os.getcwd(), cores)
+    except FileNotFoundError:
+        return ForkContext(pool, environ, "/", cores)
+
+
+class _ForkServerProcess:
+    """One fork server, from its start until it has ended."""
+
+    def __init__(self, template: str, context: ForkContext) -> None:
+        self.address = f"dsrun-forks-{secrets.token_hex(8)}"
+        self.lifeline = Lifeline()
+        self._title = TEMPLATES[template].title
+        self._settled = threading.Event()
+        self._failure: str | None = None
+        with local.listen(self.address) as listener:
+            passed = listener.fileno(), self.lifeline.far_end
+            module = "dsrun.process.fork_server"
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-m", module, template, *map(str, passed)],
+                env=TEMPLATES[template].environment(context.environ),
+                cwd=context.folder if os.path.isdir(context.folder) else "/",
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=passed,
+                # A signal to the job's process group must reach the agent alone, or a server's
+                # death could be taken for the cause of the stop.
+                start_new_session=True,
+            )
+        threading.Thread(target=self._follow, name="dsrun-fork-server", daemon=True).start()
+
+    def _follow(self) -> None:
+        assert self.process.stdout
+        lines: collections.deque[str] = collections.deque(maxlen=_LAST_LINES)
+        with self.process.stdout as output:
+            for line in output:
+                if line.endswith(READY):
+                    self._settled.set()
+                lines.append(line.decode(errors="replace").rstrip()[:500])
+        ending = describe_exit(self.process.wait(), hint=True)
+        cause = f"The process that imports {self._title} on {socket.gethostname()} {ending}."
+        self._failure = "\n  ".join([cause, *lines])
+        self._settled.set()
+
+    def is_usable(self) -> bool:
+        if self.process.returncode is None and vitals.is_stopped(self.process.pid):
+            self.process.kill()
+            return False
+        return self.process.returncode is None and vitals.is_running(self.process.pid)
+
+    def await_import(self) -> str | None:
+        """Why it has failed, if it has."""
+        while not self._settled.wait(_CHECK_S):
+            self.is_usable()
+        return self._failure
+
+
+class ForkPool:
+    """Answers FindForkServer on the socket `name`. Its fork servers end with it."""
+
+    def __init__(self, on_error: Callable[[Exception], object] = threads.end_process) -> None:
+        self.name = f"dsrun-pool-{secrets.token_hex(8)}"
+        self._listener = local.listen(self.name)
+        self._on_error = on_error
+        self._lock = threading.Lock()
+        self._servers: dict[object, _ForkServerProcess] = {}
+        self._is_closed = False
+        threads.start("fork-pool", self._accept, on_error)
+
+    def start(self, template: str, context: ForkContext) -> _ForkServerProcess:
+        """Make sure that a fork server runs, without waiting for its import."""
+        key = template, context.folder, _import_settings(context.environ)
+        with self._lock:
+            if self._is_closed:
+                raise ConnectionAbortedError
+            if key not in self._servers or not self._servers[key].is_usable():
+                self._servers[key] = _ForkServerProcess(template, context)
+            return self._servers[key]
+
+    def _accept(self) -> None:
+        with self._listener:
+            while not self._is_closed:
+                try:
+                    caller = local.accept(self._listener)
+                except OSError:  # It is being closed, or descriptors are short for the moment.
+                    time.sleep(0.01)
+                    continue
+                if caller:
+                    threads.start(
+                        "fork-pool", functools.partial(self._answer, caller), self._on_error
+                    )
+
+    def _answer(self, caller: LocalChannel) -> None:
+        with caller, contextlib.suppress(OSError):
+            caller.send(self._find(caller.receive(FindForkServer)))
+
+    def _find(self, request: FindForkServer) -> ForkServerReady | ForkFailed:
+        for _ in range(_STARTS):
+            try:
+                server = self.start(request.template, request.context)
+            except OSError as error:
+                return ForkFailed(f"Can't start a process on {socket.gethostname()}: {error}.")
+            if not (failure := server.await_import()):
+                return ForkServerReady(server.address)
+            if server.process.returncode > 0:
+                break
+        return ForkFailed(failure or "")
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        for server in self._servers.values():
+            server.lifeline.cut()
+        for server in self._servers.values():
+            with contextlib.suppress(subprocess.TimeoutExpired):  # On a dead file system.
+                server.process.wait(2)
+
+
+def _import_settings(environ: Mapping[str, str]) -> frozenset[tuple[str, str]]:
+    settings = {name: value for name, value in environ.items() if _READ_AT_IMPORT.match(name)}
+    # mpiexec adds its own folder, which no framework has a use for.
+    folders = filter(None, settings.get("LD_LIBRARY_PATH", "").split(":"))
+    others = [folder for folder in folders if not any(Path(folder).glob("libmpi.so*"))]
+    return frozenset({**settings, "LD_LIBRARY_PATH": ":".join(others)}.items())

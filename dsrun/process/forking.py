@@ -1,0 +1,91 @@
+"""Gets a process from a fork server, and holds it."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import socket
+from collections.abc import Sequence
+
+from dsrun.errors import DsrunError
+from dsrun.net import local
+from dsrun.net.local import LocalChannel
+from dsrun.net.messages.forks import (
+    Exited,
+    FindForkServer,
+    Fork,
+    ForkContext,
+    Forked,
+    ForkFailed,
+    ForkServerReady,
+)
+from dsrun.process import vitals
+from dsrun.process.lifeline import Lifeline
+
+_CHECK_S = 0.5
+_TRIES = 3
+
+
+class ForkError(DsrunError):
+    """No process could be started. The text says why."""
+
+
+def await_import(template: str, context: ForkContext) -> str:
+    """The address of the template's fork server, once that is ready."""
+    try:
+        with local.connect(context.pool) as pool:
+            pool.send(FindForkServer(template, context))
+            answer = pool.receive(ForkServerReady, ForkFailed)
+    except OSError as error:
+        raise ForkError(f"Can't start a process on {socket.gethostname()}: {error}.") from None
+    if isinstance(answer, ForkFailed):
+        raise ForkError(answer.reason)
+    assert isinstance(answer, ForkServerReady)
+    return answer.address
+
+
+class Child:
+    """A forked process. It and its process group die when this object or its process does."""
+
+    def __init__(self, template: str, request: Fork, output: int, channels: int = 1) -> None:
+        """Waits for the template's import. The entry gets the other ends of `channels`."""
+        for _ in range(_TRIES):  # A fork server can die at any time, and the pool starts another.
+            address = await_import(template, request.context)
+            try:
+                pairs = [LocalChannel.pair() for _ in range(channels)]
+                self.channels: Sequence[LocalChannel] = [near for near, _ in pairs]
+                self._lifeline = Lifeline()
+                self._server = local.connect(address)
+                far_ends = [far.fileno() for _, far in pairs]
+                self._server.send(request, [self._lifeline.far_end, output, *far_ends])
+                while not self._server.readable(_CHECK_S):
+                    await_import(template, request.context)  # Which ends one that is frozen.
+                answer = self._server.receive(Forked, ForkFailed)
+            except OSError as error:
+                answer = ForkFailed(f"Can't start a process on {socket.gethostname()}: {error}.")
+            if isinstance(answer, Forked):
+                self.pid = answer.pid
+                return
+        assert isinstance(answer, ForkFailed)
+        raise ForkError(answer.reason)
+
+    def kill(self) -> None:
+        self._lifeline.cut()
+
+    def wait(self) -> Exited:
+        """Wait for its end, and end what it has left running. Only one thread may call this."""
+        has_server = True
+        try:
+            while True:
+                has_ended = not vitals.is_running(self.pid)
+                if has_server and self._server.readable(_CHECK_S):
+                    with contextlib.suppress(OSError):
+                        return self._server.receive(Exited)
+                    has_server = False
+                elif has_ended:  # Its fork server is dead or frozen, and can't say how.
+                    return Exited(-signal.SIGKILL)
+                elif not has_server:
+                    vitals.await_end(self.pid, _CHECK_S)
+        finally:
+            self.kill()
+            self._server.close()

@@ -1,0 +1,49 @@
+"""Turns totals that arrive about once a second into rates."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+
+WINDOW_S = 5.0
+# A total moves only when an element is done. In a short window, a few of them give a jumpy rate.
+_LONG_WINDOW_S = 20.0
+_FEW_ELEMENTS = 40
+_LEAST_STEP_S = 0.5
+_LEAST_SPAN_S = 1.5
+_STALE_S = 5.0
+
+Totals = Mapping[str, float]
+
+
+class RateWindow:
+    """The recent samples of some totals."""
+
+    def __init__(self) -> None:
+        self.since: float | None = None  # When the first totals came.
+        self._samples: collections.deque[tuple[float, Totals]] = collections.deque()
+
+    def add(self, now: float, totals: Totals) -> None:
+        samples, self.since = self._samples, now if self.since is None else self.since
+        if samples and any(totals.get(name, 0) < value for name, value in samples[-1][1].items()):
+            samples.clear()  # Whatever counted them has started again.
+        if len(samples) > 1 and samples[-1][0] - samples[-2][0] < _LEAST_STEP_S:
+            samples.pop()
+        samples.append((now, totals))
+        while len(samples) > 2 and now - samples[1][0] >= _LONG_WINDOW_S:
+            samples.popleft()
+
+    def is_stale(self, now: float) -> bool:
+        return bool(self._samples) and now - self._samples[-1][0] > _STALE_S
+
+    def rates(self, now: float) -> dict[str, float] | None:
+        """Each total's recent growth in a second. None if it is too early, or they are stale."""
+        if not self._samples or self.is_stale(now):
+            return None
+        (start, first), (end, last) = self._samples[0], self._samples[-1]
+        if end - start < _LEAST_SPAN_S:
+            return None
+        if not 0 < last.get("elements", 0) - first.get("elements", 0) < _FEW_ELEMENTS:
+            old_enough = (s for s in reversed(self._samples) if end - s[0] > WINDOW_S - 0.5)
+            start, first = next(old_enough, (start, first))
+        return {name: (last[name] - first.get(name, 0)) / (end - start) for name in last}

@@ -1,0 +1,67 @@
+"""The kinds of fork server: what each imports before it forks, and in which environment.
+
+Frameworks are named here as text, so that nothing but their own fork servers imports them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+from collections.abc import Mapping
+
+from dsrun.config.placement import without_launcher_variables
+
+# A fork server's import has no deadline of the user's: it takes minutes on some file systems.
+LONGEST_IMPORT_S = 600.0
+
+_LOADER_DEFAULTS = {
+    "PYTHONHASHSEED": "0",  # The order of a set of strings is then the same on every worker.
+    # Otherwise each batch's memory goes back to the kernel, and is faulted in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+# Sums come out differently with another number of threads, and thread pools don't survive a fork.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+@dataclasses.dataclass(frozen=True)
+class Template:
+    """`title` names what it imports, for messages."""
+
+    title: str
+    modules: tuple[str, ...]
+    is_for_loaders: bool = False
+
+    def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
+        return (
+            {**_LOADER_DEFAULTS, **environ, **_ONE_THREAD} if self.is_for_loaders else {**environ}
+        )
+
+
+PLAIN, TENSORFLOW, SHARDS, TORCH = "plain", "tensorflow", "shards", "torch"
+_LOADER_RUNNER = "dsrun.worker.loader_runner"
+TEMPLATES = {
+    PLAIN: Template("dsrun's worker", ("dsrun.worker.server",)),
+    TENSORFLOW: Template("TensorFlow", ("dsrun.frameworks.tensorflow.preload",)),
+    SHARDS: Template(
+        "TensorFlow", ("dsrun.frameworks.tensorflow.shards.shard_task", _LOADER_RUNNER), True
+    ),
+    TORCH: Template("torch", ("dsrun.torch", _LOADER_RUNNER), True),
+}
+
+
+def has_tensorflow() -> bool:
+    """Whether it is installed, without the seconds that its import takes."""
+    return importlib.util.find_spec("tensorflow") is not None
+
+
+def server_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """For servers and runners, from their agent's."""
+    return {
+        **without_launcher_variables(environ),
+        # GPU memory belongs to the trainers.
+        "CUDA_VISIBLE_DEVICES": "-1",
+        "HIP_VISIBLE_DEVICES": "-1",
+        # gRPC reads this before http_proxy and its kin, which stay for pipelines that need them.
+        "grpc_proxy": "",
+    }

@@ -1,0 +1,33 @@
+"""Background threads whose failure is not lost."""
+
+from __future__ import annotations
+
+import os
+import threading
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+
+def end_process(error: BaseException) -> NoReturn:
+    """For a supervised process, which must not look alive with a part of it dead."""
+    try:
+        traceback.print_exception(type(error), error, error.__traceback__)
+    finally:
+        os._exit(1)
+
+
+def start(
+    name: str, target: Callable[[], object], on_error: Callable[[Exception], object] = end_process
+) -> threading.Thread:
+    """Run `target` in a daemon thread."""
+
+    def run() -> None:
+        try:
+            target()
+        except Exception as error:
+            on_error(error)
+
+    thread = threading.Thread(target=run, name=f"dsrun-{name}", daemon=True)
+    thread.start()
+    return thread

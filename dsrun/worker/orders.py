@@ -1,0 +1,47 @@
+"""What an agent tells its servers, what a worker tells its runners, and what they report."""
+
+from typing import Optional
+
+from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.config.service_options import ServiceOptions
+from dsrun.net.authentication import Signer
+from dsrun.net.messages import Message
+from dsrun.net.messages.forks import ForkContext
+
+
+class Setup(Message):
+    """The first message to every server and runner. So the key is in no command line."""
+
+    config: TfDataServiceConfig
+    options: ServiceOptions
+    context: ForkContext
+    address: str  # By which peers know the server: its gateway's.
+    port: int = 0  # For TensorFlow's server. 0 is any free one.
+    journal: str = ""  # A dispatcher's folder.
+    incarnation: str = ""  # A worker's.
+    dispatcher_address: str = ""  # Empty where the worker has no TensorFlow server.
+
+
+class Up(Message):
+    """A server is serving. `port` is that of TensorFlow's server, or 0 if there is none."""
+
+    port: int
+
+
+class Runners(Message):
+    """A worker's runners, and the CPU time of those that have ended, for its agent to measure."""
+
+    pids: list[int]
+    ended_cpu_s: float
+
+
+class Handoff(Message):
+    """Comes with a trainer's connection. It has a `signer` once the trainer has proved the key."""
+
+    signer: Optional[Signer] = None
+
+
+class CloseTasks(Message):
+    """Nobody reads these tasks any more."""
+
+    tasks: list[str]

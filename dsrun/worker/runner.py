@@ -1,0 +1,100 @@
+"""What every runner does, whatever its framework. This runs in the runner's process."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import socket
+import threading
+import time
+from collections.abc import Iterator
+
+from dsrun.errors import ConfigError, DsrunError
+from dsrun.net import calls
+from dsrun.net.channel import Channel
+from dsrun.net.local import LocalChannel
+from dsrun.net.messages import Answer, Reply
+from dsrun.net.messages.workers import TaskCall, Totals
+from dsrun.process import threads
+from dsrun.worker.orders import CloseTasks, Handoff, Setup
+
+_REPORT_S = 0.2
+
+
+def import_modules(setup: Setup) -> None:
+    """Those of --import. Not before the fork: they may start threads, or run operations."""
+    for name in setup.options.imports:
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            raise ConfigError(
+                f"--import {name} failed on {socket.gethostname()}: {error!r}. Install it there, "
+                "or put it in the folder that the service starts in."
+            ) from None
+
+
+class WorkerLink:
+    """A runner's connection to its worker, and through that to the coordinator."""
+
+    def __init__(self, control: LocalChannel, to_coordinator: LocalChannel) -> None:
+        self.control = control
+        self.setup = control.receive(Setup)
+        self._to_coordinator = to_coordinator
+        self._turn = threading.Lock()
+        self._counting = threading.Lock()
+        self._counted = threading.Event()
+        self._unreported = Totals()
+        import_modules(self.setup)
+        threads.start("totals", self._report_totals)
+
+    def orders(self) -> Iterator[Channel | CloseTasks]:
+        """Trainers' channels and other orders, until the job has ended."""
+        while True:
+            try:
+                order, descriptors = self.control.receive_with_descriptors(Handoff, CloseTasks)
+            except OSError:
+                return
+            if isinstance(order, CloseTasks):
+                yield order
+            elif not descriptors:
+                raise DsrunError("A runner has reached its limit of open files. Raise `ulimit -n`.")
+            else:
+                assert isinstance(order, Handoff) and order.signer
+                try:
+                    channel = Channel(socket.socket(fileno=descriptors[0]), order.signer)
+                except OSError:  # The trainer has gone.
+                    continue
+                yield channel
+                del channel
+
+    def call(self, request: TaskCall[Reply]) -> Reply:
+        """Raises the coordinator's error as a DsrunError, or OSError once the job has ended."""
+        with self._turn:
+            self._to_coordinator.send(request)
+            answer = self._to_coordinator.receive(Answer)
+        return calls.reply_of(request, answer)
+
+    def count(self, elements: int, size_bytes: int, making_s: float, sending_s: float) -> None:
+        """Add to the work that `dsrun status` shows."""
+        with self._counting:
+            totals = self._unreported
+            totals.elements += elements
+            totals.bytes += size_bytes
+            totals.making_s += making_s
+            totals.sending_s += sending_s
+        if not self._counted.is_set():
+            self._counted.set()
+
+    def _report_totals(self) -> None:
+        with contextlib.suppress(OSError):  # The job has ended.
+            while self._counted.wait():
+                self._counted.clear()
+                with self._counting:
+                    totals, self._unreported = self._unreported, Totals()
+                self.control.send(totals)
+                time.sleep(_REPORT_S)
+
+
+def check_imports(control: LocalChannel, _: LocalChannel) -> None:
+    """The entry of a runner that only shows whether --import works."""
+    import_modules(control.receive(Setup))

@@ -1,0 +1,168 @@
+"""A worker's handle on one runner, and what the end of a job's runner means for that job."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import os
+import select
+import signal
+import socket
+import threading
+from collections.abc import Callable
+
+from dsrun.net.channel import Channel
+from dsrun.net.messages import Answer, Message
+from dsrun.net.messages.forks import Exited, Fork
+from dsrun.net.messages.workers import TASK_CALLS, TaskCall, Totals
+from dsrun.process import templates, threads
+from dsrun.process.forking import Child
+from dsrun.process.signals import describe_exit
+from dsrun.process.vitals import FreezeDetector, is_stopped
+from dsrun.worker.orders import Handoff, Setup, Up
+
+_FINISH_S = 3.0  # For a job's generators and files to be closed.
+_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
+_MOST_DEATHS, _FORGIVEN_S = 3, 600.0
+
+
+@dataclasses.dataclass(frozen=True)
+class RunnerKind:
+    """The fork server that a runner comes from, the function that it runs, and its name in top.
+
+    The name is followed by its worker's pid, since its parent is a fork server.
+    """
+
+    template: str
+    entry: str
+    name: str = "runner"
+
+
+_TENSORFLOW = "dsrun.frameworks.tensorflow"
+STREAM = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.runner.tasks:main")
+FILE_CHECK = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.runner.urls:main")
+STOCK = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.stock.servers:run_worker", "stock")
+IMPORT_CHECK = RunnerKind(templates.PLAIN, "dsrun.worker.runner:check_imports")
+
+
+def loader_kind(template: str) -> RunnerKind:
+    return RunnerKind(template, "dsrun.worker.loader_runner:main")
+
+
+class RunnerProcess:
+    """Forks a runner, gives it trainers' channels, and passes its calls and reports on."""
+
+    def __init__(
+        self,
+        kind: RunnerKind,
+        setup: Setup,
+        forward: Callable[[RunnerProcess, TaskCall[object]], Answer],
+        on_report: Callable[[Message], None],
+    ) -> None:
+        """Raises ForkError."""
+        request = Fork(kind.entry, f"{kind.name}:{os.getpid()}", setup.context)
+        self._child = Child(kind.template, request, output=1, channels=2)
+        self.pid = self._child.pid
+        self.tasks: set[str] = set()  # That it has asked the coordinator about, and still holds.
+        self.is_dismissed = False
+        self._control, self._calls = self._child.channels
+        self._forward, self._on_report = forward, on_report
+        self._detector = FreezeDetector(self.pid, setup.config.timeout)
+        self._frozen_s: float | None = None
+        self._lock = threading.Lock()
+        self._channels: set[Channel] = set()
+        self._has_hung_up = False
+        self.send(setup)
+        threads.start("runner-calls", self._pass_calls)
+        threads.start("runner-reports", self._pass_reports)
+
+    def send(self, order: Message, *descriptors: int) -> None:
+        with contextlib.suppress(OSError):  # Its end is noticed by itself.
+            self._control.send(order, descriptors)
+
+    def try_send(self, order: Message) -> bool:
+        """Send, unless that would mean waiting for a runner that has stopped reading."""
+        if is_possible := self._control.writable(0):
+            self.send(order)
+        return is_possible
+
+    def serve(self, channel: Channel) -> None:
+        """Give it a trainer's channel, and return when that has ended.
+
+        This process keeps its copy open, so that the trainer learns of the runner's death only
+        from `hang_up`, once the cause is on record.
+        """
+        with self._lock:
+            if self._has_hung_up:
+                return
+            self._channels.add(channel)
+        self.send(Handoff(channel.signer), channel.socket.fileno())
+        poll = select.poll()
+        poll.register(channel.socket, select.POLLRDHUP)
+        poll.poll()
+        with self._lock:
+            self._channels.remove(channel)
+
+    def hang_up(self) -> None:
+        with self._lock:
+            self._has_hung_up = True
+            for channel in self._channels:
+                # Closing it with requests unread would discard answers that are under way.
+                with contextlib.suppress(OSError):
+                    channel.socket.shutdown(socket.SHUT_WR)
+
+    def dismiss(self, *, at_once: bool = False) -> None:
+        """Its job has ended. Unless it is to end `at_once`, it may first tidy up."""
+        self.is_dismissed = True
+        self._control.shutdown()
+        if at_once:
+            self._child.kill()
+        else:
+            timer = threading.Timer(_FINISH_S, self._child.kill)
+            timer.daemon = True
+            timer.start()
+
+    def end_if_frozen(self) -> None:
+        """Call once every FREEZE_CHECK_S. A runner may rightly use no CPU, while it waits."""
+        if self._detector.is_frozen() and is_stopped(self.pid):
+            self._frozen_s = self._detector.limit_s
+            self._child.kill()
+
+    def wait(self) -> Exited:
+        exited = self._child.wait()
+        self._control.shutdown()
+        self._calls.shutdown()
+        return exited
+
+    def describe_end(self, exited: Exited) -> str:
+        return describe_exit(exited.returncode, hint=True, frozen_s=self._frozen_s)
+
+    def _pass_calls(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                call = self._calls.receive(*TASK_CALLS)
+                assert isinstance(call, TaskCall)
+                self._calls.send(self._forward(self, call))
+
+    def _pass_reports(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                self._on_report(self._control.receive(Totals, Up))
+
+
+class DeathCount:
+    """Decides whether a job goes on after one of its runners on this worker has died.
+
+    A runner that crashed or exited did so through the job's own code. One that was killed may have
+    been a bystander, as when the host ran out of memory, unless that keeps happening.
+    """
+
+    def __init__(self) -> None:
+        self._times: collections.deque[float] = collections.deque(maxlen=_MOST_DEATHS)
+
+    def is_fatal(self, returncode: int, now: float, *, is_shared: bool = False) -> bool:
+        """Where the runner `is_shared` by several jobs, one crash does not show whose it was."""
+        self._times.append(now)
+        is_repeated = len(self._times) == _MOST_DEATHS and now - self._times[0] < _FORGIVEN_S
+        return is_repeated or not (is_shared or -returncode in _OUTSIDE_SIGNALS)

@@ -1,0 +1,263 @@
+"""A worker: gives each job a runner, and each trainer's channel to its job's runner.
+
+It imports no framework and runs no user code, so no job can take it down.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+import socket
+import threading
+import time
+from typing import NoReturn
+
+import msgspec
+
+from dsrun.bounded import BoundedDict
+from dsrun.errors import DsrunError
+from dsrun.net import channel as channels
+from dsrun.net import failures, network
+from dsrun.net.calls import Connection
+from dsrun.net.channel import Channel
+from dsrun.net.local import LocalChannel
+from dsrun.net.messages import Answer, Message
+from dsrun.net.messages.data import (
+    CheckedFiles,
+    CheckFiles,
+    OpenFileCheck,
+    OpenLoader,
+    OpenStream,
+    RunnerStarted,
+)
+from dsrun.net.messages.forks import Exited
+from dsrun.net.messages.workers import STOCK_JOB, RunnerEnded, TaskCall, Totals, WorkerHeartbeat
+from dsrun.process import threads
+from dsrun.process.forking import ForkError
+from dsrun.process.templates import TEMPLATES
+from dsrun.process.vitals import FREEZE_CHECK_S, Restarts
+from dsrun.worker import runner_process
+from dsrun.worker.orders import CloseTasks, Handoff, Runners, Setup, Up
+from dsrun.worker.runner_process import DeathCount, RunnerKind, RunnerProcess
+
+_HEARTBEAT_S = 1.0
+_SETTLE_S = 0.02  # For the coordinator to notice the same hang-up as this worker.
+
+
+@dataclasses.dataclass
+class _Job:
+    """A tf.data job. All of its ranks and epochs share one runner, which `lock` guards."""
+
+    runner: RunnerProcess | None = None
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    deaths: DeathCount = dataclasses.field(default_factory=DeathCount)
+    has_ended: bool = False
+
+
+class Worker:
+    """Each channel and each runner has a thread. An error in any of them ends the process."""
+
+    def __init__(self, agent: LocalChannel) -> None:
+        self._agent = agent
+        self._setup = agent.receive(Setup)
+        self._coordinator = Connection(self._setup.config)
+        self._lock = threading.Lock()
+        self._runners: set[RunnerProcess] = set()
+        self._jobs: dict[str, _Job] = {}
+        self._returncodes: BoundedDict[str, int] = BoundedDict(1000)  # Of loaders' dead runners.
+        self._totals = Totals()
+        self._ended_cpu_s = 0.0
+        self._stock_port = 0
+        self._hung_up = threading.Event()
+
+    def run(self) -> None:
+        threads.start("heartbeat", self._send_heartbeats, _end)
+        threads.start("freezes", self._end_frozen_runners, _end)
+        threads.start("stock", self._start_serving, _end)
+        with contextlib.suppress(ConnectionError):  # The agent has ended.
+            while True:
+                for descriptor in self._agent.receive_with_descriptors(Handoff)[1]:
+                    threads.start("channel", functools.partial(self._serve, descriptor), _end)
+
+    def _start_serving(self) -> None:
+        if self._setup.dispatcher_address:
+            self._supervise_stock_worker()
+        # TensorFlow's worker would have found a wrong --import at the start. This does as well.
+        is_checked = not self._setup.options.imports
+        if not is_checked and self._wait(self._fork(runner_process.IMPORT_CHECK)).returncode:
+            os._exit(1)
+        self._agent.send(Up(0))
+
+    def _supervise_stock_worker(self) -> NoReturn:
+        """TensorFlow's own worker runs the jobs of its dispatcher, so it is a runner too."""
+        deaths, restarts = DeathCount(), Restarts(None)
+        while True:
+            runner, start = self._fork(runner_process.STOCK), time.monotonic()
+            exited = self._wait(runner)
+            if not self._stock_port and exited.returncode > 0:
+                os._exit(1)  # It has said why it can't start.
+            is_fatal = deaths.is_fatal(exited.returncode, time.monotonic(), is_shared=True)
+            self._report_end(STOCK_JOB, runner.describe_end(exited), is_fatal)
+            time.sleep(restarts.delay_s(time.monotonic() - start) or 0)
+
+    def _serve(self, descriptor: int) -> None:
+        with contextlib.suppress(OSError), socket.socket(fileno=descriptor) as sock:
+            network.tune(sock, self._setup.config.timeout)
+            channel = channels.accept(sock, self._setup.config.key)
+            opening = channel.receive(OpenStream, OpenLoader, OpenFileCheck)
+            try:
+                if isinstance(opening, OpenStream):
+                    self._serve_stream(opening.job, channel)
+                elif isinstance(opening, OpenLoader):
+                    self._serve_loader(opening, channel)
+                elif isinstance(opening, OpenFileCheck):
+                    self._check_files(opening, channel)
+            except ForkError as error:
+                channel.send(failures.describe(error))
+
+    def _serve_stream(self, name: str, channel: Channel) -> None:
+        with self._lock:
+            job = self._jobs.setdefault(name, _Job())
+        with job.lock:
+            if job.has_ended:
+                return
+            if job.runner is None:
+                job.runner = self._fork(runner_process.STREAM)
+                threads.start("job", functools.partial(self._supervise_job, name, job), _end)
+            runner = job.runner
+        runner.serve(channel)
+        self._hung_up.set()
+
+    def _supervise_job(self, name: str, job: _Job) -> None:
+        runner = job.runner
+        assert runner
+        exited = self._wait(runner)
+        with job.lock:  # No successor starts before the coordinator knows what this one lost.
+            if not runner.is_dismissed:
+                is_fatal = job.deaths.is_fatal(exited.returncode, time.monotonic())
+                self._report_end(name, runner.describe_end(exited), is_fatal)
+            job.runner = None
+        runner.hang_up()
+
+    def _report_end(self, job: str, cause: str, is_fatal: bool) -> None:
+        self._coordinator.call(RunnerEnded(self._setup.incarnation, job, cause, is_fatal))
+
+    def _serve_loader(self, opening: OpenLoader, channel: Channel) -> None:
+        if opening.template not in TEMPLATES:
+            raise ForkError("This worker has no such loader. Use one version of dsrun throughout.")
+        runner = self._fork_for_one(runner_process.loader_kind(opening.template), opening.name)
+        try:
+            channel.send(RunnerStarted(self._returncodes.pop(opening.previous, None)))
+            runner.serve(channel)
+        finally:
+            runner.dismiss(at_once=True)  # It may be deep in a sample that never ends.
+
+    def _check_files(self, opening: OpenFileCheck, channel: Channel) -> None:
+        if opening.has_urls:
+            runner = self._fork_for_one(runner_process.FILE_CHECK, "")
+            runner.serve(channel)
+            runner.dismiss(at_once=True)
+        else:
+            paths = channel.receive(CheckFiles).paths
+            channel.send(CheckedFiles(next((p for p in paths if not os.access(p, os.R_OK)), None)))
+
+    def _fork_for_one(self, kind: RunnerKind, name: str) -> RunnerProcess:
+        """A runner that serves one channel. If it dies, its return code is kept under `name`."""
+        runner = self._fork(kind)
+
+        def supervise() -> None:
+            exited = self._wait(runner)
+            if name and not runner.is_dismissed:
+                self._returncodes[name] = exited.returncode
+                if exited.returncode:
+                    print(f"A loader's runner (pid {runner.pid}) {runner.describe_end(exited)}.")
+            runner.hang_up()
+
+        threads.start("loader", supervise, _end)
+        return runner
+
+    def _fork(self, kind: RunnerKind) -> RunnerProcess:
+        runner = RunnerProcess(kind, self._setup, self._forward, self._take_report)
+        with self._lock:
+            self._runners.add(runner)
+            self._list_runners()
+        return runner
+
+    def _wait(self, runner: RunnerProcess) -> Exited:
+        exited = runner.wait()
+        with self._lock:
+            self._runners.remove(runner)
+            self._ended_cpu_s += exited.cpu_s
+            self._list_runners()
+        return exited
+
+    def _list_runners(self) -> None:
+        self._agent.send(Runners([runner.pid for runner in self._runners], self._ended_cpu_s))
+
+    def _forward(self, runner: RunnerProcess, call: TaskCall[object]) -> Answer:
+        runner.tasks.add(call.task)
+        call.incarnation = self._setup.incarnation
+        try:
+            return self._coordinator.exchange(call)
+        except DsrunError as error:
+            _end(error)
+
+    def _take_report(self, report: Message) -> None:
+        if isinstance(report, Up):
+            self._stock_port = report.port
+            self._agent.send(report)
+        elif isinstance(report, Totals):
+            with self._lock:
+                pairs = zip(*map(msgspec.structs.astuple, (self._totals, report)))
+                self._totals = Totals(*map(sum, pairs))
+
+    def _send_heartbeats(self) -> None:
+        """Report the totals, and free what belongs to epochs and jobs that have ended."""
+        while True:
+            if self._hung_up.wait(_HEARTBEAT_S):
+                self._hung_up.clear()
+                time.sleep(_SETTLE_S)
+            with self._lock:
+                jobs, held = list(self._jobs), {r: r.tasks.copy() for r in self._runners}
+            tasks = [task for own in held.values() for task in own]
+            ended = self._coordinator.call(
+                WorkerHeartbeat(self._setup.incarnation, jobs, tasks, self._totals)
+            )
+            for runner, own in held.items():
+                own.intersection_update(ended.tasks)
+                if own and runner.try_send(CloseTasks(list(own))):
+                    runner.tasks -= own
+            for name in ended.jobs:
+                self._end_job(name)
+
+    def _end_job(self, name: str) -> None:
+        job = self._jobs[name]
+        if job.lock.acquire(blocking=False):  # Or else at the next heartbeat.
+            job.has_ended = True
+            if job.runner:
+                job.runner.dismiss()
+            job.lock.release()
+            with self._lock:
+                del self._jobs[name]
+
+    def _end_frozen_runners(self) -> None:
+        while True:
+            time.sleep(FREEZE_CHECK_S)
+            with self._lock:
+                runners = list(self._runners)
+            for runner in runners:
+                runner.end_if_frozen()
+
+
+def _end(error: Exception) -> NoReturn:
+    """The agent then restarts this worker, which must not stay "up" with a part of it dead."""
+    if isinstance(error, DsrunError):
+        print(error)
+        os._exit(1)
+    threads.end_process(error)
+
+
+def main(agent: LocalChannel) -> None:
+    Worker(agent).run()

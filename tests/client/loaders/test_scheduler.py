@@ -1,0 +1,200 @@
+"""The loaders' scheduler without sockets or threads, on a clock that the test controls."""
+
+import itertools
+import random
+
+import pytest
+
+from dsrun import PipelineError, ServiceUnavailableError
+from dsrun.client.loaders.scheduler import TICK_S, Scheduler
+from dsrun.client.loaders.splits import Pin, Split
+from dsrun.config.placement import Placement
+from tests.support import reports
+from tests.support.clock import Clock
+
+TIMEOUT_S = 20
+
+
+class FakeRunner:
+    """Makes one split in each tick, unless that is one on which it hangs or dies."""
+
+    def __init__(self, bench, runner):
+        self.bench, self.runner = bench, runner
+        self.asked, self.is_hung, self.is_closed = [], False, False
+
+    def ask(self, split):
+        self.asked.append(split)
+
+    def release(self, pin):
+        pass
+
+    def close(self):
+        self.is_closed = True
+
+    def step(self):
+        bench, scheduler, runner = self.bench, self.bench.scheduler, self.runner
+        if runner.worker.rank in bench.unreachable:
+            scheduler.on_lost(runner, "connection refused")
+        elif not runner.is_started:
+            scheduler.on_started(runner, -11 if runner.previous and runner.previous.death else None)
+            scheduler.on_ready(runner)
+        elif self.asked and not self.is_hung:
+            number = self.asked[0].number
+            if number in bench.hangs:
+                bench.hangs.remove(number)
+                self.is_hung = True
+            elif number in bench.deadly:
+                scheduler.on_progress(runner, 3 if self.asked[0].is_suspect else None)
+                scheduler.on_lost(runner, "it closed the connection")
+            elif bench.slow_ticks.get(number, 0) > 0:
+                bench.slow_ticks[number] -= 1
+                scheduler.on_progress(runner, None)
+            else:
+                bench.made.append(number)
+                scheduler.on_answer(runner, self.asked.pop(0).number, took_s=TICK_S)
+
+
+class Bench:
+    def __init__(self, workers, rank=0, size=1):
+        self.clock, self.runners, self.started, self.made = Clock(), [], 0, []
+        self.hangs, self.deadly, self.unreachable, self.slow_ticks = [], set(), set(), {}
+        self._numbers, self._incarnations = itertools.count(), itertools.count()
+        self.workers = [self.worker(rank) for rank in range(workers)]
+        self.scheduler = Scheduler(Placement(rank, size, ""), TIMEOUT_S, self._connect, self.clock)
+
+    def worker(self, rank):
+        return reports.worker(rank, incarnation=str(next(self._incarnations)))
+
+    def _connect(self, scheduler, runner):
+        self.started += 1
+        self.runners.append(FakeRunner(self, runner))
+        return self.runners[-1]
+
+    def tick(self, seconds=TICK_S):
+        for _ in range(round(seconds / TICK_S)):
+            self.clock.now += TICK_S
+            self.scheduler.tick(self.workers)
+            for runner in list(self.runners):
+                if not runner.is_closed:
+                    runner.step()
+            self.runners = [runner for runner in self.runners if not runner.is_closed]
+
+    def ask(self, pin=None):
+        split = Split(next(self._numbers), None, lambda position: f"Sample {position}", pin)
+        self.scheduler.submit(split)
+        return split
+
+    def read(self, count, pins=(None,) * 4):
+        """As a loader does: in order, with one split under way for each pin. Returns the time."""
+        start, window = self.clock.now, [self.ask(pin) for pin in pins]
+        for _ in range(count):
+            split = window.pop(0)
+            while not split.is_done:
+                self.tick()
+                assert self.clock.now - start < 100 * TIMEOUT_S
+            assert split.take() == split.number
+            window.append(self.ask(split.pin))
+        return self.clock.now - start
+
+
+def test_without_faults_each_split_is_made_once_and_each_worker_has_one_runner():
+    bench = Bench(3)
+    bench.read(300, [None] * 6)
+    assert (len(set(bench.made)), bench.started) == (len(bench.made), 3)
+
+
+def test_a_hung_runner_costs_seconds_and_is_replaced_after_half_the_timeout():
+    bench = Bench(2)
+    for _ in range(5):
+        bench.hangs.append(bench.ask().number + 10)
+        assert bench.read(20) < 5
+        assert [runner.is_hung for runner in bench.runners].count(True) == 1
+        bench.tick(TIMEOUT_S / 2)
+        assert [runner.is_hung for runner in bench.runners] == [False, False]
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize(("workers", "hangs"), [(1, [0]), (1, [9]), (2, [8, 9]), (2, [0, 1])])
+def test_where_no_other_runner_can_help_a_backup_does(workers, hangs, pinned):
+    bench = Bench(workers)
+    bench.hangs = list(hangs)
+    took_s = bench.read(40, [Pin(number) if pinned else None for number in range(4)])
+    assert TIMEOUT_S / 2 < took_s < TIMEOUT_S / 2 * len(hangs) + 6
+    bench.tick(TIMEOUT_S)
+    assert [runner.is_hung for runner in bench.runners] == [False] * workers
+
+
+def test_a_split_that_hangs_everywhere_ties_up_few_runners_and_none_once_it_is_dropped():
+    bench = Bench(4)
+    bench.read(10)
+    split = bench.ask()
+    bench.hangs = [split.number] * 100
+    bench.tick(10 * TIMEOUT_S)
+    assert 2 <= 100 - len(bench.hangs) <= 4
+    split.cancel()
+    bench.tick(1)
+    assert [runner.is_hung for runner in bench.runners] == [False] * 4
+
+
+def test_a_runner_that_finishes_before_its_backup_stays():
+    bench, pin = Bench(1), Pin(0)
+    bench.hangs = [0, 0]
+    split = bench.ask(pin)
+    bench.tick(TIMEOUT_S)
+    first, _ = bench.runners
+    first.is_hung = False
+    bench.tick(1)
+    assert (split.value, bench.runners, pin.runner) == (0, [first], first.runner)
+
+
+def test_neither_a_long_split_nor_a_pause_of_the_trainer_starts_a_backup():
+    bench = Bench(1)
+    bench.slow_ticks[5] = 5 * TIMEOUT_S / TICK_S
+    assert bench.read(10, [Pin(0)]) > 5 * TIMEOUT_S
+    bench.clock.now += 3600
+    bench.read(10, [Pin(1)])
+    assert bench.started == 1
+
+
+def test_a_deadly_sample_is_named_after_a_few_tries():
+    bench = Bench(2)
+    bench.deadly.add(5)
+    with pytest.raises(PipelineError, match=r"Sample 3 kills .* tried [4-6] times.* SIGSEGV"):
+        bench.read(10)
+
+
+def test_a_loader_that_reaches_no_worker_raises_after_the_timeout():
+    bench = Bench(2)
+    bench.unreachable = {0}
+    bench.read(10)
+    bench.tick(2 * TIMEOUT_S)
+    bench.scheduler.check()
+    bench.unreachable.add(1)
+    bench.tick(TIMEOUT_S)
+    bench.scheduler.check()
+    bench.tick(3)
+    with pytest.raises(ServiceUnavailableError, match=r"worker 0.*refused.*worker 1.*refused"):
+        bench.scheduler.check()
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_ten_thousand_joins_and_leaves_lose_no_split_and_leave_no_runner(pinned, monkeypatch):
+    monkeypatch.setattr("logging.Logger.isEnabledFor", lambda *_: False)
+    bench, dice, most = Bench(8, rank=1, size=4), random.Random(0), 0
+    pins = [Pin(number) if pinned else None for number in range(4)]
+    window = [bench.ask(pin) for pin in pins]
+    for rank in range(8, 10_008):
+        bench.workers.append(bench.worker(rank))
+        bench.workers.pop(dice.randrange(len(bench.workers)))
+        bench.tick()
+        most = max(most, len(bench.runners))
+        while window[0].is_done:
+            split = window.pop(0)
+            assert split.take() == split.number
+            window.append(bench.ask(split.pin))
+    assert window[0].number > 2000
+    assert most <= 2 + len(pins)
+    for pin in filter(None, pins):
+        pin.is_released = True
+    bench.tick(1)
+    assert len(bench.runners) == len(bench.scheduler._runners) == 2

@@ -1,0 +1,46 @@
+"""Finds a worker's runners, which carry its pid in their names, and the fork servers."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+
+from tests.support.waiting import is_running
+
+
+def runners_of(*workers, kind="runner"):
+    """`workers` are entries of the status. The kind "stock" is TensorFlow's own worker."""
+    names = {f"{kind}:{worker['pid']}" for worker in workers}
+    # psutil's name() would complete a name of full length from the command line.
+    return [
+        process
+        for process in psutil.process_iter()
+        if _name(process.pid) in names and is_running(process)
+    ]
+
+
+def all_of(*workers):
+    """The workers' own processes, and every runner."""
+    own = [psutil.Process(worker["pid"]) for worker in workers]
+    return own + runners_of(*workers) + runners_of(*workers, kind="stock")
+
+
+def own_worker_pid():
+    """For code that runs in a runner."""
+    return int(_name("self").partition(":")[2])
+
+
+def fork_server(service, template):
+    """The one that forks from this template, or None if there is none."""
+    for process in service.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            is_server = process.cmdline()[3:5] == ["dsrun.process.fork_server", template]
+            if is_server and _name(process.pid).startswith("python"):
+                return process
+    return None
+
+
+def _name(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/comm").read_text().strip()
+    return ""
