@@ -43,7 +43,7 @@ _HEARTBEAT_S = 1.0  # Each poll for orders also tells the coordinator that this 
 
 @dataclasses.dataclass(frozen=True)
 class RankContext:
-    """What an agent is to be. With no rank it is an extra worker, which the coordinator numbers."""
+    """An agent's rank and roles. An extra worker has no rank until the coordinator gives one."""
 
     rank: int | None
     options: ServiceOptions
@@ -67,7 +67,7 @@ def run_agent(config: TfDataServiceConfig, context: RankContext) -> int:
 
 
 def serve(config: TfDataServiceConfig, context: RankContext, events: EventQueue) -> Outcome:
-    """Why this agent ended. The coordinator knows it too; where that is lost, this raises."""
+    """Run the agent, and return why it ended. Raises if the coordinator is lost."""
     if not _is_in_trainer(config, context):
         logs.stop_blocking()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -90,7 +90,7 @@ def serve(config: TfDataServiceConfig, context: RankContext, events: EventQueue)
 
 
 class _Agent:
-    """Turns the coordinator's orders into servers, and the servers' fates into reports."""
+    """Turns the coordinator's orders into servers, and reports when those start and end."""
 
     def __init__(
         self,
@@ -219,7 +219,7 @@ class _Agent:
 
     def _on_signal(self, number: signal.Signals) -> Outcome | None:
         outcome = Outcome(128 + number, f"{self.name} got {number.name}")
-        # A host that is being shut down must not take the service with it. Ctrl-C is meant for all.
+        # SIGTERM takes only this rank out, as when its host shuts down. Ctrl-C stops the service.
         may_leave = self._is_extra or (self._rank > 0 and number != signal.SIGINT)
         if self._leaving or not may_leave or not self._session.call(agents.AskToLeave(self._rank)):
             return self.stop(outcome)
@@ -272,7 +272,7 @@ class _Agent:
         return setup
 
     def _find_dispatcher(self) -> routes.Endpoints | None:
-        """A worker can do without one for all but TensorFlow's own readers."""
+        """Only TensorFlow's own readers need a dispatcher, so a worker starts without one too."""
         if not self._dispatcher or self._dispatcher.state in ("failed", "lost"):
             return None
         return routes.find(self._dispatcher, self._config.timeout)

@@ -97,7 +97,7 @@ class Journal:
         return None
 
     def _set_aside(self, damage: str) -> None:
-        """Replaying a part of it could hand out again what has been delivered."""
+        """Move a damaged journal away: replaying a part of it could repeat elements."""
         self.generation = secrets.token_hex(4)
         aside = f"{self._folder}.damaged-{self.generation}"
         os.rename(self._folder, aside)

@@ -82,7 +82,7 @@ class ServerProcess:
             self._child.channels[0].send(Handoff(), [descriptor])
 
     def kill(self) -> None:
-        """Servers keep nothing that a graceful stop would save, and that waits for trainers."""
+        """At once: a graceful stop would wait for trainers, and has nothing to save."""
         self._is_killed = True
         if self._child:
             self._child.kill()

@@ -112,7 +112,7 @@ class Supervisor:
         self, process: ServerProcess, slot: _Slot, event: Exited | ForkError
     ) -> Outcome | None:
         role, failure = process.role, Outcome(1, self._describe(process, slot, event))
-        # A journal that TensorFlow refuses ends a start with status 1. A signal is someone's doing.
+        # A journal that TensorFlow refuses ends a start with status 1. A signal has another cause.
         failed_start = slot.up_at is None and isinstance(event, Exited) and event.returncode > 0
         if not slot.has_been_up and (slot.restarts.count or not self._may_retry(role)):
             return self._owner.stop(failure)
@@ -145,7 +145,7 @@ class Supervisor:
         return reason
 
     def _may_retry(self, role: str) -> bool:
-        """A first start fails for a reason that stays, unless an old journal is that reason."""
+        """A server that never came up is retried only if an old journal may be the cause."""
         return role == DISPATCHER and self._options.work_dir is not None
 
     def _end_frozen_servers(self) -> None:

@@ -207,7 +207,8 @@ def service_options() -> list[click.Parameter]:
             default=60,
             show_default=True,
             metavar="S",
-            help="Seconds that the service's parts and its trainers wait for each other.",
+            help="Seconds that the service's parts and its trainers wait for each other, not "
+            "counting the loading of TensorFlow.",
         ),
         click.Option(
             ["--port"],
@@ -225,7 +226,7 @@ def service_options() -> list[click.Parameter]:
             ["--import", "imports"],
             multiple=True,
             metavar="MODULE",
-            help="Import this module on every worker, for its file systems or ops. Can be "
+            help="Import this module in every runner, for its file systems or ops. Can be "
             "repeated.",
         ),
         click.Option(

@@ -35,8 +35,9 @@ in `[1] text`. With `--log-format json` such a line becomes an object with `rank
 ## MPI
 
 dsrun asks mpi4py which library it loads, and looks for that library's `mpiexec` beside it, in the
-Python environment, and then on `PATH`. Open MPI 4 and 5 and MPICH work. With none, dsrun says so
-and starts the ranks itself; they then find their place in `DSRUN_RANK` and `DSRUN_SIZE`.
+Python environment, and then on `PATH`. Without mpi4py it takes the first `mpiexec` in those places.
+Open MPI 4 and 5 and MPICH work. With none, dsrun says so and starts the ranks itself; they then
+find their place in `DSRUN_RANK` and `DSRUN_SIZE`.
 
 Neither MPI has a setting that keeps `mpiexec`'s own ports to loopback. On one host, dsrun ties them
 to the loopback device as soon as the ranks have started, which needs Linux 5.6 and permission to

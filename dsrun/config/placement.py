@@ -25,6 +25,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class _Launcher:
+    """The variables in which one launcher gives a process its rank, size and job."""
+
     name: str
     rank: str
     size: str

@@ -1,4 +1,4 @@
-"""The coordinator's answers to agents: registration, orders, their servers' fates, and silence."""
+"""The coordinator's answers to agents: registration, orders, server reports, and silence."""
 
 from __future__ import annotations
 

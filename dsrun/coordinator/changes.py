@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 
 class Changes:
-    """A condition variable for the event loop: `fire` makes all waiters look again."""
+    """A condition variable for the event loop: `fire` makes all waiters check their conditions."""
 
     def __init__(self) -> None:
         self._waiters: set[asyncio.Future[None]] = set()

@@ -40,7 +40,7 @@ class Departures:
         self.review()
 
     def review(self) -> None:
-        """Have the leaving agents' polls look at their orders again."""
+        """Wake the polls of leaving agents, which may now be allowed to stop."""
         if self._deadlines:
             self._on_change()
 

@@ -71,7 +71,7 @@ def host_service(path: Path, options: ServiceOptions, ranks: int) -> Iterator[Ho
 
 @contextlib.contextmanager
 def _recording_failure(path: Path, started: threading.Event) -> Iterator[None]:
-    """Once it has `started`, the coordinator does this itself."""
+    """Note a failed start for waiting readers. Once `started`, the coordinator does that."""
     try:
         yield
     except DsrunError as error:

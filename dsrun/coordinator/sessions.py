@@ -108,7 +108,7 @@ class Sessions:
 
     @contextlib.contextmanager
     def _as_stranger(self, host: str, writer: asyncio.StreamWriter) -> Iterator[None]:
-        """A host that opens connections and stalls loses its oldest, and can't use up ours."""
+        """Limit each host's unfinished handshakes, by closing its oldest."""
         waiting = self._strangers.setdefault(host, [])
         waiting.append(writer)
         for oldest in waiting[:-_MOST_HANDSHAKES_PER_HOST]:

@@ -34,7 +34,7 @@ class _ImportHook:
 
 def when_imported(name: str, action: Callable[[], None]) -> None:
     """Call `action` now if the module has been imported, and else right after its import."""
-    if name in sys.modules:
+    if sys.modules.get(name):
         action()
     elif not any(isinstance(hook, _ImportHook) and hook.name == name for hook in sys.meta_path):
         sys.meta_path.insert(0, _ImportHook(name, action))

@@ -15,6 +15,8 @@ from dsrun.process.watched import WatchedProcess
 
 
 class Command:
+    """The user's running command, under a watchdog."""
+
     def __init__(self, argv: Sequence[str], config: Path, job: Launch) -> None:
         self._job = job
         # Under mpirun it would take itself for rank 0 of the service's job, and wait for peers.

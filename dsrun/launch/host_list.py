@@ -26,7 +26,7 @@ _MAX_FILE_BYTES = 1 << 22
 
 @dataclass(frozen=True)
 class Host:
-    """`name` is as ssh takes it."""
+    """A host and its number of slots. `name` is as ssh takes it."""
 
     name: str
     slots: int = 1

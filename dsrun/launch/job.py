@@ -20,7 +20,7 @@ _REPEAT_S = 0.2
 
 
 class Launch:
-    """Every wait of the launcher, so that output flows and signals count during all of them."""
+    """A running launch. All waits go through it, so output and signals are always handled."""
 
     def __init__(self, ranks: RankGroup, signals: SignalPipe) -> None:
         self.ranks = ranks

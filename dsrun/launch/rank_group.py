@@ -24,6 +24,8 @@ _NOTES_KEPT = 30
 
 @dataclass(frozen=True)
 class Failure:
+    """How a rank failed, as a return code and in words."""
+
     returncode: int
     message: str
 
@@ -143,7 +145,7 @@ class RankGroup:
             self._output.feed(frame.rank, frame.kind, frame.payload)
 
     def _check_accounted_for(self, start: Start, returncode: int) -> None:
-        """A rank that ended without a word has failed, whatever status mpiexec gives."""
+        """A rank that ended without an exit frame has failed, whatever status mpiexec gives."""
         expected = set(self._ranks_of(start))
         for rank in expected:
             self._output.flush(rank)

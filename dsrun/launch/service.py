@@ -122,7 +122,7 @@ class _ServiceEvents:
         elif event == "failed":
             self.error_shown |= rank == 0
             if rank:
-                # Told with the rank's loss, unless it only follows from the loss of rank 0.
+                # Logged with the rank's loss, unless it only follows from the loss of rank 0.
                 self.losses.last_words[rank] = record["message"]
                 return False
         return True

@@ -15,14 +15,16 @@ from dsrun.launch.output import Output
 from dsrun.launch.rank_group import Failure, RankGroup
 from dsrun.process.signals import HEARTBEAT_S, STOP_RANKS, STOP_SIGNALS, SignalPipe, describe_exit
 
-# Nobody waits for the last words of a rank that has missed this many heartbeats.
+# Nobody waits for the last output of a rank that has missed this many heartbeats.
 _QUIET_HEARTBEATS = 3
-# A loss is told this much later: by then it may have turned out to be the end of the service.
+# A loss is reported this much later: by then it may have turned out to be the end of the service.
 _HOLD_HEARTBEATS = 2
 
 
 @dataclass(frozen=True)
 class _Loss:
+    """Ranks that were lost together and have yet to be reported."""
+
     ranks: frozenset[int]
     failure: Failure
     heartbeat: int
@@ -174,7 +176,7 @@ class ServiceRanks(RankGroup):
         } - self._ended
 
     def _ranks_at(self, start: Start) -> set[int]:
-        """As they turned out: --mpi-args can place ranks in another order than the hosts'."""
+        """The ranks that ran on a host. --mpi-args can place them in any order."""
         return {rank for rank, place in self._places.items() if place is start}
 
     def _names(self, ranks: set[int]) -> str:

@@ -124,6 +124,8 @@ class ObjectCodec:
 
 
 class _DataPickler(cloudpickle.Pickler):
+    """Writes the classes that both sides have as their numbers, and applies REDUCERS."""
+
     numbers: dict[int, int]
 
     def reducer_override(self, obj: Any) -> Any:
@@ -135,6 +137,8 @@ class _DataPickler(cloudpickle.Pickler):
 
 
 class _DataUnpickler(pickle.Unpickler):
+    """Turns those numbers back into this side's classes."""
+
     classes: Sequence[type]
 
     def find_class(self, module: str, name: str) -> Any:

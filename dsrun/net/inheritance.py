@@ -12,6 +12,8 @@ from typing import Protocol, TypeVar
 
 
 class _Closable(Protocol):
+    """A socket or a file."""
+
     def close(self) -> None: ...
 
 

@@ -105,6 +105,8 @@ def _signature(message: memoryview, key: bytes) -> bytes:
 
 
 class _CodePickler(cloudpickle.Pickler):
+    """Pickles the user's own modules by value, and keeps what it met for error messages."""
+
     def __init__(self, file: io.BytesIO, substitute: Callable[[Any], Any] | None) -> None:
         super().__init__(file, protocol=5)
         self._substitute = substitute
@@ -150,6 +152,8 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
 
 
 class _CodeUnpickler(pickle.Unpickler):
+    """Leaves a class as it is when its pickle returns to the process that defined it."""
+
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         if (module.partition(".")[0], name) != ("cloudpickle", "_class_setstate"):

@@ -99,6 +99,8 @@ class ClosedError(NoAnswerError):
 
 
 class _Stub:
+    """A gRPC channel to one of TensorFlow's services, which any thread may close."""
+
     _service = ""
 
     def __init__(self, address: str) -> None:

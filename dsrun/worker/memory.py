@@ -9,7 +9,7 @@ _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 
 
 def keep_what_is_freed() -> None:
-    """Or each large batch is returned, and its successor is faulted in page by page.
+    """Keep freed memory, or each large batch would be faulted in anew, page by page.
 
     TensorFlow's generator operation undoes this, so it is repeated for each task.
     """

@@ -151,6 +151,10 @@ class RunnerProcess:
                 self._on_report(self._control.receive(Totals, Up))
 
 
+def is_from_outside(returncode: int) -> bool:
+    return -returncode in _OUTSIDE_SIGNALS
+
+
 class DeathCount:
     """Decides whether a job goes on after one of its runners on this worker has died.
 
@@ -165,4 +169,4 @@ class DeathCount:
         """Where the runner `is_shared` by several jobs, one crash does not show whose it was."""
         self._times.append(now)
         is_repeated = len(self._times) == _MOST_DEATHS and now - self._times[0] < _FORGIVEN_S
-        return is_repeated or not (is_shared or -returncode in _OUTSIDE_SIGNALS)
+        return is_repeated or not (is_shared or is_from_outside(returncode))

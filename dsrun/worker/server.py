@@ -40,7 +40,7 @@ from dsrun.process.templates import TEMPLATES
 from dsrun.process.vitals import FREEZE_CHECK_S, Restarts
 from dsrun.worker import runner_process
 from dsrun.worker.orders import CloseTasks, Handoff, Runners, Setup, Up
-from dsrun.worker.runner_process import DeathCount, RunnerKind, RunnerProcess
+from dsrun.worker.runner_process import DeathCount, RunnerKind, RunnerProcess, is_from_outside
 
 _HEARTBEAT_S = 1.0
 _SETTLE_S = 0.02  # For the coordinator to notice the same hang-up as this worker.
@@ -96,8 +96,10 @@ class Worker:
         while True:
             runner, start = self._fork(runner_process.STOCK), time.monotonic()
             exited = self._wait(runner)
-            if not self._stock_port and exited.returncode > 0:
-                os._exit(1)  # It has said why it can't start.
+            if not self._stock_port and not is_from_outside(exited.returncode):
+                if exited.returncode < 0:  # Otherwise it has said why it can't start.
+                    print(f"TensorFlow's worker {runner.describe_end(exited)} as it started.")
+                os._exit(1)
             is_fatal = deaths.is_fatal(exited.returncode, time.monotonic(), is_shared=True)
             self._report_end(STOCK_JOB, runner.describe_end(exited), is_fatal)
             time.sleep(restarts.delay_s(time.monotonic() - start) or 0)

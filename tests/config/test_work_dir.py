@@ -48,6 +48,8 @@ def test_a_file_that_is_cut_short_is_kept_aside_and_the_key_is_new(stored, caplo
     [
         (lambda own: json.dumps({**own, "version": 2}), "newer dsrun"),
         (lambda own: json.dumps({**own, "ports": 3}), "is damaged"),
+        (lambda own: json.dumps({**own, "ports": {"coordinator": 99999}}), "is damaged"),
+        (lambda own: json.dumps({**own, "ports": {"worker 0": -1}}), "is damaged"),
         (lambda own: json.dumps({"name": "another program's"}), "not written by dsrun"),
         (lambda own: "notes", "not written by dsrun"),
     ],

@@ -54,7 +54,8 @@ def test_a_worker_that_keeps_crashing_is_given_up_and_the_last_one_ends_the_serv
         failed = worker(service, 1)
         assert failed["restarts"] == 3
         for report in failed["failure"], service.log():
-            assert f"on {socket.gethostname()}) was killed by SIGSEGV" in report
+            assert f"on {socket.gethostname()})" in report
+            assert "TensorFlow's worker was killed by SIGSEGV" in report
             assert "the last words of a plug-in" in report
         assert re.findall(r"Restarting the worker(.*)\.", service.log()) == [
             "",

@@ -178,7 +178,7 @@ def test_mpi_is_used_without_mpi4py(mpi, path):
     args = ["-np", 2, "--mpi", "compute", path]
     with mpi.without("mpi4py", "tensorflow").start(path, *args) as service:
         assert len(service.wait_ready().status()["workers"]) == 2
-        assert any("mpiexec" in " ".join(p.cmdline()) for p in service.processes() if is_running(p))
+        assert ("(MPICH " if mpi is MPICH else "(Open MPI ") in service.log()
 
 
 def test_compute_worker_as_a_module_and_as_a_function(path):

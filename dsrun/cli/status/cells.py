@@ -18,7 +18,7 @@ _UNKNOWN = "-"
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """Where a table is too wide, elastic columns are shortened, or else optional ones dropped."""
+    """A table's column. For lack of room, elastic ones are shortened and optional ones dropped."""
 
     title: str
     align: JustifyMethod = "left"

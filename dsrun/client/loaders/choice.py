@@ -14,7 +14,7 @@ _FORGET_S, _FORGET_FACTOR = 1.0, 10
 
 
 def workers_for(rank: int, size: int, known: Collection[int], up: Collection[int]) -> list[int]:
-    """A rank's part of the workers. Each rank on each worker would be a process for every pair.
+    """The workers that a rank uses. With all of them, each pair would cost a runner.
 
     Parts are cut from all `known` workers, those being restarted too, so a restart moves no others.
     """

@@ -13,8 +13,8 @@ from dsrun.net.codec import Encoded
 from dsrun.net.messages.status import WorkerInfo
 from dsrun.process.signals import describe_exit
 
-# Deaths at one position, after the first loss that made the split a suspect. A whole worker can go
-# for many reasons, and a sample has to be caught more often before that is held against it.
+# Deaths at one position, after the first loss that made the split a suspect. A worker can be lost
+# for many reasons, so it takes more of those losses than of runners' crashes to blame a sample.
 _CRASHES = 3
 _LOST_WORKERS = 4
 _CRASHES_ANYWHERE = 6  # A batch that is too large for the memory dies at no fixed sample.
@@ -32,7 +32,7 @@ class Pin:
 
 @dataclasses.dataclass(eq=False)
 class Death:
-    """A runner's end at a known position. It gets a `returncode` if its worker lives to tell."""
+    """A runner's end at a known position. It gets a `returncode` if its worker survives."""
 
     position: int
     where: str

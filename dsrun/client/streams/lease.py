@@ -16,6 +16,8 @@ from dsrun.net.messages.trainers import EpochHistory, Marks, OpenEpoch, OpenSwee
 
 
 class _Closable(Protocol):
+    """What a lease closes when it ends."""
+
     def close(self) -> None: ...
 
 

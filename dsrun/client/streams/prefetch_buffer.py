@@ -23,7 +23,7 @@ _JOINED_BYTES = 256 * 1024
 
 @dataclasses.dataclass(eq=False)
 class Inlet:
-    """One worker's way into the buffer: its credit, its count, and its elements that wait."""
+    """The buffer's record of one part: its credit, its count, and its queued elements."""
 
     asked: int = 0
     received: int = 0
@@ -106,7 +106,7 @@ class PrefetchBuffer:
         return is_due and self._room(inlet) > 0
 
     def _is_worth_a_grant(self) -> bool:
-        """Each grant wakes a thread on both sides, so where many elements are held, it waits."""
+        """Each grant wakes a thread on both sides, so a well-filled buffer grants in bulk."""
         depth = self._depth()
         free = depth - (self._received + self._asked - self._taken)
         return free >= depth // (2 * len(self._inlets or [0]))

@@ -69,8 +69,8 @@ def _judge_group(workers: Sequence[WorkerStats], trainers: Sequence[TrainerStats
         return _explain(workers, starved, len(reading))
     if starting := [trainer for trainer in trainers if trainer.state == "starting"]:
         has_begun = all(trainer.elements for trainer in starting)
-        news = "have just begun to read" if has_begun else "wait for their first elements"
-        return Verdict("starting", f"Trainers {news}: it is too early to tell.")
+        progress = "have just begun to read" if has_begun else "wait for their first elements"
+        return Verdict("starting", f"Trainers {progress}: it is too early to tell.")
     if slow := [trainer for trainer in reading if (trainer.waiting or 0) >= 4 * _NOTICED]:
         return Verdict(
             "trainer",

@@ -1,4 +1,4 @@
-"""The document of `dsrun status --json`, as Prometheus' metrics."""
+"""The report of `dsrun status --json`, as Prometheus' metrics."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ _STRETCH = 256  # Drawn from a sampler at once. It may be endless.
 
 
 class _Told(int):
-    """An epoch that the loader has seen. A plain int in its place was set by the user since."""
+    """Marks a sampler's epoch as known to the loader. A plain int there is the user's new one."""
 
     def __reduce__(self) -> Any:
         return int, (int(self),)
@@ -80,7 +80,7 @@ class Sampling:
         return found
 
     def set_epoch(self, epoch: int, by_user: bool) -> None:
-        """Unasked, a sampler is told only if it would show that the user had set another."""
+        """Pass the epoch on. Unless the user asked, only to a sampler whose epoch can be read."""
         for sampler in self._chain:
             if hasattr(sampler, "set_epoch") and (by_user or _keeps_epoch(sampler)):
                 sampler.set_epoch(epoch)

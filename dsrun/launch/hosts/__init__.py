@@ -1,1 +1,1 @@
-"""Host lists, the preflight check, and the remote shell."""
+"""Reaches other hosts: the preflight check, the remote shell, and the choice of network."""

@@ -31,7 +31,7 @@ EXACT = "--exact"
 
 @dataclass(frozen=True)
 class RemoteHost:
-    """`forwarded` names variables to copy, and `variables` are this host's alone."""
+    """How to reach a host. `forwarded` names variables to copy, and `variables` are its own."""
 
     login: Sequence[str]
     forwarded: Sequence[str]
@@ -78,10 +78,10 @@ def run(words: Sequence[str]) -> int:
 
     send(script)
     signal.signal(STOP_RANKS, lambda *_: send(bytes([STOP_RANKS])))
-    # From here and not from the launcher, which Ctrl-Z or a full terminal can hold up.
+    # Heartbeats come from here and not the launcher, which Ctrl-Z or a full terminal can hold up.
     ended = SignalPipe()
     while heartbeats and connection.poll() is None:
-        send(b"\0")  # The signal that does nothing.
+        send(b"\0")  # Signal 0, which serves as a heartbeat.
         select.select([ended], [], [], HEARTBEAT_S)
         ended.take()
     return exit_status(connection.wait())

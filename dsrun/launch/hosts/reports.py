@@ -15,7 +15,7 @@ _SSH_FAILED = 255
 
 @dataclass(frozen=True)
 class HostReport:
-    """`login` is empty for the launcher's own host. `answer` is the probe's."""
+    """One host's preflight result. `login` is empty for the launcher's own host."""
 
     name: str
     login: Sequence[str] = ()

@@ -16,7 +16,7 @@ _PLAIN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*|[0-9.]+")
 
 @dataclass(frozen=True)
 class Site:
-    """`label` is what mpiexec calls the host."""
+    """A host with its ranks and its report. `label` is what mpiexec calls it."""
 
     report: HostReport
     label: str

@@ -1,1 +1,1 @@
-"""HostReport an MPI, and what its mpiexec starts."""
+"""Finds an MPI, and holds what its mpiexec starts."""

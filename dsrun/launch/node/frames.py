@@ -1,4 +1,4 @@
-"""How a rank's output and fate reach the launcher through mpiexec's standard output.
+"""How a rank's output and exit status reach the launcher through mpiexec's standard output.
 
 A frame is one line of ASCII, so that whatever bytes a rank prints, neither mpiexec nor the
 launcher can mistake them for a tag or for another rank's line.
@@ -25,9 +25,9 @@ _TAG = re.compile(rb"\[[^\[\]\s]*,(\d+)\] ?<std(?:out|err)>: ?")
 
 @dataclass(frozen=True)
 class Frame:
-    """`kind` is start, stdout, stderr, exit, heartbeat, or gone for a relay that died.
+    """A rank's message: start, stdout, stderr, exit, heartbeat, or gone for a relay that died.
 
-    Words of mpiexec's or ssh's own are a "note".
+    What mpiexec or ssh itself prints is a "note".
     """
 
     rank: int | None

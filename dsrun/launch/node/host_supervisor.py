@@ -64,7 +64,7 @@ class HostSupervisor:
         self._listeners.append(local.listen(os.environ[shim.SUPERVISOR_VARIABLE]))
 
     def run(self) -> int:
-        """Until the last rank has ended, which on a host that is cut off is the only sign."""
+        """Return when the last rank has ended. A host that is cut off gets no other sign."""
         while self._relays or self._listeners:
             listeners = {listener.fileno(): listener for listener in self._listeners}
             readable = select.select([self._signals.fileno(), *listeners], [], [])[0]
@@ -85,7 +85,7 @@ class HostSupervisor:
         try:
             setup, descriptors = caller.receive_with_descriptors(RankSetup)
         except OSError:
-            return  # It was killed as it spoke, which mpiexec reports.
+            return  # The shim was killed in mid-message, which mpiexec reports.
         self.start(setup, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)

@@ -51,7 +51,7 @@ def relay(argv: Sequence[str], *, heartbeats: bool) -> None:
         if signals.take():
             tree.signal_child(signal.SIGTERM)
         _forward(pipes, readable)
-    # Told before the rank's leftovers are ended, or ranks that fail because of it would be first.
+    # Report the exit before the clean-up, or ranks that fail as a result would be reported first.
     _drain(pipes)
     _send("exit", b"%d" % tree.child.wait())
     tree.end()

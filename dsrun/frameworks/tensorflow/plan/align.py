@@ -33,6 +33,8 @@ from dsrun.frameworks.tensorflow.plan.operations import (
 
 @dataclasses.dataclass(frozen=True)
 class Aligned:
+    """A pipeline as a head that all workers run, and the maps that follow it."""
+
     head: Node
     maps: tuple[Node, ...] = ()  # Their first inputs are replaced when they are applied.
     only_lookups: bool = True  # The maps only fetch rows by number, so they work on batches too.
@@ -45,6 +47,8 @@ class Aligned:
 
 
 class Aligner:
+    """Moves maps past the operations that they commute with, and remembers each result."""
+
     def __init__(self, optimize: bool) -> None:
         self._optimize = optimize
         self._known: dict[tuple[Node, bool], Aligned] = {}

@@ -59,6 +59,8 @@ def detached(cache: Node) -> Node:
 
 @dataclasses.dataclass
 class Resolved:
+    """A pipeline without its caches, and the names of the nodes that this affected."""
+
     root: Node
     frozen: set[str]  # Nodes whose first outcome a cache would have kept.
     removed: set[str]

@@ -13,6 +13,8 @@ SMALL_FILES_BYTES = 64 << 20
 
 
 class Costs:
+    """Judges, for a number of workers, whether each of them may run a node."""
+
     def __init__(self, functions: Functions, workers: int) -> None:
         self._functions = functions
         self._workers = workers

@@ -65,6 +65,8 @@ def _is_unrepeatable(op: str) -> bool:
 
 
 class Functions:
+    """Answers questions about the functions in one graph's library."""
+
     def __init__(self, library: Library) -> None:
         self._library = library
         self._bodies: dict[str, list[Any]] = {}

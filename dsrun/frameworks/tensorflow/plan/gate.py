@@ -16,7 +16,7 @@ _EPOCH = [(EPOCH, tf.string)]
 
 
 def gated(head: Node, number: int, unit: int, dealt: int, total: int, largest: int) -> Node:
-    """The elements of `head` that this worker owns. See service.ledger for the sizes."""
+    """The elements of `head` that this worker owns. GateSizes explains the sizes."""
 
     def next_mask(call: Node, epoch: Node, sizes: Node) -> list[Node]:
         arguments = [(call, tf.int64), (epoch, tf.string), (sizes, tf.int64)]

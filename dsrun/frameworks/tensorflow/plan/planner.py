@@ -50,6 +50,8 @@ _IGNORE_ORDER = _KEEP_COUNTS | {Kind.ELEMENTWISE, Kind.EXPAND}
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
+    """What the planner needs to know of the service and of the stream's readers."""
+
     workers: int
     divided: bool = True  # False where every worker runs the whole pipeline.
     shared: bool = False  # Several ranks read one stream.
@@ -61,6 +63,8 @@ class Setting:
 
 @dataclasses.dataclass
 class Plan:
+    """Which part of a pipeline runs where, and what the user is to be told about that."""
+
     setting: Setting
     original: Node
     library: Library

@@ -31,6 +31,8 @@ _READY_ELEMENTS = 4
 
 
 class Program:
+    """Makes each epoch's graph from a plan, with that epoch's name and seeds."""
+
     def __init__(self, plan: Plan, transfer: Transfer | StockTransfer) -> None:
         work = plan.work
         while is_a(work, "Prefetch"):

@@ -1,4 +1,4 @@
-"""Sends a pipeline's Python functions along with its graph. See engine.python_calls."""
+"""Sends a pipeline's Python functions along with its graph. See runner.python_calls."""
 
 from __future__ import annotations
 

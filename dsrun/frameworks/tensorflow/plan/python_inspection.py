@@ -16,6 +16,8 @@ from dsrun.net.own_modules import is_own
 
 
 class CodeInspection:
+    """Collects the late imports and the counters of the functions that the pickler meets."""
+
     def __init__(self, ignores_errors: bool) -> None:
         """Where errors are ignored, a fault that shows only in a call loses data in silence."""
         self._ignores_errors = ignores_errors

@@ -34,12 +34,14 @@ _ALL = 1 << 40
 
 
 class CannotSplit(Exception):
-    """The text says why."""
+    """The pipeline can't be divided among workers. The text says why."""
 
     fix = "Move that operation nearer to the source, or apply it after send_to_data_service."
 
 
 class HasGenerator(CannotSplit):
+    """The pipeline starts with from_generator, which no two workers can share."""
+
     fix = (
         "To use all workers, make a generator for each shard inside interleave, or start from a "
         "range or a list and do the work in map."
@@ -62,11 +64,15 @@ class _Demand:
 
 @dataclasses.dataclass(frozen=True)
 class _Split:
+    """A node after its gates have been put in."""
+
     node: Node
     in_units: bool = False  # Workers get runs of neighbours that start at multiples of the unit.
 
 
 class Splitter:
+    """Walks a pipeline from its end, and puts each gate as early as the meaning allows."""
+
     def __init__(self, functions: Functions, workers: int, optimize: bool) -> None:
         self._functions = functions
         self._workers = workers
@@ -204,7 +210,7 @@ class Splitter:
         return _Split(passes)
 
     def _first_of(self, dataset: Node) -> Node:
-        """One element if there is any. A worker's own empty pass doesn't tell it to stop."""
+        """The dataset's first element, if any. A worker's empty share doesn't show it is empty."""
         in_heads = {node.name for node in walk(*self.heads)}
 
         def change(node: Node) -> Node:

@@ -2,7 +2,7 @@
 
 Its look-ahead threads report that they are done while each still holds an inner iterator. That
 iterator can then outlive the pipeline, and its destructor uses freed memory. So a trainer that
-left an epoch early would now and then take a worker down.
+left an epoch early would now and then crash its runner.
 """
 
 from __future__ import annotations

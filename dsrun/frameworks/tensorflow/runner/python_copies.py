@@ -1,4 +1,4 @@
-"""What a worker gets in place of those objects in a function's reach that can't be plain copies."""
+"""Replacements for objects that a pipeline's Python code uses and that can't simply be pickled."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from dsrun.frameworks.tensorflow import private
 
 
 class DatasetLeftBehind:
+    """Takes the place of a trainer's dataset in a runner, and raises when it is used."""
+
     def _refuse(self, *_: object) -> NoReturn:
         raise PipelineError(
             "This Python code uses a tf.data.Dataset that was made in the trainer, and that can't "

@@ -17,7 +17,7 @@ from dsrun.frameworks.tensorflow.trainer.dataset import FeedDataset
 
 
 class Elements:
-    """Not a generator: after an error, that would look like an epoch that has ended."""
+    """Iterates one pass. A generator would look, after an error, like an epoch that has ended."""
 
     def __init__(self, records: Records) -> None:
         self._records = records
@@ -49,6 +49,8 @@ def dataset_of(open_pass: Callable[[], Records], spec: Any) -> tf.data.Dataset:
 
 
 class _ShardFeed:
+    """Opens a pass over the shards for each iterator of the dataset."""
+
     def __init__(self, open_pass: Callable[[], Records], structure: RecordStructure) -> None:
         self.transfer = Transfer(tuple(structure.parts))
         self._open_pass = open_pass
@@ -61,6 +63,8 @@ class _ShardFeed:
 
 
 class _RecordReader:
+    """Gives one pass's records as the arrays that the dataset's graph takes."""
+
     def __init__(self, records: Records, parts: Sequence[tf.TensorSpec]) -> None:
         self._records = records
         self._carriers = [_carrier(part.dtype) for part in parts]

@@ -100,6 +100,8 @@ class _Iterator(OwnedIterator):
 
 
 class FeedDataset(tf.data.Dataset):
+    """The dataset that trainers get. Each of its iterators opens one pass over a feed."""
+
     def __init__(
         self,
         feed: Feed,

@@ -54,7 +54,7 @@ class Decoding(Protocol):
 
 
 class Feed(Protocol):
-    """One that has a `meter` is told how long the training loop waits."""
+    """Opens a Reader for each pass. If it has a `meter`, that gets the loop's waiting time."""
 
     @property
     def transfer(self) -> Decoding: ...
