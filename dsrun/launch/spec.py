@@ -10,6 +10,8 @@ from pathlib import Path
 from dsrun.errors import ConfigError
 from dsrun.launch.host_list import Host
 
+_MOST_RANKS = 1_000_000  # More than any cluster runs, so that a slip can't fill the memory.
+
 
 @dataclass(frozen=True)
 class LaunchSpec:
@@ -36,6 +38,8 @@ class LaunchSpec:
     def __post_init__(self) -> None:
         if self.num_proc < 1:
             raise ConfigError(f"-np must be at least 1, got {self.num_proc}")
+        if self.num_proc > _MOST_RANKS:
+            raise ConfigError(f"-np must be at most {_MOST_RANKS}, got {self.num_proc}")
         if self.hosts and self.num_proc > (slots := sum(host.slots for host in self.hosts)):
             raise ConfigError(
                 f"-np must be at most the hosts' slots ({slots}), got {self.num_proc}; "

@@ -36,6 +36,7 @@ def cli(monkeypatch, capfd, tmp_path):
         ([], "no command given"),
         (["-np", "2"], "no command given"),
         (["-np", "0", "true"], "-np must be at least 1, got 0"),
+        (["-np", "9" * 30, "true"], "-np must be at most 1000000"),
         (["-np", "two", "true"], "'two' is not a valid integer"),
         (["--start-timeout", "nan", "true"], "--start-timeout must be"),
         (["--log-level", "loud", "true"], "TRACE, DEBUG"),

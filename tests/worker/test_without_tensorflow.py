@@ -85,7 +85,8 @@ def test_workers_that_came_and_went_leave_no_extra_runners(service):
 
     wait_until(has_eight_runners)
     for _ in range(2):
-        with started(OWN.argv("-np", 6, "join", service.path), "", env=ENVIRON) as joiners:
+        argv = OWN.argv("-np", 6, "join", service.path)
+        with started(argv, "", env=ENVIRON, cwd=service.path.parent) as joiners:
             wait_until(lambda: states()["up"] == 8, 60, joiners.log)
         wait_until(lambda: states()["up"] == 2 and not states()["leaving"])
     assert states() == {"up": 2, "left": 8}
