@@ -98,7 +98,7 @@ class Rank:
         route = Route([network.LOOPBACK], f"{rank:016x}", network.identity(), self._port)
         server = address, 1, route, 0, self.incarnation
         await session.call(agents.Loaded(rank))
-        await self._await_order("site")
+        await self._await_order("locality")
         if runs_dispatcher:
             await session.call(agents.ServerUp(rank, agents.DISPATCHER, *server))
         await self._await_order("dispatcher")

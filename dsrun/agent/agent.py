@@ -228,7 +228,7 @@ class _Agent:
         return None
 
     def _follow_orders(self) -> None:
-        if not (self._is_loaded and self._orders.site):
+        if not (self._is_loaded and self._orders.locality):
             return
         if self._place.runs_dispatcher and DISPATCHER not in self._addresses:
             self._supervisor.start(DISPATCHER)
@@ -247,8 +247,8 @@ class _Agent:
                 self._supervisor.end(WORKER)
 
     def setup_for(self, role: str, after_failed_start: bool) -> Setup:
-        assert self._orders.site
-        advertise, gateway = self._orders.site.advertise, self._gateways[role]
+        assert self._orders.locality
+        advertise, gateway = self._orders.locality.advertise, self._gateways[role]
         dispatcher = self._find_dispatcher() if role == WORKER else None
         if dispatcher and self._config.dispatcher_side == "training":
             # The trainer reads with TensorFlow, which tries no other address than this one.
@@ -266,7 +266,7 @@ class _Agent:
         setup.incarnation = self._incarnation = secrets.token_hex(6)
         setup.dispatcher_address = dispatcher.grpc if dispatcher else ""
         if self._options.affinity != "none":
-            cores = self._share_of_cores(*self._orders.site.share or (0, 1))
+            cores = self._share_of_cores(*self._orders.locality.share or (0, 1))
             setup.context = msgspec.structs.replace(self._forks, cores=cores, is_confined=True)
         self._session.call(agents.WorkerStarting(self._rank, address))
         return setup

@@ -113,7 +113,7 @@ class Agents:
         agent = registry.add(about, peer.host, peer.reached)
         self._sessions[agent.rank] = _AgentSession(agent, {peer})
         peer.on_close(lambda: self._left(agent))
-        if not agent.is_extra and registry.site_of(agent):  # The others waited for it.
+        if not agent.is_extra and registry.locality_of(agent):  # The others waited for it.
             self._service.changes.fire()
         ports = {
             DISPATCHER: stored.get(f"{DISPATCHER} {agent.group}"),
@@ -134,7 +134,7 @@ class Agents:
 
         def orders() -> Orders:
             return Orders(
-                poll.known.site or registry.site_of(agent),
+                poll.known.locality or registry.locality_of(agent),
                 registry.dispatchers.get(agent.group),
                 service.outcome or service.departures.permission(agent),
             )

@@ -12,7 +12,7 @@ from dsrun.coordinator.changes import Changes
 from dsrun.errors import ConfigError, ServiceUnavailableError
 from dsrun.net import network
 from dsrun.net.messages import extend
-from dsrun.net.messages.agents import DISPATCHER, Register, ServerDown, ServerUp, Site
+from dsrun.net.messages.agents import DISPATCHER, Locality, Register, ServerDown, ServerUp
 from dsrun.net.messages.status import DispatcherInfo, ServerInfo, WorkerInfo
 
 Clock = Callable[[], float]
@@ -148,7 +148,7 @@ class Registry:
         ranks = range(group * self._group_size, (group + 1) * self._group_size)
         return group in self.dispatchers and all(rank in self.workers for rank in ranks)
 
-    def site_of(self, agent: AgentInfo) -> Site | None:
+    def locality_of(self, agent: AgentInfo) -> Locality | None:
         """None until all ranks have registered."""
         self._have_gathered = self._have_gathered or (
             len(self.agents) >= self._size and all(r in self.agents for r in range(self._size))
@@ -166,7 +166,7 @@ class Registry:
             if other.about.machine == agent.about.machine and rank >= 0 and not other.is_extra
         )
         share = (peers.index(agent.rank), len(peers)) if agent.rank in peers else None
-        return Site(hosts[0] if self._by_role else advertised, share)
+        return Locality(hosts[0] if self._by_role else advertised, share)
 
     def server_up(self, agent: AgentInfo, up: ServerUp) -> None:
         former = self._server(agent, up.role)

@@ -23,7 +23,7 @@ _NOTES_KEPT = 30
 
 
 @dataclass(frozen=True)
-class Failure:
+class RankFailure:
     """How a rank failed, as a return code and in words."""
 
     returncode: int
@@ -38,7 +38,7 @@ class RankGroup:
     """Starts the ranks. `failure` is the first one, not the cascade that follows it."""
 
     def __init__(self, layout: LaunchPlan, output: Output, *, share_stdin: bool) -> None:
-        self.failure: Failure | None = None
+        self.failure: RankFailure | None = None
         self._size = layout.size
         self._hosts = {rank: site.report.name for site in layout.sites for rank in site.ranks}
         self._output = output
@@ -140,7 +140,7 @@ class RankGroup:
             self._output.flush(frame.rank)
             if returncode := int(frame.payload):
                 message = f"{self._name(frame.rank)} {describe_exit(returncode)}"
-                self._fail([frame.rank], Failure(returncode, message))
+                self._fail([frame.rank], RankFailure(returncode, message))
         else:
             self._output.feed(frame.rank, frame.kind, frame.payload)
 
@@ -155,9 +155,9 @@ class RankGroup:
                 message += " before every rank had finished"
             # Once ranks run, mpiexec's status can be theirs, as after MPI_Abort.
             status = returncode if returncode and self.all_started else 1
-            self._fail((), Failure(status, self._with_notes(message)))
+            self._fail((), RankFailure(status, self._with_notes(message)))
 
-    def _fail(self, ranks: Collection[int], failure: Failure) -> None:
+    def _fail(self, ranks: Collection[int], failure: RankFailure) -> None:
         self.failure = self.failure or failure
 
     def _start_name(self, start: Start) -> str:

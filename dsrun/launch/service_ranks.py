@@ -12,7 +12,7 @@ from dsrun.launch.command_lines import Start
 from dsrun.launch.layout import LaunchPlan
 from dsrun.launch.node.frames import Frame
 from dsrun.launch.output import Output
-from dsrun.launch.rank_group import Failure, RankGroup
+from dsrun.launch.rank_group import RankFailure, RankGroup
 from dsrun.process.signals import HEARTBEAT_S, STOP_RANKS, STOP_SIGNALS, SignalPipe, describe_exit
 
 # Nobody waits for the last output of a rank that has missed this many heartbeats.
@@ -26,7 +26,7 @@ class _Loss:
     """Ranks that were lost together and have yet to be reported."""
 
     ranks: frozenset[int]
-    failure: Failure
+    failure: RankFailure
     heartbeat: int
 
 
@@ -107,7 +107,7 @@ class ServiceRanks(RankGroup):
         elif frame.kind == "gone":
             code = int(frame.payload)
             message = f"the relay of {self._name(frame.rank)} {describe_exit(code)}"
-            self._write_off({frame.rank}, Failure(min(code, -1), message))
+            self._write_off({frame.rank}, RankFailure(min(code, -1), message))
         elif not (frame.kind == "exit" and frame.rank in self._ended):
             self._one_ended_well |= frame.kind == "exit" and not int(frame.payload)
             super()._take(frame, start)
@@ -118,11 +118,11 @@ class ServiceRanks(RankGroup):
         if ranks := self._ranks_at(start) - self._ended:
             message = f"{self._names(ranks)} ended without a word: {self._start_name(start)} "
             self._write_off(
-                ranks, Failure(-1, self._with_notes(message + describe_exit(returncode)))
+                ranks, RankFailure(-1, self._with_notes(message + describe_exit(returncode)))
             )
             self._notes.clear()
 
-    def _fail(self, ranks: Collection[int], failure: Failure) -> None:
+    def _fail(self, ranks: Collection[int], failure: RankFailure) -> None:
         # A joiner that was asked to leave is no reason for the others to.
         if self._leader is None and failure.returncode - 128 in STOP_SIGNALS:
             return
@@ -135,7 +135,7 @@ class ServiceRanks(RankGroup):
             return self.finished and not self._one_ended_well
         return self._leader in loss.ranks
 
-    def _write_off(self, ranks: set[int], failure: Failure) -> None:
+    def _write_off(self, ranks: set[int], failure: RankFailure) -> None:
         if ranks := ranks - self._ended:
             self._ended |= ranks
             for rank in ranks:
@@ -152,7 +152,7 @@ class ServiceRanks(RankGroup):
             here = self._ranks_at(start)
             if silent & here:
                 how = f"gave no sign of life for {self._silence_s:g} s: cut off, or frozen"
-                self._write_off(quiet & here, Failure(-1, f"{self._names(quiet & here)} {how}"))
+                self._write_off(quiet & here, RankFailure(-1, f"{self._names(quiet & here)} {how}"))
                 if here <= self._ended:
                     watched.release()
 

@@ -49,7 +49,7 @@ class Register(Call[Registration]):
     machine: str  # Equal for agents that share their cores.
 
 
-class Site(Struct):
+class Locality(Struct):
     """The address that an agent advertises, and its index and their count on a shared machine."""
 
     advertise: str
@@ -57,9 +57,9 @@ class Site(Struct):
 
 
 class Orders(Struct):
-    """All that an agent must act on. `site` is None until all ranks have registered."""
+    """All that an agent must act on. `locality` is None until all ranks have registered."""
 
-    site: Optional[Site] = None
+    locality: Optional[Locality] = None
     dispatcher: Optional[DispatcherInfo] = None
     stop: Optional[Outcome] = None
 

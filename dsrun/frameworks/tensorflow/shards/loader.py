@@ -84,7 +84,7 @@ class Shards:
         self._next = self._shown = self._start_of(0)  # Where a new pass starts; what a state says.
 
     def __iter__(self) -> Iterator[Any]:
-        return shard_dataset.Elements(self._open_pass())
+        return shard_dataset.ElementIterator(self._open_pass())
 
     def as_dataset(self) -> tf.data.Dataset:
         """The same records, epochs and state as a dataset, for Keras."""

@@ -16,13 +16,13 @@ from dsrun.frameworks.tensorflow.trainer import keras_epochs
 from dsrun.frameworks.tensorflow.trainer.dataset import FeedDataset
 
 
-class Elements:
+class ElementIterator:
     """Iterates one pass. A generator would look, after an error, like an epoch that has ended."""
 
     def __init__(self, records: Records) -> None:
         self._records = records
 
-    def __iter__(self) -> Elements:
+    def __iter__(self) -> ElementIterator:
         return self
 
     def __next__(self) -> Any:
