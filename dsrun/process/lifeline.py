@@ -44,4 +44,4 @@ def hold(descriptor: int) -> None:
     poll = select.poll()
     poll.register(descriptor, select.POLLIN)
     if poll.poll(0):  # It was cut before the kernel knew whom to kill.
-        os.killpg(0, signal.SIGKILL)
+        os.killpg(os.getpid(), signal.SIGKILL)
