@@ -17,7 +17,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 INSTALL := install --quiet $(PINS)
 
 .PHONY: demo test test-pipelines test-cluster test-install lint bench docs
-.PHONY: test-faults chaos test-horovod test-triton test-old-keras
+.PHONY: test-faults test-frameworks chaos test-horovod test-triton test-old-keras
 
 demo: $(VENV)/.has-demo
 	$(BIN)/dsrun -np 2 --mpi --network-interface lo compute $(VENV)/demo.json \
@@ -28,6 +28,9 @@ test: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 
 test-faults: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 	$(BIN)/python -m pytest -m "faults and not cluster" $(PYTEST_ARGS)
+
+test-frameworks: $(VENV)/.has-dev
+	$(BIN)/python -m pytest -m frameworks tests/frameworks $(PYTEST_ARGS)
 
 # Two trainer ranks under random faults. `make chaos FAULTS=10 SEED=3` is a shorter, other run.
 FAULTS ?= 100

@@ -1,14 +1,18 @@
+import compileall
 import os
 import signal
 
 import pytest
 
+import dsrun
 from tests.support import running_service
 
 # No test service is reachable from other hosts, unless its test asks for that.
 os.environ["DSRUN_NETWORK_INTERFACE"] = "lo"
 # A shell's background jobs ignore Ctrl-C, and so would every program that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Under PYTHONDONTWRITEBYTECODE, each of a service's processes would compile the package anew.
+compileall.compile_dir(dsrun.__path__[0], quiet=1)
 
 
 @pytest.fixture(scope="session")

@@ -46,6 +46,7 @@ def test_the_command_gets_the_config_and_sets_the_status(path):
     assert os.listdir(path.parent) == []
 
 
+@pytest.mark.faults
 def test_a_command_that_stops_the_service_can_still_finish(path):
     done = QUICK.run("compute", path, "--", *program("shut_down_and_finish", 5, GRACE_S + 3))
     assert (done.returncode, done.stdout) == (5, "model saved\n"), done.stderr
@@ -104,6 +105,7 @@ def test_a_signal_during_start_up(anywhere, path):
         assert "Traceback" not in service.log()
 
 
+@pytest.mark.faults
 def test_nothing_outlives_kill_9_of_the_launcher(mpi, path, tmp_path):
     args = ["-np", 2, "compute", path, "--", *program("stubborn_family", tmp_path)]
     with mpi.start(path, *args, start_new_session=True) as service:
@@ -115,6 +117,7 @@ def test_nothing_outlives_kill_9_of_the_launcher(mpi, path, tmp_path):
         assert_nothing_left(service, processes)
 
 
+@pytest.mark.faults
 def test_a_killed_rank_0_fails_the_launch_and_ends_the_command(path, tmp_path):
     args = ["-np", 2, "compute", path, "--", *program("note_signals", tmp_path)]
     with QUICK.start(path, *args) as service:

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.jobs import ROOT, succeeded
 
+pytestmark = pytest.mark.frameworks
+
 
 def torchrun(service, folder, *command):
     # torch's TCP store listens on every interface, so the ranks meet through files.

@@ -88,7 +88,11 @@ OLD_KERAS = {"PYTHONPATH": os.pathsep.join([str(ROOT / ".venv-keras"), *sys.path
 
 @pytest.mark.parametrize(
     ("size", "variables"),
-    [(1, {}), (2, {}), pytest.param(2, OLD_KERAS, marks=pytest.mark.old_keras)],
+    [
+        pytest.param(1, {}, marks=pytest.mark.frameworks),
+        pytest.param(2, {}, marks=pytest.mark.frameworks),
+        pytest.param(2, OLD_KERAS, marks=pytest.mark.old_keras),
+    ],
 )
 def test_fit_sees_every_row_once_in_each_epoch(service, size, variables):
     ranks = [

@@ -174,6 +174,7 @@ def test_wrong_arguments(service, arguments, message):
         dsrun.send_to_data_service(Dataset.range(3), service.config, **arguments)
 
 
+@pytest.mark.frameworks
 def test_a_program_written_for_horovods_helper(service):
     """It also exits cleanly while a prefetch thread is reading an endless stream."""
     program = """

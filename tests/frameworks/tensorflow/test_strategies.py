@@ -187,6 +187,7 @@ def test_parameter_servers_outlive_a_data_worker_and_raise_without_the_service(t
         assert service.config.service_id in chief.stdout.readline()
 
 
+@pytest.mark.frameworks
 def test_multi_worker_mirrored_strategy_does_not_shard_a_second_time(service):
     with Cluster(worker=2) as cluster:
         ranks = [cluster.start("worker", index, MIRRORED, service.path) for index in range(2)]
@@ -195,6 +196,7 @@ def test_multi_worker_mirrored_strategy_does_not_shard_a_second_time(service):
     assert total == sum(range(48))
 
 
+@pytest.mark.frameworks
 def test_the_parameter_server_example_learns(service):
     environ = {**os.environ, "DSRUN_CONFIG": str(service.path)}
     done = subprocess.run([sys.executable, EXAMPLE], env=environ, stdout=subprocess.PIPE, text=True)

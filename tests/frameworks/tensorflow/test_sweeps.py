@@ -71,6 +71,7 @@ print([int(x) for x in sent.take(30)])
 """
 
 
+@pytest.mark.frameworks
 def test_separate_programs_share_a_stream(service, job):
     argv = [sys.executable, "-c", PROGRAM, service.path, job]
     theirs = json.loads(subprocess.run(argv, stdout=subprocess.PIPE, check=True).stdout)
