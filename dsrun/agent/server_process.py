@@ -32,6 +32,9 @@ _PROGRAMS = {
     WORKER: (templates.PLAIN, "dsrun.worker.server:main", "dsrun-worker"),
 }
 _LAST_LINES = 20
+# A crash prints its stack, innermost frame first. All of it would crowd out the lines before it.
+_CRASH_FRAME = re.compile(r'  File ".*", line \d+ in ')
+_MOST_FRAMES = 5
 _LONGEST_LINE_BYTES = 1 << 20
 _LAST_WORDS_S = 1.0
 _HANDOFF_S = 0.1
@@ -66,6 +69,7 @@ class ServerProcess:
         self._chatter_level = logging.INFO if verbose else logging.DEBUG
         self._last_lines: collections.deque[str] = collections.deque(maxlen=_LAST_LINES)
         self._partial_line = b""
+        self._frames = 0
         self._is_starting = self._was_chatter = True
         self._child: Child | None = None
         self._is_killed = False
@@ -93,7 +97,10 @@ class ServerProcess:
 
     def _run(self) -> None:
         template, entry, name = _PROGRAMS[self.role]
-        outlet, inlet = os.pipe()
+        try:
+            outlet, inlet = os.pipe()
+        except OSError as error:
+            return self._on_event(self, ForkError(f"{error.strerror}."))
         try:
             self._child = child = Child(template, Fork(entry, name, self._setup.context), inlet)
         except ForkError as error:
@@ -147,7 +154,9 @@ class ServerProcess:
         if len(self._partial_line) > _LONGEST_LINE_BYTES:
             lines, self._partial_line = [*lines, self._partial_line], b""
         for text in filter(None, (line.decode(errors="replace").rstrip() for line in lines)):
-            self._last_lines.append(text[:500])
+            self._frames = self._frames + 1 if _CRASH_FRAME.match(text) else 0
+            if self._frames <= _MOST_FRAMES:
+                self._last_lines.append(text[:500])
             is_chatter = self._is_starting or self.role == DISPATCHER or bool(_CHATTER.match(text))
             self._was_chatter = is_chatter or (self._was_chatter and text[0].isspace())
             _log.log(self._chatter_level if self._was_chatter else logging.INFO, "%s", text)

@@ -111,7 +111,7 @@ class _ForkServer:
     def _take_context(self, request: Fork) -> None:
         context = request.context
         ctypes.CDLL(None).prctl(_PR_SET_NAME, request.name.encode())
-        faulthandler.enable()  # After a crash, the service's log then shows the Python line.
+        faulthandler.enable(all_threads=False)  # So that the log shows the line of a crash.
         pools = dict.fromkeys(_POOL_SIZES if context.is_confined else (), str(len(context.cores)))
         os.environ.update(self._template.environment(context.environ | pools))
         with contextlib.suppress(OSError):  # By its name, since it may have been replaced.

@@ -26,6 +26,8 @@ def _status(pid: int) -> str:
         return psutil.Process(pid).status()
     except psutil.NoSuchProcess:
         return psutil.STATUS_DEAD
+    except OSError:  # Out of descriptors, perhaps, and the clock needs none.
+        return psutil.STATUS_DEAD if cpu_ns(pid) is None else psutil.STATUS_RUNNING
 
 
 def is_running(pid: int) -> bool:

@@ -136,7 +136,7 @@ if "plain" in open("/proc/self/cmdline").read().split("\\0"):
         assert "ZeroDivisionError" in worker(service, 0)["failure"]
 
 
-def test_at_its_limit_of_open_files_the_coordinator_says_so_once(tmp_path):
+def test_at_its_limit_of_open_files_the_service_says_so_once_and_lives_on(tmp_path):
     argv = ["prlimit", "--nofile=100:100", *OWN.argv("compute", tmp_path / "c.json")]
     with started(argv, tmp_path / "c.json", env=ENVIRON) as service:
         address = service.wait_ready().config.addresses["lo"][0]
@@ -145,6 +145,8 @@ def test_at_its_limit_of_open_files_the_coordinator_says_so_once(tmp_path):
                 for _ in range(150):
                     stack.enter_context(socket.create_connection(address))
                 wait_until(lambda: "can't accept" in service.log(), what=service.log)
+                with pytest.raises(subprocess.TimeoutExpired):  # Past a round of its checks.
+                    service.process.wait(1.2)
             assert "Its limit is 100: raise `ulimit -Hn`" in service.status()["warnings"][0]
         assert service.log().count("can't accept") == 1
         assert len(service.log().splitlines()) < 10

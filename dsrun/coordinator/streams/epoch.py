@@ -176,14 +176,15 @@ class Epoch:
 
     def _lose(self, part: Part) -> None:
         if part.begun or self.stream.by_tensorflow:
-            part.loss = self.note_loss(part.worker)
+            part.loss = self.note_loss(part)
         else:
             part.worker, part.is_draining, part.readers, part.counts = None, False, set(), {}
             self.version += 1
 
-    def note_loss(self, worker: WorkerInfo | None) -> Loss:
+    def note_loss(self, part: Part | None) -> Loss:
         loss = Loss(self.number, round(time.time(), 3))
-        if worker:
+        if part and (worker := part.worker):
+            loss.part = part.number
             loss.worker, loss.host, loss.address = worker.rank, worker.host, worker.address
         self.losses[next(self._loss_numbers)] = loss
         self._damaged = True

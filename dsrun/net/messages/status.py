@@ -66,6 +66,7 @@ class Loss(Struct):
     host: Optional[str] = None
     address: Optional[str] = None
     elements: Optional[int] = None
+    part: Optional[int] = None
 
     def describe(self) -> str:
         count = self.elements

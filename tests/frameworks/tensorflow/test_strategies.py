@@ -47,8 +47,8 @@ with strategy.scope():
 def step(iterator):
     element = iterator.get_next_as_optional()
     value = tf.cond(element.has_value(), element.get_value, lambda: tf.constant([-1] * 3, tf.int64))
-    name = tf.io.read_file(tf.where(value[0] < -1, "", "/proc/self/comm"))
-    return value, tf.strings.to_number(tf.strings.split(name, ":")[1], tf.int64)
+    stat = tf.io.read_file(tf.where(value[0] < -1, "", "/proc/self/stat"))
+    return value, tf.strings.to_number(tf.strings.split(stat)[0], tf.int64)
 
 
 def read(iterator, steps):
