@@ -66,6 +66,8 @@ class _Inventory:
             self.classes.append(obj)
         elif issubclass(type(obj), self._generator_types):
             self._generators.append(obj)
+            if hasattr(obj, "initial_seed") and not hasattr(obj, "__setstate__"):  # Older torch's.
+                return type(obj), (obj.device,), obj.get_state(), None, None, type(obj).set_state
         return NotImplemented
 
     def __reduce__(self) -> Any:

@@ -1,5 +1,6 @@
 """Faults of dsrun's own parts reach the trainer as errors, and never as the end of an epoch."""
 
+import itertools
 import types
 
 import numpy as np
@@ -28,7 +29,7 @@ def test_an_element_that_can_not_be_decoded_is_an_error(service, monkeypatch):
 
 
 def test_an_error_reply_fails_its_own_task_even_under_ignore_errors():
-    failed = []
+    failed, splits = [], ((first, first + 100) for first in itertools.count(2, 100))
 
     def call(request):
         if isinstance(request, FailTask):
@@ -37,7 +38,7 @@ def test_an_error_reply_fails_its_own_task_even_under_ignore_errors():
             return Deal(number=0, slot=0, slots=1, dealt=2, seed=0)
         if request.task == "bad":
             raise dsrun.DsrunError("the coordinator's own fault")
-        return 2, 100
+        return next(splits)
 
     gates = callbacks.Gates(types.SimpleNamespace(call=call))
     gated = gate.gated(stages.counting(4), 0, 1, 2, -1, 0)

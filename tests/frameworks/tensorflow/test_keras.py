@@ -73,6 +73,8 @@ for name, known, options, arguments in [
 ]:
     if not hasattr(keras, "ops") and name != "lockstep":
         continue  # Keras 2 is sure to see whole epochs only where the length is known.
+    if getattr(keras, "__version__", "") == "3.6.0" and arguments:
+        continue  # With steps_per_epoch it never starts a second pass, of a local dataset either.
     model, record = Counter(), Record()
     model.compile()
     train, validation = send(0, 100, known, **options), send(100, 130, known, **options)
@@ -114,7 +116,7 @@ def test_fit_sees_every_row_once_in_each_epoch(service, size, variables):
     results = [json.loads(out) for out, _ in outputs]
     versions = {result.pop("version") for result in results}
     assert (versions == {"3.6.0"}) == bool(variables)
-    assert "lockstep" in results[0]
+    assert ("unknown" if variables else "lockstep") in results[0]
     for name in results[0]:
         epochs = zip(*(result[name] for result in results))
         counts = [
