@@ -17,7 +17,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 INSTALL := install --quiet $(PINS)
 
 .PHONY: demo test test-pipelines test-cluster test-install lint bench docs
-.PHONY: test-faults test-frameworks chaos test-horovod test-triton test-old-keras
+.PHONY: test-services test-faults test-frameworks chaos test-horovod test-triton test-old-keras
 
 demo: $(VENV)/.has-demo
 	$(BIN)/dsrun -np 2 --mpi --network-interface lo compute $(VENV)/demo.json \
@@ -25,6 +25,9 @@ demo: $(VENV)/.has-demo
 
 test: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-services: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
+	$(BIN)/python -m pytest -m "services and not faults" $(PYTEST_ARGS)
 
 test-faults: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 	$(BIN)/python -m pytest -m "faults and not cluster" $(PYTEST_ARGS)

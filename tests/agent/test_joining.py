@@ -18,6 +18,8 @@ from tests.support.data import listed
 from tests.support.faults import last_count
 from tests.support.processes import runners_of
 
+pytestmark = pytest.mark.services
+
 SERVICE = """
 import sys
 from dsrun.config.service_options import ServiceOptions

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support import is_running, started, wait_until
 
+pytestmark = pytest.mark.services
+
 
 @pytest.fixture
 def path(tmp_path):

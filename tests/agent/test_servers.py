@@ -6,9 +6,12 @@ import subprocess
 import time
 
 import psutil
+import pytest
 
 from tests.support import is_running, wait_until
 from tests.support.processes import runners_of
+
+pytestmark = pytest.mark.services
 
 
 def servers_of(service):

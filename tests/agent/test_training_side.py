@@ -10,6 +10,8 @@ import dsrun
 from tests.support import is_running, running_service, wait_until
 from tests.support.data import in_parallel, listed
 
+pytestmark = pytest.mark.services
+
 DATASET = tf.data.Dataset.range(40)
 
 

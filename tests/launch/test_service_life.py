@@ -17,6 +17,8 @@ from tests.launch.environments import MPICH, NO_MPI, OPEN_MPI, OWN
 from tests.launch.programs import program
 from tests.support import RunningService, is_running, started, wait_until
 
+pytestmark = pytest.mark.services
+
 # These tests are about the launcher, and a service starts in a third of the time this way.
 QUICK = OWN.without("tensorflow")
 

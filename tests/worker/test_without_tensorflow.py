@@ -19,6 +19,8 @@ from tests.support.faults import restart, worker
 from tests.support.processes import fork_server, runners_of
 from tests.support.services import hiding
 
+pytestmark = pytest.mark.services
+
 ENVIRON = hiding("tensorflow", "mpi4py", "grpc")
 
 
