@@ -1,4 +1,4 @@
-"""Run tf.data pipelines on a service of CPU workers, and feed trainers from it."""
+"""Run input pipelines on a service of CPU workers, and feed trainers from it."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from dsrun.errors import ConfigError, DsrunError, PipelineError, ServiceUnavaila
 
 if TYPE_CHECKING:
     from dsrun.agent.training_side import tf_data_service
+    from dsrun.cli.start import start
     from dsrun.config.service_config import TfDataServiceConfig
-    from dsrun.frameworks.tensorflow.shards.loader import from_shards
+    from dsrun.frameworks.numpy.array_loader import DataLoader
+    from dsrun.frameworks.shards.loader import from_shards
     from dsrun.frameworks.tensorflow.stock.parameter_servers import per_worker_dataset
     from dsrun.frameworks.tensorflow.trainer.send import explain, send_to_data_service
 
@@ -18,6 +20,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "ConfigError",
+    "DataLoader",
     "DsrunError",
     "PipelineError",
     "ServiceUnavailableError",
@@ -26,16 +29,19 @@ __all__ = [
     "from_shards",
     "per_worker_dataset",
     "send_to_data_service",
+    "start",
     "tf_data_service",
 ]
 
 # Loaded on first use: TensorFlow takes seconds to import, and the launcher never needs it.
 _HOMES = {
+    "DataLoader": "dsrun.frameworks.numpy.array_loader",
     "TfDataServiceConfig": "dsrun.config.service_config",
     "explain": "dsrun.frameworks.tensorflow.trainer.send",
-    "from_shards": "dsrun.frameworks.tensorflow.shards.loader",
+    "from_shards": "dsrun.frameworks.shards.loader",
     "per_worker_dataset": "dsrun.frameworks.tensorflow.stock.parameter_servers",
     "send_to_data_service": "dsrun.frameworks.tensorflow.trainer.send",
+    "start": "dsrun.cli.start",
     "tf_data_service": "dsrun.agent.training_side",
 }
 

@@ -23,18 +23,27 @@ def generator_types() -> tuple[type, ...]:
     return (*known, torch.Generator) if torch else known
 
 
+def global_generators() -> list[Any]:
+    """The objects behind the functions of random, np.random and torch."""
+    hidden: list[Any] = [random.random, np.random.rand]
+    return [function.__self__ for function in hidden] + _with_globals(())[2:]
+
+
 def seed_all(seed: int, own: Sequence[Any]) -> None:
     """Seeds the global generators of Python, NumPy and torch, and the user's `own` ones."""
     for number, generator in enumerate(_with_globals(own)):
-        value = derive(seed, number) if number > 2 else seed + number
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(value).state
-        elif generator is np.random or isinstance(generator, np.random.RandomState):
-            generator.seed(divmod(value, 2**32))
-        elif generator is random or isinstance(generator, random.Random):
-            generator.seed(value)
-        elif generator is not None:
-            generator.manual_seed(value)
+        seed_one(generator, derive(seed, number) if number > 2 else seed + number)
+
+
+def seed_one(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif generator is np.random or isinstance(generator, np.random.RandomState):
+        generator.seed(divmod(seed, 2**32))
+    elif generator is random or isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif generator is not None:
+        generator.manual_seed(seed)
 
 
 class SeededDraws:
@@ -42,23 +51,25 @@ class SeededDraws:
 
     def __init__(self, seed: int, own: Sequence[Any]) -> None:
         self._seed, self._own = seed, own
-        self._states: list[tuple[Any, Any]] = []
+        self._states: list[Any] = []
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        outer = self._save()
+        outer = save_all(self._own)
         if self._states:
-            _restore(self._states)
+            restore_all(self._states, self._own)
         else:
             seed_all(self._seed, self._own)
         try:
             yield
         finally:
-            self._states = self._save()
-            _restore(outer)
+            self._states = save_all(self._own)
+            restore_all(outer, self._own)
 
-    def _save(self) -> list[tuple[Any, Any]]:
-        return [(g, _state_of(g)) for g in _with_globals(self._own) if g is not None]
+
+def save_all(own: Sequence[Any]) -> list[Any]:
+    """The states of the global generators and of the user's `own`."""
+    return [None if generator is None else _state_of(generator) for generator in _with_globals(own)]
 
 
 def _with_globals(own: Sequence[Any]) -> list[Any]:
@@ -71,8 +82,10 @@ def _state_of(generator: Any) -> Any:
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
 
 
-def _restore(states: list[tuple[Any, Any]]) -> None:
-    for generator, state in states:
+def restore_all(states: Sequence[Any], own: Sequence[Any]) -> None:
+    for generator, state in zip(_with_globals(own), states):
+        if state is None:  # torch has been imported since.
+            continue
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = state
         elif hasattr(generator, "setstate"):

@@ -6,9 +6,10 @@ Importing it hides the GPUs from TensorFlow, which would take their memory. torc
 from __future__ import annotations
 
 from dsrun.frameworks.pytorch.data_loader import DataLoader
+from dsrun.frameworks.pytorch.offload.switch import offload
 from dsrun.frameworks.pytorch.service_dataset import ServiceDataset
 from dsrun.frameworks.pytorch.tensorflow_guard import guard_tensorflow
 
-__all__ = ["DataLoader", "ServiceDataset"]
+__all__ = ["DataLoader", "ServiceDataset", "offload"]
 
 guard_tensorflow()

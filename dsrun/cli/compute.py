@@ -33,8 +33,15 @@ class _WithCommand(click.Command):
 
 
 @click.command(cls=_WithCommand, params=[config_argument(), *service_options()])
+@click.option(
+    "--offload",
+    is_flag=True,
+    help="Run each torch DataLoader in COMMAND that has workers on the service.",
+)
 @click.pass_context
-def compute(context: click.Context, config: Path, command: tuple[str, ...], **service: Any) -> int:
+def compute(
+    context: click.Context, config: Path, command: tuple[str, ...], offload: bool, **service: Any
+) -> int:
     """Start a tf.data service, with one worker on each rank.
 
     The file CONFIG appears once every worker has registered, and goes when the service ends.
@@ -49,6 +56,11 @@ def compute(context: click.Context, config: Path, command: tuple[str, ...], **se
     from dsrun.config.service_options import ServiceOptions
     from dsrun.launch.service import ServiceSpec, run_service
 
+    if offload and not command:
+        raise click.UsageError(
+            "--offload needs a command after '--'; a trainer that is started apart calls "
+            "dsrun.torch.offload()"
+        )
     spec = read_launch_options(context)
     place = own_place(context)
     with as_usage_error():
@@ -80,5 +92,5 @@ def compute(context: click.Context, config: Path, command: tuple[str, ...], **se
             shown[name] = getattr(options, field)
     on_ranks = rank_command(config, options, spec.verbose)
     return run_service(
-        spec, ServiceSpec(config, on_ranks, options.timeout_s, shown, command, place)
+        spec, ServiceSpec(config, on_ranks, options.timeout_s, shown, command, place, offload)
     )

@@ -49,4 +49,7 @@ def _from_framework() -> tuple[int, int] | None:
         horovod = sys.modules.get(name)
         if horovod and horovod.is_initialized():
             return horovod.rank(), horovod.size()
+    jax: Any = sys.modules.get("jax")
+    if getattr(getattr(jax, "distributed", None), "is_initialized", bool)():
+        return jax.process_index(), jax.process_count()
     return None

@@ -26,20 +26,6 @@ class Target:
     group: int
     place: Placement = ALONE
 
-    @staticmethod
-    def of_loader(
-        given: TfDataServiceConfig | str | os.PathLike[str] | None,
-        rank: int | None,
-        size: int | None,
-    ) -> Target:
-        place, is_size_known = ranks.resolve(rank, size), ranks.is_size_known(size)
-        if place.rank and not is_size_known:
-            raise ConfigError("Ranks that divide the data must know how many they are. Pass size.")
-        config = resolve_config(given)
-        pickles.check_key(config.key)
-        group = dispatcher_index(config, place.rank, place.size if is_size_known else None)
-        return Target(config, group, place)
-
     def find_dispatcher(self) -> tuple[DispatcherInfo, int]:
         """The group's dispatcher, and how many of its workers are up, or else 1."""
         with Connection(self.config) as connection:
@@ -55,3 +41,35 @@ class Target:
             "Make this call, and read its dataset, inside "
             "`with dsrun.tf_data_service(config, rank):`."
         )
+
+
+class LoaderTarget:
+    """A loader's target, found anew at each use: Lightning makes its ranks after its loaders."""
+
+    def __init__(
+        self,
+        given: TfDataServiceConfig | str | os.PathLike[str] | None,
+        rank: int | None,
+        size: int | None,
+    ) -> None:
+        self._rank, self._size = rank, size
+        place = self._place()
+        self.config = resolve_config(given)
+        pickles.check_key(self.config.key)
+        self._latest = self._at(place)
+
+    def find(self) -> Target:
+        """Once a process group has been destroyed, the rank that it gave stays."""
+        if ranks.is_size_known(None):
+            self._latest = self._at(self._place())
+        return self._latest
+
+    def _place(self) -> Placement:
+        place = ranks.resolve(self._rank, self._size)
+        if place.rank and not ranks.is_size_known(self._size):
+            raise ConfigError("Ranks that divide the data must know how many they are. Pass size.")
+        return place
+
+    def _at(self, place: Placement) -> Target:
+        size = place.size if ranks.is_size_known(self._size) else None
+        return Target(self.config, dispatcher_index(self.config, place.rank, size), place)

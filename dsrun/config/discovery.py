@@ -8,7 +8,7 @@ import time
 
 from dsrun.config import roles
 from dsrun.config.polling import FIRST_NOTICE_S, NOTICE_EVERY_S, POLL_S, PROBE_S, WaitTimeoutError
-from dsrun.config.service_config import TfDataServiceConfig, reread
+from dsrun.config.service_config import CONFIG_VARIABLE, TfDataServiceConfig, reread
 from dsrun.errors import ConfigError, ServiceUnavailableError
 from dsrun.net import authentication
 from dsrun.net.calls import Connection, is_alive
@@ -30,6 +30,11 @@ def resolve_config(
         wait_for_answer(layout.config(), _PLATFORM_START_S, "ready")
         return layout.config()
     return TfDataServiceConfig.read(config)
+
+
+def is_configured() -> bool:
+    """Whether the environment names a service."""
+    return bool(os.environ.get(CONFIG_VARIABLE) or roles.from_environment())
 
 
 def wait_for_return(config: TfDataServiceConfig) -> bool:

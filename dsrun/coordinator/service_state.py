@@ -21,6 +21,7 @@ from dsrun.coordinator.changes import Changes
 from dsrun.coordinator.departures import Departures
 from dsrun.coordinator.dispatchers import RetiredWorkers
 from dsrun.coordinator.groups import Groups
+from dsrun.coordinator.rank_notes import RankNotes
 from dsrun.coordinator.registry import Clock, Registry
 from dsrun.coordinator.sessions import Peer, Sessions
 from dsrun.coordinator.status import stats
@@ -87,6 +88,7 @@ class Coordinator:
         handlers = [
             *(handler for part in parts for handler in part.handlers()),
             *Groups(registry, self._trainers.hold).handlers(),
+            *RankNotes().handlers(),
             GetStatus.handled_by(lambda peer, _: self.status()),
             GetReport.handled_by(lambda peer, _: self.report()),
             GetOptions.handled_by(lambda peer, _: options),

@@ -10,15 +10,16 @@ from typing import Any
 
 
 class _ImportHook:
-    """A finder that runs `action` as the last step of one module's import."""
+    """A finder that runs a module's actions as the last step of its import."""
 
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self.name, self.action = name, action
+    def __init__(self) -> None:
+        self.actions: dict[str, list[Callable[[], None]]] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self.name:
+        if name not in self.actions:
             return None
-        others = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        others = [finder for finder in later if hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module
@@ -26,15 +27,22 @@ class _ImportHook:
             def execute_and_act(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:  # A loader may serve other modules too.
-                    self.action()
+                    for action in self.actions.pop(name, ()):
+                        action()
 
             spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec
+
+
+_hook = _ImportHook()
 
 
 def when_imported(name: str, action: Callable[[], None]) -> None:
     """Call `action` now if the module has been imported, and else right after its import."""
     if sys.modules.get(name):
         action()
-    elif not any(isinstance(hook, _ImportHook) and hook.name == name for hook in sys.meta_path):
-        sys.meta_path.insert(0, _ImportHook(name, action))
+        return
+    if _hook not in sys.meta_path:
+        sys.meta_path.insert(0, _hook)
+    if action not in _hook.actions.setdefault(name, []):
+        _hook.actions[name].append(action)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from dsrun.config.placement import without_launcher_variables
@@ -13,14 +13,25 @@ from dsrun.launch.job import WATCHDOG_S, Launch
 from dsrun.process.signals import exit_status
 from dsrun.process.watched import WatchedProcess
 
+_OFFLOAD_FOLDER = Path(__file__).with_name("offload_site")
+
+
+def added_variables(config: Path, offload: bool) -> dict[str, str]:
+    """For the command's environment, from which every process that it starts inherits them."""
+    variables = {CONFIG_VARIABLE: str(config)}
+    if offload:
+        folders = str(_OFFLOAD_FOLDER), os.environ.get("PYTHONPATH")
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    return variables
+
 
 class Command:
     """The user's running command, under a watchdog."""
 
-    def __init__(self, argv: Sequence[str], config: Path, job: Launch) -> None:
+    def __init__(self, argv: Sequence[str], variables: Mapping[str, str], job: Launch) -> None:
         self._job = job
         # Under mpirun it would take itself for rank 0 of the service's job, and wait for peers.
-        environ = {**without_launcher_variables(os.environ), CONFIG_VARIABLE: str(config)}
+        environ = {**without_launcher_variables(os.environ), **variables}
         self._watched = WatchedProcess(argv, environ)
 
     @property

@@ -21,7 +21,7 @@ from dsrun.config import failed_start, ownership
 from dsrun.config.placement import Placement
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import DsrunError
-from dsrun.launch.command import Command
+from dsrun.launch.command import Command, added_variables
 from dsrun.launch.job import Launch
 from dsrun.launch.layout import LaunchPlan, announce, lay_out_this_rank, lay_out_workers
 from dsrun.launch.output import Output, Record
@@ -45,6 +45,7 @@ class ServiceSpec:
     shown_options: Mapping[str, object]
     command: Sequence[str] = ()
     place: Placement | None = None
+    offload: bool = False
 
 
 def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
@@ -76,7 +77,9 @@ def _run(spec: LaunchSpec, service: ServiceSpec, layout: LaunchPlan, events: _Se
     announce(spec, layout, **service.shown_options)
     if spec.dry_run:
         if service.command:
-            print(f"DSRUN_CONFIG={shlex.quote(str(service.config))} {shlex.join(service.command)}")
+            variables = added_variables(service.config, service.offload).items()
+            words = (f"{name}={shlex.quote(value)}" for name, value in variables)
+            print(*words, shlex.join(service.command))
         return 0
 
     logs.stop_blocking()
@@ -168,7 +171,8 @@ def _serve(job: Launch, events: _ServiceEvents, service: ServiceSpec) -> int:
         job.wait(job.is_over)
         return _service_status(job, events)
 
-    with contextlib.closing(Command(service.command, service.config, job)) as command:
+    variables = added_variables(service.config, service.offload)
+    with contextlib.closing(Command(service.command, variables, job)) as command:
         job.wait(lambda: job.is_over() or command.status is not None)
         if job.first_signal:
             command.end(job.first_signal)

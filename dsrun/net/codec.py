@@ -6,6 +6,7 @@ pickle's digest is in the signed message, and the arrays are only ever read as n
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import io
 import itertools
@@ -85,11 +86,26 @@ class Gathered(bytearray):
     parts: list[np.ndarray]
 
 
+class Frozen:
+    """A value that was encoded earlier than the message around it. It arrives as that value."""
+
+    def __init__(self, encoded: Encoded, is_copied: bool) -> None:
+        """Unless it `is_copied`, its large arrays must stay as they are until it has been sent."""
+        self.size_bytes = encoded.size_bytes
+        self._data, *apart = encoded.buffers
+        self._apart = [Gathered() for _ in apart]
+        for gathered, buffer in zip(self._apart, apart):
+            gathered.parts = list(map(np.array if is_copied else np.asarray, parts_of(buffer)))
+
+    def __reduce__(self) -> Any:
+        return _thawed, (self._data, *map(pickle.PickleBuffer, self._apart))
+
+
 class ObjectCodec:
     """`classes` are those that both sides have. The user's own can't be found by name."""
 
     def __init__(self, classes: Sequence[type]) -> None:
-        self._classes = classes
+        self.classes = classes
         self._numbers = {id(cls): number for number, cls in enumerate(classes)}
 
     def encode(self, value: Any) -> Encoded:
@@ -118,9 +134,13 @@ class ObjectCodec:
         data, *apart = encoded.buffers
         if hashlib.sha256(data).hexdigest() != encoded.layout.digest:
             raise ProtocolError("a pickle does not match its signature")
-        unpickler = _DataUnpickler(io.BytesIO(data), buffers=apart)
-        unpickler.classes = self._classes
-        return unpickler.load()
+        return _load(self.classes, data, *apart)
+
+
+def _load(classes: Sequence[type], data: Any, *apart: Any) -> Any:
+    unpickler = _DataUnpickler(io.BytesIO(data), buffers=apart)
+    unpickler.classes = classes
+    return unpickler.load()
 
 
 class _DataPickler(cloudpickle.Pickler):
@@ -143,8 +163,14 @@ class _DataUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
+        if found is _thawed:
+            return functools.partial(_load, self.classes)
         return self.classes.__getitem__ if found is _shared_class else found
 
 
 def _shared_class(number: int) -> type:
     raise pickle.UnpicklingError(f"only an ObjectCodec knows class {number}")
+
+
+def _thawed(*_: Any) -> Any:
+    raise pickle.UnpicklingError("only an ObjectCodec can read a frozen value")

@@ -1,74 +1,85 @@
-"""What a loader sends once to each runner: the code and the data from which splits are made."""
+"""What a loader sends to each runner: the code and the data from which splits are made."""
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from dsrun.net import pickles
-from dsrun.randomness import generator_types
+from dsrun.net.codec import ObjectCodec
 
 WHOLE = -1  # The position of work that belongs to no single sample or record.
 
+_numbers = itertools.count()
+# While a payload is unpacked: gets one of its `files` from the trainer, by its number.
+fetch_file: contextvars.ContextVar[Callable[[int], bytearray]] = contextvars.ContextVar("fetch")
 
-class LoaderTask(Protocol):
+
+class Arrival(NamedTuple):
+    """What a runner gives a task. `generators` and the copies of `shared` memory are inside it."""
+
+    generators: list[Any]
+    shared: list[Any]
+    codec: ObjectCodec
+    key: bytes
+
+
+class LoaderTask:
     """What a framework's loader runs in a runner."""
 
-    def start(self, generators: Sequence[Any]) -> None:
-        """`generators` are the random generators that arrived inside the task."""
+    def start(self, arrival: Arrival) -> None:
+        raise NotImplementedError
 
     def make(self, request: Any, pin: int, at: Callable[[int], None]) -> tuple[Any, int]:
         """A split and its number of elements. The same request always gives the same data.
 
         `at` is told the position of each sample before the work on it, for the sake of errors.
         """
+        raise NotImplementedError
+
+    def open(self, opening: Any) -> None:
+        """Learn where a pin's splits stand, before making the first of them here."""
 
     def release(self, pin: int) -> None:
         """Free what was kept for further requests with this `pin`."""
+
+
+class File(NamedTuple):
+    """A file that a payload names by its path, and how to read it for a host that lacks it."""
+
+    path: str
+    read: Callable[[], Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class TaskPayload:
     """A pickled task, and the template whose runners can load it.
 
-    Runners get the same list of `classes`, so that their answers can name them by number.
+    A runner unpickles each `number` once. It gets the same list of classes as `codec` has, so that
+    its answers can name them by their place in it.
     """
 
     template: str
     data: bytes
-    classes: list[type] = dataclasses.field(compare=False)
-
-    @staticmethod
-    def of(task: LoaderTask, what: str, template: str, key: bytes) -> TaskPayload:
-        inventory = _Inventory()
-        data = pickles.dumps((task, inventory), key, inventory.note, what)
-        return TaskPayload(template, data, inventory.classes)
+    codec: ObjectCodec = dataclasses.field(compare=False)
+    files: Sequence[File] = dataclasses.field(compare=False)
+    # What the trainer has in shared memory, in the order of `Arrival.shared`.
+    shared: Sequence[Any] = dataclasses.field(compare=False)
+    number: int = dataclasses.field(default_factory=_numbers.__next__, compare=False)
 
 
-def unpack(data: bytes | bytearray, key: bytes) -> tuple[LoaderTask, list[type]]:
-    """The started task, and the payload's classes."""
-    task, (classes, generators) = pickles.loads(data, key)
-    task.start(generators)
-    return task, classes
-
-
-class _Inventory:
-    """Pickled after the task, so it can list what the pickler met on its way."""
-
-    def __init__(self) -> None:
-        self.classes: list[type] = []
-        self._generators: list[Any] = []
-        self._generator_types = generator_types()
-
-    def note(self, obj: Any) -> Any:
-        if issubclass(type(obj), type):
-            self.classes.append(obj)
-        elif issubclass(type(obj), self._generator_types):
-            self._generators.append(obj)
-            if hasattr(obj, "initial_seed") and not hasattr(obj, "__setstate__"):  # Older torch's.
-                return type(obj), (obj.device,), obj.get_state(), None, None, type(obj).set_state
-        return NotImplemented
-
-    def __reduce__(self) -> Any:
-        return tuple, ([self.classes.copy(), self._generators.copy()],)
+def unpack(
+    data: bytes, key: bytes, fetch: Callable[[int], bytearray]
+) -> tuple[LoaderTask, ObjectCodec]:
+    """The started task."""
+    outer = fetch_file.set(fetch)
+    try:
+        _, task, (classes, generators, shared) = pickles.loads(data, key)
+    finally:
+        fetch_file.reset(outer)
+    codec = ObjectCodec(classes)
+    task.start(Arrival(generators, shared, codec, key))
+    return task, codec

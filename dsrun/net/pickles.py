@@ -188,7 +188,7 @@ def _cannot_pickle(whole: Any, what: str, seen: list[Any], error: Exception) -> 
     return (
         f"Can't send {what} to another process: pickling stopped at a "
         f"{type(part).__module__}.{type(part).__qualname__}"
-        f"{f' named {name!r}' if name else ''} ({type(error).__name__}: {error}). Create open "
-        "files, locks, connections and the like on first use, inside the code that needs them, or "
-        "leave them out in __getstate__."
+        f"{f' named {name!r}' if name else ''} ({type(error).__name__}: {error}). Create "
+        "locks, connections, files to write and the like on first use, inside the code that needs "
+        "them, or leave them out in __getstate__."
     )

@@ -38,15 +38,18 @@ class Template:
         )
 
 
-PLAIN, TENSORFLOW, SHARDS, TORCH = "plain", "tensorflow", "shards", "torch"
-_LOADER_RUNNER = "dsrun.worker.loader_runner"
+PLAIN, TENSORFLOW, SHARDS, TORCH, NUMPY = "plain", "tensorflow", "shards", "torch", "numpy"
+_LOADERS = (
+    "dsrun.worker.loader_runner",
+    "dsrun.frameworks.numpy.array_loader",
+    "dsrun.frameworks.shards.loader",
+)
 TEMPLATES = {
     PLAIN: Template("dsrun's worker", ("dsrun.worker.server",)),
     TENSORFLOW: Template("TensorFlow", ("dsrun.frameworks.tensorflow.preload",)),
-    SHARDS: Template(
-        "TensorFlow", ("dsrun.frameworks.tensorflow.shards.shard_task", _LOADER_RUNNER), True
-    ),
-    TORCH: Template("torch", ("dsrun.torch", _LOADER_RUNNER), True),
+    SHARDS: Template("TensorFlow", ("dsrun.frameworks.tensorflow.shards.reading", *_LOADERS), True),
+    TORCH: Template("torch", ("dsrun.torch", *_LOADERS), True),
+    NUMPY: Template("NumPy", _LOADERS, True),
 }
 
 

@@ -9,13 +9,15 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dsrun.net.inheritance import closed_on_fork
+
 
 class WatchedProcess:
     """A process that can't outlive the launcher, and whose descendants can't outlive it."""
 
     def __init__(self, argv: Sequence[str], environ: Mapping[str, str], **popen_options: Any):
         far_end, near_end = os.pipe()
-        self._lifeline = os.fdopen(near_end, "wb", buffering=0)
+        self._lifeline = closed_on_fork(os.fdopen(near_end, "wb", buffering=0))
         os.set_inheritable(far_end, True)
         try:
             self.process = subprocess.Popen(

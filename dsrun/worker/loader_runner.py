@@ -3,75 +3,119 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import logging
+import logging.handlers
 import os
-import sys
+import threading
 import time
+from collections.abc import Sequence
+from typing import Any
 
 from dsrun.net import codec, failures, payload
 from dsrun.net.channel import Channel
 from dsrun.net.codec import ObjectCodec
 from dsrun.net.local import LocalChannel
-from dsrun.net.messages.data import LoadTask, MakeSplit, Progress, Ready, ReleasePin, SplitMade
+from dsrun.net.messages import Message
+from dsrun.net.messages.data import (
+    FileContent,
+    LoadFailed,
+    LoadTask,
+    Logged,
+    MakeSplit,
+    NeedFile,
+    OpenPin,
+    Progress,
+    Ready,
+    ReleasePin,
+    SplitMade,
+)
 from dsrun.net.payload import WHOLE, LoaderTask
 from dsrun.worker.runner import WorkerLink
 
 _PROGRESS_S = 1.0
+_LONGEST_LOGGED = 20_000
 
 
 def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
     worker = WorkerLink(control, to_coordinator)
     if isinstance(channel := next(worker.orders(), None), Channel):
         with contextlib.suppress(OSError):  # The trainer has gone.
-            _serve(channel, worker)
+            _LoaderRunner(channel, worker).serve()
 
 
-def _serve(channel: Channel, worker: WorkerLink) -> None:
-    folders = channel.receive(LoadTask)
-    data = channel.read(channel.sizes[0])
-    with contextlib.suppress(OSError):  # Relative paths then mean what they do in the trainer.
-        os.chdir(folders.folder)
-    sys.path.append(folders.script_folder)  # An import inside a function does not travel.
-    try:
-        task, classes = payload.unpack(data, worker.setup.config.key)
-    except BaseException as error:
-        channel.send(failures.describe(error))
-        return
-    del data
-    channel.send(Ready())
-    maker = _SplitMaker(channel, task, ObjectCodec(classes), worker)
-    while True:
-        request = channel.receive(MakeSplit, ReleasePin)
-        if isinstance(request, MakeSplit):
-            maker.answer(request)
-        elif isinstance(request, ReleasePin):
-            task.release(request.pin)
+class _LoaderRunner:
+    """Answers each request with the split's data, or with the error of the user's code.
 
+    It has several tasks where a pass has begun, on a changed dataset, before the last one ended.
+    """
 
-class _SplitMaker:
-    """Answers each request with the split's data, or with the error of the user's code."""
-
-    def __init__(
-        self, channel: Channel, task: LoaderTask, objects: ObjectCodec, worker: WorkerLink
-    ) -> None:
-        self._channel, self._task, self._objects, self._worker = channel, task, objects, worker
+    def __init__(self, channel: Channel, worker: WorkerLink) -> None:
+        self._channel, self._worker = channel, worker
+        self._sending = threading.RLock()  # The user's threads may log.
+        self._tasks: dict[int, tuple[LoaderTask, ObjectCodec]] = {}
         self._position = WHOLE
         self._is_watched = False
         self._reported_at = 0.0
 
-    def answer(self, request: MakeSplit) -> None:
+    def serve(self) -> None:
+        logging.root.addHandler(_LogForwarder(self))
+        while True:
+            request = self._channel.receive(MakeSplit, LoadTask, OpenPin, ReleasePin)
+            if isinstance(request, MakeSplit):
+                self._make(request)
+            elif isinstance(request, OpenPin):
+                self._open(request)
+            elif isinstance(request, ReleasePin):
+                for number in self._tasks:
+                    self._tasks[number][0].release(request.pin)
+            elif isinstance(request, LoadTask) and not self._load(request):
+                return
+
+    def send(self, message: Message, buffers: Sequence[Any] = ()) -> None:
+        with self._sending:
+            self._channel.send(message, buffers)
+
+    def _load(self, request: LoadTask) -> bool:
+        if self._tasks:
+            self._tasks = {n: task for n, task in self._tasks.items() if n in request.keep}
+            gc.collect()  # What they hold open may not be opened twice, as with LMDB.
+        data = self._channel.read(self._channel.sizes[0])
+        try:
+            key = self._worker.setup.config.key
+            self._tasks[request.task] = payload.unpack(data, key, self._fetch)
+        except BaseException as error:
+            self.send(LoadFailed(failures.describe(error)))
+            return False
+        self.send(Ready())
+        return True
+
+    def _fetch(self, number: int) -> bytearray:
+        self.send(NeedFile(number))
+        self._channel.receive(FileContent)
+        content = bytearray(self._channel.sizes[0])
+        self._channel.read_into(content)
+        return content
+
+    def _open(self, request: OpenPin) -> None:
+        task, objects = self._tasks[request.task]
+        task.open(objects.decode(codec.read(self._channel, request.layout)))
+
+    def _make(self, request: MakeSplit) -> None:
+        task, objects = self._tasks[request.task]
         arguments = codec.read(self._channel, request.layout)
         self._reported_at = start = time.perf_counter()
         self._is_watched = request.watched
         try:
             self._at(WHOLE)
-            value, count = self._task.make(self._objects.decode(arguments), request.pin, self._at)
+            value, count = task.make(objects.decode(arguments), request.pin, self._at)
             self._at(WHOLE)
-            made = self._objects.encode(value)
+            made = objects.encode(value)
         except BaseException as error:  # sys.exit() in a sample is that sample's error too.
-            self._channel.send(failures.describe(error, self._position))
+            self.send(failures.describe(error, self._position))
             return
         made_at = time.perf_counter()
-        self._channel.send(SplitMade(made.layout, made_at - start), made.buffers)
+        self.send(SplitMade(made.layout, made_at - start), made.buffers)
         self._worker.count(count, made.size_bytes, made_at - start, time.perf_counter() - made_at)
 
     def _at(self, position: int) -> None:
@@ -82,4 +126,22 @@ class _SplitMaker:
         self._position = position
         if self._is_watched or time.perf_counter() - self._reported_at > _PROGRESS_S:
             self._reported_at = time.perf_counter()
-            self._channel.send(Progress(position, self._is_watched))
+            self.send(Progress(position, self._is_watched))
+
+
+class _LogForwarder(logging.handlers.QueueHandler):
+    """Gives records to the trainer's handlers, which a forked worker would have inherited."""
+
+    def __init__(self, runner: _LoaderRunner) -> None:
+        logging.Handler.__init__(self)
+        self._runner, self._pid = runner, os.getpid()
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        plain = {
+            name: value[:_LONGEST_LOGGED] if isinstance(value, str) else value
+            for name, value in vars(record).items()
+            if type(value) in (str, int, float) and name != "message"
+        }
+        if os.getpid() == self._pid:
+            with contextlib.suppress(OSError):  # The trainer has gone.
+                self._runner.send(Logged(plain))

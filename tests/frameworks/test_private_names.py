@@ -17,6 +17,8 @@ from dsrun.net.tensorflow_rpc import ClosedError, StockWorkerClient
     [
         (tf_names, "tensorflow.python.ops.script_ops", "EagerFunc"),
         (torch_names, "torch.utils.data._utils.worker", "_worker_info"),
+        (torch_names, "torch.utils.data._utils.worker", "_generate_state"),
+        (torch_names, "torch.utils.data.dataloader", "_BaseDataLoaderIter"),
         (torch_names, "torch.utils.data._utils.pin_memory", "pin_memory"),
     ],
 )
@@ -28,7 +30,8 @@ def test_a_name_that_has_moved_is_named(monkeypatch, names, owner, moved):
 
 
 def test_torchs_worker_info_follows_ours():
-    with torch_names.as_only_worker(7, "dataset"):
+    with torch_names.no_worker():
+        torch_names.set_worker(0, 1, 7, "dataset")
         info = torch.utils.data.get_worker_info()
     assert (info.id, info.num_workers, info.seed, info.dataset) == (0, 1, 7, "dataset")
     assert torch.utils.data.get_worker_info() is None

@@ -5,19 +5,24 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-import math
+import logging
 import reprlib
-import time
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from dsrun import randomness
+from dsrun.client.loaders.skipping import SkipBudget
 from dsrun.client.loaders.split_stream import SplitStream
-from dsrun.client.loaders.splits import Split
+from dsrun.client.loaders.splits import DeadlyError, Split
 from dsrun.client.loaders.steps import Step
-from dsrun.errors import PipelineError
-from dsrun.net.payload import WHOLE
+from dsrun.net import failures
+from dsrun.net.messages.data import Failure
+from dsrun.net.payload import WHOLE, TaskPayload
+
+log = logging.getLogger("dsrun")
+
+_LOST = object()  # In place of a batch of which no sample could be loaded.
 
 
 @dataclasses.dataclass
@@ -28,39 +33,70 @@ class EpochPosition:
     position: int = 0
 
 
-class LateError(PipelineError, RuntimeError):
-    """torch's loader raises RuntimeError at its timeout."""
+class BatchRequest(NamedTuple):
+    """`worker` is the id of the torch worker that would have made it, and that one's base seed."""
+
+    seed: int
+    indices: list[Any]
+    worker: tuple[int, int] = (0, 0)
+
+
+class Incomplete(NamedTuple):
+    """A batch without the samples that failed."""
+
+    batch: Any
+    failures: list[Failure]
+
+
+@dataclasses.dataclass(frozen=True)
+class PassOptions:
+    """`depth` batches are under way for each worker. `prepare` is applied to each as it arrives."""
+
+    depth: int
+    timeout_s: float
+    skip_errors: int = 0
+    prepare: Callable[[Any], Any] | None = None
 
 
 class Batches:
-    """Keeps `depth` batches for each worker under way, and no more while one of them is late."""
+    """Keeps a window of batches under way, and asks for no more while one of them is late."""
 
     def __init__(
         self,
         stream: SplitStream,
         steps: Iterator[Step],
         progress: EpochPosition,
-        seed: tuple[int, ...],
-        depth: int,
-        timeout_s: float,
+        seed: tuple[int, int, int],
+        options: PassOptions,
+        on_step: Callable[[int, bool], None],
     ) -> None:
+        """`seed` is the user's, the rank and the size.
+
+        `on_step` is told each count of steps that have been taken, and whether that is all.
+        """
         self._stream, self._steps, self._progress = stream, steps, progress
-        self._seed, self._depth, self._timeout_s = seed, depth, timeout_s or math.inf
-        self._epoch, self._asked = progress.epoch, progress.position
-        self._window: collections.deque[tuple[Split, int]] = collections.deque()
+        self._payload: TaskPayload | None = stream.payload
+        self._seed, self._options, self._on_step = seed, options, on_step
+        self._epoch, self._asked, self._taken = progress.epoch, progress.position, 0
+        self._window: collections.deque[tuple[Split, BatchRequest, int]] = collections.deque()
         self._broken: BaseException | None = None
+        self._budget = SkipBudget(options.skip_errors)
+        self._spare: list[Any] = []  # A sample that has been loaded.
         weakref.finalize(self, _cancel, self._window)
         self._fill()
+
+    @property
+    def is_done(self) -> bool:
+        return not (self._window or self._broken)
 
     def __iter__(self) -> Batches:
         return self
 
     def __next__(self) -> Any:
-        start = time.monotonic()
-        try:
-            return self._next()
-        finally:
-            self._stream.meter.blocked_s += time.monotonic() - start
+        with self._stream.in_next():
+            while (batch := self._next()) is _LOST:
+                pass
+            return batch
 
     def _next(self) -> Any:
         self._fill()
@@ -69,27 +105,65 @@ class Batches:
                 raise self._broken
             self._progress.epoch, self._progress.position = self._epoch + 1, 0
             raise StopIteration
-        split, position = self._window[0]
-        if not self._stream.wait(split, self._timeout_s):
-            raise LateError(
-                f"{split.name(WHOLE)} has not come from {self._stream.whereabouts(split)} within "
-                f"the timeout of {self._timeout_s} s."
-            )
+        split, request, position = self._window[0]
+        self._stream.insist(split, self._options.timeout_s)
         self._window.popleft()
-        batch = split.take()  # After an error the next batch follows, as with torch's loader.
+        batch = self._take(split, request)  # After an error the next batch follows, as in torch.
+        if batch is _LOST and self._seed[2] > 1:
+            batch = self._stand_in(request)
         self._fill()
+        if not self._window:  # Lightning keeps an iterator that is done until the next has begun.
+            self._payload = None
         self._progress.position = position
-        self._stream.meter.elements += 1
+        self._taken += 1
+        self._on_step(self._taken, self.is_done)
         return batch
 
+    def _take(self, split: Split, request: BatchRequest) -> Any:
+        indices = request.indices
+        if isinstance(split.error, DeadlyError) and (at := split.error.position) != WHOLE:
+            self._budget.spend(split.error)
+            return self._make_now(request._replace(indices=indices[:at] + indices[at + 1 :]))
+        batch, failed = split.take(), set()
+        if type(batch) is Incomplete:
+            for failure in batch.failures:
+                failed.add(failure.position)
+                error = failures.rebuild(failure, split.name(failure.position), split.where)
+                self._budget.spend(error)
+            batch = _LOST if len(failed) == len(indices) else batch.batch
+        if self._budget.limit and batch is not _LOST:
+            self._spare = [index for at, index in enumerate(indices) if at not in failed][:1]
+        return batch
+
+    def _stand_in(self, request: BatchRequest) -> Any:
+        """Ranks must take the same number of steps, so another sample is repeated."""
+        for indices in self._spare, *(later.indices[:1] for _, later, _ in self._window):
+            if (batch := self._make_now(request._replace(indices=indices))) is not _LOST:
+                log.warning("%s stands in for a batch that was left out.", name(indices, 0))
+                return batch
+        return _LOST
+
+    def _make_now(self, request: BatchRequest) -> Any:
+        if not request.indices:
+            return _LOST
+        split = self._ask(request)
+        self._stream.insist(split, self._options.timeout_s)
+        return self._take(split, request)
+
+    def _ask(self, request: BatchRequest) -> Split:
+        assert self._payload
+        named = functools.partial(name, request.indices)
+        return self._stream.ask(self._payload, request, named, prepare=self._options.prepare)
+
     def _fill(self) -> None:
+        most = self._options.depth * self._stream.workers
         try:
-            while not self._broken and len(self._window) < self._depth * self._stream.workers:
+            while not self._broken and len(self._window) < most:
                 count, indices = next(self._steps)
-                request = randomness.derive(*self._seed, self._epoch, self._asked), indices
-                split = self._stream.ask(request, functools.partial(_name, indices))
+                seed = randomness.derive(*self._seed, self._epoch, self._asked)
+                request = BatchRequest(seed, indices)
+                self._window.append((self._ask(request), request, self._asked + count))
                 self._asked += count
-                self._window.append((split, self._asked))
         except StopIteration:
             pass
         except BaseException as error:
@@ -99,7 +173,7 @@ class Batches:
                 raise
 
 
-def _name(indices: list[Any], position: int) -> str:
+def name(indices: list[Any], position: int) -> str:
     if position != WHOLE or len(indices) == 1:
         return f"Sample {_shown(indices[max(position, 0)])}"
     more = f" and {len(indices) - 64} more" if len(indices) > 64 else ""
@@ -111,6 +185,6 @@ def _shown(index: Any) -> str:
     return repr(index) if isinstance(index, str) else reprlib.repr(index)
 
 
-def _cancel(window: collections.deque[tuple[Split, int]]) -> None:
-    for split, _ in window:
+def _cancel(window: collections.deque[tuple[Split, BatchRequest, int]]) -> None:
+    for split, _, _ in window:
         split.cancel()

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
-import os
+import logging
 import queue
-import sys
+import threading
 import time
+import weakref
 from collections.abc import Callable
-from typing import Any
 
 from dsrun.client.connection import WorkerConnection
 from dsrun.client.loaders.scheduler import Scheduler
@@ -19,12 +20,17 @@ from dsrun.errors import PipelineError, ServiceUnavailableError
 from dsrun.net import codec, failures
 from dsrun.net.channel import Channel
 from dsrun.net.codec import Encoded
-from dsrun.net.messages import Message, ProtocolError
+from dsrun.net.messages import ProtocolError
 from dsrun.net.messages.data import (
     Failure,
+    FileContent,
+    LoadFailed,
     LoadTask,
+    Logged,
     MakeSplit,
+    NeedFile,
     OpenLoader,
+    OpenPin,
     Progress,
     Ready,
     ReleasePin,
@@ -34,7 +40,11 @@ from dsrun.net.messages.data import (
 from dsrun.net.payload import TaskPayload
 from dsrun.process import threads
 
+log = logging.getLogger("dsrun")
+
 THREAD_NAME = "link"
+
+_copied: set[str] = set()  # The paths that have been warned of.
 
 
 class RunnerLink:
@@ -43,38 +53,52 @@ class RunnerLink:
     def __init__(
         self,
         session: TrainerSession,
-        payload: TaskPayload,
-        decode: Callable[[Encoded], Any],
+        latest: Callable[[], TaskPayload],
         scheduler: Scheduler,
         runner: Runner,
     ) -> None:
-        self._session, self._payload, self._decode = session, payload, decode
+        """The runner loads the `latest` payload at once, and any other when a split needs it."""
+        self._session, self._latest = session, latest
         self._scheduler, self._runner = scheduler, runner
         previous = runner.previous.name if runner.previous else ""
-        self._opening = OpenLoader(payload.template, runner.name, previous)
-        rebuild = functools.partial(
+        self._opening = OpenLoader(latest().template, runner.name, previous)
+        self._setup_error = functools.partial(
             failures.rebuild, what="Setting up the loader", where=runner.where
         )
-        self._connection = WorkerConnection(runner.worker, rebuild)
-        self._outbox: queue.SimpleQueue[tuple[Message, list[Any]] | None] = queue.SimpleQueue()
+        self._connection = WorkerConnection(runner.worker, self._setup_error)
+        self._outbox: queue.SimpleQueue[Callable[[Channel], None] | None] = queue.SimpleQueue()
+        self._asked: collections.deque[Split] = collections.deque()
+        self._pins: set[int] = set()
+        # The runner drops a task once nothing in the trainer holds its payload.
+        self._sent: weakref.WeakValueDictionary[int, TaskPayload] = weakref.WeakValueDictionary()
+        self._loading: TaskPayload | None = None
+        self._loaded = threading.Semaphore(0)
         # Any other error, such as MemoryError, fails the loader: it must not wait for ever.
         threads.start(THREAD_NAME, self._run, scheduler.fail)
 
     def ask(self, split: Split) -> None:
-        pin = split.pin.number if split.pin else -1
-        layout, buffers = split.request
-        self._outbox.put((MakeSplit(layout, pin, split.is_suspect), buffers))
+        assert split.payload
+        pin, opening = split.pin, None
+        if pin and pin.opening and pin.number not in self._pins:
+            self._pins.add(pin.number)
+            opening = split.payload.codec.encode(pin.opening())
+        self._asked.append(split)
+        self._outbox.put(functools.partial(self._send_split, split, split.payload, opening))
 
     def release(self, pin: Pin) -> None:
-        self._outbox.put((ReleasePin(pin.number), []))
+        self._pins.discard(pin.number)
+        self._outbox.put(lambda channel: channel.send(ReleasePin(pin.number)))
 
     def close(self) -> None:
         self._outbox.put(None)
         self._connection.close()
+        self._loaded.release()
 
     def _run(self) -> None:
         try:
-            channel = self._load()
+            channel = self._connection.open(self._session.config, self._opening)
+            started = self._connection.expect(channel, RunnerStarted)
+            self._scheduler.on_started(self._runner, started.previous_returncode)
             threads.start("requests", lambda: self._send(channel), self._scheduler.fail)
             while True:
                 self._receive(channel)
@@ -87,43 +111,77 @@ class RunnerLink:
         finally:
             self.close()
 
-    def _load(self) -> Channel:
-        connection = self._connection
-        channel = connection.open(self._session.config, self._opening)
-        started = connection.expect(channel, RunnerStarted)
-        self._scheduler.on_started(self._runner, started.previous_returncode)
-        channel.send(_load_task(), [self._payload.data])
-        connection.expect(channel, Ready)
-        self._scheduler.on_ready(self._runner)
-        return channel
-
     def _send(self, channel: Channel) -> None:
         with contextlib.suppress(OSError):  # The receiver notices too, after the last answer.
-            while request := self._outbox.get():
-                channel.send(*request)
+            self._load(channel, self._latest())
+            while send := self._outbox.get():
+                send(channel)
+                del send
+
+    def _load(self, channel: Channel, payload: TaskPayload) -> None:
+        """Nothing else is sent meanwhile, because the runner may ask for a file."""
+        if payload.number not in self._sent:
+            self._loading = payload
+            channel.send(LoadTask(payload.number, list(self._sent)), [payload.data])
+            self._loaded.acquire()
+            self._sent[payload.number], self._loading = payload, None
+
+    def _send_split(
+        self, split: Split, payload: TaskPayload, opening: Encoded | None, channel: Channel
+    ) -> None:
+        self._load(channel, payload)
+        if opening:
+            channel.send(OpenPin(payload.number, opening.layout), opening.buffers)
+        (layout, buffers), pin = split.request, split.pin.number if split.pin else -1
+        channel.send(MakeSplit(payload.number, layout, pin, split.is_suspect), buffers)
 
     def _receive(self, channel: Channel) -> None:
-        message, runner = channel.receive(SplitMade, Progress, Failure), self._runner
-        if isinstance(message, Progress):
+        message = channel.receive(SplitMade, Progress, Failure, Logged, Ready, LoadFailed, NeedFile)
+        runner = self._runner
+        if isinstance(message, SplitMade):
+            self._scheduler.on_progress(runner, None)
+            self._take(channel, message, self._asked.popleft())
+        elif isinstance(message, Progress):
             self._scheduler.on_progress(runner, message.position if message.watched else None)
         elif isinstance(message, Failure):
-            failure = message
+            failure, what = message, self._asked.popleft().name(message.position)
             self._scheduler.on_answer(
-                runner,
-                error=lambda s: failures.rebuild(failure, s.name(failure.position), runner.where),
+                runner, error=lambda _: failures.rebuild(failure, what, runner.where)
             )
-        elif isinstance(message, SplitMade):
-            self._scheduler.on_progress(runner, None)
-            self._take(channel, message)
+        elif isinstance(message, Logged):
+            record = logging.makeLogRecord(message.record)
+            logging.getLogger(record.name).handle(record)
+        elif isinstance(message, Ready):
+            self._loaded.release()
+            self._scheduler.on_ready(runner)
+        elif isinstance(message, NeedFile):
+            self._send_file(channel, message.number)
+        elif isinstance(message, LoadFailed):
+            raise self._setup_error(message.failure)
 
-    def _take(self, channel: Channel, message: SplitMade) -> None:
+    def _send_file(self, channel: Channel, number: int) -> None:
+        assert self._loading
+        file = self._loading.files[number]
+        if file.path not in _copied:
+            _copied.add(file.path)
+            log.warning(
+                "%s is missing or differs on %s, so each loader there gets a copy in memory. Put "
+                "the file on that host, or on a file system that it shares.",
+                file.path,
+                self._runner.where,
+            )
+        channel.send(FileContent(), [file.read()])
+
+    def _take(self, channel: Channel, message: SplitMade, split: Split) -> None:
         start, meter, runner = time.perf_counter(), self._session.meter, self._runner
         encoded = codec.read(channel, message.layout)
         receiving_s = time.perf_counter() - start
         meter.bytes += encoded.size_bytes
         meter.receiving_s += receiving_s
+        assert split.payload
         try:
-            value = self._decode(encoded)
+            value = split.payload.codec.decode(encoded)
+            value = split.prepare(value) if split.prepare else value
         except ProtocolError:
             raise
         except Exception as error:
@@ -132,10 +190,3 @@ class RunnerLink:
             self._scheduler.on_answer(runner, error=lambda _: problem)
         else:
             self._scheduler.on_answer(runner, value, took_s=message.making_s + receiving_s)
-
-
-def _load_task() -> LoadTask:
-    try:
-        return LoadTask(os.getcwd(), os.path.abspath(sys.path[0]))
-    except FileNotFoundError:
-        return LoadTask(".", ".")

@@ -14,7 +14,7 @@ from typing import Any
 
 from dsrun.client.connection import WorkerList
 from dsrun.client.loaders import choice
-from dsrun.client.loaders.splits import Death, Runner, Split, Transport
+from dsrun.client.loaders.splits import Death, Pin, Runner, Split, Transport
 from dsrun.config.placement import Placement
 from dsrun.errors import PipelineError, ServiceUnavailableError
 from dsrun.net.messages.status import WorkerInfo
@@ -43,10 +43,12 @@ class Scheduler:
         timeout_s: float,
         connect: Callable[[Scheduler, Runner], Transport],
         clock: Callable[[], float] = time.monotonic,
+        most_workers: int | None = None,
     ) -> None:
         self.changed = threading.Condition()
         self.failure: Exception | None = None
-        self.is_stopping = False
+        self.is_stopping = self.has_loaded = False
+        self._most_workers = most_workers
         self.chosen: dict[str, WorkerInfo] = {}  # The workers that this rank uses, by incarnation.
         self._place, self._timeout_s, self._connect, self._clock = place, timeout_s, connect, clock
         self._runners: WorkerList[str, Runner] = WorkerList()  # The latest on each worker.
@@ -99,8 +101,9 @@ class Scheduler:
     def on_ready(self, runner: Runner) -> None:
         with self.changed:
             runner.is_ready, runner.setup_crashes = not runner.is_closed, 0
-            runner.progress_at = self._clock()
+            runner.progress_at, self.has_loaded = self._clock(), True
             self._dispatch()
+            self.changed.notify_all()
 
     def on_progress(self, runner: Runner, position: int | None) -> None:
         """`position` is given where the runner announces every one."""
@@ -123,6 +126,7 @@ class Scheduler:
             runner.position = None
             if took_s is not None:
                 runner.times_s.append(took_s)
+            split.where = split.where or runner.where
             split.finish(value, error(split) if error else None)
             self._settle_race(runner, split)
             self._dispatch()
@@ -204,7 +208,7 @@ class Scheduler:
         up = {worker.rank: worker for worker in workers if worker.state == "up"}
         ranks = choice.workers_for(
             self._place.rank, self._place.size, [w.rank for w in workers], up
-        )
+        )[: self._most_workers]
         self.chosen = {up[rank].incarnation: up[rank] for rank in ranks}
         busy = {
             worker.incarnation: worker
@@ -269,9 +273,11 @@ class Scheduler:
         # would only be tied up as well.
         asked = collections.Counter(split for runner in ready for split in runner.owed)
         overdue = [s for runner in late for s in runner.owed if asked[s] == 1 and not s.pin]
+        resting: set[Pin | None] = set()  # A pin's splits are made in their order.
         for split in sorted({*self._waiting.values(), *overdue}, key=lambda split: split.number):
             if not split.is_done:
-                if now < split.rests_until:
+                if now < split.rests_until or (split.pin and split.pin in resting):
+                    resting.add(split.pin)
                     continue
                 runner = _pinned(split, chosen) if split.pin else choice.quickest(usable, now)
                 if runner is None or not runner.is_ready:

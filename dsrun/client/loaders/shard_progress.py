@@ -52,6 +52,24 @@ class ShardProgress:
             order.sort(key=lambda shard: randomness.derive(shuffle_seed, self.epoch, shard))
         return [Mark(shard) for shard in order[self.rank :: self.size]]
 
+    def check(self, count: int, shuffle_seed: int | None) -> None:
+        """Refuse what no pass can have led to."""
+        queue = [mark.shard for mark in self.queue(count, shuffle_seed)] if self.size else []
+        opened = [mark.shard for mark in self.open]
+        is_twice = len(set(opened)) < len(opened) or len(set(queue)) < len(queue)
+        is_outside = self.begun > len(queue) or not set(opened) <= set(queue[: self.begun])
+        if self.rank >= self.size or is_twice or is_outside:
+            raise ConfigError(
+                "This state is damaged: its rank, 'begun' and 'open' don't fit together. Pass what "
+                "state_dict() returned."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "lock"}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes, lock=threading.RLock())
+
     def to_dict(self) -> dict[str, Any]:
         with self.lock:
             return {

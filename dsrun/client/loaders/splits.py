@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from dsrun.errors import PipelineError
 from dsrun.net.codec import Encoded
 from dsrun.net.messages.status import WorkerInfo
+from dsrun.net.payload import TaskPayload
 from dsrun.process.signals import describe_exit
 
 # Deaths at one position, after the first loss that made the split a suspect. A worker can be lost
@@ -21,6 +22,12 @@ _CRASHES_ANYWHERE = 6  # A batch that is too large for the memory dies at no fix
 _TIMES_KEPT = 3
 
 
+class DeadlyError(PipelineError):
+    """What is at `position` in a split kills each runner that tries it."""
+
+    position: int
+
+
 @dataclasses.dataclass(eq=False)
 class Pin:
     """Keeps a series of splits on one runner, which can go on from where the last one ended."""
@@ -28,6 +35,9 @@ class Pin:
     number: int
     runner: Runner | None = None
     is_released: bool = False
+    lane: int = 0
+    # Says where the series stands, to each runner that has had none of it yet.
+    opening: Callable[[], Any] | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -47,6 +57,10 @@ class Split:
     request: Encoded
     name: Callable[[int], str]  # Says what is at a position, such as "Sample 7".
     pin: Pin | None = None
+    payload: TaskPayload | None = None
+    prepare: Callable[[Any], Any] | None = None  # Applied on arrival, outside the trainer's thread.
+    on_made: Callable[[Any], None] | None = None  # Called under the scheduler's lock.
+    where: str = ""  # It was made there.
     is_done: bool = False
     is_suspect: bool = False
     rests_until: float = 0.0  # After a death, its cause is awaited before the next try.
@@ -57,6 +71,8 @@ class Split:
     def finish(self, value: Any = None, error: Exception | None = None) -> None:
         """The first answer counts."""
         if not self.is_done:
+            if self.on_made and not error:
+                self.on_made(value)
             self.value, self.error, self.is_done = value, error, True
 
     def cancel(self) -> None:
@@ -84,13 +100,13 @@ class Split:
         how = (
             "the whole worker was lost" if code is None else f"it {describe_exit(code, hint=True)}"
         )
-        self.finish(
-            error=PipelineError(
-                f"{self.name(last.position)} kills the process that loads it: it was tried "
-                f"{len(self.deaths) + 1} times, last on {last.where}, where {how}. Load it in the "
-                "trainer to see why, then repair it or leave it out."
-            )
+        error = DeadlyError(
+            f"{self.name(last.position)} kills the process that loads it: it was tried "
+            f"{len(self.deaths) + 1} times, last on {last.where}, where {how}. Load it in the "
+            "trainer to see why, then repair it or leave it out."
         )
+        error.position = last.position
+        self.finish(error=error)
 
 
 class Transport(Protocol):

@@ -9,6 +9,7 @@ from typing import Any
 from dsrun.errors import ConfigError
 
 VERSION = 1
+_LONGEST_NAME = 200
 
 
 def write(loader: str, identity: Mapping[str, Any], **progress: Any) -> dict[str, Any]:
@@ -35,6 +36,13 @@ def check(state: Any, loader: str, identity: Mapping[str, Any]) -> None:
             )
 
 
+def past_the_end(position: int) -> ConfigError:
+    return ConfigError(
+        f"This state's position, {position}, is past the end of an epoch. It is damaged, or from "
+        "another loader. Pass what this loader's state_dict() returned."
+    )
+
+
 def field(state: Mapping[str, Any], name: str) -> Any:
     if name not in state:
         raise ConfigError(f"This state lacks {name!r}. Pass all that state_dict() returned.")
@@ -55,3 +63,9 @@ def whole(name: str, value: Any, least: int | None = 0) -> int:
         rule = "" if least is None else f", {least} or more"
         raise ConfigError(f"{name} must be a whole number{rule}, not {value!r}.")
     return number
+
+
+def name(value: Any) -> str | None:
+    if value is not None and not (isinstance(value, str) and 0 < len(value) <= _LONGEST_NAME):
+        raise ConfigError(f"name must be a text of 1 to {_LONGEST_NAME} characters: {value!r:.80}.")
+    return value

@@ -7,12 +7,40 @@ number says what all ranks have consumed, and any number of ranks can go on from
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
 # How much of the order a step takes, and this rank's indices.
 Step = tuple[int, list[Any]]
 Pad = Callable[[int], list[Any]]
+
+log = logging.getLogger("dsrun")
+
+
+class Padding:
+    """Repeats the start of an epoch where a last step is too short, and says so once."""
+
+    def __init__(self, is_expected: bool = False) -> None:
+        self._is_quiet = is_expected
+
+    def of(self, first: list[Any], rank: int, size: int) -> Pad:
+        def pad(count: int) -> list[Any]:
+            if not (self._is_quiet or rank):
+                self._is_quiet = True
+                log.warning(
+                    "The epoch's last step has too few samples for %d ranks, so %d of them repeat "
+                    "data from its start. drop_last=True leaves that step out.",
+                    size,
+                    count,
+                )
+            return list(itertools.islice(itertools.cycle(first), count))
+
+        return pad
+
+
+def count(total: int, per_step: int, drop_last: bool) -> int:
+    return total // per_step if drop_last else -(-total // per_step)
 
 
 def of_samples(

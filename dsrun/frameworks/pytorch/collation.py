@@ -11,12 +11,40 @@ from typing import Any
 import numpy as np
 import torch.utils.data
 
+from dsrun.frameworks.python.inheritance.memory import is_plain
+from dsrun.frameworks.pytorch import private
 from dsrun.frameworks.pytorch.private import default_collate_fn_map
-from dsrun.frameworks.pytorch.tensor_codec import Stack, is_flat, is_plain
+from dsrun.frameworks.pytorch.tensor_codec import Stack, is_flat
 
 _LARGE_BYTES = 128 * 1024  # Below this, a copy is cheaper than a system call for each sample.
 _TORCHS_RULES = dict(default_collate_fn_map)  # A runner imports this before the user's code.
+_stack = _TORCHS_RULES[torch.Tensor]
 _HAS_RESIZABLE = hasattr(torch.UntypedStorage, "resizable")  # Older releases of torch lack it.
+
+
+def added_rules() -> dict[Any, Any]:
+    """What the program has put in torch's registry of collations."""
+    home = torch.utils.data.default_collate.__module__
+    rules = default_collate_fn_map.items()
+    return {kind: rule for kind, rule in rules if getattr(rule, "__module__", "") != home}
+
+
+def adopt_rules(added: dict[Any, Any]) -> None:
+    """For a runner."""
+    _TORCHS_RULES[torch.Tensor] = _stack_in_own_memory
+    default_collate_fn_map.update(_TORCHS_RULES | added)
+
+
+def _stack_in_own_memory(batch: Any, **options: Any) -> Any:
+    """In a worker, torch would allocate shared memory for the batch."""
+    with private.no_worker():
+        return _stack(batch, **options)
+
+
+def apply(collate_fn: Any, samples: Any, is_batched: bool) -> Any:
+    """What the codec delivers as `collate_fn(samples)`."""
+    is_default = is_batched and collate_fn is torch.utils.data.default_collate
+    return collate(samples) if is_default else collate_fn(samples)
 
 
 def collate(samples: Sequence[Any]) -> Any:

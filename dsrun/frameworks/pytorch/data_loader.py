@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 import torch.utils.data
 
-from dsrun.client.loaders import state
-from dsrun.client.loaders.batches import Batches, EpochPosition
+from dsrun.client.loaders import state, steps
 from dsrun.client.loaders.split_stream import SplitStream
-from dsrun.client.target import Target
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
-from dsrun.frameworks.pytorch import private
-from dsrun.frameworks.pytorch.batch_task import BatchTask
+from dsrun.frameworks.python.epoch_loader import DEFAULT_SEED, EpochLoader, check_indexable
+from dsrun.frameworks.pytorch import callers, pinning
+from dsrun.frameworks.pytorch.iterables.fetcher import Batching
+from dsrun.frameworks.pytorch.iterables.seeded_pass import SeededPass
+from dsrun.frameworks.pytorch.iterables.stream_reader import say_if_workers_idle
+from dsrun.frameworks.pytorch.iterables.stream_task import StreamTask
+from dsrun.frameworks.pytorch.map_tasks import SeededTask
 from dsrun.frameworks.pytorch.sampling import Sampling
-from dsrun.net.payload import TaskPayload
+from dsrun.frameworks.pytorch.service_dataset import ServiceDataset
 from dsrun.process import templates
 
 log = logging.getLogger("dsrun")
@@ -28,8 +31,8 @@ log = logging.getLogger("dsrun")
 _Sample = TypeVar("_Sample", covariant=True)
 
 
-class DataLoader(Generic[_Sample]):
-    """Loads a map-style dataset on the service's workers, and yields this rank's batches.
+class DataLoader(EpochLoader, Generic[_Sample]):
+    """Loads a dataset on the service's workers, and yields this rank's batches.
 
     The batches and their order depend on the seed, the epoch, the rank and the size alone. The
     arguments that are not listed here are those of `torch.utils.data.DataLoader`.
@@ -42,7 +45,10 @@ class DataLoader(Generic[_Sample]):
         prefetch_factor: How many batches are under way for each worker, by default 2.
         persistent_workers: True promises that the dataset does not change between epochs, which
             saves pickling it to find out.
-        num_workers, multiprocessing_context, generator, pin_memory_device, in_order: Ignored.
+        name: Shown by `dsrun status`.
+        skip_errors: How many failing samples a pass may leave out. Each is logged.
+        num_workers: The number of streams in which an IterableDataset is read. Otherwise ignored.
+        multiprocessing_context, generator, pin_memory_device, in_order: Ignored.
     """
 
     def __init__(
@@ -54,7 +60,7 @@ class DataLoader(Generic[_Sample]):
         compute_config: TfDataServiceConfig | str | os.PathLike[str] | None = None,
         rank: int | None = None,
         size: int | None = None,
-        seed: int = 0,
+        seed: int = DEFAULT_SEED,
         collate_fn: Callable[[Any], Any] | None = None,
         drop_last: bool = False,
         sampler: Iterable[Any] | None = None,
@@ -69,11 +75,17 @@ class DataLoader(Generic[_Sample]):
         generator: Any = None,
         pin_memory_device: str = "",
         in_order: bool = True,
+        name: str | None = None,
+        skip_errors: int = 0,
     ) -> None:
-        _check_dataset(dataset, needs_length=sampler is None and batch_sampler is None)
+        has_sampler = sampler is not None or batch_sampler is not None
+        self._is_iterable = isinstance(dataset, torch.utils.data.IterableDataset)
+        if self._is_iterable:
+            _check_iterable(dataset, bool(shuffle) or has_sampler)
+            num_workers = state.whole("num_workers", num_workers)
+        else:
+            check_indexable(dataset, needs_length=not has_sampler)
         _check_sampling(batch_size, bool(shuffle), sampler, batch_sampler, drop_last)
-        if not isinstance(timeout, (int, float)) or not timeout >= 0:
-            raise ConfigError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}.")
         if generator is not None:
             log.warning("DataLoader ignores generator: all ranks draw their order from seed.")
         self._is_batched = batch_size is not None
@@ -82,117 +94,149 @@ class DataLoader(Generic[_Sample]):
         default = (
             torch.utils.data.default_collate if batch_size else torch.utils.data.default_convert
         )
-        self.dataset, self.sampler, self.batch_sampler = dataset, sampler, batch_sampler
+        self.sampler, self.batch_sampler, self._shuffle = sampler, batch_sampler, bool(shuffle)
         self.batch_size = batch_size if batch_sampler is None else None
         self.collate_fn = default if collate_fn is None else collate_fn
-        self.drop_last, self.pin_memory, self.timeout = bool(drop_last), pin_memory, timeout
-        self.worker_init_fn, self.persistent_workers = worker_init_fn, persistent_workers
-        self.num_workers = num_workers
-        depth = 2 if prefetch_factor is None else prefetch_factor
-        self.prefetch_factor = state.whole("prefetch_factor", depth, 1)
-        self._seed = state.whole("seed", seed, None)
-        self._target = Target.of_loader(compute_config, rank, size)
-        self._sampling = Sampling(
+        self.drop_last, self.pin_memory = bool(drop_last), pin_memory
+        self.worker_init_fn, self.num_workers = worker_init_fn, num_workers
+        super().__init__(
             dataset,
-            bool(shuffle),
-            sampler if batch_sampler is None else batch_sampler,
-            (batch_size or 1) if batch_sampler is None else None,
-            self.drop_last,
-            self._seed,
-            self._target.place,
+            compute_config,
+            rank,
+            size,
+            seed=seed,
+            prefetch_factor=prefetch_factor,
+            timeout=timeout,
+            persistent_workers=persistent_workers,
+            name=name,
+            skip_errors=skip_errors,
+            template=templates.TORCH,
         )
-        self._stream: SplitStream | None = None
-        self._next = self._shown = EpochPosition(0)  # Where a new pass starts; what the state says.
+        self._is_lightnings = False
+        self._order = self._new_sampling()
+        self._order.offer_order(self._other_ranks())
+
+    @property
+    def dataset(self) -> Any:
+        callers.refuse_rebuilding(sys._getframe(1))
+        return self._dataset
+
+    @dataset.setter
+    def dataset(self, dataset: Any) -> None:
+        self._dataset = dataset
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, which is the same on every rank."""
-        return len(self._sampling)
+        if self._is_iterable:
+            return steps.count(len(self.dataset), self.batch_size or 1, self.drop_last)
+        return super().__len__()
 
     def __iter__(self) -> Iterator[Any]:
+        caller, sampling = sys._getframe(1), self._sampling()
+        callers.refuse_gathering(caller, sampling.size)
+        epoch = callers.lightning_epoch(caller)
         self._follow_sampler()
-        stream, sampling, progress = self._open(), self._sampling, dataclasses.replace(self._next)
-        sampling.set_epoch(progress.epoch, by_user=False)
-        steps = sampling.steps(progress.epoch, progress.position)
-        self._next, self._shown = EpochPosition(progress.epoch + 1), progress
-        stream.meter.epoch = progress.epoch
-        seed = self._seed, sampling.rank, sampling.size
-        return Batches(stream, steps, progress, seed, self.prefetch_factor, self.timeout)
+        self._is_lightnings = epoch is not None
+        if epoch is not None:
+            self.set_epoch(epoch)
+        sampling.set_epoch(self._next.epoch, by_user=False)
+        return self._read_streams() if self._is_iterable else super().__iter__()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A loaded state of that epoch keeps its place in it."""
-        epoch = state.whole("epoch", epoch)
-        self._sampling.set_epoch(epoch, by_user=True)
-        self._go_to(epoch)
+        super().set_epoch(epoch)
+        self._order.set_epoch(self._next.epoch, by_user=True)
+        if self._is_iterable and hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(self._next.epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """How far the latest pass has got, as JSON values. Ranks in step have the same state."""
         self._follow_sampler()
-        return state.write("DataLoader", self._identity(), **vars(self._shown))
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a state, which any rank of any size may have saved."""
-        state.check(state_dict, "DataLoader", self._identity())
-        progress = EpochPosition(
-            state.count(state_dict, "epoch"), state.count(state_dict, "position")
-        )
-        self._sampling.set_epoch(progress.epoch, by_user=True)
-        self._next = self._shown = progress
+        super().load_state_dict(state_dict)
+        self._order.set_epoch(self._next.epoch, by_user=True)
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_sampler()
-        return {**vars(self), "_stream": None}
+        return super().__getstate__()
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
-        self._sampling.users_epoch()  # The copy of a sampler has lost the mark on its epoch.
+        self._order.users_epoch()  # The copy of a sampler has lost the mark on its epoch.
+
+    def _sampling(self) -> Sampling:
+        if self._order.place != self._target.find().place:
+            self._order = self._new_sampling()
+        self._order.compare_order(self._other_ranks())
+        return self._order
+
+    def _new_sampling(self) -> Sampling:
+        is_given = self.batch_sampler is not None
+        sampler = self.batch_sampler if is_given else self.sampler
+        batching = None if is_given else self.batch_size or 1, self.drop_last
+        place = self._target.find().place
+        return Sampling(self.dataset, self._shuffle, sampler, *batching, self._seed, place)
+
+    def _task(self) -> SeededTask:
+        batching = self.collate_fn, self._is_batched, bool(self.skip_errors)
+        return SeededTask(self.dataset, *batching, self.worker_init_fn, self._seed)
+
+    def _prepare(self) -> Callable[[Any], Any] | None:
+        return pinning.pinner(self.pin_memory)
+
+    def _is_led(self) -> bool:
+        return self._is_lightnings
 
     def _identity(self) -> dict[str, Any]:
-        length = len(self.dataset) if hasattr(self.dataset, "__len__") else None
-        return {"length": length, "seed": self._seed, "order": self._sampling.name}
+        identity, size = super()._identity(), self._order.size
+        if not self._is_iterable:
+            return identity
+        order = f"{self.num_workers} streams, batches of {self.batch_size}, {size} ranks"
+        return identity | {"length": None, "order": order}
+
+    def _furthest(self) -> int:
+        return sys.maxsize if self._is_iterable else self._sampling().furthest
+
+    def _description(self) -> str:
+        kind = type(self.dataset).__name__
+        return f"{self.name}/{kind}" if self._is_iterable else super()._description()
 
     def _follow_sampler(self) -> None:
-        if (epoch := self._sampling.users_epoch()) is not None:
+        """Lightning tells the sampler the epoch of a pass that has already begun."""
+        if (epoch := self._order.users_epoch()) is not None and not self._is_lightnings:
             self._go_to(epoch)
 
-    def _go_to(self, epoch: int) -> None:
-        self._next = self._shown = self._next if epoch == self._next.epoch else EpochPosition(epoch)
-
-    def _open(self) -> SplitStream:
-        """torch's workers see what was changed in a dataset between epochs, so ours must too."""
-        stream = self._stream if self._stream and self._stream.is_usable else None
-        if stream and self.persistent_workers:
-            return stream
-        task = BatchTask(
-            self.dataset, self.collate_fn, self._is_batched, self.worker_init_fn, self._seed
+    def _read_streams(self) -> Iterator[Any]:
+        batching = Batching(self.batch_size, self.drop_last, self.skip_errors)
+        task = StreamTask(
+            self.dataset, self.collate_fn, self.worker_init_fn, batching, self.num_workers
         )
-        payload = TaskPayload.of(task, "the dataset", templates.TORCH, self._target.config.key)
-        if stream is None or stream.payload != payload:
-            self._stream = stream = SplitStream(
-                self._target, payload, _preparation(self.pin_memory)
-            )
-        return stream
+        target, streams, is_first = self._target.find(), self.num_workers or 1, not self._stream
+        payload, progress = self._packer.pack(task), dataclasses.replace(self._next)
+        self._stream = SplitStream.reusing(self._stream, target, payload, self.name, streams)
+        if is_first:
+            say_if_workers_idle(self._stream, streams)
+        self._begin(progress, self._stream)
+        others = self._other_ranks() if target.place.size > 1 else None
+        seed = self._seed, target.place.rank
+        return SeededPass(self._stream, streams, progress, seed, self._options(), others)
 
 
-def _preparation(pin_memory: bool) -> Callable[[Any], Any]:
-    if pin_memory and torch.cuda.is_available():
-        return functools.partial(_pin, torch.cuda.current_device())
-    return lambda batch: batch
+def _check_prepared(accelerator: Any, obj: Any) -> None:
+    if isinstance(obj, DataLoader):
+        callers.refuse_preparing(accelerator)
 
 
-def _pin(device: int, batch: Any) -> Any:
-    torch.cuda.set_device(device)  # Or this thread would take memory on GPU 0, from every rank.
-    return private.pin_memory(batch)
-
-
-def _check_dataset(dataset: Any, needs_length: bool) -> None:
-    name = type(dataset).__name__
-    if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__getitem__"):
+def _check_iterable(dataset: Any, is_ordered: bool) -> None:
+    if isinstance(dataset, ServiceDataset):
+        raise ConfigError("A ServiceDataset is already read from the service. Iterate it itself.")
+    if is_ordered:
         raise ConfigError(
-            f"DataLoader needs a map-style dataset, which gives samples by index, and a {name} is "
-            "none. For a stream, use dsrun.from_shards or dsrun.torch.ServiceDataset."
+            "An IterableDataset has its own order, so leave out shuffle and samplers."
         )
-    if needs_length and not hasattr(dataset, "__len__"):
-        raise ConfigError(f"A {name} has no len(). Give it __len__, or pass a sampler.")
 
 
 def _check_sampling(
@@ -212,3 +256,6 @@ def _check_sampling(
         )
     if batch_size is None and drop_last:
         raise ConfigError("batch_size=None makes no batches, so leave out drop_last.")
+
+
+callers.watch_accelerate(_check_prepared)

@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
 import torch.utils.data
 from torch.multiprocessing import reductions
 
+from dsrun.client import ranks
 from dsrun.errors import ConfigError
-from dsrun.frameworks.pytorch import element_relay, private
+from dsrun.frameworks.pytorch import callers, element_relay, private
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -55,7 +56,8 @@ class ServiceDataset(torch.utils.data.IterableDataset):
         conversion.check_convertible(dataset)
         if round_robin is None:
             round_robin = (reuse_dataset or job_name is not None) and trainer_id is None
-        sent = send_to_data_service(
+        send = functools.partial(
+            send_to_data_service,
             dataset,
             compute_config,
             rank,
@@ -68,11 +70,10 @@ class ServiceDataset(torch.utils.data.IterableDataset):
             compression=compression,
             optimize=optimize,
         )
-        self._length = int(sent.cardinality())
+        self._sent: _Sent | None = _Sent(send, rank, size)
+        self._length, self._is_alone = self._sent.length(), size == 1
         self._pid = os.getpid()
-        self._relay: element_relay.Relay | None = element_relay.Relay(
-            functools.partial(conversion.elements, sent)
-        )
+        self._relay: element_relay.Relay | None = element_relay.Relay(self._sent.elements)
         self._address = self._relay.address
 
     def __iter__(self) -> Iterator[Any]:
@@ -89,6 +90,8 @@ class ServiceDataset(torch.utils.data.IterableDataset):
         return element_relay.read(self._address) if worker.id == 0 else iter(())
 
     def __len__(self) -> int:
+        if self._sent and os.getpid() == self._pid:
+            self._length = self._sent.length()
         if self._length < 0:
             raise TypeError(
                 "This ServiceDataset has no len(): the pipeline is infinite, or this rank's number "
@@ -100,7 +103,35 @@ class ServiceDataset(torch.utils.data.IterableDataset):
         return True  # Or `if dataset:` would ask for a length.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_relay": None}
+        return {**self.__dict__, "_relay": None, "_sent": None}
+
+
+class _Sent:
+    """The pipeline on the service. It is sent again if the ranks come into being after it."""
+
+    def __init__(self, send: Callable[[], Any], rank: int | None, size: int | None) -> None:
+        self._send, self._rank, self._size = send, rank, size
+        self._place, self._dataset = ranks.resolve(rank, size), send()
+
+    def length(self) -> int:
+        return int(self._current().cardinality())
+
+    def elements(self) -> Iterator[Any]:
+        from dsrun.frameworks.pytorch import conversion
+
+        return conversion.elements(self._current())
+
+    def _current(self) -> Any:
+        place = ranks.resolve(self._rank, self._size) if ranks.is_size_known(None) else self._place
+        if (place.rank, place.size) != (self._place.rank, self._place.size):
+            self._place, self._dataset = place, self._send()
+        return self._dataset
+
+
+def _check_prepared(accelerator: Any, obj: Any) -> None:
+    dataset = obj.dataset if isinstance(obj, torch.utils.data.DataLoader) else obj
+    if isinstance(dataset, ServiceDataset) and not dataset._is_alone:
+        callers.refuse_dividing(accelerator)
 
 
 def _let_sparse_tensors_leave_the_worker() -> None:
@@ -113,3 +144,6 @@ def _let_sparse_tensors_leave_the_worker() -> None:
 
     if not hasattr(reductions, "reduce_sparse_tensor"):
         ForkingPickler.register(torch.Tensor, reduce)
+
+
+callers.watch_accelerate(_check_prepared)

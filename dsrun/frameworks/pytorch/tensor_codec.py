@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dsrun.frameworks.python.inheritance.memory import is_plain
 from dsrun.net import codec
 from dsrun.net.channel import SMALL_BYTES
 
@@ -18,11 +19,6 @@ class Stack:
     """Plain, flat tensors of one shape and type. They arrive as `torch.stack(tensors)`."""
 
     tensors: list[torch.Tensor]
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    special = tensor.is_quantized or tensor.is_nested or tensor.requires_grad or vars(tensor)
-    return tensor.is_cpu and tensor.layout == torch.strided and not special
 
 
 def is_flat(tensor: torch.Tensor) -> bool:

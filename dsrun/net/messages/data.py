@@ -4,7 +4,7 @@ The first message says what the channel is for. The worker reads it, and gives t
 runner.
 """
 
-from typing import Optional
+from typing import Optional, Union
 
 from msgspec import Struct
 
@@ -116,18 +116,48 @@ class RunnerStarted(Message):
 
 
 class LoadTask(Message):
-    """Gives a loader's runner its task. The payload follows."""
+    """Gives a loader's runner a task. The payload follows. Of earlier tasks, `keep` stay."""
 
-    folder: str
-    script_folder: str
+    task: int
+    keep: list[int]
+
+
+class NeedFile(Message):
+    """The runner's host lacks one of the files that the payload names."""
+
+    number: int
+
+
+class FileContent(Message):
+    """The answer to NeedFile. The bytes follow."""
+
+
+class LoadFailed(Message):
+    """The answer to LoadTask in place of Ready."""
+
+    failure: Failure
+
+
+class OpenPin(Message):
+    """Tells a runner where a series of splits stands, before its first of them. That follows."""
+
+    task: int
+    layout: Layout
 
 
 class MakeSplit(Message):
     """Asks for one split. The request follows. If `watched`, each position is announced."""
 
+    task: int
     layout: Layout
     pin: int
     watched: bool
+
+
+class Logged(Message):
+    """A record that the user's code has logged, as the attributes of a logging.LogRecord."""
+
+    record: dict[str, Union[str, int, float, None]]
 
 
 class Progress(Message):

@@ -58,6 +58,24 @@ class TrainerHeartbeat(Call[Optional[WorkerUpdate]]):
     stock_clients: list[int]  # Of TensorFlow's dispatcher, to be released if the trainer dies.
 
 
+class Comparison(Struct):
+    """What the other ranks have said of the same loader."""
+
+    has_company: bool = False  # One of them has begun to read.
+    other_epoch: Optional[tuple[int, int]] = None  # A rank that is in another epoch, and that.
+    is_same: Optional[bool] = None  # Whether one has this checksum. None until that can be told.
+
+
+class CompareRanks(Call[Comparison]):
+    """Says where a rank's loader stands. It waits for up to `wait_s` until `is_same` is known."""
+
+    loader: str
+    rank: int
+    epoch: Optional[int]
+    checksum: Optional[int]
+    wait_s: float = 0.0
+
+
 class GroupState(Struct):
     """`complete` says that the dispatcher and all of its workers are up."""
 

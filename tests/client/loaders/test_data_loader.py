@@ -147,6 +147,8 @@ def test_the_first_version_of_the_state_is_read(loader):
         ({"loader": "from_shards"}, "loader 'from_shards'"),
         ({"version": 2}, "version 2"),
         ({"position": -1}, "position must be a whole number"),
+        ({"position": 21}, "past the end"),
+        ({"position": 2**70}, "past the end"),
     ],
 )
 def test_another_loaders_state_is_refused(loader, change, message):
@@ -159,7 +161,10 @@ def test_another_loaders_state_is_refused(loader, change, message):
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        ({"dataset": torch.utils.data.ChainDataset([])}, "map-style"),
+        ({"dataset": iter([])}, "samples by index"),
+        ({"dataset": torch.utils.data.ChainDataset([]), "shuffle": True}, "its own order"),
+        ({"name": 3}, "name must be"),
+        ({"skip_errors": -1}, "skip_errors must be"),
         ({"batch_size": 0}, "batch_size must be"),
         ({"prefetch_factor": 0}, "prefetch_factor must be"),
         ({"seed": "1"}, "seed must be"),

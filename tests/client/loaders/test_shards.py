@@ -158,7 +158,8 @@ def with_noise(rows):
 @pytest.mark.parametrize("finish", [lambda rows: rows, with_noise])
 def test_an_order_that_cannot_be_repeated_is_an_error(from_shards, finish):
     def read(_):
-        return finish(Dataset.from_tensor_slices(np.random.default_rng().permutation(100)))
+        order = np.random.default_rng(time.time_ns()).permutation(100)
+        return finish(Dataset.from_tensor_slices(order))
 
     shards = from_shards(["a"], read)
     assert len(list(itertools.islice(shards, 10))) == 10
@@ -260,7 +261,7 @@ def test_an_error_comes_after_the_records_before_it(from_shards):
 @pytest.mark.parametrize(
     "read, message",
     [
-        (lambda shard: [shard], "must return a tf.data.Dataset"),
+        (lambda shard: shard, "must yield the records"),
         (lambda shard: Dataset.range(1).repeat(), "endless"),
         (lambda shard: Dataset.from_tensors(tf.zeros(shard)), "Shard 2 has elements of"),
     ],

@@ -5,33 +5,21 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import tensorflow as tf
-
 from dsrun.client.loaders.shard_progress import Mark, ShardProgress
+from dsrun.client.loaders.skipping import SkipBudget
 from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.client.loaders.splits import Pin, Split
-from dsrun.errors import PipelineError
-from dsrun.frameworks.tensorflow.shards.shard_task import Chunk, ShardRequest
+from dsrun.frameworks.shards.shard_task import Chunk, ShardRequest, Skipped
+from dsrun.net import failures
 from dsrun.net.payload import WHOLE
 
 # Fixed, so that the order is the same on any number of workers. A rank can use no more than these.
 OPEN_SHARDS = 16
-
-
-class RecordStructure:
-    """How a shard's elements are put together from their plain tensors."""
-
-    def __init__(self, spec: Any) -> None:
-        self.parts: list[tf.TensorSpec] = tf.nest.flatten(spec, expand_composites=True)
-        self._spec = spec
-        self._is_plain = all(isinstance(leaf, tf.TensorSpec) for leaf in tf.nest.flatten(spec))
-
-    def pack(self, parts: Sequence[Any]) -> Any:
-        return tf.nest.pack_sequence_as(self._spec, parts, expand_composites=not self._is_plain)
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,7 +28,8 @@ class _Cursor:
 
     pin: Pin
     split: Split | None = None
-    structure: RecordStructure | None = None
+    convert: Callable[[Any], Any] | None = None
+    where: str = ""
     records: collections.deque[Any] = dataclasses.field(default_factory=collections.deque)
 
 
@@ -53,9 +42,11 @@ class Records:
         progress: ShardProgress,
         queue: list[Mark],
         request: Callable[[int], ShardRequest],
-        spec: Any,
+        converter: Callable[[str, Any], Callable[[Any], Any]],
+        skip_errors: int,
     ) -> None:
-        self._spec = spec
+        """`converter` gets a shard's name and spec, and says what becomes of its records."""
+        self._converter, self._budget = converter, SkipBudget(skip_errors)
         self._stream, self._progress, self._queue, self._request = stream, progress, queue, request
         self._cursors: dict[Mark, _Cursor] = {}
         self._has_ended = False
@@ -67,19 +58,30 @@ class Records:
         for mark in progress.open:
             self._open(mark)
 
-    def poll(self, timeout_s: float) -> tuple[RecordStructure, list[Any]] | None:
-        """The next record's structure and values, or None if it is not there yet."""
+    def __iter__(self) -> Records:
+        return self
+
+    def __next__(self) -> Any:
+        """A generator would look, after an error, like an epoch that has ended."""
+        return self.poll(math.inf)
+
+    def poll(self, timeout_s: float) -> Any:
+        """The next record, or None if it is not there yet."""
         turns = self._progress.open
         while turns:
             mark = turns[0]
             cursor = self._cursors[mark]
-            if cursor.structure and cursor.records:
+            if cursor.convert and cursor.records:
+                if type(record := cursor.records[0][0]) is Skipped:
+                    self._leave_out(record, mark, cursor.where)
                 with self._progress.lock:
-                    values, mark.checksum = cursor.records.popleft()
+                    _, mark.checksum = cursor.records.popleft()
                     mark.offset += 1
                     turns.rotate(-1)
+                if type(record) is Skipped:
+                    continue
                 self._stream.meter.elements += 1
-                return cursor.structure, values
+                return cursor.convert(record)
             if cursor.split is None:
                 self._replace_first()
             elif self._stream.wait(cursor.split, timeout_s):
@@ -92,19 +94,25 @@ class Records:
                 progress.epoch, progress.begun, progress.dealt = progress.epoch + 1, 0, None
         raise StopIteration
 
+    def _leave_out(self, skipped: Skipped, mark: Mark, where: str) -> None:
+        what = name(self._request(mark.shard).shard, mark.offset)
+        also = ", with any records after it in its shard" if skipped.is_last else ""
+        self._budget.spend(failures.rebuild(skipped.failure, what, where), also)
+
     def _open(self, mark: Mark) -> None:
         self._cursors[mark] = cursor = _Cursor(self._stream.pin())
         self._ask(cursor, mark)
 
     def _ask(self, cursor: _Cursor, at: Mark) -> None:
         request = self._request(at.shard)._replace(offset=at.offset, checksum=at.checksum)
-        cursor.split = self._stream.ask(request, functools.partial(name, request.shard), cursor.pin)
+        named = functools.partial(name, request.shard)
+        cursor.split = self._stream.ask(self._stream.payload, request, named, cursor.pin)
 
     def _refill(self, mark: Mark, cursor: _Cursor, split: Split) -> None:
-        if self._spec is not None and cursor.structure is None and not split.error:
-            _check_spec(split.name(WHOLE), split.value.spec, self._spec)
+        if cursor.convert is None and not split.error:
+            cursor.convert = self._converter(split.name(WHOLE), split.value.spec)
         chunk: Chunk = split.take()
-        cursor.structure, cursor.split = cursor.structure or RecordStructure(chunk.spec), None
+        cursor.split, cursor.where = None, split.where
         cursor.records.extend(chunk.records)
         if not chunk.is_last:
             checksum = chunk.records[-1][1] if chunk.records else mark.checksum
@@ -127,20 +135,6 @@ class Records:
 def name(shard: Any, position: int) -> str:
     shown = repr(shard)[:300]
     return f"Shard {shown}" if position == WHOLE else f"Record {position} of shard {shown}"
-
-
-def _check_spec(shard: str, spec: Any, first: Any) -> None:
-    try:
-        tf.nest.assert_same_structure(first, spec, check_types=False)
-        pairs = zip(tf.nest.flatten(spec), tf.nest.flatten(first))
-        fits = all(own.is_subtype_of(other) for own, other in pairs)
-    except (TypeError, ValueError):
-        fits = False
-    if not fits:
-        raise PipelineError(
-            f"{shard} has elements of {spec}, and the first shard of {first}. A tf.data.Dataset "
-            "has one element_spec, so make read_shard give all shards the same."
-        )
 
 
 def _cancel(cursors: dict[Mark, _Cursor]) -> None:

@@ -1,0 +1,102 @@
+"""Compares a loader with the same loader on the other ranks, by way of the coordinator."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import threading
+
+from dsrun.client import ranks
+from dsrun.client.target import Target
+from dsrun.config import placement
+from dsrun.errors import DsrunError
+from dsrun.net.calls import Connection
+from dsrun.net.messages.trainers import CompareRanks, Comparison
+
+log = logging.getLogger("dsrun")
+
+_CONNECT_S = 2.0
+_LAUNCHED_WAIT_S = 30.0
+_BY_HAND_WAIT_S = 2.0  # Such ranks may be no more than loaders in one process.
+_COMPANY_S = 10.0
+
+_exiting = threading.Event()
+_lone_checks: set[threading.Thread] = set()
+
+
+class OtherRanks:
+    """Nothing here raises: a service that does not answer is for the reading to report."""
+
+    def __init__(self, target: Target, loader: str) -> None:
+        """`loader` describes it in the same words on every rank."""
+        launched = placement.from_environment()
+        job = launched.job_id if launched else os.environ.get("MASTER_PORT", "")
+        self.target, self.pid = target, os.getpid()
+        self._note = CompareRanks(
+            f"{job}/{target.place.size}/{loader}", target.place.rank, None, None
+        )
+        self._connection: Connection | None = None
+        self._has_warned = self._has_checked_company = False
+
+    def have_same(self, checksum: int, wait: bool = False) -> bool | None:
+        """Whether another rank has given this checksum. None if none has given any."""
+        self._note.checksum = checksum
+        limit_s = _LAUNCHED_WAIT_S if ranks.is_size_known(None) else _BY_HAND_WAIT_S
+        return self._compare(min(limit_s, self.target.config.timeout) if wait else 0.0).is_same
+
+    def begin(self, epoch: int) -> None:
+        self._note.epoch = epoch
+        self._compare()
+
+    def check_epoch(self) -> None:
+        """Call it well inside a pass, where ranks that are in step are in the same one."""
+        if not self._has_warned and (other := self._compare().other_epoch):
+            self._has_warned = True
+            log.warning(
+                "Rank %d is in epoch %d of this loader and rank %d in epoch %d, so their shares "
+                "may overlap. Each iter() begins an epoch; call set_epoch() on every rank.",
+                self._note.rank,
+                self._note.epoch,
+                *other,
+            )
+
+    def check_company(self) -> None:
+        """Call it at the end of a pass. The others get some more time, in another thread."""
+        if not self._has_checked_company:
+            self._has_checked_company = True
+            if not self._compare().has_company:
+                thread = threading.Thread(target=self._warn_if_alone, daemon=True)
+                _lone_checks.add(thread)
+                thread.start()
+
+    def _warn_if_alone(self) -> None:
+        _exiting.wait(_COMPANY_S)
+        if not self._compare().has_company:
+            log.warning(
+                "Only rank %d of %d has read this loader, so it saw only its share of the data. "
+                "To give one rank everything, make the loader with rank=0, size=1.",
+                self._note.rank,
+                self.target.place.size,
+            )
+        _lone_checks.discard(threading.current_thread())
+
+    def _compare(self, wait_s: float = 0.0) -> Comparison:
+        self._note.wait_s = wait_s
+        try:
+            self._connection = self._connection or Connection(self.target.config, _CONNECT_S)
+            return self._connection.call(self._note)
+        except DsrunError:
+            self._connection = None
+            return Comparison(has_company=True)
+
+    def __del__(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+
+@atexit.register
+def _finish_checks() -> None:
+    _exiting.set()
+    for thread in _lone_checks.copy():
+        thread.join(_CONNECT_S)

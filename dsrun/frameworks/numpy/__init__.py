@@ -1,0 +1,1 @@
+"""dsrun.DataLoader: NumPy batches, with no framework on either side."""

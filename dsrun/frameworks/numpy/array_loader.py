@@ -1,0 +1,128 @@
+"""dsrun.DataLoader."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dsrun import randomness
+from dsrun.client.loaders import state, steps
+from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.errors import ConfigError
+from dsrun.frameworks.numpy import permutation, stacking
+from dsrun.frameworks.python.batch_task import BatchTask
+from dsrun.frameworks.python.epoch_loader import DEFAULT_SEED, EpochLoader, check_indexable
+
+
+class DataLoader(EpochLoader):
+    """Loads samples on the service's workers, and yields this rank's batches as NumPy arrays.
+
+    The batches and their order depend on the seed, the epoch, the rank and the size alone.
+
+    Args:
+        source: Anything with `__len__` and `__getitem__`.
+        batch_size: Samples in a batch. With None, each sample comes as it is.
+        shuffle: Put the samples in another order in each epoch.
+        compute_config: The service: a config, its path, or None for the DSRUN_CONFIG variable.
+        rank: This trainer's rank. By default that of the framework or the launcher.
+        size: The number of ranks, with the same default. They get disjoint shares.
+        seed: Decides the order and all random draws of the source. The same on every rank.
+        collate_fn: Makes a batch from a list of samples. By default each leaf is stacked.
+        drop_last: Leave out a last step that is not full.
+        prefetch_factor: How many batches are under way for each worker, by default 2.
+        timeout: Seconds to wait for a batch, where 0 means no limit.
+        persistent_workers: True promises that the source does not change between epochs, which
+            saves pickling it to find out.
+        name: Shown by `dsrun status`.
+        skip_errors: How many failing samples a pass may leave out. Each is logged.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int | None = 1,
+        shuffle: bool = False,
+        *,
+        compute_config: TfDataServiceConfig | str | os.PathLike[str] | None = None,
+        rank: int | None = None,
+        size: int | None = None,
+        seed: int = DEFAULT_SEED,
+        collate_fn: Callable[[Any], Any] | None = None,
+        drop_last: bool = False,
+        prefetch_factor: int | None = None,
+        timeout: float = 0,
+        persistent_workers: bool = False,
+        name: str | None = None,
+        skip_errors: int = 0,
+    ) -> None:
+        check_indexable(source)
+        if batch_size is None and drop_last:
+            raise ConfigError("batch_size=None makes no batches, so leave out drop_last.")
+        self.batch_size = None if batch_size is None else state.whole("batch_size", batch_size, 1)
+        default = _as_it_is if batch_size is None else stacking.stack
+        self.collate_fn = default if collate_fn is None else collate_fn
+        self.drop_last, self._shuffle = bool(drop_last), bool(shuffle)
+        self._padding = steps.Padding()
+        super().__init__(
+            source,
+            compute_config,
+            rank,
+            size,
+            seed=seed,
+            prefetch_factor=prefetch_factor,
+            timeout=timeout,
+            persistent_workers=persistent_workers,
+            name=name,
+            skip_errors=skip_errors,
+        )
+
+    def _sampling(self) -> _RangeSampling:
+        place, seed = self._target.find().place, self._seed if self._shuffle else None
+        batching = self.batch_size or 1, self.drop_last, self._padding
+        return _RangeSampling(len(self.dataset), seed, place.rank, place.size, *batching)
+
+    def _task(self) -> BatchTask:
+        is_batched = self.batch_size is not None
+        return BatchTask(self.dataset, self.collate_fn, is_batched, bool(self.skip_errors))
+
+
+@dataclasses.dataclass
+class _RangeSampling:
+    """The numbers below `furthest`, shuffled where there is a `seed`."""
+
+    furthest: int
+    seed: int | None
+    rank: int
+    size: int
+    batch_size: int
+    drop_last: bool
+    padding: steps.Padding
+
+    @property
+    def is_shuffled(self) -> bool:
+        return self.seed is not None
+
+    @property
+    def name(self) -> str:
+        return "permuted" if self.is_shuffled else "sequential"  # Not the order of torch's.
+
+    def __len__(self) -> int:
+        return steps.count(self.furthest, self.batch_size * self.size, self.drop_last)
+
+    def steps(self, epoch: int, position: int) -> Iterator[steps.Step]:
+        first = list(itertools.islice(self._order(epoch, 0), self.size))
+        pad = self.padding.of(first, self.rank, self.size)
+        order = self._order(epoch, position)
+        return steps.of_samples(order, self.rank, self.size, self.batch_size, self.drop_last, pad)
+
+    def _order(self, epoch: int, start: int) -> Iterator[int]:
+        if self.seed is None:
+            return iter(range(start, self.furthest))
+        return permutation.shuffled(self.furthest, randomness.derive(self.seed, epoch), start)
+
+
+def _as_it_is(sample: Any) -> Any:
+    return sample

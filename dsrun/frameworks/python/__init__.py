@@ -1,0 +1,1 @@
+"""What every loader of Python code shares, whatever its framework."""

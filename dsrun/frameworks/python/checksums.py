@@ -1,0 +1,59 @@
+"""A running checksum of any records, by which a second reading is compared with the first."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import types
+import zlib
+from typing import Any
+
+import numpy as np
+
+_SAMPLED_VALUES = 1024
+
+
+def add(total: int, record: Any) -> int:
+    """Equal values give equal sums, wherever they lie in memory. Large arrays are sampled."""
+    summer = _Summer(total)
+    pickler = _ValuePickler(summer, protocol=5)
+    pickler.fast = True  # No memo, so it does not matter which parts are the same object.
+    try:
+        pickler.dump(record)
+    except Exception:  # It contains itself, or what can't be pickled. Only its place counts then.
+        return zlib.crc32(b"?", total)
+    return summer.total
+
+
+class _Summer:
+    """A file that keeps only the checksum of what is written to it."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+
+    def write(self, data: Any) -> None:
+        self.total = zlib.crc32(data, self.total)
+
+
+class _ValuePickler(pickle.Pickler):
+    """What it writes is never read."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is list or obj is str:
+            return NotImplemented
+        if isinstance(obj, (type, types.FunctionType)):
+            return str, (obj.__name__,)
+        torch = sys.modules.get("torch")
+        if torch and isinstance(obj, torch.Tensor):
+            return list, (_of_tensor(obj.detach().as_subclass(torch.Tensor), torch),)
+        if isinstance(obj, np.ndarray) and not obj.dtype.hasobject:
+            return list, ([obj.shape, obj.flat[:: obj.size // _SAMPLED_VALUES | 1].tobytes()],)
+        return NotImplemented
+
+
+def _of_tensor(tensor: Any, torch: Any) -> list[Any]:
+    if tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided:
+        return []
+    sample = tensor.reshape(-1)[:: tensor.numel() // _SAMPLED_VALUES | 1].resolve_conj()
+    flat = torch.empty(len(sample), dtype=sample.dtype).copy_(sample)
+    return [tuple(tensor.shape), flat.view(torch.uint8).numpy().tobytes()]

@@ -1,0 +1,43 @@
+"""Makes generators without a seed repeatable in a runner, so that a stream can be read again."""
+
+from __future__ import annotations
+
+import functools
+import random
+import sys
+import types
+from typing import Any
+
+import numpy.random.bit_generator
+
+from dsrun.frameworks.imports import when_imported
+
+SOURCE = random.Random()  # Stands in for the system's entropy. Each reading seeds it.
+
+
+@functools.cache
+def install() -> None:
+    """For the whole process. os.urandom and the secrets module stay as they are."""
+    seed = random.Random.seed
+
+    def seed_from_source(self: random.Random, a: Any = None, version: int = 2) -> None:
+        seed(self, SOURCE.getrandbits(128) if a is None else a, version)
+
+    random.Random.seed = seed_from_source  # type: ignore[method-assign]
+    vars(random)["seed"] = random.seed.__self__.seed  # type: ignore[attr-defined]
+    vars(numpy.random.bit_generator)["randbits"] = SOURCE.getrandbits
+    when_imported("webdataset", _install_in_webdataset)
+
+
+def _install_in_webdataset() -> None:
+    """Its shuffle and its resampling are seeded from the process's id and the time."""
+    filters, utilities = sys.modules["webdataset.filters"], sys.modules["webdataset.utils"]
+    for module, name, value in ("os", "getpid", int), ("time", "time", SOURCE.random):
+        vars(filters)[module] = types.SimpleNamespace(**vars(sys.modules[module]) | {name: value})
+    make_seed = utilities.make_seed
+
+    def without_the_moment(*parts: Any) -> int:
+        is_unrepeatable = bool(parts) and isinstance(parts[-1], bytes)  # From os.urandom.
+        return SOURCE.getrandbits(31) if is_unrepeatable else make_seed(*parts)
+
+    vars(utilities)["make_seed"] = without_the_moment

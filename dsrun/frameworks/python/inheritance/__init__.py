@@ -1,0 +1,1 @@
+"""Gives a runner what a forked worker would have inherited from the trainer."""

@@ -1,0 +1,55 @@
+"""Which of the trainer's environment variables a runner gets."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+
+import psutil
+
+# These describe a host or a process, and not the job, so a runner keeps its own.
+_OF_THE_HOST = re.compile(
+    r"PATH|HOME|HOST(NAME)?|USER|LOGNAME|SHELL|SHLVL|(OLD)?PWD|_|TERM|DISPLAY|TMP(DIR)?|TEMP"
+    r"|VIRTUAL_ENV|(LD|DSRUN|SSH|XDG|DBUS|CONDA|MALLOC|KUBERNETES|HYDRA|PMIX?|OMPI_MCA|KMP)_.*"
+    r"|PYTHON[A-Z]*|.*_VISIBLE_DEVICES|.*_NUM_(INTEROP_|INTRAOP_)?THREADS|(?i:.*_proxy)"
+)
+_SECRET = re.compile(r"(?i)(^|_)(TOKEN|SECRET|(API)?KEY|PASS(WORD|WD)?|CREDENTIALS?|AUTH)(_|$)")
+
+
+def to_send() -> dict[str, str | None]:
+    """None stands for one that the script has removed.
+
+    Traffic is not encrypted, so what looks like a secret travels only if the script has set it.
+    """
+    initial = _initial()
+    return {
+        name: os.environ.get(name)
+        for name in sorted({*initial, *os.environ})
+        if not _OF_THE_HOST.fullmatch(name)
+        and not (_SECRET.search(name) and os.environ.get(name) == initial.get(name))
+    }
+
+
+def adopt(variables: dict[str, str | None]) -> None:
+    for name, value in (_before | variables).items():
+        _before.setdefault(name, os.environ.get(name))
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+_before: dict[str, str | None] = {}  # A runner's own values, for when a later task lacks them.
+
+
+@functools.cache
+def _initial() -> dict[str, str]:
+    """Those with which the program began. Under Lightning, the script has started this rank."""
+    first = process = psutil.Process()
+    found = first.environ()
+    with contextlib.suppress(psutil.Error):
+        while (process := process.parent()) and process.exe() == first.exe():
+            found = process.environ()
+    return found

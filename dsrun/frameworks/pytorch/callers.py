@@ -1,0 +1,97 @@
+"""Notices Lightning, accelerate and transformers, which adapt only torch's own DataLoader."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from dsrun.errors import ConfigError
+from dsrun.frameworks.imports import when_imported
+
+_LIGHTNING = "lightning.pytorch.", "pytorch_lightning."
+_ADVICE = (
+    "Use torch's own DataLoader with num_workers, and call dsrun.torch.offload() or run the "
+    "program under `dsrun compute CONFIG --offload -- COMMAND`."
+)
+
+
+def lightning_epoch(caller: types.FrameType | None) -> int | None:
+    """The epoch that Lightning is about to train, if `caller` is Lightning's call of iter().
+
+    It makes that call before it tells samplers the epoch, and tells a loader nothing.
+    """
+    while caller and _module(caller).startswith(_LIGHTNING):
+        if caller.f_code.co_name == "__next__":  # A shorter one of several loaders begins again.
+            return None
+        if trainer := getattr(caller.f_locals.get("self"), "trainer", None):
+            return trainer.current_epoch if trainer.training else None
+        caller = caller.f_back
+    return None
+
+
+def refuse_rebuilding(caller: types.FrameType) -> None:
+    """accelerate makes a new loader from the dataset, without this one's order and ranks."""
+    if _module(caller) == "accelerate.data_loader":
+        raise ConfigError(
+            f"accelerate's {caller.f_code.co_name} can't take a dsrun.torch.DataLoader. {_ADVICE}"
+        )
+
+
+def refuse_gathering(caller: types.FrameType, size: int) -> None:
+    """Trainer expects each rank to have whole batches in turn."""
+    is_trainers = _module(caller) == "transformers.trainer"
+    if size > 1 and is_trainers and caller.f_code.co_name in ("evaluation_loop", "prediction_loop"):
+        raise ConfigError(
+            f"Trainer would gather a dsrun.torch.DataLoader's rows in the wrong order. {_ADVICE}"
+        )
+
+
+def watch_accelerate(check: Callable[[Any, Any], None]) -> None:
+    """`check` gets the Accelerator and each object that it is asked to prepare."""
+
+    def checked(prepare: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(prepare)
+        def wrapper(accelerator: Any, *given: Any, **named: Any) -> Any:
+            for obj in (*given, *named.values()):
+                check(accelerator, obj)
+            return prepare(accelerator, *given, **named)
+
+        return wrapper
+
+    def install() -> None:
+        kind = sys.modules["accelerate.accelerator"].Accelerator
+        kind.prepare, kind.prepare_data_loader = map(
+            checked, (kind.prepare, kind.prepare_data_loader)
+        )
+
+    when_imported("accelerate.accelerator", install)
+
+
+def refuse_preparing(accelerator: Any) -> None:
+    """For a loader that `prepare` would return as it is."""
+    missed = {
+        "count its steps and gather its rows": accelerator.num_processes > 1,
+        "move its batches": accelerator.device_placement and accelerator.device.type != "cpu",
+        "apply the gradients at its end": accelerator.gradient_accumulation_steps > 1,
+    }
+    if what := [text for text, is_needed in missed.items() if is_needed]:
+        raise ConfigError(
+            f"accelerate does not know a dsrun.torch.DataLoader, and would not {what[0]}. {_ADVICE}"
+        )
+
+
+def refuse_dividing(accelerator: Any) -> None:
+    """For a dataset that the service divides."""
+    if accelerator.num_processes > 1:
+        raise ConfigError(
+            "The service divides a ServiceDataset among the ranks, and accelerate would read it on "
+            "rank 0 alone or divide it again. Iterate it without prepare(), or make it with "
+            f"rank=0, size=1 for accelerate to divide. For a dataset in Python: {_ADVICE}"
+        )
+
+
+def _module(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

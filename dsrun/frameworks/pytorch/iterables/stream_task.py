@@ -1,0 +1,223 @@
+"""What runs on a worker for one stream: its next batches, also after another runner was lost."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import random
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from dsrun import randomness
+from dsrun.errors import PipelineError
+from dsrun.frameworks.python import entropy, packing
+from dsrun.frameworks.python.inheritance.memory import as_array
+from dsrun.frameworks.python.packing import PythonTask
+from dsrun.frameworks.pytorch import private
+from dsrun.frameworks.pytorch.iterables.fetcher import Batching, Fetcher
+from dsrun.frameworks.pytorch.iterables.requests import (
+    Bookmark,
+    Checkpoint,
+    Chunk,
+    ChunkRequest,
+    Item,
+    Pass,
+)
+from dsrun.frameworks.pytorch.map_tasks import name_as_worker
+from dsrun.frameworks.pytorch.trainer_state import TrainerState
+from dsrun.net import failures, pickles
+from dsrun.net.codec import Frozen
+from dsrun.net.payload import Arrival
+
+log = logging.getLogger("dsrun")
+
+_WORK_PER_CHECKPOINT = 50
+
+At = Callable[[int], None]
+
+
+@dataclasses.dataclass
+class StreamTask(PythonTask):
+    """One of `workers` streams, or with 0 the only one. Each `state_every`-th batch has a state."""
+
+    dataset: Any
+    collate: Callable[[Any], Any]
+    worker_init: Callable[[int], None] | None
+    batching: Batching
+    workers: int
+    state_every: int = 0
+
+    copies_global_generators = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_": TrainerState(), **vars(self)}
+
+    def start(self, arrival: Arrival) -> None:
+        super().start(arrival)
+        self._generators, self._shared = arrival.generators, arrival.shared
+        self._pin: int | None = None
+        self._fetcher: Fetcher | None = None
+        self._error: BaseException | None = None
+        self._number, self._checkpoint_due = 0, 0.0
+        self._draws: list[Any] = []  # Another pass may be running in this process too.
+        entropy.install()
+        if self.workers:
+            name_as_worker()
+
+    def open(self, opening: Bookmark) -> None:
+        self._bookmark = opening
+
+    def release(self, pin: int) -> None:
+        if pin == self._pin:
+            self._fetcher = None
+
+    def make(self, request: ChunkRequest, pin: int, at: At) -> tuple[Chunk, int]:
+        if self._error:
+            raise self._error
+        self._pin = pin
+        randomness.restore_all(self._draws, [entropy.SOURCE])
+        try:
+            with private.no_worker():
+                fetcher, snapshot = self._go_to(request, at)
+                chunk = self._chunk(fetcher, request.batches, snapshot, at)
+        except BaseException as error:
+            self._error = error
+            raise
+        self._draws = randomness.save_all([entropy.SOURCE])
+        return chunk, sum(not item.is_end for item in chunk.items)
+
+    def _go_to(self, request: ChunkRequest, at: At) -> tuple[Fetcher, bytes | None]:
+        """Also gives a snapshot, where it has begun a pass on a dataset that earlier ones used."""
+        *earlier, current = request.passes
+        is_new, snapshot = self._fetcher is None, None
+        self._become_worker()
+        if is_new:
+            self._set_up()
+        for passed in (one for one in earlier if one.number >= self._number):
+            _skip(self._fetcher or self._begin(passed), passed.length, at)
+            self._fetcher, self._number = None, passed.number + 1
+        if not (fetcher := self._fetcher):
+            snapshot = self._snapshot() if current.number else None
+            is_resumed = is_new and self._bookmark.number == current.number
+            fetcher = self._resume(current, at) if is_resumed else self._begin(current)
+        self._fetcher, self._number = fetcher, current.number
+        _skip(fetcher, request.start, at)
+        return fetcher, snapshot
+
+    def _become_worker(self) -> None:
+        worker_id, base_seed = self._bookmark.worker_id, self._bookmark.base_seed
+        if self.workers:
+            private.set_worker(worker_id, self.workers, base_seed + worker_id, self.dataset)
+
+    def _set_up(self) -> None:
+        mark = self._bookmark
+        if mark.snapshot:
+            self._load(mark.snapshot)
+            self._number = mark.snapshot_number
+            return
+        random.seed(mark.base_seed + mark.worker_id)
+        torch.manual_seed(mark.base_seed + mark.worker_id)
+        np.random.seed(private.numpy_seed(mark.base_seed, mark.worker_id))
+        entropy.SOURCE.seed(mark.entropy)
+        if self.worker_init:
+            self.worker_init(mark.worker_id)
+
+    def _begin(self, begun: Pass, state: Any = None) -> Fetcher:
+        for shared, content in zip(self._shared, begun.shared):
+            if (array := as_array(shared)).flags.writeable:
+                array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
+        if cv2 := sys.modules.get("cv2"):  # Its state can't be saved.
+            mark = self._bookmark
+            cv2.setRNGSeed(randomness.derive(mark.base_seed, mark.worker_id, begun.number) >> 32)
+        state = state or (None if begun.number else self._bookmark.restored)
+        return Fetcher(self.dataset, self.collate, self.batching, state)
+
+    def _resume(self, current: Pass, at: At) -> Fetcher:
+        """A state may leave out a part, such as a shuffle's buffer, so what follows is checked."""
+        mark = self._bookmark
+        usable = [checkpoint for checkpoint in mark.checkpoints if checkpoint.offset < mark.offset]
+        if usable and (untouched := self._snapshot()):
+            with contextlib.suppress(Exception):
+                state, draws = pickles.loads(usable[-1].data, self.arrival.key)
+                fetcher = self._begin(current, state)
+                fetcher.offset, fetcher.checksum = usable[-1].offset, usable[-1].checksum
+                randomness.restore_all(draws, [entropy.SOURCE, *self._generators])
+                if _reaches(fetcher, mark, at):
+                    return fetcher
+            self._load(untouched)
+        fetcher = self._begin(current)
+        if not _reaches(fetcher, mark, at):
+            raise PipelineError(
+                f"Its runner was lost, and its first {mark.offset} batches are not the same in a "
+                "second reading, so going on would lose some samples and repeat others. Either "
+                "its files have changed, or it has no repeatable order: sort listings, and seed "
+                "from get_worker_info().seed rather than from the time."
+            )
+        return fetcher
+
+    def _snapshot(self) -> bytes | None:
+        draws = randomness.save_all([entropy.SOURCE])
+        held = self.dataset, self.collate, self._generators, self._shared, draws
+        try:
+            return packing.snapshot(held, self.arrival.key)
+        except PipelineError:  # A successor then reads all earlier passes again.
+            return None
+
+    def _load(self, snapshot: bytes) -> None:
+        held = pickles.loads(snapshot, self.arrival.key)
+        self.dataset, self.collate, self._generators, self._shared, draws = held
+        randomness.restore_all(draws, [entropy.SOURCE])
+        self._become_worker()
+
+    def _chunk(self, fetcher: Fetcher, count: int, snapshot: bytes | None, at: At) -> Chunk:
+        start, items, size_bytes = time.perf_counter(), [], 0
+        for left in reversed(range(count)):
+            if fetcher.has_ended:
+                break
+            item = self._frozen(fetcher.next(at), fetcher, is_last=not left)
+            size_bytes += item.batch.size_bytes if item.batch else 0
+            items.append(item)
+        making_s = time.perf_counter() - start
+        place = self._number, fetcher.offset, fetcher.checksum
+        return Chunk(items, *place, making_s, size_bytes, self._checkpoint(fetcher), snapshot)
+
+    def _frozen(self, item: Item, fetcher: Fetcher, is_last: bool) -> Item:
+        """The dataset may change what it has yielded while it makes the next batch."""
+        encode, every = self.arrival.codec.encode, self.state_every
+        try:
+            batch = Frozen(encode(item.batch), is_copied=not is_last)
+            has_state = every and (item.is_end or fetcher.offset % every == 0)
+            state: Any = Frozen(encode(fetcher.state()), is_copied=True) if has_state else None
+        except Exception as error:
+            return item._replace(batch=None, failure=failures.describe(error, fetcher.offset - 1))
+        return item._replace(batch=batch, state=state)
+
+    def _checkpoint(self, fetcher: Fetcher) -> Checkpoint | None:
+        start = time.monotonic()
+        if fetcher.has_ended or start < self._checkpoint_due or not fetcher.is_stateful:
+            return None
+        try:
+            draws = randomness.save_all([entropy.SOURCE, *self._generators])
+            data = packing.snapshot((fetcher.state(), draws), self.arrival.key)
+        except Exception as error:
+            log.debug("The stream gives no state, so it would be read again: %r", error)
+            self._checkpoint_due = float("inf")
+            return None
+        self._checkpoint_due = start + _WORK_PER_CHECKPOINT * (time.monotonic() - start)
+        return Checkpoint(fetcher.offset, fetcher.checksum, data)
+
+
+def _skip(fetcher: Fetcher, offset: int, at: At) -> None:
+    while fetcher.offset < offset and not fetcher.has_ended:
+        fetcher.next(at)
+
+
+def _reaches(fetcher: Fetcher, mark: Bookmark, at: At) -> bool:
+    _skip(fetcher, mark.offset, at)
+    return (fetcher.offset, fetcher.checksum) == (mark.offset, mark.checksum)

@@ -1,0 +1,1 @@
+"""Makes torch's own DataLoader load on the service."""

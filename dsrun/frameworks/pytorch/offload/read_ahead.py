@@ -1,0 +1,132 @@
+"""Reads a sampler further ahead than torch would, as long as that changes nothing.
+
+torch keeps prefetch_factor * num_workers batches under way, which is too few for a larger service.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from dsrun import randomness
+from dsrun.frameworks.python import checksums
+from dsrun.frameworks.pytorch import private, samplers
+
+log = logging.getLogger("dsrun")
+
+_GLOBALS = 3
+_SHORT = 10_000
+
+
+class _Draws(NamedTuple):
+    """What an early read did to the generators. Each state is None where it did not change."""
+
+    number: int
+    before: list[bytes]
+    after: list[Any]
+
+
+@dataclasses.dataclass
+class Verdict:
+    """What a loader's passes have found out about its sampler."""
+
+    is_safe: bool = True
+
+
+class ReadAhead:
+    """For one pass. The draws of an early read are put off until torch would have made them."""
+
+    def __init__(self, loader: Any, verdict: Verdict) -> None:
+        sampler = loader.batch_sampler if private.is_batched(loader) else loader.sampler
+        self._samplers, self._verdict = list(samplers.chain(sampler)), verdict
+        self._own = samplers.generators_of(self._samplers, loader.generator)
+        self._has_ended = False
+        self._count = 0
+        self._put_off: _Draws | None = None
+        self._error: Exception | None = None
+        self._outline: int | None = None
+
+    def items(self, read: Callable[[], Any], due: int, wanted: int) -> Iterator[Any]:
+        """torch would have read `due` items by now. Gives those, and up to `wanted` if it can."""
+        is_watched = self._verdict.is_safe and wanted > due
+        if (
+            self._outline is not None
+            and self._verdict.is_safe
+            and self._outline != self._outlined()
+        ):
+            self._give_up("is changed during the pass")
+        if self._put_off and self._put_off.number <= due:
+            self._catch_up(self._put_off)
+        while not self._has_ended and self._count < self._limit(due, wanted):
+            before = randomness.save_all(self._own) if is_watched else []
+            self._count += 1
+            try:
+                found = [read()]
+            except Exception as error:
+                found, self._has_ended = [], True
+                self._error = None if isinstance(error, StopIteration) else error
+            if is_watched:
+                self._note_draws(before, is_early=self._count > due)
+            yield from found
+        if self._error and self._count <= due:
+            failure, self._error = self._error, None
+            raise failure
+        self._outline = self._outlined() if self._count > due else None
+
+    def _limit(self, due: int, wanted: int) -> int:
+        return max(due, wanted) if self._verdict.is_safe and not self._put_off else due
+
+    def _note_draws(self, before: list[Any], is_early: bool) -> None:
+        after = randomness.save_all(self._own)
+        earlier = list(map(_as_bytes, before))
+        changed = [old != _as_bytes(new) for old, new in zip(earlier, after)]
+        if is_early and any(changed):
+            randomness.restore_all(before, self._own)
+            kept = [state if has_changed else None for state, has_changed in zip(after, changed)]
+            self._put_off = _Draws(self._count, earlier, kept)
+        elif self._count > 1 and any(changed[:_GLOBALS]):
+            self._verdict.is_safe = False
+            log.warning(
+                "This sampler draws from the global generators as it goes, so it is read no "
+                "further ahead than torch would. Raise num_workers to keep the service busy."
+            )
+
+    def _catch_up(self, draws: _Draws) -> None:
+        self._put_off, now = None, randomness.save_all(self._own)
+        states = zip(draws.before, draws.after, now)
+        if all(after is None or before == _as_bytes(state) for before, after, state in states):
+            randomness.restore_all(draws.after, self._own)
+        else:
+            self._give_up("shares a generator with the training loop")
+
+    def _give_up(self, why: str) -> None:
+        self._verdict.is_safe = False
+        log.warning(
+            "This sampler %s, and was read further ahead than torch would, so some batches may "
+            "differ from a local run's. That stops now. To avoid it, raise num_workers to the "
+            "number of the service's workers.",
+            why,
+        )
+
+    def _outlined(self) -> int:
+        """A quick checksum of the samplers' settings and weights."""
+        values = [v for sampler in self._samplers for v in samplers.attributes(sampler).values()]
+        return checksums.add(0, [value for value in values if _is_setting(value)])
+
+
+def _is_setting(value: Any) -> bool:
+    if type(value) is list:
+        return len(value) <= _SHORT and all(type(item) in (int, float) for item in value[:1])
+    return isinstance(value, (int, float, str, np.ndarray)) or (
+        isinstance(value, torch.Tensor) and value.is_cpu
+    )
+
+
+def _as_bytes(state: Any) -> bytes:
+    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)

@@ -1,0 +1,1 @@
+"""from_shards, for plain iterables and for tf.data."""
