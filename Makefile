@@ -6,6 +6,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 MPICH_VENV := .venv-mpich
 DEBIAN_VENV := .venv-debian
+FRAMEWORKS_VENV := .venv-frameworks
 HOROVOD_ENV := .venv-horovod
 TRITON_FOLDER := .venv-triton
 KERAS_FOLDER := .venv-keras
@@ -32,8 +33,8 @@ test-services: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 test-faults: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 	$(BIN)/python -m pytest -m "faults and not cluster" $(PYTEST_ARGS)
 
-test-frameworks: $(VENV)/.has-dev
-	$(BIN)/python -m pytest -m frameworks tests/frameworks $(PYTEST_ARGS)
+test-frameworks: $(FRAMEWORKS_VENV)/.has-frameworks
+	$(FRAMEWORKS_VENV)/bin/python -m pytest -m frameworks tests/frameworks $(PYTEST_ARGS)
 
 # Two trainer ranks under random faults. `make chaos FAULTS=10 SEED=3` is a shorter, other run.
 FAULTS ?= 100
@@ -59,7 +60,7 @@ test-pipelines: $(VENV)/.has-dev
 BY_VERSION := horovod frameworks client released net process worker/test_isolation.py \
 	coordinator/test_metrics.py launch/test_main_job.py
 test-horovod: $(HOROVOD_ENV)/.has-horovod
-	$(HOROVOD_ENV)/bin/python -m pytest -m "not (faults or triton or old_keras or openmpi)" \
+	$(HOROVOD_ENV)/bin/python -m pytest -m "not (ecosystem or faults or triton or old_keras or openmpi)" \
 		$(addprefix tests/,$(BY_VERSION)) $(PYTEST_ARGS)
 
 test-triton: $(VENV)/.has-dev $(TRITON_FOLDER)/.has-triton
@@ -114,6 +115,18 @@ $(MPICH_VENV)/.has-mpich: $(VENV)/.has-demo
 $(DEBIAN_VENV)/.has-python: $(VENV)/.has-demo
 	$(BIN)/python -m venv --without-pip $(DEBIAN_VENV)
 	$(borrow)
+	@touch $@
+
+# Apart from .venv, because TensorFlow imports JAX where it finds it. It has no MPI library, without
+# which the borrowed mpi4py would break Lightning, so that is hidden.
+FRAMEWORKS := accelerate datasets grain jax lightning lmdb opencv-python-headless torchdata \
+	transformers webdataset
+$(FRAMEWORKS_VENV)/.has-frameworks: $(VENV)/.has-dev
+	$(BIN)/python -m venv --without-pip $(FRAMEWORKS_VENV)
+	$(borrow)
+	echo "import sys; sys.modules['mpi4py'] = None" \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/no_mpi.pth"
+	$(PIP) --python $(FRAMEWORKS_VENV)/bin/python $(INSTALL) $(FRAMEWORKS)
 	@touch $@
 
 # Horovod does not build against today's TensorFlow, and conda-forge has it ready-made.

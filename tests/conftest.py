@@ -5,6 +5,7 @@ import signal
 import pytest
 
 import dsrun
+from dsrun.client.loaders import other_ranks
 from tests.support import running_service
 
 # No test service is reachable from other hosts, unless its test asks for that.
@@ -20,3 +21,11 @@ def service(tmp_path_factory):
     """One service with two workers for the whole run. Tests must leave it running."""
     with running_service(tmp_path_factory.mktemp("service"), 2) as running:
         yield running
+
+
+@pytest.fixture(autouse=True)
+def no_late_warnings():
+    """A loader's check for other ranks would otherwise speak up during a later test."""
+    yield
+    other_ranks._finish_checks()
+    other_ranks._exiting.clear()

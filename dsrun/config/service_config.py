@@ -116,7 +116,8 @@ class TfDataServiceConfig:
             if not filename:
                 raise ConfigError(
                     f"No config was given, and {CONFIG_VARIABLE} is not set. Pass the config "
-                    "file's path, or run this program as `dsrun compute CONFIG -- COMMAND`."
+                    "file's path, run this program as `dsrun compute CONFIG -- COMMAND`, or call "
+                    "dsrun.start() first."
                 )
         path = configfile.as_path(filename)
         if wait_for_file_creation:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from dsrun.net import pickles
 from dsrun.net.codec import ObjectCodec
+from dsrun.net.messages.forks import Preload
 
 WHOLE = -1  # The position of work that belongs to no single sample or record.
 
@@ -68,6 +69,7 @@ class TaskPayload:
     files: Sequence[File] = dataclasses.field(compare=False)
     # What the trainer has in shared memory, in the order of `Arrival.shared`.
     shared: Sequence[Any] = dataclasses.field(compare=False)
+    preload: Preload | None = dataclasses.field(compare=False)
     number: int = dataclasses.field(default_factory=_numbers.__next__, compare=False)
 
 

@@ -20,9 +20,17 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import msgspec
+
 from dsrun.net import local
 from dsrun.net.local import LocalChannel
-from dsrun.net.messages.forks import FindForkServer, ForkContext, ForkFailed, ForkServerReady
+from dsrun.net.messages.forks import (
+    FindForkServer,
+    ForkContext,
+    ForkFailed,
+    ForkServerReady,
+    Preload,
+)
 from dsrun.process import threads, vitals
 from dsrun.process.fork_server import READY
 from dsrun.process.lifeline import Lifeline
@@ -35,6 +43,7 @@ _READ_AT_IMPORT = re.compile("PYTHON|(LD|TF|OMP|MKL|OPENBLAS|MALLOC|KERAS|GRPC)_
 _LAST_LINES = 20
 _CHECK_S = 0.5
 _STARTS = 3  # For one request, where someone kills the fork server during its import.
+_PRELOADED, _IN_USE_S = 3, 60.0
 
 
 def context_here(pool: str) -> ForkContext:
@@ -55,12 +64,14 @@ class _ForkServerProcess:
         self._title = TEMPLATES[template].title
         self._settled = threading.Event()
         self._failure: str | None = None
+        self.asked_at, preload = time.monotonic(), context.preload or Preload([], {})
+        self.has_preload = context.preload is not None
         with local.listen(self.address) as listener:
             passed = listener.fileno(), self.lifeline.far_end
             module = "dsrun.process.fork_server"
             self.process = subprocess.Popen(
-                [sys.executable, "-u", "-m", module, template, *map(str, passed)],
-                env=TEMPLATES[template].environment(context.environ),
+                [sys.executable, "-u", "-m", module, template, *map(str, passed), *preload.modules],
+                env=TEMPLATES[template].environment(context.environ | preload.environ),
                 cwd=context.folder if os.path.isdir(context.folder) else "/",
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -91,6 +102,9 @@ class _ForkServerProcess:
             return False
         return self.process.returncode is None and vitals.is_running(self.process.pid)
 
+    def is_settled(self) -> bool:
+        return self._settled.is_set()
+
     def await_import(self) -> str | None:
         """Why it has failed, if it has."""
         while not self._settled.wait(_CHECK_S):
@@ -112,13 +126,22 @@ class ForkPool:
 
     def start(self, template: str, context: ForkContext) -> _ForkServerProcess:
         """Make sure that a fork server runs, without waiting for its import."""
-        key = template, context.folder, _import_settings(context.environ)
+        key = template, context.folder, _import_settings(context.environ), _kind(context.preload)
         with self._lock:
             if self._is_closed:
                 raise ConnectionAbortedError
             if key not in self._servers or not self._servers[key].is_usable():
                 self._servers[key] = _ForkServerProcess(template, context)
+            self._servers[key].asked_at = time.monotonic()
+            self._end_surplus()
             return self._servers[key]
+
+    def _end_surplus(self) -> None:
+        """Each job may bring other packages. The runners of an ended fork server go on."""
+        preloaded = [(key, server) for key, server in self._servers.items() if server.has_preload]
+        for key, server in sorted(preloaded, key=lambda pair: -pair[1].asked_at)[_PRELOADED:]:
+            if server.is_settled() and time.monotonic() - server.asked_at > _IN_USE_S:
+                self._servers.pop(key).lifeline.cut()
 
     def _accept(self) -> None:
         with self._listener:
@@ -145,7 +168,9 @@ class ForkPool:
                 return ForkFailed(f"Can't start a process on {socket.gethostname()}: {error}.")
             if not (failure := server.await_import()):
                 return ForkServerReady(server.address)
-            if server.process.returncode > 0:
+            if request.context.preload:  # A runner that imports them itself says what is wrong.
+                request.context = msgspec.structs.replace(request.context, preload=None)
+            elif server.process.returncode > 0:
                 break
         return ForkFailed(failure or "")
 
@@ -159,6 +184,14 @@ class ForkPool:
         for server in self._servers.values():
             with contextlib.suppress(subprocess.TimeoutExpired):  # On a dead file system.
                 server.process.wait(2)
+
+
+def _kind(preload: Preload | None) -> object:
+    """Other modules of the same packages are soon imported."""
+    return preload and (
+        frozenset(module.partition(".")[0] for module in preload.modules),
+        frozenset(preload.environ.items()),
+    )
 
 
 def _import_settings(environ: Mapping[str, str]) -> frozenset[tuple[str, str]]:

@@ -3,7 +3,8 @@
 An import takes seconds and a fork takes milliseconds. This process runs no user code and no
 framework operation, since thread pools would not survive a fork. So every child starts clean.
 
-Its arguments are the template, and the descriptors of a listening socket and of a lifeline.
+Its arguments are the template, the descriptors of a listening socket and of a lifeline, and any
+further modules to import.
 """
 
 from __future__ import annotations
@@ -122,7 +123,7 @@ class _ForkServer:
             random.seed()  # Or every child would draw the same numbers.
 
 
-def main(name: str, listener: str, tie: str) -> NoReturn:
+def main(name: str, listener: str, tie: str, *preloaded: str) -> NoReturn:
     lifeline.hold(int(tie))
     # Slurm signals every process of a step. It is for the agent to answer Ctrl-C.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -136,6 +137,9 @@ def main(name: str, listener: str, tie: str) -> NoReturn:
         sys.exit(f"{sys.executable} can't import {template.title} ({error}). Install it there.")
     except DsrunError as error:
         sys.exit(str(error))
+    for module in preloaded:
+        with contextlib.suppress(Exception):  # The runner that needs it reports that.
+            importlib.import_module(module)
     gc.freeze()  # Or each child's collector would copy the pages that they all share.
     gc.enable()
     os.write(1, READY)

@@ -12,9 +12,11 @@ import socket
 import threading
 from collections.abc import Callable
 
+import msgspec
+
 from dsrun.net.channel import Channel
 from dsrun.net.messages import Answer, Message
-from dsrun.net.messages.forks import Exited, Fork
+from dsrun.net.messages.forks import Exited, Fork, Preload
 from dsrun.net.messages.workers import TASK_CALLS, TaskCall, Totals
 from dsrun.process import templates, threads
 from dsrun.process.forking import Child
@@ -37,6 +39,7 @@ class RunnerKind:
     template: str
     entry: str
     name: str = "runner"
+    preload: Preload | None = None
 
 
 _TENSORFLOW = "dsrun.frameworks.tensorflow"
@@ -46,8 +49,8 @@ STOCK = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.stock.servers:run_worke
 IMPORT_CHECK = RunnerKind(templates.PLAIN, "dsrun.worker.runner:check_imports")
 
 
-def loader_kind(template: str) -> RunnerKind:
-    return RunnerKind(template, "dsrun.worker.loader_runner:main")
+def loader_kind(template: str, preload: Preload | None) -> RunnerKind:
+    return RunnerKind(template, "dsrun.worker.loader_runner:main", preload=preload)
 
 
 class RunnerProcess:
@@ -61,7 +64,8 @@ class RunnerProcess:
         on_report: Callable[[Message], None],
     ) -> None:
         """Raises ForkError."""
-        request = Fork(kind.entry, f"{kind.name}:{os.getpid()}", setup.context)
+        context = msgspec.structs.replace(setup.context, preload=kind.preload)
+        request = Fork(kind.entry, f"{kind.name}:{os.getpid()}", context)
         self._child = Child(kind.template, request, output=1, channels=2)
         self.pid = self._child.pid
         self.tasks: set[str] = set()  # That it has asked the coordinator about, and still holds.

@@ -20,6 +20,7 @@ from dsrun.bounded import BoundedDict
 from dsrun.errors import DsrunError
 from dsrun.net import channel as channels
 from dsrun.net import failures, network
+from dsrun.net.authentication import NO_KEY
 from dsrun.net.calls import Connection
 from dsrun.net.channel import Channel
 from dsrun.net.local import LocalChannel
@@ -149,7 +150,10 @@ class Worker:
     def _serve_loader(self, opening: OpenLoader, channel: Channel) -> None:
         if opening.template not in TEMPLATES:
             raise ForkError("This worker has no such loader. Use one version of dsrun throughout.")
-        runner = self._fork_for_one(runner_process.loader_kind(opening.template), opening.name)
+        # Without a key, anyone could choose what is imported.
+        preload = None if self._setup.config.key == NO_KEY else opening.preload
+        kind = runner_process.loader_kind(opening.template, preload)
+        runner = self._fork_for_one(kind, opening.name)
         try:
             channel.send(RunnerStarted(self._returncodes.pop(opening.previous, None)))
             runner.serve(channel)

@@ -1,4 +1,4 @@
-"""One of the soak's two trainer ranks: `rank.py FOLDER RANK`. It reads three streams at once.
+"""One of the soak's two trainer ranks: `rank.py FOLDER RANK`. It reads four streams at once.
 
 Each stream adds a line to FOLDER/STREAM-RANK for each epoch, and keeps its number of steps in
 FOLDER/STREAM-RANK.steps. It ends before the epoch that FOLDER/STREAM.stop names.
@@ -35,6 +35,27 @@ class Augmented(torch.utils.data.Dataset):
         return torch.tensor([index, random.random(), np.random.rand(), torch.rand(()).item()])
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        info = torch.utils.data.get_worker_info()
+        for index in np.random.permutation(range(info.id, SAMPLES, info.num_workers)):
+            time.sleep(STEP_S / 4)  # So that a fault finds the stream in mid-pass.
+            yield Augmented()[index]
+
+
+def digests(batches, step=lambda batch: batch):
+    return [hashlib.sha256(step(batch).numpy().tobytes()).hexdigest()[:12] for batch in batches]
+
+
+def stream_loader():
+    return torch.utils.data.DataLoader(Stream(), 4, num_workers=2, generator=torch.Generator())
+
+
+def stream_epoch(loader, epoch, *step):
+    loader.generator.manual_seed(epoch % LOADER_EPOCHS)
+    return digests(loader, *step)
+
+
 def read_shard(shard):
     return tf.data.Dataset.range(shard * RECORDS, (shard + 1) * RECORDS)
 
@@ -61,6 +82,8 @@ def main(folder, rank):
     sent = dsrun.send_to_data_service(rows, **place, reuse_dataset=True, round_robin=True)
     loader = dsrun.torch.DataLoader(Augmented(), batch_size=4, shuffle=True, **place)
     shards = dsrun.from_shards(range(SHARDS), read_shard, **place, shuffle=True)
+    dsrun.torch.offload(place["compute_config"])
+    iterable = stream_loader()
 
     def pipeline(epoch, step):
         seen = [int(step(row)[0]) for row in sent]
@@ -69,7 +92,10 @@ def main(folder, rank):
 
     def batches(epoch, step):
         loader.set_epoch(epoch % LOADER_EPOCHS)
-        return [hashlib.sha256(step(batch).numpy().tobytes()).hexdigest()[:12] for batch in loader]
+        return digests(loader, step)
+
+    def offloaded(epoch, step):
+        return stream_epoch(iterable, epoch, step)
 
     def records(epoch, step):
         return [int(step(record)) for record in shards]
@@ -90,7 +116,7 @@ def main(folder, rank):
                 print(json.dumps(stream(epoch, step)), file=epochs)
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        running = [pool.submit(run, stream) for stream in (pipeline, batches, records)]
+        running = [pool.submit(run, stream) for stream in (pipeline, batches, records, offloaded)]
         for done in concurrent.futures.as_completed(running):
             if error := done.exception():
                 logging.error("A stream failed.", exc_info=error)

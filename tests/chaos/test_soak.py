@@ -1,4 +1,4 @@
-"""Two trainer ranks read three streams through random faults: `make chaos`."""
+"""Two trainer ranks read four streams through random faults: `make chaos`."""
 
 import collections
 import contextlib
@@ -13,14 +13,14 @@ from pathlib import Path
 import pytest
 
 from tests.chaos.faults import WEIGHTS, Faults
-from tests.chaos.rank import LOADER_EPOCHS, RECORDS, ROWS, SHARDS
+from tests.chaos.rank import LOADER_EPOCHS, RECORDS, ROWS, SHARDS, stream_epoch, stream_loader
 from tests.support import is_running, started, wait_until
 
 pytestmark = pytest.mark.chaos
 
 FAULTS = int(os.environ.get("DSRUN_TEST_FAULTS", "10"))
 SEED = int(os.environ.get("DSRUN_TEST_SEED", "0"))
-STREAMS = "pipeline", "batches", "records"
+STREAMS = "pipeline", "batches", "records", "offloaded"
 HANG_S = 90
 
 
@@ -100,13 +100,17 @@ def test_no_hang_no_duplicate_no_silent_loss_and_no_process_left(tmp_path):
         assert faults.service.process.wait(30) == 0, faults.service.log()
         wait_until(lambda: not any(map(is_running, faults.processes)), 15)
 
-        pipeline, batches, records = map(ranks.epochs, STREAMS)
+        pipeline, batches, records, offloaded = map(ranks.epochs, STREAMS)
     missing = check_pipeline(pipeline)
     for own in batches:
         assert own[0] != own[1]
         assert own == [own[number % LOADER_EPOCHS] for number in range(len(own))]
     for a, b in zip(*records):
         assert sorted(a + b) == list(range(SHARDS * RECORDS))
+    local = [stream_epoch(stream_loader(), epoch) for epoch in range(LOADER_EPOCHS)]
+    for own in offloaded:
+        assert own == [local[number % LOADER_EPOCHS] for number in range(len(own))]
     print(f"seed {SEED}: {dict(drawn)}; the slowest took {slowest[0]:.0f} s ({slowest[1]})")
     print(f"pipeline: {len(pipeline[0])} epochs, {missing} rows lost and reported")
     print(f"DataLoader: {len(batches[0])} epochs; from_shards: {len(records[0])} epochs; all exact")
+    print(f"an offloaded IterableDataset: {len(offloaded[0])} epochs, all as with torch's workers")

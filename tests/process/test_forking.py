@@ -6,11 +6,12 @@ import signal
 import subprocess
 import sys
 
+import msgspec
 import psutil
 import pytest
 
 from dsrun.net.messages import Message
-from dsrun.net.messages.forks import Fork
+from dsrun.net.messages.forks import Fork, Preload
 from dsrun.process import fork_pool, forking, templates
 from dsrun.process.forking import Child, ForkError
 from dsrun.worker.runner_process import DeathCount
@@ -51,6 +52,22 @@ def test_children_share_a_fork_server_and_report_how_they_ended(context):
     children[1].channels[0].send(Order("os.abort()"))
     children[2].kill()
     assert [child.wait().returncode for child in children] == [7, -signal.SIGABRT, -signal.SIGKILL]
+
+
+def test_loaders_share_their_imports_and_few_such_fork_servers_stay(context, monkeypatch):
+    def preloading(module, value="a"):
+        preload = Preload([module, "no_such_module"], {"READ_AT_IMPORT": value})
+        return forked(msgspec.structs.replace(context, preload=preload))
+
+    first, second, other = preloading("this"), preloading("this"), preloading("this", "b")
+    assert ask(first, "'this' in sys.modules, os.environ['READ_AT_IMPORT']") == (True, "a")
+    servers = [ask(child, "os.getppid()") for child in (first, second, other)]
+    assert servers[0] == servers[1] != servers[2]
+    monkeypatch.setattr(fork_pool, "_PRELOADED", 2)
+    monkeypatch.setattr(fork_pool, "_IN_USE_S", 0)
+    preloading("wave")
+    wait_until(lambda: not is_running(servers[0]))
+    assert (is_running(servers[2]), ask(first, "1 + 1")) == (True, 2)
 
 
 def test_a_kill_ends_a_frozen_child_and_what_it_started(context):

@@ -1,6 +1,8 @@
 """Finds a worker's runners, which carry its pid in their names, and the fork servers."""
 
 import contextlib
+import os
+import signal
 from pathlib import Path
 
 import psutil
@@ -44,3 +46,14 @@ def _name(pid):
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/comm").read_text().strip()
     return ""
+
+
+def is_in_runner():
+    return _name("self").startswith("runner:")
+
+
+def die_once(marker):
+    """For code that runs in a runner: ends it, unless the file `marker` says that one has."""
+    if is_in_runner() and not os.path.exists(marker):
+        Path(marker).touch()
+        os.kill(os.getpid(), signal.SIGKILL)

@@ -61,7 +61,7 @@ class RunnerLink:
         self._session, self._latest = session, latest
         self._scheduler, self._runner = scheduler, runner
         previous = runner.previous.name if runner.previous else ""
-        self._opening = OpenLoader(latest().template, runner.name, previous)
+        self._opening = OpenLoader(latest().template, runner.name, previous, latest().preload)
         self._setup_error = functools.partial(
             failures.rebuild, what="Setting up the loader", where=runner.where
         )
@@ -170,7 +170,11 @@ class RunnerLink:
                 file.path,
                 self._runner.where,
             )
-        channel.send(FileContent(), [file.read()])
+        try:
+            content = file.read()
+        except OSError as error:
+            raise PipelineError(f"Can't send {file.path} to a worker: {error.strerror}.") from None
+        channel.send(FileContent(), [content])
 
     def _take(self, channel: Channel, message: SplitMade, split: Split) -> None:
         start, meter, runner = time.perf_counter(), self._session.meter, self._runner

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import collections
 import importlib.util
 import logging
+import sys
 import types
 from typing import Any
 
 from dsrun import randomness
 from dsrun.frameworks.imports import when_imported
-from dsrun.frameworks.python.inheritance import handles
+from dsrun.frameworks.python.inheritance import environment, handles
 from dsrun.frameworks.python.inheritance.handles import HandleReducer
 from dsrun.frameworks.python.inheritance.memory import MemoryReducer
 from dsrun.frameworks.python.inheritance.settings import Settings
 from dsrun.net import pickles
 from dsrun.net.codec import ObjectCodec
+from dsrun.net.messages.forks import Preload
+from dsrun.net.own_modules import is_own
 from dsrun.net.payload import Arrival, File, LoaderTask, TaskPayload
 from dsrun.process import templates
 
 log = logging.getLogger("dsrun")
 
 _LARGE_BYTES = 100 << 20
+_LARGE_PACKAGE_MODULES = 80
+_NEVER_PRELOADED = "dsrun", "numpy", "tensorflow", "torch"  # The templates see to these.
 _TEMPLATE_OF = {"tensorflow": templates.SHARDS, "torch": templates.TORCH}
 
 
@@ -67,13 +73,27 @@ class Packer:
         parts = Settings(with_torch=self._template == templates.TORCH), task, inventory
         data = pickles.dumps(parts, self._key, inventory.reduce, self._what)
         chosen = self._template or inventory.template
+        preload = _preload(inventory.modules) if chosen != templates.SHARDS else None
         codec, shared = ObjectCodec(inventory.classes), inventory.memory.shared
-        return TaskPayload(chosen, data, codec, inventory.files, shared), inventory
+        return TaskPayload(chosen, data, codec, inventory.files, shared, preload), inventory
 
     def _warn(self, text: str, *values: object) -> None:
         if text not in self._warned:
             self._warned.add(text)
             log.warning(text, self._what[0].upper() + self._what[1:], *values)
+
+
+def _preload(modules: set[str]) -> Preload | None:
+    """Lightning or transformers take each runner many seconds, unless its fork server has them."""
+    sizes = collections.Counter(name.partition(".")[0] for name in list(sys.modules))
+    large = [
+        name
+        for name in sorted(modules)
+        if (top := name.partition(".")[0]) not in _NEVER_PRELOADED
+        and sizes[top] >= _LARGE_PACKAGE_MODULES
+        and not is_own(name)
+    ]
+    return Preload(large, environment.for_imports()) if large else None
 
 
 def snapshot(obj: Any, key: bytes) -> bytes:
@@ -92,7 +112,11 @@ class _Inventory:
         self._handles = HandleReducer(self.files)
         self._generators: list[Any] = []
         self._generator_types = randomness.generator_types()
-        self._packages: set[str] = set()
+        self.modules: set[str] = set()
+
+    @property
+    def _packages(self) -> set[str]:
+        return {name.partition(".")[0] for name in self.modules}
 
     @property
     def template(self) -> str:
@@ -108,13 +132,13 @@ class _Inventory:
     def reduce(self, obj: Any) -> Any:
         kind: Any = type(obj)
         if issubclass(kind, types.ModuleType):
-            self._packages.add(obj.__name__.partition(".")[0])
+            self.modules.add(obj.__name__)
         elif issubclass(kind, type) or kind is types.FunctionType:
-            self._packages.add(str(obj.__module__).partition(".")[0])
+            self.modules.add(str(obj.__module__))
             self.classes += [obj] * issubclass(kind, type)
         elif kind is types.CodeType:  # It may import a framework when it is called.
             named = {name.partition(".")[0] for name in obj.co_names} & _TEMPLATE_OF.keys()
-            self._packages.update(filter(importlib.util.find_spec, named))
+            self.modules.update(filter(importlib.util.find_spec, named))
         elif issubclass(kind, self._generator_types):
             if obj in self._globals:
                 return _global_generator, (self._globals.index(obj),)
@@ -122,7 +146,7 @@ class _Inventory:
             if hasattr(obj, "initial_seed") and not hasattr(obj, "__setstate__"):  # Older torch's.
                 return kind, (obj.device,), obj.get_state(), None, None, kind.set_state
         elif (reduced := self.memory.reduce(obj)) is not NotImplemented:
-            self._packages.add(kind.__module__.partition(".")[0])
+            self.modules.add(kind.__module__)
             return reduced
         return self._handles.reduce(obj)
 

@@ -218,7 +218,7 @@ class DataLoader(EpochLoader, Generic[_Sample]):
         payload, progress = self._packer.pack(task), dataclasses.replace(self._next)
         self._stream = SplitStream.reusing(self._stream, target, payload, self.name, streams)
         if is_first:
-            say_if_workers_idle(self._stream, streams)
+            say_if_workers_idle(self._stream)
         self._begin(progress, self._stream)
         others = self._other_ranks() if target.place.size > 1 else None
         seed = self._seed, target.place.rank

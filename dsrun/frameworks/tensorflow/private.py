@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ with needing("TensorFlow", tf.__version__):
     from tensorflow.core.protobuf import config_pb2, data_service_pb2
     from tensorflow.core.protobuf import service_config_pb2 as service_config_pb2
     from tensorflow.python.autograph.impl import api as autograph_api
+    from tensorflow.python.autograph.pyct import parser as autograph_parser
     from tensorflow.python.data.experimental.ops import data_service_ops
     from tensorflow.python.data.ops import dataset_ops, map_op, prefetch_op
     from tensorflow.python.data.ops.iterator_ops import OwnedIterator as OwnedIterator
@@ -41,6 +44,15 @@ with needing("TensorFlow", tf.__version__):
     )
 
 _callbacks: dict[str, Callable[..., Any]] = {}
+
+
+def let_autograph_read_sent_lambdas() -> None:
+    """It asks for a lambda's module before it reads the file, and a sent one's is not imported."""
+
+    def module_of(obj: Any) -> types.ModuleType:
+        return inspect.getmodule(obj) or types.ModuleType("sent")
+
+    autograph_parser.inspect = types.SimpleNamespace(**vars(inspect) | {"getmodule": module_of})
 
 
 def register_callback(token: str, callback: Callable[..., Any]) -> None:

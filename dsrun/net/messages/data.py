@@ -9,6 +9,7 @@ from typing import Optional, Union
 from msgspec import Struct
 
 from dsrun.net.messages import Message
+from dsrun.net.messages.forks import Preload
 from dsrun.net.messages.trainers import Marks
 
 
@@ -107,6 +108,7 @@ class OpenLoader(Message):
     template: str
     name: str
     previous: str
+    preload: Optional[Preload] = None
 
 
 class RunnerStarted(Message):

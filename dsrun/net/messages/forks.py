@@ -1,8 +1,17 @@
 """How a process gets another one forked: it asks the host's pool, and then a fork server."""
 
+from typing import Optional
+
 from msgspec import Struct
 
 from dsrun.net.messages import Message
+
+
+class Preload(Struct, frozen=True):
+    """Large packages that a loader needs, and the trainer's variables to import them under."""
+
+    modules: list[str]
+    environ: dict[str, str]
 
 
 class ForkContext(Struct, frozen=True):
@@ -13,6 +22,7 @@ class ForkContext(Struct, frozen=True):
     folder: str
     cores: list[int]
     is_confined: bool = False  # The cores are its own share, and thread pools are sized to it.
+    preload: Optional[Preload] = None
 
 
 class FindForkServer(Message):

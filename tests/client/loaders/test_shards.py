@@ -275,3 +275,10 @@ def test_shards_that_cannot_be_read(from_shards, read, message):
 def test_wrong_shards(from_shards, shards):
     with pytest.raises(dsrun.ConfigError, match="shards"):
         from_shards(shards, numbered)
+
+
+def test_a_lambda_with_python_control_flow_is_converted_as_it_is_locally(from_shards):
+    def read(_):
+        return Dataset.range(4).map(lambda n: n if n > 1 else -n)
+
+    assert ints(from_shards([0], read)) == ints(read(0)) == [0, -1, 2, 3]

@@ -15,6 +15,9 @@ _OF_THE_HOST = re.compile(
     r"|VIRTUAL_ENV|(LD|DSRUN|SSH|XDG|DBUS|CONDA|MALLOC|KUBERNETES|HYDRA|PMIX?|OMPI_MCA|KMP)_.*"
     r"|PYTHON[A-Z]*|.*_VISIBLE_DEVICES|.*_NUM_(INTEROP_|INTRAOP_)?THREADS|(?i:.*_proxy)"
 )
+_OF_THE_RUN = re.compile(
+    r".*RANK.*|.*_(SEED|SIZE|PORT|ADDR)|(SLURM|TORCHELASTIC|OMPI|HOROVOD|PYTEST)_.*"
+)
 _SECRET = re.compile(r"(?i)(^|_)(TOKEN|SECRET|(API)?KEY|PASS(WORD|WD)?|CREDENTIALS?|AUTH)(_|$)")
 
 
@@ -30,6 +33,12 @@ def to_send() -> dict[str, str | None]:
         if not _OF_THE_HOST.fullmatch(name)
         and not (_SECRET.search(name) and os.environ.get(name) == initial.get(name))
     }
+
+
+def for_imports() -> dict[str, str]:
+    """Without those that differ between ranks and runs, so that these can share an import."""
+    sent = to_send().items()
+    return {k: v for k, v in sent if v is not None and not _OF_THE_RUN.fullmatch(k)}
 
 
 def adopt(variables: dict[str, str | None]) -> None:

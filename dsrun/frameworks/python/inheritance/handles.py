@@ -46,7 +46,7 @@ class HandleReducer:
     def _text_file(self, file: io.TextIOWrapper) -> Any:
         if not (path := _read_only_path(file.buffer)):
             return NotImplemented
-        self._files.append(File(path, Path(path).read_bytes))
+        self._files.append(File(path, functools.partial(_content, file, path)))
         return _open_text, (path, len(self._files) - 1, file.encoding, file.errors, file.tell())
 
     def _lmdb_environment(self, environment: Any) -> Any:
@@ -80,6 +80,11 @@ def _read_only_path(file: Any) -> str | None:
         return path if os.path.isfile(path) and not file.writable() else None
     except (OSError, ValueError):  # It is closed, or no file.
         return None
+
+
+def _content(file: Any, path: str) -> bytes:
+    """Through the open file, which may have been moved since."""
+    return Path(path if file.closed else f"/proc/self/fd/{file.fileno()}").read_bytes()
 
 
 def _binary_file(file: Any) -> Any:

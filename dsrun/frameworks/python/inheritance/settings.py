@@ -55,7 +55,6 @@ def _read_torch(torch: Any) -> Any:
     safe: Any = getattr(torch.serialization, "get_safe_globals", list)()
     return (
         torch.get_default_dtype(),
-        torch.is_grad_enabled(),
         torch.get_float32_matmul_precision(),
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -64,9 +63,8 @@ def _read_torch(torch: Any) -> Any:
 
 
 def _write_torch(torch: Any, values: Any) -> None:
-    dtype, has_gradients, precision, is_deterministic, only_warns, safe = values
+    dtype, precision, is_deterministic, only_warns, safe = values
     torch.set_default_dtype(dtype)
-    torch.set_grad_enabled(has_gradients)
     torch.set_float32_matmul_precision(precision)
     if is_deterministic != torch.are_deterministic_algorithms_enabled():  # It takes seconds.
         torch.use_deterministic_algorithms(is_deterministic, warn_only=only_warns)

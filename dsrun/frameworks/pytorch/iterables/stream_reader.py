@@ -143,12 +143,11 @@ class _Lane:
             self._splits.pop().cancel()
 
 
-def say_if_workers_idle(stream: SplitStream, streams: int) -> None:
+def say_if_workers_idle(stream: SplitStream) -> None:
     if idle := stream.idle_workers:
         log.warning(
-            "An IterableDataset is read in num_workers streams, and %d leave(s) %d of the "
-            "service's workers idle. Raise num_workers, as far as the dataset has shards for them.",
-            streams,
+            "An IterableDataset is read in as many streams as num_workers says, which leaves %d of "
+            "the service's workers idle. Raise num_workers, as far as the dataset has shards.",
             idle,
         )
 

@@ -33,7 +33,7 @@ from dsrun.frameworks.pytorch.map_tasks import name_as_worker
 from dsrun.frameworks.pytorch.trainer_state import TrainerState
 from dsrun.net import failures, pickles
 from dsrun.net.codec import Frozen
-from dsrun.net.payload import Arrival
+from dsrun.net.payload import WHOLE, Arrival
 
 log = logging.getLogger("dsrun")
 
@@ -153,6 +153,7 @@ class StreamTask(PythonTask):
             self._load(untouched)
         fetcher = self._begin(current)
         if not _reaches(fetcher, mark, at):
+            at(WHOLE)
             raise PipelineError(
                 f"Its runner was lost, and its first {mark.offset} batches are not the same in a "
                 "second reading, so going on would lose some samples and repeat others. Either "

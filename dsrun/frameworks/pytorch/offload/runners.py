@@ -65,7 +65,7 @@ class LoaderRunners:
             raise
         self._refused = None
         if is_first and is_iterable(loader):
-            say_if_workers_idle(stream, loader.num_workers)
+            say_if_workers_idle(stream)
         return stream
 
     def _reopen(self, loader: Any, payload: TaskPayload) -> SplitStream:

@@ -62,9 +62,11 @@ class Offload:
         if self in _active:
             _active.remove(self)
 
-    def runners_of(self, loader: Any) -> LoaderRunners | None:
-        if self._config is None and not discovery.is_configured():
-            return None
+    @property
+    def has_service(self) -> bool:
+        return self._config is not None or discovery.is_configured()
+
+    def runners_of(self, loader: Any) -> LoaderRunners:
         known, chosen = _runners.get(id(loader)), self._config or os.environ.get(CONFIG_VARIABLE)
         if known is None:
             weakref.finalize(loader, _runners.pop, id(loader), None)
@@ -73,8 +75,15 @@ class Offload:
         return _runners[id(loader)]
 
 
+def _is_on() -> bool:
+    return bool(_active) and _active[-1].has_service
+
+
 @functools.cache
 def _install() -> None:
+    # It warns of more workers than this host has cores.
+    check = torch.utils.data.DataLoader.check_worker_number_rationality
+    torch.utils.data.DataLoader.check_worker_number_rationality = lambda it: _is_on() or check(it)
     private.wrap_get_iterator(torch.utils.data.DataLoader, functools.partial(_choose, _iterator))
     when_imported(_TORCHDATA, _install_in_torchdata)
 
@@ -85,8 +94,8 @@ def _install_in_torchdata() -> None:
 
 
 def _choose(offloaded: Callable[..., Any], loader: Any, local: Callable[[Any], Any]) -> Any:
-    runners = _active[-1].runners_of(loader) if _active and loader.num_workers else None
-    iterator = offloaded(loader, runners) if runners else None
+    is_wanted = loader.num_workers and _is_on()
+    iterator = offloaded(loader, _active[-1].runners_of(loader)) if is_wanted else None
     return local(loader) if iterator is None else iterator
 
 

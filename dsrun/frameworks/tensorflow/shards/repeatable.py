@@ -14,7 +14,7 @@ import tensorflow as tf
 from dsrun.frameworks.tensorflow.graph.nodes import Node, parse, walk
 from dsrun.frameworks.tensorflow.plan.functions import Functions
 from dsrun.frameworks.tensorflow.plan.operations import Kind, is_dataset, kind_of
-from dsrun.frameworks.tensorflow.private import serialized_graph
+from dsrun.frameworks.tensorflow.private import let_autograph_read_sent_lambdas, serialized_graph
 from dsrun.randomness import derive
 
 _CYCLE_LENGTH = 4
@@ -31,6 +31,7 @@ class RepeatableBuilder:
 
     def __init__(self) -> None:
         self._seeds: Iterator[int] = itertools.count()
+        let_autograph_read_sent_lambdas()
         # This overrides deterministic=False, and runs functions with state one element at a time.
         tf.config.experimental.enable_op_determinism()
         tf.data.Dataset.interleave = _with_fixed_cycle(tf.data.Dataset.interleave)

@@ -1,0 +1,90 @@
+"""Datasets and settings of the libraries that people load with."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import dsrun.torch
+from tests.client.loaders.datasets import Numbers
+from tests.support.processes import die_once
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.ecosystem]
+
+
+def test_a_grain_dataset_gives_its_own_batches(service):
+    import grain
+
+    source = grain.MapDataset.range(10).shuffle(1).map(lambda n: {"x": np.full(2, n)})
+    ours = dsrun.DataLoader(source, 4, compute_config=service.config)
+    assert [b["x"].tolist() for b in ours] == [b["x"].tolist() for b in source.batch(4)]
+
+
+def test_a_hugging_face_dataset_gives_arrays(service):
+    import datasets
+
+    source = datasets.Dataset.from_dict({"ids": [[1, 2], [3, 4], [5, 6]], "text": list("abc")})
+    first, _ = dsrun.DataLoader(source, 2, compute_config=service.config)
+    assert {name: column.tolist() for name, column in first.items()} == source[:2]
+
+
+def test_an_lmdb_environment_and_its_transaction_are_opened_again(service, tmp_path):
+    import lmdb
+
+    with lmdb.open(str(tmp_path)) as writable, writable.begin(write=True) as writing:
+        writing.put(b"key", b"value")
+    environment = lmdb.open(str(tmp_path), readonly=True, lock=False)
+    held = environment, environment.begin()
+    dataset = Numbers(1, lambda _: (held[0].begin().get(b"key"), held[1].get(b"key")))
+    loader = dsrun.torch.DataLoader(dataset, compute_config=service.config, collate_fn=list)
+    assert list(loader) == [[(b"value", b"value")]]
+    environment.close()
+
+    def start(_):
+        opened = lmdb.open(str(tmp_path), readonly=True, lock=False)
+        torch.utils.data.get_worker_info().dataset.make = lambda _: opened.begin().get(b"key")
+
+    loader = torch.utils.data.DataLoader(Numbers(9), num_workers=1, worker_init_fn=start)
+    with dsrun.torch.offload(service.config):
+        assert {key for (key,) in itertools.chain(*zip(loader, loader))} == {b"value"}
+
+
+def test_opencv_has_the_scripts_switches_and_draws_anew_for_each_batch(service):
+    import cv2
+
+    def look(_):
+        return cv2.getNumThreads(), cv2.useOptimized(), cv2.randu(np.zeros(1), 0, 1).item()
+
+    cv2.setNumThreads(0)
+    cv2.setUseOptimized(False)
+    loader = dsrun.DataLoader(Numbers(8, look), None, compute_config=service.config)
+    rows = list(loader)
+    assert {row[:2] for row in rows} == {look(0)[:2]}
+    assert len(set(rows)) == 8
+    loader.set_epoch(0)
+    assert list(loader) == rows
+
+
+@pytest.mark.parametrize("resampled", [False, True])
+def test_webdatasets_shuffles_by_the_clock_survive_a_lost_stream(service, tmp_path, resampled):
+    import webdataset
+
+    for shard in range(4):
+        with webdataset.TarWriter(str(tmp_path / f"{shard}.tar")) as archive:
+            for number in range(50 * shard, 50 * shard + 50):
+                archive.write({"__key__": str(number), "cls": number})
+    counted = itertools.count()
+
+    def number_of(sample):
+        if next(counted) == 150:
+            die_once(tmp_path / "died")
+        return int(sample["cls"])
+
+    source = webdataset.WebDataset(f"{tmp_path}/{{0..3}}.tar", shardshuffle=4, resampled=resampled)
+    loader = torch.utils.data.DataLoader(source.shuffle(20).map(number_of), None, num_workers=1)
+    with dsrun.torch.offload(service.config):
+        first, second = (list(itertools.islice(loader, 200)) for _ in range(2))
+    assert (tmp_path / "died").exists()
+    assert len(first) == 200 and first != second
+    assert resampled or sorted(first) == sorted(second) == list(range(200))

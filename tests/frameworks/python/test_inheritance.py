@@ -1,0 +1,219 @@
+"""What works under torch's forked workers works in a runner."""
+
+import logging
+import mmap
+import os
+import sys
+import zipfile
+
+import h5py
+import numpy as np
+import psutil
+import pytest
+import torch
+from PIL import Image, ImageFile
+
+import dsrun.torch
+from dsrun.frameworks.python import packing
+from dsrun.frameworks.python.batch_task import BatchTask
+from dsrun.frameworks.python.inheritance import environment
+from tests.client.loaders.datasets import Boxed, Numbers
+
+
+@pytest.fixture
+def remotely(service):
+    """Calls a function in a runner."""
+
+    def call(function, kind=dsrun.torch.DataLoader):
+        dataset = Numbers(1, lambda _: function())
+        (batch,) = kind(dataset, compute_config=service.config, collate_fn=list)
+        return batch[0]
+
+    return call
+
+
+def pickled_bytes(service, value):
+    task = BatchTask(value, list, True, False)
+    return len(packing.Packer("it", service.config.key).pack(task).data)
+
+
+def mapped_paths():
+    return {region.path for region in psutil.Process().memory_maps()}
+
+
+def raw_map(path):
+    with open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def loaded_tensor(path):
+    torch.save(torch.from_numpy(np.load(path)), path)
+    return torch.load(str(path), mmap=True)[5:]
+
+
+MAPS = {
+    "np.load": lambda path: np.load(path, mmap_mode="r"),
+    "a view": lambda path: np.asarray(np.load(path, mmap_mode="r"))[::-3],
+    "an offset": lambda path: np.memmap(path, np.int64, "c", 2**16 + 128),
+    "from_numpy": lambda path: torch.from_numpy(np.load(path, mmap_mode="r+"))[7::2],
+    "torch.load": loaded_tensor,
+    "mmap": raw_map,
+}
+
+
+@pytest.fixture
+def rows(tmp_path):
+    np.save(tmp_path / "rows é.npy", np.arange(200_000))
+    return tmp_path / "rows é.npy"
+
+
+@pytest.mark.parametrize("kind", MAPS)
+def test_a_mapped_file_travels_as_its_path(service, remotely, rows, kind):
+    mapped = MAPS[kind](rows)
+
+    def look():
+        return type(mapped), len(mapped), list(map(int, mapped[-200:])), str(rows) in mapped_paths()
+
+    assert remotely(look) == look()
+    assert pickled_bytes(service, mapped) < 100_000
+
+
+def test_a_private_map_that_was_changed_travels_as_a_copy(remotely, rows):
+    mapped = np.load(rows, mmap_mode="c")
+    mapped[3] = -1
+    assert remotely(lambda: mapped[2:5].tolist()) == [2, -1, 4]
+
+
+def test_what_a_worker_writes_to_a_shared_map_is_in_the_file(remotely, rows):
+    mapped = np.load(rows, mmap_mode="r+")
+    remotely(lambda: mapped.__setitem__(3, -1))
+    assert mapped[3] == -1
+
+
+def test_a_host_that_lacks_the_file_gets_a_copy_with_a_warning(service, rows, tmp_path, caplog):
+    (text_path := tmp_path / "words").write_text("één\ntwo\n", "utf-8")
+    with open(text_path, encoding="utf-8") as text:
+        mapped = np.load(rows, mmap_mode="r")
+        text.readline()
+        shards = dsrun.from_shards([0], lambda _: [mapped[-1], text.read()], service.config)
+        rows.unlink()
+        text_path.rename(tmp_path / "moved")
+        assert list(shards) == [199_999, "two\n"]
+    assert sorted(message.partition(" is missing")[0] for message in caplog.messages) == [
+        str(rows),
+        str(text_path),
+    ]
+
+
+@pytest.mark.parametrize("whole", [torch.arange(100_000), np.arange(100_000)], ids=type)
+def test_views_travel_once(service, remotely, whole):
+    views = [whole[start : start + 50_000 : 2] for start in range(0, 50_000, 1000)]
+    views.append(whole.reshape(1000, 100).T)
+    assert pickled_bytes(service, views) < 1.4 * 800_000
+    assert remotely(lambda: [view[-1].tolist() for view in views]) == [
+        v[-1].tolist() for v in views
+    ]
+
+
+def test_windows_travel_as_their_base_and_a_small_part_as_itself(service, remotely):
+    whole = np.asfortranarray(np.arange(100_000).astype("datetime64[s]").reshape(2, -1))
+    windows = np.lib.stride_tricks.sliding_window_view(whole[1], 1000)
+    assert pickled_bytes(service, windows) < 1.2 * whole.nbytes
+    assert pickled_bytes(service, whole[:, :10]) < 100_000
+    assert remotely(lambda: windows[-1].tolist()) == windows[-1].tolist()
+
+
+def test_a_large_pickle_and_shared_memory_are_warned_of_once(service, monkeypatch, caplog):
+    monkeypatch.setattr(packing, "_LARGE_BYTES", 1 << 20)
+    loader = dsrun.DataLoader(torch.ones(2, 300_000).share_memory_(), compute_config=service.config)
+    assert [batch.sum() for _ in range(2) for batch in loader] == [300_000] * 4
+    large, shared = caplog.messages
+    assert "The dataset takes 2 MB as a pickle" in large
+    assert "The dataset holds shared memory" in shared
+
+
+def test_read_only_handles_are_opened_again(remotely, tmp_path):
+    (tmp_path / "bytes").write_bytes(b"abcdef")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["group/x"] = np.arange(4)
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("name", "text")
+    with (
+        open(tmp_path / "bytes", "rb") as raw,
+        h5py.File(tmp_path / "a.h5") as file,
+        zipfile.ZipFile(tmp_path / "a.zip") as archive,
+    ):
+        raw.read(2)
+        group, column = file["group"], file["group/x"]
+
+        def read():
+            return raw.read(), file["group/x"][1], group["x"][2], column[3], archive.read("name")
+
+        assert remotely(read) == (b"cdef", 1, 2, 3, b"text")
+
+
+def test_a_file_that_is_open_for_writing_is_refused(remotely, tmp_path):
+    with open(tmp_path / "log", "wb") as file, pytest.raises(dsrun.PipelineError, match="'file'"):
+        remotely(lambda: file.name)
+
+
+@pytest.mark.parametrize("kind", [dsrun.torch.DataLoader, dsrun.DataLoader])
+def test_the_scripts_variables_paths_and_switches_arrive(remotely, monkeypatch, tmp_path, kind):
+    (tmp_path / "reads_at_import.py").write_text("import os; ROOT = os.environ['DATA_ROOT']")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("DATA_ROOT", "/däta")
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)
+
+    def look():
+        variables = os.environ["RANK"], os.environ["CUDA_VISIBLE_DEVICES"]
+        pillow = ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
+        return __import__("reads_at_import").ROOT, *variables, *pillow
+
+    assert remotely(look, kind) == ("/däta", "0", "-1", True, None)
+
+
+def test_a_secret_travels_only_if_the_script_has_set_it(monkeypatch):
+    inherited = {"HF_TOKEN": "a", "AWS_SECRET_ACCESS_KEY": "b", "TOKENIZERS_PARALLELISM": "c"}
+    monkeypatch.setattr(environment, "_initial", lambda: {**inherited, "REMOVED": "d"})
+    monkeypatch.setattr(os, "environ", {**inherited, "HF_TOKEN": "new"})
+    sent = {"HF_TOKEN": "new", "REMOVED": None, "TOKENIZERS_PARALLELISM": "c"}
+    assert environment.to_send() == sent
+
+
+def test_torchs_defaults_registry_and_rank_arrive(service, monkeypatch, tmp_path):
+    def make(_):
+        dist = torch.distributed
+        return Boxed([str(torch.ones(()).dtype), dist.is_initialized(), dist.get_world_size()])
+
+    rules = sys.modules["torch.utils.data._utils.collate"].default_collate_fn_map
+    monkeypatch.setitem(rules, Boxed, lambda batch, **_: batch[0].values)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_default_dtype(torch.float64)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        batches = list(dsrun.torch.DataLoader(Numbers(1, make), compute_config=service.config))
+    finally:
+        torch.set_default_dtype(torch.float32)
+        torch.distributed.destroy_process_group()
+    assert batches == [["torch.float64", True, 1]]
+
+
+def test_records_reach_the_trainers_handlers_at_its_levels(remotely, caplog):
+    def talk():
+        logging.getLogger("mine").info("read %d%%", 5, extra={"sample": 7})
+        logging.getLogger("mine").debug("hidden")
+        logging.getLogger("other").info("hidden")
+        try:
+            raise KeyError("gone")
+        except KeyError:
+            logging.getLogger("other").exception("caught")
+
+    logging.getLogger("mine").setLevel(logging.INFO)
+    remotely(talk)
+    told, caught = caplog.records
+    assert (told.name, told.levelname, told.getMessage()) == ("mine", "INFO", "read 5%")
+    assert (told.sample, told.funcName) == (7, "talk")
+    assert "KeyError: 'gone'" in caught.getMessage()
