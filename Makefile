@@ -92,7 +92,7 @@ $(VENV)/.has-demo: setup.cfg constraints.txt | $(BIN)/python
 	@touch $@
 
 $(VENV)/.has-bench: $(VENV)/.has-dev
-	$(PIP) $(INSTALL) matplotlib
+	$(PIP) $(INSTALL) matplotlib webdataset
 	@touch $@
 
 $(VENV)/.has-dev: $(VENV)/.has-demo

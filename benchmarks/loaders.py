@@ -31,7 +31,7 @@ _RAY = _ROOT / ".venv-ray"
 
 
 @contextlib.contextmanager
-def _photo_folder() -> Iterator[Path]:
+def photo_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         photos.write(Path(folder))
         yield Path(folder)
@@ -44,13 +44,13 @@ def _warmed(loader: Any) -> Measure:
 
 @contextlib.contextmanager
 def pillow_on_dsrun() -> Iterator[Measure]:
-    with _photo_folder() as folder, peers.service() as config:
+    with photo_folder() as folder, peers.service() as config:
         yield _warmed(dsrun.torch.DataLoader(Photos(folder), BATCH, compute_config=config))
 
 
 @contextlib.contextmanager
 def pillow_on_torch() -> Iterator[Measure]:
-    with _photo_folder() as folder:
+    with photo_folder() as folder:
         dataset, workers = Photos(folder), peers.WORKERS
         yield _warmed(
             torch.utils.data.DataLoader(
@@ -71,7 +71,7 @@ def pillow_on_ray() -> Iterator[Measure]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this means loopback.
     }
     alone = ["unshare", "--user", "--map-root-user", "--net"]
-    with _photo_folder() as folder, tempfile.TemporaryFile("w+") as log:
+    with photo_folder() as folder, tempfile.TemporaryFile("w+") as log:
         argv, pipe = [*alone, sys.executable, "-m", "benchmarks.ray_side", folder], subprocess.PIPE
         with subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=log, env=environ) as ray:
 
@@ -98,20 +98,20 @@ def waiting_on_dsrun(workers: int) -> Iterator[Measure]:
         yield _warmed(loader)
 
 
-def _rates(sides: Mapping[str, Side], rounds: int) -> dict[str, list[float]]:
+def rates_of(sides: Mapping[str, Side], rounds: int) -> dict[str, list[float]]:
     with contextlib.ExitStack() as stack:
         return in_turns({name: stack.enter_context(side()) for name, side in sides.items()}, rounds)
 
 
 def pillow(rounds: int) -> Iterator[Result]:
     sides = {"dsrun": pillow_on_dsrun, "torch": pillow_on_torch, "Ray Data": pillow_on_ray}
-    rates = _rates(sides, rounds)
+    rates = rates_of(sides, rounds)
     for peer, least in ("torch", 0.95), ("Ray Data", 1.3):
         yield Result("DataLoader, Pillow", "images/s", rates["dsrun"], peer, rates[peer], least)
 
 
 def waiting(rounds: int) -> Iterator[Result]:
-    rates = _rates({str(n): functools.partial(waiting_on_dsrun, n) for n in (8, 1)}, rounds)
+    rates = rates_of({str(n): functools.partial(waiting_on_dsrun, n) for n in (8, 1)}, rounds)
     name = "DataLoader, 20 ms a sample, 8 workers"
     yield Result(name, "samples/s", rates["8"], "one", rates["1"], at_least=7)
 

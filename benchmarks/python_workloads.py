@@ -25,9 +25,13 @@ class Photos:
         return PHOTOS_IN_AN_EPOCH
 
     def __getitem__(self, index: int) -> tuple[int, np.ndarray]:
-        with Image.open(self._paths[index % len(self._paths)]) as photo:
-            small = photo.convert("RGB").resize((224, 224), Image.BILINEAR)
-        return index, np.asarray(small, np.float32) / 255
+        return index, decoded(self._paths[index % len(self._paths)])
+
+
+def decoded(file: Any) -> np.ndarray:
+    with Image.open(file) as photo:
+        small = photo.convert("RGB").resize((224, 224), Image.BILINEAR)
+    return np.asarray(small, np.float32) / 255
 
 
 class Waiting:

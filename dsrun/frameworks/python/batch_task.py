@@ -99,4 +99,4 @@ class BatchTask(PythonTask):
 
 
 def _imported() -> list[bool]:
-    return [name in sys.modules for name in _SEEDED_LIBRARIES]
+    return [bool(sys.modules.get(name)) for name in _SEEDED_LIBRARIES]

@@ -27,9 +27,16 @@ def lightning_epoch(caller: types.FrameType | None) -> int | None:
         if caller.f_code.co_name == "__next__":  # A shorter one of several loaders begins again.
             return None
         if trainer := getattr(caller.f_locals.get("self"), "trainer", None):
-            return trainer.current_epoch if trainer.training else None
+            return _coming_epoch(trainer.fit_loop) if trainer.training else None
         caller = caller.f_back
     return None
+
+
+def _coming_epoch(loop: Any) -> int:
+    """After a checkpoint at an epoch's last batch, Lightning counts that epoch only later."""
+    epochs = loop.epoch_progress.current
+    is_over = epochs.started > epochs.processed and loop.epoch_loop.batch_progress.is_last_batch
+    return epochs.processed + is_over
 
 
 def refuse_rebuilding(caller: types.FrameType) -> None:

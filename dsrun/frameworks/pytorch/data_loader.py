@@ -152,12 +152,16 @@ class DataLoader(EpochLoader, Generic[_Sample]):
     def state_dict(self) -> dict[str, Any]:
         """How far the latest pass has got, as JSON values. Ranks in step have the same state."""
         self._follow_sampler()
-        return super().state_dict()
+        saved = super().state_dict()
+        if self._is_lightnings and self._is_iterable and self._length() is None:
+            saved["position"] = max(0, saved["position"] - 1)  # It holds one batch in hand.
+        return saved
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a state, which any rank of any size may have saved."""
         super().load_state_dict(state_dict)
         self._order.set_epoch(self._next.epoch, by_user=True)
+        self._is_lightnings = False
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_sampler()

@@ -88,11 +88,11 @@ class ShardTask(PythonTask):
             reading.close()
 
     def _source(self, request: ShardRequest) -> Any:
-        had_tensorflow = "tensorflow" in sys.modules
+        had_tensorflow = sys.modules.get("tensorflow")
         made = functools.partial(self._call, request)
         if not had_tensorflow:
             records = made()
-            if "tensorflow" not in sys.modules:
+            if not sys.modules.get("tensorflow"):
                 return _PlainSource(records, self.arrival.codec)
             randomness.seed_all(request.seed, self._generators)  # read_shard has imported it.
         from dsrun.frameworks.tensorflow.shards import reading

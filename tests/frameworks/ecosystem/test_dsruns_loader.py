@@ -45,22 +45,29 @@ def fitted(make_loader, folder, checkpoint=None, every=None, **options):
     return seen
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.randperm(12))
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("with_sampler", [False, True])
-def test_lightnings_epochs_hold_through_resumes_and_reloads(
-    service, tmp_path, caplog, with_sampler
-):
+@pytest.mark.parametrize("kind", ["shuffle", "sampler", "stream"])
+def test_lightnings_epochs_hold_through_resumes_and_reloads(service, tmp_path, caplog, kind):
     def make():
-        sampler = torch.utils.data.DistributedSampler(range(12), 1, 0) if with_sampler else None
-        options = {"sampler": sampler, "compute_config": service.config, "name": str(with_sampler)}
-        return dsrun.torch.DataLoader(range(12), 4, not with_sampler, **options)
+        options = {
+            "shuffle": {"shuffle": True},
+            "sampler": {"sampler": torch.utils.data.DistributedSampler(range(12), 1, 0)},
+            "stream": {"dataset": Stream(), "num_workers": 2, "batch_size": 12},
+        }
+        common = {"dataset": range(12), "batch_size": 4, "compute_config": service.config}
+        return dsrun.torch.DataLoader(**common | options[kind], name=kind)
 
     plain = make()
     whole = [(epoch, batch.tolist()) for epoch in range(4) for batch in plain]
     assert fitted(make, tmp_path) == whole
     assert fitted(make, tmp_path, 6) == whole[6:]
     assert fitted(make, tmp_path, every=1, reload_dataloaders_every_n_epochs=1) == whole
-    for step in 4, 6:
+    for step in 6, 5, 4:  # Each run writes the later checkpoints anew.
         assert fitted(make, tmp_path, step, every=1) == whole[step:]
     assert [record for record in caplog.records if record.name == "dsrun"] == []
 
