@@ -98,7 +98,7 @@ def memory(rounds: int) -> Iterator[Result]:
     ):
         small, large = Path(folder, "small.npy"), Path(folder, "large.npy")
         pairs = [(_memory(small, 64), _memory(large, _MAP_BYTES)) for _ in range(rounds)]
-    added = [max(0.01, *(after - before)) for before, after in pairs]
+    added = [float(max(0.01, *(after - before))) for before, after in pairs]
     yield Result(
         "a 400 MB memory map, most added to a process", "MB", added, "limit", [50], None, 1
     )

@@ -63,8 +63,8 @@ class Packer:
             )
         if inventory.warns_of_shared_memory:
             self._warn(
-                "%s holds shared memory, of which the workers get a copy at the start of each "
-                "pass. Changes during a pass don't reach them, and theirs don't come back."
+                "%s holds shared memory, of which the workers get copies. Changes during a pass "
+                "don't reach them, and theirs don't come back."
             )
         return payload
 

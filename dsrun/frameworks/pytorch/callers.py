@@ -90,13 +90,13 @@ def refuse_preparing(accelerator: Any) -> None:
         )
 
 
-def refuse_dividing(accelerator: Any) -> None:
-    """For a dataset that the service divides."""
-    if accelerator.num_processes > 1:
+def refuse_dividing(accelerator: Any, is_shared: bool) -> None:
+    """Only one way is right for a ServiceDataset: rank 0 reads all of it, and deals it out."""
+    if accelerator.num_processes > 1 and (is_shared or accelerator.dispatch_batches is False):
         raise ConfigError(
             "The service divides a ServiceDataset among the ranks, and accelerate would read it on "
             "rank 0 alone or divide it again. Iterate it without prepare(), or make it with "
-            f"rank=0, size=1 for accelerate to divide. For a dataset in Python: {_ADVICE}"
+            f"rank=0, size=1 and let accelerate dispatch. For a dataset in Python: {_ADVICE}"
         )
 
 

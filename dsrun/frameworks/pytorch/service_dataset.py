@@ -71,7 +71,8 @@ class ServiceDataset(torch.utils.data.IterableDataset):
             optimize=optimize,
         )
         self._sent: _Sent | None = _Sent(send, rank, size)
-        self._length, self._is_alone = self._sent.length(), size == 1
+        self._length = self._sent.length()
+        self._is_shared = size != 1 and (reuse_dataset or job_name is not None) and not trainer_id
         self._pid = os.getpid()
         self._relay: element_relay.Relay | None = element_relay.Relay(self._sent.elements)
         self._address = self._relay.address
@@ -130,8 +131,8 @@ class _Sent:
 
 def _check_prepared(accelerator: Any, obj: Any) -> None:
     dataset = obj.dataset if isinstance(obj, torch.utils.data.DataLoader) else obj
-    if isinstance(dataset, ServiceDataset) and not dataset._is_alone:
-        callers.refuse_dividing(accelerator)
+    if isinstance(dataset, ServiceDataset):
+        callers.refuse_dividing(accelerator, dataset._is_shared)
 
 
 def _let_sparse_tensors_leave_the_worker() -> None:

@@ -29,6 +29,7 @@ log = logging.getLogger("dsrun")
 
 # Quick batches travel together, up to these limits.
 _CHUNK_S, _CHUNK_BYTES, _CHUNK_BATCHES = 0.05, 1 << 20, 256
+_SHARED_BYTES = 1 << 16  # Up to this size, shared memory is sent to persistent streams again.
 _FEWEST_CHUNKS = 2  # One being made and one waiting, so that a runner never waits for a request.
 
 
@@ -53,7 +54,8 @@ class StreamReader:
 
     def begin(self, first: int = 0) -> None:
         """Start a pass, in which the stream `first` has the first turn."""
-        shared = [as_array(one).tobytes() for one in self._payload.shared]
+        arrays = map(as_array, self._payload.shared if self._passes else ())
+        shared = [array.tobytes() if array.nbytes <= _SHARED_BYTES else b"" for array in arrays]
         for lane in self._lanes:
             lane.begin(Pass(self._passes, shared))
         if self._passes:

@@ -130,7 +130,7 @@ class StreamTask(PythonTask):
 
     def _begin(self, begun: Pass, state: Any = None) -> Fetcher:
         for shared, content in zip(self._shared, begun.shared):
-            if (array := as_array(shared)).flags.writeable:
+            if content and (array := as_array(shared)).flags.writeable:
                 array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
         if cv2 := sys.modules.get("cv2"):  # Its state can't be saved.
             mark = self._bookmark
