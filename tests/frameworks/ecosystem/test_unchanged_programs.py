@@ -35,7 +35,7 @@ def run(folder, environ, launcher, program, offload, kills=()):
     assert places == {"remote" if offload else "local"}, output
     assert not list(folder.glob("kill-*"))
     assert ("Lost the loader" in output) == bool(kills), output
-    assert "shared memory" not in output
+    assert "shared memory" not in output and "This sampler" not in output
     notes = [(folder / f"rank-{rank}.jsonl").read_text().splitlines() for rank in range(2)]
     return [list(map(json.loads, lines)) for lines in notes]
 

@@ -115,9 +115,12 @@ class ReadAhead:
         )
 
     def _outlined(self) -> int:
-        """A quick checksum of the samplers' settings and weights."""
-        values = [v for sampler in self._samplers for v in samplers.attributes(sampler).values()]
-        return checksums.add(0, [value for value in values if _is_setting(value)])
+        """A quick checksum of the samplers' settings and weights.
+
+        Lightning sets the epoch just after iter(), when a sampler has already chosen its order.
+        """
+        held = [pair for sampler in self._samplers for pair in samplers.attributes(sampler).items()]
+        return checksums.add(0, [v for name, v in held if name != "epoch" and _is_setting(v)])
 
 
 def _is_setting(value: Any) -> bool:
