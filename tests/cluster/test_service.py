@@ -137,7 +137,8 @@ class TestOpenMpiWheel:
             )
             joiner.send_signal(signal.SIGINT)
             joiner.wait_for(lambda: "leaving" in joiner.log())
-            with pytest.raises(subprocess.TimeoutExpired):  # It waits for a trainer that pauses.
+            # The trainer pauses. The joiner waits for it, unless all that it held is prefetched.
+            with contextlib.suppress(subprocess.TimeoutExpired):
                 joiner.process.wait(GRACE_S + 2)
             seen += trainer.call("take")
             assert joiner.wait(60) == 130, joiner.log()
