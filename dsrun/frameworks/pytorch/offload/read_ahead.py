@@ -20,8 +20,8 @@ from dsrun.frameworks.pytorch import private, samplers
 
 log = logging.getLogger("dsrun")
 
-_GLOBALS = 3
-_SHORT = 10_000
+_GLOBALS = 3  # Saved states begin with those of random, NumPy and torch.
+_MOST_WEIGHTS = 10_000  # A longer list would take too long to compare at each batch.
 
 
 class _Draws(NamedTuple):
@@ -125,7 +125,7 @@ class ReadAhead:
 
 def _is_setting(value: Any) -> bool:
     if type(value) is list:
-        return len(value) <= _SHORT and all(type(item) in (int, float) for item in value[:1])
+        return len(value) <= _MOST_WEIGHTS and all(type(item) in (int, float) for item in value[:1])
     return isinstance(value, (int, float, str, np.ndarray)) or (
         isinstance(value, torch.Tensor) and value.is_cpu
     )

@@ -49,20 +49,20 @@ class LoaderRunners:
         is_first = self._stream is None
         try:
             payload = self._packer.pack(_task(loader, state_every))
-            if ServiceDataset in payload.codec.classes or payload.data == self._refused:
-                return None
-            old = self._stream.payload if self._stream else None
-            # torch forks anew for each pass, so neither of these may see what the last one did.
-            if old == payload and old and not (loader.worker_init_fn or is_iterable(loader)):
-                payload = old
-            self._refused = payload.data
+        except PipelineError as error:
+            return stay_local(loader, str(error))
+        if ServiceDataset in payload.codec.classes or payload.data == self._refused:
+            return None
+        # torch forks anew for each pass, so neither of these may see what the last one did.
+        needs_fresh_copy = loader.worker_init_fn or is_iterable(loader)
+        if self._stream and self._stream.payload == payload and not needs_fresh_copy:
+            payload = self._stream.payload
+        try:
             stream = self._reopen(loader, payload)
             stream.wait_loaded()
         except PipelineError as error:
+            self._refused = payload.data
             return stay_local(loader, str(error).partition("\n\nOn the worker:")[0])
-        except BaseException:
-            self._refused = None
-            raise
         self._refused = None
         if is_first and is_iterable(loader):
             say_if_workers_idle(stream)
