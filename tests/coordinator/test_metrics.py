@@ -19,12 +19,8 @@ from dsrun.coordinator.status.prometheus import Metrics
 from dsrun.net.calls import Connection
 from dsrun.net.messages.status import GetReport
 from tests.support.coordinators import dead_config
+from tests.support.jobs import free_port
 from tests.support.reports import report, trainer, worker
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def get(port, path="/metrics", method="GET", **headers):

@@ -1,11 +1,17 @@
 """Training jobs under their own launchers."""
 
+import socket
 import subprocess
 from pathlib import Path
 
 from tests.support.services import started
 
 ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def finished(argv, timeout_s=170, **popen_options):

@@ -1,6 +1,8 @@
 """Datasets and settings of the libraries that people load with."""
 
 import itertools
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +10,8 @@ import torch
 
 import dsrun.torch
 from tests.client.loaders.datasets import Numbers
+from tests.support.data import in_parallel
+from tests.support.jobs import free_port, succeeded
 from tests.support.processes import die_once
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.ecosystem]
@@ -27,6 +31,13 @@ def test_a_hugging_face_dataset_gives_arrays(service):
     source = datasets.Dataset.from_dict({"ids": [[1, 2], [3, 4], [5, 6]], "text": list("abc")})
     first, _ = dsrun.DataLoader(source, 2, compute_config=service.config)
     assert {name: column.tolist() for name, column in first.items()} == source[:2]
+
+
+def test_jax_processes_get_their_shares(service, environ):
+    argv = [sys.executable, Path(__file__).with_name("with_jax.py"), f"127.0.0.1:{free_port()}"]
+    env = environ | {"DSRUN_CONFIG": str(service.path)}
+    first, second = in_parallel(lambda process: succeeded([*argv, process], env=env), range(2))
+    assert "share [[0, 2, 4, 6]]" in first and "share [[1, 3, 5, 7]]" in second
 
 
 def test_an_lmdb_environment_and_its_transaction_are_opened_again(service, tmp_path):

@@ -1,13 +1,12 @@
 """Programs on two ranks: without dsrun, under --offload, and there with workers killed."""
 
 import json
-import socket
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.jobs import succeeded
+from tests.support.jobs import free_port, succeeded
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.ecosystem, pytest.mark.timeout(600)]
 
@@ -16,10 +15,8 @@ MAP_KILLS = "training-40", "validation-17"
 
 
 def accelerate_launch():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     launch = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2]
-    return [*launch, "--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    return [*launch, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
 
 
 def run(folder, environ, launcher, program, offload, kills=()):
