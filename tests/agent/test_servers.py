@@ -8,8 +8,8 @@ import time
 import psutil
 import pytest
 
-from tests.support import is_running, wait_until
-from tests.support.processes import runners_of
+from tests.support import wait_until
+from tests.support.processes import from_each, runners_of
 
 pytestmark = pytest.mark.services
 
@@ -53,10 +53,9 @@ def test_servers_see_no_gpu_and_agents_and_workers_load_no_framework(service):
 
 
 def test_the_key_is_in_no_log_command_line_or_environment(service):
-    shown = [service.log()]
-    for process in filter(is_running, service.processes()):
-        shown += [*process.cmdline(), *process.environ().values()]
-    assert not [text for text in shown if service.config.key.hex() in text]
+    shown = from_each(service.processes(), lambda it: [*it.cmdline(), *it.environ().values()])
+    assert len(shown) > len(servers_of(service))
+    assert service.config.key.hex() not in f"{service.log()} {shown}"
 
 
 def test_start_up_noise_is_hidden(service):
@@ -66,10 +65,11 @@ def test_start_up_noise_is_hidden(service):
 
 
 def test_no_process_spins_while_idle(service):
-    processes = list(filter(is_running, service.processes()))
+    processes, used = service.processes(), {}
 
     def cpu_s():
-        return sum(sum(process.cpu_times()[:2]) for process in processes)
+        used.update(from_each(processes, lambda it: (it.pid, sum(it.cpu_times()[:2]))))
+        return sum(used.values())
 
     samples = [(time.monotonic(), cpu_s())]
 

@@ -17,6 +17,7 @@ from tests.cluster.trainers import PROXIES, ROWS, trainer_on
 from tests.launch.environments import NO_MPI
 from tests.launch.programs import program
 from tests.support import wait_until
+from tests.support.processes import from_each
 
 pytestmark = pytest.mark.cluster
 
@@ -97,7 +98,7 @@ class TestOpenMpiWheel:
 
     def test_the_key_is_in_no_command_line_or_log(self, cluster, service):
         key = dsrun.TfDataServiceConfig.read(service.path).key.hex()
-        lines = [" ".join(process.cmdline()) for process in cluster.processes()]
+        lines = from_each(cluster.processes(), lambda process: " ".join(process.cmdline()))
         assert any("compute_worker" in line for line in lines)
         assert key not in "".join([*lines, service.log()])
 

@@ -13,6 +13,7 @@ import pytest
 from tests.launch.environments import OPEN_MPI
 from tests.launch.programs import program
 from tests.support import is_running, wait_until
+from tests.support.processes import from_each
 
 ROWS = 3000
 
@@ -38,13 +39,8 @@ def test_no_port_answers_beyond_loopback(launched):
     addresses = [address for nic in psutil.net_if_addrs().values() for address in nic]
     own = [address.address for address in addresses if address.family == socket.AF_INET]
     outward = [address for address in own if not ipaddress.ip_address(address).is_loopback]
-    ports = {
-        connection.laddr.port
-        for process in launched.processes()
-        if is_running(process)
-        for connection in process.net_connections("tcp")
-        if connection.status == psutil.CONN_LISTEN
-    }
+    tables = from_each(launched.processes(), lambda process: process.net_connections("tcp"))
+    ports = {row.laddr.port for rows in tables for row in rows if row.status == psutil.CONN_LISTEN}
     assert len(ports) >= 4  # The coordinator and three servers.
     assert _answers("127.0.0.1", int(launched.config.dispatcher_addresses[0].rpartition(":")[2]))
     assert [(host, port) for host in outward for port in ports if _answers(host, port)] == []

@@ -27,6 +27,15 @@ def all_of(*workers):
     return own + runners_of(*workers) + runners_of(*workers, kind="stock")
 
 
+def from_each(processes, read):
+    """What `read` gives for each process. A service's helpers may end at any time."""
+    found = []
+    for process in filter(is_running, processes):
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+            found.append(read(process))
+    return found
+
+
 def own_worker_pid():
     """For code that runs in a runner."""
     return int(_name("self").partition(":")[2])
