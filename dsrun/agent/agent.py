@@ -24,12 +24,12 @@ from dsrun.agent.gateway import Gateway
 from dsrun.agent.journal import Journal
 from dsrun.agent.supervisor import Supervisor
 from dsrun.agent.usage import UsageMonitor
-from dsrun.config.discovery import wait_for_return
+from dsrun.config.discovery import running_id, wait_for_return
 from dsrun.config.service_config import TfDataServiceConfig, reread
 from dsrun.config.service_options import ServiceOptions
 from dsrun.errors import DsrunError
 from dsrun.net import network, routes
-from dsrun.net.calls import Connection, is_alive
+from dsrun.net.calls import Connection
 from dsrun.net.messages import agents
 from dsrun.net.messages.agents import DISPATCHER, WORKER, Orders, Outcome
 from dsrun.net.messages.status import DispatcherInfo
@@ -55,10 +55,13 @@ class RankContext:
 
 def run_agent(config: TfDataServiceConfig, context: RankContext) -> int:
     """Serve until the service ends, and return the exit status. A failure is a DsrunError."""
+    may_return = bool(context.options.work_dir)
     while True:
+        joined = running_id(config) if may_return else None
         with EventQueue() as events:
             outcome = serve(config, context, events)
-        if outcome.status != 1 or not context.options.work_dir or is_alive(config, _HEARTBEAT_S):
+        # A service can be back before this agent has noticed its end. It then has another id.
+        if outcome.status != 1 or not may_return or (joined and joined == running_id(config)):
             return outcome.exit_status()
         _log.warning("%s Waiting %g s for it to come back.", outcome.reason, config.timeout)
         if not wait_for_return(config):

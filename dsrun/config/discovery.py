@@ -37,6 +37,15 @@ def is_configured() -> bool:
     return bool(os.environ.get(CONFIG_VARIABLE) or roles.from_environment())
 
 
+def running_id(config: TfDataServiceConfig) -> str | None:
+    """The id of the service that answers, which is new after each start."""
+    try:
+        with Connection(config, PROBE_S) as connection:
+            return connection.call(GetStatus()).service_id
+    except ServiceUnavailableError:
+        return None
+
+
 def wait_for_return(config: TfDataServiceConfig) -> bool:
     """Whether a service that has gone is started again on its work directory within its timeout."""
     deadline = time.monotonic() + config.timeout

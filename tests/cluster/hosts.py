@@ -189,9 +189,12 @@ class Program(RunningService):
     def send_signal(self, number):
         psutil.Process(self.process.pid).children()[0].send_signal(number)
 
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)  # nsenter stops with its child, and wakes it.
+
     def end(self):
         self.processes()
-        self.process.send_signal(signal.SIGCONT)  # nsenter stops when its child is stopped.
+        self.resume()
         if self.process.poll() is None:
             with contextlib.suppress(psutil.Error, IndexError, subprocess.TimeoutExpired):
                 self.send_signal(signal.SIGTERM)

@@ -58,11 +58,16 @@ def test_workers_return_to_a_dispatcher_that_the_platform_starts_again(cluster, 
             return stack.enter_context(getattr(cluster, name).start(*SERVE, env=environments[name]))
 
         _, *workers = map(serve, "abd")
+        workers[0].wait_for(lambda: all("joined as worker" in each.log() for each in workers))
         trainer.call("begin", None, ROWS)
         seen = trainer.call("take", 100)
 
+        workers[1].send_signal(signal.SIGSTOP)  # It sees the end only once the dispatcher is back.
         cluster.a.kill_all()
         dispatcher = serve("a")
+        dispatcher.wait_for(lambda: workers[0].log().count("joined as worker") == 2)
+        workers[1].resume()
+        workers[1].wait_for(lambda: workers[1].log().count("joined as worker") == 2)
         assert_the_epoch_goes_on(trainer, seen)
         trainer.assert_fed_by(None, "bd")
         assert sorted(trainer.call("stock_epoch", "grpc://a:5000", 9)) == list(range(9))
