@@ -19,6 +19,8 @@ from dsrun.process.signals import HEARTBEAT_S, STOP_RANKS, STOP_SIGNALS, SignalP
 _QUIET_HEARTBEATS = 3
 # A loss is reported this much later: by then it may have turned out to be the end of the service.
 _HOLD_HEARTBEATS = 2
+# An mpiexec that outlasts the start of a service by this much is taken to hang.
+_MPIEXEC_HEARTBEATS = 2
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class ServiceRanks(RankGroup):
         self._places: dict[int, Start] = {}
         self._heard: dict[int, int] = {}
         self._losses: list[_Loss] = []
-        self._heartbeat = 0
+        self._heartbeat = self._ready_at = 0
         self._next_heartbeat = 0.0
         self._stopping = self._one_ended_well = False
 
@@ -73,7 +75,7 @@ class ServiceRanks(RankGroup):
 
     def mark_ready(self) -> None:
         """The service is ready, so MPI's job can end."""
-        self._serving = True
+        self._serving, self._ready_at = True, self._heartbeat
         self.failure = next((loss.failure for loss in self._losses if self._is_fatal(loss)), None)
         self._notes.clear()
         for start, watched in self._processes:
@@ -88,13 +90,19 @@ class ServiceRanks(RankGroup):
             if self._serving:
                 self._give_up_on_the_silent()
                 self._report_losses()
+                if self._heartbeat - self._ready_at > _MPIEXEC_HEARTBEATS:
+                    self._end_mpiexec()
 
     def ask_to_stop(self) -> None:
         self._stopping = True
         super().ask_to_stop()
+        if self._serving:
+            self._end_mpiexec()
+
+    def _end_mpiexec(self) -> None:
         for start, watched in self._processes:
-            if start.is_mpiexec and self._serving:
-                watched.release()  # It is still here only if it hangs.
+            if start.is_mpiexec:
+                watched.release()
 
     def _take(self, frame: Frame, start: Start) -> None:
         if frame.rank is None or frame.kind == "note":

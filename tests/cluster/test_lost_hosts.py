@@ -157,3 +157,24 @@ def test_a_silent_host_does_not_hold_up_ctrl_c_without_mpi(cluster):
             assert not cluster.a.processes()
         cluster.wait_until_idle(but=service.others, timeout_s=TIMEOUT_S + 15)
         assert not lines(service, "error")
+
+
+def test_an_mpiexec_that_hangs_is_ended_once_the_service_is_ready(cluster, trainer):
+    folder, others = cluster.folder(), cluster.processes()
+    config, go_on = folder / "compute.json", folder / "go on"
+    (folder / "holding.py").write_text(
+        "import pathlib, socket, time\n"
+        f"pathlib.Path({str(folder)!r}, 'met on ' + socket.gethostname()).touch()\n"
+        f"while not pathlib.Path({str(go_on)!r}).exists(): time.sleep(0.05)\n"
+    )
+    launch = "-H", "a,b", "-x", f"PYTHONPATH={folder}", "compute", config, "--import", "holding"
+    with cluster.c.start_dsrun(*launch, config=config) as service:
+        service.wait_for((folder / "met on a").exists)
+        (mpiexec,) = [each for each in running(cluster.c) if each.name() == "prterun"]
+        mpiexec.suspend()
+        go_on.touch()
+        service.wait_ready()
+        wait_until(lambda: not running(cluster, "dsrun.launch.mpi.shim"), 10, service.log)
+        trainer.assert_fed_by(config, "ab")
+        assert not lines(service, "warning")
+    cluster.wait_until_idle(but=others)
