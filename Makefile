@@ -76,7 +76,8 @@ lint: $(VENV)/.has-dev
 	$(BIN)/lint-imports
 
 # Needs root for the tables links and launch. `make bench TABLES="speed faults"` measures only those.
-bench: $(VENV)/.has-bench $(HOROVOD_ENV)/.has-horovod $(RAY_FOLDER)/.has-ray
+bench: $(VENV)/.has-bench $(FRAMEWORKS_VENV)/.has-frameworks $(HOROVOD_ENV)/.has-horovod \
+		$(RAY_FOLDER)/.has-ray
 	$(BIN)/python -m compileall -q dsrun
 	$(BIN)/python -m benchmarks $(TABLES)
 
@@ -119,8 +120,9 @@ $(DEBIAN_VENV)/.has-python: $(VENV)/.has-demo
 
 # Apart from .venv, because TensorFlow imports JAX where it finds it. It has no MPI library, without
 # which the borrowed mpi4py would break Lightning, so that is hidden.
-FRAMEWORKS := accelerate datasets grain jax lightning lmdb opencv-python-headless torchdata \
-	transformers webdataset
+FRAMEWORKS := accelerate datasets grain importlib-resources jax lightning lmdb \
+	opencv-python-headless sentencepiece tensorflow-datasets tensorflow-text torchdata transformers \
+	webdataset
 $(FRAMEWORKS_VENV)/.has-frameworks: $(VENV)/.has-dev
 	$(BIN)/python -m venv --without-pip $(FRAMEWORKS_VENV)
 	$(borrow)
