@@ -35,6 +35,12 @@ def seed_all(seed: int, own: Sequence[Any]) -> None:
         seed_one(generator, derive(seed, number) if number > 2 else seed + number)
 
 
+def seed_each(seeds: Sequence[int], own: Sequence[Any]) -> None:
+    """The same, with a seed for each, in the order of `save_all`."""
+    for seed, generator in zip(seeds, _with_globals(own)):
+        seed_one(generator, seed)
+
+
 def seed_one(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state

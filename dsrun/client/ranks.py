@@ -29,6 +29,15 @@ def resolve(rank: int | None, size: int | None) -> Placement:
     return Placement(rank, size, "caller")
 
 
+def launch_with_partners(place: Placement) -> str | None:
+    """The launch's id, if it has more processes than `place` has ranks."""
+    launched = placement.from_environment()
+    found = _from_framework() or (launched and (launched.rank, launched.size))
+    if not found or found[1] <= place.size:
+        return None
+    return launched.job_id if launched else ""
+
+
 def is_size_known(size: int | None) -> bool:
     return size is not None or bool(_from_framework() or placement.from_environment())
 

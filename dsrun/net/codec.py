@@ -12,7 +12,7 @@ import io
 import itertools
 import pickle
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
 import numpy as np
@@ -36,6 +36,16 @@ class Encoded(NamedTuple):
     @property
     def size_bytes(self) -> int:
         return sum(self.layout.lengths)
+
+
+class Codec(Protocol):
+    """How a loader's requests and answers cross a channel."""
+
+    @property
+    def classes(self) -> Sequence[Any]: ...
+
+    def encode(self, value: Any) -> Encoded: ...
+    def decode(self, encoded: Encoded) -> Any: ...
 
 
 def read(channel: Channel, layout: Layout) -> Encoded:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from dsrun.net import pickles
-from dsrun.net.codec import ObjectCodec
+from dsrun.net.codec import Codec, ObjectCodec
 from dsrun.net.messages.forks import Preload
 
 WHOLE = -1  # The position of work that belongs to no single sample or record.
@@ -57,15 +57,15 @@ class File(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TaskPayload:
-    """A pickled task, and the template whose runners can load it.
+    """A task, and the template whose runners can load it. A runner loads each `number` once.
 
-    A runner unpickles each `number` once. It gets the same list of classes as `codec` has, so that
-    its answers can name them by their place in it.
+    A pickled task brings the list of classes that `codec` has, so that the runner's answers can
+    name them by their place in it.
     """
 
     template: str
     data: bytes
-    codec: ObjectCodec = dataclasses.field(compare=False)
+    codec: Codec = dataclasses.field(compare=False)
     files: Sequence[File] = dataclasses.field(compare=False)
     # What the trainer has in shared memory, in the order of `Arrival.shared`.
     shared: Sequence[Any] = dataclasses.field(compare=False)

@@ -9,12 +9,12 @@ import logging.handlers
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dsrun.net import codec, failures, payload
 from dsrun.net.channel import Channel
-from dsrun.net.codec import ObjectCodec
+from dsrun.net.codec import Codec
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages import Message
 from dsrun.net.messages.data import (
@@ -37,11 +37,18 @@ _PROGRESS_S = 1.0
 _LONGEST_LOGGED = 20_000
 
 
+# Makes a task from a payload's data, the service's key, and a way to fetch the payload's files.
+Unpack = Callable[[bytes, bytes, Callable[[int], bytearray]], tuple[LoaderTask, Codec]]
+
+
 def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
-    worker = WorkerLink(control, to_coordinator)
+    serve(WorkerLink(control, to_coordinator), lambda channel: payload.unpack)
+
+
+def serve(worker: WorkerLink, unpack_for: Callable[[Channel], Unpack]) -> None:
     if isinstance(channel := next(worker.orders(), None), Channel):
         with contextlib.suppress(OSError):  # The trainer has gone.
-            _LoaderRunner(channel, worker).serve()
+            _LoaderRunner(channel, worker, unpack_for(channel)).serve()
 
 
 class _LoaderRunner:
@@ -50,10 +57,10 @@ class _LoaderRunner:
     It has several tasks where a pass has begun, on a changed dataset, before the last one ended.
     """
 
-    def __init__(self, channel: Channel, worker: WorkerLink) -> None:
-        self._channel, self._worker = channel, worker
+    def __init__(self, channel: Channel, worker: WorkerLink, unpack: Unpack) -> None:
+        self._channel, self._worker, self._unpack = channel, worker, unpack
         self._sending = threading.RLock()  # The user's threads may log.
-        self._tasks: dict[int, tuple[LoaderTask, ObjectCodec]] = {}
+        self._tasks: dict[int, tuple[LoaderTask, Codec]] = {}
         self._position = WHOLE
         self._is_watched = False
         self._reported_at = 0.0
@@ -83,7 +90,7 @@ class _LoaderRunner:
         data = self._channel.read(self._channel.sizes[0])
         try:
             key = self._worker.setup.config.key
-            self._tasks[request.task] = payload.unpack(data, key, self._fetch)
+            self._tasks[request.task] = self._unpack(data, key, self._fetch)
         except BaseException as error:
             self.send(LoadFailed(failures.describe(error)))
             return False

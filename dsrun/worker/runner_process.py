@@ -40,16 +40,19 @@ class RunnerKind:
     entry: str
     name: str = "runner"
     preload: Preload | None = None
+    tidies_up: bool = False  # At its job's end, so it is not killed at once.
 
 
 _TENSORFLOW = "dsrun.frameworks.tensorflow"
-STREAM = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.runner.tasks:main")
+STREAM = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.runner.tasks:main", tidies_up=True)
 FILE_CHECK = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.runner.urls:main")
 STOCK = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.stock.servers:run_worker", "stock")
 IMPORT_CHECK = RunnerKind(templates.PLAIN, "dsrun.worker.runner:check_imports")
 
 
 def loader_kind(template: str, preload: Preload | None) -> RunnerKind:
+    if template == templates.TENSORFLOW:
+        return RunnerKind(template, f"{_TENSORFLOW}.runner.segments:main", tidies_up=True)
     return RunnerKind(template, "dsrun.worker.loader_runner:main", preload=preload)
 
 
@@ -68,6 +71,7 @@ class RunnerProcess:
         request = Fork(kind.entry, f"{kind.name}:{os.getpid()}", context)
         self._child = Child(kind.template, request, output=1, channels=2)
         self.pid = self._child.pid
+        self._tidies_up = kind.tidies_up
         self.tasks: set[str] = set()  # That it has asked the coordinator about, and still holds.
         self.is_dismissed = False
         self._control, self._calls = self._child.channels
@@ -116,16 +120,16 @@ class RunnerProcess:
                 with contextlib.suppress(OSError):
                     channel.socket.shutdown(socket.SHUT_WR)
 
-    def dismiss(self, *, at_once: bool = False) -> None:
-        """Its job has ended. Unless it is to end `at_once`, it may first tidy up."""
+    def dismiss(self) -> None:
+        """Its job has ended. It is killed, because it may be deep in a sample that never ends."""
         self.is_dismissed = True
         self._control.shutdown()
-        if at_once:
-            self._child.kill()
-        else:
+        if self._tidies_up:
             timer = threading.Timer(_FINISH_S, self._child.kill)
             timer.daemon = True
             timer.start()
+        else:
+            self._child.kill()
 
     def end_if_frozen(self) -> None:
         """Call once every FREEZE_CHECK_S. A runner may rightly use no CPU, while it waits."""

@@ -158,13 +158,13 @@ class Worker:
             channel.send(RunnerStarted(self._returncodes.pop(opening.previous, None)))
             runner.serve(channel)
         finally:
-            runner.dismiss(at_once=True)  # It may be deep in a sample that never ends.
+            runner.dismiss()
 
     def _check_files(self, opening: OpenFileCheck, channel: Channel) -> None:
         if opening.has_urls:
             runner = self._fork_for_one(runner_process.FILE_CHECK, "")
             runner.serve(channel)
-            runner.dismiss(at_once=True)
+            runner.dismiss()
         else:
             paths = channel.receive(CheckFiles).paths
             channel.send(CheckedFiles(next((p for p in paths if not os.access(p, os.R_OK)), None)))

@@ -55,16 +55,15 @@ def state_of(service, worker):
 
 
 def test_a_worker_joins_and_leaves_in_the_middle_of_epochs_and_nothing_is_lost(small):
+    filtered = tf.data.Dataset.range(100).map(with_maker).filter(tf.less_equal)
     pipelines = {
         "one pass": (tf.data.Dataset.range(1500).map(with_maker), 1500, 1),
-        "passes": (
-            tf.data.Dataset.range(100).map(with_maker).filter(tf.less_equal).repeat(15),
-            100,
-            15,
-        ),
+        "passes": (filtered.repeat(15), 100, 15),
+        "joined batches": (filtered.batch(7).repeat(15).unbatch(), 100, 15),
     }
     iterators = {
-        k: iter(dsrun.send_to_data_service(v[0], small.config)) for k, v in pipelines.items()
+        k: iter(dsrun.send_to_data_service(v[0], small.config, ordered=False))
+        for k, v in pipelines.items()
     }
     seen = {name: listed(itertools.islice(iterators[name], 10)) for name in pipelines}
 

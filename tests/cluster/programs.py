@@ -33,7 +33,7 @@ def numbered(rows):
 
 def begin(config, rows):
     global _dataset
-    _dataset = dsrun.send_to_data_service(numbered(rows), config)
+    _dataset = dsrun.send_to_data_service(numbered(rows), config, ordered=False)
     begin_again()
 
 

@@ -1,3 +1,4 @@
+import functools
 import gc
 
 import pytest
@@ -30,4 +31,6 @@ def service(battered):
 
 @pytest.fixture
 def send(service):
-    return lambda dataset, **options: dsrun.send_to_data_service(dataset, service.config, **options)
+    return functools.partial(
+        dsrun.send_to_data_service, compute_config=service.config, ordered=False
+    )

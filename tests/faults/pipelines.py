@@ -15,13 +15,15 @@ def with_maker(value):
 
 
 def numbered(count):
-    """Too large to be packed, so that a worker always holds a part of the epoch."""
+    """Unordered, and too large to be packed, so that a worker always holds a part of the epoch."""
 
     def wide(value):
         number, pid = with_maker(value)
         return tf.concat([[number, pid], tf.zeros(5000, tf.int64)], 0)
 
-    return tf.data.Dataset.range(count).map(wide)
+    options = tf.data.Options()
+    options.deterministic = False
+    return tf.data.Dataset.range(count).map(wide).with_options(options)
 
 
 def pairs(elements, count=None):

@@ -82,7 +82,7 @@ def test_a_group_whose_agent_froze_borrows_the_other_groups_worker(tmp_path, cap
         seen, agent = pairs(iterator, 10), agent_of(victim)
         agent.suspend()
         wait_until(lambda: worker(service, 1)["state"] == "lost", TIMEOUT_S, service.log)
-        assert "was silent" in service.log()
+        wait_until(lambda: "was silent" in service.log(), TIMEOUT_S, service.log)
         assert numbers(seen + pairs(iterator))[-1] == 399
         assert "that worker 1 on" in caplog.text
         assert numbers(pairs(sent)) == list(range(400))

@@ -17,7 +17,7 @@ import tensorflow as tf
 from tests.support import running_service, wait_until
 from tests.support.data import listed
 from tests.support.faults import TIMEOUT_S, restart
-from tests.support.processes import all_of
+from tests.support.processes import all_of, from_each
 
 pytestmark = pytest.mark.faults
 
@@ -54,7 +54,7 @@ def trainer_of(service, folder):
 
 
 def threads(service):
-    return sum(process.num_threads() for process in all_of(*service.status()["workers"]))
+    return sum(from_each(all_of(*service.status()["workers"]), lambda it: it.num_threads()))
 
 
 def test_a_paused_trainer_loses_nothing_and_a_slow_worker_is_left_alone(service, send, tmp_path):

@@ -119,7 +119,7 @@ def test_a_copy_of_a_parallel_epoch_is_not_started_again(service, send, caplog):
 
 def test_an_endless_stream_outlives_the_one_worker_that_ran_it(service, send, caplog):
     local = numbered(10**9).repeat().filter(lambda _: tf.random.uniform([]) < 2).skip(1)
-    iterator = iter(send(local))
+    iterator, _other = (iter(send(local, rank=n, size=2, reuse_dataset=True)) for n in range(2))
     assert "one worker" in caplog.text
     ((_, maker),) = pairs(iterator, 1)
     os.kill(maker, signal.SIGKILL)

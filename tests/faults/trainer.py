@@ -24,7 +24,7 @@ def say(value):
 
 
 def begin():
-    held[:] = [iter(dsrun.send_to_data_service(WIDE, CONFIG))]
+    held[:] = [iter(dsrun.send_to_data_service(WIDE, CONFIG, ordered=False))]
     return [int(next(held[0])[0]) for _ in range(10)]
 
 
@@ -39,7 +39,10 @@ def finish():
 def hoard():
     """Leave epochs unfinished in every way, with threads still reading ahead."""
     sent = dsrun.send_to_data_service(WIDE.repeat(), CONFIG)
-    held.extend(map(iter, [sent, sent.prefetch(4), dds.maybe_distribute_dataset(WIDE.repeat())]))
+    ordered = dsrun.send_to_data_service(WIDE, CONFIG)
+    held.extend(
+        map(iter, [sent, sent.prefetch(4), ordered, dds.maybe_distribute_dataset(WIDE.repeat())])
+    )
     return [int(next(iterator)[0]) >= 0 for iterator in held]
 
 

@@ -70,20 +70,16 @@ def test_a_crash_at_the_last_element_is_not_taken_for_the_end_and_the_next_epoch
             os.abort()
         return value
 
-    sent = dsrun.send_to_data_service(in_python(Dataset.range(10), decode), service.config)
+    sent = dsrun.send_to_data_service(
+        in_python(Dataset.range(10), decode), service.config, ordered=False
+    )
     with pytest.raises(dsrun.PipelineError, match="SIGABRT"):
         listed(sent)
     assert sorted(listed(sent)) == list(range(10))
     wait_until(lambda: "in decode" in service.log(), what="the crash's Python line in the log")
 
 
-def test_a_job_keeps_its_runners_between_epochs_and_frees_them_at_its_end(service, tmp_path):
-    def endless():
-        try:
-            yield from itertools.repeat(os.getpid())
-        finally:
-            (tmp_path / "closed").touch()
-
+def test_a_job_keeps_its_runners_between_epochs_and_frees_them_at_its_end(service):
     pids = in_python(Dataset.range(1), lambda _: np.int64(os.getpid()))
     send = dsrun.send_to_data_service
     first, second = (
@@ -91,13 +87,28 @@ def test_a_job_keeps_its_runners_between_epochs_and_frees_them_at_its_end(servic
     )
     own, others = set(listed(first)), set(listed(second))
     assert (len(own | others), set(listed(first))) == (4, own)
-    unfinished = iter(send(Dataset.from_generator(endless, tf.int64), service.config))
-    own.add(int(next(unfinished)))
-    del first, unfinished
+    del first
     gc.collect()
     wait_until(lambda: not any(map(is_running, own)))
-    assert (tmp_path / "closed").exists()
     assert set(listed(second)) == others
+
+
+@pytest.mark.parametrize("mode", ["distributed_epoch", "parallel_epochs"])
+def test_an_unfinished_generator_has_time_to_tidy_up(service, tmp_path, mode):
+    def endless():
+        try:
+            yield from itertools.repeat(os.getpid())
+        finally:
+            time.sleep(0.3)  # As flushing a file may take.
+            (tmp_path / str(os.getpid())).touch()
+
+    dataset = Dataset.from_generator(endless, tf.int64)
+    unfinished = iter(dsrun.send_to_data_service(dataset, service.config, processing_mode=mode))
+    pid = int(next(unfinished))
+    del unfinished
+    gc.collect()
+    wait_until(lambda: not is_running(pid))
+    assert (tmp_path / str(pid)).exists()
 
 
 FORKING_TRAINER = """

@@ -6,6 +6,7 @@ All of a loader's state is here in the trainer, so no fault of the service can l
 from __future__ import annotations
 
 import collections
+import itertools
 import logging
 import threading
 import time
@@ -48,6 +49,7 @@ class Scheduler:
         self.changed = threading.Condition()
         self.failure: Exception | None = None
         self.is_stopping = self.has_loaded = False
+        self.released: collections.deque[Pin] = collections.deque()  # For all runners to hear of.
         self._most_workers = most_workers
         self.chosen: dict[str, WorkerInfo] = {}  # The workers that this rank uses, by incarnation.
         self._place, self._timeout_s, self._connect, self._clock = place, timeout_s, connect, clock
@@ -124,7 +126,7 @@ class Scheduler:
             split = runner.owed.popleft()
             runner.since = runner.progress_at = self._clock()
             runner.position = None
-            if took_s is not None:
+            if took_s is not None and split.is_typical:
                 runner.times_s.append(took_s)
             split.where = split.where or runner.where
             split.finish(value, error(split) if error else None)
@@ -193,6 +195,7 @@ class Scheduler:
             now, before = self._clock(), self._ticked_at
             self._ticked_at = now
             self._follow(workers, now)
+            released = [self.released.popleft() for _ in range(len(self.released))]
             for runner in self._runners.connections():
                 if before is None:
                     runner.is_awaited = True
@@ -201,6 +204,8 @@ class Scheduler:
                 for pin in [pin for pin in runner.pins if pin.is_released]:
                     runner.pins.remove(pin)
                     runner.transport.release(pin)
+            for pin, runner in itertools.product(released, self._all()):
+                runner.transport.release(pin)
             self._unstick(now)
             self._dispatch()
 

@@ -42,10 +42,15 @@ class SplitStream:
     """One loader's use of the service. Its runners last as long as this object does."""
 
     def __init__(
-        self, target: Target, payload: TaskPayload, name: str | None = None, lanes: int = 0
+        self,
+        target: Target,
+        payload: TaskPayload,
+        name: str | None = None,
+        lanes: int = 0,
+        session: TrainerSession | None = None,
     ) -> None:
         """With `lanes`, it has that many runners, and each pin's splits go to its lane's."""
-        self._session = session = TrainerSession(target, name or target.place.job_id)
+        self._session = session = session or TrainerSession(target, name or target.place.job_id)
         self.meter = session.meter
         self._setup = target, payload.template, lanes
         self._latest = latest = [payload]  # The links must not keep this object alive.
@@ -102,6 +107,10 @@ class SplitStream:
     def pin(self, lane: int = 0, opening: Callable[[], Any] | None = None) -> Pin:
         return Pin(next(self._numbers), lane=lane, opening=opening)
 
+    def release_everywhere(self, pin: Pin) -> None:
+        """For a pin that no split has, and that stands for something which any runner may hold."""
+        self._schedulers[pin.lane].released.append(pin)
+
     def ask(
         self,
         payload: TaskPayload,
@@ -110,10 +119,13 @@ class SplitStream:
         pin: Pin | None = None,
         prepare: Callable[[Any], Any] | None = None,
         on_made: Callable[[Any], None] | None = None,
+        is_typical: bool = True,
     ) -> Split:
         self._check_process()
         encoded = payload.codec.encode(request)
-        split = Split(next(self._numbers), encoded, name, pin, payload, prepare, on_made)
+        split = Split(
+            next(self._numbers), encoded, name, pin, payload, prepare, on_made, is_typical
+        )
         self._scheduler_of(split).submit(split)
         return split
 

@@ -60,6 +60,7 @@ class Split:
     payload: TaskPayload | None = None
     prepare: Callable[[Any], Any] | None = None  # Applied on arrival, outside the trainer's thread.
     on_made: Callable[[Any], None] | None = None  # Called under the scheduler's lock.
+    is_typical: bool = True  # Its time can be compared with that of others, to judge a runner.
     where: str = ""  # It was made there.
     is_done: bool = False
     is_suspect: bool = False

@@ -35,7 +35,6 @@ class AssignmentWatcher:
     def __init__(self, source: Source, buffer: PrefetchBuffer, *, in_step: bool) -> None:
         self.begun = threading.Event()
         self.number: int | None = None
-        self.dropped = 0
         self.is_lossy = False
         self.unreachable: ServiceUnavailableError | None = None
         self._source = source
@@ -110,7 +109,6 @@ class AssignmentWatcher:
         )
         for done in finished:
             self._readers.by_key.pop((done.part, done.incarnation), None)
-        self.dropped = answer.dropped
         for reader, silent_s in zip(failing, answer.silent_s):
             self._give_up_if_unreachable(lease, reader, silent_s)
         if answer.parts is not None:

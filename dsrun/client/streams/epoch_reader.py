@@ -28,6 +28,7 @@ class Share:
     quota: float = math.inf
     window: float | None = None  # Where ranks must agree on each step: how far one may run ahead.
     left_over: int = 0  # Known in advance; one rank reports it for all.
+    checks_the_rest: bool = False  # That no more than `left_over` follow the last step.
     expected: int = UNKNOWN_LENGTH  # What the dataset says of its length.
 
 
@@ -44,6 +45,7 @@ class EpochReader:
             share.window,
             packed=bool(source.task.packing),
             in_turn=self._is_sweep,
+            surplus=share.left_over + 1 if share.checks_the_rest else 0,
         )
         in_step = share.window is not None
         self._watcher = AssignmentWatcher(source, self._buffer, in_step=in_step)
@@ -101,6 +103,8 @@ class EpochReader:
             )
         if self._taken != share.expected:
             watcher.log_last_losses()
+        elif share.checks_the_rest and self._buffer.left_over > share.left_over:
+            raise self._miscounted("more")
         if share.expected not in (UNKNOWN_LENGTH, self._taken):
             if not watcher.is_lossy or share.expected < 0:
                 raise self._miscounted(f"only {self._taken}")
@@ -111,12 +115,6 @@ class EpochReader:
                 "Epoch %d: %d element(s) left over, so that all ranks take the same number.",
                 watcher.number,
                 left_over,
-            )
-        if watcher.dropped:
-            log.warning(
-                "Epoch %d: drop_remainder dropped %d example(s), from each worker's last batch.",
-                watcher.number,
-                watcher.dropped,
             )
         self.close()
 

@@ -14,7 +14,14 @@ from dsrun.client.session import TrainerSession
 from dsrun.client.target import Target
 from dsrun.errors import DsrunError, ServiceUnavailableError
 from dsrun.net.calls import Connection
-from dsrun.net.messages.trainers import Announce, EpochHistory, OpenedEpoch, StreamSpec
+from dsrun.net.messages.trainers import (
+    AgreeOnSeeds,
+    Announce,
+    EpochHistory,
+    OpenedEpoch,
+    Seeds,
+    StreamSpec,
+)
 
 _CLOSED_EPOCHS_KEPT = 8  # For ranks that are behind this one.
 
@@ -27,11 +34,15 @@ class Membership:
         self.lock = threading.RLock()
         self.suspensions: set[Callable[[], None]] = set()  # Each stops one epoch's reading.
         self._stream = copy.deepcopy(stream)
+        self.rank = stream.rank
         self._service_id: str | None = None
+        self._needs_others = not stream.is_ordered or stream.size > 1 or stream.has_partners
         self.session = TrainerSession(target, name, self._announce)
 
     def _announce(self, connection: Connection, service_id: str) -> None:
         stream = self._stream
+        if not self._needs_others:
+            return
         if service_id == self._service_id and stream.size > 1:
             raise DsrunError(
                 "This rank was cut off from the service, and the other ranks have gone on without "
@@ -44,6 +55,16 @@ class Membership:
                 stream.next_epoch, stream.run_id, stream.history = 0, "", {}
             self.token = connection.call(Announce(stream))
         self._service_id = service_id
+
+    def agree_on_seeds(self) -> Seeds:
+        """Wait for the other ranks of an ordered stream, which need nothing else of each other."""
+        if not self._needs_others:
+            return self._stream.seeds
+        config = self.session.config
+        with Connection(config) as connection:
+            seeds = connection.call(AgreeOnSeeds(self.token, config.timeout))
+        self._needs_others = False
+        return seeds
 
     def opened(self, epoch: OpenedEpoch) -> EpochHistory:
         """Note an epoch that the coordinator has opened. The caller holds the lock."""

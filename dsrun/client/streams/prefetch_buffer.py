@@ -44,16 +44,19 @@ class PrefetchBuffer:
         *,
         packed: bool = False,
         in_turn: bool = False,
+        surplus: int = 0,
     ) -> None:
         """With a `window`, elements count only once `agree` says that all ranks have as many.
 
         `in_turn` takes one from each inlet after the other, which gives all trainers one order.
+        Once all ranks have their quota, it fetches up to `surplus` more, to count them.
         """
         self._lock = threading.RLock()
         self._for_trainer = threading.Condition(self._lock)
         self._for_readers = threading.Condition(self._lock)
         self._for_ranks = threading.Condition(self._lock)
         self._quota = quota
+        self._surplus = surplus
         self._window = window
         self._packed = packed
         self._in_turn = in_turn
@@ -102,7 +105,8 @@ class PrefetchBuffer:
             return credit
 
     def _is_next(self, inlet: Inlet) -> bool:
-        is_due = self._in_turn or (self._turns[0] is inlet and self._is_worth_a_grant())
+        is_first = self._turns[0] is inlet
+        is_due = self._in_turn or (is_first and (self._final or self._is_worth_a_grant()))
         return is_due and self._room(inlet) > 0
 
     def _is_worth_a_grant(self) -> bool:
@@ -118,6 +122,8 @@ class PrefetchBuffer:
         most = min(self._quota, self._taken + depth)
         if self._window is not None:
             most = min(most, self._agreed + self._window)
+        if self._final:
+            most = self._quota + self._surplus
         return int(
             max(0, min(most - held, max(1, depth // len(self._inlets or [0])) - inlet.asked))
         )
@@ -131,7 +137,16 @@ class PrefetchBuffer:
         return int(max(2, min(inlets + 1 + ahead, _MOST_BYTES / self._element_bytes)))
 
     def _is_over(self) -> bool:
-        return self._closed or self._final or bool(self._error) or self._received >= self._quota
+        is_served = self._final or self._received >= self._quota
+        return self._closed or bool(self._error) or (is_served and not self._seeks_surplus())
+
+    def _seeks_surplus(self) -> bool:
+        is_cut_short = self._final and self._agreed < self._quota
+        is_found = self._received >= self._quota + self._surplus
+        return bool(self._surplus) and not (is_cut_short or is_found or self._is_drained())
+
+    def _is_drained(self) -> bool:
+        return self._complete and not self._inlets
 
     def deliver(self, inlet: Inlet, batch: Batch, size_bytes: int) -> None:
         with self._lock:
@@ -172,7 +187,7 @@ class PrefetchBuffer:
             condition.notify_all()
 
     def _has_all(self) -> bool:
-        return (self._complete and not self._inlets) or self._received >= self._quota
+        return self._is_drained() or self._received >= self._quota
 
     def progress(self) -> tuple[int, bool, int] | None:
         """Wait for progress to report: elements received, whether that is all, and steps agreed."""
@@ -251,7 +266,7 @@ class PrefetchBuffer:
     def _ended(self) -> bool:
         if self._window is None:
             return self._closed or self._has_all()
-        return self._closed or (self._final and not self._asked)
+        return self._closed or (self._final and not (self._asked or self._seeks_surplus()))
 
     @property
     def left_over(self) -> int:

@@ -7,6 +7,7 @@ handed out again, because nobody knows which of them have reached a trainer.
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 import itertools
@@ -15,6 +16,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from dsrun.bounded import BoundedDict
 from dsrun.coordinator.changes import Changes
+from dsrun.coordinator.streams.joins import Join
 from dsrun.coordinator.streams.rendezvous import Member, Run
 from dsrun.coordinator.streams.split_allocator import SplitAllocator
 from dsrun.net.messages.status import Loss, WorkerInfo
@@ -58,12 +60,12 @@ class Epoch:
         self.stock_clients: list[int] = []  # Of TensorFlow's dispatcher.
         self.parts: dict[int, Part] = {}
         self.allocators: dict[int, SplitAllocator] = {}  # By gate.
+        self.joins: dict[int, Join] = collections.defaultdict(Join)
         self.floors: Marks = {}
         self.losses: BoundedDict[int, Loss] = BoundedDict(_LOSSES_KEPT)  # By their number.
         self.failure: str | None = None  # Every reader gets it as a PipelineError.
         self.version = 0  # Changes with the parts and the losses.
         self.complete = False  # No part is live, and none will follow.
-        self.dropped = 0
         self.received: dict[int, int] = {}
         self.steps = 0  # How many elements every rank that still takes part has received.
         self.last_step: int | None = None
@@ -125,6 +127,7 @@ class Epoch:
         if self._exhausted and stream.endless and self._damaged and not self.dealt_to():
             # The one part that ran this endless stream is lost, so the stream starts again.
             self.allocators, self.floors, self._barred_until = {}, {}, {}
+            self.joins.clear()
             self._exhausted = self._damaged = False
         busy = {part.worker.incarnation for part in parts if part.worker and not part.loss}
         able = [w for w in workers if self._barred_until.get(w.incarnation, 0) <= now]
@@ -136,6 +139,11 @@ class Epoch:
                 self._assign(part, free.pop() if free else able[part.number % len(able)])
         copies_end = not (stream.divided or stream.endless)  # A second copy would repeat elements.
         if self._ranks and not any(part.is_live for part in parts):
+            if self._exhausted and any(join.holds_examples for join in self.joins.values()):
+                # The part that a pool awaited has left or is lost. A new one finds no other work.
+                if able:
+                    self.add_part(able[0])
+                return
             self.complete = self._exhausted or copies_end
         if not (self.complete or (self._exhausted and stream.divided)):
             for worker in free:

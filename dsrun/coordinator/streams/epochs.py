@@ -27,6 +27,7 @@ from dsrun.net.messages import Handler
 from dsrun.net.messages.status import Loss
 from dsrun.net.messages.trainers import (
     AgreedSteps,
+    AgreeOnSeeds,
     Assignments,
     AwaitStep,
     EpochHistory,
@@ -34,6 +35,7 @@ from dsrun.net.messages.trainers import (
     OpenedEpoch,
     OpenEpoch,
     PollAssignments,
+    Seeds,
     StreamSpec,
 )
 
@@ -60,6 +62,7 @@ class Epochs:
 
     def handlers(self) -> list[Handler]:
         return [
+            AgreeOnSeeds.handled_by(self._agree_on_seeds),
             OpenEpoch.handled_by(self._open_epoch),
             HoldStockJob.handled_by(self._hold_stock_job),
             PollAssignments.handled_by(self._assignments),
@@ -100,12 +103,8 @@ class Epochs:
         peer.on_close(withdraw)
         return token
 
-    async def _open_epoch(self, peer: Peer, opening: OpenEpoch) -> OpenedEpoch:
-        member, number, rendezvous = (
-            self._members.get(opening.stream),
-            opening.number,
-            self._rendezvous,
-        )
+    async def _gathered(self, token: str, wait_s: float) -> tuple[Member, Run]:
+        member, rendezvous = self._members.get(token), self._rendezvous
         if member is None:
             raise ServiceUnavailableError(
                 "The service no longer knows this dataset. Call send_to_data_service again."
@@ -113,17 +112,25 @@ class Epochs:
         member.waiting = True
         try:
             changes = self._members_changed
-            if not await changes.until(lambda: rendezvous.gather(member), opening.wait_s):
-                raise rendezvous.explain_absence(member, opening.wait_s)
+            if not await changes.until(lambda: rendezvous.gather(member), wait_s):
+                raise rendezvous.explain_absence(member, wait_s)
         finally:
             member.waiting = False
             self._members_changed.fire()
         assert member.run is not None
+        return member, member.run
+
+    async def _agree_on_seeds(self, peer: Peer, call: AgreeOnSeeds) -> Seeds:
+        member, run = await self._gathered(call.stream, call.wait_s)
+        member.next_epoch = 1
+        return run.seeds
+
+    async def _open_epoch(self, peer: Peer, opening: OpenEpoch) -> OpenedEpoch:
+        (member, run), number = await self._gathered(opening.stream, opening.wait_s), opening.number
         if number is not None and number not in member.reopening:
             raise ServiceUnavailableError(_CLOSED)
         number = member.next_epoch if number is None else number
-        epoch = self.runs.get(member.run.id, {}).get(number)
-        epoch = epoch or self.begin(member.run, member.stream, number)
+        epoch = self.runs.get(run.id, {}).get(number) or self.begin(run, member.stream, number)
         member.next_epoch = max(member.next_epoch, number + 1)
         member.reopening.discard(number)
         return self.admit(peer, epoch, member.stream.rank)
@@ -195,7 +202,7 @@ class Epochs:
             self._on_progress()
         agents = [self._registry.agents.get(rank) for rank in poll.unreachable]
         silent_s = [now - agent.heard_at if agent else math.inf for agent in agents]
-        answer = Assignments(epoch.version, epoch.complete, epoch.dropped, silent_s)
+        answer = Assignments(epoch.version, epoch.complete, silent_s)
         if poll.version != epoch.version:
             answer.parts, answer.losses = {}, dict(epoch.losses)
             for part in epoch.parts.values():

@@ -49,6 +49,7 @@ class Rendezvous:
     def __init__(self) -> None:
         self._members: list[Member] = []
         self._vacancies: list[Member] = []
+        self._with_partners: list[Run] = []
 
     def add(self, member: Member) -> None:
         for former in self._vacancies:
@@ -69,6 +70,7 @@ class Rendezvous:
         elif member.run and not member.next_epoch:
             # It was picked, and then dropped unread: the same process may be about to send it anew.
             self._vacancies.append(member)
+        self._with_partners = [run for run in self._with_partners if not run.is_deserted]
         self._vacancies = [
             former for former in self._vacancies if former.run and not former.run.is_deserted
         ]
@@ -104,10 +106,27 @@ class Rendezvous:
     def _form(self, members: list[Member]) -> None:
         error = _disagreement(members)
         first = next((member for member in members if member.stream.run_id), members[0])
-        run = None if error else Run(members, first.stream.seeds)
+        partners = self._partners_of(members[0])
+        if partners and not first.stream.is_ordered:
+            error = error or ConfigError(
+                "Two processes of this launch give the same rank, and only an ordered stream can "
+                "give them the same elements. Pass ordered=True with the default processing_mode, "
+                "or give groups that have nothing to do with each other their own job_name."
+            )
+        run = None if error else Run(members, partners.seeds if partners else first.stream.seeds)
+        if run and first.stream.has_partners:
+            self._with_partners.append(run)
         for member in members:
             self._members.remove(member)
             member.run, member.error = run, error
+
+    def _partners_of(self, first: Member) -> Run | None:
+        """A run whose ranks made the same call in other processes of the same launch."""
+        for run in self._with_partners if first.stream.has_partners else []:
+            own, other = first.stream.origin, run.members[0].stream.origin
+            if first.matches(run.members[0]) and own != other and own[3] == other[3]:
+                return run
+        return None
 
     def _others(self, member: Member, present: set[int]) -> list[Member]:
         """Ranks of what looks like the same launch, that sent something else."""

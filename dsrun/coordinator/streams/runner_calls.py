@@ -21,9 +21,11 @@ from dsrun.net.messages.workers import (
     Ended,
     EnterGate,
     FailTask,
+    GiveToJoin,
     HasWork,
-    ReportDropped,
+    LeaveJoin,
     RunnerEnded,
+    TakeFromJoin,
     WorkerHeartbeat,
 )
 from dsrun.process.rates import RateWindow
@@ -48,7 +50,9 @@ class RunnerCalls:
             EnterGate.handled_by(self._enter),
             ClaimSplit.handled_by(self._claim),
             HasWork.handled_by(self._has_work),
-            ReportDropped.handled_by(self._dropped),
+            GiveToJoin.handled_by(self._give),
+            LeaveJoin.handled_by(self._leave),
+            TakeFromJoin.handled_by(self._take),
             FailTask.handled_by(self._fail),
             RunnerEnded.handled_by(self._runner_ended),
             WorkerHeartbeat.handled_by(self._heartbeat),
@@ -99,9 +103,18 @@ class RunnerCalls:
         found = await self._find_or_add(call.task, call.incarnation)
         return bool(found and found[0].has_work_for(found[1]))
 
-    def _dropped(self, peer: Peer, call: ReportDropped) -> None:
+    def _give(self, peer: Peer, call: GiveToJoin) -> None:
         if found := self._find(call.task, call.incarnation):
-            found[0].dropped += call.count
+            found[0].joins[call.join].give(found[1].number, call.piece)
+
+    def _leave(self, peer: Peer, call: LeaveJoin) -> None:
+        if found := self._find(call.task, call.incarnation):
+            live = [number for number, part in found[0].parts.items() if part.is_live]
+            found[0].joins[call.join].leave(found[1].number, call, live)
+
+    def _take(self, peer: Peer, call: TakeFromJoin) -> bytes:
+        found = self._find(call.task, call.incarnation)
+        return found[0].joins[call.join].take(found[1].number) if found else b""
 
     def _fail(self, peer: Peer, call: FailTask) -> None:
         if epoch := self._epochs.open.get(call.task.partition("/")[0]):

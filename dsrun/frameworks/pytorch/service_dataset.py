@@ -49,6 +49,7 @@ class ServiceDataset(torch.utils.data.IterableDataset):
         trainer_id: str | None = None,
         compression: str | None = "auto",
         optimize: bool = True,
+        ordered: bool | None = None,
     ) -> None:
         from dsrun.frameworks.pytorch import conversion
         from dsrun.frameworks.tensorflow.trainer.send import send_to_data_service
@@ -69,6 +70,7 @@ class ServiceDataset(torch.utils.data.IterableDataset):
             trainer_id=trainer_id,
             compression=compression,
             optimize=optimize,
+            ordered=ordered,
         )
         self._sent: _Sent | None = _Sent(send, rank, size)
         self._length = self._sent.length()

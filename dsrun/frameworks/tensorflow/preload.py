@@ -4,7 +4,7 @@ Nothing here may run an operation or make a tf.Graph. Either one seeds the gener
 unseeded operations take their seeds from, and every runner would then draw the same numbers.
 """
 
-from dsrun.frameworks.tensorflow.runner import tasks, urls
+from dsrun.frameworks.tensorflow.runner import segments, tasks, urls
 from dsrun.frameworks.tensorflow.stock import servers
 
-__all__ = ["servers", "tasks", "urls"]
+__all__ = ["segments", "servers", "tasks", "urls"]

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from dsrun.frameworks.moved import needing
@@ -25,7 +26,7 @@ with needing("TensorFlow", tf.__version__):
     from tensorflow.python.data.util import nest as data_nest
     from tensorflow.python.data.util import structure
     from tensorflow.python.eager import context, core, def_function
-    from tensorflow.python.framework import composite_tensor, errors_impl, op_def_registry
+    from tensorflow.python.framework import composite_tensor, config, errors_impl, op_def_registry
     from tensorflow.python.ops import gen_dataset_ops, script_ops
     from tensorflow.python.saved_model import nested_structure_coder
 
@@ -35,6 +36,7 @@ with needing("TensorFlow", tf.__version__):
     EagerFunc = script_ops.EagerFunc
     GeneratorState = tf.data.Dataset._GeneratorState
     eager_mode = context.eager_mode
+    is_op_determinism_enabled = config.is_op_determinism_enabled
     error_class = errors_impl.exception_type_from_error_code
     _ONE_TO_ONE = (
         prefetch_op._PrefetchDataset,
@@ -94,6 +96,16 @@ def quick_next(iterator: Any) -> Callable[[], Any] | None:
 def is_plainly_eager() -> bool:
     own = context.context()
     return own.executing_eagerly() and not own.is_async()
+
+
+def as_array(tensor: tf.Tensor) -> np.ndarray:
+    """Its own memory, where `numpy()` would copy it."""
+    return np.asarray(tensor._numpy(), object if tensor.dtype == tf.string else None)
+
+
+def global_seeding() -> Any:
+    """An object that each tf.random.set_seed replaces, or None if there is no global seed."""
+    return None if context.global_seed() is None else context.context()._rng
 
 
 def registered_callback(token: str) -> Any:

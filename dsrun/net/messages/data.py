@@ -68,6 +68,7 @@ class StartTask(Message):
     compression: Optional[str]
     trainer_id: str
     constants: list[str]
+    modules: dict[str, str]  # That load the operations which are not TensorFlow's own.
 
 
 class NeedConstant(Message):

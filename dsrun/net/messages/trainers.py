@@ -125,6 +125,10 @@ class StreamSpec(Struct, kw_only=True):
     endless: bool = False
     total: int = -1  # Elements in an epoch, over all ranks. Negative where unknown.
     by_tensorflow: bool = False  # Its workers are read by TensorFlow's own reader.
+    is_ordered: bool = False
+    has_partners: bool = (
+        False  # Its launch has more processes than ranks, so some may give one rank.
+    )
     # Where the rank was before the service was restarted.
     run_id: str = ""
     next_epoch: int = 0
@@ -159,6 +163,13 @@ class OpenEpoch(Call[OpenedEpoch]):
     wait_s: float
 
 
+class AgreeOnSeeds(Call[Seeds]):
+    """Waits until all ranks of an ordered stream have been announced. They get rank 0's seeds."""
+
+    stream: str
+    wait_s: float
+
+
 class OpenSweep(Call[OpenedEpoch]):
     """Starts to read a sweep's one epoch."""
 
@@ -186,7 +197,6 @@ class Assignments(Struct):
 
     version: int
     complete: bool
-    dropped: int
     silent_s: list[float]  # For each unreachable worker, how long its agent has been silent.
     parts: Optional[dict[int, WorkerInfo]] = None
     losses: dict[int, Loss] = {}

@@ -7,6 +7,7 @@ from msgspec import Struct
 from dsrun.net.messages import Call, Message, Reply
 
 STOCK_JOB = "stock"  # Stands for all jobs that TensorFlow's own worker runs.
+PIECE_BYTES = 1 << 20
 
 
 class Totals(Message):
@@ -93,10 +94,25 @@ class HasWork(TaskCall[bool]):
     """Whether the task should start another pass."""
 
 
-class ReportDropped(TaskCall[None]):
-    """drop_remainder has dropped so many examples."""
+class GiveToJoin(TaskCall[None]):
+    """A piece of the list of examples that the task has left for a last batch."""
 
-    count: int
+    join: int
+    piece: bytes
+
+
+class LeaveJoin(TaskCall[None]):
+    """The task has given all, and may now take. With a `unit` of 0, only the last task gets any."""
+
+    join: int
+    unit: int
+    is_endless: bool
+
+
+class TakeFromJoin(TaskCall[bytes]):
+    """Asks for the next piece of the list of examples that the task is to batch."""
+
+    join: int
 
 
 class FailTask(TaskCall[None]):
@@ -105,4 +121,13 @@ class FailTask(TaskCall[None]):
     reason: str
 
 
-TASK_CALLS = BeginTask, EnterGate, ClaimSplit, HasWork, ReportDropped, FailTask
+TASK_CALLS = (
+    BeginTask,
+    EnterGate,
+    ClaimSplit,
+    HasWork,
+    GiveToJoin,
+    LeaveJoin,
+    TakeFromJoin,
+    FailTask,
+)

@@ -46,6 +46,22 @@ def through_dds():
     }
 
 
+def as_partners():
+    """Both processes give one rank, as those of a tensor-parallel group do."""
+
+    def read(**options):
+        noisy = Dataset.range(ROWS).shuffle(ROWS).map(lambda x: (x, tf.random.uniform([])))
+        batches = dsrun.torch.ServiceDataset(noisy.batch(4), rank=0, size=1, **options)
+        try:
+            return [[[part.tolist() for part in batch] for batch in batches] for _ in range(2)]
+        except dsrun.ConfigError as error:
+            return str(error)
+        finally:
+            dist.barrier()
+
+    return {"default": read(), "unordered": read(ordered=False)}
+
+
 def main(folder):
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", (folder / "group").as_uri(), rank=rank, world_size=size)
@@ -58,6 +74,7 @@ def main(folder):
         "persistent": three_epochs(unknown, model, num_workers=2, persistent_workers=True),
     }
     results = {"runs": runs, "gradient": model.module.weight.grad.item(), "dds": through_dds()}
+    results["partners"] = as_partners()
     (folder / f"{rank}.json").write_text(json.dumps(results))
     dist.barrier()
     del model  # It holds the group.

@@ -68,3 +68,11 @@ def test_the_examples_loss_falls(service, tmp_path):
     losses = [float(loss) for loss in re.findall(r"epoch \d: loss (\S+) on 500 photos", output)]
     assert len(losses) == 3, output
     assert losses[-1] < 0.8 * losses[0]
+
+
+def test_processes_that_give_the_same_rank_get_the_same_elements_or_an_error(ranks):
+    first, second = (rank["partners"] for rank in ranks)
+    assert first["default"] == second["default"]
+    assert first["default"][0] != first["default"][1]
+    assert sorted(row for rows, _ in first["default"][0] for row in rows) == list(range(101))
+    assert "give the same rank" in f"{first['unordered']}{second['unordered']}"

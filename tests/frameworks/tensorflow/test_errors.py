@@ -46,7 +46,7 @@ def test_an_error_reply_fails_its_own_task_even_under_ignore_errors():
     graph = nodes.emit(tolerant, {}).SerializeToString()
 
     def read(name, seen):
-        start = StartTask(name, [tf.int64.as_datatype_enum], "", None, "", [])
+        start = StartTask(name, [tf.int64.as_datatype_enum], "", None, "", [], {})
         task = tasks._Task(start, graph, 0, lambda: gates.check(name))
         while batch := task.next(1, ""):
             seen.append(int(np.asarray(batch.arrays[0])))

@@ -1,6 +1,7 @@
 """Keras's fit() sees whole epochs. It stops later epochs at the first one's count if left alone."""
 
 import collections
+import contextlib
 import json
 import os
 import subprocess
@@ -12,7 +13,9 @@ import tensorflow as tf
 
 import dsrun
 from dsrun.frameworks.tensorflow.trainer import keras_epochs
-from tests.support.jobs import ROOT
+from tests.support import running_service
+from tests.support.data import in_parallel
+from tests.support.jobs import ROOT, succeeded
 
 # Each row is a one-hot vector, and the model counts which rows it trained and validated on.
 PROGRAM = """
@@ -139,3 +142,23 @@ def test_a_keras_whose_internals_are_unknown_gets_a_warning(monkeypatch, caplog)
     monkeypatch.setitem(sys.modules, "later_keras", types.SimpleNamespace(__version__="9.0"))
     keras_epochs._patch("later_keras")
     assert "does not know the internals of later_keras 9.0" in caplog.text
+
+
+def with_keras(*arguments, backend="tensorflow"):
+    argv = [sys.executable, ROOT / "tests/frameworks/tensorflow/with_keras.py", *arguments]
+    succeeded(argv, env={**os.environ, "KERAS_BACKEND": backend})
+
+
+@pytest.mark.frameworks
+@pytest.mark.ecosystem
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+def test_predict_evaluate_fit_and_sweeps_give_the_local_results(service, backend):
+    with_keras("habits", service.path, backend=backend)
+
+
+@pytest.mark.frameworks
+@pytest.mark.ecosystem
+def test_seeded_runs_end_with_the_same_weights_on_one_worker_and_on_three(tmp_path_factory):
+    starts = [running_service(tmp_path_factory.mktemp("service"), ranks) for ranks in (1, 3)]
+    with contextlib.ExitStack() as stack:
+        with_keras("determinism", *(s.path for s in in_parallel(stack.enter_context, starts)))

@@ -49,7 +49,7 @@ def rows_of(dataset):
 
 @pytest.mark.parametrize("make", [from_memory, computed])
 def test_packs_hold_the_same_rows(service, counts, make):
-    sent = dsrun.send_to_data_service(make(), service.config)
+    sent = dsrun.send_to_data_service(make(), service.config, ordered=False)
     assert collections.Counter(rows_of(sent)) == collections.Counter(rows_of(make()))
     assert max(counts) > 1
 
@@ -71,9 +71,9 @@ def test_nothing_is_packed_without_optimize(service, counts):
 
 def test_an_element_of_a_slow_stream_does_not_wait_for_the_next(service, counts):
     slow = Dataset.range(60).apply(testing.sleep(20_000))
-    assert "in packs" in dsrun.explain(slow)
-    assert listed(dsrun.send_to_data_service(slow, service.config)) == list(range(60))
-    assert counts == [1] * 60
+    sent = dsrun.send_to_data_service(slow, service.config, processing_mode="parallel_epochs")
+    assert sorted(listed(sent)) == sorted([*range(60)] * 2)
+    assert counts == [1] * 120
 
 
 @pytest.mark.parametrize(("row_s", "least", "most"), [(0.01, 2, 25), (1e-6, 1000, math.inf)])

@@ -138,11 +138,12 @@ def test_only_a_users_own_stages_get_the_tuner_that_can_stall_an_epochs_end(serv
     assert is_tuned(dsrun.send_to_data_service(drawn, service.config))
 
 
-def test_the_pipelines_own_error_reaches_the_trainer(service, caplog):
+@pytest.mark.parametrize("ordered", [True, False])
+def test_the_pipelines_own_error_reaches_the_trainer(service, caplog, ordered):
     local = Dataset.from_tensor_slices(["1", "2", "three"]).map(tf.strings.to_number)
-    sent = dsrun.send_to_data_service(local, service.config)
+    sent = dsrun.send_to_data_service(local, service.config, ordered=ordered)
     for dataset in sent, sent.prefetch(1):
-        with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)On worker \d on .*three"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)On .*worker \d.*three"):
             listed(dataset)
     caplog.clear()
     assert set(listed(sent.ignore_errors())) <= {1, 2}
@@ -154,7 +155,11 @@ def test_the_pipelines_own_error_reaches_the_trainer(service, caplog):
 def test_a_wrong_assert_cardinality_is_an_error(service, asserted, message):
     local = Dataset.range(5).apply(tf.data.experimental.assert_cardinality(asserted))
     with pytest.raises(dsrun.PipelineError, match=message):
-        listed(dsrun.send_to_data_service(local, service.config))
+        listed(dsrun.send_to_data_service(local, service.config, ordered=False))
+    for dataset in local, local.map(lambda number: tf.py_function(abs, [number], tf.int64)):
+        with pytest.raises(dsrun.PipelineError, match=f"to contain {asserted} elements") as raised:
+            listed(dsrun.send_to_data_service(dataset, service.config))
+        assert isinstance(raised.value, tf.errors.FailedPreconditionError)
 
 
 @pytest.mark.parametrize(

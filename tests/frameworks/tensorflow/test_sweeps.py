@@ -127,11 +127,19 @@ def test_a_job_without_the_cache_takes_no_trainer_id(service, job):
     assert len(first(3, plain)) == 3
 
 
-def test_a_second_iteration_is_refused(service, job):
+def test_a_look_costs_no_element_and_a_second_iteration_is_refused(service, job):
     sent = trainer(service, COUNTING, job, "a")
-    first(1, sent)
+    look, whole = first(2, sent), first(40, sent)
+    assert look == whole[:2]
+    assert whole == first(40, trainer(service, COUNTING, job, "b"))
     with pytest.raises(dsrun.ConfigError, match="iterated only once"):
         first(1, sent)
+
+
+def test_a_loop_of_short_iterations_is_refused(service, job):
+    sent = trainer(service, COUNTING, job, "a")
+    with pytest.raises(dsrun.ConfigError, match="iterated only once"):
+        [first(2, sent) for _ in range(9)]
 
 
 def test_a_dataset_that_turns_out_to_be_finite(service, job):

@@ -20,7 +20,10 @@ Library = Mapping[str, FunctionDef]
 
 _ARGUMENT = "_Argument"
 _OUTPUT = "_Output"
-_STATEFUL = ("PyFunc", "StatefulPartitionedCall", "IteratorGetNextSync", "Timestamp")
+_STATEFUL = (
+    "PyFunc", "StatefulPartitionedCall", "IteratorGetNextSync", "Timestamp", "AssignVariableOp",
+    "If", "DatasetFromGraph",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -173,9 +176,20 @@ def emit_steps(steps: Sequence[Node], library: Library | None = None) -> GraphDe
     return graph
 
 
+def with_values(graph: GraphDef, values: Mapping[str, Node]) -> bytes:
+    """The graph, serialized, with these values for the constants of these names."""
+    copy = GraphDef()
+    copy.CopyFrom(graph)
+    for node in copy.node:
+        if node.name in values:
+            node.attr["value"].CopyFrom(values[node.name].attrs["value"])
+    return copy.SerializeToString()
+
+
 def function_output(name: str, op: str, index: int = 0) -> str:
     """How a function's body refers to the output of one of its nodes."""
-    return f"{name}:{op_definition(op).output_arg[0].name}:{index}"
+    outputs = op_definition(op).output_arg
+    return f"{name}:{outputs[0].name}:{index}" if outputs else name
 
 
 def _write(
@@ -183,6 +197,7 @@ def _write(
     into: Any,
     references: dict[Node, str],
     refer: Callable[[str, str, int], str],
+    prefix: str = "dsrun",
 ) -> None:
     names: dict[Node, str] = {}
     taken: set[str] = set()
@@ -192,12 +207,23 @@ def _write(
             references[node] = refer(names[source], source.op, node.attrs["index"].i)
         elif node.op != _ARGUMENT:
             # Lookup tables are shared by node name, so names are kept where they can be.
-            name = node.name if node.name and node.name not in taken else f"dsrun_{len(taken)}"
+            name = node.name if node.name and node.name not in taken else f"{prefix}_{len(taken)}"
             taken.add(name)
             names[node], references[node] = name, refer(name, node.op, 0)
             inputs = [references[other] for other in node.inputs]
             inputs += [f"^{names[other]}" for other in node.controls]
             into.add(name=name, op=node.op, input=inputs, attr=node.attrs)
+
+
+def replace_in(function: FunctionDef, old: Any, body: Callable[..., Node]) -> None:
+    """Put what `body` makes of a node's inputs in the place of that node, under its name."""
+    references = {Node(_ARGUMENT): name for name in old.input if not name.startswith("^")}
+    controls, name = [name for name in old.input if name.startswith("^")], old.name
+    nodes = walk(body(*references))
+    nodes[-1] = dataclasses.replace(nodes[-1], name=name)
+    function.node_def.remove(old)
+    _write(nodes, function.node_def, references, function_output, f"{name}/dsrun")
+    function.node_def[-1].input.extend(controls)
 
 
 class Function:

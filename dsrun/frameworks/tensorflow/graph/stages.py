@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph.nodes import (
+    AttrValue,
     Function,
     Node,
     Specs,
@@ -30,12 +31,57 @@ def counting(stop: int) -> Node:
     return make("RangeDataset", const(0), const(stop), const(1), **signature([INDEX]))
 
 
+def sliced(columns: Sequence[Node], specs: Specs) -> Node:
+    shapes = [spec.shape for spec in specs]
+    return make("TensorSliceDataset", *columns, Toutput_types=types_of(specs), output_shapes=shapes)
+
+
+def single(parts: Sequence[Node], specs: Specs) -> Node:
+    shapes = [spec.shape for spec in specs]
+    return make("TensorDataset", *parts, Toutput_types=types_of(specs), output_shapes=shapes)
+
+
+def batched(source: Node, size: int) -> Node:
+    specs = [
+        tf.TensorSpec(tf.TensorShape([None]).concatenate(s.shape), s.dtype) for s in source.specs
+    ]
+    return make("BatchDatasetV2", source, const(size), const(False, tf.bool), **signature(specs))
+
+
+def zero(dtype: tf.DType) -> Node:
+    return make("Const", dtype=dtype, value=AttrValue(tensor={"dtype": dtype.as_datatype_enum}))
+
+
+def size_of(tensor: Node, dtype: tf.DType) -> Node:
+    """Along its first axis."""
+    return row_of(make("Shape", tensor, T=dtype, out_type=tf.int64), tf.int64, const(0))
+
+
+def row_of(tensor: Node, dtype: tf.DType, row: Node) -> Node:
+    return make("GatherV2", tensor, row, const(0), Tparams=dtype, Tindices=tf.int64, Taxis=tf.int64)
+
+
 def callback(
     token: str, arguments: Sequence[tuple[Node, tf.DType]], results: Sequence[tf.DType]
 ) -> Node:
     """A call of the Python function that the running process has under `token`."""
     nodes = [node for node, _ in arguments]
     return make("PyFunc", *nodes, token=token, Tin=[t for _, t in arguments], Tout=list(results))
+
+
+def or_else(condition: Node, body: Callable[..., Node], arguments: Captured) -> Node:
+    """True if the condition is. Only otherwise does `body` run, and give the answer."""
+    types = [dtype for _, dtype in arguments]
+    return make(
+        "If",
+        condition,
+        *(node for node, _ in arguments),
+        then_branch=Function(types, [tf.bool], lambda *_: [const(True, tf.bool)]),
+        else_branch=Function(types, [tf.bool], lambda *given: [body(*given)]),
+        Tcond=tf.bool,
+        Tin=types,
+        Tout=[tf.bool],
+    )
 
 
 def with_function(
@@ -69,10 +115,16 @@ def taken_while(source: Node, body: Body, captured: Captured = ()) -> Node:
 
 def once_for_each(source: Node, dataset: Node) -> Node:
     """All of `dataset`, once for each element of `source`. TensorFlow won't optimize `dataset`."""
+    return flat_mapped(source, dataset.specs, lambda *a: a[-1], [(dataset, tf.variant)])
+
+
+def flat_mapped(
+    source: Node, specs: Specs, body: Callable[..., Node], captured: Captured = ()
+) -> Node:
     node = with_function(
-        "FlatMapDataset", "f", source, [tf.variant], lambda *a: [a[-1]], [(dataset, tf.variant)]
+        "FlatMapDataset", "f", source, [tf.variant], lambda *a: [body(*a)], captured
     )
-    return node.with_attrs(**signature(dataset.specs))
+    return node.with_attrs(**signature(specs))
 
 
 def if_any(source: Node, dataset: Node) -> Node:

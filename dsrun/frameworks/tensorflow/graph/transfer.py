@@ -42,6 +42,11 @@ class Transfer:
         """The types of a batch's arrays."""
         return [s.dtype if self._goes_as_it_is(s) else tf.string for s in self.specs]
 
+    @property
+    def rows(self) -> list[tf.TensorSpec]:
+        """An element as it is sent."""
+        return [spec if self._goes_as_it_is(spec) else stages.TEXT for spec in self.specs]
+
     def _goes_as_it_is(self, spec: tf.TensorSpec) -> bool:
         """The others are serialized, which makes each a scalar that can be stacked."""
         if not self.packing:
@@ -54,8 +59,9 @@ class Transfer:
         """The workers' last stage."""
         if all(map(self._goes_as_it_is, self.specs)):
             return dataset
-        specs = [spec if self._goes_as_it_is(spec) else stages.TEXT for spec in self.specs]
-        return stages.mapped(dataset, specs, lambda *parts: self._each(parts, tensors.serialized))
+        return stages.mapped(
+            dataset, self.rows, lambda *parts: self._each(parts, tensors.serialized)
+        )
 
     def receiving(self, batches: Node, finish: Callable[[Node], Node]) -> Node:
         """The elements, in a graph that is given each batch's arrays.
@@ -64,14 +70,16 @@ class Transfer:
         """
         if not self.packing:
             return finish(stages.mapped(batches, self.specs, lambda *parts: self.restoring(parts)))
-        rows = [spec if self._goes_as_it_is(spec) else stages.TEXT for spec in self.specs]
         # Only the cardinality that unbatch derives looks at this declared size of a pack.
-        stacked = [tf.TensorSpec([1, *spec.shape], spec.dtype) for spec in rows]
+        stacked = [tf.TensorSpec([1, *spec.shape], spec.dtype) for spec in self.rows]
         packs = finish(stages.mapped(batches, stacked, lambda *parts: parts))
-        elements = make("UnbatchDataset", packs, **signature(rows))
+        return self.restored(make("UnbatchDataset", packs, **signature(self.rows)))
+
+    def restored(self, rows: Node) -> Node:
+        """The reverse of `sending`."""
         if all(map(self._goes_as_it_is, self.specs)):
-            return elements
-        return stages.mapped(elements, self.specs, lambda *parts: self.restoring(parts))
+            return rows
+        return stages.mapped(rows, self.specs, lambda *parts: self.restoring(parts))
 
     def restoring(self, carried: Sequence[Node]) -> list[Node]:
         return self._each(carried, tensors.parsed)

@@ -62,7 +62,7 @@ class Aligner:
     def _align(self, node: Node, lossy: bool) -> Aligned:
         kind = kind_of(node.op)
         if is_a(node, "TensorSlice") and self._optimize:
-            return _by_row_number(node)
+            return by_row_number(node)
         if kind is Kind.MAP and is_one_to_one(node) and not lossy:
             below = self.align(node.inputs[0], lossy)
             return dataclasses.replace(below, maps=(*below.maps, node), only_lookups=False)
@@ -74,9 +74,9 @@ class Aligner:
             below = self.align(node.inputs[0], lossy)
             return dataclasses.replace(below, head=node.on(below.head, below.head.specs))
         if kind is Kind.BATCH:
-            return _batched(node, self.align(node.inputs[0], lossy))
+            return batched(node, self.align(node.inputs[0], lossy))
         if kind is Kind.ZIP:
-            return _zipped(node, [self.align(source, lossy) for source in sources_of(node)])
+            return zipped(node, [self.align(source, lossy) for source in sources_of(node)])
         return Aligned(node)
 
 
@@ -85,16 +85,14 @@ def is_one_to_one(step: Node) -> bool:
     return step.attrs["preserve_cardinality"].b
 
 
-def _by_row_number(slices: Node) -> Aligned:
+def by_row_number(slices: Node) -> Aligned:
     """The head counts rows. Only the worker that owns a row touches its data."""
     head = dataclasses.replace(stages.counting(int(count(slices) or 0)), name=slices.name)
     lookup = stages.mapped(
         head,
         slices.specs,
         lambda row, *columns: [
-            make(
-                "GatherV2", column, row, const(0), Tparams=dtype, Tindices=tf.int64, Taxis=tf.int64
-            )
+            stages.row_of(column, dtype, row)
             for column, dtype in zip(columns, types_of(slices.specs))
         ],
         list(zip(slices.inputs, types_of(slices.specs))),
@@ -102,7 +100,7 @@ def _by_row_number(slices: Node) -> Aligned:
     return Aligned(head, (lookup,))
 
 
-def _batched(batch: Node, below: Aligned) -> Aligned:
+def batched(batch: Node, below: Aligned) -> Aligned:
     if not below.maps:
         return Aligned(batch.on(below.head))
     if not all(spec.shape.is_fully_defined() for spec in below.head.specs):
@@ -134,12 +132,7 @@ def _batch_of_group(groups: Node, specs: Specs, steps: list[Node]) -> Node:
 
     def body(*arguments: Node) -> list[Node]:
         passed = iter(arguments[len(specs) :])
-        dataset = make(
-            "TensorSliceDataset",
-            *arguments[: len(specs)],
-            Toutput_types=types_of(specs),
-            output_shapes=[spec.shape for spec in specs],
-        )
+        dataset = stages.sliced(arguments[: len(specs)], specs)
         for step in steps:
             inputs = (dataset, *(next(passed) for _ in step.inputs[1:]))
             dataset = dataclasses.replace(step, inputs=inputs, name="")
@@ -158,7 +151,7 @@ def _type_of(node: Node) -> tf.DType:
     return tf.variant if "Dataset" in node.op else tf.resource
 
 
-def _zipped(node: Node, branches: list[Aligned]) -> Aligned:
+def zipped(node: Node, branches: list[Aligned]) -> Aligned:
     head = dataclasses.replace(stages.zipped(*(b.head for b in branches)), name=node.name)
     parts = [list(branch.head.specs) for branch in branches]
     maps = []

@@ -9,9 +9,7 @@ import tensorflow as tf
 from dsrun.frameworks.tensorflow.graph.nodes import Node, const, make, rewrite, walk
 from dsrun.frameworks.tensorflow.plan import seeds
 from dsrun.frameworks.tensorflow.plan.functions import Functions
-from dsrun.frameworks.tensorflow.plan.operations import Kind, is_a, kind_of, sources_of
-
-_STOP_EARLY = ("Take", "TakeWhile", "Zip", "DirectedInterleave")
+from dsrun.frameworks.tensorflow.plan.operations import STOP_EARLY, Kind, is_a, kind_of, sources_of
 
 
 def file_of(cache: Node) -> bytes:
@@ -30,7 +28,7 @@ def first_random(root: Node, functions: Functions) -> Node | None:
             nodes = walk(cache)
             # A cache that is not read to its end keeps nothing, and its shuffles go on changing.
             unsure = any(map(seeds.changes_each_time, nodes)) and any(
-                is_a(reader, *_STOP_EARLY) for reader in readers_of(root, cache)
+                is_a(reader, *STOP_EARLY) for reader in readers_of(root, cache)
             )
             if unsure or seeds.redraws(cache) or any(map(functions.may_vary, nodes)):
                 return cache

@@ -11,6 +11,7 @@ import tensorflow as tf
 from dsrun.frameworks.tensorflow.graph import stages, tensors
 from dsrun.frameworks.tensorflow.graph.nodes import Node, const, rewrite
 from dsrun.frameworks.tensorflow.runner import callbacks
+from dsrun.net.messages.data import ConstantValue
 
 _LARGE_BYTES = 16 * 1024
 
@@ -23,6 +24,10 @@ class Constant:
     type: int
     shape: list[int]
     content: bytes = dataclasses.field(repr=False)
+
+    @property
+    def value(self) -> ConstantValue:
+        return ConstantValue(self.type, self.shape)
 
 
 def extract(root: Node) -> tuple[Node, dict[str, Constant]]:

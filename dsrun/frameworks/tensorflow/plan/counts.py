@@ -14,6 +14,8 @@ from dsrun.frameworks.tensorflow.plan.operations import (
     sources_of,
 )
 
+_MAY_STOP = (Kind.SOURCE, Kind.POSITIONAL, Kind.ZIP, Kind.ORDERED, Kind.UNKNOWN)
+
 
 def count(node: Node, *, one_pass: bool = False) -> float | None:
     """The number of elements (math.inf if endless), or None. `one_pass` ignores repeats."""
@@ -53,6 +55,19 @@ def may_not_end(node: Node) -> bool:
         or (is_a(other, "Repeat") and argument(other, 1) < 0)
         for other in walk(node)
     )
+
+
+def never_ends(node: Node) -> bool:
+    """Whether a repeat without end lies before the node, and nothing between them can stop it."""
+    kind = kind_of(node.op)
+    if kind is Kind.REPEAT and argument(node, 1) < 0:
+        return True
+    stops = kind is Kind.CHOOSE and node.attrs["stop_on_empty_dataset"].b
+    if kind in _MAY_STOP or stops:
+        return count(node) == math.inf
+    if kind is Kind.CHOOSE:
+        return never_ends(node.inputs[0]) and any(map(never_ends, node.inputs[1:]))
+    return any(map(never_ends, node.inputs if kind is Kind.CONCATENATE else node.inputs[:1]))
 
 
 def is_guessed(node: Node, cardinality: int) -> bool:

@@ -7,7 +7,7 @@ import textwrap
 from dsrun.frameworks.tensorflow.graph.nodes import Node, walk
 from dsrun.frameworks.tensorflow.plan.functions import PYTHON_CALLS, Functions
 from dsrun.frameworks.tensorflow.plan.operations import is_dataset, kind_of, public_name
-from dsrun.frameworks.tensorflow.plan.planner import Plan
+from dsrun.frameworks.tensorflow.plan.plan import Plan
 
 _PLACES = {
     "every worker": "all workers run it alike, and then each keeps its own share",
@@ -27,19 +27,24 @@ def describe(plan: Plan) -> str:
     sent = set(walk(plan.sent))
     repeated = {node.name for node in walk(*plan.heads)}
 
+    segments = plan.skeleton.segments if plan.skeleton else []
+    held_by = {member.name: segment for segment in segments for member in segment.members}
+
     def place(node: Node) -> str:
         if node not in sent:
             return "trainer"
         if node.name in plan.removed:
             return "removed"
-        if plan.one_worker:
+        if plan.skeleton and node.name not in held_by:
+            return "trainer"
+        if held_by[node.name].undivided if plan.skeleton else plan.one_worker:
             return "one worker"
         return "every worker" if node.name in repeated else "divided"
 
     def reason(node: Node) -> str:
-        short = "; each worker's last batch may be short" if node.name in plan.uneven else ""
+        mixed = ", but other ones than locally" if node.name in plan.mixed else ""
         python = "; calls Python" if functions.ops(node) & PYTHON_CALLS else ""
-        return kind_of(node.op).value + python + short
+        return kind_of(node.op).value + mixed + python
 
     def row(node: Node) -> tuple[str, str, str]:
         if functions.is_generator(node):
@@ -54,6 +59,7 @@ def describe(plan: Plan) -> str:
     lines = [f"{name:{width}}  {where:12}  {why}" for name, where, why in rows]
     used = {where for _, where, _ in rows}
     lines += ["", *(f"{where}: {text}" for where, text in _PLACES.items() if where in used)]
+    lines += ["", textwrap.fill(_order(plan), 100)]
     if plan.packing:
         lines += ["", "The elements are small, so they travel in packs."]
     if plan.runs_python:
@@ -61,3 +67,23 @@ def describe(plan: Plan) -> str:
     for warning in plan.warnings:
         lines += ["", textwrap.fill(f"Warning: {warning}", 100)]
     return "\n".join(lines)
+
+
+def _order(plan: Plan) -> str:
+    if not plan.skeleton:
+        return (
+            f"The stream is not ordered, because {plan.order.why}. Elements come as the workers "
+            "finish them."
+        )
+    trips = len(plan.skeleton.segments)
+    costs = [
+        "a late worker holds up the others once a bounded buffer is full",
+        "the operations marked trainer take this process's time",
+    ]
+    if trips > 1:
+        costs.append(f"the data goes to the workers and back {trips} times")
+    if any(segment.has_lanes and not segment.undivided for segment in plan.skeleton.segments):
+        costs.append("files whose turn has yet to come are read only as far as that buffer allows")
+    if any(work.is_keyed for work in plan.works):
+        costs.append("a worker makes one element at a time, so that random draws repeat")
+    return f"The stream is ordered, because {plan.order.why}. The cost: {'; '.join(costs)}."

@@ -27,12 +27,9 @@ from dsrun.frameworks.tensorflow.plan.operations import argument, public_name, s
 from dsrun.frameworks.tensorflow.private import op_definition, serialized_graph
 
 
-def reseed_generators(root: Node, functions: Functions) -> tuple[Node, bool]:
-    """Give each copy of a tf.random.Generator or Keras seed state its own start.
-
-    Also says whether the pipeline reads other variables. Raises where it changes them.
-    """
-    generators = set()
+def generators_in(root: Node, functions: Functions) -> list[Node]:
+    """The variables of tf.random.Generator and of Keras's seeds. Raises where others change."""
+    generators = {}
     for node in walk(root):
         random = any("Random" in op or "Rng" in op for op in functions.ops(node))
         for handle in functions.written_resources(node):
@@ -42,7 +39,13 @@ def reseed_generators(root: Node, functions: Functions) -> tuple[Node, bool]:
                     "worker would change its own copy, and the trainer's would stay as it is. "
                     f"Apply this {public_name(node.op)} after send_to_data_service."
                 )
-            generators.add(handle)
+            generators[handle] = True
+    return list(generators)
+
+
+def reseed_generators(root: Node, functions: Functions) -> tuple[Node, bool]:
+    """Give each copy of a generator its own start. Also says whether other variables are read."""
+    generators = set(generators_in(root, functions))
 
     def change(node: Node) -> Node:
         if node.op != "AssignVariableOp" or node.inputs[0] not in generators:
@@ -53,6 +56,12 @@ def reseed_generators(root: Node, functions: Functions) -> tuple[Node, bool]:
 
     variables = {node for node in walk(root) if node.op == "VarHandleOp"}
     return rewrite(root, change), bool(variables - generators)
+
+
+def generator_states(root: Node, functions: Functions) -> list[list[int]]:
+    generators = generators_in(root, functions)
+    given = [n for n in walk(root) if n.op == "AssignVariableOp" and n.inputs[0] in generators]
+    return [assignment.inputs[1].value.tolist() for assignment in given]
 
 
 def _holds_a_seed(handle: Node) -> bool:
@@ -92,6 +101,12 @@ def _fix_order(nodes: Any) -> None:
                 is_parallel = stem(node.op) == "ParallelInterleave"
                 calls = constant_value(inputs[-1]) if is_parallel else math.inf
                 cycle.attr["value"].CopyFrom(const(_automatic_cycle(calls)).attrs["value"])
+
+
+def cycle_lengths(root: Node) -> list[int]:
+    """They decide the order, and by default they depend on the host's number of cores."""
+    found = [node for node in walk(root) if stem(node.op) in ("Interleave", "ParallelInterleave")]
+    return [argument(node, 1 + len(node.attrs["Targuments"].list.type)) for node in found]
 
 
 def _automatic_cycle(calls: float | None) -> int:

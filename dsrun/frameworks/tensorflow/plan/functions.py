@@ -27,13 +27,15 @@ _WRITES = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "RngReadAn
            "StatefulUniform", "StatefulStandardNormal", "StatefulTruncatedNormal",
            "StatefulRandomBinomial", "LookupTableInsert", "LookupTableRemove")  # fmt: skip
 # Right where one worker runs them for an element, wrong where all workers do.
-_UNREPEATABLE = ("Shuffle", "Random", "Cache", "Timestamp", "WriteFile", *_WRITES, *PYTHON_CALLS)
+_UNREPEATABLE = ("Shuffle", "RandomDataset", "Cache", "Timestamp", "WriteFile", *_WRITES,
+                 *PYTHON_CALLS)  # fmt: skip
 # Cheap enough that every worker can run them for every element.
 _LIGHT = frozenset({
     "Const", "Identity", "IdentityN", "NoOp", "Reshape", "StridedSlice", "Pack", "Unpack", "Shape",
     "Size", "Squeeze", "ExpandDims", "Cast", "AddV2", "Sub", "Mul", "FloorDiv", "FloorMod", "Less",
     "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual", "LogicalAnd", "LogicalOr",
     "LogicalNot", "StringLength", "StringJoin", "Add", "Substr", "Assert", "StatelessMultinomial",
+    "If", "StatelessIf", "All", "RandomIndexShuffle",
 })  # fmt: skip
 
 
@@ -62,6 +64,23 @@ def draws_random_numbers(op: str) -> bool:
 
 def _is_unrepeatable(op: str) -> bool:
     return op.startswith(_UNREPEATABLE) or draws_random_numbers(op)
+
+
+def is_from_a_library(op: str) -> bool:
+    return not (op.startswith("_") or hasattr(tf.raw_ops, op))
+
+
+def _only_reads_a_resource(op: str) -> bool:
+    """TensorFlow marks any operation that takes a resource as stateful, such as a tokenizer.
+
+    A library's resource travels with the graph as a value, as a vocabulary does. An operation that
+    takes one and gives only values is taken for a look-up in it.
+    """
+    definition = op_definition(op)
+    takes = {argument.type for argument in definition.input_arg}
+    gives = {argument.type for argument in definition.output_arg}
+    resource = tf.resource.as_datatype_enum
+    return is_from_a_library(op) and resource in takes and bool(gives) and resource not in gives
 
 
 class Functions:
@@ -97,7 +116,10 @@ class Functions:
                 if kind_of(op) is Kind.UNKNOWN:
                     return op
             elif op_definition(op).is_stateful and not (
-                op in _HARMLESS or op.startswith("TensorArray") or _is_unrepeatable(op)
+                op in _HARMLESS
+                or op.startswith("TensorArray")
+                or _is_unrepeatable(op)
+                or _only_reads_a_resource(op)
             ):
                 return op
         return None
@@ -119,8 +141,29 @@ class Functions:
             and any(i.op == GENERATOR for f in self.reached(node)[:1] for i in f.node_def)
         )
 
+    def costly_ops(self, node: Node) -> set[str]:
+        return {op for op in self.ops(node) - _LIGHT if not stem(op)}
+
     def are_light(self, node: Node) -> bool:
-        return all(op in _LIGHT or stem(op) for op in self.ops(node))
+        return not self.costly_ops(node)
+
+    def are_stateful(self, node: Node) -> bool:
+        """As TensorFlow's optimizer sees it."""
+        ops = self.ops(node) - {"Assert", "If", "While"}
+        return any(op_definition(op).is_stateful for op in ops)
+
+    def is_identity(self, step: Node) -> bool:
+        """Whether a map returns its arguments."""
+        function = self._library.get(step.attrs["f"].func.name)
+        if function is None or self.ops(step) - {"Identity"} or self.are_stateful(step):
+            return False
+        sources = {f"{node.name}:output:0": node.input[0] for node in function.node_def}
+
+        def origin(name: str) -> str:
+            return origin(sources[name]) if name in sources else name
+
+        given = [origin(function.ret[result.name]) for result in function.signature.output_arg]
+        return given == [argument.name for argument in function.signature.input_arg]
 
     def only_batch(self, name: str) -> bool:
         """Whether all that a function does to its dataset is to batch it."""

@@ -6,7 +6,8 @@ import tensorflow as tf
 
 from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow import private
-from dsrun.frameworks.tensorflow.graph.nodes import Library, Node, parse
+from dsrun.frameworks.tensorflow.graph.nodes import Library, Node, parse, rewrite
+from dsrun.frameworks.tensorflow.plan.operations import Kind, is_a, is_dataset, kind_of, sources_of
 
 GRAPH_LIMIT_BYTES = 2**31 - 1  # Protobuf's.
 
@@ -43,7 +44,27 @@ def read(dataset: tf.data.Dataset) -> tuple[Node, Library]:
         # py_function names a host but no device. TensorFlow strips the host, and rejects the rest.
         if node.device.startswith("/device::"):
             node.device = ""
-    return root, library
+    return _with_sound_shapes(root), library
+
+
+def _with_sound_shapes(root: Node) -> Node:
+    """TensorFlow declares a scalar where it concatenates shapes of unknown or unequal rank."""
+    unsound: set[Node] = set()
+
+    def change(node: Node) -> Node:
+        if not is_dataset(node) or {"f", "reduce_func"} & node.attrs.keys():
+            return node
+        sources = sources_of(node) if kind_of(node.op) is not Kind.SOURCE else []
+        is_unsound = any(source in unsound for source in sources)
+        if is_a(node, "Concatenate") and all("output_shapes" in s.attrs for s in sources):
+            ranks = [[spec.shape.rank for spec in source.specs] for source in sources]
+            is_unsound |= ranks[0] != ranks[1] or None in ranks[0]
+        if is_unsound:
+            node = node.with_attrs(output_shapes=[tf.TensorShape(None)] * len(node.specs))
+            unsound.add(node)
+        return node
+
+    return rewrite(root, change)
 
 
 def _cause(error: tf.errors.OpError) -> str:

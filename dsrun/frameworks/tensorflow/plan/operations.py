@@ -54,6 +54,8 @@ _NAMES = {
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
+STOP_EARLY = ("Take", "TakeWhile", "Zip", "DirectedInterleave")  # They may leave input unread.
+
 _PUBLIC_NAMES = {
     "TensorSlice": "from_tensor_slices",
     "SparseTensorSlice": "from_sparse_tensor_slices",

@@ -9,20 +9,20 @@ import tensorflow as tf
 from dsrun.frameworks.tensorflow.graph import stages
 from dsrun.frameworks.tensorflow.graph.nodes import (
     AttrValue,
-    GraphDef,
     Node,
     const,
     emit,
     make,
     signature,
     walk,
+    with_values,
 )
 from dsrun.frameworks.tensorflow.graph.stock_transfer import StockTransfer
 from dsrun.frameworks.tensorflow.graph.transfer import TIMED, Transfer
 from dsrun.frameworks.tensorflow.plan import constants, function_state, paths, seeds
 from dsrun.frameworks.tensorflow.plan.functions import named_in
 from dsrun.frameworks.tensorflow.plan.operations import is_a
-from dsrun.frameworks.tensorflow.plan.planner import Plan
+from dsrun.frameworks.tensorflow.plan.plan import Plan
 from dsrun.frameworks.tensorflow.private import DatasetOptions
 from dsrun.frameworks.tensorflow.runner import callbacks
 
@@ -53,16 +53,8 @@ class Program:
             function_state.fix_order(self._graph)
 
     def for_epoch(self, key: str, number: int, run_seeds: Sequence[Sequence[int]]) -> bytes:
-        values = {callbacks.TASK_NODE: const(key, tf.string)}
-        for index, fields in enumerate(run_seeds):
-            pair = seeds.Seeds(*fields).at(number)
-            values.update(zip(seeds.node_names(index), map(const, pair)))
-        graph = GraphDef()
-        graph.CopyFrom(self._graph)
-        for node in graph.node:
-            if node.name in values:
-                node.attr["value"].CopyFrom(values[node.name].attrs["value"])
-        return graph.SerializeToString()
+        values = {name: const(n) for name, n in seeds.constants_for(number, run_seeds).items()}
+        return with_values(self._graph, {**values, callbacks.TASK_NODE: const(key, tf.string)})
 
 
 def _for_a_session(work: Node, transfer: Transfer) -> Node:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -63,15 +63,25 @@ def _look_up(token: str, caller: Node) -> Any:
     return function
 
 
-def attach(work: Node, undivided: Node, functions: Functions, key: bytes) -> tuple[Node, list[str]]:
-    """`work`, for a process that has none of its Python functions, and warnings.
+class Attached(NamedTuple):
+    """A graph for a process that has none of its Python functions."""
 
-    The functions are looked for in `undivided`, where dsrun has not yet wrapped any.
+    work: Node
+    warnings: list[str]
+    generators: list[Any]  # Of random numbers, in the order in which a runner finds its copies.
+
+
+def attach(
+    work: Node, undivided: Node, functions: Functions, key: bytes, tolerant: bool = False
+) -> Attached:
+    """The functions are looked for in `undivided`, where dsrun has not yet wrapped any.
+
+    `tolerant` says that errors are ignored after `work`.
     """
     nodes = walk(undivided)
     reached = {f.signature.name: f for node in nodes for f in functions.reached(node)}
     found = callables(undivided, functions)
-    tolerant = any(
+    tolerant |= any(
         is_a(node, "IgnoreErrors") or "IgnoreErrorsDataset" in functions.ops(node) for node in nodes
     )
     inspection = CodeInspection(ignores_errors=tolerant)
@@ -99,11 +109,12 @@ def attach(work: Node, undivided: Node, functions: Functions, key: bytes) -> tup
     )
     source = next(filter(is_dataset, walk(work)))
     waiting = dataclasses.replace(source, controls=(*source.controls, loading))
-    return rewrite(work, lambda node: waiting if node is source else node), warnings
+    work = rewrite(work, lambda node: waiting if node is source else node)
+    return Attached(work, warnings, inspection.generators)
 
 
 def _signed(functions: list[Any], inspection: CodeInspection, key: bytes) -> bytes:
-    code = python_calls.Code(functions, inspection.late_imports)
+    code = python_calls.Code(functions, inspection.late_imports, inspection.generators)
     signed = pickles.dumps(code, key, inspection.substitute, "this pipeline's Python code")
     if len(signed) > GRAPH_LIMIT_BYTES - 2**20:
         raise PipelineError(

@@ -11,18 +11,20 @@ from typing import Any
 
 import tensorflow as tf
 
+from dsrun import randomness
 from dsrun.frameworks.tensorflow.runner import python_copies
 from dsrun.net.own_modules import is_own
 
 
 class CodeInspection:
-    """Collects the late imports and the counters of the functions that the pickler meets."""
+    """Collects the late imports, counters and random generators that the pickler meets."""
 
     def __init__(self, ignores_errors: bool) -> None:
         """Where errors are ignored, a fault that shows only in a call loses data in silence."""
         self._ignores_errors = ignores_errors
         self.late_imports = _Names()
         self.counters: list[str] = []
+        self.generators: list[Any] = []
 
     def substitute(self, obj: Any) -> Any:
         if isinstance(obj, types.FunctionType) and is_users(obj.__globals__.get("__name__", "")):
@@ -33,6 +35,8 @@ class CodeInspection:
         # An object often holds the very dataset that its method is mapped over, and never reads it.
         if isinstance(obj, tf.data.Dataset) and not self._ignores_errors:
             return python_copies.DatasetLeftBehind, ()
+        if type(obj) in randomness.generator_types() and obj not in randomness.global_generators():
+            self.generators.append(obj)
         return python_copies.substitute(obj)
 
 

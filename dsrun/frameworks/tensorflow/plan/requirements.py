@@ -8,12 +8,12 @@ from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow.graph.nodes import walk
 from dsrun.frameworks.tensorflow.plan.counts import may_not_end
 from dsrun.frameworks.tensorflow.plan.functions import GENERATOR, Functions
-from dsrun.frameworks.tensorflow.plan.operations import argument, is_a
-from dsrun.frameworks.tensorflow.plan.planner import Plan
+from dsrun.frameworks.tensorflow.plan.operations import STOP_EARLY, argument, is_a
+from dsrun.frameworks.tensorflow.plan.plan import Plan
 
 
 def check_no_tail(plan: Plan, reader: str) -> None:
-    if plan.sent is not plan.original:
+    if plan.has_tail:
         raise PipelineError(
             "This pipeline has a cache after a random operation or Python code, which would have "
             f"to run in the trainer, and {reader} can't do that. Move the cache before that "
@@ -52,5 +52,4 @@ def is_endless(plan: Plan, cardinality: int) -> bool:
     if cardinality >= 0 or not may_not_end(plan.sent):
         return False
     is_sure = cardinality == tf.data.INFINITE_CARDINALITY and plan.is_sure_of(cardinality)
-    ends = ("Take", "TakeWhile", "Zip", "DirectedInterleave")
-    return is_sure or not any(is_a(node, *ends) for node in walk(plan.sent))
+    return is_sure or not any(is_a(node, *STOP_EARLY) for node in walk(plan.sent))

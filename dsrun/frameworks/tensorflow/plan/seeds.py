@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import secrets
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -17,7 +18,7 @@ from dsrun.frameworks.tensorflow.graph.checkpoint import drawn_seeds
 from dsrun.frameworks.tensorflow.graph.nodes import Node, const, make, rewrite, walk
 from dsrun.frameworks.tensorflow.plan.operations import Kind, argument, is_a, kind_of, stem
 
-_FIRST_SEED_INPUT = {"Shuffle": 2, "ShuffleAndRepeat": 2, "Random": 0}
+FIRST_SEED_INPUT = {"Shuffle": 2, "ShuffleAndRepeat": 2, "Random": 0}
 _CHANGES = ("reshuffle_each_iteration", "rerandomize_each_iteration")
 
 
@@ -50,8 +51,17 @@ def node_names(index: int) -> tuple[str, str]:
     return f"dsrun_seed_{index}", f"dsrun_seed2_{index}"
 
 
+def constants_for(epoch: int, all_seeds: Sequence[Sequence[int]]) -> dict[str, int]:
+    """The value of each seed's node in an epoch."""
+    return {
+        name: value
+        for index, fields in enumerate(all_seeds)
+        for name, value in zip(node_names(index), Seeds(*fields).at(epoch))
+    }
+
+
 def is_seeded_op(node: Node) -> bool:
-    return stem(node.op) in _FIRST_SEED_INPUT and kind_of(node.op) is not Kind.UNKNOWN
+    return stem(node.op) in FIRST_SEED_INPUT and kind_of(node.op) is not Kind.UNKNOWN
 
 
 def changes_each_time(node: Node) -> bool:
@@ -101,7 +111,7 @@ def make_settable(root: Node, frozen: set[str], shared: bool) -> tuple[Node, lis
     def change(node: Node) -> Node:
         if not is_seeded_op(node):
             return node
-        first = _FIRST_SEED_INPUT[stem(node.op) or ""]
+        first = FIRST_SEED_INPUT[stem(node.op) or ""]
         given = argument(node, first), argument(node, first + 1)
         changing, generator = changes_each_time(node), _generator(node)
         inputs = {len(node.inputs) - 1: make("DummySeedGenerator")} if generator else {}

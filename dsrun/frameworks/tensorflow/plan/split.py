@@ -8,6 +8,7 @@ become the head, which every worker runs alike, less the maps that can be moved 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 
@@ -15,14 +16,15 @@ import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph import stages
 from dsrun.frameworks.tensorflow.graph.nodes import Node, rewrite, walk
-from dsrun.frameworks.tensorflow.plan import gate, seeds
+from dsrun.frameworks.tensorflow.plan import gate, joins, seeds
 from dsrun.frameworks.tensorflow.plan.align import Aligned, Aligner, is_one_to_one
 from dsrun.frameworks.tensorflow.plan.cost import Costs
-from dsrun.frameworks.tensorflow.plan.counts import count, may_not_end
+from dsrun.frameworks.tensorflow.plan.counts import count, may_not_end, never_ends
 from dsrun.frameworks.tensorflow.plan.functions import Functions
 from dsrun.frameworks.tensorflow.plan.operations import (
     Kind,
     argument,
+    drop_remainder_index,
     is_a,
     kind_of,
     public_name,
@@ -36,17 +38,6 @@ _ALL = 1 << 40
 class CannotSplit(Exception):
     """The pipeline can't be divided among workers. The text says why."""
 
-    fix = "Move that operation nearer to the source, or apply it after send_to_data_service."
-
-
-class HasGenerator(CannotSplit):
-    """The pipeline starts with from_generator, which no two workers can share."""
-
-    fix = (
-        "To use all workers, make a generator for each shard inside interleave, or start from a "
-        "range or a list and do the work in map."
-    )
-
 
 @dataclasses.dataclass(frozen=True)
 class _Demand:
@@ -57,6 +48,7 @@ class _Demand:
     unit: int = 1  # Positions that must go to one worker together, to fill a batch.
     dealt: int = 1  # Positions that a worker takes at once to fill its buffers.
     fans_out: bool = False
+    is_endless: bool = False  # It is repeated for ever.
 
     def but(self, **changes: int | bool) -> _Demand:
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
@@ -73,7 +65,10 @@ class _Split:
 class Splitter:
     """Walks a pipeline from its end, and puts each gate as early as the meaning allows."""
 
-    def __init__(self, functions: Functions, workers: int, optimize: bool) -> None:
+    def __init__(self, functions: Functions, workers: int, optimize: bool, is_loose: bool) -> None:
+        """`is_loose` allows an error to cost other neighbours than it does locally."""
+        self._is_loose = is_loose
+        self._joins = itertools.count()
         self._functions = functions
         self._workers = workers
         self._optimize = optimize
@@ -81,7 +76,7 @@ class Splitter:
         self._costs = Costs(functions, workers)
         self.heads: list[Node] = []
         self.blockers: list[Node] = []  # Operations that keep costly work in a head.
-        self.uneven: list[Node] = []  # Batches whose boundaries differ from the local ones.
+        self.mixed: list[Node] = []  # Batches that hold other neighbours than they do locally.
 
     def split(self, root: Node, *, same_elements: bool = False) -> Node:
         return self._split(root, _Demand(same_elements)).node
@@ -126,7 +121,15 @@ class Splitter:
 
     def _after(self, node: Node, demand: _Demand) -> _Split:
         """Run `node` after the gate, where it breaks up runs of neighbours."""
-        return _Split(node.on(self._split(node.inputs[0], demand.but(unit=1)).node))
+        divided = node.on(self._split(node.inputs[0], demand.but(unit=1)).node)
+        return self._joined(node, divided, demand)
+
+    def _joined(self, node: Node, divided: Node, demand: _Demand) -> _Split:
+        """A join comes as early as it can, where examples are likely still encoded and small."""
+        if demand.unit == 1 or never_ends(node):
+            return _Split(divided)
+        number = next(self._joins)
+        return _Split(joins.in_whole_batches(divided, number, demand.unit, demand.is_endless))
 
     def _map(self, node: Node, demand: _Demand) -> _Split | None:
         if not is_one_to_one(node):
@@ -149,7 +152,9 @@ class Splitter:
         if needs_all_inputs(node, self._functions) or self._costs.is_cheap(node):
             return None
         if is_a(node, "Unbatch"):
-            return self._after(node, demand.but(same_elements=False, dealt=1))
+            # Which examples a remainder holds then decides how many elements there are.
+            is_picky = demand.same_elements and any(map(_may_drop, walk(node)))
+            return self._after(node, demand.but(same_elements=is_picky, dealt=1))
         dealt = 2
         if not is_a(node, "FlatMap"):  # Parallel interleave opens two more cycles ahead.
             cycle = argument(node, 1 + len(node.attrs["Targuments"].list.type))
@@ -163,51 +168,48 @@ class Splitter:
         whole = self._align(node, demand.lossy)
         if demand.same_elements or demand.unit > 1 or (whole.maps and self._is_plain(whole)):
             return None
-        if demand.lossy:  # An error costs the unfinished batch, so neighbours must stay the same.
+        if demand.lossy and not self._is_loose:  # An error costs the unfinished batch.
             return None
         size = argument(node, 1)
         below = self._split(
             node.inputs[0], demand.but(same_elements=True, unit=size, dealt=demand.dealt * size)
         )
-        if below.in_units:
-            return _Split(node.on(below.node))
-        self.uneven.append(node)
-        return _Split(gate.reporting_remainder(node.on(below.node)))
+        if not below.in_units:
+            self.mixed.append(node)
+        return _Split(node.on(below.node))
 
     def _regroup(self, node: Node, demand: _Demand) -> _Split | None:
-        if demand.same_elements or demand.lossy:
+        if demand.same_elements or (demand.lossy and not self._is_loose) or is_a(node, "Rebatch"):
             return None
-        if is_a(node, "Rebatch"):
-            if argument(node, 2):
-                return None
-            self.uneven.append(node)
-            return self._after(node, demand)
         if not self._functions.only_batch(node.attrs["reduce_func"].func.name):
             return None
-        self.uneven.append(node)
-        return _Split(
-            gate.reporting_windows(self._after(node, demand.but(same_elements=True)).node)
-        )
+        self.mixed.append(node)
+        divided = self._after(node, demand.but(same_elements=True))
+        if never_ends(node):
+            return divided
+        return _Split(joins.in_whole_windows(divided.node, next(self._joins), demand.is_endless))
 
     def _shuffle(self, node: Node, demand: _Demand) -> _Split | None:
         if self._costs.is_cheap(self._align(node, demand.lossy).head):
             return None
         # Each worker fills its buffer from dealt positions, which sample the stream evenly.
         size = argument(node, 1)
-        return self._after(node, demand.but(dealt=demand.dealt + (size if size > 0 else _ALL)))
+        demand = demand.but(dealt=demand.dealt + (size if size > 0 else _ALL))
+        return _Split(node.on(self._split(node.inputs[0], demand).node))
 
     def _repeat(self, node: Node, demand: _Demand) -> _Split | None:
         if self._is_plain(self._align(node, demand.lossy)) or count(node) == 0:
             return None
         # Which elements an error costs a batch depends on an optimization that passes don't get.
         ignoring = [node] if demand.lossy else [n for n in walk(node) if is_a(n, "IgnoreErrors")]
-        if any(kind_of(other.op) is Kind.BATCH for other in walk(*ignoring)):
+        if not self._is_loose and any(kind_of(n.op) is Kind.BATCH for n in walk(*ignoring)):
             return None
-        one_pass = self._split(node.inputs[0], demand.but(unit=1))
+        is_endless = demand.is_endless or argument(node, 1) < 0
+        one_pass = self._split(node.inputs[0], demand.but(unit=1, is_endless=is_endless))
         passes = gate.in_passes(one_pass.node, argument(node, 1))
         if argument(node, 1) < 0 and count(node) is None:
             passes = stages.once_for_each(self._first_of(node.inputs[0]), passes)
-        return _Split(passes)
+        return self._joined(node, passes, demand)
 
     def _first_of(self, dataset: Node) -> Node:
         """The dataset's first element, if any. A worker's empty share doesn't show it is empty."""
@@ -232,9 +234,14 @@ class Splitter:
         if self._costs.is_cheap(node):
             return None
         below = demand.but(unit=1)
-        return _Split(
-            node.with_inputs({i: self._split(n, below).node for i, n in branches.items()})
-        )
+        divided = node.with_inputs({i: self._split(n, below).node for i, n in branches.items()})
+        return self._joined(node, divided, demand)
+
+
+def _may_drop(node: Node) -> bool:
+    if is_a(node, "GroupByWindow"):
+        return any(spec.shape.rank and spec.shape[0] for spec in node.specs)
+    return kind_of(node.op) is Kind.BATCH and drop_remainder_index(node) is not None
 
 
 def collapses(step: Node) -> bool:

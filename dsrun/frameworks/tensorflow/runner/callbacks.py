@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from dsrun.errors import DsrunError
@@ -14,19 +15,22 @@ from dsrun.frameworks.tensorflow.runner import masks
 from dsrun.net.messages import Reply
 from dsrun.net.messages.trainers import Marks
 from dsrun.net.messages.workers import (
+    PIECE_BYTES,
     ClaimSplit,
     EnterGate,
     FailTask,
     GateSizes,
+    GiveToJoin,
     HasWork,
-    ReportDropped,
+    LeaveJoin,
+    TakeFromJoin,
     TaskCall,
 )
 from dsrun.worker.runner import WorkerLink
 
 MASK = "dsrun_mask"
 IS_OPEN = "dsrun_is_open"
-KEEP_BATCH = "dsrun_keep_batch"
+PUT_ASIDE, EXCHANGE = "dsrun_put_aside", "dsrun_exchange"
 CONSTANT = "dsrun_constant"
 # The constant that holds a graph's task: "epoch/part", or the epoch alone where TensorFlow's own
 # worker runs the graph.
@@ -38,16 +42,18 @@ class GateError(Exception):
 
 
 class Gates:
-    """Answers the gates of all graphs in this process. Make one before any graph runs."""
+    """Answers the gates and joins of all graphs in this process. Make one before any graph runs."""
 
     def __init__(self, worker: WorkerLink) -> None:
         self._worker = worker
         self._passes: dict[str, dict[int, Iterator[np.ndarray]]] = {}
         self._marks: dict[str, Marks] = {}
+        self._aside: dict[str, dict[int, list[bytes]]] = {}  # Examples, by task and join.
         self._failures: dict[str, str] = {}
         register_callback(MASK, self._mask)
         register_callback(IS_OPEN, self._is_open)
-        register_callback(KEEP_BATCH, self._keep_batch)
+        register_callback(PUT_ASIDE, self._put_aside)
+        register_callback(EXCHANGE, self._exchange)
 
     def marks(self, task: str) -> Marks:
         """For each gate, the pass and the position up to which this task has been given work."""
@@ -60,6 +66,7 @@ class Gates:
     def forget(self, task: str) -> None:
         self._passes.pop(task, None)
         self._marks.pop(task, None)
+        self._aside.pop(task, None)
         self._failures.pop(task, None)
 
     def _ask(self, call: TaskCall[Reply]) -> Reply | None:
@@ -101,8 +108,21 @@ class Gates:
     def _is_open(self, task: bytes) -> bool:
         return bool(self._ask(HasWork(task=task.decode())))
 
-    def _keep_batch(self, task: bytes, size: np.ndarray, keep: np.ndarray) -> bool:
-        """Report a batch that drop_remainder drops."""
-        if not keep:
-            self._ask(ReportDropped(int(size), task=task.decode()))
-        return bool(keep)
+    def _put_aside(self, join: np.ndarray, task: bytes, *parts: bytes) -> bool:
+        examples = self._aside.setdefault(task.decode(), {}).setdefault(int(join), [])
+        examples.append(msgspec.msgpack.encode(parts))
+        return False
+
+    def _exchange(self, sizes: np.ndarray, task: bytes) -> list[np.ndarray]:
+        """Give the pool what was put aside. Returns the examples that it gives back, as columns."""
+        name, (join, unit, is_endless, width) = task.decode(), map(int, sizes)
+        aside = self._aside.get(name, {}).pop(join, None)
+        given, taken = msgspec.msgpack.encode(aside) if aside else b"", bytearray()
+        for start in range(0, len(given), PIECE_BYTES):
+            self._ask(GiveToJoin(join, given[start : start + PIECE_BYTES], task=name))
+        self._ask(LeaveJoin(join, unit, bool(is_endless), task=name))
+        while piece := self._ask(TakeFromJoin(join, task=name)):
+            taken += piece
+        is_whole = taken and name not in self._failures
+        examples = map(msgspec.msgpack.decode, msgspec.msgpack.decode(taken) if is_whole else [])
+        return list(np.array(list(examples), object).reshape(-1, width).T)

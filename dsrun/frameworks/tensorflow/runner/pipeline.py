@@ -130,7 +130,9 @@ def steps(types: tuple[int, ...], timed: bool) -> tf.Graph:
     # With a shared name, an iterator gets a runtime in which functions can't call functions.
     iterator = make("IteratorV2", shared_name="", container="", **declared)
     dataset = make("DatasetFromGraph", _placeholder("graph", tf.string))
-    nothing = stages.mapped(stages.counting(0), specs, lambda _: [_zero(s.dtype) for s in specs])
+    nothing = stages.mapped(
+        stages.counting(0), specs, lambda _: [stages.zero(s.dtype) for s in specs]
+    )
     element = make("IteratorGetNextSync", iterator, **declared)
     by_name = {
         "start": make("MakeIterator", dataset, iterator),
@@ -177,7 +179,3 @@ def _pack(iterator: Node, specs: Specs) -> Node:
 def _placeholder(name: str, dtype: tf.DType) -> Node:
     node = make("Placeholder", dtype=dtype, shape=AttrValue(shape={}))
     return dataclasses.replace(node, name=name)
-
-
-def _zero(dtype: tf.DType) -> Node:
-    return make("Const", dtype=dtype, value=AttrValue(tensor={"dtype": dtype.as_datatype_enum}))

@@ -13,6 +13,7 @@ import importlib.util
 import itertools
 import socket
 import sys
+import threading
 import time
 import traceback
 import weakref
@@ -47,6 +48,7 @@ class Code:
 
     functions: list[Callable[..., Any]]
     late_imports: Iterable[str]  # Modules whose absence must be noticed before any function runs.
+    generators: Iterable[Any]  # Of random numbers, which the functions hold.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,10 +64,12 @@ class PythonCalls:
     """Holds each task's copy of the functions. Make one in a runner, before it runs a graph."""
 
     def __init__(self, key: bytes) -> None:
+        self.generators: list[Any] = []  # Those of the code that was loaded last.
         self._key = key
         self._loaded: dict[int, _Loaded] = {}
         self._numbers = itertools.count()
         self._folder = ThreadFolder()
+        self._dropping = threading.RLock()
         private.register_callback(LOAD, self.load)
         private.register_callback(CALL, self.call)
         private.register_eager_callback(CALL_EAGERLY, self.call_eagerly)
@@ -81,6 +85,7 @@ class PythonCalls:
             if name not in sys.modules and importlib.util.find_spec(name) is None:
                 raise PipelineError(_missing(name))
         python_copies.reseed_global_generators()
+        self.generators = list(code.generators)
         # TensorFlow keeps an aligned array itself, where it would copy any other.
         handle = aligned_copy(np.array([next(self._numbers)], np.int64))
         self._loaded[handle.item()] = _Loaded(code.functions, folder, weakref.ref(handle))
@@ -101,8 +106,10 @@ class PythonCalls:
         return self.call(np.asarray(handle), np.asarray(index), device, token, arguments)
 
     def drop_all(self) -> None:
-        for number in list(self._loaded):
-            self._drop(number)
+        """Also waits for the sweep's drop, which the end of the process would cut short."""
+        with self._dropping:
+            for number in list(self._loaded):
+                self._drop(number)
 
     def _keep_sweeping(self) -> None:
         while True:
@@ -119,10 +126,11 @@ class PythonCalls:
             self._drop(number)
 
     def _drop(self, number: int) -> None:
-        if task := self._loaded.pop(number, None):
-            self._folder.enter(task.folder)
-            del task
-            gc.collect()  # TensorFlow's wrappers and the functions refer to each other.
+        with self._dropping:
+            if task := self._loaded.pop(number, None):
+                self._folder.enter(task.folder)
+                del task
+                gc.collect()  # TensorFlow's wrappers and the functions refer to each other.
 
 
 def _missing(module: str | None) -> str:

@@ -13,8 +13,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow.graph.nodes import GraphDef, const
-from dsrun.frameworks.tensorflow.runner import callbacks
+from dsrun.frameworks.tensorflow.runner import callbacks, libraries
 from dsrun.frameworks.tensorflow.runner.constant_store import ConstantStore
 from dsrun.frameworks.tensorflow.runner.pipeline import Pipeline
 from dsrun.frameworks.tensorflow.runner.python_calls import PythonCalls
@@ -136,6 +137,7 @@ class _JobRunner:
             start = channel.receive(StartTask)
             graph = channel.read(channel.sizes[0])
             self._constants.complete(start.constants, channel)
+            libraries.load(start.modules, self._worker.setup.config.key)
             task = self._join(start, graph)
             channel.send(Ready())
             self._send(task, start, channel)
@@ -143,7 +145,7 @@ class _JobRunner:
             pass
         except tf.errors.OpError as error:
             _finish(channel, Failure(error.message[:_LONGEST_ERROR], code=error.error_code))
-        except callbacks.GateError as error:
+        except (callbacks.GateError, PipelineError) as error:
             _finish(channel, Failure(str(error)))
         except Exception as error:  # Or the trainer would take it for a worker that has gone.
             _finish(channel, Failure(repr(error)[:_LONGEST_ERROR], code=tf.errors.INTERNAL))

@@ -26,7 +26,8 @@ from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph.stock_transfer import StockTransfer
 from dsrun.frameworks.tensorflow.graph.transfer import Transfer
 from dsrun.frameworks.tensorflow.plan import requirements
-from dsrun.frameworks.tensorflow.plan.planner import Setting, make_plan
+from dsrun.frameworks.tensorflow.plan.plan import Setting
+from dsrun.frameworks.tensorflow.plan.planner import make_plan
 from dsrun.frameworks.tensorflow.plan.program import Program
 from dsrun.frameworks.tensorflow.trainer.stream import Reading, announce
 from dsrun.net import network
@@ -55,6 +56,11 @@ def per_worker_dataset(
     with tf.device(private.local_cpu()):
         plan = make_plan(dataset, Setting(workers, key=config.key))
         requirements.check_no_tail(plan, "a parameter-server strategy")
+        if packages := {module.partition(".")[0] or "MODULE" for module in plan.modules.values()}:
+            plan.warnings.append(
+                "This pipeline has operations of a library, which TensorFlow's own workers can't "
+                f"load. The service must have been started with --import {min(packages)}."
+            )
         for warning in plan.warnings:
             log.warning("%s", warning)
         stock = StockTransfer(tuple(plan.sent.specs))

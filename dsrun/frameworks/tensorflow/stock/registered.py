@@ -19,7 +19,8 @@ from dsrun.frameworks.tensorflow.graph import stages
 from dsrun.frameworks.tensorflow.graph.nodes import Node
 from dsrun.frameworks.tensorflow.graph.stock_transfer import StockTransfer
 from dsrun.frameworks.tensorflow.plan import requirements
-from dsrun.frameworks.tensorflow.plan.planner import Setting, make_plan
+from dsrun.frameworks.tensorflow.plan.plan import Setting
+from dsrun.frameworks.tensorflow.plan.planner import make_plan
 from dsrun.frameworks.tensorflow.plan.program import Program
 from dsrun.frameworks.tensorflow.stock.reader import StockJob, StockReader
 from dsrun.frameworks.tensorflow.trainer import arguments

@@ -41,3 +41,16 @@ def check_names(job_name: Any, trainer_id: Any, round_robin: bool) -> None:
             "trainer_id can't be combined with round_robin: its trainers don't wait for each "
             "other. Leave one of them out."
         )
+
+
+def check_ordered(ordered: Any, divided: bool, trainer_id: str | None) -> str:
+    """Returns the argument that rules out an ordered stream, if there is one."""
+    if ordered is not None and not isinstance(ordered, bool):
+        raise ConfigError(f"ordered must be True, False or None, not {ordered!r}.")
+    obstacle = "trainer_id" if trainer_id else "" if divided else '"parallel_epochs"'
+    if ordered and obstacle:
+        raise ConfigError(
+            f"ordered=True can't be combined with {obstacle}, whose stream is not the local one. "
+            "Leave one of them out."
+        )
+    return obstacle

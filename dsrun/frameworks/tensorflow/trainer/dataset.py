@@ -5,38 +5,29 @@ from __future__ import annotations
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 
+from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph.arrivals import arrivals
 from dsrun.frameworks.tensorflow.graph.nodes import Library, Node, const, emit, make, signature
 from dsrun.frameworks.tensorflow.private import OwnedIterator, is_plainly_eager, quick_next
 from dsrun.frameworks.tensorflow.trainer import interrupts
-from dsrun.frameworks.tensorflow.trainer.passes import NEXT, OPEN, PASSES, Decoding, Feed
+from dsrun.frameworks.tensorflow.trainer.passes import PASSES, Feed
+
+_MISCOUNT = "dataset was expected to contain"
 
 
-def _arrivals(feed_id: int, transfer: Decoding) -> Node:
-    feed = [(const(feed_id), tf.int64)]
+class _CardinalityError(tf.errors.FailedPreconditionError, PipelineError):
+    """A wrong assert_cardinality, for callers that catch TensorFlow's error or dsrun's."""
 
-    def start(_: Node, feed_id: Node) -> list[Node]:
-        number = stages.callback(OPEN, [(feed_id, tf.int64)], [tf.int64])
-        once = make(
-            "TensorDataset", number, Toutput_types=[tf.int64], output_shapes=[stages.INDEX.shape]
-        )
-        return [make("RepeatDataset", once, const(-1), **signature([stages.INDEX]))]
 
-    numbers = stages.with_function(
-        "FlatMapDataset", "f", stages.counting(1), [tf.variant], start, feed
-    ).with_attrs(**signature([stages.INDEX]))
-    types = [tf.bool, tf.bool, *transfer.carriers]
+class DatasetFeed(Feed, Protocol):
+    """What a FeedDataset reads. If it has a `meter`, that gets the loop's waiting time."""
 
-    def poll(*arguments: Node) -> list[Node]:
-        answer = stages.callback(NEXT, [(node, tf.int64) for node in arguments], types)
-        return [answer[index] for index in range(len(types))]
-
-    answers = stages.mapped(numbers, [tf.TensorSpec(None, dtype) for dtype in types], poll, feed)
-    return stages.where_first(stages.while_first(answers))
+    def share_evenly(self) -> int: ...
 
 
 def _claiming(dataset: Node, cardinality: int) -> Node:
@@ -89,9 +80,11 @@ class _Iterator(OwnedIterator):
             return super().__next__()
         except tf.errors.OutOfRangeError:
             raise StopIteration from None
-        except tf.errors.OpError:
-            error = PASSES.errors.pop(self._feed_id, None)
-            if error is None:
+        except tf.errors.OpError as raised:
+            error = PASSES.errors.pop(self._feed_id, raised)
+            if isinstance(error, tf.errors.FailedPreconditionError) and _MISCOUNT in error.message:
+                error = _CardinalityError(None, None, error.message)
+            if error is raised:
                 raise
         finally:
             if self._meter:
@@ -104,7 +97,7 @@ class FeedDataset(tf.data.Dataset):
 
     def __init__(
         self,
-        feed: Feed,
+        feed: DatasetFeed,
         element_spec: Any,
         with_tail: Callable[[Node], Node] | None,
         library: Library,
@@ -117,8 +110,7 @@ class FeedDataset(tf.data.Dataset):
 
         `tuned` is for a tail of the user's stages, which may count on TensorFlow's autotuning.
         """
-        self.feed, self.feed_id = feed, next(PASSES.numbers)
-        PASSES.feeds[self.feed_id] = feed
+        self.feed, self.feed_id = feed, PASSES.number_of(feed)
         interrupts.watch()
         weakref.finalize(self, PASSES.errors.pop, self.feed_id, None)
 
@@ -127,7 +119,7 @@ class FeedDataset(tf.data.Dataset):
             # In the main thread, TensorFlow would make its own error of a KeyboardInterrupt.
             return stages.prefetched(node, 2) if ahead else node
 
-        elements = feed.transfer.receiving(_arrivals(self.feed_id, feed.transfer), finish)
+        elements = arrivals(const(self.feed_id), feed.transfer, finish)
         graph = emit(
             _claiming(with_tail(elements), cardinality) if with_tail else elements, library
         )

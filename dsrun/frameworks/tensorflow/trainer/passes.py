@@ -9,7 +9,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from dsrun.errors import DsrunError
 from dsrun.frameworks.tensorflow.graph import tensors
-from dsrun.frameworks.tensorflow.graph.nodes import Node
+from dsrun.frameworks.tensorflow.graph.arrivals import NEXT, OPEN, Decoding
 from dsrun.frameworks.tensorflow.private import (
     TensorProto,
     register_callback,
@@ -28,7 +28,7 @@ from dsrun.net.arrays import aligned_copy
 
 log = logging.getLogger("dsrun")
 
-OPEN, NEXT, _NOTHING = "dsrun_open", "dsrun_next", "dsrun_nothing"
+_NOTHING = "dsrun_nothing"
 # TensorFlow can cancel an iterator only between two calls, so no call waits longer than this.
 _TICK_S = 0.1
 _SWEEP_INTERVAL_S = 0.25
@@ -44,24 +44,17 @@ class Reader(Protocol):
     def close(self) -> None: ...
 
 
-class Decoding(Protocol):
-    """How a reader's arrays become elements."""
-
-    @property
-    def carriers(self) -> list[tf.DType]: ...
-
-    def receiving(self, carried: Node, finish: Callable[[Node], Node], /) -> Node: ...
+class ElementError(Exception):
+    """A reader's error that stands in the place of one element, so the pass can go on."""
 
 
 class Feed(Protocol):
-    """Opens a Reader for each pass. If it has a `meter`, that gets the loop's waiting time."""
+    """Opens a Reader for each pass."""
 
     @property
     def transfer(self) -> Decoding: ...
 
     def open(self) -> Reader: ...
-
-    def share_evenly(self) -> int: ...
 
 
 class _Passes:
@@ -75,19 +68,26 @@ class _Passes:
     def __init__(self) -> None:
         self.feeds: weakref.WeakValueDictionary[int, Feed] = weakref.WeakValueDictionary()
         self.errors: dict[int, BaseException] = {}  # The last of each feed, as it was raised.
-        self.numbers = itertools.count()
-        self._open: dict[int, tuple[Reader, list[np.ndarray]]] = {}
+        self._numbers = itertools.count()
+        self._feed_numbers: weakref.WeakKeyDictionary[Feed, int] = weakref.WeakKeyDictionary()
+        self._open: dict[int, Reader] = {}
         self._dropped: list[int] = []
         self._running: set[int] = set()
         self._exiting = threading.Event()
         self._sweeper: threading.Thread | None = None
 
+    def number_of(self, feed: Feed) -> int:
+        """By which a graph can open the feed, for as long as that lives."""
+        number = self._feed_numbers.setdefault(feed, next(self._numbers))
+        self.feeds[number] = feed
+        return number
+
     def open(self, feed_id: np.ndarray) -> np.ndarray:
         self._close_dropped()
-        feed, number = self.feeds[int(feed_id)], next(self.numbers)
-        if not self._exiting.is_set():
+        feed, number = self.feeds.get(int(feed_id)), next(self._numbers)
+        if feed and not self._exiting.is_set():
             with self._noting_errors(feed_id):
-                self._open[number] = feed.open(), _filler(feed.transfer)
+                self._open[number] = feed.open()
         if self._sweeper is None:
             self._sweeper = threading.Thread(target=self._sweep, name="dsrun-sweep", daemon=True)
             self._sweeper.start()
@@ -95,26 +95,28 @@ class _Passes:
         weakref.finalize(held, self._dropped.append, number)
         return held
 
-    def next(self, number: np.ndarray, feed_id: np.ndarray) -> list[Any]:
+    def next(self, number: np.ndarray, feed_id: np.ndarray, types: np.ndarray) -> list[Any]:
         """Whether the pass goes on, whether an element follows, and that element."""
-        found = self._open.get(int(number))
-        if found is None:  # It has failed, or Python is exiting.
-            return [_NO, _NO, *_filler(self.feeds[int(feed_id)].transfer)]
-        reader, filler = found
+        reader = self._open.get(int(number))
+        if reader is None:  # It has failed, its epoch is over, or Python is exiting.
+            return [_NO, _NO, *_filler(types)]
         self._running.add(threading.get_ident())
         try:
             arrays = reader.poll(_TICK_S)
             if interrupts.is_waiting():
                 raise InterruptedError("This epoch was ended by Ctrl-C.")
         except StopIteration:
-            return [_NO, _NO, *filler]
+            return [_NO, _NO, *_filler(types)]
+        except ElementError as error:
+            is_invalid = isinstance(error.args[0], tf.errors.InvalidArgumentError)
+            raise (ValueError if is_invalid else RuntimeError)(str(error)) from None
         except BaseException:
             self._close(int(number))  # Raising again would make ignore_errors() spin.
             with self._noting_errors(feed_id):
                 raise
         finally:
             self._running.discard(threading.get_ident())
-        return [_YES, _NO, *filler] if arrays is None else [_YES, _YES, *arrays]
+        return [_YES, _NO, *_filler(types)] if arrays is None else [_YES, _YES, *arrays]
 
     @contextlib.contextmanager
     def _noting_errors(self, feed_id: np.ndarray) -> Iterator[None]:
@@ -132,8 +134,8 @@ class _Passes:
             raise
 
     def _close(self, number: int) -> None:
-        if found := self._open.pop(number, None):
-            found[0].close()
+        if reader := self._open.pop(number, None):
+            reader.close()
 
     def _close_dropped(self) -> None:
         with contextlib.suppress(IndexError):
@@ -163,13 +165,11 @@ class _Passes:
                 break
 
 
-def _filler(transfer: Decoding) -> list[np.ndarray]:
+def _filler(types: np.ndarray) -> list[np.ndarray]:
     """Stands in for an element in an answer that has none."""
     empty = tensors.boxed(TensorProto().SerializeToString())
-    return [
-        empty if dtype == tf.string else np.zeros(0, dtype.as_numpy_dtype)
-        for dtype in transfer.carriers
-    ]
+    dtypes = map(tf.as_dtype, types.tolist())
+    return [empty if dtype == tf.string else np.zeros(0, dtype.as_numpy_dtype) for dtype in dtypes]
 
 
 PASSES = _Passes()

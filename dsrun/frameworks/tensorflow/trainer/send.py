@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import os
 
@@ -15,14 +16,17 @@ from dsrun.config.service_config import TfDataServiceConfig, dispatcher_index
 from dsrun.errors import ConfigError
 from dsrun.frameworks.tensorflow.graph.nodes import walk
 from dsrun.frameworks.tensorflow.graph.transfer import Transfer
-from dsrun.frameworks.tensorflow.plan import requirements
+from dsrun.frameworks.tensorflow.plan import order, requirements
 from dsrun.frameworks.tensorflow.plan.explain import describe
 from dsrun.frameworks.tensorflow.plan.operations import is_a
-from dsrun.frameworks.tensorflow.plan.planner import Plan, Setting, make_plan
+from dsrun.frameworks.tensorflow.plan.plan import Plan, Reader, Setting
+from dsrun.frameworks.tensorflow.plan.planner import make_plan
 from dsrun.frameworks.tensorflow.plan.program import Program
 from dsrun.frameworks.tensorflow.trainer import arguments, keras_epochs
-from dsrun.frameworks.tensorflow.trainer.dataset import FeedDataset
-from dsrun.frameworks.tensorflow.trainer.stream import Reading, Stream, announce
+from dsrun.frameworks.tensorflow.trainer.dataset import DatasetFeed, FeedDataset
+from dsrun.frameworks.tensorflow.trainer.ordered.program import OrderedProgram
+from dsrun.frameworks.tensorflow.trainer.ordered.stream import OrderedStream
+from dsrun.frameworks.tensorflow.trainer.stream import Reading, Stream, announce, join
 
 log = logging.getLogger("dsrun")
 
@@ -42,6 +46,7 @@ def send_to_data_service(
     trainer_id: str | None = None,
     compression: str | None = "auto",
     optimize: bool = True,
+    ordered: bool | None = None,
 ) -> tf.data.Dataset:
     """Run `dataset` on the service's workers, and return a dataset that reads the result.
 
@@ -61,6 +66,9 @@ def send_to_data_service(
             the workers compute once. Each id has its own place in it.
         compression: "auto", "snappy" or None.
         optimize: False turns the speed rewrites off, and no rule that keeps the data right.
+        ordered: Whether elements come in the local order. By default they do where that order is
+            the same in each pass over a finite pipeline that this rank reads alone, and where
+            TensorFlow has been asked for determinism.
 
     Raises:
         PipelineError: The service can't give the same data as the local pipeline.
@@ -70,6 +78,7 @@ def send_to_data_service(
     divided = arguments.is_divided(processing_mode)
     compression = arguments.compression_of(compression)
     arguments.check_names(job_name, trainer_id, round_robin)
+    unordered_by = arguments.check_ordered(ordered, divided, trainer_id)
     place = ranks.resolve(rank, size)
     shared = not trainer_id and (reuse_dataset or job_name is not None)
     if shared and place.rank and not ranks.is_size_known(size):
@@ -80,8 +89,24 @@ def send_to_data_service(
 
     readers = place if shared else ALONE
     workers, packs = target.find_dispatcher()[1], not trainer_id  # A sweep takes them in turn.
-    setting = Setting(workers, divided, readers.size > 1, optimize, config.key, packs)
-    plan = make_plan(dataset, setting)
+    lockstep = round_robin and readers.size > 1
+    launch = ranks.launch_with_partners(place)
+    # Named jobs are most often groups that have nothing to do with each other.
+    has_partners = launch is not None and (job_name is None or bool(ordered))
+    reader = Reader(
+        wish=ordered,
+        place=readers if readers.size > 1 else None,
+        lockstep=lockstep,
+        has_partners=has_partners,
+        binds_partners=has_partners and shared,
+        workers=config.workers_per_dispatcher,
+    )
+    able = None if unordered_by else reader
+    plan = make_plan(
+        dataset, Setting(workers, divided, optimize, config.key, packs, able, readers.size > 1)
+    )
+    if unordered_by and ordered is None and (wish := order.demanded(dataset)) and wish.is_kept:
+        plan.warnings.append(f"With {unordered_by} no order is kept, although {wish.why}.")
     if trainer_id:
         requirements.check_no_tail(plan, "the cross-trainer cache")
         requirements.check_endless(plan, int(dataset.cardinality()))
@@ -96,27 +121,48 @@ def send_to_data_service(
             place.size,
         )
 
-    has_tail = plan.sent is not plan.original
-    total, lockstep = _total(dataset, plan, readers), round_robin and readers.size > 1
-    endless = requirements.is_endless(plan, int(dataset.cardinality()))
     reading = Reading(
-        readers, lockstep, job_name, trainer_id or "", _UNKNOWN if has_tail else total, endless
+        readers,
+        lockstep,
+        job_name,
+        trainer_id or "",
+        total=_total(dataset, plan),
+        is_asserted=any(is_a(node, "AssertCardinality") for node in walk(plan.sent)),
+        endless=requirements.is_endless(plan, int(dataset.cardinality())),
+        compression=compression,
+        launch=launch if shared else None,
     )
-    transfer = Transfer(tuple(plan.sent.specs), compression, plan.packing)
-    source = announce(target, plan, Program(plan, transfer), transfer, reading)
-    stream = Stream(source, transfer, reading)
+    feed, cardinality = _feed(target, plan, reading)
     keras_epochs.install()
-    if not has_tail:
-        return FeedDataset(stream, dataset.element_spec, None, {}, stream.cardinality)
-    cardinality = total if readers.size == 1 or total < 0 else _UNKNOWN
+    with_tail, library = (plan.with_tail, plan.library) if plan.has_tail else (None, {})
     return FeedDataset(
-        stream, dataset.element_spec, plan.with_tail, plan.library, cardinality, tuned=True
+        feed, dataset.element_spec, with_tail, library, cardinality, tuned=plan.has_tail
     )
 
 
-def explain(dataset: tf.data.Dataset) -> str:
-    """Print what runs where and why, on a service of two workers, and return that text."""
-    text = describe(make_plan(dataset, Setting(workers=2, packs=True)))
+def _feed(target: Target, plan: Plan, reading: Reading) -> tuple[DatasetFeed, int]:
+    """What the workers deliver, and the cardinality of this rank's dataset."""
+    delivered = dataclasses.replace(reading, total=_UNKNOWN) if plan.has_tail else reading
+    if plan.skeleton:
+        program = OrderedProgram(plan, plan.skeleton, reading.compression)
+        membership = join(target, plan, delivered, program.seeds)
+        # Ranks that share it divide the workers. One that reads alone may be the only one to read.
+        among = dataclasses.replace(target, place=reading.place)
+        ordered = OrderedStream(among, membership, program, plan.sent.specs, delivered.turns())
+        return ordered, reading.turns()
+    transfer = Transfer(tuple(plan.sent.specs), reading.compression, plan.packing)
+    source = announce(target, plan, Program(plan, transfer), transfer, delivered)
+    stream = Stream(source, transfer, delivered)
+    if not plan.has_tail:
+        return stream, stream.cardinality
+    return stream, reading.total if reading.place.size == 1 or reading.total < 0 else _UNKNOWN
+
+
+def explain(dataset: tf.data.Dataset, *, ordered: bool | None = None) -> str:
+    """Print what runs where and why, for one rank and two workers, and return that text."""
+    arguments.check_ordered(ordered, True, None)
+    setting = Setting(workers=2, packs=True, reader=Reader(ordered), is_dry_run=True)
+    text = describe(make_plan(dataset, setting))
     print(text)
     return text
 
@@ -133,15 +179,13 @@ def _dispatcher_index(
     return dispatcher_index(config, place.rank, place.size if is_size_known else None)
 
 
-def _total(dataset: tf.data.Dataset, plan: Plan, readers: Placement) -> int:
+def _total(dataset: tf.data.Dataset, plan: Plan) -> int:
     """The cardinality of an epoch over all ranks, where it is sure to be the local one."""
     local = int(dataset.cardinality())
     if not plan.is_sure_of(local):
         return _UNKNOWN
     if local == tf.data.INFINITE_CARDINALITY:
         return local
-    # Ranks would stop at their share of an asserted count, and never see that it was too low.
-    asserted = readers.size > 1 and any(is_a(n, "AssertCardinality") for n in walk(plan.original))
     hinted = tf.data.experimental.SHARD_HINT in plan.shards  # TensorFlow's count is then nonsense.
-    exact = plan.setting.divided and not (plan.uneven or asserted or hinted)
+    exact = plan.setting.divided and not hinted
     return local if exact else _UNKNOWN

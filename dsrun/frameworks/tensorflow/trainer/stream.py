@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
 import socket
@@ -17,13 +18,16 @@ from dsrun.client.streams.lease import Source
 from dsrun.client.streams.membership import Membership
 from dsrun.client.target import ALONE, Target
 from dsrun.config.placement import Placement
-from dsrun.errors import ConfigError, PipelineError
+from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow.graph.transfer import Transfer
-from dsrun.frameworks.tensorflow.plan.planner import Plan
+from dsrun.frameworks.tensorflow.plan import function_state
+from dsrun.frameworks.tensorflow.plan.plan import Plan
 from dsrun.frameworks.tensorflow.plan.program import Program
 from dsrun.frameworks.tensorflow.private import worker_error
+from dsrun.frameworks.tensorflow.trainer.passes import Reader
+from dsrun.frameworks.tensorflow.trainer.peeks import Peeks
 from dsrun.net.messages.data import ConstantValue, Failure, StartTask
-from dsrun.net.messages.trainers import StreamSpec
+from dsrun.net.messages.trainers import Seeds, StreamSpec
 
 # A wider window keeps more requests in flight, and leaves more over at the end of an epoch.
 _WIDEST_WINDOW = 4
@@ -41,56 +45,80 @@ class Reading:
     job_name: str | None = None
     trainer_id: str = ""
     total: int = tf.data.UNKNOWN_CARDINALITY  # Of an epoch, over all ranks.
+    is_asserted: bool = False  # The total rests on an assert_cardinality, which may be wrong.
     endless: bool = False
     by_tensorflow: bool = False
+    compression: str | None = None
+    launch: str | None = None  # Its id, where several of its processes may give one rank.
+
+    def turns(self) -> int:
+        """How many elements this rank gets where the ranks take them in turn, if that is known."""
+        rank, size, total = self.place.rank, self.place.size, self.total
+        if total < 0:
+            return total
+        return total // size if self.lockstep else len(range(rank, total, size))
 
 
-def announce(
-    target: Target, plan: Plan, program: Program, transfer: Transfer, reading: Reading
-) -> Source:
-    """Tell the service about a stream, which lasts as long as the result does.
-
-    The other ranks are awaited at the first read.
-    """
+def join(target: Target, plan: Plan, reading: Reading, seeds: Seeds) -> Membership:
+    """Tell the service about a stream. The other ranks are awaited at the first read."""
     place, job_name = reading.place, reading.job_name
-    pipeline = f"{plan.fingerprint}/{plan.setting.divided}/{plan.setting.optimize}"
+    kind = "ordered" if plan.skeleton else plan.setting.divided
+    pipeline = f"{plan.fingerprint}/{kind}/{plan.setting.optimize}"
+    if plan.skeleton:
+        pipeline += f"/{function_state.cycle_lengths(plan.original)}"
     _sent[pipeline, place.rank] = count = _sent.get((pipeline, place.rank), 0) + 1
     stream = StreamSpec(
         rank=place.rank,
         size=place.size,
         dispatcher=target.group,
-        job=f"name/{job_name}" if job_name else place.job_id,
+        job=f"name/{job_name}" if job_name else place.job_id or reading.launch or "",
         pipeline=pipeline,
         origin=(socket.gethostname(), os.getppid(), os.getpid(), count),
         shards=plan.shards,
-        seeds=plan.seeds,
+        seeds=seeds,
         name=job_name,
         is_sweep=bool(reading.trainer_id),
-        compress=transfer.compression == "snappy",
+        compress=reading.compression == "snappy",
         lockstep=reading.lockstep,
         divided=plan.setting.divided,
         endless=reading.endless,
         total=reading.total,
         by_tensorflow=reading.by_tensorflow,
+        is_ordered=bool(plan.skeleton),
+        has_partners=reading.launch is not None,
     )
     name = "/".join(filter(None, [job_name, reading.trainer_id])) or plan.fingerprint[:6]
     membership = Membership(target, name, stream)
+    try:
+        files.check_readable(plan.paths, membership.session)
+    except BaseException:
+        membership.session.close()
+        raise
+    return membership
+
+
+def announce(
+    target: Target, plan: Plan, program: Program, transfer: Transfer, reading: Reading
+) -> Source:
+    """An unordered stream, which lasts as long as the result does."""
     types = [dtype.as_datatype_enum for dtype in transfer.carriers]
     constants = {
         digest: (ConstantValue(constant.type, constant.shape), constant.content)
         for digest, constant in program.constants.items()
     }
     task = StartTask(
-        "", types, transfer.packing, transfer.compression, reading.trainer_id, list(constants)
+        "",
+        types,
+        transfer.packing,
+        transfer.compression,
+        reading.trainer_id,
+        list(constants),
+        plan.modules,
     )
     dtypes = [dtype.as_numpy_dtype for dtype in transfer.carriers]
+    membership = join(target, plan, reading, list(plan.seeds))
     source = Source(membership, program.for_epoch, task, constants, dtypes, _rebuild_error)
-    close = weakref.finalize(source, membership.session.close)
-    try:
-        files.check_readable(plan.paths, membership.session)
-    except BaseException:
-        close()
-        raise
+    weakref.finalize(source, membership.session.close)
     return source
 
 
@@ -108,39 +136,34 @@ class Stream:
         self._source = source
         self._place = reading.place
         self._lockstep = reading.lockstep
-        self._total = reading.total
-        self._trainer_id = reading.trainer_id
-        self._even = self._opened = False
+        self._total, self._turns = reading.total, reading.turns()
+        self._is_asserted = reading.is_asserted
+        self._even = False
+        whole = functools.partial(EpochReader, source, Share(expected=self.cardinality))
+        self._peeks = Peeks(whole) if reading.trainer_id else None
 
     @property
     def cardinality(self) -> int:
         """Of this rank's share."""
-        rank, size = self._place.rank, self._place.size
-        if size == 1 or self._total < 0:
-            return self._total
-        if self._lockstep:
-            return self._total // size
-        return len(range(rank, self._total, size)) if self._even else tf.data.UNKNOWN_CARDINALITY
+        is_certain = self._place.size == 1 or self._total < 0 or self._lockstep or self._even
+        return self._turns if is_certain else tf.data.UNKNOWN_CARDINALITY
 
     def share_evenly(self) -> int:
         """Give up first come, first served, for a reader that needs the same count each epoch."""
         self._even = True
         return self.cardinality
 
-    def open(self) -> EpochReader:
-        if self._trainer_id and self._opened:
-            raise ConfigError(
-                "A dataset with trainer_id is one endless stream, and can be iterated only once. "
-                "Keep the first iterator, or send the dataset again to go on from where it is."
-            )
-        self._opened = True
+    def open(self) -> Reader:
+        if self._peeks:
+            return self._peeks.open()
         share = Share(expected=self.cardinality)
         if self._place.size > 1 and self.cardinality >= 0:
             reports = self._lockstep and self._place.rank == 0
             left_over = self._total % self._place.size * reports
             share = dataclasses.replace(share, quota=self.cardinality, left_over=left_over)
             if self._lockstep:  # A quota alone would not keep them in step through a loss.
-                share = dataclasses.replace(share, window=math.inf)
+                checks = reports and self._is_asserted
+                share = dataclasses.replace(share, window=math.inf, checks_the_rest=checks)
         elif self._lockstep and self._total == tf.data.UNKNOWN_CARDINALITY:
             workers = self._source.session.config.workers_per_dispatcher
             share = Share(window=min(workers, _WIDEST_WINDOW))

@@ -4,6 +4,7 @@ Every element is one int64 tensor. Zero is only ever padding, which all the step
 """
 
 import itertools
+import os
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +14,9 @@ Dataset = tf.data.Dataset
 experimental = tf.data.experimental
 AUTOTUNE = tf.data.AUTOTUNE
 PRIME = 1_000_003
-FILE_LENGTHS = [3, 0, 5, 1, 4, 2, 2, 6, 1, 3, 2, 1, 4, 2]
+# So many are divided by file on three workers, even before a shuffle.
+FILE_LENGTHS = [3, 0, 5, 1, 4, 2, 2, 6, 1, 3, 2, 1, 4, 2] + [0, 0, 1, 0, 0, 0] * 31
+FOOTER_BYTES = 40 << 20  # So are two files of this size. It is a hole, which takes no time to read.
 
 
 def write_files(folder):
@@ -24,6 +27,8 @@ def write_files(folder):
         with tf.io.TFRecordWriter(str(folder / f"{index:02}.tfrecord")) as writer:
             for record in records:
                 writer.write(record.encode())
+        (folder / f"{index:02}.large").write_text("".join(records))
+        os.truncate(folder / f"{index:02}.large", 3 * length + FOOTER_BYTES)
     (folder / "vocabulary").write_text("".join(f"{n}\n" for n in range(7, 0, -1)))
     Dataset.range(1, 18).save(str(folder / "saved"), shard_func=lambda x: x % 3)
 
@@ -105,7 +110,8 @@ class Builder:
         return dataset
 
     def files(self, k, kind="txt"):
-        return [str(self.folder / f"{i:02}.{kind}") for i in range([1, 2, 3, 6, 14][k % 5])]
+        count = [1, 2, 3, 6, 14, 14, len(FILE_LENGTHS)][k % 7]
+        return [str(self.folder / f"{index:02}.{kind}") for index in range(count)]
 
     def new_path(self):
         return f"{self._scratch}/{next(self._numbers)}"
@@ -156,6 +162,9 @@ SOURCES = {
         b.files(k, "tfrecord"), num_parallel_reads=[None, 3][k % 2]
     ).map(number),
     "fixed": lambda b, k: tf.data.FixedLengthRecordDataset(b.files(k), 4).map(number),
+    "large": lambda b, k: tf.data.FixedLengthRecordDataset(
+        b.files(k, "large"), 3, footer_bytes=FOOTER_BYTES, num_parallel_reads=[None, 2][k % 2]
+    ).map(number),
     "csv": lambda b, k: experimental.CsvDataset(b.files(k), [tf.int64]).map(lambda x: x),
     "list_files": lambda b, k: (
         Dataset.list_files(b.files(k), shuffle=b.redraws and k % 2 == 0, seed=k)
@@ -337,9 +346,10 @@ def _recipe(random):
 
 
 def _case(random):
-    return _recipe(random), random.randint(1, 3), random.random() < 0.7, random.randint(1, 2)
+    service = random.randint(1, 3), random.random() < 0.7, random.choice([None, True, False, False])
+    return _recipe(random), *service, random.randint(1, 2)
 
 
-# A recipe, the number of workers, `optimize`, and the number of epochs. They come from one drawn
-# seed: left to itself, hypothesis spends most examples on near copies of earlier ones.
+# A recipe, the number of workers, `optimize`, `ordered`, and the number of epochs. They come from
+# one drawn seed: left to itself, hypothesis spends most examples on near copies of earlier ones.
 cases = st.randoms(use_true_random=True).map(_case)

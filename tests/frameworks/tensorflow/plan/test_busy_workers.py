@@ -1,5 +1,6 @@
 """The ordinary forms give the local data, and the workers divide the costly part among them."""
 
+import time
 import types
 
 import numpy as np
@@ -8,7 +9,7 @@ import tensorflow as tf
 
 import dsrun
 from tests.frameworks.tensorflow.plan.witness import Witness
-from tests.support.data import counted
+from tests.support.data import counted, listed
 
 Dataset = tf.data.Dataset
 AUTOTUNE = tf.data.AUTOTUNE
@@ -27,7 +28,7 @@ def check(send, service, heavy, caplog):
     def check(local, examples, flatten=lambda dataset: dataset):
         wanted = counted(flatten(local))
         heavy.calls()
-        assert counted(flatten(send(local))) == wanted
+        assert counted(flatten(send(local, ordered=False))) == wanted
         calls = heavy.calls()
         assert set(calls) == {worker["pid"] for worker in service.status()["workers"]}
         assert sum(calls.values()) == examples
@@ -76,6 +77,39 @@ FORMS = {
 def test_data_in_memory(check, heavy, form):
     build, examples = FORMS[form]
     check(build(heavy), examples)
+
+
+def waiting(x):
+    """An ordered stream gives its splits to whoever is free, so the work has to take a while."""
+    wait = tf.numpy_function(lambda: time.sleep(0.01) or True, [], tf.bool)
+    with tf.control_dependencies([wait]):
+        return tf.identity(x)
+
+
+def from_files(folder):
+    for index in range(180):
+        (folder / f"{index}.txt").write_text("" if index % 3 else f"{index}\n")
+    paths = Dataset.list_files(str(folder / "*.txt"), shuffle=False)
+    return paths.interleave(tf.data.TextLineDataset)
+
+
+ORDER_DEPENDENT = {
+    "batch-ignore_errors": lambda f, _: slices().map(f).batch(8).ignore_errors(),
+    "unbatch-batch-batch": lambda f, _: sequences().map(f).unbatch().batch(5, True).batch(2),
+    "filter-take": lambda f, _: slices().filter(lambda x: f(x) % 3 > 0).take(40),
+    "files-enumerate": lambda f, folder: from_files(folder).map(f).enumerate(),
+}
+
+
+@pytest.mark.parametrize("form", ORDER_DEPENDENT)
+def test_what_depends_on_order_is_divided_too(send, heavy, tmp_path, caplog, form):
+    local = ORDER_DEPENDENT[form](lambda x: heavy(waiting(x)), tmp_path)
+    wanted = listed(local)
+    heavy.calls()
+    assert listed(send(local, ordered=False)) == wanted
+    calls = heavy.calls()
+    assert (len(calls), sum(calls.values())) == (2, 60)
+    assert not [record for record in caplog.records if record.name == "dsrun"]
 
 
 def test_bucket_by_sequence_length(check, heavy):
@@ -144,7 +178,9 @@ def test_a_few_small_files_are_divided_by_record_and_many_by_file(check, heavy, 
     local = READERS[reader](files).map(heavy)
     check(local, 60)
     reading = next(
-        line for line in dsrun.explain(local).splitlines() if line.startswith(("flat", "inter"))
+        line
+        for line in dsrun.explain(local, ordered=False).splitlines()
+        if line.startswith(("flat", "inter"))
     )
     assert ("divided" if files.count == 30 else "every worker") in reading
 

@@ -1,6 +1,7 @@
 """Paths mean on the workers what they mean in the trainer."""
 
 import fcntl
+import functools
 import os
 import pathlib
 
@@ -12,6 +13,12 @@ import dsrun
 from tests.support.data import listed
 
 Dataset = tf.data.Dataset
+
+
+@pytest.fixture
+def send(send):
+    """These are about how an unordered stream is divided."""
+    return functools.partial(send, ordered=False)
 
 
 @pytest.fixture

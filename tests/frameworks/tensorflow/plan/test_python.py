@@ -5,6 +5,7 @@ import os
 import random
 import socket
 import threading
+import time
 from random import getrandbits
 
 import numpy as np
@@ -12,7 +13,8 @@ import pytest
 import tensorflow as tf
 
 import dsrun
-from dsrun.frameworks.tensorflow.plan.planner import Setting, make_plan
+from dsrun.frameworks.tensorflow.plan.plan import Setting
+from dsrun.frameworks.tensorflow.plan.planner import make_plan
 from dsrun.net.authentication import NO_KEY
 from tests.support.data import counted, in_parallel, listed
 from tests.support.waiting import wait_until
@@ -73,6 +75,7 @@ DIVIDED = {
     "filter": lambda: Dataset.range(9).filter(lambda x: in_python(lambda v: v % 3)(x) > 0),
     "zip": lambda: Dataset.zip(Dataset.range(9).map(in_python(np.square)), Dataset.range(7)),
     "generators": lambda: Dataset.range(6).interleave(counting, 2, num_parallel_calls=2).repeat(2),
+    "filter, take": lambda: Dataset.range(9).filter(lambda x: in_python(np.sign)(x) > 0).take(3),
     "errors ignored": lambda: (
         Dataset.range(6).map(in_python(lambda v: 60 // int(v % 3))).ignore_errors()
     ),
@@ -85,7 +88,6 @@ WHOLE = {
     "composites": lambda: Dataset.from_generator(
         composites, output_signature=(RAGGED, tf.SparseTensorSpec([None], tf.int64))
     ),
-    "in a head": lambda: Dataset.range(9).filter(lambda x: in_python(np.sign)(x) > 0).take(3),
 }
 
 
@@ -94,7 +96,7 @@ def test_the_local_data(send, caplog, case):
     local = {**DIVIDED, **WHOLE}[case]()
     assert counted(send(local)) == counted(local)
     assert "adds to" not in caplog.text
-    assert ("runs whole on one worker" in caplog.text) == (case in WHOLE)
+    assert ("on one worker" in caplog.text) == (case in WHOLE)
 
 
 class Meeting:
@@ -268,10 +270,23 @@ def test_ranks_meet_and_their_generators_never_mix(send):
         assert sorted(first + second) == list(range(start, start + 9))
 
 
+def test_a_generator_may_wait_until_its_last_element_has_arrived(send, tmp_path):
+    def replies():
+        for number in range(40):
+            yield number
+            while number > 20 and not (tmp_path / str(number)).exists():
+                time.sleep(0.002)
+
+    for number, reply in enumerate(send(Dataset.from_generator(replies, tf.int64))):
+        assert reply == number
+        (tmp_path / str(number)).touch()
+    assert number == 39
+
+
 def test_explain_says_what_happens():
     text = dsrun.explain(counting(3).map(in_python(np.square)))
     assert text.splitlines()[1:3] == [
         "from_generator  one worker    a source in Python, which can't be divided",
-        "map             one worker    turns each element into one element; calls Python",
+        "map             divided       turns each element into one element; calls Python",
     ]
     assert "Each epoch starts from that copy" in text.replace("\n", " ")

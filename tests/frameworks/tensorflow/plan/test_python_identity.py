@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dsrun.frameworks.tensorflow.plan.planner import Setting, make_plan
+from dsrun.frameworks.tensorflow.plan.plan import Setting
+from dsrun.frameworks.tensorflow.plan.planner import make_plan
 
 
 class Reader:

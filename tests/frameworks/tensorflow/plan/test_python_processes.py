@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 import weakref
 
 import numpy as np
@@ -11,7 +12,8 @@ import tensorflow as tf
 
 import dsrun
 from dsrun.frameworks.tensorflow.graph.transfer import Transfer
-from dsrun.frameworks.tensorflow.plan.planner import Setting, make_plan
+from dsrun.frameworks.tensorflow.plan.plan import Setting
+from dsrun.frameworks.tensorflow.plan.planner import make_plan
 from dsrun.frameworks.tensorflow.plan.program import Program
 from tests.support import running_service
 from tests.support.data import in_parallel, listed
@@ -75,6 +77,22 @@ def test_an_abandoned_epoch_closes_its_generator_and_frees_its_copy(service, tmp
     assert not os.listdir(tmp_path)
     del iterator
     wait_until(lambda: sorted(os.listdir(tmp_path)) == ["closed", "freed"], 60)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("ordered", [True, False])
+def test_a_finished_epoch_frees_its_copy_on_every_worker(service, tmp_path, ordered):
+    table = np.arange(40)
+
+    def look_up(index):
+        weakref.finalize(table, (tmp_path / str(os.getpid())).touch)
+        time.sleep(0.02)
+        return np.int64(os.getpid())
+
+    local = Dataset.range(len(table)).map(lambda x: tf.numpy_function(look_up, [x], tf.int64))
+    sent = dsrun.send_to_data_service(local, service.config, ordered=ordered)
+    pids = {str(int(pid)) for pid in sent}
+    wait_until(lambda: set(os.listdir(tmp_path)) == pids, what=lambda: os.listdir(tmp_path))
 
 
 def test_a_large_closure_is_not_part_of_each_epochs_graph():

@@ -1,4 +1,4 @@
-"""Random pipelines give the same examples through 1 to 3 workers as they do locally.
+"""Random pipelines give through 1 to 3 workers what they give locally.
 
 DSRUN_TEST_PIPELINES sets how many, and DSRUN_TEST_SEED which ones.
 """
@@ -6,7 +6,6 @@ DSRUN_TEST_PIPELINES sets how many, and DSRUN_TEST_SEED which ones.
 import collections
 import contextlib
 import os
-import re
 import tempfile
 
 import hypothesis
@@ -17,13 +16,14 @@ from tensorflow.core.framework import dataset_metadata_pb2
 import dsrun
 from dsrun.frameworks.tensorflow.graph.nodes import walk
 from dsrun.frameworks.tensorflow.plan.operations import Kind, is_a, kind_of
-from dsrun.frameworks.tensorflow.plan.planner import Setting, make_plan
+from dsrun.frameworks.tensorflow.plan.plan import Reader, Setting
+from dsrun.frameworks.tensorflow.plan.planner import make_plan
 from dsrun.frameworks.tensorflow.plan.seeds import redraws
 from tests.frameworks.tensorflow.plan import recipes
 from tests.support import running_service
-from tests.support.data import counted, in_parallel
+from tests.support.data import in_parallel, listed
 
-PIPELINES = int(os.environ.get("DSRUN_TEST_PIPELINES", 30))
+PIPELINES = int(os.environ.get("DSRUN_TEST_PIPELINES", 15))
 SEED = int(os.environ.get("DSRUN_TEST_SEED", 1))
 
 
@@ -57,13 +57,13 @@ def unpadded(value):
 def examples(elements):
     """The rows of the batches, without their padding."""
     found = collections.Counter()
-    for element in elements.elements():
+    for element in elements:
         found.update(unpadded(element) if isinstance(element, tuple) else [element])
     return found
 
 
-def names_of_uneven_batches(plan):
-    nodes = [node for node in walk(plan.original) if node.name in plan.uneven]
+def names_of_mixed_batches(plan):
+    nodes = [node for node in walk(plan.original) if node.name in plan.mixed]
     metadata = [node.attrs["metadata"].s for node in nodes if "metadata" in node.attrs]
     return {dataset_metadata_pb2.Metadata.FromString(data).name.decode() for data in metadata}
 
@@ -81,7 +81,7 @@ def repeats_a_shuffle(plan):
 
 def batches_in_trainer(plan):
     """Those are made from the elements in the order in which they arrived."""
-    return not plan.one_worker and any(kind_of(node.op) is Kind.BATCH for node in tail_of(plan))
+    return any(kind_of(node.op) is Kind.BATCH for node in tail_of(plan))
 
 
 @pytest.mark.timeout(180 + 3 * PIPELINES)
@@ -94,40 +94,53 @@ def batches_in_trainer(plan):
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 @hypothesis.given(recipes.cases)
-def test_the_same_examples(services, build, caplog, case):
-    compare(services, build, caplog, *case)
+def test_the_same_elements(services, build, case):
+    compare(services, build, *case)
 
 
-def compare(services, build, caplog, recipe, workers, optimize, epochs):
+def compare(services, build, recipe, workers, optimize, ordered, epochs):
+    def epochs_of(dataset):
+        return [listed(dataset) for _ in range(epochs)]
+
     local = build(recipe)
     try:
-        wanted = [counted(local) for _ in range(epochs)]
+        wanted = epochs_of(local)
     except tf.errors.OpError:
         hypothesis.reject()
     dataset = build(recipe)
     try:
-        plan = make_plan(dataset, Setting(workers, optimize=optimize))
+        plan = make_plan(dataset, Setting(workers, optimize=optimize, reader=Reader(ordered)))
     except dsrun.PipelineError as error:
         assert "ignore_errors before the cache" in str(error)  # The only refusal within reach.
         hypothesis.event("refused")
         hypothesis.reject()
-    hypothesis.event("on one worker" if plan.one_worker else "divided")
-    if plan.uneven:
-        hypothesis.event("uneven batches")
-        undropped = build(recipe, kept=names_of_uneven_batches(plan))
-        wanted = [counted(undropped) for _ in range(epochs)]
+    note(plan)
+    undropped = epochs_of(build(recipe, names_of_mixed_batches(plan))) if plan.mixed else wanted
     if repeats_a_shuffle(plan):
         del wanted[1:]  # A repeated shuffle follows the local one only in the first epoch.
 
-    sent = dsrun.send_to_data_service(dataset, services[workers].config, optimize=optimize)
-    for epoch, elements in enumerate(wanted):
-        if not (epoch and tail_of(plan)):  # The trainer's cache repeats what was reported before.
-            caplog.clear()
-        arrived = counted(sent)
-        assert sent.cardinality() in (tf.data.UNKNOWN_CARDINALITY, sum(arrived.values()))
-        if not plan.uneven and not batches_in_trainer(plan):
+    config = services[workers].config
+    sent = dsrun.send_to_data_service(dataset, config, optimize=optimize, ordered=ordered)
+    if plan.is_sure_of(int(local.cardinality())):
+        assert sent.cardinality() == local.cardinality()
+    for elements, offered in zip(wanted, undropped):
+        arrived = listed(sent)
+        assert len(arrived) == len(elements)
+        assert sent.cardinality() in (tf.data.UNKNOWN_CARDINALITY, len(arrived))
+        if plan.skeleton and not any(step[0] in recipes.UNSEEDED for step in recipe[1]):
             assert arrived == elements
-        elif re.search(r"drop_remainder dropped [1-9]", caplog.text):
-            assert not examples(arrived) - examples(elements)
-        else:
-            assert examples(arrived) == examples(elements)
+        elif not plan.mixed and (plan.skeleton or not batches_in_trainer(plan)):
+            assert collections.Counter(arrived) == collections.Counter(elements)
+        else:  # As many examples are dropped as locally, though they may be other ones.
+            assert not examples(arrived) - examples(offered)
+            assert sum(examples(arrived).values()) == sum(examples(elements).values())
+
+
+def note(plan):
+    hypothesis.event("ordered" if plan.skeleton else "unordered")
+    if plan.one_worker:
+        hypothesis.event("on one worker")
+    if any("on one worker" in warning for warning in plan.warnings):
+        hypothesis.event("with costly work on one worker")
+    if plan.mixed:
+        hypothesis.event("with joined batches")

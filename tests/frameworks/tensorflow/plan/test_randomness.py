@@ -1,5 +1,7 @@
 """Shuffles, seeds and augmentations."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,6 +11,12 @@ from tests.support.data import counted, listed
 
 Dataset = tf.data.Dataset
 ROWS, LABELS, BATCH = 4000, 10, 40
+
+
+@pytest.fixture
+def send(send):
+    """These are about how an unordered stream is divided."""
+    return functools.partial(send, ordered=False)
 
 
 def variety(batches):
@@ -39,7 +47,9 @@ def test_a_shuffle_of_sorted_data_mixes_as_well_as_the_local_one(
     if source == "filter":
         rows = rows.filter(lambda row: row % 7 > 0)
     local = rows.shuffle(buffer).batch(BATCH)
-    assert variety(send(local)) > 0.9 * variety(local)
+    sent = send(local)
+    next(iter(sent))  # Or one worker may take much of this short epoch while the other starts.
+    assert variety(sent) > 0.9 * variety(local)
 
 
 @pytest.mark.parametrize(

@@ -1,50 +1,117 @@
-"""Each worker has a last batch, and what drop_remainder drops from it is logged."""
+"""Workers join their short last batches, so an unordered epoch has the local number of batches."""
 
-import re
-
+import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.data import listed
+import dsrun
+from tests.support.data import in_parallel, listed
 
 Dataset = tf.data.Dataset
 
 
 def rows():
     """67 of them. The filter keeps workers from taking whole batches."""
-    return Dataset.range(101).map(tf.abs).filter(lambda x: x % 3 > 0)
+    return Dataset.range(1, 101).map(tf.abs).filter(lambda x: x % 3 > 0)
 
 
-def test_there_is_at_most_one_short_batch_for_each_worker(send):
-    sent = send(rows().batch(8))
-    batches = listed(sent)
-    assert sorted(row for batch in batches for row in batch) == listed(rows())
-    assert sum(len(batch) < 8 for batch in batches) <= 2
+def sizes(batches):
+    return sorted(map(len, batches))
 
 
-@pytest.mark.parametrize(
-    "batched",
-    [
-        lambda d: d.batch(8, drop_remainder=True),
-        lambda d: d.padded_batch(8, drop_remainder=True),
-        lambda d: d.bucket_by_sequence_length(
-            lambda x: tf.cast(x % 2, tf.int32), [1], [8, 4], drop_remainder=True
-        ),
-        lambda d: d.group_by_window(lambda x: x % 2, lambda _, w: w.batch(4, True), 9),
-    ],
-    ids=["batch", "padded_batch", "buckets", "group_by_window"],
-)
-def test_the_log_counts_what_was_dropped(send, caplog, batched):
-    sent = send(batched(rows()))
+def members(batches):
+    return sorted(row for batch in batches for row in batch)
+
+
+BATCHES = {
+    "batch": lambda d, drop: d.batch(8, drop),
+    "shuffled": lambda d, drop: d.shuffle(30).map(tf.abs).padded_batch(8, drop_remainder=drop),
+    "larger than a share": lambda d, drop: d.batch(60, drop),
+    "repeated first": lambda d, drop: d.repeat(3).batch(8, drop),
+    "repeated after": lambda d, drop: d.batch(8, drop).repeat(3),
+    "concatenated": lambda d, drop: d.concatenate(d).batch(8, drop),
+    "buckets": lambda d, drop: d.bucket_by_sequence_length(
+        lambda x: tf.cast(x % 2, tf.int32), [1], [8, 5], drop_remainder=drop
+    ),
+    "windows": lambda d, drop: d.group_by_window(lambda x: x % 2, lambda _, w: w.batch(4, drop), 9),
+}
+
+
+@pytest.mark.parametrize("drop", [False, True])
+@pytest.mark.parametrize("form", BATCHES)
+def test_the_batches_have_the_local_sizes(send, form, drop):
+    local = BATCHES[form](rows(), drop)
+    assert "but other ones than locally" in dsrun.explain(local, ordered=False)
+    sent, offered = send(local, ordered=False), members(listed(BATCHES[form](rows(), False)))
     for _ in range(2):
-        caplog.clear()
-        arrived = [row for batch in listed(sent) for row in batch]
-        (dropped,) = re.findall(r"drop_remainder dropped (\d+) example", caplog.text)
-        assert len(set(arrived)) == len(arrived) == 67 - int(dropped)
+        batches = listed(sent)
+        assert sizes(batches) == sizes(listed(local))
+        assert all(members(batches).count(row) <= offered.count(row) for row in members(batches))
 
 
-def test_workers_that_take_whole_batches_drop_only_what_is_dropped_locally(send):
+def test_examples_of_any_type_and_size_pass_through_a_join(send):
+    def example(x):
+        text = tf.strings.join([tf.strings.as_string(x), "\0"])
+        return x, text, tf.ragged.range([x % 3]), tf.fill([200_000], x)
+
+    local = Dataset.range(22).map(example).filter(lambda x, *_: x != 4).batch(16)
+    batches = list(send(local, ordered=False))
+    assert sorted(len(batch[0]) for batch in batches) == [5, 16]
+    for numbers, texts, ranges, large in batches:
+        assert list(texts.numpy()) == [b"%d\0" % x for x in numbers]
+        assert ranges.to_list() == [[list(range(x % 3))] for x in numbers]
+        np.testing.assert_array_equal(large, np.repeat(numbers, 200_000).reshape(-1, 200_000))
+
+
+@pytest.fixture
+def like_tfds(tmp_path):
+    for index in range(160):
+        (tmp_path / f"{index}.txt").write_text(f"{2 * index}\n{2 * index + 1}\n")
+    lines = Dataset.list_files(str(tmp_path / "*.txt")).interleave(tf.data.TextLineDataset)
+    return lines.apply(tf.data.experimental.assert_cardinality(320)).map(tf.strings.to_number)
+
+
+def test_a_known_length_is_kept_where_files_are_divided(send, like_tfds):
+    sent = send(like_tfds.shuffle(50).batch(64, drop_remainder=True))
+    assert len(sent) == 5
+    assert members(listed(sent)) == list(range(320))
+
+
+def test_ranks_in_step_know_their_length_too(send, like_tfds):
+    options = {"size": 2, "reuse_dataset": True, "round_robin": True}
+    sent = [send(like_tfds.batch(28), rank=rank, **options) for rank in range(2)]
+    first, second = in_parallel(listed, sent)
+    assert [*map(len, sent), len(first), len(second)] == [6] * 4
+    assert members(first + second) == list(range(320))
+
+
+def in_step(send, local, size):
+    options = {"size": size, "reuse_dataset": True, "round_robin": True}
+    return in_parallel(listed, [send(local, rank=rank, **options) for rank in range(size)])
+
+
+def said_to_have(count):
+    return Dataset.range(23).shuffle(23).apply(tf.data.experimental.assert_cardinality(count))
+
+
+def test_ranks_in_step_leave_over_what_an_asserted_length_says(send, caplog):
+    shares = in_step(send, said_to_have(23), 3)
+    assert list(map(len, shares)) == [7] * 3
+    assert len(set().union(*shares)) == 21
+    assert "2 element(s) left over" in caplog.text
+
+
+@pytest.mark.parametrize("count", [10, 22])
+def test_ranks_in_step_notice_an_asserted_length_that_is_too_low(send, count):
+    with pytest.raises(dsrun.PipelineError, match="gave more"):
+        in_step(send, said_to_have(count), 2)
+
+
+def test_an_endless_stream_fills_batches_that_no_share_of_a_pass_could(send):
+    batches = listed(send(rows().batch(60, drop_remainder=True).repeat()).take(5))
+    assert [len(set(batch)) for batch in batches] == [60] * 5
+
+
+def test_workers_that_take_whole_batches_give_the_local_ones(send):
     local = Dataset.range(67).map(tf.abs).batch(8, drop_remainder=True)
-    sent = send(local)
-    assert len(sent) == 8
-    assert sorted(listed(sent)) == listed(local)
+    assert sorted(listed(send(local, ordered=False))) == listed(local)

@@ -1,5 +1,7 @@
 """Pipelines that TensorFlow's own dynamic sharding gets wrong without an error."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -8,6 +10,12 @@ from tests.support.data import counted, listed
 
 Dataset = tf.data.Dataset
 HUNDRED = list(range(100))
+
+
+@pytest.fixture
+def send(send):
+    """These are about how an unordered stream is divided."""
+    return functools.partial(send, ordered=False)
 
 
 def test_zip_keeps_its_pairs(send):
@@ -117,7 +125,7 @@ def test_an_ignored_error_costs_the_same_batch_as_locally(send, ending):
 
 def test_an_unknown_operation_runs_on_one_worker(send, tmp_path, caplog):
     sent = send(Dataset.range(100).snapshot(str(tmp_path)))
-    assert "runs whole on one worker, which is slow: snapshot" in caplog.text
+    assert "on one worker as far as its snapshot, which is slow: snapshot" in caplog.text
     assert sorted(listed(sent)) == HUNDRED
 
 

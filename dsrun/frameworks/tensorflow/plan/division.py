@@ -1,0 +1,135 @@
+"""Plans an unordered stream, in which each worker runs the whole graph on its own share."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from dsrun.frameworks.tensorflow.graph.nodes import Node, walk
+from dsrun.frameworks.tensorflow.graph.transfer import PLANNED, TIMED, may_be_packed
+from dsrun.frameworks.tensorflow.plan import packing, python, seeds
+from dsrun.frameworks.tensorflow.plan.functions import Functions
+from dsrun.frameworks.tensorflow.plan.operations import (
+    Kind,
+    drop_remainder_index,
+    is_dataset,
+    kind_of,
+    public_name,
+)
+from dsrun.frameworks.tensorflow.plan.plan import Plan
+from dsrun.frameworks.tensorflow.plan.split import (
+    CannotSplit,
+    Splitter,
+    collapses,
+    needs_all_inputs,
+    on_one_worker,
+)
+
+_KEEP_ELEMENTS = {Kind.SHUFFLE, Kind.REPEAT, Kind.HINT, Kind.CACHE}
+KEEP_COUNTS = _KEEP_ELEMENTS | {Kind.MAP, Kind.BATCH}
+_IGNORE_ORDER = KEEP_COUNTS | {Kind.ELEMENTWISE, Kind.EXPAND}
+
+
+@dataclasses.dataclass
+class Division:
+    """What each worker runs. `obstacle` says what keeps some or all of that from being divided."""
+
+    work: Node
+    packing: str
+    heads: list[Node] = dataclasses.field(default_factory=list)
+    mixed: set[str] = dataclasses.field(default_factory=set)
+    obstacle: str = ""
+    repeated: str = ""  # What every worker repeats for the obstacle. Empty where one runs all.
+
+    def apply(self, plan: Plan, functions: Functions) -> None:
+        undivided, advice = plan.work, _advice(plan, functions)
+        plan.work, plan.packing, plan.heads = self.work, self.packing, self.heads
+        plan.mixed, plan.one_worker = self.mixed, bool(self.obstacle and not self.repeated)
+        if plan.one_worker:
+            slow = "This pipeline runs whole on one worker, which is slow"
+            plan.warnings.append(f"{slow}: {self.obstacle}. {advice}")
+        elif self.obstacle:
+            slow = f"Every worker repeats {self.repeated}, so more workers won't speed that up"
+            plan.warnings.append(f"{slow}: {self.obstacle}. {advice}")
+        if plan.runs_python:
+            plan.work, warnings, _ = python.attach(
+                plan.work, undivided, functions, plan.setting.key
+            )
+            plan.warnings += warnings
+
+
+def _advice(plan: Plan, functions: Functions) -> str:
+    if plan.setting.shared:  # This needs no change inside a library that builds the pipeline.
+        return (
+            "Build it for each rank's own share of the data, and send it with reuse_dataset=False."
+        )
+    if any(map(functions.is_generator, walk(plan.work))):
+        return "To use all workers, make a generator for each shard inside interleave."
+    return "Move that operation nearer to the source, or apply it to what the service returns."
+
+
+def divide(
+    plan: Plan, functions: Functions, tail: list[Node], workers: int, is_loose: bool
+) -> Division:
+    whole, setting = _packed(plan, functions, workers), plan.setting
+    if not setting.divided:
+        return whole
+    splitter = Splitter(functions, workers, setting.optimize, is_loose)
+    try:
+        if any(map(functions.is_generator, walk(whole.work))):
+            raise CannotSplit("from_generator can't be divided")
+        _check_order_free(tail, functions)
+        _check_known(whole.work, functions)
+        reshapes = any(kind_of(n.op) not in _KEEP_ELEMENTS for n in tail)
+        work = splitter.split(whole.work, same_elements=reshapes)
+        if racing := seeds.racing_node(splitter.heads, whole.work):
+            raise CannotSplit(f"{public_name(racing.op)} reads ahead in a shuffle that is repeated")
+    except CannotSplit as reason:
+        return Division(on_one_worker(whole.work), whole.packing, obstacle=str(reason))
+    mixed = {node.name for node in splitter.mixed} - {packing.NAME}
+    if not splitter.blockers:
+        return Division(work, whole.packing, splitter.heads, mixed)
+    in_heads = {node.name for node in walk(*splitter.heads)}
+    costly = [node for node in walk(whole.work) if not functions.are_light(node)]
+    held = [node for node in costly if node.name in in_heads]
+    name = public_name(splitter.blockers[0].op)
+    obstacle = f"{name} needs its whole input"
+    if held and len(held) == len(costly):
+        return Division(on_one_worker(whole.work), whole.packing, obstacle=obstacle)
+    what = f"the {public_name(held[-1].op)}" if held else "all the reading"
+    return Division(work, whole.packing, splitter.heads, mixed, obstacle, f"{what} before {name}")
+
+
+def _packed(plan: Plan, functions: Functions, workers: int) -> Division:
+    """Python code may wait for the trainer between two elements, and costs more than a message."""
+    setting = plan.setting
+    if (
+        not (setting.packs and setting.optimize and may_be_packed(plan.sent.specs))
+        or plan.runs_python
+    ):
+        return Division(plan.work, "")
+    batched = None if plan.has_tail else packing.planned(plan.work, functions, workers)
+    return Division(batched, PLANNED) if batched else Division(plan.work, TIMED)
+
+
+def _check_order_free(tail: list[Node], functions: Functions) -> None:
+    """The trainer's cache holds the elements in the order in which they arrived."""
+    batched = False
+    for node in tail:
+        kind = kind_of(node.op)
+        reads_batches = collapses(node) if kind is Kind.MAP else kind not in _KEEP_ELEMENTS
+        if (
+            kind not in _IGNORE_ORDER
+            or (batched and reads_batches)
+            or (kind is Kind.BATCH and drop_remainder_index(node))
+            or (kind is Kind.EXPAND and needs_all_inputs(node, functions))
+        ):
+            raise CannotSplit(f"{public_name(node.op)} needs the cache to keep the local order")
+        batched |= kind is Kind.BATCH
+
+
+def _check_known(root: Node, functions: Functions) -> None:
+    for node in walk(root):
+        is_unknown = (is_dataset(node) or node is root) and kind_of(node.op) is Kind.UNKNOWN
+        is_unknown |= "output_shapes" in node.attrs and not is_dataset(node)
+        if op := node.op if is_unknown else functions.unknown_op(node):
+            raise CannotSplit(f"{public_name(op)} {Kind.UNKNOWN.value}")

@@ -1,0 +1,101 @@
+"""Plans an ordered stream, in which the trainer runs a skeleton and the workers its segments."""
+
+from __future__ import annotations
+
+import functools
+
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow import private
+from dsrun.frameworks.tensorflow.graph.nodes import Node, rewrite, walk
+from dsrun.frameworks.tensorflow.plan import function_state, fusion, segment_work, turns
+from dsrun.frameworks.tensorflow.plan.cutter import Cutter
+from dsrun.frameworks.tensorflow.plan.functions import PYTHON_CALLS, Functions
+from dsrun.frameworks.tensorflow.plan.operations import is_a, public_name, sources_of
+from dsrun.frameworks.tensorflow.plan.plan import Plan, Reader
+from dsrun.frameworks.tensorflow.plan.skeleton import Segment, Skeleton
+
+# It needs no change inside a library that builds the pipeline from a list of files or a split.
+_ADVICE = (
+    "To use all workers, build this pipeline once for each share of the data, and join those: "
+    "tf.data.Dataset.from_tensor_slices(shares).interleave(lambda share: share, len(shares))."
+)
+
+
+def cut(plan: Plan, dataset: tf.data.Dataset, functions: Functions, reader: Reader) -> Skeleton:
+    fused = fusion.fused_batches(plan.original, functions, dataset.options())
+    work = rewrite(plan.work, lambda node: fusion.as_fused(node) if node.name in fused else node)
+    share = None
+    if reader.place and not plan.has_tail:
+        share = functools.partial(turns.share, place=reader.place, lockstep=reader.lockstep)
+    cutter = Cutter(
+        functions, optimize=plan.setting.optimize, has_nested=_has_nested(dataset, work)
+    )
+    return cutter.cut(work, share)
+
+
+def _has_nested(dataset: tf.data.Dataset, work: Node) -> bool:
+    specs = [tf.nest.flatten(stage.element_spec) for stage in private.stages_of(dataset)]
+    return any(isinstance(spec, tf.data.DatasetSpec) for some in specs for spec in some) or any(
+        is_a(node, "Window") or (is_a(node, "TensorSlice", "Tensor", "List") and sources_of(node))
+        for node in walk(work)
+    )
+
+
+def is_worth_it(skeleton: Skeleton, functions: Functions, reader: Reader) -> bool:
+    """Whether the skeleton beats an unordered plan that can't be divided.
+
+    Each rank that shares it runs the common segments again, and must get the same elements.
+    """
+    if reader.place is None:
+        return True
+    common = [segment for segment in skeleton.segments if not segment.is_own]
+    ops = {op for segment in common for member in segment.members for op in functions.ops(member)}
+    if ops & PYTHON_CALLS:
+        return False
+    costly = [segment for segment in common if _costly(segment, functions)]
+    if any(segment.undivided for segment in costly):
+        return False
+    return reader.workers > reader.place.size or not costly
+
+
+def _costly(segment: Segment, functions: Functions) -> list[Node]:
+    """A draw of integers, such as the seed of an index_shuffle, needs a worker but little time."""
+    return [node for node in segment.members if functions.costly_ops(node) - {"RandomUniformInt"}]
+
+
+def apply(
+    plan: Plan, skeleton: Skeleton, functions: Functions, reader: Reader, repeats: bool
+) -> None:
+    """`repeats` says that a seeded run must draw the same numbers each time."""
+    plan.skeleton = skeleton
+    states = function_state.generator_states(plan.sent, functions)
+    sends = 0 if plan.setting.is_dry_run else segment_work.count_sends(plan.fingerprint)
+    for segment in skeleton.segments:
+        is_common = bool(reader.place) and not segment.is_own
+        needs = segment_work.Needs(repeats, reader.binds_partners or is_common, states, sends)
+        work = segment_work.prepare(segment, plan.library, needs, plan.setting.key)
+        plan.works.append(work)
+        warnings = [*work.warnings, *_slow_parts(segment, functions, is_common)]
+        plan.warnings += [warning for warning in warnings if warning not in plan.warnings]
+    plan.one_worker = all(s.undivided and not s.is_one_of_many for s in skeleton.segments)
+
+
+def _slow_parts(segment: Segment, functions: Functions, is_common: bool) -> list[str]:
+    costly = segment.members if segment.is_unknown else _costly(segment, functions)
+    if not costly:
+        return []
+    found, name = [], public_name(costly[-1].op)
+    if segment.undivided and not segment.is_one_of_many:
+        name = "from_generator" if functions.is_generator(costly[-1]) else name
+        found.append(
+            f"This pipeline runs on one worker as far as its {name}, which is slow: "
+            f"{segment.undivided}. {_ADVICE}"
+        )
+    if is_common and not segment.has_lanes:
+        found.append(
+            f"The workers run this pipeline's {name} once for each rank, because the operations "
+            "after it decide which rank gets what. To run it once, give each rank a pipeline of "
+            "its own share of the data, and send it with reuse_dataset=False."
+        )
+    return found

@@ -1,0 +1,111 @@
+"""What the planner is told, and what it decides."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import secrets
+import sys
+from collections.abc import Iterator
+
+from dsrun.config.placement import Placement
+from dsrun.frameworks.tensorflow.graph.nodes import Library, Node, rewrite, walk
+from dsrun.frameworks.tensorflow.plan import caches, counts, python, seeds, turns
+from dsrun.frameworks.tensorflow.plan.operations import is_a
+from dsrun.frameworks.tensorflow.plan.order import Order
+from dsrun.frameworks.tensorflow.plan.segment_work import Work
+from dsrun.frameworks.tensorflow.plan.skeleton import Skeleton
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """A reader that can run a skeleton, and so can keep the local order."""
+
+    wish: bool | None = None  # The argument `ordered`.
+    place: Placement | None = None  # Among the ranks that share the stream, if there are several.
+    lockstep: bool = False
+    has_partners: bool = False  # Other processes of its launch may give the same rank.
+    binds_partners: bool = False  # They share the stream, so they must agree even without seeds.
+    workers: int = 2  # As the service was started, which all ranks agree on.
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What the planner needs to know of the service and of the stream's readers."""
+
+    workers: int
+    divided: bool = True  # False where every worker runs the whole pipeline.
+    optimize: bool = True
+    # The service's, which signs Python code. The default suits a plan that is never run.
+    key: bytes = dataclasses.field(default_factory=secrets.token_bytes, repr=False)
+    packs: bool = False  # The reader can take small elements in packs.
+    reader: Reader | None = None
+    shared: bool = False  # Several ranks read one stream.
+    is_dry_run: bool = False  # The plan is only shown, so it must leave no trace.
+
+
+@dataclasses.dataclass
+class Plan:
+    """Which part of a pipeline runs where, and what the user is to be told about that."""
+
+    setting: Setting
+    original: Node
+    library: Library
+    sent: Node  # The part of `original` that the workers compute.
+    work: Node  # What each worker runs for it.
+    fingerprint: str
+    shards: list[int]
+    seeds: list[seeds.Seeds] = dataclasses.field(default_factory=list)
+    options: list[Node] = dataclasses.field(default_factory=list)
+    paths: list[bytes] = dataclasses.field(default_factory=list)
+    heads: list[Node] = dataclasses.field(default_factory=list)
+    removed: set[str] = dataclasses.field(default_factory=set)
+    mixed: set[str] = dataclasses.field(default_factory=set)  # See Splitter.
+    modules: dict[str, str] = dataclasses.field(default_factory=dict)
+    order: Order = dataclasses.field(default=Order(False, "its reader can't keep an order"))
+    skeleton: Skeleton | None = None  # Of an ordered stream, which has `works` and no `work`.
+    works: list[Work] = dataclasses.field(default_factory=list)
+    one_worker: bool = False
+    packing: str = ""
+    runs_python: bool = False  # On the workers, so a second run may give other elements.
+    callables: python.Callables = dataclasses.field(default_factory=dict)  # Held for the tail.
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def has_tail(self) -> bool:
+        return self.sent is not self.original
+
+    def is_sure_of(self, cardinality: int) -> bool:
+        """Whether the cardinality that TensorFlow gives for the pipeline is more than a guess."""
+        with room_to_recurse(len(walk(self.original))):
+            return not any(counts.is_guessed(node, cardinality) for node in walk(self.original))
+
+    def with_tail(self, delivered: Node) -> Node:
+        """The trainer's graph, on top of the elements that the workers deliver."""
+
+        stores: dict[bytes, Node] = {}  # A graph has a copy of a cache for each use of it.
+
+        def change(node: Node) -> Node:
+            if node.name == self.sent.name:
+                return delivered
+            if is_a(node, "AssertCardinality"):
+                return node.inputs[0]
+            if is_a(node, "Cache"):
+                return stores.setdefault(caches.identity(node), caches.detached(node))
+            return node
+
+        whole, reader = rewrite(self.original, change), self.setting.reader
+        if self.skeleton and reader and reader.place:
+            return turns.share(whole, reader.place, reader.lockstep)
+        return whole
+
+
+@contextlib.contextmanager
+def room_to_recurse(nodes: int) -> Iterator[None]:
+    """A loop of concatenate() calls makes a graph deeper than Python's default limit."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + 3 * nodes)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)

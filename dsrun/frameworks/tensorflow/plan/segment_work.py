@@ -1,0 +1,195 @@
+"""The graph that workers run for each segment of an ordered stream."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import pickle
+import secrets
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dsrun import randomness
+from dsrun.bounded import BoundedDict
+from dsrun.frameworks.tensorflow import private
+from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph.nodes import Library, Node, const, make, signature
+from dsrun.frameworks.tensorflow.plan import function_state, keyed, python
+from dsrun.frameworks.tensorflow.plan.functions import (
+    GENERATOR,
+    PYTHON_CALLS,
+    Functions,
+    draws_random_numbers,
+)
+from dsrun.frameworks.tensorflow.plan.operations import Kind, argument, is_a, is_dataset, kind_of
+from dsrun.frameworks.tensorflow.plan.skeleton import Segment
+from dsrun.frameworks.tensorflow.runner import segments
+
+_Counts = BoundedDict[Any, int]
+_sends_by_seeding: weakref.WeakKeyDictionary[Any, _Counts] = weakref.WeakKeyDictionary()
+_sends_unseeded: _Counts = BoundedDict(10_000)
+
+
+@dataclasses.dataclass
+class Work:
+    """`library` has the functions that differ from the pipeline's own."""
+
+    segment: Segment
+    node: Node
+    library: Library
+    is_keyed: bool
+    runs_python: bool
+    may_vary: bool
+    may_wait: bool  # Its next element may come only once the trainer has had the last one.
+    width: int
+    # The first makes the keys, and each of the others seeds one of Python's generators.
+    salts: list[int]
+    warnings: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    """When a segment must draw the same numbers each time, and what else decides them."""
+
+    if_seeded: bool
+    always: bool  # Another process runs the same segment, and must get the same elements.
+    states: list[list[int]]  # Of the pipeline's tf.random.Generator objects and Keras seeds.
+    sends: int  # From `count_sends`.
+
+
+def prepare(segment: Segment, library: Library, needs: Needs, key: bytes) -> Work:
+    functions = Functions(library)
+    members = Node("NoOp", tuple(map(_without_datasets, segment.members)))
+    reached = list({id(f): f for n in members.inputs for f in functions.reached(n)}.values())
+    ops = {op for member in members.inputs for op in functions.ops(member)}
+    seeds, runs_python = keyed.seeds_in(reached), bool(ops & PYTHON_CALLS)
+    generators = function_state.generators_in(members, functions)
+    is_seeded = bool(generators) or any(map(any, seeds))
+    is_keyed = (
+        (needs.always and bool(seeds or generators or runs_python))
+        or (needs.if_seeded and (is_seeded or (runs_python and _keys_python(segment, functions))))
+        or (segment.has_lanes and keyed.has_unseeded_order(reached))  # Or no replay would match.
+    )
+    node, changed, warnings = _rows(segment), {}, []
+    if is_keyed:
+        twins = keyed.Twins(reached)
+        changed = dict(twins.library)
+        reseed = _reseed if runs_python and not segment.has_lanes else None
+        if not segment.has_lanes:
+            node = twins.in_step(node, _first_key, generators, reseed)
+        if lacking := sorted(
+            op for op in ops if draws_random_numbers(op) and not keyed.has_twin(op)
+        ):
+            warnings.append(
+                f"{lacking[0]} has no stateless twin, so its draws won't repeat from run to run or "
+                "from rank to rank. Draw with tf.random.uniform or tf.random.stateless_* instead."
+            )
+    for step in segment.steps:
+        node = step.on(node)
+    if is_keyed and segment.has_lanes:
+        node = twins.in_step(node, _first_key, generators, None)
+    node = _in_rounds(segment.transfer.sending(node), bool(segment.transfer.packing))
+    salts = [_salt(seeds, needs)]
+    if runs_python:
+        copies = Functions({**library, **changed})
+        node, more, own = python.attach(node, members, copies, key, segment.lossy)
+        warnings += more
+        states = randomness.save_all(own) if is_keyed else []
+        salts += [randomness.derive(_digestible(state), needs.sends) for state in states]
+    may_vary = any(map(functions.may_vary, members.inputs))
+    may_wait = segment.has_lanes and (GENERATOR in ops or segment.is_unknown)
+    width = 1 if is_keyed else _width(segment)
+    return Work(
+        segment, node, changed, is_keyed, runs_python, may_vary, may_wait, width, salts, warnings
+    )
+
+
+def count_sends(fingerprint: str) -> int:
+    """How often this pipeline has been sent since TensorFlow was last seeded.
+
+    Local epochs move the program's generators on. Workers move only copies, so a pipeline that is
+    sent again for each epoch would otherwise draw the same numbers each time.
+    """
+    seeding = private.global_seeding()
+    counts = _sends_unseeded
+    if seeding is not None:
+        counts = _sends_by_seeding.setdefault(seeding, BoundedDict(10_000))
+    counts[fingerprint] = count = counts.get(fingerprint, 0) + 1
+    return count
+
+
+def _without_datasets(member: Node) -> Node:
+    return dataclasses.replace(member, inputs=tuple(n for n in member.inputs if not is_dataset(n)))
+
+
+def _keys_python(segment: Segment, functions: Functions) -> bool:
+    """Nothing tells whether Python's generators were seeded, and keys allow no parallel stage."""
+    if private.is_op_determinism_enabled():
+        return True
+    if any(is_a(member, "ParallelMap") for member in segment.members):
+        return False
+    calls = collections.Counter(
+        bool(functions.ops(m) & PYTHON_CALLS) for m in segment.members if not functions.are_light(m)
+    )
+    return private.global_seeding() is not None or not calls[False]
+
+
+def _rows(segment: Segment) -> Node:
+    transfer = segment.input_transfer
+
+    def fetch(_: Node) -> Node:
+        columns = stages.callback(segments.INPUTS, [], transfer.carriers)
+        return stages.sliced([columns[i] for i in range(len(transfer.rows))], transfer.rows)
+
+    return transfer.restored(stages.flat_mapped(stages.counting(1), transfer.rows, fetch))
+
+
+def _in_rounds(dataset: Node, is_packed: bool) -> Node:
+    """The dataset again and again. A flag comes first in each element, and is off between rounds.
+
+    A new iterator would take 10 to 50 ms to set up its functions, for each request.
+    """
+    specs = [stages.FLAG, *(tf.TensorSpec(None, spec.dtype) for spec in dataset.specs)]
+
+    def one_round(_: Node, elements: Node) -> Node:
+        given = signature(specs[1:])
+        if is_packed:
+            size = stages.callback(segments.PACK_SIZE, [], [tf.int64])
+            elements = make("BatchDatasetV2", elements, size, const(False, tf.bool), **given)
+        else:
+            elements = make("TakeDataset", elements, const(-1), **given)
+        flagged = stages.mapped(elements, specs, lambda *parts: [const(True, tf.bool), *parts])
+        end = stages.single([stages.zero(spec.dtype) for spec in specs], specs)
+        return make("ConcatenateDataset", flagged, end, **signature(specs))
+
+    rounds = stages.counting(stages.ENDLESS)
+    return stages.flat_mapped(rounds, specs, one_round, [(dataset, tf.variant)])
+
+
+def _first_key() -> Node:
+    return stages.callback(segments.FIRST_KEY, [], [tf.int64])
+
+
+def _reseed(key: Node) -> Node:
+    return stages.callback(segments.RESEED, [(key, tf.int64)], [])
+
+
+def _salt(seeds: Sequence[tuple[int, int]], needs: Needs) -> int:
+    if not all(map(any, seeds)) and private.global_seeding() is None:
+        return secrets.randbits(62)
+    return randomness.derive(sorted(seeds), needs.states, needs.sends if needs.states else 0)
+
+
+def _digestible(state: Any) -> bytes:
+    """A torch tensor's pickle holds its address."""
+    return pickle.dumps(state.numpy() if hasattr(state, "numpy") else state)
+
+
+def _width(segment: Segment) -> int:
+    if segment.has_lanes or any(kind_of(n.op) is Kind.BATCH for n in segment.members):
+        return 1
+    calls = [argument(step, -1) for step in segment.steps if is_a(step, "ParallelMap")]
+    return -1 if -1 in calls and max(calls) <= 1 else max(calls, default=1)

@@ -1,0 +1,1 @@
+"""Ordered streams in the trainer: the skeleton runs here, and reads its segments from workers."""

@@ -1,0 +1,207 @@
+"""A pass over a segment that turns each input, such as a file, into a lane of any length.
+
+One runner reads a lane, a split at a time. The skeleton interleaves lanes as it would files.
+Lanes whose turn has yet to come are read ahead, as far as a bounded buffer allows.
+"""
+
+from __future__ import annotations
+
+import collections
+import logging
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from dsrun.client.loaders.scheduler import TICK_S
+from dsrun.client.loaders.splits import Split
+from dsrun.frameworks.tensorflow.trainer.ordered.program import Stage
+from dsrun.frameworks.tensorflow.trainer.ordered.segment_pass import (
+    AHEAD_BYTES,
+    Epoch,
+    InOrder,
+    Item,
+    SegmentPass,
+)
+from dsrun.frameworks.tensorflow.trainer.passes import PASSES
+from dsrun.net.arrays import Batch
+from dsrun.net.messages.segments import Made
+from dsrun.randomness import derive
+
+log = logging.getLogger("dsrun")
+
+_LANES_AHEAD_EACH = 2
+_UNDER_WAY = 2  # A lane's splits, so that its runner never waits for a request.
+_SINGLES_UNDER_WAY = 8
+_MOST_SPLITS = 1024  # That a lane holds. A lone one gains nothing from more than a few.
+
+
+class Lane(InOrder):
+    """What comes of one input. It is a feed, and that feed's only reader."""
+
+    def __init__(self, owner: LanePass, inputs: Batch, position: int) -> None:
+        super().__init__(owner)
+        self.transfer = owner.stage.segment.transfer
+        self._owner, self._inputs, self._position = owner, inputs, position
+        self._ask = owner.epoch.ask_for(owner.stage, derive(owner.key, position) >> 1)
+        self._pin = owner.epoch.splits.pin()
+        self._splits: collections.deque[tuple[Split, int]] = collections.deque()
+        self._asked = self._checksum = self._units = 0
+        self._making_s = 0.0
+        self._has_answer = self._has_ended = False
+
+    def open(self) -> Lane:
+        return self
+
+    def top_up(self, room_bytes: float, is_alone: bool) -> None:
+        """Ask for more, if there is room. The caller holds the pass's lock."""
+        pace = self._owner.pace
+        depth = _UNDER_WAY if self._owner.stage.most > 1 else _SINGLES_UNDER_WAY
+        most_splits = 2 * depth if is_alone else _MOST_SPLITS
+        answers = [split.value for split, _ in self._splits if split.is_done]
+        for made, _ in filter(None, answers):
+            self._note(made)
+        under_way = len(self._splits) - len(answers)
+        while not self._has_ended and under_way < (depth if self._has_answer else 1):
+            room = int(room_bytes / pace.unit_bytes) - sum(count for _, count in self._splits)
+            count = max(1, min(pace.count, int(room_bytes / pace.unit_bytes) // _UNDER_WAY))
+            if self._splits and (room < count or len(self._splits) >= most_splits):
+                return
+            ask = msgspec.structs.replace(self._ask, offset=self._asked, count=count)
+            split = self._owner.ask(ask, self._inputs, self._position, self._pin)
+            self._splits.append((split, count))
+            self._asked, under_way = self._asked + count, under_way + 1
+
+    def _note(self, made: Made) -> None:
+        if made.checksums and not self._has_answer:
+            self._ask.first_checksum = made.checksums[0]
+        self._has_answer = True
+        if made.ended:
+            self._has_ended = self._pin.is_released = True
+
+    def _more(self, timeout_s: float) -> Sequence[Item] | None:
+        owner = self._owner
+        with owner.changed:
+            owner.top_up(self)
+            if not self._splits:
+                raise StopIteration
+            first = self._splits[0][0]
+        if not owner.epoch.splits.wait(first, timeout_s):
+            return None
+        with owner.changed:
+            if not self._splits:
+                raise StopIteration
+            self._splits.popleft()
+            made, items = self._unpacked(first)
+            self._note(made)
+            self._making_s += made.making_s
+            self._units += sum(item.count for item in items if isinstance(item, Batch))
+            if made.ended:
+                owner.pace.note_lane(self._inputs.count, self._units, self._making_s)
+                self.close()
+            owner.top_up(self)
+        if made.checksums:
+            if made.checksums[1] != self._checksum:
+                log.warning(
+                    "%s was read again on %s after a fault, and gave other elements than before. "
+                    "This epoch may lack some, and may have others twice.",
+                    first.name(0),
+                    first.where,
+                )
+            self._checksum = made.checksums[2]
+        return items
+
+    def close(self) -> None:
+        with self._owner.changed:
+            self._has_ended = self._pin.is_released = True
+            while self._splits:
+                self._splits.pop()[0].cancel()
+            self._owner.forget(self)
+
+
+class LanePass(SegmentPass):
+    """Its reader gets the number of each lane's feed. The lanes may outlast that reader."""
+
+    def __init__(self, epoch: Epoch, stage: Stage, key: int) -> None:
+        super().__init__(epoch, stage, key)
+        self._lanes: dict[Lane, None] = {}  # Those that still have splits to take.
+        self._ahead: collections.deque[Lane | Exception | None] = collections.deque()
+        self._wants_inputs = True
+
+    def _feed(self) -> None:
+        position = 0
+        while True:
+            with self.changed:
+                for lane in self._lanes:
+                    self.top_up(lane)
+                if self.is_closed or not (self._wants_inputs or self._lanes):
+                    return
+                most = _LANES_AHEAD_EACH * self.epoch.splits.workers
+                if not self._wants_inputs or len(self._ahead) >= most:
+                    self.changed.wait(TICK_S / 4 if self._lanes else None)
+                    continue
+            inputs, error = self.gather(self._inputs_each())
+            with self.changed:
+                if self._wants_inputs and inputs:
+                    lane = Lane(self, inputs, position)
+                    self._lanes[lane] = None
+                    self._ahead.append(lane)
+                    position += inputs.count
+                if self._wants_inputs and (error or not inputs):
+                    self._ahead.append(error)
+                    self._wants_inputs = error is not None
+                self.changed.notify_all()
+
+    def _inputs_each(self) -> int:
+        """A lane costs milliseconds. Keys count within one, so they must not depend on timing."""
+        is_free = self.stage.segment.is_chained and not self.stage.is_keyed
+        return self.pace.inputs_each if is_free else 1
+
+    def top_up(self, lane: Lane) -> None:
+        lane.top_up(AHEAD_BYTES / max(len(self._lanes), 2), len(self._lanes) == 1)
+
+    def forget(self, lane: Lane) -> None:
+        self._lanes.pop(lane, None)
+        self.changed.notify_all()
+
+    def next_lane(self, timeout_s: float) -> Lane | Exception | None:
+        with self.changed:
+            if not self.changed.wait_for(lambda: self._ahead or self.is_closed, timeout_s):
+                return None
+            if self.is_closed or self._ahead[0] is None:
+                raise StopIteration
+            self.changed.notify_all()
+            return self._ahead.popleft()
+
+    def drop_those_ahead(self) -> None:
+        with self.changed:
+            self._wants_inputs = False
+            for lane in self._ahead:
+                if isinstance(lane, Lane):
+                    lane.close()
+            self._ahead = collections.deque([None])
+            self.changed.notify_all()
+
+    def close(self) -> None:
+        with self.changed:
+            super().close()
+            self.drop_those_ahead()
+            for lane in list(self._lanes):
+                lane.close()
+
+
+class LaneNumbers(InOrder):
+    """The reader of a pass with lanes."""
+
+    def __init__(self, owner: LanePass) -> None:
+        super().__init__(owner)
+        self._owner = owner
+
+    def _more(self, timeout_s: float) -> Sequence[Item] | None:
+        lane = self._owner.next_lane(timeout_s)
+        if isinstance(lane, Lane):
+            return [Batch([np.array(PASSES.number_of(lane), np.int64)], 0)]
+        return None if lane is None else [lane]
+
+    def close(self) -> None:
+        self._owner.drop_those_ahead()

@@ -1,0 +1,166 @@
+"""An ordered plan as the runners' payload, and as the trainer's graphs for each epoch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import msgspec
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow.graph import eager, stages
+from dsrun.frameworks.tensorflow.graph.nodes import GraphDef, Node, const, emit, walk, with_values
+from dsrun.frameworks.tensorflow.graph.segment_codec import SegmentCodec
+from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES, element_bytes, may_be_packed
+from dsrun.frameworks.tensorflow.plan import constants, function_state, keyed, paths, seeds
+from dsrun.frameworks.tensorflow.plan.operations import STOP_EARLY, is_a, is_dataset
+from dsrun.frameworks.tensorflow.plan.plan import Plan
+from dsrun.frameworks.tensorflow.plan.segment_work import Work
+from dsrun.frameworks.tensorflow.plan.skeleton import Segment, Skeleton
+from dsrun.frameworks.tensorflow.runner import constant_store, interleave
+from dsrun.net.arrays import PACK_ELEMENTS
+from dsrun.net.compression import Compressor
+from dsrun.net.messages.segments import Segments, SegmentSpec
+from dsrun.net.messages.trainers import Seeds
+from dsrun.net.payload import TaskPayload
+from dsrun.process import templates
+
+IS_SOUND = "dsrun_is_sound"
+EPOCH_NODE = "dsrun_ordered_epoch"
+_MOST_PACKED, _MOST = 16384, 256
+_FED_PACK = 64
+_NEVER_FAIL = ("Range", "Shuffle", "Repeat", "Take", "Skip", "Shard", "Zip", "Batch")
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """What the trainer needs to feed one segment, and to read it."""
+
+    number: int
+    segment: Segment
+    inputs: GraphDef  # In packs. An error among them costs its whole pack.
+    is_last: bool  # The skeleton reads it, and no other segment's inputs do.
+    salts: slice  # Of the run's seeds.
+    is_keyed: bool
+    most: int  # Inputs or elements in a split.
+
+
+class OrderedProgram:
+    """`seeds` are this rank's. Ranks that share the stream all use those of rank 0."""
+
+    def __init__(self, plan: Plan, skeleton: Skeleton, compression: str | None) -> None:
+        self._plan = plan
+        self._held: list[object] = []
+        self.seeds: list[tuple[int, int, int, int]] = list(plan.seeds)
+        self.root = self._for_trainer(_checked(skeleton))
+        in_root = set(walk(skeleton.root))
+        may_be_cut = _read_in_part(skeleton)
+        self.stages = []
+        for number, work in enumerate(plan.works):
+            segment, start = work.segment, len(self.seeds)
+            self.seeds += [(salt, 0, -1, 0) for salt in work.salts]
+            datasets = filter(is_dataset, walk(segment.inputs))
+            may_fail = not all(is_a(node, *_NEVER_FAIL) for node in datasets)
+            is_lone = may_fail and (segment.lossy or segment in may_be_cut)
+            size = 1 if is_lone else _pack_size(segment, plan.works)
+            inputs = eager.as_it_is(
+                stages.batched(segment.input_transfer.sending(segment.inputs), size)
+            )
+            self.stages.append(
+                Stage(
+                    number,
+                    segment,
+                    self._for_trainer(inputs),
+                    segment.feed in in_root,
+                    slice(start, len(self.seeds)),
+                    work.is_keyed,
+                    1 if work.may_wait else _MOST_PACKED if segment.transfer.packing else _MOST,
+                )
+            )
+        self.payload, self.codec = self._payload(compression)
+
+    def _for_trainer(self, root: Node) -> GraphDef:
+        root, large = constants.extract(root)
+        self._held += [constant_store.hold(n, c.value, c.content) for n, c in large.items()]
+        graph = emit(root, self._plan.library)
+        function_state.fix_order(graph)
+        if not interleave.IS_LOOK_AHEAD_SAFE:
+            interleave.stop_looking_ahead(graph)
+        return graph
+
+    def _payload(self, compression: str | None) -> tuple[TaskPayload, SegmentCodec]:
+        sent = Segments([], {}, self._plan.modules, compression)
+        for work in self._plan.works:
+            node, large = constants.extract(work.node)
+            sent.constants |= {name: (c.value, c.content) for name, c in large.items()}
+            sent.specs.append(self._spec(work, node))
+        always = "snappy" if compression == "snappy" else None
+        codec = SegmentCodec(sent.specs, Compressor(always, is_local=False))
+        data = msgspec.msgpack.encode(sent)
+        return TaskPayload(templates.TENSORFLOW, data, codec, (), (), None), codec
+
+    def _spec(self, work: Work, node: Node) -> SegmentSpec:
+        segment = work.segment
+        has_seeds = any(map(seeds.is_seeded_op, segment.members))
+        for options in self._plan.options:
+            node = options.on(node, node.specs)
+        graph = emit(eager.as_it_is(node), {**self._plan.library, **work.library})
+        paths.anchor(graph)
+        function_state.unseed_random_ops(graph)
+        function_state.fix_order(graph)
+        if work.is_keyed:
+            keyed.make_sequential(graph)
+        return SegmentSpec(
+            graph.SerializeToString(),
+            [dtype.as_datatype_enum for dtype in segment.input_transfer.carriers],
+            [dtype.as_datatype_enum for dtype in segment.transfer.carriers],
+            bool(segment.transfer.packing),
+            segment.has_lanes,
+            segment.lossy
+            or work.runs_python
+            or work.may_wait
+            or (segment.has_lanes and work.may_vary),
+            segment.has_lanes and (work.may_vary or work.runs_python),
+            has_seeds or work.runs_python,
+            work.width,
+        )
+
+    def constants_for(self, epoch: int, run_seeds: Seeds) -> dict[str, int]:
+        return seeds.constants_for(epoch, run_seeds[: len(self._plan.seeds)])
+
+
+def serialized(graph: GraphDef, values: Mapping[str, int]) -> bytes:
+    return with_values(graph, {name: const(value) for name, value in values.items()})
+
+
+def _pack_size(segment: Segment, works: Sequence[Work]) -> int:
+    """How many inputs to read at once. Python code may wait for the trainer between two of them."""
+    nodes, specs = set(walk(segment.inputs)), segment.inputs.specs
+    is_fed = any(work.segment.feed in nodes for work in works)
+    if not may_be_packed(specs) or (is_fed and any(work.runs_python for work in works)):
+        return 1
+    most = _FED_PACK if is_fed or any(spec.dtype == tf.string for spec in specs) else PACK_ELEMENTS
+    return min(most, PACK_BYTES // max(element_bytes(specs), 1))
+
+
+def _checked(skeleton: Skeleton) -> Node:
+    """An ignore_errors in the skeleton would also hide that the service has failed."""
+    if not any(segment.lossy for segment in skeleton.segments):
+        return skeleton.root
+
+    def is_sound(*arguments: Node) -> list[Node]:
+        return [stages.callback(IS_SOUND, [(arguments[-1], tf.int64)], [tf.bool])]
+
+    return stages.taken_while(skeleton.root, is_sound, [(const(0, name=EPOCH_NODE), tf.int64)])
+
+
+def _read_in_part(skeleton: Skeleton) -> set[Segment]:
+    """The segments whose reader may stop before their end."""
+    found: set[Segment] = set()
+    readers: list[tuple[Node, Segment | None]] = [(skeleton.root, None)]
+    readers += [(segment.inputs, segment) for segment in reversed(skeleton.segments)]
+    for root, fed in readers:
+        stops = [root] if fed in found else [n for n in walk(root) if is_a(n, *STOP_EARLY)]
+        before = set(walk(*stops))
+        found |= {segment for segment in skeleton.segments if segment.feed in before}
+    return found

@@ -1,0 +1,181 @@
+"""One pass over one segment: what its two kinds have in common."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any, Protocol, Union
+
+import numpy as np
+import tensorflow as tf
+
+from dsrun.client.loaders.split_stream import SplitStream
+from dsrun.client.loaders.splits import Pin, Split
+from dsrun.errors import DsrunError
+from dsrun.frameworks.tensorflow.graph import eager
+from dsrun.frameworks.tensorflow.private import worker_error
+from dsrun.frameworks.tensorflow.trainer.ordered.pace import Pace
+from dsrun.frameworks.tensorflow.trainer.ordered.program import Stage
+from dsrun.frameworks.tensorflow.trainer.passes import ElementError
+from dsrun.net.arrays import Batch, joined
+from dsrun.net.messages.data import Failure
+from dsrun.net.messages.segments import Ask, Made
+from dsrun.process import threads
+
+AHEAD_BYTES = 256 << 20  # What one pass may have asked for, and not yet given to its reader.
+_EXIT_WAIT_S = 2.0
+
+Item = Union[Batch, Exception]
+
+_feeders: weakref.WeakKeyDictionary[threading.Thread, weakref.ref[SegmentPass]]
+_feeders = weakref.WeakKeyDictionary()
+
+
+class Epoch(Protocol):
+    """What a pass needs of the epoch that it belongs to."""
+
+    splits: SplitStream
+    paces: list[Pace]
+    failure: Exception | None
+
+    def ask_for(self, stage: Stage, key: int) -> Ask: ...
+    def inputs_of(self, stage: Stage) -> tf.Tensor: ...
+    def fail(self, error: Exception) -> None: ...
+    def raised(self, stage: Stage, error: Exception) -> ElementError: ...
+    def cause_of(self, error: tf.errors.OpError) -> Exception: ...
+
+
+class SegmentPass:
+    """A thread reads the segment's inputs, and asks workers for what comes of them."""
+
+    def __init__(self, epoch: Epoch, stage: Stage, key: int) -> None:
+        self.epoch, self.stage, self.key = epoch, stage, key
+        self.pace = epoch.paces[stage.number]
+        self.changed = threading.Condition()
+        self.is_closed = False
+        self._inputs: eager.ArrayIterator | None = None
+        self._rest: Batch | None = None
+
+    def start(self) -> None:
+        _feeders[threads.start("feeder", self._run, self._fail)] = weakref.ref(self)
+
+    def _run(self) -> None:
+        try:
+            types = self.stage.segment.input_transfer.carriers
+            self._inputs = eager.ArrayIterator(self.epoch.inputs_of(self.stage), types)
+            self._feed()
+        finally:
+            self._inputs = None
+
+    def _feed(self) -> None:
+        raise NotImplementedError
+
+    def _fail(self, error: Exception) -> None:
+        if not self.is_closed:
+            self.epoch.fail(error)
+
+    def gather(self, most: int) -> tuple[Batch | None, Exception | None]:
+        """The next inputs, and the error that follows them. Neither, at their end."""
+        rows: list[Batch] = []
+        try:
+            while self._inputs and most:
+                if self._rest is None and (arrays := self._inputs.next()):
+                    self._rest = Batch(arrays, len(arrays[0]))
+                if self._rest is None:
+                    self._inputs = None
+                else:
+                    first, self._rest = self._rest.split(most)
+                    rows.append(first)
+                    most -= first.count
+        except tf.errors.OpError as error:
+            if not self.stage.segment.lossy:
+                self._inputs = None
+            return joined(rows) if rows else None, self.epoch.cause_of(error)
+        return joined(rows) if rows else None, None
+
+    def ask(self, ask: Ask, inputs: Batch, position: int, pin: Pin | None = None) -> Split:
+        """`position` is that of the first input."""
+        units, pace = ask.count or inputs.count, self.pace
+        input_bytes = 0 if pin else inputs.size_bytes
+
+        def note(answer: tuple[Made, list[np.ndarray]]) -> Any:
+            made, size_bytes = answer[0], max(input_bytes, Batch(answer[1]).size_bytes)
+            count = sum(item if isinstance(item, int) else 1 for item in made.items)
+            pace.note(count if pin else units, made.width, made.making_s, size_bytes)
+            return answer
+
+        def name(_: int) -> str:
+            span = f" to {position + units - 1}" if units > 1 and not pin else ""
+            return f"Input {position}{span} of this pipeline's {self.stage.segment.name}"
+
+        splits = self.epoch.splits
+        is_typical = not pin and pace.is_typical(units)
+        return splits.ask(splits.payload, (ask, inputs.arrays), name, pin, note, None, is_typical)
+
+    def close(self) -> None:
+        with self.changed:
+            self.is_closed = True
+            self.changed.notify_all()
+
+
+class InOrder:
+    """Gives a reader the elements and the errors of some splits, one split after the other."""
+
+    def __init__(self, owner: SegmentPass) -> None:
+        self._epoch, self._stage = owner.epoch, owner.stage
+        self._items: collections.deque[Item] = collections.deque()
+        self._error: Exception | None = None
+        self._is_over = False
+
+    def _more(self, timeout_s: float) -> Sequence[Item] | None:
+        """What follows, or None if that is not there yet. Raises StopIteration at the end."""
+        raise NotImplementedError
+
+    def poll(self, timeout_s: float) -> Sequence[np.ndarray] | None:
+        epoch, stage = self._epoch, self._stage
+        if self._error:  # The trainer has ignored it, and this segment has dropped more than that.
+            epoch.fail(self._error)
+            self._is_over = True
+        if self._is_over:
+            raise StopIteration
+        try:
+            if not (self._items or epoch.failure):
+                self._items.extend(self._more(timeout_s) or ())
+        except DsrunError as error:
+            epoch.fail(error)
+        if epoch.failure:
+            self._is_over = True
+            raise epoch.raised(stage, epoch.failure)
+        item = self._items.popleft() if self._items else None
+        if isinstance(item, Exception):
+            self._error = None if stage.segment.lossy else item
+            raise epoch.raised(stage, item)
+        if item and stage.is_last:
+            epoch.splits.meter.elements += item.count
+        return item.arrays if item else None
+
+    def _unpacked(self, split: Split) -> tuple[Made, list[Item]]:
+        made, arrays = split.take()
+        width, items, rest = len(self._stage.segment.transfer.specs), [], iter(arrays)
+        for item in made.items:
+            items.append(
+                worker_error(item.code, f"On {split.where}: {item.summary}")
+                if isinstance(item, Failure)
+                else Batch([next(rest) for _ in range(width)], item)
+            )
+        return made, items
+
+
+@atexit.register
+def _await_feeders() -> None:
+    """A thread that returns from TensorFlow while Python shuts down aborts the process."""
+    feeders, deadline = dict(_feeders), time.monotonic() + _EXIT_WAIT_S
+    for reference in feeders.values():
+        if owner := reference():
+            owner.close()
+    for thread in feeders:
+        thread.join(max(0.0, deadline - time.monotonic()))

@@ -1,0 +1,62 @@
+"""What an ordered tf.data stream asks of its runners, inside a loader's payload and splits."""
+
+from typing import Optional, Union
+
+from msgspec import Struct
+
+from dsrun.net.messages.data import ConstantValue, Failure
+
+
+class SegmentSpec(Struct):
+    """One segment's graph. The types are those of the arrays that it takes and gives."""
+
+    graph: bytes
+    input_types: list[int]
+    types: list[int]
+    is_packed: bool
+    has_lanes: bool
+    goes_singly: bool  # An error must cost no other element, and nothing may be run again.
+    may_vary: bool  # A second run of a lane may give other elements.
+    is_per_epoch: bool  # Its graph has seeds, or Python code whose copy starts anew.
+    width: int  # How many inputs it works on at once. -1 stands for one on each core.
+
+
+class Segments(Struct):
+    """The payload. `modules` loads the operations that are not TensorFlow's own."""
+
+    specs: list[SegmentSpec]
+    constants: dict[str, tuple[ConstantValue, bytes]]
+    modules: dict[str, str]
+    compression: Optional[str]
+
+
+class EpochValues(Struct):
+    """What differs from epoch to epoch in a stream's graphs."""
+
+    pin: int  # Stands for the epoch, and is released at its end.
+    constants: dict[str, int]  # By the names of their nodes.
+
+
+class Ask(Struct, tag=True):
+    """Asks for all that comes of some inputs, or for a part of one input's lane. They follow."""
+
+    segment: int
+    epoch: EpochValues
+    key: int  # Of the first input, or of the lane's first element.
+    salts: list[int]  # For Python's generators. Empty where those are not keyed.
+    link_s_per_byte: float
+    offset: int = 0
+    count: int = 0
+    first_checksum: Optional[int] = None  # Of the lane's first element, once that is known.
+
+
+class Made(Struct, tag=True):
+    """The answer. Each item is an error, or the number of elements in the next group of arrays."""
+
+    segment: int
+    items: list[Union[int, Failure]]
+    making_s: float
+    width: int
+    ended: bool = False
+    # Of a lane that may vary: its first element, and all before and up to the end of this part.
+    checksums: Optional[tuple[int, int, int]] = None
