@@ -11,7 +11,7 @@ import click
 from benchmarks import results
 
 # Each is a module whose `measure(rounds)` yields results.
-_TABLES = ("speed", "growth", "sharing", "faults", "loaders", "offload", "links", "launch")
+_TABLES = ("speed", "order", "growth", "sharing", "faults", "loaders", "offload", "links", "launch")
 _IN_NAMESPACES = ("links", "launch")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 _WARM_UP_S = 1.0
-_CHECKED = 3
+CHECKED = 3
 _SETTLE_S = 0.5
 
 
@@ -23,7 +23,7 @@ class Rate:
 def rate(dataset: tf.data.Dataset, check: Callable[[Any], None], measure_s: float = 3.0) -> Rate:
     """The steady rate. The first elements and the last are checked, outside the measured time."""
     iterator = iter(dataset)
-    for _ in range(_CHECKED):
+    for _ in range(CHECKED):
         check(next(iterator))
     start = time.perf_counter()
     while time.perf_counter() - start < _WARM_UP_S:  # Drains what piled up during the checks.
