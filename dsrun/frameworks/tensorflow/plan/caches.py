@@ -9,7 +9,14 @@ import tensorflow as tf
 from dsrun.frameworks.tensorflow.graph.nodes import Node, const, make, rewrite, walk
 from dsrun.frameworks.tensorflow.plan import seeds
 from dsrun.frameworks.tensorflow.plan.functions import Functions
-from dsrun.frameworks.tensorflow.plan.operations import STOP_EARLY, Kind, is_a, kind_of, sources_of
+from dsrun.frameworks.tensorflow.plan.operations import (
+    STOP_EARLY,
+    Kind,
+    is_a,
+    kind_of,
+    sources_of,
+    stem,
+)
 
 
 def file_of(cache: Node) -> bytes:
@@ -27,12 +34,24 @@ def first_random(root: Node, functions: Functions) -> Node | None:
         if is_a(cache, "Cache") and not is_complete(cache):
             nodes = walk(cache)
             # A cache that is not read to its end keeps nothing, and its shuffles go on changing.
-            unsure = any(map(seeds.changes_each_time, nodes)) and any(
-                is_a(reader, *STOP_EARLY) for reader in readers_of(root, cache)
-            )
+            is_changing = any(map(seeds.changes_each_time, nodes))
+            unsure = is_changing and may_stay_unfilled(root, cache, functions)
             if unsure or seeds.redraws(cache) or any(map(functions.may_vary, nodes)):
                 return cache
     return None
+
+
+def may_stay_unfilled(root: Node, cache: Node, functions: Functions) -> bool:
+    """Whether a reader may stop early. A function can, if it captures the cache or is given it."""
+    readers = readers_of(root, cache)
+    after = {cache, *readers}
+    lists = {node for node in readers if kind_of(node.op) is Kind.SOURCE}
+    for reader in readers:
+        is_given = after.intersection(sources_of(reader)[1:]) or lists.intersection(walk(reader))
+        ops = {reader.op, *(functions.ops(reader) if is_given else ())}
+        if any(stem(op) in STOP_EARLY or op == "MakeIterator" for op in ops):
+            return True
+    return False
 
 
 def readers_of(root: Node, cache: Node) -> list[Node]:

@@ -15,7 +15,9 @@ from tensorflow.core.framework import dataset_metadata_pb2
 
 import dsrun
 from dsrun.frameworks.tensorflow.graph.nodes import walk
-from dsrun.frameworks.tensorflow.plan.operations import Kind, is_a, kind_of
+from dsrun.frameworks.tensorflow.plan.caches import may_stay_unfilled
+from dsrun.frameworks.tensorflow.plan.functions import Functions
+from dsrun.frameworks.tensorflow.plan.operations import Kind, kind_of
 from dsrun.frameworks.tensorflow.plan.plan import Reader, Setting
 from dsrun.frameworks.tensorflow.plan.planner import make_plan
 from dsrun.frameworks.tensorflow.plan.seeds import redraws
@@ -74,7 +76,9 @@ def tail_of(plan):
 
 def repeats_a_shuffle(plan):
     """On the workers, or from the trainer through a cache that may never be filled."""
-    may_stop = any(is_a(n, "Take", "TakeWhile", "Zip", "DirectedInterleave") for n in tail_of(plan))
+    may_stop = plan.has_tail and may_stay_unfilled(
+        plan.original, plan.sent, Functions(plan.library)
+    )
     on_workers = any(seeds.offset < 0 < seeds.stride for seeds in plan.seeds)
     return on_workers or (may_stop and redraws(plan.original))
 

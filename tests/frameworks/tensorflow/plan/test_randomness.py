@@ -83,9 +83,17 @@ def test_two_uses_of_a_repeated_shuffle_have_different_orders(send):
     assert sum(left == right for left, right in pairs) < 15
 
 
-def test_a_cache_that_is_never_completed_does_not_freeze_its_shuffle(send):
+READS_A_FEW = {
+    "take": lambda cache: cache.take(5),
+    "captured": lambda cache: Dataset.range(2).flat_map(lambda _: cache.take(5)),
+    "listed": lambda cache: Dataset.from_tensors(cache).flat_map(lambda given: given.take(5)),
+}
+
+
+@pytest.mark.parametrize("reader", READS_A_FEW)
+def test_a_cache_that_is_never_completed_does_not_freeze_its_shuffle(send, reader):
     def build():
-        return Dataset.range(50).shuffle(50, seed=1).cache().take(5)
+        return READS_A_FEW[reader](Dataset.range(50).shuffle(50, seed=1).cache())
 
     local, sent = build(), send(build())
     for _ in range(3):
