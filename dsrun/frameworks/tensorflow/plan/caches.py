@@ -18,6 +18,11 @@ from dsrun.frameworks.tensorflow.plan.operations import (
     stem,
 )
 
+_PASS_ERRORS = (
+    Kind.MAP, Kind.ELEMENTWISE, Kind.EXPAND, Kind.SHUFFLE, Kind.REPEAT, Kind.HINT, Kind.CACHE,
+    Kind.CONCATENATE, Kind.IGNORE_ERRORS,
+)  # fmt: skip
+
 
 def file_of(cache: Node) -> bytes:
     return cache.inputs[1].value.item()
@@ -52,6 +57,26 @@ def may_stay_unfilled(root: Node, cache: Node, functions: Functions) -> bool:
         if any(stem(op) in STOP_EARLY or op == "MakeIterator" for op in ops):
             return True
     return False
+
+
+def repeating_errors(root: Node, removed: set[str]) -> list[Node]:
+    """The removed caches whose input's errors cost other elements before they are ignored.
+
+    Locally that happens only in the pass that fills the cache, which stores no errors.
+    """
+    found = []
+    for cache in (node for node in walk(root) if is_a(node, "Cache") and node.name in removed):
+        readers = readers_of(root, cache)
+        ignored = set(walk(*(node.inputs[0] for node in readers if is_a(node, "IgnoreErrors"))))
+        if any(node in ignored and kind_of(node.op) not in _PASS_ERRORS for node in readers):
+            found += [] if _has_no_errors(cache.inputs[0]) else [cache]
+    return found
+
+
+def _has_no_errors(node: Node) -> bool:
+    while is_a(node, "Shuffle", "Prefetch", "Options"):
+        node = node.inputs[0]
+    return is_a(node, "IgnoreErrors", "Range", "TensorSlice", "Tensor")
 
 
 def readers_of(root: Node, cache: Node) -> list[Node]:

@@ -46,6 +46,12 @@ def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
         )
     resolved = caches.resolve(_without_hints(work, plan), functions, setting.divided)
     plan.removed |= resolved.removed
+    if caches.repeating_errors(plan.sent, plan.removed):
+        plan.warnings.append(
+            "Workers don't keep this pipeline's cache, so an error before it costs the elements "
+            "around it in every pass, and locally only in the first. Put ignore_errors before the "
+            "cache."
+        )
     plan.work, plan.seeds = seeds.make_settable(resolved.root, resolved.frozen, setting.divided)
     plan.paths = paths.sample(plan.work, functions)
     plan.modules = libraries.modules_of(plan.work, library)

@@ -45,6 +45,13 @@ def test_a_cache_of_random_values_runs_in_the_trainer():
     assert [where for _, where in places(local)][1:] == ["divided", "trainer", "trainer"]
 
 
+def test_it_warns_where_errors_before_a_cache_cost_a_batch_in_every_pass():
+    rows, advice = Dataset.range(9).map(tf.abs), "Put ignore_errors before the cache"
+    assert advice in " ".join(dsrun.explain(rows.cache().batch(2).ignore_errors()).split())
+    for harmless in rows.ignore_errors().cache().batch(2), rows.cache().map(tf.abs):
+        assert "Warning" not in dsrun.explain(harmless.ignore_errors())
+
+
 def test_it_says_why_a_pipeline_runs_on_one_worker():
     local = Dataset.range(9).map(tf.abs).scan(0.0, lambda s, x: (s + tf.random.uniform([]), x))
     assert {where for _, where in places(local)} == {"one worker"}

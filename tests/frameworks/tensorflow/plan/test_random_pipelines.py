@@ -15,12 +15,12 @@ from tensorflow.core.framework import dataset_metadata_pb2
 
 import dsrun
 from dsrun.frameworks.tensorflow.graph.nodes import walk
-from dsrun.frameworks.tensorflow.plan.caches import may_stay_unfilled
+from dsrun.frameworks.tensorflow.plan.caches import may_stay_unfilled, repeating_errors
 from dsrun.frameworks.tensorflow.plan.functions import Functions
 from dsrun.frameworks.tensorflow.plan.operations import Kind, kind_of
 from dsrun.frameworks.tensorflow.plan.plan import Reader, Setting
 from dsrun.frameworks.tensorflow.plan.planner import make_plan
-from dsrun.frameworks.tensorflow.plan.seeds import redraws
+from dsrun.frameworks.tensorflow.plan.seeds import redraws, repeated_nodes
 from tests.frameworks.tensorflow.plan import recipes
 from tests.support import running_service
 from tests.support.data import in_parallel, listed
@@ -118,6 +118,11 @@ def compare(services, build, recipe, workers, optimize, ordered, epochs):
         assert "ignore_errors before the cache" in str(error)  # The only refusal within reach.
         hypothesis.event("refused")
         hypothesis.reject()
+    if caches := repeating_errors(plan.sent, plan.removed):  # It warns of all but the first pass.
+        hypothesis.event("with errors before a cache")
+        is_repeated = repeated_nodes(plan.original) & {cache.name for cache in caches}
+        hypothesis.assume(not is_repeated and "twice" not in repr(recipe))
+        del wanted[1:]
     note(plan)
     undropped = epochs_of(build(recipe, names_of_mixed_batches(plan))) if plan.mixed else wanted
     if repeats_a_shuffle(plan):
