@@ -51,9 +51,10 @@ test-install: $(VENV)/.has-dev
 test-cluster: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich $(DEBIAN_VENV)/.has-python
 	$(BIN)/python -m pytest -m cluster tests/cluster $(PYTEST_ARGS)
 
-# Compares 2,000 random pipelines with their local runs. DSRUN_TEST_SEED picks other ones.
+# Compares 1,000 random pipelines, through faults, with their local runs. DSRUN_TEST_SEED picks others.
 test-pipelines: $(VENV)/.has-dev
-	DSRUN_TEST_PIPELINES=2000 $(BIN)/python -m pytest tests/frameworks/tensorflow/plan/test_random_pipelines.py $(PYTEST_ARGS)
+	DSRUN_TEST_PIPELINES=1000 $(BIN)/python -m pytest -m faults --hypothesis-show-statistics \
+		tests/frameworks/tensorflow/plan/test_random_pipelines.py $(PYTEST_ARGS)
 
 # The Horovod tests, and those that depend on the versions of Python, TensorFlow or torch, on the
 # oldest releases: Python 3.9, TensorFlow 2.15, torch 2.1, and MPICH alone. Needs micromamba.

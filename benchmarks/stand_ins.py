@@ -117,7 +117,7 @@ class Rank:
         self._tasks, where = [task], {"task": task, "incarnation": self.incarnation}
         if not await self._worker.call(workers.BeginTask(**where)):
             raise AssertionError(f"Rank {self._rank} was refused its part.")
-        await self._worker.call(workers.EnterGate(0, workers.GateSizes(1, 1, -1, 0), **where))
+        await self._worker.call(workers.EnterGate(0, 0, workers.GateSizes(1, 1, -1, 0), **where))
 
     async def claim(self, position_s: float, until: float) -> None:
         """Like a real worker, it takes time for each position, and then asks for the next split."""

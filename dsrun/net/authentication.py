@@ -25,11 +25,11 @@ KEY_VARIABLE = "DSRUN_KEY"
 # Stands in where there is no key. It proves nothing: the coordinator then goes by --allow alone.
 NO_KEY = b"dsrun without a key"
 
-GREETING = b"dsrun 4\n"  # With the protocol's version.
+GREETING = b"dsrun 5\n"  # With the protocol's version.
 _NONCE_BYTES = 32
 _PROOF_BYTES = 32
 HEADER = struct.Struct(f"!I{_PROOF_BYTES}s")
-MAX_MESSAGE_BYTES = 4 << 20
+MAX_MESSAGE_BYTES = 64 << 20  # The receipts of all ranks of a stream must fit.
 
 
 class RefusedError(ProtocolError):

@@ -102,7 +102,7 @@ class Worker:
                     print(f"TensorFlow's worker {runner.describe_end(exited)} as it started.")
                 os._exit(1)
             is_fatal = deaths.is_fatal(exited.returncode, time.monotonic(), is_shared=True)
-            self._report_end(STOCK_JOB, runner.describe_end(exited), is_fatal)
+            self._report_end(STOCK_JOB, runner, exited, is_fatal)
             time.sleep(restarts.delay_s(time.monotonic() - start) or 0)
 
     def _serve(self, descriptor: int) -> None:
@@ -140,12 +140,13 @@ class Worker:
         with job.lock:  # No successor starts before the coordinator knows what this one lost.
             if not runner.is_dismissed:
                 is_fatal = job.deaths.is_fatal(exited.returncode, time.monotonic())
-                self._report_end(name, runner.describe_end(exited), is_fatal)
+                self._report_end(name, runner, exited, is_fatal)
             job.runner = None
         runner.hang_up()
 
-    def _report_end(self, job: str, cause: str, is_fatal: bool) -> None:
-        self._coordinator.call(RunnerEnded(self._setup.incarnation, job, cause, is_fatal))
+    def _report_end(self, job: str, runner: RunnerProcess, exited: Exited, is_fatal: bool) -> None:
+        cause, is_crash = runner.describe_end(exited), not is_from_outside(exited.returncode)
+        self._coordinator.call(RunnerEnded(self._setup.incarnation, job, cause, is_fatal, is_crash))
 
     def _serve_loader(self, opening: OpenLoader, channel: Channel) -> None:
         if opening.template not in TEMPLATES:

@@ -15,7 +15,6 @@ import dsrun
 from tests.faults.pipelines import numbered, numbers, pairs, until_made_by, with_maker
 from tests.support import is_running, started, wait_until
 from tests.support.data import listed
-from tests.support.faults import last_count
 from tests.support.processes import runners_of
 
 pytestmark = pytest.mark.services
@@ -90,15 +89,14 @@ def test_a_worker_joins_and_leaves_in_the_middle_of_epochs_and_nothing_is_lost(s
     assert sorted(listed(tf.data.Dataset.range(9).apply(stock))) == list(range(9))
 
 
-def test_a_killed_joiner_costs_its_epoch_aloud_and_the_next_is_whole(small, caplog):
+def test_a_killed_joiner_costs_no_element(small):
     with joined(small) as (joiner, worker):
         sent, seen = dsrun.send_to_data_service(numbered(500), small.config), []
         iterator = iter(sent)
         until_made_by(worker["pid"], iterator, seen)
         joiner.process.kill()
         wait_until(lambda: state_of(small, worker) == "lost")
-        assert len(numbers(seen + pairs(iterator))) == 500 - last_count(caplog.text)
-        assert f"that worker {worker['rank']} on " in caplog.text
+        assert numbers(seen + pairs(iterator)) == list(range(500))
     assert numbers(pairs(sent)) == list(range(500))
 
 

@@ -14,7 +14,7 @@ from dsrun.cli.status.cells import amount, size
 from dsrun.net.messages.status import Loss
 from tests.support.reports import report, trainer, worker, workers
 
-LOSS = Loss(epoch=3, elements=7, worker=1, host="b", address="b:1", time=0.0)
+LOSS = Loss(epoch=3, worker=1, host="b", address="b:1", time=0.0)
 
 
 def printed(draw, height=24):
@@ -64,7 +64,7 @@ def test_long_names_and_large_numbers_fit_and_no_number_is_cut():
 def test_troubles_are_listed():
     text = " ".join(shown(crowd()).split())
     assert "Worker 250 is restarting: It crashed. first last" in text
-    assert text.count("Epoch 3 lost 7 elements that worker 1 on b") == 3
+    assert text.count("Epoch 3 lost the elements that worker 1 on b") == 3
     assert "2 more like this" in text
     assert "Warning: Disk is full." in text
 

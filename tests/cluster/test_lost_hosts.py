@@ -12,7 +12,6 @@ from dsrun.launch.job import GRACE_S
 from tests.cluster.trainers import trainer_on
 from tests.launch.environments import NO_MPI
 from tests.support import wait_until
-from tests.support.faults import last_count
 
 pytestmark = pytest.mark.cluster
 
@@ -61,11 +60,6 @@ def lines(service, word):
     return [line for line in service.log().splitlines() if word in line]
 
 
-def warnings_of_hosts(service):
-    """What an epoch lost with a host has a warning of its own."""
-    return [line for line in lines(service, "warning") if "warning: Epoch" not in line]
-
-
 def read_until_fed_by(trainer, service, host):
     trainer.call("begin", service.path, ROWS)
     seen = trainer.call("take", 50)
@@ -78,10 +72,7 @@ def read_until_fed_by(trainer, service, host):
 
 def assert_goes_on_without(trainer, host, seen):
     rows = [row for row, _ in seen + trainer.call("take")]
-    assert len(rows) == len(set(rows))
-    assert set(rows) <= set(range(ROWS))
-    told = [said for said in trainer.call("warnings") if f" on {host.name} " in said]
-    assert ROWS - len(rows) == last_count("\n".join(told))
+    assert sorted(rows) == list(range(ROWS))
     trainer.call("begin_again")
     epoch = trainer.call("take")
     assert sorted(row for row, _ in epoch) == list(range(ROWS))
@@ -100,7 +91,7 @@ class TestOneHostAfterAnother:
         cluster.b.kill_all()
         assert_goes_on_without(trainer, cluster.b, seen)
         service.wait_for(lambda: lines(service, "rank 1 on b ended without a word"), 10)
-        (warning,) = warnings_of_hosts(service)
+        (warning,) = lines(service, "warning")
         assert " on b " in warning
 
     def test_a_host_is_cut_off_in_the_middle_of_an_epoch(self, cluster, service, trainer):
@@ -108,7 +99,7 @@ class TestOneHostAfterAnother:
         with cut_off_until_it_is_idle(cluster.d):
             assert_goes_on_without(trainer, cluster.d, seen)
             service.wait_for(lambda: lines(service, "rank 2 on d gave no sign"), TIMEOUT_S + 10)
-        _, warning = warnings_of_hosts(service)
+        _, warning = lines(service, "warning")
         assert " on d " in warning
 
     def test_the_whole_service_is_cut_off(self, cluster, service, trainer):

@@ -15,9 +15,7 @@ ROWS = 6000
 
 def assert_the_epoch_goes_on(trainer, seen):
     rows = [row for row, _ in seen + trainer.call("take")]
-    assert len(rows) == len(set(rows))
-    assert ROWS - 1 in rows
-    assert [said for said in trainer.call("warnings") if "Epoch 0 lost" in said]
+    assert sorted(rows) == list(range(ROWS))
 
 
 def test_trainers_and_joined_workers_follow_a_service_to_another_host(cluster):

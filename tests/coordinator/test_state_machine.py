@@ -61,7 +61,7 @@ class Agent(Session):
         """Begin a task as its runner would, and claim a split."""
         where = {"task": task, "incarnation": self.incarnation}
         assert await self(workers.BeginTask(**where))
-        assert await self(workers.EnterGate(0, SIZES, **where))
+        assert await self(workers.EnterGate(0, 0, SIZES, **where))
         return await self(workers.ClaimSplit(0, **where))
 
 
@@ -147,11 +147,11 @@ async def test_ten_thousand_joins_and_leaves_under_an_endless_epoch(tmp_path, mo
         claimed.append(await joiner.work(task))
         if is_orderly := number % 2:
             assert await joiner(agents.AskToLeave(joiner.rank))
-            await trainer.poll(trainers.FinishedPart(part, joiner.incarnation, 1, True))
+            await trainer.poll(trainers.FinishedPart(part, joiner.incarnation, True))
             assert (await joiner.orders()).stop.status == 0
         joiner.close()
         if not is_orderly:
-            await trainer.poll(trainers.FinishedPart(part, joiner.incarnation, 0, False))
+            await trainer.poll(trainers.FinishedPart(part, joiner.incarnation, False))
         await service.pass_time(TICK_S, *founders)
         if number % 1000 == 999:
             sizes.append(objects_in(service.coordinator))

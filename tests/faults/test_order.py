@@ -65,7 +65,4 @@ def test_a_last_batch_that_awaits_a_lost_worker_still_comes(service, tmp_path):
         os.kill(victim["pid"], signal.SIGKILL)
         (batch,) = batches.result()
     replaced(service, victim)
-    names = [path.name.split("-") for path in tmp_path.iterdir()]
-    assert sorted(batch) == sorted(
-        int(number) for pid, number in names if int(pid) != victim["pid"]
-    )
+    assert sorted(batch) == list(range(20))

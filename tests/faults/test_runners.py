@@ -14,7 +14,7 @@ import dsrun.torch
 from tests.faults.pipelines import first, numbered, numbers, pairs, until_made_by
 from tests.support import is_running, running_service, wait_until
 from tests.support.data import listed
-from tests.support.faults import last_count, worker
+from tests.support.faults import worker
 from tests.support.processes import runners_of
 
 pytestmark = pytest.mark.faults
@@ -88,16 +88,14 @@ def test_a_shard_reader_that_stops_is_replaced(service, tmp_path, fault):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_pipelines_runner_that_is_killed_or_frozen_costs_only_what_it_held(
-    service, caplog, number
-):
+def test_a_pipelines_runner_that_is_killed_or_frozen_costs_no_element(service, number):
     victim, seen = worker(service, 1), []
     sent = dsrun.send_to_data_service(numbered(1500), service.config)
     iterator = iter(sent)
     until_made_by(victim["pid"], iterator, seen)
     for runner in runners_of(victim):
         runner.send_signal(number)
-    assert len(numbers(seen + pairs(iterator))) == 1500 - last_count(caplog.text)
+    assert numbers(seen + pairs(iterator)) == list(range(1500))
     again = pairs(sent)
     assert numbers(again) == list(range(1500))
     assert victim["pid"] in dict(again).values()

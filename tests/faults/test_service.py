@@ -141,14 +141,11 @@ def test_trainers_go_on_when_the_service_comes_back_and_raise_when_it_does_not(t
                 address,
             )
             broken, whole = zip(*(rank.result(60) for rank in ranks))
-            assert len(broken[0]) == len(broken[1]) > 100
-            # The very last rows may be among those that are left over.
-            assert numbers(broken[0] + broken[1])[-1] > 900
-            assert "Epoch 0 lost the elements that workers held when the service" in caplog.text
-            assert numbers(whole[0] + whole[1]) == list(range(1200))
+            for first, second in broken, whole:
+                assert (len(first), numbers(first + second)) == (600, list(range(1200)))
             assert numbers(pairs(idle)) == list(range(50))
-            counts = [number for number, _ in earlier + pairs(passes)]
-            assert (max(map(counts.count, range(300))), len(counts) > 600) == (3, True)
+            assert sorted(n for n, _ in earlier + pairs(passes)) == sorted([*range(300)] * 3)
+            assert "lost the elements" not in caplog.text
             from_journal = dds.distribute_from_dataset_id(address, *registered)
             assert sorted(listed(from_journal)) == sorted([*range(5)] * 2)
             assert stock_epoch(service) == list(range(9))

@@ -2,7 +2,6 @@
 
 import collections
 import os
-import re
 import signal
 import socket
 import threading
@@ -15,7 +14,7 @@ import dsrun
 from tests.faults.pipelines import first, numbered, numbers, pairs, until_made_by, with_maker
 from tests.support import wait_until
 from tests.support.data import in_parallel, listed
-from tests.support.faults import TIMEOUT_S, last_count, replaced, restart, worker
+from tests.support.faults import TIMEOUT_S, replaced, restart, worker
 from tests.support.processes import fork_server
 
 pytestmark = pytest.mark.faults
@@ -23,7 +22,7 @@ pytestmark = pytest.mark.faults
 Dataset = tf.data.Dataset
 
 
-def test_a_killed_worker_comes_back_and_its_loss_is_counted(service, send, caplog):
+def test_a_killed_worker_comes_back_and_nothing_is_lost(service, send, caplog):
     sent, victim, seen = send(numbered(3000)), worker(service, 1), []
     iterator = iter(sent)
     until_made_by(victim["pid"], iterator, seen)
@@ -32,31 +31,22 @@ def test_a_killed_worker_comes_back_and_its_loss_is_counted(service, send, caplo
         victim["address"],
         victim["restarts"] + 1,
     )
-    # At once: the trainer has not asked for another element.
-    wait_until(lambda: re.search(r"lost \d+ elements? that worker 1", caplog.text))
     until_made_by(successor["pid"], iterator, seen)
-    lost = 3000 - len(numbers(seen + pairs(iterator)))
-
-    label = f"worker 1 on {socket.gethostname()} ({victim['address']})"
-    assert f"Epoch 0 lost {lost} element{'s' * (lost != 1)} that {label}" in caplog.text
-    loss = service.status()["losses"][-1]
-    assert (loss["worker"], loss["epoch"], loss["elements"]) == (1, 0, lost)
+    assert (numbers(seen + pairs(iterator)), caplog.text) == (list(range(3000)), "")
     assert f"(pid {victim['pid']} on {socket.gethostname()}) was killed by SIGKILL" in service.log()
-    assert numbers(pairs(sent)) == list(range(3000))
 
 
-def test_an_epoch_waits_while_no_worker_is_up(service, send, caplog):
+def test_an_epoch_waits_while_no_worker_is_up(service, send):
     iterator = iter(send(numbered(1500).filter(lambda row: row[0] >= 0)))
     seen, victims = [], service.status()["workers"]
     for victim in victims:
         until_made_by(victim["pid"], iterator, seen)
     for victim in victims:
         os.kill(victim["pid"], signal.SIGKILL)
-    assert numbers(seen + pairs(iterator))[-1] == 1499
-    assert "lost the elements that worker 0" in caplog.text
+    assert numbers(seen + pairs(iterator)) == list(range(1500))
 
 
-def test_packed_rows_lose_just_what_is_reported(service, send, caplog):
+def test_packed_rows_come_once_each(service, send):
     rows = Dataset.range(15_000).map(with_maker)
     iterator, victim = iter(send(rows).batch(100)), worker(service, 0)
     seen = []
@@ -65,12 +55,10 @@ def test_packed_rows_lose_just_what_is_reported(service, send, caplog):
     restart(service, victim)
     for batch in iterator:
         seen += zip(*(column.numpy().tolist() for column in batch))
-    assert len(numbers(seen)) == 15_000 - last_count(caplog.text)
+    assert numbers(seen) == list(range(15_000))
 
 
-def test_a_frozen_worker_is_replaced_and_an_epoch_that_it_never_began_is_whole(
-    service, send, caplog
-):
+def test_a_frozen_worker_is_replaced_and_its_epochs_are_whole(service, send):
     running, victim, seen = iter(send(numbered(600))), worker(service, 1), []
     until_made_by(victim["pid"], running, seen)
     os.kill(victim["pid"], signal.SIGSTOP)
@@ -78,13 +66,13 @@ def test_a_frozen_worker_is_replaced_and_an_epoch_that_it_never_began_is_whole(
     later = send(numbered(601))
     begun_before, begun_after = in_parallel(pairs, [running, later])
     assert time.monotonic() - start < TIMEOUT_S
-    assert len(numbers(seen + begun_before)) == 600 - last_count(caplog.text)
+    assert numbers(seen + begun_before) == list(range(600))
     assert numbers(begun_after) == list(range(601))
     assert "was frozen" in replaced(service, victim)["failure"]
 
 
 @pytest.mark.parametrize("known_length", [True, False])
-def test_lockstep_ranks_stay_in_step(service, send, caplog, known_length):
+def test_lockstep_ranks_stay_in_step(service, send, known_length):
     local = numbered(2400) if known_length else numbered(2400).filter(lambda row: row[0] >= 0)
     shared = {"size": 3, "reuse_dataset": True, "round_robin": True}
     sent = [send(local, rank=rank, **shared) for rank in range(3)]
@@ -102,9 +90,8 @@ def test_lockstep_ranks_stay_in_step(service, send, caplog, known_length):
         return seen
 
     shares = in_parallel(train, range(3))
-    assert len({len(share) for share in shares}) == 1
-    assert len(numbers([pair for share in shares for pair in share])) > 1200
-    assert caplog.text.count(f"that worker {victim['rank']} on") >= 3
+    assert list(map(len, shares)) == [800] * 3
+    assert numbers([pair for share in shares for pair in share]) == list(range(2400))
 
 
 def test_a_copy_of_a_parallel_epoch_is_not_started_again(service, send, caplog):

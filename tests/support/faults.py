@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 
 import psutil
@@ -49,8 +48,3 @@ def kill_everything(service):
                 process.send_signal(number)
     service.process.wait()
     wait_until(lambda: not any(map(is_running, processes)))
-
-
-def last_count(text):
-    """How many elements the last report of a loss gives."""
-    return int(re.findall(r"lost (\d+) elements? that worker", text)[-1])

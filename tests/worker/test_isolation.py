@@ -61,9 +61,7 @@ def test_a_job_that_crashes_fails_alone_on_every_rank(service, crash, cause):
     assert service.status()["workers"] == before
 
 
-def test_a_crash_at_the_last_element_is_not_taken_for_the_end_and_the_next_epoch_is_whole(
-    service, tmp_path
-):
+def test_a_crash_at_the_last_element_is_not_taken_for_the_end(service, tmp_path):
     def decode(value):
         if value == 9 and not (tmp_path / "crashed").exists():
             (tmp_path / "crashed").touch()
@@ -73,8 +71,6 @@ def test_a_crash_at_the_last_element_is_not_taken_for_the_end_and_the_next_epoch
     sent = dsrun.send_to_data_service(
         in_python(Dataset.range(10), decode), service.config, ordered=False
     )
-    with pytest.raises(dsrun.PipelineError, match="SIGABRT"):
-        listed(sent)
     assert sorted(listed(sent)) == list(range(10))
     wait_until(lambda: "in decode" in service.log(), what="the crash's Python line in the log")
 

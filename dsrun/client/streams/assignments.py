@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import time
@@ -12,12 +13,14 @@ import msgspec
 from dsrun import logs
 from dsrun.client.connection import WorkerList
 from dsrun.client.streams.lease import EpochLease, Source
+from dsrun.client.streams.ledger import Ledger
 from dsrun.client.streams.part_reader import PartReader
 from dsrun.client.streams.prefetch_buffer import PrefetchBuffer
-from dsrun.errors import ServiceUnavailableError
+from dsrun.errors import DsrunError, ServiceUnavailableError
 from dsrun.net.calls import Connection
 from dsrun.net.messages.status import Loss, WorkerInfo
 from dsrun.net.messages.trainers import AwaitStep, FinishedPart, PollAssignments
+from dsrun.process import threads
 
 log = logging.getLogger("dsrun")
 
@@ -32,9 +35,19 @@ _UNREACHABLE_S = 3.0
 class AssignmentWatcher:
     """Polls the coordinator for an epoch's parts, and has one reader for each."""
 
-    def __init__(self, source: Source, buffer: PrefetchBuffer, *, in_step: bool) -> None:
+    def __init__(
+        self,
+        source: Source,
+        buffer: PrefetchBuffer,
+        ledger: Ledger | None,
+        *,
+        in_step: bool,
+        number: int | None = None,
+    ) -> None:
+        """An exact stream has a `ledger`. `number` names an epoch that a loaded state has begun."""
         self.begun = threading.Event()
-        self.number: int | None = None
+        self.number = number
+        self._ledger = ledger
         self.is_lossy = False
         self.unreachable: ServiceUnavailableError | None = None
         self._source = source
@@ -49,7 +62,9 @@ class AssignmentWatcher:
         self._readers: WorkerList[tuple[int, str], PartReader] = WorkerList()
         self._finished: list[FinishedPart] = []  # That the coordinator has yet to hear of.
         self._version: int | None = None
-        self._logged: dict[int, int | None] = {}  # The count last logged for each loss.
+        self._logged: set[int] = set()  # Losses.
+        self._asked = self._answered = 0  # The coordinator's requests for a receipt.
+        self._has_history = False
         self._urgent_until = 0.0
         with self._lock:
             source.membership.suspensions.add(self._suspend)
@@ -78,24 +93,27 @@ class AssignmentWatcher:
 
     def _follow(self, lease: EpochLease) -> None:
         lease.open(self.number)
+        self._has_history = True
         with self._polling:
             self._is_resumed = self.number is not None
-            self._readers, self._finished, self._version, self._logged = WorkerList(), [], None, {}
+            self._readers, self._finished, self._version = WorkerList(), [], None
+            self._logged, self._asked, self._answered = set(), 0, 0
             self.number = self._source.session.meter.epoch = lease.epoch.number
         self._poll(lease)
         self.begun.set()
         if self._in_step:
             self._buffer.spawn(self._keep_step, lease)
-        while True:
+        while not self._closed:
             is_calm = self._readers and time.monotonic() > self._urgent_until
             self._wake.wait(POLL_S if is_calm else _URGENT_POLL_S)
             self._wake.clear()
-            self._poll(lease)
+            if not self._closed:
+                self._poll(lease)
 
     def _poll(self, lease: EpochLease) -> None:
         with self._polling:
             self._poll_once(lease)
-            while self._finished:  # Acting on an answer can finish more parts.
+            while self._finished or self._answered < self._asked:  # An answer can call for more.
                 self._poll_once(lease)
 
     def _poll_once(self, lease: EpochLease) -> None:
@@ -104,30 +122,35 @@ class AssignmentWatcher:
             finished, self._finished = self._finished, []
         failing = [r for r in self._readers.connections() if r.failure and r.inlet.is_open]
         epoch, ranks = lease.epoch, [reader.worker.rank for reader in failing]
-        answer = lease.coordinator.call(
-            PollAssignments(epoch.key, epoch.reader, self._version, finished, ranks)
-        )
+        poll = PollAssignments(epoch.key, epoch.reader, self._version, finished, ranks)
+        if self._ledger:
+            poll.settled, poll.lows = self._ledger.settle()
+            if self._answered < self._asked:
+                poll.received, poll.asked = self._ledger.received(), self._asked
+        answer = lease.coordinator.call(poll)
+        self._answered = self._asked
         for done in finished:
             self._readers.by_key.pop((done.part, done.incarnation), None)
         for reader, silent_s in zip(failing, answer.silent_s):
             self._give_up_if_unreachable(lease, reader, silent_s)
         if answer.parts is not None:
             self._read_exactly(lease, answer.parts)
-            if not self._finished:  # Or the next answer may bring a count.
-                self._log_losses(answer.losses)
-                self._version = answer.version
+            self._log_losses(answer.losses)
+            self._version, self._asked = answer.version, answer.asked
+        if self._ledger and answer.settled:
+            self._ledger.note_settled(answer.settled)
         with self._lock:
-            if answer.complete and not (self._finished or lease.closed.is_set()):
-                self._buffer.complete()
+            if not (self._finished or lease.closed.is_set()):
+                self._buffer.complete(answer.complete)
 
     def _read_exactly(self, lease: EpochLease, parts: Mapping[int, WorkerInfo]) -> None:
         def start(key: tuple[int, str], worker: WorkerInfo) -> PartReader:
-            reader = PartReader(lease, key[0], worker, self._buffer)
+            reader = PartReader(lease, key[0], worker, self._buffer, self._ledger)
             self._buffer.spawn(self._read, lease, reader)
             return reader
 
         with self._lock:
-            if not lease.closed.is_set():
+            if not (lease.closed.is_set() or self._closed):
                 wanted = {(number, worker.incarnation): worker for number, worker in parts.items()}
                 self._readers.follow(wanted, start, lambda r: self._finish(lease, r, ended=False))
 
@@ -139,11 +162,11 @@ class AssignmentWatcher:
         reader.close()
         inlet = reader.inlet
         with self._lock:
-            # Noted first: once the last inlet is closed, the epoch can end.
-            self.is_lossy |= inlet.is_open and not ended and inlet.received > 0
+            if inlet.is_open and not ended:  # First: without inlets, a complete epoch ends.
+                self._buffer.complete(False)
+                self.is_lossy |= inlet.received > 0 and not self._ledger
             if self._buffer.close_inlet(inlet) and not lease.closed.is_set():
-                incarnation = reader.worker.incarnation
-                self._finished.append(FinishedPart(reader.part, incarnation, inlet.received, ended))
+                self._finished.append(FinishedPart(reader.part, reader.worker.incarnation, ended))
         if not ended:
             self._urgent_until = time.monotonic() + _URGENT_S
         self._wake.set()
@@ -160,15 +183,14 @@ class AssignmentWatcher:
             self._finish(lease, reader, ended=False)
 
     def _log_losses(self, losses: Mapping[int, Loss]) -> None:
-        logged = self._logged
-        self._logged = {number: loss.elements for number, loss in losses.items()}
+        logged, self._logged = self._logged, set(losses)
         self.is_lossy |= bool(losses)
         if self._source.task.trainer_id and self._version is None:
             if self._is_resumed:
                 log.warning("The service was restarted, so this job's stream starts again.")
             return  # What a sweep lost before this trainer came is not this trainer's loss.
         for number, loss in losses.items():
-            if logged.get(number, -1) != loss.elements:
+            if number not in logged:
                 self._urgent_until = time.monotonic() + _URGENT_S
                 event = logs.event("loss", loss=msgspec.to_builtins(loss))
                 log.warning("%s", loss.describe(), extra=event)
@@ -199,22 +221,47 @@ class AssignmentWatcher:
                 while self._finished:
                     self._poll_once(self._lease)
         except ServiceUnavailableError as error:
-            log.warning("Epoch %s may have lost elements: %s", self.number, error)
+            if not self._ledger:
+                log.warning("Epoch %s may have lost elements: %s", self.number, error)
 
     def _suspend(self) -> None:
         with self._lock:
             self._lease.close()
-            for reader in self._readers.connections():
-                reader.close()
-                if reader.inlet.is_open:
-                    self._buffer.complete(False)  # Or what was in flight would be lost in silence.
-                self._buffer.close_inlet(reader.inlet)
+            self._stop_reading()
         self._wake.set()
+
+    def _stop_reading(self) -> None:
+        for reader in self._readers.connections():
+            reader.close()
+            if reader.inlet.is_open:
+                self._buffer.complete(False)  # Or what was in flight would be lost in silence.
+            self._buffer.close_inlet(reader.inlet)
+        is_needed = self._source.membership.is_shared or not self._closed
+        if self._ledger and self._has_history and is_needed:
+            self._lease.history.received = self._ledger.received()
 
     def close(self) -> None:
         with self._lock:
+            if self._closed:
+                return
             self._closed = True
-            self._suspend()
+            self._stop_reading()
             self._source.membership.suspensions.discard(self._suspend)
             self._lease.history.open = False
+            if self._ledger and self._lease.is_open and self._source.membership.is_shared:
+                threads.start("farewell", self._say_farewell, lambda error: None)
+            else:
+                self._lease.close()
+        self._wake.set()
         self.begun.set()
+
+    def _say_farewell(self) -> None:
+        """A part that is lost later must not give the other ranks what this one has had."""
+        lease = self._lease
+        with contextlib.suppress(DsrunError), self._polling, contextlib.closing(lease):
+            if lease.is_open:
+                key, reader, received = lease.epoch.key, lease.epoch.reader, lease.history.received
+                lease.coordinator.call(
+                    PollAssignments(key, reader, self._version, received=received)
+                )
+        self._wake.set()

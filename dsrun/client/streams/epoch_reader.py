@@ -12,8 +12,10 @@ import numpy as np
 
 from dsrun.client.streams.assignments import AssignmentWatcher
 from dsrun.client.streams.lease import Source
+from dsrun.client.streams.ledger import Ledger
 from dsrun.client.streams.prefetch_buffer import PrefetchBuffer
 from dsrun.errors import PipelineError
+from dsrun.net.messages.trainers import Receipt
 
 log = logging.getLogger("dsrun")
 
@@ -35,7 +37,13 @@ class Share:
 class EpochReader:
     """Gives the trainer an epoch's elements, and checks their number at the end."""
 
-    def __init__(self, source: Source, share: Share) -> None:
+    def __init__(
+        self, source: Source, share: Share, begun: tuple[int, Receipt] | None = None
+    ) -> None:
+        """`begun` is the epoch that a loaded state is in, and what was consumed of it."""
+        number, consumed = begun or (None, Receipt())
+        width, is_shared = source.task.tracing.width, source.membership.is_shared
+        self._ledger = Ledger(width, source.gates, consumed, is_shared=is_shared) if width else None
         self._session = source.session
         self._timeout_s = source.session.config.timeout
         self._share = share
@@ -48,10 +56,21 @@ class EpochReader:
             surplus=share.left_over + 1 if share.checks_the_rest else 0,
         )
         in_step = share.window is not None
-        self._watcher = AssignmentWatcher(source, self._buffer, in_step=in_step)
+        self._watcher = AssignmentWatcher(
+            source, self._buffer, self._ledger, in_step=in_step, number=number
+        )
         self._taken = 0
         self._starved_s = 0.0
         self._closed = False
+
+    @property
+    def number(self) -> int | None:
+        """The epoch's, once the coordinator has opened it."""
+        return self._watcher.number
+
+    def receipt(self, consumed: int) -> Receipt:
+        """For the first so many elements that this reader has given."""
+        return self._ledger.consumed(consumed) if self._ledger else Receipt()
 
     def poll(self, timeout_s: float) -> Sequence[np.ndarray] | None:
         start, meter = time.monotonic(), self._session.meter
@@ -67,6 +86,8 @@ class EpochReader:
             return None
         self._taken += batch.count
         meter.elements += batch.count
+        if self._ledger:
+            self._ledger.note_taken(batch.count)
         self._starved_s, self._watcher.unreachable = 0.0, None
         if 0 <= self._share.expected < self._taken:
             raise self._miscounted("more")

@@ -34,6 +34,7 @@ class Source:
     constants: Mapping[str, tuple[ConstantValue, bytes]]
     dtypes: Sequence[Any]  # NumPy's, of the arrays that arrive.
     rebuild_error: Callable[[Failure, str], Exception]  # From a failure and its worker's label.
+    gates: int = 0
 
     @property
     def session(self) -> TrainerSession:
@@ -49,6 +50,11 @@ class EpochLease:
         self.closed = threading.Event()
         self._lock = threading.Lock()
         self._owned: list[_Closable] = []
+        self._has_opened = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._has_opened and not self.closed.is_set()
 
     def own(self, resource: _C) -> _C:
         with self._lock:
@@ -69,7 +75,7 @@ class EpochLease:
             if self.closed.is_set():
                 raise ServiceUnavailableError("This epoch was closed.")
             self.history = membership.opened(epoch)
-        self.epoch = epoch
+            self.epoch, self._has_opened = epoch, True
         self.graph = self.source.graph_for(epoch.key, epoch.number, epoch.seeds)
 
     def note_marks(self, marks: Marks) -> None:

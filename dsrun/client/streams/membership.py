@@ -1,7 +1,8 @@
 """A rank's place in a run, which it keeps through a restart of the service.
 
-The coordinator stores nothing about runs. Each element comes with the positions that its runner had
-been given by then, so the ranks together know what a new coordinator must not hand out again.
+The coordinator stores nothing about runs. Each element comes with its label, or else with the
+positions that its runner had been given by then. So the ranks together know what a new coordinator
+must not hand out again. A loaded state is announced in the same way.
 """
 
 from __future__ import annotations
@@ -39,6 +40,15 @@ class Membership:
         self._needs_others = not stream.is_ordered or stream.size > 1 or stream.has_partners
         self.session = TrainerSession(target, name, self._announce)
 
+    @property
+    def seeds(self) -> Seeds:
+        """The run's, once that has formed."""
+        return self._stream.seeds
+
+    @property
+    def is_shared(self) -> bool:
+        return self._stream.size > 1
+
     def _announce(self, connection: Connection, service_id: str) -> None:
         stream = self._stream
         if not self._needs_others:
@@ -62,9 +72,9 @@ class Membership:
             return self._stream.seeds
         config = self.session.config
         with Connection(config) as connection:
-            seeds = connection.call(AgreeOnSeeds(self.token, config.timeout))
+            self._stream.seeds = connection.call(AgreeOnSeeds(self.token, config.timeout))
         self._needs_others = False
-        return seeds
+        return self._stream.seeds
 
     def opened(self, epoch: OpenedEpoch) -> EpochHistory:
         """Note an epoch that the coordinator has opened. The caller holds the lock."""

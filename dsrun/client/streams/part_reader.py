@@ -6,10 +6,12 @@ import socket
 import time
 
 import msgspec
+import numpy as np
 
 from dsrun.bounded import BoundedDict
 from dsrun.client.connection import WorkerConnection
 from dsrun.client.streams.lease import EpochLease
+from dsrun.client.streams.ledger import Ledger
 from dsrun.client.streams.prefetch_buffer import PrefetchBuffer
 from dsrun.errors import ServiceUnavailableError
 from dsrun.net import codec, network
@@ -27,8 +29,14 @@ class PartReader:
     """Grants a runner credit, and puts the elements that it sends into the prefetch buffer."""
 
     def __init__(
-        self, lease: EpochLease, part: int, worker: WorkerInfo, buffer: PrefetchBuffer
+        self,
+        lease: EpochLease,
+        part: int,
+        worker: WorkerInfo,
+        buffer: PrefetchBuffer,
+        ledger: Ledger | None,
     ) -> None:
+        self._ledger = ledger
         self.part, self.worker = part, worker
         self.inlet = buffer.open_inlet()
         self.failure: ServiceUnavailableError | None = None  # While it can't connect.
@@ -87,7 +95,10 @@ class PartReader:
             if credit:
                 channel.send(Credit(credit, self._link_s / max(self._link_bytes, 1)))
             message = self._connection.expect(channel, Elements, EndOfPart)
-            if not isinstance(message, Elements):
+            assert isinstance(message, (Elements, EndOfPart))
+            if message.dropped and self._ledger:
+                self._ledger.note_dropped(message.dropped)
+            if isinstance(message, EndOfPart):
                 return True
             start = time.monotonic()
             encoded = codec.read(channel, message.layout)
@@ -97,10 +108,18 @@ class PartReader:
             meter.receiving_s += took_s
             if message.marks:  # Before the elements count as delivered.
                 self._lease.note_marks(message.marks)
-            batch = Batch(codec.decode_arrays(encoded, self._source.dtypes), message.count)
-            self._buffer.deliver(self.inlet, batch, size_bytes)
-            del encoded, batch
+            arrays = codec.decode_arrays(encoded, self._source.dtypes)
+            self._deliver(arrays, message.count, size_bytes)
+            del encoded, arrays
         return None
+
+    def _deliver(self, arrays: list[np.ndarray], count: int, size_bytes: int) -> None:
+        if not (ledger := self._ledger):
+            self._buffer.deliver(self.inlet, Batch(arrays, count), size_bytes)
+            return
+        with ledger.lock:
+            if self._buffer.deliver(self.inlet, Batch(arrays[:-1], count), size_bytes):
+                ledger.note(arrays[-1], count)
 
     def _note_link(self, size_bytes: int, took_s: float) -> None:
         kept = _LINK_MEMORY_BYTES / (_LINK_MEMORY_BYTES + size_bytes)

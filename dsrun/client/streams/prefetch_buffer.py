@@ -148,10 +148,11 @@ class PrefetchBuffer:
     def _is_drained(self) -> bool:
         return self._complete and not self._inlets
 
-    def deliver(self, inlet: Inlet, batch: Batch, size_bytes: int) -> None:
+    def deliver(self, inlet: Inlet, batch: Batch, size_bytes: int) -> bool:
+        """Whether it was accepted. Except `in_turn`, elements are taken in this order."""
         with self._lock:
             if not inlet.is_open or self._closed:
-                return
+                return False
             inlet.asked -= batch.count
             inlet.received += batch.count
             inlet.waiting.append(batch)
@@ -165,6 +166,7 @@ class PrefetchBuffer:
             self._for_ranks.notify()
             if self._is_over():
                 self._for_readers.notify_all()
+            return True
 
     def close_inlet(self, inlet: Inlet) -> bool:
         """Take nothing more from it, so that its count is final. False if that was so before."""

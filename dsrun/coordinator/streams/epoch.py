@@ -1,8 +1,9 @@
 """One epoch of one run: its readers, its parts, and what became of each.
 
 A part is one runner's pass over the epoch's graph. One that has not begun can move to another
-worker. One whose runner goes away is lost with the positions that it was given: they are never
-handed out again, because nobody knows which of them have reached a trainer.
+worker. If the stream is exact, a part whose runner goes away has an *heir*, which gets its
+positions and leaves out what the ranks have received. Otherwise those positions are lost, because
+nobody knows which of them have reached a trainer.
 """
 
 from __future__ import annotations
@@ -17,13 +18,17 @@ from collections.abc import Callable, Collection, Sequence
 from dsrun.bounded import BoundedDict
 from dsrun.coordinator.changes import Changes
 from dsrun.coordinator.streams.joins import Join
+from dsrun.coordinator.streams.recovery import Receipts, Watch
 from dsrun.coordinator.streams.rendezvous import Member, Run
 from dsrun.coordinator.streams.split_allocator import SplitAllocator
 from dsrun.net.messages.status import Loss, WorkerInfo
 from dsrun.net.messages.trainers import FinishedPart, Marks, StreamSpec
+from dsrun.net.messages.workers import Begun, NoteSuspect, RunnerEnded
 
 # A trainer notices a worker's end before the coordinator does. For this long it gets no new part.
 _BARRED_S = 3.0
+# No worker of an endless stream comes free. If none returns by then, one gives way to the heir.
+_HEIR_WAIT_S = 5.0
 _LOSSES_KEPT = 1000
 
 
@@ -38,18 +43,26 @@ class Part:
     is_draining: bool = False  # Its worker is leaving, and takes no new work.
     loss: Loss | None = None
     readers: set[int] = dataclasses.field(default_factory=set)
-    counts: dict[int, int] = dataclasses.field(default_factory=dict)  # Of readers that are done.
+    finished: set[int] = dataclasses.field(default_factory=set)  # Readers that are done with it.
+    heir_since: float | None = None
+    has_traded: bool = False  # It has given examples to a join, or taken some from one.
+    is_watched: bool = False
+    last_note: NoteSuspect | None = None
 
     @property
     def is_live(self) -> bool:
         return not (self.ended or self.loss)
+
+    @property
+    def is_waiting_heir(self) -> bool:
+        return self.worker is None and self.heir_since is not None
 
     def runs_on(self, incarnation: str) -> bool:
         return self.worker is not None and self.worker.incarnation == incarnation
 
 
 class Epoch:
-    """Assigns an epoch's parts to workers, and accounts for what each gave or lost."""
+    """Assigns an epoch's parts to workers, and makes up for those that go away."""
 
     def __init__(
         self, key: str, run: Run, number: int, stream: StreamSpec, report: Callable[[Loss], None]
@@ -61,6 +74,7 @@ class Epoch:
         self.parts: dict[int, Part] = {}
         self.allocators: dict[int, SplitAllocator] = {}  # By gate.
         self.joins: dict[int, Join] = collections.defaultdict(Join)
+        self.receipts = Receipts()
         self.floors: Marks = {}
         self.losses: BoundedDict[int, Loss] = BoundedDict(_LOSSES_KEPT)  # By their number.
         self.failure: str | None = None  # Every reader gets it as a PipelineError.
@@ -71,13 +85,12 @@ class Epoch:
         self.last_step: int | None = None
         self.changed = Changes()
         self._report = report
+        self._watch = Watch()
         self._part_numbers, self._loss_numbers = itertools.count(), itertools.count()
         self._exhausted = False  # A part has found that no position is left.
         self._damaged = False
         self._barred_until: dict[str, float] = {}  # For each incarnation that has had a part.
         self._ranks: set[int] = set()  # Of the workers that have had a part.
-        # Elements that came from parts that are no longer listed. None if a reader never said.
-        self._forgotten_count: int | None = 0
 
     def is_expected(self, member: Member) -> bool:
         if member.gone:  # One that never read may yet be replaced.
@@ -96,7 +109,9 @@ class Epoch:
     def dealt_to(self) -> list[int]:
         """The parts that are sure to run a pass that begins now."""
         return [
-            number for number, part in self.parts.items() if part.is_live and not part.is_draining
+            number
+            for number, part in self.parts.items()
+            if part.is_live and not (part.is_draining or part.is_waiting_heir)
         ]
 
     def has_work_for(self, part: Part) -> bool:
@@ -110,32 +125,38 @@ class Epoch:
                 part.is_draining |= part.runs_on(incarnation)
 
     def _is_being_read(self, part: Part) -> bool:
-        return bool((part.readers & self.readers) - part.counts.keys())
+        return bool((part.readers & self.readers) - part.finished)
 
     def _may_hold(self, part: Part) -> bool:
         """Whether it may have elements that no rank has received."""
         return not part.loss and (not part.ended or self._is_being_read(part))
 
     def needs(self, incarnation: str) -> bool:
-        return any(p.runs_on(incarnation) and self._may_hold(p) for p in self.parts.values())
+        return bool(self._held_by(incarnation))
+
+    def _held_by(self, incarnation: str) -> list[Part]:
+        return [p for p in self.parts.values() if p.runs_on(incarnation) and self._may_hold(p)]
 
     def assign_parts(self, workers: Sequence[WorkerInfo], now: float) -> None:
         """Give a part to each of these workers that should have one."""
         if self.complete or self.failure:
             return
-        stream, parts = self.stream, self.parts.values()
-        if self._exhausted and stream.endless and self._damaged and not self.dealt_to():
-            # The one part that ran this endless stream is lost, so the stream starts again.
-            self.allocators, self.floors, self._barred_until = {}, {}, {}
-            self.joins.clear()
-            self._exhausted = self._damaged = False
-        busy = {part.worker.incarnation for part in parts if part.worker and not part.loss}
+        stream, parts, receipts = self.stream, self.parts.values(), self.receipts
+        for part in [p for p in parts if p.is_watched and p.is_live and now > self._watch.until]:
+            self._lose(part, now)
+        if receipts.base is None:
+            if not receipts.are_in(self.readers):
+                return
+            receipts.base = list(receipts.received.values())
+        if self._exhausted and stream.endless and self._damaged and not stream.is_exact:
+            self._start_again_if_lost()
         able = [w for w in workers if self._barred_until.get(w.incarnation, 0) <= now]
-        free = [
-            w for w in able if not (w.incarnation in busy and w.incarnation in self._barred_until)
-        ]
+        kept = self._place_heirs(able, now)
+        busy = {part.worker.incarnation for part in parts if part.worker and not part.loss}
+        busy = (busy & self._barred_until.keys()) | kept
+        free = [worker for worker in able if worker.incarnation not in busy]
         for part in parts:
-            if part.worker is None and able:
+            if part.worker is None and not part.is_waiting_heir and able:
                 self._assign(part, free.pop() if free else able[part.number % len(able)])
         copies_end = not (stream.divided or stream.endless)  # A second copy would repeat elements.
         if self._ranks and not any(part.is_live for part in parts):
@@ -150,47 +171,111 @@ class Epoch:
                 if not (copies_end and worker.rank in self._ranks):
                     self.add_part(worker)
 
+    def _start_again_if_lost(self) -> None:
+        """For an endless stream that one part ran."""
+        if not self.dealt_to():
+            self.allocators, self.floors, self._barred_until = {}, {}, {}
+            self.joins.clear()
+            self._exhausted = self._damaged = False
+
+    def _place_heirs(self, able: Sequence[WorkerInfo], now: float) -> set[str]:
+        """Returns the workers that are kept for heirs.
+
+        A worker runs one heir at a time, so its memory does not grow with each worker that is lost.
+        """
+        live = {p.worker.incarnation: p for p in self.parts.values() if p.worker and p.is_live}
+        idle = [worker for worker in able if worker.incarnation not in live]
+        heirs = [part for part in self.parts.values() if part.is_waiting_heir]
+        if heirs and self.receipts.are_in(self.readers):
+            for heir, worker in zip(heirs, idle):
+                self._assign(heir, worker)
+            running = (live.get(worker.incarnation) for worker in able)
+            begun = [part for part in running if part and part.begun]
+            for heir, part in zip(heirs[len(idle) :], begun if self.stream.endless else []):
+                if now - (heir.heir_since or 0) > _HEIR_WAIT_S and heir.number in self.parts:
+                    self._bequeath(part, heir, now)
+        return {worker.incarnation for worker in idle[: len(heirs)]}
+
     def add_part(self, worker: WorkerInfo) -> None:
+        self._assign(self._new_part(), worker)
+
+    def _new_part(self) -> Part:
         part = Part(next(self._part_numbers), None)
         self.parts[part.number] = part
-        self._assign(part, worker)
+        return part
 
     def _assign(self, part: Part, worker: WorkerInfo) -> None:
         part.worker, self._barred_until[worker.incarnation] = copy.copy(worker), 0.0
         self._ranks.add(worker.rank)
         self.version += 1
 
+    def begin(self, part: Part, now: float) -> Begun:
+        part.begun, part.is_watched = True, now < self._watch.until
+        firsts = {gate: each.first_of(part.number) for gate, each in self.allocators.items()}
+        return Begun(
+            base=self.receipts.base or [],
+            received=[] if part.heir_since is None else list(self.receipts.received.values()),
+            firsts=self.floors | firsts,
+            pools={n: join.oldest_pass for n, join in self.joins.items() if join.holds_examples},
+            is_watched=part.is_watched,
+        )
+
     def finish_reading(self, reader: int, finished: FinishedPart, now: float) -> None:
         part = self.parts.get(finished.part)
         if part is None or not part.runs_on(finished.incarnation):
             return
-        part.counts[reader] = finished.count
+        part.finished.add(reader)
         if finished.ended:
             self._exhausted |= not (part.is_draining or part.loss)
             part.ended = True
         elif not part.loss:
             self._barred_until[finished.incarnation] = now + _BARRED_S
-            self._lose(part)
-        if part.loss and part.readers <= part.counts.keys():
-            held = self._held_by(part)
-            part.loss.elements = None if held is None else held - sum(part.counts.values())
-        self._count_the_rest()
+            self._lose(part, now)
         self.version += 1
 
-    def runner_gone(self, incarnation: str) -> None:
-        for part in self.parts.values():
-            if part.runs_on(incarnation) and self._may_hold(part):
-                self._lose(part)
+    def runner_gone(self, incarnation: str, now: float) -> None:
+        for part in self._held_by(incarnation):
+            self._lose(part, now)
 
-    def _lose(self, part: Part) -> None:
-        if part.begun or self.stream.by_tensorflow:
-            part.loss = self.note_loss(part)
-        else:
-            part.worker, part.is_draining, part.readers, part.counts = None, False, set(), {}
+    def blame(self, ended: RunnerEnded, now: float) -> str | None:
+        """How a runner's death shows that the epoch can't go on. None if it can."""
+        if not self.stream.is_exact:
+            return "" if ended.is_fatal else None
+        for part in self._held_by(ended.incarnation):
+            is_blind = part.begun and not part.is_watched
+            if why := self._watch.judge(ended, part.last_note, is_blind=is_blind, now=now):
+                return f" {why}"
+        return None
+
+    def _lose(self, part: Part, now: float) -> None:
+        if part.number not in self.parts:  # The epoch has just started over.
+            return
+        if not (part.begun or self.stream.by_tensorflow):
+            part.worker, part.is_draining, part.readers, part.finished = None, False, set(), set()
             self.version += 1
+        elif self.stream.is_exact:
+            self._bequeath(part, self._new_part(), now)
+        else:
+            part.loss = self.note_loss(part)
 
-    def note_loss(self, part: Part | None) -> Loss:
-        loss = Loss(self.number, round(time.time(), 3))
+    def _bequeath(self, part: Part, heir: Part, now: float) -> None:
+        del self.parts[part.number]
+        heir.heir_since, self.complete = now, False
+        self.receipts.asked += 1
+        self.version += 1
+        for allocator in self.allocators.values():
+            allocator.bequeath(part.number, heir.number)
+        if part.has_traded:  # Its positions no longer tell which examples it held.
+            self._start_over()
+
+    def _start_over(self) -> None:
+        """All parts stop, and new ones divide what the ranks have not received."""
+        for record in self.parts, self.allocators, self.joins, self._ranks:
+            record.clear()
+        self.receipts.base, self._exhausted = None, False
+
+    def note_loss(self, part: Part | None, cause: str | None = None) -> Loss:
+        loss = Loss(self.number, round(time.time(), 3), cause=cause)
         if part and (worker := part.worker):
             loss.part = part.number
             loss.worker, loss.host, loss.address = worker.rank, worker.host, worker.address
@@ -214,10 +299,6 @@ class Epoch:
             is_over = part.loss or (part.ended and is_absent)
             if is_over and (self.stream.by_tensorflow or not self._is_being_read(part)):
                 del self.parts[number]
-                if self._forgotten_count is not None and part.readers <= part.counts.keys():
-                    self._forgotten_count += sum(part.counts.values())
-                else:
-                    self._forgotten_count = None
         self._barred_until = {k: v for k, v in self._barred_until.items() if k in incarnations}
         for allocator in self.allocators.values():
             allocator.keep_only(self.parts)
@@ -226,27 +307,4 @@ class Epoch:
         """For a sweep, which any number of trainers may read in its time."""
         for part in self.parts.values():
             part.readers.discard(reader)
-            part.counts.pop(reader, None)
-
-    def _held_by(self, part: Part) -> int | None:
-        """How many elements a part was to give, where each unit of the one gate makes one."""
-        if len(self.allocators) != 1 or self.floors or self.stream.total < 0:
-            return None
-        (allocator,) = self.allocators.values()
-        return allocator.units_of(part.number) if allocator.units == self.stream.total else None
-
-    def _count_the_rest(self) -> None:
-        """Once all is over, a known length tells what one loss of unknown size has cost."""
-        unknown = [loss for loss in self.losses.values() if loss.elements is None]
-        is_countable = self.stream.total >= 0 and not self.floors and 0 in self.losses
-        if (
-            len(unknown) != 1
-            or self._forgotten_count is None
-            or not (is_countable and self._exhausted)
-        ):
-            return
-        parts = self.parts.values()
-        if all(not part.is_live and part.readers <= part.counts.keys() for part in parts):
-            arrived = self._forgotten_count + sum(sum(part.counts.values()) for part in parts)
-            known = sum(loss.elements or 0 for loss in self.losses.values())
-            unknown[0].elements = self.stream.total - arrived - known
+            part.finished.discard(reader)

@@ -78,7 +78,7 @@ class Epochs:
 
     def worker_gone(self, incarnation: str) -> None:
         for epoch in self.open.values():
-            epoch.runner_gone(incarnation)
+            epoch.runner_gone(incarnation, self._registry.clock())
 
     def forget_finished(self) -> None:
         workers = self._registry.workers.values()
@@ -152,9 +152,8 @@ class Epochs:
     def begin(self, run: Run, stream: StreamSpec, number: int) -> Epoch:
         epoch = Epoch(f"dsrun-{secrets.token_hex(12)}", run, number, stream, self._report)
         self.open[epoch.key] = self.runs.setdefault(run.id, {})[number] = epoch
-        ahead = [member for member in run.members if member.next_epoch > number]
-        if ahead:
-            _resume(epoch, [member.stream.history.get(number) for member in ahead])
+        if ahead := [member.stream for member in run.members if member.next_epoch > number]:
+            _resume(epoch, {stream.rank: stream.history.get(number) for stream in ahead})
         self._assign_parts(epoch)
         return epoch
 
@@ -197,18 +196,23 @@ class Epochs:
         epoch, now, reader = self._find(poll.epoch), self._registry.clock(), poll.reader
         for finished in poll.finished:
             epoch.finish_reading(reader, finished, now)
+        if poll.received:
+            epoch.receipts.note(reader, poll.received, poll.asked)
+        for gate in poll.lows.keys() & epoch.allocators.keys():
+            epoch.allocators[gate].settle(poll.lows[gate])
         self._assign_parts(epoch)
         if poll.finished:
             self._on_progress()
         agents = [self._registry.agents.get(rank) for rank in poll.unreachable]
         silent_s = [now - agent.heard_at if agent else math.inf for agent in agents]
-        answer = Assignments(epoch.version, epoch.complete, silent_s)
+        answer = Assignments(epoch.version, epoch.complete, silent_s, asked=epoch.receipts.asked)
+        answer.settled = epoch.receipts.exchange(reader, poll.settled, epoch.readers)
         if poll.version != epoch.version:
             answer.parts, answer.losses = {}, dict(epoch.losses)
             for part in epoch.parts.values():
                 if part.worker and not part.loss and (not part.ended or reader in part.readers):
                     part.readers.add(reader)
-                    if reader not in part.counts:
+                    if reader not in part.finished:
                         answer.parts[part.number] = part.worker
         return answer
 
@@ -243,12 +247,18 @@ class Epochs:
         return AgreedSteps(epoch.steps, epoch.steps == epoch.last_step)
 
 
-def _resume(epoch: Epoch, histories: list[EpochHistory | None]) -> None:
-    """Go on beyond every position that any rank's elements can have come from."""
-    epoch.note_loss(None)
+def _resume(epoch: Epoch, histories: dict[int, EpochHistory | None]) -> None:
+    """Go on with what no rank has received, or else beyond all that may have reached one."""
+    stream, is_known = epoch.stream, None not in histories.values()
+    if not (stream.is_exact and is_known):
+        epoch.note_loss(None)
     # Without gates, or without every rank's history, what has been delivered is not known.
-    epoch.complete = None in histories or not (epoch.stream.divided or epoch.stream.endless)
-    for history in filter(None, histories):
+    epoch.complete = not (is_known and (stream.divided or stream.endless))
+    for rank, history in histories.items():
+        if history is None:
+            continue
+        if history.received:
+            epoch.receipts.note(rank, history.received, 0)
         for gate, mark in history.marks.items():
             epoch.floors[gate] = max(mark, epoch.floors.get(gate, mark))
         if history.last_step is not None:

@@ -26,16 +26,24 @@ class Join:
     def holds_examples(self) -> bool:
         return bool(self._pools)
 
+    @property
+    def oldest_pass(self) -> int:
+        return min(self._pools)
+
     def give(self, part: int, piece: bytes) -> None:
         self._given[part] += piece
 
-    def leave(self, part: int, call: LeaveJoin, live: Collection[int]) -> None:
-        """The part is owed the batches that the pool now fills. The last one to leave gets all."""
-        number, pool = self._passes[part], []
-        self._passes[part] += 1
+    def leave(self, part: int, call: LeaveJoin, live: Collection[int]) -> bool:
+        """The part is owed the batches that the pool now fills. The last one to leave gets all.
+
+        Returns whether examples have changed hands.
+        """
+        number, pool = call.number, []
+        self._passes[part] = number + 1
         for other in list(self._pools):
             if other == number or (call.is_endless and other < number - _PASSES_AWAITED):
                 pool += self._pools.pop(other)
+        pooled = len(pool)
         if given := self._given.pop(part, None):
             pool += msgspec.msgpack.decode(given, type=list[bytes])
         taken = len(pool)
@@ -45,6 +53,7 @@ class Join:
             self._pools[number] = pool[taken:]
         if taken:
             self._owed[part] = memoryview(msgspec.msgpack.encode(pool[:taken]))
+        return bool((pooled and taken) or (given and taken < len(pool)))
 
     def take(self, part: int) -> bytes:
         """The next piece of what the part is owed."""

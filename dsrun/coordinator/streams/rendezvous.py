@@ -26,8 +26,8 @@ class Member:
         own, other = self.stream, member.stream
         if own.run_id and other.run_id and own.run_id != other.run_id:
             return False
-        mine = own.job, own.pipeline, own.size, own.dispatcher
-        return mine == (other.job, other.pipeline, other.size, other.dispatcher)
+        mine = own.job, own.pipeline, own.size, own.dispatcher, own.resumes
+        return mine == (other.job, other.pipeline, other.size, other.dispatcher, other.resumes)
 
 
 @dataclasses.dataclass(eq=False)
@@ -174,6 +174,13 @@ def _mismatch(member: Member, others: list[Member]) -> DsrunError | None:
             return ConfigError(
                 f"The ranks disagree on size: rank {own.rank} says {own.size} and rank "
                 f"{other.rank} says {other.size}. Pass the same size on every rank."
+            )
+    for other in streams:
+        if other.pipeline == own.pipeline and other.resumes != own.resumes:
+            return ConfigError(
+                f"Rank {own.rank} resumes {own.resumes or 'nothing'}, and rank {other.rank} "
+                f"{other.resumes or 'nothing'}. Give load_state_dict the list of all ranks' states "
+                "on every rank."
             )
     for other in streams:
         if other.size == own.size:

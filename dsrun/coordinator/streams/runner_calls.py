@@ -16,6 +16,7 @@ from dsrun.net.messages import Handler
 from dsrun.net.messages.workers import (
     STOCK_JOB,
     BeginTask,
+    Begun,
     ClaimSplit,
     Deal,
     Ended,
@@ -24,6 +25,8 @@ from dsrun.net.messages.workers import (
     GiveToJoin,
     HasWork,
     LeaveJoin,
+    NoteLoss,
+    NoteSuspect,
     RunnerEnded,
     TakeFromJoin,
     WorkerHeartbeat,
@@ -37,7 +40,7 @@ _REPORTED_S = 5.0
 
 
 class RunnerCalls:
-    """Hands out splits, and turns the death of a runner into a loss or into its job's failure."""
+    """Hands out splits, and decides what the death of a runner means for its job."""
 
     def __init__(self, epochs: Epochs, registry: Registry) -> None:
         self._epochs = epochs
@@ -53,6 +56,8 @@ class RunnerCalls:
             GiveToJoin.handled_by(self._give),
             LeaveJoin.handled_by(self._leave),
             TakeFromJoin.handled_by(self._take),
+            NoteLoss.handled_by(self._note_loss),
+            NoteSuspect.handled_by(self._note_suspect),
             FailTask.handled_by(self._fail),
             RunnerEnded.handled_by(self._runner_ended),
             WorkerHeartbeat.handled_by(self._heartbeat),
@@ -77,20 +82,21 @@ class RunnerCalls:
                 epoch.add_part(worker)
         return self._find(task, incarnation)
 
-    def _begin(self, peer: Peer, call: BeginTask) -> bool:
-        if found := self._find(call.task, call.incarnation):
-            found[1].begun = True
-        return bool(found)
+    def _begin(self, peer: Peer, call: BeginTask) -> Begun | None:
+        found = self._find(call.task, call.incarnation)
+        return found[0].begin(found[1], self._registry.clock()) if found else None
 
     async def _enter(self, peer: Peer, call: EnterGate) -> Deal | None:
         if not (found := await self._find_or_add(call.task, call.incarnation)):
             return None
         epoch, part = found
         if call.gate not in epoch.allocators:
-            epoch.allocators[call.gate] = SplitAllocator(call.sizes, epoch.floors.get(call.gate))
+            epoch.allocators[call.gate] = SplitAllocator(
+                call.sizes, epoch.floors.get(call.gate), is_exact=epoch.stream.is_exact
+            )
         available = epoch.dealt_to() or [part.number]
         return epoch.allocators[call.gate].enter(
-            part.number, available, is_draining=part.is_draining
+            part.number, call, available, is_draining=part.is_draining
         )
 
     def _claim(self, peer: Peer, call: ClaimSplit) -> tuple[int, int] | None:
@@ -110,11 +116,19 @@ class RunnerCalls:
     def _leave(self, peer: Peer, call: LeaveJoin) -> None:
         if found := self._find(call.task, call.incarnation):
             live = [number for number, part in found[0].parts.items() if part.is_live]
-            found[0].joins[call.join].leave(found[1].number, call, live)
+            found[1].has_traded |= found[0].joins[call.join].leave(found[1].number, call, live)
 
     def _take(self, peer: Peer, call: TakeFromJoin) -> bytes:
         found = self._find(call.task, call.incarnation)
         return found[0].joins[call.join].take(found[1].number) if found else b""
+
+    def _note_loss(self, peer: Peer, call: NoteLoss) -> None:
+        if found := self._find(call.task, call.incarnation):
+            found[0].note_loss(found[1], call.cause)
+
+    def _note_suspect(self, peer: Peer, call: NoteSuspect) -> None:
+        if found := self._find(call.task, call.incarnation):
+            found[1].last_note = call
 
     def _fail(self, peer: Peer, call: FailTask) -> None:
         if epoch := self._epochs.open.get(call.task.partition("/")[0]):
@@ -128,17 +142,20 @@ class RunnerCalls:
             epochs = list(self._epochs.runs.get(ended.job, {}).values())
         who = "TensorFlow's own worker" if is_stock else "The runner of a pipeline"
         what = f"{who} on {self._label(ended.incarnation)} {ended.cause}"
+        now = self._registry.clock()
+        blames = {epoch: epoch.blame(ended, now) for epoch in epochs}
         if not self._registry.closing:
-            then = "Its job fails" if ended.is_fatal and epochs else "Another takes its place"
-            event = logs.event("runner_ended", fatal=ended.is_fatal)
-            _log.warning("%s. %s.", what, then, extra=event)
-        for epoch in epochs:
-            if ended.is_fatal:
-                epoch.fail(
-                    f"{what}. See the service's log, or run the pipeline locally to find the cause."
-                )
+            is_fatal = any(blame is not None for blame in blames.values())
+            then = "Its job fails" if is_fatal else "Another takes its place"
+            _log.warning("%s. %s.", what, then, extra=logs.event("runner_ended", fatal=is_fatal))
+        for epoch, blame in blames.items():
+            if blame is None:
+                epoch.runner_gone(ended.incarnation, now)
             else:
-                epoch.runner_gone(ended.incarnation)
+                epoch.fail(
+                    f"{what}{blame}. See the service's log, or run the pipeline locally to find "
+                    "the cause."
+                )
 
     def _label(self, incarnation: str) -> str:
         worker = self._registry.find(incarnation)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import dataclasses
 import secrets
 from collections.abc import Collection
 
-from dsrun.net.messages.workers import Deal, GateSizes
+from dsrun.net.messages.workers import Deal, EnterGate, GateSizes
 
 # How long a split should keep a worker busy. Shorter splits cost more calls, and longer ones leave
 # workers idle at the end of an epoch.
@@ -24,7 +25,6 @@ class _PartProgress:
     passes: int = 0  # That it has entered.
     units: int = 0  # In its last split.
     claimed_at: float = 0.0
-    claimed: int = 0  # Units within the stream, in all of its splits.
 
 
 class SplitAllocator:
@@ -35,9 +35,13 @@ class SplitAllocator:
     first positions were dealt, which changes only when parts come or go.
     """
 
-    def __init__(self, sizes: GateSizes, floor: tuple[int, int] | None = None) -> None:
-        """All before `floor`, a pass and a position, was handed out by a former coordinator."""
-        self.units = -(-sizes.total // sizes.unit) if sizes.total >= 0 else None
+    def __init__(
+        self, sizes: GateSizes, floor: tuple[int, int] | None = None, *, is_exact: bool = False
+    ) -> None:
+        """All before `floor`, a pass and a position, was handed out by a former coordinator.
+
+        If it `is_exact`, it remembers each part's positions until the ranks have settled them.
+        """
         self._unit, self._total = sizes.unit, sizes.total
         self._most_units = max(1, (sizes.largest or _LARGEST_SPLIT) // sizes.unit)
         self._dealt_each = max(1, -(-sizes.dealt // sizes.unit)) * sizes.unit
@@ -47,35 +51,54 @@ class SplitAllocator:
         self._first_passes: list[int] = [0]
         self._dealt_to: list[list[int]] = [[]]
         self._progress: dict[int, _PartProgress] = {}
+        self._is_exact = is_exact
+        self._low = (0, 0) if is_exact else (_BEYOND_THE_END, 0)
+        self._left_out: dict[int, int] = {}  # By pass.
+        self._splits: dict[int, collections.deque[tuple[int, int, int]]] = {}  # With their passes.
 
-    def enter(self, part: int, available: list[int], *, is_draining: bool = False) -> Deal | None:
-        """Start a part's next pass, and tell it its share of the dealt positions.
+    def first_of(self, part: int) -> tuple[int, int]:
+        """The pass and the position before which a part that has not begun will get nothing."""
+        deals = zip(self._first_passes, self._dealt_to)
+        firsts = [(number, 0) for number, parts in deals if part in parts]
+        firsts += [split[:2] for split in self._splits.get(part, ())]
+        return min([*firsts, (max(self._newest, 0), self._next)])
+
+    def enter(
+        self, part: int, call: EnterGate, available: list[int], *, is_draining: bool = False
+    ) -> Deal | None:
+        """Start a part's pass, and tell it its share of the dealt positions.
 
         One that `is_draining` leaves its passes early, so it can't be the first in a later one.
         """
-        progress = self._progress.setdefault(part, _PartProgress())
-        number = progress.passes
+        progress, number = self._progress.setdefault(part, _PartProgress()), call.number
         if number > self._newest:
-            if is_draining and number:
+            if is_draining and self._newest >= 0:
                 return None
             self._newest, self._next = number, self._dealt_each * len(available)
             if available != self._dealt_to[-1]:
                 self._first_passes.append(number)
                 self._dealt_to.append(available)
+        if call.left_out:
+            self._left_out[number] = call.left_out
         progress.passes, progress.units = number + 1, 0
         parts = self._dealt_to[self._deal_index(number)]
-        slot = parts.index(part) if part in parts else -1
-        seed = (self._seed + progress.passes) % 2**32
-        return Deal(number, slot, max(1, len(parts)), self._dealt_each * len(parts), seed)
+        return Deal(
+            own=[slot for slot, owner in enumerate(parts) if owner == part],
+            slots=max(1, len(parts)),
+            dealt=self._dealt_each * len(parts),
+            seed=(self._seed + number) % 2**32,
+            splits=[split[1:] for split in self._splits.get(part, ()) if split[0] == number],
+        )
 
     def _deal_index(self, number: int) -> int:
         return bisect.bisect_right(self._first_passes, number) - 1
 
     def is_owed_by(self, part: int) -> bool:
-        """Whether positions were dealt to a part in a pass that it has not begun."""
+        """Whether positions were given to a part in a pass that it has not begun."""
         begun = self._progress.get(part, _PartProgress()).passes
         later = self._dealt_to[self._deal_index(begun) :]
-        return begun <= self._newest and any(part in parts for parts in later)
+        is_dealt = begun <= self._newest and any(part in parts for parts in later)
+        return is_dealt or any(split[0] >= begun for split in self._splits.get(part, ()))
 
     def claim(self, part: int, now: float) -> tuple[int, int]:
         """The next free split. It may lie past the stream's end, which only the runner sees."""
@@ -92,26 +115,36 @@ class SplitAllocator:
             units = min(units, (self._total - first) // (2 * sharing * self._unit))
         progress.units, progress.claimed_at = max(1, units), now
         self._next += progress.units * self._unit
-        if self.units is not None:
-            progress.claimed += max(0, min(progress.units, self.units - first // self._unit))
+        if self._is_exact:
+            splits = self._splits.setdefault(part, collections.deque())
+            splits.append((self._newest, first, self._next))
         return first, self._next
 
-    def units_of(self, part: int) -> int | None:
-        """How many units a part has been given, where that is certain."""
-        parts = self._dealt_to[-1]
-        if self._newest or self._dealt_each * len(parts) > self._total:
-            return None
-        dealt = self._dealt_each // self._unit if part in parts else 0
-        return dealt + self._progress.get(part, _PartProgress()).claimed
+    def bequeath(self, part: int, heir: int) -> None:
+        """All that a part was given goes to one that has not begun."""
+        self._dealt_to = [[heir if p == part else p for p in parts] for parts in self._dealt_to]
+        splits = [*self._splits.pop(part, ()), *self._splits.get(heir, ())]
+        self._splits[heir] = collections.deque(sorted(splits))
+        self._progress.pop(part, None)
+
+    def settle(self, low: tuple[int, int]) -> None:
+        """Forget the splits before a pass and a position, which counts those left out too."""
+        self._low = low = max(low, self._low)
+        position = low[0], low[1] - self._left_out.get(low[0], 0)
+        for splits in self._splits.values():
+            while splits and (splits[0][0], splits[0][2]) <= position:
+                splits.popleft()
 
     def keep_only(self, parts: Collection[int]) -> None:
-        """Forget the other parts, and the old deals that none of these has still to take up."""
+        """Forget the other parts, and the old deals that neither these nor heirs will take up."""
         self._progress = {part: p for part, p in self._progress.items() if part in parts}
+        self._splits = {part: splits for part, splits in self._splits.items() if part in parts}
 
         def is_needed(index: int) -> bool:
             end = self._first_passes[index + 1]
             return any(
-                part in parts and self._progress.get(part, _PartProgress()).passes < end
+                part in parts
+                and min(self._progress.get(part, _PartProgress()).passes, self._low[0]) < end
                 for part in self._dealt_to[index]
             )
 

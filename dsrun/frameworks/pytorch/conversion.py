@@ -36,9 +36,11 @@ def check_convertible(dataset: Any) -> None:
             )
 
 
-def elements(dataset: tf.data.Dataset) -> Iterator[Any]:
-    cached = _has_cache(dataset)
-    for element in dataset:
+def elements(dataset: tf.data.Dataset, *, is_read_ahead: bool = False) -> Iterator[Any]:
+    cached, iterator = _has_cache(dataset), iter(dataset)
+    if is_read_ahead:
+        dataset.feed.is_next_direct = False
+    for element in iterator:
         yield tf.nest.map_structure(_copied if cached else converted, element)
 
 

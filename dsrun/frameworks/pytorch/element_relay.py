@@ -29,6 +29,7 @@ from dsrun.net.inheritance import closed_on_fork
 
 log = logging.getLogger("dsrun")
 
+THREAD_NAME = "dsrun-relay"
 _END = b""
 _EXIT_WAIT_S = 2.0
 
@@ -59,7 +60,7 @@ class Relay:
 
 
 def _spawn(target: Callable[..., None], *arguments: Any) -> None:
-    threading.Thread(target=target, args=arguments, name="dsrun-relay", daemon=True).start()
+    threading.Thread(target=target, args=arguments, name=THREAD_NAME, daemon=True).start()
 
 
 def _stop_accepting(listener: socket.socket) -> None:

@@ -7,7 +7,9 @@ this module too, and have no use for it.
 from __future__ import annotations
 
 import functools
+import logging
 import os
+import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
@@ -16,6 +18,7 @@ import torch.utils.data
 from torch.multiprocessing import reductions
 
 from dsrun.client import ranks
+from dsrun.client.streams import state
 from dsrun.errors import ConfigError
 from dsrun.frameworks.pytorch import callers, element_relay, private
 
@@ -23,6 +26,8 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
     from dsrun.config.service_config import TfDataServiceConfig
+
+log = logging.getLogger("dsrun")
 
 
 class ServiceDataset(torch.utils.data.IterableDataset):
@@ -102,6 +107,26 @@ class ServiceDataset(torch.utils.data.IterableDataset):
             )
         return self._length
 
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """Where this rank stands, as JSON values. A stream that can't be resumed here warns.
+
+        Args:
+            consumed: The state after the epoch's first so many elements, those before a resume
+                included. It is needed where DataLoader workers read ahead.
+        """
+        if not (self._sent and os.getpid() == self._pid):  # StatefulDataLoader asks its workers.
+            return state.stand_in("a DataLoader worker has none. Use num_workers=0.")
+        return self._sent.state(consumed)
+
+    def load_state_dict(self, saved: Any) -> None:
+        """Make the next iteration go on from this rank's state, or from a list of all ranks'."""
+        if self._sent and os.getpid() == self._pid:
+            self._sent.load(saved)
+        elif state.why_missing(saved):
+            log.warning("The data starts afresh. No state was saved: %s", state.why_missing(saved))
+        else:
+            raise ConfigError("Load a ServiceDataset's state in the process that made it.")
+
     def __bool__(self) -> bool:
         return True  # Or `if dataset:` would ask for a length.
 
@@ -122,7 +147,16 @@ class _Sent:
     def elements(self) -> Iterator[Any]:
         from dsrun.frameworks.pytorch import conversion
 
-        return conversion.elements(self._current())
+        is_relayed = threading.current_thread().name == element_relay.THREAD_NAME
+        return conversion.elements(self._current(), is_read_ahead=is_relayed)
+
+    def state(self, consumed: int | None) -> dict[str, Any]:
+        from dsrun.frameworks.tensorflow.trainer.resuming.dataset import state_if_any
+
+        return state_if_any(self._current().feed, consumed)
+
+    def load(self, saved: Any) -> None:
+        self._current().load_state_dict(saved)
 
     def _current(self) -> Any:
         place = ranks.resolve(self._rank, self._size) if ranks.is_size_known(None) else self._place

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -91,6 +92,25 @@ def quick_next(iterator: Any) -> Callable[[], Any] | None:
         return tuple(tensors) if is_flat else data_nest.pack_sequence_as(spec, tensors)
 
     return get_next
+
+
+def restart(iterator: Any, dataset: tf.data.Dataset) -> None:
+    """Begin a new pass in the same resource, which a tf.function may have captured."""
+    with tf.device(iterator._iterator_resource.device):
+        gen_dataset_ops.make_iterator(dataset._variant_tensor, iterator._iterator_resource)
+
+
+def before_iterators_are_saved(check: Callable[[tf.data.Dataset], None]) -> None:
+    """Have `check` see the dataset of each of TensorFlow's iterators that a checkpoint saves."""
+    original = OwnedIterator._serialize_to_tensors
+
+    @functools.wraps(original)
+    def serialize(iterator: Any) -> Any:
+        if (dataset := getattr(iterator, "_dataset", None)) is not None:
+            check(dataset)
+        return original(iterator)
+
+    OwnedIterator._serialize_to_tensors = serialize
 
 
 def is_plainly_eager() -> bool:

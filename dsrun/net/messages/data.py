@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from dsrun.net.messages import Message
 from dsrun.net.messages.forks import Preload
-from dsrun.net.messages.trainers import Marks
+from dsrun.net.messages.trainers import Marks, Receipt
 
 
 class Layout(Struct, omit_defaults=True):
@@ -59,6 +59,17 @@ class OpenStream(Message):
     job: str
 
 
+class Tracing(Struct):
+    """What a runner must know of a graph whose parts may start late, or that labels examples."""
+
+    width: int = 0  # Digits in an id. 0 where there are no labels.
+    sought: list[int] = []  # The gates whose heads can start at any position.
+    repeats: list[tuple[list[int], list[int]]] = []  # That can start at any pass: gates and joins.
+    rows_place: int = 0  # Where a pack has one label: the digit that numbers its rows.
+    folder: str = ""  # Of relative paths.
+    head_files: list[str] = []
+
+
 class StartTask(Message):
     """Runs one part of an epoch, or joins the ranks that already read it. The graph follows."""
 
@@ -69,6 +80,7 @@ class StartTask(Message):
     trainer_id: str
     constants: list[str]
     modules: dict[str, str]  # That load the operations which are not TensorFlow's own.
+    tracing: Tracing
 
 
 class NeedConstant(Message):
@@ -92,15 +104,21 @@ class Credit(Message):
 
 
 class Elements(Message):
-    """`count` elements, whose arrays follow. `marks` are sent when they have changed."""
+    """`count` elements, whose arrays follow. On an exact stream the last array has their labels.
+
+    `marks` are sent when they have changed. `dropped` has ids that will never give an element.
+    """
 
     layout: Layout
     count: int
     marks: Optional[Marks] = None
+    dropped: Optional[Receipt] = None
 
 
 class EndOfPart(Message):
     """The part has no more elements."""
+
+    dropped: Optional[Receipt] = None
 
 
 class OpenLoader(Message):

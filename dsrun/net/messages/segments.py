@@ -48,6 +48,7 @@ class Ask(Struct, tag=True):
     offset: int = 0
     count: int = 0
     first_checksum: Optional[int] = None  # Of the lane's first element, once that is known.
+    stamps: list[int] = []  # Of the files that the lane has opened, as far as that is known.
 
 
 class Made(Struct, tag=True):
@@ -60,3 +61,5 @@ class Made(Struct, tag=True):
     ended: bool = False
     # Of a lane that may vary: its first element, and all before and up to the end of this part.
     checksums: Optional[tuple[int, int, int]] = None
+    stamps: list[int] = []
+    changed: str = ""  # A file that is not as it was, for which the lane has ended early.

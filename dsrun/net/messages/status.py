@@ -65,16 +65,18 @@ class Loss(Struct):
     worker: Optional[int] = None
     host: Optional[str] = None
     address: Optional[str] = None
-    elements: Optional[int] = None
+    elements: Optional[int] = None  # Never known: a stream that could count them loses none.
     part: Optional[int] = None
+    cause: Optional[str] = None  # Why an exact stream could not read them again.
 
     def describe(self) -> str:
-        count = self.elements
-        what = "the elements" if count is None else f"{count} element{'s' * (count != 1)}"
+        start = f"Epoch {self.epoch} lost the elements that"
+        if self.cause:
+            return f"{start} were still to come of {self.cause}."
         if self.worker is None:
-            return f"Epoch {self.epoch} lost {what} that workers held when the service went away."
+            return f"{start} workers held when the service went away."
         worker = f"worker {self.worker} on {self.host} ({self.address})"
-        return f"Epoch {self.epoch} lost {what} that {worker} held when it went away."
+        return f"{start} {worker} held when it went away."
 
 
 class Status(Struct, kw_only=True):

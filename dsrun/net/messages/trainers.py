@@ -98,11 +98,22 @@ class AwaitGuests(Call[int]):
     wait_s: float
 
 
+class Receipt(Struct):
+    """Examples of an exact epoch that need not be made again, as an encoded net.ids.IdSet.
+
+    A stamp tells what the source of a partly delivered label looked like, such as its file.
+    """
+
+    ids: bytes = b""
+    stamps: dict[str, int] = {}
+
+
 class EpochHistory(Struct):
     """What a rank knows of one epoch, and tells a restarted coordinator."""
 
     open: bool = True
     marks: Marks = {}
+    received: Optional[Receipt] = None
     last_step: Optional[int] = None
 
 
@@ -123,13 +134,12 @@ class StreamSpec(Struct, kw_only=True):
     lockstep: bool = False
     divided: bool = True
     endless: bool = False
-    total: int = -1  # Elements in an epoch, over all ranks. Negative where unknown.
+    is_exact: bool = False
+    resumes: str = ""  # What the ranks' loaded states must have in common.
     by_tensorflow: bool = False  # Its workers are read by TensorFlow's own reader.
     is_ordered: bool = False
-    has_partners: bool = (
-        False  # Its launch has more processes than ranks, so some may give one rank.
-    )
-    # Where the rank was before the service was restarted.
+    has_partners: bool = False  # Its launch has more processes than ranks.
+    # Where the rank was before the service was restarted, or when its state was saved.
     run_id: str = ""
     next_epoch: int = 0
     history: dict[int, EpochHistory] = {}
@@ -184,11 +194,10 @@ class HoldStockJob(Call[None]):
 
 
 class FinishedPart(Struct):
-    """A reader has seen a part's end, or else its connection broke, after `count` elements."""
+    """A reader has seen a part's end, or else its connection broke."""
 
     part: int
     incarnation: str
-    count: int
     ended: bool
 
 
@@ -200,6 +209,8 @@ class Assignments(Struct):
     silent_s: list[float]  # For each unreachable worker, how long its agent has been silent.
     parts: Optional[dict[int, WorkerInfo]] = None
     losses: dict[int, Loss] = {}
+    asked: int = 0  # Once this grows, the reader is to say what it has received.
+    settled: list[Receipt] = []  # By other ranks.
 
 
 class PollAssignments(Call[Assignments]):
@@ -210,6 +221,10 @@ class PollAssignments(Call[Assignments]):
     version: Optional[int] = None
     finished: list[FinishedPart] = []
     unreachable: list[int] = []  # The ranks of workers.
+    received: Optional[Receipt] = None  # Once it had stopped reading the parts lost by `asked`.
+    asked: int = 0
+    settled: Optional[Receipt] = None  # What no state that it saves from now on will lack.
+    lows: Marks = {}  # All before these is settled.
 
 
 class AgreedSteps(Struct):

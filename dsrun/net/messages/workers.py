@@ -5,6 +5,7 @@ from typing import Optional
 from msgspec import Struct
 
 from dsrun.net.messages import Call, Message, Reply
+from dsrun.net.messages.trainers import Marks, Receipt
 
 STOCK_JOB = "stock"  # Stands for all jobs that TensorFlow's own worker runs.
 PIECE_BYTES = 1 << 20
@@ -36,12 +37,13 @@ class WorkerHeartbeat(Call[Ended]):
 
 
 class RunnerEnded(Call[None]):
-    """A job's runner is gone with what it held. If `is_fatal`, the job's open epochs fail."""
+    """A job's runner is gone with what it held. If `is_fatal`, that was no mere bad luck."""
 
     incarnation: str
     job: str
     cause: str  # Such as "was killed by SIGSEGV".
     is_fatal: bool
+    is_crash: bool = False  # Nobody killed it.
 
 
 class TaskCall(Call[Reply], kw_only=True):
@@ -54,18 +56,28 @@ class TaskCall(Call[Reply], kw_only=True):
     incarnation: str = ""
 
 
-class BeginTask(TaskCall[bool]):
-    """Whether the part is still this worker's. From now on it can't move to another."""
+class Begun(Struct):
+    """Where a part starts. The coordinator's positions count only those that `base` lacks."""
+
+    base: list[Receipt] = []
+    received: list[Receipt] = []  # For an heir, which leaves those out too.
+    firsts: Marks = {}  # It will be given nothing before these.
+    pools: dict[int, int] = {}  # The oldest pass of which each join holds examples.
+    is_watched: bool = False
+
+
+class BeginTask(TaskCall[Optional[Begun]]):
+    """From now on the part can't move. The reply is None if it is no longer this worker's."""
 
 
 class Deal(Struct):
-    """The first `dealt` positions of a pass, which are dealt to `slots` parts in turn."""
+    """A part's share of a pass. Its first `dealt` positions are dealt to `slots` parts in turn."""
 
-    number: int  # Of the pass.
-    slot: int  # -1 for a part that gets none of them.
+    own: list[int]  # Of the slots. An heir may have several.
     slots: int
     dealt: int
     seed: int
+    splits: list[tuple[int, int]] = []  # That it has inherited.
 
 
 class GateSizes(Struct):
@@ -78,10 +90,12 @@ class GateSizes(Struct):
 
 
 class EnterGate(TaskCall[Optional[Deal]]):
-    """Starts the task's next pass through a gate. The reply is None once the task has ended."""
+    """Starts a pass through a gate. The reply is None once the task has ended."""
 
     gate: int
+    number: int
     sizes: GateSizes
+    left_out: int = 0  # How many positions of this pass the base has.
 
 
 class ClaimSplit(TaskCall[Optional[tuple[int, int]]]):
@@ -105,6 +119,7 @@ class LeaveJoin(TaskCall[None]):
     """The task has given all, and may now take. With a `unit` of 0, only the last task gets any."""
 
     join: int
+    number: int  # Of the pass.
     unit: int
     is_endless: bool
 
@@ -113,6 +128,20 @@ class TakeFromJoin(TaskCall[bytes]):
     """Asks for the next piece of the list of examples that the task is to batch."""
 
     join: int
+
+
+class NoteLoss(TaskCall[None]):
+    """The task has found that a partly delivered source has changed, and leaves out its rest."""
+
+    cause: str
+
+
+class NoteSuspect(TaskCall[None]):
+    """A watched task is about to work on an example. Without a `label`, it has survived that."""
+
+    label: bytes
+    text: str
+    has_delivered: bool
 
 
 class FailTask(TaskCall[None]):
@@ -129,5 +158,7 @@ TASK_CALLS = (
     GiveToJoin,
     LeaveJoin,
     TakeFromJoin,
+    NoteLoss,
+    NoteSuspect,
     FailTask,
 )

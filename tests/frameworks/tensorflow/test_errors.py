@@ -11,9 +11,9 @@ import dsrun.dds
 from dsrun.frameworks.tensorflow.graph import nodes, stages
 from dsrun.frameworks.tensorflow.graph.stock_transfer import StockTransfer
 from dsrun.frameworks.tensorflow.plan import gate
-from dsrun.frameworks.tensorflow.runner import callbacks, tasks
-from dsrun.net.messages.data import StartTask
-from dsrun.net.messages.workers import ClaimSplit, Deal, FailTask
+from dsrun.frameworks.tensorflow.runner import callbacks, gates, tasks
+from dsrun.net.messages.data import StartTask, Tracing
+from dsrun.net.messages.workers import Begun, ClaimSplit, Deal, FailTask
 from tests.support.data import listed
 
 
@@ -35,24 +35,24 @@ def test_an_error_reply_fails_its_own_task_even_under_ignore_errors():
         if isinstance(request, FailTask):
             return failed.append((request.task, request.reason))
         if not isinstance(request, ClaimSplit):
-            return Deal(number=0, slot=0, slots=1, dealt=2, seed=0)
+            return Deal(own=[0], slots=1, dealt=2, seed=0)
         if request.task == "bad":
             raise dsrun.DsrunError("the coordinator's own fault")
         return next(splits)
 
-    gates = callbacks.Gates(types.SimpleNamespace(call=call))
-    gated = gate.gated(stages.counting(4), 0, 1, 2, -1, 0)
+    answers = callbacks.Callbacks(types.SimpleNamespace(call=call))
+    gated = gate.gated(stages.counting(4), 0, [1, 2, -1, 0], has_labels=False)
     tolerant = nodes.make("IgnoreErrorsDataset", gated, **nodes.signature(gated.specs))
     graph = nodes.emit(tolerant, {}).SerializeToString()
 
     def read(name, seen):
-        start = StartTask(name, [tf.int64.as_datatype_enum], "", None, "", [], {})
-        task = tasks._Task(start, graph, 0, lambda: gates.check(name))
-        while batch := task.next(1, ""):
+        start = StartTask(name, [tf.int64.as_datatype_enum], "", None, "", [], {}, Tracing())
+        task = tasks._Task(start, graph, answers.begin(name, start.tracing, Begun()), 0, False)
+        while batch := task.next(1, "")[0]:
             seen.append(int(np.asarray(batch.arrays[0])))
         return seen
 
-    with pytest.raises(callbacks.GateError, match="own fault"):
+    with pytest.raises(gates.GateError, match="own fault"):
         read("bad", seen := [])
     assert (seen, failed) == ([0, 1], [("bad", "the coordinator's own fault")])
     assert read("good", []) == [0, 1, 2, 3]

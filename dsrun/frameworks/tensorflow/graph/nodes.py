@@ -22,7 +22,7 @@ _ARGUMENT = "_Argument"
 _OUTPUT = "_Output"
 _STATEFUL = (
     "PyFunc", "StatefulPartitionedCall", "IteratorGetNextSync", "Timestamp", "AssignVariableOp",
-    "If", "DatasetFromGraph",
+    "If", "DatasetFromGraph", "AssignAddVariableOp", "DummySeedGenerator",
 )  # fmt: skip
 
 
@@ -180,10 +180,14 @@ def with_values(graph: GraphDef, values: Mapping[str, Node]) -> bytes:
     """The graph, serialized, with these values for the constants of these names."""
     copy = GraphDef()
     copy.CopyFrom(graph)
-    for node in copy.node:
+    set_values(copy, values)
+    return copy.SerializeToString()
+
+
+def set_values(graph: GraphDef, values: Mapping[str, Node]) -> None:
+    for node in graph.node:
         if node.name in values:
             node.attr["value"].CopyFrom(values[node.name].attrs["value"])
-    return copy.SerializeToString()
 
 
 def function_output(name: str, op: str, index: int = 0) -> str:
@@ -224,6 +228,16 @@ def replace_in(function: FunctionDef, old: Any, body: Callable[..., Node]) -> No
     function.node_def.remove(old)
     _write(nodes, function.node_def, references, function_output, f"{name}/dsrun")
     function.node_def[-1].input.extend(controls)
+
+
+def add_to(
+    function: FunctionDef, names: Sequence[str], body: Callable[..., Node]
+) -> tuple[str, list[FunctionDef]]:
+    """Add what `body` makes of these tensors. Returns its result's name, and its functions."""
+    references = {Node(_ARGUMENT): name for name in names}
+    nodes = walk(body(*references))
+    _write(nodes, function.node_def, references, function_output, f"dsrun{len(function.node_def)}")
+    return references[nodes[-1]], [each for node in nodes for each in node.defines]
 
 
 class Function:

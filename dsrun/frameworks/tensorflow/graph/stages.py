@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -27,8 +28,17 @@ Body = Callable[..., Sequence[Node]]
 Captured = Sequence[tuple[Node, tf.DType]]
 
 
-def counting(stop: int) -> Node:
-    return make("RangeDataset", const(0), const(stop), const(1), **signature([INDEX]))
+def counting(stop: int, first: Node | int = 0) -> Node:
+    return make("RangeDataset", _number(first), const(stop), const(1), **signature([INDEX]))
+
+
+def computed(op: str, *operands: Node | int) -> Node:
+    """Arithmetic on int64."""
+    return make(op, *map(_number, operands), T=tf.int64)
+
+
+def _number(value: Node | int) -> Node:
+    return value if isinstance(value, Node) else const(value)
 
 
 def sliced(columns: Sequence[Node], specs: Specs) -> Node:
@@ -67,6 +77,10 @@ def callback(
     """A call of the Python function that the running process has under `token`."""
     nodes = [node for node, _ in arguments]
     return make("PyFunc", *nodes, token=token, Tin=[t for _, t in arguments], Tout=list(results))
+
+
+def after(effect: Node, tensor: Node, dtype: tf.DType) -> Node:
+    return dataclasses.replace(make("Identity", tensor, T=dtype), controls=(effect,))
 
 
 def or_else(condition: Node, body: Callable[..., Node], arguments: Captured) -> Node:
@@ -149,6 +163,14 @@ def where_first(source: Node) -> Node:
     return mapped(kept, source.specs[1:], lambda _, *rest: rest)
 
 
+def labelled_by(flags: Node, source: Node) -> Node:
+    """The elements of `source` whose flag is true, with what follows that flag as their end."""
+    both, width = zipped(flags, source), len(flags.specs)
+    kept = filtered(both, lambda keep, *_: [keep])
+    specs = [*source.specs, *flags.specs[1:]]
+    return mapped(kept, specs, lambda *parts: [*parts[width:], *parts[1:width]])
+
+
 def while_first(source: Node) -> Node:
     """The elements before the first whose first component is false, without that component."""
     kept = taken_while(source, lambda keep, *_: [keep])
@@ -157,6 +179,10 @@ def while_first(source: Node) -> Node:
 
 def first(source: Node) -> Node:
     return make("TakeDataset", source, const(1), **signature(source.specs))
+
+
+def skipping(source: Node, count: Node) -> Node:
+    return make("SkipDataset", source, count, **signature(source.specs))
 
 
 def prefetched(source: Node, depth: int) -> Node:

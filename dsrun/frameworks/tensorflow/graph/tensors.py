@@ -20,6 +20,11 @@ def is_plain(dtype: tf.DType) -> bool:
     return dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype.is_bool
 
 
+def is_seen(dtype: tf.DType) -> bool:
+    """Whether a Python callback can be given a tensor of this type."""
+    return dtype == tf.string or (is_plain(dtype) and dtype != tf.bfloat16)
+
+
 def carrier(dtype: tf.DType) -> tf.DType:
     """The type that a Python callback returns for a tensor of this type."""
     return dtype if is_plain(dtype) else tf.string

@@ -56,11 +56,14 @@ class Transfer:
         return is_dense and bool(spec.shape.num_elements())
 
     def sending(self, dataset: Node) -> Node:
-        """The workers' last stage."""
+        """The workers' last stage. Components beyond the stream's own pass as they are."""
         if all(map(self._goes_as_it_is, self.specs)):
             return dataset
+        width = len(self.specs)
         return stages.mapped(
-            dataset, self.rows, lambda *parts: self._each(parts, tensors.serialized)
+            dataset,
+            [*self.rows, *dataset.specs[width:]],
+            lambda *parts: [*self._each(parts, tensors.serialized), *parts[width:]],
         )
 
     def receiving(self, batches: Node, finish: Callable[[Node], Node]) -> Node:

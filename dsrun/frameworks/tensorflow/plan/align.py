@@ -127,7 +127,7 @@ def batched(batch: Node, below: Aligned) -> Aligned:
 
 def _batch_of_group(groups: Node, specs: Specs, steps: list[Node]) -> Node:
     """A map that takes a group of head elements through `steps`, the last of which batches."""
-    outer = [(node, _type_of(node)) for step in steps for node in step.inputs[1:]]
+    outer = [(node, type_of(node)) for step in steps for node in step.inputs[1:]]
     result = steps[-1].specs
 
     def body(*arguments: Node) -> list[Node]:
@@ -145,7 +145,7 @@ def _batch_of_group(groups: Node, specs: Specs, steps: list[Node]) -> Node:
     return step.with_attrs(deterministic="true", preserve_cardinality=True, **signature(result))
 
 
-def _type_of(node: Node) -> tf.DType:
+def type_of(node: Node) -> tf.DType:
     if node.op in ("Const", "Identity", "Pack"):
         return tf.as_dtype(node.attrs["dtype" if node.op == "Const" else "T"].type)
     return tf.variant if "Dataset" in node.op else tf.resource

@@ -30,7 +30,7 @@ from dsrun.frameworks.tensorflow.plan.operations import (
     sources_of,
     stem,
 )
-from dsrun.frameworks.tensorflow.plan.skeleton import LANES, Segment, Skeleton
+from dsrun.frameworks.tensorflow.plan.skeleton import LANES, START, Segment, Skeleton
 
 # With one of these, what a function makes of one element may be too long to hold.
 _LONG = frozenset({*paths.READERS, GENERATOR, "RangeDataset", "RepeatDataset", "RandomDataset",
@@ -83,15 +83,11 @@ class Cutter:
             chain = self._sent_anyway(chain)
         if self._holds_datasets(chain.aligned.head.specs) and chain.is_costly:
             chain = self._on_one_worker(self._root, False, "its elements are datasets")
-        if share and not (
-            chain.is_one_to_one and not self._holds_datasets(chain.aligned.head.specs)
-        ):
+        if not chain.is_one_to_one or self._holds_datasets(chain.aligned.head.specs):
             chain = _Chain(Aligned(self._placed(chain, False, is_last=True)))
-        if share:
-            head = share(chain.aligned.head)
-            chain = dataclasses.replace(
-                chain, aligned=dataclasses.replace(chain.aligned, head=head)
-            )
+        head = dataclasses.replace(stages.skipping(chain.aligned.head, const(0)), name=START)
+        aligned = dataclasses.replace(chain.aligned, head=share(head) if share else head)
+        chain = dataclasses.replace(chain, aligned=aligned)
         root = self._placed(chain, False, is_last=True, is_own=bool(share))
         return Skeleton(root, self._read_by(root))
 

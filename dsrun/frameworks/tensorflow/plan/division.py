@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 
 from dsrun.frameworks.tensorflow.graph.nodes import Node, walk
 from dsrun.frameworks.tensorflow.graph.transfer import PLANNED, TIMED, may_be_packed
-from dsrun.frameworks.tensorflow.plan import packing, python, seeds
+from dsrun.frameworks.tensorflow.plan import packing, paths, python, seeds
 from dsrun.frameworks.tensorflow.plan.functions import Functions
+from dsrun.frameworks.tensorflow.plan.labelling import Labelled, Unlabelled, Untraceable
 from dsrun.frameworks.tensorflow.plan.operations import (
     Kind,
+    argument,
     drop_remainder_index,
+    is_a,
     is_dataset,
     kind_of,
     public_name,
@@ -23,6 +27,7 @@ from dsrun.frameworks.tensorflow.plan.split import (
     needs_all_inputs,
     on_one_worker,
 )
+from dsrun.net.messages.data import Tracing
 
 _KEEP_ELEMENTS = {Kind.SHUFFLE, Kind.REPEAT, Kind.HINT, Kind.CACHE}
 KEEP_COUNTS = _KEEP_ELEMENTS | {Kind.MAP, Kind.BATCH}
@@ -39,11 +44,21 @@ class Division:
     mixed: set[str] = dataclasses.field(default_factory=set)
     obstacle: str = ""
     repeated: str = ""  # What every worker repeats for the obstacle. Empty where one runs all.
+    tracing: Tracing = dataclasses.field(default_factory=Tracing)
+    gates: str = ""
+    untraceable: Untraceable | None = None
+
+    @property
+    def is_on_one_worker(self) -> bool:
+        return bool(self.obstacle and not self.repeated)
 
     def apply(self, plan: Plan, functions: Functions) -> None:
         undivided, advice = plan.work, _advice(plan, functions)
         plan.work, plan.packing, plan.heads = self.work, self.packing, self.heads
-        plan.mixed, plan.one_worker = self.mixed, bool(self.obstacle and not self.repeated)
+        plan.mixed, plan.one_worker = self.mixed, self.is_on_one_worker
+        plan.tracing, plan.gates = self.tracing, self.gates
+        if self.tracing.width or self.untraceable:
+            plan.inexact = str(self.untraceable or "")
         if plan.one_worker:
             slow = "This pipeline runs whole on one worker, which is slow"
             plan.warnings.append(f"{slow}: {self.obstacle}. {advice}")
@@ -70,10 +85,49 @@ def _advice(plan: Plan, functions: Functions) -> str:
 def divide(
     plan: Plan, functions: Functions, tail: list[Node], workers: int, is_loose: bool
 ) -> Division:
-    whole, setting = _packed(plan, functions, workers), plan.setting
+    setting, whole = (
+        dataclasses.replace(plan.setting, workers=workers),
+        _packed(plan, functions, workers),
+    )
     if not setting.divided:
         return whole
-    splitter = Splitter(functions, workers, setting.optimize, is_loose)
+
+    def with_steps(steps: Unlabelled) -> Division:
+        return _divided(whole, Splitter(functions, setting, is_loose, steps), functions, tail)
+
+    plain = with_steps(Unlabelled())
+    if not setting.traces:
+        return plain
+    steps = Labelled(functions)
+    try:
+        traced = (
+            _whole(whole, plain, steps, functions) if plain.is_on_one_worker else with_steps(steps)
+        )
+    except Untraceable as reason:
+        return dataclasses.replace(plain, untraceable=reason)
+    has_one_label = whole.packing == PLANNED and not steps.is_batch(whole.work)
+    traced.tracing.rows_place = steps.width if has_one_label else 0
+    traced.tracing.width = steps.width + has_one_label
+    traced.tracing.folder = os.getcwd()
+    heads = [whole.work] if plain.is_on_one_worker else traced.heads
+    files = [name for head in heads for name in paths.read_by(head, functions)]
+    traced.tracing.head_files = list(map(os.fsdecode, files))
+    pack = argument(whole.work, 1) if whole.packing == PLANNED else 0
+    traced.gates += f" {pack} {traced.tracing.rows_place}"
+    return traced
+
+
+def _whole(whole: Division, plain: Division, steps: Labelled, functions: Functions) -> Division:
+    """With labels on one worker, where the pipeline is as one file."""
+    nodes = walk(whole.work)
+    if any(is_a(n, "IgnoreErrors") or "IgnoreErrorsDataset" in functions.ops(n) for n in nodes):
+        raise Untraceable("it ignores errors, and runs on one worker", is_structural=False)
+    return dataclasses.replace(plain, work=on_one_worker(whole.work, steps), tracing=Tracing())
+
+
+def _divided(
+    whole: Division, splitter: Splitter, functions: Functions, tail: list[Node]
+) -> Division:
     try:
         if any(map(functions.is_generator, walk(whole.work))):
             raise CannotSplit("from_generator can't be divided")
@@ -86,8 +140,12 @@ def divide(
     except CannotSplit as reason:
         return Division(on_one_worker(whole.work), whole.packing, obstacle=str(reason))
     mixed = {node.name for node in splitter.mixed} - {packing.NAME}
+    divided = Division(work, whole.packing, splitter.heads, mixed)
+    divided.tracing = Tracing(sought=splitter.sought, repeats=splitter.repeats)
+    places = {node: place for place, node in enumerate(filter(is_dataset, walk(whole.work)))}
+    divided.gates = str([places[node] for node in splitter.gated])
     if not splitter.blockers:
-        return Division(work, whole.packing, splitter.heads, mixed)
+        return divided
     in_heads = {node.name for node in walk(*splitter.heads)}
     costly = [node for node in walk(whole.work) if not functions.are_light(node)]
     held = [node for node in costly if node.name in in_heads]
@@ -96,7 +154,7 @@ def divide(
     if held and len(held) == len(costly):
         return Division(on_one_worker(whole.work), whole.packing, obstacle=obstacle)
     what = f"the {public_name(held[-1].op)}" if held else "all the reading"
-    return Division(work, whole.packing, splitter.heads, mixed, obstacle, f"{what} before {name}")
+    return dataclasses.replace(divided, obstacle=obstacle, repeated=f"{what} before {name}")
 
 
 def _packed(plan: Plan, functions: Functions, workers: int) -> Division:

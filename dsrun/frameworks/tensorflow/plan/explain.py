@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 
 from dsrun.frameworks.tensorflow.graph.nodes import Node, walk
+from dsrun.frameworks.tensorflow.plan import resuming
 from dsrun.frameworks.tensorflow.plan.functions import PYTHON_CALLS, Functions
 from dsrun.frameworks.tensorflow.plan.operations import is_dataset, kind_of, public_name
 from dsrun.frameworks.tensorflow.plan.plan import Plan
@@ -60,6 +61,7 @@ def describe(plan: Plan) -> str:
     used = {where for _, where, _ in rows}
     lines += ["", *(f"{where}: {text}" for where, text in _PLACES.items() if where in used)]
     lines += ["", textwrap.fill(_order(plan), 100)]
+    lines += ["", textwrap.fill(_exactness(plan), 100)]
     if plan.packing:
         lines += ["", "The elements are small, so they travel in packs."]
     if plan.runs_python:
@@ -67,6 +69,20 @@ def describe(plan: Plan) -> str:
     for warning in plan.warnings:
         lines += ["", textwrap.fill(f"Warning: {warning}", 100)]
     return "\n".join(lines)
+
+
+def _exactness(plan: Plan) -> str:
+    if plan.inexact:
+        return (
+            f"The stream is not exact, because {plan.inexact}. It loses what a failed worker held, "
+            "with a warning, and has a state only between epochs."
+        )
+    text = "The stream is exact: each example arrives once, whatever fails."
+    if why := resuming.why_not(plan):
+        return f"{text} It can't be resumed in mid-epoch, because {why}."
+    if doubt := resuming.doubt(plan):
+        return f"{text} It can be resumed in mid-epoch. Both hold only if {doubt}."
+    return f"{text} It can be resumed in mid-epoch."
 
 
 def _order(plan: Plan) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -11,6 +12,7 @@ import tensorflow as tf
 from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow.graph.nodes import (
     GraphDef,
+    Library,
     Node,
     const,
     make,
@@ -86,6 +88,13 @@ def fix_order(graph: GraphDef) -> None:
         _fix_order(function.node_def)
 
 
+def fix_inner_order(graph: GraphDef) -> None:
+    """The same inside the user's functions alone."""
+    for function in graph.library.function:
+        if not function.signature.name.startswith("dsrun_"):
+            _fix_order(function.node_def)
+
+
 def _fix_order(nodes: Any) -> None:
     by_name = {node.name: node for node in nodes}
     for node in nodes:
@@ -94,13 +103,30 @@ def _fix_order(nodes: Any) -> None:
             node.attr["deterministic"].s = b"true"
         if "sloppy" in attrs:
             node.attr["sloppy"].b = False
-        if stem(node.op) in ("Interleave", "ParallelInterleave"):
-            inputs = [by_name.get(n.partition(":")[0]) for n in node.input if not n.startswith("^")]
-            cycle: Any = inputs[1 + len(node.attr["Targuments"].list.type)]
-            if constant_value(cycle) == tf.data.AUTOTUNE:
-                is_parallel = stem(node.op) == "ParallelInterleave"
-                calls = constant_value(inputs[-1]) if is_parallel else math.inf
-                cycle.attr["value"].CopyFrom(const(_automatic_cycle(calls)).attrs["value"])
+        if inputs := _automatic_inputs(node, by_name):
+            is_parallel = stem(node.op) == "ParallelInterleave"
+            calls = constant_value(inputs[-1]) if is_parallel else math.inf
+            inputs[0].attr["value"].CopyFrom(const(_automatic_cycle(calls)).attrs["value"])
+
+
+def _automatic_inputs(node: Any, by_name: dict[str, Any]) -> list[Any]:
+    """An interleave's inputs from its cycle length on, if that is left to TensorFlow."""
+    if stem(node.op) not in ("Interleave", "ParallelInterleave"):
+        return []
+    inputs = [by_name.get(n.partition(":")[0]) for n in node.input if not n.startswith("^")]
+    tuning = inputs[1 + len(node.attr["Targuments"].list.type) :]
+    return tuning if constant_value(tuning[0]) == tf.data.AUTOTUNE else []
+
+
+def order_settings(roots: Sequence[Node], library: Library) -> list[int]:
+    """What decides the order of these datasets, and is not in a fingerprint."""
+    buffers = [argument(node, 1) for node in walk(*roots) if stem(node.op) == "Shuffle"]
+    cycles = [length for root in roots for length in cycle_lengths(root)]
+    for function in library.values():
+        by_name = {node.name: node for node in function.node_def}
+        if any(_automatic_inputs(node, by_name) for node in function.node_def):
+            return [*buffers, *cycles, _automatic_cycle(None)]
+    return [*buffers, *cycles]
 
 
 def cycle_lengths(root: Node) -> list[int]:

@@ -90,6 +90,9 @@ class Functions:
         self._library = library
         self._bodies: dict[str, list[Any]] = {}
 
+    def named(self, name: str) -> Any:
+        return self._library[name]
+
     def _callees(self, node: Any) -> list[str]:
         """`node` is a Node or a NodeDef. Functions that dsrun made are not looked into."""
         attrs = node.attrs if isinstance(node, Node) else node.attr
@@ -105,7 +108,7 @@ class Functions:
                 self._bodies[name] = list({id(f): f for f in [function, *below]}.values())
         return [function for name in names for function in self._bodies[name]]
 
-    def ops(self, node: Node) -> set[str]:
+    def ops(self, node: Any) -> set[str]:
         ops = {inner.op for function in self.reached(node) for inner in function.node_def}
         return ops - set(self._library)
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
-from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph import labels, stages
 from dsrun.frameworks.tensorflow.graph.nodes import Node, const, make, signature
 from dsrun.frameworks.tensorflow.runner import callbacks
 
@@ -12,29 +14,35 @@ EPOCH = const(b"", tf.string, name=callbacks.TASK_NODE)  # Set for each epoch an
 CAPTURED_EPOCH = [(EPOCH, tf.string)]
 
 
-def gated(head: Node, number: int, unit: int, dealt: int, total: int, largest: int) -> Node:
+def gated(head: Node, number: int, sizes: Sequence[int], *, has_labels: bool) -> Node:
     """The elements of `head` that this worker owns. GateSizes explains the sizes."""
+    rows = [stages.FLAG, *(labels.SPECS if has_labels else ())]
 
-    def next_mask(call: Node, epoch: Node, sizes: Node) -> list[Node]:
-        arguments = [(call, tf.int64), (epoch, tf.string), (sizes, tf.int64)]
-        answer = stages.callback(callbacks.MASK, arguments, [tf.bool, tf.bool])
-        return [answer[0], answer[1]]
+    def next_mask(call: Node, epoch: Node, gate: Node) -> list[Node]:
+        arguments = [(call, tf.int64), (epoch, tf.string), (gate, tf.int64)]
+        if not has_labels:
+            answer = stages.callback(callbacks.MASK, arguments, [tf.bool, tf.bool])
+            return [answer[0], answer[1]]
+        types = [tf.bool, tf.bool, tf.string, tf.int64]
+        answer = stages.callback(callbacks.LABELLED_MASK, arguments, types)
+        tokens = labels.like(answer[1], tf.bool, labels.token(answer[3]))
+        return [answer[0], answer[1], answer[2], tokens]
 
     masks = stages.mapped(
         stages.counting(stages.ENDLESS),
-        [stages.FLAG, tf.TensorSpec([None], tf.bool)],
+        [stages.FLAG, *(tf.TensorSpec([None], spec.dtype) for spec in rows)],
         next_mask,
-        [*CAPTURED_EPOCH, (const([number, unit, dealt, total, largest]), tf.int64)],
+        [*CAPTURED_EPOCH, (const([number, *sizes]), tf.int64)],
     )
-    owned = make("UnbatchDataset", stages.while_first(masks), **signature([stages.FLAG]))
-    return stages.where_first(stages.zipped(owned, head))
+    return stages.labelled_by(
+        make("UnbatchDataset", stages.while_first(masks), **signature(rows)), head
+    )
 
 
-def in_passes(dataset: Node, times: int) -> Node:
-    """Repeat a gated dataset. TensorFlow's repeat would stop at a pass where others took all."""
-    passes = stages.taken_while(
-        stages.counting(stages.ENDLESS if times < 0 else times),
+def passes(times: int, first: Node | int = 0) -> Node:
+    """The numbers of a repeat's passes. TensorFlow's would stop at one where others took all."""
+    return stages.taken_while(
+        stages.counting(stages.ENDLESS if times < 0 else times, first),
         lambda _, epoch: [stages.callback(callbacks.IS_OPEN, [(epoch, tf.string)], [tf.bool])],
         CAPTURED_EPOCH,
     )
-    return stages.once_for_each(passes, dataset)

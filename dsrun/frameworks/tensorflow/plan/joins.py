@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import tensorflow as tf
 
-from dsrun.frameworks.tensorflow.graph import stages, tensors
+from dsrun.frameworks.tensorflow.graph import labels, stages, tensors
 from dsrun.frameworks.tensorflow.graph.nodes import Function, Node, Specs, const, make, signature
 from dsrun.frameworks.tensorflow.plan.gate import CAPTURED_EPOCH, EPOCH
 from dsrun.frameworks.tensorflow.runner import callbacks
@@ -12,7 +14,16 @@ from dsrun.frameworks.tensorflow.runner import callbacks
 _DATASET = tf.TensorSpec([], tf.variant)
 
 
-def in_whole_batches(source: Node, number: int, size: int, is_endless: bool) -> Node:
+@dataclasses.dataclass(frozen=True)
+class Join:
+    """One of a graph's joins."""
+
+    number: int
+    is_endless: bool
+    has_labels: bool
+
+
+def in_whole_batches(source: Node, join: Join, size: int) -> Node:
     """A worker's share, which is now a multiple of `size` on all workers but one."""
     specs, sizes = source.specs, (const(size), const(size), const(1), const(False, tf.bool))
     windows = make("WindowDataset", source, *sizes, **signature([_DATASET] * len(specs)))
@@ -20,13 +31,13 @@ def in_whole_batches(source: Node, number: int, size: int, is_endless: bool) -> 
     def unless_short(*arguments: Node) -> Node:
         *columns, epoch = arguments
         window = make("ZipDataset", *columns, N=len(columns), **signature(specs))
-        return _unless_short(window, const(size), epoch, number)
+        return _unless_short(window, const(size), epoch, join)
 
     whole = stages.flat_mapped(windows, specs, unless_short, CAPTURED_EPOCH)
-    return _concatenated(whole, _adopted(specs, number, size, is_endless))
+    return _concatenated(whole, _adopted(specs, join, size))
 
 
-def in_whole_windows(buckets: Node, number: int, is_endless: bool) -> Node:
+def in_whole_windows(buckets: Node, join: Join) -> Node:
     """A group_by_window that gives up its short windows. One worker groups them all again."""
     specs, attrs = buckets.inputs[0].specs, buckets.attrs
     keyed, reducing, sizing = (
@@ -42,29 +53,31 @@ def in_whole_windows(buckets: Node, number: int, is_endless: bool) -> Node:
         own, others = captured[: len(reducing)], captured[len(reducing) : -1]
         size = call("window_size", [tf.int64, *sizing], tf.int64, key, *others)
         window = make("ZipDataset", window, N=1, **signature(specs))
-        kept = _unless_short(window, size, captured[-1], number)
+        kept = _unless_short(window, size, captured[-1], join)
         return [call("reduce", [tf.int64, tf.variant, *reducing], tf.variant, key, kept, *own)]
 
     end, passed = 1 + len(keyed) + len(reducing), [*reducing, *sizing, tf.string]
     inputs = (*buckets.inputs, EPOCH, *buckets.inputs[end:])
-    whole = Node(buckets.op, inputs, attrs, name=buckets.name).with_attrs(
+    whole = dataclasses.replace(buckets, inputs=inputs).with_attrs(
         reduce_func=Function([tf.int64, tf.variant, *passed], [tf.variant], reduce),
         Treduce_func_other_arguments=passed,
     )
-    return _concatenated(whole, buckets.on(_adopted(specs, number, 0, is_endless)))
+    return _concatenated(whole, buckets.on(_adopted(specs, join, 0)))
 
 
 def _concatenated(first: Node, second: Node) -> Node:
     return make("ConcatenateDataset", first, second, **signature(first.specs))
 
 
-def _unless_short(window: Node, size: Node, epoch: Node, number: int) -> Node:
+def _unless_short(window: Node, size: Node, epoch: Node, join: Join) -> Node:
     """All of a window that is full. A short one is put aside, and gives nothing."""
     specs = window.specs
 
     def put_aside(*arguments: Node) -> list[Node]:
-        parts = [tensors.serialized(part, spec.dtype) for part, spec in zip(arguments, specs)]
-        given = [(const(number), tf.int64), *((n, tf.string) for n in [arguments[-1], *parts])]
+        own = specs[:-2] if join.has_labels else specs
+        parts = [tensors.serialized(part, spec.dtype) for part, spec in zip(arguments, own)]
+        parts += arguments[len(own) : len(specs) - 1]  # The label, without its token.
+        given = [(const(join.number), tf.int64), *((n, tf.string) for n in [arguments[-1], *parts])]
         return [stages.callback(callbacks.PUT_ASIDE, given, [tf.bool])]
 
     def if_so(comparison: str) -> Node:
@@ -76,17 +89,23 @@ def _unless_short(window: Node, size: Node, epoch: Node, number: int) -> Node:
     return _concatenated(if_so("GreaterEqual"), short)
 
 
-def _adopted(specs: Specs, number: int, unit: int, is_endless: bool) -> Node:
+def _adopted(specs: Specs, join: Join, unit: int) -> Node:
     """What this worker gets from the pool, in return for what it has put aside."""
-    rows = [stages.TEXT] * len(specs)
+    own = specs[:-2] if join.has_labels else specs
+    rows, width = [*[stages.TEXT] * len(own), *specs[len(own) :]], len(specs) - join.has_labels
 
     def exchange(_: Node, epoch: Node) -> Node:
-        given = [(const([number, unit, int(is_endless), len(specs)]), tf.int64), (epoch, tf.string)]
-        columns = stages.callback(callbacks.EXCHANGE, given, [tf.string] * len(specs))
-        return stages.sliced([columns[index] for index in range(len(specs))], rows)
+        sizes = const([join.number, unit, int(join.is_endless), width])
+        types = [*[tf.string] * width, tf.int64]
+        taken = stages.callback(callbacks.EXCHANGE, [(sizes, tf.int64), (epoch, tf.string)], types)
+        columns = [taken[index] for index in range(width)]
+        if join.has_labels:
+            columns.append(labels.like(columns[0], tf.string, labels.token(taken[width])))
+        return stages.sliced(columns, rows)
 
     def parse(*parts: Node) -> list[Node]:
-        return [tensors.parsed(part, spec.dtype) for part, spec in zip(parts, specs)]
+        parsed = [tensors.parsed(part, spec.dtype) for part, spec in zip(parts, own)]
+        return [*parsed, *parts[len(own) :]]
 
     serialized = stages.flat_mapped(stages.counting(1), rows, exchange, CAPTURED_EPOCH)
     return stages.mapped(serialized, specs, parse)

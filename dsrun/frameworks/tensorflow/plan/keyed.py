@@ -17,7 +17,6 @@ import tensorflow as tf
 from dsrun.frameworks.tensorflow.graph import stages
 from dsrun.frameworks.tensorflow.graph.nodes import (
     AttrValue,
-    GraphDef,
     Library,
     Node,
     const,
@@ -27,7 +26,6 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
 )
 from dsrun.frameworks.tensorflow.plan import order
 from dsrun.frameworks.tensorflow.plan.functions import draws_random_numbers
-from dsrun.frameworks.tensorflow.plan.operations import stem
 from dsrun.frameworks.tensorflow.private import FunctionDef, op_definition
 from dsrun.randomness import derive
 
@@ -49,13 +47,7 @@ _RENAMED = {
     "RandomGamma": {"T": "dtype", "S": "T"},
     "RandomPoissonV2": {"R": "Rtype", "S": "T"},
 }
-_PHILOX = 1
-# What runs each parallel stage in its reader's thread, and how many of the last inputs that lacks.
-_SEQUENTIAL = {
-    "ParallelMapDatasetV2": ("MapDataset", slice(-1, None)),
-    "ParallelInterleaveDatasetV4": ("InterleaveDataset", slice(-3, None)),
-    "ParallelBatchDataset": ("BatchDatasetV2", slice(2, 3)),
-}
+PHILOX = 1
 
 
 def _variable(name: str) -> Node:
@@ -77,9 +69,9 @@ class Twins:
         function = FunctionDef()
         function.CopyFrom(original)
         for node, first in order.unseeded_orders(function):
-            replace_in(function, node, functools.partial(self._seeded, _as_node(node), first))
+            replace_in(function, node, functools.partial(self._seeded, as_node(node), first))
         for node in [node for node in function.node_def if node.op in _TWINS]:
-            replace_in(function, node, functools.partial(self._twin, _as_node(node)))
+            replace_in(function, node, functools.partial(self._twin, as_node(node)))
         for node in function.node_def:
             if "parallel_iterations" in node.attr:
                 node.attr["parallel_iterations"].i = 1
@@ -105,7 +97,7 @@ class Twins:
             key = make("Bitcast", seed[0], T=tf.int64, type=tf.uint64)
             first = stages.row_of(key, tf.uint64, const([0]))
             counter = make("Mul", key, const([0, 1], tf.uint64), T=tf.uint64)
-            seed = [first, counter, const(_PHILOX, tf.int32)]
+            seed = [first, counter, const(PHILOX, tf.int32)]
         elif random.op in ("RandomGamma", "RandomPoissonV2"):  # These twins take the whole shape.
             given = attrs["Rtype" if "Rtype" in attrs else "dtype"]
             more = make("Shape", inputs[1], T=given, out_type=attrs["T"])
@@ -148,7 +140,7 @@ class Twins:
         return stages.mapped(stages.zipped(resets, dataset), dataset.specs, lambda _, *rest: rest)
 
 
-def _as_node(definition: Any) -> Node:
+def as_node(definition: Any) -> Node:
     return Node(
         definition.op,
         attrs={k: AttrValue.FromString(v.SerializeToString()) for k, v in definition.attr.items()},
@@ -172,24 +164,3 @@ def seeds_in(functions: Sequence[FunctionDef]) -> list[tuple[int, int]]:
 
 def has_unseeded_order(functions: Sequence[FunctionDef]) -> bool:
     return any(map(order.unseeded_orders, functions))
-
-
-def make_sequential(graph: GraphDef) -> None:
-    """No stage may read ahead in a thread, or one element would draw from another's key."""
-    _make_sequential(graph.node, lambda name: name)
-    for function in graph.library.function:
-        _make_sequential(function.node_def, lambda name: f"{name}:output:0")
-
-
-def _make_sequential(nodes: Any, refer: Callable[[str], str]) -> None:
-    for node in list(nodes):
-        if node.op in _SEQUENTIAL:
-            node.op, dropped = _SEQUENTIAL[node.op]
-            inputs = [name for name in node.input if not name.startswith("^")]
-            del inputs[dropped]
-            node.input[:] = inputs + [name for name in node.input if name.startswith("^")]
-            for key in set(node.attr) - {attr.name for attr in op_definition(node.op).attr}:
-                del node.attr[key]
-        elif stem(node.op) == "Prefetch":
-            nodes.add(name=f"{node.name}/dsrun_none", op="Const", attr=const(0).attrs)
-            node.input[1] = refer(f"{node.name}/dsrun_none")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -58,10 +58,10 @@ def _has_unseeded_order(node: Node, functions: Functions) -> bool:
     return any(map(unseeded_orders, functions.reached(node)))
 
 
-def unseeded_orders(function: private.FunctionDef) -> list[tuple[object, int]]:
+def unseeded_orders(function: private.FunctionDef) -> list[tuple[Any, int]]:
     """The shuffles in a function that have no seed, each with the place of its first seed input."""
     by_name = {node.name: node for node in function.node_def}
-    found: list[tuple[object, int]] = []
+    found: list[tuple[Any, int]] = []
     for node in function.node_def:
         first = seeds.FIRST_SEED_INPUT.get(stem(node.op) or "")
         if first is not None and node.op != "ShuffleDatasetV2":

@@ -68,7 +68,7 @@ def apply(
     plan: Plan, skeleton: Skeleton, functions: Functions, reader: Reader, repeats: bool
 ) -> None:
     """`repeats` says that a seeded run must draw the same numbers each time."""
-    plan.skeleton = skeleton
+    plan.skeleton, plan.inexact = skeleton, ""
     states = function_state.generator_states(plan.sent, functions)
     sends = 0 if plan.setting.is_dry_run else segment_work.count_sends(plan.fingerprint)
     for segment in skeleton.segments:

@@ -73,6 +73,12 @@ def sample(root: Node, functions: Functions) -> list[bytes]:
     return list(dict.fromkeys(n if b"://" in n else os.path.join(folder, n) for n in found))
 
 
+def read_by(root: Node, functions: Functions) -> list[bytes]:
+    """As `sample`, but none of a list that is only passed on."""
+    is_reader = (n.op in READERS or READERS.keys() & functions.ops(n) for n in walk(root))
+    return sample(root, functions) if any(is_reader) else []
+
+
 def _lists(node: Node, reads: bool) -> Iterator[tuple[np.ndarray, bool]]:
     if node.op in READERS and not is_a(node, "MatchingFiles"):
         yield _strings(node.inputs[READERS[node.op]]), True

@@ -15,6 +15,7 @@ from dsrun.frameworks.tensorflow.plan.operations import is_a
 from dsrun.frameworks.tensorflow.plan.order import Order
 from dsrun.frameworks.tensorflow.plan.segment_work import Work
 from dsrun.frameworks.tensorflow.plan.skeleton import Skeleton
+from dsrun.net.messages.data import Tracing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Setting:
     packs: bool = False  # The reader can take small elements in packs.
     reader: Reader | None = None
     shared: bool = False  # Several ranks read one stream.
+    traces: bool = False  # The reader keeps a ledger, and dsrun's own runners run the graph.
     is_dry_run: bool = False  # The plan is only shown, so it must leave no trace.
 
 
@@ -66,6 +68,9 @@ class Plan:
     skeleton: Skeleton | None = None  # Of an ordered stream, which has `works` and no `work`.
     works: list[Work] = dataclasses.field(default_factory=list)
     one_worker: bool = False
+    tracing: Tracing = dataclasses.field(default_factory=Tracing)
+    gates: str = ""  # Where they are, which decides what an id means.
+    inexact: str = "each worker runs all of it"  # Why a fault loses elements. Empty if none does.
     packing: str = ""
     runs_python: bool = False  # On the workers, so a second run may give other elements.
     callables: python.Callables = dataclasses.field(default_factory=dict)  # Held for the tail.

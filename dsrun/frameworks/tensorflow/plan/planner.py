@@ -83,10 +83,13 @@ def _place_work(
     divided = deciding = divide(setting.workers)
     if reader and setting.shared and reader.workers != setting.workers:
         deciding = divide(reader.workers)  # All ranks must decide alike.
-    if reader and deciding.obstacle:
+    obstacle, why = deciding.obstacle, divided.untraceable
+    if reader and not (obstacle or reader.place) and reader.wish is None:
+        obstacle = f"only so is it exact: {why}" if why and why.is_structural else ""
+    if reader and obstacle:
         skeleton = ordering.cut(plan, dataset, functions, reader)
         if ordering.is_worth_it(skeleton, functions, reader):
-            plan.order = Order(True, deciding.obstacle)
+            plan.order = Order(True, obstacle)
             ordering.apply(plan, skeleton, functions, reader, repeats=False)
             return
     divided.apply(plan, functions)

@@ -51,6 +51,8 @@ class Program:
         in_heads = walk(*plan.heads)
         if plan.one_worker or any("Parallel" in n.op or any(named_in(n.attrs)) for n in in_heads):
             function_state.fix_order(self._graph)
+        elif plan.tracing.width:  # A record's place in what its input turns into must repeat.
+            function_state.fix_inner_order(self._graph)
 
     def for_epoch(self, key: str, number: int, run_seeds: Sequence[Sequence[int]]) -> bytes:
         values = {name: const(n) for name, n in seeds.constants_for(number, run_seeds).items()}

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow import private
-from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph import labels, stages
 from dsrun.frameworks.tensorflow.graph.nodes import (
     Node,
     const,
@@ -99,17 +99,24 @@ def attach(
     # This runs when a task starts, where no ignore_errors() can hide that it failed.
     handle = stages.callback(python_calls.LOAD, arguments, [tf.int64])
     numbers = {token: number for number, token in enumerate(found)}
+    callers = {name for name in reached if functions.ops(Node(name)) & PYTHON_CALLS}
     loading = dataclasses.replace(
         make("AssignVariableOp", _HANDLE, handle, dtype=tf.int64),
-        defines=tuple(
-            _redirected(function, numbers)
-            for name, function in reached.items()
-            if functions.ops(Node(name)) & PYTHON_CALLS
-        ),
+        defines=tuple(_redirected(reached[name], numbers) for name in reached if name in callers),
     )
     source = next(filter(is_dataset, walk(work)))
-    waiting = dataclasses.replace(source, controls=(*source.controls, loading))
-    work = rewrite(work, lambda node: waiting if node is source else node)
+
+    def change(node: Node) -> Node:
+        controls = (*node.controls, loading) if node is source else node.controls
+        if node is not source and not node.defines:
+            return node
+        defines = tuple(
+            _redirected(f, numbers) if f.signature.name.partition(labels.COPY)[0] in callers else f
+            for f in node.defines
+        )
+        return dataclasses.replace(node, controls=controls, defines=defines)
+
+    work = rewrite(work, change)
     return Attached(work, warnings, inspection.generators)
 
 
@@ -134,7 +141,8 @@ def _redirected(original: Any, numbers: dict[bytes, int]) -> Any:
         function.node_def.add(name=name, op=node.op, input=inputs, attr=node.attrs)
         return function_output(name, node.op)
 
-    for call in [node for node in function.node_def if node.op in PYTHON_CALLS]:
+    calls = [node for node in function.node_def if node.op in PYTHON_CALLS]
+    for call in [node for node in calls if node.attr["token"].s in numbers]:
         variable = add(f"{call.name}/dsrun_variable", _HANDLE)
         handle = add(f"{call.name}/dsrun_handle", make("ReadVariableOp", dtype=tf.int64), variable)
         number = add(f"{call.name}/dsrun_number", const(numbers[call.attr["token"].s]))

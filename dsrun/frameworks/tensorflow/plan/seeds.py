@@ -47,6 +47,40 @@ class Seeds(NamedTuple):
         return int(numbers[2 * half]), int(numbers[2 * half + 1])
 
 
+def in_pass(root: Node, number: Node) -> Node:
+    """A repeat's input as it is in one pass, if that starts each of its shuffles once."""
+    return rewrite(root, lambda node: drawn(node, number) if changes_each_time(node) else node)
+
+
+def drawn(node: Node, draw: Node) -> Node:
+    """A shuffle with the fixed seeds of one draw. It is Seeds.at, inside a graph."""
+    first = FIRST_SEED_INPUT[stem(node.op) or ""]
+    given = node.inputs[first : first + 2]
+
+    def vector(*numbers: Node) -> Node:
+        packed = make("Pack", *numbers, N=len(numbers), T=tf.int64)
+        return make("Bitcast", packed, T=tf.int64, type=tf.uint64)
+
+    counter = vector(stages.computed("FloorDiv", draw, 2), given[1])
+    numbers = make(
+        "StatelessRandomUniformFullIntV2",
+        *(const([4], tf.int32), vector(given[0]), counter, const(1, tf.int32)),
+        dtype=tf.uint32,
+        Tshape=tf.int32,
+    )
+    numbers = make("Cast", numbers, SrcT=tf.uint32, DstT=tf.int64)
+    half = stages.computed("Mul", stages.computed("FloorMod", draw, 2), 2)
+    is_given, inputs = stages.computed("Less", draw, 0), {}
+    for index, seed in enumerate(given):
+        number = stages.row_of(numbers, tf.int64, stages.computed("AddV2", half, index))
+        inputs[first + index] = stages.computed("SelectV2", is_given, seed, number)
+    return _fixed(node.with_inputs(inputs))
+
+
+def _fixed(node: Node) -> Node:
+    return node.with_attrs(**{key: False for key in _CHANGES if key in node.attrs})
+
+
 def node_names(index: int) -> tuple[str, str]:
     return f"dsrun_seed_{index}", f"dsrun_seed2_{index}"
 
@@ -128,7 +162,7 @@ def make_settable(root: Node, frozen: set[str], shared: bool) -> tuple[Node, lis
                 found.append(Seeds(*given, turn - 1, stride))
             else:
                 found.append(Seeds(*given, turn, stride))
-                node = node.with_attrs(**{key: False for key in _CHANGES if key in node.attrs})
+                node = _fixed(node)
         for index, name in enumerate(node_names(len(found) - 1), start=first):
             inputs[index] = const(0, name=name)
         return node.with_inputs(inputs)

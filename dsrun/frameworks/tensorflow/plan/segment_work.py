@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import os
 import pickle
 import secrets
 import weakref
@@ -16,8 +17,8 @@ from dsrun import randomness
 from dsrun.bounded import BoundedDict
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph import stages
-from dsrun.frameworks.tensorflow.graph.nodes import Library, Node, const, make, signature
-from dsrun.frameworks.tensorflow.plan import function_state, keyed, python
+from dsrun.frameworks.tensorflow.graph.nodes import Library, Node, const, make, signature, types_of
+from dsrun.frameworks.tensorflow.plan import function_state, keyed, paths, python
 from dsrun.frameworks.tensorflow.plan.functions import (
     GENERATOR,
     PYTHON_CALLS,
@@ -88,7 +89,8 @@ def prepare(segment: Segment, library: Library, needs: Needs, key: bytes) -> Wor
                 "from rank to rank. Draw with tf.random.uniform or tf.random.stateless_* instead."
             )
     for step in segment.steps:
-        node = step.on(node)
+        opens_files = segment.has_lanes and step is segment.steps[-1] and paths.READERS.keys() & ops
+        node = step.on(_noting_files(node) if opens_files else node)
     if is_keyed and segment.has_lanes:
         node = twins.in_step(node, _first_key, generators, None)
     node = _in_rounds(segment.transfer.sending(node), bool(segment.transfer.packing))
@@ -145,6 +147,19 @@ def _rows(segment: Segment) -> Node:
         return stages.sliced([columns[i] for i in range(len(transfer.rows))], transfer.rows)
 
     return transfer.restored(stages.flat_mapped(stages.counting(1), transfer.rows, fetch))
+
+
+def _noting_files(inputs: Node) -> Node:
+    """So that a lane which is read again after a fault can tell that its file has changed."""
+    specs = inputs.specs
+
+    def note(*parts: Node) -> list[Node]:
+        names = [part for part, spec in zip(parts, specs) if spec.dtype == tf.string]
+        given = [(name, tf.string) for name in [const(os.getcwdb(), tf.string), *names]]
+        noted = stages.callback(segments.NOTE_FILES, given, [])
+        return [stages.after(noted, parts[0], specs[0].dtype), *parts[1:]]
+
+    return stages.mapped(inputs, specs, note) if tf.string in types_of(specs) else inputs
 
 
 def _in_rounds(dataset: Node, is_packed: bool) -> Node:

@@ -22,6 +22,7 @@ from dsrun.frameworks.tensorflow.plan.operations import (
     public_name,
 )
 
+START = "dsrun_start"  # The node at which a resumed epoch leaves out what was consumed.
 LANES = Transfer((stages.INDEX,))  # What a segment with lanes gives: the number of each one's feed.
 
 

@@ -8,19 +8,19 @@ become the head, which every worker runs alike, less the maps that can be moved 
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable
 
 import tensorflow as tf
 
-from dsrun.frameworks.tensorflow.graph import stages
-from dsrun.frameworks.tensorflow.graph.nodes import Node, rewrite, walk
-from dsrun.frameworks.tensorflow.plan import gate, joins, seeds
+from dsrun.frameworks.tensorflow.graph import closures, stages
+from dsrun.frameworks.tensorflow.graph.nodes import Node, const, rewrite, walk
+from dsrun.frameworks.tensorflow.plan import gate, joins, seeds, seeking
 from dsrun.frameworks.tensorflow.plan.align import Aligned, Aligner, is_one_to_one
 from dsrun.frameworks.tensorflow.plan.cost import Costs
 from dsrun.frameworks.tensorflow.plan.counts import count, may_not_end, never_ends
 from dsrun.frameworks.tensorflow.plan.functions import Functions
+from dsrun.frameworks.tensorflow.plan.labelling import Labelled, Unlabelled
 from dsrun.frameworks.tensorflow.plan.operations import (
     Kind,
     argument,
@@ -31,6 +31,8 @@ from dsrun.frameworks.tensorflow.plan.operations import (
     sources_of,
     stem,
 )
+from dsrun.frameworks.tensorflow.plan.plan import Setting
+from dsrun.frameworks.tensorflow.runner import callbacks
 
 _ALL = 1 << 40
 
@@ -48,6 +50,7 @@ class _Demand:
     unit: int = 1  # Positions that must go to one worker together, to fill a batch.
     dealt: int = 1  # Positions that a worker takes at once to fill its buffers.
     fans_out: bool = False
+    is_repeated: bool = False
     is_endless: bool = False  # It is repeated for ever.
 
     def but(self, **changes: int | bool) -> _Demand:
@@ -65,16 +68,22 @@ class _Split:
 class Splitter:
     """Walks a pipeline from its end, and puts each gate as early as the meaning allows."""
 
-    def __init__(self, functions: Functions, workers: int, optimize: bool, is_loose: bool) -> None:
+    def __init__(
+        self, functions: Functions, setting: Setting, is_loose: bool, steps: Unlabelled
+    ) -> None:
         """`is_loose` allows an error to cost other neighbours than it does locally."""
-        self._is_loose = is_loose
-        self._joins = itertools.count()
+        workers, optimize = setting.workers, setting.optimize
+        self._is_loose, self._steps, self._seeks = is_loose, steps, setting.traces
+        self._joins = self._repeats = 0
         self._functions = functions
         self._workers = workers
         self._optimize = optimize
         self._align = Aligner(optimize).align
         self._costs = Costs(functions, workers)
         self.heads: list[Node] = []
+        self.gated: list[Node] = []  # Whose elements each head's positions stand for.
+        self.sought: list[int] = []  # These two are as in Tracing.
+        self.repeats: list[tuple[list[int], list[int]]] = []
         self.blockers: list[Node] = []  # Operations that keep costly work in a head.
         self.mixed: list[Node] = []  # Batches that hold other neighbours than they do locally.
 
@@ -114,34 +123,45 @@ class Splitter:
         if demand.fans_out:  # A burst of claims says little about how long each one will take.
             inputs = min(count(aligned.head, one_pass=True) or 0, _ALL)
             largest = max(1, int(inputs) // (64 * self._workers))
-        dealt = min(demand.dealt, _ALL)
-        owned = gate.gated(aligned.head, len(self.heads), demand.unit, dealt, total, largest)
+        number, head = len(self.heads), aligned.head
+        if self._seeks and not (demand.is_repeated or demand.lossy):
+            start = const(0, name=callbacks.start_node(number))
+            head = seeking.seek(head, start, in_stretches=True)
+            self.sought.append(number)
+        sizes = demand.unit, min(demand.dealt, _ALL), total, largest
+        owned = gate.gated(head, number, sizes, has_labels=self._steps.has_labels)
         self.heads.append(aligned.head)
-        return _Split(aligned.applied_to(owned), in_units=True)
+        self.gated.append(node)
+        for step in aligned.maps:
+            owned = self._steps.on(step, owned)
+        return _Split(owned, in_units=True)
 
     def _after(self, node: Node, demand: _Demand) -> _Split:
         """Run `node` after the gate, where it breaks up runs of neighbours."""
-        divided = node.on(self._split(node.inputs[0], demand.but(unit=1)).node)
-        return self._joined(node, divided, demand)
+        below = self._split(node.inputs[0], demand.but(unit=1)).node
+        return self._joined(node, self._steps.on(node, below, lossy=demand.lossy), demand)
 
     def _joined(self, node: Node, divided: Node, demand: _Demand) -> _Split:
         """A join comes as early as it can, where examples are likely still encoded and small."""
         if demand.unit == 1 or never_ends(node):
             return _Split(divided)
-        number = next(self._joins)
-        return _Split(joins.in_whole_batches(divided, number, demand.unit, demand.is_endless))
+        return _Split(joins.in_whole_batches(divided, self._new_join(demand), demand.unit))
+
+    def _new_join(self, demand: _Demand) -> joins.Join:
+        self._joins += 1
+        return joins.Join(self._joins - 1, demand.is_endless, self._steps.has_labels)
 
     def _map(self, node: Node, demand: _Demand) -> _Split | None:
         if not is_one_to_one(node):
             return None
         same_elements = demand.same_elements or collapses(node)
         below = self._split(node.inputs[0], demand.but(same_elements=same_elements))
-        return _Split(node.on(below.node), below.in_units)
+        return _Split(self._steps.on(node, below.node), below.in_units)
 
     def _hint(self, node: Node, demand: _Demand) -> _Split:
         below = self._split(node.inputs[0], demand)
         if is_a(node, "Prefetch") and not self._costs.is_cheap(node):
-            return _Split(node.on(below.node), below.in_units)
+            return _Split(self._steps.on(node, below.node), below.in_units)
         return below
 
     def _elementwise(self, node: Node, demand: _Demand) -> _Split:
@@ -176,7 +196,7 @@ class Splitter:
         )
         if not below.in_units:
             self.mixed.append(node)
-        return _Split(node.on(below.node))
+        return _Split(self._steps.grouped(self._steps.on(node, below.node)))
 
     def _regroup(self, node: Node, demand: _Demand) -> _Split | None:
         if demand.same_elements or (demand.lossy and not self._is_loose) or is_a(node, "Rebatch"):
@@ -184,10 +204,10 @@ class Splitter:
         if not self._functions.only_batch(node.attrs["reduce_func"].func.name):
             return None
         self.mixed.append(node)
-        divided = self._after(node, demand.but(same_elements=True))
-        if never_ends(node):
-            return divided
-        return _Split(joins.in_whole_windows(divided.node, next(self._joins), demand.is_endless))
+        divided = self._after(node, demand.but(same_elements=True)).node
+        if not never_ends(node):
+            divided = joins.in_whole_windows(divided, self._new_join(demand))
+        return _Split(self._steps.grouped(divided))
 
     def _shuffle(self, node: Node, demand: _Demand) -> _Split | None:
         if self._costs.is_cheap(self._align(node, demand.lossy).head):
@@ -195,7 +215,7 @@ class Splitter:
         # Each worker fills its buffer from dealt positions, which sample the stream evenly.
         size = argument(node, 1)
         demand = demand.but(dealt=demand.dealt + (size if size > 0 else _ALL))
-        return _Split(node.on(self._split(node.inputs[0], demand).node))
+        return _Split(self._steps.on(node, self._split(node.inputs[0], demand).node))
 
     def _repeat(self, node: Node, demand: _Demand) -> _Split | None:
         if self._is_plain(self._align(node, demand.lossy)) or count(node) == 0:
@@ -205,11 +225,27 @@ class Splitter:
         if not self._is_loose and any(kind_of(n.op) is Kind.BATCH for n in walk(*ignoring)):
             return None
         is_endless = demand.is_endless or argument(node, 1) < 0
-        one_pass = self._split(node.inputs[0], demand.but(unit=1, is_endless=is_endless))
-        passes = gate.in_passes(one_pass.node, argument(node, 1))
+        passes = self._in_passes(node, demand.but(unit=1, is_endless=is_endless))
         if argument(node, 1) < 0 and count(node) is None:
             passes = stages.once_for_each(self._first_of(node.inputs[0]), passes)
         return self._joined(node, passes, demand)
+
+    def _in_passes(self, node: Node, demand: _Demand) -> Node:
+        """A part can start at any pass, if that alone tells the seeds and the gates' passes."""
+        gates, joined, repeats, times = (
+            len(self.heads),
+            self._joins,
+            self._repeats,
+            argument(node, 1),
+        )
+        one_pass = self._split(node.inputs[0], demand.but(is_repeated=True)).node
+        is_nested = demand.is_repeated or self._repeats > repeats or seeds.redraws(node.inputs[0])
+        self._repeats += 1
+        if is_nested or not self._seeks:
+            return stages.once_for_each(gate.passes(times), one_pass)
+        first = const(0, name=callbacks.first_pass_node(len(self.repeats)))
+        self.repeats.append((list(range(gates, len(self.heads))), list(range(joined, self._joins))))
+        return closures.for_each(gate.passes(times, first), lambda n: seeds.in_pass(one_pass, n))
 
     def _first_of(self, dataset: Node) -> Node:
         """The dataset's first element, if any. A worker's empty share doesn't show it is empty."""
@@ -234,8 +270,8 @@ class Splitter:
         if self._costs.is_cheap(node):
             return None
         below = demand.but(unit=1)
-        divided = node.with_inputs({i: self._split(n, below).node for i, n in branches.items()})
-        return self._joined(node, divided, demand)
+        sources = {index: self._split(source, below).node for index, source in branches.items()}
+        return self._joined(node, self._steps.united(node, sources), demand)
 
 
 def _may_drop(node: Node) -> bool:
@@ -269,6 +305,10 @@ def needs_all_inputs(expansion: Node, functions: Functions) -> bool:
     )
 
 
-def on_one_worker(root: Node) -> Node:
+def on_one_worker(root: Node, steps: Labelled | None = None) -> Node:
     """The whole pipeline as the only split of its epoch."""
-    return stages.if_any(gate.gated(stages.counting(1), 0, 1, 1, 1, 1), root)
+    once = stages.counting(1)
+    owned = gate.gated(once, 0, (1, 1, 1, 1), has_labels=steps is not None)
+    return (
+        steps.on(stages.once_for_each(once, root), owned) if steps else stages.if_any(owned, root)
+    )

@@ -1,34 +1,21 @@
-"""The Python functions through which planned graphs in a runner talk to the coordinator."""
+"""The Python functions that planned graphs call in a runner. Each call names its task."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from dsrun.errors import DsrunError
 from dsrun.frameworks.tensorflow.private import register_callback
-from dsrun.frameworks.tensorflow.runner import masks
-from dsrun.net.messages import Reply
-from dsrun.net.messages.trainers import Marks
-from dsrun.net.messages.workers import (
-    PIECE_BYTES,
-    ClaimSplit,
-    EnterGate,
-    FailTask,
-    GateSizes,
-    GiveToJoin,
-    HasWork,
-    LeaveJoin,
-    TakeFromJoin,
-    TaskCall,
-)
+from dsrun.frameworks.tensorflow.runner import probes
+from dsrun.frameworks.tensorflow.runner.gates import TaskGates
+from dsrun.frameworks.tensorflow.runner.labeller import Labeller
+from dsrun.net.messages.data import Tracing
+from dsrun.net.messages.workers import Begun, GateSizes, HasWork
 from dsrun.worker.runner import WorkerLink
 
-MASK = "dsrun_mask"
+MASK, LABELLED_MASK = "dsrun_mask", "dsrun_labelled_mask"
+OPEN_LANE, LANE_BLOCK, LABEL_ROWS = "dsrun_open_lane", "dsrun_lane_block", "dsrun_label_rows"
 IS_OPEN = "dsrun_is_open"
 PUT_ASIDE, EXCHANGE = "dsrun_put_aside", "dsrun_exchange"
 CONSTANT = "dsrun_constant"
@@ -37,92 +24,79 @@ CONSTANT = "dsrun_constant"
 TASK_NODE = "dsrun_epoch"
 
 
-class GateError(Exception):
-    """A task's pipeline ended early, because one of its calls to the coordinator failed."""
+def start_node(gate: int) -> str:
+    return f"dsrun_start_{gate}"
 
 
-class Gates:
-    """Answers the gates and joins of all graphs in this process. Make one before any graph runs."""
+def first_pass_node(repeat: int) -> str:
+    return f"dsrun_first_pass_{repeat}"
+
+
+class Callbacks:
+    """Answers all graphs in this process. Make one before any graph runs."""
 
     def __init__(self, worker: WorkerLink) -> None:
         self._worker = worker
-        self._passes: dict[str, dict[int, Iterator[np.ndarray]]] = {}
-        self._marks: dict[str, Marks] = {}
-        self._aside: dict[str, dict[int, list[bytes]]] = {}  # Examples, by task and join.
-        self._failures: dict[str, str] = {}
-        register_callback(MASK, self._mask)
-        register_callback(IS_OPEN, self._is_open)
-        register_callback(PUT_ASIDE, self._put_aside)
-        register_callback(EXCHANGE, self._exchange)
+        self._tasks: dict[bytes, TaskGates] = {}
+        for token, callback in {
+            MASK: self._mask,
+            LABELLED_MASK: self._labelled_mask,
+            OPEN_LANE: self._open_lane,
+            LANE_BLOCK: self._lane_block,
+            LABEL_ROWS: self._label_rows,
+            IS_OPEN: self._is_open,
+            PUT_ASIDE: self._put_aside,
+            EXCHANGE: self._exchange,
+            probes.NOTE: lambda task, *rest: probes.note(self._gates(task), *rest),
+        }.items():
+            register_callback(token, callback)  # type: ignore[arg-type]
 
-    def marks(self, task: str) -> Marks:
-        """For each gate, the pass and the position up to which this task has been given work."""
-        return self._marks.get(task, {}).copy()
-
-    def check(self, task: str) -> None:
-        if task in self._failures:
-            raise GateError(self._failures[task])
+    def begin(self, task: str, tracing: Tracing, begun: Begun) -> TaskGates:
+        gates = self._tasks[task.encode()] = TaskGates(task, self._worker, tracing, begun)
+        return gates
 
     def forget(self, task: str) -> None:
-        self._passes.pop(task, None)
-        self._marks.pop(task, None)
-        self._aside.pop(task, None)
-        self._failures.pop(task, None)
+        self._tasks.pop(task.encode(), None)
 
-    def _ask(self, call: TaskCall[Reply]) -> Reply | None:
-        """None after a failure, which ends the task's pipeline and fails its epoch.
+    def _gates(self, task: bytes) -> TaskGates:
+        """TensorFlow's own worker starts its tasks unannounced."""
+        return self._tasks.get(task) or self.begin(task.decode(), Tracing(), Begun())
 
-        An exception would be swallowed by ignore_errors(), and with it a part of the epoch.
-        """
-        if call.task not in self._failures:
-            try:
-                return self._worker.call(call)
-            except (DsrunError, OSError) as error:
-                self._failures[call.task] = str(error)
-                with contextlib.suppress(DsrunError, OSError):
-                    self._worker.call(FailTask(str(error), task=call.task))
-        return None
+    def _labeller(self, task: bytes) -> Labeller:
+        labeller = self._tasks[task].labeller
+        assert labeller
+        return labeller
 
     def _mask(self, call: np.ndarray, task: bytes, gate: np.ndarray) -> list[Any]:
         """Whether the epoch is still read, and which of the next positions are this task's."""
-        name, (number, *sizes) = task.decode(), map(int, gate)
-        passes = self._passes.setdefault(name, {})
-        if call == 0 or number not in passes:
-            passes[number] = self._pass(name, number, GateSizes(*sizes))
-        mask = next(passes[number], None)
-        return [False, np.zeros(0, bool)] if mask is None else [True, mask]
+        number, *sizes = gate.tolist()
+        made = self._gates(task).next_mask(number, GateSizes(*sizes), is_first=bool(call == 0))
+        return [False, np.zeros(0, bool)] if made is None else [True, *made]
 
-    def _pass(self, task: str, gate: int, sizes: GateSizes) -> Iterator[np.ndarray]:
-        if not (deal := self._ask(EnterGate(gate, sizes, task=task))):
-            return
-        marks = self._marks.setdefault(task, {})
-        marks[gate] = deal.number, deal.dealt
+    def _labelled_mask(self, call: np.ndarray, task: bytes, gate: np.ndarray) -> list[Any]:
+        answer = self._mask(call, task, gate)
+        return answer if answer[0] else [*answer, np.zeros(0, object), np.int64(0)]
 
-        def claim() -> tuple[int, int] | None:
-            if split := self._ask(ClaimSplit(gate, task=task)):
-                marks[gate] = deal.number, split[1]
-            return split
+    def _open_lane(self, task: bytes, label: bytes, *rest: Any) -> list[Any]:
+        return self._labeller(task).open_lane(label, *rest)
 
-        yield from masks.masks(deal, sizes.unit, claim)
+    def _lane_block(
+        self, call: np.ndarray, task: bytes, label: bytes, settings: np.ndarray, first: np.ndarray
+    ) -> list[Any]:
+        return self._labeller(task).lane_block(int(call), label, int(settings[0]), int(first))
+
+    def _label_rows(
+        self, task: bytes, label: bytes, settings: np.ndarray, count: np.ndarray, *seen: Any
+    ) -> list[Any]:
+        return self._labeller(task).label_rows(label, settings, int(count), *seen)
 
     def _is_open(self, task: bytes) -> bool:
-        return bool(self._ask(HasWork(task=task.decode())))
+        return bool(self._gates(task).ask(HasWork(task=task.decode())))
 
     def _put_aside(self, join: np.ndarray, task: bytes, *parts: bytes) -> bool:
-        examples = self._aside.setdefault(task.decode(), {}).setdefault(int(join), [])
-        examples.append(msgspec.msgpack.encode(parts))
+        self._gates(task).put_aside(int(join), parts)
         return False
 
     def _exchange(self, sizes: np.ndarray, task: bytes) -> list[np.ndarray]:
-        """Give the pool what was put aside. Returns the examples that it gives back, as columns."""
-        name, (join, unit, is_endless, width) = task.decode(), map(int, sizes)
-        aside = self._aside.get(name, {}).pop(join, None)
-        given, taken = msgspec.msgpack.encode(aside) if aside else b"", bytearray()
-        for start in range(0, len(given), PIECE_BYTES):
-            self._ask(GiveToJoin(join, given[start : start + PIECE_BYTES], task=name))
-        self._ask(LeaveJoin(join, unit, bool(is_endless), task=name))
-        while piece := self._ask(TakeFromJoin(join, task=name)):
-            taken += piece
-        is_whole = taken and name not in self._failures
-        examples = map(msgspec.msgpack.decode, msgspec.msgpack.decode(taken) if is_whole else [])
-        return list(np.array(list(examples), object).reshape(-1, width).T)
+        join, unit, is_endless, width = sizes.tolist()
+        return self._gates(task).exchange(join, unit, bool(is_endless), width)

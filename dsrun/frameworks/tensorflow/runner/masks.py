@@ -12,35 +12,56 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from dsrun.net.ids import BEYOND, Runs
 from dsrun.net.messages.workers import Deal
 
 # Positions in one mask. This bounds memory while a worker passes over what others took.
-_BLOCK = 65536
+_BLOCK = 16384
+_FIRST_BLOCK = 256  # A short stream ends within it.
+
+
+def owned(
+    deal: Deal, unit: int, claim: Callable[[], tuple[int, int] | None]
+) -> Iterator[np.ndarray]:
+    """The coordinator's numbers of this part's positions, in rising order."""
+    if deal.own:
+        yield from _dealt(deal, unit)
+    for first, stop in itertools.chain(deal.splits, iter(claim, None)):
+        for start in range(first, stop, _BLOCK):
+            yield np.arange(start, min(stop, start + _BLOCK))
+
+
+def _dealt(deal: Deal, unit: int) -> Iterator[np.ndarray]:
+    # Each round goes to the workers in a random order: a fixed stride would give one worker all of
+    # one label where labels alternate. RandomState's stream is the same in every NumPy release.
+    random, start = np.random.RandomState(deal.seed), 0
+    for step in itertools.count():
+        each = deal.slots * unit
+        rounds = min((deal.dealt - start) // each, 64 << min(step, 10), max(1, _BLOCK // each))
+        if not rounds:
+            return
+        owners = random.random_sample((rounds, deal.slots)).argsort(axis=1)
+        yield start + np.flatnonzero(np.repeat(np.isin(owners.reshape(-1), deal.own), unit))
+        start += rounds * each
 
 
 def masks(
-    deal: Deal, unit: int, claim: Callable[[], tuple[int, int] | None]
-) -> Iterator[np.ndarray]:
-    """Ownership of consecutive positions."""
-    position = deal.dealt
-    yield from _dealt(deal.seed, deal.slot, deal.slots, unit, position)
-    while split := claim():
-        first, stop = split
+    numbers: Iterator[np.ndarray], base: Runs, done: Runs, start: int
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Ownership of consecutive positions from `start` on, each mask with its first position.
+
+    The coordinator's numbers don't count the positions of `base`, and those `done` are left out.
+    """
+    position = start
+    for some in numbers:
+        positions = base.nth_free(some)
+        is_over = positions[-1] >= done.end
+        positions = positions[(positions >= position) & ~done.covers(positions)]
+        # A stream is read to its end even so: a later pass may depend on what this one draws.
+        stop = BEYOND if is_over else int(positions[-1]) + 1 if len(positions) else position
         while position < stop:
-            end = min(stop, position + _BLOCK)
-            yield np.arange(position, end) >= first
+            end = min(stop, position + min(max(position - start, _FIRST_BLOCK), _BLOCK))
+            mask = np.zeros(end - position, bool)
+            mask[positions[slice(*np.searchsorted(positions, [position, end]))] - position] = True
+            yield position, mask
             position = end
-
-
-def _dealt(seed: int, slot: int, slots: int, unit: int, positions: int) -> Iterator[np.ndarray]:
-    # Each round goes to the workers in a random order: a fixed stride would give one worker all of
-    # one label where labels alternate. RandomState's stream is the same in every NumPy release.
-    random = np.random.RandomState(seed)
-    rounds_left = positions // (slots * unit)
-    for step in itertools.count():
-        rounds = min(rounds_left, 64 << min(step, 10), max(1, _BLOCK // (slots * unit)))
-        if not rounds:
-            return
-        owners = random.random_sample((rounds, slots)).argsort(axis=1)
-        yield np.repeat(owners.reshape(-1) == slot, unit)
-        rounds_left -= rounds

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph import labels, stages
 from dsrun.frameworks.tensorflow.graph.nodes import (
     AttrValue,
     GraphDef,
@@ -28,9 +28,10 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     signature,
     types_of,
 )
-from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES, TIMED
+from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES, PLANNED, TIMED
 from dsrun.frameworks.tensorflow.private import fast_step
 from dsrun.frameworks.tensorflow.runner import interleave
+from dsrun.frameworks.tensorflow.runner.labeller import Labeller
 from dsrun.net.arrays import PACK_ELEMENTS, Batch
 
 # The longest that an element waits for others to join its pack, while they keep coming.
@@ -44,31 +45,35 @@ _LEAST_PACK = 3  # Setting one up costs as much as two messages.
 class Pipeline:
     """A graph's iterator. One thread at a time calls `next`, and any thread may close it."""
 
-    def __init__(self, graph: GraphDef, types: Sequence[int], packing: str) -> None:
-        self._packing = packing
+    def __init__(
+        self, graph: GraphDef, types: Sequence[int], packing: str, labeller: Labeller | None = None
+    ) -> None:
+        """With a `labeller`, a batch's last array has its labels. Tokens end with their step."""
+        self._packing, self._labeller = packing, labeller
+        extra = [dtype.as_datatype_enum for dtype in labels.TYPES] if labeller else []
+        fetched = range(len(types) + bool(labeller))
         self._pace = _Pace()
         self._stepping = threading.Lock()
         self._rest: Batch | None = None
         config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1)  # The caller's thread.
         config.graph_options.rewrite_options.disable_meta_optimizer = True
-        graph_of_steps = steps(tuple(types), packing == TIMED)
+        graph_of_steps = steps((*types, *extra), packing == TIMED)
         self._session = tf.compat.v1.Session(graph=graph_of_steps, config=config)
-        self._one = fast_step(self._session, [], [f"next:{i}" for i in range(len(types))])
+        self._one = fast_step(self._session, [], [f"next:{i}" for i in fetched])
         if packing == TIMED:
-            self._pack = fast_step(
-                self._session, ["most:0"], [f"pack:{i}" for i in range(len(types))]
-            )
+            self._pack = fast_step(self._session, ["most:0"], [f"pack:{i}" for i in fetched])
         if not interleave.IS_LOOK_AHEAD_SAFE:
             interleave.stop_looking_ahead(graph)
         self._graph: bytes | None = graph.SerializeToString()
 
     def next(self, most: int) -> Batch | None:
         """Up to `most` elements, or None at the end. Raises the pipeline's errors."""
-        if self._rest is None:
+        while self._rest is None:
             with self._stepping:
-                self._rest = self._make(most)
-        if self._rest is None:
-            return None
+                if (made := self._make(most)) is None:
+                    return None
+            labeller, is_planned = self._labeller, self._packing == PLANNED
+            self._rest = labeller.note_made(made, is_planned=is_planned) if labeller else made
         batch, self._rest = self._rest.split(most)
         return batch
 

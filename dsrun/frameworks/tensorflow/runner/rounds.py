@@ -70,6 +70,7 @@ class Round:
     position: int = 0
     first_checksum: int = 0
     checksum: int = 0
+    files: list[tuple[bytes, int]] = dataclasses.field(default_factory=list)  # With their stamps.
     draws: list[Any] = dataclasses.field(default_factory=list)  # Python's generators, at rest.
 
     def read(self, most: float, at: Callable[[int], None]) -> Iterator[Item]:

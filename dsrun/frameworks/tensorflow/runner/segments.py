@@ -16,7 +16,7 @@ import tensorflow as tf
 from dsrun import randomness
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph.segment_codec import SegmentCodec
-from dsrun.frameworks.tensorflow.runner import constant_store, libraries
+from dsrun.frameworks.tensorflow.runner import constant_store, libraries, stamps
 from dsrun.frameworks.tensorflow.runner.python_calls import PythonCalls
 from dsrun.frameworks.tensorflow.runner.rounds import Item, Round, SegmentGraph
 from dsrun.net.arrays import PACK_ELEMENTS, Batch, joined
@@ -29,7 +29,7 @@ from dsrun.worker import loader_runner, memory
 from dsrun.worker.runner import WorkerLink
 
 INPUTS, FIRST_KEY, RESEED = "dsrun_inputs", "dsrun_first_key", "dsrun_reseed"
-PACK_SIZE = "dsrun_pack_size"
+PACK_SIZE, NOTE_FILES = "dsrun_pack_size", "dsrun_note_files"
 _LEAST_PACK = 8  # A lane keeps the size that it began with, perhaps before its pace was known.
 
 
@@ -43,10 +43,12 @@ class _SegmentTask(LoaderTask):
         self._python = PythonCalls(key)
         self._graphs: dict[tuple[int, int | None], SegmentGraph] = {}  # By segment and epoch.
         self._lanes: dict[int, Round] = {}  # By pin.
+        self._files: list[tuple[bytes, int]] = []  # Of the lane that is being read.
         private.register_raw_callback(INPUTS, lambda: self._inputs)
         private.register_callback(FIRST_KEY, lambda: np.int64(self._ask.key))
         private.register_callback(PACK_SIZE, lambda: np.int64(self._pack_size))
         private.register_callback(RESEED, self._reseed)
+        private.register_callback(NOTE_FILES, self._note_files)
 
     def make(self, request: Any, pin: int, at: Callable[[int], None]) -> tuple[Any, int]:
         ask: Ask
@@ -93,24 +95,31 @@ class _SegmentTask(LoaderTask):
             lane = self._lanes[pin] = self._begin(singly)
             with self._drawing(lane):
                 early = _catch_up(lane, ask, at)
+            changed = [path for (path, now), then in zip(lane.files, ask.stamps) if now != then]
+            if changed and ask.offset:
+                lane.iterator, early, made.changed = None, [], os.fsdecode(changed[0])
         before = -1 if early else lane.checksum
         with self._drawing(lane):
             items = [*early, *lane.read(ask.count - len(early), at)]
-        made.ended = lane.iterator is None
-        if lane.graph.spec.may_vary:
+        made.ended, made.stamps = lane.iterator is None, [stamp for _, stamp in lane.files]
+        if lane.graph.spec.may_vary and not made.changed:
             made.checksums = lane.first_checksum, before, lane.checksum
         return items
 
     @contextlib.contextmanager
     def _drawing(self, lane: Round) -> Iterator[None]:
         """A lane's Python code has one run of random numbers, which a seed of its own may set."""
-        own = self._graph.generators
+        own, self._files = self._graph.generators, lane.files
         if lane.draws:
             randomness.restore_all(lane.draws, own)
         elif self._ask.salts:
             self._reseed(self._ask.key)
         yield
         lane.draws = randomness.save_all(own) if self._ask.salts else []
+
+    def _note_files(self, folder: bytes, *names: Any) -> list[Any]:
+        self._files += [(p, stamps.of_file(p)) for p in stamps.files_among(names, folder)]
+        return []
 
     def _reseed(self, key: Any) -> None:
         seeds = [randomness.derive(salt, int(key)) for salt in self._ask.salts]

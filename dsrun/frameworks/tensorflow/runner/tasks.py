@@ -14,9 +14,10 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from dsrun.errors import PipelineError
-from dsrun.frameworks.tensorflow.graph.nodes import GraphDef, const
-from dsrun.frameworks.tensorflow.runner import callbacks, libraries
+from dsrun.frameworks.tensorflow.graph.nodes import GraphDef, const, set_values
+from dsrun.frameworks.tensorflow.runner import callbacks, libraries, probes
 from dsrun.frameworks.tensorflow.runner.constant_store import ConstantStore
+from dsrun.frameworks.tensorflow.runner.gates import GateError, TaskGates
 from dsrun.frameworks.tensorflow.runner.pipeline import Pipeline
 from dsrun.frameworks.tensorflow.runner.python_calls import PythonCalls
 from dsrun.net import codec
@@ -26,6 +27,7 @@ from dsrun.net.compression import Compressor
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages import Message
 from dsrun.net.messages.data import Credit, Elements, EndOfPart, Failure, Ready, StartTask
+from dsrun.net.messages.trainers import Receipt
 from dsrun.net.messages.workers import BeginTask
 from dsrun.process import threads
 from dsrun.worker import memory
@@ -44,26 +46,36 @@ class _Task:
     """One part's pipeline, which all ranks that share the stream take elements from."""
 
     def __init__(
-        self, start: StartTask, graph: bytes, cache_bytes: int, check: Callable[[], None]
+        self, start: StartTask, graph: bytes, gates: TaskGates, cache_bytes: int, is_watched: bool
     ) -> None:
-        """`check` raises if the pipeline's end is a fault's doing."""
         memory.keep_what_is_freed()
+        values = {callbacks.TASK_NODE: const(start.task, tf.string)}
+        values |= {callbacks.start_node(gate): const(n) for gate, n in gates.starts.items()}
+        values |= {callbacks.first_pass_node(i): const(n) for i, n in enumerate(gates.first_passes)}
         named = GraphDef.FromString(graph)
-        for node in named.node:
-            if node.name == callbacks.TASK_NODE:
-                node.attr["value"].CopyFrom(const(start.task, tf.string).attrs["value"])
+        set_values(named, values)
+        if is_watched:
+            probes.watch(named, start.task)
+        self.gates = gates
         self.closing: threading.Thread | None = None
-        self._pipeline: Pipeline | None = Pipeline(named, start.types, start.packing)
+        self._closing: threading.Thread | None = None
+        self._pipeline: Pipeline | None = Pipeline(
+            named, start.types, start.packing, gates.labeller
+        )
         self._cache = (
             CrossTrainerCache(lambda: self._make(1), cache_bytes) if start.trainer_id else None
         )
-        self._check = check
-        self._turn = threading.Lock()
+        self._turn = threading.RLock()
         self._error: Exception | None = None
 
-    def next(self, most: int, trainer_id: str) -> Batch | None:
-        cache = self._cache
-        return cache.next(trainer_id) if cache else self._make(most)
+    def next(self, most: int, trainer_id: str) -> tuple[Batch | None, Receipt | None]:
+        """The elements, or None at the end, and the news of the labels that must go with them."""
+        if cache := self._cache:
+            return cache.next(trainer_id), None
+        with self._turn:
+            has_run, labeller = self._pipeline is not None, self.gates.labeller
+            batch = self._make(most)
+            return batch, labeller.news(is_last=batch is None) if labeller and has_run else None
 
     def _make(self, most: int) -> Batch | None:
         with self._turn:
@@ -71,7 +83,7 @@ class _Task:
             try:
                 batch = pipeline.next(most) if pipeline and not self._error else None
                 if batch is None and not self._error:
-                    self._check()
+                    self.gates.check()
             except Exception as error:
                 batch, self._error = None, self._error or error.with_traceback(None)
             if batch is None:
@@ -80,14 +92,23 @@ class _Task:
                     raise self._error
             return batch
 
-    def close(self) -> None:
+    def close(self, then: Callable[[], None]) -> None:
+        """`then` is called once the pipeline's threads have ended."""
         self._error, self._cache = _ClosedError(), None
         self._release()
+        closing = self._closing
+
+        def finish() -> None:
+            if closing:
+                closing.join()
+            then()
+
+        self.closing = threads.start("close", finish)
 
     def _release(self) -> None:
         pipeline, self._pipeline = self._pipeline, None
         if pipeline:
-            self.closing = threads.start("close", pipeline.close)
+            self._closing = threads.start("close", pipeline.close)
 
 
 class _JobRunner:
@@ -95,7 +116,7 @@ class _JobRunner:
 
     def __init__(self, worker: WorkerLink) -> None:
         self._worker = worker
-        self._gates = callbacks.Gates(worker)
+        self._callbacks = callbacks.Callbacks(worker)
         self._python = PythonCalls(worker.setup.config.key)
         self._constants = ConstantStore()
         self._lock = threading.Lock()
@@ -121,8 +142,7 @@ class _JobRunner:
         with self._lock:
             task = self._tasks.pop(name, None)
         if task:
-            task.close()
-        self._gates.forget(name)
+            task.close(lambda: self._callbacks.forget(name))
         self._closed_one.set()
         return task
 
@@ -145,7 +165,7 @@ class _JobRunner:
             pass
         except tf.errors.OpError as error:
             _finish(channel, Failure(error.message[:_LONGEST_ERROR], code=error.error_code))
-        except (callbacks.GateError, PipelineError) as error:
+        except (GateError, PipelineError) as error:
             _finish(channel, Failure(str(error)))
         except Exception as error:  # Or the trainer would take it for a worker that has gone.
             _finish(channel, Failure(repr(error)[:_LONGEST_ERROR], code=tf.errors.INTERNAL))
@@ -155,11 +175,11 @@ class _JobRunner:
     def _join(self, start: StartTask, graph: bytes) -> _Task:
         with self._lock:
             if start.task not in self._tasks:
-                if not self._worker.call(BeginTask(task=start.task)):
+                if (begun := self._worker.call(BeginTask(task=start.task))) is None:
                     raise _ClosedError
-                check = functools.partial(self._gates.check, start.task)
+                gates = self._callbacks.begin(start.task, start.tracing, begun)
                 cache_bytes = self._worker.setup.options.cache_bytes
-                self._tasks[start.task] = _Task(start, graph, cache_bytes, check)
+                self._tasks[start.task] = _Task(start, graph, gates, cache_bytes, begun.is_watched)
             return self._tasks[start.task]
 
     def _send(self, task: _Task, start: StartTask, channel: Channel) -> None:
@@ -171,12 +191,13 @@ class _JobRunner:
                 credit += grant.elements
                 compressor.link_s_per_byte = grant.link_s_per_byte
             asked_at = time.monotonic()
-            batch = task.next(credit, start.trainer_id)
+            batch, news = task.next(credit, start.trainer_id)
             made_at = time.monotonic()
             if batch is None:
-                return _finish(channel, EndOfPart())
-            encoded, marks = codec.encode_arrays(batch.arrays), self._gates.marks(start.task)
-            message = Elements(encoded.layout, batch.count, None if marks == sent_marks else marks)
+                return _finish(channel, EndOfPart(news))
+            encoded, marks = codec.encode_arrays(batch.arrays), task.gates.marks.copy()
+            is_told = start.tracing.width or marks == sent_marks
+            message = Elements(encoded.layout, batch.count, None if is_told else marks, news)
             channel.send(message, compressor.apply(encoded.buffers))
             credit, sent_marks = credit - batch.count, marks
             sending_s = time.monotonic() - made_at

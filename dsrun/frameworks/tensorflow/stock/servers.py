@@ -42,7 +42,7 @@ def run_dispatcher(agent: LocalChannel) -> None:
 
 def run_worker(control: LocalChannel, to_coordinator: LocalChannel) -> None:
     worker = WorkerLink(control, to_coordinator)
-    setup, gates = worker.setup, callbacks.Gates(worker)
+    setup, answering = worker.setup, callbacks.Callbacks(worker)
     PythonCalls(setup.config.key)
     config = service_config_pb2.WorkerConfig(
         protocol="grpc",
@@ -56,7 +56,7 @@ def run_worker(control: LocalChannel, to_coordinator: LocalChannel) -> None:
     control.send(Up(_confined_port(server)))
     for order in worker.orders():
         for task in order.tasks if isinstance(order, CloseTasks) else ():
-            gates.forget(task)
+            answering.forget(task)
 
 
 def _confined_port(server: object) -> int:

@@ -62,7 +62,7 @@ def _without_tuner(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.with_options(options)
 
 
-class _Iterator(OwnedIterator):
+class FeedIterator(OwnedIterator):
     """Raises a reader's error itself, not the tf.errors.UnknownError that carries its text."""
 
     def __init__(self, dataset: FeedDataset) -> None:
@@ -78,7 +78,8 @@ class _Iterator(OwnedIterator):
             if self._quick_next and is_plainly_eager():
                 return self._quick_next()
             return super().__next__()
-        except tf.errors.OutOfRangeError:
+        except (tf.errors.OutOfRangeError, StopIteration):
+            self._note_end()
             raise StopIteration from None
         except tf.errors.OpError as raised:
             error = PASSES.errors.pop(self._feed_id, raised)
@@ -91,9 +92,14 @@ class _Iterator(OwnedIterator):
                 self._meter.blocked_s += time.monotonic() - start
         raise error
 
+    def _note_end(self) -> None:
+        """The program has read the pass to its end."""
+
 
 class FeedDataset(tf.data.Dataset):
     """The dataset that trainers get. Each of its iterators opens one pass over a feed."""
+
+    iterator_type: Callable[[Any], FeedIterator] = FeedIterator
 
     def __init__(
         self,
@@ -105,10 +111,12 @@ class FeedDataset(tf.data.Dataset):
         *,
         ahead: bool = True,
         tuned: bool = False,
+        last: Callable[[Node], Node] | None = None,
     ) -> None:
         """Without `ahead`, the feed is asked only for what the dataset's reader asks for.
 
         `tuned` is for a tail of the user's stages, which may count on TensorFlow's autotuning.
+        `last` adds stages that change no element.
         """
         self.feed, self.feed_id = feed, PASSES.number_of(feed)
         interrupts.watch()
@@ -120,9 +128,8 @@ class FeedDataset(tf.data.Dataset):
             return stages.prefetched(node, 2) if ahead else node
 
         elements = arrivals(const(self.feed_id), feed.transfer, finish)
-        graph = emit(
-            _claiming(with_tail(elements), cardinality) if with_tail else elements, library
-        )
+        elements = _claiming(with_tail(elements), cardinality) if with_tail else elements
+        graph = emit(last(elements) if last else elements, library)
         with tf.device("CPU"):
             variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
         dataset = tf.data.experimental.from_variant(variant, element_spec)
@@ -145,4 +152,4 @@ class FeedDataset(tf.data.Dataset):
 
     def __iter__(self) -> Any:
         interrupts.watch()
-        return _Iterator(self) if tf.executing_eagerly() else super().__iter__()
+        return self.iterator_type(self) if tf.executing_eagerly() else super().__iter__()

@@ -1,4 +1,4 @@
-"""Makes Keras read whole epochs of a dataset from the service.
+"""Makes Keras read whole epochs of a dataset from the service, and the rest of a resumed one.
 
 Keras counts the steps of the first epoch of a dataset of unknown length, and cuts every later epoch
 off at that count. A rank's share, and the number of short batches, differ from epoch to epoch, so
@@ -15,10 +15,13 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from msgspec.structs import replace
 
 from dsrun.frameworks.imports import when_imported
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.trainer.dataset import FeedDataset
+from dsrun.frameworks.tensorflow.trainer.resuming.dataset import SentDataset
+from dsrun.frameworks.tensorflow.trainer.resuming.feed import ResumableFeed
 
 log = logging.getLogger("dsrun")
 
@@ -31,12 +34,49 @@ def install() -> None:
 @functools.cache
 def _patch(package: str) -> None:
     iterator, tf_iterator = "trainers.epoch_iterator", "backend.tensorflow.trainer"
+    _keep_states_through_looks(package)
     if _wrap(package, iterator, "EpochIterator._enumerate_iterator", _reset_in_keras_3):
         return
     if _wrap(package, iterator, "EpochIterator.enumerate_epoch", _reset_in_keras_3):  # Before 3.7.
         _wrap(package, tf_iterator, "TFEpochIterator.enumerate_epoch", _reset_in_keras_3)
     elif not _wrap(package, "engine.data_adapter", "DataHandler.steps", _reset_in_keras_2):
         _warn(package)
+
+
+def _keep_states_through_looks(package: str) -> None:
+    """Keras builds a model from the first batch of a pass that it then drops."""
+    trainer = getattr(sys.modules.get(f"{package}.src.trainers.trainer"), "Trainer", None)
+    if (original := getattr(trainer, "_symbolic_build", None)) is None:
+        return
+
+    @functools.wraps(original)
+    def wrapper(self: Any, iterator: Any = None, *arguments: Any, **named: Any) -> Any:
+        dataset = _service_dataset_of(getattr(iterator, "data_adapter", self))
+        loaded = [(feed, feed.loaded) for feed in _resumable_feeds(dataset)] if iterator else []
+        result = original(self, iterator, *arguments, **named)
+        for feed, state in loaded:
+            if state and not feed.loaded:
+                feed.start_from(state)
+        return result
+
+    setattr(trainer, "_symbolic_build", wrapper)  # noqa: B010
+
+
+def _resumable_feeds(dataset: tf.data.Dataset | None) -> list[ResumableFeed]:
+    stages = private.stages_of(dataset) if dataset is not None else ()
+    return [stage.feed for stage in stages if isinstance(stage, SentDataset)]
+
+
+def _steps_left(dataset: tf.data.Dataset, steps: int | None) -> int | None:
+    """`steps`, unless the next pass resumes an epoch. Keras can't run one that has no step left."""
+    source = private.before_one_to_one_stages(dataset)
+    for feed in _resumable_feeds(dataset):
+        if (state := feed.loaded) and state.is_under_way:
+            length = feed.first_length
+            if length:
+                return length if length > 0 and isinstance(source, SentDataset) else None
+            feed.start_from(replace(state, has_ended=True))
+    return steps
 
 
 def _wrap(package: str, module: str, method: str, reset: Callable[[Any], bool]) -> bool:
@@ -70,7 +110,8 @@ def _reset_in_keras_3(iterator: Any) -> bool:
     if not {"data_adapter", "_num_batches"} <= vars(iterator).keys():
         return False
     if (dataset := _service_dataset_of(iterator.data_adapter)) is not None:
-        iterator._num_batches = iterator.data_adapter.num_batches or _even_share(dataset)
+        steps = iterator.data_adapter.num_batches or _even_share(dataset)
+        iterator._num_batches = _steps_left(dataset, steps)
     return True
 
 
@@ -78,8 +119,9 @@ def _reset_in_keras_2(handler: Any) -> bool:
     if not {"_adapter", "_steps_per_epoch", "_inferred_steps"} <= vars(handler).keys():
         return False
     dataset = _service_dataset_of(handler._adapter)
-    if dataset is not None and handler._steps_per_epoch is None and dataset.cardinality() < 0:
-        handler._inferred_steps = None
+    if dataset is not None and handler._steps_per_epoch is None:
+        steps = int(dataset.cardinality())
+        handler._inferred_steps = _steps_left(dataset, steps if steps >= 0 else None)
     return True
 
 

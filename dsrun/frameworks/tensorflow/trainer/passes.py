@@ -70,6 +70,7 @@ class _Passes:
         self.errors: dict[int, BaseException] = {}  # The last of each feed, as it was raised.
         self._numbers = itertools.count()
         self._feed_numbers: weakref.WeakKeyDictionary[Feed, int] = weakref.WeakKeyDictionary()
+        self._owners: weakref.WeakKeyDictionary[Feed, int] = weakref.WeakKeyDictionary()
         self._open: dict[int, Reader] = {}
         self._dropped: list[int] = []
         self._running: set[int] = set()
@@ -81,6 +82,13 @@ class _Passes:
         number = self._feed_numbers.setdefault(feed, next(self._numbers))
         self.feeds[number] = feed
         return number
+
+    def adopt(self, inner: Feed, owner: Feed) -> None:
+        """The errors of `inner` are to come out of the dataset that reads `owner`."""
+        self._owners[inner] = self.number_of(owner)
+
+    def note_error(self, inner: Feed, error: BaseException) -> None:
+        self.errors[self._owners[inner]] = error
 
     def open(self, feed_id: np.ndarray) -> np.ndarray:
         self._close_dropped()

@@ -15,18 +15,16 @@ from dsrun.config.placement import Placement
 from dsrun.config.service_config import TfDataServiceConfig, dispatcher_index
 from dsrun.errors import ConfigError
 from dsrun.frameworks.tensorflow.graph.nodes import walk
-from dsrun.frameworks.tensorflow.graph.transfer import Transfer
-from dsrun.frameworks.tensorflow.plan import order, requirements
+from dsrun.frameworks.tensorflow.plan import order, requirements, resuming
 from dsrun.frameworks.tensorflow.plan.explain import describe
 from dsrun.frameworks.tensorflow.plan.operations import is_a
 from dsrun.frameworks.tensorflow.plan.plan import Plan, Reader, Setting
 from dsrun.frameworks.tensorflow.plan.planner import make_plan
-from dsrun.frameworks.tensorflow.plan.program import Program
 from dsrun.frameworks.tensorflow.trainer import arguments, keras_epochs
-from dsrun.frameworks.tensorflow.trainer.dataset import DatasetFeed, FeedDataset
-from dsrun.frameworks.tensorflow.trainer.ordered.program import OrderedProgram
-from dsrun.frameworks.tensorflow.trainer.ordered.stream import OrderedStream
-from dsrun.frameworks.tensorflow.trainer.stream import Reading, Stream, announce, join
+from dsrun.frameworks.tensorflow.trainer.resuming.dataset import SentDataset
+from dsrun.frameworks.tensorflow.trainer.resuming.feed import ResumableFeed
+from dsrun.frameworks.tensorflow.trainer.sender import Sender
+from dsrun.frameworks.tensorflow.trainer.stream import Reading
 
 log = logging.getLogger("dsrun")
 
@@ -49,6 +47,8 @@ def send_to_data_service(
     ordered: bool | None = None,
 ) -> tf.data.Dataset:
     """Run `dataset` on the service's workers, and return a dataset that reads the result.
+
+    That dataset also has `state_dict` and `load_state_dict`, and tf.train.Checkpoint can hold it.
 
     Args:
         dataset: The pipeline. What you apply to the result runs in this process.
@@ -102,9 +102,9 @@ def send_to_data_service(
         workers=config.workers_per_dispatcher,
     )
     able = None if unordered_by else reader
-    plan = make_plan(
-        dataset, Setting(workers, divided, optimize, config.key, packs, able, readers.size > 1)
-    )
+    traces = divided and not trainer_id
+    setting = Setting(workers, divided, optimize, config.key, packs, able, readers.size > 1, traces)
+    plan = make_plan(dataset, setting)
     if unordered_by and ordered is None and (wish := order.demanded(dataset)) and wish.is_kept:
         plan.warnings.append(f"With {unordered_by} no order is kept, although {wish.why}.")
     if trainer_id:
@@ -132,36 +132,28 @@ def send_to_data_service(
         compression=compression,
         launch=launch if shared else None,
     )
-    feed, cardinality = _feed(target, plan, reading)
+    delivered = dataclasses.replace(reading, total=_UNKNOWN) if plan.has_tail else reading
+    sender = Sender(dataset, target, setting, delivered)
+    never = "its trainers don't wait for each other" if trainer_id else ""
+    never = resuming.why_not(plan) if plan.has_tail else never
+    first = sender.first(plan, is_shared=shared)
+    feed = ResumableFeed(first, sender.again, lockstep=lockstep, never=never)
     keras_epochs.install()
     with_tail, library = (plan.with_tail, plan.library) if plan.has_tail else (None, {})
-    return FeedDataset(
-        feed, dataset.element_spec, with_tail, library, cardinality, tuned=plan.has_tail
-    )
+    return SentDataset(feed, dataset.element_spec, with_tail, library, _cardinality(plan, reading))
 
 
-def _feed(target: Target, plan: Plan, reading: Reading) -> tuple[DatasetFeed, int]:
-    """What the workers deliver, and the cardinality of this rank's dataset."""
-    delivered = dataclasses.replace(reading, total=_UNKNOWN) if plan.has_tail else reading
-    if plan.skeleton:
-        program = OrderedProgram(plan, plan.skeleton, reading.compression)
-        membership = join(target, plan, delivered, program.seeds)
-        # Ranks that share it divide the workers. One that reads alone may be the only one to read.
-        among = dataclasses.replace(target, place=reading.place)
-        ordered = OrderedStream(among, membership, program, plan.sent.specs, delivered.turns())
-        return ordered, reading.turns()
-    transfer = Transfer(tuple(plan.sent.specs), reading.compression, plan.packing)
-    source = announce(target, plan, Program(plan, transfer), transfer, delivered)
-    stream = Stream(source, transfer, delivered)
-    if not plan.has_tail:
-        return stream, stream.cardinality
-    return stream, reading.total if reading.place.size == 1 or reading.total < 0 else _UNKNOWN
+def _cardinality(plan: Plan, reading: Reading) -> int:
+    """Of this rank's dataset."""
+    in_turns = plan.skeleton or (reading.lockstep and not plan.has_tail)
+    is_certain = in_turns or reading.place.size == 1 or reading.total < 0
+    return reading.turns() if is_certain else _UNKNOWN
 
 
 def explain(dataset: tf.data.Dataset, *, ordered: bool | None = None) -> str:
     """Print what runs where and why, for one rank and two workers, and return that text."""
     arguments.check_ordered(ordered, True, None)
-    setting = Setting(workers=2, packs=True, reader=Reader(ordered), is_dry_run=True)
+    setting = Setting(workers=2, packs=True, reader=Reader(ordered), traces=True, is_dry_run=True)
     text = describe(make_plan(dataset, setting))
     print(text)
     return text

@@ -5,6 +5,7 @@ Every element is one int64 tensor. Zero is only ever padding, which all the step
 
 import itertools
 import os
+from random import Random
 
 import numpy as np
 import tensorflow as tf
@@ -347,9 +348,9 @@ def _recipe(random):
 
 def _case(random):
     service = random.randint(1, 3), random.random() < 0.7, random.choice([None, True, False, False])
-    return _recipe(random), *service, random.randint(1, 2)
+    return _recipe(random), *service, random.randint(1, 2), Random(random.random())
 
 
-# A recipe, the number of workers, `optimize`, `ordered`, and the number of epochs. They come from
-# one drawn seed: left to itself, hypothesis spends most examples on near copies of earlier ones.
+# A recipe, the number of workers, `optimize`, `ordered`, the number of epochs, and dice for faults.
+# They come from one drawn seed: left alone, hypothesis mostly makes near copies of earlier ones.
 cases = st.randoms(use_true_random=True).map(_case)

@@ -1,11 +1,15 @@
 """Random pipelines give through 1 to 3 workers what they give locally.
 
-DSRUN_TEST_PIPELINES sets how many, and DSRUN_TEST_SEED which ones.
+At random points of an epoch a worker or a runner is killed, and the state is saved and resumed on
+another service. DSRUN_TEST_PIPELINES sets how many, and DSRUN_TEST_SEED which ones.
 """
 
 import collections
 import contextlib
+import itertools
+import json
 import os
+import signal
 import tempfile
 
 import hypothesis
@@ -15,6 +19,7 @@ from tensorflow.core.framework import dataset_metadata_pb2
 
 import dsrun
 from dsrun.frameworks.tensorflow.graph.nodes import walk
+from dsrun.frameworks.tensorflow.plan import resuming
 from dsrun.frameworks.tensorflow.plan.caches import may_stay_unfilled, repeating_errors
 from dsrun.frameworks.tensorflow.plan.functions import Functions
 from dsrun.frameworks.tensorflow.plan.operations import Kind, kind_of
@@ -22,19 +27,22 @@ from dsrun.frameworks.tensorflow.plan.plan import Reader, Setting
 from dsrun.frameworks.tensorflow.plan.planner import make_plan
 from dsrun.frameworks.tensorflow.plan.seeds import redraws, repeated_nodes
 from tests.frameworks.tensorflow.plan import recipes
-from tests.support import running_service
-from tests.support.data import in_parallel, listed
+from tests.support import running_service, wait_until
+from tests.support.data import in_parallel, listed, plain
+from tests.support.processes import runners_of
+
+pytestmark = pytest.mark.faults
 
 PIPELINES = int(os.environ.get("DSRUN_TEST_PIPELINES", 15))
 SEED = int(os.environ.get("DSRUN_TEST_SEED", 1))
 
 
 @pytest.fixture(scope="module")
-def services(service, tmp_path_factory):
-    starts = [running_service(tmp_path_factory.mktemp("service"), ranks) for ranks in (1, 3)]
+def services(tmp_path_factory):
+    folders = {ranks: tmp_path_factory.mktemp("service") for ranks in (1, 2, 3)}
+    starts = [running_service(f, ranks, "--max-restarts", 10**6) for ranks, f in folders.items()]
     with contextlib.ExitStack() as stack:
-        one, three = in_parallel(stack.enter_context, starts)
-        yield {1: one, 2: service, 3: three}
+        yield dict(zip(folders, in_parallel(stack.enter_context, starts)))
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +96,7 @@ def batches_in_trainer(plan):
     return any(kind_of(node.op) is Kind.BATCH for node in tail_of(plan))
 
 
-@pytest.mark.timeout(180 + 3 * PIPELINES)
+@pytest.mark.timeout(180 + 15 * PIPELINES)
 @hypothesis.seed(SEED)
 @hypothesis.settings(
     max_examples=PIPELINES,
@@ -102,7 +110,7 @@ def test_the_same_elements(services, build, case):
     compare(services, build, *case)
 
 
-def compare(services, build, recipe, workers, optimize, ordered, epochs):
+def compare(services, build, recipe, workers, optimize, ordered, epochs, chance):
     def epochs_of(dataset):
         return [listed(dataset) for _ in range(epochs)]
 
@@ -113,7 +121,10 @@ def compare(services, build, recipe, workers, optimize, ordered, epochs):
         hypothesis.reject()
     dataset = build(recipe)
     try:
-        plan = make_plan(dataset, Setting(workers, optimize=optimize, reader=Reader(ordered)))
+        setting = Setting(
+            workers, optimize=optimize, packs=True, reader=Reader(ordered), traces=True
+        )
+        plan = make_plan(dataset, setting)
     except dsrun.PipelineError as error:
         assert "ignore_errors before the cache" in str(error)  # The only refusal within reach.
         hypothesis.event("refused")
@@ -128,12 +139,34 @@ def compare(services, build, recipe, workers, optimize, ordered, epochs):
     if repeats_a_shuffle(plan):
         del wanted[1:]  # A repeated shuffle follows the local one only in the first epoch.
 
-    config = services[workers].config
-    sent = dsrun.send_to_data_service(dataset, config, optimize=optimize, ordered=ordered)
+    def send(workers):
+        # A path is part of a pipeline, and each build gives its files new ones.
+        anew = dataset if any(step[0] in recipes.LAST for step in recipe[1]) else build(recipe)
+        wait_until(lambda: len(serving(services[workers])) == workers, 60)
+        config = services[workers].config
+        return dsrun.send_to_data_service(anew, config, optimize=optimize, ordered=ordered)
+
+    def read(length):
+        """An epoch, through as much as the plan promises to outlast."""
+        nonlocal sent, workers
+        arrived, iterator = [], iter(sent)
+        for step, fault in sorted((chance.randint(0, length), fault) for fault in faults):
+            arrived += map(plain, itertools.islice(iterator, step - len(arrived)))
+            if fault == "kill":
+                kill_one(services[workers], chance)
+            else:
+                state, workers = json.dumps(sent.state_dict()), chance.randint(1, 3)
+                (sent := send(workers)).load_state_dict(json.loads(state))
+                iterator = iter(sent)
+        return arrived + listed(iterator)
+
+    sent, troubled = send(workers), chance.randrange(len(wanted))
+    promised = ["kill"] * (not plan.inexact) + ["resume"] * (not resuming.why_not(plan))
     if plan.is_sure_of(int(local.cardinality())):
         assert sent.cardinality() == local.cardinality()
-    for elements, offered in zip(wanted, undropped):
-        arrived = listed(sent)
+    for epoch, (elements, offered) in enumerate(zip(wanted, undropped)):
+        faults = promised if epoch == troubled else []
+        arrived = read(len(elements))
         assert len(arrived) == len(elements)
         assert sent.cardinality() in (tf.data.UNKNOWN_CARDINALITY, len(arrived))
         if plan.skeleton and not any(step[0] in recipes.UNSEEDED for step in recipe[1]):
@@ -145,7 +178,23 @@ def compare(services, build, recipe, workers, optimize, ordered, epochs):
             assert sum(examples(arrived).values()) == sum(examples(elements).values())
 
 
+def serving(service):
+    return [worker for worker in service.status()["workers"] if worker["state"] == "up"]
+
+
+def kill_one(service, chance):
+    """A worker that keeps dying is restarted ever later, so it is its runners every other time."""
+    victim = chance.choice(wait_until(lambda: serving(service), 60))
+    for pid in [victim["pid"]] if chance.random() < 0.5 else [r.pid for r in runners_of(victim)]:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
 def note(plan):
+    if plan.inexact:
+        hypothesis.event(f"not exact: {plan.inexact}")
+    elif why := resuming.why_not(plan):
+        hypothesis.event(f"exact, without a state: {why}")
     hypothesis.event("ordered" if plan.skeleton else "unordered")
     if plan.one_worker:
         hypothesis.event("on one worker")

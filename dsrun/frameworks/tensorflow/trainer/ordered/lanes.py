@@ -75,7 +75,7 @@ class Lane(InOrder):
     def _note(self, made: Made) -> None:
         if made.checksums and not self._has_answer:
             self._ask.first_checksum = made.checksums[0]
-        self._has_answer = True
+        self._has_answer, self._ask.stamps = True, max(self._ask.stamps, made.stamps, key=len)
         if made.ended:
             self._has_ended = self._pin.is_released = True
 
@@ -100,6 +100,11 @@ class Lane(InOrder):
                 owner.pace.note_lane(self._inputs.count, self._units, self._making_s)
                 self.close()
             owner.top_up(self)
+        if made.changed:
+            message = (
+                "This epoch lost the elements that were still to come of %s, which has changed."
+            )
+            log.warning(message, made.changed)
         if made.checksums:
             if made.checksums[1] != self._checksum:
                 log.warning(

@@ -33,7 +33,7 @@ class MapPass(SegmentPass, InOrder):
         )
 
     def _feed(self) -> None:
-        position, most = 0, 1
+        position, most = self.stage.first, 1
         while self._await_room():
             start = time.monotonic()
             inputs, error = self.gather(min(self.pace.count, most))

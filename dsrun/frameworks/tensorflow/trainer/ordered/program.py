@@ -9,14 +9,23 @@ import msgspec
 import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph import eager, stages
-from dsrun.frameworks.tensorflow.graph.nodes import GraphDef, Node, const, emit, walk, with_values
+from dsrun.frameworks.tensorflow.graph.nodes import (
+    GraphDef,
+    Node,
+    const,
+    emit,
+    rewrite,
+    walk,
+    with_values,
+)
 from dsrun.frameworks.tensorflow.graph.segment_codec import SegmentCodec
+from dsrun.frameworks.tensorflow.graph.sequential import make_sequential
 from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES, element_bytes, may_be_packed
-from dsrun.frameworks.tensorflow.plan import constants, function_state, keyed, paths, seeds
+from dsrun.frameworks.tensorflow.plan import constants, function_state, paths, resuming, seeds
 from dsrun.frameworks.tensorflow.plan.operations import STOP_EARLY, is_a, is_dataset
 from dsrun.frameworks.tensorflow.plan.plan import Plan
 from dsrun.frameworks.tensorflow.plan.segment_work import Work
-from dsrun.frameworks.tensorflow.plan.skeleton import Segment, Skeleton
+from dsrun.frameworks.tensorflow.plan.skeleton import START, Segment, Skeleton
 from dsrun.frameworks.tensorflow.runner import constant_store, interleave
 from dsrun.net.arrays import PACK_ELEMENTS
 from dsrun.net.compression import Compressor
@@ -43,6 +52,15 @@ class Stage:
     salts: slice  # Of the run's seeds.
     is_keyed: bool
     most: int  # Inputs or elements in a split.
+    first: int = 0  # The position of its first input, on which its random draws depend.
+
+
+@dataclasses.dataclass(frozen=True)
+class Graphs:
+    """What the trainer runs in an epoch."""
+
+    root: GraphDef
+    stages: list[Stage]
 
 
 class OrderedProgram:
@@ -52,10 +70,11 @@ class OrderedProgram:
         self._plan = plan
         self._held: list[object] = []
         self.seeds: list[tuple[int, int, int, int]] = list(plan.seeds)
-        self.root = self._for_trainer(_checked(skeleton))
+        self._root = _checked(skeleton)
+        self._inputs: list[Node] = []
         in_root = set(walk(skeleton.root))
         may_be_cut = _read_in_part(skeleton)
-        self.stages = []
+        self.graphs = Graphs(self._for_trainer(self._root), [])
         for number, work in enumerate(plan.works):
             segment, start = work.segment, len(self.seeds)
             self.seeds += [(salt, 0, -1, 0) for salt in work.salts]
@@ -66,7 +85,8 @@ class OrderedProgram:
             inputs = eager.as_it_is(
                 stages.batched(segment.input_transfer.sending(segment.inputs), size)
             )
-            self.stages.append(
+            self._inputs.append(inputs)
+            self.graphs.stages.append(
                 Stage(
                     number,
                     segment,
@@ -79,8 +99,23 @@ class OrderedProgram:
             )
         self.payload, self.codec = self._payload(compression)
 
-    def _for_trainer(self, root: Node) -> GraphDef:
-        root, large = constants.extract(root)
+    def graphs_after(self, taken: Sequence[Sequence[int]], first: int) -> Graphs:
+        """For the rest of an epoch. See resuming.without."""
+        stages = [
+            dataclasses.replace(stage, inputs=self._for_trainer(inputs, taken), first=first)
+            if any(node.name == START for node in walk(inputs))
+            else stage
+            for stage, inputs in zip(self.graphs.stages, self._inputs)
+        ]
+        return Graphs(self._for_trainer(self._root, taken), stages)
+
+    def _for_trainer(self, root: Node, taken: Sequence[Sequence[int]] = ()) -> GraphDef:
+        def change(node: Node) -> Node:
+            if node.name != START:
+                return node
+            return resuming.without(node.inputs[0], taken) if taken else node.inputs[0]
+
+        root, large = constants.extract(rewrite(root, change))
         self._held += [constant_store.hold(n, c.value, c.content) for n, c in large.items()]
         graph = emit(root, self._plan.library)
         function_state.fix_order(graph)
@@ -109,7 +144,7 @@ class OrderedProgram:
         function_state.unseed_random_ops(graph)
         function_state.fix_order(graph)
         if work.is_keyed:
-            keyed.make_sequential(graph)
+            make_sequential(graph)  # Or one element would draw from another's key.
         return SegmentSpec(
             graph.SerializeToString(),
             [dtype.as_datatype_enum for dtype in segment.input_transfer.carriers],

@@ -19,6 +19,7 @@ import tensorflow as tf
 
 from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.client.streams.membership import Membership
+from dsrun.client.streams.state import State
 from dsrun.client.target import Target
 from dsrun.frameworks.tensorflow.graph import eager, stages, tensors
 from dsrun.frameworks.tensorflow.graph.arrivals import Decoding
@@ -29,11 +30,12 @@ from dsrun.frameworks.tensorflow.trainer.ordered import program
 from dsrun.frameworks.tensorflow.trainer.ordered.lanes import LaneNumbers, LanePass
 from dsrun.frameworks.tensorflow.trainer.ordered.maps import MapPass
 from dsrun.frameworks.tensorflow.trainer.ordered.pace import Pace
-from dsrun.frameworks.tensorflow.trainer.ordered.program import OrderedProgram, Stage
+from dsrun.frameworks.tensorflow.trainer.ordered.program import Graphs, OrderedProgram, Stage
 from dsrun.frameworks.tensorflow.trainer.ordered.segment_pass import SegmentPass
 from dsrun.frameworks.tensorflow.trainer.passes import PASSES, ElementError, Reader
+from dsrun.frameworks.tensorflow.trainer.stream import Reading
 from dsrun.net.messages.segments import Ask, EpochValues
-from dsrun.net.messages.trainers import Seeds
+from dsrun.net.messages.trainers import Receipt, Seeds
 from dsrun.process import threads
 from dsrun.randomness import derive
 
@@ -64,19 +66,30 @@ class OrderedStream:
         membership: Membership,
         ordered: OrderedProgram,
         specs: Specs,
-        cardinality: int,
+        reading: Reading,
+        start: State,
     ) -> None:
         self.transfer: Decoding = _AsGraph(specs)
-        self.program, self.cardinality = ordered, cardinality
+        self.program, self.cardinality = ordered, reading.turns()
+        self._begun = start if start.is_under_way else None
+        self._reading = reading
         self.meter = membership.session.meter
         self.rank = membership.rank
-        self.paces = [Pace(stage.most) for stage in ordered.stages]
+        self.paces = [Pace(stage.most) for stage in ordered.graphs.stages]
         self._target, self._membership = target, membership
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(start.epoch + start.has_ended)
         self._starting = threading.Lock()
         self._splits: SplitStream | None = None
         self._seeds: concurrent.futures.Future[Seeds] | None = None
         weakref.finalize(self, membership.session.close)
+
+    @property
+    def seeds(self) -> Seeds:
+        return self._membership.seeds
+
+    @property
+    def first_length(self) -> int:
+        return self._reading.turns_after(self._begun) if self._begun else self.cardinality
 
     def open(self) -> Reader:
         with self._starting:
@@ -88,7 +101,13 @@ class OrderedStream:
                 agree = self._membership.agree_on_seeds
                 threads.start("seeds", lambda: seeds.set_result(agree()), seeds.set_exception)
             self.meter.epoch = number = next(self._numbers)
-            return _Epoch(self, number, self._splits, self._seeds)
+            graphs, begun, self._begun = self.program.graphs, self._begun, None
+            if begun:
+                own = [begun.taken] * self._reading.place.size
+                graphs = self.program.graphs_after(
+                    [*begun.earlier, own], begun.before + begun.taken
+                )
+            return _Epoch(self, number, graphs, self._splits, self._seeds)
 
     def share_evenly(self) -> int:
         return self.cardinality
@@ -101,12 +120,14 @@ class _Epoch:
         self,
         stream: OrderedStream,
         number: int,
+        graphs: Graphs,
         splits: SplitStream,
         seeds: concurrent.futures.Future[Seeds],
     ) -> None:
         self.splits, self.paces = splits, stream.paces
         self.failure: Exception | None = None
-        self._stream, self._number, self._agreement = stream, number, seeds
+        self.number, self._graphs = number, graphs
+        self._stream, self._agreement = stream, seeds
         self._feeds: list[_SegmentFeed] = []
         self._lock = threading.RLock()
         self._passes: weakref.WeakSet[SegmentPass] = weakref.WeakSet()
@@ -116,6 +137,10 @@ class _Epoch:
         self._pin = splits.pin()
         _epochs[id(self)] = self
 
+    def receipt(self, consumed: int) -> Receipt:
+        """The count says all."""
+        return Receipt()
+
     def poll(self, timeout_s: float) -> Sequence[np.ndarray] | None:
         if self._has_begun:
             self.close()
@@ -124,16 +149,16 @@ class _Epoch:
             return None
         ordered, self._has_begun = self._stream.program, True
         self._seeds = self._agreement.result()
-        self._constants = ordered.constants_for(self._number, self._seeds)
-        self._feeds = [_SegmentFeed(self, stage) for stage in ordered.stages]
+        self._constants = ordered.constants_for(self.number, self._seeds)
+        self._feeds = [_SegmentFeed(self, stage) for stage in self._graphs.stages]
         self._values = {feed.node_name: PASSES.number_of(feed) for feed in self._feeds}
         self._values |= {**self._constants, program.EPOCH_NODE: id(self)}
-        return [tensors.boxed(program.serialized(ordered.root, self._values))]
+        return [tensors.boxed(program.serialized(self._graphs.root, self._values))]
 
     def begin(self, stage: Stage, number: int) -> Reader:
         """The segment's pass with this number."""
         rank = self._stream.rank if stage.segment.is_own else 0
-        key = derive(self._seeds[stage.salts][0][0], self._number, stage.number, number, rank) >> 1
+        key = derive(self._seeds[stage.salts][0][0], self.number, stage.number, number, rank) >> 1
         owner = (LanePass if stage.segment.has_lanes else MapPass)(self, stage, key)
         with self._lock:
             self._passes.add(owner)
@@ -162,7 +187,7 @@ class _Epoch:
         """What to raise inside a graph, from where the error comes out as mere text."""
         self._raised.append(error)
         if stage.is_last and not stage.segment.lossy:
-            PASSES.errors[PASSES.number_of(self._stream)] = error
+            PASSES.note_error(self._stream, error)
         return ElementError(error)
 
     def cause_of(self, error: tf.errors.OpError) -> Exception:

@@ -1,0 +1,134 @@
+"""Which examples of an exact epoch one rank has received, and which of those it has consumed."""
+
+from __future__ import annotations
+
+import collections
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dsrun.errors import ConfigError
+from dsrun.net import ids
+from dsrun.net.ids import IdSet
+from dsrun.net.messages.trainers import Marks, Receipt
+
+# How far a state may lie behind what has been taken, for readers that prefetch. What other ranks
+# have not settled leaves gaps in this one's state, so a shared stream keeps less.
+_ELEMENTS_KEPT = 64
+_PACKS_KEPT = 8
+_OWN_EXAMPLES_KEPT, _SHARED_EXAMPLES_KEPT = 65536, 4096
+
+
+class _Entry(NamedTuple):
+    """The labels of one message's elements. `stop` counts all elements up to and with those."""
+
+    labels: np.ndarray
+    elements: int
+    stop: int
+
+
+class Ledger:
+    """A log of recent labels, in the order in which they are taken, and a set of all before.
+
+    That set is *settled*. It also has what filters have dropped and what other ranks have settled,
+    so it is a few long ranges, with gaps for what the workers' buffers hold.
+    """
+
+    def __init__(self, width: int, gates: int, start: Receipt, *, is_shared: bool) -> None:
+        self.lock = threading.Lock()
+        self._width, self._gates, self._is_shared = width, gates, is_shared
+        self._settled, self._stamps = ids.united(width, [start])
+        self._unread: list[bytes] = []  # Encoded sets that belong to the settled one.
+        self._log: collections.deque[_Entry] = collections.deque()
+        self._received = self._taken = self._largest_pack = self._forgotten = 0
+
+    def note(self, labels: np.ndarray, count: int) -> None:
+        """The caller holds the lock, so that the log has the order of the prefetch buffer."""
+        self._received += count
+        # Small arrays share one block of memory with their elements.
+        own = labels if labels.dtype == object else labels.copy()
+        self._log.append(_Entry(own, count, self._received))
+
+    def note_taken(self, count: int) -> None:
+        self._taken += count
+        self._largest_pack = max(self._largest_pack, count)
+
+    def note_dropped(self, dropped: Receipt) -> None:
+        with self.lock:
+            self._unread.append(dropped.ids)
+            self._stamps |= dropped.stamps
+
+    def note_settled(self, by_others: Sequence[Receipt]) -> None:
+        with self.lock:
+            self._unread += [receipt.ids for receipt in by_others]
+
+    def settle(self) -> tuple[Receipt | None, Marks]:
+        """What is news to the other ranks, and each gate's first position that is not settled."""
+        with self.lock:
+            old = self._pop_old()
+            if not (old or self._unread):
+                return None, {}
+            before = self._settled
+            self._fold(old)
+            settled = self._settled
+        is_news = self._is_shared and not np.array_equal(before.ranges, settled.ranges)
+        lows = {gate: settled.first_missing(gate) for gate in range(self._gates)}
+        return Receipt(settled.encode()) if is_news else None, lows
+
+    def _pop_old(self) -> list[np.ndarray]:
+        limit = self._taken - _ELEMENTS_KEPT - _PACKS_KEPT * self._largest_pack
+        wanted = _SHARED_EXAMPLES_KEPT if self._is_shared else _OWN_EXAMPLES_KEPT
+        kept = 0
+        for entry in reversed(self._log):
+            if entry.stop <= limit and wanted <= 0:
+                break
+            kept += 1
+            if entry.stop <= self._taken:
+                wanted -= _size_bytes(entry.labels) // (16 * self._width)
+        old = [self._log.popleft() for _ in range(len(self._log) - kept)]
+        self._forgotten = old[-1].stop if old else self._forgotten
+        return [entry.labels for entry in old]
+
+    def _fold(self, labels: Sequence[np.ndarray]) -> None:
+        self._settled = self._with(labels) | IdSet.decode(self._width, *self._unread)
+        self._unread, self._stamps = [], self._open_stamps(self._settled)
+
+    def _with(self, labels: Sequence[np.ndarray]) -> IdSet:
+        ranges = [ids.ranges_of(each, self._width) for each in labels]
+        return IdSet(self._width, [self._settled.ranges, *ranges])
+
+    def _open_stamps(self, done: IdSet) -> dict[str, int]:
+        keys = [key for key in self._stamps if key]
+        is_done = done.covers(ids.ranges_of(bytes.fromhex("".join(keys)), self._width))
+        closed = {key for key, is_closed in zip(keys, is_done) if is_closed}
+        return {key: stamp for key, stamp in self._stamps.items() if key not in closed}
+
+    def received(self) -> Receipt:
+        return self._receipt(None)
+
+    def consumed(self, count: int) -> Receipt:
+        return self._receipt(count)
+
+    def _receipt(self, count: int | None) -> Receipt:
+        with self.lock:
+            count = self._received if count is None else count
+            if count < self._forgotten:
+                raise ConfigError(
+                    f"consumed lies {self._taken - count:,} elements behind what has been read, "
+                    f"and dsrun remembers only the last {self._taken - self._forgotten:,}. Save "
+                    "the state sooner, or prefetch less."
+                )
+            self._fold([])
+            labels = [
+                labels if stop <= count else labels[: count - stop]
+                for labels, size, stop in self._log
+                if stop - size < count
+            ]
+            done = self._with(labels)
+            return Receipt(done.encode(), self._open_stamps(done))
+
+
+def _size_bytes(labels: np.ndarray) -> int:
+    return sum(map(len, labels.flat)) if labels.dtype == object else labels.nbytes

@@ -1,0 +1,187 @@
+"""The saved state of a tf.data stream: JSON values that say whose it is and how far it has got."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dsrun.errors import ConfigError
+from dsrun.net import ids, messages
+from dsrun.net.messages.trainers import Receipt
+
+VERSION = 1
+_KIND = "tf.data"
+_ALL_STATES = "Give load_state_dict the list of all ranks' states, saved at the same step."
+
+
+class Identity(Struct, frozen=True):
+    """Digests of all that decides which examples there are, and of who reads them."""
+
+    pipeline: str
+    files: str
+    shards: list[int]
+    rank: int
+    size: int
+    is_shared: bool
+
+
+class Layout(Struct, frozen=True):
+    """What positions mean in an epoch, and how to plan so that they mean that again."""
+
+    gates: str  # Empty where the stream is ordered, so that its counts say all.
+    width: int
+    order: str  # A digest of the settings that decide the order of those positions.
+    workers: int
+    optimize: bool
+    is_shared: bool
+
+
+class State(Struct, frozen=True, kw_only=True):
+    """One rank's place. Each list in `earlier` has what former ranks took of the same epoch."""
+
+    identity: Identity
+    layout: Layout
+    seeds: list[tuple[int, int, int, int]]
+    epoch: int = 0
+    taken: int = 0
+    earlier: list[list[int]] = []
+    receipt: Receipt = msgspec.field(default_factory=Receipt)
+    has_ended: bool = False
+
+    @property
+    def before(self) -> int:
+        return sum(map(sum, self.earlier))
+
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self.taken or self.earlier or self.receipt.ids) and not self.has_ended
+
+    def at_start_of(self, epoch: int) -> State:
+        return State(identity=self.identity, layout=self.layout, seeds=self.seeds, epoch=epoch)
+
+
+def dump(state: State) -> dict[str, Any]:
+    fields = {"version": VERSION, "kind": _KIND, **messages.parse(messages.encode(state))}
+    return {**fields, "checksum": _checksum(fields)}
+
+
+def stand_in(why: str) -> dict[str, Any]:
+    """For a caller that saves whatever has a state, and must not fail where there is none."""
+    return {"version": VERSION, "kind": _KIND, "missing": why}
+
+
+def why_missing(saved: Any) -> str | None:
+    found = [each.get("missing") for each in _listed(saved) if isinstance(each, Mapping)]
+    return next(filter(None, found), None)
+
+
+def _listed(saved: Any) -> Sequence[Any]:
+    return saved if isinstance(saved, (list, tuple)) and saved else [saved]
+
+
+def _checksum(fields: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True, default=repr).encode())
+
+
+def _parse(saved: Any) -> State:
+    if not isinstance(saved, Mapping) or saved.get("kind") != _KIND:
+        raise ConfigError(
+            f"This {type(saved).__name__} is not the state of a tf.data stream. Pass what its "
+            "state_dict() returned."
+        )
+    fields = dict(saved)
+    if fields.get("version") != VERSION:
+        raise ConfigError(
+            f"This state has version {fields.get('version')!r}, and this dsrun reads version "
+            f"{VERSION}. Use the release of dsrun that saved it, or a later one."
+        )
+    if fields.pop("checksum", None) != _checksum(fields):
+        raise ConfigError(
+            "This state is damaged: it does not match its checksum. Pass all that state_dict() "
+            "returned, unchanged, or resume from an earlier checkpoint."
+        )
+    return messages.convert(fields, State)
+
+
+def load(saved: Any, own: Identity, *, lockstep: bool) -> State:
+    """Where this rank goes on, from its own state or from those of all former ranks."""
+    states = sorted(map(_parse, _listed(saved)), key=lambda state: state.identity.rank)
+    for state in states:
+        _check_data(state.identity, own)
+    former = states[0].identity
+    is_whole = [(s.identity.rank, s.identity.size) for s in states] == [
+        (rank, former.size) for rank in range(former.size)
+    ]
+    if len(states) > 1 and not is_whole:
+        ranks = [state.identity.rank for state in states]
+        raise ConfigError(f"These states are of ranks {ranks} of {former.size}. {_ALL_STATES}")
+    if not former.is_shared and former.size > 1:
+        state = _of_own_stream(states, own)
+    elif is_whole:
+        state = _of_all(states, own, lockstep)
+    elif (former.rank, former.size, True) == (own.rank, own.size, own.is_shared):
+        state = states[0]
+    else:
+        raise ConfigError(
+            f"This is the state of rank {former.rank} of {former.size} that shared a stream, and "
+            f"here is rank {own.rank} of {own.size}. {_ALL_STATES}"
+        )
+    if state.identity.shards != own.shards:
+        raise ConfigError(
+            f"This state was saved with shard index {state.identity.shards}, and here it is "
+            f"{own.shards}. Give each rank its own state."
+        )
+    return replace(state, identity=own)
+
+
+def _check_data(saved: Identity, own: Identity) -> None:
+    if saved.pipeline != own.pipeline:
+        raise ConfigError(
+            "This state is from another pipeline, or one with other data or file names, so "
+            "resuming would skip some examples and repeat others. Build the pipeline as it was, or "
+            "start without the state."
+        )
+    if saved.files != own.files:
+        raise ConfigError(
+            "This pipeline's files have changed since this state was saved, so resuming would skip "
+            "some examples and repeat others. Restore the files, or start without the state."
+        )
+
+
+def _of_own_stream(states: Sequence[State], own: Identity) -> State:
+    size = states[0].identity.size
+    if (own.is_shared and own.size > 1) or (len(states) > 1 and size != own.size):
+        raise ConfigError(
+            f"Each of the {size} ranks that saved this had a stream of its own, which other ranks "
+            "can't take over. Resume with as many ranks, and without reuse_dataset=True."
+        )
+    return states[own.rank if len(states) > 1 else 0]
+
+
+def _of_all(states: Sequence[State], own: Identity, lockstep: bool) -> State:
+    epoch = min(state.epoch + state.has_ended for state in states)
+    if any(state.epoch > epoch for state in states):
+        epochs = [state.epoch for state in states]
+        raise ConfigError(f"These states are from epochs {epochs}. {_ALL_STATES}")
+    within = [state for state in states if state.epoch == epoch]
+    if not within:
+        return states[0].at_start_of(epoch)
+    begun = [state for state in within if state.taken] or within
+    first = begun[0]
+    if any(
+        (s.seeds, s.layout, s.earlier) != (first.seeds, first.layout, first.earlier) for s in begun
+    ):
+        raise ConfigError(f"These states are from different runs. {_ALL_STATES}")
+    counts = [state.taken if state.epoch == epoch else 0 for state in states]
+    done, stamps = ids.united(first.layout.width or 1, [state.receipt for state in within])
+    state = replace(first, receipt=Receipt(done.encode(), stamps), has_ended=False)
+    rank, size = (own.rank, own.size) if own.is_shared else (0, 1)
+    if size == len(states) and not (lockstep and len(set(counts)) > 1):
+        return replace(state, taken=counts[rank])
+    return replace(state, taken=0, earlier=[*first.earlier, *([counts] if any(counts) else [])])

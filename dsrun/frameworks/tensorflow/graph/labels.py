@@ -1,0 +1,129 @@
+"""Makes dataset operations carry two more components past the user's functions.
+
+Those are an element's *label*, which says what examples it holds (see net.ids), and a *token*. The
+token holds an array of the runner's, whose end shows that all of its examples have left the
+pipeline, also where a filter or an ignored error has dropped them. See runner.tracker.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph.nodes import AttrValue, Node, const, make
+from dsrun.frameworks.tensorflow.private import FunctionDef
+
+LABEL = "dsrun_label"  # The name of the argument, in each function that is given one.
+TYPES = (tf.string, tf.variant)
+SPECS = tuple(tf.TensorSpec([], dtype) for dtype in TYPES)
+COPY = "__dsrun"  # Follows the original's name in that of a changed function.
+
+Find = Callable[[str], FunctionDef]
+_T = TypeVar("_T")
+
+# Each function's attribute, that for what it captures, and whether it returns the element.
+_FUNCTIONS = (
+    ("f", "Targuments", True),
+    ("predicate", "Targuments", False),
+    ("key_func", "Tkey_func_other_arguments", False),
+)
+
+
+def token(held: Node, dtype: tf.DType = tf.int64) -> Node:
+    """Unlike the array's own tensor, this keeps it alive when it is copied into a batch."""
+    return make("OptionalFromValue", held, Toutput_types=[dtype])
+
+
+def like(column: Node, dtype: tf.DType, value: Node) -> Node:
+    """A token for each of a column's rows."""
+    rows = make("Shape", column, T=dtype, out_type=tf.int64)
+    return make("Fill", rows, value, T=tf.variant, index_type=tf.int64)
+
+
+def given_labels(original: FunctionDef, captured: int, purpose: str) -> tuple[FunctionDef, int]:
+    """A copy that takes a label and a token after its element, and the place of those."""
+    return given(original, captured, purpose, dict(zip((LABEL, "dsrun_token"), TYPES)))
+
+
+def given(
+    original: FunctionDef, captured: int, purpose: str, more: Mapping[str, tf.DType]
+) -> tuple[FunctionDef, int]:
+    """The same for any further arguments."""
+    function = FunctionDef()
+    function.CopyFrom(original)
+    function.signature.name += f"{COPY}_{purpose}"
+    at = len(function.signature.input_arg) - captured
+    for offset, (name, dtype) in enumerate(more.items()):
+        argument = type(function.signature.input_arg[0])(name=name, type=dtype.as_datatype_enum)
+        function.signature.input_arg.insert(at + offset, argument)
+    for field in "arg_attr", "resource_arg_unique_id", "attr":
+        function.ClearField(field)
+    for key in original.attr.keys() - {"_input_shapes"}:
+        function.attr[key].CopyFrom(original.attr[key])
+    for index, attributes in original.arg_attr.items():
+        function.arg_attr[index + len(more) * (index >= at)].CopyFrom(attributes)
+    for index, number in original.resource_arg_unique_id.items():
+        function.resource_arg_unique_id[index + len(more) * (index >= at)] = number
+    return function, at
+
+
+def forget_types(function: FunctionDef) -> None:
+    """What TensorFlow has inferred of the datasets in it, whose elements are about to change."""
+    for node in function.node_def:
+        node.ClearField("experimental_type")
+    for argument in (*function.signature.input_arg, *function.signature.output_arg):
+        argument.ClearField("experimental_full_type")
+
+
+def widen(attrs: MutableMapping[str, AttrValue], *, is_batch: bool = False) -> None:
+    """Declare the two components."""
+    for key in "output_types", "Toutput_types":
+        if key in attrs:
+            attrs[key].list.type.extend(dtype.as_datatype_enum for dtype in TYPES)
+    attrs["output_shapes"].list.shape.extend([tf.TensorShape([None] * is_batch).as_proto()] * 2)
+
+
+def pass_through(attrs: MutableMapping[str, AttrValue], find: Find) -> list[FunctionDef]:
+    """Name copies of an operation's functions that let the two pass. Returns those copies."""
+    copies = []
+    for key, captured, returns in _FUNCTIONS:
+        if key in attrs:
+            original, count = find(attrs[key].func.name), len(attrs[captured].list.type)
+            function, at = given_labels(original, count, key)
+            for argument in function.signature.input_arg[at : at + 2] if returns else ():
+                function.signature.output_arg.add(name=f"{argument.name}_out", type=argument.type)
+                function.ret[f"{argument.name}_out"] = argument.name
+            attrs[key].func.name = function.signature.name
+            copies.append(function)
+    return copies
+
+
+def padded(attrs: Any, inputs: Sequence[_T], add: Callable[[Node], _T]) -> list[_T]:
+    """The inputs of a padded batch, with a shape and a value for the two."""
+    count = attrs["N"].i
+    attrs["N"].i += 2
+    shapes = [add(const([])), add(const([]))]
+    values = [add(const(b"", tf.string)), add(make("OptionalNone"))]
+    middle = 2 + count
+    rest = inputs[middle + count :]
+    return [*inputs[:middle], *shapes, *inputs[middle : middle + count], *values, *rest]
+
+
+def with_own_attrs(node: Node) -> tuple[Node, dict[str, AttrValue]]:
+    """A copy, and its attributes, which may be changed until it is used."""
+    attrs = {key: AttrValue.FromString(v.SerializeToString()) for key, v in node.attrs.items()}
+    return dataclasses.replace(node, attrs=attrs), attrs
+
+
+def joined(batches: Node) -> Node:
+    """Batches with one label and one token each."""
+
+    def join(*parts: Node) -> list[Node]:
+        label = make("ReduceJoin", parts[-2], const(0, tf.int32))
+        return [*parts[:-2], label, token(parts[-1], tf.variant)]
+
+    return stages.mapped(batches, [*batches.specs[:-2], *SPECS], join)

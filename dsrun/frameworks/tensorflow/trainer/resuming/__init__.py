@@ -1,0 +1,1 @@
+"""Saving a stream's place, and going on from there."""

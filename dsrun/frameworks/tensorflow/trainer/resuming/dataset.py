@@ -1,0 +1,141 @@
+"""The dataset that send_to_data_service returns, and how checkpoints save it and its iterators."""
+
+from __future__ import annotations
+
+import functools
+import json
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from dsrun.client.streams import state as states
+from dsrun.errors import PipelineError
+from dsrun.frameworks.tensorflow import private
+from dsrun.frameworks.tensorflow.graph.nodes import Library, Node
+from dsrun.frameworks.tensorflow.trainer.dataset import FeedDataset, FeedIterator
+from dsrun.frameworks.tensorflow.trainer.resuming.feed import ResumableFeed
+
+log = logging.getLogger("dsrun")
+
+_KEY = "_STATE"
+
+
+class _SentIterator(FeedIterator):
+    """In a checkpoint it has the state of its pass."""
+
+    def __init__(self, dataset: SentDataset) -> None:
+        super().__init__(dataset)
+        self._feed = dataset.feed
+        self._note_start()
+
+    def _note_start(self) -> None:
+        self._pass, self._feed.is_next_direct = self._feed.passes + 1, True
+
+    def _note_end(self) -> None:
+        self._feed.note_end()
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        feed = self._feed
+        if feed.passes > self._pass or not tf.executing_eagerly():
+            raise PipelineError(
+                "A checkpoint can hold only the newest iterator of a dataset from dsrun, and only "
+                "outside of tf.function."
+            )
+        is_begun = feed.passes == self._pass
+        state = feed.state(None, may_end=False) if is_begun else feed.state_of_next_pass()
+        return {_KEY: tf.constant(json.dumps(states.dump(state)))}
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> None:
+        self._feed.load(json.loads(restored_tensors[_KEY].numpy()))
+        private.restart(self, self._owner.to_iterate)
+        self._note_start()
+
+
+class _SavedState(tf.train.experimental.PythonState):
+    """Stands for a dataset in a checkpoint."""
+
+    def __init__(self, feed: ResumableFeed) -> None:
+        self._feed = feed
+
+    def serialize(self) -> str:
+        return json.dumps(state_if_any(self._feed, None))
+
+    def deserialize(self, string_value: str) -> None:
+        self._feed.load(json.loads(string_value))
+
+
+def state_if_any(feed: ResumableFeed, consumed: int | None) -> dict[str, Any]:
+    """For a checkpoint, whose other contents must be saved in any case."""
+    try:
+        return states.dump(feed.state(consumed))
+    except PipelineError as error:
+        log.warning("This checkpoint won't resume the data. %s", error)
+        return states.stand_in(str(error))
+
+
+class SentDataset(FeedDataset):
+    """Reads a pipeline from the service. Each iterator is one epoch."""
+
+    feed: ResumableFeed
+    iterator_type = _SentIterator
+
+    def __init__(
+        self,
+        feed: ResumableFeed,
+        element_spec: Any,
+        with_tail: Callable[[Node], Node] | None,
+        library: Library,
+        cardinality: int,
+    ) -> None:
+        last = None if with_tail else feed.tally.counting
+        super().__init__(
+            feed, element_spec, with_tail, library, cardinality, tuned=bool(with_tail), last=last
+        )
+        self._saved = _SavedState(feed)
+        _guard_other_iterators()
+
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """Where this rank stands in the latest epoch, as JSON values.
+
+        Args:
+            consumed: For readers that prefetch: the state after the epoch's first so many
+                elements, those before a resume included. By default, after all that were read.
+
+        Raises:
+            PipelineError: This stream can't be resumed here. `dsrun.explain` tells beforehand.
+        """
+        return states.dump(self.feed.state(consumed))
+
+    def load_state_dict(self, state: Any) -> None:
+        """Make the next iterator go on from this rank's state, or from a list of all ranks' states.
+
+        Raises:
+            ConfigError: The state is damaged, or from another pipeline, other files or ranks.
+        """
+        self.feed.load(state)
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **named: Any) -> dict[str, Any]:
+        own = {"dsrun_state": self._saved} if save_type == "checkpoint" else {}
+        return {**super()._trackable_children(save_type, **named), **own}
+
+    def _lookup_dependency(self, name: str, *arguments: Any) -> Any:
+        return (
+            self._saved if name == "dsrun_state" else super()._lookup_dependency(name, *arguments)
+        )
+
+
+@functools.cache
+def _guard_other_iterators() -> None:
+    """Under a lenient external-state policy they would be saved, and resume with other data."""
+
+    def check(dataset: tf.data.Dataset) -> None:
+        if any(isinstance(stage, FeedDataset) for stage in private.stages_of(dataset)):
+            raise PipelineError(
+                "A checkpoint can't hold an iterator over further stages after dsrun's dataset, "
+                "such as with_options or prefetch. Save the dataset that send_to_data_service "
+                "returned, as in tf.train.Checkpoint(data=dataset), or its own iterator."
+            )
+
+    private.before_iterators_are_saved(check)

@@ -1,0 +1,225 @@
+"""A stream whose place can be saved. A loaded state replaces it with one that starts there."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import tensorflow as tf
+from msgspec.structs import replace
+
+from dsrun.client.loaders.state import whole
+from dsrun.client.streams import state as states
+from dsrun.client.streams.state import Layout, State
+from dsrun.errors import ConfigError, PipelineError
+from dsrun.frameworks.tensorflow.graph.arrivals import Decoding
+from dsrun.frameworks.tensorflow.trainer.passes import PASSES, Reader
+from dsrun.frameworks.tensorflow.trainer.resuming import adapters
+from dsrun.frameworks.tensorflow.trainer.resuming.tally import Tally
+from dsrun.net.messages.trainers import Meter, Seeds
+
+log = logging.getLogger("dsrun")
+
+
+class Stream(Protocol):
+    """An ordered or an unordered one. Its readers have a `number` and a `receipt`."""
+
+    meter: Meter
+
+    @property
+    def transfer(self) -> Decoding: ...
+    @property
+    def seeds(self) -> Seeds: ...
+    @property
+    def first_length(self) -> int: ...
+
+    def open(self) -> Any: ...
+    def share_evenly(self) -> int: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Sent:
+    """A stream, and the state that it starts from."""
+
+    stream: Stream
+    start: State
+    why_not: str  # No state can say where one of its epochs stands.
+    doubt: str
+
+
+@dataclasses.dataclass
+class _Pass:
+    """The latest one, which a state describes."""
+
+    sent: Sent
+    start: State
+    reader: Any
+    is_direct: bool  # Nothing prefetches between the dataset and the program.
+
+
+class ResumableFeed:
+    """`send` makes a stream that starts from a state, with a layout or else that of the first."""
+
+    def __init__(
+        self,
+        first: Sent,
+        send: Callable[[State, Layout | None], Sent],
+        *,
+        lockstep: bool,
+        never: str,
+    ) -> None:
+        """`never` says why there is no state between epochs either, if that is so."""
+        self.transfer, self.tally = first.stream.transfer, Tally()
+        self.passes = 0
+        self.is_next_direct = False
+        self._send, self._lockstep, self._never = send, lockstep, never
+        self._identity, self._layout = first.start.identity, first.start.layout
+        self._lock = threading.RLock()
+        self._sent = first
+        self._borrowed: Sent | None = None  # For the rest of a loaded state's epoch.
+        self._next = first.start
+        self._latest: _Pass | None = None
+        self._is_loaded = self._is_even = self._has_warned = False
+
+    @property
+    def meter(self) -> Meter:
+        return (self._borrowed or self._sent).stream.meter
+
+    def share_evenly(self) -> int:
+        self._is_even = True
+        if self._borrowed:
+            self._borrowed.stream.share_evenly()
+        return self._sent.stream.share_evenly()
+
+    def open(self) -> Reader:
+        with self._lock:
+            sent, self._borrowed = self._borrowed or self._sent, None
+            start = self._next if self._latest is None else self._after(self._latest)
+            if start.has_ended:
+                start = start.at_start_of(start.epoch + 1)
+            PASSES.adopt(sent.stream, self)
+            reader = sent.stream.open()
+            self.tally.reset()
+            self._latest = _Pass(sent, start, reader, self.is_next_direct)
+            self.passes, self.is_next_direct = self.passes + 1, False
+            return adapters.adapted(reader, sent.stream.transfer, self.transfer)
+
+    def _after(self, latest: _Pass) -> State:
+        number = getattr(latest.reader, "number", None)
+        return self._sent.start.at_start_of(latest.start.epoch if number is None else number + 1)
+
+    @property
+    def loaded(self) -> State | None:
+        """The loaded state, until a pass has taken it up."""
+        return self._next if self._is_loaded and self._latest is None else None
+
+    @property
+    def first_length(self) -> int:
+        """Of that pass."""
+        return (self._borrowed or self._sent).stream.first_length
+
+    def state(self, consumed: int | None, *, may_end: bool = True) -> State:
+        """Unless it `may_end`, an epoch that has been read to its end stays the current one."""
+        if self._never:
+            raise PipelineError(f"This stream has no state, because {self._never}.")
+        with self._lock:
+            latest, (given, has_ended) = self._latest, self.tally.read()
+            start = latest.start if latest else self._next
+            count = given if latest else 0
+            if consumed is not None:
+                count, has_ended = _since(start, consumed, count), False
+            if latest is None:
+                return start
+            has_ended &= may_end
+            if count and not has_ended:
+                self._check_countable(latest, is_told=consumed is not None)
+            number = latest.reader.number
+            return replace(
+                start,
+                seeds=list(latest.sent.stream.seeds),
+                epoch=start.epoch if number is None else number,
+                taken=start.taken + count,
+                receipt=latest.reader.receipt(count) if count or has_ended else start.receipt,
+                has_ended=has_ended,
+            )
+
+    def state_of_next_pass(self) -> State:
+        with self._lock:
+            latest = self._latest
+            if latest is None or self._never:
+                return self.state(None)
+            return replace(self._after(latest), seeds=list(latest.sent.stream.seeds))
+
+    def _check_countable(self, latest: _Pass, *, is_told: bool) -> None:
+        if latest.sent.why_not:
+            raise PipelineError(
+                f"This stream has a state only between epochs, because {latest.sent.why_not}."
+            )
+        if not (is_told or latest.is_direct or self._has_warned):
+            self._has_warned = True
+            log.warning(
+                "This state counts all that has left the service's dataset, including what later "
+                "stages or a DataLoader have read ahead. To be exact, save "
+                "state_dict(consumed=n) with the number of its elements that were trained on."
+            )
+
+    def load(self, saved: Any) -> None:
+        if why := states.why_missing(saved):
+            log.warning("The data starts afresh. No state was saved: %s", why)
+            return
+        if self._never:
+            raise PipelineError(f"This stream can't take a state, because {self._never}.")
+        self.start_from(states.load(saved, self._identity, lockstep=self._lockstep))
+
+    def start_from(self, state: State) -> None:
+        # Other ranks may still be in an epoch that this one has ended, and need its receipt.
+        is_bound = state.is_under_way or (state.has_ended and state.layout == self._layout)
+        borrowed, start = None, state
+        if not is_bound:
+            state = start = replace(
+                state.at_start_of(state.epoch + state.has_ended), layout=self._layout
+            )
+        elif not _mean_the_same(state.layout, self._layout):
+            borrowed = self._send(state, state.layout)
+            start = replace(state.at_start_of(state.epoch + 1), layout=self._layout)
+        sent = self._send(start, None)
+        if state.is_under_way and (doubt := (borrowed or sent).doubt):
+            log.warning("The resumed epoch is right only if %s.", doubt)
+        with self._lock:
+            self._sent, self._borrowed, self._latest = sent, borrowed, None
+            self._next, self._is_loaded = (borrowed or sent).start, True
+            if self._is_even:
+                self.share_evenly()
+
+    def note_end(self) -> None:
+        """The program has read a pass to its end."""
+        latest = self._latest
+        if latest and latest.start.is_under_way and not self.tally.read()[0]:
+            log.warning(
+                "The resumed pass is empty: its state was saved after the last element of epoch "
+                "%d. The next pass is the next epoch. To start with that, save after the loop.",
+                latest.start.epoch,
+            )
+
+
+def _mean_the_same(saved: Layout, own: Layout) -> bool:
+    return (saved.gates, saved.width, saved.order) == (own.gates, own.width, own.order)
+
+
+def _since(start: State, consumed: Any, given: int) -> int:
+    """How many of the consumed elements came after the start."""
+    count = whole("consumed", consumed.numpy() if tf.is_tensor(consumed) else consumed)
+    if count < start.taken:
+        raise ConfigError(
+            f"consumed={count} lies before the state that this epoch was resumed from. It counts "
+            f"from the epoch's start, so add the {start.taken} elements of that state."
+        )
+    if count > start.taken + given:
+        raise ConfigError(
+            f"consumed={count}, and this rank has read only {start.taken + given} elements of the "
+            "epoch. Count the elements of the dataset that send_to_data_service returned."
+        )
+    return count - start.taken

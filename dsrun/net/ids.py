@@ -1,0 +1,185 @@
+"""The identities of a tf.data epoch's examples, and sets of them.
+
+An id is a row of digits: the gate with the pass through it, the position at that gate, and then an
+index for each step that turns one element into several, such as a record's in its file. An example
+covers the range from its id to the next one, and so all that it may still turn into. A *label* is
+the bytes of such ranges, and a *key* those of one id, which sort as the ids do.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dsrun.net.messages.trainers import Receipt
+
+BEYOND = 1 << 62  # No position or index gets that far.
+_PASS_BITS = 40
+_DIGIT = np.dtype(">i8")
+
+
+def pass_id(gate: int, number: int, width: int) -> list[int]:
+    return [gate << _PASS_BITS | number] + [0] * (width - 1)
+
+
+def children(parent: Sequence[int], place: int, starts: Any, stops: Any) -> np.ndarray:
+    """Ranges of keys, one in each row, that differ from `parent` in the digit at `place`."""
+    digits = np.empty((np.size(starts), 2, len(parent)), _DIGIT)
+    digits[:] = parent
+    digits[:, 0, place], digits[:, 1, place] = starts, stops
+    return _keys(digits)
+
+
+def rest_of(parent: Sequence[int], place: int, start: int) -> np.ndarray:
+    """The range of the parent's children from `start` on."""
+    digits = np.array([[parent, parent]], _DIGIT)
+    digits[0, 0, place] = start
+    digits[0, 1, place - 1] += 1
+    return _keys(digits)
+
+
+def first_id(label: bytes, width: int) -> list[int]:
+    return np.frombuffer(label, _DIGIT, width).tolist()
+
+
+def labels_of(ranges: np.ndarray) -> np.ndarray:
+    """One bytes object for each range."""
+    return np.ascontiguousarray(ranges).view(f"V{2 * ranges.itemsize}")[:, 0].astype(object)
+
+
+def ranges_of(labels: np.ndarray | bytes, width: int) -> np.ndarray:
+    """`labels` holds bytes objects, or their bytes as numbers."""
+    if isinstance(labels, np.ndarray):
+        labels = b"".join(labels.flat) if labels.dtype == object else labels.tobytes()
+    return np.frombuffer(labels, f"S{8 * width}").reshape(-1, 2)
+
+
+def _keys(digits: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(digits, _DIGIT).view(f"S{8 * digits.shape[-1]}")[..., 0]
+
+
+def _digits(keys: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(keys)[..., np.newaxis].view(_DIGIT).astype(np.int64)
+
+
+class IdSet:
+    """An immutable set, as sorted ranges that don't touch. Its length is their number."""
+
+    def __init__(self, width: int, some_ranges: Iterable[np.ndarray] = ()) -> None:
+        self.width = width
+        ranges = np.concatenate([np.empty((0, 2), f"S{8 * width}"), *some_ranges])
+        ranges = ranges[ranges[:, 0] < ranges[:, 1]]
+        starts, stops = _joined(ranges[:, 0], ranges[:, 1], np.not_equal)  # Less is left to sort.
+        starts, stops = (np.sort(edges, kind="stable") for edges in (starts, stops))
+        self.ranges = np.stack(_joined(starts, stops, np.greater), axis=1)
+
+    @classmethod
+    def decode(cls, width: int, *encoded: bytes) -> IdSet:
+        columns = (np.frombuffer(zlib.decompress(data), np.uint8) for data in encoded if data)
+        steps = (np.ascontiguousarray(c.reshape(8 * width, -1).T).view(_DIGIT) for c in columns)
+        return cls(width, [_keys(np.cumsum(each, axis=0)).reshape(-1, 2) for each in steps])
+
+    def encode(self) -> bytes:
+        """The steps from edge to edge, byte by byte, most of which are zero."""
+        if not self:
+            return b""
+        steps = np.diff(_digits(self.ranges.reshape(-1)), axis=0, prepend=0).astype(_DIGIT)
+        return zlib.compress(steps.view(np.uint8).T.tobytes(), 3)
+
+    def __len__(self) -> int:
+        return len(self.ranges)
+
+    def __or__(self, other: IdSet) -> IdSet:
+        return IdSet(self.width, [self.ranges, other.ranges]) if other else self
+
+    def __sub__(self, other: IdSet) -> IdSet:
+        if not (self and other):
+            return self
+        outside = IdSet(self.width, [self._gaps(), other.ranges])
+        return IdSet(self.width, [outside._gaps()])
+
+    def __and__(self, other: IdSet) -> IdSet:
+        return self - IdSet(self.width, [other._gaps()])
+
+    def _gaps(self) -> np.ndarray:
+        least, most = _keys(np.array([[0] * self.width, [2**63 - 1] * self.width]))[:, np.newaxis]
+        return np.concatenate([least, self.ranges.reshape(-1), most]).reshape(-1, 2)
+
+    def covers(self, ranges: np.ndarray) -> np.ndarray:
+        """For each range, whether all of it is in the set."""
+        if not self:
+            return np.zeros(len(ranges), bool)
+        index = np.searchsorted(self.ranges[:, 0], ranges[:, 0], side="right") - 1
+        return (index >= 0) & (ranges[:, 1] <= self.ranges[index, 1])
+
+    def touches(self, ranges: np.ndarray) -> bool:
+        """Whether it has anything of the first range."""
+        index = np.searchsorted(self.ranges[:, 1], ranges[:1, 0], side="right")[0]
+        return bool((self.ranges[index : index + 1, 0] < ranges[:1, 1]).any())
+
+    def first_missing(self, gate: int, number: int = 0) -> tuple[int, int]:
+        """The first pass from `number` on that has an id outside the set, and that position."""
+        key = _keys(np.array([pass_id(gate, number, self.width)]))
+        edges = self.ranges.reshape(-1)
+        index = int(np.searchsorted(edges, key, side="right")[0])
+        first, position, *_ = _digits(edges[index : index + 1] if index % 2 else key)[0].tolist()
+        return first - (gate << _PASS_BITS), position
+
+    def whole_children(self, parent: Sequence[int], place: int) -> Runs:
+        """Those of the parent's children of which the set has all."""
+        if not self:
+            return NO_RUNS
+        scope, edges = rest_of(parent, place, 0), self.ranges.reshape(-1)
+        first, stop = np.searchsorted(edges, scope[0], side="right")
+        digits = _digits(self.ranges[first // 2 : (stop + 1) // 2])
+        is_inside = (digits[..., :place] == parent[:place]).all(axis=-1)
+        is_cut = digits[:, 0, place + 1 :].any(axis=-1)
+        starts = np.where(is_inside[:, 0], digits[:, 0, place] + is_cut, 0)
+        stops = np.where(is_inside[:, 1], digits[:, 1, place], BEYOND)
+        is_touching = self.ranges[first // 2 : (stop + 1) // 2, 0] < scope[0, 1:]
+        is_kept = (starts < stops) & is_touching
+        return Runs(starts[is_kept], stops[is_kept])
+
+
+def _joined(starts: np.ndarray, stops: np.ndarray, is_apart: np.ufunc) -> list[np.ndarray]:
+    if not len(starts):
+        return [starts, stops]
+    apart = is_apart(starts[1:], stops[:-1])
+    return [starts[np.append(True, apart)], stops[np.append(apart, True)]]
+
+
+class Runs:
+    """A set of whole numbers: sorted runs, and then all from `end` on."""
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
+        has_end = bool(len(stops)) and stops[-1] >= BEYOND
+        self.end = int(starts[-1]) if has_end else BEYOND
+        self._starts, self._stops = starts[: len(starts) - has_end], stops[: len(stops) - has_end]
+        self._before = np.append(0, np.cumsum(self._stops - self._starts))
+        self.size = int(self._before[-1])  # Of the runs.
+        self.last_stop = int(self._stops[-1]) if len(self._stops) else 0
+
+    def covers(self, numbers: np.ndarray) -> np.ndarray:
+        begun, ended = (np.searchsorted(e, numbers, "right") for e in (self._starts, self._stops))
+        return (begun > ended) | (numbers >= self.end)
+
+    def first_free(self, number: int) -> int:
+        index = int(np.searchsorted(self._starts, number, "right")) - 1
+        return max(number, int(self._stops[index])) if index >= 0 else number
+
+    def nth_free(self, indices: np.ndarray) -> np.ndarray:
+        """The numbers outside the runs that have these places among their like."""
+        free_before = self._starts - self._before[:-1]
+        return indices + self._before[np.searchsorted(free_before, indices, "right")]
+
+
+NO_RUNS = Runs(np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+
+def united(width: int, receipts: Sequence[Receipt]) -> tuple[IdSet, dict[str, int]]:
+    """The ids and the stamps of all."""
+    stamps = {key: stamp for receipt in receipts for key, stamp in receipt.stamps.items()}
+    return IdSet.decode(width, *(receipt.ids for receipt in receipts)), stamps
