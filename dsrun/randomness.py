@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import pickle
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,18 @@ class SeededDraws:
         finally:
             self._states = save_all(self._own)
             restore_all(outer, self._own)
+
+    def undo_any_by(self, action: Callable[[], object]) -> bool:
+        """Run it while these draws are in use. Returns whether it drew any."""
+        before = save_all(self._own)
+        action()
+        has_drawn = _comparable(before) != _comparable(save_all(self._own))
+        restore_all(before, self._own)
+        return has_drawn
+
+
+def _comparable(states: Sequence[Any]) -> list[bytes]:
+    return [pickle.dumps(s.numpy() if hasattr(s, "numpy") else s) for s in states]
 
 
 def save_all(own: Sequence[Any]) -> list[Any]:

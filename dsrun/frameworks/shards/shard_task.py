@@ -75,7 +75,7 @@ class ShardTask(PythonTask):
                 if request.offset is None:
                     return Chunk(source.spec, [], True), 0
                 reading = _OpenShard(source, draws, self.skips)
-                reading.skip(request.offset, request.checksum, at)
+                reading.open_at(request.offset, request.checksum, at)
             chunk = reading.chunk(at)
         if chunk.is_last:
             reading.close()
@@ -125,8 +125,9 @@ class _PlainSource:
             )
         self._records, self._codec = records, codec
 
-    def open(self) -> None:
+    def open(self, offset: int, checksum: int, *, may_seek: bool) -> bool:
         self.next = iter(self._records).__next__
+        return False
 
     def for_sending(self, record: Any) -> tuple[Frozen, int]:
         """A generator may change what it has yielded while it makes the next record."""
@@ -145,9 +146,16 @@ class _OpenShard:
         self.offset = self._checksum = 0
         self._ahead: list[Any] = []
         self._error: Exception | None = None
-        source.open()
 
-    def skip(self, offset: int, checksum: int, at: Callable[[int], None]) -> None:
+    def open_at(self, offset: int, checksum: int, at: Callable[[int], None]) -> None:
+        # A record that fails takes a place among the others, so with skips all must be made.
+        if self._source.open(offset, checksum, may_seek=not self._skips):
+            at(offset)
+            if self.draws.undo_any_by(lambda: self._ahead.append(self._read(offset))):
+                self._ahead.clear()  # Python's generators get to their place only by drawing.
+                self._source.open(offset, checksum, may_seek=False)
+            else:
+                self.offset, self._checksum = offset, checksum
         while self.offset < offset and self._next(at) is not _END:
             pass
         if (self.offset, self._checksum) != (offset, checksum):

@@ -175,6 +175,63 @@ def test_values_may_vary_where_the_order_does_not(from_shards):
     assert [int(number) for number, _ in shards] == [201, 202, 203, 204, 205]
 
 
+def test_a_resume_runs_no_map_for_what_was_consumed(from_shards, tmp_path):
+    def noting(text):
+        with (tmp_path / "calls").open("ab") as calls:
+            calls.write(text + b"\n")
+        return np.int64(int(text))
+
+    def read(name):
+        lines = tf.data.TextLineDataset(name).filter(lambda text: text != "7")
+        return lines.map(lambda text: tf.numpy_function(noting, [text], tf.int64)).shuffle(9)
+
+    (shard := tmp_path / "shard").write_text("".join(f"{n}\n" for n in range(200)))
+    shards = from_shards([str(shard)], read)
+    iterator = iter(shards)
+    _, state, rest = ints(iterator, 150), shards.state_dict(), ints(iterator)
+    (tmp_path / "calls").unlink()
+    shards.load_state_dict(state)
+    assert ints(shards) == rest == list(map(int, (tmp_path / "calls").read_text().split()))
+
+    shard.write_text("".join(f"{n}\n" for n in range(1, 200)))
+    shards.load_state_dict(state)
+    with pytest.raises(dsrun.PipelineError, match="its files have changed"):
+        list(shards)
+
+
+def in_python(function):
+    return lambda number: tf.numpy_function(function, [number], tf.int64)
+
+
+def augment(number):
+    image = tf.image.random_crop(tf.reshape(tf.range(36.0), [6, 6, 1]), [3, 3, 1])
+    image = tf.image.random_brightness(tf.image.random_flip_left_right(image), 9)
+    image += tf.random.normal([3, 3, 1]) + tf.random.truncated_normal([], seed=-1)
+    return number * 10**9 + tf.cast(tf.reduce_sum(image * image) * 100, tf.int64)
+
+
+@pytest.mark.parametrize(
+    ("finish", "seeks"),
+    [
+        (lambda rows: rows.map(augment).prefetch(1).map(lambda n: n + augment(0 * n), 2), True),
+        (lambda rows: rows.map(augment).shuffle(5), False),
+        (lambda rows: rows.map(lambda n: tf.random.uniform([n + 1], 0, 999, tf.int64)[-1]), False),
+        (lambda rows: rows.map(in_python(lambda n: n * 1000 + np.random.randint(1000))), False),
+    ],
+)
+def test_a_resume_draws_what_would_have_been_drawn(from_shards, tmp_path, finish, seeks):
+    def noting(number):
+        (tmp_path / str(number)).touch()
+        return number
+
+    shards = from_shards([0], lambda _: finish(Dataset.range(40).map(in_python(noting))))
+    iterator = iter(shards)
+    _, state, rest = ints(iterator, 30), shards.state_dict(), ints(iterator)
+    (tmp_path / "3").unlink()
+    shards.load_state_dict(state)
+    assert (ints(shards), (tmp_path / "3").exists()) == (rest, not seeks)
+
+
 def structured(shard):
     return Dataset.range(1, 3).map(
         lambda n: {

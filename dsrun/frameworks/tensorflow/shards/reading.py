@@ -40,9 +40,13 @@ class DatasetSource:
         self.spec = dataset.element_spec
         self._dataset = dataset  # Its Python callbacks live as long as it does.
 
-    def open(self) -> None:
-        self.add_to_checksum = repeatable.checksum_for(self._dataset)
-        self._iterator = iter(self._dataset.with_options(_frugal()))
+    def open(self, offset: int, checksum: int, *, may_seek: bool) -> bool:
+        """Whether it starts at `offset`, whose records before have the `checksum`, or else at 0."""
+        reading = repeatable.Reading(self._dataset)
+        self.add_to_checksum = reading.checksum_like(checksum if offset else None)
+        rest = reading.after(offset, checksum) if offset and may_seek else None
+        self._iterator = iter((self._dataset if rest is None else rest).with_options(_frugal()))
+        return rest is not None
 
     def next(self) -> list[Any]:
         parts = tf.nest.flatten(next(self._iterator), expand_composites=True)

@@ -11,14 +11,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dsrun.frameworks.tensorflow.graph.nodes import Node, parse, walk
+from dsrun.frameworks.tensorflow.graph import eager
+from dsrun.frameworks.tensorflow.graph.nodes import Node, emit, parse, walk
+from dsrun.frameworks.tensorflow.plan import paths
 from dsrun.frameworks.tensorflow.plan.functions import Functions
 from dsrun.frameworks.tensorflow.plan.operations import Kind, is_dataset, kind_of
 from dsrun.frameworks.tensorflow.private import let_autograph_read_sent_lambdas, serialized_graph
+from dsrun.frameworks.tensorflow.runner import stamps
+from dsrun.frameworks.tensorflow.shards import seeking
 from dsrun.randomness import derive
 
 _CYCLE_LENGTH = 4
 _SAMPLED_VALUES = 1024
+_OF_SOURCES = 1 << 32
 # Where each element goes does not depend on its value.
 _BLIND = (Kind.MAP, Kind.BATCH, Kind.POSITIONAL, Kind.SHUFFLE, Kind.REPEAT, Kind.ZIP, Kind.HINT,
           Kind.CONCATENATE)  # fmt: skip
@@ -75,21 +80,47 @@ def _with_fixed_cycle(interleave: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def checksum_for(dataset: tf.data.Dataset) -> Checksum:
-    """Adds a record to a running sum, by which a second reading is compared with the first."""
-    try:
-        root, library = parse(serialized_graph(dataset))
-    except (tf.errors.OpError, StopIteration):  # It can't be written as a graph.
-        return _of_values
-    if not _only_values_vary(root, Functions(library)):
-        return _of_values
-    # The records may rightly differ, so the sources, which decide their order, stand in for them.
-    sources = [node for node in walk(root) if kind_of(node.op) is Kind.SOURCE]
-    fixed = 0
-    for node in walk(*sources):
-        if node.op == "Const":
-            fixed = zlib.crc32(node.attrs["value"].SerializeToString(deterministic=True), fixed)
-    return lambda total, record: fixed
+class Reading:
+    """How a second reading of a shard gets to its place, and is compared with the first.
+
+    Where the sources alone decide the order, their checksum stands in for that of the records. Then
+    no record has to be made again, nor would it have to come out the same.
+    """
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        self._spec = dataset.element_spec
+        self._of_arguments: int | None = None
+        self._of_sources: int | None = None
+        try:
+            self._root, self._library = root, _ = parse(serialized_graph(dataset))
+        except (tf.errors.OpError, StopIteration):  # It can't be written as a graph.
+            return
+        functions, arguments = Functions(self._library), 0
+        for node in walk(*(node for node in walk(root) if kind_of(node.op) is Kind.SOURCE)):
+            if node.op == "Const":
+                value = node.attrs["value"].SerializeToString(deterministic=True)
+                arguments = zlib.crc32(value, arguments)
+        if _only_values_vary(root, functions):
+            self._of_arguments = arguments
+        if seeking.after(root, functions, 0):
+            files = map(stamps.of_file, paths.read_by(root, functions))
+            self._of_sources = _OF_SOURCES | stamps.of_values([arguments, *files])
+
+    def checksum_like(self, earlier: int | None) -> Checksum:
+        """Adds a record to a running sum. Release 1 saved only sums without _OF_SOURCES."""
+        fixed = self._of_arguments
+        if self._of_sources and (earlier is None or earlier >= _OF_SOURCES):
+            fixed = self._of_sources
+        return _of_values if fixed is None else lambda total, record: fixed
+
+    def after(self, offset: int, checksum: int) -> tf.data.Dataset | None:
+        """The records from `offset` on, if those before need not be made."""
+        if checksum != self._of_sources:
+            return None
+        rest = seeking.after(self._root, Functions(self._library), offset)
+        assert rest
+        graph = emit(rest, self._library).SerializeToString()
+        return tf.data.experimental.from_variant(eager.build(graph), self._spec)
 
 
 def _only_values_vary(root: Node, functions: Functions) -> bool:
