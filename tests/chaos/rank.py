@@ -60,25 +60,11 @@ def read_shard(shard):
     return tf.data.Dataset.range(shard * RECORDS, (shard + 1) * RECORDS)
 
 
-class Reports(logging.Handler):
-    """What the log says was lost or left over."""
-
-    def __init__(self):
-        super().__init__()
-        self.losses, self.left_over = {}, {}
-
-    def emit(self, record):
-        if loss := getattr(record, "dsrun_fields", {}).get("loss"):
-            self.losses.setdefault(loss["epoch"], {})[loss["time"], loss["part"]] = loss["elements"]
-        elif "left over" in record.msg:
-            self.left_over[record.args[0]] = record.args[1]
-
-
 def main(folder, rank):
-    reports, place = Reports(), {"compute_config": folder / "compute.json", "rank": rank, "size": 2}
-    logging.getLogger("dsrun").addHandler(reports)
+    place = {"compute_config": folder / "compute.json", "rank": rank, "size": 2}
     logging.getLogger("dsrun").addHandler(logging.StreamHandler())
-    rows = tf.data.Dataset.range(ROWS).shuffle(ROWS).map(lambda x: tf.fill([5000], x))
+    files = tf.data.Dataset.range(ROWS // RECORDS).shuffle(ROWS)
+    rows = files.interleave(read_shard, 3).shuffle(50).map(lambda x: tf.fill([5000], x))
     sent = dsrun.send_to_data_service(rows, **place, reuse_dataset=True, round_robin=True)
     loader = dsrun.torch.DataLoader(Augmented(), batch_size=4, shuffle=True, **place)
     shards = dsrun.from_shards(range(SHARDS), read_shard, **place, shuffle=True)
@@ -86,9 +72,7 @@ def main(folder, rank):
     iterable = stream_loader()
 
     def pipeline(epoch, step):
-        seen = [int(step(row)[0]) for row in sent]
-        lost = list(reports.losses.get(epoch, {}).values())
-        return {"rows": seen, "lost": lost, "left_over": reports.left_over.get(epoch, 0)}
+        return [int(step(row)[0]) for row in sent]
 
     def batches(epoch, step):
         loader.set_epoch(epoch % LOADER_EPOCHS)

@@ -59,24 +59,8 @@ class Ranks:
             wait_until(lambda p=program: p.process.poll() is not None, 3 * HANG_S, self.logs)
 
 
-def check_pipeline(epochs):
-    """Returns how many rows were lost."""
-    missing_in_all = 0
-    for number, (a, b) in enumerate(zip(*epochs)):
-        rows = a["rows"] + b["rows"]
-        assert len(a["rows"]) == len(b["rows"]), f"The ranks fell out of step in epoch {number}."
-        assert len(set(rows)) == len(rows), f"Epoch {number} has a duplicate."
-        assert set(rows) <= set(range(ROWS))
-        missing_in_all += (missing := ROWS - len(rows))
-        assert not missing or (a["lost"] and b["lost"]), f"Epoch {number} lost rows in silence."
-        for lost in a["lost"], b["lost"]:
-            if None not in lost:
-                assert missing == sum(lost) + a["left_over"] + b["left_over"], f"Epoch {number}"
-    return missing_in_all
-
-
 @pytest.mark.timeout(300 + 60 * FAULTS)
-def test_no_hang_no_duplicate_no_silent_loss_and_no_process_left(tmp_path):
+def test_no_hang_no_duplicate_no_loss_and_no_process_left(tmp_path):
     dice, drawn, slowest = random.Random(SEED), collections.Counter(), (0.0, "")
     schedule = dice.choices(list(WEIGHTS), list(WEIGHTS.values()), k=FAULTS)
     with contextlib.ExitStack() as stack:
@@ -101,7 +85,8 @@ def test_no_hang_no_duplicate_no_silent_loss_and_no_process_left(tmp_path):
         wait_until(lambda: not any(map(is_running, faults.processes)), 15)
 
         pipeline, batches, records, offloaded = map(ranks.epochs, STREAMS)
-    missing = check_pipeline(pipeline)
+    for number, (a, b) in enumerate(zip(*pipeline)):
+        assert (len(a), sorted(a + b)) == (ROWS // 2, list(range(ROWS))), f"Epoch {number}"
     for own in batches:
         assert own[0] != own[1]
         assert own == [own[number % LOADER_EPOCHS] for number in range(len(own))]
@@ -111,6 +96,6 @@ def test_no_hang_no_duplicate_no_silent_loss_and_no_process_left(tmp_path):
     for own in offloaded:
         assert own == [local[number % LOADER_EPOCHS] for number in range(len(own))]
     print(f"seed {SEED}: {dict(drawn)}; the slowest took {slowest[0]:.0f} s ({slowest[1]})")
-    print(f"pipeline: {len(pipeline[0])} epochs, {missing} rows lost and reported")
+    print(f"pipeline: {len(pipeline[0])} epochs, all exact")
     print(f"DataLoader: {len(batches[0])} epochs; from_shards: {len(records[0])} epochs; all exact")
     print(f"an offloaded IterableDataset: {len(offloaded[0])} epochs, all as with torch's workers")
