@@ -129,6 +129,8 @@ def test_trainers_go_on_when_the_service_comes_back_and_raise_when_it_does_not(t
             idle = dsrun.send_to_data_service(numbered(50), config)
             passes = iter(dsrun.send_to_data_service(numbered(300).shuffle(9).repeat(3), config))
             earlier = pairs(passes, 450)
+            ordered = iter(dsrun.send_to_data_service(numbered(9000), config, ordered=True))
+            in_order = pairs(ordered, 10)
             registered = dds.register_dataset(Dataset.range(5), address)
             halfway.wait(60)
             kill_everything(service)
@@ -145,6 +147,7 @@ def test_trainers_go_on_when_the_service_comes_back_and_raise_when_it_does_not(t
                 assert (len(first), numbers(first + second)) == (600, list(range(1200)))
             assert numbers(pairs(idle)) == list(range(50))
             assert sorted(n for n, _ in earlier + pairs(passes)) == sorted([*range(300)] * 3)
+            assert [number for number, _ in in_order + pairs(ordered)] == list(range(9000))
             assert "lost the elements" not in caplog.text
             from_journal = dds.distribute_from_dataset_id(address, *registered)
             assert sorted(listed(from_journal)) == sorted([*range(5)] * 2)

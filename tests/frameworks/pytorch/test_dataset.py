@@ -78,6 +78,17 @@ def test_workers_give_each_element_once_in_every_epoch(service, caplog, method, 
     assert caplog.text.count("use num_workers=0") == 1
 
 
+def test_a_state_behind_a_data_loaders_worker_is_told_what_was_consumed(service, caplog):
+    local = tf.data.Dataset.range(200).shuffle(200).batch(1)
+    dataset, resumed = (ServiceDataset(local, service.config) for _ in range(2))
+    seen = list(itertools.islice(DataLoader(dataset, None, num_workers=1), 30))
+    resumed.load_state_dict(dataset.state_dict(consumed=30))
+    assert sorted(map(int, [*seen, *resumed])) == list(range(200))
+    assert "consumed=n" not in caplog.text
+    dataset.state_dict()
+    assert "state_dict(consumed=n)" in caplog.text
+
+
 def test_errors_pass_through_a_worker(service):
     alone = ServiceDataset(Dataset.range(19), dataclasses.replace(service.config, timeout=1), 0, 2)
     broken = ServiceDataset(Dataset.from_tensors("x").map(tf.strings.to_number), service.config)

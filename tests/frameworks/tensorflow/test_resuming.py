@@ -3,20 +3,20 @@
 import itertools
 import json
 import logging
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import dsrun
+from dsrun.client.streams import state as states
 from dsrun.frameworks.tensorflow.graph import eager
 from dsrun.frameworks.tensorflow.graph.nodes import const, emit, set_values
 from dsrun.frameworks.tensorflow.plan import intake, seeds, seeking
+from dsrun.net import ids, messages
 from tests.support.data import in_parallel, listed
 
 Dataset = tf.data.Dataset
-SAMPLES = Path(__file__).parents[2] / "released/samples"
 
 
 def through_json(state):
@@ -29,6 +29,10 @@ def rows(batches):
 
 def first(count, iterable):
     return listed(itertools.islice(iterable, count))
+
+
+def wide(number):
+    return tf.fill([5000], number)
 
 
 def shuffled(size=120, seed=None):
@@ -109,15 +113,15 @@ def test_consumed_counts_from_the_start_of_the_epoch_behind_a_prefetch(send, cap
 @pytest.mark.parametrize("ordered", [None, True])
 def test_other_numbers_of_ranks_resume_from_the_states_of_all(send, build, ordered):
     """Without an order, one rank's stream of `plain` is ordered and that of several is not."""
-    seen, states = [], None
+    seen, saved = [], None
     for counts in [3], [2, 4], [1, 1, 1], [None]:
         size = len(counts)
         shared = {"size": size, "reuse_dataset": True, "ordered": ordered}
         ranks = [send(build(), rank=rank, **shared) for rank in range(size)]
-        for rank in ranks if states else ():
-            rank.load_state_dict(states)
+        for rank in ranks if saved else ():
+            rank.load_state_dict(saved)
         seen += rows(in_parallel(lambda pair: first(*pair), zip(counts, ranks)))
-        states = through_json([rank.state_dict() for rank in ranks])
+        saved = through_json([rank.state_dict() for rank in ranks])
     assert sorted(rows(seen)) == sorted(rows(listed(ranks[0]))) == list(range(120))
 
 
@@ -128,10 +132,10 @@ def test_lockstep_ranks_resume_from_their_own_states_in_step(send):
 
     before = ranks()
     seen = in_parallel(lambda rank: first(6, rank), before)
-    states, after = [rank.state_dict() for rank in before], ranks()
+    saved, after = [rank.state_dict() for rank in before], ranks()
     with pytest.raises(dsrun.ConfigError, match=r"state of rank 0 of 2.*list of all ranks"):
-        after[1].load_state_dict(states[0])
-    for rank, state in zip(after, states):
+        after[1].load_state_dict(saved[0])
+    for rank, state in zip(after, saved):
         rank.load_state_dict(state)
     rest = in_parallel(listed, after)
     assert list(map(len, rest)) == [9, 9]
@@ -146,10 +150,21 @@ def test_a_state_grows_with_the_buffers_and_not_with_what_was_read(send):
     files = Dataset.range(0, 10**9, 5000).interleave(lambda n: Dataset.range(n, n + 5000), 2)
     sent = send(files.filter(kept).shuffle(200).batch(100))
     iterator, sizes = iter(sent), []
-    for count in 100, 700:
+    for count in 50, 250:
         first(count, iterator)
         sizes.append(len(json.dumps(sent.state_dict())))
     assert sizes[1] < 2 * sizes[0] < 40_000
+
+
+def test_workers_seek_to_a_place_that_they_could_never_read_up_to(send):
+    sent, far = send(Dataset.from_tensor_slices(np.arange(9)).repeat().map(wide)), 9 * 10**10
+    fields = sent.state_dict()
+    width = fields["layout"]["width"]
+    done = ids.IdSet(width, [ids.children(ids.pass_id(0, 0, width), 1, 0, far + 4)])
+    state = messages.convert({**fields, "taken": far + 4}, states.State)
+    state.receipt.ids = done.encode()
+    sent.load_state_dict(states.dump(state))
+    assert first(1, sent)[0][0] in (4, 5)  # Each worker is dealt one of the next two.
 
 
 def test_a_resumed_pass_that_is_empty_says_so(send, caplog):

@@ -52,6 +52,19 @@ def test_it_warns_where_errors_before_a_cache_cost_a_batch_in_every_pass():
         assert "Warning" not in dsrun.explain(harmless.ignore_errors())
 
 
+def test_it_says_whether_a_stream_is_exact():
+    def text(dataset, **options):
+        return " ".join(dsrun.explain(dataset, **options).split())
+
+    rows = Dataset.range(999).shuffle(9)
+    assert "is exact: each example arrives once, whatever fails. It can be resumed" in text(rows)
+    picked = rows.flat_map(lambda n: Dataset.range(n).shuffle(9).take(2))
+    assert "not exact, because a shuffle without a seed" in text(picked, ordered=False)
+    moved = rows.filter(lambda n: n > 2).batch(4).map(tf.sort).unbatch()
+    assert "not exact, because a map between batch and unbatch" in text(moved, ordered=False)
+    assert "only so is it exact" in text(moved)
+
+
 def test_it_says_why_a_pipeline_runs_on_one_worker():
     local = Dataset.range(9).map(tf.abs).scan(0.0, lambda s, x: (s + tf.random.uniform([]), x))
     assert {where for _, where in places(local)} == {"one worker"}
