@@ -11,7 +11,8 @@ import click
 from benchmarks import results
 
 # Each is a module whose `measure(rounds)` yields results.
-_TABLES = ("speed", "order", "growth", "sharing", "faults", "loaders", "offload", "links", "launch")
+_TABLES = ("speed", "order", "exactness", "growth", "sharing", "faults", "loaders", "offload",
+           "links", "launch")  # fmt: skip
 _IN_NAMESPACES = ("links", "launch")
 
 

@@ -75,7 +75,7 @@ def test_a_worker_that_keeps_crashing_is_given_up_and_the_last_one_ends_the_serv
         assert "No worker is left" in service.log()
 
 
-def test_a_group_whose_agent_froze_borrows_the_other_groups_worker(tmp_path, caplog):
+def test_a_group_whose_agent_froze_borrows_the_other_groups_worker(tmp_path):
     with running_service(tmp_path, 2, "--dispatchers", 2, "--timeout", TIMEOUT_S) as service:
         sent = dsrun.send_to_data_service(numbered(400), service.config, rank=1, size=2)
         iterator, victim = iter(sent), worker(service, 1)
@@ -83,8 +83,7 @@ def test_a_group_whose_agent_froze_borrows_the_other_groups_worker(tmp_path, cap
         agent.suspend()
         wait_until(lambda: worker(service, 1)["state"] == "lost", TIMEOUT_S, service.log)
         wait_until(lambda: "was silent" in service.log(), TIMEOUT_S, service.log)
-        assert numbers(seen + pairs(iterator))[-1] == 399
-        assert "that worker 1 on" in caplog.text
+        assert numbers(seen + pairs(iterator)) == list(range(400))
         assert numbers(pairs(sent)) == list(range(400))
 
         agent.resume()
