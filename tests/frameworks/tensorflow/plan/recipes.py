@@ -5,6 +5,7 @@ Every element is one int64 tensor. Zero is only ever padding, which all the step
 
 import itertools
 import os
+import re
 from random import Random
 
 import numpy as np
@@ -205,6 +206,12 @@ def grouped(b, dataset, k):
         size(k) + k % 2,
         name=options["name"],
     )
+
+
+def has_uneven_windows(recipe):
+    """After a fault, the remainders of such windows are grouped again with other examples."""
+    numbers = map(int, re.findall(r"'group_by_window', (\d+)", repr(recipe)))
+    return any(k % 2 and size(k) > 1 for k in numbers)
 
 
 def with_options(b, dataset, k):

@@ -167,6 +167,10 @@ def compare(services, build, recipe, workers, optimize, ordered, epochs, chance)
     for epoch, (elements, offered) in enumerate(zip(wanted, undropped)):
         faults = promised if epoch == troubled else []
         arrived = read(len(elements))
+        if faults and plan.mixed and recipes.has_uneven_windows(recipe):
+            assert not examples(arrived) - examples(offered)
+            assert sum(examples(arrived).values()) >= sum(examples(elements).values())
+            continue
         assert len(arrived) == len(elements)
         assert sent.cardinality() in (tf.data.UNKNOWN_CARDINALITY, len(arrived))
         if plan.skeleton and not any(step[0] in recipes.UNSEEDED for step in recipe[1]):
