@@ -25,6 +25,12 @@ from dsrun.frameworks.tensorflow.trainer.resuming.feed import ResumableFeed
 
 log = logging.getLogger("dsrun")
 
+_LOOKS = [
+    ("trainers", "Trainer", "_symbolic_build"),
+    ("backend.jax", "JAXTrainer", "_maybe_symbolic_build"),
+    ("backend.tensorflow", "TensorFlowTrainer", "_maybe_symbolic_build"),
+]
+
 
 def install() -> None:
     for package in "keras", "tf_keras":
@@ -45,10 +51,13 @@ def _patch(package: str) -> None:
 
 def _keep_states_through_looks(package: str) -> None:
     """Keras builds a model from the first batch of a pass that it then drops."""
-    trainer = getattr(sys.modules.get(f"{package}.src.trainers.trainer"), "Trainer", None)
-    if (original := getattr(trainer, "_symbolic_build", None)) is None:
-        return
+    for module, owner, method in _LOOKS:
+        trainer = getattr(sys.modules.get(f"{package}.src.{module}.trainer"), owner, None)
+        if hasattr(trainer, method):
+            setattr(trainer, method, _rewinding(getattr(trainer, method)))
 
+
+def _rewinding(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def wrapper(self: Any, iterator: Any = None, *arguments: Any, **named: Any) -> Any:
         dataset = _service_dataset_of(getattr(iterator, "data_adapter", self))
@@ -59,7 +68,7 @@ def _keep_states_through_looks(package: str) -> None:
                 feed.start_from(state)
         return result
 
-    setattr(trainer, "_symbolic_build", wrapper)  # noqa: B010
+    return wrapper
 
 
 def _resumable_feeds(dataset: tf.data.Dataset | None) -> list[ResumableFeed]:
