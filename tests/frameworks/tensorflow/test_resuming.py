@@ -1,5 +1,6 @@
 """A stream's state: what it resumes, on which ranks, and what it refuses."""
 
+import collections
 import itertools
 import json
 import logging
@@ -17,6 +18,7 @@ from dsrun.net import ids, messages
 from tests.support.data import in_parallel, listed
 
 Dataset = tf.data.Dataset
+Pair = collections.namedtuple("Pair", "a b")
 
 
 def through_json(state):
@@ -90,7 +92,23 @@ def test_rows_in_packs_resume_in_the_middle_of_one(send):
         seen += first(count, sent)
         state = sent.state_dict()
         (sent := send(local)).load_state_dict(state)
-    assert sorted(seen + rows(listed(sent.batch(100)))) == list(range(5000))
+    batches = sent.batch(100)
+    iterator = iter(batches.prefetch(1))
+    seen += rows(first(3, iterator))
+    sent.load_state_dict(sent.state_dict(consumed=len(seen)))
+    assert sorted(seen + rows(listed(batches))) == list(range(5000))
+    assert (sent.state_dict()["taken"], sent.state_dict()["has_ended"]) == (5000, True)
+    assert len(batches) == 50
+
+
+@pytest.mark.parametrize(
+    "shape", [lambda x: {"a": x}, lambda x: (x,), lambda x: (x, {"b": x}), lambda x: Pair(x, x)]
+)
+def test_batches_made_in_the_trainer_keep_their_structure(send, shape):
+    local = Dataset.from_tensor_slices(shape(np.arange(8))).shuffle(8)
+    batches = send(local).batch(8, True)
+    assert batches.element_spec == local.batch(8, True).element_spec
+    assert sorted(tf.nest.flatten(next(iter(batches)))[0].numpy()) == list(range(8))
 
 
 def test_consumed_counts_from_the_start_of_the_epoch_behind_a_prefetch(send, caplog):
@@ -245,6 +263,8 @@ SOUGHT = {
     "passes": lambda: Dataset.range(9).shuffle(9, seed=1).repeat(4).batch(2),
     "passes of a filter": lambda: Dataset.range(9).filter(lambda x: x > 2).repeat(3),
     "an endless shuffle": lambda: Dataset.range(9).repeat().shuffle(4, seed=1),
+    "endless batches": lambda: Dataset.range(9).repeat().batch(2),
+    "endless shuffled batches": lambda: Dataset.range(9).repeat().shuffle(4, seed=1).batch(7),
 }
 
 
@@ -262,6 +282,6 @@ def test_seeking_gives_what_skipping_does(name):
 
     for start in 0, 1, 4, 9, 13, 50:
         assert sought(start) == first(40, SOUGHT[name]().skip(start))
-    if name == "an endless shuffle":
+    if "endless" in name:
         far = 10**12
         assert sought(far)[7:] == sought(far + 7)[:-7]

@@ -38,6 +38,8 @@ def seek(node: Node, start: Node, *, in_stretches: bool = False) -> Node:
     if kind is Kind.ZIP:
         return node.with_inputs({i: below(source, start) for i, source in enumerate(node.inputs)})
     size = argument(node, 1) if _has_size(node) else -1
+    if in_stretches and size > 0 and is_a(node, "Batch") and (quick := _row_numbers(node, start)):
+        return quick
     if size >= 0 and (kind is Kind.BATCH or is_a(node, "Shard")):
         return node.on(below(node.inputs[0], computed("Mul", start, size)))
     if size >= 0 and is_a(node, "Skip"):
@@ -49,7 +51,7 @@ def seek(node: Node, start: Node, *, in_stretches: bool = False) -> Node:
     if is_a(node, "Repeat") and _has_like_passes(node):
         return _repeat(node, start)
     if in_stretches and size > 0 and is_a(node, "Shuffle") and _is_endless(node.inputs[0]):
-        return _stretches(node, start, max(_STRETCH, 64 * size))
+        return _stretches(node, start, _stretch_of(node))
     return stages.skipping(node, start)
 
 
@@ -90,6 +92,42 @@ def _repeat(node: Node, start: Node) -> Node:
     # A repeat starts a pass many times faster than a flat_map does.
     later = node if times < 0 else node.with_inputs({1: computed("Sub", stop - 1, first)})
     return make("ConcatenateDataset", rest_of(source, first), later, **signature(node.specs))
+
+
+def _stretch_of(shuffle: Node) -> int:
+    return max(_STRETCH, 64 * argument(shuffle, 1))
+
+
+def _row_numbers(batch: Node, start: Node) -> Node | None:
+    """Batches of endlessly repeated row numbers, where seeking adds no stage for each row.
+
+    The rows are counted on through all passes, and each batch is brought back into range.
+    """
+    shuffle = batch.inputs[0] if is_a(batch.inputs[0], "Shuffle") else None
+    repeat, size = (shuffle or batch).inputs[0], argument(batch, 1)
+    if not (is_a(repeat, "Repeat") and _is_endless(repeat) and is_a(repeat.inputs[0], "Range")):
+        return None
+    rows = repeat.inputs[0]
+    if rows.specs != [stages.INDEX] or (argument(rows, 0), argument(rows, 2)) != (0, 1):
+        return None
+    if shuffle is None:
+        batches = batch.on(stages.counting(stages.ENDLESS, computed("Mul", start, size)))
+    elif _has_size(shuffle) and argument(shuffle, 1) > 0:
+        length = -(-_stretch_of(shuffle) // size)
+
+        def stretch(number: Node) -> Node:
+            first = computed("Mul", number, length * size)
+            source = rows.with_inputs({0: first, 1: computed("AddV2", first, length * size)})
+            mixed = seeds.drawn(shuffle.on(source), computed("Sub", number, 1))
+            return stages.skipping(batch.on(mixed), _within(start, number, length))
+
+        numbers = stages.counting(stages.ENDLESS, computed("FloorDiv", start, length))
+        batches = closures.for_each(numbers, stretch)
+    else:
+        return None
+    return stages.mapped(
+        batches, batch.specs, lambda n: [computed("FloorMod", n, argument(rows, 1))]
+    )
 
 
 def _stretches(shuffle: Node, start: Node, length: int) -> Node:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dsrun.frameworks.tensorflow.graph.transfer import TIMED
 from dsrun.frameworks.tensorflow.runner import stamps
 from dsrun.frameworks.tensorflow.runner.tracker import Tracker
 from dsrun.net import ids
@@ -125,16 +126,21 @@ class Labeller:
             return False
         return True
 
-    def note_made(self, batch: Batch, *, is_planned: bool) -> Batch | None:
-        """Its last array has the labels. A planned pack can be split, so each row needs its own."""
-        if is_planned:
-            ranges = self._rows(batch.arrays[-1].item(), self._tracing.rows_place, batch.count)
-            arrays = [*batch.arrays[:-1], np.ascontiguousarray(ranges).view(np.uint8)]
-            if (is_done := self.done.covers(ranges)).any():
-                arrays = [array[~is_done] for array in arrays]
-            batch = Batch(arrays, len(arrays[-1]))
-        self.tracker.note_made(batch.arrays[-1], batch.count)
-        return batch if batch.count else None
+    def note_made(self, batch: Batch, packing: str) -> Batch | None:
+        """Its last array has the labels, which travel as bytes unless each row has a string."""
+        *arrays, labels = batch.arrays
+        if packing == TIMED:
+            self.tracker.note_made(labels, batch.count)
+            return batch
+        label = labels.item()
+        self.tracker.note_made(whole := np.frombuffer(label, np.uint8), batch.count)
+        if not packing:
+            return Batch([*arrays, whole])
+        ranges = self._rows(label, self._tracing.rows_place, batch.count)  # A pack can be split.
+        arrays.append(np.ascontiguousarray(ranges).view(np.uint8))
+        if (is_done := self.done.covers(ranges)).any():
+            arrays = [array[~is_done] for array in arrays]
+        return Batch(arrays, len(arrays[-1])) if len(arrays[-1]) else None
 
     def news(self, *, is_last: bool = False) -> Receipt | None:
         """What some rank must hear besides the labels."""

@@ -28,7 +28,7 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     signature,
     types_of,
 )
-from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES, PLANNED, TIMED
+from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES, TIMED
 from dsrun.frameworks.tensorflow.private import fast_step
 from dsrun.frameworks.tensorflow.runner import interleave
 from dsrun.frameworks.tensorflow.runner.labeller import Labeller
@@ -72,8 +72,7 @@ class Pipeline:
             with self._stepping:
                 if (made := self._make(most)) is None:
                     return None
-            labeller, is_planned = self._labeller, self._packing == PLANNED
-            self._rest = labeller.note_made(made, is_planned=is_planned) if labeller else made
+            self._rest = self._labeller.note_made(made, self._packing) if self._labeller else made
         batch, self._rest = self._rest.split(most)
         return batch
 

@@ -112,11 +112,12 @@ class FeedDataset(tf.data.Dataset):
         ahead: bool = True,
         tuned: bool = False,
         last: Callable[[Node], Node] | None = None,
+        on_packs: Callable[[Node], Node] = lambda node: node,
     ) -> None:
         """Without `ahead`, the feed is asked only for what the dataset's reader asks for.
 
         `tuned` is for a tail of the user's stages, which may count on TensorFlow's autotuning.
-        `last` adds stages that change no element.
+        `last` adds stages that change no element, and `on_packs` does so before packs are undone.
         """
         self.feed, self.feed_id = feed, PASSES.number_of(feed)
         interrupts.watch()
@@ -125,7 +126,7 @@ class FeedDataset(tf.data.Dataset):
         def finish(node: Node) -> Node:
             node = node if with_tail else _claiming(node, cardinality)
             # In the main thread, TensorFlow would make its own error of a KeyboardInterrupt.
-            return stages.prefetched(node, 2) if ahead else node
+            return on_packs(stages.prefetched(node, 2) if ahead else node)
 
         elements = arrivals(const(self.feed_id), feed.transfer, finish)
         elements = _claiming(with_tail(elements), cardinality) if with_tail else elements

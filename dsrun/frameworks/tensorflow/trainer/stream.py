@@ -21,7 +21,7 @@ from dsrun.client.streams.state import State
 from dsrun.client.target import ALONE, Target
 from dsrun.config.placement import Placement
 from dsrun.errors import PipelineError
-from dsrun.frameworks.tensorflow.graph.transfer import PLANNED, Transfer
+from dsrun.frameworks.tensorflow.graph.transfer import TIMED, Transfer
 from dsrun.frameworks.tensorflow.plan import function_state
 from dsrun.frameworks.tensorflow.plan.plan import Plan
 from dsrun.frameworks.tensorflow.plan.program import Program
@@ -148,7 +148,7 @@ def announce(
     )
     dtypes = [dtype.as_numpy_dtype for dtype in transfer.carriers]
     if plan.tracing.width:  # For the labels.
-        dtypes.append(np.uint8 if transfer.packing == PLANNED else object)
+        dtypes.append(object if transfer.packing == TIMED else np.uint8)
     membership = join(target, plan, reading, loaded.seeds if loaded else list(plan.seeds), loaded)
     gates = max(1, len(plan.heads))
     source = Source(membership, program.for_epoch, task, constants, dtypes, _rebuild_error, gates)

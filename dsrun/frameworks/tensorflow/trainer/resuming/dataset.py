@@ -88,13 +88,25 @@ class SentDataset(FeedDataset):
         with_tail: Callable[[Node], Node] | None,
         library: Library,
         cardinality: int,
+        *,
+        counts: bool = True,
     ) -> None:
-        last = None if with_tail else feed.tally.counting
-        super().__init__(
-            feed, element_spec, with_tail, library, cardinality, tuned=bool(with_tail), last=last
-        )
+        """One that never `counts` leaves that to the batches that are made of it."""
+        stages: dict[str, Any] = {"on_packs": feed.tally.noting_the_end}
+        if counts:
+            stages = {"tuned": True} if with_tail else {"last": feed.tally.counting}
+        super().__init__(feed, element_spec, with_tail, library, cardinality, **stages)
         self._saved = _SavedState(feed)
+        self._has_plain_rows = not with_tail and _has_plain_rows(feed, element_spec)
+        self._cardinality = cardinality
         _guard_other_iterators()
+
+    def batch(self, *arguments: Any, **named: Any) -> tf.data.Dataset:
+        """Counting each small row would take as long as all else that is done for it."""
+        if not (self._has_plain_rows and tf.executing_eagerly()):
+            return super().batch(*arguments, **named)
+        rows = SentDataset(self.feed, self.element_spec, None, {}, self._cardinality, counts=False)
+        return self.feed.tally.counting_rows(tf.data.Dataset.batch(rows, *arguments, **named))
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Where this rank stands in the latest epoch, as JSON values.
@@ -124,6 +136,14 @@ class SentDataset(FeedDataset):
         return (
             self._saved if name == "dsrun_state" else super()._lookup_dependency(name, *arguments)
         )
+
+
+def _has_plain_rows(feed: ResumableFeed, element_spec: Any) -> bool:
+    """Rows that travel in packs, and that no batch can fail on."""
+    return bool(getattr(feed.transfer, "packing", "")) and all(
+        isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined()
+        for spec in tf.nest.flatten(element_spec)
+    )
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import tensorflow as tf
 
@@ -36,14 +37,29 @@ class Tally:
 
     def counting(self, dataset: Node) -> Node:
         """The same elements, with the same cardinality."""
+        # The map comes last, since a concatenation takes an unknown rank for that of a scalar.
+        marked, specs = self.noting_the_end(dataset), dataset.specs
+        return stages.mapped(marked, specs, lambda *parts: self._adding(1, dataset, *parts))
+
+    def noting_the_end(self, dataset: Node) -> Node:
         specs = dataset.specs
         once = stages.counting(1)
         mark = stages.mapped(once, once.specs, lambda zero: self._adding(_END, once, zero))
         nothing = stages.zipped(mark, stages.counting(0))
         nothing = stages.mapped(nothing, specs, lambda *_: [stages.zero(s.dtype) for s in specs])
-        # The map comes last, since a concatenation takes an unknown rank for that of a scalar.
-        marked = make("ConcatenateDataset", dataset, nothing, **signature(specs))
-        return stages.mapped(marked, specs, lambda *parts: self._adding(1, dataset, *parts))
+        return make("ConcatenateDataset", dataset, nothing, **signature(specs))
+
+    def counting_rows(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        """For batches of elements that have not been counted, and whose first part is dense."""
+
+        @tf.autograph.experimental.do_not_convert
+        def count(*parts: Any) -> Any:
+            rows = tf.shape(tf.nest.flatten(parts)[0], tf.int64)[0]
+            handle = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name=self._name)
+            tf.raw_ops.AssignAddVariableOp(resource=handle, value=rows)
+            return parts if type(batches.element_spec) is tuple else parts[0]
+
+        return batches.map(count)
 
     def _adding(self, amount: int, dataset: Node, first: Node, *rest: Node) -> list[Node]:
         handle = make(
