@@ -65,6 +65,7 @@ def main(folder, rank):
     logging.getLogger("dsrun").addHandler(logging.StreamHandler())
     files = tf.data.Dataset.range(ROWS // RECORDS).shuffle(ROWS)
     rows = files.interleave(read_shard, 3).shuffle(50).map(lambda x: tf.fill([5000], x))
+    rows = rows.apply(tf.data.experimental.assert_cardinality(ROWS))  # So none is left over.
     sent = dsrun.send_to_data_service(rows, **place, reuse_dataset=True, round_robin=True)
     loader = dsrun.torch.DataLoader(Augmented(), batch_size=4, shuffle=True, **place)
     shards = dsrun.from_shards(range(SHARDS), read_shard, **place, shuffle=True)
