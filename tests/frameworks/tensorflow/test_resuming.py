@@ -193,6 +193,17 @@ def test_a_resumed_pass_that_is_empty_says_so(send, caplog):
     assert "The resumed pass is empty" in caplog.text
 
 
+def test_there_is_no_state_while_an_older_iterator_is_read(send):
+    sent = send(shuffled())
+    first(2, training := iter(sent))
+    first(1, sent)
+    first(1, training)
+    with pytest.raises(dsrun.PipelineError, match="two of its iterators"):
+        sent.state_dict()
+    listed(training)
+    assert sent.state_dict()["has_ended"]
+
+
 def test_states_that_are_refused(send, tmp_path):
     def from_file():
         return send(tf.data.TextLineDataset(str(tmp_path / "lines")).shuffle(9))

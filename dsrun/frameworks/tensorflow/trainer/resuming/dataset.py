@@ -32,6 +32,14 @@ class _SentIterator(FeedIterator):
 
     def _note_start(self) -> None:
         self._pass, self._feed.is_next_direct = self._feed.passes + 1, True
+        self._is_fresh = True
+
+    def __next__(self) -> Any:
+        element, feed = super().__next__(), self._feed
+        if self._is_fresh:  # Another iterator may have opened its pass before this one.
+            self._pass, self._is_fresh = max(self._pass, feed.passes), False
+        feed.is_overtaken |= feed.passes > self._pass
+        return element
 
     def _note_end(self) -> None:
         self._feed.note_end()

@@ -75,6 +75,7 @@ class ResumableFeed:
         self.transfer, self.tally = first.stream.transfer, Tally()
         self.passes = 0
         self.is_next_direct = False
+        self.is_overtaken = False  # An older pass has been read since the latest was opened.
         self._send, self._lockstep, self._never = send, lockstep, never
         self._identity, self._layout = first.start.identity, first.start.layout
         self._lock = threading.RLock()
@@ -105,6 +106,7 @@ class ResumableFeed:
             self.tally.reset()
             self._latest = _Pass(sent, start, reader, self.is_next_direct)
             self.passes, self.is_next_direct = self.passes + 1, False
+            self.is_overtaken = False
             return adapters.adapted(reader, sent.stream.transfer, self.transfer)
 
     def _after(self, latest: _Pass) -> State:
@@ -133,6 +135,11 @@ class ResumableFeed:
                 count, has_ended = _since(start, consumed, count), False
             if latest is None:
                 return start
+            if self.is_overtaken:
+                raise PipelineError(
+                    "This stream has no state while two of its iterators are in use. Send the "
+                    "pipeline a second time for the other reader."
+                )
             has_ended &= may_end
             if count and not has_ended:
                 self._check_countable(latest, is_told=consumed is not None)
@@ -197,7 +204,9 @@ class ResumableFeed:
     def note_end(self) -> None:
         """The program has read a pass to its end."""
         latest = self._latest
-        if latest and latest.start.is_under_way and not self.tally.read()[0]:
+        if self.is_overtaken:  # Whichever epoch has ended, the next one follows the latest.
+            self.is_overtaken = False
+        elif latest and latest.start.is_under_way and not self.tally.read()[0]:
             log.warning(
                 "The resumed pass is empty: its state was saved after the last element of epoch "
                 "%d. The next pass is the next epoch. To start with that, save after the loop.",
