@@ -43,7 +43,7 @@ def kill_everything(service):
     """As a power cut would: nothing gets the chance to tidy up, or to tell anyone."""
     processes = service.processes()
     for number in signal.SIGSTOP, signal.SIGKILL:
-        for process in processes:
+        for process in filter(is_running, processes):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
     service.process.wait()

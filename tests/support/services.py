@@ -65,7 +65,8 @@ class RunningService:
         self.process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(20)
-        for process in processes:
+        # Once psutil has seen a process end, it signals whichever has that pid by now.
+        for process in filter(psutil.Process.is_running, processes):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         self.process.wait()
