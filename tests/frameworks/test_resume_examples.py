@@ -47,7 +47,7 @@ def run(service, example, checkpoint, environments, *arguments, is_doomed):
 
 
 @pytest.mark.ecosystem
-@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
 def test_keras(service, tmp_path, backend):
     given = service, "resume_keras.py", tmp_path / "saved", [{"KERAS_BACKEND": backend}]
     run(*given, is_doomed=True)

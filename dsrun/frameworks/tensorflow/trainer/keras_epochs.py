@@ -25,12 +25,6 @@ from dsrun.frameworks.tensorflow.trainer.resuming.feed import ResumableFeed
 
 log = logging.getLogger("dsrun")
 
-_LOOKS = [
-    ("trainers", "Trainer", "_symbolic_build"),
-    ("backend.jax", "JAXTrainer", "_maybe_symbolic_build"),
-    ("backend.tensorflow", "TensorFlowTrainer", "_maybe_symbolic_build"),
-]
-
 
 def install() -> None:
     for package in "keras", "tf_keras":
@@ -51,10 +45,10 @@ def _patch(package: str) -> None:
 
 def _keep_states_through_looks(package: str) -> None:
     """Keras builds a model from the first batch of a pass that it then drops."""
-    for module, owner, method in _LOOKS:
-        trainer = getattr(sys.modules.get(f"{package}.src.{module}.trainer"), owner, None)
-        if hasattr(trainer, method):
-            setattr(trainer, method, _rewinding(getattr(trainer, method)))
+    model = getattr(sys.modules[package], "Model", None)
+    for method in "_symbolic_build", "_maybe_symbolic_build":
+        if hasattr(model, method):
+            setattr(model, method, _rewinding(getattr(model, method)))
 
 
 def _rewinding(original: Callable[..., Any]) -> Callable[..., Any]:
