@@ -18,7 +18,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 INSTALL := install --quiet $(PINS)
 
 .PHONY: demo test test-pipelines test-cluster test-install lint bench docs
-.PHONY: test-services test-faults test-frameworks chaos test-horovod test-triton test-old-keras
+.PHONY: test-services test-exactness test-faults test-frameworks chaos test-horovod test-triton test-old-keras
 
 demo: $(VENV)/.has-demo
 	$(BIN)/dsrun -np 2 --mpi --network-interface lo compute $(VENV)/demo.json \
@@ -30,8 +30,12 @@ test: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 test-services: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 	$(BIN)/python -m pytest -m "services and not faults" $(PYTEST_ARGS)
 
+EXACTNESS := tests/faults/test_exactness.py tests/frameworks/tensorflow/plan/test_random_pipelines.py
+test-exactness: $(VENV)/.has-dev
+	$(BIN)/python -m pytest -m faults $(EXACTNESS) $(PYTEST_ARGS)
+
 test-faults: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
-	$(BIN)/python -m pytest -m "faults and not cluster" $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m "faults and not cluster" $(addprefix --ignore=,$(EXACTNESS)) $(PYTEST_ARGS)
 
 test-frameworks: $(FRAMEWORKS_VENV)/.has-frameworks
 	$(FRAMEWORKS_VENV)/bin/python -m pytest -m frameworks tests/frameworks $(PYTEST_ARGS)
