@@ -41,6 +41,9 @@ class Layout(Struct, frozen=True):
     optimize: bool
     is_shared: bool
 
+    def has_positions_of(self, other: Layout) -> bool:
+        return (self.gates, self.width, self.order) == (other.gates, other.width, other.order)
+
 
 class State(Struct, frozen=True, kw_only=True):
     """One rank's place. Each list in `earlier` has what former ranks took of the same epoch."""

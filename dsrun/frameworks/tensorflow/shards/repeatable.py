@@ -92,10 +92,10 @@ class Reading:
         self._of_arguments: int | None = None
         self._of_sources: int | None = None
         try:
-            self._root, self._library = root, _ = parse(serialized_graph(dataset))
+            root, self._library = parse(serialized_graph(dataset))
         except (tf.errors.OpError, StopIteration):  # It can't be written as a graph.
             return
-        functions, arguments = Functions(self._library), 0
+        self._root, functions, arguments = root, Functions(self._library), 0
         for node in walk(*(node for node in walk(root) if kind_of(node.op) is Kind.SOURCE)):
             if node.op == "Const":
                 value = node.attrs["value"].SerializeToString(deterministic=True)

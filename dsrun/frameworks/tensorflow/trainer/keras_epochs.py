@@ -54,8 +54,9 @@ def _keep_states_through_looks(package: str) -> None:
 def _rewinding(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def wrapper(self: Any, iterator: Any = None, *arguments: Any, **named: Any) -> Any:
-        dataset = _service_dataset_of(getattr(iterator, "data_adapter", self))
-        loaded = [(feed, feed.loaded) for feed in _resumable_feeds(dataset)] if iterator else []
+        adapter = getattr(iterator, "data_adapter", None)
+        dataset = None if adapter is None else _service_dataset_of(adapter)
+        loaded = [(feed, feed.loaded) for feed in _resumable_feeds(dataset)]
         result = original(self, iterator, *arguments, **named)
         for feed, state in loaded:
             if state and not feed.loaded:

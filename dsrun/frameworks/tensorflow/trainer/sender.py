@@ -38,11 +38,7 @@ class Sender:
     def again(self, state: State, layout: Layout | None) -> Sent:
         plan = make_plan(self.dataset, self._setting_for(layout) if layout else self.setting)
         made = _layout_of(plan)
-        if layout and (made.gates, made.width, made.order) != (
-            layout.gates,
-            layout.width,
-            layout.order,
-        ):
+        if layout and not made.has_positions_of(layout):
             raise ConfigError(
                 "This state's positions don't fit this pipeline, whose order is another one. Keep "
                 "each shuffle's buffer_size and each interleave's cycle_length, which by default "

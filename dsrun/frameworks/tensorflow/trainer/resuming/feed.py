@@ -189,7 +189,7 @@ class ResumableFeed:
             state = start = replace(
                 state.at_start_of(state.epoch + state.has_ended), layout=self._layout
             )
-        elif not _mean_the_same(state.layout, self._layout):
+        elif not state.layout.has_positions_of(self._layout):
             borrowed = self._send(state, state.layout)
             start = replace(state.at_start_of(state.epoch + 1), layout=self._layout)
         sent = self._send(start, None)
@@ -212,10 +212,6 @@ class ResumableFeed:
                 "%d. The next pass is the next epoch. To start with that, save after the loop.",
                 latest.start.epoch,
             )
-
-
-def _mean_the_same(saved: Layout, own: Layout) -> bool:
-    return (saved.gates, saved.width, saved.order) == (own.gates, own.width, own.order)
 
 
 def _since(start: State, consumed: Any, given: int) -> int:
