@@ -146,7 +146,7 @@ $(HOROVOD_ENV)/.has-horovod: setup.cfg
 		click cloudpickle filelock mpi4py pip psutil
 	$(HOROVOD_ENV)/bin/python -m pip install --quiet --no-deps -e .
 	$(HOROVOD_ENV)/bin/python -m pip install --quiet "numpy<2" \
-		cramjam hypothesis msgspec pillow prometheus-client pytest pytest-timeout rich scikit-learn
+		cramjam hypothesis msgspec pillow prometheus-client pytest pytest-timeout rich scikit-learn xxhash
 	@touch $@
 
 # Apart from .venv, so that only its own tests see it.

@@ -15,6 +15,7 @@ from dsrun.cli.options import config_argument
 if TYPE_CHECKING:
     from dsrun.net.messages.status import Report
 
+_LONGEST_PROFILE_S = 30  # A runner holds its whole trace in memory.
 _WATCH_TIMEOUT_S = 5  # A screen that stands still for longer would pass for a live one.
 
 
@@ -26,24 +27,30 @@ _WATCH_TIMEOUT_S = 5  # A screen that stands still for longer would pass for a l
     is_flag=True,
     help="Update each second until Ctrl-C. With --json, print one document on each line.",
 )
+@click.option(
+    "--profile",
+    "profile_s",
+    type=click.FloatRange(0, _LONGEST_PROFILE_S, min_open=True),
+    metavar="S",
+    help="Watch the workers for S seconds, and show which steps take the time.",
+)
 @click.pass_context
-def status(context: click.Context, config: Path, as_json: bool, is_live: bool) -> int:
+def status(
+    context: click.Context, config: Path, as_json: bool, is_live: bool, profile_s: float | None
+) -> int:
     """Show a service's workers and trainers, and whether the trainers wait for data."""
     _check_options(context)
+    if profile_s is not None and (is_live or not profile_s > 0):
+        raise click.UsageError(
+            "--profile needs a number of seconds, and measures once: no --watch."
+        )
     if is_live:
         from dsrun.cli.status import watch
 
         updates = watch.documents(lambda: _report(config, _WATCH_TIMEOUT_S))
         (watch.as_json if as_json else watch.as_text)(updates)
-    elif as_json:
-        import msgspec
-
-        click.echo(json.dumps(msgspec.to_builtins(_report(config)), indent=2))
     else:
-        from dsrun.cli.status import view
-
-        console = view.new_console()
-        console.print(view.render(_report(config), console.width))
+        _show_once(config, as_json, profile_s)
     return 0
 
 
@@ -56,6 +63,25 @@ def stop(context: click.Context, config: Path) -> int:
     _check_options(context)
     TfDataServiceConfig.read(config).compute_client().shutdown()
     return 0
+
+
+def _show_once(path: Path, as_json: bool, profile_s: float | None) -> None:
+    import msgspec
+
+    from dsrun.cli.status import profile, view
+    from dsrun.config.service_config import TfDataServiceConfig
+
+    report, measured = _report(path), None
+    if profile_s:
+        measured = profile.measure(TfDataServiceConfig.read(path), report.workers, profile_s)
+    if as_json:
+        more = {"profile": msgspec.to_builtins(measured)} if measured else {}
+        click.echo(json.dumps(msgspec.to_builtins(report) | more, indent=2))
+        return
+    console = view.new_console()
+    console.print(view.render(report, console.width))
+    if measured:
+        console.print("", profile.render(measured, console.width), sep="\n")
 
 
 def _report(path: Path, timeout_s: float | None = None) -> Report:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dsrun.client.target import Target
 from dsrun.config.service_config import reread
 from dsrun.errors import DsrunError, ServiceUnavailableError
+from dsrun.net.buffers import BufferPool
 from dsrun.net.calls import Connection
 from dsrun.net.messages.status import TrainerInfo, WorkerInfo
 from dsrun.net.messages.trainers import Meter, OpenSession, TrainerHeartbeat, WorkerUpdate
@@ -42,6 +43,7 @@ class TrainerSession:
         """`job` is its name in `dsrun status`."""
         self.config = target.config
         self.meter = Meter()
+        self.buffers = BufferPool()
         self.stock_clients: set[int] = set()  # Of the dispatcher, to be released if this dies.
         self.connections = 0  # How many it has had.
         self._info = TrainerInfo(

@@ -172,7 +172,11 @@ class Coordinator:
     def report(self) -> Report:
         now = self._clock()
         sources = stats.Sources(
-            self.registry, self._agents.heartbeats(), self._runners.windows, self.epochs
+            self.registry,
+            self._agents.heartbeats(),
+            self._runners.windows,
+            self.epochs,
+            self._runners.caches,
         )
         return stats.report(self.status(), self._trainers.stats(now), sources, now)
 

@@ -25,10 +25,14 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """One element's arrays or, on a packed stream, `count` elements stacked on a first axis."""
+    """One element's arrays or, on a packed stream, `count` elements stacked on a first axis.
+
+    The first `whole` arrays have no such axis, and belong to all of the elements.
+    """
 
     arrays: Sequence[np.ndarray]
     count: int = 1
+    whole: int = 0
 
     @property
     def size_bytes(self) -> int:
@@ -38,8 +42,10 @@ class Batch:
         """The first `most` elements, and the rest if there is any."""
         if self.count <= most:
             return self, None
-        first = Batch([array[:most] for array in self.arrays], most)
-        return first, Batch([array[most:] for array in self.arrays], self.count - most)
+        common, own = self.arrays[: self.whole], self.arrays[self.whole :]
+        first = Batch([*common, *(array[:most] for array in own)], most, self.whole)
+        rest = [*common, *(array[most:] for array in own)]
+        return first, Batch(rest, self.count - most, self.whole)
 
 
 def joined(batches: Sequence[Batch]) -> Batch:
@@ -47,3 +53,22 @@ def joined(batches: Sequence[Batch]) -> Batch:
         return batches[0]
     columns = zip(*(batch.arrays for batch in batches))
     return Batch([np.concatenate(column) for column in columns], sum(b.count for b in batches))
+
+
+def flattened(elements: Sequence[Sequence[np.ndarray]]) -> Batch:
+    """Packs elements of any shape, whose strings must be scalars.
+
+    Each column of numbers becomes one run of values. A table follows, with the start, the size and
+    the shape of each element's arrays in those runs. The columns of strings come last.
+    """
+    columns = list(zip(*elements))
+    numbers = [column for column in columns if column[0].dtype != object]
+    table: list[list[int]] = [[0] for _ in elements]  # TensorFlow can't unbatch empty rows.
+    for column in numbers:
+        start = 0
+        for row, array in zip(table, column):
+            row += start, array.size, *array.shape
+            start += array.size
+    runs = [np.concatenate(c, axis=None) if len(c) > 1 else c[0].reshape(-1) for c in numbers]
+    strings = [np.stack(column) for column in columns if column[0].dtype == object]
+    return Batch([*runs, np.array(table, np.int64), *strings], len(elements), len(runs))

@@ -25,7 +25,7 @@ KEY_VARIABLE = "DSRUN_KEY"
 # Stands in where there is no key. It proves nothing: the coordinator then goes by --allow alone.
 NO_KEY = b"dsrun without a key"
 
-GREETING = b"dsrun 5\n"  # With the protocol's version.
+GREETING = b"dsrun 6\n"  # With the protocol's version.
 _NONCE_BYTES = 32
 _PROOF_BYTES = 32
 HEADER = struct.Struct(f"!I{_PROOF_BYTES}s")

@@ -1,7 +1,7 @@
 """A connection between a trainer and a worker or its runner, over which the data travels.
 
 Each message is signed, and raw buffers may follow it. Those are not signed, so they can go from
-memory to memory without a copy.
+memory to memory without a copy. On one host they need not pass the socket: see shared_memory.
 """
 
 from __future__ import annotations
@@ -13,14 +13,16 @@ import time
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from dsrun.net import authentication, messages, network, routes
+from dsrun.net import authentication, messages, network, routes, shared_memory
 from dsrun.net.authentication import ServerHandshake, Signer
 from dsrun.net.calls import Service
 from dsrun.net.inheritance import closed_on_fork
 from dsrun.net.messages import Message
 from dsrun.net.messages.status import WorkerInfo
+from dsrun.net.shared_memory import Offer
 
 _M = TypeVar("_M", bound=Message)
+_Shared: Any = tuple[list[Offer], dict[int, Offer]]
 _HANDSHAKE_S = 30.0
 SMALL_BYTES = 32 * 1024  # Below this, a copy is cheaper than another system call.
 
@@ -33,26 +35,53 @@ class Channel:
         # These two are all that another process needs to take the channel over.
         self.socket, self.signer = closed_on_fork(sock), signer
         self.sizes: list[int] = []  # Of the buffers that follow the last message received.
+        self.placed: dict[int, Offer] = {}  # Those of them that lie in this side's memory already.
+        self._offers: list[Offer] = []  # The other side's.
+        self._can_share = True
         self.is_local = sock.getsockname()[0] == sock.getpeername()[0]
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
 
-    def send(self, message: Message, buffers: Sequence[Any] = ()) -> None:
+    def send(
+        self, message: Message, buffers: Sequence[Any] = (), offers: Sequence[Offer] = ()
+    ) -> None:
+        """`offers` are for the buffers of the answers."""
         views = [parts_of(buffer) for buffer in buffers]
         sizes = [sum(view.nbytes for view in group) for group in views]
-        header = self.signer.pack([message, sizes])
-        parts: list[Any] = [header, *(view for group in views for view in group if view.nbytes)]
-        if sum(sizes) < SMALL_BYTES:
+        placed = self._place(views, sizes) if self._offers else {}
+        header = self.signer.pack([message, sizes, *([offers, placed] if offers or placed else [])])
+        rest = [view for index, group in enumerate(views) if index not in placed for view in group]
+        parts: list[Any] = [header, *(view for view in rest if view.nbytes)]
+        if sum(view.nbytes for view in rest) < SMALL_BYTES:
             parts = [b"".join(parts)]
         for part in parts[:-1]:
             self.socket.sendall(part, socket.MSG_NOSIGNAL | socket.MSG_MORE)
         self.socket.sendall(parts[-1], socket.MSG_NOSIGNAL)
 
+    def _place(self, views: list[list[memoryview]], sizes: list[int]) -> dict[int, Offer]:
+        placed = {}
+        for index, size in enumerate(sizes):
+            # A small buffer that the user keeps must not hold a large block.
+            offer = next((each for each in self._offers if size <= each.size < 4 * size), None)
+            if offer and self._can_share:
+                try:
+                    shared_memory.write(offer, views[index])
+                except OSError:
+                    self._can_share = False
+                else:
+                    self._offers.remove(offer)
+                    placed[index] = offer
+        return placed
+
     def receive(self, *kinds: type[_M]) -> _M:
         """The next message. The caller then reads its buffers."""
         header = self.read(authentication.HEADER.size)
         body = self.read(authentication.body_length(header))
-        document, self.sizes = self.signer.unpack(header, body)
+        document, self.sizes, *shared = self.signer.unpack(header, body)
+        self.placed = {}
+        if shared:
+            offers, self.placed = messages.convert(shared, _Shared)
+            self._offers += offers
         return messages.one_of(document, *kinds)
 
     def read(self, size: int) -> bytes:

@@ -41,6 +41,21 @@ def rest_of(parent: Sequence[int], place: int, start: int) -> np.ndarray:
     return _keys(digits)
 
 
+def in_pass(ranges: np.ndarray, passes: int) -> np.ndarray:
+    """The same ranges, so many passes later."""
+    digits = _digits(ranges)
+    digits[..., 0] += passes
+    return _keys(digits)
+
+
+def positions_of(some: IdSet) -> IdSet:
+    """All of each position of which the set has anything."""
+    digits = _digits(some.ranges)
+    digits[:, 1, 1] += digits[:, 1, 2:].any(axis=-1)
+    digits[..., 2:] = 0
+    return IdSet(some.width, [_keys(digits)])
+
+
 def first_id(label: bytes, width: int) -> list[int]:
     return np.frombuffer(label, _DIGIT, width).tolist()
 
@@ -161,6 +176,10 @@ class Runs:
         self._before = np.append(0, np.cumsum(self._stops - self._starts))
         self.size = int(self._before[-1])  # Of the runs.
         self.last_stop = int(self._stops[-1]) if len(self._stops) else 0
+
+    @property
+    def splits(self) -> list[tuple[int, int]]:
+        return list(zip(self._starts.tolist(), self._stops.tolist()))
 
     def covers(self, numbers: np.ndarray) -> np.ndarray:
         begun, ended = (np.searchsorted(e, numbers, "right") for e in (self._starts, self._stops))

@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from dsrun.net import pickles
+from dsrun.net.blobs import Blobs
 from dsrun.net.codec import Codec, ObjectCodec
 from dsrun.net.messages.forks import Preload
 
 WHOLE = -1  # The position of work that belongs to no single sample or record.
 
+_LARGE_BYTES = 1 << 20
 _numbers = itertools.count()
 # While a payload is unpacked: gets one of its `files` from the trainer, by its number.
 fetch_file: contextvars.ContextVar[Callable[[int], bytearray]] = contextvars.ContextVar("fetch")
@@ -70,16 +73,27 @@ class TaskPayload:
     # What the trainer has in shared memory, in the order of `Arrival.shared`.
     shared: Sequence[Any] = dataclasses.field(compare=False)
     preload: Preload | None = dataclasses.field(compare=False)
+    buffers: Sequence[Any] = dataclasses.field(default=(), compare=False)  # That `data` leaves out.
     number: int = dataclasses.field(default_factory=_numbers.__next__, compare=False)
+    blobs: Blobs = dataclasses.field(init=False)
+    loaded: threading.Event = dataclasses.field(default_factory=threading.Event, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "blobs", Blobs([*self.buffers, *([self.data] * self.is_large)]))
+
+    @property
+    def is_large(self) -> bool:
+        """Then its data travels in a blob too."""
+        return len(self.data) >= _LARGE_BYTES
 
 
 def unpack(
-    data: bytes, key: bytes, fetch: Callable[[int], bytearray]
+    data: memoryview, buffers: Sequence[memoryview], key: bytes, fetch: Callable[[int], bytearray]
 ) -> tuple[LoaderTask, ObjectCodec]:
     """The started task."""
     outer = fetch_file.set(fetch)
     try:
-        _, task, (classes, generators, shared) = pickles.loads(data, key)
+        _, task, (classes, generators, shared) = pickles.loads(data, key, buffers)
     finally:
         fetch_file.reset(outer)
     codec = ObjectCodec(classes)

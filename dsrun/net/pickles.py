@@ -17,13 +17,14 @@ import socket
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cloudpickle
 
 from dsrun.errors import ConfigError, PipelineError
 from dsrun.net.authentication import KEY_VARIABLE, NO_KEY
+from dsrun.net.blobs import APART_BYTES
 from dsrun.net.own_modules import is_own
 
 _MAGIC = b"dsrun pickle 1\n"
@@ -36,16 +37,28 @@ _registry_turn = threading.RLock()  # cloudpickle has one list of by-value modul
 
 
 def dumps(
-    obj: Any, key: bytes, substitute: Callable[[Any], Any] | None = None, what: str = ""
+    obj: Any,
+    key: bytes,
+    substitute: Callable[[Any], Any] | None = None,
+    what: str = "",
+    apart: list[memoryview] | None = None,
 ) -> bytes:
     """The user's own classes and functions travel by value, and installed ones by name.
 
     `substitute` is asked first, as a pickler's `reducer_override`. Errors call the object `what`.
+    Large buffers are not copied where they can be added to `apart`. The signature leaves those out.
     """
     check_key(key)
     file = io.BytesIO()
     file.write(_MAGIC.ljust(_SIGNED_FROM) + _PYTHON)
-    pickler = _CodePickler(file, substitute)
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if apart is None or buffer.raw().nbytes < APART_BYTES:
+            return True
+        apart.append(buffer.raw())
+        return False
+
+    pickler = _CodePickler(file, substitute, stays_inside)
     with _registry_turn:
         try:
             pickler.dump(obj)
@@ -59,7 +72,9 @@ def dumps(
     return file.getvalue()
 
 
-def loads(data: bytes | bytearray | memoryview, key: bytes) -> Any:
+def loads(
+    data: bytes | bytearray | memoryview, key: bytes, apart: Sequence[memoryview] = ()
+) -> Any:
     check_key(key)
     view, host = memoryview(data), socket.gethostname()
     if not hmac.compare_digest(bytes(view[:_SIGNED_FROM]), _MAGIC + _signature(view, key)):
@@ -77,7 +92,7 @@ def loads(data: bytes | bytearray | memoryview, key: bytes) -> Any:
     file = io.BytesIO(data)
     file.seek(_SIGNED_FROM + 2)
     try:
-        return _CodeUnpickler(file).load()
+        return _CodeUnpickler(file, buffers=apart).load()
     except ModuleNotFoundError as error:
         raise PipelineError(
             f"Host {host} has no module {error.name!r}, which the Python code that was sent to it "
@@ -107,8 +122,13 @@ def _signature(message: memoryview, key: bytes) -> bytes:
 class _CodePickler(cloudpickle.Pickler):
     """Pickles the user's own modules by value, and keeps what it met for error messages."""
 
-    def __init__(self, file: io.BytesIO, substitute: Callable[[Any], Any] | None) -> None:
-        super().__init__(file, protocol=5)
+    def __init__(
+        self,
+        file: io.BytesIO,
+        substitute: Callable[[Any], Any] | None,
+        stays_inside: Callable[[pickle.PickleBuffer], bool],
+    ) -> None:
+        super().__init__(file, protocol=5, buffer_callback=stays_inside)
         self._substitute = substitute
         self.registered: list[types.ModuleType] = []
         self.seen: list[Any] = []

@@ -6,23 +6,27 @@ import contextlib
 import gc
 import logging
 import logging.handlers
+import mmap
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dsrun.net import codec, failures, payload
+from dsrun.net import blobs, codec, failures, payload
 from dsrun.net.channel import Channel
 from dsrun.net.codec import Codec
 from dsrun.net.local import LocalChannel
-from dsrun.net.messages import Message
+from dsrun.net.messages import Message, ProtocolError
 from dsrun.net.messages.data import (
+    BlobContent,
     FileContent,
     LoadFailed,
     LoadTask,
     Logged,
     MakeSplit,
+    NeedBlob,
     NeedFile,
     OpenPin,
     Progress,
@@ -31,14 +35,17 @@ from dsrun.net.messages.data import (
     SplitMade,
 )
 from dsrun.net.payload import WHOLE, LoaderTask
+from dsrun.worker import blob_store
 from dsrun.worker.runner import WorkerLink
 
 _PROGRESS_S = 1.0
 _LONGEST_LOGGED = 20_000
 
 
-# Makes a task from a payload's data, the service's key, and a way to fetch the payload's files.
-Unpack = Callable[[bytes, bytes, Callable[[int], bytearray]], tuple[LoaderTask, Codec]]
+# Makes a task from a payload's data and buffers, the service's key, and a way to fetch its files.
+Unpack = Callable[
+    [memoryview, Sequence[memoryview], bytes, Callable[[int], bytearray]], tuple[LoaderTask, Codec]
+]
 
 
 def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
@@ -87,15 +94,35 @@ class _LoaderRunner:
         if self._tasks:
             self._tasks = {n: task for n, task in self._tasks.items() if n in request.keep}
             gc.collect()  # What they hold open may not be opened twice, as with LMDB.
-        data = self._channel.read(self._channel.sizes[0])
+        data, manifest = memoryview(self._channel.read(self._channel.sizes[0])), request.manifest
+        maps = [memoryview(self._blob(n, *blob)) for n, blob in enumerate(manifest.blobs)]
+        buffers = [maps[blob][offset : offset + size] for blob, offset, size in manifest.buffers]
+        data = data or buffers.pop()
         try:
             key = self._worker.setup.config.key
-            self._tasks[request.task] = self._unpack(data, key, self._fetch)
+            self._tasks[request.task] = self._unpack(data, buffers, key, self._fetch)
         except BaseException as error:
             self.send(LoadFailed(failures.describe(error)))
             return False
         self.send(Ready())
         return True
+
+    def _blob(self, number: int, name: str, size: int) -> mmap.mmap:
+        def fill(memory: mmap.mmap) -> bool:
+            self.send(NeedBlob(number))
+            proof = self._channel.receive(BlobContent).proof
+            self._channel.read_into(memory)
+            if blobs.proof_of([memory]) != proof:
+                raise ProtocolError("a blob does not match its signature")
+            if not (is_true := blobs.name_of([memory]) == name):
+                logging.getLogger("dsrun").warning(
+                    "An array of the dataset has changed since this loader's pass began. Workers "
+                    "on %s see the change, and others may not.",
+                    socket.gethostname(),
+                )
+            return is_true
+
+        return blob_store.mapped(self._worker.setup.config.service_id, name, size, fill)
 
     def _fetch(self, number: int) -> bytearray:
         self.send(NeedFile(number))

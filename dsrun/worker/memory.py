@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8
 
 
 def keep_what_is_freed() -> None:
@@ -17,6 +18,16 @@ def keep_what_is_freed() -> None:
     with contextlib.suppress(AttributeError):
         for setting, size_bytes in settings.items():
             ctypes.CDLL(None).mallopt(setting, size_bytes)
+
+
+def share_arenas() -> None:
+    """Call it before threads start.
+
+    Each epoch has new threads, and every arena that they use grows to hold a shuffle buffer. glibc
+    would make eight for each core.
+    """
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_ARENA_MAX, max(2, len(os.sched_getaffinity(0)) // 2))
 
 
 def give_back() -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
+import queue
 import socket
 import threading
 import time
@@ -13,10 +15,14 @@ from dsrun.errors import ConfigError, DsrunError
 from dsrun.net import calls
 from dsrun.net.channel import Channel
 from dsrun.net.local import LocalChannel
-from dsrun.net.messages import Answer, Reply
-from dsrun.net.messages.workers import TaskCall, Totals
+from dsrun.net.messages import Answer, Message, Reply
+from dsrun.net.messages.data import OpenProfile, Profiled
+from dsrun.net.messages.workers import CacheReport, TaskCall, Totals
 from dsrun.process import threads
+from dsrun.worker import sampling
+from dsrun.worker.cache_room import CacheRoom
 from dsrun.worker.orders import CloseTasks, Handoff, Setup
+from dsrun.worker.sampling import Tracer
 
 _REPORT_S = 0.2
 
@@ -36,7 +42,10 @@ def import_modules(setup: Setup) -> None:
 class WorkerLink:
     """A runner's connection to its worker, and through that to the coordinator."""
 
-    def __init__(self, control: LocalChannel, to_coordinator: LocalChannel) -> None:
+    def __init__(
+        self, control: LocalChannel, to_coordinator: LocalChannel, tracer: Tracer | None = None
+    ) -> None:
+        self._tracer = tracer
         self.control = control
         self.setup = control.receive(Setup)
         self._to_coordinator = to_coordinator
@@ -44,16 +53,30 @@ class WorkerLink:
         self._counting = threading.Lock()
         self._counted = threading.Event()
         self._unreported = Totals()
+        self.cache_room = CacheRoom(self.setup.options.cache_bytes, self._counted.set)
         import_modules(self.setup)
+        self._orders: queue.SimpleQueue[tuple[Message, list[int]] | None] = queue.SimpleQueue()
+        threads.start("orders", self._receive_orders)
         threads.start("totals", self._report_totals)
+
+    def _receive_orders(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                received = self.control.receive_with_descriptors(Handoff, CloseTasks, OpenProfile)
+                if isinstance(order := received[0], OpenProfile):
+                    threads.start("profile", functools.partial(self._profile, order.seconds), print)
+                else:
+                    self._orders.put(received)
+        self._orders.put(None)
+
+    def _profile(self, seconds: float) -> None:
+        entries = sampling.profile(seconds, self._tracer)
+        with contextlib.suppress(OSError):  # The job has ended.
+            self.control.send(Profiled(entries))
 
     def orders(self) -> Iterator[Channel | CloseTasks]:
         """Trainers' channels and other orders, until the job has ended."""
-        while True:
-            try:
-                order, descriptors = self.control.receive_with_descriptors(Handoff, CloseTasks)
-            except OSError:
-                return
+        for order, descriptors in iter(self._orders.get, None):
             if isinstance(order, CloseTasks):
                 yield order
             elif not descriptors:
@@ -92,6 +115,8 @@ class WorkerLink:
                 with self._counting:
                     totals, self._unreported = self._unreported, Totals()
                 self.control.send(totals)
+                if caches := self.cache_room.uses():
+                    self.control.send(CacheReport(caches))
                 time.sleep(_REPORT_S)
 
 

@@ -11,13 +11,16 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 
 import msgspec
 
 from dsrun.net.channel import Channel
 from dsrun.net.messages import Answer, Message
+from dsrun.net.messages.data import OpenProfile, Profiled
 from dsrun.net.messages.forks import Exited, Fork, Preload
-from dsrun.net.messages.workers import TASK_CALLS, TaskCall, Totals
+from dsrun.net.messages.status import CacheUse, ProfileEntry
+from dsrun.net.messages.workers import TASK_CALLS, CacheReport, TaskCall, Totals
 from dsrun.process import templates, threads
 from dsrun.process.forking import Child
 from dsrun.process.signals import describe_exit
@@ -73,6 +76,8 @@ class RunnerProcess:
         self.pid = self._child.pid
         self._tidies_up = kind.tidies_up
         self.tasks: set[str] = set()  # That it has asked the coordinator about, and still holds.
+        self.caches: list[CacheUse] = []
+        self._profiles: list[Future[list[ProfileEntry]]] = []
         self.is_dismissed = False
         self._control, self._calls = self._child.channels
         self._forward, self._on_report = forward, on_report
@@ -94,6 +99,13 @@ class RunnerProcess:
         if is_possible := self._control.writable(0):
             self.send(order)
         return is_possible
+
+    def profile(self, order: OpenProfile) -> Future[list[ProfileEntry]]:
+        self._profiles.append(answer := Future[list[ProfileEntry]]())
+        if not self.try_send(order):
+            answer.set_result([])
+            self._profiles.remove(answer)
+        return answer
 
     def serve(self, channel: Channel) -> None:
         """Give it a trainer's channel, and return when that has ended.
@@ -156,7 +168,15 @@ class RunnerProcess:
     def _pass_reports(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                self._on_report(self._control.receive(Totals, Up))
+                report = self._control.receive(Totals, CacheReport, Profiled, Up)
+                if isinstance(report, CacheReport):
+                    self.caches = report.caches
+                elif isinstance(report, Profiled):
+                    self._profiles.pop(0).set_result(report.entries)
+                else:
+                    self._on_report(report)
+        while self._profiles:
+            self._profiles.pop().set_result([])
 
 
 def is_from_outside(returncode: int) -> bool:

@@ -5,6 +5,7 @@ It imports no framework and runs no user code, so no job can take it down.
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
@@ -30,7 +31,9 @@ from dsrun.net.messages.data import (
     CheckFiles,
     OpenFileCheck,
     OpenLoader,
+    OpenProfile,
     OpenStream,
+    Profiled,
     RunnerStarted,
 )
 from dsrun.net.messages.forks import Exited
@@ -40,6 +43,7 @@ from dsrun.process.forking import ForkError
 from dsrun.process.templates import TEMPLATES
 from dsrun.process.vitals import FREEZE_CHECK_S, Restarts
 from dsrun.worker import runner_process
+from dsrun.worker.blob_store import BlobStore
 from dsrun.worker.orders import CloseTasks, Handoff, Runners, Setup, Up
 from dsrun.worker.runner_process import DeathCount, RunnerKind, RunnerProcess, is_from_outside
 
@@ -68,6 +72,7 @@ class Worker:
         self._runners: set[RunnerProcess] = set()
         self._jobs: dict[str, _Job] = {}
         self._returncodes: BoundedDict[str, int] = BoundedDict(1000)  # Of loaders' dead runners.
+        self._blobs = BlobStore(self._setup.config.service_id)
         self._totals = Totals()
         self._ended_cpu_s = 0.0
         self._stock_port = 0
@@ -109,7 +114,7 @@ class Worker:
         with contextlib.suppress(OSError), socket.socket(fileno=descriptor) as sock:
             network.tune(sock, self._setup.config.timeout)
             channel = channels.accept(sock, self._setup.config.key)
-            opening = channel.receive(OpenStream, OpenLoader, OpenFileCheck)
+            opening = channel.receive(OpenStream, OpenLoader, OpenFileCheck, OpenProfile)
             try:
                 if isinstance(opening, OpenStream):
                     self._serve_stream(opening.job, channel)
@@ -117,6 +122,8 @@ class Worker:
                     self._serve_loader(opening, channel)
                 elif isinstance(opening, OpenFileCheck):
                     self._check_files(opening, channel)
+                elif isinstance(opening, OpenProfile):
+                    self._profile(opening, channel)
             except ForkError as error:
                 channel.send(failures.describe(error))
 
@@ -170,6 +177,14 @@ class Worker:
             paths = channel.receive(CheckFiles).paths
             channel.send(CheckedFiles(next((p for p in paths if not os.access(p, os.R_OK)), None)))
 
+    def _profile(self, order: OpenProfile, channel: Channel) -> None:
+        with self._lock:
+            runners = list(self._runners)
+        answers = [runner.profile(order) for runner in runners]
+        limit_s = 2 * order.seconds + self._setup.config.timeout / 2
+        done = concurrent.futures.wait(answers, limit_s).done
+        channel.send(Profiled([entry for answer in done for entry in answer.result()]))
+
     def _fork_for_one(self, kind: RunnerKind, name: str) -> RunnerProcess:
         """A runner that serves one channel. If it dies, its return code is kept under `name`."""
         runner = self._fork(kind)
@@ -186,6 +201,7 @@ class Worker:
         return runner
 
     def _fork(self, kind: RunnerKind) -> RunnerProcess:
+        self._blobs.offer()
         runner = RunnerProcess(kind, self._setup, self._forward, self._take_report)
         with self._lock:
             self._runners.add(runner)
@@ -229,8 +245,9 @@ class Worker:
             with self._lock:
                 jobs, held = list(self._jobs), {r: r.tasks.copy() for r in self._runners}
             tasks = [task for own in held.values() for task in own]
+            caches = [cache for runner in held for cache in runner.caches]
             ended = self._coordinator.call(
-                WorkerHeartbeat(self._setup.incarnation, jobs, tasks, self._totals)
+                WorkerHeartbeat(self._setup.incarnation, jobs, tasks, self._totals, caches)
             )
             for runner, own in held.items():
                 own.intersection_update(ended.tasks)

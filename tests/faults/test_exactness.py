@@ -163,6 +163,17 @@ def test_ranks_that_share_files_get_each_record_once(service, send, folder, lock
     assert not lockstep or len(after[0]) == len(after[1])
 
 
+@pytest.mark.parametrize("ordered", [False, True])
+def test_what_a_lost_worker_had_cached_is_made_again(service, send, folder, caplog, ordered):
+    local = lines(folder).map(parse).filter(is_kept).map(wide).cache().shuffle(99, seed=1).batch(9)
+    sent = send(local, ordered=ordered)
+    epochs, iterator = [numbers_in(sent)], iter(sent)
+    seen = numbers_in(itertools.islice(iterator, 50))
+    kill_runners(service, 0)
+    epochs += seen + numbers_in(iterator), numbers_in(sent)
+    assert (list(map(sorted, epochs)), caplog.text) == ([KEPT] * 3, "")
+
+
 def test_costly_steps_are_run_again_only_for_what_was_lost(service, send, folder, tmp_path):
     def costly(text):
         with (tmp_path / "calls").open("ab") as calls:

@@ -10,7 +10,14 @@ from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
 from dsrun.cli.status.cells import Column, amount, fitted, percent, plain, size
-from dsrun.net.messages.status import DispatcherStats, Report, ServerInfo, TrainerStats, WorkerStats
+from dsrun.net.messages.status import (
+    CacheStats,
+    DispatcherStats,
+    Report,
+    ServerInfo,
+    TrainerStats,
+    WorkerStats,
+)
 
 _E = TypeVar("_E")
 
@@ -43,6 +50,8 @@ def render(
         parts += [Text(), *_workers(workers, width, most_rows)]
     if trainers:
         parts += [Text(), *_trainers(trainers, width, most_rows)]
+    if report.caches:
+        parts += [Text(), *_caches(report.caches, width, most_rows)]
     if notes := _notes(report, _NOTES_SHOWN if most_rows is None else 1, most_rows is None):
         parts += [Text(), *notes]
     if history:
@@ -136,6 +145,15 @@ def _trainers(
     if any(map(_is_bound, shown)):
         parts.append(plain("<= An upper bound: a prefetch may hide part of this wait.", "dim"))
     return parts
+
+
+def _caches(entries: Sequence[CacheStats], width: int, most: int | None) -> list[RenderableType]:
+    shown = _chosen(entries, most, lambda cache: (-cache.size_bytes,))
+    rows: list[list[Text | str]]
+    rows = [[e.name, str(e.workers), size(e.size_bytes), percent(e.hit_rate)] for e in shown]
+    columns = [Column("CACHE", is_elastic=True)]
+    columns += [Column(name, "right") for name in ("WORKERS", "SIZE", "HIT RATE")]
+    return [fitted(columns, rows, width), *_left_out(entries, shown)]
 
 
 def _is_bound(trainer: TrainerStats) -> bool:

@@ -17,17 +17,20 @@ from dsrun.client.loaders.scheduler import Scheduler
 from dsrun.client.loaders.splits import Pin, Runner, Split
 from dsrun.client.session import TrainerSession
 from dsrun.errors import PipelineError, ServiceUnavailableError
-from dsrun.net import codec, failures
+from dsrun.net import blobs, failures
+from dsrun.net.buffers import Receiver
 from dsrun.net.channel import Channel
 from dsrun.net.codec import Encoded
 from dsrun.net.messages import ProtocolError
 from dsrun.net.messages.data import (
+    BlobContent,
     Failure,
     FileContent,
     LoadFailed,
     LoadTask,
     Logged,
     MakeSplit,
+    NeedBlob,
     NeedFile,
     OpenLoader,
     OpenPin,
@@ -97,6 +100,7 @@ class RunnerLink:
     def _run(self) -> None:
         try:
             channel = self._connection.open(self._session.config, self._opening)
+            self._receiver = Receiver(channel, self._session.buffers)
             started = self._connection.expect(channel, RunnerStarted)
             self._scheduler.on_started(self._runner, started.previous_returncode)
             threads.start("requests", lambda: self._send(channel), self._scheduler.fail)
@@ -122,7 +126,8 @@ class RunnerLink:
         """Nothing else is sent meanwhile, because the runner may ask for a file."""
         if payload.number not in self._sent:
             self._loading = payload
-            channel.send(LoadTask(payload.number, list(self._sent)), [payload.data])
+            request = LoadTask(payload.number, list(self._sent), payload.blobs.manifest)
+            channel.send(request, [b"" if payload.is_large else payload.data])
             self._loaded.acquire()
             self._sent[payload.number], self._loading = payload, None
 
@@ -133,14 +138,17 @@ class RunnerLink:
         if opening:
             channel.send(OpenPin(payload.number, opening.layout), opening.buffers)
         (layout, buffers), pin = split.request, split.pin.number if split.pin else -1
-        channel.send(MakeSplit(payload.number, layout, pin, split.is_suspect), buffers)
+        offers = self._receiver.offers(len(self._asked))
+        channel.send(MakeSplit(payload.number, layout, pin, split.is_suspect), buffers, offers)
 
     def _receive(self, channel: Channel) -> None:
-        message = channel.receive(SplitMade, Progress, Failure, Logged, Ready, LoadFailed, NeedFile)
+        message = channel.receive(
+            SplitMade, Progress, Failure, Logged, Ready, LoadFailed, NeedFile, NeedBlob
+        )
         runner = self._runner
         if isinstance(message, SplitMade):
             self._scheduler.on_progress(runner, None)
-            self._take(channel, message, self._asked.popleft())
+            self._take(message, self._asked.popleft())
         elif isinstance(message, Progress):
             self._scheduler.on_progress(runner, message.position if message.watched else None)
         elif isinstance(message, Failure):
@@ -152,8 +160,14 @@ class RunnerLink:
             record = logging.makeLogRecord(message.record)
             logging.getLogger(record.name).handle(record)
         elif isinstance(message, Ready):
+            if loading := self._loading:
+                loading.loaded.set()
             self._loaded.release()
             self._scheduler.on_ready(runner)
+        elif isinstance(message, NeedBlob):
+            if loading := self._loading:  # Or this link has just been closed.
+                parts = loading.blobs.content(message.number)
+                channel.send(BlobContent(blobs.proof_of(parts)), [parts])
         elif isinstance(message, NeedFile):
             self._send_file(channel, message.number)
         elif isinstance(message, LoadFailed):
@@ -176,9 +190,9 @@ class RunnerLink:
             raise PipelineError(f"Can't send {file.path} to a worker: {error.strerror}.") from None
         channel.send(FileContent(), [content])
 
-    def _take(self, channel: Channel, message: SplitMade, split: Split) -> None:
+    def _take(self, message: SplitMade, split: Split) -> None:
         start, meter, runner = time.perf_counter(), self._session.meter, self._runner
-        encoded = codec.read(channel, message.layout)
+        encoded = self._receiver.read(message.layout, getattr(split.prepare, "allocate", None))
         receiving_s = time.perf_counter() - start
         meter.bytes += encoded.size_bytes
         meter.receiving_s += receiving_s

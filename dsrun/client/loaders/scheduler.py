@@ -128,7 +128,8 @@ class Scheduler:
             runner.position = None
             if took_s is not None and split.is_typical:
                 runner.times_s.append(took_s)
-            split.where = split.where or runner.where
+            if not split.where:
+                split.where, split.worker = runner.where, runner.worker.rank
             split.finish(value, error(split) if error else None)
             self._settle_race(runner, split)
             self._dispatch()
@@ -284,11 +285,18 @@ class Scheduler:
                 if now < split.rests_until or (split.pin and split.pin in resting):
                     resting.add(split.pin)
                     continue
-                runner = _pinned(split, chosen) if split.pin else choice.quickest(usable, now)
+                runner = _pinned(split, chosen) if split.pin else _at_home(split, usable)
+                runner = runner if runner or split.pin else choice.quickest(usable, now)
                 if runner is None or not runner.is_ready:
                     continue
                 runner.ask(split, now)
             self._waiting.pop(split.number, None)
+
+
+def _at_home(split: Split, runners: list[Runner]) -> Runner | None:
+    if split.home is None:
+        return None
+    return next((runner for runner in runners if runner.worker.rank == split.home), None)
 
 
 def _pinned(split: Split, runners: list[Runner]) -> Runner | None:
@@ -303,7 +311,9 @@ def _pinned(split: Split, runners: list[Runner]) -> Runner | None:
         if pin.runner:
             pin.runner.pins.discard(pin)
         able = [runner for runner in runners if runner.is_ready or runner.is_awaited]
-        pin.runner = min(able, key=lambda r: sum(not p.is_released for p in r.pins), default=None)
+        pin.runner = _at_home(split, able) or min(
+            able, key=lambda r: sum(not p.is_released for p in r.pins), default=None
+        )
         if pin.runner:
             pin.runner.pins.add(pin)
     return pin.runner

@@ -120,13 +120,18 @@ class SplitStream:
         prepare: Callable[[Any], Any] | None = None,
         on_made: Callable[[Any], None] | None = None,
         is_typical: bool = True,
+        home: int | None = None,
     ) -> Split:
         self._check_process()
         encoded = payload.codec.encode(request)
         split = Split(
-            next(self._numbers), encoded, name, pin, payload, prepare, on_made, is_typical
+            next(self._numbers), encoded, name, pin, payload, prepare, on_made, is_typical, home
         )
-        self._scheduler_of(split).submit(split)
+        scheduler = self._scheduler_of(split)
+        scheduler.submit(split)
+        # Its arrays are sent from the program's own memory, which that may change after iter().
+        while payload.blobs.may_change and not (payload.loaded.is_set() or split.is_done):
+            self._wait_a_tick(scheduler, payload.loaded.is_set, TICK_S)
         return split
 
     def wait_loaded(self) -> None:

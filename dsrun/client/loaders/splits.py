@@ -61,6 +61,8 @@ class Split:
     prepare: Callable[[Any], Any] | None = None  # Applied on arrival, outside the trainer's thread.
     on_made: Callable[[Any], None] | None = None  # Called under the scheduler's lock.
     is_typical: bool = True  # Its time can be compared with that of others, to judge a runner.
+    home: int | None = None  # The rank of a worker that has cached it.
+    worker: int = -1  # The rank of the one that has answered.
     where: str = ""  # It was made there.
     is_done: bool = False
     is_suspect: bool = False

@@ -51,7 +51,7 @@ class EpochReader:
         self._buffer = PrefetchBuffer(
             share.quota,
             share.window,
-            packed=bool(source.task.packing),
+            packed=source.task.packing in ("timed", "planned"),
             in_turn=self._is_sweep,
             surplus=share.left_over + 1 if share.checks_the_rest else 0,
         )

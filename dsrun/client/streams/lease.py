@@ -35,6 +35,7 @@ class Source:
     dtypes: Sequence[Any]  # NumPy's, of the arrays that arrive.
     rebuild_error: Callable[[Failure, str], Exception]  # From a failure and its worker's label.
     gates: int = 0
+    whole: int = 0  # As in a Batch.
 
     @property
     def session(self) -> TrainerSession:

@@ -16,6 +16,7 @@ from dsrun.client.streams.prefetch_buffer import PrefetchBuffer
 from dsrun.errors import ServiceUnavailableError
 from dsrun.net import codec, network
 from dsrun.net.arrays import Batch
+from dsrun.net.buffers import Receiver
 from dsrun.net.channel import Channel
 from dsrun.net.messages.data import Credit, Elements, EndOfPart, NeedConstant, OpenStream, Ready
 from dsrun.net.messages.status import WorkerInfo
@@ -90,18 +91,21 @@ class PartReader:
         return channel
 
     def _read(self, channel: Channel) -> bool | None:
-        meter = self._source.session.meter
+        session = self._source.session
+        meter, receiver = session.meter, Receiver(channel, session.buffers)
         while (credit := self._buffer.reserve(self.inlet)) is not None:
             if credit:
-                channel.send(Credit(credit, self._link_s / max(self._link_bytes, 1)))
+                grant = Credit(credit, self._link_s / max(self._link_bytes, 1))
+                channel.send(grant, offers=receiver.offers(self.inlet.asked))
             message = self._connection.expect(channel, Elements, EndOfPart)
             assert isinstance(message, (Elements, EndOfPart))
             if message.dropped and self._ledger:
                 self._ledger.note_dropped(message.dropped)
             if isinstance(message, EndOfPart):
+                receiver.finish()
                 return True
             start = time.monotonic()
-            encoded = codec.read(channel, message.layout)
+            encoded = receiver.read(message.layout)
             took_s, size_bytes = time.monotonic() - start, encoded.size_bytes
             self._note_link(sum(channel.sizes), took_s)
             meter.bytes += size_bytes
@@ -114,11 +118,12 @@ class PartReader:
         return None
 
     def _deliver(self, arrays: list[np.ndarray], count: int, size_bytes: int) -> None:
+        whole = self._source.whole
         if not (ledger := self._ledger):
-            self._buffer.deliver(self.inlet, Batch(arrays, count), size_bytes)
+            self._buffer.deliver(self.inlet, Batch(arrays, count, whole), size_bytes)
             return
         with ledger.lock:
-            if self._buffer.deliver(self.inlet, Batch(arrays[:-1], count), size_bytes):
+            if self._buffer.deliver(self.inlet, Batch(arrays[:-1], count, whole), size_bytes):
                 ledger.note(arrays[-1], count)
 
     def _note_link(self, size_bytes: int, took_s: float) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import math
 import threading
 import time
@@ -25,6 +26,7 @@ _JOINED_BYTES = 256 * 1024
 class Inlet:
     """The buffer's record of one part: its credit, its count, and its queued elements."""
 
+    turn: threading.Condition  # Its own, since waking all readers costs more the more there are.
     asked: int = 0
     received: int = 0
     is_open: bool = True
@@ -53,7 +55,6 @@ class PrefetchBuffer:
         """
         self._lock = threading.RLock()
         self._for_trainer = threading.Condition(self._lock)
-        self._for_readers = threading.Condition(self._lock)
         self._for_ranks = threading.Condition(self._lock)
         self._quota = quota
         self._surplus = surplus
@@ -76,7 +77,7 @@ class PrefetchBuffer:
 
     def open_inlet(self) -> Inlet:
         with self._lock:
-            self._inlets.add(inlet := Inlet())
+            self._inlets.add(inlet := Inlet(threading.Condition(self._lock)))
             # A worker that comes later may take long to catch up. It gets turns once it has.
             if self._in_turn and not self._received:
                 self._order.append(inlet)
@@ -88,12 +89,10 @@ class PrefetchBuffer:
             if not inlet.asked:
                 # Inlets take turns, or one worker could get all the requests of a slow trainer.
                 self._turns.append(inlet)
-                self._for_readers.wait_for(
+                inlet.turn.wait_for(
                     lambda: self._is_over() or not inlet.is_open or self._is_next(inlet)
                 )
                 self._turns.remove(inlet)
-                if self._turns:
-                    self._for_readers.notify_all()
                 credit = self._room(inlet)
             else:
                 credit = 0 if self._turns else self._room(inlet)
@@ -102,7 +101,13 @@ class PrefetchBuffer:
                 return 0 if inlet.asked and inlet.is_open and not self._closed else None
             inlet.asked += credit
             self._asked += credit
+            self._wake_next()
             return credit
+
+    def _wake_next(self) -> None:
+        for inlet in itertools.islice(self._turns, None if self._in_turn else 1):
+            if self._is_next(inlet):
+                inlet.turn.notify()
 
     def _is_next(self, inlet: Inlet) -> bool:
         is_first = self._turns[0] is inlet
@@ -165,7 +170,7 @@ class PrefetchBuffer:
             self._for_trainer.notify()
             self._for_ranks.notify()
             if self._is_over():
-                self._for_readers.notify_all()
+                self._wake_all()
             return True
 
     def close_inlet(self, inlet: Inlet) -> bool:
@@ -185,7 +190,7 @@ class PrefetchBuffer:
             self._wake_all()
 
     def _wake_all(self) -> None:
-        for condition in self._for_trainer, self._for_readers, self._for_ranks:
+        for condition in self._for_trainer, self._for_ranks, *(inlet.turn for inlet in self._turns):
             condition.notify_all()
 
     def _has_all(self) -> bool:
@@ -238,8 +243,7 @@ class PrefetchBuffer:
             taken.append(self._pop_one())
         batch = joined(taken)
         self._note_pace(batch.count)
-        if self._turns and (self._in_turn or self._is_worth_a_grant()):
-            self._for_readers.notify_all()
+        self._wake_next()
         return batch
 
     def _note_pace(self, count: int) -> None:

@@ -32,6 +32,11 @@ _TRAINER = [
     ("waiting", "waiting_ratio", "Share of time in which it waits for data."),
     ("waiting_is_exact", "waiting_is_exact", "0 where the share is only an upper bound."),
 ]
+_CACHE = [
+    ("size_bytes", "size_bytes", "What all workers keep of it."),
+    ("hits", "hits_total", "Elements that came from it."),
+    ("misses", "misses_total", "Elements that had to be made."),
+]
 # Each label and its field. Prometheus keeps the label "job" for itself.
 _TRAINER_LABELS = {"trainer": "id", "job_name": "job", "rank": "rank", "host": "host"}
 
@@ -65,6 +70,7 @@ class Snapshot:
             yield from _families(role, {**labels, "state": "state"}, state, entries)
         trainers = list(map(asdict, report.trainers))
         yield from _families("trainer", _TRAINER_LABELS, _RATES + _TRAINER, trainers)
+        yield from _families("cache", {"cache": "name"}, _CACHE, list(map(asdict, report.caches)))
 
 
 def _families(

@@ -12,6 +12,8 @@ from dsrun.coordinator.streams.epochs import Epochs
 from dsrun.net.messages import extend
 from dsrun.net.messages.agents import DISPATCHER, WORKER, AgentHeartbeat, ServerUsage
 from dsrun.net.messages.status import (
+    CacheStats,
+    CacheUse,
     DispatcherInfo,
     DispatcherStats,
     Report,
@@ -31,6 +33,7 @@ class Sources:
     heartbeats: Mapping[int, AgentHeartbeat]  # By rank.
     windows: Mapping[str, RateWindow]  # By a worker's incarnation.
     epochs: Epochs
+    caches: Mapping[str, Sequence[CacheUse]] = dataclasses.field(default_factory=dict)
 
     def heartbeat(self, rank: int | None) -> AgentHeartbeat:
         return (None if rank is None else self.heartbeats.get(rank)) or AgentHeartbeat()
@@ -53,7 +56,23 @@ def report(
             worker.elements_per_s = worker.bytes_per_s = worker.making = worker.sending = None
     verdict = bottleneck.judge(status.state, workers, trainers, len(dispatchers))
     figures = {"dispatchers": dispatchers, "workers": workers, "trainers": trainers}
-    return extend(status, Report, **figures, verdict=verdict, time=round(time.time(), 3))
+    whole = extend(status, Report, **figures, verdict=verdict, time=round(time.time(), 3))
+    whole.caches = _caches(sources.caches)
+    return whole
+
+
+def _caches(by_worker: Mapping[str, Sequence[CacheUse]]) -> list[CacheStats]:
+    caches: dict[str, CacheStats] = {}
+    for uses in by_worker.values():
+        for use in uses:
+            total = caches.setdefault(use.name, CacheStats(use.name, workers=0, hit_rate=None))
+            total.size_bytes += use.size_bytes
+            total.hits, total.misses = total.hits + use.hits, total.misses + use.misses
+            if total.hits or total.misses:
+                total.hit_rate = round(total.hits / (total.hits + total.misses), 3)
+        for name in {use.name for use in uses}:
+            caches[name].workers += 1
+    return [caches[name] for name in sorted(caches)]
 
 
 def _dispatcher(info: DispatcherInfo, heartbeat: AgentHeartbeat) -> DispatcherStats:

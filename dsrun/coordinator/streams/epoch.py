@@ -114,6 +114,10 @@ class Epoch:
             if part.is_live and not (part.is_draining or part.is_waiting_heir)
         ]
 
+    def rank_of(self, part: int) -> int | None:
+        worker = self.parts[part].worker
+        return worker.rank if worker else None
+
     def has_work_for(self, part: Part) -> bool:
         owed = any(allocator.is_owed_by(part.number) for allocator in self.allocators.values())
         return not part.loss and (owed or not part.is_draining)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import secrets
 
+from dsrun.coordinator.streams.homes import Homes
 from dsrun.errors import ConfigError, DsrunError, PipelineError, ServiceUnavailableError
 from dsrun.net.messages.trainers import Seeds, StreamSpec
 
@@ -37,6 +38,7 @@ class Run:
     members: list[Member]  # By rank.
     seeds: Seeds
     id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
+    homes: dict[int, Homes] = dataclasses.field(default_factory=dict)  # By gate.
 
     @property
     def is_deserted(self) -> bool:

@@ -11,8 +11,10 @@ from dsrun.coordinator.registry import Registry
 from dsrun.coordinator.sessions import Peer
 from dsrun.coordinator.streams.epoch import Epoch, Part
 from dsrun.coordinator.streams.epochs import Epochs
+from dsrun.coordinator.streams.homes import Homes
 from dsrun.coordinator.streams.split_allocator import SplitAllocator
 from dsrun.net.messages import Handler
+from dsrun.net.messages.status import CacheUse
 from dsrun.net.messages.workers import (
     STOCK_JOB,
     BeginTask,
@@ -46,6 +48,7 @@ class RunnerCalls:
         self._epochs = epochs
         self._registry = registry
         self.windows: dict[str, RateWindow] = {}  # Each worker's totals, by its incarnation.
+        self.caches: dict[str, list[CacheUse]] = {}  # Likewise.
 
     def handlers(self) -> list[Handler]:
         return [
@@ -94,6 +97,9 @@ class RunnerCalls:
             epoch.allocators[call.gate] = SplitAllocator(
                 call.sizes, epoch.floors.get(call.gate), is_exact=epoch.stream.is_exact
             )
+            if call.is_cached:
+                homes = epoch.run.homes.setdefault(call.gate, Homes())
+                epoch.allocators[call.gate].send_home(homes, epoch.rank_of)
         available = epoch.dealt_to() or [part.number]
         return epoch.allocators[call.gate].enter(
             part.number, call, available, is_draining=part.is_draining
@@ -103,7 +109,11 @@ class RunnerCalls:
         found = self._find(call.task, call.incarnation)
         if not found or found[1].is_draining or call.gate not in found[0].allocators:
             return None
-        return found[0].allocators[call.gate].claim(found[1].number, self._registry.clock())
+        return (
+            found[0]
+            .allocators[call.gate]
+            .claim(found[1].number, self._registry.clock(), keeps=call.keeps)
+        )
 
     async def _has_work(self, peer: Peer, call: HasWork) -> bool:
         found = await self._find_or_add(call.task, call.incarnation)
@@ -166,6 +176,8 @@ class RunnerCalls:
         if incarnation not in self.windows:
             self.windows[incarnation] = RateWindow()
             peer.on_close(lambda: self.windows.pop(incarnation, None))
+            peer.on_close(lambda: self.caches.pop(incarnation, None))
+        self.caches[incarnation] = heartbeat.caches
         totals = msgspec.structs.asdict(heartbeat.totals)
         self.windows[incarnation].add(self._registry.clock(), totals)
         return Ended(

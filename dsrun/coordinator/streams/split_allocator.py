@@ -6,8 +6,9 @@ import bisect
 import collections
 import dataclasses
 import secrets
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
+from dsrun.coordinator.streams.homes import Homes
 from dsrun.net.messages.workers import Deal, EnterGate, GateSizes
 
 # How long a split should keep a worker busy. Shorter splits cost more calls, and longer ones leave
@@ -15,6 +16,7 @@ from dsrun.net.messages.workers import Deal, EnterGate, GateSizes
 _SPLIT_S = 0.1
 _MOST_CLAIMS_PER_S = 2000
 _LARGEST_SPLIT = 1 << 16
+_DEALT_HOMES = 16  # Splits for each part.
 _BEYOND_THE_END = 1 << 62
 
 
@@ -55,6 +57,11 @@ class SplitAllocator:
         self._low = (0, 0) if is_exact else (_BEYOND_THE_END, 0)
         self._left_out: dict[int, int] = {}  # By pass.
         self._splits: dict[int, collections.deque[tuple[int, int, int]]] = {}  # With their passes.
+        self._homes: tuple[Homes, Callable[[int], int | None]] | None = None
+
+    def send_home(self, homes: Homes, rank_of: Callable[[int], int | None]) -> None:
+        """For a gate before a cache: each pass begins with the splits that the workers have."""
+        self._homes = homes, rank_of
 
     def first_of(self, part: int) -> tuple[int, int]:
         """The pass and the position before which a part that has not begun will get nothing."""
@@ -75,6 +82,8 @@ class SplitAllocator:
             if is_draining and self._newest >= 0:
                 return None
             self._newest, self._next = number, self._dealt_each * len(available)
+            if not call.left_out and self._deal_homes(available):
+                available = []
             if available != self._dealt_to[-1]:
                 self._first_passes.append(number)
                 self._dealt_to.append(available)
@@ -90,6 +99,28 @@ class SplitAllocator:
             splits=[split[1:] for split in self._splits.get(part, ()) if split[0] == number],
         )
 
+    def _deal_homes(self, available: list[int]) -> bool:
+        if not self._homes:
+            return False
+        (homes, rank_of), number = self._homes, self._newest
+        parts = {rank: part for part in available if (rank := rank_of(part)) is not None}
+        if not parts:
+            return False
+        # One that has yet to enter its first pass may be slow to start, but is behind all the same.
+        begun = {rank: self._progress.get(part, _PartProgress()) for rank, part in parts.items()}
+        lags = {rank: number - progress.passes for rank, progress in begun.items()}
+        # Later passes keep these shares, so the luck of the start must not decide them alone.
+        wanted = max(
+            self._dealt_each, min(self._total // (2 * len(parts)), _DEALT_HOMES * 8 * self._unit)
+        )
+        units = min(-(-wanted // (_DEALT_HOMES * self._unit)), self._most_units)
+        size = units * self._unit
+        for rank, splits in homes.deal(lags, size, min(wanted // size, 4 * _DEALT_HOMES)).items():
+            own = self._splits.setdefault(parts[rank], collections.deque())
+            own.extend((number, *split) for split in splits)
+        self._next = homes.stop
+        return True
+
     def _deal_index(self, number: int) -> int:
         return bisect.bisect_right(self._first_passes, number) - 1
 
@@ -100,7 +131,7 @@ class SplitAllocator:
         is_dealt = begun <= self._newest and any(part in parts for parts in later)
         return is_dealt or any(split[0] >= begun for split in self._splits.get(part, ()))
 
-    def claim(self, part: int, now: float) -> tuple[int, int]:
+    def claim(self, part: int, now: float, *, keeps: bool = False) -> tuple[int, int]:
         """The next free split. It may lie past the stream's end, which only the runner sees."""
         progress = self._progress[part]
         if progress.passes - 1 < self._newest:
@@ -118,6 +149,8 @@ class SplitAllocator:
         if self._is_exact:
             splits = self._splits.setdefault(part, collections.deque())
             splits.append((self._newest, first, self._next))
+        if keeps and self._homes and (rank := self._homes[1](part)) is not None:
+            self._homes[0].note(first, self._next, rank)
         return first, self._next
 
     def bequeath(self, part: int, heir: int) -> None:

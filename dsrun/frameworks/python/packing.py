@@ -57,8 +57,8 @@ class Packer:
             payload, inventory = self._pack(task)
         if len(payload.data) > _LARGE_BYTES:
             self._warn(
-                "%s takes %d MB as a pickle, and each worker gets a copy. Load the data in the "
-                "workers, or map it from a file, as with np.load(path, mmap_mode='r').",
+                "%s takes %d MB as a pickle, and each worker gets a copy. Keep the data in "
+                "NumPy arrays or tensors, of which a host has one copy, or load it in the workers.",
                 len(payload.data) >> 20,
             )
         if inventory.warns_of_shared_memory:
@@ -71,11 +71,12 @@ class Packer:
     def _pack(self, task: PythonTask) -> tuple[TaskPayload, _Inventory]:
         inventory = _Inventory(task.copies_global_generators)
         parts = Settings(with_torch=self._template == templates.TORCH), task, inventory
-        data = pickles.dumps(parts, self._key, inventory.reduce, self._what)
+        apart: list[memoryview] = []
+        data = pickles.dumps(parts, self._key, inventory.reduce, self._what, apart)
         chosen = self._template or inventory.template
         preload = _preload(inventory.modules) if chosen != templates.SHARDS else None
         codec, shared = ObjectCodec(inventory.classes), inventory.memory.shared
-        return TaskPayload(chosen, data, codec, inventory.files, shared, preload), inventory
+        return TaskPayload(chosen, data, codec, inventory.files, shared, preload, apart), inventory
 
     def _warn(self, text: str, *values: object) -> None:
         if text not in self._warned:

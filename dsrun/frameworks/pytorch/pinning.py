@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from dsrun.frameworks.pytorch import private
@@ -14,13 +15,25 @@ from dsrun.frameworks.pytorch import private
 def pinner(pin_memory: bool) -> Callable[[Any], Any] | None:
     """Call it in the trainer's thread, which knows the device."""
     if pin_memory and torch.cuda.is_available():
-        return functools.partial(_pin, torch.cuda.set_device, torch.cuda.current_device())
+        return _Pinner(torch.cuda.set_device, torch.cuda.current_device())
     other = getattr(torch, "accelerator", None)
     if pin_memory and other and other.is_available():
-        return functools.partial(_pin, other.set_device_index, other.current_device_index())
+        return _Pinner(other.set_device_index, other.current_device_index())
     return None
 
 
-def _pin(set_device: Callable[[int], None], device: int, batch: Any) -> Any:
-    set_device(device)  # Or this thread would take memory on GPU 0, from every rank.
-    return private.pin_memory(batch)
+@dataclasses.dataclass(frozen=True)
+class _Pinner:
+    """Without `set_device`, its thread would take memory on GPU 0, from every rank."""
+
+    set_device: Callable[[int], None]
+    device: int
+
+    def __call__(self, batch: Any) -> Any:
+        self.set_device(self.device)
+        return private.pin_memory(batch)
+
+    def allocate(self, size: int) -> np.ndarray:
+        """To receive into. Only torch's allocator knows when a copy to the device has ended."""
+        self.set_device(self.device)
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()

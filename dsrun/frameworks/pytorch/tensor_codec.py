@@ -55,7 +55,11 @@ def _reduction(raw: Any, like: torch.Tensor) -> Any:
 def _tensor(raw: Any, dtype: str, shape: tuple[int, ...], stride: tuple[int, ...]) -> torch.Tensor:
     if len(raw) == 0:
         return torch.empty_strided(shape, stride, dtype=getattr(torch, dtype), device="cpu")
-    flat = torch.frombuffer(raw, dtype=getattr(torch, dtype))
+    kind, pinned = getattr(torch, dtype), getattr(raw, "base", None)
+    is_pinned = isinstance(pinned, torch.Tensor)  # Its own storage keeps it safe during a copy.
+    flat = (
+        pinned.view(kind) if pinned is not None and is_pinned else torch.frombuffer(raw, dtype=kind)
+    )
     # detach() hides that this is a view, on which torch forbids some operations.
     return (flat.clone() if len(raw) < SMALL_BYTES else flat).as_strided(shape, stride).detach()
 

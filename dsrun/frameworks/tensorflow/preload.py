@@ -6,5 +6,8 @@ unseeded operations take their seeds from, and every runner would then draw the 
 
 from dsrun.frameworks.tensorflow.runner import segments, tasks, urls
 from dsrun.frameworks.tensorflow.stock import servers
+from dsrun.worker import memory
+
+memory.share_arenas()
 
 __all__ = ["segments", "servers", "tasks", "urls"]

@@ -30,6 +30,7 @@ with needing("TensorFlow", tf.__version__):
     from tensorflow.python.framework import composite_tensor, config, errors_impl, op_def_registry
     from tensorflow.python.ops import gen_dataset_ops, script_ops
     from tensorflow.python.saved_model import nested_structure_coder
+    from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
     TensorProto = tensor_pb2.TensorProto
     DatasetOptions = dataset_options_pb2.Options
@@ -203,6 +204,11 @@ def worker_error(code: int, message: str) -> Exception:
     if kind is tf.errors.OutOfRangeError:  # Callers would take it for the end of the data.
         kind = tf.errors.InvalidArgumentError
     return kind(None, None, message)
+
+
+def parse_trace(serialized: bytes) -> Any:
+    """What TensorFlow's profiler has written."""
+    return xplane_pb2.XSpace.FromString(serialized)
 
 
 def port_of(server: Any) -> int:

@@ -10,7 +10,9 @@ from msgspec import Struct
 
 from dsrun.net.messages import Message
 from dsrun.net.messages.forks import Preload
+from dsrun.net.messages.status import ProfileEntry
 from dsrun.net.messages.trainers import Marks, Receipt
+from dsrun.net.messages.workers import GateSizes
 
 
 class Layout(Struct, omit_defaults=True):
@@ -53,10 +55,29 @@ class CheckedFiles(Message):
     unreadable: Optional[str]
 
 
+class OpenProfile(Message):
+    """Opens a channel on which the worker says where its runners' time goes in the next seconds."""
+
+    seconds: float
+
+
+class Profiled(Message):
+    """The answer."""
+
+    entries: list[ProfileEntry]
+
+
 class OpenStream(Message):
     """Opens a channel to the runner of a tf.data job. StartTask follows."""
 
     job: str
+
+
+class CacheSpec(Struct):
+    """A cache that workers keep, and the gates before it, by their numbers."""
+
+    name: str
+    gates: dict[int, GateSizes]
 
 
 class Tracing(Struct):
@@ -68,6 +89,15 @@ class Tracing(Struct):
     rows_place: int = 0  # Where a pack has one label: the digit that numbers its rows.
     folder: str = ""  # Of relative paths.
     head_files: list[str] = []
+    caches: list[CacheSpec] = []
+
+
+class ConstantValue(Message):
+    """One of a graph's large constants. As the answer to NeedConstant, its content follows."""
+
+    dtype: int
+    shape: list[int]
+    size_bytes: int
 
 
 class StartTask(Message):
@@ -78,7 +108,7 @@ class StartTask(Message):
     packing: str
     compression: Optional[str]
     trainer_id: str
-    constants: list[str]
+    constants: dict[str, ConstantValue]
     modules: dict[str, str]  # That load the operations which are not TensorFlow's own.
     tracing: Tracing
 
@@ -87,13 +117,6 @@ class NeedConstant(Message):
     """The runner lacks one of the graph's large constants."""
 
     name: str
-
-
-class ConstantValue(Message):
-    """The answer to NeedConstant. The content follows."""
-
-    dtype: int
-    shape: list[int]
 
 
 class Credit(Message):
@@ -136,11 +159,34 @@ class RunnerStarted(Message):
     previous_returncode: Optional[int]
 
 
+class Manifest(Struct):
+    """A payload's blobs, by name and size. Each of its buffers is a blob, an offset and a size."""
+
+    blobs: list[tuple[str, int]] = []
+    buffers: list[tuple[int, int, int]] = []
+
+
 class LoadTask(Message):
-    """Gives a loader's runner a task. The payload follows. Of earlier tasks, `keep` stay."""
+    """Gives a loader's runner a task. Of earlier tasks, `keep` stay.
+
+    The payload's data follows. If that is empty, the last buffer of the manifest has it.
+    """
 
     task: int
     keep: list[int]
+    manifest: Manifest
+
+
+class NeedBlob(Message):
+    """The runner's host lacks one of the manifest's blobs."""
+
+    number: int
+
+
+class BlobContent(Message):
+    """The answer to NeedBlob. The bytes follow."""
+
+    proof: str
 
 
 class NeedFile(Message):

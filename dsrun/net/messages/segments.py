@@ -19,13 +19,14 @@ class SegmentSpec(Struct):
     may_vary: bool  # A second run of a lane may give other elements.
     is_per_epoch: bool  # Its graph has seeds, or Python code whose copy starts anew.
     width: int  # How many inputs it works on at once. -1 stands for one on each core.
+    cache: str = ""  # The name of the cache() for whose sake its answers are kept.
 
 
 class Segments(Struct):
     """The payload. `modules` loads the operations that are not TensorFlow's own."""
 
     specs: list[SegmentSpec]
-    constants: dict[str, tuple[ConstantValue, bytes]]
+    constants: dict[str, ConstantValue]  # The payload's buffers have their contents.
     modules: dict[str, str]
     compression: Optional[str]
 
@@ -49,6 +50,7 @@ class Ask(Struct, tag=True):
     count: int = 0
     first_checksum: Optional[int] = None  # Of the lane's first element, once that is known.
     stamps: list[int] = []  # Of the files that the lane has opened, as far as that is known.
+    keeps: bool = False  # Later passes will ask for the same.
 
 
 class Made(Struct, tag=True):
@@ -63,3 +65,4 @@ class Made(Struct, tag=True):
     checksums: Optional[tuple[int, int, int]] = None
     stamps: list[int] = []
     changed: str = ""  # A file that is not as it was, for which the lane has ended early.
+    is_kept: bool = False

@@ -140,6 +140,48 @@ class TrainerStats(TrainerInfo, kw_only=True):
     waiting_is_exact: bool = False
 
 
+class CacheUse(Struct):
+    """A pipeline's cache(). `hits` and `misses` count elements, since the job began."""
+
+    name: str
+    size_bytes: int = 0
+    hits: int = 0
+    misses: int = 0
+
+
+class CacheStats(CacheUse, kw_only=True):
+    """The same over all `workers` that have a share of it."""
+
+    workers: int
+    hit_rate: Optional[float]
+
+
+class ProfileEntry(Struct):
+    """The time that a runner's threads have spent in one place of one step."""
+
+    step: str
+    detail: str
+    computing_s: float = 0.0
+    waiting_s: float = 0.0
+
+
+class StepProfile(Struct):
+    """A step's `share` of the time, and the share of that in which it was `computing`."""
+
+    step: str
+    share: float
+    computing: float
+    mostly_in: str
+
+
+class Profile(Struct):
+    """What `status --profile` adds to the report."""
+
+    seconds: float
+    workers: int
+    steps: list[StepProfile]
+
+
 class Verdict(Struct, frozen=True):
     """What limits the trainers. `more_workers` is None where it can't be estimated."""
 
@@ -158,6 +200,7 @@ class Report(Status, kw_only=True):
     trainers: Sequence[TrainerStats]
     verdict: Verdict
     time: float
+    caches: Sequence[CacheStats] = ()
 
 
 class GetStatus(Call[Status]):

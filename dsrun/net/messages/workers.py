@@ -5,6 +5,7 @@ from typing import Optional
 from msgspec import Struct
 
 from dsrun.net.messages import Call, Message, Reply
+from dsrun.net.messages.status import CacheUse
 from dsrun.net.messages.trainers import Marks, Receipt
 
 STOCK_JOB = "stock"  # Stands for all jobs that TensorFlow's own worker runs.
@@ -18,6 +19,12 @@ class Totals(Message):
     bytes: float = 0
     making_s: float = 0
     sending_s: float = 0
+
+
+class CacheReport(Message):
+    """A runner's caches."""
+
+    caches: list[CacheUse]
 
 
 class Ended(Struct):
@@ -34,6 +41,7 @@ class WorkerHeartbeat(Call[Ended]):
     jobs: list[str]
     tasks: list[str]
     totals: Totals
+    caches: list[CacheUse] = []
 
 
 class RunnerEnded(Call[None]):
@@ -77,7 +85,7 @@ class Deal(Struct):
     slots: int
     dealt: int
     seed: int
-    splits: list[tuple[int, int]] = []  # That it has inherited.
+    splits: list[tuple[int, int]] = []  # That it has inherited, or has cached.
 
 
 class GateSizes(Struct):
@@ -96,12 +104,14 @@ class EnterGate(TaskCall[Optional[Deal]]):
     number: int
     sizes: GateSizes
     left_out: int = 0  # How many positions of this pass the base has.
+    is_cached: bool = False
 
 
 class ClaimSplit(TaskCall[Optional[tuple[int, int]]]):
     """Asks for the next free range of positions."""
 
     gate: int
+    keeps: bool = False  # It has room to cache what comes of them.
 
 
 class HasWork(TaskCall[bool]):

@@ -34,7 +34,8 @@ def remotely(service):
 
 def pickled_bytes(service, value):
     task = BatchTask(value, list, True, False)
-    return len(packing.Packer("it", service.config.key).pack(task).data)
+    payload = packing.Packer("it", service.config.key).pack(task)
+    return len(payload.data) + sum(buffer.nbytes for buffer in payload.buffers)
 
 
 def mapped_paths():
@@ -125,8 +126,14 @@ def test_windows_travel_as_their_base_and_a_small_part_as_itself(service, remote
 
 def test_a_large_pickle_and_shared_memory_are_warned_of_once(service, monkeypatch, caplog):
     monkeypatch.setattr(packing, "_LARGE_BYTES", 1 << 20)
-    loader = dsrun.DataLoader(torch.ones(2, 300_000).share_memory_(), compute_config=service.config)
-    assert [batch.sum() for _ in range(2) for batch in loader] == [300_000] * 4
+    samples = [
+        (row, bytes([n]) * (1 << 20)) for n, row in enumerate(torch.ones(2, 9).share_memory_())
+    ]
+    loader = dsrun.DataLoader(samples, compute_config=service.config, collate_fn=list)
+    assert [(row.sum(), text[-1]) for _ in range(2) for ((row, text),) in loader] == [
+        (9, 0),
+        (9, 1),
+    ] * 2
     large, shared = caplog.messages
     assert "The dataset takes 2 MB as a pickle" in large
     assert "The dataset holds shared memory" in shared

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import re
 import types
 
 import numpy as np
@@ -27,7 +28,7 @@ def counts(monkeypatch):
 
     def noting(self, inlet, batch, size_bytes):
         seen.append(batch.count)
-        deliver(self, inlet, batch, size_bytes)
+        return deliver(self, inlet, batch, size_bytes)
 
     monkeypatch.setattr(PrefetchBuffer, "deliver", noting)
     return seen
@@ -62,6 +63,38 @@ def test_packs_are_cut_so_that_ranks_stay_equal(service):
     shares = in_parallel(rows_of, sent)
     assert [len(share) for share in shares] == [ROWS // 3] * 3
     assert len({*itertools.chain(*shares)} & {*rows_of(from_memory())}) == ROWS // 3 * 3
+
+
+def of_open_shape():
+    def sentence(i):
+        return i, tf.range(i % 9), tf.strings.as_string(i)
+
+    batches = Dataset.range(1600).map(sentence).padded_batch(4)
+    return batches.map(lambda i, tokens, text: (i, tokens, text, tf.ragged.range(i % 3), 0.5))
+
+
+def test_batches_of_open_shape_travel_in_packs(send, counts):
+    assert sorted(listed(send(of_open_shape(), ordered=False))) == listed(of_open_shape())
+    assert max(counts) > 1
+
+
+def test_such_packs_are_cut_for_ranks_and_for_a_state(send):
+    def ranks():
+        shared = {"size": 3, "reuse_dataset": True, "round_robin": True}
+        return [send(of_open_shape().take(399), rank=rank, **shared) for rank in range(3)]
+
+    sent, resumed = ranks(), ranks()
+    before = in_parallel(lambda one: listed(itertools.islice(one, 77)), sent)
+    for old, new in zip(sent, resumed):
+        new.load_state_dict(old.state_dict())
+    after = in_parallel(listed, resumed)
+    assert list(map(len, after)) == [133 - 77] * 3
+    assert sorted(itertools.chain(*before, *after)) == listed(of_open_shape().take(399))
+
+
+def test_cheap_batches_are_made_before_the_gate():
+    text = dsrun.explain(Dataset.range(10**9).shuffle(10**4).batch(1000))
+    assert re.search(r"^batch +every worker", text, re.MULTILINE)
 
 
 def test_nothing_is_packed_without_optimize(service, counts):

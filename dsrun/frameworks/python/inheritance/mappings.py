@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsrun.net import payload
+from dsrun.net.shared_memory import NAME_PREFIX
 
 _LINE = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) (....) ([0-9a-f]+) \S+ \d+ +(/.*)$", re.MULTILINE)
-_LIBRARY = re.compile(r"\.so(\.|$)")
+_NO_USERS = re.compile(rf"\.so(\.|$)|^/memfd:{NAME_PREFIX}")  # Libraries, and dsrun's own memory.
 
 
 class Mapping(NamedTuple):
@@ -48,7 +49,7 @@ class Mappings:
     def _all(self) -> list[Mapping]:
         found: list[Mapping] = []
         for start, end, rights, offset, name in _LINE.findall(Path("/proc/self/maps").read_bytes()):
-            if not _LIBRARY.search(path := os.fsdecode(name)):
+            if not _NO_USERS.search(path := os.fsdecode(name)):
                 size = os.path.getsize(path) if os.path.isfile(path) else None
                 span, flags = (int(start, 16), int(end, 16)), (b"w" in rights, b"s" in rights)
                 found.append(Mapping(*span, *flags, int(offset, 16), path, size))

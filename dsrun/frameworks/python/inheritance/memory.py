@@ -91,7 +91,9 @@ class MemoryReducer:
             if mapping and (block := self._mapped(mapping, tensor)):
                 reduction = _storage_in, (block, address - mapping.start, size)
             else:
-                raw = (ctypes.c_ubyte * size).from_address(address)
+                raw: Any = (ctypes.c_ubyte * size).from_address(address)
+                # It may be read long after now, and resize_() frees a storage's memory.
+                raw.is_in_place = lambda: (storage.data_ptr(), storage.nbytes()) == (address, size)
                 reduction = _storage_of, (pickle.PickleBuffer(raw),)
                 if mapping and mapping.is_shared:
                     self.shared.append(tensor)
@@ -179,9 +181,10 @@ def _storage_in(memory: Any, offset: int, size: int) -> Any:
     return flat.untyped_storage()
 
 
-def _storage_of(content: bytearray) -> Any:
-    """A copy, because the dataset may resize it."""
-    return _storage_in(content, 0, len(content)).clone()
+def _storage_of(content: bytearray | memoryview) -> Any:
+    """A small one is copied, because the dataset may resize it. A large one lies in a blob."""
+    storage = _storage_in(content, 0, len(content))
+    return storage if isinstance(content, memoryview) else storage.clone()
 
 
 def _tensor(storage: Any, dtype: Any, *layout: Any) -> Any:

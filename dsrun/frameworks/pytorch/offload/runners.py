@@ -40,7 +40,7 @@ class LoaderRunners:
         self._target = LoaderTarget(config, None, None)
         self._packer = Packer("the dataset", config.key, templates.TORCH)
         self._stream: SplitStream | None = None
-        self._refused: bytes | None = None  # The payload that no runner could load.
+        self._refused: bytes | None = None  # The pickle that no runner could load.
 
     def try_open(self, loader: Any, state_every: int = 0) -> SplitStream | None:
         """None where the loader must stay local. That is known before any number is drawn."""

@@ -35,7 +35,7 @@ _FUNCTIONS = (
 
 def token(held: Node, dtype: tf.DType = tf.int64) -> Node:
     """Unlike the array's own tensor, this keeps it alive when it is copied into a batch."""
-    return make("OptionalFromValue", held, Toutput_types=[dtype])
+    return stages.held([held], [dtype])
 
 
 def like(column: Node, dtype: tf.DType, value: Node) -> Node:

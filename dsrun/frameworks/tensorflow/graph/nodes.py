@@ -22,7 +22,7 @@ _ARGUMENT = "_Argument"
 _OUTPUT = "_Output"
 _STATEFUL = (
     "PyFunc", "StatefulPartitionedCall", "IteratorGetNextSync", "Timestamp", "AssignVariableOp",
-    "If", "DatasetFromGraph", "AssignAddVariableOp", "DummySeedGenerator",
+    "If", "DatasetFromGraph", "AssignAddVariableOp", "DummySeedGenerator", "EagerPyFunc",
 )  # fmt: skip
 
 

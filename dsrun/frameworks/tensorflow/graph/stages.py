@@ -71,12 +71,28 @@ def row_of(tensor: Node, dtype: tf.DType, row: Node) -> Node:
     return make("GatherV2", tensor, row, const(0), Tparams=dtype, Tindices=tf.int64, Taxis=tf.int64)
 
 
+def held(parts: Sequence[Node], types: Sequence[tf.DType]) -> Node:
+    """A scalar that refers to these tensors. Copying it into a batch does not copy them."""
+    return make("OptionalFromValue", *parts, Toutput_types=list(types))
+
+
+def taken_out(holder: Node, types: Sequence[tf.DType]) -> list[Node]:
+    """The reverse of `held`."""
+    values = make("OptionalGetValue", holder, **signature([tf.TensorSpec(None, t) for t in types]))
+    return [values[index] for index in range(len(types))]
+
+
 def callback(
     token: str, arguments: Sequence[tuple[Node, tf.DType]], results: Sequence[tf.DType]
 ) -> Node:
     """A call of the Python function that the running process has under `token`."""
     nodes = [node for node, _ in arguments]
     return make("PyFunc", *nodes, token=token, Tin=[t for _, t in arguments], Tout=list(results))
+
+
+def eager_callback(token: str, arguments: Captured, results: Sequence[tf.DType]) -> Node:
+    """The same for a function that takes and gives tensors, which are never copied."""
+    return dataclasses.replace(callback(token, arguments, results), op="EagerPyFunc")
 
 
 def after(effect: Node, tensor: Node, dtype: tf.DType) -> Node:

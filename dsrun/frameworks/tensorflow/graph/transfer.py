@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph import stages, tensors
-from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, make, signature
+from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, const, make, signature, types_of
 
-# A message costs about as much as copying 500 KB, so small elements travel in packs. A worker makes
-# TIMED ones from what comes within a few milliseconds. PLANNED ones are batches in the graph.
-TIMED, PLANNED = "timed", "planned"
+# A message costs about as much as copying 500 KB, so elements travel in packs. A worker makes TIMED
+# ones of the small rows that come within a few milliseconds, and FLAT ones likewise of elements of
+# any shape (see arrays.flattened). PLANNED ones are batches in the graph.
+TIMED, FLAT, PLANNED = "timed", "flat", "planned"
 PACK_BYTES = 1 << 20
 _SMALL_BYTES = 32 * 1024
 
@@ -29,6 +30,10 @@ def may_be_packed(specs: Specs) -> bool:
     return flat and element_bytes(specs) <= _SMALL_BYTES
 
 
+def may_be_flattened(specs: Specs) -> bool:
+    return all(spec.shape.rank is not None for spec in specs if tensors.is_plain(spec.dtype))
+
+
 @dataclasses.dataclass(frozen=True)
 class Transfer:
     """How the elements of one stream are turned into arrays, and back."""
@@ -40,7 +45,16 @@ class Transfer:
     @property
     def carriers(self) -> list[tf.DType]:
         """The types of a batch's arrays."""
-        return [s.dtype if self._goes_as_it_is(s) else tf.string for s in self.specs]
+        types = types_of(self.rows)
+        if self.packing != FLAT:
+            return types
+        numbers = [dtype for dtype in types if dtype != tf.string]
+        return [*numbers, tf.int64, *[tf.string] * types.count(tf.string)]
+
+    @property
+    def whole(self) -> int:
+        """As in a Batch."""
+        return sum(map(self._goes_as_it_is, self.specs)) if self.packing == FLAT else 0
 
     @property
     def rows(self) -> list[tf.TensorSpec]:
@@ -49,7 +63,7 @@ class Transfer:
 
     def _goes_as_it_is(self, spec: tf.TensorSpec) -> bool:
         """The others are serialized, which makes each a scalar that can be stacked."""
-        if not self.packing:
+        if self.packing in ("", FLAT):
             return tensors.is_plain(spec.dtype)
         # An open shape has None for its size, and TensorFlow's unbatch crashes on a size of 0.
         is_dense = tensors.is_plain(spec.dtype) or spec.dtype == tf.string
@@ -73,10 +87,38 @@ class Transfer:
         """
         if not self.packing:
             return finish(stages.mapped(batches, self.specs, lambda *parts: self.restoring(parts)))
-        # Only the cardinality that unbatch derives looks at this declared size of a pack.
-        stacked = [tf.TensorSpec([1, *spec.shape], spec.dtype) for spec in self.rows]
-        packs = finish(stages.mapped(batches, stacked, lambda *parts: parts))
-        return self.restored(make("UnbatchDataset", packs, **signature(self.rows)))
+        if self.packing == FLAT:
+            return self._unflattened(batches, finish)
+        return self.restored(_unpacked(batches, self.rows, lambda *parts: parts, finish))
+
+    def _unflattened(self, packs: Node, finish: Callable[[Node], Node]) -> Node:
+        numbers, whole = [spec for spec in self.rows if spec.dtype != tf.string], self.whole
+        widths = [1, *(width for spec in numbers for width in (1, 1, spec.shape.rank))]
+        rows = [tf.TensorSpec([], tf.variant)] * whole + [tf.TensorSpec([sum(widths)], tf.int64)]
+        rows += [stages.TEXT] * (len(self.specs) - whole)
+
+        def spread(*parts: Node) -> list[Node]:
+            """Each row gets a reference to the runs, and no copy."""
+            count = stages.size_of(parts[whole], tf.int64)
+            shape = make("Pack", count, N=1, T=tf.int64)
+            held = (stages.held([run], [spec.dtype]) for run, spec in zip(parts, numbers))
+            filled = [make("Fill", shape, one, T=tf.variant, index_type=tf.int64) for one in held]
+            return [*filled, *parts[whole:]]
+
+        def cut_out(*parts: Node) -> list[Node]:
+            split = {"num_split": len(widths), "T": tf.int64, "Tlen": tf.int64}
+            table = make("SplitV", parts[whole], const(widths), const(0, tf.int32), **split)
+            arrays = []
+            for index, spec in enumerate(numbers):
+                start, size, shape = (table[3 * index + field] for field in (1, 2, 3))
+                (run,) = stages.taken_out(parts[index], [spec.dtype])
+                values = make("Slice", run, start, size, T=spec.dtype, Index=tf.int64)
+                arrays.append(make("Reshape", values, shape, T=spec.dtype, Tshape=tf.int64))
+            plain, strings = iter(arrays), iter(parts[whole + 1 :])
+            carried = [next(plain if self._goes_as_it_is(s) else strings) for s in self.specs]
+            return self.restoring(carried)
+
+        return stages.mapped(_unpacked(packs, rows, spread, finish), self.specs, cut_out)
 
     def restored(self, rows: Node) -> Node:
         """The reverse of `sending`."""
@@ -92,3 +134,9 @@ class Transfer:
             part if self._goes_as_it_is(spec) else convert(part, spec.dtype)
             for part, spec in zip(parts, self.specs)
         ]
+
+
+def _unpacked(packs: Node, rows: Specs, body: stages.Body, finish: Callable[[Node], Node]) -> Node:
+    # Only the cardinality that unbatch derives looks at this declared size of a pack.
+    stacked = [tf.TensorSpec([1, *spec.shape], spec.dtype) for spec in rows]
+    return make("UnbatchDataset", finish(stages.mapped(packs, stacked, body)), **signature(rows))

@@ -1,8 +1,9 @@
-"""cache(): workers keep nothing between epochs, so each cache is removed or moved."""
+"""cache(): each is taken out of the graph, and kept by the workers or else by the trainer."""
 
 from __future__ import annotations
 
 import dataclasses
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -13,6 +14,7 @@ from dsrun.frameworks.tensorflow.plan.operations import (
     STOP_EARLY,
     Kind,
     is_a,
+    is_dataset,
     kind_of,
     sources_of,
     stem,
@@ -22,6 +24,9 @@ _PASS_ERRORS = (
     Kind.MAP, Kind.ELEMENTWISE, Kind.EXPAND, Kind.SHUFFLE, Kind.REPEAT, Kind.HINT, Kind.CACHE,
     Kind.CONCATENATE, Kind.IGNORE_ERRORS,
 )  # fmt: skip
+
+_FREE = ("Range", "TensorSlice", "Tensor", "List", "Shuffle", "Batch", "Take", "Skip", "Shard",
+         "Zip", "Repeat", "Prefetch", "AssertCardinality")  # fmt: skip
 
 
 def file_of(cache: Node) -> bytes:
@@ -99,6 +104,13 @@ def detached(cache: Node) -> Node:
     return cache.with_inputs({2: make("DummyMemoryCache")}) if len(cache.inputs) > 2 else cache
 
 
+class Wanted(NamedTuple):
+    """A cache that saves work. The status shows its `name`."""
+
+    node: str
+    name: str
+
+
 @dataclasses.dataclass
 class Resolved:
     """A pipeline without its caches, and the names of the nodes that this affected."""
@@ -106,11 +118,12 @@ class Resolved:
     root: Node
     frozen: set[str]  # Nodes whose first outcome a cache would have kept.
     removed: set[str]
+    wanted: dict[str, str]  # Those of them that save work, by the name of the node before each.
 
 
 def resolve(root: Node, functions: Functions, divided: bool) -> Resolved:
     """Remove the caches of a `divided` pipeline. Workers that run all of it keep them in memory."""
-    resolved = Resolved(root, set(), set())
+    resolved = Resolved(root, set(), set(), {})
 
     def change(node: Node) -> Node:
         if kind_of(node.op) is not Kind.CACHE:
@@ -122,8 +135,23 @@ def resolve(root: Node, functions: Functions, divided: bool) -> Resolved:
             resolved.frozen |= {other.name for other in walk(node)}
             if divided or file_of(node):
                 resolved.removed.add(node.name)
+                if not all(is_a(n, *_FREE) for n in filter(is_dataset, walk(node.inputs[0]))):
+                    resolved.wanted[node.inputs[0].name] = node.name
                 return node.inputs[0]
         return detached(node).with_inputs({1: const(b"", tf.string)})
 
     resolved.root = rewrite(root, change)
     return resolved
+
+
+def placed(root: Node, wanted: dict[str, str], pipeline: str) -> dict[str, Wanted]:
+    """Each moves past what only picks by position, which is the same in every pass."""
+    wanted = wanted.copy()
+    for node in walk(root):
+        is_passed = kind_of(node.op) in (Kind.POSITIONAL, Kind.HINT)
+        if is_passed and node.inputs[0].name in wanted:
+            wanted[node.name] = wanted.pop(node.inputs[0].name)
+    return {
+        before: Wanted(cache, f"{pipeline[:6]}/{number}")
+        for number, (before, cache) in enumerate(wanted.items())
+    }

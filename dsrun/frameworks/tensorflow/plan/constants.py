@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import weakref
 
 import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph import stages, tensors
 from dsrun.frameworks.tensorflow.graph.nodes import Node, const, rewrite
-from dsrun.frameworks.tensorflow.runner import callbacks
+from dsrun.frameworks.tensorflow.runner import callbacks, constant_store
 from dsrun.net.messages.data import ConstantValue
 
 _LARGE_BYTES = 16 * 1024
@@ -27,7 +26,7 @@ class Constant:
 
     @property
     def value(self) -> ConstantValue:
-        return ConstantValue(self.type, self.shape)
+        return ConstantValue(self.type, self.shape, len(self.content))
 
 
 def extract(root: Node) -> tuple[Node, dict[str, Constant]]:
@@ -67,6 +66,7 @@ def _if_large(node: Node) -> Constant | None:
         content = tensor.SerializeToString(deterministic=True)
     if len(content) < _LARGE_BYTES:
         return None
-    shape, digest = [axis.size for axis in tensor.tensor_shape.dim], hashlib.sha256(content)
-    digest.update(repr([tensor.dtype, shape]).encode())
-    return Constant(digest.hexdigest()[:32], tensor.dtype, shape, content)
+    shape = [axis.size for axis in tensor.tensor_shape.dim]
+    return Constant(
+        constant_store.name_of(content, tensor.dtype, shape), tensor.dtype, shape, content
+    )

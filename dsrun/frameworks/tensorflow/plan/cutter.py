@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import tensorflow as tf
 
@@ -60,8 +60,14 @@ class _NoCut(Exception):
 class Cutter:
     """Walks a pipeline from its sources, and puts off each step's place for as long as it can."""
 
-    def __init__(self, functions: Functions, *, optimize: bool, has_nested: bool) -> None:
-        """`has_nested` says that some of the pipeline's elements hold datasets."""
+    def __init__(
+        self, functions: Functions, *, optimize: bool, has_nested: bool, cuts: Collection[str]
+    ) -> None:
+        """`has_nested` says that some of the pipeline's elements hold datasets.
+
+        A segment ends after each node that `cuts` names.
+        """
+        self._cuts = cuts
         self._functions = functions
         self._optimize = optimize
         self._has_nested = has_nested
@@ -107,7 +113,14 @@ class Cutter:
         try:
             if why := self._undividable(node):
                 return self._on_one_worker(node, lossy, why)
-            return self._follow(node, lossy)
+            chain = self._follow(node, lossy)
+            if (
+                node.name in self._cuts
+                and chain.is_costly
+                and not self._holds_datasets(chain.specs)
+            ):
+                return _Chain(Aligned(self._placed(chain, lossy)))
+            return chain
         except _NoCut as reason:
             why = str(reason) or f"the elements before its {public_name(node.op)} are datasets"
             return self._on_one_worker(node, lossy, why)

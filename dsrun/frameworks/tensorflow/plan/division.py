@@ -4,10 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Mapping
 
 from dsrun.frameworks.tensorflow.graph.nodes import Node, walk
-from dsrun.frameworks.tensorflow.graph.transfer import PLANNED, TIMED, may_be_packed
+from dsrun.frameworks.tensorflow.graph.transfer import (
+    FLAT,
+    PLANNED,
+    TIMED,
+    may_be_flattened,
+    may_be_packed,
+)
 from dsrun.frameworks.tensorflow.plan import packing, paths, python, seeds
+from dsrun.frameworks.tensorflow.plan.caches import Wanted
 from dsrun.frameworks.tensorflow.plan.functions import Functions
 from dsrun.frameworks.tensorflow.plan.labelling import Labelled, Unlabelled, Untraceable
 from dsrun.frameworks.tensorflow.plan.operations import (
@@ -47,6 +55,7 @@ class Division:
     tracing: Tracing = dataclasses.field(default_factory=Tracing)
     gates: str = ""
     untraceable: Untraceable | None = None
+    kept: set[str] = dataclasses.field(default_factory=set)
 
     @property
     def is_on_one_worker(self) -> bool:
@@ -56,7 +65,7 @@ class Division:
         undivided, advice = plan.work, _advice(plan, functions)
         plan.work, plan.packing, plan.heads = self.work, self.packing, self.heads
         plan.mixed, plan.one_worker = self.mixed, self.is_on_one_worker
-        plan.tracing, plan.gates = self.tracing, self.gates
+        plan.tracing, plan.gates, plan.kept = self.tracing, self.gates, self.kept
         if self.tracing.width or self.untraceable:
             plan.inexact = str(self.untraceable or "")
         if plan.one_worker:
@@ -92,17 +101,29 @@ def divide(
     if not setting.divided:
         return whole
 
-    def with_steps(steps: Unlabelled) -> Division:
-        return _divided(whole, Splitter(functions, setting, is_loose, steps), functions, tail)
+    def split(steps: Unlabelled, wanted: Mapping[str, Wanted]) -> Division:
+        splitter = Splitter(functions, setting, is_loose, steps, wanted)
+        return _divided(whole, splitter, functions, tail)
 
-    plain = with_steps(Unlabelled())
+    def with_labels(wanted: Mapping[str, Wanted]) -> tuple[Division, Labelled]:
+        """A gate must not move for the sake of a cache that is not kept after all."""
+        steps = Labelled(functions)
+        if plain.is_on_one_worker:
+            return _whole(whole, plain, steps, functions), steps
+        try:
+            traced = split(steps, wanted)
+        except Untraceable:
+            if not wanted:
+                raise
+            return with_labels({})
+        kept = {k: v for k, v in wanted.items() if v.node in traced.kept and not traced.obstacle}
+        return (traced, steps) if kept == wanted else with_labels(kept)
+
+    plain = split(Unlabelled(), {})
     if not setting.traces:
         return plain
-    steps = Labelled(functions)
     try:
-        traced = (
-            _whole(whole, plain, steps, functions) if plain.is_on_one_worker else with_steps(steps)
-        )
+        traced, steps = with_labels({} if plain.obstacle else plan.caches)
     except Untraceable as reason:
         return dataclasses.replace(plain, untraceable=reason)
     has_one_label = whole.packing == PLANNED and not steps.is_batch(whole.work)
@@ -113,7 +134,7 @@ def divide(
     files = [name for head in heads for name in paths.read_by(head, functions)]
     traced.tracing.head_files = list(map(os.fsdecode, files))
     pack = argument(whole.work, 1) if whole.packing == PLANNED else 0
-    traced.gates += f" {pack} {traced.tracing.rows_place}"
+    traced.gates += f" {pack} {traced.tracing.rows_place}{' cached' * len(traced.kept)}"
     return traced
 
 
@@ -142,6 +163,7 @@ def _divided(
     mixed = {node.name for node in splitter.mixed} - {packing.NAME}
     divided = Division(work, whole.packing, splitter.heads, mixed)
     divided.tracing = Tracing(sought=splitter.sought, repeats=splitter.repeats)
+    divided.tracing.caches, divided.kept = list(splitter.caches.values()), set(splitter.caches)
     places = {node: place for place, node in enumerate(filter(is_dataset, walk(whole.work)))}
     divided.gates = str([places[node] for node in splitter.gated])
     if not splitter.blockers:
@@ -160,11 +182,10 @@ def _divided(
 def _packed(plan: Plan, functions: Functions, workers: int) -> Division:
     """Python code may wait for the trainer between two elements, and costs more than a message."""
     setting = plan.setting
-    if (
-        not (setting.packs and setting.optimize and may_be_packed(plan.sent.specs))
-        or plan.runs_python
-    ):
+    if not (setting.packs and setting.optimize) or plan.runs_python:
         return Division(plan.work, "")
+    if not may_be_packed(plan.sent.specs):
+        return Division(plan.work, FLAT if may_be_flattened(plan.sent.specs) else "")
     batched = None if plan.has_tail else packing.planned(plan.work, functions, workers)
     return Division(batched, PLANNED) if batched else Division(plan.work, TIMED)
 

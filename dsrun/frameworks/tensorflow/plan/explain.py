@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 
 from dsrun.frameworks.tensorflow.graph.nodes import Node, walk
+from dsrun.frameworks.tensorflow.graph.transfer import FLAT
 from dsrun.frameworks.tensorflow.plan import resuming
 from dsrun.frameworks.tensorflow.plan.functions import PYTHON_CALLS, Functions
 from dsrun.frameworks.tensorflow.plan.operations import is_dataset, kind_of, public_name
@@ -14,6 +15,7 @@ _PLACES = {
     "every worker": "all workers run it alike, and then each keeps its own share",
     "divided": "each worker runs it on its share",
     "one worker": "one worker runs it for the whole epoch",
+    "kept": "each worker keeps its share for later passes, as far as --cache-size allows",
     "removed": "not needed: the data is the same without it",
     "trainer": "it runs in this process",
 }
@@ -35,7 +37,7 @@ def describe(plan: Plan) -> str:
         if node not in sent:
             return "trainer"
         if node.name in plan.removed:
-            return "removed"
+            return "kept" if node.name in plan.kept else "removed"
         if plan.skeleton and node.name not in held_by:
             return "trainer"
         if held_by[node.name].undivided if plan.skeleton else plan.one_worker:
@@ -62,7 +64,7 @@ def describe(plan: Plan) -> str:
     lines += ["", *(f"{where}: {text}" for where, text in _PLACES.items() if where in used)]
     lines += ["", textwrap.fill(_order(plan), 100)]
     lines += ["", textwrap.fill(_exactness(plan), 100)]
-    if plan.packing:
+    if plan.packing not in ("", FLAT):
         lines += ["", "The elements are small, so they travel in packs."]
     if plan.runs_python:
         lines += ["", textwrap.fill(_PYTHON, 100)]

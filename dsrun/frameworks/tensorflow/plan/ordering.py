@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+import itertools
 
 import tensorflow as tf
 
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph.nodes import Node, rewrite, walk
-from dsrun.frameworks.tensorflow.plan import function_state, fusion, segment_work, turns
+from dsrun.frameworks.tensorflow.plan import caches, function_state, fusion, segment_work, turns
 from dsrun.frameworks.tensorflow.plan.cutter import Cutter
 from dsrun.frameworks.tensorflow.plan.functions import PYTHON_CALLS, Functions
-from dsrun.frameworks.tensorflow.plan.operations import is_a, public_name, sources_of
+from dsrun.frameworks.tensorflow.plan.operations import Kind, is_a, kind_of, public_name, sources_of
 from dsrun.frameworks.tensorflow.plan.plan import Plan, Reader
 from dsrun.frameworks.tensorflow.plan.skeleton import Segment, Skeleton
 
+_SAME_IN_EACH_PASS = Kind.BATCH, Kind.MAP, Kind.POSITIONAL, Kind.HINT
 # It needs no change inside a library that builds the pipeline from a list of files or a split.
 _ADVICE = (
     "To use all workers, build this pipeline once for each share of the data, and join those: "
@@ -28,10 +30,31 @@ def cut(plan: Plan, dataset: tf.data.Dataset, functions: Functions, reader: Read
     share = None
     if reader.place and not plan.has_tail:
         share = functools.partial(turns.share, place=reader.place, lockstep=reader.lockstep)
-    cutter = Cutter(
-        functions, optimize=plan.setting.optimize, has_nested=_has_nested(dataset, work)
+    lasting = {before: _lasting(work, before, functions) for before in plan.caches}
+    # Each rank would have to run all that comes before a cut.
+    cuts = [before for before, names in lasting.items() if work.name not in names and not share]
+    has_nested, optimize = _has_nested(dataset, work), plan.setting.optimize
+    skeleton = Cutter(functions, optimize=optimize, has_nested=has_nested, cuts=cuts).cut(
+        work, share
     )
-    return cutter.cut(work, share)
+    for segment, (before, names) in itertools.product(skeleton.segments, lasting.items()):
+        if (before in cuts or work.name in names) and names >= {m.name for m in segment.members}:
+            segment.cache = segment.cache or plan.caches[before].name
+    return skeleton
+
+
+def _lasting(work: Node, before: str, functions: Functions) -> set[str]:
+    """The nodes up to a cache. Where little but batching follows that, also those after it."""
+    last = next(node for node in walk(work) if node.name == before)
+    readers = caches.readers_of(work, last)
+    is_alike = all(
+        kind_of(node.op) in _SAME_IN_EACH_PASS
+        and len(sources_of(node)) == 1
+        and functions.are_light(node)
+        and not functions.may_vary(node)
+        for node in readers
+    )
+    return {node.name for node in walk(work if is_alike else last)}
 
 
 def _has_nested(dataset: tf.data.Dataset, work: Node) -> bool:
@@ -69,6 +92,8 @@ def apply(
 ) -> None:
     """`repeats` says that a seeded run must draw the same numbers each time."""
     plan.skeleton, plan.inexact = skeleton, ""
+    names = {segment.cache for segment in skeleton.segments}
+    plan.kept = {wanted.node for wanted in plan.caches.values() if wanted.name in names}
     states = function_state.generator_states(plan.sent, functions)
     sends = 0 if plan.setting.is_dry_run else segment_work.count_sends(plan.fingerprint)
     for segment in skeleton.segments:

@@ -11,11 +11,14 @@ from collections.abc import Iterator
 from dsrun.config.placement import Placement
 from dsrun.frameworks.tensorflow.graph.nodes import Library, Node, rewrite, walk
 from dsrun.frameworks.tensorflow.plan import caches, counts, python, seeds, turns
+from dsrun.frameworks.tensorflow.plan.caches import Wanted
 from dsrun.frameworks.tensorflow.plan.operations import is_a
 from dsrun.frameworks.tensorflow.plan.order import Order
 from dsrun.frameworks.tensorflow.plan.segment_work import Work
 from dsrun.frameworks.tensorflow.plan.skeleton import Skeleton
 from dsrun.net.messages.data import Tracing
+
+RULES = 2  # 1 kept no caches, and put no gate after a batch that follows no map.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Setting:
     shared: bool = False  # Several ranks read one stream.
     traces: bool = False  # The reader keeps a ledger, and dsrun's own runners run the graph.
     is_dry_run: bool = False  # The plan is only shown, so it must leave no trace.
+    rules: int = RULES  # Of the release that saved a state, whose gates must stay where they were.
 
 
 @dataclasses.dataclass
@@ -62,6 +66,9 @@ class Plan:
     paths: list[bytes] = dataclasses.field(default_factory=list)
     heads: list[Node] = dataclasses.field(default_factory=list)
     removed: set[str] = dataclasses.field(default_factory=set)
+    # The removed caches that workers should keep, by the name of the node before each.
+    caches: dict[str, Wanted] = dataclasses.field(default_factory=dict)
+    kept: set[str] = dataclasses.field(default_factory=set)  # Those that they do, by their own.
     mixed: set[str] = dataclasses.field(default_factory=set)  # See Splitter.
     modules: dict[str, str] = dataclasses.field(default_factory=dict)
     order: Order = dataclasses.field(default=Order(False, "its reader can't keep an order"))

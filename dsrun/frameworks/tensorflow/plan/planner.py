@@ -27,6 +27,13 @@ from dsrun.frameworks.tensorflow.plan.operations import argument, is_a, kind_of,
 from dsrun.frameworks.tensorflow.plan.order import Order
 from dsrun.frameworks.tensorflow.plan.plan import Plan, Reader, Setting, room_to_recurse
 
+_NOT_KEPT = (
+    "Workers can't keep this pipeline's cache, so each pass does the work before it again. They "
+    "can where only map, filter, shuffle, repeat, batch and prefetch follow it, and the stream is "
+    "exact. Apply the other operations before the cache, or to what the service returns."
+)
+_NO_CACHES = "Workers keep no cache() for this reader, so each pass does the work before it again."
+
 
 def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
     root, library = intake.read(dataset)
@@ -53,6 +60,8 @@ def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
             "cache."
         )
     plan.work, plan.seeds = seeds.make_settable(resolved.root, resolved.frozen, setting.divided)
+    if setting.traces and setting.rules > 1:
+        plan.caches = caches.placed(plan.work, resolved.wanted, mark)
     plan.paths = paths.sample(plan.work, functions)
     plan.modules = libraries.modules_of(plan.work, library)
     plan.runs_python = bool(python.callables(plan.work, functions))
@@ -60,6 +69,8 @@ def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
     tail = caches.readers_of(root, cache) if cache else []
     with room_to_recurse(len(walk(root))):
         _place_work(plan, dataset, functions, frozen, tail)
+    if setting.divided and set(resolved.wanted.values()) - plan.kept:
+        plan.warnings.append(_NOT_KEPT if setting.traces else _NO_CACHES)
     if cache:
         _check_tail(cache, tail, setting.shared and not plan.skeleton)
     return plan

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph import stages
 from dsrun.frameworks.tensorflow.graph.checkpoint import drawn_seeds
-from dsrun.frameworks.tensorflow.graph.nodes import Node, const, make, rewrite, walk
+from dsrun.frameworks.tensorflow.graph.nodes import Node, const, make, rewrite, signature, walk
 from dsrun.frameworks.tensorflow.plan.operations import Kind, argument, is_a, kind_of, stem
 
 FIRST_SEED_INPUT = {"Shuffle": 2, "ShuffleAndRepeat": 2, "Random": 0}
@@ -79,6 +79,12 @@ def drawn(node: Node, draw: Node) -> Node:
 
 def _fixed(node: Node) -> Node:
     return node.with_attrs(**{key: False for key in _CHANGES if key in node.attrs})
+
+
+def shuffled_once(source: Node, size: int) -> Node:
+    """In an order that is the same in every pass, on every worker."""
+    shuffle = make("ShuffleDataset", source, const(size), const(1), const(1))
+    return shuffle.with_attrs(reshuffle_each_iteration=False, **signature(source.specs))
 
 
 def node_names(index: int) -> tuple[str, str]:

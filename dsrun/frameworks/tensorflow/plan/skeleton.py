@@ -40,6 +40,7 @@ class Segment:
     undivided: str = ""  # Why all of it is one lane.
     is_one_of_many: bool = False  # Other shares of the data have segments like it.
     is_own: bool = False  # Of ranks that share the stream, each has other inputs for it.
+    cache: str = ""  # The name of the cache for whose sake workers keep its results.
 
     @functools.cached_property
     def transfer(self) -> Transfer:

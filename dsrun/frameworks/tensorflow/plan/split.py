@@ -7,16 +7,20 @@ become the head, which every worker runs alike, less the maps that can be moved 
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph import closures, stages
-from dsrun.frameworks.tensorflow.graph.nodes import Node, const, rewrite, walk
-from dsrun.frameworks.tensorflow.plan import gate, joins, seeds, seeking
+from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, const, rewrite, walk
+from dsrun.frameworks.tensorflow.graph.tensors import is_plain
+from dsrun.frameworks.tensorflow.graph.transfer import element_bytes
+from dsrun.frameworks.tensorflow.plan import gate, joins, keeping, seeds, seeking
 from dsrun.frameworks.tensorflow.plan.align import Aligned, Aligner, is_one_to_one
+from dsrun.frameworks.tensorflow.plan.caches import Wanted
 from dsrun.frameworks.tensorflow.plan.cost import Costs
 from dsrun.frameworks.tensorflow.plan.counts import count, may_not_end, never_ends
 from dsrun.frameworks.tensorflow.plan.functions import Functions
@@ -33,8 +37,11 @@ from dsrun.frameworks.tensorflow.plan.operations import (
 )
 from dsrun.frameworks.tensorflow.plan.plan import Setting
 from dsrun.frameworks.tensorflow.runner import callbacks
+from dsrun.net.messages.data import CacheSpec
+from dsrun.net.messages.workers import GateSizes
 
 _ALL = 1 << 40
+_SMALL_BYTES = 1024
 
 
 class CannotSplit(Exception):
@@ -52,6 +59,8 @@ class _Demand:
     fans_out: bool = False
     is_repeated: bool = False
     is_endless: bool = False  # It is repeated for ever.
+    shuffled: int = 0  # The buffer of a shuffle that mixes these very elements.
+    is_cached: bool = False
 
     def but(self, **changes: int | bool) -> _Demand:
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
@@ -69,15 +78,23 @@ class Splitter:
     """Walks a pipeline from its end, and puts each gate as early as the meaning allows."""
 
     def __init__(
-        self, functions: Functions, setting: Setting, is_loose: bool, steps: Unlabelled
+        self,
+        functions: Functions,
+        setting: Setting,
+        is_loose: bool,
+        steps: Unlabelled,
+        wanted: Mapping[str, Wanted],
     ) -> None:
         """`is_loose` allows an error to cost other neighbours than it does locally."""
         workers, optimize = setting.workers, setting.optimize
         self._is_loose, self._steps, self._seeks = is_loose, steps, setting.traces
         self._joins = self._repeats = 0
+        self._setting, self._wanted = setting, dict(wanted)
+        self._sizes: list[GateSizes] = []
+        self.caches: dict[str, CacheSpec] = {}  # Those that workers keep, by their nodes' names.
         self._functions = functions
         self._workers = workers
-        self._optimize = optimize
+        self._optimize, self._gates_batches = optimize, optimize and setting.rules > 1
         self._align = Aligner(optimize).align
         self._costs = Costs(functions, workers)
         self.heads: list[Node] = []
@@ -104,6 +121,8 @@ class Splitter:
             Kind.CONCATENATE: self._union,
             Kind.CHOOSE: self._union,
         }
+        if node.name in self._wanted and (cached := self._cache(node, demand)):
+            return cached
         rule = rules.get(kind_of(node.op))
         return (rule and rule(node, demand)) or self._gate(node, demand)
 
@@ -124,17 +143,49 @@ class Splitter:
             inputs = min(count(aligned.head, one_pass=True) or 0, _ALL)
             largest = max(1, int(inputs) // (64 * self._workers))
         number, head = len(self.heads), aligned.head
+        if demand.is_cached and demand.shuffled:
+            # A worker's share stays the same, so it must be a fair sample and not a run of rows.
+            head = seeds.shuffled_once(head, demand.shuffled)
+        self.heads.append(head)
         if self._seeks and not (demand.is_repeated or demand.lossy):
             start = const(0, name=callbacks.start_node(number))
             head = seeking.seek(head, start, in_stretches=True)
             self.sought.append(number)
         sizes = demand.unit, min(demand.dealt, _ALL), total, largest
         owned = gate.gated(head, number, sizes, has_labels=self._steps.has_labels)
-        self.heads.append(aligned.head)
+        self._sizes.append(GateSizes(*sizes))
         self.gated.append(node)
         for step in aligned.maps:
             owned = self._steps.on(step, owned)
         return _Split(owned, in_units=True)
+
+    def _precedes_a_cache(self, node: Node) -> bool:
+        """Then the gate comes before that cache, however cheap the work after it."""
+        return bool(self._wanted) and any(other.name in self._wanted for other in walk(node))
+
+    def _cache(self, node: Node, demand: _Demand) -> _Split | None:
+        """`node` makes what a cache holds. Where that can't be kept, what it reads may be."""
+        wanted, first = self._wanted.pop(node.name), len(self.heads)
+        if demand.lossy or demand.is_cached:
+            return None
+        head = self._align(node, False).head
+        is_mapped = self._costs.is_cheap(head, to_shuffle=bool(demand.shuffled))
+        unit = demand.unit if is_mapped else 1
+        below = demand.but(same_elements=True, unit=unit, dealt=unit, is_cached=True)
+        trial = Splitter(self._functions, self._setting, self._is_loose, Unlabelled(), {})
+        if not is_mapped:
+            with contextlib.suppress(CannotSplit):
+                trial._split(node, below)
+            if trial.blockers or trial._joins or trial._repeats or not trial.heads:
+                self._wanted.update(
+                    {node.inputs[0].name: wanted} if len(sources_of(node)) == 1 else {}
+                )
+                return None
+        source = (self._gate if is_mapped else self._split)(node, below).node
+        kept = keeping.cached(source, len(self.caches), demand.dealt)
+        gates = dict(list(enumerate(self._sizes))[first:])
+        self.caches[wanted.node] = CacheSpec(wanted.name, gates)
+        return _Split(kept) if is_mapped else self._joined(node, kept, demand)
 
     def _after(self, node: Node, demand: _Demand) -> _Split:
         """Run `node` after the gate, where it breaks up runs of neighbours."""
@@ -169,8 +220,9 @@ class Splitter:
         return self._after(node, demand.but(same_elements=demand.same_elements or filters))
 
     def _expand(self, node: Node, demand: _Demand) -> _Split | None:
-        if needs_all_inputs(node, self._functions) or self._costs.is_cheap(node):
+        if needs_all_inputs(node, self._functions) or self._is_cheap(node):
             return None
+        demand = demand.but(shuffled=0)
         if is_a(node, "Unbatch"):
             # Which examples a remainder holds then decides how many elements there are.
             is_picky = demand.same_elements and any(map(_may_drop, walk(node)))
@@ -181,18 +233,25 @@ class Splitter:
             dealt = 3 * (cycle if cycle > 0 else 16)
         return self._after(node, demand.but(same_elements=True, dealt=dealt, fans_out=True))
 
-    def _is_plain(self, aligned: Aligned) -> bool:
-        return not aligned.regrouped and self._costs.is_cheap(aligned.head)
+    def _is_cheap(self, node: Node) -> bool:
+        return self._costs.is_cheap(node) and not self._precedes_a_cache(node)
+
+    def _is_plain(self, node: Node, aligned: Aligned) -> bool:
+        is_cheap = not aligned.regrouped and self._costs.is_cheap(aligned.head)
+        return is_cheap and not self._precedes_a_cache(node)
 
     def _batch(self, node: Node, demand: _Demand) -> _Split | None:
         whole = self._align(node, demand.lossy)
-        if demand.same_elements or demand.unit > 1 or (whole.maps and self._is_plain(whole)):
+        # A gate costs more for each element than it does to batch the small ones of other workers.
+        is_quick = whole.maps or (self._gates_batches and _are_small(node.inputs[0].specs))
+        if demand.same_elements or demand.unit > 1 or (is_quick and self._is_plain(node, whole)):
             return None
         if demand.lossy and not self._is_loose:  # An error costs the unfinished batch.
             return None
         size = argument(node, 1)
         below = self._split(
-            node.inputs[0], demand.but(same_elements=True, unit=size, dealt=demand.dealt * size)
+            node.inputs[0],
+            demand.but(same_elements=True, unit=size, dealt=demand.dealt * size, shuffled=0),
         )
         if not below.in_units:
             self.mixed.append(node)
@@ -210,15 +269,20 @@ class Splitter:
         return _Split(self._steps.grouped(divided))
 
     def _shuffle(self, node: Node, demand: _Demand) -> _Split | None:
-        if self._costs.is_cheap(self._align(node, demand.lossy).head):
+        is_cheap = self._costs.is_cheap(self._align(node, demand.lossy).head)
+        if is_cheap and not self._precedes_a_cache(node):
             return None
         # Each worker fills its buffer from dealt positions, which sample the stream evenly.
         size = argument(node, 1)
-        demand = demand.but(dealt=demand.dealt + (size if size > 0 else _ALL))
-        return _Split(self._steps.on(node, self._split(node.inputs[0], demand).node))
+        demand = demand.but(dealt=demand.dealt + (size if size > 0 else _ALL), shuffled=size)
+        source = self._split(node.inputs[0], demand).node
+        if is_cheap and 0 < size < (count(node.inputs[0]) or math.inf):
+            # Its input has been mixed before the cache. Together the workers hold one buffer.
+            node = node.with_inputs({1: const(-(-size // self._workers))})
+        return _Split(self._steps.on(node, source))
 
     def _repeat(self, node: Node, demand: _Demand) -> _Split | None:
-        if self._is_plain(self._align(node, demand.lossy)) or count(node) == 0:
+        if self._is_plain(node, self._align(node, demand.lossy)) or count(node) == 0:
             return None
         # Which elements an error costs a batch depends on an optimization that passes don't get.
         ignoring = [node] if demand.lossy else [n for n in walk(node) if is_a(n, "IgnoreErrors")]
@@ -267,11 +331,16 @@ class Splitter:
             endless = count(selector) == math.inf
             if node.attrs["stop_on_empty_dataset"].b or not (random and endless):
                 return None
-        if self._costs.is_cheap(node):
+        if self._is_cheap(node):
             return None
         below = demand.but(unit=1)
         sources = {index: self._split(source, below).node for index, source in branches.items()}
         return self._joined(node, self._steps.united(node, sources), demand)
+
+
+def _are_small(specs: Specs) -> bool:
+    is_fixed = all(spec.shape.is_fully_defined() and is_plain(spec.dtype) for spec in specs)
+    return is_fixed and element_bytes(specs) <= _SMALL_BYTES
 
 
 def _may_drop(node: Node) -> bool:

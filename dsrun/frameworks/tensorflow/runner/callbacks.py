@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from dsrun.frameworks.tensorflow.private import register_callback
+from dsrun.frameworks.tensorflow.private import as_array, register_callback, register_raw_callback
 from dsrun.frameworks.tensorflow.runner import probes
+from dsrun.frameworks.tensorflow.runner.element_cache import ElementCache
 from dsrun.frameworks.tensorflow.runner.gates import TaskGates
 from dsrun.frameworks.tensorflow.runner.labeller import Labeller
 from dsrun.net.messages.data import Tracing
@@ -18,6 +20,7 @@ MASK, LABELLED_MASK = "dsrun_mask", "dsrun_labelled_mask"
 OPEN_LANE, LANE_BLOCK, LABEL_ROWS = "dsrun_open_lane", "dsrun_lane_block", "dsrun_label_rows"
 IS_OPEN = "dsrun_is_open"
 PUT_ASIDE, EXCHANGE = "dsrun_put_aside", "dsrun_exchange"
+NEXT_HITS, HITS, KEEP, SEAL = "dsrun_next_hits", "dsrun_hits", "dsrun_keep", "dsrun_seal"
 CONSTANT = "dsrun_constant"
 # The constant that holds a graph's task: "epoch/part", or the epoch alone where TensorFlow's own
 # worker runs the graph.
@@ -38,6 +41,7 @@ class Callbacks:
     def __init__(self, worker: WorkerLink) -> None:
         self._worker = worker
         self._tasks: dict[bytes, TaskGates] = {}
+        self._caches: list[ElementCache] = []
         for token, callback in {
             MASK: self._mask,
             LABELLED_MASK: self._labelled_mask,
@@ -47,12 +51,21 @@ class Callbacks:
             IS_OPEN: self._is_open,
             PUT_ASIDE: self._put_aside,
             EXCHANGE: self._exchange,
+            NEXT_HITS: self._next_hits,
+            SEAL: lambda task, cache: self._tasks[task].seal(int(cache)),
             probes.NOTE: lambda task, *rest: probes.note(self._gates(task), *rest),
         }.items():
             register_callback(token, callback)  # type: ignore[arg-type]
+        register_raw_callback(HITS, self._hits)
+        register_raw_callback(KEEP, self._keep)
 
     def begin(self, task: str, tracing: Tracing, begun: Begun) -> TaskGates:
-        gates = self._tasks[task.encode()] = TaskGates(task, self._worker, tracing, begun)
+        room = self._worker.cache_room
+        self._caches = self._caches or [
+            ElementCache(spec.name, tracing.width, room) for spec in tracing.caches
+        ]
+        gates = TaskGates(task, self._worker, tracing, begun, self._caches)
+        self._tasks[task.encode()] = gates
         return gates
 
     def forget(self, task: str) -> None:
@@ -89,6 +102,20 @@ class Callbacks:
         self, task: bytes, label: bytes, settings: np.ndarray, count: np.ndarray, *seen: Any
     ) -> list[Any]:
         return self._labeller(task).label_rows(label, settings, int(count), *seen)
+
+    def _next_hits(self, task: bytes, cache: np.ndarray, call: np.ndarray) -> list[Any]:
+        """Whether a block follows, and its labels and token. `_hits` then gives its columns."""
+        marks = self._tasks[task].next_hits(int(cache), is_first=bool(call == 0))
+        return [True, *marks] if marks else [False, np.zeros(0, object), np.int64(0)]
+
+    def _hits(self, task: tf.Tensor, cache: tf.Tensor) -> list[tf.Tensor]:
+        return list(self._tasks[task.numpy()].hits.pop(int(cache)))
+
+    def _keep(self, task: tf.Tensor, cache: tf.Tensor, *block: tf.Tensor) -> list[tf.Tensor]:
+        labels, sizes = map(as_array, block[:2])
+        own = self._tasks[task.numpy()].cache_passes[int(cache)]
+        own.keep(labels, np.broadcast_to(sizes, labels.shape), block[2:])
+        return []
 
     def _is_open(self, task: bytes) -> bool:
         return bool(self._gates(task).ask(HasWork(task=task.decode())))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-import threading
+import functools
+import hashlib
+import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -12,12 +15,10 @@ import tensorflow as tf
 from dsrun.frameworks.tensorflow.graph import tensors
 from dsrun.frameworks.tensorflow.private import register_callback
 from dsrun.frameworks.tensorflow.runner.callbacks import CONSTANT
-from dsrun.net.arrays import aligned_bytes, aligned_copy
+from dsrun.net.arrays import aligned_copy
 from dsrun.net.channel import Channel
 from dsrun.net.messages.data import ConstantValue, NeedConstant
-
-# Ranks that share a stream all offer its constants. One that stalls holds up the others this long.
-_TURN_S = 10.0
+from dsrun.worker import blob_store
 
 _by_name: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
 register_callback(CONSTANT, lambda name: _by_name[name.decode()])
@@ -29,36 +30,34 @@ def hold(name: str, value: ConstantValue, content: bytes | memoryview) -> np.nda
     if not tensors.is_plain(dtype):
         return _by_name.setdefault(name, tensors.boxed(bytes(content)))
     numbers = np.frombuffer(content, dtype.as_numpy_dtype).reshape(value.shape)
-    return _by_name.setdefault(name, aligned_copy(numbers))
+    is_adoptable = isinstance(content, memoryview)  # It lies in a blob.
+    return _by_name.setdefault(name, numbers if is_adoptable else aligned_copy(numbers))
 
 
 class ConstantStore:
     """Holds them by digest until the runner ends. Graphs adopt the arrays without a copy."""
 
-    def __init__(self) -> None:
+    def __init__(self, service_id: str) -> None:
+        self._service_id = service_id
         self._arrays: dict[str, np.ndarray] = {}
-        self._receiving = threading.Lock()
 
-    def complete(self, names: Sequence[str], channel: Channel) -> None:
-        """Ask the trainer for those that are not here."""
-        if self._arrays.keys() >= set(names):
-            return
-        has_turn = self._receiving.acquire(timeout=_TURN_S)
-        try:
-            for name in names:
-                if name not in self._arrays:
-                    channel.send(NeedConstant(name))
-                    self._arrays[name] = _by_name.setdefault(name, _read(channel))
-        finally:
-            if has_turn:
-                self._receiving.release()
+    def complete(self, constants: Mapping[str, ConstantValue], channel: Channel) -> None:
+        """Ask the trainer for those that are not on this host."""
+        for name, value in constants.items():
+            if name not in self._arrays:
+                fill = functools.partial(_fill, channel, name, value)
+                memory = blob_store.mapped(self._service_id, name, value.size_bytes, fill)
+                self._arrays[name] = hold(name, value, memoryview(memory))
 
 
-def _read(channel: Channel) -> np.ndarray:
-    value = channel.receive(ConstantValue)
-    dtype, (size,) = tf.as_dtype(value.dtype), channel.sizes
-    if not tensors.is_plain(dtype):
-        return tensors.boxed(channel.read(size))
-    block = aligned_bytes(size)
-    channel.read_into(block)
-    return block.view(dtype.as_numpy_dtype).reshape(value.shape)
+def name_of(content: Any, dtype: int, shape: list[int]) -> str:
+    digest = hashlib.sha256(content)
+    digest.update(repr([dtype, shape]).encode())
+    return digest.hexdigest()[:32]
+
+
+def _fill(channel: Channel, name: str, value: ConstantValue, memory: mmap.mmap) -> bool:
+    channel.send(NeedConstant(name))
+    channel.receive(ConstantValue)
+    channel.read_into(memory)
+    return name_of(memory, value.dtype, value.shape) == name

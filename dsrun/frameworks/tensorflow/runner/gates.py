@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from dsrun.errors import DsrunError
 from dsrun.frameworks.tensorflow.runner import masks
+from dsrun.frameworks.tensorflow.runner.element_cache import CachePass, ElementCache
 from dsrun.frameworks.tensorflow.runner.labeller import Labeller
 from dsrun.net import ids
 from dsrun.net.messages import Reply
@@ -20,6 +23,7 @@ from dsrun.net.messages.workers import (
     PIECE_BYTES,
     Begun,
     ClaimSplit,
+    Deal,
     EnterGate,
     FailTask,
     GateSizes,
@@ -41,7 +45,14 @@ class GateError(Exception):
 class TaskGates:
     """`starts` has each gate's first position, and `first_passes` each repeat's first pass."""
 
-    def __init__(self, name: str, worker: WorkerLink, tracing: Tracing, begun: Begun) -> None:
+    def __init__(
+        self,
+        name: str,
+        worker: WorkerLink,
+        tracing: Tracing,
+        begun: Begun,
+        caches: Sequence[ElementCache] = (),
+    ) -> None:
         self.name, self.width = name, tracing.width
         self.marks: Marks = {}  # For each gate, how far this task has been given work.
         self._worker = worker
@@ -60,6 +71,14 @@ class TaskGates:
         self._masks: dict[int, Iterator[list[np.ndarray]]] = {}
         self._reached: Marks = {}  # In each pass that is under way.
         self._aside: dict[int, list[bytes]] = {}  # Examples, by join.
+        self.is_closed = False
+        self.cache_passes: dict[int, CachePass] = {}  # The one that each cache's reader is in.
+        self.hits: dict[int, Sequence[Any]] = {}  # The columns that each cache gives next.
+        self._caches = list(zip(tracing.caches, caches))
+        self._cache_of = {gate: n for n, spec in enumerate(tracing.caches) for gate in spec.gates}
+        self._hit_passes = self._passes.copy()
+        self._entering = threading.Lock()
+        self._entered: dict[int, tuple[int, CachePass, dict[int, Deal | None]]] = {}
 
     def _start_of(self, gate: int, begun: Begun) -> int:
         first = int(self._base(gate, 0).nth_free(np.array(begun.firsts.get(gate, (0, 0))[1])))
@@ -109,24 +128,72 @@ class TaskGates:
         return next(self._masks[gate], None)
 
     def _pass(self, gate: int, number: int, sizes: GateSizes) -> Iterator[list[np.ndarray]]:
-        base = self._base(gate, number)
-        if not (deal := self.ask(EnterGate(gate, number, sizes, base.size, task=self.name))):
+        base, cached = self._base(gate, number), None
+        if gate in self._cache_of:
+            cached, deals = self._enter_cache(self._cache_of[gate], number)
+            deal = deals[gate]
+        else:
+            deal = self.ask(EnterGate(gate, number, sizes, base.size, task=self.name))
+        if not deal:
             return
         self.marks[gate] = number, deal.dealt
+        is_home = bool(cached) and not base.size  # Or the coordinator's numbers are no positions.
+        if cached and is_home:
+            deal = msgspec.structs.replace(deal, splits=cached.missing(gate))
 
         def claim() -> tuple[int, int] | None:
-            if split := self.ask(ClaimSplit(gate, task=self.name)):
+            keeps = bool(cached and is_home and cached.has_room)
+            if split := self.ask(ClaimSplit(gate, keeps, task=self.name)):
                 self.marks[gate] = number, split[1]
+            if cached and split and self.labeller and not cached.may_exist(gate, split[0]):
+                self.labeller.end_pass(gate, number, cached.cache.ends[gate])
+                return None  # Without reading the head to its end, as a pass must otherwise.
             return split
 
         owned, done = masks.owned(deal, sizes.unit, claim), self._done(gate, number)
         for start, mask in masks.masks(owned, base, done, self.starts.get(gate, 0)):
             self._reached[gate] = number, start + len(mask)
+            if cached:
+                cached.note_passed(gate, start + np.flatnonzero(mask))
             yield [
                 mask,
                 *(self.labeller.at_gate(gate, number, start, mask) if self.labeller else ()),
             ]
         self._reached.pop(gate, None)
+
+    def _enter_cache(self, index: int, number: int) -> tuple[CachePass, dict[int, Deal | None]]:
+        """A pass through all of a cache's gates, which its reader or any of those may begin."""
+        with self._entering:
+            if self._entered.get(index, (-1,))[0] != number:
+                (spec, cache), deals, splits = self._caches[index], {}, {}
+                for gate, sizes in spec.gates.items():
+                    left_out = self._base(gate, number).size
+                    call = EnterGate(gate, number, sizes, left_out, True, task=self.name)
+                    deals[gate] = deal = self.ask(call)
+                    splits[gate] = deal.splits if deal and not left_out else []
+                assert self.labeller
+                self._entered[index] = (
+                    number,
+                    CachePass(cache, self.labeller, number, splits),
+                    deals,
+                )
+            return self._entered[index][1:]
+
+    def next_hits(self, index: int, *, is_first: bool) -> list[np.ndarray] | None:
+        """The labels and the token of the cache's next block."""
+        if is_first:
+            gate = min(self._caches[index][0].gates)
+            self.cache_passes[index] = self._enter_cache(index, self._hit_passes[gate])[0]
+            self._hit_passes[gate] += 1
+        self.hits[index], marks = next(self.cache_passes[index].hits, ((), None))
+        return marks
+
+    def seal(self, index: int) -> bool:
+        """The pipeline before a cache has reached its end, unless a fault has cut it short."""
+        if not (self.is_closed or self._failure):
+            gates = self._caches[index][0].gates.keys() & self._reached.keys()
+            self.cache_passes[index].seal({gate: self._reached[gate][1] for gate in gates})
+        return False
 
     def put_aside(self, join: int, parts: Sequence[bytes]) -> None:
         self._aside.setdefault(join, []).append(msgspec.msgpack.encode(parts))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dsrun.frameworks.tensorflow.graph.transfer import TIMED
+from dsrun.frameworks.tensorflow.graph.transfer import FLAT, TIMED
 from dsrun.frameworks.tensorflow.runner import stamps
 from dsrun.frameworks.tensorflow.runner.tracker import Tracker
 from dsrun.net import ids
@@ -129,7 +129,7 @@ class Labeller:
     def note_made(self, batch: Batch, packing: str) -> Batch | None:
         """Its last array has the labels, which travel as bytes unless each row has a string."""
         *arrays, labels = batch.arrays
-        if packing == TIMED:
+        if packing in (TIMED, FLAT):
             self.tracker.note_made(labels, batch.count)
             return batch
         label = labels.item()

@@ -12,6 +12,7 @@ import functools
 import threading
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -28,18 +29,18 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     signature,
     types_of,
 )
-from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES, TIMED
+from dsrun.frameworks.tensorflow.graph.transfer import FLAT, PACK_BYTES, TIMED
 from dsrun.frameworks.tensorflow.private import fast_step
 from dsrun.frameworks.tensorflow.runner import interleave
 from dsrun.frameworks.tensorflow.runner.labeller import Labeller
-from dsrun.net.arrays import PACK_ELEMENTS, Batch
+from dsrun.net.arrays import PACK_ELEMENTS, Batch, flattened
 
 # The longest that an element waits for others to join its pack, while they keep coming.
 _PACK_S = 0.005
 # A pause counts against the pack size for this long, so a stream of bursts is not held back.
 _MEMORY_S = 1.0
 _WARM_UP_ELEMENTS = 4
-_LEAST_PACK = 3  # Setting one up costs as much as two messages.
+_LEAST_PACK = 3  # Setting up a timed one costs as much as two messages.
 
 
 class Pipeline:
@@ -52,9 +53,10 @@ class Pipeline:
         self._packing, self._labeller = packing, labeller
         extra = [dtype.as_datatype_enum for dtype in labels.TYPES] if labeller else []
         fetched = range(len(types) + bool(labeller))
-        self._pace = _Pace()
+        self._pace = _Pace(*((2 * PACK_BYTES, 1) if packing == FLAT else (PACK_BYTES, _LEAST_PACK)))
         self._stepping = threading.Lock()
         self._rest: Batch | None = None
+        self._error: tf.errors.OpError | None = None  # That has ended a pack.
         config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1)  # The caller's thread.
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         graph_of_steps = steps((*types, *extra), packing == TIMED)
@@ -80,19 +82,33 @@ class Pipeline:
         if self._graph is not None:
             self._session.run("start", {"graph:0": self._graph})
             self._graph = None
-        is_timed, start = self._packing == TIMED, time.monotonic()
-        most = min(most, self._pace.most) if is_timed else 1
+        start, most = time.monotonic(), min(most, self._pace.most)
         try:
-            values = self._pack(np.array(most, np.int64)) if most > 1 else self._one()
+            if self._error:
+                raise self._error
+            if self._packing == FLAT:
+                batch = self._flat_pack(most, start + _PACK_S)
+            elif self._packing == TIMED and most > 1:
+                arrays = _arrays(self._pack(np.array(most, np.int64)))
+                batch = Batch(arrays, len(arrays[0]))
+            elif self._packing == TIMED:
+                batch = Batch([array[np.newaxis] for array in _arrays(self._one())])
+            else:
+                arrays = _arrays(self._one())
+                return Batch(arrays, len(arrays[0]) if self._packing else 1)
         except tf.errors.OutOfRangeError:
             return None
-        arrays = [np.asarray(v, object if isinstance(v, bytes) else None) for v in values]
-        if is_timed and most == 1:
-            arrays = [array[np.newaxis] for array in arrays]
-        batch = Batch(arrays, len(arrays[0]) if self._packing else 1)
-        if is_timed:
-            self._pace.note(batch, time.monotonic() - start)
+        self._pace.note(batch, time.monotonic() - start)
         return batch
+
+    def _flat_pack(self, most: int, deadline: float) -> Batch:
+        elements = [_arrays(self._one())]
+        try:
+            while len(elements) < most and time.monotonic() < deadline:
+                elements.append(_arrays(self._one()))
+        except tf.errors.OpError as error:
+            self._error = error.with_traceback(None)
+        return flattened(elements)
 
     def close(self) -> None:
         """Returns once the pipeline's threads have ended, which a slow function can delay."""
@@ -104,11 +120,16 @@ class Pipeline:
             self._rest = None
 
 
+def _arrays(values: Sequence[Any]) -> list[np.ndarray]:
+    return [np.asarray(value, object if isinstance(value, bytes) else None) for value in values]
+
+
 class _Pace:
     """How many elements a pack may hold, from how fast they have been coming."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int, least: int) -> None:
         self.most = 1
+        self._most_bytes, self._least = most_bytes, least
         self._seen = 0
         self._elements = self._busy_s = 0.0
 
@@ -120,10 +141,10 @@ class _Pace:
         self._elements = self._elements * kept + batch.count
         self._busy_s = self._busy_s * kept + took_s
         by_time = _PACK_S * self._elements / max(self._busy_s, 1e-9)
-        by_size = PACK_BYTES * batch.count / max(batch.size_bytes, 1)
+        by_size = self._most_bytes * batch.count / max(batch.size_bytes, 1)
         by_trust = self._seen / _WARM_UP_ELEMENTS
         most = int(min(by_time, by_size, by_trust, PACK_ELEMENTS))
-        self.most = most if most >= _LEAST_PACK else 1
+        self.most = most if most >= self._least else 1
 
 
 @functools.lru_cache(maxsize=64)

@@ -31,6 +31,7 @@ from dsrun.frameworks.triton import load_triton
 from dsrun.net import pickles
 from dsrun.net.arrays import aligned_copy
 from dsrun.process import threads
+from dsrun.worker import sampling
 
 LOAD = "dsrun_python_load"
 CALL = "dsrun_python_call"
@@ -94,6 +95,7 @@ class PythonCalls:
     def call(self, handle: np.ndarray, index: np.ndarray, *arguments: Any) -> Any:
         loaded = self._loaded[handle.item()]
         self._folder.enter(loaded.folder)
+        sampling.note_thread()
         try:
             return loaded.functions[index.item()](*arguments)
         except StopIteration:  # That is how a generator ends.

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph import eager
 from dsrun.frameworks.tensorflow.graph.nodes import GraphDef, const
-from dsrun.frameworks.tensorflow.runner import interleave
+from dsrun.frameworks.tensorflow.runner import interleave, tracing
 from dsrun.frameworks.tensorflow.runner.python_calls import PythonCalls
 from dsrun.net.arrays import Batch
 from dsrun.net.messages.data import Failure
@@ -42,6 +42,7 @@ class SegmentGraph:
                 self._variables.add(node.attr["shared_name"].s)
         if not interleave.IS_LOOK_AHEAD_SAFE:
             interleave.stop_looking_ahead(graph)
+        tracing.graphs.append(graph)
         python.generators = []
         self.dataset = eager.build(graph.SerializeToString())
         self.generators = python.generators

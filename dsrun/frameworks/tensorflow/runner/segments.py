@@ -16,7 +16,8 @@ import tensorflow as tf
 from dsrun import randomness
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph.segment_codec import SegmentCodec
-from dsrun.frameworks.tensorflow.runner import constant_store, libraries, stamps
+from dsrun.frameworks.tensorflow.runner import constant_store, libraries, stamps, tracing
+from dsrun.frameworks.tensorflow.runner.answer_cache import Answer, AnswerCache, count_of
 from dsrun.frameworks.tensorflow.runner.python_calls import PythonCalls
 from dsrun.frameworks.tensorflow.runner.rounds import Item, Round, SegmentGraph
 from dsrun.net.arrays import PACK_ELEMENTS, Batch, joined
@@ -26,6 +27,7 @@ from dsrun.net.local import LocalChannel
 from dsrun.net.messages.segments import Ask, Made, Segments
 from dsrun.net.payload import LoaderTask
 from dsrun.worker import loader_runner, memory
+from dsrun.worker.cache_room import CacheRoom
 from dsrun.worker.runner import WorkerLink
 
 INPUTS, FIRST_KEY, RESEED = "dsrun_inputs", "dsrun_first_key", "dsrun_reseed"
@@ -36,12 +38,24 @@ _LEAST_PACK = 8  # A lane keeps the size that it began with, perhaps before its 
 class _SegmentTask(LoaderTask):
     """Makes splits of any of a stream's segments, in any of its epochs."""
 
-    def __init__(self, segments: Segments, codec: SegmentCodec, key: bytes) -> None:
+    def __init__(
+        self,
+        segments: Segments,
+        contents: Sequence[memoryview],
+        codec: SegmentCodec,
+        key: bytes,
+        room: CacheRoom,
+    ) -> None:
         libraries.load(segments.modules, key)
         self._specs, self._codec = segments.specs, codec
-        self._constants = [constant_store.hold(n, *c) for n, c in segments.constants.items()]
+        self._constants = list(
+            map(constant_store.hold, segments.constants, segments.constants.values(), contents)
+        )
         self._python = PythonCalls(key)
         self._graphs: dict[tuple[int, int | None], SegmentGraph] = {}  # By segment and epoch.
+        self._caches = [
+            AnswerCache(spec.cache, room) if spec.cache else None for spec in self._specs
+        ]
         self._lanes: dict[int, Round] = {}  # By pin.
         self._files: list[tuple[bytes, int]] = []  # Of the lane that is being read.
         private.register_raw_callback(INPUTS, lambda: self._inputs)
@@ -54,6 +68,12 @@ class _SegmentTask(LoaderTask):
         ask: Ask
         self._ask, self._inputs = ask, _ = request
         self._codec.compressor.link_s_per_byte = ask.link_s_per_byte
+        make = functools.partial(self._make, ask, pin, at)
+        cache = self._caches[ask.segment]
+        answer = cache.answer(ask, self._inputs, make) if cache else make()
+        return answer, count_of(answer[0])
+
+    def _make(self, ask: Ask, pin: int, at: Callable[[int], None]) -> Answer:
         at(0)
         self._graph = graph = self._graph_for(ask)
         memory.keep_what_is_freed()
@@ -70,7 +90,7 @@ class _SegmentTask(LoaderTask):
             made.items.append(item.count if isinstance(item, Batch) else item)
             arrays += item.arrays if isinstance(item, Batch) else []
         made.making_s = time.perf_counter() - start
-        return (made, arrays), sum(item for item in made.items if isinstance(item, int))
+        return made, arrays
 
     def _graph_for(self, ask: Ask) -> SegmentGraph:
         spec = self._specs[ask.segment]
@@ -168,14 +188,20 @@ def _in_packs(items: Sequence[Item]) -> Iterator[Item]:
 
 def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
     def unpack(
-        channel: Channel, data: bytes, key: bytes, _: Any
+        channel: Channel, data: memoryview, buffers: Sequence[memoryview], key: bytes, _: Any
     ) -> tuple[LoaderTask, SegmentCodec]:
         segments = msgspec.msgpack.decode(data, type=Segments)
         compressor = Compressor(segments.compression, is_local=channel.is_local)
-        task = _SegmentTask(segments, codec := SegmentCodec(segments.specs, compressor), key)
+        task = _SegmentTask(
+            segments,
+            buffers,
+            codec := SegmentCodec(segments.specs, compressor),
+            key,
+            worker.cache_room,
+        )
         at_the_end.callback(task.close)
         return task, codec
 
     with contextlib.ExitStack() as at_the_end:
-        worker = WorkerLink(control, to_coordinator)
+        worker = WorkerLink(control, to_coordinator, tracing.tracer)
         loader_runner.serve(worker, lambda channel: functools.partial(unpack, channel))

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow.graph.nodes import GraphDef, const, set_values
-from dsrun.frameworks.tensorflow.runner import callbacks, libraries, probes
+from dsrun.frameworks.tensorflow.runner import callbacks, libraries, probes, tracing
 from dsrun.frameworks.tensorflow.runner.constant_store import ConstantStore
 from dsrun.frameworks.tensorflow.runner.gates import GateError, TaskGates
 from dsrun.frameworks.tensorflow.runner.pipeline import Pipeline
@@ -34,7 +34,7 @@ from dsrun.worker import memory
 from dsrun.worker.cache import CrossTrainerCache
 from dsrun.worker.runner import WorkerLink
 
-_TRIM_AFTER_S = 2.0
+_TRIM_AFTER_S, _TRIM_EVERY_S = 2.0, 10.0
 _LONGEST_ERROR = 100_000
 
 
@@ -54,6 +54,7 @@ class _Task:
         values |= {callbacks.first_pass_node(i): const(n) for i, n in enumerate(gates.first_passes)}
         named = GraphDef.FromString(graph)
         set_values(named, values)
+        tracing.graphs.append(named)
         if is_watched:
             probes.watch(named, start.task)
         self.gates = gates
@@ -94,7 +95,7 @@ class _Task:
 
     def close(self, then: Callable[[], None]) -> None:
         """`then` is called once the pipeline's threads have ended."""
-        self._error, self._cache = _ClosedError(), None
+        self._error, self._cache, self.gates.is_closed = _ClosedError(), None, True
         self._release()
         closing = self._closing
 
@@ -118,7 +119,7 @@ class _JobRunner:
         self._worker = worker
         self._callbacks = callbacks.Callbacks(worker)
         self._python = PythonCalls(worker.setup.config.key)
-        self._constants = ConstantStore()
+        self._constants = ConstantStore(worker.setup.config.service_id)
         self._lock = threading.Lock()
         self._tasks: dict[str, _Task] = {}
         self._closed_one = threading.Event()
@@ -147,10 +148,14 @@ class _JobRunner:
         return task
 
     def _trim_memory(self) -> None:
+        """Once epochs pause, or else now and then."""
+        trimmed_at = time.monotonic()
         while self._closed_one.wait():
             self._closed_one.clear()
-            if not self._closed_one.wait(_TRIM_AFTER_S):
+            is_due = time.monotonic() - trimmed_at > _TRIM_EVERY_S
+            if is_due or not self._closed_one.wait(_TRIM_AFTER_S):
                 memory.give_back()
+                trimmed_at = time.monotonic()
 
     def _serve(self, channel: Channel) -> None:
         try:
@@ -214,4 +219,4 @@ def _finish(channel: Channel, last: Message) -> None:
 
 
 def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
-    _JobRunner(WorkerLink(control, to_coordinator)).run()
+    _JobRunner(WorkerLink(control, to_coordinator, tracing.tracer)).run()

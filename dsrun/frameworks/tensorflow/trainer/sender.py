@@ -56,6 +56,7 @@ class Sender:
             optimize=layout.optimize,
             shared=layout.is_shared,
             reader=reader,
+            rules=layout.rules,
         )
 
     def _send(self, plan: Plan, state: State, is_loaded: bool) -> Sent:
@@ -83,5 +84,11 @@ def _layout_of(plan: Plan) -> Layout:
     setting, order = plan.setting, resuming.order_digest(plan)
     gates = "" if plan.skeleton else f"gates {plan.gates}"
     return Layout(
-        gates, plan.tracing.width, order, setting.workers, setting.optimize, setting.shared
+        gates,
+        plan.tracing.width,
+        order,
+        setting.workers,
+        setting.optimize,
+        setting.shared,
+        setting.rules,
     )

@@ -21,14 +21,14 @@ from dsrun.client.streams.state import State
 from dsrun.client.target import ALONE, Target
 from dsrun.config.placement import Placement
 from dsrun.errors import PipelineError
-from dsrun.frameworks.tensorflow.graph.transfer import TIMED, Transfer
+from dsrun.frameworks.tensorflow.graph.transfer import FLAT, TIMED, Transfer
 from dsrun.frameworks.tensorflow.plan import function_state
 from dsrun.frameworks.tensorflow.plan.plan import Plan
 from dsrun.frameworks.tensorflow.plan.program import Program
 from dsrun.frameworks.tensorflow.private import worker_error
 from dsrun.frameworks.tensorflow.trainer.passes import Reader
 from dsrun.frameworks.tensorflow.trainer.peeks import Peeks
-from dsrun.net.messages.data import ConstantValue, Failure, StartTask
+from dsrun.net.messages.data import Failure, StartTask
 from dsrun.net.messages.trainers import EpochHistory, Seeds, StreamSpec
 
 # A wider window keeps more requests in flight, and leaves more over at the end of an epoch.
@@ -131,10 +131,9 @@ def announce(
     loaded: State | None = None,
 ) -> Source:
     """An unordered stream, which lasts as long as the result does."""
-    types = [dtype.as_datatype_enum for dtype in transfer.carriers]
+    types = [spec.dtype.as_datatype_enum for spec in transfer.rows]
     constants = {
-        digest: (ConstantValue(constant.type, constant.shape), constant.content)
-        for digest, constant in program.constants.items()
+        digest: (constant.value, constant.content) for digest, constant in program.constants.items()
     }
     task = StartTask(
         "",
@@ -142,16 +141,25 @@ def announce(
         transfer.packing,
         transfer.compression,
         reading.trainer_id,
-        list(constants),
+        {digest: value for digest, (value, _) in constants.items()},
         plan.modules,
         plan.tracing,
     )
     dtypes = [dtype.as_numpy_dtype for dtype in transfer.carriers]
     if plan.tracing.width:  # For the labels.
-        dtypes.append(object if transfer.packing == TIMED else np.uint8)
+        dtypes.append(object if transfer.packing in (TIMED, FLAT) else np.uint8)
     membership = join(target, plan, reading, loaded.seeds if loaded else list(plan.seeds), loaded)
     gates = max(1, len(plan.heads))
-    source = Source(membership, program.for_epoch, task, constants, dtypes, _rebuild_error, gates)
+    source = Source(
+        membership,
+        program.for_epoch,
+        task,
+        constants,
+        dtypes,
+        _rebuild_error,
+        gates,
+        transfer.whole,
+    )
     weakref.finalize(source, membership.session.close)
     return source
 

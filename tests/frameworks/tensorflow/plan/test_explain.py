@@ -24,7 +24,7 @@ def test_it_prints_where_each_operation_runs_and_why(capsys):
     assert [where for _, where in places(local)] == [
         "trainer",
         "divided",
-        "removed",
+        "kept",
         "trainer",
         "divided",
         "trainer",
@@ -32,7 +32,7 @@ def test_it_prints_where_each_operation_runs_and_why(capsys):
     assert places(local, ordered=False) == [
         ("range", "every worker"),
         ("map", "divided"),
-        ("cache", "removed"),
+        ("cache", "kept"),
         ("take", "every worker"),
         ("filter", "divided"),
         ("batch", "divided"),
@@ -49,7 +49,7 @@ def test_it_warns_where_errors_before_a_cache_cost_a_batch_in_every_pass():
     rows, advice = Dataset.range(9).map(tf.abs), "Put ignore_errors before the cache"
     assert advice in " ".join(dsrun.explain(rows.cache().batch(2).ignore_errors()).split())
     for harmless in rows.ignore_errors().cache().batch(2), rows.cache().map(tf.abs):
-        assert "Warning" not in dsrun.explain(harmless.ignore_errors())
+        assert advice not in " ".join(dsrun.explain(harmless.ignore_errors()).split())
 
 
 def test_it_says_whether_a_stream_is_exact():

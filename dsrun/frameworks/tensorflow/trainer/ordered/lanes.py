@@ -15,6 +15,7 @@ import numpy as np
 
 from dsrun.client.loaders.scheduler import TICK_S
 from dsrun.client.loaders.splits import Split
+from dsrun.frameworks.tensorflow.trainer.ordered.homes import LANE
 from dsrun.frameworks.tensorflow.trainer.ordered.program import Stage
 from dsrun.frameworks.tensorflow.trainer.ordered.segment_pass import (
     AHEAD_BYTES,
@@ -67,6 +68,7 @@ class Lane(InOrder):
             count = max(1, min(pace.count, int(room_bytes / pace.unit_bytes) // _UNDER_WAY))
             if self._splits and (room < count or len(self._splits) >= most_splits):
                 return
+            count = self._owner.homes.count((self._position, self._asked), count)
             ask = msgspec.structs.replace(self._ask, offset=self._asked, count=count)
             split = self._owner.ask(ask, self._inputs, self._position, self._pin)
             self._splits.append((split, count))
@@ -145,7 +147,7 @@ class LanePass(SegmentPass):
                 if not self._wants_inputs or len(self._ahead) >= most:
                     self.changed.wait(TICK_S / 4 if self._lanes else None)
                     continue
-            inputs, error = self.gather(self._inputs_each())
+            inputs, error = self.gather(self.homes.count((position, LANE), self._inputs_each()))
             with self.changed:
                 if self._wants_inputs and inputs:
                     lane = Lane(self, inputs, position)

@@ -36,7 +36,7 @@ class MapPass(SegmentPass, InOrder):
         position, most = self.stage.first, 1
         while self._await_room():
             start = time.monotonic()
-            inputs, error = self.gather(min(self.pace.count, most))
+            inputs, error = self.gather(self.homes.count((position, 0), min(self.pace.count, most)))
             # Inputs that come slowly must not wait for a split to fill.
             is_slow = time.monotonic() - start > 2 * SPLIT_S
             most = max(1, inputs.count // 2) if inputs and is_slow else 4 * self.pace.count

@@ -125,14 +125,18 @@ class OrderedProgram:
 
     def _payload(self, compression: str | None) -> tuple[TaskPayload, SegmentCodec]:
         sent = Segments([], {}, self._plan.modules, compression)
+        contents: dict[str, bytes] = {}
         for work in self._plan.works:
             node, large = constants.extract(work.node)
-            sent.constants |= {name: (c.value, c.content) for name, c in large.items()}
+            sent.constants |= {name: constant.value for name, constant in large.items()}
+            contents |= {name: constant.content for name, constant in large.items()}
             sent.specs.append(self._spec(work, node))
         always = "snappy" if compression == "snappy" else None
         codec = SegmentCodec(sent.specs, Compressor(always, is_local=False))
         data = msgspec.msgpack.encode(sent)
-        return TaskPayload(templates.TENSORFLOW, data, codec, (), (), None), codec
+        return TaskPayload(
+            templates.TENSORFLOW, data, codec, (), (), None, list(contents.values())
+        ), codec
 
     def _spec(self, work: Work, node: Node) -> SegmentSpec:
         segment = work.segment
@@ -158,6 +162,7 @@ class OrderedProgram:
             segment.has_lanes and (work.may_vary or work.runs_python),
             has_seeds or work.runs_python,
             work.width,
+            segment.cache,
         )
 
     def constants_for(self, epoch: int, run_seeds: Seeds) -> dict[str, int]:

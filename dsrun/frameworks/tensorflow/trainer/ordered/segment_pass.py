@@ -18,6 +18,7 @@ from dsrun.client.loaders.splits import Pin, Split
 from dsrun.errors import DsrunError
 from dsrun.frameworks.tensorflow.graph import eager
 from dsrun.frameworks.tensorflow.private import worker_error
+from dsrun.frameworks.tensorflow.trainer.ordered.homes import Place, SplitHomes
 from dsrun.frameworks.tensorflow.trainer.ordered.pace import Pace
 from dsrun.frameworks.tensorflow.trainer.ordered.program import Stage
 from dsrun.frameworks.tensorflow.trainer.passes import ElementError
@@ -40,6 +41,7 @@ class Epoch(Protocol):
 
     splits: SplitStream
     paces: list[Pace]
+    homes: list[SplitHomes]
     failure: Exception | None
 
     def ask_for(self, stage: Stage, key: int) -> Ask: ...
@@ -55,10 +57,13 @@ class SegmentPass:
     def __init__(self, epoch: Epoch, stage: Stage, key: int) -> None:
         self.epoch, self.stage, self.key = epoch, stage, key
         self.pace = epoch.paces[stage.number]
+        # A resumed pass starts anywhere, so no other will have its splits.
+        self.homes = SplitHomes(is_cached=False) if stage.first else epoch.homes[stage.number]
         self.changed = threading.Condition()
         self.is_closed = False
         self._inputs: eager.ArrayIterator | None = None
         self._rest: Batch | None = None
+        self.places: weakref.WeakKeyDictionary[Split, Place] = weakref.WeakKeyDictionary()
 
     def start(self) -> None:
         _feeders[threads.start("feeder", self._run, self._fail)] = weakref.ref(self)
@@ -101,20 +106,28 @@ class SegmentPass:
         """`position` is that of the first input."""
         units, pace = ask.count or inputs.count, self.pace
         input_bytes = 0 if pin else inputs.size_bytes
+        home, ask.keeps = (
+            self.homes.ranks.get((position, ask.offset)),
+            self.homes.is_known((position, ask.offset)),
+        )
 
         def note(answer: tuple[Made, list[np.ndarray]]) -> Any:
             made, size_bytes = answer[0], max(input_bytes, Batch(answer[1]).size_bytes)
             count = sum(item if isinstance(item, int) else 1 for item in made.items)
-            pace.note(count if pin else units, made.width, made.making_s, size_bytes)
+            if made.making_s:  # It has not come from a cache.
+                pace.note(count if pin else units, made.width, made.making_s, size_bytes)
             return answer
 
         def name(_: int) -> str:
             span = f" to {position + units - 1}" if units > 1 and not pin else ""
             return f"Input {position}{span} of this pipeline's {self.stage.segment.name}"
 
-        splits = self.epoch.splits
-        is_typical = not pin and pace.is_typical(units)
-        return splits.ask(splits.payload, (ask, inputs.arrays), name, pin, note, None, is_typical)
+        splits, request = self.epoch.splits, (ask, inputs.arrays)
+        is_typical = not pin and home is None and pace.is_typical(units)
+        split = splits.ask(splits.payload, request, name, pin, note, None, is_typical, home)
+        if ask.keeps:
+            self.places[split] = position, ask.offset
+        return split
 
     def close(self) -> None:
         with self.changed:
@@ -127,6 +140,7 @@ class InOrder:
 
     def __init__(self, owner: SegmentPass) -> None:
         self._epoch, self._stage = owner.epoch, owner.stage
+        self._homes, self._places = owner.homes, owner.places
         self._items: collections.deque[Item] = collections.deque()
         self._error: Exception | None = None
         self._is_over = False
@@ -160,6 +174,8 @@ class InOrder:
 
     def _unpacked(self, split: Split) -> tuple[Made, list[Item]]:
         made, arrays = split.take()
+        if place := self._places.pop(split, None):
+            self._homes.note(place, split.worker, is_kept=made.is_kept)
         width, items, rest = len(self._stage.segment.transfer.specs), [], iter(arrays)
         for item in made.items:
             items.append(

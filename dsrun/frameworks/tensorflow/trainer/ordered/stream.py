@@ -27,6 +27,7 @@ from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, make
 from dsrun.frameworks.tensorflow.plan.skeleton import LANES
 from dsrun.frameworks.tensorflow.private import register_callback
 from dsrun.frameworks.tensorflow.trainer.ordered import program
+from dsrun.frameworks.tensorflow.trainer.ordered.homes import SplitHomes
 from dsrun.frameworks.tensorflow.trainer.ordered.lanes import LaneNumbers, LanePass
 from dsrun.frameworks.tensorflow.trainer.ordered.maps import MapPass
 from dsrun.frameworks.tensorflow.trainer.ordered.pace import Pace
@@ -76,6 +77,7 @@ class OrderedStream:
         self.meter = membership.session.meter
         self.rank = membership.rank
         self.paces = [Pace(stage.most) for stage in ordered.graphs.stages]
+        self.homes = [SplitHomes(is_cached=bool(s.segment.cache)) for s in ordered.graphs.stages]
         self._target, self._membership = target, membership
         self._numbers = itertools.count(start.epoch + start.has_ended)
         self._starting = threading.Lock()
@@ -124,7 +126,7 @@ class _Epoch:
         splits: SplitStream,
         seeds: concurrent.futures.Future[Seeds],
     ) -> None:
-        self.splits, self.paces = splits, stream.paces
+        self.splits, self.paces, self.homes = splits, stream.paces, stream.homes
         self.failure: Exception | None = None
         self.number, self._graphs = number, graphs
         self._stream, self._agreement = stream, seeds

@@ -13,9 +13,10 @@ import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph import eager, stages, tensors
 from dsrun.frameworks.tensorflow.graph.arrivals import Decoding, arrivals
-from dsrun.frameworks.tensorflow.graph.nodes import const, emit
-from dsrun.frameworks.tensorflow.graph.transfer import Transfer
+from dsrun.frameworks.tensorflow.graph.nodes import const, emit, types_of
+from dsrun.frameworks.tensorflow.graph.transfer import FLAT, Transfer
 from dsrun.frameworks.tensorflow.trainer.passes import PASSES, Reader
+from dsrun.net.arrays import flattened
 
 _PACK = 64
 
@@ -29,13 +30,19 @@ def adapted(reader: Reader, own: Decoding, wanted: Decoding) -> Reader:
     if not isinstance(wanted, Transfer):
         return _Adapter(opened, iter([[tensors.boxed(emit(elements, {}).SerializeToString())]]))
     rows = wanted.sending(elements)
-    graph = emit(eager.as_it_is(stages.batched(rows, _PACK) if wanted.packing else rows), {})
-    iterator = eager.ArrayIterator(eager.build(graph.SerializeToString()), wanted.carriers)
-    return _Adapter(opened, iter(iterator.next, None))
+    is_stacked = _form(wanted) == "stacked"
+    graph = emit(eager.as_it_is(stages.batched(rows, _PACK) if is_stacked else rows), {})
+    iterator = eager.ArrayIterator(eager.build(graph.SerializeToString()), types_of(wanted.rows))
+    arrays: Iterator[Sequence[np.ndarray]] = iter(iterator.next, None)
+    if wanted.packing == FLAT:
+        arrays = (flattened([element]).arrays for element in arrays)
+    return _Adapter(opened, arrays)
 
 
-def _form(transfer: Decoding) -> bool | None:
-    return bool(transfer.packing) if isinstance(transfer, Transfer) else None
+def _form(transfer: Decoding) -> str | None:
+    if not isinstance(transfer, Transfer):
+        return None
+    return transfer.packing if transfer.packing in ("", FLAT) else "stacked"
 
 
 class _Opened:

@@ -1,0 +1,90 @@
+"""`dsrun status --profile`: asks workers where their time goes, and says so."""
+
+from __future__ import annotations
+
+import collections
+import concurrent.futures
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from dsrun.cli.status.cells import Column, fitted, percent, plain
+from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.errors import ServiceUnavailableError
+from dsrun.net import channel as channels
+from dsrun.net.messages.data import OpenProfile, Profiled
+from dsrun.net.messages.status import Profile, ProfileEntry, StepProfile, WorkerStats
+
+_MOST_WORKERS = 16  # The others run the same code.
+_SHOWN, _LEAST_SHARE = 12, 0.005
+
+
+def measure(config: TfDataServiceConfig, workers: Sequence[WorkerStats], seconds: float) -> Profile:
+    def ask(worker: WorkerStats) -> list[ProfileEntry] | None:
+        try:
+            channel = channels.connect(worker, config)
+            channel.send(OpenProfile(seconds))
+            is_answered = channel.readable(2 * seconds + config.timeout)
+            return channel.receive(Profiled).entries if is_answered else None
+        except (OSError, ServiceUnavailableError):
+            return None
+
+    up = [worker for worker in workers if worker.state in ("up", "leaving")]
+    busiest = sorted(up, key=lambda worker: -(worker.making or 0))[:_MOST_WORKERS]
+    with concurrent.futures.ThreadPoolExecutor(_MOST_WORKERS) as pool:
+        answers = [entries for entries in pool.map(ask, busiest) if entries is not None]
+    if not answers:
+        raise ServiceUnavailableError(
+            "No worker has answered with a profile. Check that one is up, and that this host can "
+            "reach the workers' ports."
+        )
+    return Profile(seconds, len(answers), _by_step([each for some in answers for each in some]))
+
+
+def _by_step(entries: Sequence[ProfileEntry]) -> list[StepProfile]:
+    details: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    computing_s: dict[str, float] = collections.defaultdict(float)
+    for entry in entries:
+        details[entry.step].update({entry.detail: entry.computing_s + entry.waiting_s})
+        computing_s[entry.step] += entry.computing_s
+    spent_s = {step: sum(own.values()) for step, own in details.items()}
+    return [
+        StepProfile(
+            step,
+            share=round(spent_s[step] / sum(spent_s.values()), 3),
+            computing=round(computing_s[step] / spent_s[step], 3),
+            mostly_in=details[step].most_common(1)[0][0],
+        )
+        for step in sorted(spent_s, key=lambda step: -spent_s[step])
+    ]
+
+
+def render(profile: Profile, width: int) -> RenderableType:
+    span = f"{profile.seconds:g} s on {profile.workers} worker(s)"
+    if not profile.steps:
+        return plain(f"Nothing ran in {span}. Profile while a trainer reads.", "bold")
+    rows: list[list[Text | str]] = [
+        [
+            each.step,
+            percent(each.share),
+            percent(each.computing),
+            percent(1 - each.computing),
+            each.mostly_in,
+        ]
+        for each in profile.steps[:_SHOWN]
+        if each.share >= _LEAST_SHARE
+    ]
+    columns = [Column("STEP", is_elastic=True)]
+    columns += [Column(name, "right") for name in ("TIME", "COMPUTES", "WAITS")]
+    columns.append(Column("MOSTLY IN", is_optional=True))
+    top = profile.steps[0]
+    how = (
+        "computes: it needs more cores, or less work"
+        if top.computing >= 0.5
+        else "waits: more workers or more parallel calls help, also on the same cores"
+    )
+    verdict = plain(f"{top.step} takes {percent(top.share)} of the time, and mostly {how}.", "bold")
+    return Group(
+        plain(f"Profile of {span}", "bold"), Text(), fitted(columns, rows, width), Text(), verdict
+    )

@@ -1,0 +1,63 @@
+"""What a runner keeps for a pipeline's cache(), on an ordered stream: its answers to requests.
+
+The trainer asks for the same splits in each pass, and asks the runner that has them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import msgspec
+import numpy as np
+import xxhash
+
+from dsrun.net import codec
+from dsrun.net.arrays import Batch
+from dsrun.net.messages.segments import Ask, Made
+from dsrun.worker.cache_room import OVERHEAD_BYTES, CacheRoom
+
+Answer = tuple[Made, list[np.ndarray]]
+_STRING_BYTES = 48  # Besides its content.
+
+
+class AnswerCache:
+    """For one segment, whose answer depends on nothing but the request."""
+
+    def __init__(self, name: str, room: CacheRoom) -> None:
+        self._name, self._room = name, room
+        self._answers: dict[tuple[int, int, int], Answer] = {}
+        self._ends: dict[int, tuple[int, Made]] = {}  # A lane's last offset, and its last answer.
+
+    def answer(self, ask: Ask, inputs: Sequence[np.ndarray], make: Callable[[], Answer]) -> Answer:
+        digest = _digest(inputs)
+        key, (last, ending) = (digest, ask.offset, ask.count), self._ends.get(digest, (0, None))
+        if ending and ask.offset > last:
+            return msgspec.structs.replace(ending, items=[], checksums=None), []
+        if answer := self._answers.get(key):
+            self._room.count(self._name, hits=count_of(answer[0]))
+            return msgspec.structs.replace(answer[0], making_s=0.0), answer[1]
+        made, arrays = make()
+        is_sound = not made.changed and all(isinstance(item, int) for item in made.items)
+        if ask.keeps and is_sound and self._room.take(self._name, _size_bytes(arrays)):
+            made.is_kept, self._answers[key] = True, (made, arrays)
+            if made.ended:
+                self._ends[digest] = ask.offset, made
+        self._room.count(self._name, misses=count_of(made))
+        return made, arrays
+
+
+def count_of(made: Made) -> int:
+    return sum(item for item in made.items if isinstance(item, int))
+
+
+def _digest(arrays: Sequence[np.ndarray]) -> int:
+    layout, buffers = codec.encode_arrays(arrays)
+    digest = xxhash.xxh3_128(msgspec.msgpack.encode(layout))
+    for buffer in buffers:
+        digest.update(buffer)
+    return digest.intdigest()
+
+
+def _size_bytes(arrays: Sequence[np.ndarray]) -> int:
+    strings = sum(array.size for array in arrays if array.dtype == object)
+    return Batch(arrays).size_bytes + _STRING_BYTES * strings + OVERHEAD_BYTES * (1 + len(arrays))

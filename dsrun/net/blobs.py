@@ -1,0 +1,73 @@
+"""A payload's large buffers. They travel apart from it, in blobs that are named by their content.
+
+So a host that has a blob is not sent it again, whichever pass, loader or rank it is for.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import xxhash
+
+from dsrun.errors import PipelineError
+from dsrun.net.messages.data import Manifest
+
+APART_BYTES = 32 * 1024  # A smaller buffer stays in its pickle.
+_ALONE_BYTES = 16 << 20  # Smaller ones share a blob, since each takes a file descriptor.
+_ALIGNMENT = 64
+_PADDING = memoryview(bytes(_ALIGNMENT))
+
+
+class Blobs:
+    """It refers to the buffers, and holds no copy."""
+
+    def __init__(self, buffers: Sequence[Any] = ()) -> None:
+        views = [memoryview(buffer).cast("B") for buffer in buffers]
+        self.may_change = not all(isinstance(view.obj, bytes) for view in views)
+        self._parts: list[list[memoryview]] = []
+        sizes: list[int] = []
+        places, common = [], None
+        for view in views:
+            number = common if view.nbytes < _ALONE_BYTES else None
+            if number is None:
+                number = len(sizes)
+                common = number if view.nbytes < _ALONE_BYTES else common
+                self._parts.append([])
+                sizes.append(0)
+            places.append((number, sizes[number], view.nbytes))
+            padding = _PADDING[: -view.nbytes % _ALIGNMENT]
+            self._parts[number] += view, padding
+            sizes[number] += view.nbytes + padding.nbytes
+        self.manifest = Manifest(list(zip(map(name_of, self._parts), sizes)), places)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Blobs) and self.manifest == other.manifest
+
+    def content(self, number: int) -> list[memoryview]:
+        """As it is now."""
+        if not all(
+            getattr(part.obj, "is_in_place", lambda: True)() for part in self._parts[number]
+        ):
+            raise PipelineError(
+                "A tensor of the dataset was resized while its loader was in use, and a worker's "
+                "host needs its old values. Resize it between passes, with no persistent_workers."
+            )
+        return self._parts[number]
+
+
+def name_of(parts: Iterable[Any]) -> str:
+    """It is worked out for each pass, so it has to be quick. It proves nothing."""
+    return _digest(xxhash.xxh3_128(), parts)
+
+
+def proof_of(parts: Iterable[Any]) -> str:
+    """For a signed message. A blob may hold pickles."""
+    return _digest(hashlib.sha256(), parts)
+
+
+def _digest(digest: Any, parts: Iterable[Any]) -> str:
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()

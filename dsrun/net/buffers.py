@@ -1,0 +1,165 @@
+"""Receives large buffers into memory that is used again, since new pages cost more than the copy.
+
+A block goes back to its pool when the last array in it is freed, so users may keep or change any.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import mmap
+import os
+import secrets
+import threading
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from dsrun.net import codec
+from dsrun.net.arrays import aligned_bytes
+from dsrun.net.channel import Channel
+from dsrun.net.codec import Encoded
+from dsrun.net.messages.data import Layout
+from dsrun.net.shared_memory import NAME_PREFIX, Offer
+
+_LARGE_BYTES = 128 * 1024  # malloc itself reuses what is smaller.
+_ARENA_BYTES = 1 << 30  # Only the pages that are written take memory.
+_MOST_FREE, _MOST_FREE_BYTES = 64, 512 << 20
+_MOST_MESSAGES_AHEAD = 4
+
+Allocate = Callable[[int], np.ndarray]
+
+_forks = 0
+
+
+def _note_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_note_fork)
+
+
+class _Arena:
+    """A memfd that blocks are cut from. It ends with the last of them."""
+
+    def __init__(self, size: int) -> None:
+        self.name, self.used, self._forks = secrets.token_hex(8), 0, _forks
+        self.descriptor = os.memfd_create(NAME_PREFIX + self.name)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        os.ftruncate(self.descriptor, size)
+        self.memory = mmap.mmap(self.descriptor, size)
+
+    @property
+    def is_own(self) -> bool:
+        """After a fork, the other process may be reading any of it, so it must stay as it is."""
+        return self._forks == _forks
+
+
+class _Block:
+    """A part of an arena. Its pages go back to the kernel with it."""
+
+    def __init__(self, arena: _Arena, size: int) -> None:
+        self.arena, self.size = arena, size
+        self.offer = Offer(os.getpid(), arena.descriptor, arena.name, arena.used, size)
+        arena.used += size
+
+    def __del__(self, remove: int = mmap.MADV_REMOVE) -> None:
+        with contextlib.suppress(OSError):
+            if self.arena.is_own:
+                self.arena.memory.madvise(remove, self.offer.offset, self.size)
+
+
+class BufferPool:
+    """The blocks of one dataset or loader. They come in sizes that are powers of two."""
+
+    def __init__(self) -> None:
+        self.expected: list[int] = []  # The blocks that the latest message needed.
+        self._lock = threading.Lock()
+        self._arena: _Arena | None = None
+        self._free: collections.deque[_Block] = collections.deque(maxlen=_MOST_FREE)
+
+    def take(self, size: int) -> _Block:
+        """Raises OSError where the process may map no more."""
+        with self._lock:
+            for block in reversed(self._free.copy()):  # The last is likeliest in the CPU's cache.
+                if block.size == size or not block.arena.is_own:
+                    with contextlib.suppress(ValueError):  # It has just been pushed out.
+                        self._free.remove(block)
+                        if block.arena.is_own:
+                            return block
+            arena = self._arena
+            if not (arena and arena.is_own and arena.used + size <= len(arena.memory)):
+                arena = self._arena = _Arena(max(size, _ARENA_BYTES))
+            return _Block(arena, size)
+
+    def give_back(self, block: _Block) -> None:
+        """Takes no lock, because the garbage collector may call it in any thread."""
+        self._free.append(block)
+        with contextlib.suppress(IndexError):
+            while sum(each.size for each in self._free.copy()) > max(_MOST_FREE_BYTES, block.size):
+                self._free.popleft()
+
+    def lend(self, block: _Block, size: int) -> np.ndarray:
+        array = np.frombuffer(block.arena.memory, np.uint8, size, block.offer.offset)
+        weakref.finalize(array, _give_back, weakref.ref(self), block).atexit = False
+        return array
+
+
+def _give_back(pool: weakref.ref[BufferPool], block: _Block) -> None:
+    if living := pool():
+        living.give_back(block)
+
+
+def _block_size(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+class Receiver:
+    """Reads the buffers of one channel's messages. On one host, the sender fills its blocks."""
+
+    def __init__(self, channel: Channel, pool: BufferPool) -> None:
+        self._channel, self._pool = channel, pool
+        self._offered: dict[Offer, _Block] = {}
+
+    def offers(self, messages: int) -> list[Offer]:
+        """To be sent with a request, so that the sender has blocks for so many answers."""
+        if not (self._channel.is_local and self._pool.expected):
+            return []
+        wanted = collections.Counter(self._pool.expected * min(messages, _MOST_MESSAGES_AHEAD))
+        wanted.subtract(offer.size for offer in self._offered.copy())
+        try:
+            new = {block.offer: block for block in map(self._pool.take, wanted.elements())}
+        except OSError:
+            return []
+        self._offered.update(new)
+        return list(new)
+
+    def read(self, layout: Layout, allocate: Allocate | None = None) -> Encoded:
+        """`allocate` gives the memory for a large buffer that comes through the socket."""
+        channel, pool = self._channel, self._pool
+        sizes = channel.sizes
+        pool.expected = [_block_size(size) for size in sizes if size >= _LARGE_BYTES]
+        if not (pool.expected or channel.placed):
+            return codec.read(channel, layout)
+        buffers = []
+        for index, size in enumerate(sizes):
+            if offer := channel.placed.get(index):
+                buffers.append(pool.lend(self._offered.pop(offer), size))
+            else:
+                large = allocate or self._from_the_pool
+                buffers.append((large if size >= _LARGE_BYTES else aligned_bytes)(size))
+                channel.read_into(buffers[-1])
+        return Encoded(layout, buffers)
+
+    def _from_the_pool(self, size: int) -> np.ndarray:
+        try:
+            return self._pool.lend(self._pool.take(_block_size(size)), size)
+        except OSError:
+            return aligned_bytes(size)
+
+    def finish(self) -> None:
+        """The sender has said that it is done. Otherwise its blocks are never used again."""
+        while self._offered:
+            self._pool.give_back(self._offered.popitem()[1])

@@ -1,0 +1,130 @@
+"""One copy on each host of the data that trainers send: arrays of datasets, and graphs' constants.
+
+One of the host's workers holds each blob as a memfd. The first runner that wants it fills it, and
+all map it copy-on-write. A runner's connection stays open for as long as it has the blob mapped.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import mmap
+import os
+import secrets
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+from dsrun.net import local
+from dsrun.net.local import LocalChannel
+from dsrun.net.shared_memory import NAME_PREFIX
+from dsrun.process import threads
+from dsrun.worker.orders import BlobFilled, BlobFound, WantBlob
+
+_IDLE_S = 60.0  # A program's next loader most often has the same data.
+_STALLED_S = 10.0  # Then another rank is asked.
+_TICK_S = 1.0
+
+
+def _address(service_id: str) -> str:
+    return f"dsrun-blobs-{os.geteuid()}-{service_id}"
+
+
+@dataclasses.dataclass(eq=False)
+class _Blob:
+    size: int
+    is_filled: bool = False
+    users: int = 0
+    used_at: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.descriptor = os.memfd_create(NAME_PREFIX + secrets.token_hex(8))
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        os.ftruncate(self.descriptor, self.size)
+
+
+class BlobStore:
+    """Every worker has one, and the first to `offer` its own serves the host."""
+
+    def __init__(self, service_id: str) -> None:
+        self._address = _address(service_id)
+        self._changed = threading.Condition()
+        self._blobs: dict[tuple[str, int], _Blob] = {}
+
+    def offer(self) -> None:
+        """Call it before each fork of a runner, since the worker that served may have ended."""
+        with contextlib.suppress(OSError):
+            threads.start("blobs", functools.partial(self._accept, local.listen(self._address)))
+
+    def _accept(self, listener: socket.socket) -> None:
+        listener.settimeout(_IDLE_S / 4)
+        while True:
+            try:
+                if caller := local.accept(listener):
+                    threads.start("blob", functools.partial(self._serve, caller))
+                del caller
+            except socket.timeout:
+                pass
+            except OSError:  # Descriptors are short for the moment.
+                time.sleep(_TICK_S)
+            self._drop_idle(lambda blob: time.monotonic() - blob.used_at > _IDLE_S)
+
+    def _drop_idle(self, is_due: Callable[[_Blob], bool]) -> None:
+        with self._changed:
+            self._blobs = {k: b for k, b in self._blobs.items() if b.users or not is_due(b)}
+
+    def _serve(self, caller: LocalChannel) -> None:
+        with caller, contextlib.suppress(OSError):
+            wanted = caller.receive(WantBlob)
+            blob = self._find(key := (wanted.name, wanted.size))
+            try:
+                caller.send(BlobFound(blob.is_filled), [blob.descriptor])
+                while True:
+                    caller.receive(BlobFilled)
+                    with self._changed:
+                        blob.is_filled = True
+                        self._changed.notify_all()
+            finally:
+                with self._changed:
+                    blob.users, blob.used_at = blob.users - 1, time.monotonic()
+                    if not blob.is_filled and self._blobs.get(key) is blob:
+                        del self._blobs[key]
+                    self._changed.notify_all()
+
+    def _find(self, key: tuple[str, int]) -> _Blob:
+        """One that is filled, or else a new one."""
+        with self._changed:
+            progress, since = None, time.monotonic()
+            while (blob := self._blobs.get(key)) and not blob.is_filled:
+                if progress != (progress := (id(blob), os.fstat(blob.descriptor).st_blocks)):
+                    since = time.monotonic()
+                elif time.monotonic() - since > _STALLED_S:
+                    break
+                self._changed.wait(_TICK_S)
+            if not (blob and blob.is_filled):
+                self._drop_idle(lambda other: other.size == key[1])  # Its former versions.
+                blob = self._blobs[key] = _Blob(key[1])
+            blob.users += 1
+            return blob
+
+
+def mapped(service_id: str, name: str, size: int, fill: Callable[[mmap.mmap], bool]) -> mmap.mmap:
+    """The runner may change its map. `fill` says whether it wrote what `name` stands for."""
+    try:
+        store = local.connect(_address(service_id))
+        store.send(WantBlob(name, size))
+        found, (descriptor,) = store.receive_with_descriptors(BlobFound)
+    except (OSError, ValueError):  # The worker that served has just ended.
+        fill(own := mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+        return own
+    with open(descriptor, "r+b", buffering=0):
+        is_true = found.is_filled or fill(mmap.mmap(descriptor, size))
+        memory = mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)
+    if is_true:
+        with contextlib.suppress(OSError):
+            store.send(BlobFilled())
+        weakref.finalize(memory, store.close).atexit = False
+    return memory

@@ -1,0 +1,113 @@
+"""A dataset's arrays exist once on a host, and are sent again only when they have changed."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+
+import dsrun.torch
+from dsrun.net.blobs import Blobs
+from tests.support.processes import runners_of
+
+
+class Rows:
+    """Each sample is a value, and the file in memory where its process has that."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return int(self.values[index]), file_at(np.asarray(self.values).ctypes.data)
+
+
+def mappings(pid="self"):
+    lines = (line.split() for line in Path(f"/proc/{pid}/maps").read_text().splitlines())
+    return [([int(n, 16) for n in line[0].split("-")], line[5]) for line in lines if line[5:]]
+
+
+def file_at(address):
+    return next((name for (start, end), name in mappings() if start <= address < end), "")
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The size of each blob that has been sent."""
+    sizes, content = [], Blobs.content
+
+    def noting(self, number):
+        sizes.append(self.manifest.blobs[number][1])
+        return content(self, number)
+
+    monkeypatch.setattr(Blobs, "content", noting)
+    return sizes
+
+
+def read(loader):
+    values, files = zip(*(sample for batch in loader for sample in batch))
+    return list(values), set(files)
+
+
+def noise():
+    return np.frombuffer(os.urandom(1 << 20), np.int32).copy()
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_all_ranks_passes_and_loaders_share_one_copy_until_it_changes(service, sent, kind):
+    def loader(**place):
+        return dsrun.torch.DataLoader(rows, compute_config=service.config, collate_fn=list, **place)
+
+    rows = Rows(kind(noise()))
+    first = loader()
+    values, (file,) = read(first)
+    assert values == rows.values[:16].tolist() and file.startswith("/memfd:")
+    assert read(first) == read(loader()) == (values, {file})
+    assert read(loader(rank=1, size=2))[1] == {file} and sent == [1 << 20]
+    rows.values[3] += 1
+    assert read(first)[0] == rows.values[:16].tolist() and sent == [1 << 20] * 2
+
+
+def test_a_change_after_iter_or_in_a_runner_reaches_nobody_else(service):
+    class Spoiling(Rows):
+        def __getitem__(self, index):
+            sample, self.values[index] = super().__getitem__(index), 0
+            return sample
+
+    rows = Spoiling(noise())
+    wanted = rows.values[:16].tolist()
+    for _ in range(2):
+        rows.values[:16] = wanted
+        iterator = iter(dsrun.DataLoader(rows, compute_config=service.config, collate_fn=list))
+        rows.values[:16] = 1
+        assert read(iterator)[0] == wanted
+
+
+def test_a_resized_tensor_is_refused_rather_than_read(service, monkeypatch):
+    def resizing(self, number):
+        rows.values.resize_(1 << 22)
+        return content(self, number)
+
+    rows, content = Rows(torch.tensor(noise())), Blobs.content
+    monkeypatch.setattr(Blobs, "content", resizing)
+    with pytest.raises(dsrun.PipelineError, match="was resized"):
+        list(dsrun.torch.DataLoader(rows, compute_config=service.config))
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_workers_share_a_pipelines_rows(service, ordered):
+    rows = noise()[:200_000].reshape(200, -1) if ordered else noise()[:100_000].reshape(100, -1)
+    local = tf.data.Dataset.from_tensor_slices(rows).map(tf.reduce_max)
+    sent = dsrun.send_to_data_service(local, service.config, ordered=ordered)
+    assert sorted(map(int, sent)) == sorted(rows.max(axis=1))
+    files = [
+        name
+        for runner in runners_of(*service.status()["workers"])
+        for (start, end), name in mappings(runner.pid)
+        if name.startswith("/memfd:") and 0 <= end - start - rows.nbytes < 4096
+    ]
+    assert len(set(files)) == 1 and (ordered or len(files) == 2)
