@@ -8,11 +8,11 @@ from pathlib import Path
 
 import click
 
-from benchmarks import results
+from benchmarks import plot, results
 
 # Each is a module whose `measure(rounds)` yields results.
-_TABLES = ("speed", "order", "exactness", "growth", "sharing", "faults", "loaders", "offload",
-           "links", "launch")  # fmt: skip
+_TABLES = ("speed", "overheads", "caches", "order", "exactness", "growth", "sharing", "faults",
+           "loaders", "offload", "datasets", "feeding", "links", "launch")  # fmt: skip
 _IN_NAMESPACES = ("links", "launch")
 
 
@@ -33,7 +33,8 @@ def main(rounds: int, output: Path, tables: tuple[str, ...]) -> None:
             measured.append(result)
             click.echo(result.line())
             results.store(measured, output)
-    raise SystemExit(not is_whole or any(r.margin < 1 and not r.is_moonshot for r in measured))
+    plot.draw(measured, output / "results.png")
+    raise SystemExit(not is_whole or not all(result.is_met for result in measured))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ _ROUND_TRIP_S = 0.005
 
 
 def _train(config: str) -> None:
-    """For each line of input, measure once and print the elements a second."""
+    """For each line of input, measure once and print the figure."""
     folder = Path(config).parent
     known = {
         "photos": (lambda: photos.batches(folder), photos.check),
@@ -38,12 +38,15 @@ def _train(config: str) -> None:
     for line in sys.stdin:
         name, options = json.loads(line)
         make, check = known[name]
-        if "stock" in options:
+        figure = options.pop("figure", "per_s")
+        if options.get("local"):
+            sent = make()
+        elif "stock" in options:
             distribute = tf.data.experimental.service.distribute
             sent = make().apply(distribute("distributed_epoch", options["stock"]))
         else:
             sent = dsrun.send_to_data_service(make(), config, **options)
-        print(timing.rate(sent, check).per_s, flush=True)
+        print(getattr(timing.rate(sent, check), figure), flush=True)
 
 
 @contextlib.contextmanager
@@ -85,6 +88,11 @@ def measure(rounds: int) -> Iterator[Result]:
         rates = in_turns(sides, rounds)
         name = "JPEG from another host"
         yield Result(name, "images/s", rates["far"], "same host", rates["near"], at_least=0.85)
+
+        cpu = functools.partial(far, "photos", 1e3 / photos.BATCH, figure="cpu_s_each")
+        ms = in_turns({"dsrun": cpu, "local": lambda: cpu(local=True)}, rounds)
+        name = "JPEG from another host, trainer CPU"
+        yield Result(name, "ms an image", ms["dsrun"], "local", ms["local"], None, 0.1, 0.05)
 
         yield _compression("unlimited link", far, rounds)
         with c.shaped(_SLOW_BITS_PER_S):

@@ -60,35 +60,55 @@ def pillow_on_torch() -> Iterator[Measure]:
 
 
 @contextlib.contextmanager
-def pillow_on_ray() -> Iterator[Measure]:
+def in_a_process(*argv: Any, **environ: str) -> Iterator[Measure]:
+    """A side that prints a figure for each empty line that it reads. The first is for warm-up."""
+    pipe, environ = subprocess.PIPE, {**os.environ, "PYTHONPATH": str(_ROOT), **environ}
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            list(map(str, argv)), stdin=pipe, stdout=pipe, stderr=log, env=environ
+        ) as side,
+    ):
+
+        def figure() -> float:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(side.stdin.fileno(), b"\n")
+            if not (line := side.stdout.readline()):
+                log.seek(0)
+                raise click.ClickException(f"{argv} did not run:\n{log.read()[-3000:]}")
+            return float(line)
+
+        try:
+            figure()
+            yield figure
+        finally:
+            with contextlib.suppress(BrokenPipeError):  # Forks may hold the pipe open.
+                os.write(side.stdin.fileno(), b"end\n")
+
+
+def on_ray(*arguments: Any) -> contextlib.AbstractContextManager[Measure]:
     """In a network of its own: Ray's ports are open to all, and it looks for clouds' servers."""
     if not (_RAY / "ray").is_dir():
         raise click.ClickException("`make bench` installs Ray.")
-    environ = {
-        **os.environ,
-        "PYTHONPATH": f"{_RAY}:{_ROOT}",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this means loopback.
-    }
     alone = ["unshare", "--user", "--map-root-user", "--net"]
-    with photo_folder() as folder, tempfile.TemporaryFile("w+") as log:
-        argv, pipe = [*alone, sys.executable, "-m", "benchmarks.ray_side", folder], subprocess.PIPE
-        with subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=log, env=environ) as ray:
+    return in_a_process(
+        *(*alone, sys.executable, "-m", "benchmarks.ray_side", *arguments),
+        PYTHONPATH=f"{_RAY}:{_ROOT}",
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On Linux too, this means loopback.
+    )
 
-            def rate() -> float:
-                with contextlib.suppress(BrokenPipeError):
-                    os.write(ray.stdin.fileno(), b"\n")
-                if not (line := ray.stdout.readline()):
-                    log.seek(0)
-                    raise click.ClickException(f"Ray did not run:\n{log.read()[-3000:]}")
-                return float(line)
 
-            try:
-                rate()
-                yield rate
-            finally:
-                with contextlib.suppress(BrokenPipeError):  # Forks may hold the pipe open.
-                    os.write(ray.stdin.fileno(), b"end\n")
+def with_frameworks(*arguments: Any) -> contextlib.AbstractContextManager[Measure]:
+    """In the environment that has Grain and transformers."""
+    python = _ROOT / ".venv-frameworks" / "bin" / "python"
+    return in_a_process(python, "-m", "benchmarks.frameworks_side", *arguments)
+
+
+@contextlib.contextmanager
+def pillow_on(peer: Callable[..., contextlib.AbstractContextManager[Measure]]) -> Iterator[Measure]:
+    with photo_folder() as folder, peer("photos", folder) as rate:
+        yield rate
 
 
 @contextlib.contextmanager
@@ -104,10 +124,12 @@ def rates_of(sides: Mapping[str, Side], rounds: int) -> dict[str, list[float]]:
 
 
 def pillow(rounds: int) -> Iterator[Result]:
-    sides = {"dsrun": pillow_on_dsrun, "torch": pillow_on_torch, "Ray Data": pillow_on_ray}
+    sides: dict[str, Side] = {"dsrun": pillow_on_dsrun, "torch": pillow_on_torch}
+    sides |= {"Ray Data": lambda: pillow_on(on_ray), "Grain": lambda: pillow_on(with_frameworks)}
     rates = rates_of(sides, rounds)
-    for peer, least in ("torch", 0.95), ("Ray Data", 1.3):
-        yield Result("DataLoader, Pillow", "images/s", rates["dsrun"], peer, rates[peer], least)
+    row = functools.partial(Result, "DataLoader, Pillow", "images/s", rates["dsrun"])
+    for peer, least, moonshot in ("torch", 1.2, 1.4), ("Ray Data", 1.4, 2), ("Grain", 1.1, 1.4):
+        yield row(peer, rates[peer], least, moonshot=moonshot)
 
 
 def waiting(rounds: int) -> Iterator[Result]:

@@ -13,6 +13,7 @@ from PIL import Image
 BATCH = 32
 PHOTOS_IN_AN_EPOCH = 64 * BATCH
 _WARM_UP_PART = 0.25
+FED_BATCH, FED_STEPS, _STEP_S = 8, 60, 0.02  # So one worker is eight times too slow.
 
 
 class Photos:
@@ -59,3 +60,18 @@ def samples_per_s(batches: Iterable[Any], dataset: Photos | Waiting) -> float:
     np.testing.assert_array_equal(sorted(seen), range(len(dataset)))
     np.testing.assert_array_equal(np.asarray(values[-1]), dataset[seen[-1]][1])
     return (len(seen) - skipped) / (end - start)
+
+
+def idle_share(batches: Iterable[Any], dataset: Waiting) -> float:
+    """The percentage of its time in which a trainer waits for data. Its step is a 20 ms wait."""
+    stepping_s = []
+
+    def trained() -> Iterable[Any]:
+        for batch in batches:
+            yield batch
+            start = time.perf_counter()
+            time.sleep(_STEP_S)
+            stepping_s.append(time.perf_counter() - start)
+
+    steps_per_s = samples_per_s(trained(), dataset) / FED_BATCH
+    return 100 * max(0.0, 1 - steps_per_s * float(np.mean(stepping_s)))

@@ -68,7 +68,7 @@ def _rows(rounds: int) -> Iterator[Result]:
     rates = _rates(workloads.rows_in_memory(), workloads.check_rows, rounds, whole=whole)
     row = functools.partial(_row, "60,000 rows in memory", "rows/s", workloads.ROW_BATCH, rates)
     yield row("stock", at_least=25)
-    yield row("local", at_least=0.8, is_moonshot=True)
+    yield row("local", at_least=0.85, moonshot=1.0)
 
 
 def _small_rows(rounds: int) -> Iterator[Result]:
@@ -80,10 +80,9 @@ def _small_rows(rounds: int) -> Iterator[Result]:
         rates = _rates(make(), workloads.check_rows, rounds, batched, whole)
         row = functools.partial(_row, f"512-byte rows, {name}", "rows/s", workloads.SMALL_BATCH)
         if make is workloads.small_rows:
-            yield row(rates, "stock", at_least=100)
-            yield row(rates, "stock", at_least=300, is_moonshot=True)
+            yield row(rates, "stock", at_least=100, moonshot=300)
         else:  # The local pipeline itself is far from 100 times the stock service.
-            yield row(rates, "local", at_least=0.8, is_moonshot=True)
+            yield row(rates, "local", moonshot=0.8)
 
 
 def _large_batches(rounds: int) -> Iterator[Result]:
@@ -91,7 +90,7 @@ def _large_batches(rounds: int) -> Iterator[Result]:
     rates = _rates(workloads.large_batches(), workloads.check_noise, rounds, **others)
     row = functools.partial(_row, "19 MB float batches", "MB/s", workloads.BATCH_BYTES / 1e6, rates)
     yield row("stock", at_least=2)
-    yield row("plain TCP", at_least=0.8, is_moonshot=True)
+    yield row("plain TCP", moonshot=0.8)
 
 
 def _photos(rounds: int) -> Iterator[Result]:
@@ -99,13 +98,13 @@ def _photos(rounds: int) -> Iterator[Result]:
         photos.write(Path(folder))
         rates = _rates(photos.batches(Path(folder)), photos.check, rounds)
     yield _row("JPEG", "images/s", photos.BATCH, rates, "stock", at_least=1.4)
-    yield _row("JPEG", "images/s", photos.BATCH, rates, "local", at_least=0.95, is_moonshot=True)
+    yield _row("JPEG", "images/s", photos.BATCH, rates, "local", at_least=0.9, moonshot=0.97)
     ours, local = (
         [1e3 * r.cpu_s_each / photos.BATCH for r in rates[s]] for s in ("dsrun", "local")
     )
-    cpu = functools.partial(Result, "JPEG, trainer CPU", "ms an image", ours, "local", local)
-    yield cpu(at_most=0.17)
-    yield cpu(at_most=0.05, is_moonshot=True)
+    yield Result(
+        "JPEG, trainer CPU", "ms an image", ours, "local", local, at_most=0.05, moonshot=0.02
+    )
 
 
 def _short_epoch(rounds: int) -> Iterator[Result]:

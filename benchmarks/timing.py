@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
 
-_WARM_UP_S = 1.0
 CHECKED = 3
 _SETTLE_S = 0.5
 
@@ -20,13 +19,18 @@ class Rate:
     cpu_s_each: float  # In this process.
 
 
-def rate(dataset: tf.data.Dataset, check: Callable[[Any], None], measure_s: float = 3.0) -> Rate:
+def rate(
+    dataset: Iterable[Any],
+    check: Callable[[Any], None],
+    measure_s: float = 3.0,
+    warm_up_s: float = 1.0,
+) -> Rate:
     """The steady rate. The first elements and the last are checked, outside the measured time."""
     iterator = iter(dataset)
     for _ in range(CHECKED):
         check(next(iterator))
     start = time.perf_counter()
-    while time.perf_counter() - start < _WARM_UP_S:  # Drains what piled up during the checks.
+    while time.perf_counter() - start < warm_up_s:  # Drains what piled up during the checks.
         next(iterator)
     steps, start, cpu_s = 0, time.perf_counter(), time.process_time()
     while (elapsed_s := time.perf_counter() - start) < measure_s:

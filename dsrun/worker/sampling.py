@@ -13,34 +13,26 @@ import sys
 import sysconfig
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import FrameType
-from typing import NamedTuple, Optional
 
 import dsrun
 from dsrun.net.messages.status import ProfileEntry
 
-OVERHEAD = "dsrun and the framework"
+_OWN = "dsrun itself", "collating and sending"
 _GAP_S = 0.005
 _PACKAGES = "site-packages", "dist-packages"
 _OURS = (os.path.dirname(dsrun.__file__) + os.sep, "<frozen ")
+_CALLED_BY_US = "tensorflow/", "numpy/", "msgspec/", "cloudpickle/"
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 Place = tuple[str, str]  # A step, and what it is doing within that.
 
 
-class Sample(NamedTuple):
-    """What one thread did at one moment. `place` is None outside of the user's Python."""
-
-    time: float
-    thread: int
-    is_running: bool
-    place: Place | None
-
-
-# While it is open, a framework records its own steps. Afterwards it can tell a sample's.
-Tracer = Callable[[], AbstractContextManager[Callable[[Sample], Optional[Place]]]]
+# While it is open, a framework records its own steps, and at its end it fills the list with them.
+# It counts all time in steps that read as waiting, since it can't tell.
+Tracer = Callable[[], AbstractContextManager[list[ProfileEntry]]]
 
 _native_ids: dict[int, int] = {}
 _profiling = threading.Lock()
@@ -53,35 +45,44 @@ def note_thread() -> None:
 
 
 def profile(seconds: float, tracer: Tracer | None) -> list[ProfileEntry]:
-    with _profiling:
-        with tracer() if tracer else contextlib.nullcontext(lambda _: None) as find:
-            samples, start = [], time.monotonic()
-            while time.monotonic() - start < seconds:
-                samples += _round()
-                time.sleep(_dice.uniform(0, 2 * _GAP_S))
-        each_s = (time.monotonic() - start) / max(
-            1, *collections.Counter(s.thread for s in samples).values(), 1
-        )
-        entries: dict[Place, ProfileEntry] = {}
-        for sample in samples:
-            place = sample.place or find(sample) or ((OVERHEAD, "") if sample.is_running else None)
-            if place:
-                entry = entries.setdefault(place, ProfileEntry(*place))
-                entry.computing_s += each_s * sample.is_running
-                entry.waiting_s += each_s * (not sample.is_running)
-        return list(entries.values())
+    counts: collections.Counter[tuple[Place | None, bool]] = collections.Counter()
+    with _profiling, tracer() if tracer else contextlib.nullcontext([]) as traced:
+        rounds, start = 0, time.monotonic()
+        while not rounds or time.monotonic() - start < seconds:
+            counts.update(_round())
+            rounds += 1
+            time.sleep(_dice.uniform(0, 2 * _GAP_S))
+        each_s = (time.monotonic() - start) / rounds
+    _share_out(each_s * counts[None, True], traced)
+    sampled = [
+        ProfileEntry(*place, each_s * counts[place, True], each_s * counts[place, False])
+        for place in {place for place, _ in counts if place}
+    ]
+    return [*sampled, *traced]
 
 
-def _round() -> list[Sample]:
-    known = _native_ids | {t.ident or 0: t.native_id or 0 for t in threading.enumerate()}
-    idents, samples = {native: ident for ident, native in known.items()}, []
+def _share_out(running_s: float, traced: list[ProfileEntry]) -> None:
+    """What ran beyond the steps that compute was those that read, or else threads that help."""
+    computing_s, reading_s = sum(e.computing_s for e in traced), sum(e.waiting_s for e in traced)
+    rest_s = max(0.0, running_s - computing_s)
+    for entry in traced:
+        moved_s = entry.waiting_s * min(1.0, rest_s / (reading_s or 1))
+        helped_s = entry.computing_s * max(0.0, rest_s - reading_s) / (computing_s or 1)
+        entry.computing_s += moved_s + helped_s
+        entry.waiting_s -= moved_s
+
+
+def _round() -> Iterator[tuple[Place | None, bool]]:
+    """Where each thread is in the user's Python, if it is, and whether it is running."""
+    known = {thread.ident or 0: thread.native_id or 0 for thread in threading.enumerate()}
+    known[threading.main_thread().ident or 0] = os.getpid()  # Its record is from before the fork.
+    own, idents = set(known.values()), {n: ident for ident, n in (_native_ids | known).items()}
     for thread in set(map(int, os.listdir("/proc/self/task"))) - {threading.get_native_id()}:
         with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/stat", "rb", 0) as stat:
             place = _place(sys._current_frames().get(idents[thread])) if thread in idents else None
             # The read gives up the interpreter lock, so a thread that awaited that is running.
-            now, state = time.monotonic(), stat.read(256).rpartition(b") ")[2][:1]
-            samples.append(Sample(now, thread, state == b"R", place))
-    return samples
+            is_running = stat.read(256).rpartition(b") ")[2].startswith(b"R")
+            yield place or (_OWN if is_running and thread in own else None), is_running
 
 
 def _place(frame: FrameType | None) -> Place | None:
@@ -90,7 +91,7 @@ def _place(frame: FrameType | None) -> Place | None:
     while frame:
         path = frame.f_code.co_filename
         package = next((path.partition(f"/{p}/")[2] for p in _PACKAGES if f"/{p}/" in path), "")
-        if not (path.startswith(_OURS) or package.startswith("tensorflow/")):
+        if not (path.startswith(_OURS) or package.startswith(_CALLED_BY_US)):
             if not (package or path.startswith(_STANDARD)):
                 return _named(frame, os.path.basename(path), callee)
             found = _named(frame, package, callee) if package else found

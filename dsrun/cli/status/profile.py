@@ -49,6 +49,7 @@ def _by_step(entries: Sequence[ProfileEntry]) -> list[StepProfile]:
         details[entry.step].update({entry.detail: entry.computing_s + entry.waiting_s})
         computing_s[entry.step] += entry.computing_s
     spent_s = {step: sum(own.values()) for step, own in details.items()}
+    spent_s = {step: time_s for step, time_s in spent_s.items() if time_s > 0}
     return [
         StepProfile(
             step,
