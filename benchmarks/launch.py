@@ -77,10 +77,7 @@ def measure(rounds: int) -> Iterator[Result]:
     rows = [("launch to first element", "s", 0.7, 0.4), ("memory when idle", "MB of PSS", 1, 0.5)]
     for index, (name, unit, target, moonshot) in enumerate(rows):
         ours, theirs = ([each[side][index] for each in measured] for side in ("dsrun", "horovod"))
-        for most in target, moonshot:
-            yield Result(
-                f"4 ranks, {name}", unit, ours, "Horovod", theirs, None, most, most < target
-            )
+        yield Result(f"4 ranks, {name}", unit, ours, "Horovod", theirs, None, target, moonshot)
 
 
 if __name__ == "__main__":

@@ -242,7 +242,7 @@ def service_options() -> list[click.Parameter]:
             default="1G",
             show_default=True,
             metavar="SIZE",
-            help="Memory on each worker for each job that trainers read with trainer_id.",
+            help="Memory on each worker for each job's cache(), or for its stream with trainer_id.",
         ),
         click.Option(
             ["--work-dir"],
