@@ -97,6 +97,7 @@ class SplitAllocator:
             dealt=self._dealt_each * len(parts),
             seed=(self._seed + number) % 2**32,
             splits=[split[1:] for split in self._splits.get(part, ()) if split[0] == number],
+            free=self._next if number == self._newest else _BEYOND_THE_END,
         )
 
     def _deal_homes(self, available: list[int]) -> bool:

@@ -86,6 +86,7 @@ class Deal(Struct):
     dealt: int
     seed: int
     splits: list[tuple[int, int]] = []  # That it has inherited, or has cached.
+    free: int = 0  # The first position that nobody has been given.
 
 
 class GateSizes(Struct):

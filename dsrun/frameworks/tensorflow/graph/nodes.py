@@ -20,6 +20,7 @@ Library = Mapping[str, FunctionDef]
 
 _ARGUMENT = "_Argument"
 _OUTPUT = "_Output"
+_NEED_PLACEMENT = "StatefulPartitionedCall", "If", "EagerPyFunc"
 _STATEFUL = (
     "PyFunc", "StatefulPartitionedCall", "IteratorGetNextSync", "Timestamp", "AssignVariableOp",
     "If", "DatasetFromGraph", "AssignAddVariableOp", "DummySeedGenerator", "EagerPyFunc",
@@ -173,7 +174,22 @@ def emit_steps(steps: Sequence[Node], library: Library | None = None) -> GraphDe
     _write(nodes, graph.node, {}, lambda name, op, index: f"{name}:{index}" if index else name)
     added = {f.signature.name: f for node in nodes for f in node.defines}
     graph.library.function.extend({**(library or {}), **added}.values())
+    _skip_placement(graph)
     return graph
+
+
+def _skip_placement(graph: GraphDef) -> None:
+    """Placing and rewriting one of dsrun's small functions takes 5 to 50 ms for each iterator.
+
+    TensorFlow leaves that out under this attribute, which a function that is called can't have.
+    """
+    functions = graph.library.function
+    calls = [node for f in functions for node in f.node_def if node.op in _NEED_PLACEMENT]
+    called = {attr.func.name for node in calls for attr in node.attr.values()}
+    for function in functions:
+        name, ops = function.signature.name, {node.op for node in function.node_def}
+        if name.startswith("dsrun_") and name not in called and ops.isdisjoint(_NEED_PLACEMENT):
+            function.attr["experimental_ints_on_device"].b = True
 
 
 def with_values(graph: GraphDef, values: Mapping[str, Node]) -> bytes:

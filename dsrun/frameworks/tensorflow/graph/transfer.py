@@ -118,7 +118,8 @@ class Transfer:
             carried = [next(plain if self._goes_as_it_is(s) else strings) for s in self.specs]
             return self.restoring(carried)
 
-        return stages.mapped(_unpacked(packs, rows, spread, finish), self.specs, cut_out)
+        elements = stages.mapped(_unpacked(packs, rows, spread, finish), self.specs, cut_out)
+        return stages.prefetched(elements, 2)  # Not in the thread that trains.
 
     def restored(self, rows: Node) -> Node:
         """The reverse of `sending`."""

@@ -18,7 +18,7 @@ _HELD = tf.TensorSpec([], tf.variant)
 _HOLDER_BYTES = 256  # For each tensor.
 
 
-def cached(source: Node, number: int, most_rows: int) -> Node:
+def cached(source: Node, number: int, most_rows: int, *, is_repeated: bool) -> Node:
     """What the cache holds of a pass, and then `source`, which has labels and gives the rest.
 
     Python sees whole blocks, of at most `most_rows`. Their rows are small, or refer to the tensors.
@@ -35,6 +35,10 @@ def cached(source: Node, number: int, most_rows: int) -> Node:
     size_bytes = element_bytes(specs) if is_stacked else None
     misses = _misses(stages.batched(rows, min(most_rows, _MOST_ROWS)), number, size_bytes)
     misses = make("UnbatchDataset", misses, **signature(rows.specs))
+    if not is_repeated:  # With a count of 0, TensorFlow does not set the user's functions up.
+        given = [*CAPTURED_EPOCH, (const(number), tf.int64)]
+        wanted = stages.callback(callbacks.MISSES, given, [tf.int64])
+        misses = make("TakeDataset", misses, wanted, **signature(rows.specs))
     both = make("ConcatenateDataset", _hits(rows.specs, number), misses, **signature(rows.specs))
     if is_stacked:
         return both

@@ -182,7 +182,7 @@ class Splitter:
                 )
                 return None
         source = (self._gate if is_mapped else self._split)(node, below).node
-        kept = keeping.cached(source, len(self.caches), demand.dealt)
+        kept = keeping.cached(source, len(self.caches), demand.dealt, is_repeated=demand.is_repeated)
         gates = dict(list(enumerate(self._sizes))[first:])
         self.caches[wanted.node] = CacheSpec(wanted.name, gates)
         return _Split(kept) if is_mapped else self._joined(node, kept, demand)

@@ -21,6 +21,7 @@ OPEN_LANE, LANE_BLOCK, LABEL_ROWS = "dsrun_open_lane", "dsrun_lane_block", "dsru
 IS_OPEN = "dsrun_is_open"
 PUT_ASIDE, EXCHANGE = "dsrun_put_aside", "dsrun_exchange"
 NEXT_HITS, HITS, KEEP, SEAL = "dsrun_next_hits", "dsrun_hits", "dsrun_keep", "dsrun_seal"
+MISSES = "dsrun_misses"
 CONSTANT = "dsrun_constant"
 # The constant that holds a graph's task: "epoch/part", or the epoch alone where TensorFlow's own
 # worker runs the graph.
@@ -51,6 +52,7 @@ class Callbacks:
             IS_OPEN: self._is_open,
             PUT_ASIDE: self._put_aside,
             EXCHANGE: self._exchange,
+            MISSES: lambda task, cache: np.int64(-self._tasks[task].may_miss(int(cache))),
             NEXT_HITS: self._next_hits,
             SEAL: lambda task, cache: self._tasks[task].seal(int(cache)),
             probes.NOTE: lambda task, *rest: probes.note(self._gates(task), *rest),

@@ -179,6 +179,18 @@ class TaskGates:
                 )
             return self._entered[index][1:]
 
+    def may_miss(self, index: int) -> bool:
+        """Whether the gates before a cache have to be passed, in an epoch that has one pass."""
+        cached, deals = self._enter_cache(index, 0)
+        for gate, deal in deals.items():
+            is_home = deal and not self._base(gate, 0).size
+            if not (deal and is_home) or cached.missing(gate) or cached.may_exist(gate, deal.free):
+                return True
+        assert self.labeller
+        for gate in deals:
+            self.labeller.end_pass(gate, 0, cached.cache.ends[gate])
+        return False
+
     def next_hits(self, index: int, *, is_first: bool) -> list[np.ndarray] | None:
         """The labels and the token of the cache's next block."""
         if is_first:

@@ -6,6 +6,7 @@ other epochs, frees them at its end, and lets another thread cancel a step.
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
@@ -36,11 +37,16 @@ from dsrun.frameworks.tensorflow.runner.labeller import Labeller
 from dsrun.net.arrays import PACK_ELEMENTS, Batch, flattened
 
 # The longest that an element waits for others to join its pack, while they keep coming.
-_PACK_S = 0.005
+_PACK_S, _FLAT_PACK_S = 0.005, 0.025
 # A pause counts against the pack size for this long, so a stream of bursts is not held back.
 _MEMORY_S = 1.0
 _WARM_UP_ELEMENTS = 4
 _LEAST_PACK = 3  # Setting up a timed one costs as much as two messages.
+_FLAT_LIMITS = _FLAT_PACK_S, 4 * PACK_BYTES, 1
+
+# oneDNN's rewrite looks up each type of operation once for each thread, in 5 to 10 ms. So the
+# threads that start pipelines must outlast them.
+_starter = concurrent.futures.ThreadPoolExecutor(64, "dsrun-start")
 
 
 class Pipeline:
@@ -53,12 +59,13 @@ class Pipeline:
         self._packing, self._labeller = packing, labeller
         extra = [dtype.as_datatype_enum for dtype in labels.TYPES] if labeller else []
         fetched = range(len(types) + bool(labeller))
-        self._pace = _Pace(*((2 * PACK_BYTES, 1) if packing == FLAT else (PACK_BYTES, _LEAST_PACK)))
+        self._pace = _Pace(*_FLAT_LIMITS) if packing == FLAT else _Pace(_PACK_S, PACK_BYTES, _LEAST_PACK)
         self._stepping = threading.Lock()
         self._rest: Batch | None = None
         self._error: tf.errors.OpError | None = None  # That has ended a pack.
         config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1)  # The caller's thread.
         config.graph_options.rewrite_options.disable_meta_optimizer = True
+        config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"  # Also to make the iterator.
         graph_of_steps = steps((*types, *extra), packing == TIMED)
         self._session = tf.compat.v1.Session(graph=graph_of_steps, config=config)
         self._one = fast_step(self._session, [], [f"next:{i}" for i in fetched])
@@ -80,14 +87,14 @@ class Pipeline:
 
     def _make(self, most: int) -> Batch | None:
         if self._graph is not None:
-            self._session.run("start", {"graph:0": self._graph})
+            _starter.submit(self._session.run, "start", {"graph:0": self._graph}).result()
             self._graph = None
         start, most = time.monotonic(), min(most, self._pace.most)
         try:
             if self._error:
                 raise self._error
             if self._packing == FLAT:
-                batch = self._flat_pack(most, start + _PACK_S)
+                batch = self._flat_pack(most, start + _FLAT_PACK_S)
             elif self._packing == TIMED and most > 1:
                 arrays = _arrays(self._pack(np.array(most, np.int64)))
                 batch = Batch(arrays, len(arrays[0]))
@@ -127,9 +134,9 @@ def _arrays(values: Sequence[Any]) -> list[np.ndarray]:
 class _Pace:
     """How many elements a pack may hold, from how fast they have been coming."""
 
-    def __init__(self, most_bytes: int, least: int) -> None:
+    def __init__(self, most_s: float, most_bytes: int, least: int) -> None:
         self.most = 1
-        self._most_bytes, self._least = most_bytes, least
+        self._most_s, self._most_bytes, self._least = most_s, most_bytes, least
         self._seen = 0
         self._elements = self._busy_s = 0.0
 
@@ -140,7 +147,7 @@ class _Pace:
         kept = max(0.0, 1 - took_s / _MEMORY_S)
         self._elements = self._elements * kept + batch.count
         self._busy_s = self._busy_s * kept + took_s
-        by_time = _PACK_S * self._elements / max(self._busy_s, 1e-9)
+        by_time = self._most_s * self._elements / max(self._busy_s, 1e-9)
         by_size = self._most_bytes * batch.count / max(batch.size_bytes, 1)
         by_trust = self._seen / _WARM_UP_ELEMENTS
         most = int(min(by_time, by_size, by_trust, PACK_ELEMENTS))

@@ -14,6 +14,7 @@ from dsrun.client.streams import state as states
 from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph.nodes import Library, Node
+from dsrun.frameworks.tensorflow.graph.transfer import PLANNED, TIMED
 from dsrun.frameworks.tensorflow.trainer.dataset import FeedDataset, FeedIterator
 from dsrun.frameworks.tensorflow.trainer.resuming.feed import ResumableFeed
 
@@ -148,7 +149,7 @@ class SentDataset(FeedDataset):
 
 def _has_plain_rows(feed: ResumableFeed, element_spec: Any) -> bool:
     """Rows that travel in packs, and that no batch can fail on."""
-    return bool(getattr(feed.transfer, "packing", "")) and all(
+    return getattr(feed.transfer, "packing", "") in (TIMED, PLANNED) and all(
         isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined()
         for spec in tf.nest.flatten(element_spec)
     )
