@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -43,23 +41,16 @@ def _starts(rounds: int) -> Iterator[Result]:
     rows = torch.rand(34_000, 1000)
     rows[:, 0] = torch.arange(len(rows))
     first = functools.partial(first_batch_s, torch.utils.data.TensorDataset(rows), rows_of=min)
-    with peers.service() as config, tempfile.TemporaryDirectory() as folder:
+    with peers.service() as config:
         first(config), first(None)
         times = in_turns({"dsrun": lambda: first(config), "torch": lambda: first(None)}, rounds)
-        row = functools.partial(Result, unit="s", peer_name="torch", at_most=2, moonshot=1)
-        yield row("a second loader's first batch, 136 MB", ours=times["dsrun"], peer=times["torch"])
+    row = functools.partial(Result, unit="s", peer_name="torch", at_most=2, moonshot=1)
+    yield row("a second loader's first batch, 136 MB", ours=times["dsrun"], peer=times["torch"])
 
-        config.write(path := Path(folder, "config.json"))
-        sides = {"dsrun": path, "torch": "torch"}
-        times = loaders.rates_of(
-            {
-                k: functools.partial(loaders.with_frameworks, "collator", v)
-                for k, v in sides.items()
-            },
-            rounds,
-        )
-        name = "a second loader's first batch, a transformers collator"
-        yield row(name, ours=times["dsrun"], peer=times["torch"])
+    sides = {side: functools.partial(loaders.with_frameworks, "collator", side) for side in times}
+    times = loaders.rates_of(sides, rounds)
+    name = "a second loader's first batch, a transformers collator"
+    yield row(name, ours=times["dsrun"], peer=times["torch"])
 
 
 class _Table:

@@ -1,4 +1,4 @@
-"""Sides that need Grain or transformers: `photos FOLDER`, `collator CONFIG`, `collator torch`."""
+"""Sides that need Grain or transformers: `photos FOLDER`, `collator dsrun`, `collator torch`."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ def _grain(folder: str) -> Callable[[], float]:
 def _collator(side: str) -> Callable[[], float]:
     import transformers
 
+    import dsrun
     from benchmarks.datasets import first_batch_s
 
     with tempfile.TemporaryDirectory() as folder:
@@ -35,7 +36,7 @@ def _collator(side: str) -> Callable[[], float]:
             transformers.BertTokenizer.from_pretrained(folder)
         )
     rows = [{"input_ids": [n, *range(n % 50)]} for n in range(1000)]
-    config = None if side == "torch" else side
+    config = dsrun.start(2) if side == "dsrun" else None
     return lambda: first_batch_s(rows, config, lambda batch: batch["input_ids"], collate_fn=collate)
 
 

@@ -11,8 +11,8 @@ from dsrun.frameworks.tensorflow.graph import stages, tensors
 from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, const, make, signature, types_of
 
 # A message costs about as much as copying 500 KB, so elements travel in packs. A worker makes TIMED
-# ones of the small rows that come within a few milliseconds, and FLAT ones likewise of elements of
-# any shape (see arrays.flattened). PLANNED ones are batches in the graph.
+# ones of the small rows that come within a moment, and FLAT ones likewise of elements of any
+# shape (see arrays.flattened). PLANNED ones are batches in the graph.
 TIMED, FLAT, PLANNED = "timed", "flat", "planned"
 PACK_BYTES = 1 << 20
 _SMALL_BYTES = 32 * 1024

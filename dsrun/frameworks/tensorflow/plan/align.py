@@ -7,6 +7,7 @@ A map commutes with whatever picks, pairs or reorders elements by position. So `
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -39,6 +40,7 @@ class Aligned:
     maps: tuple[Node, ...] = ()  # Their first inputs are replaced when they are applied.
     only_lookups: bool = True  # The maps only fetch rows by number, so they work on batches too.
     regrouped: bool = False  # A map builds a whole batch in one call, which is slower.
+    is_quick: bool = False  # Unless it does so in its own thread.
 
     def applied_to(self, source: Node) -> Node:
         for step in self.maps:
@@ -49,8 +51,11 @@ class Aligned:
 class Aligner:
     """Moves maps past the operations that they commute with, and remembers each result."""
 
-    def __init__(self, optimize: bool) -> None:
-        self._optimize = optimize
+    def __init__(
+        self, optimize: bool, is_quick: Callable[[Node, Sequence[Node]], bool] = lambda *_: False
+    ) -> None:
+        """`is_quick` says whether a batch and the maps before it should run in one thread."""
+        self._optimize, self._is_quick = optimize, is_quick
         self._known: dict[tuple[Node, bool], Aligned] = {}
 
     def align(self, node: Node, lossy: bool) -> Aligned:
@@ -74,10 +79,27 @@ class Aligner:
             below = self.align(node.inputs[0], lossy)
             return dataclasses.replace(below, head=node.on(below.head, below.head.specs))
         if kind is Kind.BATCH:
-            return batched(node, self.align(node.inputs[0], lossy))
+            below = self.align(node.inputs[0], lossy)
+            if (
+                below.regrouped
+                or (below.only_lookups and is_a(node, "Batch"))
+                or not self._is_quick(node, below.maps)
+            ):
+                return batched(node, below)
+            inline = dataclasses.replace(below, maps=tuple(map(_inline, below.maps)))
+            return dataclasses.replace(batched(node, inline), is_quick=True)
         if kind is Kind.ZIP:
             return zipped(node, [self.align(source, lossy) for source in sources_of(node)])
         return Aligned(node)
+
+
+def _inline(step: Node) -> Node:
+    """The map in the thread that reads it."""
+    inputs = step.inputs[: 1 + len(step.attrs["Targuments"].list.type)]
+    keys = "f", "Targuments", "output_types", "output_shapes", "preserve_cardinality"
+    attrs = {key: step.attrs[key] for key in keys}
+    inline = dataclasses.replace(step, op="MapDataset", inputs=inputs, attrs=attrs)
+    return inline.with_attrs(use_inter_op_parallelism=False)
 
 
 def is_one_to_one(step: Node) -> bool:

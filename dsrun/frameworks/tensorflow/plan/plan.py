@@ -18,7 +18,7 @@ from dsrun.frameworks.tensorflow.plan.segment_work import Work
 from dsrun.frameworks.tensorflow.plan.skeleton import Skeleton
 from dsrun.net.messages.data import Tracing
 
-RULES = 2  # 1 kept no caches, and put no gate after a batch that follows no map.
+RULES = 2  # 1 kept no caches, and put fewer gates after batches.
 
 
 @dataclasses.dataclass(frozen=True)

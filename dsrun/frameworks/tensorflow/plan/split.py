@@ -10,20 +10,20 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph import closures, stages
 from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, const, rewrite, walk
 from dsrun.frameworks.tensorflow.graph.tensors import is_plain
-from dsrun.frameworks.tensorflow.graph.transfer import element_bytes
+from dsrun.frameworks.tensorflow.graph.transfer import element_bytes, may_be_packed
 from dsrun.frameworks.tensorflow.plan import gate, joins, keeping, seeds, seeking
 from dsrun.frameworks.tensorflow.plan.align import Aligned, Aligner, is_one_to_one
 from dsrun.frameworks.tensorflow.plan.caches import Wanted
 from dsrun.frameworks.tensorflow.plan.cost import Costs
 from dsrun.frameworks.tensorflow.plan.counts import count, may_not_end, never_ends
-from dsrun.frameworks.tensorflow.plan.functions import Functions
+from dsrun.frameworks.tensorflow.plan.functions import PYTHON_CALLS, Functions, is_from_a_library
 from dsrun.frameworks.tensorflow.plan.labelling import Labelled, Unlabelled
 from dsrun.frameworks.tensorflow.plan.operations import (
     Kind,
@@ -42,6 +42,8 @@ from dsrun.net.messages.workers import GateSizes
 
 _ALL = 1 << 40
 _SMALL_BYTES = 1024
+_QUICK_ROWS = 16
+_MAY_WAIT = {"ReadFile", "MatchingFiles", "WriteFile", *PYTHON_CALLS}
 
 
 class CannotSplit(Exception):
@@ -95,7 +97,7 @@ class Splitter:
         self._functions = functions
         self._workers = workers
         self._optimize, self._gates_batches = optimize, optimize and setting.rules > 1
-        self._align = Aligner(optimize).align
+        self._align = Aligner(optimize, self._is_quick).align
         self._costs = Costs(functions, workers)
         self.heads: list[Node] = []
         self.gated: list[Node] = []  # Whose elements each head's positions stand for.
@@ -182,7 +184,9 @@ class Splitter:
                 )
                 return None
         source = (self._gate if is_mapped else self._split)(node, below).node
-        kept = keeping.cached(source, len(self.caches), demand.dealt, is_repeated=demand.is_repeated)
+        kept = keeping.cached(
+            source, len(self.caches), demand.dealt, is_repeated=demand.is_repeated
+        )
         gates = dict(list(enumerate(self._sizes))[first:])
         self.caches[wanted.node] = CacheSpec(wanted.name, gates)
         return _Split(kept) if is_mapped else self._joined(node, kept, demand)
@@ -237,14 +241,16 @@ class Splitter:
         return self._costs.is_cheap(node) and not self._precedes_a_cache(node)
 
     def _is_plain(self, node: Node, aligned: Aligned) -> bool:
-        is_cheap = not aligned.regrouped and self._costs.is_cheap(aligned.head)
+        is_cheap = (aligned.is_quick or not aligned.regrouped) and self._costs.is_cheap(
+            aligned.head
+        )
         return is_cheap and not self._precedes_a_cache(node)
 
     def _batch(self, node: Node, demand: _Demand) -> _Split | None:
         whole = self._align(node, demand.lossy)
         # A gate costs more for each element than it does to batch the small ones of other workers.
-        is_quick = whole.maps or (self._gates_batches and _are_small(node.inputs[0].specs))
-        if demand.same_elements or demand.unit > 1 or (is_quick and self._is_plain(node, whole)):
+        is_worth_it = whole.maps or (self._gates_batches and _are_small(node.inputs[0].specs))
+        if demand.same_elements or demand.unit > 1 or (is_worth_it and self._is_plain(node, whole)):
             return None
         if demand.lossy and not self._is_loose:  # An error costs the unfinished batch.
             return None
@@ -256,6 +262,21 @@ class Splitter:
         if not below.in_units:
             self.mixed.append(node)
         return _Split(self._steps.grouped(self._steps.on(node, below.node)))
+
+    def _is_quick(self, batch: Node, maps: Sequence[Node]) -> bool:
+        """For small rows that only compute, one call for a whole batch is the cheapest way.
+
+        Otherwise each row costs a label, and wakes a thread for each map.
+        """
+        ops = {op for step in maps for op in self._functions.ops(step)}
+        return (
+            self._gates_batches
+            and is_a(batch, "Batch", "PaddedBatch")
+            and argument(batch, 1) >= _QUICK_ROWS
+            and may_be_packed(batch.inputs[0].specs)
+            and ops.isdisjoint(_MAY_WAIT)
+            and not any(stem(op) or is_from_a_library(op) for op in ops)
+        )
 
     def _regroup(self, node: Node, demand: _Demand) -> _Split | None:
         if demand.same_elements or (demand.lossy and not self._is_loose) or is_a(node, "Rebatch"):

@@ -37,12 +37,12 @@ from dsrun.frameworks.tensorflow.runner.labeller import Labeller
 from dsrun.net.arrays import PACK_ELEMENTS, Batch, flattened
 
 # The longest that an element waits for others to join its pack, while they keep coming.
-_PACK_S, _FLAT_PACK_S = 0.005, 0.025
+_PACK_S = 0.025
 # A pause counts against the pack size for this long, so a stream of bursts is not held back.
 _MEMORY_S = 1.0
 _WARM_UP_ELEMENTS = 4
 _LEAST_PACK = 3  # Setting up a timed one costs as much as two messages.
-_FLAT_LIMITS = _FLAT_PACK_S, 4 * PACK_BYTES, 1
+_FLAT_LIMITS = 4 * PACK_BYTES, 1
 
 # oneDNN's rewrite looks up each type of operation once for each thread, in 5 to 10 ms. So the
 # threads that start pipelines must outlast them.
@@ -59,7 +59,7 @@ class Pipeline:
         self._packing, self._labeller = packing, labeller
         extra = [dtype.as_datatype_enum for dtype in labels.TYPES] if labeller else []
         fetched = range(len(types) + bool(labeller))
-        self._pace = _Pace(*_FLAT_LIMITS) if packing == FLAT else _Pace(_PACK_S, PACK_BYTES, _LEAST_PACK)
+        self._pace = _Pace(*_FLAT_LIMITS) if packing == FLAT else _Pace(PACK_BYTES, _LEAST_PACK)
         self._stepping = threading.Lock()
         self._rest: Batch | None = None
         self._error: tf.errors.OpError | None = None  # That has ended a pack.
@@ -94,7 +94,7 @@ class Pipeline:
             if self._error:
                 raise self._error
             if self._packing == FLAT:
-                batch = self._flat_pack(most, start + _FLAT_PACK_S)
+                batch = self._flat_pack(most, start + _PACK_S)
             elif self._packing == TIMED and most > 1:
                 arrays = _arrays(self._pack(np.array(most, np.int64)))
                 batch = Batch(arrays, len(arrays[0]))
@@ -134,9 +134,9 @@ def _arrays(values: Sequence[Any]) -> list[np.ndarray]:
 class _Pace:
     """How many elements a pack may hold, from how fast they have been coming."""
 
-    def __init__(self, most_s: float, most_bytes: int, least: int) -> None:
+    def __init__(self, most_bytes: int, least: int) -> None:
         self.most = 1
-        self._most_s, self._most_bytes, self._least = most_s, most_bytes, least
+        self._most_bytes, self._least = most_bytes, least
         self._seen = 0
         self._elements = self._busy_s = 0.0
 
@@ -147,7 +147,7 @@ class _Pace:
         kept = max(0.0, 1 - took_s / _MEMORY_S)
         self._elements = self._elements * kept + batch.count
         self._busy_s = self._busy_s * kept + took_s
-        by_time = self._most_s * self._elements / max(self._busy_s, 1e-9)
+        by_time = _PACK_S * self._elements / max(self._busy_s, 1e-9)
         by_size = self._most_bytes * batch.count / max(batch.size_bytes, 1)
         by_trust = self._seen / _WARM_UP_ELEMENTS
         most = int(min(by_time, by_size, by_trust, PACK_ELEMENTS))
