@@ -62,6 +62,7 @@ class _Block:
 
     def __init__(self, arena: _Arena, size: int) -> None:
         self.arena, self.size = arena, size
+        self.sender: object = None  # The last one, which has its pages mapped.
         self.offer = Offer(os.getpid(), arena.descriptor, arena.name, arena.used, size)
         arena.used += size
 
@@ -80,10 +81,11 @@ class BufferPool:
         self._arena: _Arena | None = None
         self._free: collections.deque[_Block] = collections.deque(maxlen=_MOST_FREE)
 
-    def take(self, size: int) -> _Block:
+    def take(self, size: int, sender: object = None) -> _Block:
         """Raises OSError where the process may map no more."""
         with self._lock:
-            for block in reversed(self._free.copy()):  # The last is likeliest in the CPU's cache.
+            # The last is the likeliest to be in the CPU's cache.
+            for block in sorted(list(self._free.copy())[::-1], key=lambda b: b.sender != sender):
                 if block.size == size or not block.arena.is_own:
                     with contextlib.suppress(ValueError):  # It has just been pushed out.
                         self._free.remove(block)
@@ -119,8 +121,8 @@ def _block_size(size: int) -> int:
 class Receiver:
     """Reads the buffers of one channel's messages. On one host, the sender fills its blocks."""
 
-    def __init__(self, channel: Channel, pool: BufferPool) -> None:
-        self._channel, self._pool = channel, pool
+    def __init__(self, channel: Channel, pool: BufferPool, sender: object = None) -> None:
+        self._channel, self._pool, self._sender = channel, pool, sender
         self._offered: dict[Offer, _Block] = {}
 
     def offers(self, messages: int) -> list[Offer]:
@@ -130,11 +132,12 @@ class Receiver:
         wanted = collections.Counter(self._pool.expected * min(messages, _MOST_MESSAGES_AHEAD))
         wanted.subtract(offer.size for offer in self._offered.copy())
         try:
-            new = {block.offer: block for block in map(self._pool.take, wanted.elements())}
+            new = [self._pool.take(size, self._sender) for size in wanted.elements()]
         except OSError:
             return []
-        self._offered.update(new)
-        return list(new)
+        for block in new:
+            block.sender, self._offered[block.offer] = self._sender, block
+        return [block.offer for block in new]
 
     def read(self, layout: Layout, allocate: Allocate | None = None) -> Encoded:
         """`allocate` gives the memory for a large buffer that comes through the socket."""

@@ -7,7 +7,9 @@ The sender finds it through /proc, which lets only the same user in.
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
+import weakref
 from collections.abc import Sequence
 
 import msgspec
@@ -25,19 +27,49 @@ class Offer(msgspec.Struct, array_like=True, frozen=True):
     size: int
 
 
+class _Map:
+    """A receiver's memfd. It stays mapped, since new pages cost more than the copy into them."""
+
+    def __init__(self, offer: Offer) -> None:
+        self.path, self._name = f"/proc/{offer.pid}/fd/{offer.descriptor}", offer.name
+        # By now the number may stand for any other file, which must not even be opened.
+        handle = os.open(self.path, os.O_PATH)
+        try:
+            if not self.is_at(f"/proc/self/fd/{handle}"):
+                raise FileNotFoundError(self.path)
+            self._descriptor = os.open(f"/proc/self/fd/{handle}", os.O_RDWR)
+        finally:
+            os.close(handle)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._memory = mmap.mmap(self._descriptor, 0)
+        self._allocated: dict[int, int] = {}  # Of each block.
+
+    def is_at(self, path: str) -> bool:
+        with contextlib.suppress(OSError):
+            return os.readlink(path) == f"/memfd:{NAME_PREFIX}{self._name} (deleted)"
+        return False
+
+    def write(self, offset: int, parts: Sequence[memoryview]) -> None:
+        import numpy as np  # Only runners get here, and the command line starts without it.
+
+        size = sum(part.nbytes for part in parts)
+        if size > self._allocated.get(offset, 0):  # Or a lack of memory would be a SIGBUS.
+            os.posix_fallocate(self._descriptor, offset, size)
+            self._allocated[offset] = size
+        for part in filter(lambda part: part.nbytes, parts):
+            target = np.frombuffer(self._memory, np.uint8, part.nbytes, offset)
+            target[:] = part.cast("B")  # Without the interpreter lock.
+            offset += part.nbytes
+
+
+_maps: dict[str, _Map] = {}
+
+
 def write(offer: Offer, parts: Sequence[memoryview]) -> None:
     """Raises OSError where this process can't, as in another container or as another user."""
-    with contextlib.ExitStack() as stack:
-        # By now the number may stand for any other file, which must not even be opened.
-        handle = os.open(f"/proc/{offer.pid}/fd/{offer.descriptor}", os.O_PATH)
-        stack.callback(os.close, handle)
-        path = f"/proc/self/fd/{handle}"
-        if os.readlink(path) != f"/memfd:{NAME_PREFIX}{offer.name} (deleted)":
-            raise FileNotFoundError(path)
-        stack.callback(os.close, file := os.open(path, os.O_WRONLY))
-        offset = offer.offset
-        for part in parts:
-            rest = part.cast("B") if part.nbytes else b""
-            while rest:
-                count = os.pwrite(file, rest, offset)
-                rest, offset = rest[count:], offset + count
+    if not (found := _maps.get(offer.name)):
+        for name, other in _maps.copy().items():
+            if not other.is_at(other.path):  # Its receiver has no use for it any more.
+                _maps.pop(name, None)
+        found = _maps[offer.name] = _Map(offer)
+    found.write(offer.offset, parts)

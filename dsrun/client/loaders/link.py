@@ -100,7 +100,7 @@ class RunnerLink:
     def _run(self) -> None:
         try:
             channel = self._connection.open(self._session.config, self._opening)
-            self._receiver = Receiver(channel, self._session.buffers)
+            self._receiver = Receiver(channel, self._session.buffers, self._runner.worker.rank)
             started = self._connection.expect(channel, RunnerStarted)
             self._scheduler.on_started(self._runner, started.previous_returncode)
             threads.start("requests", lambda: self._send(channel), self._scheduler.fail)

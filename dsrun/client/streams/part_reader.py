@@ -92,7 +92,7 @@ class PartReader:
 
     def _read(self, channel: Channel) -> bool | None:
         session = self._source.session
-        meter, receiver = session.meter, Receiver(channel, session.buffers)
+        meter, receiver = session.meter, Receiver(channel, session.buffers, self.worker.rank)
         while (credit := self._buffer.reserve(self.inlet)) is not None:
             if credit:
                 grant = Credit(credit, self._link_s / max(self._link_bytes, 1))

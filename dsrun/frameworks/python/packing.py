@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import importlib.util
 import logging
 import sys
@@ -86,12 +85,20 @@ class Packer:
 
 def _preload(modules: set[str]) -> Preload | None:
     """Lightning or transformers take each runner many seconds, unless its fork server has them."""
-    sizes = collections.Counter(name.partition(".")[0] for name in list(sys.modules))
+    loaded = list(sys.modules)
+    tops = [name.partition(".")[0] for name in loaded]
+
+    def size(name: str, top: str) -> int:
+        """In modules. One is listed after all that its import has brought in."""
+        is_package = "-packages/" in (vars(sys.modules[name]).get("__file__") or "")
+        return max(tops.count(top), (loaded.index(name) - tops.index(top)) * is_package)
+
     large = [
         name
-        for name in sorted(modules)
+        for name in sorted(modules.intersection(loaded))
         if (top := name.partition(".")[0]) not in _NEVER_PRELOADED
-        and sizes[top] >= _LARGE_PACKAGE_MODULES
+        and sys.modules.get(name)
+        and size(name, top) >= _LARGE_PACKAGE_MODULES
         and not is_own(name)
     ]
     return Preload(large, environment.for_imports()) if large else None
