@@ -85,7 +85,8 @@ class BufferPool:
         """Raises OSError where the process may map no more."""
         with self._lock:
             # The last is the likeliest to be in the CPU's cache.
-            for block in sorted(list(self._free.copy())[::-1], key=lambda b: b.sender != sender):
+            free = sorted(self._free.copy(), key=lambda block: block.sender == sender)
+            for block in reversed(free):
                 if block.size == size or not block.arena.is_own:
                     with contextlib.suppress(ValueError):  # It has just been pushed out.
                         self._free.remove(block)

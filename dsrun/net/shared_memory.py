@@ -50,15 +50,12 @@ class _Map:
         return False
 
     def write(self, offset: int, parts: Sequence[memoryview]) -> None:
-        import numpy as np  # Only runners get here, and the command line starts without it.
-
         size = sum(part.nbytes for part in parts)
         if size > self._allocated.get(offset, 0):  # Or a lack of memory would be a SIGBUS.
             os.posix_fallocate(self._descriptor, offset, size)
             self._allocated[offset] = size
         for part in filter(lambda part: part.nbytes, parts):
-            target = np.frombuffer(self._memory, np.uint8, part.nbytes, offset)
-            target[:] = part.cast("B")  # Without the interpreter lock.
+            self._memory[offset : offset + part.nbytes] = part
             offset += part.nbytes
 
 

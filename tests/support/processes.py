@@ -31,7 +31,7 @@ def from_each(processes, read):
     """What `read` gives for each process. A service's helpers may end at any time."""
     found = []
     for process in filter(is_running, processes):
-        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError, FileNotFoundError):
             found.append(read(process))
     return found
 

@@ -10,7 +10,7 @@ import torch
 
 import dsrun.torch
 from dsrun.net.blobs import Blobs
-from tests.support.processes import runners_of
+from tests.support.processes import from_each, runners_of
 
 
 class Rows:
@@ -106,8 +106,8 @@ def test_workers_share_a_pipelines_rows(service, ordered):
     assert sorted(map(int, sent)) == sorted(rows.max(axis=1))
     files = [
         name
-        for runner in runners_of(*service.status()["workers"])
-        for (start, end), name in mappings(runner.pid)
+        for own in from_each(runners_of(*service.status()["workers"]), lambda r: mappings(r.pid))
+        for (start, end), name in own
         if name.startswith("/memfd:") and 0 <= end - start - rows.nbytes < 4096
     ]
     assert len(set(files)) == 1 and (ordered or len(files) == 2)

@@ -62,9 +62,9 @@ class Callbacks:
         register_raw_callback(KEEP, self._keep)
 
     def begin(self, task: str, tracing: Tracing, begun: Begun) -> TaskGates:
-        room = self._worker.cache_room
         self._caches = self._caches or [
-            ElementCache(spec.name, tracing.width, room) for spec in tracing.caches
+            ElementCache(spec.name, tracing.width, self._worker.cache_room)
+            for spec in tracing.caches
         ]
         gates = TaskGates(task, self._worker, tracing, begun, self._caches)
         self._tasks[task.encode()] = gates

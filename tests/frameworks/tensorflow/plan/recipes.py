@@ -326,10 +326,11 @@ def has_values(x):
 
 
 _COMMON = ["costly", "shuffle", "batch", "repeat", "take", "filter", "unbatch", "cache"]
+_AFTER_A_CACHE = ["shuffle", "shuffle", "batch", "repeat", "costly", "filter", "unbatch"]
 _PLAIN = [*_COMMON, *_COMMON, *ORDER_FREE, *ORDERED, *BATCHES]
 
 
-def _recipe(random):
+def _recipe(random, is_cached):
     def one_of(names, *nested):
         return (random.choice(list(names)), random.randrange(2310), *nested)
 
@@ -350,12 +351,17 @@ def _recipe(random):
     in_order = not any(name in UNSEEDED for name, _ in ending)
     last = [*LAST, *BATCHES, "batch", "batch"] if in_order else LAST
     ending += [one_of(last) for _ in range(random.randint(0, 1))]
+    if is_cached:  # As people write it, so that workers keep the cache.
+        after = [one_of(_AFTER_A_CACHE) for _ in range(random.randint(0, 3))]
+        return one_of(SOURCES), [*steps(2, 1), one_of(["costly"]), one_of(["cache"]), *after]
     return one_of(SOURCES), [step(2), *steps(4, 2), *ending]
 
 
 def _case(random):
     service = random.randint(1, 3), random.random() < 0.7, random.choice([None, True, False, False])
-    return _recipe(random), *service, random.randint(1, 2), Random(random.random())
+    is_cached = random.random() < 0.1
+    epochs = 3 if is_cached else random.randint(1, 2)
+    return _recipe(random, is_cached), *service, epochs, Random(random.random())
 
 
 # A recipe, the number of workers, `optimize`, `ordered`, the number of epochs, and dice for faults.
