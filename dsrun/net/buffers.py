@@ -9,7 +9,6 @@ import collections
 import contextlib
 import mmap
 import os
-import secrets
 import threading
 import weakref
 from collections.abc import Callable
@@ -21,10 +20,10 @@ from dsrun.net.arrays import aligned_bytes
 from dsrun.net.channel import Channel
 from dsrun.net.codec import Encoded
 from dsrun.net.messages.data import Layout
-from dsrun.net.shared_memory import NAME_PREFIX, Offer
+from dsrun.net.shared_memory import MemoryFile, Offer
 
 _LARGE_BYTES = 128 * 1024  # malloc itself reuses what is smaller.
-_ARENA_BYTES = 1 << 30  # Only the pages that are written take memory.
+_ARENA_BYTES = 1 << 30
 _MOST_FREE, _MOST_FREE_BYTES = 64, 512 << 20
 _MOST_MESSAGES_AHEAD = 4
 
@@ -41,14 +40,12 @@ def _note_fork() -> None:
 os.register_at_fork(before=_note_fork)
 
 
-class _Arena:
-    """A memfd that blocks are cut from. It ends with the last of them."""
+class _Arena(MemoryFile):
+    """What blocks are cut from. It ends with the last of them."""
 
     def __init__(self, size: int) -> None:
-        self.name, self.used, self._forks = secrets.token_hex(8), 0, _forks
-        self.descriptor = os.memfd_create(NAME_PREFIX + self.name)
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
-        os.ftruncate(self.descriptor, size)
+        super().__init__(size)
+        self.used, self._forks = 0, _forks
         self.memory = mmap.mmap(self.descriptor, size)
 
     @property

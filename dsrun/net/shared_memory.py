@@ -7,14 +7,17 @@ The sender finds it through /proc, which lets only the same user in.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
+import secrets
 import weakref
 from collections.abc import Sequence
 
 import msgspec
 
 NAME_PREFIX = "dsrun-"
+_CLOSE_ON_EXEC = 1
 
 
 class Offer(msgspec.Struct, array_like=True, frozen=True):
@@ -25,6 +28,20 @@ class Offer(msgspec.Struct, array_like=True, frozen=True):
     name: str
     offset: int
     size: int
+
+
+class MemoryFile:
+    """A memfd, which takes memory only for the pages that are written. It ends with this object."""
+
+    def __init__(self, size: int) -> None:
+        self.name = secrets.token_hex(8)
+        # conda's builds of Python have no os.memfd_create.
+        create = ctypes.CDLL(None, use_errno=True).memfd_create
+        self.descriptor: int = create((NAME_PREFIX + self.name).encode(), _CLOSE_ON_EXEC)
+        if self.descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        os.ftruncate(self.descriptor, size)
 
 
 class _Map:

@@ -7,11 +7,9 @@ all map it copy-on-write. A runner's connection stays open for as long as it has
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import mmap
 import os
-import secrets
 import socket
 import threading
 import time
@@ -20,7 +18,7 @@ from collections.abc import Callable
 
 from dsrun.net import local
 from dsrun.net.local import LocalChannel
-from dsrun.net.shared_memory import NAME_PREFIX
+from dsrun.net.shared_memory import MemoryFile
 from dsrun.process import threads
 from dsrun.worker.orders import BlobFilled, BlobFound, WantBlob
 
@@ -33,17 +31,13 @@ def _address(service_id: str) -> str:
     return f"dsrun-blobs-{os.geteuid()}-{service_id}"
 
 
-@dataclasses.dataclass(eq=False)
-class _Blob:
-    size: int
-    is_filled: bool = False
-    users: int = 0
-    used_at: float = 0.0
+class _Blob(MemoryFile):
+    """`users` counts the runners that have it or are filling it."""
 
-    def __post_init__(self) -> None:
-        self.descriptor = os.memfd_create(NAME_PREFIX + secrets.token_hex(8))
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
-        os.ftruncate(self.descriptor, self.size)
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.size, self.is_filled = size, False
+        self.users, self.used_at = 0, 0.0
 
 
 class BlobStore:

@@ -60,7 +60,7 @@ def test_it_says_whether_a_stream_is_exact():
     assert "is exact: each example arrives once, whatever fails. It can be resumed" in text(rows)
     picked = rows.flat_map(lambda n: Dataset.range(n).shuffle(9).take(2))
     assert "not exact, because a shuffle without a seed" in text(picked, ordered=False)
-    moved = rows.filter(lambda n: tf.abs(n) > 2).batch(4).map(tf.sort).unbatch()
+    moved = rows.filter(lambda n: tf.square(n) > 4).batch(4).map(tf.sort).unbatch()
     assert "not exact, because a map between batch and unbatch" in text(moved, ordered=False)
     assert "only so is it exact" in text(moved)
 
