@@ -25,7 +25,8 @@ class Blobs:
 
     def __init__(self, buffers: Sequence[Any] = ()) -> None:
         views = [memoryview(buffer).cast("B") for buffer in buffers]
-        self.may_change = not all(isinstance(view.obj, bytes) for view in views)
+        # The program may change them, and no host has a copy yet.
+        self.is_at_risk = not all(isinstance(view.obj, bytes) for view in views)
         self._parts: list[list[memoryview]] = []
         sizes: list[int] = []
         places, common = [], None

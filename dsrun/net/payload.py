@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -76,7 +75,6 @@ class TaskPayload:
     buffers: Sequence[Any] = dataclasses.field(default=(), compare=False)  # That `data` leaves out.
     number: int = dataclasses.field(default_factory=_numbers.__next__, compare=False)
     blobs: Blobs = dataclasses.field(init=False)
-    loaded: threading.Event = dataclasses.field(default_factory=threading.Event, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "blobs", Blobs([*self.buffers, *([self.data] * self.is_large)]))

@@ -14,21 +14,15 @@ class CacheRoom:
     """Any thread may use it. Nothing makes way for newer data, since the oldest is due next."""
 
     def __init__(self, size_bytes: int, on_change: Callable[[], None]) -> None:
-        self._free_bytes, self._on_change = size_bytes, on_change
+        self.free_bytes, self._on_change = size_bytes, on_change
         self._lock = threading.RLock()  # The garbage collector may give room back.
         self._uses: dict[str, CacheUse] = {}
 
-    def take(self, name: str, size_bytes: int, *, anyway: bool = False) -> bool:
-        """Whether there was room."""
+    def take(self, name: str, size_bytes: int) -> None:
+        """A negative size gives room back."""
         with self._lock:
-            if fits := anyway or size_bytes <= self._free_bytes:
-                self.give_back(name, -size_bytes)
-            return fits
-
-    def give_back(self, name: str, size_bytes: int) -> None:
-        with self._lock:
-            self._free_bytes += size_bytes
-            self._uses.setdefault(name, CacheUse(name)).size_bytes -= size_bytes
+            self.free_bytes -= size_bytes
+            self._uses.setdefault(name, CacheUse(name)).size_bytes += size_bytes
 
     def count(self, name: str, *, hits: int = 0, misses: int = 0) -> None:
         """In elements."""

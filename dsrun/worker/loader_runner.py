@@ -21,6 +21,7 @@ from dsrun.net.local import LocalChannel
 from dsrun.net.messages import Message, ProtocolError
 from dsrun.net.messages.data import (
     BlobContent,
+    BlobsMapped,
     FileContent,
     LoadFailed,
     LoadTask,
@@ -98,6 +99,8 @@ class _LoaderRunner:
         maps = [memoryview(self._blob(n, *blob)) for n, blob in enumerate(manifest.blobs)]
         buffers = [maps[blob][offset : offset + size] for blob, offset, size in manifest.buffers]
         data = data or buffers.pop()
+        if maps:
+            self.send(BlobsMapped())
         try:
             key = self._worker.setup.config.key
             self._tasks[request.task] = self._unpack(data, buffers, key, self._fetch)

@@ -24,6 +24,7 @@ from dsrun.net.codec import Encoded
 from dsrun.net.messages import ProtocolError
 from dsrun.net.messages.data import (
     BlobContent,
+    BlobsMapped,
     Failure,
     FileContent,
     LoadFailed,
@@ -143,7 +144,7 @@ class RunnerLink:
 
     def _receive(self, channel: Channel) -> None:
         message = channel.receive(
-            SplitMade, Progress, Failure, Logged, Ready, LoadFailed, NeedFile, NeedBlob
+            SplitMade, Progress, Failure, Logged, Ready, LoadFailed, NeedFile, NeedBlob, BlobsMapped
         )
         runner = self._runner
         if isinstance(message, SplitMade):
@@ -160,10 +161,11 @@ class RunnerLink:
             record = logging.makeLogRecord(message.record)
             logging.getLogger(record.name).handle(record)
         elif isinstance(message, Ready):
-            if loading := self._loading:
-                loading.loaded.set()
             self._loaded.release()
             self._scheduler.on_ready(runner)
+        elif isinstance(message, BlobsMapped):
+            if loading := self._loading:
+                self._scheduler.on_delivered(loading.blobs)
         elif isinstance(message, NeedBlob):
             if loading := self._loading:  # Or this link has just been closed.
                 parts = loading.blobs.content(message.number)

@@ -18,6 +18,7 @@ from dsrun.client.loaders import choice
 from dsrun.client.loaders.splits import Death, Pin, Runner, Split, Transport
 from dsrun.config.placement import Placement
 from dsrun.errors import PipelineError, ServiceUnavailableError
+from dsrun.net.blobs import Blobs
 from dsrun.net.messages.status import WorkerInfo
 from dsrun.process.signals import describe_exit
 
@@ -105,6 +106,11 @@ class Scheduler:
             runner.is_ready, runner.setup_crashes = not runner.is_closed, 0
             runner.progress_at, self.has_loaded = self._clock(), True
             self._dispatch()
+            self.changed.notify_all()
+
+    def on_delivered(self, blobs: Blobs) -> None:
+        with self.changed:
+            blobs.is_at_risk = False
             self.changed.notify_all()
 
     def on_progress(self, runner: Runner, position: int | None) -> None:

@@ -130,8 +130,8 @@ class SplitStream:
         scheduler = self._scheduler_of(split)
         scheduler.submit(split)
         # Its arrays are sent from the program's own memory, which that may change after iter().
-        while payload.blobs.may_change and not (payload.loaded.is_set() or split.is_done):
-            self._wait_a_tick(scheduler, payload.loaded.is_set, TICK_S)
+        while payload.blobs.is_at_risk and not split.is_done:
+            self._wait_a_tick(scheduler, lambda: not payload.blobs.is_at_risk, TICK_S)
         return split
 
     def wait_loaded(self) -> None:

@@ -189,6 +189,10 @@ class BlobContent(Message):
     proof: str
 
 
+class BlobsMapped(Message):
+    """The runner has all of the manifest's blobs."""
+
+
 class NeedFile(Message):
     """The runner's host lacks one of the files that the payload names."""
 

@@ -4,6 +4,7 @@ import logging
 import mmap
 import os
 import sys
+import types
 import zipfile
 
 import h5py
@@ -224,3 +225,10 @@ def test_records_reach_the_trainers_handlers_at_its_levels(remotely, caplog):
     assert (told.name, told.levelname, told.getMessage()) == ("mine", "INFO", "read 5%")
     assert (told.sample, told.funcName) == (7, "talk")
     assert "KeyError: 'gone'" in caught.getMessage()
+
+
+def test_a_small_package_with_heavy_imports_is_preloaded(monkeypatch):
+    for name in ["lazy.first", *(f"needed.part{n}" for n in range(99)), "lazy.collators", "light"]:
+        monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+        sys.modules[name].__file__ = f"/lib/site-packages/{name}.py"
+    assert packing._preload({"lazy.collators", "light"}).modules == ["lazy.collators"]

@@ -1,15 +1,35 @@
-"""Which parts of a pipeline are cheap enough for every worker to repeat."""
+"""Which parts of a pipeline are cheap enough for every worker to repeat, or for one thread."""
 
 from __future__ import annotations
 
-from dsrun.frameworks.tensorflow.graph.nodes import Node
+from collections.abc import Sequence
+
+from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs
+from dsrun.frameworks.tensorflow.graph.tensors import is_plain
+from dsrun.frameworks.tensorflow.graph.transfer import element_bytes, may_be_packed
 from dsrun.frameworks.tensorflow.plan import paths
 from dsrun.frameworks.tensorflow.plan.counts import count
-from dsrun.frameworks.tensorflow.plan.functions import Functions
-from dsrun.frameworks.tensorflow.plan.operations import Kind, kind_of, sources_of
+from dsrun.frameworks.tensorflow.plan.functions import PYTHON_CALLS, Functions, is_from_a_library
+from dsrun.frameworks.tensorflow.plan.operations import (
+    Kind,
+    argument,
+    is_a,
+    kind_of,
+    sources_of,
+    stem,
+)
 
 # Files that every worker can read in well under a second.
 SMALL_FILES_BYTES = 64 << 20
+_SMALL_ROW_BYTES = 1024
+_QUICK_ROWS = 16
+_MAY_WAIT = {"ReadFile", "MatchingFiles", "WriteFile", *PYTHON_CALLS}
+
+
+def are_small(specs: Specs) -> bool:
+    """Whether every worker can batch all such rows."""
+    is_fixed = all(spec.shape.is_fully_defined() and is_plain(spec.dtype) for spec in specs)
+    return is_fixed and element_bytes(specs) <= _SMALL_ROW_BYTES
 
 
 class Costs:
@@ -31,6 +51,20 @@ class Costs:
                 and (kind_of(node.op) is not Kind.EXPAND or self._has_few_inputs(node, to_shuffle))
             )
         return self._known[node, to_shuffle]
+
+    def is_quick(self, batch: Node, maps: Sequence[Node]) -> bool:
+        """For small rows that only compute, one call for a whole batch is the cheapest way.
+
+        Otherwise each row costs a label, and wakes a thread for each map.
+        """
+        ops = {op for step in maps for op in self._functions.ops(step)}
+        return (
+            is_a(batch, "Batch", "PaddedBatch")
+            and argument(batch, 1) >= _QUICK_ROWS
+            and may_be_packed(batch.inputs[0].specs)
+            and ops.isdisjoint(_MAY_WAIT)
+            and not any(stem(op) or is_from_a_library(op) for op in ops)
+        )
 
     def _has_few_inputs(self, expansion: Node, to_shuffle: bool) -> bool:
         """Whether to divide what comes out (records) rather than what goes in (files)."""

@@ -13,7 +13,7 @@ from dsrun.frameworks.tensorflow.plan.gate import CAPTURED_EPOCH
 from dsrun.frameworks.tensorflow.runner import callbacks
 
 _STACKED_BYTES = 8192  # Up to here a copy is cheaper than a function call.
-_MOST_ROWS = 512
+_MOST_STACKED, _MOST_HELD = 512, 32
 _HELD = tf.TensorSpec([], tf.variant)
 _HOLDER_BYTES = 256  # For each tensor.
 
@@ -33,7 +33,8 @@ def cached(source: Node, number: int, most_rows: int, *, is_repeated: bool) -> N
         held = [_HELD, stages.INDEX, *labels.SPECS]
         rows = stages.mapped(source, held, functools.partial(_hold, specs))
     size_bytes = element_bytes(specs) if is_stacked else None
-    misses = _misses(stages.batched(rows, min(most_rows, _MOST_ROWS)), number, size_bytes)
+    most_rows = min(most_rows, _MOST_STACKED if is_stacked else _MOST_HELD)
+    misses = _misses(stages.batched(rows, most_rows), number, size_bytes)
     misses = make("UnbatchDataset", misses, **signature(rows.specs))
     if not is_repeated:  # With a count of 0, TensorFlow does not set the user's functions up.
         given = [*CAPTURED_EPOCH, (const(number), tf.int64)]

@@ -7,23 +7,20 @@ become the head, which every worker runs alike, less the maps that can be moved 
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph import closures, stages
-from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, const, rewrite, walk
-from dsrun.frameworks.tensorflow.graph.tensors import is_plain
-from dsrun.frameworks.tensorflow.graph.transfer import element_bytes, may_be_packed
+from dsrun.frameworks.tensorflow.graph.nodes import Node, const, rewrite, walk
 from dsrun.frameworks.tensorflow.plan import gate, joins, keeping, seeds, seeking
 from dsrun.frameworks.tensorflow.plan.align import Aligned, Aligner, is_one_to_one
 from dsrun.frameworks.tensorflow.plan.caches import Wanted
-from dsrun.frameworks.tensorflow.plan.cost import Costs
+from dsrun.frameworks.tensorflow.plan.cost import Costs, are_small
 from dsrun.frameworks.tensorflow.plan.counts import count, may_not_end, never_ends
-from dsrun.frameworks.tensorflow.plan.functions import PYTHON_CALLS, Functions, is_from_a_library
+from dsrun.frameworks.tensorflow.plan.functions import Functions
 from dsrun.frameworks.tensorflow.plan.labelling import Labelled, Unlabelled
 from dsrun.frameworks.tensorflow.plan.operations import (
     Kind,
@@ -41,9 +38,6 @@ from dsrun.net.messages.data import CacheSpec
 from dsrun.net.messages.workers import GateSizes
 
 _ALL = 1 << 40
-_SMALL_BYTES = 1024
-_QUICK_ROWS = 16
-_MAY_WAIT = {"ReadFile", "MatchingFiles", "WriteFile", *PYTHON_CALLS}
 
 
 class CannotSplit(Exception):
@@ -97,8 +91,11 @@ class Splitter:
         self._functions = functions
         self._workers = workers
         self._optimize, self._gates_batches = optimize, optimize and setting.rules > 1
-        self._align = Aligner(optimize, self._is_quick).align
         self._costs = Costs(functions, workers)
+        aligner = (
+            Aligner(optimize, self._costs.is_quick) if self._gates_batches else Aligner(optimize)
+        )
+        self._align = aligner.align
         self.heads: list[Node] = []
         self.gated: list[Node] = []  # Whose elements each head's positions stand for.
         self.sought: list[int] = []  # These two are as in Tracing.
@@ -174,15 +171,10 @@ class Splitter:
         is_mapped = self._costs.is_cheap(head, to_shuffle=bool(demand.shuffled))
         unit = demand.unit if is_mapped else 1
         below = demand.but(same_elements=True, unit=unit, dealt=unit, is_cached=True)
-        trial = Splitter(self._functions, self._setting, self._is_loose, Unlabelled(), {})
-        if not is_mapped:
-            with contextlib.suppress(CannotSplit):
-                trial._split(node, below)
-            if trial.blockers or trial._joins or trial._repeats or not trial.heads:
-                self._wanted.update(
-                    {node.inputs[0].name: wanted} if len(sources_of(node)) == 1 else {}
-                )
-                return None
+        if not (is_mapped or self._divides_simply(node, below)):
+            if len(sources_of(node)) == 1:
+                self._wanted[node.inputs[0].name] = wanted
+            return None
         source = (self._gate if is_mapped else self._split)(node, below).node
         kept = keeping.cached(
             source, len(self.caches), demand.dealt, is_repeated=demand.is_repeated
@@ -190,6 +182,15 @@ class Splitter:
         gates = dict(list(enumerate(self._sizes))[first:])
         self.caches[wanted.node] = CacheSpec(wanted.name, gates)
         return _Split(kept) if is_mapped else self._joined(node, kept, demand)
+
+    def _divides_simply(self, node: Node, demand: _Demand) -> bool:
+        """Whether all its work is divided, in one pass, and each example stays on its worker."""
+        trial = Splitter(self._functions, self._setting, self._is_loose, Unlabelled(), {})
+        try:
+            trial._split(node, demand)
+        except CannotSplit:
+            return False
+        return not (trial.blockers or trial._joins or trial._repeats)
 
     def _after(self, node: Node, demand: _Demand) -> _Split:
         """Run `node` after the gate, where it breaks up runs of neighbours."""
@@ -249,7 +250,7 @@ class Splitter:
     def _batch(self, node: Node, demand: _Demand) -> _Split | None:
         whole = self._align(node, demand.lossy)
         # A gate costs more for each element than it does to batch the small ones of other workers.
-        is_worth_it = whole.maps or (self._gates_batches and _are_small(node.inputs[0].specs))
+        is_worth_it = whole.maps or (self._gates_batches and are_small(node.inputs[0].specs))
         if demand.same_elements or demand.unit > 1 or (is_worth_it and self._is_plain(node, whole)):
             return None
         if demand.lossy and not self._is_loose:  # An error costs the unfinished batch.
@@ -262,21 +263,6 @@ class Splitter:
         if not below.in_units:
             self.mixed.append(node)
         return _Split(self._steps.grouped(self._steps.on(node, below.node)))
-
-    def _is_quick(self, batch: Node, maps: Sequence[Node]) -> bool:
-        """For small rows that only compute, one call for a whole batch is the cheapest way.
-
-        Otherwise each row costs a label, and wakes a thread for each map.
-        """
-        ops = {op for step in maps for op in self._functions.ops(step)}
-        return (
-            self._gates_batches
-            and is_a(batch, "Batch", "PaddedBatch")
-            and argument(batch, 1) >= _QUICK_ROWS
-            and may_be_packed(batch.inputs[0].specs)
-            and ops.isdisjoint(_MAY_WAIT)
-            and not any(stem(op) or is_from_a_library(op) for op in ops)
-        )
 
     def _regroup(self, node: Node, demand: _Demand) -> _Split | None:
         if demand.same_elements or (demand.lossy and not self._is_loose) or is_a(node, "Rebatch"):
@@ -357,11 +343,6 @@ class Splitter:
         below = demand.but(unit=1)
         sources = {index: self._split(source, below).node for index, source in branches.items()}
         return self._joined(node, self._steps.united(node, sources), demand)
-
-
-def _are_small(specs: Specs) -> bool:
-    is_fixed = all(spec.shape.is_fully_defined() and is_plain(spec.dtype) for spec in specs)
-    return is_fixed and element_bytes(specs) <= _SMALL_BYTES
 
 
 def _may_drop(node: Node) -> bool:

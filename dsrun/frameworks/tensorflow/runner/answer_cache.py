@@ -38,7 +38,8 @@ class AnswerCache:
             return msgspec.structs.replace(answer[0], making_s=0.0), answer[1]
         made, arrays = make()
         is_sound = not made.changed and all(isinstance(item, int) for item in made.items)
-        if ask.keeps and is_sound and self._room.take(self._name, _size_bytes(arrays)):
+        if ask.keeps and is_sound and (size_bytes := _size_bytes(arrays)) <= self._room.free_bytes:
+            self._room.take(self._name, size_bytes)
             made.is_kept, self._answers[key] = True, (made, arrays)
             if made.ended:
                 self._ends[digest] = ask.offset, made

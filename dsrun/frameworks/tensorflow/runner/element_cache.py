@@ -27,7 +27,7 @@ class _Block:
     """`labels` are the `ranges`, each grown over the ids after it that gave no element."""
 
     columns: Sequence[tf.Tensor]
-    sizes: np.ndarray
+    costs: np.ndarray  # Of each row, in bytes.
     ranges: np.ndarray
     labels: np.ndarray
 
@@ -37,7 +37,7 @@ class _Block:
         rows = np.flatnonzero(are_wanted)
         with tf.device("CPU"):
             columns = [tf.gather(column, rows) for column in self.columns]
-        return _Block(columns, self.sizes[rows], self.ranges[rows], self.labels[rows])
+        return _Block(columns, self.costs[rows], self.ranges[rows], self.labels[rows])
 
 
 class ElementCache:
@@ -51,12 +51,12 @@ class ElementCache:
         self.ends: dict[int, int] = {}  # Each gate has no position from this one on.
         self.is_full = False
 
-    def admit(self, block: _Block, *, anyway: bool = False) -> bool:
+    def admitted(self, block: _Block) -> _Block:
         """It takes up room for as long as it lives."""
-        size_bytes = int(block.sizes.sum()) + 2 * block.ranges.nbytes + OVERHEAD_BYTES
-        if fits := self.room.take(self.name, size_bytes, anyway=anyway):
-            weakref.finalize(block, self.room.give_back, self.name, size_bytes).atexit = False
-        return fits
+        size_bytes = int(block.costs.sum()) + OVERHEAD_BYTES
+        self.room.take(self.name, size_bytes)
+        weakref.finalize(block, self.room.take, self.name, -size_bytes).atexit = False
+        return block
 
     def only(self, blocks: list[_Block], wanted: IdSet) -> list[_Block]:
         """Empties the list, so that each block's room is free for what is left of it."""
@@ -64,9 +64,7 @@ class ElementCache:
         while blocks:
             block = blocks.pop()
             if (are_wanted := wanted.covers(block.ranges)).any():
-                kept.append(block.rows(are_wanted))
-                if kept[-1] is not block:
-                    self.admit(kept[-1], anyway=True)
+                kept.append(block if are_wanted.all() else self.admitted(block.rows(are_wanted)))
         return kept[::-1]
 
 
@@ -134,13 +132,15 @@ class CachePass:
         cache.room.count(cache.name, misses=len(labels))
         if self._passed:
             ranges = ids.in_pass(ids.ranges_of(labels, cache.width), -self._number)
-            block = _Block(columns, sizes, ranges, ranges)
+            block = _Block(columns, sizes + 4 * ranges.itemsize, ranges, ranges)
             with cache.lock:
-                if self.has_room and cache.admit(block):
-                    self._new.append(block)
-                else:
+                costs = np.cumsum(block.costs) + OVERHEAD_BYTES
+                fit = (costs <= cache.room.free_bytes) & self.has_room
+                if fit.any():
+                    self._new.append(cache.admitted(block.rows(fit)))
+                if not fit.all():
                     self._is_refused = True
-                    rest = IdSet(cache.width, self._passed) - IdSet(cache.width, [ranges])
+                    rest = IdSet(cache.width, self._passed) - IdSet(cache.width, [ranges[~fit]])
                     self._passed = [rest.ranges]
 
     def seal(self, ends: Mapping[int, int]) -> None:
