@@ -75,17 +75,17 @@ def _hits(rows: Specs, number: int) -> Node:
     def announce(call: Node, task: Node) -> list[Node]:
         given = [(task, tf.string), (const(number), tf.int64), (call, tf.int64)]
         answer = stages.callback(callbacks.NEXT_HITS, given, types)
-        return [answer[index] for index in range(len(types))]
+        return [*(answer[index] for index in range(len(types))), call]
 
-    def block(own_labels: Node, token: Node, task: Node) -> Node:
-        given = [(task, tf.string), (const(number), tf.int64)]
+    def block(own_labels: Node, token: Node, call: Node, task: Node) -> Node:
+        given = [(task, tf.string), (const(number), tf.int64), (call, tf.int64)]
         columns = stages.eager_callback(callbacks.HITS, given, types_of(rows[:-2]))
         tokens = labels.like(own_labels, tf.string, labels.token(token))
         return stages.sliced(
             [*(columns[i] for i in range(len(rows) - 2)), own_labels, tokens], rows
         )
 
-    declared = [tf.TensorSpec(None, dtype) for dtype in types]
+    declared = [tf.TensorSpec(None, dtype) for dtype in [*types, tf.int64]]
     blocks = stages.mapped(stages.counting(stages.ENDLESS), declared, announce, CAPTURED_EPOCH)
     return stages.flat_mapped(stages.while_first(blocks), rows, block, CAPTURED_EPOCH)
 

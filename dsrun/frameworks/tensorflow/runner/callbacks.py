@@ -107,11 +107,11 @@ class Callbacks:
 
     def _next_hits(self, task: bytes, cache: np.ndarray, call: np.ndarray) -> list[Any]:
         """Whether a block follows, and its labels and token. `_hits` then gives its columns."""
-        marks = self._tasks[task].next_hits(int(cache), is_first=bool(call == 0))
+        marks = self._tasks[task].next_hits(int(cache), int(call))
         return [True, *marks] if marks else [False, np.zeros(0, object), np.int64(0)]
 
-    def _hits(self, task: tf.Tensor, cache: tf.Tensor) -> list[tf.Tensor]:
-        return list(self._tasks[task.numpy()].hits.pop(int(cache)))
+    def _hits(self, task: tf.Tensor, cache: tf.Tensor, call: tf.Tensor) -> list[tf.Tensor]:
+        return list(self._tasks[task.numpy()].hits.pop((int(cache), int(call))))
 
     def _keep(self, task: tf.Tensor, cache: tf.Tensor, *block: tf.Tensor) -> list[tf.Tensor]:
         labels, sizes = map(as_array, block[:2])

@@ -73,7 +73,8 @@ class TaskGates:
         self._aside: dict[int, list[bytes]] = {}  # Examples, by join.
         self.is_closed = False
         self.cache_passes: dict[int, CachePass] = {}  # The one that each cache's reader is in.
-        self.hits: dict[int, Sequence[Any]] = {}  # The columns that each cache gives next.
+        # Columns, by cache and call, since TensorFlow may ask for blocks ahead.
+        self.hits: dict[tuple[int, int], Sequence[Any]] = {}
         self._caches = list(zip(tracing.caches, caches))
         self._cache_of = {gate: n for n, spec in enumerate(tracing.caches) for gate in spec.gates}
         self._hit_passes = self._passes.copy()
@@ -191,14 +192,16 @@ class TaskGates:
             self.labeller.end_pass(gate, 0, cached.cache.ends[gate])
         return False
 
-    def next_hits(self, index: int, *, is_first: bool) -> list[np.ndarray] | None:
+    def next_hits(self, index: int, call: int) -> list[np.ndarray] | None:
         """The labels and the token of the cache's next block."""
-        if is_first:
+        if not call:
             gate = min(self._caches[index][0].gates)
             self.cache_passes[index] = self._enter_cache(index, self._hit_passes[gate])[0]
             self._hit_passes[gate] += 1
-        self.hits[index], marks = next(self.cache_passes[index].hits, ((), None))
-        return marks
+        if not (block := next(self.cache_passes[index].hits, None)):
+            return None
+        self.hits[index, call] = block[0]
+        return block[1]
 
     def seal(self, index: int) -> bool:
         """The pipeline before a cache has reached its end, unless a fault has cut it short."""
