@@ -65,10 +65,10 @@ def _share_out(running_s: float, traced: list[ProfileEntry]) -> None:
     """What ran beyond the steps that compute was those that read, or else threads that help."""
     computing_s, reading_s = sum(e.computing_s for e in traced), sum(e.waiting_s for e in traced)
     rest_s = max(0.0, running_s - computing_s)
+    helpers = min(max(0.0, rest_s - reading_s) / (computing_s or 1), len(os.sched_getaffinity(0)))
     for entry in traced:
         moved_s = entry.waiting_s * min(1.0, rest_s / (reading_s or 1))
-        helped_s = entry.computing_s * max(0.0, rest_s - reading_s) / (computing_s or 1)
-        entry.computing_s += moved_s + helped_s
+        entry.computing_s += moved_s + entry.computing_s * helpers
         entry.waiting_s -= moved_s
 
 
@@ -76,13 +76,16 @@ def _round() -> Iterator[tuple[Place | None, bool]]:
     """Where each thread is in the user's Python, if it is, and whether it is running."""
     known = {thread.ident or 0: thread.native_id or 0 for thread in threading.enumerate()}
     known[threading.main_thread().ident or 0] = os.getpid()  # Its record is from before the fork.
-    own, idents = set(known.values()), {n: ident for ident, n in (_native_ids | known).items()}
+    idents = {native: ident for ident, native in (_native_ids | known).items()}
     for thread in set(map(int, os.listdir("/proc/self/task"))) - {threading.get_native_id()}:
         with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/stat", "rb", 0) as stat:
-            place = _place(sys._current_frames().get(idents[thread])) if thread in idents else None
+            frame = sys._current_frames().get(idents[thread]) if thread in idents else None
+            place = _place(frame)
+            is_own = frame is not None and "/tensorflow/python/" not in frame.f_code.co_filename
+            del frame
             # The read gives up the interpreter lock, so a thread that awaited that is running.
             is_running = stat.read(256).rpartition(b") ")[2].startswith(b"R")
-            yield place or (_OWN if is_running and thread in own else None), is_running
+            yield place or (_OWN if is_running and is_own else None), is_running
 
 
 def _place(frame: FrameType | None) -> Place | None:

@@ -1,6 +1,7 @@
 """`dsrun status --profile` names the step that takes the time, and says whether it waits."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -10,6 +11,8 @@ import pytest
 import tensorflow as tf
 
 import dsrun
+from dsrun.cli.status import profile, view
+from dsrun.net.messages.status import Profile, StepProfile
 
 Dataset = tf.data.Dataset
 
@@ -53,9 +56,9 @@ def profile_while_reading(service, data, *options):
         return process.stdout.read() or process.stderr.read()
 
 
-def in_a_pipeline(function):
+def in_a_pipeline(function, batch=2):
     def make(config):
-        local = Dataset.range(10**6).map(function).batch(2)
+        local = Dataset.range(10**6).map(function).batch(batch)
         return dsrun.send_to_data_service(local, config, ordered=False)
 
     return make
@@ -77,22 +80,30 @@ def in_a_pipeline(function):
             False,
         ),
         (in_a_pipeline(multiply), "map(multiply)", "MatMul", True),
+        (in_a_pipeline(multiply, 16), "map(multiply)", "", True),
     ],
-    ids=["a dataset", "Python in a pipeline", "TensorFlow"],
+    ids=["a dataset", "Python in a pipeline", "TensorFlow", "small rows"],
 )
 def test_the_slow_step_comes_first(service, make, step, detail, computes):
     profile = json.loads(profile_while_reading(service, make(service.config), "--json"))["profile"]
-    top = profile["steps"][0]
+    # Earlier tests' runners may still be ending.
+    top = next(each for each in profile["steps"] if each["step"] != "dsrun itself")
     assert top["step"].startswith(step) and detail in top["mostly_in"], profile
     assert (profile["workers"], top["computing"] > 0.5) == (2, computes), profile
 
 
-def test_the_text_ends_with_what_would_help(service):
-    text = profile_while_reading(
-        service, dsrun.DataLoader(Samples(fetch), compute_config=service.config)
+def test_the_text_has_a_row_for_each_step(service):
+    loader = dsrun.DataLoader(Samples(fetch), compute_config=service.config)
+    assert re.search(
+        r"^fetch \(\S+ +\d+% +\d+% +\d+%", profile_while_reading(service, loader), re.M
     )
-    last = " ".join(text.rpartition("\n\n")[2].split())
-    assert last.startswith("fetch (test_profile.py:") and "mostly waits: more workers" in last
+
+
+def test_the_text_ends_with_what_would_help(capsys):
+    steps = [StepProfile("fetch", 0.8, 0.1, "line 3"), StepProfile("batch", 0.2, 1.0, "")]
+    view.new_console().print(profile.render(Profile(1, 2, steps), 80))
+    last = " ".join(capsys.readouterr().out.rpartition("\n\n")[2].split())
+    assert last.startswith("fetch takes 80% of the time, and mostly waits: more workers")
 
 
 @pytest.mark.parametrize("options", [["0"], ["nan"], ["999"], ["1", "--watch"]])

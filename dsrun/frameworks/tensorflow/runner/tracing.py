@@ -46,7 +46,9 @@ def _own_times(space: Any) -> dict[str, int]:
     times: dict[str, int] = collections.defaultdict(int)
     for plane in space.planes:
         names = {key: each.name for key, each in plane.event_metadata.items()}
-        names = {key: n for key, n in names.items() if re.fullmatch(r"Iterator::.*|[^:]+:\w+", n)}
+        names = {
+            key: n for key, n in names.items() if re.fullmatch(r"\w*Iterator::.*|[^:]+:\w+", n)
+        }
         for line in plane.lines:
             events = [(e.offset_ps, -e.duration_ps, e.metadata_id) for e in line.events]
             around: list[tuple[int, str]] = []
@@ -75,13 +77,23 @@ def _steps(latest: Iterable[GraphDef]) -> dict[str, str]:
     for name, function in functions.items():
         if match := _USERS_FUNCTION.match(name):
             note(function, f"{match[1]}({match[2]})")
+        # Maps that run in one thread have no events for operations. Their iterators' names tell
+        # how far before the batch they are.
+        maps = [n for n in function.node_def if n.op == "MapDataset" and name.startswith("dsrun_")]
+        for depth, node in enumerate(reversed(maps), 1):
+            match = _USERS_FUNCTION.match(node.attr["f"].func.name)
+            if match and not node.attr["use_inter_op_parallelism"].b:
+                steps["::Map" * depth].add(f"map({match[2]})")
     return {event: " or ".join(sorted(names)) for event, names in steps.items()}
 
 
 def _entry(event: str, time_s: float, steps: dict[str, str]) -> ProfileEntry | None:
     """The other iterators spend their time waiting for other threads."""
     name, _, op = event.rpartition(":")
-    if event.startswith("Iterator::"):
+    if "Iterator::" in event:
+        if inline := re.search(r"Batch(?:V2)?((?:::Map)+)$", event):
+            step = steps.get(inline[1]) if not event.startswith("Iterator::") else None
+            return ProfileEntry(step, "", time_s) if step else None
         kind = re.sub(r"(V\d)?(\[\d+\])?$", "", op)
         if kind in _READERS:
             return ProfileEntry(f"{kind}Dataset", "reading", waiting_s=time_s)
