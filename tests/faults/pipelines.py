@@ -15,7 +15,7 @@ def with_maker(value):
 
 
 def numbered(count):
-    """Unordered, and too large to be packed, so that a worker always holds a part of the epoch."""
+    """Unordered and large, so that a worker always holds a part of the epoch."""
 
     def wide(value):
         number, pid = with_maker(value)

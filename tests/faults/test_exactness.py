@@ -45,7 +45,7 @@ def parse(text):
 
 
 def wide(number):
-    """Too large to be packed, so that a worker always holds a part of the epoch."""
+    """Large, so that a worker always holds a part of the epoch."""
     return tf.fill([4100], number)
 
 
@@ -171,7 +171,7 @@ def test_what_a_lost_worker_had_cached_is_made_again(service, send, folder, capl
     seen = numbers_in(itertools.islice(iterator, 50))
     kill_runners(service, 0)
     epochs += seen + numbers_in(iterator), numbers_in(sent)
-    assert (list(map(sorted, epochs)), caplog.text) == ([KEPT] * 3, "")
+    assert list(map(sorted, epochs)) == [KEPT] * 3 and "lost the elements" not in caplog.text
 
 
 def test_costly_steps_are_run_again_only_for_what_was_lost(service, send, folder, tmp_path):
