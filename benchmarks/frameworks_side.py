@@ -12,7 +12,7 @@ from benchmarks.python_workloads import BATCH, Photos, samples_per_s
 
 
 def _grain(folder: str) -> Callable[[], float]:
-    """Two processes. With threads as well, it was no faster."""
+    """Two processes, without threads."""
     import grain
     from absl import flags
 

@@ -174,3 +174,16 @@ def test_a_dataset_can_still_resize_a_tensor_that_was_sent():
 def test_a_users_rule_for_default_collate_is_followed(monkeypatch):
     monkeypatch.setitem(default_collate_fn_map, np.ndarray, lambda batch, **_: len(batch))
     assert collate([{"x": array(0)}, {"x": array(1)}]) == {"x": 2}
+
+
+def test_a_tensor_that_is_received_into_torchs_memory_has_that_storage():
+    """torch guards pinned memory during a copy to the device only through its own storage."""
+    sent, objects = (
+        torch.arange(90_000.0).reshape(300, -1).to(torch.bfloat16),
+        codec.ObjectCodec([]),
+    )
+    layout, (data, values) = objects.encode(sent)
+    memory = torch.tensor(np.frombuffer(values, np.uint8))
+    arrived = objects.decode(codec.Encoded(layout, [data, memory.numpy()]))
+    assert torch.equal(arrived, sent)
+    assert arrived.untyped_storage()._cdata == memory.untyped_storage()._cdata
