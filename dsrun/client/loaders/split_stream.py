@@ -129,7 +129,7 @@ class SplitStream:
         )
         scheduler = self._scheduler_of(split)
         scheduler.submit(split)
-        # Its arrays are sent from the program's own memory, which that may change after iter().
+        # Arrays are sent without a copy, and the program may change them once iter() returns.
         while payload.blobs.is_at_risk and not split.is_done:
             self._wait_a_tick(scheduler, lambda: not payload.blobs.is_at_risk, TICK_S)
         return split

@@ -158,7 +158,7 @@ class Splitter:
             owned = self._steps.on(step, owned)
         return _Split(owned, in_units=True)
 
-    def _precedes_a_cache(self, node: Node) -> bool:
+    def _follows_a_cache(self, node: Node) -> bool:
         """Then the gate comes before that cache, however cheap the work after it."""
         return bool(self._wanted) and any(other.name in self._wanted for other in walk(node))
 
@@ -239,13 +239,13 @@ class Splitter:
         return self._after(node, demand.but(same_elements=True, dealt=dealt, fans_out=True))
 
     def _is_cheap(self, node: Node) -> bool:
-        return self._costs.is_cheap(node) and not self._precedes_a_cache(node)
+        return self._costs.is_cheap(node) and not self._follows_a_cache(node)
 
     def _is_plain(self, node: Node, aligned: Aligned) -> bool:
         is_cheap = (aligned.is_quick or not aligned.regrouped) and self._costs.is_cheap(
             aligned.head
         )
-        return is_cheap and not self._precedes_a_cache(node)
+        return is_cheap and not self._follows_a_cache(node)
 
     def _batch(self, node: Node, demand: _Demand) -> _Split | None:
         whole = self._align(node, demand.lossy)
@@ -277,7 +277,7 @@ class Splitter:
 
     def _shuffle(self, node: Node, demand: _Demand) -> _Split | None:
         is_cheap = self._costs.is_cheap(self._align(node, demand.lossy).head)
-        if is_cheap and not self._precedes_a_cache(node):
+        if is_cheap and not self._follows_a_cache(node):
             return None
         # Each worker fills its buffer from dealt positions, which sample the stream evenly.
         size = argument(node, 1)
