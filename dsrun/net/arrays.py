@@ -9,6 +9,10 @@ import numpy as np
 
 _ALIGNMENT = 64  # What their own allocators give.
 PACK_ELEMENTS = 2048  # The most elements that are stacked into one batch.
+# A message costs about as much as copying 500 KB, so elements travel in packs. A worker makes TIMED
+# ones of the small rows that come within a moment, and FLAT ones likewise of elements of any
+# shape (see `flattened`). PLANNED ones are batches in the graph.
+TIMED, FLAT, PLANNED = "timed", "flat", "planned"
 
 
 def aligned_bytes(size: int) -> np.ndarray:

@@ -64,15 +64,18 @@ class WorkerLink:
             while True:
                 received = self.control.receive_with_descriptors(Handoff, CloseTasks, OpenProfile)
                 if isinstance(order := received[0], OpenProfile):
-                    threads.start("profile", functools.partial(self._profile, order.seconds), print)
+                    threads.start("profile", functools.partial(self._profile, order.seconds))
                 else:
                     self._orders.put(received)
         self._orders.put(None)
 
     def _profile(self, seconds: float) -> None:
-        entries = sampling.profile(seconds, self._tracer)
+        try:
+            answer = Profiled(sampling.profile(seconds, self._tracer))
+        except Exception as error:  # As where the job runs TensorFlow's profiler itself.
+            answer = Profiled([], [f"A runner on {socket.gethostname()} has no profile: {error}"])
         with contextlib.suppress(OSError):  # The job has ended.
-            self.control.send(Profiled(entries))
+            self.control.send(answer)
 
     def orders(self) -> Iterator[Channel | CloseTasks]:
         """Trainers' channels and other orders, until the job has ended."""

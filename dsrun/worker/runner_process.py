@@ -19,7 +19,7 @@ from dsrun.net.channel import Channel
 from dsrun.net.messages import Answer, Message
 from dsrun.net.messages.data import OpenProfile, Profiled
 from dsrun.net.messages.forks import Exited, Fork, Preload
-from dsrun.net.messages.status import CacheUse, ProfileEntry
+from dsrun.net.messages.status import CacheUse
 from dsrun.net.messages.workers import TASK_CALLS, CacheReport, TaskCall, Totals
 from dsrun.process import templates, threads
 from dsrun.process.forking import Child
@@ -77,7 +77,7 @@ class RunnerProcess:
         self._tidies_up = kind.tidies_up
         self.tasks: set[str] = set()  # That it has asked the coordinator about, and still holds.
         self.caches: list[CacheUse] = []
-        self._profiles: list[Future[list[ProfileEntry]]] = []
+        self._profiles: list[Future[Profiled]] = []
         self.is_dismissed = False
         self._control, self._calls = self._child.channels
         self._forward, self._on_report = forward, on_report
@@ -100,10 +100,10 @@ class RunnerProcess:
             self.send(order)
         return is_possible
 
-    def profile(self, order: OpenProfile) -> Future[list[ProfileEntry]]:
-        self._profiles.append(answer := Future[list[ProfileEntry]]())
+    def profile(self, order: OpenProfile) -> Future[Profiled]:
+        self._profiles.append(answer := Future[Profiled]())
         if not self.try_send(order):
-            answer.set_result([])
+            answer.set_result(Profiled([]))
             self._profiles.remove(answer)
         return answer
 
@@ -172,11 +172,11 @@ class RunnerProcess:
                 if isinstance(report, CacheReport):
                     self.caches = report.caches
                 elif isinstance(report, Profiled):
-                    self._profiles.pop(0).set_result(report.entries)
+                    self._profiles.pop(0).set_result(report)
                 else:
                     self._on_report(report)
         while self._profiles:
-            self._profiles.pop().set_result([])
+            self._profiles.pop().set_result(Profiled([]))
 
 
 def is_from_outside(returncode: int) -> bool:

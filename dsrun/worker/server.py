@@ -182,8 +182,9 @@ class Worker:
             runners = list(self._runners)
         answers = [runner.profile(order) for runner in runners]
         limit_s = 2 * order.seconds + self._setup.config.timeout / 2
-        done = concurrent.futures.wait(answers, limit_s).done
-        channel.send(Profiled([entry for answer in done for entry in answer.result()]))
+        done = [answer.result() for answer in concurrent.futures.wait(answers, limit_s).done]
+        entries = [entry for answer in done for entry in answer.entries]
+        channel.send(Profiled(entries, [line for answer in done for line in answer.failures]))
 
     def _fork_for_one(self, kind: RunnerKind, name: str) -> RunnerProcess:
         """A runner that serves one channel. If it dies, its return code is kept under `name`."""

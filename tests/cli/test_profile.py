@@ -1,5 +1,6 @@
 """`dsrun status --profile` names the step that takes the time, and says whether it waits."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -97,6 +98,20 @@ def test_the_text_has_a_row_for_each_step(service):
     assert re.search(
         r"^fetch \(\S+ +\d+% +\d+% +\d+%", profile_while_reading(service, loader), re.M
     )
+
+
+def test_a_runner_that_cannot_be_profiled_says_why_at_once(service, tmp_path):
+    def profiles_itself(number):
+        with contextlib.suppress(tf.errors.AlreadyExistsError):
+            tf.profiler.experimental.start(str(tmp_path))
+        return fetch(number)
+
+    make = in_a_pipeline(lambda n: tf.numpy_function(profiles_itself, [n], tf.int64))
+    iterator = iter(make(service.config))
+    with status(service, "--profile", "1") as process:
+        while process.poll() is None:
+            next(iterator)
+        assert "has no profile: Another profiler is running" in process.stderr.read()
 
 
 def test_the_text_ends_with_what_would_help(capsys):

@@ -72,7 +72,7 @@ def test_a_frozen_worker_is_replaced_and_its_epochs_are_whole(service, send):
 
 
 @pytest.mark.parametrize("known_length", [True, False])
-def test_lockstep_ranks_stay_in_step(service, send, known_length):
+def test_lockstep_ranks_stay_in_step(service, send, caplog, known_length):
     local = numbered(2400) if known_length else numbered(2400).filter(lambda row: row[0] >= 0)
     shared = {"size": 3, "reuse_dataset": True, "round_robin": True}
     sent = [send(local, rank=rank, **shared) for rank in range(3)]
@@ -90,8 +90,13 @@ def test_lockstep_ranks_stay_in_step(service, send, known_length):
         return seen
 
     shares = in_parallel(train, range(3))
-    assert list(map(len, shares)) == [800] * 3
-    assert numbers([pair for share in shares for pair in share]) == list(range(2400))
+    seen = numbers([pair for share in shares for pair in share])
+    assert len(set(map(len, shares))) == 1
+    assert len(seen) == len(set(seen) & set(range(2400)))
+    # With no length to go by, ranks fetch a few elements ahead, also where no worker is lost.
+    left_over = sum(record.args[1] for record in caplog.records if "left over" in record.msg)
+    assert len(seen) + left_over == 2400
+    assert left_over <= (0 if known_length else 2 * service.config.workers_per_dispatcher)
 
 
 def test_a_copy_of_a_parallel_epoch_is_not_started_again(service, send, caplog):

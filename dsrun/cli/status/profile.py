@@ -6,6 +6,7 @@ import collections
 import concurrent.futures
 from collections.abc import Sequence
 
+import click
 from rich.console import Group, RenderableType
 from rich.text import Text
 
@@ -21,25 +22,31 @@ _SHOWN, _LEAST_SHARE = 12, 0.005
 
 
 def measure(config: TfDataServiceConfig, workers: Sequence[WorkerStats], seconds: float) -> Profile:
-    def ask(worker: WorkerStats) -> list[ProfileEntry] | None:
+    def ask(worker: WorkerStats) -> Profiled | None:
         try:
             channel = channels.connect(worker, config)
             channel.send(OpenProfile(seconds))
             is_answered = channel.readable(2 * seconds + config.timeout)
-            return channel.receive(Profiled).entries if is_answered else None
+            return channel.receive(Profiled) if is_answered else None
         except (OSError, ServiceUnavailableError):
             return None
 
     up = [worker for worker in workers if worker.state in ("up", "leaving")]
     busiest = sorted(up, key=lambda worker: -(worker.making or 0))[:_MOST_WORKERS]
     with concurrent.futures.ThreadPoolExecutor(_MOST_WORKERS) as pool:
-        answers = [entries for entries in pool.map(ask, busiest) if entries is not None]
+        answers = [answer for answer in pool.map(ask, busiest) if answer is not None]
     if not answers:
         raise ServiceUnavailableError(
             "No worker has answered with a profile. Check that one is up, and that this host can "
             "reach the workers' ports."
         )
-    return Profile(seconds, len(answers), _by_step([each for some in answers for each in some]))
+    steps = _by_step([entry for answer in answers for entry in answer.entries])
+    failures = sorted({line for answer in answers for line in answer.failures})
+    if failures and not steps:
+        raise ServiceUnavailableError(failures[0])
+    for line in failures:
+        click.echo(line, err=True)
+    return Profile(seconds, len(answers), steps)
 
 
 def _by_step(entries: Sequence[ProfileEntry]) -> list[StepProfile]:

@@ -15,6 +15,7 @@ from dsrun.client.streams.lease import Source
 from dsrun.client.streams.ledger import Ledger
 from dsrun.client.streams.prefetch_buffer import PrefetchBuffer
 from dsrun.errors import PipelineError
+from dsrun.net.arrays import PLANNED, TIMED
 from dsrun.net.messages.trainers import Receipt
 
 log = logging.getLogger("dsrun")
@@ -51,7 +52,7 @@ class EpochReader:
         self._buffer = PrefetchBuffer(
             share.quota,
             share.window,
-            packed=source.task.packing in ("timed", "planned"),
+            packed=source.task.packing in (TIMED, PLANNED),
             in_turn=self._is_sweep,
             surplus=share.left_over + 1 if share.checks_the_rest else 0,
         )

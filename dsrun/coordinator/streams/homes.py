@@ -52,7 +52,8 @@ class Homes:
             for rank in random.sample(ranks, len(ranks)):
                 self.note(self.stop, self.stop + size, rank)
         shares = self._shares(ranks)
-        ahead = [rank for rank in ranks if lags[rank] == min(lags.values())]
+        least = min(lags.values())
+        ahead = [rank for rank in ranks if lags[rank] == least]
         for rank in set(ranks) - set(ahead):
             lent = len(shares[rank]) * min(max(lags[rank] - 1, 0), _MOST_LAG - 1) / (_MOST_LAG - 1)
             for _ in range(round(lent)):  # Always the same ones, which then are cached twice.

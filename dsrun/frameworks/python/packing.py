@@ -4,28 +4,24 @@ from __future__ import annotations
 
 import importlib.util
 import logging
-import sys
 import types
 from typing import Any
 
 from dsrun import randomness
 from dsrun.frameworks.imports import when_imported
-from dsrun.frameworks.python.inheritance import environment, handles
+from dsrun.frameworks.python import preloading
+from dsrun.frameworks.python.inheritance import handles
 from dsrun.frameworks.python.inheritance.handles import HandleReducer
 from dsrun.frameworks.python.inheritance.memory import MemoryReducer
 from dsrun.frameworks.python.inheritance.settings import Settings
 from dsrun.net import pickles
 from dsrun.net.codec import ObjectCodec
-from dsrun.net.messages.forks import Preload
-from dsrun.net.own_modules import is_own
 from dsrun.net.payload import Arrival, File, LoaderTask, TaskPayload
 from dsrun.process import templates
 
 log = logging.getLogger("dsrun")
 
 _LARGE_BYTES = 100 << 20
-_LARGE_PACKAGE_MODULES = 80
-_NEVER_PRELOADED = "dsrun", "numpy", "tensorflow", "torch"  # The templates see to these.
 _TEMPLATE_OF = {"tensorflow": templates.SHARDS, "torch": templates.TORCH}
 
 
@@ -73,7 +69,8 @@ class Packer:
         apart: list[memoryview] = []
         data = pickles.dumps(parts, self._key, inventory.reduce, self._what, apart)
         chosen = self._template or inventory.template
-        preload = _preload(inventory.modules) if chosen != templates.SHARDS else None
+        needed = inventory.modules | inventory.imported_later
+        preload = preloading.choose(needed) if chosen != templates.SHARDS else None
         codec, shared = ObjectCodec(inventory.classes), inventory.memory.shared
         return TaskPayload(chosen, data, codec, inventory.files, shared, preload, apart), inventory
 
@@ -81,27 +78,6 @@ class Packer:
         if text not in self._warned:
             self._warned.add(text)
             log.warning(text, self._what[0].upper() + self._what[1:], *values)
-
-
-def _preload(modules: set[str]) -> Preload | None:
-    """Lightning or transformers take each runner many seconds, unless its fork server has them."""
-    loaded = list(sys.modules)
-    tops = [name.partition(".")[0] for name in loaded]
-
-    def size(name: str, top: str) -> int:
-        """In modules. One is listed after all that its import has brought in."""
-        is_package = "-packages/" in (vars(sys.modules[name]).get("__file__") or "")
-        return max(tops.count(top), (loaded.index(name) - tops.index(top)) * is_package)
-
-    large = [
-        name
-        for name in sorted(modules.intersection(loaded))
-        if (top := name.partition(".")[0]) not in _NEVER_PRELOADED
-        and sys.modules.get(name)
-        and size(name, top) >= _LARGE_PACKAGE_MODULES
-        and not is_own(name)
-    ]
-    return Preload(large, environment.for_imports()) if large else None
 
 
 def snapshot(obj: Any, key: bytes) -> bytes:
@@ -121,6 +97,7 @@ class _Inventory:
         self._generators: list[Any] = []
         self._generator_types = randomness.generator_types()
         self.modules: set[str] = set()
+        self.imported_later: set[str] = set()
 
     @property
     def _packages(self) -> set[str]:
@@ -147,6 +124,7 @@ class _Inventory:
         elif kind is types.CodeType:  # It may import a framework when it is called.
             named = {name.partition(".")[0] for name in obj.co_names} & _TEMPLATE_OF.keys()
             self.modules.update(filter(importlib.util.find_spec, named))
+            self.imported_later.update(preloading.imported_by(obj))
         elif issubclass(kind, self._generator_types):
             if obj in self._globals:
                 return _global_generator, (self._globals.index(obj),)

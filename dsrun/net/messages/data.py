@@ -62,9 +62,10 @@ class OpenProfile(Message):
 
 
 class Profiled(Message):
-    """The answer."""
+    """The answer. `failures` has a line for each runner that is missing from it."""
 
     entries: list[ProfileEntry]
+    failures: list[str] = []
 
 
 class OpenStream(Message):

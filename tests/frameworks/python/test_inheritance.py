@@ -15,7 +15,7 @@ import torch
 from PIL import Image, ImageFile
 
 import dsrun.torch
-from dsrun.frameworks.python import packing
+from dsrun.frameworks.python import packing, preloading
 from dsrun.frameworks.python.batch_task import BatchTask
 from dsrun.frameworks.python.inheritance import environment
 from tests.client.loaders.datasets import Boxed, Numbers
@@ -231,4 +231,18 @@ def test_a_small_package_with_heavy_imports_is_preloaded(monkeypatch):
     for name in ["lazy.first", *(f"needed.part{n}" for n in range(99)), "lazy.collators", "light"]:
         monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
         sys.modules[name].__file__ = f"/lib/site-packages/{name}.py"
-    assert packing._preload({"lazy.collators", "light"}).modules == ["lazy.collators"]
+    assert preloading.choose({"lazy.collators", "light"}).modules == ["lazy.collators"]
+
+
+def test_what_a_sample_imports_is_preloaded_if_the_trainer_has_it(service):
+    import sklearn.linear_model  # noqa: F401
+
+    def imports_late(_):
+        was_there = "sklearn.linear_model" in sys.modules
+        from sklearn.linear_model import Ridge
+
+        return [was_there, Ridge.__name__]
+
+    assert list(
+        dsrun.torch.DataLoader(Numbers(1, imports_late), None, compute_config=service.config)
+    ) == [[True, "Ridge"]]

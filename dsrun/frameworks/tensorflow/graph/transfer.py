@@ -9,11 +9,8 @@ import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph import stages, tensors
 from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, const, make, signature, types_of
+from dsrun.net.arrays import FLAT
 
-# A message costs about as much as copying 500 KB, so elements travel in packs. A worker makes TIMED
-# ones of the small rows that come within a moment, and FLAT ones likewise of elements of any
-# shape (see arrays.flattened). PLANNED ones are batches in the graph.
-TIMED, FLAT, PLANNED = "timed", "flat", "planned"
 PACK_BYTES = 1 << 20
 _SMALL_BYTES = 32 * 1024
 
@@ -22,6 +19,11 @@ def element_bytes(specs: Specs) -> int:
     """The size of the numbers whose shape is fixed."""
     fixed = [s for s in specs if s.shape.is_fully_defined() and tensors.is_plain(s.dtype)]
     return sum(spec.shape.num_elements() * spec.dtype.size for spec in fixed)
+
+
+def are_stackable(specs: Specs) -> bool:
+    """Whether they are all numbers of a fixed shape that is not empty."""
+    return all(tensors.is_plain(spec.dtype) and spec.shape.num_elements() for spec in specs)
 
 
 def may_be_packed(specs: Specs) -> bool:

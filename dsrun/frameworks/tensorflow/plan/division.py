@@ -7,13 +7,7 @@ import os
 from collections.abc import Mapping
 
 from dsrun.frameworks.tensorflow.graph.nodes import Node, walk
-from dsrun.frameworks.tensorflow.graph.transfer import (
-    FLAT,
-    PLANNED,
-    TIMED,
-    may_be_flattened,
-    may_be_packed,
-)
+from dsrun.frameworks.tensorflow.graph.transfer import may_be_flattened, may_be_packed
 from dsrun.frameworks.tensorflow.plan import packing, paths, python, seeds
 from dsrun.frameworks.tensorflow.plan.caches import Wanted
 from dsrun.frameworks.tensorflow.plan.functions import Functions
@@ -35,6 +29,7 @@ from dsrun.frameworks.tensorflow.plan.split import (
     needs_all_inputs,
     on_one_worker,
 )
+from dsrun.net.arrays import FLAT, PLANNED, TIMED
 from dsrun.net.messages.data import Tracing
 
 _KEEP_ELEMENTS = {Kind.SHUFFLE, Kind.REPEAT, Kind.HINT, Kind.CACHE}

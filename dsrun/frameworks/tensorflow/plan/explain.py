@@ -5,11 +5,11 @@ from __future__ import annotations
 import textwrap
 
 from dsrun.frameworks.tensorflow.graph.nodes import Node, walk
-from dsrun.frameworks.tensorflow.graph.transfer import FLAT
 from dsrun.frameworks.tensorflow.plan import resuming
 from dsrun.frameworks.tensorflow.plan.functions import PYTHON_CALLS, Functions
 from dsrun.frameworks.tensorflow.plan.operations import is_dataset, kind_of, public_name
 from dsrun.frameworks.tensorflow.plan.plan import Plan
+from dsrun.net.arrays import FLAT
 
 _PLACES = {
     "every worker": "all workers run it alike, and then each keeps its own share",

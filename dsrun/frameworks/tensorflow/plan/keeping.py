@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph import labels, stages, tensors
 from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, const, make, signature, types_of
-from dsrun.frameworks.tensorflow.graph.transfer import element_bytes
+from dsrun.frameworks.tensorflow.graph.transfer import are_stackable, element_bytes
 from dsrun.frameworks.tensorflow.plan.gate import CAPTURED_EPOCH
 from dsrun.frameworks.tensorflow.runner import callbacks
 
@@ -24,9 +24,7 @@ def cached(source: Node, number: int, most_rows: int, *, is_repeated: bool) -> N
     Python sees whole blocks, of at most `most_rows`. Their rows are small, or refer to the tensors.
     """
     specs = source.specs[:-2]
-    is_stacked = element_bytes(specs) <= _STACKED_BYTES and all(
-        tensors.is_plain(spec.dtype) and spec.shape.num_elements() for spec in specs
-    )
+    is_stacked = are_stackable(specs) and element_bytes(specs) <= _STACKED_BYTES
     if is_stacked:
         rows = source
     else:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph.nodes import Node, const, make, signature, walk
-from dsrun.frameworks.tensorflow.graph.tensors import is_plain
-from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES, element_bytes
+from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES, are_stackable, element_bytes
 from dsrun.frameworks.tensorflow.plan.counts import count
 from dsrun.frameworks.tensorflow.plan.functions import Functions
 from dsrun.frameworks.tensorflow.plan.operations import Kind, is_a, is_dataset, kind_of
@@ -31,7 +30,7 @@ def planned(work: Node, functions: Functions, workers: int) -> Node | None:
         is_quick = is_a(node, *_IN_MEMORY) or kind_of(node.op) in _NEVER_WAIT
         if not (is_quick and functions.are_light(node)):
             return None
-    if not all(is_plain(spec.dtype) and spec.shape.num_elements() for spec in work.specs):
+    if not are_stackable(work.specs):
         return None
     fair = (count(work) or 0) / (_PACKS_EACH * workers)
     size = int(min(PACK_ELEMENTS, PACK_BYTES / element_bytes(work.specs), fair))

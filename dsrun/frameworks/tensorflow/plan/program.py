@@ -18,13 +18,14 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     with_values,
 )
 from dsrun.frameworks.tensorflow.graph.stock_transfer import StockTransfer
-from dsrun.frameworks.tensorflow.graph.transfer import TIMED, Transfer
+from dsrun.frameworks.tensorflow.graph.transfer import Transfer
 from dsrun.frameworks.tensorflow.plan import constants, function_state, paths, seeds
 from dsrun.frameworks.tensorflow.plan.functions import named_in
 from dsrun.frameworks.tensorflow.plan.operations import is_a
 from dsrun.frameworks.tensorflow.plan.plan import Plan
 from dsrun.frameworks.tensorflow.private import DatasetOptions
 from dsrun.frameworks.tensorflow.runner import callbacks
+from dsrun.net.arrays import TIMED
 
 # Finished elements that a worker holds. More would only leave work stranded at an epoch's end.
 _READY_ELEMENTS = 4

@@ -14,13 +14,14 @@ from dsrun.frameworks.tensorflow.graph import stages
 from dsrun.frameworks.tensorflow.graph.nodes import (
     Node,
 )
-from dsrun.frameworks.tensorflow.graph.transfer import PLANNED, Transfer, may_be_packed
+from dsrun.frameworks.tensorflow.graph.transfer import Transfer, may_be_packed
 from dsrun.frameworks.tensorflow.plan.operations import (
     Kind,
     is_dataset,
     kind_of,
     public_name,
 )
+from dsrun.net.arrays import PLANNED
 
 START = "dsrun_start"  # The node at which a resumed epoch leaves out what was consumed.
 LANES = Transfer((stages.INDEX,))  # What a segment with lanes gives: the number of each one's feed.

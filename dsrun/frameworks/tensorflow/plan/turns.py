@@ -10,8 +10,9 @@ import tensorflow as tf
 from dsrun.config.placement import Placement
 from dsrun.frameworks.tensorflow.graph import stages
 from dsrun.frameworks.tensorflow.graph.nodes import Node, const, make, signature
-from dsrun.frameworks.tensorflow.graph.transfer import PLANNED, Transfer
+from dsrun.frameworks.tensorflow.graph.transfer import Transfer
 from dsrun.frameworks.tensorflow.private import register_callback
+from dsrun.net.arrays import PLANNED
 
 log = logging.getLogger("dsrun")
 

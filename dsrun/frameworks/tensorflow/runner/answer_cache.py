@@ -9,9 +9,8 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 import numpy as np
-import xxhash
 
-from dsrun.net import codec
+from dsrun.net import blobs, codec
 from dsrun.net.arrays import Batch
 from dsrun.net.messages.segments import Ask, Made
 from dsrun.worker.cache_room import OVERHEAD_BYTES, CacheRoom
@@ -25,8 +24,8 @@ class AnswerCache:
 
     def __init__(self, name: str, room: CacheRoom) -> None:
         self._name, self._room = name, room
-        self._answers: dict[tuple[int, int, int], Answer] = {}
-        self._ends: dict[int, tuple[int, Made]] = {}  # A lane's last offset, and its last answer.
+        self._answers: dict[tuple[str, int, int], Answer] = {}
+        self._ends: dict[str, tuple[int, Made]] = {}  # A lane's last offset, and its last answer.
 
     def answer(self, ask: Ask, inputs: Sequence[np.ndarray], make: Callable[[], Answer]) -> Answer:
         digest = _digest(inputs)
@@ -51,12 +50,9 @@ def count_of(made: Made) -> int:
     return sum(item for item in made.items if isinstance(item, int))
 
 
-def _digest(arrays: Sequence[np.ndarray]) -> int:
+def _digest(arrays: Sequence[np.ndarray]) -> str:
     layout, buffers = codec.encode_arrays(arrays)
-    digest = xxhash.xxh3_128(msgspec.msgpack.encode(layout))
-    for buffer in buffers:
-        digest.update(buffer)
-    return digest.intdigest()
+    return blobs.name_of([msgspec.msgpack.encode(layout), *buffers])
 
 
 def _size_bytes(arrays: Sequence[np.ndarray]) -> int:

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from dsrun.frameworks.tensorflow.graph.transfer import FLAT, TIMED
 from dsrun.frameworks.tensorflow.runner import stamps
 from dsrun.frameworks.tensorflow.runner.tracker import Tracker
 from dsrun.net import ids
-from dsrun.net.arrays import Batch
+from dsrun.net.arrays import FLAT, TIMED, Batch
 from dsrun.net.ids import BEYOND, IdSet, Runs
 from dsrun.net.messages.data import Tracing
 from dsrun.net.messages.trainers import Receipt

@@ -30,11 +30,11 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     signature,
     types_of,
 )
-from dsrun.frameworks.tensorflow.graph.transfer import FLAT, PACK_BYTES, TIMED
+from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES
 from dsrun.frameworks.tensorflow.private import fast_step
 from dsrun.frameworks.tensorflow.runner import interleave
 from dsrun.frameworks.tensorflow.runner.labeller import Labeller
-from dsrun.net.arrays import PACK_ELEMENTS, Batch, flattened
+from dsrun.net.arrays import FLAT, PACK_ELEMENTS, TIMED, Batch, flattened
 
 # The longest that an element waits for others to join its pack, while they keep coming.
 _PACK_S = 0.025

@@ -21,13 +21,14 @@ from dsrun.client.streams.state import State
 from dsrun.client.target import ALONE, Target
 from dsrun.config.placement import Placement
 from dsrun.errors import PipelineError
-from dsrun.frameworks.tensorflow.graph.transfer import FLAT, TIMED, Transfer
+from dsrun.frameworks.tensorflow.graph.transfer import Transfer
 from dsrun.frameworks.tensorflow.plan import function_state
 from dsrun.frameworks.tensorflow.plan.plan import Plan
 from dsrun.frameworks.tensorflow.plan.program import Program
 from dsrun.frameworks.tensorflow.private import worker_error
 from dsrun.frameworks.tensorflow.trainer.passes import Reader
 from dsrun.frameworks.tensorflow.trainer.peeks import Peeks
+from dsrun.net.arrays import FLAT, TIMED
 from dsrun.net.messages.data import Failure, StartTask
 from dsrun.net.messages.trainers import EpochHistory, Seeds, StreamSpec
 

@@ -14,9 +14,9 @@ import tensorflow as tf
 from dsrun.frameworks.tensorflow.graph import eager, stages, tensors
 from dsrun.frameworks.tensorflow.graph.arrivals import Decoding, arrivals
 from dsrun.frameworks.tensorflow.graph.nodes import const, emit, types_of
-from dsrun.frameworks.tensorflow.graph.transfer import FLAT, Transfer
+from dsrun.frameworks.tensorflow.graph.transfer import Transfer
 from dsrun.frameworks.tensorflow.trainer.passes import PASSES, Reader
-from dsrun.net.arrays import flattened
+from dsrun.net.arrays import FLAT, flattened
 
 _PACK = 64
 

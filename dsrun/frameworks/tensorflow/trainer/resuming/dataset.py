@@ -14,9 +14,9 @@ from dsrun.client.streams import state as states
 from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph.nodes import Library, Node
-from dsrun.frameworks.tensorflow.graph.transfer import PLANNED, TIMED
 from dsrun.frameworks.tensorflow.trainer.dataset import FeedDataset, FeedIterator
 from dsrun.frameworks.tensorflow.trainer.resuming.feed import ResumableFeed
+from dsrun.net.arrays import PLANNED, TIMED
 
 log = logging.getLogger("dsrun")
 
