@@ -55,11 +55,9 @@ def _reduction(raw: Any, like: torch.Tensor) -> Any:
 def _tensor(raw: Any, dtype: str, shape: tuple[int, ...], stride: tuple[int, ...]) -> torch.Tensor:
     if len(raw) == 0:
         return torch.empty_strided(shape, stride, dtype=getattr(torch, dtype), device="cpu")
-    kind, pinned = getattr(torch, dtype), getattr(raw, "base", None)
-    is_pinned = isinstance(pinned, torch.Tensor)  # Its own storage keeps it safe during a copy.
-    flat = (
-        pinned.view(kind) if pinned is not None and is_pinned else torch.frombuffer(raw, dtype=kind)
-    )
+    kind, base = getattr(torch, dtype), getattr(raw, "base", None)
+    # Pinned memory needs its own storage, which keeps it safe during a copy to the device.
+    flat = base.view(kind) if isinstance(base, torch.Tensor) else torch.frombuffer(raw, dtype=kind)
     # detach() hides that this is a view, on which torch forbids some operations.
     return (flat.clone() if len(raw) < SMALL_BYTES else flat).as_strided(shape, stride).detach()
 

@@ -96,6 +96,12 @@ SHUFFLED = {
     "batches from files": lambda w, lines: lines(lambda d: d.map(w)).batch(7).cache().shuffle(9),
     "repeat": lambda w, lines: rows().map(w).cache().shuffle(50).repeat(2).batch(7),
     "a split": lambda w, lines: rows().map(w).cache().skip(80).shuffle(50).batch(7),
+    "zipped with labels": lambda w, lines: (
+        Dataset.zip(rows().map(w).cache(), rows().map(tf.negative)).shuffle(50).batch(7)
+    ),
+    "two zipped caches": lambda w, lines: (
+        Dataset.zip(rows().map(w).cache(), rows().map(wide).cache()).shuffle(50).batch(7)
+    ),
     "two sources": lambda w, lines: (
         rows().take(99).map(w).concatenate(rows().skip(99).map(w)).cache().shuffle(50).batch(7)
     ),
@@ -135,6 +141,12 @@ def test_an_ordered_stream_keeps_its_order_without_the_work(send, work, lines, m
     assert set(work.done()) == set(range(ROWS))
     assert examples(sent) == examples(local)
     assert work.done() == []
+
+
+def test_what_is_zipped_with_a_cache_still_changes_if_it_does_locally(send):
+    pairs = Dataset.zip(rows().map(tf.abs).cache(), rows().shuffle(ROWS)).shuffle(9)
+    sent = send(pairs)
+    assert sorted(listed(sent)) != sorted(listed(sent))
 
 
 def test_elements_of_any_shape_come_back_as_they_were(send, work):

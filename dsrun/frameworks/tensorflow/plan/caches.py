@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph.nodes import Node, const, make, rewrite, walk
 from dsrun.frameworks.tensorflow.plan import seeds
+from dsrun.frameworks.tensorflow.plan.cost import MAY_WAIT
 from dsrun.frameworks.tensorflow.plan.functions import Functions
 from dsrun.frameworks.tensorflow.plan.operations import (
     STOP_EARLY,
@@ -144,14 +145,31 @@ def resolve(root: Node, functions: Functions, divided: bool) -> Resolved:
     return resolved
 
 
-def placed(root: Node, wanted: dict[str, str], pipeline: str) -> dict[str, Wanted]:
-    """Each moves past what only picks by position, which is the same in every pass."""
-    wanted = wanted.copy()
-    for node in walk(root):
-        is_passed = kind_of(node.op) in (Kind.POSITIONAL, Kind.HINT)
-        if is_passed and node.inputs[0].name in wanted:
-            wanted[node.name] = wanted.pop(node.inputs[0].name)
+def placed(resolved: Resolved, functions: Functions, pipeline: str) -> dict[str, Wanted]:
+    """Each moves past what only picks or pairs by position, which is the same in every pass."""
+    wanted = resolved.wanted.copy()
+    for node in walk(resolved.root):
+        sources = sources_of(node)
+        cached = [source.name for source in sources if source.name in wanted]
+        is_passed = kind_of(node.op) in (Kind.POSITIONAL, Kind.HINT) or (
+            kind_of(node.op) is Kind.ZIP
+            and all(source.name in cached or _is_steady(source, functions) for source in sources)
+        )
+        if cached and is_passed:
+            wanted[node.name] = wanted[cached[0]]
+            for name in set(cached):
+                del wanted[name]
     return {
         before: Wanted(cache, f"{pipeline[:6]}/{number}")
         for number, (before, cache) in enumerate(wanted.items())
     }
+
+
+def _is_steady(source: Node, functions: Functions) -> bool:
+    """Whether it gives the same in every pass, from memory."""
+    return all(
+        is_a(node, *_FREE, "Map", "ParallelMap")
+        and functions.ops(node).isdisjoint(MAY_WAIT)
+        and not (is_a(node, "Shuffle") or functions.may_vary(node))
+        for node in filter(is_dataset, walk(source))
+    )

@@ -23,7 +23,7 @@ from dsrun.frameworks.tensorflow.plan.operations import (
 SMALL_FILES_BYTES = 64 << 20
 _SMALL_ROW_BYTES = 1024
 _QUICK_ROWS = 16
-_MAY_WAIT = {"ReadFile", "MatchingFiles", "WriteFile", *PYTHON_CALLS}
+MAY_WAIT = {"ReadFile", "MatchingFiles", "WriteFile", *PYTHON_CALLS}
 
 
 def are_small(specs: Specs) -> bool:
@@ -62,7 +62,7 @@ class Costs:
             is_a(batch, "Batch", "PaddedBatch")
             and argument(batch, 1) >= _QUICK_ROWS
             and may_be_packed(batch.inputs[0].specs)
-            and ops.isdisjoint(_MAY_WAIT)
+            and ops.isdisjoint(MAY_WAIT)
             and not any(stem(op) or is_from_a_library(op) for op in ops)
         )
 

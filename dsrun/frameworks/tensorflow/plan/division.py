@@ -10,6 +10,7 @@ from dsrun.frameworks.tensorflow.graph.nodes import Node, walk
 from dsrun.frameworks.tensorflow.graph.transfer import may_be_flattened, may_be_packed
 from dsrun.frameworks.tensorflow.plan import packing, paths, python, seeds
 from dsrun.frameworks.tensorflow.plan.caches import Wanted
+from dsrun.frameworks.tensorflow.plan.dependence import collapses, needs_all_inputs
 from dsrun.frameworks.tensorflow.plan.functions import Functions
 from dsrun.frameworks.tensorflow.plan.labelling import Labelled, Unlabelled, Untraceable
 from dsrun.frameworks.tensorflow.plan.operations import (
@@ -25,8 +26,6 @@ from dsrun.frameworks.tensorflow.plan.plan import Plan
 from dsrun.frameworks.tensorflow.plan.split import (
     CannotSplit,
     Splitter,
-    collapses,
-    needs_all_inputs,
     on_one_worker,
 )
 from dsrun.net.arrays import FLAT, PLANNED, TIMED

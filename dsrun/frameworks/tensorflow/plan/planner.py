@@ -61,7 +61,7 @@ def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
         )
     plan.work, plan.seeds = seeds.make_settable(resolved.root, resolved.frozen, setting.divided)
     if setting.traces and setting.rules > 1:
-        plan.caches = caches.placed(plan.work, resolved.wanted, mark)
+        plan.caches = caches.placed(resolved, functions, mark)
     plan.paths = paths.sample(plan.work, functions)
     plan.modules = libraries.modules_of(plan.work, library)
     plan.runs_python = bool(python.callables(plan.work, functions))
@@ -69,7 +69,8 @@ def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
     tail = caches.readers_of(root, cache) if cache else []
     with room_to_recurse(len(walk(root))):
         _place_work(plan, dataset, functions, frozen, tail)
-    if setting.divided and set(resolved.wanted.values()) - plan.kept:
+    wanted = {cache.node for cache in plan.caches.values()} or set(resolved.wanted.values())
+    if setting.divided and wanted - plan.kept:
         plan.warnings.append(_NOT_KEPT if setting.traces else _NO_CACHES)
     if cache:
         _check_tail(cache, tail, setting.shared and not plan.skeleton)

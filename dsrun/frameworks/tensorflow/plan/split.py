@@ -11,21 +11,19 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 
-import tensorflow as tf
-
 from dsrun.frameworks.tensorflow.graph import closures, stages
 from dsrun.frameworks.tensorflow.graph.nodes import Node, const, rewrite, walk
 from dsrun.frameworks.tensorflow.plan import gate, joins, keeping, seeds, seeking
 from dsrun.frameworks.tensorflow.plan.align import Aligned, Aligner, is_one_to_one
 from dsrun.frameworks.tensorflow.plan.caches import Wanted
 from dsrun.frameworks.tensorflow.plan.cost import Costs, are_small
-from dsrun.frameworks.tensorflow.plan.counts import count, may_not_end, never_ends
+from dsrun.frameworks.tensorflow.plan.counts import count, never_ends
+from dsrun.frameworks.tensorflow.plan.dependence import collapses, may_drop, needs_all_inputs
 from dsrun.frameworks.tensorflow.plan.functions import Functions
 from dsrun.frameworks.tensorflow.plan.labelling import Labelled, Unlabelled
 from dsrun.frameworks.tensorflow.plan.operations import (
     Kind,
     argument,
-    drop_remainder_index,
     is_a,
     kind_of,
     public_name,
@@ -230,7 +228,7 @@ class Splitter:
         demand = demand.but(shuffled=0)
         if is_a(node, "Unbatch"):
             # Which examples a remainder holds then decides how many elements there are.
-            is_picky = demand.same_elements and any(map(_may_drop, walk(node)))
+            is_picky = demand.same_elements and any(map(may_drop, walk(node)))
             return self._after(node, demand.but(same_elements=is_picky, dealt=1))
         dealt = 2
         if not is_a(node, "FlatMap"):  # Parallel interleave opens two more cycles ahead.
@@ -343,37 +341,6 @@ class Splitter:
         below = demand.but(unit=1)
         sources = {index: self._split(source, below).node for index, source in branches.items()}
         return self._joined(node, self._steps.united(node, sources), demand)
-
-
-def _may_drop(node: Node) -> bool:
-    if is_a(node, "GroupByWindow"):
-        return any(spec.shape.rank and spec.shape[0] for spec in node.specs)
-    return kind_of(node.op) is Kind.BATCH and drop_remainder_index(node) is not None
-
-
-def collapses(step: Node) -> bool:
-    """Whether a map does away with the batch axis, which makes each batch an example."""
-    given = {spec.shape[0] for spec in step.inputs[0].specs if spec.shape.rank}
-    return any(
-        spec.shape[0] not in {None, *given} if spec.shape.rank else spec.shape.rank == 0
-        for spec in step.specs
-        if spec.dtype != tf.variant
-    )
-
-
-def needs_all_inputs(expansion: Node, functions: Functions) -> bool:
-    """Whether what one input turns into depends on the inputs before it.
-
-    An endless dataset keeps the later ones out, and a captured shuffle changes with each use.
-    """
-    captured = sources_of(expansion)[1:]
-    lists = [n for n in walk(expansion.inputs[0]) if kind_of(n.op) is Kind.SOURCE]
-    listed = [dataset for node in lists for dataset in sources_of(node)]
-    return (
-        functions.repeat_for_ever(expansion)
-        or any(map(may_not_end, captured + listed))
-        or any(map(seeds.changes_each_time, walk(*captured)))
-    )
 
 
 def on_one_worker(root: Node, steps: Labelled | None = None) -> Node:

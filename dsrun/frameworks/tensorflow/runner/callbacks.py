@@ -52,7 +52,7 @@ class Callbacks:
             IS_OPEN: self._is_open,
             PUT_ASIDE: self._put_aside,
             EXCHANGE: self._exchange,
-            MISSES: lambda task, cache: np.int64(-self._tasks[task].may_miss(int(cache))),
+            MISSES: lambda task, cache: np.int64(-self._tasks[task].caches.may_miss(int(cache))),
             NEXT_HITS: self._next_hits,
             SEAL: lambda task, cache: self._tasks[task].seal(int(cache)),
             probes.NOTE: lambda task, *rest: probes.note(self._gates(task), *rest),
@@ -107,15 +107,15 @@ class Callbacks:
 
     def _next_hits(self, task: bytes, cache: np.ndarray, call: np.ndarray) -> list[Any]:
         """Whether a block follows, and its labels and token. `_hits` then gives its columns."""
-        marks = self._tasks[task].next_hits(int(cache), int(call))
+        marks = self._tasks[task].caches.next_hits(int(cache), int(call))
         return [True, *marks] if marks else [False, np.zeros(0, object), np.int64(0)]
 
     def _hits(self, task: tf.Tensor, cache: tf.Tensor, call: tf.Tensor) -> list[tf.Tensor]:
-        return list(self._tasks[task.numpy()].hits.pop((int(cache), int(call))))
+        return list(self._tasks[task.numpy()].caches.hits.pop((int(cache), int(call))))
 
     def _keep(self, task: tf.Tensor, cache: tf.Tensor, *block: tf.Tensor) -> list[tf.Tensor]:
         labels, sizes = map(as_array, block[:2])
-        own = self._tasks[task.numpy()].cache_passes[int(cache)]
+        own = self._tasks[task.numpy()].caches.passes[int(cache)]
         own.keep(labels, np.broadcast_to(sizes, labels.shape), block[2:])
         return []
 

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
 
 from dsrun.errors import DsrunError
 from dsrun.frameworks.tensorflow.runner import masks
-from dsrun.frameworks.tensorflow.runner.element_cache import CachePass, ElementCache
+from dsrun.frameworks.tensorflow.runner.element_cache import ElementCache
 from dsrun.frameworks.tensorflow.runner.labeller import Labeller
+from dsrun.frameworks.tensorflow.runner.task_caches import Entered, TaskCaches
 from dsrun.net import ids
 from dsrun.net.messages import Reply
 from dsrun.net.messages.data import Tracing
@@ -23,7 +22,6 @@ from dsrun.net.messages.workers import (
     PIECE_BYTES,
     Begun,
     ClaimSplit,
-    Deal,
     EnterGate,
     FailTask,
     GateSizes,
@@ -72,14 +70,9 @@ class TaskGates:
         self._reached: Marks = {}  # In each pass that is under way.
         self._aside: dict[int, list[bytes]] = {}  # Examples, by join.
         self.is_closed = False
-        self.cache_passes: dict[int, CachePass] = {}  # The one that each cache's reader is in.
-        # Columns, by cache and call, since TensorFlow may ask for blocks ahead.
-        self.hits: dict[tuple[int, int], Sequence[Any]] = {}
-        self._caches = list(zip(tracing.caches, caches))
-        self._cache_of = {gate: n for n, spec in enumerate(tracing.caches) for gate in spec.gates}
-        self._hit_passes = self._passes.copy()
-        self._entering = threading.Lock()
-        self._entered: dict[int, tuple[int, CachePass, dict[int, Deal | None]]] = {}
+        self.caches = TaskCaches(
+            list(zip(tracing.caches, caches)), self.labeller, self._passes.copy(), self._enter
+        )
 
     def _start_of(self, gate: int, begun: Begun) -> int:
         first = int(self._base(gate, 0).nth_free(np.array(begun.firsts.get(gate, (0, 0))[1])))
@@ -130,11 +123,11 @@ class TaskGates:
 
     def _pass(self, gate: int, number: int, sizes: GateSizes) -> Iterator[list[np.ndarray]]:
         base, cached = self._base(gate, number), None
-        if gate in self._cache_of:
-            cached, deals = self._enter_cache(self._cache_of[gate], number)
-            deal = deals[gate]
+        if gate in self.caches.behind:
+            cached, deals = self.caches.enter(self.caches.behind[gate], number)
+            deal = deals[gate].deal
         else:
-            deal = self.ask(EnterGate(gate, number, sizes, base.size, task=self.name))
+            deal = self._enter(gate, number, sizes).deal
         if not deal:
             return
         self.marks[gate] = number, deal.dealt
@@ -162,52 +155,15 @@ class TaskGates:
             ]
         self._reached.pop(gate, None)
 
-    def _enter_cache(self, index: int, number: int) -> tuple[CachePass, dict[int, Deal | None]]:
-        """A pass through all of a cache's gates, which its reader or any of those may begin."""
-        with self._entering:
-            if self._entered.get(index, (-1,))[0] != number:
-                (spec, cache), deals, splits = self._caches[index], {}, {}
-                for gate, sizes in spec.gates.items():
-                    left_out = self._base(gate, number).size
-                    call = EnterGate(gate, number, sizes, left_out, True, task=self.name)
-                    deals[gate] = deal = self.ask(call)
-                    splits[gate] = deal.splits if deal and not left_out else []
-                assert self.labeller
-                self._entered[index] = (
-                    number,
-                    CachePass(cache, self.labeller, number, splits),
-                    deals,
-                )
-            return self._entered[index][1:]
-
-    def may_miss(self, index: int) -> bool:
-        """Whether the gates before a cache have to be passed, in an epoch that has one pass."""
-        cached, deals = self._enter_cache(index, 0)
-        for gate, deal in deals.items():
-            is_home = deal and not self._base(gate, 0).size
-            if not (deal and is_home) or cached.missing(gate) or cached.may_exist(gate, deal.free):
-                return True
-        assert self.labeller
-        for gate in deals:
-            self.labeller.end_pass(gate, 0, cached.cache.ends[gate])
-        return False
-
-    def next_hits(self, index: int, call: int) -> list[np.ndarray] | None:
-        """The labels and the token of the cache's next block."""
-        if not call:
-            gate = min(self._caches[index][0].gates)
-            self.cache_passes[index] = self._enter_cache(index, self._hit_passes[gate])[0]
-            self._hit_passes[gate] += 1
-        if not (block := next(self.cache_passes[index].hits, None)):
-            return None
-        self.hits[index, call] = block[0]
-        return block[1]
+    def _enter(self, gate: int, number: int, sizes: GateSizes) -> Entered:
+        left_out, is_cached = self._base(gate, number).size, gate in self.caches.behind
+        deal = self.ask(EnterGate(gate, number, sizes, left_out, is_cached, task=self.name))
+        return Entered(deal, is_home=not left_out)
 
     def seal(self, index: int) -> bool:
         """The pipeline before a cache has reached its end, unless a fault has cut it short."""
         if not (self.is_closed or self._failure):
-            gates = self._caches[index][0].gates.keys() & self._reached.keys()
-            self.cache_passes[index].seal({gate: self._reached[gate][1] for gate in gates})
+            self.caches.seal(index, {gate: end for gate, (_, end) in self._reached.copy().items()})
         return False
 
     def put_aside(self, join: int, parts: Sequence[bytes]) -> None:

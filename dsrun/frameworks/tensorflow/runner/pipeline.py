@@ -66,6 +66,7 @@ class Pipeline:
         config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1)  # The caller's thread.
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"  # Also to make the iterator.
+        config.experimental.disable_thread_spinning = True  # Other runners need the cores.
         graph_of_steps = steps((*types, *extra), packing == TIMED)
         self._session = tf.compat.v1.Session(graph=graph_of_steps, config=config)
         self._one = fast_step(self._session, [], [f"next:{i}" for i in fetched])
