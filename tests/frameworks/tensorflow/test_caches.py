@@ -127,6 +127,9 @@ ORDERED = {
     "batch, cache": lambda w, lines: rows().map(w).batch(7).cache().prefetch(2),
     "cache, batch": lambda w, lines: rows().map(w).map(wide).cache().batch(7),
     "files": lambda w, lines: lines(lambda d: d.map(w)).map(wide).batch(7).cache(),
+    "cache, map": lambda w, lines: (
+        rows().map(w).map(lambda n: tf.fill([99, 99], n)).cache().map(tf.negative).batch(7)
+    ),
     "seeded shuffle": lambda w, lines: (
         rows().map(w).cache().shuffle(50, seed=1).map(tf.abs).batch(7)
     ),
@@ -225,6 +228,16 @@ def test_what_does_not_fit_is_made_again_and_the_status_tells(tmp_path, work):
 def test_a_cache_that_cannot_be_kept_is_warned_of():
     text = dsrun.explain(rows().map(tf.abs).cache().shuffle(9).batch(2).take(3))
     assert "can't keep this pipeline's cache" in " ".join(text.split())
+
+
+def test_large_cached_elements_make_a_round_trip_only_with_a_warning():
+    def is_warned_of(step):
+        images = rows().map(lambda n: tf.fill([99, 99], tf.cast(n, tf.float32)))
+        text = dsrun.explain(images.cache().map(step).batch(7), ordered=True)
+        return "to the trainer and back" in " ".join(text.partition("Warning")[2].split())
+
+    assert is_warned_of(lambda image: image + tf.random.uniform([]))
+    assert not is_warned_of(tf.sqrt)
 
 
 def test_a_random_step_before_a_cache_is_divided():

@@ -9,7 +9,9 @@ import tensorflow as tf
 
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph.nodes import Node, rewrite, walk
+from dsrun.frameworks.tensorflow.graph.transfer import may_be_packed
 from dsrun.frameworks.tensorflow.plan import caches, function_state, fusion, segment_work, turns
+from dsrun.frameworks.tensorflow.plan.cost import MAY_WAIT
 from dsrun.frameworks.tensorflow.plan.cutter import Cutter
 from dsrun.frameworks.tensorflow.plan.functions import PYTHON_CALLS, Functions
 from dsrun.frameworks.tensorflow.plan.operations import Kind, is_a, kind_of, public_name, sources_of
@@ -21,6 +23,11 @@ _SAME_IN_EACH_PASS = Kind.BATCH, Kind.MAP, Kind.POSITIONAL, Kind.HINT
 _ADVICE = (
     "To use all workers, build this pipeline once for each share of the data, and join those: "
     "tf.data.Dataset.from_tensor_slices(shares).interleave(lambda share: share, len(shares))."
+)
+_ROUND_TRIP = (
+    "To keep this pipeline's order, its large cached elements go to the trainer and back to a "
+    "worker in each pass, which is slow. Send it with ordered=False, or end it at the cache and "
+    "apply the later steps to what the service returns."
 )
 
 
@@ -44,13 +51,18 @@ def cut(plan: Plan, dataset: tf.data.Dataset, functions: Functions, reader: Read
 
 
 def _lasting(work: Node, before: str, functions: Functions) -> set[str]:
-    """The nodes up to a cache. Where little but batching follows that, also those after it."""
+    """The nodes up to a cache. Where what follows it is alike in each pass, also those.
+
+    Costly steps count only after large arrays, which would else travel to the trainer and back.
+    Encoded or small elements are likely to grow in them, beyond what the user meant to keep.
+    """
     last = next(node for node in walk(work) if node.name == before)
+    is_bulky = not may_be_packed(last.specs)
     readers = caches.readers_of(work, last)
     is_alike = all(
         kind_of(node.op) in _SAME_IN_EACH_PASS
         and len(sources_of(node)) == 1
-        and functions.are_light(node)
+        and (functions.ops(node).isdisjoint(MAY_WAIT) if is_bulky else functions.are_light(node))
         and not functions.may_vary(node)
         for node in readers
     )
@@ -103,6 +115,9 @@ def apply(
         plan.works.append(work)
         warnings = [*work.warnings, *_slow_parts(segment, functions, is_common)]
         plan.warnings += [warning for warning in warnings if warning not in plan.warnings]
+    fed = set(walk(*(segment.inputs for segment in skeleton.segments)))
+    if any(s.cache and s.feed in fed and not s.transfer.packing for s in skeleton.segments):
+        plan.warnings.append(_ROUND_TRIP)
     plan.one_worker = all(s.undivided and not s.is_one_of_many for s in skeleton.segments)
 
 
