@@ -73,6 +73,7 @@ def train(args):
         say(f"epoch {epoch} is done")
     dist.all_reduce(seen)
     say(f"times that each digit was seen: {seen.unique().int().tolist()}")
+    return seen
 
 
 def main():
@@ -86,8 +87,9 @@ def main():
         raise SystemExit("Start this program with torchrun.")
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", args.init_method, rank=rank, world_size=size)
-    train(args)
+    seen = train(args)
     dist.destroy_process_group()
+    del seen  # Only now, or gloo may hang.
 
 
 if __name__ == "__main__":

@@ -85,7 +85,8 @@ def make_model(classes):
     )
 
 
-def train(folder, device, args):
+def train(folder, totals, args):
+    device = totals.device
     paths, labels, classes = find_photos(folder)
     pipeline = (
         tf.data.Dataset.from_tensor_slices((paths, labels))
@@ -101,7 +102,7 @@ def train(folder, device, args):
     model = nn.parallel.DistributedDataParallel(make_model(classes).to(device))
     optimizer = torch.optim.Adam(model.parameters(), args.learning_rate)
     for epoch in range(1, args.epochs + 1):
-        totals = torch.zeros(2, device=device)
+        totals.zero_()
         for images, targets in batches:
             loss = nn.functional.cross_entropy(model(images.to(device)), targets.to(device))
             optimizer.zero_grad()
@@ -130,8 +131,9 @@ def main():
         world_size=int(os.environ["WORLD_SIZE"]),
     )
     torch.manual_seed(0)
+    totals = torch.zeros(2, device=device)  # It outlives the group, or gloo may hang at the end.
     with contextlib.nullcontext(args.folder) if args.folder else sample_folder() as folder:
-        train(folder, device, args)
+        train(folder, totals, args)
     dist.destroy_process_group()
 
 
