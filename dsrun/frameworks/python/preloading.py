@@ -55,7 +55,7 @@ def imported_by(code: types.CodeType) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=4096)
 def _imports(code: types.CodeType) -> list[tuple[str, str]]:
-    """Each module, and any name that is taken from it."""
+    """Each module, and any name taken from it. The pickler does not visit inner functions."""
     found = []
     for step in dis.get_instructions(code):
         if step.opname == "IMPORT_NAME":

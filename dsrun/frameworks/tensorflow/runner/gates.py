@@ -125,13 +125,12 @@ class TaskGates:
         base, cached = self._base(gate, number), None
         if gate in self.caches.behind:
             cached, deals = self.caches.enter(self.caches.behind[gate], number)
-            deal = deals[gate].deal
+            deal, is_home = deals[gate]
         else:
-            deal = self._enter(gate, number, sizes).deal
+            deal, is_home = self._enter(gate, number, sizes)
         if not deal:
             return
         self.marks[gate] = number, deal.dealt
-        is_home = bool(cached) and not base.size  # Or the coordinator's numbers are no positions.
         if cached and is_home:
             deal = msgspec.structs.replace(deal, splits=cached.missing(gate))
 
