@@ -47,10 +47,11 @@ def _check_on(worker: WorkerInfo, paths: list[str], session: TrainerSession) -> 
     with contextlib.closing(WorkerConnection(worker, rebuild)) as connection:
         channel = connection.open(session.config, OpenFileCheck(any("://" in p for p in paths)))
         channel.send(CheckFiles(paths))
-        unreadable = connection.expect(channel, CheckedFiles).unreadable
-    if unreadable is not None:
-        raise PipelineError(
-            f"{os.fsencode(unreadable).decode(errors='replace')} can't be read by {worker.label}. "
+        checked = connection.expect(channel, CheckedFiles)
+    if checked.unreadable is not None:
+        name = os.fsencode(checked.unreadable).decode(errors="replace")
+        advice = checked.cause or (
             "Check that the file exists, that the workers' hosts see it under this path, and that "
             "their user may read it."
         )
+        raise PipelineError(f"{name} can't be read by {worker.label}. {advice}")

@@ -50,9 +50,10 @@ class CheckFiles(Message):
 
 
 class CheckedFiles(Message):
-    """The first path that the worker can't read."""
+    """The first path that the worker can't read, and the `cause` if that is known."""
 
     unreadable: Optional[str]
+    cause: str = ""
 
 
 class OpenProfile(Message):

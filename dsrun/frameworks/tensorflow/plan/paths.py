@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import logging
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,8 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
 from dsrun.frameworks.tensorflow.plan.functions import Functions
 from dsrun.frameworks.tensorflow.plan.operations import is_a
 
+log = logging.getLogger("dsrun")
+
 # For each operation, the input that is a path.
 READERS = {"InitializeTableFromTextFileV2": 1} | dict.fromkeys([
     "TFRecordDataset", "TFRecordDatasetV2", "TextLineDataset", "CSVDataset", "CSVDatasetV2",
@@ -32,6 +37,13 @@ _PATH_INPUTS = {
     "WriteFile": 0,
 }
 _NOT_RELATIVE = r"|/\C*|[a-zA-Z][a-zA-Z0-9+.-]*://\C*"  # Empty means "in memory" to a cache.
+_GLOB = re.compile(rb"[*?[\\]")
+# Spellings of the root, the patterns that don't get each, and what takes its place in the results.
+# TensorFlow puts "./" before the matches of a pattern whose first name has a wildcard.
+_MARKS = (
+    ("/.././../", r"[^*?[\\]*(/\C*)?", "./"),
+    ("/./.././", _NOT_RELATIVE, ""),
+)
 _LONGEST_PATH = 4096
 _CHECKED_PER_LIST = 64
 
@@ -52,9 +64,20 @@ def are_smaller(reader: Node, limit_bytes: int) -> bool:
     """Whether the reader's input lists files that together stay under the limit."""
     lists = [node for node in walk(reader.inputs[0]) if is_a(node, "TensorSlice", "Tensor")]
     names = [name for node in lists for column in node.inputs for name in _strings(column)]
-    sizes = [_size(name) for name in names[:1024]]
-    found = [size for size in sizes if size is not None]
-    return len(found) > 0 and len(names) <= 1024 and sum(found) < limit_bytes
+    if len(names) > 1024:
+        return False
+    measured = _spread(names, len(names))
+    found = [size for size in map(_size, measured) if size is not None]
+    return len(found) > 0 and sum(found) * len(names) / len(measured) < limit_bytes
+
+
+def _spread(names: Sequence[bytes] | np.ndarray, count: int) -> list[bytes]:
+    """About `count` names from all over a list. Each URL costs a round trip, so of those a few."""
+    picked = [*names[:: -(-len(names) // max(count, 1)) or 1], *names[-1:]]
+    urls = [name for name in picked if b"://" in name]
+    by_store = {tuple(url.split(b"/", 3)[:3]): url for url in urls}
+    kept = {*urls[:1], *urls[len(urls) // 2 :][:1], *by_store.values()}
+    return [name for name in dict.fromkeys(picked) if b"://" not in name or name in kept]
 
 
 def sample(root: Node, functions: Functions) -> list[bytes]:
@@ -65,8 +88,7 @@ def sample(root: Node, functions: Functions) -> list[bytes]:
     found: list[bytes] = []
     for node in nodes:
         for names, certain in _lists(node, reads):
-            step = -(-len(names) // _CHECKED_PER_LIST) or 1
-            picked = [*names[::step], *names[-1:]]
+            picked = _spread(names, _CHECKED_PER_LIST)
             # What the trainer can't read either may be no path, or one that is meant to be skipped.
             found += [n for n in picked if (certain and not tolerant) or _size(n) is not None]
     folder = os.getcwdb()
@@ -98,23 +120,42 @@ def anchor(graph: GraphDef) -> None:
     That is done where a path is opened, since it may be computed, and so that elements which hold
     a path keep their value.
     """
-    _anchor(graph.node, lambda name, op: name)
+    _anchor(graph.node, {}, lambda name, op: name)
     for function in graph.library.function:
-        _anchor(function.node_def, function_output)
+        _anchor(function.node_def, function.ret, function_output)
 
 
-def _anchor(nodes: Any, output: Callable[[str, str], str]) -> None:
+def _anchor(nodes: Any, results: Any, output: Callable[[str, str], str]) -> None:
+    folder, numbers = os.path.join(os.getcwdb(), b""), itertools.count()
+
+    def add(node: Node, *inputs: str) -> str:
+        name = f"dsrun_anchor_{next(numbers)}"
+        nodes.add(name=name, op=node.op, input=inputs, attr=node.attrs)
+        return output(name, node.op)
+
+    def prefixed(path: str, prefix: bytes, unless: str) -> str:
+        matches = add(make("StaticRegexFullMatch", pattern=unless), path)
+        joined = add(make("Add", T=tf.string), add(const(prefix, tf.string)), path)
+        return add(make("SelectV2", T=tf.string), matches, path, joined)
+
     for reader in [node for node in nodes if node.op in _PATH_INPUTS]:
-
-        def add(node: Node, *inputs: str, owner: str = reader.name) -> str:
-            name = f"{owner}/dsrun_{node.op}"
-            nodes.add(name=name, op=node.op, input=inputs, attr=node.attrs)
-            return output(name, node.op)
-
-        path = reader.input[_PATH_INPUTS[reader.op]]
-        folder = add(const(os.path.join(os.getcwdb(), b""), tf.string))
-        absolute = add(make("StaticRegexFullMatch", pattern=_NOT_RELATIVE), path)
-        joined = add(make("Add", T=tf.string), folder, path)
-        reader.input[_PATH_INPUTS[reader.op]] = add(
-            make("SelectV2", T=tf.string), absolute, path, joined
-        )
+        index = _PATH_INPUTS[reader.op]
+        if reader.op != "MatchingFiles":
+            reader.input[index] = prefixed(reader.input[index], folder, _NOT_RELATIVE)
+            continue
+        # The names that it finds lose the folder again. A mark tells which of them were given it.
+        literal, depth = _GLOB.sub(rb"\\\g<0>", folder[1:]), folder.count(b"/") - 1
+        if literal != folder[1:]:
+            log.warning(
+                "The name of this folder has one of *?[\\, so in a pipeline matching_files finds "
+                "nothing for a pattern with ./ or ../ in it. Rename the folder, or avoid those."
+            )
+        found = stripped = output(reader.name, reader.op)
+        users = list(nodes)
+        for mark, unless, start in _MARKS:
+            reader.input[index] = prefixed(reader.input[index], mark.encode() + literal, unless)
+            added = f"^{re.escape(mark)}([^/]*/){{{depth}}}"
+            stripped = add(make("StaticRegexReplace", pattern=added, rewrite=start), stripped)
+        for user in users:
+            user.input[:] = [stripped if each == found else each for each in user.input]
+        results.update({name: stripped for name, each in results.items() if each == found})

@@ -17,13 +17,19 @@ def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
     if isinstance(channel := next(WorkerLink(control, to_coordinator).orders(), None), Channel):
         with contextlib.suppress(OSError):  # The trainer has gone.
             paths = channel.receive(CheckFiles).paths
-            channel.send(CheckedFiles(next((path for path in paths if not _can_read(path)), None)))
+            channel.send(next(filter(None, map(_refusal, paths)), CheckedFiles(None)))
 
 
-def _can_read(path: str) -> bool:
-    if "://" not in path:
-        return os.access(path, os.R_OK)
+def _refusal(path: str) -> CheckedFiles | None:
     try:
-        return tf.io.gfile.exists(os.fsencode(path))
-    except tf.errors.OpError:
-        return False
+        if tf.io.gfile.exists(os.fsencode(path)) if "://" in path else os.access(path, os.R_OK):
+            return None
+    except tf.errors.UnimplementedError:
+        return CheckedFiles(
+            path,
+            f"Its TensorFlow has no file system for {path.partition('://')[0]}://. Install the "
+            "plug-in there, and start the service with --import, as in --import tensorflow_io.",
+        )
+    except tf.errors.OpError as error:
+        return CheckedFiles(path, error.message)
+    return CheckedFiles(path)

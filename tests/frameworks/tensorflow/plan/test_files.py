@@ -94,3 +94,37 @@ def test_a_file_that_only_the_trainer_can_read(send, folder):
 def test_ignore_errors_may_skip_a_missing_file(send, folder):
     texts = Dataset.from_tensor_slices(["data/missing", "data/a.txt"]).map(tf.io.read_file)
     assert listed(send(texts.ignore_errors())) == [b"a"]
+
+
+@pytest.mark.parametrize(("name", "ordered"), [("run é", False), ("run", True), ("run[1]", True)])
+def test_matching_files_in_a_map_gives_the_local_names(
+    send, folder, monkeypatch, caplog, name, ordered
+):
+    (inner := folder / name / "sub").mkdir(parents=True)
+    for file in inner / "deep.txt", inner.with_name("here.txt"):
+        file.touch()
+    monkeypatch.chdir(inner.parent)
+    patterns = ["*.txt", "here.txt", "sub/*", "s*/deep.txt", f"{folder}/data/*", "none*"]
+    patterns += ["./h*", "../data/*.txt", "../d*/a.txt"] * ("[" not in name)
+    for then in tf.identity, tf.strings.length:
+        local = Dataset.from_tensor_slices(patterns).map(
+            lambda p, f=then: f(tf.io.matching_files(p))
+        )
+        assert sorted(listed(send(local, ordered=ordered))) == sorted(listed(local))
+    assert ("finds nothing" in caplog.text) == ("[" in name)
+
+
+def test_a_missing_file_system_is_named(send):
+    with pytest.raises(dsrun.PipelineError, match=r"no file system for lake://.*--import"):
+        send(tf.data.TextLineDataset("lake://bucket/a.txt"))
+
+
+def test_a_long_list_of_urls_costs_few_calls(send, folder, monkeypatch):
+    for number in range(100):
+        (folder / f"{number}.txt").write_text(str(number))
+    names = [f"file://{folder}/{number}.txt" for number in range(100)]
+    asked, stat = set(), tf.io.gfile.stat
+    monkeypatch.setattr(tf.io.gfile, "stat", lambda path: asked.add(path) or stat(path))
+    lines = Dataset.from_tensor_slices(names).interleave(tf.data.TextLineDataset).shuffle(9)
+    assert sorted(map(int, listed(send(lines)))) == list(range(100))
+    assert 0 < len(asked) <= 3
