@@ -36,7 +36,9 @@ def maybe_start_dataset_service() -> None:
         from dsrun.agent.role_main import run_role
         from dsrun.cli.options import JOURNAL_VARIABLE
         from dsrun.config.service_options import ServiceOptions
+        from dsrun.process.signals import act_as_an_ordinary_process
 
+        act_as_an_ordinary_process()
         logs.configure()
         work_dir = os.environ.get(JOURNAL_VARIABLE, "").strip() or None
         try:

@@ -8,6 +8,8 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --time=00:30:00
+# Without this, Slurm ends the job when any of its nodes dies.
+#SBATCH --no-kill
 set -eu
 
 # dsrun takes the hosts from the allocation. The job ends with the trainer, and has its status.

@@ -7,7 +7,7 @@ import click
 from dsrun.cli.launching import read_launch_options
 from dsrun.cli.table import format_table
 
-_COLUMNS = ("python", "dsrun", "tensorflow", "mpi", "addresses")
+_COLUMNS = ("kernel", "python", "dsrun", "tensorflow", "mpi", "addresses")
 
 
 @click.command()

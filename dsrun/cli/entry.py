@@ -14,11 +14,13 @@ import click
 from dsrun import logs
 from dsrun.cli import horovod_flags
 from dsrun.errors import ConfigError, DsrunError
+from dsrun.process.signals import act_as_an_ordinary_process
 
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 
 def run_and_exit(command: click.Command, name: str) -> NoReturn:
+    act_as_an_ordinary_process()
     try:
         status = command.main(prog_name=name, standalone_mode=False)
     except click.UsageError as error:

@@ -48,7 +48,7 @@ def _every_rank(context: click.Context, command: tuple[str, ...]) -> int:
     subcommand_metavar="COMMAND...",
     invoke_without_command=True,
 )
-@click.option("--check-build", is_flag=True, help="The same as the doctor command.")
+@click.option("-cb", "--check-build", is_flag=True, help="The same as the doctor command.")
 @click.version_option(__version__, "-v", "--version", message="%(version)s")
 @click.pass_context
 def dsrun(context: click.Context, /, check_build: bool, **_: object) -> None:

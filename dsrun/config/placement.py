@@ -59,9 +59,10 @@ _LAUNCHERS = (
     _Launcher("slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
 )
 
+_PROMPTS = ("ipython", "IPython", "jupyter", "jupyter-lab", "jupyter-notebook")
 _RANK_PREFIXES = ("OMPI_COMM_WORLD_", "PMI_", "PMIX_", "TORCHELASTIC_", "HOROVOD_GLOO_RENDEZVOUS_")
 _RANK_NAMES = frozenset(
-    {"DSRUN_JOB_ID", "DSRUN_REMOTE_PLAN", "DSRUN_FORK_POOL"}
+    {"DSRUN_JOB_ID", "DSRUN_REMOTE_PLAN", "DSRUN_FORK_POOL", "DSRUN_LAUNCHER_LINK"}
     | {"LOCAL_RANK", "LOCAL_WORLD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"}
     | {"OMPI_MCA_ess", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_ess_base_vpid"}
     | {name for launcher in _LAUNCHERS for name in (launcher.rank, launcher.size)}
@@ -74,8 +75,7 @@ def from_environment(environ: Mapping[str, str] = os.environ) -> Placement | Non
         rank, size = environ.get(launcher.rank, "").strip(), environ.get(launcher.size, "").strip()
         if not rank or not size:
             continue
-        # The shell of an interactive allocation is a step with a reserved id, not a rank.
-        if launcher.name == "slurm" and environ.get("SLURM_STEP_ID") in ("4294967290", "-6"):
+        if launcher.name == "slurm" and _is_interactive_step(environ):
             continue
         parts = [environ[name] for name in ("DSRUN_JOB_ID", *launcher.job) if environ.get(name)]
         try:
@@ -86,6 +86,30 @@ def from_environment(environ: Mapping[str, str] = os.environ) -> Placement | Non
                 "size. Correct these environment variables, or unset them."
             ) from None
     return None
+
+
+def _is_interactive_step(environ: Mapping[str, str]) -> bool:
+    """Whether this runs from the shell of `salloc` or of `srun --pty`, which is no rank.
+
+    SLURM_PTY_PORT alone does not tell: a real job may be run with --pty, or from such a shell.
+    """
+    if environ.get("SLURM_STEP_ID") in ("4294967290", "-6"):  # Reserved for salloc's.
+        return True
+    if "SLURM_PTY_PORT" not in environ or environ["SLURM_PROCID"].strip() != "0":
+        return False
+    import psutil
+
+    try:
+        task = psutil.Process(int(environ["SLURM_TASK_PID"]))
+        line = [psutil.Process(), *psutil.Process().parents()]
+        # The shell may be inside a container's wrapper, and tmux leaves the line of parents.
+        for process in [*line[: line.index(task) if task in line else 0], task]:
+            words = [os.path.basename(word) for word in process.cmdline() if word[:1] != "-"]
+            if process.terminal() and (len(words) < 2 or words[1] in _PROMPTS):
+                return True
+    except (KeyError, ValueError, psutil.Error):
+        return True
+    return False
 
 
 def without_launcher_variables(environ: Mapping[str, str]) -> dict[str, str]:

@@ -129,6 +129,7 @@ def main(name: str, listener: str, tie: str, *preloaded: str) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     template, listening = TEMPLATES[name], socket.socket(fileno=int(listener))
     listening.set_inheritable(False)
+    listening.settimeout(None)  # A sitecustomize may have set a default.
     gc.disable()  # The import makes a million objects that all stay.
     try:
         for module in template.modules:

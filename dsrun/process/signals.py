@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import sys
+import threading
 
 # How often the ranks of a service, and the connections to their hosts, give a sign of life.
 HEARTBEAT_S = 1.0
@@ -44,6 +46,14 @@ class SignalPipe:
         signal.set_wakeup_fd(self._old_wakeup)
         os.close(self._read)
         os.close(self._write)
+
+
+def act_as_an_ordinary_process() -> None:
+    """The kernel gives process 1, as in a container, only the signals that it has a handler for."""
+    if os.getpid() == 1 and threading.current_thread() is threading.main_thread():
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
 def exit_status(returncode: int) -> int:

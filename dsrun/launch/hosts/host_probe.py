@@ -51,6 +51,14 @@ def has_rdma() -> bool:
     return bool(glob.glob("/sys/class/infiniband/*"))
 
 
+def can_close_ports() -> bool:
+    """Whether the kernel lets this user tie a socket to loopback, as TensorFlow's servers need."""
+    with contextlib.suppress(OSError), socket.socket() as trial:
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+        return True
+    return False
+
+
 def _call_back(question: dict[str, Any]) -> dict[str, tuple[str, str]]:
     from concurrent.futures import ThreadPoolExecutor
 
@@ -69,6 +77,7 @@ def _call_back(question: dict[str, Any]) -> dict[str, tuple[str, str]]:
 
 def probe(question: dict[str, Any]) -> dict[str, Any]:
     answer: dict[str, Any] = {**versions(), "rdma": has_rdma()}
+    answer |= {"kernel": platform.release(), "closes_ports": can_close_ports()}
     if answer["dsrun"] != question["dsrun"]:
         return answer
     from dsrun.errors import ConfigError

@@ -57,6 +57,11 @@ def compare(
                     f"its {title} is {found or 'missing'}, and the launcher's is "
                     f"{own[key] or 'missing'}. Install the same on every host."
                 )
+        if tensorflow and own["tensorflow"] and not report.answer["closes_ports"]:
+            return (
+                f"its kernel ({report.answer['kernel']}) does not let dsrun close TensorFlow's "
+                "ports to other hosts. That takes Linux 5.7 or later, or CAP_NET_RAW."
+            )
         return ""
 
     return [replace(report, problem=problem(report)) for report in host_reports]

@@ -46,7 +46,8 @@ class Mpi:
         return self.flavour == OPEN_MPI and int(self.version.partition(".")[0]) < 5
 
     def __str__(self) -> str:
-        return f"{self.flavour} {self.version}"
+        is_intel = self.flavour == MPICH and int(self.version.partition(".")[0]) > 2000
+        return f"{'Intel MPI' if is_intel else self.flavour} {self.version}"
 
 
 def find_mpi(environ: Mapping[str, str]) -> Mpi:
