@@ -11,6 +11,8 @@ HOROVOD_ENV := .venv-horovod
 TRITON_FOLDER := .venv-triton
 KERAS_FOLDER := .venv-keras
 RAY_FOLDER := .venv-ray
+KUBERNETES_FOLDER := .venv-kubernetes
+INTEL_VENV := .venv-intel
 
 # The pins were resolved for Python 3.11. Older Pythons can't install them, and take what fits.
 PINS := $(shell $(PYTHON) -c "import sys; print('-c constraints.txt' * (sys.version_info >= (3, 11)))")
@@ -19,6 +21,7 @@ INSTALL := install --quiet $(PINS)
 
 .PHONY: demo test test-pipelines test-cluster test-install lint bench docs
 .PHONY: test-services test-exactness test-faults test-frameworks chaos test-horovod test-triton test-old-keras
+.PHONY: test-kubernetes
 
 demo: $(VENV)/.has-demo
 	$(BIN)/dsrun -np 2 --mpi --network-interface lo compute $(VENV)/demo.json \
@@ -52,7 +55,8 @@ test-install: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -m install tests/test_install.py $(PYTEST_ARGS)
 
 # Builds hosts from network namespaces. Run .ci/install-cluster once before.
-test-cluster: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich $(DEBIAN_VENV)/.has-python
+test-cluster: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich $(DEBIAN_VENV)/.has-python \
+		$(INTEL_VENV)/.has-intel
 	$(BIN)/python -m pytest -m cluster tests/cluster $(PYTEST_ARGS)
 
 # Compares 1,000 random pipelines, through faults, with their local runs. DSRUN_TEST_SEED picks others.
@@ -73,6 +77,10 @@ test-triton: $(VENV)/.has-dev $(TRITON_FOLDER)/.has-triton
 
 test-old-keras: $(VENV)/.has-dev $(KERAS_FOLDER)/.has-keras
 	$(BIN)/python -m pytest -m old_keras tests/frameworks/tensorflow/test_keras.py $(PYTEST_ARGS)
+
+# Needs micromamba.
+test-kubernetes: $(VENV)/.has-dev $(KUBERNETES_FOLDER)/.has-server
+	$(BIN)/python -m pytest -m kubernetes tests/test_kubernetes.py $(PYTEST_ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -117,6 +125,12 @@ $(MPICH_VENV)/.has-mpich: $(VENV)/.has-demo
 	$(borrow)
 	@touch $@
 
+$(INTEL_VENV)/.has-intel: $(VENV)/.has-demo
+	$(BIN)/python -m venv --clear --without-pip $(INTEL_VENV)
+	$(PIP) --python $(INTEL_VENV)/bin/python $(INSTALL) impi_rt
+	$(borrow)
+	@touch $@
+
 # This one holds no MPI, so that mpi4py loads the system's.
 $(DEBIAN_VENV)/.has-python: $(VENV)/.has-demo
 	$(BIN)/python -m venv --without-pip $(DEBIAN_VENV)
@@ -143,10 +157,15 @@ $(HOROVOD_ENV)/.has-horovod: setup.cfg
 	test -x $(HOROVOD_ENV)/bin/horovodrun || micromamba create --yes --quiet \
 		--prefix "$(abspath $(HOROVOD_ENV))" --override-channels --channel conda-forge \
 		python=3.9 horovod=0.28.1 tensorflow-cpu=2.15 pytorch-cpu=2.1 "mpi=*=mpich" \
-		click cloudpickle filelock mpi4py pip psutil
+		click cloudpickle mpi4py pip psutil
 	$(HOROVOD_ENV)/bin/python -m pip install --quiet --no-deps -e .
 	$(HOROVOD_ENV)/bin/python -m pip install --quiet "numpy<2" \
 		cramjam hypothesis msgspec pillow prometheus-client pytest pytest-timeout rich scikit-learn xxhash
+	@touch $@
+
+$(KUBERNETES_FOLDER)/.has-server:
+	test -x $(@D)/bin/kube-apiserver || micromamba create --yes --quiet --prefix "$(abspath $(@D))" \
+		--override-channels --channel conda-forge kubernetes-server kubernetes-client etcd
 	@touch $@
 
 # Apart from .venv, so that only its own tests see it.

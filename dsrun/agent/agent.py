@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import resource
@@ -24,6 +25,7 @@ from dsrun.agent.gateway import Gateway
 from dsrun.agent.journal import Journal
 from dsrun.agent.supervisor import Supervisor
 from dsrun.agent.usage import UsageMonitor
+from dsrun.config import moves
 from dsrun.config.discovery import running_id, wait_for_return
 from dsrun.config.service_config import TfDataServiceConfig, reread
 from dsrun.config.service_options import ServiceOptions
@@ -32,6 +34,7 @@ from dsrun.net import network, routes
 from dsrun.net.calls import Connection
 from dsrun.net.messages import agents
 from dsrun.net.messages.agents import DISPATCHER, WORKER, Orders, Outcome
+from dsrun.net.messages.launch import Leave
 from dsrun.net.messages.status import DispatcherInfo
 from dsrun.process import fork_pool, forking, templates, threads
 from dsrun.worker.orders import Setup
@@ -39,6 +42,15 @@ from dsrun.worker.orders import Setup
 _log = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 1.0  # Each poll for orders also tells the coordinator that this agent lives.
+
+
+@dataclasses.dataclass
+class Seat:
+    """What a rank keeps from one coordinator to the next."""
+
+    ports: dict[str, int] = dataclasses.field(default_factory=dict)  # By role.
+    share: tuple[int, int] | None = None  # Of its host's cores.
+    is_leaving: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,20 +63,26 @@ class RankContext:
     to_coordinator: Callable[[socket.socket], None] | None = None  # Where they share a port.
     verbose: bool = False
     on_loaded: Callable[[], None] = lambda: None  # It is registered, and has its framework.
+    leads: bool = False  # Its process runs the coordinator.
+    # For one that leads. Returns True if the coordinator has ended, to go on in another rank.
+    resign: Callable[[], bool] = lambda: False
+    is_extra: bool = False  # The service was ready without it.
+    seat: Seat = dataclasses.field(default_factory=Seat)
 
 
 def run_agent(config: TfDataServiceConfig, context: RankContext) -> int:
     """Serve until the service ends, and return the exit status. A failure is a DsrunError."""
-    may_return = bool(context.options.work_dir)
+    may_return = bool(context.options.work_dir) or config.may_move
     while True:
         joined = running_id(config) if may_return else None
         with EventQueue() as events:
             outcome = serve(config, context, events)
         # A service can be back before this agent has noticed its end. It then has another id.
-        if outcome.status != 1 or not may_return or (joined and joined == running_id(config)):
+        is_over = outcome.status != 1 or not may_return or context.seat.is_leaving
+        if is_over or (joined and joined == running_id(config)):
             return outcome.exit_status()
         _log.warning("%s Waiting %g s for it to come back.", outcome.reason, config.timeout)
-        if not wait_for_return(config):
+        if not wait_for_return(config, is_lasting=bool(context.options.work_dir)):
             return outcome.exit_status()
         config = reread(config)
 
@@ -77,7 +95,7 @@ def serve(config: TfDataServiceConfig, context: RankContext, events: EventQueue)
     with contextlib.suppress(ValueError, OSError):  # Each trainer and worker takes a few.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # The second connection is for long polls, which would hold up reports on the first.
-    with Connection(config) as session, Connection(config) as polls:
+    with moves.connect(config, waits=False) as session, Connection(config) as polls:
         agent = _Agent(config, context, session, events)
         try:
             agent.register()
@@ -111,9 +129,7 @@ class _Agent:
         self._cleanup = contextlib.ExitStack()
         self._gateways: dict[str, Gateway] = {}
         self._addresses: dict[str, str] = {}  # Of the servers that have been started.
-        self._is_extra = context.rank is None or bool(
-            context.address and not context.to_coordinator
-        )
+        self._is_extra = context.is_extra
         self._in_trainer = _is_in_trainer(config, context)
         self._orders = Orders()  # The latest.
         self._is_loaded = False
@@ -121,6 +137,7 @@ class _Agent:
         self._journal: Journal | None = None
         self._incarnation = ""  # Of the worker's latest process.
         self._leaving: Outcome | None = None
+        self._was_signalled = False
 
     def register(self) -> None:
         """Take a place in the service, and start importing the framework."""
@@ -133,12 +150,13 @@ class _Agent:
         )
         self._rank = place.rank
         self._supervisor = Supervisor(self, options, self._events, context.verbose)
-        has_port = place.runs_dispatcher or bool(context.to_coordinator)
+        has_port = place.runs_dispatcher or bool(context.address and context.leads)
         for role in [DISPATCHER] * has_port + [WORKER] * (self._rank >= 0):
             if context.address:
                 listener = network.listen(own, context.address[1], exactly=True)
             else:
-                listener = network.listen(own, options.port, preferred=place.ports[role])
+                preferred = context.seat.ports.get(role) or place.ports[role]
+                listener = network.listen(own, options.port, preferred=preferred)
             self._gateways[role] = gateway = Gateway(
                 listener,
                 lambda host: self._session.call(agents.IsAdmitted(host)),
@@ -146,6 +164,7 @@ class _Agent:
                 to_worker=self._hand_off if role == WORKER else None,
                 to_coordinator=context.to_coordinator,
             )
+            context.seat.ports[role] = gateway.port
             self._cleanup.callback(gateway.close)
         if place.runs_dispatcher:
             self._journal = Journal(None if self._in_trainer else options.work_dir, place.group)
@@ -188,11 +207,12 @@ class _Agent:
         self._cleanup.close()
 
     def poll_orders(self, polls: Connection) -> None:
-        known = Orders()
+        known, config = Orders(), self._config
+        look = functools.partial(moves.leave_if_moved, config, polls, self._place.service_id)
         try:
             while not known.stop:
                 poll = agents.PollOrders(self._rank, known, self._heartbeat(), _HEARTBEAT_S)
-                if (orders := polls.call(poll)) != known:
+                if (orders := polls.call(poll, look if config.may_move else None)) != known:
                     self._events.put(known := orders)
         except DsrunError:
             self._session.close()  # Or a call on it would wait just as long.
@@ -209,6 +229,8 @@ class _Agent:
     def handle(self, event: object) -> Outcome | None:
         if isinstance(event, signal.Signals):
             return self._on_signal(event)
+        if isinstance(event, Leave):
+            return self._leave(Outcome(128 + signal.SIGTERM, "it was asked to leave"), event)
         if isinstance(event, DsrunError):
             raise event
         if isinstance(event, Orders):
@@ -222,12 +244,22 @@ class _Agent:
 
     def _on_signal(self, number: signal.Signals) -> Outcome | None:
         outcome = Outcome(128 + number, f"{self.name} got {number.name}")
+        is_repeated, self._was_signalled = self._was_signalled, True
         # SIGTERM takes only this rank out, as when its host shuts down. Ctrl-C stops the service.
-        may_leave = self._is_extra or (self._rank > 0 and number != signal.SIGINT)
-        if self._leaving or not may_leave or not self._session.call(agents.AskToLeave(self._rank)):
+        if is_repeated or (number == signal.SIGINT and not self._is_extra):
             return self.stop(outcome)
+        return self._leave(outcome, Leave())
+
+    def _leave(self, outcome: Outcome, how: Leave) -> Outcome | None:
+        context = self._context
+        context.seat.is_leaving = True
+        if context.leads or self._in_trainer:
+            return outcome if context.resign() else self.stop(outcome)
+        if not self._session.call(agents.AskToLeave(self._rank, how.is_patient)):
+            return self.stop(outcome)
+        if not self._leaving:
+            _log.info("leaving, once the trainers have read what this worker holds")
         self._leaving = outcome
-        _log.info("leaving, once the trainers have read what this worker holds")
         return None
 
     def _follow_orders(self) -> None:
@@ -269,14 +301,18 @@ class _Agent:
         setup.incarnation = self._incarnation = secrets.token_hex(6)
         setup.dispatcher_address = dispatcher.grpc if dispatcher else ""
         if self._options.affinity != "none":
-            cores = self._share_of_cores(*self._orders.locality.share or (0, 1))
+            seat = self._context.seat
+            seat.share = (
+                self._orders.locality.share if not (self._is_extra or seat.share) else seat.share
+            )
+            cores = self._share_of_cores(*seat.share or (0, 1))
             setup.context = msgspec.structs.replace(self._forks, cores=cores, is_confined=True)
         self._session.call(agents.WorkerStarting(self._rank, address))
         return setup
 
     def _find_dispatcher(self) -> routes.Endpoints | None:
         """Only TensorFlow's own readers need a dispatcher, so a worker starts without one too."""
-        if not self._dispatcher or self._dispatcher.state in ("failed", "lost"):
+        if not self._dispatcher or self._dispatcher.state in ("failed", "lost", "left"):
             return None
         return routes.find(self._dispatcher, self._config.timeout)
 
@@ -298,7 +334,7 @@ class _Agent:
         if is_new and restarts:
             event = logs.event("restarted", role=role)
             _log.info("the %s is up again at %s (pid %d)", role, address, pid, extra=event)
-        elif is_new and self._is_extra:
+        elif is_new and self._is_extra and role == WORKER:
             _log.info("joined as worker %s, at %s", self._rank, address, extra=logs.event("joined"))
         else:
             _log.debug("%s up at %s (pid %d)", role, address, pid)

@@ -11,6 +11,7 @@ import threading
 from typing import Any
 
 from dsrun.errors import DsrunError
+from dsrun.net.messages.launch import Leave
 
 _log = logging.getLogger(__name__)
 
@@ -31,6 +32,15 @@ class EventQueue:
 
     def put(self, item: object) -> None:
         self._items.put(item)
+
+    @property
+    def is_empty(self) -> bool:
+        return self._items.empty()
+
+    def pass_on_requests(self, other: EventQueue) -> None:
+        """Move the signals and the orders to leave that have not been acted on."""
+        for item in [self._items.get() for _ in range(self._items.qsize())]:
+            (other if isinstance(item, (signal.Signals, Leave)) else self).put(item)
 
     def fail(self, error: Exception) -> None:
         """For the error of a background thread, which then stops the agent."""

@@ -99,6 +99,7 @@ class Gateway:
         except OSError:
             time.sleep(0.01)  # Out of descriptors, perhaps; the listener stays readable then.
             return
+        client.settimeout(None)  # The program may have set a default.
         self._silent[client] = time.monotonic() + _FIRST_BYTE_S, network.plain(address[0])
         self._selector.register(client, selectors.EVENT_READ)
 
@@ -118,8 +119,9 @@ class Gateway:
         with client, contextlib.suppress(OSError):
             request = client.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if request == routes.COORDINATOR and self._to_coordinator:
-                self._to_coordinator(client.dup())  # Which asks for the key by itself.
+            if request == routes.COORDINATOR:
+                if self._to_coordinator:
+                    self._to_coordinator(client.dup())  # Which asks for the key by itself.
             elif host in self._admitted:
                 self._dispatch(client, request)
             elif request:
@@ -176,7 +178,7 @@ class Gateway:
     def _relay(self, client: socket.socket) -> None:
         with client, contextlib.suppress(OSError):
             client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            with socket.create_connection((network.LOOPBACK, self.inner_port)) as server:
+            with socket.create_connection((network.LOOPBACK, self.inner_port), None) as server:
                 server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 requests = threading.Thread(target=self._pump, args=(client, server), daemon=True)
                 requests.start()

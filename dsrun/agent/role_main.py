@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import signal
 
 from dsrun import logs
@@ -21,8 +22,9 @@ def run_role(options: ServiceOptions, *, verbose: bool = False) -> int:
     layout = roles.from_environment()
     if layout is None or layout.role is None:
         raise ConfigError(
-            "The environment gives this process no role in a data service. Set SPEC_TYPE (TFJob), "
-            "HAS_READERS and TASK_TYPE (Slurm), or TF_CONFIG; or use `dsrun compute`."
+            "The environment gives this process no role in a data service. Set DSRUN_DISPATCHER "
+            "and DSRUN_ROLE, or SPEC_TYPE, HAS_READERS and TASK_TYPE, or TF_CONFIG; or use "
+            "`dsrun compute`."
         )
     config = layout.config(options.timeout_s)
     if config.key == NO_KEY and not options.allow:
@@ -30,15 +32,23 @@ def run_role(options: ServiceOptions, *, verbose: bool = False) -> int:
             f"Anyone who can reach a data service can run code on it. Set {KEY_VARIABLE} to "
             "the same secret in every process of the job, or name its network with --allow CIDR."
         )
-    if options.dispatchers != 1 or options.port or options.dispatcher_side != "compute":
+    has_port = layout.role == DISPATCHER or layout.own
+    if (
+        options.dispatchers != 1
+        or (options.port and has_port)
+        or options.dispatcher_side != "compute"
+    ):
         raise ConfigError(
             f"The environment ({layout.platform}) fixes the dispatcher and the ports. "
             "Leave out --dispatchers, --dispatcher-side and --port."
         )
     if layout.role == DISPATCHER:
+        config = dataclasses.replace(
+            config, workers_per_dispatcher=options.least_workers or layout.workers
+        )
         with EventQueue() as events, host_role(config, options) as hosted:
             context = agent.RankContext(
-                dispatcher_only(0), options, layout.dispatcher, hosted.adopt, verbose
+                dispatcher_only(0), options, layout.dispatcher, hosted.adopt, verbose, leads=True
             )
             agent.serve(hosted.config, context, events)
         return hosted.outcome.result().exit_status()
@@ -48,5 +58,5 @@ def run_role(options: ServiceOptions, *, verbose: bool = False) -> int:
         wait_for_answer(config, None)  # The platform may take any time to place the dispatcher.
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    context = agent.RankContext(layout.index, options, layout.own, verbose=verbose)
+    context = agent.RankContext(layout.index, options, layout.own, verbose=verbose, is_extra=True)
     return agent.run_agent(config, context)

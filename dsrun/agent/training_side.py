@@ -13,8 +13,9 @@ from collections.abc import Iterator
 
 from dsrun.agent import agent
 from dsrun.agent.events import EventQueue
-from dsrun.config.discovery import resolve_config
-from dsrun.config.service_config import TfDataServiceConfig, dispatcher_index
+from dsrun.config import moves
+from dsrun.config.discovery import resolve_config, running_id
+from dsrun.config.service_config import TfDataServiceConfig, dispatcher_index, reread
 from dsrun.config.service_options import GetOptions
 from dsrun.errors import ServiceUnavailableError
 from dsrun.net import network, routes
@@ -22,6 +23,7 @@ from dsrun.net.calls import Connection
 from dsrun.net.messages.agents import Outcome, dispatcher_only
 from dsrun.net.messages.status import DispatcherInfo
 from dsrun.net.messages.trainers import AwaitGuests, UseGroup
+from dsrun.process import threads
 
 _log = logging.getLogger(__name__)
 
@@ -41,15 +43,42 @@ def tf_data_service(
     index = dispatcher_index(config, rank)
     hosts = config.dispatcher_side == "training" and rank == index
     with contextlib.ExitStack() as stack:
-        session = stack.enter_context(Connection(config))
+        session = stack.enter_context(moves.connect(config))
         running = stack.enter_context(_dispatching(config, index, session)) if hosts else None
         dispatcher = _await_group(config, index, session, running)
+        if config.may_move and config.dispatcher_side == "training" and not hosts:
+            stack.enter_context(_staying_a_guest(config, index))
         endpoints = routes.find(dispatcher, config.timeout)
         is_here = endpoints.gateway[0] == network.LOOPBACK  # Other hosts may be given this address.
         yield dispatcher.address if is_here else f"grpc://{endpoints.grpc}"
         with contextlib.suppress(ServiceUnavailableError):  # The trainer may have stopped it.
-            while hosts and session.call(AwaitGuests(index, config.timeout)):
-                _log.warning("Rank 0 waits for other ranks to leave their tf_data_service block.")
+            if hosts:
+                _await_guests(config, index)
+
+
+def _await_guests(config: TfDataServiceConfig, index: int) -> None:
+    with moves.connect(config, waits=False) as session:
+        while session.call(AwaitGuests(index, config.timeout)):
+            _log.warning("Rank 0 waits for other ranks to leave their tf_data_service block.")
+
+
+@contextlib.contextmanager
+def _staying_a_guest(config: TfDataServiceConfig, index: int) -> Iterator[None]:
+    """Tell each new coordinator too, so that rank 0 keeps its dispatcher for this rank."""
+    has_left = threading.Event()
+
+    def stay() -> None:
+        while not has_left.is_set():
+            with moves.connect(config) as session, contextlib.suppress(ServiceUnavailableError):
+                while not has_left.is_set():
+                    session.call(UseGroup(index, True, 0))
+                    has_left.wait(_POLL_S)
+
+    threads.start("guest", stay, lambda error: None)  # The reading reports a service that is gone.
+    try:
+        yield
+    finally:
+        has_left.set()
 
 
 @contextlib.contextmanager
@@ -58,17 +87,35 @@ def _dispatching(
 ) -> Iterator[concurrent.futures.Future[Outcome]]:
     options, settled = session.call(GetOptions()), threading.Event()
     context = agent.RankContext(dispatcher_only(index), options, on_loaded=settled.set)
-    events = EventQueue()  # Never entered: signals remain the trainer's.
+    queues, has_left = (
+        [EventQueue()],
+        threading.Event(),
+    )  # Never entered: signals are the trainer's.
+
+    def dispatch() -> Outcome:
+        current = config
+        while True:
+            joined = running_id(current)
+            outcome = agent.serve(current, context, queues[-1])
+            if not (outcome.status == 1 and config.may_move) or joined == running_id(current):
+                return outcome
+            queues.append(EventQueue())
+            if has_left.is_set():
+                return outcome
+            moves.connect(config).close()
+            current = reread(current)
+
     with concurrent.futures.ThreadPoolExecutor(1, "dsrun-dispatcher") as thread:
         try:
-            running = thread.submit(agent.serve, config, context, events)
+            running = thread.submit(dispatch)
             running.add_done_callback(lambda _: settled.set())
             # Or another run's dispatcher could be taken for this one, and TensorFlow's import would
             # count against the timeout.
             settled.wait()
             yield running
         finally:
-            events.put(signal.SIGTERM)
+            has_left.set()
+            queues[-1].put(signal.SIGTERM)
 
 
 def _await_group(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import threading
 import time
@@ -14,7 +13,7 @@ from typing import Protocol
 import psutil
 
 from dsrun.net.messages.agents import DISPATCHER, WORKER, HostUsage, ServerUsage
-from dsrun.process import threads
+from dsrun.process import cpu_quota, threads
 from dsrun.process.rates import RateWindow
 from dsrun.worker.orders import Runners
 
@@ -70,7 +69,9 @@ class ServerMeter:
             cost_s = time.thread_time() - before_s
             self._memory_due = now + max(_MEMORY_EVERY_S, cost_s / _MEMORY_SHARE_OF_A_CORE)
         rates = self._window.rates(now)
-        return ServerUsage(round(rates["cpu_s"], 3) if rates else None, self._memory_bytes)
+        return ServerUsage(
+            round(rates["cpu_s"], 3) if rates else None, self._memory_bytes, round(self._cpu_s, 2)
+        )
 
 
 def _memory_bytes(process: psutil.Process) -> int:
@@ -91,28 +92,22 @@ def _idle_s() -> float:
 
 
 class IdleCores:
-    """The idle cores, as far as a container's quota lets this process use them."""
+    """The idle cores, as far as the quotas of its control groups let this process use them."""
 
-    def __init__(self, cgroup: Path = Path("/sys/fs/cgroup")) -> None:
-        self._cgroup = cgroup
+    def __init__(self, proc: Path = Path("/proc/self")) -> None:
+        self._proc = proc
         self._window = RateWindow()
         self._idle_s = 0.0
 
     def sample(self, now: float, idle_s: float) -> float | None:
-        quota, used_s = self._quota()
+        quotas = cpu_quota.quotas(self._proc)
         self._idle_s = max(self._idle_s, idle_s)  # The kernel's count can step back by a tick.
-        self._window.add(now, {"idle_s": self._idle_s, "used_s": used_s})
-        rates = self._window.rates(now)
-        return round(max(0.0, min(rates["idle_s"], quota - rates["used_s"])), 2) if rates else None
-
-    def _quota(self) -> tuple[float, float]:
-        """In cores, and the CPU time that counts against it."""
-        try:
-            most, period = map(int, (self._cgroup / "cpu.max").read_text().split())
-            counts = dict(map(str.split, (self._cgroup / "cpu.stat").read_text().splitlines()))
-            return most / period, int(counts["usage_usec"]) / 1e6
-        except (OSError, ValueError, KeyError):  # Without a quota the file says "max".
-            return math.inf, 0.0
+        used_s = {group: quota.used_s for group, quota in quotas.items()}
+        self._window.add(now, {"idle_s": self._idle_s, **used_s})
+        if not (rates := self._window.rates(now)):
+            return None
+        left = [quota.cores - rates[group] for group, quota in quotas.items()]
+        return round(max(0.0, min([rates["idle_s"], *left])), 2)
 
 
 class Measured(Protocol):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,12 @@ def compute(
     with as_usage_error():
         options = ServiceOptions(**service, interfaces=spec.interfaces)
         options.workers_per_dispatcher(place.size if place else spec.num_proc)
+    if spec.is_elastic:
+        if spec.least < options.dispatchers:
+            raise click.UsageError(
+                "--min-np must be at least --dispatchers, so that each keeps a rank"
+            )
+        options = dataclasses.replace(options, least_workers=spec.least, most_workers=spec.most)
 
     # Only rank 0 has a command to look after.
     if place and not spec.dry_run and not (command and place.rank == 0):
@@ -92,5 +99,8 @@ def compute(
             shown[name] = getattr(options, field)
     on_ranks = rank_command(config, options, spec.verbose)
     return run_service(
-        spec, ServiceSpec(config, on_ranks, options.timeout_s, shown, command, place, offload)
+        spec,
+        ServiceSpec(
+            config, on_ranks, options.timeout_s, shown, command, place, offload, options.dispatchers
+        ),
     )

@@ -8,8 +8,7 @@ _TRAINING = """
     --hierarchical-allgather --no-hierarchical-allgather --torus-allreduce --no-torus-allreduce
     --autotune --no-autotune --autotune-log-file --autotune-warmup-samples
     --autotune-steps-per-sample --autotune-bayes-opt-max-samples --autotune-gaussian-process-noise
-    --min-np --min-num-proc --max-np --max-num-proc --slots-per-host --elastic-timeout
-    --reset-limit --blacklist-cooldown-range --host-discovery-script
+    --elastic-timeout --reset-limit
     --timeline-filename --timeline-mark-cycles --no-timeline-mark-cycles
     --stall-check --no-stall-check
     --stall-check-warning-time-seconds --stall-check-shutdown-time-seconds

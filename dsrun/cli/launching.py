@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from dsrun.launch.spec import LaunchSpec
 
 _LOG_OPTIONS = ("log_level", "log_format", "timestamps", "verbose")
+_ELASTIC_OPTIONS = ("min_np", "max_np", "discovery_script", "cooldown_range")
 
 
 def read_launch_options(context: click.Context, *, starts_ranks: bool = True) -> LaunchSpec:
@@ -29,29 +30,48 @@ def read_launch_options(context: click.Context, *, starts_ranks: bool = True) ->
 
     given = {name: value for name, value in context.find_root().params.items() if value is not None}
     given.pop("check_build")
-    host_list, hostfile = given.pop("host_list", None), given.pop("hostfile", None)
+    if starts_ranks and context.info_name not in (
+        "compute",
+        "doctor",
+        context.find_root().info_name,
+    ):
+        _refuse(context, _ELASTIC_OPTIONS)
+    listed = [given.pop(name, None) for name in ("host_list", "hostfile", "het_groups")]
+    if sum(map(bool, [listed[0] is not None, *listed[1:], given.get("discovery_script")])) > 1:
+        raise click.UsageError(
+            "give only one of -H, --hostfile, --host-discovery-script and --het-group"
+        )
     with as_usage_error():
-        if starts_ranks and (hosts := _hosts(host_list, hostfile, given.get("num_proc"))):
-            given = {"hosts": hosts, "num_proc": sum(host.slots for host in hosts), **given}
+        ranks = least = given.get("min_np", 1)
+        if starts_ranks and "discovery_script" not in given:
+            given["hosts"] = _hosts(
+                listed[0],
+                listed[1],
+                listed[2] or (),
+                given.get("num_proc", given.get("min_np")),
+                given.get("slots_per_host", 1),
+            )
+            ranks = sum(host.slots for host in given["hosts"]) or 1
+        given.setdefault("num_proc", max(least, min(ranks, given.get("max_np", ranks)), 1))
         spec = LaunchSpec(**given)
     level = "DEBUG" if spec.verbose else spec.log_level
     logs.configure(level, spec.log_format, timestamps=spec.timestamps)
     return spec
 
 
-def _hosts(listed: str | None, hostfile: Path | None, ranks: int | None) -> tuple[Host, ...]:
+def _hosts(
+    listed: str | None, hostfile: Path | None, groups: Sequence[int], ranks: int | None, slots: int
+) -> tuple[Host, ...]:
     from dsrun.config.placement import from_environment
     from dsrun.launch import host_list
     from dsrun.launch.hosts import allocation
 
-    if listed is not None and hostfile:
-        raise click.UsageError("give either -H or --hostfile, not both")
     if listed is not None:
-        return host_list.parse_list(listed)
+        return host_list.parse_list(listed, slots)
     if hostfile:
-        return host_list.read_file(hostfile)
+        return host_list.read_file(hostfile, slots)
     # What one of srun's tasks starts stays on that task's node.
-    return allocation.hosts(os.environ, ranks) if not from_environment() else ()
+    return allocation.hosts(os.environ, ranks, groups) if groups or not from_environment() else ()
 
 
 def own_place(context: click.Context) -> Placement | None:
@@ -59,7 +79,8 @@ def own_place(context: click.Context) -> Placement | None:
     from dsrun.config.placement import from_environment
 
     given = context.find_root().params
-    if any(given[name] is not None for name in ("num_proc", "host_list", "hostfile")):
+    starting = "num_proc", "host_list", "hostfile", "het_groups", *_ELASTIC_OPTIONS
+    if any(given[name] not in (None, ()) for name in starting):
         return None
     place = from_environment()
     idle = ("mpi_args", "binding_args", "variables", "output_folder")
@@ -73,10 +94,14 @@ def own_place(context: click.Context) -> Placement | None:
 
 def refuse_launch_options(context: click.Context, but: Sequence[str] = ()) -> None:
     """For commands that start no ranks. Above all, `--dry-run stop` must not stop anything."""
+    _refuse(context, context.find_root().params.keys() - {*_LOG_OPTIONS, *but})
+
+
+def _refuse(context: click.Context, names: Collection[str]) -> None:
     root = context.find_root()
     for option in root.command.params:
         given = root.get_parameter_source(option.name or "") == ParameterSource.COMMANDLINE
-        if given and option.name not in (*_LOG_OPTIONS, *but):
+        if given and option.name in names:
             raise click.UsageError(f"{option.opts[0]} does not apply to '{context.info_name}'")
 
 

@@ -75,7 +75,7 @@ def config_argument() -> click.Argument:
 
 
 def launch_options() -> list[click.Parameter]:
-    """Each is named after its field of LaunchSpec, but for the two that give its hosts."""
+    """Each is named after its field of LaunchSpec, but for the three that give its hosts."""
     return [
         click.Option(
             ["-np", "--num-proc"],
@@ -94,6 +94,48 @@ def launch_options() -> list[click.Parameter]:
             callback=_absolute,
             metavar="FILE",
             help="A file with one host on each line, as in 'a slots=4'.",
+        ),
+        click.Option(
+            ["--het-group", "het_groups"],
+            type=int,
+            multiple=True,
+            metavar="N",
+            help="Use only this group of a heterogeneous Slurm job. Can be repeated. Default: all.",
+        ),
+        click.Option(
+            ["--min-np", "--min-num-proc"],
+            type=int,
+            metavar="N",
+            help="Make the service elastic: it drains workers that aren't needed, down to N. "
+            "Default: -np.",
+        ),
+        click.Option(
+            ["--max-np", "--max-num-proc"],
+            type=int,
+            metavar="N",
+            help="Make the service elastic: it adds workers while trainers wait, up to N. "
+            "Default: the hosts' slots.",
+        ),
+        click.Option(
+            ["--host-discovery-script", "discovery_script"],
+            callback=_absolute,
+            metavar="FILE",
+            help="A program that prints the hosts that an elastic service may use now, one on "
+            "each line, as in a:4.",
+        ),
+        click.Option(
+            ["--slots-per-host"],
+            type=click.IntRange(1),
+            metavar="K",
+            help="The slots of a host that is named without any. Default: 1.",
+        ),
+        click.Option(
+            ["--blacklist-cooldown-range", "cooldown_range"],
+            type=float,
+            nargs=2,
+            metavar="LO HI",
+            help="An elastic service tries a host again LO seconds after losing it, and "
+            "doubles that up to HI. Default: 10 600.",
         ),
         click.Option(["-p", "--ssh-port"], type=int, metavar="PORT", help="The hosts' ssh port."),
         click.Option(
@@ -114,6 +156,8 @@ def launch_options() -> list[click.Parameter]:
             ["--start-timeout", "start_timeout_s"],
             type=float,
             default=30,
+            envvar="HOROVOD_START_TIMEOUT",
+            show_envvar=True,
             show_default=True,
             metavar="S",
             help="Seconds that hosts may take to answer, and then the ranks to start.",
@@ -271,7 +315,7 @@ def service_options() -> list[click.Parameter]:
             ["--metrics-port"],
             type=int,
             metavar="PORT",
-            help="Serve the figures of `dsrun status` to Prometheus, on the first rank's host or "
-            "the dispatcher's. Other hosts need --allow.",
+            help="Serve the figures of `dsrun status` to Prometheus, on the coordinator's host. "
+            "Other hosts need --allow.",
         ),
     ]

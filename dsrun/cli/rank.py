@@ -18,10 +18,18 @@ if TYPE_CHECKING:
 @click.command(params=[config_argument(), *service_options()], context_settings=SETTINGS)
 @click.option("--for-launcher", is_flag=True, hidden=True)
 @click.option("--join", is_flag=True, hidden=True)
+@click.option("--added-as", type=int, hidden=True)
+@click.option("--min-np", "least_workers", type=int, hidden=True)
+@click.option("--max-np", "most_workers", type=int, hidden=True)
 @click.option("--network-interface", "interfaces", multiple=True, hidden=True)
 @click.option("--verbose", is_flag=True, help="Show debug messages and TensorFlow's own output.")
 def compute_worker(
-    config: Path, for_launcher: bool, join: bool, verbose: bool, **service: Any
+    config: Path,
+    for_launcher: bool,
+    join: bool,
+    added_as: int | None,
+    verbose: bool,
+    **service: Any,
 ) -> int:
     """Serve as one rank of a service, in a job that mpirun or another launcher started."""
     from dsrun import logs
@@ -35,7 +43,7 @@ def compute_worker(
     logs.configure(level, "json" if for_launcher else "text")
     if join:
         return rank_main.run_joiner(config, options.interfaces, verbose=verbose)
-    return rank_main.run_rank(config, options, verbose=verbose)
+    return rank_main.run_rank(config, options, verbose=verbose, added_as=added_as)
 
 
 def rank_command(config: Path, options: ServiceOptions, verbose: bool) -> list[str]:
@@ -49,6 +57,8 @@ def rank_command(config: Path, options: ServiceOptions, verbose: bool) -> list[s
     argv += [f"--work-dir={options.work_dir}"] * (options.work_dir is not None)
     argv += [f"--idle-timeout={options.idle_timeout_s}"] * (options.idle_timeout_s is not None)
     argv += [f"--metrics-port={options.metrics_port}"] * (options.metrics_port is not None)
+    argv += [f"--min-np={options.least_workers}"] * (options.least_workers is not None)
+    argv += [f"--max-np={options.most_workers}"] * (options.most_workers is not None)
     argv += [f"--port={options.port}"] * (options.port is not None)
     argv += [f"--allow={network}" for network in options.allow]
     argv += [f"--import={module}" for module in options.imports]

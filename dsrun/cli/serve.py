@@ -16,14 +16,21 @@ from dsrun.cli.options import service_options
 def serve(context: click.Context, **service: Any) -> int:
     """Serve as the dispatcher or the worker that the environment names.
 
-    Reads a TFJob's variables, a heterogeneous Slurm job's, or TF_CONFIG. The parts can start in
-    any order. Set DSRUN_KEY to the same secret for them all and for the trainers, or give --allow.
+    Reads DSRUN_DISPATCHER and DSRUN_ROLE, the-algorithm-ml's variables, or TF_CONFIG. The parts can
+    start in any order. Set DSRUN_KEY to the same secret for them all and for the trainers, or give
+    --allow. With --min-np, the dispatcher waits for so many workers. That and --max-np bound the
+    metric dsrun_wanted_workers.
     """
     from dsrun.agent.role_main import run_role
     from dsrun.config.service_options import ServiceOptions
 
-    refuse_launch_options(context, but=["interfaces"])
+    refuse_launch_options(context, but=["interfaces", "min_np", "max_np"])
     spec = read_launch_options(context, starts_ranks=False)
     with as_usage_error():
-        options = ServiceOptions(**service, interfaces=spec.interfaces)
+        options = ServiceOptions(
+            **service,
+            interfaces=spec.interfaces,
+            least_workers=spec.min_np,
+            most_workers=spec.max_np,
+        )
     return run_role(options, verbose=spec.verbose)

@@ -24,6 +24,7 @@ from dsrun.config.polling import POLL_S
 from dsrun.config.service_config import CONFIG_VARIABLE, TfDataServiceConfig, check_count
 from dsrun.config.service_options import ServiceOptions
 from dsrun.errors import ConfigError, ServiceUnavailableError
+from dsrun.process.cpu_quota import usable_cores
 from dsrun.process.watched import WatchedProcess
 
 _running: dict[str, _OwnService] = {}  # By the service's id.
@@ -53,11 +54,11 @@ def start(num_proc: int | None = None, **options: Any) -> StartedConfig:
     `config.compute_client().shutdown()`, or else with this process.
 
     Args:
-        num_proc: The number of workers, by default one for each core.
+        num_proc: The number of workers, by default one for each core that it may use.
         options: Those of `dsrun compute`, as in `timeout=30` or `cache_size="2G"`. `allow` and
             `imports` take lists. Without `allow`, other hosts can't reach the service.
     """
-    num_proc = len(os.sched_getaffinity(0)) if num_proc is None else num_proc
+    num_proc = usable_cores() if num_proc is None else num_proc
     check_count("num_proc", num_proc)
     flags = _flags(options, num_proc)
     argv = [sys.executable, "-m", "dsrun", "-np", str(num_proc), "-H", f"localhost:{num_proc}"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import logging
 import os
 import socket
@@ -11,10 +12,11 @@ import time
 from collections.abc import Callable
 
 from dsrun.client.target import Target
+from dsrun.config import moves
 from dsrun.config.service_config import reread
 from dsrun.errors import DsrunError, ServiceUnavailableError
 from dsrun.net.buffers import BufferPool
-from dsrun.net.calls import Connection
+from dsrun.net.calls import Connection, ServiceEndedError
 from dsrun.net.messages.status import TrainerInfo, WorkerInfo
 from dsrun.net.messages.trainers import Meter, OpenSession, TrainerHeartbeat, WorkerUpdate
 from dsrun.process import threads
@@ -23,7 +25,8 @@ log = logging.getLogger("dsrun")
 
 _HEARTBEAT_S = 1.0
 _RETRY_S = 0.25
-_CONNECT_S = 5.0
+_CONNECT_S = 3.0
+_FILE_GRACE_S = 3.0  # For a coordinator that has moved to write a file that was just removed.
 _POLL_S = 0.01
 # After a trainer was suspended, the last reply looks old. A new one gets this long to arrive.
 _GRACE_S = 0.25
@@ -31,7 +34,7 @@ _GRACE_S = 0.25
 
 class TrainerSession:
     """Tells the service that a trainer exists, learns which workers it may use, and notices when
-    the service is gone. Where the service can come back on its work directory, it reconnects.
+    the service is gone. Where it can come back, or its coordinator can move, it reconnects.
     """
 
     def __init__(
@@ -56,7 +59,7 @@ class TrainerSession:
         )
         self._on_connect = on_connect
         self._wake = threading.Event()
-        self._closed = self._is_lasting = False
+        self._closed = self._is_lasting = self._has_ended = False
         self._update = WorkerUpdate()
         self._heard_at = time.monotonic()
         self._asked_at = 0.0  # When the last heartbeat that was answered began.
@@ -65,7 +68,7 @@ class TrainerSession:
         self._overdue_since: float | None = None
         self._connection: Connection | None = None
         try:
-            self._connect(None)
+            self._open(moves.connect(self.config))
             self._send_heartbeat()
         except BaseException:
             self.close()
@@ -73,7 +76,7 @@ class TrainerSession:
         threads.start("session", self._run, self._fail)
 
     def workers(self) -> list[WorkerInfo]:
-        """Those that were up or restarting at the last heartbeat."""
+        """Those that were up, restarting or leaving at the last heartbeat."""
         return self._update.workers
 
     def serving(self) -> list[WorkerInfo]:
@@ -114,13 +117,15 @@ class TrainerSession:
             )
 
     def _may_return(self, failure: DsrunError) -> bool:
-        return self._is_lasting and isinstance(failure, ServiceUnavailableError)
+        may_move = self.config.may_move and not self._has_ended
+        return (self._is_lasting or may_move) and isinstance(failure, ServiceUnavailableError)
 
     def _gone(self, failure: DsrunError | None) -> DsrunError:
         silent_s = time.monotonic() - self._heard_at
         if failure is None and (connection := self._connection):
             failure = connection.unavailable(f"no reply in {silent_s:.0f} s")
-        kind = type(failure) if failure else ServiceUnavailableError
+        is_absent = not failure or isinstance(failure, ServiceUnavailableError)
+        kind = type(failure) if failure and not is_absent else ServiceUnavailableError
         return kind(f"{failure} Last known state, {silent_s:.0f} s ago: {self._update.summary}")
 
     def close(self) -> None:
@@ -134,10 +139,14 @@ class TrainerSession:
         self._failure = DsrunError(f"The session with the dsrun service failed: {error!r}.")
         self.close()
 
-    def _connect(self, connect_timeout_s: float | None) -> None:
-        self._connection = connection = Connection(self.config, connect_timeout_s)
+    def _open(self, connection: Connection) -> None:
+        self._connection = connection
         welcome = connection.call(OpenSession(self._info))
-        self._is_lasting = welcome.lasting
+        self._is_lasting, self._service_id, self._has_ended = (
+            welcome.lasting,
+            welcome.service_id,
+            False,
+        )
         self._on_connect(connection, welcome.service_id)
         self._update.version = None
         self.connections += 1
@@ -146,7 +155,12 @@ class TrainerSession:
         assert self._connection
         start, clients = time.monotonic(), list(self.stock_clients.copy())
         heartbeat = TrainerHeartbeat(copy.copy(self.meter), self._update.version, clients)
-        self._update = self._connection.call(heartbeat) or self._update
+        look = functools.partial(
+            moves.leave_if_moved, self.config, self._connection, self._service_id
+        )
+        if update := self._connection.call(heartbeat, look if self.config.may_move else None):
+            self._update = update
+            moves.note_workers(self.config, update.workers)
         self._heard_at = time.monotonic()
         self._empty_since = None if self.serving() else self._empty_since or self._heard_at
         self._failure, self._asked_at = None, start
@@ -161,12 +175,15 @@ class TrainerSession:
             try:
                 if was_gone and not self._closed:
                     self.config, self._empty_since = reread(self.config), None
-                    self._connect(min(_CONNECT_S, self.config.timeout))
+                    self._open(moves.find(self.config, min(_CONNECT_S, self.config.timeout)))
                 self._send_heartbeat()
             except DsrunError as error:
                 # The first error says why the service ended. Later ones only find it absent.
                 if not (was_gone and isinstance(error, ServiceUnavailableError)):
                     self._failure = error
+                is_late = time.monotonic() - self._heard_at > _FILE_GRACE_S
+                self._has_ended |= isinstance(error, ServiceEndedError)
+                self._has_ended |= was_gone and is_late and moves.has_ended(self.config)
                 if self._connection:
                     self._connection.close()
                 if not self._may_return(error):

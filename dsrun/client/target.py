@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import time
 
 from dsrun.client import ranks
+from dsrun.config import moves
 from dsrun.config.discovery import resolve_config
 from dsrun.config.placement import Placement
+from dsrun.config.polling import POLL_S
 from dsrun.config.service_config import TfDataServiceConfig, dispatcher_index
+from dsrun.config.service_options import GetOptions
 from dsrun.errors import ConfigError
 from dsrun.net import pickles
-from dsrun.net.calls import Connection
+from dsrun.net.messages import Call, Reply
 from dsrun.net.messages.status import DispatcherInfo, GetStatus
 from dsrun.net.messages.trainers import NO_TENSORFLOW
 
 ALONE = Placement(0, 1, "caller")
+# A plan for more would divide even many files by record, which has each worker read them all.
+_ELASTIC_PLAN = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +34,15 @@ class Target:
 
     def find_dispatcher(self) -> tuple[DispatcherInfo, int]:
         """The group's dispatcher, and how many of its workers are up, or else 1."""
-        with Connection(self.config) as connection:
-            status = connection.call(GetStatus())
+        deadline = time.monotonic() + self.config.timeout
+        while (status := self._ask(GetStatus())).state == "starting" and not status.dispatchers:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(POLL_S)  # The coordinator has just moved, or been started again.
         up = sum((w.dispatcher, w.state) == (self.group, "up") for w in status.workers)
-        for dispatcher in status.dispatchers:
-            if dispatcher.index == self.group:
+        for dispatcher in sorted(status.dispatchers, key=lambda each: each.index != self.group):
+            # After a move, a group with no rank left borrows from the others.
+            if dispatcher.index == self.group or self.config.dispatcher_side == "compute":
                 return dispatcher, max(1, up)
         if self.config.dispatcher_side == "compute":
             raise ConfigError(NO_TENSORFLOW)
@@ -41,6 +51,15 @@ class Target:
             "Make this call, and read its dataset, inside "
             "`with dsrun.tf_data_service(config, rank):`."
         )
+
+    def least_to_plan_for(self) -> int:
+        """A plan for one worker might leave those that an elastic service adds without work."""
+        most = self._ask(GetOptions()).most_workers or 1
+        return min(-(-most // self.config.dispatchers), _ELASTIC_PLAN)
+
+    def _ask(self, question: Call[Reply]) -> Reply:
+        with moves.connect(self.config) as connection:
+            return connection.call(question)
 
 
 class LoaderTarget:

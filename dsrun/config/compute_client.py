@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
+from dsrun.config import moves
 from dsrun.errors import ServiceUnavailableError
-from dsrun.net.calls import Connection, Service
+from dsrun.net.calls import Connection, Service, has_answered
 from dsrun.net.messages.status import GetStatus, Shutdown
 
 _log = logging.getLogger(__name__)
@@ -23,17 +24,21 @@ class ComputeClient:
 
     def status(self) -> dict[str, Any]:
         """What `dsrun status --json` prints, less the rates, the trainers and the verdict."""
-        with Connection(self._config) as connection:
+        with self._connect() as connection:
             return msgspec.to_builtins(connection.call(GetStatus()))
 
     def shutdown(self) -> None:
         """Stop the service, and return once its servers and its config file are gone."""
         name, timeout_s = self._config.service_id, self._config.timeout
         _log.log(self._level, "Stopping the service %s.", name)
-        with Connection(self._config) as connection:
+        with self._connect() as connection:
             connection.call(Shutdown())
             if not connection.wait_closed(timeout_s):
                 raise ServiceUnavailableError(
                     f"The dsrun service {name} agreed to stop, but still runs after "
                     f"{timeout_s:g} s. End it with a signal."
                 )
+
+    def _connect(self) -> Connection:
+        """A program that has used the service waits through a move. A command does not."""
+        return moves.connect(self._config, waits=has_answered(self._config))

@@ -6,7 +6,7 @@ import logging
 import os
 import time
 
-from dsrun.config import roles
+from dsrun.config import moves, roles
 from dsrun.config.polling import FIRST_NOTICE_S, NOTICE_EVERY_S, POLL_S, PROBE_S, WaitTimeoutError
 from dsrun.config.service_config import CONFIG_VARIABLE, TfDataServiceConfig, reread
 from dsrun.errors import ConfigError, ServiceUnavailableError
@@ -46,11 +46,13 @@ def running_id(config: TfDataServiceConfig) -> str | None:
         return None
 
 
-def wait_for_return(config: TfDataServiceConfig) -> bool:
-    """Whether a service that has gone is started again on its work directory within its timeout."""
+def wait_for_return(config: TfDataServiceConfig, *, is_lasting: bool) -> bool:
+    """Whether a service that has gone is back within its timeout. Only one that `is_lasting`, by
+    its work directory, can come back once its file has been removed.
+    """
     deadline = time.monotonic() + config.timeout
     while not is_alive(reread(config), PROBE_S):
-        if time.monotonic() > deadline:
+        if time.monotonic() > deadline or (not is_lasting and moves.has_ended(config)):
             return False
         time.sleep(5 * POLL_S)
     return True

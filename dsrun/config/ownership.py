@@ -9,10 +9,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
 from dsrun.config import configfile, failed_start
 from dsrun.config.configfile import beside, real_path
+from dsrun.config.locks import LockFile
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
 from dsrun.net.calls import is_alive
@@ -30,31 +29,67 @@ def check_target(path: str | os.PathLike[str]) -> None:
         _check_replaceable(target)
 
 
+class Claim:
+    """The hold on a path. Once it `is_handed_on`, leaving it removes nothing."""
+
+    def __init__(self, lock: LockFile) -> None:
+        self.is_held = lock.is_held
+        self.is_handed_on = False
+
+    @property
+    def tidies_up(self) -> bool:
+        return not self.is_handed_on and self.is_held()
+
+
 @contextlib.contextmanager
-def claim(path: str | os.PathLike[str], service_id: str) -> Iterator[None]:
+def claim(path: str | os.PathLike[str], service_id: str) -> Iterator[Claim]:
     """Own `path`: clear a dead service's file from it now, and this service's at the end."""
     target = real_path(path)
     _check_folder(target)
-    with _locked(target, _LOCK_WAIT_S):
+    with _locked(target, _LOCK_WAIT_S, service_id) as held:
         _check_replaceable(target)
         failed_start.clear(target)
-        owner = {"service_id": service_id, "host": socket.gethostname(), "pid": os.getpid()}
-        # Not in the lock file itself, which filelock empties on every attempt.
-        configfile.store(beside(target, "owner"), owner)
+        _name_owner(target, service_id)
         try:
             target.unlink(missing_ok=True)
         except OSError as error:
             raise configfile.write_error(target, error) from None
-        try:
-            yield
-        finally:
-            withdraw(target, service_id)
+        yield held
+
+
+@contextlib.contextmanager
+def take_over(path: str | os.PathLike[str], service_id: str) -> Iterator[Claim]:
+    """Own `path` in place of a lost coordinator, which may still hold the lock.
+
+    Its file stays until the new one is published, since readers take a missing one for the end.
+    """
+    target = real_path(path)
+    _check_folder(target)
+    with _locked(target, _LOCK_WAIT_S, service_id, by_force=True) as held:
+        _name_owner(target, service_id)
+        yield held
+
+
+def _name_owner(path: Path, service_id: str) -> None:
+    owner = {"service_id": service_id, "host": socket.gethostname(), "pid": os.getpid()}
+    configfile.store(beside(path, "owner"), owner)
 
 
 def publish(path: str | os.PathLike[str], config: TfDataServiceConfig) -> None:
     """Write a claimed path. Start-up takes seconds, in which a file may have appeared there."""
-    _check_replaceable(real_path(path))
+    target = real_path(path)
+    if _read_owner(target).get("service_id", config.service_id) != config.service_id:
+        raise _in_use(target, _owner(target))
+    _check_replaceable(target, config.key)
     config.write(path)
+
+
+def refresh(path: str | os.PathLike[str], config: TfDataServiceConfig) -> None:
+    """Replace the file of this service's former coordinator, which the new one may not see."""
+    with contextlib.suppress(ConfigError):
+        former = TfDataServiceConfig.read(path)
+        if former.key == config.key and former.service_id != config.service_id:
+            config.write(path)
 
 
 def withdraw(path: str | os.PathLike[str], service_id: str) -> None:
@@ -84,7 +119,7 @@ def _check_folder(path: Path) -> None:
         raise configfile.write_error(path, error) from None
 
 
-def _check_replaceable(path: Path) -> None:
+def _check_replaceable(path: Path, own_key: bytes = b"") -> None:
     if not os.path.exists(path):
         return
     if not os.access(path, os.R_OK):
@@ -105,43 +140,48 @@ def _check_replaceable(path: Path) -> None:
     except ConfigError:
         return
     # Network file systems may not honour the lock, so ask the file's service too.
-    if config.service_id and is_alive(config, _PROBE_S):
+    if config.service_id and config.key != own_key and is_alive(config, _PROBE_S):
         raise _in_use(path, f"the service {config.service_id}")
 
 
 @contextlib.contextmanager
-def _locked(path: Path, wait_s: float) -> Iterator[None]:
+def _locked(
+    path: Path, wait_s: float, service_id: str = "", *, by_force: bool = False
+) -> Iterator[Claim]:
+    """Where the file system has no locks, asking the file's service still guards the path."""
     lock_path = beside(path, "lock")
-    if not os.path.isdir(path.parent):  # filelock would create it.
-        raise ConfigError(f"The folder {path.parent} does not exist.")
-    lock = filelock.FileLock(lock_path, mode=0o600)
     try:
-        lock.acquire(timeout=wait_s)
-        while not lock_path.exists():  # Its last holder removed the file as we opened it.
-            lock.release()
-            lock.acquire(timeout=wait_s)
-    except filelock.Timeout:
+        lock = LockFile(lock_path, wait_s, by_force=by_force)
+    except BlockingIOError:
         raise _in_use(path, _owner(path)) from None
-    except NotImplementedError:
-        pass  # This file system has no locks. Asking the file's service still guards the path.
     except OSError as error:
         raise ConfigError(
             f"Can't lock {lock_path}: {error.strerror}. Choose another path for the config."
         ) from None
+    held = Claim(lock)
     try:
-        yield
+        yield held
     finally:
-        for leftover in (beside(path, "owner"), lock_path):
-            with contextlib.suppress(OSError):
-                leftover.unlink()
-        lock.release()
+        if held.tidies_up:
+            if service_id:
+                withdraw(path, service_id)
+            for leftover in beside(path, "owner"), lock_path:
+                with contextlib.suppress(OSError):
+                    leftover.unlink()
+        lock.close()
+
+
+def _read_owner(path: Path) -> dict[str, object]:
+    with contextlib.suppress(ConfigError):
+        if isinstance(owner := configfile.load_json(beside(path, "owner")), dict):
+            return owner
+    return {}
 
 
 def _owner(path: Path) -> str:
     try:
-        owner = configfile.load_json(beside(path, "owner"))
-        return f"the service {owner['service_id']} (pid {owner['pid']} on {owner['host']})"
-    except (ConfigError, KeyError, TypeError):
+        return "the service {service_id} (pid {pid} on {host})".format_map(_read_owner(path))
+    except KeyError:
         return "another service, which is starting"
 
 

@@ -1,7 +1,8 @@
-"""A service whose layout the platform gives in environment variables: TFJob, Slurm or TF_CONFIG."""
+"""A service whose layout the platform gives in environment variables, and each process's role."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -32,7 +33,7 @@ class PlatformLayout:
     dispatcher: tuple[str, int]
     workers: int
     role: str | None  # None in a trainer.
-    own: tuple[str, int] | None = None  # A worker's address.
+    own: tuple[str, int] | None = None  # A worker's address, where the platform fixes it.
     index: int | None = None  # A worker's number, where the platform gives one.
 
     def config(self, timeout_s: float = 60) -> TfDataServiceConfig:
@@ -51,6 +52,8 @@ class PlatformLayout:
 def from_environment(environ: Mapping[str, str] = os.environ) -> PlatformLayout | None:
     """The service that this job has, or None."""
     values = {name: value.strip() for name, value in environ.items() if value.strip()}
+    if "DSRUN_DISPATCHER" in values:
+        return _own_variables(values)
     if "SPEC_TYPE" in values:
         return _pods(values)
     if values.get("HAS_READERS", "").lower() == "true":
@@ -80,6 +83,19 @@ def _number(what: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def _own_variables(values: Mapping[str, str]) -> PlatformLayout:
+    """Workers are not listed, so any number can come. TF_CONFIG is left to tf.distribute."""
+    text, role = values["DSRUN_DISPATCHER"], values.get("DSRUN_ROLE", "trainer").lower()
+    host, port = text, _POD_PORT
+    with contextlib.suppress(ValueError):
+        host, port = network.parted(text)
+    if not (host and 0 < port < 65536) or (host == text and ":" in text):
+        raise ConfigError(f"DSRUN_DISPATCHER must be HOST or HOST:PORT, not {text!r}.")
+    if role not in (DISPATCHER, WORKER, "trainer"):
+        raise ConfigError(f"DSRUN_ROLE must be dispatcher, worker or trainer, not {role!r}.")
+    return PlatformLayout("DSRUN_DISPATCHER", (host, port), 1, None if role == "trainer" else role)
+
+
 def _pods(values: Mapping[str, str]) -> PlatformLayout | None:
     machines = _document("MACHINES_CONFIG", values.get("MACHINES_CONFIG", "{}"))
     if machines.get("dataset_worker") is None:
@@ -106,7 +122,8 @@ def _slurm(values: Mapping[str, str]) -> PlatformLayout:
     if role != WORKER:
         return layout
     node = _needed(values, "SLURMD_NODENAME", "HAS_READERS")
-    return dataclasses.replace(layout, own=(node, _SLURM_PORT))
+    task = _number("SLURM_LOCALID", values.get("SLURM_LOCALID", 0), 0)
+    return dataclasses.replace(layout, own=(node, _SLURM_PORT + task))
 
 
 def _tf_config(values: Mapping[str, str]) -> PlatformLayout | None:

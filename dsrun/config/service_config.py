@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from dsrun.bounded import BoundedDict
-from dsrun.config import configfile
+from dsrun.config import configfile, moves
 from dsrun.config.compute_client import ComputeClient
 from dsrun.config.polling import wait_for_config
 from dsrun.errors import ConfigError
 
 CONFIG_VARIABLE = "DSRUN_CONFIG"
 _MAX_SECONDS = 1e9  # Sockets and locks overflow on much longer waits.
-
-_read_from: BoundedDict[bytes, Path] = BoundedDict(1000)  # The file that each key came from.
 
 
 @dataclass(frozen=True)
@@ -33,6 +29,7 @@ class TfDataServiceConfig:
     timeout: float = 60
     service_id: str = ""
     dispatcher_addresses: Sequence[str] = ()
+    may_move: bool = False  # Another rank takes the coordinator over if it is lost.
 
     def __post_init__(self) -> None:
         check_count("dispatchers", self.dispatchers)
@@ -45,6 +42,8 @@ class TfDataServiceConfig:
             raise ConfigError("key must be bytes, and not empty.")
         if not isinstance(self.service_id, str):
             raise ConfigError(f"service_id must be text, not {self.service_id!r}.")
+        if not isinstance(self.may_move, bool):
+            raise ConfigError(f"may_move must be true or false, not {self.may_move!r}.")
         if not isinstance(targets, (list, tuple)) or not all(isinstance(t, str) for t in targets):
             raise ConfigError(
                 f"dispatcher_addresses must be a list of 'grpc://host:port', not {targets!r}."
@@ -69,6 +68,7 @@ class TfDataServiceConfig:
             "addresses": {name: [list(a) for a in pairs] for name, pairs in self.addresses.items()},
             "key": self.key.hex(),
             "dispatcher_addresses": list(self.dispatcher_addresses),
+            **({"may_move": True} if self.may_move else {}),
         }
 
     @staticmethod
@@ -93,6 +93,7 @@ class TfDataServiceConfig:
             timeout=config.get("timeout", 60),
             service_id=config.get("service_id", ""),
             dispatcher_addresses=config.get("dispatcher_addresses", ()),
+            may_move=config.get("may_move", False),
         )
 
     def write(self, filename: str | os.PathLike[str]) -> None:
@@ -127,16 +128,14 @@ class TfDataServiceConfig:
             config = TfDataServiceConfig.from_dict(document)
         except ConfigError as error:
             raise ConfigError(f"{path} is damaged: {error} {configfile.REWRITE}") from None
-        _read_from[config.key] = path
+        moves.note_file(config, functools.partial(TfDataServiceConfig.read, path))
         return config
 
 
 def reread(config: TfDataServiceConfig) -> TfDataServiceConfig:
     """The same service's config as its file has it now: it may have come back on another host."""
-    with contextlib.suppress(KeyError, ConfigError):
-        if (newer := TfDataServiceConfig.read(_read_from[config.key])).key == config.key:
-            return newer
-    return config
+    newer = moves.on_file(config)
+    return newer if isinstance(newer, TfDataServiceConfig) else config
 
 
 def dispatcher_index(config: TfDataServiceConfig, rank: int, size: int | None = None) -> int:

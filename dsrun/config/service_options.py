@@ -28,6 +28,8 @@ class ServiceOptions:
     max_restarts: int = 10
     idle_timeout_s: Optional[float] = None
     metrics_port: Optional[int] = None
+    least_workers: Optional[int] = None  # These two are set where the service is elastic.
+    most_workers: Optional[int] = None
 
     def __post_init__(self) -> None:
         check_count("--dispatchers", self.dispatchers)
@@ -66,6 +68,11 @@ class ServiceOptions:
                 f"({self.dispatchers}). Change -np or --dispatchers."
             )
         return ranks // self.dispatchers
+
+
+def rank_numbers(most_workers: int | None) -> int:
+    """How many an elastic launcher has. A rank that is being replaced keeps its own meanwhile."""
+    return 2 * (most_workers or 0)
 
 
 class GetOptions(Call[ServiceOptions]):

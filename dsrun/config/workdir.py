@@ -11,13 +11,12 @@ import dataclasses
 import logging
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from dsrun.config import configfile
+from dsrun.config.locks import LockFile
 from dsrun.errors import ConfigError
 
 _log = logging.getLogger(__name__)
@@ -34,27 +33,26 @@ class Record:
     key: bytes = dataclasses.field(default_factory=lambda: secrets.token_bytes(32), repr=False)
     ports: dict[str, int] = dataclasses.field(default_factory=dict)  # As "worker 3".
     workers: dict[str, int] = dataclasses.field(default_factory=dict)  # Each address's group.
+    is_owned: Callable[[], bool] = dataclasses.field(default=lambda: True, compare=False)
 
     def store(self) -> None:
-        if self.path:
+        if self.path and self.is_owned():
             fields = {"key": self.key.hex(), "ports": self.ports, "workers": self.workers}
             configfile.store(self.path, {"version": VERSION, **fields})
 
 
 @contextlib.contextmanager
-def claim(folder: str | None) -> Iterator[Record]:
-    """Own a work directory, which is made if it does not exist."""
+def claim(folder: str | None, *, by_force: bool = False) -> Iterator[Record]:
+    """Own a work directory, which is made if it does not exist. See LockFile for `by_force`."""
     if folder is None:
         yield Record()
         return
     if "://" in folder:
         raise ConfigError(f"--work-dir must be a folder of a mounted file system, not {folder}.")
-    lock = filelock.FileLock(Path(folder, "service.lock"), mode=0o600)
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)
-        with contextlib.suppress(NotImplementedError):  # This file system has no locks.
-            lock.acquire(timeout=_LOCK_WAIT_S)
-    except filelock.Timeout:
+        lock = LockFile(Path(folder, "service.lock"), _LOCK_WAIT_S, by_force=by_force)
+    except BlockingIOError:
         raise ConfigError(
             f"Another service is using the work directory {folder}. Stop that one, or choose "
             "another --work-dir."
@@ -62,10 +60,12 @@ def claim(folder: str | None) -> Iterator[Record]:
     except OSError as error:
         cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise ConfigError(f"Can't use {folder} as --work-dir: {cause}. Choose another.") from None
-    try:
-        yield _load(Path(folder, "service.json"))
-    finally:
-        lock.release()
+    if not lock.is_enforced:
+        _log.warning("%s has no file locks, so see to it that no other service uses it.", folder)
+    with contextlib.closing(lock):
+        record = _load(Path(folder, "service.json"))
+        record.is_owned = lock.is_held
+        yield record
 
 
 def _load(path: Path) -> Record:

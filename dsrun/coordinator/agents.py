@@ -39,6 +39,7 @@ class ServiceState(Protocol):
     """What the agents' handlers need of the coordinator."""
 
     state: str
+    service_id: str
     outcome: Outcome | None
     registry: Registry
     epochs: Epochs
@@ -93,10 +94,10 @@ class Agents:
 
     def drop_silent(self, elapsed_s: float, most_s: float) -> None:
         """`elapsed_s` is the time since the last call in which the coordinator could hear them."""
-        for rank, session in list(self._sessions.items()):
+        for session in list(self._sessions.values()):
             session.silent_s += elapsed_s
             # The others share this process, or a trainer's, which may pause.
-            if session.silent_s > most_s and (rank > 0 or session.agent.is_extra):
+            if session.silent_s > most_s and self._is_apart(session.agent):
                 session.cause = f"was silent for {most_s:g} s: its host is down, cut off or frozen"
                 for peer in session.peers:
                     peer.close()
@@ -119,9 +120,13 @@ class Agents:
             DISPATCHER: stored.get(f"{DISPATCHER} {agent.group}"),
             WORKER: stored.get(f"{WORKER} {agent.rank}"),
         }
-        runs_dispatcher = registry.runs_dispatcher(agent)
         return Registration(
-            agent.rank, agent.group, registry.has_tensorflow, runs_dispatcher, ports
+            agent.rank,
+            agent.group,
+            registry.has_tensorflow,
+            agent.runs_dispatcher,
+            ports,
+            self._service.service_id,
         )
 
     async def _orders(self, peer: Peer, poll: PollOrders) -> Orders:
@@ -164,13 +169,16 @@ class Agents:
                 self._service.retired.add(worker.address, worker.dispatcher)
         self._service.note_progress()
 
+    def _is_apart(self, agent: AgentInfo) -> bool:
+        return agent.is_extra or (agent.rank >= 0 and agent.rank != self._registry.term.rank)
+
     def _is_dispensable(self, agent: AgentInfo) -> bool:
-        return agent.is_extra or (agent.rank > 0 and self._service.state == "ready")
+        return agent.is_extra or (self._is_apart(agent) and self._service.state == "ready")
 
     def _leave(self, peer: Peer, request: AskToLeave) -> bool:
         agent = self._session(request.rank).agent
         if granted := self._is_dispensable(agent):
-            self._service.departures.begin(agent)
+            self._service.departures.begin(agent, is_patient=request.is_patient)
         return granted
 
     def _stopping(self, peer: Peer, stopping: AgentStopping) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 
 from dsrun import logs
 from dsrun.coordinator.dispatchers import RetiredWorkers
@@ -22,9 +23,12 @@ class Departures:
         registry: Registry,
         epochs: Epochs,
         retired: RetiredWorkers,
+        loaders: Mapping[str, int],
         timeout_s: float,
         on_change: Callable[[], None],
     ) -> None:
+        """`loaders` says how many have a runner on each incarnation."""
+        self._loaders = loaders
         self._registry = registry
         self._epochs = epochs
         self._retired = retired
@@ -32,11 +36,13 @@ class Departures:
         self._on_change = on_change
         self._deadlines: dict[int, float] = {}
 
-    def begin(self, agent: AgentInfo) -> None:
+    def begin(self, agent: AgentInfo, *, is_patient: bool = False) -> None:
         """Give a worker no new work. Trainers have the service's timeout to read what it holds."""
         self._registry.set_state(agent.rank, "leaving")
         self._epochs.drain(self._registry.incarnation_of(agent.rank))
-        self._deadlines[agent.rank] = self._registry.clock() + self._timeout_s
+        self._deadlines[agent.rank] = (
+            math.inf if is_patient else self._registry.clock() + self._timeout_s
+        )
         self.review()
 
     def review(self) -> None:
@@ -49,7 +55,8 @@ class Departures:
         deadline = self._deadlines.get(agent.rank)
         if deadline is None:
             return None
-        needed = self._epochs.need(self._registry.incarnation_of(agent.rank))
+        incarnation = self._registry.incarnation_of(agent.rank)
+        needed = self._epochs.need(incarnation) or self._loaders.get(incarnation)
         waits = needed and self._registry.clock() < deadline
         return None if waits else Outcome(0, "left the service")
 

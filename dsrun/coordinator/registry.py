@@ -8,9 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.config.service_options import rank_numbers
 from dsrun.coordinator.changes import Changes
-from dsrun.errors import ConfigError, ServiceUnavailableError
+from dsrun.coordinator.term import FIRST, Term
+from dsrun.errors import ConfigError
 from dsrun.net import network
+from dsrun.net.calls import ServiceEndedError
 from dsrun.net.messages import extend
 from dsrun.net.messages.agents import DISPATCHER, Locality, Register, ServerDown, ServerUp
 from dsrun.net.messages.status import DispatcherInfo, ServerInfo, WorkerInfo
@@ -32,6 +35,7 @@ class AgentInfo:
     reached: str
     is_extra: bool  # It may come and go, whatever state the service is in.
     heard_at: float
+    runs_dispatcher: bool
     is_loaded: bool = False  # Its fork server has imported the framework.
     worker_address: str | None = None  # That its worker has, or is about to have.
 
@@ -44,7 +48,14 @@ class Registry:
     """Numbers the agents, divides them into groups, and knows the state of each server."""
 
     def __init__(
-        self, config: TfDataServiceConfig, clock: Clock, *, by_role: bool, has_tensorflow: bool
+        self,
+        config: TfDataServiceConfig,
+        clock: Clock,
+        *,
+        by_role: bool,
+        has_tensorflow: bool,
+        term: Term = FIRST,
+        most_workers: int | None = None,
     ) -> None:
         """`by_role`: a platform starts the dispatcher and each worker, and may replace workers."""
         self.clock = clock
@@ -59,14 +70,18 @@ class Registry:
         self._group_size = config.workers_per_dispatcher
         self._size = self._groups * self._group_size
         self._by_role = by_role
+        self.term = term
+        # The ranks that the launcher may give out. Those of `dsrun join` come after them.
+        self.launched = range(max(self._size, 0 if by_role else rank_numbers(most_workers)))
+        self._dispatching = {self._group_of(term.rank): term.rank}  # For a successor, by group.
         self._by_trainers = config.dispatcher_side == "training"
-        self._have_gathered = False
+        self._have_gathered = term.is_successor
         self._usable: dict[int, dict[int, WorkerInfo]] = {}  # For each group, at this version.
         self._departed_at: dict[int, float] = {}  # Oldest first.
 
     def check_open(self) -> None:
         if self.closing:
-            raise ServiceUnavailableError(self.closing.rstrip(".") + ".")
+            raise ServiceEndedError(self.closing.rstrip(".") + ".")
 
     def _touch(self) -> None:
         self.version += 1
@@ -77,19 +92,35 @@ class Registry:
         """An agent with no rank gets the lowest free one, in the group with the fewest extras."""
         rank = about.rank
         if rank is None:
-            taken = self.agents if self._by_role else {*range(self._size), *self.workers}
+            taken = self.agents if self._by_role else {*self.launched, *self.workers}
             rank = next(r for r in itertools.count() if r not in taken and r not in self.agents)
         else:
             self._check_free(rank)
-        if rank < self._size:
-            group = -1 - rank if rank < 0 else rank // self._group_size
+        if rank < self._size or rank == self.term.rank:
+            group = self._group_of(rank)
         else:
             counts = collections.Counter(a.group for r, a in self.agents.items() if r >= self._size)
             group = min(range(self._groups), key=counts.__getitem__)
-        is_extra = rank >= (0 if self._by_role else self._size)
+        if self.term.is_successor:
+            is_extra = rank >= 0 and rank != self.term.rank
+        else:
+            is_extra = rank >= (0 if self._by_role else self._size)
+        dispatches = self.has_tensorflow and self._is_to_dispatch(rank, group)
         self._departed_at.pop(rank, None)
-        self.agents[rank] = AgentInfo(rank, group, about, seen_as, reached, is_extra, self.clock())
+        self.agents[rank] = AgentInfo(
+            rank, group, about, seen_as, reached, is_extra, self.clock(), dispatches
+        )
         return self.agents[rank]
+
+    def _group_of(self, rank: int) -> int:
+        return -1 - rank if rank < 0 else rank // self._group_size % self._groups
+
+    def _is_to_dispatch(self, rank: int, group: int) -> bool:
+        if self._by_role or self._by_trainers:
+            return rank < 0
+        if self.term.is_successor:
+            return rank in self.launched and rank == self._dispatching.setdefault(group, rank)
+        return rank == group * self._group_size
 
     def _check_free(self, rank: int) -> None:
         if rank in self.agents:
@@ -103,13 +134,13 @@ class Registry:
                 f"This service already has a rank {rank} (pid {first.pid} on {first.host}). "
                 "Give each job a config path of its own."
             )
-        if not (self._by_role or -self._groups * self._by_trainers <= rank < self._size):
+        if not (self._by_role or -self._groups * self._by_trainers <= rank < len(self.launched)):
             raise ConfigError(f"Rank {rank} is outside this service, which has {self._size} ranks.")
 
     def remove(self, agent: AgentInfo, state: str) -> None:
         del self.agents[agent.rank]
         self.set_state(agent.rank, state)
-        if self.runs_dispatcher(agent) and agent.group in self.dispatchers:
+        if agent.runs_dispatcher and agent.group in self.dispatchers:
             self.dispatchers[agent.group].state = state
         if agent.rank >= self._size and agent.rank in self.workers:
             self._departed_at[agent.rank] = self.clock()
@@ -128,11 +159,6 @@ class Registry:
             self.workers[rank].state = state
             self._touch()
 
-    def runs_dispatcher(self, agent: AgentInfo) -> bool:
-        if self._by_role or self._by_trainers:
-            return self.has_tensorflow and agent.rank < 0
-        return self.has_tensorflow and agent.rank == agent.group * self._group_size
-
     def is_in_trainer(self, agent: AgentInfo) -> bool:
         return self._by_trainers and agent.rank < 0
 
@@ -145,8 +171,9 @@ class Registry:
         self._touch()
 
     def is_complete(self, group: int) -> bool:
-        ranks = range(group * self._group_size, (group + 1) * self._group_size)
-        return group in self.dispatchers and all(rank in self.workers for rank in ranks)
+        """Whether the dispatcher is up, and the worker of each rank that the group still has."""
+        ranks = [rank for rank, agent in self.agents.items() if rank >= 0 and agent.group == group]
+        return bool(ranks) and group in self.dispatchers and self.workers.keys() >= set(ranks)
 
     def locality_of(self, agent: AgentInfo) -> Locality | None:
         """None until all ranks have registered."""
@@ -217,13 +244,17 @@ class Registry:
         """The workers that are up or restarting. A group that has lost its own borrows others'."""
         if group not in self._usable:
             workers = self.group(group)
-            if workers and not any(map(_may_serve, workers.values())):
+            has_had_any = workers or (self.term.is_successor and not self._by_trainers)
+            if has_had_any and not any(map(_may_serve, workers.values())):
                 workers = self.workers
             self._usable[group] = {r: w for r, w in sorted(workers.items()) if _may_serve(w)}
         return self._usable[group]
 
     def serving(self, group: int) -> list[WorkerInfo]:
         return [worker for worker in self.usable(group).values() if worker.state == "up"]
+
+    def leaving(self) -> list[WorkerInfo]:
+        return [worker for worker in self.workers.values() if worker.state == "leaving"]
 
     def last_failure_of_all(self) -> str | None:
         """What became of a worker, once none is left that could serve again."""
@@ -241,10 +272,11 @@ class Registry:
 
     def missing_ranks(self) -> list[int]:
         """The ranks that have no worker yet, or are not yet waiting for a trainer's dispatcher."""
+        awaited = [self.term.rank] if self.term.is_successor else range(self._size)
         if self._by_trainers:
             loaded = {rank for rank, agent in self.agents.items() if agent.is_loaded}
-            return [rank for rank in range(self._size) if rank not in loaded]
-        return [rank for rank in range(self._size) if rank not in self.workers]
+            return [rank for rank in awaited if rank not in loaded]
+        return [rank for rank in awaited if rank not in self.workers]
 
     def describe_missing(self) -> str:
         parts = [

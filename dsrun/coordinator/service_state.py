@@ -23,16 +23,20 @@ from dsrun.coordinator.dispatchers import RetiredWorkers
 from dsrun.coordinator.groups import Groups
 from dsrun.coordinator.rank_notes import RankNotes
 from dsrun.coordinator.registry import Clock, Registry
+from dsrun.coordinator.scaling.scaler import Scaler
 from dsrun.coordinator.sessions import Peer, Sessions
 from dsrun.coordinator.status import stats
 from dsrun.coordinator.streams.epochs import Epochs
 from dsrun.coordinator.streams.runner_calls import RunnerCalls
 from dsrun.coordinator.streams.sweeps import Sweeps
+from dsrun.coordinator.term import FIRST, Term
 from dsrun.coordinator.trainers import Trainers
 from dsrun.errors import DsrunError
 from dsrun.net import network
 from dsrun.net.authentication import NO_KEY
+from dsrun.net.calls import ServiceEndedError
 from dsrun.net.messages.agents import DISPATCHER, WORKER, IsAdmitted, Outcome
+from dsrun.net.messages.launch import Leading, Stopping
 from dsrun.net.messages.status import AdmitHosts, GetReport, GetStatus, Report, Shutdown, Status
 from dsrun.process.templates import LONGEST_IMPORT_S
 
@@ -59,30 +63,44 @@ class Coordinator:
         record: Record,
         *,
         has_tensorflow: bool,
+        term: Term = FIRST,
         clock: Clock = time.monotonic,
     ) -> None:
         self._config = config
         self._options = options
         self._path = path
+        self._term = term
+        self._published: list[str] = []  # The dispatchers' addresses in the config file.
         self._clock = clock
         self._started_at = clock()
         self._starting_s = 0.0  # Of the time since, what counts against the timeout.
         self._admissions = Admissions(options.allow, keyed=config.key != NO_KEY)
-        self.state = "starting"
+        self.state, self.service_id = "starting", config.service_id
         self.outcome: Outcome | None = None
         self.record = record
         self.changes = Changes()
         self.registry = registry = Registry(
-            config, clock, by_role=not path, has_tensorflow=has_tensorflow
+            config,
+            clock,
+            by_role=not path,
+            has_tensorflow=has_tensorflow,
+            term=term,
+            most_workers=options.most_workers,
         )
         self.retired = RetiredWorkers(registry)
         self.epochs = Epochs(registry, lambda: self.departures.review())
+        self._runners = RunnerCalls(self.epochs, registry)
         self.departures: Departures = Departures(
-            registry, self.epochs, self.retired, config.timeout, self.changes.fire
+            registry,
+            self.epochs,
+            self.retired,
+            self._runners.loaders,
+            config.timeout,
+            self.changes.fire,
         )
         self._trainers = Trainers(registry, config, lasting=options.work_dir is not None)
         self._agents = Agents(self, self._trainers.note_use)
-        self._runners = RunnerCalls(self.epochs, registry)
+        self.scaler = Scaler(options, registry, self.report)
         self._sweeps = Sweeps(self.epochs, clock)
         parts = self.epochs, self._runners, self._agents, self._trainers, self._sweeps
         handlers = [
@@ -135,6 +153,7 @@ class Coordinator:
         self.departures.review()
         self._sweeps.end_idle()
         if self.state == "ready":
+            self.scaler.tick()
             if (limit_s := self._options.idle_timeout_s) and self._trainers.are_gone(limit_s):
                 self.stop(Outcome(0, f"no trainer for {limit_s:g} s (--idle-timeout)"))
         elif self._path:  # A platform may take any time to start the workers.
@@ -178,7 +197,9 @@ class Coordinator:
             self.epochs,
             self._runners.caches,
         )
-        return stats.report(self.status(), self._trainers.stats(now), sources, now)
+        report = stats.report(self.status(), self._trainers.stats(now), sources, now)
+        report.wanted_workers = self.scaler.wanted
+        return report
 
     def _admit_hosts(self, peer: Peer, request: AdmitHosts) -> None:
         self._admissions.proved(*request.hosts)
@@ -188,6 +209,10 @@ class Coordinator:
         if self.outcome:
             return
         # Before any rank exits, since mpiexec may then kill this one.
+        if outcome.status == 1 and self.state == "starting" and self._term.is_successor:
+            return self.step_down(outcome)  # The launcher tries another rank.
+        if self._term.tell:
+            self._term.tell(Stopping())
         if self._path:
             ownership.withdraw(self._path, self._config.service_id)
             if self.state == "starting" and outcome.status == 1:
@@ -195,10 +220,18 @@ class Coordinator:
         self.outcome, self.state = outcome, "stopping"
         name = self._config.service_id
         self.registry.closing = f"The dsrun service {name} ends: {outcome.reason}"
+        self.sessions.farewell = ServiceEndedError(self.registry.closing.rstrip(".") + ".")
         if outcome.status != 1:
             event = logs.event("stopping", status=outcome.status)
             _log.info("stopping: %s", outcome.reason, extra=event)
         self.changes.fire()
+
+    def step_down(self, outcome: Outcome) -> None:
+        """Vanish as if this host were lost: the service goes on under another coordinator."""
+        if not self.outcome:
+            self.sessions.drop_all()
+            self.outcome, self.state = outcome, "stopping"
+            self.changes.fire()
 
     def note_progress(self, *, alters_orders: bool = True) -> None:
         """A server or an agent has come or gone. Waking all agents for each would be quadratic."""
@@ -206,6 +239,8 @@ class Coordinator:
             self._become_ready()
         elif self.state == "ready":
             self._update_record()
+            if self._term.is_successor and self._addresses() != self._published:
+                self._publish()
             if self._path and (failure := self.registry.last_failure_of_all()):
                 self.stop(Outcome(1, f"No worker is left. {failure}"))
         if alters_orders:
@@ -229,16 +264,33 @@ class Coordinator:
         except DsrunError as error:
             _log.warning("%s", error)
 
+    def _addresses(self) -> list[str]:
+        """One for each group. After a move, a group with no rank left has another's."""
+        known = {group: each.address for group, each in self.registry.dispatchers.items()}
+        if not known or self._config.dispatcher_side == "training":
+            return []
+        return [known.get(group, known[min(known)]) for group in range(self._config.dispatchers)]
+
+    def _publish(self) -> None:
+        self._published = self._addresses()
+        config = dataclasses.replace(self._config, dispatcher_addresses=self._published)
+        try:
+            if self._path:
+                ownership.publish(self._path, config)
+        except DsrunError as error:
+            if not self._term.is_successor:
+                raise
+            _log.warning("%s Only trainers that are connected can follow the coordinator.", error)
+        if self._term.tell:
+            self._term.tell(Leading(config.to_dict(), is_published=True))
+
     def _become_ready(self) -> None:
-        status = self.status()
-        addresses = [dispatcher.address for dispatcher in status.dispatchers]
-        config = dataclasses.replace(self._config, dispatcher_addresses=addresses)
+        status, addresses = self.status(), self._addresses()
         for address, group in self.record.workers.items():  # An old journal still names them.
             self.retired.add(address, group)
         self._update_record()
         try:
-            if self._path:
-                ownership.publish(self._path, config)
+            self._publish()
         except DsrunError as error:
             self.stop(Outcome(1, str(error)))
             return
@@ -248,12 +300,13 @@ class Coordinator:
         parts = [" ".join(addresses) or "waiting for the trainers' dispatchers"]
         parts = parts * self.registry.has_tensorflow + [f"{count} worker{'s' * (count != 1)}"]
         _log.info(
-            "ready in %.1f s: %s",
+            "%s in %.1f s: %s",
+            "took the service over" if self._term.is_successor else "ready",
             self._clock() - self._started_at,
             ", ".join(parts + [f"config {self._path}"] * bool(self._path)),
             extra=logs.event(
                 "ready",
-                service_id=config.service_id,
+                service_id=self._config.service_id,
                 addresses=addresses,
                 workers=[worker.address for worker in status.workers],
                 config=str(self._path or ""),

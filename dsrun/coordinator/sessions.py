@@ -60,6 +60,9 @@ class Sessions:
         self._key = key
         self._handlers = {kind.__name__: (kind, handler) for kind, handler in handlers}
         self._open: dict[asyncio.StreamWriter, asyncio.Task[Any]] = {}
+        self._signers: dict[asyncio.StreamWriter, Signer] = {}
+        # Left in each session at the end, as the answer to whatever its client asks next.
+        self.farewell: DsrunError | None = None
 
     async def serve(self, listener: socket.socket, until: Awaitable[object]) -> None:
         """Answer clients on `listener`, and at the end close it and every session."""
@@ -68,9 +71,15 @@ class Sessions:
                 await until
         finally:
             for writer in self._open:
+                if self.farewell and (signer := self._signers.get(writer)):
+                    writer.write(signer.pack(calls.error_answer(self.farewell)))
                 writer.close()
             if self._open:
                 await asyncio.wait(self._open.values(), timeout=1.0)
+
+    def drop_all(self) -> None:
+        for writer in self._open:
+            writer.transport.abort()
 
     async def _session(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.current_task()
@@ -85,6 +94,7 @@ class Sessions:
             network.tune(writer.get_extra_info("socket"), self._timeout_s)
             with self._as_stranger(peer.host, writer):
                 signer = await asyncio.wait_for(self._handshake(peer, reader, writer), _HANDSHAKE_S)
+            self._signers[writer] = signer
             while True:
                 # Reading on while a call runs is what notices a client that dies in a long poll.
                 header = await reader.readexactly(authentication.HEADER.size)
@@ -100,6 +110,7 @@ class Sessions:
             pass  # The client left, or the coordinator is ending.
         finally:
             writer.close()
+            self._signers.pop(writer, None)
             if call and not call.done():
                 call.cancel()
                 await asyncio.wait([call])

@@ -43,6 +43,7 @@ class Trainer:
         meter, rates = self.meter, self._window.rates(now)
         totals = {"epoch": meter.epoch, "elements": meter.elements, "fed_per_s": self.fed_per_s}
         stats = extend(self.info, TrainerStats, id=self.id, state="idle", **totals)
+        stats.bytes, stats.waiting_s = meter.bytes, round(meter.blocked_s or meter.waited_s, 3)
         if rates is None or not meter.elements:
             if self._window.is_stale(now):
                 stats.state = "silent"
@@ -120,5 +121,5 @@ class Trainers:
         trainer.note(heartbeat.meter, registry.clock())
         if heartbeat.version == registry.version:
             return None
-        workers = list(registry.usable(trainer.info.dispatcher).values())
+        workers = [*registry.usable(trainer.info.dispatcher).values(), *registry.leaving()]
         return WorkerUpdate(registry.version, workers, registry.summary())

@@ -24,7 +24,7 @@ ONE_HOST_TRANSPORTS = {
 RELAY, SHIM = "dsrun.launch.node.relay", "dsrun.launch.mpi.shim"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Start:
     """One process to start: a single rank, or one that starts a `group`, or an mpiexec."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 
+from dsrun.launch.elastic import discovery
 from dsrun.launch.hosts import reports
 from dsrun.launch.hosts.preflight import check_hosts
 from dsrun.launch.hosts.reports import HostReport
@@ -19,7 +20,8 @@ def examine(spec: LaunchSpec) -> list[HostReport]:
     mpi = None
     with contextlib.suppress(*([] if spec.needs_mpi else [NoMpiError])):
         mpi = find_mpi(environ)
-    names = [host.name for host in spec.hosts] or ["localhost"]
+    hosts = discovery.run_script(spec) if spec.discovery_script else spec.hosts
+    names = [host.name for host in hosts] or ["localhost"]
     found = reports.compare(
         check_hosts(spec, names, environ, probe_here=True), mpi, tensorflow=True
     )

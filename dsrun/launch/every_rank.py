@@ -23,7 +23,7 @@ def run_on_every_rank(spec: LaunchSpec, command: Sequence[str]) -> int:
         return 0
     output = Output(spec)
     with contextlib.closing(SignalPipe(*STOP_SIGNALS)) as signals:
-        ranks = RankGroup(layout, output, share_stdin=True)
+        ranks = RankGroup(layout, output)
         job = Launch(ranks, signals)
         try:
             job.wait_for_start(spec.start_timeout_s)

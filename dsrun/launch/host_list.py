@@ -21,7 +21,7 @@ _ENTRY = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_MAX_FILE_BYTES = 1 << 22
+MAX_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -32,25 +32,31 @@ class Host:
     slots: int = 1
 
 
-def parse_list(text: str) -> tuple[Host, ...]:
+def parse_list(text: str, slots: int = 1) -> tuple[Host, ...]:
     entries = [entry for entry in text.split(",") if entry.strip()]
-    return _not_empty(merged(_parse(entry, "-H") for entry in entries), "-H")
+    return _not_empty(merged(_parse(entry, "-H", slots) for entry in entries), "-H")
 
 
-def read_file(path: Path) -> tuple[Host, ...]:
+def read_file(path: Path, slots: int = 1) -> tuple[Host, ...]:
     try:
         with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"Can't read the hostfile {path}: {error.strerror}.") from None
-    if len(data) > _MAX_FILE_BYTES:
+    if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is too large to be a hostfile. Check the path.")
+    return _not_empty(merged(parse_lines(data, str(path), slots)), f"The hostfile {path}")
+
+
+def parse_lines(data: bytes, source: str, slots: int) -> list[Host]:
+    """`slots` is for the hosts that are given none."""
     # json's detector knows UTF-8, UTF-16 and UTF-32, with or without a byte-order mark.
     lines = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace")
     # Joining files leaves marks in the middle, and DOS tools leave Ctrl-Z at the end.
     entries = (re.sub("#.*|[\ufeff\x1a]", "", line).strip() for line in lines)
-    hosts = (_parse(entry, f"{path}, line {n}") for n, entry in enumerate(entries, 1) if entry)
-    return _not_empty(merged(hosts), f"The hostfile {path}")
+    return [
+        _parse(entry, f"{source}, line {n}", slots) for n, entry in enumerate(entries, 1) if entry
+    ]
 
 
 def merged(hosts: Iterable[Host]) -> tuple[Host, ...]:
@@ -71,12 +77,12 @@ def fill(hosts: Sequence[Host], ranks: int) -> tuple[Host, ...]:
     return tuple(used)
 
 
-def _parse(entry: str, place: str) -> Host:
+def _parse(entry: str, place: str, slots: int) -> Host:
     entry = entry.strip()
     match = _ENTRY.fullmatch(entry)
     if not match or not (match["name"] or _is_address(match["address"])):
         raise ConfigError(f"{place}: can't read {entry[:80]!r} as a host. {_FORMS}")
-    slots = int(match["slots"] or 1)
+    slots = int(match["slots"] or slots)
     if slots < 1:
         raise ConfigError(f"{place}: {entry!r} has no slots. Give it 1 or more, or leave it out.")
     return Host((match["user"] or "") + (match["name"] or match["address"]), slots)

@@ -31,7 +31,8 @@ _MIN_SILENCE_S = 5.0
 class LaunchPlan:
     """The processes that make up a job. `sites` is empty where every rank is on this host.
 
-    A service's rank that is silent for `silence_s` is lost. Other jobs have no such limit.
+    A service's host that hears nothing from here for `silence_s` ends its processes. Other jobs
+    have no such limit.
     """
 
     starts: Sequence[Start]
@@ -69,7 +70,7 @@ def lay_out_workers(spec: LaunchSpec, command: Sequence[str], timeout_s: float) 
     """Ranks of a service: they can do without MPI, and run under host supervisors."""
     environ = rank_environment(spec)
     mpi = _find_mpi(spec, environ)
-    silence_s = max(timeout_s, _MIN_SILENCE_S)
+    silence_s = max(timeout_s / 2, _MIN_SILENCE_S)
     if placed := _place(spec, mpi, environ, workers=True):
         return _across_hosts(spec, command, mpi, environ, placed, silence_s)
     environ = {**command_lines.ONE_HOST_TRANSPORTS, **environ}

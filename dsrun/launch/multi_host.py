@@ -15,6 +15,7 @@ from pathlib import Path
 from dsrun.launch import command_lines
 from dsrun.launch.command_lines import Start
 from dsrun.launch.hosts import host_probe, remote, remote_shell
+from dsrun.launch.hosts.reports import HostReport
 from dsrun.launch.hosts.sites import HERE, MpiNetwork, Site, interface_variables
 from dsrun.launch.mpi.installation import OPEN_MPI, Mpi
 from dsrun.launch.spec import LaunchSpec
@@ -54,6 +55,9 @@ def through_mpi(
         own.setdefault(site.label, {}).update(variables)
         supervisors.append(_on(site, command_lines.host_supervisor(sys.executable, site.ranks)))
     environ = {**(_TCP_TRANSPORTS if workers else {}), **environ}
+    # Intel's wheel has its network drivers here, and finds them only by this variable.
+    if any((drivers := Path(mpi.mpiexec).parents[1] / "lib" / "libfabric").glob("*-fi.so")):
+        environ.setdefault("FI_PROVIDER_PATH", str(drivers))
     routes = _routes(spec, environ, sites, own)
     slots = ",".join(f"{site.label}:{len(site.ranks)}" for site in sites)
     if mpi.flavour == OPEN_MPI:
@@ -64,7 +68,8 @@ def through_mpi(
         options = ["-hosts", slots, "-rmk", "user", "-genvnone"]
         options += ["-launcher", "ssh", "-launcher-exec", sys.executable]
         options += ["-localhost", meeting.address] if meeting else []
-        settings, prefix = {"HYDRA_LAUNCHER_EXTRA_ARGS": " ".join(_REMOTE)}, ""
+        names = "HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"  # And Intel's.
+        settings, prefix = dict.fromkeys(names, " ".join(_REMOTE)), ""
     plan = {remote.PLAN_VARIABLE: remote.encode_plan(routes, os.getcwd(), silence_s, prefix)}
     via = command_lines.SHIM if workers else command_lines.RELAY
     start = command_lines.through_mpi(spec, mpi, sys.executable, command, options, via=via)
@@ -122,6 +127,20 @@ def without_mpi(
     starts = [_on(site, argv(sys.executable, site.ranks, command)) for site in sites]
     plan = remote.encode_plan(_routes(spec, environ, sites, {}), os.getcwd(), silence_s)
     return starts, {**environ, remote.PLAN_VARIABLE: plan}
+
+
+def on_one_host(
+    spec: LaunchSpec,
+    report: HostReport,
+    rank: int,
+    argv: Sequence[str],
+    environ: Mapping[str, str],
+    silence_s: float,
+) -> tuple[Start, dict[str, str]]:
+    """For a host that is added to a running service."""
+    site = Site(report, report.name if report.login else HERE, range(rank, rank + 1))
+    plan = remote.encode_plan(_routes(spec, environ, [site], {}), os.getcwd(), silence_s)
+    return _on(site, argv), {**environ, remote.PLAN_VARIABLE: plan}
 
 
 def _on(site: Site, argv: Sequence[str]) -> Start:

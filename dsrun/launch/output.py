@@ -36,7 +36,14 @@ class Output:
         self._spec = spec
         self._on_record = on_record
         self._partial: dict[tuple[int, str], bytes] = defaultdict(bytes)
-        self._files = _create_files(spec.output_folder, spec.num_proc) if spec.output_folder else {}
+        self._files: dict[tuple[int, str], Path] = {}
+        for rank in range(spec.num_proc):
+            self.add_rank(rank)
+
+    def add_rank(self, rank: int) -> None:
+        """Makes its files, unless an earlier rank with that number has had them."""
+        if (folder := self._spec.output_folder) and (rank, "stdout") not in self._files:
+            self._files |= _create_files(folder, rank, self._spec.num_proc)
 
     @property
     def reader_left(self) -> bool:
@@ -103,14 +110,10 @@ class Output:
                 logs.LOGGER.warning("%s is incomplete from here on: %s", path, error.strerror)
 
 
-def _create_files(folder: Path, size: int) -> dict[tuple[int, str], Path]:
+def _create_files(folder: Path, rank: int, size: int) -> dict[tuple[int, str], Path]:
     """horovodrun's layout, with ranks padded so that they sort."""
     width = len(str(size - 1))
-    files = {
-        (rank, stream): folder / f"rank.{rank:0{width}}" / stream
-        for rank in range(size)
-        for stream in _DESCRIPTORS
-    }
+    files = {(rank, stream): folder / f"rank.{rank:0{width}}" / stream for stream in _DESCRIPTORS}
     try:
         for path in files.values():
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ import select
 import subprocess
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from dsrun.launch.command_lines import Start
@@ -37,9 +37,9 @@ class RankFailure:
 class RankGroup:
     """Starts the ranks. `failure` is the first one, not the cascade that follows it."""
 
-    def __init__(self, layout: LaunchPlan, output: Output, *, share_stdin: bool) -> None:
+    def __init__(self, layout: LaunchPlan, output: Output) -> None:
         self.failure: RankFailure | None = None
-        self._size = layout.size
+        self.size = layout.size
         self._hosts = {rank: site.report.name for site in layout.sites for rank in site.ranks}
         self._output = output
         self._started: set[int] = set()
@@ -48,17 +48,23 @@ class RankGroup:
         self._processes: list[tuple[Start, WatchedProcess]] = []
         self._pipes: dict[int, tuple[Start, Decoder]] = {}
         for start in layout.starts:
-            watched = WatchedProcess(
-                start.argv,
-                {**layout.environ, **start.variables},
-                stdin=None if share_stdin and 0 in self._ranks_of(start) else subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                # Ctrl-C must reach the launcher alone, which stops things in order.
-                start_new_session=True,
-            )
-            self._processes.append((start, watched))
-            self._pipes.update({pipe: (start, Decoder(start.rank)) for pipe in watched.pipes})
+            self._launch(start, layout.environ, self._input_of(start))
+
+    def _input_of(self, start: Start) -> int | None:
+        return None if 0 in self._ranks_of(start) else subprocess.DEVNULL
+
+    def _launch(self, start: Start, environ: Mapping[str, str], stdin: int | None) -> None:
+        watched = WatchedProcess(
+            start.argv,
+            {**environ, **start.variables},
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            # Ctrl-C must reach the launcher alone, which stops things in order.
+            start_new_session=True,
+        )
+        self._processes.append((start, watched))
+        self._pipes.update({pipe: (start, Decoder(start.rank)) for pipe in watched.pipes})
 
     @property
     def running(self) -> bool:
@@ -76,10 +82,10 @@ class RankGroup:
 
     @property
     def all_started(self) -> bool:
-        return len(self._started) >= self._size
+        return len(self._started) >= self.size
 
     def describe_start(self) -> str:
-        message = f"only {len(self._started)} of {self._size} ranks started"
+        message = f"only {len(self._started)} of {self.size} ranks started"
         late = {host: None for rank, host in self._hosts.items() if rank not in self._started}
         return self._with_notes(message + f"; the others are on {', '.join(late)}" * bool(late))
 
@@ -139,7 +145,7 @@ class RankGroup:
             self._ended.add(frame.rank)
             self._output.flush(frame.rank)
             if returncode := int(frame.payload):
-                message = f"{self._name(frame.rank)} {describe_exit(returncode)}"
+                message = f"{self.name(frame.rank)} {describe_exit(returncode)}"
                 self._fail([frame.rank], RankFailure(returncode, message))
         else:
             self._output.feed(frame.rank, frame.kind, frame.payload)
@@ -163,15 +169,15 @@ class RankGroup:
     def _start_name(self, start: Start) -> str:
         if start.group:
             return f"the session on {self._hosts.get(start.group[0], 'this host')}"
-        return "mpiexec" if start.rank is None else self._name(start.rank)
+        return "mpiexec" if start.rank is None else self.name(start.rank)
 
     def _ranks_of(self, start: Start) -> range:
         if start.rank is not None:
             return range(start.rank, start.rank + 1)
-        return start.group or range(self._size)
+        return start.group or range(self.size)
 
-    def _name(self, rank: int) -> str:
-        return f"rank {rank} on {self._hosts[rank]}" if self._hosts else f"rank {rank}"
+    def name(self, rank: int) -> str:
+        return f"rank {rank} on {self._hosts[rank]}" if rank in self._hosts else f"rank {rank}"
 
     def _with_notes(self, message: str) -> str:
         return "\n".join([message + (":" if self._notes else ""), *self._notes])

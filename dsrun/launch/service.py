@@ -1,7 +1,7 @@
 """`dsrun -np N compute`: runs a service's ranks and, once they are ready, the user's command.
 
 Teardown goes from the readers to the source: the command, then the ranks, then the config file
-if rank 0 had no chance to remove it. So a trainer that is told to stop never sees its data vanish.
+if no rank could remove it. So a trainer that is told to stop never sees its data vanish.
 """
 
 from __future__ import annotations
@@ -22,11 +22,15 @@ from dsrun.config.placement import Placement
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import DsrunError
 from dsrun.launch.command import Command, added_variables
+from dsrun.launch.elastic import discovery
+from dsrun.launch.elastic.fleet import Fleet
 from dsrun.launch.job import Launch
 from dsrun.launch.layout import LaunchPlan, announce, lay_out_this_rank, lay_out_workers
 from dsrun.launch.output import Output, Record
-from dsrun.launch.service_ranks import LossRecords, ServiceRanks
+from dsrun.launch.service_ranks import LossRecords
 from dsrun.launch.spec import LaunchSpec
+from dsrun.launch.steered_ranks import SteeredRanks
+from dsrun.launch.succession import Succession
 from dsrun.logs import LOGGER
 from dsrun.process.signals import STOP_SIGNALS, SignalPipe
 from dsrun.process.templates import LONGEST_IMPORT_S
@@ -46,6 +50,7 @@ class ServiceSpec:
     command: Sequence[str] = ()
     place: Placement | None = None
     offload: bool = False
+    dispatchers: int = 1
 
 
 def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
@@ -57,13 +62,10 @@ def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
         return _run(spec, service, layout, events)
     ownership.check_target(service.config)
     if spec.dry_run:
-        return _run(
-            spec, service, lay_out_workers(spec, service.rank_command, service.timeout_s), events
-        )
+        return _launch(spec, service, events)
     failed_start.clear(service.config)
     try:
-        layout = lay_out_workers(spec, service.rank_command, service.timeout_s)
-        status = _run(spec, service, layout, events)
+        status = _launch(spec, service, events)
     except DsrunError as error:
         if not events.service_id:
             failed_start.record(service.config, str(error))
@@ -71,6 +73,14 @@ def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
     if status == 1 and not events.service_id:  # Rank 0 has done this, if it could.
         failed_start.record(service.config, "Its ranks ended before it was ready. See its log.")
     return status
+
+
+def _launch(spec: LaunchSpec, service: ServiceSpec, events: _ServiceEvents) -> int:
+    if spec.discovery_script:
+        spec = discovery.first_hosts(spec, service.dispatchers)
+    return _run(
+        spec, service, lay_out_workers(spec, service.rank_command, service.timeout_s), events
+    )
 
 
 def _run(spec: LaunchSpec, service: ServiceSpec, layout: LaunchPlan, events: _ServiceEvents) -> int:
@@ -84,13 +94,17 @@ def _run(spec: LaunchSpec, service: ServiceSpec, layout: LaunchPlan, events: _Se
 
     logs.stop_blocking()
     output = Output(spec, events.take)
-    with contextlib.closing(SignalPipe(*STOP_SIGNALS)) as signals:
-        ranks = ServiceRanks(layout, output, leader=0, reports=events.losses)
+    with contextlib.closing(SignalPipe(*STOP_SIGNALS)) as signals, contextlib.ExitStack() as stack:
+        events.ranks = ranks = SteeredRanks(layout, output, events.losses)
+        Succession(ranks, service.config, service.timeout_s, is_elastic=spec.is_elastic)
         job = Launch(ranks, signals)
         try:
             _wait_until_ready(job, events, spec.start_timeout_s, service.timeout_s)
             if events.service_id:
                 ranks.mark_ready()
+                if spec.is_elastic:
+                    fleet = Fleet(spec, layout, ranks, service.rank_command, service.dispatchers)
+                    stack.callback(fleet.close)
             if layout.sites and service.command:
                 _wait_for_file(job, service, layout.sites[0].report.name)
             return _serve(job, events, service)
@@ -108,6 +122,7 @@ class _ServiceEvents:
         self.has_registered = self.error_shown = False
         self.ending = False
         self.losses = LossRecords()
+        self.ranks: SteeredRanks | None = None
 
     def take(self, rank: int, record: Record) -> bool:
         event = record.get("event")
@@ -123,9 +138,11 @@ class _ServiceEvents:
         if not self.service_id:
             self.error_shown |= record["level"] in ("ERROR", "CRITICAL")
         elif event == "failed":
-            self.error_shown |= rank == 0
-            if rank:
-                # Logged with the rank's loss, unless it only follows from the loss of rank 0.
+            assert self.ranks
+            if rank == self.ranks.leader and not self.ranks.is_replaceable(1):
+                self.error_shown = True
+            else:
+                # Logged with the rank's loss, unless it only follows from that of the service.
                 self.losses.last_words[rank] = record["message"]
                 return False
         return True

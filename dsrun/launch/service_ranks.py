@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import subprocess
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from dsrun.launch.layout import LaunchPlan
 from dsrun.launch.node.frames import Frame
 from dsrun.launch.output import Output
 from dsrun.launch.rank_group import RankFailure, RankGroup
+from dsrun.net import messages
+from dsrun.net.messages.launch import KillRank
 from dsrun.process.signals import HEARTBEAT_S, STOP_RANKS, STOP_SIGNALS, SignalPipe, describe_exit
 
 # Nobody waits for the last output of a rank that has missed this many heartbeats.
@@ -21,10 +24,12 @@ _QUIET_HEARTBEATS = 3
 _HOLD_HEARTBEATS = 2
 # An mpiexec that outlasts the start of a service by this much is taken to hang.
 _MPIEXEC_HEARTBEATS = 2
+# A host that is cut off must have ended its coordinator before another one is started.
+_FENCE_S = 2.0
 
 
 @dataclass(frozen=True)
-class _Loss:
+class Loss:
     """Ranks that were lost together and have yet to be reported."""
 
     ranks: frozenset[int]
@@ -49,21 +54,24 @@ class ServiceRanks(RankGroup):
     def __init__(
         self, layout: LaunchPlan, output: Output, *, leader: int | None, reports: LossRecords
     ) -> None:
-        super().__init__(layout, output, share_stdin=False)
+        super().__init__(layout, output)
         self._serving = False
         self._reports = reports
         self._leader = leader
-        self._silence_s = layout.silence_s
+        self._silence_s = layout.silence_s + _FENCE_S
         self._places: dict[int, Start] = {}
         self._heard: dict[int, int] = {}
-        self._losses: list[_Loss] = []
+        self._losses: list[Loss] = []
         self._heartbeat = self._ready_at = 0
         self._next_heartbeat = 0.0
         self._stopping = self._one_ended_well = False
 
+    def _input_of(self, start: Start) -> int | None:
+        return subprocess.PIPE if start.group else subprocess.DEVNULL
+
     @property
     def finished(self) -> bool:
-        return self._leader in self._ended or len(self._ended) >= self._size or not self.running
+        return self._leader in self._ended or len(self._ended) >= self.size or not self.running
 
     @property
     def worth_waiting_for(self) -> bool:
@@ -109,16 +117,27 @@ class ServiceRanks(RankGroup):
             if not (start.is_mpiexec and self._serving):
                 super()._take(frame, start)
             return
+        if self._places.setdefault(frame.rank, start) is not start and self._serving:
+            return  # From a lost host, whose rank's number has been given out again.
         self._places[frame.rank] = start
         if frame.kind == "heartbeat":
             self._heard[frame.rank] = self._heartbeat
+        elif frame.kind == "report":
+            self._take_report(frame.rank, frame.payload)
         elif frame.kind == "gone":
             code = int(frame.payload)
-            message = f"the relay of {self._name(frame.rank)} {describe_exit(code)}"
+            message = f"the relay of {self.name(frame.rank)} {describe_exit(code)}"
             self._write_off({frame.rank}, RankFailure(min(code, -1), message))
         elif not (frame.kind == "exit" and frame.rank in self._ended):
-            self._one_ended_well |= frame.kind == "exit" and not int(frame.payload)
+            if frame.kind == "exit" and not int(frame.payload):
+                self._note_clean_end(frame.rank)
             super()._take(frame, start)
+
+    def _note_clean_end(self, rank: int) -> None:
+        self._one_ended_well = True
+
+    def _take_report(self, rank: int, piece: bytes) -> None:
+        """Only ranks that can be steered have anything to report."""
 
     def _check_accounted_for(self, start: Start, returncode: int) -> None:
         if not self._serving:
@@ -134,11 +153,11 @@ class ServiceRanks(RankGroup):
         # A joiner that was asked to leave is no reason for the others to.
         if self._leader is None and failure.returncode - 128 in STOP_SIGNALS:
             return
-        self._losses.append(loss := _Loss(frozenset(ranks), failure, self._heartbeat))
+        self._losses.append(loss := Loss(frozenset(ranks), failure, self._heartbeat))
         if not self._serving or self._is_fatal(loss):
             super()._fail(ranks, failure)
 
-    def _is_fatal(self, loss: _Loss) -> bool:
+    def _is_fatal(self, loss: Loss) -> bool:
         if self._leader is None:
             return self.finished and not self._one_ended_well
         return self._leader in loss.ranks
@@ -163,6 +182,8 @@ class ServiceRanks(RankGroup):
                 self._write_off(quiet & here, RankFailure(-1, f"{self._names(quiet & here)} {how}"))
                 if here <= self._ended:
                     watched.release()
+                for rank in quiet & here:  # Or it might wake up, and serve.
+                    watched.write(messages.encode(KillRank(rank)) + b"\n")
 
     def _report_losses(self) -> None:
         while self._losses and self._heartbeat - self._losses[0].heartbeat >= _HOLD_HEARTBEATS:
@@ -189,5 +210,5 @@ class ServiceRanks(RankGroup):
 
     def _names(self, ranks: set[int]) -> str:
         *others, last = sorted(ranks)
-        name = self._name(last)
+        name = self.name(last)
         return f"ranks {', '.join(map(str, others))} and{name[4:]}" if others else name

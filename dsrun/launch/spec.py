@@ -11,6 +11,8 @@ from dsrun.errors import ConfigError
 from dsrun.launch.host_list import Host
 
 _MOST_RANKS = 1_000_000  # More than any cluster runs, so that a slip can't fill the memory.
+_MOST_DISCOVERED = 1024  # Where a script gives the hosts, and there is no --max-np.
+_COOLDOWN_S = 10.0, 600.0
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class LaunchSpec:
     timestamps: bool = False
     verbose: bool = False
     dry_run: bool = False
+    min_np: int | None = None
+    max_np: int | None = None
+    discovery_script: Path | None = None
+    slots_per_host: int = 1
+    cooldown_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         if self.num_proc < 1:
@@ -53,6 +60,42 @@ class LaunchSpec:
             )
         if self.log_format not in ("text", "json"):
             raise ConfigError(f"--log-format must be text or json, got {self.log_format!r}")
+        self._check_elastic()
+
+    def _check_elastic(self) -> None:
+        for flag, count in ("--min-np", self.min_np), ("--max-np", self.max_np):
+            if count is not None and not 0 < count <= _MOST_RANKS:
+                raise ConfigError(f"{flag} must be from 1 to {_MOST_RANKS}, got {count}")
+        if self.min_np and self.max_np and self.min_np > self.max_np:
+            raise ConfigError(f"--min-np ({self.min_np}) must be at most --max-np ({self.max_np})")
+        if self.num_proc < self.least:
+            raise ConfigError(f"-np ({self.num_proc}) must be at least --min-np ({self.min_np})")
+        if self.max_np and self.num_proc > self.max_np:
+            raise ConfigError(f"-np ({self.num_proc}) must be at most --max-np ({self.max_np})")
+        if not 0 < self.cooldown_s[0] <= self.cooldown_s[1] < math.inf:
+            raise ConfigError(
+                "--blacklist-cooldown-range takes two positive numbers of seconds, the lower "
+                "first, got {:g} {:g}".format(*self.cooldown_s)
+            )
+
+    @property
+    def is_elastic(self) -> bool:
+        return bool(self.min_np or self.max_np or self.discovery_script or self.cooldown_range)
+
+    @property
+    def least(self) -> int:
+        return self.min_np or self.num_proc
+
+    @property
+    def most(self) -> int:
+        if self.discovery_script:
+            return self.max_np or max(_MOST_DISCOVERED, self.num_proc)
+        slots = sum(host.slots for host in self.hosts) or self.max_np or self.num_proc
+        return min(slots, self.max_np or slots)
+
+    @property
+    def cooldown_s(self) -> tuple[float, float]:
+        return self.cooldown_range or _COOLDOWN_S
 
     @property
     def needs_mpi(self) -> bool:
@@ -62,6 +105,10 @@ class LaunchSpec:
         """The options that shape the job, under their command-line names."""
         optional = {
             "hosts": ",".join(f"{host.name}:{host.slots}" for host in self.hosts),
+            "min-np": self.min_np,
+            "max-np": self.max_np,
+            "host-discovery-script": self.discovery_script and str(self.discovery_script),
+            "blacklist-cooldown-range": list(self.cooldown_range or ()),
             "ssh-port": self.ssh_port,
             "ssh-identity-file": self.ssh_identity_file and str(self.ssh_identity_file),
             "network-interface": ",".join(self.interfaces),

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import select
 import socket
 import threading
 import time
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from dsrun import errors
@@ -18,7 +20,14 @@ from dsrun.net.inheritance import closed_on_fork
 from dsrun.net.messages import Answer, Call, Reply
 from dsrun.net.messages.status import AdmitHosts
 
-_ERRORS = (errors.ConfigError, errors.PipelineError, errors.ServiceUnavailableError)
+
+class ServiceEndedError(ServiceUnavailableError):
+    """The coordinator itself says that the service ends, so no other will take its place."""
+
+
+_ERRORS = (errors.ConfigError, errors.PipelineError, ServiceEndedError, ServiceUnavailableError)
+_OVERDUE_S = 1.0
+_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 # For each service's key, the address that answered last, which is tried first.
 _answered: BoundedDict[bytes, tuple[str, int]] = BoundedDict(1000)
 
@@ -34,6 +43,8 @@ class Service(Protocol):
     def timeout(self) -> float: ...
     @property
     def service_id(self) -> str: ...
+    @property
+    def may_move(self) -> bool: ...
 
 
 class Connection:
@@ -43,7 +54,13 @@ class Connection:
     every later call raises.
     """
 
-    def __init__(self, service: Service, connect_timeout_s: float | None = None) -> None:
+    def __init__(
+        self,
+        service: Service,
+        connect_timeout_s: float | None = None,
+        elsewhere: Sequence[tuple[str, int]] = (),
+    ) -> None:
+        """`elsewhere` is where a coordinator that has moved may be."""
         self._service = service
         self._turn = threading.Lock()
         self._ended: str | None = None
@@ -51,7 +68,9 @@ class Connection:
         self._where = ", ".join(network.joined(*address) for address in addresses) or "no address"
         if not addresses:
             raise self.unavailable("the config lists none")
-        addresses.sort(key=lambda address: address != _answered.get(service.key))
+        latest = _answered.get(service.key)
+        first = [latest] if latest and (service.may_move or latest in addresses) else []
+        addresses = list(dict.fromkeys([*first, *addresses, *elsewhere]))
         timeout_s = connect_timeout_s or service.timeout
         try:
             address, opened = network.first_that_works(
@@ -60,18 +79,24 @@ class Connection:
         except (OSError, UnicodeError) as error:
             raise self.unavailable(network.describe(error, timeout_s)) from error
         self._socket, self._signer = opened
-        _answered[service.key], self._where = address, network.joined(*address)
+        self.address = _answered[service.key] = address
+        self._where = network.joined(*address)
+        _connections.add(self)
         if not network.is_loopback(self._socket.getpeername()[0]):
             # This host may reach the workers over other networks than this one.
             self.call(AdmitHosts([host for _, host in network.all_addresses()]))
 
-    def call(self, request: Call[Reply]) -> Reply:
-        """Raises the handler's DsrunError, or ServiceUnavailableError if the session breaks."""
-        return reply_of(request, self.exchange(request))
+    def call(self, request: Call[Reply], meanwhile: Callable[[], None] | None = None) -> Reply:
+        """Raises the handler's DsrunError, or ServiceUnavailableError if the session breaks.
 
-    def exchange(self, request: Call[Reply]) -> Answer:
+        `meanwhile` is called about once a second while the reply is overdue.
+        """
+        return reply_of(request, self.exchange(request, meanwhile))
+
+    def exchange(self, request: Call[Reply], meanwhile: Callable[[], None] | None = None) -> Answer:
         """Like `call`, but a handler's error stays in the answer."""
-        timeout_s = self._service.timeout + getattr(request, "wait_s", 0.0)
+        wait_s = getattr(request, "wait_s", 0.0)
+        timeout_s = self._service.timeout + wait_s
         with self._turn:
             if self._ended:
                 raise self.unavailable(self._ended)
@@ -79,6 +104,8 @@ class Connection:
             try:
                 self._socket.settimeout(timeout_s)
                 self._socket.sendall(packed, socket.MSG_NOSIGNAL)
+                while meanwhile and self._is_silent(wait_s + _OVERDUE_S, deadline):
+                    meanwhile()
                 header = network.receive(self._socket, authentication.HEADER.size, deadline)
                 body = network.receive(self._socket, authentication.body_length(header), deadline)
                 return messages.one_of(self._signer.unpack(header, body), Answer)
@@ -92,18 +119,24 @@ class Connection:
                 if self._ended:
                     self._socket.close()
 
+    def _is_silent(self, for_s: float, deadline: float) -> bool:
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return time.monotonic() + for_s < deadline and not poll.poll(for_s * 1000)
+
     def wait_closed(self, timeout_s: float) -> bool:
         """Wait for the coordinator to end the session, and say whether it did."""
         with self._turn:
+            deadline = time.monotonic() + timeout_s
             try:
-                network.receive(self._socket, 1, time.monotonic() + timeout_s)
+                while True:
+                    network.receive(self._socket, 1, deadline)
             except OSError as error:
                 return not isinstance(error, socket.timeout)
-            return False
 
-    def close(self) -> None:
+    def close(self, cause: str = "this connection was closed") -> None:
         """End the session. A call that another thread is waiting in raises."""
-        self._end("this connection was closed")
+        self._end(cause)
         # Under a running call the descriptor must stay, or its number could be reused.
         if self._turn.acquire(blocking=False):
             self._socket.close()
@@ -127,6 +160,17 @@ class Connection:
             f"{name} at {self._where} does not answer: {cause}. "
             "See its log, and start it again with `dsrun compute` if it has ended."
         )
+
+
+def abandon(key: bytes, address: tuple[str, int] | None = None) -> None:
+    """End this process's sessions with a coordinator that was replaced, and may never answer."""
+    for connection in _connections.copy():
+        if connection._service.key == key and address in (None, connection.address):
+            connection.close("its coordinator has moved")
+
+
+def has_answered(service: Service) -> bool:
+    return service.key in _answered
 
 
 def error_answer(error: DsrunError) -> Answer:

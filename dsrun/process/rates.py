@@ -16,6 +16,11 @@ _STALE_S = 5.0
 Totals = Mapping[str, float]
 
 
+def window_s(elements_per_s: float) -> float:
+    """How far back the figures reach for a stream of this rate."""
+    return _LONG_WINDOW_S if elements_per_s * _LONG_WINDOW_S < _FEW_ELEMENTS else WINDOW_S
+
+
 class RateWindow:
     """The recent samples of some totals."""
 
@@ -32,6 +37,10 @@ class RateWindow:
         samples.append((now, totals))
         while len(samples) > 2 and now - samples[1][0] >= _LONG_WINDOW_S:
             samples.popleft()
+
+    @property
+    def latest(self) -> Totals:
+        return self._samples[-1][1] if self._samples else {}
 
     def is_stale(self, now: float) -> bool:
         return bool(self._samples) and now - self._samples[-1][0] > _STALE_S

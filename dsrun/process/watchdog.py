@@ -1,16 +1,19 @@
-"""The watchdog: `python -m dsrun.process.watchdog FD[:SECONDS] COMMAND...` runs a command.
+"""The watchdog: `python -m dsrun.process.watchdog FD[:SECONDS[:input]] COMMAND...` runs a command.
 
 FD is a pipe from the launcher. Each byte on it is a signal to pass on. When it closes, as it
 does even after `kill -9` of the launcher, the command and all its descendants are ended. With
-SECONDS, so they are after that long without a byte: a link that goes down closes nothing.
+SECONDS, so they are after that long without a byte: a link that goes down closes nothing. With
+`input`, bytes that have the TEXT bit are ASCII for the command's standard input.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import select
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -18,14 +21,17 @@ from collections.abc import Sequence
 from dsrun.process.signals import HEARTBEAT_S, STOP_SIGNALS, SignalPipe, exit_status
 from dsrun.process.tree import ProcessTree, explain_start_failure
 
+TEXT = 0x80
 _CHILD_GRACE_S = 4.0
 
 
-def watch(lifeline: int, argv: Sequence[str], silence_s: float = math.inf) -> int:
+def watch(
+    lifeline: int, argv: Sequence[str], silence_s: float = math.inf, has_input: bool = False
+) -> int:
     os.set_inheritable(lifeline, False)
     signals = SignalPipe(*STOP_SIGNALS)
     try:
-        tree = ProcessTree(argv)
+        tree = ProcessTree(argv, stdin=subprocess.PIPE if has_input else None, bufsize=0)
     except OSError as error:
         message, status = explain_start_failure(argv[0], error)
         sys.stderr.write(message)
@@ -41,16 +47,26 @@ def watch(lifeline: int, argv: Sequence[str], silence_s: float = math.inf) -> in
         readable = select.select([lifeline, signals.fileno()], [], [], HEARTBEAT_S)[0]
         signals.take()
         if lifeline in readable:
-            numbers = os.read(lifeline, 64)
-            silent_s = 0.0 if numbers else math.inf
-            for number in numbers:
-                tree.signal_child(number)
+            data = os.read(lifeline, select.PIPE_BUF)
+            silent_s = 0.0 if data else math.inf
+            _pass_on(data, tree)
         elif not readable:
             silent_s += HEARTBEAT_S
         if silent_s >= silence_s:
             _let_child_end(tree, signals)
             break
     return exit_status(tree.end())
+
+
+def _pass_on(data: bytes, tree: ProcessTree) -> None:
+    if pipe := tree.child.stdin:
+        with contextlib.suppress(BrokenPipeError):
+            pipe.write(bytes(byte ^ TEXT for byte in data if byte & TEXT))
+        if not data:  # After mere silence it stays open, by which the command tells the two apart.
+            pipe.close()
+    for number in data:
+        if not number & TEXT:
+            tree.signal_child(number)
 
 
 def _let_child_end(tree: ProcessTree, signals: SignalPipe) -> None:
@@ -66,5 +82,5 @@ def _let_child_end(tree: ProcessTree, signals: SignalPipe) -> None:
 
 
 if __name__ == "__main__":
-    descriptor, _, seconds = sys.argv[1].partition(":")
-    sys.exit(watch(int(descriptor), sys.argv[2:], float(seconds or "inf")))
+    descriptor, seconds, has_input, *_ = f"{sys.argv[1]}::".split(":")
+    sys.exit(watch(int(descriptor), sys.argv[2:], float(seconds or "inf"), bool(has_input)))

@@ -40,10 +40,17 @@ class WatchedProcess:
             with contextlib.suppress(BrokenPipeError):
                 self._lifeline.write(bytes([number]))
 
+    def write(self, data: bytes) -> None:
+        """To its standard input, if that is a pipe."""
+        if pipe := self.process.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                while data:
+                    data = data[os.write(pipe.fileno(), data) :]
+
     def release(self) -> None:
         """Have the watchdog end the whole process tree, which takes it ten seconds at most."""
         self._lifeline.close()
 
     def close(self) -> None:
-        for pipe in (self._lifeline, *self._outputs):
+        for pipe in filter(None, (self._lifeline, self.process.stdin, *self._outputs)):
             pipe.close()

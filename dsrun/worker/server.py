@@ -70,6 +70,7 @@ class Worker:
         self._coordinator = Connection(self._setup.config)
         self._lock = threading.Lock()
         self._runners: set[RunnerProcess] = set()
+        self._loaders: set[RunnerProcess] = set()
         self._jobs: dict[str, _Job] = {}
         self._returncodes: BoundedDict[str, int] = BoundedDict(1000)  # Of loaders' dead runners.
         self._blobs = BlobStore(self._setup.config.service_id)
@@ -162,11 +163,13 @@ class Worker:
         preload = None if self._setup.config.key == NO_KEY else opening.preload
         kind = runner_process.loader_kind(opening.template, preload)
         runner = self._fork_for_one(kind, opening.name)
+        self._loaders.add(runner)
         try:
             channel.send(RunnerStarted(self._returncodes.pop(opening.previous, None)))
             runner.serve(channel)
         finally:
             runner.dismiss()
+            self._loaders.remove(runner)
 
     def _check_files(self, opening: OpenFileCheck, channel: Channel) -> None:
         if opening.has_urls:
@@ -248,7 +251,9 @@ class Worker:
             tasks = [task for own in held.values() for task in own]
             caches = [cache for runner in held for cache in runner.caches]
             ended = self._coordinator.call(
-                WorkerHeartbeat(self._setup.incarnation, jobs, tasks, self._totals, caches)
+                WorkerHeartbeat(
+                    self._setup.incarnation, jobs, tasks, self._totals, caches, len(self._loaders)
+                )
             )
             for runner, own in held.items():
                 own.intersection_update(ended.tasks)

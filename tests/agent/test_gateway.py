@@ -58,6 +58,20 @@ def test_grpc_is_relayed_both_ways_until_one_side_ends(gateway, server, monkeypa
         assert client.makefile("rb").read() == b"answer"
 
 
+def test_the_programs_default_timeout_does_not_end_a_relay(gateway, server):
+    socket.setdefaulttimeout(0.01)
+    try:
+        with knock(gateway, b"PRI") as client, server.accept()[0] as inner:
+            inner.settimeout(0.3)
+            assert inner.recv(3) == b"PRI"
+            with pytest.raises(socket.timeout):
+                inner.recv(1)
+            inner.sendall(b"!")
+            assert client.recv(1) == b"!"
+    finally:
+        socket.setdefaulttimeout(None)
+
+
 @pytest.mark.parametrize("request_byte", [routes.GRPC, routes.CHANNEL, routes.PROBE])
 def test_a_stranger_gets_nothing(gateway, server, caplog, request_byte):
     with knock(gateway, request_byte, STRANGER) as client:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,12 +13,15 @@ import tensorflow as tf
 
 import dsrun
 from dsrun.process.templates import TEMPLATES
+from tests.launch.test_elastic import script
 from tests.support import is_running, running_service, wait_until
 from tests.support.faults import TIMEOUT_S, agent_of, dispatcher, kill_everything, replaced, worker
 from tests.support.jobs import ROOT
 from tests.support.processes import all_of, fork_server, runners_of
 
 RANKS = 3
+# Names of this machine stand in for hosts. Each has a host supervisor of its own.
+HOSTS = ["localhost:3", "localhost:2 127.0.0.2", "127.0.0.2:3"]
 WEIGHTS = {
     "kill_a_worker": 30,
     "kill_all_workers": 8,
@@ -30,6 +34,9 @@ WEIGHTS = {
     "cut_the_journal_short": 3,
     "kill_a_host": 6,
     "freeze_a_host": 3,
+    "kill_the_coordinators_host": 5,
+    "freeze_the_coordinators_host": 3,
+    "change_the_hosts": 5,
     "kill_the_service": 6,
     "pause_a_trainer": 6,
     "kill_a_third_trainer": 3,
@@ -50,13 +57,33 @@ class Faults:
         # A killed service can't remove its temporary files.
         env = {**os.environ, "TMPDIR": str(self._folder)}
         (self._folder / "compute.json").unlink(missing_ok=True)
-        starting = running_service(self._folder, RANKS, *options, env=env)
+        self._hosts = HOSTS[0]
+        elastic = "--host-discovery-script", self._list_hosts(), "--max-np", RANKS
+        elastic += "--blacklist-cooldown-range", 1, 2
+        starting = running_service(self._folder, RANKS, *options, launch_args=elastic, env=env)
         self.service = self._stack.enter_context(starting)
 
     def is_healed(self):
         self.processes.update(self.service.processes())
         status = self.service.status()
-        return {s["state"] for s in status["workers"] + status["dispatchers"]} <= {"up", "lost"}
+        states = [server["state"] for server in status["workers"] + status["dispatchers"]]
+        return states.count("up") == RANKS + 1 and set(states) <= {"up", "lost", "left"}
+
+    def _list_hosts(self):
+        return script(self._folder, f"printf '%s\\n' {self._hosts}")
+
+    def change_the_hosts(self):
+        before = self.service.log().count("draining")
+        self._hosts = self._random.choice([hosts for hosts in HOSTS if hosts != self._hosts])
+        self._list_hosts()
+        wait_until(lambda: self.service.log().count("draining") > before, 90, self.service.log)
+        # The coordinator's rank may be among them, and then all workers start again.
+        ranks = re.findall(r"draining rank\(s\) ([\d, ]+) on", self.service.log())[-1].split(", ")
+        wait_until(
+            lambda: not set(map(int, ranks)) & {w["rank"] for w in self._workers()},
+            90,
+            self.service.log,
+        )
 
     def _workers(self):
         return [entry for entry in self.service.status()["workers"] if entry["state"] == "up"]
@@ -113,23 +140,27 @@ class Faults:
         for entry in workers:
             replaced(self.service, entry, 3 * TIMEOUT_S)
 
-    def _lose_a_host(self, *numbers):
-        """A rank's processes stand in for a host. Once only rank 0 is left, all start again."""
-        others = [entry for entry in self._workers() if entry["rank"]]
-        if not others:
-            self.kill_the_service()
-            others = [entry for entry in self._workers() if entry["rank"]]
-        victim = self._random.choice(others)
-        processes = [agent_of(victim), *all_of(victim)]
+    def _lose_a_host(self, *numbers, leads=False):
+        """A rank's processes stand in for a host. A frozen one wakes up once it is given up."""
+        leader, before = dispatcher(self.service), self.service.log().count("took the service over")
+        victim = self._random.choice(
+            [w for w in self._workers() if (w["agent_pid"] == leader["agent_pid"]) == leads]
+        )
+        processes = [agent_of(victim), *all_of(victim), *[psutil.Process(leader["pid"])] * leads]
 
         def send(number):
             for process in processes:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.send_signal(number)
 
+        def is_given_up():
+            if leads:
+                return self.service.log().count("took the service over") > before
+            return worker(self.service, victim["rank"])["state"] == "lost"
+
         for number in numbers:
             send(number)
-        wait_until(lambda: worker(self.service, victim["rank"])["state"] == "lost", TIMEOUT_S)
+        wait_until(is_given_up, 2 * TIMEOUT_S, self.service.log)
         send(signal.SIGCONT)
         wait_until(lambda: not any(map(is_running, processes)), 2 * TIMEOUT_S)
 
@@ -138,6 +169,12 @@ class Faults:
 
     def freeze_a_host(self):
         self._lose_a_host(signal.SIGSTOP)
+
+    def kill_the_coordinators_host(self):
+        self._lose_a_host(signal.SIGSTOP, signal.SIGKILL, leads=True)
+
+    def freeze_the_coordinators_host(self):
+        self._lose_a_host(signal.SIGSTOP, leads=True)
 
     def kill_the_service(self):
         kill_everything(self.service)

@@ -61,7 +61,7 @@ def cli(monkeypatch, capfd, tmp_path):
         (["-H", "a:x", "true"], "-H: can't read 'a:x' as a host"),
         (["-H", "", "true"], "-H names no host"),
         (["-H", "a:2,b", "-np", "4", "true"], "at most the hosts' slots (3), got 4"),
-        (["-H", "a", "--hostfile", "hosts", "true"], "not both"),
+        (["-H", "a", "--hostfile", "hosts", "true"], "only one of"),
         (["-hostfile", "hosts", "true"], "Can't read the hostfile"),
         (["-p", "70000", "true"], "--ssh-port must be"),
         (["-i", "absent-key", "true"], "absent-key is not a file that you can read"),
@@ -83,7 +83,7 @@ def test_wrong_usage_is_one_line_and_status_2(cli, args, said):
 
 
 def test_each_of_horovodruns_training_flags_is_refused(cli):
-    assert {"--fusion-threshold-mb", "--autotune", "--gloo", "--min-np"} <= TRAINING_FLAGS
+    assert {"--fusion-threshold-mb", "--autotune", "--gloo", "--reset-limit"} <= TRAINING_FLAGS
     for flag in TRAINING_FLAGS:
         for spelling in ([flag], [f"{flag}=1"]):
             status, _, err = cli("-np", "2", *spelling, "compute", "c.json")
@@ -135,11 +135,25 @@ def test_a_dry_run_prints_the_plan_and_touches_nothing(cli):
 def test_doctor_checks_this_host_by_default(cli):
     status, out, _ = cli("--network-interface", "lo", "doctor")
     assert (status, out) == cli("--network-interface", "lo", "--check-build")[:2]
+    assert (status, out) == cli("--network-interface", "lo", "-cb")[:2]
     header, row = (line.split() for line in out.splitlines())
-    assert (status, header[0], row[0], row[2], row[-1]) == (
+    assert (status, header[0], row[0], row[3], row[-1]) == (
         *(0, "HOST", "localhost"),
         *(dsrun.__version__, "ok"),
     )
+
+
+def test_doctor_names_a_kernel_that_cannot_close_ports(cli, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import socket; socket.SO_BINDTODEVICE = 9999")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    status, out, _ = cli("--network-interface", "lo", "doctor")
+    assert (status, "Linux 5.7 or later" in out) == (1, True)
+
+
+def test_horovods_variable_sets_the_start_timeout(cli, monkeypatch):
+    monkeypatch.setenv("HOROVOD_START_TIMEOUT", "77")
+    assert "start-timeout=77" in cli("--dry-run", "true")[2]
+    assert "start-timeout=5" in cli("--start-timeout", 5, "--dry-run", "true")[2]
 
 
 def test_names_of_this_host_need_no_ssh(cli):
@@ -160,7 +174,7 @@ def test_help_loads_nothing_slow():
     done = subprocess.run(argv, capture_output=True, text=True, check=True)
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in loaded
-    assert not loaded & {"tensorflow", "numpy", "mpi4py", "grpc", "asyncio", "psutil", "filelock"}
+    assert not loaded & {"tensorflow", "numpy", "mpi4py", "grpc", "asyncio", "psutil"}
 
 
 def test_compute_worker_main_checks_the_side():

@@ -19,6 +19,7 @@ PYTHONS = {
     "openmpi": Path(sys.executable),
     "debian": DEBIAN / "bin" / "python",
     "mpich": ROOT / ".venv-mpich" / "bin" / "python",
+    "intel": ROOT / ".venv-intel" / "bin" / "python",
 }
 USER, UID = "tester", 47000
 

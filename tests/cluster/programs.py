@@ -4,7 +4,9 @@ import itertools
 import json
 import logging
 import os
+import socket
 import sys
+import time
 
 import grpc
 import tensorflow as tf
@@ -12,7 +14,7 @@ import tensorflow as tf
 import dsrun
 
 _dataset = None
-_open_epoch = iter(())
+_open_epoch = _batches = iter(())
 _warnings = []
 
 
@@ -41,6 +43,37 @@ def begin_again():
     """The next epoch of the same dataset."""
     global _open_epoch
     _open_epoch = iter(_dataset)
+
+
+class _Samples:
+    def __len__(self):
+        return 100_000
+
+    def __getitem__(self, index):
+        time.sleep(0.03)
+        return index, socket.gethostname()
+
+
+def begin_loader(config):
+    """One of torch's own, offloaded."""
+    global _batches
+    import torch
+
+    import dsrun.torch
+
+    dsrun.torch.offload(config)
+    _batches = iter(torch.utils.data.DataLoader(_Samples(), 2, num_workers=2))
+
+
+def take_batches(count):
+    batches = itertools.islice(_batches, count)
+    return [row for indices, hosts in batches for row in zip(indices.tolist(), hosts)]
+
+
+def workers(config):
+    """Those that are up, by a coordinator that answers."""
+    status = dsrun.TfDataServiceConfig.read(config, True, timeout=60).compute_client().status()
+    return [worker for worker in status["workers"] if worker["state"] == "up"]
 
 
 def warnings():

@@ -14,7 +14,7 @@ SlurmdSpoolDir=/tmp/slurmd
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
-SchedulerParameters=batch_sched_delay=0
+SchedulerParameters=batch_sched_delay=0,bf_interval=1
 SlurmdParameters=config_overrides
 MailProg=/bin/true
 NodeName=n1 NodeHostname=a NodeAddr=10.77.0.1 CPUs=2

@@ -102,7 +102,7 @@ class TestOneHostAfterAnother:
         _, warning = lines(service, "warning")
         assert " on d " in warning
 
-    def test_the_whole_service_is_cut_off(self, cluster, service, trainer):
+    def test_the_last_host_is_cut_off(self, cluster, service, trainer):
         service_id = dsrun.TfDataServiceConfig.read(service.path).service_id
         read_until_fed_by(trainer, service, cluster.a)
         with cut_off_until_it_is_idle(cluster.a):

@@ -5,6 +5,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.cluster.platforms import KEY, SERVE, pods, slurm, tf_config
@@ -53,3 +54,11 @@ def test_serve_refuses_to_be_open_to_everyone(cluster):
     assert done.returncode == 1
     assert "DSRUN_KEY" in done.stderr
     assert "--allow" in done.stderr
+
+
+def test_serve_as_process_1_ends_on_sigterm_while_it_waits(cluster):
+    env = {"DSRUN_DISPATCHER": "a", "DSRUN_ROLE": "worker", **KEY}
+    with cluster.b.start("unshare", "--pid", "--fork", *SERVE, env=env, root=True) as container:
+        container.wait_for(lambda: "Waiting for the dsrun service" in container.log())
+        psutil.Process(container.process.pid).children(recursive=True)[-1].terminate()
+        assert container.wait(10) == 143

@@ -1,5 +1,7 @@
 import json
 import os
+import re
+import shlex
 import sys
 
 import pytest
@@ -7,9 +9,12 @@ import pytest
 from tests.cluster.hosts import PYTHONS, ROOT
 from tests.cluster.slurm import running_slurm
 from tests.cluster.trainers import trainer_on
+from tests.launch.environments import NO_MPI
 from tests.support import wait_until
 
 pytestmark = pytest.mark.cluster
+
+DIGITS = ROOT / "examples" / "train_digits.py"
 
 
 @pytest.fixture(scope="module")
@@ -24,23 +29,42 @@ def login(cluster):
             authorized.with_suffix(".off").rename(authorized)
 
 
-def test_the_example_batch_script_serves_from_the_allocation(cluster, login):
-    folder = cluster.folder()
-    script = 'dsrun status "$DSRUN_CONFIG" --json >status.json && exec python "$0"'
-    with login.start(
-        *("sbatch", "--output=log", ROOT / "examples/train.sbatch"),
-        *("sh", "-c", script, ROOT / "examples/train_digits.py"),
-        cwd=folder,
-        env={"PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin"},
-    ) as submit:
-        assert submit.wait() == 0, submit.log()
+def batch_job(login, folder, example, *command, meanwhile=lambda: None):
+    """The log of one of the examples, once it has succeeded."""
+    env = {"PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin"}
+    argv = "sbatch", "--parsable", "--output=log", ROOT / "examples" / example, *command
+    submitted = login.run(*argv, cwd=folder, env=env)
+    assert submitted.returncode == 0, submitted.stderr
 
     def state():
-        return login.run("squeue", "-h", "--states=all", "-n", "dsrun", "-o", "%T").stdout.strip()
+        job = submitted.stdout.strip()
+        return login.run("squeue", "-h", "--states=all", "-j", job, "-o", "%T").stdout.split()[0]
 
-    wait_until(lambda: state() in ("COMPLETED", "FAILED"), 150, state)
+    meanwhile()
+    wait_until(lambda: state() in ("COMPLETED", "FAILED", "NODE_FAIL"), 150, state)
     log = (folder / "log").read_text()
     assert state() == "COMPLETED", log
+    return log
+
+
+def test_the_example_batch_script_serves_from_the_allocation_and_outlasts_a_node(cluster, login):
+    def lose_a_node():
+        wait_until((folder / "status.json").exists, 120)
+        login.admin("scontrol", "update", "nodename=n2", "state=down", "reason=test")
+        cluster.b.kill_all()
+        (folder / "go").touch()
+
+    folder = cluster.folder()
+    script = (
+        'dsrun status "$DSRUN_CONFIG" --json >draft && mv draft status.json && '
+        'until test -e go; do sleep 0.1; done && exec python "$0"'
+    )
+    try:
+        log = batch_job(
+            login, folder, "train.sbatch", "sh", "-c", script, DIGITS, meanwhile=lose_a_node
+        )
+    finally:
+        login.admin("scontrol", "update", "nodename=n2", "state=resume")
     assert "hosts=n1:1,n2:1" in log
     assert "test accuracy" in log
     workers = json.loads((folder / "status.json").read_text())["workers"]
@@ -71,15 +95,61 @@ def test_sruns_tasks_form_one_service_where_mpi4py_has_no_world(cluster, login):
     cluster.wait_until_idle()
 
 
-def test_the_service_goes_on_without_a_node_of_its_allocation(cluster, login):
+def test_the_service_goes_on_without_the_first_node_of_its_allocation(cluster, login):
     config = cluster.folder() / "compute.json"
     salloc = ["salloc", "--nodes=2", sys.executable, "-m", "dsrun", "compute", config]
     with login.start(*salloc, config=config) as service, trainer_on(login) as trainer:
         service.wait_ready()
         trainer.assert_fed_by(config, "ab")
-        cluster.b.kill_all()
-        service.wait_for(lambda: "rank 1 on n2 ended without a word" in service.log(), 15)
-        trainer.assert_fed_by(config, "a")
+        cluster.a.kill_all()
+        service.wait_for(lambda: "rank 0 on n1 ended without a word" in service.log(), 15)
+        trainer.assert_fed_by(config, "b")
         assert login.dsrun("stop", config).returncode == 0
         assert service.wait(30) == 0, service.log()
     cluster.wait_until_idle()
+
+
+def test_the_heterogeneous_example_keeps_the_workers_to_their_group(cluster, login):
+    folder = cluster.folder()
+    script = (
+        'hostname >trainer && dsrun status "$DSRUN_CONFIG" --json >status.json && exec python "$0"'
+    )
+    log = batch_job(login, folder, "train_heterogeneous.sbatch", "sh", "-c", script, DIGITS)
+    assert "test accuracy" in log
+    hosts = [
+        worker["host"] for worker in json.loads((folder / "status.json").read_text())["workers"]
+    ]
+    assert sorted([hosts, [(folder / "trainer").read_text().strip()] * 2]) == [
+        ["a", "a"],
+        ["b", "b"],
+    ]
+    cluster.wait_until_idle()
+
+
+def test_a_remote_nodes_ranks_get_all_of_its_cpus(login):
+    code = "scontrol show step $SLURM_JOB_ID.$SLURM_STEP_ID | grep -o ' CPUs=[0-9]*'"
+    # These are what Slurm sets from 23.11 on, and its srun then obeys the first two.
+    one_each = "SLURM_CPUS_PER_TASK=1", "SLURM_TRES_PER_TASK=cpu=1", "SRUN_CPUS_PER_TASK=1"
+    done = login.run(
+        *("salloc", "--nodes=1", "--ntasks=2", "--cpus-per-task=1", "env", *one_each),
+        *(sys.executable, "-m", "dsrun", "sh", "-c", code),
+        env=NO_MPI.variables,
+    )
+    assert sorted(done.stdout.split()) == ["CPUs=2", "CPUs=2", "[0]", "[1]"], done.stderr
+
+
+def test_a_shell_from_srun_is_no_rank_but_a_job_from_it_is(cluster, login):
+    (show := cluster.folder() / "show.py").write_text(
+        "import sys\nfrom dsrun.client import ranks\nplace = ranks.resolve(None, None)\n"
+        "print(f'<{sys.argv[1]} {place.rank} of {place.size}>')\n"
+    )
+    python = shlex.join([sys.executable, str(show)])
+
+    def places(*command, typed=""):
+        srun = shlex.join(["srun", "-N1", "-n2", "--pty", *command])
+        done = login.run("script", "-qec", srun, "/dev/null", input=typed)
+        return sorted(re.findall(r"<(\w+ \d of \d)>", done.stdout))
+
+    typed = f"{python} shell; srun --overlap -n2 {python} job </dev/null; exit\n"
+    assert places("bash", "--norc", typed=typed) == ["job 0 of 2", "job 1 of 2", "shell 0 of 1"]
+    assert places(sys.executable, str(show), "job") == ["job 0 of 2"]

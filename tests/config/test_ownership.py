@@ -1,4 +1,7 @@
+import contextlib
 import dataclasses
+import errno
+import fcntl
 import os
 import subprocess
 import sys
@@ -6,7 +9,7 @@ import sys
 import pytest
 
 from dsrun import ConfigError, TfDataServiceConfig
-from dsrun.config import ownership
+from dsrun.config import ownership, workdir
 from tests.config.test_config import HOROVODS
 from tests.support.coordinators import answering, dead_config
 
@@ -112,3 +115,46 @@ def test_clearing_up_after_a_kill_spares_a_successor(path, dead):
         ownership.beside(path, purpose).touch()
     ownership.remove_if_owned(path, dead.service_id)
     assert os.listdir(path.parent) == []
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS, 524])
+def test_a_file_system_without_locks(path, dead, monkeypatch, caplog, code):
+    def refuse(*_):
+        raise OSError(code, "no locks here")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    work = path.with_name("work")
+    work.mkdir()
+    for marker in (
+        ownership.beside(path, "lock"),
+        work / "service.lock",
+    ):  # As a lost host left them.
+        marker.write_text("4711\nanother-host\n")
+    with ownership.claim(path, dead.service_id), workdir.claim(str(work)) as record:
+        ownership.publish(path, dead)
+        record.store()
+    assert (os.listdir(path.parent), (work / "service.json").exists()) == (["work"], True)
+    assert "has no file locks" in caplog.text
+
+
+def test_a_coordinator_that_was_replaced_touches_nothing(path, dead):
+    successor, work = dataclasses.replace(dead, service_id="next"), str(path.with_name("work"))
+    with contextlib.ExitStack() as former:
+        former.enter_context(ownership.claim(path, dead.service_id))
+        old_record = former.enter_context(workdir.claim(work))
+        ownership.publish(path, dead)
+        with ownership.take_over(path, "next"), workdir.claim(work, by_force=True) as record:
+            assert TfDataServiceConfig.read(path) == dead
+            ownership.publish(path, successor)
+            record.store()
+            before = {file: file.read_bytes() for file in path.parent.rglob("*") if file.is_file()}
+            with pytest.raises(ConfigError, match="in use by the service next"):
+                ownership.publish(path, dead)
+            old_record.store()
+            former.close()
+            assert before == {
+                file: file.read_bytes() for file in path.parent.rglob("*") if file.is_file()
+            }
+            with pytest.raises(ConfigError, match="in use by the service next"):
+                ownership.check_target(path)
+    assert os.listdir(path.parent) == ["work"]

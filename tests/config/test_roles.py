@@ -50,6 +50,18 @@ def tf_config(task, index=0, names=("dispatcher", "data_worker"), **cluster):
             {**SLURM, "TASK_TYPE": "datasetworker"},
             PlatformLayout("slurm", ("gpu08", 5051), 4, "worker", ("cpu7", 5051)),
         ),
+        (
+            {**SLURM, "TASK_TYPE": "datasetworker", "SLURM_LOCALID": "2"},
+            PlatformLayout("slurm", ("gpu08", 5051), 4, "worker", ("cpu7", 5053)),
+        ),
+        (
+            {"DSRUN_DISPATCHER": "d", **tf_config("worker")},
+            PlatformLayout("DSRUN_DISPATCHER", ("d", 5050), 1, None),
+        ),
+        (
+            {"DSRUN_DISPATCHER": "[::1]:7\n", "DSRUN_ROLE": "Worker"},
+            PlatformLayout("DSRUN_DISPATCHER", ("::1", 7), 1, "worker"),
+        ),
         ({"TF_CONFIG": '{"cluster": {"worker": ["t:4"]}}'}, None),
         (tf_config("worker"), PlatformLayout("TF_CONFIG", ("d", 1), 2, None)),
         (
@@ -94,3 +106,11 @@ def test_serving_needs_a_role_and_a_key_or_a_network(monkeypatch):
     monkeypatch.setenv("TF_CONFIG", tf_config("dispatcher")["TF_CONFIG"])
     with pytest.raises(ConfigError, match=r"DSRUN_KEY.*--allow"):
         run_role(ServiceOptions())
+
+
+@pytest.mark.parametrize(
+    ("address", "role"), [("d:x", "worker"), ("d:0", "worker"), (":1", "worker"), ("d", "chief")]
+)
+def test_dsruns_own_variables_are_checked(address, role):
+    with pytest.raises(ConfigError, match=r"DSRUN_(DISPATCHER|ROLE) must be"):
+        roles.from_environment({"DSRUN_DISPATCHER": address, "DSRUN_ROLE": role})

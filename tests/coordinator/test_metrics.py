@@ -59,13 +59,15 @@ def host(request, tmp_path):
 
 
 def test_the_figures_are_those_of_the_status_and_unknown_ones_are_absent():
-    fleet = [worker(0, restarts=2), worker(1, state="lost", cpu_cores=None)]
+    fleet = [worker(0, restarts=2, bytes=7, making_s=1.5), worker(1, state="lost", cpu_cores=None)]
     with serving(report(fleet, [trainer(0.4, job='a"b\n\udcff')], losses_total=3)) as port:
         found = samples(port)
         assert get(port, Accept="application/openmetrics-text")[1].endswith("# EOF\n")
         assert [get(port, "/x")[0], get(port, method="PUT")[0]] == [404, 405]
     assert found["dsrun_worker_restarts_total", "0", "cpu"] == 2
     assert found["dsrun_worker_bytes_per_second", "0", "cpu"] == 1e7
+    assert found["dsrun_worker_bytes_total", "0", "cpu"] == 7
+    assert found["dsrun_worker_making_seconds_total", "0", "cpu"] == 1.5
     assert found["dsrun_worker_up", "1", "cpu"] == 0
     assert ("dsrun_worker_cpu_cores", "1", "cpu") not in found
     assert found["dsrun_trainer_waiting_ratio", "0", "0", 'a"b\n?', "gpu"] == 0.4

@@ -91,10 +91,32 @@ def test_a_servers_use_includes_its_children():
     assert ServerMeter(pid).sample({pid, child.pid}).memory_bytes == 0
 
 
-def test_a_container_at_its_quota_has_no_idle_cores(tmp_path):
-    (tmp_path / "cpu.max").write_text("50000 100000\n")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_job_at_the_quota_of_a_group_above_it_has_no_idle_cores(tmp_path, version):
+    limits, usage = tmp_path / "cpu", tmp_path / ("cpu" if version == 2 else "cpuacct")
+    for top in limits, usage:
+        (top / "job" / "step").mkdir(parents=True, exist_ok=True)
+    if version == 2:
+        files = {
+            "cgroup": "0::/pod/job/step",
+            "mountinfo": f"1 0 0:1 /pod {limits} rw - cgroup2 none rw",
+        }
+        files |= {"cpu/job/cpu.max": "50000 100000", "cpu/job/step/cpu.max": "max 100000"}
+    else:
+        mounts = [
+            f"1 0 0:1 / {top} rw shared:1 - cgroup none rw,{top.name}" for top in (limits, usage)
+        ]
+        files = {"cgroup": "2:cpuacct:/job/step\n1:cpu:/job/step", "mountinfo": "\n".join(mounts)}
+        for group, quota in ("job", "50000"), ("job/step", "-1"):
+            files |= {
+                f"cpu/{group}/cpu.cfs_quota_us": quota,
+                f"cpu/{group}/cpu.cfs_period_us": "100000",
+            }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n")
     confined, free = IdleCores(tmp_path), IdleCores(tmp_path / "absent")
     for now in 0, 2:
-        (tmp_path / "cpu.stat").write_text(f"usage_usec {now * 500_000}\nnr_periods 3\n")
+        (usage / "job" / "cpu.stat").write_text(f"usage_usec {now * 400_000}\nnr_periods 3\n")
+        (usage / "job" / "cpuacct.usage").write_text(f"{now * 400_000_000}\n")
         found = confined.sample(now, idle_s=3.0 * now), free.sample(now, idle_s=3.0 * now)
-    assert found == (0, 3)
+    assert found == (0.1, 3)

@@ -90,11 +90,11 @@ def test_a_group_whose_agent_froze_borrows_the_other_groups_worker(tmp_path):
         wait_until(lambda: not is_running(victim["pid"]))
         assert service.status()["state"] == "ready"
 
-        # Without a work directory nothing can come back, so there is nothing to wait for.
         # A new dataset has the latest news, where the former may be a second behind.
         iterator = iter(dsrun.send_to_data_service(numbered(400), service.config, rank=1, size=2))
         next(iterator)
         kill_everything(service)
+        service.path.unlink()  # Without that or a work directory, there is nothing to wait for.
         start = time.monotonic()
         with pytest.raises(dsrun.ServiceUnavailableError, match="workers: 1 up, 1 lost"):
             pairs(iterator)

@@ -64,3 +64,17 @@ def test_an_allocation_has_a_slot_for_each_task(tasks, ranks, slots):
 def test_tasks_that_do_not_fit_the_nodes_are_refused(tasks):
     with pytest.raises(ConfigError, match="SLURM_TASKS_PER_NODE"):
         allocation.hosts({"SLURM_JOB_NODELIST": "a,b", "SLURM_TASKS_PER_NODE": tasks}, None)
+
+
+def test_a_heterogeneous_job_has_the_nodes_of_all_its_groups():
+    environ = {"SLURM_JOB_NODELIST": "gpu1", "SLURM_TASKS_PER_NODE": "4"}
+    environ |= {f"{name}_HET_GROUP_0": value for name, value in environ.items()}
+    environ |= {
+        "SLURM_JOB_NODELIST_HET_GROUP_1": "cpu[1-2]",
+        "SLURM_TASKS_PER_NODE_HET_GROUP_1": "8(x2)",
+    }
+    cpus = Host("cpu1", 8), Host("cpu2", 8)
+    assert allocation.hosts(environ, None) == (Host("gpu1", 4), *cpus)
+    assert allocation.hosts(environ, None, [1]) == cpus
+    with pytest.raises(ConfigError, match="has the groups 0 to 1"):
+        allocation.hosts(environ, None, [2])

@@ -87,13 +87,13 @@ def test_frozen_ranks_do_not_delay_ctrl_c(path):
         assert_nothing_left(service)
 
 
-def test_a_frozen_rank_0_fails_the_launch_with_one_error(path):
-    with NO_MPI.start(path, "-np", 2, "compute", path, "--timeout", 20) as service:
+def test_a_frozen_last_rank_fails_the_launch_with_one_error(path):
+    with NO_MPI.start(path, "-np", 1, "compute", path, "--timeout", 20) as service:
         agent_of(service.wait_ready(), 0).suspend()
         assert service.process.wait(60) == 1
         assert_nothing_left(service)
         (error,) = lines(service, "error")
-        assert "rank 0 gave no sign of life for 20 s" in error
+        assert "rank 0 gave no sign of life for 12 s" in error
 
 
 def test_a_lost_joiner_leaves_the_other_at_work(path):

@@ -120,8 +120,8 @@ def test_nothing_outlives_kill_9_of_the_launcher(mpi, path, tmp_path):
 
 
 @pytest.mark.faults
-def test_a_killed_rank_0_fails_the_launch_and_ends_the_command(path, tmp_path):
-    args = ["-np", 2, "compute", path, "--", *program("note_signals", tmp_path)]
+def test_a_killed_last_rank_fails_the_launch_and_ends_the_command(path, tmp_path):
+    args = ["-np", 1, "compute", path, "--", *program("note_signals", tmp_path)]
     with QUICK.start(path, *args) as service:
         wait_until(lambda: list(tmp_path.glob("waiting-*")), 120, service.log)
         processes = service.wait_ready().processes()

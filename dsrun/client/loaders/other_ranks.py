@@ -9,7 +9,7 @@ import threading
 
 from dsrun.client import ranks
 from dsrun.client.target import Target
-from dsrun.config import placement
+from dsrun.config import moves, placement
 from dsrun.errors import DsrunError
 from dsrun.net.calls import Connection
 from dsrun.net.messages.trainers import CompareRanks, Comparison
@@ -84,7 +84,7 @@ class OtherRanks:
     def _compare(self, wait_s: float = 0.0) -> Comparison:
         self._note.wait_s = wait_s
         try:
-            self._connection = self._connection or Connection(self.target.config, _CONNECT_S)
+            self._connection = self._connection or moves.find(self.target.config, _CONNECT_S)
             return self._connection.call(self._note)
         except DsrunError:
             self._connection = None

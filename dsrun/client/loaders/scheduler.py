@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import itertools
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from typing import Any
 
 from dsrun.client.connection import WorkerList
 from dsrun.client.loaders import choice
+from dsrun.client.loaders.handovers import Handovers
 from dsrun.client.loaders.splits import Death, Pin, Runner, Split, Transport
 from dsrun.config.placement import Placement
 from dsrun.errors import PipelineError, ServiceUnavailableError
@@ -58,11 +60,17 @@ class Scheduler:
         self._waiting: dict[int, Split] = {}
         self._ticked_at: float | None = None
         self._reached_at = clock()
+        self._handovers = Handovers(self._close)
+        self._waited_at = -math.inf
 
     def submit(self, split: Split) -> None:
         with self.changed:
             self._waiting[split.number] = split
             self._dispatch()
+
+    def note_waiting(self) -> None:
+        """The trainer is waiting for one of these splits."""
+        self._waited_at = self._clock()
 
     def check(self) -> None:
         """Raise where waiting has become pointless."""
@@ -148,8 +156,7 @@ class Scheduler:
             first.backup, self._runners.by_key[incarnation] = None, winner
             self._replace(first)
             if split.pin:
-                split.pin.runner = winner
-                winner.pins.add(split.pin)
+                winner.take(split.pin)
         elif backup := winner.backup:
             winner.backup = None
             self._close(backup)
@@ -168,7 +175,7 @@ class Scheduler:
                     first.deaths.append(runner.death[1])
                     first.rests_until = self._clock() + _REST_S
                     first.fail_if_deadly()
-            if any(not split.is_done for split in runner.owed):
+            if any(not (split.is_done or split.is_warm_up) for split in runner.owed):
                 log.warning("Lost the loader on %s: %s. Asking again.", runner.where, cause)
             self._close(runner)
             self._dispatch()
@@ -180,7 +187,7 @@ class Scheduler:
             runner.backup = None
             self._close(backup)
         if not runner.is_closed:
-            owed = [split for split in runner.owed if not split.is_done]
+            owed = [split for split in runner.owed if not (split.is_done or split.is_warm_up)]
             runner.owed.clear()
             runner.close(self._clock())
             asked = {split for other in self._all() for split in other.owed}
@@ -197,7 +204,7 @@ class Scheduler:
                 self._close(runner)
 
     def tick(self, workers: Sequence[WorkerInfo]) -> None:
-        """Call it every TICK_S, with the workers that are up or restarting."""
+        """Call it every TICK_S, with the workers that are up, restarting or leaving."""
         with self.changed:
             now, before = self._clock(), self._ticked_at
             self._ticked_at = now
@@ -214,17 +221,23 @@ class Scheduler:
             for pin, runner in itertools.product(released, self._all()):
                 runner.transport.release(pin)
             self._unstick(now)
+            is_starved = now - self._waited_at < _PAUSE_S
+            self._handovers.tick(
+                list(self._runners.connections()), self._chosen(), now, is_starved=is_starved
+            )
             self._dispatch()
 
     def _follow(self, workers: Sequence[WorkerInfo], now: float) -> None:
         up = {worker.rank: worker for worker in workers if worker.state == "up"}
-        ranks = choice.workers_for(
-            self._place.rank, self._place.size, [w.rank for w in workers], up
-        )[: self._most_workers]
+        leaving = {worker.incarnation: worker for worker in workers if worker.state == "leaving"}
+        known = [worker.rank for worker in workers if worker.incarnation not in leaving]
+        ranks = choice.workers_for(self._place.rank, self._place.size, known, up)[
+            : self._most_workers
+        ]
         self.chosen = {up[rank].incarnation: up[rank] for rank in ranks}
         busy = {
             worker.incarnation: worker
-            for worker in up.values()
+            for worker in [*up.values(), *leaving.values()]
             if (runner := self._runners.by_key.get(worker.incarnation))
             and not runner.is_closed
             and (runner.owed or runner.pins)
@@ -235,6 +248,7 @@ class Scheduler:
             lambda runner: self.on_lost(runner, "the service says that it is down"),
         )
         for key, runner in list(self._runners.by_key.items()):
+            runner.is_leaving = key in leaving
             if runner.is_closed and now - runner.since > _RETRY_S:
                 self._runners.by_key[key] = self._start(runner.worker, runner)
         runners = self._runners.connections()
@@ -261,7 +275,7 @@ class Scheduler:
             if not runner.owed:
                 continue
             split = runner.owed[0]
-            if split.is_done:
+            if split.is_done or split.is_warm_up:
                 self._replace(runner)
             elif not (runner.backup or any(split in r.owed for r in runners if r not in stuck)):
                 runner.backup = self._start(runner.worker, None)
@@ -275,9 +289,12 @@ class Scheduler:
         )
         self._close(runner)
 
+    def _chosen(self) -> list[Runner]:
+        return [self._runners.by_key[key] for key in self.chosen if key in self._runners.by_key]
+
     def _dispatch(self) -> None:
         now, by_key = self._clock(), self._runners.by_key
-        chosen = [by_key[key] for key in self.chosen if key in by_key]
+        chosen = [runner for runner in self._chosen() if not self._handovers.is_catching_up(runner)]
         ready = [runner for runner in by_key.values() if runner.is_ready]
         late = choice.late(ready, now)
         usable = [runner for runner in chosen if runner.is_ready and runner not in late]
@@ -288,7 +305,9 @@ class Scheduler:
         resting: set[Pin | None] = set()  # A pin's splits are made in their order.
         for split in sorted({*self._waiting.values(), *overdue}, key=lambda split: split.number):
             if not split.is_done:
-                if now < split.rests_until or (split.pin and split.pin in resting):
+                if now < split.rests_until or (
+                    split.pin and (split.pin in resting or split.pin.is_held)
+                ):
                     resting.add(split.pin)
                     continue
                 runner = _pinned(split, chosen) if split.pin else _at_home(split, usable)
@@ -317,9 +336,11 @@ def _pinned(split: Split, runners: list[Runner]) -> Runner | None:
         if pin.runner:
             pin.runner.pins.discard(pin)
         able = [runner for runner in runners if runner.is_ready or runner.is_awaited]
-        pin.runner = _at_home(split, able) or min(
-            able, key=lambda r: sum(not p.is_released for p in r.pins), default=None
-        )
-        if pin.runner:
-            pin.runner.pins.add(pin)
+        pin.runner, warm = None, pin.successor if pin.successor and pin.successor.is_ready else None
+        if (
+            runner := warm
+            or _at_home(split, able)
+            or min(able, key=lambda r: sum(not p.is_released for p in r.pins), default=None)
+        ):
+            runner.take(pin)
     return pin.runner

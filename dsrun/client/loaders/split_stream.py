@@ -107,6 +107,25 @@ class SplitStream:
     def pin(self, lane: int = 0, opening: Callable[[], Any] | None = None) -> Pin:
         return Pin(next(self._numbers), lane=lane, opening=opening)
 
+    def let_move(
+        self, pin: Pin, payload: TaskPayload, name: Callable[[int], str], request: Callable[[], Any]
+    ) -> None:
+        """Allow a pin's series to go to a new worker, which reading it again must not disturb.
+
+        `request` is called in any thread. It asks for nothing from a place that no split still to
+        be made lies before, or gives None if the series has to stay.
+        """
+        numbers, own = self._numbers, weakref.ref(pin)
+
+        def warm_up() -> Split | None:
+            if (asked := request()) is None:
+                return None
+            return Split(
+                next(numbers), payload.codec.encode(asked), name, own(), payload, is_typical=False
+            )
+
+        pin.warm_up = warm_up
+
     def release_everywhere(self, pin: Pin) -> None:
         """For a pin that no split has, and that stands for something which any runner may hold."""
         self._schedulers[pin.lane].released.append(pin)
@@ -191,6 +210,7 @@ class SplitStream:
 
     def _count_wait(self, split: Split, waited_s: float) -> None:
         self.meter.waited_s += waited_s
+        self._scheduler_of(split).note_waiting()
         before, self._waited_s = self._waited_s, self._waited_s + waited_s
         if before // _COMPLAIN_S < self._waited_s // _COMPLAIN_S:
             what, where = split.name(WHOLE), self._whereabouts(split)

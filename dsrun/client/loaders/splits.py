@@ -38,6 +38,11 @@ class Pin:
     lane: int = 0
     # Says where the series stands, to each runner that has had none of it yet.
     opening: Callable[[], Any] | None = None
+    # Makes a split that only brings a runner to where the series stands, or else None. With it, the
+    # series can be handed to a `successor`.
+    warm_up: Callable[[], Split | None] | None = None
+    successor: Runner | None = None
+    is_held: bool = False  # Its next splits wait for the successor.
 
 
 @dataclasses.dataclass(eq=False)
@@ -66,6 +71,7 @@ class Split:
     where: str = ""  # It was made there.
     is_done: bool = False
     is_suspect: bool = False
+    is_warm_up: bool = False  # It is of use on one runner alone.
     rests_until: float = 0.0  # After a death, its cause is awaited before the next try.
     value: Any = None
     error: Exception | None = None
@@ -135,9 +141,11 @@ class Runner:
         # Why the worker could not be reached, until it has been.
         self.unreached: str | None = previous.unreached if previous else None
         self.is_started = self.is_ready = self.is_closed = False
+        self.is_leaving = False
         self.is_awaited = False  # It is one of the loader's first, and pins wait for it.
         self.owed: collections.deque[Split] = collections.deque()  # The first is being made.
         self.pins: set[Pin] = set()
+        self.has_had_pins = False
         self.position: int | None = None  # In the first split, if that is a suspect.
         self.death: tuple[Split, Death] | None = None
         self.times_s: collections.deque[float] = collections.deque(maxlen=_TIMES_KEPT)
@@ -150,6 +158,10 @@ class Runner:
             self.since = self.progress_at = now
         self.owed.append(split)
         self.transport.ask(split)
+
+    def take(self, pin: Pin) -> None:
+        pin.runner, self.has_had_pins = self, True
+        self.pins.add(pin)
 
     def close(self, now: float) -> None:
         self.is_closed, self.since = True, now

@@ -30,6 +30,7 @@ _URGENT_S = 5.0  # After a loss, while its worker is being restarted.
 # If a worker's agent is heard this long after the worker stopped answering this rank, the worker
 # is alive and the fault is in the network.
 _UNREACHABLE_S = 3.0
+_NOTICED_S = 0.05 * POLL_S
 
 
 class AssignmentWatcher:
@@ -65,7 +66,7 @@ class AssignmentWatcher:
         self._logged: set[int] = set()  # Losses.
         self._asked = self._answered = 0  # The coordinator's requests for a receipt.
         self._has_history = False
-        self._urgent_until = 0.0
+        self._urgent_until = self._waited_s = 0.0
         with self._lock:
             source.membership.suspensions.add(self._suspend)
         self._buffer.spawn(self._run)
@@ -123,6 +124,8 @@ class AssignmentWatcher:
         failing = [r for r in self._readers.connections() if r.failure and r.inlet.is_open]
         epoch, ranks = lease.epoch, [reader.worker.rank for reader in failing]
         poll = PollAssignments(epoch.key, epoch.reader, self._version, finished, ranks)
+        before_s, self._waited_s = self._waited_s, self._source.session.meter.waited_s
+        poll.has_waited = self._waited_s - before_s > _NOTICED_S
         if self._ledger:
             poll.settled, poll.lows = self._ledger.settle()
             if self._answered < self._asked:

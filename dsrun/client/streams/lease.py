@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeVar
 
 from dsrun.client.session import TrainerSession
 from dsrun.client.streams.membership import Membership
+from dsrun.config import moves
 from dsrun.errors import ServiceUnavailableError
-from dsrun.net.calls import Connection
 from dsrun.net.messages.data import ConstantValue, Failure, StartTask
 from dsrun.net.messages.trainers import EpochHistory, Marks, OpenEpoch, OpenSweep, Seeds
 
@@ -67,7 +67,7 @@ class EpochLease:
     def open(self, number: int | None = None) -> None:
         """The next epoch, or the one that a restart broke off. Waits for the run's other ranks."""
         membership, config = self.source.membership, self.source.session.config
-        self.coordinator = self.own(Connection(config))
+        self.coordinator = self.own(moves.connect(config, waits=False))
         if self.source.task.trainer_id:
             epoch = self.coordinator.call(OpenSweep(membership.token))
         else:

@@ -68,12 +68,14 @@ class Membership:
 
     def agree_on_seeds(self) -> Seeds:
         """Wait for the other ranks of an ordered stream, which need nothing else of each other."""
-        if not self._needs_others:
-            return self._stream.seeds
-        config = self.session.config
-        with Connection(config) as connection:
-            self._stream.seeds = connection.call(AgreeOnSeeds(self.token, config.timeout))
-        self._needs_others = False
+        while self._needs_others:
+            config, connections = self.session.config, self.session.connections
+            try:
+                with Connection(config) as connection:
+                    self._stream.seeds = connection.call(AgreeOnSeeds(self.token, config.timeout))
+                self._needs_others = False
+            except ServiceUnavailableError as error:
+                self.await_return(error, connections, lambda: False)
         return self._stream.seeds
 
     def opened(self, epoch: OpenedEpoch) -> EpochHistory:

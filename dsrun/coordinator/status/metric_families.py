@@ -15,20 +15,25 @@ from dsrun.net.messages.status import Report
 _SERVER = [
     ("restarts", "restarts_total", "How often it was started again."),
     ("cpu_cores", "cpu_cores", "Cores in use, with its runners."),
+    ("cpu_s", "cpu_seconds_total", "CPU time, with its runners'."),
     ("memory_bytes", "memory_bytes", "Proportional set size, with its runners."),
 ]
 _RATES = [
     ("elements_per_s", "elements_per_second", "Elements, over the last few seconds."),
     ("bytes_per_s", "bytes_per_second", "Bytes of data, over the last few seconds."),
+    ("elements", "elements_total", "Elements so far."),
+    ("bytes", "bytes_total", "Bytes of data so far."),
 ]
 _WORKER = [
     ("making", "making_ratio", "Share of time in which a trainer waits for its pipeline."),
     ("sending", "sending_ratio", "Share of time in which it compresses and sends."),
+    ("making_s", "making_seconds_total", "Time in which a trainer has waited for its pipeline."),
+    ("sending_s", "sending_seconds_total", "Time in which it has compressed and sent."),
     ("idle_cores", "host_idle_cores", "Cores that it may use and that nothing uses."),
 ]
 _TRAINER = [
     ("epoch", "epoch", "The epoch that it reads, from 0."),
-    ("elements", "elements_total", "Elements that it has taken."),
+    ("waiting_s", "waiting_seconds_total", "Time in which it has waited for data."),
     ("waiting", "waiting_ratio", "Share of time in which it waits for data."),
     ("waiting_is_exact", "waiting_is_exact", "0 where the share is only an upper bound."),
 ]
@@ -59,6 +64,8 @@ class Snapshot:
         yield kinds
         if (more := verdict.more_workers) is not None:
             yield GaugeMetricFamily("dsrun_more_workers", "About how many more would do.", more)
+        if (wanted := report.wanted_workers) is not None:
+            yield GaugeMetricFamily("dsrun_wanted_workers", "How many there should be.", wanted)
         for role, key, figures, servers in [
             ("dispatcher", "index", _SERVER, report.dispatchers),
             ("worker", "rank", _SERVER + _RATES + _WORKER, report.workers),

@@ -43,7 +43,7 @@ def report(
     status: Status, trainers: Sequence[TrainerStats], sources: Sources, now: float
 ) -> Report:
     registry = sources.registry
-    ranks = {a.group: a.rank for a in registry.agents.values() if registry.runs_dispatcher(a)}
+    ranks = {a.group: a.rank for a in registry.agents.values() if a.runs_dispatcher}
     dispatchers = [
         _dispatcher(info, sources.heartbeat(ranks.get(info.index))) for info in status.dispatchers
     ]
@@ -79,6 +79,7 @@ def _dispatcher(info: DispatcherInfo, heartbeat: AgentHeartbeat) -> DispatcherSt
     stats, used = extend(info, DispatcherStats), heartbeat.usage.servers.get(DISPATCHER)
     if used:
         stats.cpu_cores, stats.memory_bytes = used.cpu_cores, used.memory_bytes
+        stats.cpu_s = used.cpu_s
     return stats
 
 
@@ -86,10 +87,13 @@ def _worker(info: WorkerInfo, sources: Sources, now: float) -> WorkerStats:
     stats, usage = extend(info, WorkerStats), sources.heartbeat(info.rank).usage
     used = usage.servers.get(WORKER, ServerUsage())
     stats.cpu_cores, stats.memory_bytes = used.cpu_cores, used.memory_bytes
-    stats.idle_cores = usage.idle_cores
+    stats.cpu_s, stats.idle_cores = used.cpu_s, usage.idle_cores
     window = sources.windows.get(info.incarnation)
     if window and window.since is not None:
         stats.up_s = round(now - window.since, 1)
+        totals = window.latest
+        stats.elements, stats.bytes = int(totals["elements"]), int(totals["bytes"])
+        stats.making_s, stats.sending_s = (round(totals[n], 3) for n in ("making_s", "sending_s"))
     if rates := window and window.rates(now):
         stats.elements_per_s = round(rates["elements"], 3)
         stats.bytes_per_s = round(rates["bytes"], 3)

@@ -29,6 +29,8 @@ from dsrun.net.messages.workers import Begun, NoteSuspect, RunnerEnded
 _BARRED_S = 3.0
 # No worker of an endless stream comes free. If none returns by then, one gives way to the heir.
 _HEIR_WAIT_S = 5.0
+# A newcomer that has had no work for this long gets a share of the files that others have open.
+_SHARE_AFTER_S = 3.0
 _LOSSES_KEPT = 1000
 
 
@@ -91,6 +93,8 @@ class Epoch:
         self._damaged = False
         self._barred_until: dict[str, float] = {}  # For each incarnation that has had a part.
         self._ranks: set[int] = set()  # Of the workers that have had a part.
+        self._sharers: set[int] = set()  # The ranks among which the positions were first divided.
+        self._unshared_since: float | None = None
 
     def is_expected(self, member: Member) -> bool:
         if member.gone:  # One that never read may yet be replaced.
@@ -174,6 +178,26 @@ class Epoch:
             for worker in free:
                 if not (copies_end and worker.rank in self._ranks):
                     self.add_part(worker)
+
+    def share_open_files(
+        self, workers: Sequence[WorkerInfo], now: float, *, is_starved: bool
+    ) -> None:
+        """Start over for workers that have come after all files were claimed. That reads each open
+        one again up to its place, so it is done only for a rank that waits.
+        """
+        self._sharers = self._sharers or set(self._ranks)
+        live = {part.worker.rank for part in self.parts.values() if part.worker and part.is_live}
+        idle = {worker.rank for worker in workers} - live - self._sharers
+        has_more = any(each.open_files > len(live) for each in self.allocators.values())
+        if not (self.stream.is_exact and self._exhausted and idle and live and has_more):
+            self._unshared_since = None
+        elif self._unshared_since is None:
+            self._unshared_since = now
+        elif is_starved and now - self._unshared_since > _SHARE_AFTER_S:
+            self._sharers |= {worker.rank for worker in workers}
+            self.receipts.asked += 1
+            self.version += 1
+            self._start_over()
 
     def _start_again_if_lost(self) -> None:
         """For an endless stream that one part ran."""

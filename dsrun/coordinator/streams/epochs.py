@@ -154,11 +154,8 @@ class Epochs:
         self.open[epoch.key] = self.runs.setdefault(run.id, {})[number] = epoch
         if ahead := [member.stream for member in run.members if member.next_epoch > number]:
             _resume(epoch, {stream.rank: stream.history.get(number) for stream in ahead})
-        self._assign_parts(epoch)
+        epoch.assign_parts(self._registry.serving(stream.dispatcher), self._registry.clock())
         return epoch
-
-    def _assign_parts(self, epoch: Epoch) -> None:
-        epoch.assign_parts(self._registry.serving(epoch.stream.dispatcher), self._registry.clock())
 
     def _report(self, loss: Loss) -> None:
         self.losses.append(loss)
@@ -200,7 +197,9 @@ class Epochs:
             epoch.receipts.note(reader, poll.received, poll.asked)
         for gate in poll.lows.keys() & epoch.allocators.keys():
             epoch.allocators[gate].settle(poll.lows[gate])
-        self._assign_parts(epoch)
+        workers = self._registry.serving(epoch.stream.dispatcher)
+        epoch.share_open_files(workers, now, is_starved=poll.has_waited)
+        epoch.assign_parts(workers, now)
         if poll.finished:
             self._on_progress()
         agents = [self._registry.agents.get(rank) for rank in poll.unreachable]

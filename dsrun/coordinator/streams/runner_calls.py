@@ -49,6 +49,7 @@ class RunnerCalls:
         self._registry = registry
         self.windows: dict[str, RateWindow] = {}  # Each worker's totals, by its incarnation.
         self.caches: dict[str, list[CacheUse]] = {}  # Likewise.
+        self.loaders: dict[str, int] = {}
 
     def handlers(self) -> list[Handler]:
         return [
@@ -177,7 +178,8 @@ class RunnerCalls:
             self.windows[incarnation] = RateWindow()
             peer.on_close(lambda: self.windows.pop(incarnation, None))
             peer.on_close(lambda: self.caches.pop(incarnation, None))
-        self.caches[incarnation] = heartbeat.caches
+            peer.on_close(lambda: self.loaders.pop(incarnation, None))
+        self.caches[incarnation], self.loaders[incarnation] = heartbeat.caches, heartbeat.loaders
         totals = msgspec.structs.asdict(heartbeat.totals)
         self.windows[incarnation].add(self._registry.clock(), totals)
         return Ended(

@@ -45,6 +45,7 @@ class SplitAllocator:
         If it `is_exact`, it remembers each part's positions until the ranks have settled them.
         """
         self._unit, self._total = sizes.unit, sizes.total
+        self._fans_out = sizes.largest > 0
         self._most_units = max(1, (sizes.largest or _LARGEST_SPLIT) // sizes.unit)
         self._dealt_each = max(1, -(-sizes.dealt // sizes.unit)) * sizes.unit
         self._seed = secrets.randbits(32)
@@ -153,6 +154,12 @@ class SplitAllocator:
         if keeps and self._homes and (rank := self._homes[1](part)) is not None:
             self._homes[0].note(first, self._next, rank)
         return first, self._next
+
+    @property
+    def open_files(self) -> int:
+        """At most so many of the positions that were given out are files still being read."""
+        given = self._next if self._total < 0 else min(self._next, self._total)
+        return given - self._low[1] if self._fans_out else 0
 
     def bequeath(self, part: int, heir: int) -> None:
         """All that a part was given goes to one that has not begun."""

@@ -106,6 +106,9 @@ class Records:
     def _ask(self, cursor: _Cursor, at: Mark) -> None:
         request = self._request(at.shard)._replace(offset=at.offset, checksum=at.checksum)
         named = functools.partial(name, request.shard)
+        self._stream.let_move(
+            cursor.pin, self._stream.payload, named, lambda: request._replace(only_seeks=True)
+        )
         cursor.split = self._stream.ask(self._stream.payload, request, named, cursor.pin)
 
     def _refill(self, mark: Mark, cursor: _Cursor, split: Split) -> None:

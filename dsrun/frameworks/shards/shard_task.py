@@ -33,6 +33,7 @@ class ShardRequest(NamedTuple):
     seed: int
     offset: int | None = None
     checksum: int = 0
+    only_seeks: bool = False  # For a runner that is to take the shard over.
 
 
 class Skipped(NamedTuple):
@@ -65,8 +66,8 @@ class ShardTask(PythonTask):
         entropy.install()
 
     def make(self, request: ShardRequest, pin: int, at: Callable[[int], None]) -> tuple[Chunk, int]:
-        if pin in self._readings and self._readings[pin].offset != request.offset:
-            self.release(pin)  # Another runner has made the splits in between.
+        if pin in self._readings and not self._readings[pin].can_reach(request.offset or 0):
+            self.release(pin)
         reading = self._readings.pop(pin, None)
         draws = reading.draws if reading else randomness.SeededDraws(request.seed, self._generators)
         with draws.in_use():  # Shards take turns, and each must draw the same numbers every time.
@@ -76,7 +77,9 @@ class ShardTask(PythonTask):
                     return Chunk(source.spec, [], True), 0
                 reading = _OpenShard(source, draws, self.skips)
                 reading.open_at(request.offset, request.checksum, at)
-            chunk = reading.chunk(at)
+            # Another runner may have made the splits in between.
+            reading.skip_to(request.offset or 0, request.checksum, at)
+            chunk = Chunk(None, [], False) if request.only_seeks else reading.chunk(at)
         if chunk.is_last:
             reading.close()
         else:
@@ -156,6 +159,13 @@ class _OpenShard:
                 self._source.open(offset, checksum, may_seek=False)
             else:
                 self.offset, self._checksum = offset, checksum
+
+    def can_reach(self, offset: int) -> bool:
+        return offset == self.offset or (offset > self.offset and not self._error)
+
+    def skip_to(self, offset: int, checksum: int, at: Callable[[int], None]) -> None:
+        if self._error:  # Its checksum may have the record that failed to be sent.
+            return
         while self.offset < offset and self._next(at) is not _END:
             pass
         if (self.offset, self._checksum) != (offset, checksum):

@@ -2,27 +2,57 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from dsrun.config import nodelist
 from dsrun.errors import ConfigError
-from dsrun.launch.host_list import Host
+from dsrun.launch.host_list import Host, merged
 
 
-def nodes(environ: Mapping[str, str]) -> list[str]:
-    """Empty outside an allocation."""
-    return nodelist.expand(environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST", ""))
+def nodes(environ: Mapping[str, str]) -> dict[str, int | None]:
+    """Each with its group, if the job is heterogeneous. Empty outside an allocation."""
+    found: dict[str, int | None] = {}
+    for group in reversed(_groups(environ)):
+        found |= dict.fromkeys(_names(environ, group), group)
+    return found
 
 
-def hosts(environ: Mapping[str, str], ranks: int | None) -> tuple[Host, ...]:
-    """One slot for each of the job's tasks. Any `ranks` beyond those are spread evenly."""
-    names = nodes(environ)
-    if not names:
+def hosts(
+    environ: Mapping[str, str], ranks: int | None, only: Sequence[int] = ()
+) -> tuple[Host, ...]:
+    """One slot for each of the job's tasks. Any `ranks` beyond those are spread evenly.
+
+    `only` chooses among the groups of a heterogeneous job.
+    """
+    groups = _groups(environ)
+    if unknown := [group for group in only if group not in groups]:
+        has = f"has the groups 0 to {groups[-1]}" if groups[-1] else "is no heterogeneous Slurm job"
+        raise ConfigError(f"--het-group {unknown[0]} names no group: this {has}.")
+    found: list[Host] = []
+    for group in list(dict.fromkeys(only)) or groups:
+        if names := _names(environ, group):
+            tasks = _tasks(_of_group(environ, "SLURM_TASKS_PER_NODE", group), len(names))
+            found += map(Host, names, tasks)
+    if not found:
         return ()
-    slots = _tasks(environ.get("SLURM_TASKS_PER_NODE", "").strip(), len(names))
-    each, rest = divmod(max((ranks or 0) - sum(slots), 0), len(names))
-    return tuple(Host(name, slots[i] + each + (i < rest)) for i, name in enumerate(names))
+    each, rest = divmod(max((ranks or 0) - sum(host.slots for host in found), 0), len(found))
+    return merged(Host(host.name, host.slots + each + (i < rest)) for i, host in enumerate(found))
+
+
+def _groups(environ: Mapping[str, str]) -> Sequence[int | None]:
+    numbers = itertools.takewhile(lambda group: _names(environ, group), itertools.count())
+    return list(numbers) or [None]
+
+
+def _names(environ: Mapping[str, str], group: int | None) -> list[str]:
+    listed = _of_group(environ, "SLURM_JOB_NODELIST", group)
+    return nodelist.expand(listed or _of_group(environ, "SLURM_NODELIST", group))
+
+
+def _of_group(environ: Mapping[str, str], name: str, group: int | None) -> str:
+    return environ.get(name if group is None else f"{name}_HET_GROUP_{group}", "").strip()
 
 
 def _tasks(text: str, count: int) -> list[int]:

@@ -78,7 +78,7 @@ def _ask(
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env={**environ, **remote_shell.NO_PROMPTS},
+            env=remote_shell.login_environment(environ),
             start_new_session=True,  # With no terminal, nothing can prompt.
         )
     except OSError as error:
@@ -103,6 +103,7 @@ def _answering_calls(spec: LaunchSpec) -> Iterator[dict[str, object]]:
                     caller.sendall(token.encode())
 
     with network.listen(addresses, None) as listener:
+        listener.settimeout(None)
         threading.Thread(target=answer, daemon=True).start()
         try:
             yield {"addresses": addresses, "port": listener.getsockname()[1], "token": token}

@@ -23,6 +23,7 @@ from dataclasses import asdict, dataclass
 
 from dsrun.launch.hosts import remote_shell
 from dsrun.process.signals import HEARTBEAT_S, STOP_RANKS, SignalPipe, exit_status
+from dsrun.process.watchdog import TEXT
 
 PLAN_VARIABLE = "DSRUN_REMOTE_PLAN"
 # Before HOST, for words that are the launcher's own argument list and no script of MPI's.
@@ -60,11 +61,13 @@ def run(words: Sequence[str]) -> int:
     if words[0] != EXACT:
         command = _from_mpi(command, plan["prefix"])
     variables = {key: os.environ[key] for key in route.forwarded if key in os.environ}
-    watchdog = [sys.executable, "-m", "dsrun.process.watchdog", f"3:{plan['silence_s']}", *command]
+    heartbeats = plan["silence_s"] < math.inf
+    orders = [sys.stdin.fileno()] * (heartbeats and words[0] == EXACT)  # For a host supervisor.
+    tie = f"3:{plan['silence_s']}" + ":input" * len(orders)
+    watchdog = [sys.executable, "-m", "dsrun.process.watchdog", tie, *command]
     script = remote_shell.script(plan["folder"], {**variables, **route.variables}, watchdog)
 
-    environ = {**os.environ, **remote_shell.NO_PROMPTS}
-    heartbeats = plan["silence_s"] < math.inf
+    environ = remote_shell.login_environment(os.environ)
     argv = remote_shell.without_own_heartbeats(route.login) if heartbeats else route.login
     connection = subprocess.Popen(argv, stdin=subprocess.PIPE, env=environ)
     assert connection.stdin
@@ -82,7 +85,10 @@ def run(words: Sequence[str]) -> int:
     ended = SignalPipe()
     while heartbeats and connection.poll() is None:
         send(b"\0")  # Signal 0, which serves as a heartbeat.
-        select.select([ended], [], [], HEARTBEAT_S)
+        if set(orders) & set(select.select([ended.fileno(), *orders], [], [], HEARTBEAT_S)[0]):
+            text = os.read(orders[0], 1 << 16)
+            send(bytes(byte | TEXT for byte in text))
+            orders *= bool(text)
         ended.take()
     return exit_status(connection.wait())
 

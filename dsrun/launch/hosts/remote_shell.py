@@ -27,7 +27,9 @@ _OF_THE_HOST = re.compile(
 _SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _SSH_HEARTBEATS = "ServerAliveInterval=15"
 # A jump host does not inherit BatchMode, and would open a window to ask for a password.
-NO_PROMPTS = {"SSH_ASKPASS_REQUIRE": "never"}
+_NO_PROMPTS = {"SSH_ASKPASS_REQUIRE": "never"}
+# From Slurm 23.11 on, srun takes the size of a task from these, and then ignores --whole.
+_OF_ONE_TASK = re.compile(r"(SLURM|SRUN)_(CPUS|TRES)_PER_TASK(_HET_GROUP_\d+)?")
 
 
 def is_this_host(name: str) -> bool:
@@ -48,10 +50,11 @@ def is_this_host(name: str) -> bool:
 def login_command(spec: LaunchSpec, name: str) -> tuple[str, ...]:
     """What starts a shell on the host `name`."""
     wants_ssh = spec.ssh_port or spec.ssh_identity_file
-    if not wants_ssh and name in allocation.nodes(os.environ) and shutil.which("srun"):
+    if not wants_ssh and name in (nodes := allocation.nodes(os.environ)) and shutil.which("srun"):
         # Many clusters allow no ssh between nodes. The step must share all of its node's CPUs.
         step = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", f"--nodelist={name}"]
         step += ["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
+        step += [f"--het-group={nodes[name]}"] * (nodes[name] is not None)
         return ("srun", *step, "--unbuffered", "sh", "-s")
     options = ["-T", "-x", "-o", "BatchMode=yes", "-o", _SSH_HEARTBEATS]
     # A little short, so that ssh's own words for a silent host arrive in time.
@@ -63,6 +66,12 @@ def login_command(spec: LaunchSpec, name: str) -> tuple[str, ...]:
     if _would_ask_about_new_hosts(options, name):
         options += ["-o", "StrictHostKeyChecking=accept-new"]
     return ("ssh", *options, "--", name, "sh", "-s")
+
+
+def login_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """For the login command itself."""
+    kept = {name: value for name, value in environ.items() if not _OF_ONE_TASK.fullmatch(name)}
+    return kept | _NO_PROMPTS
 
 
 def without_own_heartbeats(login: Sequence[str]) -> list[str]:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 MAX_PAYLOAD_BYTES = 2048
 
 _FRAME = re.compile(
-    rb"dsrun1:(start|stdout|stderr|exit|heartbeat|gone):((?:[\w+/]{4})*(?:[\w+/=]{4})?)\.\r?$"
+    rb"dsrun1:(start|stdout|stderr|exit|heartbeat|gone|report):((?:[\w+/]{4})*(?:[\w+/=]{4})?)\.\r?$"
 )
 _TAG = re.compile(rb"\[[^\[\]\s]*,(\d+)\] ?<std(?:out|err)>: ?")
 
@@ -27,6 +27,7 @@ _TAG = re.compile(rb"\[[^\[\]\s]*,(\d+)\] ?<std(?:out|err)>: ?")
 class Frame:
     """A rank's message: start, stdout, stderr, exit, heartbeat, or gone for a relay that died.
 
+    A "report" is a piece of its typed messages, one on each line.
     What mpiexec or ssh itself prints is a "note".
     """
 

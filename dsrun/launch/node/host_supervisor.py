@@ -4,7 +4,8 @@
 
 Without the last three, it runs a rank for each MPI shim that calls. All of a host's ranks share its
 one connection to the launcher, because sshd turns away more than ten at a time. So no rank of a
-service depends on MPI's job, on another rank or on another host.
+service depends on MPI's job, on another rank or on another host. The launcher's orders come on
+standard input, one on each line, and each rank's reports go back in frames.
 """
 
 from __future__ import annotations
@@ -23,7 +24,10 @@ import psutil
 from dsrun.launch.mpi import shim
 from dsrun.launch.mpi.shim import RankSetup
 from dsrun.launch.node import frames
-from dsrun.net import local
+from dsrun.net import local, messages
+from dsrun.net.local import LocalChannel
+from dsrun.net.messages import Message, launch
+from dsrun.net.messages.launch import KillRank, StartRank, TellRanks
 from dsrun.process import fork_pool, templates
 from dsrun.process.signals import STOP_RANKS, STOP_SIGNALS, SignalPipe, exit_status
 
@@ -39,6 +43,9 @@ class HostSupervisor:
         self._signals = SignalPipe(STOP_RANKS, *STOP_SIGNALS)
         self._relays: dict[int, subprocess.Popen[bytes]] = {}
         self._listeners: list[socket.socket] = []
+        self._links: dict[int, LocalChannel] = {}
+        self._orders = [sys.stdin.fileno()] * is_service
+        self._unread = b""
         self._pool = fork_pool.ForkPool() if is_service else None
         if self._pool:  # These import while MPI starts. Where one fails, each rank says why.
             for template in [templates.TENSORFLOW] * templates.has_tensorflow() + [templates.PLAIN]:
@@ -48,7 +55,12 @@ class HostSupervisor:
         relay = [sys.executable, "-m", "dsrun.launch.node.relay", setup.command]
         environ = setup.environ | ({shim.PMI_VARIABLE: str(descriptors[0])} if descriptors else {})
         if self._pool:
-            environ[fork_pool.POOL_VARIABLE] = self._pool.name
+            self._links[setup.rank], theirs = LocalChannel.pair()
+            descriptors = [*descriptors, theirs.fileno()]
+            environ |= {
+                fork_pool.POOL_VARIABLE: self._pool.name,
+                launch.LINK_VARIABLE: str(theirs.fileno()),
+            }
         own_cores = os.sched_getaffinity(0)
         os.sched_setaffinity(0, setup.cores)  # Of this thread, from which the child inherits them.
         self._relays[setup.rank] = subprocess.Popen(
@@ -67,7 +79,15 @@ class HostSupervisor:
         """Return when the last rank has ended. A host that is cut off gets no other sign."""
         while self._relays or self._listeners:
             listeners = {listener.fileno(): listener for listener in self._listeners}
-            readable = select.select([self._signals.fileno(), *listeners], [], [])[0]
+            links = {link.fileno(): rank for rank, link in self._links.items()}
+            poll = select.poll()
+            for descriptor in self._signals.fileno(), *listeners, *links, *self._orders:
+                poll.register(descriptor, select.POLLIN)
+            readable = dict(poll.poll()).keys()
+            for descriptor in links.keys() & readable:
+                self._pass_report(links[descriptor])
+            if readable & self._orders:
+                self._read_orders()
             for descriptor in listeners.keys() & readable:
                 self._admit(listeners[descriptor])
             if self._signals.take():
@@ -77,6 +97,37 @@ class HostSupervisor:
         if self._pool:
             self._pool.close()
         return 0
+
+    def _pass_report(self, rank: int) -> None:
+        try:
+            line = messages.encode(self._links[rank].receive(*launch.REPORTS)) + b"\n"
+        except OSError:
+            del self._links[rank]
+            return
+        for start in range(0, len(line), frames.MAX_PAYLOAD_BYTES):
+            frames.send(frames.tag(rank), "report", line[start : start + frames.MAX_PAYLOAD_BYTES])
+
+    def _read_orders(self) -> None:
+        if not (data := os.read(self._orders[0], 1 << 16)):
+            self._orders.clear()
+            self._links.clear()  # Which tells each rank that the launcher is gone.
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for line in lines:
+            self._obey(messages.one_of(messages.parse(line), StartRank, KillRank, TellRanks))
+
+    def _obey(self, order: Message) -> None:
+        if isinstance(order, StartRank):
+            self.start(shim.setup_here(order.rank, order.command))
+        elif isinstance(order, KillRank) and order.rank in self._relays:
+            with contextlib.suppress(psutil.Error):
+                relay = psutil.Process(self._relays[order.rank].pid)
+                for process in [*relay.children(), relay]:
+                    process.kill()
+        elif isinstance(order, TellRanks):
+            for rank in self._links.keys() & order.ranks:
+                with contextlib.suppress(OSError):
+                    if self._links[rank].writable(0):  # Or else it is frozen.
+                        self._links[rank].send(order.order)
 
     def _admit(self, listener: socket.socket) -> None:
         caller = local.accept(listener)

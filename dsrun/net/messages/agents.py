@@ -37,6 +37,7 @@ class Registration(Struct):
     has_tensorflow: bool
     runs_dispatcher: bool
     ports: dict[str, Optional[int]]
+    service_id: str
 
 
 class Register(Call[Registration]):
@@ -69,6 +70,7 @@ class ServerUsage(Struct):
 
     cpu_cores: Optional[float] = None
     memory_bytes: Optional[int] = None
+    cpu_s: Optional[float] = None
 
 
 class HostUsage(Struct, frozen=True):
@@ -134,6 +136,7 @@ class AskToLeave(Call[bool]):
     """Whether the service can do without the rank. If so, its worker is drained."""
 
     rank: int
+    is_patient: bool = False  # Trainers may take any time to read what it holds.
 
 
 class AgentStopping(Call[bool]):

@@ -51,6 +51,7 @@ class Ask(Struct, tag=True):
     first_checksum: Optional[int] = None  # Of the lane's first element, once that is known.
     stamps: list[int] = []  # Of the files that the lane has opened, as far as that is known.
     keeps: bool = False  # Later passes will ask for the same.
+    only_seeks: bool = False  # For a runner that is to take the lane over.
 
 
 class Made(Struct, tag=True):

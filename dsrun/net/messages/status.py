@@ -96,6 +96,7 @@ class DispatcherStats(DispatcherInfo, kw_only=True):
     """A dispatcher with its figures. Here and below, None is a figure that is not known."""
 
     cpu_cores: Optional[float] = None
+    cpu_s: Optional[float] = None
     memory_bytes: Optional[int] = None
 
 
@@ -110,6 +111,11 @@ class WorkerStats(WorkerInfo, kw_only=True):
     sending: Optional[float] = None
     idle_cores: Optional[float] = None
     up_s: Optional[float] = None
+    cpu_s: Optional[float] = None  # This and the next four are totals since it came up.
+    elements: Optional[int] = None
+    bytes: Optional[int] = None
+    making_s: Optional[float] = None
+    sending_s: Optional[float] = None
     counted: bool = True
 
 
@@ -131,6 +137,8 @@ class TrainerStats(TrainerInfo, kw_only=True):
     state: str
     epoch: int
     elements: int
+    bytes: int = 0
+    waiting_s: float = 0.0
     fed_per_s: Optional[float] = None
     elements_per_s: Optional[float] = None
     bytes_per_s: Optional[float] = None
@@ -201,6 +209,7 @@ class Report(Status, kw_only=True):
     verdict: Verdict
     time: float
     caches: Sequence[CacheStats] = ()
+    wanted_workers: Optional[int] = None
 
 
 class GetStatus(Call[Status]):

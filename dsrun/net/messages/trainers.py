@@ -43,7 +43,7 @@ class Meter(Struct):
 
 
 class WorkerUpdate(Struct):
-    """The workers that a trainer may use, and those of them that are being restarted."""
+    """The workers that a trainer may use, and those that are being restarted or are leaving."""
 
     version: Optional[int] = None
     workers: list[WorkerInfo] = []
@@ -225,6 +225,7 @@ class PollAssignments(Call[Assignments]):
     asked: int = 0
     settled: Optional[Receipt] = None  # What no state that it saves from now on will lack.
     lows: Marks = {}  # All before these is settled.
+    has_waited: bool = False  # For data, since its last poll.
 
 
 class AgreedSteps(Struct):

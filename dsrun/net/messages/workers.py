@@ -42,6 +42,7 @@ class WorkerHeartbeat(Call[Ended]):
     tasks: list[str]
     totals: Totals
     caches: list[CacheUse] = []
+    loaders: int = 0  # That have a runner on it.
 
 
 class RunnerEnded(Call[None]):

@@ -104,11 +104,13 @@ class _Lane:
 
     def begin(self, begun: Pass) -> None:
         self._cancel()
+        self._pin.warm_up = None
         if self._passes:
             self._passes[-1] = self._passes[-1]._replace(length=self._asked)
         since = self._bookmark.snapshot_number
         self._passes = [*(one for one in self._passes if one.number >= since), begun]
         self._asked, self._count = 0, 1
+        self._may_move = False
         self._fill()
 
     def take(self) -> tuple[Item, str]:
@@ -119,6 +121,15 @@ class _Lane:
             self._splits.popleft()
             self._items.extend(chunk.items)
             self._where = split.where
+            # Only a state shows that reading a stream twice takes nothing from a queue.
+            if chunk.checkpoint and not self._may_move:
+                self._may_move = True
+                self._stream.let_move(
+                    self._pin,
+                    self._payload,
+                    self.name,
+                    functools.partial(_seek, self._passes, self._bookmark),
+                )
             if chunk.items and not chunk.items[-1].is_end:
                 share = max(chunk.making_s / _CHUNK_S, chunk.size_bytes / _CHUNK_BYTES, 0.25)
                 self._count = min(max(1, int(len(chunk.items) / share)), _CHUNK_BATCHES)
@@ -152,6 +163,12 @@ def say_if_workers_idle(stream: SplitStream) -> None:
             "the service's workers idle. Raise num_workers, as far as the dataset has shards.",
             idle,
         )
+
+
+def _seek(passes: list[Pass], bookmark: Bookmark) -> ChunkRequest | None:
+    return (
+        ChunkRequest(passes, bookmark.offset, 0) if bookmark.number == passes[-1].number else None
+    )
 
 
 def _name(stream: int, position: int) -> str:

@@ -48,6 +48,7 @@ class Setting:
     traces: bool = False  # The reader keeps a ledger, and dsrun's own runners run the graph.
     is_dry_run: bool = False  # The plan is only shown, so it must leave no trace.
     rules: int = RULES  # Of the release that saved a state, whose gates must stay where they were.
+    serving: int = 0  # How many workers are up, where that is fewer than the plan is for.
 
 
 @dataclasses.dataclass

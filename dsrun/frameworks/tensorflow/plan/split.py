@@ -283,7 +283,9 @@ class Splitter:
         source = self._split(node.inputs[0], demand).node
         if is_cheap and 0 < size < (count(node.inputs[0]) or math.inf):
             # Its input has been mixed before the cache. Together the workers hold one buffer.
-            node = node.with_inputs({1: const(-(-size // self._workers))})
+            node = node.with_inputs(
+                {1: const(-(-size // (self._setting.serving or self._workers)))}
+            )
         return _Split(self._steps.on(node, source))
 
     def _repeat(self, node: Node, demand: _Demand) -> _Split | None:

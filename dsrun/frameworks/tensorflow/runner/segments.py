@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from dsrun import randomness
+from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph.segment_codec import SegmentCodec
 from dsrun.frameworks.tensorflow.runner import constant_store, libraries, stamps, tracing
@@ -111,13 +112,20 @@ class _SegmentTask(LoaderTask):
         if not self._graph.spec.has_lanes:
             return list(self._begin(singly).read(float("inf"), at))
         lane, early = self._lanes.get(pin), []
-        if lane is None or (lane.iterator and lane.position != ask.offset):
+        if lane and lane.position < ask.offset and not lane.graph.spec.may_vary:
+            with self._drawing(lane):
+                _catch_up(lane, ask, at)  # Another runner has made the splits in between.
+        elif lane is None or (lane.iterator and lane.position != ask.offset):
             lane = self._lanes[pin] = self._begin(singly)
             with self._drawing(lane):
                 early = _catch_up(lane, ask, at)
             changed = [path for (path, now), then in zip(lane.files, ask.stamps) if now != then]
             if changed and ask.offset:
                 lane.iterator, early, made.changed = None, [], os.fsdecode(changed[0])
+        if ask.only_seeks:
+            if made.changed:
+                raise PipelineError(f"{made.changed} has changed.")
+            return []
         before = -1 if early else lane.checksum
         with self._drawing(lane):
             items = [*early, *lane.read(ask.count - len(early), at)]

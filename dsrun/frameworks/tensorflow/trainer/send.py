@@ -88,7 +88,8 @@ def send_to_data_service(
     target = Target(config, index, place)
 
     readers = place if shared else ALONE
-    workers, packs = target.find_dispatcher()[1], not trainer_id  # A sweep takes them in turn.
+    serving, packs = target.find_dispatcher()[1], not trainer_id  # A sweep takes them in turn.
+    workers = max(serving, least := target.least_to_plan_for())
     lockstep = round_robin and readers.size > 1
     launch = ranks.launch_with_partners(place)
     # Named jobs are most often groups that have nothing to do with each other.
@@ -99,11 +100,12 @@ def send_to_data_service(
         lockstep=lockstep,
         has_partners=has_partners,
         binds_partners=has_partners and shared,
-        workers=config.workers_per_dispatcher,
+        workers=max(config.workers_per_dispatcher, least),
     )
     able = None if unordered_by else reader
     traces = divided and not trainer_id
     setting = Setting(workers, divided, optimize, config.key, packs, able, readers.size > 1, traces)
+    setting = dataclasses.replace(setting, serving=serving)
     plan = make_plan(dataset, setting)
     if unordered_by and ordered is None and (wish := order.demanded(dataset)) and wish.is_kept:
         plan.warnings.append(f"With {unordered_by} no order is kept, although {wish.why}.")

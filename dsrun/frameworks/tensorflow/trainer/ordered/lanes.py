@@ -26,7 +26,7 @@ from dsrun.frameworks.tensorflow.trainer.ordered.segment_pass import (
 )
 from dsrun.frameworks.tensorflow.trainer.passes import PASSES
 from dsrun.net.arrays import Batch
-from dsrun.net.messages.segments import Made
+from dsrun.net.messages.segments import Ask, Made
 from dsrun.randomness import derive
 
 log = logging.getLogger("dsrun")
@@ -71,8 +71,19 @@ class Lane(InOrder):
             count = self._owner.homes.count((self._position, self._asked), count)
             ask = msgspec.structs.replace(self._ask, offset=self._asked, count=count)
             split = self._owner.ask(ask, self._inputs, self._position, self._pin)
+            if self._owner.stage.may_move and self._has_answer:
+                self._let_move(ask, split)
             self._splits.append((split, count))
             self._asked, under_way = self._asked + count, under_way + 1
+
+    def _let_move(self, latest: Ask, split: Split) -> None:
+        splits, arrays = self._owner.epoch.splits, self._inputs.arrays
+        splits.let_move(
+            self._pin,
+            splits.payload,
+            split.name,
+            lambda: (msgspec.structs.replace(latest, only_seeks=True), arrays),
+        )
 
     def _note(self, made: Made) -> None:
         if made.checksums and not self._has_answer:

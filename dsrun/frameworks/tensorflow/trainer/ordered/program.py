@@ -52,6 +52,7 @@ class Stage:
     salts: slice  # Of the run's seeds.
     is_keyed: bool
     most: int  # Inputs or elements in a split.
+    may_move: bool  # Its lanes give the same when they are read again, and no runner caches them.
     first: int = 0  # The position of its first input, on which its random draws depend.
 
 
@@ -95,6 +96,7 @@ class OrderedProgram:
                     slice(start, len(self.seeds)),
                     work.is_keyed,
                     1 if work.may_wait else _MOST_PACKED if segment.transfer.packing else _MOST,
+                    may_move=not (work.may_vary or work.runs_python or segment.cache),
                 )
             )
         self.payload, self.codec = self._payload(compression)

@@ -1,0 +1,136 @@
+"""Moves long work, such as open shards, to a worker that has come later.
+
+A runner gets to a place in a shard only by reading up to it. So the new one catches up while the
+old ones go on serving, and takes over once it is close behind. The trainer does not wait for that.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable, Collection, Sequence
+
+from dsrun.client.loaders.splits import Pin, Runner, Split
+
+_CLOSE_S = 0.5  # A round of catching up that is this short leaves little to wait for.
+_FREE_ROUNDS = 2  # The first opens the files, and so says nothing about the gap.
+_STEADY_S = 2.0  # Workers that come together should share the work evenly.
+
+
+class _Handover:
+    """Some pins on their way to one runner, which gets no other work meanwhile."""
+
+    def __init__(self, target: Runner, pins: Sequence[Pin]) -> None:
+        self.target, self.pins = target, list(pins)
+        self.splits: list[Split] = []  # Of this round.
+        self.rounds = 0
+        self.began_at, self.last_round_s = 0.0, math.inf
+        for pin in pins:
+            pin.successor = target
+
+
+class Handovers:
+    """Part of the scheduler, and used under its lock."""
+
+    def __init__(self, close: Callable[[Runner], None]) -> None:
+        self._close = close
+        self._running: dict[Runner, _Handover] = {}
+        self._chosen: set[Runner] = set()
+        self._changed_at = 0.0
+
+    def is_catching_up(self, runner: Runner) -> bool:
+        return runner in self._running
+
+    def tick(
+        self, runners: Collection[Runner], chosen: Sequence[Runner], now: float, *, is_starved: bool
+    ) -> None:
+        """`chosen` are those of the `runners` that this rank should be using."""
+        if self._chosen != (ready := {runner for runner in chosen if runner.is_ready}):
+            self._chosen, self._changed_at = ready, now
+        for handover in list(self._running.values()):
+            self._advance(handover, now)
+        fresh = [
+            runner
+            for runner in chosen
+            if runner.is_ready and not (runner.has_had_pins or runner.is_awaited)
+        ]
+        if fresh and now - self._changed_at > _STEADY_S:
+            # Reading twice is worth it only for a trainer that waits, or a worker that leaves.
+            sources = [r for r in runners if r.is_ready and (is_starved or r.is_leaving)]
+            for target in fresh:
+                self._begin(target, sources, runners)
+
+    def _begin(
+        self, target: Runner, sources: Sequence[Runner], runners: Collection[Runner]
+    ) -> None:
+        open_pins = [pin for runner in runners for pin in runner.pins if not pin.is_released]
+        loads = collections.Counter(pin.successor or pin.runner for pin in open_pins)
+        movable = sorted(
+            (
+                pin
+                for pin in open_pins
+                if pin.warm_up and not pin.successor and pin.runner in sources
+            ),
+            key=lambda pin: pin.number,
+        )
+        taken: list[Pin] = []
+        while movable and len(taken) < math.ceil(len(open_pins) / len(self._chosen)):
+            pin = max(
+                movable, key=lambda each: (each.runner not in self._chosen, loads[each.runner])
+            )
+            if pin.runner in self._chosen and loads[pin.runner] < len(taken) + 2:
+                break
+            movable.remove(pin)
+            taken.append(pin)
+            loads[pin.runner] -= 1
+        if taken:
+            target.has_had_pins, self._running[target] = True, _Handover(target, taken)
+
+    def _advance(self, handover: _Handover, now: float) -> None:
+        target = handover.target
+        for pin in [pin for pin in handover.pins if pin.is_released or pin.runner is target]:
+            self._settle(handover, pin)
+        if target not in self._chosen or any(split.error for split in handover.splits):
+            return self._give_up(handover)
+        if not handover.pins:
+            del self._running[target]
+        elif any(pin.is_held for pin in handover.pins):
+            for pin in list(handover.pins):  # A series is never made on two runners at once.
+                if pin.runner and not any(split.pin is pin for split in pin.runner.owed):
+                    pin.runner.pins.discard(pin)
+                    pin.runner.transport.release(pin)
+                    target.take(pin)
+                    self._settle(handover, pin)
+        elif all(split.is_done for split in handover.splits):
+            self._end_round(handover, now)
+
+    def _end_round(self, handover: _Handover, now: float) -> None:
+        took_s = now - handover.began_at if handover.rounds else math.inf
+        if took_s <= _CLOSE_S:
+            for pin in handover.pins:
+                pin.is_held = True
+            return
+        splits = [pin.warm_up() if pin.warm_up else None for pin in handover.pins]
+        if None in splits or (handover.rounds > _FREE_ROUNDS and took_s >= handover.last_round_s):
+            return self._give_up(handover)
+        handover.splits = list(filter(None, splits))
+        handover.rounds, handover.began_at, handover.last_round_s = handover.rounds + 1, now, took_s
+        for split in handover.splits:
+            split.is_warm_up = True
+            handover.target.ask(split, now)
+
+    def _settle(self, handover: _Handover, pin: Pin) -> None:
+        handover.pins.remove(pin)
+        pin.successor, pin.is_held = None, False
+        if pin.runner is not handover.target:
+            handover.target.transport.release(pin)
+
+    def _give_up(self, handover: _Handover) -> None:
+        """The pins stay where they are. A stream's half-read copy is of no use to anyone."""
+        del self._running[handover.target]
+        is_spoilt = handover.rounds and any(pin.opening for pin in handover.pins)
+        for pin in list(handover.pins):
+            pin.warm_up = None
+            self._settle(handover, pin)
+        if is_spoilt:
+            self._close(handover.target)

@@ -1,0 +1,110 @@
+"""Finds a coordinator that has moved to another rank.
+
+It has the same key. It rewrites the config file, and also answers on its own worker's port, which
+serves a process that can't see that file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from dsrun.bounded import BoundedDict
+from dsrun.config.configfile import MissingFileError
+from dsrun.errors import ConfigError, ServiceUnavailableError
+from dsrun.net import calls, network
+from dsrun.net.calls import Connection, Service
+from dsrun.net.messages.status import GetStatus, WorkerInfo
+
+_log = logging.getLogger(__name__)
+
+_ATTEMPT_S, _LONGEST_ATTEMPT_S = 2.0, 8.0
+_RETRY_S = 0.1
+_NOTICE_S = 5.0
+# The launcher takes the lowest rank that is left, so the first few of the first hosts will do.
+_RANKS_EACH, _MOST_PORTS = 2, 12
+
+
+@dataclasses.dataclass
+class _Trail:
+    """Where to look for one service."""
+
+    read: Callable[[], Service] | None = None
+    ports: Sequence[tuple[str, int]] = ()
+
+
+_trails: BoundedDict[bytes, _Trail] = BoundedDict(1000)  # By key.
+
+
+def _trail(service: Service) -> _Trail:
+    if (trail := _trails.get(service.key)) is None:
+        trail = _trails[service.key] = _Trail()
+    return trail
+
+
+def note_file(service: Service, read: Callable[[], Service]) -> None:
+    _trail(service).read = read
+
+
+def note_workers(service: Service, workers: Sequence[WorkerInfo]) -> None:
+    by_host: dict[str, list[tuple[str, int]]] = {}
+    for worker in sorted(workers, key=lambda worker: worker.rank):
+        by_host.setdefault(worker.host, []).append(network.parted(worker.address))
+    ports = [port for own in by_host.values() for port in own[:_RANKS_EACH]]
+    _trail(service).ports = ports[:_MOST_PORTS] or _trail(service).ports
+
+
+def on_file(service: Service) -> Service | None:
+    """The same service's config, as the file that it came from has it now."""
+    with contextlib.suppress(ConfigError):
+        if (read := _trail(service).read) and (now := read()).key == service.key:
+            return now
+    return None
+
+
+def has_ended(service: Service) -> bool:
+    """Whether waiting for a new coordinator is pointless: a move never removes the file."""
+    trail = _trail(service)
+    try:
+        return trail.read().key != service.key if trail.read else not trail.ports
+    except ConfigError as error:
+        return isinstance(error, MissingFileError)
+
+
+def find(service: Service, connect_timeout_s: float | None = None) -> Connection:
+    """One try at every place where the coordinator may be now."""
+    listed = (on_file(service) or service).addresses.values()
+    elsewhere = [*(address for some in listed for address in some), *_trail(service).ports]
+    return Connection(service, connect_timeout_s, elsewhere if service.may_move else ())
+
+
+def connect(service: Service, *, waits: bool = True) -> Connection:
+    """If it `waits`, a coordinator that is on the move has the service's timeout to arrive."""
+    if not service.may_move:
+        return Connection(service)
+    start, attempt_s, has_warned = time.monotonic(), min(_ATTEMPT_S, service.timeout), False
+    with contextlib.suppress(ServiceUnavailableError):
+        return Connection(service, attempt_s)
+    while True:
+        left_s = start + service.timeout - time.monotonic()
+        try:
+            return find(service, max(min(attempt_s, left_s) if waits else left_s, _RETRY_S))
+        except ServiceUnavailableError:
+            waited_s = time.monotonic() - start
+            if not waits or waited_s >= service.timeout or has_ended(service):
+                raise
+        if waited_s > _NOTICE_S and not has_warned:
+            has_warned = True
+            _log.warning("Waiting for the dsrun service %s to answer.", service.service_id)
+        attempt_s = min(max(attempt_s, waited_s / 2), _LONGEST_ATTEMPT_S)
+        time.sleep(_RETRY_S)
+
+
+def leave_if_moved(service: Service, silent: Connection, service_id: str) -> None:
+    """A host that is cut off closes nothing. Only a successor's answer shows that it is lost."""
+    with contextlib.suppress(ServiceUnavailableError), find(service, _ATTEMPT_S) as other:
+        if other.address != silent.address and other.call(GetStatus()).service_id != service_id:
+            calls.abandon(service.key, silent.address)

@@ -1,0 +1,96 @@
+"""Gives the policy its samples, and passes its decisions to the log and the launcher."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import sys
+from collections.abc import Callable
+
+from dsrun import logs
+from dsrun.config.service_options import ServiceOptions
+from dsrun.coordinator.registry import Registry
+from dsrun.coordinator.scaling import policy
+from dsrun.coordinator.scaling.policy import Limits, Sample, State
+from dsrun.net.messages.launch import Room, Wanted
+from dsrun.net.messages.status import Report
+
+_log = logging.getLogger(__name__)
+
+_LEAST_CORES = 0.01
+
+
+class Scaler:
+    """It runs where the service is elastic, or has metrics that an autoscaler may act on."""
+
+    def __init__(
+        self, options: ServiceOptions, registry: Registry, report: Callable[[], Report]
+    ) -> None:
+        self._options, self._registry, self._report = options, registry, report
+        self._is_elastic = bool(options.least_workers or options.most_workers)
+        self._tell = registry.term.tell if self._is_elastic else None
+        self._room: Room | None = None
+        self._state: State | None = None
+        self._joined = 0
+        self._due = 0.0
+
+    @property
+    def wanted(self) -> int | None:
+        return self._state.wanted if self._state else None
+
+    def set_room(self, room: Room) -> None:
+        self._room = room
+        self._state = self._state or State(room.wanted)
+
+    def tick(self) -> None:
+        now, options = self._registry.clock(), self._options
+        is_used = self._room if self._tell else self._is_elastic or options.metrics_port
+        if not is_used or now < self._due:
+            return
+        self._due = max(self._due + policy.SAMPLE_S, now + policy.SAMPLE_S / 2)
+        sample = sample_of(self._report(), now, options.cache_bytes)
+        limits = Limits(options.least_workers or 1, options.most_workers or sys.maxsize)
+        before = self._state or State(max(sample.workers, limits.least))
+        if room := self._room:  # The workers of `dsrun join` count, but are not the launcher's.
+            launched = self._registry.launched
+            joined = sum(
+                w.state == "up" and r not in launched for r, w in self._registry.workers.items()
+            )
+            before = dataclasses.replace(before, wanted=before.wanted + joined - self._joined)
+            limits, self._joined = (
+                Limits(limits.least + joined, room.most + joined, room.has_unused_hosts),
+                joined,
+            )
+        self._state, line = policy.decide(before, sample, limits)
+        if line:
+            event = logs.event("scaling", workers=sample.workers, wanted=self._state.wanted)
+            _log.log(logging.INFO if self._is_elastic else logging.DEBUG, "%s", line, extra=event)
+        if self._tell and self._state.wanted != before.wanted:
+            self._tell(Wanted(self._state.wanted - self._joined))
+
+
+def sample_of(report: Report, now: float, cache_bytes: int) -> Sample:
+    up = [worker for worker in report.workers if worker.state == "up"]
+    serving = [worker for worker in report.workers if worker.state in ("up", "leaving")]
+    reading = [trainer for trainer in report.trainers if trainer.state == "reading"]
+    cpu_cores = sum(worker.cpu_cores or 0 for worker in serving)
+    idle = {worker.host: worker.idle_cores for worker in up if worker.idle_cores is not None}
+    each = max(cpu_cores / max(len(serving), 1), _LEAST_CORES)
+    return Sample(
+        now=now,
+        workers=len(up),
+        verdict=report.verdict,
+        connected=frozenset(trainer.id for trainer in report.trainers),
+        reading=frozenset(trainer.id for trainer in reading),
+        rate=sum(trainer.elements_per_s or 0 for trainer in reading),
+        waiting=max((trainer.starved or 0 for trainer in reading), default=0),
+        busy=sum(min(1, (w.making or 0) + (w.sending or 0)) if w.counted else 1 for w in serving),
+        is_busy_known=not report.epochs,
+        unused=sum(worker.counted and not worker.elements_per_s for worker in up),
+        cpu_cores=cpu_cores,
+        fitting=round(sum(idle.values()) / each) if idle else None,
+        caching=max(
+            (math.ceil(cache.size_bytes / cache_bytes) for cache in report.caches), default=0
+        ),
+    )

@@ -1,0 +1,154 @@
+"""--host-discovery-script: runs it again and again, and reads the hosts that it prints."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from dataclasses import replace
+
+from dsrun import logs
+from dsrun.errors import ConfigError, DsrunError
+from dsrun.launch import host_list
+from dsrun.launch.host_list import Host
+from dsrun.launch.hosts import reports
+from dsrun.launch.hosts.preflight import check_hosts
+from dsrun.launch.layout import rank_environment
+from dsrun.launch.spec import LaunchSpec
+from dsrun.logs import LOGGER
+from dsrun.process import threads
+from dsrun.process.signals import describe_exit
+
+_EVERY_S = 1.0
+_SAID_BYTES = 500
+
+
+def run_script(spec: LaunchSpec, running: list[int] | None = None) -> tuple[Host, ...]:
+    """Its hosts, which may be none. It has --start-timeout. `running` gets its process group."""
+    assert spec.discovery_script
+    what = f"The discovery script {spec.discovery_script}"
+    # Files, since something that it leaves running could hold a pipe open.
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        try:
+            process = subprocess.Popen(
+                [spec.discovery_script],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=errors,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise ConfigError(
+                f"{what} can't be run: {error.strerror}. Check that it is executable, and its #! "
+                "line and line ends."
+            ) from None
+        if running is not None:
+            running[:] = [process.pid]
+        try:
+            deadline = time.monotonic() + spec.start_timeout_s
+            while not _has_ended(process):
+                if (
+                    sum(os.fstat(f.fileno()).st_size for f in (output, errors))
+                    > host_list.MAX_BYTES
+                ):
+                    raise ConfigError(f"{what} prints far too much for a list of hosts.")
+                if time.monotonic() > deadline:
+                    raise ConfigError(
+                        f"{what} took more than {spec.start_timeout_s:g} s (--start-timeout)."
+                    )
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+            if running:
+                running.clear()
+        if process.returncode:
+            errors.seek(max(0, errors.seek(0, os.SEEK_END) - _SAID_BYTES))
+            said = errors.read().decode(errors="replace").strip().splitlines()[-1:]
+            raise ConfigError(
+                ": ".join([f"{what} {describe_exit(process.returncode)}", *said]).rstrip(".") + "."
+            )
+        output.seek(0)
+        hosts = host_list.parse_lines(output.read(host_list.MAX_BYTES), what, spec.slots_per_host)
+    return tuple(
+        {host.name: host for host in hosts}.values()
+    )  # As in Horovod, a repeat adds nothing.
+
+
+def _has_ended(process: subprocess.Popen[bytes]) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(0.05)
+    return process.returncode is not None
+
+
+def first_hosts(spec: LaunchSpec, multiple: int) -> LaunchSpec:
+    """The spec on the listed hosts that work, once those have slots for --min-np.
+
+    The number of ranks must be a `multiple` of the dispatchers'.
+    """
+    deadline, environ = time.monotonic() + spec.start_timeout_s, rank_environment(spec)
+    least = -(-spec.least // multiple) * multiple
+    while True:
+        listed = run_script(spec)
+        found = check_hosts(spec, [host.name for host in listed], environ)
+        found = reports.compare(found, None, tensorflow=True)
+        hosts = tuple(host for host, report in zip(listed, found) if not report.problem)
+        if (slots := sum(host.slots for host in hosts)) >= least:
+            ranks = min(spec.num_proc, slots // multiple * multiple)
+            return replace(spec, hosts=hosts, num_proc=ranks, min_np=spec.least)
+        if spec.dry_run or time.monotonic() + _EVERY_S > deadline:
+            problems = [f"  {report.name}: {report.problem}" for report in found if report.problem]
+            short = (
+                f"The discovery script has listed only {slots} usable slot(s) in "
+                f"{spec.start_timeout_s:g} s, and {least} are needed. Add hosts, lower --min-np, "
+                "or raise --start-timeout."
+            )
+            raise DsrunError("\n".join([short, *problems]))
+        time.sleep(_EVERY_S)
+
+
+class Discovery:
+    """`hosts` is the script's latest list that made sense."""
+
+    def __init__(self, spec: LaunchSpec) -> None:
+        self.hosts = spec.hosts
+        self._spec = spec
+        self._closed = threading.Event()
+        self._running: list[int] = []
+        self._trouble = ""
+        if spec.discovery_script:
+            threads.start("discovery", self._run)
+
+    def _run(self) -> None:
+        while not self._closed.is_set():
+            try:
+                if not (hosts := run_script(self._spec, self._running)):
+                    raise ConfigError(
+                        f"The discovery script {self._spec.discovery_script} lists no host."
+                    )
+            except (ConfigError, OSError) as error:
+                self._note(str(error))
+            else:
+                self._note("")
+                self.hosts = hosts
+            self._closed.wait(_EVERY_S)
+
+    def _note(self, trouble: str) -> None:
+        """Once for each spell, since a script's own words may differ each time."""
+        if trouble and not (self._trouble or self._closed.is_set()):
+            LOGGER.warning(
+                "%s The hosts stay as they are.", trouble, extra=logs.event("discovery_failed")
+            )
+        elif self._trouble and not trouble:
+            LOGGER.info("the discovery script works again")
+        self._trouble = trouble
+
+    def close(self) -> None:
+        self._closed.set()
+        for group in self._running[:]:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(group, signal.SIGKILL)
