@@ -90,10 +90,12 @@ def stock() -> Iterator[Send]:
 
 
 @contextlib.contextmanager
-def service(workers: int = WORKERS, *options: Any) -> Iterator[dsrun.TfDataServiceConfig]:
+def service(
+    workers: int = WORKERS, *options: Any, launch: Sequence[Any] = ()
+) -> Iterator[dsrun.TfDataServiceConfig]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "compute.json"
-        launch = "-m", "dsrun", "-np", workers, "--network-interface", "lo"
+        launch = "-m", "dsrun", "-np", workers, "--network-interface", "lo", *launch
         with _process(*launch, "compute", path, "--timeout", 180, *options):
             yield dsrun.TfDataServiceConfig.read(path, wait_for_file_creation=True, timeout=240)
 
