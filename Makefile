@@ -21,7 +21,7 @@ INSTALL := install --quiet $(PINS)
 
 .PHONY: demo test test-pipelines test-cluster test-install lint bench docs
 .PHONY: test-services test-exactness test-faults test-frameworks chaos test-horovod test-triton test-old-keras
-.PHONY: test-kubernetes
+.PHONY: test-kubernetes fuzz
 
 demo: $(VENV)/.has-demo
 	$(BIN)/dsrun -np 2 --mpi --network-interface lo compute $(VENV)/demo.json \
@@ -81,6 +81,14 @@ test-old-keras: $(VENV)/.has-dev $(KERAS_FOLDER)/.has-keras
 # Needs micromamba.
 test-kubernetes: $(VENV)/.has-dev $(KUBERNETES_FOLDER)/.has-server
 	$(BIN)/python -m pytest -m kubernetes tests/test_kubernetes.py $(PYTEST_ARGS)
+
+# Fuzzes the parsers for SECONDS, in at most 1 GB and 5 s for each input.
+SECONDS ?= 300
+fuzz: $(VENV)/.has-dev
+	$(PIP) $(INSTALL) atheris
+	mkdir -p build/fuzz
+	$(BIN)/python -m tests.parsers.fuzz -max_total_time=$(SECONDS) -rss_limit_mb=1024 -timeout=5 \
+		-max_len=64 -artifact_prefix=build/ build/fuzz
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -160,7 +168,8 @@ $(HOROVOD_ENV)/.has-horovod: setup.cfg
 		click cloudpickle mpi4py pip psutil
 	$(HOROVOD_ENV)/bin/python -m pip install --quiet --no-deps -e .
 	$(HOROVOD_ENV)/bin/python -m pip install --quiet "numpy<2" \
-		cramjam hypothesis msgspec pillow prometheus-client pytest pytest-timeout rich scikit-learn xxhash
+		cramjam cryptography hypothesis msgspec pillow prometheus-client pytest pytest-timeout rich \
+		scikit-learn xxhash
 	@touch $@
 
 $(KUBERNETES_FOLDER)/.has-server:

@@ -8,7 +8,12 @@ __all__ = ["main"]
 
 
 def main(
-    dispatchers: int, dispatcher_side: str, configfile: str | os.PathLike[str], timeout: float
+    dispatchers: int,
+    dispatcher_side: str,
+    configfile: str | os.PathLike[str],
+    timeout: float,
+    *,
+    encrypt: bool = False,
 ) -> None:
     """Serve as this process's rank until the service stops.
 
@@ -18,7 +23,7 @@ def main(
     from dsrun.agent.rank_main import run_rank
     from dsrun.config.service_options import ServiceOptions
 
-    options = ServiceOptions(dispatchers, timeout, dispatcher_side=dispatcher_side)
+    options = ServiceOptions(dispatchers, timeout, dispatcher_side=dispatcher_side, encrypt=encrypt)
     if status := run_rank(os.path.abspath(configfile), options):
         raise SystemExit(status)
 

@@ -12,6 +12,7 @@ from dsrun.config import roles
 from dsrun.config.discovery import resolve_config
 from dsrun.config.service_config import CONFIG_VARIABLE, TfDataServiceConfig
 from dsrun.errors import ConfigError
+from dsrun.net import network
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -108,5 +109,6 @@ def _own_service() -> tuple[TfDataServiceConfig, str] | None:
         return None
     from dsrun.client.target import Target
 
-    config = resolve_config(None)
-    return config, Target(config, 0).find_dispatcher()[0].address
+    target = Target(resolve_config(None), 0)
+    target.check_plain_text("dsrun.dds", [[host for _, host in network.all_addresses()]])
+    return target.config, target.find_dispatcher()[0].address

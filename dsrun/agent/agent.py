@@ -21,7 +21,7 @@ import msgspec
 from dsrun import logs
 from dsrun.agent import affinity
 from dsrun.agent.events import EventQueue
-from dsrun.agent.gateway import Gateway
+from dsrun.agent.gateway import Access, Gateway
 from dsrun.agent.journal import Journal
 from dsrun.agent.supervisor import Supervisor
 from dsrun.agent.usage import UsageMonitor
@@ -30,14 +30,18 @@ from dsrun.config.discovery import running_id, wait_for_return
 from dsrun.config.service_config import TfDataServiceConfig, reread
 from dsrun.config.service_options import ServiceOptions
 from dsrun.errors import DsrunError
-from dsrun.net import network, routes
+from dsrun.net import callers, inner_port, network, routes
+from dsrun.net.authentication import Signer
 from dsrun.net.calls import Connection
 from dsrun.net.messages import agents
+from dsrun.net.messages.access import Judge
 from dsrun.net.messages.agents import DISPATCHER, WORKER, Orders, Outcome
 from dsrun.net.messages.launch import Leave
 from dsrun.net.messages.status import DispatcherInfo
+from dsrun.net.refusals import Refusals
+from dsrun.net.tunnel import Tunnel
 from dsrun.process import fork_pool, forking, templates, threads
-from dsrun.worker.orders import Setup
+from dsrun.worker.orders import Setup, Up
 
 _log = logging.getLogger(__name__)
 
@@ -121,6 +125,7 @@ class _Agent:
         events: EventQueue,
     ) -> None:
         self.name = "this job" if (context.rank or 0) < 0 else f"rank {context.rank}"
+        self.refusals = Refusals()
         self._config = config
         self._context = context
         self._options = context.options
@@ -134,6 +139,7 @@ class _Agent:
         self._orders = Orders()  # The latest.
         self._is_loaded = False
         self._dispatcher: DispatcherInfo | None = None  # That this rank's worker belongs to.
+        self._tunnel: Tunnel | None = None  # To that dispatcher.
         self._journal: Journal | None = None
         self._incarnation = ""  # Of the worker's latest process.
         self._leaving: Outcome | None = None
@@ -145,8 +151,17 @@ class _Agent:
         own = [host for _, host in network.own_addresses(options.interfaces)]
         self._hosts = [context.address[0], *own] if context.address else own
         machine = f"{network.identity()}/{sorted(os.sched_getaffinity(0))}"
+        about = context.rank, socket.gethostname(), os.getpid(), self._hosts, machine
+        addresses = [host for _, host in network.all_addresses()]
         self._place = place = self._session.call(
-            agents.Register(context.rank, socket.gethostname(), os.getpid(), self._hosts, machine)
+            agents.Register(*about, network.identity(), addresses)
+        )
+        access = Access(
+            self._config.key,
+            lambda waiting: self._session.call(Judge(waiting)),
+            self.refusals,
+            place.encrypted,
+            self._config.timeout,
         )
         self._rank = place.rank
         self._supervisor = Supervisor(self, options, self._events, context.verbose)
@@ -159,7 +174,7 @@ class _Agent:
                 listener = network.listen(own, options.port, preferred=preferred)
             self._gateways[role] = gateway = Gateway(
                 listener,
-                lambda host: self._session.call(agents.IsAdmitted(host)),
+                access,
                 self._events.fail,
                 to_worker=self._hand_off if role == WORKER else None,
                 to_coordinator=context.to_coordinator,
@@ -176,6 +191,8 @@ class _Agent:
         self._cleanup.callback(self._supervisor.close)
         self._usage = UsageMonitor(self._supervisor.process_of, self._events.fail)
         self._cleanup.callback(self._usage.close)
+        if not (callers.can_tell_users() and (inner_port.can_guard() or not place.has_tensorflow)):
+            _log.warning("The kernel of %s %s.", socket.gethostname(), inner_port.UNGUARDED)
         _log.debug("registered; importing the framework", extra=logs.event("loading"))
         threads.start("import", self._await_imports, self._events.fail)
 
@@ -199,20 +216,28 @@ class _Agent:
         self._context.on_loaded()
         self._follow_orders()
 
-    def _hand_off(self, client: socket.socket) -> None:
+    def _hand_off(self, client: socket.socket, signer: Signer) -> None:
         if worker := self._supervisor.process_of(WORKER):
-            worker.hand_off(client.fileno())
+            worker.hand_off(client.fileno(), signer)
 
     def close(self) -> None:
         self._cleanup.close()
+        if self._tunnel:
+            self._tunnel.close()
 
     def poll_orders(self, polls: Connection) -> None:
         known, config = Orders(), self._config
         look = functools.partial(moves.leave_if_moved, config, polls, self._place.service_id)
+        questions = known.questions
         try:
             while not known.stop:
-                poll = agents.PollOrders(self._rank, known, self._heartbeat(), _HEARTBEAT_S)
-                if (orders := polls.call(poll, look if config.may_move else None)) != known:
+                answers = {number: callers.users_of(asked) for number, asked in questions.items()}
+                poll = agents.PollOrders(
+                    self._rank, known, self._heartbeat(), _HEARTBEAT_S, answers
+                )
+                orders = polls.call(poll, look if config.may_move else None)
+                questions, orders.questions = orders.questions, {}
+                if orders != known:
                     self._events.put(known := orders)
         except DsrunError:
             self._session.close()  # Or a call on it would wait just as long.
@@ -224,6 +249,7 @@ class _Agent:
             relayed=bool(gateway and gateway.has_relayed()),
             journal_trouble=self._journal.check() if self._journal else None,
             usage=self._usage.latest,
+            refused=self.refusals.total,
         )
 
     def handle(self, event: object) -> Outcome | None:
@@ -287,7 +313,7 @@ class _Agent:
         dispatcher = self._find_dispatcher() if role == WORKER else None
         if dispatcher and self._config.dispatcher_side == "training":
             # The trainer reads with TensorFlow, which tries no other address than this one.
-            source = network.source_toward(dispatcher.gateway)
+            source = network.source_toward(routes.find(dispatcher, self._config.timeout))
             if source in self._hosts and not network.is_loopback(source):
                 advertise = source
         address = self._addresses.setdefault(role, network.joined(advertise, gateway.port))
@@ -295,11 +321,12 @@ class _Agent:
         if role == DISPATCHER:
             assert self._journal
             setup.journal = self._journal.prepare(suspect=after_failed_start)
-            # Workers on this host go past the gateway, to the port that they first found.
-            setup.port = 0 if after_failed_start else gateway.inner_port
             return setup
         setup.incarnation = self._incarnation = secrets.token_hex(6)
-        setup.dispatcher_address = dispatcher.grpc if dispatcher else ""
+        if dispatcher:
+            # One port for all restarts: a worker that is ending must not find it in other hands.
+            self._tunnel = self._tunnel or Tunnel(dispatcher, self._config, self.refusals)
+            self._tunnel.server, setup.dispatcher_address = dispatcher, self._tunnel.address
         if self._options.affinity != "none":
             seat = self._context.seat
             seat.share = (
@@ -310,11 +337,12 @@ class _Agent:
         self._session.call(agents.WorkerStarting(self._rank, address))
         return setup
 
-    def _find_dispatcher(self) -> routes.Endpoints | None:
+    def _find_dispatcher(self) -> DispatcherInfo | None:
         """Only TensorFlow's own readers need a dispatcher, so a worker starts without one too."""
         if not self._dispatcher or self._dispatcher.state in ("failed", "lost", "left"):
             return None
-        return routes.find(self._dispatcher, self._config.timeout)
+        routes.find(self._dispatcher, self._config.timeout)  # Which says if it can't be reached.
+        return self._dispatcher
 
     def _share_of_cores(self, index: int, count: int) -> list[int]:
         allowed = os.sched_getaffinity(0)
@@ -322,9 +350,9 @@ class _Agent:
             _log.warning("%d workers have to share cores on %s.", count, socket.gethostname())
         return affinity.cores_for(self._options.affinity, allowed, index, count)
 
-    def server_up(self, role: str, pid: int, port: int, restarts: int, is_new: bool) -> None:
+    def server_up(self, role: str, pid: int, up: Up, restarts: int, is_new: bool) -> None:
         gateway, address = self._gateways[role], self._addresses[role]
-        gateway.inner_port = port
+        gateway.server = up
         journal = self._journal if role == DISPATCHER else None
         incarnation = journal.generation if journal else self._incarnation
         route = gateway.route(self._hosts)
@@ -363,5 +391,5 @@ def _is_in_trainer(config: TfDataServiceConfig, context: RankContext) -> bool:
     return (context.rank or 0) < 0 and config.dispatcher_side == "training"
 
 
-def _generation(dispatcher: DispatcherInfo | None) -> tuple[str, int] | None:
-    return (dispatcher.incarnation, dispatcher.route.inner_port) if dispatcher else None
+def _generation(dispatcher: DispatcherInfo | None) -> str | None:
+    return dispatcher.incarnation if dispatcher else None

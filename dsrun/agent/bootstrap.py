@@ -51,9 +51,20 @@ class MpiWorld:
             self._mpi.Finalize()
 
     def _broadcast(self, document: dict[str, Any] | None) -> Any:
-        received = self._mpi.COMM_WORLD.bcast(document, root=0)
+        is_secret = bool(document and document.get("encrypt"))
+        public = {**document, "key": ""} if document and is_secret else document
+        received = self._mpi.COMM_WORLD.bcast(public, root=0)
+        if received and received.get("encrypt"):
+            received = self._share_sealed(document)
         self.close()
         return received
+
+    def _share_sealed(self, document: dict[str, Any] | None) -> dict[str, Any]:
+        from dsrun.net import sealing
+
+        receivers = self._mpi.COMM_WORLD.gather(sealing.public_key(), root=0)
+        copies = document and [sealing.sealed(document, receiver) for receiver in receivers]
+        return sealing.opened(self._mpi.COMM_WORLD.scatter(copies, root=0))
 
 
 class FileWorld:

@@ -1,37 +1,48 @@
-"""The one port through which other hosts reach a dispatcher or a worker, if they are admitted.
+"""The one port through which a dispatcher or a worker is reached.
 
-TensorFlow's servers take connections from loopback alone, and gRPC is relayed to them. A trainer's
-channel is handed to the worker as a descriptor, so that no data passes through this process.
+gRPC is relayed to TensorFlow's server. A trainer's channel is handed to the worker as a descriptor,
+so that no data passes through this process unless it is to be encrypted.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import logging
-import os
+import dataclasses
+import functools
+import hmac
 import secrets
 import selectors
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from dsrun.bounded import BoundedDict
-from dsrun.errors import DsrunError
-from dsrun.net import network, routes
+from dsrun.agent.screening import Judge, Screening
+from dsrun.net import callers, inner_port, network, routes, splicing
+from dsrun.net.authentication import NO_KEY, ServerHandshake, Signer
 from dsrun.net.inheritance import closed_on_fork
+from dsrun.net.messages import ProtocolError
+from dsrun.net.messages.access import Caller
 from dsrun.net.messages.status import Route
+from dsrun.net.refusals import NO_PROOF, Refusals, is_stranger
 from dsrun.process import threads
-
-_log = logging.getLogger(__name__)
+from dsrun.worker.orders import Up
 
 _FIRST_BYTE_S = 10.0
-_MOST_SILENT = 256
-_CHUNK_BYTES = 1 << 20
-_MOST_UNCHECKED_EACH = 64  # Connections of one host that wait for the coordinator's word.
-_MOST_UNCHECKED_HOSTS = 256
-_HOSTS_REMEMBERED = 10_000
-_REFUSALS_LOGGED = 100
+_HANDSHAKE_S = 30.0
+_MOST_SILENT = _MOST_UNPROVED = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    """What a gateway goes by. `judge` is for connections that can't prove the key."""
+
+    key: bytes = dataclasses.field(repr=False)
+    judge: Judge
+    refusals: Refusals
+    encrypted: bool = False
+    timeout_s: float = 60.0
 
 
 class Gateway:
@@ -40,32 +51,29 @@ class Gateway:
     def __init__(
         self,
         listener: socket.socket,
-        admits: Callable[[str], bool],
+        access: Access,
         on_error: Callable[[Exception], object],
         *,
-        to_worker: Callable[[socket.socket], None] | None = None,
+        to_worker: Callable[[socket.socket, Signer], None] | None = None,
         to_coordinator: Callable[[socket.socket], None] | None = None,
     ) -> None:
-        """`admits` may be slow. It runs in a thread of its own, and holds up no admitted host."""
         self.port: int = listener.getsockname()[1]
-        self.name = secrets.token_hex(routes.NAME_BYTES // 2)
-        self.inner_port = 0  # Set once TensorFlow's server is up.
+        self.name = secrets.token_hex(routes.HALF_NAME_BYTES)
+        self.server = Up(0)  # TensorFlow's, once it is up.
         self._listener = closed_on_fork(listener)
-        self._admits = admits
+        self._access, self._refuse = access, access.refusals.note
         self._to_worker, self._to_coordinator = to_worker, to_coordinator
-        self._admitted: BoundedDict[str, bool] = BoundedDict(_HOSTS_REMEMBERED)
-        self._refused: set[str] = set()
-        self._silent: dict[socket.socket, tuple[float, str]] = {}  # Oldest first.
-        self._unchecked: dict[str, list[tuple[socket.socket, bytes]]] = {}
-        self._to_check = threading.Condition()
+        self._screening = Screening(access.judge, access.refusals, on_error)
+        self._silent: dict[socket.socket, float] = {}  # Oldest first, as are the next.
+        self._unproved: dict[socket.socket, str] = {}
+        self._lock = threading.Lock()
         self._selector = selectors.DefaultSelector()
         self._closed = False
         self._relayed = threading.Event()
         threads.start("gateway", self._run, on_error)
-        threads.start("admission", self._check_hosts, on_error)
 
     def route(self, hosts: list[str]) -> Route:
-        return Route(hosts, self.name, network.identity(), self.inner_port)
+        return Route(hosts, self.name, network.identity(), self.server.port, self._access.encrypted)
 
     def has_relayed(self) -> bool:
         """Whether any gRPC traffic has passed since the last call."""
@@ -74,9 +82,8 @@ class Gateway:
         return relayed
 
     def close(self) -> None:
-        with self._to_check:
-            self._closed = True
-            self._to_check.notify()
+        self._closed = True
+        self._screening.close()
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
 
@@ -95,116 +102,130 @@ class Gateway:
 
     def _accept(self) -> None:
         try:
-            client, address = self._listener.accept()
+            client, _ = self._listener.accept()
         except OSError:
             time.sleep(0.01)  # Out of descriptors, perhaps; the listener stays readable then.
             return
         client.settimeout(None)  # The program may have set a default.
-        self._silent[client] = time.monotonic() + _FIRST_BYTE_S, network.plain(address[0])
+        self._silent[client] = time.monotonic() + _FIRST_BYTE_S
         self._selector.register(client, selectors.EVENT_READ)
 
     def _drop_silent(self, most: int) -> None:
-        for client, (deadline, _) in list(self._silent.items()):
+        for client, deadline in list(self._silent.items()):
             if len(self._silent) <= most and time.monotonic() < deadline:
                 break
             self._release(client)
             client.close()
 
-    def _release(self, client: socket.socket) -> str:
+    def _release(self, client: socket.socket) -> None:
         self._selector.unregister(client)
-        return self._silent.pop(client)[1]
+        del self._silent[client]
 
     def _greet(self, client: socket.socket) -> None:
-        host = self._release(client)
+        self._release(client)
         with client, contextlib.suppress(OSError):
             request = client.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if request == routes.COORDINATOR:
-                if self._to_coordinator:
-                    self._to_coordinator(client.dup())  # Which asks for the key by itself.
-            elif host in self._admitted:
-                self._dispatch(client, request)
-            elif request:
-                self._queue_for_check(host, client, request)
+            caller = callers.of(client)
+            answer = functools.partial(_in_thread, self._answer, caller)
+            if request == routes.COORDINATOR and self._to_coordinator:
+                self._to_coordinator(client.dup())  # Which asks for the key by itself.
+            elif request == routes.GRPC:
+                self._screening.screen(
+                    client.dup(), caller, functools.partial(_in_thread, self._relay)
+                )
+            elif request in (routes.CHANNEL, routes.TUNNEL, routes.TLS, routes.PROBE):
+                if self._access.key == NO_KEY:
+                    self._screening.screen(client.dup(), caller, answer)
+                else:
+                    answer(client.dup())
+            elif request and request != routes.COORDINATOR:  # That may only have moved.
+                self._refuse(caller.host, NO_PROOF)
 
-    def _queue_for_check(self, host: str, client: socket.socket, request: bytes) -> None:
-        with self._to_check:
-            if host in self._unchecked or len(self._unchecked) < _MOST_UNCHECKED_HOSTS:
-                waiting = self._unchecked.setdefault(host, [])
-                if len(waiting) < _MOST_UNCHECKED_EACH:
-                    waiting.append((client.dup(), request))
-                    self._to_check.notify()
+    def _answer(self, caller: Caller, client: socket.socket) -> None:
+        deadline, access = time.monotonic() + _HANDSHAKE_S, self._access
+        with client, contextlib.suppress(OSError):
+            network.tune(client, access.timeout_s)
+            request = client.recv(1)
+            if request == routes.PROBE:
+                self._answer_probe(client, caller, deadline)
+            elif request == routes.TLS and access.encrypted:
+                self._decrypt(client, caller, deadline)
+            elif access.encrypted and caller.host != network.LOOPBACK:
+                self._refuse(caller.host, "it does not encrypt")
+            else:
+                with self._proving(client, caller):
+                    signer = self._check_key(client, request, deadline)
+                self._serve(client, request, signer)
 
-    def _check_hosts(self) -> None:
-        """One question settles all of a host's waiting connections, so a flood costs few."""
-        while True:
-            with self._to_check:
-                self._to_check.wait_for(lambda: self._unchecked or self._closed)
-                if not self._unchecked:
-                    return
-                host = next(iter(self._unchecked))
-                waiting = self._unchecked.pop(host)
-            is_admitted = not self._closed and self._lets_in(host)
-            for client, request in waiting:
-                with client, contextlib.suppress(OSError):
-                    if is_admitted:
-                        self._dispatch(client, request)
-
-    def _lets_in(self, host: str) -> bool:
+    @contextlib.contextmanager
+    def _proving(self, client: socket.socket, caller: Caller) -> Iterator[None]:
+        """Limit the unfinished handshakes, at the cost of the host that has the most."""
+        with self._lock:
+            self._unproved[client] = caller.host
+            if len(self._unproved) > _MOST_UNPROVED:
+                ((busiest, _),) = collections.Counter(self._unproved.values()).most_common(1)
+                oldest = next(sock for sock, host in self._unproved.items() if host == busiest)
+                del self._unproved[oldest]
+                with contextlib.suppress(OSError):
+                    oldest.shutdown(socket.SHUT_RDWR)
         try:
-            is_admitted = host in self._admitted or self._admits(host)
-        except DsrunError:  # The agent notices a lost coordinator by itself.
-            return False
-        if is_admitted:
-            self._admitted[host] = True
-        elif host not in self._refused and len(self._refused) < _REFUSALS_LOGGED:
-            self._refused.add(host)
-            _log.warning(
-                "Refused %s: no process there has proved the key, and --allow does not cover it.",
-                host,
-            )
-        return is_admitted
+            yield
+        except OSError as error:
+            if is_stranger(error):
+                self._refuse(caller.host, NO_PROOF)
+            raise
+        finally:
+            with self._lock:
+                self._unproved.pop(client, None)
 
-    def _dispatch(self, client: socket.socket, request: bytes) -> None:
-        if request == routes.GRPC and self.inner_port:
-            threading.Thread(target=self._relay, args=(client.dup(),), daemon=True).start()
-        elif request == routes.PROBE:
-            client.recv(1)
-            client.send(self.name.encode(), socket.MSG_DONTWAIT)
-        elif request == routes.CHANNEL and self._to_worker:
-            client.recv(1)
-            self._to_worker(client)
+    def _answer_probe(self, client: socket.socket, caller: Caller, deadline: float) -> None:
+        name, half = self.name.encode(), routes.HALF_NAME_BYTES
+        with self._proving(client, caller):
+            if not hmac.compare_digest(network.receive(client, half, deadline), name[:half]):
+                raise ProtocolError("it looks for another gateway")
+        client.sendall(name[half:], socket.MSG_NOSIGNAL)
+
+    def _decrypt(self, client: socket.socket, caller: Caller, deadline: float) -> None:
+        from dsrun.net import tls
+
+        with self._proving(client, caller):
+            stream = tls.TlsStream(client, self._access.key, deadline, is_server=True)
+        own, inner = tls.plain_pair()
+
+        def answer_inside() -> None:
+            with inner, contextlib.suppress(OSError):
+                request = network.receive(inner, 1, deadline)
+                self._serve(inner, request, self._check_key(inner, request, deadline))
+
+        _in_thread(answer_inside)
+        if tls.pump(stream, own):
+            self._refuse(f"data from {caller.host}", tls.CHANGED)
+
+    def _check_key(self, client: socket.socket, request: bytes, deadline: float) -> Signer:
+        if request not in (routes.CHANNEL, routes.TUNNEL):
+            raise ProtocolError("it is not dsrun")
+        handshake = ServerHandshake(routes.key_for(self._access.key, request))
+        client.sendall(handshake.challenge, socket.MSG_NOSIGNAL)
+        return handshake.check(network.receive(client, handshake.RESPONSE_BYTES, deadline))
+
+    def _serve(self, client: socket.socket, request: bytes, signer: Signer) -> None:
+        client.settimeout(None)
+        if request == routes.TUNNEL:
+            client.sendall(signer.proof(), socket.MSG_NOSIGNAL)
+            self._relay(client)
+        elif self._to_worker:
+            self._to_worker(client, signer)
 
     def _relay(self, client: socket.socket) -> None:
-        with client, contextlib.suppress(OSError):
-            client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            with socket.create_connection((network.LOOPBACK, self.inner_port), None) as server:
-                server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                requests = threading.Thread(target=self._pump, args=(client, server), daemon=True)
-                requests.start()
-                self._pump(server, client)
-                requests.join()
+        with client, contextlib.suppress(OSError), _connect(self.server) as server:
+            splicing.join(client, server, self._relayed.set)
 
-    def _pump(self, source: socket.socket, target: socket.socket) -> None:
-        """Copy until either side ends, and then end both."""
-        with contextlib.suppress(OSError):
-            if hasattr(os, "splice"):  # From Python 3.10 on. It spares the copies in user space.
-                self._splice(source.fileno(), target.fileno())
-            else:
-                while data := source.recv(_CHUNK_BYTES):
-                    self._relayed.set()
-                    target.sendall(data)
-        for side in source, target:
-            with contextlib.suppress(OSError):
-                side.shutdown(socket.SHUT_RDWR)
 
-    def _splice(self, source: int, target: int) -> None:
-        outlet, inlet = os.pipe()
-        try:
-            while count := os.splice(source, inlet, _CHUNK_BYTES):
-                self._relayed.set()
-                while count:
-                    count -= os.splice(outlet, target, count)
-        finally:
-            os.close(outlet)
-            os.close(inlet)
+def _connect(server: Up) -> socket.socket:
+    if server.is_guarded:
+        return inner_port.connect(server.port)
+    return socket.create_connection((network.LOOPBACK, server.port), None)
+
+
+def _in_thread(target: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=target, args=arguments, daemon=True).start()

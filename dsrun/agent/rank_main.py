@@ -24,6 +24,7 @@ from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.config.service_options import GetOptions, ServiceOptions
 from dsrun.coordinator.term import Term
 from dsrun.errors import DsrunError
+from dsrun.net import calls
 from dsrun.net.messages.agents import Outcome
 from dsrun.net.messages.launch import Follow, Joined, Lead, Leading
 
@@ -35,6 +36,7 @@ _SUCCESSOR_S = 2.0  # Less than a watchdog waits, once its launcher is gone.
 _POLL_S = 0.05
 
 
+@calls.as_part_of_a_service()
 def run_rank(
     config_path: str | os.PathLike[str],
     options: ServiceOptions,
@@ -64,6 +66,7 @@ def run_rank(
     return _Rank(world.rank, path, options, verbose).run(world, config)
 
 
+@calls.as_part_of_a_service()
 def run_joiner(
     config: TfDataServiceConfig | str | os.PathLike[str],
     interfaces: Sequence[str] = (),
@@ -86,7 +89,7 @@ class _Rank:
         self._rank, self._path, self._options = rank, path, options
         self._context = agent.RankContext(rank, options, verbose=verbose)
         self._between = EventQueue()
-        self._link = link = LauncherLink.find(self._between)
+        self._link = link = LauncherLink.find(self._between, seals=options.encrypt)
         if link:
             self._context = dataclasses.replace(
                 self._context, on_loaded=lambda: link.tell(Joined())

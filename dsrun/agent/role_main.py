@@ -13,10 +13,12 @@ from dsrun.config.discovery import wait_for_answer
 from dsrun.config.service_options import ServiceOptions
 from dsrun.coordinator.hosting import host_role
 from dsrun.errors import ConfigError
-from dsrun.net.authentication import KEY_VARIABLE, NO_KEY
+from dsrun.net import calls
+from dsrun.net.authentication import KEY_VARIABLE, LEAST_KEY_BYTES, NO_KEY
 from dsrun.net.messages.agents import DISPATCHER, dispatcher_only
 
 
+@calls.as_part_of_a_service()
 def run_role(options: ServiceOptions, *, verbose: bool = False) -> int:
     """Serve until the service ends, and return the exit status. A failure is a DsrunError."""
     layout = roles.from_environment()
@@ -26,7 +28,12 @@ def run_role(options: ServiceOptions, *, verbose: bool = False) -> int:
             "and DSRUN_ROLE, or SPEC_TYPE, HAS_READERS and TASK_TYPE, or TF_CONFIG; or use "
             "`dsrun compute`."
         )
-    config = layout.config(options.timeout_s)
+    config = dataclasses.replace(layout.config(options.timeout_s), encrypt=options.encrypt)
+    if options.encrypt and (config.key == NO_KEY or len(config.key) < LEAST_KEY_BYTES):
+        raise ConfigError(
+            f"--encrypt needs a {KEY_VARIABLE} of {LEAST_KEY_BYTES} characters or more, the same "
+            "in every process of the job. `openssl rand -hex 32` makes one."
+        )
     if config.key == NO_KEY and not options.allow:
         raise ConfigError(
             f"Anyone who can reach a data service can run code on it. Set {KEY_VARIABLE} to "

@@ -11,14 +11,16 @@ import select
 import threading
 from collections.abc import Callable
 
+from dsrun.net.authentication import Signer
 from dsrun.net.inheritance import closed_on_fork
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages.agents import DISPATCHER, WORKER
 from dsrun.net.messages.forks import Exited, Fork
+from dsrun.net.refusals import Refusals
 from dsrun.process import templates, threads
 from dsrun.process.forking import Child, ForkError
 from dsrun.process.vitals import FreezeDetector
-from dsrun.worker.orders import Handoff, Runners, Setup, Up
+from dsrun.worker.orders import Handoff, Refused, Runners, Setup, Up
 
 _log = logging.getLogger(__name__)
 
@@ -58,10 +60,12 @@ class ServerProcess:
         setup: Setup,
         on_event: Callable[[ServerProcess, Up | Exited | ForkError], None],
         on_error: Callable[[Exception], None],
+        refusals: Refusals,
         *,
         verbose: bool,
     ) -> None:
         self.role = role
+        self._refusals = refusals
         self.pid = 0  # Until it has been forked.
         self.runners = Runners([], 0.0)
         self.detector: FreezeDetector | None = None
@@ -80,10 +84,10 @@ class ServerProcess:
         """Its latest output, since it came up."""
         return list(self._last_lines.copy())
 
-    def hand_off(self, descriptor: int) -> None:
+    def hand_off(self, descriptor: int, signer: Signer) -> None:
         """Give a worker a trainer's connection, unless it has stopped taking them."""
         if self._child and self._child.channels[0].writable(_HANDOFF_S):
-            self._child.channels[0].send(Handoff(), [descriptor])
+            self._child.channels[0].send(Handoff(signer), [descriptor])
 
     def kill(self) -> None:
         """At once: a graceful stop would wait for trainers, and has nothing to save."""
@@ -137,13 +141,15 @@ class ServerProcess:
                         return
                 if control.fileno() in ready:
                     try:
-                        self._take_report(control.receive(Up, Runners))
+                        self._take_report(control.receive(Up, Runners, Refused))
                     except OSError:
                         poll.unregister(control)
 
     def _take_report(self, report: object) -> None:
         if isinstance(report, Runners):
             self.runners = report
+        elif isinstance(report, Refused):
+            self._refusals.note(report.who, report.why, report.count)
         elif isinstance(report, Up):
             self._is_starting = False
             self._last_lines.clear()

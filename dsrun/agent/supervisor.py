@@ -16,6 +16,7 @@ from dsrun.agent.server_process import ServerProcess
 from dsrun.config.service_options import ServiceOptions
 from dsrun.net.messages.agents import DISPATCHER, Outcome
 from dsrun.net.messages.forks import Exited
+from dsrun.net.refusals import Refusals
 from dsrun.process import threads
 from dsrun.process.forking import ForkError
 from dsrun.process.signals import describe_exit
@@ -31,9 +32,10 @@ class Owner(Protocol):
     """What the supervisor needs of its agent."""
 
     name: str
+    refusals: Refusals
 
     def setup_for(self, role: str, after_failed_start: bool) -> Setup: ...
-    def server_up(self, role: str, pid: int, port: int, restarts: int, is_new: bool) -> None: ...
+    def server_up(self, role: str, pid: int, up: Up, restarts: int, is_new: bool) -> None: ...
     def server_down(
         self, role: str, failure: str, restarts: int, final: bool
     ) -> Outcome | None: ...
@@ -90,7 +92,12 @@ class Supervisor:
         if self._slots.get(role) is slot:
             setup = self._owner.setup_for(role, after_failed_start)
             slot.process = ServerProcess(
-                role, setup, self._post_event, self._events.fail, verbose=self._verbose
+                role,
+                setup,
+                self._post_event,
+                self._events.fail,
+                self._owner.refusals,
+                verbose=self._verbose,
             )
 
     def _post_event(self, process: ServerProcess, event: Up | Exited | ForkError) -> None:
@@ -105,7 +112,7 @@ class Supervisor:
         # A worker says so again when it has restarted TensorFlow's server, on another port.
         is_new = slot.up_at is None
         slot.has_been_up, slot.up_at = True, slot.up_at or time.monotonic()
-        self._owner.server_up(process.role, process.pid, event.port, slot.restarts.count, is_new)
+        self._owner.server_up(process.role, process.pid, event, slot.restarts.count, is_new)
         return None
 
     def _on_failure(

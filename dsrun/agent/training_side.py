@@ -48,9 +48,8 @@ def tf_data_service(
         dispatcher = _await_group(config, index, session, running)
         if config.may_move and config.dispatcher_side == "training" and not hosts:
             stack.enter_context(_staying_a_guest(config, index))
-        endpoints = routes.find(dispatcher, config.timeout)
-        is_here = endpoints.gateway[0] == network.LOOPBACK  # Other hosts may be given this address.
-        yield dispatcher.address if is_here else f"grpc://{endpoints.grpc}"
+        found = f"grpc://{network.joined(*routes.find(dispatcher, config.timeout))}"
+        yield dispatcher.address if routes.is_here(dispatcher) else found  # Never loopback's.
         with contextlib.suppress(ServiceUnavailableError):  # The trainer may have stopped it.
             if hosts:
                 _await_guests(config, index)

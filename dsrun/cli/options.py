@@ -264,7 +264,12 @@ def service_options() -> list[click.Parameter]:
             ["--allow"],
             multiple=True,
             metavar="CIDR",
-            help="Let this address or network in without the key. Can be repeated.",
+            help="Let every user at this address or network in without the key. Can be repeated.",
+        ),
+        click.Option(
+            ["--encrypt"],
+            is_flag=True,
+            help="Use TLS between hosts, and admit no host as a whole but those of --allow.",
         ),
         click.Option(
             ["--import", "imports"],
@@ -315,7 +320,12 @@ def service_options() -> list[click.Parameter]:
             ["--metrics-port"],
             type=int,
             metavar="PORT",
-            help="Serve the figures of `dsrun status` to Prometheus, on the coordinator's host. "
-            "Other hosts need --allow.",
+            help="Serve the figures of `dsrun status` to Prometheus, on the coordinator's host.",
+        ),
+        click.Option(
+            ["--metrics-allow"],
+            multiple=True,
+            metavar="CIDR",
+            help="Let this address or network read the metrics, and nothing else. Can be repeated.",
         ),
     ]

@@ -55,8 +55,9 @@ def start(num_proc: int | None = None, **options: Any) -> StartedConfig:
 
     Args:
         num_proc: The number of workers, by default one for each core that it may use.
-        options: Those of `dsrun compute`, as in `timeout=30` or `cache_size="2G"`. `allow` and
-            `imports` take lists. Without `allow`, other hosts can't reach the service.
+        options: Those of `dsrun compute`, as in `timeout=30` or `cache_size="2G"`. `allow`,
+            `metrics_allow` and `imports` take lists. Without `allow`, other hosts can't reach the
+            service.
     """
     num_proc = usable_cores() if num_proc is None else num_proc
     check_count("num_proc", num_proc)
@@ -81,6 +82,11 @@ def _flags(options: dict[str, Any], num_proc: int) -> list[str]:
         if name not in known:
             names = ", ".join(sorted(known.keys() - {"import"}))
             raise ConfigError(f"start() has no option {name!r}. It has {names}.")
+        if isinstance(option := known[name], click.Option) and option.is_flag:
+            if not isinstance(value, bool):
+                raise ConfigError(f"{name} must be True or False, not {value!r}.")
+            flags += option.opts[:1] * value
+            continue
         values = value if isinstance(value, (list, tuple)) else [value]
         flags += [f"{known[name].opts[0]}={one}" for one in values if one is not None]
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import time
+from collections.abc import Collection, Iterable
 
 from dsrun.client import ranks
 from dsrun.config import moves
@@ -14,7 +15,7 @@ from dsrun.config.polling import POLL_S
 from dsrun.config.service_config import TfDataServiceConfig, dispatcher_index
 from dsrun.config.service_options import GetOptions
 from dsrun.errors import ConfigError
-from dsrun.net import pickles
+from dsrun.net import network, pickles, routes
 from dsrun.net.messages import Call, Reply
 from dsrun.net.messages.status import DispatcherInfo, GetStatus
 from dsrun.net.messages.trainers import NO_TENSORFLOW
@@ -56,6 +57,25 @@ class Target:
         """A plan for one worker might leave those that an elastic service adds without work."""
         most = self._ask(GetOptions()).most_workers or 1
         return min(-(-most // self.config.dispatchers), _ELASTIC_PLAN)
+
+    def check_plain_text(self, reader: str, hosts: Iterable[Collection[str]]) -> None:
+        """Raise if --encrypt keeps a host out of gRPC. Each of `hosts` has one's addresses."""
+        if not (options := self._ask(GetOptions())).encrypt:
+            return
+        status = self._ask(GetStatus())
+        is_all_here = all(map(routes.is_here, [*status.dispatchers, *status.workers]))
+        own = {host for _, host in network.all_addresses()}
+        for addresses in hosts:
+            outward = sorted(host for host in addresses if not network.is_loopback(host))
+            if is_all_here and own.issuperset(outward):
+                continue
+            if not any(network.covers(options.allow, host) for host in outward or own):
+                raise ConfigError(
+                    f"{reader} reads with TensorFlow's own gRPC, which is plain text, and this "
+                    f"service has --encrypt. Use send_to_data_service, or start the service with "
+                    f"--allow for the readers' addresses ({', '.join(outward) or 'this host'}) to "
+                    "leave their traffic unencrypted, or without --encrypt."
+                )
 
     def _ask(self, question: Call[Reply]) -> Reply:
         with moves.connect(self.config) as connection:

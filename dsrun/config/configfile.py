@@ -14,7 +14,9 @@ from typing import Any
 
 from dsrun.errors import ConfigError
 
-VERSION = 1
+VERSION = 2
+# Version 2 only adds `encrypt`, which an older dsrun must not ignore. Other configs stay readable.
+PLAIN_VERSION = 1
 MAX_BYTES = 1 << 20
 # Horovod's files have these too, and no version.
 REQUIRED_FIELDS = ("dispatchers", "workers_per_dispatcher", "dispatcher_side", "addresses", "key")
@@ -28,6 +30,10 @@ class MissingFileError(ConfigError, FileNotFoundError):
 
 class IncompleteFileError(ConfigError):
     """The file is empty or cut short, as it is while another program copies it."""
+
+
+class ForeignFileError(ConfigError):
+    """Another user has made it."""
 
 
 def as_path(filename: object) -> Path:
@@ -142,7 +148,21 @@ def write_error(path: Path, error: OSError) -> ConfigError:
     return ConfigError(f"Can't write {path}: {cause}.")
 
 
+def check_owner(path: Path) -> None:
+    """Where anyone can make a file, as in /tmp, another user's may be there to pose as ours."""
+    for name in path, Path(os.path.realpath(path)):
+        with contextlib.suppress(OSError):
+            folder, owner = name.parent.stat(), name.lstat().st_uid
+            is_public = folder.st_mode & stat.S_ISVTX and folder.st_mode & stat.S_IWOTH
+            if is_public and owner not in (0, os.geteuid(), folder.st_uid):
+                raise ForeignFileError(
+                    f"{name} belongs to another user ({owner}), in a folder where anyone could "
+                    "have put it. Choose another path, or copy it if you trust that user."
+                )
+
+
 def _read_bytes(path: Path) -> bytes:
+    check_owner(path)
     try:
         # Looking first matters: opening a named pipe would block for ever.
         info = path.stat()

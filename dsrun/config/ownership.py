@@ -44,6 +44,7 @@ class Claim:
 @contextlib.contextmanager
 def claim(path: str | os.PathLike[str], service_id: str) -> Iterator[Claim]:
     """Own `path`: clear a dead service's file from it now, and this service's at the end."""
+    configfile.check_owner(configfile.as_path(path))
     target = real_path(path)
     _check_folder(target)
     with _locked(target, _LOCK_WAIT_S, service_id) as held:
@@ -120,6 +121,7 @@ def _check_folder(path: Path) -> None:
 
 
 def _check_replaceable(path: Path, own_key: bytes = b"") -> None:
+    configfile.check_owner(path)
     if not os.path.exists(path):
         return
     if not os.access(path, os.R_OK):

@@ -30,6 +30,7 @@ class TfDataServiceConfig:
     service_id: str = ""
     dispatcher_addresses: Sequence[str] = ()
     may_move: bool = False  # Another rank takes the coordinator over if it is lost.
+    encrypt: bool = False  # Nothing is said to it in plain text.
 
     def __post_init__(self) -> None:
         check_count("dispatchers", self.dispatchers)
@@ -42,8 +43,9 @@ class TfDataServiceConfig:
             raise ConfigError("key must be bytes, and not empty.")
         if not isinstance(self.service_id, str):
             raise ConfigError(f"service_id must be text, not {self.service_id!r}.")
-        if not isinstance(self.may_move, bool):
-            raise ConfigError(f"may_move must be true or false, not {self.may_move!r}.")
+        for name in "may_move", "encrypt":
+            if not isinstance(value := getattr(self, name), bool):
+                raise ConfigError(f"{name} must be true or false, not {value!r}.")
         if not isinstance(targets, (list, tuple)) or not all(isinstance(t, str) for t in targets):
             raise ConfigError(
                 f"dispatcher_addresses must be a list of 'grpc://host:port', not {targets!r}."
@@ -59,7 +61,7 @@ class TfDataServiceConfig:
     def to_dict(self) -> dict[str, Any]:
         """The config as JSON values. It holds the key."""
         return {
-            "version": configfile.VERSION,
+            "version": configfile.VERSION if self.encrypt else configfile.PLAIN_VERSION,
             "service_id": self.service_id,
             "dispatchers": self.dispatchers,
             "workers_per_dispatcher": self.workers_per_dispatcher,
@@ -69,6 +71,7 @@ class TfDataServiceConfig:
             "key": self.key.hex(),
             "dispatcher_addresses": list(self.dispatcher_addresses),
             **({"may_move": True} if self.may_move else {}),
+            **({"encrypt": True} if self.encrypt else {}),
         }
 
     @staticmethod
@@ -94,6 +97,7 @@ class TfDataServiceConfig:
             service_id=config.get("service_id", ""),
             dispatcher_addresses=config.get("dispatcher_addresses", ()),
             may_move=config.get("may_move", False),
+            encrypt=config.get("encrypt", False),
         )
 
     def write(self, filename: str | os.PathLike[str]) -> None:

@@ -30,6 +30,8 @@ class ServiceOptions:
     metrics_port: Optional[int] = None
     least_workers: Optional[int] = None  # These two are set where the service is elastic.
     most_workers: Optional[int] = None
+    encrypt: bool = False
+    metrics_allow: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_count("--dispatchers", self.dispatchers)
@@ -51,6 +53,8 @@ class ServiceOptions:
             raise ConfigError("--cache-size must be at least 1K, and less than 4194304T.")
         for text in self.allow:
             _check_network("--allow", text)
+        for text in self.metrics_allow:
+            _check_network("--metrics-allow", text)
         for text in self.interfaces:
             if "/" in text or not text:
                 _check_network("--network-interface", text)

@@ -33,11 +33,24 @@ class Record:
     key: bytes = dataclasses.field(default_factory=lambda: secrets.token_bytes(32), repr=False)
     ports: dict[str, int] = dataclasses.field(default_factory=dict)  # As "worker 3".
     workers: dict[str, int] = dataclasses.field(default_factory=dict)  # Each address's group.
+    # Whether only services with --encrypt have used the key. None if it is new.
+    is_secret: bool | None = dataclasses.field(default=None, compare=False)
     is_owned: Callable[[], bool] = dataclasses.field(default=lambda: True, compare=False)
+
+    def note_use(self, *, encrypted: bool) -> None:
+        if encrypted and self.is_secret is False:
+            _log.warning(
+                "The key in %s was used without --encrypt, and may have been seen on the network. "
+                "Remove that file for a new key.",
+                self.path,
+            )
+        self.is_secret = encrypted and self.is_secret is not False
 
     def store(self) -> None:
         if self.path and self.is_owned():
+            fields: dict[str, object]
             fields = {"key": self.key.hex(), "ports": self.ports, "workers": self.workers}
+            fields |= {"encrypt": True} if self.is_secret else {}
             configfile.store(self.path, {"version": VERSION, **fields})
 
 
@@ -51,6 +64,8 @@ def claim(folder: str | None, *, by_force: bool = False) -> Iterator[Record]:
         raise ConfigError(f"--work-dir must be a folder of a mounted file system, not {folder}.")
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)
+        for path in Path(folder), Path(folder, "service.json"), *Path(folder).glob("dispatcher-*"):
+            configfile.check_owner(path)
         lock = LockFile(Path(folder, "service.lock"), _LOCK_WAIT_S, by_force=by_force)
     except BlockingIOError:
         raise ConfigError(
@@ -92,7 +107,7 @@ def _load(path: Path) -> Record:
             ports = {name: int(port) for name, port in document["ports"].items()}
             workers = {address: int(group) for address, group in document["workers"].items()}
             if all(0 < port < 65536 for port in ports.values()):
-                return Record(path, key, ports, workers)
+                return Record(path, key, ports, workers, document.get("encrypt") is True)
     if isinstance(document, dict) and "key" in document:
         configfile.check_version(document, str(path), VERSION)
     raise ConfigError(

@@ -1,30 +1,83 @@
-"""Which hosts may reach a service's servers."""
+"""Who may use a connection that can't prove the key, as TensorFlow's own and a scraper's can't."""
 
 from __future__ import annotations
 
-import ipaddress
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Optional
 
 from dsrun.bounded import BoundedDict
-from dsrun.net import network
+from dsrun.coordinator.sessions import Peer
+from dsrun.net import callers, network
+from dsrun.net.messages import Handler
+from dsrun.net.messages.access import AdmitHosts, Caller, Introduce, Judge, User
+
+# Asks the agents on a host for the users of connections. None where the host has no agent.
+Inquire = Callable[[str, Sequence[Caller]], Awaitable[Optional[list[list[User]]]]]
+
+_REMEMBERED = 1 << 16
+OTHER_USER = "that user has not proved the key"
+OTHER_HOST = "no process there has proved the key, and --allow does not cover it"
+NOT_ALLOWED = "--allow does not cover it"
+FORWARDED = "a proxy, such as a service mesh's sidecar, forwards anyone from there"
+PLAIN_TEXT = "with --encrypt, only the hosts of --allow may connect in plain text"
 
 
 class Admissions:
-    """The admitted hosts. Of those that proved the key, it keeps the latest 65,536."""
+    """On the service's own hosts it admits users, and elsewhere whole hosts."""
 
-    def __init__(self, allow: Iterable[str], *, keyed: bool) -> None:
-        self._allowed = [ipaddress.ip_network(text, strict=False) for text in allow]
-        self._keyed = keyed
-        self._own = {host for _, host in network.all_addresses()}
-        self._proved: BoundedDict[str, bool] = BoundedDict(1 << 16)
+    def __init__(
+        self, allow: Iterable[str], inquire: Inquire, *, keyed: bool, encrypted: bool = False
+    ) -> None:
+        self._allow, self._inquire = tuple(allow), inquire
+        self._keyed, self._encrypted = keyed, encrypted
+        self._owner = callers.this_user()
+        self._users: BoundedDict[User, bool] = BoundedDict(_REMEMBERED)
+        self._hosts: BoundedDict[str, bool] = BoundedDict(_REMEMBERED)
 
-    def admits(self, host: str) -> bool:
-        address = ipaddress.ip_address(network.plain(host))
-        known = address.is_loopback or str(address) in self._own or str(address) in self._proved
-        return known or any(address in allowed for allowed in self._allowed)
+    def handlers(self) -> list[Handler]:
+        return [
+            Introduce.handled_by(self._introduce),
+            AdmitHosts.handled_by(lambda peer, request: self.admit(*request.hosts)),
+            Judge.handled_by(lambda peer, request: self.judge(request.callers)),
+        ]
 
-    def proved(self, *hosts: str) -> bool:
-        """A process with these addresses has shown the key. Returns whether that lets it in."""
+    def _introduce(self, peer: Peer, holder: Introduce) -> None:
+        self._users[holder.user] = True
+        if holder.hosts:
+            self.admit(peer.host, *holder.hosts)
+
+    def admit(self, *hosts: str) -> None:
+        """A holder of the key speaks for these addresses."""
         if self._keyed:
-            self._proved.update(dict.fromkeys(map(network.plain, hosts), True))
-        return all(map(self.admits, hosts))
+            self._hosts.update(dict.fromkeys(map(network.plain, hosts), True))
+
+    async def check(self, caller: Caller) -> str:
+        """Like `judge`, for a connection to the coordinator's own process."""
+        if callers.may_be_local(caller) and not network.covers(self._allow, caller.host):
+            await asyncio.to_thread(callers.identify, [caller])
+        return (await self.judge([caller]))[0]
+
+    async def judge(self, waiting: Sequence[Caller]) -> list[str]:
+        """Why each must be refused, or "". They all come from one address."""
+        if not waiting or network.covers(self._allow, host := waiting[0].host):
+            return [""] * len(waiting)
+        if any(map(callers.may_be_local, waiting)):
+            users = [[caller.user] if caller.user else [] for caller in waiting]
+        elif reason := self._reason_against(host):
+            return [reason] * len(waiting)
+        elif (found := await self._inquire(host, waiting)) is not None:
+            users = found
+        else:
+            return ["" if host in self._hosts else OTHER_HOST] * len(waiting)
+        return ["" if any(map(self._is_known, some)) else OTHER_USER for some in users]
+
+    def _reason_against(self, host: str) -> str:
+        if network.is_loopback(host):
+            return FORWARDED
+        if self._encrypted:
+            return PLAIN_TEXT
+        return "" if self._keyed else NOT_ALLOWED
+
+    def _is_known(self, user: User) -> bool:
+        return user == self._owner or (self._keyed and user in self._users)

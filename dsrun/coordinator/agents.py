@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import Protocol
 
 from dsrun.config.workdir import Record
+from dsrun.coordinator.admission import Admissions
 from dsrun.coordinator.changes import Changes
 from dsrun.coordinator.departures import Departures
 from dsrun.coordinator.dispatchers import RetiredWorkers
+from dsrun.coordinator.inquiries import Inquiries
 from dsrun.coordinator.registry import AgentInfo, Registry
 from dsrun.coordinator.sessions import Peer
 from dsrun.coordinator.streams.epochs import Epochs
@@ -47,6 +49,8 @@ class ServiceState(Protocol):
     retired: RetiredWorkers
     changes: Changes
     record: Record
+    admissions: Admissions
+    inquiries: Inquiries
 
     def stop(self, outcome: Outcome) -> None: ...
     def note_progress(self, *, alters_orders: bool = True) -> None: ...
@@ -72,6 +76,7 @@ class Agents:
         self._registry = service.registry
         self._on_relayed = on_relayed
         self._sessions: dict[int, _AgentSession] = {}
+        self.refused = 0  # Connections, by all agents so far.
 
     def __len__(self) -> int:
         return len(self._sessions)
@@ -114,6 +119,8 @@ class Agents:
         agent = registry.add(about, peer.host, peer.reached)
         self._sessions[agent.rank] = _AgentSession(agent, {peer})
         peer.on_close(lambda: self._left(agent))
+        if peer.host not in about.addresses:  # Behind NAT, whose users nobody can tell apart.
+            self._service.admissions.admit(peer.host)
         if not agent.is_extra and registry.locality_of(agent):  # The others waited for it.
             self._service.changes.fire()
         ports = {
@@ -127,12 +134,15 @@ class Agents:
             agent.runs_dispatcher,
             ports,
             self._service.service_id,
+            registry.config.encrypt,
         )
 
     async def _orders(self, peer: Peer, poll: PollOrders) -> Orders:
         session, service, registry = self._session(poll.rank), self._service, self._registry
         agent = session.agent
         session.peers.add(peer)
+        self.refused += poll.heartbeat.refused - session.heartbeat.refused
+        service.inquiries.take(agent.rank, poll.answers)
         session.heartbeat, session.silent_s, agent.heard_at = poll.heartbeat, 0.0, registry.clock()
         if poll.heartbeat.relayed:
             self._on_relayed()
@@ -142,6 +152,7 @@ class Agents:
                 poll.known.locality or registry.locality_of(agent),
                 registry.dispatchers.get(agent.group),
                 service.outcome or service.departures.permission(agent),
+                service.inquiries.questions_for(agent.rank),
             )
 
         await service.changes.until(lambda: orders() != poll.known, poll.wait_s)

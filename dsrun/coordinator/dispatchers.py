@@ -22,20 +22,20 @@ _MOST_S = 3.0
 MOST_RETIRED = 1000
 
 
-def _connect(dispatcher: DispatcherInfo) -> DispatcherClient:
+def _connect(registry: Registry, dispatcher: DispatcherInfo) -> DispatcherClient:
     from dsrun.net.tensorflow_rpc import DispatcherClient  # Most services never need gRPC's 20 MB.
 
-    return DispatcherClient.of(dispatcher, _MOST_S)
+    return DispatcherClient.of(dispatcher, registry.config, _MOST_S)
 
 
-def release_soon(dispatcher: DispatcherInfo | None, clients: list[int]) -> None:
-    if dispatcher and clients:
-        asyncio.get_running_loop().run_in_executor(None, _release, dispatcher, clients)
+def release_soon(registry: Registry, group: int, clients: list[int]) -> None:
+    if (dispatcher := registry.dispatchers.get(group)) and clients:
+        asyncio.get_running_loop().run_in_executor(None, _release, registry, dispatcher, clients)
 
 
-def _release(dispatcher: DispatcherInfo, clients: Iterable[int]) -> None:
+def _release(registry: Registry, dispatcher: DispatcherInfo, clients: Iterable[int]) -> None:
     # A dispatcher that is gone holds nothing.
-    with contextlib.suppress(DsrunError), _connect(dispatcher) as calls:
+    with contextlib.suppress(DsrunError), _connect(registry, dispatcher) as calls:
         for client in clients:
             calls.release(client)
 
@@ -97,7 +97,7 @@ class RetiredWorkers:
                     await asyncio.to_thread(self._finish, dispatcher, addresses)
 
     def _finish(self, dispatcher: DispatcherInfo, addresses: Sequence[str]) -> None:
-        with _connect(dispatcher) as calls:
+        with _connect(self._registry, dispatcher) as calls:
             if calls.complete_tasks_of(addresses[0]):
                 self._unsettled.update(addresses[1:])
             self._unsettled.discard(addresses[0])

@@ -53,6 +53,7 @@ def host_service(
         claim = stack.enter_context(ownership.claim(path, service_id))
         stack.enter_context(_recording_failure(path, started := threading.Event()))
         record = stack.enter_context(workdir.claim(options.work_dir))
+        record.note_use(encrypted=options.encrypt)
         scraped = _listen_for_metrics(options, stack)
         listener, addresses = _listen(options, record, stack)
         config = TfDataServiceConfig(
@@ -64,6 +65,7 @@ def host_service(
             timeout=int(timeout_s) if timeout_s == int(timeout_s) else timeout_s,
             service_id=service_id,
             may_move=bool(term.tell and (ranks > 1 or options.most_workers)),
+            encrypt=options.encrypt,
         )
         with _coordinating(config, options, path, listener, record, scraped, claim, term) as hosted:
             started.set()
@@ -83,7 +85,7 @@ def host_successor(
             record = stack.enter_context(workdir.claim(options.work_dir, by_force=True))
         with _as_warning():
             scraped = _listen_for_metrics(options, stack)
-        record.key = former.key
+        record.key, record.is_secret = former.key, former.encrypt and record.is_secret is not False
         listener, addresses = _listen(options, record, stack)
         config = replace(
             former, addresses=addresses, service_id=service_id, dispatcher_addresses=()

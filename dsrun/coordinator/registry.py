@@ -58,7 +58,7 @@ class Registry:
         most_workers: int | None = None,
     ) -> None:
         """`by_role`: a platform starts the dispatcher and each worker, and may replace workers."""
-        self.clock = clock
+        self.config, self.clock = config, clock
         self.has_tensorflow = has_tensorflow
         self.version = 0  # Changes with the servers.
         self.changed = Changes()

@@ -21,10 +21,11 @@ from dsrun.coordinator.changes import Changes
 from dsrun.coordinator.departures import Departures
 from dsrun.coordinator.dispatchers import RetiredWorkers
 from dsrun.coordinator.groups import Groups
+from dsrun.coordinator.inquiries import Inquiries
 from dsrun.coordinator.rank_notes import RankNotes
 from dsrun.coordinator.registry import Clock, Registry
 from dsrun.coordinator.scaling.scaler import Scaler
-from dsrun.coordinator.sessions import Peer, Sessions
+from dsrun.coordinator.sessions import Sessions
 from dsrun.coordinator.status import stats
 from dsrun.coordinator.streams.epochs import Epochs
 from dsrun.coordinator.streams.runner_calls import RunnerCalls
@@ -35,9 +36,10 @@ from dsrun.errors import DsrunError
 from dsrun.net import network
 from dsrun.net.authentication import NO_KEY
 from dsrun.net.calls import ServiceEndedError
-from dsrun.net.messages.agents import DISPATCHER, WORKER, IsAdmitted, Outcome
+from dsrun.net.messages.agents import DISPATCHER, WORKER, Outcome
 from dsrun.net.messages.launch import Leading, Stopping
-from dsrun.net.messages.status import AdmitHosts, GetReport, GetStatus, Report, Shutdown, Status
+from dsrun.net.messages.status import GetReport, GetStatus, Report, Shutdown, Status
+from dsrun.net.refusals import Refusals
 from dsrun.process.templates import LONGEST_IMPORT_S
 
 _log = logging.getLogger(__name__)
@@ -74,7 +76,7 @@ class Coordinator:
         self._clock = clock
         self._started_at = clock()
         self._starting_s = 0.0  # Of the time since, what counts against the timeout.
-        self._admissions = Admissions(options.allow, keyed=config.key != NO_KEY)
+        self._refusals = Refusals()
         self.state, self.service_id = "starting", config.service_id
         self.outcome: Outcome | None = None
         self.record = record
@@ -86,6 +88,13 @@ class Coordinator:
             has_tensorflow=has_tensorflow,
             term=term,
             most_workers=options.most_workers,
+        )
+        self.inquiries = Inquiries(registry, self.changes)
+        self.admissions = Admissions(
+            options.allow,
+            self.inquiries.users_of,
+            keyed=config.key != NO_KEY,
+            encrypted=config.encrypt,
         )
         self.retired = RetiredWorkers(registry)
         self.epochs = Epochs(registry, lambda: self.departures.review())
@@ -111,10 +120,16 @@ class Coordinator:
             GetReport.handled_by(lambda peer, _: self.report()),
             GetOptions.handled_by(lambda peer, _: options),
             Shutdown.handled_by(lambda peer, _: self.stop(Outcome(0, "asked to stop"))),
-            AdmitHosts.handled_by(self._admit_hosts),
-            IsAdmitted.handled_by(lambda peer, question: self._admissions.admits(question.host)),
+            *self.admissions.handlers(),
         ]
-        self.sessions = Sessions(config.key, handlers, self._admissions.proved, config.timeout)
+        self.sessions = Sessions(
+            config.key,
+            handlers,
+            self.admissions.check if config.key == NO_KEY else None,
+            config.timeout,
+            self._refusals,
+            encrypts=config.encrypt,
+        )
 
     async def run(self, listener: socket.socket, scraped: socket.socket | None = None) -> Outcome:
         """Serve until the service has stopped and its agents have left."""
@@ -122,7 +137,10 @@ class Coordinator:
         if scraped:
             from dsrun.coordinator.status.prometheus import Metrics
 
-            serving = Metrics(self.report, self._admissions.admits).serve(scraped, until=serving)
+            metrics = Metrics(
+                self.report, self._options.metrics_allow, self.admissions.check, self._refusals
+            )
+            serving = metrics.serve(scraped, until=serving)
         await self.sessions.serve(listener, until=serving)
         assert self.outcome
         return self.outcome
@@ -186,6 +204,8 @@ class Coordinator:
             losses=list(self.epochs.losses),
             losses_total=self.epochs.losses_total,
             warnings=[warning for warning in warnings if warning],
+            encrypted=self._config.encrypt,
+            refused_total=self._refusals.total + self._agents.refused,
         )
 
     def report(self) -> Report:
@@ -200,9 +220,6 @@ class Coordinator:
         report = stats.report(self.status(), self._trainers.stats(now), sources, now)
         report.wanted_workers = self.scaler.wanted
         return report
-
-    def _admit_hosts(self, peer: Peer, request: AdmitHosts) -> None:
-        self._admissions.proved(*request.hosts)
 
     def stop(self, outcome: Outcome) -> None:
         """Begin to stop. The first reason is kept: later ones are its consequences."""

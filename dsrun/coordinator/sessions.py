@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import inspect
 import logging
 import socket
@@ -12,14 +13,23 @@ from typing import Any
 
 from dsrun.coordinator.listening import Acceptor
 from dsrun.errors import DsrunError
-from dsrun.net import authentication, calls, messages, network
-from dsrun.net.authentication import RefusedError, ServerHandshake, Signer
+from dsrun.net import authentication, callers, calls, messages, network
+from dsrun.net.authentication import GREETING, RefusedError, ServerHandshake, Signer
 from dsrun.net.messages import Answer, Handler, ProtocolError
+from dsrun.net.messages.access import Caller
+from dsrun.net.refusals import NO_PROOF, Refusals, is_stranger
 
 _log = logging.getLogger(__name__)
 
 _HANDSHAKE_S = 10.0
 _MOST_HANDSHAKES_PER_HOST = 256
+
+# Says why a caller must be refused, or "".
+Check = Callable[[Caller], Awaitable[str]]
+
+
+class _NotAllowedError(RefusedError):
+    """The check has found this against it."""
 
 
 class Peer:
@@ -42,6 +52,34 @@ class Peer:
                 _log.exception("Clearing up after a client failed.")
 
 
+@dataclasses.dataclass(eq=False)
+class _Line:
+    """A client's connection. `writer` is another than `raw` once TLS has begun."""
+
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    raw: asyncio.StreamWriter
+    signer: Signer | None = None
+
+    async def start_tls(self, key: bytes) -> None:
+        from dsrun.net import tls
+
+        loop, self.reader = asyncio.get_running_loop(), asyncio.StreamReader()
+        protocol, context = (
+            asyncio.StreamReaderProtocol(self.reader),
+            tls.context(key, is_server=True),
+        )
+        transport = await loop.start_tls(self.raw.transport, protocol, context, server_side=True)
+        if transport is None:
+            raise ConnectionResetError
+        protocol.connection_made(transport)
+        self.writer = asyncio.StreamWriter(transport, protocol, self.reader, loop)
+
+    def close(self) -> None:
+        self.writer.close()
+        self.raw.close()  # TLS would wait for the client to answer.
+
+
 class Sessions:
     """Serves every client's session, one call at a time for each."""
 
@@ -49,18 +87,20 @@ class Sessions:
         self,
         key: bytes,
         handlers: Iterable[Handler],
-        welcome: Callable[[str], bool] = lambda host: True,
+        check: Check | None = None,
         timeout_s: float = 60.0,
+        refusals: Refusals | None = None,
+        *,
+        encrypts: bool = False,
     ) -> None:
-        """`welcome` is told of each host that proves the key, and may still refuse it."""
+        """`check` is for a key that proves nothing."""
         self.acceptor = Acceptor(self._session)
-        self._welcome = welcome
+        self._check, self._refusals = check, refusals or Refusals()
         self._timeout_s = timeout_s
-        self._strangers: dict[str, list[asyncio.StreamWriter]] = {}
-        self._key = key
+        self._strangers: dict[str, list[_Line]] = {}
+        self._key, self._encrypts = key, encrypts
         self._handlers = {kind.__name__: (kind, handler) for kind, handler in handlers}
-        self._open: dict[asyncio.StreamWriter, asyncio.Task[Any]] = {}
-        self._signers: dict[asyncio.StreamWriter, Signer] = {}
+        self._open: dict[_Line, asyncio.Task[Any]] = {}
         # Left in each session at the end, as the answer to whatever its client asks next.
         self.farewell: DsrunError | None = None
 
@@ -70,21 +110,21 @@ class Sessions:
             async with self.acceptor.accepting(listener):
                 await until
         finally:
-            for writer in self._open:
-                if self.farewell and (signer := self._signers.get(writer)):
-                    writer.write(signer.pack(calls.error_answer(self.farewell)))
-                writer.close()
+            for line in self._open:
+                if self.farewell and line.signer:
+                    line.writer.write(line.signer.pack(calls.error_answer(self.farewell)))
+                line.close()
             if self._open:
                 await asyncio.wait(self._open.values(), timeout=1.0)
 
     def drop_all(self) -> None:
-        for writer in self._open:
-            writer.transport.abort()
+        for line in self._open:
+            line.raw.transport.abort()
 
     async def _session(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.current_task()
+        task, line = asyncio.current_task(), _Line(reader, writer, writer)
         assert task
-        self._open[writer] = task
+        self._open[line] = task
         ends = (writer.get_extra_info(end) or ("0.0.0.0",) for end in ("peername", "sockname"))
         host, reached = (network.plain(end[0]) for end in ends)
         peer = Peer(host, reached, writer.transport.abort)
@@ -92,58 +132,67 @@ class Sessions:
         try:
             # A trainer that pauses keeps its session, and one whose host is gone loses it.
             network.tune(writer.get_extra_info("socket"), self._timeout_s)
-            with self._as_stranger(peer.host, writer):
-                signer = await asyncio.wait_for(self._handshake(peer, reader, writer), _HANDSHAKE_S)
-            self._signers[writer] = signer
+            with self._as_stranger(peer.host, line):
+                line.signer = signer = await asyncio.wait_for(self._handshake(line), _HANDSHAKE_S)
             while True:
                 # Reading on while a call runs is what notices a client that dies in a long poll.
-                header = await reader.readexactly(authentication.HEADER.size)
-                body = await reader.readexactly(authentication.body_length(header))
+                header = await line.reader.readexactly(authentication.HEADER.size)
+                body = await line.reader.readexactly(authentication.body_length(header))
                 request = signer.unpack(header, body)
                 if call and not call.done():
                     raise ProtocolError("it sent a request before the last was answered")
-                await writer.drain()
-                call = asyncio.create_task(self._answer(peer, request, signer, writer))
-        except ProtocolError as error:
-            _log.debug("Dropped a client at %s: %s.", peer.host, error)
-        except (OSError, EOFError, asyncio.TimeoutError, asyncio.CancelledError):
+                await line.writer.drain()
+                call = asyncio.create_task(self._answer(peer, request, signer, line.writer))
+        except OSError as error:
+            if is_stranger(error):
+                is_explained = line.signer or isinstance(error, _NotAllowedError)
+                self._refusals.note(host, str(error) if is_explained else NO_PROOF)
+        except (EOFError, asyncio.TimeoutError, asyncio.CancelledError):
             pass  # The client left, or the coordinator is ending.
         finally:
-            writer.close()
-            self._signers.pop(writer, None)
+            line.close()
+            line.signer = None
             if call and not call.done():
                 call.cancel()
                 await asyncio.wait([call])
             peer.closed()
-            del self._open[writer]
+            del self._open[line]
 
     @contextlib.contextmanager
-    def _as_stranger(self, host: str, writer: asyncio.StreamWriter) -> Iterator[None]:
+    def _as_stranger(self, host: str, line: _Line) -> Iterator[None]:
         """Limit each host's unfinished handshakes, by closing its oldest."""
         waiting = self._strangers.setdefault(host, [])
-        waiting.append(writer)
+        waiting.append(line)
         for oldest in waiting[:-_MOST_HANDSHAKES_PER_HOST]:
-            oldest.close()
+            oldest.raw.close()
         try:
             yield
         finally:
-            waiting.remove(writer)
+            waiting.remove(line)
             if not waiting:
                 del self._strangers[host]
 
-    async def _handshake(
-        self, peer: Peer, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> Signer:
+    async def _handshake(self, line: _Line) -> Signer:
+        caller = callers.of(line.raw.get_extra_info("socket"))
+        if self._encrypts:
+            # The client's greeting is read first, so that nothing of TLS is in the plain reader.
+            try:
+                await _expect_greeting(line)
+            finally:
+                line.writer.write(authentication.START_TLS)
+            await line.start_tls(self._key)
         handshake = ServerHandshake(self._key)
-        writer.write(handshake.challenge)
+        line.writer.write(handshake.challenge)
+        await _expect_greeting(line)
+        rest = await line.reader.readexactly(handshake.RESPONSE_BYTES - len(GREETING))
         try:
-            signer = handshake.check(await reader.readexactly(handshake.RESPONSE_BYTES))
-            if not self._welcome(peer.host):
-                raise RefusedError("--allow does not cover it")
+            signer = handshake.check(GREETING + rest)
+            if self._check and (reason := await self._check(caller)):
+                raise _NotAllowedError(reason)
         except RefusedError:
-            writer.write(handshake.REFUSAL)
+            line.writer.write(handshake.REFUSAL)
             raise
-        writer.write(signer.proof())
+        line.writer.write(signer.proof())
         return signer
 
     async def _answer(
@@ -170,3 +219,8 @@ class Sessions:
         kind, handler = self._handlers[name]
         reply = handler(peer, messages.convert(request, kind))
         return await reply if inspect.isawaitable(reply) else reply
+
+
+async def _expect_greeting(line: _Line) -> None:
+    if await line.reader.readexactly(len(GREETING)) != GREETING:
+        raise ProtocolError("it is not dsrun")

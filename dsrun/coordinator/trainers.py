@@ -111,8 +111,7 @@ class Trainers:
         return Welcome(self._config.service_id, self._lasting)
 
     def _leave(self, trainer: Trainer) -> None:
-        dispatcher = self._registry.dispatchers.get(trainer.info.dispatcher)
-        dispatchers.release_soon(dispatcher, trainer.stock_clients)
+        dispatchers.release_soon(self._registry, trainer.info.dispatcher, trainer.stock_clients)
 
     def _heartbeat(self, peer: Peer, heartbeat: TrainerHeartbeat) -> WorkerUpdate | None:
         registry, trainer = self._registry, self._present[peer]

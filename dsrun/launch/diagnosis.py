@@ -12,6 +12,7 @@ from dsrun.launch.hosts.reports import HostReport
 from dsrun.launch.layout import rank_environment
 from dsrun.launch.mpi.installation import NoMpiError, find_mpi
 from dsrun.launch.spec import LaunchSpec
+from dsrun.net import inner_port
 
 
 def examine(spec: LaunchSpec) -> list[HostReport]:
@@ -32,6 +33,8 @@ def examine(spec: LaunchSpec) -> list[HostReport]:
     def problem(report: HostReport) -> str:
         if apart and report in cut_off:
             return f"{reports.describe_no_meeting(well)}. Check firewalls and routes."
+        if not report.problem and report.answer.get("guards_ports") is False:
+            return f"its kernel ({report.answer['kernel']}) {inner_port.UNGUARDED}."
         return report.problem
 
     return [replace(report, problem=problem(report)) for report in found]

@@ -32,6 +32,7 @@ from dsrun.launch.spec import LaunchSpec
 from dsrun.launch.steered_ranks import SteeredRanks
 from dsrun.launch.succession import Succession
 from dsrun.logs import LOGGER
+from dsrun.net import calls
 from dsrun.process.signals import STOP_SIGNALS, SignalPipe
 from dsrun.process.templates import LONGEST_IMPORT_S
 
@@ -221,7 +222,7 @@ def _request_shutdown(config_path: Path, service_id: str) -> None:
 
     def request() -> None:
         # Where this fails, the ranks are signalled instead.
-        with contextlib.suppress(DsrunError):
+        with contextlib.suppress(DsrunError), calls.as_part_of_a_service():
             config = TfDataServiceConfig.read(config_path)
             if config.service_id == service_id:
                 config.compute_client().shutdown()

@@ -16,10 +16,20 @@ from dsrun.launch.layout import LaunchPlan
 from dsrun.launch.node.frames import Frame
 from dsrun.launch.output import Output
 from dsrun.launch.rank_group import RankFailure
+from dsrun.launch.sealed_orders import SealedOrders, is_secret
 from dsrun.launch.service_ranks import Loss, LossRecords, ServiceRanks
 from dsrun.net import messages
 from dsrun.net.messages import Message, launch
-from dsrun.net.messages.launch import KillRank, Leave, RankOrder, StartRank, Stopping, TellRanks
+from dsrun.net.messages.launch import (
+    Follow,
+    KillRank,
+    Lead,
+    Leave,
+    RankOrder,
+    StartRank,
+    Stopping,
+    TellRanks,
+)
 from dsrun.process.signals import HEARTBEAT_S, SignalPipe
 
 _RESPONSIVE_HEARTBEATS = 2
@@ -49,6 +59,9 @@ class SteeredRanks(ServiceRanks):
         # Until a new host's first rank has started, its login shell might read them as its script.
         self._unsent: weakref.WeakKeyDictionary[Start, list[Message]] = weakref.WeakKeyDictionary()
         self._unread: dict[int, bytes] = collections.defaultdict(bytes)
+        self._sealed = SealedOrders(
+            lambda rank, order: self._send(self._places[rank], TellRanks([rank], order))
+        )
 
     @property
     def leader(self) -> int | None:
@@ -89,7 +102,10 @@ class SteeredRanks(ServiceRanks):
     def tell(self, ranks: Iterable[int], order: RankOrder) -> None:
         by_host: dict[Start, list[int]] = {}
         for rank in ranks:
-            by_host.setdefault(self._places[rank], []).append(rank)
+            if isinstance(order, (Lead, Follow)) and is_secret(order):
+                self._sealed.tell(rank, order)
+            else:
+                by_host.setdefault(self._places[rank], []).append(rank)
         for start, own in by_host.items():
             self._send(start, TellRanks(own, order))
 
@@ -139,6 +155,7 @@ class SteeredRanks(ServiceRanks):
         ):
             earlier.discard(rank)
         self._reports.last_words.pop(rank, None)
+        self._sealed.forget(rank)
         self._places[rank] = start
         self._heard[rank] = self._heartbeat + round(within_s / HEARTBEAT_S)
         self._hosts.pop(rank, None)
@@ -156,6 +173,7 @@ class SteeredRanks(ServiceRanks):
         *lines, self._unread[rank] = (self._unread[rank] + piece).split(b"\n")
         for line in lines if rank not in self._ended else ():
             report = messages.one_of(messages.parse(line), *launch.REPORTS)
+            self._sealed.take(rank, report)
             self.is_ending |= isinstance(report, Stopping) and rank == self.leader
             for steerer in self.steerers:
                 steerer.take(rank, report)

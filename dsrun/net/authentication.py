@@ -4,7 +4,8 @@
 
 Each message after that is a 4-byte length, a signature and JSON. Proofs and signatures are HMACs
 under a key made from the service's key and both nonces, so the key never travels and nothing
-recorded can be played again. Nothing is encrypted.
+recorded can be played again. An encrypted service's coordinator first answers the GREETING with
+START_TLS, and all of this then happens inside TLS.
 """
 
 from __future__ import annotations
@@ -25,15 +26,23 @@ KEY_VARIABLE = "DSRUN_KEY"
 # Stands in where there is no key. It proves nothing: the coordinator then goes by --allow alone.
 NO_KEY = b"dsrun without a key"
 
-GREETING = b"dsrun 6\n"  # With the protocol's version.
+GREETING = b"dsrun 7\n"  # With the protocol's version.
+START_TLS = b"dsrunT7\n"
+LEAST_KEY_BYTES = 16  # For TLS, whose certificate lets anyone test guesses at the key.
 _NONCE_BYTES = 32
 _PROOF_BYTES = 32
 HEADER = struct.Struct(f"!I{_PROOF_BYTES}s")
 MAX_MESSAGE_BYTES = 64 << 20  # The receipts of all ranks of a stream must fit.
 
+OTHER_KEY = "it holds another key, or does not allow this host"
+
 
 class RefusedError(ProtocolError):
     """The other side does not hold the key, or does not admit this host."""
+
+
+class PlainTextError(ProtocolError):
+    """The other side offers no TLS, and this one insists on it."""
 
 
 class Signer(msgspec.Struct):
@@ -53,7 +62,7 @@ class Signer(msgspec.Struct):
 
     def check_proof(self, proof: bytes) -> None:
         if not hmac.compare_digest(proof, self._sign(not self.is_server, 0, b"")):
-            raise RefusedError("it holds another key, or does not allow this host")
+            raise RefusedError(OTHER_KEY)
 
     def pack(self, message: object) -> bytes:
         body = messages.encode(message)
@@ -108,12 +117,21 @@ class ServerHandshake:
         return signer
 
 
-def client_handshake(sock: socket.socket, key: bytes, deadline: float) -> Signer:
-    sock.sendall(GREETING, socket.MSG_NOSIGNAL)
-    if network.receive(sock, len(GREETING), deadline) != GREETING:
+def client_handshake(stream: network.Stream, key: bytes, deadline: float) -> Signer:
+    return prove(stream, greet(stream, deadline), key, deadline)
+
+
+def greet(stream: network.Stream, deadline: float) -> bytes:
+    stream.sendall(GREETING, socket.MSG_NOSIGNAL)
+    return network.receive(stream, len(GREETING), deadline)
+
+
+def prove(stream: network.Stream, greeting: bytes, key: bytes, deadline: float) -> Signer:
+    """The client's half, once it has the server's `greeting`."""
+    if greeting != GREETING:
         raise ProtocolError("another program, or another version of dsrun, has its port")
-    theirs, nonce = network.receive(sock, _NONCE_BYTES, deadline), os.urandom(_NONCE_BYTES)
+    theirs, nonce = network.receive(stream, _NONCE_BYTES, deadline), os.urandom(_NONCE_BYTES)
     signer = Signer.derive(key, theirs, nonce, is_server=False)
-    sock.sendall(nonce + signer.proof(), socket.MSG_NOSIGNAL)
-    signer.check_proof(network.receive(sock, _PROOF_BYTES, deadline))
+    stream.sendall(nonce + signer.proof(), socket.MSG_NOSIGNAL)
+    signer.check_proof(network.receive(stream, _PROOF_BYTES, deadline))
     return signer

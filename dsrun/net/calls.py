@@ -8,17 +8,17 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from dsrun import errors
 from dsrun.bounded import BoundedDict
 from dsrun.errors import DsrunError, ServiceUnavailableError
-from dsrun.net import authentication, messages, network
+from dsrun.net import authentication, callers, messages, network
 from dsrun.net.authentication import Signer
 from dsrun.net.inheritance import closed_on_fork
 from dsrun.net.messages import Answer, Call, Reply
-from dsrun.net.messages.status import AdmitHosts
+from dsrun.net.messages.access import Introduce
 
 
 class ServiceEndedError(ServiceUnavailableError):
@@ -30,6 +30,8 @@ _OVERDUE_S = 1.0
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 # For each service's key, the address that answered last, which is tried first.
 _answered: BoundedDict[bytes, tuple[str, int]] = BoundedDict(1000)
+_encrypted: BoundedDict[bytes, bool] = BoundedDict(1000)  # The keys that have been used with TLS.
+_serving: list[None] = []
 
 
 class Service(Protocol):
@@ -45,6 +47,24 @@ class Service(Protocol):
     def service_id(self) -> str: ...
     @property
     def may_move(self) -> bool: ...
+    @property
+    def encrypt(self) -> bool: ...
+
+
+class _Opened(NamedTuple):
+    sock: socket.socket
+    stream: network.Stream
+    signer: Signer
+
+
+@contextlib.contextmanager
+def as_part_of_a_service() -> Iterator[None]:
+    """Meanwhile, connecting does not admit this whole host, as it does for a trainer."""
+    _serving.append(None)
+    try:
+        yield
+    finally:
+        _serving.pop()
 
 
 class Connection:
@@ -74,17 +94,18 @@ class Connection:
         timeout_s = connect_timeout_s or service.timeout
         try:
             address, opened = network.first_that_works(
-                addresses, lambda address: _open(address, service.key, timeout_s), _close
+                addresses, lambda address: _open(address, service, timeout_s), _close
             )
         except (OSError, UnicodeError) as error:
             raise self.unavailable(network.describe(error, timeout_s)) from error
-        self._socket, self._signer = opened
+        self._socket, self._stream, self._signer = opened
         self.address = _answered[service.key] = address
         self._where = network.joined(*address)
         _connections.add(self)
-        if not network.is_loopback(self._socket.getpeername()[0]):
-            # This host may reach the workers over other networks than this one.
-            self.call(AdmitHosts([host for _, host in network.all_addresses()]))
+        is_apart = not (_serving or network.is_loopback(self._socket.getsockname()[0]))
+        # This host may reach the workers over other networks than this one.
+        hosts = [host for _, host in network.all_addresses()] if is_apart else []
+        self.call(Introduce(callers.this_user(), hosts))
 
     def call(self, request: Call[Reply], meanwhile: Callable[[], None] | None = None) -> Reply:
         """Raises the handler's DsrunError, or ServiceUnavailableError if the session breaks.
@@ -103,11 +124,11 @@ class Connection:
             packed, deadline = self._signer.pack(request), time.monotonic() + timeout_s
             try:
                 self._socket.settimeout(timeout_s)
-                self._socket.sendall(packed, socket.MSG_NOSIGNAL)
+                self._stream.sendall(packed, socket.MSG_NOSIGNAL)
                 while meanwhile and self._is_silent(wait_s + _OVERDUE_S, deadline):
                     meanwhile()
-                header = network.receive(self._socket, authentication.HEADER.size, deadline)
-                body = network.receive(self._socket, authentication.body_length(header), deadline)
+                header = network.receive(self._stream, authentication.HEADER.size, deadline)
+                body = network.receive(self._stream, authentication.body_length(header), deadline)
                 return messages.one_of(self._signer.unpack(header, body), Answer)
             except OSError as error:
                 raise self.unavailable(self._end(network.describe(error, timeout_s))) from None
@@ -194,16 +215,34 @@ def is_alive(service: Service, timeout_s: float) -> bool:
     return True
 
 
-def _close(unneeded: tuple[socket.socket, Signer]) -> None:
-    unneeded[0].close()
+def _close(unneeded: _Opened) -> None:
+    unneeded.sock.close()
 
 
-def _open(address: tuple[str, int], key: bytes, timeout_s: float) -> tuple[socket.socket, Signer]:
-    deadline = time.monotonic() + timeout_s
+def _open(address: tuple[str, int], service: Service, timeout_s: float) -> _Opened:
+    deadline, key = time.monotonic() + timeout_s, service.key
     sock = closed_on_fork(socket.create_connection(address, timeout_s))
     try:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return sock, authentication.client_handshake(sock, key, deadline)
+        if (greeting := authentication.greet(sock, deadline)) == authentication.START_TLS:
+            return _open_encrypted(sock, key, deadline)
+        if greeting == authentication.GREETING and (service.encrypt or key in _encrypted):
+            raise authentication.PlainTextError("it offers plain text, where --encrypt is expected")
+        return _Opened(sock, sock, authentication.prove(sock, greeting, key, deadline))
     except BaseException:
         sock.close()
         raise
+
+
+def _open_encrypted(sock: socket.socket, key: bytes, deadline: float) -> _Opened:
+    import ssl
+
+    from dsrun.net.tls import TlsStream
+
+    try:
+        stream = TlsStream(sock, key, deadline, is_server=False)
+    except ssl.SSLCertVerificationError:
+        raise authentication.RefusedError(authentication.OTHER_KEY) from None
+    signer = authentication.client_handshake(stream, key, deadline)
+    _encrypted[key] = True
+    return _Opened(sock, stream, signer)

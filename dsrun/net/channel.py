@@ -1,7 +1,7 @@
 """A connection between a trainer and a worker or its runner, over which the data travels.
 
-Each message is signed, and raw buffers may follow it. Those are not signed, so they can go from
-memory to memory without a copy. On one host they need not pass the socket: see shared_memory.
+Each message is signed, and raw buffers may follow it. Those are signed only if they are code, so
+that data can go from memory to memory. On one host it need not pass the socket: see shared_memory.
 """
 
 from __future__ import annotations
@@ -9,12 +9,13 @@ from __future__ import annotations
 import contextlib
 import select
 import socket
-import time
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from dsrun.net import authentication, messages, network, routes, shared_memory
-from dsrun.net.authentication import ServerHandshake, Signer
+import msgspec
+
+from dsrun.net import authentication, blobs, messages, routes, shared_memory
+from dsrun.net.authentication import Signer
 from dsrun.net.calls import Service
 from dsrun.net.inheritance import closed_on_fork
 from dsrun.net.messages import Message
@@ -22,9 +23,18 @@ from dsrun.net.messages.status import WorkerInfo
 from dsrun.net.shared_memory import Offer
 
 _M = TypeVar("_M", bound=Message)
-_Shared: Any = tuple[list[Offer], dict[int, Offer]]
-_HANDSHAKE_S = 30.0
 SMALL_BYTES = 32 * 1024  # Below this, a copy is cheaper than another system call.
+
+
+class _Envelope(msgspec.Struct, array_like=True):
+    message: Any
+    sizes: list[Annotated[int, msgspec.Meta(ge=0)]]
+    offers: list[Offer] = []
+    placed: dict[int, Offer] = {}
+
+
+class UnsignedError(messages.ProtocolError):
+    """A graph, a pickle or a part of one is not what its message was signed with."""
 
 
 class Channel:
@@ -38,7 +48,8 @@ class Channel:
         self.placed: dict[int, Offer] = {}  # Those of them that lie in this side's memory already.
         self._offers: list[Offer] = []  # The other side's.
         self._can_share = True
-        self.is_local = sock.getsockname()[0] == sock.getpeername()[0]
+        is_decrypted = sock.family == socket.AF_UNIX  # It then leads to another host.
+        self.is_local = not is_decrypted and sock.getsockname()[0] == sock.getpeername()[0]
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
 
@@ -77,12 +88,16 @@ class Channel:
         """The next message. The caller then reads its buffers."""
         header = self.read(authentication.HEADER.size)
         body = self.read(authentication.body_length(header))
-        document, self.sizes, *shared = self.signer.unpack(header, body)
-        self.placed = {}
-        if shared:
-            offers, self.placed = messages.convert(shared, _Shared)
-            self._offers += offers
-        return messages.one_of(document, *kinds)
+        envelope = messages.convert(self.signer.unpack(header, body), _Envelope)
+        self.sizes, self.placed = envelope.sizes, envelope.placed
+        self._offers += envelope.offers
+        return messages.one_of(envelope.message, *kinds)
+
+    def read_code(self, proof: str) -> bytes:
+        """The message's one buffer, if it has the digest that the message was signed with."""
+        if blobs.proof_of([code := self.read(sum(self.sizes))]) != proof:
+            raise UnsignedError
+        return code
 
     def read(self, size: int) -> bytes:
         data = self.socket.recv(size, socket.MSG_WAITALL) if size else b""
@@ -120,22 +135,14 @@ def parts_of(buffer: Any) -> list[memoryview]:
 
 
 def connect(worker: WorkerInfo, service: Service) -> Channel:
-    gateway = routes.find(worker, service.timeout).gateway
-    sock = closed_on_fork(socket.create_connection(gateway, service.timeout))
-    try:
-        network.tune(sock, service.timeout)
-        sock.sendall(routes.CHANNEL, socket.MSG_NOSIGNAL)
-        deadline = time.monotonic() + service.timeout
-        return Channel(sock, authentication.client_handshake(sock, service.key, deadline))
-    except BaseException:
-        sock.close()
-        raise
+    return Channel(*routes.enter(worker, service, routes.CHANNEL))
 
 
-def accept(sock: socket.socket, key: bytes) -> Channel:
-    """The worker's side of `connect`."""
-    handshake, deadline = ServerHandshake(key), time.monotonic() + _HANDSHAKE_S
-    sock.sendall(handshake.challenge, socket.MSG_NOSIGNAL)
-    signer = handshake.check(network.receive(sock, handshake.RESPONSE_BYTES, deadline))
+def accept(sock: socket.socket, signer: Signer) -> Channel:
+    """The worker's side of `connect`, whose gateway has checked the trainer's proof.
+
+    The worker gives its own, which tells the trainer that it is there.
+    """
+    channel = Channel(sock, signer)
     sock.sendall(signer.proof(), socket.MSG_NOSIGNAL)
-    return Channel(sock, signer)
+    return channel

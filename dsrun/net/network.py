@@ -10,9 +10,9 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import psutil
 
@@ -28,6 +28,14 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 
+class Stream(Protocol):
+    """A connected socket, or TLS over one."""
+
+    def settimeout(self, value: float | None, /) -> None: ...
+    def recv(self, size: int, /) -> bytes: ...
+    def sendall(self, data: bytes, flags: int, /) -> None: ...
+
+
 def plain(host: str) -> str:
     """A listener for both families shows IPv4 peers as ::ffff:a.b.c.d."""
     address = ipaddress.ip_address(host.partition("%")[0])
@@ -36,6 +44,11 @@ def plain(host: str) -> str:
 
 def is_loopback(host: str) -> bool:
     return ipaddress.ip_address(plain(host)).is_loopback
+
+
+def covers(networks: Iterable[str], host: str) -> bool:
+    address = ipaddress.ip_address(plain(host))
+    return any(address in ipaddress.ip_network(text, strict=False) for text in networks)
 
 
 def joined(host: str, port: int) -> str:
@@ -182,7 +195,7 @@ def first_that_works(
                 raise outcome
 
 
-def receive(sock: socket.socket, count: int, deadline: float) -> bytes:
+def receive(sock: Stream, count: int, deadline: float) -> bytes:
     data = bytearray()
     while len(data) < count:
         sock.settimeout(max(deadline - time.monotonic(), 0.001))

@@ -15,7 +15,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from dsrun.errors import ServiceUnavailableError
 from dsrun.net import routes
+from dsrun.net.calls import Service
 from dsrun.net.messages.status import DispatcherInfo
+from dsrun.net.tunnel import Tunnel
 
 # For each message: field name -> (number, type). A type that ends in * is repeated.
 _MESSAGES = {
@@ -139,10 +141,20 @@ class DispatcherClient(_Stub):
     def __init__(self, address: str, timeout_s: float) -> None:
         super().__init__(address)
         self._timeout_s = timeout_s
+        self._tunnel: Tunnel | None = None
 
     @classmethod
-    def of(cls, info: DispatcherInfo, timeout_s: float) -> DispatcherClient:
-        return cls(routes.find(info, timeout_s).grpc, timeout_s)
+    def of(cls, info: DispatcherInfo, service: Service, timeout_s: float) -> DispatcherClient:
+        routes.find(info, timeout_s)
+        tunnel = Tunnel(info, service)
+        client = cls(tunnel.address, timeout_s)
+        client.address, client._tunnel = info.address, tunnel
+        return client
+
+    def close(self) -> None:
+        super().close()
+        if self._tunnel:
+            self._tunnel.close()
 
     def __enter__(self) -> DispatcherClient:
         return self

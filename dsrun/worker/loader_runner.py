@@ -15,10 +15,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dsrun.net import blobs, codec, failures, payload
-from dsrun.net.channel import Channel
+from dsrun.net.channel import Channel, UnsignedError
 from dsrun.net.codec import Codec
 from dsrun.net.local import LocalChannel
-from dsrun.net.messages import Message, ProtocolError
+from dsrun.net.messages import Message
 from dsrun.net.messages.data import (
     BlobContent,
     BlobsMapped,
@@ -55,8 +55,12 @@ def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
 
 def serve(worker: WorkerLink, unpack_for: Callable[[Channel], Unpack]) -> None:
     if isinstance(channel := next(worker.orders(), None), Channel):
-        with contextlib.suppress(OSError):  # The trainer has gone.
+        try:
             _LoaderRunner(channel, worker, unpack_for(channel)).serve()
+        except UnsignedError:
+            worker.refuse_unsigned()
+        except OSError:  # The trainer has gone.
+            pass
 
 
 class _LoaderRunner:
@@ -95,7 +99,7 @@ class _LoaderRunner:
         if self._tasks:
             self._tasks = {n: task for n, task in self._tasks.items() if n in request.keep}
             gc.collect()  # What they hold open may not be opened twice, as with LMDB.
-        data, manifest = memoryview(self._channel.read(self._channel.sizes[0])), request.manifest
+        data, manifest = memoryview(self._channel.read_code(request.proof)), request.manifest
         maps = [memoryview(self._blob(n, *blob)) for n, blob in enumerate(manifest.blobs)]
         buffers = [maps[blob][offset : offset + size] for blob, offset, size in manifest.buffers]
         data = data or buffers.pop()
@@ -116,7 +120,7 @@ class _LoaderRunner:
             proof = self._channel.receive(BlobContent).proof
             self._channel.read_into(memory)
             if blobs.proof_of([memory]) != proof:
-                raise ProtocolError("a blob does not match its signature")
+                raise UnsignedError
             if not (is_true := blobs.name_of([memory]) == name):
                 logging.getLogger("dsrun").warning(
                     "An array of the dataset has changed since this loader's pass began. Workers "

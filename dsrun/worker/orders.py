@@ -1,7 +1,5 @@
 """What an agent tells its servers, what a worker tells its runners, and what they report."""
 
-from typing import Optional
-
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.config.service_options import ServiceOptions
 from dsrun.net.authentication import Signer
@@ -16,7 +14,6 @@ class Setup(Message):
     options: ServiceOptions
     context: ForkContext
     address: str  # By which peers know the server: its gateway's.
-    port: int = 0  # For TensorFlow's server. 0 is any free one.
     journal: str = ""  # A dispatcher's folder.
     incarnation: str = ""  # A worker's.
     dispatcher_address: str = ""  # Empty where the worker has no TensorFlow server.
@@ -26,6 +23,15 @@ class Up(Message):
     """A server is serving. `port` is that of TensorFlow's server, or 0 if there is none."""
 
     port: int
+    is_guarded: bool = False  # By a decoy. See inner_port.
+
+
+class Refused(Message):
+    """A server or a runner has turned `count` connections away, the last of them `who`'s."""
+
+    who: str
+    why: str
+    count: int = 1
 
 
 class Runners(Message):
@@ -36,9 +42,9 @@ class Runners(Message):
 
 
 class Handoff(Message):
-    """Comes with a trainer's connection. It has a `signer` once the trainer has proved the key."""
+    """Comes with the connection of a trainer that has proved the key."""
 
-    signer: Optional[Signer] = None
+    signer: Signer
 
 
 class CloseTasks(Message):

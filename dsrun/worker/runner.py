@@ -21,7 +21,7 @@ from dsrun.net.messages.workers import CacheReport, TaskCall, Totals
 from dsrun.process import threads
 from dsrun.worker import sampling
 from dsrun.worker.cache_room import CacheRoom
-from dsrun.worker.orders import CloseTasks, Handoff, Setup
+from dsrun.worker.orders import CloseTasks, Handoff, Refused, Setup
 from dsrun.worker.sampling import Tracer
 
 _REPORT_S = 0.2
@@ -85,7 +85,7 @@ class WorkerLink:
             elif not descriptors:
                 raise DsrunError("A runner has reached its limit of open files. Raise `ulimit -n`.")
             else:
-                assert isinstance(order, Handoff) and order.signer
+                assert isinstance(order, Handoff)
                 try:
                     channel = Channel(socket.socket(fileno=descriptors[0]), order.signer)
                 except OSError:  # The trainer has gone.
@@ -99,6 +99,10 @@ class WorkerLink:
             self._to_coordinator.send(request)
             answer = self._to_coordinator.receive(Answer)
         return calls.reply_of(request, answer)
+
+    def refuse_unsigned(self) -> None:
+        with contextlib.suppress(OSError):
+            self.control.send(Refused("a graph or a pickle", "it does not match its signature"))
 
     def count(self, elements: int, size_bytes: int, making_s: float, sending_s: float) -> None:
         """Add to the work that `dsrun status` shows."""

@@ -25,7 +25,7 @@ from dsrun.process import templates, threads
 from dsrun.process.forking import Child
 from dsrun.process.signals import describe_exit
 from dsrun.process.vitals import FreezeDetector, is_stopped
-from dsrun.worker.orders import Handoff, Setup, Up
+from dsrun.worker.orders import Handoff, Refused, Setup, Up
 
 _FINISH_S = 3.0  # For a job's generators and files to be closed.
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
@@ -168,7 +168,7 @@ class RunnerProcess:
     def _pass_reports(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                report = self._control.receive(Totals, CacheReport, Profiled, Up)
+                report = self._control.receive(Totals, CacheReport, Profiled, Up, Refused)
                 if isinstance(report, CacheReport):
                     self.caches = report.caches
                 elif isinstance(report, Profiled):

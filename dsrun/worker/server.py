@@ -19,9 +19,9 @@ import msgspec
 
 from dsrun.bounded import BoundedDict
 from dsrun.errors import DsrunError
+from dsrun.net import calls, failures
 from dsrun.net import channel as channels
-from dsrun.net import failures, network
-from dsrun.net.authentication import NO_KEY
+from dsrun.net.authentication import NO_KEY, Signer
 from dsrun.net.calls import Connection
 from dsrun.net.channel import Channel
 from dsrun.net.local import LocalChannel
@@ -44,7 +44,7 @@ from dsrun.process.templates import TEMPLATES
 from dsrun.process.vitals import FREEZE_CHECK_S, Restarts
 from dsrun.worker import runner_process
 from dsrun.worker.blob_store import BlobStore
-from dsrun.worker.orders import CloseTasks, Handoff, Runners, Setup, Up
+from dsrun.worker.orders import CloseTasks, Handoff, Refused, Runners, Setup, Up
 from dsrun.worker.runner_process import DeathCount, RunnerKind, RunnerProcess, is_from_outside
 
 _HEARTBEAT_S = 1.0
@@ -85,8 +85,10 @@ class Worker:
         threads.start("stock", self._start_serving, _end)
         with contextlib.suppress(ConnectionError):  # The agent has ended.
             while True:
-                for descriptor in self._agent.receive_with_descriptors(Handoff)[1]:
-                    threads.start("channel", functools.partial(self._serve, descriptor), _end)
+                handoff, descriptors = self._agent.receive_with_descriptors(Handoff)
+                for descriptor in descriptors:
+                    serve = functools.partial(self._serve, descriptor, handoff.signer)
+                    threads.start("channel", serve, _end)
 
     def _start_serving(self) -> None:
         if self._setup.dispatcher_address:
@@ -111,10 +113,9 @@ class Worker:
             self._report_end(STOCK_JOB, runner, exited, is_fatal)
             time.sleep(restarts.delay_s(time.monotonic() - start) or 0)
 
-    def _serve(self, descriptor: int) -> None:
+    def _serve(self, descriptor: int, signer: Signer) -> None:
         with contextlib.suppress(OSError), socket.socket(fileno=descriptor) as sock:
-            network.tune(sock, self._setup.config.timeout)
-            channel = channels.accept(sock, self._setup.config.key)
+            channel = channels.accept(sock, signer)
             opening = channel.receive(OpenStream, OpenLoader, OpenFileCheck, OpenProfile)
             try:
                 if isinstance(opening, OpenStream):
@@ -235,6 +236,8 @@ class Worker:
         if isinstance(report, Up):
             self._stock_port = report.port
             self._agent.send(report)
+        elif isinstance(report, Refused):
+            self._agent.send(report)
         elif isinstance(report, Totals):
             with self._lock:
                 pairs = zip(*map(msgspec.structs.astuple, (self._totals, report)))
@@ -290,4 +293,5 @@ def _end(error: Exception) -> NoReturn:
 
 
 def main(agent: LocalChannel) -> None:
-    Worker(agent).run()
+    with calls.as_part_of_a_service():
+        Worker(agent).run()

@@ -4,18 +4,27 @@ import contextlib
 import os
 import queue
 import socket
+import struct
 import threading
 
 import msgspec
 import pytest
 
-from dsrun import ServiceUnavailableError
-from dsrun.agent.gateway import Gateway
-from dsrun.coordinator.admission import Admissions
+from dsrun import ServiceUnavailableError, TfDataServiceConfig
+from dsrun.agent.gateway import Access, Gateway
 from dsrun.net import network, routes
-from tests.support import reports
+from dsrun.net.authentication import NO_KEY
+from dsrun.net.refusals import Refusals
+from dsrun.net.tunnel import Tunnel
+from dsrun.worker.orders import Up
+from tests.support import reports, wait_until
 
 FRIEND, STRANGER = "127.0.0.1", "127.0.0.9"
+KEY = b"the key of this service"
+
+
+def refuse_all(waiting):
+    return ["it is a stranger"] * len(waiting)
 
 
 @pytest.fixture
@@ -25,12 +34,17 @@ def server():
         yield listener
 
 
+@contextlib.contextmanager
+def gateway_to(server, judge=refuse_all, key=KEY, encrypted=False, on_error=print):
+    access = Access(key, judge, Refusals(), encrypted)
+    with contextlib.closing(Gateway(network.listen([FRIEND], None), access, on_error)) as opened:
+        opened.server, opened.refusals = Up(server.getsockname()[1]), access.refusals
+        yield opened
+
+
 @pytest.fixture
 def gateway(server):
-    with contextlib.closing(
-        Gateway(network.listen([FRIEND], None), FRIEND.__eq__, print)
-    ) as opened:
-        opened.inner_port = server.getsockname()[1]
+    with gateway_to(server) as opened:
         yield opened
 
 
@@ -72,14 +86,39 @@ def test_the_programs_default_timeout_does_not_end_a_relay(gateway, server):
         socket.setdefaulttimeout(None)
 
 
-@pytest.mark.parametrize("request_byte", [routes.GRPC, routes.CHANNEL, routes.PROBE])
-def test_a_stranger_gets_nothing(gateway, server, caplog, request_byte):
-    with knock(gateway, request_byte, STRANGER) as client:
-        assert is_closed(client)
-    assert f"Refused {STRANGER}" in caplog.text
+def assert_nobody_came(server):
     server.setblocking(False)
     with pytest.raises(BlockingIOError):
         server.accept()
+
+
+@pytest.mark.parametrize("key", [KEY, NO_KEY])
+@pytest.mark.parametrize("request_byte", [b"P", b"L", b"G", b"T", b"?", b"x"])
+def test_a_stranger_gets_nothing_but_a_challenge(server, caplog, key, request_byte):
+    with gateway_to(server, key=key) as gateway:
+        client = knock(gateway, request_byte + bytes(100), STRANGER)
+        with client, contextlib.suppress(ConnectionResetError):
+            assert len(client.makefile("rb").read()) <= 40
+        wait_until(lambda: f"Refused {STRANGER}" in caplog.text)
+    assert gateway.refusals.total == 1
+    assert_nobody_came(server)
+
+
+def test_a_connection_that_was_reset_while_it_waited_is_not_relayed(server):
+    asked, answer = threading.Event(), threading.Event()
+
+    def judge(waiting):
+        asked.set()
+        answer.wait(30)
+        return [""] * len(waiting)
+
+    with gateway_to(server, judge) as gateway:
+        with knock(gateway, b"PRI early", STRANGER) as client:
+            assert asked.wait(10)
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        answer.set()
+        with knock(gateway, b"PRI later", STRANGER), server.accept()[0] as inner:
+            assert inner.recv(9) == b"PRI later"
 
 
 def entry(gateway, /, **changes):
@@ -91,61 +130,87 @@ def test_silent_and_garbled_clients_keep_nobody_out(gateway):
     with contextlib.ExitStack() as stack:
         silent = [stack.enter_context(knock(gateway, b"", STRANGER)) for _ in range(300)]
         assert is_closed(stack.enter_context(knock(gateway, b"\xff" * 100)))
-        assert routes.find(entry(gateway), 10).gateway == (FRIEND, gateway.port)
+        assert routes.find(entry(gateway), 10) == (FRIEND, gateway.port)
         assert is_closed(silent[0])
 
 
-def test_a_question_about_a_stranger_holds_up_no_admitted_host():
+def test_a_question_about_a_stranger_does_not_hold_up_the_owner(server):
     asked, answer = [], threading.Event()
 
-    def admits(host):
-        asked.append(host)
-        return host == FRIEND or not answer.wait(30)
+    def judge(waiting):
+        asked.append(waiting[0].host)
+        answer.wait(30)
+        return refuse_all(waiting)
 
-    with contextlib.ExitStack() as stack:
-        gateway = Gateway(network.listen([FRIEND], None), admits, print)
-        stack.callback(gateway.close)
+    with gateway_to(server, judge) as gateway, contextlib.ExitStack() as stack:
         stack.callback(answer.set)
-
-        def probe():
-            with knock(gateway, routes.PROBE) as client:
-                return client.recv(100).decode()
-
-        assert probe() == gateway.name
-        strangers = [stack.enter_context(knock(gateway, routes.PROBE, STRANGER)) for _ in range(20)]
-        assert probe() == gateway.name
+        strangers = [stack.enter_context(knock(gateway, b"PRI", STRANGER)) for _ in range(20)]
+        with knock(gateway, b"PRI mine"), server.accept()[0] as inner:
+            assert inner.recv(8) == b"PRI mine"
         answer.set()
         assert all(map(is_closed, strangers))
-        assert 1 <= asked.count(STRANGER) <= 3
+        assert set(asked) == {STRANGER}
+        assert len(asked) <= 3
 
 
-def test_a_thread_that_fails_is_reported():
+def test_unfinished_handshakes_cost_only_the_host_that_makes_them(gateway):
+    with contextlib.ExitStack() as stack:
+        slow = stack.enter_context(knock(gateway, routes.PROBE))
+        flood = [stack.enter_context(knock(gateway, routes.PROBE, STRANGER)) for _ in range(300)]
+        assert is_closed(flood[0])
+        slow.sendall(gateway.name[:16].encode())
+        assert slow.recv(16).decode() == gateway.name[16:]
+
+
+def test_a_thread_that_fails_is_reported(server):
     errors = queue.SimpleQueue()
-    gateway = Gateway(network.listen([FRIEND], None), lambda host: 1 / 0, errors.put)
-    with contextlib.closing(gateway), knock(gateway, routes.PROBE):
+    with (
+        gateway_to(server, lambda waiting: 1 / 0, on_error=errors.put) as gateway,
+        knock(gateway, routes.GRPC, STRANGER),
+    ):
         assert isinstance(errors.get(timeout=10), ZeroDivisionError)
 
 
-def test_a_server_on_this_host_is_reached_without_the_relay(gateway):
-    route = routes.find(entry(gateway, network=network.identity()), 10)
-    assert route.grpc == f"{FRIEND}:{gateway.inner_port}"
+def service(key=KEY):
+    return TfDataServiceConfig(1, 1, "compute", {}, key, 10)
+
+
+@pytest.mark.parametrize("encrypted", [False, True])
+def test_a_tunnel_carries_grpc_both_ways(server, encrypted):
+    payload = os.urandom(3_000_000)
+    with (
+        gateway_to(server, encrypted=encrypted) as gateway,
+        contextlib.closing(Tunnel(entry(gateway), service())) as tunnel,
+        socket.create_connection(network.parted(tunnel.address), 10) as client,
+    ):
+        client.sendall(b"PRI")
+        with server.accept()[0] as inner:
+            assert inner.recv(3) == b"PRI"
+            sending = threading.Thread(target=inner.sendall, args=[payload])
+            sending.start()
+            assert client.makefile("rb").read(len(payload)) == payload
+            sending.join()
+        assert is_closed(client)
+
+
+@pytest.mark.parametrize("encrypted", [False, True])
+def test_another_key_opens_no_tunnel(server, encrypted):
+    with gateway_to(server, encrypted=encrypted) as gateway:
+        with pytest.raises(ConnectionError):
+            routes.enter(entry(gateway), service(b"another key"), routes.TUNNEL)
+        wait_until(lambda: gateway.refusals.total == 1)
+    assert_nobody_came(server)
+
+
+def test_an_encrypted_gateway_takes_no_plain_text_from_afar(server, caplog):
+    with (
+        gateway_to(server, encrypted=True) as gateway,
+        knock(gateway, routes.TUNNEL, STRANGER) as client,
+    ):
+        assert is_closed(client)
+    assert "it does not encrypt" in caplog.text
 
 
 def test_a_server_that_cannot_be_reached_is_named(gateway):
     with pytest.raises(ServiceUnavailableError, match=r"can't reach worker 3 on far .*firewall"):
         routes.find(entry(gateway, gateway="another program "), 10)
-
-
-def test_a_host_is_admitted_by_the_key_or_by_allow():
-    admissions = Admissions(["198.51.100.0/25", "2001:db8::/32"], keyed=True)
-    hosts = ["::ffff:198.51.100.7", "2001:db8::1", "127.0.0.1", "198.51.100.200"]
-    assert [admissions.admits(host) for host in hosts] == [True, True, True, False]
-    assert admissions.proved("::ffff:198.51.100.200")
-    assert admissions.admits("198.51.100.200")
-
-
-def test_without_a_key_only_allow_counts():
-    admissions = Admissions(["198.51.100.0/25"], keyed=False)
-    assert admissions.proved("198.51.100.7")
-    assert not admissions.proved("198.51.100.200")
-    assert not admissions.admits("198.51.100.200")

@@ -2,12 +2,14 @@
 
 import ipaddress
 import re
+import socket
 import subprocess
 import time
 
 import psutil
 import pytest
 
+from dsrun.net import network
 from tests.support import wait_until
 from tests.support.processes import from_each, runners_of
 
@@ -31,15 +33,19 @@ def test_status_names_the_real_servers(service):
         assert (server["state"], server["restarts"]) == ("up", 0), server["failure"]
 
 
-def test_with_the_loopback_interface_nothing_listens_beyond_it(service):
-    # Only ss shows the device that another process's socket is tied to.
+def test_with_the_loopback_interface_nothing_serves_beyond_it(service):
     table = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
     pids = [process.pid for process in service.processes()]
     local = [row.split()[3] for row in table if any(f"pid={pid}," in row for pid in pids)]
     assert len(local) > len(servers_of(service))
-    for address in local:
-        host = address.rpartition(":")[0]
-        assert host.endswith("%lo") or ipaddress.ip_address(host.strip("[]")).is_loopback, address
+    guarded = {server["route"]["inner_port"] for server in servers_of(service)}
+    for host, port in map(network.parted, local):
+        assert port in guarded or ipaddress.ip_address(host).is_loopback, (host, port)
+    before = service.status()["refused_total"]
+    for port in guarded:
+        with socket.create_connection(("127.0.0.1", port), 10) as direct:
+            assert direct.recv(1) == b""  # gRPC would begin with its settings.
+    wait_until(lambda: service.status()["refused_total"] == before + len(guarded))
 
 
 def test_servers_see_no_gpu_and_agents_and_workers_load_no_framework(service):

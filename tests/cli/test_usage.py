@@ -143,11 +143,18 @@ def test_doctor_checks_this_host_by_default(cli):
     )
 
 
-def test_doctor_names_a_kernel_that_cannot_close_ports(cli, tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text("import socket; socket.SO_BINDTODEVICE = 9999")
+@pytest.mark.parametrize(
+    ("lacking", "said"),
+    [
+        ("SO_REUSEPORT", "keep other users off"),
+        ("SO_REUSEPORT = socket.SO_BINDTODEVICE", "other hosts"),
+    ],
+)
+def test_doctor_names_a_kernel_that_cannot_close_ports(cli, tmp_path, monkeypatch, lacking, said):
+    (tmp_path / "sitecustomize.py").write_text(f"import socket; socket.{lacking} = 9999")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     status, out, _ = cli("--network-interface", "lo", "doctor")
-    assert (status, "Linux 5.7 or later" in out) == (1, True)
+    assert (status, said in out) == (1, True)
 
 
 def test_horovods_variable_sets_the_start_timeout(cli, monkeypatch):

@@ -49,8 +49,8 @@ class Host:
         """Where the test sees a file of this host."""
         return Path(f"/proc/{self.pid}/root{path}")
 
-    def argv(self, *argv, root=False, cwd=None):
-        user = [] if root else ["--setuid", UID, "--setgid", UID]
+    def argv(self, *argv, root=False, cwd=None, uid=UID):
+        user = [] if root else ["--setuid", uid, "--setgid", uid]
         namespaces = ["--net", "--uts", "--ipc", "--pid", "--mount"]
         enter = ["nsenter", "--target", self.pid, *namespaces, *user, f"--wdns={cwd or self.home}"]
         return [str(word) for word in (*enter, *argv)]
@@ -158,6 +158,18 @@ class Host:
             yield
         finally:
             self.admin("nft", "delete", "table", "inet", other.name)
+
+    @contextlib.contextmanager
+    def changing_one_packet(self, match):
+        """Overwrite 4 bytes of the first packet that comes in and fits `match`, in nft's words."""
+        rule = f"{match} limit rate 1/day burst 1 packets counter @th,640,32 set 0x55555555"
+        chain = f"chain input {{ type filter hook input priority 0; {rule}; }}"
+        self.admin("nft", "-f", "-", input=f"table ip noise {{\n{chain}\n}}\n")
+        try:
+            yield
+            assert "counter packets 1 " in self.admin("nft", "list", "table", "ip", "noise")
+        finally:
+            self.admin("nft", "delete", "table", "ip", "noise")
 
 
 def _signal_each(processes, number):

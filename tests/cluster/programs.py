@@ -33,10 +33,16 @@ def numbered(rows):
     return tf.data.Dataset.range(rows).map(with_host)
 
 
-def begin(config, rows):
+def begin(config, rows, ordered=False):
     global _dataset
-    _dataset = dsrun.send_to_data_service(numbered(rows), config, ordered=False)
+    _dataset = dsrun.send_to_data_service(numbered(rows), config, ordered=ordered)
     begin_again()
+
+
+def forget():
+    """Drop what would wait for a service that is about to end."""
+    global _dataset, _open_epoch, _batches
+    _dataset, _open_epoch, _batches = None, iter(()), iter(())
 
 
 def begin_again():
@@ -68,6 +74,54 @@ def begin_loader(config):
 def take_batches(count):
     batches = itertools.islice(_batches, count)
     return [row for indices, hosts in batches for row in zip(indices.tolist(), hosts)]
+
+
+def marked_epochs(config, halves, code):
+    """Each way to read. Workers join the `halves` in the data, and `code` is in what they run."""
+
+    def marked(row):
+        return tf.strings.join([halves[0], tf.where(row < 0, code, halves[1])])
+
+    class Marked:
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return code.upper() if index < 0 else halves[1] + halves[0]
+
+    dataset = tf.data.Dataset.range(50).map(marked)
+    sent = [dsrun.send_to_data_service(dataset, config, ordered=way) for way in (True, False)]
+    rows = [row.numpy().decode() for each in sent for row in each]
+    return sorted(
+        {
+            *rows,
+            *(
+                row
+                for batch in dsrun.DataLoader(Marked(), 2, compute_config=config)
+                for row in batch
+            ),
+        }
+    )
+
+
+def noisy_epoch(config, ordered):
+    """The rows whose 40 KB arrived as they are made locally."""
+    dataset = tf.data.Dataset.range(300).map(
+        lambda row: (row, tf.random.stateless_uniform([10_000], [row, 0]))
+    )
+    local = dict(dataset.as_numpy_iterator())
+    sent = dsrun.send_to_data_service(dataset, config, ordered=ordered)
+    return [int(row) for row, noise in sent.as_numpy_iterator() if (noise == local[row]).all()]
+
+
+def through_dds(config):
+    os.environ["DSRUN_CONFIG"] = config
+    try:
+        return sorted(
+            {int(n) for n in dsrun.dds.maybe_distribute_dataset(tf.data.Dataset.range(5))}
+        )
+    finally:
+        del os.environ["DSRUN_CONFIG"]
 
 
 def workers(config):

@@ -123,7 +123,7 @@ class TestOpenMpiWheel:
         for server in (dispatcher, *workers):
             # TensorFlow's own port, behind the advertised one, stays closed to every other host.
             inner = at(server, server["route"]["inner_port"])
-            assert "refused" in stranger.call("get_element", inner)
+            assert stranger.call("get_element", inner).startswith("UNAVAILABLE")
         stranger.assert_fed_by(service.path, "ab")
 
     def test_a_worker_joins_in_the_middle_of_an_epoch_and_leaves(self, cluster, service, trainer):

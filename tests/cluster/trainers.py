@@ -44,9 +44,9 @@ class Trainer:
 
 
 @contextlib.contextmanager
-def trainer_on(host, env=None):
+def trainer_on(host, env=None, stderr=None):
     argv = host.argv(sys.executable, PROGRAMS)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
     with subprocess.Popen(argv, env=host.environ(env), text=True, **pipes) as process:
         try:
             yield Trainer(process)

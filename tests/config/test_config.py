@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from dsrun import ConfigError, TfDataServiceConfig
+from dsrun.config import configfile
 from dsrun.config.discovery import resolve_config
 
 SAMPLE = Path(__file__).parent / "samples" / "config-v1.json"
@@ -38,6 +39,15 @@ def test_version_1_is_read_and_written_as_kept(tmp_path):
     assert TfDataServiceConfig.read(SAMPLE) == CONFIG
     CONFIG.write(tmp_path / "c.json")
     assert json.loads((tmp_path / "c.json").read_text()) == json.loads(TEXT)
+
+
+def test_version_2_is_an_encrypted_services_and_release_1_refuses_it():
+    sample = SAMPLE.with_name("config-v2.json")
+    encrypted = dataclasses.replace(CONFIG, encrypt=True)
+    assert TfDataServiceConfig.read(sample) == encrypted
+    assert encrypted.to_dict() == json.loads(sample.read_text())
+    with pytest.raises(ConfigError, match="comes from a newer dsrun"):
+        configfile.check_version(encrypted.to_dict(), "It", newest=1)
 
 
 @pytest.mark.parametrize("wait", [False, True])
@@ -104,7 +114,7 @@ BAD = {
     "is empty. Remove": codecs.BOM_UTF8 + b" \r\n",
     "too large to be a config: 2,000,000 bytes": b" " * 2_000_000,
     "Horovod's own": HOROVODS,
-    "newer dsrun: its format is version 2": changed("addresses", version=2),
+    "newer dsrun: its format is version 3": changed("addresses", version=3),
     "has no version": changed("version"),
     "version '1'": changed(version="1"),
     "not JSON .* line 1, column 1": b"a:4\nb:4\n",

@@ -86,3 +86,14 @@ def test_restarts_back_off_and_a_long_life_is_forgiven():
 def test_wrong_options(fields):
     with pytest.raises(ConfigError, match="must be"):
         ServiceOptions(**fields)
+
+
+def test_a_key_that_was_used_in_plain_text_is_warned_of(tmp_path, caplog):
+    warned = []
+    for encrypted in True, True, False, True, True:
+        caplog.clear()
+        with workdir.claim(str(tmp_path)) as record:
+            record.note_use(encrypted=encrypted)
+            record.store()
+        warned.append("may have been seen" in caplog.text)
+    assert warned == [False, False, False, True, True]

@@ -18,6 +18,7 @@ from dsrun.coordinator.hosting import host_role, host_service
 from dsrun.coordinator.status.prometheus import Metrics
 from dsrun.net.calls import Connection
 from dsrun.net.messages.status import GetReport
+from dsrun.net.refusals import Refusals
 from tests.support.coordinators import dead_config
 from tests.support.jobs import free_port
 from tests.support.reports import report, trainer, worker
@@ -36,10 +37,15 @@ def samples(port):
 
 
 @contextlib.contextmanager
-def serving(document, admits=lambda host: True):
+def serving(document, allow=("127.0.0.1",)):
+    async def refuse(caller):
+        return "it is a stranger"
+
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port, done = listener.getsockname()[1], threading.Event()
-        life = Metrics(lambda: document, admits).serve(listener, asyncio.to_thread(done.wait))
+        life = Metrics(lambda: document, allow, refuse, Refusals()).serve(
+            listener, asyncio.to_thread(done.wait)
+        )
         thread = threading.Thread(target=asyncio.run, args=(life,))
         thread.start()
         try:
@@ -60,7 +66,9 @@ def host(request, tmp_path):
 
 def test_the_figures_are_those_of_the_status_and_unknown_ones_are_absent():
     fleet = [worker(0, restarts=2, bytes=7, making_s=1.5), worker(1, state="lost", cpu_cores=None)]
-    with serving(report(fleet, [trainer(0.4, job='a"b\n\udcff')], losses_total=3)) as port:
+    with serving(
+        report(fleet, [trainer(0.4, job='a"b\n\udcff')], losses_total=3, refused_total=5)
+    ) as port:
         found = samples(port)
         assert get(port, Accept="application/openmetrics-text")[1].endswith("# EOF\n")
         assert [get(port, "/x")[0], get(port, method="PUT")[0]] == [404, 405]
@@ -73,13 +81,13 @@ def test_the_figures_are_those_of_the_status_and_unknown_ones_are_absent():
     assert found["dsrun_trainer_waiting_ratio", "0", "0", 'a"b\n?', "gpu"] == 0.4
     assert (found["dsrun_verdict", "workers"], found["dsrun_verdict", "fed"]) == (1, 0)
     assert (found["dsrun_more_workers",], found["dsrun_losses_total",]) == (1, 3)
+    assert found["dsrun_refused_total",] == 5
 
 
-def test_a_host_that_is_not_admitted_gets_nothing():
-    asked = []
-    with serving(report([], []), asked.append) as port, pytest.raises(ConnectionError):
+def test_a_host_that_is_not_admitted_gets_nothing(caplog):
+    with serving(report([], []), ["10.0.0.0/8"]) as port, pytest.raises(ConnectionError):
         get(port)
-    assert asked == ["127.0.0.1"]
+    assert "Refused 127.0.0.1 at --metrics-port: --metrics-allow" in caplog.text
 
 
 def test_silent_and_confused_scrapers_hold_up_nothing(host):
@@ -110,8 +118,8 @@ def test_a_taken_port_is_named(host, tmp_path):
     assert not (tmp_path / "c").exists()
 
 
-def test_a_service_without_the_option_loads_neither_library():
+def test_a_service_loads_no_library_for_options_that_it_lacks():
     code = "import sys, dsrun.cli.main, dsrun.coordinator.hosting; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "dsrun.coordinator.status.stats" in loaded
-    assert not loaded & {"prometheus_client", "rich"}
+    assert not loaded & {"prometheus_client", "rich", "cryptography"}

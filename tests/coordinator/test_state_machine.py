@@ -188,7 +188,7 @@ async def test_departed_workers_cost_one_call_a_round_until_a_job_begins(tmp_pat
         assert not with_tasks
         return len(calls)
 
-    monkeypatch.setattr(dispatchers, "_connect", lambda info: Dispatcher())
+    monkeypatch.setattr(dispatchers, "_connect", lambda registry, info: Dispatcher())
     service = Service(tmp_path)
     await service.start()
     joiners = [await service.join() for _ in range(200)]

@@ -8,12 +8,13 @@ import threading
 import numpy as np
 import pytest
 
-from dsrun.agent.gateway import Gateway
+from dsrun.agent.gateway import Access, Gateway
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.net import channel, codec, network
 from dsrun.net.arrays import Batch
 from dsrun.net.compression import Compressor
 from dsrun.net.messages.data import Elements
+from dsrun.net.refusals import Refusals
 from dsrun.worker.cache import CrossTrainerCache
 from tests.support import reports
 
@@ -21,26 +22,29 @@ CONFIG = TfDataServiceConfig(1, 1, "compute", {}, b"key", 10)
 NOISE = np.random.default_rng(0).integers(0, 256, 200_000, np.uint8)
 
 
-@pytest.fixture
-def echo():
+@pytest.fixture(params=[False, True], ids=["plain", "encrypted"])
+def echo(request):
     """A worker's entry, and a queue of the batches that it is to send."""
     to_send = queue.SimpleQueue()
 
-    def handle(peer):
+    def handle(peer, signer):
         with peer, contextlib.suppress(OSError):
-            proved = channel.accept(peer, CONFIG.key)
+            proved = channel.accept(peer, signer)
             batch, setting = to_send.get(timeout=10)
             layout, buffers = codec.encode_arrays(batch.arrays)
             sent = Compressor(setting, is_local=False).apply(buffers)
             proved.send(Elements(layout, batch.count), sent)
 
-    def hand_off(peer):
-        threading.Thread(target=handle, args=[peer.dup()]).start()
+    def hand_off(peer, signer):
+        threading.Thread(target=handle, args=[peer.dup(), signer]).start()
 
-    gateway = Gateway(network.listen([network.LOOPBACK], None), bool, print, to_worker=hand_off)
+    access = Access(CONFIG.key, list, Refusals(), request.param)
+    gateway = Gateway(network.listen([network.LOOPBACK], None), access, print, to_worker=hand_off)
     with contextlib.closing(gateway):
         address = f"{network.LOOPBACK}:{gateway.port}"
-        yield reports.worker(address=address, route=gateway.route([])), to_send
+        route = gateway.route([])
+        route.network = "elsewhere" if request.param else route.network
+        yield reports.worker(address=address, route=route), to_send
 
 
 @pytest.mark.parametrize("setting", [None, "snappy"])
@@ -66,7 +70,7 @@ def test_arrays_arrive_as_they_were(echo, setting, rows):
 
 def test_without_the_key_a_worker_sends_nothing(echo):
     echo[1].put((Batch([NOISE]), None))
-    with pytest.raises(OSError, match="closed the connection"):
+    with pytest.raises(OSError, match=r"closed the connection|reset"):
         channel.connect(echo[0], dataclasses.replace(CONFIG, key=b"another"))
     assert not echo[1].empty()
 

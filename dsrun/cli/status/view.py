@@ -42,8 +42,9 @@ def render(
     """With `most_rows`, a table shows only that many: those that most need a look."""
     workers, trainers = report.workers, report.trainers
     up = sum(worker.state == "up" for worker in workers)
-    title = f"Service {report.service_id} is {report.state}: {up} of {len(workers)} "
-    parts: list[RenderableType] = [plain(f"{title}workers up, {len(trainers)} trainer(s)", "bold")]
+    title = f"Service {report.service_id} is {report.state}: {up} of {len(workers)} workers up"
+    title += f", {len(trainers)} trainer(s)" + ", encrypted" * report.encrypted
+    parts: list[RenderableType] = [plain(title, "bold")]
     if report.dispatchers:
         parts += [Text(), *_dispatchers(report.dispatchers, width, most_rows)]
     if workers:
@@ -174,11 +175,13 @@ def _notes(report: Report, most: int, in_full: bool) -> list[Text]:
         for loss in report.losses
     ]
     warnings = [f"Warning: {text}" for text in dict.fromkeys(report.warnings)]
+    refused = [f"Refused {report.refused_total:,} connection(s). The service's log says whose."]
     notes = []
     for texts, count, style in [
         (failures, len(failures), "red"),
         (lost, report.losses_total, "red"),
         (warnings, len(warnings), "yellow"),
+        (refused * bool(report.refused_total), 0, "yellow"),
     ]:
         lines = [plain(text, style, lines=True) for text in texts[-most:]]
         if count > most:

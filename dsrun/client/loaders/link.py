@@ -127,8 +127,9 @@ class RunnerLink:
         """Nothing else is sent meanwhile, because the runner may ask for a file."""
         if payload.number not in self._sent:
             self._loading = payload
-            request = LoadTask(payload.number, list(self._sent), payload.blobs.manifest)
-            channel.send(request, [b"" if payload.is_large else payload.data])
+            data, manifest = b"" if payload.is_large else payload.data, payload.blobs.manifest
+            request = LoadTask(payload.number, list(self._sent), manifest, blobs.proof_of([data]))
+            channel.send(request, [data])
             self._loaded.acquire()
             self._sent[payload.number], self._loading = payload, None
 

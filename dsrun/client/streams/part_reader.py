@@ -14,7 +14,7 @@ from dsrun.client.streams.lease import EpochLease
 from dsrun.client.streams.ledger import Ledger
 from dsrun.client.streams.prefetch_buffer import PrefetchBuffer
 from dsrun.errors import ServiceUnavailableError
-from dsrun.net import codec, network
+from dsrun.net import blobs, codec, network
 from dsrun.net.arrays import Batch
 from dsrun.net.buffers import Receiver
 from dsrun.net.channel import Channel
@@ -83,8 +83,9 @@ class PartReader:
         channel = connection.open(source.session.config, OpenStream(epoch.run))
         _reached[self.worker.route.gateway] = True
         self.failure = None  # The runner may take long to start, and that is not the network.
-        task = msgspec.structs.replace(source.task, task=f"{epoch.key}/{self.part}")
-        channel.send(task, [self._lease.graph])
+        name, graph = f"{epoch.key}/{self.part}", self._lease.graph
+        task = msgspec.structs.replace(source.task, task=name, proof=blobs.proof_of([graph]))
+        channel.send(task, [graph])
         while isinstance(need := connection.expect(channel, NeedConstant, Ready), NeedConstant):
             value, content = source.constants[need.name]
             channel.send(value, [content])

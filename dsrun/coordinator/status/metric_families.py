@@ -58,6 +58,7 @@ class Snapshot:
         yield GaugeMetricFamily("dsrun_open_epochs", "Epochs being read.", report.epochs)
         yield GaugeMetricFamily("dsrun_warnings", "Standing warnings.", len(report.warnings))
         yield CounterMetricFamily("dsrun_losses", "Losses of data.", report.losses_total)
+        yield CounterMetricFamily("dsrun_refused", "Connections turned away.", report.refused_total)
         kinds = GaugeMetricFamily("dsrun_verdict", "1 for the present verdict.", labels=["kind"])
         for kind in KINDS:
             kinds.add_metric([kind], kind == verdict.kind)

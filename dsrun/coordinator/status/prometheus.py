@@ -6,37 +6,37 @@ import asyncio
 import contextlib
 import http.client
 import io
-import logging
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from http import HTTPStatus
 from typing import Any
 
 from prometheus_client.exposition import choose_encoder
 
 from dsrun.coordinator.listening import Acceptor
+from dsrun.coordinator.sessions import Check
 from dsrun.coordinator.status.metric_families import Snapshot
-from dsrun.net import network
+from dsrun.net import callers, network
 from dsrun.net.messages.status import Report
-
-_log = logging.getLogger(__name__)
+from dsrun.net.refusals import Refusals
 
 _EXCHANGE_S = 10.0
 _MOST_OPEN = 64
 _FRESH_S = 1.0  # The figures change no faster, and so eager scrapers cost no more than one.
-_REFUSALS_LOGGED = 100
 _TEXT = "text/plain; charset=utf-8"
 
 
 class Metrics:
     """An HTTP server in the coordinator's loop, so that a stalled scraper holds only a socket."""
 
-    def __init__(self, report: Callable[[], Report], admits: Callable[[str], bool]) -> None:
+    def __init__(
+        self, report: Callable[[], Report], allow: Sequence[str], check: Check, refusals: Refusals
+    ) -> None:
+        """It serves the networks of `allow`, and whoever `check` finds nothing against."""
         self._report = report
-        self._admits = admits
+        self._allow, self._check, self._refusals = allow, check, refusals
         self._open: list[asyncio.StreamWriter] = []  # Oldest first.
-        self._refused: set[str] = set()
         self._pages: dict[str, tuple[float, asyncio.Future[bytes]]] = {}
 
     async def serve(self, listener: socket.socket, until: Awaitable[object]) -> None:
@@ -48,10 +48,6 @@ class Metrics:
                 writer.transport.abort()
 
     async def _session(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        peer = writer.get_extra_info("peername")
-        if not (peer and self._lets_in(network.plain(peer[0]))):
-            writer.transport.abort()
-            return
         self._open.append(writer)
         for oldest in self._open[:-_MOST_OPEN]:
             oldest.transport.abort()
@@ -64,15 +60,18 @@ class Metrics:
             if writer.transport.get_write_buffer_size() or not writer.is_closing():
                 writer.transport.abort()
 
-    def _lets_in(self, host: str) -> bool:
-        if self._admits(host):
+    async def _lets_in(self, writer: asyncio.StreamWriter) -> bool:
+        caller = callers.of(writer.get_extra_info("socket"))
+        if network.covers(self._allow, caller.host) or not await self._check(caller):
             return True
-        if host not in self._refused and len(self._refused) < _REFUSALS_LOGGED:
-            self._refused.add(host)
-            _log.warning("Refused %s at --metrics-port. Let it in with --allow.", host)
+        self._refusals.note(
+            f"{caller.label} at --metrics-port", "--metrics-allow does not cover it"
+        )
         return False
 
     async def _exchange(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if not await self._lets_in(writer):
+            return
         request, _, rest = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")
         method, path, *_ = [*request.split(), b"", b""]
         if method not in (b"GET", b"HEAD"):

@@ -172,8 +172,8 @@ class Epochs:
             epoch.changed.fire()
             if not epoch.readers and not any(map(epoch.is_expected, run.members)):
                 del self.open[epoch.key], epochs[epoch.number]
-                dispatcher = self._registry.dispatchers.get(epoch.stream.dispatcher)
-                dispatchers.release_soon(dispatcher, epoch.stock_clients)
+                group = epoch.stream.dispatcher
+                dispatchers.release_soon(self._registry, group, epoch.stock_clients)
         if not epochs and run.is_deserted:
             self.runs.pop(run.id, None)
         self._on_progress()

@@ -52,7 +52,7 @@ def has_rdma() -> bool:
 
 
 def can_close_ports() -> bool:
-    """Whether the kernel lets this user tie a socket to loopback, as TensorFlow's servers need."""
+    """Whether the kernel lets this user tie a socket to loopback, which keeps other hosts out."""
     with contextlib.suppress(OSError), socket.socket() as trial:
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
         return True
@@ -82,8 +82,11 @@ def probe(question: dict[str, Any]) -> dict[str, Any]:
         return answer
     from dsrun.errors import ConfigError
     from dsrun.launch.mpi.installation import NoMpiError, find_mpi
+    from dsrun.net import callers, inner_port
     from dsrun.net.network import own_addresses
 
+    answer["closes_ports"] |= inner_port.can_guard()
+    answer["guards_ports"] = inner_port.can_guard() and callers.can_tell_users()
     with contextlib.suppress(NoMpiError):
         answer["mpi"] = str(find_mpi(os.environ))
     try:

@@ -60,7 +60,7 @@ def compare(
         if tensorflow and own["tensorflow"] and not report.answer["closes_ports"]:
             return (
                 f"its kernel ({report.answer['kernel']}) does not let dsrun close TensorFlow's "
-                "ports to other hosts. That takes Linux 5.7 or later, or CAP_NET_RAW."
+                "ports to other hosts. That takes Linux 4.6 or later, or CAP_NET_RAW."
             )
         return ""
 

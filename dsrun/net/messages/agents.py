@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from dsrun.errors import DsrunError
 from dsrun.net.messages import Call
+from dsrun.net.messages.access import Caller, User
 from dsrun.net.messages.status import DispatcherInfo, Route
 
 DISPATCHER, WORKER = "dispatcher", "worker"  # The roles of an agent's servers.
@@ -38,6 +39,7 @@ class Registration(Struct):
     runs_dispatcher: bool
     ports: dict[str, Optional[int]]
     service_id: str
+    encrypted: bool = False
 
 
 class Register(Call[Registration]):
@@ -48,6 +50,8 @@ class Register(Call[Registration]):
     pid: int
     hosts: list[str]  # What it may advertise, likeliest first.
     machine: str  # Equal for agents that share their cores.
+    network: str = ""
+    addresses: list[str] = []  # All of its host's.
 
 
 class Locality(Struct):
@@ -63,6 +67,7 @@ class Orders(Struct):
     locality: Optional[Locality] = None
     dispatcher: Optional[DispatcherInfo] = None
     stop: Optional[Outcome] = None
+    questions: dict[int, list[Caller]] = {}  # Connections from its host, whose users are wanted.
 
 
 class ServerUsage(Struct):
@@ -86,6 +91,7 @@ class AgentHeartbeat(Struct):
     relayed: bool = False  # One of TensorFlow's own readers has taken data from its worker.
     journal_trouble: Optional[str] = None
     usage: HostUsage = HostUsage()
+    refused: int = 0  # Connections, since it registered.
 
 
 class PollOrders(Call[Orders]):
@@ -95,6 +101,7 @@ class PollOrders(Call[Orders]):
     known: Orders
     heartbeat: AgentHeartbeat
     wait_s: float
+    answers: dict[int, list[Optional[User]]] = {}
 
 
 class Loaded(Call[None]):
@@ -144,9 +151,3 @@ class AgentStopping(Call[bool]):
 
     rank: Optional[int]
     outcome: Outcome
-
-
-class IsAdmitted(Call[bool]):
-    """Whether a gateway may let this host in."""
-
-    host: str

@@ -113,6 +113,7 @@ class StartTask(Message):
     constants: dict[str, ConstantValue]
     modules: dict[str, str]  # That load the operations which are not TensorFlow's own.
     tracing: Tracing
+    proof: str = ""  # Of the graph.
 
 
 class NeedConstant(Message):
@@ -177,6 +178,7 @@ class LoadTask(Message):
     task: int
     keep: list[int]
     manifest: Manifest
+    proof: str  # Of the data that follows.
 
 
 class NeedBlob(Message):

@@ -1,6 +1,7 @@
 """What the launcher and a service's ranks tell each other, by way of the host supervisors.
 
 A config travels as its JSON values. These messages hold the key, and so pass through no log.
+An encrypted service's key is sealed for its receiver, since srun's line is open to the network.
 """
 
 from typing import Any, Union
@@ -42,6 +43,12 @@ class Room(Message):
     has_unused_hosts: bool
 
 
+class SealFor(Message):
+    """The sender's public key. A rank begins with it, and the launcher answers with its own."""
+
+    public_key: str
+
+
 class Leading(Message):
     """This rank's coordinator takes calls. It says so again for each config that it publishes."""
 
@@ -67,9 +74,9 @@ class Wanted(Message):
     ranks: int
 
 
-RankOrder = Union[Lead, Follow, Leave, Answered, Room]
-ORDERS = Lead, Follow, Leave, Answered, Room
-REPORTS = Leading, Joined, Resigning, Stopping, Wanted
+RankOrder = Union[Lead, Follow, Leave, Answered, Room, SealFor]
+ORDERS = Lead, Follow, Leave, Answered, Room, SealFor
+REPORTS = Leading, Joined, Resigning, Stopping, Wanted, SealFor
 
 
 class StartRank(Message):

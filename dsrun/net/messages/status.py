@@ -9,12 +9,13 @@ from dsrun.net.messages import Call
 
 
 class Route(Struct):
-    """The ways to a server: through its gateway, or from the same `network` to `inner_port`."""
+    """The way to a server's gateway, which relays to TensorFlow's `inner_port`."""
 
     hosts: list[str]
-    gateway: str = field(name="door")  # A random name, with which the gateway answers a probe.
+    gateway: str = field(name="door")  # A random name, by which a probe knows the gateway.
     network: str
     inner_port: int
+    encrypted: bool = False
 
 
 class ServerInfo(Struct, kw_only=True):
@@ -90,6 +91,8 @@ class Status(Struct, kw_only=True):
     losses: list[Loss]
     losses_total: int
     warnings: list[str]
+    encrypted: bool = False
+    refused_total: int = 0
 
 
 class DispatcherStats(DispatcherInfo, kw_only=True):
@@ -222,9 +225,3 @@ class GetReport(Call[Report]):
 
 class Shutdown(Call[None]):
     """Stops the service."""
-
-
-class AdmitHosts(Call[None]):
-    """Vouches for addresses: the caller's other ones, or those of its strategy's workers."""
-
-    hosts: list[str]

@@ -16,7 +16,7 @@ from dsrun.frameworks.tensorflow.graph import tensors
 from dsrun.frameworks.tensorflow.private import register_callback
 from dsrun.frameworks.tensorflow.runner.callbacks import CONSTANT
 from dsrun.net.arrays import aligned_copy
-from dsrun.net.channel import Channel
+from dsrun.net.channel import Channel, UnsignedError
 from dsrun.net.messages.data import ConstantValue, NeedConstant
 from dsrun.worker import blob_store
 
@@ -60,4 +60,6 @@ def _fill(channel: Channel, name: str, value: ConstantValue, memory: mmap.mmap) 
     channel.send(NeedConstant(name))
     channel.receive(ConstantValue)
     channel.read_into(memory)
-    return name_of(memory, value.dtype, value.shape) == name
+    if name_of(memory, value.dtype, value.shape) != name:
+        raise UnsignedError
+    return True

@@ -22,7 +22,7 @@ from dsrun.frameworks.tensorflow.runner.pipeline import Pipeline
 from dsrun.frameworks.tensorflow.runner.python_calls import PythonCalls
 from dsrun.net import codec
 from dsrun.net.arrays import Batch
-from dsrun.net.channel import Channel
+from dsrun.net.channel import Channel, UnsignedError
 from dsrun.net.compression import Compressor
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages import Message
@@ -160,12 +160,14 @@ class _JobRunner:
     def _serve(self, channel: Channel) -> None:
         try:
             start = channel.receive(StartTask)
-            graph = channel.read(channel.sizes[0])
+            graph = channel.read_code(start.proof)
             self._constants.complete(start.constants, channel)
             libraries.load(start.modules, self._worker.setup.config.key)
             task = self._join(start, graph)
             channel.send(Ready())
             self._send(task, start, channel)
+        except UnsignedError:
+            self._worker.refuse_unsigned()
         except (_ClosedError, OSError):
             pass
         except tf.errors.OpError as error:

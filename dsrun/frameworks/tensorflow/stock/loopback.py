@@ -1,7 +1,7 @@
 """Shuts other hosts out of a TensorFlow server that runs in this process.
 
-The servers listen on every interface and run any graph that they are sent, and no setting changes
-that. So their sockets are tied to the loopback device once they exist, which needs no root.
+For kernels on which net.inner_port can't guard it. Its sockets are tied to the loopback device once
+they exist, which needs no root.
 """
 
 from __future__ import annotations

@@ -31,7 +31,7 @@ from dsrun.frameworks.tensorflow.plan.planner import make_plan
 from dsrun.frameworks.tensorflow.plan.program import Program
 from dsrun.frameworks.tensorflow.trainer.stream import Reading, announce
 from dsrun.net import network
-from dsrun.net.messages.status import AdmitHosts
+from dsrun.net.messages.access import AdmitHosts
 from dsrun.net.messages.trainers import HoldStockJob, PollAssignments
 from dsrun.net.tensorflow_rpc import DispatcherClient, NoAnswerError
 
@@ -53,6 +53,9 @@ def per_worker_dataset(
     config = resolve_config(compute_config)
     target = Target(config, dispatcher_index(config, 0, size=1))
     _, workers = target.find_dispatcher()
+    target.check_plain_text(
+        "A parameter-server strategy", filter(None, map(_addresses, _worker_hosts()))
+    )
     with tf.device(private.local_cpu()):
         plan = make_plan(dataset, Setting(workers, key=config.key))
         requirements.check_no_tail(plan, "a parameter-server strategy")
@@ -89,10 +92,10 @@ class PerWorkerDataset:
             lease.history.open = (
                 False  # Its readers can't say where they were, so it can't be resumed.
             )
-            timeout_s = self._source.session.config.timeout
+            config = self._source.session.config
             info = lease.epoch.dispatcher
             assert info
-            with DispatcherClient.of(info, timeout_s) as dispatcher:
+            with DispatcherClient.of(info, config, config.timeout) as dispatcher:
                 dispatcher.register(lease.epoch.key, lease.graph, self._metadata)
                 client = dispatcher.start(lease.epoch.key, lease.epoch.key)
             lease.coordinator.call(HoldStockJob(lease.epoch.key, client))
@@ -117,13 +120,15 @@ def _worker_hosts() -> set[str]:
     return {network.parted(address)[0] for address in addresses}
 
 
+def _addresses(host: str) -> set[str]:
+    with contextlib.suppress(OSError):  # A pod that is being replaced has no address.
+        return {str(entry[4][0]) for entry in socket.getaddrinfo(host, None)}
+    return set()
+
+
 def _admit(lease: EpochLease, hosts: set[str]) -> None:
     """This process vouches for the strategy's workers, which never call dsrun themselves."""
-    addresses: set[str] = set()
-    for host in hosts:
-        with contextlib.suppress(OSError):  # A pod that is being replaced has no address.
-            addresses |= {str(entry[4][0]) for entry in socket.getaddrinfo(host, None)}
-    lease.coordinator.call(AdmitHosts(list(addresses)))
+    lease.coordinator.call(AdmitHosts([each for host in hosts for each in _addresses(host)]))
 
 
 def _guard(lease: EpochLease, client: int, hosts: set[str], coordinator: Any) -> None:
@@ -139,7 +144,7 @@ def _watch(lease: EpochLease, client: int, hosts: set[str]) -> None:
     session, logged = lease.source.session, -1
     limit_s = session.config.timeout - 3 * POLL_S
     assert lease.epoch.dispatcher
-    dispatcher = lease.own(DispatcherClient.of(lease.epoch.dispatcher, POLL_S))
+    dispatcher = lease.own(DispatcherClient.of(lease.epoch.dispatcher, session.config, POLL_S))
     answered_at = time.monotonic()
     while not lease.closed.wait(POLL_S):
         poll = PollAssignments(lease.epoch.key, lease.epoch.reader)

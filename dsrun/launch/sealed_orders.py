@@ -1,0 +1,47 @@
+"""The launcher's side of keeping an encrypted service's key off the lines to its ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from dsrun.net.messages import Message
+from dsrun.net.messages.launch import Follow, Lead, Leading, RankOrder, SealFor
+
+
+def is_secret(message: Message) -> bool:
+    return isinstance(message, (Lead, Follow, Leading)) and bool(message.config.get("encrypt"))
+
+
+class SealedOrders:
+    """An order waits for its rank's public key, which a rank that is starting has yet to send."""
+
+    def __init__(self, send: Callable[[int, RankOrder], None]) -> None:
+        self._send = send
+        self._keys: dict[int, str] = {}
+        self._waiting: dict[int, Lead | Follow] = {}
+
+    def forget(self, rank: int) -> None:
+        self._keys.pop(rank, None)
+        self._waiting.pop(rank, None)
+
+    def tell(self, rank: int, order: Lead | Follow) -> None:
+        from dsrun.net import sealing
+
+        if rank in self._keys:
+            self._send(rank, type(order)(sealing.sealed(order.config, self._keys[rank])))
+        else:
+            self._waiting[rank] = order
+
+    def take(self, rank: int, report: Message) -> None:
+        """Notes a rank's key, or opens its report in place."""
+        if not (isinstance(report, SealFor) or is_secret(report)):
+            return
+        from dsrun.net import sealing
+
+        if isinstance(report, Leading):
+            report.config = sealing.opened(report.config)
+        elif isinstance(report, SealFor):
+            self._keys[rank] = report.public_key
+            self._send(rank, SealFor(sealing.public_key()))
+            if order := self._waiting.pop(rank, None):
+                self.tell(rank, order)

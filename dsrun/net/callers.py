@@ -1,0 +1,107 @@
+"""Which Unix user has made a TCP connection, as the kernel's table of sockets tells."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import ipaddress
+import os
+import socket
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dsrun.net import network
+from dsrun.net.messages.access import Caller, User
+
+_TABLES = Path("/proc/net/tcp"), Path("/proc/net/tcp6")
+_ESTABLISHED = "01"
+_READINGS = 3  # One can miss a row, while other sockets come and go.
+_LOCAL_SOURCES = network.LOOPBACK, "::1"
+
+_Address = tuple[str, int]
+
+
+def this_user() -> User:
+    return User(network.identity(), os.geteuid())
+
+
+def of(sock: Any) -> Caller:
+    """The other end of an accepted connection. Raises OSError once that has reset it."""
+    source, target = (
+        (network.plain(end[0]), end[1]) for end in (sock.getpeername(), sock.getsockname())
+    )
+    return Caller(source, target)
+
+
+def is_forwarded(host: str) -> bool:
+    """Programs on this host come from two loopback addresses. Istio's sidecar has 127.0.0.6."""
+    return network.is_loopback(host) and network.plain(host) not in _LOCAL_SOURCES
+
+
+def may_be_local(caller: Caller) -> bool:
+    """The kernel gives a connection to one of its own addresses that address as its source."""
+    return caller.host in (*_LOCAL_SOURCES, caller.target[0]) and not is_forwarded(caller.host)
+
+
+def identify(callers: Sequence[Caller]) -> None:
+    """Fill in the `user` of those that are on this host."""
+    local = list(filter(may_be_local, callers))
+    for caller, user in zip(local, users_of(local)):
+        caller.user = user
+
+
+def users_of(callers: Sequence[Caller]) -> list[User | None]:
+    """None where this host has no such connection."""
+    if callers and not can_tell_users():
+        return [this_user()] * len(callers)
+    uids, here = _uids(callers), network.identity()
+    return [None if uid is None else User(here, uid) for uid in uids]
+
+
+@functools.cache
+def can_tell_users() -> bool:
+    """Some sandboxes show no sockets."""
+    with (
+        socket.create_server((network.LOOPBACK, 0)) as listener,
+        socket.create_connection(listener.getsockname()) as trial,
+    ):
+        return _uids([Caller(trial.getsockname(), trial.getpeername())]) == [os.geteuid()]
+
+
+def _uids(callers: Sequence[Caller]) -> list[int | None]:
+    uids: list[int | None] = [None] * len(callers)
+    for _ in range(_READINGS):
+        if missing := [index for index, uid in enumerate(uids) if uid is None]:
+            table = _read({callers[index].source[1] for index in missing})
+            for index in missing:
+                uids[index] = _uid(table[callers[index].source], callers[index].target)
+    return uids
+
+
+def _uid(by_target: dict[_Address, int | None], target: _Address) -> int | None:
+    """Behind a Kubernetes Service, the caller knows the target by another address."""
+    found = {by_target[target]} if target in by_target else set(by_target.values())
+    return found.pop() if len(found) == 1 else None
+
+
+def _read(ports: set[int]) -> dict[_Address, dict[_Address, int | None]]:
+    """By source and target. A socket that is closing has no owner, and shows as root's."""
+    wanted = {f"{port:04X}" for port in ports}
+    table: dict[_Address, dict[_Address, int | None]] = collections.defaultdict(dict)
+    for path in _TABLES:
+        with contextlib.suppress(OSError), path.open() as rows:
+            for row in map(str.split, rows):
+                if row[1][-4:] in wanted:
+                    uid = int(row[7]) if row[3] == _ESTABLISHED else None
+                    table[_address(row[1])][_address(row[2])] = uid
+    return table
+
+
+def _address(text: str) -> _Address:
+    digits, _, port = text.partition(":")
+    words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
+    host = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+    return network.plain(str(host)), int(port, 16)

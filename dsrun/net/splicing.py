@@ -1,0 +1,51 @@
+"""Relays one connection to another."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable
+
+_CHUNK_BYTES = 1 << 20
+
+
+def join(
+    first: socket.socket, second: socket.socket, on_data: Callable[[], None] = lambda: None
+) -> None:
+    """Copy both ways until either side ends, and then end both."""
+    for side in first, second:
+        side.settimeout(None)  # The program may have set a default.
+        if side.family != socket.AF_UNIX:
+            side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            side.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    there = threading.Thread(target=_copy, args=(first, second, on_data), daemon=True)
+    there.start()
+    _copy(second, first, on_data)
+    there.join()
+
+
+def _copy(source: socket.socket, target: socket.socket, on_data: Callable[[], None]) -> None:
+    with contextlib.suppress(OSError):
+        if hasattr(os, "splice"):  # From Python 3.10 on. It spares the copies in user space.
+            _splice(source.fileno(), target.fileno(), on_data)
+        else:
+            while data := source.recv(_CHUNK_BYTES):
+                on_data()
+                target.sendall(data)
+    for side in source, target:
+        with contextlib.suppress(OSError):
+            side.shutdown(socket.SHUT_RDWR)
+
+
+def _splice(source: int, target: int, on_data: Callable[[], None]) -> None:
+    outlet, inlet = os.pipe()
+    try:
+        while count := os.splice(source, inlet, _CHUNK_BYTES):
+            on_data()
+            while count:
+                count -= os.splice(outlet, target, count)
+    finally:
+        os.close(outlet)
+        os.close(inlet)

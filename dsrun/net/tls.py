@@ -1,0 +1,168 @@
+"""TLS 1.3 between the holders of one key.
+
+Each end derives the same Ed25519 identity from the key, presents it, and trusts no other. So both
+ends are authenticated, and there are no certificates to manage.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import functools
+import os
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from dsrun.net.shared_memory import MemoryFile
+
+CHANGED = "it was changed on its way, so the connection ends"
+_PIECE_BYTES = 256 << 10  # Small enough to stay in a core's cache between the copies.
+
+
+@functools.lru_cache(16)
+def context(key: bytes, *, is_server: bool) -> ssl.SSLContext:
+    certificate, private_key = _identity(key)
+    made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
+    made.minimum_version = ssl.TLSVersion.TLSv1_3
+    made.check_hostname, made.verify_mode = False, ssl.CERT_REQUIRED
+    made.load_verify_locations(cadata=certificate.decode())
+    if is_server:
+        made.num_tickets = 0
+    file = MemoryFile(0)  # The ssl module takes a private key only by its path.
+    os.write(file.descriptor, certificate + private_key)
+    made.load_cert_chain(f"/proc/self/fd/{file.descriptor}")
+    return made
+
+
+def _identity(key: bytes) -> tuple[bytes, bytes]:
+    seed = HKDF(hashes.SHA256(), 32, None, b"dsrun TLS identity 1").derive(key)
+    private = Ed25519PrivateKey.from_private_bytes(seed)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "dsrun")])
+    always = datetime.datetime(1970, 1, 1), datetime.datetime(9999, 12, 31)
+    builder = x509.CertificateBuilder(name, name, private.public_key(), 1, *always)
+    pem = serialization.Encoding.PEM
+    return builder.sign(private, None).public_bytes(pem), private.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
+class TlsStream:
+    """One thread may send while another receives, which SSLSocket does not allow. Nor does that
+    take MSG_NOSIGNAL, and it makes a system call for every 16 KiB. Every failure is an OSError.
+    """
+
+    def __init__(
+        self, sock: socket.socket, key: bytes, deadline: float, *, is_server: bool
+    ) -> None:
+        self.socket, self.settimeout = sock, sock.settimeout
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context(key, is_server=is_server).wrap_bio(
+            self._incoming, self._outgoing, is_server
+        )
+        self._lock = threading.Lock()
+        while not self._shake_hands():
+            sock.settimeout(max(deadline - time.monotonic(), 0.001))
+            if not self._take_more():
+                raise ConnectionError("it closed the connection")
+
+    def _shake_hands(self) -> bool:
+        try:
+            self._tls.do_handshake()
+        except ssl.SSLWantReadError:
+            return False
+        finally:
+            self.socket.sendall(self._outgoing.read(), socket.MSG_NOSIGNAL)
+        return True
+
+    def sendall(self, data: bytes | memoryview, flags: int = socket.MSG_NOSIGNAL) -> None:
+        view, write = memoryview(data), self._tls.write
+        for start in range(0, len(view), _PIECE_BYTES):
+            piece = view[start : start + _PIECE_BYTES]
+            with self._lock:
+                while piece:
+                    piece = piece[write(piece) :]
+                sealed = self._outgoing.read()
+            self.socket.sendall(sealed, flags)
+
+    def recv(self, size: int) -> bytes:
+        buffer = memoryview(bytearray(min(size, _PIECE_BYTES)))
+        return bytes(buffer[: self.recv_into(buffer)])
+
+    def recv_into(self, buffer: memoryview) -> int:
+        """All that has arrived, or else 0 at the end."""
+        read: Callable[..., Any] = self._tls.read  # Given a buffer, it returns a count.
+        while True:
+            count = 0
+            with self._lock, contextlib.suppress(ssl.SSLWantReadError):
+                while rest := buffer[count:]:
+                    if not (more := read(len(rest), rest)):
+                        return count
+                    count += more
+            if count or not self._take_more():
+                return count
+
+    def _take_more(self) -> bool:
+        data = self.socket.recv(_PIECE_BYTES)
+        with self._lock:
+            self._incoming.write(data)
+        return bool(data)
+
+
+def pump(stream: TlsStream, plain: socket.socket) -> ssl.SSLError | None:
+    """Join the two until both ways have ended, and close them. Returns what TLS found wrong.
+
+    So the other end of `plain` can move between processes, which TLS's state can't.
+    """
+    stream.settimeout(None)
+    plain.settimeout(None)
+    outward = threading.Thread(target=_encrypt, args=(plain, stream), daemon=True)
+    with plain, stream.socket:
+        outward.start()
+        damage = _decrypt(stream, plain)
+        outward.join()
+    return damage
+
+
+def _encrypt(plain: socket.socket, stream: TlsStream) -> None:
+    buffer = memoryview(bytearray(_PIECE_BYTES))
+    with contextlib.suppress(OSError):
+        while count := plain.recv_into(buffer):
+            stream.sendall(buffer[:count])
+    _shut(stream.socket, socket.SHUT_WR)
+    _shut(plain, socket.SHUT_RD)
+
+
+def _decrypt(stream: TlsStream, plain: socket.socket) -> ssl.SSLError | None:
+    buffer = memoryview(bytearray(_PIECE_BYTES))
+    try:
+        while count := stream.recv_into(buffer):
+            plain.sendall(buffer[:count], socket.MSG_NOSIGNAL)
+    except BrokenPipeError:  # Its last words may still be on their way out.
+        pass
+    except OSError as error:
+        _shut(stream.socket, socket.SHUT_RDWR)
+        _shut(plain, socket.SHUT_RDWR)
+        return error if isinstance(error, ssl.SSLError) else None
+    _shut(plain, socket.SHUT_WR)
+    return None
+
+
+def _shut(sock: socket.socket, how: int) -> None:
+    with contextlib.suppress(OSError):
+        sock.shutdown(how)
+
+
+def plain_pair() -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair()
+    for end in ends:
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * _PIECE_BYTES)
+    return ends

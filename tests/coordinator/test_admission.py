@@ -1,0 +1,96 @@
+"""Who may use a connection that proves no key."""
+
+import asyncio
+import logging
+import os
+import socket
+
+import pytest
+
+from dsrun.coordinator import admission
+from dsrun.coordinator.admission import Admissions
+from dsrun.coordinator.sessions import Peer
+from dsrun.net import callers, refusals
+from dsrun.net.messages.access import Caller, Introduce, User
+
+OWNER = callers.this_user()
+NEIGHBOUR = User(OWNER.network, OWNER.uid + 1)
+SERVICE_HOST, TRAINER_HOST, SIDECAR = "198.51.100.2", "198.51.100.200", "127.0.0.6"
+FAR_OWNER, FAR_NEIGHBOUR = User("far", 1), User("far", 2)
+
+
+def admissions(allow=(), **kind):
+    async def inquire(host, waiting):  # There, the source port is the user's id.
+        return [[User("far", each.source[1])] for each in waiting] if host == SERVICE_HOST else None
+
+    made = Admissions(allow, inquire, **{"keyed": True, **kind})
+    introduce = dict(made.handlers())[Introduce]
+    for host, user in (SERVICE_HOST, FAR_OWNER), (TRAINER_HOST, User("gpu", 1)), (SIDECAR, OWNER):
+        introduce(Peer(host, "", print), Introduce(user, [f"::ffff:{host}"]))
+    return made
+
+
+def reason(judging, host, user=None):
+    here = user if user and user.network == OWNER.network else None
+    caller = Caller((host, user.uid if user else 9), ("192.0.2.1", 1), here)
+    return asyncio.run(judging.judge([caller]))[0]
+
+
+@pytest.mark.parametrize(
+    ("host", "user", "by_default", "encrypted", "keyless"),
+    [
+        ("127.0.0.1", OWNER, "", "", ""),
+        ("192.0.2.1", OWNER, "", "", ""),
+        ("127.0.0.1", NEIGHBOUR, *[admission.OTHER_USER] * 3),
+        ("::1", None, *[admission.OTHER_USER] * 3),
+        (SIDECAR, OWNER, *[admission.FORWARDED] * 3),
+        (SERVICE_HOST, FAR_OWNER, "", admission.PLAIN_TEXT, admission.NOT_ALLOWED),
+        (
+            SERVICE_HOST,
+            FAR_NEIGHBOUR,
+            admission.OTHER_USER,
+            admission.PLAIN_TEXT,
+            admission.NOT_ALLOWED,
+        ),
+        (TRAINER_HOST, None, "", admission.PLAIN_TEXT, admission.NOT_ALLOWED),
+        ("2001:db8::1", None, admission.OTHER_HOST, admission.PLAIN_TEXT, admission.NOT_ALLOWED),
+    ],
+)
+def test_each_kind_of_caller(host, user, by_default, encrypted, keyless):
+    kinds = [{}, {"encrypted": True}, {"keyed": False}]
+    assert [reason(admissions(**k), host, user) for k in kinds] == [by_default, encrypted, keyless]
+    assert [reason(admissions([host], **kind), host, user) for kind in kinds] == [""] * 3
+
+
+@pytest.mark.parametrize("keyed", [True, False])
+def test_a_neighbour_who_holds_the_key_gets_in(keyed):
+    judging = admissions(keyed=keyed)
+    dict(judging.handlers())[Introduce](Peer("127.0.0.1", "", print), Introduce(NEIGHBOUR, []))
+    assert (reason(judging, "127.0.0.1", NEIGHBOUR) == "") == keyed
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.1.1", "::1"])
+def test_the_kernel_names_a_connections_user_until_it_is_closing(host):
+    family = socket.AF_INET6
+    with socket.create_server(("", 0), family=family, dualstack_ipv6=True) as listener:
+        client = socket.create_connection((host, listener.getsockname()[1]), 10)
+        with client, listener.accept()[0] as accepted:
+            callers.identify([caller := callers.of(accepted)])
+            assert caller.user.uid == os.geteuid()
+            translated = Caller(caller.source, ("10.96.0.1", 5050))
+            assert callers.users_of([translated]) == [caller.user]
+            client.shutdown(socket.SHUT_WR)
+            assert callers.users_of([caller, translated]) == [None, None]
+
+
+def test_a_flood_of_refusals_is_counted_whole_and_logged_in_part(caplog):
+    now = [0.0]
+    counted = refusals.Refusals(lambda: now[0])
+    with caplog.at_level(logging.WARNING):
+        for number in range(1000):
+            counted.note(f"10.0.0.{number // 10}", "no key")
+        assert len(caplog.messages) == len(set(caplog.messages)) == refusals.MOST_LINES
+        now[0] += refusals.PERIOD_S
+        counted.note("10.0.0.1", "no key")
+    assert counted.total == 1001
+    assert "909 other refusal(s)" in caplog.messages[-1]
