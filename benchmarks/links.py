@@ -32,6 +32,8 @@ def _train(config: str) -> None:
     folder = Path(config).parent
     known = {
         "photos": (lambda: photos.batches(folder), photos.check),
+        "photos as bytes": (lambda: photos.as_bytes(folder), photos.check_bytes),
+        "large": (workloads.large_batches, workloads.check_noise),
         "zeros": (workloads.mostly_zeros, workloads.check_zeros),
         "medium": (lambda: workloads.noise(workloads.MEDIUM_BYTES // 4), workloads.check_noise),
     }
@@ -50,14 +52,15 @@ def _train(config: str) -> None:
 
 
 @contextlib.contextmanager
-def _trainer(host: Host, config: Path) -> Iterator[Callable[..., float]]:
+def trainer(host: Host, config: Path, code: Path = ROOT) -> Iterator[Callable[..., float]]:
     def measure(name: str, each: float, **options: Any) -> float:
         print(json.dumps([name, options]), file=process.stdin, flush=True)
         return each * float(process.stdout.readline())
 
-    argv = host.argv(sys.executable, "-m", "benchmarks.links", config, cwd=ROOT)
+    argv = host.argv(sys.executable, "-m", "benchmarks.links", config, cwd=code)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(argv, env=host.environ(), text=True, **pipes) as process:
+    environ = host.environ({"PYTHONPATH": str(code)})
+    with subprocess.Popen(argv, env=environ, text=True, **pipes) as process:
         measure("zeros", 1)  # It has loaded TensorFlow, and is out of the next one's way.
         yield measure
 
@@ -79,7 +82,7 @@ def measure(rounds: int) -> Iterator[Result]:
         a, c, path = cluster.a, cluster.c, cluster.folder() / "compute.json"
         photos.write(path.parent)
         stack.enter_context(a.start_dsrun("-np", 2, "compute", path, config=path)).wait_ready()
-        near, far = (stack.enter_context(_trainer(host, path)) for host in (a, c))
+        near, far = (stack.enter_context(trainer(host, path)) for host in (a, c))
 
         sides = {"far": far, "near": near}
         sides = {

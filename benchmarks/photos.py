@@ -35,3 +35,13 @@ def batches(folder: Path) -> tf.data.Dataset:
 def check(element: tuple[tf.Tensor, tf.Tensor]) -> None:
     paths, images = element
     np.testing.assert_allclose(images[0], _decode(paths[0])[1], atol=0.01)
+
+
+def as_bytes(folder: Path) -> tf.data.Dataset:
+    """A quarter of the traffic."""
+    return batches(folder).map(lambda paths, images: (paths, tf.cast(images, tf.uint8)))
+
+
+def check_bytes(element: tuple[tf.Tensor, tf.Tensor]) -> None:
+    paths, images = element
+    np.testing.assert_allclose(images[0], _decode(paths[0])[1], atol=1.01)

@@ -34,7 +34,7 @@ def record(config_path: Path, reason: str) -> None:
 def read(config_path: Path) -> FailedStart | None:
     try:
         return msgspec.convert(configfile.load_json(_path(config_path)), FailedStart)
-    except (ConfigError, msgspec.ValidationError):
+    except (ConfigError, msgspec.ValidationError, UnicodeError):
         return None
 
 

@@ -70,7 +70,7 @@ def _needed(values: Mapping[str, str], name: str, because: str) -> str:
 def _document(name: str, text: str) -> dict[str, Any]:
     try:
         document = json.loads(text.lstrip("\ufeff"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{name} is not valid JSON ({error}). Correct it, or unset it.") from None
     if not isinstance(document, dict):
         raise ConfigError(f"{name} must be a JSON object, not {text[:60]!r}.")
@@ -134,6 +134,8 @@ def _tf_config(values: Mapping[str, str]) -> PlatformLayout | None:
             for name, addresses in document.get("cluster", {}).items()
             if name in _ROLES and addresses
         }
+        if not all(0 < port < 65536 for some in cluster.values() for _, port in some):
+            raise ValueError
         task = document.get("task", {})
         role, index = _ROLES.get(task.get("type")), task.get("index", 0)
     except (AttributeError, TypeError, ValueError):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import functools
+import mmap
 import os
 import socket
 import ssl
@@ -25,7 +26,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from dsrun.net.shared_memory import MemoryFile
 
 CHANGED = "it was changed on its way, so the connection ends"
-_PIECE_BYTES = 256 << 10  # Small enough to stay in a core's cache between the copies.
+_PIECE_BYTES = 1 << 20  # With a quarter of this, the system calls cost a fifth of the rate.
 
 
 @functools.lru_cache(16)
@@ -133,7 +134,7 @@ def pump(stream: TlsStream, plain: socket.socket) -> ssl.SSLError | None:
 
 
 def _encrypt(plain: socket.socket, stream: TlsStream) -> None:
-    buffer = memoryview(bytearray(_PIECE_BYTES))
+    buffer = _buffer()
     with contextlib.suppress(OSError):
         while count := plain.recv_into(buffer):
             stream.sendall(buffer[:count])
@@ -142,7 +143,7 @@ def _encrypt(plain: socket.socket, stream: TlsStream) -> None:
 
 
 def _decrypt(stream: TlsStream, plain: socket.socket) -> ssl.SSLError | None:
-    buffer = memoryview(bytearray(_PIECE_BYTES))
+    buffer = _buffer()
     try:
         while count := stream.recv_into(buffer):
             plain.sendall(buffer[:count], socket.MSG_NOSIGNAL)
@@ -156,6 +157,11 @@ def _decrypt(stream: TlsStream, plain: socket.socket) -> ssl.SSLError | None:
     return None
 
 
+def _buffer() -> memoryview:
+    """It takes memory only as far as it is used, which one way of each connection hardly is."""
+    return memoryview(mmap.mmap(-1, _PIECE_BYTES, mmap.MAP_PRIVATE))
+
+
 def _shut(sock: socket.socket, how: int) -> None:
     with contextlib.suppress(OSError):
         sock.shutdown(how)
@@ -164,5 +170,5 @@ def _shut(sock: socket.socket, how: int) -> None:
 def plain_pair() -> tuple[socket.socket, socket.socket]:
     ends = socket.socketpair()
     for end in ends:
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * _PIECE_BYTES)
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _PIECE_BYTES)
     return ends

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import zlib
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from dsrun.net import ids, messages
 from dsrun.net.messages.trainers import Receipt
 
 VERSION = 1
+_WIDEST = 1024  # An id has a digit for each step that expands elements.
 _KIND = "tf.data"
 _ALL_STATES = "Give load_state_dict the list of all ranks' states, saved at the same step."
 
@@ -110,7 +112,17 @@ def _parse(saved: Any) -> State:
             "This state is damaged: it does not match its checksum. Pass all that state_dict() "
             "returned, unchanged, or resume from an earlier checkpoint."
         )
-    return messages.convert(fields, State)
+    with contextlib.suppress(messages.ProtocolError, ValueError, zlib.error):
+        state = messages.convert(fields, State)
+        counts = [state.epoch, state.taken, *(n for some in state.earlier for n in some)]
+        is_placed = 0 <= state.identity.rank < state.identity.size
+        if is_placed and min(counts) >= 0 and 0 <= state.layout.width <= _WIDEST:
+            ids.IdSet.decode(state.layout.width or 1, state.receipt.ids)
+            return state
+    raise ConfigError(
+        "This state is damaged: it has values that no stream saves. Pass what state_dict() "
+        "returned, unchanged, or resume from an earlier checkpoint."
+    )
 
 
 def load(saved: Any, own: Identity, *, lockstep: bool) -> State:
@@ -120,7 +132,7 @@ def load(saved: Any, own: Identity, *, lockstep: bool) -> State:
         _check_data(state.identity, own)
     former = states[0].identity
     is_whole = [(s.identity.rank, s.identity.size) for s in states] == [
-        (rank, former.size) for rank in range(former.size)
+        (rank, len(states)) for rank in range(len(states))
     ]
     if len(states) > 1 and not is_whole:
         ranks = [state.identity.rank for state in states]

@@ -65,7 +65,7 @@ def parse(data: bytes) -> Any:
 def convert(document: Any, kind: type[_T]) -> _T:
     try:
         return msgspec.convert(document, kind, str_keys=True)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise ProtocolError(f"a message is malformed: {error}") from None
 
 
