@@ -24,7 +24,7 @@ _SECRET = re.compile(r"(?i)(^|_)(TOKEN|SECRET|(API)?KEY|PASS(WORD|WD)?|CREDENTIA
 def to_send() -> dict[str, str | None]:
     """None stands for one that the script has removed.
 
-    Traffic is not encrypted, so what looks like a secret travels only if the script has set it.
+    Traffic may be plain, so what looks like a secret travels only if the script has set it.
     """
     initial = _initial()
     return {
