@@ -68,7 +68,7 @@ def test_the_manifest_is_accepted_and_its_containers_train(kubectl, tmp_path):
         program, *arguments = [
             here.get(word, word) for word in spec["command"] + spec.get("args", [])
         ]
-        values = {each["name"]: each.get("value", "a secret") for each in spec["env"]}
+        values = {each["name"]: each.get("value", "a secret of this job") for each in spec["env"]}
         env = {**os.environ, **{name: here.get(value, value) for name, value in values.items()}}
         return {
             "argv": [Path(sys.executable).with_name(program), *arguments],

@@ -74,7 +74,7 @@ class ServiceOptions:
         return ranks // self.dispatchers
 
 
-def rank_numbers(most_workers: int | None) -> int:
+def rank_numbers(most_workers: Optional[int]) -> int:
     """How many an elastic launcher has. A rank that is being replaced keeps its own meanwhile."""
     return 2 * (most_workers or 0)
 

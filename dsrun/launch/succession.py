@@ -15,7 +15,7 @@ from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.launch.steered_ranks import SteeredRanks
 from dsrun.logs import LOGGER
 from dsrun.net.messages import Message
-from dsrun.net.messages.launch import Answered, Follow, Lead, Leading, Resigning
+from dsrun.net.messages.launch import Answered, Follow, Joined, Lead, Leading, Resigning
 
 _RESIGN_S = 5.0
 
@@ -35,6 +35,7 @@ class Succession:
         )
         self._config: dict[str, Any] = {}
         self._following: set[int] = set(range(ranks.size))  # That know the present config.
+        self._loaded: set[int] = set()  # That have their framework.
         self._is_in_office = True  # The leader has published its config, or is the first.
         self._takes_calls = True
         self._is_resigning = False
@@ -53,6 +54,8 @@ class Succession:
 
     def take(self, rank: int, report: Message) -> None:
         ranks = self._ranks
+        if isinstance(report, Joined):
+            self._loaded.add(rank)
         if rank != ranks.leader:
             return
         if isinstance(report, Leading) and report.config.get("may_move"):
@@ -71,6 +74,7 @@ class Succession:
 
     def step(self) -> None:
         ranks = self._ranks
+        self._loaded &= ranks.live()
         if (leader := ranks.leader) is None:
             return self._fill_vacancy()
         if self._deadline_s is not None and ranks.clock_s > self._deadline_s:
@@ -90,8 +94,7 @@ class Succession:
         if self._vacant_since_s is None:
             self._vacant_since_s = ranks.clock_s
         if candidates := self._others() & ranks.responsive():
-            # One that has served has its framework loaded.
-            rank = min(candidates, key=lambda each: (each not in self._following, each))
+            rank = min(candidates, key=lambda each: (each not in self._loaded, each))
             LOGGER.info(
                 "the coordinator moves to %s", ranks.name(rank), extra=logs.event("moving", to=rank)
             )

@@ -169,7 +169,7 @@ def test_the_workers_follow_the_scripts_hosts(tmp_path, caplog):
         read_until(
             lambda: not is_running(leader) and len(up := workers(service)) == 2 and is_fed_by(*up)
         )
-        assert lines(service, "the coordinator moves to rank 3")
+        assert lines(service, "the coordinator moves to rank")
 
         for worker in workers(service).values():  # With no rank left, it starts new ones.
             os.kill(worker["agent_pid"], signal.SIGKILL)
