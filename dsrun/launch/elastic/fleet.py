@@ -85,7 +85,8 @@ class Fleet:
         )
         kept, counts = [], collections.Counter[str]()
         for rank in staying:
-            counts[host := self._hosts[rank]] += 1
+            host = self._hosts[rank]
+            counts[host] += 1
             kept += [rank] * (counts[host] <= self._pool.slots.get(host, 0))
         for _ in range(self._wanted - len(kept) - len(self._ended_at_s)):
             if not self._start_one(kept):
