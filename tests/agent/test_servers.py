@@ -1,6 +1,7 @@
 """What holds of a running service, seen from outside."""
 
 import ipaddress
+import os
 import re
 import socket
 import subprocess
@@ -8,9 +9,10 @@ import time
 
 import psutil
 import pytest
+import tensorflow as tf
 
 from dsrun.net import network
-from tests.support import wait_until
+from tests.support import running_service, wait_until
 from tests.support.processes import from_each, runners_of
 
 pytestmark = pytest.mark.services
@@ -86,3 +88,13 @@ def test_no_process_spins_while_idle(service):
 
     # Workers may still be finishing what other tests left them.
     assert wait_until(had_a_quiet_second, 60)
+
+
+def test_a_kernel_that_cannot_keep_users_out_is_warned_of_and_still_serves(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import socket; socket.SO_REUSEPORT = 9999")
+    with running_service(tmp_path, 1, env={**os.environ, "PYTHONPATH": str(tmp_path)}) as service:
+        assert "does not let dsrun keep other users off" in service.log()
+        stock = tf.data.experimental.service.distribute(
+            "distributed_epoch", service.config.dispatcher_addresses[0]
+        )
+        assert list(tf.data.Dataset.range(3).apply(stock).as_numpy_iterator()) == [0, 1, 2]

@@ -46,7 +46,7 @@ def without_tensorflow(monkeypatch):
 def test_it_is_the_default_inside_its_block_and_leaves_nothing(without_tensorflow, monkeypatch):
     monkeypatch.setenv("DSRUN_CONFIG", "earlier")
     before = set(psutil.Process().children(recursive=True))
-    with dsrun.start(2, timeout=33, imports=["wave"], cache_size="2M") as config:
+    with dsrun.start(2, timeout=33, imports=["wave"], cache_size="2M", encrypt=True) as config:
         path, own = os.environ["DSRUN_CONFIG"], set(psutil.Process().children(True)) - before
         assert config == dsrun.TfDataServiceConfig.read() == pickle.loads(pickle.dumps(config))
         assert (config.timeout, config.workers_per_dispatcher, list(config.addresses)) == (
@@ -54,6 +54,7 @@ def test_it_is_the_default_inside_its_block_and_leaves_nothing(without_tensorflo
             2,
             ["lo"],
         )
+        assert config.encrypt
         assert list(dsrun.from_shards([0], lambda _: ["wave" in sys.modules])) == [True]
     assert os.environ["DSRUN_CONFIG"] == "earlier"
     assert not os.path.exists(os.path.dirname(path))

@@ -42,7 +42,7 @@ def answer_to(request, address, source):
 
 
 def has_session(host, port):
-    config = TfDataServiceConfig(1, 1, "compute", {"": [(host, port)]}, NO_KEY, 10)
+    config = TfDataServiceConfig(1, 1, "compute", {"": [(host, port)]}, NO_KEY, 2)
     with contextlib.suppress(DsrunError), Connection(config):
         return True
     return False

@@ -1,3 +1,4 @@
+import base64
 import json
 import os
 import re
@@ -6,6 +7,8 @@ import sys
 
 import pytest
 
+from dsrun.process import watchdog
+from tests.cluster.capture import capturing
 from tests.cluster.hosts import PYTHONS, ROOT
 from tests.cluster.slurm import running_slurm
 from tests.cluster.trainers import trainer_on
@@ -95,17 +98,26 @@ def test_sruns_tasks_form_one_service_where_mpi4py_has_no_world(cluster, login):
     cluster.wait_until_idle()
 
 
-def test_the_service_goes_on_without_the_first_node_of_its_allocation(cluster, login):
+@pytest.mark.parametrize("flags", [[], ["--encrypt"]], ids=["plain", "encrypted"])
+def test_the_service_goes_on_without_the_first_node_of_its_allocation(cluster, login, flags):
     config = cluster.folder() / "compute.json"
-    salloc = ["salloc", "--nodes=2", sys.executable, "-m", "dsrun", "compute", config]
-    with login.start(*salloc, config=config) as service, trainer_on(login) as trainer:
-        service.wait_ready()
+    salloc = ["salloc", "--nodes=2", sys.executable, "-m", "dsrun", "compute", config, *flags]
+    with (
+        capturing(cluster) as packets,
+        login.start(*salloc, config=config) as service,
+        trainer_on(login) as trainer,
+    ):
+        key = json.loads(service.wait_ready().path.read_text())["key"].encode()
         trainer.assert_fed_by(config, "ab")
         cluster.a.kill_all()
         service.wait_for(lambda: "rank 0 on n1 ended without a word" in service.log(), 15)
         trainer.assert_fed_by(config, "b")
         assert login.dsrun("stop", config).returncode == 0
         assert service.wait(30) == 0, service.log()
+    # A rank's reports cross srun in base64, and the launcher's orders with a bit set.
+    reports = [base64.b64encode(key[start:][:60]) for start in range(3)]
+    order = bytes(byte | watchdog.TEXT for byte in key)
+    assert [any(form in packets for form in reports), order in packets] == [not flags] * 2
     cluster.wait_until_idle()
 
 
