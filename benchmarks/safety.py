@@ -19,7 +19,7 @@ from tests.cluster.hosts import ROOT, Host
 from tests.cluster.network import Cluster, running_cluster
 
 _WITHOUT_CHECKS = "99a411a"  # A commit that tells no users apart, and signs no graphs.
-_MORE_ROUNDS = 4  # For a difference of 2%.
+_MORE_ROUNDS = 3  # For a difference of 2%.
 
 _Measure = Callable[..., float]
 
@@ -63,10 +63,11 @@ def _default(cluster: Cluster, plain: _Measure, rounds: int) -> Iterator[Result]
             ("JPEG", "images/s", "photos", photos.BATCH),
             ("100 KB elements", "MB/s", "medium", workloads.MEDIUM_BYTES / 1e6),
         ]:
-            sides = {"now": plain, "former": former}
+            # Each side goes first as often as the other.
+            sides = {"a": plain, "b": former, "c": former, "d": plain}
             sides = {key: functools.partial(side, *workload) for key, side in sides.items()}
-            rates = in_turns(sides, _MORE_ROUNDS * rounds)
-            yield Result(f"default, {name}", unit, rates["now"], "no checks", rates["former"], 0.98)
+            a, b, c, d = in_turns(sides, _MORE_ROUNDS * rounds).values()
+            yield Result(f"default, {name}", unit, a + d, "no checks", b + c, 0.98)
 
 
 def measure(rounds: int) -> Iterator[Result]:

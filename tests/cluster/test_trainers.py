@@ -38,7 +38,7 @@ os._exit(0)
 """
 
 
-def test_a_training_side_dispatcher_feeds_a_strategy_worker_on_a_fourth_host(cluster):
+def train(cluster, *flags):
     c, d = cluster.c, cluster.d
     tasks = {"chief": [f"{c.address}:7300"], "ps": [f"{d.address}:7301"]}
     tasks["worker"] = [f"{d.address}:7302"]
@@ -47,15 +47,24 @@ def test_a_training_side_dispatcher_feeds_a_strategy_worker_on_a_fourth_host(clu
         return {"TF_CONFIG": json.dumps({"cluster": tasks, "task": {"type": kind, "index": 0}})}
 
     config = cluster.folder() / "compute.json"
-    launch = "-H", "a,b", "compute", config, "--dispatcher-side", "training"
+    launch = "-H", "a,b", "compute", config, "--dispatcher-side", "training", *flags
     with contextlib.ExitStack() as stack:
         service = stack.enter_context(cluster.a.start_dsrun(*launch, config=config))
         for kind in "ps", "worker":
             stack.enter_context(d.start(sys.executable, "-c", SERVER, env=task(kind)))
         service.wait_ready()
-        done = c.run(sys.executable, "-c", CHIEF, config, env=task("chief"), timeout_s=170)
+        return c.run(sys.executable, "-c", CHIEF, config, env=task("chief"), timeout_s=170)
+
+
+def test_a_training_side_dispatcher_feeds_a_strategy_worker_on_a_fourth_host(cluster):
+    done = train(cluster)
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
-    assert results["address"].startswith(f"grpc://{c.address}:")
+    assert results["address"].startswith(f"grpc://{cluster.c.address}:")
     assert results["stock"] == sorted([*range(40)] * 2)
     assert results["strategy"] == list(range(40))
+
+
+def test_with_encrypt_a_strategy_worker_outside_allow_is_an_error_that_names_it(cluster):
+    done = train(cluster, "--encrypt", "--allow", cluster.c.address)
+    assert f"--allow for the readers' addresses ({cluster.d.address})" in done.stderr
