@@ -110,5 +110,5 @@ def _own_service() -> tuple[TfDataServiceConfig, str] | None:
     from dsrun.client.target import Target
 
     target = Target(resolve_config(None), 0)
-    target.check_plain_text("dsrun.dds", [[host for _, host in network.all_addresses()]])
+    target.check_plain_text("dsrun.dds", [network.all_hosts()])
     return target.config, target.find_dispatcher()[0].address

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import os
 import resource
@@ -34,7 +33,7 @@ from dsrun.net import callers, inner_port, network, routes
 from dsrun.net.authentication import Signer
 from dsrun.net.calls import Connection
 from dsrun.net.messages import agents
-from dsrun.net.messages.access import Judge
+from dsrun.net.messages.access import JudgeCallers
 from dsrun.net.messages.agents import DISPATCHER, WORKER, Orders, Outcome
 from dsrun.net.messages.launch import Leave
 from dsrun.net.messages.status import DispatcherInfo
@@ -152,13 +151,12 @@ class _Agent:
         self._hosts = [context.address[0], *own] if context.address else own
         machine = f"{network.identity()}/{sorted(os.sched_getaffinity(0))}"
         about = context.rank, socket.gethostname(), os.getpid(), self._hosts, machine
-        addresses = [host for _, host in network.all_addresses()]
         self._place = place = self._session.call(
-            agents.Register(*about, network.identity(), addresses)
+            agents.Register(*about, network.identity(), network.all_hosts())
         )
         access = Access(
             self._config.key,
-            lambda waiting: self._session.call(Judge(waiting)),
+            lambda waiting: self._session.call(JudgeCallers(waiting)),
             self.refusals,
             place.encrypted,
             self._config.timeout,
@@ -226,8 +224,7 @@ class _Agent:
             self._tunnel.close()
 
     def poll_orders(self, polls: Connection) -> None:
-        known, config = Orders(), self._config
-        look = functools.partial(moves.leave_if_moved, config, polls, self._place.service_id)
+        known, look = Orders(), moves.lookout(self._config, polls, self._place.service_id)
         questions = known.questions
         try:
             while not known.stop:
@@ -235,7 +232,7 @@ class _Agent:
                 poll = agents.PollOrders(
                     self._rank, known, self._heartbeat(), _HEARTBEAT_S, answers
                 )
-                orders = polls.call(poll, look if config.may_move else None)
+                orders = polls.call(poll, look)
                 questions, orders.questions = orders.questions, {}
                 if orders != known:
                     self._events.put(known := orders)
@@ -329,9 +326,8 @@ class _Agent:
             self._tunnel.server, setup.dispatcher_address = dispatcher, self._tunnel.address
         if self._options.affinity != "none":
             seat = self._context.seat
-            seat.share = (
-                self._orders.locality.share if not (self._is_extra or seat.share) else seat.share
-            )
+            if not (self._is_extra or seat.share):
+                seat.share = self._orders.locality.share
             cores = self._share_of_cores(*seat.share or (0, 1))
             setup.context = msgspec.structs.replace(self._forks, cores=cores, is_confined=True)
         self._session.call(agents.WorkerStarting(self._rank, address))

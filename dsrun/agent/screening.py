@@ -91,8 +91,9 @@ class Screening:
 
     def _identify(self, batch: list[_Waiting]) -> None:
         callers.identify([waiting.caller for waiting in batch])
+        owner = callers.this_user()
         for waiting in batch:
-            if waiting.caller.user == callers.this_user():
+            if waiting.caller.user == owner:
                 _admit(waiting)
             else:
                 self._others.put(waiting)

@@ -86,10 +86,8 @@ def _dispatching(
 ) -> Iterator[concurrent.futures.Future[Outcome]]:
     options, settled = session.call(GetOptions()), threading.Event()
     context = agent.RankContext(dispatcher_only(index), options, on_loaded=settled.set)
-    queues, has_left = (
-        [EventQueue()],
-        threading.Event(),
-    )  # Never entered: signals are the trainer's.
+    queues = [EventQueue()]  # One for each agent. Never entered: signals are the trainer's.
+    has_left = threading.Event()
 
     def dispatch() -> Outcome:
         current = config

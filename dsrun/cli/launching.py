@@ -36,8 +36,9 @@ def read_launch_options(context: click.Context, *, starts_ranks: bool = True) ->
         context.find_root().info_name,
     ):
         _refuse(context, _ELASTIC_OPTIONS)
-    listed = [given.pop(name, None) for name in ("host_list", "hostfile", "het_groups")]
-    if sum(map(bool, [listed[0] is not None, *listed[1:], given.get("discovery_script")])) > 1:
+    listed, hostfile = given.pop("host_list", None), given.pop("hostfile", None)
+    groups = given.pop("het_groups", ())
+    if sum(map(bool, [listed is not None, hostfile, groups, given.get("discovery_script")])) > 1:
         raise click.UsageError(
             "give only one of -H, --hostfile, --host-discovery-script and --het-group"
         )
@@ -45,9 +46,9 @@ def read_launch_options(context: click.Context, *, starts_ranks: bool = True) ->
         ranks = least = given.get("min_np", 1)
         if starts_ranks and "discovery_script" not in given:
             given["hosts"] = _hosts(
-                listed[0],
-                listed[1],
-                listed[2] or (),
+                listed,
+                hostfile,
+                groups,
                 given.get("num_proc", given.get("min_np")),
                 given.get("slots_per_host", 1),
             )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import logging
 import os
 import socket
@@ -142,11 +141,8 @@ class TrainerSession:
     def _open(self, connection: Connection) -> None:
         self._connection = connection
         welcome = connection.call(OpenSession(self._info))
-        self._is_lasting, self._service_id, self._has_ended = (
-            welcome.lasting,
-            welcome.service_id,
-            False,
-        )
+        self._is_lasting, self._service_id = welcome.lasting, welcome.service_id
+        self._has_ended = False
         self._on_connect(connection, welcome.service_id)
         self._update.version = None
         self.connections += 1
@@ -155,10 +151,8 @@ class TrainerSession:
         assert self._connection
         start, clients = time.monotonic(), list(self.stock_clients.copy())
         heartbeat = TrainerHeartbeat(copy.copy(self.meter), self._update.version, clients)
-        look = functools.partial(
-            moves.leave_if_moved, self.config, self._connection, self._service_id
-        )
-        if update := self._connection.call(heartbeat, look if self.config.may_move else None):
+        look = moves.lookout(self.config, self._connection, self._service_id)
+        if update := self._connection.call(heartbeat, look):
             self._update = update
             moves.note_workers(self.config, update.workers)
         self._heard_at = time.monotonic()

@@ -64,7 +64,7 @@ class Target:
             return
         status = self._ask(GetStatus())
         is_all_here = all(map(routes.is_here, [*status.dispatchers, *status.workers]))
-        own = {host for _, host in network.all_addresses()}
+        own = set(network.all_hosts())
         for addresses in hosts:
             outward = sorted(host for host in addresses if not network.is_loopback(host))
             if is_all_here and own.issuperset(outward):

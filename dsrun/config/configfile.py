@@ -32,10 +32,6 @@ class IncompleteFileError(ConfigError):
     """The file is empty or cut short, as it is while another program copies it."""
 
 
-class ForeignFileError(ConfigError):
-    """Another user has made it."""
-
-
 def as_path(filename: object) -> Path:
     """The absolute path that a user means."""
     if isinstance(filename, (str, bytes, os.PathLike)):
@@ -155,7 +151,7 @@ def check_owner(path: Path) -> None:
             folder, owner = name.parent.stat(), name.lstat().st_uid
             is_public = folder.st_mode & stat.S_ISVTX and folder.st_mode & stat.S_IWOTH
             if is_public and owner not in (0, os.geteuid(), folder.st_uid):
-                raise ForeignFileError(
+                raise ConfigError(
                     f"{name} belongs to another user ({owner}), in a folder where anyone could "
                     "have put it. Choose another path, or copy it if you trust that user."
                 )

@@ -13,6 +13,7 @@ import msgspec
 
 from dsrun.config import configfile
 from dsrun.errors import ConfigError
+from dsrun.net import messages
 
 
 class FailedStart(msgspec.Struct, frozen=True):
@@ -33,8 +34,8 @@ def record(config_path: Path, reason: str) -> None:
 
 def read(config_path: Path) -> FailedStart | None:
     try:
-        return msgspec.convert(configfile.load_json(_path(config_path)), FailedStart)
-    except (ConfigError, msgspec.ValidationError, UnicodeError):
+        return messages.convert(configfile.load_json(_path(config_path)), FailedStart)
+    except (ConfigError, messages.ProtocolError):
         return None
 
 

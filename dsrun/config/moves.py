@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -103,7 +104,14 @@ def connect(service: Service, *, waits: bool = True) -> Connection:
         time.sleep(_RETRY_S)
 
 
-def leave_if_moved(service: Service, silent: Connection, service_id: str) -> None:
+def lookout(service: Service, connection: Connection, service_id: str) -> Callable[[], None] | None:
+    """What to call while a reply on `connection` is overdue, if its coordinator can move."""
+    if not service.may_move:
+        return None
+    return functools.partial(_leave_if_moved, service, connection, service_id)
+
+
+def _leave_if_moved(service: Service, silent: Connection, service_id: str) -> None:
     """A host that is cut off closes nothing. Only a successor's answer shows that it is lost."""
     with contextlib.suppress(ServiceUnavailableError), find(service, _ATTEMPT_S) as other:
         if other.address != silent.address and other.call(GetStatus()).service_id != service_id:

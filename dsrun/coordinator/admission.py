@@ -10,7 +10,7 @@ from dsrun.bounded import BoundedDict
 from dsrun.coordinator.sessions import Peer
 from dsrun.net import callers, network
 from dsrun.net.messages import Handler
-from dsrun.net.messages.access import AdmitHosts, Caller, Introduce, Judge, User
+from dsrun.net.messages.access import AdmitHosts, Caller, Introduce, JudgeCallers, User
 
 # Asks the agents on a host for the users of connections. None where the host has no agent.
 Inquire = Callable[[str, Sequence[Caller]], Awaitable[Optional[list[list[User]]]]]
@@ -39,7 +39,7 @@ class Admissions:
         return [
             Introduce.handled_by(self._introduce),
             AdmitHosts.handled_by(lambda peer, request: self.admit(*request.hosts)),
-            Judge.handled_by(lambda peer, request: self.judge(request.callers)),
+            JudgeCallers.handled_by(lambda peer, request: self.judge(request.callers)),
         ]
 
     def _introduce(self, peer: Peer, holder: Introduce) -> None:

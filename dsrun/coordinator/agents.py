@@ -41,7 +41,6 @@ class ServiceState(Protocol):
     """What the agents' handlers need of the coordinator."""
 
     state: str
-    service_id: str
     outcome: Outcome | None
     registry: Registry
     epochs: Epochs
@@ -133,7 +132,7 @@ class Agents:
             registry.has_tensorflow,
             agent.runs_dispatcher,
             ports,
-            self._service.service_id,
+            registry.config.service_id,
             registry.config.encrypt,
         )
 

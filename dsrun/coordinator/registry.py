@@ -81,7 +81,7 @@ class Registry:
 
     def check_open(self) -> None:
         if self.closing:
-            raise ServiceEndedError(self.closing.rstrip(".") + ".")
+            raise ServiceEndedError(self.closing)
 
     def _touch(self) -> None:
         self.version += 1

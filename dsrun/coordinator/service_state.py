@@ -77,7 +77,7 @@ class Coordinator:
         self._started_at = clock()
         self._starting_s = 0.0  # Of the time since, what counts against the timeout.
         self._refusals = Refusals()
-        self.state, self.service_id = "starting", config.service_id
+        self.state = "starting"
         self.outcome: Outcome | None = None
         self.record = record
         self.changes = Changes()
@@ -236,8 +236,8 @@ class Coordinator:
                 failed_start.record(self._path, outcome.reason)
         self.outcome, self.state = outcome, "stopping"
         name = self._config.service_id
-        self.registry.closing = f"The dsrun service {name} ends: {outcome.reason}"
-        self.sessions.farewell = ServiceEndedError(self.registry.closing.rstrip(".") + ".")
+        self.registry.closing = f"The dsrun service {name} ends: {outcome.reason.rstrip('.')}."
+        self.sessions.farewell = ServiceEndedError(self.registry.closing)
         if outcome.status != 1:
             event = logs.event("stopping", status=outcome.status)
             _log.info("stopping: %s", outcome.reason, extra=event)

@@ -54,7 +54,7 @@ class Peer:
 
 @dataclasses.dataclass(eq=False)
 class _Line:
-    """A client's connection. `writer` is another than `raw` once TLS has begun."""
+    """A client's connection. `raw` stays the plain writer once TLS has replaced `writer`."""
 
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
@@ -65,10 +65,8 @@ class _Line:
         from dsrun.net import tls
 
         loop, self.reader = asyncio.get_running_loop(), asyncio.StreamReader()
-        protocol, context = (
-            asyncio.StreamReaderProtocol(self.reader),
-            tls.context(key, is_server=True),
-        )
+        protocol = asyncio.StreamReaderProtocol(self.reader)
+        context = tls.context(key, is_server=True)
         transport = await loop.start_tls(self.raw.transport, protocol, context, server_side=True)
         if transport is None:
             raise ConnectionResetError
@@ -93,7 +91,7 @@ class Sessions:
         *,
         encrypts: bool = False,
     ) -> None:
-        """`check` is for a key that proves nothing."""
+        """`check` decides who gets in where the service has no key."""
         self.acceptor = Acceptor(self._session)
         self._check, self._refusals = check, refusals or Refusals()
         self._timeout_s = timeout_s

@@ -22,6 +22,7 @@ from dsrun.net import messages
 from dsrun.net.messages import Message, launch
 from dsrun.net.messages.launch import (
     Follow,
+    Joined,
     KillRank,
     Lead,
     Leave,
@@ -55,6 +56,7 @@ class SteeredRanks(ServiceRanks):
         self.vacancy: RankFailure | None = None  # What became of the last leader, until a new one.
         self.dismissed: set[int] = set()
         self.leaving: set[int] = set()  # Those, and a leader that has resigned.
+        self.loaded: set[int] = set()  # That have registered, and have their framework.
         self.is_ending = False
         # Until a new host's first rank has started, its login shell might read them as its script.
         self._unsent: weakref.WeakKeyDictionary[Start, list[Message]] = weakref.WeakKeyDictionary()
@@ -151,6 +153,7 @@ class SteeredRanks(ServiceRanks):
             self._started,
             self.leaving,
             self.dismissed,
+            self.loaded,
             self._reports.warned_of,
         ):
             earlier.discard(rank)
@@ -174,6 +177,8 @@ class SteeredRanks(ServiceRanks):
         for line in lines if rank not in self._ended else ():
             report = messages.one_of(messages.parse(line), *launch.REPORTS)
             self._sealed.take(rank, report)
+            if isinstance(report, Joined):
+                self.loaded.add(rank)
             self.is_ending |= isinstance(report, Stopping) and rank == self.leader
             for steerer in self.steerers:
                 steerer.take(rank, report)

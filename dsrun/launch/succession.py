@@ -15,27 +15,22 @@ from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.launch.steered_ranks import SteeredRanks
 from dsrun.logs import LOGGER
 from dsrun.net.messages import Message
-from dsrun.net.messages.launch import Answered, Follow, Joined, Lead, Leading, Resigning
+from dsrun.net.messages.launch import Answered, Follow, Lead, Leading, Resigning
 
 _RESIGN_S = 5.0
 
 
 class Succession:
-    """Fills each vacancy with the lowest rank that is left, and sends the others to it."""
+    """Fills each vacancy with the lowest rank that is ready, and sends the others to it."""
 
     def __init__(
         self, ranks: SteeredRanks, path: Path, timeout_s: float, *, is_elastic: bool
     ) -> None:
         """One that `is_elastic` may get a new rank while it has none."""
-        self._ranks, self._path, self._timeout_s, self._is_elastic = (
-            ranks,
-            path,
-            timeout_s,
-            is_elastic,
-        )
+        self._ranks, self._path = ranks, path
+        self._timeout_s, self._is_elastic = timeout_s, is_elastic
         self._config: dict[str, Any] = {}
         self._following: set[int] = set(range(ranks.size))  # That know the present config.
-        self._loaded: set[int] = set()  # That have their framework.
         self._is_in_office = True  # The leader has published its config, or is the first.
         self._takes_calls = True
         self._is_resigning = False
@@ -54,8 +49,6 @@ class Succession:
 
     def take(self, rank: int, report: Message) -> None:
         ranks = self._ranks
-        if isinstance(report, Joined):
-            self._loaded.add(rank)
         if rank != ranks.leader:
             return
         if isinstance(report, Leading) and report.config.get("may_move"):
@@ -74,7 +67,6 @@ class Succession:
 
     def step(self) -> None:
         ranks = self._ranks
-        self._loaded &= ranks.live()
         if (leader := ranks.leader) is None:
             return self._fill_vacancy()
         if self._deadline_s is not None and ranks.clock_s > self._deadline_s:
@@ -94,7 +86,7 @@ class Succession:
         if self._vacant_since_s is None:
             self._vacant_since_s = ranks.clock_s
         if candidates := self._others() & ranks.responsive():
-            rank = min(candidates, key=lambda each: (each not in self._loaded, each))
+            rank = min(candidates, key=lambda each: (each not in ranks.loaded, each))
             LOGGER.info(
                 "the coordinator moves to %s", ranks.name(rank), extra=logs.event("moving", to=rank)
             )

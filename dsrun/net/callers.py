@@ -19,7 +19,7 @@ from dsrun.net.messages.access import Caller, User
 _TABLES = Path("/proc/net/tcp"), Path("/proc/net/tcp6")
 _ESTABLISHED = "01"
 _READINGS = 3  # One can miss a row, while other sockets come and go.
-_LOCAL_SOURCES = network.LOOPBACK, "::1"
+_LOCAL_SOURCES = network.LOOPBACK, "::1"  # Any other is a proxy's, as 127.0.0.6 is Istio's.
 
 _Address = tuple[str, int]
 
@@ -36,14 +36,11 @@ def of(sock: Any) -> Caller:
     return Caller(source, target)
 
 
-def is_forwarded(host: str) -> bool:
-    """Programs on this host come from two loopback addresses. Istio's sidecar has 127.0.0.6."""
-    return network.is_loopback(host) and network.plain(host) not in _LOCAL_SOURCES
-
-
 def may_be_local(caller: Caller) -> bool:
     """The kernel gives a connection to one of its own addresses that address as its source."""
-    return caller.host in (*_LOCAL_SOURCES, caller.target[0]) and not is_forwarded(caller.host)
+    if network.is_loopback(caller.host):
+        return caller.host in _LOCAL_SOURCES
+    return caller.host == caller.target[0]
 
 
 def identify(callers: Sequence[Caller]) -> None:

@@ -31,7 +31,7 @@ _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 # For each service's key, the address that answered last, which is tried first.
 _answered: BoundedDict[bytes, tuple[str, int]] = BoundedDict(1000)
 _encrypted: BoundedDict[bytes, bool] = BoundedDict(1000)  # The keys that have been used with TLS.
-_serving: list[None] = []
+_service_parts: list[None] = []  # One for each open as_part_of_a_service(), in any thread.
 
 
 class Service(Protocol):
@@ -60,11 +60,11 @@ class _Opened(NamedTuple):
 @contextlib.contextmanager
 def as_part_of_a_service() -> Iterator[None]:
     """Meanwhile, connecting does not admit this whole host, as it does for a trainer."""
-    _serving.append(None)
+    _service_parts.append(None)
     try:
         yield
     finally:
-        _serving.pop()
+        _service_parts.pop()
 
 
 class Connection:
@@ -102,9 +102,9 @@ class Connection:
         self.address = _answered[service.key] = address
         self._where = network.joined(*address)
         _connections.add(self)
-        is_apart = not (_serving or network.is_loopback(self._socket.getsockname()[0]))
+        admits_host = not (_service_parts or network.is_loopback(self._socket.getsockname()[0]))
         # This host may reach the workers over other networks than this one.
-        hosts = [host for _, host in network.all_addresses()] if is_apart else []
+        hosts = network.all_hosts() if admits_host else []
         self.call(Introduce(callers.this_user(), hosts))
 
     def call(self, request: Call[Reply], meanwhile: Callable[[], None] | None = None) -> Reply:

@@ -85,6 +85,11 @@ def all_addresses() -> list[tuple[str, str]]:
     return sorted((p for p in found if not ipaddress.ip_address(p[1]).is_link_local), key=order)
 
 
+def all_hosts() -> list[str]:
+    """The same addresses, without their interfaces."""
+    return [host for _, host in all_addresses()]
+
+
 def own_addresses(selectors: Sequence[str]) -> list[tuple[str, str]]:
     """What this host advertises: all but loopback, or what the names and CIDRs select."""
     selectors = selectors or os.environ.get(INTERFACE_VARIABLE, "").replace(",", " ").split()

@@ -19,9 +19,9 @@ from dsrun.net.messages.status import ServerInfo
 GRPC = b"P"  # HTTP/2 begins with "PRI".
 CHANNEL = b"L"
 TUNNEL = b"G"  # gRPC, after the proof of the key.
-TLS = b"T"  # Inside which one of the last two follows.
-# Then one half of the gateway's name, which answers with the other. So no other listener is taken
-# for it.
+TLS = b"T"  # A TLS handshake follows, and inside it CHANNEL or TUNNEL.
+# The first half of the gateway's name follows. The gateway answers with the second, so that no
+# other listener is taken for it.
 PROBE = b"?"
 COORDINATOR = authentication.GREETING[:1]
 HALF_NAME_BYTES = 16

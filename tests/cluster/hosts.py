@@ -149,27 +149,27 @@ class Host:
             yield
 
     @contextlib.contextmanager
-    def refusing(self, other):
-        """A firewall that turns away new connections from `other`."""
-        rule = f"ip saddr {other.address} tcp flags & (syn | ack) == syn reject with tcp reset"
+    def _filtering(self, table, rule):
+        """One of nft's rules, for the packets that come in."""
         chain = f"chain input {{ type filter hook input priority 0; {rule}; }}"
-        self.admin("nft", "-f", "-", input=f"table inet {other.name} {{\n{chain}\n}}\n")
+        self.admin("nft", "-f", "-", input=f"table inet {table} {{\n{chain}\n}}\n")
         try:
             yield
         finally:
-            self.admin("nft", "delete", "table", "inet", other.name)
+            self.admin("nft", "delete", "table", "inet", table)
+
+    def refusing(self, other):
+        """A firewall that turns away new connections from `other`."""
+        rule = f"ip saddr {other.address} tcp flags & (syn | ack) == syn reject with tcp reset"
+        return self._filtering(other.name, rule)
 
     @contextlib.contextmanager
     def changing_one_packet(self, match):
         """Overwrite 4 bytes of the first packet that comes in and fits `match`, in nft's words."""
         rule = f"{match} limit rate 1/day burst 1 packets counter @th,640,32 set 0x55555555"
-        chain = f"chain input {{ type filter hook input priority 0; {rule}; }}"
-        self.admin("nft", "-f", "-", input=f"table ip noise {{\n{chain}\n}}\n")
-        try:
+        with self._filtering("noise", rule):
             yield
-            assert "counter packets 1 " in self.admin("nft", "list", "table", "ip", "noise")
-        finally:
-            self.admin("nft", "delete", "table", "ip", "noise")
+            assert "counter packets 1 " in self.admin("nft", "list", "table", "inet", "noise")
 
 
 def _signal_each(processes, number):

@@ -8,7 +8,6 @@ import pytest
 import dsrun
 from dsrun.net import network
 from tests.cluster.test_lost_hosts import TIMEOUT_S, lines, running
-from tests.cluster.trainers import trainer_on
 from tests.launch.programs import program
 from tests.launch.test_elastic import script
 from tests.support import wait_until
@@ -44,13 +43,6 @@ class Reading:
         assert sorted(row for row, _ in self._rows) == list(range(ROWS))
         assert [index for index, _ in self._samples] == list(range(len(self._samples)))
         return {host for _, host in self._rows}
-
-
-@pytest.fixture(scope="module")
-def trainer(cluster):
-    with trainer_on(cluster.c) as started:
-        started.call("take", 0)  # It has loaded TensorFlow.
-        yield started
 
 
 @contextlib.contextmanager

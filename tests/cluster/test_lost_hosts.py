@@ -9,7 +9,6 @@ import pytest
 
 import dsrun
 from dsrun.launch.job import GRACE_S
-from tests.cluster.trainers import trainer_on
 from tests.launch.environments import NO_MPI
 from tests.support import wait_until
 
@@ -17,13 +16,6 @@ pytestmark = pytest.mark.cluster
 
 TIMEOUT_S = 20  # It also bounds the start, which takes half of that on two cores.
 ROWS = 6000
-
-
-@pytest.fixture(scope="module")
-def trainer(cluster):
-    with trainer_on(cluster.c) as running:
-        running.call("take", 0)  # It has loaded TensorFlow.
-        yield running
 
 
 @contextlib.contextmanager

@@ -51,9 +51,7 @@ class Sample:
     rate: float = 0.0  # Elements a second, over all trainers.
     waiting: float = 0.0  # The share of time of the trainer that waits most.
     busy: float = 0.0  # How many workers' time goes into the elements.
-    is_busy_known: bool = (
-        True  # A pipeline that prefetches in its runner looks idle when it is not.
-    )
+    is_busy_known: bool = True  # A pipeline that prefetches in its runner only looks idle.
     unused: int = 0  # Workers that deliver nothing.
     cpu_cores: float = 0.0
     fitting: int | None = None  # How many more workers the hosts' idle cores would run.

@@ -58,10 +58,8 @@ class Scaler:
                 w.state == "up" and r not in launched for r, w in self._registry.workers.items()
             )
             before = dataclasses.replace(before, wanted=before.wanted + joined - self._joined)
-            limits, self._joined = (
-                Limits(limits.least + joined, room.most + joined, room.has_unused_hosts),
-                joined,
-            )
+            limits = Limits(limits.least + joined, room.most + joined, room.has_unused_hosts)
+            self._joined = joined
         self._state, line = policy.decide(before, sample, limits)
         if line:
             event = logs.event("scaling", workers=sample.workers, wanted=self._state.wanted)

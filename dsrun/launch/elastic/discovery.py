@@ -74,9 +74,8 @@ def run_script(spec: LaunchSpec, running: list[int] | None = None) -> tuple[Host
             )
         output.seek(0)
         hosts = host_list.parse_lines(output.read(host_list.MAX_BYTES), what, spec.slots_per_host)
-    return tuple(
-        {host.name: host for host in hosts}.values()
-    )  # As in Horovod, a repeat adds nothing.
+    # As in Horovod, a repeat adds nothing.
+    return tuple({host.name: host for host in hosts}.values())
 
 
 def _has_ended(process: subprocess.Popen[bytes]) -> bool:

@@ -22,7 +22,7 @@ from dsrun.launch.spec import LaunchSpec
 from dsrun.launch.steered_ranks import SteeredRanks
 from dsrun.logs import LOGGER
 from dsrun.net.messages import Message
-from dsrun.net.messages.launch import Joined, Leading, Room, Wanted
+from dsrun.net.messages.launch import Leading, Room, Wanted
 
 # A rank's end may turn out to be that of the whole service, whose leader has yet to say so.
 _HOLD_S = 1.0
@@ -54,7 +54,6 @@ class Fleet:
         self._pool = HostPool(known, spec.cooldown_s, self._check)
         self._wanted = layout.size
         self._added: list[int] = []  # Oldest first.
-        self._joined = set(self._hosts)
         self._ended_at_s: dict[int, float] = {}
         numbers = range(rank_numbers(spec.most))  # In turn, so that each rests before its next use.
         self._numbers = itertools.islice(itertools.cycle(numbers), layout.size, None)
@@ -69,9 +68,7 @@ class Fleet:
         return reports.compare(check_hosts(self._spec, names, self._environ), None, tensorflow=True)
 
     def take(self, rank: int, report: Message) -> None:
-        if isinstance(report, Joined):
-            self._joined.add(rank)
-        elif isinstance(report, Wanted) and rank == self._ranks.leader:
+        if isinstance(report, Wanted) and rank == self._ranks.leader:
             self._wanted = min(max(report.ranks, self._spec.least), self._spec.most)
         elif isinstance(report, Leading):
             self._room = None
@@ -108,7 +105,6 @@ class Fleet:
             if is_asked or now_s - self._ended_at_s.setdefault(rank, now_s) > _HOLD_S:
                 host = self._hosts.pop(rank)
                 self._ended_at_s.pop(rank, None)
-                self._joined.discard(rank)
                 self._added = [other for other in self._added if other != rank]
                 if not is_asked:
                     self._pool.note_loss(host, now_s)
@@ -149,7 +145,7 @@ class Fleet:
     def _clear_hosts(self, unlisted: Sequence[int], kept: Sequence[int]) -> None:
         """Dismiss the ranks that have no slot any more, once another one can serve."""
         hosts = {self._hosts[rank] for rank in unlisted}
-        if self._joined & self._ranks.responsive() & set(kept):
+        if self._ranks.loaded & self._ranks.responsive() & set(kept):
             for host in sorted(hosts):
                 own = [rank for rank in unlisted if self._hosts[rank] == host]
                 LOGGER.info(

@@ -43,7 +43,7 @@ def is_this_host(name: str) -> bool:
         found = {network.plain(str(entry[4][0])) for entry in socket.getaddrinfo(name, None)}
     except (OSError, UnicodeError):
         return False  # It may still be a name in ~/.ssh/config.
-    mine = {address for _, address in network.all_addresses()}
+    mine = network.all_hosts()
     return all(address in mine or network.is_loopback(address) for address in found)
 
 

@@ -43,7 +43,7 @@ class AdmitHosts(Call[None]):
     hosts: list[str]
 
 
-class Judge(Call[list[str]]):
+class JudgeCallers(Call[list[str]]):
     """Asks why a gateway must refuse each caller. The reason is empty for one that may enter."""
 
     callers: list[Caller]
