@@ -134,6 +134,16 @@ def test_what_the_link_shows(cluster, trainer, flags):
     assert markers_in(packets, key) == (set() if flags else everything)
 
 
+def test_a_changed_byte_toward_a_worker_is_counted(cluster, trainer):
+    """In a service of its own, where nothing else is refused."""
+    with serving(cluster, "--encrypt") as service:
+        assert cluster.status(service.path)["refused_total"] == 0
+        with cluster.b.changing_one_packet(f"ip saddr {cluster.c.address} meta length > 2000"):
+            assert sorted(trainer.call("noisy_epoch", service.path, False)) == list(range(300))
+        wait_until(lambda: cluster.status(service.path)["refused_total"] == 1, 30, service.log)
+        assert f"Refused data from {cluster.c.address}: it was changed" in service.log()
+
+
 class TestEncrypted:
     @pytest.fixture(scope="class")
     @classmethod
@@ -158,12 +168,6 @@ class TestEncrypted:
             rows = trainer.call("noisy_epoch", service.path, ordered)
         assert (rows if ordered else sorted(rows)) == list(range(300))
         assert trainer.log().count("changed on its way") == said + 1
-
-    def test_a_changed_byte_toward_a_worker_is_counted(self, cluster, service, trainer):
-        before = cluster.status(service.path)["refused_total"]
-        with cluster.b.changing_one_packet(f"ip saddr {cluster.c.address} meta length > 2000"):
-            assert sorted(trainer.call("noisy_epoch", service.path, False)) == list(range(300))
-        wait_until(lambda: cluster.status(service.path)["refused_total"] == before + 1)
 
     @pytest.mark.parametrize("ordered", [True, False])
     def test_a_changed_byte_from_the_coordinator_costs_none(
