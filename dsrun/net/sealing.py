@@ -5,7 +5,6 @@ The receiver has a key pair for as long as it runs, and the key travels under RS
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from cryptography.hazmat.primitives import hashes, serialization
@@ -13,15 +12,14 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 _OAEP = padding.OAEP(padding.MGF1(hashes.SHA256()), hashes.SHA256(), None)
 
-
-@functools.cache
-def _private_key() -> rsa.RSAPrivateKey:
-    return rsa.generate_private_key(65537, 2048)
+# Made on import, which runs once even if two threads race for it; functools.cache would make two.
+# That takes a tenth of a second, so import this module only where a service is encrypted.
+_PRIVATE_KEY = rsa.generate_private_key(65537, 2048)
 
 
 def public_key() -> str:
     forms = serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
-    return _private_key().public_key().public_bytes(*forms).decode()
+    return _PRIVATE_KEY.public_key().public_bytes(*forms).decode()
 
 
 def sealed(config: dict[str, Any], receiver: str) -> dict[str, Any]:
@@ -32,4 +30,4 @@ def sealed(config: dict[str, Any], receiver: str) -> dict[str, Any]:
 
 
 def opened(config: dict[str, Any]) -> dict[str, Any]:
-    return {**config, "key": _private_key().decrypt(bytes.fromhex(config["key"]), _OAEP).hex()}
+    return {**config, "key": _PRIVATE_KEY.decrypt(bytes.fromhex(config["key"]), _OAEP).hex()}

@@ -5,6 +5,8 @@ import dataclasses
 import os
 import socket
 import ssl
+import subprocess
+import sys
 import threading
 import time
 
@@ -100,3 +102,21 @@ def test_the_launchers_orders_wait_for_a_ranks_public_key_and_hide_the_services(
     orders.take(3, SealFor(sealing.public_key()))
     assert config["key"].encode() not in messages.encode(sent)
     assert sealing.opened(sent[-1].config) == config
+
+
+def test_threads_that_first_ask_at_the_same_moment_get_one_key_pair():
+    """A rank's main thread asks for MPI's sake while another thread asks for the launcher's."""
+    program = """
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+together = threading.Barrier(8)
+
+def ask(_):
+    together.wait()
+    from dsrun.net import sealing
+    return sealing.public_key()
+
+print(len(set(ThreadPoolExecutor(8).map(ask, range(8)))))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1\n"
