@@ -36,9 +36,9 @@ from dsrun.net.messages import agents
 from dsrun.net.messages.access import JudgeCallers
 from dsrun.net.messages.agents import DISPATCHER, WORKER, Orders, Outcome
 from dsrun.net.messages.launch import Leave
-from dsrun.net.messages.status import DispatcherInfo
+from dsrun.net.messages.status import DispatcherInfo, WorkerInfo
 from dsrun.net.refusals import Refusals
-from dsrun.net.tunnel import Tunnel
+from dsrun.net.tunnel import Proxy, Tunnel
 from dsrun.process import fork_pool, forking, templates, threads
 from dsrun.worker.orders import Setup, Up
 
@@ -182,6 +182,8 @@ class _Agent:
         if place.runs_dispatcher:
             self._journal = Journal(None if self._in_trainer else options.work_dir, place.group)
             self._cleanup.callback(self._journal.close)
+            self._proxy = Proxy(self._find_worker, self._config, self.refusals)
+            self._cleanup.callback(self._proxy.close)
         if context.rank is None:
             self.name = f"rank {self._rank}"
             logs.set_rank(self._rank)
@@ -213,6 +215,9 @@ class _Agent:
         self._session.call(agents.Loaded(self._rank))
         self._context.on_loaded()
         self._follow_orders()
+
+    def _find_worker(self, address: str) -> WorkerInfo | None:
+        return self._session.call(agents.FindWorker(address))
 
     def _hand_off(self, client: socket.socket, signer: Signer) -> None:
         if worker := self._supervisor.process_of(WORKER):
@@ -318,6 +323,7 @@ class _Agent:
         if role == DISPATCHER:
             assert self._journal
             setup.journal = self._journal.prepare(suspect=after_failed_start)
+            setup.proxy_address = self._proxy.address
             return setup
         setup.incarnation = self._incarnation = secrets.token_hex(6)
         if dispatcher:

@@ -23,6 +23,7 @@ from dsrun.net.messages.agents import (
     AgentHeartbeat,
     AgentStopping,
     AskToLeave,
+    FindWorker,
     Loaded,
     Orders,
     Outcome,
@@ -88,6 +89,7 @@ class Agents:
             WorkerStarting.handled_by(self._worker_starting),
             ServerUp.handled_by(self._server_up),
             ServerDown.handled_by(self._server_down),
+            FindWorker.handled_by(lambda peer, asked: self._registry.running_at(asked.address)),
             AskToLeave.handled_by(self._leave),
             AgentStopping.handled_by(self._stopping),
         ]

@@ -240,6 +240,10 @@ class Registry:
     def find(self, incarnation: str) -> WorkerInfo | None:
         return next((w for w in self.workers.values() if w.incarnation == incarnation), None)
 
+    def running_at(self, address: str) -> WorkerInfo | None:
+        running = (w for w in self.workers.values() if w.state in ("up", "leaving"))
+        return next((worker for worker in running if worker.address == address), None)
+
     def usable(self, group: int) -> dict[int, WorkerInfo]:
         """The workers that are up or restarting. A group that has lost its own borrows others'."""
         if group not in self._usable:

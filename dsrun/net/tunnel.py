@@ -1,17 +1,21 @@
-"""Takes the service's own gRPC to a dispatcher, in connections that prove the key.
+"""Takes the service's own gRPC to its servers, in connections that prove the key.
 
-TensorFlow's worker can't encrypt or prove anything, and would run the graphs of whoever has taken a
-lost dispatcher's port. So it is given a port on loopback instead.
+TensorFlow's servers can't encrypt or prove anything. A worker would run the graphs of whoever has
+taken a lost dispatcher's port, and a dispatcher would give its graphs to whoever has a lost
+worker's. So each is given a port on loopback instead.
 """
 
 from __future__ import annotations
 
+import abc
 import contextlib
+import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 
-from dsrun.errors import ServiceUnavailableError
+from dsrun.errors import DsrunError
 from dsrun.net import callers, network, routes, splicing
 from dsrun.net.calls import Service
 from dsrun.net.inheritance import closed_on_fork
@@ -21,13 +25,11 @@ from dsrun.net.refusals import INNER_PORT, Refusals
 _RETRY_S = 0.01
 
 
-class Tunnel:
-    """gRPC to `address` reaches the server, if this user sends it."""
+class _Entrance(abc.ABC):
+    """A port on loopback, at `address`, that only this user gets through."""
 
-    def __init__(
-        self, server: ServerInfo, service: Service, refusals: Refusals | None = None
-    ) -> None:
-        self.server, self._service, self._refusals = server, service, refusals or Refusals()
+    def __init__(self, service: Service, refusals: Refusals | None) -> None:
+        self._service, self._refusals = service, refusals or Refusals()
         self._is_closed = False
         self._listener = closed_on_fork(network.listen([network.LOOPBACK], None))
         self._listener.settimeout(None)
@@ -56,9 +58,55 @@ class Tunnel:
                 self._refusals.note(caller.label, INNER_PORT)
 
     def _relay(self, client: socket.socket) -> None:
-        with (
-            client,
-            contextlib.suppress(OSError, ServiceUnavailableError),
-            routes.enter(self.server, self._service, routes.TUNNEL)[0] as far,
-        ):
+        with client, contextlib.suppress(OSError, DsrunError), self._open(client) as far:
             splicing.join(client, far)
+
+    def _enter(self, server: ServerInfo) -> socket.socket:
+        return routes.enter(server, self._service, routes.TUNNEL)[0]
+
+    @abc.abstractmethod
+    def _open(self, client: socket.socket) -> socket.socket:
+        """The connection to the server that this client is for."""
+
+
+class Tunnel(_Entrance):
+    """gRPC to `address` reaches one server."""
+
+    def __init__(
+        self, server: ServerInfo, service: Service, refusals: Refusals | None = None
+    ) -> None:
+        self.server = server
+        super().__init__(service, refusals)
+
+    def _open(self, client: socket.socket) -> socket.socket:
+        return self._enter(self.server)
+
+
+class Proxy(_Entrance):
+    """An HTTP proxy for gRPC, which reaches the servers that `find` knows by their addresses.
+
+    A dispatcher must know each worker by the address that it gives out to readers.
+    """
+
+    def __init__(
+        self, find: Callable[[str], ServerInfo | None], service: Service, refusals: Refusals
+    ) -> None:
+        self._find = find
+        super().__init__(service, refusals)
+
+    def _open(self, client: socket.socket) -> socket.socket:
+        client.settimeout(self._service.timeout)
+        with client.makefile(encoding="latin-1") as request:  # gRPC then waits for the answer.
+            address = request.readline().removeprefix("CONNECT ").partition(" ")[0]
+            while request.readline().strip():
+                pass
+        if not (server := self._find(address)):
+            raise ConnectionRefusedError(address)
+        client.sendall(b"HTTP/1.0 200 OK\r\n\r\n", socket.MSG_NOSIGNAL)
+        return self._enter(server)
+
+
+def use_proxy(address: str) -> None:
+    """For all gRPC calls that this process makes, whatever its `no_proxy` says."""
+    # To an older gRPC, an empty list of exceptions matches every host.
+    os.environ.update(grpc_proxy=f"http://{address}", no_grpc_proxy="none.invalid")

@@ -15,6 +15,7 @@ class Setup(Message):
     context: ForkContext
     address: str  # By which peers know the server: its gateway's.
     journal: str = ""  # A dispatcher's folder.
+    proxy_address: str = ""  # Through which a dispatcher calls its workers.
     incarnation: str = ""  # A worker's.
     dispatcher_address: str = ""  # Empty where the worker has no TensorFlow server.
 

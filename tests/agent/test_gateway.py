@@ -15,7 +15,7 @@ from dsrun.agent.gateway import Access, Gateway
 from dsrun.net import network, routes
 from dsrun.net.authentication import NO_KEY
 from dsrun.net.refusals import Refusals
-from dsrun.net.tunnel import Tunnel
+from dsrun.net.tunnel import Proxy, Tunnel
 from dsrun.worker.orders import Up
 from tests.support import reports, wait_until
 
@@ -191,6 +191,45 @@ def test_a_tunnel_carries_grpc_both_ways(server, encrypted):
             assert client.makefile("rb").read(len(payload)) == payload
             sending.join()
         assert is_closed(client)
+
+
+@contextlib.contextmanager
+def through_proxy(known, address):
+    """A connection as gRPC makes it, and the proxy's answer."""
+    with (
+        contextlib.closing(Proxy(known.get, service(), Refusals())) as proxy,
+        socket.create_connection(network.parted(proxy.address), 10) as client,
+    ):
+        client.sendall(f"CONNECT {address} HTTP/1.0\r\nHost: {address}\r\n\r\n".encode())
+        yield client, client.recv(100)
+
+
+@pytest.mark.parametrize("encrypted", [False, True])
+def test_the_proxy_leads_to_the_server_that_is_asked_for(server, encrypted):
+    with (
+        gateway_to(server, encrypted=encrypted) as gateway,
+        through_proxy({"[fd00::1]:7": entry(gateway)}, "[fd00::1]:7") as (client, answer),
+    ):
+        assert answer.startswith(b"HTTP/1.0 200")
+        client.sendall(b"PRI")
+        with server.accept()[0] as inner:
+            assert inner.recv(3) == b"PRI"
+
+
+def test_the_proxy_leads_nowhere_else(server):
+    with through_proxy({}, network.joined(*server.getsockname())) as (_, answer):
+        assert answer == b""
+    assert_nobody_came(server)
+
+
+def test_whoever_has_taken_a_workers_port_gets_no_graph(server):
+    with (
+        gateway_to(server, key=b"another key") as usurper,
+        through_proxy({"far:7": entry(usurper)}, "far:7") as (client, _),
+    ):
+        client.sendall(b"PRI, and a graph")
+        assert is_closed(client)
+    assert_nobody_came(server)
 
 
 @pytest.mark.parametrize("encrypted", [False, True])

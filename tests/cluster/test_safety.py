@@ -135,8 +135,10 @@ def test_what_the_link_shows(cluster, trainer, flags):
 
 
 def test_a_changed_byte_toward_a_worker_is_counted(cluster, trainer):
-    """In a service of its own, where nothing else is refused."""
-    with serving(cluster, "--encrypt") as service:
+    """Nothing else is refused here, not even what the dispatcher sends to b for a stock reader."""
+    with serving(cluster, "--encrypt", "--allow", cluster.d.address) as service:
+        with trainer_on(cluster.d) as allowed:
+            assert allowed.call("through_dds", service.path) == list(range(5))
         assert cluster.status(service.path)["refused_total"] == 0
         with cluster.b.changing_one_packet(f"ip saddr {cluster.c.address} meta length > 2000"):
             assert sorted(trainer.call("noisy_epoch", service.path, False)) == list(range(300))
@@ -151,14 +153,12 @@ class TestEncrypted:
         with serving(cluster, "--encrypt", "--allow", cluster.d.address) as running:
             yield running
 
-    def test_no_host_is_admitted_but_those_of_allow(self, cluster, service, trainer):
+    def test_no_host_is_admitted_outside_of_allow(self, cluster, service, trainer):
         trainer.assert_fed_by(service.path, "ab")
         dispatcher = cluster.status(service.path, on=cluster.c)["dispatchers"][0]["address"]
         assert trainer.call("register_graph", dispatcher).startswith("UNAVAILABLE")
         assert "only the hosts of --allow may connect in plain text" in service.log()
         assert ways_in(cluster, cluster.b, NEIGHBOUR) == []
-        with trainer_on(cluster.d) as allowed:
-            assert allowed.call("through_dds", service.path) == list(range(5))
 
     @pytest.mark.parametrize("ordered", [True, False])
     def test_a_changed_byte_in_the_data_costs_no_element(self, cluster, service, trainer, ordered):

@@ -7,7 +7,7 @@ from msgspec import Struct
 from dsrun.errors import DsrunError
 from dsrun.net.messages import Call
 from dsrun.net.messages.access import Caller, User
-from dsrun.net.messages.status import DispatcherInfo, Route
+from dsrun.net.messages.status import DispatcherInfo, Route, WorkerInfo
 
 DISPATCHER, WORKER = "dispatcher", "worker"  # The roles of an agent's servers.
 
@@ -137,6 +137,12 @@ class ServerDown(Call[None]):
     failure: str
     restarts: int
     final: bool
+
+
+class FindWorker(Call[Optional[WorkerInfo]]):
+    """The worker that runs at an address, if there is one."""
+
+    address: str
 
 
 class AskToLeave(Call[bool]):

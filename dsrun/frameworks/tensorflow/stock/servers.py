@@ -10,6 +10,7 @@ from dsrun.frameworks.tensorflow.private import service_config_pb2
 from dsrun.frameworks.tensorflow.runner import callbacks
 from dsrun.frameworks.tensorflow.runner.python_calls import PythonCalls
 from dsrun.frameworks.tensorflow.stock.guarding import start_guarded
+from dsrun.net import tunnel
 from dsrun.net.local import LocalChannel
 from dsrun.worker.orders import CloseTasks, Setup
 from dsrun.worker.runner import WorkerLink, import_modules
@@ -20,6 +21,7 @@ _SERVICE = tf.data.experimental.service
 def run_dispatcher(agent: LocalChannel) -> None:
     setup = agent.receive(Setup)
     import_modules(setup)  # A dispatcher builds graphs too, to divide them.
+    tunnel.use_proxy(setup.proxy_address)
     config = functools.partial(
         service_config_pb2.DispatcherConfig,
         protocol="grpc",
