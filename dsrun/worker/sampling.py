@@ -18,9 +18,9 @@ from contextlib import AbstractContextManager
 from types import FrameType
 
 import dsrun
-from dsrun.net.messages.status import ProfileEntry
+from dsrun.net.messages.status import OWN_STEP, ProfileEntry
 
-_OWN = "dsrun itself", "collating and sending"
+_OWN = OWN_STEP, "collating and sending"
 _GAP_S = 0.005
 _PACKAGES = "site-packages", "dist-packages"
 _OURS = (os.path.dirname(dsrun.__file__) + os.sep, "<frozen ")

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import dsrun
 from dsrun.cli.status import profile, view
-from dsrun.net.messages.status import Profile, StepProfile
+from dsrun.net.messages.status import Profile, ProfileEntry, StepProfile
 
 Dataset = tf.data.Dataset
 
@@ -119,6 +119,20 @@ def test_the_text_ends_with_what_would_help(capsys):
     view.new_console().print(profile.render(Profile(1, 2, steps), 80))
     last = " ".join(capsys.readouterr().out.rpartition("\n\n")[2].split())
     assert last.startswith("fetch takes 80% of the time, and mostly waits: more workers")
+
+
+@pytest.mark.parametrize(
+    ("times_s", "steps"),
+    [
+        ({"dsrun itself": 0.01}, []),
+        ({"dsrun itself": 1.5}, ["dsrun itself"]),
+        ({"dsrun itself": 0.01, "fetch": 0.02}, ["fetch", "dsrun itself"]),
+    ],
+    ids=["idle", "busy sending", "a light load"],
+)
+def test_an_idle_runners_own_reports_are_no_step(times_s, steps):
+    entries = [ProfileEntry(step, "", time_s, 0) for step, time_s in times_s.items()]
+    assert [each.step for each in profile.by_step(entries, 2)] == steps
 
 
 @pytest.mark.parametrize("options", [["0"], ["nan"], ["999"], ["1", "--watch"]])

@@ -15,10 +15,11 @@ from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ServiceUnavailableError
 from dsrun.net import channel as channels
 from dsrun.net.messages.data import OpenProfile, Profiled
-from dsrun.net.messages.status import Profile, ProfileEntry, StepProfile, WorkerStats
+from dsrun.net.messages.status import OWN_STEP, Profile, ProfileEntry, StepProfile, WorkerStats
 
 _MOST_WORKERS = 16  # The others run the same code.
 _SHOWN, _LEAST_SHARE = 12, 0.005
+_IDLE_SHARE = 0.1  # Of the workers' time. An idle runner's reports to its worker stay below it.
 
 
 def measure(config: TfDataServiceConfig, workers: Sequence[WorkerStats], seconds: float) -> Profile:
@@ -40,7 +41,8 @@ def measure(config: TfDataServiceConfig, workers: Sequence[WorkerStats], seconds
             "No worker has answered with a profile. Check that one is up, and that this host can "
             "reach the workers' ports."
         )
-    steps = _by_step([entry for answer in answers for entry in answer.entries])
+    entries = [entry for answer in answers for entry in answer.entries]
+    steps = by_step(entries, seconds * len(answers))
     failures = sorted({line for answer in answers for line in answer.failures})
     if failures and not steps:
         raise ServiceUnavailableError(failures[0])
@@ -49,7 +51,8 @@ def measure(config: TfDataServiceConfig, workers: Sequence[WorkerStats], seconds
     return Profile(seconds, len(answers), steps)
 
 
-def _by_step(entries: Sequence[ProfileEntry]) -> list[StepProfile]:
+def by_step(entries: Sequence[ProfileEntry], watched_s: float) -> list[StepProfile]:
+    """`watched_s` is summed over the workers."""
     details: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     computing_s: dict[str, float] = collections.defaultdict(float)
     for entry in entries:
@@ -57,6 +60,8 @@ def _by_step(entries: Sequence[ProfileEntry]) -> list[StepProfile]:
         computing_s[entry.step] += entry.computing_s
     spent_s = {step: sum(own.values()) for step, own in details.items()}
     spent_s = {step: time_s for step, time_s in spent_s.items() if time_s > 0}
+    if spent_s.keys() == {OWN_STEP} and spent_s[OWN_STEP] < _IDLE_SHARE * watched_s:
+        return []
     return [
         StepProfile(
             step,

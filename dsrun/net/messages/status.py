@@ -167,6 +167,9 @@ class CacheStats(CacheUse, kw_only=True):
     hit_rate: Optional[float]
 
 
+OWN_STEP = "dsrun itself"
+
+
 class ProfileEntry(Struct):
     """The time that a runner's threads have spent in one place of one step."""
 
