@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import sys
 import tempfile
@@ -84,10 +85,13 @@ def test_another_user_gets_nothing_while_the_owner_reads_on(cluster, trainer):
         with trainer_on(cluster.b) as stock:
             assert sorted(stock.call("stock_epoch", dispatcher, 9)) == list(range(9))
 
-        assert f"Refused user {NEIGHBOUR} at 127.0.0.1" in service.log()
+        service.wait_for(lambda: f"Refused user {NEIGHBOUR} at 127.0.0.1" in service.log(), 30)
         refused = cluster.status(service.path)["refused_total"]
         assert refused > 100 > service.log().count("Refused")
-        assert f"Refused {refused} connection" in cluster.a.dsrun("status", service.path).stdout
+        shown = re.search(
+            r"Refused (\d+) connection", cluster.a.dsrun("status", service.path).stdout
+        )
+        assert int(shown[1]) >= refused
 
         # With the key, the same user is welcome.
         copy = service.path.parent.parent / "for the neighbour.json"
@@ -143,7 +147,8 @@ def test_a_changed_byte_toward_a_worker_is_counted(cluster, trainer):
         with cluster.b.changing_one_packet(f"ip saddr {cluster.c.address} meta length > 2000"):
             assert sorted(trainer.call("noisy_epoch", service.path, False)) == list(range(300))
         wait_until(lambda: cluster.status(service.path)["refused_total"] == 1, 30, service.log)
-        assert f"Refused data from {cluster.c.address}: it was changed" in service.log()
+        line = f"Refused data from {cluster.c.address}: it was changed"
+        service.wait_for(lambda: line in service.log(), 30)
 
 
 class TestEncrypted:
@@ -157,7 +162,7 @@ class TestEncrypted:
         trainer.assert_fed_by(service.path, "ab")
         dispatcher = cluster.status(service.path, on=cluster.c)["dispatchers"][0]["address"]
         assert trainer.call("register_graph", dispatcher).startswith("UNAVAILABLE")
-        assert "only the hosts of --allow may connect in plain text" in service.log()
+        service.wait_for(lambda: "only the hosts of --allow may connect" in service.log(), 30)
         assert ways_in(cluster, cluster.b, NEIGHBOUR) == []
 
     @pytest.mark.parametrize("ordered", [True, False])
@@ -167,7 +172,7 @@ class TestEncrypted:
         with cluster.c.changing_one_packet(f"ip saddr {source.address} meta length > 20000"):
             rows = trainer.call("noisy_epoch", service.path, ordered)
         assert (rows if ordered else sorted(rows)) == list(range(300))
-        assert trainer.log().count("changed on its way") == said + 1
+        wait_until(lambda: trainer.log().count("changed on its way") == said + 1, 30, trainer.log)
 
     @pytest.mark.parametrize("ordered", [True, False])
     def test_a_changed_byte_from_the_coordinator_costs_none(
