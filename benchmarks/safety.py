@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -55,6 +56,17 @@ def _for_each_core(cluster: Cluster, measure: _Measure) -> tuple[float, float, f
     return rate, sending, receiving
 
 
+def _bare(cluster: Cluster, plain: _Measure) -> tuple[float, float, float]:
+    """The peers of those three: a plain service, and the two ends of a TLS socket."""
+    program = sys.executable, "-m", "benchmarks.bare_tls"
+    argv = cluster.a.argv(*program, cwd=ROOT)
+    with subprocess.Popen(argv, env=cluster.a.environ({}), stdout=subprocess.PIPE) as sender:
+        port = int(sender.stdout.readline())
+        receiving = float(cluster.c.run(*program, cluster.a.address, port, cwd=ROOT).stdout)
+        sending = float(sender.stdout.readline())
+    return plain("large", workloads.BATCH_BYTES / 1e6, compression=None), sending, receiving
+
+
 def _default(cluster: Cluster, plain: _Measure, rounds: int) -> Iterator[Result]:
     archive = subprocess.check_output(["git", "-C", ROOT, "archive", _WITHOUT_CHECKS])
     subprocess.run(["tar", "-x", "-C", code := cluster.folder()], input=archive, check=True)
@@ -82,10 +94,12 @@ def measure(rounds: int) -> Iterator[Result]:
             figures = in_turns(
                 {
                     "encrypted": lambda: _for_each_core(cluster, encrypted),
-                    "plain": lambda: plain("large", workloads.BATCH_BYTES / 1e6, compression=None),
+                    "plain": lambda: _bare(cluster, plain),
                 },
                 rounds,
             )
         names = "19 MB batches", "for each core that encrypts", "for each core that decrypts"
-        for name, ours in zip(names, zip(*figures["encrypted"])):
-            yield Result(f"encrypted, {name}", "MB/s", ours, "plain, in all", figures["plain"])
+        peers = "plain", "a bare TLS socket", "a bare TLS socket"
+        rows = zip(names, zip(*figures["encrypted"]), peers, zip(*figures["plain"]))
+        for name, ours, peer, theirs in rows:
+            yield Result(f"encrypted, {name}", "MB/s", ours, peer, theirs)
