@@ -9,7 +9,9 @@ import pytest
 
 from dsrun.coordinator.scaling import policy
 from dsrun.coordinator.scaling.policy import Limits, Sample, State
+from dsrun.coordinator.scaling.scaler import sample_of
 from dsrun.net.messages.status import Verdict
+from tests.support import reports
 
 TRAINING, EVALUATION = 0, 1
 START_S, WINDOW_S, RATE = 3, 5, 50
@@ -171,3 +173,13 @@ def test_work_that_gets_harder_during_a_step_is_not_taken_for_a_limit():
     model = Model()
     model.run(10, 8)
     assert model.run(90, 24) >= 24, model.lines
+
+
+@pytest.mark.parametrize(
+    ("cpu_cores", "idle_cores", "fitting"),
+    [(1.0, 0.05, 0), (0.5, 0.05, 0), (1.0, 2.9, 3), (0.03, 0.0, 8)],
+    ids=["full", "more than full", "room", "waiting workers on a busy host"],
+)
+def test_how_many_more_workers_fit(cpu_cores, idle_cores, fitting):
+    workers = reports.workers(1, cpu_cores=cpu_cores, idle_cores=idle_cores)
+    assert sample_of(reports.report(workers, [reports.trainer(0.5)]), 0, 1).fitting == fitting

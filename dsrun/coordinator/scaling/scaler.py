@@ -13,6 +13,7 @@ from dsrun.config.service_options import ServiceOptions
 from dsrun.coordinator.registry import Registry
 from dsrun.coordinator.scaling import policy
 from dsrun.coordinator.scaling.policy import Limits, Sample, State
+from dsrun.coordinator.status.bottleneck import SPARE_CORES
 from dsrun.net.messages.launch import Room, Wanted
 from dsrun.net.messages.status import Report
 
@@ -87,7 +88,7 @@ def sample_of(report: Report, now: float, cache_bytes: int) -> Sample:
         is_busy_known=not report.epochs,
         unused=sum(worker.counted and not worker.elements_per_s for worker in up),
         cpu_cores=cpu_cores,
-        fitting=round(sum(idle.values()) / each) if idle else None,
+        fitting=int((sum(idle.values()) + max(each / 2, SPARE_CORES)) / each) if idle else None,
         caching=max(
             (math.ceil(cache.size_bytes / cache_bytes) for cache in report.caches), default=0
         ),

@@ -13,6 +13,7 @@ from dsrun.process.rates import WINDOW_S
 
 # Where dispatchers' groups differ, the service's verdict is the earliest of these kinds.
 KINDS = ("workers", "network", "trainer", "unknown", "starting", "fed", "idle")
+SPARE_CORES = 0.25  # That workers which mostly wait still get on a host that others keep busy.
 
 _NOTICED = 0.05  # A smaller share of waiting counts as none.
 _SATURATED = 0.9  # Behind a prefetch, a larger share shows a wait, but not how long it is.
@@ -159,7 +160,7 @@ def _short_of_workers(
     text = f"Workers are the limit: {wait}. {advice}"
     idle = {w.host: w.idle_cores for w in workers if w.idle_cores is not None}
     room = sum(idle.values())
-    is_full = bool(idle) and more * _mean(each.cpu_cores for each in busy) > room + 0.25
+    is_full = bool(idle) and more * _mean(each.cpu_cores for each in busy) > room + SPARE_CORES
     if is_full:
         left = "no idle cores" if room < 0.5 else f"only {round(room, int(room < 10)):g} idle cores"
         text += f" The workers' hosts have {left}, so more workers must go on other hosts."
