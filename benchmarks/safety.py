@@ -56,8 +56,8 @@ def _for_each_core(cluster: Cluster, measure: _Measure) -> tuple[float, float, f
     return rate, sending, receiving
 
 
-def _bare(cluster: Cluster, plain: _Measure) -> tuple[float, float, float]:
-    """The peers of those three: a plain service, and the two ends of a TLS socket."""
+def _peers(cluster: Cluster, plain: _Measure) -> tuple[float, float, float]:
+    """For `_for_each_core`: a plain service's rate, and those of a bare TLS socket's two ends."""
     program = sys.executable, "-m", "benchmarks.bare_tls"
     argv = cluster.a.argv(*program, cwd=ROOT)
     with subprocess.Popen(argv, env=cluster.a.environ({}), stdout=subprocess.PIPE) as sender:
@@ -94,12 +94,12 @@ def measure(rounds: int) -> Iterator[Result]:
             figures = in_turns(
                 {
                     "encrypted": lambda: _for_each_core(cluster, encrypted),
-                    "plain": lambda: _bare(cluster, plain),
+                    "peers": lambda: _peers(cluster, plain),
                 },
                 rounds,
             )
         names = "19 MB batches", "for each core that encrypts", "for each core that decrypts"
         peers = "plain", "a bare TLS socket", "a bare TLS socket"
-        rows = zip(names, zip(*figures["encrypted"]), peers, zip(*figures["plain"]))
+        rows = zip(names, zip(*figures["encrypted"]), peers, zip(*figures["peers"]))
         for name, ours, peer, theirs in rows:
             yield Result(f"encrypted, {name}", "MB/s", ours, peer, theirs)

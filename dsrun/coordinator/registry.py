@@ -241,8 +241,8 @@ class Registry:
         return next((w for w in self.workers.values() if w.incarnation == incarnation), None)
 
     def running_at(self, address: str) -> WorkerInfo | None:
-        running = (w for w in self.workers.values() if w.state in ("up", "leaving"))
-        return next((worker for worker in running if worker.address == address), None)
+        workers = self.workers.values()
+        return next((w for w in workers if w.is_running and w.address == address), None)
 
     def usable(self, group: int) -> dict[int, WorkerInfo]:
         """The workers that are up or restarting. A group that has lost its own borrows others'."""

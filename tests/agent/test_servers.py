@@ -93,7 +93,8 @@ def test_no_process_spins_while_idle(service):
 def test_a_kernel_that_cannot_keep_users_out_is_warned_of_and_still_serves(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import socket; socket.SO_REUSEPORT = 9999")
     with running_service(tmp_path, 1, env={**os.environ, "PYTHONPATH": str(tmp_path)}) as service:
-        wait_until(lambda: "not let dsrun keep other users off" in service.log(), what=service.log)
+        warning = "does not let dsrun keep other users off"
+        wait_until(lambda: warning in service.log(), what=service.log)
         stock = tf.data.experimental.service.distribute(
             "distributed_epoch", service.config.dispatcher_addresses[0]
         )

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import signal
 import sys
 import tempfile
@@ -88,10 +87,7 @@ def test_another_user_gets_nothing_while_the_owner_reads_on(cluster, trainer):
         service.wait_for(lambda: f"Refused user {NEIGHBOUR} at 127.0.0.1" in service.log(), 30)
         refused = cluster.status(service.path)["refused_total"]
         assert refused > 100 > service.log().count("Refused")
-        shown = re.search(
-            r"Refused (\d+) connection", cluster.a.dsrun("status", service.path).stdout
-        )
-        assert int(shown[1]) >= refused
+        assert f"Refused {refused} connection" in cluster.a.dsrun("status", service.path).stdout
 
         # With the key, the same user is welcome.
         copy = service.path.parent.parent / "for the neighbour.json"
@@ -162,7 +158,8 @@ class TestEncrypted:
         trainer.assert_fed_by(service.path, "ab")
         dispatcher = cluster.status(service.path, on=cluster.c)["dispatchers"][0]["address"]
         assert trainer.call("register_graph", dispatcher).startswith("UNAVAILABLE")
-        service.wait_for(lambda: "only the hosts of --allow may connect" in service.log(), 30)
+        reason = "only the hosts of --allow may connect in plain text"
+        service.wait_for(lambda: reason in service.log(), 30)
         assert ways_in(cluster, cluster.b, NEIGHBOUR) == []
 
     @pytest.mark.parametrize("ordered", [True, False])

@@ -111,9 +111,9 @@ def test_a_starved_trainer_gets_more_workers_up_to_the_limit(tmp_path):
                 break
         assert [index for index, _ in rows] == list(range(len(rows)))
         assert {pid for _, pid in rows} == {worker["pid"] for worker in workers(service).values()}
-        (stays,) = lines(service, "staying at")
+        grown, stays = lines(service, " workers: ")
+        assert "growing from 1 to 3 workers: trainers wait" in grown
         assert "staying at 3 workers" in stays and "--max-np" in stays
-        assert "to 3 workers: trainers wait" in lines(service, "growing from")[-1]
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         assert b"\ndsrun_wanted_workers 3.0\n" in opener.open(f"http://127.0.0.1:{port}").read()
 

@@ -29,5 +29,5 @@ def test_a_changed_graph_is_refused(service, monkeypatch, kind, ordered):
     sent = dsrun.send_to_data_service(dataset, service.config, ordered=ordered)
     assert sorted(sent.as_numpy_iterator()) == list(dataset.as_numpy_iterator())
     assert changed
-    wait_until(lambda: service.status()["refused_total"] > before["refused_total"])
+    wait_until(lambda: service.status()["refused_total"] == before["refused_total"] + 1)
     wait_until(lambda: "does not match its signature" in service.log(), what=service.log)

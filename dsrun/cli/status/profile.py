@@ -32,7 +32,7 @@ def measure(config: TfDataServiceConfig, workers: Sequence[WorkerStats], seconds
         except (OSError, ServiceUnavailableError):
             return None
 
-    up = [worker for worker in workers if worker.state in ("up", "leaving")]
+    up = [worker for worker in workers if worker.is_running]
     busiest = sorted(up, key=lambda worker: -(worker.making or 0))[:_MOST_WORKERS]
     with concurrent.futures.ThreadPoolExecutor(_MOST_WORKERS) as pool:
         answers = [answer for answer in pool.map(ask, busiest) if answer is not None]

@@ -71,7 +71,7 @@ class Scaler:
 
 def sample_of(report: Report, now: float, cache_bytes: int) -> Sample:
     up = [worker for worker in report.workers if worker.state == "up"]
-    serving = [worker for worker in report.workers if worker.state in ("up", "leaving")]
+    serving = [worker for worker in report.workers if worker.is_running]
     reading = [trainer for trainer in report.trainers if trainer.state == "reading"]
     cpu_cores = sum(worker.cpu_cores or 0 for worker in serving)
     idle = {worker.host: worker.idle_cores for worker in up if worker.idle_cores is not None}

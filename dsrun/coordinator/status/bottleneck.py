@@ -13,7 +13,7 @@ from dsrun.process.rates import WINDOW_S
 
 # Where dispatchers' groups differ, the service's verdict is the earliest of these kinds.
 KINDS = ("workers", "network", "trainer", "unknown", "starting", "fed", "idle")
-SPARE_CORES = 0.25  # That workers which mostly wait still get on a host that others keep busy.
+SPARE_CORES = 0.25  # Even a busy host has this much for workers that mostly wait.
 
 _NOTICED = 0.05  # A smaller share of waiting counts as none.
 _SATURATED = 0.9  # Behind a prefetch, a larger share shows a wait, but not how long it is.
@@ -28,7 +28,7 @@ def judge(
         return Verdict("starting", "The service is starting.")
     if state != "ready":
         return Verdict("idle", "The service is stopping.")
-    up = [worker for worker in workers if worker.state in ("up", "leaving")]
+    up = [worker for worker in workers if worker.is_running]
     if not trainers:
         if any(not worker.counted for worker in up):
             return _UNMEASURED

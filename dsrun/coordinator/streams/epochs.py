@@ -82,7 +82,7 @@ class Epochs:
 
     def forget_finished(self) -> None:
         workers = self._registry.workers.values()
-        present = {worker.incarnation for worker in workers if worker.state in ("up", "leaving")}
+        present = {worker.incarnation for worker in workers if worker.is_running}
         for epoch in self.open.values():
             epoch.forget_finished(present)
 

@@ -54,6 +54,11 @@ class WorkerInfo(ServerInfo, kw_only=True):
     dispatcher: int
 
     @property
+    def is_running(self) -> bool:
+        """One that is leaving still delivers what it holds."""
+        return self.state in ("up", "leaving")
+
+    @property
     def label(self) -> str:
         return f"worker {self.rank} on {self.host} ({self.address})"
 
