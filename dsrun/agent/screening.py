@@ -111,6 +111,5 @@ class Screening:
 
 def _admit(waiting: _Waiting) -> None:
     with waiting.sock, contextlib.suppress(OSError):
-        # After a reset, what it has sent can still be read, and its port may be another's by now.
-        waiting.sock.getpeername()
-        waiting.let_in(waiting.sock.dup())
+        if not callers.has_left(waiting.sock):
+            waiting.let_in(waiting.sock.dup())

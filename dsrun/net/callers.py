@@ -7,6 +7,7 @@ import contextlib
 import functools
 import ipaddress
 import os
+import select
 import socket
 import struct
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from dsrun.net.messages.access import Caller, User
 
 _TABLES = Path("/proc/net/tcp"), Path("/proc/net/tcp6")
 _ESTABLISHED = "01"
+_HANGING_UP = "04", "05"  # FIN_WAIT1 and 2. In any other state, the target has no open connection.
 _READINGS = 3  # One can miss a row, while other sockets come and go.
 _LOCAL_SOURCES = network.LOOPBACK, "::1"  # Any other is a proxy's, as 127.0.0.6 is Istio's.
 
@@ -34,6 +36,13 @@ def of(sock: Any) -> Caller:
         (network.plain(end[0]), end[1]) for end in (sock.getpeername(), sock.getsockname())
     )
     return Caller(source, target)
+
+
+def has_left(sock: socket.socket) -> bool:
+    """Its bytes can still be read then, and its port may have been looked up as another's."""
+    poller = select.poll()
+    poller.register(sock, select.POLLRDHUP)
+    return bool(poller.poll(0))
 
 
 def may_be_local(caller: Caller) -> bool:
@@ -85,13 +94,13 @@ def _uid(by_target: dict[_Address, int | None], target: _Address) -> int | None:
 
 
 def _read(ports: set[int]) -> dict[_Address, dict[_Address, int | None]]:
-    """By source and target. A socket that is closing has no owner, and shows as root's."""
+    """By source and target. A socket that hangs up has no owner, and shows as root's."""
     wanted = {f"{port:04X}" for port in ports}
     table: dict[_Address, dict[_Address, int | None]] = collections.defaultdict(dict)
     for path in _TABLES:
         with contextlib.suppress(OSError), path.open() as rows:
             for row in map(str.split, rows):
-                if row[1][-4:] in wanted:
+                if row[1][-4:] in wanted and row[3] in (_ESTABLISHED, *_HANGING_UP):
                     uid = int(row[7]) if row[3] == _ESTABLISHED else None
                     table[_address(row[1])][_address(row[2])] = uid
     return table

@@ -52,10 +52,10 @@ class _Entrance(abc.ABC):
     def _check(self, client: socket.socket) -> None:
         with client, contextlib.suppress(OSError):
             callers.identify([caller := callers.of(client)])
-            if caller.user == callers.this_user():
-                threading.Thread(target=self._relay, args=[client.dup()], daemon=True).start()
-            else:
+            if caller.user != callers.this_user():
                 self._refusals.note(caller.label, INNER_PORT)
+            elif not callers.has_left(client):
+                threading.Thread(target=self._relay, args=[client.dup()], daemon=True).start()
 
     def _relay(self, client: socket.socket) -> None:
         with client, contextlib.suppress(OSError, DsrunError), self._open(client) as far:

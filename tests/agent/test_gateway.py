@@ -12,7 +12,7 @@ import pytest
 
 from dsrun import ServiceUnavailableError, TfDataServiceConfig
 from dsrun.agent.gateway import Access, Gateway
-from dsrun.net import network, routes
+from dsrun.net import callers, network, routes
 from dsrun.net.authentication import NO_KEY
 from dsrun.net.refusals import Refusals
 from dsrun.net.tunnel import Proxy, Tunnel
@@ -104,21 +104,34 @@ def test_a_stranger_gets_nothing_but_a_challenge(server, caplog, key, request_by
     assert_nobody_came(server)
 
 
-def test_a_connection_that_was_reset_while_it_waited_is_not_relayed(server):
+@pytest.mark.parametrize("resets", [True, False])
+@pytest.mark.parametrize("through_tunnel", [False, True])
+def test_a_caller_that_leaves_while_it_is_looked_up_is_not_relayed(
+    server, monkeypatch, through_tunnel, resets
+):
     asked, answer = threading.Event(), threading.Event()
 
-    def judge(waiting):
+    def users_of(waiting):  # As if its port had gone to a connection of the owner's.
         asked.set()
         answer.wait(30)
-        return [""] * len(waiting)
+        return [callers.this_user()] * len(waiting)
 
-    with gateway_to(server, judge) as gateway:
-        with knock(gateway, b"PRI early", STRANGER) as client:
+    monkeypatch.setattr(callers, "users_of", users_of)
+    with (
+        gateway_to(server) as gateway,
+        contextlib.closing(Tunnel(entry(gateway), service())) as tunnel,
+    ):
+        address = network.parted(tunnel.address) if through_tunnel else (FRIEND, gateway.port)
+        with socket.create_connection(address, 10) as early:
+            early.sendall(b"PRI early")
             assert asked.wait(10)
-            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            early.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
         answer.set()
-        with knock(gateway, b"PRI later", STRANGER), server.accept()[0] as inner:
-            assert inner.recv(9) == b"PRI later"
+        with socket.create_connection(address, 10) as later:
+            later.sendall(b"PRI later")
+            with server.accept()[0] as inner:
+                assert inner.recv(9) == b"PRI later"
+        assert_nobody_came(server)
 
 
 def entry(gateway, /, **changes):

@@ -1,6 +1,7 @@
 """Who may use a connection that proves no key."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import socket
@@ -77,10 +78,50 @@ def test_the_kernel_names_a_connections_user_until_it_is_closing(host):
         with client, listener.accept()[0] as accepted:
             callers.identify([caller := callers.of(accepted)])
             assert caller.user.uid == os.geteuid()
-            translated = Caller(caller.source, ("10.96.0.1", 5050))
-            assert callers.users_of([translated]) == [caller.user]
             client.shutdown(socket.SHUT_WR)
-            assert callers.users_of([caller, translated]) == [None, None]
+            assert callers.users_of([caller]) == [None]
+
+
+@contextlib.contextmanager
+def two_from_one_port():
+    """Both ends of each. The kernel shares a source port among connections to different targets."""
+    with contextlib.ExitStack() as stack:
+        pairs, port = [], 0
+        for _ in range(2):
+            client = stack.enter_context(socket.socket())
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(port))
+            client.bind(("127.0.0.1", port))  # The first gets a port that nothing else has.
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+            port = client.getsockname()[1]
+            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            client.connect(listener.getsockname())
+            pairs.append((client, stack.enter_context(listener.accept()[0])))
+        yield pairs
+
+
+def behind_a_kubernetes_service(accepted):
+    return Caller(callers.of(accepted).source, ("10.96.0.1", 5050))
+
+
+def hang_up(sock, peer):
+    sock.shutdown(socket.SHUT_WR)
+    assert peer.recv(1) == b""
+
+
+@pytest.mark.parametrize("closers", ["", "server", "server client", "client server"])
+def test_another_connection_from_its_port_does_not_hide_a_translated_caller(closers):
+    with two_from_one_port() as ((client, server), (_, accepted)):
+        ends = {"client": (client, server), "server": (server, client)}
+        for closer in closers.split():
+            hang_up(*ends[closer])
+        assert callers.users_of([behind_a_kubernetes_service(accepted)]) == [OWNER]
+
+
+def test_a_caller_that_is_closing_is_not_taken_for_another_from_its_port():
+    with two_from_one_port() as (_, (client, accepted)):
+        asked = [callers.of(accepted), behind_a_kubernetes_service(accepted)]
+        hang_up(client, accepted)
+        assert callers.users_of(asked) == [None, None]
 
 
 def test_a_flood_of_refusals_is_counted_whole_and_logged_in_part(caplog):
