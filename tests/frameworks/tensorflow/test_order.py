@@ -1,6 +1,8 @@
 """Ordered streams: which ones are, and that they give the local elements in the local order."""
 
+import gc
 import itertools
+import os
 import random
 import threading
 import time
@@ -11,7 +13,7 @@ import tensorflow as tf
 
 import dsrun
 from tests.support.data import in_parallel, listed
-from tests.support.waiting import wait_until
+from tests.support.waiting import is_running, wait_until
 
 Dataset = tf.data.Dataset
 AUTOTUNE = tf.data.AUTOTUNE
@@ -80,6 +82,25 @@ def test_files_are_divided_and_interleaved_as_locally(send, tmp_path, cycle_leng
     sent = send(local, ordered=True)
     assert "interleave          divided" in dsrun.explain(local, ordered=True)
     assert [listed(sent) for _ in range(2)] == [listed(local) for _ in range(2)]
+
+
+def test_files_that_are_dropped_half_read_free_their_runners_at_once(send, tmp_path):
+    def maker(line):
+        return tf.io.read_file(line), tf.zeros(1 << 14)
+
+    for index in range(4):
+        (tmp_path / f"{index}.txt").write_text("/proc/self/stat\n" * 50_000)
+    files = Dataset.list_files(str(tmp_path / "*.txt"), shuffle=False)
+    local = files.interleave(lambda name: tf.data.TextLineDataset(name).map(maker), 4)
+    gc.disable()  # A full collection can be hours away.
+    try:
+        first = itertools.islice(send(local, ordered=True), 200)
+        pids = {int(stat.numpy().split()[0]) for stat, _ in first}
+        assert os.getpid() not in pids
+        del first
+        wait_until(lambda: not any(map(is_running, pids)))
+    finally:
+        gc.enable()
 
 
 def test_a_shape_that_tensorflow_declares_wrongly_does_no_harm(send):

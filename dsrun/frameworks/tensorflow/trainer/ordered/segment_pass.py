@@ -118,9 +118,11 @@ class SegmentPass:
                 pace.note(count if pin else units, made.width, made.making_s, size_bytes)
             return answer
 
-        def name(_: int) -> str:
-            span = f" to {position + units - 1}" if units > 1 and not pin else ""
-            return f"Input {position}{span} of this pipeline's {self.stage.segment.name}"
+        span = f" to {position + units - 1}" if units > 1 and not pin else ""
+        text = f"Input {position}{span} of this pipeline's {self.stage.segment.name}"
+
+        def name(_: int) -> str:  # A pin keeps this, so it must not hold the pin or the pass.
+            return text
 
         splits, request = self.epoch.splits, (ask, inputs.arrays)
         is_typical = not pin and home is None and pace.is_typical(units)
