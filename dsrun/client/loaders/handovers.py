@@ -14,6 +14,8 @@ from dsrun.client.loaders.splits import Pin, Runner, Split
 
 _CLOSE_S = 0.5  # A round of catching up that is this short leaves little to wait for.
 _FREE_ROUNDS = 2  # The first opens the files, and so says nothing about the gap.
+# Rounds that gain nothing, as one may on a busy host. Each makes a longer wait acceptable.
+_MOST_STALLS = 3
 _STEADY_S = 2.0  # Workers that come together should share the work evenly.
 
 
@@ -23,7 +25,7 @@ class _Handover:
     def __init__(self, target: Runner, pins: Sequence[Pin]) -> None:
         self.target, self.pins = target, list(pins)
         self.splits: list[Split] = []  # Of this round.
-        self.rounds = 0
+        self.rounds = self.stalls = 0
         self.began_at, self.last_round_s = 0.0, math.inf
         for pin in pins:
             pin.successor = target
@@ -106,12 +108,13 @@ class Handovers:
 
     def _end_round(self, handover: _Handover, now: float) -> None:
         took_s = now - handover.began_at if handover.rounds else math.inf
-        if took_s <= _CLOSE_S:
+        handover.stalls += handover.rounds > _FREE_ROUNDS and took_s >= handover.last_round_s
+        if took_s <= _CLOSE_S * (1 + handover.stalls):
             for pin in handover.pins:
                 pin.is_held = True
             return
         splits = [pin.warm_up() if pin.warm_up else None for pin in handover.pins]
-        if None in splits or (handover.rounds > _FREE_ROUNDS and took_s >= handover.last_round_s):
+        if None in splits or handover.stalls >= _MOST_STALLS:
             return self._give_up(handover)
         handover.splits = list(filter(None, splits))
         handover.rounds, handover.began_at, handover.last_round_s = handover.rounds + 1, now, took_s

@@ -90,6 +90,7 @@ class Bench:
         for _ in range(count):
             split = window.pop(0)
             while not split.is_done:
+                self.scheduler.note_waiting()
                 self.tick()
                 assert self.clock.now - start < 100 * TIMEOUT_S
             assert split.take() == split.number
@@ -198,3 +199,34 @@ def test_ten_thousand_joins_and_leaves_lose_no_split_and_leave_no_runner(pinned,
         pin.is_released = True
     bench.tick(1)
     assert len(bench.runners) == len(bench.scheduler._runners) == 2
+
+
+def catching_up(rounds_s):
+    """A second worker joins and takes so long for each round. Returns its pins, and the rounds."""
+    bench, pins, rounds = Bench(1), [Pin(0), Pin(1)], []
+
+    def warm_up():
+        rounds.append(Split(-1 - len(rounds), None, str, is_typical=False))
+        bench.slow_ticks[rounds[-1].number] = round(next(rounds_s) / TICK_S) - 1
+        return rounds[-1]
+
+    bench.read(2, pins)
+    for pin in pins:
+        pin.warm_up = warm_up
+    bench.workers.append(bench.worker(1))
+    bench.read(1000, pins)
+    assert not any(pin.successor or pin.is_held for pin in pins)
+    return sum(pin.runner.worker.rank == 1 for pin in pins), sum(r.is_done for r in rounds)
+
+
+@pytest.mark.parametrize(
+    "rounds_s",
+    [[6, 2, 0.3], [6, 2, 1.1, 0.9, 0.6, 0.7], [9, 8, 7, 8, 4, 2, 0.3], [6, 2, 1.2, 1.2, 1.3]],
+    ids=["steadily", "a hiccup at the end", "a hiccup on the way", "never closer than a second"],
+)
+def test_a_newcomer_takes_over_once_it_is_close_behind(rounds_s):
+    assert catching_up(iter(rounds_s)) == (1, len(rounds_s))
+
+
+def test_a_newcomer_that_gains_nothing_stops_trying():
+    assert catching_up(itertools.count(5)) == (0, 5)
