@@ -48,9 +48,17 @@ def joining(service):
 
 
 @pytest.fixture(scope="module")
-def lone(tmp_path_factory):
+def shared(tmp_path_factory):
     with running_service(tmp_path_factory.mktemp("lone"), 1) as running:
         yield running
+
+
+@pytest.fixture
+def lone(shared):
+    """Without the last test's reader, which would log the loss of its joiner into this test."""
+    gc.collect()
+    wait_until(lambda: not runners_of(worker(shared, 0)))
+    return shared
 
 
 @pytest.mark.parametrize(("ordered", "rows"), [(True, 800_000), (False, 16_000)])
@@ -80,8 +88,7 @@ def test_a_stream_with_a_state_moves_to_a_worker_that_joins(lone, tmp_path, capl
     def read_on():
         seen.extend(itertools.islice(reader, 20))
 
-    gc.collect()
-    first = wait_until(lambda: not runners_of(entry := worker(lone, 0)) and entry)
+    first = worker(lone, 0)
     with dsrun.torch.offload(lone.config):
         reader = iter(torch.utils.data.DataLoader(Stateful(tmp_path), None, num_workers=2))
     seen = list(itertools.islice(reader, 20))
