@@ -39,7 +39,10 @@ def of(sock: Any) -> Caller:
 
 
 def has_left(sock: socket.socket) -> bool:
-    """Its bytes can still be read then, and its port may have been looked up as another's."""
+    """Whether the caller has hung up, in which case it must not be let in.
+
+    What it has sent can still be read, and `identify` may have found another user at its port.
+    """
     poller = select.poll()
     poller.register(sock, select.POLLRDHUP)
     return bool(poller.poll(0))

@@ -104,6 +104,23 @@ def test_a_stranger_gets_nothing_but_a_challenge(server, caplog, key, request_by
     assert_nobody_came(server)
 
 
+def test_a_connection_that_was_reset_while_it_waited_is_not_relayed(server):
+    asked, answer = threading.Event(), threading.Event()
+
+    def judge(waiting):
+        asked.set()
+        answer.wait(30)
+        return [""] * len(waiting)
+
+    with gateway_to(server, judge) as gateway:
+        with knock(gateway, b"PRI early", STRANGER) as client:
+            assert asked.wait(10)
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        answer.set()
+        with knock(gateway, b"PRI later", STRANGER), server.accept()[0] as inner:
+            assert inner.recv(9) == b"PRI later"
+
+
 @pytest.mark.parametrize("resets", [True, False])
 @pytest.mark.parametrize("through_tunnel", [False, True])
 def test_a_caller_that_leaves_while_it_is_looked_up_is_not_relayed(

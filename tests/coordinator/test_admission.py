@@ -74,12 +74,15 @@ def test_a_neighbour_who_holds_the_key_gets_in(keyed):
 def test_the_kernel_names_a_connections_user_until_it_is_closing(host):
     family = socket.AF_INET6
     with socket.create_server(("", 0), family=family, dualstack_ipv6=True) as listener:
-        client = socket.create_connection((host, listener.getsockname()[1]), 10)
+        own_port = "", 0  # Binding gives one that no other connection has.
+        client = socket.create_connection((host, listener.getsockname()[1]), 10, own_port)
         with client, listener.accept()[0] as accepted:
             callers.identify([caller := callers.of(accepted)])
             assert caller.user.uid == os.geteuid()
+            translated = behind_a_kubernetes_service(accepted)
+            assert callers.users_of([translated]) == [caller.user]
             client.shutdown(socket.SHUT_WR)
-            assert callers.users_of([caller]) == [None]
+            assert callers.users_of([caller, translated]) == [None, None]
 
 
 @contextlib.contextmanager

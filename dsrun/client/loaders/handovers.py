@@ -14,7 +14,8 @@ from dsrun.client.loaders.splits import Pin, Runner, Split
 
 _CLOSE_S = 0.5  # A round of catching up that is this short leaves little to wait for.
 _FREE_ROUNDS = 2  # The first opens the files, and so says nothing about the gap.
-# Rounds that gain nothing, as one may on a busy host. Each makes a longer wait acceptable.
+# A stall is a round no shorter than the last, as on a busy host. Each adds _CLOSE_S to the gap at
+# which the new runner takes over. After so many, the handover is given up.
 _MOST_STALLS = 3
 _STEADY_S = 2.0  # Workers that come together should share the work evenly.
 
