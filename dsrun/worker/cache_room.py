@@ -14,7 +14,8 @@ class CacheRoom:
     """Any thread may use it. Nothing makes way for newer data, since the oldest is due next."""
 
     def __init__(self, size_bytes: int, on_change: Callable[[], None]) -> None:
-        self.free_bytes, self._on_change = size_bytes, on_change
+        self.size_bytes = self.free_bytes = size_bytes
+        self._on_change = on_change
         self._lock = threading.RLock()  # The garbage collector may give room back.
         self._uses: dict[str, CacheUse] = {}
 

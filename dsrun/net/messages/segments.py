@@ -67,3 +67,4 @@ class Made(Struct, tag=True):
     stamps: list[int] = []
     changed: str = ""  # A file that is not as it was, for which the lane has ended early.
     is_kept: bool = False
+    cache_bytes: int = 0  # The size of the runner's cache, if it was asked to keep this.

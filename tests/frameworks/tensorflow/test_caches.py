@@ -1,6 +1,7 @@
 """Workers keep a pipeline's cache(), so that later passes give the same without the work."""
 
 import collections
+import functools
 import itertools
 import re
 
@@ -211,18 +212,25 @@ def test_what_does_not_fit_is_made_again_and_the_status_tells(tmp_path, work):
 
         return wait_until(found, 10)[0]
 
+    def is_filled_by_a_pass(sent, made, rows_each):
+        assert sorted(examples(sent)) == list(range(ROWS))
+        made.append(len(work.done()))
+        assert ROWS - (4 << 20) // 16_000 <= made[-1] < 0.8 * ROWS
+        cache = cache_with(sum(made) // rows_each)
+        assert cache.hit_rate == pytest.approx(1 - sum(made) / (len(made) * ROWS), abs=0.002)
+        assert cache.size_bytes <= 4 << 20
+        return cache.size_bytes > 0.9 * (4 << 20)
+
     with running_service(tmp_path, 2, "--cache-size", "2M") as service:
         for ordered in False, True:
             local = rows().map(work).map(wide).cache().batch(8)
             sent = dsrun.send_to_data_service(local, service.config, ordered=ordered)
             assert sorted(examples(sent)) == work.done() == list(range(ROWS))
-            assert sorted(examples(sent)) == list(range(ROWS))
-            again = len(work.done())
-            assert ROWS - (4 << 20) // 16_000 <= again < 0.8 * ROWS
-            cache = cache_with(ROWS + again if not ordered else (ROWS + again) // 8)
-            assert 2 << 20 < cache.size_bytes <= 4 << 20
-            assert cache.hit_rate == pytest.approx((ROWS - again) / (2 * ROWS), abs=0.002)
-            del sent
+            made = [ROWS]
+            # A worker whose runner starts late fills its cache in a later pass.
+            filled = functools.partial(is_filled_by_a_pass, sent, made, 8 if ordered else 1)
+            wait_until(filled, 20, made.__repr__)
+            del sent, filled
 
 
 def test_a_cache_that_cannot_be_kept_is_warned_of():

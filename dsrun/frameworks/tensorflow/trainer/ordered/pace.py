@@ -7,6 +7,7 @@ import math
 # Shorter splits cost more messages, and longer ones leave workers idle at the end of an epoch.
 SPLIT_S = 0.1
 _SPLIT_BYTES = 8 << 20
+_SPLITS_IN_A_CACHE = 16  # It keeps whole splits, so larger ones would leave much of it empty.
 _GROWTH = 4
 _KEPT = 0.7  # The weight of earlier splits.
 _LEAST_BYTES = 64  # What Python spends on an element, however small it is.
@@ -20,7 +21,9 @@ class Pace:
         self._most = most
         self._rounds = self._busy_s = self._units = self._bytes = 0.0
 
-    def note(self, units: int, width: int, making_s: float, size_bytes: int) -> None:
+    def note(
+        self, units: int, width: int, making_s: float, size_bytes: int, cache_bytes: int = 0
+    ) -> None:
         """A runner works on `width` units at once, so fewer would take just as long."""
         if not units:
             return
@@ -29,7 +32,8 @@ class Pace:
         self._units = _KEPT * self._units + units
         self._bytes = _KEPT * self._bytes + size_bytes
         rounds = max(1, int(SPLIT_S * self._rounds / max(self._busy_s, 1e-9)))
-        by_size = max(int(_SPLIT_BYTES / self.unit_bytes), 1)
+        most_bytes = min(_SPLIT_BYTES, cache_bytes // _SPLITS_IN_A_CACHE or _SPLIT_BYTES)
+        by_size = max(int(most_bytes / self.unit_bytes), 1)
         by_trust = max(self.count, _GROWTH * units, width)
         self.count = min(
             rounds * width, max(by_size, min(width, 8 * by_size)), by_trust, self._most

@@ -115,7 +115,8 @@ class SegmentPass:
             made, size_bytes = answer[0], max(input_bytes, Batch(answer[1]).size_bytes)
             count = sum(item if isinstance(item, int) else 1 for item in made.items)
             if made.making_s:  # It has not come from a cache.
-                pace.note(count if pin else units, made.width, made.making_s, size_bytes)
+                done = count if pin else units
+                pace.note(done, made.width, made.making_s, size_bytes, made.cache_bytes)
             return answer
 
         span = f" to {position + units - 1}" if units > 1 and not pin else ""
