@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import operator
 import re
 import subprocess
 import sys
@@ -13,7 +14,9 @@ import tensorflow as tf
 
 import dsrun
 from dsrun.cli.status import profile, view
-from dsrun.net.messages.status import Profile, ProfileEntry, StepProfile
+from dsrun.net.calls import Connection
+from dsrun.net.messages.status import GetReport, Profile, ProfileEntry, StepProfile
+from tests.support import wait_until
 
 Dataset = tf.data.Dataset
 
@@ -49,8 +52,16 @@ def status(service, *options):
 
 
 def profile_while_reading(service, data, *options):
-    iterator = iter(data)
-    next(iterator)
+    def counts():
+        with Connection(service.config) as connection:
+            return [worker.elements or 0 for worker in connection.call(GetReport()).workers]
+
+    def all_take_part():
+        next(iterator)
+        return all(map(operator.gt, counts(), before))
+
+    before, iterator = counts(), iter(data)
+    wait_until(all_take_part)
     with status(service, "--profile", "1", *options) as process:
         while process.poll() is None:
             next(iterator)
@@ -108,6 +119,7 @@ def test_a_runner_that_cannot_be_profiled_says_why_at_once(service, tmp_path):
 
     make = in_a_pipeline(lambda n: tf.numpy_function(profiles_itself, [n], tf.int64))
     iterator = iter(make(service.config))
+    next(iterator)  # A runner's own profiler is on by then.
     with status(service, "--profile", "1") as process:
         while process.poll() is None:
             next(iterator)

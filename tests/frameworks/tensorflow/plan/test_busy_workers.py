@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import dsrun
 from tests.frameworks.tensorflow.plan.witness import Witness
+from tests.support import wait_until
 from tests.support.data import counted, listed
 
 Dataset = tf.data.Dataset
@@ -106,9 +107,16 @@ def test_what_depends_on_order_is_divided_too(send, heavy, tmp_path, caplog, for
     local = ORDER_DEPENDENT[form](lambda x: heavy(waiting(x)), tmp_path)
     wanted = listed(local)
     heavy.calls()
-    assert listed(send(local, ordered=False)) == wanted
-    calls = heavy.calls()
-    assert (len(calls), sum(calls.values())) == (2, 60)
+    sent = send(local, ordered=False)
+
+    def is_divided():
+        """A worker whose runner starts late may miss a pass."""
+        assert listed(sent) == wanted
+        calls = heavy.calls()
+        assert sum(calls.values()) == 60
+        return len(calls) == 2
+
+    wait_until(is_divided)
     assert not [record for record in caplog.records if record.name == "dsrun"]
 
 
@@ -122,8 +130,13 @@ def test_an_endless_mix_of_costly_streams(send, service, heavy):
     elements = iter(send(Dataset.sample_from_datasets(streams, [0.8, 0.2])))
     seen = np.array([next(elements) for _ in range(500)])
     assert np.mean(seen < 10) == pytest.approx(0.8, abs=0.15)
-    workers, calls = {worker["pid"] for worker in service.status()["workers"]}, heavy.calls()
-    assert set(calls) == workers
+    workers = {worker["pid"] for worker in service.status()["workers"]}
+
+    def all_take_part():
+        next(elements)
+        return heavy.processes() == workers
+
+    wait_until(all_take_part, what=heavy.processes)
 
 
 @pytest.mark.parametrize("source", ["values", "file", "relative file"])

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import dsrun
+from tests.support import wait_until
 from tests.support.data import in_parallel, listed
 
 Dataset = tf.data.Dataset
@@ -108,8 +109,15 @@ def test_ranks_in_step_notice_an_asserted_length_that_is_too_low(send, count):
 
 
 def test_an_endless_stream_fills_batches_that_no_share_of_a_pass_could(send):
-    batches = listed(send(rows().batch(60, drop_remainder=True).repeat()).take(5))
-    assert [len(set(batch)) for batch in batches] == [60] * 5
+    stream = iter(send(rows().batch(60, drop_remainder=True).repeat()))
+
+    def keeps_passes_apart():
+        """It does not while one worker is many passes behind, as one that starts late is."""
+        batches = [next(stream).numpy() for _ in range(5)]
+        assert sizes(batches) == [60] * 5
+        return [len(set(batch)) for batch in batches] == [60] * 5
+
+    wait_until(keeps_passes_apart)
 
 
 def test_workers_that_take_whole_batches_give_the_local_ones(send):

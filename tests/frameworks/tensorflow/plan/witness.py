@@ -21,6 +21,10 @@ class Witness:
         tf.print(process_id(), output_stream=f"file://{self._path}")
         return parts if len(parts) > 1 else parts[0]
 
+    def processes(self):
+        """Those that have run it since the last look at `calls`."""
+        return set(map(int, self._path.read_text().split()))
+
     def calls(self):
         """How often each process ran it since the last look."""
         processes = self._path.read_text().split()
