@@ -53,11 +53,20 @@ def lines(service, word):
 
 
 def read_until_fed_by(trainer, service, host):
+    """The start of an epoch. A runner that starts late may miss the first half of one."""
+
+    def first_half_has_it():
+        seen = trainer.call("take", 50)
+        while len(seen) < ROWS // 2:
+            if host.name in dict(seen).values():
+                return seen
+            seen += trainer.call("take", 10)
+        trainer.call("take")
+        trainer.call("begin_again")
+        return None
+
     trainer.call("begin", service.path, ROWS)
-    seen = trainer.call("take", 50)
-    while host.name not in dict(seen).values():
-        assert len(seen) < ROWS // 2
-        seen += trainer.call("take", 10)
+    seen = wait_until(first_half_has_it, what=service.log)
     trainer.call("warnings")
     return seen
 
