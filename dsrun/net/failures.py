@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import traceback
 
@@ -12,6 +13,7 @@ from dsrun.net.messages.data import Failure
 _LONGEST_TEXT = 100_000
 # Raised in a loop or a generator, these would end the epoch in silence.
 _NEVER = (StopIteration, StopAsyncIteration)
+_STARTS_CUDA = re.compile(r'torch/cuda/__init__\.py", line \d+, in _lazy_init')
 
 
 def describe(error: BaseException, position: int = -1) -> Failure:
@@ -29,6 +31,11 @@ def describe(error: BaseException, position: int = -1) -> Failure:
 def rebuild(failure: Failure, what: str, where: str) -> PipelineError:
     """A PipelineError that is also of the original's type, so the user's `except` still fits."""
     text = f"{what} failed on {where}: {failure.summary}"
+    if _STARTS_CUDA.search(failure.traceback):
+        text += (
+            "\nThe service's workers use no GPU. Move the batch there in the training loop, or "
+            "load it with torch's DataLoader and num_workers=0."
+        )
     if failure.traceback:
         text += f"\n\nOn the worker:\n{failure.traceback}"
     for module, name in failure.types:

@@ -170,6 +170,12 @@ def test_an_error_comes_at_its_batch_and_the_next_follows(offload):
     assert [batch.tolist() for batch in iterator] == [[6, 3]]
 
 
+def test_a_sample_that_needs_a_gpu_is_told_that_workers_use_none(offload):
+    loader = DataLoader(Numbers(1, lambda index: torch.tensor(index).cuda()), num_workers=1)
+    with offload(), pytest.raises(dsrun.PipelineError, match=r"use no GPU.*num_workers=0"):
+        list(loader)
+
+
 def test_the_timeout_holds(offload):
     loader = DataLoader(Numbers(1, lambda _: time.sleep(60)), num_workers=1, timeout=0.2)
     with offload(), pytest.raises(RuntimeError, match=r"within the timeout of 0\.2 s"):
