@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import quiet_gloo  # noqa: F401
 import torch
 
 FOLDER = Path(sys.argv[1])

@@ -4,6 +4,7 @@ import sys
 
 import accelerate
 import pytest
+import quiet_gloo  # noqa: F401
 import tensorflow as tf
 import torch
 import transformers
