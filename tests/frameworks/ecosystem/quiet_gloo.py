@@ -9,24 +9,30 @@ import atexit
 import contextlib
 import os
 import time
-from pathlib import Path
+
+import psutil
 
 
 def _gloos_threads():
-    """The state of each, and how often it has left its core."""
+    """Each thread's status and its count of context switches, by its id."""
     threads = {}
-    for path in Path("/proc/self/task").glob("*/status"):
-        with contextlib.suppress(OSError):
-            status = dict(line.split(":\t", 1) for line in path.read_text().splitlines())
-            if status["Name"] == "pt_gloo_runloop":
-                threads[path] = status["State"][0], status["voluntary_ctxt_switches"]
+    for entry in psutil.Process().threads():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            thread = psutil.Process(entry.id)  # Linux describes a thread as it does a process.
+            if thread.name() == "pt_gloo_runloop":
+                threads[entry.id] = thread.status(), thread.num_ctx_switches().voluntary
     return threads
 
 
 def _await_rest():
-    """One that waits for the GIL sleeps too, but it would have run between two looks."""
+    """Waits until all of them sleep, and none has run since the look before.
+
+    One look is not enough, because a thread that waits for the GIL sleeps too.
+    """
     deadline, before = time.monotonic() + 30, {}
-    while (now := _gloos_threads()) != before or any(state != "S" for state, _ in now.values()):
+    while (now := _gloos_threads()) != before or any(
+        status != psutil.STATUS_SLEEPING for status, _ in now.values()
+    ):
         if time.monotonic() > deadline:
             raise TimeoutError(f"gloo's threads do not rest: {now}")
         before = now
