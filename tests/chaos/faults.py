@@ -17,7 +17,7 @@ from tests.launch.test_elastic import script
 from tests.support import is_running, running_service, wait_until
 from tests.support.faults import TIMEOUT_S, agent_of, dispatcher, kill_everything, replaced, worker
 from tests.support.jobs import ROOT
-from tests.support.processes import all_of, fork_server, runners_of
+from tests.support.processes import all_of, fork_server, runners_of, signal_each
 
 RANKS = 3
 # Names of this machine stand in for hosts. Each has a host supervisor of its own.
@@ -148,20 +148,15 @@ class Faults:
         )
         processes = [agent_of(victim), *all_of(victim), *[psutil.Process(leader["pid"])] * leads]
 
-        def send(number):
-            for process in processes:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.send_signal(number)
-
         def is_given_up():
             if leads:
                 return self.service.log().count("took the service over") > before
             return worker(self.service, victim["rank"])["state"] == "lost"
 
         for number in numbers:
-            send(number)
+            signal_each(processes, number)
         wait_until(is_given_up, 2 * TIMEOUT_S, self.service.log)
-        send(signal.SIGCONT)
+        signal_each(processes, signal.SIGCONT)
         wait_until(lambda: not any(map(is_running, processes)), 2 * TIMEOUT_S)
 
     def kill_a_host(self):

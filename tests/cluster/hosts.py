@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from tests.support import RunningService, is_running, wait_until
+from tests.support.processes import signal_each
 
 ROOT = Path(__file__).parents[2]
 DEBIAN = ROOT / ".venv-debian"
@@ -117,8 +118,8 @@ class Host:
         doomed = set()
         while new := set(self.processes()) - doomed:
             doomed |= new
-            _signal_each(new, signal.SIGSTOP)
-        _signal_each(doomed, signal.SIGKILL)
+            signal_each(new, signal.SIGSTOP)
+        signal_each(doomed, signal.SIGKILL)
 
     @contextlib.contextmanager
     def cut_off(self):
@@ -170,12 +171,6 @@ class Host:
         with self._filtering("noise", rule):
             yield
             assert "counter packets 1 " in self.admin("nft", "list", "table", "inet", "noise")
-
-
-def _signal_each(processes, number):
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
 
 
 class Program(RunningService):

@@ -11,6 +11,7 @@ from tests.cluster.test_lost_hosts import TIMEOUT_S, lines, running
 from tests.launch.programs import program
 from tests.launch.test_elastic import script
 from tests.support import wait_until
+from tests.support.processes import signal_each
 
 pytestmark = pytest.mark.cluster
 
@@ -104,13 +105,11 @@ def test_the_coordinators_host_is_cut_off_and_comes_back(cluster, trainer, is_fr
         former = dsrun.TfDataServiceConfig.read(service.path)
         with cluster.a.cut_off():
             frozen = running(cluster.a) * is_frozen
-            for process in frozen:
-                process.suspend()
+            signal_each(frozen, signal.SIGSTOP)
             reading.until_fed_by("b")
             service.wait_for(lambda: lines(service, "[1] took the service over"), 10)
             before = files()
-        for process in frozen:
-            process.send_signal(signal.SIGCONT)
+        signal_each(frozen, signal.SIGCONT)  # The first to wake may end the others.
         wait_until(lambda: not running(cluster.a), 30, lambda: running(cluster.a))
         cluster.a.kill_all()  # Only sshd's sessions are left.
         assert files() == before

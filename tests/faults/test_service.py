@@ -19,6 +19,7 @@ from tests.faults.pipelines import numbered, numbers, pairs, until_made_by
 from tests.support import is_running, running_service, wait_until
 from tests.support.data import listed
 from tests.support.faults import TIMEOUT_S, agent_of, kill_everything, worker
+from tests.support.processes import signal_each
 
 pytestmark = pytest.mark.faults
 
@@ -86,7 +87,7 @@ def test_a_group_whose_agent_froze_borrows_the_other_groups_worker(tmp_path):
         assert numbers(seen + pairs(iterator)) == list(range(400))
         assert numbers(pairs(sent)) == list(range(400))
 
-        agent.resume()
+        signal_each([agent], signal.SIGCONT)  # The launcher kills it 2 s after it is lost.
         wait_until(lambda: not is_running(victim["pid"]))
         assert service.status()["state"] == "ready"
 
@@ -164,9 +165,8 @@ def test_trainers_go_on_when_the_service_comes_back_and_raise_when_it_does_not(t
             iterators = list(map(iter, readers))
             for iterator in iterators:
                 next(iterator)
-            for process in service.processes():  # Frozen is worse than dead: nothing hangs up.
-                if is_running(process):
-                    process.suspend()
+            # Frozen is worse than dead: nothing hangs up.
+            signal_each(filter(is_running, service.processes()), signal.SIGSTOP)
             start = time.monotonic()
             for reading in [pool.submit(pairs, iterator) for iterator in iterators]:
                 with pytest.raises(dsrun.ServiceUnavailableError, match="Last known state"):

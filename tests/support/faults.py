@@ -1,11 +1,11 @@
 """Real faults for a running service, and ways to see what came of them."""
 
-import contextlib
 import os
 import signal
 
 import psutil
 
+from tests.support.processes import signal_each
 from tests.support.waiting import is_running, wait_until
 
 # The lowest that still leaves a busy machine time to import TensorFlow. Half of it tells a freeze.
@@ -43,8 +43,6 @@ def kill_everything(service):
     """As a power cut would: nothing gets the chance to tidy up, or to tell anyone."""
     processes = service.processes()
     for number in signal.SIGSTOP, signal.SIGKILL:
-        for process in filter(is_running, processes):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
+        signal_each(filter(is_running, processes), number)
     service.process.wait()
     wait_until(lambda: not any(map(is_running, processes)))

@@ -36,6 +36,13 @@ def from_each(processes, read):
     return found
 
 
+def signal_each(processes, number):
+    """Signals those that are still there. A service may end any of its own meanwhile."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 def own_worker_pid():
     """For code that runs in a runner."""
     return int(_name("self").partition(":")[2])
