@@ -119,9 +119,7 @@ class Faults:
         """Then the worker too, or enough deaths on it would rightly fail the job."""
         victim = self._random.choice(self._workers())
         killed = wait_until(lambda: runners_of(victim), 3 * TIMEOUT_S)
-        for runner in killed:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                runner.kill()
+        signal_each(killed, signal.SIGKILL)
         wait_until(lambda: set(runners_of(victim)) - set(killed), 3 * TIMEOUT_S)
         self._hit(victim, signal.SIGKILL)
 

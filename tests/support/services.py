@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from dsrun.config.service_config import TfDataServiceConfig
+from tests.support.processes import signal_each
 from tests.support.waiting import wait_until
 
 START_TIMEOUT_S = 120
@@ -66,9 +68,7 @@ class RunningService:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(20)
         # Once psutil has seen a process end, it signals whichever has that pid by now.
-        for process in filter(psutil.Process.is_running, processes):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        signal_each(filter(psutil.Process.is_running, processes), signal.SIGKILL)
         self.process.wait()
 
 
