@@ -124,12 +124,14 @@ class ForkPool:
         self._is_closed = False
         threads.start("fork-pool", self._accept, on_error)
 
-    def start(self, template: str, context: ForkContext) -> _ForkServerProcess:
-        """Make sure that a fork server runs, without waiting for its import."""
+    def start(self, template: str, context: ForkContext, lost: str = "") -> _ForkServerProcess:
+        """Make sure that a fork server other than `lost` runs, without waiting for its import."""
         key = template, context.folder, _import_settings(context.environ), _kind(context.preload)
         with self._lock:
             if self._is_closed:
                 raise ConnectionAbortedError
+            if key in self._servers and self._servers[key].address == lost:
+                self._servers.pop(key).lifeline.cut()
             if key not in self._servers or not self._servers[key].is_usable():
                 self._servers[key] = _ForkServerProcess(template, context)
             self._servers[key].asked_at = time.monotonic()
@@ -163,7 +165,7 @@ class ForkPool:
     def _find(self, request: FindForkServer) -> ForkServerReady | ForkFailed:
         for _ in range(_STARTS):
             try:
-                server = self.start(request.template, request.context)
+                server = self.start(request.template, request.context, request.lost)
             except OSError as error:
                 return ForkFailed(f"Can't start a process on {socket.gethostname()}: {error}.")
             if not (failure := server.await_import()):

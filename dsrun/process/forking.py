@@ -30,11 +30,11 @@ class ForkError(DsrunError):
     """No process could be started. The text says why."""
 
 
-def await_import(template: str, context: ForkContext) -> str:
-    """The address of the template's fork server, once that is ready."""
+def await_import(template: str, context: ForkContext, lost: str = "") -> str:
+    """The address of the template's fork server, once that is ready. It is not the `lost` one."""
     try:
         with local.connect(context.pool) as pool:
-            pool.send(FindForkServer(template, context))
+            pool.send(FindForkServer(template, context, lost))
             answer = pool.receive(ForkServerReady, ForkFailed)
     except OSError as error:
         raise ForkError(f"Can't start a process on {socket.gethostname()}: {error}.") from None
@@ -49,8 +49,9 @@ class Child:
 
     def __init__(self, template: str, request: Fork, output: int, channels: int = 1) -> None:
         """Waits for the template's import. The entry gets the other ends of `channels`."""
+        lost = ""
         for _ in range(_TRIES):  # A fork server can die at any time, and the pool starts another.
-            address = await_import(template, request.context)
+            address = await_import(template, request.context, lost)
             try:
                 pairs = [LocalChannel.pair() for _ in range(channels)]
                 self.channels: Sequence[LocalChannel] = [near for near, _ in pairs]
@@ -63,6 +64,9 @@ class Child:
                 answer = self._server.receive(Forked, ForkFailed)
             except OSError as error:
                 answer = ForkFailed(f"Can't start a process on {socket.gethostname()}: {error}.")
+                # A killed process hangs up before it has ended, and on a busy core long before.
+                # Until then the pool would take it for a running one.
+                lost = address if isinstance(error, ConnectionError) else ""
             if isinstance(answer, Forked):
                 self.pid = answer.pid
                 return

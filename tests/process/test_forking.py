@@ -108,6 +108,24 @@ def test_a_fork_server_is_replaced_and_its_children_live_on(context, number):
     assert first.wait().returncode == -signal.SIGKILL
 
 
+def test_a_fork_server_that_has_hung_up_is_replaced_before_it_has_ended(context, tmp_path):
+    """As a killed one does, while it waits for a busy core."""
+    (tmp_path / "dying.py").write_text(
+        "import os, signal, time\n"
+        "def hang_up(*_):\n"
+        "    os.closerange(3, 1000)\n"
+        "    time.sleep(100)\n"
+        "signal.signal(signal.SIGUSR1, hang_up)\n"
+    )
+    context.environ["PYTHONPATH"] = f"{tmp_path}{os.pathsep}{ROOT}"
+    context = msgspec.structs.replace(context, preload=Preload(["dying"], {}))
+    server = psutil.Process(ask(forked(context), "os.getppid()"))
+    server.send_signal(signal.SIGUSR1)
+    wait_until(lambda: server.num_fds() == 3)
+    assert ask(forked(context), "os.getppid()") != server.pid
+    wait_until(lambda: not is_running(server))
+
+
 def test_a_failed_import_is_explained(context, tmp_path):
     (tmp_path / "tensorflow.py").write_text("import os; print('no AVX here'); os.abort()")
     context.environ["PYTHONPATH"] = f"{tmp_path}{os.pathsep}{ROOT}"

@@ -30,6 +30,7 @@ class FindForkServer(Message):
 
     template: str
     context: ForkContext
+    lost: str = ""  # The address of one that has hung up on the caller, and is to be replaced.
 
 
 class ForkServerReady(Message):
