@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Generic, TypeVar
 
+from dsrun.bounded import BoundedDict
+from dsrun.errors import ServiceUnavailableError
 from dsrun.net import channel as channels
 from dsrun.net.calls import Service
 from dsrun.net.channel import Channel
 from dsrun.net.messages import Message
-from dsrun.net.messages.data import Failure
+from dsrun.net.messages.data import Failure, NoRunner
 from dsrun.net.messages.status import WorkerInfo
+
+log = logging.getLogger("dsrun")
 
 _M = TypeVar("_M", bound=Message)
 _K = TypeVar("_K", bound=Hashable)
 _W = TypeVar("_W")
 _C = TypeVar("_C")
+
+_warned: BoundedDict[str, bool] = BoundedDict(10_000)  # The workers that have had no runner.
+
+
+class NoRunnerError(ServiceUnavailableError):
+    """A worker can't start a runner for now, so a reader goes on with the others."""
 
 
 class WorkerConnection:
@@ -38,8 +49,17 @@ class WorkerConnection:
         return channel
 
     def expect(self, channel: Channel, *kinds: type[_M]) -> _M:
-        """The next message. A Failure in its place is raised."""
-        message = channel.receive(*kinds, Failure)
+        """The next message. A Failure or NoRunner in its place is raised."""
+        message = channel.receive(*kinds, Failure, NoRunner)
+        if isinstance(message, NoRunner):
+            error = NoRunnerError(
+                f"No runner can start for {self.worker.label}. {message.reason} Free memory on "
+                "that host, or raise its limits on processes and open files."
+            )
+            if self.worker.incarnation not in _warned:
+                _warned[self.worker.incarnation] = True
+                log.warning("%s Until then that worker is left out.", error)
+            raise error
         if isinstance(message, Failure):
             raise self._rebuild(message)
         assert isinstance(message, kinds)

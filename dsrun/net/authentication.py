@@ -26,7 +26,7 @@ KEY_VARIABLE = "DSRUN_KEY"
 # Stands in where there is no key. It proves nothing: the coordinator then goes by --allow alone.
 NO_KEY = b"dsrun without a key"
 
-GREETING = b"dsrun 7\n"  # With the protocol's version.
+GREETING = b"dsrun 8\n"  # With the protocol's version.
 START_TLS = b"dsrunT7\n"
 LEAST_KEY_BYTES = 16  # For TLS, whose certificate lets anyone test guesses at the key.
 _NONCE_BYTES = 32

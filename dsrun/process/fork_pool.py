@@ -12,6 +12,7 @@ import functools
 import os
 import re
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -174,7 +175,7 @@ class ForkPool:
                 request.context = msgspec.structs.replace(request.context, preload=None)
             elif server.process.returncode > 0:
                 break
-        return ForkFailed(failure or "")
+        return ForkFailed(failure or "", server.process.returncode == -signal.SIGKILL)
 
     def close(self) -> None:
         with self._lock:

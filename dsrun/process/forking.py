@@ -30,6 +30,14 @@ class ForkError(DsrunError):
     """No process could be started. The text says why."""
 
 
+class TemporaryForkError(ForkError):
+    """The host may manage later: it is short of processes, memory or descriptors."""
+
+
+def _error(failure: ForkFailed) -> ForkError:
+    return (TemporaryForkError if failure.is_temporary else ForkError)(failure.reason)
+
+
 def await_import(template: str, context: ForkContext, lost: str = "") -> str:
     """The address of the template's fork server, once that is ready. It is not the `lost` one."""
     try:
@@ -37,9 +45,9 @@ def await_import(template: str, context: ForkContext, lost: str = "") -> str:
             pool.send(FindForkServer(template, context, lost))
             answer = pool.receive(ForkServerReady, ForkFailed)
     except OSError as error:
-        raise ForkError(f"Can't start a process on {socket.gethostname()}: {error}.") from None
+        answer = ForkFailed(f"Can't start a process on {socket.gethostname()}: {error}.")
     if isinstance(answer, ForkFailed):
-        raise ForkError(answer.reason)
+        raise _error(answer)
     assert isinstance(answer, ForkServerReady)
     return answer.address
 
@@ -71,7 +79,7 @@ class Child:
                 self.pid = answer.pid
                 return
         assert isinstance(answer, ForkFailed)
-        raise ForkError(answer.reason)
+        raise _error(answer)
 
     def kill(self) -> None:
         self._lifeline.cut()

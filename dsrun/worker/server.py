@@ -29,6 +29,7 @@ from dsrun.net.messages import Answer, Message
 from dsrun.net.messages.data import (
     CheckedFiles,
     CheckFiles,
+    NoRunner,
     OpenFileCheck,
     OpenLoader,
     OpenProfile,
@@ -39,7 +40,7 @@ from dsrun.net.messages.data import (
 from dsrun.net.messages.forks import Exited
 from dsrun.net.messages.workers import STOCK_JOB, RunnerEnded, TaskCall, Totals, WorkerHeartbeat
 from dsrun.process import threads
-from dsrun.process.forking import ForkError
+from dsrun.process.forking import ForkError, TemporaryForkError
 from dsrun.process.templates import TEMPLATES
 from dsrun.process.vitals import FREEZE_CHECK_S, Restarts
 from dsrun.worker import runner_process
@@ -126,6 +127,8 @@ class Worker:
                     self._check_files(opening, channel)
                 elif isinstance(opening, OpenProfile):
                     self._profile(opening, channel)
+            except TemporaryForkError as error:
+                channel.send(NoRunner(str(error)))
             except ForkError as error:
                 channel.send(failures.describe(error))
 

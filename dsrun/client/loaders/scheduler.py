@@ -166,7 +166,7 @@ class Scheduler:
             if runner.is_closed:
                 return
             if not runner.is_started:
-                runner.unreached = f"{runner.where}: {cause}"
+                runner.unreached = f"{runner.where}: {cause.rstrip('.')}"
             if runner.owed:
                 first = runner.owed[0]
                 first.is_suspect = True
@@ -231,10 +231,15 @@ class Scheduler:
         up = {worker.rank: worker for worker in workers if worker.state == "up"}
         leaving = {worker.incarnation: worker for worker in workers if worker.state == "leaving"}
         known = [worker.rank for worker in workers if worker.incarnation not in leaving]
-        ranks = choice.workers_for(self._place.rank, self._place.size, known, up)[
-            : self._most_workers
-        ]
-        self.chosen = {up[rank].incarnation: up[rank] for rank in ranks}
+        # Others stand in for a worker that gives no runner, and it is asked again meanwhile.
+        failing = {
+            worker.incarnation: worker
+            for worker in up.values()
+            if (runner := self._runners.by_key.get(worker.incarnation)) and runner.unreached
+        }
+        able = {rank for rank, worker in up.items() if worker.incarnation not in failing}
+        ranks = choice.workers_for(self._place.rank, self._place.size, known, able)
+        self.chosen = {up[rank].incarnation: up[rank] for rank in ranks[: self._most_workers]}
         busy = {
             worker.incarnation: worker
             for worker in [*up.values(), *leaving.values()]
@@ -243,13 +248,13 @@ class Scheduler:
             and (runner.owed or runner.pins)
         }
         self._runners.follow(
-            self.chosen | busy,
+            self.chosen | failing | busy,
             lambda _, worker: self._start(worker, None),
             lambda runner: self.on_lost(runner, "the service says that it is down"),
         )
         for key, runner in list(self._runners.by_key.items()):
             runner.is_leaving = key in leaving
-            if runner.is_closed and now - runner.since > _RETRY_S:
+            if runner.is_closed and now - runner.since > _retry_after_s(runner):
                 self._runners.by_key[key] = self._start(runner.worker, runner)
         runners = self._runners.connections()
         if any(r.is_started and not r.is_closed for r in runners) or not any(
@@ -316,6 +321,10 @@ class Scheduler:
                     continue
                 runner.ask(split, now)
             self._waiting.pop(split.number, None)
+
+
+def _retry_after_s(runner: Runner) -> float:
+    return _REST_S if runner.unreached else _RETRY_S
 
 
 def _at_home(split: Split, runners: list[Runner]) -> Runner | None:

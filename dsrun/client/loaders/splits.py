@@ -138,7 +138,7 @@ class Runner:
         self.name = secrets.token_hex(8)
         self.previous = previous
         self.setup_crashes: int = previous.setup_crashes if previous else 0
-        # Why the worker could not be reached, until it has been.
+        # Why the worker could not be reached or gave no runner, until it has given one.
         self.unreached: str | None = previous.unreached if previous else None
         self.is_started = self.is_ready = self.is_closed = False
         self.is_leaving = False

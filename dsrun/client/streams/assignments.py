@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import msgspec
 
 from dsrun import logs
-from dsrun.client.connection import WorkerList
+from dsrun.client.connection import NoRunnerError, WorkerList
 from dsrun.client.streams.lease import EpochLease, Source
 from dsrun.client.streams.ledger import Ledger
 from dsrun.client.streams.part_reader import PartReader
@@ -51,6 +51,7 @@ class AssignmentWatcher:
         self._ledger = ledger
         self.is_lossy = False
         self.unreachable: ServiceUnavailableError | None = None
+        self._without_runner: set[str] = set()  # The workers that could not start one.
         self._source = source
         self._lock = source.membership.lock
         self._buffer = buffer
@@ -158,7 +159,14 @@ class AssignmentWatcher:
                 self._readers.follow(wanted, start, lambda r: self._finish(lease, r, ended=False))
 
     def _read(self, lease: EpochLease, reader: PartReader) -> None:
-        if (ended := reader.run()) is not None:
+        try:
+            ended = reader.run()
+        except NoRunnerError as error:
+            ended = False  # The coordinator then gives the part to another worker.
+            self._without_runner.add(reader.worker.incarnation)
+            if all(w.incarnation in self._without_runner for w in self._source.session.serving()):
+                self.unreachable = error
+        if ended is not None:
             self._finish(lease, reader, ended=ended)
 
     def _finish(self, lease: EpochLease, reader: PartReader, *, ended: bool) -> None:

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from dsrun.bounded import BoundedDict
-from dsrun.client.connection import WorkerConnection
+from dsrun.client.connection import NoRunnerError, WorkerConnection
 from dsrun.client.streams.lease import EpochLease
 from dsrun.client.streams.ledger import Ledger
 from dsrun.client.streams.prefetch_buffer import PrefetchBuffer
@@ -54,7 +54,7 @@ class PartReader:
     def run(self) -> bool | None:
         """True at the part's end, False if the connection broke, and None if no more is needed.
 
-        Raises the pipeline's own errors as they are.
+        Raises NoRunnerError, and the pipeline's own errors as they are.
         """
         try:
             channel = self._connect()
@@ -68,6 +68,8 @@ class PartReader:
         while not self._connection.is_closed:
             try:
                 channel = self._start_task()
+            except NoRunnerError:
+                raise
             except (OSError, ServiceUnavailableError) as error:
                 # No element was under way, so trying again costs nothing.
                 self.failing_since = self.failing_since or time.monotonic()

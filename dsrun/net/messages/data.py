@@ -33,6 +33,12 @@ class Failure(Message):
     code: int = 0  # TensorFlow's, for an error of a pipeline.
 
 
+class NoRunner(Message):
+    """The worker's host can't start a runner for now. Another worker may."""
+
+    reason: str
+
+
 class Ready(Message):
     """The runner has set the task up."""
 

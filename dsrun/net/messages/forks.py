@@ -43,6 +43,7 @@ class ForkFailed(Message):
     """There is no such fork server, or it can't fork."""
 
     reason: str
+    is_temporary: bool = True  # Only an import that fails by itself would fail again.
 
 
 class Fork(Message):

@@ -179,6 +179,21 @@ def test_a_loader_that_reaches_no_worker_raises_after_the_timeout():
 
 
 @pytest.mark.parametrize("pinned", [False, True])
+def test_other_workers_stand_in_while_a_ranks_own_give_no_runner(pinned):
+    bench = Bench(8, rank=0, size=4)
+    bench.unreachable = {0, 1, 2}
+    assert bench.read(20, [Pin(number) if pinned else None for number in range(4)]) < 3
+    before = bench.started
+    bench.tick(2 * TIMEOUT_S)
+    bench.scheduler.check()
+    assert [worker.rank for worker in bench.scheduler.chosen.values()] == [3, 4]
+    assert bench.started - before <= 3 * 2 * TIMEOUT_S  # Each is asked once a second.
+    bench.unreachable.clear()
+    bench.tick(2)
+    assert [worker.rank for worker in bench.scheduler.chosen.values()] == [0, 1]
+
+
+@pytest.mark.parametrize("pinned", [False, True])
 def test_ten_thousand_joins_and_leaves_lose_no_split_and_leave_no_runner(pinned, monkeypatch):
     monkeypatch.setattr("logging.Logger.isEnabledFor", lambda *_: False)
     bench, dice, most = Bench(8, rank=1, size=4), random.Random(0), 0
