@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
 from dsrun.config import configfile, failed_start
 from dsrun.config.configfile import beside, real_path
 from dsrun.config.locks import LockFile
@@ -154,7 +156,7 @@ def _locked(
     lock_path = beside(path, "lock")
     try:
         lock = LockFile(lock_path, wait_s, by_force=by_force)
-    except BlockingIOError:
+    except filelock.Timeout:
         raise _in_use(path, _owner(path)) from None
     except OSError as error:
         raise ConfigError(

@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from dsrun.config import configfile
 from dsrun.config.locks import LockFile
 from dsrun.errors import ConfigError
@@ -67,7 +69,7 @@ def claim(folder: str | None, *, by_force: bool = False) -> Iterator[Record]:
         for path in Path(folder), Path(folder, "service.json"), *Path(folder).glob("dispatcher-*"):
             configfile.check_owner(path)
         lock = LockFile(Path(folder, "service.lock"), _LOCK_WAIT_S, by_force=by_force)
-    except BlockingIOError:
+    except filelock.Timeout:
         raise ConfigError(
             f"Another service is using the work directory {folder}. Stop that one, or choose "
             "another --work-dir."

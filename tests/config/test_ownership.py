@@ -1,3 +1,4 @@
+import concurrent.futures
 import contextlib
 import dataclasses
 import errno
@@ -6,10 +7,13 @@ import os
 import subprocess
 import sys
 
+import filelock
+import psutil
 import pytest
 
 from dsrun import ConfigError, TfDataServiceConfig
 from dsrun.config import ownership, workdir
+from dsrun.config.locks import LockFile
 from tests.config.test_config import HOROVODS
 from tests.support.coordinators import answering, dead_config
 
@@ -37,6 +41,39 @@ def test_a_second_service_is_told_the_first_even_before_it_is_ready(path, dead):
         assert TfDataServiceConfig.read(link) == dead  # Readers take no lock.
     assert os.listdir(path.parent) == [link.name]
     ownership.check_target(path)
+
+
+def test_a_lock_is_filelocks_own(path):
+    lock_path = ownership.beside(path, "lock")
+    with ownership.claim(path, "first"), pytest.raises(filelock.Timeout):
+        filelock.FileLock(lock_path).acquire(0)
+    with filelock.FileLock(lock_path), pytest.raises(ConfigError, match="already in use"):
+        ownership.check_target(path)
+
+
+def test_one_holds_a_lock_at_a_time_although_each_removes_its_file(path):
+    holders = []
+
+    def take_turns(number):
+        for _ in range(30):
+            with contextlib.closing(LockFile(path, 60)) as lock:
+                holders.append(number)
+                assert lock.is_held()  # Which lets the other threads run.
+                assert holders == [number]
+                holders.clear()
+                path.unlink()
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(take_turns, range(4)))
+    assert [file for file in psutil.Process().open_files() if str(path) in file.path] == []
+
+
+def test_a_link_in_the_locks_place_is_not_followed(path):
+    (other := path.with_name("other")).write_text("notes")
+    ownership.beside(path, "lock").symlink_to(other)
+    with pytest.raises(ConfigError, match="Can't lock"):
+        ownership.check_target(path)
+    assert other.read_text() == "notes"
 
 
 def test_a_live_service_keeps_its_path_where_the_lock_does_not_hold(path):
