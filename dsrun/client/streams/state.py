@@ -42,7 +42,6 @@ class Layout(Struct, frozen=True):
     workers: int
     optimize: bool
     is_shared: bool
-    rules: int = 1
 
     def has_positions_of(self, other: Layout) -> bool:
         return (self.gates, self.width, self.order) == (other.gates, other.width, other.order)

@@ -18,8 +18,6 @@ from dsrun.frameworks.tensorflow.plan.segment_work import Work
 from dsrun.frameworks.tensorflow.plan.skeleton import Skeleton
 from dsrun.net.messages.data import Tracing
 
-RULES = 2  # 1 kept no caches, and put fewer gates after batches.
-
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
@@ -47,7 +45,6 @@ class Setting:
     shared: bool = False  # Several ranks read one stream.
     traces: bool = False  # The reader keeps a ledger, and dsrun's own runners run the graph.
     is_dry_run: bool = False  # The plan is only shown, so it must leave no trace.
-    rules: int = RULES  # Of the release that saved a state, whose gates must stay where they were.
     serving: int = 0  # How many workers are up, where that is fewer than the plan is for.
 
 

@@ -60,7 +60,7 @@ def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
             "cache."
         )
     plan.work, plan.seeds = seeds.make_settable(resolved.root, resolved.frozen, setting.divided)
-    if setting.traces and setting.rules > 1:
+    if setting.traces:
         plan.caches = caches.placed(resolved, functions, mark)
     plan.paths = paths.sample(plan.work, functions)
     plan.modules = libraries.modules_of(plan.work, library)

@@ -88,11 +88,9 @@ class Splitter:
         self.caches: dict[str, CacheSpec] = {}  # Those that workers keep, by their nodes' names.
         self._functions = functions
         self._workers = workers
-        self._optimize, self._gates_batches = optimize, optimize and setting.rules > 1
+        self._optimize = optimize
         self._costs = Costs(functions, workers)
-        aligner = (
-            Aligner(optimize, self._costs.is_quick) if self._gates_batches else Aligner(optimize)
-        )
+        aligner = Aligner(optimize, self._costs.is_quick) if optimize else Aligner(optimize)
         self._align = aligner.align
         self.heads: list[Node] = []
         self.gated: list[Node] = []  # Whose elements each head's positions stand for.
@@ -248,7 +246,7 @@ class Splitter:
     def _batch(self, node: Node, demand: _Demand) -> _Split | None:
         whole = self._align(node, demand.lossy)
         # A gate costs more for each element than it does to batch the small ones of other workers.
-        is_worth_it = whole.maps or (self._gates_batches and are_small(node.inputs[0].specs))
+        is_worth_it = whole.maps or (self._optimize and are_small(node.inputs[0].specs))
         if demand.same_elements or demand.unit > 1 or (is_worth_it and self._is_plain(node, whole)):
             return None
         if demand.lossy and not self._is_loose:  # An error costs the unfinished batch.

@@ -56,7 +56,6 @@ class Sender:
             optimize=layout.optimize,
             shared=layout.is_shared,
             reader=reader,
-            rules=layout.rules,
         )
 
     def _send(self, plan: Plan, state: State, is_loaded: bool) -> Sent:
@@ -83,12 +82,5 @@ class Sender:
 def _layout_of(plan: Plan) -> Layout:
     setting, order = plan.setting, resuming.order_digest(plan)
     gates = "" if plan.skeleton else f"gates {plan.gates}"
-    return Layout(
-        gates,
-        plan.tracing.width,
-        order,
-        setting.workers,
-        setting.optimize,
-        setting.shared,
-        setting.rules,
-    )
+    width = plan.tracing.width
+    return Layout(gates, width, order, setting.workers, setting.optimize, setting.shared)
