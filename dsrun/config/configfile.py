@@ -14,9 +14,7 @@ from typing import Any
 
 from dsrun.errors import ConfigError
 
-VERSION = 2
-# Version 2 only adds `encrypt`, which an older dsrun must not ignore. Other configs stay readable.
-PLAIN_VERSION = 1
+VERSION = 2  # Version 1 is the same without `encrypt`.
 MAX_BYTES = 1 << 20
 # Horovod's files have these too, and no version.
 REQUIRED_FIELDS = ("dispatchers", "workers_per_dispatcher", "dispatcher_side", "addresses", "key")

@@ -61,7 +61,7 @@ class TfDataServiceConfig:
     def to_dict(self) -> dict[str, Any]:
         """The config as JSON values. It holds the key."""
         return {
-            "version": configfile.VERSION if self.encrypt else configfile.PLAIN_VERSION,
+            "version": configfile.VERSION,
             "service_id": self.service_id,
             "dispatchers": self.dispatchers,
             "workers_per_dispatcher": self.workers_per_dispatcher,

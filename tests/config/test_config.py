@@ -35,10 +35,10 @@ def changed(*without, **fields):
 HOROVODS = changed("version", "service_id", "dispatcher_addresses")
 
 
-def test_version_1_is_read_and_written_as_kept(tmp_path):
+def test_version_1_is_read_and_then_written_as_version_2(tmp_path):
     assert TfDataServiceConfig.read(SAMPLE) == CONFIG
     CONFIG.write(tmp_path / "c.json")
-    assert json.loads((tmp_path / "c.json").read_text()) == json.loads(TEXT)
+    assert json.loads((tmp_path / "c.json").read_text()) == json.loads(TEXT) | {"version": 2}
 
 
 def test_version_2_is_an_encrypted_services_and_release_1_refuses_it():
