@@ -31,7 +31,10 @@ def global_generators() -> list[Any]:
 
 
 def seed_all(seed: int, own: Sequence[Any]) -> None:
-    """Seeds the global generators of Python, NumPy and torch, and the user's `own` ones."""
+    """Seeds the global generators of Python, NumPy and torch, and the user's `own` ones.
+
+    Stored states rest on these seeds: they decide a sampler's order, and a shard's checksum.
+    """
     for number, generator in enumerate(_with_globals(own)):
         seed_one(generator, derive(seed, number) if number > 2 else seed + number)
 

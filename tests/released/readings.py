@@ -1,12 +1,10 @@
-"""What the loaders give after each stored state: the samples, and every kind of random draw."""
+"""What the loaders give after each stored state: the samples, and the draws that it has summed."""
 
 import json
-import random
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-import torch
 
 import dsrun.torch
 
@@ -17,18 +15,9 @@ def sample(name):
     return json.loads((SAMPLES / name).read_text())
 
 
-class Drawing:
-    def __init__(self):
-        self.own = np.random.default_rng(), random.Random(), torch.Generator()
-
-    def __len__(self):
-        return 20
-
-    def __getitem__(self, index):
-        draws = [random.random(), np.random.rand(), torch.rand(()).item()]
-        draws += [self.own[0].random(), self.own[1].random()]
-        draws += [torch.rand((), generator=self.own[2]).item()]
-        return [index, *(int(draw * 1e6) for draw in draws)]
+def without_draws(epochs):
+    """Each stored sample is its index and then its draws, on which no DataLoader's state rests."""
+    return [[[index for index, *_ in batch] for batch in epoch] for epoch in epochs]
 
 
 def batches(config):
@@ -36,7 +25,7 @@ def batches(config):
     read = {}
     for rank, size in (0, 1), (0, 2), (1, 2):
         place = {"compute_config": config, "rank": rank, "size": size}
-        loader = dsrun.torch.DataLoader(Drawing(), 4, True, seed=7, collate_fn=list, **place)
+        loader = dsrun.torch.DataLoader(range(20), 4, True, seed=7, collate_fn=list, **place)
         loader.load_state_dict(sample("data-loader-v1.json"))
         read[f"{rank} of {size}"] = [list(loader), list(loader), loader.state_dict()]
     return read

@@ -4,8 +4,6 @@ import json
 import subprocess
 import sys
 
-import pytest
-
 import dsrun.torch
 from tests.released import interface, readings
 from tests.released.readings import sample
@@ -36,6 +34,12 @@ def test_the_status_keeps_its_fields(service):
     assert [int(batch) for batch in batches] == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("read", [readings.batches, readings.records])
-def test_a_stored_state_is_followed_by_the_same_data_and_draws(service, read):
-    assert read(service.config) == sample("readings-1.json")[read.__name__]
+def test_a_data_loaders_state_is_followed_by_the_same_samples(service):
+    assert readings.batches(service.config) == {
+        place: [*readings.without_draws(epochs), state]
+        for place, (*epochs, state) in sample("readings-1.json")["batches"].items()
+    }
+
+
+def test_a_state_of_from_shards_is_followed_by_the_same_records_and_draws(service):
+    assert readings.records(service.config) == sample("readings-1.json")["records"]

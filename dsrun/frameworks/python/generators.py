@@ -47,7 +47,7 @@ class LateGenerators:
 
     def _walk(self) -> dict[str, Any]:
         kinds, found = randomness.generator_types(), {}
-        seen = {id(generator) for generator in self._known}
+        seen = {id(generator) for generator in [*self._known, *randomness.global_generators()]}
         queue = collections.deque((str(n), root) for n, root in enumerate(self._roots))
         while queue and len(seen) < _MOST_OBJECTS + len(self._known):
             path, obj = queue.popleft()

@@ -28,9 +28,9 @@ _TEMPLATE_OF = {"tensorflow": templates.SHARDS, "torch": templates.TORCH}
 class PythonTask(LoaderTask):
     """A task that runs the user's Python."""
 
-    # `from random import random` names the global generator. Its copy is seeded as one of the
-    # dataset's own, which the released loaders' draws depend on.
-    copies_global_generators = True
+    # `from random import random` names a method of the global generator. In a runner it is that of
+    # the runner's, as in a fork, unless the task asks for a copy.
+    copies_global_generators = False
 
     def start(self, arrival: Arrival) -> None:
         self.arrival = arrival

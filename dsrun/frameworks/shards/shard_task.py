@@ -59,6 +59,8 @@ class ShardTask(PythonTask):
     examples: list[Any]  # A shard of each type, so that the user's classes travel too.
     skips: int
 
+    copies_global_generators = True  # Stored states have checksums of what such a copy drew.
+
     def start(self, arrival: Arrival) -> None:
         super().start(arrival)
         self._generators = [*arrival.generators, entropy.SOURCE]

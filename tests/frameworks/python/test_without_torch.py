@@ -9,6 +9,7 @@ import random
 import sys
 import time
 from pathlib import Path
+from random import randrange
 
 import numpy as np
 import pytest
@@ -106,11 +107,24 @@ def test_a_huge_source_starts_and_resumes_anywhere_at_once(loader):
     assert list(map(len, ours)) == [4, 2]
 
 
-def test_a_stored_state_is_followed_by_the_same_data_and_draws(loader):
+def test_a_stored_state_is_followed_by_the_same_samples(loader):
     stored = json.loads(SAMPLE.read_text())
-    ours = loader(Source(20, lambda i: [i, np.random.randint(10**6)]), 4, True, seed=7)
+    ours = loader(range(20), 4, True, seed=7)
     ours.load_state_dict(stored["state"])
-    assert [lists(ours), lists(ours)] == stored["passes"]
+    indices = [np.array(batches)[..., 0].tolist() for batches in stored["passes"]]  # Not the draws.
+    assert [lists(ours), lists(ours)] == indices
+
+
+def test_a_function_imported_from_random_draws_from_the_global_generator(loader, tmp_path):
+    def seeded(index):
+        with open(tmp_path / "made", "a") as file:
+            file.write(f"{index}\n")
+        random.seed(index)
+        return randrange(10**6)
+
+    wanted = [[random.Random(index).randrange(10**6)] for index in range(4)]
+    assert lists(loader(Source(4, seeded), 1)) == wanted
+    assert sorted((tmp_path / "made").read_text().split()) == ["0", "1", "2", "3"]
 
 
 def test_a_state_of_the_torch_loaders_shuffle_is_refused(loader):

@@ -53,8 +53,6 @@ class StreamTask(PythonTask):
     workers: int
     state_every: int = 0
 
-    copies_global_generators = False
-
     def __getstate__(self) -> dict[str, Any]:
         return {"_": TrainerState(), **vars(self)}
 
