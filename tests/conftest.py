@@ -6,7 +6,7 @@ import pytest
 
 import dsrun
 from dsrun.client.loaders import other_ranks
-from tests.support import running_service
+from tests.support import logs, running_service
 
 # No test service is reachable from other hosts, unless its test asks for that.
 os.environ["DSRUN_NETWORK_INTERFACE"] = "lo"
@@ -14,6 +14,16 @@ os.environ["DSRUN_NETWORK_INTERFACE"] = "lo"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Under PYTHONDONTWRITEBYTECODE, each of a service's processes would compile the package anew.
 compileall.compile_dir(dsrun.__path__[0], quiet=1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        report.sections += logs.keep(f"{item.nodeid}-{report.when}")
+    if report.when == "teardown":
+        logs.drop_closed()
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -73,7 +73,7 @@ def test_without_a_block_it_lasts_until_shutdown(without_tensorflow):
 
 @pytest.mark.services
 def test_it_outlasts_ctrl_c_but_not_its_process(without_tensorflow, tmp_path):
-    options = {"start_new_session": True, "env": {**os.environ, "TMPDIR": str(tmp_path)}}
+    options = {"env": {**os.environ, "TMPDIR": str(tmp_path)}}
     with started([sys.executable, "-uc", NOTEBOOK], "", **options) as notebook:
         wait_until(lambda: "ready" in notebook.log(), 60, notebook.log)
         os.killpg(notebook.process.pid, signal.SIGINT)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import signal
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -20,6 +19,7 @@ from tests.cluster.test_lost_hosts import TIMEOUT_S
 from tests.cluster.trainers import trainer_on
 from tests.launch.test_elastic import script
 from tests.support import wait_until
+from tests.support.logs import log_of
 
 pytestmark = pytest.mark.cluster
 
@@ -30,7 +30,7 @@ DATA = ["".join(HALVES[::-1]), "".join(HALVES)]
 
 @pytest.fixture(scope="module")
 def trainer(cluster):
-    with tempfile.NamedTemporaryFile() as log, trainer_on(cluster.c, stderr=log) as started:
+    with log_of(["the trainer"]) as log, trainer_on(cluster.c, stderr=log) as started:
         started.log = Path(log.name).read_text
         started.call("take", 0)  # It has loaded TensorFlow.
         yield started

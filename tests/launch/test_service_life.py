@@ -1,6 +1,7 @@
 """Every way for a launched service to begin and end. Each test pays for a start."""
 
 import fcntl
+import functools
 import json
 import os
 import pty
@@ -15,7 +16,7 @@ import pytest
 from dsrun.launch.job import GRACE_S
 from tests.launch.environments import MPICH, NO_MPI, OPEN_MPI, OWN
 from tests.launch.programs import program
-from tests.support import RunningService, is_running, started, wait_until
+from tests.support import is_running, started, wait_until
 
 pytestmark = pytest.mark.services
 
@@ -56,25 +57,16 @@ def test_a_command_that_stops_the_service_can_still_finish(path):
 
 def test_ctrl_c_reaches_the_command_once_and_before_the_service_goes(path, tmp_path):
     keyboard, terminal = pty.openpty()
-    log = tmp_path / "log"
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            OWN.argv("compute", path, "--", *program("note_signals", tmp_path)),
-            stdin=terminal,
-            stderr=output,
-            start_new_session=True,
-            env=QUICK.environ,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
-        )
-    service = RunningService(path, process, log)
+    args = "compute", path, "--", *program("note_signals", tmp_path)
+    take_terminal = functools.partial(fcntl.ioctl, 0, termios.TIOCSCTTY, 0)
     try:
-        wait_until(lambda: list(tmp_path.glob("waiting-*")), 120, service.log)
-        processes = service.processes()
-        os.write(keyboard, b"\x03")
-        assert process.wait(30) == 130
-        assert_nothing_left(service, processes)
+        with QUICK.start(path, *args, stdin=terminal, preexec_fn=take_terminal) as service:
+            wait_until(lambda: list(tmp_path.glob("waiting-*")), 120, service.log)
+            processes = service.processes()
+            os.write(keyboard, b"\x03")
+            assert service.process.wait(30) == 130
+            assert_nothing_left(service, processes)
     finally:
-        service.end()
         os.close(keyboard)
         os.close(terminal)
     (noted,) = tmp_path.glob("signals-*")
@@ -110,7 +102,7 @@ def test_a_signal_during_start_up(anywhere, path):
 @pytest.mark.faults
 def test_nothing_outlives_kill_9_of_the_launcher(mpi, path, tmp_path):
     args = ["-np", 2, "compute", path, "--", *program("stubborn_family", tmp_path)]
-    with mpi.start(path, *args, start_new_session=True) as service:
+    with mpi.start(path, *args) as service:
         (daemon,) = wait_until(lambda: list(tmp_path.glob("daemon-*")), 120, service.log)
         processes = [*service.processes(), int(daemon.name.partition("-")[2])]
         # The launcher alone, or its whole process group as `timeout -s KILL` does.

@@ -5,12 +5,12 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import psutil
 
 from dsrun.config.service_config import TfDataServiceConfig
+from tests.support.logs import log_of
 from tests.support.processes import signal_each
 from tests.support.waiting import wait_until
 
@@ -73,17 +73,17 @@ class RunningService:
 
 
 @contextlib.contextmanager
-def started(argv, path, **popen_options):
-    """Run any command that serves at `path`, without waiting for it. Leaves no process behind."""
-    with tempfile.NamedTemporaryFile(prefix="dsrun-test-", suffix=".log") as log:
-        process = subprocess.Popen(
-            [str(word) for word in argv],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            **popen_options,
-        )
-        service = RunningService(Path(path), process, Path(log.name))
+def started(argv, path, kind=RunningService, **popen_options):
+    """Run any command that serves at `path`, without waiting for it. Leaves no process behind.
+
+    It gets a session of its own. In a process group that it shared with other tests, the end of
+    their commands could orphan the group, and the kernel then hangs up on whatever is frozen.
+    """
+    with log_of(argv) as log:
+        files = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        options = {**files, "start_new_session": True, **popen_options}
+        process = subprocess.Popen([str(word) for word in argv], **options)
+        service = kind(Path(path), process, Path(log.name))
         try:
             yield service
         finally:
