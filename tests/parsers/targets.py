@@ -41,7 +41,8 @@ def _kinds():
 KINDS = list(_kinds())
 MESSAGES = [example(msgspec.inspect.type_info(kind)) for kind in KINDS]
 CONFIGS = [stored(f"config/samples/config-v{version}.json") for version in (1, 2)]
-STREAMS = [each["states"][0] for each in stored("released/samples/release-2/streams.json").values()]
+_STREAMS = stored("released/samples/release-2/tensorflow-2.21/streams.json")
+STREAMS = [each["states"][0] for each in _STREAMS.values()]
 _FOLDER = tempfile.TemporaryDirectory()
 
 

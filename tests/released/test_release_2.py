@@ -13,7 +13,10 @@ from tests.released.streams import STREAMS, take
 from tests.released.write_samples import KEY
 from tests.support import running_service
 
-FOLDER = SAMPLES / "release-2"
+# A state has a digest of its pipeline's graph, which TensorFlow writes otherwise in later releases.
+FOLDER = (
+    SAMPLES / f"release-2/tensorflow-{'2.15' if tf.__version__.startswith('2.15.') else '2.21'}"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +36,7 @@ def reopened(tmp_path_factory):
 def test_an_encrypted_services_config():
     config = dsrun.TfDataServiceConfig.read(FOLDER / "compute.json")
     assert (config.encrypt, config.key, config.workers_per_dispatcher) == (True, KEY, 2)
-    assert sample("release-2/compute.json").items() <= config.to_dict().items()
+    assert sample(FOLDER / "compute.json").items() <= config.to_dict().items()
 
 
 def test_a_work_directory_opens_with_its_secret_key_and_its_journal(reopened):
@@ -45,7 +48,7 @@ def test_a_work_directory_opens_with_its_secret_key_and_its_journal(reopened):
 
 @pytest.mark.parametrize("name", STREAMS)
 def test_a_streams_state_is_followed_by_the_same_rows(request, name):
-    stream, stored = STREAMS[name], sample("release-2/streams.json")[name]
+    stream, stored = STREAMS[name], sample(FOLDER / "streams.json")[name]
     # Only on one worker has an endless, unordered stream a point where all before it has come.
     service = request.getfixturevalue("reopened" if stream.length else "service")
     ranks = stream.send(service.config)
@@ -56,7 +59,7 @@ def test_a_streams_state_is_followed_by_the_same_rows(request, name):
 
 @pytest.mark.parametrize("name", [name for name in STREAMS if name.startswith("shared")])
 def test_one_rank_goes_on_from_the_states_of_two(service, name):
-    stream, stored = STREAMS[name], sample("release-2/streams.json")[name]
+    stream, stored = STREAMS[name], sample(FOLDER / "streams.json")[name]
     sent = dsrun.send_to_data_service(stream.build(), service.config, ordered=stream.ordered)
     sent.load_state_dict(stored["states"])
     for epoch in stored["epochs"]:
@@ -66,11 +69,11 @@ def test_one_rank_goes_on_from_the_states_of_two(service, name):
 def test_a_checkpoint_with_an_iterator(service):
     (sent,) = STREAMS["records, ordered"].send(service.config)
     tf.train.Checkpoint(data=(iterator := iter(sent))).read(str(FOLDER / "checkpoint"))
-    assert take(iterator) == sample("release-2/checkpoint.json")["rest"]
+    assert take(iterator) == sample(FOLDER / "checkpoint.json")["rest"]
 
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_loaders_state_is_followed_by_the_same_data(service, name):
-    loader, stored = LOADERS[name](service.config), sample("release-2/loaders.json")[name]
+    loader, stored = LOADERS[name](service.config), sample(FOLDER / "loaders.json")[name]
     loader.load_state_dict(stored["state"])
     assert [list(loader), list(loader)] == stored["epochs"]

@@ -31,9 +31,11 @@ def of_stream(stream, config):
     states = [rank.state_dict() for rank in ranks]
     if stream.length:
         rest = take(stream.build(), stream.length)
+        count = len(rest) - len(seen[0])
         for row in seen[0]:
-            rest.remove(row)
-        return {"states": states, "epochs": [stream.arranged([rest])]}
+            if row in rest:  # Or else it is from a worker whose first positions lie further on.
+                rest.remove(row)
+        return {"states": states, "epochs": [stream.arranged([rest[:count]])]}
     epochs = [stream.arranged(in_parallel(take, each)) for each in (iterators, ranks)]
     return {"states": states, "epochs": epochs}
 

@@ -159,8 +159,8 @@ def _check_data(saved: Identity, own: Identity) -> None:
     if saved.pipeline != own.pipeline:
         raise ConfigError(
             "This state is from another pipeline, or one with other data or file names, so "
-            "resuming would skip some examples and repeat others. Build the pipeline as it was, or "
-            "start without the state."
+            "resuming would skip some examples and repeat others. Build the pipeline as it was, on "
+            "the same release of TensorFlow, or start without the state."
         )
     if saved.files != own.files:
         raise ConfigError(
