@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from tests.support import RunningService, is_running, started, wait_until
-from tests.support.processes import signal_each
+from tests.support.processes import kill_together
 
 ROOT = Path(__file__).parents[2]
 DEBIAN = ROOT / ".venv-debian"
@@ -100,12 +100,7 @@ class Host:
         return [process for process in found if is_running(process)]
 
     def kill_all(self):
-        """SIGKILL for all of the user's processes here, none of which sees another one go."""
-        doomed = set()
-        while new := set(self.processes()) - doomed:
-            doomed |= new
-            signal_each(new, signal.SIGSTOP)
-        signal_each(doomed, signal.SIGKILL)
+        kill_together(self.processes)
 
     @contextlib.contextmanager
     def cut_off(self):

@@ -5,11 +5,11 @@ import signal
 
 import psutil
 
-from tests.support.processes import signal_each
+from tests.support.processes import kill_together
 from tests.support.waiting import is_running, wait_until
 
-# The lowest that still leaves a busy machine time to import TensorFlow. Half of it tells a freeze.
-TIMEOUT_S = 20
+# Half of it tells a freeze, which a process on a busy machine must not be taken for.
+TIMEOUT_S = 10
 
 
 def worker(service, rank):
@@ -41,8 +41,6 @@ def restart(service, server):
 
 def kill_everything(service):
     """As a power cut would: nothing gets the chance to tidy up, or to tell anyone."""
-    processes = service.processes()
-    for number in signal.SIGSTOP, signal.SIGKILL:
-        signal_each(filter(is_running, processes), number)
+    kill_together(service.processes)
     service.process.wait()
-    wait_until(lambda: not any(map(is_running, processes)))
+    wait_until(lambda: not any(map(is_running, service.processes())))

@@ -43,6 +43,7 @@ def keep(test):
 
 
 def drop_closed():
-    while _closed:
-        del _commands[path := _closed.pop()]
+    for path in _closed:
+        del _commands[path]
         path.unlink()
+    _closed.clear()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.waiting import is_running
+from tests.support.waiting import is_running, wait_until
 
 
 def runners_of(*workers, kind="runner"):
@@ -41,6 +41,20 @@ def signal_each(processes, number):
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(number)
+
+
+def kill_together(find):
+    """SIGKILL for all that `find` lists, none of which sees another one go."""
+    doomed = set()
+    while new := set(filter(is_running, find())) - doomed:
+        doomed |= new
+        signal_each(new, signal.SIGSTOP)
+    # On a busy core a process takes a while to stop, and its other threads run until then.
+    awake = psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING
+    wait_until(lambda: not any(from_each(doomed, lambda process: process.status() in awake)))
+    # The youngest first: the kernel wakes the stopped members of a group that has lost its parent.
+    by_age = sorted(doomed, key=lambda process: (process.create_time(), process.pid))
+    signal_each(reversed(by_age), signal.SIGKILL)
 
 
 def own_worker_pid():
