@@ -1,5 +1,5 @@
-# Every target sets up what it needs in .venv. None needs a system MPI, and only the two
-# cluster targets need root.
+# Every target sets up what it needs in .venv. None needs a system MPI, and only the cluster
+# suite and some benchmarks need root.
 
 PYTHON ?= python3
 VENV := .venv
@@ -21,69 +21,103 @@ INSTALL := $(UV) $(PINS) --python
 # uv reads none of pip's settings. These two say where a site keeps its packages.
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 export UV_DEFAULT_INDEX ?= $(PIP_INDEX_URL)
+# uv compiles nothing, so Python must keep what it compiles, or every process would start slowly.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-pipelines test-cluster test-install lint bench docs
-.PHONY: test-services test-exactness test-faults test-frameworks chaos test-horovod test-triton test-old-keras
-.PHONY: test-kubernetes fuzz
+# Runs the tests that have the markers $(2), in the environment $(1). QUICK=1 leaves out the slow.
+pytest = $(1)/bin/python -m pytest --junitxml=build/$@.xml \
+	$(if $(2),-m "($(2))$(if $(QUICK), and not slow)") $(PYTEST_ARGS)
+# Each of these processes has a service of its own. A file's tests stay together, and in order.
+ON_ALL_CORES := --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# The longest come first, so that the last ones end together.
+SUITES := test-cluster test-faults test-frameworks test-horovod test-others chaos test-install
+
+.PHONY: $(SUITES) demo test test-all test-suites test-timed test-pipelines environments
+.PHONY: test-services test-triton test-old-keras test-kubernetes fuzz lint bench docs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/dsrun -np 2 --mpi --network-interface lo compute $(VENV)/demo.json \
 		-- $(BIN)/python examples/train_digits.py
 
 test: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(call pytest,$(VENV)) $(ON_ALL_CORES)
+
+# Needs root and micromamba, as test-cluster and test-horovod do.
+test-all:
+	$(MAKE) test
+	$(MAKE) test-suites
+
+# All but `make test`. Three at a time keep two cores busy, since each often waits for a timeout.
+test-suites:
+	$(MAKE) --jobs 4 environments
+	$(MAKE) test-timed
+	$(MAKE) --jobs 3 --keep-going --output-sync=target $(SUITES) FAULTS=8
+
+environments: $(HOROVOD_ENV)/.has-horovod $(FRAMEWORKS_VENV)/.has-frameworks \
+		$(KUBERNETES_FOLDER)/.has-server $(TRITON_FOLDER)/.has-triton $(KERAS_FOLDER)/.has-keras \
+		$(MPICH_VENV)/.has-mpich $(DEBIAN_VENV)/.has-python $(INTEL_VENV)/.has-intel
+
+test-timed: $(VENV)/.has-dev
+	$(call pytest,$(VENV),timed) tests/coordinator tests/launch
+
+# Four small suites in one process, so that they share its imports and its service.
+test-others: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich $(TRITON_FOLDER)/.has-triton \
+		$(KERAS_FOLDER)/.has-keras $(KUBERNETES_FOLDER)/.has-server
+	$(call pytest,$(VENV),(services and not faults) or triton or old_keras or kubernetes)
 
 test-services: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
-	$(BIN)/python -m pytest -m "services and not faults" $(PYTEST_ARGS)
-
-EXACTNESS := tests/faults/test_exactness.py tests/frameworks/tensorflow/plan/test_random_pipelines.py
-test-exactness: $(VENV)/.has-dev
-	$(BIN)/python -m pytest -m faults $(EXACTNESS) $(PYTEST_ARGS)
+	$(call pytest,$(VENV),services and not faults)
 
 test-faults: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
-	$(BIN)/python -m pytest -m "faults and not cluster" $(addprefix --ignore=,$(EXACTNESS)) $(PYTEST_ARGS)
+	$(call pytest,$(VENV),faults)
 
 test-frameworks: $(FRAMEWORKS_VENV)/.has-frameworks
-	$(FRAMEWORKS_VENV)/bin/python -m pytest -m frameworks tests/frameworks $(PYTEST_ARGS)
+	$(call pytest,$(FRAMEWORKS_VENV),frameworks) tests/frameworks
 
 # Two trainer ranks under random faults. `make chaos FAULTS=10 SEED=3` is a shorter, other run.
 FAULTS ?= 100
 SEED ?= 0
 chaos: $(VENV)/.has-dev
-	DSRUN_TEST_FAULTS=$(FAULTS) DSRUN_TEST_SEED=$(SEED) \
-		$(BIN)/python -m pytest -m chaos -s tests/chaos $(PYTEST_ARGS)
+	DSRUN_TEST_FAULTS=$(FAULTS) DSRUN_TEST_SEED=$(SEED) $(call pytest,$(VENV),chaos) -s tests/chaos
 
 # Installs a wheel, the last commit and the skinny package into new environments, and runs each.
 test-install: $(VENV)/.has-dev
-	$(BIN)/python -m pytest -m install tests/test_install.py $(PYTEST_ARGS)
+	$(call pytest,$(VENV),install) tests/test_install.py
 
 # Builds hosts from network namespaces. Run .ci/install-cluster once before.
 test-cluster: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich $(DEBIAN_VENV)/.has-python \
 		$(INTEL_VENV)/.has-intel
-	$(BIN)/python -m pytest -m cluster tests/cluster $(PYTEST_ARGS)
+	$(call pytest,$(VENV),cluster) tests/cluster
 
 # Compares 1,000 random pipelines, through faults, with their local runs. DSRUN_TEST_SEED picks others.
 test-pipelines: $(VENV)/.has-dev
-	DSRUN_TEST_PIPELINES=1000 $(BIN)/python -m pytest -m faults --hypothesis-show-statistics \
-		tests/frameworks/tensorflow/plan/test_random_pipelines.py $(PYTEST_ARGS)
+	DSRUN_TEST_PIPELINES=1000 $(call pytest,$(VENV),faults) --hypothesis-show-statistics \
+		tests/frameworks/tensorflow/plan/test_random_pipelines.py
 
-# The Horovod tests, and those that depend on the versions of Python, TensorFlow or torch, on the
-# oldest releases: Python 3.9, TensorFlow 2.15, torch 2.1, and MPICH alone. Needs micromamba.
-BY_VERSION := horovod frameworks client released net process worker/test_isolation.py \
-	coordinator/test_metrics.py launch/test_main_job.py
+# The Horovod tests, and those that depend on the versions of Python, TensorFlow, torch or filelock,
+# on the oldest releases: Python 3.9, TensorFlow 2.15, torch 2.1, and MPICH alone. Needs micromamba.
+BY_VERSION := horovod released net process config/test_ownership.py coordinator/test_metrics.py \
+	launch/test_main_job.py client/loaders/test_data_loader.py frameworks/test_private_names.py \
+	frameworks/python \
+	$(patsubst %,frameworks/pytorch/test_%.py,dataset elements offload offloaded_streams tensor_codec) \
+	$(patsubst %,frameworks/tensorflow/test_%.py,dds errors guarding interleave keras loopback order packing) \
+	$(patsubst %,frameworks/tensorflow/plan/test_%.py,explain files helpers python randomness wrong_data)
+# These also run the frameworks, but test dsrun's own logic.
+BY_VERSION += $(if $(QUICK),,frameworks client worker/test_isolation.py)
 test-horovod: $(HOROVOD_ENV)/.has-horovod
-	$(HOROVOD_ENV)/bin/python -m pytest -m "not (ecosystem or faults or triton or old_keras or openmpi)" \
-		$(addprefix tests/,$(BY_VERSION)) $(PYTEST_ARGS)
+	$(call pytest,$(HOROVOD_ENV),not (ecosystem or faults or triton or old_keras or openmpi)) \
+		$(addprefix tests/,$(BY_VERSION))
 
 test-triton: $(VENV)/.has-dev $(TRITON_FOLDER)/.has-triton
-	$(BIN)/python -m pytest -m triton tests/frameworks/pytorch tests/frameworks/tensorflow/plan $(PYTEST_ARGS)
+	$(call pytest,$(VENV),triton) tests/frameworks/pytorch tests/frameworks/tensorflow/plan
 
 test-old-keras: $(VENV)/.has-dev $(KERAS_FOLDER)/.has-keras
-	$(BIN)/python -m pytest -m old_keras tests/frameworks/tensorflow/test_keras.py $(PYTEST_ARGS)
+	$(call pytest,$(VENV),old_keras) tests/frameworks/tensorflow/test_keras.py
 
 # Needs micromamba.
 test-kubernetes: $(VENV)/.has-dev $(KUBERNETES_FOLDER)/.has-server
-	$(BIN)/python -m pytest -m kubernetes tests/test_kubernetes.py $(PYTEST_ARGS)
+	$(call pytest,$(VENV),kubernetes) tests/test_kubernetes.py
 
 # Fuzzes the parsers for SECONDS, in at most 1 GB and 5 s for each input.
 SECONDS ?= 300

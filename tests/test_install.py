@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import slow
+
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
 
 ROOT = Path(__file__).parents[1]
@@ -42,7 +44,7 @@ def git_url(_):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, *slow(git_url)])
 def test_the_main_job_runs_from_an_install(environment, source, tmp_path):
     python = environment / "python"
     run(python, "-m", "pip", "uninstall", "--yes", "dsrun")

@@ -7,10 +7,11 @@ import pytest
 
 import dsrun
 from dsrun.net import network
-from tests.cluster.test_lost_hosts import TIMEOUT_S, lines, running
+from tests.cluster.test_lost_hosts import lines, running
 from tests.launch.programs import program
 from tests.launch.test_elastic import script
 from tests.support import wait_until
+from tests.support.faults import TIMEOUT_S
 from tests.support.processes import signal_each
 
 pytestmark = pytest.mark.cluster
@@ -92,6 +93,7 @@ def test_the_coordinators_host_is_killed(cluster, trainer):
         assert network.parted(address)[0] in (cluster.b.address, "10.78.0.2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_frozen", [False, True], ids=["running", "frozen"])
 def test_the_coordinators_host_is_cut_off_and_comes_back(cluster, trainer, is_frozen):
     """A frozen one wakes up with no idea that time has passed. Both can write to the folder."""

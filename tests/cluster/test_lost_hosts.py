@@ -11,10 +11,10 @@ import dsrun
 from dsrun.launch.job import GRACE_S
 from tests.launch.environments import NO_MPI
 from tests.support import wait_until
+from tests.support.faults import TIMEOUT_S
 
 pytestmark = pytest.mark.cluster
 
-TIMEOUT_S = 20  # It also bounds the start, which takes half of that on two cores.
 ROWS = 6000
 
 
@@ -118,6 +118,7 @@ class TestOneHostAfterAnother:
         cluster.wait_until_idle(but=service.others)
 
 
+@pytest.mark.slow
 def test_a_stop_after_a_killed_host_is_a_success_on_open_mpi_4(cluster, trainer):
     with serving(cluster, "a,b:2", mpi="debian") as service:
         cluster.b.kill_all()
@@ -141,6 +142,7 @@ def test_nothing_outlives_a_killed_connection_and_then_launcher_on_mpich(cluster
         assert not list(service.path.parent.iterdir())
 
 
+@pytest.mark.slow
 def test_a_silent_host_does_not_hold_up_ctrl_c_without_mpi(cluster):
     with serving(cluster, "a,b", env=NO_MPI.variables) as service:
         with cluster.b.cut_off():
@@ -151,6 +153,7 @@ def test_a_silent_host_does_not_hold_up_ctrl_c_without_mpi(cluster):
         assert not lines(service, "error")
 
 
+@pytest.mark.slow
 def test_an_mpiexec_that_hangs_is_ended_once_the_service_is_ready(cluster, trainer):
     folder, others = cluster.folder(), cluster.processes()
     config, go_on = folder / "compute.json", folder / "go on"

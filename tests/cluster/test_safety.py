@@ -15,10 +15,10 @@ from tests.cluster.hosts import ROOT, UID
 from tests.cluster.network import DATA_NETWORK
 from tests.cluster.platforms import KEY, SERVE, tf_config
 from tests.cluster.test_elastic import Reading
-from tests.cluster.test_lost_hosts import TIMEOUT_S
 from tests.cluster.trainers import trainer_on
 from tests.launch.test_elastic import script
 from tests.support import wait_until
+from tests.support.faults import TIMEOUT_S
 from tests.support.logs import log_of
 
 pytestmark = pytest.mark.cluster
@@ -185,6 +185,7 @@ class TestEncrypted:
         trainer.assert_fed_by(service.path, "ab")
 
 
+@pytest.mark.slow
 def test_an_encrypted_service_grows_moves_and_comes_back(cluster, trainer):
     folder = cluster.folder()
     launch = "-np", 1, "--max-np", 2, "--host-discovery-script", script(folder, "echo a; echo b")
@@ -211,6 +212,7 @@ def test_an_encrypted_service_grows_moves_and_comes_back(cluster, trainer):
     assert markers_in(packets, key) == set()
 
 
+@pytest.mark.slow
 def test_serve_encrypts_for_a_trainer_that_has_only_the_key(cluster):
     environments = {name: {**env, **KEY} for name, env in tf_config(cluster).items()}
     short = cluster.a.run(*SERVE, "--encrypt", env={**environments["a"], "DSRUN_KEY": "short"})

@@ -121,6 +121,7 @@ def test_the_service_goes_on_without_the_first_node_of_its_allocation(cluster, l
     cluster.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_the_heterogeneous_example_keeps_the_workers_to_their_group(cluster, login):
     folder = cluster.folder()
     script = (

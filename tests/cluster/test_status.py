@@ -46,6 +46,7 @@ def test_only_admitted_hosts_get_the_metrics(cluster, served):
     assert "dsrun_ready 1.0" in scraped(cluster.c)
 
 
+@pytest.mark.slow
 def test_a_slow_link_is_blamed_and_not_the_workers(cluster, served):
     def report_of_some_seconds():
         report = cluster.status(served.path)

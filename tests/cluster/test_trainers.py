@@ -65,6 +65,7 @@ def test_a_training_side_dispatcher_feeds_a_strategy_worker_on_a_fourth_host(clu
     assert results["strategy"] == list(range(40))
 
 
+@pytest.mark.slow
 def test_with_encrypt_a_strategy_worker_outside_allow_is_an_error_that_names_it(cluster):
     done = train(cluster, "--encrypt", "--allow", cluster.c.address)
     assert f"--allow for the readers' addresses ({cluster.d.address})" in done.stderr

@@ -18,7 +18,7 @@ from dsrun.net.messages.status import GetReport
 from tests.coordinator.test_metrics import free_port, samples
 from tests.support import running_service, started, wait_until
 
-pytestmark = pytest.mark.faults
+pytestmark = pytest.mark.timed
 
 DSRUN = [sys.executable, "-m", "dsrun"]
 ELEMENT_S = 0.1

@@ -108,6 +108,7 @@ def test_a_trainer_that_cannot_see_the_file_follows_and_is_told_of_the_end(tmp_p
         assert service.process.wait(30) == 0, service.log()
 
 
+@pytest.mark.slow
 def test_groups_and_the_trainers_own_dispatchers_outlast_a_move(tmp_path):
     for side in "compute", "training":
         options = "--dispatchers", 2, "--dispatcher-side", side, "--timeout", TIMEOUT_S

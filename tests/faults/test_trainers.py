@@ -102,6 +102,7 @@ def test_ctrl_c_ends_a_trainer_that_waits(service):
         restart(service, spinning)
 
 
+@pytest.mark.slow
 def test_the_service_ends_once_its_trainers_are_gone(tmp_path):
     with running_service(tmp_path, 1, "--idle-timeout", 1) as service:
         with trainer_of(service) as trainer:
@@ -114,6 +115,7 @@ def test_the_service_ends_once_its_trainers_are_gone(tmp_path):
         assert not service.path.exists()
 
 
+@pytest.mark.slow
 def test_a_trainer_exits_cleanly_after_the_service_has_stopped(tmp_path):
     with running_service(tmp_path, 1) as service, trainer_of(service) as trainer:
         trainer.order("hoard")

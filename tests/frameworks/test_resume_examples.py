@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import started
+from tests.support import slow, started
 from tests.support.jobs import ROOT
 
 pytestmark = pytest.mark.frameworks
@@ -47,7 +47,7 @@ def run(service, example, checkpoint, environments, *arguments, is_doomed):
 
 
 @pytest.mark.ecosystem
-@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+@pytest.mark.parametrize("backend", ["tensorflow", *slow("jax", "torch")])
 def test_keras(service, tmp_path, backend):
     given = service, "resume_keras.py", tmp_path / "saved", [{"KERAS_BACKEND": backend}]
     run(*given, is_doomed=True)
@@ -57,6 +57,7 @@ def test_keras(service, tmp_path, backend):
     assert "ran out of data" not in output
 
 
+@pytest.mark.slow
 def test_two_torch_ranks(service, tmp_path):
     ranks = [{"RANK": rank, "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"} for rank in "01"]
     given = service, "resume_torch.py", tmp_path / "saved", ranks, "--init-method"

@@ -45,6 +45,7 @@ def test_the_loss_falls_and_rank_0_keeps_the_record(service, photos, tmp_path):
     assert output.count("19/19 - ") == 3, output  # 151 files are 38 batches of 4.
 
 
+@pytest.mark.slow
 def test_the_benchmark(service, photos, tmp_path):
     steps = ["--warmup-steps", 3, "--benchmark-steps", 40]
     output = example(service, photos, tmp_path, "--benchmark", *steps)

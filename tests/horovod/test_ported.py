@@ -54,6 +54,7 @@ def test_one_dispatcher_and_four_workers(tmp_path):
         assert len(set(rows)) == len(rows) >= 101 - 4 * 4  # A batch for each worker may be left.
 
 
+@pytest.mark.slow
 def test_a_dispatcher_for_each_rank(tmp_path):
     with compute_job(4, tmp_path, "--dispatchers", 2) as service:
         config = service.wait_ready().config
@@ -67,6 +68,7 @@ def test_a_dispatcher_for_each_rank(tmp_path):
     assert epochs_in_step(ranks, "own") == [list(range(100))] * 3
 
 
+@pytest.mark.slow
 def test_dispatchers_in_the_training_job(tmp_path):
     options = ["--dispatchers", 2, "--dispatcher-side", "training", "--timeout", 180]
     with compute_job(2, tmp_path, *options) as service:

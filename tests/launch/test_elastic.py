@@ -98,7 +98,7 @@ def test_wrong_options(arguments, message):
     assert (done.returncode, message in line) == (2, True), line
 
 
-@pytest.mark.services
+@pytest.mark.timed
 def test_a_starved_trainer_gets_more_workers_up_to_the_limit(tmp_path):
     path, port = tmp_path / "c.json", free_port()
     options = "--max-np", 3, "--output-filename", tmp_path / "logs"

@@ -87,6 +87,7 @@ def test_frozen_ranks_do_not_delay_ctrl_c(path):
         assert_nothing_left(service)
 
 
+@pytest.mark.slow
 def test_a_frozen_last_rank_fails_the_launch_with_one_error(path):
     with NO_MPI.start(path, "-np", 1, "compute", path, "--timeout", 20) as service:
         agent_of(service.wait_ready(), 0).suspend()

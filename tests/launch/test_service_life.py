@@ -49,6 +49,7 @@ def test_the_command_gets_the_config_and_sets_the_status(path):
     assert os.listdir(path.parent) == []
 
 
+@pytest.mark.slow
 @pytest.mark.faults
 def test_a_command_that_stops_the_service_can_still_finish(path):
     done = QUICK.run("compute", path, "--", *program("shut_down_and_finish", 5, GRACE_S + 3))

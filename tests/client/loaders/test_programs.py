@@ -108,6 +108,7 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_a_loader_dropped_just_before_the_exit_leaves_no_thread_in_torch(service):
     assert succeeded([sys.executable, "-c", DROPPED, service.path]).endswith("left: 0\n")
 
@@ -152,6 +153,7 @@ def output_of(ranks):
     return ranks[0].log()
 
 
+@pytest.mark.slow
 def test_the_example_ends_with_the_same_weights_after_a_kill(service, tmp_path):
     calm, killed = tmp_path / "calm.pt", tmp_path / "killed.pt"
     with example(service, calm, "first") as ranks:

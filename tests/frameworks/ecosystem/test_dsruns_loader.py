@@ -88,6 +88,7 @@ def test_accelerate_on_one_rank(service, monkeypatch):
     accelerate.state.AcceleratorState._reset_state(True)
 
 
+@pytest.mark.slow
 def test_accelerate_and_trainer_on_two_ranks(tmp_path, monkeypatch):
     with running_service(tmp_path, 1) as service:
         monkeypatch.setenv("DSRUN_CONFIG", str(service.path))

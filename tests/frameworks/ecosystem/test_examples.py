@@ -10,7 +10,9 @@ pytestmark = [pytest.mark.frameworks, pytest.mark.ecosystem]
 OFFLOADED = [sys.executable, "-m", "dsrun", "-np", 2, "compute", "c.json", "--offload", "--"]
 
 
-@pytest.mark.parametrize("launcher, name", [(OFFLOADED, "lightning"), ([], "jax")])
+@pytest.mark.parametrize(
+    "launcher, name", [pytest.param(OFFLOADED, "lightning", marks=pytest.mark.slow), ([], "jax")]
+)
 def test_the_example_learns(tmp_path, environ, launcher, name):
     argv = [*launcher, sys.executable, ROOT / f"examples/train_{name}.py"]
     output = succeeded(argv, env=environ, cwd=tmp_path)

@@ -67,12 +67,14 @@ def test_accelerate(tmp_path, environ):
     assert len(values(ranks, "ids", phase="skipped")) == 80 - 3 * 8
 
 
+@pytest.mark.slow
 def test_transformers_trainer(tmp_path, environ):
     ranks = compared(tmp_path, environ, TORCHRUN.copy, "with_trainer.py", MAP_KILLS)
     assert values(ranks, "ids", phase="gathered") == 2 * list(range(101))
     assert values(ranks[:1], "ids", phase="resumed")[:24] == values(ranks[:1], "ids")[56:80]
 
 
+@pytest.mark.slow
 def test_webdataset_and_streaming_parquet(tmp_path, environ):
     import pyarrow.parquet
     import webdataset

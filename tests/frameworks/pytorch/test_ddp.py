@@ -62,6 +62,7 @@ def test_dds_ranks_read_one_job(ranks):
         assert sorted(first[name] + second[name]) == sorted([*rows] * 2)  # Once for each worker.
 
 
+@pytest.mark.slow
 def test_the_examples_loss_falls(service, tmp_path):
     example = [ROOT / "examples/train_torch.py", "--init-method", (tmp_path / "group").as_uri()]
     output = torchrun(service, tmp_path, *example)

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import dsrun
 from dsrun.frameworks.tensorflow.trainer import keras_epochs
-from tests.support import running_service
+from tests.support import running_service, slow
 from tests.support.data import in_parallel
 from tests.support.jobs import ROOT, succeeded
 
@@ -94,7 +94,7 @@ OLD_KERAS = {"PYTHONPATH": os.pathsep.join([str(ROOT / ".venv-keras"), *sys.path
 @pytest.mark.parametrize(
     ("size", "variables"),
     [
-        pytest.param(1, {}, marks=pytest.mark.frameworks),
+        pytest.param(1, {}, marks=[pytest.mark.frameworks, pytest.mark.slow]),
         pytest.param(2, {}, marks=pytest.mark.frameworks),
         pytest.param(2, OLD_KERAS, marks=pytest.mark.old_keras),
     ],
@@ -151,7 +151,7 @@ def with_keras(*arguments, backend="tensorflow"):
 
 @pytest.mark.frameworks
 @pytest.mark.ecosystem
-@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", *slow("torch")])
 def test_predict_evaluate_fit_and_sweeps_give_the_local_results(service, backend):
     with_keras("habits", service.path, backend=backend)
 

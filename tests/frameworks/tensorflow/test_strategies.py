@@ -144,6 +144,7 @@ class Cluster(contextlib.ExitStack):
         return process
 
 
+@pytest.mark.slow
 @pytest.mark.faults
 def test_parameter_server_workers_share_a_stream_through_a_workers_death(service):
     with Cluster(chief=1, ps=1, worker=2) as cluster:
@@ -196,6 +197,7 @@ def test_multi_worker_mirrored_strategy_does_not_shard_a_second_time(service):
     assert total == sum(range(48))
 
 
+@pytest.mark.slow
 @pytest.mark.frameworks
 def test_the_parameter_server_example_learns(service):
     environ = {**os.environ, "DSRUN_CONFIG": str(service.path)}

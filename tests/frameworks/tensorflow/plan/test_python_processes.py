@@ -47,6 +47,7 @@ print("\\n" + json.dumps([int(x) for x in sent]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.faults
 def test_two_ranks_share_a_script_and_the_module_beside_it(service, tmp_path):
     (tmp_path / "beside.py").write_text("def shifted(n): return n + 100")
