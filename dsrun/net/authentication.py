@@ -27,7 +27,7 @@ KEY_VARIABLE = "DSRUN_KEY"
 NO_KEY = b"dsrun without a key"
 
 GREETING = b"dsrun 8\n"  # With the protocol's version.
-START_TLS = b"dsrunT7\n"
+START_TLS = b"dsrunT8\n"
 LEAST_KEY_BYTES = 16  # For TLS, whose certificate lets anyone test guesses at the key.
 _NONCE_BYTES = 32
 _PROOF_BYTES = 32

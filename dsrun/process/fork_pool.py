@@ -175,7 +175,8 @@ class ForkPool:
                 request.context = msgspec.structs.replace(request.context, preload=None)
             elif server.process.returncode > 0:
                 break
-        return ForkFailed(failure or "", server.process.returncode == -signal.SIGKILL)
+        was_killed = server.process.returncode == -signal.SIGKILL  # As for lack of memory.
+        return ForkFailed(failure or "", is_temporary=was_killed)
 
     def close(self) -> None:
         with self._lock:

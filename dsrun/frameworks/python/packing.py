@@ -28,8 +28,8 @@ _TEMPLATE_OF = {"tensorflow": templates.SHARDS, "torch": templates.TORCH}
 class PythonTask(LoaderTask):
     """A task that runs the user's Python."""
 
-    # `from random import random` names a method of the global generator. In a runner it is that of
-    # the runner's, as in a fork, unless the task asks for a copy.
+    # `from random import random` names a method of the global generator. As in a fork, it draws
+    # from the runner's global generator, unless the task asks for a copy.
     copies_global_generators = False
 
     def start(self, arrival: Arrival) -> None:
