@@ -19,7 +19,7 @@ PINS := $(shell $(PYTHON) -c "import sys; print('-c constraints.txt' * (sys.vers
 UV := $(BIN)/uv pip install --quiet
 INSTALL := $(UV) $(PINS) --python
 # uv reads none of pip's settings. These two say where a site keeps its packages.
-export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
+export UV_FIND_LINKS ?= $(shell echo $$PIP_FIND_LINKS | tr ' ' ,)
 export UV_DEFAULT_INDEX ?= $(PIP_INDEX_URL)
 # uv compiles nothing, so Python must keep what it compiles, or every process would start slowly.
 unexport PYTHONDONTWRITEBYTECODE
@@ -98,13 +98,13 @@ test-pipelines: $(VENV)/.has-dev
 # The Horovod tests, and those that depend on the versions of Python, TensorFlow, torch or filelock,
 # on the oldest releases: Python 3.9, TensorFlow 2.15, torch 2.1, and MPICH alone. Needs micromamba.
 BY_VERSION := horovod released net process config/test_ownership.py coordinator/test_metrics.py \
-	launch/test_main_job.py client/loaders/test_data_loader.py frameworks/test_private_names.py \
-	frameworks/python \
+	launch/test_main_job.py
+# Of the readers' tests, these rest on a framework's internals, and the others on dsrun's own logic.
+BY_INTERNALS := client/loaders/test_data_loader.py frameworks/test_private_names.py frameworks/python \
 	$(patsubst %,frameworks/pytorch/test_%.py,dataset elements offload offloaded_streams tensor_codec) \
 	$(patsubst %,frameworks/tensorflow/test_%.py,dds errors guarding interleave keras loopback order packing) \
 	$(patsubst %,frameworks/tensorflow/plan/test_%.py,explain files helpers python randomness wrong_data)
-# These also run the frameworks, but test dsrun's own logic.
-BY_VERSION += $(if $(QUICK),,frameworks client worker/test_isolation.py)
+BY_VERSION += $(if $(QUICK),$(BY_INTERNALS),frameworks client worker/test_isolation.py)
 test-horovod: $(HOROVOD_ENV)/.has-horovod
 	$(call pytest,$(HOROVOD_ENV),not (ecosystem or faults or triton or old_keras or openmpi)) \
 		$(addprefix tests/,$(BY_VERSION))

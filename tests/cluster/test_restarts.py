@@ -7,6 +7,7 @@ import pytest
 
 from tests.cluster.platforms import KEY, SERVE, tf_config
 from tests.cluster.trainers import trainer_on
+from tests.support import slow
 
 pytestmark = pytest.mark.cluster
 
@@ -45,7 +46,7 @@ def test_trainers_and_joined_workers_follow_a_service_to_another_host(cluster):
     cluster.wait_until_idle()
 
 
-@pytest.mark.parametrize("scheme", ["", "file://"], ids=["folder", "url"])
+@pytest.mark.parametrize("scheme", ["", *slow("file://")], ids=["folder", "url"])
 def test_workers_return_to_a_dispatcher_that_the_platform_starts_again(cluster, scheme):
     work = cluster.folder() / "work"
     journal = {"DATASET_JOURNALING_DIR": f"{scheme}{work}"}

@@ -14,9 +14,8 @@ from tests.released.write_samples import KEY
 from tests.support import running_service
 
 # A state has a digest of its pipeline's graph, which TensorFlow writes otherwise in later releases.
-FOLDER = (
-    SAMPLES / f"release-2/tensorflow-{'2.15' if tf.__version__.startswith('2.15.') else '2.21'}"
-)
+WRITTEN_WITH = "2.15" if tf.__version__.startswith("2.15.") else "2.21"
+FOLDER = SAMPLES / f"release-2/tensorflow-{WRITTEN_WITH}"
 
 
 @pytest.fixture(autouse=True)
