@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from dsrun.frameworks.tensorflow.stock.parameter_servers import per_worker_dataset
     from dsrun.frameworks.tensorflow.trainer.send import explain, send_to_data_service
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ConfigError",

@@ -4,9 +4,10 @@ import re
 
 import pytest
 
+import dsrun
 from tests.support.jobs import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def anchors(page):
@@ -25,3 +26,7 @@ def test_links(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page for page in PAGES[1:] if str(page.relative_to(ROOT)) not in readme] == []
+
+
+def test_the_changelog_begins_with_this_version():
+    assert re.search(r"^## (.*)", PAGES[1].read_text(), re.MULTILINE)[1] == dsrun.__version__
