@@ -1,10 +1,14 @@
 """dsrun.dds in one process. The PyTorch tests run it on two ranks."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import dsrun
+from dsrun.frameworks.tensorflow.stock import reader
+from dsrun.net.tensorflow_rpc import StockWorkerClient
 from tests.support.data import counted
 
 Dataset = tf.data.Dataset
@@ -36,3 +40,9 @@ def test_a_dataset_is_read_by_its_id(service, compression):
             address, dataset_id, job_name, compression, None
         )
         assert counted(read) == twice(local)
+
+
+def test_another_server_on_a_former_workers_port_is_a_worker_that_has_gone(service):
+    address = service.config.dispatcher_addresses[0].removeprefix("grpc://")
+    with contextlib.closing(StockWorkerClient(address)) as not_a_worker:
+        assert reader._ask(not_a_worker, 4000) is None

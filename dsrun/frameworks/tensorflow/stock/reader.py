@@ -187,6 +187,8 @@ def _ask(worker: StockWorkerClient, task: int) -> Any:
     try:
         return worker.element(task)
     except grpc.RpcError as error:
+        if error.code() == grpc.StatusCode.UNIMPLEMENTED and not error.details():
+            return None  # Another gRPC server has the port of a worker that has gone.
         if error.code() not in _BROKEN:
             message = f"On the worker at {worker.address}: {error.details()}"
             raise worker_error(error.code().value[0], message) from None
