@@ -103,6 +103,7 @@ def test_the_docs_table_has_every_public_source_and_method():
     rows = [line.split("|")[1] for line in PAGE.read_text().splitlines() if line.startswith("|")]
     documented = set(re.findall(r"`(\w+)", " ".join(rows)))
     public = {name for name in dir(Dataset) if not name.startswith("_")}
+    public.discard("send_to_data_service")  # dsrun.compute_service adds it, if a test imports that.
     for module in tf.data, tf.data.experimental:
         public |= {name for name in dir(module) if re.fullmatch(r"[A-Z]\w+Dataset", name)}
     assert not public - documented
