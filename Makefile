@@ -31,7 +31,7 @@ pytest = $(1)/bin/python -m pytest --junitxml=build/$@.xml \
 ON_ALL_CORES := --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # The longest come first, so that the last ones end together.
-SUITES := test-cluster test-faults test-frameworks test-horovod test-others chaos test-install
+SUITES := test-faults test-cluster test-frameworks test-horovod test-others chaos test-install
 
 .PHONY: $(SUITES) demo test test-all test-suites test-timed test-pipelines environments
 .PHONY: test-services test-triton test-old-keras test-kubernetes fuzz lint bench docs

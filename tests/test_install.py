@@ -48,7 +48,7 @@ def git_url(_):
 def test_the_main_job_runs_from_an_install(environment, source, tmp_path):
     python = environment / "python"
     run(python, "-m", "pip", "uninstall", "--yes", "dsrun")
-    run(python, "-m", "pip", "install", source(tmp_path))
+    run(python, "-m", "pip", "install", "--no-compile", source(tmp_path))
     home = Path(run(python, "-c", "import dsrun; print(dsrun.__file__, end='')", cwd=tmp_path))
     assert environment.parent in home.parents
     assert home.with_name("py.typed").exists()
@@ -78,9 +78,9 @@ def test_a_torch_loader_runs_with_neither_tensorflow_nor_mpi4py(tmp_path):
     folder, clone = tmp_path / "environment", tmp_path / "clone"
     run(sys.executable, "-m", "venv", folder)
     run("git", "clone", "--quiet", ROOT, clone)
-    python, pins = folder / "bin/python", ROOT / "constraints.txt"
+    python, pins, skinny = folder / "bin/python", ROOT / "constraints.txt", "./skinny[torch]"
     try:
-        run(python, "-m", "pip", "install", "-c", pins, "./skinny[torch]", cwd=clone)
+        run(python, "-m", "pip", "install", "--no-compile", "-c", pins, skinny, cwd=clone)
         service = folder / "bin/dsrun", "-np", 2, "compute", "compute.json"
         seen = run(*service, "--", python, "-c", TORCH_TRAINER, cwd=tmp_path)
         assert json.loads(seen) == list(range(100))

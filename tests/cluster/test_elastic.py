@@ -61,6 +61,7 @@ def serving(cluster, folder, *launch):
     cluster.wait_until_idle(but=others)
 
 
+@pytest.mark.slow
 def test_a_script_adds_and_removes_hosts_in_the_middle_of_an_epoch(cluster, trainer):
     folder = cluster.folder()
     options = "--host-discovery-script", script(folder, "echo a; echo nowhere"), "--max-np", 2

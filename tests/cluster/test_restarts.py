@@ -19,6 +19,7 @@ def assert_the_epoch_goes_on(trainer, seen):
     assert sorted(rows) == list(range(ROWS))
 
 
+@pytest.mark.slow
 def test_trainers_and_joined_workers_follow_a_service_to_another_host(cluster):
     a, b, c, d = cluster.a, cluster.b, cluster.c, cluster.d
     folder = cluster.folder()

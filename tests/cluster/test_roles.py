@@ -21,7 +21,7 @@ THROUGH_DDS = [sys.executable, "-c", "import dsrun.dds as dds; dds.maybe_start_d
     [
         (pods, "bdac", THROUGH_DDS, KEY),
         (slurm, "abdc", [*SERVE, "--allow", "10.77.0.0/24"], {}),
-        (tf_config, "cbad", SERVE, KEY),
+        pytest.param(tf_config, "cbad", SERVE, KEY, marks=pytest.mark.slow),
     ],
     ids=["workers-first-pods", "dispatcher-first-slurm", "trainer-first-tf_config"],
 )

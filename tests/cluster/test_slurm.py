@@ -13,7 +13,7 @@ from tests.cluster.hosts import PYTHONS, ROOT
 from tests.cluster.slurm import running_slurm
 from tests.cluster.trainers import trainer_on
 from tests.launch.environments import NO_MPI
-from tests.support import wait_until
+from tests.support import slow, wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -98,7 +98,7 @@ def test_sruns_tasks_form_one_service_where_mpi4py_has_no_world(cluster, login):
     cluster.wait_until_idle()
 
 
-@pytest.mark.parametrize("flags", [[], ["--encrypt"]], ids=["plain", "encrypted"])
+@pytest.mark.parametrize("flags", [*slow([]), ["--encrypt"]], ids=["plain", "encrypted"])
 def test_the_service_goes_on_without_the_first_node_of_its_allocation(cluster, login, flags):
     config = cluster.folder() / "compute.json"
     salloc = ["salloc", "--nodes=2", sys.executable, "-m", "dsrun", "compute", config, *flags]

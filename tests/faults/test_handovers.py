@@ -61,9 +61,8 @@ def lone(shared):
     return shared
 
 
-@pytest.mark.parametrize(
-    ("ordered", "rows"), [pytest.param(True, 800_000, marks=pytest.mark.slow), (False, 16_000)]
-)
+@pytest.mark.parametrize(("ordered", "rows"), [(True, 800_000), (False, 16_000)])
+@pytest.mark.slow
 def test_open_files_move_to_a_worker_that_joins(lone, tmp_path, caplog, ordered, rows):
     def slowly(line):
         row = tf.strings.to_number(line, tf.int64)

@@ -113,6 +113,7 @@ def test_a_loader_dropped_just_before_the_exit_leaves_no_thread_in_torch(service
     assert succeeded([sys.executable, "-c", DROPPED, service.path]).endswith("left: 0\n")
 
 
+@pytest.mark.slow
 def test_a_script_with_its_own_classes_modules_files_and_forks(service, tmp_path):
     (tmp_path / "beside.py").write_text(BESIDE)
     (tmp_path / "late.py").write_text("NAME = 'words.txt'")

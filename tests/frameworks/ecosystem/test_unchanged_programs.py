@@ -61,6 +61,7 @@ def test_lightning(tmp_path, environ):
     assert len(set(draws)) == len(draws) == 3 * 78
 
 
+@pytest.mark.slow
 def test_accelerate(tmp_path, environ):
     ranks = compared(tmp_path, environ, accelerate_launch, "with_accelerate.py", MAP_KILLS)
     assert values(ranks, "ids", phase="gathered") == 2 * list(range(101))

@@ -156,6 +156,7 @@ def test_predict_evaluate_fit_and_sweeps_give_the_local_results(service, backend
     with_keras("habits", service.path, backend=backend)
 
 
+@pytest.mark.slow
 @pytest.mark.frameworks
 @pytest.mark.ecosystem
 def test_seeded_runs_end_with_the_same_weights_on_one_worker_and_on_three(tmp_path_factory):
