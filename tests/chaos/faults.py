@@ -15,7 +15,14 @@ import dsrun
 from dsrun.process.templates import TEMPLATES
 from tests.launch.test_elastic import script
 from tests.support import is_running, running_service, wait_until
-from tests.support.faults import TIMEOUT_S, agent_of, dispatcher, kill_everything, replaced, worker
+from tests.support.faults import (
+    MOVE_TIMEOUT_S,
+    agent_of,
+    dispatcher,
+    kill_everything,
+    replaced,
+    worker,
+)
 from tests.support.jobs import ROOT
 from tests.support.processes import all_of, fork_server, runners_of, signal_each
 
@@ -53,7 +60,14 @@ class Faults:
         self._start()
 
     def _start(self):
-        options = "--work-dir", self._folder / "work", "--timeout", TIMEOUT_S, "--max-restarts", 999
+        options = (
+            "--work-dir",
+            self._folder / "work",
+            "--timeout",
+            MOVE_TIMEOUT_S,
+            "--max-restarts",
+            999,
+        )
         # A killed service can't remove its temporary files.
         env = {**os.environ, "TMPDIR": str(self._folder)}
         (self._folder / "compute.json").unlink(missing_ok=True)
@@ -90,7 +104,7 @@ class Faults:
 
     def _hit(self, server, number):
         os.kill(server["pid"], number)
-        return replaced(self.service, server, 3 * TIMEOUT_S)
+        return replaced(self.service, server, 3 * MOVE_TIMEOUT_S)
 
     def kill_a_worker(self):
         self._hit(self._random.choice(self._workers()), signal.SIGKILL)
@@ -118,9 +132,9 @@ class Faults:
     def kill_a_workers_runners(self):
         """Then the worker too, or enough deaths on it would rightly fail the job."""
         victim = self._random.choice(self._workers())
-        killed = wait_until(lambda: runners_of(victim), 3 * TIMEOUT_S)
+        killed = wait_until(lambda: runners_of(victim), 3 * MOVE_TIMEOUT_S)
         signal_each(killed, signal.SIGKILL)
-        wait_until(lambda: set(runners_of(victim)) - set(killed), 3 * TIMEOUT_S)
+        wait_until(lambda: set(runners_of(victim)) - set(killed), 3 * MOVE_TIMEOUT_S)
         self._hit(victim, signal.SIGKILL)
 
     def kill_the_dispatcher(self):
@@ -136,7 +150,7 @@ class Faults:
         os.truncate(journal, journal.stat().st_size - 3)
         self.kill_the_dispatcher()
         for entry in workers:
-            replaced(self.service, entry, 3 * TIMEOUT_S)
+            replaced(self.service, entry, 3 * MOVE_TIMEOUT_S)
 
     def _lose_a_host(self, *numbers, leads=False):
         """A rank's processes stand in for a host. A frozen one wakes up once it is given up."""
@@ -153,9 +167,9 @@ class Faults:
 
         for number in numbers:
             signal_each(processes, number)
-        wait_until(is_given_up, 2 * TIMEOUT_S, self.service.log)
+        wait_until(is_given_up, 2 * MOVE_TIMEOUT_S, self.service.log)
         signal_each(processes, signal.SIGCONT)
-        wait_until(lambda: not any(map(is_running, processes)), 2 * TIMEOUT_S)
+        wait_until(lambda: not any(map(is_running, processes)), 2 * MOVE_TIMEOUT_S)
 
     def kill_a_host(self):
         self._lose_a_host(signal.SIGSTOP, signal.SIGKILL)

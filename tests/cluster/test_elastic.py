@@ -11,7 +11,7 @@ from tests.cluster.test_lost_hosts import lines, running
 from tests.launch.programs import program
 from tests.launch.test_elastic import script
 from tests.support import wait_until
-from tests.support.faults import TIMEOUT_S
+from tests.support.faults import MOVE_TIMEOUT_S
 from tests.support.processes import signal_each
 
 pytestmark = pytest.mark.cluster
@@ -51,7 +51,7 @@ class Reading:
 def serving(cluster, folder, *launch):
     """The command after `--` outlasts all that happens inside."""
     others, config, done = cluster.processes(), folder / "compute.json", folder / "done"
-    command = "compute", config, "--timeout", TIMEOUT_S, "--", *program("wait_for_file", done)
+    command = "compute", config, "--timeout", MOVE_TIMEOUT_S, "--", *program("wait_for_file", done)
     with cluster.c.start_dsrun(*launch, *command, config=config) as service:
         yield service.wait_ready()
         assert not lines(service, "error")
@@ -106,13 +106,14 @@ def test_the_coordinators_host_is_cut_off_and_comes_back(cluster, trainer, is_fr
         reading = Reading(trainer, service)
         reading.until_fed_by("ab")
         former = dsrun.TfDataServiceConfig.read(service.path)
-        with cluster.a.cut_off():
+        with contextlib.ExitStack() as afterwards, cluster.a.cut_off():
             frozen = running(cluster.a) * is_frozen
+            # After a failure too, or later tests would find them. The first may end the others.
+            afterwards.callback(signal_each, frozen, signal.SIGCONT)
             signal_each(frozen, signal.SIGSTOP)
             reading.until_fed_by("b")
             service.wait_for(lambda: lines(service, "[1] took the service over"), 10)
             before = files()
-        signal_each(frozen, signal.SIGCONT)  # The first to wake may end the others.
         wait_until(lambda: not running(cluster.a), 30, lambda: running(cluster.a))
         cluster.a.kill_all()  # Only sshd's sessions are left.
         assert files() == before

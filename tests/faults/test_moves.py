@@ -19,7 +19,7 @@ from tests.faults.pipelines import numbered, numbers, pairs
 from tests.launch.programs import program
 from tests.support import is_running, running_service, wait_until
 from tests.support.data import listed
-from tests.support.faults import TIMEOUT_S, agent_of, worker
+from tests.support.faults import MOVE_TIMEOUT_S, TIMEOUT_S, agent_of, worker
 
 pytestmark = pytest.mark.faults
 
@@ -83,7 +83,7 @@ def read_through_the_loss_of(rank, number, service):
 def test_trainers_and_the_command_go_on_as_one_leader_after_another_is_lost(tmp_path, caplog):
     (folder := tmp_path / "service").mkdir()
     command = "--", *program("wait_for_file", tmp_path / "done")
-    with running_service(folder, 4, "--timeout", TIMEOUT_S, *command) as service:
+    with running_service(folder, 4, "--timeout", MOVE_TIMEOUT_S, *command) as service:
         for rank, number in enumerate([signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP]):
             read_through_the_loss_of(rank, number, service)
         assert "lost the elements" not in caplog.text

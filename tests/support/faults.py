@@ -10,6 +10,9 @@ from tests.support.waiting import is_running, wait_until
 
 # Half of it tells a freeze, which a process on a busy machine must not be taken for.
 TIMEOUT_S = 10
+# A coordinator that falls silent has a successor after half of the timeout and 3 s more, and
+# trainers must not have given up by then. This is the least that docs/faults.md advises.
+MOVE_TIMEOUT_S = 20
 
 
 def worker(service, rank):
