@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from typing import Any
 
@@ -24,6 +25,9 @@ class ComputeClient:
 
     def status(self) -> dict[str, Any]:
         """What `dsrun status --json` prints, less the rates, the trainers and the verdict."""
+        # The coordinator may leave just as it is asked. Its successor is then waited for.
+        with self._connect() as connection, contextlib.suppress(ServiceUnavailableError):
+            return msgspec.to_builtins(connection.call(GetStatus()))
         with self._connect() as connection:
             return msgspec.to_builtins(connection.call(GetStatus()))
 

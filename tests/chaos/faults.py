@@ -60,14 +60,8 @@ class Faults:
         self._start()
 
     def _start(self):
-        options = (
-            "--work-dir",
-            self._folder / "work",
-            "--timeout",
-            MOVE_TIMEOUT_S,
-            "--max-restarts",
-            999,
-        )
+        options = "--work-dir", self._folder / "work", "--timeout", MOVE_TIMEOUT_S
+        options += "--max-restarts", 999
         # A killed service can't remove its temporary files.
         env = {**os.environ, "TMPDIR": str(self._folder)}
         (self._folder / "compute.json").unlink(missing_ok=True)
