@@ -4,6 +4,8 @@ msgspec reads the annotations at run time, and Python 3.9 has no `X | None`, hen
 """
 
 import json
+import os
+import threading
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Generic, Optional, TypeVar, Union, get_args
 
@@ -16,6 +18,12 @@ Reply = TypeVar("Reply")
 _T = TypeVar("_T")
 _M = TypeVar("_M", bound="Message")
 _Caller = TypeVar("_Caller")
+
+_prepared: set[Any] = set()  # The types that `convert` has met.
+_preparing = threading.RLock()
+os.register_at_fork(
+    before=_preparing.acquire, after_in_parent=_preparing.release, after_in_child=_preparing.release
+)
 
 
 class ProtocolError(ConnectionError):
@@ -63,6 +71,12 @@ def parse(data: bytes) -> Any:
 
 
 def convert(document: Any, kind: type[_T]) -> _T:
+    if kind not in _prepared:
+        # msgspec 0.20, the last for Python 3.9, crashes in a thread that uses a type while another
+        # thread prepares it.
+        with _preparing:
+            msgspec.msgpack.Decoder(kind)
+            _prepared.add(kind)
     try:
         return msgspec.convert(document, kind, str_keys=True)
     except (msgspec.ValidationError, UnicodeError) as error:
