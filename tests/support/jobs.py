@@ -1,5 +1,7 @@
 """Training jobs under their own launchers."""
 
+import contextlib
+import secrets
 import socket
 import subprocess
 from pathlib import Path
@@ -7,11 +9,17 @@ from pathlib import Path
 from tests.support.services import started
 
 ROOT = Path(__file__).parents[2]
+# The kernel hands out the ports above these, and would give one away before its server has started.
+_FIRST_EPHEMERAL = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+_unused_ports = list(range(1024, _FIRST_EPHEMERAL))
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """For a server that takes seconds to start, while other tests run."""
+    while True:
+        port = _unused_ports.pop(secrets.randbelow(len(_unused_ports)))
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def finished(argv, timeout_s=170, **popen_options):

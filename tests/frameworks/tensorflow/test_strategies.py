@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 
 from tests.support import running_service
 from tests.support.faults import kill_everything, restart, worker
+from tests.support.jobs import free_port
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "train_parameter_servers.py"
 
@@ -121,13 +121,10 @@ print(json.dumps([seen, total]), flush=True)
 class Cluster(contextlib.ExitStack):
     def __init__(self, **sizes):
         super().__init__()
-        with contextlib.ExitStack() as held:
-
-            def address():
-                listener = held.enter_context(socket.create_server(("127.0.0.1", 0)))
-                return f"127.0.0.1:{listener.getsockname()[1]}"
-
-            self._spec = {kind: [address() for _ in range(n)] for kind, n in sizes.items()}
+        self._spec = {
+            kind: [f"127.0.0.1:{free_port()}" for _ in range(count)]
+            for kind, count in sizes.items()
+        }
 
     def start(self, kind, index, program, *args):
         tf_config = json.dumps({"cluster": self._spec, "task": {"type": kind, "index": index}})
