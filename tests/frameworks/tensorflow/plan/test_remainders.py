@@ -109,10 +109,11 @@ def test_ranks_in_step_notice_an_asserted_length_that_is_too_low(send, count):
 
 
 def test_an_endless_stream_fills_batches_that_no_share_of_a_pass_could(send):
-    stream = iter(send(rows().batch(60, drop_remainder=True).repeat()))
+    sent = send(rows().batch(60, drop_remainder=True).repeat())
 
     def keeps_passes_apart():
-        """It does not while one worker is many passes behind, as one that starts late is."""
+        """It does not while one worker is many passes behind, as one that starts late may stay."""
+        stream = iter(sent)
         batches = [next(stream).numpy() for _ in range(5)]
         assert sizes(batches) == [60] * 5
         return [len(set(batch)) for batch in batches] == [60] * 5
