@@ -1,0 +1,153 @@
+"""Small stand-ins for batches, by which two readings are compared field by field.
+
+Floats may differ in their last bits, as they do between processors and math libraries.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+import types
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from dsrun.net import blobs
+
+Path = tuple[str, ...]
+Sketch = Any  # A dict of sketches, `_Floats`, or a text.
+
+_BLOCK = 1024
+_BLOCKS_AT_ONCE = 256
+_TOLERANCE = {2: 1e-2, 4: 2e-5, 8: 1e-12}  # Of a block's norm, by the bytes in a float.
+_DEEPEST = 30
+_NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+
+
+@dataclasses.dataclass
+class _Floats:
+    """For each block of values, their norm and two sums with fixed random signs."""
+
+    exact: str  # Of the places that hold no finite number.
+    sums: np.ndarray
+    norms: np.ndarray
+    tolerance: float
+
+    def __eq__(self, other: Any) -> bool:
+        if type(other) is not _Floats or (self.exact, len(self.sums)) != (
+            other.exact,
+            len(other.sums),
+        ):
+            return False
+        allowed = max(self.tolerance, other.tolerance) * self.norms[:, None]
+        return bool(np.all(np.abs(self.sums - other.sums) <= allowed))
+
+
+def of(value: Any, depth: int = 0) -> Sketch:
+    kind, torch = type(value), sys.modules.get("torch")
+    inner = functools.partial(of, depth=depth + 1)
+    if depth > _DEEPEST:
+        return ""
+    if kind in (bytes, bytearray):
+        return blobs.name_of([value])
+    if value is None or kind in (bool, int, str):
+        return hex(value) if kind is int else repr(value)
+    if kind in (float, complex) or isinstance(value, np.generic):
+        return {" (type)": kind.__name__, "": _of_values(np.asarray(value))}
+    if isinstance(value, _NAMED):
+        return getattr(value, "__qualname__", value.__name__)
+    found: dict[str, Sketch] = {" (type)": kind.__qualname__}
+    if torch and isinstance(value, torch.Tensor) and not value.is_nested:
+        return found | _of_tensor(value, torch) | _of_attributes(vars(value), inner)
+    if isinstance(value, np.ndarray):
+        values = inner(value.tolist()) if value.dtype.hasobject else _of_values(value)
+        return found | {".dtype": str(value.dtype), "": {".shape": str(value.shape), "": values}}
+    if kind in (list, tuple) and value and set(map(type, value)) <= {int, str, float}:
+        is_floats = all(type(item) is float for item in value)
+        return found | {
+            "": _of_values(np.array(value)) if is_floats else inner(repr(value).encode())
+        }
+    if kind in (set, frozenset):
+        return found | {"": str(sorted(str(inner(item)) for item in value))}
+    if isinstance(value, dict):
+        found |= {f"[{key!r}]": inner(item) for key, item in dict.items(value)}
+    elif isinstance(value, (list, tuple)):
+        found |= {f"[{number}]": inner(item) for number, item in enumerate(value)}
+    else:
+        return found | _of_object(value, inner)
+    return found | _of_attributes(getattr(value, "__dict__", {}), inner)
+
+
+def _of_attributes(attributes: dict[str, Any], inner: Any) -> dict[str, Sketch]:
+    return {f".{name}": inner(value) for name, value in attributes.items()}
+
+
+def _of_object(value: Any, inner: Any) -> dict[str, Sketch]:
+    """By what a pickle would hold of it."""
+    try:
+        parts = value.__reduce_ex__(4)
+    except Exception:
+        return {}
+    if isinstance(parts, str):
+        return {"": parts}
+    arguments, state, *items = (*parts[1:], None, None, None)[:4]
+    found = {" (content)": inner([arguments, *(list(some or ()) for some in items)])}
+    return found | (_of_attributes(state, inner) if type(state) is dict else {"": inner(state)})
+
+
+def _of_tensor(tensor: Any, torch: Any) -> dict[str, Sketch]:
+    found = {
+        f".{name}": str(getattr(tensor, name)) for name in ("dtype", "device", "requires_grad")
+    }
+    dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    plain = dense.as_subclass(torch.Tensor)
+    is_short = plain.is_floating_point() and plain.element_size() <= 2  # NumPy lacks most of them.
+    values = _of_values((plain.float() if is_short else plain).numpy(force=True), is_short)
+    return found | {"": {".shape": str(tuple(tensor.shape)), "": values}}
+
+
+def _of_values(array: np.ndarray, is_short: bool = False) -> Sketch:
+    flat = np.ascontiguousarray(array).reshape(-1)
+    if flat.dtype.kind not in "fc":
+        return blobs.name_of([flat.view(np.uint8)])
+    flat = flat.view(flat.real.dtype)
+    tolerance = _TOLERANCE[2 if is_short else min(flat.itemsize, 8)]
+    sums, norms, holes, is_whole, is_single = [], [], [], True, flat.itemsize > 4
+    with np.errstate(all="ignore"):
+        for start in range(0, max(len(flat), 1), _BLOCK * _BLOCKS_AT_ONCE):
+            part = flat[start : start + _BLOCK * _BLOCKS_AT_ONCE].astype(np.float64)
+            if (places := np.flatnonzero(~np.isfinite(part))).size:
+                holes += [places + start, np.nan_to_num(part[places])]
+                part[places] = 0
+            is_whole = is_whole and bool(np.all(part == np.rint(part)))
+            is_single = is_single and bool(np.all(part == part.astype(np.float32)))
+            blocks = np.pad(part, (0, -len(part) % _BLOCK)).reshape(-1, _BLOCK)
+            # Not a matrix product, whose threads would compete with the trainer's.
+            sums.append(np.einsum("ij,kj->ik", blocks, _signs()))
+            norms.append(np.sqrt(np.einsum("ij,ij->i", blocks, blocks)))
+    # Whole numbers are labels or counts. A double may be a single float's value, from item().
+    tolerance = 0.0 if is_whole else _TOLERANCE[4] if is_single else tolerance
+    return _Floats(blobs.name_of(holes), np.concatenate(sums), np.concatenate(norms), tolerance)
+
+
+@functools.cache
+def _signs() -> np.ndarray:
+    """Their sizes vary too, so that no two values can change places unnoticed."""
+    dice = np.random.default_rng(0)
+    return dice.choice([-1.0, 1.0], (2, _BLOCK)) * dice.uniform(0.5, 1.0, (2, _BLOCK))
+
+
+def differences(one: Sketch, other: Sketch, path: Path = ()) -> Iterator[Path]:
+    """The fields that differ. Where their own fields are not the same ones, that is all."""
+    if type(one) is dict and type(other) is dict and one.keys() == other.keys():
+        for name in one:
+            yield from differences(one[name], other[name], (*path, name))
+    elif type(one) is dict or one != other:
+        yield path
+
+
+def is_among(path: Path, others: Collection[Path]) -> bool:
+    """Whether it is one of them, a part of one, or holds one."""
+    return any(path[: len(other)] == other[: len(path)] for other in others)
