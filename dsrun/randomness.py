@@ -85,6 +85,10 @@ class SeededDraws:
         return has_drawn
 
 
+def state_bytes(generator: Any) -> bytes:
+    return _comparable([_state_of(generator)])[0]
+
+
 def _comparable(states: Sequence[Any]) -> list[bytes]:
     return [pickle.dumps(s.numpy() if hasattr(s, "numpy") else s) for s in states]
 

@@ -39,9 +39,25 @@ class _WithCommand(click.Command):
     is_flag=True,
     help="Run each torch DataLoader in COMMAND that has workers on the service.",
 )
+@click.option(
+    "--local-workers",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="With --offload: forks in the trainer that may load while the service is slow; by default "
+    "the loader's num_workers. With 0 they only check, and take over if they must.",
+)
+@click.option(
+    "--require-offload", is_flag=True, help="With --offload: raise where a loader would stay local."
+)
 @click.pass_context
 def compute(
-    context: click.Context, config: Path, command: tuple[str, ...], offload: bool, **service: Any
+    context: click.Context,
+    config: Path,
+    command: tuple[str, ...],
+    offload: bool,
+    local_workers: int | None,
+    require_offload: bool,
+    **service: Any,
 ) -> int:
     """Start a tf.data service, with one worker on each rank.
 
@@ -54,6 +70,7 @@ def compute(
     Under mpirun, srun or horovodrun, and without -np or hosts, this process is one rank of that
     job.
     """
+    from dsrun.config.offload_options import OffloadOptions
     from dsrun.config.service_options import ServiceOptions
     from dsrun.launch.service import ServiceSpec, run_service
 
@@ -62,6 +79,9 @@ def compute(
             "--offload needs a command after '--'; a trainer that is started apart calls "
             "dsrun.torch.offload()"
         )
+    if not offload and (require_offload or local_workers is not None):
+        raise click.UsageError("--local-workers and --require-offload need --offload")
+    wishes = OffloadOptions(local_workers, require_offload) if offload else None
     spec = read_launch_options(context)
     place = own_place(context)
     with as_usage_error():
@@ -102,6 +122,6 @@ def compute(
     return run_service(
         spec,
         ServiceSpec(
-            config, on_ranks, options.timeout_s, shown, command, place, offload, options.dispatchers
+            config, on_ranks, options.timeout_s, shown, command, place, wishes, options.dispatchers
         ),
     )

@@ -38,15 +38,19 @@ class WorkerConnection:
         self.is_closed = False
         self._rebuild = rebuild
         self._channel: Channel | None = None
+        self._on_close: Callable[[], object] = tuple
 
     def open(self, service: Service, opening: Message) -> Channel:
         """Connect, and say what for. Raises OSError or ServiceUnavailableError."""
-        self._channel = channel = channels.connect(self.worker, service)
+        self.adopt(channel := channels.connect(self.worker, service))
+        channel.send(opening)
+        return channel
+
+    def adopt(self, channel: Channel, on_close: Callable[[], object] = tuple) -> None:
+        self._channel, self._on_close = channel, on_close
         if self.is_closed:
             self.close()
             raise ConnectionAbortedError("the trainer has closed the connection")
-        channel.send(opening)
-        return channel
 
     def expect(self, channel: Channel, *kinds: type[_M]) -> _M:
         """The next message. A Failure or NoRunner in its place is raised."""
@@ -71,6 +75,8 @@ class WorkerConnection:
         channel, self._channel = self._channel, None
         if channel:
             channel.close()
+        on_close, self._on_close = self._on_close, tuple
+        on_close()
 
 
 class WorkerList(Generic[_K, _C]):

@@ -41,10 +41,11 @@ class TrainerSession:
         target: Target,
         job: str,
         on_connect: Callable[[Connection, str], None] = lambda connection, service_id: None,
+        meter: Meter | None = None,
     ) -> None:
         """`job` is its name in `dsrun status`."""
         self.config = target.config
-        self.meter = Meter()
+        self.meter = meter or Meter()
         self.buffers = BufferPool()
         self.stock_clients: set[int] = set()  # Of the dispatcher, to be released if this dies.
         self.connections = 0  # How many it has had.
@@ -80,6 +81,15 @@ class TrainerSession:
 
     def serving(self) -> list[WorkerInfo]:
         return [worker for worker in self._update.workers if worker.state == "up"]
+
+    @property
+    def is_sound(self) -> bool:
+        """False once the service has ended, or has been gone for its timeout."""
+        try:
+            self.check()
+        except DsrunError:
+            return False
+        return not self._closed
 
     def hurry(self) -> None:
         """Send the next heartbeat now."""

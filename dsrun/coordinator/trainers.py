@@ -16,6 +16,7 @@ from dsrun.net.messages.status import TrainerInfo, TrainerStats
 from dsrun.net.messages.trainers import Meter, OpenSession, TrainerHeartbeat, Welcome, WorkerUpdate
 from dsrun.process.rates import RateWindow
 
+_NO_RATES = "epoch", "by_service", "note"
 _FED = 0.05  # A trainer that waits for less than this share of its time counts as fed.
 
 
@@ -34,7 +35,7 @@ class Trainer:
         if meter.elements and not self.meter.elements:
             self._window = RateWindow()  # The wait for the first says nothing about the pace.
         self.meter = meter
-        self._window.add(now, msgspec.structs.asdict(meter) | {"epoch": 0})
+        self._window.add(now, msgspec.structs.asdict(meter) | dict.fromkeys(_NO_RATES, 0))
         rates = self._window.rates(now)
         if rates and rates["elements"] and rates["waited_s"] < _FED:
             self.fed_per_s = max(self.fed_per_s or 0.0, round(rates["elements"], 3))
@@ -44,6 +45,7 @@ class Trainer:
         totals = {"epoch": meter.epoch, "elements": meter.elements, "fed_per_s": self.fed_per_s}
         stats = extend(self.info, TrainerStats, id=self.id, state="idle", **totals)
         stats.bytes, stats.waiting_s = meter.bytes, round(meter.blocked_s or meter.waited_s, 3)
+        stats.by_service, stats.note = meter.by_service, meter.note
         if rates is None or not meter.elements:
             if self._window.is_stale(now):
                 stats.state = "silent"

@@ -7,21 +7,26 @@ import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from dsrun.config.offload_options import OffloadOptions
 from dsrun.config.placement import without_launcher_variables
 from dsrun.config.service_config import CONFIG_VARIABLE
 from dsrun.launch.job import WATCHDOG_S, Launch
 from dsrun.process.signals import exit_status
+from dsrun.process.templates import HASH_SEED
 from dsrun.process.watched import WatchedProcess
 
 _OFFLOAD_FOLDER = Path(__file__).with_name("offload_site")
 
 
-def added_variables(config: Path, offload: bool) -> dict[str, str]:
+def added_variables(config: Path, offload: OffloadOptions | None) -> dict[str, str]:
     """For the command's environment, from which every process that it starts inherits them."""
     variables = {CONFIG_VARIABLE: str(config)}
+    if not os.environ.get("PYTHONHASHSEED"):
+        variables["PYTHONHASHSEED"] = HASH_SEED
     if offload:
         folders = str(_OFFLOAD_FOLDER), os.environ.get("PYTHONPATH")
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+        variables |= offload.variables()
     return variables
 
 

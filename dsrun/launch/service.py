@@ -18,9 +18,11 @@ from pathlib import Path
 
 from dsrun import logs
 from dsrun.config import failed_start, ownership
+from dsrun.config.offload_options import SUMMARIES_VARIABLE, OffloadOptions
 from dsrun.config.placement import Placement
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import DsrunError
+from dsrun.launch import summaries
 from dsrun.launch.command import Command, added_variables
 from dsrun.launch.elastic import discovery
 from dsrun.launch.elastic.fleet import Fleet
@@ -50,7 +52,7 @@ class ServiceSpec:
     shown_options: Mapping[str, object]
     command: Sequence[str] = ()
     place: Placement | None = None
-    offload: bool = False
+    offload: OffloadOptions | None = None
     dispatchers: int = 1
 
 
@@ -189,14 +191,25 @@ def _serve(job: Launch, events: _ServiceEvents, service: ServiceSpec) -> int:
         job.wait(job.is_over)
         return _service_status(job, events)
 
-    variables = added_variables(service.config, service.offload)
+    folder = summaries.folder_beside(service.config)
+    try:
+        status = _run_command(job, events, service, folder)
+    finally:
+        has_loaders = summaries.tell(folder, service.offload)
+    return status or int(bool(service.offload and service.offload.is_required and not has_loaders))
+
+
+def _run_command(job: Launch, events: _ServiceEvents, service: ServiceSpec, folder: Path) -> int:
+    variables = added_variables(service.config, service.offload) | {SUMMARIES_VARIABLE: str(folder)}
+    is_outlived = False
     with contextlib.closing(Command(service.command, variables, job)) as command:
         job.wait(lambda: job.is_over() or command.status is not None)
         if job.first_signal:
             command.end(job.first_signal)
             return 128 + job.first_signal
         if command.status is None:
-            if status := _service_status(job, events):
+            is_outlived = service.offload is not None  # Its loaders go on in forks.
+            if (status := _service_status(job, events)) and not is_outlived:
                 command.end(signal.SIGTERM)
                 return status
             # A program may call shutdown() itself, and then still has to finish.
@@ -211,7 +224,7 @@ def _serve(job: Launch, events: _ServiceEvents, service: ServiceSpec) -> int:
     if not job.is_over():
         _request_shutdown(service.config, events.service_id)
         job.wait_unless_hurried(job.is_over)
-    service_status = _service_status(job, events)
+    service_status = 0 if is_outlived else _service_status(job, events)
     if own_status:
         LOGGER.error("the command exited with status %d", own_status)
     return own_status or service_status

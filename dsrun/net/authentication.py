@@ -26,8 +26,8 @@ KEY_VARIABLE = "DSRUN_KEY"
 # Stands in where there is no key. It proves nothing: the coordinator then goes by --allow alone.
 NO_KEY = b"dsrun without a key"
 
-GREETING = b"dsrun 8\n"  # With the protocol's version.
-START_TLS = b"dsrunT8\n"
+GREETING = b"dsrun 9\n"  # With the protocol's version.
+START_TLS = b"dsrunT9\n"
 LEAST_KEY_BYTES = 16  # For TLS, whose certificate lets anyone test guesses at the key.
 _NONCE_BYTES = 32
 _PROOF_BYTES = 32

@@ -11,7 +11,6 @@ from typing import Any
 
 import xxhash
 
-from dsrun.errors import PipelineError
 from dsrun.net.messages.data import Manifest
 
 APART_BYTES = 32 * 1024  # A smaller buffer stays in its pickle.
@@ -25,8 +24,6 @@ class Blobs:
 
     def __init__(self, buffers: Sequence[Any] = ()) -> None:
         views = [memoryview(buffer).cast("B") for buffer in buffers]
-        # The program may change them, and no host has a copy yet.
-        self.is_at_risk = not all(isinstance(view.obj, bytes) for view in views)
         self._parts: list[list[memoryview]] = []
         sizes: list[int] = []
         places, common = [], None
@@ -43,18 +40,7 @@ class Blobs:
             sizes[number] += view.nbytes + padding.nbytes
         self.manifest = Manifest(list(zip(map(name_of, self._parts), sizes)), places)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Blobs) and self.manifest == other.manifest
-
     def content(self, number: int) -> list[memoryview]:
-        """As it is now."""
-        if not all(
-            getattr(part.obj, "is_in_place", lambda: True)() for part in self._parts[number]
-        ):
-            raise PipelineError(
-                "A tensor of the dataset was resized while its loader was in use, and a worker's "
-                "host needs its old values. Resize it between passes, with no persistent_workers."
-            )
         return self._parts[number]
 
 

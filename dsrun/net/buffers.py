@@ -20,7 +20,7 @@ from dsrun.net.arrays import aligned_bytes
 from dsrun.net.channel import Channel
 from dsrun.net.codec import Encoded
 from dsrun.net.messages.data import Layout
-from dsrun.net.shared_memory import MemoryFile, Offer
+from dsrun.net.shared_memory import MemoryFile, Offer, map_privately
 
 _LARGE_BYTES = 128 * 1024  # malloc itself reuses what is smaller.
 _ARENA_BYTES = 1 << 30
@@ -29,15 +29,15 @@ _MOST_MESSAGES_AHEAD = 4
 
 Allocate = Callable[[int], np.ndarray]
 
-_forks = 0
+_arenas: weakref.WeakSet[_Arena] = weakref.WeakSet()  # Those that no fork has.
 
 
-def _note_fork() -> None:
-    global _forks
-    _forks += 1
+def _before_fork() -> None:
+    for arena in list(_arenas):
+        arena.make_private()
 
 
-os.register_at_fork(before=_note_fork)
+os.register_at_fork(before=_before_fork)
 
 
 class _Arena(MemoryFile):
@@ -45,13 +45,17 @@ class _Arena(MemoryFile):
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
-        self.used, self._forks = 0, _forks
+        self.used = 0
+        self.is_own = True  # After a fork, the other process may be reading any of it.
         self.memory = mmap.mmap(self.descriptor, size)
+        _arenas.add(self)
 
-    @property
-    def is_own(self) -> bool:
-        """After a fork, the other process may be reading any of it, so it must stay as it is."""
-        return self._forks == _forks
+    def make_private(self) -> None:
+        """So that a fork's change to a batch stays its own. What senders still write arrives."""
+        _arenas.discard(self)
+        self.is_own = False
+        address = np.frombuffer(self.memory, np.uint8).ctypes.data
+        map_privately(address, self.used or mmap.PAGESIZE, self.descriptor)
 
 
 class _Block:

@@ -40,7 +40,7 @@ class UnsignedError(messages.ProtocolError):
 class Channel:
     """One thread may send while another receives. Every failure is an OSError."""
 
-    def __init__(self, sock: socket.socket, signer: Signer) -> None:
+    def __init__(self, sock: socket.socket, signer: Signer, is_local: bool = False) -> None:
         sock.settimeout(None)  # A pipeline may be slow. Whoever learns of a fault calls close().
         # These two are all that another process needs to take the channel over.
         self.socket, self.signer = closed_on_fork(sock), signer
@@ -49,7 +49,9 @@ class Channel:
         self._offers: list[Offer] = []  # The other side's.
         self._can_share = True
         is_decrypted = sock.family == socket.AF_UNIX  # It then leads to another host.
-        self.is_local = not is_decrypted and sock.getsockname()[0] == sock.getpeername()[0]
+        self.is_local = is_local or (
+            not is_decrypted and sock.getsockname()[0] == sock.getpeername()[0]
+        )
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
 

@@ -6,18 +6,18 @@ pickle's digest is in the signed message, and the arrays are only ever read as n
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import io
 import itertools
 import pickle
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
 import numpy as np
 
-from dsrun.net import compression
+from dsrun.net import class_ids, compression
 from dsrun.net.arrays import aligned_bytes
 from dsrun.net.channel import SMALL_BYTES, Channel, parts_of
 from dsrun.net.messages import ProtocolError
@@ -40,9 +40,6 @@ class Encoded(NamedTuple):
 
 class Codec(Protocol):
     """How a loader's requests and answers cross a channel."""
-
-    @property
-    def classes(self) -> Sequence[Any]: ...
 
     def encode(self, value: Any) -> Encoded: ...
     def decode(self, encoded: Encoded) -> Any: ...
@@ -108,15 +105,11 @@ class Frozen:
             gathered.parts = list(map(np.array if is_copied else np.asarray, parts_of(buffer)))
 
     def __reduce__(self) -> Any:
-        return _thawed, (self._data, *map(pickle.PickleBuffer, self._apart))
+        return _load, (self._data, *map(pickle.PickleBuffer, self._apart))
 
 
 class ObjectCodec:
-    """`classes` are those that both sides have. The user's own can't be found by name."""
-
-    def __init__(self, classes: Sequence[type]) -> None:
-        self.classes = classes
-        self._numbers = {id(cls): number for number, cls in enumerate(classes)}
+    """Any Python object. Code that both sides have goes by its name, and other code by value."""
 
     def encode(self, value: Any) -> Encoded:
         file = io.BytesIO()
@@ -132,9 +125,7 @@ class ObjectCodec:
             apart.append(raw)
             return False
 
-        pickler = _DataPickler(file, protocol=5, buffer_callback=stays_inside)
-        pickler.numbers = self._numbers
-        pickler.dump(value)
+        _DataPickler(file, protocol=5, buffer_callback=stays_inside).dump(value)
         buffers = [file.getvalue(), *apart]
         lengths = [sum(part.nbytes for part in parts_of(buffer)) for buffer in buffers]
         return Encoded(Layout(lengths, digest=hashlib.sha256(buffers[0]).hexdigest()), buffers)
@@ -144,43 +135,37 @@ class ObjectCodec:
         data, *apart = encoded.buffers
         if hashlib.sha256(data).hexdigest() != encoded.layout.digest:
             raise ProtocolError("a pickle does not match its signature")
-        return _load(self.classes, data, *apart)
+        return _load(data, *apart)
 
 
-def _load(classes: Sequence[type], data: Any, *apart: Any) -> Any:
-    unpickler = _DataUnpickler(io.BytesIO(data), buffers=apart)
-    unpickler.classes = classes
-    return unpickler.load()
+def dumps(value: Any) -> bytes:
+    """As one piece, for pickle.loads."""
+    _DataPickler(file := io.BytesIO(), protocol=5).dump(value)
+    return file.getvalue()
+
+
+def _load(data: Any, *apart: Any) -> Any:
+    return pickle.loads(data, buffers=apart)
 
 
 class _DataPickler(cloudpickle.Pickler):
-    """Writes the classes that both sides have as their numbers, and applies REDUCERS."""
-
-    numbers: dict[int, int]
+    """Applies REDUCERS, and names the user's code, which cloudpickle would send by value."""
 
     def reducer_override(self, obj: Any) -> Any:
-        if id(obj) in self.numbers:
-            return _shared_class, (self.numbers[id(obj)],)
-        if type(obj) in REDUCERS and (reduced := REDUCERS[type(obj)](obj)) is not NotImplemented:
-            return reduced
+        if (kind := type(obj)) in REDUCERS:
+            return REDUCERS[kind](obj)
+        if not (kind is types.FunctionType or issubclass(kind, type)):
+            return NotImplemented
+        if class_ids.named_like(obj) is obj:
+            return NotImplemented
+        if kind is not types.FunctionType and class_ids.is_shared(obj):
+            return class_ids.find, (class_ids.origin(obj), obj.__qualname__)
         return super().reducer_override(obj)
 
 
-class _DataUnpickler(pickle.Unpickler):
-    """Turns those numbers back into this side's classes."""
-
-    classes: Sequence[type]
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        if found is _thawed:
-            return functools.partial(_load, self.classes)
-        return self.classes.__getitem__ if found is _shared_class else found
+def _reduce_array(array: np.ndarray) -> Any:
+    """It arrives writeable, as it does from torch's workers."""
+    return NotImplemented if array.flags.writeable else array.copy("K").__reduce_ex__(5)
 
 
-def _shared_class(number: int) -> type:
-    raise pickle.UnpicklingError(f"only an ObjectCodec knows class {number}")
-
-
-def _thawed(*_: Any) -> Any:
-    raise pickle.UnpicklingError("only an ObjectCodec can read a frozen value")
+REDUCERS[np.ndarray] = _reduce_array

@@ -16,6 +16,14 @@ _NEVER = (StopIteration, StopAsyncIteration)
 _STARTS_CUDA = re.compile(r'torch/cuda/__init__\.py", line \d+, in _lazy_init')
 
 
+class LeftBehindError(PipelineError):
+    """A runner has used something of the user's `module` that has not travelled."""
+
+    def __init__(self, text: str, module: str = "") -> None:
+        super().__init__(text)
+        self.module = module
+
+
 def describe(error: BaseException, position: int = -1) -> Failure:
     is_ours = isinstance(error, DsrunError)
     lines = traceback.format_exception(type(error), error, error.__traceback__)
@@ -25,6 +33,7 @@ def describe(error: BaseException, position: int = -1) -> Failure:
         "" if is_ours and not error.__cause__ else "".join(lines)[-_LONGEST_TEXT:],
         [(kind.__module__, kind.__name__) for kind in type(error).__mro__],
         position,
+        lacks=error.module if isinstance(error, LeftBehindError) else "",
     )
 
 

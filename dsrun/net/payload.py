@@ -1,40 +1,54 @@
-"""What a loader sends to each runner: the code and the data from which splits are made."""
+"""What a loader sends to a host: the code and the data from which splits are made."""
 
 from __future__ import annotations
 
 import contextvars
 import dataclasses
-import itertools
-from collections.abc import Callable, Sequence
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dsrun.net import pickles
+from dsrun.errors import PipelineError
+from dsrun.net import blobs
 from dsrun.net.blobs import Blobs
-from dsrun.net.codec import Codec, ObjectCodec
+from dsrun.net.channel import Channel
+from dsrun.net.codec import Codec
+from dsrun.net.messages.data import (
+    BlobContent,
+    Failure,
+    FileContent,
+    LoadFailed,
+    LoadTask,
+    NeedBlob,
+    NeedFile,
+    Ready,
+)
 from dsrun.net.messages.forks import Preload
 
 WHOLE = -1  # The position of work that belongs to no single sample or record.
 
 _LARGE_BYTES = 1 << 20
-_numbers = itertools.count()
-# While a payload is unpacked: gets one of its `files` from the trainer, by its number.
-fetch_file: contextvars.ContextVar[Callable[[int], bytearray]] = contextvars.ContextVar("fetch")
+_LARGEST_COPY_BYTES = 1 << 30
+
+# Gets one of a payload's `files` from the trainer, by its number. Given the name of the same
+# content, it returns None.
+Fetch = Callable[[int, str], "bytearray | None"]
+fetch_file: contextvars.ContextVar[Fetch] = contextvars.ContextVar("fetch")
 
 
 class Arrival(NamedTuple):
-    """What a runner gives a task. `generators` and the copies of `shared` memory are inside it."""
+    """The `generators` and the copies of `shared` memory that are inside a task."""
 
     generators: list[Any]
     shared: list[Any]
-    codec: ObjectCodec
-    key: bytes
 
 
 class LoaderTask:
     """What a framework's loader runs in a runner."""
 
     def start(self, arrival: Arrival) -> None:
-        raise NotImplementedError
+        """Called in each runner, after its fork."""
 
     def make(self, request: Any, pin: int, at: Callable[[int], None]) -> tuple[Any, int]:
         """A split and its number of elements. The same request always gives the same data.
@@ -43,11 +57,18 @@ class LoaderTask:
         """
         raise NotImplementedError
 
+    def check(self, made: Any) -> Failure | None:
+        """The first failure that a split holds in place of a sample. Raises if it is of no use."""
+        return None
+
     def open(self, opening: Any) -> None:
-        """Learn where a pin's splits stand, before making the first of them here."""
+        """Learn where a pin's splits stand, before making the next of them here."""
 
     def release(self, pin: int) -> None:
         """Free what was kept for further requests with this `pin`."""
+
+    def close(self) -> None:
+        """Release every pin, so that generators which were left unfinished are closed."""
 
 
 class File(NamedTuple):
@@ -57,43 +78,96 @@ class File(NamedTuple):
     read: Callable[[], Any]
 
 
+class Region(NamedTuple):
+    """A piece of the trainer's shared memory, and the name of what it held at one time."""
+
+    address: int
+    size: int
+    name: str
+
+    @staticmethod
+    def at(address: int, size: int) -> Region:
+        return Region(address, size, blobs.name_of([Region(address, size, "").read()]))
+
+    def read(self) -> bytes:
+        """Nothing once it has been unmapped, where a pointer would crash."""
+        descriptor = os.open("/proc/self/mem", os.O_RDONLY)
+        try:
+            return os.pread(descriptor, self.size, self.address)
+        except OSError:
+            return b""
+        finally:
+            os.close(descriptor)
+
+
 @dataclasses.dataclass(frozen=True)
 class TaskPayload:
-    """A task, and the template whose runners can load it. A runner loads each `number` once.
+    """A task's `data`, the `buffers` that this leaves out, and the template that can load it.
 
-    A pickled task brings the list of classes that `codec` has, so that the runner's answers can
-    name them by their place in it.
+    `regions` are in the order of `Arrival.shared`. `generators` are the trainer's own objects in
+    the order of `Arrival.generators`, or None if a fork of it would not draw as a runner does.
     """
 
     template: str
     data: bytes
-    codec: Codec = dataclasses.field(compare=False)
-    files: Sequence[File] = dataclasses.field(compare=False)
-    # What the trainer has in shared memory, in the order of `Arrival.shared`.
-    shared: Sequence[Any] = dataclasses.field(compare=False)
-    preload: Preload | None = dataclasses.field(compare=False)
-    buffers: Sequence[Any] = dataclasses.field(default=(), compare=False)  # That `data` leaves out.
-    number: int = dataclasses.field(default_factory=_numbers.__next__, compare=False)
-    blobs: Blobs = dataclasses.field(init=False)
+    codec: Codec
+    buffers: Sequence[Any] = ()
+    preload: Preload | None = None
+    files: Sequence[File] = ()
+    regions: Sequence[Region] = ()
+    versions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    generators: list[Any] | None = None
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "blobs", Blobs([*self.buffers, *([self.data] * self.is_large)]))
+    @functools.cached_property
+    def blobs(self) -> Blobs:
+        return Blobs([*self.buffers, *([self.data] * self._is_large)])
 
     @property
-    def is_large(self) -> bool:
+    def name(self) -> str:
+        """The same for the same content."""
+        return blobs.name_of([self._inline, repr(self.blobs.manifest).encode()])
+
+    @property
+    def _is_large(self) -> bool:
         """Then its data travels in a blob too."""
         return len(self.data) >= _LARGE_BYTES
 
+    @property
+    def _inline(self) -> bytes:
+        return b"" if self._is_large else self.data
 
-def unpack(
-    data: memoryview, buffers: Sequence[memoryview], key: bytes, fetch: Callable[[int], bytearray]
-) -> tuple[LoaderTask, ObjectCodec]:
-    """The started task."""
-    outer = fetch_file.set(fetch)
+    def send(self, channel: Channel) -> Ready | LoadFailed:
+        """Has the process at the other end load it, and gives that what its host lacks."""
+        proof = blobs.proof_of([self._inline])
+        channel.send(LoadTask(self.blobs.manifest, proof, list(self.versions)), [self._inline])
+        copied = []
+        while True:
+            message = channel.receive(NeedBlob, NeedFile, Ready, LoadFailed)
+            if isinstance(message, NeedBlob):
+                parts = self.blobs.content(message.number)
+                channel.send(BlobContent(blobs.proof_of(parts)), [parts])
+            elif isinstance(message, NeedFile):
+                content = _content(file := self.files[message.number], message.name)
+                copied += [file.path] * (content is not None)
+                channel.send(FileContent(content is None), [] if content is None else [content])
+            elif isinstance(message, Ready):
+                return Ready(message.versions, copied)
+            else:
+                assert isinstance(message, LoadFailed)
+                return message
+
+
+def _content(file: File, name: str) -> Any:
+    """None if it has this `name`."""
     try:
-        _, task, (classes, generators, shared) = pickles.loads(data, key, buffers)
-    finally:
-        fetch_file.reset(outer)
-    codec = ObjectCodec(classes)
-    task.start(Arrival(generators, shared, codec, key))
-    return task, codec
+        content = file.read()
+    except OSError as error:
+        raise PipelineError(f"Can't send {file.path}: {error.strerror}.") from None
+    if name and name == blobs.name_of([content]):
+        return None
+    if memoryview(content).nbytes > _LARGEST_COPY_BYTES:
+        raise PipelineError(
+            f"{file.path} is missing or differs there, and is too large to send. Put the file on "
+            "that host, or on a file system that it shares."
+        )
+    return content

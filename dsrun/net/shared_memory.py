@@ -18,6 +18,7 @@ import msgspec
 
 NAME_PREFIX = "dsrun-"
 _CLOSE_ON_EXEC = 1
+_MAP_FIXED = 0x10
 
 
 class Offer(msgspec.Struct, array_like=True, frozen=True):
@@ -42,6 +43,13 @@ class MemoryFile:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         os.ftruncate(self.descriptor, size)
+
+
+def map_privately(address: int, size: int, descriptor: int, offset: int = 0) -> None:
+    """Replaces a shared mapping in place. Pages that this process leaves alone follow the file."""
+    span = ctypes.c_void_p(address), ctypes.c_size_t(size)
+    rights, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    ctypes.CDLL(None).mmap(*span, rights, flags, descriptor, ctypes.c_long(offset))
 
 
 class _Map:

@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import gc
 import importlib
 import os
@@ -20,6 +21,7 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 from dsrun.errors import DsrunError
@@ -37,24 +39,31 @@ _PR_SET_NAME = 15
 _POOL_SIZES = "TF_NUM_INTEROP_THREADS", "TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS"
 
 
-class _ForkServer:
+class ForkServer:
     """Forks a child for each connection, and reports on that connection how the child ended."""
 
-    def __init__(self, listener: socket.socket, template: Template, own_lifeline: int) -> None:
+    def __init__(self, listener: socket.socket, work: Callable[[Fork, list[int]], None]) -> None:
+        """A child calls `work` with its request's descriptors, less the lifeline."""
         self._listener = closed_on_fork(listener)
-        self._template = template
-        self._own_lifeline = own_lifeline
+        self._work = work
         self._signals = SignalPipe()
         self._poll = select.poll()
         self._callers: dict[int, LocalChannel] = {}  # By descriptor, until their request comes.
         self._owners: dict[int, LocalChannel] = {}  # By their child's pid.
 
-    def run(self) -> NoReturn:
+    def run(self, until: int | None = None) -> NoReturn:
+        """Once `until` hangs up, it ends with its last child. No process 1 has to reap those."""
         self._poll.register(self._listener, select.POLLIN)
         self._poll.register(self._signals, select.POLLIN)
-        while True:
+        if until is not None:
+            self._poll.register(until, select.POLLRDHUP)
+        is_wanted = True
+        while is_wanted or self._owners:
             for descriptor, _ in self._poll.poll():
-                if descriptor in self._callers:
+                if descriptor == until:
+                    self._poll.unregister(descriptor)
+                    is_wanted = False
+                elif descriptor in self._callers:
                     self._poll.unregister(descriptor)
                     self._answer(self._callers.pop(descriptor))
                 elif descriptor == self._signals.fileno():
@@ -64,6 +73,7 @@ class _ForkServer:
                     self._callers[caller.fileno()] = caller
                     self._poll.register(caller, select.POLLIN)
                     del caller
+        os._exit(0)
 
     def _answer(self, caller: LocalChannel) -> None:
         descriptors: list[int] = []
@@ -90,16 +100,9 @@ class _ForkServer:
         status = 1
         try:
             self._signals.close()
-            os.close(self._own_lifeline)
             os.setsid()
-            tie, output, *channels = descriptors
-            lifeline.hold(tie)
-            for standard in 1, 2:
-                os.dup2(output, standard)
-            os.close(output)
-            self._take_context(request)
-            module, _, function = request.entry.partition(":")
-            getattr(importlib.import_module(module), function)(*map(LocalChannel, channels))
+            lifeline.hold(descriptors[0])
+            self._work(request, descriptors[1:])
             status = 0
         except DsrunError as error:
             print(error)
@@ -109,18 +112,40 @@ class _ForkServer:
             # Frameworks can crash or hang in the interpreter's own exit. Output is unbuffered.
             os._exit(status)
 
-    def _take_context(self, request: Fork) -> None:
-        context = request.context
-        ctypes.CDLL(None).prctl(_PR_SET_NAME, request.name.encode())
-        faulthandler.enable(all_threads=False)  # So that the log shows the line of a crash.
-        pools = dict.fromkeys(_POOL_SIZES if context.is_confined else (), str(len(context.cores)))
-        os.environ.update(self._template.environment(context.environ | pools))
-        with contextlib.suppress(OSError):  # By its name, since it may have been replaced.
-            os.chdir(context.folder)
-        with contextlib.suppress(OSError):  # The job may have lost those cores since.
-            os.sched_setaffinity(0, context.cores)
-        if random := sys.modules.get("numpy.random"):
-            random.seed()  # Or every child would draw the same numbers.
+
+def take_name(name: str) -> None:
+    """The one that top shows."""
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
+
+
+def settle_in(request: Fork, descriptors: list[int]) -> list[LocalChannel]:
+    """Gives a child its output, name and cores. Returns its channels."""
+    output, *channels = descriptors
+    for standard in 1, 2:
+        os.dup2(output, standard)
+    os.close(output)
+    take_name(request.name)
+    faulthandler.enable(all_threads=False)  # So that the log shows the line of a crash.
+    assert request.context
+    with contextlib.suppress(OSError):  # The job may have lost those cores since.
+        os.sched_setaffinity(0, request.context.cores)
+    return list(map(LocalChannel, channels))
+
+
+def _call_entry(
+    template: Template, own_lifeline: int, request: Fork, descriptors: list[int]
+) -> None:
+    os.close(own_lifeline)
+    channels, context = settle_in(request, descriptors), request.context
+    assert context
+    pools = dict.fromkeys(_POOL_SIZES if context.is_confined else (), str(len(context.cores)))
+    os.environ.update(template.environment(context.environ | pools))
+    with contextlib.suppress(OSError):  # By its name, since it may have been replaced.
+        os.chdir(context.folder)
+    if random := sys.modules.get("numpy.random"):
+        random.seed()  # Or every child would draw the same numbers.
+    module, _, function = request.entry.partition(":")
+    getattr(importlib.import_module(module), function)(*channels)
 
 
 def main(name: str, listener: str, tie: str, *preloaded: str) -> NoReturn:
@@ -147,7 +172,7 @@ def main(name: str, listener: str, tie: str, *preloaded: str) -> NoReturn:
     with open(os.devnull, "wb") as null:
         for standard in 1, 2:
             os.dup2(null.fileno(), standard)
-    _ForkServer(listening, template, int(tie)).run()
+    ForkServer(listening, functools.partial(_call_entry, template, int(tie))).run()
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import contextlib
 import signal
 import socket
 from collections.abc import Sequence
+from typing import cast
 
 from dsrun.errors import DsrunError
 from dsrun.net import local
@@ -19,10 +20,11 @@ from dsrun.net.messages.forks import (
     ForkFailed,
     ForkServerReady,
 )
-from dsrun.process import vitals
+from dsrun.process import threads, vitals
 from dsrun.process.lifeline import Lifeline
 
 _CHECK_S = 0.5
+_TIDYING_S = 3.0
 _TRIES = 3
 
 
@@ -55,22 +57,34 @@ def await_import(template: str, context: ForkContext, lost: str = "") -> str:
 class Child:
     """A forked process. It and its process group die when this object or its process does."""
 
-    def __init__(self, template: str, request: Fork, output: int, channels: int = 1) -> None:
-        """Waits for the template's import. The entry gets the other ends of `channels`."""
-        lost = ""
+    def __init__(
+        self, template: str, request: Fork, output: int | None, channels: int = 1, image: str = ""
+    ) -> None:
+        """Waits for the template's import. The entry gets the other ends of `channels`.
+
+        An `image` is the address of a fork server that no pool replaces. If it has gone, this
+        raises ConnectionError.
+        """
+
+        def find(lost: str = "") -> str:
+            return image or await_import(template, cast(ForkContext, request.context), lost)
+
+        lost, outputs = "", [] if output is None else [output]
         for _ in range(_TRIES):  # A fork server can die at any time, and the pool starts another.
-            address = await_import(template, request.context, lost)
+            address = find(lost)
             try:
                 pairs = [LocalChannel.pair() for _ in range(channels)]
                 self.channels: Sequence[LocalChannel] = [near for near, _ in pairs]
                 self._lifeline = Lifeline()
                 self._server = local.connect(address)
                 far_ends = [far.fileno() for _, far in pairs]
-                self._server.send(request, [self._lifeline.far_end, output, *far_ends])
+                self._server.send(request, [self._lifeline.far_end, *outputs, *far_ends])
                 while not self._server.readable(_CHECK_S):
-                    await_import(template, request.context)  # Which ends one that is frozen.
+                    find()  # Which ends one that is frozen.
                 answer = self._server.receive(Forked, ForkFailed)
             except OSError as error:
+                if image and isinstance(error, ConnectionError):
+                    raise
                 answer = ForkFailed(f"Can't start a process on {socket.gethostname()}: {error}.")
                 # A killed process hangs up before it has ended, and on a busy core long before.
                 # Until then the pool would take it for a running one.
@@ -83,6 +97,15 @@ class Child:
 
     def kill(self) -> None:
         self._lifeline.cut()
+
+    def kill_soon(self) -> None:
+        """It gets a moment to close its job's generators and files."""
+
+        def kill_unless_ended() -> None:
+            vitals.await_end(self.pid, _TIDYING_S)
+            self.kill()
+
+        threads.start("ending", kill_unless_ended)
 
     def wait(self) -> Exited:
         """Wait for its end, and end what it has left running. Only one thread may call this."""

@@ -14,8 +14,10 @@ from dsrun.config.placement import without_launcher_variables
 # A fork server's import has no deadline of the user's: it takes minutes on some file systems.
 LONGEST_IMPORT_S = 600.0
 
+# With it, hash() and the order of a set of strings are the same in the trainer and in all runners.
+HASH_SEED = "0"
+
 _LOADER_DEFAULTS = {
-    "PYTHONHASHSEED": "0",  # The order of a set of strings is then the same on every worker.
     # Otherwise each batch's memory goes back to the kernel, and is faulted in again for the next.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
@@ -40,7 +42,7 @@ class Template:
 
 PLAIN, TENSORFLOW, SHARDS, TORCH, NUMPY = "plain", "tensorflow", "shards", "torch", "numpy"
 _LOADERS = (
-    "dsrun.worker.loader_runner",
+    "dsrun.worker.image",
     "dsrun.frameworks.numpy.array_loader",
     "dsrun.frameworks.shards.loader",
 )
@@ -61,6 +63,7 @@ def has_tensorflow() -> bool:
 def server_environment(environ: Mapping[str, str]) -> dict[str, str]:
     """For servers and runners, from their agent's."""
     return {
+        "PYTHONHASHSEED": HASH_SEED,
         **without_launcher_variables(environ),
         # GPU memory belongs to the trainers.
         "CUDA_VISIBLE_DEVICES": "-1",

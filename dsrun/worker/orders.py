@@ -18,6 +18,7 @@ class Setup(Message):
     proxy_address: str = ""  # Through which a dispatcher calls its workers.
     incarnation: str = ""  # A worker's.
     dispatcher_address: str = ""  # Empty where the worker has no TensorFlow server.
+    image: str = ""  # The address at which an image takes requests for forks.
 
 
 class Up(Message):

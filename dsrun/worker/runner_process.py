@@ -27,7 +27,6 @@ from dsrun.process.signals import describe_exit
 from dsrun.process.vitals import FreezeDetector, is_stopped
 from dsrun.worker.orders import Handoff, Refused, Setup, Up
 
-_FINISH_S = 3.0  # For a job's generators and files to be closed.
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 _MOST_DEATHS, _FORGIVEN_S = 3, 600.0
 
@@ -44,6 +43,11 @@ class RunnerKind:
     name: str = "runner"
     preload: Preload | None = None
     tidies_up: bool = False  # At its job's end, so it is not killed at once.
+    image: str = ""  # The address of the one that it is, or else that it comes from.
+
+    @property
+    def is_image(self) -> bool:
+        return self.entry == IMAGE_ENTRY
 
 
 _TENSORFLOW = "dsrun.frameworks.tensorflow"
@@ -51,12 +55,8 @@ STREAM = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.runner.tasks:main", ti
 FILE_CHECK = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.runner.urls:main")
 STOCK = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.stock.servers:run_worker", "stock")
 IMPORT_CHECK = RunnerKind(templates.PLAIN, "dsrun.worker.runner:check_imports")
-
-
-def loader_kind(template: str, preload: Preload | None) -> RunnerKind:
-    if template == templates.TENSORFLOW:
-        return RunnerKind(template, f"{_TENSORFLOW}.runner.segments:main", tidies_up=True)
-    return RunnerKind(template, "dsrun.worker.loader_runner:main", preload=preload)
+SEGMENTS = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.runner.segments:main", tidies_up=True)
+IMAGE_ENTRY = "dsrun.worker.image:main"
 
 
 class RunnerProcess:
@@ -69,10 +69,11 @@ class RunnerProcess:
         forward: Callable[[RunnerProcess, TaskCall[object]], Answer],
         on_report: Callable[[Message], None],
     ) -> None:
-        """Raises ForkError."""
+        """Raises ForkError, or ConnectionError if its image has gone."""
         context = msgspec.structs.replace(setup.context, preload=kind.preload)
         request = Fork(kind.entry, f"{kind.name}:{os.getpid()}", context)
-        self._child = Child(kind.template, request, output=1, channels=2)
+        self._child = Child(kind.template, request, 1, 2, "" if kind.is_image else kind.image)
+        self.is_image = kind.is_image
         self.pid = self._child.pid
         self._tidies_up = kind.tidies_up
         self.tasks: set[str] = set()  # That it has asked the coordinator about, and still holds.
@@ -86,7 +87,7 @@ class RunnerProcess:
         self._lock = threading.Lock()
         self._channels: set[Channel] = set()
         self._has_hung_up = False
-        self.send(setup)
+        self.send(msgspec.structs.replace(setup, image=kind.image))
         threads.start("runner-calls", self._pass_calls)
         threads.start("runner-reports", self._pass_reports)
 
@@ -137,9 +138,7 @@ class RunnerProcess:
         self.is_dismissed = True
         self._control.shutdown()
         if self._tidies_up:
-            timer = threading.Timer(_FINISH_S, self._child.kill)
-            timer.daemon = True
-            timer.start()
+            self._child.kill_soon()
         else:
             self._child.kill()
 

@@ -19,7 +19,7 @@ import msgspec
 
 from dsrun.bounded import BoundedDict
 from dsrun.errors import DsrunError
-from dsrun.net import calls, failures
+from dsrun.net import blobs, calls, failures
 from dsrun.net import channel as channels
 from dsrun.net.authentication import NO_KEY, Signer
 from dsrun.net.calls import Connection
@@ -29,8 +29,10 @@ from dsrun.net.messages import Answer, Message
 from dsrun.net.messages.data import (
     CheckedFiles,
     CheckFiles,
+    NoImage,
     NoRunner,
     OpenFileCheck,
+    OpenImage,
     OpenLoader,
     OpenProfile,
     OpenStream,
@@ -117,12 +119,14 @@ class Worker:
     def _serve(self, descriptor: int, signer: Signer) -> None:
         with contextlib.suppress(OSError), socket.socket(fileno=descriptor) as sock:
             channel = channels.accept(sock, signer)
-            opening = channel.receive(OpenStream, OpenLoader, OpenFileCheck, OpenProfile)
+            opening = channel.receive(OpenStream, OpenLoader, OpenImage, OpenFileCheck, OpenProfile)
             try:
                 if isinstance(opening, OpenStream):
                     self._serve_stream(opening.job, channel)
                 elif isinstance(opening, OpenLoader):
                     self._serve_loader(opening, channel)
+                elif isinstance(opening, OpenImage):
+                    self._serve_image(opening, channel)
                 elif isinstance(opening, OpenFileCheck):
                     self._check_files(opening, channel)
                 elif isinstance(opening, OpenProfile):
@@ -160,13 +164,29 @@ class Worker:
         cause, is_crash = runner.describe_end(exited), not is_from_outside(exited.returncode)
         self._coordinator.call(RunnerEnded(self._setup.incarnation, job, cause, is_fatal, is_crash))
 
-    def _serve_loader(self, opening: OpenLoader, channel: Channel) -> None:
+    def _serve_image(self, opening: OpenImage, channel: Channel) -> None:
         if opening.template not in TEMPLATES:
             raise ForkError("This worker has no such loader. Use one version of dsrun throughout.")
         # Without a key, anyone could choose what is imported.
         preload = None if self._setup.config.key == NO_KEY else opening.preload
-        kind = runner_process.loader_kind(opening.template, preload)
-        runner = self._fork_for_one(kind, opening.name)
+        entry, address = runner_process.IMAGE_ENTRY, _image_address(opening.name)
+        image = self._fork_for_one(
+            RunnerKind(opening.template, entry, "image", preload, True, address), ""
+        )
+        try:
+            channel.send(RunnerStarted(None))
+            image.serve(channel)
+        finally:
+            image.dismiss()
+
+    def _serve_loader(self, opening: OpenLoader, channel: Channel) -> None:
+        kind = RunnerKind("", "", tidies_up=True, image=_image_address(opening.image))
+        try:
+            runner = self._fork_for_one(
+                kind if opening.image else runner_process.SEGMENTS, opening.name
+            )
+        except ConnectionError:
+            return channel.send(NoImage())
         self._loaders.add(runner)
         try:
             channel.send(RunnerStarted(self._returncodes.pop(opening.previous, None)))
@@ -186,7 +206,7 @@ class Worker:
 
     def _profile(self, order: OpenProfile, channel: Channel) -> None:
         with self._lock:
-            runners = list(self._runners)
+            runners = [runner for runner in self._runners if not runner.is_image]
         answers = [runner.profile(order) for runner in runners]
         limit_s = 2 * order.seconds + self._setup.config.timeout / 2
         done = [answer.result() for answer in concurrent.futures.wait(answers, limit_s).done]
@@ -199,10 +219,13 @@ class Worker:
 
         def supervise() -> None:
             exited = self._wait(runner)
-            if name and not runner.is_dismissed:
-                self._returncodes[name] = exited.returncode
+            if not runner.is_dismissed:
+                if name:
+                    self._returncodes[name] = exited.returncode
                 if exited.returncode:
-                    print(f"A loader's runner (pid {runner.pid}) {runner.describe_end(exited)}.")
+                    print(
+                        f"A loader's {kind.name} (pid {runner.pid}) {runner.describe_end(exited)}."
+                    )
             runner.hang_up()
 
         threads.start("loader", supervise, _end)
@@ -220,12 +243,14 @@ class Worker:
         exited = runner.wait()
         with self._lock:
             self._runners.remove(runner)
-            self._ended_cpu_s += exited.cpu_s
+            # An image's time would hold its runners', which have been counted.
+            self._ended_cpu_s += 0.0 if runner.is_image else exited.cpu_s
             self._list_runners()
         return exited
 
     def _list_runners(self) -> None:
-        self._agent.send(Runners([runner.pid for runner in self._runners], self._ended_cpu_s))
+        pids = [runner.pid for runner in self._runners if not runner.is_image]
+        self._agent.send(Runners(pids, self._ended_cpu_s))
 
     def _forward(self, runner: RunnerProcess, call: TaskCall[object]) -> Answer:
         runner.tasks.add(call.task)
@@ -285,6 +310,10 @@ class Worker:
                 runners = list(self._runners)
             for runner in runners:
                 runner.end_if_frozen()
+
+
+def _image_address(name: str) -> str:
+    return f"dsrun-image-{os.geteuid()}-{blobs.proof_of([ascii(name).encode()])[:32]}"
 
 
 def _end(error: Exception) -> NoReturn:

@@ -82,6 +82,17 @@ def is_in_runner():
     return _name("self").startswith("runner:")
 
 
+def only_in_runners(function):
+    """It fails in a fork of the trainer, so a loader takes what the service gives, unchecked."""
+
+    def call(*arguments):
+        if not is_in_runner():
+            raise RuntimeError("This is no runner.")
+        return function(*arguments)
+
+    return call
+
+
 def die_once(marker):
     """For code that runs in a runner: ends it, unless the file `marker` says that one has."""
     if is_in_runner() and not os.path.exists(marker):

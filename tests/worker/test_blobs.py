@@ -9,8 +9,7 @@ import tensorflow as tf
 import torch
 
 import dsrun.torch
-from dsrun.net.blobs import Blobs
-from tests.support.processes import from_each, runners_of
+from tests.support.processes import from_each, is_in_runner, runners_of
 
 
 class Rows:
@@ -23,6 +22,10 @@ class Rows:
         return 16
 
     def __getitem__(self, index):
+        if (
+            not is_in_runner()
+        ):  # A fork has it elsewhere, and the loader would take that for a fault.
+            raise RuntimeError
         return int(self.values[index]), file_at(np.asarray(self.values).ctypes.data)
 
 
@@ -35,19 +38,6 @@ def file_at(address):
     return next((name for (start, end), name in mappings() if start <= address < end), "")
 
 
-@pytest.fixture
-def sent(monkeypatch):
-    """The size of each blob that has been sent."""
-    sizes, content = [], Blobs.content
-
-    def noting(self, number):
-        sizes.append(self.manifest.blobs[number][1])
-        return content(self, number)
-
-    monkeypatch.setattr(Blobs, "content", noting)
-    return sizes
-
-
 def read(loader):
     values, files = zip(*(sample for batch in loader for sample in batch))
     return list(values), set(files)
@@ -58,7 +48,7 @@ def noise():
 
 
 @pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
-def test_all_ranks_passes_and_loaders_share_one_copy_until_it_changes(service, sent, kind):
+def test_all_ranks_passes_and_loaders_share_one_copy_until_it_changes(service, kind):
     def loader(**place):
         return dsrun.torch.DataLoader(rows, compute_config=service.config, collate_fn=list, **place)
 
@@ -67,9 +57,10 @@ def test_all_ranks_passes_and_loaders_share_one_copy_until_it_changes(service, s
     values, (file,) = read(first)
     assert values == rows.values[:16].tolist() and file.startswith("/memfd:")
     assert read(first) == read(loader()) == (values, {file})
-    assert read(loader(rank=1, size=2))[1] == {file} and sent == [1 << 20]
+    assert read(loader(rank=1, size=2))[1] == {file}
     rows.values[3] += 1
-    assert read(first)[0] == rows.values[:16].tolist() and sent == [1 << 20] * 2
+    values, (other,) = read(first)
+    assert values == rows.values[:16].tolist() and other != file
 
 
 def test_a_change_after_iter_or_in_a_runner_reaches_nobody_else(service):
@@ -87,15 +78,12 @@ def test_a_change_after_iter_or_in_a_runner_reaches_nobody_else(service):
         assert read(iterator)[0] == wanted
 
 
-def test_a_resized_tensor_is_refused_rather_than_read(service, monkeypatch):
-    def resizing(self, number):
-        rows.values.resize_(1 << 22)
-        return content(self, number)
-
-    rows, content = Rows(torch.tensor(noise())), Blobs.content
-    monkeypatch.setattr(Blobs, "content", resizing)
-    with pytest.raises(dsrun.PipelineError, match="was resized"):
-        list(dsrun.torch.DataLoader(rows, compute_config=service.config))
+def test_a_tensor_may_be_resized_once_a_pass_has_begun(service):
+    rows = Rows(torch.tensor(noise()))
+    wanted = rows.values[:16].tolist()
+    iterator = iter(dsrun.torch.DataLoader(rows, compute_config=service.config, collate_fn=list))
+    rows.values.resize_(1 << 22).zero_()
+    assert read(iterator)[0] == wanted
 
 
 @pytest.mark.parametrize("ordered", [False, True])

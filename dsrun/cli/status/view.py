@@ -17,6 +17,7 @@ from dsrun.net.messages.status import (
     ServerInfo,
     TrainerStats,
     WorkerStats,
+    describe_loader,
 )
 
 _E = TypeVar("_E")
@@ -145,6 +146,13 @@ def _trainers(
     parts = [fitted(columns, rows, width), *_left_out(entries, shown)]
     if any(map(_is_bound, shown)):
         parts.append(plain("<= An upper bound: a prefetch may hide part of this wait.", "dim"))
+    checked = [entry for entry in shown if entry.by_service is not None or entry.note]
+    for e in checked:
+        made = e.elements if e.by_service is None else e.by_service
+        name = f"{e.job} of rank {e.rank}" if e.size > 1 else e.job
+        parts.append(
+            plain(describe_loader(name, e.elements, made, e.waiting_s, e.note), lines=True)
+        )
     return parts
 
 

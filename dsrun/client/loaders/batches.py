@@ -8,17 +8,18 @@ import functools
 import logging
 import reprlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dsrun import randomness
+from dsrun.client.loaders.probes import Probe
 from dsrun.client.loaders.skipping import SkipBudget
 from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.client.loaders.splits import DeadlyError, Split
 from dsrun.client.loaders.steps import Step
 from dsrun.net import failures
 from dsrun.net.messages.data import Failure
-from dsrun.net.payload import WHOLE, TaskPayload
+from dsrun.net.payload import WHOLE
 
 log = logging.getLogger("dsrun")
 
@@ -34,11 +35,11 @@ class EpochPosition:
 
 
 class BatchRequest(NamedTuple):
-    """`worker` is the id of the torch worker that would have made it, and that one's base seed."""
+    """If it `is_partial`, it has a few of a batch's samples, which its collation may refuse."""
 
     seed: int
     indices: list[Any]
-    worker: tuple[int, int] = (0, 0)
+    is_partial: bool = False
 
 
 class Incomplete(NamedTuple):
@@ -56,6 +57,8 @@ class PassOptions:
     timeout_s: float
     skip_errors: int = 0
     prepare: Callable[[Any], Any] | None = None
+    is_in_order: bool = True
+    is_persistent: bool = False
 
 
 class Batches:
@@ -75,7 +78,6 @@ class Batches:
         `on_step` is told each count of steps that have been taken, and whether that is all.
         """
         self._stream, self._steps, self._progress = stream, steps, progress
-        self._payload: TaskPayload | None = stream.payload
         self._seed, self._options, self._on_step = seed, options, on_step
         self._epoch, self._asked, self._taken = progress.epoch, progress.position, 0
         self._window: collections.deque[tuple[Split, BatchRequest, int]] = collections.deque()
@@ -84,6 +86,9 @@ class Batches:
         self._spare: list[Any] = []  # A sample that has been loaded.
         weakref.finalize(self, _cancel, self._window)
         self._fill()
+        stream.source.check_with(
+            [Probe(few) for few in few_samples([r for _, r, _ in self._window])]
+        )
 
     @property
     def is_done(self) -> bool:
@@ -106,14 +111,15 @@ class Batches:
             self._progress.epoch, self._progress.position = self._epoch + 1, 0
             raise StopIteration
         split, request, position = self._window[0]
-        self._stream.insist(split, self._options.timeout_s)
+        self._stream.insist([split], self._options.timeout_s)
         self._window.popleft()
         batch = self._take(split, request)  # After an error the next batch follows, as in torch.
         if batch is _LOST and self._seed[2] > 1:
             batch = self._stand_in(request)
         self._fill()
-        if not self._window:  # Lightning keeps an iterator that is done until the next has begun.
-            self._payload = None
+        # Lightning keeps an iterator that is done until the next has begun.
+        if not (self._window or self._options.is_persistent):
+            self._stream.close()
         self._progress.position = position
         self._taken += 1
         self._on_step(self._taken, self.is_done)
@@ -147,13 +153,13 @@ class Batches:
         if not request.indices:
             return _LOST
         split = self._ask(request)
-        self._stream.insist(split, self._options.timeout_s)
+        self._stream.insist([split], self._options.timeout_s)
         return self._take(split, request)
 
     def _ask(self, request: BatchRequest) -> Split:
-        assert self._payload
         named = functools.partial(name, request.indices)
-        return self._stream.ask(self._payload, request, named, prepare=self._options.prepare)
+        probe = functools.partial(Probe, request)
+        return self._stream.ask(request, named, prepare=self._options.prepare, probe=probe)
 
     def _fill(self) -> None:
         most = self._options.depth * self._stream.workers
@@ -173,9 +179,16 @@ class Batches:
                 raise
 
 
+def few_samples(requests: Sequence[BatchRequest]) -> list[BatchRequest]:
+    """About four samples of these batches, for a probe. Mixup needs them in pairs."""
+    spread = [*requests[:1], *requests[:0:-1]]
+    few = [one._replace(indices=one.indices[:2], is_partial=True) for one in spread]
+    return few[: 2 if few and len(few[0].indices) > 1 else 4]
+
+
 def name(indices: list[Any], position: int) -> str:
-    if position != WHOLE or len(indices) == 1:
-        return f"Sample {_shown(indices[max(position, 0)])}"
+    if 0 <= position < len(indices) or len(indices) == 1:
+        return f"Sample {_shown(indices[max(position, 0) % len(indices)])}"
     more = f" and {len(indices) - 64} more" if len(indices) > 64 else ""
     return f"The batch of samples {', '.join(map(_shown, indices[:64]))}{more}"
 

@@ -11,6 +11,8 @@ _FEWEST_WORKERS = 2  # So that one can take over at once.
 _DEPTH = 2  # One split being made and one waiting, so that a worker never waits for a request.
 _LATE_S, _LATE_FACTOR = 2.0, 5
 _FORGET_S, _FORGET_FACTOR = 1.0, 10
+_BEHIND_S, _BEHIND_FACTOR = 0.05, 2
+_AS_QUICK = 0.9  # Paces are not known more exactly.
 
 
 def workers_for(rank: int, size: int, known: Collection[int], up: Collection[int]) -> list[int]:
@@ -51,6 +53,26 @@ def late(runners: Sequence[Runner], now: float) -> list[Runner]:
     best_s = _best_pace_s(runners)
     limit_s = max(_LATE_S, _LATE_FACTOR * best_s) if best_s else math.inf
     return [runner for runner in runners if runner.owed and now - runner.since > limit_s]
+
+
+def keeps_up(remote: Sequence[Runner], local: Sequence[Runner], helpers: int) -> bool:
+    """Whether these workers alone are as quick as so many forks of the trainer would be."""
+    rate = sum(1 / max(min(runner.times_s), 1e-6) for runner in remote if runner.times_s)
+    return rate * _best_pace_s(local) >= _AS_QUICK * helpers
+
+
+def behind(remote: Sequence[Runner], local: Sequence[Runner], now: float) -> list[Runner]:
+    """The workers on a split that a fork of the trainer would long have made."""
+    limit_s = (
+        max(_BEHIND_FACTOR * _best_pace_s(local), _BEHIND_S) if _best_pace_s(local) else math.inf
+    )
+    return [runner for runner in remote if runner.owed and now - runner.since > limit_s]
+
+
+def idle(remote: Sequence[Runner], local: Sequence[Runner]) -> Runner | None:
+    """A worker that has nothing to do, and is not known to be far slower than a fork."""
+    limit_s = _BEHIND_FACTOR * _best_pace_s(local) or math.inf
+    return next((r for r in remote if not r.owed and min(r.times_s, default=0) <= limit_s), None)
 
 
 def stuck_after_s(runners: Sequence[Runner], timeout_s: float) -> float:

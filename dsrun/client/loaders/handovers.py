@@ -57,7 +57,8 @@ class Handovers:
             for runner in chosen
             if runner.is_ready and not (runner.has_had_pins or runner.is_awaited)
         ]
-        if fresh and now - self._changed_at > _STEADY_S:
+        is_here = any(runner.is_local and runner.pins for runner in runners)
+        if fresh and (is_here or now - self._changed_at > _STEADY_S):
             # Reading twice is worth it only for a trainer that waits, or a worker that leaves.
             sources = [r for r in runners if r.is_ready and (is_starved or r.is_leaving)]
             for target in fresh:
@@ -72,7 +73,7 @@ class Handovers:
             (
                 pin
                 for pin in open_pins
-                if pin.warm_up and not pin.successor and pin.runner in sources
+                if pin.warm_up and not (pin.successor or pin.side) and pin.runner in sources
             ),
             key=lambda pin: pin.number,
         )

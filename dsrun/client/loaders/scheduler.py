@@ -12,15 +12,25 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from dsrun.client.connection import WorkerList
 from dsrun.client.loaders import choice
 from dsrun.client.loaders.handovers import Handovers
-from dsrun.client.loaders.splits import Death, Pin, Runner, Split, Transport
+from dsrun.client.loaders.splits import (
+    Answer,
+    Death,
+    LocalShare,
+    Pin,
+    Runner,
+    Side,
+    Sides,
+    Split,
+    Transport,
+    local_worker,
+)
 from dsrun.config.placement import Placement
 from dsrun.errors import PipelineError, ServiceUnavailableError
-from dsrun.net.blobs import Blobs
+from dsrun.net import failures
 from dsrun.net.messages.status import WorkerInfo
 from dsrun.process.signals import describe_exit
 
@@ -29,7 +39,9 @@ log = logging.getLogger("dsrun")
 TICK_S = 0.1
 _PAUSE_S = 1.0  # A longer gap between two ticks means that the trainer itself was held up.
 _RETRY_S = 0.15
+_UNREACHED_RETRY_S = 1.0
 _REST_S = 1.0
+_DOWN = "the service says that it is down"
 _SETUP_CRASHES = 3
 
 
@@ -39,34 +51,68 @@ class Scheduler:
     A late split is also asked of another runner. A runner that makes no progress for half of the
     timeout is replaced once its split is done elsewhere. If no other runner can do that split, a
     backup is started beside the stuck runner, and the one that finishes first stays.
+
+    Forks of the trainer are runners too. They get work while the workers alone are slower than they
+    would be. A split that fails on one side is tried on the other before its failure counts.
     """
 
     def __init__(
         self,
-        place: Placement,
-        timeout_s: float,
         connect: Callable[[Scheduler, Runner], Transport],
+        sides: Sides,
+        local: LocalShare,
+        changed: threading.Condition,
         clock: Callable[[], float] = time.monotonic,
         most_workers: int | None = None,
     ) -> None:
-        self.changed = threading.Condition()
+        self.changed = changed
+        self.place, self.timeout_s = Placement(0, 1, ""), math.inf  # Set them before each tick.
         self.failure: Exception | None = None
-        self.is_stopping = self.has_loaded = False
+        self.is_stopping = False
         self.released: collections.deque[Pin] = collections.deque()  # For all runners to hear of.
         self._most_workers = most_workers
         self.chosen: dict[str, WorkerInfo] = {}  # The workers that this rank uses, by incarnation.
-        self._place, self._timeout_s, self._connect, self._clock = place, timeout_s, connect, clock
+        self._connect, self._sides, self._local, self._clock = connect, sides, local, clock
         self._runners: WorkerList[str, Runner] = WorkerList()  # The latest on each worker.
         self._waiting: dict[int, Split] = {}
+        self._untaken: list[Split] = []
         self._ticked_at: float | None = None
         self._reached_at = clock()
         self._handovers = Handovers(self._close)
         self._waited_at = -math.inf
+        self._is_service_known = self._has_used_service = False
+        self._forks = 0  # That get work at the moment.
+
+    @property
+    def runners_in_use(self) -> int:
+        """Forks count only beside more workers. Until then, torch's own read-ahead is enough."""
+        remote = len(self.chosen)
+        return remote + self._forks if remote > self._forks else self._forks
 
     def submit(self, split: Split) -> None:
         with self.changed:
             self._waiting[split.number] = split
+            if self._sides.has_local:
+                self._untaken = [*(one for one in self._untaken if not one.is_taken), split]
             self._dispatch()
+
+    def recall(self) -> bool:
+        """Have all that is not yet taken made again, if the service has had a part. Says if so."""
+        with self.changed:
+            if not self._has_used_service:
+                return False
+            self._has_used_service, self.chosen = False, {}
+            for runner in self._runners.connections():
+                self._close(runner)
+            self._runners.by_key.clear()
+            again = [split for split in self._untaken if not split.is_taken]
+            for pin in {split.pin for split in again if split.pin}:
+                pin.on_recall()
+            for split in again:
+                split.is_done, split.value, split.error, split.where = False, None, None, ""
+                split.side, self._waiting[split.number] = Side.LOCAL, split
+            self._dispatch()
+            return True
 
     def note_waiting(self) -> None:
         """The trainer is waiting for one of these splits."""
@@ -77,7 +123,11 @@ class Scheduler:
         if self.failure:
             raise self.failure
         causes = [runner.unreached for runner in self._runners.connections() if runner.unreached]
-        if causes and self._clock() - self._reached_at > self._timeout_s + 2:
+        if (
+            causes
+            and not self._is_standing_in
+            and self._clock() - self._reached_at > self.timeout_s + 2
+        ):
             raise ServiceUnavailableError(
                 f"The service is up, but no worker takes this loader: {'; '.join(causes)}. Check "
                 "that this host can reach the workers' ports, and see the service's log."
@@ -98,7 +148,7 @@ class Scheduler:
             if previous.death:
                 split, death = previous.death
                 death.returncode, split.rests_until = returncode, 0.0
-                split.fail_if_deadly()
+                self._fail_if_deadly(previous, split)
             runner.setup_crashes += 1
             if runner.setup_crashes > _SETUP_CRASHES:
                 self.fail(
@@ -112,13 +162,8 @@ class Scheduler:
     def on_ready(self, runner: Runner) -> None:
         with self.changed:
             runner.is_ready, runner.setup_crashes = not runner.is_closed, 0
-            runner.progress_at, self.has_loaded = self._clock(), True
+            runner.progress_at = self._clock()
             self._dispatch()
-            self.changed.notify_all()
-
-    def on_delivered(self, blobs: Blobs) -> None:
-        with self.changed:
-            blobs.is_at_risk = False
             self.changed.notify_all()
 
     def on_progress(self, runner: Runner, position: int | None) -> None:
@@ -126,13 +171,7 @@ class Scheduler:
         with self.changed:
             runner.position, runner.progress_at = position, self._clock()
 
-    def on_answer(
-        self,
-        runner: Runner,
-        value: Any = None,
-        error: Callable[[Split], Exception] | None = None,
-        took_s: float | None = None,
-    ) -> None:
+    def on_answer(self, runner: Runner, answer: Answer) -> None:
         """The runner has made its first split, or has failed to."""
         with self.changed:
             if runner.is_closed:
@@ -140,14 +179,57 @@ class Scheduler:
             split = runner.owed.popleft()
             runner.since = runner.progress_at = self._clock()
             runner.position = None
-            if took_s is not None and split.is_typical:
-                runner.times_s.append(took_s)
-            if not split.where:
-                split.where, split.worker = runner.where, runner.worker.rank
-            split.finish(value, error(split) if error else None)
+            if answer.took_s is not None and split.is_typical:
+                runner.times_s.append(answer.took_s)
+            self._sides.has_local_worked |= runner.is_local and not answer.failure
             self._settle_race(runner, split)
+            if split.side in (None, runner.side):
+                self._conclude(runner, split, answer)
             self._dispatch()
             self.changed.notify_all()
+
+    def _conclude(self, runner: Runner, split: Split, answer: Answer) -> None:
+        if split.is_done:
+            return
+        if answer.failure and not (split.first_try or split.is_warm_up):
+            other = Side.REMOTE if runner.is_local else Side.LOCAL
+            # A series would have to be read again there, only to fail at the same place.
+            is_futile = runner.is_local and split.pin and self._sides.has_local_worked
+            if self._has(other) and not is_futile:
+                return self._send_over(runner, split, answer, other)
+        if split.first_try and not answer.failure and runner.is_local:
+            first, failed = split.first_try
+            assert failed.failure
+            self._sides.on_cured(first.worker, failed.failure)
+        self._has_used_service |= not runner.is_local and not split.is_warm_up
+        split.where, split.worker = runner.where, runner.worker.rank
+        split.finish(answer.value, answer.error)
+
+    def _send_over(self, runner: Runner, split: Split, answer: Answer, other: Side) -> None:
+        split.first_try, split.deaths, pin = (runner, answer), [], split.pin
+        for moved in [split, *(later for later in runner.owed if pin and later.pin is pin)]:
+            moved.side, self._waiting[moved.number] = other, moved
+        if pin:
+            pin.side, pin.runner = other, None
+            runner.pins.discard(pin)
+            if pin.opening:  # Its copy of the dataset has gone past that split.
+                self._close(runner)
+            else:
+                runner.transport.release(pin)
+
+    def _fail_if_deadly(self, runner: Runner, split: Split) -> None:
+        if split.deaths and (error := split.deadly_error()):
+            self._conclude(runner, split, Answer(error=error, failure=failures.describe(error)))
+
+    def _has(self, side: Side) -> bool:
+        if side is Side.LOCAL:
+            return self._sides.has_local and bool(self._local.stand_ins)
+        return not self._is_standing_in
+
+    @property
+    def _is_standing_in(self) -> bool:
+        is_gone = self._sides.outlasts_service and self._is_service_known and not self.chosen
+        return self._sides.has_local and (self._sides.is_refused or is_gone)
 
     def _settle_race(self, winner: Runner, split: Split) -> None:
         incarnation = winner.worker.incarnation
@@ -162,20 +244,21 @@ class Scheduler:
             self._close(backup)
 
     def on_lost(self, runner: Runner, cause: str) -> None:
+        """Without a `cause`, it is only no longer wanted."""
         with self.changed:
             if runner.is_closed:
                 return
-            if not runner.is_started:
+            if not runner.is_started and cause:
                 runner.unreached = f"{runner.where}: {cause.rstrip('.')}"
-            if runner.owed:
+            if runner.owed and cause:
                 first = runner.owed[0]
                 first.is_suspect = True
                 if runner.position is not None:
                     runner.death = first, Death(runner.position, runner.where)
                     first.deaths.append(runner.death[1])
                     first.rests_until = self._clock() + _REST_S
-                    first.fail_if_deadly()
-            if any(not (split.is_done or split.is_warm_up) for split in runner.owed):
+                    self._fail_if_deadly(runner, first)
+            if cause and any(not (split.is_done or split.is_warm_up) for split in runner.owed):
                 log.warning("Lost the loader on %s: %s. Asking again.", runner.where, cause)
             self._close(runner)
             self._dispatch()
@@ -200,19 +283,22 @@ class Scheduler:
 
     def close(self) -> None:
         with self.changed:
+            self.is_stopping = True
             for runner in self._runners.connections():
                 self._close(runner)
+            self._waiting, self._untaken = {}, []
 
-    def tick(self, workers: Sequence[WorkerInfo]) -> None:
-        """Call it every TICK_S, with the workers that are up, restarting or leaving."""
+    def tick(self, workers: Sequence[WorkerInfo] | None) -> None:
+        """Call it every TICK_S, with the workers that are up, restarting or leaving, if known."""
         with self.changed:
             now, before = self._clock(), self._ticked_at
             self._ticked_at = now
-            self._follow(workers, now)
+            self._is_service_known = workers is not None
+            self._follow(workers or [], now)
             released = [self.released.popleft() for _ in range(len(self.released))]
             for runner in self._runners.connections():
                 if before is None:
-                    runner.is_awaited = True
+                    runner.is_awaited = not self._local.helpers
                 elif now - before > _PAUSE_S:
                     runner.progress_at = now
                 for pin in [pin for pin in runner.pins if pin.is_released]:
@@ -238,7 +324,7 @@ class Scheduler:
             if (runner := self._runners.by_key.get(worker.incarnation)) and runner.unreached
         }
         able = {rank for rank, worker in up.items() if worker.incarnation not in failing}
-        ranks = choice.workers_for(self._place.rank, self._place.size, known, able)
+        ranks = choice.workers_for(self.place.rank, self.place.size, known, able)
         self.chosen = {up[rank].incarnation: up[rank] for rank in ranks[: self._most_workers]}
         busy = {
             worker.incarnation: worker
@@ -247,16 +333,21 @@ class Scheduler:
             and not runner.is_closed
             and (runner.owed or runner.pins)
         }
+        forks = {
+            r.worker.incarnation: r.worker for r in self._local_runners() * self._sides.has_local
+        }
         self._runners.follow(
-            self.chosen | failing | busy,
+            self.chosen | failing | busy | forks,
             lambda _, worker: self._start(worker, None),
-            lambda runner: self.on_lost(runner, "the service says that it is down"),
+            lambda runner: self.on_lost(
+                runner, "" if runner.is_local or self._sides.is_refused else _DOWN
+            ),
         )
         for key, runner in list(self._runners.by_key.items()):
-            runner.is_leaving = key in leaving
+            runner.is_leaving = key in leaving or runner.is_local
             if runner.is_closed and now - runner.since > _retry_after_s(runner):
                 self._runners.by_key[key] = self._start(runner.worker, runner)
-        runners = self._runners.connections()
+        runners = [runner for runner in self._runners.connections() if not runner.is_local]
         if any(r.is_started and not r.is_closed for r in runners) or not any(
             runner.unreached for runner in runners
         ):
@@ -273,7 +364,7 @@ class Scheduler:
 
     def _unstick(self, now: float) -> None:
         runners = list(self._runners.connections())
-        limit_s = choice.stuck_after_s(runners, self._timeout_s)
+        limit_s = choice.stuck_after_s(runners, self.timeout_s)
         stuck = [runner for runner in runners if now - runner.progress_at > limit_s]
         for runner in stuck:
             runner.is_awaited = False  # Its set-up may hang, and must not hold up the others.
@@ -297,34 +388,76 @@ class Scheduler:
     def _chosen(self) -> list[Runner]:
         return [self._runners.by_key[key] for key in self.chosen if key in self._runners.by_key]
 
+    def _local_runners(self) -> list[Runner]:
+        return [runner for runner in self._runners.connections() if runner.is_local]
+
+    def _fork(self, count: int) -> list[Runner]:
+        """So many forks of the trainer, which are started only now that there is work for them."""
+        while len(forks := self._local_runners()) < count:
+            worker = local_worker(len(forks))
+            self._runners.by_key[worker.incarnation] = runner = self._start(worker, None)
+            runner.is_leaving = True
+        return forks[:count]
+
+    def _forks_wanted(self, usable: list[Runner], local: list[Runner]) -> int:
+        helpers = self._local.helpers * self._sides.has_local
+        if self._is_standing_in:
+            return max(helpers, self._local.stand_ins)
+        return 0 if helpers and choice.keeps_up(usable, local, helpers) else helpers
+
     def _dispatch(self) -> None:
-        now, by_key = self._clock(), self._runners.by_key
+        if self.is_stopping:
+            return
+        now, local = self._clock(), self._local_runners()
         chosen = [runner for runner in self._chosen() if not self._handovers.is_catching_up(runner)]
-        ready = [runner for runner in by_key.values() if runner.is_ready]
+        ready = [runner for runner in self._runners.by_key.values() if runner.is_ready]
         late = choice.late(ready, now)
         usable = [runner for runner in chosen if runner.is_ready and runner not in late]
+        self._forks = self._forks_wanted(usable, local)
+        late += choice.behind(usable, local, now) if self._forks else []
+        usable = [runner for runner in usable if runner not in late]
         # One more runner is asked for what a late one owes. If the data is at fault, a third
         # would only be tied up as well.
         asked = collections.Counter(split for runner in ready for split in runner.owed)
         overdue = [s for runner in late for s in runner.owed if asked[s] == 1 and not s.pin]
         resting: set[Pin | None] = set()  # A pin's splits are made in their order.
         for split in sorted({*self._waiting.values(), *overdue}, key=lambda split: split.number):
+            if (side := split.side or (split.pin and split.pin.side)) and not self._has(side):
+                side = split.side = None
+                if split.first_try:
+                    self._conclude(split.first_try[0], split, split.first_try[1])
             if not split.is_done:
                 if now < split.rests_until or (
                     split.pin and (split.pin in resting or split.pin.is_held)
                 ):
                     resting.add(split.pin)
                     continue
-                runner = _pinned(split, chosen) if split.pin else _at_home(split, usable)
-                runner = runner if runner or split.pin else choice.quickest(usable, now)
+                forks = 0 if side is Side.REMOTE else max(self._forks, side is Side.LOCAL)
+                if split.pin:
+                    runner = self._for_pin(split, [] if side is Side.LOCAL else chosen, forks)
+                else:
+                    runner = self._for_any(split, [] if side is Side.LOCAL else usable, forks, late)
                 if runner is None or not runner.is_ready:
                     continue
                 runner.ask(split, now)
             self._waiting.pop(split.number, None)
 
+    def _for_pin(self, split: Split, chosen: list[Runner], forks: int) -> Runner | None:
+        return _pinned(split, chosen) or _pinned(split, self._fork(forks))
+
+    def _for_any(
+        self, split: Split, usable: list[Runner], forks: int, late: list[Runner]
+    ) -> Runner | None:
+        runner = _at_home(split, usable)
+        if forks and not runner:
+            runner = choice.idle(usable, self._local_runners())
+            started = self._fork(0 if runner else forks)
+            usable = usable + [one for one in started if one.is_ready and one not in late]
+        return runner or choice.quickest(usable, self._clock())
+
 
 def _retry_after_s(runner: Runner) -> float:
-    return _REST_S if runner.unreached else _RETRY_S
+    return _UNREACHED_RETRY_S if runner.unreached else _RETRY_S
 
 
 def _at_home(split: Split, runners: list[Runner]) -> Runner | None:
@@ -345,7 +478,7 @@ def _pinned(split: Split, runners: list[Runner]) -> Runner | None:
         if pin.runner:
             pin.runner.pins.discard(pin)
         able = [runner for runner in runners if runner.is_ready or runner.is_awaited]
-        pin.runner, warm = None, pin.successor if pin.successor and pin.successor.is_ready else None
+        pin.runner, warm = None, pin.successor if pin.successor in able else None
         if (
             runner := warm
             or _at_home(split, able)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import concurrent.futures
 import contextlib
 import functools
 import itertools
@@ -12,26 +13,28 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from dsrun.client.loaders import link
 from dsrun.client.loaders.link import RunnerLink
+from dsrun.client.loaders.probes import Probe
 from dsrun.client.loaders.scheduler import TICK_S, Scheduler
-from dsrun.client.loaders.splits import Pin, Split
-from dsrun.client.session import TrainerSession
-from dsrun.client.target import ALONE, Target
+from dsrun.client.loaders.sources import RunnerSource
+from dsrun.client.loaders.splits import LocalShare, Pin, Split
 from dsrun.config.placement import Placement
 from dsrun.errors import ConfigError, PipelineError
-from dsrun.net.payload import WHOLE, TaskPayload
+from dsrun.net.payload import WHOLE
 from dsrun.process import threads
 
 log = logging.getLogger("dsrun")
 
 _EXIT_WAIT_S = 1.0
+_FIRST_TICK_S = 0.01
 _COMPLAIN_S = 60.0
 
-_schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+_sources: weakref.WeakSet[RunnerSource] = weakref.WeakSet()
 
 
 class LateError(PipelineError, RuntimeError):
@@ -39,54 +42,34 @@ class LateError(PipelineError, RuntimeError):
 
 
 class SplitStream:
-    """One loader's use of the service. Its runners last as long as this object does."""
+    """One set of runners, which last as long as this object and its source do."""
 
     def __init__(
         self,
-        target: Target,
-        payload: TaskPayload,
-        name: str | None = None,
+        source: RunnerSource,
         lanes: int = 0,
-        session: TrainerSession | None = None,
+        local: LocalShare | None = None,
+        ends_source: bool = True,
     ) -> None:
         """With `lanes`, it has that many runners, and each pin's splits go to its lane's."""
-        self._session = session = session or TrainerSession(target, name or target.place.job_id)
-        self.meter = session.meter
-        self._setup = target, payload.template, lanes
-        self._latest = latest = [payload]  # The links must not keep this object alive.
-        connect = functools.partial(RunnerLink, session, lambda: latest[0])
-        among = target.place if target.config.dispatchers == 1 else ALONE
-        places = [Placement(among.rank * lanes + n, among.size * lanes, "") for n in range(lanes)]
+        self.source, self.meter, self._lanes = source, source.service.meter, lanes
+        local, connect = local or LocalShare(), functools.partial(RunnerLink, source)
+        shares = [LocalShare(int(n < local.helpers), min(1, local.stand_ins)) for n in range(lanes)]
         self._schedulers = schedulers = [
-            Scheduler(place, target.config.timeout, connect, most_workers=1 if lanes else None)
-            for place in places or [among]
+            Scheduler(
+                connect, source.sides, share, source.changed, most_workers=1 if lanes else None
+            )
+            for share in shares or [local]
         ]
         self._numbers = itertools.count()
         self._pid = os.getpid()
         self._waited_s = 0.0
-        _tick(schedulers, session)
-        drive = functools.partial(_drive, schedulers, session)
+        self.needs: object = None  # What must live as long as it does.
+        _tick(schedulers, source, lanes)
+        drive = functools.partial(_drive, schedulers, source, lanes)
         threads.start("loader", drive, functools.partial(_fail, schedulers))
-        _schedulers.update(schedulers)
-        self.close = weakref.finalize(self, _stop, schedulers)
-
-    @staticmethod
-    def reusing(
-        stream: SplitStream | None,
-        target: Target,
-        payload: TaskPayload,
-        name: str | None = None,
-        lanes: int = 0,
-    ) -> SplitStream:
-        """`stream` with a new payload, if its runners can take that. They keep their imports."""
-        if not (stream and stream.is_usable and stream._setup == (target, payload.template, lanes)):
-            return SplitStream(target, payload, name, lanes)
-        stream._latest[0] = payload
-        return stream
-
-    @property
-    def payload(self) -> TaskPayload:
-        return self._latest[0]
+        _sources.add(source)
+        self.close = weakref.finalize(self, _stop, schedulers, source if ends_source else None)
 
     @property
     def is_usable(self) -> bool:
@@ -95,34 +78,29 @@ class SplitStream:
 
     @property
     def workers(self) -> int:
-        return max(1, len(self._schedulers[0].chosen))
+        return max(1, self._schedulers[0].runners_in_use)
 
     @property
     def idle_workers(self) -> int:
         """How many workers are left over once each lane of each rank has one."""
-        target, _, lanes = self._setup
-        ranks = target.place.size if target.config.dispatchers == 1 else 1
-        return max(0, len(self._session.serving()) - ranks * lanes)
+        up = [worker for worker in self.source.service.workers() or () if worker.state == "up"]
+        return max(0, len(up) - self.source.service.place.size * self._lanes)
 
     def pin(self, lane: int = 0, opening: Callable[[], Any] | None = None) -> Pin:
         return Pin(next(self._numbers), lane=lane, opening=opening)
 
-    def let_move(
-        self, pin: Pin, payload: TaskPayload, name: Callable[[int], str], request: Callable[[], Any]
-    ) -> None:
+    def let_move(self, pin: Pin, name: Callable[[int], str], request: Callable[[], Any]) -> None:
         """Allow a pin's series to go to a new worker, which reading it again must not disturb.
 
         `request` is called in any thread. It asks for nothing from a place that no split still to
         be made lies before, or gives None if the series has to stay.
         """
-        numbers, own = self._numbers, weakref.ref(pin)
+        numbers, own, encode = self._numbers, weakref.ref(pin), self.source.codec.encode
 
         def warm_up() -> Split | None:
             if (asked := request()) is None:
                 return None
-            return Split(
-                next(numbers), payload.codec.encode(asked), name, own(), payload, is_typical=False
-            )
+            return Split(next(numbers), encode(asked), name, own(), is_typical=False)
 
         pin.warm_up = warm_up
 
@@ -132,7 +110,6 @@ class SplitStream:
 
     def ask(
         self,
-        payload: TaskPayload,
         request: Any,
         name: Callable[[int], str],
         pin: Pin | None = None,
@@ -140,45 +117,50 @@ class SplitStream:
         on_made: Callable[[Any], None] | None = None,
         is_typical: bool = True,
         home: int | None = None,
+        probe: Callable[[], Probe | None] | None = None,
     ) -> Split:
         self._check_process()
-        encoded = payload.codec.encode(request)
-        split = Split(
-            next(self._numbers), encoded, name, pin, payload, prepare, on_made, is_typical, home
-        )
-        scheduler = self._scheduler_of(split)
-        scheduler.submit(split)
-        # Arrays are sent without a copy, and the program may change them once iter() returns.
-        while payload.blobs.is_at_risk and not split.is_done:
-            self._wait_a_tick(scheduler, lambda: not payload.blobs.is_at_risk, TICK_S)
+        number, encoded = next(self._numbers), self.source.codec.encode(request)
+        split = Split(number, encoded, name, pin, prepare, on_made, is_typical, home, probe)
+        split.scheduler = self._schedulers[pin.lane if pin else 0]
+        split.scheduler.submit(split)
         return split
-
-    def wait_loaded(self) -> None:
-        """Until a runner has taken the task. Raises PipelineError if it can't."""
-        scheduler = self._schedulers[0]
-        while not scheduler.has_loaded:
-            self._wait_a_tick(scheduler, lambda: scheduler.has_loaded, TICK_S)
 
     def wait(self, split: Split, timeout_s: float) -> bool:
         """Whether the split can be taken."""
+        return self.wait_for_any([split], timeout_s) is not None
+
+    def wait_for_any(self, splits: Sequence[Split], timeout_s: float) -> Split | None:
+        """The first that can be taken. They may be those of any of the source's streams."""
         self._check_process()
         deadline = time.monotonic() + timeout_s
-        while not split.is_done:
-            start = time.monotonic()
-            if start >= deadline:
-                return False
-            self._wait_a_tick(self._scheduler_of(split), lambda: split.is_done, deadline - start)
-            self._count_wait(split, time.monotonic() - start)
-        self._waited_s = 0.0
-        return True
 
-    def insist(self, split: Split, timeout_s: float) -> None:
+        def first_done() -> Split | None:
+            return next((split for split in splits if split.is_done), None)
+
+        while True:
+            done = first_done()  # What is recalled after this was right when it was made.
+            if self.source.is_recalled() and sum(split.scheduler.recall() for split in splits):
+                continue
+            if done:
+                self._waited_s = 0.0
+                return done
+            if (start := time.monotonic()) >= deadline:
+                return None
+            with self.source.changed:
+                has_come = self.source.changed.wait_for(first_done, min(TICK_S, deadline - start))
+            if not has_come:
+                self.check([split.scheduler for split in splits])
+            self._count_wait(splits[0], time.monotonic() - start)
+
+    def insist(self, splits: Sequence[Split], timeout_s: float) -> Split:
         """Wait as torch's loader does, where a `timeout_s` of 0 means no limit."""
-        if not self.wait(split, timeout_s or math.inf):
-            raise LateError(
-                f"{split.name(WHOLE)} has not come from {self._whereabouts(split)} within the "
-                f"timeout of {timeout_s} s."
-            )
+        if done := self.wait_for_any(splits, timeout_s or math.inf):
+            return done
+        raise LateError(
+            f"{splits[0].name(WHOLE)} has not come from {_whereabouts(splits[0])} within the "
+            f"timeout of {timeout_s} s."
+        )
 
     @contextlib.contextmanager
     def in_next(self) -> Iterator[None]:
@@ -190,30 +172,31 @@ class SplitStream:
         finally:
             self.meter.blocked_s += time.monotonic() - start
 
-    def _wait_a_tick(self, scheduler: Scheduler, until: Callable[[], bool], most_s: float) -> None:
-        with scheduler.changed:
-            if scheduler.changed.wait_for(until, min(TICK_S, most_s)):
-                return
+    def await_(self, result: Future[Any], timeout_s: float) -> None:
+        """Wait as `insist` does, for something that the next split depends on."""
+        start = time.monotonic()
+        while not concurrent.futures.wait([result], TICK_S).done:
+            self.check()
+            if timeout_s and time.monotonic() - start > timeout_s:
+                raise LateError(f"No batch has come within the timeout of {timeout_s} s.")
+        result.result()
+
+    def check(self, others: Sequence[Scheduler] = ()) -> None:
+        """Raise where waiting has become pointless."""
         try:
-            for each in self._schedulers:
-                each.check()
-            self._session.check()
+            for scheduler in *self._schedulers, *others:
+                scheduler.check()
+            self.source.check()
         except Exception as error:
             _fail(self._schedulers, error)
             raise
 
-    def _scheduler_of(self, split: Split) -> Scheduler:
-        return self._schedulers[split.pin.lane if split.pin else 0]
-
-    def _whereabouts(self, split: Split) -> str:
-        return self._scheduler_of(split).whereabouts(split)
-
     def _count_wait(self, split: Split, waited_s: float) -> None:
         self.meter.waited_s += waited_s
-        self._scheduler_of(split).note_waiting()
+        split.scheduler.note_waiting()
         before, self._waited_s = self._waited_s, self._waited_s + waited_s
         if before // _COMPLAIN_S < self._waited_s // _COMPLAIN_S:
-            what, where = split.name(WHOLE), self._whereabouts(split)
+            what, where = split.name(WHOLE), _whereabouts(split)
             log.warning("%s has taken %.0f s so far, on %s.", what, self._waited_s, where)
 
     def _check_process(self) -> None:
@@ -224,19 +207,26 @@ class SplitStream:
             )
 
 
-def _tick(schedulers: list[Scheduler], session: TrainerSession) -> None:
-    for scheduler in schedulers:
-        scheduler.tick(session.workers())
+def _whereabouts(split: Split) -> str:
+    return split.scheduler.whereabouts(split)
 
 
-def _drive(schedulers: list[Scheduler], session: TrainerSession) -> None:
+def _tick(schedulers: list[Scheduler], source: RunnerSource, lanes: int) -> bool:
+    """Returns whether the workers are known."""
+    workers, among = source.workers(), source.service.place
+    for number, scheduler in enumerate(schedulers):
+        lane = Placement(among.rank * lanes + number, among.size * lanes, "") if lanes else among
+        scheduler.place, scheduler.timeout_s = lane, source.service.timeout_s
+        scheduler.tick(workers)
+    return workers is not None
+
+
+def _drive(schedulers: list[Scheduler], source: RunnerSource, lanes: int) -> None:
     with contextlib.ExitStack() as stack:
-        stack.callback(session.close)
         for scheduler in schedulers:
             stack.callback(scheduler.close)
-        while not any(scheduler.is_stopping for scheduler in schedulers):
-            _tick(schedulers, session)
-            time.sleep(TICK_S)
+        while not (source.is_closed or any(scheduler.is_stopping for scheduler in schedulers)):
+            time.sleep(TICK_S if _tick(schedulers, source, lanes) else _FIRST_TICK_S)
 
 
 def _fail(schedulers: list[Scheduler], error: Exception) -> None:
@@ -244,10 +234,12 @@ def _fail(schedulers: list[Scheduler], error: Exception) -> None:
         scheduler.fail(error)
 
 
-def _stop(schedulers: list[Scheduler]) -> None:
+def _stop(schedulers: list[Scheduler], source: RunnerSource | None) -> None:
     """Takes no lock, because the garbage collector may call it in any thread."""
     for scheduler in schedulers:
         scheduler.is_stopping = True
+    if source:
+        source.close()
 
 
 @atexit.register
@@ -256,7 +248,9 @@ def _await_links() -> None:
 
     A stream that was dropped a moment ago still has its threads, like one that is open.
     """
-    _stop(list(_schedulers))
+    for source in list(_sources):
+        source.close()
+        source.service.close()
     deadline = time.monotonic() + _EXIT_WAIT_S
     for thread in threading.enumerate():
         if thread.name == f"dsrun-{link.THREAD_NAME}":

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import enum
 import secrets
+import socket
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from dsrun.client.loaders.probes import Probe
 from dsrun.errors import PipelineError
 from dsrun.net.codec import Encoded
-from dsrun.net.messages.status import WorkerInfo
-from dsrun.net.payload import TaskPayload
+from dsrun.net.messages.data import Failure
+from dsrun.net.messages.status import Route, WorkerInfo
 from dsrun.process.signals import describe_exit
 
 # Deaths at one position, after the first loss that made the split a suspect. A worker can be lost
@@ -28,6 +31,40 @@ class DeadlyError(PipelineError):
     position: int
 
 
+class Side(enum.Enum):
+    """Where a runner is: in a fork of the trainer, or on the service."""
+
+    LOCAL, REMOTE = "local", "remote"
+
+
+@dataclasses.dataclass
+class Sides:
+    """What a source's schedulers may use. The source keeps it up to date."""
+
+    has_local: bool = False  # Forks of the trainer can make splits.
+    outlasts_service: bool = False  # They also stand in for workers that are gone.
+    # Told of a failure on a worker, once a fork has made the same split.
+    on_cured: Callable[[WorkerInfo, Failure], object] = lambda worker, failure: None
+    is_refused: bool = False  # No worker may be used.
+    has_local_worked: bool = False
+
+
+class LocalShare(NamedTuple):
+    """How many forks help a service that is slow, and how many stand in where there is none."""
+
+    helpers: int = 0
+    stand_ins: int = 0
+
+
+class Answer(NamedTuple):
+    """A runner's value or error for a split. `failure` is that error, or one inside the value."""
+
+    value: Any = None
+    error: Exception | None = None
+    failure: Failure | None = None
+    took_s: float | None = None
+
+
 @dataclasses.dataclass(eq=False)
 class Pin:
     """Keeps a series of splits on one runner, which can go on from where the last one ended."""
@@ -36,8 +73,11 @@ class Pin:
     runner: Runner | None = None
     is_released: bool = False
     lane: int = 0
-    # Says where the series stands, to each runner that has had none of it yet.
+    # Says where the series stands, to each runner that has missed some of it.
     opening: Callable[[], Any] | None = None
+    last_asked: str = ""  # The name of a runner.
+    on_recall: Callable[[], object] = tuple  # Its splits that were not taken are made again.
+    side: Side | None = None  # To which a failure on the other one has sent it.
     # Makes a split that only brings a runner to where the series stands, or else None. With it, the
     # series can be handed to a `successor`.
     warm_up: Callable[[], Split | None] | None = None
@@ -62,11 +102,15 @@ class Split:
     request: Encoded
     name: Callable[[int], str]  # Says what is at a position, such as "Sample 7".
     pin: Pin | None = None
-    payload: TaskPayload | None = None
     prepare: Callable[[Any], Any] | None = None  # Applied on arrival, outside the trainer's thread.
     on_made: Callable[[Any], None] | None = None  # Called under the scheduler's lock.
     is_typical: bool = True  # Its time can be compared with that of others, to judge a runner.
     home: int | None = None  # The rank of a worker that has cached it.
+    probe: Callable[[], Probe | None] | None = None  # For a check of the host that has made it.
+    scheduler: Any = None
+    side: Side | None = None  # To which a failure on the other one has sent it.
+    first_try: tuple[Runner, Answer] | None = None  # That failure.
+    is_taken: bool = False
     worker: int = -1  # The rank of the one that has answered.
     where: str = ""  # It was made there.
     is_done: bool = False
@@ -86,15 +130,16 @@ class Split:
 
     def cancel(self) -> None:
         """Takes no lock, because the garbage collector may call it in any thread."""
-        self.value, self.is_done = None, True
+        self.value, self.is_done, self.is_taken = None, True, True
 
     def take(self) -> Any:
+        self.is_taken = True
         if self.error:
             raise self.error
         value, self.value = self.value, None
         return value
 
-    def fail_if_deadly(self) -> None:
+    def deadly_error(self) -> DeadlyError | None:
         last = self.deaths[-1]
         here = [death for death in self.deaths if death.position == last.position]
         crashes = [death for death in self.deaths if death.returncode is not None]
@@ -103,7 +148,7 @@ class Split:
             or len(here) >= _LOST_WORKERS
             or len(crashes) >= _CRASHES_ANYWHERE
         ):
-            return
+            return None
         last = next((death for death in reversed(here) if death in crashes), last)
         code = last.returncode
         how = (
@@ -115,7 +160,7 @@ class Split:
             "trainer to see why, then repair it or leave it out."
         )
         error.position = last.position
-        self.finish(error=error)
+        return error
 
 
 class Transport(Protocol):
@@ -126,6 +171,17 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
+def local_worker(number: int) -> WorkerInfo:
+    """What stands for a fork of the trainer among the workers."""
+    place: dict[str, Any] = {
+        "address": "",
+        "host": socket.gethostname(),
+        "route": Route([], "", "", 0),
+    }
+    identity: dict[str, Any] = {"rank": -1 - number, "incarnation": f"local {number}"}
+    return WorkerInfo(pid=0, agent_pid=0, dispatcher=0, **place, **identity)
+
+
 class Runner:
     """The scheduler's record of one runner. It changes only under the scheduler's lock."""
 
@@ -134,13 +190,16 @@ class Runner:
     def __init__(self, worker: WorkerInfo, previous: Runner | None, now: float) -> None:
         """`previous` is this loader's last runner on the worker, which may explain its end."""
         self.worker = worker
-        self.where = f"host {worker.host} (worker {worker.rank})"
+        self.is_local = worker.rank < 0
+        self.side = Side.LOCAL if self.is_local else Side.REMOTE
+        which = "a fork of the trainer" if self.is_local else f"worker {worker.rank}"
+        self.where = f"host {worker.host} ({which})"
         self.name = secrets.token_hex(8)
         self.previous = previous
         self.setup_crashes: int = previous.setup_crashes if previous else 0
         # Why the worker could not be reached or gave no runner, until it has given one.
         self.unreached: str | None = previous.unreached if previous else None
-        self.is_started = self.is_ready = self.is_closed = False
+        self.is_started = self.has_loaded = self.is_ready = self.is_closed = False
         self.is_leaving = False
         self.is_awaited = False  # It is one of the loader's first, and pins wait for it.
         self.owed: collections.deque[Split] = collections.deque()  # The first is being made.

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from dsrun import randomness
 from dsrun.client.loaders.batches import BatchRequest, Incomplete
-from dsrun.frameworks.python.generators import LateGenerators
+from dsrun.frameworks.imports import when_imported
+from dsrun.frameworks.python.generators import HeldGenerators
 from dsrun.frameworks.python.packing import PythonTask
 from dsrun.net import failures
 from dsrun.net.messages.data import Failure
 from dsrun.net.payload import WHOLE, Arrival
-
-_SEEDED_LIBRARIES = "torch", "cv2"
 
 
 @dataclasses.dataclass
@@ -29,18 +29,21 @@ class BatchTask(PythonTask):
 
     def start(self, arrival: Arrival) -> None:
         super().start(arrival)
-        self.late = LateGenerators(self.user_code(), arrival.generators)
+        self.held = HeldGenerators(self.user_code(), arrival.generators)
+        self._seed = 0
+        for name in {"torch", "cv2"} - sys.modules.keys():  # A sample may import them.
+            when_imported(name, functools.partial(self._seed_library, name))
 
     def user_code(self) -> list[Any]:
         return [self.dataset, self.collate]
 
     def make(self, request: BatchRequest, pin: int, at: Callable[[int], None]) -> tuple[Any, int]:
-        imported = _imported()
-        made = self._make(request, at)
-        # Such a generator began the same on every worker, or at random. Now it can be seeded.
-        if self.late.search() or imported != _imported():
-            made = self._make(request, at)
-        return made, 1
+        self.seed(request.seed)
+        with self.held.seeding_new_ones():
+            return self.fetch(request, at), 1
+
+    def failure_in(self, made: Any) -> Failure | None:
+        return made.failures[0] if type(made) is Incomplete else None
 
     def collated(self, samples: Any) -> Any:
         return self.collate(samples)
@@ -48,11 +51,13 @@ class BatchTask(PythonTask):
     def fetches_together(self) -> bool:
         return bool(getattr(self.dataset, "__getitems__", None))
 
-    def _make(self, request: BatchRequest, at: Callable[[int], None]) -> Any:
-        randomness.seed_all(request.seed, self.arrival.generators)
-        self.late.seed(request.seed)
-        if cv2 := sys.modules.get("cv2"):
-            cv2.setRNGSeed(request.seed >> 32)
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+        randomness.seed_all(seed, self.arrival.generators)
+        self.held.seed(seed)
+        self._seed_library("cv2")
+
+    def fetch(self, request: BatchRequest, at: Callable[[int], None]) -> Any:
         failed: list[Failure] = []
         if self.is_batched and self.fetches_together():
             samples = self._together(request.indices, at, failed)
@@ -61,8 +66,20 @@ class BatchTask(PythonTask):
         at(WHOLE)
         if failed and len(failed) == len(request.indices):
             return Incomplete(None, failed)
-        batch = self.collated(samples if self.is_batched else samples[0])
+        try:
+            batch = self.collated(samples if self.is_batched else samples[0])
+        except Exception:
+            if not request.is_partial:
+                raise
+            batch = samples
         return Incomplete(batch, failed) if failed else batch
+
+    def _seed_library(self, name: str) -> None:
+        if module := sys.modules.get(name):
+            if name == "cv2":
+                module.setRNGSeed(self._seed >> 32)
+            else:
+                module.default_generator.manual_seed(self._seed + 2)  # As seed_all does.
 
     def _each(
         self,
@@ -96,7 +113,3 @@ class BatchTask(PythonTask):
         bad = {failure.position for failure in failed}
         good = [index for position, index in enumerate(indices) if position not in bad]
         return fetch(good) if good else []
-
-
-def _imported() -> list[bool]:
-    return [bool(sys.modules.get(name)) for name in _SEEDED_LIBRARIES]

@@ -1,4 +1,4 @@
-"""What dsrun's two DataLoaders share: epochs, the state, and the runners that outlast a pass."""
+"""What dsrun's two DataLoaders share: epochs, the state, and each pass's runners."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from dsrun.client.loaders.steps import Step
 from dsrun.client.target import LoaderTarget, Target
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
-from dsrun.frameworks.python.packing import Packer, PythonTask
+from dsrun.frameworks.python.exact_runners import ExactRunners
+from dsrun.frameworks.python.packing import PythonTask
 
 log = logging.getLogger("dsrun")
 
@@ -82,8 +83,9 @@ class EpochLoader:
         # Until the user has chosen a seed or an epoch, a repeated order is probably not meant.
         self._mark = secrets.token_hex(8) if isinstance(seed, _DefaultSeed) else None
         self._target = LoaderTarget(compute_config, rank, size)
-        self._packer = Packer("the dataset", self._target.config.key, template)
-        self._stream: SplitStream | None = None
+        self._runners = ExactRunners(self._target, self.name, "the dataset", template)
+        self._stream: SplitStream | None = None  # That of persistent workers.
+        self._streams_target: Target | None = None
         self._others: OtherRanks | None = None
         self._next = self._shown = EpochPosition(0)  # Where a new pass starts; what the state says.
 
@@ -140,7 +142,8 @@ class EpochLoader:
         return None
 
     def _options(self) -> PassOptions:
-        return PassOptions(self.prefetch_factor, self.timeout, self.skip_errors, self._prepare())
+        options = self.prefetch_factor, self.timeout, self.skip_errors, self._prepare()
+        return PassOptions(*options, is_persistent=self.persistent_workers)
 
     def _furthest(self) -> int:
         return self._sampling().furthest
@@ -167,13 +170,18 @@ class EpochLoader:
         stream.meter.epoch = progress.epoch
 
     def _open(self) -> SplitStream:
-        """torch's workers see what was changed in a dataset between epochs, so ours must too."""
-        old = self._stream.payload if self._stream else None
-        is_kept = old and self.persistent_workers and not old.shared
-        payload = old if old and is_kept else self._packer.pack(self._task())
-        payload = old if old and old == payload else payload
-        self._stream = SplitStream.reusing(self._stream, self._target.find(), payload, self.name)
-        return self._stream
+        """As in torch, only persistent workers keep their copies. Shared memory needs new ones."""
+        old, target = self._stream, self._target.find()
+        if (
+            old
+            and old.is_usable
+            and target == self._streams_target
+            and not old.source.may_share_memory
+        ):
+            return old
+        stream, self._streams_target = self._runners.open(self._task()), target
+        self._stream = stream if self.persistent_workers else None
+        return stream
 
     def _other_ranks(self) -> OtherRanks:
         target: Target = self._target.find()

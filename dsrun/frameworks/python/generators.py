@@ -1,4 +1,4 @@
-"""Finds the random generators that a dataset has made in the runner, so that they can be seeded."""
+"""Looks through what a dataset holds, above all for random generators that have to be seeded."""
 
 from __future__ import annotations
 
@@ -8,57 +8,95 @@ import functools
 import sys
 import time
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from dsrun import randomness
+from dsrun.frameworks.python.inheritance import bytecode
+from dsrun.frameworks.python.inheritance.outlines import SCALARS
+from dsrun.frameworks.python.inheritance.own_modules import is_own
 
 _MOST_OBJECTS = 2000
 _MOST_ITEMS = 100  # A larger container holds data.
 _FIRST_SEARCHES = 3
 _WORK_PER_SEARCH = 100
-_VALUES = (str, bytes, int, float, bool, type(None))
+_TRACED_SEARCHES = 32
+_MAKERS = frozenset(["default_rng", "Generator", "RandomState", "Random"])
+
+_is_own = functools.cache(is_own)
 
 
-class LateGenerators:
-    """Each is known by its path from the roots, which is the same in every runner."""
+def walk(roots: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """The nearest objects and their values. Each one's path is the same in every copy."""
+    seen: dict[int, Any] = {id(one): one for one in randomness.global_generators()}
+    queue = collections.deque((type(root).__name__ + "'" * n, root) for n, root in enumerate(roots))
+    kinds = randomness.generator_types()
+    while queue and len(seen) < _MOST_OBJECTS:
+        path, obj = queue.popleft()
+        if type(obj) in SCALARS:
+            yield path, obj
+        elif id(obj) not in seen:
+            seen[id(obj)] = obj
+            yield path, obj
+            if not issubclass(type(obj), kinds):
+                queue.extend((f"{path}.{name}", part) for name, part in _parts(obj))
+
+
+class HeldGenerators:
+    """Those that a runner's copy holds, by their paths. The `known` ones are seeded by others."""
 
     def __init__(self, roots: Sequence[Any], known: Sequence[Any]) -> None:
-        """The `known` ones came in the pickle."""
-        self._roots, self._known = roots, known
-        self._found: dict[str, Any] = {}
+        self.found: dict[str, Any] = {}
+        self._roots, self._known = roots, set(map(id, known))
         self._searches, self._due = 0, 0.0
+        self._seed, self._is_first = 0, True
+        self.search()
 
-    def seed(self, seed: int) -> None:
-        for path, generator in self._found.items():
-            randomness.seed_one(generator, randomness.derive(seed, path))
-
-    def search(self) -> bool:
-        """Whether there are new ones. After the first few, searches take 1% of the time."""
-        start = time.monotonic()
-        if self._searches >= _FIRST_SEARCHES and start < self._due:
-            return False
-        found = self._walk()
-        has_new = bool(found.keys() - self._found.keys())
-        self._found.update(found)
+    def search(self) -> list[str]:
+        """The paths of new ones."""
+        kinds, start = randomness.generator_types(), time.monotonic()
+        now = {path: obj for path, obj in walk(self._roots) if issubclass(type(obj), kinds)}
+        new = [p for p, obj in now.items() if id(obj) not in self._known and p not in self.found]
+        self.found |= {path: obj for path, obj in now.items() if id(obj) not in self._known}
         self._searches += 1
         self._due = start + _WORK_PER_SEARCH * (time.monotonic() - start)
-        return has_new
+        return new
 
-    def _walk(self) -> dict[str, Any]:
-        kinds, found = randomness.generator_types(), {}
-        seen = {id(generator) for generator in [*self._known, *randomness.global_generators()]}
-        queue = collections.deque((str(n), root) for n, root in enumerate(self._roots))
-        while queue and len(seen) < _MOST_OBJECTS + len(self._known):
-            path, obj = queue.popleft()
-            if id(obj) not in seen:
-                seen.add(id(obj))
-                if issubclass(type(obj), kinds):
-                    found[path] = obj
-                else:
-                    parts = (pair for pair in _parts(obj) if type(pair[1]) not in _VALUES)
-                    queue.extend((f"{path}.{name}", part) for name, part in parts)
-        return found
+    def seed(self, seed: int, paths: Iterable[str] | None = None) -> None:
+        self._seed = seed
+        for path in self.found if paths is None else paths:
+            randomness.seed_one(self.found[path], randomness.derive(seed, path))
+
+    @contextlib.contextmanager
+    def seeding_new_ones(self) -> Iterator[None]:
+        """Around a batch. One that is made on first use would begin the same in every runner.
+
+        So the first batch is traced, line by line where code makes a generator. After the first
+        few batches, searches take 1% of the time.
+        """
+        outer, is_traced, self._is_first = sys.gettrace(), self._is_first, False
+        if is_traced:
+            sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            if is_traced:
+                sys.settrace(outer)
+                self._searches = 0
+        if self._searches < _FIRST_SEARCHES or time.monotonic() >= self._due:
+            self.search()
+
+    def _on_call(self, frame: types.FrameType, *_: Any) -> Any:
+        if self._searches > _TRACED_SEARCHES or _MAKERS.isdisjoint(frame.f_code.co_names):
+            return None
+        if frame.f_back:  # Which may be the one to store it.
+            frame.f_back.f_trace = self._on_line
+        return self._on_line
+
+    def _on_line(self, *_: Any) -> Any:
+        if self._searches <= _TRACED_SEARCHES:
+            self.seed(self._seed, self.search())
+        return self._on_line
 
 
 def _parts(obj: Any) -> Iterable[tuple[object, Any]]:
@@ -68,32 +106,34 @@ def _parts(obj: Any) -> Iterable[tuple[object, Any]]:
         return enumerate(obj) if len(obj) <= _MOST_ITEMS else ()
     if kind is dict:
         is_small = len(obj) <= _MOST_ITEMS
-        return [(k, v) for k, v in obj.items() if type(k) in _VALUES] if is_small else ()
+        return [(k, v) for k, v in obj.items() if type(k) in SCALARS] if is_small else ()
     if kind is functools.partial:
         return enumerate([obj.func, obj.args, obj.keywords])
     if kind is types.MethodType:
         return enumerate([obj.__self__, obj.__func__])
     if kind is types.FunctionType:
-        return _variables(obj) if _is_sent(obj.__module__, obj.__globals__) else ()
+        return _variables(obj) if _is_own(obj.__globals__.get("__name__")) else ()
     if issubclass(kind, types.ModuleType):
-        return list(vars(obj).items()) if _is_sent(obj.__name__, vars(obj)) else ()
+        return _public(vars(obj)) if _is_own(vars(obj).get("__name__")) else ()
     if issubclass(kind, type):
-        home = vars(sys.modules[obj.__module__]) if obj.__module__ in sys.modules else {}
-        is_sent = "<locals>" in obj.__qualname__ or home.get(obj.__name__) is not obj
-        return [*vars(obj).items(), *enumerate(obj.__bases__)] if is_sent else ()
+        return [*_public(vars(obj)), *enumerate(obj.__bases__)] if _is_own(obj.__module__) else ()
     try:
         return [*object.__getattribute__(obj, "__dict__").items(), ("__class__", kind)]
     except AttributeError:
         return ()
 
 
-def _is_sent(module: str, variables: dict[str, Any]) -> bool:
-    """Whether this is the user's code, which came in the pickle and was not imported."""
-    return module not in sys.modules or vars(sys.modules[module]) is not variables
+def _public(variables: Any) -> list[tuple[str, Any]]:
+    """By name, since a copy may have them in another order."""
+    pairs = variables.items()
+    kept = [(k, v) for k, v in pairs if k[:2] != "__" or type(v) is types.FunctionType]
+    return sorted(kept, key=lambda pair: pair[0])
 
 
 def _variables(function: types.FunctionType) -> list[tuple[str, Any]]:
-    names = [name for name in function.__code__.co_names if name in function.__globals__]
+    names = [
+        name for name in bytecode.uses(function.__code__).globals if name in function.__globals__
+    ]
     found = [(name, function.__globals__[name]) for name in names]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # Not assigned yet.

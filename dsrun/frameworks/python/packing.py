@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import importlib.util
-import logging
+import sys
 import types
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from dsrun import randomness
-from dsrun.frameworks.imports import when_imported
+from dsrun.errors import PipelineError
 from dsrun.frameworks.python import preloading
-from dsrun.frameworks.python.inheritance import handles
+from dsrun.frameworks.python.inheritance import environment, left_behind, memory, pickling
+from dsrun.frameworks.python.inheritance.files import Files
 from dsrun.frameworks.python.inheritance.handles import HandleReducer
 from dsrun.frameworks.python.inheritance.memory import MemoryReducer
-from dsrun.frameworks.python.inheritance.settings import Settings
+from dsrun.frameworks.python.inheritance.outlines import Tier, tier_of
+from dsrun.frameworks.python.inheritance.pickling import Contents
+from dsrun.frameworks.python.inheritance.settings import Settings, Surroundings
 from dsrun.net import pickles
 from dsrun.net.codec import ObjectCodec
-from dsrun.net.payload import Arrival, File, LoaderTask, TaskPayload
+from dsrun.net.messages.data import Failure
+from dsrun.net.payload import Arrival, LoaderTask, TaskPayload
 from dsrun.process import templates
 
-log = logging.getLogger("dsrun")
-
-_LARGE_BYTES = 100 << 20
+_INSIDE_A_SIGNED_ONE = b"snapshot"  # It travels in a pickle that is signed, so it needs no key.
 _TEMPLATE_OF = {"tensorflow": templates.SHARDS, "torch": templates.TORCH}
 
 
@@ -33,111 +36,143 @@ class PythonTask(LoaderTask):
     copies_global_generators = False
 
     def start(self, arrival: Arrival) -> None:
-        self.arrival = arrival
-        when_imported("lmdb", handles.open_lmdb_once)
+        self.arrival, self._shared_name = arrival, memory.name_of_shared(arrival.shared)
+
+    def take_shared(self, contents: Sequence[bytes]) -> None:
+        """Give the copies of shared memory what the trainer's held when a later pass began."""
+        if contents and self.arrival.shared:
+            memory.write_shared(self.arrival.shared, contents)
+            self._shared_name = memory.name_of_shared(self.arrival.shared)
+
+    def check(self, made: Any) -> Failure | None:
+        left_behind.raise_if_used()
+        if self.arrival.shared and memory.name_of_shared(self.arrival.shared) != self._shared_name:
+            raise PipelineError("It writes to shared memory, of which this host has only a copy.")
+        return self.failure_in(made)
+
+    def failure_in(self, made: Any) -> Failure | None:
+        return None
 
 
-class Packer:
-    """Packs one loader's tasks, and gives each of its warnings once."""
+def pack(
+    task: PythonTask,
+    key: bytes,
+    what: str = "the dataset",
+    template: str | None = None,
+    whole: Collection[str] = (),
+    on_code_pickled: Callable[[], object] = tuple,
+) -> TaskPayload:
+    """Without a `template`, it is that of the framework which the task refers to.
 
-    def __init__(self, what: str, key: bytes, template: str | None = None) -> None:
-        """Without a `template`, it is that of the framework which the task refers to."""
-        self._what, self._key, self._template = what, key, template
-        self._warned: set[str] = set()
+    Raises PipelineError if it can't travel. The other arguments are those of `pickling.dumps`.
+    """
+    attempts: list[_Inventory] = []
 
-    def pack(self, task: PythonTask) -> TaskPayload:
-        payload, inventory = self._pack(task)
-        if not self._template and payload.template == templates.TORCH:
-            self._template = templates.TORCH  # So torch's settings are needed after all.
-            payload, inventory = self._pack(task)
-        if len(payload.data) > _LARGE_BYTES:
-            self._warn(
-                "%s takes %d MB as a pickle, and each worker gets a copy. Keep the data in "
-                "NumPy arrays or tensors, of which a host has one copy, or load it in the workers.",
-                len(payload.data) >> 20,
-            )
-        if inventory.warns_of_shared_memory:
-            self._warn(
-                "%s holds shared memory, of which the workers get copies. Changes during a pass "
-                "don't reach them, and theirs don't come back."
-            )
-        return payload
+    def contents() -> Contents:
+        attempts.append(inventory := _Inventory(task.copies_global_generators, template))
+        return Contents((Surroundings(environment.to_send()), task), inventory, inventory.reduce)
 
-    def _pack(self, task: PythonTask) -> tuple[TaskPayload, _Inventory]:
-        inventory = _Inventory(task.copies_global_generators)
-        parts = Settings(with_torch=self._template == templates.TORCH), task, inventory
-        apart: list[memoryview] = []
-        data = pickles.dumps(parts, self._key, inventory.reduce, self._what, apart)
-        chosen = self._template or inventory.template
-        needed = inventory.modules | inventory.imported_later
-        preload = preloading.choose(needed) if chosen != templates.SHARDS else None
-        codec, shared = ObjectCodec(inventory.classes), inventory.memory.shared
-        return TaskPayload(chosen, data, codec, inventory.files, shared, preload, apart), inventory
-
-    def _warn(self, text: str, *values: object) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            log.warning(text, self._what[0].upper() + self._what[1:], *values)
+    data, apart, modules = pickling.dumps(
+        contents, key, what, keeps_apart=True, whole=whole, on_code_pickled=on_code_pickled
+    )
+    found = attempts[-1]
+    return TaskPayload(
+        found.template,
+        data,
+        ObjectCodec(),
+        apart,
+        preloading.choose(modules, found.template != templates.SHARDS),
+        found.files.listed,
+        found.memory.regions,
+        _versions(modules),
+        None if found.has_copied_globals else found.generators,
+    )
 
 
-def snapshot(obj: Any, key: bytes) -> bytes:
-    """For a runner, whose successor reads it with `pickles.loads`."""
-    return pickles.dumps(obj, key, _Inventory(False).reduce)
+def snapshot(obj: Any) -> bytes:
+    """For a runner, whose successor reads it with `restored`. Raises PipelineError."""
+
+    def contents() -> Contents:
+        inventory = _Inventory(False, None)
+
+        def reduce(part: Any) -> Any:
+            reduced = inventory.reduce(part)
+            if inventory.memory.regions:  # A copy would not follow the trainer's.
+                raise PipelineError("It holds shared memory.")
+            return reduced
+
+        return Contents(obj, None, reduce)
+
+    return pickling.dumps(contents, _INSIDE_A_SIGNED_ONE, "a dataset", on_code_pickled=None).data
+
+
+def restored(data: bytes) -> Any:
+    return pickles.loads(data, _INSIDE_A_SIGNED_ONE)[0]
+
+
+def _versions(modules: set[str]) -> dict[str, str]:
+    tops = {name.partition(".")[0] for name in modules} & sys.modules.keys()
+    packages = sorted(top for top in tops if tier_of(top) in (Tier.FRAMEWORK, Tier.PACKAGE))
+    return {top: str(vars(sys.modules[top]).get("__version__")) for top in packages}
 
 
 class _Inventory:
     """Pickled after the task, so it can list what the pickler met on its way."""
 
-    def __init__(self, copies_global_generators: bool) -> None:
-        self._globals = [] if copies_global_generators else randomness.global_generators()
-        self.classes: list[type] = []
-        self.files: list[File] = []
+    def __init__(self, copies_global_generators: bool, template: str | None) -> None:
+        self.files = Files()
         self.memory = MemoryReducer(self.files)
-        self._handles = HandleReducer(self.files)
-        self._generators: list[Any] = []
-        self._generator_types = randomness.generator_types()
-        self.modules: set[str] = set()
-        self.imported_later: set[str] = set()
-
-    @property
-    def _packages(self) -> set[str]:
-        return {name.partition(".")[0] for name in self.modules}
+        self.generators: list[Any] = []
+        self.has_copied_globals = False
+        self._copies_globals, self._template = copies_global_generators, template
+        self._globals = randomness.global_generators()
+        self._handles = HandleReducer(self.files).reducers
+        self._packages: set[str] = set()
+        self._reducers: dict[type, Callable[[Any], Any] | None] = {}
 
     @property
     def template(self) -> str:
         needed = (template for name, template in _TEMPLATE_OF.items() if name in self._packages)
-        return next(needed, templates.NUMPY)
-
-    @property
-    def warns_of_shared_memory(self) -> bool:
-        """Hugging Face's datasets keep their epoch there, which changes only between passes."""
-        from_them = "datasets" in self._packages
-        return any(not from_them or getattr(one, "shape", None) != () for one in self.memory.shared)
+        return self._template or next(needed, templates.NUMPY)
 
     def reduce(self, obj: Any) -> Any:
-        kind: Any = type(obj)
-        if issubclass(kind, types.ModuleType):
-            self.modules.add(obj.__name__)
-        elif issubclass(kind, type) or kind is types.FunctionType:
-            self.modules.add(str(obj.__module__))
-            self.classes += [obj] * issubclass(kind, type)
-        elif kind is types.CodeType:  # It may import a framework when it is called.
+        if (kind := type(obj)) not in self._reducers:
+            self._reducers[kind] = self._reducer_for(kind)
+        return reducer(obj) if (reducer := self._reducers[kind]) else NotImplemented
+
+    def _reducer_for(self, kind: type) -> Callable[[Any], Any] | None:
+        self._packages.add(str(kind.__module__).partition(".")[0])
+        if issubclass(kind, (types.ModuleType, type, types.FunctionType, types.CodeType)):
+            return self._note_framework
+        if issubclass(kind, randomness.generator_types()):
+            return self._generator
+        if why := getattr(kind, "_stays_in_the_trainer", None):
+            raise PipelineError(why)
+        return self._handles.get(kind) or self.memory.reducer_for(kind)
+
+    def _note_framework(self, obj: Any) -> Any:
+        if type(obj) is types.CodeType:  # It may import a framework when it is called.
             named = {name.partition(".")[0] for name in obj.co_names} & _TEMPLATE_OF.keys()
-            self.modules.update(filter(importlib.util.find_spec, named))
-            self.imported_later.update(preloading.imported_by(obj))
-        elif issubclass(kind, self._generator_types):
-            if obj in self._globals:
-                return _global_generator, (self._globals.index(obj),)
-            self._generators.append(obj)
-            if hasattr(obj, "initial_seed") and not hasattr(obj, "__setstate__"):  # Older torch's.
-                return kind, (obj.device,), obj.get_state(), None, None, kind.set_state
-        elif (reduced := self.memory.reduce(obj)) is not NotImplemented:
-            self.modules.add(kind.__module__)
-            return reduced
-        return self._handles.reduce(obj)
+            self._packages.update(filter(importlib.util.find_spec, named))
+        else:
+            name = obj.__name__ if issubclass(type(obj), types.ModuleType) else obj.__module__
+            self._packages.add(str(name).partition(".")[0])
+        return NotImplemented
+
+    def _generator(self, generator: Any) -> Any:
+        if generator in self._globals:
+            if not self._copies_globals:
+                return _global_generator, (self._globals.index(generator),)
+            self.has_copied_globals = True
+        self.generators.append(generator)
+        if hasattr(generator, "initial_seed") and not hasattr(generator, "__setstate__"):
+            kind = type(generator)  # Older torch's.
+            return kind, (generator.device,), generator.get_state(), None, None, kind.set_state
+        return NotImplemented
 
     def __reduce__(self) -> Any:
-        return tuple, ([self.classes.copy(), self._generators.copy(), self.memory.shared.copy()],)
+        lists = self.generators.copy(), self.memory.shared.copy()
+        return tuple, ([*lists, Settings(with_torch=self.template == templates.TORCH)],)
 
 
 def _global_generator(number: int) -> Any:

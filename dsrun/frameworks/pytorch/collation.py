@@ -5,6 +5,7 @@ That spares the worker a copy of the batch. Whatever is not plainly such a case 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,33 +13,27 @@ import numpy as np
 import torch.utils.data
 
 from dsrun.frameworks.python.inheritance.memory import is_plain
-from dsrun.frameworks.pytorch import private
 from dsrun.frameworks.pytorch.private import default_collate_fn_map
 from dsrun.frameworks.pytorch.tensor_codec import Stack, is_flat
 
 _LARGE_BYTES = 128 * 1024  # Below this, a copy is cheaper than a system call for each sample.
-_TORCHS_RULES = dict(default_collate_fn_map)  # A runner imports this before the user's code.
-_stack = _TORCHS_RULES[torch.Tensor]
 _HAS_RESIZABLE = hasattr(torch.UntypedStorage, "resizable")  # Older releases of torch lack it.
 
-
-def added_rules() -> dict[Any, Any]:
-    """What the program has put in torch's registry of collations."""
-    home = torch.utils.data.default_collate.__module__
-    rules = default_collate_fn_map.items()
-    return {kind: rule for kind, rule in rules if getattr(rule, "__module__", "") != home}
+_torchs_rules: dict[Any, Any] = {}  # Its registry of collations, unless the program has changed it.
 
 
-def adopt_rules(added: dict[Any, Any]) -> None:
-    """For a runner."""
-    _TORCHS_RULES[torch.Tensor] = _stack_in_own_memory
-    default_collate_fn_map.update(_TORCHS_RULES | added)
+def stack_in_own_memory() -> None:
+    """For a runner. In a worker, torch would allocate shared memory for each batch."""
+    rules, home = default_collate_fn_map, torch.utils.data.default_collate.__module__
+    is_torchs = {kind: getattr(rule, "__module__", "") == home for kind, rule in rules.items()}
+    if is_torchs.get(torch.Tensor):
+        rules[torch.Tensor] = functools.partial(_stack, rules[torch.Tensor])
+    _torchs_rules.update(rules if all(is_torchs.values()) else {})
 
 
-def _stack_in_own_memory(batch: Any, **options: Any) -> Any:
-    """In a worker, torch would allocate shared memory for the batch."""
-    with private.no_worker():
-        return _stack(batch, **options)
+def _stack(torchs: Any, batch: Any, **options: Any) -> Any:
+    is_refused = batch[0].is_nested or batch[0].layout != torch.strided
+    return torchs(batch, **options) if is_refused else torch.stack(batch, 0)
 
 
 def apply(collate_fn: Any, samples: Any, is_batched: bool) -> Any:
@@ -50,7 +45,7 @@ def apply(collate_fn: Any, samples: Any, is_batched: bool) -> Any:
 def collate(samples: Sequence[Any]) -> Any:
     """What the codec delivers as `default_collate(samples)`."""
     kinds = set(map(type, samples))
-    kind = kinds.pop() if len(kinds) == 1 and default_collate_fn_map == _TORCHS_RULES else None
+    kind = kinds.pop() if len(kinds) == 1 and default_collate_fn_map == _torchs_rules else None
     if kind is dict:
         return {key: collate([sample[key] for sample in samples]) for key in samples[0]}
     if kind in (tuple, list) and len(set(map(len, samples))) == 1:

@@ -12,14 +12,12 @@ from typing import Any, Generic, TypeVar
 import torch.utils.data
 
 from dsrun.client.loaders import state, steps
-from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
 from dsrun.frameworks.python.epoch_loader import DEFAULT_SEED, EpochLoader, check_indexable
 from dsrun.frameworks.pytorch import callers, pinning
 from dsrun.frameworks.pytorch.iterables.fetcher import Batching
 from dsrun.frameworks.pytorch.iterables.seeded_pass import SeededPass
-from dsrun.frameworks.pytorch.iterables.stream_reader import say_if_workers_idle
 from dsrun.frameworks.pytorch.iterables.stream_task import StreamTask
 from dsrun.frameworks.pytorch.map_tasks import SeededTask
 from dsrun.frameworks.pytorch.sampling import Sampling
@@ -218,15 +216,12 @@ class DataLoader(EpochLoader, Generic[_Sample]):
         task = StreamTask(
             self.dataset, self.collate_fn, self.worker_init_fn, batching, self.num_workers
         )
-        target, streams, is_first = self._target.find(), self.num_workers or 1, not self._stream
-        payload, progress = self._packer.pack(task), dataclasses.replace(self._next)
-        self._stream = SplitStream.reusing(self._stream, target, payload, self.name, streams)
-        if is_first:
-            say_if_workers_idle(self._stream)
-        self._begin(progress, self._stream)
+        target, streams = self._target.find(), self.num_workers or 1
+        stream, progress = self._runners.open(task, streams), dataclasses.replace(self._next)
+        self._begin(progress, stream)
         others = self._other_ranks() if target.place.size > 1 else None
         seed = self._seed, target.place.rank
-        return SeededPass(self._stream, streams, progress, seed, self._options(), others)
+        return SeededPass(stream, streams, progress, seed, self._options(), others)
 
 
 def _check_prepared(accelerator: Any, obj: Any) -> None:

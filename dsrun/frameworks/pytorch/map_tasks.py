@@ -1,33 +1,23 @@
-"""What the two kinds of torch loader run on the workers for a map-style dataset."""
+"""What runs on the workers for a map-style dataset of torch's."""
 
 from __future__ import annotations
 
 import dataclasses
-import multiprocessing
 from collections.abc import Callable
 from typing import Any
 
 import torch.utils.data
 
 from dsrun import randomness
-from dsrun.client.loaders.batches import BatchRequest
 from dsrun.frameworks.python.batch_task import BatchTask
-from dsrun.frameworks.pytorch import collation, private
+from dsrun.frameworks.pytorch import collation, private, trainer_state
 from dsrun.frameworks.pytorch.trainer_state import TrainerState
 from dsrun.net.payload import Arrival
 
 
 @dataclasses.dataclass
-class _TorchTask(BatchTask):
-    """Every runner calls `worker_init` as worker 0, so that all make the same batches."""
-
-    worker_init: Callable[[int], None] | None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_": TrainerState(), **vars(self)}
-
-    def user_code(self) -> list[Any]:
-        return [*super().user_code(), self.worker_init]
+class TorchBatches(BatchTask):
+    """Batches as torch fetches and collates them."""
 
     def collated(self, samples: Any) -> Any:
         return collation.apply(self.collate, samples, self.is_batched)
@@ -38,47 +28,29 @@ class _TorchTask(BatchTask):
             dataset = dataset.dataset
         return bool(getattr(dataset, "__getitems__", None))
 
-    def initialize(self, seed: int, workers: int) -> None:
+
+@dataclasses.dataclass
+class SeededTask(TorchBatches):
+    """dsrun.torch.DataLoader's. Every runner calls `worker_init` as worker 0, so that all make the
+    same batches. Outside of that, there is no worker info.
+    """
+
+    worker_init: Callable[[int], None] | None
+    users_seed: int
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_": TrainerState(), **vars(self)}
+
+    def user_code(self) -> list[Any]:
+        return [*super().user_code(), self.worker_init]
+
+    def start(self, arrival: Arrival) -> None:
+        trainer_state.become_runner()
         if self.worker_init:
-            randomness.seed_all(seed, self.arrival.generators)
-            with private.no_worker():
-                private.set_worker(0, workers, seed, self.dataset)
-                self.worker_init(0)
-            self.late.search()
-
-
-@dataclasses.dataclass
-class SeededTask(_TorchTask):
-    """dsrun.torch.DataLoader's. Outside `worker_init`, there is no worker info."""
-
-    seed: int
-
-    def start(self, arrival: Arrival) -> None:
+            randomness.seed_all(
+                seed := randomness.derive(self.users_seed, "start"), arrival.generators
+            )
+            private.set_worker(0, 1, seed, self.dataset)
+            self.worker_init(0)
+            private.replace_worker_info(None)
         super().start(arrival)
-        self.initialize(randomness.derive(self.seed, "start"), 1)
-
-
-@dataclasses.dataclass
-class OffloadedTask(_TorchTask):
-    """An offloaded loader's. A batch has the id of torch's worker for it, and a seed of its own."""
-
-    workers: int
-
-    def start(self, arrival: Arrival) -> None:
-        super().start(arrival)
-        self._is_initialized = False
-        name_as_worker()
-
-    def make(self, request: BatchRequest, pin: int, at: Callable[[int], None]) -> tuple[Any, int]:
-        worker_id, base_seed = request.worker
-        if not self._is_initialized:
-            self.initialize(base_seed, self.workers)
-            self._is_initialized = True
-        with private.no_worker():
-            private.set_worker(worker_id, self.workers, request.seed, self.dataset)
-            return super().make(request, pin, at)
-
-
-def name_as_worker() -> None:
-    """Hugging Face's collators tell a worker by its name."""
-    multiprocessing.current_process().name = "Process-1"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,14 +23,10 @@ with needing("torch", torch.__version__):
 LoaderIterator: Any = BaseIterator
 
 
-@contextlib.contextmanager
-def no_worker() -> Iterator[None]:
-    """Within this, `get_worker_info()` gives None, or what `set_worker` has set there."""
-    outer, worker._worker_info = worker._worker_info, None
-    try:
-        yield
-    finally:
-        worker._worker_info = outer
+def replace_worker_info(info: Any) -> Any:
+    """Returns what `get_worker_info()` gave until now."""
+    former, worker._worker_info = worker._worker_info, info
+    return former
 
 
 def set_worker(worker_id: int, workers: int, seed: int, dataset: Any) -> None:
@@ -49,6 +45,27 @@ def wrap_get_iterator(kind: Any, wrapper: Callable[[Any, Callable[[Any], Any]], 
     """
     original = kind._get_iterator
     kind._get_iterator = lambda loader: wrapper(loader, original)
+
+
+def after_each_iterator(action: Callable[[Any, Any], None]) -> None:
+    """`action` gets each iterator of torch's kind and its loader, before any worker starts."""
+    original = BaseIterator.__init__
+
+    @functools.wraps(original)
+    def start(iterator: Any, loader: Any) -> None:
+        original(iterator, loader)
+        action(iterator, loader)
+
+    LoaderIterator.__init__ = start
+
+
+def pretend_process_group(rank: int, size: int, backend: str) -> None:
+    """torch.distributed then answers questions as it does in the trainer. It can send nothing."""
+    dist: Any = torch.distributed
+    if dist.is_available():
+        world, group = dist.distributed_c10d._world, dist.ProcessGroup(rank, size)
+        world.default_pg, world.pg_map[group] = group, (backend, None)
+        world.pg_group_ranks[group] = {number: number for number in range(size)}
 
 
 def is_batched(loader: Any) -> bool:

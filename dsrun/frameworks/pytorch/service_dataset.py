@@ -84,6 +84,8 @@ class ServiceDataset(torch.utils.data.IterableDataset):
         self._relay: element_relay.Relay | None = element_relay.Relay(self._sent.elements)
         self._address = self._relay.address
 
+    _stays_in_the_trainer = "It holds a ServiceDataset, which is read from the service already."
+
     def __iter__(self) -> Iterator[Any]:
         if os.getpid() == self._pid:
             return self._relay.open_epoch() if self._relay else element_relay.read(self._address)

@@ -14,12 +14,12 @@ import numpy as np
 
 from dsrun import randomness
 from dsrun.client.loaders import shard_progress, state
+from dsrun.client.loaders.probes import Probe
 from dsrun.client.loaders.shard_progress import ShardProgress
-from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.client.target import LoaderTarget
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
-from dsrun.frameworks.python.packing import Packer
+from dsrun.frameworks.python.exact_runners import ExactRunners
 from dsrun.frameworks.shards import names, records
 from dsrun.frameworks.shards.records import Records
 from dsrun.frameworks.shards.shard_task import ShardRequest, ShardTask
@@ -79,8 +79,7 @@ class Shards:
         self._identity = {"shards": len(shards), "names": names.of_files(shards)}
         self._identity.update(shuffle=shuffle, seed=seed)
         self._contents = names.of_contents(shards)
-        self._payload = Packer("read_shard", target.config.key).pack(task)
-        self._stream: SplitStream | None = None
+        self._task, self._runners = task, ExactRunners(target, name, "read_shard")
         self._loaded: list[ShardProgress] = []  # The states that the next pass goes on from.
         self._next = self._shown = self._start_of(0)  # Where a new pass starts; what a state says.
         self._warn_if_idle()
@@ -90,8 +89,9 @@ class Shards:
 
     def as_dataset(self) -> Any:
         """The same records, epochs and state as a `tf.data.Dataset`, for Keras."""
-        stream, request = self._open_stream(), self._request(0, 0)
-        split = stream.ask(self._payload, request, functools.partial(records.name, request.shard))
+        stream, request = self._runners.open(self._task), self._request(0, 0)
+        stream.source.check_with([Probe(request)])
+        split = stream.ask(request, functools.partial(records.name, request.shard))
         stream.wait(split, math.inf)
         if (spec := split.take().spec) is None:
             raise ConfigError(
@@ -131,9 +131,6 @@ class Shards:
             saved[-1].check(count, self._shuffle_seed)
         self._resume(saved)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_stream": None}
-
     def _resume(self, saved: list[ShardProgress]) -> None:
         place = self._target.find().place
         self._next = self._shown = shard_progress.resumed(
@@ -165,14 +162,9 @@ class Shards:
             self._shards[shard], randomness.derive(self._seed, epoch, shard, "read")
         )
 
-    def _open_stream(self) -> SplitStream:
-        target = self._target.find()
-        self._stream = SplitStream.reusing(self._stream, target, self._payload, self._name)
-        return self._stream
-
     def _open_pass(self, converter: Callable[[str, Any], Callable[[Any], Any]]) -> Records:
         self._follow_rank()
-        stream = self._open_stream()
+        stream = self._runners.open(self._task)
         progress = ShardProgress.from_dict(self._next.to_dict(), len(self._shards))
         queue = progress.queue(len(self._shards), self._shuffle_seed)
         request = functools.partial(self._request, progress.epoch)

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from dsrun.client.loaders.probes import Probe
 from dsrun.client.loaders.shard_progress import Mark, ShardProgress
 from dsrun.client.loaders.skipping import SkipBudget
 from dsrun.client.loaders.split_stream import SplitStream
@@ -20,6 +21,7 @@ from dsrun.net.payload import WHOLE
 
 # Fixed, so that the order is the same on any number of workers. A rank can use no more than these.
 OPEN_SHARDS = 16
+_PROBED_SHARDS = 2
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,6 +59,8 @@ class Records:
         self._asked = progress.begun
         for mark in progress.open:
             self._open(mark)
+        first = [request(mark.shard) for mark in progress.open][:_PROBED_SHARDS]
+        stream.source.check_with(list(map(_probe, first)))
 
     def __iter__(self) -> Records:
         return self
@@ -90,6 +94,7 @@ class Records:
                 return None
         if not self._has_ended:
             self._has_ended, progress = True, self._progress
+            self._stream.close()
             with progress.lock:
                 progress.epoch, progress.begun, progress.dealt = progress.epoch + 1, 0, None
         raise StopIteration
@@ -106,10 +111,9 @@ class Records:
     def _ask(self, cursor: _Cursor, at: Mark) -> None:
         request = self._request(at.shard)._replace(offset=at.offset, checksum=at.checksum)
         named = functools.partial(name, request.shard)
-        self._stream.let_move(
-            cursor.pin, self._stream.payload, named, lambda: request._replace(only_seeks=True)
-        )
-        cursor.split = self._stream.ask(self._stream.payload, request, named, cursor.pin)
+        self._stream.let_move(cursor.pin, named, lambda: request._replace(only_seeks=True))
+        probe = functools.partial(_probe, request)
+        cursor.split = self._stream.ask(request, named, cursor.pin, probe=probe)
 
     def _refill(self, mark: Mark, cursor: _Cursor, split: Split) -> None:
         if cursor.convert is None and not split.error:
@@ -133,6 +137,15 @@ class Records:
             if progress.begun < len(self._queue):
                 progress.open.appendleft(self._queue[progress.begun])
                 progress.begun += 1
+
+
+def _probe(request: ShardRequest) -> Probe:
+    """A shard's first record. How many follow it in a chunk depends on the time."""
+    return Probe(request._replace(offset=0, checksum=0), _first_record)
+
+
+def _first_record(chunk: Chunk) -> Any:
+    return [record for record, _ in chunk.records[:1]]
 
 
 def name(shard: Any, position: int) -> str:

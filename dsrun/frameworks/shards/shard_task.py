@@ -88,9 +88,16 @@ class ShardTask(PythonTask):
             self._readings[pin] = reading
         return chunk, len(chunk.records)
 
+    def failure_in(self, made: Chunk) -> Failure | None:
+        return next((one.failure for one, _ in made.records if type(one) is Skipped), None)
+
     def release(self, pin: int) -> None:
         if reading := self._readings.pop(pin, None):
             reading.close()
+
+    def close(self) -> None:
+        for pin in list(self._readings):
+            self.release(pin)
 
     def _source(self, request: ShardRequest) -> Any:
         had_tensorflow = sys.modules.get("tensorflow")
@@ -98,13 +105,13 @@ class ShardTask(PythonTask):
         if not had_tensorflow:
             records = made()
             if not sys.modules.get("tensorflow"):
-                return _PlainSource(records, self.arrival.codec)
+                return _PlainSource(records)
             randomness.seed_all(request.seed, self._generators)  # read_shard has imported it.
         from dsrun.frameworks.tensorflow.shards import reading
 
         records = reading.build(made, request.seed)
         is_dataset = isinstance(records, reading.DatasetSource)
-        return records if is_dataset else _PlainSource(records, self.arrival.codec)
+        return records if is_dataset else _PlainSource(records)
 
     def _call(self, request: ShardRequest) -> Any:
         try:
@@ -121,14 +128,14 @@ class _PlainSource:
     spec = None
     add_to_checksum = staticmethod(checksums.add)
 
-    def __init__(self, records: Any, codec: ObjectCodec) -> None:
+    def __init__(self, records: Any) -> None:
         is_iterable = isinstance(records, Iterable) or hasattr(records, "__getitem__")
         if not is_iterable or isinstance(records, (str, bytes)):
             raise PipelineError(
                 "read_shard must yield the records, or return an iterable or a tf.data.Dataset of "
                 f"them, not a {type(records).__name__}."
             )
-        self._records, self._codec = records, codec
+        self._records = records
 
     def open(self, offset: int, checksum: int, *, may_seek: bool) -> bool:
         self.next = iter(self._records).__next__
@@ -136,7 +143,7 @@ class _PlainSource:
 
     def for_sending(self, record: Any) -> tuple[Frozen, int]:
         """A generator may change what it has yielded while it makes the next record."""
-        frozen = Frozen(self._codec.encode(record), is_copied=True)
+        frozen = Frozen(ObjectCodec().encode(record), is_copied=True)
         return frozen, frozen.size_bytes
 
     def close(self) -> None:
@@ -194,7 +201,7 @@ class _OpenShard:
                 )
             except Exception as error:  # The trainer first gets the records before it.
                 self._error, self.offset = error, first + len(records)
-                return Chunk(spec, records, False)
+                return Chunk(spec, records, False) if records else self.chunk(at)
             records.append((sent, self._checksum))
             size_bytes += size
             if len(records) >= most or size_bytes >= _CHUNK_BYTES or time.monotonic() > deadline:

@@ -31,6 +31,7 @@ class Failure(Message):
     types: list[tuple[str, str]] = []  # The module and the name of its class and of each base.
     position: int = -1  # Of the sample or record within a split.
     code: int = 0  # TensorFlow's, for an error of a pipeline.
+    lacks: str = ""  # One of the user's modules, of which too little was sent.
 
 
 class NoRunner(Message):
@@ -40,7 +41,10 @@ class NoRunner(Message):
 
 
 class Ready(Message):
-    """The runner has set the task up."""
+    """The task is set up, with these `versions` of its packages. Some files were `copied`."""
+
+    versions: dict[str, str] = {}
+    copied: list[str] = []
 
 
 class OpenFileCheck(Message):
@@ -153,13 +157,42 @@ class EndOfPart(Message):
     dropped: Optional[Receipt] = None
 
 
-class OpenLoader(Message):
-    """Opens a channel to a new runner. `previous` names the loader's last one on this worker."""
+class OpenImage(Message):
+    """Opens a channel to a new image, which lasts as long as that. LoadTask follows."""
 
+    name: str
     template: str
+    preload: Optional[Preload] = None
+
+
+class OpenLoader(Message):
+    """Opens a channel to a new runner. `previous` names the loader's last one on this worker.
+
+    It is forked from the `image`. Without one it runs TensorFlow, and LoadTask follows.
+    """
+
     name: str
     previous: str
-    preload: Optional[Preload] = None
+    image: str = ""
+
+
+class NoImage(Message):
+    """The answer to OpenLoader where the worker's host has no such image."""
+
+
+class CodePickled(Message):
+    """A packer's first report: the task and its code can travel."""
+
+
+class Packed(Message):
+    """A packer's second report, on its payload. See TaskPayload."""
+
+    name: str
+    template: str
+    preload: Optional[Preload]
+    size_bytes: int
+    regions: list[tuple[int, int, str]]
+    versions: dict[str, str]
 
 
 class RunnerStarted(Message):
@@ -176,15 +209,14 @@ class Manifest(Struct):
 
 
 class LoadTask(Message):
-    """Gives a loader's runner a task. Of earlier tasks, `keep` stay.
+    """Gives an image or a runner its task, and asks for the versions of these `packages`.
 
     The payload's data follows. If that is empty, the last buffer of the manifest has it.
     """
 
-    task: int
-    keep: list[int]
     manifest: Manifest
     proof: str  # Of the data that follows.
+    packages: list[str]
 
 
 class NeedBlob(Message):
@@ -199,18 +231,17 @@ class BlobContent(Message):
     proof: str
 
 
-class BlobsMapped(Message):
-    """The runner has all of the manifest's blobs."""
-
-
 class NeedFile(Message):
-    """The runner's host lacks one of the files that the payload names."""
+    """One of the payload's files is not the trainer's here. `name` is by its content, if any."""
 
     number: int
+    name: str
 
 
 class FileContent(Message):
-    """The answer to NeedFile. The bytes follow."""
+    """The answer to NeedFile. The bytes follow, unless the host's own file `is_same`."""
+
+    is_same: bool
 
 
 class LoadFailed(Message):
@@ -220,16 +251,14 @@ class LoadFailed(Message):
 
 
 class OpenPin(Message):
-    """Tells a runner where a series of splits stands, before its first of them. That follows."""
+    """Tells a runner where a series of splits stands, before its next of them. That follows."""
 
-    task: int
     layout: Layout
 
 
 class MakeSplit(Message):
     """Asks for one split. The request follows. If `watched`, each position is announced."""
 
-    task: int
     layout: Layout
     pin: int
     watched: bool
@@ -249,10 +278,11 @@ class Progress(Message):
 
 
 class SplitMade(Message):
-    """The answer to MakeSplit. The data follows."""
+    """The answer to MakeSplit. The data follows, and may hold a `failure` in a sample's place."""
 
     layout: Layout
     making_s: float
+    failure: Optional[Failure] = None
 
 
 class ReleasePin(Message):

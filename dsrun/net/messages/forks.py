@@ -54,7 +54,7 @@ class Fork(Message):
 
     entry: str
     name: str
-    context: ForkContext
+    context: Optional[ForkContext] = None  # A fork of the trainer has none.
 
 
 class Forked(Message):

@@ -6,6 +6,8 @@ An encrypted service's key is sealed for its receiver, since srun's line is open
 
 from typing import Any, Union
 
+from msgspec import Struct
+
 from dsrun.net.messages import Message
 
 LINK_VARIABLE = "DSRUN_LAUNCHER_LINK"  # A rank's descriptor for them.
@@ -97,3 +99,13 @@ class TellRanks(Message):
 
     ranks: list[int]
     order: RankOrder
+
+
+class LoaderSummary(Struct):
+    """One of a trainer's torch loaders, so far. See Meter."""
+
+    name: str
+    batches: int
+    by_service: int
+    waiting_s: float
+    note: str

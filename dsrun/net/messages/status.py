@@ -154,6 +154,17 @@ class TrainerStats(TrainerInfo, kw_only=True):
     starved: Optional[float] = None
     receiving: Optional[float] = None
     waiting_is_exact: bool = False
+    by_service: Optional[int] = None
+    note: str = ""
+
+
+def describe_loader(name: str, batches: int, by_service: int, waiting_s: float, note: str) -> str:
+    """One line on an offloaded loader, for the launcher and for `dsrun status`."""
+    if batches and not (by_service or note):
+        note = "Its passes were over before the service was ready."
+    share = f"{100 * by_service // batches if batches else 0}% made by the service"
+    text = f"Loader {name}: {batches:,} batches, {share}, {waiting_s:.1f} s of waiting. {note}"
+    return " ".join(text.split())
 
 
 class CacheUse(Struct):

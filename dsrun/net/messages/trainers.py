@@ -40,6 +40,8 @@ class Meter(Struct):
     waited_s: float = 0.0  # For an element that had not arrived.
     blocked_s: float = 0.0  # In next(), where the training loop calls that on dsrun's iterator.
     receiving_s: float = 0.0  # Between the first and the last byte of messages, over all workers.
+    by_service: Optional[int] = None  # Of the elements, where forks of the trainer may make some.
+    note: str = ""  # Why those did, or why the service was not checked.
 
 
 class WorkerUpdate(Struct):

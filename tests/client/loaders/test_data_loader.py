@@ -1,10 +1,10 @@
 """dsrun.torch.DataLoader on a service in good health."""
 
-import gc
 import itertools
 import json
 import os
 import pickle
+import re
 import socket
 from pathlib import Path
 
@@ -82,7 +82,7 @@ def test_random_draws_depend_on_the_seed_the_epoch_and_the_rank_alone(loader):
     assert len(set(pixels)) == 4 * 12
 
 
-def test_a_resumed_epoch_is_the_same_and_loads_nothing_twice(loader, tmp_path):
+def test_a_resumed_epoch_is_the_same_and_loads_nothing_that_was_consumed(loader, tmp_path):
     original = loader(Numbers(30, lambda i: i + torch.rand(())), 4, True)
     original.set_epoch(3)
     iterator = iter(original)
@@ -92,7 +92,8 @@ def test_a_resumed_epoch_is_the_same_and_loads_nothing_twice(loader, tmp_path):
     resumed.load_state_dict(state)
     resumed.set_epoch(3)
     assert lists(resumed) == lists(iterator)
-    assert sorted(loaded(tmp_path / "log") + consumed.int().tolist()) == list(range(30))
+    assert sorted([*set(loaded(tmp_path / "log")), *consumed.int().tolist()]) == list(range(30))
+    assert len(loaded(tmp_path / "log")) == 30 - 8 + 2 * 4  # A fork and a host have made a probe.
     assert resumed.state_dict() == {**state, "epoch": 4, "position": 0}
     assert lists(resumed) == lists(original)
 
@@ -178,7 +179,9 @@ def test_wrong_arguments(loader, arguments, message):
         loader(**{"dataset": Numbers(4), **arguments})
 
 
-def test_the_dataset_travels_once_until_it_changes_and_goes_with_its_loader(loader, tmp_path):
+def test_the_dataset_travels_once_to_a_host_until_it_changes_and_goes_with_its_loader(
+    loader, tmp_path
+):
     ours = loader(Numbers(40, log=tmp_path / "log"), 2)
 
     def arrivals():
@@ -186,13 +189,12 @@ def test_the_dataset_travels_once_until_it_changes_and_goes_with_its_loader(load
 
     for _ in range(3):
         assert len(list(ours)) == 20
-    wait_until(lambda: len(arrivals()) >= 2)
-    assert len(arrivals()) == len(set(arrivals())) == 2
+    assert len(arrivals()) == 1
     ours.dataset.make = lambda i: -i
     assert next(iter(ours)).tolist() == [0, -1]
+    assert len(arrivals()) == 2
     ours = None
-    gc.collect()
-    wait_until(lambda: not any(map(is_running, arrivals())))
+    wait_until(lambda: not any(is_running(pid) for _, pid in noted(tmp_path / "log")))
 
 
 def test_an_exception_names_the_sample_and_keeps_its_type(loader):
@@ -237,44 +239,56 @@ def test_a_sample_that_kills_is_named_and_costs_no_worker(loader, service):
     assert [worker["pid"] for worker in service.status()["workers"]] == before
 
 
-def test_a_missing_module_names_the_host(loader):
-    class NeedsModule(Numbers):
-        def __setstate__(self, attributes):
-            __import__("dsrun_has_no_such_module")
+class NeedsModule(Numbers):
+    def __setstate__(self, attributes):
+        __import__("dsrun_has_no_such_module")
 
-    message = f"{socket.gethostname()} has no module 'dsrun_has_no_such_module'"
+
+class Fatal(Numbers):
+    def __setstate__(self, attributes):
+        os._exit(4)
+
+
+@pytest.mark.parametrize(
+    "kind, why",
+    [
+        (NeedsModule, "has no module 'dsrun_has_no_such_module'"),
+        (Fatal, "Setting up the loader kills its process"),
+        (Numbers, "runs Python 3.* from Python 3.8"),
+    ],
+)
+def test_a_host_that_cannot_load_it_is_named_and_forks_stand_in(
+    loader, monkeypatch, caplog, kind, why
+):
+    if kind is Numbers:
+        monkeypatch.setattr(pickles, "_PYTHON", bytes([3, 8]))
+    assert lists(loader(kind(4), 2)) == [[0, 1], [2, 3]]
+    (warning,) = caplog.messages
+    assert re.search(f"does without host {socket.gethostname()}.*{why}", warning)
+
+
+def test_where_no_fork_can_stand_in_that_is_an_error(service):
+    import tensorflow as tf
+
+    held, message = NeedsModule(1), f"{socket.gethostname()} has no module 'dsrun_has_no_such"
     with pytest.raises(dsrun.PipelineError, match=message):
-        list(loader(NeedsModule(4)))
-
-
-def test_another_python_names_the_host(loader, monkeypatch):
-    monkeypatch.setattr(pickles, "_PYTHON", bytes([3, 8]))
-    with pytest.raises(dsrun.PipelineError, match=f"{socket.gethostname()} runs Python .* 3.8"):
-        list(loader(Numbers(4)))
-
-
-def test_a_dataset_that_kills_on_arrival_is_not_tried_for_ever(loader):
-    class Fatal(Numbers):
-        def __setstate__(self, attributes):
-            os._exit(4)
-
-    with pytest.raises(dsrun.PipelineError, match=r"Setting up the loader kills .* status 4"):
-        list(loader(Fatal(4)))
+        list(dsrun.from_shards([0], lambda _: tf.data.Dataset.range(len(held)), service.config))
 
 
 def test_a_late_batch_stops_the_prefetching(loader, tmp_path):
     def make(index):
-        if index == 0:
+        if index == 1:  # No probe has this one.
             wait_for_file(tmp_path / "go")
         return index
 
     iterator = iter(loader(Numbers(50, make, tmp_path / "log"), prefetch_factor=3, timeout=0.5))
-    wait_until(lambda: 0 in loaded(tmp_path / "log"))
-    with pytest.raises(RuntimeError, match="Sample 0 has not come from host"):
+    wait_until(lambda: 1 in loaded(tmp_path / "log"))
+    assert next(iterator).tolist() == [0]
+    with pytest.raises(RuntimeError, match="Sample 1 has not come from host"):
         next(iterator)
-    assert max(loaded(tmp_path / "log")) < 3 * 2
+    assert max(loaded(tmp_path / "log")) < 1 + 3 * 2
     (tmp_path / "go").touch()
-    assert lists(iterator) == [[index] for index in range(50)]
+    assert lists(iterator) == [[index] for index in range(1, 50)]
 
 
 def test_worker_init_fn_sees_the_dataset(loader):

@@ -1,14 +1,17 @@
 """The loaders' scheduler without sockets or threads, on a clock that the test controls."""
 
+import collections
 import itertools
 import random
+import threading
 
 import pytest
 
 from dsrun import PipelineError, ServiceUnavailableError
 from dsrun.client.loaders.scheduler import TICK_S, Scheduler
-from dsrun.client.loaders.splits import Pin, Split
+from dsrun.client.loaders.splits import Answer, LocalShare, Pin, Sides, Split
 from dsrun.config.placement import Placement
+from dsrun.net.messages.data import Failure
 from tests.support import reports
 from tests.support.clock import Clock
 
@@ -21,6 +24,7 @@ class FakeRunner:
     def __init__(self, bench, runner):
         self.bench, self.runner = bench, runner
         self.asked, self.is_hung, self.is_closed = [], False, False
+        self.ticks = 0
 
     def ask(self, split):
         self.asked.append(split)
@@ -49,18 +53,29 @@ class FakeRunner:
             elif bench.slow_ticks.get(number, 0) > 0:
                 bench.slow_ticks[number] -= 1
                 scheduler.on_progress(runner, None)
+            elif (number, runner.side.value) in bench.failing:
+                self.asked.pop(0)
+                scheduler.on_answer(runner, Answer(error=KeyError(number), failure=Failure("gone")))
+            elif (ticks := self.ticks + 1) < bench.ticks_each.get(runner.side.value, 1):
+                self.ticks = ticks
             else:
                 bench.made.append(number)
-                scheduler.on_answer(runner, self.asked.pop(0).number, took_s=TICK_S)
+                bench.made_by[runner.side.value] += not self.asked[0].is_done
+                scheduler.on_answer(runner, Answer(self.asked.pop(0).number, took_s=ticks * TICK_S))
+                self.ticks = 0
 
 
 class Bench:
-    def __init__(self, workers, rank=0, size=1):
+    def __init__(self, workers, rank=0, size=1, local=LocalShare()):  # noqa: B008
+        self.ticks_each, self.failing, self.made_by = {}, set(), collections.Counter()
         self.clock, self.runners, self.started, self.made = Clock(), [], 0, []
         self.hangs, self.deadly, self.unreachable, self.slow_ticks = [], set(), set(), {}
         self._numbers, self._incarnations = itertools.count(), itertools.count()
         self.workers = [self.worker(rank) for rank in range(workers)]
-        self.scheduler = Scheduler(Placement(rank, size, ""), TIMEOUT_S, self._connect, self.clock)
+        self.sides = Sides(has_local=bool(local.stand_ins), outlasts_service=bool(local.helpers))
+        changed = threading.Condition()
+        self.scheduler = Scheduler(self._connect, self.sides, local, changed, self.clock)
+        self.scheduler.place, self.scheduler.timeout_s = Placement(rank, size, ""), TIMEOUT_S
 
     def worker(self, rank):
         return reports.worker(rank, incarnation=str(next(self._incarnations)))
@@ -245,3 +260,44 @@ def test_a_newcomer_takes_over_once_it_is_close_behind(rounds_s):
 
 def test_a_newcomer_that_gains_nothing_stops_trying():
     assert catching_up(itertools.count(5)) == (0, 5)
+
+
+def test_forks_rest_while_the_workers_are_as_quick_as_they_would_be():
+    bench = Bench(2, local=LocalShare(2, 2))
+    bench.read(200)
+    assert bench.made_by["local"] <= 6
+
+
+def test_forks_help_fewer_workers_than_they_are():
+    bench = Bench(1, local=LocalShare(3, 3))
+    assert bench.read(400, [None] * 8) < 1.1 * 400 * TICK_S / 4
+
+
+def test_a_far_slower_service_costs_next_to_nothing():
+    bench = Bench(2, local=LocalShare(2, 2))
+    bench.ticks_each["remote"] = 30
+    assert bench.read(1000) < 1.05 * 1000 * TICK_S / 2
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_forks_take_over_from_a_lost_service(pinned):
+    bench, pins = Bench(2, local=LocalShare(2, 2)), [Pin(0) if pinned else None] * 4
+    bench.tick(1)
+    bench.read(20, pins)
+    workers, bench.workers = bench.workers, []
+    assert bench.read(100, pins) < 1.2 * 100 * TICK_S / (1 if pinned else 2)
+    bench.tick(2 * TIMEOUT_S)
+    bench.scheduler.check()
+    bench.workers, before = workers, bench.made_by["remote"]
+    bench.read(100)
+    assert bench.made_by["remote"] - before > 90
+
+
+@pytest.mark.parametrize("side", ["local", "remote"])
+def test_a_failure_counts_only_where_both_sides_have_it(side):
+    bench, cured = Bench(2, local=LocalShare(2, 2)), []
+    bench.sides.on_cured = lambda worker, failure: cured.append(failure.summary)
+    bench.failing = {(number, side) for number in range(30)} | {(40, "local"), (40, "remote")}
+    with pytest.raises(KeyError, match="40"):
+        bench.read(50)
+    assert set(cured) == ({"gone"} if side == "remote" else set())

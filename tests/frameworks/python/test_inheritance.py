@@ -15,10 +15,12 @@ import torch
 from PIL import Image, ImageFile
 
 import dsrun.torch
+from dsrun.client.loaders import images
 from dsrun.frameworks.python import packing, preloading
 from dsrun.frameworks.python.batch_task import BatchTask
 from dsrun.frameworks.python.inheritance import environment
 from tests.client.loaders.datasets import Boxed, Numbers
+from tests.support.processes import only_in_runners
 
 
 @pytest.fixture
@@ -26,7 +28,7 @@ def remotely(service):
     """Calls a function in a runner."""
 
     def call(function, kind=dsrun.torch.DataLoader):
-        dataset = Numbers(1, lambda _: function())
+        dataset = Numbers(1, only_in_runners(lambda _: function()))
         (batch,) = kind(dataset, compute_config=service.config, collate_fn=list)
         return batch[0]
 
@@ -35,7 +37,7 @@ def remotely(service):
 
 def pickled_bytes(service, value):
     task = BatchTask(value, list, True, False)
-    payload = packing.Packer("it", service.config.key).pack(task)
+    payload = packing.pack(task, service.config.key)
     return len(payload.data) + sum(buffer.nbytes for buffer in payload.buffers)
 
 
@@ -93,18 +95,22 @@ def test_what_a_worker_writes_to_a_shared_map_is_in_the_file(remotely, rows):
 
 
 def test_a_host_that_lacks_the_file_gets_a_copy_with_a_warning(service, rows, tmp_path, caplog):
-    (text_path := tmp_path / "words").write_text("één\ntwo\n", "utf-8")
-    with open(text_path, encoding="utf-8") as text:
+    (text_path := tmp_path / "words").write_bytes("één\r\ntwo\r\n".encode())
+    with open(text_path, encoding="utf-8", newline="") as text:
         mapped = np.load(rows, mmap_mode="r")
         text.readline()
-        shards = dsrun.from_shards([0], lambda _: [mapped[-1], text.read()], service.config)
-        rows.unlink()
-        text_path.rename(tmp_path / "moved")
-        assert list(shards) == [199_999, "two\n"]
-    assert sorted(message.partition(" is missing")[0] for message in caplog.messages) == [
-        str(rows),
-        str(text_path),
-    ]
+        text_path.unlink()
+
+        class Removing:
+            def __reduce__(self):  # After the map has been pickled as its path.
+                rows.unlink(missing_ok=True)
+                return tuple, ()
+
+        held = mapped, Removing()
+        read = only_in_runners(lambda _: [held[0][-1], text.read()])
+        assert list(dsrun.from_shards([0], read, service.config)) == [199_999, "two\r\n"]
+    named = sorted(message.partition(" is missing")[0] for message in caplog.messages)
+    assert named == [str(rows), str(text_path)]
 
 
 @pytest.mark.parametrize("whole", [torch.arange(100_000), np.arange(100_000)], ids=type)
@@ -125,8 +131,8 @@ def test_windows_travel_as_their_base_and_a_small_part_as_itself(service, remote
     assert remotely(lambda: windows[-1].tolist()) == windows[-1].tolist()
 
 
-def test_a_large_pickle_and_shared_memory_are_warned_of_once(service, monkeypatch, caplog):
-    monkeypatch.setattr(packing, "_LARGE_BYTES", 1 << 20)
+def test_a_large_pickle_is_warned_of_once(service, monkeypatch, caplog):
+    monkeypatch.setattr(images, "_LARGE_BYTES", 1 << 20)
     samples = [
         (row, bytes([n]) * (1 << 20)) for n, row in enumerate(torch.ones(2, 9).share_memory_())
     ]
@@ -135,9 +141,8 @@ def test_a_large_pickle_and_shared_memory_are_warned_of_once(service, monkeypatc
         (9, 0),
         (9, 1),
     ] * 2
-    large, shared = caplog.messages
+    (large,) = caplog.messages
     assert "The dataset takes 2 MB as a pickle" in large
-    assert "The dataset holds shared memory" in shared
 
 
 def test_read_only_handles_are_opened_again(remotely, tmp_path):
@@ -202,7 +207,9 @@ def test_torchs_defaults_registry_and_rank_arrive(service, monkeypatch, tmp_path
     torch.set_default_dtype(torch.float64)
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
     try:
-        batches = list(dsrun.torch.DataLoader(Numbers(1, make), compute_config=service.config))
+        batches = list(
+            dsrun.torch.DataLoader(Numbers(1, only_in_runners(make)), compute_config=service.config)
+        )
     finally:
         torch.set_default_dtype(torch.float32)
         torch.distributed.destroy_process_group()
@@ -244,5 +251,7 @@ def test_what_a_sample_imports_is_preloaded_if_the_trainer_has_it(service):
         return [was_there, Ridge.__name__]
 
     assert list(
-        dsrun.torch.DataLoader(Numbers(1, imports_late), None, compute_config=service.config)
+        dsrun.torch.DataLoader(
+            Numbers(1, only_in_runners(imports_late)), None, compute_config=service.config
+        )
     ) == [[True, "Ridge"]]

@@ -1,10 +1,9 @@
 """Offloaded map-style loaders, beside the same loaders with torch's own workers."""
 
-import gc
 import itertools
 import os
 import random
-import threading
+import socket
 import time
 
 import numpy as np
@@ -14,14 +13,10 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import dsrun.torch
-from tests.client.loaders.datasets import Augmented, Numbers, as_bytes
+from tests.client.loaders.datasets import Numbers, wait_for_file
 from tests.support import is_running, wait_until
-from tests.support.processes import die_once, is_in_runner, own_worker_pid
-
-
-@pytest.fixture
-def offload(service):
-    return lambda: dsrun.torch.offload(service.config)
+from tests.support.offloading import meter_of, share_of
+from tests.support.processes import die_once, is_in_runner, only_in_runners, own_worker_pid
 
 
 def trained(make_loader, stops=(None, 2, None)):
@@ -56,23 +51,24 @@ def generator():
 )
 def test_samples_order_and_the_trainers_draws_are_torchs(offload, options):
     def make():
-        dataset = Numbers(20, lambda index: torch.tensor([index, is_in_runner() == is_offloaded]))
-        return DataLoader(dataset, num_workers=1, **options())
+        made.append(DataLoader(Numbers(20, torch.tensor), num_workers=1, **options()))
+        return made[-1]
 
-    is_offloaded = False
+    made = []
     local = trained(make)
-    is_offloaded = True
     with offload():
         assert trained(make) == local
+    assert share_of(made[1]) == 1
 
 
 def test_it_ends_with_its_block_and_leaves_loaders_without_workers_alone(offload):
-    loaders = [
-        DataLoader(Numbers(1, lambda _: is_in_runner()), None, num_workers=n) for n in (0, 1)
-    ]
+    def modules():
+        return [type(iter(loader)).__module__.partition(".")[0] for loader in loaders]
+
+    loaders = [DataLoader(range(1), num_workers=count) for count in (0, 1)]
     with offload():
-        assert list(map(list, loaders)) == [[False], [True]]
-    assert list(map(list, loaders)) == [[False], [False]]
+        assert modules() == ["torch", "dsrun"]
+    assert modules() == ["torch", "torch"]
 
 
 def test_without_a_service_it_says_so_once_and_torch_loads(monkeypatch, caplog):
@@ -83,7 +79,7 @@ def test_without_a_service_it_says_so_once_and_torch_loads(monkeypatch, caplog):
 
 
 def test_all_workers_help_one_that_torch_would_keep_to_a_batch_at_a_time(offload):
-    dataset = Numbers(40, lambda _: time.sleep(0.005) or own_worker_pid())
+    dataset = Numbers(60, only_in_runners(lambda _: time.sleep(0.005) or own_worker_pid()))
     loader = DataLoader(dataset, None, num_workers=1, prefetch_factor=1)
     with offload():
         wait_until(lambda: len(set(loader)) == 2)
@@ -93,45 +89,36 @@ def test_all_workers_help_one_that_torch_would_keep_to_a_batch_at_a_time(offload
 def test_augmentations_follow_the_seed_alone_and_never_repeat(
     offload, tmp_path, persistent_workers
 ):
-    class Fragile(Augmented):
+    class Fragile(Numbers):
         def __getitem__(self, index):
-            if index == 5:
+            if index == 50:
                 die_once(tmp_path / "died")
-            return super().__getitem__(index)
-
-    def passes(seed, workers):
-        torch.manual_seed(seed)
-        options = {"num_workers": workers, "persistent_workers": persistent_workers}
-        loader = DataLoader(Fragile(12), 3, **options)
-        return [*loader, *loader]
-
-    with offload():
-        killed, calm, other = passes(1, 1), passes(1, 3), passes(2, 1)
-    assert (tmp_path / "died").exists()
-    assert as_bytes(killed) == as_bytes(calm)
-    draws = torch.cat([batch["draws"] for batch in calm + other]).flatten().tolist()
-    assert len(set(draws)) == 4 * 12 * 5
-
-
-def test_each_pass_has_a_fresh_dataset_its_own_start_and_torchs_worker_ids(offload):
-    class Started(Numbers):
-        starts = ()
-
-        def __getitem__(self, index):
-            info = data.get_worker_info()
-            return info.id, info.num_workers, info.dataset is self, self.starts, self.rng.random()
+            return np.array(
+                [
+                    random.random(),
+                    np.random.rand(),
+                    torch.rand(1, dtype=float).item(),
+                    self.rng.random(),
+                ]
+            )
 
     def start(_):
         info = data.get_worker_info()
-        info.dataset.starts += (info.seed,)
         info.dataset.rng = np.random.default_rng(info.seed)
 
-    loader = DataLoader(Started(8), None, num_workers=3, worker_init_fn=start, collate_fn=tuple)
-    with offload():
-        first, second = list(loader), list(loader)
-    assert [row[:3] for row in first] == [(number % 3, 3, True) for number in range(8)]
-    assert [len(starts) for starts in {row[3] for row in first + second}] == [1, 1]
-    assert len({row[4] for row in first + second}) == 16
+    def passes(seed, local_workers):
+        torch.manual_seed(seed)
+        options = {"worker_init_fn": start, "persistent_workers": persistent_workers}
+        loader = DataLoader(Fragile(90), 6, num_workers=2, **options)
+        with offload(local_workers=local_workers):
+            draws = torch.cat([*loader, *loader]).flatten().tolist()
+        assert not meter_of(loader).note  # Any runner may make any batch.
+        return draws
+
+    killed, helped, other = passes(1, 0), passes(1, 3), passes(2, 0)
+    assert (tmp_path / "died").exists()
+    assert killed == helped
+    assert len(set(helped + other)) == 4 * 90 * 4
 
 
 @pytest.mark.parametrize("persistent_workers", [False, True])
@@ -147,18 +134,15 @@ def test_changes_between_passes_arrive_as_in_torch(offload, persistent_workers):
         assert passes() == local
 
 
-def test_two_passes_at_once_keep_their_own_datasets_in_runners_that_end_with_the_loader(offload):
+def test_two_passes_at_once_keep_their_own_datasets_in_runners_that_end_with_them(offload):
     loader = DataLoader(Numbers(30, lambda i: (i, os.getpid())), None, num_workers=1)
     with offload():
         first = iter(loader)
         loader.dataset.make = lambda i: (-i, os.getpid())
         pairs = list(zip(first, loader))
     assert [(one[0], other[0]) for one, other in pairs] == [(i, -i) for i in range(30)]
-    pids = {row[1] for pair in pairs for row in pair}
-    assert len(pids) <= 2
-    first = loader = None
-    gc.collect()
-    wait_until(lambda: not any(map(is_running, pids)))
+    assert share_of(loader) == 1
+    wait_until(lambda: not any(is_running(row[1]) for pair in pairs for row in pair))
 
 
 def test_an_error_comes_at_its_batch_and_the_next_follows(offload):
@@ -182,10 +166,10 @@ def test_the_timeout_holds(offload):
         list(loader)
 
 
-class Locked(Numbers):
+class Begun(Numbers):
     def __init__(self, length):
-        super().__init__(length)
-        self.guard = threading.Lock()
+        super().__init__(length, lambda _: torch.rand(()))
+        self.rows = (row for row in ())
 
 
 class Unloadable(Numbers):
@@ -193,17 +177,76 @@ class Unloadable(Numbers):
         __import__("dsrun_has_no_such_module")
 
 
-@pytest.mark.parametrize("kind, why", [(Locked, "named 'guard'"), (Unloadable, "has no module")])
-def test_a_dataset_that_cannot_travel_stays_local_with_one_warning(offload, caplog, kind, why):
+@pytest.mark.parametrize("local_workers", [0, None])
+def test_a_dataset_that_cannot_travel_has_torchs_own_draws(offload, caplog, local_workers):
     def make():
-        return DataLoader(kind(20), 4, True, num_workers=1)
+        return DataLoader(Begun(60), 4, True, num_workers=2)
+
+    local = trained(make)
+    with offload(local_workers=local_workers):
+        assert trained(make) == local
+    (warning,) = caplog.messages
+    assert "The loader of Begun stays on this host" in warning and "named 'rows'" in warning
+
+
+def test_a_host_that_cannot_load_it_is_named_once(offload, caplog):
+    def make():
+        return DataLoader(Unloadable(20), 4, True, num_workers=1)
 
     local = trained(make)
     with offload():
         assert trained(make) == local
     (warning,) = caplog.messages
-    assert f"A loader of a {kind.__name__} stays on this host" in warning
-    assert why in warning
+    assert f"does without host {socket.gethostname()}" in warning and "has no module" in warning
+
+
+@pytest.mark.parametrize(
+    "loader, why",
+    [
+        (DataLoader(Begun(4), num_workers=1), "named 'rows'"),
+        (DataLoader(Unloadable(4), num_workers=1), "has no module"),
+        (DataLoader(range(4)), "num_workers=0"),
+    ],
+)
+def test_where_offload_is_required_staying_local_raises(offload, loader, why):
+    with offload(required=True), pytest.raises(dsrun.PipelineError, match=f"is required.*{why}"):
+        iter(loader)
+
+
+class NeedsSpawn(data.Dataset):
+    """As one that uses the GPU, which a fork of a trainer that has used it can't."""
+
+    home = os.getpid()
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        if self.home != os.getpid() or is_in_runner():
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+        return index + torch.rand(())
+
+
+@pytest.mark.slow
+def test_a_dataset_that_needs_its_spawned_workers_gets_them(offload, caplog):
+    def make():
+        return DataLoader(NeedsSpawn(), 2, True, num_workers=1, multiprocessing_context="spawn")
+
+    local = trained(make, [None])
+    with offload():
+        assert trained(make, [None]) == local
+    assert "It needs its spawned workers" in caplog.text
+
+
+def test_out_of_order_a_slow_sample_holds_up_no_other(offload, tmp_path):
+    dataset = Numbers(60, lambda index: (index == 20 and wait_for_file(tmp_path / "go")) or index)
+    loader = DataLoader(dataset, None, num_workers=2)
+    loader.in_order = False
+    with offload():
+        iterator = iter(loader)
+    before = list(itertools.islice(iterator, 50))
+    (tmp_path / "go").touch()
+    assert 20 not in before and sorted([*before, *iterator]) == list(range(60))
 
 
 def test_a_sampler_that_is_changed_during_a_pass_is_not_read_early_in_silence(offload, caplog):
@@ -211,7 +254,7 @@ def test_a_sampler_that_is_changed_during_a_pass_is_not_read_early_in_silence(of
         wanted = 0
 
         def __iter__(self):
-            return (self.wanted for _ in range(12))
+            return (self.wanted for _ in range(40))
 
     def passes():
         loader = DataLoader(Numbers(99), None, sampler=(sampler := Following()), num_workers=1)
@@ -223,6 +266,6 @@ def test_a_sampler_that_is_changed_during_a_pass_is_not_read_early_in_silence(of
 
     local = passes()
     with offload():
-        assert passes()[6:] == local[6:]
+        assert passes()[-50:] == local[-50:]
     (warning,) = caplog.messages
     assert "is changed during the pass" in warning

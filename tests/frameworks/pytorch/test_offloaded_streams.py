@@ -2,7 +2,9 @@
 
 import itertools
 import multiprocessing
+import queue
 import random
+import threading
 import time
 from random import random as imported_draw
 
@@ -13,14 +15,11 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import dsrun.torch
+from tests.client.loaders.datasets import wait_for_file
+from tests.support.offloading import share_of
 from tests.support.processes import die_once, is_in_runner
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-
-
-@pytest.fixture
-def offload(service):
-    return lambda: dsrun.torch.offload(service.config)
 
 
 class Stream(data.IterableDataset):
@@ -113,10 +112,11 @@ class Counting(data.IterableDataset):
         self.number = state["number"]
 
 
-@pytest.mark.parametrize("buffer, loads_of_the_first", [(0, 1), (10, 2)])
+@pytest.mark.parametrize("buffer, loads_of_the_first", [(0, 3), (10, 4)])
 def test_a_state_saves_the_second_reading_if_it_is_whole(
     offload, tmp_path, buffer, loads_of_the_first
 ):
+    """Two of those loads are the probes."""
     local = read(Counting(tmp_path, buffer), num_workers=1)
     (tmp_path / "loads").unlink()
     with offload():
@@ -195,8 +195,7 @@ def test_persistent_streams_see_shared_memory_at_each_pass(offload, caplog):
             loader.dataset.value.value, loader.dataset.tensor[1] = epoch, -epoch
             seen += loader
     assert seen == [[epoch, -epoch] for epoch in range(3) for _ in range(2)]
-    (warning,) = caplog.messages
-    assert "holds shared memory" in warning
+    assert (share_of(loader), caplog.messages) == (1, [])
 
 
 def test_it_says_once_that_workers_are_idle(offload, caplog):
@@ -204,3 +203,54 @@ def test_it_says_once_that_workers_are_idle(offload, caplog):
         read(Stream(), 2, num_workers=1)
     (warning,) = caplog.messages
     assert "1 of the service's workers idle" in warning
+
+
+def test_a_stream_begins_in_a_fork_and_moves_to_the_service(service):
+    def rows(loader):
+        torch.manual_seed(3)
+        return [batch.tolist() for batch in itertools.islice(loader, 4000)]
+
+    loader = DataLoader(Stream(lambda *_: time.sleep(0.002), 10**6), 2, num_workers=2)
+    seen = []
+    with dsrun.torch.offload(service.config):
+        torch.manual_seed(3)
+        for batch in itertools.islice(loader, 4000):
+            seen.append(batch.tolist())
+            if share_of(loader) > 0.1:
+                break
+    assert 0.1 < share_of(loader) < 1
+    loader.dataset.visit = lambda *_: None
+    assert seen == rows(loader)[: len(seen)]
+
+
+def test_worker_info_holds_between_requests(offload):
+    class Prefetched(data.IterableDataset):
+        def __iter__(self):
+            ids = queue.Queue()
+
+            def produce():
+                for _ in range(50):
+                    ids.put(getattr(data.get_worker_info(), "id", -1))
+                    time.sleep(0.002)
+
+            threading.Thread(target=produce).start()
+            return (ids.get() for _ in range(50))
+
+    with offload(required=True):
+        assert list(DataLoader(Prefetched(), None, num_workers=2)) == [0, 1] * 50
+
+
+def test_out_of_order_a_slow_stream_holds_up_no_other(offload, tmp_path):
+    class Uneven(data.IterableDataset):
+        def __iter__(self):
+            if number := data.get_worker_info().id:
+                wait_for_file(tmp_path / "go")
+            return iter([number] * 6)
+
+    loader = DataLoader(Uneven(), None, num_workers=2)
+    loader.in_order = False
+    with offload():
+        iterator = iter(loader)
+    assert list(itertools.islice(iterator, 6)) == [0] * 6
+    (tmp_path / "go").touch()
+    assert list(iterator) == [1] * 6

@@ -96,7 +96,7 @@ def test_an_operation_that_workers_cannot_load_names_the_flag(send, monkeypatch,
 
     from dsrun.frameworks.tensorflow.plan import libraries
 
-    monkeypatch.setattr(libraries, "is_users", lambda name: True)  # As if a script had loaded it.
+    monkeypatch.setattr(libraries, "is_own", lambda name: True)  # As if a script had loaded it.
     local = Dataset.from_tensor_slices(LINES).map(tensorflow_text.case_fold_utf8)
     with pytest.raises(dsrun.PipelineError, match=r"operation CaseFoldUTF8.*--import MODULE"):
         listed(send(local, ordered=ordered))

@@ -41,16 +41,17 @@ def for_imports() -> dict[str, str]:
     return {k: v for k, v in sent if v is not None and not _OF_THE_RUN.fullmatch(k)}
 
 
+def changed() -> dict[str, str | None]:
+    """Only those of `to_send` that the script has set or removed."""
+    return {name: value for name, value in to_send().items() if value != _initial().get(name)}
+
+
 def adopt(variables: dict[str, str | None]) -> None:
-    for name, value in (_before | variables).items():
-        _before.setdefault(name, os.environ.get(name))
+    for name, value in variables.items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-
-
-_before: dict[str, str | None] = {}  # A runner's own values, for when a later task lacks them.
 
 
 @functools.cache

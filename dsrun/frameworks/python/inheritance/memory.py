@@ -6,58 +6,71 @@ import collections
 import ctypes
 import mmap
 import multiprocessing.sharedctypes
+import os
 import pickle
 import sys
 import threading
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from dsrun.errors import PipelineError
+from dsrun.frameworks.python.inheritance.files import Files
 from dsrun.frameworks.python.inheritance.mappings import Mapping, Mappings, mapped_again
-from dsrun.net.payload import File
+from dsrun.frameworks.python.inheritance.rebuilding import Call
+from dsrun.net import blobs
+from dsrun.net.payload import Region
 
 # Views are sent as copies until those add up to this share of their base. A small part of a large
 # array then stays small, and many or overlapping parts cost little more than the array.
 _COPIED_SHARE = 0.25
+_MOST_SHARED_BYTES = 16 << 20  # The trainer looks at all of it at each step.
 _SHARED_CTYPES = multiprocessing.sharedctypes.SynchronizedBase
 
 
-class _Block:
-    """Memory that several arrays or tensors may look into. pickle writes it once."""
-
-    def __init__(self, reduction: Any, owner: Any) -> None:
-        self._reduction, self._owner = reduction, owner
-
-    def __reduce__(self) -> Any:
-        return self._reduction
+class TooMuchSharedError(PipelineError):
+    """Only forks of the trainer can load such a dataset."""
 
 
 class MemoryReducer:
     """For one pickle. It adds the mapped files to `files`."""
 
-    def __init__(self, files: list[File]) -> None:
+    def __init__(self, files: Files) -> None:
         self.shared: list[Any] = []  # What lies in shared memory, and travels as a copy.
+        self.regions: list[Region] = []  # Where each of those lies.
         self._files = files
         self._mappings = Mappings()
-        self._blocks: dict[tuple[str, int, int], _Block] = {}
+        # Memory that several arrays or tensors may look into, each with one that keeps it alive.
+        self._blocks: dict[tuple[str, int, int], tuple[Call, Any]] = {}
         self._sent: collections.Counter[int] = collections.Counter()  # Bytes, by the base's id.
-        self._tensor = getattr(sys.modules.get("torch"), "Tensor", None)
 
-    def reduce(self, obj: Any) -> Any:
-        kind = type(obj)
-        if kind is np.ndarray or kind is np.memmap:
-            return self._array(obj)
-        if kind is self._tensor:
-            return self._torch_tensor(obj)
-        if kind is mmap.mmap and not obj.closed:
-            return self._raw_map(obj)
+    def reducer_for(self, kind: type) -> Callable[[Any], Any] | None:
+        if kind.__module__ == "multiprocessing.shared_memory":
+            return _refuse_segment
         if issubclass(kind, _SHARED_CTYPES):
-            self.shared.append(obj)
-            raw = obj.get_obj()
-            item, length = (raw._type_, len(raw)) if hasattr(raw, "_length_") else (type(raw), None)
-            return _synchronized, (item, length, bytes(raw))
-        return NotImplemented
+            return self._synchronized
+        tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+        exact: dict[Any, Callable[[Any], Any]] = {np.ndarray: self._array, np.memmap: self._array}
+        return (
+            exact | {tensor: self._torch_tensor, mmap.mmap: self._raw_map, memoryview: _as_array}
+        ).get(kind)
+
+    def _share(self, owner: Any, address: int, size: int) -> None:
+        if size + sum(region.size for region in self.regions) > _MOST_SHARED_BYTES:
+            raise TooMuchSharedError(
+                f"It holds over {_MOST_SHARED_BYTES >> 20} MB of shared memory, which is too much "
+                "to watch for writes. Data that nobody writes to needs no share_memory_()."
+            )
+        self.shared.append(owner)
+        self.regions.append(Region.at(address, size))
+
+    def _synchronized(self, value: Any) -> Any:
+        raw = value.get_obj()
+        self._share(value, ctypes.addressof(raw), ctypes.sizeof(raw))
+        item, length = (raw._type_, len(raw)) if hasattr(raw, "_length_") else (type(raw), None)
+        return _synchronized, (item, length, bytes(raw))
 
     def _array(self, array: np.ndarray) -> Any:
         if array.base is None:
@@ -71,8 +84,8 @@ class MemoryReducer:
             if block := self._mapped(mapping, array):
                 names = {k: v for k, v in getattr(array, "__dict__", {}).items() if k != "_mmap"}
                 return _view, (type(array), block, address - mapping.start, *layout, names)
-            if mapping.is_shared:
-                self.shared.append(array)
+            if mapping.is_shared and mapping.is_writable:
+                self._share(array if array.flags.c_contiguous else None, low, high - low)
         elif (base := _base(array)) is not None:
             self._sent[id(base)] += array.nbytes
             if self._sent[id(base)] > _COPIED_SHARE * base.nbytes:
@@ -87,21 +100,21 @@ class MemoryReducer:
         address, size = storage.data_ptr(), storage.nbytes()
         key, mapping = ("storage", address, size), self._mappings.at(address, size)
         if key not in self._blocks:
-            reduction: Any
             if mapping and (block := self._mapped(mapping, tensor)):
-                reduction = _storage_in, (block, address - mapping.start, size)
+                call = Call(_storage_in, block, address - mapping.start, size)
             else:
                 raw: Any = (ctypes.c_ubyte * size).from_address(address)
-                # It may be read long after now, and resize_() frees a storage's memory.
-                raw.is_in_place = lambda: (storage.data_ptr(), storage.nbytes()) == (address, size)
-                reduction = _storage_of, (pickle.PickleBuffer(raw),)
-                if mapping and mapping.is_shared:
-                    self.shared.append(tensor)
-            self._blocks[key] = _Block(reduction, tensor)
+                raw.owner = storage
+                call = Call(_storage_of, pickle.PickleBuffer(raw))
+                if mapping and mapping.is_shared and mapping.is_writable:
+                    self._share(tensor, address, size)
+            self._blocks[key] = call, tensor
         layout = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        return _tensor, (self._blocks[key], *layout)
+        return _tensor, (self._blocks[key][0], *layout)
 
     def _raw_map(self, raw: mmap.mmap) -> Any:
+        if raw.closed:
+            return NotImplemented
         address = _bounds(np.frombuffer(raw, np.uint8))[0]
         mapping = self._mappings.at(address, len(raw))
         if not (mapping and self._mappings.equals_its_file(mapping)):
@@ -110,15 +123,25 @@ class MemoryReducer:
         exact = mapping._replace(start=address, end=address + len(raw), offset=offset)
         return _as_mmap, (self._mapped(exact, raw), raw.tell())
 
-    def _mapped(self, mapping: Mapping, owner: Any) -> _Block | None:
+    def _mapped(self, mapping: Mapping, owner: Any) -> Call | None:
         key = "file", mapping.start, mapping.end
         if key not in self._blocks and self._mappings.equals_its_file(mapping):
             # With its addresses in it, the pickle would change whenever the file is mapped anew.
             sent = mapping._replace(start=0, end=mapping.end - mapping.start)
-            self._blocks[key] = _Block((mapped_again, (sent, len(self._files))), owner)
+            span = mapping.path, os.stat(mapping.path), mapping.offset, mapping.size
             # The owner keeps the memory mapped for as long as it may be asked for.
-            self._files.append(File(mapping.path, lambda: (owner, mapping.read())[1]))
-        return self._blocks.get(key)
+            path = self._files.part(*span, lambda: (owner, mapping.read())[1])
+            self._blocks[key] = Call(mapped_again, sent, path), owner
+        return self._blocks[key][0] if key in self._blocks else None
+
+
+def _as_array(view: memoryview) -> Any:
+    """So that a view of a mapped file stays one."""
+    return memoryview, (np.asarray(view),)
+
+
+def _refuse_segment(_: Any) -> Any:
+    raise TypeError("a process that attaches to it removes it at its end")
 
 
 def is_plain(tensor: Any) -> bool:
@@ -127,14 +150,26 @@ def is_plain(tensor: Any) -> bool:
     return tensor.is_cpu and tensor.layout == sys.modules["torch"].strided and not special
 
 
-def as_array(shared: Any) -> np.ndarray:
-    """The memory of one of `MemoryReducer.shared`, or of its copy."""
-    if isinstance(shared, np.ndarray):
-        return shared
-    if isinstance(shared, _SHARED_CTYPES):
-        return np.frombuffer(shared.get_obj(), np.uint8)
+def write_shared(shared: Sequence[Any], contents: Sequence[bytes]) -> None:
+    """Gives the copies of `MemoryReducer.shared` what the trainer's hold now."""
+    for copy, content in zip(shared, contents):
+        if content:
+            _bytes_of(copy)[:] = np.frombuffer(content, np.uint8)
+
+
+def name_of_shared(shared: Sequence[Any]) -> str:
+    return blobs.name_of(_bytes_of(copy) for copy in shared if copy is not None)
+
+
+def _bytes_of(copy: Any) -> np.ndarray:
+    if copy is None:
+        raise PipelineError("A strided view of shared memory has changed, and can't follow that.")
+    if isinstance(copy, np.ndarray):
+        return copy.reshape(-1).view(np.uint8)
+    if isinstance(copy, _SHARED_CTYPES):
+        return np.frombuffer(copy.get_obj(), np.uint8)
     torch = sys.modules["torch"]
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(shared.untyped_storage()).numpy()
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(copy.untyped_storage()).numpy()
 
 
 def _bounds(array: np.ndarray) -> tuple[int, int, int]:
@@ -168,7 +203,7 @@ def _view(
     array = np.ndarray.__new__(kind, shape, dtype, memory, offset, strides)
     array.flags.writeable &= is_writable
     if kind is np.memmap:
-        vars(array).update(attributes, _mmap=memory if isinstance(memory, mmap.mmap) else None)
+        vars(array).update(attributes, _mmap=memory)
     return array
 
 
@@ -191,10 +226,7 @@ def _tensor(storage: Any, dtype: Any, *layout: Any) -> Any:
     return sys.modules["torch"].empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
 
 
-def _as_mmap(memory: Any, position: int) -> mmap.mmap:
-    if not isinstance(memory, mmap.mmap):
-        content, memory = memory, mmap.mmap(-1, len(memory))
-        memory[:] = content
+def _as_mmap(memory: mmap.mmap, position: int) -> mmap.mmap:
     memory.seek(position)
     return memory
 

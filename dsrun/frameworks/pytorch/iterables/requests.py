@@ -30,6 +30,7 @@ class ChunkRequest(NamedTuple):
     passes: list[Pass]
     start: int
     batches: int
+    indices: Any = None  # Of the one batch, where the dataset is map-style.
 
 
 class Item(NamedTuple):
@@ -43,7 +44,7 @@ class Item(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """A stream's state and its random generators' after `offset` batches, as a signed pickle."""
+    """A stream's state and its random generators' after `offset` batches, pickled."""
 
     offset: int
     checksum: int
@@ -77,6 +78,9 @@ class Bookmark:
     offset: int = 0
     checksum: int = 0
     checkpoints: list[Checkpoint] = dataclasses.field(default_factory=list)
+    # Of a map-style dataset's batches since the snapshot, by their pass and their offset.
+    indices: dict[int, dict[int, Any]] = dataclasses.field(default_factory=dict)
+    is_strict: bool = True  # A second reading must have the checksum.
 
     def note(self, chunk: Chunk) -> None:
         if chunk.snapshot:

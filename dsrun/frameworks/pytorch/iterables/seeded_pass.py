@@ -53,6 +53,7 @@ class SeededPass:
                 if self._taken < self._resumed_at:
                     raise state.past_the_end(self._resumed_at) from None
                 self._reader.close()
+                self._stream.close()
                 self._compare()
                 self._progress.epoch, self._progress.position = self._epoch + 1, 0
                 raise

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import collections
-import functools
-import logging
+import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from dsrun.client.loaders.batches import PassOptions
+from dsrun.client.loaders.checked import CheckedRunners
+from dsrun.client.loaders.probes import Probe
 from dsrun.client.loaders.skipping import SkipBudget
 from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.client.loaders.splits import Split
-from dsrun.frameworks.python.inheritance.memory import as_array
+from dsrun.frameworks.pytorch.iterables.lanes import Lane
 from dsrun.frameworks.pytorch.iterables.requests import (
     Bookmark,
     Chunk,
@@ -23,14 +24,12 @@ from dsrun.frameworks.pytorch.iterables.requests import (
     StreamState,
 )
 from dsrun.net import failures
-from dsrun.net.payload import WHOLE
-
-log = logging.getLogger("dsrun")
 
 # Quick batches travel together, up to these limits.
 _CHUNK_S, _CHUNK_BYTES, _CHUNK_BATCHES = 0.05, 1 << 20, 256
-_SHARED_BYTES = 1 << 16  # Up to this size, shared memory is sent to persistent streams again.
 _FEWEST_CHUNKS = 2  # One being made and one waiting, so that a runner never waits for a request.
+_PROBED_BATCHES = 2
+_CHECKED_SHARE = 200  # Probes read to twice as far each time, so all together read 1%.
 
 
 class StreamReader:
@@ -42,20 +41,21 @@ class StreamReader:
     def __init__(
         self, stream: SplitStream, bookmarks: Sequence[Bookmark], options: PassOptions
     ) -> None:
-        self.stream = stream
-        self._payload, self._options = stream.payload, options
-        self._lanes = [_Lane(stream, bookmark, options) for bookmark in bookmarks]
-        self._turns: collections.deque[_Lane] = collections.deque()
-        self._passes = 0
+        assert isinstance(stream.source, CheckedRunners)
+        self.stream, self._source, self._options = stream, stream.source, options
+        self._lanes = [_Chunks(Lane(stream, mark, options.prepare), options) for mark in bookmarks]
+        self._source.check_with([self._lanes[0].probe(0)])
+        self._turns: collections.deque[_Chunks] = collections.deque()
+        self._passes, self._has_counted_idle = 0, False
         self.states: list[StreamState | None] = [bookmark.restored for bookmark in bookmarks]
         self.is_fresh = [True] * len(bookmarks)  # Whether its state is that of its latest batch.
         self.latest = len(bookmarks) - 1  # The stream that gave the latest batch.
+        self.was_remote = False  # Whether the service made that.
         self.close = weakref.finalize(self, _close, self._lanes)
 
     def begin(self, first: int = 0) -> None:
         """Start a pass, in which the stream `first` has the first turn."""
-        arrays = map(as_array, self._payload.shared if self._passes else ())
-        shared = [array.tobytes() if array.nbytes <= _SHARED_BYTES else b"" for array in arrays]
+        shared = self._source.shared_contents() if self._passes else []
         for lane in self._lanes:
             lane.begin(Pass(self._passes, shared))
         if self._passes:
@@ -68,117 +68,108 @@ class StreamReader:
 
     def next(self) -> Any:
         while self._turns:
+            if not self._options.is_in_order:
+                self._turn_to_a_ready_one()
             lane = self._turns[0]
-            item, where = lane.take()
+            item, split = lane.take()
             self._turns.rotate(-1)
             if item.is_end:
                 self._turns.pop()
             self.is_fresh[lane.number] = item.state is not None
             self.states[lane.number] = item.state or self.states[lane.number]
             for failure, is_fatal in item.skipped:
-                error = failures.rebuild(failure, f"A sample of stream {lane.number}", where)
+                error = failures.rebuild(failure, f"A sample of stream {lane.number}", split.where)
                 self._budget.spend(error, ", with the rest of its stream" if is_fatal else "")
             if item.failure:
-                raise failures.rebuild(item.failure, lane.name(item.failure.position), where)
+                raise failures.rebuild(item.failure, split.name(item.failure.position), split.where)
             if not item.is_end:
-                self.latest = lane.number
+                self.latest, self.was_remote = lane.number, split.worker >= 0
+                if self.was_remote and not self._has_counted_idle:
+                    self._say_if_workers_idle()
                 return item.batch
         raise StopIteration
 
+    def _say_if_workers_idle(self) -> None:
+        self._has_counted_idle = True
+        if idle := self.stream.idle_workers:
+            self._source.service.warn(
+                f"An IterableDataset is read in as many streams as num_workers says, which leaves "
+                f"{idle} of the service's workers idle. Raise num_workers, as far as the dataset "
+                "has shards."
+            )
 
-class _Lane:
+    def _turn_to_a_ready_one(self) -> None:
+        ready = [bool(lane.items) or lane.splits[0].is_done for lane in self._turns]
+        if not any(ready):
+            firsts = [lane.splits[0] for lane in self._turns]
+            done = self.stream.insist(firsts, self._options.timeout_s)
+            ready = [split is done for split in firsts]
+        self._turns.rotate(-ready.index(True))
+
+
+class _Chunks:
     """One stream, with the chunks that are under way and the batches that have arrived."""
 
-    def __init__(self, stream: SplitStream, bookmark: Bookmark, options: PassOptions) -> None:
-        self.number = bookmark.worker_id
-        self.name = functools.partial(_name, self.number)
-        self._stream, self._payload = stream, stream.payload
-        self._bookmark, self._options = bookmark, options
-        self._pin = stream.pin(self.number, lambda: bookmark)
-        self._prepare = options.prepare and functools.partial(_prepared, options.prepare)
-        self._passes: list[Pass] = []
-        self._splits: collections.deque[Split] = collections.deque()
-        self._items: collections.deque[Item] = collections.deque()
-        self._where = ""
-        self._asked, self._count = 0, 1
+    def __init__(self, lane: Lane, options: PassOptions) -> None:
+        self.lane, self.number, self._options = lane, lane.number, options
+        self.splits: collections.deque[Split] = collections.deque()
+        self.items: collections.deque[tuple[Item, Split]] = collections.deque()
+        self._probes = _Probes(lane.bookmark)
+        self.probe = self._probes.at
+        self._count = 1
 
     def begin(self, begun: Pass) -> None:
-        self._cancel()
-        self._pin.warm_up = None
-        if self._passes:
-            self._passes[-1] = self._passes[-1]._replace(length=self._asked)
-        since = self._bookmark.snapshot_number
-        self._passes = [*(one for one in self._passes if one.number >= since), begun]
-        self._asked, self._count = 0, 1
-        self._may_move = False
+        self.cancel()
+        self.lane.begin(begun)
+        self._count = 1
         self._fill()
 
-    def take(self) -> tuple[Item, str]:
-        while not self._items:
-            split = self._splits[0]
-            self._stream.insist(split, self._options.timeout_s)
-            chunk: Chunk = split.take()  # After its error, the stream can't go on.
-            self._splits.popleft()
-            self._items.extend(chunk.items)
-            self._where = split.where
-            # Only a state shows that reading a stream twice takes nothing from a queue.
-            if chunk.checkpoint and not self._may_move:
-                self._may_move = True
-                self._stream.let_move(
-                    self._pin,
-                    self._payload,
-                    self.name,
-                    functools.partial(_seek, self._passes, self._bookmark),
-                )
+    def take(self) -> tuple[Item, Split]:
+        stream = self.lane.stream
+        while not self.items:
+            chunk = self.lane.take(stream.insist([self.splits[0]], self._options.timeout_s))
+            split = self.splits.popleft()
+            self.items.extend((item, split) for item in chunk.items)
             if chunk.items and not chunk.items[-1].is_end:
                 share = max(chunk.making_s / _CHUNK_S, chunk.size_bytes / _CHUNK_BYTES, 0.25)
-                self._count = min(max(1, int(len(chunk.items) / share)), _CHUNK_BATCHES)
+                # Reading further ahead than torch would miss a write to shared memory.
+                most = 1 if stream.source.may_share_memory else _CHUNK_BATCHES
+                self._count = min(max(1, int(len(chunk.items) / share)), most)
                 self._fill()
-        return self._items.popleft(), self._where
+        return self.items.popleft()
 
-    def close(self) -> None:
-        self._pin.is_released = True
-        self._cancel()
+    def cancel(self) -> None:
+        self.items.clear()
+        while self.splits:
+            self.splits.pop().cancel()
 
     def _fill(self) -> None:
-        while len(self._splits) < max(_FEWEST_CHUNKS, self._options.depth):
-            request = ChunkRequest(self._passes, self._asked, self._count)
-            self._splits.append(
-                self._stream.ask(
-                    self._payload, request, self.name, self._pin, self._prepare, self._bookmark.note
-                )
-            )
-            self._asked += self._count
-
-    def _cancel(self) -> None:
-        self._items.clear()
-        while self._splits:
-            self._splits.pop().cancel()
+        while len(self.splits) < max(_FEWEST_CHUNKS, self._options.depth):
+            self.splits.append(self.lane.ask(self._count, self._probes.later))
 
 
-def say_if_workers_idle(stream: SplitStream) -> None:
-    if idle := stream.idle_workers:
-        log.warning(
-            "An IterableDataset is read in as many streams as num_workers says, which leaves %d of "
-            "the service's workers idle. Raise num_workers, as far as the dataset has shards.",
-            idle,
-        )
+class _Probes:
+    """A probe has to read its stream from the start."""
+
+    def __init__(self, bookmark: Bookmark) -> None:
+        self._bookmark, self._start, self._checked = bookmark, dataclasses.replace(bookmark), 0
+
+    def at(self, offset: int) -> Probe:
+        return Probe(ChunkRequest([Pass(0, [])], offset, _PROBED_BATCHES), _batches, self._start)
+
+    def later(self) -> Probe | None:
+        offset = self._bookmark.offset // _CHECKED_SHARE
+        if offset < max(_PROBED_BATCHES, 2 * self._checked):
+            return None
+        self._checked = offset
+        return self.at(offset)
 
 
-def _seek(passes: list[Pass], bookmark: Bookmark) -> ChunkRequest | None:
-    return (
-        ChunkRequest(passes, bookmark.offset, 0) if bookmark.number == passes[-1].number else None
-    )
+def _batches(chunk: Chunk) -> Any:
+    return [item.batch for item in chunk.items]
 
 
-def _name(stream: int, position: int) -> str:
-    return f"Stream {stream}" if position == WHOLE else f"Batch {position} of stream {stream}"
-
-
-def _prepared(prepare: Callable[[Any], Any], chunk: Chunk) -> Chunk:
-    return chunk._replace(items=[item._replace(batch=prepare(item.batch)) for item in chunk.items])
-
-
-def _close(lanes: list[_Lane]) -> None:
-    for lane in lanes:
-        lane.close()
+def _close(lanes: list[_Chunks]) -> None:
+    for chunks in lanes:
+        chunks.lane.close()
+        chunks.cancel()

@@ -5,21 +5,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-import random
+import os
+import pickle
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import torch
-
 from dsrun import randomness
 from dsrun.errors import PipelineError
 from dsrun.frameworks.python import entropy, packing
-from dsrun.frameworks.python.inheritance.memory import as_array
 from dsrun.frameworks.python.packing import PythonTask
-from dsrun.frameworks.pytorch import private
+from dsrun.frameworks.pytorch import trainer_state
 from dsrun.frameworks.pytorch.iterables.fetcher import Batching, Fetcher
 from dsrun.frameworks.pytorch.iterables.requests import (
     Bookmark,
@@ -29,15 +26,18 @@ from dsrun.frameworks.pytorch.iterables.requests import (
     Item,
     Pass,
 )
-from dsrun.frameworks.pytorch.map_tasks import name_as_worker
 from dsrun.frameworks.pytorch.trainer_state import TrainerState
-from dsrun.net import failures, pickles
-from dsrun.net.codec import Frozen
+from dsrun.net import codec, failures
+from dsrun.net.codec import Frozen, ObjectCodec
+from dsrun.net.messages.data import Failure
 from dsrun.net.payload import WHOLE, Arrival
+from dsrun.process import offsets
 
 log = logging.getLogger("dsrun")
 
 _WORK_PER_CHECKPOINT = 50
+_POLL_S = 0.01
+_LARGEST_SNAPSHOT_BYTES = 32 << 20
 
 At = Callable[[int], None]
 
@@ -58,43 +58,50 @@ class StreamTask(PythonTask):
 
     def start(self, arrival: Arrival) -> None:
         super().start(arrival)
-        self._generators, self._shared = arrival.generators, arrival.shared
+        self._generators = arrival.generators
         self._pin: int | None = None
         self._fetcher: Fetcher | None = None
         self._error: BaseException | None = None
         self._number, self._checkpoint_due = 0, 0.0
-        self._draws: list[Any] = []  # Another pass may be running in this process too.
+        self._takes_snapshots = True
+        self._replaced: list[Any] = []  # No copy of the dataset is ever finalized.
         entropy.install()
-        if self.workers:
-            name_as_worker()
+        trainer_state.become_runner()
 
     def open(self, opening: Bookmark) -> None:
         self._bookmark = opening
 
     def release(self, pin: int) -> None:
         if pin == self._pin:
-            self._fetcher = None
+            self.close()
 
-    def make(self, request: ChunkRequest, pin: int, at: At) -> tuple[Chunk, int]:
+    def close(self) -> None:
+        self._fetcher = None
+
+    def make(self, request: ChunkRequest, pin: int, at: At) -> tuple[Any, int]:
         if self._error:
             raise self._error
         self._pin = pin
-        randomness.restore_all(self._draws, [entropy.SOURCE])
+        if request.indices is not None:
+            listed = self._bookmark.indices.setdefault(request.passes[-1].number, {})
+            listed[request.start] = request.indices
         try:
-            with private.no_worker():
-                fetcher, snapshot = self._go_to(request, at)
-                chunk = self._chunk(fetcher, request.batches, snapshot, at)
+            fetcher, snapshot = self._go_to(request, at)
+            chunk = self._chunk(fetcher, request.batches, snapshot, at)
         except BaseException as error:
             self._error = error
             raise
-        self._draws = randomness.save_all([entropy.SOURCE])
         return chunk, sum(not item.is_end for item in chunk.items)
+
+    def failure_in(self, made: Any) -> Failure | None:
+        items = made.items if type(made) is Chunk else []
+        found = [one for item in items for one in (item.failure, *(f for f, _ in item.skipped))]
+        return next(filter(None, found), None)
 
     def _go_to(self, request: ChunkRequest, at: At) -> tuple[Fetcher, bytes | None]:
         """Also gives a snapshot, where it has begun a pass on a dataset that earlier ones used."""
         *earlier, current = request.passes
         is_new, snapshot = self._fetcher is None, None
-        self._become_worker()
         if is_new:
             self._set_up()
         for passed in (one for one in earlier if one.number >= self._number):
@@ -106,49 +113,47 @@ class StreamTask(PythonTask):
             fetcher = self._resume(current, at) if is_resumed else self._begin(current)
         self._fetcher, self._number = fetcher, current.number
         _skip(fetcher, request.start, at)
+        mark = self._bookmark
+        if not (request.batches or request.start != mark.offset or _reaches(fetcher, mark, at)):
+            raise PipelineError("It is not the same in a second reading, so it can't be moved.")
         return fetcher, snapshot
-
-    def _become_worker(self) -> None:
-        worker_id, base_seed = self._bookmark.worker_id, self._bookmark.base_seed
-        if self.workers:
-            private.set_worker(worker_id, self.workers, base_seed + worker_id, self.dataset)
 
     def _set_up(self) -> None:
         mark = self._bookmark
+        trainer_state.become_worker(mark.worker_id, self.workers, mark.base_seed, self.dataset)
+        entropy.SOURCE.seed(mark.entropy)
         if mark.snapshot:
             self._load(mark.snapshot)
             self._number = mark.snapshot_number
-            return
-        random.seed(mark.base_seed + mark.worker_id)
-        torch.manual_seed(mark.base_seed + mark.worker_id)
-        np.random.seed(private.numpy_seed(mark.base_seed, mark.worker_id))
-        entropy.SOURCE.seed(mark.entropy)
-        if self.worker_init:
+        elif self.worker_init:
             self.worker_init(mark.worker_id)
 
     def _begin(self, begun: Pass, state: Any = None) -> Fetcher:
-        for shared, content in zip(self._shared, begun.shared):
-            if content and (array := as_array(shared)).flags.writeable:
-                array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
+        self.take_shared(begun.shared)
         if cv2 := sys.modules.get("cv2"):  # Its state can't be saved.
             mark = self._bookmark
             cv2.setRNGSeed(randomness.derive(mark.base_seed, mark.worker_id, begun.number) >> 32)
-        state = state or (None if begun.number else self._bookmark.restored)
+        return self._new_fetcher(
+            begun, state or (None if begun.number else self._bookmark.restored)
+        )
+
+    def _new_fetcher(self, begun: Pass, state: Any) -> Fetcher:
         return Fetcher(self.dataset, self.collate, self.batching, state)
 
     def _resume(self, current: Pass, at: At) -> Fetcher:
         """A state may leave out a part, such as a shuffle's buffer, so what follows is checked."""
         mark = self._bookmark
         usable = [checkpoint for checkpoint in mark.checkpoints if checkpoint.offset < mark.offset]
-        if usable and (untouched := self._snapshot()):
-            with contextlib.suppress(Exception):
-                state, draws = pickles.loads(usable[-1].data, self.arrival.key)
-                fetcher = self._begin(current, state)
-                fetcher.offset, fetcher.checksum = usable[-1].offset, usable[-1].checksum
-                randomness.restore_all(draws, [entropy.SOURCE, *self._generators])
-                if _reaches(fetcher, mark, at):
-                    return fetcher
-            self._load(untouched)
+
+        def from_the_state(at: At) -> Fetcher | None:
+            state, draws = pickle.loads(usable[-1].data)
+            fetcher = self._begin(current, state)
+            fetcher.offset, fetcher.checksum = usable[-1].offset, usable[-1].checksum
+            randomness.restore_all(draws, [entropy.SOURCE, *self._generators])
+            return fetcher if _reaches(fetcher, mark, at) else None
+
+        if usable and _works_in_a_fork(from_the_state, at) and (resumed := from_the_state(at)):
+            return resumed
         fetcher = self._begin(current)
         if not _reaches(fetcher, mark, at):
             at(WHOLE)
@@ -161,18 +166,21 @@ class StreamTask(PythonTask):
         return fetcher
 
     def _snapshot(self) -> bytes | None:
-        draws = randomness.save_all([entropy.SOURCE])
-        held = self.dataset, self.collate, self._generators, self._shared, draws
-        try:
-            return packing.snapshot(held, self.arrival.key)
-        except PipelineError:  # A successor then reads all earlier passes again.
-            return None
+        """Without one, a successor reads all earlier passes again."""
+        held = self.dataset, self.collate, self._generators, randomness.save_all([entropy.SOURCE])
+        data = None
+        if self._takes_snapshots and not self.arrival.shared:
+            with contextlib.suppress(PipelineError):
+                data = packing.snapshot(held)
+        self._takes_snapshots = data is not None and len(data) <= _LARGEST_SNAPSHOT_BYTES
+        return data if self._takes_snapshots else None
 
     def _load(self, snapshot: bytes) -> None:
-        held = pickles.loads(snapshot, self.arrival.key)
-        self.dataset, self.collate, self._generators, self._shared, draws = held
+        self._replaced.append(self.dataset)
+        self.dataset, self.collate, self._generators, draws = packing.restored(snapshot)
+        mark = self._bookmark
+        trainer_state.become_worker(mark.worker_id, self.workers, mark.base_seed, self.dataset)
         randomness.restore_all(draws, [entropy.SOURCE])
-        self._become_worker()
 
     def _chunk(self, fetcher: Fetcher, count: int, snapshot: bytes | None, at: At) -> Chunk:
         start, items, size_bytes = time.perf_counter(), [], 0
@@ -188,7 +196,7 @@ class StreamTask(PythonTask):
 
     def _frozen(self, item: Item, fetcher: Fetcher, is_last: bool) -> Item:
         """The dataset may change what it has yielded while it makes the next batch."""
-        encode, every = self.arrival.codec.encode, self.state_every
+        encode, every = ObjectCodec().encode, self.state_every
         try:
             batch = Frozen(encode(item.batch), is_copied=not is_last)
             has_state = every and (item.is_end or fetcher.offset % every == 0)
@@ -203,13 +211,28 @@ class StreamTask(PythonTask):
             return None
         try:
             draws = randomness.save_all([entropy.SOURCE, *self._generators])
-            data = packing.snapshot((fetcher.state(), draws), self.arrival.key)
+            data = codec.dumps((fetcher.state(), draws))
         except Exception as error:
             log.debug("The stream gives no state, so it would be read again: %r", error)
             self._checkpoint_due = float("inf")
             return None
         self._checkpoint_due = start + _WORK_PER_CHECKPOINT * (time.monotonic() - start)
         return Checkpoint(fetcher.offset, fetcher.checksum, data)
+
+
+def _works_in_a_fork(attempt: Callable[[At], object], at: At) -> bool:
+    """This process's dataset stays untouched."""
+    files = offsets.of_open_files()
+    if not (pid := os.fork()):
+        try:
+            offsets.make_own(files)
+            os._exit(0 if attempt(lambda _: None) else 1)
+        finally:
+            os._exit(1)
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        at(WHOLE)
+        time.sleep(_POLL_S)
+    return not ended[1]
 
 
 def _skip(fetcher: Fetcher, offset: int, at: At) -> None:
@@ -219,4 +242,4 @@ def _skip(fetcher: Fetcher, offset: int, at: At) -> None:
 
 def _reaches(fetcher: Fetcher, mark: Bookmark, at: At) -> bool:
     _skip(fetcher, mark.offset, at)
-    return (fetcher.offset, fetcher.checksum) == (mark.offset, mark.checksum)
+    return not mark.is_strict or (fetcher.offset, fetcher.checksum) == (mark.offset, mark.checksum)

@@ -2,108 +2,108 @@
 
 from __future__ import annotations
 
-import collections
 import copy
-import functools
-import operator
 import secrets
 from typing import Any
 
-from dsrun import randomness
-from dsrun.client.loaders import batches
-from dsrun.client.loaders.batches import BatchRequest, PassOptions
-from dsrun.client.loaders.split_stream import SplitStream
-from dsrun.client.loaders.splits import Split
+from dsrun.client.loaders.batches import PassOptions
 from dsrun.frameworks.pytorch import pinning, private
 from dsrun.frameworks.pytorch.iterables.requests import Bookmark, StreamState
 from dsrun.frameworks.pytorch.iterables.stream_reader import StreamReader
+from dsrun.frameworks.pytorch.offload import summary
+from dsrun.frameworks.pytorch.offload.map_pass import MapBatches
 from dsrun.frameworks.pytorch.offload.read_ahead import ReadAhead
-from dsrun.frameworks.pytorch.offload.runners import LoaderRunners
-from dsrun.net.payload import TaskPayload
+from dsrun.frameworks.pytorch.offload.runners import OffloadedLoader, Workers
 
-_DEPTH = 2  # Batches under way for each of the service's workers.
+_DEPTH = 2  # Batches under way for each runner.
 
 
 class OffloadedIterator(private.LoaderIterator):
     """Stands in for torch's iterator with workers. A persistent loader resets it for each pass."""
 
-    def __init__(self, loader: Any, runners: LoaderRunners, stream: SplitStream) -> None:
-        self._runners, self._stream, self._passes = runners, stream, 0
+    workers: Workers | None = None
+
+    def __init__(self, loader: Any, offloaded: OffloadedLoader, state_every: int = 0) -> None:
+        self._offloaded, self._passes = offloaded, 0
         super().__init__(loader)
-        self._options = PassOptions(
-            loader.prefetch_factor, self._timeout, prepare=pinning.pinner(self._pin_memory)
-        )
+        prepare, is_in_order = pinning.pinner(self._pin_memory), getattr(loader, "in_order", True)
+        self._options = PassOptions(loader.prefetch_factor, self._timeout, 0, prepare, is_in_order)
+        self.workers = self._set = Workers(loader, offloaded, state_every)
         self._reset(loader, first_iter=True)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         super()._reset(loader, first_iter)
         self._passes += not first_iter
+        self._offloaded.service.meter.epoch = self._offloaded.count_pass()
         self._begin(loader, first_iter)
-        self._stream.meter.epoch = self._runners.count_pass()
 
     def _next_data(self) -> Any:
-        with self._stream.in_next():
-            return self._take()
+        meter = self._offloaded.service.meter
+        try:
+            with self._set.streams.in_next():
+                batch, was_remote = self._take()
+                self._set.check_offload()
+        except StopIteration:
+            if not self._persistent_workers:
+                self._shutdown_workers()
+            summary.write()
+            raise
+        meter.by_service = (meter.by_service or 0) + was_remote
+        return batch
 
     def _begin(self, loader: Any, is_first: bool) -> None:
         raise NotImplementedError
 
-    def _take(self) -> Any:
+    def _take(self) -> tuple[Any, bool]:
+        """The next batch, and whether the service has made it."""
         raise NotImplementedError
 
     def _shutdown_workers(self) -> None:
-        raise NotImplementedError
+        if self.workers:
+            self.workers.close()
 
     def __del__(self) -> None:
         self._shutdown_workers()
 
 
 class MapIterator(OffloadedIterator):
-    """Any worker makes any batch. `_asked` counts the pass's batches from its very start."""
-
-    def __init__(self, loader: Any, runners: LoaderRunners, stream: SplitStream) -> None:
-        self._window: collections.deque[Split] = collections.deque()
-        super().__init__(loader, runners, stream)
+    """`_asked` counts the pass's batches from its very start."""
 
     def _begin(self, loader: Any, is_first: bool) -> None:
-        self._shutdown_workers()
-        if not is_first:
-            self._stream = self._runners.reopen_persistent(loader, self._stream)
-        self._payload: TaskPayload | None = self._stream.payload
-        self._reader = ReadAhead(loader, self._runners.sampler_verdict)
+        if is_first:
+            self._batches = MapBatches(self._set, self._base_seed, self._options)
+        self._batches.begin(self._passes)
+        self._reader = ReadAhead(loader, self._offloaded.sampler_verdict)
         self._asked, self._taken = self._num_yielded, 0
         self._fill()
+        self._batches.start_trials()
+        if len(self._batches):
+            self._set.await_offload()
 
-    def _take(self) -> Any:
-        if not self._window:
+    def _take(self) -> tuple[Any, bool]:
+        batches = self._batches
+        if not len(batches):
             raise StopIteration
-        self._stream.insist(self._window[0], self._timeout)
-        split = self._window.popleft()
+        batch = batches.wait()
         self._taken += 1
-        self._fill()
-        if not self._window:  # Lightning keeps an iterator that is done until the next has begun.
-            self._payload = None
-        return split.take()
+        try:
+            self._fill()
+            return batches.take(batch), batches.was_remote
+        finally:
+            batches.end_unused_streams()
+            # Lightning keeps an iterator that is done until the next has begun.
+            if not (len(batches) or self._persistent_workers):
+                self._shutdown_workers()
 
     def _fill(self) -> None:
         due = self._taken + self._options.depth * self._num_workers
-        wanted = self._taken + _DEPTH * self._stream.workers
+        wanted = self._taken + _DEPTH * self._batches.runners
         for index in self._reader.items(self._next_index, due, wanted):
             self._ask(_listed(index) if self._auto_collation else [index])
 
     def _ask(self, indices: Any) -> None:
-        # With the indices in it, ranks that have the same seed still draw other numbers.
-        seed = randomness.derive(self._base_seed, self._passes, self._asked, _numbers(indices))
-        request = BatchRequest(seed, indices, (self._asked % self._num_workers, self._base_seed))
-        name = functools.partial(batches.name, indices)
-        assert self._payload
-        split = self._stream.ask(self._payload, request, name, prepare=self._options.prepare)
-        self._window.append(split)
+        self._batches.ask(self._asked, indices)
         self._asked += 1
-
-    def _shutdown_workers(self) -> None:
-        while self._window:
-            self._window.pop().cancel()
 
 
 class StreamIterator(OffloadedIterator):
@@ -120,30 +120,15 @@ class StreamIterator(OffloadedIterator):
                 Bookmark(number, self._base_seed, secrets.randbits(128), state)
                 for number, state in enumerate(states)
             ]
-            self._reader = StreamReader(self._stream, bookmarks, self._options)
+            self._reader = StreamReader(self._set.streams, bookmarks, self._options)
         self._reader.begin(first)
+        self._set.await_offload()
 
-    def _take(self) -> Any:
+    def _take(self) -> tuple[Any, bool]:
         assert self._reader
-        try:
-            return self._reader.next()
-        except StopIteration:
-            if not self._persistent_workers:
-                self._shutdown_workers()
-            raise
-
-    def _shutdown_workers(self) -> None:
-        if self._reader:
-            self._reader.close()
+        return self._reader.next(), self._reader.was_remote
 
 
 def _listed(batch: Any) -> Any:
     """Some batch samplers yield one list again and again. __getitems__ may expect an array."""
     return copy.copy(batch) if hasattr(batch, "__getitem__") else list(batch)
-
-
-def _numbers(indices: Any) -> list[int]:
-    try:
-        return list(map(operator.index, indices))
-    except TypeError:
-        return []

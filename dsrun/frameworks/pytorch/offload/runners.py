@@ -1,100 +1,136 @@
-"""The runners of one offloaded loader. They outlast its passes, and so keep their imports."""
+"""The runners of an offloaded loader, and what that loader keeps from pass to pass."""
 
 from __future__ import annotations
 
+import functools
 import itertools
-import logging
-from typing import Any
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch.utils.data
 
+from dsrun.client.loaders.checked import CheckedRunners
+from dsrun.client.loaders.service import LoaderService
 from dsrun.client.loaders.split_stream import SplitStream
-from dsrun.client.target import LoaderTarget
-from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.client.loaders.splits import LocalShare
+from dsrun.client.target import Target
 from dsrun.errors import PipelineError
-from dsrun.frameworks.python.packing import Packer, PythonTask
+from dsrun.frameworks.python import packing
+from dsrun.frameworks.python.local_image import LocalImage
 from dsrun.frameworks.pytorch import private
 from dsrun.frameworks.pytorch.iterables.fetcher import Batching
-from dsrun.frameworks.pytorch.iterables.stream_reader import say_if_workers_idle
 from dsrun.frameworks.pytorch.iterables.stream_task import StreamTask
-from dsrun.frameworks.pytorch.map_tasks import OffloadedTask
+from dsrun.frameworks.pytorch.offload import summary
+from dsrun.frameworks.pytorch.offload.map_task import MapTask
 from dsrun.frameworks.pytorch.offload.read_ahead import Verdict
-from dsrun.frameworks.pytorch.service_dataset import ServiceDataset
-from dsrun.net.payload import TaskPayload
+from dsrun.frameworks.pytorch.offload.trials import Trials
+from dsrun.net.payload import Arrival
 from dsrun.process import templates
 
-log = logging.getLogger("dsrun")
-
-_DATAPIPES = torch.utils.data.IterDataPipe, torch.utils.data.MapDataPipe
-
-_warned: set[str] = set()
+_HEAD_START_S = 1.0
+_POLL_S = 0.01
 
 
-class LoaderRunners:
+class Wishes(NamedTuple):
+    """The options of `offload`."""
+
+    local_workers: int | None
+    is_required: bool
+
+
+class OffloadedLoader:
     """It must not refer to its loader, with which it ends."""
 
-    def __init__(self, config: TfDataServiceConfig, chosen: object) -> None:
+    def __init__(
+        self, name: str, find: Callable[[], Target], wishes: Wishes, chosen: object
+    ) -> None:
         """`chosen` is how the user named the service."""
-        self.chosen, self.sampler_verdict = chosen, Verdict()
+        self.chosen, self.wishes, self.sampler_verdict = chosen, wishes, Verdict()
         self.count_pass = itertools.count().__next__
-        self._target = LoaderTarget(config, None, None)
-        self._packer = Packer("the dataset", config.key, templates.TORCH)
-        self._stream: SplitStream | None = None
-        self._refused: bytes | None = None  # The pickle that no runner could load.
+        self.service = LoaderService(find, name, outlasts=True)
+        self.has_begun = False
+        self.torchs_because = ""  # Why torch's own workers load it.
+        summary.count(name, self.service.meter)
+        weakref.finalize(self, self.service.close)
 
-    def try_open(self, loader: Any, state_every: int = 0) -> SplitStream | None:
-        """None where the loader must stay local. That is known before any number is drawn."""
-        if isinstance(loader.dataset, _DATAPIPES):
-            return stay_local(loader, "DataPipes are divided by torch's own workers.")
-        is_first = self._stream is None
-        try:
-            payload = self._packer.pack(_task(loader, state_every))
-        except PipelineError as error:
-            return stay_local(loader, str(error))
-        if ServiceDataset in payload.codec.classes or payload.data == self._refused:
-            return None
-        # torch forks anew for each pass, so neither of these may see what the last one did.
-        needs_fresh_copy = loader.worker_init_fn or is_iterable(loader)
-        if self._stream and self._stream.payload == payload and not needs_fresh_copy:
-            payload = self._stream.payload
-        try:
-            stream = self._reopen(loader, payload)
-            stream.wait_loaded()
-        except PipelineError as error:
-            self._refused = payload.data
-            return stay_local(loader, str(error).partition("\n\nOn the worker:")[0])
-        self._refused = None
-        if is_first and is_iterable(loader):
-            say_if_workers_idle(stream)
-        return stream
 
-    def _reopen(self, loader: Any, payload: TaskPayload) -> SplitStream:
-        name, lanes = type(loader.dataset).__name__, loader.num_workers * is_iterable(loader)
-        self._stream = SplitStream.reusing(self._stream, self._target.find(), payload, name, lanes)
-        return self._stream
+class Workers:
+    """Stands in for one set of torch's workers. Making it forks the trainer, as torch would."""
 
-    def reopen_persistent(self, loader: Any, stream: SplitStream) -> SplitStream:
-        """Persistent workers see no change to the dataset, except in shared memory."""
-        has_shared = bool(stream.payload.shared)
-        payload = self._packer.pack(_task(loader, 0)) if has_shared else stream.payload
-        return self._reopen(loader, payload)
+    def __init__(self, loader: Any, offloaded: OffloadedLoader, state_every: int = 0) -> None:
+        self.offloaded, self.count = offloaded, loader.num_workers
+        service, (local, self._is_required) = offloaded.service, offloaded.wishes
+        self._is_first, offloaded.has_begun = not offloaded.has_begun, True
+        self._has_init = loader.worker_init_fn is not None
+        self._local = LocalShare(self.count if local is None else local, local or self.count)
+        task = _task(loader, state_every)
+        image = LocalImage(task, Arrival([], []), functools.partial(_pack, task))
+        service.begin_pass()
+        self.source = source = CheckedRunners(service, image)
+        self.close = weakref.finalize(self, source.close)
+        # A stream that has begun here may have to stay, so one that must not begins on the service.
+        share = self._local._replace(helpers=0) if self._is_required else self._local
+        source.streams = min(share.helpers, self.count) * is_iterable(loader)
+        self.streams = SplitStream(source, self.count, share, ends_source=False)
+        if self._is_first and share.helpers:  # Nothing competes with the very first batch.
+            (timer := threading.Timer(_HEAD_START_S, source.begin)).daemon = True
+            timer.start()
+        else:
+            source.begin()
+
+    def any_runners(self) -> SplitStream:
+        return SplitStream(self.source, 0, self._local, ends_source=False)
+
+    def decide(self, trials: Trials) -> str:
+        """Why this pass must run as streams, or else nothing."""
+        service = self.source.service
+        if service.distrusted or service.is_stuck:
+            return "it stays local"
+        why = trials.need_for_streams(self.count, self._has_init, self._is_first)
+        if why and not service.meter.note:
+            service.meter.note = f"It runs as torch's {self.count} stream(s), because {why}."
+        return why
+
+    def await_offload(self) -> None:
+        """Where it is required: until a host has matched, or none can."""
+        source, service = self.source, self.source.service
+        while self._is_required and not (source.has_match or source.obstacle):
+            if service.absence:
+                if self._is_first:
+                    raise stays_local(service.name, service.meter.note)
+                return
+            self.streams.check()
+            time.sleep(_POLL_S)
+        self.check_offload()
+
+    def check_offload(self) -> None:
+        if self._is_required and (why := self.source.obstacle):
+            raise stays_local(self.source.service.name, why)
+
+
+def stays_local(name: str | None, why: str) -> PipelineError:
+    return PipelineError(
+        f"The loader of {name} would stay on this host, and offload is required. {why}"
+    )
 
 
 def is_iterable(loader: Any) -> bool:
     return isinstance(loader.dataset, torch.utils.data.IterableDataset)
 
 
-def stay_local(loader: Any, why: str) -> Any:
-    text = f"A loader of a {type(loader.dataset).__name__} stays on this host. {why}"
-    if text not in _warned:
-        _warned.add(text)
-        log.warning("%s", text)
+def _task(loader: Any, state_every: int) -> StreamTask:
+    size = (loader.batch_size or 1) if private.is_batched(loader) else None
+    parts = (
+        loader.dataset,
+        loader.collate_fn,
+        loader.worker_init_fn,
+        Batching(size, loader.drop_last),
+    )
+    return (StreamTask if is_iterable(loader) else MapTask)(*parts, loader.num_workers, state_every)
 
 
-def _task(loader: Any, state_every: int) -> PythonTask:
-    dataset, collate, start = loader.dataset, loader.collate_fn, loader.worker_init_fn
-    is_batched, workers = private.is_batched(loader), loader.num_workers
-    if not is_iterable(loader):
-        return OffloadedTask(dataset, collate, is_batched, False, start, workers)
-    batching = Batching(loader.batch_size if is_batched else None, loader.drop_last)
-    return StreamTask(dataset, collate, start, batching, workers, state_every)
+def _pack(task: StreamTask, key: bytes, whole: list[str], on_code: Callable[[], object]) -> Any:
+    return packing.pack(task, key, "the dataset", templates.TORCH, whole, on_code)

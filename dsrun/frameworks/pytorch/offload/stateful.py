@@ -8,10 +8,9 @@ from typing import Any
 
 from dsrun.errors import ConfigError
 from dsrun.frameworks.moved import needing
-from dsrun.frameworks.pytorch.iterables.fetcher import has_state
 from dsrun.frameworks.pytorch.iterables.requests import StreamState
 from dsrun.frameworks.pytorch.offload.iterators import MapIterator, StreamIterator
-from dsrun.frameworks.pytorch.offload.runners import LoaderRunners, is_iterable, stay_local
+from dsrun.frameworks.pytorch.offload.runners import OffloadedLoader, is_iterable
 
 with needing("torchdata", importlib.metadata.version("torchdata")):
     from torchdata.stateful_dataloader import incremental_state as keys
@@ -28,16 +27,14 @@ with needing("torchdata", importlib.metadata.version("torchdata")):
 _PASSES = "_dsrun_passes"  # Of persistent workers, whose base seed stays the same.
 
 
-def iterator(loader: Any, runners: LoaderRunners) -> Any:
-    """None where the loader must stay local."""
-    if not is_iterable(loader) and has_state(loader.dataset):
-        return stay_local(loader, "It has a state_dict, which belongs to one worker's samples.")
+def iterator(loader: Any, offloaded: OffloadedLoader) -> Any:
     interval = loader.snapshot_every_n_steps or 0
-    stream = runners.try_open(loader, interval and max(1, interval // loader.num_workers))
-    if stream is None:
-        return None
-    kind = _StatefulStreams if is_iterable(loader) else _StatefulMap
-    made = kind(loader, runners, stream)
+    if is_iterable(loader):
+        made = _StatefulStreams(
+            loader, offloaded, interval and max(1, interval // loader.num_workers)
+        )
+    else:
+        made = _StatefulMap(loader, offloaded)
     loader.next_iter_state = None
     return made
 
@@ -98,7 +95,7 @@ class _StatefulMap(MapIterator, _Snapshots):
 
     def _take(self) -> Any:
         batch = super()._take()
-        while len(self._main_states) > len(self._window):  # Also those of batches that failed.
+        while len(self._main_states) > len(self._batches):  # Also those of batches that failed.
             main = self._main_states.popleft()
         if main:
             self._note_step(self._num_yielded + 1, main)

@@ -6,28 +6,52 @@ import functools
 import logging
 import os
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch.utils.data
 
-from dsrun.config import discovery
+from dsrun import randomness
+from dsrun.client.loaders import state
+from dsrun.client.target import LoaderTarget, Target
+from dsrun.config import discovery, offload_options
 from dsrun.config.service_config import CONFIG_VARIABLE, TfDataServiceConfig
 from dsrun.frameworks.imports import when_imported
-from dsrun.frameworks.pytorch import private
-from dsrun.frameworks.pytorch.offload.iterators import MapIterator, StreamIterator
-from dsrun.frameworks.pytorch.offload.runners import LoaderRunners, is_iterable
+from dsrun.frameworks.pytorch import private, samplers
+from dsrun.frameworks.pytorch.offload import summary
+from dsrun.frameworks.pytorch.offload.iterators import (
+    MapIterator,
+    OffloadedIterator,
+    StreamIterator,
+)
+from dsrun.frameworks.pytorch.offload.runners import (
+    OffloadedLoader,
+    Wishes,
+    is_iterable,
+    stays_local,
+)
+from dsrun.frameworks.pytorch.service_dataset import ServiceDataset
+from dsrun.net.messages.trainers import Meter
 
 log = logging.getLogger("dsrun")
 
 _TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
+_DATAPIPES = torch.utils.data.IterDataPipe, torch.utils.data.MapDataPipe
 
 _active: list[Offload] = []
-_runners: dict[int, LoaderRunners] = {}  # By the loader's id, since it may not be hashable.
+# By the loader's id, since it may not be hashable.
+_offloaded: dict[int, OffloadedLoader] = {}
+_local: dict[int, Meter] = {}
 
 
-def offload(compute_config: TfDataServiceConfig | str | os.PathLike[str] | None = None) -> Offload:
+def offload(
+    compute_config: TfDataServiceConfig | str | os.PathLike[str] | None = None,
+    *,
+    local_workers: int | None = None,
+    required: bool = False,
+) -> Offload:
     """From now on, each `torch.utils.data.DataLoader` with workers loads on the service.
 
     It stays torch's loader, with torch's samples in torch's order. As a `with` block, this holds
@@ -35,24 +59,36 @@ def offload(compute_config: TfDataServiceConfig | str | os.PathLike[str] | None 
 
     Args:
         compute_config: The service: a config, its path, or None for the DSRUN_CONFIG variable.
+        local_workers: How many forks of this process may load while the service is slow, by
+            default the loader's num_workers. With 0 they only check, and take over if they must.
+        required: Raise PipelineError where a loader would stay local.
     """
-    if compute_config is None and not discovery.is_configured():
+    if local_workers is not None:
+        local_workers = state.whole("local_workers", local_workers)
+    if compute_config is not None or required:
+        discovery.resolve_config(compute_config)
+    elif not discovery.is_configured():
         log.warning("%s names no dsrun service, so torch loads as usual.", CONFIG_VARIABLE)
-    config = None if compute_config is None else discovery.resolve_config(compute_config)
-    _active.append(Offload(config))
+    if isinstance(compute_config, (str, os.PathLike)):
+        compute_config = os.path.abspath(compute_config)
+    _active.append(Offload(compute_config, local_workers, bool(required)))
     return _active[-1]
 
 
 def offload_by_default() -> None:
     """For --offload. The program's own calls of `offload` come first."""
-    _active.insert(0, Offload(None))
+    _active.insert(0, Offload(None, None, False))
 
 
 class Offload:
     """In force from its making until the end of its `with` block, if it has one."""
 
-    def __init__(self, config: TfDataServiceConfig | None) -> None:
-        self._config = config
+    def __init__(
+        self, config: TfDataServiceConfig | str | None, local_workers: int | None, required: bool
+    ) -> None:
+        self._config, launched = config, offload_options.from_environment()
+        local_workers = launched.local_workers if local_workers is None else local_workers
+        self.wishes = Wishes(local_workers, required or launched.is_required)
         _install()
 
     def __enter__(self) -> None:
@@ -66,17 +102,29 @@ class Offload:
     def has_service(self) -> bool:
         return self._config is not None or discovery.is_configured()
 
-    def runners_of(self, loader: Any) -> LoaderRunners:
-        known, chosen = _runners.get(id(loader)), self._config or os.environ.get(CONFIG_VARIABLE)
+    def of(self, loader: Any) -> OffloadedLoader:
+        named = self._config or os.environ.get(CONFIG_VARIABLE)
+        known, chosen = _offloaded.get(id(loader)), (named, self.wishes, os.getpid())
         if known is None:
-            weakref.finalize(loader, _runners.pop, id(loader), None)
+            weakref.finalize(loader, _offloaded.pop, id(loader), None)
         if known is None or known.chosen != chosen:
-            _runners[id(loader)] = LoaderRunners(discovery.resolve_config(self._config), chosen)
-        return _runners[id(loader)]
+            find = functools.partial(_find, self._config)
+            _offloaded[id(loader)] = OffloadedLoader(_name(loader), find, self.wishes, chosen)
+        return _offloaded[id(loader)]
+
+
+def _find(config: TfDataServiceConfig | str | None) -> Target:
+    """A file is read anew, since another service may have taken the place of one that was lost."""
+    return LoaderTarget(config, None, None).find()
+
+
+def _name(loader: Any) -> str:
+    return type(loader.dataset).__name__
 
 
 def _is_on() -> bool:
-    return bool(_active) and _active[-1].has_service
+    """Not for a loader that a dataset has inside a worker."""
+    return bool(_active) and _active[-1].has_service and not torch.utils.data.get_worker_info()
 
 
 @functools.cache
@@ -85,6 +133,7 @@ def _install() -> None:
     check = torch.utils.data.DataLoader.check_worker_number_rationality
     torch.utils.data.DataLoader.check_worker_number_rationality = lambda it: _is_on() or check(it)
     private.wrap_get_iterator(torch.utils.data.DataLoader, functools.partial(_choose, _iterator))
+    private.after_each_iterator(_note_if_local)
     when_imported(_TORCHDATA, _install_in_torchdata)
 
 
@@ -94,17 +143,76 @@ def _install_in_torchdata() -> None:
 
 
 def _choose(offloaded: Callable[..., Any], loader: Any, local: Callable[[Any], Any]) -> Any:
-    is_wanted = loader.num_workers and _is_on()
-    iterator = offloaded(loader, _active[-1].runners_of(loader)) if is_wanted else None
-    return local(loader) if iterator is None else iterator
+    if not (loader.num_workers and _is_on()) or _obstacle(loader):
+        return local(loader)
+    known, context = _active[-1].of(loader), loader.multiprocessing_context
+    if not context or context.get_start_method() == "fork":
+        return offloaded(loader, known)
+    # Workers that are spawned can do what a fork can't, above all use the GPU.
+    own = samplers.generators_of(
+        samplers.chain(loader.batch_sampler or loader.sampler), loader.generator
+    )
+    draws, saved = randomness.save_all(own), getattr(loader, "next_iter_state", None)
+    iterator = offloaded(loader, known)
+    if not (failure := iterator.workers.source.failure_in_a_fork()):
+        return iterator
+    known.torchs_because = f"It needs its spawned workers: a fork fails with {failure.summary}"
+    iterator.workers.close()
+    randomness.restore_all(draws, own)
+    if saved:
+        loader.next_iter_state = saved
+    return local(loader)
 
 
-def _iterator(loader: Any, runners: LoaderRunners) -> Any:
-    kind = StreamIterator if is_iterable(loader) else MapIterator
-    return (stream := runners.try_open(loader)) and kind(loader, runners, stream)
+def _obstacle(loader: Any) -> str:
+    """Why torch's own workers have to load it, or else nothing."""
+    dataset = loader.dataset
+    if isinstance(dataset, ServiceDataset):
+        return "Its ServiceDataset is read from the service already."
+    if not loader.num_workers:
+        return "It has num_workers=0."
+    if isinstance(dataset, _DATAPIPES):
+        return "DataPipes are divided by torch's own workers."
+    is_stateful = hasattr(loader, "next_iter_state") and hasattr(dataset, "load_state_dict")
+    if is_stateful and not is_iterable(loader):
+        return "It has a state_dict, which belongs to one worker's samples."
+    return known.torchs_because if (known := _offloaded.get(id(loader))) else ""
 
 
-def _stateful_iterator(loader: Any, runners: LoaderRunners) -> Any:
+def _note_if_local(iterator: Any, loader: Any) -> None:
+    """For each of torch's iterators, whoever has made it."""
+    if isinstance(iterator, OffloadedIterator) or not _is_on():
+        return
+    if isinstance(loader.dataset, ServiceDataset):
+        return
+    why = _obstacle(loader) or f"The program makes its {type(iterator).__name__} by itself."
+    if _active[-1].wishes.is_required:
+        vars(iterator)["_shutdown"] = True  # For its __del__.
+        raise stays_local(_name(loader), why)
+    if id(loader) not in _local:
+        _local[id(loader)] = Meter(note=why)
+        weakref.finalize(loader, _local.pop, id(loader), None)
+        summary.count(_name(loader), _local[id(loader)])
+        if loader.num_workers:
+            log.warning("The loader of %s stays on this host. %s", _name(loader), why)
+    iterator._next_data = functools.partial(_counted, weakref.ref(iterator), _local[id(loader)])
+
+
+def _counted(own: weakref.ref[Any], meter: Meter) -> Any:
+    start, iterator = time.monotonic(), own()
+    try:
+        batch = type(iterator)._next_data(iterator)  # type: ignore[union-attr]
+    finally:
+        meter.blocked_s += time.monotonic() - start
+    meter.elements += 1
+    return batch
+
+
+def _iterator(loader: Any, offloaded: OffloadedLoader) -> Any:
+    return (StreamIterator if is_iterable(loader) else MapIterator)(loader, offloaded)
+
+
+def _stateful_iterator(loader: Any, offloaded: OffloadedLoader) -> Any:
     from dsrun.frameworks.pytorch.offload import stateful
 
-    return stateful.iterator(loader, runners)
+    return stateful.iterator(loader, offloaded)

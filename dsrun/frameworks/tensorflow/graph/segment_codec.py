@@ -23,8 +23,6 @@ _DECODER = msgspec.msgpack.Decoder(Header)
 class SegmentCodec:
     """Each value is a header and its arrays."""
 
-    classes = ()
-
     def __init__(self, specs: Sequence[SegmentSpec], compressor: Compressor) -> None:
         self.compressor = compressor
         self.received_bytes = 0  # As they crossed the link.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 import types
 
+from dsrun.frameworks.python.inheritance.own_modules import is_own
 from dsrun.frameworks.tensorflow.graph.nodes import Library, Node, walk
 from dsrun.frameworks.tensorflow.plan.functions import is_from_a_library
-from dsrun.frameworks.tensorflow.plan.python_inspection import is_users
 
 
 def modules_of(root: Node, library: Library) -> dict[str, str]:
@@ -19,5 +19,5 @@ def modules_of(root: Node, library: Library) -> dict[str, str]:
         for value in list(getattr(module, "__dict__", {}).values()):
             # What tf.load_op_library returns has this mark, and a function for each operation.
             if type(value) is types.ModuleType and "_IS_TENSORFLOW_PLUGIN" in vars(value):
-                found |= {op: name for op in found if op in vars(value) and not is_users(name)}
+                found |= {op: name for op in found if op in vars(value) and not is_own(name)}
     return found

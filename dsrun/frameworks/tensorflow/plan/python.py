@@ -10,6 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from dsrun.errors import PipelineError
+from dsrun.frameworks.python.inheritance import environment, pickling
+from dsrun.frameworks.python.inheritance.settings import Settings, Surroundings
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph import labels, stages
 from dsrun.frameworks.tensorflow.graph.nodes import (
@@ -25,7 +27,6 @@ from dsrun.frameworks.tensorflow.plan.intake import GRAPH_LIMIT_BYTES
 from dsrun.frameworks.tensorflow.plan.operations import is_a, is_dataset, public_name
 from dsrun.frameworks.tensorflow.plan.python_inspection import CodeInspection
 from dsrun.frameworks.tensorflow.runner import python_calls
-from dsrun.net import pickles
 
 Callables = dict[bytes, Any]  # By token.
 
@@ -84,8 +85,7 @@ def attach(
     tolerant |= any(
         is_a(node, "IgnoreErrors") or "IgnoreErrorsDataset" in functions.ops(node) for node in nodes
     )
-    inspection = CodeInspection(ignores_errors=tolerant)
-    signed = _signed(list(found.values()), inspection, key)
+    signed, inspection = _signed(list(found.values()), tolerant, key)
     warnings = [
         f"This pipeline's Python code adds to {counter}. Each worker starts each epoch with the "
         "value that it has now. If the data depends on it, take the number from enumerate(), or "
@@ -120,15 +120,22 @@ def attach(
     return Attached(work, warnings, inspection.generators)
 
 
-def _signed(functions: list[Any], inspection: CodeInspection, key: bytes) -> bytes:
-    code = python_calls.Code(functions, inspection.late_imports, inspection.generators)
-    signed = pickles.dumps(code, key, inspection.substitute, "this pipeline's Python code")
+def _signed(functions: list[Any], tolerant: bool, key: bytes) -> tuple[bytes, CodeInspection]:
+    attempts: list[CodeInspection] = []
+
+    def contents() -> pickling.Contents:
+        attempts.append(inspection := CodeInspection(ignores_errors=tolerant))
+        found = inspection.late_imports, inspection.generators, Settings(with_torch=False)
+        first = Surroundings(environment.changed()), functions
+        return pickling.Contents(first, found, inspection.substitute)
+
+    signed = pickling.dumps(contents, key, "this pipeline's Python code", is_strict=True).data
     if len(signed) > GRAPH_LIMIT_BYTES - 2**20:
         raise PipelineError(
             f"This pipeline's Python code holds {len(signed):,} bytes of data, and a TensorFlow "
             "graph can't exceed 2 GB. Have the code read the data from files."
         )
-    return signed
+    return signed, attempts[-1]
 
 
 def _redirected(original: Any, numbers: dict[bytes, int]) -> Any:

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dsrun.frameworks.python.inheritance.own_modules import is_own
 from dsrun.frameworks.tensorflow import private
-from dsrun.frameworks.tensorflow.plan.python_inspection import is_users
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range}
 _IMPLIED = ("__call__", "__iter__", "__next__", "__getitem__", "__len__")
@@ -97,11 +97,11 @@ def _parts(value: Any) -> Iterator[Any]:
 def _attributes(value: Any) -> list[Any]:
     """Where the code may look names up. Installed code is taken to be the same on all ranks."""
     if isinstance(value, types.FunctionType):
-        return [value.__globals__] if is_users(value.__globals__.get("__name__", "")) else []
+        return [value.__globals__] if is_own(value.__globals__.get("__name__", "")) else []
     if isinstance(value, type):
-        return [vars(base) for base in value.__mro__ if is_users(base.__module__)]
+        return [vars(base) for base in value.__mro__ if is_own(base.__module__)]
     if isinstance(value, types.ModuleType):
-        return [vars(value)] if is_users(value.__name__) else []
+        return [vars(value)] if is_own(value.__name__) else []
     # TensorFlow's own objects hold names and counts that depend on what a process did before.
     is_tensorflows = type(value).__module__.startswith("tensorflow")
     return [] if is_tensorflows else [getattr(value, "__dict__", {})]

@@ -12,8 +12,8 @@ from typing import Any
 import tensorflow as tf
 
 from dsrun import randomness
+from dsrun.frameworks.python.inheritance.own_modules import is_own
 from dsrun.frameworks.tensorflow.runner import python_copies
-from dsrun.net.own_modules import is_own
 
 
 class CodeInspection:
@@ -27,7 +27,7 @@ class CodeInspection:
         self.generators: list[Any] = []
 
     def substitute(self, obj: Any) -> Any:
-        if isinstance(obj, types.FunctionType) and is_users(obj.__globals__.get("__name__", "")):
+        if isinstance(obj, types.FunctionType) and is_own(obj.__globals__.get("__name__", "")):
             if obj.__name__ != "__init__":
                 self.counters += [f"{name} in {obj.__name__}" for name in _counted(obj.__code__)]
             if self._ignores_errors:
@@ -45,10 +45,6 @@ class _Names(set[str]):
 
     def __reduce__(self) -> Any:
         return list, (sorted(self),)
-
-
-def is_users(module: str) -> bool:
-    return module == "__main__" or is_own(module)
 
 
 def _imported(code: types.CodeType) -> Iterator[str]:

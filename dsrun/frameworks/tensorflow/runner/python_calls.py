@@ -17,13 +17,14 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from dsrun.errors import PipelineError
+from dsrun.frameworks.python.inheritance import left_behind
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.runner import python_copies
 from dsrun.frameworks.tensorflow.runner.thread_folder import ThreadFolder
@@ -41,15 +42,6 @@ _SWEEP_INTERVAL_S = 1.0
 _SHOWN_FRAMES = 12  # gRPC cuts a long error off at its end, where the innermost frames are.
 # TensorFlow derives an error's class from these. Any other exception is an UnknownError.
 _TRANSLATED = (ValueError, TypeError, MemoryError, NotImplementedError)
-
-
-@dataclasses.dataclass(frozen=True)
-class Code:
-    """A pipeline's Python functions, as the trainer pickles them."""
-
-    functions: list[Callable[..., Any]]
-    late_imports: Iterable[str]  # Modules whose absence must be noticed before any function runs.
-    generators: Iterable[Any]  # Of random numbers, which the functions hold.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,15 +73,15 @@ class PythonCalls:
         self._folder.enter(folder)
         load_triton()  # The code may import torch at any time.
         with private.eager_mode():
-            code: Code = pickles.loads(signed.data, self._key)
-        for name in code.late_imports:
+            (_, functions), _, (late_imports, generators, _) = pickles.loads(signed.data, self._key)
+        for name in late_imports:  # Their absence must be noticed before any function runs.
             if name not in sys.modules and importlib.util.find_spec(name) is None:
                 raise PipelineError(_missing(name))
         python_copies.reseed_global_generators()
-        self.generators = list(code.generators)
+        self.generators = list(generators)
         # TensorFlow keeps an aligned array itself, where it would copy any other.
         handle = aligned_copy(np.array([next(self._numbers)], np.int64))
-        self._loaded[handle.item()] = _Loaded(code.functions, folder, weakref.ref(handle))
+        self._loaded[handle.item()] = _Loaded(functions, folder, weakref.ref(handle))
         return handle
 
     def call(self, handle: np.ndarray, index: np.ndarray, *arguments: Any) -> Any:
@@ -97,7 +89,9 @@ class PythonCalls:
         self._folder.enter(loaded.folder)
         sampling.note_thread()
         try:
-            return loaded.functions[index.item()](*arguments)
+            result = loaded.functions[index.item()](*arguments)
+            left_behind.raise_if_used()
+            return result
         except StopIteration:  # That is how a generator ends.
             raise
         except Exception as error:

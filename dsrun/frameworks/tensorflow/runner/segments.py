@@ -22,13 +22,14 @@ from dsrun.frameworks.tensorflow.runner.answer_cache import Answer, AnswerCache,
 from dsrun.frameworks.tensorflow.runner.python_calls import PythonCalls
 from dsrun.frameworks.tensorflow.runner.rounds import Item, Round, SegmentGraph
 from dsrun.net.arrays import PACK_ELEMENTS, Batch, joined
-from dsrun.net.channel import Channel
+from dsrun.net.channel import Channel, UnsignedError
 from dsrun.net.compression import Compressor
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages.segments import Ask, Made, Segments
 from dsrun.net.payload import LoaderTask
-from dsrun.worker import loader_runner, memory
+from dsrun.worker import loading, memory
 from dsrun.worker.cache_room import CacheRoom
+from dsrun.worker.loader_runner import LoaderRunner
 from dsrun.worker.runner import WorkerLink
 
 INPUTS, FIRST_KEY, RESEED = "dsrun_inputs", "dsrun_first_key", "dsrun_reseed"
@@ -195,21 +196,21 @@ def _in_packs(items: Sequence[Item]) -> Iterator[Item]:
 
 
 def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
-    def unpack(
-        channel: Channel, data: memoryview, buffers: Sequence[memoryview], key: bytes, _: Any
-    ) -> tuple[LoaderTask, SegmentCodec]:
+    worker = WorkerLink(control, to_coordinator, tracing.tracer)
+    config, channel = worker.setup.config, next(worker.orders(), None)
+    if not isinstance(channel, Channel):
+        return
+
+    def unpack(data: memoryview, buffers: list[memoryview]) -> tuple[_SegmentTask, SegmentCodec]:
         segments = msgspec.msgpack.decode(data, type=Segments)
         compressor = Compressor(segments.compression, is_local=channel.is_local)
-        task = _SegmentTask(
-            segments,
-            buffers,
-            codec := SegmentCodec(segments.specs, compressor),
-            key,
-            worker.cache_room,
-        )
-        at_the_end.callback(task.close)
-        return task, codec
+        codec = SegmentCodec(segments.specs, compressor)
+        return _SegmentTask(segments, buffers, codec, config.key, worker.cache_room), codec
 
-    with contextlib.ExitStack() as at_the_end:
-        worker = WorkerLink(control, to_coordinator, tracing.tracer)
-        loader_runner.serve(worker, lambda channel: functools.partial(unpack, channel))
+    try:
+        if loaded := loading.load(channel, config.service_id, unpack):
+            LoaderRunner(channel, loaded[1], worker).serve(loaded[0])
+    except UnsignedError:
+        worker.refuse_unsigned()
+    except OSError:  # The trainer has gone.
+        pass

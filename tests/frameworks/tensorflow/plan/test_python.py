@@ -4,8 +4,10 @@ import collections
 import os
 import random
 import socket
+import sys
 import threading
 import time
+import types
 from random import getrandbits
 
 import numpy as np
@@ -215,8 +217,7 @@ def test_code_that_cannot_be_loaded_is_not_ignored(send, tmp_path, monkeypatch):
 
         return value
 
-    (tmp_path / "only_in_the_trainer.py").touch()
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "only_in_the_trainer", types.ModuleType("only_in_the_trainer"))
     broken = Broken()
     for function, message in [
         (lambda value: broken and value, "can't load .*absent"),
@@ -227,9 +228,9 @@ def test_code_that_cannot_be_loaded_is_not_ignored(send, tmp_path, monkeypatch):
 
 
 def test_what_cannot_be_sent_is_refused_at_once(service, send):
-    lock = threading.Lock()
-    with pytest.raises(dsrun.PipelineError, match=r"Python code .*lock named 'lock'"):
-        send(Dataset.range(3).map(in_python(lambda v: v + lock.locked())))
+    begun = (number for number in range(3))
+    with pytest.raises(dsrun.PipelineError, match=r"Python code .*generator named 'begun'"):
+        send(Dataset.range(3).map(in_python(lambda v: v + next(begun))))
     with pytest.raises(dsrun.PipelineError, match="already reads from a dsrun service"):
         send(send(Dataset.range(3)))
     with pytest.raises(dsrun.PipelineError, match=r"dsrun\.dds can't send"):

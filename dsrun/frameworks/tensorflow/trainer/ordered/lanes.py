@@ -80,7 +80,6 @@ class Lane(InOrder):
         splits, arrays = self._owner.epoch.splits, self._inputs.arrays
         splits.let_move(
             self._pin,
-            splits.payload,
             split.name,
             lambda: (msgspec.structs.replace(latest, only_seeks=True), arrays),
         )

@@ -136,9 +136,7 @@ class OrderedProgram:
         always = "snappy" if compression == "snappy" else None
         codec = SegmentCodec(sent.specs, Compressor(always, is_local=False))
         data = msgspec.msgpack.encode(sent)
-        return TaskPayload(
-            templates.TENSORFLOW, data, codec, (), (), None, list(contents.values())
-        ), codec
+        return TaskPayload(templates.TENSORFLOW, data, codec, list(contents.values())), codec
 
     def _spec(self, work: Work, node: Node) -> SegmentSpec:
         segment = work.segment

@@ -127,7 +127,7 @@ class SegmentPass:
 
         splits, request = self.epoch.splits, (ask, inputs.arrays)
         is_typical = not pin and home is None and pace.is_typical(units)
-        split = splits.ask(splits.payload, request, name, pin, note, None, is_typical, home)
+        split = splits.ask(request, name, pin, note, None, is_typical, home)
         if ask.keeps:
             self.places[split] = position, ask.offset
         return split

@@ -17,6 +17,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from dsrun.client.loaders.service import LoaderService
+from dsrun.client.loaders.sources import SelfLoadingRunners
 from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.client.streams.membership import Membership
 from dsrun.client.streams.state import State
@@ -96,8 +98,9 @@ class OrderedStream:
     def open(self) -> Reader:
         with self._starting:
             if self._splits is None:
-                session = self._membership.session
-                self._splits = SplitStream(self._target, self.program.payload, session=session)
+                target = self._target
+                service = LoaderService(lambda: target, None, session=self._membership.session)
+                self._splits = SplitStream(SelfLoadingRunners(service, self.program.payload))
             if self._seeds is None or (self._seeds.done() and self._seeds.exception()):
                 self._seeds = seeds = concurrent.futures.Future[Seeds]()
                 agree = self._membership.agree_on_seeds

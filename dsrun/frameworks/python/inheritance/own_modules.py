@@ -6,13 +6,21 @@ import functools
 import site
 import sys
 import sysconfig
+import types
 from pathlib import Path
 
 
+def is_module(obj: object) -> bool:
+    """isinstance would ask the object for its class, which runs a proxy's code."""
+    return issubclass(type(obj), types.ModuleType)
+
+
 def is_own(name: str) -> bool:
-    """Whether a loaded module is plain Python that is not installed."""
-    if not isinstance(name, str) or name == "__main__" or name not in sys.modules:
+    """Whether a loaded module is the script, or plain Python that is not installed."""
+    if not isinstance(name, str) or not is_module(sys.modules.get(name)):
         return False
+    if name in ("__main__", "__mp_main__"):
+        return True
     top = name.partition(".")[0]
     module = vars(sys.modules[name])  # getattr would wake a lazy module.
     places = [module["__file__"]] if module.get("__file__") else list(module.get("__path__", ()))

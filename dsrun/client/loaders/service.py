@@ -1,0 +1,138 @@
+"""A loader's tie to the service, and what its passes have found out. It lasts from pass to pass."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import os
+import secrets
+import threading
+from collections.abc import Callable
+
+from dsrun.client.session import TrainerSession
+from dsrun.client.target import ALONE, Target
+from dsrun.config.placement import Placement
+from dsrun.errors import DsrunError, ServiceUnavailableError
+from dsrun.net.buffers import BufferPool
+from dsrun.net.channel import Channel
+from dsrun.net.messages.status import WorkerInfo
+from dsrun.net.messages.trainers import Meter
+from dsrun.process import threads
+
+log = logging.getLogger("dsrun")
+
+_LOOK_S = 0.5
+_UNKNOWN_TIMEOUT_S = 60.0
+
+
+class Images:
+    """One payload's images, which last as long as this object holds their `channels`."""
+
+    def __init__(self, content: str) -> None:
+        self.content, self.name = content, secrets.token_hex(16)
+        self.channels: dict[str, list[Channel]] = collections.defaultdict(list)  # By host.
+        self.other_versions: dict[str, str] = {}  # By host.
+        self.turns: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
+
+
+class LoaderService:
+    """One that `outlasts` the service never waits for it or raises, and looks for its return."""
+
+    def __init__(
+        self,
+        find: Callable[[], Target],
+        name: str | None,
+        *,
+        outlasts: bool = False,
+        session: TrainerSession | None = None,
+    ) -> None:
+        self.name, self.outlasts, self.session = name, outlasts, session
+        self.meter = session.meter if session else Meter()
+        self.buffers = session.buffers if session else BufferPool()
+        self.absence = ""  # Why the service can't be used at the moment.
+        self.images: Images | None = None  # The latest payload's.
+        self.packing = threading.Lock()
+        self.whole: set[str] = set()  # The user's modules of which a runner has missed a part.
+        self.distrusted: dict[str, str] = {}  # Why, for each host that has given a wrong batch.
+        self.can_fork = True
+        self.is_stuck = False  # Its latest task could not travel.
+        self.remote_splits = 0
+        self.pid = os.getpid()
+        self._find, self._target = find, find() if session else None
+        self._warned: set[str] = set()
+        self._wake, self._is_closed = threading.Event(), False
+        if outlasts:
+            threads.start("service", self._keep_connected, self._note_absence)
+
+    @property
+    def place(self) -> Placement:
+        """Among the ranks that divide its workers."""
+        target = self._target
+        return target.place if target and target.config.dispatchers == 1 else ALONE
+
+    @property
+    def timeout_s(self) -> float:
+        return self._target.config.timeout if self._target else _UNKNOWN_TIMEOUT_S
+
+    def begin_pass(self) -> None:
+        """The ranks may have come into being since the last one."""
+        if self.outlasts:
+            self._wake.set()
+        else:
+            self._connect()
+
+    def workers(self) -> list[WorkerInfo] | None:
+        """None until the service has first answered, or failed to."""
+        return [] if self.absence else self.session.workers() if self.session else None
+
+    def check(self) -> None:
+        """Raise where waiting for the service has become pointless."""
+        if self.absence:
+            raise ServiceUnavailableError(self.absence)
+        if self.session:
+            self.session.check()
+
+    def hurry(self) -> None:
+        if self.session:
+            self.session.hurry()
+
+    def warn(self, text: str) -> None:
+        """Once for each text."""
+        if text not in self._warned:
+            self._warned.add(text)
+            log.warning("%s", text)
+
+    def close(self) -> None:
+        """Takes no lock, because the garbage collector may call it in any thread."""
+        self._is_closed, self.images, self.buffers = True, None, BufferPool()
+        if self.session:
+            self.session.close()
+
+    def _connect(self) -> None:
+        target, old = self._find(), self.session
+        if not (old and target == self._target and old.is_sound):
+            name = self.name or target.place.job_id
+            self.session, self._target = TrainerSession(target, name, meter=self.meter), target
+            if old:
+                old.close()
+
+    def _keep_connected(self) -> None:
+        is_due = True
+        while not self._is_closed:
+            try:
+                if is_due or self.absence:
+                    self._connect()
+                assert self.session
+                self.session.check()
+                self.absence = ""
+            except DsrunError as error:
+                self._note_absence(error)
+            is_due = self._wake.wait(_LOOK_S)
+            self._wake.clear()
+        self.close()
+
+    def _note_absence(self, error: Exception) -> None:
+        if not (self.absence or self._is_closed):
+            self.meter.note = f"The service was not there. {error}"
+            log.warning("%s loads on this host until the service is back. %s", self.name, error)
+        self.absence = str(error)

@@ -1,0 +1,26 @@
+"""The launcher's options for offloaded loaders, on their way through the command's environment."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+
+SUMMARIES_VARIABLE = "DSRUN_SUMMARIES"  # The folder in which trainers leave their loaders' figures.
+_LOCAL_WORKERS, _REQUIRED = "DSRUN_LOCAL_WORKERS", "DSRUN_REQUIRE_OFFLOAD"
+
+
+@dataclasses.dataclass(frozen=True)
+class OffloadOptions:
+    """--local-workers and --require-offload."""
+
+    local_workers: int | None = None
+    is_required: bool = False
+
+    def variables(self) -> dict[str, str]:
+        given = {_LOCAL_WORKERS: self.local_workers, _REQUIRED: 1 if self.is_required else None}
+        return {name: str(value) for name, value in given.items() if value is not None}
+
+
+def from_environment() -> OffloadOptions:
+    count = os.environ.get(_LOCAL_WORKERS, "")
+    return OffloadOptions(int(count) if count.isdecimal() else None, _REQUIRED in os.environ)

@@ -1,0 +1,264 @@
+"""A fork of the trainer that stays as it was when a pass began, and forks what that pass needs.
+
+Those are local runners, probes, and the packer. So the trainer forks once, pickles nothing itself,
+and may change its data while hosts are still fetching that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import functools
+import gc
+import multiprocessing.process
+import multiprocessing.util
+import os
+import resource
+import secrets
+import signal
+import socket
+import sys
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NoReturn
+
+from dsrun.client.loaders.images import CannotTravelError, SetupDiedError
+from dsrun.frameworks.python.inheritance.mappings import (
+    has_been_written,
+    make_shared_memory_private,
+)
+from dsrun.net import class_ids, failures, local
+from dsrun.net.authentication import Signer
+from dsrun.net.channel import Channel
+from dsrun.net.codec import ObjectCodec
+from dsrun.net.inheritance import closed_on_fork
+from dsrun.net.local import LocalChannel
+from dsrun.net.messages import Message
+from dsrun.net.messages.data import CodePickled, LoadFailed, Packed, Ready
+from dsrun.net.messages.forks import Fork
+from dsrun.net.payload import Arrival, LoaderTask, TaskPayload
+from dsrun.process import fork_server, lifeline, offsets, threads
+from dsrun.process.forking import Child
+from dsrun.process.lifeline import Lifeline
+from dsrun.process.signals import describe_exit
+from dsrun.worker import memory
+from dsrun.worker.loader_runner import LoaderRunner
+from dsrun.worker.orders import Handoff
+
+# Makes the payload from a key, the modules to send whole, and what to call once the code travels.
+MakePayload = Callable[[bytes, list[str], Callable[[], object]], TaskPayload]
+
+_RUNNER, _PROBE, _PACKER = "runner", "probe", "packer"
+
+
+class Pack(Message):
+    """The packer's first order."""
+
+    key: bytes
+    whole: list[str]
+
+
+class LocalImage:
+    """The trainer's handle on it."""
+
+    def __init__(self, task: LoaderTask, arrival: Arrival, make_payload: MakePayload) -> None:
+        self._address = f"dsrun-trainer-{secrets.token_hex(8)}"
+        self._secret, tie, (far, near) = secrets.token_bytes(), Lifeline(), os.pipe()
+        self._needed = closed_on_fork(os.fdopen(near, "wb", 0))
+        with local.listen(self._address) as listener:
+            kept = os.dup(listener.fileno()), os.dup(tie.far_end), far
+        try:
+            files = offsets.of_open_files()
+            if not (pid := _fork()):
+                _serve(*kept, functools.partial(self._work, task, arrival, make_payload, files))
+        finally:
+            for descriptor in kept:
+                os.close(descriptor)
+        threads.start("image", functools.partial(_reap, pid, tie))
+
+    def fork(self, is_probe: bool) -> tuple[Channel, Child]:
+        child = self._child(_PROBE if is_probe else _RUNNER)
+        return self._channel(child.channels[0], is_server=False), child
+
+    def packer(self, key: bytes, whole: list[str]) -> _Packer:
+        return _Packer(self._child(_PACKER), Pack(key, whole))
+
+    def close(self) -> None:
+        """It ends with the last of its forks."""
+        self._needed.close()
+
+    def _child(self, role: str) -> Child:
+        return Child("", Fork(role, f"dsrun-{role}"), None, image=self._address)
+
+    def _channel(self, near: LocalChannel, is_server: bool) -> Channel:
+        with near:
+            sock = socket.socket(fileno=os.dup(near.fileno()))
+        return Channel(sock, Signer(self._secret, is_server), is_local=True)
+
+    def _work(
+        self,
+        task: LoaderTask,
+        arrival: Arrival,
+        make_payload: MakePayload,
+        files: dict[int, int],
+        request: Fork,
+        descriptors: list[int],
+    ) -> None:
+        fork_server.take_name(request.name)
+        offsets.make_own(files)
+        near = LocalChannel(descriptors[0])
+        if request.entry == _PACKER:
+            return _pack(near, make_payload)
+        _start_as_multiprocessing_does()
+        memory.keep_what_is_freed()
+        if request.entry == _PROBE:
+            _leave_no_trace(task)
+        runner = LoaderRunner(self._channel(near, is_server=True), ObjectCodec(), None)
+        runner.start_and_serve(lambda: (task, arrival))
+
+
+def _fork() -> int:
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(Exception):  # Or a child would write the rest again.
+            stream.flush()
+    if "jax" not in sys.modules:
+        return os.fork()
+    with warnings.catch_warnings():  # A fork that hangs is noticed, and done without.
+        warnings.filterwarnings("ignore", r"os\.fork")
+        return os.fork()
+
+
+def _reap(pid: int, tie: Lifeline) -> None:
+    with contextlib.suppress(ChildProcessError):  # The program has waited for it.
+        os.waitpid(pid, 0)
+    tie.cut()
+
+
+def _serve(
+    listener: int, tie: int, until: int, work: Callable[[Fork, list[int]], None]
+) -> NoReturn:
+    try:
+        class_ids.become("fork")
+        gc.freeze()  # Or the trainer's garbage would be finalized here too.
+        os.setsid()
+        lifeline.hold(tie)
+        for number in signal.SIGTERM, signal.SIGCHLD:
+            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.set_wakeup_fd(-1)
+        listening = socket.socket(fileno=listener)
+        listening.settimeout(None)
+        fork_server.ForkServer(listening, work).run(until)
+    finally:
+        os._exit(1)
+
+
+def _start_as_multiprocessing_does() -> None:
+    """Its queues and its managers' proxies reconnect."""
+    vars(multiprocessing.process)["_children"] = set()
+    vars(multiprocessing.util)["_finalizer_registry"].clear()
+    vars(multiprocessing.util)["_run_after_forkers"]()
+
+
+def _leave_no_trace(task: LoaderTask) -> None:
+    """A probe prints nothing, and dies once it has written to its copy of shared memory."""
+    faulthandler.disable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with open(os.devnull, "wb") as null:
+        for standard in 1, 2:
+            os.dup2(null.fileno(), standard)
+    sys.modules["logging"].Logger.callHandlers = lambda *_: None
+    private, check = make_shared_memory_private(), task.check
+
+    def check_for_writes(made: Any) -> Any:
+        if private and has_been_written(private):
+            os.kill(os.getpid(), signal.SIGSEGV)  # Between samples, it holds no shared lock.
+        return check(made)
+
+    vars(task)["check"] = check_for_writes
+
+
+def _pack(trainer: LocalChannel, make_payload: MakePayload) -> None:
+    order = trainer.receive(Pack)
+    try:
+        payload = make_payload(order.key, order.whole, lambda: trainer.send(CodePickled()))
+        about = payload.name, payload.template, payload.preload, len(payload.data)
+        trainer.send(Packed(*about, list(payload.regions), dict(payload.versions)))
+    except Exception as error:
+        return trainer.send(LoadFailed(failures.describe(error)))
+    with contextlib.suppress(OSError):  # The trainer has gone.
+        while True:
+            handoff, (host, reply) = trainer.receive_with_descriptors(Handoff)
+            channel = Channel(socket.socket(fileno=host), handoff.signer)
+            threads.start("send", functools.partial(_send, payload, channel, LocalChannel(reply)))
+            del channel
+
+
+def _send(payload: TaskPayload, channel: Channel, trainer: LocalChannel) -> None:
+    with trainer, contextlib.suppress(ConnectionError):
+        try:
+            trainer.send(payload.send(channel))
+        except ConnectionError:
+            raise
+        except Exception as error:
+            trainer.send(LoadFailed(failures.describe(error)))
+
+
+class _Packer:
+    """The trainer's handle on the process that pickles a task, and sends it to each host."""
+
+    def __init__(self, child: Child, order: Pack) -> None:
+        self._child, self._channel = child, child.channels[0]
+        self._code, self._packed = Future[None](), Future[Packed]()
+        self._is_closed = False
+        self._channel.send(order)
+        threads.start("packer", self._follow)
+
+    def await_code(self) -> None:
+        self._code.result()
+
+    def await_payload(self) -> Packed:
+        return self._packed.result()
+
+    def deliver(self, channel: Channel) -> Ready | LoadFailed:
+        near, far = LocalChannel.pair()
+        with near, far:
+            try:
+                self._channel.send(Handoff(channel.signer), [channel.socket.fileno(), far.fileno()])
+            except OSError:
+                raise self._ended() from None
+            far.close()
+            try:
+                answer = near.receive(Ready, LoadFailed)
+            except OSError:
+                raise SetupDiedError("its image has ended while it was loading") from None
+        assert isinstance(answer, (Ready, LoadFailed))
+        return answer
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._child.kill()
+
+    def _follow(self) -> None:
+        try:
+            while not isinstance(report := self._channel.receive(*_REPORTS), LoadFailed):
+                if not self._code.done():
+                    self._code.set_result(None)
+                if isinstance(report, Packed):
+                    return self._packed.set_result(report)
+            error: Exception = CannotTravelError(report.failure.summary)
+        except OSError:
+            error = self._ended()
+        for future in self._code, self._packed:
+            if not future.done():
+                future.set_exception(error)
+
+    def _ended(self) -> Exception:
+        if self._is_closed:
+            return ConnectionAbortedError("the pass has ended")
+        ending = describe_exit(self._child.wait().returncode, hint=True)
+        return CannotTravelError(f"The process that pickles it {ending}.")
+
+
+_REPORTS = CodePickled, Packed, LoadFailed

@@ -1,0 +1,73 @@
+"""An image: the process that holds one loader's dataset on a host, and forks its runners.
+
+It makes no sample, so each runner begins with an untouched copy, as a fork of the trainer would.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from dsrun.net import class_ids, local, pickles
+from dsrun.net.channel import Channel, UnsignedError
+from dsrun.net.codec import ObjectCodec
+from dsrun.net.local import LocalChannel
+from dsrun.net.messages.forks import Fork
+from dsrun.net.payload import Arrival, LoaderTask
+from dsrun.process import fork_server, offsets
+from dsrun.worker import loader_runner, loading, runner
+from dsrun.worker.orders import Handoff, Refused, Setup
+from dsrun.worker.runner import WorkerLink
+
+_held: list[Any] = []  # Nothing that came in a payload is ever freed.
+
+
+def main(control: LocalChannel, _: LocalChannel) -> None:
+    """It has no thread but this one, which keeps its forks safe."""
+    setup = control.receive(Setup)
+    runner.import_modules(setup)
+    handoff, (descriptor,) = control.receive_with_descriptors(Handoff)
+    channel = Channel(socket.socket(fileno=descriptor), handoff.signer)
+    listener = local.listen(setup.image)
+    class_ids.become("image")
+    with contextlib.suppress(OSError):  # The trainer has gone.
+        try:
+            unpack = functools.partial(_unpack, setup.config.key)
+            get_task = loading.load(channel, setup.config.service_id, unpack)
+        except UnsignedError:
+            return control.send(Refused("a graph or a pickle", "it does not match its signature"))
+        if get_task:
+            gc.freeze()
+            become = functools.partial(_become_runner, get_task, offsets.of_open_files())
+            fork_server.ForkServer(listener, become).run(until=control.fileno())
+
+
+def _unpack(
+    key: bytes, data: memoryview, buffers: list[memoryview]
+) -> Callable[[], tuple[LoaderTask, Arrival]]:
+    def load() -> tuple[LoaderTask, Arrival]:
+        _held.append(loaded := pickles.loads(data, key, buffers))
+        (_, task), _, (generators, shared, _) = loaded
+        return task, Arrival(generators, shared)
+
+    threads_before, first = threading.active_count(), load()
+    # Objects that have started a thread, as fsspec's do, would wait for it for ever in a fork.
+    return load if threading.active_count() > threads_before else lambda: first
+
+
+def _become_runner(
+    get_task: Callable[[], tuple[LoaderTask, Arrival]],
+    files: dict[int, int],
+    request: Fork,
+    descriptors: list[int],
+) -> None:
+    control, to_coordinator = fork_server.settle_in(request, descriptors)
+    worker = WorkerLink(control, to_coordinator)
+    offsets.make_own(files)
+    if isinstance(channel := next(worker.orders(), None), Channel):
+        loader_runner.LoaderRunner(channel, ObjectCodec(), worker).start_and_serve(get_task)

@@ -1,0 +1,65 @@
+"""Receives a payload from a trainer, with the blobs and files that this host lacks."""
+
+from __future__ import annotations
+
+import mmap
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+from dsrun.net import blobs, failures, payload
+from dsrun.net.channel import Channel, UnsignedError
+from dsrun.net.messages.data import (
+    BlobContent,
+    FileContent,
+    LoadFailed,
+    LoadTask,
+    NeedBlob,
+    NeedFile,
+    Ready,
+)
+from dsrun.worker import blob_store
+
+_T = TypeVar("_T")
+
+
+def load(
+    channel: Channel, service_id: str, unpack: Callable[[memoryview, list[memoryview]], _T]
+) -> _T | None:
+    """What `unpack` makes of its data and buffers, or None once the trainer knows why it can't."""
+    request = channel.receive(LoadTask)
+    data, manifest = memoryview(channel.read_code(request.proof)), request.manifest
+    maps = [_blob(channel, service_id, n, *blob) for n, blob in enumerate(manifest.blobs)]
+    buffers = [maps[blob][offset : offset + size] for blob, offset, size in manifest.buffers]
+    outer = payload.fetch_file.set(lambda number, name: _file(channel, number, name))
+    try:
+        loaded = unpack(data or buffers.pop(), buffers)
+    except BaseException as error:
+        channel.send(LoadFailed(failures.describe(error)))
+        return None
+    finally:
+        payload.fetch_file.reset(outer)
+    packages = {name: vars(sys.modules[name]) for name in request.packages if sys.modules.get(name)}
+    channel.send(Ready({name: str(held.get("__version__")) for name, held in packages.items()}))
+    return loaded
+
+
+def _blob(channel: Channel, service_id: str, number: int, name: str, size: int) -> memoryview:
+    def fill(memory: mmap.mmap) -> bool:
+        channel.send(NeedBlob(number))
+        proof = channel.receive(BlobContent).proof
+        channel.read_into(memory)
+        if blobs.proof_of([memory]) != proof:
+            raise UnsignedError
+        return blobs.name_of([memory]) == name  # Shared memory may have changed since.
+
+    return memoryview(blob_store.mapped(service_id, name, size, fill))
+
+
+def _file(channel: Channel, number: int, name: str) -> bytearray | None:
+    channel.send(NeedFile(number, name))
+    if channel.receive(FileContent).is_same:
+        return None
+    content = bytearray(channel.sizes[0])
+    channel.read_into(content)
+    return content
