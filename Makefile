@@ -13,6 +13,7 @@ KERAS_FOLDER := .venv-keras
 RAY_FOLDER := .venv-ray
 KUBERNETES_FOLDER := .venv-kubernetes
 INTEL_VENV := .venv-intel
+PROGRAMS_ENV := .venv-programs
 
 # The pins were resolved for Python 3.11. Older Pythons can't install them, and take what fits.
 PINS := $(shell $(PYTHON) -c "import sys; print('-c constraints.txt' * (sys.version_info >= (3, 11)))")
@@ -31,7 +32,7 @@ pytest = $(1)/bin/python -m pytest --junitxml=build/$@.xml \
 ON_ALL_CORES := --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # The longest come first, so that the last ones end together.
-SUITES := test-faults test-cluster test-frameworks test-horovod test-others chaos test-install
+SUITES := test-faults test-cluster test-frameworks test-horovod test-programs test-others chaos test-install
 
 .PHONY: $(SUITES) demo test test-all test-suites test-timed test-pipelines environments
 .PHONY: test-services test-triton test-old-keras test-kubernetes fuzz lint bench docs
@@ -56,7 +57,8 @@ test-suites:
 
 environments: $(HOROVOD_ENV)/.has-horovod $(FRAMEWORKS_VENV)/.has-frameworks \
 		$(KUBERNETES_FOLDER)/.has-server $(TRITON_FOLDER)/.has-triton $(KERAS_FOLDER)/.has-keras \
-		$(MPICH_VENV)/.has-mpich $(DEBIAN_VENV)/.has-python $(INTEL_VENV)/.has-intel
+		$(MPICH_VENV)/.has-mpich $(DEBIAN_VENV)/.has-python $(INTEL_VENV)/.has-intel \
+		$(PROGRAMS_ENV)/.has-programs
 
 test-timed: $(VENV)/.has-dev
 	$(call pytest,$(VENV),timed) tests/coordinator tests/launch
@@ -74,6 +76,10 @@ test-faults: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 
 test-frameworks: $(FRAMEWORKS_VENV)/.has-frameworks
 	$(call pytest,$(FRAMEWORKS_VENV),frameworks) tests/frameworks
+
+# Needs micromamba.
+test-programs: $(PROGRAMS_ENV)/.has-programs
+	$(call pytest,$(PROGRAMS_ENV),programs) tests/frameworks/programs
 
 # Two trainer ranks under random faults. `make chaos FAULTS=10 SEED=3` is a shorter, other run.
 FAULTS ?= 100
@@ -106,7 +112,7 @@ BY_INTERNALS := client/loaders/test_data_loader.py frameworks/test_private_names
 	$(patsubst %,frameworks/tensorflow/plan/test_%.py,explain files helpers python randomness wrong_data)
 BY_VERSION += $(if $(QUICK),$(BY_INTERNALS),frameworks client worker/test_isolation.py)
 test-horovod: $(HOROVOD_ENV)/.has-horovod
-	$(call pytest,$(HOROVOD_ENV),not (ecosystem or faults or triton or old_keras or openmpi)) \
+	$(call pytest,$(HOROVOD_ENV),not (ecosystem or programs or faults or triton or old_keras or openmpi)) \
 		$(addprefix tests/,$(BY_VERSION))
 
 test-triton: $(VENV)/.has-dev $(TRITON_FOLDER)/.has-triton
@@ -208,6 +214,18 @@ $(HOROVOD_ENV)/.has-horovod: setup.cfg | $(BIN)/uv
 	$(UV) --python $(HOROVOD_ENV) "numpy<2" \
 		cramjam cryptography filelock hypothesis msgspec pillow prometheus-client pytest \
 		pytest-timeout pytest-xdist rich scikit-learn xxhash
+	@touch $@
+
+# PyPI's torchvision needs torch's CUDA build, of several GB, and conda-forge has one for the CPU.
+PROGRAMS := hydra-core==1.3.8 lhotse==1.33.0 mmengine==0.10.7 monai==1.6.2 timm==1.0.32 \
+	ultralytics==8.4.190
+$(PROGRAMS_ENV)/.has-programs: setup.cfg | $(BIN)/uv
+	test -x $(@D)/bin/python || micromamba create --yes --quiet --prefix "$(abspath $(@D))" \
+		--override-channels --channel conda-forge python=3.11 pytorch-cpu=2.13 "torchvision=*=cpu*"
+	$(UV) --python $(@D) --no-deps -e .
+	$(UV) --python $(@D) $(PROGRAMS) click cloudpickle cramjam cryptography filelock msgspec \
+		prometheus-client psutil pytest pytest-timeout rich xxhash
+	$(UV) --python $(@D) --reinstall --no-deps opencv-python-headless
 	@touch $@
 
 $(KUBERNETES_FOLDER)/.has-server:

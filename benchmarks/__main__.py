@@ -12,9 +12,9 @@ from benchmarks import plot, results
 
 # Each is a module whose `measure(rounds)` yields results.
 _TABLES = ("speed", "overheads", "caches", "order", "exactness", "growth", "sharing", "faults",
-           "loaders", "offload", "datasets", "feeding", "elastic", "links", "safety",
+           "loaders", "offload", "fallback", "datasets", "feeding", "elastic", "links", "safety",
            "launch")  # fmt: skip
-_IN_NAMESPACES = ("links", "safety", "launch")
+_IN_NAMESPACES = ("fallback", "links", "safety", "launch")
 
 
 @click.command()

@@ -42,8 +42,9 @@ class TrainerSession:
         job: str,
         on_connect: Callable[[Connection, str], None] = lambda connection, service_id: None,
         meter: Meter | None = None,
+        waits: bool = True,
     ) -> None:
-        """`job` is its name in `dsrun status`."""
+        """`job` is its name in `dsrun status`. It `waits` for a coordinator on the move."""
         self.config = target.config
         self.meter = meter or Meter()
         self.buffers = BufferPool()
@@ -68,7 +69,7 @@ class TrainerSession:
         self._overdue_since: float | None = None
         self._connection: Connection | None = None
         try:
-            self._open(moves.connect(self.config))
+            self._open(moves.connect(self.config, waits=waits))
             self._send_heartbeat()
         except BaseException:
             self.close()

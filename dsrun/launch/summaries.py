@@ -7,6 +7,8 @@ import secrets
 import shutil
 from pathlib import Path
 
+import msgspec
+
 from dsrun.config.offload_options import OffloadOptions
 from dsrun.logs import LOGGER, event
 from dsrun.net import messages
@@ -28,7 +30,7 @@ def tell(folder: Path, offload: OffloadOptions | None) -> bool:
     for one in loaders:
         text = describe_loader(one.name, one.batches, one.by_service, one.waiting_s, one.note)
         say = LOGGER.info if one.by_service else LOGGER.warning
-        say("%s", text, extra=event("loader", **messages.parse(messages.encode(one))))
+        say("%s", text, extra=event("loader", loader=msgspec.to_builtins(one)))
     if offload and not any(one.by_service for one in loaders):
         unseen = (
             " No process of the command was seen to use a torch DataLoader. If one did, it has "

@@ -10,9 +10,11 @@ import psutil
 import pytest
 
 import dsrun
+from dsrun.config.offload_options import OffloadOptions
 from dsrun.launch.command import added_variables
 from tests.support import is_running, started, wait_until
 from tests.support.jobs import finished, succeeded
+from tests.support.processes import only_in_runners
 from tests.support.services import hiding
 
 NOTEBOOK = """
@@ -29,10 +31,7 @@ time.sleep(100)
 
 WHERE = """
 import torch
-class Names:
-    def __len__(self): return 1
-    def __getitem__(self, _): return open("/proc/self/comm").read()
-print(*torch.utils.data.DataLoader(Names(), None, num_workers=1))
+list(torch.utils.data.DataLoader(range(3), None, num_workers=1))
 """
 
 
@@ -55,7 +54,9 @@ def test_it_is_the_default_inside_its_block_and_leaves_nothing(without_tensorflo
             ["lo"],
         )
         assert config.encrypt
-        assert list(dsrun.from_shards([0], lambda _: ["wave" in sys.modules])) == [True]
+        assert list(dsrun.from_shards([0], only_in_runners(lambda _: ["wave" in sys.modules]))) == [
+            True
+        ]
     assert os.environ["DSRUN_CONFIG"] == "earlier"
     assert not os.path.exists(os.path.dirname(path))
     wait_until(lambda: not any(map(is_running, own)))
@@ -111,14 +112,15 @@ def test_offload_imports_nothing_and_runs_the_users_sitecustomize(tmp_path, monk
 
     (tmp_path / "sitecustomize.py").write_text("MINE = 7")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert modules(added_variables(tmp_path, offload=True)) == modules({})
+    assert modules(added_variables(tmp_path, OffloadOptions())) == modules({})
 
 
 @pytest.mark.services
 @pytest.mark.parametrize("first", ["", "import dsrun.torch"])
 def test_offload_reaches_a_grandchild(without_tensorflow, tmp_path, first):
-    compute = [sys.executable, "-m", "dsrun", "compute", tmp_path / "c.json", "--offload", "--"]
-    assert "runner:" in succeeded(
+    compute = [sys.executable, "-m", "dsrun", "compute", tmp_path / "c.json", "--offload"]
+    compute += ["--require-offload", "--"]
+    assert "3 batches, 100% made by the service" in succeeded(
         [*compute, "sh", "-c", '"$0" -c "$1"; true', sys.executable, first + WHERE]
     )
 

@@ -12,6 +12,7 @@ import grpc
 import tensorflow as tf
 
 import dsrun
+from tests.support.processes import only_in_runners
 
 _dataset = None
 _open_epoch = _batches = iter(())
@@ -57,7 +58,7 @@ class _Samples:
 
     def __getitem__(self, index):
         time.sleep(0.03)
-        return index, socket.gethostname()
+        return index, only_in_runners(socket.gethostname)()
 
 
 def begin_loader(config):

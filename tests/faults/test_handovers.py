@@ -90,7 +90,7 @@ def test_a_stream_with_a_state_moves_to_a_worker_that_joins(lone, tmp_path, capl
         seen.extend(itertools.islice(reader, 20))
 
     first = worker(lone, 0)
-    with dsrun.torch.offload(lone.config):
+    with dsrun.torch.offload(lone.config, local_workers=0):
         reader = iter(torch.utils.data.DataLoader(Stateful(tmp_path), None, num_workers=2))
     seen = list(itertools.islice(reader, 20))
     with joining(lone) as pid:

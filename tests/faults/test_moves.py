@@ -54,7 +54,10 @@ def read_through_the_loss_of(rank, number, service):
         go_on.wait(60)
         return seen + pairs(rows)
 
-    with concurrent.futures.ThreadPoolExecutor() as pool, dsrun.torch.offload(config):
+    with (
+        concurrent.futures.ThreadPoolExecutor() as pool,
+        dsrun.torch.offload(config, local_workers=0),
+    ):
         ranks = [pool.submit(train, dataset) for dataset in sent]
         ordered = iter(dsrun.send_to_data_service(numbered(3000), config, ordered=True))
         batches = iter(draws())

@@ -15,7 +15,7 @@ from tests.faults.pipelines import first, numbered, numbers, pairs, until_made_b
 from tests.support import is_running, running_service, wait_until
 from tests.support.data import listed
 from tests.support.faults import worker
-from tests.support.processes import runners_of
+from tests.support.processes import only_in_runners, runners_of
 
 pytestmark = pytest.mark.faults
 
@@ -126,6 +126,8 @@ def test_import_reaches_every_kind_of_runner(service):
     readers = [
         dsrun.send_to_data_service(asking(0), service.config, processing_mode="parallel_epochs"),
         dsrun.from_shards([0, 1], asking, service.config),
-        dsrun.torch.DataLoader([0, 1], collate_fn=is_loaded, compute_config=service.config),
+        dsrun.torch.DataLoader(
+            [0, 1], collate_fn=only_in_runners(is_loaded), compute_config=service.config
+        ),
     ]
     assert list(map(bool, itertools.chain(*readers))) == [True] * 6

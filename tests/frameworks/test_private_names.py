@@ -30,9 +30,9 @@ def test_a_name_that_has_moved_is_named(monkeypatch, names, owner, moved):
 
 
 def test_torchs_worker_info_follows_ours():
-    with torch_names.no_worker():
-        torch_names.set_worker(0, 1, 7, "dataset")
-        info = torch.utils.data.get_worker_info()
+    torch_names.set_worker(0, 1, 7, "dataset")
+    info = torch.utils.data.get_worker_info()
+    assert torch_names.replace_worker_info(None) is info
     assert (info.id, info.num_workers, info.seed, info.dataset) == (0, 1, 7, "dataset")
     assert torch.utils.data.get_worker_info() is None
 

@@ -81,6 +81,7 @@ class CheckedRunners(RunnerSource):
         self.sides = Sides(can_fork and service.can_fork, service.outlasts, self._on_cured)
         self.local_because = ""  # Why the whole pass, or its rest, is local.
         self.is_repeatable = True
+        self.not_before = 0.0  # Until then, the pass may be over too soon for the service to help.
         self.streams = 0  # That run here until a host can keep up with them.
         self._trainer, self._images = trainer, HostImages(service, trainer)
         self._probes: Future[Sequence[Probe]] = Future()
@@ -277,6 +278,8 @@ class CheckedRunners(RunnerSource):
 
     def _admit(self, worker: WorkerInfo) -> None:
         self.await_begin()
+        if self.sides.has_local:
+            self._until(lambda s: time.monotonic() >= self.not_before or threading.Event().wait(s))
         host, key = host_of(worker), f"{host_of(worker)}/{self._config.service_id}"
         with self._turns[host], self._leaving_out(worker):
             if key not in self._matched and host not in self._left_out:

@@ -17,6 +17,9 @@ _FREE_ROUNDS = 2  # The first opens the files, and so says nothing about the gap
 # A stall is a round no shorter than the last, as on a busy host. Each adds _CLOSE_S to the gap at
 # which the new runner takes over. After so many, the handover is given up.
 _MOST_STALLS = 3
+# A worker that is as quick as a fork of the trainer never makes up for its cold start. To free the
+# trainer's cores, a stream waits for it, for at most this share of a pass.
+_BEARABLE_SHARE = 0.1
 _STEADY_S = 2.0  # Workers that come together should share the work evenly.
 
 
@@ -111,7 +114,7 @@ class Handovers:
     def _end_round(self, handover: _Handover, now: float) -> None:
         took_s = now - handover.began_at if handover.rounds else math.inf
         handover.stalls += handover.rounds > _FREE_ROUNDS and took_s >= handover.last_round_s
-        if took_s <= _CLOSE_S * (1 + handover.stalls):
+        if took_s <= max(_CLOSE_S * (1 + handover.stalls), *map(_bearable_s, handover.pins)):
             for pin in handover.pins:
                 pin.is_held = True
             return
@@ -139,3 +142,9 @@ class Handovers:
             self._settle(handover, pin)
         if is_spoilt:
             self._close(handover.target)
+
+
+def _bearable_s(pin: Pin) -> float:
+    if not (pin.runner and pin.runner.is_local):
+        return 0.0
+    return _BEARABLE_SHARE * pin.splits_in_a_pass * min(pin.runner.times_s, default=0.0)

@@ -7,6 +7,7 @@ import logging
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable
 
 from dsrun.client.session import TrainerSession
@@ -22,6 +23,7 @@ from dsrun.process import threads
 log = logging.getLogger("dsrun")
 
 _LOOK_S = 0.5
+_FIRST_ANSWER_S = 5.0
 _UNKNOWN_TIMEOUT_S = 60.0
 
 
@@ -61,6 +63,8 @@ class LoaderService:
         self._find, self._target = find, find() if session else None
         self._warned: set[str] = set()
         self._wake, self._is_closed = threading.Event(), False
+        self._made_at = self._wanted_at = time.monotonic()
+        self._has_told_of_absence = False
         if outlasts:
             threads.start("service", self._keep_connected, self._note_absence)
 
@@ -83,7 +87,16 @@ class LoaderService:
 
     def workers(self) -> list[WorkerInfo] | None:
         """None until the service has first answered, or failed to."""
-        return [] if self.absence else self.session.workers() if self.session else None
+        self._wanted_at, absence = time.monotonic(), self.absence
+        if absence and not self._has_told_of_absence:
+            self.meter.note = f"The service was not there. {absence}"
+            log.warning(
+                "The loader of %s goes on here until the service is back. %s", self.name, absence
+            )
+        self._has_told_of_absence = bool(absence)
+        if self.session and not absence:
+            return self.session.workers()
+        return [] if absence or self._wanted_at > self._made_at + _FIRST_ANSWER_S else None
 
     def check(self) -> None:
         """Raise where waiting for the service has become pointless."""
@@ -112,7 +125,8 @@ class LoaderService:
         target, old = self._find(), self.session
         if not (old and target == self._target and old.is_sound):
             name = self.name or target.place.job_id
-            self.session, self._target = TrainerSession(target, name, meter=self.meter), target
+            self.session = TrainerSession(target, name, meter=self.meter, waits=not self.outlasts)
+            self._target = target
             if old:
                 old.close()
 
@@ -120,11 +134,11 @@ class LoaderService:
         is_due = True
         while not self._is_closed:
             try:
-                if is_due or self.absence:
+                if is_due or (self.absence and time.monotonic() - self._wanted_at < 2 * _LOOK_S):
                     self._connect()
-                assert self.session
-                self.session.check()
-                self.absence = ""
+                if self.session:
+                    self.session.check()
+                    self.absence = ""
             except DsrunError as error:
                 self._note_absence(error)
             is_due = self._wake.wait(_LOOK_S)
@@ -132,7 +146,4 @@ class LoaderService:
         self.close()
 
     def _note_absence(self, error: Exception) -> None:
-        if not (self.absence or self._is_closed):
-            self.meter.note = f"The service was not there. {error}"
-            log.warning("%s loads on this host until the service is back. %s", self.name, error)
         self.absence = str(error)

@@ -82,6 +82,7 @@ class Pin:
     # series can be handed to a `successor`.
     warm_up: Callable[[], Split | None] | None = None
     successor: Runner | None = None
+    splits_in_a_pass: int = 0  # Where that is known.
     is_held: bool = False  # Its next splits wait for the successor.
 
 

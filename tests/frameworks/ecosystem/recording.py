@@ -22,9 +22,10 @@ def note(rank, phase, **values):
 
 
 def loading(phase, index):
-    """Notes where samples are loaded. Those that the test has chosen kill their worker, once."""
+    """The samples that the test has chosen kill their worker, once."""
     kind, _, worker = Path("/proc/self/comm").read_text().strip().partition(":")
-    (FOLDER / ("remote" if kind == "runner" else "local")).touch()
+    if kind != "runner":
+        return
     with contextlib.suppress(FileNotFoundError):
         (FOLDER / f"kill-{phase}-{index}").unlink()
         os.kill(int(worker), signal.SIGKILL)

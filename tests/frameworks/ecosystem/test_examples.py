@@ -17,4 +17,4 @@ def test_the_example_learns(tmp_path, environ, launcher, name):
     argv = [*launcher, sys.executable, ROOT / f"examples/train_{name}.py"]
     output = succeeded(argv, env=environ, cwd=tmp_path)
     assert float(re.search(r"^accuracy (\S+)", output, re.MULTILINE)[1]) > 0.8
-    assert not re.search("stays on this host|no effect", output)
+    assert not re.search("stays on this host|does without|no effect", output)

@@ -57,8 +57,22 @@ def test_an_lmdb_environment_and_its_transaction_are_opened_again(service, tmp_p
         torch.utils.data.get_worker_info().dataset.make = lambda _: opened.begin().get(b"key")
 
     loader = torch.utils.data.DataLoader(Numbers(9), num_workers=1, worker_init_fn=start)
-    with dsrun.torch.offload(service.config):
+    with dsrun.torch.offload(service.config, required=True):
         assert {key for (key,) in itertools.chain(*zip(loader, loader))} == {b"value"}
+
+
+def test_each_lmdb_transaction_keeps_its_own_database(service, tmp_path):
+    import lmdb
+
+    for name in "ab":  # They have the same size and the same first record.
+        with lmdb.open(str(tmp_path / name)) as writable, writable.begin(write=True) as writing:
+            for number in range(40):
+                writing.put(b"%02d" % number, name.encode() if number == 30 else b"x")
+    environments = [lmdb.open(str(tmp_path / name), readonly=True, lock=False) for name in "ab"]
+    held = environments, [environment.begin() for environment in environments]
+    dataset = Numbers(40, lambda index: b"".join(one.get(b"%02d" % index) for one in held[1]))
+    with dsrun.torch.offload(service.config, required=True):
+        assert list(torch.utils.data.DataLoader(dataset, None, num_workers=1))[30] == b"ab"
 
 
 def test_opencv_has_the_scripts_switches_and_draws_anew_for_each_batch(service):
@@ -94,7 +108,7 @@ def test_webdatasets_shuffles_by_the_clock_survive_a_lost_stream(service, tmp_pa
 
     source = webdataset.WebDataset(f"{tmp_path}/{{0..3}}.tar", shardshuffle=4, resampled=resampled)
     loader = torch.utils.data.DataLoader(source.shuffle(20).map(number_of), None, num_workers=1)
-    with dsrun.torch.offload(service.config):
+    with dsrun.torch.offload(service.config, local_workers=0):
         first, second = (list(itertools.islice(loader, 200)) for _ in range(2))
     assert (tmp_path / "died").exists()
     assert len(first) == 200 and first != second

@@ -10,7 +10,7 @@ from torch.utils import data
 
 import dsrun.torch
 from tests.client.loaders.datasets import Numbers
-from tests.support.processes import is_in_runner
+from tests.support.offloading import meter_of
 
 pytestmark = [
     pytest.mark.frameworks,
@@ -20,7 +20,7 @@ pytestmark = [
 
 
 def row(number):
-    return torch.tensor([number, is_in_runner()])
+    return torch.tensor(number)
 
 
 class Stream(data.IterableDataset):
@@ -57,18 +57,23 @@ def stateful(dataset, **options):
 @pytest.mark.parametrize("dataset", [Numbers(25, row), Stream(), Counting()], ids=type)
 def test_each_side_resumes_the_others_state(service, dataset, interval):
     def side(is_offloaded):
-        return dsrun.torch.offload(service.config) if is_offloaded else contextlib.nullcontext()
+        return (
+            dsrun.torch.offload(service.config, local_workers=0)
+            if is_offloaded
+            else contextlib.nullcontext()
+        )
 
-    def numbers(batches, is_offloaded):
-        rows = [one for batch in batches for one in batch.tolist()]
-        assert all(place == is_offloaded for _, place in rows)
-        return [number for number, _ in rows]
+    def numbers(loader, is_offloaded, steps=None):
+        rows = [one for batch in itertools.islice(iter(loader), steps) for one in batch.tolist()]
+        if is_offloaded:
+            assert meter_of(loader).elements == (meter_of(loader).by_service or 0)
+        return rows
 
     whole = numbers(stateful(dataset, snapshot_every_n_steps=interval), False)
     for steps, saves, resumes in (0, 1, 1), (1, 1, 0), (5, 0, 1), (5, 1, 0), (9, 1, 1), (13, 1, 1):
         first, second = (stateful(dataset, snapshot_every_n_steps=interval) for _ in range(2))
         with side(saves):
-            seen = numbers(itertools.islice(first, steps), saves)
+            seen = numbers(first, saves, steps)
             state = pickle.dumps(first.state_dict())
         with side(resumes):
             second.load_state_dict(pickle.loads(state))
@@ -77,14 +82,14 @@ def test_each_side_resumes_the_others_state(service, dataset, interval):
 
 @pytest.mark.parametrize("persistent_workers", [False, True])
 def test_a_resumed_run_has_the_same_augmentations(service, persistent_workers):
-    dataset = Numbers(10, lambda index: index + torch.rand(()))
+    dataset = Numbers(40, lambda index: index + torch.rand(()))
     first, second = (stateful(dataset, persistent_workers=persistent_workers) for _ in range(2))
     with dsrun.torch.offload(service.config):
         list(first)
         next(iterator := iter(first))
         second.load_state_dict(first.state_dict())
         rest = torch.cat(list(iterator)).tolist()
-        assert (torch.cat(list(second)).tolist(), len(rest)) == (rest, 8)
+        assert (torch.cat(list(second)).tolist(), len(rest)) == (rest, 38)
         second.load_state_dict(first.state_dict())
         assert torch.cat(list(second)).int().tolist() == torch.cat(list(first)).int().tolist()
 
@@ -102,5 +107,5 @@ def test_a_map_style_dataset_with_a_state_in_each_worker_stays_local(service, ca
         state_dict, load_state_dict, number = Counting.state_dict, Counting.load_state_dict, 0
 
     with dsrun.torch.offload(service.config):
-        assert [batch[:, 1].tolist() for batch in stateful(Remembering(2, row))] == [[0, 0]]
+        assert [batch.tolist() for batch in stateful(Remembering(1, row))] == [[0]]
     assert "stays on this host. It has a state_dict" in caplog.text

@@ -1,6 +1,7 @@
 """Programs on two ranks: without dsrun, under --offload, and there with workers killed."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -26,10 +27,11 @@ def run(folder, environ, launcher, program, offload, kills=()):
         (folder / f"kill-{kill}").touch()
     argv = [sys.executable, *launcher(), Path(__file__).with_name(program), folder]
     compute = [sys.executable, "-m", "dsrun", "-np", 2, "compute", folder / "c.json", "--offload"]
+    compute += ["--local-workers", 0]
     env = environ | {"HF_HOME": str(folder / "cache")}
     output = succeeded([*compute, "--", *argv] if offload else argv, env=env, cwd=folder)
-    places = {name for name in ("local", "remote") if (folder / name).exists()}
-    assert places == {"remote" if offload else "local"}, output
+    shares = set(re.findall(r"[1-9]\d* batches, (\d+)% made by the service", output))
+    assert (kills and shares) or shares == ({"100"} if offload else set()), output
     assert not list(folder.glob("kill-*"))
     assert ("Lost the loader" in output) == bool(kills), output
     assert "shared memory" not in output and "This sampler" not in output

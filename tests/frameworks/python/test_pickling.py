@@ -55,7 +55,8 @@ def test_a_script_and_the_modules_beside_it_travel_by_value(tmp_path):
         "import functools, parts.base\n@functools.cache\ndef two(): return 2"
     )
     (tmp_path / "train.py").write_text(
-        "import sys, ring\nfrom parts.base import Base\nfrom dsrun.frameworks.python.inheritance import pickling\n"
+        "import sys, ring\nfrom parts.base import Base\n"
+        "from dsrun.frameworks.python.inheritance import pickling\n"
         "class Answer(Base):\n  def __call__(self): return self.n + ring.two()\n"
         "contents = pickling.Contents(Answer(), None, lambda _: NotImplemented)\n"
         f"sys.stdout.buffer.write(pickling.dumps(lambda: contents, {KEY!r}, 'it').data)\n"

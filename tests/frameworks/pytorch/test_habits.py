@@ -263,3 +263,13 @@ def test_samples_that_never_repeat_raise_no_alarm(offload, caplog, make):
     with offload(required=True):
         assert [index for index, _ in loader] == list(range(40))
     assert not caplog.messages
+
+
+@pytest.mark.parametrize("rare", [-1, 70])
+def test_a_fixed_seed_needs_streams_only_once_a_sample_draws(offload, rare):
+    dataset = Numbers(99, lambda index: random.random() if 0 < rare <= index else 0.0)
+    loader = DataLoader(dataset, 4, num_workers=2, worker_init_fn=fixes_a_seed)
+    local = torch.cat(list(loader)).tolist()
+    with offload(required=True):
+        assert torch.cat(list(loader)).tolist() == local
+    assert ("draws from random" in meter_of(loader).note) == (rare > 0)

@@ -58,14 +58,14 @@ def to_survey(modules: Iterable[str], is_own: Callable[[str], bool]) -> list[str
     )
 
 
-def find(modules: list[str], is_own: Callable[[str], bool]) -> list[Change]:
-    """The changes in these modules, and in all that they import."""
+def find(modules: list[str], is_own: Callable[[str], bool]) -> tuple[list[Change], set[str]]:
+    """The changes in these modules and in all that they import, and the names of all those."""
     # Apart from the rest, so that one survey of the slow imports serves many datasets.
     standard = [name for name in modules if tier_of(name) is Tier.STANDARD]
     baseline = surveys.survey(tuple(name for name in modules if name not in standard))
     if rest := tuple(name for name in standard if name not in baseline):
         baseline = {**surveys.survey(rest), **baseline}
-    return list(_Comparison(baseline, is_own).changes())
+    return list(_Comparison(baseline, is_own).changes()), set(baseline)
 
 
 class _Comparison:

@@ -103,7 +103,11 @@ def parts_of(holder: Any, module: str, depth: int) -> dict[str, tuple[Any, Any]]
     if not is_holder or depth > DEEPEST or (variables := variables_of(holder)) is None:
         return None
     if issubclass(kind, dict):
-        return {label(key): (key, value) for key, value in variables.items()}
+        return {
+            label(key): (key, value)
+            for key, value in variables.items()
+            if is_package or (callable(value) and _may_be_foreign(key, value, module))
+        }
     home = vars(sys.modules[module])
     return {
         name: (name, value)
@@ -113,6 +117,17 @@ def parts_of(holder: Any, module: str, depth: int) -> dict[str, tuple[Any, Any]]
         # Most of a framework is functions that lie where they were defined.
         and (is_package or not _is_at_home(name, value, home))
     }
+
+
+def _may_be_foreign(key: Any, value: Any, module: str) -> bool:
+    """Whether an entry in a framework's registry may have code from outside that framework."""
+    top, key_class = module.partition(".")[0], key if issubclass(type(key), type) else None
+    home = value.__globals__.get("__name__") if type(value) is types.FunctionType else None
+    homes = (
+        home or (value if type(value) is type else type(value)).__module__,
+        key_class and key.__module__,
+    )
+    return not all(str(name or top).startswith((top, "builtins")) for name in homes)
 
 
 def _is_at_home(name: str, value: Any, home: dict[str, Any]) -> bool:

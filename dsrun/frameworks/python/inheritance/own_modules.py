@@ -31,14 +31,24 @@ def is_own(name: str) -> bool:
 
 @functools.cache
 def _is_installed(top: str, place: str) -> bool:
-    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    roots = {Path(library).resolve() for library in libraries}
-    return any(
-        folder in roots
-        or folder.name in ("site-packages", "dist-packages")
-        or (folder.name == top and any(folder.parent.glob(f"{top}-*.dist-info")))  # pip --target
-        for folder in (*Path(place).parents, *Path(place).resolve().parents)
+    return (
+        "/site-packages/" in place
+        or place.startswith(_libraries())
+        or any(
+            f"{folder}/" in _libraries()
+            or folder.name in ("site-packages", "dist-packages")
+            or (
+                folder.name == top and any(folder.parent.glob(f"{top}-*.dist-info"))
+            )  # pip --target
+            for folder in (*Path(place).parents, *Path(place).resolve().parents)
+        )
     )
+
+
+@functools.cache
+def _libraries() -> tuple[str, ...]:
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return tuple(f"{path}/" for folder in folders for path in (folder, Path(folder).resolve()))
 
 
 def _has_compiled_parts(top: str) -> bool:

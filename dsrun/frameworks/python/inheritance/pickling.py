@@ -163,7 +163,7 @@ class _Pickler(cloudpickle.Pickler):
         self.globals: dict[int, Place] | None = None
         self._substitute, self._lessons = substitute, lessons
         self._named: set[Place] = set()
-        self._surveyed: list[str] | None = None
+        self._covered: set[str] = set()  # The installed modules that have been looked at.
         self._changes: dict[Place, Change | None] = {}
         self._reducers: dict[type, Reducer | None] = {
             types.FunctionType: code.reduce_function,
@@ -224,12 +224,13 @@ class _Pickler(cloudpickle.Pickler):
         self.change, again = None, _Later(functools.partial(self.rest, on_code_pickled))
         if bindings := self.code.take_put_off():
             return [bindings, again]
-        if on_code_pickled and self._surveyed is None:
+        if on_code_pickled and not self._covered:
             on_code_pickled()
         needed = changes.to_survey(self.modules, self.code.is_own) if on_code_pickled else []
-        if needed != self._surveyed and on_code_pickled:
-            self._surveyed, self.is_in_changes = needed, True
-            found = changes.find(needed, self.code.is_own)
+        if not self._covered.issuperset(needed):
+            found, self._covered = changes.find(needed, self.code.is_own)
+            self._covered.update(needed)
+            self.is_in_changes = True
             new = {change.place: change for change in found if change.place not in self._changes}
             self._changes |= new
             if rebound := self._named & self._changes.keys():

@@ -30,7 +30,9 @@ class Lane:
         self._passes: list[Pass] = []
         self._asked = 0
 
-    def begin(self, begun: Pass) -> None:
+    def begin(self, begun: Pass, batches: int = 0) -> None:
+        """The pass has so many `batches`, if that is known."""
+        self._pin.splits_in_a_pass = batches
         self._pin.warm_up, self._pin.last_asked, self._pin.side = None, "", None
         if self._passes:
             self._passes[-1] = self._passes[-1]._replace(length=self._asked)

@@ -114,7 +114,8 @@ class StreamTask(PythonTask):
         self._fetcher, self._number = fetcher, current.number
         _skip(fetcher, request.start, at)
         mark = self._bookmark
-        if not (request.batches or request.start != mark.offset or _reaches(fetcher, mark, at)):
+        is_compared = not request.batches and request.start == mark.offset
+        if is_compared and self._must_repeat(True) and not _reaches(fetcher, mark, at):
             raise PipelineError("It is not the same in a second reading, so it can't be moved.")
         return fetcher, snapshot
 
@@ -137,6 +138,10 @@ class StreamTask(PythonTask):
             begun, state or (None if begun.number else self._bookmark.restored)
         )
 
+    def _must_repeat(self, is_moving: bool) -> bool:
+        """Whether a second reading must have the first one's checksum."""
+        return True
+
     def _new_fetcher(self, begun: Pass, state: Any) -> Fetcher:
         return Fetcher(self.dataset, self.collate, self.batching, state)
 
@@ -155,7 +160,7 @@ class StreamTask(PythonTask):
         if usable and _works_in_a_fork(from_the_state, at) and (resumed := from_the_state(at)):
             return resumed
         fetcher = self._begin(current)
-        if not _reaches(fetcher, mark, at):
+        if not _reaches(fetcher, mark, at) and self._must_repeat(False):
             at(WHOLE)
             raise PipelineError(
                 f"Its runner was lost, and its first {mark.offset} batches are not the same in a "

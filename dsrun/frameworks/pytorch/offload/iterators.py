@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import secrets
 from typing import Any
 
+from dsrun.client import ranks
 from dsrun.client.loaders.batches import PassOptions
 from dsrun.frameworks.pytorch import pinning, private
 from dsrun.frameworks.pytorch.iterables.requests import Bookmark, StreamState
@@ -72,7 +74,7 @@ class MapIterator(OffloadedIterator):
     def _begin(self, loader: Any, is_first: bool) -> None:
         if is_first:
             self._batches = MapBatches(self._set, self._base_seed, self._options)
-        self._batches.begin(self._passes)
+        self._batches.begin(self._passes, _length(loader))
         self._reader = ReadAhead(loader, self._offloaded.sampler_verdict)
         self._asked, self._taken = self._num_yielded, 0
         self._fill()
@@ -127,6 +129,13 @@ class StreamIterator(OffloadedIterator):
     def _take(self) -> tuple[Any, bool]:
         assert self._reader
         return self._reader.next(), self._reader.was_remote
+
+
+def _length(loader: Any) -> int:
+    """Roughly, in batches. A sampler is not asked, since it may draw its batches to count them."""
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(loader.dataset) // (loader.batch_size or 1) // ranks.resolve(None, None).size
+    return 0
 
 
 def _listed(batch: Any) -> Any:

@@ -27,7 +27,7 @@ from dsrun.client.loaders.splits import Split
 from dsrun.frameworks.pytorch.iterables.lanes import Lane
 from dsrun.frameworks.pytorch.iterables.requests import Bookmark, Pass
 from dsrun.frameworks.pytorch.offload import trials
-from dsrun.frameworks.pytorch.offload.map_task import AnyBatch, Worker
+from dsrun.frameworks.pytorch.offload.map_task import AnyBatch, Drew, Worker
 from dsrun.frameworks.pytorch.offload.runners import Workers
 from dsrun.net import failures
 from dsrun.process import threads
@@ -68,12 +68,12 @@ class MapBatches:
         """How many can work at once, beyond torch's own number."""
         return self._any.workers if self._any else 0
 
-    def begin(self, passes: int) -> None:
+    def begin(self, passes: int, length: int) -> None:
         self.cancel()
         self._passes = passes
         self._shared = self._workers.source.shared_contents() if self._begun else []
         for lane in self._lanes:
-            lane.begin(Pass(self._begun, self._shared))
+            lane.begin(Pass(self._begun, self._shared), length // self._workers.count)
         self._begun += 1
 
     def ask(self, number: int, indices: Any) -> None:
@@ -90,7 +90,9 @@ class MapBatches:
         """Call it once the first batches have been asked for."""
         if self._window and not self._streams_because:
             workers, own = self._workers, weakref.ref(self)
-            tried = trials.Trials(workers.source, self._worker, [b.request for b in self._window])
+            self._trials = tried = trials.Trials(
+                workers.source, self._worker, [b.request for b in self._window]
+            )
             workers.source.check_with([tried.first])
             self._streams_because = decided = Future[str]()
             decided.add_done_callback(functools.partial(_send_if_alive, own))
@@ -108,6 +110,9 @@ class MapBatches:
         done = (self._any or streams).insist(
             [b.split for b in ready if b.split], self._options.timeout_s
         )
+        if type(done.value) is Drew:
+            self._return_to_streams(trials.draws_from(done.value.path))
+            return self.wait()
         with self._asking:
             self._window.remove(batch := next(b for b in ready if b.split is done))
         return batch
@@ -124,7 +129,8 @@ class MapBatches:
         return item.batch
 
     def end_unused_streams(self) -> None:
-        if self._any and self._lanes and not any(batch.lane for batch in self._window):
+        is_unused = self._any and self._lanes and not self._trials.fixed
+        if is_unused and not any(batch.lane for batch in self._window):
             self._lanes = []
             self._workers.streams.close()
 
@@ -134,6 +140,18 @@ class MapBatches:
         for batch in window:
             if batch.split:
                 batch.split.cancel()
+
+    def _return_to_streams(self, why: str) -> None:
+        """No batch that they have missed has drawn from a fixed generator, so theirs are right."""
+        with self._asking:
+            self._streams_because = Future()
+            self._streams_because.set_result(self._workers.note_streams(why))
+            for batch in self._window:
+                if batch.split and not batch.lane:
+                    batch.split.cancel()
+                    batch.split = None
+            self._any = None
+            self._send()
 
     def _send(self) -> None:
         with self._asking:
@@ -160,7 +178,7 @@ class MapBatches:
     def _ask_any(self, batch: _Batch, name: Any) -> Split:
         self._any = self._any or self._workers.any_runners()
         worker = self._worker._replace(id=batch.number % self._workers.count)
-        request = AnyBatch(batch.request, worker, self._shared)
+        request = AnyBatch(batch.request, worker, self._shared, self._trials.fixed)
         probe = functools.partial(Probe, request, is_of_split=True)
         return self._any.ask(request, name, prepare=self._options.prepare, probe=probe)
 

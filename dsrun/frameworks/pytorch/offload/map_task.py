@@ -5,12 +5,12 @@ from __future__ import annotations
 import collections
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from dsrun import randomness
 from dsrun.client.loaders.batches import BatchRequest
-from dsrun.frameworks.python import entropy, generators
+from dsrun.frameworks.python import checksums, entropy, generators
 from dsrun.frameworks.python.inheritance.outlines import SCALARS
 from dsrun.frameworks.pytorch import private, trainer_state
 from dsrun.frameworks.pytorch.iterables.fetcher import Fetcher
@@ -30,11 +30,21 @@ class Worker(NamedTuple):
 
 
 class AnyBatch(NamedTuple):
-    """A batch that any runner can make. A new runner starts as `worker`, and stays that."""
+    """A batch that any runner can make. A new runner starts as `worker`, and stays that.
+
+    The `fixed` generators do not follow torch's seed, and no sample was seen to draw from them.
+    """
 
     batch: BatchRequest
     worker: Worker
     shared: list[bytes]
+    fixed: list[str]
+
+
+class Drew(NamedTuple):
+    """In place of a batch that has drawn from a fixed generator. Only its stream can make it."""
+
+    path: str
 
 
 class Trial(NamedTuple):
@@ -54,7 +64,7 @@ class Findings(NamedTuple):
     values: dict[str, str]
     growing: list[str]  # The paths of counters and lists that have grown with each batch.
     asks_who: bool  # For its worker's id or seed.
-    draws: bool
+    drawn: set[str]  # The paths of generators.
 
 
 @dataclasses.dataclass
@@ -73,10 +83,19 @@ class MapTask(StreamTask):
         batches = self._any or self._start_as(request.worker)
         self.take_shared(request.shared)
         entropy.SOURCE.seed(randomness.derive(request.worker.entropy, request.batch.seed))
-        return batches.make(request.batch, pin, at)
+        if not request.fixed:
+            return batches.make(request.batch, pin, at)
+        made, drawn = _made_and_drawn(batches, request.batch, at, request.fixed)
+        return Drew(min(drawn)) if drawn else made, 1
 
     def _new_fetcher(self, begun: Pass, state: Any) -> Fetcher:
-        return _Listed(self._batches(), lambda n: self._bookmark.indices[begun.number][n])
+        return _Listed(
+            self._batches(), lambda n: self._bookmark.indices[begun.number][n], bool(begun.number)
+        )
+
+    def _must_repeat(self, is_moving: bool) -> bool:
+        """Indices lose and repeat nothing. A snapshot may lack some state, which this shows."""
+        return is_moving and self._bookmark.snapshot is not None
 
     def _batches(self) -> TorchBatches:
         is_batched = self.batching.size is not None
@@ -94,21 +113,18 @@ class MapTask(StreamTask):
     def _try(self, trial: Trial, at: At) -> Findings:
         self._any = None
         batches = self._start_as(trial.worker)
-        held = dict(zip(["random", "numpy.random", "torch"], randomness.global_generators()))
-        held |= batches.held.found
-        started, values = _checksums(held), _values(batches)
+        started, values = _checksums(batches), _values(batches)
         watched = _Watched(private.replace_worker_info(None))
         private.replace_worker_info(watched)
-        made, sizes, draws = [], [], False
+        made, sizes, drawn = [], [], set[str]()
         for request in *trial.earlier, *trial.shown:
             entropy.SOURCE.seed(randomness.derive(trial.entropy, request.seed))
-            batches.seed(request.seed)
-            seeded = _checksums(held)
-            made.append(batches.fetch(request, at))
-            draws |= _checksums(held) != seeded
+            batch, paths = _made_and_drawn(batches, request, at, started)
+            made.append(batch)
+            drawn |= paths
             sizes.append(_sizes(batches))
         shown = made[len(trial.earlier) :]
-        return Findings(shown, started, values, _growing(sizes[:3]), watched.was_asked, draws)
+        return Findings(shown, started, values, _growing(sizes[:3]), watched.was_asked, drawn)
 
 
 class _Listed(Fetcher):
@@ -116,8 +132,10 @@ class _Listed(Fetcher):
 
     is_stateful = False
 
-    def __init__(self, batches: TorchBatches, indices: Callable[[int], Any]) -> None:
-        self._batches, self._indices = batches, indices
+    def __init__(
+        self, batches: TorchBatches, indices: Callable[[int], Any], keeps_checksum: bool
+    ) -> None:
+        self._batches, self._indices, self._keeps_checksum = batches, indices, keeps_checksum
         self.offset = self.checksum = 0
         self.has_ended = False
 
@@ -130,9 +148,12 @@ class _Listed(Fetcher):
             at(position)
 
         try:
-            return Item(self._batches.fetch(request, note))
+            item = Item(self._batches.fetch(request, note))
         except Exception as error:
-            return Item(failure=failures.describe(error, places[0]))
+            item = Item(failure=failures.describe(error, places[0]))
+        if self._keeps_checksum:
+            self.checksum = checksums.add(self.checksum, item.batch)
+        return item
 
 
 class _Watched:
@@ -146,8 +167,22 @@ class _Watched:
         return getattr(self._info, name)
 
 
-def _checksums(held: dict[str, Any]) -> dict[str, str]:
-    return {path: blobs.name_of([randomness.state_bytes(one)]) for path, one in held.items()}
+def _checksums(batches: TorchBatches, paths: Collection[str] | None = None) -> dict[str, str]:
+    held = dict(zip(["random", "numpy.random", "torch"], randomness.global_generators()))
+    return {
+        path: blobs.name_of([randomness.state_bytes(generator)])
+        for path, generator in (held | batches.held.found).items()
+        if paths is None or path in paths
+    }
+
+
+def _made_and_drawn(
+    batches: TorchBatches, request: BatchRequest, at: At, paths: Collection[str]
+) -> tuple[Any, set[str]]:
+    """A batch, and those of these generators that it has drawn from."""
+    batches.seed(request.seed)
+    before, made = _checksums(batches, paths), batches.fetch(request, at)
+    return made, {path for path, _ in _checksums(batches, paths).items() ^ before.items()}
 
 
 def _values(batches: TorchBatches) -> dict[str, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import threading
 import time
 import weakref
@@ -31,6 +32,7 @@ from dsrun.net.payload import Arrival
 from dsrun.process import templates
 
 _HEAD_START_S = 1.0
+_SHORT_S = 0.5  # About what it takes to pack a task, and to check a host.
 _POLL_S = 0.01
 
 
@@ -51,7 +53,7 @@ class OffloadedLoader:
         self.chosen, self.wishes, self.sampler_verdict = chosen, wishes, Verdict()
         self.count_pass = itertools.count().__next__
         self.service = LoaderService(find, name, outlasts=True)
-        self.has_begun = False
+        self.lengths_s: list[float] = []  # Of the latest pass, once one has begun.
         self.torchs_because = ""  # Why torch's own workers load it.
         summary.count(name, self.service.meter)
         weakref.finalize(self, self.service.close)
@@ -61,19 +63,23 @@ class Workers:
     """Stands in for one set of torch's workers. Making it forks the trainer, as torch would."""
 
     def __init__(self, loader: Any, offloaded: OffloadedLoader, state_every: int = 0) -> None:
-        self.offloaded, self.count = offloaded, loader.num_workers
+        """It keeps no reference to `offloaded`, since its threads may outlive that."""
+        self.count, lengths_s = loader.num_workers, offloaded.lengths_s
         service, (local, self._is_required) = offloaded.service, offloaded.wishes
-        self._is_first, offloaded.has_begun = not offloaded.has_begun, True
+        self._is_first, was_short = not lengths_s, lengths_s and lengths_s[0] < _SHORT_S
+        lengths_s[:] = [math.inf]
         self._has_init = loader.worker_init_fn is not None
         self._local = LocalShare(self.count if local is None else local, local or self.count)
         task = _task(loader, state_every)
         image = LocalImage(task, Arrival([], []), functools.partial(_pack, task))
         service.begin_pass()
         self.source = source = CheckedRunners(service, image)
-        self.close = weakref.finalize(self, source.close)
+        self.close = weakref.finalize(self, _end, source, lengths_s, time.monotonic())
         # A stream that has begun here may have to stay, so one that must not begins on the service.
         share = self._local._replace(helpers=0) if self._is_required else self._local
         source.streams = min(share.helpers, self.count) * is_iterable(loader)
+        if was_short and share.helpers:
+            source.not_before = time.monotonic() + _SHORT_S
         self.streams = SplitStream(source, self.count, share, ends_source=False)
         if self._is_first and share.helpers:  # Nothing competes with the very first batch.
             (timer := threading.Timer(_HEAD_START_S, source.begin)).daemon = True
@@ -90,8 +96,11 @@ class Workers:
         if service.distrusted or service.is_stuck:
             return "it stays local"
         why = trials.need_for_streams(self.count, self._has_init, self._is_first)
-        if why and not service.meter.note:
-            service.meter.note = f"It runs as torch's {self.count} stream(s), because {why}."
+        return self.note_streams(why) if why else ""
+
+    def note_streams(self, why: str) -> str:
+        meter = self.source.service.meter
+        meter.note = meter.note or f"It runs as torch's {self.count} stream(s), because {why}."
         return why
 
     def await_offload(self) -> None:
@@ -100,7 +109,7 @@ class Workers:
         while self._is_required and not (source.has_match or source.obstacle):
             if service.absence:
                 if self._is_first:
-                    raise stays_local(service.name, service.meter.note)
+                    raise stays_local(service.name, service.absence)
                 return
             self.streams.check()
             time.sleep(_POLL_S)
@@ -109,6 +118,11 @@ class Workers:
     def check_offload(self) -> None:
         if self._is_required and (why := self.source.obstacle):
             raise stays_local(self.source.service.name, why)
+
+
+def _end(source: CheckedRunners, lengths_s: list[float], start: float) -> None:
+    lengths_s[0] = time.monotonic() - start
+    source.close()
 
 
 def stays_local(name: str | None, why: str) -> PipelineError:

@@ -26,6 +26,10 @@ def probe(worker: Worker, requests: Sequence[BatchRequest]) -> Probe:
     return Probe(Trial(worker, [], batches.few_samples(requests), worker.entropy), _batches)
 
 
+def draws_from(path: str) -> str:
+    return f"it draws from {path}, which does not follow torch's seed"
+
+
 class Trials:
     """For one pass, whose first batches are `requests`. Hosts are checked with `first`."""
 
@@ -34,6 +38,7 @@ class Trials:
     ) -> None:
         self._source, self._worker = source, worker
         self.first = probe(worker, requests)
+        self.fixed: list[str] = []  # The generators that are the same under any base seed.
         self._others = batches.few_samples(
             [r._replace(indices=r.indices[::-1]) for r in requests[::-1]]
         )
@@ -55,10 +60,11 @@ class Trials:
         before, after = plain.values[0], used.values[0]
         if before.asks_who or after.asks_who:
             return "its samples ask for their worker's id or seed"
-        if fixed := [
-            path for path, state in before.generators.items() if after.generators.get(path) == state
-        ]:
-            return f"the generator {fixed[0]} does not follow torch's seed"
+        self.fixed = [
+            path for path, _ in sorted(before.generators.items() & after.generators.items())
+        ]
+        if drawn := (before.drawn | after.drawn).intersection(self.fixed):
+            return draws_from(min(drawn))
         if after.growing:
             return f"{after.growing[0]} grows with each sample"
         if self._differs(plain, used):
@@ -76,7 +82,7 @@ class Trials:
             ):
                 return "worker_init_fn makes its workers differ"
         # A loader that stays local has torch's own draws.
-        return "it stays local" if before.draws and may_be_stuck and not source.travels() else ""
+        return "it stays local" if before.drawn and may_be_stuck and not source.travels() else ""
 
     def _read(self, trial: Trial) -> Reading:
         return self._source.read([self.first._replace(request=trial)])
