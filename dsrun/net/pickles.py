@@ -23,6 +23,13 @@ _SIGNED_FROM = len(_MAGIC) + 32
 _PYTHON = bytes(sys.version_info[:2])
 
 
+class Unpickler(pickle.Unpickler):
+    """A persistent id is the object itself, which the pickler has wanted to make in its own way."""
+
+    def persistent_load(self, made: Any) -> Any:
+        return made
+
+
 def new_file() -> io.BytesIO:
     """To pickle into, and then to have `signed`."""
     file = io.BytesIO()
@@ -57,7 +64,7 @@ def loads(
     file = io.BytesIO(data)
     file.seek(_SIGNED_FROM + 2)
     try:
-        return pickle.load(file, buffers=apart)
+        return Unpickler(file, buffers=apart).load()
     except PipelineError:
         raise
     except ModuleNotFoundError as error:

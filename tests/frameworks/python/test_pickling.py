@@ -216,3 +216,11 @@ def test_another_python_is_named_with_the_host(monkeypatch):
 def test_the_stand_in_key_is_refused(call):
     with pytest.raises(ConfigError, match="Set DSRUN_KEY"):
         call(b"", authentication.NO_KEY)
+
+
+@pytest.mark.parametrize("kind", [set, frozenset])
+def test_a_set_keeps_its_order_under_any_hash_seed(kind):
+    labels = kind(f"class {number}" for number in range(50))
+    code = "print(list(f[0]), f[0] is f[1], isinstance(f[0], f[2]), 'class 7' in f[0])"
+    said = elsewhere(dumps([labels, labels, kind], KEY), code).stdout.decode()
+    assert said == f"{list(labels)} True True True\n"

@@ -10,7 +10,7 @@ import contextlib
 import contextvars
 import functools
 import importlib
-import pickle
+import io
 import sys
 import threading
 import types
@@ -21,6 +21,7 @@ from dsrun.frameworks.python.inheritance import outlines, surveys
 from dsrun.frameworks.python.inheritance.outlines import CONTENT, SCALARS, Outline, Tier, tier_of
 from dsrun.frameworks.python.inheritance.own_code import CACHED
 from dsrun.frameworks.python.inheritance.own_modules import is_module
+from dsrun.net import pickles
 
 
 class Place(NamedTuple):
@@ -170,7 +171,7 @@ def _put_on_first_call(holder: Any, key: Any, pickled: OnFirstCall) -> None:
     @functools.cache
     def load() -> Any:
         _put(holder, key, original)  # The patch may call it, and finds it by its name.
-        _put(holder, key, patch := pickle.loads(pickled.data)[0][1])
+        _put(holder, key, patch := pickles.Unpickler(io.BytesIO(pickled.data)).load()[0][1])
         return patch
 
     _put(holder, key, lambda *arguments, **options: load()(*arguments, **options))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import io
+import pathlib
 import pickle
 import sys
 import types
@@ -32,6 +34,8 @@ from dsrun.net import pickles
 from dsrun.net.blobs import APART_BYTES
 
 FRAMEWORKS = "tensorflow", "torch", "jax"
+_SETS = set, frozenset
+_FLAT = str, bytes, int, float, tuple, enum.Enum, pathlib.PurePath
 _LARGEST_CHANGE_BYTES = 64 << 20  # More is a package's cache.
 
 
@@ -162,6 +166,7 @@ class _Pickler(cloudpickle.Pickler):
         self.change: Place | None = None  # The one that is being pickled.
         self.globals: dict[int, Place] | None = None
         self._substitute, self._lessons = substitute, lessons
+        self._sets: dict[int, tuple[rebuilding.Call | None, Any]] = {}
         self._named: set[Place] = set()
         self._covered: set[str] = set()  # The installed modules that have been looked at.
         self._changes: dict[Place, Change | None] = {}
@@ -176,6 +181,16 @@ class _Pickler(cloudpickle.Pickler):
     @property
     def modules(self) -> set[str]:
         return self.code.installed | self.code.imported_later
+
+    def persistent_id(self, obj: Any) -> Any:
+        """The only hook that pickle asks about sets. A set of other objects may hold itself."""
+        if type(obj) not in _SETS or len(obj) < 2:
+            return None
+        if id(obj) not in self._sets:
+            is_flat = all(issubclass(kind, _FLAT) for kind in set(map(type, obj)))
+            call = rebuilding.Call(rebuilding.set_in_order, list(obj), type(obj) is frozenset)
+            self._sets[id(obj)] = call if is_flat else None, obj
+        return self._sets[id(obj)][0]
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -295,7 +310,7 @@ class _Pickler(cloudpickle.Pickler):
 
 def _load_entry(data: bytes, instead: tuple[Any, ...]) -> Any:
     try:
-        return pickle.loads(data)[0]
+        return pickles.Unpickler(io.BytesIO(data)).load()[0]
     except Exception:
         return instead or None
 

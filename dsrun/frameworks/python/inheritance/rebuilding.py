@@ -16,7 +16,7 @@ import sys
 import threading
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dsrun.frameworks.python.inheritance.left_behind import LeftBehind
@@ -126,6 +126,36 @@ def fill_object(made: Any, state: tuple[dict[str, Any], list[tuple[type, str, An
         vars(kind)[name].__set__(made, value)
     if items:
         (dict.update if type(items) is dict else list.extend)(made, items)
+
+
+def set_in_order(items: list[Any], is_frozen: bool) -> Any:
+    """A set that is filled anew may have another order, even under the same hash seed."""
+    if list(plain := (frozenset if is_frozen else set)(items)) == items:
+        return plain
+    made: Any = (_FrozenSetInOrder if is_frozen else _SetInOrder)(items)
+    made.order = items
+    return made
+
+
+class _InOrder:
+    """Its first items come in their `order`, and any that were added follow."""
+
+    order: list[Any]
+
+    def __iter__(self: Any) -> Iterator[Any]:
+        kept, known = [item for item in self.order if item in self], set(self.order)
+        return iter([*kept, *(item for item in super().__iter__() if item not in known)])  # type: ignore[misc]
+
+    def __reduce__(self: Any) -> Any:
+        return (set if isinstance(self, set) else frozenset), (list(self),)
+
+
+class _SetInOrder(_InOrder, set[Any]):
+    """A set."""
+
+
+class _FrozenSetInOrder(_InOrder, frozenset[Any]):
+    """A frozen one."""
 
 
 def lock(is_reentrant: bool) -> Any:
