@@ -420,6 +420,8 @@ class Scheduler:
         # would only be tied up as well.
         asked = collections.Counter(split for runner in ready for split in runner.owed)
         overdue = [s for runner in late for s in runner.owed if asked[s] == 1 and not s.pin]
+        # What a late worker owes goes to a fork, since the next worker may be as slow.
+        held_up = {split for runner in late if not runner.is_local for split in runner.owed}
         resting: set[Pin | None] = set()  # A pin's splits are made in their order.
         for split in sorted({*self._waiting.values(), *overdue}, key=lambda split: split.number):
             if (side := split.side or (split.pin and split.pin.side)) and not self._has(side):
@@ -436,7 +438,8 @@ class Scheduler:
                 if split.pin:
                     runner = self._for_pin(split, [] if side is Side.LOCAL else chosen, forks)
                 else:
-                    runner = self._for_any(split, [] if side is Side.LOCAL else usable, forks, late)
+                    is_for_forks = side is Side.LOCAL or bool(forks and split in held_up)
+                    runner = self._for_any(split, [] if is_for_forks else usable, forks, late)
                 if runner is None or not runner.is_ready:
                     continue
                 runner.ask(split, now)
