@@ -47,6 +47,8 @@ class Arrival(NamedTuple):
 class LoaderTask:
     """What a framework's loader runs in a runner."""
 
+    reads_in_sequence = False  # Its samples have no indices, so its source may be a queue.
+
     def start(self, arrival: Arrival) -> None:
         """Called in each runner, after its fork."""
 

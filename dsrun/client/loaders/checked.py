@@ -50,6 +50,9 @@ log = logging.getLogger("dsrun")
 
 _T = TypeVar("_T")
 
+# The exit statuses of probes that were stopped.
+TAKES_FROM_ITS_SOURCE, WRITES_SHARED_MEMORY = 86, int(signal.SIGSEGV)
+
 _SPLITS_PER_CHECK = 100
 _DEATHS = 3  # Of a host's probes, before they count as its answer.
 _HUNG_S, _HUNG_FACTOR = 5.0, 10  # Against the time that the other side took.
@@ -64,7 +67,7 @@ class Trainer(MakesPackers, Protocol):
     """The trainer as it was when a pass began."""
 
     def fork(self, is_probe: bool) -> tuple[Channel, Child]:
-        """A runner. One for a probe dies of SIGSEGV if it writes to shared memory."""
+        """A runner. A probe exits where it would have a side effect."""
 
     def close(self) -> None: ...
 
@@ -244,7 +247,7 @@ class CheckedRunners(RunnerSource):
         self.stay_local(str(error))
 
     def _do_without_forks(self, failure: Failure) -> None:
-        self.sides.has_local = self.service.can_fork = False
+        self.sides.has_local = False
         self._forks_fail_with, text = failure, failure.summary
         self.service.meter.note = f"It is not checked, because a fork of the trainer fails: {text}"
 
@@ -272,8 +275,9 @@ class CheckedRunners(RunnerSource):
     def _first_reading(self) -> Future[Reading]:
         self._until(lambda s: concurrent.futures.wait([self._probes], s).done)
         with self.changed:
-            read = functools.partial(self._read_here, self._probes.result())
-            self._reference = self._reference or self._in_thread(read)
+            if not self._reference:
+                self._last_work_at, first = time.monotonic(), self._probes.result()
+                self._reference = self._in_thread(functools.partial(self._read_here, first))
             return self._reference
 
     def _admit(self, worker: WorkerInfo) -> None:
@@ -321,27 +325,35 @@ class CheckedRunners(RunnerSource):
 
     def _match(self, worker: WorkerInfo) -> None:
         """Raises PipelineError if the host differs."""
-        wanted, start = self._probes.result(), time.monotonic()
-        theirs = self._read_there(worker, wanted)
-        limit_s = max(_HUNG_S, _HUNG_FACTOR * (time.monotonic() - start))
-        reference, start = self._first_reading(), time.monotonic()
-
-        def is_hung() -> bool:
-            return time.monotonic() - max(start, self._last_work_at) > limit_s
-
-        self._until(lambda s: concurrent.futures.wait([reference], s).done or is_hung())
-        ours = reference.result() if reference.done() else None
+        self._await_reference(_HUNG_S)  # It may show that a probe would do harm.
         if self.local_because:
             return
-        if not ours or any(
-            here and not there for here, there in zip(ours.failures, theirs.failures)
-        ):
-            failure = ours and next(filter(None, ours.failures))
-            return self._do_without_forks(failure or Failure("it hangs."))
+        wanted, start = self._probes.result(), time.monotonic()
+        theirs = self._read_there(worker, wanted)
+        ours = self._await_reference(max(_HUNG_S, _HUNG_FACTOR * (time.monotonic() - start)))
+        if self.local_because:
+            return
+        if not ours:
+            self.service.can_fork = False  # Or each pass would wait as long.
+            return self._do_without_forks(Failure("it hangs."))
+        if _only_in(ours, theirs):  # Perhaps by chance.
+            ours = self._read_here(wanted)
+        if failure := _only_in(ours, theirs):
+            return self._do_without_forks(failure)
         if why := self._mismatch(worker, wanted, ours, theirs):
             raise PipelineError(why)
         if self.streams and theirs.receiving_s > max(_NOTICEABLE_S, ours.making_s / self.streams):
             raise PipelineError(f"The link to host {worker.host} is slower than loading here.")
+
+    def _await_reference(self, limit_s: float) -> Reading | None:
+        """None once the forks have done no work for so long."""
+        ours = self._first_reading()
+
+        def is_hung() -> bool:
+            return time.monotonic() - self._last_work_at > limit_s
+
+        self._until(lambda s: concurrent.futures.wait([ours], s).done or is_hung())
+        return ours.result() if ours.done() else None
 
     def _mismatch(
         self, worker: WorkerInfo, wanted: Sequence[Probe], ours: Reading, theirs: Reading
@@ -377,8 +389,10 @@ class CheckedRunners(RunnerSource):
 
     def _check_again(self, worker: WorkerInfo, probe: Probe, made: Reading | None) -> None:
         try:
-            theirs, ours = made or self._read_there(worker, [probe]), self._read_here([probe])
-            if not any(ours.failures) and (why := self._mismatch(worker, [probe], ours, theirs)):
+            if any((ours := self._read_here([probe])).failures):
+                return
+            theirs = made or self._read_there(worker, [probe])
+            if why := self._mismatch(worker, [probe], ours, theirs):
                 why = f"Some of its batches were wrong. {why}"
                 self.service.distrusted[host_of(worker)] = why
                 log.error("%s goes on with forks of the trainer. %s", self._subject, why)
@@ -402,8 +416,13 @@ class CheckedRunners(RunnerSource):
         except OSError as error:
             if isinstance(error, TimeoutError) or self.is_closed:
                 raise
-            if (returncode := child.wait().returncode) == -signal.SIGSEGV:
-                self._recall(f"{_WRITES_SHARED} Or else a sample has crashed a fork.")
+            if (returncode := child.wait().returncode) == WRITES_SHARED_MEMORY:
+                self._recall(_WRITES_SHARED)
+            elif returncode == TAKES_FROM_ITS_SOURCE:
+                self.stay_local(
+                    "It moves, removes or rewrites files, or reads from a connection that may be a "
+                    "queue, so a check would take samples away."
+                )
             return probes.failed(wanted, Failure(f"its process {describe_exit(returncode)}"))
         finally:
             channel.close()
@@ -427,6 +446,11 @@ class CheckedRunners(RunnerSource):
                 if self.is_closed or self._deaths[host_of(worker)] < _DEATHS:
                     raise
                 return probes.failed(wanted, Failure(f"its process was lost: {error}"))
+
+
+def _only_in(ours: Reading, theirs: Reading) -> Failure | None:
+    pairs = zip(ours.failures, theirs.failures)
+    return next((here for here, there in pairs if here and not there), None)
 
 
 def _named(field: Path) -> str:

@@ -7,13 +7,11 @@ and may change its data while hosts are still fetching that.
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import functools
 import gc
 import multiprocessing.process
 import multiprocessing.util
 import os
-import resource
 import secrets
 import signal
 import socket
@@ -21,13 +19,10 @@ import sys
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from dsrun.client.loaders.images import CannotTravelError, SetupDiedError
-from dsrun.frameworks.python.inheritance.mappings import (
-    has_been_written,
-    make_shared_memory_private,
-)
+from dsrun.frameworks.python import side_effects
 from dsrun.net import class_ids, failures, local
 from dsrun.net.authentication import Signer
 from dsrun.net.channel import Channel
@@ -113,7 +108,7 @@ class LocalImage:
         _start_as_multiprocessing_does()
         memory.keep_what_is_freed()
         if request.entry == _PROBE:
-            _leave_no_trace(task)
+            side_effects.prevent(task, descriptors)
         runner = LoaderRunner(self._channel(near, is_server=True), ObjectCodec(), None)
         runner.start_and_serve(lambda: (task, arrival))
 
@@ -159,24 +154,6 @@ def _start_as_multiprocessing_does() -> None:
     vars(multiprocessing.process)["_children"] = set()
     vars(multiprocessing.util)["_finalizer_registry"].clear()
     vars(multiprocessing.util)["_run_after_forkers"]()
-
-
-def _leave_no_trace(task: LoaderTask) -> None:
-    """A probe prints nothing, and dies once it has written to its copy of shared memory."""
-    faulthandler.disable()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with open(os.devnull, "wb") as null:
-        for standard in 1, 2:
-            os.dup2(null.fileno(), standard)
-    sys.modules["logging"].Logger.callHandlers = lambda *_: None
-    private, check = make_shared_memory_private(), task.check
-
-    def check_for_writes(made: Any) -> Any:
-        if private and has_been_written(private):
-            os.kill(os.getpid(), signal.SIGSEGV)  # Between samples, it holds no shared lock.
-        return check(made)
-
-    vars(task)["check"] = check_for_writes
 
 
 def _pack(trainer: LocalChannel, make_payload: MakePayload) -> None:

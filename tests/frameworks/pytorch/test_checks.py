@@ -1,9 +1,12 @@
 """Hosts that differ from the trainer. `is_in_runner` stands for whatever they have or lack."""
 
 import logging
+import multiprocessing
 import os
+import signal
 import socket
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -15,6 +18,8 @@ import dsrun.torch
 from tests.client.loaders.datasets import Numbers
 from tests.support.offloading import meter_of, share_of
 from tests.support.processes import is_in_runner, only_in_runners
+
+pytestmark = pytest.mark.forks
 
 
 class Stream(IterableDataset):
@@ -154,3 +159,42 @@ def test_batches_are_the_programs_own(offload):
     assert all(batch.flags.writeable for batch in batches)
     assert torch.cat(list(DataLoader(Numbers(4, doubled), num_workers=1))).sum() == 0
     assert [batch.max() for batch in batches] == [1] * 4
+
+
+@pytest.mark.parametrize("local_workers", [0, None])
+@pytest.mark.parametrize("source", ["files", "a cursor", "a manager's queue"])
+def test_no_probe_takes_a_sample_from_a_queue(offload, tmp_path, source, local_workers):
+    def take(_):
+        time.sleep(0.02)
+        if source == "files":
+            (first := min(tmp_path.glob("*.item"))).unlink()
+            return int(first.stem)
+        if source == "a cursor":
+            cursor.write_text(str(number := int(cursor.read_text()) + 1))
+            return number - 1
+        return queue.get_nowait()
+
+    (cursor := tmp_path / "cursor").write_text("0")
+    with multiprocessing.Manager() as manager, offload(local_workers=local_workers):
+        queue = manager.Queue()
+        for number in range(60):
+            (tmp_path / f"{number:02}.item").touch()
+            queue.put(number)
+        assert list(DataLoader(Stream(60, take), None, num_workers=1)) == list(range(60))
+
+
+def test_no_trial_takes_a_sample_from_an_inherited_pipe(offload):
+    queue = multiprocessing.SimpleQueue()
+    for number in range(80):
+        queue.put(number)
+    with offload(local_workers=None):
+        got = list(DataLoader(Numbers(60, lambda _: queue.get()), None, num_workers=1))
+    assert (got, queue.get()) == (list(range(60)), 60)
+
+
+def test_where_a_fork_crashes_the_service_is_used(offload):
+    def make(index):
+        return index if is_in_runner() else os.kill(os.getpid(), signal.SIGSEGV)
+
+    with offload():
+        assert list(DataLoader(Numbers(6, make), None, num_workers=1)) == list(range(6))

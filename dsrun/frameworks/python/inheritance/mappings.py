@@ -9,6 +9,7 @@ import functools
 import mmap
 import os
 import re
+import signal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,7 +87,9 @@ def _with_own_pages() -> dict[int, bool]:
 
 
 def make_shared_memory_private() -> list[int]:
-    """Returns the starts of its mappings. One that has no open file becomes read-only instead."""
+    """Returns the starts of its mappings. One that has no open file becomes read-only instead, and
+    a write to it ends the process with the number of SIGSEGV as its status.
+    """
     opened, starts = {}, []
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):  # The listing's own.
@@ -101,7 +104,9 @@ def make_shared_memory_private() -> list[int]:
             starts.append(one.start)
         else:
             span = ctypes.c_void_p(one.start), ctypes.c_size_t(one.end - one.start)
-            ctypes.CDLL(None).mprotect(*span, mmap.PROT_READ)
+            libc = ctypes.CDLL(None)
+            libc.mprotect(*span, mmap.PROT_READ)
+            libc.signal(signal.SIGSEGV, libc["_exit"])
     return starts
 
 

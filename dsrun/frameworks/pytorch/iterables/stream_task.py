@@ -53,6 +53,8 @@ class StreamTask(PythonTask):
     workers: int
     state_every: int = 0
 
+    reads_in_sequence = True
+
     def __getstate__(self) -> dict[str, Any]:
         return {"_": TrainerState(), **vars(self)}
 

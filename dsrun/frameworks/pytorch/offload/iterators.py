@@ -9,6 +9,7 @@ from typing import Any
 
 from dsrun.client import ranks
 from dsrun.client.loaders.batches import PassOptions
+from dsrun.errors import ConfigError
 from dsrun.frameworks.pytorch import pinning, private
 from dsrun.frameworks.pytorch.iterables.requests import Bookmark, StreamState
 from dsrun.frameworks.pytorch.iterables.stream_reader import StreamReader
@@ -133,7 +134,7 @@ class StreamIterator(OffloadedIterator):
 
 def _length(loader: Any) -> int:
     """Roughly, in batches. A sampler is not asked, since it may draw its batches to count them."""
-    with contextlib.suppress(TypeError, NotImplementedError):
+    with contextlib.suppress(TypeError, NotImplementedError, ConfigError):
         return len(loader.dataset) // (loader.batch_size or 1) // ranks.resolve(None, None).size
     return 0
 

@@ -71,6 +71,8 @@ class Findings(NamedTuple):
 class MapTask(StreamTask):
     """A runner does only one of the three."""
 
+    reads_in_sequence = False
+
     def start(self, arrival: Arrival) -> None:
         super().start(arrival)
         self._any: TorchBatches | None = None

@@ -149,9 +149,8 @@ def _choose(offloaded: Callable[..., Any], loader: Any, local: Callable[[Any], A
     if not context or context.get_start_method() == "fork":
         return offloaded(loader, known)
     # Workers that are spawned can do what a fork can't, above all use the GPU.
-    own = samplers.generators_of(
-        samplers.chain(loader.batch_sampler or loader.sampler), loader.generator
-    )
+    sampler = loader.batch_sampler if private.is_batched(loader) else loader.sampler
+    own = samplers.generators_of(samplers.chain(sampler), loader.generator)
     draws, saved = randomness.save_all(own), getattr(loader, "next_iter_state", None)
     iterator = offloaded(loader, known)
     if not (failure := iterator.workers.source.failure_in_a_fork()):

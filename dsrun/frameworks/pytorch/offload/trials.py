@@ -48,14 +48,15 @@ class Trials:
         """Why it must run as streams, or else nothing. If it `may_be_stuck`, that is waited for."""
         source, worker, trial = self._source, self._worker, self.first.request
         source.await_begin()
-        plain = source.reference()
+        if any((plain := source.reference()).failures):
+            return "one of its first samples fails"
         # Another base seed, and a past that has other samples and the very same ones.
         reseeded = worker._replace(
             base_seed=randomness.derive(worker.base_seed), entropy=worker.entropy + 1
         )
         earlier = [*self._others[:2], trial.shown[-1]]
         used = self._read(trial._replace(worker=reseeded, earlier=earlier))
-        if any(plain.failures + used.failures):
+        if any(used.failures):
             return "one of its first samples fails"
         before, after = plain.values[0], used.values[0]
         if before.asks_who or after.asks_who:
