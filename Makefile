@@ -32,7 +32,8 @@ pytest = $(1)/bin/python -m pytest --junitxml=build/$@.xml \
 ON_ALL_CORES := --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # The longest come first, so that the last ones end together.
-SUITES := test-faults test-cluster test-frameworks test-horovod test-programs test-others chaos test-install
+SUITES := test-faults test-cluster test-frameworks test-horovod test-programs test-forks test-others \
+	chaos test-install
 
 .PHONY: $(SUITES) demo test test-all test-suites test-timed test-pipelines environments
 .PHONY: test-services test-triton test-old-keras test-kubernetes fuzz lint bench docs
@@ -73,6 +74,9 @@ test-services: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 
 test-faults: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 	$(call pytest,$(VENV),faults)
+
+test-forks: $(VENV)/.has-dev
+	$(call pytest,$(VENV),forks) tests/frameworks/pytorch
 
 test-frameworks: $(FRAMEWORKS_VENV)/.has-frameworks
 	$(call pytest,$(FRAMEWORKS_VENV),frameworks) tests/frameworks

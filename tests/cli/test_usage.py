@@ -127,7 +127,7 @@ def test_a_dry_run_prints_the_plan_and_touches_nothing(cli):
     assert status == 0
     assert "mpiexec " in ranks
     assert " -n 4 " in ranks
-    assert command.endswith("c.json touch 'a b'")
+    assert command.endswith("c.json PYTHONHASHSEED=0 touch 'a b'")
     assert "s3cret" not in out + err
     assert os.listdir() == []
 

@@ -53,7 +53,7 @@ class Reading:
         for _ in range(seconds):
             self.now += 1
             totals = msgspec.structs.asdict(self.trainer.meter)
-            meter = Meter(**{name: n + each_second.get(name, 0) for name, n in totals.items()})
+            meter = Meter(**totals | {name: totals[name] + n for name, n in each_second.items()})
             self.trainer.note(meter, self.now)
         return self.trainer.stats(self.now)
 

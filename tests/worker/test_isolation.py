@@ -121,7 +121,7 @@ class Pids:
 def whole_pass():
     assert [index for index, _ in loader] == list(range(100))
 
-loader = dsrun.torch.DataLoader(Pids(), None, compute_config=sys.argv[1])
+loader = dsrun.torch.DataLoader(Pids(), None, persistent_workers=True, compute_config=sys.argv[1])
 batches = iter(loader)
 seen = [next(batches)]
 child = multiprocessing.get_context("fork").Process(target=whole_pass)

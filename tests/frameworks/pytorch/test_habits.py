@@ -19,7 +19,7 @@ from tests.client.loaders.datasets import Numbers
 from tests.support import wait_until
 from tests.support.offloading import meter_of, share_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [pytest.mark.forks, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 
 SETTINGS = {"scale": 1}
 

@@ -19,7 +19,7 @@ from tests.client.loaders.datasets import wait_for_file
 from tests.support.offloading import share_of
 from tests.support.processes import die_once, is_in_runner
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [pytest.mark.forks, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 
 
 class Stream(data.IterableDataset):

@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader
 
 from tests.client.loaders.datasets import Numbers
 
+pytestmark = pytest.mark.forks
+
 PACKAGE = """
 import collections
 SIZE = 1

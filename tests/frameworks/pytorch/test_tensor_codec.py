@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from dsrun.frameworks.pytorch import collation
 from dsrun.frameworks.pytorch.collation import collate
 from dsrun.frameworks.pytorch.tensor_codec import Stack
 from dsrun.net import authentication, codec
@@ -34,6 +35,13 @@ TENSORS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def as_in_a_runner(monkeypatch):
+    monkeypatch.setattr(collation, "_torchs_rules", {})
+    monkeypatch.setitem(default_collate_fn_map, torch.Tensor, default_collate_fn_map[torch.Tensor])
+    collation.stack_in_own_memory()
+
+
 @pytest.fixture
 def channels():
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -53,7 +61,7 @@ def sent(encoded, channels):
 
 @pytest.mark.parametrize("name", TENSORS)
 def test_tensors_arrive_as_they_were(name, channels):
-    tensor, objects = TENSORS[name], ObjectCodec([])
+    tensor, objects = TENSORS[name], ObjectCodec()
     got = objects.decode(sent(objects.encode(tensor), channels))
     torch.testing.assert_close(got, tensor, rtol=0, atol=0)
     assert got.requires_grad == tensor.requires_grad
@@ -62,7 +70,7 @@ def test_tensors_arrive_as_they_were(name, channels):
 
 
 def test_large_arrays_stay_where_they_were_received(channels):
-    objects = ObjectCodec([])
+    objects = ObjectCodec()
     encoded = sent(objects.encode([IMAGES, np.arange(5000)]), channels)
     tensor, array = objects.decode(encoded)
     assert [tensor.data_ptr(), array.ctypes.data] == [b.ctypes.data for b in encoded.buffers[1:]]
@@ -71,9 +79,9 @@ def test_large_arrays_stay_where_they_were_received(channels):
 
 
 def test_a_pickle_that_was_not_signed_is_refused(channels):
-    signed, other = ObjectCodec([]).encode(1), ObjectCodec([]).encode(2)
+    signed, other = ObjectCodec().encode(1), ObjectCodec().encode(2)
     with pytest.raises(ConnectionError, match="signature"):
-        ObjectCodec([]).decode(sent(Encoded(signed.layout, other.buffers), channels))
+        ObjectCodec().decode(sent(Encoded(signed.layout, other.buffers), channels))
 
 
 def array(number, dtype=np.float32):
@@ -125,7 +133,7 @@ def assert_same(got, expected):
 @pytest.mark.parametrize("size", [1, 3])
 @pytest.mark.parametrize("name", SAMPLES)
 def test_samples_arrive_as_torch_collates_them(name, size, channels):
-    samples, objects = list(map(SAMPLES[name], range(size))), ObjectCodec([Pair])
+    samples, objects = list(map(SAMPLES[name], range(size))), ObjectCodec()
     encoded = objects.encode(collate(samples))
     received = sent(encoded, channels)
     assert_same(objects.decode(received), default_collate(samples))
@@ -154,7 +162,7 @@ def test_what_torch_can_not_collate_gets_its_error(samples):
 
 def test_large_samples_are_sent_from_where_they_are():
     samples = [(n, array(n)) for n in range(3)]
-    _, parts = ObjectCodec([]).encode(collate(samples)).buffers
+    _, parts = ObjectCodec().encode(collate(samples)).buffers
     assert [part.ctypes.data for part in parts] == [image.ctypes.data for _, image in samples]
 
 
@@ -167,7 +175,7 @@ def test_a_mapped_file_is_read_before_sending_begins(tmp_path):
 
 def test_a_dataset_can_still_resize_a_tensor_that_was_sent():
     kept = tensor(0)
-    ObjectCodec([]).encode(collate([kept]))
+    ObjectCodec().encode(collate([kept]))
     assert kept.resize_(4, 224, 224).shape == (4, 224, 224)
 
 
@@ -180,7 +188,7 @@ def test_a_tensor_that_is_received_into_torchs_memory_has_that_storage():
     """torch guards pinned memory during a copy to the device only through its own storage."""
     sent, objects = (
         torch.arange(90_000.0).reshape(300, -1).to(torch.bfloat16),
-        codec.ObjectCodec([]),
+        codec.ObjectCodec(),
     )
     layout, (data, values) = objects.encode(sent)
     memory = torch.tensor(np.frombuffer(values, np.uint8))
