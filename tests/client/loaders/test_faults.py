@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import random
+import re
 import signal
 import time
 
@@ -14,7 +15,7 @@ import tensorflow as tf
 import dsrun.torch
 from tests.client.loaders.datasets import Augmented, Numbers, as_bytes, noted
 from tests.support import is_running, running_service, wait_until
-from tests.support.processes import fork_server, own_worker_pid, runners_of
+from tests.support.processes import fork_server, is_in_runner, own_worker_pid, runners_of
 
 pytestmark = pytest.mark.faults
 
@@ -114,16 +115,16 @@ def test_a_slow_worker_gets_little_to_do(service, loader, tmp_path):
     assert list(ours).count(slow) < 20
 
 
-def test_a_sample_that_kills_whole_workers_is_named(service, loader):
+def test_a_sample_that_kills_whole_workers_is_named_and_made_in_a_fork(service, loader, caplog):
     def make(index):
-        if index == 5:
+        if index == 150 and is_in_runner():
             os.kill(own_worker_pid(), signal.SIGKILL)
             time.sleep(60)
         return index
 
     all_up(service)
-    with pytest.raises(dsrun.PipelineError, match=r"Sample 5 kills .* whole worker was lost"):
-        list(loader(Numbers(8, make), 4))
+    assert [int(n) for batch in loader(Numbers(160, make), 4) for n in batch] == list(range(160))
+    assert re.search(r"Sample 150 kills .* whole worker was lost", caplog.text)
 
 
 def test_a_rank_is_lost_for_good_and_then_the_service_stops(service, loader):

@@ -80,12 +80,12 @@ class Mode(str, enum.Enum):
 
 class Base(abc.ABC, typing.Generic[typing.TypeVar("T")]):
     known = []
-    def __init_subclass__(cls, *, name): Base.known.append(name)
+    def __init_subclass__(cls, *, title): Base.known.append(title)
     @abc.abstractmethod
     def size(self): ...
 
 @dataclasses.dataclass
-class Data(Base, name="data"):
+class Data(Base, title="data"):
     rows: list = dataclasses.field(default_factory=list)
     guard = threading.Lock()
     @functools.cached_property

@@ -208,9 +208,11 @@ def test_it_says_once_that_workers_are_idle(offload, caplog):
 def test_a_stream_begins_in_a_fork_and_moves_to_the_service(service):
     def rows(loader):
         torch.manual_seed(3)
-        return [batch.tolist() for batch in itertools.islice(loader, 4000)]
+        return [batch.tolist() for batch in itertools.islice(loader, len(seen))]
 
-    loader = DataLoader(Stream(lambda *_: time.sleep(0.002), 10**6), 2, num_workers=2)
+    loader = DataLoader(
+        Stream(lambda *_: is_in_runner() or time.sleep(0.01), 10**6), 2, num_workers=2
+    )
     seen = []
     with dsrun.torch.offload(service.config):
         torch.manual_seed(3)
@@ -220,7 +222,7 @@ def test_a_stream_begins_in_a_fork_and_moves_to_the_service(service):
                 break
     assert 0.1 < share_of(loader) < 1
     loader.dataset.visit = lambda *_: None
-    assert seen == rows(loader)[: len(seen)]
+    assert seen == rows(loader)
 
 
 def test_worker_info_holds_between_requests(offload):

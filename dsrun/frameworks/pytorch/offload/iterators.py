@@ -74,7 +74,9 @@ class MapIterator(OffloadedIterator):
 
     def _begin(self, loader: Any, is_first: bool) -> None:
         if is_first:
-            self._batches = MapBatches(self._set, self._base_seed, self._options)
+            self._batches = MapBatches(
+                self._set, self._base_seed, self._options, hasattr(self, "state_dict")
+            )
         self._batches.begin(self._passes, _length(loader))
         self._reader = ReadAhead(loader, self._offloaded.sampler_verdict)
         self._asked, self._taken = self._num_yielded, 0

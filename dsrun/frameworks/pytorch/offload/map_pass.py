@@ -46,9 +46,14 @@ class _Batch:
 
 
 class MapBatches:
-    """For one set of torch's workers. Only persistent ones `begin` a second pass."""
+    """For one set of torch's workers. Only persistent ones `begin` a second pass.
 
-    def __init__(self, workers: Workers, base_seed: int, options: PassOptions) -> None:
+    A pass that `is_resumable` waits for the trials, since a stream's draws depend on its start.
+    """
+
+    def __init__(
+        self, workers: Workers, base_seed: int, options: PassOptions, is_resumable: bool
+    ) -> None:
         self._workers, self._options = workers, options
         self._worker = Worker(0, base_seed, secrets.randbits(128))
         marks = [Bookmark(n, base_seed, secrets.randbits(128)) for n in range(workers.count)]
@@ -57,7 +62,7 @@ class MapBatches:
         self._streams_because: Future[str] | None = None
         self._window: collections.deque[_Batch] = collections.deque()
         self._asking = threading.RLock()
-        self._begun = self._in_streams = 0
+        self._begun, self._in_streams = 0, 0 if is_resumable else -1  # Not known yet.
         self.was_remote = False  # Whether the service made the latest batch.
 
     def __len__(self) -> int:
@@ -80,7 +85,7 @@ class MapBatches:
         # With the indices in it, ranks that have the same seed still draw other numbers.
         seed = randomness.derive(self._worker.base_seed, self._passes, number, _numbers(indices))
         with self._asking:
-            if not self._in_streams:
+            if self._in_streams < 0:
                 rounds = math.ceil(_TRIED_SAMPLES / max(1, len(indices)))
                 self._in_streams = rounds * self._workers.count
             self._window.append(_Batch(number, BatchRequest(seed, indices)))
@@ -94,6 +99,8 @@ class MapBatches:
                 workers.source, self._worker, [b.request for b in self._window]
             )
             workers.source.check_with([tried.first])
+            if not any(batch.split for batch in self._window):
+                workers.source.begin()
             self._streams_because = decided = Future[str]()
             decided.add_done_callback(functools.partial(_send_if_alive, own))
             decide = functools.partial(workers.decide, tried)
