@@ -449,7 +449,7 @@ class CheckedRunners(RunnerSource):
 
 
 def _only_in(ours: Reading, theirs: Reading) -> Failure | None:
-    pairs = zip(ours.failures, theirs.failures)
+    pairs = [*zip(ours.failures, theirs.failures), (ours.collate_failure, theirs.collate_failure)]
     return next((here for here, there in pairs if here and not there), None)
 
 

@@ -44,6 +44,13 @@ class Probe(NamedTuple):
     is_of_split: bool = False
 
 
+class Uncollated(NamedTuple):
+    """A probe's answer where `collate_fn` raises, as it may on a part of a batch."""
+
+    samples: Any
+    error: str
+
+
 @dataclasses.dataclass
 class Reading:
     """One runner's answers to some probes. Each is a value with its sketch, or else a failure."""
@@ -51,6 +58,7 @@ class Reading:
     values: list[Any] = dataclasses.field(default_factory=list)
     sketches: list[Any] = dataclasses.field(default_factory=list)
     failures: list[Failure | None] = dataclasses.field(default_factory=list)
+    collate_failure: Failure | None = None
     making_s: float = 0.0
     receiving_s: float = 0.0
 
@@ -87,7 +95,11 @@ def read(
                 reading.making_s += message.making_s
                 reading.receiving_s += time.monotonic() - arrived_at
                 value = objects.decode(encoded)
-                reading.add(value, sketches.of(probe.view(value)), message.failure)
+                shown = probe.view(value)
+                reading.add(value, sketches.of(shown), message.failure)
+                for batch in shown if type(shown) is list else [shown]:
+                    if type(batch) is Uncollated:
+                        reading.collate_failure = Failure(f"collate_fn raises {batch.error}.")
             elif isinstance(message, Failure):
                 reading.add(None, None, message)
             elif isinstance(message, LoadFailed):

@@ -10,6 +10,7 @@ from typing import Any
 
 from dsrun import randomness
 from dsrun.client.loaders.batches import BatchRequest, Incomplete
+from dsrun.client.loaders.probes import Uncollated
 from dsrun.frameworks.imports import when_imported
 from dsrun.frameworks.python.generators import HeldGenerators
 from dsrun.frameworks.python.packing import PythonTask
@@ -68,10 +69,10 @@ class BatchTask(PythonTask):
             return Incomplete(None, failed)
         try:
             batch = self.collated(samples if self.is_batched else samples[0])
-        except Exception:
+        except Exception as error:
             if not request.is_partial:
                 raise
-            batch = samples
+            batch = Uncollated(samples, type(error).__name__)
         return Incomplete(batch, failed) if failed else batch
 
     def _seed_library(self, name: str) -> None:

@@ -192,6 +192,12 @@ def test_no_trial_takes_a_sample_from_an_inherited_pipe(offload):
     assert (got, queue.get()) == (list(range(60)), 60)
 
 
+def test_where_a_fork_cannot_collate_the_service_is_used(offload):
+    with offload():
+        loader = DataLoader(Numbers(12), 4, num_workers=1, collate_fn=only_in_runners(sum))
+        assert list(loader) == [6, 22, 38]
+
+
 def test_where_a_fork_crashes_the_service_is_used(offload):
     def make(index):
         return index if is_in_runner() else os.kill(os.getpid(), signal.SIGSEGV)
