@@ -44,6 +44,7 @@ class Reading:
         self._rows += self._trainer.call("take")
         assert sorted(row for row, _ in self._rows) == list(range(ROWS))
         assert [index for index, _ in self._samples] == list(range(len(self._samples)))
+        self._trainer.call("forget")  # An open pass has forks of the trainer.
         return {host for _, host in self._rows}
 
 
