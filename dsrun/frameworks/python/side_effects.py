@@ -53,7 +53,7 @@ def _leads_outside(descriptor: int) -> bool:
 
 class _SourceGuard:
     """Ends the process before it moves or removes a file that was there, or rewrites one that it
-    has read. For a stream, a connection that may lead to a queue counts too.
+    has read. For a stream, a connection or a request that may lead to a queue counts too.
     """
 
     def __init__(self, reads_in_sequence: bool) -> None:
@@ -64,7 +64,10 @@ class _SourceGuard:
 
     def __call__(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "socket.connect":
-            takes = self._reads_in_sequence and not _is_in_a_web_client()
+            takes = self._reads_in_sequence and not _is_called_by(_WEB_CLIENTS)
+        elif event == "http.client.send" and isinstance(arguments[1], bytes):
+            changes = self._reads_in_sequence and arguments[1].startswith((b"POST ", b"DELETE "))
+            takes = changes and not _is_called_by({"fsspec"})  # That only asks about files.
         elif event in ("open", "os.rename", "os.remove") and not isinstance(arguments[0], int):
             takes = self._takes(event, os.path.abspath(os.fsdecode(arguments[0])), arguments)
         else:
@@ -89,6 +92,6 @@ class _SourceGuard:
         return is_old and path in self._read and bool(arguments[2] & os.O_TRUNC)
 
 
-def _is_in_a_web_client() -> bool:
+def _is_called_by(packages: set[str]) -> bool:
     names = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
-    return not _WEB_CLIENTS.isdisjoint(name.partition(".")[0] for name in names)
+    return not packages.isdisjoint(name.partition(".")[0] for name in names)

@@ -1,5 +1,9 @@
 """Hosts that differ from the trainer. `is_in_runner` stands for whatever they have or lack."""
 
+import contextlib
+import http.client
+import http.server
+import itertools
 import logging
 import multiprocessing
 import os
@@ -181,6 +185,28 @@ def test_no_probe_takes_a_sample_from_a_queue(offload, tmp_path, source, local_w
             (tmp_path / f"{number:02}.item").touch()
             queue.put(number)
         assert list(DataLoader(Stream(60, take), None, num_workers=1)) == list(range(60))
+
+
+def test_no_probe_takes_a_sample_from_a_web_service(offload):
+    numbers = itertools.count()
+
+    class Queue(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.send_response(200, str(next(numbers)))
+            self.end_headers()
+
+    def take(_):
+        with contextlib.closing(http.client.HTTPConnection(*address)) as connection:
+            connection.request("POST", "/")
+            return int(connection.getresponse().reason)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Queue) as server, offload():
+        address = server.server_address
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            assert list(DataLoader(Stream(20, take), None, num_workers=1)) == list(range(20))
+        finally:
+            server.shutdown()
 
 
 def test_no_trial_takes_a_sample_from_an_inherited_pipe(offload):
