@@ -76,7 +76,7 @@ test-faults: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 	$(call pytest,$(VENV),faults)
 
 test-forks: $(VENV)/.has-dev
-	$(call pytest,$(VENV),forks) tests/frameworks/pytorch
+	$(call pytest,$(VENV),forks) tests/frameworks/pytorch tests/frameworks/python
 
 test-frameworks: $(FRAMEWORKS_VENV)/.has-frameworks
 	$(call pytest,$(FRAMEWORKS_VENV),frameworks) tests/frameworks

@@ -190,6 +190,17 @@ class CheckedRunners(RunnerSource):
         self._until(lambda s: concurrent.futures.wait([ours], s).done or not self.sides.has_local)
         return ours.result() if self.sides.has_local else self.read(self._probes.result())
 
+    def await_host(self) -> None:
+        """For the first host's check, if one is in sight. That shows whether only forks fail."""
+        start = time.monotonic()
+
+        def is_over(poll_s: float) -> bool:
+            limit_s = self.service.timeout_s / 2 if self.service.workers() else _CONNECT_S
+            is_late = time.monotonic() - start > limit_s
+            return is_late or bool(self.obstacle) or self._has_matched.wait(poll_s)
+
+        self._until(is_over)
+
     def on_made(self, runner: Runner, split: Split, value: Any) -> None:
         self.begin()
         service = self.service

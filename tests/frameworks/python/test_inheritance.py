@@ -22,6 +22,8 @@ from dsrun.frameworks.python.inheritance import environment
 from tests.client.loaders.datasets import Boxed, Numbers
 from tests.support.processes import only_in_runners
 
+pytestmark = pytest.mark.forks
+
 
 @pytest.fixture
 def remotely(service):

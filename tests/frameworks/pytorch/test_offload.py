@@ -18,6 +18,8 @@ from tests.support import is_running, wait_until
 from tests.support.offloading import meter_of, share_of
 from tests.support.processes import die_once, is_in_runner, only_in_runners, own_worker_pid
 
+pytestmark = pytest.mark.forks
+
 
 def trained(make_loader, stops=(None, 2, None)):
     """What a loop sees that draws numbers itself, and leaves its second pass early."""

@@ -48,6 +48,8 @@ class Trials:
         """Why it must run as streams, or else nothing. If it `may_be_stuck`, that is waited for."""
         source, worker, trial = self._source, self._worker, self.first.request
         source.await_begin()
+        if any(source.reference().failures):
+            source.await_host()
         if any((plain := source.reference()).failures):
             return "one of its first samples fails"
         # Another base seed, and a past that has other samples and the very same ones.
