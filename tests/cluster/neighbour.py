@@ -62,9 +62,11 @@ def ways_into(host, port):
 def stays_connected(name):
     with socket.socket(socket.AF_UNIX) as sock:
         sock.settimeout(1)
-        sock.connect("\0" + name)
         try:
+            sock.connect("\0" + name)
             return bool(sock.recv(1))
+        except ConnectionRefusedError:  # An image that has ended since the listing.
+            return False
         except socket.timeout:
             return True
 
