@@ -67,6 +67,8 @@ def ways_in(cluster, host, uid):
 
 
 def test_another_user_gets_nothing_while_the_owner_reads_on(cluster, trainer):
+    for host in cluster.a, cluster.b:  # Open MPI's daemons that earlier tests killed leave folders.
+        host.admin("find", "/tmp", "-xdev", "-path", "/tmp/prted.*", "-delete")
     with serving(cluster, "--metrics-port", 9400) as service:
         reading = Reading(trainer, service)
         reading.until_fed_by("ab")
