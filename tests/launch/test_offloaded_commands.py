@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import running_service, started, wait_until
 from tests.support.jobs import finished, succeeded
-from tests.support.processes import kill_together
+from tests.support.processes import from_each, kill_together
 from tests.support.services import hiding
 
 pytestmark = pytest.mark.services
@@ -125,7 +125,8 @@ def test_a_program_outlives_its_service_and_uses_the_next(tmp_path, kind):
 
     def of_the_service():
         launcher = psutil.Process(job.process.pid)
-        return [p for p in launcher.children(True) if "train.py" not in " ".join(p.cmdline())]
+        lines = from_each(launcher.children(True), lambda p: (p, " ".join(p.cmdline())))
+        return [process for process, line in lines if "train.py" not in line]
 
     (tmp_path / "train.py").write_text(ENDLESS)
     (epochs := tmp_path / "epochs").touch()

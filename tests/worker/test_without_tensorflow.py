@@ -1,5 +1,6 @@
 """A service where TensorFlow is not installed. It starts in a second."""
 
+import builtins
 import collections
 import contextlib
 import os
@@ -59,7 +60,7 @@ def test_what_needs_tensorflow_says_so(service):
 
 
 def test_import_reaches_a_loaders_runners(service):
-    assert read(service, [0], collate_fn=lambda _: sys.modules["builtins"].PLUGIN) == [True]
+    assert read(service, [0], collate_fn=lambda _: builtins.PLUGIN) == [True]
 
 
 def test_a_worker_restarts_after_the_starting_folder_was_replaced_or_removed(service):
@@ -74,7 +75,7 @@ def test_a_worker_restarts_after_the_starting_folder_was_replaced_or_removed(ser
 
 
 def test_workers_that_came_and_went_leave_no_extra_runners(service):
-    place = {"compute_config": service.config, "size": 4}
+    place = {"compute_config": service.config, "size": 4, "persistent_workers": True}
     loaders = [dsrun.torch.DataLoader(range(64), None, rank=rank, **place) for rank in range(4)]
     founders = service.status()["workers"]
 
@@ -160,7 +161,8 @@ def test_at_its_limit_of_open_files_the_service_says_so_once_and_lives_on(tmp_pa
 )
 def test_a_log_reader_that_pauses_stops_no_training_and_is_told_of_the_gap(tmp_path, launcher):
     def noisy(index):
-        print(f"{'x' * 999}\n" * 500, end="")
+        if index >= 10:  # Probes make the first ones again.
+            print(f"{'x' * 999}\n" * 500, end="")
         return index
 
     argv, pipe = [sys.executable, "-m", *launcher, tmp_path / "c.json"], subprocess.PIPE
@@ -170,7 +172,7 @@ def test_a_log_reader_that_pauses_stops_no_training_and_is_told_of_the_gap(tmp_p
         try:
             config = dsrun.TfDataServiceConfig.read(tmp_path / "c.json", True, timeout=60)
             place = {"compute_config": config, "collate_fn": noisy, "timeout": 30}
-            assert list(dsrun.torch.DataLoader(range(30), None, **place)) == list(range(30))
+            assert list(dsrun.torch.DataLoader(range(40), None, **place)) == list(range(40))
             config.compute_client().shutdown()
             lines = job.stdout.readlines()
         finally:
