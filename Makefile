@@ -143,7 +143,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Needs root for the tables links and launch. `make bench TABLES="speed faults"` measures only those.
+# Needs root for the tables fallback, links, safety and launch. `make bench TABLES="speed faults"` measures only those.
 bench: $(VENV)/.has-bench $(FRAMEWORKS_VENV)/.has-frameworks $(HOROVOD_ENV)/.has-horovod \
 		$(RAY_FOLDER)/.has-ray
 	$(BIN)/python -m compileall -q dsrun
