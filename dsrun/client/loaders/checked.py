@@ -191,7 +191,7 @@ class CheckedRunners(RunnerSource):
         return ours.result() if self.sides.has_local else self.read(self._probes.result())
 
     def await_host(self) -> None:
-        """For the first host's check, if one is in sight. That shows whether only forks fail."""
+        """Waits for the first host's check, if any is near. That shows if only forks fail."""
         start = time.monotonic()
 
         def is_over(poll_s: float) -> bool:
@@ -357,7 +357,7 @@ class CheckedRunners(RunnerSource):
             raise PipelineError(f"The link to host {worker.host} is slower than loading here.")
 
     def _await_reference(self, limit_s: float) -> Reading | None:
-        """None once the forks have done no work for so long."""
+        """Waits for a fork's answers. Returns None once it has done no work for `limit_s`."""
         ours = self._first_reading()
 
         def is_hung() -> bool:

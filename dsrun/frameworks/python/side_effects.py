@@ -24,7 +24,7 @@ _CLOCK_TICK_S = 0.01  # Of files' times.
 
 
 def prevent(task: LoaderTask, own_descriptors: list[int]) -> None:
-    """It prints nothing, and ends where it would write to shared memory or take a sample away."""
+    """Silences this process, and ends it where it would write shared memory or take a sample."""
     faulthandler.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with open(os.devnull, "r+b", 0) as null:

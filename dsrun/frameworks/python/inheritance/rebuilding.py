@@ -129,7 +129,7 @@ def fill_object(made: Any, state: tuple[dict[str, Any], list[tuple[type, str, An
 
 
 def set_in_order(items: list[Any], is_frozen: bool) -> Any:
-    """A set that is filled anew may have another order, even under the same hash seed."""
+    """Makes a set that iterates as `items` does. A plain one may not, even under one hash seed."""
     if list(plain := (frozenset if is_frozen else set)(items)) == items:
         return plain
     made: Any = (_FrozenSetInOrder if is_frozen else _SetInOrder)(items)
@@ -151,11 +151,11 @@ class _InOrder:
 
 
 class _SetInOrder(_InOrder, set[Any]):
-    """A set."""
+    """A set that iterates in the order that it had in the trainer."""
 
 
 class _FrozenSetInOrder(_InOrder, frozenset[Any]):
-    """A frozen one."""
+    """A frozenset that iterates in the order that it had in the trainer."""
 
 
 def lock(is_reentrant: bool) -> Any:
