@@ -23,7 +23,7 @@ _SIGNED_FROM = len(_MAGIC) + 32
 _PYTHON = bytes(sys.version_info[:2])
 
 
-class Unpickler(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
     """A persistent id is the object itself, which the pickler has wanted to make in its own way."""
 
     def persistent_load(self, made: Any) -> Any:
@@ -61,10 +61,8 @@ def loads(
             f"objects from Python {major}.{minor}. Run the service and the trainers with the same "
             "version of Python."
         )
-    file = io.BytesIO(data)
-    file.seek(_SIGNED_FROM + 2)
     try:
-        return Unpickler(file, buffers=apart).load()
+        return load_own(data, _SIGNED_FROM + 2, apart)
     except PipelineError:
         raise
     except ModuleNotFoundError as error:
@@ -78,6 +76,15 @@ def loads(
             f"{type(error).__name__}: {error}. Check that {sys.executable} there has the same "
             "versions of your packages, and can read the files that the objects open."
         ) from error
+
+
+def load_own(
+    data: bytes | bytearray | memoryview, start: int = 0, apart: Sequence[memoryview] = ()
+) -> Any:
+    """Unpickles what this process has made, or has found inside a signed pickle."""
+    file = io.BytesIO(data)
+    file.seek(start)
+    return _Unpickler(file, buffers=apart).load()
 
 
 def check_key(key: bytes) -> None:

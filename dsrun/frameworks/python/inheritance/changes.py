@@ -10,7 +10,6 @@ import contextlib
 import contextvars
 import functools
 import importlib
-import io
 import sys
 import threading
 import types
@@ -171,7 +170,7 @@ def _put_on_first_call(holder: Any, key: Any, pickled: OnFirstCall) -> None:
     @functools.cache
     def load() -> Any:
         _put(holder, key, original)  # The patch may call it, and finds it by its name.
-        _put(holder, key, patch := pickles.Unpickler(io.BytesIO(pickled.data)).load()[0][1])
+        _put(holder, key, patch := pickles.load_own(pickled.data)[0][1])
         return patch
 
     _put(holder, key, lambda *arguments, **options: load()(*arguments, **options))

@@ -310,7 +310,7 @@ class _Pickler(cloudpickle.Pickler):
 
 def _load_entry(data: bytes, instead: tuple[Any, ...]) -> Any:
     try:
-        return pickles.Unpickler(io.BytesIO(data)).load()[0]
+        return pickles.load_own(data)[0]
     except Exception:
         return instead or None
 
