@@ -47,7 +47,7 @@ class Arrival(NamedTuple):
 class LoaderTask:
     """What a framework's loader runs in a runner."""
 
-    reads_in_sequence = False  # Its samples have no indices, so its source may be a queue.
+    may_read_a_queue = False  # Nothing, such as an index, says that a sample can be read again.
 
     def start(self, arrival: Arrival) -> None:
         """Called in each runner, after its fork."""

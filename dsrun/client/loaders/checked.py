@@ -31,17 +31,16 @@ from dsrun.client.loaders.images import (
 )
 from dsrun.client.loaders.probes import Probe, Reading
 from dsrun.client.loaders.service import LoaderService
+from dsrun.client.loaders.shared_regions import SharedRegions
 from dsrun.client.loaders.sketches import Path
 from dsrun.client.loaders.sources import RunnerSource, setup_error
 from dsrun.client.loaders.splits import Runner, Sides, Split
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import DsrunError, PipelineError
-from dsrun.net import blobs
 from dsrun.net.channel import Channel
 from dsrun.net.codec import ObjectCodec
 from dsrun.net.messages.data import Failure
 from dsrun.net.messages.status import WorkerInfo
-from dsrun.net.payload import Region
 from dsrun.process import threads, vitals
 from dsrun.process.forking import Child, ForkError
 from dsrun.process.signals import describe_exit
@@ -50,16 +49,12 @@ log = logging.getLogger("dsrun")
 
 _T = TypeVar("_T")
 
-# The exit statuses of probes that were stopped.
-TAKES_FROM_ITS_SOURCE, WRITES_SHARED_MEMORY = 86, int(signal.SIGSEGV)
-
 _SPLITS_PER_CHECK = 100
 _DEATHS = 3  # Of a host's probes, before they count as its answer.
 _HUNG_S, _HUNG_FACTOR = 5.0, 10  # Against the time that the other side took.
 _POLL_S = 0.1
 _CONNECT_S = 1.0
 _NOTICEABLE_S = 0.02
-_RESENT_BYTES = 1 << 16  # Up to this size, shared memory is sent to persistent runners again.
 _WRITES_SHARED = "Its shared memory is written during a pass, and other hosts would not see that."
 
 
@@ -96,7 +91,7 @@ class CheckedRunners(RunnerSource):
         self._deaths: collections.Counter[str] = collections.Counter()
         self._children: dict[str, Child] = {}
         self._forks_fail_with: Failure | None = None
-        self._regions: list[Region] | None = None
+        self._regions: SharedRegions | None = None
         self._last_work_at = time.monotonic()
         self._is_recalled = self._is_checking = False
 
@@ -215,20 +210,16 @@ class CheckedRunners(RunnerSource):
             self._in_thread(functools.partial(self._check_again, runner.worker, probe, made))
 
     def is_recalled(self) -> bool:
-        if not self.local_because and any(map(self._has_changed, self._shared())):
+        if not self.local_because and self._shared().have_changed():
             self._recall(_WRITES_SHARED)
         return self._is_recalled and self.sides.has_local
 
     def shared_contents(self) -> list[bytes]:
         """For a later pass of persistent runners. Each is empty where it is too large to send."""
-        regions = [] if self.local_because else self._shared()
-        if any(one.size > _RESENT_BYTES and self._has_changed(one) for one in regions):
+        regions = SharedRegions() if self.local_because else self._shared()
+        if regions.are_too_large_to_update():
             self._recall("Its shared memory has changed, and is too large to send again.")
-        contents = [one.read() if one.size <= _RESENT_BYTES else b"" for one in regions]
-        for number, content in enumerate(contents):
-            if content:
-                regions[number] = regions[number]._replace(name=blobs.name_of([content]))
-        return contents
+        return regions.updates()
 
     def close(self) -> None:
         super().close()
@@ -245,13 +236,10 @@ class CheckedRunners(RunnerSource):
         assert self.service.session
         return self.service.session.config
 
-    def _shared(self) -> list[Region]:
+    def _shared(self) -> SharedRegions:
         if self._regions is None and (packed := self._images.packed):
-            self._regions = [Region(*region) for region in packed.regions]
-        return self._regions or []
-
-    def _has_changed(self, region: Region) -> bool:
-        return bool(content := region.read()) and blobs.name_of([content]) != region.name
+            self._regions = SharedRegions(packed.regions)
+        return self._regions or SharedRegions()
 
     def _cannot_travel(self, error: CannotTravelError) -> None:
         self.service.is_stuck = True
@@ -427,9 +415,9 @@ class CheckedRunners(RunnerSource):
         except OSError as error:
             if isinstance(error, TimeoutError) or self.is_closed:
                 raise
-            if (returncode := child.wait().returncode) == WRITES_SHARED_MEMORY:
+            if (returncode := child.wait().returncode) == probes.WRITES_SHARED_MEMORY:
                 self._recall(_WRITES_SHARED)
-            elif returncode == TAKES_FROM_ITS_SOURCE:
+            elif returncode in (probes.TAKES_FROM_ITS_SOURCE, -signal.SIGSYS):
                 self.stay_local(
                     "It moves, removes or rewrites files, or reads from a connection that may be a "
                     "queue, so a check would take samples away."

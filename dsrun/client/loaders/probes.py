@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import signal
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,9 @@ from dsrun.net.messages.data import (
     Ready,
     SplitMade,
 )
+
+# The exit statuses of probes that were stopped.
+TAKES_FROM_ITS_SOURCE, WRITES_SHARED_MEMORY = 86, int(signal.SIGSEGV)
 
 _POLL_S = 0.1
 # A field that is one of two values by chance stays the same in all of these once in 512 times.

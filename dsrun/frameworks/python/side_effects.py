@@ -11,15 +11,13 @@ import resource
 import stat
 import sys
 import time
-import traceback
 from typing import Any
 
-from dsrun.client.loaders.checked import TAKES_FROM_ITS_SOURCE, WRITES_SHARED_MEMORY
+from dsrun.client.loaders.probes import TAKES_FROM_ITS_SOURCE, WRITES_SHARED_MEMORY
+from dsrun.frameworks.python import connections
 from dsrun.frameworks.python.inheritance import mappings
 from dsrun.net.payload import LoaderTask
 
-# What a stream fetches through these is a file. Any other connection may lead to a queue.
-_WEB_CLIENTS = {"http", "urllib", "urllib3", "httpcore", "httpcore2", "asyncio"}
 _CLOCK_TICK_S = 0.01  # Of files' times.
 
 
@@ -41,7 +39,9 @@ def prevent(task: LoaderTask, own_descriptors: list[int]) -> None:
         return check(made)
 
     vars(task)["check"] = check_for_writes
-    sys.addaudithook(_SourceGuard(task.reads_in_sequence))
+    sys.addaudithook(_FileGuard())
+    if task.may_read_a_queue:
+        connections.guard()
 
 
 def _leads_outside(descriptor: int) -> bool:
@@ -51,28 +51,21 @@ def _leads_outside(descriptor: int) -> bool:
     return (is_stream or flags & os.O_ACCMODE == os.O_WRONLY) and not flags & os.O_ASYNC
 
 
-class _SourceGuard:
+class _FileGuard:
     """Ends the process before it moves or removes a file that was there, or rewrites one that it
-    has read. For a stream, a connection or a request that may lead to a queue counts too.
+    has read.
     """
 
-    def __init__(self, reads_in_sequence: bool) -> None:
-        self._reads_in_sequence = reads_in_sequence
+    def __init__(self) -> None:
         self._started_at = time.time() - _CLOCK_TICK_S
         self._read: set[str] = set()
         self._made: set[str] = set()
 
     def __call__(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "socket.connect":
-            takes = self._reads_in_sequence and not _is_called_by(_WEB_CLIENTS)
-        elif event == "http.client.send" and isinstance(arguments[1], bytes):
-            changes = self._reads_in_sequence and arguments[1].startswith((b"POST ", b"DELETE "))
-            takes = changes and not _is_called_by({"fsspec"})  # That only asks about files.
-        elif event in ("open", "os.rename", "os.remove") and not isinstance(arguments[0], int):
-            takes = self._takes(event, os.path.abspath(os.fsdecode(arguments[0])), arguments)
-        else:
-            return
-        if takes:
+        names_a_file = event in ("open", "os.rename", "os.remove") and type(arguments[0]) is not int
+        if names_a_file and self._takes(
+            event, os.path.abspath(os.fsdecode(arguments[0])), arguments
+        ):
             os._exit(TAKES_FROM_ITS_SOURCE)
 
     def _takes(self, event: str, path: str, arguments: tuple[Any, ...]) -> bool:
@@ -90,8 +83,3 @@ class _SourceGuard:
             return False
         self._made.update([path] * (not is_old))
         return is_old and path in self._read and bool(arguments[2] & os.O_TRUNC)
-
-
-def _is_called_by(packages: set[str]) -> bool:
-    names = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
-    return not packages.isdisjoint(name.partition(".")[0] for name in names)

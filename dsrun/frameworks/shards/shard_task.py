@@ -59,7 +59,6 @@ class ShardTask(PythonTask):
     examples: list[Any]  # A shard of each type, so that the user's classes travel too.
     skips: int
 
-    reads_in_sequence = True
     copies_global_generators = True  # Stored states have checksums of what such a copy drew.
 
     def start(self, arrival: Arrival) -> None:

@@ -1,6 +1,8 @@
 """Hosts that differ from the trainer. `is_in_runner` stands for whatever they have or lack."""
 
+import asyncio
 import contextlib
+import ctypes
 import http.client
 import http.server
 import itertools
@@ -9,6 +11,9 @@ import multiprocessing
 import os
 import signal
 import socket
+import struct
+import subprocess
+import sys
 import threading
 import time
 
@@ -187,26 +192,76 @@ def test_no_probe_takes_a_sample_from_a_queue(offload, tmp_path, source, local_w
         assert list(DataLoader(Stream(60, take), None, num_workers=1)) == list(range(60))
 
 
-def test_no_probe_takes_a_sample_from_a_web_service(offload):
+@pytest.fixture
+def web():
+    """Its files hold their names, and each other request takes the next number."""
     numbers = itertools.count()
 
-    class Queue(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.send_response(200, str(next(numbers)))
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            name, is_file, _ = self.path[1:].partition(".txt")
+            self.send_response(200, name if is_file else str(next(numbers)))
             self.end_headers()
 
-    def take(_):
-        with contextlib.closing(http.client.HTTPConnection(*address)) as connection:
-            connection.request("POST", "/")
-            return int(connection.getresponse().reason)
+        do_POST = do_GET
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Queue) as server, offload():
-        address = server.server_address
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            assert list(DataLoader(Stream(20, take), None, num_workers=1)) == list(range(20))
-        finally:
-            server.shutdown()
+        yield server.server_address
+        server.shutdown()
+
+
+def by_http_client(address, method, path):
+    with contextlib.closing(http.client.HTTPConnection(*address)) as connection:
+        connection.request(method, path)
+        return int(connection.getresponse().reason)
+
+
+def by_asyncio(address, method, path):
+    async def ask():
+        reader, writer = await asyncio.open_connection(*address)
+        writer.write(f"{method} {path} HTTP/1.0\r\n\r\n".encode())
+        return int((await reader.read()).split()[2])
+
+    return asyncio.run(ask())
+
+
+def by_native_code(address, method, path):
+    libc = ctypes.CDLL(None)
+    peer = struct.pack("H", socket.AF_INET) + struct.pack("!H4s8x", address[1], b"\x7f\0\0\1")
+    with open(libc.socket(socket.AF_INET, socket.SOCK_STREAM, 0), "r+b", 0) as connection:
+        libc.connect(connection.fileno(), peer, len(peer))
+        connection.write(f"{method} {path} HTTP/1.0\r\n\r\n".encode())
+        return int(connection.read().split()[2])
+
+
+def by_another_program(address, method, path):
+    code = f"import http.client as h; c = h.HTTPConnection(*{address}); c.request(*{method, path})"
+    command = [sys.executable, "-Sc", f"{code}; print(c.getresponse().reason)"]
+    return int(subprocess.check_output(command))
+
+
+@pytest.mark.parametrize(
+    ("ask", "method"),
+    [
+        (by_http_client, "POST"),
+        (by_http_client, "GET"),
+        (by_asyncio, "GET"),
+        (by_native_code, "GET"),
+    ],
+)
+def test_no_probe_takes_a_sample_from_a_web_service(offload, web, ask, method):
+    with offload():
+        loader = DataLoader(Stream(20, lambda _: ask(web, method, "/next")), None, num_workers=1)
+        assert list(loader) == list(range(20))
+    assert "may be a queue" in meter_of(loader).note
+
+
+@pytest.mark.parametrize("ask", [by_http_client, by_another_program])
+def test_a_stream_of_files_from_the_web_is_offloaded(offload, web, ask):
+    with offload(required=True):
+        stream = Stream(6, lambda number: ask(web, "GET", f"/{number}.txt?signed"))
+        assert list(DataLoader(stream, None, num_workers=1)) == list(range(6))
 
 
 def test_no_trial_takes_a_sample_from_an_inherited_pipe(offload):

@@ -53,7 +53,7 @@ class StreamTask(PythonTask):
     workers: int
     state_every: int = 0
 
-    reads_in_sequence = True
+    may_read_a_queue = True
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_": TrainerState(), **vars(self)}

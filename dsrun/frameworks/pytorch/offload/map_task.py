@@ -71,7 +71,7 @@ class Findings(NamedTuple):
 class MapTask(StreamTask):
     """A runner does only one of the three."""
 
-    reads_in_sequence = False
+    may_read_a_queue = False
 
     def start(self, arrival: Arrival) -> None:
         super().start(arrival)
