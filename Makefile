@@ -61,8 +61,9 @@ environments: $(HOROVOD_ENV)/.has-horovod $(FRAMEWORKS_VENV)/.has-frameworks \
 		$(MPICH_VENV)/.has-mpich $(DEBIAN_VENV)/.has-python $(INTEL_VENV)/.has-intel \
 		$(PROGRAMS_ENV)/.has-programs
 
-test-timed: $(VENV)/.has-dev
+test-timed: $(VENV)/.has-dev $(if $(QUICK),,$(PROGRAMS_ENV)/.has-programs)
 	$(call pytest,$(VENV),timed) tests/coordinator tests/launch
+	$(if $(QUICK),,$(call pytest,$(PROGRAMS_ENV),timed) tests/frameworks/programs)
 
 # Four small suites in one process, so that they share its imports and its service.
 test-others: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich $(TRITON_FOLDER)/.has-triton \
@@ -83,7 +84,7 @@ test-frameworks: $(FRAMEWORKS_VENV)/.has-frameworks
 
 # Needs micromamba.
 test-programs: $(PROGRAMS_ENV)/.has-programs
-	$(call pytest,$(PROGRAMS_ENV),programs) tests/frameworks/programs
+	$(call pytest,$(PROGRAMS_ENV),programs and not timed) tests/frameworks/programs
 
 # Two trainer ranks under random faults. `make chaos FAULTS=10 SEED=3` is a shorter, other run.
 FAULTS ?= 100

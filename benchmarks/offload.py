@@ -94,7 +94,7 @@ def memory(rounds: int) -> Iterator[Result]:
     with (
         tempfile.TemporaryDirectory() as folder,
         peers.service() as config,
-        dsrun.torch.offload(config),
+        dsrun.torch.offload(config, local_workers=0),
     ):
         small, large = Path(folder, "small.npy"), Path(folder, "large.npy")
         pairs = [(_memory(small, 64), _memory(large, _MAP_BYTES)) for _ in range(rounds)]
