@@ -128,6 +128,8 @@ def _await_group(
             raise ServiceUnavailableError(running.result().reason)
         if group.complete and group.dispatcher:
             return group.dispatcher
+        if group.is_loading:
+            deadline = time.monotonic() + config.timeout
         if time.monotonic() > deadline:
             missing = "not all of its workers are up" if group.dispatcher else "it is not running"
             raise ServiceUnavailableError(

@@ -8,6 +8,7 @@ from dsrun.coordinator.registry import Registry
 from dsrun.coordinator.sessions import Peer
 from dsrun.errors import ConfigError
 from dsrun.net.messages import Handler
+from dsrun.net.messages.agents import dispatcher_only
 from dsrun.net.messages.trainers import NO_TENSORFLOW, AwaitGuests, GroupState, UseGroup
 
 
@@ -32,7 +33,9 @@ class Groups:
             peer.on_close(lambda: self._guests.pop(peer))
             peer.on_close(registry.changed.fire)
         complete = await registry.changed.until(lambda: registry.is_complete(use.index), use.wait_s)
-        return GroupState(complete, registry.dispatchers.get(use.index))
+        host = registry.agents.get(dispatcher_only(use.index))
+        is_loading = host is not None and not host.is_loaded
+        return GroupState(complete, registry.dispatchers.get(use.index), is_loading)
 
     async def _await_guests(self, peer: Peer, wait: AwaitGuests) -> int:
         await self._registry.changed.until(

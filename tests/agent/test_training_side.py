@@ -1,6 +1,7 @@
 """Dispatchers that run in the trainers, one for each rank."""
 
 import os
+import threading
 
 import psutil
 import pytest
@@ -57,3 +58,14 @@ def test_counts_that_do_not_fit_give_both_numbers(waiting):
         dsrun.send_to_data_service(DATASET, waiting.config, 0, 3)
     with pytest.raises(dsrun.ConfigError, match=r"The 3 ranks .* this service has 2"):
         dsrun.send_to_data_service(DATASET, waiting.config, 0, 3, reuse_dataset=True)
+
+
+def test_the_timeout_leaves_out_another_ranks_loading_of_tensorflow():
+    def enter(rank):
+        with dsrun.tf_data_service(config, rank) as address:
+            both_are_in.wait(60)
+            return address
+
+    both_are_in = threading.Barrier(2)
+    with dsrun.start(1, dispatcher_side="training", timeout=2) as config:
+        assert len(set(in_parallel(enter, [0, 1]))) == 1

@@ -51,7 +51,7 @@ def test_one_dispatcher_and_four_workers(tmp_path):
     assert epochs_in_step(ranks, "own") == [list(range(100))] * 3
     assert epochs_in_step(ranks, "known") == [list(range(101))] * 3
     for rows in epochs_in_step(ranks, "unknown"):
-        assert len(set(rows)) == len(rows) >= 101 - 4 * 4  # A batch for each worker may be left.
+        assert len(set(rows)) == len(rows) >= 101 - 4
 
 
 @pytest.mark.slow
@@ -69,12 +69,20 @@ def test_a_dispatcher_for_each_rank(tmp_path):
 
 
 @pytest.mark.slow
-def test_dispatchers_in_the_training_job(tmp_path):
-    options = ["--dispatchers", 2, "--dispatcher-side", "training", "--timeout", 180]
+@pytest.mark.parametrize("dispatchers", [1, 2])
+def test_dispatchers_in_the_training_job(tmp_path, dispatchers):
+    options = [
+        "--dispatchers",
+        dispatchers,
+        "--dispatcher-side",
+        "training",
+        "--timeout",
+        3,
+    ]  # As Horovod's own test has it.
     with compute_job(2, tmp_path, *options) as service:
         ranks = train_and_stop(service, tmp_path)
-    assert ranks[0]["address"] != ranks[1]["address"]
-    assert [workers_read_by(rank) for rank in ranks] == [1, 1]
+    assert len({rank["address"] for rank in ranks}) == dispatchers
+    assert [workers_read_by(rank) for rank in ranks] == [2 // dispatchers] * 2
 
 
 def test_ranks_that_do_not_divide_among_the_dispatchers(tmp_path):

@@ -83,6 +83,7 @@ class GroupState(Struct):
 
     complete: bool
     dispatcher: Optional[DispatcherInfo]
+    is_loading: bool = False  # The trainer that runs the dispatcher is importing TensorFlow.
 
 
 class UseGroup(Call[GroupState]):
