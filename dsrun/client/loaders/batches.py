@@ -47,6 +47,7 @@ class Incomplete(NamedTuple):
 
     batch: Any
     failures: list[Failure]
+    is_empty: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Batches:
         self._window: collections.deque[tuple[Split, BatchRequest, int]] = collections.deque()
         self._broken: BaseException | None = None
         self._budget = SkipBudget(options.skip_errors)
-        self._spare: list[Any] = []  # A sample that has been loaded.
+        self._spare: list[Any] = []  # Samples that have made a batch.
         weakref.finalize(self, _cancel, self._window)
         self._fill()
         stream.source.check_with(
@@ -136,14 +137,15 @@ class Batches:
                 failed.add(failure.position)
                 error = failures.rebuild(failure, split.name(failure.position), split.where)
                 self._budget.spend(error)
-            batch = _LOST if len(failed) == len(indices) else batch.batch
-        if self._budget.limit and batch is not _LOST:
-            self._spare = [index for at, index in enumerate(indices) if at not in failed][:1]
+            batch = _LOST if batch.is_empty else batch.batch
+        if batch is not _LOST:
+            self._spare = [index for at, index in enumerate(indices) if at not in failed]
         return batch
 
     def _stand_in(self, request: BatchRequest) -> Any:
         """Ranks must take the same number of steps, so another sample is repeated."""
-        for indices in self._spare, *(later.indices[:1] for _, later, _ in self._window):
+        known = [*self._spare, *(index for _, later, _ in self._window for index in later.indices)]
+        for indices in ([index] for index in known):
             if (batch := self._make_now(request._replace(indices=indices))) is not _LOST:
                 log.warning("%s stands in for a batch that was left out.", name(indices, 0))
                 return batch

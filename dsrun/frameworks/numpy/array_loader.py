@@ -86,7 +86,12 @@ class DataLoader(EpochLoader):
 
     def _task(self) -> BatchTask:
         is_batched = self.batch_size is not None
-        return BatchTask(self.dataset, self.collate_fn, is_batched, bool(self.skip_errors))
+        task = BatchTask(self.dataset, self.collate_fn, is_batched, bool(self.skip_errors))
+        task.drops_none = any(
+            kind.__name__ == "MapDataset" and kind.__module__.startswith("grain")
+            for kind in type(self.dataset).__mro__
+        )
+        return task
 
 
 @dataclasses.dataclass

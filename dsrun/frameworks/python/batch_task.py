@@ -28,6 +28,8 @@ class BatchTask(PythonTask):
     is_batched: bool
     skips: bool
 
+    drops_none = False  # None stands for a sample that has been filtered out.
+
     def start(self, arrival: Arrival) -> None:
         super().start(arrival)
         self.held = HeldGenerators(self.user_code(), arrival.generators)
@@ -44,7 +46,7 @@ class BatchTask(PythonTask):
             return self.fetch(request, at), 1
 
     def failure_in(self, made: Any) -> Failure | None:
-        return made.failures[0] if type(made) is Incomplete else None
+        return next(iter(made.failures), None) if type(made) is Incomplete else None
 
     def collated(self, samples: Any) -> Any:
         return self.collate(samples)
@@ -65,8 +67,11 @@ class BatchTask(PythonTask):
         else:
             samples = self._each(lambda index: self.dataset[index], request.indices, at, failed)
         at(WHOLE)
-        if failed and len(failed) == len(request.indices):
-            return Incomplete(None, failed)
+        is_empty = bool(failed) and len(failed) == len(request.indices)
+        if self.drops_none:
+            is_empty = not (samples := [sample for sample in samples if sample is not None])
+        if is_empty:
+            return Incomplete(None, failed, is_empty=True)
         try:
             batch = self.collated(samples if self.is_batched else samples[0])
         except Exception as error:

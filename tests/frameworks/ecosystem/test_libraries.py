@@ -25,6 +25,19 @@ def test_a_grain_dataset_gives_its_own_batches(service):
     assert [b["x"].tolist() for b in ours] == [b["x"].tolist() for b in source.batch(4)]
 
 
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_rows_that_grain_has_filtered_are_left_out(service, batch_size):
+    import grain
+
+    source = grain.MapDataset.range(40).filter(lambda n: n % 3 and not 8 <= n < 20)
+    ours = dsrun.DataLoader(source, batch_size, compute_config=service.config)
+    assert np.hstack(list(ours)).tolist() == list(source.to_iter_dataset())
+    options = {"compute_config": service.config, "size": 2}
+    first, second = (list(dsrun.DataLoader(source, 4, rank=rank, **options)) for rank in (0, 1))
+    assert len(first) == len(second)
+    assert set(np.hstack(first + second)) == set(source.to_iter_dataset())
+
+
 def test_a_hugging_face_dataset_gives_arrays(service):
     import datasets
 
