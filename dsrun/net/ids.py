@@ -17,6 +17,7 @@ import numpy as np
 from dsrun.net.messages.trainers import Receipt
 
 BEYOND = 1 << 62  # No position or index gets that far.
+STAMP_BITS = 32  # Higher ones may say when the stamp was made.
 _PASS_BITS = 40
 _DIGIT = np.dtype(">i8")
 
@@ -196,6 +197,12 @@ class Runs:
 
 
 NO_RUNS = Runs(np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+
+def undated(receipt: Receipt) -> Receipt:
+    """For a saved state, which may resume on new copies of its files."""
+    stamps = {key: stamp % (1 << STAMP_BITS) for key, stamp in receipt.stamps.items()}
+    return Receipt(receipt.ids, stamps)
 
 
 def united(width: int, receipts: Sequence[Receipt]) -> tuple[IdSet, dict[str, int]]:

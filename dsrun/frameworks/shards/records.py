@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import functools
 import math
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,7 @@ class _Cursor:
     """At most two chunks of a shard: the one that is being consumed, and the next `split`."""
 
     pin: Pin
+    began_at_ns: int = dataclasses.field(default_factory=time.time_ns)
     split: Split | None = None
     convert: Callable[[Any], Any] | None = None
     where: str = ""
@@ -109,7 +111,9 @@ class Records:
         self._ask(cursor, mark)
 
     def _ask(self, cursor: _Cursor, at: Mark) -> None:
-        request = self._request(at.shard)._replace(offset=at.offset, checksum=at.checksum)
+        request = self._request(at.shard)._replace(
+            offset=at.offset, checksum=at.checksum, began_at_ns=cursor.began_at_ns
+        )
         named = functools.partial(name, request.shard)
         self._stream.let_move(cursor.pin, named, lambda: request._replace(only_seeks=True))
         probe = functools.partial(_probe, request)

@@ -34,6 +34,7 @@ class ShardRequest(NamedTuple):
     offset: int | None = None
     checksum: int = 0
     only_seeks: bool = False  # For a runner that is to take the shard over.
+    began_at_ns: int = 0  # When this pass first asked for the shard.
 
 
 class Skipped(NamedTuple):
@@ -78,7 +79,7 @@ class ShardTask(PythonTask):
                 if request.offset is None:
                     return Chunk(source.spec, [], True), 0
                 reading = _OpenShard(source, draws, self.skips)
-                reading.open_at(request.offset, request.checksum, at)
+                reading.open_at(request.offset, request.checksum, request.began_at_ns, at)
             # Another runner may have made the splits in between.
             reading.skip_to(request.offset or 0, request.checksum, at)
             chunk = Chunk(None, [], False) if request.only_seeks else reading.chunk(at)
@@ -137,7 +138,7 @@ class _PlainSource:
             )
         self._records = records
 
-    def open(self, offset: int, checksum: int, *, may_seek: bool) -> bool:
+    def open(self, offset: int, checksum: int, began_at_ns: int, *, may_seek: bool) -> bool:
         self.next = iter(self._records).__next__
         return False
 
@@ -159,13 +160,15 @@ class _OpenShard:
         self._ahead: list[Any] = []
         self._error: Exception | None = None
 
-    def open_at(self, offset: int, checksum: int, at: Callable[[int], None]) -> None:
+    def open_at(
+        self, offset: int, checksum: int, began_at_ns: int, at: Callable[[int], None]
+    ) -> None:
         # A record that fails takes a place among the others, so with skips all must be made.
-        if self._source.open(offset, checksum, may_seek=not self._skips):
+        if self._source.open(offset, checksum, began_at_ns, may_seek=not self._skips):
             at(offset)
             if self.draws.undo_any_by(lambda: self._ahead.append(self._read(offset))):
                 self._ahead.clear()  # Python's generators get to their place only by drawing.
-                self._source.open(offset, checksum, may_seek=False)
+                self._source.open(offset, checksum, began_at_ns, may_seek=False)
             else:
                 self.offset, self._checksum = offset, checksum
 

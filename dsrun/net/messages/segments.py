@@ -65,6 +65,5 @@ class Made(Struct, tag=True):
     # Of a lane that may vary: its first element, and all before and up to the end of this part.
     checksums: Optional[tuple[int, int, int]] = None
     stamps: list[int] = []
-    changed: str = ""  # A file that is not as it was, for which the lane has ended early.
     is_kept: bool = False
     cache_bytes: int = 0  # The size of the runner's cache, if it was asked to keep this.

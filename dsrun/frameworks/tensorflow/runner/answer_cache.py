@@ -37,7 +37,7 @@ class AnswerCache:
             return msgspec.structs.replace(answer[0], making_s=0.0), answer[1]
         made, arrays = make()
         made.cache_bytes = self._room.size_bytes if ask.keeps else 0
-        is_sound = not made.changed and all(isinstance(item, int) for item in made.items)
+        is_sound = all(isinstance(item, int) for item in made.items)
         if ask.keeps and is_sound and (size_bytes := _size_bytes(arrays)) <= self._room.free_bytes:
             self._room.take(self._name, size_bytes)
             made.is_kept, self._answers[key] = True, (made, arrays)

@@ -35,7 +35,7 @@ class Labeller:
         if files := list(map(os.fsencode, tracing.head_files)):
             stamp = stamps.of_values(map(stamps.of_file, files))
             self._has_changed = not self._is_as_before(
-                _HEAD, stamp, lambda: "a file that has changed"
+                _HEAD, stamp, files, lambda: "a file that has changed"
             )
 
     def done_in(self, gate: int, number: int) -> Runs:
@@ -108,7 +108,7 @@ class Labeller:
             return True
         is_begun = self.done.touches(ids.ranges_of(label, self._width))
         if stamp is None or not is_begun:
-            self._new_stamps |= {} if stamp is None else {label.hex(): stamp}
+            self._new_stamps |= {} if stamp is None else {label.hex(): stamps.dated(stamp)}
             return not is_begun
 
         def cause() -> str:
@@ -116,11 +116,13 @@ class Labeller:
                 return f"{paths[0].decode(errors='replace')}, which has changed"
             return f"{describe(label, self._width)}, which came out differently the second time"
 
-        return not self._has_changed and self._is_as_before(label.hex(), stamp, cause)
+        return not self._has_changed and self._is_as_before(label.hex(), stamp, paths, cause)
 
-    def _is_as_before(self, key: str, stamp: int, cause: Callable[[], str]) -> bool:
-        self._new_stamps[key] = stamp
-        if self._stamps.get(key, stamp) != stamp:
+    def _is_as_before(
+        self, key: str, stamp: int, paths: Sequence[bytes], cause: Callable[[], str]
+    ) -> bool:
+        self._new_stamps[key] = stamps.dated(stamp)
+        if stamps.has_changed(self._stamps.get(key, stamp), stamp, paths):
             self._on_loss(cause())
             return False
         return True

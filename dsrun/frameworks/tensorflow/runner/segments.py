@@ -14,7 +14,6 @@ import numpy as np
 import tensorflow as tf
 
 from dsrun import randomness
-from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph.segment_codec import SegmentCodec
 from dsrun.frameworks.tensorflow.runner import constant_store, libraries, stamps, tracing
@@ -120,18 +119,17 @@ class _SegmentTask(LoaderTask):
             lane = self._lanes[pin] = self._begin(singly)
             with self._drawing(lane):
                 early = _catch_up(lane, ask, at)
-            changed = [path for (path, now), then in zip(lane.files, ask.stamps) if now != then]
-            if changed and ask.offset:
-                lane.iterator, early, made.changed = None, [], os.fsdecode(changed[0])
+            for (path, _), then in zip(lane.files, ask.stamps if ask.offset else ()):
+                if stamps.has_changed(then, stamps.of_values([stamps.of_file(path)]), [path]):
+                    del self._lanes[pin]
+                    raise stamps.error_about(path)
         if ask.only_seeks:
-            if made.changed:
-                raise PipelineError(f"{made.changed} has changed.")
             return []
         before = -1 if early else lane.checksum
         with self._drawing(lane):
             items = [*early, *lane.read(ask.count - len(early), at)]
         made.ended, made.stamps = lane.iterator is None, [stamp for _, stamp in lane.files]
-        if lane.graph.spec.may_vary and not made.changed:
+        if lane.graph.spec.may_vary:
             made.checksums = lane.first_checksum, before, lane.checksum
         return items
 
@@ -147,7 +145,8 @@ class _SegmentTask(LoaderTask):
         lane.draws = randomness.save_all(own) if self._ask.salts else []
 
     def _note_files(self, folder: bytes, *names: Any) -> list[Any]:
-        self._files += [(p, stamps.of_file(p)) for p in stamps.files_among(names, folder)]
+        for path in stamps.files_among(names, folder):
+            self._files.append((path, stamps.dated(stamps.of_values([stamps.of_file(path)]))))
         return []
 
     def _reseed(self, key: Any) -> None:

@@ -1,21 +1,31 @@
-"""Checksums by which a source that is read again is compared with its first reading."""
+"""Tells whether a source that is read again has changed since its first reading.
+
+A stamp is a checksum that all copies of a file share. A file's identity and times differ among
+copies, so they are not compared: each host looks whether its own copy is newer than the reading.
+"""
 
 from __future__ import annotations
 
 import os
+import time
 import zlib
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from dsrun.errors import PipelineError
+from dsrun.net import ids
+
 _END_BYTES = 4096
 _MOST_FILES = 16
+_TICK_NS, _TICKS = 10**7, 1 << 31  # A dated stamp has 63 bits, and its date lasts for 124 days.
 
 
 def of_file(path: bytes) -> int:
-    """Its size and its two ends, or a URL's size. The time of a change differs among copies."""
+    """Its size and its two ends, or a URL's size."""
     try:
         if b"://" in path:
             return int(tf.io.gfile.stat(path).length)
@@ -29,6 +39,42 @@ def of_file(path: bytes) -> int:
     except (OSError, ValueError, tf.errors.OpError):
         return 0
     return of_values([np.int64(size), *ends])
+
+
+def changed_at_ns(path: bytes) -> int:
+    """When the file was last written, or when its name began to stand for it."""
+    try:
+        if b"://" in path:
+            return int(tf.io.gfile.stat(path).mtime_nsec)
+        name = Path(os.fsdecode(path)).absolute()
+        steps = [(step.is_symlink(), step.lstat()) for step in (name, *name.parents)]
+        # A new entry sets both times of a folder, and a move of the folder only one.
+        moves = [s.st_ctime_ns for is_link, s in steps if is_link or s.st_ctime_ns > s.st_mtime_ns]
+        return max([name.stat().st_ctime_ns, *moves]) if name.is_file() else 0
+    except (OSError, ValueError, tf.errors.OpError):
+        return 0
+
+
+def dated(stamp: int) -> int:
+    """The stamp, with the present time in its upper bits."""
+    return stamp | (time.time_ns() // _TICK_NS % _TICKS or 1) << ids.STAMP_BITS
+
+
+def has_changed(earlier: int, stamp: int, paths: Iterable[bytes]) -> bool:
+    """Whether the files with this `stamp` are not those that had the `earlier`, maybe dated one."""
+    tick, checksum = divmod(earlier, 1 << ids.STAMP_BITS)
+    now = time.time_ns() // _TICK_NS
+    read_at = now - (now - tick + _TICKS // 2) % _TICKS + _TICKS // 2  # Hosts' clocks differ.
+    return checksum != stamp or (
+        bool(tick) and any(changed_at_ns(path) // _TICK_NS > read_at for path in paths)
+    )
+
+
+def error_about(changed: bytes) -> PipelineError:
+    return PipelineError(
+        f"{os.fsdecode(changed)} has changed since its reading began, so going on after a fault "
+        "would lose some records and repeat others. Change files only between epochs."
+    )
 
 
 def files_among(tensors: Iterable[Any], folder: bytes) -> list[bytes]:

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from dsrun.errors import PipelineError
+from dsrun.frameworks.tensorflow.runner import stamps
 from dsrun.frameworks.tensorflow.shards import repeatable
 
 _AUTOTUNE_BYTES = 64 << 20
@@ -40,9 +41,11 @@ class DatasetSource:
         self.spec = dataset.element_spec
         self._dataset = dataset  # Its Python callbacks live as long as it does.
 
-    def open(self, offset: int, checksum: int, *, may_seek: bool) -> bool:
+    def open(self, offset: int, checksum: int, began_at_ns: int, *, may_seek: bool) -> bool:
         """Whether it starts at `offset`, whose records before have the `checksum`, or else at 0."""
         reading = repeatable.Reading(self._dataset)
+        if offset and (changed := reading.file_changed_since(began_at_ns)):
+            raise stamps.error_about(changed)
         self.add_to_checksum = reading.checksum_like(checksum if offset else None)
         rest = reading.after(offset, checksum) if offset and may_seek else None
         self._iterator = iter((self._dataset if rest is None else rest).with_options(_frugal()))

@@ -91,6 +91,7 @@ class Reading:
         self._spec = dataset.element_spec
         self._of_arguments: int | None = None
         self._of_sources: int | None = None
+        self._files: list[bytes] = []
         try:
             root, self._library = parse(serialized_graph(dataset))
         except (tf.errors.OpError, StopIteration):  # It can't be written as a graph.
@@ -102,9 +103,13 @@ class Reading:
                 arguments = zlib.crc32(value, arguments)
         if _only_values_vary(root, functions):
             self._of_arguments = arguments
+        self._files = paths.read_by(root, functions)
         if seeking.after(root, functions, 0):
-            files = map(stamps.of_file, paths.read_by(root, functions))
+            files = map(stamps.of_file, self._files)
             self._of_sources = _OF_SOURCES | stamps.of_values([arguments, *files])
+
+    def file_changed_since(self, time_ns: int) -> bytes | None:
+        return next((path for path in self._files if stamps.changed_at_ns(path) > time_ns), None)
 
     def checksum_like(self, earlier: int | None) -> Checksum:
         """Adds a record to a running sum. Release 1 saved only sums without _OF_SOURCES."""

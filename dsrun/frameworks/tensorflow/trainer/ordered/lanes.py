@@ -112,11 +112,6 @@ class Lane(InOrder):
                 owner.pace.note_lane(self._inputs.count, self._units, self._making_s)
                 self.close()
             owner.top_up(self)
-        if made.changed:
-            message = (
-                "This epoch lost the elements that were still to come of %s, which has changed."
-            )
-            log.warning(message, made.changed)
         if made.checksums:
             if made.checksums[1] != self._checksum:
                 log.warning(

@@ -19,6 +19,7 @@ from dsrun.frameworks.tensorflow.graph.arrivals import Decoding
 from dsrun.frameworks.tensorflow.trainer.passes import PASSES, Reader
 from dsrun.frameworks.tensorflow.trainer.resuming import adapters
 from dsrun.frameworks.tensorflow.trainer.resuming.tally import Tally
+from dsrun.net import ids
 from dsrun.net.messages.trainers import Meter, Seeds
 
 log = logging.getLogger("dsrun")
@@ -144,12 +145,13 @@ class ResumableFeed:
             if count and not has_ended:
                 self._check_countable(latest, is_told=consumed is not None)
             number = latest.reader.number
+            receipt = latest.reader.receipt(count) if count or has_ended else start.receipt
             return replace(
                 start,
                 seeds=list(latest.sent.stream.seeds),
                 epoch=start.epoch if number is None else number,
                 taken=start.taken + count,
-                receipt=latest.reader.receipt(count) if count or has_ended else start.receipt,
+                receipt=ids.undated(receipt),
                 has_ended=has_ended,
             )
 
