@@ -295,6 +295,12 @@ def stages_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
                 waiting.append(other)
 
 
+def undistributed(value: Any) -> Any:
+    """The dataset that a strategy has distributed, or else the value itself."""
+    is_distributed = isinstance(value, tf.distribute.DistributedDataset)
+    return getattr(value, "_original_dataset", value) if is_distributed else value
+
+
 def before_one_to_one_stages(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """What is left of a dataset without its final maps, prefetches and options."""
     while isinstance(dataset, _ONE_TO_ONE):

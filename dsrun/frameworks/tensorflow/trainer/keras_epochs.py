@@ -131,7 +131,7 @@ def _reset_in_keras_2(handler: Any) -> bool:
 
 def _service_dataset_of(adapter: Any) -> tf.data.Dataset | None:
     """The dataset that one of Keras's data adapters holds, if any of its stages is dsrun's."""
-    for value in vars(adapter).values():
+    for value in map(private.undistributed, vars(adapter).values()):
         if isinstance(value, tf.data.Dataset) and any(
             isinstance(stage, FeedDataset) for stage in private.stages_of(value)
         ):
