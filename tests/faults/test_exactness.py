@@ -239,7 +239,12 @@ def test_a_file_that_has_changed_is_not_read_on_and_its_loss_is_reported(
     iterator = iter(send(lines(folder, read, cycle=5).map(parse).map(wide).batch(50)))
     seen = numbers_in(itertools.islice(iterator, 100))
     for path in list(folder.iterdir()):
-        (changed := folder.with_name("changed")).write_bytes(b"0\n" + path.read_bytes()[:99_999])
+        data = path.read_bytes()  # Its size and its ends stay the same.
+        middle = b"".join(data[5000:].splitlines(True)[::-1][1:-1])
+        start = data.index(b"\n", 5000) + 1
+        (changed := folder.with_name("changed")).write_bytes(
+            data[:start] + middle + data[start + len(middle) :]
+        )
         changed.replace(path)
     for rank in range(2):
         kill_runners(service, rank)

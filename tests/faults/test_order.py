@@ -48,22 +48,24 @@ def test_seeded_draws_are_the_same_after_a_fault(service):
     assert first + listed(iterator) == expected
 
 
-def test_a_file_that_has_changed_is_not_read_on(service, send, tmp_path, caplog):
-    def write(first):
-        lines = (f"{n:40000}\n" for n in range(first, first + 3000))
+def test_a_file_that_has_changed_is_not_read_on(service, send, tmp_path):
+    def write(middle):
+        lines = (f"{n:40000}\n" for n in [0, *middle, 2999])
         (tmp_path / "draft").write_text("".join(lines))
         (tmp_path / "draft").replace(tmp_path / "lines")
 
-    write(0)
-    lines = Dataset.from_tensors(str(tmp_path / "lines")).flat_map(tf.data.TextLineDataset)
+    write(range(1, 2999))
+    lines = Dataset.from_tensors(str(tmp_path / "lines")).flat_map(
+        lambda name: tf.data.TextLineDataset(name).map(tf.strings.lower)
+    )
     iterator = iter(send(lines, ordered=True))
     seen = listed(itertools.islice(iterator, 5))
-    write(9000)
+    write(range(2998, 0, -1))
     for rank in range(2):
         restart(service, worker(service, rank))
-    seen += listed(iterator)
+    with pytest.raises(dsrun.PipelineError, match=f"{tmp_path / 'lines'} has changed"):
+        seen.extend(map(int, iterator))
     assert list(map(int, seen)) == list(range(len(seen))) != list(range(3000))
-    assert f"still to come of {tmp_path / 'lines'}, which has changed" in caplog.text
 
 
 def test_a_last_batch_that_awaits_a_lost_worker_still_comes(service, tmp_path):

@@ -80,10 +80,6 @@ class SelfLoadingRunners(RunnerSource):
             raise setup_error(answer.failure, runner.where)
         runner.has_loaded = True
 
-    def close(self) -> None:
-        super().close()
-        self.service.close()
-
 
 def setup_error(failure: Failure, where: str) -> PipelineError:
     return failures.rebuild(failure, "Setting up the loader", where)

@@ -16,7 +16,7 @@ from dsrun.errors import ConfigError
 from dsrun.net import ids, messages
 from dsrun.net.messages.trainers import Receipt
 
-VERSION = 1
+VERSION = 2  # Version 1 lacks `draws` and `times`.
 _WIDEST = 1024  # An id has a digit for each step that expands elements.
 _KIND = "tf.data"
 _ALL_STATES = "Give load_state_dict the list of all ranks' states, saved at the same step."
@@ -58,6 +58,8 @@ class State(Struct, frozen=True, kw_only=True):
     earlier: list[list[int]] = []
     receipt: Receipt = msgspec.field(default_factory=Receipt)
     has_ended: bool = False
+    draws: list[int] = []  # An epoch, and how often each shuffle had drawn when that began.
+    times: str = ""  # A digest of when the files were last changed.
 
     @property
     def before(self) -> int:
@@ -68,7 +70,7 @@ class State(Struct, frozen=True, kw_only=True):
         return bool(self.taken or self.earlier or self.receipt.ids) and not self.has_ended
 
     def at_start_of(self, epoch: int) -> State:
-        return State(identity=self.identity, layout=self.layout, seeds=self.seeds, epoch=epoch)
+        return replace(self, epoch=epoch, taken=0, earlier=[], receipt=Receipt(), has_ended=False)
 
 
 def dump(state: State) -> dict[str, Any]:
@@ -101,10 +103,10 @@ def _parse(saved: Any) -> State:
             "state_dict() returned."
         )
     fields = dict(saved)
-    if fields.get("version") != VERSION:
+    if fields.get("version") not in (1, VERSION):
         raise ConfigError(
-            f"This state has version {fields.get('version')!r}, and this dsrun reads version "
-            f"{VERSION}. Use the release of dsrun that saved it, or a later one."
+            f"This state has version {fields.get('version')!r}, and this dsrun reads those up "
+            f"to {VERSION}. Use the release of dsrun that saved it, or a later one."
         )
     if fields.pop("checksum", None) != _checksum(fields):
         raise ConfigError(
@@ -115,6 +117,7 @@ def _parse(saved: Any) -> State:
         state = messages.convert(fields, State)
         counts = [state.epoch, state.taken, *(n for some in state.earlier for n in some)]
         is_placed = 0 <= state.identity.rank < state.identity.size
+        is_placed &= not state.draws or 0 <= state.epoch - state.draws[0] <= 1
         if is_placed and min(counts) >= 0 and 0 <= state.layout.width <= _WIDEST:
             ids.IdSet.decode(state.layout.width or 1, state.receipt.ids)
             return state

@@ -202,4 +202,14 @@ def _disagreement(members: list[Member]) -> DsrunError | None:
         )
     if any(member.stream.lockstep != members[0].stream.lockstep for member in members):
         return ConfigError("The ranks disagree on round_robin. Pass the same value on every rank.")
+    if len({member.stream.is_ordered for member in members}) > 1:
+        return ConfigError(
+            "Only some of the ranks' streams are ordered. Pass the same `ordered` on every rank, "
+            "and set seeds on all or on none."
+        )
+    if any(member.stream.cycles != members[0].stream.cycles for member in members):
+        return PipelineError(
+            "The ranks' pipelines have other orders, because interleave's cycle_length differs. By "
+            "default it is the host's number of cores, so set it."
+        )
     return None

@@ -134,12 +134,9 @@ def registered_callback(token: str) -> Any:
     return script_ops._py_funcs.get(token)
 
 
-def generator_of(state: Any) -> Any:
-    return state._generator
-
-
-def function_of(eager_func: Any) -> Any:
-    return eager_func._func
+def wrapped_by(wrapper: Any) -> Any:
+    """The user's callable in a GeneratorState or an EagerFunc."""
+    return wrapper._func if isinstance(wrapper, EagerFunc) else wrapper._generator
 
 
 def can_be_traced_again(obj: Any) -> bool:
@@ -306,6 +303,12 @@ def before_one_to_one_stages(dataset: tf.data.Dataset) -> tf.data.Dataset:
     while isinstance(dataset, _ONE_TO_ONE):
         (dataset,) = dataset._inputs()
     return dataset
+
+
+def captured_by_functions(dataset: tf.data.Dataset) -> dict[str, list[tf.Tensor]]:
+    """What the functions of its stages capture, by their names in its graph."""
+    functions = [f.function for stage in stages_of(dataset) for f in stage._functions()]
+    return {tf.compat.as_str(f.name): list(f.captured_inputs) for f in functions}
 
 
 def embedded_tensors(dataset: tf.data.Dataset) -> Iterator[tf.Tensor]:

@@ -65,5 +65,6 @@ class Made(Struct, tag=True):
     # Of a lane that may vary: its first element, and all before and up to the end of this part.
     checksums: Optional[tuple[int, int, int]] = None
     stamps: list[int] = []
+    changes: dict[int, list[str]] = {}  # The variables that Python code has changed, by its step.
     is_kept: bool = False
     cache_bytes: int = 0  # The size of the runner's cache, if it was asked to keep this.

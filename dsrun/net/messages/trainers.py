@@ -141,6 +141,7 @@ class StreamSpec(Struct, kw_only=True):
     resumes: str = ""  # What the ranks' loaded states must have in common.
     by_tensorflow: bool = False  # Its workers are read by TensorFlow's own reader.
     is_ordered: bool = False
+    cycles: list[int] = []  # Of an ordered stream's interleaves.
     has_partners: bool = False  # Its launch has more processes than ranks.
     # Where the rank was before the service was restarted, or when its state was saved.
     run_id: str = ""

@@ -192,12 +192,13 @@ def test_each_pass_has_an_untouched_copy_that_is_never_finalized(service, offloa
 
     (tmp_path / "unpacked").mkdir()
     dataset = Unpacked([edits_in_place, draws_from_its_own], 40)
+    others = len(service.status()["epochs"])  # Of earlier tests' streams.
     with offload():
         loader = loader_of(kind, dataset, service)
         for dataset.epoch in range(3):
             assert [float(sample[1]) for sample in loader] == [1.0] * 40
     del loader
-    wait_until(lambda: not service.config.compute_client().status()["epochs"])
+    wait_until(lambda: len(service.status()["epochs"]) <= others)
     assert (tmp_path / "unpacked").exists()
 
 

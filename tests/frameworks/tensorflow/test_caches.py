@@ -109,12 +109,13 @@ SHUFFLED = {
 }
 
 
+@pytest.mark.parametrize("ordered", [None, False])
 @pytest.mark.parametrize("make", SHUFFLED.values(), ids=SHUFFLED)
 def test_a_later_epoch_has_the_same_examples_in_a_new_order_without_the_work(
-    send, work, lines, make, caplog
+    send, work, lines, make, caplog, ordered
 ):
     local = list(make(tf.abs, lines))
-    sent = send(make(work, lines))
+    sent = send(make(work, lines), ordered=ordered)
     first = examples(sent)
     assert set(work.done()) >= set(first)
     later = list(sent)
@@ -169,15 +170,16 @@ def test_sorted_rows_are_mixed_as_well_as_locally(send):
     assert min(classes_in_a_batch(sent) for _ in range(3)) > classes_in_a_batch(local) - 0.5
 
 
-def test_an_endless_stream_gives_each_example_about_equally_often(send, work):
-    sent = send(rows().map(work).cache().repeat().shuffle(50).batch(8))
+@pytest.mark.parametrize("ordered", [None, False])
+def test_an_endless_stream_gives_each_example_about_equally_often(send, work, ordered):
+    sent = send(rows().map(work).cache().repeat().shuffle(50).batch(8), ordered=ordered)
     counts = collections.Counter(examples(itertools.islice(sent, 40 * ROWS // 8)))
     assert len(counts) == ROWS and max(counts.values()) - min(counts.values()) <= 12
     assert len(work.done()) <= 2 * ROWS
 
 
 def test_ranks_that_share_a_stream_share_its_cache(send, work):
-    options = {"size": 2, "reuse_dataset": True, "round_robin": True}
+    options = {"size": 2, "reuse_dataset": True, "round_robin": True, "ordered": False}
     local = rows().map(work).cache().shuffle(50).batch(8)
     ranks = [send(local, rank=rank, **options) for rank in range(2)]
     for _ in range(2):
@@ -234,7 +236,7 @@ def test_what_does_not_fit_is_made_again_and_the_status_tells(tmp_path, work):
 
 
 def test_a_cache_that_cannot_be_kept_is_warned_of():
-    text = dsrun.explain(rows().map(tf.abs).cache().shuffle(9).batch(2).take(3))
+    text = dsrun.explain(rows().map(tf.abs).cache().shuffle(9).batch(2).take(3), ordered=False)
     assert "can't keep this pipeline's cache" in " ".join(text.split())
 
 
@@ -244,7 +246,8 @@ def test_large_cached_elements_make_a_round_trip_only_with_a_warning():
         text = dsrun.explain(images.cache().map(step).batch(7), ordered=True)
         return "to the trainer and back" in " ".join(text.partition("Warning")[2].split())
 
-    assert is_warned_of(lambda image: image + tf.random.uniform([]))
+    assert is_warned_of(lambda image: image + tf.random.normal([]))
+    assert not is_warned_of(lambda image: image + tf.random.uniform([]))  # Cheaper than a trip.
     assert not is_warned_of(tf.sqrt)
 
 

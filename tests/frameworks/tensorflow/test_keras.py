@@ -163,3 +163,17 @@ def test_seeded_runs_end_with_the_same_weights_on_one_worker_and_on_three(tmp_pa
     starts = [running_service(tmp_path_factory.mktemp("service"), ranks) for ranks in (1, 3)]
     with contextlib.ExitStack() as stack:
         with_keras("determinism", *(s.path for s in in_parallel(stack.enter_context, starts)))
+
+
+@pytest.mark.frameworks
+@pytest.mark.ecosystem
+def test_a_distributed_dataset_keeps_epochs_that_grow(service):
+    with_keras("distributed", service.path)
+
+
+@pytest.mark.slow
+@pytest.mark.frameworks
+@pytest.mark.ecosystem
+def test_batch_norm_learns_from_sorted_files_on_two_workers_on_five_and_on_ranks(service, tmp_path):
+    with running_service(tmp_path, 5) as larger:
+        with_keras("mixing", service.path, larger.path)

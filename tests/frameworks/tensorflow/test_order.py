@@ -1,6 +1,7 @@
 """Ordered streams: which ones are, and that they give the local elements in the local order."""
 
 import gc
+import gzip
 import itertools
 import os
 import random
@@ -44,12 +45,19 @@ def uneven(x):
 @pytest.mark.parametrize(
     ("dataset", "ordered", "verdict"),
     [
-        (rows().batch(4), None, "is ordered, because it is finite"),
+        (rows().batch(4), None, "is ordered, because that is the default"),
         (rows().shuffle(9, reshuffle_each_iteration=False), None, "is ordered"),
         (rows().shuffle(9).cache(), None, "is ordered"),
         (rows().repeat().take(9), None, "is ordered"),
-        (rows().shuffle(9, seed=1), None, "not ordered, because its shuffle gives"),
-        (rows().repeat(), None, "not ordered, because it is endless"),
+        (rows().shuffle(9), None, "is ordered"),
+        (rows().repeat(), None, "is ordered"),
+        (deterministic(rows().repeat(), False), None, "is ordered"),
+        (deterministic(rows().filter(lambda x: x > 3).batch(4), False), None, "is ordered"),
+        (
+            deterministic(rows().filter(lambda x: x * x > abs(x)).shuffle(9), False),
+            None,
+            "is ordered",
+        ),
         (rows().map(tf.abs, 2, deterministic=False), None, "not ordered, because its map has"),
         (deterministic(rows(), False), None, "not ordered, because its options say"),
         (deterministic(rows().shuffle(9).repeat(), True), None, "is ordered, because its options"),
@@ -72,15 +80,17 @@ def test_features_and_labels_that_are_sent_apart_line_up(send):
 
 
 @pytest.mark.parametrize("cycle_length", [1, 3])
-def test_files_are_divided_and_interleaved_as_locally(send, tmp_path, cycle_length):
+@pytest.mark.parametrize(("compression", "place"), [("GZIP", "divided"), ("", "trainer")])
+def test_files_are_interleaved_as_locally(send, tmp_path, cycle_length, compression, place):
     numbers = itertools.count()
     for index in range(20):
         lines = itertools.islice(numbers, index % 4 * 700)
-        (tmp_path / f"{index}.txt").write_text("".join(f"{line}\n" for line in lines))
+        text = "".join(f"{line}\n" for line in lines).encode()
+        (tmp_path / f"{index}.txt").write_bytes(gzip.compress(text) if compression else text)
     files = Dataset.list_files(str(tmp_path / "*.txt"), seed=4)
-    local = files.interleave(tf.data.TextLineDataset, cycle_length, 2).batch(500)
-    sent = send(local, ordered=True)
-    assert "interleave          divided" in dsrun.explain(local, ordered=True)
+    local = files.interleave(lambda f: tf.data.TextLineDataset(f, compression), cycle_length, 2)
+    sent = send(local := local.batch(500))
+    assert f"interleave          {place}" in dsrun.explain(local, ordered=True)
     assert [listed(sent) for _ in range(2)] == [listed(local) for _ in range(2)]
 
 

@@ -93,12 +93,14 @@ def test_such_packs_are_cut_for_ranks_and_for_a_state(send):
 
 
 def test_cheap_batches_are_made_before_the_gate():
-    text = dsrun.explain(Dataset.range(10**9).shuffle(10**4).batch(1000))
+    text = dsrun.explain(Dataset.range(10**9).shuffle(10**4).batch(1000), ordered=False)
     assert re.search(r"^batch +every worker", text, re.MULTILINE)
 
 
 def test_nothing_is_packed_without_optimize(service, counts):
-    sent = dsrun.send_to_data_service(from_memory().take(300), service.config, optimize=False)
+    sent = dsrun.send_to_data_service(
+        from_memory().take(300), service.config, optimize=False, ordered=False
+    )
     assert len(rows_of(sent)) == len(counts) == 300
 
 

@@ -118,8 +118,11 @@ def test_ranks_with_different_seeds_still_share_one_shuffle(service):
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("length", [1, 47])
 @pytest.mark.parametrize("make", [Dataset.range, unknown_length])
-def test_round_robin_gives_equal_counts_and_logs_the_rest(service, caplog, make, length, size):
-    sent = shared(service, make(length), size, round_robin=True)
+@pytest.mark.parametrize("ordered", [None, False])
+def test_round_robin_gives_equal_counts_and_logs_the_rest(
+    service, caplog, make, length, size, ordered
+):
+    sent = shared(service, make(length), size, round_robin=True, ordered=ordered)
     barrier = threading.Barrier(size)
 
     def train(dataset):
@@ -132,8 +135,12 @@ def test_round_robin_gives_equal_counts_and_logs_the_rest(service, caplog, make,
         assert len({len(share) for share in shares}) == 1
         assert len(set(together(shares))) == len(together(shares))
         left_over = length - len(together(shares))
-        assert left_over <= (size - 1) * service.config.workers_per_dispatcher
-        logged = [record.args[1] for record in caplog.records if "left over" in record.msg]
+        assert left_over <= (size - 1) * (
+            1 if ordered is None else service.config.workers_per_dispatcher
+        )
+        logged = [
+            record.args[ordered is False] for record in caplog.records if "left over" in record.msg
+        ]
         assert sum(logged) == left_over
 
 
@@ -155,8 +162,11 @@ def test_round_robin_alone_warns(service, caplog):
 @pytest.mark.parametrize("leavers", [{0}, {0, 1}])
 @pytest.mark.parametrize("round_robin", [False, True])
 @pytest.mark.parametrize("make", [Dataset.range, unknown_length])
-def test_leaving_an_epoch_early_does_not_disturb_the_next(service, make, round_robin, leavers):
-    sent = shared(service, make(120), round_robin=round_robin)
+@pytest.mark.parametrize("ordered", [True, False])
+def test_leaving_an_epoch_early_does_not_disturb_the_next(
+    service, make, round_robin, leavers, ordered
+):
+    sent = shared(service, make(120), round_robin=round_robin, ordered=ordered)
 
     def two_epochs(rank):
         held = iter(sent[rank])  # Still referenced, as by a training loop's variable.
@@ -233,6 +243,15 @@ def test_ranks_that_disagree_on_round_robin(service):
         for rank in range(2)
     ]
     assert all("disagree on round_robin" in str(error) for error in errors_of(sent))
+
+
+def test_ranks_of_which_only_one_keeps_the_order(service):
+    options = {"size": 2, "reuse_dataset": True}
+    sent = [
+        dsrun.send_to_data_service(Dataset.range(16), service.config, r, ordered=bool(r), **options)
+        for r in range(2)
+    ]
+    assert all("Only some of the ranks' streams" in str(error) for error in errors_of(sent))
 
 
 def test_rank_and_size_come_from_the_launcher(monkeypatch):

@@ -175,7 +175,10 @@ def test_a_state_grows_with_the_buffers_and_not_with_what_was_read(send):
 
 
 def test_workers_seek_to_a_place_that_they_could_never_read_up_to(send):
-    sent, far = send(Dataset.from_tensor_slices(np.arange(9)).repeat().map(wide)), 9 * 10**10
+    sent, far = (
+        send(Dataset.from_tensor_slices(np.arange(9)).repeat().map(wide), ordered=False),
+        9 * 10**10,
+    )
     fields = sent.state_dict()
     width = fields["layout"]["width"]
     done = ids.IdSet(width, [ids.children(ids.pass_id(0, 0, width), 1, 0, far + 4)])
@@ -217,7 +220,7 @@ def test_states_that_are_refused(send, tmp_path):
     for dataset, given, message in [
         (sent, {**state, "taken": 3}, "damaged"),
         (sent, {key: value for key, value in state.items() if key != "receipt"}, "damaged"),
-        (sent, {**state, "version": 2}, "version 2"),
+        (sent, {**state, "version": 3}, "version 3"),
         (sent, json.dumps(state), "This str is not the state"),
         (sent, [state, state], r"ranks \[0, 0\] of 1"),
         (send(shuffled(121)), state, "another pipeline"),

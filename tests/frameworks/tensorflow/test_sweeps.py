@@ -108,7 +108,7 @@ def test_with_a_small_cache_a_slow_trainer_skips_ahead_and_blocks_nobody(tmp_pat
         (COUNTING, {"trainer_id": ""}, "trainer_id must be a string that is not empty"),
         (COUNTING, {"round_robin": True}, "can't be combined with round_robin"),
         (COUNTING, {"compression": "snappy"}, "runs without compression"),
-        (COUNTING, {"trainer_id": None}, "already read with trainer_id"),
+        (COUNTING, {"trainer_id": None, "ordered": False}, "already read with trainer_id"),
         (COUNTING.skip(1), {}, "runs another pipeline"),
     ],
 )
@@ -121,7 +121,7 @@ def test_mistakes_are_refused_at_once(service, job, dataset, options, message):
 
 
 def test_a_job_without_the_cache_takes_no_trainer_id(service, job):
-    plain = dsrun.send_to_data_service(COUNTING, service.config, job_name=job)
+    plain = dsrun.send_to_data_service(COUNTING, service.config, job_name=job, ordered=False)
     with pytest.raises(dsrun.ConfigError, match="already read without trainer_id"):
         trainer(service, COUNTING, job, "a")
     assert len(first(3, plain)) == 3

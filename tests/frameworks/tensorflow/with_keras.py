@@ -71,6 +71,61 @@ def determinism(rows, *paths):
     np.testing.assert_equal(others, [first] * len(others))
 
 
+def mixing(_, *paths):
+    """One file for each class. BatchNorm learns nothing from batches that hold a single class."""
+
+    def parse(record):
+        number = tf.strings.to_number(tf.strings.substr(record, 0, 4))
+        label = number // 1000
+        return tf.stack([label + tf.sin(number) / 4, tf.cos(number)]), [label]
+
+    def batches():
+        records = tf.data.Dataset.from_tensor_slices(names).interleave(tf.data.TFRecordDataset, 2)
+        return records.shuffle(10_000).map(parse).batch(32, drop_remainder=True)
+
+    def accuracy(dataset):
+        keras.utils.set_random_seed(1)
+        layers = [keras.layers.BatchNormalization(), keras.layers.Dense(1, "sigmoid")]
+        model = keras.Sequential([keras.Input((2,)), *layers])
+        model.compile(keras.optimizers.SGD(0.5), "binary_crossentropy", metrics=["accuracy"])
+        return model.fit(dataset, epochs=3, verbose=0).history["accuracy"][-1]
+
+    with tempfile.TemporaryDirectory() as folder:
+        names = [f"{folder}/{label}.tfrecord" for label in range(2)]
+        for label, name in enumerate(names):  # 70 MB in all.
+            with tf.io.TFRecordWriter(name) as writer:
+                for row in range(700):
+                    writer.write(b"%d%03d" % (label, row) + bytes(50_000))
+        sent = [dsrun.send_to_data_service(batches(), path) for path in paths]
+        shared = {"size": 2, "reuse_dataset": True}
+        sent += [dsrun.send_to_data_service(batches(), paths[0], r, **shared) for r in range(2)]
+        local, served = accuracy(batches()), list(map(accuracy, sent))
+    assert local > 0.97 and min(served) > local - 0.02, (local, served)
+
+
+def distributed(_, path):
+    """Its file grows after each epoch."""
+
+    def grow(epoch, _=None):
+        steps.append(int(model.optimizer.iterations.numpy()))
+        rows.write_text("1\n" * 8 * (epoch + 2))
+
+    with tempfile.TemporaryDirectory() as folder:
+        (rows := Path(folder, "rows")).write_text("1\n" * 8)
+        numbers = tf.data.TextLineDataset(str(rows)).map(tf.strings.to_number)
+        sent = dsrun.send_to_data_service(
+            numbers.map(lambda n: (tf.stack([n, n]), n[None])).batch(2), path
+        )
+        strategy, steps = tf.distribute.MirroredStrategy(["CPU:0"]), []
+        with strategy.scope():
+            model = new_model()
+        callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=grow)]
+        model.fit(
+            strategy.experimental_distribute_dataset(sent), epochs=3, verbose=0, callbacks=callbacks
+        )
+    assert np.diff([0, *steps]).tolist() == [4, 8, 12], steps
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         globals()[sys.argv[1]](like_tfds(scratch), *sys.argv[2:])

@@ -123,12 +123,19 @@ _received: dict[str, Any] = {}
 class Surroundings:
     """Unpickling this adopts what imports read, so it comes first in a pickle."""
 
-    def __init__(self, variables: dict[str, str | None]) -> None:
-        self._variables = variables
+    def __init__(self, variables: dict[str, str | None], folder: str = "") -> None:
+        self._variables, self._folder = variables, folder
 
     def __reduce__(self) -> Any:
         variables = self._variables | {"TZ": os.environ.get("TZ")}
-        return _adopt, (_folder(), _own_paths(), variables, sys.argv, _time_zone(), time.tzname)
+        return _adopt, (
+            self._folder or _folder(),
+            _own_paths(),
+            variables,
+            sys.argv,
+            _time_zone(),
+            time.tzname,
+        )
 
 
 def _adopt(

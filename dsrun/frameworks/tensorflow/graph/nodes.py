@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dsrun.frameworks.tensorflow.private import FunctionDef, op_definition
+from dsrun.frameworks.tensorflow.private import FunctionDef, TensorProto, op_definition
 
 AttrValue: Any = tf.compat.v1.AttrValue
 GraphDef: Any = tf.compat.v1.GraphDef
@@ -87,6 +87,13 @@ def make(op: str, *inputs: Node, **attrs: Any) -> Node:
 def const(value: Any, dtype: tf.DType = tf.int64, name: str = "") -> Node:
     tensor = AttrValue(tensor=tf.make_tensor_proto(value, dtype))
     return dataclasses.replace(make("Const", dtype=dtype, value=tensor), name=name)
+
+
+def handle_const(handle: tf.Tensor) -> Node:
+    """A constant that stands for a resource of this process."""
+    with tf.device("CPU"):
+        proto = TensorProto.FromString(tf.io.serialize_tensor(handle).numpy())
+    return make("Const", dtype=tf.resource, value=AttrValue(tensor=proto))
 
 
 def signature(specs: Specs) -> dict[str, Any]:
@@ -203,7 +210,9 @@ def with_values(graph: GraphDef, values: Mapping[str, Node]) -> bytes:
 def set_values(graph: GraphDef, values: Mapping[str, Node]) -> None:
     for node in graph.node:
         if node.name in values:
-            node.attr["value"].CopyFrom(values[node.name].attrs["value"])
+            node.op = values[node.name].op
+            for key, value in values[node.name].attrs.items():
+                node.attr[key].CopyFrom(value)
 
 
 def function_output(name: str, op: str, index: int = 0) -> str:

@@ -122,6 +122,14 @@ def by_row_number(slices: Node) -> Aligned:
     return Aligned(head, (lookup,))
 
 
+def as_constant(single: Node) -> Aligned:
+    """from_tensors as a map, so that its value travels once however often it is repeated."""
+    head = dataclasses.replace(stages.counting(1), name=single.name)
+    captured = list(zip(single.inputs, types_of(single.specs)))
+    value = stages.mapped(head, single.specs, lambda _, *parts: parts, captured)
+    return Aligned(head, (value,), only_lookups=False)
+
+
 def batched(batch: Node, below: Aligned) -> Aligned:
     if not below.maps:
         return Aligned(batch.on(below.head))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Collection
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -122,8 +123,11 @@ class Resolved:
     wanted: dict[str, str]  # Those of them that save work, by the name of the node before each.
 
 
-def resolve(root: Node, functions: Functions, divided: bool) -> Resolved:
-    """Remove the caches of a `divided` pipeline. Workers that run all of it keep them in memory."""
+def resolve(root: Node, functions: Functions, divided: bool, local: Collection[str]) -> Resolved:
+    """Remove the caches of a `divided` pipeline. Workers that run all of it keep them in memory.
+
+    The `local` ones stay, for the trainer to run.
+    """
     resolved = Resolved(root, set(), set(), {})
 
     def change(node: Node) -> Node:
@@ -134,6 +138,8 @@ def resolve(root: Node, functions: Functions, divided: bool) -> Resolved:
         random = first_random(node, functions) is not None
         if not random:
             resolved.frozen |= {other.name for other in walk(node)}
+            if node.name in local:
+                return node
             if divided or file_of(node):
                 resolved.removed.add(node.name)
                 if not all(is_a(n, *_FREE) for n in filter(is_dataset, walk(node.inputs[0]))):

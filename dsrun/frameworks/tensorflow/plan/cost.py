@@ -35,7 +35,9 @@ def are_small(specs: Specs) -> bool:
 class Costs:
     """Judges, for a number of workers, whether each of them may run a node."""
 
-    def __init__(self, functions: Functions, workers: int) -> None:
+    def __init__(self, functions: Functions, workers: int, *, by_record: bool) -> None:
+        """`by_record` has all workers read a few files even if those are large, to mix them."""
+        self._by_record = by_record
         self._functions = functions
         self._workers = workers
         self._known: dict[tuple[Node, bool], bool] = {}
@@ -73,4 +75,4 @@ class Costs:
             return False
         if 2 * inputs <= self._workers or not paths.READERS.keys() & self._functions.ops(expansion):
             return True
-        return paths.are_smaller(expansion, SMALL_FILES_BYTES)
+        return self._by_record or paths.are_smaller(expansion, SMALL_FILES_BYTES)

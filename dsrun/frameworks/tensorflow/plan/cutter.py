@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 
@@ -18,11 +19,15 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     signature,
     walk,
 )
-from dsrun.frameworks.tensorflow.plan import align, paths, seeds
+from dsrun.frameworks.tensorflow.graph.transfer import are_stackable, element_bytes
+from dsrun.frameworks.tensorflow.plan import align, constants, paths, resources, seeds
 from dsrun.frameworks.tensorflow.plan.align import Aligned
+from dsrun.frameworks.tensorflow.plan.cost import are_small
 from dsrun.frameworks.tensorflow.plan.functions import GENERATOR, Functions
+from dsrun.frameworks.tensorflow.plan.local_steps import Places
 from dsrun.frameworks.tensorflow.plan.operations import (
     Kind,
+    argument,
     is_a,
     is_dataset,
     kind_of,
@@ -35,6 +40,7 @@ from dsrun.frameworks.tensorflow.plan.skeleton import LANES, START, Segment, Ske
 # With one of these, what a function makes of one element may be too long to hold.
 _LONG = frozenset({*paths.READERS, GENERATOR, "RangeDataset", "RepeatDataset", "RandomDataset",
                    "RandomDatasetV2"}) - {"ReadFile"}  # fmt: skip
+_SMALL_BYTES = 256
 _IN_MEMORY = ("Range", "TensorSlice", "Tensor", "SparseTensorSlice", "List", "Random")
 _PASSED_BY_MAPS = (Kind.POSITIONAL, Kind.SHUFFLE, Kind.REPEAT, Kind.HINT)
 
@@ -57,28 +63,39 @@ class _NoCut(Exception):
     """No segment can end here. Without a text, that is because the elements may hold datasets."""
 
 
+def _is_bulky(single: Node) -> bool:
+    return element_bytes(single.specs) > _SMALL_BYTES or any(map(constants.large, single.inputs))
+
+
 class Cutter:
     """Walks a pipeline from its sources, and puts off each step's place for as long as it can."""
 
     def __init__(
-        self, functions: Functions, *, optimize: bool, has_nested: bool, cuts: Collection[str]
+        self,
+        functions: Functions,
+        places: Places,
+        *,
+        optimize: bool,
+        has_nested: bool,
+        cuts: Collection[str],
     ) -> None:
         """`has_nested` says that some of the pipeline's elements hold datasets.
 
         A segment ends after each node that `cuts` names.
         """
         self._cuts = cuts
-        self._functions = functions
+        self._functions, self._places = functions, places
         self._optimize = optimize
         self._has_nested = has_nested
         self._segments: dict[Node, Segment] = {}  # By their feeds.
-        self._sends_all = False
+        self._sends_all = self._works_here = False
 
     def cut(self, root: Node, share: Callable[[Node], Node] | None) -> Skeleton:
         """`share` picks this rank's elements of a dataset by their position."""
-        self._root = root
+        self._root, self._repeated = root, seeds.repeated_nodes(root)
         skeleton = self._cut(share)
-        if not skeleton.segments:  # The user has asked for the service, and it should show work.
+        # The user has asked for the service, and it should show work.
+        if not (skeleton.segments or self._works_here):
             self._sends_all = True
             skeleton = self._cut(share)
         return skeleton
@@ -111,6 +128,9 @@ class Cutter:
 
     def _chain(self, node: Node, lossy: bool) -> _Chain:
         try:
+            is_step = "Targuments" in node.attrs
+            if any(map(self._places.must_stay, self._with_captured(node) if is_step else [node])):
+                return self._with_state(node, lossy)
             if why := self._undividable(node):
                 return self._on_one_worker(node, lossy, why)
             chain = self._follow(node, lossy)
@@ -125,6 +145,15 @@ class Cutter:
             why = str(reason) or f"the elements before its {public_name(node.op)} are datasets"
             return self._on_one_worker(node, lossy, why)
 
+    def _with_state(self, node: Node, lossy: bool) -> _Chain:
+        """A resumed epoch must run it for the elements that it skips, so it hides from `seek`."""
+        placed = self._here(node, lossy).aligned.head
+        return _Chain(Aligned(stages.taken_while(placed, lambda *_: [const(True, tf.bool)])))
+
+    def _here(self, node: Node, lossy: bool, first: _Chain | None = None) -> _Chain:
+        self._works_here = True
+        return self._on_its_inputs(node, lossy, first)
+
     def _undividable(self, node: Node) -> str:
         kind, name = kind_of(node.op), public_name(node.op)
         if op := node.op if kind is Kind.UNKNOWN else self._functions.unknown_op(node):
@@ -137,6 +166,8 @@ class Cutter:
         kind = kind_of(node.op)
         if is_a(node, "TensorSlice") and self._optimize and not sources_of(node):
             return _Chain(align.by_row_number(node), (node,))
+        if is_a(node, "Tensor") and self._optimize and _is_bulky(node):
+            return _Chain(align.as_constant(node), (node,))
         if kind is Kind.ZIP:
             return self._zip(node, lossy)
         if kind in (Kind.MAP, Kind.ELEMENTWISE, Kind.EXPAND):
@@ -150,6 +181,8 @@ class Cutter:
     def _step(self, node: Node, lossy: bool) -> _Chain:
         """An operation that looks at one element at a time."""
         below, kind = self._chain(node.inputs[0], lossy), kind_of(node.op)
+        if not below.is_costly and len(sources_of(node)) == 1 and self._gains_here(node, below):
+            return self._here(node, lossy, below)
         is_costly = self._is_costly(node) or (self._sends_all and kind is not Kind.EXPAND)
         if self._holds_datasets(below.aligned.head.specs) and not below.is_costly:
             return self._in_trainer(node, lossy, below)
@@ -168,6 +201,13 @@ class Cutter:
         )
         # It reads ahead in a thread, which would mix up the random numbers of the steps after it.
         return _Chain(Aligned(self._placed(chain, lossy))) if is_a(node, "ParseExample") else chain
+
+    def _gains_here(self, node: Node, below: _Chain) -> bool:
+        if not self._optimize or self._sends_all or not self._is_costly(node):
+            return False
+        has_arrived = self._works_here or self._read_by(below.aligned.head)
+        is_cheap = (has_arrived or resources.mutable_inputs(node)) and self._places.is_cheap(node)
+        return bool(is_cheap) or self._places.only_reads_files(node)
 
     def _with_captured(self, node: Node) -> list[Node]:
         return [*filter(is_dataset, walk(*node.inputs[1:])), node]
@@ -202,15 +242,18 @@ class Cutter:
     def _positional(self, node: Node, lossy: bool) -> _Chain:
         """An operation that maps can move past."""
         below = self._chain(node.inputs[0], lossy)
-        if is_a(node, "Prefetch"):  # Segments read ahead by themselves.
-            return below
+        if is_a(node, "Prefetch") and (below.is_costly or not self._works_here):
+            return below  # Segments read ahead by themselves.
+        if is_a(node, "Repeat") and argument(node, 1) == 1:
+            return below  # As TensorFlow removes it. It would start a spare pass of a shuffle.
         if is_a(node, "Repeat"):
             self._check_repeatable(below.aligned.head)
         is_batch, aligned = kind_of(node.op) is Kind.BATCH, below.aligned
         if not (below.is_one_to_one and aligned.maps):
-            return self._in_trainer(node, lossy, below)
+            head = (chain := self._in_trainer(node, lossy, below)).aligned.head
+            return _Chain(Aligned(self._fused(head, node))) if head.name == node.name else chain
         if not is_batch:
-            head = node.on(aligned.head, aligned.head.specs)
+            head = self._fused(node.on(aligned.head, aligned.head.specs), node)
             return dataclasses.replace(below, aligned=dataclasses.replace(aligned, head=head))
         is_stackable = all(spec.shape.is_fully_defined() for spec in aligned.head.specs)
         # A batch's own errors, such as unequal shapes, must come before the operations after it.
@@ -221,6 +264,17 @@ class Cutter:
             return self._in_trainer(node, lossy, below)
         members = (*below.members, node) if batches.regrouped else below.members
         return dataclasses.replace(below, aligned=batches, members=members)
+
+    def _fused(self, placed: Node, original: Node) -> Node:
+        """A repeat and its shuffle as one, as TensorFlow runs them, where later passes can tell."""
+        shuffle = placed.inputs[0]
+        is_pair = is_a(original, "Repeat") and is_a(original.inputs[0], "Shuffle")
+        if not (is_pair and shuffle.op == "ShuffleDatasetV3" and original.name in self._repeated):
+            return placed
+        if argument(placed, 1) < 2 or not seeds.changes_each_time(shuffle):
+            return placed
+        inputs = (*shuffle.inputs[:-1], placed.inputs[1], shuffle.inputs[-1])
+        return dataclasses.replace(shuffle, op="ShuffleAndRepeatDatasetV2", inputs=inputs)
 
     def _check_repeatable(self, source: Node) -> None:
         """A lane starts afresh in each pass, so a shuffle inside it would never change."""
@@ -248,6 +302,9 @@ class Cutter:
             op = self._functions.unrepeatable_op(node) or "a reader of files"
             why = f"{public_name(node.op)} needs its whole input, and runs {public_name(op)}"
             return self._on_one_worker(node, lossy, why)
+        return self._on_its_inputs(node, lossy, first)
+
+    def _on_its_inputs(self, node: Node, lossy: bool, first: _Chain | None) -> _Chain:
         ignores = is_a(node, "IgnoreErrors") or "IgnoreErrorsDataset" in self._functions.ops(node)
 
         def placed(other: Node, chain: _Chain | None = None) -> Node:
@@ -280,6 +337,8 @@ class Cutter:
             raise _NoCut
         segment = self._segment(aligned.head, aligned.maps, chain.members, lossy)
         segment.is_own = is_own
+        is_plain = self._optimize and are_stackable([*aligned.head.specs, *chain.specs])
+        segment.takes_batches = aligned.only_lookups and is_plain and are_small(chain.specs)
         return arrivals(segment.feed, segment.transfer)
 
     def _segment(
@@ -321,6 +380,11 @@ class Cutter:
         """The node and all before it, as one lane."""
         if self._holds_datasets(node.specs) and node is not self._root:
             raise _NoCut
+        if any(map(self._places.must_stay, walk(node))):
+            self._works_here = True
+            with contextlib.suppress(_NoCut):
+                return self._with_state(node, lossy)
+            return _Chain(Aligned(stages.once_for_each(stages.counting(1), node)))
         once = stages.counting(1)
         members = [other for other in walk(node) if stem(other.op)]
         segment = self._segment(once, [stages.once_for_each(once, node)], members, lossy)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from dsrun.frameworks.tensorflow.graph.nodes import Node, walk
 from dsrun.frameworks.tensorflow.graph.transfer import may_be_flattened, may_be_packed
-from dsrun.frameworks.tensorflow.plan import packing, paths, python, seeds
+from dsrun.frameworks.tensorflow.plan import local_steps, packing, paths, python, seeds
 from dsrun.frameworks.tensorflow.plan.caches import Wanted
 from dsrun.frameworks.tensorflow.plan.dependence import collapses, needs_all_inputs
 from dsrun.frameworks.tensorflow.plan.functions import Functions
@@ -31,8 +31,13 @@ from dsrun.frameworks.tensorflow.plan.split import (
 from dsrun.net.arrays import FLAT, PLANNED, TIMED
 from dsrun.net.messages.data import Tracing
 
+_STALE = (
+    "Its stream is not ordered, so each worker starts each epoch with the value that it has now. "
+    "An ordered stream follows changes."
+)
 _KEEP_ELEMENTS = {Kind.SHUFFLE, Kind.REPEAT, Kind.HINT, Kind.CACHE}
 KEEP_COUNTS = _KEEP_ELEMENTS | {Kind.MAP, Kind.BATCH}
+_ELEMENT_BY_ELEMENT = {Kind.SOURCE, Kind.MAP, Kind.ELEMENTWISE, Kind.BATCH, Kind.HINT}
 _IGNORE_ORDER = KEEP_COUNTS | {Kind.ELEMENTWISE, Kind.EXPAND}
 
 
@@ -50,6 +55,13 @@ class Division:
     gates: str = ""
     untraceable: Untraceable | None = None
     kept: set[str] = dataclasses.field(default_factory=set)
+
+    def has_local_batches(self, whole: Node) -> bool:
+        """Whether it is exact, and gives the local elements of `whole`, only in another order."""
+        in_heads = {node.name for node in walk(*self.heads)}
+        divided = [n for n in walk(whole) if is_dataset(n) and n.name not in in_heads]
+        keeps = all(kind_of(node.op) in _ELEMENT_BY_ELEMENT for node in divided)
+        return keeps and not (self.obstacle or self.mixed or self.untraceable)
 
     @property
     def is_on_one_worker(self) -> bool:
@@ -69,10 +81,15 @@ class Division:
             slow = f"Every worker repeats {self.repeated}, so more workers won't speed that up"
             plan.warnings.append(f"{slow}: {self.obstacle}. {advice}")
         if plan.runs_python:
-            plan.work, warnings, _ = python.attach(
-                plan.work, undivided, functions, plan.setting.key
+            plan.work, _, found = python.attach(
+                plan.work, undivided, functions, plan.setting.key, plan.setting.folder
             )
-            plan.warnings += warnings
+            plan.warnings += [
+                f"This pipeline's Python code adds to {counter}. {_STALE}"
+                for counter in found.counters[:1]
+            ]
+        if local_steps.has_variables(undivided, functions):
+            plan.warnings.append(f"This pipeline reads a tf.Variable or a mutable table. {_STALE}")
 
 
 def _advice(plan: Plan, functions: Functions) -> str:

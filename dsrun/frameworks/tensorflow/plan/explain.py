@@ -8,6 +8,7 @@ from dsrun.frameworks.tensorflow.graph.nodes import Node, walk
 from dsrun.frameworks.tensorflow.plan import resuming
 from dsrun.frameworks.tensorflow.plan.functions import PYTHON_CALLS, Functions
 from dsrun.frameworks.tensorflow.plan.operations import is_dataset, kind_of, public_name
+from dsrun.frameworks.tensorflow.plan.ordering import name_of
 from dsrun.frameworks.tensorflow.plan.plan import Plan
 from dsrun.net.arrays import FLAT
 
@@ -21,8 +22,11 @@ _PLACES = {
 }
 _PYTHON = (
     "Python code: the workers get a copy of it, and of the data that it refers to, as they are "
-    "when the dataset is sent. Each epoch starts from that copy, with new random seeds."
 )
+_FOLLOWED = (
+    "when each epoch begins. A step that turns out to change that data moves to the trainer."
+)
+_FROZEN = "when the dataset is sent. Each epoch starts from that copy, with new random seeds."
 
 
 def describe(plan: Plan) -> str:
@@ -50,6 +54,8 @@ def describe(plan: Plan) -> str:
         return kind_of(node.op).value + mixed + python
 
     def row(node: Node) -> tuple[str, str, str]:
+        if why := plan.local.get(node.name):
+            return name_of(node, functions), place(node), why
         if functions.is_generator(node):
             return "from_generator", place(node), "a source in Python, which can't be divided"
         return public_name(node.op), place(node), reason(node)
@@ -66,8 +72,13 @@ def describe(plan: Plan) -> str:
     lines += ["", textwrap.fill(_exactness(plan), 100)]
     if plan.packing not in ("", FLAT):
         lines += ["", "The elements are small, so they travel in packs."]
-    if plan.runs_python:
-        lines += ["", textwrap.fill(_PYTHON, 100)]
+    if any(work.runs_python for work in plan.works) if plan.skeleton else plan.runs_python:
+        lines += [
+            "",
+            textwrap.fill(
+                _PYTHON + (_FOLLOWED if plan.follows_state and plan.skeleton else _FROZEN), 100
+            ),
+        ]
     for warning in plan.warnings:
         lines += ["", textwrap.fill(f"Warning: {warning}", 100)]
     return "\n".join(lines)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -20,6 +20,7 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     rewrite,
     walk,
 )
+from dsrun.frameworks.tensorflow.plan import resources
 from dsrun.frameworks.tensorflow.plan.functions import (
     Functions,
     constant_value,
@@ -29,24 +30,42 @@ from dsrun.frameworks.tensorflow.plan.operations import argument, public_name, s
 from dsrun.frameworks.tensorflow.private import op_definition, serialized_graph
 
 
+def _generators_of(node: Node, functions: Functions) -> list[Node]:
+    """The variables of tf.random.Generator and of Keras's seeds that a node draws from."""
+    written = functions.written_resources(node)
+    is_random = written and any("Random" in op or "Rng" in op for op in functions.ops(node))
+    return list(filter(_holds_a_seed, written)) if is_random else []
+
+
+def writes(node: Node, functions: Functions) -> bool:
+    """Whether it changes a variable or a table, other than by drawing random numbers."""
+    return len(functions.written_resources(node)) > len(_generators_of(node, functions))
+
+
+def variables_of(node: Node, functions: Functions) -> list[Node]:
+    """The node's inputs that are variables or mutable tables, other than generators."""
+    if not (given := resources.mutable_inputs(node)):
+        return []
+    return [copy for copy in given if copy.inputs[0] not in _generators_of(node, functions)]
+
+
 def generators_in(root: Node, functions: Functions) -> list[Node]:
-    """The variables of tf.random.Generator and of Keras's seeds. Raises where others change."""
-    generators = {}
+    return list({handle: None for node in walk(root) for handle in _generators_of(node, functions)})
+
+
+def check_no_writes(root: Node, functions: Functions, local: Collection[str]) -> None:
+    """Except in the steps that run in the trainer."""
     for node in walk(root):
-        random = any("Random" in op or "Rng" in op for op in functions.ops(node))
-        for handle in functions.written_resources(node):
-            if not (random and _holds_a_seed(handle)):
-                raise PipelineError(
-                    f"The function of {public_name(node.op)} changes a variable or a table. Each "
-                    "worker would change its own copy, and the trainer's would stay as it is. "
-                    f"Apply this {public_name(node.op)} after send_to_data_service."
-                )
-            generators[handle] = True
-    return list(generators)
+        if node.name not in local and writes(node, functions):
+            raise PipelineError(
+                f"The function of {public_name(node.op)} changes a variable or a table. Each "
+                "worker would change its own copy, and the trainer's would stay as it is. "
+                f"Apply this {public_name(node.op)} to the dataset that dsrun returns."
+            )
 
 
-def reseed_generators(root: Node, functions: Functions) -> tuple[Node, bool]:
-    """Give each copy of a generator its own start. Also says whether other variables are read."""
+def reseed_generators(root: Node, functions: Functions) -> Node:
+    """Give each copy of a generator its own start."""
     generators = set(generators_in(root, functions))
 
     def change(node: Node) -> Node:
@@ -56,8 +75,7 @@ def reseed_generators(root: Node, functions: Functions) -> tuple[Node, bool]:
         drawn = make("RandomUniformInt", shape, const(0), const(2**30), T=tf.int64, Tout=tf.int64)
         return node.with_inputs({1: make("Cast", drawn, SrcT=tf.int64, DstT=node.attrs["dtype"])})
 
-    variables = {node for node in walk(root) if node.op == "VarHandleOp"}
-    return rewrite(root, change), bool(variables - generators)
+    return rewrite(root, change)
 
 
 def generator_states(root: Node, functions: Functions) -> list[list[int]]:

@@ -10,7 +10,14 @@ import tensorflow as tf
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph.nodes import Node, rewrite, walk
 from dsrun.frameworks.tensorflow.graph.transfer import may_be_packed
-from dsrun.frameworks.tensorflow.plan import caches, function_state, fusion, segment_work, turns
+from dsrun.frameworks.tensorflow.plan import (
+    caches,
+    function_state,
+    fusion,
+    local_steps,
+    segment_work,
+    turns,
+)
 from dsrun.frameworks.tensorflow.plan.cost import MAY_WAIT
 from dsrun.frameworks.tensorflow.plan.cutter import Cutter
 from dsrun.frameworks.tensorflow.plan.functions import PYTHON_CALLS, Functions
@@ -40,10 +47,11 @@ def cut(plan: Plan, dataset: tf.data.Dataset, functions: Functions, reader: Read
     lasting = {before: _lasting(work, before, functions) for before in plan.caches}
     # Each rank would have to run all that comes before a cut.
     cuts = [before for before, names in lasting.items() if work.name not in names and not share]
+    is_alone = not (reader.place or reader.has_partners)
+    places = local_steps.Places(work, functions, plan.local, plan.originals, may_draw=is_alone)
     has_nested, optimize = _has_nested(dataset, work), plan.setting.optimize
-    skeleton = Cutter(functions, optimize=optimize, has_nested=has_nested, cuts=cuts).cut(
-        work, share
-    )
+    cutter = Cutter(functions, places, optimize=optimize, has_nested=has_nested, cuts=cuts)
+    skeleton = cutter.cut(work, share)
     for segment, (before, names) in itertools.product(skeleton.segments, lasting.items()):
         if (before in cuts or work.name in names) and names >= {m.name for m in segment.members}:
             segment.cache = segment.cache or plan.caches[before].name
@@ -110,24 +118,38 @@ def apply(
     sends = 0 if plan.setting.is_dry_run else segment_work.count_sends(plan.fingerprint)
     for segment in skeleton.segments:
         is_common = bool(reader.place) and not segment.is_own
-        needs = segment_work.Needs(repeats, reader.binds_partners or is_common, states, sends)
-        work = segment_work.prepare(segment, plan.library, needs, plan.setting.key)
+        needs = segment_work.Needs(
+            repeats, reader.binds_partners or is_common, states, sends, plan.follows_state
+        )
+        work = segment_work.prepare(
+            segment, plan.library, needs, plan.setting.key, plan.setting.folder
+        )
         plan.works.append(work)
         warnings = [*work.warnings, *_slow_parts(segment, functions, is_common)]
         plan.warnings += [warning for warning in warnings if warning not in plan.warnings]
     fed = set(walk(*(segment.inputs for segment in skeleton.segments)))
     if any(s.cache and s.feed in fed and not s.transfer.packing for s in skeleton.segments):
         plan.warnings.append(_ROUND_TRIP)
-    plan.one_worker = all(s.undivided and not s.is_one_of_many for s in skeleton.segments)
+    plan.one_worker = {bool(s.undivided) and not s.is_one_of_many for s in skeleton.segments} == {
+        True
+    }
+    plan.warnings += [
+        f"This pipeline's {name_of(node, functions)} runs in the trainer, because {why}."
+        for node in walk(plan.work)
+        if (why := plan.local.get(node.name)) and not is_a(node, "Cache")
+    ]
+
+
+def name_of(node: Node, functions: Functions) -> str:
+    return "from_generator" if functions.is_generator(node) else public_name(node.op)
 
 
 def _slow_parts(segment: Segment, functions: Functions, is_common: bool) -> list[str]:
     costly = segment.members if segment.is_unknown else _costly(segment, functions)
     if not costly:
         return []
-    found, name = [], public_name(costly[-1].op)
+    found, name = [], name_of(costly[-1], functions)
     if segment.undivided and not segment.is_one_of_many:
-        name = "from_generator" if functions.is_generator(costly[-1]) else name
         found.append(
             f"This pipeline runs on one worker as far as its {name}, which is slow: "
             f"{segment.undivided}. {_ADVICE}"

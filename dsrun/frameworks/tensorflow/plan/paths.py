@@ -95,6 +95,12 @@ def sample(root: Node, functions: Functions) -> list[bytes]:
     return list(dict.fromkeys(n if b"://" in n else os.path.join(folder, n) for n in found))
 
 
+def are_here(reader: Node, functions: Functions) -> bool:
+    """Whether the files that it lists are on a file system of this host."""
+    found = sample(reader, functions)
+    return bool(found) and all(map(os.path.isfile, found))
+
+
 def read_by(root: Node, functions: Functions) -> list[bytes]:
     """As `sample`, but none of a list that is only passed on."""
     is_reader = (n.op in READERS or READERS.keys() & functions.ops(n) for n in walk(root))
@@ -107,26 +113,26 @@ def _lists(node: Node, reads: bool) -> Iterator[tuple[np.ndarray, bool]]:
     elif is_a(node, "Cache"):
         yield (
             np.array([name + b".index" for name in _strings(node.inputs[1]) if name], object),
-            True,
+            False,  # The trainer may have yet to write it.
         )
     elif reads and is_a(node, "TensorSlice", "Tensor"):
         for column in node.inputs:
             yield _strings(column), "is_files" in node.attrs and node.attrs["is_files"].b
 
 
-def anchor(graph: GraphDef) -> None:
-    """Make relative paths start at this process's folder.
+def anchor(graph: GraphDef, folder: bytes) -> None:
+    """Make relative paths start at this folder.
 
     That is done where a path is opened, since it may be computed, and so that elements which hold
     a path keep their value.
     """
-    _anchor(graph.node, {}, lambda name, op: name)
+    _anchor(graph.node, {}, lambda name, op: name, folder)
     for function in graph.library.function:
-        _anchor(function.node_def, function.ret, function_output)
+        _anchor(function.node_def, function.ret, function_output, folder)
 
 
-def _anchor(nodes: Any, results: Any, output: Callable[[str, str], str]) -> None:
-    folder, numbers = os.path.join(os.getcwdb(), b""), itertools.count()
+def _anchor(nodes: Any, results: Any, output: Callable[[str, str], str], folder: bytes) -> None:
+    folder, numbers = os.path.join(folder, b""), itertools.count()
 
     def add(node: Node, *inputs: str) -> str:
         name = f"dsrun_anchor_{next(numbers)}"

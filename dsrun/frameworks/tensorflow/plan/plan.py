@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import secrets
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from dsrun.config.placement import Placement
 from dsrun.frameworks.tensorflow.graph.nodes import Library, Node, rewrite, walk
-from dsrun.frameworks.tensorflow.plan import caches, counts, python, seeds, turns
+from dsrun.frameworks.tensorflow.plan import caches, counts, python, resources, seeds, turns
 from dsrun.frameworks.tensorflow.plan.caches import Wanted
 from dsrun.frameworks.tensorflow.plan.operations import is_a
 from dsrun.frameworks.tensorflow.plan.order import Order
@@ -44,7 +46,8 @@ class Setting:
     reader: Reader | None = None
     shared: bool = False  # Several ranks read one stream.
     traces: bool = False  # The reader keeps a ledger, and dsrun's own runners run the graph.
-    is_dry_run: bool = False  # The plan is only shown, so it must leave no trace.
+    is_dry_run: bool = False  # It is only shown or replaces another, so it must leave no trace.
+    folder: bytes = dataclasses.field(default_factory=os.getcwdb)  # Of relative paths.
     serving: int = 0  # How many workers are up, where that is fewer than the plan is for.
 
 
@@ -60,6 +63,10 @@ class Plan:
     fingerprint: str
     shards: list[int]
     seeds: list[seeds.Seeds] = dataclasses.field(default_factory=list)
+    generators: list[bytes] = dataclasses.field(default_factory=list)  # One for each of the seeds.
+    local: dict[str, str] = dataclasses.field(default_factory=dict)  # See local_steps.
+    originals: dict[str, Any] = dataclasses.field(default_factory=dict)  # See resources.
+    follows_state: bool = False  # The stream is ordered, if the pipeline has any state.
     options: list[Node] = dataclasses.field(default_factory=list)
     paths: list[bytes] = dataclasses.field(default_factory=list)
     heads: list[Node] = dataclasses.field(default_factory=list)
@@ -104,7 +111,8 @@ class Plan:
                 return stores.setdefault(caches.identity(node), caches.detached(node))
             return node
 
-        whole, reader = rewrite(self.original, change), self.setting.reader
+        whole = resources.with_originals(rewrite(self.original, change), self.originals)
+        reader = self.setting.reader
         if self.skeleton and reader and reader.place:
             return turns.share(whole, reader.place, reader.lockstep)
         return whole

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
 import tensorflow as tf
@@ -14,11 +15,13 @@ from dsrun.frameworks.tensorflow.plan import (
     function_state,
     intake,
     libraries,
+    local_steps,
     order,
     ordering,
     paths,
     python,
     requirements,
+    resources,
     seeds,
 )
 from dsrun.frameworks.tensorflow.plan.fingerprint import fingerprint, shard_indices
@@ -36,6 +39,17 @@ _NO_CACHES = "Workers keep no cache() for this reader, so each pass does the wor
 
 
 def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
+    known: set[str] = set()
+    while True:
+        try:
+            return _make_plan(dataset, setting)
+        except python.UnsendableError as error:  # The next plan has that step in the trainer.
+            if str(error) in known:
+                raise
+            known.add(str(error))
+
+
+def _make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
     root, library = intake.read(dataset)
     functions = Functions(library)
     callables = python.callables(root, functions)
@@ -45,13 +59,10 @@ def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
     if cache:
         plan.sent = cache.inputs[0]
 
-    work, reads_variables = function_state.reseed_generators(plan.sent, functions)
-    if reads_variables:
-        plan.warnings.append(
-            "This pipeline reads a tf.Variable. The workers get the value that it has now, and "
-            "won't see later changes. Send the dataset again after changing it."
-        )
-    resolved = caches.resolve(_without_hints(work, plan), functions, setting.divided)
+    _find_local_steps(plan, dataset, functions)
+    function_state.check_no_writes(plan.sent, functions, plan.local)
+    work = _without_hints(function_state.reseed_generators(plan.sent, functions), plan)
+    resolved = caches.resolve(work, functions, setting.divided, plan.local)
     plan.removed |= resolved.removed
     if caches.repeating_errors(plan.sent, plan.removed):
         plan.warnings.append(
@@ -60,6 +71,7 @@ def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
             "cache."
         )
     plan.work, plan.seeds = seeds.make_settable(resolved.root, resolved.frozen, setting.divided)
+    plan.generators = seeds.generators(root, plan.work)
     if setting.traces:
         plan.caches = caches.placed(resolved, functions, mark)
     plan.paths = paths.sample(plan.work, functions)
@@ -77,17 +89,46 @@ def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
     return plan
 
 
+def _find_local_steps(plan: Plan, dataset: tf.data.Dataset, functions: Functions) -> None:
+    reader, sent = plan.setting.reader, plan.sent
+    if reader is None or reader.wish is False:
+        return
+    plan.follows_state = bool(reader.wish) or not _shares_a_generator(plan, functions)
+    plan.originals = resources.originals(dataset, plan.original)
+    if plan.follows_state:
+        stateful = python.stateful(plan.original, functions, plan.callables)
+        plan.local = local_steps.with_state(sent, functions, stateful, plan.originals)
+    if not reader.place:
+        has_variables = local_steps.has_variables(sent, functions)
+        plan.local |= local_steps.caches_among(sent, has_variables=has_variables)
+
+
+def _shares_a_generator(plan: Plan, functions: Functions) -> bool:
+    """In an ordered stream each rank would run it, and nothing says that they would agree."""
+    reader = plan.setting.reader
+    return bool(reader and reader.place) and any(map(functions.is_generator, walk(plan.sent)))
+
+
 def _place_work(
     plan: Plan, dataset: tf.data.Dataset, functions: Functions, frozen: set[str], tail: list[Node]
 ) -> None:
     setting, reader, cardinality = plan.setting, plan.setting.reader, int(dataset.cardinality())
     is_endless = requirements.is_endless(plan, cardinality)
     is_endless |= plan.has_tail and cardinality == tf.data.INFINITE_CARDINALITY
-    natural = order.by_default(plan.original, frozen, functions, is_endless=is_endless)
+    leave = order.leave_given(dataset, plan.original, functions)
     # Where ranks share a stream whose order changes anyway, no rank can tell its neighbours.
-    is_loose = setting.shared and not natural.is_kept
+    is_fixed = order.is_fixed(plan.original, frozen, functions) and not (is_endless or leave)
+    is_loose = setting.shared and not is_fixed
     divide = functools.partial(division.divide, plan, functions, tail, is_loose=is_loose)
-    plan.order = _order(plan, dataset, functions, reader, natural) if reader else plan.order
+    if reader and (asked := _asked_order(plan, dataset, functions, reader)):
+        plan.order = asked
+    elif reader:
+        plan.order = Order(True, "that is the default")
+        why = _freedom(plan, functions, reader, leave) if not is_endless else ""
+        if why and (free := divide(reader.workers)).has_local_batches(plan.work):
+            plan.order = Order(False, f"{why}, and its batches are the local ones")
+            plan.setting = dataclasses.replace(setting, workers=reader.workers)
+            return free.apply(plan, functions)
     if reader and plan.order.is_kept:
         skeleton = ordering.cut(plan, dataset, functions, reader)
         ordering.apply(plan, skeleton, functions, reader, repeats=True)
@@ -95,9 +136,7 @@ def _place_work(
     divided = deciding = divide(setting.workers)
     if reader and setting.shared and reader.workers != setting.workers:
         deciding = divide(reader.workers)  # All ranks must decide alike.
-    obstacle, why = deciding.obstacle, divided.untraceable
-    if reader and not (obstacle or reader.place) and reader.wish is None:
-        obstacle = f"only so is it exact: {why}" if why and why.is_structural else ""
+    obstacle = deciding.obstacle
     if reader and obstacle:
         skeleton = ordering.cut(plan, dataset, functions, reader)
         if ordering.is_worth_it(skeleton, functions, reader):
@@ -107,16 +146,28 @@ def _place_work(
     divided.apply(plan, functions)
 
 
-def _order(
-    plan: Plan, dataset: tf.data.Dataset, functions: Functions, reader: Reader, natural: Order
-) -> Order:
+def _asked_order(
+    plan: Plan, dataset: tf.data.Dataset, functions: Functions, reader: Reader
+) -> Order | None:
     if reader.wish is not None:
         return Order(reader.wish, f"the call says ordered={reader.wish}")
     if demanded := order.demanded(dataset):
         return demanded
     if reader.binds_partners or (reader.has_partners and order.is_seeded(plan.original, functions)):
         return Order(True, "other processes may give the same rank")
-    return Order(False, "several ranks share it") if natural.is_kept and reader.place else natural
+    if _shares_a_generator(plan, functions):
+        return Order(False, "ranks share its generator, which must run only once")
+    return None
+
+
+def _freedom(plan: Plan, functions: Functions, reader: Reader, leave: str) -> str:
+    """Why the order of its batches may be another. Empty if the program could tell."""
+    if plan.callables or plan.local or plan.has_tail:
+        return ""
+    if local_steps.has_variables(plan.sent, functions) or reader.lockstep:
+        return ""
+    is_first_come = reader.place and not order.has_a_seed(plan.original, functions)
+    return leave or "ranks take its elements first come, first served" * bool(is_first_come)
 
 
 def _check_tail(cache: Node, tail: list[Node], is_shared: bool) -> None:

@@ -47,7 +47,7 @@ class Program:
         for options in plan.options:
             work = options.on(work, work.specs)
         self._graph = emit(work, plan.library)
-        paths.anchor(self._graph)
+        paths.anchor(self._graph, plan.setting.folder)
         function_state.unseed_random_ops(self._graph)
         in_heads = walk(*plan.heads)
         if plan.one_worker or any("Parallel" in n.op or any(named_in(n.attrs)) for n in in_heads):

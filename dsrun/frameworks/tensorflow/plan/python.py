@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from dsrun.bounded import BoundedDict
 from dsrun.errors import PipelineError
 from dsrun.frameworks.python.inheritance import environment, pickling
 from dsrun.frameworks.python.inheritance.settings import Settings, Surroundings
@@ -25,10 +27,16 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
 from dsrun.frameworks.tensorflow.plan.functions import PYTHON_CALLS, Functions
 from dsrun.frameworks.tensorflow.plan.intake import GRAPH_LIMIT_BYTES
 from dsrun.frameworks.tensorflow.plan.operations import is_a, is_dataset, public_name
-from dsrun.frameworks.tensorflow.plan.python_inspection import CodeInspection
+from dsrun.frameworks.tensorflow.plan.python_inspection import CodeInspection, counted
 from dsrun.frameworks.tensorflow.runner import python_calls
+from dsrun.frameworks.tensorflow.runner.python_state import Variable, Watch
+from dsrun.net import blobs
 
 Callables = dict[bytes, Any]  # By token.
+
+# What has been found out about the program's functions, by their tokens.
+_STATE: BoundedDict[bytes, frozenset[str]] = BoundedDict(10_000)
+_UNSENDABLE: BoundedDict[bytes, str] = BoundedDict(10_000)
 
 # Each task has its own variables, and any function can find one by name, however deeply nested.
 _HANDLE = make(
@@ -39,15 +47,55 @@ _HANDLE = make(
 )
 
 
+def tokens_of(node: Node, functions: Functions, ops: Collection[str] = PYTHON_CALLS) -> list[bytes]:
+    """Of the Python functions that a node calls."""
+    inner = (each for function in functions.reached(node) for each in function.node_def)
+    return [call.attr["token"].s for call in inner if call.op in ops]
+
+
 def callables(root: Node, functions: Functions) -> Callables:
     """TensorFlow forgets a Python function unless something holds it, as the result does."""
-    found: Callables = {}
-    for node in walk(root):
-        for function in functions.reached(node):
-            for inner in function.node_def:
-                if inner.op in PYTHON_CALLS:
-                    found[inner.attr["token"].s] = _look_up(inner.attr["token"].s.decode(), node)
-    return found
+    calls = ((token, node) for node in walk(root) for token in tokens_of(node, functions))
+    return {token: _look_up(token.decode(), node) for token, node in calls}
+
+
+class Step(NamedTuple):
+    """An operation whose Python may keep state. stateful=False promises that it doesn't."""
+
+    tokens: list[bytes]
+    is_source: bool  # It is a from_generator at the start of the pipeline.
+
+
+def steps_among(nodes: Sequence[Node], functions: Functions) -> list[Step]:
+    found = ((tokens_of(n, functions, PYTHON_CALLS - {"PyFuncStateless"}), n) for n in nodes)
+    return [Step(tokens, functions.is_generator(node)) for tokens, node in found if tokens]
+
+
+def note_state(step: Step, names: Collection[str]) -> None:
+    """From now on, plans keep it in the trainer. `names` are those of the variables that change."""
+    _STATE.update(dict.fromkeys(step.tokens, frozenset(names)))
+
+
+def has_new_state(sent: Sent) -> bool:
+    return any(step.tokens[0] in _STATE for step in sent.steps)
+
+
+def stateful(root: Node, functions: Functions, found: Callables) -> dict[bytes, str]:
+    """The functions that keep state, or use that of another, each with the reason."""
+    steps, changing = steps_among(walk(root), functions), set[Variable]()
+    watches = [Watch([found[token] for token in step.tokens]) for step in steps]
+    for step, watch in zip(steps, watches):
+        names = set(_STATE.get(step.tokens[0], ()))
+        if step.is_source:  # A trial on a worker might take elements from a queue.
+            names.update(name for code in watch.codes for name in counted(code))
+        changing |= watch.iterators | {each for each in watch.variables if each.name in names}
+    reasons = {token: _UNSENDABLE[token] for token in found if token in _UNSENDABLE}
+    for step, watch in zip(steps, watches):
+        used = {each.name for each in changing & (watch.variables | watch.iterators)}
+        if used := used or set(_STATE.get(step.tokens[0], ())):
+            why = f"its Python code has state in {', '.join(sorted(used))}"
+            reasons |= dict.fromkeys(step.tokens, why)
+    return reasons
 
 
 def _look_up(token: str, caller: Node) -> Any:
@@ -64,16 +112,37 @@ def _look_up(token: str, caller: Node) -> Any:
     return function
 
 
+class UnsendableError(PipelineError):
+    """Later plans keep these functions in the trainer, if they can."""
+
+
+class Sent(NamedTuple):
+    """The functions of one graph as workers have them. Runners watch the `steps` for state."""
+
+    functions: Callables
+    steps: list[Step]
+    is_tolerant: bool
+    key: bytes
+    folder: bytes
+
+
 class Attached(NamedTuple):
     """A graph for a process that has none of its Python functions."""
 
     work: Node
-    warnings: list[str]
-    generators: list[Any]  # Of random numbers, in the order in which a runner finds its copies.
+    sent: Sent
+    inspection: CodeInspection
 
 
 def attach(
-    work: Node, undivided: Node, functions: Functions, key: bytes, tolerant: bool = False
+    work: Node,
+    undivided: Node,
+    functions: Functions,
+    key: bytes,
+    folder: bytes,
+    *,
+    tolerant: bool = False,
+    watched: Sequence[Step] = (),
 ) -> Attached:
     """The functions are looked for in `undivided`, where dsrun has not yet wrapped any.
 
@@ -85,17 +154,14 @@ def attach(
     tolerant |= any(
         is_a(node, "IgnoreErrors") or "IgnoreErrorsDataset" in functions.ops(node) for node in nodes
     )
-    signed, inspection = _signed(list(found.values()), tolerant, key)
-    warnings = [
-        f"This pipeline's Python code adds to {counter}. Each worker starts each epoch with the "
-        "value that it has now. If the data depends on it, take the number from enumerate(), or "
-        "send the dataset again for each epoch."
-        for counter in inspection.counters[:1]
-    ]
-    arguments = [
-        (const(np.frombuffer(signed, np.uint8), tf.uint8), tf.uint8),
-        (const(os.getcwdb(), tf.string), tf.string),
-    ]
+    sent = Sent(found, list(watched), tolerant, key, folder)
+    try:
+        parts, inspection = _pickled(sent)
+    except PipelineError as error:
+        raise _blamed(sent, error) from error.__cause__
+    # Each large array is a constant of its own, so it is sent again only if it has changed.
+    signed, *apart = ((const(np.frombuffer(part, np.uint8), tf.uint8), tf.uint8) for part in parts)
+    arguments = [signed, (const(folder, tf.string), tf.string), *apart]
     # This runs when a task starts, where no ignore_errors() can hide that it failed.
     handle = stages.callback(python_calls.LOAD, arguments, [tf.int64])
     numbers = {token: number for number, token in enumerate(found)}
@@ -117,25 +183,54 @@ def attach(
         return dataclasses.replace(node, controls=controls, defines=defines)
 
     work = rewrite(work, change)
-    return Attached(work, warnings, inspection.generators)
+    return Attached(work, sent, inspection)
 
 
-def _signed(functions: list[Any], tolerant: bool, key: bytes) -> tuple[bytes, CodeInspection]:
+def digest(sent: Sent) -> str:
+    """Of what workers would get now, or empty. Comparing installed packages would take too long."""
+    try:
+        return blobs.name_of(_pickled(sent, with_packages=False)[0])
+    except PipelineError:
+        return ""
+
+
+def _pickled(sent: Sent, *, with_packages: bool = True) -> tuple[list[Any], CodeInspection]:
+    """The signed pickle, and then the buffers that it leaves out."""
     attempts: list[CodeInspection] = []
+    steps = [[sent.functions[token] for token in step.tokens] for step in sent.steps]
 
     def contents() -> pickling.Contents:
-        attempts.append(inspection := CodeInspection(ignores_errors=tolerant))
+        attempts.append(inspection := CodeInspection(ignores_errors=sent.is_tolerant))
         found = inspection.late_imports, inspection.generators, Settings(with_torch=False)
-        first = Surroundings(environment.changed()), functions
+        surroundings = Surroundings(environment.changed(), os.fsdecode(sent.folder))
+        first = surroundings, list(sent.functions.values()), steps
         return pickling.Contents(first, found, inspection.substitute)
 
-    signed = pickling.dumps(contents, key, "this pipeline's Python code", is_strict=True).data
-    if len(signed) > GRAPH_LIMIT_BYTES - 2**20:
+    what = "this pipeline's Python code"
+    data, apart, _ = pickling.dumps(
+        contents,
+        sent.key,
+        what,
+        keeps_apart=True,
+        is_strict=True,
+        on_code_pickled=tuple if with_packages else None,
+    )
+    if (size := len(data) + sum(part.nbytes for part in apart)) > GRAPH_LIMIT_BYTES - 2**20:
         raise PipelineError(
-            f"This pipeline's Python code holds {len(signed):,} bytes of data, and a TensorFlow "
-            "graph can't exceed 2 GB. Have the code read the data from files."
+            f"This pipeline's Python code holds {size:,} bytes of data, and a TensorFlow graph "
+            "can't exceed 2 GB. Have the code read the data from files."
         )
-    return signed, attempts[-1]
+    return [data, *apart], attempts[-1]
+
+
+def _blamed(sent: Sent, error: PipelineError) -> PipelineError:
+    for token, function in sent.functions.items():
+        try:
+            _pickled(sent._replace(functions={token: function}, steps=[]), with_packages=False)
+        except PipelineError as own:
+            _UNSENDABLE[token] = str(own).replace("Can't", "dsrun can't").rstrip(".")
+            error = UnsendableError(str(error))
+    return error
 
 
 def _redirected(original: Any, numbers: dict[bytes, int]) -> Any:

@@ -29,7 +29,7 @@ class CodeInspection:
     def substitute(self, obj: Any) -> Any:
         if isinstance(obj, types.FunctionType) and is_own(obj.__globals__.get("__name__", "")):
             if obj.__name__ != "__init__":
-                self.counters += [f"{name} in {obj.__name__}" for name in _counted(obj.__code__)]
+                self.counters += [f"{name} in {obj.__name__}" for name in counted(obj.__code__)]
             if self._ignores_errors:
                 self.late_imports.update(filter(_is_importable, _imported(obj.__code__)))
         # An object often holds the very dataset that its method is mapped over, and never reads it.
@@ -59,7 +59,7 @@ def _is_importable(name: str) -> bool:
     return bool(name) and (name in sys.modules or importlib.util.find_spec(name) is not None)
 
 
-def _counted(code: types.CodeType) -> Iterator[str]:
+def counted(code: types.CodeType) -> Iterator[str]:
     """The globals, outer variables and attributes that the code changes with +=."""
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("ROT_TWO", "SWAP")]
     for step, store in zip(steps, steps[1:]):

@@ -11,6 +11,7 @@ from dsrun.frameworks.tensorflow.graph import stages
 from dsrun.frameworks.tensorflow.graph.nodes import Node, const, make, signature, walk
 from dsrun.frameworks.tensorflow.plan import function_state, repeatability, seeking
 from dsrun.frameworks.tensorflow.plan.functions import GENERATOR, Functions
+from dsrun.frameworks.tensorflow.plan.operations import is_a
 from dsrun.frameworks.tensorflow.plan.plan import Plan
 from dsrun.frameworks.tensorflow.plan.skeleton import START
 from dsrun.frameworks.tensorflow.runner import stamps
@@ -38,6 +39,8 @@ def doubt(plan: Plan) -> str:
     members = [member for work in plan.works for member in work.segment.members]
     if _has_generator(members, Functions(plan.library)):
         return "its generator gives the same elements each time"
+    if any(node.name in plan.local and not is_a(node, "Cache") for node in walk(plan.work)):
+        return "the state of its steps in the trainer is as it was when that epoch began"
     return ""
 
 
@@ -47,6 +50,10 @@ def _has_generator(nodes: Sequence[Node], functions: Functions) -> bool:
 
 def files_digest(plan: Plan) -> str:
     return _digest([stamps.of_file(path) for path in plan.paths])
+
+
+def times_digest(plan: Plan) -> str:
+    return _digest([stamps.changed_at_ns(path) for path in plan.paths])
 
 
 def order_digest(plan: Plan) -> str:

@@ -7,6 +7,8 @@ time. The seeds of each shuffle therefore become constants, which are set for ea
 from __future__ import annotations
 
 import collections
+import dataclasses
+import functools
 import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -56,6 +58,9 @@ def drawn(node: Node, draw: Node) -> Node:
     """A shuffle with the fixed seeds of one draw. It is Seeds.at, inside a graph."""
     first = FIRST_SEED_INPUT[stem(node.op) or ""]
     given = node.inputs[first : first + 2]
+    if (index := number_of(node)) is not None and node.inputs[-1].name == start_names(index)[0]:
+        draw = stages.computed("AddV2", draw, _first_draw(index))
+        node = node.with_inputs({len(node.inputs) - 1: make("DummySeedGenerator")})
 
     def vector(*numbers: Node) -> Node:
         packed = make("Pack", *numbers, N=len(numbers), T=tf.int64)
@@ -89,6 +94,33 @@ def shuffled_once(source: Node, size: int) -> Node:
 
 def node_names(index: int) -> tuple[str, str]:
     return f"dsrun_seed_{index}", f"dsrun_seed2_{index}"
+
+
+def start_names(index: int) -> tuple[str, str]:
+    """Of a repeated shuffle's generator, and of the number of draws that this has made."""
+    return f"dsrun_generator_{index}", f"dsrun_draws_{index}"
+
+
+@functools.cache  # A graph can have only one node of a name.
+def _first_draw(index: int) -> Node:
+    return const(0, name=start_names(index)[1])
+
+
+def number_of(node: Node) -> int | None:
+    """A shuffle's place among the seeds that `make_settable` has returned."""
+    name = node.inputs[FIRST_SEED_INPUT[stem(node.op) or ""]].name if is_seeded_op(node) else ""
+    return int(name.rpartition("_")[2]) if name.startswith("dsrun_seed_") else None
+
+
+def generators(original: Node, settable: Node) -> list[bytes]:
+    """What identifies each of those shuffles in this process, or nothing."""
+    numbers = {node.name: number_of(node) for node in walk(settable)}
+    found = {
+        numbers.get(node.name): _generator(node) for node in filter(is_seeded_op, walk(original))
+    }
+    return [
+        found.get(number, b"") for number in sorted(n for n in numbers.values() if n is not None)
+    ]
 
 
 def constants_for(epoch: int, all_seeds: Sequence[Sequence[int]]) -> dict[str, int]:
@@ -165,6 +197,8 @@ def make_settable(root: Node, frozen: set[str], shared: bool) -> tuple[Node, lis
             turn, stride = seen[generator], 0 if node.name in frozen else users[generator]
             seen[generator] += 1
             if node.name in repeated:  # It keeps drawing by itself within the epoch.
+                name = start_names(len(found))[0]
+                inputs = {at: dataclasses.replace(new, name=name) for at, new in inputs.items()}
                 found.append(Seeds(*given, turn - 1, stride))
             else:
                 found.append(Seeds(*given, turn, stride))

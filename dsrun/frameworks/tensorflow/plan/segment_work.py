@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import os
 import pickle
 import secrets
 import weakref
@@ -17,7 +16,15 @@ from dsrun import randomness
 from dsrun.bounded import BoundedDict
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph import stages
-from dsrun.frameworks.tensorflow.graph.nodes import Library, Node, const, make, signature, types_of
+from dsrun.frameworks.tensorflow.graph.nodes import (
+    Library,
+    Node,
+    Specs,
+    const,
+    make,
+    signature,
+    types_of,
+)
 from dsrun.frameworks.tensorflow.plan import function_state, keyed, paths, python
 from dsrun.frameworks.tensorflow.plan.functions import (
     GENERATOR,
@@ -26,6 +33,7 @@ from dsrun.frameworks.tensorflow.plan.functions import (
     draws_random_numbers,
 )
 from dsrun.frameworks.tensorflow.plan.operations import Kind, argument, is_a, is_dataset, kind_of
+from dsrun.frameworks.tensorflow.plan.python import Sent
 from dsrun.frameworks.tensorflow.plan.skeleton import Segment
 from dsrun.frameworks.tensorflow.runner import segments
 
@@ -49,6 +57,7 @@ class Work:
     # The first makes the keys, and each of the others seeds one of Python's generators.
     salts: list[int]
     warnings: list[str]
+    python: Sent | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +68,10 @@ class Needs:
     always: bool  # Another process runs the same segment, and must get the same elements.
     states: list[list[int]]  # Of the pipeline's tf.random.Generator objects and Keras seeds.
     sends: int  # From `count_sends`.
+    follows_state: bool
 
 
-def prepare(segment: Segment, library: Library, needs: Needs, key: bytes) -> Work:
+def prepare(segment: Segment, library: Library, needs: Needs, key: bytes, folder: bytes) -> Work:
     functions = Functions(library)
     members = Node("NoOp", tuple(map(_without_datasets, segment.members)))
     reached = list({id(f): f for n in members.inputs for f in functions.reached(n)}.values())
@@ -88,24 +98,36 @@ def prepare(segment: Segment, library: Library, needs: Needs, key: bytes) -> Wor
                 f"{lacking[0]} has no stateless twin, so its draws won't repeat from run to run or "
                 "from rank to rank. Draw with tf.random.uniform or tf.random.stateless_* instead."
             )
-    for step in segment.steps:
+    for step in () if segment.takes_batches else segment.steps:
         opens_files = segment.has_lanes and step is segment.steps[-1] and paths.READERS.keys() & ops
-        node = step.on(_noting_files(node) if opens_files else node)
+        node = step.on(_noting_files(node, folder) if opens_files else node)
     if is_keyed and segment.has_lanes:
         node = twins.in_step(node, _first_key, generators, None)
     node = _in_rounds(segment.transfer.sending(node), bool(segment.transfer.packing))
-    salts = [_salt(seeds, needs)]
+    salts, sent = [_salt(seeds, needs)], None
     if runs_python:
         copies = Functions({**library, **changed})
-        node, more, own = python.attach(node, members, copies, key, segment.lossy)
-        warnings += more
-        states = randomness.save_all(own) if is_keyed else []
+        steps = python.steps_among(segment.members, functions) if needs.follows_state else []
+        node, sent, found = python.attach(
+            node, members, copies, key, folder, tolerant=segment.lossy, watched=steps
+        )
+        states = randomness.save_all(found.generators) if is_keyed else []
         salts += [randomness.derive(_digestible(state), needs.sends) for state in states]
     may_vary = any(map(functions.may_vary, members.inputs))
     may_wait = segment.has_lanes and (GENERATOR in ops or segment.is_unknown)
     width = 1 if is_keyed else _width(segment)
     return Work(
-        segment, node, changed, is_keyed, runs_python, may_vary, may_wait, width, salts, warnings
+        segment,
+        node,
+        changed,
+        is_keyed,
+        runs_python,
+        may_vary,
+        may_wait,
+        width,
+        salts,
+        warnings,
+        sent,
     )
 
 
@@ -140,7 +162,10 @@ def _keys_python(segment: Segment, functions: Functions) -> bool:
 
 
 def _rows(segment: Segment) -> Node:
+    """Its inputs, or if it `takes_batches`, its results."""
     transfer = segment.input_transfer
+    if segment.takes_batches:
+        return _looked_up(segment)
 
     def fetch(_: Node) -> Node:
         columns = stages.callback(segments.INPUTS, [], transfer.carriers)
@@ -149,13 +174,28 @@ def _rows(segment: Segment) -> Node:
     return transfer.restored(stages.flat_mapped(stages.counting(1), transfer.rows, fetch))
 
 
-def _noting_files(inputs: Node) -> Node:
+def _looked_up(segment: Segment) -> Node:
+    def stacked(specs: Specs) -> Specs:
+        return [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in specs]
+
+    def fetch(_: Node) -> list[Node]:
+        columns = stages.callback(segments.INPUTS, [], types_of(specs))
+        return [columns[index] for index in range(len(specs))]
+
+    specs = segment.inputs.specs
+    node = stages.mapped(stages.counting(1), stacked(specs), fetch)
+    for step in segment.steps:
+        node = step.on(node, stacked(step.specs))
+    return make("UnbatchDataset", node, **signature(segment.steps[-1].specs))
+
+
+def _noting_files(inputs: Node, folder: bytes) -> Node:
     """So that a lane which is read again after a fault can tell that its file has changed."""
     specs = inputs.specs
 
     def note(*parts: Node) -> list[Node]:
         names = [part for part, spec in zip(parts, specs) if spec.dtype == tf.string]
-        given = [(name, tf.string) for name in [const(os.getcwdb(), tf.string), *names]]
+        given = [(name, tf.string) for name in [const(folder, tf.string), *names]]
         noted = stages.callback(segments.NOTE_FILES, given, [])
         return [stages.after(noted, parts[0], specs[0].dtype), *parts[1:]]
 

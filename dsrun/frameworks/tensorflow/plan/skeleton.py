@@ -40,6 +40,7 @@ class Segment:
     is_chained: bool = False  # Its lanes are read one after the other, so one may have many inputs.
     undivided: str = ""  # Why all of it is one lane.
     is_one_of_many: bool = False  # Other shares of the data have segments like it.
+    takes_batches: bool = False  # Its steps only look rows up, so they can do many at once.
     is_own: bool = False  # Of ranks that share the stream, each has other inputs for it.
     cache: str = ""  # The name of the cache for whose sake workers keep its results.
 

@@ -89,7 +89,7 @@ class Splitter:
         self._functions = functions
         self._workers = workers
         self._optimize = optimize
-        self._costs = Costs(functions, workers)
+        self._costs = Costs(functions, workers, by_record=not setting.traces)
         aligner = Aligner(optimize, self._costs.is_quick) if optimize else Aligner(optimize)
         self._align = aligner.align
         self.heads: list[Node] = []

@@ -27,6 +27,7 @@ from dsrun.errors import PipelineError
 from dsrun.frameworks.python.inheritance import left_behind
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.runner import python_copies
+from dsrun.frameworks.tensorflow.runner.python_state import StepWatches
 from dsrun.frameworks.tensorflow.runner.thread_folder import ThreadFolder
 from dsrun.frameworks.triton import load_triton
 from dsrun.net import pickles
@@ -51,13 +52,15 @@ class _Loaded:
     functions: list[Callable[..., Any]]
     folder: bytes
     handle: weakref.ref[np.ndarray]
+    watches: StepWatches
 
 
 class PythonCalls:
     """Holds each task's copy of the functions. Make one in a runner, before it runs a graph."""
 
     def __init__(self, key: bytes) -> None:
-        self.generators: list[Any] = []  # Those of the code that was loaded last.
+        self.generators: list[Any] = []  # These two are of the code that was loaded last.
+        self.watches = StepWatches([])
         self._key = key
         self._loaded: dict[int, _Loaded] = {}
         self._numbers = itertools.count()
@@ -68,12 +71,14 @@ class PythonCalls:
         private.register_eager_callback(CALL_EAGERLY, self.call_eagerly)
         threads.start("python", self._keep_sweeping)
 
-    def load(self, signed: np.ndarray, folder: bytes) -> np.ndarray:
+    def load(self, signed: np.ndarray, folder: bytes, *apart: np.ndarray) -> np.ndarray:
         self._sweep()
         self._folder.enter(folder)
         load_triton()  # The code may import torch at any time.
         with private.eager_mode():
-            (_, functions), _, (late_imports, generators, _) = pickles.loads(signed.data, self._key)
+            loaded = pickles.loads(signed.data, self._key, [array.copy().data for array in apart])
+            (_, functions, steps), _, (late_imports, generators, _) = loaded
+            self.watches = StepWatches(steps)
         for name in late_imports:  # Their absence must be noticed before any function runs.
             if name not in sys.modules and importlib.util.find_spec(name) is None:
                 raise PipelineError(_missing(name))
@@ -81,7 +86,7 @@ class PythonCalls:
         self.generators = list(generators)
         # TensorFlow keeps an aligned array itself, where it would copy any other.
         handle = aligned_copy(np.array([next(self._numbers)], np.int64))
-        self._loaded[handle.item()] = _Loaded(functions, folder, weakref.ref(handle))
+        self._loaded[handle.item()] = _Loaded(functions, folder, weakref.ref(handle), self.watches)
         return handle
 
     def call(self, handle: np.ndarray, index: np.ndarray, *arguments: Any) -> Any:
@@ -89,7 +94,8 @@ class PythonCalls:
         self._folder.enter(loaded.folder)
         sampling.note_thread()
         try:
-            result = loaded.functions[index.item()](*arguments)
+            result = (function := loaded.functions[index.item()])(*arguments)
+            loaded.watches.after_call(function)
             left_behind.raise_if_used()
             return result
         except StopIteration:  # That is how a generator ends.
@@ -125,6 +131,8 @@ class PythonCalls:
         with self._dropping:
             if task := self._loaded.pop(number, None):
                 self._folder.enter(task.folder)
+                if self.watches is task.watches:
+                    self.watches = StepWatches([])
                 del task
                 gc.collect()  # TensorFlow's wrappers and the functions refer to each other.
 

@@ -34,7 +34,7 @@ def substitute(obj: Any) -> Any:
     if obj is private.autograph_module():  # A function defined inside a map function refers to it.
         return private.autograph_module, ()
     if isinstance(obj, private.GeneratorState):  # Without its lock and this process's iterators.
-        return private.GeneratorState, (private.generator_of(obj),)
+        return private.GeneratorState, (private.wrapped_by(obj),)
     if isinstance(obj, (tf.Tensor, private.CompositeTensor)) and any(
         map(tf.is_symbolic_tensor, tf.nest.flatten(obj, expand_composites=True))
     ):

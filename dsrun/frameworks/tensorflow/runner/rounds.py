@@ -15,6 +15,7 @@ from dsrun.frameworks.tensorflow.graph import eager
 from dsrun.frameworks.tensorflow.graph.nodes import GraphDef, const
 from dsrun.frameworks.tensorflow.runner import interleave, tracing
 from dsrun.frameworks.tensorflow.runner.python_calls import PythonCalls
+from dsrun.frameworks.tensorflow.runner.python_state import StepWatches
 from dsrun.net.arrays import Batch
 from dsrun.net.messages.data import Failure
 from dsrun.net.messages.segments import EpochValues, SegmentSpec
@@ -43,9 +44,9 @@ class SegmentGraph:
         if not interleave.IS_LOOK_AHEAD_SAFE:
             interleave.stop_looking_ahead(graph)
         tracing.graphs.append(graph)
-        python.generators = []
+        python.generators, python.watches = [], StepWatches([])
         self.dataset = eager.build(graph.SerializeToString())
-        self.generators = python.generators
+        self.generators, self.watches = python.generators, python.watches
         self.idle: list[eager.ArrayIterator] = []  # Each is between two rounds.
 
     def iterator(self) -> eager.ArrayIterator:
@@ -55,6 +56,7 @@ class SegmentGraph:
     def close(self) -> None:
         """The copy of the Python code ends with its variable."""
         self.idle.clear()
+        self.watches = StepWatches([])
         for name in self._variables:
             handle = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name=name)
             tf.raw_ops.DestroyResourceOp(resource=handle, ignore_lookup_error=True)

@@ -90,6 +90,7 @@ class _SegmentTask(LoaderTask):
         for item in _in_packs(items) if spec.is_packed else items:
             made.items.append(item.count if isinstance(item, Batch) else item)
             arrays += item.arrays if isinstance(item, Batch) else []
+        made.changes = graph.watches.found(is_last=made.ended)
         made.making_s = time.perf_counter() - start
         return made, arrays
 
@@ -162,6 +163,8 @@ class _SegmentTask(LoaderTask):
     def close(self) -> None:
         """Its generators and files are closed, as they would be locally."""
         self._lanes.clear()
+        for graph in self._graphs.values():
+            graph.close()
         self._python.drop_all()
 
 

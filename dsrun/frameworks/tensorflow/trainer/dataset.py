@@ -123,10 +123,12 @@ class FeedDataset(tf.data.Dataset):
         interrupts.watch()
         weakref.finalize(self, PASSES.errors.pop, self.feed_id, None)
 
+        depth = getattr(feed.transfer, "depth", 2)
+
         def finish(node: Node) -> Node:
             node = node if with_tail else _claiming(node, cardinality)
             # In the main thread, TensorFlow would make its own error of a KeyboardInterrupt.
-            return on_packs(stages.prefetched(node, 2) if ahead else node)
+            return on_packs(stages.prefetched(node, depth) if ahead else node)
 
         elements = arrivals(const(self.feed_id), feed.transfer, finish)
         elements = _claiming(with_tail(elements), cardinality) if with_tail else elements

@@ -66,9 +66,8 @@ def send_to_data_service(
             the workers compute once. Each id has its own place in it.
         compression: "auto", "snappy" or None.
         optimize: False turns the speed rewrites off, and no rule that keeps the data right.
-        ordered: Whether elements come in the local order. By default they do where that order is
-            the same in each pass over a finite pipeline that this rank reads alone, and where
-            TensorFlow has been asked for determinism.
+        ordered: Whether elements come in the local order. By default they do wherever the
+            program could tell. With False, a batch may also hold other examples than locally.
 
     Raises:
         PipelineError: The service can't give the same data as the local pipeline.
@@ -142,7 +141,11 @@ def send_to_data_service(
     feed = ResumableFeed(first, sender.again, lockstep=lockstep, never=never)
     keras_epochs.install()
     with_tail, library = (plan.with_tail, plan.library) if plan.has_tail else (None, {})
-    return SentDataset(feed, dataset.element_spec, with_tail, library, _cardinality(plan, reading))
+    sent = SentDataset(feed, dataset.element_spec, with_tail, library, _cardinality(plan, reading))
+    for name, value in vars(dataset).items():  # Such as the class_names that Keras adds.
+        if not (name.startswith("_") or hasattr(sent, name)):
+            setattr(sent, name, value)
+    return sent
 
 
 def _cardinality(plan: Plan, reading: Reading) -> int:

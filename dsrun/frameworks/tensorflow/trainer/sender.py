@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import logging
 
 import tensorflow as tf
 from msgspec.structs import replace
@@ -16,9 +18,12 @@ from dsrun.frameworks.tensorflow.plan.plan import Plan, Reader, Setting
 from dsrun.frameworks.tensorflow.plan.planner import make_plan
 from dsrun.frameworks.tensorflow.plan.program import Program
 from dsrun.frameworks.tensorflow.trainer.ordered.program import OrderedProgram
+from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import Shuffles
 from dsrun.frameworks.tensorflow.trainer.ordered.stream import OrderedStream
 from dsrun.frameworks.tensorflow.trainer.resuming.feed import Sent
 from dsrun.frameworks.tensorflow.trainer.stream import Reading, Stream, announce, join
+
+log = logging.getLogger("dsrun")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,22 +63,42 @@ class Sender:
             reader=reader,
         )
 
+    def _program(self, plan: Plan) -> OrderedProgram:
+        return OrderedProgram(plan, self.dataset, self.reading.compression)
+
+    def _renewed(self, setting: Setting) -> OrderedProgram:
+        """For the trainer as it is now."""
+        return self._program(make_plan(self.dataset, setting))
+
     def _send(self, plan: Plan, state: State, is_loaded: bool) -> Sent:
         target, reading = self.target, self.reading
-        ordered = (
-            OrderedProgram(plan, plan.skeleton, reading.compression) if plan.skeleton else None
-        )
+        ordered = self._program(plan) if plan.skeleton else None
         # An ordered stream has further seeds, whose number depends on its plan.
         own: list[tuple[int, int, int, int]] = ordered.seeds if ordered else list(plan.seeds)
         kept = len(own) if len(state.seeds) == len(own) else min(len(plan.seeds), len(state.seeds))
-        state = replace(state, seeds=[*state.seeds[:kept], *own[kept:]])
+        times = resuming.times_digest(plan)
+        if state.is_under_way and state.times not in ("", times):
+            log.warning(
+                "This pipeline's files are newer than its state, though their sizes and ends are "
+                "the same. The resumed epoch is right only if they are copies of the former ones."
+            )
+        state = replace(state, seeds=[*state.seeds[:kept], *own[kept:]], times=times)
         loaded = state if is_loaded else None
         if ordered:
             membership = join(target, plan, reading, state.seeds, loaded)
             # Ranks that share it divide the workers. One that reads alone may be the only one.
             among = dataclasses.replace(target, place=reading.place)
-            stream = OrderedStream(among, membership, ordered, plan.sent.specs, reading, state)
-            return Sent(stream, state, resuming.why_not(plan), resuming.doubt(plan))
+            shuffles = Shuffles(plan, reading.place.rank if reading.place.size > 1 else None)
+            if is_loaded:
+                shuffles.resume(state.draws, state.epoch + state.has_ended)
+            if not state.has_ended:
+                state = replace(state, draws=[state.epoch, *shuffles.counts])
+            renew = functools.partial(
+                self._renewed, dataclasses.replace(plan.setting, is_dry_run=True)
+            )
+            stream = OrderedStream(among, membership, ordered, renew, shuffles, reading, state)
+            return Sent(stream, state, resuming.why_not(plan), resuming.doubt(plan), shuffles)
+        state = replace(state, draws=[])
         transfer = Transfer(tuple(plan.sent.specs), reading.compression, plan.packing)
         source = announce(target, plan, Program(plan, transfer), transfer, reading, loaded)
         return Sent(Stream(source, transfer, reading, state), state, resuming.why_not(plan), "")

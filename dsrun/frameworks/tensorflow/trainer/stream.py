@@ -75,10 +75,7 @@ def join(
 ) -> Membership:
     """Tell the service about a stream. The other ranks are awaited at the first read."""
     place, job_name = reading.place, reading.job_name
-    kind = "ordered" if plan.skeleton else plan.setting.divided
-    pipeline = f"{plan.fingerprint}/{kind}/{plan.setting.optimize}"
-    if plan.skeleton:
-        pipeline += f"/{function_state.cycle_lengths(plan.original)}"
+    pipeline = f"{plan.fingerprint}/{plan.setting.divided}/{plan.setting.optimize}"
     _sent[pipeline, place.rank] = count = _sent.get((pipeline, place.rank), 0) + 1
     stream = StreamSpec(
         rank=place.rank,
@@ -98,6 +95,7 @@ def join(
         is_exact=bool(plan.tracing.width),
         by_tensorflow=reading.by_tensorflow,
         is_ordered=bool(plan.skeleton),
+        cycles=function_state.cycle_lengths(plan.original) if plan.skeleton else [],
         has_partners=reading.launch is not None,
     )
     if loaded:
@@ -116,7 +114,8 @@ def _resume(stream: StreamSpec, state: State) -> None:
     """To the coordinator, a loaded state is as an epoch that a restart has broken off."""
     place = (state.epoch + 1, 0) if state.has_ended else (state.epoch, state.taken)
     is_in_step = stream.lockstep and not stream.is_ordered
-    stream.resumes = "epoch {} after {} elements".format(*place) if is_in_step else "a state"
+    kind = "an ordered stream's state" if stream.is_ordered else "a state"
+    stream.resumes = "epoch {} after {} elements".format(*place) if is_in_step else kind
     if not stream.is_ordered:
         stream.next_epoch = state.epoch + (state.is_under_way or state.has_ended)
         if stream.next_epoch > state.epoch:

@@ -6,6 +6,7 @@ Every element is one int64 tensor. Zero is only ever padding, which all the step
 import itertools
 import os
 import re
+import types
 from random import Random
 
 import numpy as np
@@ -97,8 +98,14 @@ class Builder:
     def __init__(self, folder, scratch, kept=(), redraws=True):
         self.folder, self._scratch, self._kept, self.redraws = folder, scratch, kept, redraws
         self._numbers = itertools.count()
+        self.level, self.options = tf.Variable(np.int64(0)), types.SimpleNamespace(level=0)
         keys = tf.range(7, dtype=tf.int64)
         self.table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, keys), 0)
+
+    def begin(self, epoch):
+        """Changes the state that some steps read."""
+        self.level.assign(epoch)
+        self.options.level = epoch
 
     def build(self, recipe):
         (source, k), steps = recipe
@@ -308,6 +315,31 @@ def ignoring_errors(b, dataset, k, steps):
     return b.apply(dataset.map(failing), steps).ignore_errors()
 
 
+def raised_in_python(options):
+    return lambda x: tf.numpy_function(lambda v: v + options.level * (v > 0), [x], tf.int64)
+
+
+def counted():
+    calls = [0]
+
+    def count(value):
+        calls[0] += 1
+        return value + calls[0] * (value > 0)
+
+    return lambda x: tf.numpy_function(count, [x], tf.int64)
+
+
+def keeping_shapes(dataset, step):
+    return dataset.map(lambda x: tf.ensure_shape(step(x), x.shape))
+
+
+# These read state that changes from epoch to epoch, and the last has its own.
+STATEFUL = {
+    "variable": lambda b, d, k: d.map(lambda x: x + b.level * tf.sign(x)),
+    "curriculum": lambda b, d, k: d.filter(lambda x: digest(x) % 4 <= b.level),
+    "attribute": lambda b, d, k: keeping_shapes(d, raised_in_python(b.options)),
+    "calls": lambda b, d, k: keeping_shapes(d, counted()),
+}
 OUTER = {"ignore_errors": ignoring_errors}
 # The order is then no longer one that two local runs share.
 UNSEEDED = {
@@ -319,6 +351,7 @@ LAST = {
     "snapshot": lambda b, d, k: d.snapshot(b.new_path()),
 }
 STEPS = {**ORDER_FREE, **ORDERED, **BATCHES, **TREES, **NESTED, **OUTER, **UNSEEDED, **LAST}
+STEPS |= STATEFUL
 
 
 def has_values(x):
@@ -364,6 +397,19 @@ def _case(random):
     return _recipe(random, is_cached), *service, epochs, Random(random.random())
 
 
+def _default_case(random):
+    source, steps = _recipe(random, random.random() < 0.1)
+    is_mixed = any(step[0] in UNSEEDED for step in steps)
+    is_endless = not is_mixed and random.random() < 0.2
+    if random.random() < 0.4 and not any(step[0] in LAST for step in steps):
+        # How far an endless stream has read ahead, and so how often it has called, is open.
+        name = random.choice(list(STATEFUL)[: 3 if is_endless or is_mixed else None])
+        steps = [*steps, (name, 0)]
+    return (source, steps), random.randint(1, 3), is_endless
+
+
+# A recipe, the number of workers, and whether it is repeated for ever.
+default_cases = st.randoms(use_true_random=True).map(_default_case)
 # A recipe, the number of workers, `optimize`, `ordered`, the number of epochs, and dice for faults.
 # They come from one drawn seed: left alone, hypothesis mostly makes near copies of earlier ones.
 cases = st.randoms(use_true_random=True).map(_case)

@@ -62,7 +62,7 @@ def test_it_says_whether_a_stream_is_exact():
     assert "not exact, because a shuffle without a seed" in text(picked, ordered=False)
     moved = rows.filter(lambda n: tf.square(n) > 4).batch(4).map(tf.sort).unbatch()
     assert "not exact, because a map between batch and unbatch" in text(moved, ordered=False)
-    assert "only so is it exact" in text(moved)
+    assert "is exact: each example" in text(moved)
 
 
 def test_it_says_why_a_pipeline_runs_on_one_worker():
@@ -90,7 +90,7 @@ def test_the_advice_for_a_pipeline_on_one_worker_divides_it(send):
 
 def test_ranks_are_warned_of_costly_work_that_cannot_be_divided_for_them(send, caplog):
     local = Dataset.range(9).map(tf.abs).unique()
-    shared = {"size": 2, "reuse_dataset": True}
+    shared = {"size": 2, "reuse_dataset": True, "ordered": False}
     for dataset in local, local.map(tf.abs):
         ranks = [send(dataset, rank=rank, **shared) for rank in range(2)]
         assert sorted(itertools.chain(*in_parallel(listed, ranks))) == list(range(9))

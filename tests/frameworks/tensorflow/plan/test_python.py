@@ -230,7 +230,7 @@ def test_code_that_cannot_be_loaded_is_not_ignored(send, tmp_path, monkeypatch):
 def test_what_cannot_be_sent_is_refused_at_once(service, send):
     begun = (number for number in range(3))
     with pytest.raises(dsrun.PipelineError, match=r"Python code .*generator named 'begun'"):
-        send(Dataset.range(3).map(in_python(lambda v: v + next(begun))))
+        send(Dataset.range(3).map(in_python(lambda v: v + next(begun))), ordered=False)
     with pytest.raises(dsrun.PipelineError, match="already reads from a dsrun service"):
         send(send(Dataset.range(3)))
     with pytest.raises(dsrun.PipelineError, match=r"dsrun\.dds can't send"):
@@ -239,10 +239,11 @@ def test_what_cannot_be_sent_is_refused_at_once(service, send):
         make_plan(counting(3), Setting(2, key=NO_KEY))
 
 
-def test_a_dataset_that_the_code_reads_is_named(send):
+def test_a_dataset_that_the_code_reads_keeps_it_in_the_trainer_or_is_named(send):
     inner = Dataset.range(3)
+    assert listed(send(Dataset.from_generator(lambda: inner.take(2), tf.int64))) == [0, 1]
     with pytest.raises(tf.errors.UnknownError, match="Dataset that was made in the trainer"):
-        listed(send(Dataset.from_generator(lambda: inner.take(2), tf.int64)))
+        listed(send(Dataset.from_generator(lambda: inner.take(2), tf.int64), ordered=False))
 
 
 def test_a_counter_draws_a_warning():
@@ -290,4 +291,4 @@ def test_explain_says_what_happens():
         "from_generator  one worker    a source in Python, which can't be divided",
         "map             divided       turns each element into one element; calls Python",
     ]
-    assert "Each epoch starts from that copy" in text.replace("\n", " ")
+    assert "as they are when each epoch begins" in text.replace("\n", " ")

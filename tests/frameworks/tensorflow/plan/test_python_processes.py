@@ -102,7 +102,7 @@ def test_a_large_closure_is_not_part_of_each_epochs_graph():
     plan = make_plan(dataset, Setting(2))
     program = Program(plan, Transfer(tuple(plan.sent.specs)))
     (stored,) = program.constants.values()
-    assert len(program.for_epoch("epoch", 0, [])) < 50_000 < table.nbytes < len(stored.content)
+    assert len(program.for_epoch("epoch", 0, [])) < 50_000 < table.nbytes == len(stored.content)
 
 
 @pytest.mark.triton

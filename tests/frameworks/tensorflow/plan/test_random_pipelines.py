@@ -8,6 +8,7 @@ import collections
 import contextlib
 import itertools
 import json
+import math
 import os
 import signal
 import tempfile
@@ -19,13 +20,14 @@ from tensorflow.core.framework import dataset_metadata_pb2
 
 import dsrun
 from dsrun.frameworks.tensorflow.graph.nodes import walk
-from dsrun.frameworks.tensorflow.plan import resuming
+from dsrun.frameworks.tensorflow.plan import draws, resuming
 from dsrun.frameworks.tensorflow.plan.caches import may_stay_unfilled, repeating_errors
 from dsrun.frameworks.tensorflow.plan.functions import Functions
 from dsrun.frameworks.tensorflow.plan.operations import Kind, kind_of
 from dsrun.frameworks.tensorflow.plan.plan import Reader, Setting
 from dsrun.frameworks.tensorflow.plan.planner import make_plan
 from dsrun.frameworks.tensorflow.plan.seeds import redraws, repeated_nodes
+from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import Shuffles
 from tests.frameworks.tensorflow.plan import recipes
 from tests.support import running_service, wait_until
 from tests.support.data import in_parallel, listed, plain
@@ -46,16 +48,21 @@ def services(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def build(tmp_path_factory):
+def builder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
     recipes.write_files(folder)
 
-    def build(recipe, kept=()):
+    def builder(recipe, kept=()):
         # The uses of one shuffle get orders of their own, but not always the local ones.
         anew = "twice" not in repr(recipe)
-        return recipes.Builder(folder, tempfile.mkdtemp(dir=folder), kept, anew).build(recipe)
+        return recipes.Builder(folder, tempfile.mkdtemp(dir=folder), kept, anew)
 
-    return build
+    return builder
+
+
+@pytest.fixture(scope="module")
+def build(builder):
+    return lambda recipe, kept=(): builder(recipe, kept).build(recipe)
 
 
 def unpadded(value):
@@ -96,15 +103,62 @@ def batches_in_trainer(plan):
     return any(kind_of(node.op) is Kind.BATCH for node in tail_of(plan))
 
 
-@pytest.mark.timeout(180 + 15 * PIPELINES)
-@hypothesis.seed(SEED)
-@hypothesis.settings(
+many_pipelines = hypothesis.settings(
     max_examples=PIPELINES,
     deadline=None,
     database=None,
     phases=[hypothesis.Phase.generate],  # Shrinking would take hours, and recipes are short.
     suppress_health_check=list(hypothesis.HealthCheck),
 )
+
+
+@pytest.mark.timeout(180 + 15 * PIPELINES)
+@hypothesis.seed(SEED)
+@many_pipelines
+@hypothesis.given(recipes.default_cases)
+def test_default_arguments_give_the_local_epochs(services, builder, case):
+    recipe, workers, is_endless = case
+
+    def epochs(send):
+        dataset = (state := builder(recipe)).build(recipe)
+        dataset = send(dataset.repeat().take(70) if is_endless else dataset)
+        return [(state.begin(epoch), listed(dataset))[1] for epoch in range(3)]
+
+    def send(dataset):
+        plans.append(make_plan(dataset, Setting(workers, packs=True, reader=Reader(), traces=True)))
+        return dsrun.send_to_data_service(dataset, services[workers].config)
+
+    plans = []
+    try:
+        wanted, again = (epochs(lambda dataset: dataset) for _ in range(2))
+    except tf.errors.OpError:
+        hypothesis.reject()
+    try:
+        arrived = epochs(send)
+    except dsrun.PipelineError as error:
+        assert "ignore_errors before the cache" in str(error)  # The only refusal within reach.
+        hypothesis.reject()
+    hypothesis.event("ordered" if (plan := plans[0]).skeleton else "unordered")
+    hypothesis.assume(not repeating_errors(plan.sent, plan.removed))  # It warns of that.
+    if counts_no_draws(plan):
+        hypothesis.event("with other draws after the first epoch")
+        del wanted[1:], again[1:], arrived[1:]
+    if wanted == again and not any(step[0] in recipes.UNSEEDED for step in recipe[1]):
+        assert arrived == wanted
+    else:
+        assert list(map(collections.Counter, arrived)) == list(map(collections.Counter, wanted))
+
+
+def counts_no_draws(plan):
+    """Whether only running it would tell how often an epoch starts one of its repeated shuffles."""
+    if not (plan.skeleton and repeats_a_shuffle(plan)):
+        return False
+    return draws.UNKNOWN in draws.after_pass(plan.work, Shuffles(plan, None).counts, math.inf)
+
+
+@pytest.mark.timeout(180 + 15 * PIPELINES)
+@hypothesis.seed(SEED)
+@many_pipelines
 @hypothesis.given(recipes.cases)
 def test_the_same_elements(services, build, case):
     compare(services, build, *case)

@@ -31,12 +31,12 @@ REFUSED = {
 def test_refusals(send, case):
     build, message = REFUSED[case]
     with pytest.raises(dsrun.PipelineError, match=message):
-        send(build())
+        send(build(), ordered=False)
 
 
 def test_ranks_cannot_each_take_from_their_share_of_a_cache(send):
     with pytest.raises(dsrun.PipelineError, match="the take after it would see only one rank's"):
-        send(random_cache().take(2), rank=0, size=2, reuse_dataset=True)
+        send(random_cache().take(2), rank=0, size=2, reuse_dataset=True, ordered=False)
 
 
 def test_a_graph_over_two_gigabytes(send):
@@ -45,10 +45,10 @@ def test_a_graph_over_two_gigabytes(send):
         send(Dataset.from_tensor_slices((column,) * 220).batch(2))
 
 
-def test_a_variable_is_sent_with_its_present_value_and_a_warning(send, caplog):
+def test_an_unordered_stream_sends_a_variable_with_its_present_value_and_a_warning(send, caplog):
     offset = tf.Variable(np.int64(5))
     offset.assign(10)
-    sent = send(Dataset.range(3).map(lambda x: x + offset).batch(2).unbatch())
+    sent = send(Dataset.range(3).map(lambda x: x + offset).batch(2).unbatch(), ordered=False)
     offset.assign(20)
-    assert "won't see later changes" in caplog.text
+    assert "with the value that it has now" in caplog.text
     assert sorted(listed(sent)) == [10, 11, 12]

@@ -87,7 +87,7 @@ def test_ranks_in_step_know_their_length_too(send, like_tfds):
 
 
 def in_step(send, local, size):
-    options = {"size": size, "reuse_dataset": True, "round_robin": True}
+    options = {"size": size, "reuse_dataset": True, "round_robin": True, "ordered": False}
     return in_parallel(listed, [send(local, rank=rank, **options) for rank in range(size)])
 
 

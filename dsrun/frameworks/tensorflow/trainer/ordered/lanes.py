@@ -45,7 +45,8 @@ class Lane(InOrder):
         self.transfer = owner.stage.segment.transfer
         self._owner, self._inputs, self._position = owner, inputs, position
         self._ask = owner.epoch.ask_for(owner.stage, derive(owner.key, position) >> 1)
-        self._pin = owner.epoch.splits.pin()
+        self._runners = owner.epoch.splits
+        self._pin = self._runners.pin()
         self._splits: collections.deque[tuple[Split, int]] = collections.deque()
         self._asked = self._checksum = self._units = 0
         self._making_s = 0.0
@@ -70,15 +71,15 @@ class Lane(InOrder):
                 return
             count = self._owner.homes.count((self._position, self._asked), count)
             ask = msgspec.structs.replace(self._ask, offset=self._asked, count=count)
-            split = self._owner.ask(ask, self._inputs, self._position, self._pin)
+            split = self._owner.ask(self._runners, ask, self._inputs, self._position, self._pin)
             if self._owner.stage.may_move and self._has_answer:
                 self._let_move(ask, split)
             self._splits.append((split, count))
             self._asked, under_way = self._asked + count, under_way + 1
 
     def _let_move(self, latest: Ask, split: Split) -> None:
-        splits, arrays = self._owner.epoch.splits, self._inputs.arrays
-        splits.let_move(
+        arrays = self._inputs.arrays
+        self._runners.let_move(
             self._pin,
             split.name,
             lambda: (msgspec.structs.replace(latest, only_seeks=True), arrays),
@@ -98,7 +99,7 @@ class Lane(InOrder):
             if not self._splits:
                 raise StopIteration
             first = self._splits[0][0]
-        if not owner.epoch.splits.wait(first, timeout_s):
+        if not self._runners.wait(first, timeout_s):
             return None
         with owner.changed:
             if not self._splits:

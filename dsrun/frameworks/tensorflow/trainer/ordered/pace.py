@@ -45,6 +45,10 @@ class Pace:
         self.inputs_each = max(1, min(int(inputs / share), self._most))
 
     @property
+    def is_new(self) -> bool:
+        return not self._units
+
+    @property
     def unit_bytes(self) -> float:
         return _LEAST_BYTES + self._bytes / max(self._units, 1.0)
 

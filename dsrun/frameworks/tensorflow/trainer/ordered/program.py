@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 import tensorflow as tf
@@ -14,28 +14,38 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     Node,
     const,
     emit,
+    make,
     rewrite,
+    signature,
     walk,
-    with_values,
 )
 from dsrun.frameworks.tensorflow.graph.segment_codec import SegmentCodec
 from dsrun.frameworks.tensorflow.graph.sequential import make_sequential
 from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES, element_bytes, may_be_packed
-from dsrun.frameworks.tensorflow.plan import constants, function_state, paths, resuming, seeds
+from dsrun.frameworks.tensorflow.plan import (
+    constants,
+    function_state,
+    paths,
+    resources,
+    resuming,
+    seeds,
+)
 from dsrun.frameworks.tensorflow.plan.operations import STOP_EARLY, is_a, is_dataset
 from dsrun.frameworks.tensorflow.plan.plan import Plan
+from dsrun.frameworks.tensorflow.plan.python import Step
 from dsrun.frameworks.tensorflow.plan.segment_work import Work
 from dsrun.frameworks.tensorflow.plan.skeleton import START, Segment, Skeleton
 from dsrun.frameworks.tensorflow.runner import constant_store, interleave
+from dsrun.frameworks.tensorflow.trainer.ordered.copies import Copies
 from dsrun.net.arrays import PACK_ELEMENTS
 from dsrun.net.compression import Compressor
 from dsrun.net.messages.segments import Segments, SegmentSpec
-from dsrun.net.messages.trainers import Seeds
 from dsrun.net.payload import TaskPayload
 from dsrun.process import templates
 
-IS_SOUND = "dsrun_is_sound"
+MAY_GIVE, CHECK_END = "dsrun_may_give", "dsrun_check_end"
 EPOCH_NODE = "dsrun_ordered_epoch"
+_EPOCH = const(0, name=EPOCH_NODE)
 _MOST_PACKED, _MOST = 16384, 256
 _FED_PACK = 64
 _NEVER_FAIL = ("Range", "Shuffle", "Repeat", "Take", "Skip", "Shard", "Zip", "Batch")
@@ -53,6 +63,8 @@ class Stage:
     is_keyed: bool
     most: int  # Inputs or elements in a split.
     may_move: bool  # Its lanes give the same when they are read again, and no runner caches them.
+    steps: Sequence[Step]  # Those whose Python its runners watch for state.
+    is_read_once: bool  # It is one lane, which an epoch opens once.
     first: int = 0  # The position of its first input, on which its random draws depend.
 
 
@@ -67,14 +79,17 @@ class Graphs:
 class OrderedProgram:
     """`seeds` are this rank's. Ranks that share the stream all use those of rank 0."""
 
-    def __init__(self, plan: Plan, skeleton: Skeleton, compression: str | None) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, dataset: tf.data.Dataset, compression: str | None) -> None:
+        skeleton = plan.skeleton
+        assert skeleton
+        self.plan, self.copies = plan, Copies(plan, dataset)
         self._held: list[object] = []
         self.seeds: list[tuple[int, int, int, int]] = list(plan.seeds)
-        self._root = _checked(skeleton)
+        is_lossy = any(segment.lossy for segment in skeleton.segments)
+        self._root = _checked(skeleton.root) if is_lossy or self.copies else skeleton.root
         self._inputs: list[Node] = []
         in_root = set(walk(skeleton.root))
-        may_be_cut = _read_in_part(skeleton)
+        may_be_cut, repeated = _read_in_part(skeleton), seeds.repeated_nodes(plan.work)
         self.graphs = Graphs(self._for_trainer(self._root), [])
         for number, work in enumerate(plan.works):
             segment, start = work.segment, len(self.seeds)
@@ -97,38 +112,61 @@ class OrderedProgram:
                     work.is_keyed,
                     1 if work.may_wait else _MOST_PACKED if segment.transfer.packing else _MOST,
                     may_move=not (work.may_vary or work.runs_python or segment.cache),
+                    steps=work.python.steps if work.python else (),
+                    is_read_once=bool(segment.undivided)
+                    and segment.members[-1].name not in repeated,
                 )
             )
         self.payload, self.codec = self._payload(compression)
 
-    def graphs_after(self, taken: Sequence[Sequence[int]], first: int) -> Graphs:
-        """For the rest of an epoch. See resuming.without."""
+    @property
+    def has_state_here(self) -> bool:
+        """Whether running its skeleton a second time would advance the trainer's state twice."""
+        local = (node for node in walk(self.plan.work) if node.name in self.plan.local)
+        return not all(is_a(node, "Cache") for node in local)
+
+    def is_cut_like(self, other: OrderedProgram) -> bool:
+        """Whether its runners can serve the other's skeleton."""
+        ours, theirs = (
+            [[member.name for member in stage.segment.members] for stage in each.graphs.stages]
+            for each in (self, other)
+        )
+        return ours == theirs
+
+    def graphs_after(self, taken: Sequence[Sequence[int]], first: int, *, silent: bool) -> Graphs:
+        """For the rest of an epoch. See resuming.without. A `silent` one runs for its effects."""
         stages = [
             dataclasses.replace(stage, inputs=self._for_trainer(inputs, taken), first=first)
             if any(node.name == START for node in walk(inputs))
             else stage
             for stage, inputs in zip(self.graphs.stages, self._inputs)
         ]
-        return Graphs(self._for_trainer(self._root, taken), stages)
+        root = _without_elements(self._root) if silent else self._root
+        return Graphs(self._for_trainer(root, taken), stages)
 
     def _for_trainer(self, root: Node, taken: Sequence[Sequence[int]] = ()) -> GraphDef:
         def change(node: Node) -> Node:
+            if is_a(node, "Cache"):
+                return node.on(_with_end_checked(node.inputs[0]))
             if node.name != START:
                 return node
             return resuming.without(node.inputs[0], taken) if taken else node.inputs[0]
 
-        root, large = constants.extract(rewrite(root, change))
+        root, large = constants.extract(
+            resources.with_originals(rewrite(root, change), self.plan.originals)
+        )
         self._held += [constant_store.hold(n, c.value, c.content) for n, c in large.items()]
-        graph = emit(root, self._plan.library)
+        graph = emit(root, self.plan.library)
+        paths.anchor(graph, self.plan.setting.folder)
         function_state.fix_order(graph)
         if not interleave.IS_LOOK_AHEAD_SAFE:
             interleave.stop_looking_ahead(graph)
         return graph
 
     def _payload(self, compression: str | None) -> tuple[TaskPayload, SegmentCodec]:
-        sent = Segments([], {}, self._plan.modules, compression)
+        sent = Segments([], {}, self.plan.modules, compression)
         contents: dict[str, bytes] = {}
-        for work in self._plan.works:
+        for work in self.plan.works:
             node, large = constants.extract(work.node)
             sent.constants |= {name: constant.value for name, constant in large.items()}
             contents |= {name: constant.content for name, constant in large.items()}
@@ -141,10 +179,10 @@ class OrderedProgram:
     def _spec(self, work: Work, node: Node) -> SegmentSpec:
         segment = work.segment
         has_seeds = any(map(seeds.is_seeded_op, segment.members))
-        for options in self._plan.options:
+        for options in self.plan.options:
             node = options.on(node, node.specs)
-        graph = emit(eager.as_it_is(node), {**self._plan.library, **work.library})
-        paths.anchor(graph)
+        graph = emit(eager.as_it_is(node), {**self.plan.library, **work.library})
+        paths.anchor(graph, self.plan.setting.folder)
         function_state.unseed_random_ops(graph)
         function_state.fix_order(graph)
         if work.is_keyed:
@@ -165,13 +203,6 @@ class OrderedProgram:
             segment.cache,
         )
 
-    def constants_for(self, epoch: int, run_seeds: Seeds) -> dict[str, int]:
-        return seeds.constants_for(epoch, run_seeds[: len(self._plan.seeds)])
-
-
-def serialized(graph: GraphDef, values: Mapping[str, int]) -> bytes:
-    return with_values(graph, {name: const(value) for name, value in values.items()})
-
 
 def _pack_size(segment: Segment, works: Sequence[Work]) -> int:
     """How many inputs to read at once. Python code may wait for the trainer between two of them."""
@@ -183,15 +214,30 @@ def _pack_size(segment: Segment, works: Sequence[Work]) -> int:
     return min(most, PACK_BYTES // max(element_bytes(specs), 1))
 
 
-def _checked(skeleton: Skeleton) -> Node:
-    """An ignore_errors in the skeleton would also hide that the service has failed."""
-    if not any(segment.lossy for segment in skeleton.segments):
-        return skeleton.root
+def _asking(source: Node, token: str, stage: Callable[..., Node]) -> Node:
+    def ask(*arguments: Node) -> list[Node]:
+        return [stages.callback(token, [(arguments[-1], tf.int64)], [tf.bool])]
 
-    def is_sound(*arguments: Node) -> list[Node]:
-        return [stages.callback(IS_SOUND, [(arguments[-1], tf.int64)], [tf.bool])]
+    return stage(source, ask, [(_EPOCH, tf.int64)])
 
-    return stages.taken_while(skeleton.root, is_sound, [(const(0, name=EPOCH_NODE), tf.int64)])
+
+def _checked(root: Node) -> Node:
+    """Lets the epoch count the elements, and stop them. ignore_errors would hide its errors."""
+    return _asking(root, MAY_GIVE, stages.taken_while)
+
+
+def _without_elements(root: Node) -> Node:
+    return stages.filtered(root, lambda *_: [const(False, tf.bool)])
+
+
+def _with_end_checked(source: Node) -> Node:
+    """A segment also ends when its epoch does, which a cache must not take for the data's end."""
+    specs = source.specs
+    blank = stages.mapped(
+        stages.counting(1), specs, lambda _: [stages.zero(s.dtype) for s in specs]
+    )
+    nothing = _asking(blank, CHECK_END, stages.filtered)
+    return make("ConcatenateDataset", source, nothing, **signature(specs))
 
 
 def _read_in_part(skeleton: Skeleton) -> set[Segment]:

@@ -39,14 +39,17 @@ _feeders = weakref.WeakKeyDictionary()
 class Epoch(Protocol):
     """What a pass needs of the epoch that it belongs to."""
 
-    splits: SplitStream
     paces: list[Pace]
     homes: list[SplitHomes]
     failure: Exception | None
 
+    @property
+    def splits(self) -> SplitStream: ...
+
     def ask_for(self, stage: Stage, key: int) -> Ask: ...
     def inputs_of(self, stage: Stage) -> tf.Tensor: ...
     def fail(self, error: Exception) -> None: ...
+    def note_changes(self, stage: Stage, made: Made) -> None: ...
     def raised(self, stage: Stage, error: Exception) -> ElementError: ...
     def cause_of(self, error: tf.errors.OpError) -> Exception: ...
 
@@ -66,7 +69,8 @@ class SegmentPass:
         self.places: weakref.WeakKeyDictionary[Split, Place] = weakref.WeakKeyDictionary()
 
     def start(self) -> None:
-        _feeders[threads.start("feeder", self._run, self._fail)] = weakref.ref(self)
+        self.feeder = threads.start("feeder", self._run, self._fail)
+        _feeders[self.feeder] = weakref.ref(self)
 
     def _run(self) -> None:
         try:
@@ -102,7 +106,9 @@ class SegmentPass:
             return joined(rows) if rows else None, self.epoch.cause_of(error)
         return joined(rows) if rows else None, None
 
-    def ask(self, ask: Ask, inputs: Batch, position: int, pin: Pin | None = None) -> Split:
+    def ask(
+        self, splits: SplitStream, ask: Ask, inputs: Batch, position: int, pin: Pin | None = None
+    ) -> Split:
         """`position` is that of the first input."""
         units, pace = ask.count or inputs.count, self.pace
         input_bytes = 0 if pin else inputs.size_bytes
@@ -125,7 +131,7 @@ class SegmentPass:
         def name(_: int) -> str:  # A pin keeps this, so it must not hold the pin or the pass.
             return text
 
-        splits, request = self.epoch.splits, (ask, inputs.arrays)
+        request = ask, inputs.arrays
         is_typical = not pin and home is None and pace.is_typical(units)
         split = splits.ask(request, name, pin, note, None, is_typical, home)
         if ask.keeps:
@@ -177,6 +183,8 @@ class InOrder:
 
     def _unpacked(self, split: Split) -> tuple[Made, list[Item]]:
         made, arrays = split.take()
+        if made.changes:
+            self._epoch.note_changes(self._stage, made)
         if place := self._places.pop(split, None):
             self._homes.note(place, split.worker, is_kept=made.is_kept)
         width, items, rest = len(self._stage.segment.transfer.specs), [], iter(arrays)

@@ -15,6 +15,7 @@ from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph.nodes import Library, Node
 from dsrun.frameworks.tensorflow.trainer.dataset import FeedDataset, FeedIterator
+from dsrun.frameworks.tensorflow.trainer.ordered.stream import AsGraph
 from dsrun.frameworks.tensorflow.trainer.resuming.feed import ResumableFeed
 from dsrun.net.arrays import PLANNED, TIMED
 
@@ -101,7 +102,10 @@ class SentDataset(FeedDataset):
         counts: bool = True,
     ) -> None:
         """One that never `counts` leaves that to the batches that are made of it."""
-        stages: dict[str, Any] = {"on_packs": feed.tally.noting_the_end}
+        is_ordered = isinstance(feed.transfer, AsGraph)
+        stages: dict[str, Any] = (
+            {"ahead": False} if is_ordered else {"on_packs": feed.tally.noting_the_end}
+        )
         if counts:
             stages = {"tuned": True} if with_tail else {"last": feed.tally.counting}
         super().__init__(feed, element_spec, with_tail, library, cardinality, **stages)
@@ -115,7 +119,10 @@ class SentDataset(FeedDataset):
         if not (self._has_plain_rows and tf.executing_eagerly()):
             return super().batch(*arguments, **named)
         rows = SentDataset(self.feed, self.element_spec, None, {}, self._cardinality, counts=False)
-        return self.feed.tally.counting_rows(tf.data.Dataset.batch(rows, *arguments, **named))
+        batches, tally = tf.data.Dataset.batch(rows, *arguments, **named), self.feed.tally
+        if isinstance(self.feed.transfer, AsGraph):  # It has no packs, so batches are read ahead.
+            return tally.with_the_end(tally.counting_rows(batches.prefetch(2)))
+        return tally.counting_rows(batches)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Where this rank stands in the latest epoch, as JSON values.
@@ -149,7 +156,8 @@ class SentDataset(FeedDataset):
 
 def _has_plain_rows(feed: ResumableFeed, element_spec: Any) -> bool:
     """Rows that travel in packs, and that no batch can fail on."""
-    return getattr(feed.transfer, "packing", "") in (TIMED, PLANNED) and all(
+    is_packed = getattr(feed.transfer, "packing", "") in (TIMED, PLANNED)
+    return (is_packed or getattr(feed.transfer, "has_small_rows", False)) and all(
         isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined()
         for spec in tf.nest.flatten(element_spec)
     )

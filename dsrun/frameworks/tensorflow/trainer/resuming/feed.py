@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
+import math
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -16,6 +18,8 @@ from dsrun.client.streams import state as states
 from dsrun.client.streams.state import Layout, State
 from dsrun.errors import ConfigError, PipelineError
 from dsrun.frameworks.tensorflow.graph.arrivals import Decoding
+from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import Shuffles
+from dsrun.frameworks.tensorflow.trainer.ordered.stream import AsGraph
 from dsrun.frameworks.tensorflow.trainer.passes import PASSES, Reader
 from dsrun.frameworks.tensorflow.trainer.resuming import adapters
 from dsrun.frameworks.tensorflow.trainer.resuming.tally import Tally
@@ -49,6 +53,7 @@ class Sent:
     start: State
     why_not: str  # No state can say where one of its epochs stands.
     doubt: str
+    shuffles: Shuffles | None = None
 
 
 @dataclasses.dataclass
@@ -103,6 +108,11 @@ class ResumableFeed:
             if start.has_ended:
                 start = start.at_start_of(start.epoch + 1)
             PASSES.adopt(sent.stream, self)
+            unread = self.transfer.take_unread() if isinstance(self.transfer, AsGraph) else 0
+            if sent.shuffles:
+                read = functools.partial(_read_of, self.tally, start.before + start.taken)
+                sent.shuffles.begin_pass(0 if self.loaded else unread, read)
+                start = replace(start, draws=[start.epoch, *sent.shuffles.counts])
             reader = sent.stream.open()
             self.tally.reset()
             self._latest = _Pass(sent, start, reader, self.is_next_direct)
@@ -160,7 +170,9 @@ class ResumableFeed:
             latest = self._latest
             if latest is None or self._never:
                 return self.state(None)
-            return replace(self._after(latest), seeds=list(latest.sent.stream.seeds))
+            state = replace(self._after(latest), seeds=list(latest.sent.stream.seeds))
+            shuffles = self._sent.shuffles
+            return replace(state, draws=[state.epoch, *shuffles.at_next_pass()] if shuffles else [])
 
     def _check_countable(self, latest: _Pass, *, is_told: bool) -> None:
         if latest.sent.why_not:
@@ -214,6 +226,12 @@ class ResumableFeed:
                 "%d. The next pass is the next epoch. To start with that, save after the loop.",
                 latest.start.epoch,
             )
+
+
+def _read_of(tally: Tally, before: int) -> float:
+    """How many elements of the latest epoch the program has read. Infinity stands for its end."""
+    given, has_ended = tally.read()
+    return math.inf if has_ended else before + given
 
 
 def _since(start: State, consumed: Any, given: int) -> int:

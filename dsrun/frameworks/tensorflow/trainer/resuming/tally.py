@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from dsrun.frameworks.tensorflow import private
@@ -54,12 +55,22 @@ class Tally:
 
         @tf.autograph.experimental.do_not_convert
         def count(*parts: Any) -> Any:
-            rows = tf.shape(tf.nest.flatten(parts)[0], tf.int64)[0]
-            handle = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name=self._name)
-            tf.raw_ops.AssignAddVariableOp(resource=handle, value=rows)
+            self._add(tf.shape(tf.nest.flatten(parts)[0], tf.int64)[0])
             return parts if type(batches.element_spec) is tuple else parts[0]
 
         return batches.map(count)
+
+    def with_the_end(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        """As `noting_the_end`, for a dataset of the user's."""
+        plain = tf.autograph.experimental.do_not_convert
+        mark = tf.data.Dataset.from_tensors(np.int64(_END)).map(plain(lambda n: self._add(n)))
+        nothing = tf.data.Dataset.zip(mark, batches.take(0)).map(plain(lambda _, batch: batch))
+        return batches.concatenate(nothing)
+
+    def _add(self, amount: tf.Tensor) -> tf.Tensor:
+        handle = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name=self._name)
+        tf.raw_ops.AssignAddVariableOp(resource=handle, value=amount)
+        return amount
 
     def _adding(self, amount: int, dataset: Node, first: Node, *rest: Node) -> list[Node]:
         handle = make(

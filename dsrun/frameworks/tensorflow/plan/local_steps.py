@@ -1,0 +1,115 @@
+"""Which steps of an ordered stream stay in the trainer: those that must, and those that gain."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from dsrun.frameworks.tensorflow.graph.nodes import Node, walk
+from dsrun.frameworks.tensorflow.plan import (
+    caches,
+    function_state,
+    keyed,
+    paths,
+    python,
+    repeatability,
+    resources,
+)
+from dsrun.frameworks.tensorflow.plan.functions import Functions
+from dsrun.frameworks.tensorflow.plan.operations import Kind, is_a, is_dataset, kind_of
+
+# On an element that is in the trainer, these cost less than its trip to a worker and back.
+_CHEAPER_THAN_A_TRIP = frozenset({
+    "RealDiv", "Neg", "Maximum", "Minimum", "ClipByValue", "Floor", "Round", "Select", "SelectV2",
+    "ReverseV2", "Slice", "Pad", "ConcatV2", "Transpose", "GatherV2", "OneHot", "Range", "Fill",
+    "ZerosLike", "Rank", "RandomUniform", "RandomUniformInt", "ReadVariableOp", "ResourceGather",
+    "LookupTableFindV2",
+})  # fmt: skip
+_RECORD_READERS = ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset")
+
+
+def with_state(
+    root: Node, functions: Functions, stateful: Mapping[bytes, str], originals: Collection[str]
+) -> dict[str, str]:
+    """Why, by each step's name. `stateful` says that for Python functions, by their tokens."""
+    found = {}
+    for node in filter(is_dataset, walk(root)):
+        reasons = [
+            stateful[token] for token in python.tokens_of(node, functions) if token in stateful
+        ]
+        given = {copy.name for copy in resources.mutable_inputs(node)}
+        if function_state.writes(node, functions) and given.issubset(originals):
+            reasons.append("it changes a variable or a table")
+        if reasons:
+            found[node.name] = reasons[0]
+    return found
+
+
+def caches_among(root: Node, *, has_variables: bool) -> dict[str, str]:
+    """A file must be written, and workers lose their caches whenever a variable changes."""
+    found = {}
+    for cache in (node for node in walk(root) if is_a(node, "Cache")):
+        # There, a lost service would pass for the end of the data, which the cache would keep.
+        if not any(is_a(node, "IgnoreErrors") for node in caches.readers_of(root, cache)):
+            if caches.file_of(cache):
+                found[cache.name] = "it has a file"
+            elif has_variables:
+                found[cache.name] = "it must outlast changes to the pipeline's variables"
+    return found
+
+
+def has_variables(root: Node, functions: Functions) -> bool:
+    """Other than the seeds of random generators."""
+    return any(function_state.variables_of(node, functions) for node in walk(root))
+
+
+class Places:
+    """Answers for the nodes of `root`. `local` names those that must stay in the trainer."""
+
+    def __init__(
+        self,
+        root: Node,
+        functions: Functions,
+        local: Collection[str],
+        originals: Collection[str],
+        *,
+        may_draw: bool,
+    ) -> None:
+        """It `may_draw` random numbers there if no other process has to get the same."""
+        self._root, self._functions, self._local = root, functions, local
+        self._originals, self._may_draw = originals, may_draw
+
+    def must_stay(self, node: Node) -> bool:
+        return node.name in self._local
+
+    def only_reads_files(self, node: Node) -> bool:
+        """Whether it reads plain records from files that the trainer has.
+
+        That costs the trainer less than receiving them from a worker would.
+        """
+        functions = self._functions
+        readers = paths.READERS.keys() & functions.ops(node)
+        if kind_of(node.op) is not Kind.EXPAND or not readers or not functions.are_light(node):
+            return False
+        bodies = [function.SerializeToString() for function in functions.reached(node)]
+        return (
+            all(op.startswith(_RECORD_READERS) for op in readers)
+            and not any(b"GZIP" in body or b"ZLIB" in body for body in bodies)
+            and not (functions.unrepeatable_op(node) or functions.unknown_op(node))
+            and paths.are_here(node, functions)
+        )
+
+    def is_cheap(self, node: Node) -> bool:
+        functions = self._functions
+        if kind_of(node.op) is Kind.EXPAND or is_a(node, "ParseExample"):
+            return False
+        is_known = all(copy.name in self._originals for copy in resources.mutable_inputs(node))
+        if not is_known or functions.costly_ops(node) - _CHEAPER_THAN_A_TRIP:
+            return False
+        if paths.READERS.keys() & functions.ops(node):
+            return False
+        if not functions.unrepeatable_op(node):
+            return True
+        # Draws here have no keys, so neither a seed nor a resumed epoch may depend on them.
+        seeds = keyed.seeds_in(functions.reached(node))
+        decides = repeatability.of_steps([node, *caches.readers_of(self._root, node)], functions)
+        return self._may_draw and bool(seeds) and not (decides or any(map(any, seeds)))

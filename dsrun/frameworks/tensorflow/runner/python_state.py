@@ -1,0 +1,246 @@
+"""Notices changes to the objects that a pipeline's Python function refers to.
+
+Only what the code names counts: `self.order` where it mentions `order`. So the caches and scratch
+values inside installed packages' objects do not.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import dis
+import functools
+import operator
+import threading
+import time
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import xxhash
+
+from dsrun import randomness
+from dsrun.frameworks.python.inheritance.left_behind import LeftBehind
+from dsrun.frameworks.python.inheritance.own_modules import is_own
+from dsrun.frameworks.tensorflow import private
+
+PLAIN = {type(None), bool, int, float, complex, str, bytes, range}
+IMPLIED = ("__call__", "__iter__", "__next__", "__getitem__", "__len__")
+_CONTAINERS = (list, tuple, set, frozenset, collections.deque)
+_QUICK_S, _PAUSE_FACTOR = 0.002, 20  # A look that takes longer is not made for each split.
+_MOST_ITEMS = 256  # Of a larger container, only so many items are looked into.
+
+
+class Variable(NamedTuple):
+    """A global, an attribute or an outer variable. `holder` is the id of what has it."""
+
+    holder: int
+    name: str
+
+
+@dataclasses.dataclass
+class _Part:
+    """Something mutable that a variable leads to, and what `read` gave for it at first."""
+
+    variable: Variable
+    read: Callable[[], tuple[Any, ...]]
+    is_binding: bool = False  # It is the variable itself.
+
+    def __post_init__(self) -> None:
+        self._before = self.read()
+
+    def has_changed(self, *, allows_set_up: bool) -> bool:
+        before, now = self._before, self.read()
+        if len(before) == len(now) and all(map(operator.is_, before, now)):
+            return False
+        if allows_set_up and self.is_binding and before[0] is None:
+            return _is_plain(now[0])
+        return len(before) != len(now) or not all(map(_is_same, before, now))
+
+
+class Watch:
+    """What some functions refer to, as it is when this is made.
+
+    `iterators` lead to an iterator or a dataset, whose state can't be seen.
+    """
+
+    def __init__(self, functions: list[Any]) -> None:
+        self.iterators: set[Variable] = set()
+        self.codes: list[types.CodeType] = []  # The user's own.
+        self._parts: list[_Part] = []
+        self._names = dict.fromkeys(IMPLIED)
+        self._waiting = collections.deque((Variable(id(f), "its own object"), f) for f in functions)
+        holders: list[tuple[Any, Mapping[str, Any], int]] = []  # With how many names each has had.
+        seen: dict[int, Any] = {}
+        while self._waiting:
+            while self._waiting:
+                variable, value = self._waiting.popleft()
+                if not (_is_plain(value) or type(value) is LeftBehind or id(value) in seen):
+                    seen[id(value)] = value
+                    self._look_into(variable, value)
+                    holders += [(*pair, 0) for pair in _holders(value)]
+            names = list(self._names)
+            for owner, attributes, known in holders:
+                for name in names[known:]:
+                    self._bind(Variable(id(owner), name), functools.partial(attributes.get, name))
+            holders = [(owner, attributes, len(names)) for owner, attributes, _ in holders]
+
+    @property
+    def variables(self) -> set[Variable]:
+        return {part.variable for part in self._parts}
+
+    def changed(self, *, allows_set_up: bool = False) -> set[Variable]:
+        """To set up is to give an object, such as a model, to a variable that had none."""
+        return {p.variable for p in self._parts if p.has_changed(allows_set_up=allows_set_up)}
+
+    def _bind(self, variable: Variable, get: Callable[[], Any]) -> None:
+        self._parts.append(_Part(variable, lambda: (get(),), is_binding=True))
+        if (value := get()) is not None:
+            self._waiting.append((variable, value))
+
+    def _read_code(self, code: types.CodeType, held: dict[str, Any]) -> None:
+        """`held` has its globals."""
+        self.codes.append(code)
+        self._names.update(dict.fromkeys(code.co_names))
+        for name in {step.argval for step in dis.get_instructions(code) if "GLOBAL" in step.opname}:
+            self._bind(Variable(id(held), name), functools.partial(held.get, name))
+        for inner in code.co_consts:
+            if type(inner) is types.CodeType:
+                self._read_code(inner, held)
+
+    def _look_into(self, variable: Variable, value: Any) -> None:
+        kind, inner = type(value), list[Any]()
+        if kind is types.FunctionType:
+            inner = [value.__defaults__, value.__kwdefaults__]
+            for held in attributes_of(value):
+                self._read_code(value.__code__, held)
+            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
+                self._bind(Variable(id(cell), name), functools.partial(_content, cell))
+        elif kind is types.MethodType:
+            inner = [value.__func__, value.__self__]
+        elif kind is types.BuiltinFunctionType or kind is types.MethodWrapperType:
+            inner = [value.__self__]
+        elif kind is property:
+            inner = [value.fget, value.fset]
+        elif kind in (staticmethod, classmethod):
+            inner = [value.__func__]
+        elif issubclass(kind, functools.partial):
+            inner = [value.func, value.args, value.keywords]
+        elif issubclass(kind, (private.GeneratorState, private.EagerFunc)):
+            inner = [private.wrapped_by(value)]
+        elif issubclass(kind, (np.ndarray, tf.Variable, bytearray)):
+            self._parts.append(_Part(variable, functools.partial(_checksum, value)))
+        elif issubclass(kind, (dict, *_CONTAINERS)):
+            self._parts.append(_Part(variable, functools.partial(_items, value)))
+            inner = list(value.values() if issubclass(kind, dict) else value)
+            inner = inner[:: len(inner) // _MOST_ITEMS + 1]
+        elif issubclass(kind, tf.data.Dataset) or (
+            hasattr(kind, "__next__") and not hasattr(kind, "seek")
+        ):
+            self.iterators.add(variable)
+        self._waiting.extend((variable, part) for part in [*inner, kind])
+
+
+def attributes_of(value: Any) -> list[Any]:
+    """Where the code may look names up. Installed code is taken to be constant."""
+    if isinstance(value, types.FunctionType):
+        return [value.__globals__] if is_own(value.__globals__.get("__name__", "")) else []
+    if isinstance(value, type):
+        return [vars(base) for base in value.__mro__ if is_own(base.__module__)]
+    if isinstance(value, types.ModuleType):
+        return [vars(value)] if is_own(value.__name__) else []
+    # TensorFlow's own objects hold names and counts that depend on what a process did before.
+    is_tensorflows = type(value).__module__.startswith("tensorflow")
+    return [] if is_tensorflows else [getattr(value, "__dict__", {})]
+
+
+class _Slots(NamedTuple):
+    """The attributes of an object that has no __dict__ for them."""
+
+    owner: Any
+
+    def get(self, name: str) -> Any:
+        slot = getattr(type(self.owner), name, None)
+        return getattr(self.owner, name, None) if type(slot) is types.MemberDescriptorType else None
+
+
+def _holders(value: Any) -> Iterator[tuple[Any, Any]]:
+    """Each comes after the object that identifies it."""
+    kind = type(value)
+    if issubclass(kind, type):
+        yield from ((base, vars(base)) for base in value.__mro__ if is_own(base.__module__))
+    elif not issubclass(kind, (types.FunctionType, *randomness.generator_types())):
+        if is_own(kind.__module__) and hasattr(kind, "__slots__"):
+            yield value, _Slots(value)
+        if kind.__dictoffset__:
+            yield from ((attributes, attributes) for attributes in attributes_of(value))
+
+
+def _content(cell: Any) -> Any:
+    with contextlib.suppress(ValueError):  # Not assigned yet.
+        return cell.cell_contents
+
+
+def _items(container: Any) -> tuple[Any, ...]:
+    return (*container, *container.values()) if isinstance(container, dict) else tuple(container)
+
+
+def _checksum(values: Any) -> tuple[Any, ...]:
+    array = np.asarray(values)
+    if array.dtype.hasobject:
+        return tuple(array.flat)
+    if isinstance(values, np.memmap):  # It would read the whole file.
+        return ()
+    return (xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data),)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in PLAIN or issubclass(type(value), np.generic)
+
+
+def _is_same(before: Any, now: Any) -> bool:
+    return before is now or (_is_plain(before) and type(now) is type(before) and before == now)
+
+
+class StepWatches:
+    """Finds the steps whose Python changes what it refers to. Each is a list of its functions."""
+
+    def __init__(self, steps: list[list[Any]]) -> None:
+        self._steps, self._watches = steps, list(map(Watch, steps))
+        self._uncalled = {id(function) for step in steps for function in step}
+        self._found: dict[int, set[str]] = {}
+        self._lock, self._due = threading.Lock(), 0.0
+
+    def after_call(self, function: Any) -> None:
+        """Its first one may set objects up."""
+        if id(function) in self._uncalled:
+            with self._lock:
+                self._uncalled.discard(id(function))
+                for number, watch in enumerate(self._watches):
+                    if self._changes(watch):
+                        self._watches[number] = new = Watch(self._steps[number])
+                        self._note(number, self._changes(watch, True) | new.iterators)
+
+    def found(self, *, is_last: bool) -> dict[int, list[str]]:
+        """The names of the variables, by step. Looking takes at most a twentieth of the time."""
+        if is_last or time.monotonic() >= self._due:
+            start = time.monotonic()
+            with self._lock:
+                for number, watch in enumerate(self._watches):
+                    self._note(number, self._changes(watch))
+            took_s = time.monotonic() - start
+            self._due = start + _PAUSE_FACTOR * took_s if took_s > _QUICK_S else 0.0
+        return {number: sorted(names) for number, names in self._found.items()}
+
+    def _changes(self, watch: Watch, allows_set_up: bool = False) -> set[Variable]:
+        try:
+            return watch.changed(allows_set_up=allows_set_up)
+        except RuntimeError:  # Another of its threads is changing a container.
+            return {Variable(0, "a container")}
+
+    def _note(self, number: int, variables: set[Variable]) -> None:
+        if variables:
+            self._found.setdefault(number, set()).update(variable.name for variable in variables)
