@@ -11,9 +11,9 @@ import click
 from benchmarks import plot, results
 
 # Each is a module whose `measure(rounds)` yields results.
-_TABLES = ("speed", "overheads", "caches", "order", "exactness", "growth", "sharing", "faults",
-           "loaders", "offload", "fallback", "datasets", "feeding", "elastic", "links", "safety",
-           "launch")  # fmt: skip
+_TABLES = ("speed", "defaults", "overheads", "caches", "order", "exactness", "growth",
+           "sharing", "faults", "loaders", "offload", "fallback", "datasets", "feeding",
+           "elastic", "links", "safety", "launch")  # fmt: skip
 _IN_NAMESPACES = ("fallback", "links", "safety", "launch")
 
 

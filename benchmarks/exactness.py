@@ -59,7 +59,7 @@ def _overhead(
 
     def rate(sending: Callable[[], contextlib.AbstractContextManager[None]]) -> float:
         with sending():
-            sent = dsrun.send_to_data_service(local, config)
+            sent = dsrun.send_to_data_service(local, config, ordered=False)
             batches = sent.batch(batch) if batch else sent
         return timing.rate(batches, check).per_s
 
@@ -120,7 +120,9 @@ def _resume(folder: Path, files: int, config: Config, rounds: int, *, shuffles: 
     """From send_to_data_service to the first batch."""
 
     def start(state: Any) -> tuple[Any, Iterator[Any]]:
-        sent = dsrun.send_to_data_service(_from_records(folder, files, shuffles=shuffles), config)
+        sent = dsrun.send_to_data_service(
+            _from_records(folder, files, shuffles=shuffles), config, ordered=not shuffles
+        )
         if state:
             sent.load_state_dict(state)
         return sent, iter(sent)
