@@ -66,7 +66,10 @@ def main(folder, rank):
     files = tf.data.Dataset.range(ROWS // RECORDS).shuffle(ROWS)
     rows = files.interleave(read_shard, 3).shuffle(50).map(lambda x: tf.fill([5000], x))
     rows = rows.apply(tf.data.experimental.assert_cardinality(ROWS))  # So none is left over.
-    sent = dsrun.send_to_data_service(rows, **place, reuse_dataset=True, round_robin=True)
+    # An ordered stream would recover as the loaders do.
+    sent = dsrun.send_to_data_service(
+        rows, **place, reuse_dataset=True, round_robin=True, ordered=False
+    )
     loader = dsrun.torch.DataLoader(Augmented(), batch_size=4, shuffle=True, **place)
     shards = dsrun.from_shards(range(SHARDS), read_shard, **place, shuffle=True)
     dsrun.torch.offload(place["compute_config"])

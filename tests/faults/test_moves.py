@@ -42,7 +42,7 @@ def read_through_the_loss_of(rank, number, service):
     expected = [batch.tolist() for batch in draws()]
     wait_until(lambda: len(service.status()["workers"]) == 4 - rank, 30, service.log)
     former = dsrun.TfDataServiceConfig.read(service.path)
-    shared = {"size": 2, "reuse_dataset": True, "round_robin": True}
+    shared = {"size": 2, "reuse_dataset": True, "round_robin": True, "ordered": False}
     sent = [
         dsrun.send_to_data_service(numbered(600).shuffle(50), config, n, **shared) for n in range(2)
     ]

@@ -121,13 +121,14 @@ def test_trainers_go_on_when_the_service_comes_back_and_raise_when_it_does_not(t
     with concurrent.futures.ThreadPoolExecutor() as pool:
         with running_service(tmp_path, 2, *options) as service:
             config, address = service.config, service.config.dispatcher_addresses[0]
-            shared = {"size": 2, "reuse_dataset": True, "round_robin": True}
+            shared = {"size": 2, "reuse_dataset": True, "round_robin": True, "ordered": False}
             ranks = [
                 pool.submit(train, dsrun.send_to_data_service(shuffled, config, rank, **shared))
                 for rank in range(2)
             ]
             idle = dsrun.send_to_data_service(numbered(50), config)
-            passes = iter(dsrun.send_to_data_service(numbered(300).shuffle(9).repeat(3), config))
+            thrice = numbered(300).shuffle(9).repeat(3)
+            passes = iter(dsrun.send_to_data_service(thrice, config, ordered=False))
             earlier = pairs(passes, 450)
             ordered = iter(dsrun.send_to_data_service(numbered(9000), config, ordered=True))
             in_order = pairs(ordered, 10)

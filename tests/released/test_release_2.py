@@ -65,7 +65,9 @@ def test_one_rank_goes_on_from_the_states_of_two(service, name):
         assert sorted(take(sent)) == sorted(tf.nest.flatten(epoch))
 
 
-@pytest.mark.parametrize("name", ["rows in memory", "records", "cached"])
+@pytest.mark.parametrize(
+    "name", [f"{kind}, unordered" for kind in ("rows in memory", "records", "cached")]
+)
 def test_an_unordered_state_resumes_where_the_default_is_now_ordered(service, name):
     stored = sample(FOLDER / "streams.json")[name]
     sent = dsrun.send_to_data_service(STREAMS[name].build(), service.config)

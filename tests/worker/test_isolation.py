@@ -26,15 +26,16 @@ def in_python(dataset, function):
 
 
 @pytest.mark.parametrize(
-    ("crash", "cause"),
+    ("crash", "cause", "ordered"),
     [
-        (lambda: os._exit(7), "exited with status 7"),
-        (lambda: os.kill(os.getpid(), signal.SIGSEGV), "was killed by SIGSEGV"),
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), "was killed by SIGKILL"),
+        (lambda: os._exit(7), "exited with status 7", False),
+        (lambda: os.kill(os.getpid(), signal.SIGSEGV), "was killed by SIGSEGV", False),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "was killed by SIGKILL", False),
+        (lambda: os.kill(os.getpid(), signal.SIGSEGV), "was killed by SIGSEGV", None),
     ],
-    ids=["exit", "segfault", "out of memory"],
+    ids=["exit", "segfault", "out of memory", "segfault, ordered"],
 )
-def test_a_job_that_crashes_fails_alone_on_every_rank(service, crash, cause):
+def test_a_job_that_crashes_fails_alone_on_every_rank(service, crash, cause, ordered):
     def decode(value):
         time.sleep(0.002)
         return crash() if value % 100 == 57 else value
@@ -47,12 +48,11 @@ def test_a_job_that_crashes_fails_alone_on_every_rank(service, crash, cause):
     seen = listed(itertools.islice(innocent, 10))
     # Not even ignore_errors() on the workers may hide it.
     guilty = in_python(Dataset.range(100_000), decode).ignore_errors()
-    ranks = [
-        dsrun.send_to_data_service(guilty, service.config, n, 2, reuse_dataset=True) for n in (0, 1)
-    ]
+    shared = {"size": 2, "reuse_dataset": True, "ordered": ordered}
+    ranks = [dsrun.send_to_data_service(guilty, service.config, n, **shared) for n in (0, 1)]
 
     def train(sent):
-        with pytest.raises(dsrun.PipelineError, match=rf"on {socket.gethostname()} .* {cause}"):
+        with pytest.raises(dsrun.PipelineError, match=rf" {socket.gethostname()} .* {cause}"):
             collections.deque(sent, 0)
 
     in_parallel(train, ranks)
