@@ -1,6 +1,8 @@
 """Datasets with the habits that set a pickle apart from a fork, beside torch's own workers."""
 
+import contextlib
 import functools
+import gc
 import multiprocessing
 import os
 import random
@@ -8,6 +10,7 @@ import shutil
 import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -16,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 import dsrun.torch
 from tests.client.loaders.datasets import Numbers
-from tests.support import wait_until
+from tests.support import is_running, wait_until
 from tests.support.offloading import meter_of, share_of
 
 pytestmark = [pytest.mark.forks, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
@@ -184,6 +187,11 @@ def loader_of(kind, dataset, service):
 KINDS = "offload", dsrun.torch.DataLoader, dsrun.DataLoader, "shards"
 
 
+def is_image(process):
+    with contextlib.suppress(psutil.Error):
+        return is_running(process) and process.name().startswith("image:")
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_pass_has_an_untouched_copy_that_is_never_finalized(service, offload, tmp_path, kind):
     class Unpacked(Habitual):
@@ -192,13 +200,14 @@ def test_each_pass_has_an_untouched_copy_that_is_never_finalized(service, offloa
 
     (tmp_path / "unpacked").mkdir()
     dataset = Unpacked([edits_in_place, draws_from_its_own], 40)
-    others = len(service.status()["epochs"])  # Of earlier tests' streams.
+    others = set(service.processes())
     with offload():
         loader = loader_of(kind, dataset, service)
         for dataset.epoch in range(3):
             assert [float(sample[1]) for sample in loader] == [1.0] * 40
     del loader
-    wait_until(lambda: len(service.status()["epochs"]) <= others)
+    gc.collect()
+    wait_until(lambda: not any(map(is_image, set(service.processes()) - others)))
     assert (tmp_path / "unpacked").exists()
 
 
