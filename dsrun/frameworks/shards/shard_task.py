@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -24,6 +25,8 @@ _CHUNK_S = 0.1
 # A trainer waits for the first records of many shards, so those come in small chunks.
 _FEWEST_RECORDS, _MOST_RECORDS = 4, 1024
 _END = object()
+
+CLOSING_THREAD = "dsrun-close"
 
 
 class ShardRequest(NamedTuple):
@@ -99,6 +102,9 @@ class ShardTask(PythonTask):
     def close(self) -> None:
         for pin in list(self._readings):
             self.release(pin)
+        for thread in threading.enumerate():  # Or the runner would end before its generators have.
+            if thread.name == CLOSING_THREAD:
+                thread.join()
 
     def _source(self, request: ShardRequest) -> Any:
         had_tensorflow = sys.modules.get("tensorflow")
