@@ -70,7 +70,7 @@ def test_arrays_arrive_as_they_were(echo, setting, rows):
 
 def test_without_the_key_a_worker_sends_nothing(echo):
     echo[1].put((Batch([NOISE]), None))
-    with pytest.raises(OSError, match=r"closed the connection|reset"):
+    with pytest.raises(OSError, match=r"closed the connection|reset|Broken pipe"):
         channel.connect(echo[0], dataclasses.replace(CONFIG, key=b"another"))
     assert not echo[1].empty()
 

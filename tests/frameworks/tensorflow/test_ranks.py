@@ -60,6 +60,19 @@ def test_a_shared_epoch_gives_each_element_to_one_rank(service, size):
         assert together(in_parallel(listed, sent)) == list(range(200))
 
 
+@pytest.mark.parametrize("round_robin", [False, True])
+def test_a_passs_worth_of_a_shared_endless_streams_steps_is_a_pass(service, round_robin):
+    local = Dataset.range(96).shuffle(96).repeat().map(lambda x: tf.fill([5000], x)).batch(4)
+
+    def three_passes(sent):
+        return [batch[:, 0].numpy().tolist() for batch in sent.take(36)]
+
+    shares = in_parallel(three_passes, shared(service, local, round_robin=round_robin))
+    for start in 0, 12, 24:
+        batches = [batch for share in shares for batch in share[start : start + 12]]
+        assert together(batches) == list(range(96))
+
+
 def test_shared_parallel_epochs(service):
     sent = shared(service, Dataset.range(50), processing_mode="parallel_epochs")
     assert together(in_parallel(listed, sent)) == sorted([*range(50)] * 2)

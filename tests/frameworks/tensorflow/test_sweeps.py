@@ -41,6 +41,17 @@ def test_different_ids_see_the_same_random_elements(service, job, mode, compress
     assert len(set(a)) == 120
 
 
+def test_a_few_large_sorted_files_are_mixed_in_each_batch(service, job, tmp_path):
+    for label in range(4):
+        (tmp_path / str(label)).write_bytes(bytes([label]) * (17 << 20))
+    records = Dataset.list_files(str(tmp_path / "*")).interleave(
+        lambda name: tf.data.FixedLengthRecordDataset(name, 1 << 14), 4
+    )
+    labels = records.shuffle(100).repeat().map(lambda x: tf.io.decode_raw(x, tf.uint8)[0])
+    batches = first(20, trainer(service, labels.batch(100), job, "a"))
+    assert [set(batch) for batch in batches] == [{0, 1, 2, 3}] * 20
+
+
 def test_large_tensors_are_the_same_for_all(service, job):
     local = COUNTING.map(lambda _: tf.random.uniform([50_000]))
     a, b = ([x.numpy().tobytes() for x in trainer(service, local, job, n).take(9)] for n in "ab")
