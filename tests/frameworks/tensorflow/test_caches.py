@@ -225,7 +225,9 @@ def test_what_does_not_fit_is_made_again_and_the_status_tells(tmp_path, work):
 
     with running_service(tmp_path, 2, "--cache-size", "2M") as service:
         for ordered in False, True:
-            local = rows().map(work).map(wide).cache().batch(8)
+            # The trainer would keep a cache that is known to be so small.
+            source = rows().filter(lambda n: n >= 0) if ordered else rows()
+            local = source.map(work).map(wide).cache().batch(8)
             sent = dsrun.send_to_data_service(local, service.config, ordered=ordered)
             assert sorted(examples(sent)) == work.done() == list(range(ROWS))
             made = [ROWS]
@@ -233,6 +235,12 @@ def test_what_does_not_fit_is_made_again_and_the_status_tells(tmp_path, work):
             filled = functools.partial(is_filled_by_a_pass, sent, made, 8 if ordered else 1)
             wait_until(filled, 20, made.__repr__)
             del sent, filled
+
+
+@pytest.mark.parametrize(("count", "place"), [(10**4, "trainer"), (10**5, "kept")])
+def test_only_a_small_cache_stays_in_the_trainer(count, place):
+    text = dsrun.explain(Dataset.range(count).map(wide).cache().shuffle(9).batch(7))
+    assert re.search(rf"^cache +{place}", text, re.MULTILINE)
 
 
 def test_a_cache_that_cannot_be_kept_is_warned_of():

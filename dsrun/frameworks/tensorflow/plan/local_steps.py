@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from dsrun.frameworks.tensorflow.graph.nodes import Node, walk
+from dsrun.frameworks.tensorflow.graph.transfer import are_stackable, element_bytes
 from dsrun.frameworks.tensorflow.plan import (
     caches,
+    counts,
     function_state,
     keyed,
     paths,
@@ -24,6 +26,7 @@ _CHEAPER_THAN_A_TRIP = frozenset({
     "ZerosLike", "Rank", "RandomUniform", "RandomUniformInt", "ReadVariableOp", "ResourceGather",
     "LookupTableFindV2",
 })  # fmt: skip
+_SMALL_CACHE_BYTES = 256 << 20
 _RECORD_READERS = ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset")
 
 
@@ -44,17 +47,27 @@ def with_state(
     return found
 
 
-def caches_among(root: Node, *, has_variables: bool) -> dict[str, str]:
+def caches_among(root: Node, functions: Functions) -> dict[str, str]:
     """A file must be written, and workers lose their caches whenever a variable changes."""
-    found = {}
+    found, reads_variables = {}, has_variables(root, functions)
     for cache in (node for node in walk(root) if is_a(node, "Cache")):
         # There, a lost service would pass for the end of the data, which the cache would keep.
-        if not any(is_a(node, "IgnoreErrors") for node in caches.readers_of(root, cache)):
+        readers = caches.readers_of(root, cache)
+        if not any(is_a(node, "IgnoreErrors") for node in readers):
             if caches.file_of(cache):
                 found[cache.name] = "it has a file"
-            elif has_variables:
+            elif reads_variables:
                 found[cache.name] = "it must outlast changes to the pipeline's variables"
+            elif _is_small(cache) and not any(
+                functions.costly_ops(node) - _CHEAPER_THAN_A_TRIP for node in readers
+            ):
+                found[cache.name] = "it is small, and would travel here in each pass"
     return found
+
+
+def _is_small(cache: Node) -> bool:
+    count = counts.count(cache.inputs[0]) if are_stackable(cache.specs) else None
+    return count is not None and count * element_bytes(cache.specs) <= _SMALL_CACHE_BYTES
 
 
 def has_variables(root: Node, functions: Functions) -> bool:

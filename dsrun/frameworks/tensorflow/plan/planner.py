@@ -99,8 +99,7 @@ def _find_local_steps(plan: Plan, dataset: tf.data.Dataset, functions: Functions
         stateful = python.stateful(plan.original, functions, plan.callables)
         plan.local = local_steps.with_state(sent, functions, stateful, plan.originals)
     if not reader.place:
-        has_variables = local_steps.has_variables(sent, functions)
-        plan.local |= local_steps.caches_among(sent, has_variables=has_variables)
+        plan.local |= local_steps.caches_among(sent, functions)
 
 
 def _shares_a_generator(plan: Plan, functions: Functions) -> bool:
