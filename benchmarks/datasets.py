@@ -71,7 +71,9 @@ def _workers_gb(config: Any, size: int) -> float:
 
     table = _Table(size)
     ranks = [
-        dsrun.DataLoader(table, None, compute_config=config, rank=r, size=_RANKS)
+        dsrun.DataLoader(
+            table, None, compute_config=config, rank=r, size=_RANKS, persistent_workers=True
+        )
         for r in range(_RANKS)
     ]
     sums = sorted(value for loader in ranks for value in loader)

@@ -237,7 +237,7 @@ def test_what_does_not_fit_is_made_again_and_the_status_tells(tmp_path, work):
             del sent, filled
 
 
-@pytest.mark.parametrize(("count", "place"), [(10**4, "trainer"), (10**5, "kept")])
+@pytest.mark.parametrize(("count", "place"), [(10**5, "trainer"), (10**6, "kept")])
 def test_only_a_small_cache_stays_in_the_trainer(count, place):
     text = dsrun.explain(Dataset.range(count).map(wide).cache().shuffle(9).batch(7))
     assert re.search(rf"^cache +{place}", text, re.MULTILINE)

@@ -148,6 +148,8 @@ class Cutter:
     def _with_state(self, node: Node, lossy: bool) -> _Chain:
         """A resumed epoch must run it for the elements that it skips, so it hides from `seek`."""
         placed = self._here(node, lossy).aligned.head
+        if is_a(placed, "Cache"):  # Which `seek` does not pass. A function costs 15 us a row.
+            return _Chain(Aligned(placed))
         return _Chain(Aligned(stages.taken_while(placed, lambda *_: [const(True, tf.bool)])))
 
     def _here(self, node: Node, lossy: bool, first: _Chain | None = None) -> _Chain:

@@ -26,7 +26,7 @@ _CHEAPER_THAN_A_TRIP = frozenset({
     "ZerosLike", "Rank", "RandomUniform", "RandomUniformInt", "ReadVariableOp", "ResourceGather",
     "LookupTableFindV2",
 })  # fmt: skip
-_SMALL_CACHE_BYTES = 256 << 20
+_SMALL_CACHE_BYTES = 2 << 30
 _RECORD_READERS = ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset")
 
 
