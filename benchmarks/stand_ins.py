@@ -29,9 +29,12 @@ class Session(asyncio.Protocol):
     async def open(config: TfDataServiceConfig) -> Session:
         def connect() -> tuple[socket.socket, authentication.Signer]:
             sock = socket.create_connection(config.addresses["lo"][0], config.timeout)
-            return sock, authentication.client_handshake(
-                sock, config.key, time.monotonic() + config.timeout
-            )
+            deadline = time.monotonic() + config.timeout
+            greeting = authentication.greet_coordinator(sock, config.key, deadline)
+            key = authentication.host_token() + config.key
+            signer = authentication.prove(sock, greeting, key, deadline)
+            authentication.await_proof(sock, signer, deadline)
+            return sock, signer
 
         sock, signer = await asyncio.to_thread(connect)
         loop = asyncio.get_running_loop()

@@ -14,6 +14,7 @@ def main(
     timeout: float,
     *,
     encrypt: bool = False,
+    no_encrypt: bool = False,
 ) -> None:
     """Serve as this process's rank until the service stops.
 
@@ -23,7 +24,13 @@ def main(
     from dsrun.agent.rank_main import run_rank
     from dsrun.config.service_options import ServiceOptions
 
-    options = ServiceOptions(dispatchers, timeout, dispatcher_side=dispatcher_side, encrypt=encrypt)
+    options = ServiceOptions(
+        dispatchers,
+        timeout,
+        dispatcher_side=dispatcher_side,
+        encrypt=encrypt,
+        no_encrypt=no_encrypt,
+    )
     if status := run_rank(os.path.abspath(configfile), options):
         raise SystemExit(status)
 

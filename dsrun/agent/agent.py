@@ -158,7 +158,7 @@ class _Agent:
             self._config.key,
             lambda waiting: self._session.call(JudgeCallers(waiting)),
             self.refusals,
-            place.encrypted,
+            place.plain_batches,
             self._config.timeout,
         )
         self._rank = place.rank

@@ -15,7 +15,7 @@ from dsrun.config import configfile, ownership, placement
 from dsrun.config.placement import Placement
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError, ServiceUnavailableError
-from dsrun.net import network
+from dsrun.net import network, sealing
 
 _log = logging.getLogger(__name__)
 
@@ -51,20 +51,11 @@ class MpiWorld:
             self._mpi.Finalize()
 
     def _broadcast(self, document: dict[str, Any] | None) -> Any:
-        is_secret = bool(document and document.get("encrypt"))
-        public = {**document, "key": ""} if document and is_secret else document
-        received = self._mpi.COMM_WORLD.bcast(public, root=0)
-        if received and received.get("encrypt"):
-            received = self._share_sealed(document)
-        self.close()
-        return received
-
-    def _share_sealed(self, document: dict[str, Any] | None) -> dict[str, Any]:
-        from dsrun.net import sealing
-
         receivers = self._mpi.COMM_WORLD.gather(sealing.public_key(), root=0)
-        copies = document and [sealing.sealed(document, receiver) for receiver in receivers]
-        return sealing.opened(self._mpi.COMM_WORLD.scatter(copies, root=0))
+        copies = receivers and [document and sealing.sealed(document, one) for one in receivers]
+        received = self._mpi.COMM_WORLD.scatter(copies, root=0)
+        self.close()
+        return received and sealing.opened(received)
 
 
 class FileWorld:

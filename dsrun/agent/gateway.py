@@ -1,7 +1,7 @@
 """The one port through which a dispatcher or a worker is reached.
 
 gRPC is relayed to TensorFlow's server. A trainer's channel is handed to the worker as a descriptor,
-so that no data passes through this process unless it is to be encrypted.
+so that no data passes through this process.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ import time
 from collections.abc import Callable, Iterator
 
 from dsrun.agent.screening import Judge, Screening
-from dsrun.net import callers, inner_port, network, routes, splicing
+from dsrun.net import authentication, callers, inner_port, network, routes, splicing
 from dsrun.net.authentication import NO_KEY, ServerHandshake, Signer
 from dsrun.net.inheritance import closed_on_fork
 from dsrun.net.messages import ProtocolError
 from dsrun.net.messages.access import Caller
 from dsrun.net.messages.status import Route
-from dsrun.net.refusals import NO_PROOF, Refusals, is_stranger
+from dsrun.net.refusals import CHANGED, NO_PROOF, ChangedError, Refusals, is_stranger
 from dsrun.process import threads
 from dsrun.worker.orders import Up
 
@@ -41,7 +41,7 @@ class Access:
     key: bytes = dataclasses.field(repr=False)
     judge: Judge
     refusals: Refusals
-    encrypted: bool = False
+    plain_batches: bool = False
     timeout_s: float = 60.0
 
 
@@ -73,7 +73,8 @@ class Gateway:
         threads.start("gateway", self._run, on_error)
 
     def route(self, hosts: list[str]) -> Route:
-        return Route(hosts, self.name, network.identity(), self.server.port, self._access.encrypted)
+        here = network.identity()
+        return Route(hosts, self.name, here, self.server.port, self._access.plain_batches)
 
     def has_relayed(self) -> bool:
         """Whether any gRPC traffic has passed since the last call."""
@@ -148,14 +149,22 @@ class Gateway:
             request = client.recv(1)
             if request == routes.PROBE:
                 self._answer_probe(client, caller, deadline)
-            elif request == routes.TLS and access.encrypted:
-                self._decrypt(client, caller, deadline)
-            elif access.encrypted and caller.host != network.LOOPBACK:
+            elif request != routes.TLS and caller.host != network.LOOPBACK:
                 self._refuse(caller.host, "it does not encrypt")
             else:
+                stream: network.Stream = client
                 with self._proving(client, caller):
-                    signer = self._check_key(client, request, deadline)
-                self._serve(client, request, signer)
+                    if request == routes.TLS:
+                        stream = self._start_tls(client, deadline)
+                        request = network.receive(stream, 1, deadline)
+                    signer = self._check_key(stream, request, deadline)
+                client.settimeout(None)
+                if request == routes.TUNNEL:
+                    self._end_tunnel(stream, signer, caller)
+                elif self._to_worker:
+                    signer.encrypts = stream is not client
+                    signer.has_plain_batches = access.plain_batches
+                    self._to_worker(client, signer)
 
     @contextlib.contextmanager
     def _proving(self, client: socket.socket, caller: Caller) -> Iterator[None]:
@@ -185,36 +194,28 @@ class Gateway:
                 raise ProtocolError("it looks for another gateway")
         client.sendall(name[half:], socket.MSG_NOSIGNAL)
 
-    def _decrypt(self, client: socket.socket, caller: Caller, deadline: float) -> None:
-        from dsrun.net import tls
+    def _start_tls(self, client: socket.socket, deadline: float) -> network.Stream:
+        from dsrun.net.tls import TlsStream
 
-        with self._proving(client, caller):
-            stream = tls.TlsStream(client, self._access.key, deadline, is_server=True)
-        own, inner = tls.plain_pair()
+        token = network.receive(client, authentication.TOKEN_BYTES, deadline)
+        if not hmac.compare_digest(token, authentication.tls_token(self._access.key)):
+            raise ProtocolError("it has another key")
+        return TlsStream(client, self._access.key, deadline, is_server=True)
 
-        def answer_inside() -> None:
-            with inner, contextlib.suppress(OSError):
-                request = network.receive(inner, 1, deadline)
-                self._serve(inner, request, self._check_key(inner, request, deadline))
-
-        _in_thread(answer_inside)
-        if tls.pump(stream, own):
-            self._refuse(f"data from {caller.host}", tls.CHANGED)
-
-    def _check_key(self, client: socket.socket, request: bytes, deadline: float) -> Signer:
+    def _check_key(self, client: network.Stream, request: bytes, deadline: float) -> Signer:
         if request not in (routes.CHANNEL, routes.TUNNEL):
             raise ProtocolError("it is not dsrun")
         handshake = ServerHandshake(routes.key_for(self._access.key, request))
         client.sendall(handshake.challenge, socket.MSG_NOSIGNAL)
         return handshake.check(network.receive(client, handshake.RESPONSE_BYTES, deadline))
 
-    def _serve(self, client: socket.socket, request: bytes, signer: Signer) -> None:
-        client.settimeout(None)
-        if request == routes.TUNNEL:
-            client.sendall(signer.proof(), socket.MSG_NOSIGNAL)
-            self._relay(client)
-        elif self._to_worker:
-            self._to_worker(client, signer)
+    def _end_tunnel(self, stream: network.Stream, signer: Signer, caller: Caller) -> None:
+        stream.sendall(signer.proof(), socket.MSG_NOSIGNAL)
+        with _connect(self.server) as server:
+            try:
+                routes.join(stream, server)
+            except ChangedError:
+                self._refuse(f"data from {caller.host}", CHANGED)
 
     def _relay(self, client: socket.socket) -> None:
         with client, contextlib.suppress(OSError), _connect(self.server) as server:

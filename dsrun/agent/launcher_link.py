@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 
 from dsrun.agent.events import EventQueue
-from dsrun.net import calls
+from dsrun.net import calls, sealing
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages import Message, launch
 from dsrun.net.messages.launch import (
@@ -30,32 +30,30 @@ _ANSWER_S = 1.0
 class LauncherLink:
     """Lead and Follow go to `between`, which the rank reads while it has no coordinator."""
 
-    def __init__(self, descriptor: int, between: EventQueue, seals: bool) -> None:
+    def __init__(self, descriptor: int, between: EventQueue) -> None:
         self.events = self._between = between  # While there is an agent, it gets Leave.
         self.on_room: Callable[[Room], None] = lambda room: None
         self.is_closed = threading.Event()
         self._channel = LocalChannel(descriptor)
         self._answers: queue.SimpleQueue[Answered | None] = queue.SimpleQueue()
-        self._seals, self._launchers_key, self._sealing = seals, "", threading.Lock()
+        self._launchers_key, self._sealing = "", threading.Lock()
         self._unsent: list[Leading] = []  # Until there is a key to seal them for.
         threads.start("launcher", self._listen)
 
     @staticmethod
-    def find(between: EventQueue, *, seals: bool) -> LauncherLink | None:
+    def find(between: EventQueue) -> LauncherLink | None:
         """None where another launcher has started this rank."""
         descriptor = os.environ.pop(launch.LINK_VARIABLE, None)
-        return LauncherLink(int(descriptor), between, seals) if descriptor else None
+        return LauncherLink(int(descriptor), between) if descriptor else None
 
     def tell(self, report: Message) -> None:
-        if self._seals and isinstance(report, Leading):
+        if isinstance(report, Leading):
             self._unsent.append(report)
             return self._send_sealed()
         with contextlib.suppress(OSError):
             self._channel.send(report)
 
     def _send_sealed(self) -> None:
-        from dsrun.net import sealing
-
         with self._sealing, contextlib.suppress(OSError):
             while self._launchers_key and self._unsent:
                 report = self._unsent.pop(0)
@@ -71,10 +69,7 @@ class LauncherLink:
         return True
 
     def _listen(self) -> None:
-        if self._seals:
-            from dsrun.net import sealing
-
-            self.tell(SealFor(sealing.public_key()))
+        self.tell(SealFor(sealing.public_key()))
         with contextlib.suppress(OSError):
             while True:
                 order = self._channel.receive(*launch.ORDERS)
@@ -82,7 +77,7 @@ class LauncherLink:
                     self._launchers_key = order.public_key
                     self._send_sealed()
                 elif isinstance(order, (Lead, Follow)):
-                    order.config = sealing.opened(order.config) if self._seals else order.config
+                    order.config = sealing.opened(order.config)
                     calls.abandon(bytes.fromhex(order.config["key"]))
                     self._between.put(order)
                 elif isinstance(order, Leave):

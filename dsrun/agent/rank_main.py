@@ -89,7 +89,7 @@ class _Rank:
         self._rank, self._path, self._options = rank, path, options
         self._context = agent.RankContext(rank, options, verbose=verbose)
         self._between = EventQueue()
-        self._link = link = LauncherLink.find(self._between, seals=options.encrypt)
+        self._link = link = LauncherLink.find(self._between)
         if link:
             self._context = dataclasses.replace(
                 self._context, on_loaded=lambda: link.tell(Joined())

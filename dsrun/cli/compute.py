@@ -104,7 +104,8 @@ def compute(
         check_program(command)
     shown: dict[str, object] = {"dispatchers": options.dispatchers, "timeout": options.timeout_s}
     chosen = {"port": options.port, "allow": list(options.allow), "import": list(options.imports)}
-    chosen |= {"encrypt": options.encrypt, "metrics-allow": list(options.metrics_allow)}
+    chosen |= {"encrypt": options.encrypt, "no-encrypt": options.no_encrypt}
+    chosen |= {"metrics-allow": list(options.metrics_allow)}
     shown |= {name: value for name, value in chosen.items() if value}
     usual = ServiceOptions()
     for name, field in [

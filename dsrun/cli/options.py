@@ -269,7 +269,13 @@ def service_options() -> list[click.Parameter]:
         click.Option(
             ["--encrypt"],
             is_flag=True,
-            help="Use TLS between hosts, and admit no host as a whole but those of --allow.",
+            help="Also close TensorFlow's own gRPC, which is plain text, to other hosts than those "
+            "of --allow. All else is encrypted anyway.",
+        ),
+        click.Option(
+            ["--no-encrypt"],
+            is_flag=True,
+            help="Let batches, and nothing else, cross a network that you trust in plain text.",
         ),
         click.Option(
             ["--import", "imports"],

@@ -62,7 +62,7 @@ def rank_command(config: Path, options: ServiceOptions, verbose: bool) -> list[s
     argv += [f"--port={options.port}"] * (options.port is not None)
     argv += [f"--allow={network}" for network in options.allow]
     argv += [f"--metrics-allow={network}" for network in options.metrics_allow]
-    argv += ["--encrypt"] * options.encrypt
+    argv += ["--encrypt"] * options.encrypt + ["--no-encrypt"] * options.no_encrypt
     argv += [f"--import={module}" for module in options.imports]
     argv += [f"--network-interface={name}" for name in options.interfaces]
     return argv + ["--verbose"] * verbose

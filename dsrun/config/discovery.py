@@ -75,11 +75,6 @@ def wait_for_answer(config: TfDataServiceConfig, timeout_s: float | None, state:
                     f"both the same {authentication.KEY_VARIABLE}; where there is none, --allow "
                     "must cover this host."
                 ) from None
-            if isinstance(error.__cause__, authentication.PlainTextError):
-                raise ConfigError(
-                    f"The service at {config.dispatcher_addresses[0]} does not encrypt, and this "
-                    "process insists on it. Give its dispatcher --encrypt too."
-                ) from None
             cause = str(error)
         waited_s = time.monotonic() - start
         if timeout_s is not None and waited_s >= timeout_s:

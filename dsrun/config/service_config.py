@@ -30,7 +30,7 @@ class TfDataServiceConfig:
     service_id: str = ""
     dispatcher_addresses: Sequence[str] = ()
     may_move: bool = False  # Another rank takes the coordinator over if it is lost.
-    encrypt: bool = False  # Nothing is said to it in plain text.
+    encrypt: bool = False  # It has --encrypt, so TensorFlow's plain gRPC stays on each host.
 
     def __post_init__(self) -> None:
         check_count("dispatchers", self.dispatchers)

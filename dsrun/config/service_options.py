@@ -32,12 +32,15 @@ class ServiceOptions:
     most_workers: Optional[int] = None
     encrypt: bool = False
     metrics_allow: tuple[str, ...] = ()
+    no_encrypt: bool = False
 
     def __post_init__(self) -> None:
         check_count("--dispatchers", self.dispatchers)
         check_seconds("--timeout", self.timeout_s)
         if self.idle_timeout_s is not None:
             check_seconds("--idle-timeout", self.idle_timeout_s)
+        if self.encrypt and self.no_encrypt:
+            raise ConfigError("--encrypt and --no-encrypt contradict each other. Leave one out.")
         if self.max_restarts < 0:
             raise ConfigError(f"--max-restarts must be 0 or more, not {self.max_restarts}.")
         for option, port in ("--port", self.port), ("--metrics-port", self.metrics_port):

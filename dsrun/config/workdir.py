@@ -35,18 +35,18 @@ class Record:
     key: bytes = dataclasses.field(default_factory=lambda: secrets.token_bytes(32), repr=False)
     ports: dict[str, int] = dataclasses.field(default_factory=dict)  # As "worker 3".
     workers: dict[str, int] = dataclasses.field(default_factory=dict)  # Each address's group.
-    # Whether only services with --encrypt have used the key. None if it is new.
+    # Whether the key has only ever travelled encrypted. None if it is new.
     is_secret: bool | None = dataclasses.field(default=None, compare=False)
     is_owned: Callable[[], bool] = dataclasses.field(default=lambda: True, compare=False)
 
-    def note_use(self, *, encrypted: bool) -> None:
-        if encrypted and self.is_secret is False:
+    def note_use(self) -> None:
+        if self.is_secret is False:
             _log.warning(
-                "The key in %s was used without --encrypt, and may have been seen on the network. "
-                "Remove that file for a new key.",
+                "The key in %s is from a dsrun that sent it in plain text, and may have been seen "
+                "on the network. Remove that file for a new key.",
                 self.path,
             )
-        self.is_secret = encrypted and self.is_secret is not False
+        self.is_secret = self.is_secret is not False
 
     def store(self) -> None:
         if self.path and self.is_owned():

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Protocol
 
+from dsrun.config.service_options import ServiceOptions
 from dsrun.config.workdir import Record
 from dsrun.coordinator.admission import Admissions
 from dsrun.coordinator.changes import Changes
@@ -42,6 +43,7 @@ class ServiceState(Protocol):
     """What the agents' handlers need of the coordinator."""
 
     state: str
+    options: ServiceOptions
     outcome: Outcome | None
     registry: Registry
     epochs: Epochs
@@ -135,7 +137,7 @@ class Agents:
             agent.runs_dispatcher,
             ports,
             registry.config.service_id,
-            registry.config.encrypt,
+            self._service.options.no_encrypt,
         )
 
     async def _orders(self, peer: Peer, poll: PollOrders) -> Orders:

@@ -53,7 +53,7 @@ def host_service(
         claim = stack.enter_context(ownership.claim(path, service_id))
         stack.enter_context(_recording_failure(path, started := threading.Event()))
         record = stack.enter_context(workdir.claim(options.work_dir))
-        record.note_use(encrypted=options.encrypt)
+        record.note_use()
         scraped = _listen_for_metrics(options, stack)
         listener, addresses = _listen(options, record, stack)
         config = TfDataServiceConfig(
@@ -85,7 +85,7 @@ def host_successor(
             record = stack.enter_context(workdir.claim(options.work_dir, by_force=True))
         with _as_warning():
             scraped = _listen_for_metrics(options, stack)
-        record.key, record.is_secret = former.key, former.encrypt and record.is_secret is not False
+        record.key, record.is_secret = former.key, record.is_secret is not False
         listener, addresses = _listen(options, record, stack)
         config = replace(
             former, addresses=addresses, service_id=service_id, dispatcher_addresses=()

@@ -69,7 +69,7 @@ class Coordinator:
         clock: Clock = time.monotonic,
     ) -> None:
         self._config = config
-        self._options = options
+        self.options = options
         self._path = path
         self._term = term
         self._published: list[str] = []  # The dispatchers' addresses in the config file.
@@ -128,7 +128,6 @@ class Coordinator:
             self.admissions.check if config.key == NO_KEY else None,
             config.timeout,
             self._refusals,
-            encrypts=config.encrypt,
         )
 
     async def run(self, listener: socket.socket, scraped: socket.socket | None = None) -> Outcome:
@@ -138,7 +137,7 @@ class Coordinator:
             from dsrun.coordinator.status.prometheus import Metrics
 
             metrics = Metrics(
-                self.report, self._options.metrics_allow, self.admissions.check, self._refusals
+                self.report, self.options.metrics_allow, self.admissions.check, self._refusals
             )
             serving = metrics.serve(scraped, until=serving)
         await self.sessions.serve(listener, until=serving)
@@ -172,7 +171,7 @@ class Coordinator:
         self._sweeps.end_idle()
         if self.state == "ready":
             self.scaler.tick()
-            if (limit_s := self._options.idle_timeout_s) and self._trainers.are_gone(limit_s):
+            if (limit_s := self.options.idle_timeout_s) and self._trainers.are_gone(limit_s):
                 self.stop(Outcome(0, f"no trainer for {limit_s:g} s (--idle-timeout)"))
         elif self._path:  # A platform may take any time to start the workers.
             self._check_start()
@@ -204,7 +203,7 @@ class Coordinator:
             losses=list(self.epochs.losses),
             losses_total=self.epochs.losses_total,
             warnings=[warning for warning in warnings if warning],
-            encrypted=self._config.encrypt,
+            encrypted=not self.options.no_encrypt,
             refused_total=self._refusals.total + self._agents.refused,
         )
 

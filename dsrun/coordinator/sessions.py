@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import hmac
 import inspect
 import logging
 import socket
@@ -88,15 +89,13 @@ class Sessions:
         check: Check | None = None,
         timeout_s: float = 60.0,
         refusals: Refusals | None = None,
-        *,
-        encrypts: bool = False,
     ) -> None:
         """`check` decides who gets in where the service has no key."""
         self.acceptor = Acceptor(self._session)
         self._check, self._refusals = check, refusals or Refusals()
         self._timeout_s = timeout_s
         self._strangers: dict[str, list[_Line]] = {}
-        self._key, self._encrypts = key, encrypts
+        self._key = key
         self._handlers = {kind.__name__: (kind, handler) for kind, handler in handlers}
         self._open: dict[_Line, asyncio.Task[Any]] = {}
         # Left in each session at the end, as the answer to whatever its client asks next.
@@ -172,16 +171,21 @@ class Sessions:
 
     async def _handshake(self, line: _Line) -> Signer:
         caller = callers.of(line.raw.get_extra_info("socket"))
-        if self._encrypts:
-            # The client's greeting is read first, so that nothing of TLS is in the plain reader.
-            try:
-                await _expect_greeting(line)
-            finally:
-                line.writer.write(authentication.START_TLS)
-            await line.start_tls(self._key)
-        handshake = ServerHandshake(self._key)
+        try:
+            await _expect_greeting(line)
+        except ProtocolError:
+            line.writer.write(GREETING)  # Which tells another version of dsrun what is wrong.
+            raise
+        token, host = [await line.reader.readexactly(authentication.TOKEN_BYTES) for _ in range(2)]
+        key, here = self._key, authentication.host_token()
+        if host != here and hmac.compare_digest(token, authentication.tls_token(key)):
+            line.writer.write(authentication.START_TLS)
+            await line.start_tls(key)
+            await _expect_greeting(line)
+        else:
+            key = here + key
+        handshake = ServerHandshake(key)
         line.writer.write(handshake.challenge)
-        await _expect_greeting(line)
         rest = await line.reader.readexactly(handshake.RESPONSE_BYTES - len(GREETING))
         try:
             signer = handshake.check(GREETING + rest)

@@ -1,15 +1,12 @@
-"""The launcher's side of keeping an encrypted service's key off the lines to its ranks."""
+"""The launcher's side of keeping a service's key off the lines to its ranks."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
+from dsrun.net import sealing
 from dsrun.net.messages import Message
 from dsrun.net.messages.launch import Follow, Lead, Leading, RankOrder, SealFor
-
-
-def is_secret(message: Message) -> bool:
-    return isinstance(message, (Lead, Follow, Leading)) and bool(message.config.get("encrypt"))
 
 
 class SealedOrders:
@@ -25,8 +22,6 @@ class SealedOrders:
         self._waiting.pop(rank, None)
 
     def tell(self, rank: int, order: Lead | Follow) -> None:
-        from dsrun.net import sealing
-
         if rank in self._keys:
             self._send(rank, type(order)(sealing.sealed(order.config, self._keys[rank])))
         else:
@@ -34,10 +29,6 @@ class SealedOrders:
 
     def take(self, rank: int, report: Message) -> None:
         """Notes a rank's key, or opens its report in place."""
-        if not (isinstance(report, SealFor) or is_secret(report)):
-            return
-        from dsrun.net import sealing
-
         if isinstance(report, Leading):
             report.config = sealing.opened(report.config)
         elif isinstance(report, SealFor):

@@ -16,7 +16,7 @@ from dsrun.launch.layout import LaunchPlan
 from dsrun.launch.node.frames import Frame
 from dsrun.launch.output import Output
 from dsrun.launch.rank_group import RankFailure
-from dsrun.launch.sealed_orders import SealedOrders, is_secret
+from dsrun.launch.sealed_orders import SealedOrders
 from dsrun.launch.service_ranks import Loss, LossRecords, ServiceRanks
 from dsrun.net import messages
 from dsrun.net.messages import Message, launch
@@ -104,7 +104,7 @@ class SteeredRanks(ServiceRanks):
     def tell(self, ranks: Iterable[int], order: RankOrder) -> None:
         by_host: dict[Start, list[int]] = {}
         for rank in ranks:
-            if isinstance(order, (Lead, Follow)) and is_secret(order):
+            if isinstance(order, (Lead, Follow)):
                 self._sealed.tell(rank, order)
             else:
                 by_host.setdefault(self._places[rank], []).append(rank)

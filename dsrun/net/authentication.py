@@ -4,12 +4,16 @@
 
 Each message after that is a 4-byte length, a signature and JSON. Proofs and signatures are HMACs
 under a key made from the service's key and both nonces, so the key never travels and nothing
-recorded can be played again. An encrypted service's coordinator first answers the GREETING with
-START_TLS, and all of this then happens inside TLS.
+recorded can be played again.
+
+Between hosts this happens inside TLS. A client of the coordinator names its host after its first
+GREETING, and is answered with START_TLS if that is another. Without TLS the host's name is part of
+the key, so nobody can pass such a connection on to another host.
 """
 
 from __future__ import annotations
 
+import hashlib
 import hmac
 import os
 import socket
@@ -28,7 +32,8 @@ NO_KEY = b"dsrun without a key"
 
 GREETING = b"dsrun 9\n"  # With the protocol's version.
 START_TLS = b"dsrunT9\n"
-LEAST_KEY_BYTES = 16  # For TLS, whose certificate lets anyone test guesses at the key.
+LEAST_KEY_BYTES = 16  # For --encrypt: whoever records a handshake can test guesses at the key.
+TOKEN_BYTES = 16
 _NONCE_BYTES = 32
 _PROOF_BYTES = 32
 HEADER = struct.Struct(f"!I{_PROOF_BYTES}s")
@@ -41,15 +46,13 @@ class RefusedError(ProtocolError):
     """The other side does not hold the key, or does not admit this host."""
 
 
-class PlainTextError(ProtocolError):
-    """The other side offers no TLS, and this one insists on it."""
-
-
 class Signer(msgspec.Struct):
     """Signs and checks the messages of one side of a connection. It can move to another process."""
 
     session_key: bytes
     is_server: bool
+    encrypts: bool = False  # For a channel between hosts.
+    has_plain_batches: bool = False  # Even so, as with --no-encrypt.
     sent: int = 0
     received: int = 0
 
@@ -117,8 +120,19 @@ class ServerHandshake:
         return signer
 
 
-def client_handshake(stream: network.Stream, key: bytes, deadline: float) -> Signer:
-    return prove(stream, greet(stream, deadline), key, deadline)
+def tls_token(key: bytes) -> bytes:
+    """Asks for TLS. A stranger gets no certificate, with which it could test guesses at the key."""
+    return hmac.digest(key, START_TLS, "sha256")[:TOKEN_BYTES]
+
+
+def host_token() -> bytes:
+    return hashlib.sha256(network.identity().encode()).digest()[:TOKEN_BYTES]
+
+
+def greet_coordinator(stream: network.Stream, key: bytes, deadline: float) -> bytes:
+    """Returns its greeting."""
+    stream.sendall(GREETING + tls_token(key) + host_token(), socket.MSG_NOSIGNAL)
+    return network.receive(stream, len(GREETING), deadline)
 
 
 def greet(stream: network.Stream, deadline: float) -> bytes:
@@ -127,11 +141,14 @@ def greet(stream: network.Stream, deadline: float) -> bytes:
 
 
 def prove(stream: network.Stream, greeting: bytes, key: bytes, deadline: float) -> Signer:
-    """The client's half, once it has the server's `greeting`."""
+    """The client's half, once it has the server's `greeting`. `await_proof` must follow."""
     if greeting != GREETING:
         raise ProtocolError("another program, or another version of dsrun, has its port")
     theirs, nonce = network.receive(stream, _NONCE_BYTES, deadline), os.urandom(_NONCE_BYTES)
     signer = Signer.derive(key, theirs, nonce, is_server=False)
     stream.sendall(nonce + signer.proof(), socket.MSG_NOSIGNAL)
-    signer.check_proof(network.receive(stream, _PROOF_BYTES, deadline))
     return signer
+
+
+def await_proof(stream: network.Stream, signer: Signer, deadline: float) -> None:
+    signer.check_proof(network.receive(stream, _PROOF_BYTES, deadline))

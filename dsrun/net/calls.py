@@ -30,7 +30,6 @@ _OVERDUE_S = 1.0
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 # For each service's key, the address that answered last, which is tried first.
 _answered: BoundedDict[bytes, tuple[str, int]] = BoundedDict(1000)
-_encrypted: BoundedDict[bytes, bool] = BoundedDict(1000)  # The keys that have been used with TLS.
 _service_parts: list[None] = []  # One for each open as_part_of_a_service(), in any thread.
 
 
@@ -47,8 +46,6 @@ class Service(Protocol):
     def service_id(self) -> str: ...
     @property
     def may_move(self) -> bool: ...
-    @property
-    def encrypt(self) -> bool: ...
 
 
 class _Opened(NamedTuple):
@@ -224,25 +221,18 @@ def _open(address: tuple[str, int], service: Service, timeout_s: float) -> _Open
     sock = closed_on_fork(socket.create_connection(address, timeout_s))
     try:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if (greeting := authentication.greet(sock, deadline)) == authentication.START_TLS:
-            return _open_encrypted(sock, key, deadline)
-        if greeting == authentication.GREETING and (service.encrypt or key in _encrypted):
-            raise authentication.PlainTextError("it offers plain text, where --encrypt is expected")
-        return _Opened(sock, sock, authentication.prove(sock, greeting, key, deadline))
+        stream: network.Stream = sock
+        greeting = authentication.greet_coordinator(sock, key, deadline)
+        if greeting == authentication.START_TLS:
+            from dsrun.net.tls import TlsStream
+
+            stream = TlsStream(sock, key, deadline, is_server=False)
+            greeting = authentication.greet(stream, deadline)
+        else:
+            key = authentication.host_token() + key
+        signer = authentication.prove(stream, greeting, key, deadline)
+        authentication.await_proof(stream, signer, deadline)
+        return _Opened(sock, stream, signer)
     except BaseException:
         sock.close()
         raise
-
-
-def _open_encrypted(sock: socket.socket, key: bytes, deadline: float) -> _Opened:
-    import ssl
-
-    from dsrun.net.tls import TlsStream
-
-    try:
-        stream = TlsStream(sock, key, deadline, is_server=False)
-    except ssl.SSLCertVerificationError:
-        raise authentication.RefusedError(authentication.OTHER_KEY) from None
-    signer = authentication.client_handshake(stream, key, deadline)
-    _encrypted[key] = True
-    return _Opened(sock, stream, signer)

@@ -2,6 +2,7 @@
 
 Each message is signed, and raw buffers may follow it. Those are signed only if they are code, so
 that data can go from memory to memory. On one host it need not pass the socket: see shared_memory.
+Between hosts all of it is encrypted.
 """
 
 from __future__ import annotations
@@ -9,21 +10,27 @@ from __future__ import annotations
 import contextlib
 import select
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from dsrun.net import authentication, blobs, messages, routes, shared_memory
+from dsrun.net import authentication, blobs, messages, network, routes, shared_memory
 from dsrun.net.authentication import Signer
 from dsrun.net.calls import Service
 from dsrun.net.inheritance import closed_on_fork
 from dsrun.net.messages import Message
 from dsrun.net.messages.status import WorkerInfo
+from dsrun.net.refusals import CHANGED, ChangedError, Refusals
 from dsrun.net.shared_memory import Offer
 
 _M = TypeVar("_M", bound=Message)
 SMALL_BYTES = 32 * 1024  # Below this, a copy is cheaper than another system call.
+# What ends the work for a channel in silence. Any other error is this process's own.
+ENDINGS = network.ClosedError, messages.ProtocolError
+
+# Told who has sent what, and why it is refused. A worker's processes pass that on to their agent.
+on_refusal: Callable[[str, str], object] = Refusals().note
 
 
 class _Envelope(msgspec.Struct, array_like=True):
@@ -33,12 +40,8 @@ class _Envelope(msgspec.Struct, array_like=True):
     placed: dict[int, Offer] = {}
 
 
-class UnsignedError(messages.ProtocolError):
-    """A graph, a pickle or a part of one is not what its message was signed with."""
-
-
 class Channel:
-    """One thread may send while another receives. Every failure is an OSError."""
+    """One thread may send while another receives. Raises ClosedError, or else ProtocolError."""
 
     def __init__(self, sock: socket.socket, signer: Signer, is_local: bool = False) -> None:
         sock.settimeout(None)  # A pipeline may be slow. Whoever learns of a fault calls close().
@@ -48,10 +51,17 @@ class Channel:
         self.placed: dict[int, Offer] = {}  # Those of them that lie in this side's memory already.
         self._offers: list[Offer] = []  # The other side's.
         self._can_share = True
-        is_decrypted = sock.family == socket.AF_UNIX  # It then leads to another host.
-        self.is_local = is_local or (
-            not is_decrypted and sock.getsockname()[0] == sock.getpeername()[0]
-        )
+        with network.as_closed():
+            self._peer = "" if is_local else sock.getpeername()[0]
+            self.is_local = is_local or (
+                not signer.encrypts and sock.getsockname()[0] == self._peer
+            )
+        self._encryptor = self._decryptor = None
+        if signer.encrypts:
+            from dsrun.net import encryption  # Most trainers on one host never need it.
+
+            self._encryptor = encryption.Encryptor(signer.session_key)
+            self._decryptor = encryption.Decryptor(signer.session_key)
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
 
@@ -64,12 +74,23 @@ class Channel:
         placed = self._place(views, sizes) if self._offers else {}
         header = self.signer.pack([message, sizes, *([offers, placed] if offers or placed else [])])
         rest = [view for index, group in enumerate(views) if index not in placed for view in group]
-        parts: list[Any] = [header, *(view for view in rest if view.nbytes)]
-        if sum(view.nbytes for view in rest) < SMALL_BYTES:
+        rest = [view.cast("B") for view in rest if view.nbytes]
+        with network.as_closed():
+            for piece, flags in self._pieces(memoryview(header), rest):
+                self.socket.sendall(piece, socket.MSG_NOSIGNAL | flags)
+
+    def _pieces(self, packed: memoryview, rest: list[memoryview]) -> Iterator[tuple[Any, int]]:
+        parts: list[Any] = [packed, *rest]
+        if self._encryptor:
+            parts = rest if self.signer.has_plain_batches and self.signer.is_server else []
+            size = authentication.HEADER.size
+            sections = [packed[:size]], [packed[size:]], [] if parts else rest
+            for piece in self._encryptor.pieces(sections):
+                yield piece, socket.MSG_MORE * bool(parts)
+        if parts and sum(map(len, rest)) < SMALL_BYTES:
             parts = [b"".join(parts)]
-        for part in parts[:-1]:
-            self.socket.sendall(part, socket.MSG_NOSIGNAL | socket.MSG_MORE)
-        self.socket.sendall(parts[-1], socket.MSG_NOSIGNAL)
+        for number, part in enumerate(parts, 1):
+            yield part, socket.MSG_MORE * (number < len(parts))
 
     def _place(self, views: list[list[memoryview]], sizes: list[int]) -> dict[int, Offer]:
         placed = {}
@@ -88,21 +109,32 @@ class Channel:
 
     def receive(self, *kinds: type[_M]) -> _M:
         """The next message. The caller then reads its buffers."""
-        header = self.read(authentication.HEADER.size)
-        body = self.read(authentication.body_length(header))
+        if self._decryptor:
+            self._decryptor.begin_message(self._fill)
+        header = self._read_section(authentication.HEADER.size)
+        body = self._read_section(authentication.body_length(header))
         envelope = messages.convert(self.signer.unpack(header, body), _Envelope)
         self.sizes, self.placed = envelope.sizes, envelope.placed
         self._offers += envelope.offers
+        if self._decryptor and (self.signer.is_server or not self.signer.has_plain_batches):
+            self._decryptor.left = sum(self.sizes)
         return messages.one_of(envelope.message, *kinds)
 
     def read_code(self, proof: str) -> bytes:
         """The message's one buffer, if it has the digest that the message was signed with."""
-        if blobs.proof_of([code := self.read(sum(self.sizes))]) != proof:
-            raise UnsignedError
+        check_signed(blobs.proof_of([code := self.read(sum(self.sizes))]), proof)
         return code
 
+    def _read_section(self, size: int) -> bytes:
+        if self._decryptor:
+            self._decryptor.left = size
+        return self.read(size)
+
     def read(self, size: int) -> bytes:
-        data = self.socket.recv(size, socket.MSG_WAITALL) if size else b""
+        data = b""
+        if size and not self._decryptor:
+            with network.as_closed():
+                data = self.socket.recv(size, socket.MSG_WAITALL)
         if len(data) < size:
             rest = bytearray(size - len(data))
             self.read_into(rest)
@@ -110,13 +142,22 @@ class Channel:
         return data
 
     def read_into(self, buffer: Any) -> None:
-        missing = memoryview(buffer)
-        missing = missing.cast("B") if missing.nbytes else memoryview(b"")
-        while missing:
-            count = self.socket.recv_into(missing, 0, socket.MSG_WAITALL)
-            if not count:
-                raise ConnectionResetError("it closed the connection")
-            missing = missing[count:]
+        view = memoryview(buffer)
+        view = view.cast("B") if view.nbytes else memoryview(b"")
+        if not (self._decryptor and self._decryptor.left):
+            return self._fill(view)
+        try:
+            self._decryptor.read_into(view, self._fill)
+        except ChangedError:
+            on_refusal(f"data from {network.plain(self._peer)}", CHANGED)
+            raise
+
+    def _fill(self, missing: memoryview) -> None:
+        with network.as_closed():
+            while missing:
+                if not (count := self.socket.recv_into(missing, 0, socket.MSG_WAITALL)):
+                    raise network.ClosedError("it closed the connection")
+                missing = missing[count:]
 
     def readable(self, timeout_s: float = 0.0) -> bool:
         """Whether a message has begun to arrive, or the connection has ended."""
@@ -131,13 +172,20 @@ class Channel:
         self.socket.close()
 
 
+def check_signed(digest: str, signed: str) -> None:
+    """Raises ProtocolError unless some code has the digest that its message was signed with."""
+    if digest != signed:
+        on_refusal("a graph or a pickle", why := "it does not match its signature")
+        raise messages.ProtocolError(why)
+
+
 def parts_of(buffer: Any) -> list[memoryview]:
     """A buffer is contiguous, or a list of contiguous parts that arrive as one."""
     return [memoryview(part) for part in (buffer if isinstance(buffer, list) else [buffer])]
 
 
 def connect(worker: WorkerInfo, service: Service) -> Channel:
-    return Channel(*routes.enter(worker, service, routes.CHANNEL))
+    return Channel(*routes.open_channel(worker, service))
 
 
 def accept(sock: socket.socket, signer: Signer) -> Channel:

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Sequence
 from typing import TypeVar
 
-from dsrun.net import messages
+from dsrun.net import messages, network
 from dsrun.net.inheritance import closed_on_fork
 from dsrun.net.messages import Message
 
@@ -43,7 +43,7 @@ class LocalChannel:
         data = _LENGTH.pack(len(body)) + body
         rights = struct.pack(f"{len(descriptors)}i", *descriptors)
         attached = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if descriptors else []
-        with self._sending:
+        with self._sending, network.as_closed():
             sent = self._socket.sendmsg([data], attached, socket.MSG_NOSIGNAL)
             if sent < len(data):
                 self._socket.sendall(data[sent:], socket.MSG_NOSIGNAL)
@@ -53,7 +53,8 @@ class LocalChannel:
 
     def receive_with_descriptors(self, *kinds: type[_M]) -> tuple[_M, list[int]]:
         """The descriptors are missing if this process has reached its limit of open files."""
-        start, descriptors, _, _ = socket.recv_fds(self._socket, _LENGTH.size, _MOST_DESCRIPTORS)
+        with network.as_closed():
+            start, descriptors, *_ = socket.recv_fds(self._socket, _LENGTH.size, _MOST_DESCRIPTORS)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         (length,) = _LENGTH.unpack(start + self._read(_LENGTH.size - len(start)))
@@ -61,10 +62,11 @@ class LocalChannel:
 
     def _read(self, size: int) -> bytes:
         data = b""
-        while len(data) < size:
-            if not (more := self._socket.recv(size - len(data))):
-                raise ConnectionResetError("it closed the connection")
-            data += more
+        with network.as_closed():
+            while len(data) < size:
+                if not (more := self._socket.recv(size - len(data))):
+                    raise network.ClosedError("it closed the connection")
+                data += more
         return data
 
     def readable(self, timeout_s: float) -> bool:

@@ -24,8 +24,24 @@ LOOPBACK = "127.0.0.1"
 LOCAL_BRIDGES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "lxc", "podman")
 _PORT_RANGE = 1000
 _STAGGER_S = 0.25
+_OWN_FAILURES = errno.EFAULT, errno.ENOMEM, errno.ENOBUFS, errno.ETOOMANYREFS
 _T = TypeVar("_T")
 _R = TypeVar("_R")
+
+
+class ClosedError(ConnectionError):
+    """The other side has gone. Unlike any other OSError, it is no failure of this process."""
+
+
+class as_closed:
+    """Around calls on a connected socket, whose errors it raises as ClosedError."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError) and error.errno not in (None, *_OWN_FAILURES):
+            raise ClosedError(*error.args) from None
 
 
 class Stream(Protocol):

@@ -17,6 +17,14 @@ PERIOD_S = 60.0
 MOST_LINES = 10  # In each period, and no two alike.
 NO_PROOF = "it did not prove the key"
 INNER_PORT = "that port is for the service's own use"
+CHANGED = "it was changed on its way, so the connection ends"
+
+
+class ChangedError(ProtocolError):
+    """What has arrived is not what the other side encrypted."""
+
+    def __str__(self) -> str:
+        return CHANGED
 
 
 class Refusals:

@@ -5,12 +5,14 @@ Each server stands behind a gateway on one port. A client's first byte says what
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import time
+from collections.abc import Iterator
 
 from dsrun.bounded import BoundedDict
 from dsrun.errors import ServiceUnavailableError
-from dsrun.net import authentication, network
+from dsrun.net import authentication, network, splicing
 from dsrun.net.authentication import Signer
 from dsrun.net.calls import Service
 from dsrun.net.inheritance import closed_on_fork
@@ -19,7 +21,7 @@ from dsrun.net.messages.status import ServerInfo
 GRPC = b"P"  # HTTP/2 begins with "PRI".
 CHANNEL = b"L"
 TUNNEL = b"G"  # gRPC, after the proof of the key.
-TLS = b"T"  # A TLS handshake follows, and inside it CHANNEL or TUNNEL.
+TLS = b"T"  # A token and a TLS handshake follow, and inside that CHANNEL or TUNNEL.
 # The first half of the gateway's name follows. The gateway answers with the second, so that no
 # other listener is taken for it.
 PROBE = b"?"
@@ -63,32 +65,51 @@ def find(server: ServerInfo, timeout_s: float) -> tuple[str, int]:
     return host, port
 
 
-def enter(server: ServerInfo, service: Service, request: bytes) -> tuple[socket.socket, Signer]:
-    """A CHANNEL or a TUNNEL, on which both ends have proved the key."""
-    timeout_s = service.timeout
-    sock = closed_on_fork(socket.create_connection(find(server, timeout_s), timeout_s))
-    try:
+def open_channel(server: ServerInfo, service: Service) -> tuple[socket.socket, Signer]:
+    """A connection to a worker, on which both ends have proved the key."""
+    with _entering(server, service, CHANNEL) as (sock, stream, signer):
+        signer.encrypts, signer.has_plain_batches = stream is not sock, server.route.plain_batches
+        authentication.await_proof(sock, signer, time.monotonic() + service.timeout)
+        return closed_on_fork(sock.dup()), signer
+
+
+def carry(client: socket.socket, server: ServerInfo, service: Service) -> None:
+    """Join a gRPC client to TensorFlow's server, until either ends."""
+    with _entering(server, service, TUNNEL) as (_, stream, signer):
+        authentication.await_proof(stream, signer, time.monotonic() + service.timeout)
+        join(stream, client)
+
+
+def join(stream: network.Stream, plain: socket.socket) -> None:
+    """Copy both ways, until either side ends. Raises ChangedError."""
+    if isinstance(stream, socket.socket):
+        return splicing.join(stream, plain)
+    from dsrun.net import tls
+
+    assert isinstance(stream, tls.TlsStream)
+    tls.pump(stream, plain)
+
+
+@contextlib.contextmanager
+def _entering(
+    server: ServerInfo, service: Service, request: bytes
+) -> Iterator[tuple[socket.socket, network.Stream, Signer]]:
+    """This side has proved the key, in TLS if the server is on another host."""
+    timeout_s, key = service.timeout, service.key
+    with closed_on_fork(socket.create_connection(find(server, timeout_s), timeout_s)) as sock:
         network.tune(sock, timeout_s)
-        if server.route.encrypted and not is_here(server):
-            sock.sendall(TLS, socket.MSG_NOSIGNAL)
-            sock = closed_on_fork(_decrypted(sock, server, service, request))
-        sock.sendall(request, socket.MSG_NOSIGNAL)
-        key, deadline = key_for(service.key, request), time.monotonic() + timeout_s
-        return sock, authentication.client_handshake(sock, key, deadline)
-    except BaseException:
-        sock.close()
-        raise
+        stream: network.Stream = sock
+        deadline = time.monotonic() + timeout_s
+        if not is_here(server):
+            from dsrun.net.tls import TlsStream  # A service on one host never needs its 15 MB.
+
+            sock.sendall(TLS + authentication.tls_token(key), socket.MSG_NOSIGNAL)
+            stream = TlsStream(sock, key, deadline, is_server=False)
+        stream.sendall(request, socket.MSG_NOSIGNAL)
+        greeting = authentication.greet(stream, deadline)
+        yield sock, stream, authentication.prove(stream, greeting, key_for(key, request), deadline)
 
 
 def key_for(key: bytes, request: bytes) -> bytes:
     """So that nobody can pass a client of the coordinator on to a gateway, or the reverse."""
     return request + key
-
-
-def _decrypted(
-    sock: socket.socket, server: ServerInfo, service: Service, request: bytes
-) -> socket.socket:
-    from dsrun.net import decryption  # Most services never need the 15 MB of TLS.
-
-    start = decryption.in_helper if request == CHANNEL else decryption.in_thread
-    return start(sock, service.key, service.timeout, server.label)

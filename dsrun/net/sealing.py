@@ -1,33 +1,39 @@
-"""Takes an encrypted service's key over a line that others may read: MPI's, or srun's.
+"""Takes a service's key over a line that others may read: MPI's, or srun's.
 
-The receiver has a key pair for as long as it runs, and the key travels under RSA-OAEP.
+Each process has an X25519 key pair for as long as it runs. The key travels under AES-GCM, with the
+secret that the sender's and the receiver's pairs have in common.
 """
 
 from __future__ import annotations
 
+import hashlib
+import os
 from typing import Any
 
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import padding, rsa
-
-_OAEP = padding.OAEP(padding.MGF1(hashes.SHA256()), hashes.SHA256(), None)
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 # Made on import, which runs once even if two threads race for it; functools.cache would make two.
-# That takes a tenth of a second, so import this module only where a service is encrypted.
-_PRIVATE_KEY = rsa.generate_private_key(65537, 2048)
+_PRIVATE_KEY = X25519PrivateKey.generate()
 
 
 def public_key() -> str:
-    forms = serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
-    return _PRIVATE_KEY.public_key().public_bytes(*forms).decode()
+    return _PRIVATE_KEY.public_key().public_bytes_raw().hex()
 
 
 def sealed(config: dict[str, Any], receiver: str) -> dict[str, Any]:
     """A config's JSON values, with a key that only the process of that public key can read."""
-    public = serialization.load_pem_public_key(receiver.encode())
-    assert isinstance(public, rsa.RSAPublicKey)
-    return {**config, "key": public.encrypt(bytes.fromhex(config["key"]), _OAEP).hex()}
+    nonce = os.urandom(12)
+    secret = _cipher(receiver).encrypt(nonce, bytes.fromhex(config["key"]), None)
+    return {**config, "key": [public_key(), nonce.hex(), secret.hex()]}
 
 
 def opened(config: dict[str, Any]) -> dict[str, Any]:
-    return {**config, "key": _PRIVATE_KEY.decrypt(bytes.fromhex(config["key"]), _OAEP).hex()}
+    sender, nonce, secret = config["key"]
+    key = _cipher(sender).decrypt(bytes.fromhex(nonce), bytes.fromhex(secret), None)
+    return {**config, "key": key.hex()}
+
+
+def _cipher(other: str) -> AESGCM:
+    shared = _PRIVATE_KEY.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(other)))
+    return AESGCM(hashlib.sha256(shared).digest())

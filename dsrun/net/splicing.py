@@ -17,9 +17,8 @@ def join(
     """Copy both ways until either side ends, and then end both."""
     for side in first, second:
         side.settimeout(None)  # The program may have set a default.
-        if side.family != socket.AF_UNIX:
-            side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            side.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        side.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     there = threading.Thread(target=_copy, args=(first, second, on_data), daemon=True)
     there.start()
     _copy(second, first, on_data)

@@ -23,9 +23,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from dsrun.net.refusals import ChangedError
 from dsrun.net.shared_memory import MemoryFile
 
-CHANGED = "it was changed on its way, so the connection ends"
 _PIECE_BYTES = 1 << 20  # With a quarter of this, the system calls cost a fifth of the rate.
 
 
@@ -118,57 +118,28 @@ class TlsStream:
         return bool(data)
 
 
-def pump(stream: TlsStream, plain: socket.socket) -> ssl.SSLError | None:
-    """Join the two until both ways have ended, and close them. Returns what TLS found wrong.
+def pump(stream: TlsStream, plain: socket.socket) -> None:
+    """Copy both ways until either side ends, and then end both. Raises ChangedError."""
 
-    So the other end of `plain` can move between processes, which TLS's state can't.
-    """
-    stream.settimeout(None)
-    plain.settimeout(None)
-    outward = threading.Thread(target=_encrypt, args=(plain, stream), daemon=True)
-    with plain, stream.socket:
-        outward.start()
-        damage = _decrypt(stream, plain)
-        outward.join()
-    return damage
+    def copy(source: TlsStream | socket.socket, target: TlsStream | socket.socket) -> None:
+        # It takes memory only as far as it is used.
+        buffer = memoryview(mmap.mmap(-1, _PIECE_BYTES, mmap.MAP_PRIVATE))
+        try:
+            while count := source.recv_into(buffer):
+                target.sendall(buffer[:count], socket.MSG_NOSIGNAL)
+        except OSError as error:
+            if source is stream and isinstance(error, ssl.SSLError):
+                raise ChangedError from None
+        finally:
+            for side in stream.socket, plain:
+                with contextlib.suppress(OSError):
+                    side.shutdown(socket.SHUT_RDWR)
 
-
-def _encrypt(plain: socket.socket, stream: TlsStream) -> None:
-    buffer = _buffer()
-    with contextlib.suppress(OSError):
-        while count := plain.recv_into(buffer):
-            stream.sendall(buffer[:count])
-    _shut(stream.socket, socket.SHUT_WR)
-    _shut(plain, socket.SHUT_RD)
-
-
-def _decrypt(stream: TlsStream, plain: socket.socket) -> ssl.SSLError | None:
-    buffer = _buffer()
+    for side in stream.socket, plain:
+        side.settimeout(None)
+        side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    (outward := threading.Thread(target=copy, args=(plain, stream), daemon=True)).start()
     try:
-        while count := stream.recv_into(buffer):
-            plain.sendall(buffer[:count], socket.MSG_NOSIGNAL)
-    except BrokenPipeError:  # Its last words may still be on their way out.
-        pass
-    except OSError as error:
-        _shut(stream.socket, socket.SHUT_RDWR)
-        _shut(plain, socket.SHUT_RDWR)
-        return error if isinstance(error, ssl.SSLError) else None
-    _shut(plain, socket.SHUT_WR)
-    return None
-
-
-def _buffer() -> memoryview:
-    """It takes memory only as far as it is used, which one way of each connection hardly is."""
-    return memoryview(mmap.mmap(-1, _PIECE_BYTES, mmap.MAP_PRIVATE))
-
-
-def _shut(sock: socket.socket, how: int) -> None:
-    with contextlib.suppress(OSError):
-        sock.shutdown(how)
-
-
-def plain_pair() -> tuple[socket.socket, socket.socket]:
-    ends = socket.socketpair()
-    for end in ends:
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _PIECE_BYTES)
-    return ends
+        copy(stream, plain)
+    finally:
+        outward.join()

@@ -16,11 +16,11 @@ import time
 from collections.abc import Callable
 
 from dsrun.errors import DsrunError
-from dsrun.net import callers, network, routes, splicing
+from dsrun.net import callers, network, routes
 from dsrun.net.calls import Service
 from dsrun.net.inheritance import closed_on_fork
 from dsrun.net.messages.status import ServerInfo
-from dsrun.net.refusals import INNER_PORT, Refusals
+from dsrun.net.refusals import CHANGED, INNER_PORT, ChangedError, Refusals
 
 _RETRY_S = 0.01
 
@@ -58,15 +58,15 @@ class _Entrance(abc.ABC):
                 threading.Thread(target=self._relay, args=[client.dup()], daemon=True).start()
 
     def _relay(self, client: socket.socket) -> None:
-        with client, contextlib.suppress(OSError, DsrunError), self._open(client) as far:
-            splicing.join(client, far)
-
-    def _enter(self, server: ServerInfo) -> socket.socket:
-        return routes.enter(server, self._service, routes.TUNNEL)[0]
+        with client, contextlib.suppress(OSError, DsrunError):
+            server = self._server_for(client)
+            try:
+                routes.carry(client, server, self._service)
+            except ChangedError:
+                self._refusals.note(f"data from {server.label}", CHANGED)
 
     @abc.abstractmethod
-    def _open(self, client: socket.socket) -> socket.socket:
-        """The connection to the server that this client is for."""
+    def _server_for(self, client: socket.socket) -> ServerInfo: ...
 
 
 class Tunnel(_Entrance):
@@ -78,8 +78,8 @@ class Tunnel(_Entrance):
         self.server = server
         super().__init__(service, refusals)
 
-    def _open(self, client: socket.socket) -> socket.socket:
-        return self._enter(self.server)
+    def _server_for(self, client: socket.socket) -> ServerInfo:
+        return self.server
 
 
 class Proxy(_Entrance):
@@ -94,7 +94,7 @@ class Proxy(_Entrance):
         self._find = find
         super().__init__(service, refusals)
 
-    def _open(self, client: socket.socket) -> socket.socket:
+    def _server_for(self, client: socket.socket) -> ServerInfo:
         client.settimeout(self._service.timeout)
         with client.makefile(encoding="latin-1") as request:  # gRPC then waits for the answer.
             address = request.readline().removeprefix("CONNECT ").partition(" ")[0]
@@ -103,7 +103,7 @@ class Proxy(_Entrance):
         if not (server := self._find(address)):
             raise ConnectionRefusedError(address)
         client.sendall(b"HTTP/1.0 200 OK\r\n\r\n", socket.MSG_NOSIGNAL)
-        return self._enter(server)
+        return server
 
 
 def use_proxy(address: str) -> None:

@@ -41,14 +41,16 @@ class Template:
 
 
 PLAIN, TENSORFLOW, SHARDS, TORCH, NUMPY = "plain", "tensorflow", "shards", "torch", "numpy"
+_CIPHER = "dsrun.net.encryption"
 _LOADERS = (
+    _CIPHER,
     "dsrun.worker.image",
     "dsrun.frameworks.numpy.array_loader",
     "dsrun.frameworks.shards.loader",
 )
 TEMPLATES = {
     PLAIN: Template("dsrun's worker", ("dsrun.worker.server",)),
-    TENSORFLOW: Template("TensorFlow", ("dsrun.frameworks.tensorflow.preload",)),
+    TENSORFLOW: Template("TensorFlow", ("dsrun.frameworks.tensorflow.preload", _CIPHER)),
     SHARDS: Template("TensorFlow", ("dsrun.frameworks.tensorflow.shards.reading", *_LOADERS), True),
     TORCH: Template("torch", ("dsrun.torch", *_LOADERS), True),
     NUMPY: Template("NumPy", _LOADERS, True),

@@ -14,14 +14,14 @@ from collections.abc import Callable
 from typing import Any
 
 from dsrun.net import class_ids, local, pickles
-from dsrun.net.channel import Channel, UnsignedError
+from dsrun.net.channel import ENDINGS, Channel
 from dsrun.net.codec import ObjectCodec
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages.forks import Fork
 from dsrun.net.payload import Arrival, LoaderTask
 from dsrun.process import fork_server, offsets
 from dsrun.worker import loader_runner, loading, runner
-from dsrun.worker.orders import Handoff, Refused, Setup
+from dsrun.worker.orders import Handoff, Setup
 from dsrun.worker.runner import WorkerLink
 
 _held: list[Any] = []  # Nothing that came in a payload is ever freed.
@@ -30,18 +30,15 @@ _held: list[Any] = []  # Nothing that came in a payload is ever freed.
 def main(control: LocalChannel, _: LocalChannel) -> None:
     """It has no thread but this one, which keeps its forks safe."""
     setup = control.receive(Setup)
+    runner.report_refusals(control)
     runner.import_modules(setup)
     handoff, (descriptor,) = control.receive_with_descriptors(Handoff)
     channel = Channel(socket.socket(fileno=descriptor), handoff.signer)
     listener = local.listen(setup.image)
     class_ids.become("image")
-    with contextlib.suppress(OSError):  # The trainer has gone.
-        try:
-            unpack = functools.partial(_unpack, setup.config.key)
-            get_task = loading.load(channel, setup.config.service_id, unpack)
-        except UnsignedError:
-            return control.send(Refused("a graph or a pickle", "it does not match its signature"))
-        if get_task:
+    with contextlib.suppress(*ENDINGS):
+        unpack = functools.partial(_unpack, setup.config.key)
+        if get_task := loading.load(channel, setup.config.service_id, unpack):
             gc.freeze()
             become = functools.partial(_become_runner, get_task, offsets.of_open_files())
             fork_server.ForkServer(listener, become).run(until=control.fileno())

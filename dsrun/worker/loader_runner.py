@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dsrun.net import codec, failures
-from dsrun.net.channel import Channel
+from dsrun.net.channel import ENDINGS, Channel
 from dsrun.net.codec import Codec
 from dsrun.net.messages import Message
 from dsrun.net.messages.data import (
@@ -47,7 +47,7 @@ class LoaderRunner:
             logging.root.addHandler(_LogForwarder(self))
 
     def start_and_serve(self, get_task: Callable[[], tuple[LoaderTask, Arrival]]) -> None:
-        with contextlib.suppress(OSError):  # The trainer has gone.
+        with contextlib.suppress(*ENDINGS):
             try:
                 task, arrival = get_task()
                 task.start(arrival)
@@ -57,7 +57,7 @@ class LoaderRunner:
             self.serve(task)
 
     def serve(self, task: LoaderTask) -> None:
-        """Until the channel ends, which raises OSError."""
+        """Until the channel ends, which raises one of ENDINGS."""
         with contextlib.closing(task):
             while True:
                 request = self._channel.receive(MakeSplit, OpenPin, ReleasePin)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from dsrun.net import blobs, failures, payload
-from dsrun.net.channel import Channel, UnsignedError
+from dsrun.net.channel import Channel, check_signed
 from dsrun.net.messages.data import (
     BlobContent,
     FileContent,
@@ -49,8 +49,7 @@ def _blob(channel: Channel, service_id: str, number: int, name: str, size: int) 
         channel.send(NeedBlob(number))
         proof = channel.receive(BlobContent).proof
         channel.read_into(memory)
-        if blobs.proof_of([memory]) != proof:
-            raise UnsignedError
+        check_signed(blobs.proof_of([memory]), proof)
         return blobs.name_of([memory]) == name  # Shared memory may have changed since.
 
     return memoryview(blob_store.mapped(service_id, name, size, fill))

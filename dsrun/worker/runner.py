@@ -12,12 +12,13 @@ import time
 from collections.abc import Iterator
 
 from dsrun.errors import ConfigError, DsrunError
-from dsrun.net import calls
+from dsrun.net import calls, channel
 from dsrun.net.channel import Channel
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages import Answer, Message, Reply
 from dsrun.net.messages.data import OpenProfile, Profiled
 from dsrun.net.messages.workers import CacheReport, TaskCall, Totals
+from dsrun.net.network import ClosedError
 from dsrun.process import threads
 from dsrun.worker import sampling
 from dsrun.worker.cache_room import CacheRoom
@@ -39,6 +40,16 @@ def import_modules(setup: Setup) -> None:
             ) from None
 
 
+def report_refusals(parent: LocalChannel) -> None:
+    """Have what this process's channels refuse counted and logged by the agent."""
+
+    def report(who: str, why: str) -> None:
+        with contextlib.suppress(OSError):
+            parent.send(Refused(who, why))
+
+    channel.on_refusal = report
+
+
 class WorkerLink:
     """A runner's connection to its worker, and through that to the coordinator."""
 
@@ -48,6 +59,7 @@ class WorkerLink:
         self._tracer = tracer
         self.control = control
         self.setup = control.receive(Setup)
+        report_refusals(control)
         self._to_coordinator = to_coordinator
         self._turn = threading.Lock()
         self._counting = threading.Lock()
@@ -87,11 +99,11 @@ class WorkerLink:
             else:
                 assert isinstance(order, Handoff)
                 try:
-                    channel = Channel(socket.socket(fileno=descriptors[0]), order.signer)
-                except OSError:  # The trainer has gone.
+                    opened = Channel(socket.socket(fileno=descriptors[0]), order.signer)
+                except ClosedError:
                     continue
-                yield channel
-                del channel
+                yield opened
+                del opened
 
     def call(self, request: TaskCall[Reply]) -> Reply:
         """Raises the coordinator's error as a DsrunError, or OSError once the job has ended."""
@@ -99,10 +111,6 @@ class WorkerLink:
             self._to_coordinator.send(request)
             answer = self._to_coordinator.receive(Answer)
         return calls.reply_of(request, answer)
-
-    def refuse_unsigned(self) -> None:
-        with contextlib.suppress(OSError):
-            self.control.send(Refused("a graph or a pickle", "it does not match its signature"))
 
     def count(self, elements: int, size_bytes: int, making_s: float, sending_s: float) -> None:
         """Add to the work that `dsrun status` shows."""

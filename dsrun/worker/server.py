@@ -48,6 +48,7 @@ from dsrun.process.vitals import FREEZE_CHECK_S, Restarts
 from dsrun.worker import runner_process
 from dsrun.worker.blob_store import BlobStore
 from dsrun.worker.orders import CloseTasks, Handoff, Refused, Runners, Setup, Up
+from dsrun.worker.runner import report_refusals
 from dsrun.worker.runner_process import DeathCount, RunnerKind, RunnerProcess, is_from_outside
 
 _HEARTBEAT_S = 1.0
@@ -70,6 +71,7 @@ class Worker:
     def __init__(self, agent: LocalChannel) -> None:
         self._agent = agent
         self._setup = agent.receive(Setup)
+        report_refusals(agent)
         self._coordinator = Connection(self._setup.config)
         self._lock = threading.Lock()
         self._runners: set[RunnerProcess] = set()

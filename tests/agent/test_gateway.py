@@ -35,8 +35,8 @@ def server():
 
 
 @contextlib.contextmanager
-def gateway_to(server, judge=refuse_all, key=KEY, encrypted=False, on_error=print):
-    access = Access(key, judge, Refusals(), encrypted)
+def gateway_to(server, judge=refuse_all, key=KEY, on_error=print):
+    access = Access(key, judge, Refusals())
     with contextlib.closing(Gateway(network.listen([FRIEND], None), access, on_error)) as opened:
         opened.server, opened.refusals = Up(server.getsockname()[1]), access.refusals
         yield opened
@@ -205,12 +205,12 @@ def service(key=KEY):
     return TfDataServiceConfig(1, 1, "compute", {}, key, 10)
 
 
-@pytest.mark.parametrize("encrypted", [False, True])
-def test_a_tunnel_carries_grpc_both_ways(server, encrypted):
+@pytest.mark.parametrize("host", ["elsewhere", network.identity()], ids=["TLS", "plain"])
+def test_a_tunnel_carries_grpc_both_ways(server, host):
     payload = os.urandom(3_000_000)
     with (
-        gateway_to(server, encrypted=encrypted) as gateway,
-        contextlib.closing(Tunnel(entry(gateway), service())) as tunnel,
+        gateway_to(server) as gateway,
+        contextlib.closing(Tunnel(entry(gateway, network=host), service())) as tunnel,
         socket.create_connection(network.parted(tunnel.address), 10) as client,
     ):
         client.sendall(b"PRI")
@@ -234,11 +234,14 @@ def through_proxy(known, address):
         yield client, client.recv(100)
 
 
-@pytest.mark.parametrize("encrypted", [False, True])
-def test_the_proxy_leads_to_the_server_that_is_asked_for(server, encrypted):
+@pytest.mark.parametrize("host", ["elsewhere", network.identity()], ids=["TLS", "plain"])
+def test_the_proxy_leads_to_the_server_that_is_asked_for(server, host):
     with (
-        gateway_to(server, encrypted=encrypted) as gateway,
-        through_proxy({"[fd00::1]:7": entry(gateway)}, "[fd00::1]:7") as (client, answer),
+        gateway_to(server) as gateway,
+        through_proxy({"[fd00::1]:7": entry(gateway, network=host)}, "[fd00::1]:7") as (
+            client,
+            answer,
+        ),
     ):
         assert answer.startswith(b"HTTP/1.0 200")
         client.sendall(b"PRI")
@@ -262,18 +265,18 @@ def test_whoever_has_taken_a_workers_port_gets_no_graph(server):
     assert_nobody_came(server)
 
 
-@pytest.mark.parametrize("encrypted", [False, True])
-def test_another_key_opens_no_tunnel(server, encrypted):
-    with gateway_to(server, encrypted=encrypted) as gateway:
+@pytest.mark.parametrize("host", ["elsewhere", network.identity()], ids=["TLS", "plain"])
+def test_another_key_opens_no_tunnel(server, host):
+    with gateway_to(server) as gateway:
         with pytest.raises(ConnectionError):
-            routes.enter(entry(gateway), service(b"another key"), routes.TUNNEL)
+            routes.carry(None, entry(gateway, network=host), service(b"another key"))
         wait_until(lambda: gateway.refusals.total == 1)
     assert_nobody_came(server)
 
 
-def test_an_encrypted_gateway_takes_no_plain_text_from_afar(server, caplog):
+def test_a_gateway_takes_no_plain_text_from_afar(server, caplog):
     with (
-        gateway_to(server, encrypted=True) as gateway,
+        gateway_to(server) as gateway,
         knock(gateway, routes.TUNNEL, STRANGER) as client,
     ):
         assert is_closed(client)

@@ -12,17 +12,17 @@ from dsrun.net.messages.access import Introduce
 
 
 @contextlib.contextmanager
-def answering(*handlers, timeout_s=10, encrypt=False, refusals=None):
+def answering(*handlers, timeout_s=10, refusals=None):
     """The config of a server that runs `handlers`. It can still be used after the server ends."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         key = os.urandom(32)
         addresses = {"lo": [listener.getsockname()]}
         config = TfDataServiceConfig(
-            1, 1, "compute", addresses, key, timeout_s, os.urandom(6).hex(), encrypt=encrypt
+            1, 1, "compute", addresses, key, timeout_s, os.urandom(6).hex()
         )
         done = threading.Event()
         handlers = *handlers, Introduce.handled_by(lambda peer, _: None)
-        sessions = Sessions(key, handlers, refusals=refusals, encrypts=encrypt)
+        sessions = Sessions(key, handlers, refusals=refusals)
         serving = sessions.serve(listener, asyncio.to_thread(done.wait))
         thread = threading.Thread(target=asyncio.run, args=(serving,))
         thread.start()

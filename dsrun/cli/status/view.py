@@ -44,7 +44,7 @@ def render(
     workers, trainers = report.workers, report.trainers
     up = sum(worker.state == "up" for worker in workers)
     title = f"Service {report.service_id} is {report.state}: {up} of {len(workers)} workers up"
-    title += f", {len(trainers)} trainer(s)" + ", encrypted" * report.encrypted
+    title += f", {len(trainers)} trainer(s)" + ", plain batches" * (not report.encrypted)
     parts: list[RenderableType] = [plain(title, "bold")]
     if report.dispatchers:
         parts += [Text(), *_dispatchers(report.dispatchers, width, most_rows)]

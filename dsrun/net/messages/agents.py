@@ -39,7 +39,7 @@ class Registration(Struct):
     runs_dispatcher: bool
     ports: dict[str, Optional[int]]
     service_id: str
-    encrypted: bool = False
+    plain_batches: bool = False
 
 
 class Register(Call[Registration]):

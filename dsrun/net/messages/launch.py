@@ -1,7 +1,7 @@
 """What the launcher and a service's ranks tell each other, by way of the host supervisors.
 
 A config travels as its JSON values. These messages hold the key, and so pass through no log.
-An encrypted service's key is sealed for its receiver, since srun's line is open to the network.
+The service's key is sealed for its receiver, since srun's line is open to the network.
 """
 
 from typing import Any, Union

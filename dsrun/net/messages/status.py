@@ -15,7 +15,7 @@ class Route(Struct):
     gateway: str = field(name="door")  # A random name, by which a probe knows the gateway.
     network: str
     inner_port: int
-    encrypted: bool = False
+    plain_batches: bool = False  # As with --no-encrypt.
 
 
 class ServerInfo(Struct, kw_only=True):
@@ -96,7 +96,7 @@ class Status(Struct, kw_only=True):
     losses: list[Loss]
     losses_total: int
     warnings: list[str]
-    encrypted: bool = False
+    encrypted: bool = True
     refused_total: int = 0
 
 

@@ -16,7 +16,7 @@ from dsrun.frameworks.tensorflow.graph import tensors
 from dsrun.frameworks.tensorflow.private import register_callback
 from dsrun.frameworks.tensorflow.runner.callbacks import CONSTANT
 from dsrun.net.arrays import aligned_copy
-from dsrun.net.channel import Channel, UnsignedError
+from dsrun.net.channel import Channel, check_signed
 from dsrun.net.messages.data import ConstantValue, NeedConstant
 from dsrun.worker import blob_store
 
@@ -60,6 +60,5 @@ def _fill(channel: Channel, name: str, value: ConstantValue, memory: mmap.mmap) 
     channel.send(NeedConstant(name))
     channel.receive(ConstantValue)
     channel.read_into(memory)
-    if name_of(memory, value.dtype, value.shape) != name:
-        raise UnsignedError
+    check_signed(name_of(memory, value.dtype, value.shape), name)
     return True

@@ -21,7 +21,7 @@ from dsrun.frameworks.tensorflow.runner.answer_cache import Answer, AnswerCache,
 from dsrun.frameworks.tensorflow.runner.python_calls import PythonCalls
 from dsrun.frameworks.tensorflow.runner.rounds import Item, Round, SegmentGraph
 from dsrun.net.arrays import PACK_ELEMENTS, Batch, joined
-from dsrun.net.channel import Channel, UnsignedError
+from dsrun.net.channel import ENDINGS, Channel
 from dsrun.net.compression import Compressor
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages.segments import Ask, Made, Segments
@@ -209,10 +209,6 @@ def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
         codec = SegmentCodec(segments.specs, compressor)
         return _SegmentTask(segments, buffers, codec, config.key, worker.cache_room), codec
 
-    try:
+    with contextlib.suppress(*ENDINGS):
         if loaded := loading.load(channel, config.service_id, unpack):
             LoaderRunner(channel, loaded[1], worker).serve(loaded[0])
-    except UnsignedError:
-        worker.refuse_unsigned()
-    except OSError:  # The trainer has gone.
-        pass

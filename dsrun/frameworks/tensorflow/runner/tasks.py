@@ -22,7 +22,7 @@ from dsrun.frameworks.tensorflow.runner.pipeline import Pipeline
 from dsrun.frameworks.tensorflow.runner.python_calls import PythonCalls
 from dsrun.net import codec
 from dsrun.net.arrays import Batch
-from dsrun.net.channel import Channel, UnsignedError
+from dsrun.net.channel import ENDINGS, Channel
 from dsrun.net.compression import Compressor
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages import Message
@@ -166,9 +166,7 @@ class _JobRunner:
             task = self._join(start, graph)
             channel.send(Ready())
             self._send(task, start, channel)
-        except UnsignedError:
-            self._worker.refuse_unsigned()
-        except (_ClosedError, OSError):
+        except (_ClosedError, *ENDINGS):
             pass
         except tf.errors.OpError as error:
             _finish(channel, Failure(error.message[:_LONGEST_ERROR], code=error.error_code))

@@ -7,7 +7,7 @@ import os
 
 import tensorflow as tf
 
-from dsrun.net.channel import Channel
+from dsrun.net.channel import ENDINGS, Channel
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages.data import CheckedFiles, CheckFiles
 from dsrun.worker.runner import WorkerLink
@@ -15,7 +15,7 @@ from dsrun.worker.runner import WorkerLink
 
 def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
     if isinstance(channel := next(WorkerLink(control, to_coordinator).orders(), None), Channel):
-        with contextlib.suppress(OSError):  # The trainer has gone.
+        with contextlib.suppress(*ENDINGS):
             paths = channel.receive(CheckFiles).paths
             channel.send(next(filter(None, map(_refusal, paths)), CheckedFiles(None)))
 
