@@ -104,7 +104,7 @@ def maybe_distribute_dataset(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def _own_service() -> tuple[TfDataServiceConfig, str] | None:
-    """The service that the environment names, and its dispatcher. Asking admits this host."""
+    """The service that the environment names, and its dispatcher. Asking starts a witness."""
     if not (roles.from_environment() or os.environ.get(CONFIG_VARIABLE)):
         return None
     from dsrun.client.target import Target

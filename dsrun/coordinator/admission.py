@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Optional
 
@@ -10,21 +11,23 @@ from dsrun.bounded import BoundedDict
 from dsrun.coordinator.sessions import Peer
 from dsrun.net import callers, network
 from dsrun.net.messages import Handler
-from dsrun.net.messages.access import AdmitHosts, Caller, Introduce, JudgeCallers, User
+from dsrun.net.messages.access import Caller, Greeted, Introduce, JudgeCallers, User
 
-# Asks the agents on a host for the users of connections. None where the host has no agent.
+_log = logging.getLogger(__name__)
+
+# Asks a host for the users of connections. None where no process there holds the key.
 Inquire = Callable[[str, Sequence[Caller]], Awaitable[Optional[list[list[User]]]]]
 
 _REMEMBERED = 1 << 16
 OTHER_USER = "that user has not proved the key"
-OTHER_HOST = "no process there has proved the key, and --allow does not cover it"
+OTHER_HOST = "no running process there holds the key, and --allow does not cover it"
 NOT_ALLOWED = "--allow does not cover it"
 FORWARDED = "a proxy, such as a service mesh's sidecar, forwards anyone from there"
 PLAIN_TEXT = "with --encrypt, only the hosts of --allow may connect in plain text"
 
 
 class Admissions:
-    """On the service's own hosts it admits users, and elsewhere whole hosts."""
+    """It admits the users who have proved the key on their host, and the hosts of --allow."""
 
     def __init__(
         self, allow: Iterable[str], inquire: Inquire, *, keyed: bool, encrypted: bool = False
@@ -33,24 +36,32 @@ class Admissions:
         self._keyed, self._encrypted = keyed, encrypted
         self._owner = callers.this_user()
         self._users: BoundedDict[User, bool] = BoundedDict(_REMEMBERED)
-        self._hosts: BoundedDict[str, bool] = BoundedDict(_REMEMBERED)
+        self._has_told_of_plain_text = False
 
     def handlers(self) -> list[Handler]:
         return [
             Introduce.handled_by(self._introduce),
-            AdmitHosts.handled_by(lambda peer, request: self.admit(*request.hosts)),
-            JudgeCallers.handled_by(lambda peer, request: self.judge(request.callers)),
+            JudgeCallers.handled_by(self._judge_for_gateway),
         ]
 
-    def _introduce(self, peer: Peer, holder: Introduce) -> None:
+    def _introduce(self, peer: Peer, holder: Introduce) -> Greeted:
         self._users[holder.user] = True
-        if holder.hosts:
-            self.admit(peer.host, *holder.hosts)
+        is_elsewhere = holder.user.network != self._owner.network
+        return Greeted(callers.user_name(), is_elsewhere and self._keyed and not self._encrypted)
 
-    def admit(self, *hosts: str) -> None:
-        """A holder of the key speaks for these addresses."""
-        if self._keyed:
-            self._hosts.update(dict.fromkeys(map(network.plain, hosts), True))
+    async def _judge_for_gateway(self, peer: Peer, request: JudgeCallers) -> list[str]:
+        """Where there is a key, it asks only about TensorFlow's own gRPC."""
+        reasons = await self.judge(request.callers)
+        admitted = (caller for caller, reason in zip(request.callers, reasons) if not reason)
+        far = next((caller for caller in admitted if not callers.may_be_local(caller)), None)
+        if far and self._keyed and not self._has_told_of_plain_text:
+            self._has_told_of_plain_text = True
+            _log.warning(
+                "A program on %s reads with TensorFlow's own gRPC, so its graphs and data cross "
+                "the network in plain text. send_to_data_service encrypts them.",
+                far.host,
+            )
+        return reasons
 
     async def check(self, caller: Caller) -> str:
         """Like `judge`, for a connection to the coordinator's own process."""
@@ -69,7 +80,7 @@ class Admissions:
         elif (found := await self._inquire(host, waiting)) is not None:
             users = found
         else:
-            return ["" if host in self._hosts else OTHER_HOST] * len(waiting)
+            return [OTHER_HOST] * len(waiting)
         return ["" if any(map(self._is_known, some)) else OTHER_USER for some in users]
 
     def _reason_against(self, host: str) -> str:

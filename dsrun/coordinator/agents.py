@@ -8,7 +8,6 @@ from typing import Protocol
 
 from dsrun.config.service_options import ServiceOptions
 from dsrun.config.workdir import Record
-from dsrun.coordinator.admission import Admissions
 from dsrun.coordinator.changes import Changes
 from dsrun.coordinator.departures import Departures
 from dsrun.coordinator.dispatchers import RetiredWorkers
@@ -51,7 +50,6 @@ class ServiceState(Protocol):
     retired: RetiredWorkers
     changes: Changes
     record: Record
-    admissions: Admissions
     inquiries: Inquiries
 
     def stop(self, outcome: Outcome) -> None: ...
@@ -122,8 +120,6 @@ class Agents:
         agent = registry.add(about, peer.host, peer.reached)
         self._sessions[agent.rank] = _AgentSession(agent, {peer})
         peer.on_close(lambda: self._left(agent))
-        if peer.host not in about.addresses:  # Behind NAT, whose users nobody can tell apart.
-            self._service.admissions.admit(peer.host)
         if not agent.is_extra and registry.locality_of(agent):  # The others waited for it.
             self._service.changes.fire()
         ports = {

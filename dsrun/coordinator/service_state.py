@@ -121,6 +121,7 @@ class Coordinator:
             GetOptions.handled_by(lambda peer, _: options),
             Shutdown.handled_by(lambda peer, _: self.stop(Outcome(0, "asked to stop"))),
             *self.admissions.handlers(),
+            *self.inquiries.handlers(),
         ]
         self.sessions = Sessions(
             config.key,

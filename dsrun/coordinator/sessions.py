@@ -36,9 +36,9 @@ class _NotAllowedError(RefusedError):
 class Peer:
     """One authenticated session. A handler that still waits when it ends is cancelled."""
 
-    def __init__(self, host: str, reached: str, close: Callable[[], None]) -> None:
+    def __init__(self, host: str, reached: str, close: Callable[[], None], port: int = 0) -> None:
         self.close = close
-        self.host = host
+        self.host, self.port = host, port
         self.reached = reached  # The coordinator's address that it connected to.
         self._callbacks: list[Callable[[], object]] = []
 
@@ -122,9 +122,9 @@ class Sessions:
         task, line = asyncio.current_task(), _Line(reader, writer, writer)
         assert task
         self._open[line] = task
-        ends = (writer.get_extra_info(end) or ("0.0.0.0",) for end in ("peername", "sockname"))
+        ends = [writer.get_extra_info(end) or ("0.0.0.0", 0) for end in ("peername", "sockname")]
         host, reached = (network.plain(end[0]) for end in ends)
-        peer = Peer(host, reached, writer.transport.abort)
+        peer = Peer(host, reached, writer.transport.abort, ends[0][1])
         call: asyncio.Task[None] | None = None
         try:
             # A trainer that pauses keeps its session, and one whose host is gone loses it.
@@ -170,7 +170,6 @@ class Sessions:
                 del self._strangers[host]
 
     async def _handshake(self, line: _Line) -> Signer:
-        caller = callers.of(line.raw.get_extra_info("socket"))
         try:
             await _expect_greeting(line)
         except ProtocolError:
@@ -189,7 +188,8 @@ class Sessions:
         rest = await line.reader.readexactly(handshake.RESPONSE_BYTES - len(GREETING))
         try:
             signer = handshake.check(GREETING + rest)
-            if self._check and (reason := await self._check(caller)):
+            sock = line.raw.get_extra_info("socket")
+            if self._check and (reason := await self._check(callers.of(sock))):
                 raise _NotAllowedError(reason)
         except RefusedError:
             line.writer.write(handshake.REFUSAL)

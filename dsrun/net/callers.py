@@ -7,10 +7,11 @@ import contextlib
 import functools
 import ipaddress
 import os
+import pwd
 import select
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,31 @@ def this_user() -> User:
     return User(network.identity(), os.geteuid())
 
 
+def user_name() -> str:
+    """What this user is likeliest to be known by on other hosts too."""
+    with contextlib.suppress(KeyError):
+        return pwd.getpwuid(os.geteuid()).pw_name
+    return str(os.geteuid())
+
+
+class ThisHost:
+    """For a witness."""
+
+    is_here = True
+
+    def addresses(self) -> list[str]:
+        return network.all_hosts()
+
+    def users_of(self, asked: Sequence[Caller]) -> list[User | None]:
+        return users_of(asked)
+
+
 def of(sock: Any) -> Caller:
     """The other end of an accepted connection. Raises OSError once that has reset it."""
     source, target = (
         (network.plain(end[0]), end[1]) for end in (sock.getpeername(), sock.getsockname())
     )
-    return Caller(source, target)
+    return Caller(source, target, None, source[0] == target[0] or network.is_own(source[0]))
 
 
 def has_left(sock: socket.socket) -> bool:
@@ -49,10 +69,9 @@ def has_left(sock: socket.socket) -> bool:
 
 
 def may_be_local(caller: Caller) -> bool:
-    """The kernel gives a connection to one of its own addresses that address as its source."""
     if network.is_loopback(caller.host):
         return caller.host in _LOCAL_SOURCES
-    return caller.host == caller.target[0]
+    return caller.is_own_address
 
 
 def identify(callers: Sequence[Caller]) -> None:
@@ -66,7 +85,7 @@ def users_of(callers: Sequence[Caller]) -> list[User | None]:
     """None where this host has no such connection."""
     if callers and not can_tell_users():
         return [this_user()] * len(callers)
-    uids, here = _uids(callers), network.identity()
+    uids, here = uids_of(callers), network.identity()
     return [None if uid is None else User(here, uid) for uid in uids]
 
 
@@ -77,14 +96,23 @@ def can_tell_users() -> bool:
         socket.create_server((network.LOOPBACK, 0)) as listener,
         socket.create_connection(listener.getsockname()) as trial,
     ):
-        return _uids([Caller(trial.getsockname(), trial.getpeername())]) == [os.geteuid()]
+        return uids_of([Caller(trial.getsockname(), trial.getpeername())]) == [os.geteuid()]
 
 
-def _uids(callers: Sequence[Caller]) -> list[int | None]:
+def _own_rows() -> Iterator[str]:
+    for path in _TABLES:
+        with contextlib.suppress(OSError), path.open() as rows:
+            yield from rows
+
+
+def uids_of(
+    callers: Sequence[Caller], rows: Callable[[], Iterable[str]] = _own_rows
+) -> list[int | None]:
+    """`rows` reads a host's tables of sockets."""
     uids: list[int | None] = [None] * len(callers)
     for _ in range(_READINGS):
         if missing := [index for index, uid in enumerate(uids) if uid is None]:
-            table = _read({callers[index].source[1] for index in missing})
+            table = _read(rows(), {callers[index].source[1] for index in missing})
             for index in missing:
                 uids[index] = _uid(table[callers[index].source], callers[index].target)
     return uids
@@ -96,16 +124,14 @@ def _uid(by_target: dict[_Address, int | None], target: _Address) -> int | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _read(ports: set[int]) -> dict[_Address, dict[_Address, int | None]]:
+def _read(rows: Iterable[str], ports: set[int]) -> dict[_Address, dict[_Address, int | None]]:
     """By source and target. A socket that hangs up has no owner, and shows as root's."""
     wanted = {f"{port:04X}" for port in ports}
     table: dict[_Address, dict[_Address, int | None]] = collections.defaultdict(dict)
-    for path in _TABLES:
-        with contextlib.suppress(OSError), path.open() as rows:
-            for row in map(str.split, rows):
-                if row[1][-4:] in wanted and row[3] in (_ESTABLISHED, *_HANGING_UP):
-                    uid = int(row[7]) if row[3] == _ESTABLISHED else None
-                    table[_address(row[1])][_address(row[2])] = uid
+    for row in map(str.split, rows):
+        if row[1][-4:] in wanted and row[3] in (_ESTABLISHED, *_HANGING_UP):
+            uid = int(row[7]) if row[3] == _ESTABLISHED else None
+            table[_address(row[1])][_address(row[2])] = uid
     return table
 
 

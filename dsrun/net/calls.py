@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import select
 import socket
 import threading
@@ -14,7 +15,7 @@ from typing import NamedTuple, Protocol
 from dsrun import errors
 from dsrun.bounded import BoundedDict
 from dsrun.errors import DsrunError, ServiceUnavailableError
-from dsrun.net import authentication, callers, messages, network
+from dsrun.net import authentication, callers, messages, network, witness
 from dsrun.net.authentication import Signer
 from dsrun.net.inheritance import closed_on_fork
 from dsrun.net.messages import Answer, Call, Reply
@@ -30,6 +31,7 @@ _OVERDUE_S = 1.0
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 # For each service's key, the address that answered last, which is tried first.
 _answered: BoundedDict[bytes, tuple[str, int]] = BoundedDict(1000)
+owners: BoundedDict[bytes, str] = BoundedDict(1000)  # For each key, the name of its service's user.
 _service_parts: list[None] = []  # One for each open as_part_of_a_service(), in any thread.
 
 
@@ -56,7 +58,7 @@ class _Opened(NamedTuple):
 
 @contextlib.contextmanager
 def as_part_of_a_service() -> Iterator[None]:
-    """Meanwhile, connecting does not admit this whole host, as it does for a trainer."""
+    """Meanwhile, connecting starts no witness. A service's hosts have agents for that."""
     _service_parts.append(None)
     try:
         yield
@@ -99,10 +101,12 @@ class Connection:
         self.address = _answered[service.key] = address
         self._where = network.joined(*address)
         _connections.add(self)
-        admits_host = not (_service_parts or network.is_loopback(self._socket.getsockname()[0]))
-        # This host may reach the workers over other networks than this one.
-        hosts = network.all_hosts() if admits_host else []
-        self.call(Introduce(callers.this_user(), hosts))
+        self.source: tuple[str, int] = self._socket.getsockname()[:2]
+        greeted = self.call(Introduce(callers.this_user()))
+        owners[service.key] = greeted.owner
+        if greeted.wants_witness and not _service_parts:
+            again = functools.partial(Connection, service, timeout_s, elsewhere)
+            witness.begin((service.key, address), callers.ThisHost(), again, service.timeout)
 
     def call(self, request: Call[Reply], meanwhile: Callable[[], None] | None = None) -> Reply:
         """Raises the handler's DsrunError, or ServiceUnavailableError if the session breaks.

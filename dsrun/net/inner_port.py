@@ -45,8 +45,10 @@ def open_decoy() -> socket.socket:
 
 
 def _wildcard_socket() -> socket.socket:
-    """Of the kind that gRPC makes. Only such sockets are grouped."""
-    if not socket.has_dualstack_ipv6():
+    """Only sockets of gRPC's kind are grouped with its own. It takes IPv6 if it can bind ::1."""
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
         return socket.socket()
     sock = socket.socket(socket.AF_INET6)
     sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)

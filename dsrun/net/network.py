@@ -106,6 +106,13 @@ def all_hosts() -> list[str]:
     return [host for _, host in all_addresses()]
 
 
+def is_own(host: str) -> bool:
+    """Whether this host has the address. Its callers to a secondary one come from the first."""
+    with contextlib.suppress(OSError):  # Out of descriptors, perhaps.
+        return host in all_hosts()
+    return False
+
+
 def own_addresses(selectors: Sequence[str]) -> list[tuple[str, str]]:
     """What this host advertises: all but loopback, or what the names and CIDRs select."""
     selectors = selectors or os.environ.get(INTERFACE_VARIABLE, "").replace(",", " ").split()

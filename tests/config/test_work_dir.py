@@ -89,11 +89,15 @@ def test_wrong_options(fields):
 
 
 def test_a_key_that_was_used_in_plain_text_is_warned_of(tmp_path, caplog):
-    warned = []
-    for encrypted in True, True, False, True, True:
+    def is_warned_of():
         caplog.clear()
         with workdir.claim(str(tmp_path)) as record:
-            record.note_use(encrypted=encrypted)
+            record.note_use()
             record.store()
-        warned.append("may have been seen" in caplog.text)
-    assert warned == [False, False, False, True, True]
+        return "may have been seen" in caplog.text
+
+    assert [is_warned_of(), is_warned_of()] == [False, False]
+    stored = json.loads((path := tmp_path / "service.json").read_text())
+    del stored["encrypt"]  # As an earlier dsrun has left it.
+    path.write_text(json.dumps(stored))
+    assert [is_warned_of(), is_warned_of()] == [True, True]

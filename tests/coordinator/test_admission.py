@@ -5,18 +5,21 @@ import contextlib
 import logging
 import os
 import socket
+import types
 
 import pytest
 
 from dsrun.coordinator import admission
 from dsrun.coordinator.admission import Admissions
+from dsrun.coordinator.changes import Changes
+from dsrun.coordinator.inquiries import Inquiries
 from dsrun.coordinator.sessions import Peer
 from dsrun.net import callers, refusals
-from dsrun.net.messages.access import Caller, Introduce, User
+from dsrun.net.messages.access import AwaitInquiries, Caller, Introduce, JudgeCallers, User
 
 OWNER = callers.this_user()
 NEIGHBOUR = User(OWNER.network, OWNER.uid + 1)
-SERVICE_HOST, TRAINER_HOST, SIDECAR = "198.51.100.2", "198.51.100.200", "127.0.0.6"
+SERVICE_HOST, FORMER_HOST, SIDECAR = "198.51.100.2", "198.51.100.200", "127.0.0.6"
 FAR_OWNER, FAR_NEIGHBOUR = User("far", 1), User("far", 2)
 
 
@@ -26,14 +29,14 @@ def admissions(allow=(), **kind):
 
     made = Admissions(allow, inquire, **{"keyed": True, **kind})
     introduce = dict(made.handlers())[Introduce]
-    for host, user in (SERVICE_HOST, FAR_OWNER), (TRAINER_HOST, User("gpu", 1)), (SIDECAR, OWNER):
-        introduce(Peer(host, "", print), Introduce(user, [f"::ffff:{host}"]))
+    for host, user in (SERVICE_HOST, FAR_OWNER), (FORMER_HOST, User("gpu", 1)), (SIDECAR, OWNER):
+        introduce(Peer(host, "", print), Introduce(user))
     return made
 
 
 def reason(judging, host, user=None):
     here = user if user and user.network == OWNER.network else None
-    caller = Caller((host, user.uid if user else 9), ("192.0.2.1", 1), here)
+    caller = Caller((host, user.uid if user else 9), ("192.0.2.1", 1), here, host == "192.0.2.1")
     return asyncio.run(judging.judge([caller]))[0]
 
 
@@ -53,7 +56,7 @@ def reason(judging, host, user=None):
             admission.PLAIN_TEXT,
             admission.NOT_ALLOWED,
         ),
-        (TRAINER_HOST, None, "", admission.PLAIN_TEXT, admission.NOT_ALLOWED),
+        (FORMER_HOST, None, admission.OTHER_HOST, admission.PLAIN_TEXT, admission.NOT_ALLOWED),
         ("2001:db8::1", None, admission.OTHER_HOST, admission.PLAIN_TEXT, admission.NOT_ALLOWED),
     ],
 )
@@ -66,8 +69,70 @@ def test_each_kind_of_caller(host, user, by_default, encrypted, keyless):
 @pytest.mark.parametrize("keyed", [True, False])
 def test_a_neighbour_who_holds_the_key_gets_in(keyed):
     judging = admissions(keyed=keyed)
-    dict(judging.handlers())[Introduce](Peer("127.0.0.1", "", print), Introduce(NEIGHBOUR, []))
+    dict(judging.handlers())[Introduce](Peer("127.0.0.1", "", print), Introduce(NEIGHBOUR))
     assert (reason(judging, "127.0.0.1", NEIGHBOUR) == "") == keyed
+
+
+class Witnessed:
+    """Inquiries, with witnesses that know the source ports of their own user's connections."""
+
+    def __init__(self):
+        self._inquiries = Inquiries(types.SimpleNamespace(agents={}), Changes())
+        self._poll = dict(self._inquiries.handlers())[AwaitInquiries]
+
+    async def add(self, peer, source, ports):
+        async def answer():
+            asked = {}
+            while True:
+                own = {(source[0], port): FAR_OWNER for port in ports}
+                answers = {n: [own.get(c.source) for c in some] for n, some in asked.items()}
+                asked = await self._poll(peer, AwaitInquiries([source[0]], source, answers, 60))
+
+        await self._poll(peer, AwaitInquiries([source[0]], source, {}, 0))
+        return ports and asyncio.create_task(answer())
+
+    async def users_of(self, host, *ports):
+        waiting = [Caller((host, port), ("192.0.2.1", 1)) for port in ports]
+        return await asyncio.wait_for(self._inquiries.users_of(host, waiting), 2)
+
+
+def test_a_witness_vouches_for_its_users_connections_while_it_lives():
+    async def run():
+        service, peer = Witnessed(), Peer(FORMER_HOST, "", print, 500)
+        _held = await service.add(peer, (FORMER_HOST, 500), [7])
+        assert await service.users_of(FORMER_HOST, 7, 8) == [[FAR_OWNER], []]
+        assert await service.users_of(SERVICE_HOST, 7) is None
+        peer.closed()
+        assert await service.users_of(FORMER_HOST, 7) is None
+
+    asyncio.run(run())
+
+
+def test_a_frozen_witness_does_not_hold_up_another_on_its_host():
+    async def run():
+        service = Witnessed()
+        await service.add(Peer(FORMER_HOST, "", print, 500), (FORMER_HOST, 500), [])
+        _held = await service.add(Peer(FORMER_HOST, "", print, 501), (FORMER_HOST, 501), [7])
+        assert await service.users_of(FORMER_HOST, 7) == [[FAR_OWNER]]
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(("seen_port", "found"), [(500, [[FAR_OWNER], []]), (61000, None)])
+def test_behind_nat_a_witness_counts_only_where_ports_are_kept(seen_port, found):
+    async def run():
+        service = Witnessed()
+        _held = await service.add(Peer(FORMER_HOST, "", print, seen_port), ("172.17.0.2", 500), [7])
+        assert await service.users_of(FORMER_HOST, 7, 8) == found
+
+    asyncio.run(run())
+
+
+def test_plain_text_from_another_host_is_logged_once(caplog):
+    judge = dict(admissions().handlers())[JudgeCallers]
+    for uid, lines in (FAR_NEIGHBOUR.uid, 0), (FAR_OWNER.uid, 1), (FAR_OWNER.uid, 1):
+        asyncio.run(judge(None, JudgeCallers([Caller((SERVICE_HOST, uid), ("192.0.2.1", 1))])))
+        assert caplog.text.count("in plain text") == lines
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.1.1", "::1"])

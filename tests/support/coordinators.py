@@ -8,7 +8,7 @@ import threading
 
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.coordinator.sessions import Sessions
-from dsrun.net.messages.access import Introduce
+from dsrun.net.messages.access import Greeted, Introduce
 
 
 @contextlib.contextmanager
@@ -21,7 +21,7 @@ def answering(*handlers, timeout_s=10, refusals=None):
             1, 1, "compute", addresses, key, timeout_s, os.urandom(6).hex()
         )
         done = threading.Event()
-        handlers = *handlers, Introduce.handled_by(lambda peer, _: None)
+        handlers = *handlers, Introduce.handled_by(lambda peer, _: Greeted("", False))
         sessions = Sessions(key, handlers, refusals=refusals)
         serving = sessions.serve(listener, asyncio.to_thread(done.wait))
         thread = threading.Thread(target=asyncio.run, args=(serving,))

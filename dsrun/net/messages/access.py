@@ -20,6 +20,7 @@ class Caller(Struct):
     source: tuple[str, int]
     target: tuple[str, int]
     user: Optional[User] = None
+    is_own_address: bool = False  # It comes from one of the accepting host's.
 
     @property
     def host(self) -> str:
@@ -30,17 +31,29 @@ class Caller(Struct):
         return f"user {self.user.uid} at {self.host}" if self.user else self.host
 
 
-class Introduce(Call[None]):
-    """Who holds the key. A trainer on another host adds that host's addresses."""
+class Greeted(Struct):
+    """The name of the service's user, and whether the caller is to vouch for its host's users."""
+
+    owner: str
+    wants_witness: bool
+
+
+class Introduce(Call[Greeted]):
+    """Who holds the key."""
 
     user: User
+
+
+class AwaitInquiries(Call[dict[int, list[Caller]]]):
+    """Gives a witness's answers, and asks which further connections from `hosts` to look up.
+
+    `source` is the address of its own connection, as it sees that, if it is on one of those hosts.
+    """
+
     hosts: list[str]
-
-
-class AdmitHosts(Call[None]):
-    """Vouches for the workers of the caller's strategy."""
-
-    hosts: list[str]
+    source: Optional[tuple[str, int]]
+    answers: dict[int, list[Optional[User]]]
+    wait_s: float
 
 
 class JudgeCallers(Call[list[str]]):

@@ -5,10 +5,9 @@ They run graphs and no Python of the user's, so TensorFlow's own reader reads fo
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import logging
 import os
-import socket
 import threading
 import time
 import weakref
@@ -19,6 +18,7 @@ import tensorflow as tf
 from dsrun.client.streams.assignments import POLL_S
 from dsrun.client.streams.lease import EpochLease, Source
 from dsrun.client.target import Target
+from dsrun.config import moves
 from dsrun.config.discovery import resolve_config
 from dsrun.config.service_config import TfDataServiceConfig, dispatcher_index
 from dsrun.errors import ConfigError
@@ -29,9 +29,9 @@ from dsrun.frameworks.tensorflow.plan import requirements
 from dsrun.frameworks.tensorflow.plan.plan import Setting
 from dsrun.frameworks.tensorflow.plan.planner import make_plan
 from dsrun.frameworks.tensorflow.plan.program import Program
+from dsrun.frameworks.tensorflow.stock.strategy_hosts import strategy_hosts
 from dsrun.frameworks.tensorflow.trainer.stream import Reading, announce
-from dsrun.net import network
-from dsrun.net.messages.access import AdmitHosts
+from dsrun.net import witness
 from dsrun.net.messages.trainers import HoldStockJob, PollAssignments
 from dsrun.net.tensorflow_rpc import DispatcherClient, NoAnswerError
 
@@ -53,9 +53,8 @@ def per_worker_dataset(
     config = resolve_config(compute_config)
     target = Target(config, dispatcher_index(config, 0, size=1))
     _, workers = target.find_dispatcher()
-    target.check_plain_text(
-        "A parameter-server strategy", filter(None, map(_addresses, _worker_hosts()))
-    )
+    hosts = filter(None, (host.addresses() for host in strategy_hosts()))
+    target.check_plain_text("A parameter-server strategy", hosts)
     with tf.device(private.local_cpu()):
         plan = make_plan(dataset, Setting(workers, key=config.key))
         requirements.check_no_tail(plan, "a parameter-server strategy")
@@ -85,7 +84,7 @@ class PerWorkerDataset:
 
     def __iter__(self) -> Any:
         """A new epoch, which stays open as long as the iterator is held."""
-        lease, hosts = EpochLease(self._source), _worker_hosts()
+        lease = EpochLease(self._source)
         try:
             with tf.device(private.local_cpu()):
                 lease.open()
@@ -99,7 +98,7 @@ class PerWorkerDataset:
                 dispatcher.register(lease.epoch.key, lease.graph, self._metadata)
                 client = dispatcher.start(lease.epoch.key, lease.epoch.key)
             lease.coordinator.call(HoldStockJob(lease.epoch.key, client))
-            _admit(lease, hosts)
+            _vouch_for_workers(config)
             address, key, spec = info.address, lease.epoch.key, self.element_spec
             datasets = self._coordinator.create_per_worker_dataset(
                 lambda: private.read_job(address, key, key, spec)
@@ -109,38 +108,27 @@ class PerWorkerDataset:
             lease.close()
             raise
         weakref.finalize(iterator, lease.close)
-        watched = lease, client, hosts, self._coordinator
+        watched = lease, client, self._coordinator
         threading.Thread(target=_guard, args=watched, name="dsrun-job", daemon=True).start()
         return iterator
 
 
-def _worker_hosts() -> set[str]:
-    cluster = private.connected_cluster().as_dict()["worker"]
-    addresses = cluster.values() if isinstance(cluster, dict) else cluster
-    return {network.parted(address)[0] for address in addresses}
+def _vouch_for_workers(config: TfDataServiceConfig) -> None:
+    connect = functools.partial(moves.connect, config, waits=False)
+    for host in strategy_hosts():
+        witness.begin((config.key, *host.workers.values()), host, connect, config.timeout)
 
 
-def _addresses(host: str) -> set[str]:
-    with contextlib.suppress(OSError):  # A pod that is being replaced has no address.
-        return {str(entry[4][0]) for entry in socket.getaddrinfo(host, None)}
-    return set()
-
-
-def _admit(lease: EpochLease, hosts: set[str]) -> None:
-    """This process vouches for the strategy's workers, which never call dsrun themselves."""
-    lease.coordinator.call(AdmitHosts([each for host in hosts for each in _addresses(host)]))
-
-
-def _guard(lease: EpochLease, client: int, hosts: set[str], coordinator: Any) -> None:
+def _guard(lease: EpochLease, client: int, coordinator: Any) -> None:
     """Watches for the strategy's workers, whose readers would wait for a dead service for ever."""
     try:
-        _watch(lease, client, hosts)
+        _watch(lease, client)
     except Exception as error:
         while not lease.closed.wait(POLL_S / 4):
             private.fail_running_closures(coordinator, error)
 
 
-def _watch(lease: EpochLease, client: int, hosts: set[str]) -> None:
+def _watch(lease: EpochLease, client: int) -> None:
     session, logged = lease.source.session, -1
     limit_s = session.config.timeout - 3 * POLL_S
     assert lease.epoch.dispatcher
@@ -153,7 +141,6 @@ def _watch(lease: EpochLease, client: int, hosts: set[str]) -> None:
                 logged = number
                 log.warning("%s", loss.describe())
         session.check()
-        _admit(lease, hosts)  # A worker may come back under another address.
         try:
             dispatcher.tasks(client)  # Which keeps the job alive.
             answered_at = time.monotonic()

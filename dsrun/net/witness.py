@@ -1,0 +1,72 @@
+"""Vouches for the connections of TensorFlow's own readers, which can't prove the key.
+
+Only a host's kernel knows who has made a connection. A witness is a thread that holds the key, and
+looks that up whenever the coordinator asks. It lasts as long as its process and the service do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from dsrun.errors import DsrunError
+from dsrun.net.messages import Call, Reply
+from dsrun.net.messages.access import AwaitInquiries, Caller, User
+
+_POLL_S = 5.0  # After this long it tells its hosts' addresses again.
+_RETRY_S = 0.25
+
+
+class _Session(Protocol):
+    """A connection to the coordinator."""
+
+    source: tuple[str, int]
+
+    def call(self, request: Call[Reply]) -> Reply: ...
+    def close(self) -> None: ...
+
+
+class Host(Protocol):
+    """What a witness speaks for."""
+
+    is_here: bool
+
+    def addresses(self) -> list[str]: ...
+    def users_of(self, asked: Sequence[Caller]) -> list[User | None]: ...
+
+
+_running: dict[object, object] = {}
+os.register_at_fork(after_in_child=_running.clear)
+
+
+def begin(name: object, host: Host, connect: Callable[[], _Session], timeout_s: float) -> None:
+    """Returns once the coordinator knows of it. Does nothing if one of this `name` is running."""
+    if _running.setdefault(name, token := object()) is not token:
+        return
+    try:
+        session = connect()
+        source = session.source if host.is_here else None
+        asked = session.call(AwaitInquiries(host.addresses(), source, {}, 0))
+    except BaseException:
+        del _running[name]
+        raise
+
+    def answer(asked: dict[int, list[Caller]]) -> None:
+        with contextlib.closing(session), contextlib.suppress(DsrunError):
+            while True:
+                users = iter(host.users_of([*itertools.chain(*asked.values())]) if asked else ())
+                answers = {number: [next(users) for _ in some] for number, some in asked.items()}
+                asked = session.call(AwaitInquiries(host.addresses(), source, answers, _POLL_S))
+        _running.pop(name, None)
+        deadline = time.monotonic() + timeout_s
+        while time.monotonic() < deadline:  # The service may be started again.
+            time.sleep(_RETRY_S)
+            with contextlib.suppress(DsrunError):
+                return begin(name, host, connect, timeout_s)
+
+    threading.Thread(target=answer, args=[asked], name="dsrun-witness", daemon=True).start()
