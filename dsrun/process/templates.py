@@ -16,6 +16,8 @@ LONGEST_IMPORT_S = 600.0
 
 # With it, hash() and the order of a set of strings are the same in the trainer and in all runners.
 HASH_SEED = "0"
+# Names the service's variables that its runners keep where the trainer lacks them.
+KEEP_VARIABLE = "DSRUN_KEEP_VARIABLES"
 
 _LOADER_DEFAULTS = {
     # Otherwise each batch's memory goes back to the kernel, and is faulted in again for the next.

@@ -23,7 +23,7 @@ from typing import NoReturn
 
 from dsrun.client.loaders.images import CannotTravelError, SetupDiedError
 from dsrun.frameworks.python import side_effects
-from dsrun.net import class_ids, failures, local
+from dsrun.net import calls, class_ids, failures, local
 from dsrun.net.authentication import Signer
 from dsrun.net.channel import Channel
 from dsrun.net.codec import ObjectCodec
@@ -51,6 +51,7 @@ class Pack(Message):
     """The packer's first order."""
 
     key: bytes
+    owner: str  # The service's, of which the trainer may have heard only after its fork.
     whole: list[str]
 
 
@@ -77,7 +78,7 @@ class LocalImage:
         return self._channel(child.channels[0], is_server=False), child
 
     def packer(self, key: bytes, whole: list[str]) -> _Packer:
-        return _Packer(self._child(_PACKER), Pack(key, whole))
+        return _Packer(self._child(_PACKER), Pack(key, calls.owners.get(key, ""), whole))
 
     def close(self) -> None:
         """It ends with the last of its forks."""
@@ -158,6 +159,7 @@ def _start_as_multiprocessing_does() -> None:
 
 def _pack(trainer: LocalChannel, make_payload: MakePayload) -> None:
     order = trainer.receive(Pack)
+    calls.owners[order.key] = order.owner
     try:
         payload = make_payload(order.key, order.whole, lambda: trainer.send(CodePickled()))
         about = payload.name, payload.template, payload.preload, len(payload.data)

@@ -67,10 +67,11 @@ def pack(
     Raises PipelineError if it can't travel. The other arguments are those of `pickling.dumps`.
     """
     attempts: list[_Inventory] = []
+    variables = environment.to_send(key)
 
     def contents() -> Contents:
         attempts.append(inventory := _Inventory(task.copies_global_generators, template))
-        return Contents((Surroundings(environment.to_send()), task), inventory, inventory.reduce)
+        return Contents((Surroundings(variables), task), inventory, inventory.reduce)
 
     data, apart, modules = pickling.dumps(
         contents, key, what, keeps_apart=True, whole=whole, on_code_pickled=on_code_pickled
@@ -81,7 +82,7 @@ def pack(
         data,
         ObjectCodec(),
         apart,
-        preloading.choose(modules, found.template != templates.SHARDS),
+        preloading.choose(modules, variables, found.template != templates.SHARDS),
         found.files.listed,
         found.memory.regions,
         _versions(modules),

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
-from dsrun.frameworks.python.inheritance import environment
+from dsrun.frameworks.python.inheritance.environment import Variables
 from dsrun.frameworks.python.inheritance.own_modules import is_own
 from dsrun.net.messages.forks import Preload
 from dsrun.process.templates import HASH_SEED
@@ -18,7 +18,7 @@ _LARGE_PACKAGE_MODULES = 80
 _NEVER_PRELOADED = "dsrun", "numpy", "tensorflow", "torch"  # The templates see to these.
 
 
-def choose(modules: set[str], may_import: bool = True) -> Preload | None:
+def choose(modules: set[str], variables: Variables, may_import: bool = True) -> Preload | None:
     """Lightning or transformers take each runner many seconds, unless its fork server has them."""
     loaded = list(sys.modules)
     tops = [name.partition(".")[0] for name in loaded]
@@ -37,7 +37,7 @@ def choose(modules: set[str], may_import: bool = True) -> Preload | None:
         and size(name, top) >= _LARGE_PACKAGE_MODULES
         and not is_own(name)
     ]
-    environ = environment.for_imports() if large else {}
+    environ = variables.for_imports() if large else {}
     if (seed := os.environ.get("PYTHONHASHSEED", HASH_SEED)) not in (HASH_SEED, "random", ""):
         environ["PYTHONHASHSEED"] = seed
     return Preload(large, environ) if large or environ else None

@@ -20,6 +20,7 @@ from dsrun.frameworks.python import packing, preloading
 from dsrun.frameworks.python.batch_task import BatchTask
 from dsrun.frameworks.python.inheritance import environment
 from tests.client.loaders.datasets import Boxed, Numbers
+from tests.support import running_service
 from tests.support.processes import only_in_runners
 
 pytestmark = pytest.mark.forks
@@ -190,12 +191,46 @@ def test_the_scripts_variables_paths_and_switches_arrive(remotely, monkeypatch, 
     assert remotely(look, kind) == ("/däta", "0", "-1", True, None)
 
 
-def test_a_secret_travels_only_if_the_script_has_set_it(monkeypatch):
-    inherited = {"HF_TOKEN": "a", "AWS_SECRET_ACCESS_KEY": "b", "TOKENIZERS_PARALLELISM": "c"}
-    monkeypatch.setattr(environment, "_initial", lambda: {**inherited, "REMOVED": "d"})
-    monkeypatch.setattr(os, "environ", {**inherited, "HF_TOKEN": "new"})
-    sent = {"HF_TOKEN": "new", "REMOVED": None, "TOKENIZERS_PARALLELISM": "c"}
-    assert environment.to_send() == sent
+@pytest.fixture(scope="module")
+def with_an_identity(tmp_path_factory):
+    environ = {**os.environ, "CLOUD_KEY_ID": "the service's", "CLOUD_TOKEN": "the service's"}
+    named = "-x", "SCRATCH=the service's"
+    with running_service(
+        tmp_path_factory.mktemp("s"), 1, launch_args=named, env=environ
+    ) as started:
+        yield started
+
+
+@pytest.mark.parametrize("in_tf_data", [False, True])
+@pytest.mark.parametrize(
+    ("user", "expected"),
+    [
+        (None, ["mine", "", "mine", "mine", "the service's"]),
+        ("another", ["the service's", "the service's", "", "mine", "the service's"]),
+    ],
+)
+def test_the_own_service_gets_the_whole_environment_and_anothers_what_is_named(
+    with_an_identity, monkeypatch, in_tf_data, user, expected
+):
+    names = "CLOUD_KEY_ID", "CLOUD_TOKEN", "PGPASSWORD", "MAX_TOKEN_LEN", "SCRATCH"
+    for name in "CLOUD_KEY_ID", "PGPASSWORD", "MAX_TOKEN_LEN":
+        monkeypatch.setenv(name, "mine")
+    monkeypatch.setenv("DSRUN_SEND_VARIABLES", "MAX_TOKEN_LEN, UNSET")
+    if user:
+        monkeypatch.setattr(environment, "callers", types.SimpleNamespace(user_name=lambda: user))
+
+    def look(*_):  # Checks pass over a field that never repeats.
+        yield ",".join([*(os.environ.get(name, "") for name in names), os.urandom(4).hex()])
+
+    if in_tf_data:
+        import tensorflow as tf
+
+        dataset = tf.data.Dataset.from_generator(look, tf.string)
+        (text,) = dsrun.send_to_data_service(dataset, with_an_identity.config, ordered=False)
+        text = text.numpy().decode()
+    else:
+        (text,) = dsrun.from_shards([0], look, compute_config=with_an_identity.config)
+    assert text.split(",")[:-1] == expected
 
 
 def test_torchs_defaults_registry_and_rank_arrive(service, monkeypatch, tmp_path):
@@ -240,7 +275,9 @@ def test_a_small_package_with_heavy_imports_is_preloaded(monkeypatch):
     for name in ["lazy.first", *(f"needed.part{n}" for n in range(99)), "lazy.collators", "light"]:
         monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
         sys.modules[name].__file__ = f"/lib/site-packages/{name}.py"
-    assert preloading.choose({"lazy.collators", "light"}).modules == ["lazy.collators"]
+    assert preloading.choose({"lazy.collators", "light"}, environment.to_send(b"")).modules == [
+        "lazy.collators"
+    ]
 
 
 def test_what_a_sample_imports_is_preloaded_if_the_trainer_has_it(service):

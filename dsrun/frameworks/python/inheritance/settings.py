@@ -123,30 +123,34 @@ _received: dict[str, Any] = {}
 class Surroundings:
     """Unpickling this adopts what imports read, so it comes first in a pickle."""
 
-    def __init__(self, variables: dict[str, str | None], folder: str = "") -> None:
+    def __init__(self, variables: environment.Variables, folder: str = "") -> None:
         self._variables, self._folder = variables, folder
 
     def __reduce__(self) -> Any:
-        variables = self._variables | {"TZ": os.environ.get("TZ")}
         return _adopt, (
             self._folder or _folder(),
             _own_paths(),
-            variables,
+            self._variables,
             sys.argv,
-            _time_zone(),
+            os.environ.get("TZ") or _time_zone(),
             time.tzname,
         )
 
 
 def _adopt(
-    folder: str, paths: list[str], variables: Any, argv: list[str], zone: str, names: Any
+    folder: str,
+    paths: list[str],
+    variables: environment.Variables,
+    argv: list[str],
+    zone: str,
+    names: Any,
 ) -> None:
     with contextlib.suppress(OSError):  # Relative paths then mean what they do in the trainer.
         os.chdir(folder)
     # For the modules that the trainer has not imported yet.
     sys.path += [path for path in paths if path not in sys.path]
     sys.argv[:] = argv
-    environment.adopt(variables)
+    variables.adopt()
     time.tzset()
     if time.tzname != names:
         os.environ["TZ"] = zone

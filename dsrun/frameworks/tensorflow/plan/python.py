@@ -202,7 +202,7 @@ def _pickled(sent: Sent, *, with_packages: bool = True) -> tuple[list[Any], Code
     def contents() -> pickling.Contents:
         attempts.append(inspection := CodeInspection(ignores_errors=sent.is_tolerant))
         found = inspection.late_imports, inspection.generators, Settings(with_torch=False)
-        surroundings = Surroundings(environment.changed(), os.fsdecode(sent.folder))
+        surroundings = Surroundings(environment.to_send(sent.key), os.fsdecode(sent.folder))
         first = surroundings, list(sent.functions.values()), steps
         return pickling.Contents(first, found, inspection.substitute)
 
