@@ -17,8 +17,9 @@ SelectType=select/cons_tres
 SchedulerParameters=batch_sched_delay=0,bf_interval=1
 SlurmdParameters=config_overrides
 MailProg=/bin/true
-NodeName=n1 NodeHostname=a NodeAddr=10.77.0.1 CPUs=2
-NodeName=n2 NodeHostname=b NodeAddr=10.77.0.2 CPUs=2
+GresTypes=gpu
+NodeName=n1 NodeHostname=a NodeAddr=10.77.0.1 CPUs=2 Gres=gpu:2
+NodeName=n2 NodeHostname=b NodeAddr=10.77.0.2 CPUs=2 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
@@ -34,6 +35,7 @@ def running_slurm(cluster):
         for host in (cluster.a, cluster.b, cluster.c):
             host.admin("mkdir", "-p", "/run/munge", "/run/slurm", "/etc/slurm", "/tmp/slurmd")
             host.path("/etc/slurm/slurm.conf").write_text(_SETTINGS)
+            host.path("/etc/slurm/gres.conf").write_text("Name=gpu File=/dev/null,/dev/zero\n")
             # No plug-in here uses cgroups, but left to itself slurmd insists on finding them.
             host.path("/etc/slurm/cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
             host.path("/run/munge/key").write_bytes(key)

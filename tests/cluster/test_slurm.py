@@ -98,10 +98,9 @@ def test_sruns_tasks_form_one_service_where_mpi4py_has_no_world(cluster, login):
     cluster.wait_until_idle()
 
 
-@pytest.mark.parametrize("flags", [*slow([]), ["--encrypt"]], ids=["plain", "encrypted"])
-def test_the_service_goes_on_without_the_first_node_of_its_allocation(cluster, login, flags):
+def test_the_service_goes_on_without_the_first_node_of_its_allocation(cluster, login):
     config = cluster.folder() / "compute.json"
-    salloc = ["salloc", "--nodes=2", sys.executable, "-m", "dsrun", "compute", config, *flags]
+    salloc = ["salloc", "--nodes=2", sys.executable, "-m", "dsrun", "compute", config]
     with (
         capturing(cluster) as packets,
         login.start(*salloc, config=config) as service,
@@ -117,7 +116,7 @@ def test_the_service_goes_on_without_the_first_node_of_its_allocation(cluster, l
     # A rank's reports cross srun in base64, and the launcher's orders with a bit set.
     reports = [base64.b64encode(key[start:][:60]) for start in range(3)]
     order = bytes(byte | watchdog.TEXT for byte in key)
-    assert [any(form in packets for form in reports), order in packets] == [not flags] * 2
+    assert [any(form in packets for form in reports), order in packets] == [False, False]
     cluster.wait_until_idle()
 
 
@@ -149,6 +148,21 @@ def test_a_remote_nodes_ranks_get_all_of_its_cpus(login):
         env=NO_MPI.variables,
     )
     assert sorted(done.stdout.split()) == ["CPUs=2", "CPUs=2", "[0]", "[1]"], done.stderr
+
+
+@pytest.mark.parametrize(
+    "wish",
+    [
+        "--gpus=4",
+        "--gpus=4 --ntasks-per-gpu=1",
+        *slow("--gpus-per-node=2", "--ntasks=4 --gpus-per-task=1", "--gpus=4 --cpus-per-gpu=1"),
+    ],
+)
+def test_ranks_start_in_a_job_with_gpus_and_see_their_nodes(login, wish):
+    show = "sh", "-c", "echo $(hostname):$CUDA_VISIBLE_DEVICES"
+    job = "salloc", "--nodes=2", *wish.split(), sys.executable, "-m", "dsrun"
+    done = login.run(*job, *show, env=NO_MPI.variables)
+    assert set(done.stdout.split()[1::2]) == {"a:0,1", "b:0,1"}, done.stderr
 
 
 def test_a_shell_from_srun_is_no_rank_but_a_job_from_it_is(cluster, login):

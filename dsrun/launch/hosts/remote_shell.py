@@ -28,8 +28,12 @@ _SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _SSH_HEARTBEATS = "ServerAliveInterval=15"
 # A jump host does not inherit BatchMode, and would open a window to ask for a password.
 _NO_PROMPTS = {"SSH_ASKPASS_REQUIRE": "never"}
-# From Slurm 23.11 on, srun takes the size of a task from these, and then ignores --whole.
-_OF_ONE_TASK = re.compile(r"(SLURM|SRUN)_(CPUS|TRES)_PER_TASK(_HET_GROUP_\d+)?")
+# srun takes these for its own options. It would then ignore --whole, or ask one node for the GPUs
+# of the whole job.
+_OF_ONE_TASK = re.compile(
+    r"(SLURM|SRUN)_((CPUS|TRES)_PER_TASK|GPUS(_PER_(TASK|SOCKET))?|(NTASKS|CPUS)_PER_(GPU|TRES)"
+    r"|(GPU|TRES)_BIND)(_HET_GROUP_\d+)?"
+)
 
 
 def is_this_host(name: str) -> bool:
