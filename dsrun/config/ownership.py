@@ -15,11 +15,13 @@ from dsrun.config import configfile, failed_start
 from dsrun.config.configfile import beside, real_path
 from dsrun.config.locks import LockFile
 from dsrun.config.service_config import TfDataServiceConfig
-from dsrun.errors import ConfigError
-from dsrun.net.calls import is_alive
+from dsrun.errors import ConfigError, ServiceUnavailableError
+from dsrun.net.calls import Connection, is_alive
+from dsrun.net.messages.status import GetStatus
 
 # Long enough for a service that is ending, or a launcher that only looks, to let go.
 _LOCK_WAIT_S = 1.0
+_ENDING_S = 10.0  # A watchdog has killed its ranks by then.
 _PROBE_S = 2.0
 
 
@@ -155,7 +157,12 @@ def _locked(
     """Where the file system has no locks, asking the file's service still guards the path."""
     lock_path = beside(path, "lock")
     try:
-        lock = LockFile(lock_path, wait_s, by_force=by_force)
+        try:
+            lock = LockFile(lock_path, wait_s, by_force=by_force)
+        except filelock.Timeout:
+            if not (wait_s and _is_ending(path)):
+                raise
+            lock = LockFile(lock_path, _ENDING_S)
     except filelock.Timeout:
         raise _in_use(path, _owner(path)) from None
     except OSError as error:
@@ -173,6 +180,17 @@ def _locked(
                 with contextlib.suppress(OSError):
                     leftover.unlink()
         lock.close()
+
+
+def _is_ending(path: Path) -> bool:
+    """Whether the file's service has stopped serving, as just after its launcher was killed."""
+    try:
+        with Connection(TfDataServiceConfig.read(path), _PROBE_S) as connection:
+            return connection.call(GetStatus()).state == "stopping"
+    except ServiceUnavailableError:
+        return True
+    except ConfigError:
+        return False
 
 
 def _read_owner(path: Path) -> dict[str, object]:

@@ -13,10 +13,12 @@ import termios
 import psutil
 import pytest
 
+import dsrun
 from dsrun.launch.job import GRACE_S
 from tests.launch.environments import MPICH, NO_MPI, OPEN_MPI, OWN
 from tests.launch.programs import program
-from tests.support import is_running, started, wait_until
+from tests.support import is_running, running_service, started, wait_until
+from tests.support.services import hiding
 
 pytestmark = pytest.mark.services
 
@@ -113,6 +115,19 @@ def test_nothing_outlives_kill_9_of_the_launcher(mpi, path, tmp_path):
 
 
 @pytest.mark.faults
+def test_the_same_command_can_run_at_once_after_kill_9_of_the_launcher(path, tmp_path):
+    def start():
+        options = "--work-dir", tmp_path / "work"
+        return running_service(path.parent, 2, *options, env=hiding("tensorflow"))
+
+    with start() as first:
+        reading = iter(dsrun.DataLoader(range(10**6), 1, compute_config=first.config))
+        next(reading)
+        first.process.kill()
+        with start() as second:
+            wait_until(lambda: "ready in" in second.log(), 60, second.log)
+
+
 def test_a_killed_last_rank_fails_the_launch_and_ends_the_command(path, tmp_path):
     args = ["-np", 1, "compute", path, "--", *program("note_signals", tmp_path)]
     with QUICK.start(path, *args) as service:
