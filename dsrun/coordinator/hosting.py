@@ -56,6 +56,7 @@ def host_service(
         record.note_use()
         scraped = _listen_for_metrics(options, stack)
         listener, addresses = _listen(options, record, stack)
+        record.store()
         config = TfDataServiceConfig(
             dispatchers=options.dispatchers,
             workers_per_dispatcher=workers_per_dispatcher,
@@ -87,6 +88,8 @@ def host_successor(
             scraped = _listen_for_metrics(options, stack)
         record.key, record.is_secret = former.key, record.is_secret is not False
         listener, addresses = _listen(options, record, stack)
+        with _as_warning():
+            record.store()
         config = replace(
             former, addresses=addresses, service_id=service_id, dispatcher_addresses=()
         )
@@ -109,7 +112,6 @@ def _listen(
     hosts = [host for _, host in own]
     listener = network.listen(hosts, options.port, preferred=record.ports.get("coordinator"))
     record.ports["coordinator"] = port = stack.enter_context(listener).getsockname()[1]
-    record.store()
     # Loopback comes first: on other hosts it fails at once, and here it needs no network.
     addresses: dict[str, list[tuple[str, int]]] = {}
     reachable = [(name, host) for name, host in own if not network.is_loopback(host)]

@@ -43,3 +43,19 @@ def test_a_full_disk_is_reported_and_trainers_go_on(cluster):
     assert (refused.returncode, refused.stderr.count("error")) == (1, 1), refused.stderr
     assert "No space left on device" in refused.stderr
     assert "Traceback" not in refused.stderr
+
+
+def test_a_new_coordinator_does_without_a_full_work_directory(cluster):
+    b, config = cluster.b, cluster.folder() / "compute.json"
+    b.admin("mkdir", "/tmp/small")
+    b.admin("mount", "-t", "tmpfs", "-o", f"size=1m,uid={UID}", "none", "/tmp/small")
+    launch = "-np", 2, "compute", config, "--work-dir", "/tmp/small"
+    with b.start_dsrun(*launch, config=config) as service:
+        service.wait_ready()
+        fill(b.path("/tmp/small/filler"))
+        first = cluster.status(config, on=b)["workers"][0]["agent_pid"]
+        b.run("sh", "-c", 'kill -9 "$0"', first).check_returncode()
+        service.wait_for(lambda: "took the service over" in service.log(), 60)
+        assert "No space left on device" in service.log()
+        assert b.dsrun("stop", config).returncode == 0
+        assert service.wait(30) == 0, service.log()
