@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dsrun.errors import ConfigError
+from dsrun.net.messages.trainers import MOST_RANKS
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,11 @@ class Placement:
     job_id: str = ""
 
     def __post_init__(self) -> None:
+        if self.size > MOST_RANKS:
+            raise ConfigError(
+                f"size={self.size} is over the limit of {MOST_RANKS:,} ranks. It is the number of "
+                "training processes, and not of examples."
+            )
         if not 0 <= self.rank < self.size:
             raise ConfigError(f"Rank {self.rank} is outside a job of size {self.size}.")
 

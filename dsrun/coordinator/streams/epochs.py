@@ -42,6 +42,7 @@ from dsrun.net.messages.trainers import (
 _log = logging.getLogger(__name__)
 
 _LOSSES_SHOWN = 100
+_EPOCHS_KEPT = 3  # Open on the workers, for a rank that is behind or never reads.
 _CLOSED = "The service has closed this epoch. Start a new one."
 
 
@@ -165,12 +166,16 @@ class Epochs:
             _log.warning("%s", loss.describe(), extra=event)
 
     def review(self, run: Run) -> None:
-        """Close the run's epochs that no rank reads, and that none has yet to reach."""
+        """Close the run's epochs that no rank reads, unless one is about to reach them."""
         epochs = self.runs.get(run.id, {})
+        oldest_kept = max(member.next_epoch for member in run.members) - _EPOCHS_KEPT
         for epoch in list(epochs.values()):
             epoch.count_steps()
             epoch.changed.fire()
-            if not epoch.readers and not any(map(epoch.is_expected, run.members)):
+            is_expected = not epoch.readers and any(map(epoch.is_expected, run.members))
+            if not epoch.readers and (not is_expected or epoch.number < oldest_kept):
+                if is_expected:
+                    _note_for_later(epoch)
                 del self.open[epoch.key], epochs[epoch.number]
                 group = epoch.stream.dispatcher
                 dispatchers.release_soon(self._registry, group, epoch.stock_clients)
@@ -244,6 +249,16 @@ class Epochs:
                     "the ranks can't stay in step. Read it on every rank."
                 )
         return AgreedSteps(epoch.steps, epoch.steps == epoch.last_step)
+
+
+def _note_for_later(epoch: Epoch) -> None:
+    """So that a rank which is far behind can resume it, as after a restart of the service."""
+    if epoch.stream.is_exact or epoch.stream.endless:
+        for rank, member in enumerate(epoch.run.members):
+            if member.next_epoch > epoch.number:
+                received = epoch.receipts.received.get(rank)
+                history = EpochHistory(False, epoch.floors, received, epoch.last_step)
+                member.stream.history[epoch.number] = history
 
 
 def _resume(epoch: Epoch, histories: dict[int, EpochHistory | None]) -> None:

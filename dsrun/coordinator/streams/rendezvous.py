@@ -153,7 +153,8 @@ class Rendezvous:
     def explain_absence(self, member: Member, waited_s: float) -> DsrunError:
         """Why the member's run has not formed."""
         present = set(self._choose(member))
-        missing = ", ".join(str(rank) for rank in range(member.stream.size) if rank not in present)
+        absent = [str(rank) for rank in range(member.stream.size) if rank not in present]
+        missing = ", ".join(absent[:20] + ["..."] * (len(absent) > 20))
         message = (
             f"Rank {member.stream.rank} of {member.stream.size} waited {waited_s:g} s for rank "
             f"{missing} to send the same pipeline with reuse_dataset=True. "

@@ -1,9 +1,9 @@
 """What trainers ask of the coordinator."""
 
 from collections.abc import Sequence
-from typing import Optional
+from typing import Annotated, Optional
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from dsrun.net.messages import Call
 from dsrun.net.messages.status import DispatcherInfo, Loss, TrainerInfo, WorkerInfo
@@ -12,6 +12,7 @@ Seeds = Sequence[tuple[int, int, int, int]]  # One for each shuffle; see plan.se
 Marks = dict[int, tuple[int, int]]  # For each gate: a pass, and a position in that pass.
 
 
+MOST_RANKS = 100_000
 NO_TENSORFLOW = (
     "This service runs without TensorFlow, so it can't serve tf.data pipelines. Install TensorFlow "
     "where the service runs, and start it again."
@@ -124,7 +125,7 @@ class StreamSpec(Struct, kw_only=True):
     """One call of send_to_data_service on one rank."""
 
     rank: int
-    size: int
+    size: Annotated[int, Meta(le=MOST_RANKS)]
     dispatcher: int
     job: str  # Tells launches apart. Empty where the ranks were started by hand.
     pipeline: str  # A fingerprint that leaves out seeds and shard indices.
