@@ -1,4 +1,4 @@
-"""Workers on a and b feed a trainer on c. Another user is on a and b, and the switch listens in."""
+"""Workers on a and b feed a trainer on c. Another user is on each, and the switch listens in."""
 
 import contextlib
 import json
@@ -25,21 +25,26 @@ pytestmark = pytest.mark.cluster
 
 NEIGHBOUR = UID + 1
 HALVES, CODE = ["7f3a-marker", "-of-the-data"], "marker-of-the-code"
+SECRET = {"DATABASE_URL": "postgres://me:marker-of-the-environment@db"}
 DATA = ["".join(HALVES[::-1]), "".join(HALVES)]
 
 
 @pytest.fixture(scope="module")
 def trainer(cluster):
-    with log_of(["the trainer"]) as log, trainer_on(cluster.c, stderr=log) as started:
+    with log_of(["the trainer"]) as log, trainer_on(cluster.c, SECRET, log) as started:
         started.log = Path(log.name).read_text
         started.call("take", 0)  # It has loaded TensorFlow.
         yield started
 
 
 @contextlib.contextmanager
-def serving(cluster, *options, launch=("-H", "a,b", "--network-interface", DATA_NETWORK)):
+def serving(
+    cluster, *options, launch=("-H", "a,b", "--network-interface", DATA_NETWORK), mpi="openmpi"
+):
     others, config = cluster.processes(), cluster.folder() / "compute.json"
-    with cluster.c.start_dsrun(*launch, "compute", config, *options, config=config) as service:
+    with cluster.c.start_dsrun(
+        *launch, "compute", config, *options, config=config, env=SECRET, mpi=mpi
+    ) as service:
         yield service.wait_ready()
     for host in cluster.a, cluster.b, cluster.d:
         wait_until(lambda host=host: set(host.processes()) <= others)
@@ -67,15 +72,21 @@ def ways_in(cluster, host, uid):
 
 
 def test_another_user_gets_nothing_while_the_owner_reads_on(cluster, trainer):
-    for host in cluster.a, cluster.b:  # Open MPI's daemons that earlier tests killed leave folders.
+    for host in (
+        cluster.a,
+        cluster.b,
+        cluster.c,
+    ):  # Open MPI's daemons that earlier tests killed leave folders.
         host.admin("find", "/tmp", "-xdev", "-path", "/tmp/prted.*", "-delete")
     with serving(cluster, "--metrics-port", 9400) as service:
         reading = Reading(trainer, service)
         reading.until_fed_by("ab")
         dispatcher = cluster.status(service.path, on=cluster.b)["dispatchers"][0]["address"]
-        for host in cluster.a, cluster.b:
+        for host in cluster.a, cluster.b, cluster.c:
             assert ways_in(cluster, host, NEIGHBOUR) == []
             reading.until_fed_by("ab")
+        assert trainer.call("through_dds", service.path) == list(range(5))
+        assert sorted(trainer.call("stock_epoch", dispatcher, 9)) == list(range(9))
         reading.finish()
 
         # The same tries find the owner's ways in, from the other host too.
@@ -87,6 +98,7 @@ def test_another_user_gets_nothing_while_the_owner_reads_on(cluster, trainer):
             assert sorted(stock.call("stock_epoch", dispatcher, 9)) == list(range(9))
 
         service.wait_for(lambda: f"Refused user {NEIGHBOUR} at 127.0.0.1" in service.log(), 30)
+        assert service.log().count("cross the network in plain text") == 1
         refused = cluster.status(service.path)["refused_total"]
         assert refused > 100 > service.log().count("Refused")
         assert f"Refused {refused} connection" in cluster.a.dsrun("status", service.path).stdout
@@ -118,22 +130,22 @@ def test_a_config_that_another_user_has_planted_is_not_followed(cluster):
 def markers_in(packets, key):
     markers = {"data": DATA[1], "samples": DATA[0], "code": CODE, "calls": "PollOrders"}
     markers |= {"grpc": "tensorflow.data", "key": key.hex()}
+    markers |= {"environment": SECRET["DATABASE_URL"]}
     found = {name for name, text in markers.items() if text.encode() in packets}
     return found | ({"key"} if key in packets else set())
 
 
-@pytest.mark.parametrize("flags", [[], ["--encrypt"]], ids=["plain", "encrypted"])
-def test_what_the_link_shows(cluster, trainer, flags):
-    with capturing(cluster) as packets, serving(cluster, *flags) as service:
+@pytest.mark.parametrize(
+    ("flags", "mpi", "shown"),
+    [([], "openmpi", set()), (["--no-encrypt"], "mpich", {"data", "samples"})],
+    ids=["default", "no-encrypt"],
+)
+def test_what_the_link_shows(cluster, trainer, flags, mpi, shown):
+    with capturing(cluster) as packets, serving(cluster, *flags, mpi=mpi) as service:
         key = dsrun.TfDataServiceConfig.read(service.path).key
         assert trainer.call("marked_epochs", service.path, HALVES, CODE) == DATA
-        if flags:
-            with pytest.raises(dsrun.ConfigError, match=r"--allow .*10\.77\.0\.3"):
-                trainer.call("through_dds", service.path)
-        else:
-            assert trainer.call("through_dds", service.path) == list(range(5))
-    everything = {"data", "samples", "code", "calls", "grpc", "key"}
-    assert markers_in(packets, key) == (set() if flags else everything)
+        assert "plain text" not in service.log()
+    assert markers_in(packets, key) == shown
 
 
 def test_a_changed_byte_toward_a_worker_is_counted(cluster, trainer):
@@ -163,6 +175,8 @@ class TestEncrypted:
         reason = "only the hosts of --allow may connect in plain text"
         service.wait_for(lambda: reason in service.log(), 30)
         assert ways_in(cluster, cluster.b, NEIGHBOUR) == []
+        with pytest.raises(dsrun.ConfigError, match=r"--allow .*10\.77\.0\.3"):
+            trainer.call("through_dds", service.path)
 
     @pytest.mark.parametrize("ordered", [True, False])
     def test_a_changed_byte_in_the_data_costs_no_element(self, cluster, service, trainer, ordered):
@@ -188,10 +202,10 @@ class TestEncrypted:
 
 
 @pytest.mark.slow
-def test_an_encrypted_service_grows_moves_and_comes_back(cluster, trainer):
+def test_nothing_shows_while_a_service_grows_moves_and_comes_back(cluster, trainer):
     folder = cluster.folder()
     launch = "-np", 1, "--max-np", 2, "--host-discovery-script", script(folder, "echo a; echo b")
-    options = "--encrypt", "--timeout", TIMEOUT_S, "--work-dir", folder / "work"
+    options = "--timeout", TIMEOUT_S, "--work-dir", folder / "work"
     with capturing(cluster) as packets, serving(cluster, *options, launch=launch) as service:
         key = dsrun.TfDataServiceConfig.read(service.path).key
         reading = Reading(trainer, service)
@@ -200,7 +214,6 @@ def test_an_encrypted_service_grows_moves_and_comes_back(cluster, trainer):
             reading.until_fed_by("abd")
             cluster.a.kill_all()
             reading.until_fed_by("bd")
-            assert dsrun.TfDataServiceConfig.read(service.path).encrypt
             service.send_signal(signal.SIGKILL)
             cluster.b.kill_all()
             again = "compute", service.path, *options
@@ -209,7 +222,7 @@ def test_an_encrypted_service_grows_moves_and_comes_back(cluster, trainer):
                 reading.until_fed_by("ad")
                 reading.finish()
                 trainer.call("forget")
-                assert "--encrypt" not in successor.log()
+                assert "may have been seen" not in successor.log()
             assert "Traceback" not in joiner.log()
     assert markers_in(packets, key) == set()
 

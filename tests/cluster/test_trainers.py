@@ -1,10 +1,14 @@
 """A dispatcher in the trainer, and a strategy's worker that never calls dsrun, on other hosts."""
 
 import contextlib
+import itertools
 import json
+import subprocess
 import sys
 
 import pytest
+
+from tests.cluster.test_safety import NEIGHBOUR, ways_in
 
 pytestmark = pytest.mark.cluster
 
@@ -31,14 +35,18 @@ with dsrun.tf_data_service(sys.argv[1], 0) as address:
     )
     iterator = iter(dsrun.per_worker_dataset(coordinator, rows, sys.argv[1]))
     step = tf.function(lambda iterator: next(iterator))
-    steps = [coordinator.schedule(step, args=(iterator,)) for _ in range(40)]
+    steps = [coordinator.schedule(step, args=(iterator,)) for _ in range(20)]
+    coordinator.join()
+    print("halfway", file=sys.stderr, flush=True)
+    sys.stdin.read()
+    steps += [coordinator.schedule(step, args=(iterator,)) for _ in range(20)]
     results["strategy"] = sorted(map(int, coordinator.fetch(steps)))
 print(json.dumps(results), flush=True)
 os._exit(0)
 """
 
 
-def train(cluster, *flags):
+def train(cluster, *flags, halfway=tuple):
     c, d = cluster.c, cluster.d
     tasks = {"chief": [f"{c.address}:7300"], "ps": [f"{d.address}:7301"]}
     tasks["worker"] = [f"{d.address}:7302"]
@@ -53,12 +61,21 @@ def train(cluster, *flags):
         for kind in "ps", "worker":
             stack.enter_context(d.start(sys.executable, "-c", SERVER, env=task(kind)))
         service.wait_ready()
-        return c.run(sys.executable, "-c", CHIEF, config, env=task("chief"), timeout_s=170)
+        argv = c.argv(sys.executable, "-c", CHIEF, config)
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        with subprocess.Popen(argv, env=c.environ(task("chief")), text=True, **pipes) as chief:
+            said = list(itertools.takewhile("halfway\n".__ne__, chief.stderr))
+            halfway()
+            output, rest = chief.communicate(timeout=120)
+        return subprocess.CompletedProcess(argv, chief.returncode, output, "".join(said) + rest)
 
 
 def test_a_training_side_dispatcher_feeds_a_strategy_worker_on_a_fourth_host(cluster):
-    done = train(cluster)
+    ways = []
+    done = train(cluster, halfway=lambda: ways.extend(ways_in(cluster, cluster.d, NEIGHBOUR)))
     assert done.returncode == 0, done.stderr
+    # Only the strategy's own servers let another user in.
+    assert {way.split()[-1] for way in ways} == {"7301", "7302"}
     results = json.loads(done.stdout)
     assert results["address"].startswith(f"grpc://{cluster.c.address}:")
     assert results["stock"] == sorted([*range(40)] * 2)
