@@ -127,7 +127,7 @@ class Gateway:
         with client, contextlib.suppress(OSError):
             request = client.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
             caller = callers.of(client)
-            answer = functools.partial(_in_thread, self._answer, caller)
+            answer = functools.partial(_in_thread, functools.partial(self._answer, caller))
             if request == routes.COORDINATOR and self._to_coordinator:
                 self._to_coordinator(client.dup())  # Which asks for the key by itself.
             elif request == routes.GRPC:
@@ -228,5 +228,6 @@ def _connect(server: Up) -> socket.socket:
     return socket.create_connection((network.LOOPBACK, server.port), None)
 
 
-def _in_thread(target: Callable[..., None], *arguments: object) -> None:
-    threading.Thread(target=target, args=arguments, daemon=True).start()
+def _in_thread(target: Callable[[socket.socket], None], client: socket.socket) -> None:
+    if not threads.serve("caller", functools.partial(target, client)):
+        client.close()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import logging
 import os
@@ -19,6 +18,7 @@ from dsrun.net.messages.forks import Exited, Fork
 from dsrun.net.refusals import Refusals
 from dsrun.process import templates, threads
 from dsrun.process.forking import Child, ForkError
+from dsrun.process.last_lines import LastLines
 from dsrun.process.vitals import FreezeDetector
 from dsrun.worker.orders import Handoff, Refused, Runners, Setup, Up
 
@@ -34,10 +34,6 @@ _PROGRAMS = {
     WORKER: (templates.PLAIN, "dsrun.worker.server:main", "dsrun-worker"),
 }
 _LAST_LINES = 20
-# A crash prints its stack, innermost frame first. All of it would crowd out the lines before it.
-_CRASH_FRAME = re.compile(r'  File ".*", line \d+ in ')
-_MOST_FRAMES = 5
-_LONGEST_LINE_BYTES = 1 << 20
 _LAST_WORDS_S = 1.0
 _HANDOFF_S = 0.1
 # TensorFlow's own log lines. Even its errors are mostly about the GPU that we hid from it, and a
@@ -71,9 +67,7 @@ class ServerProcess:
         self.detector: FreezeDetector | None = None
         self._setup, self._on_event, self._on_error = setup, on_event, on_error
         self._chatter_level = logging.INFO if verbose else logging.DEBUG
-        self._last_lines: collections.deque[str] = collections.deque(maxlen=_LAST_LINES)
-        self._partial_line = b""
-        self._frames = 0
+        self._output = LastLines(_LAST_LINES)
         self._is_starting = self._was_chatter = True
         self._child: Child | None = None
         self._is_killed = False
@@ -82,7 +76,7 @@ class ServerProcess:
 
     def last_lines(self) -> list[str]:
         """Its latest output, since it came up."""
-        return list(self._last_lines.copy())
+        return list(self._output.lines.copy())
 
     def hand_off(self, descriptor: int, signer: Signer) -> None:
         """Give a worker a trainer's connection, unless it has stopped taking them."""
@@ -152,17 +146,11 @@ class ServerProcess:
             self._refusals.note(report.who, report.why, report.count)
         elif isinstance(report, Up):
             self._is_starting = False
-            self._last_lines.clear()
+            self._output.lines.clear()
             self._on_event(self, report)
 
     def _take_output(self, data: bytes) -> None:
-        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
-        if len(self._partial_line) > _LONGEST_LINE_BYTES:
-            lines, self._partial_line = [*lines, self._partial_line], b""
-        for text in filter(None, (line.decode(errors="replace").rstrip() for line in lines)):
-            self._frames = self._frames + 1 if _CRASH_FRAME.match(text) else 0
-            if self._frames <= _MOST_FRAMES:
-                self._last_lines.append(text[:500])
+        for text in self._output.feed(data):
             is_chatter = self._is_starting or self.role == DISPATCHER or bool(_CHATTER.match(text))
             self._was_chatter = is_chatter or (self._was_chatter and text[0].isspace())
             _log.log(self._chatter_level if self._was_chatter else logging.INFO, "%s", text)

@@ -50,7 +50,7 @@ class _Entrance(abc.ABC):
                     time.sleep(_RETRY_S)  # Out of descriptors, perhaps.
 
     def _check(self, client: socket.socket) -> None:
-        with client, contextlib.suppress(OSError):
+        with client, contextlib.suppress(OSError, RuntimeError):  # Or no thread can start.
             callers.identify([caller := callers.of(client)])
             if caller.user != callers.this_user():
                 self._refusals.note(caller.label, INNER_PORT)

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -21,8 +20,10 @@ class Quota:
 def quotas(proc: Path = Path("/proc/self")) -> dict[str, Quota]:
     """By group. A limit may be on any group above this process's own, as on a job or a pod."""
     found = {}
-    with contextlib.suppress(OSError):
-        for limits, usage in _folders(proc):
+    for limiting, counting in ("", ""), ("cpu", "cpuacct"):
+        folders = group_folders(limiting, proc)
+        # Version 1 may count the time in a folder of another mount.
+        for limits, usage in zip(folders, group_folders(counting, proc) or folders):
             # Without a limit, the file is missing, or says "max" or -1.
             with contextlib.suppress(OSError, ValueError, KeyError):
                 if (quota := _read(limits, usage)).cores > 0:
@@ -45,21 +46,18 @@ def _read(limits: Path, usage: Path) -> Quota:
     return Quota(most / period, int(counter.read_text()) / 1e9 if counter.exists() else 0.0)
 
 
-def _folders(proc: Path) -> Iterator[tuple[Path, Path]]:
-    """Each group's folder, and the one that counts its time, which version 1 may mount apart."""
-    groups: dict[str, Path] = {}
-    for line in os.fsdecode((proc / "cgroup").read_bytes()).splitlines():
-        _, controllers, path = line.split(":", 2)
-        groups |= dict.fromkeys(controllers.split(","), Path(path))
-    tops = {}
-    for line in os.fsdecode((proc / "mountinfo").read_bytes()).splitlines():
-        fields = line.split()
-        root, top, kind = Path(fields[3]), Path(fields[4]), fields[fields.index("-") + 1]
-        for controller in {"cgroup2": [""], "cgroup": fields[-1].split(",")}.get(kind, []):
-            if controller in groups and groups[controller].is_relative_to(root):
-                tops[controller] = top, groups[controller].relative_to(root)
-    for limiting, counting in ("", ""), ("cpu", "cpuacct"):
-        if limiting in tops:
-            top, own = tops[limiting]
-            for group in own, *own.parents:
-                yield top / group, tops.get(counting, tops[limiting])[0] / group
+def group_folders(controller: str, proc: Path) -> list[Path]:
+    """Those of the process's group and of all above it. In version 2, `controller` is empty."""
+    with contextlib.suppress(OSError, KeyError):
+        groups: dict[str, Path] = {}
+        for line in os.fsdecode((proc / "cgroup").read_bytes()).splitlines():
+            _, controllers, path = line.split(":", 2)
+            groups |= dict.fromkeys(controllers.split(","), Path(path))
+        for line in reversed(os.fsdecode((proc / "mountinfo").read_bytes()).splitlines()):
+            fields = line.split()
+            root, top, kind = Path(fields[3]), Path(fields[4]), fields[fields.index("-") + 1]
+            has = {"cgroup2": [""], "cgroup": fields[-1].split(",")}.get(kind, [])
+            if controller in has and groups[controller].is_relative_to(root):
+                own = groups[controller].relative_to(root)
+                return [top / group for group in (own, *own.parents)]
+    return []

@@ -82,7 +82,7 @@ class _ForkServerProcess:
                 # death could be taken for the cause of the stop.
                 start_new_session=True,
             )
-        threading.Thread(target=self._follow, name="dsrun-fork-server", daemon=True).start()
+        threads.start("fork-server", self._follow)
 
     def _follow(self) -> None:
         assert self.process.stdout
@@ -119,7 +119,6 @@ class ForkPool:
     def __init__(self, on_error: Callable[[Exception], object] = threads.end_process) -> None:
         self.name = f"dsrun-pool-{secrets.token_hex(8)}"
         self._listener = local.listen(self.name)
-        self._on_error = on_error
         self._lock = threading.Lock()
         self._servers: dict[object, _ForkServerProcess] = {}
         self._is_closed = False
@@ -155,9 +154,8 @@ class ForkPool:
                     time.sleep(0.01)
                     continue
                 if caller:
-                    threads.start(
-                        "fork-pool", functools.partial(self._answer, caller), self._on_error
-                    )
+                    threads.serve("fork-pool", functools.partial(self._answer, caller))
+                    del caller
 
     def _answer(self, caller: LocalChannel) -> None:
         with caller, contextlib.suppress(OSError):
@@ -167,8 +165,9 @@ class ForkPool:
         for _ in range(_STARTS):
             try:
                 server = self.start(request.template, request.context, request.lost)
-            except OSError as error:
-                return ForkFailed(f"Can't start a process on {socket.gethostname()}: {error}.")
+            except (OSError, ValueError) as error:  # As for a NUL in a variable.
+                reason = f"Can't start a process on {socket.gethostname()}: {error}."
+                return ForkFailed(reason, is_temporary=isinstance(error, OSError))
             if not (failure := server.await_import()):
                 return ForkServerReady(server.address)
             if request.context.preload:  # A runner that imports them itself says what is wrong.

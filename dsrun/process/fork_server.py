@@ -20,6 +20,7 @@ import select
 import signal
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from typing import NoReturn
@@ -69,11 +70,17 @@ class ForkServer:
                 elif descriptor == self._signals.fileno():
                     self._signals.take()
                     self._reap()
-                elif caller := local.accept(self._listener):
-                    self._callers[caller.fileno()] = caller
-                    self._poll.register(caller, select.POLLIN)
-                    del caller
+                else:
+                    self._accept()
         os._exit(0)
+
+    def _accept(self) -> None:
+        try:
+            if caller := local.accept(self._listener):
+                self._callers[caller.fileno()] = caller
+                self._poll.register(caller, select.POLLIN)
+        except OSError:  # Descriptors are short for the moment.
+            time.sleep(0.01)
 
     def _answer(self, caller: LocalChannel) -> None:
         descriptors: list[int] = []

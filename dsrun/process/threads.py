@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
 import threading
 import traceback
@@ -20,7 +22,7 @@ def end_process(error: BaseException) -> NoReturn:
 def start(
     name: str, target: Callable[[], object], on_error: Callable[[Exception], object] = end_process
 ) -> threading.Thread:
-    """Run `target` in a daemon thread."""
+    """Run `target` in a daemon thread. Raises OSError where the host allows no more."""
 
     def run() -> None:
         try:
@@ -29,5 +31,15 @@ def start(
             on_error(error)
 
     thread = threading.Thread(target=run, name=f"dsrun-{name}", daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise OSError(errno.EAGAIN, str(error)) from None
     return thread
+
+
+def serve(name: str, target: Callable[[], object]) -> bool:
+    """For one request, whose failure must not end the process. Returns whether it has a thread."""
+    with contextlib.suppress(OSError):
+        return bool(start(name, target, lambda error: traceback.print_exc()))
+    return False

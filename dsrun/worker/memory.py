@@ -1,4 +1,4 @@
-"""How a runner's memory goes back to the kernel. Without glibc, none of this does anything."""
+"""How a runner's memory goes back to the kernel. Most of this takes glibc."""
 
 from __future__ import annotations
 
@@ -28,6 +28,12 @@ def share_arenas() -> None:
     """
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_ARENA_MAX, max(2, len(os.sched_getaffinity(0)) // 2))
+
+
+def offer_to_the_killer() -> None:
+    """Where memory runs out, the kernel then ends this process, and not a trainer."""
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
 
 
 def give_back() -> None:

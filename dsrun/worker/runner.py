@@ -20,7 +20,7 @@ from dsrun.net.messages.data import OpenProfile, Profiled
 from dsrun.net.messages.workers import CacheReport, TaskCall, Totals
 from dsrun.net.network import ClosedError
 from dsrun.process import threads
-from dsrun.worker import sampling
+from dsrun.worker import memory, sampling
 from dsrun.worker.cache_room import CacheRoom
 from dsrun.worker.orders import CloseTasks, Handoff, Refused, Setup
 from dsrun.worker.sampling import Tracer
@@ -60,6 +60,7 @@ class WorkerLink:
         self.control = control
         self.setup = control.receive(Setup)
         report_refusals(control)
+        memory.offer_to_the_killer()
         self._to_coordinator = to_coordinator
         self._turn = threading.Lock()
         self._counting = threading.Lock()

@@ -5,13 +5,16 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import itertools
 import os
 import select
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import IO
 
 import msgspec
 
@@ -23,11 +26,14 @@ from dsrun.net.messages.status import CacheUse
 from dsrun.net.messages.workers import TASK_CALLS, CacheReport, TaskCall, Totals
 from dsrun.process import templates, threads
 from dsrun.process.forking import Child
+from dsrun.process.last_lines import LastLines
 from dsrun.process.signals import describe_exit
 from dsrun.process.vitals import FreezeDetector, is_stopped
+from dsrun.worker.leaks import Growth
 from dsrun.worker.orders import Handoff, Refused, Setup, Up
 
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
+_LAST_LINES, _LAST_WORDS_S = 10, 0.5
 _MOST_DEATHS, _FORGIVEN_S = 3, 600.0
 
 
@@ -69,10 +75,15 @@ class RunnerProcess:
         forward: Callable[[RunnerProcess, TaskCall[object]], Answer],
         on_report: Callable[[Message], None],
     ) -> None:
-        """Raises ForkError, or ConnectionError if its image has gone."""
+        """Raises ForkError or OSError: ConnectionError if its image has gone."""
         context = msgspec.structs.replace(setup.context, preload=kind.preload)
         request = Fork(kind.entry, f"{kind.name}:{os.getpid()}", context)
-        self._child = Child(kind.template, request, 1, 2, "" if kind.is_image else kind.image)
+        image, (outlet, inlet) = "" if kind.is_image else kind.image, os.pipe()
+        output = os.fdopen(outlet, "rb", buffering=0)
+        with os.fdopen(inlet, "wb", buffering=0):
+            self._child = Child(kind.template, request, inlet, 2, image)
+        self.output = LastLines(_LAST_LINES)
+        self.growth = Growth(self._child.pid)
         self.is_image = kind.is_image
         self.pid = self._child.pid
         self._tidies_up = kind.tidies_up
@@ -88,8 +99,13 @@ class RunnerProcess:
         self._channels: set[Channel] = set()
         self._has_hung_up = False
         self.send(msgspec.structs.replace(setup, image=kind.image))
-        threads.start("runner-calls", self._pass_calls)
-        threads.start("runner-reports", self._pass_reports)
+        try:
+            self._printing = threads.start("runner-output", lambda: self._pass_output(output))
+            threads.start("runner-calls", self._pass_calls, self._give_up)
+            threads.start("runner-reports", self._pass_reports, self._give_up)
+        except OSError:
+            self._child.kill()
+            raise
 
     def send(self, order: Message, *descriptors: int) -> None:
         with contextlib.suppress(OSError):  # Its end is noticed by itself.
@@ -142,6 +158,13 @@ class RunnerProcess:
         else:
             self._child.kill()
 
+    def end_for_leaking(self) -> None:
+        print(
+            f"A runner (pid {self.pid}) keeps growing, now to {self.growth.size_bytes >> 20:,} MB, "
+            "and its host is running out of memory. It is replaced."
+        )
+        self._child.kill()
+
     def end_if_frozen(self) -> None:
         """Call once every FREEZE_CHECK_S. A runner may rightly use no CPU, while it waits."""
         if self._detector.is_frozen() and is_stopped(self.pid):
@@ -152,10 +175,22 @@ class RunnerProcess:
         exited = self._child.wait()
         self._control.shutdown()
         self._calls.shutdown()
+        self._printing.join(_LAST_WORDS_S)  # A process that it has detached may hold the pipe open.
         return exited
 
     def describe_end(self, exited: Exited) -> str:
         return describe_exit(exited.returncode, hint=True, frozen_s=self._frozen_s)
+
+    def _give_up(self, error: Exception) -> None:
+        print(f"A runner (pid {self.pid}) is ended, since its worker can't follow it: {error!r}")
+        self._child.kill()
+
+    def _pass_output(self, output: IO[bytes]) -> None:
+        with output:
+            for data in itertools.chain(iter(lambda: output.read(1 << 16), b""), [b"\n"]):
+                sys.stdout.buffer.writelines(
+                    f"{line}\n".encode() for line in self.output.feed(data)
+                )
 
     def _pass_calls(self) -> None:
         with contextlib.suppress(OSError):
@@ -173,6 +208,7 @@ class RunnerProcess:
                 elif isinstance(report, Profiled):
                     self._profiles.pop(0).set_result(report)
                 else:
+                    self.growth.has_delivered |= isinstance(report, Totals) and report.elements > 0
                     self._on_report(report)
         while self._profiles:
             self._profiles.pop().set_result(Profiled([]))

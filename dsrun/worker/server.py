@@ -13,17 +13,18 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 import msgspec
 
 from dsrun.bounded import BoundedDict
-from dsrun.errors import DsrunError
+from dsrun.errors import DsrunError, ServiceUnavailableError
 from dsrun.net import blobs, calls, failures
 from dsrun.net import channel as channels
 from dsrun.net.authentication import NO_KEY, Signer
 from dsrun.net.calls import Connection
-from dsrun.net.channel import Channel
+from dsrun.net.channel import ENDINGS, Channel
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages import Answer, Message
 from dsrun.net.messages.data import (
@@ -45,7 +46,7 @@ from dsrun.process import threads
 from dsrun.process.forking import ForkError, TemporaryForkError
 from dsrun.process.templates import TEMPLATES
 from dsrun.process.vitals import FREEZE_CHECK_S, Restarts
-from dsrun.worker import runner_process
+from dsrun.worker import leaks, runner_process
 from dsrun.worker.blob_store import BlobStore
 from dsrun.worker.orders import CloseTasks, Handoff, Refused, Runners, Setup, Up
 from dsrun.worker.runner import report_refusals
@@ -66,7 +67,7 @@ class _Job:
 
 
 class Worker:
-    """Each channel and each runner has a thread. An error in any of them ends the process."""
+    """Each channel and each runner has a thread. No request can end the process."""
 
     def __init__(self, agent: LocalChannel) -> None:
         self._agent = agent
@@ -77,7 +78,7 @@ class Worker:
         self._runners: set[RunnerProcess] = set()
         self._loaders: set[RunnerProcess] = set()
         self._jobs: dict[str, _Job] = {}
-        self._returncodes: BoundedDict[str, int] = BoundedDict(1000)  # Of loaders' dead runners.
+        self._ends: BoundedDict[str, RunnerStarted] = BoundedDict(1000)  # Of loaders' runners.
         self._blobs = BlobStore(self._setup.config.service_id)
         self._totals = Totals()
         self._ended_cpu_s = 0.0
@@ -86,14 +87,15 @@ class Worker:
 
     def run(self) -> None:
         threads.start("heartbeat", self._send_heartbeats, _end)
-        threads.start("freezes", self._end_frozen_runners, _end)
+        threads.start("watch", self._watch_runners, _end)
         threads.start("stock", self._start_serving, _end)
         with contextlib.suppress(ConnectionError):  # The agent has ended.
             while True:
                 handoff, descriptors = self._agent.receive_with_descriptors(Handoff)
                 for descriptor in descriptors:
                     serve = functools.partial(self._serve, descriptor, handoff.signer)
-                    threads.start("channel", serve, _end)
+                    if not threads.serve("channel", serve):
+                        os.close(descriptor)
 
     def _start_serving(self) -> None:
         if self._setup.dispatcher_address:
@@ -108,7 +110,13 @@ class Worker:
         """TensorFlow's own worker runs the jobs of its dispatcher, so it is a runner too."""
         deaths, restarts = DeathCount(), Restarts(None)
         while True:
-            runner, start = self._fork(runner_process.STOCK), time.monotonic()
+            try:
+                runner, start = self._fork(runner_process.STOCK), time.monotonic()
+            except (TemporaryForkError, OSError):
+                if not self._stock_port:
+                    raise
+                time.sleep(_HEARTBEAT_S)  # The other jobs go on meanwhile.
+                continue
             exited = self._wait(runner)
             if not self._stock_port and not is_from_outside(exited.returncode):
                 if exited.returncode < 0:  # Otherwise it has said why it can't start.
@@ -119,7 +127,7 @@ class Worker:
             time.sleep(restarts.delay_s(time.monotonic() - start) or 0)
 
     def _serve(self, descriptor: int, signer: Signer) -> None:
-        with contextlib.suppress(OSError), socket.socket(fileno=descriptor) as sock:
+        with contextlib.suppress(*ENDINGS), socket.socket(fileno=descriptor) as sock:
             channel = channels.accept(sock, signer)
             opening = channel.receive(OpenStream, OpenLoader, OpenImage, OpenFileCheck, OpenProfile)
             try:
@@ -133,9 +141,11 @@ class Worker:
                     self._check_files(opening, channel)
                 elif isinstance(opening, OpenProfile):
                     self._profile(opening, channel)
-            except TemporaryForkError as error:
-                channel.send(NoRunner(str(error)))
-            except ForkError as error:
+            except ENDINGS:
+                raise
+            except (TemporaryForkError, OSError) as error:
+                channel.send(NoRunner(f"{str(error).rstrip('.')}."))
+            except Exception as error:
                 channel.send(failures.describe(error))
 
     def _serve_stream(self, name: str, channel: Channel) -> None:
@@ -145,15 +155,14 @@ class Worker:
             if job.has_ended:
                 return
             if job.runner is None:
-                job.runner = self._fork(runner_process.STREAM)
-                threads.start("job", functools.partial(self._supervise_job, name, job), _end)
+                job.runner = self._fork_and_follow(
+                    runner_process.STREAM, functools.partial(self._supervise_job, name, job)
+                )
             runner = job.runner
         runner.serve(channel)
         self._hung_up.set()
 
-    def _supervise_job(self, name: str, job: _Job) -> None:
-        runner = job.runner
-        assert runner
+    def _supervise_job(self, name: str, job: _Job, runner: RunnerProcess) -> None:
         exited = self._wait(runner)
         with job.lock:  # No successor starts before the coordinator knows what this one lost.
             if not runner.is_dismissed:
@@ -164,7 +173,8 @@ class Worker:
 
     def _report_end(self, job: str, runner: RunnerProcess, exited: Exited, is_fatal: bool) -> None:
         cause, is_crash = runner.describe_end(exited), not is_from_outside(exited.returncode)
-        self._coordinator.call(RunnerEnded(self._setup.incarnation, job, cause, is_fatal, is_crash))
+        about = job, cause, is_fatal, is_crash, runner.output.as_postscript()
+        self._coordinator.call(RunnerEnded(self._setup.incarnation, *about))
 
     def _serve_image(self, opening: OpenImage, channel: Channel) -> None:
         if opening.template not in TEMPLATES:
@@ -176,7 +186,7 @@ class Worker:
             RunnerKind(opening.template, entry, "image", preload, True, address), ""
         )
         try:
-            channel.send(RunnerStarted(None))
+            channel.send(RunnerStarted())
             image.serve(channel)
         finally:
             image.dismiss()
@@ -191,7 +201,7 @@ class Worker:
             return channel.send(NoImage())
         self._loaders.add(runner)
         try:
-            channel.send(RunnerStarted(self._returncodes.pop(opening.previous, None)))
+            channel.send(self._ends.pop(opening.previous, RunnerStarted()))
             runner.serve(channel)
         finally:
             runner.dismiss()
@@ -216,21 +226,33 @@ class Worker:
         channel.send(Profiled(entries, [line for answer in done for line in answer.failures]))
 
     def _fork_for_one(self, kind: RunnerKind, name: str) -> RunnerProcess:
-        """A runner that serves one channel. If it dies, its return code is kept under `name`."""
-        runner = self._fork(kind)
+        """A runner that serves one channel. If it dies, its end is kept under `name`."""
 
-        def supervise() -> None:
+        def supervise(runner: RunnerProcess) -> None:
             exited = self._wait(runner)
             if not runner.is_dismissed:
                 if name:
-                    self._returncodes[name] = exited.returncode
+                    self._ends[name] = RunnerStarted(
+                        exited.returncode, runner.output.as_postscript()
+                    )
                 if exited.returncode:
                     print(
                         f"A loader's {kind.name} (pid {runner.pid}) {runner.describe_end(exited)}."
                     )
             runner.hang_up()
 
-        threads.start("loader", supervise, _end)
+        return self._fork_and_follow(kind, supervise)
+
+    def _fork_and_follow(
+        self, kind: RunnerKind, supervise: Callable[[RunnerProcess], None]
+    ) -> RunnerProcess:
+        runner = self._fork(kind)
+        try:
+            threads.start("runner", functools.partial(supervise, runner), _end)
+        except OSError:
+            runner.dismiss()
+            self._wait(runner)
+            raise
         return runner
 
     def _fork(self, kind: RunnerKind) -> RunnerProcess:
@@ -259,8 +281,10 @@ class Worker:
         call.incarnation = self._setup.incarnation
         try:
             return self._coordinator.exchange(call)
-        except DsrunError as error:
+        except ServiceUnavailableError as error:
             _end(error)
+        except DsrunError as error:  # As for a message that is too large.
+            return calls.error_answer(error)
 
     def _take_report(self, report: Message) -> None:
         if isinstance(report, Up):
@@ -305,13 +329,22 @@ class Worker:
             with self._lock:
                 del self._jobs[name]
 
-    def _end_frozen_runners(self) -> None:
+    def _watch_runners(self) -> None:
+        """Ends those that are frozen, and one that leaks."""
+        watch = leaks.LeakWatch()
         while True:
             time.sleep(FREEZE_CHECK_S)
             with self._lock:
                 runners = list(self._runners)
             for runner in runners:
                 runner.end_if_frozen()
+                runner.growth.look()
+            if suspects := {
+                runner.growth: runner for runner in runners if runner.growth.size_bytes
+            }:
+                with contextlib.suppress(OSError):  # Descriptors are short for the moment.
+                    if worst := watch.worst(suspects, leaks.spare_bytes()):
+                        suspects[worst].end_for_leaking()
 
 
 def _image_address(name: str) -> str:

@@ -39,7 +39,7 @@ from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import DsrunError, PipelineError
 from dsrun.net.channel import Channel
 from dsrun.net.codec import ObjectCodec
-from dsrun.net.messages.data import Failure
+from dsrun.net.messages.data import Failure, RunnerStarted
 from dsrun.net.messages.status import WorkerInfo
 from dsrun.process import threads, vitals
 from dsrun.process.forking import Child, ForkError
@@ -158,7 +158,7 @@ class CheckedRunners(RunnerSource):
         failures = self.reference().failures if self._probes.done() else []
         return next(filter(None, failures), self._forks_fail_with)
 
-    def open(self, runner: Runner, connection: WorkerConnection) -> tuple[Channel, int | None]:
+    def open(self, runner: Runner, connection: WorkerConnection) -> tuple[Channel, RunnerStarted]:
         previous = runner.previous.name if runner.previous else ""
         if not runner.is_local:
             self._admit(runner.worker)
@@ -168,7 +168,7 @@ class CheckedRunners(RunnerSource):
         returncode = ended.wait().returncode if ended else None
         channel, self._children[runner.name] = self._fork_here(False)
         connection.adopt(channel, self._children[runner.name].kill_soon)
-        return channel, returncode
+        return channel, RunnerStarted(returncode)
 
     def read(self, wanted: Sequence[Probe]) -> Reading:
         """From a fork of the trainer. Where such forks don't work, from a host."""

@@ -80,7 +80,7 @@ class HostImages:
 
     def open_runner(
         self, config: TfDataServiceConfig, connection: WorkerConnection, name: str, previous: str
-    ) -> tuple[Channel, int | None]:
+    ) -> tuple[Channel, RunnerStarted]:
         with self._in_use():
             packer = self._packer_for(config)
             packed, images = self._payload(packer)
@@ -91,7 +91,7 @@ class HostImages:
                 channel = connection.open(config, opening)
                 started = connection.expect(channel, RunnerStarted, NoImage)
                 if isinstance(started, RunnerStarted):
-                    return channel, started.previous_returncode
+                    return channel, started
                 with images.turns[host]:
                     if built == len(images.channels[host]):  # Or it has just been built.
                         self._build(config, connection.worker, packer, packed, images)

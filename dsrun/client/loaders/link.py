@@ -66,9 +66,9 @@ class RunnerLink:
     def _run(self) -> None:
         runner, service = self._runner, self._source.service
         try:
-            channel, returncode = self._source.open(runner, self._connection)
+            channel, started = self._source.open(runner, self._connection)
             self._receiver = Receiver(channel, service.buffers, runner.worker.rank)
-            self._scheduler.on_started(runner, returncode)
+            self._scheduler.on_started(runner, started.previous_returncode, started.last_words)
             self._source.load(runner, channel)
             threads.start("requests", lambda: self._send(channel), self._scheduler.fail)
             if runner.has_loaded:

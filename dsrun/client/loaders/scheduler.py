@@ -50,7 +50,8 @@ class Scheduler:
 
     A late split is also asked of another runner. A runner that makes no progress for half of the
     timeout is replaced once its split is done elsewhere. If no other runner can do that split, a
-    backup is started beside the stuck runner, and the one that finishes first stays.
+    backup is started beside the stuck runner, and the one that finishes first stays. The same goes
+    for one that is stuck in its set-up.
 
     Forks of the trainer are runners too. They get work while the workers alone are slower than they
     would be. A split that fails on one side is tried on the other before its failure counts.
@@ -138,23 +139,23 @@ class Scheduler:
             places = dict.fromkeys(runner.where for runner in self._all() if split in runner.owed)
         return " and ".join(places) or "no worker yet"
 
-    def on_started(self, runner: Runner, returncode: int | None) -> None:
-        """`returncode` is that of the previous runner, if that died and its worker didn't."""
+    def on_started(self, runner: Runner, returncode: int | None, last_words: str = "") -> None:
+        """The last two are of the previous runner, if that died and its worker didn't."""
         with self.changed:
             previous, runner.previous = runner.previous, None
-            runner.is_started, runner.unreached = True, None
+            runner.is_started, runner.unreached, runner.progress_at = True, None, self._clock()
             if previous is None or returncode is None:
                 return
             if previous.death:
                 split, death = previous.death
-                death.returncode, split.rests_until = returncode, 0.0
+                death.returncode, death.last_words, split.rests_until = returncode, last_words, 0.0
                 self._fail_if_deadly(previous, split)
             runner.setup_crashes += 1
             if runner.setup_crashes > _SETUP_CRASHES:
                 self.fail(
                     PipelineError(
                         f"Setting up the loader kills its process on {runner.where} each time: it "
-                        f"{describe_exit(returncode, hint=True)}. See the service's log."
+                        f"{describe_exit(returncode, hint=True)}.{last_words}"
                     )
                 )
             self.changed.notify_all()
@@ -163,6 +164,9 @@ class Scheduler:
         with self.changed:
             runner.is_ready, runner.setup_crashes = not runner.is_closed, 0
             runner.progress_at = self._clock()
+            first = self._runners.by_key.get(runner.worker.incarnation)
+            if runner.is_ready and first and not first.owed:
+                self._settle_race(runner, None)
             self._dispatch()
             self.changed.notify_all()
 
@@ -182,7 +186,7 @@ class Scheduler:
             if answer.took_s is not None and split.is_typical:
                 runner.times_s.append(answer.took_s)
             self._sides.has_local_worked |= runner.is_local and not answer.failure
-            self._settle_race(runner, split)
+            self._settle_race(runner, split.pin)
             if split.side in (None, runner.side):
                 self._conclude(runner, split, answer)
             self._dispatch()
@@ -231,14 +235,14 @@ class Scheduler:
         is_gone = self._sides.outlasts_service and self._is_service_known and not self.chosen
         return self._sides.has_local and (self._sides.is_refused or is_gone)
 
-    def _settle_race(self, winner: Runner, split: Split) -> None:
+    def _settle_race(self, winner: Runner, pin: Pin | None) -> None:
         incarnation = winner.worker.incarnation
         first = self._runners.by_key[incarnation]
         if first.backup is winner:
             first.backup, self._runners.by_key[incarnation] = None, winner
             self._replace(first)
-            if split.pin:
-                winner.take(split.pin)
+            if pin:
+                winner.take(pin)
         elif backup := winner.backup:
             winner.backup = None
             self._close(backup)
@@ -369,13 +373,24 @@ class Scheduler:
         for runner in stuck:
             runner.is_awaited = False  # Its set-up may hang, and must not hold up the others.
             if not runner.owed:
+                if runner.is_started and not (runner.is_ready or runner.is_closed):
+                    self._back_up(runner, now)
                 continue
             split = runner.owed[0]
             if split.is_done or split.is_warm_up:
                 self._replace(runner)
-            elif not (runner.backup or any(split in r.owed for r in runners if r not in stuck)):
-                runner.backup = self._start(runner.worker, None)
-                runner.backup.ask(split, now)
+            elif not any(split in r.owed for r in runners if r not in stuck) and (
+                backup := self._back_up(runner, now)
+            ):
+                backup.ask(split, now)
+
+    def _back_up(self, runner: Runner, now: float) -> Runner | None:
+        """A new backup, where it has none or that is lost."""
+        lost = runner.backup
+        if lost and not (lost.is_closed and now - lost.since > _retry_after_s(lost)):
+            return None
+        runner.backup = self._start(runner.worker, lost)
+        return runner.backup
 
     def _replace(self, runner: Runner) -> None:
         log.warning(

@@ -36,8 +36,8 @@ class RunnerSource:
         """Those that may be used, or None while that is not known."""
         return self.service.workers()
 
-    def open(self, runner: Runner, connection: WorkerConnection) -> tuple[Channel, int | None]:
-        """The channel to a new runner, and the return code of the one before if that died."""
+    def open(self, runner: Runner, connection: WorkerConnection) -> tuple[Channel, RunnerStarted]:
+        """The channel to a new runner, and the end of the one before if that died."""
         raise NotImplementedError
 
     def load(self, runner: Runner, channel: Channel) -> None:
@@ -69,11 +69,11 @@ class SelfLoadingRunners(RunnerSource):
         super().__init__(service, payload.codec)
         self._payload = payload
 
-    def open(self, runner: Runner, connection: WorkerConnection) -> tuple[Channel, int | None]:
+    def open(self, runner: Runner, connection: WorkerConnection) -> tuple[Channel, RunnerStarted]:
         assert self.service.session
         previous = runner.previous.name if runner.previous else ""
         channel = connection.open(self.service.session.config, OpenLoader(runner.name, previous))
-        return channel, connection.expect(channel, RunnerStarted).previous_returncode
+        return channel, connection.expect(channel, RunnerStarted)
 
     def load(self, runner: Runner, channel: Channel) -> None:
         if isinstance(answer := self._payload.send(channel), LoadFailed):

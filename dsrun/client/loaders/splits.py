@@ -93,6 +93,7 @@ class Death:
     position: int
     where: str
     returncode: int | None = None
+    last_words: str = ""
 
 
 @dataclasses.dataclass(eq=False)
@@ -158,7 +159,7 @@ class Split:
         error = DeadlyError(
             f"{self.name(last.position)} kills the process that loads it: it was tried "
             f"{len(self.deaths) + 1} times, last on {last.where}, where {how}. Load it in the "
-            "trainer to see why, then repair it or leave it out."
+            f"trainer to see why, then repair it or leave it out.{last.last_words}"
         )
         error.position = last.position
         return error
@@ -211,7 +212,7 @@ class Runner:
         self.times_s: collections.deque[float] = collections.deque(maxlen=_TIMES_KEPT)
         self.since = now  # When it last began a split, fell idle, or closed.
         self.progress_at = now
-        self.backup: Runner | None = None  # A second runner for the split that this is stuck on.
+        self.backup: Runner | None = None  # A second runner, while this one is stuck.
 
     def ask(self, split: Split, now: float) -> None:
         if not self.owed:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
 import queue
+import time
 
 from dsrun.client.connection import WorkerConnection
 from dsrun.client.session import TrainerSession
@@ -15,12 +17,20 @@ from dsrun.net.messages.data import CheckedFiles, CheckFiles, OpenFileCheck
 from dsrun.net.messages.status import WorkerInfo
 from dsrun.process import threads
 
+log = logging.getLogger("dsrun")
+
 _TICK_S = 0.1
 
 
 def check_readable(paths: list[bytes], session: TrainerSession) -> None:
     """A worker that does not answer is passed over. Reading the epoch deals with it."""
     names = list(map(os.fsdecode, paths))
+    if spoilt := next((name for name in names if "\0" in name), None):
+        raise PipelineError(
+            f"The file name {spoilt[:200]!r} holds a NUL, as the output of `find -print0` does. "
+            "Split it there."
+        )
+    deadline = time.monotonic() + session.config.timeout / 2
     waiting = {worker.incarnation: worker for worker in session.serving()} if paths else {}
     answers: queue.SimpleQueue[str | Exception] = queue.SimpleQueue()
 
@@ -31,7 +41,14 @@ def check_readable(paths: list[bytes], session: TrainerSession) -> None:
 
     for worker in waiting.values():
         threads.start("files", functools.partial(ask, worker), answers.put)
-    while waiting.keys() & {worker.incarnation for worker in session.serving()}:
+    while silent := [worker for worker in session.serving() if worker.incarnation in waiting]:
+        if time.monotonic() > deadline:
+            return log.warning(
+                "Looking for this pipeline's files takes %s more than %g s. Check that host's "
+                "mounts.",
+                silent[0].label,
+                session.config.timeout / 2,
+            )
         try:
             answer = answers.get(timeout=_TICK_S)
         except queue.Empty:

@@ -164,8 +164,7 @@ class RunnerCalls:
                 epoch.runner_gone(ended.incarnation, now)
             else:
                 epoch.fail(
-                    f"{what}{blame}. See the service's log, or run the pipeline locally to find "
-                    "the cause."
+                    f"{what}{blame}. Run the pipeline locally to find the cause.{ended.last_words}"
                 )
 
     def _label(self, incarnation: str) -> str:

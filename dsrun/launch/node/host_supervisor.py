@@ -63,14 +63,16 @@ class HostSupervisor:
             }
         own_cores = os.sched_getaffinity(0)
         os.sched_setaffinity(0, setup.cores)  # Of this thread, from which the child inherits them.
-        self._relays[setup.rank] = subprocess.Popen(
-            [*relay, frames.tag(setup.rank), *["heartbeat"] * bool(self._pool)],
-            env=environ,
-            cwd=setup.folder,
-            stdin=subprocess.DEVNULL if self._pool or setup.rank else None,
-            pass_fds=descriptors,
-        )
-        os.sched_setaffinity(0, own_cores)
+        try:
+            self._relays[setup.rank] = subprocess.Popen(
+                [*relay, frames.tag(setup.rank), *["heartbeat"] * bool(self._pool)],
+                env=environ,
+                cwd=setup.folder,
+                stdin=subprocess.DEVNULL if self._pool or setup.rank else None,
+                pass_fds=descriptors,
+            )
+        finally:
+            os.sched_setaffinity(0, own_cores)
 
     def listen(self) -> None:
         self._listeners.append(local.listen(os.environ[shim.SUPERVISOR_VARIABLE]))
@@ -117,7 +119,12 @@ class HostSupervisor:
 
     def _obey(self, order: Message) -> None:
         if isinstance(order, StartRank):
-            self.start(shim.setup_here(order.rank, order.command))
+            try:
+                self.start(shim.setup_here(order.rank, order.command))
+            except OSError as error:  # The host's other ranks go on.
+                tag, why = frames.tag(order.rank), f"dsrun: can't start this rank: {error}\n"
+                for kind, payload in ("start", b""), ("stderr", os.fsencode(why)), ("exit", b"126"):
+                    frames.send(tag, kind, payload)
         elif isinstance(order, KillRank) and order.rank in self._relays:
             with contextlib.suppress(psutil.Error):
                 relay = psutil.Process(self._relays[order.rank].pid)

@@ -196,9 +196,10 @@ class Packed(Message):
 
 
 class RunnerStarted(Message):
-    """The worker's answer to OpenLoader, with the previous runner's return code if it died."""
+    """The worker's answer to OpenLoader, with the previous runner's end if it died."""
 
-    previous_returncode: Optional[int]
+    previous_returncode: Optional[int] = None
+    last_words: str = ""
 
 
 class Manifest(Struct):

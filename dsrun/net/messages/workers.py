@@ -53,6 +53,7 @@ class RunnerEnded(Call[None]):
     cause: str  # Such as "was killed by SIGSEGV".
     is_fatal: bool
     is_crash: bool = False  # Nobody killed it.
+    last_words: str = ""
 
 
 class TaskCall(Call[Reply], kw_only=True):
