@@ -174,10 +174,13 @@ class SplitStream:
 
     def await_(self, result: Future[Any], timeout_s: float) -> None:
         """Wait as `insist` does, for something that the next split depends on."""
-        start = time.monotonic()
+        start, complain_at_s = time.monotonic(), _COMPLAIN_S
         while not concurrent.futures.wait([result], TICK_S).done:
             self.check()
-            if timeout_s and time.monotonic() - start > timeout_s:
+            if (waited_s := time.monotonic() - start) > complain_at_s:
+                complain_at_s += _COMPLAIN_S
+                log.warning("The loader has waited %.0f s for its first samples.", waited_s)
+            if timeout_s and waited_s > timeout_s:
                 raise LateError(f"No batch has come within the timeout of {timeout_s} s.")
         result.result()
 
