@@ -52,14 +52,14 @@ def _train(config: str) -> None:
 
 
 @contextlib.contextmanager
-def trainer(host: Host, config: Path, code: Path = ROOT) -> Iterator[Callable[..., float]]:
+def trainer(host: Host, config: Path) -> Iterator[Callable[..., float]]:
     def measure(name: str, each: float, **options: Any) -> float:
         print(json.dumps([name, options]), file=process.stdin, flush=True)
         return each * float(process.stdout.readline())
 
-    argv = host.argv(sys.executable, "-m", "benchmarks.links", config, cwd=code)
+    argv = host.argv(sys.executable, "-m", "benchmarks.links", config, cwd=ROOT)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    environ = host.environ({"PYTHONPATH": str(code)})
+    environ = host.environ()
     with subprocess.Popen(argv, env=environ, text=True, **pipes) as process:
         measure("zeros", 1)  # It has loaded TensorFlow, and is out of the next one's way.
         yield measure

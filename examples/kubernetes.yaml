@@ -40,9 +40,8 @@ spec:
           # The timeout allows for workers whose nodes have yet to pull the image. With a work
           # directory, trainers and workers wait for a dispatcher that is started again.
           command: [dsrun, --min-np, "2", --max-np, "32", serve, --timeout, "600", --work-dir, /work]
-          # --encrypt holds for the workers and the trainer too.
           # Put your Prometheus server's address in place of 192.0.2.1.
-          args: [--encrypt, --metrics-port, "9400", --metrics-allow, 192.0.2.1]
+          args: [--metrics-port, "9400", --metrics-allow, 192.0.2.1]
           env:
             - {name: DSRUN_DISPATCHER, value: "dsrun:5050"}
             - {name: DSRUN_ROLE, value: dispatcher}
