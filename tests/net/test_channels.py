@@ -38,7 +38,7 @@ def echo(request):
     def hand_off(peer, signer):
         threading.Thread(target=handle, args=[peer.dup(), signer]).start()
 
-    access = Access(CONFIG.key, list, Refusals(), request.param)
+    access = Access(CONFIG.key, list, Refusals())
     gateway = Gateway(network.listen([network.LOOPBACK], None), access, print, to_worker=hand_off)
     with contextlib.closing(gateway):
         address = f"{network.LOOPBACK}:{gateway.port}"

@@ -68,7 +68,9 @@ def channel_frame(choices):
     with near:
         near.sendall(frame)
     with far, contextlib.suppress(ConnectionError):
-        (channel := Channel(far, authentication.Signer(b"key", True))).receive(*KINDS)
+        (channel := Channel(far, authentication.Signer(b"key", True), is_local=True)).receive(
+            *KINDS
+        )
         assert not is_forged
         assert all(type(size) is int and size >= 0 for size in channel.sizes)
         return True

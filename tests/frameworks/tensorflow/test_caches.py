@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import dsrun
+from dsrun.frameworks.tensorflow.plan import local_steps
 from dsrun.net.calls import Connection
 from dsrun.net.messages.status import GetReport
 from tests.support import running_service, wait_until
@@ -140,7 +141,8 @@ ORDERED = {
 
 
 @pytest.mark.parametrize("make", ORDERED.values(), ids=ORDERED)
-def test_an_ordered_stream_keeps_its_order_without_the_work(send, work, lines, make):
+def test_an_ordered_stream_keeps_its_order_without_the_work(send, work, lines, make, monkeypatch):
+    monkeypatch.setattr(local_steps, "_SMALL_CACHE_BYTES", 0)  # So that the workers keep it.
     local, sent = make(tf.abs, lines), send(make(work, lines), ordered=True)
     assert examples(sent) == examples(local)
     assert set(work.done()) == set(range(ROWS))

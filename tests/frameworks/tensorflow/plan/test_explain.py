@@ -20,7 +20,7 @@ def places(dataset, **options):
 
 
 def test_it_prints_where_each_operation_runs_and_why(capsys):
-    local = Dataset.range(9).map(tf.abs).cache().take(5).filter(lambda x: x > 1).batch(2)
+    local = Dataset.range(10**9).map(tf.abs).cache().take(5).filter(lambda x: x > 1).batch(2)
     assert [where for _, where in places(local)] == [
         "trainer",
         "divided",
