@@ -10,6 +10,8 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+CLOSING = "dsrun-close"  # The name of those that a runner awaits at its end.
+
 
 def end_process(error: BaseException) -> NoReturn:
     """For a supervised process, which must not look alive with a part of it dead."""

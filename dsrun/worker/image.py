@@ -33,10 +33,10 @@ def main(control: LocalChannel, _: LocalChannel) -> None:
     runner.report_refusals(control)
     runner.import_modules(setup)
     handoff, (descriptor,) = control.receive_with_descriptors(Handoff)
-    channel = Channel(socket.socket(fileno=descriptor), handoff.signer)
     listener = local.listen(setup.image)
     class_ids.become("image")
     with contextlib.suppress(*ENDINGS):
+        channel = Channel(socket.socket(fileno=descriptor), handoff.signer)
         unpack = functools.partial(_unpack, setup.config.key)
         if get_task := loading.load(channel, setup.config.service_id, unpack):
             gc.freeze()

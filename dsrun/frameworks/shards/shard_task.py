@@ -19,14 +19,13 @@ from dsrun.net import failures
 from dsrun.net.codec import Frozen, ObjectCodec
 from dsrun.net.messages.data import Failure
 from dsrun.net.payload import Arrival
+from dsrun.process import threads
 
 _CHUNK_BYTES = 1 << 20
 _CHUNK_S = 0.1
 # A trainer waits for the first records of many shards, so those come in small chunks.
 _FEWEST_RECORDS, _MOST_RECORDS = 4, 1024
 _END = object()
-
-CLOSING_THREAD = "dsrun-close"
 
 
 class ShardRequest(NamedTuple):
@@ -103,7 +102,7 @@ class ShardTask(PythonTask):
         for pin in list(self._readings):
             self.release(pin)
         for thread in threading.enumerate():  # Or the runner would end before its generators have.
-            if thread.name == CLOSING_THREAD:
+            if thread.name == threads.CLOSING:
                 thread.join()
 
     def _source(self, request: ShardRequest) -> Any:

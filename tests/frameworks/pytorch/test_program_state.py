@@ -1,6 +1,7 @@
 """What a program has set up arrives, so that its loader is offloaded and not merely right."""
 
 import importlib
+import os
 import sys
 import time
 import warnings
@@ -132,6 +133,18 @@ def test_patches_to_frameworks_and_the_standard_library_arrive(in_a_rare_sample,
         return np.whole(2.5), torch.ones(()).twice().item(), time.ctime(), np.zeros(77).sum()
 
     assert in_a_rare_sample(look) == (2, 2.0, "noon", 77)
+
+
+def test_the_generators_of_a_gpu_are_never_read(in_a_rare_sample, monkeypatch):
+    class OnGpu(torch.Generator):
+        device = torch.device("cuda:0")
+        __module__ = "torch.cuda"
+
+        def __reduce__(self):
+            os.abort()  # As a real one does, in a fork of a process that uses CUDA.
+
+    monkeypatch.setattr(torch.cuda, "default_generators", (OnGpu(),))
+    assert in_a_rare_sample(lambda: torch.cuda.default_generators) == ()
 
 
 def test_a_patch_that_cannot_travel_is_made_here(offload, module, caplog):

@@ -166,6 +166,8 @@ class _Pickler(cloudpickle.Pickler):
         self.change: Place | None = None  # The one that is being pickled.
         self.globals: dict[int, Place] | None = None
         self._substitute, self._lessons = substitute, lessons
+        torch = sys.modules.get("torch")
+        self._on_devices = (torch.Tensor, torch.Generator, torch.UntypedStorage) if torch else ()
         self._sets: dict[int, tuple[rebuilding.Call | None, Any]] = {}
         self._named: set[Place] = set()
         self._covered: set[str] = set()  # The installed modules that have been looked at.
@@ -196,6 +198,9 @@ class _Pickler(cloudpickle.Pickler):
         kind = type(obj)
         if kind is not LeftBehind:
             self.seen.append(obj)
+            if issubclass(kind, self._on_devices) and obj.device.type not in ("cpu", "meta"):
+                # Reading it would also crash a fork of the trainer.
+                raise PipelineError(f"It holds data on {obj.device}, and the workers use no GPU.")
             if (reduced := self._substitute(obj)) is not NotImplemented:
                 return reduced
         if kind not in self._reducers:

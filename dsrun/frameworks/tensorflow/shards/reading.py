@@ -10,9 +10,9 @@ from typing import Any
 import tensorflow as tf
 
 from dsrun.errors import PipelineError
-from dsrun.frameworks.shards.shard_task import CLOSING_THREAD
 from dsrun.frameworks.tensorflow.runner import stamps
 from dsrun.frameworks.tensorflow.shards import repeatable
+from dsrun.process import threads
 
 _AUTOTUNE_BYTES = 64 << 20
 
@@ -61,7 +61,7 @@ class DatasetSource:
 
     def close(self) -> None:
         """In another thread: on a busy host, dropping a tuned iterator can take up to a minute."""
-        threading.Thread(target=vars(self).clear, name=CLOSING_THREAD, daemon=True).start()
+        threading.Thread(target=vars(self).clear, name=threads.CLOSING, daemon=True).start()
 
 
 def _frugal() -> tf.data.Options:
