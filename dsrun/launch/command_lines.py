@@ -32,6 +32,7 @@ class Start:
     rank: int | None = None
     variables: Mapping[str, str] = field(default_factory=dict)
     group: range | None = None
+    is_discreet: bool = False  # It gets only the variables that MPI itself needs.
 
     @property
     def is_mpiexec(self) -> bool:
@@ -71,7 +72,7 @@ def through_mpi(
         # Open MPI refuses root and more ranks than cores, and would pin each worker to one core.
         options = ["--allow-run-as-root", "--oversubscribe", "--tag-output"]
         options += spec.binding_args or ["--bind-to", "none"]
-        for name in spec.variables:
+        for name in spec.variables if via == RELAY else ():  # A host supervisor has them anyway.
             options += ["-x", name]
     else:
         # Hydra passes the whole environment on. The pattern makes its tags look like Open MPI's.

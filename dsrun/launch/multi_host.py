@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 import os
@@ -73,6 +74,8 @@ def through_mpi(
     plan = {remote.PLAN_VARIABLE: remote.encode_plan(routes, os.getcwd(), silence_s, prefix)}
     via = command_lines.SHIM if workers else command_lines.RELAY
     start = command_lines.through_mpi(spec, mpi, sys.executable, command, options, via=via)
+    # Hydra sends its whole environment to every host in plain text, even with -genvnone.
+    start = dataclasses.replace(start, is_discreet=workers and mpi.flavour != OPEN_MPI)
     return [start, *supervisors], {**environ, **own.get(HERE, {}), **settings, **plan}
 
 

@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from dsrun.launch.command_lines import Start
+from dsrun.launch.hosts import remote
 from dsrun.launch.layout import LaunchPlan
 from dsrun.launch.mpi.listeners import keep_to_loopback
 from dsrun.launch.node.frames import Decoder, Frame
@@ -54,9 +55,10 @@ class RankGroup:
         return None if 0 in self._ranks_of(start) else subprocess.DEVNULL
 
     def _launch(self, start: Start, environ: Mapping[str, str], stdin: int | None) -> None:
+        environ = {**environ, **start.variables}
         watched = WatchedProcess(
             start.argv,
-            {**environ, **start.variables},
+            remote.only_for_mpi(environ) if start.is_discreet else environ,
             stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

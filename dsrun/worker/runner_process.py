@@ -81,7 +81,8 @@ class RunnerProcess:
         image, (outlet, inlet) = "" if kind.is_image else kind.image, os.pipe()
         output = os.fdopen(outlet, "rb", buffering=0)
         with os.fdopen(inlet, "wb", buffering=0):
-            self._child = Child(kind.template, request, inlet, 2, image)
+            # The agent must see what TensorFlow's worker prints at its start before that is up.
+            self._child = Child(kind.template, request, 1 if kind is STOCK else inlet, 2, image)
         self.output = LastLines(_LAST_LINES)
         self.growth = Growth(self._child.pid)
         self.is_image = kind.is_image

@@ -4,12 +4,12 @@ import contextlib
 import json
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 
 import dsrun
 from dsrun.net import network
+from dsrun.net.refusals import CHANGED
 from tests.cluster.capture import capturing
 from tests.cluster.hosts import ROOT, UID
 from tests.cluster.network import DATA_NETWORK
@@ -32,7 +32,6 @@ DATA = ["".join(HALVES[::-1]), "".join(HALVES)]
 @pytest.fixture(scope="module")
 def trainer(cluster):
     with log_of(["the trainer"]) as log, trainer_on(cluster.c, SECRET, log) as started:
-        started.log = Path(log.name).read_text
         started.call("take", 0)  # It has loaded TensorFlow.
         yield started
 
@@ -141,7 +140,8 @@ def markers_in(packets, key):
     ids=["default", "no-encrypt"],
 )
 def test_what_the_link_shows(cluster, trainer, flags, mpi, shown):
-    with capturing(cluster) as packets, serving(cluster, *flags, mpi=mpi) as service:
+    launch = "-H", "a,b", "--network-interface", DATA_NETWORK, "-x", "DATABASE_URL"
+    with capturing(cluster) as packets, serving(cluster, *flags, launch=launch, mpi=mpi) as service:
         key = dsrun.TfDataServiceConfig.read(service.path).key
         assert trainer.call("marked_epochs", service.path, HALVES, CODE) == DATA
         assert "plain text" not in service.log()
@@ -180,12 +180,13 @@ class TestEncrypted:
 
     @pytest.mark.parametrize("ordered", [True, False])
     def test_a_changed_byte_in_the_data_costs_no_element(self, cluster, service, trainer, ordered):
-        said = trainer.log().count("changed on its way")
+        trainer.call("warnings")
         source = cluster.a if ordered else cluster.b  # Like lines are logged once a minute.
         with cluster.c.changing_one_packet(f"ip saddr {source.address} meta length > 20000"):
             rows = trainer.call("noisy_epoch", service.path, ordered)
         assert (rows if ordered else sorted(rows)) == list(range(300))
-        wait_until(lambda: trainer.log().count("changed on its way") == said + 1, 30, trainer.log)
+        said = [line for line in trainer.call("warnings") if line.startswith("Refused")]
+        assert said == [f"Refused data from {source.address}: {CHANGED}."]
 
     @pytest.mark.parametrize("ordered", [True, False])
     def test_a_changed_byte_from_the_coordinator_costs_none(

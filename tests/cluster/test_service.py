@@ -16,7 +16,6 @@ from tests.cluster.network import DATA_NETWORK, SSH_PORT
 from tests.cluster.trainers import PROXIES, ROWS, trainer_on
 from tests.launch.environments import NO_MPI
 from tests.launch.programs import program
-from tests.support import wait_until
 from tests.support.processes import from_each
 
 pytestmark = pytest.mark.cluster
@@ -118,8 +117,10 @@ class TestOpenMpiWheel:
             return {registered, *listed, *read}
 
         assert answered() == {False}
-        cluster.status(service.path, on=cluster.d)
-        wait_until(lambda: answered() == {True}, 30, answered)
+        cluster.status(service.path, on=cluster.d)  # A process that has ended speaks for nobody.
+        assert answered() == {False}
+        stranger.call("workers", service.path)
+        assert answered() == {True}
         for server in (dispatcher, *workers):
             # TensorFlow's own port, behind the advertised one, stays closed to every other host.
             inner = at(server, server["route"]["inner_port"])

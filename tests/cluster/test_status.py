@@ -42,8 +42,8 @@ def test_only_admitted_hosts_get_the_metrics(cluster, served):
     assert "dsrun_ready 1.0" in scraped(cluster.b)
     assert scraped(cluster.c) == ""
     wait_until(lambda: f"Refused {cluster.c.address} at --metrics-port" in served.log())
-    cluster.status(served.path, on=cluster.c)  # That proves the key.
-    assert "dsrun_ready 1.0" in scraped(cluster.c)
+    with cluster.c.start_dsrun("status", served.path, "--watch"):  # That proves the key.
+        wait_until(lambda: "dsrun_ready 1.0" in scraped(cluster.c))
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ import json
 import math
 import os
 import pwd
+import re
 import select
 import shlex
 import signal
@@ -22,12 +23,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from dsrun.launch.hosts import remote_shell
+from dsrun.net.shared_memory import MemoryFile
 from dsrun.process.signals import HEARTBEAT_S, STOP_RANKS, SignalPipe, exit_status
 from dsrun.process.watchdog import TEXT
 
 PLAN_VARIABLE = "DSRUN_REMOTE_PLAN"
 # Before HOST, for words that are the launcher's own argument list and no script of MPI's.
 EXACT = "--exact"
+_ASIDE_VARIABLE = "DSRUN_VARIABLES_ASIDE"
+_FOR_MPI = re.compile(
+    r"PATH|HOME|USER|TMPDIR|LANG|PYTHON[A-Z]*"
+    r"|(LC|LD|HYDRA|MPIEXEC|MPIR|MPICH|I_MPI|HWLOC|FI|UCX|DSRUN(?!_KEY))_.*"
+)
+
+_left_aside: list[MemoryFile] = []
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,18 @@ def encode_plan(
     return base64.b64encode(zlib.compress(document.encode())).decode()
 
 
+def only_for_mpi(environ: Mapping[str, str]) -> dict[str, str]:
+    """The others are left in this process's memory, where `run` finds them for ssh and the host."""
+    _left_aside.append(file := MemoryFile(0))
+    with open(path := f"/proc/{os.getpid()}/fd/{file.descriptor}", "w") as aside:
+        json.dump(dict(environ), aside)
+    return {k: v for k, v in environ.items() if _FOR_MPI.fullmatch(k)} | {_ASIDE_VARIABLE: path}
+
+
 def run(words: Sequence[str]) -> int:
+    if path := os.environ.pop(_ASIDE_VARIABLE, None):
+        with open(path) as aside:
+            os.environ.update(json.load(aside) | os.environ)
     plan = json.loads(zlib.decompress(base64.b64decode(os.environ.pop(PLAN_VARIABLE))))
     name, *command = words[1:] if words[0] in (EXACT, "-x") else words  # Hydra may add -x.
     route = RemoteHost(**plan["hosts"][name])

@@ -144,6 +144,7 @@ class HostSupervisor:
             setup, descriptors = caller.receive_with_descriptors(RankSetup)
         except OSError:
             return  # The shim was killed in mid-message, which mpiexec reports.
+        setup.environ = os.environ | setup.environ  # MPI may have been given only some.
         self.start(setup, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
