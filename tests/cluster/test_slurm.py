@@ -13,7 +13,7 @@ from tests.cluster.hosts import PYTHONS, ROOT
 from tests.cluster.slurm import running_slurm
 from tests.cluster.trainers import trainer_on
 from tests.launch.environments import NO_MPI
-from tests.support import slow, wait_until
+from tests.support import wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -151,18 +151,20 @@ def test_a_remote_nodes_ranks_get_all_of_its_cpus(login):
 
 
 @pytest.mark.parametrize(
-    "wish",
+    ("wish", "on_b"),
     [
-        "--gpus=4",
-        "--gpus=4 --ntasks-per-gpu=1",
-        *slow("--gpus-per-node=2", "--ntasks=4 --gpus-per-task=1", "--gpus=4 --cpus-per-gpu=1"),
+        ("--gpus=3", "0"),
+        ("--gpus=4 --ntasks-per-gpu=1", "0,1"),
+        ("--gpus=4 --cpus-per-gpu=1", "0,1"),
+        ("--gpus-per-node=2", "0,1"),
+        ("--ntasks=4 --gpus-per-task=1", "0,1"),
     ],
 )
-def test_ranks_start_in_a_job_with_gpus_and_see_their_nodes(login, wish):
+def test_ranks_start_in_a_job_with_gpus_and_see_their_nodes(login, wish, on_b):
     show = "sh", "-c", "echo $(hostname):$CUDA_VISIBLE_DEVICES"
     job = "salloc", "--nodes=2", *wish.split(), sys.executable, "-m", "dsrun"
     done = login.run(*job, *show, env=NO_MPI.variables)
-    assert set(done.stdout.split()[1::2]) == {"a:0,1", "b:0,1"}, done.stderr
+    assert set(done.stdout.split()[1::2]) == {"a:0,1", f"b:{on_b}"}, done.stderr
 
 
 def test_a_shell_from_srun_is_no_rank_but_a_job_from_it_is(cluster, login):

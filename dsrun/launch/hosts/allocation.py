@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import re
+import subprocess
 from collections.abc import Mapping, Sequence
 
 from dsrun.config import nodelist
 from dsrun.errors import ConfigError
 from dsrun.launch.host_list import Host, merged
+
+_NODE_LINE = re.compile(r"^ +Nodes=(\S+) .*GRES=(\S*)", re.MULTILINE)
+_GPU_COUNT = re.compile(r"gpu(?::[^:(,]+)?:(\d+)\(")
 
 
 def nodes(environ: Mapping[str, str]) -> dict[str, int | None]:
@@ -39,6 +45,27 @@ def hosts(
         return ()
     each, rest = divmod(max((ranks or 0) - sum(host.slots for host in found), 0), len(found))
     return merged(Host(host.name, host.slots + each + (i < rest)) for i, host in enumerate(found))
+
+
+def gpus_on(environ: Mapping[str, str], node: str, group: int | None) -> int | None:
+    """How many a step there must ask for, where the job has asked for them by job or by task.
+
+    A step inherits that wish, which one node can't fulfil or which leaves it one task's.
+    """
+    if not any(_of_group(environ, name, group) for name in ("SLURM_GPUS", "SLURM_GPUS_PER_TASK")):
+        return None
+    for names, resources in _NODE_LINE.findall(_details(environ.get("SLURM_JOB_ID", ""))):
+        if node in nodelist.expand(names):
+            return sum(map(int, _GPU_COUNT.findall(resources)))
+    return 0
+
+
+@functools.cache
+def _details(job: str) -> str:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        argv = ["scontrol", "--details", "show", "job", job]
+        return subprocess.check_output(argv, text=True, errors="replace", timeout=30)
+    return ""
 
 
 def _groups(environ: Mapping[str, str]) -> Sequence[int | None]:

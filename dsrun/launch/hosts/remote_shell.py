@@ -59,6 +59,8 @@ def login_command(spec: LaunchSpec, name: str) -> tuple[str, ...]:
         step = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", f"--nodelist={name}"]
         step += ["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
         step += [f"--het-group={nodes[name]}"] * (nodes[name] is not None)
+        gpus = allocation.gpus_on(os.environ, name, nodes[name])
+        step += [f"--gpus={gpus}"] * (gpus is not None)
         return ("srun", *step, "--unbuffered", "sh", "-s")
     options = ["-T", "-x", "-o", "BatchMode=yes", "-o", _SSH_HEARTBEATS]
     # A little short, so that ssh's own words for a silent host arrive in time.
