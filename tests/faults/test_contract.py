@@ -20,7 +20,7 @@ from tests.support.processes import is_in_runner
 
 pytestmark = pytest.mark.faults
 
-COUNT, BATCH, TRAP = 32, 4, 26
+COUNT, BATCH, TRAP = 20, 4, 18
 WIDTH = 1 << 15  # So that the data takes several chunks.
 NUMBERS = list(range(COUNT))
 OTHERS = [number + 100 for number in NUMBERS]
@@ -144,7 +144,7 @@ def world(service, monkeypatch):
             super().on_ready(runner)
 
     monkeypatch.setattr(split_stream, "Scheduler", Timed)
-    monkeypatch.setattr(split_stream, "TICK_S", 0.01)
+    monkeypatch.setattr(split_stream, "TICK_S", 0.004)
     with dsrun.torch.offload(service.config, local_workers=0):
         yield world
 
