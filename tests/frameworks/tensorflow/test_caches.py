@@ -241,8 +241,10 @@ def test_what_does_not_fit_is_made_again_and_the_status_tells(tmp_path, work):
 
 @pytest.mark.parametrize(("count", "place"), [(10**5, "trainer"), (10**6, "kept")])
 def test_only_a_small_cache_stays_in_the_trainer(count, place):
-    text = dsrun.explain(Dataset.range(count).map(wide).cache().shuffle(9).batch(7))
-    assert re.search(rf"^cache +{place}", text, re.MULTILINE)
+    declared = rows().filter(lambda n: n > 0).apply(tf.data.experimental.assert_cardinality(count))
+    for source in Dataset.range(count), declared:
+        text = dsrun.explain(source.map(wide).cache().shuffle(9).batch(7))
+        assert re.search(rf"^cache +{place}", text, re.MULTILINE)
 
 
 def test_a_cache_that_cannot_be_kept_is_warned_of():

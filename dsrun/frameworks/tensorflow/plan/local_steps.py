@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from dsrun.frameworks.tensorflow.graph.nodes import Node, walk
+from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph.nodes import Node, rewrite, walk
 from dsrun.frameworks.tensorflow.graph.transfer import are_stackable, element_bytes
 from dsrun.frameworks.tensorflow.plan import (
     caches,
@@ -17,7 +18,7 @@ from dsrun.frameworks.tensorflow.plan import (
     resources,
 )
 from dsrun.frameworks.tensorflow.plan.functions import Functions
-from dsrun.frameworks.tensorflow.plan.operations import Kind, is_a, is_dataset, kind_of
+from dsrun.frameworks.tensorflow.plan.operations import Kind, argument, is_a, is_dataset, kind_of
 
 # On an element that is in the trainer, these cost less than its trip to a worker and back.
 _CHEAPER_THAN_A_TRIP = frozenset({
@@ -66,7 +67,11 @@ def caches_among(root: Node, functions: Functions) -> dict[str, str]:
 
 
 def _is_small(cache: Node) -> bool:
-    count = counts.count(cache.inputs[0]) if are_stackable(cache.specs) else None
+    def as_declared(node: Node) -> Node:
+        is_declared = is_a(node, "AssertCardinality") and argument(node, 1) >= 0
+        return stages.counting(argument(node, 1)) if is_declared else node
+
+    count = counts.count(rewrite(cache, as_declared)) if are_stackable(cache.specs) else None
     return count is not None and count * element_bytes(cache.specs) <= _SMALL_CACHE_BYTES
 
 
