@@ -57,7 +57,7 @@ def begin(name: object, host: Host, connect: Callable[[], _Session], timeout_s: 
         raise
 
     def answer(asked: dict[int, list[Caller]]) -> None:
-        with contextlib.closing(session), contextlib.suppress(DsrunError):
+        with contextlib.closing(session), contextlib.suppress(DsrunError, OSError):
             while True:
                 users = iter(host.users_of([*itertools.chain(*asked.values())]) if asked else ())
                 answers = {number: [next(users) for _ in some] for number, some in asked.items()}
@@ -66,7 +66,7 @@ def begin(name: object, host: Host, connect: Callable[[], _Session], timeout_s: 
         deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline:  # The service may be started again.
             time.sleep(_RETRY_S)
-            with contextlib.suppress(DsrunError):
+            with contextlib.suppress(DsrunError, OSError):
                 return begin(name, host, connect, timeout_s)
 
     threading.Thread(target=answer, args=[asked], name="dsrun-witness", daemon=True).start()

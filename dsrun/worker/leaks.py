@@ -19,10 +19,10 @@ _LOOKS = 4  # At each of which it was larger.
 _RESERVE = 0.04  # Of the memory.
 _LOOKS_AHEAD = 3
 _LEAST_BYTES = 32 << 20
-# The files of control groups of version 2 and 1: the limit, the use, and what can be reclaimed.
+# The files of control groups of version 2 and 1: the limit, the use, and its counts' prefix.
 _FILES = {
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 
 
@@ -79,10 +79,11 @@ def spare_bytes(proc: Path = Path("/proc/self")) -> float:
 
 
 def _rooms_of_groups(proc: Path) -> Iterator[tuple[int, int]]:
-    for controller, (limit, use, cache) in _FILES.items():
+    for controller, (limit, use, prefix) in _FILES.items():
         for folder in cpu_quota.group_folders(controller, proc):
             # Without a limit, the file is missing or says "max".
             with contextlib.suppress(OSError, ValueError, KeyError):
                 most, used = (int((folder / name).read_text()) for name in (limit, use))
                 counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield most - used + int(counts[cache]), most
+                cached = sum(int(counts[f"{prefix}{age}_file"]) for age in ("active", "inactive"))
+                yield most - used + cached, most

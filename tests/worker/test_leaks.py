@@ -44,11 +44,11 @@ def test_growth_without_deliveries_is_no_leak():
 @pytest.mark.parametrize(
     ("group", "kind", "names"),
     [
-        ("0:", "cgroup2 none rw", "memory.max memory.current inactive_file"),
+        ("0:", "cgroup2 none rw", "memory.max memory.current "),
         (
             "4:memory",
             "cgroup none rw,memory",
-            "memory.limit_in_bytes memory.usage_in_bytes total_inactive_file",
+            "memory.limit_in_bytes memory.usage_in_bytes total_",
         ),
     ],
 )
@@ -56,8 +56,9 @@ def test_the_limit_of_a_group_above_counts(tmp_path, group, kind, names):
     (tmp_path / "cgroup").write_text(f"{group}:/job/step\n")
     (tmp_path / "mountinfo").write_text(f"1 0 0:1 / {tmp_path} rw - {kind}\n")
     (tmp_path / "job" / "step").mkdir(parents=True)
-    limit, use, cache = names.split()
-    for name, text in (limit, "1000"), (use, "900"), ("memory.stat", f"{cache} 200"):
+    limit, use, prefix = names.split(" ")
+    counts = f"{prefix}active_file 150\n{prefix}inactive_file 50"
+    for name, text in (limit, "1000"), (use, "900"), ("memory.stat", counts):
         (tmp_path / "job" / name).write_text(text)
     assert leaks.spare_bytes(tmp_path) == 300 - 40
 
