@@ -167,7 +167,8 @@ class TrainerSession:
             self._update = update
             moves.note_workers(self.config, update.workers)
         self._heard_at = time.monotonic()
-        self._empty_since = None if self.serving() else self._empty_since or self._heard_at
+        is_empty = not (self.serving() or self._update.is_loading)
+        self._empty_since = (self._empty_since or self._heard_at) if is_empty else None
         self._failure, self._asked_at = None, start
 
     def _run(self) -> None:

@@ -123,4 +123,8 @@ class Trainers:
         if heartbeat.version == registry.version:
             return None
         workers = [*registry.usable(trainer.info.dispatcher).values(), *registry.leaving()]
-        return WorkerUpdate(registry.version, workers, registry.summary())
+        if workers:
+            return WorkerUpdate(registry.version, workers, registry.summary())
+        # Without a version, since that does not change as ranks come and load.
+        is_loading = not all(agent.is_loaded for agent in registry.agents.values())
+        return WorkerUpdate(None, [], registry.summary(), is_loading)

@@ -12,7 +12,7 @@ import tensorflow as tf
 import dsrun.dds
 import dsrun.torch
 from tests.faults.pipelines import first, numbered, numbers, pairs, until_made_by
-from tests.support import is_running, running_service, wait_until
+from tests.support import is_running, running_service, slow, wait_until
 from tests.support.data import listed
 from tests.support.faults import worker
 from tests.support.processes import only_in_runners, runners_of
@@ -56,6 +56,7 @@ class Hanging:
         wait_until(lambda: not any(map(is_running, pids)))
 
 
+@pytest.mark.slow
 def test_passing_hangs_do_not_stop_a_loader(service, tmp_path):
     data = Hanging(tmp_path)
     loader = dsrun.torch.DataLoader(data, 4, compute_config=service.config, timeout=60)
@@ -65,7 +66,7 @@ def test_passing_hangs_do_not_stop_a_loader(service, tmp_path):
     data.await_the_end_of(4)
 
 
-@pytest.mark.parametrize("fault", ["hang", "freeze"])
+@pytest.mark.parametrize("fault", [*slow("hang"), "freeze"])
 def test_a_shard_reader_that_stops_is_replaced(service, tmp_path, fault):
     data = Hanging(tmp_path)
 

@@ -51,6 +51,7 @@ class WorkerUpdate(Struct):
     version: Optional[int] = None
     workers: list[WorkerInfo] = []
     summary: str = ""
+    is_loading: bool = False  # A rank imports its framework, which --timeout does not count.
 
 
 class TrainerHeartbeat(Call[Optional[WorkerUpdate]]):
