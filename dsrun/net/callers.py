@@ -33,9 +33,14 @@ def this_user() -> User:
 
 def user_name() -> str:
     """What this user is likeliest to be known by on other hosts too."""
+    return _name_of(os.geteuid())
+
+
+@functools.cache
+def _name_of(uid: int) -> str:
     with contextlib.suppress(KeyError):
-        return pwd.getpwuid(os.geteuid()).pw_name
-    return str(os.geteuid())
+        return pwd.getpwuid(uid).pw_name
+    return str(uid)
 
 
 class ThisHost:

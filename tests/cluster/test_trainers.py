@@ -82,6 +82,21 @@ def test_a_training_side_dispatcher_feeds_a_strategy_worker_on_a_fourth_host(clu
     assert results["strategy"] == list(range(40))
 
 
+FIRST_LOADER = """
+import sys, torch, dsrun.torch
+
+dsrun.torch.offload(sys.argv[1], local_workers=0, required=True)
+print(sum(torch.utils.data.DataLoader(range(8), None, num_workers=2)))
+"""
+
+
+def test_a_trainer_that_forks_while_it_first_connects_is_offloaded(cluster):
+    config = cluster.folder() / "compute.json"
+    with cluster.a.start_dsrun("compute", config, config=config) as service:
+        done = cluster.c.run(sys.executable, "-c", FIRST_LOADER, service.wait_ready().path)
+    assert done.stdout == "28\n", done.stderr
+
+
 @pytest.mark.slow
 def test_with_encrypt_a_strategy_worker_outside_allow_is_an_error_that_names_it(cluster):
     done = train(cluster, "--encrypt", "--allow", cluster.c.address)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import importlib
 import multiprocessing.process
 import multiprocessing.util
 import os
@@ -23,7 +24,7 @@ from typing import NoReturn
 
 from dsrun.client.loaders.images import CannotTravelError, SetupDiedError
 from dsrun.frameworks.python import side_effects
-from dsrun.net import calls, class_ids, failures, local
+from dsrun.net import callers, calls, class_ids, failures, local
 from dsrun.net.authentication import Signer
 from dsrun.net.channel import Channel
 from dsrun.net.codec import ObjectCodec
@@ -45,6 +46,12 @@ from dsrun.worker.orders import Handoff
 MakePayload = Callable[[bytes, list[str], Callable[[], object]], TaskPayload]
 
 _RUNNER, _PROBE, _PACKER = "runner", "probe", "packer"
+
+# Other threads connect to the service while the trainer forks. A module that one of them was
+# importing at that moment would stay locked in the fork, so what they need is imported now.
+for _needed in "encodings.idna", "dsrun.net.tls", "dsrun.net.encryption":
+    importlib.import_module(_needed)
+callers.user_name()  # The C library has such locks too.
 
 
 class Pack(Message):
