@@ -196,6 +196,11 @@ def shuffled():
     return Dataset.range(40).shuffle(40, seed=3)
 
 
+def filtered(dataset):
+    """No map moves past it, so a repeat after it opens the workers' step for each pass."""
+    return dataset.map(tf.abs).filter(lambda x: tf.abs(x) >= 0)
+
+
 SEEDED = {
     "plain": lambda: shuffled().map(tf.abs),
     "repeat(1)": lambda: shuffled().repeat(1).map(tf.abs),
@@ -216,6 +221,21 @@ def test_a_seeded_order_is_the_local_one_whatever_came_before(send, make):
         return first, second, peek, listed(dataset), listed(through(local))
 
     assert epochs(send) == epochs(lambda dataset: dataset)
+
+
+def test_a_repeats_unread_iterator_draws_through_a_step_on_the_workers(send):
+    def make():
+        return filtered(shuffled()).repeat(2).batch(7).repeat(2)
+
+    sent, local = send(make()), make()
+    assert [listed(sent), listed(sent)] == [listed(local), listed(local)]
+
+
+def test_reading_ahead_takes_no_draw_from_the_next_pass(send):
+    def make():
+        return filtered(shuffled().repeat(3)).take(7).repeat(3)
+
+    assert listed(send(make())) == listed(make())
 
 
 def test_a_later_epoch_of_a_repeated_shuffle_resumes(send):

@@ -20,12 +20,13 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     walk,
 )
 from dsrun.frameworks.tensorflow.graph.transfer import are_stackable, element_bytes
-from dsrun.frameworks.tensorflow.plan import align, constants, paths, resources, seeds
+from dsrun.frameworks.tensorflow.plan import align, constants, counts, paths, resources, seeds
 from dsrun.frameworks.tensorflow.plan.align import Aligned
 from dsrun.frameworks.tensorflow.plan.cost import are_small
 from dsrun.frameworks.tensorflow.plan.functions import GENERATOR, Functions
 from dsrun.frameworks.tensorflow.plan.local_steps import Places
 from dsrun.frameworks.tensorflow.plan.operations import (
+    STOP_EARLY,
     Kind,
     argument,
     is_a,
@@ -77,13 +78,15 @@ class Cutter:
         *,
         optimize: bool,
         has_nested: bool,
+        is_seeded: bool,
         cuts: Collection[str],
     ) -> None:
         """`has_nested` says that some of the pipeline's elements hold datasets.
 
-        A segment ends after each node that `cuts` names.
+        If it `is_seeded`, the program can tell which draw a shuffle takes. A segment ends after
+        each node that `cuts` names.
         """
-        self._cuts = cuts
+        self._cuts, self._is_seeded = cuts, is_seeded
         self._functions, self._places = functions, places
         self._optimize = optimize
         self._has_nested = has_nested
@@ -250,6 +253,8 @@ class Cutter:
             return below  # As TensorFlow removes it. It would start a spare pass of a shuffle.
         if is_a(node, "Repeat"):
             self._check_repeatable(below.aligned.head)
+            if self._is_seeded and not counts.never_ends(node.inputs[0]):
+                self._check_read_ahead(below.aligned.head)
         is_batch, aligned = kind_of(node.op) is Kind.BATCH, below.aligned
         if not (below.is_one_to_one and aligned.maps):
             head = (chain := self._in_trainer(node, lossy, below)).aligned.head
@@ -283,6 +288,22 @@ class Cutter:
         for segment in self._read_by(source):
             if any(map(seeds.changes_each_time, segment.members)):
                 raise _NoCut(f"{segment.undivided}, and a shuffle before it is repeated")
+
+    def _check_read_ahead(self, source: Node) -> None:
+        """Refuses a repeat of `source` where a segment that is cut off may start shuffles early.
+
+        A segment reads ahead, so those would take the draws that belong to the next pass.
+        """
+        stops = (node for node in self._with_inputs(source) if is_a(node, *STOP_EARLY))
+        for segment in (segment for stop in stops for segment in self._read_by(stop)):
+            for node in walk(segment.inputs):
+                starts_later = is_a(node, "Repeat", "ShuffleAndRepeat", "Concatenate")
+                if starts_later and any(map(seeds.changes_each_time, self._with_inputs(node))):
+                    raise _NoCut("each pass leaves some of a seeded, repeated shuffle unread")
+
+    def _with_inputs(self, node: Node) -> list[Node]:
+        """The nodes of a graph of the trainer's, and of those that feed its segments."""
+        return walk(node, *(segment.inputs for segment in self._read_by(node)))
 
     def _zip(self, node: Node, lossy: bool) -> _Chain:
         branches = [self._chain(source, lossy) for source in sources_of(node)]

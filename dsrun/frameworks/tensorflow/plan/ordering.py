@@ -15,6 +15,7 @@ from dsrun.frameworks.tensorflow.plan import (
     function_state,
     fusion,
     local_steps,
+    order,
     segment_work,
     turns,
 )
@@ -49,8 +50,14 @@ def cut(plan: Plan, dataset: tf.data.Dataset, functions: Functions, reader: Read
     cuts = [before for before, names in lasting.items() if work.name not in names and not share]
     is_alone = not (reader.place or reader.has_partners)
     places = local_steps.Places(work, functions, plan.local, plan.originals, may_draw=is_alone)
-    has_nested, optimize = _has_nested(dataset, work), plan.setting.optimize
-    cutter = Cutter(functions, places, optimize=optimize, has_nested=has_nested, cuts=cuts)
+    cutter = Cutter(
+        functions,
+        places,
+        optimize=plan.setting.optimize,
+        has_nested=_has_nested(dataset, work),
+        is_seeded=order.has_a_seed(plan.original, functions),
+        cuts=cuts,
+    )
     skeleton = cutter.cut(work, share)
     for segment, (before, names) in itertools.product(skeleton.segments, lasting.items()):
         if (before in cuts or work.name in names) and names >= {m.name for m in segment.members}:

@@ -37,6 +37,7 @@ from dsrun.frameworks.tensorflow.plan.segment_work import Work
 from dsrun.frameworks.tensorflow.plan.skeleton import START, Segment, Skeleton
 from dsrun.frameworks.tensorflow.runner import constant_store, interleave
 from dsrun.frameworks.tensorflow.trainer.ordered.copies import Copies
+from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import IteratorCount
 from dsrun.net.arrays import PACK_ELEMENTS
 from dsrun.net.compression import Compressor
 from dsrun.net.messages.segments import Segments, SegmentSpec
@@ -88,6 +89,12 @@ class OrderedProgram:
         is_lossy = any(segment.lossy for segment in skeleton.segments)
         self._root = _checked(skeleton.root) if is_lossy or self.copies else skeleton.root
         self._inputs: list[Node] = []
+        # Making an iterator advances the shuffles before it, even if it is then never read.
+        counted = skeleton.segments if seeds.redraws(plan.work) else []
+        self._counters = {
+            segment.feed.name: IteratorCount.once(const(0, name=count_name(segment)))
+            for segment in counted
+        }
         in_root = set(walk(skeleton.root))
         may_be_cut, repeated = _read_in_part(skeleton), seeds.repeated_nodes(plan.work)
         self.graphs = Graphs(self._for_trainer(self._root), [])
@@ -148,6 +155,8 @@ class OrderedProgram:
         def change(node: Node) -> Node:
             if is_a(node, "Cache"):
                 return node.on(_with_end_checked(node.inputs[0]))
+            if is_a(node, "FlatMap") and node.inputs[-1].name in self._counters:
+                return node.on(self._counters[node.inputs[-1].name])
             if node.name != START:
                 return node
             return resuming.without(node.inputs[0], taken) if taken else node.inputs[0]
@@ -202,6 +211,11 @@ class OrderedProgram:
             work.width,
             segment.cache,
         )
+
+
+def count_name(segment: Segment) -> str:
+    """Of the node that holds the seed of a segment's IteratorCount."""
+    return f"{segment.feed.name}_count"
 
 
 def _pack_size(segment: Segment, works: Sequence[Work]) -> int:

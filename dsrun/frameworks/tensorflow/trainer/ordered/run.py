@@ -26,7 +26,7 @@ from dsrun.frameworks.tensorflow.trainer.ordered.maps import MapPass
 from dsrun.frameworks.tensorflow.trainer.ordered.pace import Pace
 from dsrun.frameworks.tensorflow.trainer.ordered.program import Graphs, OrderedProgram, Stage
 from dsrun.frameworks.tensorflow.trainer.ordered.segment_pass import SegmentPass
-from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import PassSeeds
+from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import IteratorCount, PassSeeds
 from dsrun.frameworks.tensorflow.trainer.passes import PASSES, ElementError, Feed, Reader
 from dsrun.net.messages.segments import Ask, EpochValues, Made
 from dsrun.net.messages.trainers import Meter, Seeds
@@ -82,6 +82,7 @@ class Run:
         self._is_closed = self._has_warned = False
         self._feeds = [_SegmentFeed(self, stage) for stage in graphs.stages]
         numbers = {feed.node_name: PASSES.number_of(feed) for feed in self._feeds}
+        numbers |= {feed.count_name: feed.count.seed for feed in self._feeds}
         numbers |= {**shuffles.constants, program.EPOCH_NODE: id(self)}
         self._values = {name: const(number) for name, number in numbers.items()} | shuffles.starts
         _runs[id(self)] = self
@@ -99,14 +100,14 @@ class Run:
         if runners.program.is_cut_like(self._program):
             self.runners, self._pin = runners, runners.splits.pin() if runners.splits else None
 
-    def begin(self, stage: Stage, number: int) -> Reader:
-        """The segment's pass with this number."""
+    def begin(self, stage: Stage, number: int, unread: int) -> Reader:
+        """The segment's pass with this number. `unread` iterators were made since the last."""
         rank = self._stream.rank if stage.segment.is_own else 0
         key = derive(self._salts(stage)[0], self._epoch, stage.number, number, rank) >> 1
         owner = (LanePass if stage.segment.has_lanes else MapPass)(self, stage, key)
         with self._lock:
             self._passes.add(owner)
-            owner.close() if self._is_closed else owner.start()
+            owner.close() if self._is_closed else owner.start(unread)
         return LaneNumbers(owner) if isinstance(owner, LanePass) else owner
 
     def _salts(self, stage: Stage) -> list[int]:
@@ -201,11 +202,12 @@ class _SegmentFeed:
     def __init__(self, run: Run, stage: Stage) -> None:
         segment, passes = stage.segment, itertools.count()
         self.transfer = LANES if segment.has_lanes else segment.transfer
-        self.node_name = segment.feed.name
+        self.node_name, self.count_name = segment.feed.name, program.count_name(segment)
+        self.count = IteratorCount()
         self._begin, self._passes = functools.partial(run.begin, stage), passes
 
     def open(self) -> Reader:
-        return self._begin(next(self._passes))
+        return self._begin(next(self._passes), self.count.take_unread())
 
 
 _runs: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()

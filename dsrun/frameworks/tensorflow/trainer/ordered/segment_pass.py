@@ -68,14 +68,16 @@ class SegmentPass:
         self._rest: Batch | None = None
         self.places: weakref.WeakKeyDictionary[Split, Place] = weakref.WeakKeyDictionary()
 
-    def start(self) -> None:
-        self.feeder = threads.start("feeder", self._run, self._fail)
+    def start(self, unread: int) -> None:
+        """It first makes the `unread` iterators that the local pipeline would have made."""
+        self.feeder = threads.start("feeder", lambda: self._run(unread), self._fail)
         _feeders[self.feeder] = weakref.ref(self)
 
-    def _run(self) -> None:
+    def _run(self, unread: int) -> None:
         try:
             types = self.stage.segment.input_transfer.carriers
-            self._inputs = eager.ArrayIterator(self.epoch.inputs_of(self.stage), types)
+            for _ in range(unread + 1):
+                self._inputs = eager.ArrayIterator(self.epoch.inputs_of(self.stage), types)
             self._feed()
         finally:
             self._inputs = None

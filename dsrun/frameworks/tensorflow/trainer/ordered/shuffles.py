@@ -136,28 +136,34 @@ class IteratorCount:
     """
 
     def __init__(self) -> None:
-        self._seed, self._made, self.unread = next(_count_seeds), 0, 0
-        _counts[self._seed] = self
+        self.seed, self._made, self._unread = next(_count_seeds), 0, 0
+        _counts[self.seed] = self
 
-    def once(self) -> Node:
-        """A dataset of one element, which does the counting."""
-        seed, declared = const(self._seed), signature([stages.INDEX])
+    @staticmethod
+    def once(seed: Node) -> Node:
+        """A dataset of one element, whose iterators the count with this seed counts."""
+        declared = signature([stages.INDEX])
         drawn = make("RandomDatasetV2", seed, seed, make("DummySeedGenerator"), **declared)
         first = stages.first(drawn.with_attrs(rerandomize_each_iteration=True))
 
-        def note(value: Node) -> list[Node]:
-            given = [(const(self._seed), tf.int64), (value, tf.int64)]
+        def note(value: Node, seed: Node) -> list[Node]:
+            given = [(seed, tf.int64), (value, tf.int64)]
             return [stages.callback(_NOTE_ITERATOR, given, [tf.int64])]
 
-        return stages.mapped(first, [stages.INDEX], note)
+        return stages.mapped(first, [stages.INDEX], note, [(seed, tf.int64)])
+
+    def take_unread(self) -> int:
+        """How many iterators were made and never read, before the one that is being opened."""
+        unread, self._unread = self._unread, 0
+        return unread
 
     @staticmethod
     def note(seed: np.ndarray, value: np.ndarray) -> np.ndarray:
         if self := _counts.get(int(seed)):
-            generator = seeds.Seeds(self._seed, self._seed, self._made, 1)
+            generator = seeds.Seeds(self.seed, self.seed, self._made, 1)
             for unread in range(_MOST_UNREAD):
                 if seeds.Seeds(*generator.at(unread), 0, 0).at(0)[0] == value:
-                    self._made, self.unread = self._made + unread + 1, unread
+                    self._made, self._unread = self._made + unread + 1, unread
                     break
         return value
 

@@ -27,7 +27,7 @@ from dsrun.client.target import Target
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph import stages, tensors
 from dsrun.frameworks.tensorflow.graph.arrivals import Decoding
-from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, make
+from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, const, make
 from dsrun.frameworks.tensorflow.graph.transfer import may_be_packed
 from dsrun.frameworks.tensorflow.plan import python, resuming
 from dsrun.frameworks.tensorflow.plan.cost import are_small
@@ -61,7 +61,7 @@ class AsGraph:
         once = stages.counting(1)
         if self._has_shuffles:
             self._counts.append(count := IteratorCount())
-            once = count.once()
+            once = count.once(const(count.seed))
         # Asking for a further graph ends the last, so the optimizer must add no read-ahead here.
         graphs = stages.once_for_each(once, graphs)
         return finish(
@@ -69,11 +69,7 @@ class AsGraph:
         )
 
     def take_unread(self) -> int:
-        """How many iterators were made and never read, before the one that is being opened."""
-        unread = sum(count.unread for count in self._counts)
-        for count in self._counts:
-            count.unread = 0
-        return unread
+        return sum(count.take_unread() for count in self._counts)
 
 
 class OrderedStream:
