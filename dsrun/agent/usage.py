@@ -13,7 +13,7 @@ from typing import Protocol
 import psutil
 
 from dsrun.net.messages.agents import DISPATCHER, WORKER, HostUsage, ServerUsage
-from dsrun.process import cpu_quota, threads
+from dsrun.process import limits, threads
 from dsrun.process.rates import RateWindow
 from dsrun.worker.orders import Runners
 
@@ -100,7 +100,7 @@ class IdleCores:
         self._idle_s = 0.0
 
     def sample(self, now: float, idle_s: float) -> float | None:
-        quotas = cpu_quota.quotas(self._proc)
+        quotas = limits.quotas(self._proc)
         self._idle_s = max(self._idle_s, idle_s)  # The kernel's count can step back by a tick.
         used_s = {group: quota.used_s for group, quota in quotas.items()}
         self._window.add(now, {"idle_s": self._idle_s, **used_s})

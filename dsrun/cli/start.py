@@ -24,7 +24,7 @@ from dsrun.config.polling import POLL_S
 from dsrun.config.service_config import CONFIG_VARIABLE, TfDataServiceConfig, check_count
 from dsrun.config.service_options import ServiceOptions
 from dsrun.errors import ConfigError, ServiceUnavailableError
-from dsrun.process.cpu_quota import usable_cores
+from dsrun.process.limits import usable_cores
 from dsrun.process.watched import WatchedProcess
 
 _running: dict[str, _OwnService] = {}  # By the service's id.

@@ -50,7 +50,10 @@ class Admissions:
         return Greeted(callers.user_name(), is_elsewhere and self._keyed and not self._encrypted)
 
     async def _judge_for_gateway(self, peer: Peer, request: JudgeCallers) -> list[str]:
-        """Where there is a key, it asks only about TensorFlow's own gRPC."""
+        """Why each of a gateway's callers is refused, or "" for one that may enter.
+
+        Where there is a key, a gateway asks only about TensorFlow's own gRPC.
+        """
         reasons = await self.judge(request.callers)
         admitted = (caller for caller, reason in zip(request.callers, reasons) if not reason)
         far = next((caller for caller in admitted if not callers.may_be_local(caller)), None)

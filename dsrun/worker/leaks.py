@@ -8,22 +8,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable
 
 import psutil
 
-from dsrun.process import cpu_quota
-
 _LOOKS = 4  # At each of which it was larger.
-_RESERVE = 0.04  # Of the memory.
 _LOOKS_AHEAD = 3
 _LEAST_BYTES = 32 << 20
-# The files of control groups of version 2 and 1: the limit, the use, and its counts' prefix.
-_FILES = {
-    "": ("memory.max", "memory.current", ""),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-}
 
 
 class Growth:
@@ -69,21 +60,3 @@ class LeakWatch:
             return None
         leaking = [growth for growth in growths if growth.leaked_bytes >= _LEAST_BYTES]
         return max(leaking, key=lambda growth: growth.leaked_bytes, default=None)
-
-
-def spare_bytes(proc: Path = Path("/proc/self")) -> float:
-    """What is left above a reserve, on the host and under the limits of control groups."""
-    host = psutil.virtual_memory()
-    rooms = [(host.available, host.total), *_rooms_of_groups(proc)]
-    return min(free - _RESERVE * total for free, total in rooms)
-
-
-def _rooms_of_groups(proc: Path) -> Iterator[tuple[int, int]]:
-    for controller, (limit, use, prefix) in _FILES.items():
-        for folder in cpu_quota.group_folders(controller, proc):
-            # Without a limit, the file is missing or says "max".
-            with contextlib.suppress(OSError, ValueError, KeyError):
-                most, used = (int((folder / name).read_text()) for name in (limit, use))
-                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                cached = sum(int(counts[f"{prefix}{age}_file"]) for age in ("active", "inactive"))
-                yield most - used + cached, most

@@ -42,7 +42,7 @@ from dsrun.net.messages.data import (
 )
 from dsrun.net.messages.forks import Exited
 from dsrun.net.messages.workers import STOCK_JOB, RunnerEnded, TaskCall, Totals, WorkerHeartbeat
-from dsrun.process import threads
+from dsrun.process import limits, threads
 from dsrun.process.forking import ForkError, TemporaryForkError
 from dsrun.process.templates import TEMPLATES
 from dsrun.process.vitals import FREEZE_CHECK_S, Restarts
@@ -343,7 +343,7 @@ class Worker:
                 runner.growth: runner for runner in runners if runner.growth.size_bytes
             }:
                 with contextlib.suppress(OSError):  # Descriptors are short for the moment.
-                    if worst := watch.worst(suspects, leaks.spare_bytes()):
+                    if worst := watch.worst(suspects, limits.spare_bytes()):
                         suspects[worst].end_for_leaking()
 
 

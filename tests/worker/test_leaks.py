@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import dsrun
+from dsrun.process import limits
 from dsrun.worker import leaks
 from tests.support import running_service
 from tests.support.processes import is_in_runner
@@ -60,7 +61,7 @@ def test_the_limit_of_a_group_above_counts(tmp_path, group, kind, names):
     counts = f"{prefix}active_file 150\n{prefix}inactive_file 50"
     for name, text in (limit, "1000"), (use, "900"), ("memory.stat", counts):
         (tmp_path / "job" / name).write_text(text)
-    assert leaks.spare_bytes(tmp_path) == 300 - 40
+    assert limits.spare_bytes(tmp_path) == 300 - 40
 
 
 class Leaky:

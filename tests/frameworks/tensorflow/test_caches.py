@@ -51,6 +51,12 @@ def work(tmp_path):
     return Work(tmp_path / "work")
 
 
+@pytest.fixture
+def room(monkeypatch):
+    """Sets how large a cache the trainer keeps itself."""
+    return lambda size: monkeypatch.setattr(local_steps, "_room_for_a_cache", lambda: size)
+
+
 @pytest.fixture(scope="module")
 def lines(tmp_path_factory):
     folder, each = tmp_path_factory.mktemp("lines"), ROWS // FILES
@@ -141,8 +147,8 @@ ORDERED = {
 
 
 @pytest.mark.parametrize("make", ORDERED.values(), ids=ORDERED)
-def test_an_ordered_stream_keeps_its_order_without_the_work(send, work, lines, make, monkeypatch):
-    monkeypatch.setattr(local_steps, "_SMALL_CACHE_BYTES", 0)  # So that the workers keep it.
+def test_an_ordered_stream_keeps_its_order_without_the_work(send, work, lines, make, room):
+    room(0)
     local, sent = make(tf.abs, lines), send(make(work, lines), ordered=True)
     assert examples(sent) == examples(local)
     assert set(work.done()) == set(range(ROWS))
@@ -206,7 +212,7 @@ def test_an_epoch_from_the_cache_can_be_resumed(send, lines):
     assert sorted(before + examples(resumed)) == sorted(examples(resumed)) == whole
 
 
-def test_what_does_not_fit_is_made_again_and_the_status_tells(tmp_path, work):
+def test_what_does_not_fit_is_made_again_and_the_status_tells(tmp_path, work, room):
     def cache_with(misses):
         def found():
             with Connection(service.config) as connection:
@@ -225,11 +231,10 @@ def test_what_does_not_fit_is_made_again_and_the_status_tells(tmp_path, work):
         assert cache.size_bytes <= 4 << 20
         return cache.size_bytes > 0.9 * (4 << 20)
 
+    room(0)
     with running_service(tmp_path, 2, "--cache-size", "2M") as service:
         for ordered in False, True:
-            # The trainer would keep a cache that is known to be so small.
-            source = rows().filter(lambda n: n >= 0) if ordered else rows()
-            local = source.map(work).map(wide).cache().batch(8)
+            local = rows().map(work).map(wide).cache().batch(8)
             sent = dsrun.send_to_data_service(local, service.config, ordered=ordered)
             assert sorted(examples(sent)) == work.done() == list(range(ROWS))
             made = [ROWS]
@@ -239,12 +244,36 @@ def test_what_does_not_fit_is_made_again_and_the_status_tells(tmp_path, work):
             del sent, filled
 
 
-@pytest.mark.parametrize(("count", "place"), [(10**5, "trainer"), (10**6, "kept")])
-def test_only_a_small_cache_stays_in_the_trainer(count, place):
-    declared = rows().filter(lambda n: n > 0).apply(tf.data.experimental.assert_cardinality(count))
-    for source in Dataset.range(count), declared:
-        text = dsrun.explain(source.map(wide).cache().shuffle(9).batch(7))
-        assert re.search(rf"^cache +{place}", text, re.MULTILINE)
+def place_of_cache(source):
+    text = dsrun.explain(source.map(wide).cache().shuffle(9).batch(7))
+    return re.search(r"^cache +(\w+)", text, re.MULTILINE)[1]
+
+
+@pytest.mark.parametrize(("count", "place"), [(10**5, "trainer"), (10**10, "kept")])
+def test_only_a_cache_that_fits_stays_in_the_trainer(count, place):
+    unknown = rows().flat_map(lambda n: Dataset.range(n))
+    declared = unknown.apply(tf.data.experimental.assert_cardinality(count))
+    sources = Dataset.range(count), Dataset.range(count).filter(lambda n: n > 0), declared
+    assert set(map(place_of_cache, sources)) == {place}
+    assert place_of_cache(unknown) == "kept"
+
+
+def test_the_size_of_cached_records_is_estimated_from_their_files(tmp_path, room):
+    names = [str(tmp_path / f"{number}") for number in range(9)]
+    for name in names:
+        with tf.io.TFRecordWriter(name) as writer:
+            for number in range(100):
+                writer.write(bytes(500 + number % 7 * 100))
+
+    def place(files):
+        records = files.interleave(tf.data.TFRecordDataset, 2)
+        return place_of_cache(records.map(lambda text: tf.cast(tf.strings.length(text), tf.int64)))
+
+    files, size_bytes = Dataset.list_files(names, shuffle=False), 900 * 16_000
+    room(1.2 * size_bytes)
+    assert (place(files), place(files.repeat(2))) == ("trainer", "kept")
+    room(0.8 * size_bytes)
+    assert place(files) == "kept"
 
 
 def test_a_cache_that_cannot_be_kept_is_warned_of():

@@ -24,7 +24,7 @@ from dsrun.frameworks.tensorflow.plan import align, constants, counts, paths, re
 from dsrun.frameworks.tensorflow.plan.align import Aligned
 from dsrun.frameworks.tensorflow.plan.cost import are_small
 from dsrun.frameworks.tensorflow.plan.functions import GENERATOR, Functions
-from dsrun.frameworks.tensorflow.plan.local_steps import Places
+from dsrun.frameworks.tensorflow.plan.local_steps import Places, only_reads_files
 from dsrun.frameworks.tensorflow.plan.operations import (
     STOP_EARLY,
     Kind,
@@ -212,7 +212,7 @@ class Cutter:
             return False
         has_arrived = self._works_here or self._read_by(below.aligned.head)
         is_cheap = (has_arrived or resources.mutable_inputs(node)) and self._places.is_cheap(node)
-        return bool(is_cheap) or self._places.only_reads_files(node)
+        return bool(is_cheap) or only_reads_files(node, self._functions)
 
     def _with_captured(self, node: Node) -> list[Node]:
         return [*filter(is_dataset, walk(*node.inputs[1:])), node]

@@ -87,30 +87,30 @@ class Functions:
     """Answers questions about the functions in one graph's library."""
 
     def __init__(self, library: Library) -> None:
-        self._library = library
+        self.library = library
         self._bodies: dict[str, list[Any]] = {}
 
     def named(self, name: str) -> Any:
-        return self._library[name]
+        return self.library[name]
 
     def _callees(self, node: Any) -> list[str]:
         """`node` is a Node or a NodeDef. Functions that dsrun made are not looked into."""
         attrs = node.attrs if isinstance(node, Node) else node.attr
-        return [name for name in (node.op, *named_in(attrs)) if name in self._library]
+        return [name for name in (node.op, *named_in(attrs)) if name in self.library]
 
     def reached(self, node: Any) -> list[Any]:
         """The functions that a node calls, directly or not."""
         names = self._callees(node)
         for name in names:
             if name not in self._bodies:
-                function = self._library[name]
+                function = self.library[name]
                 below = [f for inner in function.node_def for f in self.reached(inner)]
                 self._bodies[name] = list({id(f): f for f in [function, *below]}.values())
         return [function for name in names for function in self._bodies[name]]
 
     def ops(self, node: Any) -> set[str]:
         ops = {inner.op for function in self.reached(node) for inner in function.node_def}
-        return ops - set(self._library)
+        return ops - set(self.library)
 
     def unknown_op(self, node: Node) -> str | None:
         """An operation in the node's functions whose effect on other elements is not known."""
@@ -157,7 +157,7 @@ class Functions:
 
     def is_identity(self, step: Node) -> bool:
         """Whether a map returns its arguments."""
-        function = self._library.get(step.attrs["f"].func.name)
+        function = self.library.get(step.attrs["f"].func.name)
         if function is None or self.ops(step) - {"Identity"} or self.are_stateful(step):
             return False
         sources = {f"{node.name}:output:0": node.input[0] for node in function.node_def}
@@ -170,7 +170,7 @@ class Functions:
 
     def only_batch(self, name: str) -> bool:
         """Whether all that a function does to its dataset is to batch it."""
-        function = self._library[name]
+        function = self.library[name]
         stages = [
             (kind_of(inner.op), *inner.input[:1])
             for inner in function.node_def
@@ -199,7 +199,7 @@ class Functions:
         """Which of the resources that a caller passes are changed, by their order."""
         written: set[int] = set()
         for name in self._callees(caller):
-            function = self._library[name]
+            function = self.library[name]
             handles = [a.name for a in function.signature.input_arg if a.type == tf.resource]
             order = {handle: index for index, handle in enumerate(handles)}
             for inner in function.node_def:

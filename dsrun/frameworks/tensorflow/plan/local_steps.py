@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
+import statistics
 from collections.abc import Collection, Mapping
 
-from dsrun.frameworks.tensorflow.graph import stages
-from dsrun.frameworks.tensorflow.graph.nodes import Node, rewrite, walk
+import tensorflow as tf
+
+from dsrun.config import placement
+from dsrun.frameworks.tensorflow.graph import eager, stages
+from dsrun.frameworks.tensorflow.graph.nodes import Node, const, emit, rewrite, walk
 from dsrun.frameworks.tensorflow.graph.transfer import are_stackable, element_bytes
 from dsrun.frameworks.tensorflow.plan import (
     caches,
@@ -19,6 +24,7 @@ from dsrun.frameworks.tensorflow.plan import (
 )
 from dsrun.frameworks.tensorflow.plan.functions import Functions
 from dsrun.frameworks.tensorflow.plan.operations import Kind, argument, is_a, is_dataset, kind_of
+from dsrun.process import limits
 
 # On an element that is in the trainer, these cost less than its trip to a worker and back.
 _CHEAPER_THAN_A_TRIP = frozenset({
@@ -28,6 +34,7 @@ _CHEAPER_THAN_A_TRIP = frozenset({
     "LookupTableFindV2",
 })  # fmt: skip
 _SMALL_CACHE_BYTES = 2 << 30
+_SAMPLED = 64
 _RECORD_READERS = ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset")
 
 
@@ -59,20 +66,66 @@ def caches_among(root: Node, functions: Functions) -> dict[str, str]:
                 found[cache.name] = "it has a file"
             elif reads_variables:
                 found[cache.name] = "it must outlast changes to the pipeline's variables"
-            elif _is_small(cache) and not any(
+            elif not any(
                 functions.costly_ops(node) - _CHEAPER_THAN_A_TRIP for node in readers
-            ):
-                found[cache.name] = "it is small, and would travel here in each pass"
+            ) and _fits_here(cache, functions):
+                found[cache.name] = "it fits, and would travel here in each pass"
     return found
 
 
-def _is_small(cache: Node) -> bool:
-    def as_declared(node: Node) -> Node:
-        is_declared = is_a(node, "AssertCardinality") and argument(node, 1) >= 0
-        return stages.counting(argument(node, 1)) if is_declared else node
+def _fits_here(cache: Node, functions: Functions) -> bool:
+    """Whether the cache's size can be estimated, and this host has that much for each rank."""
 
-    count = counts.count(rewrite(cache, as_declared)) if are_stackable(cache.specs) else None
-    return count is not None and count * element_bytes(cache.specs) <= _SMALL_CACHE_BYTES
+    def with_a_count(node: Node) -> Node:
+        if is_a(node, "AssertCardinality") and argument(node, 1) >= 0:
+            return stages.counting(argument(node, 1))
+        if is_a(node, "Filter", "IgnoreErrors"):
+            return node.inputs[0]
+        records = _count_of_records(node, functions) if only_reads_files(node, functions) else None
+        return node if records is None else stages.counting(records)
+
+    count = counts.count(rewrite(cache, with_a_count)) if are_stackable(cache.specs) else None
+    return count is not None and count * element_bytes(cache.specs) <= _room_for_a_cache()
+
+
+def _room_for_a_cache() -> float:
+    place = placement.from_environment()
+    return max(_SMALL_CACHE_BYTES, limits.spare_bytes() / 2 / (place.size if place else 1))
+
+
+def _count_of_records(reader: Node, functions: Functions) -> int | None:
+    """An estimate, from the size of the reader's files and of some files' first records."""
+    source = reader.inputs[0]
+    count = counts.count(source)
+    is_each_read_once = count is not None and count == counts.count(source, one_pass=True)
+    if not (is_each_read_once and [*source.specs, *reader.specs] == [stages.TEXT] * 2):
+        return None
+    names = paths.sample(reader, functions)
+    files = stages.sliced([const(names[:: len(names) // 4 + 1], tf.string)], [stages.TEXT])
+    graph = emit(eager.as_it_is(stages.batched(reader.on(files), _SAMPLED)), functions.library)
+    try:
+        first = eager.ArrayIterator(eager.build(graph.SerializeToString()), [tf.string]).next()
+    except tf.errors.OpError:  # The epoch raises it in its place.
+        return None
+    size_bytes = statistics.mean(len(record) + 1 for record in first[0]) if first else 1
+    return math.ceil(paths.listed_bytes(reader) / size_bytes)
+
+
+def only_reads_files(node: Node, functions: Functions) -> bool:
+    """Whether it reads plain records from files that the trainer has.
+
+    That costs the trainer less than receiving them from a worker would.
+    """
+    readers = paths.READERS.keys() & functions.ops(node)
+    if kind_of(node.op) is not Kind.EXPAND or not readers or not functions.are_light(node):
+        return False
+    bodies = [function.SerializeToString() for function in functions.reached(node)]
+    return (
+        all(op.startswith(_RECORD_READERS) for op in readers)
+        and not any(b"GZIP" in body or b"ZLIB" in body for body in bodies)
+        and not (functions.unrepeatable_op(node) or functions.unknown_op(node))
+        and paths.are_here(node, functions)
+    )
 
 
 def has_variables(root: Node, functions: Functions) -> bool:
@@ -98,23 +151,6 @@ class Places:
 
     def must_stay(self, node: Node) -> bool:
         return node.name in self._local
-
-    def only_reads_files(self, node: Node) -> bool:
-        """Whether it reads plain records from files that the trainer has.
-
-        That costs the trainer less than receiving them from a worker would.
-        """
-        functions = self._functions
-        readers = paths.READERS.keys() & functions.ops(node)
-        if kind_of(node.op) is not Kind.EXPAND or not readers or not functions.are_light(node):
-            return False
-        bodies = [function.SerializeToString() for function in functions.reached(node)]
-        return (
-            all(op.startswith(_RECORD_READERS) for op in readers)
-            and not any(b"GZIP" in body or b"ZLIB" in body for body in bodies)
-            and not (functions.unrepeatable_op(node) or functions.unknown_op(node))
-            and paths.are_here(node, functions)
-        )
 
     def is_cheap(self, node: Node) -> bool:
         functions = self._functions

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -46,6 +47,7 @@ _MARKS = (
 )
 _LONGEST_PATH = 4096
 _CHECKED_PER_LIST = 64
+_MOST_MEASURED = 1024
 
 
 def _strings(node: Node) -> np.ndarray:
@@ -62,13 +64,20 @@ def _size(path: bytes) -> int | None:
 
 def are_smaller(reader: Node, limit_bytes: int) -> bool:
     """Whether the reader's input lists files that together stay under the limit."""
-    lists = [node for node in walk(reader.inputs[0]) if is_a(node, "TensorSlice", "Tensor")]
-    names = [name for node in lists for column in node.inputs for name in _strings(column)]
-    if len(names) > 1024:
-        return False
-    measured = _spread(names, len(names))
+    return len(_listed(reader)) <= _MOST_MEASURED and listed_bytes(reader) < limit_bytes
+
+
+def listed_bytes(reader: Node) -> float:
+    """About how large the files are that the reader's input lists. Infinite if none is found."""
+    names = _listed(reader)
+    measured = _spread(names, _MOST_MEASURED)
     found = [size for size in map(_size, measured) if size is not None]
-    return len(found) > 0 and sum(found) * len(names) / len(measured) < limit_bytes
+    return sum(found) * len(names) / len(measured) if found else math.inf
+
+
+def _listed(reader: Node) -> list[bytes]:
+    lists = [node for node in walk(reader.inputs[0]) if is_a(node, "TensorSlice", "Tensor")]
+    return [name for node in lists for column in node.inputs for name in _strings(column)]
 
 
 def _spread(names: Sequence[bytes] | np.ndarray, count: int) -> list[bytes]:

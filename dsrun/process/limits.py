@@ -1,4 +1,4 @@
-"""The limits that control groups, of version 1 or 2, put on this process's CPU time."""
+"""The CPU time and memory that this process may use, under control groups of version 1 or 2."""
 
 from __future__ import annotations
 
@@ -6,7 +6,17 @@ import contextlib
 import dataclasses
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
+
+import psutil
+
+_RESERVE = 0.04  # Of the memory.
+# By controller, for version 2 and 1: the limit, the use, and its counts' prefix.
+_MEMORY_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,9 +31,9 @@ def quotas(proc: Path = Path("/proc/self")) -> dict[str, Quota]:
     """By group. A limit may be on any group above this process's own, as on a job or a pod."""
     found = {}
     for limiting, counting in ("", ""), ("cpu", "cpuacct"):
-        folders = group_folders(limiting, proc)
+        folders = _group_folders(limiting, proc)
         # Version 1 may count the time in a folder of another mount.
-        for limits, usage in zip(folders, group_folders(counting, proc) or folders):
+        for limits, usage in zip(folders, _group_folders(counting, proc) or folders):
             # Without a limit, the file is missing, or says "max" or -1.
             with contextlib.suppress(OSError, ValueError, KeyError):
                 if (quota := _read(limits, usage)).cores > 0:
@@ -46,7 +56,25 @@ def _read(limits: Path, usage: Path) -> Quota:
     return Quota(most / period, int(counter.read_text()) / 1e9 if counter.exists() else 0.0)
 
 
-def group_folders(controller: str, proc: Path) -> list[Path]:
+def spare_bytes(proc: Path = Path("/proc/self")) -> float:
+    """What is left above a reserve, on the host and under the limits of control groups."""
+    host = psutil.virtual_memory()
+    rooms = [(host.available, host.total), *_rooms_of_groups(proc)]
+    return min(free - _RESERVE * total for free, total in rooms)
+
+
+def _rooms_of_groups(proc: Path) -> Iterator[tuple[int, int]]:
+    for controller, (limit, use, prefix) in _MEMORY_FILES.items():
+        for folder in _group_folders(controller, proc):
+            # Without a limit, the file is missing or says "max".
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                most, used = (int((folder / name).read_text()) for name in (limit, use))
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                cached = sum(int(counts[f"{prefix}{age}_file"]) for age in ("active", "inactive"))
+                yield most - used + cached, most
+
+
+def _group_folders(controller: str, proc: Path) -> list[Path]:
     """Those of the process's group and of all above it. In version 2, `controller` is empty."""
     with contextlib.suppress(OSError, KeyError):
         groups: dict[str, Path] = {}
