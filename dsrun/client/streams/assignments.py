@@ -14,7 +14,7 @@ from dsrun import logs
 from dsrun.client.connection import NoRunnerError, WorkerList
 from dsrun.client.streams.lease import EpochLease, Source
 from dsrun.client.streams.ledger import Ledger
-from dsrun.client.streams.part_reader import PartReader
+from dsrun.client.streams.part_reader import PartReader, Patience
 from dsrun.client.streams.prefetch_buffer import PrefetchBuffer
 from dsrun.errors import DsrunError, ServiceUnavailableError
 from dsrun.net.calls import Connection
@@ -68,6 +68,7 @@ class AssignmentWatcher:
         self._asked = self._answered = 0  # The coordinator's requests for a receipt.
         self._has_history = False
         self._urgent_until = self._waited_s = 0.0
+        self._patience = Patience()
         with self._lock:
             source.membership.suspensions.add(self._suspend)
         self._buffer.spawn(self._run)
@@ -114,6 +115,8 @@ class AssignmentWatcher:
 
     def _poll(self, lease: EpochLease) -> None:
         with self._polling:
+            if self._ledger:
+                self._give_up_stuck_parts(lease)
             self._poll_once(lease)
             while self._finished or self._answered < self._asked:  # An answer can call for more.
                 self._poll_once(lease)
@@ -149,7 +152,7 @@ class AssignmentWatcher:
 
     def _read_exactly(self, lease: EpochLease, parts: Mapping[int, WorkerInfo]) -> None:
         def start(key: tuple[int, str], worker: WorkerInfo) -> PartReader:
-            reader = PartReader(lease, key[0], worker, self._buffer, self._ledger)
+            reader = PartReader(lease, key[0], worker, self._buffer, self._ledger, self._patience)
             self._buffer.spawn(self._read, lease, reader)
             return reader
 
@@ -192,6 +195,16 @@ class AssignmentWatcher:
             log.warning("%s This epoch goes on without it.", failure)
             self.unreachable = failure
             self._finish(lease, reader, ended=False)
+
+    def _give_up_stuck_parts(self, lease: EpochLease) -> None:
+        """Reports the parts that seem to hang as lost, so that others make what they owe."""
+        limit_s = max(self._source.session.config.timeout / 2, self._patience.limit_s)
+        for reader in self._readers.connections():
+            if reader.inlet.is_open and (silence_s := reader.silence_s) > limit_s:
+                message = "The pipeline on %s has made no progress for %.0f s, and is replaced."
+                log.warning(message, reader.worker.label, silence_s)
+                self._patience.note(silence_s)  # If it was only slow, the next gets longer.
+                self._finish(lease, reader, ended=False)
 
     def _log_losses(self, losses: Mapping[int, Loss]) -> None:
         logged, self._logged = self._logged, set(losses)

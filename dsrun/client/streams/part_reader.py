@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 import time
 
@@ -22,8 +23,23 @@ from dsrun.net.messages.data import Credit, Elements, EndOfPart, NeedConstant, O
 from dsrun.net.messages.status import WorkerInfo
 
 _RETRY_S = 0.1
+_STUCK_FACTOR = 5
 _LINK_MEMORY_BYTES = 8 << 20
 _reached: BoundedDict[str, bool] = BoundedDict(10_000)  # Gateways that have let this process in.
+
+
+class Patience:
+    """How long one of an epoch's runners may be silent: far longer than any has been so far.
+
+    Before the first answer, nothing tells a hang from a large shuffle buffer that is filling.
+    """
+
+    def __init__(self) -> None:
+        self.limit_s = math.inf
+
+    def note(self, silence_s: float) -> None:
+        limit_s = _STUCK_FACTOR * silence_s
+        self.limit_s = limit_s if self.limit_s == math.inf else max(self.limit_s, limit_s)
 
 
 class PartReader:
@@ -36,8 +52,9 @@ class PartReader:
         worker: WorkerInfo,
         buffer: PrefetchBuffer,
         ledger: Ledger | None,
+        patience: Patience,
     ) -> None:
-        self._ledger = ledger
+        self._ledger, self._patience = ledger, patience
         self.part, self.worker = part, worker
         self.inlet = buffer.open_inlet()
         self.failure: ServiceUnavailableError | None = None  # While it can't connect.
@@ -46,6 +63,14 @@ class PartReader:
         rebuild = lease.source.rebuild_error
         self._connection = WorkerConnection(worker, lambda failure: rebuild(failure, worker.label))
         self._link_bytes = self._link_s = 0.0
+        self._meter = lease.source.session.meter
+        self._asked_at: float | None = self._meter.waited_s
+
+    @property
+    def silence_s(self) -> float:
+        """How long the trainer has waited for elements while the runner owed it an answer."""
+        asked_at = self._asked_at
+        return 0.0 if asked_at is None else self._meter.waited_s - asked_at
 
     @property
     def was_ever_reached(self) -> bool:
@@ -94,14 +119,17 @@ class PartReader:
         return channel
 
     def _read(self, channel: Channel) -> bool | None:
-        session = self._source.session
-        meter, receiver = session.meter, Receiver(channel, session.buffers, self.worker.rank)
+        meter, self._asked_at = self._meter, None
+        receiver = Receiver(channel, self._source.session.buffers, self.worker.rank)
         while (credit := self._buffer.reserve(self.inlet)) is not None:
+            self._asked_at = meter.waited_s
             if credit:
                 grant = Credit(credit, self._link_s / max(self._link_bytes, 1))
                 channel.send(grant, offers=receiver.offers(self.inlet.asked))
             message = self._connection.expect(channel, Elements, EndOfPart)
             assert isinstance(message, (Elements, EndOfPart))
+            self._patience.note(self.silence_s)
+            self._asked_at = None
             if message.dropped and self._ledger:
                 self._ledger.note_dropped(message.dropped)
             if isinstance(message, EndOfPart):
