@@ -197,7 +197,7 @@ $(DEBIAN_VENV)/.has-python: $(VENV)/.has-demo
 # Apart from .venv, because TensorFlow imports JAX where it finds it. It has no MPI library, without
 # which the borrowed mpi4py would break Lightning, so that is hidden.
 FRAMEWORKS := accelerate datasets grain importlib-resources jax lightning lmdb \
-	opencv-python-headless sentencepiece tensorflow-datasets tensorflow-text torchdata transformers \
+	opencv-python-headless sentencepiece tensorflow-datasets tensorflow-text transformers \
 	webdataset
 $(FRAMEWORKS_VENV)/.has-frameworks: $(VENV)/.has-dev
 	$(BIN)/python -m venv --without-pip $(FRAMEWORKS_VENV)

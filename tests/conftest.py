@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 import signal
 
@@ -14,6 +15,12 @@ os.environ["DSRUN_NETWORK_INTERFACE"] = "lo"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Under PYTHONDONTWRITEBYTECODE, each of a service's processes would compile the package anew.
 compileall.compile_dir(dsrun.__path__[0], quiet=1)
+
+
+def pytest_collection_finish():
+    """Or each full collection would walk all of TensorFlow and torch, for a third of a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,6 +4,7 @@ A trap in the data springs the faults. The clock races ahead while a runner hang
 """
 
 import contextlib
+import functools
 import os
 import signal
 
@@ -11,9 +12,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import dsrun.torch
 from dsrun.client.loaders import scheduler, split_stream
+from dsrun.client.streams import assignments, epoch_reader
 from tests.support import wait_until
 from tests.support.clock import Clock
 from tests.support.processes import is_in_runner
@@ -99,6 +102,7 @@ BY_INDEX = {
     "torch": lambda source, config: dsrun.torch.DataLoader(source, BATCH, compute_config=config),
     "offloaded": lambda source, _: torch.utils.data.DataLoader(source, BATCH, num_workers=1),
     "tf.data maps": maps,
+    "unordered": functools.partial(maps, ordered=False),
 }
 IN_SERIES = {
     "from_shards": lambda source, config: dsrun.from_shards([0], source.series, config),
@@ -111,6 +115,11 @@ IN_SERIES = {
     "tf.data files": files,
 }
 WAYS = BY_INDEX | IN_SERIES
+# torch's own loader has no state, and torchdata's is offloaded in the same way.
+WITH_STATES = WAYS | {
+    "offloaded": lambda source, _: StatefulDataLoader(source, BATCH, num_workers=1),
+    "offloaded stream": lambda source, _: StatefulDataLoader(Stream(source), BATCH, num_workers=1),
+}
 every_way = pytest.mark.parametrize("way", WAYS)
 
 
@@ -122,6 +131,7 @@ class World:
         self.ranks = {0, 1}
         self.hangs_in_set_up = False
         self.hung = set()
+        self.late = set()  # The ranks that don't yet answer an unordered stream.
         self.ready = []  # The ranks of the workers whose runners have become ready.
 
 
@@ -143,6 +153,32 @@ def world(service, monkeypatch):
             world.ready.append(runner.worker.rank)
             super().on_ready(runner)
 
+    class TimedWatcher(assignments.AssignmentWatcher):
+        """Its clock is the trainer's waiting, which leaps once only the hung part is left."""
+
+        has_leapt = False
+
+        def _poll(self, lease):
+            left = sum(reader.inlet.is_open for reader in self._readers.connections())
+            if (world.is_hanging() or world.hung) and left == 1 and not self.has_leapt:
+                self.has_leapt = True
+                self._source.session.meter.waited_s += 1000
+            super()._poll(lease)
+
+    class HeldReader(assignments.PartReader):
+        def _start_task(self):
+            if (rank := self.worker.rank) == 1 and world.hangs_in_set_up and not world.hung:
+                world.hung.add(rank)
+                wait_until(lambda: not self.inlet.is_open, 60)
+                raise ConnectionError
+            wait_until(lambda: rank not in world.late, 60)
+            world.ready.append(rank)
+            return super()._start_task()
+
+    monkeypatch.setattr(epoch_reader, "AssignmentWatcher", TimedWatcher)
+    monkeypatch.setattr(assignments, "PartReader", HeldReader)
+    monkeypatch.setattr(assignments, "POLL_S", 0.004)
+    monkeypatch.setattr(assignments, "_URGENT_POLL_S", 0.004)
     monkeypatch.setattr(split_stream, "Scheduler", Timed)
     monkeypatch.setattr(split_stream, "TICK_S", 0.004)
     with dsrun.torch.offload(service.config, local_workers=0):
@@ -154,6 +190,14 @@ def numbers(elements):
         yield from np.asarray(element).reshape(-1, WIDTH)[:, -1].tolist()
 
 
+def in_order(way, seen):
+    return sorted(seen, key=lambda number: number % 100) if way == "unordered" else list(seen)
+
+
+def read(way, source, service):
+    return in_order(way, numbers(WAYS[way](source, service.config)))
+
+
 @every_way
 @pytest.mark.parametrize(
     "steps", [["kill"], ["hang"], ["hang", "kill"]], ids=["kill", "hang", "lost backup"]
@@ -162,18 +206,18 @@ def test_a_lost_runner_changes_nothing(service, world, tmp_path, way, steps):
     source = Source(tmp_path, *steps)
     world.ranks = {0}  # So that only a backup can help.
     world.is_hanging = lambda: "hang" in steps and source.sprung()
-    assert list(numbers(WAYS[way](source, service.config))) == NUMBERS
+    assert read(way, source, service) == NUMBERS
     assert source.sprung() == len(steps)
 
 
 @every_way
 def test_a_hang_in_set_up_changes_nothing(service, world, tmp_path, way):
     world.hangs_in_set_up = True
-    assert list(numbers(WAYS[way](Source(tmp_path), service.config))) == NUMBERS
+    assert read(way, Source(tmp_path), service) == NUMBERS
     assert world.hung and world.ready
 
 
-@every_way
+@pytest.mark.parametrize("way", [way for way in WAYS if way != "unordered"])
 def test_a_late_worker_takes_over(service, world, tmp_path, way):
     source, world.ranks = Source(tmp_path, "hang"), {0}
 
@@ -181,8 +225,16 @@ def test_a_late_worker_takes_over(service, world, tmp_path, way):
         world.ranks = {source.sprung()}
 
     world.is_hanging = rank_1_comes_once_0_hangs
-    assert list(numbers(WAYS[way](source, service.config))) == NUMBERS
+    assert read(way, source, service) == NUMBERS
     assert {0, 1} <= set(world.ready)
+
+
+def test_a_late_worker_makes_its_part_of_an_unordered_stream(service, world, tmp_path):
+    world.late, seen = {1}, []
+    for number in numbers(WAYS["unordered"](Source(tmp_path), service.config)):
+        world.late = set()
+        seen.append(number)
+    assert (sorted(seen), world.ready) == (NUMBERS, [0, 1])
 
 
 @every_way
@@ -193,31 +245,21 @@ def test_a_changed_source_loses_and_repeats_nothing(service, world, tmp_path, wa
         for number in numbers(WAYS[way](Source(tmp_path, "change"), service.config)):
             (tmp_path / "begun").touch()
             seen.append(number)
+    seen = in_order(way, seen)
     if way in IN_SERIES:
         assert seen == NUMBERS[: len(seen)]
     else:
         assert ([number % 100 for number in seen], seen[TRAP]) == (NUMBERS, OTHERS[TRAP])
 
 
-def unordered(source, config):
-    return maps(source, config, ordered=False)
-
-
-@pytest.mark.parametrize("way", [*(name for name in WAYS if "offloaded" not in name), "unordered"])
+@every_way
 def test_a_state_resumes_at_each_step(service, world, tmp_path, way):
-    make, source = WAYS.get(way, unordered), Source(tmp_path)
+    make, source = WITH_STATES[way], Source(tmp_path)
     reader, seen, states = make(source, service.config), [], []
     for element in reader:
         seen += numbers([element])
         states.append((len(seen), reader.state_dict()))
-    arrange = sorted if way == "unordered" else list
     reader = make(source, service.config)
     for count, state in states[:-1]:
         reader.load_state_dict(state)
-        assert arrange(seen[:count] + list(numbers(reader))) == NUMBERS
-
-
-def test_an_unordered_stream_outlasts_a_kill(service, tmp_path):
-    source = Source(tmp_path, "kill")
-    assert sorted(numbers(unordered(source, service.config))) == NUMBERS
-    assert source.sprung() == 1
+        assert in_order(way, seen[:count] + list(numbers(reader))) == NUMBERS

@@ -267,7 +267,8 @@ def test_the_size_of_cached_records_is_estimated_from_their_files(tmp_path, room
 
     def place(files):
         records = files.interleave(tf.data.TFRecordDataset, 2)
-        return place_of_cache(records.map(lambda text: tf.cast(tf.strings.length(text), tf.int64)))
+        sizes = records.map(lambda text: tf.abs(tf.cast(tf.strings.length(text), tf.int64)))
+        return place_of_cache(sizes)
 
     files, size_bytes = Dataset.list_files(names, shuffle=False), 900 * 16_000
     room(1.2 * size_bytes)
