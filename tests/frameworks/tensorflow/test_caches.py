@@ -258,6 +258,12 @@ def test_only_a_cache_that_fits_stays_in_the_trainer(count, place):
     assert place_of_cache(unknown) == "kept"
 
 
+def test_tiny_elements_count_with_what_tensorflow_holds_for_each(room):
+    room(10**8)  # Over ten times their values.
+    text = dsrun.explain(Dataset.range(10**6).map(tf.abs).cache())
+    assert re.search(r"^cache +kept", text, re.MULTILINE)
+
+
 def test_the_size_of_cached_records_is_estimated_from_their_files(tmp_path, room):
     names = [str(tmp_path / f"{number}") for number in range(9)]
     for name in names:

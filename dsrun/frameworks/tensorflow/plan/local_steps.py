@@ -34,6 +34,7 @@ _CHEAPER_THAN_A_TRIP = frozenset({
     "LookupTableFindV2",
 })  # fmt: skip
 _SMALL_CACHE_BYTES = 2 << 30
+_TENSOR_BYTES = 200  # What TensorFlow's cache holds for each tensor, besides its values.
 _SAMPLED = 64
 _RECORD_READERS = ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset")
 
@@ -85,7 +86,8 @@ def _fits_here(cache: Node, functions: Functions) -> bool:
         return node if records is None else stages.counting(records)
 
     count = counts.count(rewrite(cache, with_a_count)) if are_stackable(cache.specs) else None
-    return count is not None and count * element_bytes(cache.specs) <= _room_for_a_cache()
+    each_bytes = element_bytes(cache.specs) + _TENSOR_BYTES * len(cache.specs)
+    return count is not None and count * each_bytes <= _room_for_a_cache()
 
 
 def _room_for_a_cache() -> float:
