@@ -157,6 +157,8 @@ class OrderedProgram:
                 return node.on(_with_end_checked(node.inputs[0]))
             if is_a(node, "FlatMap") and node.inputs[-1].name in self._counters:
                 return node.on(self._counters[node.inputs[-1].name])
+            if node.op in ("BatchDatasetV2", "PaddedBatchDatasetV2"):
+                return node.with_attrs(parallel_copy=True)  # As TensorFlow's rewrite does locally.
             if node.name != START:
                 return node
             return resuming.without(node.inputs[0], taken) if taken else node.inputs[0]
