@@ -20,7 +20,7 @@ from dsrun.process import templates, threads
 from dsrun.process.forking import Child, ForkError
 from dsrun.process.last_lines import LastLines
 from dsrun.process.vitals import FreezeDetector
-from dsrun.worker.orders import Handoff, Refused, Runners, Setup, Up
+from dsrun.worker.orders import Finish, Handoff, Refused, Runners, Setup, Up
 
 _log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _PROGRAMS = {
     WORKER: (templates.PLAIN, "dsrun.worker.server:main", "dsrun-worker"),
 }
 _LAST_LINES = 20
-_LAST_WORDS_S = 1.0
+_LAST_WORDS_S = 2.0  # More than the second for which a stalled reader can hold up the log.
 _HANDOFF_S = 0.1
 # TensorFlow's own log lines. Even its errors are mostly about the GPU that we hid from it, and a
 # pipeline's real errors go to the trainer.
@@ -84,14 +84,19 @@ class ServerProcess:
             self._child.channels[0].send(Handoff(signer), [descriptor])
 
     def kill(self) -> None:
-        """At once: a graceful stop would wait for trainers, and has nothing to save."""
         self._is_killed = True
         if self._child:
             self._child.kill()
 
-    def await_end(self, timeout_s: float) -> None:
+    def end(self) -> None:
+        """Ends it once its output is in the log. It waits for no trainer, and saves nothing."""
+        if self._child and self.role == WORKER and self._child.channels[0].writable(0):
+            with contextlib.suppress(OSError):
+                self._child.channels[0].send(Finish())
+                self._ended.wait(_LAST_WORDS_S)
+        self.kill()
         if self._child:
-            self._ended.wait(timeout_s)
+            self._ended.wait(_LAST_WORDS_S)
 
     def _run(self) -> None:
         template, entry, name = _PROGRAMS[self.role]
@@ -116,8 +121,8 @@ class ServerProcess:
         )
         exited = child.wait()
         self.detector = None
-        self._ended.set()
         reader.join(_LAST_WORDS_S)  # A process that it has detached may hold the pipe open.
+        self._ended.set()
         self._on_event(self, exited)
 
     def _read(self, outlet: int, control: LocalChannel) -> None:

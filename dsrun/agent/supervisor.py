@@ -25,8 +25,6 @@ from dsrun.worker.orders import Setup, Up
 
 _log = logging.getLogger(__name__)
 
-_STOP_WAIT_S = 2.0
-
 
 class Owner(Protocol):
     """What the supervisor needs of its agent."""
@@ -85,8 +83,7 @@ class Supervisor:
             if slot.timer:
                 slot.timer.cancel()
             if slot.process:
-                slot.process.kill()
-                slot.process.await_end(_STOP_WAIT_S)
+                slot.process.end()
 
     def _launch(self, role: str, slot: _Slot, after_failed_start: bool) -> None:
         if self._slots.get(role) is slot:

@@ -49,6 +49,10 @@ class Handoff(Message):
     signer: Signer
 
 
+class Finish(Message):
+    """A worker is to pass on what its runners have printed, and end."""
+
+
 class CloseTasks(Message):
     """Nobody reads these tasks any more."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import itertools
 import os
 import select
 import signal
@@ -14,7 +13,6 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import IO
 
 import msgspec
 
@@ -33,7 +31,8 @@ from dsrun.worker.leaks import Growth
 from dsrun.worker.orders import Handoff, Refused, Setup, Up
 
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
-_LAST_LINES, _LAST_WORDS_S = 10, 0.5
+_LAST_LINES = 10
+_PIPE_BYTES = 1 << 16
 _MOST_DEATHS, _FORGIVEN_S = 3, 600.0
 
 
@@ -79,7 +78,8 @@ class RunnerProcess:
         context = msgspec.structs.replace(setup.context, preload=kind.preload)
         request = Fork(kind.entry, f"{kind.name}:{os.getpid()}", context)
         image, (outlet, inlet) = "" if kind.is_image else kind.image, os.pipe()
-        output = os.fdopen(outlet, "rb", buffering=0)
+        os.set_blocking(outlet, False)
+        self._outlet, self._printing = os.fdopen(outlet, "rb", buffering=0), threading.Lock()
         with os.fdopen(inlet, "wb", buffering=0):
             # The agent must see what TensorFlow's worker prints at its start before that is up.
             self._child = Child(kind.template, request, 1 if kind is STOCK else inlet, 2, image)
@@ -101,7 +101,7 @@ class RunnerProcess:
         self._has_hung_up = False
         self.send(msgspec.structs.replace(setup, image=kind.image))
         try:
-            self._printing = threads.start("runner-output", lambda: self._pass_output(output))
+            threads.start("runner-output", self._follow_output)
             threads.start("runner-calls", self._pass_calls, self._give_up)
             threads.start("runner-reports", self._pass_reports, self._give_up)
         except OSError:
@@ -176,8 +176,12 @@ class RunnerProcess:
         exited = self._child.wait()
         self._control.shutdown()
         self._calls.shutdown()
-        self._printing.join(_LAST_WORDS_S)  # A process that it has detached may hold the pipe open.
+        self.flush_output()
         return exited
+
+    def flush_output(self) -> None:
+        """Passes on all that it has printed so far, with a last line that has no end."""
+        self._pass_output(b"\n")
 
     def describe_end(self, exited: Exited) -> str:
         return describe_exit(exited.returncode, hint=True, frozen_s=self._frozen_s)
@@ -186,12 +190,20 @@ class RunnerProcess:
         print(f"A runner (pid {self.pid}) is ended, since its worker can't follow it: {error!r}")
         self._child.kill()
 
-    def _pass_output(self, output: IO[bytes]) -> None:
-        with output:
-            for data in itertools.chain(iter(lambda: output.read(1 << 16), b""), [b"\n"]):
-                sys.stdout.buffer.writelines(
-                    f"{line}\n".encode() for line in self.output.feed(data)
-                )
+    def _follow_output(self) -> None:
+        poll = select.poll()
+        poll.register(self._outlet, select.POLLIN)
+        while poll.poll()[0][1] & select.POLLIN:
+            self._pass_output()
+        self.flush_output()
+        with self._printing:
+            self._outlet.close()
+
+    def _pass_output(self, ending: bytes = b"") -> None:
+        with self._printing:
+            if not self._outlet.closed:
+                lines = self.output.feed((self._outlet.read(_PIPE_BYTES) or b"") + ending)
+                sys.stdout.buffer.writelines(f"{line}\n".encode() for line in lines)
 
     def _pass_calls(self) -> None:
         with contextlib.suppress(OSError):

@@ -48,7 +48,7 @@ from dsrun.process.templates import TEMPLATES
 from dsrun.process.vitals import FREEZE_CHECK_S, Restarts
 from dsrun.worker import leaks, runner_process
 from dsrun.worker.blob_store import BlobStore
-from dsrun.worker.orders import CloseTasks, Handoff, Refused, Runners, Setup, Up
+from dsrun.worker.orders import CloseTasks, Finish, Handoff, Refused, Runners, Setup, Up
 from dsrun.worker.runner import report_refusals
 from dsrun.worker.runner_process import DeathCount, RunnerKind, RunnerProcess, is_from_outside
 
@@ -91,11 +91,19 @@ class Worker:
         threads.start("stock", self._start_serving, _end)
         with contextlib.suppress(ConnectionError):  # The agent has ended.
             while True:
-                handoff, descriptors = self._agent.receive_with_descriptors(Handoff)
+                order, descriptors = self._agent.receive_with_descriptors(Handoff, Finish)
+                if not isinstance(order, Handoff):
+                    return self._flush_output()
                 for descriptor in descriptors:
-                    serve = functools.partial(self._serve, descriptor, handoff.signer)
+                    serve = functools.partial(self._serve, descriptor, order.signer)
                     if not threads.serve("channel", serve):
                         os.close(descriptor)
+
+    def _flush_output(self) -> None:
+        with self._lock:
+            runners = list(self._runners)
+        for runner in runners:
+            runner.flush_output()
 
     def _start_serving(self) -> None:
         if self._setup.dispatcher_address:
