@@ -40,6 +40,15 @@ def service(tmp_path_factory):
         yield running
 
 
+@pytest.fixture
+def no_collector():
+    """In a trainer, a full collection can be hours away."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @pytest.fixture(autouse=True)
 def no_late_warnings():
     """A loader's check for other ranks would otherwise speak up during a later test."""

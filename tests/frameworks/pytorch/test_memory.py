@@ -1,7 +1,6 @@
 """Batches are the user's own, and a loader's memory ends with its pass or with the loader."""
 
 import contextlib
-import gc
 import os
 
 import numpy as np
@@ -54,15 +53,10 @@ def shared_mb():
     return sum(blocks.values()) >> 11
 
 
-def test_dropped_loaders_free_their_batches_without_the_collector(offload):
+def test_dropped_loaders_free_their_batches_without_the_collector(offload, no_collector):
     dataset = Numbers(6, lambda index: torch.full((8 << 20,), index, dtype=torch.uint8))
-    gc.collect()
     before = shared_mb()
-    gc.disable()
-    try:
-        with offload(local_workers=0):
-            for _ in range(4):
-                assert [int(b[0, 0]) for b in DataLoader(dataset, 1, num_workers=2)] == [*range(6)]
-            wait_until(lambda: shared_mb() < before + 8, 15, shared_mb)
-    finally:
-        gc.enable()
+    with offload(local_workers=0):
+        for _ in range(4):
+            assert [int(b[0, 0]) for b in DataLoader(dataset, 1, num_workers=2)] == [*range(6)]
+        wait_until(lambda: shared_mb() < before + 8, 15, shared_mb)

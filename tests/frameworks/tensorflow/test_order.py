@@ -1,6 +1,5 @@
 """Ordered streams: which ones are, and that they give the local elements in the local order."""
 
-import gc
 import gzip
 import itertools
 import os
@@ -94,7 +93,7 @@ def test_files_are_interleaved_as_locally(send, tmp_path, cycle_length, compress
     assert [listed(sent) for _ in range(2)] == [listed(local) for _ in range(2)]
 
 
-def test_files_that_are_dropped_half_read_free_their_runners_at_once(send, tmp_path):
+def test_files_that_are_dropped_half_read_free_their_runners_at_once(send, tmp_path, no_collector):
     def maker(line):
         return tf.io.read_file(line), tf.zeros(1 << 14)
 
@@ -102,15 +101,11 @@ def test_files_that_are_dropped_half_read_free_their_runners_at_once(send, tmp_p
         (tmp_path / f"{index}.txt").write_text("/proc/self/stat\n" * 50_000)
     files = Dataset.list_files(str(tmp_path / "*.txt"), shuffle=False)
     local = files.interleave(lambda name: tf.data.TextLineDataset(name).map(maker), 4)
-    gc.disable()  # A full collection can be hours away.
-    try:
-        first = itertools.islice(send(local, ordered=True), 200)
-        pids = {int(stat.numpy().split()[0]) for stat, _ in first}
-        assert os.getpid() not in pids
-        del first
-        wait_until(lambda: not any(map(is_running, pids)))
-    finally:
-        gc.enable()
+    first = itertools.islice(send(local, ordered=True), 200)
+    pids = {int(stat.numpy().split()[0]) for stat, _ in first}
+    assert os.getpid() not in pids
+    del first
+    wait_until(lambda: not any(map(is_running, pids)))
 
 
 def test_a_shape_that_tensorflow_declares_wrongly_does_no_harm(send):

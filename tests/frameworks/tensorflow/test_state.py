@@ -247,7 +247,7 @@ def test_a_later_epoch_of_a_repeated_shuffle_resumes(send):
     assert [listed(resumed), listed(resumed)] == [epochs[1][8:], epochs[2]]
 
 
-def test_a_cache_leaves_its_file_and_never_a_part_of_it(send, tmp_path):
+def test_a_cache_leaves_its_file_and_never_a_part_of_it(send, tmp_path, no_collector):
     def build(step):
         return Dataset.range(50_000).map(step).cache(str(tmp_path / "cache")).map(tf.abs).batch(99)
 

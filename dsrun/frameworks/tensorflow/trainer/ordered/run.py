@@ -173,7 +173,9 @@ class Run:
     def cause_of(self, error: tf.errors.OpError) -> Exception:
         """The error that `raised` has sent through a graph, if this is one."""
         found = (cause for cause in reversed(self._raised.copy()) if str(cause) in error.message)
-        return next(found, error.with_traceback(None))
+        # Their frames hold the iterator, which holds a cache's lock file until it is freed.
+        error.__traceback__ = error.__context__ = None
+        return next(found, error)
 
     def close(self) -> None:
         with self._lock:
