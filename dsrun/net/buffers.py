@@ -10,15 +10,17 @@ import contextlib
 import mmap
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 
 import numpy as np
 
-from dsrun.net import codec
+from dsrun.net import codec, compression
 from dsrun.net.arrays import aligned_bytes
 from dsrun.net.channel import Channel
 from dsrun.net.codec import Encoded
+from dsrun.net.compression import LinkSpeed
 from dsrun.net.messages.data import Layout
 from dsrun.net.shared_memory import MemoryFile, Offer, map_privately
 
@@ -27,7 +29,8 @@ _ARENA_BYTES = 1 << 30
 _MOST_FREE, _MOST_FREE_BYTES = 64, 512 << 20
 _MOST_MESSAGES_AHEAD = 4
 
-Allocate = Callable[[int], np.ndarray]
+# Gives the memory for a message's large buffer, by its number and size, or leaves that to the pool.
+Allocate = Callable[[int, int], "np.ndarray | None"]
 
 _arenas: weakref.WeakSet[_Arena] = weakref.WeakSet()  # Those that no fork has.
 
@@ -78,6 +81,7 @@ class BufferPool:
 
     def __init__(self) -> None:
         self.expected: list[int] = []  # The blocks that the latest message needed.
+        self.links: dict[str, LinkSpeed] = collections.defaultdict(LinkSpeed)  # By their far ends.
         self._lock = threading.Lock()
         self._arena: _Arena | None = None
         self._free: collections.deque[_Block] = collections.deque(maxlen=_MOST_FREE)
@@ -105,6 +109,12 @@ class BufferPool:
             while sum(each.size for each in self._free.copy()) > max(_MOST_FREE_BYTES, block.size):
                 self._free.popleft()
 
+    def allocate(self, size: int) -> np.ndarray:
+        try:
+            return self.lend(self.take(_block_size(size)), size)
+        except OSError:
+            return aligned_bytes(size)
+
     def lend(self, block: _Block, size: int) -> np.ndarray:
         array = np.frombuffer(block.arena.memory, np.uint8, size, block.offer.offset)
         weakref.finalize(array, _give_back, weakref.ref(self), block).atexit = False
@@ -126,6 +136,7 @@ class Receiver:
     def __init__(self, channel: Channel, pool: BufferPool, sender: object = None) -> None:
         self._channel, self._pool, self._sender = channel, pool, sender
         self._offered: dict[Offer, _Block] = {}
+        self.link = pool.links[channel.peer]
 
     def offers(self, messages: int) -> list[Offer]:
         """To be sent with a request, so that the sender has blocks for so many answers."""
@@ -142,27 +153,39 @@ class Receiver:
         return [block.offer for block in new]
 
     def read(self, layout: Layout, allocate: Allocate | None = None) -> Encoded:
-        """`allocate` gives the memory for a large buffer that comes through the socket."""
-        channel, pool = self._channel, self._pool
-        sizes = channel.sizes
-        pool.expected = [_block_size(size) for size in sizes if size >= _LARGE_BYTES]
-        if not (pool.expected or channel.placed):
-            return codec.read(channel, layout)
+        """Each buffer is written once in this process, and not at all if the sender has done so."""
+        channel, pool, start = self._channel, self._pool, time.perf_counter()
+        pool.expected = [_block_size(size) for size in channel.sizes if size >= _LARGE_BYTES]
+        if max(layout.lengths, default=0) < _LARGE_BYTES and not channel.placed:
+            encoded = codec.read(channel, layout)
+            self.link.note(sum(channel.sizes), time.perf_counter() - start)
+            return encoded
         buffers = []
-        for index, size in enumerate(sizes):
-            if offer := channel.placed.get(index):
-                buffers.append(pool.lend(self._offered.pop(offer), size))
+        for number, length in enumerate(layout.lengths):
+            place = allocate(number, length) if allocate and length >= _LARGE_BYTES else None
+            if channel.sizes[number] < length:
+                place = self._new(length) if place is None else place
+                buffers.append(compression.expand(self._arrival(number, None), place))
             else:
-                large = allocate or self._from_the_pool
-                buffers.append((large if size >= _LARGE_BYTES else aligned_bytes)(size))
-                channel.read_into(buffers[-1])
+                buffers.append(self._arrival(number, place))
         return Encoded(layout, buffers)
 
-    def _from_the_pool(self, size: int) -> np.ndarray:
-        try:
-            return self._pool.lend(self._pool.take(_block_size(size)), size)
-        except OSError:
-            return aligned_bytes(size)
+    def _arrival(self, number: int, place: np.ndarray | None) -> np.ndarray:
+        """A buffer as it was sent, in the `place` if there is one."""
+        channel, size = self._channel, self._channel.sizes[number]
+        if offer := channel.placed.get(number):
+            written = self._pool.lend(self._offered.pop(offer), size)
+            if place is None:
+                return written
+            place[:] = written
+            return place
+        place, start = self._new(size) if place is None else place, time.perf_counter()
+        channel.read_into(place)
+        self.link.note(size, time.perf_counter() - start)
+        return place
+
+    def _new(self, size: int) -> np.ndarray:
+        return (self._pool.allocate if size >= _LARGE_BYTES else aligned_bytes)(size)
 
     def finish(self) -> None:
         """The sender has said that it is done. Otherwise its blocks are never used again."""

@@ -52,10 +52,8 @@ class Channel:
         self._offers: list[Offer] = []  # The other side's.
         self._can_share = True
         with network.as_closed():
-            self._peer = "" if is_local else sock.getpeername()[0]
-            self.is_local = is_local or (
-                not signer.encrypts and sock.getsockname()[0] == self._peer
-            )
+            self.peer = "" if is_local else sock.getpeername()[0]
+            self.is_local = is_local or (not signer.encrypts and sock.getsockname()[0] == self.peer)
         self._encryptor = self._decryptor = None
         if signer.encrypts:
             from dsrun.net import encryption  # Most trainers on one host never need it.
@@ -149,7 +147,7 @@ class Channel:
         try:
             self._decryptor.read_into(view, self._fill)
         except ChangedError:
-            on_refusal(f"data from {network.plain(self._peer)}", CHANGED)
+            on_refusal(f"data from {network.plain(self.peer)}", CHANGED)
             raise
 
     def _fill(self, missing: memoryview) -> None:

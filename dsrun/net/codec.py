@@ -19,9 +19,9 @@ import numpy as np
 
 from dsrun.net import class_ids, compression
 from dsrun.net.arrays import aligned_bytes
-from dsrun.net.channel import SMALL_BYTES, Channel, parts_of
+from dsrun.net.channel import SMALL_BYTES, Channel
 from dsrun.net.messages import ProtocolError
-from dsrun.net.messages.data import Layout
+from dsrun.net.messages.data import Form, Layout
 
 # A framework adds how to pickle its own types here. A reducer may return NotImplemented.
 REDUCERS: dict[type, Callable[[Any], Any]] = {}
@@ -46,7 +46,7 @@ class Codec(Protocol):
 
 
 def read(channel: Channel, layout: Layout) -> Encoded:
-    """The buffers that follow the message with this layout, as they arrive."""
+    """The buffers that follow the message with this layout."""
     sizes = channel.sizes
     if max(sizes, default=0) < SMALL_BYTES:
         block = np.empty(sum(sizes), np.uint8)
@@ -56,24 +56,37 @@ def read(channel: Channel, layout: Layout) -> Encoded:
         buffers = [aligned_bytes(size) for size in sizes]
         for buffer in buffers:
             channel.read_into(buffer)
+    for number, length in enumerate(layout.lengths):
+        if len(buffers[number]) < length:
+            buffers[number] = compression.expand(buffers[number], aligned_bytes(length))
     return Encoded(layout, buffers)
+
+
+def form_of(array: np.ndarray) -> Form | None:
+    """None for what is too small to compress, or has no shorter form than its bytes."""
+    is_wide = array.dtype.kind in "fiu" and array.itemsize in (2, 4, 8) and array.dtype.isnative
+    return Form(array.dtype.str, array.shape) if is_wide and array.nbytes >= SMALL_BYTES else None
 
 
 def encode_arrays(arrays: Sequence[np.ndarray]) -> Encoded:
     """An array of strings gives two buffers: their lengths, and their content."""
-    buffers = []
+    buffers: list[Any] = []
+    forms = {}
     for array in arrays:
         if array.dtype == object:
             strings = array.reshape(-1).tolist()
             buffers.append(np.fromiter(map(len, strings), np.int64, len(strings)).view(np.uint8))
             buffers.append(np.frombuffer(b"".join(strings), np.uint8))
         else:
+            if form := form_of(array):
+                forms[len(buffers)] = form
             buffers.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-    return Encoded(Layout(list(map(len, buffers)), [array.shape for array in arrays]), buffers)
+    shapes = [array.shape for array in arrays]
+    return Encoded(Layout(list(map(len, buffers)), shapes, forms=forms), buffers)
 
 
 def decode_arrays(encoded: Encoded, dtypes: Sequence[Any]) -> list[np.ndarray]:
-    remaining = iter(map(compression.expanded, encoded.buffers, encoded.layout.lengths))
+    remaining = iter(encoded.buffers)
     arrays = []
     for dtype, shape in zip(dtypes, encoded.layout.shapes):
         if np.dtype(dtype) == object:
@@ -90,19 +103,43 @@ def decode_arrays(encoded: Encoded, dtypes: Sequence[Any]) -> list[np.ndarray]:
 class Gathered(bytearray):
     """Stands in a pickle for one buffer, which is sent from several `parts` and arrives whole."""
 
-    parts: list[np.ndarray]
+    def __init__(self, parts: Sequence[Any], form: Form | None) -> None:
+        self.parts, self.form = list(parts), form
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+
+def pickled(value: Any) -> tuple[bytes, list[Gathered]]:
+    """A pickle, and the large buffers that it leaves out."""
+    file = io.BytesIO()
+    apart: list[Gathered] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if isinstance(raw.obj, Gathered):
+            apart.append(raw.obj)
+        elif raw.nbytes >= SMALL_BYTES:
+            form = form_of(raw.obj) if isinstance(raw.obj, np.ndarray) else None
+            apart.append(Gathered([raw], form))
+        else:
+            return True
+        return False
+
+    _DataPickler(file, protocol=5, buffer_callback=stays_inside).dump(value)
+    return file.getvalue(), apart
 
 
 class Frozen:
     """A value that was encoded earlier than the message around it. It arrives as that value."""
 
-    def __init__(self, encoded: Encoded, is_copied: bool) -> None:
+    def __init__(self, value: Any, is_copied: bool) -> None:
         """Unless it `is_copied`, its large arrays must stay as they are until it has been sent."""
-        self.size_bytes = encoded.size_bytes
-        self._data, *apart = encoded.buffers
-        self._apart = [Gathered() for _ in apart]
-        for gathered, buffer in zip(self._apart, apart):
-            gathered.parts = list(map(np.array if is_copied else np.asarray, parts_of(buffer)))
+        self._data, self._apart = pickled(value)
+        self.size_bytes = len(self._data) + sum(each.size_bytes for each in self._apart)
+        for each in self._apart if is_copied else ():
+            each.parts = list(map(np.array, each.parts))
 
     def __reduce__(self) -> Any:
         return _load, (self._data, *map(pickle.PickleBuffer, self._apart))
@@ -112,23 +149,11 @@ class ObjectCodec:
     """Any Python object. Code that both sides have goes by its name, and other code by value."""
 
     def encode(self, value: Any) -> Encoded:
-        file = io.BytesIO()
-        apart: list[Any] = []
-
-        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-            raw = buffer.raw()
-            if isinstance(raw.obj, Gathered):
-                apart.append(raw.obj.parts)
-                return False
-            if raw.nbytes < SMALL_BYTES:
-                return True
-            apart.append(raw)
-            return False
-
-        _DataPickler(file, protocol=5, buffer_callback=stays_inside).dump(value)
-        buffers = [file.getvalue(), *apart]
-        lengths = [sum(part.nbytes for part in parts_of(buffer)) for buffer in buffers]
-        return Encoded(Layout(lengths, digest=hashlib.sha256(buffers[0]).hexdigest()), buffers)
+        data, apart = pickled(value)
+        lengths = [len(data), *(each.size_bytes for each in apart)]
+        forms = {number: each.form for number, each in enumerate(apart, 1) if each.form}
+        layout = Layout(lengths, digest=hashlib.sha256(data).hexdigest(), forms=forms)
+        return Encoded(layout, [data, *(each.parts for each in apart)])
 
     def decode(self, encoded: Encoded) -> Any:
         """Raises ProtocolError unless the pickle is the one that was signed."""

@@ -15,6 +15,7 @@ from typing import Any
 from dsrun.net import codec, failures
 from dsrun.net.channel import ENDINGS, Channel
 from dsrun.net.codec import Codec
+from dsrun.net.compression import Compressor
 from dsrun.net.messages import Message
 from dsrun.net.messages.data import (
     LoadFailed,
@@ -36,9 +37,16 @@ _LONGEST_LOGGED = 20_000
 class LoaderRunner:
     """Answers each request with the split's data, or with the error of the user's code."""
 
-    def __init__(self, channel: Channel, objects: Codec, worker: WorkerLink | None) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        objects: Codec,
+        worker: WorkerLink | None,
+        compression: str | None = "auto",
+    ) -> None:
         """Without a `worker` it is a fork of the trainer, and has the trainer's log handlers."""
         self._channel, self._codec, self._worker = channel, objects, worker
+        self._compressor = Compressor(compression, is_local=channel.is_local)
         self._sending = threading.RLock()  # The user's threads may log.
         self._position = WHOLE
         self._is_watched = False
@@ -86,8 +94,8 @@ class LoaderRunner:
         finally:
             with contextlib.suppress(Exception):  # A runner is killed, with no flush at its end.
                 sys.stdout.flush()
-        made_at = time.perf_counter()
-        self.send(SplitMade(made.layout, made_at - start, failure), made.buffers)
+        made_at, self._compressor.link_s_per_byte = time.perf_counter(), request.link_s_per_byte
+        self.send(SplitMade(made.layout, made_at - start, failure), self._compressor.apply(*made))
         if self._worker:
             sending_s = time.perf_counter() - made_at
             self._worker.count(count, made.size_bytes, made_at - start, sending_s)

@@ -95,8 +95,9 @@ class RunnerLink:
         if opening:
             channel.send(OpenPin(opening.layout), opening.buffers)
         (layout, buffers), pin = split.request, split.pin.number if split.pin else -1
-        offers = receiver.offers(len(self._asked)) if (receiver := self._receiver) else []
-        channel.send(MakeSplit(layout, pin, split.is_suspect), buffers, offers)
+        if receiver := self._receiver:
+            request = MakeSplit(layout, pin, split.is_suspect, receiver.link.s_per_byte)
+            channel.send(request, buffers, receiver.offers(len(self._asked)))
 
     def _receive(self, channel: Channel) -> None:
         message = channel.receive(SplitMade, Progress, Failure, Logged, Ready, LoadFailed)

@@ -24,7 +24,6 @@ from dsrun.net.messages.status import WorkerInfo
 
 _RETRY_S = 0.1
 _STUCK_FACTOR = 5
-_LINK_MEMORY_BYTES = 8 << 20
 _reached: BoundedDict[str, bool] = BoundedDict(10_000)  # Gateways that have let this process in.
 
 
@@ -62,7 +61,6 @@ class PartReader:
         self._lease, self._source, self._buffer = lease, lease.source, buffer
         rebuild = lease.source.rebuild_error
         self._connection = WorkerConnection(worker, lambda failure: rebuild(failure, worker.label))
-        self._link_bytes = self._link_s = 0.0
         self._meter = lease.source.session.meter
         self._asked_at: float | None = self._meter.waited_s
 
@@ -124,7 +122,7 @@ class PartReader:
         while (credit := self._buffer.reserve(self.inlet)) is not None:
             self._asked_at = meter.waited_s
             if credit:
-                grant = Credit(credit, self._link_s / max(self._link_bytes, 1))
+                grant = Credit(credit, receiver.link.s_per_byte)
                 channel.send(grant, offers=receiver.offers(self.inlet.asked))
             message = self._connection.expect(channel, Elements, EndOfPart)
             assert isinstance(message, (Elements, EndOfPart))
@@ -138,7 +136,6 @@ class PartReader:
             start = time.monotonic()
             encoded = receiver.read(message.layout)
             took_s, size_bytes = time.monotonic() - start, encoded.size_bytes
-            self._note_link(sum(channel.sizes), took_s)
             meter.bytes += size_bytes
             meter.receiving_s += took_s
             if message.marks:  # Before the elements count as delivered.
@@ -156,11 +153,6 @@ class PartReader:
         with ledger.lock:
             if self._buffer.deliver(self.inlet, Batch(arrays[:-1], count, whole), size_bytes):
                 ledger.note(arrays[-1], count)
-
-    def _note_link(self, size_bytes: int, took_s: float) -> None:
-        kept = _LINK_MEMORY_BYTES / (_LINK_MEMORY_BYTES + size_bytes)
-        self._link_bytes = self._link_bytes * kept + size_bytes
-        self._link_s = self._link_s * kept + took_s
 
     def _unreachable(self, error: Exception) -> ServiceUnavailableError:
         if isinstance(error, ServiceUnavailableError):

@@ -33,7 +33,7 @@ class _Pinner:
         self.set_device(self.device)
         return private.pin_memory(batch)
 
-    def allocate(self, size: int) -> np.ndarray:
+    def allocate(self, _: int, size: int) -> np.ndarray:
         """To receive into. Only torch's allocator knows when a copy to the device has ended."""
         self.set_device(self.device)
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()

@@ -12,6 +12,12 @@ import torch
 from dsrun.frameworks.python.inheritance.memory import is_plain
 from dsrun.net import codec
 from dsrun.net.channel import SMALL_BYTES
+from dsrun.net.messages.data import Form
+
+_COMPRESSIBLE = {
+    getattr(torch, name): name
+    for name in ("float16", "float32", "float64", "int16", "int32", "int64")
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,11 +33,11 @@ def is_flat(tensor: torch.Tensor) -> bool:
 
 
 def _reduce_stack(stack: Stack) -> Any:
-    tensors, raw = stack.tensors, codec.Gathered()
+    tensors = stack.tensors
     # Unlike numpy(), this leaves the dataset free to resize a tensor that it keeps.
-    raw.parts = [np.from_dlpack(_bytes_of(tensor)) for tensor in tensors]
+    parts = [np.from_dlpack(_bytes_of(tensor)) for tensor in tensors]
     like = torch.empty(len(tensors), *tensors[0].shape, dtype=tensors[0].dtype, device="meta")
-    return _reduction(raw, like)
+    return _reduction(codec.Gathered(parts, _form_of(like)), like)
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
@@ -40,7 +46,15 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         return NotImplemented
     if not is_flat(tensor):
         tensor = tensor.clone()  # Unlike contiguous(), this keeps a layout such as channels_last.
-    return _reduction(_bytes_of(tensor).numpy(), tensor)
+    raw = _bytes_of(tensor).numpy()
+    form = _form_of(tensor) if len(raw) >= SMALL_BYTES else None
+    return _reduction(raw.view(form.dtype).reshape(form.shape) if form else raw, tensor)
+
+
+def _form_of(tensor: torch.Tensor) -> Form | None:
+    axes = sorted(zip(tensor.stride(), tensor.shape), reverse=True)
+    dtype = _COMPRESSIBLE.get(tensor.dtype)
+    return Form(dtype, tuple(length for _, length in axes)) if dtype else None
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -15,12 +15,20 @@ from dsrun.net.messages.trainers import Marks, Receipt
 from dsrun.net.messages.workers import GateSizes
 
 
+class Form(Struct, array_like=True):
+    """The numbers in a buffer, in the order of its memory. It only helps to compress them."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+
 class Layout(Struct, omit_defaults=True):
     """How to read the buffers that follow a message: as arrays, or as a pickle with a digest."""
 
     lengths: list[int]  # Before compression.
     shapes: list[tuple[int, ...]] = []
     digest: str = ""
+    forms: dict[int, Form] = {}  # Of the large buffers, by their numbers.
 
 
 class Failure(Message):
@@ -263,6 +271,7 @@ class MakeSplit(Message):
     layout: Layout
     pin: int
     watched: bool
+    link_s_per_byte: float = 0.0
 
 
 class Logged(Message):

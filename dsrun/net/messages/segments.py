@@ -45,7 +45,6 @@ class Ask(Struct, tag=True):
     epoch: EpochValues
     key: int  # Of the first input, or of the lane's first element.
     salts: list[int]  # For Python's generators. Empty where those are not keyed.
-    link_s_per_byte: float
     offset: int = 0
     count: int = 0
     first_checksum: Optional[int] = None  # Of the lane's first element, once that is known.

@@ -190,7 +190,7 @@ def test_a_tensor_that_is_received_into_torchs_memory_has_that_storage():
         torch.arange(90_000.0).reshape(300, -1).to(torch.bfloat16),
         codec.ObjectCodec(),
     )
-    layout, (data, values) = objects.encode(sent)
+    layout, (data, (values,)) = objects.encode(sent)
     memory = torch.tensor(np.frombuffer(values, np.uint8))
     arrived = objects.decode(codec.Encoded(layout, [data, memory.numpy()]))
     assert torch.equal(arrived, sent)

@@ -28,7 +28,7 @@ from dsrun.frameworks.pytorch.iterables.requests import (
 )
 from dsrun.frameworks.pytorch.trainer_state import TrainerState
 from dsrun.net import codec, failures
-from dsrun.net.codec import Frozen, ObjectCodec
+from dsrun.net.codec import Frozen
 from dsrun.net.messages.data import Failure
 from dsrun.net.payload import WHOLE, Arrival
 from dsrun.process import offsets
@@ -203,11 +203,11 @@ class StreamTask(PythonTask):
 
     def _frozen(self, item: Item, fetcher: Fetcher, is_last: bool) -> Item:
         """The dataset may change what it has yielded while it makes the next batch."""
-        encode, every = ObjectCodec().encode, self.state_every
+        every = self.state_every
         try:
-            batch = Frozen(encode(item.batch), is_copied=not is_last)
+            batch = Frozen(item.batch, is_copied=not is_last)
             has_state = every and (item.is_end or fetcher.offset % every == 0)
-            state: Any = Frozen(encode(fetcher.state()), is_copied=True) if has_state else None
+            state: Any = Frozen(fetcher.state(), is_copied=True) if has_state else None
         except Exception as error:
             return item._replace(batch=None, failure=failures.describe(error, fetcher.offset - 1))
         return item._replace(batch=batch, state=state)

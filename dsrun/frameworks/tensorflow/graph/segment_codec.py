@@ -23,9 +23,9 @@ _DECODER = msgspec.msgpack.Decoder(Header)
 class SegmentCodec:
     """Each value is a header and its arrays."""
 
-    def __init__(self, specs: Sequence[SegmentSpec], compressor: Compressor) -> None:
-        self.compressor = compressor
-        self.received_bytes = 0  # As they crossed the link.
+    def __init__(self, specs: Sequence[SegmentSpec], compresses: bool = False) -> None:
+        """Only a trainer's `compresses`, since a runner does that for any codec."""
+        self._compressor = Compressor("snappy" if compresses else None, is_local=False)
         self._dtypes = {
             kind: [[tf.as_dtype(t).as_numpy_dtype for t in types] for types in each]
             for kind, each in (
@@ -36,13 +36,13 @@ class SegmentCodec:
 
     def encode(self, value: tuple[Header, Sequence[np.ndarray]]) -> Encoded:
         header, (layout, buffers) = msgspec.msgpack.encode(value[0]), codec.encode_arrays(value[1])
-        layout = Layout([len(header), *layout.lengths], layout.shapes)
-        return Encoded(layout, [header, *self.compressor.apply(buffers)])
+        sent = [header, *self._compressor.apply(layout, buffers)]
+        forms = {number + 1: form for number, form in layout.forms.items()}
+        return Encoded(Layout([len(header), *layout.lengths], layout.shapes, forms=forms), sent)
 
     def decode(self, encoded: Encoded) -> tuple[Header, list[np.ndarray]]:
         layout, (first, *buffers) = encoded
         header = _DECODER.decode(first)
-        self.received_bytes += sum(map(len, buffers))
         dtypes = itertools.cycle(self._dtypes[type(header)][header.segment])
         rest = Encoded(Layout(layout.lengths[1:], layout.shapes), buffers)
         return header, codec.decode_arrays(rest, list(itertools.islice(dtypes, len(layout.shapes))))

@@ -22,7 +22,6 @@ from dsrun.frameworks.tensorflow.runner.python_calls import PythonCalls
 from dsrun.frameworks.tensorflow.runner.rounds import Item, Round, SegmentGraph
 from dsrun.net.arrays import PACK_ELEMENTS, Batch, joined
 from dsrun.net.channel import ENDINGS, Channel
-from dsrun.net.compression import Compressor
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages.segments import Ask, Made, Segments
 from dsrun.net.payload import LoaderTask
@@ -43,12 +42,11 @@ class _SegmentTask(LoaderTask):
         self,
         segments: Segments,
         contents: Sequence[memoryview],
-        codec: SegmentCodec,
         key: bytes,
         room: CacheRoom,
     ) -> None:
         libraries.load(segments.modules, key)
-        self._specs, self._codec = segments.specs, codec
+        self._specs = segments.specs
         self._constants = list(
             map(constant_store.hold, segments.constants, segments.constants.values(), contents)
         )
@@ -68,7 +66,6 @@ class _SegmentTask(LoaderTask):
     def make(self, request: Any, pin: int, at: Callable[[int], None]) -> tuple[Any, int]:
         ask: Ask
         self._ask, self._inputs = ask, _ = request
-        self._codec.compressor.link_s_per_byte = ask.link_s_per_byte
         make = functools.partial(self._make, ask, pin, at)
         cache = self._caches[ask.segment]
         answer = cache.answer(ask, self._inputs, make) if cache else make()
@@ -203,12 +200,11 @@ def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
     if not isinstance(channel, Channel):
         return
 
-    def unpack(data: memoryview, buffers: list[memoryview]) -> tuple[_SegmentTask, SegmentCodec]:
+    def unpack(data: memoryview, buffers: list[memoryview]) -> tuple[_SegmentTask, LoaderRunner]:
         segments = msgspec.msgpack.decode(data, type=Segments)
-        compressor = Compressor(segments.compression, is_local=channel.is_local)
-        codec = SegmentCodec(segments.specs, compressor)
-        return _SegmentTask(segments, buffers, codec, config.key, worker.cache_room), codec
+        runner = LoaderRunner(channel, SegmentCodec(segments.specs), worker, segments.compression)
+        return _SegmentTask(segments, buffers, config.key, worker.cache_room), runner
 
     with contextlib.suppress(*ENDINGS):
         if loaded := loading.load(channel, config.service_id, unpack):
-            LoaderRunner(channel, loaded[1], worker).serve(loaded[0])
+            loaded[1].serve(loaded[0])

@@ -203,7 +203,7 @@ class _JobRunner:
             encoded, marks = codec.encode_arrays(batch.arrays), task.gates.marks.copy()
             is_told = start.tracing.width or marks == sent_marks
             message = Elements(encoded.layout, batch.count, None if is_told else marks, news)
-            channel.send(message, compressor.apply(encoded.buffers))
+            channel.send(message, compressor.apply(*encoded))
             credit, sent_marks = credit - batch.count, marks
             sending_s = time.monotonic() - made_at
             self._worker.count(batch.count, encoded.size_bytes, made_at - asked_at, sending_s)

@@ -39,7 +39,6 @@ from dsrun.frameworks.tensorflow.runner import constant_store, interleave
 from dsrun.frameworks.tensorflow.trainer.ordered.copies import Copies
 from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import IteratorCount
 from dsrun.net.arrays import PACK_ELEMENTS
-from dsrun.net.compression import Compressor
 from dsrun.net.messages.segments import Segments, SegmentSpec
 from dsrun.net.payload import TaskPayload
 from dsrun.process import templates
@@ -124,7 +123,7 @@ class OrderedProgram:
                     and segment.members[-1].name not in repeated,
                 )
             )
-        self.payload, self.codec = self._payload(compression)
+        self.payload = self._payload(compression)
 
     @property
     def has_state_here(self) -> bool:
@@ -174,7 +173,7 @@ class OrderedProgram:
             interleave.stop_looking_ahead(graph)
         return graph
 
-    def _payload(self, compression: str | None) -> tuple[TaskPayload, SegmentCodec]:
+    def _payload(self, compression: str | None) -> TaskPayload:
         sent = Segments([], {}, self.plan.modules, compression)
         contents: dict[str, bytes] = {}
         for work in self.plan.works:
@@ -182,10 +181,9 @@ class OrderedProgram:
             sent.constants |= {name: constant.value for name, constant in large.items()}
             contents |= {name: constant.content for name, constant in large.items()}
             sent.specs.append(self._spec(work, node))
-        always = "snappy" if compression == "snappy" else None
-        codec = SegmentCodec(sent.specs, Compressor(always, is_local=False))
+        codec = SegmentCodec(sent.specs, compresses=compression == "snappy")
         data = msgspec.msgpack.encode(sent)
-        return TaskPayload(templates.TENSORFLOW, data, codec, list(contents.values())), codec
+        return TaskPayload(templates.TENSORFLOW, data, codec, list(contents.values()))
 
     def _spec(self, work: Work, node: Node) -> SegmentSpec:
         segment = work.segment

@@ -127,10 +127,7 @@ class Run:
     def ask_for(self, stage: Stage, key: int) -> Ask:
         assert self._pin
         epoch = EpochValues(self._pin.number, self._shuffles.constants)
-        link_s_per_byte = self._stream.meter.receiving_s / max(
-            self._program.codec.received_bytes, 1
-        )
-        return Ask(stage.number, epoch, key, self._salts(stage)[1:], link_s_per_byte)
+        return Ask(stage.number, epoch, key, self._salts(stage)[1:])
 
     def note_changes(self, stage: Stage, made: Made) -> None:
         """Python code has changed its copy. The elements before this answer's are right."""
