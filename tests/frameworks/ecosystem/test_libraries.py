@@ -10,6 +10,7 @@ import torch
 
 import dsrun.torch
 from tests.client.loaders.datasets import Numbers
+from tests.frameworks.python.test_inheritance import pickled_bytes
 from tests.support.data import in_parallel
 from tests.support.jobs import free_port, succeeded
 from tests.support.processes import die_once
@@ -126,3 +127,20 @@ def test_webdatasets_shuffles_by_the_clock_survive_a_lost_stream(service, tmp_pa
     assert (tmp_path / "died").exists()
     assert len(first) == 200 and first != second
     assert resampled or sorted(first) == sorted(second) == list(range(200))
+
+
+@pytest.mark.parametrize("is_mapped", [True, False])
+def test_an_arrow_table_stays_mapped_and_its_slices_travel_once(service, tmp_path, is_mapped):
+    import pyarrow as pa
+
+    table, path = pa.table({"x": np.arange(1 << 20)}), str(tmp_path / "table.arrow")
+    with pa.ipc.new_file(path, table.schema) as writer:
+        writer.write_table(table)
+    slices = (pa.ipc.open_file(pa.memory_map(path)).read_all() if is_mapped else table).to_batches(
+        1 << 15
+    )
+    dataset = Numbers(len(slices), lambda index: slices[index]["x"][1].as_py())
+    assert list(dsrun.DataLoader(dataset, None, compute_config=service.config)) == [
+        *range(1, 1 << 20, 1 << 15)
+    ]
+    assert pickled_bytes(service, slices) < (100_000 if is_mapped else 9 << 20)

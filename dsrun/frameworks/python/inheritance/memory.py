@@ -1,4 +1,4 @@
-"""Pickles arrays and tensors so that mapped files stay mapped, and viewed memory travels once."""
+"""Pickles arrays and tables so that mapped files stay mapped, and viewed memory travels once."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from dsrun.errors import PipelineError
+from dsrun.frameworks.python.inheritance import rebuilding
 from dsrun.frameworks.python.inheritance.files import Files
 from dsrun.frameworks.python.inheritance.mappings import Mapping, Mappings, mapped_again
 from dsrun.frameworks.python.inheritance.rebuilding import Call
@@ -51,6 +52,8 @@ class MemoryReducer:
             return _refuse_segment
         if issubclass(kind, _SHARED_CTYPES):
             return self._synchronized
+        if issubclass(kind, getattr(sys.modules.get("pyarrow"), "Buffer", ())):
+            return self._arrow_buffer
         tensor = getattr(sys.modules.get("torch"), "Tensor", None)
         exact: dict[Any, Callable[[Any], Any]] = {np.ndarray: self._array, np.memmap: self._array}
         return (
@@ -111,6 +114,15 @@ class MemoryReducer:
             self._blocks[key] = call, tensor
         layout = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
         return _tensor, (self._blocks[key][0], *layout)
+
+    def _arrow_buffer(self, buffer: Any) -> Any:
+        """Each slice of a table has objects of its own for the same memory."""
+        if not (buffer.is_cpu and buffer.size):
+            return NotImplemented
+        if (key := ("arrow", buffer.address, buffer.size)) not in self._blocks:
+            call = Call(sys.modules["pyarrow"].py_buffer, np.frombuffer(buffer, np.uint8))
+            self._blocks[key] = call, buffer
+        return rebuilding.first, (self._blocks[key][0],)
 
     def _raw_map(self, raw: mmap.mmap) -> Any:
         if raw.closed:
