@@ -287,12 +287,23 @@ class Progress(Message):
     watched: bool
 
 
+class Room(Struct):
+    """A runner's estimates: how many like it its worker could keep busy, and how many `more` would
+    fit in its host's memory."""
+
+    runners: int
+    more: int
+
+
 class SplitMade(Message):
     """The answer to MakeSplit. The data follows, and may hold a `failure` in a sample's place."""
 
     layout: Layout
     making_s: float
     failure: Optional[Failure] = None
+    elements: int = 1
+    room: Optional[Room] = None  # Where the runner has mostly waited.
+    is_worn: bool = False  # A new runner would take far less memory.
 
 
 class ReleasePin(Message):

@@ -1,0 +1,89 @@
+"""Several small batches in one split, since a message costs more than such a batch does."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dsrun.net import codec, failures
+from dsrun.net.messages.data import Failure, Form
+from dsrun.net.payload import WHOLE, LoaderTask
+
+BUNDLE_S, BUNDLE_BYTES = 0.01, 2 << 20
+_OVERRUN = 4
+
+
+class BundleRequest(NamedTuple):
+    """A task's requests. Positions count through all of their samples, from these `starts`."""
+
+    requests: list[Any]
+    starts: list[int]
+
+
+class _Entry(NamedTuple):
+    """A batch's pickle and the spans of its arrays, or else the failure in its place."""
+
+    data: bytes
+    spans: list[tuple[int, int]]
+    failure: Failure | None = None
+
+
+class Bundle(NamedTuple):
+    """The first few answers, or all. The arrays of all lie in one buffer.
+
+    Each is unpickled by the thread that takes it. Another would have to win the interpreter's lock
+    back from the training loop for each tensor.
+    """
+
+    entries: list[_Entry]
+    arrays: Any
+
+    def load(self, number: int) -> Any:
+        """A batch, or a Failure. It has copies, so that keeping it holds no other's memory."""
+        data, spans, failure = self.entries[number]
+        if failure:
+            return failure
+        arrays = np.frombuffer(self.arrays, np.uint8)
+        return pickle.loads(data, buffers=[arrays[start:end].copy() for start, end in spans])
+
+    def first(self) -> Any:
+        """For a check. How many others there are depends on the time."""
+        return self.load(0)
+
+
+def make(
+    task: LoaderTask, wanted: BundleRequest, pin: int, at: Callable[[int], None]
+) -> tuple[Bundle, Failure | None]:
+    """Stops at a failure, and where the batches are far slower or larger than was expected."""
+    entries, parts, dtypes = list[_Entry](), list[np.ndarray](), set[Any]()
+    deadline, size, place = time.monotonic() + _OVERRUN * BUNDLE_S, 0, [WHOLE]
+
+    def note(start: int, position: int) -> None:
+        place[0] = position
+        at(WHOLE if position == WHOLE else start + position)
+
+    for request, start in zip(*wanted):
+        try:
+            value, _ = task.make(request, pin, functools.partial(note, start))
+            note(start, WHOLE)
+            failure, (data, apart) = task.check(value), codec.pickled(value)
+        except BaseException as error:
+            failure = failures.describe(error, place[0])
+            entries.append(_Entry(b"", [], failure))
+            break
+        spans = []
+        for buffer in apart:  # Copied now, because the next batch may be made in the same memory.
+            parts += [np.frombuffer(part, np.uint8).copy() for part in buffer.parts]
+            dtypes.add(buffer.form and np.dtype(buffer.form.dtype))
+            spans.append((size, size := size + buffer.size_bytes))
+        entries.append(_Entry(data, spans))
+        if failure or size > _OVERRUN * BUNDLE_BYTES or time.monotonic() > deadline:
+            break
+    dtype = dtypes.pop() if len(dtypes) == 1 else None
+    form = Form(dtype.str, (size // dtype.itemsize,)) if dtype is not None else None
+    return Bundle(entries, pickle.PickleBuffer(codec.Gathered(parts, form))), failure
