@@ -1,0 +1,117 @@
+"""A batch that several runners make. Their pieces arrive side by side, and are joined as they lie.
+
+This suits a default collation, which stacks each leaf of the samples. Pieces that differ in any way
+are not joined, since only the collation itself knows what becomes of those.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dsrun.net.buffers import Allocate
+
+_FEWEST_SAMPLES, _MOST_BLOCKS = 4, 32
+
+
+def block_size(samples: int) -> int:
+    """Random generators are seeded anew after so many of a batch's samples.
+
+    A batch is only cut there, so its draws do not depend on how it is divided.
+    """
+    return max(_FEWEST_SAMPLES, math.ceil(samples / _MOST_BLOCKS))
+
+
+def cuts(samples: int, pieces: int) -> list[int]:
+    """Where so many pieces begin, and where the last one ends. There may be fewer."""
+    size = block_size(samples)
+    blocks = math.ceil(samples / size)
+    return sorted({samples, *(number * blocks // pieces * size for number in range(pieces))})
+
+
+class UnlikePiecesError(Exception):
+    """The batch has to be made in one piece."""
+
+
+class ArrayKind(NamedTuple):
+    """How to handle one framework's arrays. `memory` is an address, and strides in bytes."""
+
+    memory: Callable[[Any], tuple[int, tuple[int, ...]]]
+    concatenate: Callable[[Sequence[Any]], Any]
+    # Makes an array in the given bytes that is like the first one, but has so many rows.
+    longer: Callable[[Any, np.ndarray, int], Any]
+
+
+# A framework adds its own.
+ARRAY_KINDS: dict[type, ArrayKind] = {
+    np.ndarray: ArrayKind(
+        lambda array: (array.ctypes.data, array.strides),
+        np.concatenate,
+        lambda a, memory, rows: np.ndarray((rows, *a.shape[1:]), a.dtype, memory, 0, a.strides),
+    )
+}
+
+
+class Places:
+    """The memory of one divided batch, with a buffer for each large leaf."""
+
+    def __init__(self, samples: int, new: Callable[[int], np.ndarray]) -> None:
+        self._samples, self._new = samples, new
+        self._lock = threading.Lock()
+        self._buffers: dict[int, list[np.ndarray]] = collections.defaultdict(
+            list
+        )  # By a row's size.
+
+    def of(self, start: int, end: int) -> Allocate:
+        """For one piece. If it is made twice, only the first answer gets its places."""
+        given: dict[int, int] = {}  # A row's size, by the number of the piece's buffer.
+
+        def allocate(number: int, size: int) -> np.ndarray | None:
+            row, rest = divmod(size, end - start)
+            with self._lock:
+                if rest or not number or number in given:  # The first buffer is the pickle.
+                    return None
+                alike, buffers = list(given.values()).count(row), self._buffers[row]
+                if alike == len(buffers):
+                    buffers.append(self._new(row * self._samples))
+                given[number] = row
+                return buffers[alike][start * row : end * row]
+
+        return allocate
+
+    def joined(self, pieces: Sequence[Any]) -> Any:
+        """What the collation makes of all the samples. Raises UnlikePiecesError."""
+        first, kind = pieces[0], type(pieces[0])
+        if any(type(piece) is not kind for piece in pieces):
+            raise UnlikePiecesError
+        if kind in ARRAY_KINDS:
+            return self._joined_arrays(pieces, ARRAY_KINDS[kind])
+        if kind in (dict, collections.OrderedDict) and all(list(p) == list(first) for p in pieces):
+            return kind((key, self.joined([piece[key] for piece in pieces])) for key in first)
+        if kind in (list, tuple) and all(p and isinstance(p[0], (str, bytes)) for p in pieces):
+            return kind(itertools.chain(*pieces))  # torch leaves texts as they are.
+        is_named = issubclass(kind, tuple) and hasattr(kind, "_fields")
+        if (is_named or kind in (list, tuple)) and len(set(map(len, pieces))) == 1:
+            columns = [self.joined(column) for column in zip(*pieces)]
+            return kind(*columns) if is_named else kind(columns)
+        raise UnlikePiecesError
+
+    def _joined_arrays(self, pieces: Sequence[Any], kind: ArrayKind) -> Any:
+        addresses, strides = zip(*map(kind.memory, pieces))
+        forms = {(piece.dtype, piece.shape[1:]) for piece in pieces}
+        if len(forms) > 1 or sum(map(len, pieces)) != self._samples:
+            raise UnlikePiecesError
+        row = pieces[0].nbytes // len(pieces[0])
+        starts = itertools.accumulate([0, *(len(piece) * row for piece in pieces[:-1])])
+        origins = {address - start for address, start in zip(addresses, starts)}
+        if strides[0][0] == row and len(set(strides)) == len(origins) == 1:
+            for buffer in self._buffers.get(row, ()):
+                if buffer.ctypes.data in origins:
+                    return kind.longer(pieces[0], buffer, self._samples)
+        return kind.concatenate(pieces)
