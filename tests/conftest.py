@@ -36,7 +36,7 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(scope="session")
 def service(tmp_path_factory):
     """One service with two workers for the whole run. Tests must leave it running."""
-    with running_service(tmp_path_factory.mktemp("service"), 2) as running:
+    with running_service(tmp_path_factory.mktemp("service"), 2, "--max-runners", 1) as running:
         yield running
 
 

@@ -114,6 +114,7 @@ def compute(
         ("cache-size", "cache_bytes"),
         ("work-dir", "work_dir"),
         ("max-restarts", "max_restarts"),
+        ("max-runners", "max_runners"),
         ("idle-timeout", "idle_timeout_s"),
         ("metrics-port", "metrics_port"),
     ]:

@@ -317,6 +317,13 @@ def service_options() -> list[click.Parameter]:
             "reset the count.",
         ),
         click.Option(
+            ["--max-runners"],
+            type=int,
+            metavar="N",
+            help="The most processes that a worker runs for one Python loader. Default: one, and "
+            "up to 128 while its samples wait, as for a network, and more make it faster.",
+        ),
+        click.Option(
             ["--idle-timeout", "idle_timeout_s"],
             type=float,
             metavar="S",

@@ -54,6 +54,7 @@ def rank_command(config: Path, options: ServiceOptions, verbose: bool) -> list[s
     argv += ["--dispatcher-side=training"] * (options.dispatcher_side == "training")
     argv += [f"--cache-size={options.cache_bytes}"]
     argv += [f"--max-restarts={options.max_restarts}"]
+    argv += [f"--max-runners={options.max_runners}"] * (options.max_runners is not None)
     argv += [f"--work-dir={options.work_dir}"] * (options.work_dir is not None)
     argv += [f"--idle-timeout={options.idle_timeout_s}"] * (options.idle_timeout_s is not None)
     argv += [f"--metrics-port={options.metrics_port}"] * (options.metrics_port is not None)

@@ -33,12 +33,15 @@ class ServiceOptions:
     encrypt: bool = False
     metrics_allow: tuple[str, ...] = ()
     no_encrypt: bool = False
+    max_runners: Optional[int] = None
 
     def __post_init__(self) -> None:
         check_count("--dispatchers", self.dispatchers)
         check_seconds("--timeout", self.timeout_s)
         if self.idle_timeout_s is not None:
             check_seconds("--idle-timeout", self.idle_timeout_s)
+        if self.max_runners is not None:
+            check_count("--max-runners", self.max_runners)
         if self.encrypt and self.no_encrypt:
             raise ConfigError("--encrypt and --no-encrypt contradict each other. Leave one out.")
         if self.max_restarts < 0:
