@@ -12,12 +12,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dsrun.net import codec, failures
+from dsrun.net import bundles, codec, failures
 from dsrun.net.channel import ENDINGS, Channel
 from dsrun.net.codec import Codec
 from dsrun.net.compression import Compressor
 from dsrun.net.messages import Message
 from dsrun.net.messages.data import (
+    Failure,
     LoadFailed,
     Logged,
     MakeSplit,
@@ -28,7 +29,9 @@ from dsrun.net.messages.data import (
     SplitMade,
 )
 from dsrun.net.payload import WHOLE, Arrival, LoaderTask
+from dsrun.worker.copied_pages import CopiedPages
 from dsrun.worker.runner import WorkerLink
+from dsrun.worker.waits import Waits
 
 _PROGRESS_S = 1.0
 _LONGEST_LOGGED = 20_000
@@ -51,6 +54,8 @@ class LoaderRunner:
         self._position = WHOLE
         self._is_watched = False
         self._reported_at = 0.0
+        self._waits: Waits | None = None
+        self._copies: CopiedPages | None = None
         if worker:
             logging.root.addHandler(_LogForwarder(self))
 
@@ -61,6 +66,9 @@ class LoaderRunner:
                 task.start(arrival)
             except BaseException as error:
                 return self.send(LoadFailed(failures.describe(error)))
+            if self._worker:
+                self._waits = Waits(self._worker.setup.options.max_runners)
+                self._copies = CopiedPages()
             self.send(Ready())
             self.serve(task)
 
@@ -83,22 +91,33 @@ class LoaderRunner:
     def _make(self, task: LoaderTask, request: MakeSplit) -> None:
         arguments = codec.read(self._channel, request.layout)
         self._reported_at = start = time.perf_counter()
-        self._is_watched = request.watched
+        self._is_watched, busy_s = request.watched, self._waits.busy_s() if self._waits else 0.0
         try:
             self._at(WHOLE)
-            value, count = task.make(self._codec.decode(arguments), request.pin, self._at)
-            self._at(WHOLE)
-            failure, made = task.check(value), self._codec.encode(value)
+            value, count, failure = self._made(task, self._codec.decode(arguments), request.pin)
+            made = self._codec.encode(value)
         except BaseException as error:  # sys.exit() in a sample is that sample's error too.
             return self.send(failures.describe(error, self._position))
         finally:
             with contextlib.suppress(Exception):  # A runner is killed, with no flush at its end.
                 sys.stdout.flush()
         made_at, self._compressor.link_s_per_byte = time.perf_counter(), request.link_s_per_byte
-        self.send(SplitMade(made.layout, made_at - start, failure), self._compressor.apply(*made))
+        room = self._waits.room(made_at - start, busy_s) if self._waits else None
+        is_worn = bool(self._copies and request.pin < 0 and self._copies.are_many())
+        answer = SplitMade(made.layout, made_at - start, failure, count, room, is_worn)
+        self.send(answer, self._compressor.apply(*made))
         if self._worker:
             sending_s = time.perf_counter() - made_at
             self._worker.count(count, made.size_bytes, made_at - start, sending_s)
+
+    def _made(self, task: LoaderTask, request: Any, pin: int) -> tuple[Any, int, Failure | None]:
+        """A value, its number of elements, and the first failure in it."""
+        if type(request) is bundles.BundleRequest:
+            bundle, failure = bundles.make(task, request, pin, self._at)
+            return bundle, len(bundle.entries), failure
+        value, count = task.make(request, pin, self._at)
+        self._at(WHOLE)
+        return value, count, task.check(value)
 
     def _at(self, position: int) -> None:
         """A killed process can't say where it was, so in a watched split it says so beforehand.

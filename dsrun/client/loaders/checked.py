@@ -30,7 +30,7 @@ from dsrun.client.loaders.images import (
     host_of,
 )
 from dsrun.client.loaders.probes import Probe, Reading
-from dsrun.client.loaders.service import LoaderService
+from dsrun.client.loaders.service import BATCHES_PER_CHECK, LoaderService
 from dsrun.client.loaders.shared_regions import SharedRegions
 from dsrun.client.loaders.sketches import Path
 from dsrun.client.loaders.sources import RunnerSource, setup_error
@@ -49,7 +49,6 @@ log = logging.getLogger("dsrun")
 
 _T = TypeVar("_T")
 
-_SPLITS_PER_CHECK = 100
 _DEATHS = 3  # Of a host's probes, before they count as its answer.
 _HUNG_S, _HUNG_FACTOR = 5.0, 10  # Against the time that the other side took.
 _POLL_S = 0.1
@@ -172,7 +171,7 @@ class CheckedRunners(RunnerSource):
 
     def read(self, wanted: Sequence[Probe]) -> Reading:
         """From a fork of the trainer. Where such forks don't work, from a host."""
-        ours = self._in_thread(functools.partial(self._read_here, wanted))
+        ours = self.in_thread(functools.partial(self._read_here, wanted))
         self._until(lambda s: concurrent.futures.wait([ours], s).done or not self.sides.has_local)
         if self.sides.has_local:
             return ours.result()
@@ -201,13 +200,14 @@ class CheckedRunners(RunnerSource):
         service = self.service
         if runner.is_local or not split.probe or not self.sides.has_local:
             return
-        service.remote_splits += 1
-        is_due = service.remote_splits >= _SPLITS_PER_CHECK and not self._is_checking
+        service.batches_to_a_check -= (batches := max(1, split.batches))
+        is_due = service.batches_to_a_check <= 0 and not self._is_checking
         if is_due and (probe := split.probe()):
-            service.remote_splits, self._is_checking, made = 0, True, None
+            service.batches_to_a_check = BATCHES_PER_CHECK * batches
+            self._is_checking, made = True, None
             if probe.is_of_split:
                 (made := Reading()).add(None, sketches.of(probe.view(value)))
-            self._in_thread(functools.partial(self._check_again, runner.worker, probe, made))
+            self.in_thread(functools.partial(self._check_again, runner.worker, probe, made))
 
     def is_recalled(self) -> bool:
         if not self.local_because and self._shared().have_changed():
@@ -266,7 +266,7 @@ class CheckedRunners(RunnerSource):
             if self.is_closed:
                 raise ConnectionAbortedError("the pass has ended")
 
-    def _in_thread(self, work: Callable[[], _T]) -> Future[_T]:
+    def in_thread(self, work: Callable[[], _T]) -> Future[_T]:
         result = Future[_T]()
         threads.start("link", lambda: result.set_result(work()), result.set_exception)
         return result
@@ -276,7 +276,7 @@ class CheckedRunners(RunnerSource):
         with self.changed:
             if not self._reference:
                 self._last_work_at, first = time.monotonic(), self._probes.result()
-                self._reference = self._in_thread(functools.partial(self._read_here, first))
+                self._reference = self.in_thread(functools.partial(self._read_here, first))
             return self._reference
 
     def _admit(self, worker: WorkerInfo) -> None:

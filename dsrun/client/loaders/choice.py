@@ -50,9 +50,13 @@ def quickest(runners: Sequence[Runner], now: float) -> Runner | None:
 
 def late(runners: Sequence[Runner], now: float) -> list[Runner]:
     """The runners whose split takes far longer than splits do."""
-    best_s = _best_pace_s(runners)
-    limit_s = max(_LATE_S, _LATE_FACTOR * best_s) if best_s else math.inf
-    return [runner for runner in runners if runner.owed and now - runner.since > limit_s]
+    return _slower(runners, _LATE_S, _LATE_FACTOR * _best_pace_s(runners), now)
+
+
+def _slower(runners: Sequence[Runner], least_s: float, pace_s: float, now: float) -> list[Runner]:
+    """Those that have been at a split for longer than `pace_s` a batch, once that is known."""
+    busy = [runner for runner in runners if runner.owed and pace_s]
+    return [one for one in busy if now - one.since > max(least_s, pace_s * one.owed[0].batches)]
 
 
 def keeps_up(remote: Sequence[Runner], local: Sequence[Runner], helpers: int) -> bool:
@@ -63,10 +67,7 @@ def keeps_up(remote: Sequence[Runner], local: Sequence[Runner], helpers: int) ->
 
 def behind(remote: Sequence[Runner], local: Sequence[Runner], now: float) -> list[Runner]:
     """The workers on a split that a fork of the trainer would long have made."""
-    limit_s = (
-        max(_BEHIND_FACTOR * _best_pace_s(local), _BEHIND_S) if _best_pace_s(local) else math.inf
-    )
-    return [runner for runner in remote if runner.owed and now - runner.since > limit_s]
+    return _slower(remote, _BEHIND_S, _BEHIND_FACTOR * _best_pace_s(local), now)
 
 
 def idle(remote: Sequence[Runner], local: Sequence[Runner]) -> Runner | None:

@@ -104,6 +104,7 @@ class RunnerLink:
         runner = self._runner
         if isinstance(message, SplitMade):
             self._scheduler.on_progress(runner, None)
+            runner.is_worn |= message.is_worn
             self._scheduler.on_answer(runner, self._take(message, self._asked.popleft()))
         elif isinstance(message, Progress):
             self._scheduler.on_progress(runner, message.position if message.watched else None)
@@ -122,7 +123,9 @@ class RunnerLink:
     def _take(self, message: SplitMade, split: Split) -> Answer:
         start, meter, runner = time.perf_counter(), self._source.service.meter, self._runner
         assert self._receiver
-        encoded = self._receiver.read(message.layout, getattr(split.prepare, "allocate", None))
+        encoded = self._receiver.read(
+            message.layout, split.allocate or getattr(split.prepare, "allocate", None)
+        )
         receiving_s = time.perf_counter() - start
         if not runner.is_local:
             meter.bytes += encoded.size_bytes
@@ -138,4 +141,5 @@ class RunnerLink:
             problem = PipelineError(f"The trainer can't take what {runner.where} made: {error!r}")
             problem.__cause__ = error
             return Answer(error=problem, failure=failures.describe(problem))
-        return Answer(value, failure=message.failure, took_s=message.making_s + receiving_s)
+        measures = message.making_s + receiving_s, encoded.size_bytes, message.elements
+        return Answer(value, None, message.failure, *measures, message.room)

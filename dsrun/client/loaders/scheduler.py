@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from dsrun.client.connection import WorkerList
 from dsrun.client.loaders import choice
 from dsrun.client.loaders.handovers import Handovers
+from dsrun.client.loaders.runner_count import RunnerCount, copies_of, original_of
 from dsrun.client.loaders.splits import (
     Answer,
     Death,
@@ -32,6 +33,7 @@ from dsrun.config.placement import Placement
 from dsrun.errors import PipelineError, ServiceUnavailableError
 from dsrun.net import failures
 from dsrun.net.messages.status import WorkerInfo
+from dsrun.net.payload import WHOLE
 from dsrun.process.signals import describe_exit
 
 log = logging.getLogger("dsrun")
@@ -65,14 +67,17 @@ class Scheduler:
         changed: threading.Condition,
         clock: Callable[[], float] = time.monotonic,
         most_workers: int | None = None,
+        count: RunnerCount | None = None,
     ) -> None:
+        """Without a `count`, each worker has one runner."""
         self.changed = changed
         self.place, self.timeout_s = Placement(0, 1, ""), math.inf  # Set them before each tick.
         self.failure: Exception | None = None
         self.is_stopping = False
         self.released: collections.deque[Pin] = collections.deque()  # For all runners to hear of.
-        self._most_workers = most_workers
-        self.chosen: dict[str, WorkerInfo] = {}  # The workers that this rank uses, by incarnation.
+        self._most_workers, self._count, self._workers = most_workers, count, 0
+        # The workers that this rank uses, by incarnation. Each has a copy for each further runner.
+        self.chosen: dict[str, WorkerInfo] = {}
         self._connect, self._sides, self._local, self._clock = connect, sides, local, clock
         self._runners: WorkerList[str, Runner] = WorkerList()  # The latest on each worker.
         self._waiting: dict[int, Split] = {}
@@ -85,9 +90,9 @@ class Scheduler:
         self._forks = 0  # That get work at the moment.
 
     @property
-    def runners_in_use(self) -> int:
+    def workers_in_use(self) -> int:
         """Forks count only beside more workers. Until then, torch's own read-ahead is enough."""
-        remote = len(self.chosen)
+        remote = self._workers if self.chosen else 0
         return remote + self._forks if remote > self._forks else self._forks
 
     def submit(self, split: Split) -> None:
@@ -184,13 +189,26 @@ class Scheduler:
             runner.since = runner.progress_at = self._clock()
             runner.position = None
             if answer.took_s is not None and split.is_typical:
-                runner.times_s.append(answer.took_s)
+                runner.times_s.append(answer.took_s / split.batches)
+                if self._count and not runner.is_local:
+                    self._count.note(
+                        answer.elements * min(1, split.batches), answer.took_s, answer.room
+                    )
             self._sides.has_local_worked |= runner.is_local and not answer.failure
             self._settle_race(runner, split.pin)
             if split.side in (None, runner.side):
                 self._conclude(runner, split, answer)
+            if runner.is_worn and not (runner.owed or runner.is_closed or self.is_stopping):
+                self._renew(runner)
             self._dispatch()
             self.changed.notify_all()
+
+    def _renew(self, runner: Runner) -> None:
+        self._close(runner)
+        successor = self._runners.by_key[runner.worker.incarnation] = self._start(
+            runner.worker, None
+        )
+        successor.times_s = runner.times_s
 
     def _conclude(self, runner: Runner, split: Split, answer: Answer) -> None:
         if split.is_done:
@@ -207,6 +225,8 @@ class Scheduler:
             self._sides.on_cured(first.worker, failed.failure)
         self._has_used_service |= not runner.is_local and not split.is_warm_up
         split.where, split.worker = runner.where, runner.worker.rank
+        split.took_s, split.size_bytes = answer.took_s or 0.0, answer.size_bytes
+        split.has_failed_sample = answer.failure is not None and answer.failure.position != WHOLE
         split.finish(answer.value, answer.error)
 
     def _send_over(self, runner: Runner, split: Split, answer: Answer, other: Side) -> None:
@@ -223,7 +243,8 @@ class Scheduler:
 
     def _fail_if_deadly(self, runner: Runner, split: Split) -> None:
         if split.deaths and (error := split.deadly_error()):
-            self._conclude(runner, split, Answer(error=error, failure=failures.describe(error)))
+            failure = failures.describe(error, error.position)
+            self._conclude(runner, split, Answer(error=error, failure=failure))
 
     def _has(self, side: Side) -> bool:
         if side is Side.LOCAL:
@@ -315,6 +336,10 @@ class Scheduler:
             self._handovers.tick(
                 list(self._runners.connections()), self._chosen(), now, is_starved=is_starved
             )
+            if self._count and (chosen := self._chosen()):
+                self._count.tick(
+                    chosen, self._workers, now, is_starved=now - self._waited_at < 2 * TICK_S
+                )
             self._dispatch()
 
     def _follow(self, workers: Sequence[WorkerInfo], now: float) -> None:
@@ -329,13 +354,17 @@ class Scheduler:
         }
         able = {rank for rank, worker in up.items() if worker.incarnation not in failing}
         ranks = choice.workers_for(self.place.rank, self.place.size, known, able)
-        self.chosen = {up[rank].incarnation: up[rank] for rank in ranks[: self._most_workers]}
+        mine, each = (
+            [up[rank] for rank in ranks[: self._most_workers]],
+            self._count.each if self._count else 1,
+        )
+        self._workers = len(mine)
+        self.chosen = {copy.incarnation: copy for one in mine for copy in copies_of(one, each)}
+        running = {*leaving, *(worker.incarnation for worker in up.values())}
         busy = {
-            worker.incarnation: worker
-            for worker in [*up.values(), *leaving.values()]
-            if (runner := self._runners.by_key.get(worker.incarnation))
-            and not runner.is_closed
-            and (runner.owed or runner.pins)
+            key: runner.worker
+            for key, runner in self._runners.by_key.items()
+            if original_of(key) in running and not runner.is_closed and (runner.owed or runner.pins)
         }
         forks = {
             r.worker.incarnation: r.worker for r in self._local_runners() * self._sides.has_local
@@ -348,7 +377,7 @@ class Scheduler:
             ),
         )
         for key, runner in list(self._runners.by_key.items()):
-            runner.is_leaving = key in leaving or runner.is_local
+            runner.is_leaving = original_of(key) in leaving or runner.is_local
             if runner.is_closed and now - runner.since > _retry_after_s(runner):
                 self._runners.by_key[key] = self._start(runner.worker, runner)
         runners = [runner for runner in self._runners.connections() if not runner.is_local]
@@ -430,7 +459,7 @@ class Scheduler:
         usable = [runner for runner in chosen if runner.is_ready and runner not in late]
         self._forks = self._forks_wanted(usable, local)
         late += choice.behind(usable, local, now) if self._forks else []
-        usable = [runner for runner in usable if runner not in late]
+        usable = [runner for runner in usable if not (runner in late or runner.is_worn)]
         # One more runner is asked for what a late one owes. If the data is at fault, a third
         # would only be tied up as well.
         asked = collections.Counter(split for runner in ready for split in runner.owed)
@@ -438,7 +467,11 @@ class Scheduler:
         # What a late worker owes goes to a fork, since the next worker may be as slow.
         held_up = {split for runner in late if not runner.is_local for split in runner.owed}
         resting: set[Pin | None] = set()  # A pin's splits are made in their order.
+        is_full = False  # For splits that any runner can take.
         for split in sorted({*self._waiting.values(), *overdue}, key=lambda split: split.number):
+            is_plain = not (split.pin or split.side or split in held_up) and split.home is None
+            if is_plain and is_full and not split.is_done:
+                continue
             if (side := split.side or (split.pin and split.pin.side)) and not self._has(side):
                 side = split.side = None
                 if split.first_try:
@@ -456,6 +489,7 @@ class Scheduler:
                     is_for_forks = side is Side.LOCAL or bool(forks and split in held_up)
                     runner = self._for_any(split, [] if is_for_forks else usable, forks, late)
                 if runner is None or not runner.is_ready:
+                    is_full |= is_plain
                     continue
                 runner.ask(split, now)
             self._waiting.pop(split.number, None)

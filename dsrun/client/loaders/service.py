@@ -10,6 +10,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from dsrun.client.loaders.pace import Pace
+from dsrun.client.loaders.runner_count import RunnerCount
 from dsrun.client.session import TrainerSession
 from dsrun.client.target import ALONE, Target
 from dsrun.config.placement import Placement
@@ -22,6 +24,7 @@ from dsrun.process import threads
 
 log = logging.getLogger("dsrun")
 
+BATCHES_PER_CHECK = 100
 _LOOK_S = 0.5
 _FIRST_ANSWER_S = 5.0
 _UNKNOWN_TIMEOUT_S = 60.0
@@ -58,7 +61,8 @@ class LoaderService:
         self.distrusted: dict[str, str] = {}  # Why, for each host that has given a wrong batch.
         self.can_fork = True
         self.is_stuck = False  # Its latest task could not travel.
-        self.remote_splits = 0
+        self.batches_to_a_check: float = BATCHES_PER_CHECK
+        self.pace, self.runner_count = Pace(), RunnerCount()
         self.pid = os.getpid()
         self._find, self._target = find, find() if session else None
         self._warned: set[str] = set()

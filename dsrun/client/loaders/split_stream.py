@@ -19,7 +19,6 @@ from typing import Any
 
 from dsrun.client.loaders import link
 from dsrun.client.loaders.link import RunnerLink
-from dsrun.client.loaders.probes import Probe
 from dsrun.client.loaders.scheduler import TICK_S, Scheduler
 from dsrun.client.loaders.sources import RunnerSource
 from dsrun.client.loaders.splits import LocalShare, Pin, Split
@@ -57,7 +56,12 @@ class SplitStream:
         shares = [LocalShare(int(n < local.helpers), min(1, local.stand_ins)) for n in range(lanes)]
         self._schedulers = schedulers = [
             Scheduler(
-                connect, source.sides, share, source.changed, most_workers=1 if lanes else None
+                connect,
+                source.sides,
+                share,
+                source.changed,
+                most_workers=1 if lanes else None,
+                count=None if lanes else source.service.runner_count,
             )
             for share in shares or [local]
         ]
@@ -78,7 +82,12 @@ class SplitStream:
 
     @property
     def workers(self) -> int:
-        return max(1, self._schedulers[0].runners_in_use)
+        return max(1, self._schedulers[0].workers_in_use)
+
+    @property
+    def runners(self) -> int:
+        """More than `workers` where samples wait."""
+        return max(self.workers, len(self._schedulers[0].chosen))
 
     @property
     def idle_workers(self) -> int:
@@ -109,19 +118,11 @@ class SplitStream:
         self._schedulers[pin.lane].released.append(pin)
 
     def ask(
-        self,
-        request: Any,
-        name: Callable[[int], str],
-        pin: Pin | None = None,
-        prepare: Callable[[Any], Any] | None = None,
-        on_made: Callable[[Any], None] | None = None,
-        is_typical: bool = True,
-        home: int | None = None,
-        probe: Callable[[], Probe | None] | None = None,
+        self, request: Any, name: Callable[[int], str], pin: Pin | None = None, **about: Any
     ) -> Split:
+        """`about` are further fields of the Split."""
         self._check_process()
-        number, encoded = next(self._numbers), self.source.codec.encode(request)
-        split = Split(number, encoded, name, pin, prepare, on_made, is_typical, home, probe)
+        split = Split(next(self._numbers), self.source.codec.encode(request), name, pin, **about)
         split.scheduler = self._schedulers[pin.lane if pin else 0]
         split.scheduler.submit(split)
         return split

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, Protocol
 
 from dsrun.client.loaders.probes import Probe
 from dsrun.errors import PipelineError
+from dsrun.net.buffers import Allocate
 from dsrun.net.codec import Encoded
-from dsrun.net.messages.data import Failure
+from dsrun.net.messages.data import Failure, Room
 from dsrun.net.messages.status import Route, WorkerInfo
 from dsrun.process.signals import describe_exit
 
@@ -63,6 +64,9 @@ class Answer(NamedTuple):
     error: Exception | None = None
     failure: Failure | None = None
     took_s: float | None = None
+    size_bytes: int = 0
+    elements: int = 1
+    room: Room | None = None  # Where the runner has mostly waited.
 
 
 @dataclasses.dataclass(eq=False)
@@ -109,12 +113,17 @@ class Split:
     is_typical: bool = True  # Its time can be compared with that of others, to judge a runner.
     home: int | None = None  # The rank of a worker that has cached it.
     probe: Callable[[], Probe | None] | None = None  # For a check of the host that has made it.
-    scheduler: Any = None
     side: Side | None = None  # To which a failure on the other one has sent it.
+    allocate: Allocate | None = None  # Gives the memory that its answer arrives in.
+    batches: float = 1.0  # What it holds of them, so that times of any splits can be compared.
+    scheduler: Any = None
     first_try: tuple[Runner, Answer] | None = None  # That failure.
     is_taken: bool = False
     worker: int = -1  # The rank of the one that has answered.
     where: str = ""  # It was made there.
+    took_s: float = 0.0
+    size_bytes: int = 0
+    has_failed_sample: bool = False  # Its error is of one position, and not of the whole.
     is_done: bool = False
     is_suspect: bool = False
     is_warm_up: bool = False  # It is of use on one runner alone.
@@ -132,10 +141,10 @@ class Split:
 
     def cancel(self) -> None:
         """Takes no lock, because the garbage collector may call it in any thread."""
-        self.value, self.is_done, self.is_taken = None, True, True
+        self.value, self.allocate, self.is_done, self.is_taken = None, None, True, True
 
     def take(self) -> Any:
-        self.is_taken = True
+        self.allocate, self.is_taken = None, True
         if self.error:
             raise self.error
         value, self.value = self.value, None
@@ -203,13 +212,14 @@ class Runner:
         self.unreached: str | None = previous.unreached if previous else None
         self.is_started = self.has_loaded = self.is_ready = self.is_closed = False
         self.is_leaving = False
+        self.is_worn = False  # It gets no more work, and is then replaced.
         self.is_awaited = False  # It is one of the loader's first, and pins wait for it.
         self.owed: collections.deque[Split] = collections.deque()  # The first is being made.
         self.pins: set[Pin] = set()
         self.has_had_pins = False
         self.position: int | None = None  # In the first split, if that is a suspect.
         self.death: tuple[Split, Death] | None = None
-        self.times_s: collections.deque[float] = collections.deque(maxlen=_TIMES_KEPT)
+        self.times_s: collections.deque[float] = collections.deque(maxlen=_TIMES_KEPT)  # A batch.
         self.since = now  # When it last began a split, fell idle, or closed.
         self.progress_at = now
         self.backup: Runner | None = None  # A second runner, while this one is stuck.

@@ -87,6 +87,7 @@ class DataLoader(EpochLoader):
     def _task(self) -> BatchTask:
         is_batched = self.batch_size is not None
         task = BatchTask(self.dataset, self.collate_fn, is_batched, bool(self.skip_errors))
+        task.stacks = self.collate_fn is stacking.stack
         task.drops_none = any(
             kind.__name__ == "MapDataset" and kind.__module__.startswith("grain")
             for kind in type(self.dataset).__mro__
@@ -105,6 +106,8 @@ class _RangeSampling:
     batch_size: int
     drop_last: bool
     padding: steps.Padding
+
+    is_fixed = True
 
     @property
     def is_shuffled(self) -> bool:

@@ -6,17 +6,35 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from dsrun import randomness
-from dsrun.client.loaders.batches import BatchRequest, Incomplete
+from dsrun.client.loaders.batch_requests import BatchRequest, Incomplete
 from dsrun.client.loaders.probes import Uncollated
 from dsrun.frameworks.imports import when_imported
+from dsrun.frameworks.python import entropy
 from dsrun.frameworks.python.generators import HeldGenerators
 from dsrun.frameworks.python.packing import PythonTask
 from dsrun.net import failures
 from dsrun.net.messages.data import Failure
 from dsrun.net.payload import WHOLE, Arrival
+
+
+def seeding_blocks(
+    request: BatchRequest, at: Callable[[int], None], seed: Callable[[int], None]
+) -> Callable[[int], None]:
+    """Seeds for the first sample. Returns an `at` that does so for each later block of samples."""
+
+    def seed_for(position: int) -> None:
+        seed(randomness.derive(request.seed, position) if position else request.seed)
+
+    def at_sample(position: int) -> None:
+        at(position)
+        if position > 0 and position % request.block == 0:
+            seed_for(request.start + position)
+
+    seed_for(request.start)
+    return at_sample if request.block else at
 
 
 @dataclasses.dataclass
@@ -29,6 +47,8 @@ class BatchTask(PythonTask):
     skips: bool
 
     drops_none = False  # None stands for a sample that has been filtered out.
+    stacks = False  # Its collation only stacks each leaf of the samples.
+    entropy = cast("int | None", None)  # With it, a seed also decides the system's entropy.
 
     def start(self, arrival: Arrival) -> None:
         super().start(arrival)
@@ -41,7 +61,7 @@ class BatchTask(PythonTask):
         return [self.dataset, self.collate]
 
     def make(self, request: BatchRequest, pin: int, at: Callable[[int], None]) -> tuple[Any, int]:
-        self.seed(request.seed)
+        at = seeding_blocks(request, at, self.seed)
         with self.held.seeding_new_ones():
             return self.fetch(request, at), 1
 
@@ -54,11 +74,17 @@ class BatchTask(PythonTask):
     def fetches_together(self) -> bool:
         return bool(getattr(self.dataset, "__getitems__", None))
 
+    def can_be_divided(self) -> bool:
+        """Whether a batch is its pieces, joined leaf by leaf."""
+        return self.is_batched and self.stacks and not (self.fetches_together() or self.drops_none)
+
     def seed(self, seed: int) -> None:
         self._seed = seed
         randomness.seed_all(seed, self.arrival.generators)
         self.held.seed(seed)
         self._seed_library("cv2")
+        if self.entropy is not None:
+            entropy.SOURCE.seed(randomness.derive(self.entropy, seed))
 
     def fetch(self, request: BatchRequest, at: Callable[[int], None]) -> Any:
         failed: list[Failure] = []

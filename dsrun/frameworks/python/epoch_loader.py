@@ -12,15 +12,16 @@ from typing import Any, Protocol
 
 from dsrun.bounded import BoundedDict
 from dsrun.client.loaders import state
-from dsrun.client.loaders.batches import Batches, EpochPosition, PassOptions
+from dsrun.client.loaders.batch_requests import PassOptions
+from dsrun.client.loaders.batches import Batches, EpochPosition
 from dsrun.client.loaders.other_ranks import OtherRanks
 from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.client.loaders.steps import Step
 from dsrun.client.target import LoaderTarget, Target
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
+from dsrun.frameworks.python.batch_task import BatchTask
 from dsrun.frameworks.python.exact_runners import ExactRunners
-from dsrun.frameworks.python.packing import PythonTask
 
 log = logging.getLogger("dsrun")
 
@@ -47,6 +48,10 @@ class Sampling(Protocol):
     def name(self) -> str: ...
     @property
     def is_shuffled(self) -> bool: ...
+    @property
+    def is_fixed(self) -> bool:
+        """Whether a pass's order is settled when it begins."""
+
     @property
     def furthest(self) -> int:
         """No state's position is beyond this."""
@@ -100,7 +105,12 @@ class EpochLoader:
         others = self._other_ranks() if sampling.size > 1 else None
         seed = self._seed, sampling.rank, sampling.size
         on_step = functools.partial(_compare, others, _check_step(sampling))
-        batches = Batches(stream, steps, progress, seed, self._options(), on_step)
+        options = dataclasses.replace(
+            self._options(),
+            can_divide=self._task().can_be_divided(),
+            has_fixed_order=sampling.is_fixed,
+        )
+        batches = Batches(stream, steps, progress, seed, options, on_step)
         if progress.position and batches.is_done and not self._is_led():
             log.warning(
                 "This pass is empty, because the state was saved after the last batch of epoch %d. "
@@ -135,7 +145,7 @@ class EpochLoader:
     def _sampling(self) -> Sampling:
         raise NotImplementedError
 
-    def _task(self) -> PythonTask:
+    def _task(self) -> BatchTask:
         raise NotImplementedError
 
     def _prepare(self) -> Callable[[Any], Any] | None:

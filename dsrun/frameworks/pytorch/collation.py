@@ -24,11 +24,20 @@ _torchs_rules: dict[Any, Any] = {}  # Its registry of collations, unless the pro
 
 def stack_in_own_memory() -> None:
     """For a runner. In a worker, torch would allocate shared memory for each batch."""
-    rules, home = default_collate_fn_map, torch.utils.data.default_collate.__module__
-    is_torchs = {kind: getattr(rule, "__module__", "") == home for kind, rule in rules.items()}
-    if is_torchs.get(torch.Tensor):
+    rules, are_torchs = default_collate_fn_map, is_torchs(torch.utils.data.default_collate)
+    if _is_torchs_rule(rules.get(torch.Tensor)):
         rules[torch.Tensor] = functools.partial(_stack, rules[torch.Tensor])
-    _torchs_rules.update(rules if all(is_torchs.values()) else {})
+    _torchs_rules.update(rules if are_torchs else {})
+
+
+def is_torchs(collate_fn: Any) -> bool:
+    """Whether it is torch's default, with no rule that the program has added or replaced."""
+    rules = default_collate_fn_map.values()
+    return collate_fn is torch.utils.data.default_collate and all(map(_is_torchs_rule, rules))
+
+
+def _is_torchs_rule(rule: Any) -> bool:
+    return getattr(rule, "__module__", "") == torch.utils.data.default_collate.__module__
 
 
 def _stack(torchs: Any, batch: Any, **options: Any) -> Any:

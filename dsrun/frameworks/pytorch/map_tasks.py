@@ -19,6 +19,10 @@ from dsrun.net.payload import Arrival
 class TorchBatches(BatchTask):
     """Batches as torch fetches and collates them."""
 
+    def can_be_divided(self) -> bool:
+        self.stacks = collation.is_torchs(self.collate)
+        return super().can_be_divided()
+
     def collated(self, samples: Any) -> Any:
         return collation.apply(self.collate, samples, self.is_batched)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -29,11 +30,15 @@ class _Pinner:
     set_device: Callable[[int], None]
     device: int
 
+    def _enter(self) -> None:
+        if threading.current_thread().name.startswith("dsrun-"):  # The program's keep their device.
+            self.set_device(self.device)
+
     def __call__(self, batch: Any) -> Any:
-        self.set_device(self.device)
+        self._enter()
         return private.pin_memory(batch)
 
     def allocate(self, _: int, size: int) -> np.ndarray:
         """To receive into. Only torch's allocator knows when a copy to the device has ended."""
-        self.set_device(self.device)
+        self._enter()
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()

@@ -5,7 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torch.utils import data
+
 from dsrun import randomness
+
+# These settle their order at their first step.
+_FIXED = {
+    kind.__iter__
+    for kind in (
+        data.BatchSampler,
+        data.DistributedSampler,
+        data.RandomSampler,
+        data.SequentialSampler,
+        data.WeightedRandomSampler,
+        range,
+    )
+}
 
 
 def chain(sampler: Any) -> Iterator[Any]:
@@ -15,6 +30,11 @@ def chain(sampler: Any) -> Iterator[Any]:
         for name in "sampler", "batch_sampler":
             if (inner := attributes(sampler).get(name)) is not sampler:
                 yield from chain(inner)
+
+
+def are_fixed(samplers: Iterable[Any]) -> bool:
+    """Whether nothing that the program does during a pass can change that pass's order."""
+    return all(getattr(type(sampler), "__iter__", None) in _FIXED for sampler in samplers)
 
 
 def attributes(sampler: Any) -> dict[str, Any]:

@@ -66,6 +66,7 @@ class Sampling:
         self._checksum: int | None = None
         self._padding = steps.Padding(is_expected=self._is_stock)
         self.is_shuffled = shuffle or type(sampler) in _RANDOM
+        self.is_fixed = samplers.are_fixed(self._chain)
 
     def offer_order(self, others: OtherRanks) -> None:
         """Let the other ranks compare their sampler with this one."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dsrun.client.loaders import pieces
 from dsrun.frameworks.python.inheritance.memory import is_plain
 from dsrun.net import codec
 from dsrun.net.channel import SMALL_BYTES
@@ -76,4 +77,16 @@ def _tensor(raw: Any, dtype: str, shape: tuple[int, ...], stride: tuple[int, ...
     return (flat.clone() if len(raw) < SMALL_BYTES else flat).as_strided(shape, stride).detach()
 
 
+def _memory(tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
+    if not is_plain(tensor):
+        raise pieces.UnlikePiecesError
+    return tensor.data_ptr(), tuple(step * tensor.element_size() for step in tensor.stride())
+
+
+def _longer(tensor: torch.Tensor, memory: np.ndarray, rows: int) -> torch.Tensor:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return _tensor(memory, dtype, (rows, *tensor.shape[1:]), tensor.stride())
+
+
+pieces.ARRAY_KINDS[torch.Tensor] = pieces.ArrayKind(_memory, torch.cat, _longer)
 codec.REDUCERS.update({Stack: _reduce_stack, torch.Tensor: _reduce_tensor})

@@ -16,7 +16,7 @@ from dsrun.errors import PipelineError
 from dsrun.frameworks.python import checksums, entropy
 from dsrun.frameworks.python.packing import PythonTask
 from dsrun.net import failures
-from dsrun.net.codec import Frozen, ObjectCodec
+from dsrun.net.codec import Frozen
 from dsrun.net.messages.data import Failure
 from dsrun.net.payload import Arrival
 from dsrun.process import threads
@@ -149,7 +149,7 @@ class _PlainSource:
 
     def for_sending(self, record: Any) -> tuple[Frozen, int]:
         """A generator may change what it has yielded while it makes the next record."""
-        frozen = Frozen(ObjectCodec().encode(record), is_copied=True)
+        frozen = Frozen(record, is_copied=True)
         return frozen, frozen.size_bytes
 
     def close(self) -> None:

@@ -27,6 +27,7 @@ class Lane:
         self._pin = stream.pin(self.number, lambda: bookmark)
         self._pin.on_recall = lambda: vars(bookmark).update(vars(taken), is_strict=False)
         self._prepare = prepare and functools.partial(_prepared, prepare)
+        self._allocate = getattr(prepare, "allocate", None)
         self._passes: list[Pass] = []
         self._asked = 0
 
@@ -56,8 +57,15 @@ class Lane:
             if indices is not None:
                 self.bookmark.indices.setdefault(self._passes[-1].number, {})[self._asked] = indices
         self._asked += count
-        name, note = name or self.name, self.bookmark.note
-        return self.stream.ask(request, name, self._pin, self._prepare, note, probe=probe)
+        return self.stream.ask(
+            request,
+            name or self.name,
+            self._pin,
+            prepare=self._prepare,
+            allocate=self._allocate,
+            on_made=self.bookmark.note,
+            probe=probe,
+        )
 
     def take(self, split: Split) -> Chunk:
         """After its error, the stream can't go on."""

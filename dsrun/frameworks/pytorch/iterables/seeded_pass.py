@@ -6,7 +6,8 @@ from typing import Any
 
 from dsrun import randomness
 from dsrun.client.loaders import state
-from dsrun.client.loaders.batches import EpochPosition, PassOptions
+from dsrun.client.loaders.batch_requests import PassOptions
+from dsrun.client.loaders.batches import EpochPosition
 from dsrun.client.loaders.other_ranks import OtherRanks
 from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.errors import ConfigError

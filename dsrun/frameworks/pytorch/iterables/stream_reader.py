@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from dsrun.client.loaders.batches import PassOptions
+from dsrun.client.loaders.batch_requests import PassOptions
 from dsrun.client.loaders.checked import CheckedRunners
 from dsrun.client.loaders.probes import Probe
 from dsrun.client.loaders.skipping import SkipBudget

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import secrets
 from typing import Any
 
 from dsrun.client import ranks
-from dsrun.client.loaders.batches import PassOptions
+from dsrun.client.loaders.batch_requests import PassOptions
 from dsrun.errors import ConfigError
 from dsrun.frameworks.pytorch import pinning, private
 from dsrun.frameworks.pytorch.iterables.requests import Bookmark, StreamState
 from dsrun.frameworks.pytorch.iterables.stream_reader import StreamReader
+from dsrun.frameworks.pytorch.map_tasks import TorchBatches
 from dsrun.frameworks.pytorch.offload import summary
 from dsrun.frameworks.pytorch.offload.map_pass import MapBatches
-from dsrun.frameworks.pytorch.offload.read_ahead import ReadAhead
+from dsrun.frameworks.pytorch.offload.read_ahead import ReadAhead, has_fixed_order
 from dsrun.frameworks.pytorch.offload.runners import OffloadedLoader, Workers
 
-_DEPTH = 2  # Batches under way for each runner.
+_DEPTH = 2  # Splits under way for each runner.
 
 
 class OffloadedIterator(private.LoaderIterator):
@@ -74,9 +76,16 @@ class MapIterator(OffloadedIterator):
 
     def _begin(self, loader: Any, is_first: bool) -> None:
         if is_first:
-            self._batches = MapBatches(
-                self._set, self._base_seed, self._options, hasattr(self, "state_dict")
+            task = TorchBatches(loader.dataset, loader.collate_fn, self._auto_collation, False)
+            options = dataclasses.replace(
+                self._options,
+                depth=_DEPTH,
+                least=self._options.depth * self._num_workers,
+                can_divide=task.can_be_divided(),
+                has_fixed_order=has_fixed_order(loader),
             )
+            is_resumable = hasattr(self, "state_dict")
+            self._batches = MapBatches(self._set, self._base_seed, options, is_resumable)
         self._batches.begin(self._passes, _length(loader))
         self._reader = ReadAhead(loader, self._offloaded.sampler_verdict)
         self._asked, self._taken = self._num_yielded, 0
@@ -89,11 +98,11 @@ class MapIterator(OffloadedIterator):
         batches = self._batches
         if not len(batches):
             raise StopIteration
-        batch = batches.wait()
+        made = batches.wait()
         self._taken += 1
         try:
             self._fill()
-            return batches.take(batch), batches.was_remote
+            return made.result(), made.slot.was_remote
         finally:
             batches.end_unused_streams()
             # Lightning keeps an iterator that is done until the next has begun.
@@ -102,9 +111,10 @@ class MapIterator(OffloadedIterator):
 
     def _fill(self) -> None:
         due = self._taken + self._options.depth * self._num_workers
-        wanted = self._taken + _DEPTH * self._batches.runners
+        wanted = self._taken + self._batches.read_ahead
         for index in self._reader.items(self._next_index, due, wanted):
             self._ask(_listed(index) if self._auto_collation else [index])
+        self._batches.send()
 
     def _ask(self, indices: Any) -> None:
         self._batches.ask(self._asked, indices)

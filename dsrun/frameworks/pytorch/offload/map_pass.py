@@ -2,7 +2,8 @@
 
 The first few go to torch's own streams, which is right for any dataset, and needs no waiting. By
 then the trials have shown whether any runner can make the rest. The place of that change is fixed,
-so the batches do not depend on who is quick.
+so the batches do not depend on who is quick. Large batches that can be divided do wait for the
+trials, because those take less time than one runner needs for such a batch.
 """
 
 from __future__ import annotations
@@ -16,14 +17,11 @@ import secrets
 import threading
 import weakref
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, cast
 
 from dsrun import randomness
-from dsrun.client.loaders import batches
-from dsrun.client.loaders.batches import BatchRequest, PassOptions
-from dsrun.client.loaders.probes import Probe
-from dsrun.client.loaders.split_stream import SplitStream
-from dsrun.client.loaders.splits import Split
+from dsrun.client.loaders.batch_requests import BatchRequest, PassOptions, name
+from dsrun.client.loaders.window import Made, Slot, Window
 from dsrun.frameworks.pytorch.iterables.lanes import Lane
 from dsrun.frameworks.pytorch.iterables.requests import Bookmark, Pass
 from dsrun.frameworks.pytorch.offload import trials
@@ -33,15 +31,14 @@ from dsrun.net import failures
 from dsrun.process import threads
 
 _TRIED_SAMPLES = 12  # The trials take about as long as so many samples.
+_LARGE_BATCH = 32
 
 
 @dataclasses.dataclass(eq=False)
-class _Batch:
-    """One that has been read from the sampler. It has a `split` once its way is known."""
+class _Batch(Slot):
+    """One that has been read from the sampler. A stream's has a `lane`."""
 
-    number: int
-    request: BatchRequest
-    split: Split | None = None
+    number: int = 0
     lane: Lane | None = None
 
 
@@ -58,20 +55,20 @@ class MapBatches:
         self._worker = Worker(0, base_seed, secrets.randbits(128))
         marks = [Bookmark(n, base_seed, secrets.randbits(128)) for n in range(workers.count)]
         self._lanes = [Lane(workers.streams, mark, options.prepare) for mark in marks]
-        self._any: SplitStream | None = None
+        self._any: Window | None = None
         self._streams_because: Future[str] | None = None
         self._window: collections.deque[_Batch] = collections.deque()
+        self._undecided: collections.deque[_Batch] = collections.deque()  # The last of those.
         self._asking = threading.RLock()
         self._begun, self._in_streams = 0, 0 if is_resumable else -1  # Not known yet.
-        self.was_remote = False  # Whether the service made the latest batch.
 
     def __len__(self) -> int:
         return len(self._window)
 
     @property
-    def runners(self) -> int:
-        """How many can work at once, beyond torch's own number."""
-        return self._any.workers if self._any else 0
+    def read_ahead(self) -> int:
+        """How many batches can be of use at once, beyond torch's own number."""
+        return self._any.read_ahead if self._any else 0
 
     def begin(self, passes: int, length: int) -> None:
         self.cancel()
@@ -80,16 +77,20 @@ class MapBatches:
         for lane in self._lanes:
             lane.begin(Pass(self._begun, self._shared), length // self._workers.count)
         self._begun += 1
+        if self._any:
+            self._any.begin_pass()
 
     def ask(self, number: int, indices: Any) -> None:
         # With the indices in it, ranks that have the same seed still draw other numbers.
         seed = randomness.derive(self._worker.base_seed, self._passes, number, _numbers(indices))
         with self._asking:
             if self._in_streams < 0:
+                is_large = self._options.can_divide and len(indices) >= _LARGE_BATCH
                 rounds = math.ceil(_TRIED_SAMPLES / max(1, len(indices)))
-                self._in_streams = rounds * self._workers.count
-            self._window.append(_Batch(number, BatchRequest(seed, indices)))
-            self._send()
+                waits = is_large and not self._workers.were_streams
+                self._in_streams = 0 if waits else rounds * self._workers.count
+            self._window.append(batch := _Batch(BatchRequest(seed, indices), number=number))
+            self._undecided.append(batch)
 
     def start_trials(self) -> None:
         """Call it once the first batches have been asked for."""
@@ -99,41 +100,41 @@ class MapBatches:
                 workers.source, self._worker, [b.request for b in self._window]
             )
             workers.source.check_with([tried.first])
-            if not any(batch.split for batch in self._window):
+            if not any(batch.splits for batch in self._window):
                 workers.source.begin()
             self._streams_because = decided = Future[str]()
             decided.add_done_callback(functools.partial(_send_if_alive, own))
             decide = functools.partial(workers.decide, tried)
             threads.start("link", lambda: decided.set_result(decide()), decided.set_exception)
 
-    def wait(self) -> _Batch:
-        """For the next batch to take. After a timeout it is still the next."""
-        streams, first = self._workers.streams, self._window[0]
-        if not first.split:
-            assert self._streams_because
-            streams.await_(self._streams_because, self._options.timeout_s)
-            self._send()
-        ready = [first] if self._options.is_in_order else [b for b in self._window if b.split]
-        done = (self._any or streams).insist(
-            [b.split for b in ready if b.split], self._options.timeout_s
-        )
-        if type(done.value) is Drew:
-            self._return_to_streams(trials.draws_from(done.value.path))
+    def wait(self) -> Made:
+        """Takes the next batch. After a timeout it is still the next."""
+        while not (made := self._next()):
+            pass
+        if type(made.value) is Drew:
+            self._return_to_streams(trials.draws_from(made.value.path))
             return self.wait()
         with self._asking:
-            self._window.remove(batch := next(b for b in ready if b.split is done))
-        return batch
+            self._window.remove(cast(_Batch, made.slot))
+        return made
 
-    def take(self, batch: _Batch) -> Any:
-        split = batch.split
-        assert split
-        self.was_remote = split.worker >= 0
-        if not batch.lane:
-            return split.take()
-        (item,) = batch.lane.take(split).items
-        if item.failure:
-            raise failures.rebuild(item.failure, split.name(item.failure.position), split.where)
-        return item.batch
+    def _next(self) -> Made | None:
+        streams, first = self._workers.streams, self._window[0]
+        if not first.splits:
+            assert self._streams_because
+            streams.await_(self._streams_because, self._options.timeout_s)
+            self.send()
+        with self._asking:
+            ready = [first] if self._options.is_in_order else [b for b in self._window if b.splits]
+        if self._any:
+            batch = cast(_Batch, self._any.wait(ready))
+        else:
+            awaited = {batch.awaited: batch for batch in ready}
+            batch = awaited[streams.insist(list(awaited), self._options.timeout_s)]
+        if not self._any or batch.lane:
+            return _from_its_stream(batch)
+        with self._asking:
+            return self._any.finished(batch)
 
     def end_unused_streams(self) -> None:
         is_unused = self._any and self._lanes and not self._trials.fixed
@@ -144,55 +145,81 @@ class MapBatches:
     def cancel(self) -> None:
         """Takes no lock, because the garbage collector may call it in any thread."""
         window, self._window = self._window, collections.deque()
+        self._undecided = collections.deque()
         for batch in window:
-            if batch.split:
-                batch.split.cancel()
+            for split in batch.splits:
+                split.cancel()
+        if self._any:
+            self._any.cancel()
 
     def _return_to_streams(self, why: str) -> None:
         """No batch that they have missed has drawn from a fixed generator, so theirs are right."""
         with self._asking:
             self._streams_because = Future()
             self._streams_because.set_result(self._workers.note_streams(why))
-            for batch in self._window:
-                if batch.split and not batch.lane:
-                    batch.split.cancel()
-                    batch.split = None
+            assert self._any
+            self._any.cancel()
             self._any = None
-            self._send()
+            self._undecided = collections.deque(batch for batch in self._window if not batch.lane)
+            self.send()
 
-    def _send(self) -> None:
+    def send(self) -> None:
+        """Asks for the batches whose way is known."""
         with self._asking:
-            decided = self._streams_because
-            for batch in [batch for batch in self._window if not batch.split]:
-                name = functools.partial(batches.name, batch.request.indices)
-                if self._passes or batch.number >= self._in_streams:
-                    if not (decided and decided.done()) or decided.exception():
-                        return
-                    if not decided.result():
-                        batch.split = self._ask_any(batch, name)
-                        continue
-                batch.lane = self._lane_for(batch)
-                probe = functools.partial(trials.probe, self._worker, [batch.request])
-                batch.split = batch.lane.ask(1, probe, batch.request.indices, name)
+            decided, undecided = self._streams_because, self._undecided
+            while undecided:
+                is_free = self._passes or undecided[0].number >= self._in_streams
+                if is_free and (not (decided and decided.done()) or decided.exception()):
+                    break
+                if is_free and decided and not decided.result():
+                    self._ask_any(undecided.popleft())
+                else:
+                    self._ask_stream(undecided.popleft())
+            if self._any:
+                self._any.send()
+
+    def _ask_stream(self, batch: _Batch) -> None:
+        batch.lane, indices = self._lane_for(batch), batch.request.indices
+        probe = functools.partial(trials.probe, self._worker, [batch.request])
+        batch.splits = [batch.lane.ask(1, probe, indices, functools.partial(name, indices))]
 
     def _lane_for(self, batch: _Batch) -> Lane:
         turn = batch.number % len(self._lanes)
         if self._options.is_in_order:
             return self._lanes[turn]
-        owed = collections.Counter(b.lane for b in self._window if b.split and not b.split.is_done)
+        owed = collections.Counter(
+            b.lane for b in self._window if b.splits and not b.awaited.is_done
+        )
         return min(self._lanes[turn:] + self._lanes[:turn], key=owed.__getitem__)
 
-    def _ask_any(self, batch: _Batch, name: Any) -> Split:
-        self._any = self._any or self._workers.any_runners()
+    def _ask_any(self, batch: _Batch) -> None:
+        if not self._any:
+            self._any = Window(self._workers.any_runners(), self._options, checks_splits=True)
         worker = self._worker._replace(id=batch.number % self._workers.count)
-        request = AnyBatch(batch.request, worker, self._shared, self._trials.fixed)
-        probe = functools.partial(Probe, request, is_of_split=True)
-        return self._any.ask(request, name, prepare=self._options.prepare, probe=probe)
+        batch.wrap = functools.partial(
+            AnyBatch, worker=worker, shared=self._shared, fixed=self._trials.fixed
+        )
+        self._any.add(batch)
+
+
+def _from_its_stream(batch: _Batch) -> Made:
+    assert batch.lane
+    split = batch.splits[0]
+    batch.was_remote = split.worker >= 0
+    if split.error:
+        split.cancel()
+        return Made(batch, split, error=split.error)
+    (item,) = batch.lane.take(split).items
+    if failure := item.failure:
+        return Made(
+            batch, split, error=failures.rebuild(failure, split.name(failure.position), split.where)
+        )
+    return Made(batch, split, item.batch)
 
 
 def _send_if_alive(own: weakref.ref[MapBatches], _: object) -> None:
     if (alive := own()) is not None:
-        alive._send()
+        alive.send()
 
 
 def _numbers(indices: Any) -> list[int]:

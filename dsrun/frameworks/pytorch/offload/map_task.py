@@ -9,8 +9,9 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from dsrun import randomness
-from dsrun.client.loaders.batches import BatchRequest
+from dsrun.client.loaders.batch_requests import BatchRequest
 from dsrun.frameworks.python import checksums, entropy, generators
+from dsrun.frameworks.python.batch_task import seeding_blocks
 from dsrun.frameworks.python.inheritance.outlines import SCALARS
 from dsrun.frameworks.pytorch import private, trainer_state
 from dsrun.frameworks.pytorch.iterables.fetcher import Fetcher
@@ -84,7 +85,7 @@ class MapTask(StreamTask):
             return super().make(request, pin, at)
         batches = self._any or self._start_as(request.worker)
         self.take_shared(request.shared)
-        entropy.SOURCE.seed(randomness.derive(request.worker.entropy, request.batch.seed))
+        batches.entropy = request.worker.entropy
         if not request.fixed:
             return batches.make(request.batch, pin, at)
         made, drawn = _made_and_drawn(batches, request.batch, at, request.fixed)
@@ -119,8 +120,8 @@ class MapTask(StreamTask):
         watched = _Watched(private.replace_worker_info(None))
         private.replace_worker_info(watched)
         made, sizes, drawn = [], [], set[str]()
+        batches.entropy = trial.entropy
         for request in *trial.earlier, *trial.shown:
-            entropy.SOURCE.seed(randomness.derive(trial.entropy, request.seed))
             batch, paths = _made_and_drawn(batches, request, at, started)
             made.append(batch)
             drawn |= paths
@@ -182,9 +183,20 @@ def _made_and_drawn(
     batches: TorchBatches, request: BatchRequest, at: At, paths: Collection[str]
 ) -> tuple[Any, set[str]]:
     """A batch, and those of these generators that it has drawn from."""
-    batches.seed(request.seed)
-    before, made = _checksums(batches, paths), batches.fetch(request, at)
-    return made, {path for path, _ in _checksums(batches, paths).items() ^ before.items()}
+    seeded, drawn = dict[str, str](), set[str]()
+
+    def note_draws() -> None:
+        drawn.update(path for path, _ in _checksums(batches, paths).items() ^ seeded.items())
+
+    def seed(number: int) -> None:
+        if seeded:
+            note_draws()
+        batches.seed(number)
+        seeded.update(_checksums(batches, paths))
+
+    made = batches.fetch(request, seeding_blocks(request, at, seed))
+    note_draws()
+    return made, drawn
 
 
 def _values(batches: TorchBatches) -> dict[str, str]:

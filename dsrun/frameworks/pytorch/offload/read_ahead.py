@@ -39,13 +39,25 @@ class Verdict:
     is_safe: bool = True
 
 
+def has_fixed_order(loader: Any) -> bool:
+    """Whether reading its sampler early changes nothing, and nothing can change what that gives."""
+    chain = _samplers_of(loader)
+    return samplers.are_fixed(chain) and not samplers.generators_of(chain)
+
+
+def _samplers_of(loader: Any) -> list[Any]:
+    return list(
+        samplers.chain(loader.batch_sampler if private.is_batched(loader) else loader.sampler)
+    )
+
+
 class ReadAhead:
     """For one pass. The draws of an early read are put off until torch would have made them."""
 
     def __init__(self, loader: Any, verdict: Verdict) -> None:
-        sampler = loader.batch_sampler if private.is_batched(loader) else loader.sampler
-        self._samplers, self._verdict = list(samplers.chain(sampler)), verdict
+        self._samplers, self._verdict = _samplers_of(loader), verdict
         self._own = samplers.generators_of(self._samplers, loader.generator)
+        self._may_change = not has_fixed_order(loader)
         self._has_ended = False
         self._count = 0
         self._put_off: _Draws | None = None
@@ -54,7 +66,7 @@ class ReadAhead:
 
     def items(self, read: Callable[[], Any], due: int, wanted: int) -> Iterator[Any]:
         """torch would have read `due` items by now. Gives those, and up to `wanted` if it can."""
-        is_watched = self._verdict.is_safe and wanted > due
+        is_watched = self._may_change and self._verdict.is_safe and wanted > due
         if (
             self._outline is not None
             and self._verdict.is_safe
@@ -77,7 +89,7 @@ class ReadAhead:
         if self._error and self._count <= due:
             failure, self._error = self._error, None
             raise failure
-        self._outline = self._outlined() if self._count > due else None
+        self._outline = self._outlined() if self._may_change and self._count > due else None
 
     def _limit(self, due: int, wanted: int) -> int:
         return max(due, wanted) if self._verdict.is_safe and not self._put_off else due

@@ -54,6 +54,7 @@ class OffloadedLoader:
         self.count_pass = itertools.count().__next__
         self.service = LoaderService(find, name, outlasts=True)
         self.lengths_s: list[float] = []  # Of the latest pass, once one has begun.
+        self.verdicts: list[str] = []  # Why the latest pass ran as streams, once that is known.
         self.torchs_because = ""  # Why torch's own workers load it.
         summary.count(name, self.service.meter)
         weakref.finalize(self, self.service.close)
@@ -68,6 +69,7 @@ class Workers:
         service, (local, self._is_required) = offloaded.service, offloaded.wishes
         self._is_first, was_short = not lengths_s, lengths_s and lengths_s[0] < _SHORT_S
         lengths_s[:] = [math.inf]
+        self._verdicts, self.were_streams = offloaded.verdicts, any(offloaded.verdicts)
         self._has_init = loader.worker_init_fn is not None
         self._local = LocalShare(self.count if local is None else local, local or self.count)
         task = _task(loader, state_every)
@@ -94,11 +96,15 @@ class Workers:
         """Why this pass must run as streams, or else nothing."""
         service = self.source.service
         if service.distrusted or service.is_stuck:
-            return "it stays local"
-        why = trials.need_for_streams(self.count, self._has_init, self._is_first)
-        return self.note_streams(why) if why else ""
+            self._verdicts[:] = ["it stays local"]
+        elif why := trials.need_for_streams(self.count, self._has_init, self._is_first):
+            self.note_streams(why)
+        else:
+            self._verdicts[:] = [""]
+        return self._verdicts[0]
 
     def note_streams(self, why: str) -> str:
+        self._verdicts[:] = [why]
         meter = self.source.service.meter
         meter.note = meter.note or f"It runs as torch's {self.count} stream(s), because {why}."
         return why

@@ -6,12 +6,13 @@ num_workers. So a doubt decides for streams.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from dsrun import randomness
-from dsrun.client.loaders import batches, probes
-from dsrun.client.loaders.batches import BatchRequest
+from dsrun.client.loaders import probes
+from dsrun.client.loaders.batch_requests import BatchRequest, few_samples
 from dsrun.client.loaders.checked import CheckedRunners
 from dsrun.client.loaders.probes import Probe, Reading
 from dsrun.frameworks.pytorch.offload.map_task import Findings, Trial, Worker
@@ -23,7 +24,7 @@ def _batches(findings: Findings) -> Any:
 
 def probe(worker: Worker, requests: Sequence[BatchRequest]) -> Probe:
     """A few of these batches' samples, as a new `worker` makes them."""
-    return Probe(Trial(worker, [], batches.few_samples(requests), worker.entropy), _batches)
+    return Probe(Trial(worker, [], few_samples(requests), worker.entropy), _batches)
 
 
 def draws_from(path: str) -> str:
@@ -39,25 +40,25 @@ class Trials:
         self._source, self._worker = source, worker
         self.first = probe(worker, requests)
         self.fixed: list[str] = []  # The generators that are the same under any base seed.
-        self._others = batches.few_samples(
-            [r._replace(indices=r.indices[::-1]) for r in requests[::-1]]
-        )
+        self._others = few_samples([r._replace(indices=r.indices[::-1]) for r in requests[::-1]])
         self._others = [request._replace(seed=request.seed + 1) for request in self._others]
 
     def need_for_streams(self, workers: int, has_init: bool, may_be_stuck: bool) -> str:
         """Why it must run as streams, or else nothing. If it `may_be_stuck`, that is waited for."""
         source, worker, trial = self._source, self._worker, self.first.request
         source.await_begin()
-        if any(source.reference().failures):
-            source.await_host()
-        if any((plain := source.reference()).failures):
-            return "one of its first samples fails"
         # Another base seed, and a past that has other samples and the very same ones.
         reseeded = worker._replace(
             base_seed=randomness.derive(worker.base_seed), entropy=worker.entropy + 1
         )
-        earlier = [*self._others[:2], trial.shown[-1]]
-        used = self._read(trial._replace(worker=reseeded, earlier=earlier))
+        again = trial._replace(worker=reseeded, earlier=[*self._others[:2], trial.shown[-1]])
+        reading = source.in_thread(functools.partial(self._read, again))
+        could_fork = source.sides.has_local
+        if any(source.reference().failures):
+            source.await_host()
+        if any((plain := source.reference()).failures):
+            return "one of its first samples fails"
+        used = reading.result() if source.sides.has_local == could_fork else self._read(again)
         if any(used.failures):
             return "one of its first samples fails"
         before, after = plain.values[0], used.values[0]

@@ -135,7 +135,7 @@ class SegmentPass:
 
         request = ask, inputs.arrays
         is_typical = not pin and home is None and pace.is_typical(units)
-        split = splits.ask(request, name, pin, note, None, is_typical, home)
+        split = splits.ask(request, name, pin, prepare=note, is_typical=is_typical, home=home)
         if ask.keeps:
             self.places[split] = position, ask.offset
         return split

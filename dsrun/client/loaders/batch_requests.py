@@ -1,0 +1,65 @@
+"""What a DataLoader asks of a runner for a batch, and how errors name its samples."""
+
+from __future__ import annotations
+
+import dataclasses
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from dsrun.net.messages.data import Failure
+
+
+class BatchRequest(NamedTuple):
+    """If it `is_partial`, it has a few of a batch's samples, which its collation may refuse.
+
+    A piece begins at the batch's sample `start`. Each `block` of samples has a seed of its own.
+    """
+
+    seed: int
+    indices: list[Any]
+    is_partial: bool = False
+    block: int = 0
+    start: int = 0
+
+
+class Incomplete(NamedTuple):
+    """A batch without the samples that failed."""
+
+    batch: Any
+    failures: list[Failure]
+    is_empty: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class PassOptions:
+    """`depth` batches are under way for each worker. `prepare` is applied to each as it arrives."""
+
+    depth: int
+    timeout_s: float
+    skip_errors: int = 0
+    prepare: Callable[[Any], Any] | None = None
+    is_in_order: bool = True
+    is_persistent: bool = False
+    least: int = 0  # So many batches would be under way in torch.
+    can_divide: bool = False  # Samples are loaded one by one, and stacked by a default collation.
+    has_fixed_order: bool = False  # Nothing that the program does during a pass changes it.
+
+
+def few_samples(requests: Sequence[BatchRequest]) -> list[BatchRequest]:
+    """About four samples of these batches, for a probe. Mixup needs them in pairs."""
+    spread = [*requests[:1], *requests[:0:-1]]
+    few = [one._replace(indices=one.indices[:2], is_partial=True) for one in spread]
+    return few[: 2 if few and len(few[0].indices) > 1 else 4]
+
+
+def name(indices: list[Any], position: int) -> str:
+    if 0 <= position < len(indices) or len(indices) == 1:
+        return f"Sample {_shown(indices[max(position, 0) % len(indices)])}"
+    more = f" and {len(indices) - 64} more" if len(indices) > 64 else ""
+    return f"The batch of samples {', '.join(map(_shown, indices[:64]))}{more}"
+
+
+def _shown(index: Any) -> str:
+    index = index.tolist() if hasattr(index, "tolist") else index
+    return repr(index) if isinstance(index, str) else reprlib.repr(index)
