@@ -1,7 +1,10 @@
 """Batches are the user's own, and a loader's memory ends with its pass or with the loader."""
 
 import contextlib
+import gc
+import itertools
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -10,7 +13,8 @@ from torch.utils.data import DataLoader
 
 import dsrun
 from tests.client.loaders.datasets import Numbers
-from tests.support import wait_until
+from tests.support import running_service, wait_until
+from tests.support.services import hiding
 
 pytestmark = pytest.mark.forks
 
@@ -60,3 +64,47 @@ def test_dropped_loaders_free_their_batches_without_the_collector(offload, no_co
         for _ in range(4):
             assert [int(b[0, 0]) for b in DataLoader(dataset, 1, num_workers=2)] == [*range(6)]
         wait_until(lambda: shared_mb() < before + 8, 15, shared_mb)
+
+
+@pytest.fixture(scope="module")
+def large_service(tmp_path_factory):
+    folder, environ = tmp_path_factory.mktemp("large"), hiding("tensorflow")
+    with running_service(folder, 12, "--max-runners", 3, env=environ) as running:
+        yield running
+
+
+def test_batches_under_way_do_not_grow_with_the_service(large_service):
+    dataset = Numbers(40, lambda index: torch.full((16 << 20,), index, dtype=torch.uint8))
+    gc.collect()
+    before, most = shared_mb(), 0
+    with dsrun.torch.offload(large_service.config, local_workers=0):
+        for _ in DataLoader(dataset, None, num_workers=2):
+            threading.Event().wait(0.05)  # The step.
+            most = max(most, shared_mb() - before)
+    assert 16 <= most <= 12 * 16
+
+
+def test_samples_that_wait_get_more_runners_up_to_the_option(large_service):
+    def wait(index):
+        threading.Event().wait(0.05)
+        return index, os.getpid() * (index > 9)
+
+    loader = dsrun.DataLoader(Numbers(10**5, wait), None, compute_config=large_service.config)
+    samples = list(itertools.islice(loader, 2500))
+    assert [index for index, _ in samples] == list(range(2500))
+    assert 12 < len({pid for _, pid in samples[10:]}) <= 3 * 12
+
+
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_a_runner_is_replaced_for_copied_pages_and_not_for_a_cache(service, has_cache):
+    names, cache = [f"{number:04000}" for number in range(60_000)], []
+
+    def look(index):
+        threading.Event().wait(0.02)
+        lengths = sum(map(len, names[index * 150 : (index + 1) * 150]))
+        cache.append(b"x" * (600_000 * has_cache))
+        return lengths, os.getpid() * (index > 9)
+
+    samples = list(dsrun.DataLoader(Numbers(400, look), None, compute_config=service.config))
+    assert {lengths for lengths, _ in samples} == {600_000}
+    assert (len({pid for _, pid in samples[10:]}) == 2) == has_cache
