@@ -36,7 +36,7 @@ SUITES := test-faults test-cluster test-frameworks test-horovod test-programs te
 	chaos test-install
 
 .PHONY: $(SUITES) demo test test-all test-suites test-timed test-pipelines environments
-.PHONY: test-services test-triton test-old-keras test-kubernetes fuzz lint bench docs
+.PHONY: test-services test-triton test-old-keras test-kubernetes fuzz lint bench bench-gpu docs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/dsrun -np 2 --mpi --network-interface lo compute $(VENV)/demo.json \
@@ -77,7 +77,7 @@ test-faults: $(VENV)/.has-dev $(MPICH_VENV)/.has-mpich
 	$(call pytest,$(VENV),faults)
 
 test-forks: $(VENV)/.has-dev
-	$(call pytest,$(VENV),forks) tests/frameworks/pytorch tests/frameworks/python
+	$(call pytest,$(VENV),forks) tests/frameworks/pytorch tests/frameworks/python tests/client
 
 test-frameworks: $(FRAMEWORKS_VENV)/.has-frameworks
 	$(call pytest,$(FRAMEWORKS_VENV),frameworks) tests/frameworks
@@ -144,11 +144,15 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Needs root for the tables fallback, links, safety and launch. `make bench TABLES="speed faults"` measures only those.
+# Needs root for the tables fallback, links, narrowing, safety and launch. `make bench TABLES="speed faults"` measures only those.
 bench: $(VENV)/.has-bench $(FRAMEWORKS_VENV)/.has-frameworks $(HOROVOD_ENV)/.has-horovod \
 		$(RAY_FOLDER)/.has-ray
 	$(BIN)/python -m compileall -q dsrun
 	$(BIN)/python -m benchmarks $(TABLES)
+
+# Uses $(PYTHON) as it is, which needs dsrun, torchvision, and a build of torch for the GPU.
+bench-gpu:
+	$(PYTHON) -m benchmarks.gpu
 
 docs: $(VENV)/.has-demo
 	$(BIN)/python -m dsrun.cli.reference > docs/cli.md

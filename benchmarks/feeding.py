@@ -19,7 +19,10 @@ WORKERS = 2, 4, 8, 10
 def measure(rounds: int) -> Iterator[Result]:
     for workers in WORKERS:
         dataset = Waiting(FED_BATCH * (FED_STEPS + 4 * workers))
-        with peers.service(workers) as config, loaders.on_ray("feeding", workers) as ray:
+        with (
+            peers.service(workers, "--max-runners", 1) as config,
+            loaders.on_ray("feeding", workers) as ray,
+        ):
             made = {"dsrun": dsrun.torch.DataLoader(dataset, FED_BATCH, compute_config=config)}
             if workers == WORKERS[0]:
                 made["torch"] = torch.utils.data.DataLoader(dataset, FED_BATCH, num_workers=workers)

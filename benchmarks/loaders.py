@@ -113,7 +113,7 @@ def pillow_on(peer: Callable[..., contextlib.AbstractContextManager[Measure]]) -
 
 @contextlib.contextmanager
 def waiting_on_dsrun(workers: int) -> Iterator[Measure]:
-    with peers.service(workers) as config:
+    with peers.service(workers, "--max-runners", 1) as config:
         loader = dsrun.torch.DataLoader(Waiting(120 * workers), 4, compute_config=config)
         yield _warmed(loader)
 
@@ -128,7 +128,7 @@ def pillow(rounds: int) -> Iterator[Result]:
     sides |= {"Ray Data": lambda: pillow_on(on_ray), "Grain": lambda: pillow_on(with_frameworks)}
     rates = rates_of(sides, rounds)
     row = functools.partial(Result, "DataLoader, Pillow", "images/s", rates["dsrun"])
-    for peer, least, moonshot in ("torch", 1.2, 1.4), ("Ray Data", 1.4, 2), ("Grain", 1.1, 1.4):
+    for peer, least, moonshot in ("torch", 1.2, 1.4), ("Ray Data", 1.7, 2), ("Grain", 1.1, 1.4):
         yield row(peer, rates[peer], least, moonshot=moonshot)
 
 
