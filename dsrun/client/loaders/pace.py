@@ -16,7 +16,7 @@ _MOST_BUNDLED = 64
 _BYTES_PER_DEPTH = 32 << 20
 _BATCHES_PER_DEPTH = 4  # As torch has with four workers.
 _HEADROOM = 1.5
-_MEASURES, _STEPS = 8, 32
+_MEASURES, _STEPS, _FIRST_STEPS = 8, 32, 2
 
 
 class Plan(NamedTuple):
@@ -47,6 +47,7 @@ class Pace:
         self._sizes: collections.deque[float] = collections.deque(maxlen=_MEASURES)
         self._steps: collections.deque[float] = collections.deque(maxlen=_STEPS)
         self._quickest_s = math.inf
+        self._late = 0  # Batches that the trainer has waited for, but for the first of a pass.
         self._taken_meanwhile = 0.0  # Batches that the trainer takes while one runner makes one.
 
     def begin_pass(self) -> None:
@@ -60,6 +61,9 @@ class Pace:
         self._sizes.append(max(size_bytes, 1))
         self._quickest_s = min(self._quickest_s, work_s)
 
+    def note_late(self) -> None:
+        self._late += len(self._steps) > _FIRST_STEPS
+
     def note_taken(self, limit: int) -> None:
         """Uses the quickest batch, since on busy cores the others' times grow with the limit."""
         steps = self._steps
@@ -69,15 +73,14 @@ class Pace:
 
     def plan(self, runners: int, allowed: Allowed) -> Plan:
         """Enough to keep the runners busy. Large batches are only as many as hide their latency."""
-        most_pieces = (
-            min(allowed.most_pieces, 2 * runners) if self.can_divide and runners > 1 else 1
-        )
+        is_first = len(self._steps) <= 1  # Runners join as they start, so its pieces are smaller.
+        most_pieces = min(allowed.most_pieces, 2 * runners if is_first else runners)
+        if not self.can_divide or runners == 1:
+            most_pieces = 1
         busy = max(allowed.depth * runners, allowed.least)
         as_in_torch = allowed.least or _BATCHES_PER_DEPTH * allowed.depth
         if not self._work_s:
-            return Plan(
-                min(busy, 2 * allowed.depth if most_pieces > 1 else as_in_torch), most_pieces
-            )
+            return Plan(min(busy, allowed.depth if most_pieces > 1 else as_in_torch), most_pieces)
         work_s, size = sum(self._work_s) / len(self._work_s), max(self._sizes)
         # What is pinned is copied once anyway, and small blocks stay in the processor's cache.
         worthwhile = max(
@@ -89,7 +92,9 @@ class Pace:
             bundled = max(1, int(min(BUNDLE_S / work_s, BUNDLE_BYTES / size, _MOST_BUNDLED)))
         if bundled > 1:
             busy = max(busy, (allowed.depth * runners + 1) * bundled)
+        elif pieces > 1:
+            busy = max(busy // pieces + 2 * allowed.depth, allowed.least)
         needed = math.ceil(_HEADROOM * self._taken_meanwhile / pieces) + 1
-        fewest = 2 * allowed.depth if pieces > 1 else as_in_torch
+        fewest = allowed.depth + min(self._late, allowed.depth) if pieces > 1 else as_in_torch
         affordable = int(allowed.depth * _BYTES_PER_DEPTH / size)
         return Plan(min(busy, max(fewest, needed, affordable)), pieces, bundled)

@@ -95,11 +95,11 @@ class Scheduler:
         remote = self._workers if self.chosen else 0
         return remote + self._forks if remote > self._forks else self._forks
 
-    def submit(self, split: Split) -> None:
+    def submit(self, *splits: Split) -> None:
         with self.changed:
-            self._waiting[split.number] = split
+            self._waiting.update({split.number: split for split in splits})
             if self._sides.has_local:
-                self._untaken = [*(one for one in self._untaken if not one.is_taken), split]
+                self._untaken = [*(one for one in self._untaken if not one.is_taken), *splits]
             self._dispatch()
 
     def recall(self) -> bool:

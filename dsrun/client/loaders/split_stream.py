@@ -120,11 +120,17 @@ class SplitStream:
     def ask(
         self, request: Any, name: Callable[[int], str], pin: Pin | None = None, **about: Any
     ) -> Split:
-        """`about` are further fields of the Split."""
+        split = self.new_split(request, name, pin, **about)
+        split.scheduler.submit(split)
+        return split
+
+    def new_split(
+        self, request: Any, name: Callable[[int], str], pin: Pin | None = None, **about: Any
+    ) -> Split:
+        """One that is still to be submitted to its scheduler. `about` are further fields of it."""
         self._check_process()
         split = Split(next(self._numbers), self.source.codec.encode(request), name, pin, **about)
         split.scheduler = self._schedulers[pin.lane if pin else 0]
-        split.scheduler.submit(split)
         return split
 
     def wait(self, split: Split, timeout_s: float) -> bool:

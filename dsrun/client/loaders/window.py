@@ -23,6 +23,7 @@ from dsrun.net.messages.data import Failure
 
 # A bundle is then taken apart, since one of its later samples may be waiting for the trainer.
 _BUNDLE_PATIENCE_S = 2.0
+_PIECES_EACH = 4  # For each runner, at one go.
 
 
 @dataclasses.dataclass(eq=False)
@@ -89,6 +90,10 @@ class Window:
         if self._queued and self._plan.limit - len(self._asked) >= self._plan.bundled:
             self._replan()
         limit, count, bundled = self._plan
+        if count > 1:  # Asking for many pieces takes a while, which the first batch would wait.
+            limit = min(
+                limit, len(self._asked) + max(2, _PIECES_EACH * self.stream.runners // count)
+            )
         while self._queued and (limit - len(self._asked) >= bundled or not self._asked):
             slots = [self._queued.popleft() for _ in range(min(bundled, len(self._queued)))]
             self._asked.update(dict.fromkeys(slots))
@@ -111,6 +116,8 @@ class Window:
     def wait(self, slots: Sequence[Slot]) -> Slot:
         """Until one more split of these has been made."""
         first = slots[0]
+        if first.places and not first.awaited.is_done:
+            self._pace.note_late()
         if first.bundle and not self.stream.wait(first.awaited, _BUNDLE_PATIENCE_S):
             self._pace.can_bundle = False
             self._ask_again(first.bundle, Side.LOCAL)
@@ -159,16 +166,16 @@ class Window:
             slot.splits = [
                 self._split(slot.wrap(request), request.indices, prepare=prepare, side=side)
             ]
-            return
-        pinned = getattr(prepare, "allocate", None)
-        new = (
-            functools.partial(pinned, 0) if pinned else self.stream.source.service.buffers.allocate
-        )
-        slot.places, slot.splits = Places(samples, new), []
-        for start, end in zip(cuts, cuts[1:]):
-            piece = request._replace(indices=request.indices[start:end], start=start)
-            about = {"allocate": slot.places.of(start, end), "batches": (end - start) / samples}
-            slot.splits.append(self._split(slot.wrap(piece), piece.indices, **about))
+        else:
+            new = self.stream.source.service.buffers.allocate
+            if pinned := getattr(prepare, "allocate", None):
+                new = functools.partial(pinned, 0)
+            slot.places, slot.splits = Places(samples, new), []
+            for start, end in zip(cuts, cuts[1:]):
+                piece = request._replace(indices=request.indices[start:end], start=start)
+                about = {"allocate": slot.places.of(start, end), "batches": (end - start) / samples}
+                slot.splits.append(self._split(slot.wrap(piece), piece.indices, **about))
+        slot.splits[0].scheduler.submit(*slot.splits)
 
     def _ask_together(self, slots: list[Slot]) -> None:
         lists = [slot.request.indices for slot in slots]
@@ -177,11 +184,14 @@ class Window:
         split = self._split(request, list(itertools.chain(*lists)), batches=len(slots))
         for slot in slots:
             slot.splits, slot.bundle = [split], slots
+        split.scheduler.submit(split)
 
     def _split(self, request: Any, indices: Any, **about: Any) -> Split:
         view = {"view": Bundle.first} if type(request) is BundleRequest else {}
         probe = functools.partial(Probe, request, **view, is_of_split=self._checks_splits)
-        return self.stream.ask(request, functools.partial(name, indices), probe=probe, **about)
+        return self.stream.new_split(
+            request, functools.partial(name, indices), probe=probe, **about
+        )
 
     def _ask_again(self, slots: Sequence[Slot], side: Side | None = None) -> None:
         """Each alone. Where they were made before, a fork has an untouched copy of the dataset."""

@@ -29,7 +29,10 @@ def settled(runners, work_s, size, step_s, allowed, cores=1000):
 
 @pytest.mark.parametrize("runners", [16, 64, 1000])
 def test_large_batches_under_way_do_not_grow_with_the_service(runners):
-    assert settled(runners, 0.9, 154 * MB, 0.066, Allowed(2, most_pieces=32))[:2] == (4, 32)
+    assert settled(runners, 0.9, 154 * MB, 0.066, Allowed(2, most_pieces=32))[:2] == (
+        2,
+        min(runners, 32),
+    )
     assert 14 <= settled(runners, 0.9, 154 * MB, 0.066, Allowed(2)).limit <= 22
     assert settled(runners, 0.01, 20 * MB, 0, Allowed(2), cores=2).limit == 8
 
