@@ -16,7 +16,7 @@ from dsrun.client.loaders.sources import RunnerSource, setup_error
 from dsrun.client.loaders.splits import Answer, Pin, Runner, Split
 from dsrun.errors import PipelineError, ServiceUnavailableError
 from dsrun.net import failures
-from dsrun.net.buffers import Receiver
+from dsrun.net.buffers import Allocate, Receiver
 from dsrun.net.channel import Channel
 from dsrun.net.codec import Encoded
 from dsrun.net.messages import ProtocolError
@@ -97,7 +97,10 @@ class RunnerLink:
         (layout, buffers), pin = split.request, split.pin.number if split.pin else -1
         if receiver := self._receiver:
             request = MakeSplit(layout, pin, split.is_suspect, receiver.link.s_per_byte)
-            channel.send(request, buffers, receiver.offers(len(self._asked)))
+            # Where the answer has a place of its own, shared memory would only be a detour.
+            channel.send(
+                request, buffers, [] if _place_of(split) else receiver.offers(len(self._asked))
+            )
 
     def _receive(self, channel: Channel) -> None:
         message = channel.receive(SplitMade, Progress, Failure, Logged, Ready, LoadFailed)
@@ -123,9 +126,7 @@ class RunnerLink:
     def _take(self, message: SplitMade, split: Split) -> Answer:
         start, meter, runner = time.perf_counter(), self._source.service.meter, self._runner
         assert self._receiver
-        encoded = self._receiver.read(
-            message.layout, split.allocate or getattr(split.prepare, "allocate", None)
-        )
+        encoded = self._receiver.read(message.layout, _place_of(split))
         receiving_s = time.perf_counter() - start
         if not runner.is_local:
             meter.bytes += encoded.size_bytes
@@ -143,3 +144,8 @@ class RunnerLink:
             return Answer(error=problem, failure=failures.describe(problem))
         measures = message.making_s + receiving_s, encoded.size_bytes, message.elements
         return Answer(value, None, message.failure, *measures, message.room)
+
+
+def _place_of(split: Split) -> Allocate | None:
+    """Within a divided batch, or in pinned memory."""
+    return split.allocate or getattr(split.prepare, "allocate", None)

@@ -16,7 +16,7 @@ _MOST_BUNDLED = 64
 _BYTES_PER_DEPTH = 32 << 20
 _BATCHES_PER_DEPTH = 4  # As torch has with four workers.
 _HEADROOM = 1.5
-_MEASURES, _STEPS, _FIRST_STEPS = 8, 32, 2
+_MEASURES, _STEPS, _FIRST_STEPS = 8, 32, 8
 
 
 class Plan(NamedTuple):
@@ -47,7 +47,7 @@ class Pace:
         self._sizes: collections.deque[float] = collections.deque(maxlen=_MEASURES)
         self._steps: collections.deque[float] = collections.deque(maxlen=_STEPS)
         self._quickest_s = math.inf
-        self._late = 0  # Batches that the trainer has waited for, but for the first of a pass.
+        self._late = 0  # Batches that the trainer has waited for, once a pass had got going.
         self._taken_meanwhile = 0.0  # Batches that the trainer takes while one runner makes one.
 
     def begin_pass(self) -> None:
