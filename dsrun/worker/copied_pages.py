@@ -12,7 +12,7 @@ import time
 
 import psutil
 
-_LEAST_BYTES = 32 << 20
+_LEAST_BYTES = 24 << 20
 _MOST_GROWTH = 0.1  # Of the copies.
 _LOOK_S, _WORK_PER_LOOK = 0.5, 100
 

@@ -68,7 +68,7 @@ class LoaderRunner:
                 return self.send(LoadFailed(failures.describe(error)))
             if self._worker:
                 self._waits = Waits(self._worker.setup.options.max_runners)
-                self._copies = CopiedPages()
+            self._copies = CopiedPages()
             self.send(Ready())
             self.serve(task)
 

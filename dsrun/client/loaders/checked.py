@@ -296,6 +296,9 @@ class CheckedRunners(RunnerSource):
                     self._match(worker)
                 self._matched[key] = worker
                 self._has_matched.set()
+                done = {*map(host_of, self._matched.values()), *self._left_out}
+                if done.issuperset(map(host_of, self.service.workers() or ())):
+                    self._images.rest()
             if host in self._left_out or self.local_because:
                 raise LeftOutError
 

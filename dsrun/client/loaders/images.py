@@ -26,7 +26,7 @@ from dsrun.net.messages.data import (
 from dsrun.net.messages.status import WorkerInfo
 
 _TRIES = 3
-_LARGE_BYTES = 100 << 20
+_KEPT_BYTES, _LARGE_BYTES = 16 << 20, 100 << 20
 
 
 class Packer(Protocol):
@@ -68,12 +68,14 @@ class HostImages:
         self._starting = threading.Lock()
         self._packer: tuple[bytes, Packer] | None = None  # With the key that it signs with.
         self._images: Images | None = None
+        self._key = b""  # That the payload was signed with.
         self._users: set[object] = set()
-        self._is_closed = False
+        self._is_closed = self._may_rest = False
 
     def await_code(self, config: TfDataServiceConfig) -> None:
         with self._in_use():
-            self._packer_for(config).await_code()
+            if self._key != config.key:
+                self._packer_for(config).await_code()
 
     def other_versions(self, worker: WorkerInfo) -> str:
         return self._images.other_versions.get(host_of(worker), "") if self._images else ""
@@ -82,29 +84,33 @@ class HostImages:
         self, config: TfDataServiceConfig, connection: WorkerConnection, name: str, previous: str
     ) -> tuple[Channel, RunnerStarted]:
         with self._in_use():
-            packer = self._packer_for(config)
-            packed, images = self._payload(packer)
-            opening = OpenLoader(name, previous, images.name)
-            host = host_of(connection.worker)
+            images, host = self._images, host_of(connection.worker)
+            if not images or self._key != config.key:
+                _, _, images = self._payload(config)
             for _ in range(_TRIES):
                 built = len(images.channels[host])
-                channel = connection.open(config, opening)
+                channel = connection.open(config, OpenLoader(name, previous, images.name))
                 started = connection.expect(channel, RunnerStarted, NoImage)
                 if isinstance(started, RunnerStarted):
                     return channel, started
+                packer, packed, images = self._payload(config)
                 with images.turns[host]:
-                    if built == len(images.channels[host]):  # Or it has just been built.
+                    if built >= len(images.channels[host]):  # Or it has just been built.
                         self._build(config, connection.worker, packer, packed, images)
             raise SetupDiedError("its image keeps ending")
 
     def prepare(self, config: TfDataServiceConfig, worker: WorkerInfo) -> None:
         """Build the host's first image of this payload, whether or not the pass is still on."""
         with self._in_use():
-            packer = self._packer_for(config)
-            packed, images = self._payload(packer)
+            packer, packed, images = self._payload(config)
             with images.turns[host_of(worker)]:
                 if host_of(worker) not in images.other_versions:
                     self._build(config, worker, packer, packed, images)
+
+    def rest(self) -> None:
+        """Every known host has its image. A packer that holds a large pickle is then ended."""
+        with self._in_use():
+            self._may_rest = bool(self.packed and self.packed.size_bytes > _KEPT_BYTES)
 
     def close(self) -> None:
         self._is_closed = True
@@ -122,6 +128,11 @@ class HostImages:
             self._users.remove(user)
             if self._is_closed:
                 self.close()
+            elif self._may_rest:
+                with self._starting:
+                    if (packer := self._packer) and not self._users:
+                        self._packer = None
+                        packer[1].close()
 
     def _packer_for(self, config: TfDataServiceConfig) -> Packer:
         with self._starting:
@@ -132,21 +143,21 @@ class HostImages:
                 self._packer = config.key, self._trainer.packer(config.key, [*self._service.whole])
             return self._packer[1]
 
-    def _payload(self, packer: Packer) -> tuple[Packed, Images]:
-        service = self._service
+    def _payload(self, config: TfDataServiceConfig) -> tuple[Packer, Packed, Images]:
+        service, packer = self._service, self._packer_for(config)
         with service.packing:
             packed = packer.await_payload()
             if packed is not self.packed or not self._images:
                 is_same = service.images and service.images.content == packed.name
                 self._images = service.images = service.images if is_same else Images(packed.name)
-                self.packed = packed
+                self.packed, self._key = packed, config.key
             assert self._images
         if packed.size_bytes > _LARGE_BYTES:
             service.warn(
                 f"The dataset takes {packed.size_bytes >> 20} MB as a pickle, which is made for "
                 "each pass. Keep the data in NumPy arrays or tensors, or load it in the workers."
             )
-        return packed, self._images
+        return packer, packed, self._images
 
     def _build(
         self,

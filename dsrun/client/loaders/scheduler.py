@@ -208,7 +208,7 @@ class Scheduler:
         successor = self._runners.by_key[runner.worker.incarnation] = self._start(
             runner.worker, None
         )
-        successor.times_s = runner.times_s
+        successor.times_s, successor.is_leaving = runner.times_s, runner.is_leaving
 
     def _conclude(self, runner: Runner, split: Split, answer: Answer) -> None:
         if split.is_done:
@@ -504,7 +504,7 @@ class Scheduler:
         if forks and not runner:
             runner = choice.idle(usable, self._local_runners())
             started = self._fork(0 if runner else forks)
-            usable = usable + [one for one in started if one.is_ready and one not in late]
+            usable = usable + [r for r in started if r.is_ready and not (r in late or r.is_worn)]
         return runner or choice.quickest(usable, self._clock())
 
 
