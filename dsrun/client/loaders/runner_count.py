@@ -16,8 +16,8 @@ from dsrun.net.messages.status import WorkerInfo
 
 _ROUND_S, _SPLITS_PER_RUNNER = 0.25, 2
 _LONGEST_GAP_S = 1.0  # Between two ticks of one pass.
-_START_S = 3.0  # For new runners to be ready, and to be handed their share of open shards.
-_STEP = 4
+_START_S = 3.0  # For new runners to have answered, and to be handed their share of open shards.
+_STEP, _MOST_ADDED = 4, 32  # Starting many at once takes the cores from those that work.
 _LEAST_GAIN = 1.2
 _HEADROOM = 1.5
 _FIRST_REST_S, _LONGEST_REST_S = 5.0, 300.0
@@ -69,15 +69,14 @@ class RunnerCount:
         if now - self._ticked_at > _LONGEST_GAP_S:
             self._changed_at = self._needed_at = now
         self._ticked_at = now
-        is_starting = len(runners) < workers * self.each or not all(r.is_ready for r in runners)
+        is_starting = len(runners) < workers * self.each or not all(r.times_s for r in runners)
         is_moving = any(r.pins for r in runners) and not all(r.pins for r in runners)
         if (is_starting or is_moving) and now - self._changed_at < _START_S:
             return self._begin_round(now)
         self._was_starved |= is_starved
-        if (
-            now - self._began_at >= _ROUND_S
-            and self._splits >= _SPLITS_PER_RUNNER * workers * math.sqrt(self.each)
-        ):
+        scale = math.sqrt(self.each)  # A round among many runners needs longer to show their rate.
+        is_long = now - self._began_at >= _ROUND_S * max(1, scale / 2)
+        if is_long and self._splits >= _SPLITS_PER_RUNNER * workers * scale:
             each = self._judged(workers, now)
             if each != self.each:
                 self.each, self._changed_at, self._needed_at = each, now, now
@@ -89,7 +88,9 @@ class RunnerCount:
 
     def _judged(self, workers: int, now: float) -> int:
         round_s, rooms = now - self._began_at, list(filter(None, self._rooms))
-        per_s, trial, self._trial = self._elements / round_s, self._trial, None
+        # Splits that end in this round may have begun long before it.
+        per_s = self._elements / max(round_s, self._work_s / (workers * self.each))
+        trial, self._trial = self._trial, None
         if trial and trial.per_s:
             gain = per_s / trial.per_s
             explained = (
@@ -107,7 +108,8 @@ class RunnerCount:
         if not self._was_starved or now < self._rests_until or 2 * len(rooms) <= len(self._rooms):
             return self.each
         busy = statistics.median_low(room.runners for room in rooms)
-        wanted = min(_STEP * self.each, busy, self.each + int(_MEMORY_SHARE * fitting / workers))
+        added = min(_MOST_ADDED, int(_MEMORY_SHARE * fitting / workers))
+        wanted = min(_STEP * self.each, busy, self.each + added)
         if wanted < _HEADROOM * self.each:
             return self.each
         self._trial = _Trial(self.each, per_s)

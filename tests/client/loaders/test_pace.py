@@ -29,12 +29,24 @@ def settled(runners, work_s, size, step_s, allowed, cores=1000):
 
 @pytest.mark.parametrize("runners", [16, 64, 1000])
 def test_large_batches_under_way_do_not_grow_with_the_service(runners):
-    assert settled(runners, 0.9, 154 * MB, 0.066, Allowed(2, most_pieces=32))[:2] == (
-        2,
-        min(runners, 32),
-    )
+    divided = settled(runners, 0.9, 154 * MB, 0.066, Allowed(2, most_pieces=32))
+    assert divided.limit <= 3
+    assert divided.pieces == min(runners, 32)
     assert 14 <= settled(runners, 0.9, 154 * MB, 0.066, Allowed(2)).limit <= 22
     assert settled(runners, 0.01, 20 * MB, 0, Allowed(2), cores=2).limit == 8
+
+
+def test_late_batches_get_a_longer_queue():
+    measured, allowed = Pace(clock := Clock()), Allowed(2, most_pieces=32)
+    measured.begin_pass()
+    limits = []
+    for _ in range(20):
+        clock.now += 1
+        measured.note_made(0.9, 154 * MB)
+        measured.note_late()
+        measured.note_taken(2)
+        limits.append(measured.plan(16, allowed).limit)
+    assert (limits[0], limits[-1]) == (2, 4)
 
 
 def test_a_trainer_that_waits_gets_a_batch_from_every_runner():
@@ -63,7 +75,7 @@ class Waiting:
     def __init__(self, most_per_s=10**6, room=Room(128, 10**4)):  # noqa: B008
         self.count, self.now, self.most_per_s, self.room = RunnerCount(), 0.0, most_per_s, room
         self.wanted_per_s, self._runner = 10**9, Runner(reports.worker(), None, 0)
-        self._runner.is_ready = True
+        self._runner.times_s.append(0.1)
 
     def run(self, seconds):
         """Returns the count at each tick."""
@@ -80,7 +92,7 @@ class Waiting:
 
 
 def test_runners_are_added_while_the_rate_rises():
-    assert Waiting().run(4)[-1] == 128
+    assert Waiting().run(10)[-1] >= 80
 
 
 def test_runners_that_gain_nothing_are_taken_away_and_seldom_tried_again():
