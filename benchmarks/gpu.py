@@ -158,26 +158,6 @@ def measure(paths: list[Path], config: Any) -> Iterator[Result]:
     with offloaded():
         ours = _per_s(photos(4), step)
     yield Result("ResNet-50, a long epoch", "steps/s", [ours], "no loading", [best], 0.95)
-    for is_persistent in False, True:
-        name, options = (
-            "epochs of 20 steps" + ", persistent" * is_persistent,
-            {"persistent_workers": is_persistent},
-        )
-        with offloaded():
-            rate, first_s = _short_epochs(photos(4, _STEPS * _BATCH, **options), step)
-        yield Result(name, "steps/s", [rate], "no loading", [best], 0.9, None, 0.97)
-        theirs, their_first_s = _short_epochs(photos(_TUNED, _STEPS * _BATCH, **options), step)
-        yield Result(name, "steps/s", [rate], "tuned torch", [theirs])
-        yield Result(
-            f"{name}, the first batch",
-            "s",
-            [first_s],
-            "tuned torch",
-            [their_first_s],
-            None,
-            0.3,
-            0.1,
-        )
 
     rates = []
     for path in contextlib.nullcontext(), _over_tcp():
@@ -188,6 +168,17 @@ def measure(paths: list[Path], config: Any) -> Iterator[Result]:
     yield Result(
         "154 MB pinned batches, checked", "batches/s", rates[:1], "TCP", rates[1:], 1, None, 2
     )
+
+    for is_persistent in False, True:
+        name = "epochs of 20 steps" + ", persistent" * is_persistent
+        options = {"length": _STEPS * _BATCH, "persistent_workers": is_persistent}
+        with offloaded():
+            rate, first_s = _short_epochs(photos(4, **options), step)
+        yield Result(name, "steps/s", [rate], "no loading", [best], 0.9, None, 0.97)
+        theirs, their_first_s = _short_epochs(photos(_TUNED, **options), step)
+        yield Result(name, "steps/s", [rate], "tuned torch", [theirs])
+        firsts = [first_s], "tuned torch", [their_first_s]
+        yield Result(f"{name}, the first batch", "s", *firsts, at_most=0.3, moonshot=0.1)
 
     def tokens(workers: int) -> float:
         return _per_s(DataLoader(Made(10**7, token_rows), 8, num_workers=workers), id, 2)
