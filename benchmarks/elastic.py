@@ -55,7 +55,7 @@ class _Trainer:
 
 
 def _fit() -> tuple[float, int, int, float]:
-    with peers.service(1, launch=("--max-np", _MOST)) as config:
+    with peers.service(1, "--max-runners", 1, launch=("--max-np", _MOST)) as config:
         start, trainer, most = time.perf_counter(), _Trainer(config), 1
         while trainer.train(0.5, _STEP_S) >= _FED and time.perf_counter() - start < _GIVE_UP_S:
             most = max(most, trainer.workers())

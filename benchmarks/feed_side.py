@@ -132,17 +132,15 @@ def waiting(load: Load, **options: Any) -> Figures:
 
 
 def normalised(load: Load, folder: str, **options: Any) -> Figures:
-    """Photos as torchvision's ToTensor and Normalize leave them."""
-    paths = sorted(map(str, Path(folder).glob("*.jpg")))
+    """Photos as torchvision's ToTensor and Normalize leave them.
 
-    def photo(index: int) -> np.ndarray:
-        return np.ascontiguousarray(
-            (decoded(paths[index % len(paths)]).transpose(2, 0, 1) - _MEAN) / _STD
-        )
-
-    loader = load(Made(10**7, photo), 32, **options)
+    They are made beforehand, since two cores could not decode as many as the link carries.
+    """
+    planes = (decoded(str(path)).transpose(2, 0, 1) for path in sorted(Path(folder).glob("*.jpg")))
+    photos = [np.ascontiguousarray((one - _MEAN) / _STD) for one in itertools.islice(planes, 64)]
+    loader = load(Made(10**7, lambda index: photos[index % len(photos)]), 32, **options)
     figures = _steady(loader, 2.0, 5.0)
-    assert next(iter(loader))[1][31].numpy().tobytes() == photo(31).tobytes()
+    assert next(iter(loader))[1][31].numpy().tobytes() == photos[31].tobytes()
     return {"images/s": 32 * figures["batches/s"]}
 
 

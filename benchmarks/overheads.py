@@ -19,6 +19,7 @@ from benchmarks.results import Result, in_turns
 
 _STEP_S = 0.002
 _NUMBERS = 1000
+_ONE_RUNNER = "--max-runners", 1  # Waits stand in for work.
 
 
 def _all_cpu_s(processes: list[psutil.Process]) -> float:
@@ -94,7 +95,7 @@ def _many_workers(rounds: int) -> Iterator[Result]:
         batches = dsrun.DataLoader(Waiting(10**6), 2, compute_config=config)
         return functools.partial(timing.rate, batches, _check_sample, warm_up_s=3)
 
-    with peers.service(32) as many, peers.service(2) as few:
+    with peers.service(32, *_ONE_RUNNER) as many, peers.service(2, *_ONE_RUNNER) as few:
         for kind in stream, loader:
             rates = in_turns({"32": kind(many), "2": kind(few)}, rounds)
             ours, peer = ([1e3 * rate.cpu_s_each for rate in rates[side]] for side in rates)

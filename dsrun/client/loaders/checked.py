@@ -54,6 +54,7 @@ _HUNG_S, _HUNG_FACTOR = 5.0, 10  # Against the time that the other side took.
 _POLL_S = 0.1
 _CONNECT_S = 1.0
 _NOTICEABLE_S = 0.02
+_PIECE_WEIGHT = 0.5  # In batches. The fork for its check costs about as much as the piece does.
 _WRITES_SHARED = "Its shared memory is written during a pass, and other hosts would not see that."
 
 
@@ -200,10 +201,10 @@ class CheckedRunners(RunnerSource):
         service = self.service
         if runner.is_local or not split.probe or not self.sides.has_local:
             return
-        service.batches_to_a_check -= (batches := max(1, split.batches))
+        service.batches_to_a_check -= max(_PIECE_WEIGHT, split.batches)
         is_due = service.batches_to_a_check <= 0 and not self._is_checking
         if is_due and (probe := split.probe()):
-            service.batches_to_a_check = BATCHES_PER_CHECK * batches
+            service.batches_to_a_check = BATCHES_PER_CHECK * max(1, split.batches)
             self._is_checking, made = True, None
             if probe.is_of_split:
                 (made := Reading()).add(None, sketches.of(probe.view(value)))

@@ -31,7 +31,7 @@ from dsrun.net import failures
 from dsrun.process import threads
 
 _TRIED_SAMPLES = 12  # The trials take about as long as so many samples.
-_LARGE_BATCH = 32
+_LARGE_BATCH = 64
 
 
 @dataclasses.dataclass(eq=False)
