@@ -21,41 +21,60 @@ Parts = Sequence[np.ndarray]  # The bytes of one array, in pieces that hold whol
 _LEVELS = 256
 _MOST_CHANNELS = 16
 _MOST_PATCHED = 0.2  # A patch takes twice the bytes of a float.
-_SAMPLED_VALUES = 1 << 15
-_BLOCK_VALUES = 1 << 15  # So many and their temporaries fit in a core's cache.
-_WIDEST_ROW = 1 << 14
-_ABOVE_ZERO = 1024.5  # A cast then rounds to the nearest level, also below the lowest one seen.
-_TABLE_HEADER = struct.Struct("<5I")  # Bytes in a float, the three of `_Channels`, and patches.
+_SAMPLED_VALUES, _TRIED_BYTES = 1 << 15, 1 << 20
+_BLOCK_VALUES = 1 << 16  # So many and their temporaries fit in a core's cache.
+_PAIRED_VALUES = 1 << 17  # From so many on, a table of all pairs of codes pays for itself.
+_TABLE_HEADER = struct.Struct("<4I")  # Bytes in a float, the two of `_Channels`, and patches.
 _NARROW_HEADER = struct.Struct("<BBQ")  # Bytes in an integer before and after, and the lowest.
 
 
 class _Channels(NamedTuple):
-    """Value i of an array is in channel `i // run % number`. It is worked on in rows of `width`."""
+    """Value i of an array is in channel `i // run % number`."""
 
     number: int
     run: int
-    width: int
 
-    def blocks(self, values: int, start: int = 0) -> Iterator[tuple[slice, Any]]:
-        """Spans of so many values, each with its rows' channels in a form that broadcasts."""
-        step = max(1, _BLOCK_VALUES // self.width) * self.width
-        by_column = np.arange(self.width) // self.run % self.number
-        for first in range(0, values, step):
-            span, channels = slice(first, min(first + step, values)), by_column
-            if self.number > 1 and self.width <= self.run:
-                rows = np.arange(start + span.start, start + span.stop, self.width)
-                channels = (rows // self.run % self.number)[:, None]
-            yield span, channels
+    def blocks(self, array: np.ndarray, start: int = 0) -> Iterator[tuple[int, slice, np.ndarray]]:
+        """Views that each have one channel, with their places among that channel's values."""
+        rows, step = array.reshape(-1, *self), max(1, _BLOCK_VALUES // self.run)
+        starts = range(0, len(rows), step), range(self.number), range(0, self.run, _BLOCK_VALUES)
+        for row, channel, column in itertools.product(*starts):
+            block = rows[row : row + step, channel, column : column + _BLOCK_VALUES]
+            first = start // self.number + row * self.run + column
+            yield channel, slice(first, first + block.size), block
+
+    def in_array(self, channel: int, places: np.ndarray) -> np.ndarray:
+        """The places in the whole array of those among one channel's values."""
+        rows, columns = np.divmod(places, self.run)
+        return (rows * self.number + channel) * self.run + columns
 
 
 def _arrangements(shape: Sequence[int]) -> Iterator[_Channels]:
     """A single channel, and then each short axis but the batch's."""
-    yield _Channels(1, 1, 1)
-    tails = [math.prod(shape[axis:]) for axis in range(1, len(shape))]
-    width = next((tail for tail in tails if tail <= _WIDEST_ROW), shape[-1])
+    yield _Channels(1, 1)
     for axis, length in enumerate(shape):
         if 1 < length <= _MOST_CHANNELS and (axis or len(shape) == 3):
-            yield _Channels(length, math.prod(shape[axis + 1 :]), width)
+            yield _Channels(length, math.prod(shape[axis + 1 :]))
+
+
+class _Lookup:
+    """One channel's value for each code. It looks up two codes at a time, if it is to do `many`."""
+
+    def __init__(self, values: np.ndarray, many: int) -> None:
+        self._values, self._pairs = values.copy(), None
+        if many >= _PAIRED_VALUES:
+            pairs = np.empty((_LEVELS, _LEVELS, 2), values.dtype)
+            pairs[..., 0], pairs[..., 1] = values, values[:, None]
+            self._pairs = pairs.reshape(-1).view(f"V{2 * values.itemsize}")
+
+    def fill(self, values: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        done = 0
+        if self._pairs is not None:
+            done = len(codes) // 2 * 2
+            paired = values[:done].view(self._pairs.dtype)
+            self._pairs.take(codes[:done].view("<u2"), out=paired, mode="wrap")
+        self._values.take(codes[done:], out=values[done:], mode="wrap")
+        return values
 
 
 def _spacing(values: np.ndarray) -> tuple[float, float] | None:
@@ -65,10 +84,10 @@ def _spacing(values: np.ndarray) -> tuple[float, float] | None:
     if len(levels) > _LEVELS + 2 or counts[counts > 1].sum() < (1 - _MOST_PATCHED) * len(values):
         return None
     if len(levels) == 1:
-        return 0.0, _ABOVE_ZERO
+        return 0.0, 0.0
     gaps = np.diff(levels)
     factor = np.rint(gaps / np.quantile(gaps, 0.25)).sum() / (levels[-1] - levels[0])
-    return factor, _ABOVE_ZERO - factor * levels[0]
+    return factor, -factor * levels[0]
 
 
 class Table:
@@ -77,8 +96,10 @@ class Table:
     def __init__(self, dtype: np.dtype, channels: _Channels, spacings: Any) -> None:
         self._dtype, self._bits, self._channels = dtype, np.dtype(f"u{dtype.itemsize}"), channels
         self._factors, self._summands = np.array(spacings, np.result_type(dtype, np.float32)).T
-        self._values = np.zeros(channels.number * _LEVELS, self._bits)
-        self._is_known = np.zeros(len(self._values), bool)
+        self._values = np.zeros((channels.number, _LEVELS), self._bits)
+        self._is_known = np.zeros(self._values.shape, bool)
+        each = np.arange(channels.number)
+        self._of_zero = each, self._levels(np.zeros(len(each), dtype), each).astype(np.uint8)
 
     @classmethod
     def fitting(cls, parts: Parts, dtype: np.dtype, shape: Sequence[int]) -> Table | None:
@@ -93,65 +114,79 @@ class Table:
             )
             spacings = list(itertools.takewhile(bool, each))
             if len(spacings) == channels.number:
-                table = cls(dtype, channels, spacings)
-                if table.encode([parts[0][: channels.width * dtype.itemsize * 4096]]):
+                table, period = cls(dtype, channels, spacings), math.prod(channels) * dtype.itemsize
+                if table.encode([parts[0][: math.ceil(_TRIED_BYTES / period) * period]]):
                     return table
         return None
 
     def encode(self, parts: Parts) -> list[Any] | None:
         """None where too many values are not in the table."""
         arrays = [part.view(self._dtype) for part in parts]
-        if any(len(array) % self._channels.width for array in arrays):
+        channels, count = self._channels, sum(map(len, arrays))
+        if any(len(array) % math.prod(channels) for array in arrays):
             return None
-        codes = np.empty(sum(map(len, arrays)), np.uint8)
-        places, patches, start, patched = [], [], 0, 0
+        codes = np.empty((channels.number, count // channels.number), np.uint8)
+        lookups = [_Lookup(values, codes.shape[1]) for values in self._values]
+        for_zero = self._values[self._of_zero]
+        places: list[Any] = []
+        patches: list[Any] = []
+        start = patched = 0
         for array in arrays:
-            for span, channels in self._channels.blocks(len(array), start):
-                first, values = start + span.start, array[span]
-                wrong = self._code(values, channels, codes[first : first + len(values)])
+            for channel, span, block in channels.blocks(array, start):
+                values, own = np.ravel(block), codes[channel, span]
+                wrong = self._code(values, channel, own, lookups[channel])
                 if len(wrong):
-                    places.append((wrong + first).astype("<u4"))
+                    places.append(channels.in_array(channel, wrong + span.start).astype("<u4"))
                     patches.append(values[wrong])
-                    if (patched := patched + len(wrong)) > _MOST_PATCHED * len(codes):
+                    if (patched := patched + len(wrong)) > _MOST_PATCHED * count:
                         return None
             start += len(array)
-        header = _TABLE_HEADER.pack(self._bits.itemsize, *self._channels, patched)
-        small = b"".join([header, self._values.data, *places, *patches])
-        return [small, codes]
+        if (self._values[self._of_zero] != for_zero).any():
+            return self.encode(parts)  # Zeros have passed for that entry while it was empty.
+        header = _TABLE_HEADER.pack(self._bits.itemsize, *channels, patched)
+        return [b"".join([header, self._values.data, *places, *patches]), codes.reshape(-1)]
 
-    def _code(self, values: np.ndarray, channels: Any, codes: np.ndarray) -> np.ndarray:
+    def _code(
+        self, values: np.ndarray, channel: int, codes: np.ndarray, lookup: _Lookup
+    ) -> np.ndarray:
         """Fills `codes`, and returns the places of the values that those do not give back."""
-        rows = values.reshape(-1, self._channels.width)
+        bits, levels = values.view(self._bits), self._levels(values, channel)
+        codes[:] = levels
+        looked_up = lookup.fill(levels.view(self._bits)[: len(bits)], codes)
+        if not (differs := looked_up != bits).any():
+            return np.empty(0, int)
+        wrong, table = np.flatnonzero(differs), self._values[channel]
         with np.errstate(all="ignore"):
-            levels = np.multiply(rows, self._factors[channels], dtype=self._factors.dtype)
-            levels += self._summands[channels]
-            # Any 256 neighbouring levels differ in their low byte, so the lowest need not be known.
-            codes[:] = levels.astype(np.int32).reshape(-1)
-            entries, bits = _entries(codes, channels, self._channels.width), values.view(self._bits)
-            wrong = np.flatnonzero(self._values.take(entries, mode="wrap") != bits)
-            if not len(wrong):
-                return wrong
-            is_on_a_level = np.abs(levels.reshape(-1)[wrong] % 1 - 0.5) < 0.1
-        new = wrong[is_on_a_level & ~self._is_known[entries[wrong]]]
-        self._values[entries[new]], self._is_known[entries[new]] = bits[new], True
-        return wrong[self._values[entries[wrong]] != bits[wrong]]
+            exact = values[wrong].astype(float) * self._factors[channel] + self._summands[channel]
+            is_on_a_level = np.abs(exact - np.rint(exact)) < 0.1
+        new = wrong[is_on_a_level & ~self._is_known[channel, codes[wrong]]]
+        table[codes[new]], self._is_known[channel, codes[new]] = bits[new], True
+        return wrong[table[codes[wrong]] != bits[wrong]]
 
-
-def _entries(codes: np.ndarray, channels: Any, width: int) -> np.ndarray:
-    entries = codes.astype(np.intp).reshape(-1, width)
-    entries += channels * _LEVELS
-    return entries.reshape(-1)
+    def _levels(self, values: np.ndarray, channel: Any) -> np.ndarray:
+        """Integers whose low byte is the code. Any 256 neighbouring levels differ in that."""
+        kind = self._factors.dtype
+        with np.errstate(all="ignore"):
+            levels = np.multiply(values, self._factors[channel], dtype=kind)
+            levels += self._summands[channel]
+            levels += kind.type(1.5 / np.finfo(kind).eps)  # Rounds into the float's low bits.
+        return levels.view(f"u{kind.itemsize}")
 
 
 def from_table(coded: np.ndarray, whole: np.ndarray) -> None:
     """Undoes `Table.encode`, into the bytes `whole`."""
-    size, *arrangement, patched = _TABLE_HEADER.unpack_from(coded.data)
-    channels, bits = _Channels(*arrangement), whole.view(f"u{size}")
-    lengths = _TABLE_HEADER.size, channels.number * _LEVELS * size, 4 * patched, size * patched
+    size, number, run, patched = _TABLE_HEADER.unpack_from(coded.data)
+    bits = whole.view(f"u{size}")
+    lengths = _TABLE_HEADER.size, number * _LEVELS * size, 4 * patched, size * patched
     _, values, places, patches, codes = np.split(coded, np.cumsum(lengths))
-    values = values.copy().view(bits.dtype)
-    for span, numbers in channels.blocks(len(bits)):
-        values.take(_entries(codes[span], numbers, channels.width), out=bits[span], mode="wrap")
+    codes, tables = codes.reshape(number, -1), values.view(bits.dtype).reshape(number, -1)
+    lookups = [_Lookup(table, codes.shape[1]) for table in tables]
+    for channel, span, block in _Channels(number, run).blocks(bits):
+        if block.flags.c_contiguous:
+            lookups[channel].fill(block.reshape(-1), codes[channel, span])
+        else:
+            filled = lookups[channel].fill(np.empty(block.size, bits.dtype), codes[channel, span])
+            block[:] = filled.reshape(block.shape)
     bits[places.view("<u4")] = patches.view(bits.dtype)
 
 

@@ -92,6 +92,17 @@ def test_a_table_takes_in_values_that_its_first_batch_lacked():
         assert share < 0.26 or array.min() != 0
 
 
+@pytest.mark.parametrize("last", [False, True], ids=["channels first", "channels last"])
+def test_zeros_stay_where_the_level_beside_them_first_occurs_later(last):
+    values = DICE.integers(0, 256, (9, 3, 301, 301))  # Odd lengths, in several blocks.
+    values[:-1][values[:-1] == 127] = 128
+    photos = (values - np.float32(127.25)) / np.float32(60)
+    photos[-2, :, :9] = 0
+    photos = np.ascontiguousarray(photos.transpose(0, 2, 3, 1) if last else photos)
+    arrived, share = sent(codec.encode_arrays([photos]))
+    assert (arrived.buffers[0].tobytes() == photos.tobytes(), share < 0.27) == (True, True)
+
+
 @pytest.mark.parametrize(
     ("data", "bytes_per_s", "is_local", "compresses"),
     [
