@@ -102,7 +102,9 @@ def test_wrong_options(arguments, message):
 def test_a_starved_trainer_gets_more_workers_up_to_the_limit(tmp_path):
     path, port = tmp_path / "c.json", free_port()
     options = "--max-np", 3, "--output-filename", tmp_path / "logs"
-    with PLAIN.start(path, *options, "compute", path, "--metrics-port", port) as service:
+    with PLAIN.start(
+        path, *options, "compute", path, "--metrics-port", port, "--max-runners", 1
+    ) as service:
         config = service.wait_ready().config
         rows = []
         for batch in dsrun.DataLoader(Slow(), 4, compute_config=config):
