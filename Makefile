@@ -227,7 +227,7 @@ $(HOROVOD_ENV)/.has-horovod: setup.cfg | $(BIN)/uv
 
 # PyPI's torchvision needs torch's CUDA build, of several GB, and conda-forge has one for the CPU.
 PROGRAMS := hydra-core==1.3.8 lhotse==1.33.0 mmengine==0.10.7 monai==1.6.2 timm==1.0.32 \
-	ultralytics==8.4.190
+	ultralytics==8.4.190 batchgenerators==0.25.6 fastai==2.8.12 litdata==0.2.78
 $(PROGRAMS_ENV)/.has-programs: setup.cfg | $(BIN)/uv
 	test -x $(@D)/bin/python || micromamba create --yes --quiet --prefix "$(abspath $(@D))" \
 		--override-channels --channel conda-forge python=3.11 pytorch-cpu=2.13 "torchvision=*=cpu*"

@@ -13,7 +13,7 @@ class _ImportHook:
     """A finder that runs a module's actions as the last step of its import."""
 
     def __init__(self) -> None:
-        self.actions: dict[str, list[Callable[[], None]]] = {}
+        self.actions: dict[str, list[Callable[[], object]]] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self.actions:
@@ -37,7 +37,7 @@ class _ImportHook:
 _hook = _ImportHook()
 
 
-def when_imported(name: str, action: Callable[[], None]) -> None:
+def when_imported(name: str, action: Callable[[], object]) -> None:
     """Call `action` now if the module has been imported, and else right after its import."""
     if sys.modules.get(name):
         action()

@@ -11,16 +11,18 @@ import torch
 from dsrun.frameworks.moved import needing
 
 with needing("torch", torch.__version__):
-    from torch.utils.data._utils import worker
+    from torch.utils.data._utils import fetch, worker
     from torch.utils.data._utils.collate import default_collate_fn_map as default_collate_fn_map
     from torch.utils.data._utils.pin_memory import pin_memory as pin_memory
     from torch.utils.data._utils.worker import WorkerInfo, _generate_state
     from torch.utils.data.dataloader import _BaseDataLoaderIter as BaseIterator
+    from torch.utils.data.dataloader import _DatasetKind, _MultiProcessingDataLoaderIter
 
     _no_worker = worker._worker_info  # Setting a name that has moved would fail in silence.
-    _get_iterator = torch.utils.data.DataLoader._get_iterator
+    FETCHERS: Any = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
 
 LoaderIterator: Any = BaseIterator
+WorkersIterator: Any = _MultiProcessingDataLoaderIter
 
 
 def replace_worker_info(info: Any) -> Any:
@@ -39,10 +41,7 @@ def numpy_seed(base_seed: int, worker_id: int) -> Any:
 
 
 def wrap_get_iterator(kind: Any, wrapper: Callable[[Any, Callable[[Any], Any]], Any]) -> None:
-    """`wrapper` gets each loader that needs an iterator, and the method that would have made it.
-
-    accelerate replaces a loader with a plain one, so neither a subclass nor __iter__ would do.
-    """
+    """`wrapper` gets each loader that needs an iterator, and the method that would have made it."""
     original = kind._get_iterator
     kind._get_iterator = lambda loader: wrapper(loader, original)
 
@@ -66,6 +65,19 @@ def pretend_process_group(rank: int, size: int, backend: str) -> None:
         world, group = dist.distributed_c10d._world, dist.ProcessGroup(rank, size)
         world.default_pg, world.pg_map[group] = group, (backend, None)
         world.pg_group_ranks[group] = {number: number for number in range(size)}
+
+
+def is_at_start(iterator: Any) -> bool:
+    return not iterator._num_yielded
+
+
+def new_iterator(loader: Any) -> Any:
+    """With workers, as the loader or its library would make it."""
+    return loader._get_iterator() if hasattr(loader, "_get_iterator") else WorkersIterator(loader)
+
+
+def is_iterable(loader: Any) -> bool:
+    return loader._dataset_kind == _DatasetKind.Iterable
 
 
 def is_batched(loader: Any) -> bool:

@@ -28,7 +28,7 @@ def run(folder, program, *offload, **variables):
 
 @pytest.mark.parametrize(
     "program",
-    ["monai", "hydra", "ultralytics"]
+    ["monai", "hydra", "ultralytics", "fastai", "litdata", "batchgenerators"]
     + [pytest.param(name, marks=pytest.mark.slow) for name in ("mmengine", "lhotse", "timm")],
 )
 def test_the_service_makes_every_batch_as_torchs_workers_do(tmp_path, program):

@@ -63,8 +63,12 @@ class StreamReader:
         self._passes += 1
         self._budget = SkipBudget(self._options.skip_errors)
         self._turns = collections.deque(self._lanes)
-        self._turns.rotate(-first)
-        self.latest = (first - 1) % len(self._lanes)
+        self.turn_to(first)
+
+    def turn_to(self, number: int) -> None:
+        """The next batch is that of this stream, which has not ended."""
+        self._turns.rotate(-self._turns.index(self._lanes[number]))
+        self.latest = (number - 1) % len(self._lanes)
 
     def next(self) -> Any:
         while self._turns:

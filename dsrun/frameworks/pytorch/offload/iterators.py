@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import secrets
 from typing import Any
 
@@ -15,7 +16,7 @@ from dsrun.frameworks.pytorch import pinning, private
 from dsrun.frameworks.pytorch.iterables.requests import Bookmark, StreamState
 from dsrun.frameworks.pytorch.iterables.stream_reader import StreamReader
 from dsrun.frameworks.pytorch.map_tasks import TorchBatches
-from dsrun.frameworks.pytorch.offload import summary
+from dsrun.frameworks.pytorch.offload import libraries, summary
 from dsrun.frameworks.pytorch.offload.map_pass import MapBatches
 from dsrun.frameworks.pytorch.offload.read_ahead import ReadAhead, has_fixed_order
 from dsrun.frameworks.pytorch.offload.runners import OffloadedLoader, Workers
@@ -127,7 +128,11 @@ class StreamIterator(OffloadedIterator):
     _reader: StreamReader | None = None
 
     def _begin(self, loader: Any, is_first: bool) -> None:
-        self._begin_streams([None] * self._num_workers, 0)
+        self._begin_streams([None] * self._num_workers, libraries.first_stream(loader))
+
+    def turn_to(self, stream: int) -> None:
+        assert self._reader
+        self._reader.turn_to(stream)
 
     def _begin_streams(self, states: list[StreamState | None], first: int) -> None:
         if not self._reader:
@@ -142,6 +147,42 @@ class StreamIterator(OffloadedIterator):
     def _take(self) -> tuple[Any, bool]:
         assert self._reader
         return self._reader.next(), self._reader.was_remote
+
+
+class _WithoutWorkers(private.WorkersIterator):
+    """Takes calls of super() past torch's iterator with workers, to its base class."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return object.__new__(cls)
+
+    def __init__(self, loader: Any) -> None:
+        private.LoaderIterator.__init__(self, loader)
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        private.LoaderIterator._reset(self, loader, first_iter)
+
+
+def make(kind: type, loader: Any, offloaded: OffloadedLoader) -> Any:
+    """In place of `kind(loader)`, where that is torch's iterator with workers, or a subclass."""
+    ours = StreamIterator if private.is_iterable(loader) else MapIterator
+    if kind is private.WorkersIterator:
+        return ours(loader, offloaded)
+    iterator = _subclass(kind, ours)()
+    iterator._offloaded = offloaded
+    kind.__init__(iterator, loader)  # type: ignore[misc]
+    return iterator
+
+
+@functools.cache
+def _subclass(theirs: type, ours: Any) -> Any:
+    """Their methods run as ever, and reach ours where they would have reached torch's."""
+
+    def start(iterator: Any, loader: Any) -> None:
+        ours.__init__(iterator, loader, iterator._offloaded)
+
+    base = type(ours.__name__, (ours, _WithoutWorkers), {"__init__": start})
+    # Python calls __init__ once more on what __new__ has returned.
+    return type(theirs.__name__, (theirs, base), {"__init__": lambda *_: None})
 
 
 def _length(loader: Any) -> int:

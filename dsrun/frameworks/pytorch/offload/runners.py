@@ -11,8 +11,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch.utils.data
-
 from dsrun.client.loaders.checked import CheckedRunners
 from dsrun.client.loaders.service import LoaderService
 from dsrun.client.loaders.split_stream import SplitStream
@@ -24,10 +22,11 @@ from dsrun.frameworks.python.local_image import LocalImage
 from dsrun.frameworks.pytorch import private
 from dsrun.frameworks.pytorch.iterables.fetcher import Batching
 from dsrun.frameworks.pytorch.iterables.stream_task import StreamTask
-from dsrun.frameworks.pytorch.offload import summary
+from dsrun.frameworks.pytorch.offload import libraries, summary
 from dsrun.frameworks.pytorch.offload.map_task import MapTask
 from dsrun.frameworks.pytorch.offload.read_ahead import Verdict
 from dsrun.frameworks.pytorch.offload.trials import Trials
+from dsrun.frameworks.pytorch.private import is_iterable
 from dsrun.net.payload import Arrival
 from dsrun.process import templates
 
@@ -137,15 +136,11 @@ def stays_local(name: str | None, why: str) -> PipelineError:
     )
 
 
-def is_iterable(loader: Any) -> bool:
-    return isinstance(loader.dataset, torch.utils.data.IterableDataset)
-
-
 def _task(loader: Any, state_every: int) -> StreamTask:
     size = (loader.batch_size or 1) if private.is_batched(loader) else None
     parts = (
         loader.dataset,
-        loader.collate_fn,
+        libraries.collation_of(loader),
         loader.worker_init_fn,
         Batching(size, loader.drop_last),
     )

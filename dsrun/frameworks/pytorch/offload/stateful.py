@@ -10,7 +10,8 @@ from dsrun.errors import ConfigError
 from dsrun.frameworks.moved import needing
 from dsrun.frameworks.pytorch.iterables.requests import StreamState
 from dsrun.frameworks.pytorch.offload.iterators import MapIterator, StreamIterator
-from dsrun.frameworks.pytorch.offload.runners import OffloadedLoader, is_iterable
+from dsrun.frameworks.pytorch.offload.runners import OffloadedLoader
+from dsrun.frameworks.pytorch.private import is_iterable
 
 with needing("torchdata", importlib.metadata.version("torchdata")):
     from torchdata.stateful_dataloader import incremental_state as keys

@@ -20,18 +20,9 @@ from dsrun.config import discovery, offload_options
 from dsrun.config.service_config import CONFIG_VARIABLE, TfDataServiceConfig
 from dsrun.frameworks.imports import when_imported
 from dsrun.frameworks.pytorch import private, samplers
-from dsrun.frameworks.pytorch.offload import summary
-from dsrun.frameworks.pytorch.offload.iterators import (
-    MapIterator,
-    OffloadedIterator,
-    StreamIterator,
-)
-from dsrun.frameworks.pytorch.offload.runners import (
-    OffloadedLoader,
-    Wishes,
-    is_iterable,
-    stays_local,
-)
+from dsrun.frameworks.pytorch.offload import batchgenerators, iterators, libraries, summary
+from dsrun.frameworks.pytorch.offload.iterators import OffloadedIterator
+from dsrun.frameworks.pytorch.offload.runners import OffloadedLoader, Wishes, stays_local
 from dsrun.frameworks.pytorch.service_dataset import ServiceDataset
 from dsrun.net.messages.trainers import Meter
 
@@ -109,17 +100,20 @@ class Offload:
             weakref.finalize(loader, _offloaded.pop, id(loader), None)
         if known is None or known.chosen != chosen:
             find = functools.partial(_find, self._config)
-            _offloaded[id(loader)] = OffloadedLoader(_name(loader), find, self.wishes, chosen)
+            _offloaded[id(loader)] = OffloadedLoader(
+                libraries.name_of(loader), find, self.wishes, chosen
+            )
         return _offloaded[id(loader)]
+
+
+def known_of(loader: Any) -> OffloadedLoader:
+    """Once it has been offloaded."""
+    return _offloaded[id(loader)]
 
 
 def _find(config: TfDataServiceConfig | str | None) -> Target:
     """A file is read anew, since another service may have taken the place of one that was lost."""
     return LoaderTarget(config, None, None).find()
-
-
-def _name(loader: Any) -> str:
-    return type(loader.dataset).__name__
 
 
 def _is_on() -> bool:
@@ -132,9 +126,17 @@ def _install() -> None:
     # It warns of more workers than this host has cores.
     check = torch.utils.data.DataLoader.check_worker_number_rationality
     torch.utils.data.DataLoader.check_worker_number_rationality = lambda it: _is_on() or check(it)
-    private.wrap_get_iterator(torch.utils.data.DataLoader, functools.partial(_choose, _iterator))
+    # accelerate replaces a loader with a plain one, and fastai and litdata make the iterator.
+    private.WorkersIterator.__new__ = staticmethod(_new_iterator)
+    batchgenerators.install(_is_on)
     private.after_each_iterator(_note_if_local)
     when_imported(_TORCHDATA, _install_in_torchdata)
+
+
+def _new_iterator(kind: Any, loader: Any = None, *others: Any, **options: Any) -> Any:
+    if loader is None or others or options or libraries.own_methods(kind):
+        return object.__new__(kind)
+    return _choose(functools.partial(iterators.make, kind), loader, lambda _: object.__new__(kind))
 
 
 def _install_in_torchdata() -> None:
@@ -173,7 +175,7 @@ def _obstacle(loader: Any) -> str:
     if isinstance(dataset, _DATAPIPES):
         return "DataPipes are divided by torch's own workers."
     is_stateful = hasattr(loader, "next_iter_state") and hasattr(dataset, "load_state_dict")
-    if is_stateful and not is_iterable(loader):
+    if is_stateful and not private.is_iterable(loader):
         return "It has a state_dict, which belongs to one worker's samples."
     return known.torchs_because if (known := _offloaded.get(id(loader))) else ""
 
@@ -184,16 +186,16 @@ def _note_if_local(iterator: Any, loader: Any) -> None:
         return
     if isinstance(loader.dataset, ServiceDataset):
         return
-    why = _obstacle(loader) or f"The program makes its {type(iterator).__name__} by itself."
+    why = _obstacle(loader) or f"Its {type(iterator).__name__} runs the workers in its own way."
     if _active[-1].wishes.is_required:
         vars(iterator)["_shutdown"] = True  # For its __del__.
-        raise stays_local(_name(loader), why)
+        raise stays_local(libraries.name_of(loader), why)
     if id(loader) not in _local:
         _local[id(loader)] = Meter(note=why)
         weakref.finalize(loader, _local.pop, id(loader), None)
-        summary.count(_name(loader), _local[id(loader)])
+        summary.count(libraries.name_of(loader), _local[id(loader)])
         if loader.num_workers:
-            log.warning("The loader of %s stays on this host. %s", _name(loader), why)
+            log.warning("The loader of %s stays on this host. %s", libraries.name_of(loader), why)
     iterator._next_data = functools.partial(_counted, weakref.ref(iterator), _local[id(loader)])
 
 
@@ -205,10 +207,6 @@ def _counted(own: weakref.ref[Any], meter: Meter) -> Any:
         meter.blocked_s += time.monotonic() - start
     meter.elements += 1
     return batch
-
-
-def _iterator(loader: Any, offloaded: OffloadedLoader) -> Any:
-    return (StreamIterator if is_iterable(loader) else MapIterator)(loader, offloaded)
 
 
 def _stateful_iterator(loader: Any, offloaded: OffloadedLoader) -> Any:
