@@ -6,6 +6,8 @@ import dataclasses
 import os
 
 SUMMARIES_VARIABLE = "DSRUN_SUMMARIES"  # The folder in which trainers leave their loaders' figures.
+STARTUP_VARIABLE = "DSRUN_STARTUP"  # "offload" or "advise". See launch.offload_site.
+WATCH_FOLDER_VARIABLE, WATCH_SECONDS_VARIABLE = "DSRUN_WATCH_FOLDER", "DSRUN_WATCH_SECONDS"
 _LOCAL_WORKERS, _REQUIRED = "DSRUN_LOCAL_WORKERS", "DSRUN_REQUIRE_OFFLOAD"
 
 

@@ -24,7 +24,13 @@ _OWN = OWN_STEP, "collating and sending"
 _GAP_S = 0.005
 _PACKAGES = "site-packages", "dist-packages"
 _OURS = (os.path.dirname(dsrun.__file__) + os.sep, "<frozen ")
-_CALLED_BY_US = "tensorflow/", "numpy/", "msgspec/", "cloudpickle/"
+_CALLED_BY_US = (
+    "tensorflow/",
+    "numpy/",
+    "msgspec/",
+    "cloudpickle/",
+    "torch/utils/data/_utils/fetch.py",
+)
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 Place = tuple[str, str]  # A step, and what it is doing within that.
@@ -80,7 +86,7 @@ def _round() -> Iterator[tuple[Place | None, bool]]:
     for thread in set(map(int, os.listdir("/proc/self/task"))) - {threading.get_native_id()}:
         with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/stat", "rb", 0) as stat:
             frame = sys._current_frames().get(idents[thread]) if thread in idents else None
-            place = _place(frame)
+            place = place_of(frame)
             is_own = frame is not None and "/tensorflow/python/" not in frame.f_code.co_filename
             del frame
             # The read gives up the interpreter lock, so a thread that awaited that is running.
@@ -88,10 +94,13 @@ def _round() -> Iterator[tuple[Place | None, bool]]:
             yield place or (_OWN if is_running and is_own else None), is_running
 
 
-def _place(frame: FrameType | None) -> Place | None:
-    """The innermost of the user's own functions, or else the outermost of an installed package."""
+def place_of(frame: FrameType | None, caller: FrameType | None = None) -> Place | None:
+    """The innermost of the user's own functions, or else the outermost of an installed package.
+
+    The `caller` and the frames around it do not count.
+    """
     found, callee = None, None
-    while frame:
+    while frame and frame is not caller:
         path = frame.f_code.co_filename
         package = next((path.partition(f"/{p}/")[2] for p in _PACKAGES if f"/{p}/" in path), "")
         if not (path.startswith(_OURS) or package.startswith(_CALLED_BY_US)):

@@ -36,6 +36,7 @@ with needing("TensorFlow", tf.__version__):
     DatasetOptions = dataset_options_pb2.Options
     CompositeTensor = composite_tensor.CompositeTensor
     EagerFunc = script_ops.EagerFunc
+    FuncRegistry: Any = script_ops.FuncRegistry
     GeneratorState = tf.data.Dataset._GeneratorState
     eager_mode = context.eager_mode
     is_op_determinism_enabled = config.is_op_determinism_enabled
@@ -316,3 +317,18 @@ def embedded_tensors(dataset: tf.data.Dataset) -> Iterator[tf.Tensor]:
     yield from tf.nest.flatten(getattr(dataset, "_tensors", []))
     for function in dataset._functions():
         yield from function.function.captured_inputs
+
+
+def wrap_next_element(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """`wrapper` gets an iterator and what gives its next element, eagerly or in a graph."""
+    original = OwnedIterator._next_internal
+    OwnedIterator._next_internal = lambda iterator: wrapper(iterator, lambda: original(iterator))
+
+
+def steps_of(dataset: tf.data.Dataset) -> list[str]:
+    """The classes of the dataset and of all that it is made from."""
+    return [type(dataset).__name__, *(name for one in dataset._inputs() for name in steps_of(one))]
+
+
+def graph_of(dataset: tf.data.Dataset) -> bytes:
+    return dataset._as_serialized_graph(allow_stateful=True, strip_device_assignment=True).numpy()

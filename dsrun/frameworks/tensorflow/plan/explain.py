@@ -84,6 +84,19 @@ def describe(plan: Plan) -> str:
     return "\n".join(lines)
 
 
+def limits(plan: Plan) -> tuple[str, str]:
+    """Why more workers can't help it, if so, and else what they can't take over."""
+    stays = " ".join(
+        f"A step stays in the trainer: {why}." for why in sorted({*plan.local.values()})
+    )
+    segments = plan.skeleton.segments if plan.skeleton else []
+    if plan.skeleton and not segments:
+        return stays or "It has no step that workers could take over.", ""
+    if all(segment.undivided for segment in segments) if plan.skeleton else plan.one_worker:
+        return f"Its source can't be divided, and no map follows that. {stays}".strip(), ""
+    return "", stays
+
+
 def _exactness(plan: Plan) -> str:
     if plan.inexact:
         return (

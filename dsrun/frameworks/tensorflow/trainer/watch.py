@@ -1,0 +1,211 @@
+"""Importing this makes `dsrun advise` see tf.data iterators, also within Keras's graphs."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow import private
+from dsrun.frameworks.watching.costs import CostMeter
+from dsrun.frameworks.watching.loops import Loop
+from dsrun.frameworks.watching.session import SESSION
+from dsrun.net.messages.advice import Examined, LoadCost, LoopTimes
+from dsrun.process import threads
+
+_ENTER, _LEAVE = "dsrun_watch_enter", "dsrun_watch_leave"
+_STATEFUL = "PyFunc", "Variable", "Table", "VarHandle"
+_TRACED_S, _LONGEST_TRACE_S, _TRACED_BATCHES = 1.5, 10.0, 8
+_BUSY_LOCK = 0.7  # From this share of the time on, Python's threads mostly wait for each other.
+
+_loops: dict[Any, _PipelineLoop] = {}
+_latest: dict[
+    bytes, _PipelineLoop
+] = {}  # By their elements' spec, which is all that a graph knows.
+
+
+class _PipelineLoop(Loop):
+    """Pipelines that are alike count as one, since a program may build a new one for each epoch."""
+
+    reading: _PipelineLoop | None = None  # The one that was last asked for a batch.
+    dataset: tf.data.Dataset
+    prefetched, delivered = 2, 0
+
+    @functools.cached_property
+    def meter(self) -> CostMeter:
+        """Of its Python functions."""
+        SESSION.keep_reporting(f"{self.times.key}-python", self._python_cost)
+        self._metered_since = time.monotonic()
+        return CostMeter(self.times.key)
+
+    def _python_cost(self) -> LoadCost:
+        cost = self.meter.cost()
+        cost.batches, cost.holds_the_lock = self.delivered, True
+        if cost.computing_s > _BUSY_LOCK * (time.monotonic() - self._metered_since):
+            cost.waiting_s = 0.0
+            for entry in cost.entries:
+                entry.computing_s, entry.waiting_s = entry.computing_s + entry.waiting_s, 0.0
+        return cost
+
+    def enter(self, pull: Callable[[], Any] | None = None, ahead: Any = None) -> None:
+        _PipelineLoop.reading = self
+        self.delivered += 1
+        super().enter(pull, ahead)
+
+    def may_read_ahead(self) -> bool:
+        with contextlib.suppress(tf.errors.OpError):
+            graph = self._graph()
+            nodes = [*graph.node, *(n for each in graph.library.function for n in each.node_def)]
+            return not any(word in node.op for node in nodes for word in _STATEFUL)
+        return False
+
+    def await_device(self) -> None:
+        if tf.executing_eagerly() and threading.current_thread() is threading.main_thread():
+            tf.test.experimental.sync_devices()
+
+    def arrays_of(self, batch: Any) -> list[int]:
+        return [int(_size_bytes(batch))]
+
+    def examine(self) -> None:
+        if SESSION.claim(f"{self.times.key}-alone"):
+            thread = threads.start("examiner", self._examine, self._note_obstacle)
+            SESSION.before_exit.append(thread.join)
+
+    def _graph(self) -> Any:
+        return tf.compat.v1.GraphDef.FromString(private.graph_of(self.dataset))
+
+    def _examine(self) -> None:
+        from dsrun.frameworks.tensorflow.plan import explain, plan, planner
+
+        with contextlib.suppress(tf.errors.OpError):  # The program has a profiler of its own.
+            self._trace()
+        setting = plan.Setting(2, reader=plan.Reader(), traces=True, is_dry_run=True)
+        SESSION.write(
+            self.times.key,
+            Examined(self.times.key, *explain.limits(planner.make_plan(self.dataset, setting))),
+        )
+
+    def _note_obstacle(self, error: Exception) -> None:
+        SESSION.write(self.times.key, Examined(self.times.key, str(error)))
+
+    def _trace(self) -> None:
+        """Its operations, as the program goes on reading."""
+        from dsrun.frameworks.tensorflow.runner import tracing
+
+        tracing.graphs.append(self._graph())
+        with tracing.tracer() as entries:
+            start, first, cpu_s = time.monotonic(), self.delivered, time.process_time()
+            while (took_s := time.monotonic() - start) < _LONGEST_TRACE_S:
+                if took_s > _TRACED_S and self.delivered - first not in range(1, _TRACED_BATCHES):
+                    break
+                time.sleep(_TRACED_S / 10)
+            batches, cpu_s = self.delivered - first, time.process_time() - cpu_s
+        # An operation's time includes its waiting for a core.
+        share = min(1.0, cpu_s / max(sum(entry.computing_s for entry in entries), 1e-9))
+        for entry in entries:
+            entry.computing_s *= share
+        times_s = sum(e.computing_s for e in entries), sum(e.waiting_s for e in entries)
+        SESSION.write(
+            f"{self.times.key}-traced", LoadCost(self.times.key, batches, *times_s, entries)
+        )
+
+
+def _size_bytes(element: Any) -> tf.Tensor:
+    def size(tensor: tf.Tensor) -> tf.Tensor:
+        if tensor.dtype == tf.string:
+            return tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64))
+        return tf.size(tensor, tf.int64) * tensor.dtype.size
+
+    tensors = filter(tf.is_tensor, tf.nest.flatten(element, expand_composites=True))
+    return tf.add_n([tf.constant(0, tf.int64), *map(size, tensors)])
+
+
+def _start(iterator: Any, dataset: Any = None, *arguments: Any, **options: Any) -> None:
+    start = time.perf_counter()
+    _own_start(iterator, dataset, *arguments, **options)
+    if dataset is None or type(iterator) is not private.OwnedIterator or not tf.executing_eagerly():
+        return
+    spec = str(dataset.element_spec).encode()
+    if (kind := (spec, *private.steps_of(dataset), int(dataset.cardinality()))) not in _loops:
+        name = f"tf.data #{len(_loops) + 1}" if _loops else "tf.data"
+        _loops[kind] = _PipelineLoop(LoopTimes(f"tf{len(_loops)}", name))
+    loop = iterator._dsrun_loop = _latest[spec] = _loops[kind]
+    loop.dataset, iterator._dsrun_ahead = dataset, collections.deque()
+    loop.begin_pass(time.perf_counter() - start)
+
+
+def _next(iterator: Any, pull: Callable[[], Any]) -> Any:
+    if not tf.executing_eagerly():
+        return _in_graph(iterator, pull, lambda element: (True, _size_bytes(element)))
+    loop = vars(iterator).get("_dsrun_loop")
+    return loop.next(pull, iterator._dsrun_ahead) if loop else pull()
+
+
+def _next_if_any(iterator: Any) -> Any:
+    def measures(found: Any) -> tuple[Any, Any]:
+        size = tf.cond(
+            found.has_value(), lambda: _size_bytes(found.get_value()), lambda: _size_bytes(())
+        )
+        return found.has_value(), size
+
+    if not tf.executing_eagerly():
+        return _in_graph(iterator, lambda: _own_next_if_any(iterator), measures)
+    try:
+        return tf.experimental.Optional.from_value(iterator.get_next())
+    except tf.errors.OutOfRangeError:
+        return tf.experimental.Optional.empty(iterator.element_spec)
+
+
+def _in_graph(iterator: Any, pull: Callable[[], Any], measures: Callable[[Any], Any]) -> Any:
+    """`measures` gives whether the result has an element, and its size."""
+
+    def call(token: str, *more: Any) -> Any:
+        with tf.device("CPU"):
+            inputs = [str(iterator.element_spec), *more]
+            return tf.raw_ops.PyFunc(input=inputs, token=token, Tout=[tf.bool])
+
+    with tf.control_dependencies(call(_ENTER)):
+        result = pull()
+    call(_LEAVE, *measures(result))
+    return result
+
+
+def _loop_with(spec: Any) -> _PipelineLoop | None:
+    return _latest.get(np.asarray(spec, object).item())
+
+
+def _enter(spec: Any) -> bool:
+    if loop := _loop_with(spec):
+        loop.enter()
+    return True
+
+
+def _leave(spec: Any, has_batch: Any, size_bytes: Any) -> bool:
+    if loop := _loop_with(spec):
+        if has_batch:
+            loop.note_size([int(size_bytes)])
+        loop.leave(bool(has_batch))
+    return True
+
+
+def _call_python(registry: Any, token: str, *arguments: Any) -> Any:
+    loop = _PipelineLoop.reading
+    if not loop or token in (_ENTER, _LEAVE):
+        return _own_call_python(registry, token, *arguments)
+    return loop.meter.call(_own_call_python, registry, token, *arguments)
+
+
+_own_start, private.OwnedIterator.__init__ = private.OwnedIterator.__init__, _start
+_own_next_if_any = private.OwnedIterator.get_next_as_optional
+private.OwnedIterator.get_next_as_optional = _next_if_any
+_own_call_python, private.FuncRegistry.__call__ = private.FuncRegistry.__call__, _call_python
+private.wrap_next_element(_next)
+private.register_callback(_ENTER, _enter)
+private.register_callback(_LEAVE, _leave)

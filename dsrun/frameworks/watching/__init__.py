@@ -1,0 +1,1 @@
+"""Runs in the processes of a command under `dsrun advise`, and measures their loaders."""

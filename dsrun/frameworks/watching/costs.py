@@ -1,0 +1,91 @@
+"""Measures the user's loading code where it runs: how long it computes and waits, and in what."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import os
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from dsrun.net.messages.advice import LoadCost
+from dsrun.net.messages.status import ProfileEntry
+from dsrun.process import threads
+from dsrun.worker import sampling
+
+_GAP_S = 0.02
+_dice = random.Random()  # The user's draws come from the global one.
+
+
+@functools.lru_cache(maxsize=256)
+def _counts_of(thread: int) -> Any:
+    return open(f"/proc/self/task/{thread}/schedstat", "rb", 0)
+
+
+def queued_s() -> float:
+    """How long this thread has so far been ready to run, and had no core."""
+    with contextlib.suppress(OSError, IndexError):
+        counts = os.pread(_counts_of(threading.get_native_id()).fileno(), 64, 0)
+        return int(counts.split()[1]) / 1e9
+    return 0.0
+
+
+class CostMeter:
+    """For one loader in one process. A thread looks at the calls that are under way."""
+
+    def __init__(self, key: str, cpu_clock: Callable[[], float] = time.thread_time) -> None:
+        self._cost, self._cpu_clock = LoadCost(key), cpu_clock
+        self._callers: dict[int, tuple[int, FrameType]] = {}  # With each thread's native id.
+        self._seen: collections.Counter[tuple[sampling.Place, bool]] = collections.Counter()
+        threads.start("sampler", self._keep_sampling, lambda _: None)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Each call counts as one batch."""
+        if (ident := threading.get_ident()) in self._callers:
+            return function(*arguments)
+        self._callers[ident] = threading.get_native_id(), sys._getframe()
+        start, cpu_s, queued = time.perf_counter(), self._cpu_clock(), queued_s()
+        try:
+            result = function(*arguments)
+        finally:
+            del self._callers[ident]
+        computing_s, took_s = self._cpu_clock() - cpu_s, time.perf_counter() - start
+        self._cost.batches += 1
+        self._cost.computing_s += computing_s
+        self._cost.waiting_s += max(0.0, took_s - computing_s - (queued_s() - queued))
+        return result
+
+    def cost(self) -> LoadCost:
+        """So far."""
+        cost, seen = self._cost, self._seen.copy()
+        each_s = (cost.computing_s + cost.waiting_s) / max(sum(seen.values()), 1)
+        entries = [
+            ProfileEntry(*place, each_s * seen[place, True], each_s * seen[place, False])
+            for place in {place for place, _ in seen}
+        ]
+        return LoadCost(cost.key, cost.batches, cost.computing_s, cost.waiting_s, entries)
+
+    def _keep_sampling(self) -> None:
+        while True:
+            time.sleep(_dice.uniform(0, 2 * _GAP_S))
+            for ident in list(self._callers):
+                with contextlib.suppress(OSError, KeyError):
+                    self._sample(ident, *self._callers[ident])
+
+    def _sample(self, ident: int, native_id: int, caller: FrameType) -> None:
+        with open(f"/proc/self/task/{native_id}/stat", "rb", 0) as stat:
+            is_in_call = self._callers[ident][1] is caller
+            place = is_in_call and sampling.place_of(sys._current_frames()[ident], caller)
+            # The read gives up the interpreter lock, so a thread that awaited that is running.
+            is_running = stat.read(256).rpartition(b") ")[2].startswith(b"R")
+        if place:
+            self._seen[place, is_running] += 1
+
+
+os.register_at_fork(after_in_child=_counts_of.cache_clear)

@@ -1,0 +1,18 @@
+"""Importing this makes the process watch each framework's loaders, once it imports that."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+
+from dsrun.frameworks.imports import when_imported
+
+for _framework, _plugin, _watch in [
+    ("torch", "dsrun.frameworks.pytorch", "watch"),
+    ("tensorflow", "dsrun.frameworks.tensorflow", "trainer.watch"),
+]:
+    # The framework's import may be a part of the plug-in's own, which has to end first.
+    when_imported(
+        f"{_plugin}.private", functools.partial(importlib.import_module, f"{_plugin}.{_watch}")
+    )
+    when_imported(_framework, functools.partial(importlib.import_module, f"{_plugin}.private"))
