@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from dsrun.config.offload_options import OffloadOptions
+import psutil
+
+from dsrun.config.offload_options import STARTUP_VARIABLE, OffloadOptions
 from dsrun.config.placement import without_launcher_variables
 from dsrun.config.service_config import CONFIG_VARIABLE
 from dsrun.launch.job import WATCHDOG_S, Launch
@@ -24,10 +27,14 @@ def added_variables(config: Path, offload: OffloadOptions | None) -> dict[str, s
     if not os.environ.get("PYTHONHASHSEED"):
         variables["PYTHONHASHSEED"] = HASH_SEED
     if offload:
-        folders = str(_OFFLOAD_FOLDER), os.environ.get("PYTHONPATH")
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-        variables |= offload.variables()
+        variables |= at_startup("offload") | offload.variables()
     return variables
+
+
+def at_startup(purpose: str) -> dict[str, str]:
+    """Variables with which each Python process runs `offload_site.sitecustomize`."""
+    folders = str(_OFFLOAD_FOLDER), os.environ.get("PYTHONPATH")
+    return {STARTUP_VARIABLE: purpose, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 class Command:
@@ -49,6 +56,14 @@ class Command:
         if not (number in (signal.SIGINT, signal.SIGQUIT) and _in_foreground()):
             self._watched.send_signal(number)
         self._job.wait_unless_hurried(lambda: not self._watched.running)
+
+    def interrupt(self) -> None:
+        """As a terminal does on Ctrl-C: in each of its processes that is in this one's group."""
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(self._watched.process.pid).children(recursive=True):
+                with contextlib.suppress(OSError):
+                    if os.getpgid(process.pid) == os.getpgrp():
+                        os.kill(process.pid, signal.SIGINT)
 
     def close(self) -> None:
         self._watched.release()

@@ -34,7 +34,7 @@ def tell(folder: Path, offload: OffloadOptions | None) -> bool:
     if offload and not any(one.by_service for one in loaders):
         unseen = (
             " No process of the command was seen to use a torch DataLoader. If one did, it has "
-            "lost PYTHONPATH: add to that variable, or call dsrun.torch.offload()."
+            "lost dsrun's variables: pass the environment on, or call dsrun.torch.offload()."
         )
         LOGGER.warning("no loader was offloaded.%s", "" if loaders else unseen)
     return bool(loaders)

@@ -1,6 +1,8 @@
-"""Turns offloading on in any Python process that imports torch, and runs the user's sitecustomize.
+"""Starts dsrun's part in each Python process of a command that is offloaded or watched.
 
-Every Python process under --offload starts with this, so it imports next to nothing.
+It is run as sitecustomize, through PYTHONPATH, and then runs the user's own. Where a command has
+replaced that variable, the dsrun.pth of an installed dsrun imports it. Every process of the command
+starts with this, so it imports next to nothing.
 """
 
 import os
@@ -10,51 +12,72 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_HOME = "torch.utils.data.dataloader"
-_SWITCH = "dsrun.frameworks.pytorch.offload.switch"
+_LOADERS = "torch.utils.data.dataloader"
+_AUGMENTERS = "multi_threaded_augmenter", "nondet_multi_threaded_augmenter"
+_SWITCH, _WATCHING = "dsrun.frameworks.pytorch.offload.switch", "dsrun.frameworks.watching.start"
 
 
-class _LoaderFinder:
-    """Only adds a last step to the import of torch's DataLoader."""
+class _DsrunFinder:
+    """Turns offloading on at the first use of torch's loader, or for batchgenerators' two."""
+
+    is_on = False
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name != _HOME:
+        package, _, last = name.rpartition(".")
+        is_augmenter = package == "batchgenerators.dataloading" and last in _AUGMENTERS
+        if self.is_on or not (name == _LOADERS or is_augmenter):
             return None
-        later: Any = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (finder.find_spec(name, path) for finder in later if hasattr(finder, "find_spec"))
+        if is_augmenter:  # Which adds a finder of its own for this module.
+            self._turn_on()
+        others: Any = sys.meta_path[0 if is_augmenter else sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path) for finder in others if hasattr(finder, "find_spec"))
         spec = next(filter(None, specs))
+        if is_augmenter:
+            return spec
         execute = spec.loader.exec_module
 
         def execute_and_watch(module: "Any") -> None:
             execute(module)
-            _watch(module.DataLoader)
+            self._await_first_use(module)
 
         spec.loader.exec_module = execute_and_watch
         return spec
 
+    def _await_first_use(self, module: "Any") -> None:
+        """The program may be importing dsrun at this moment, so the rest has to wait."""
+        iterator = module._MultiProcessingDataLoaderIter
 
-def _watch(kind: "Any") -> None:
-    """The program may be importing dsrun at this moment, so the rest waits for a loader's use."""
+        def get(loader: object, name: str) -> "Any":
+            del module.DataLoader.__getattribute__
+            self._turn_on()
+            return getattr(loader, name)
 
-    def at_first_use(loader: object, name: str) -> "Any":
-        del kind.__getattribute__
-        _turn_on()
-        return getattr(loader, name)
+        def new(kind: "Any", *arguments: "Any", **options: "Any") -> "Any":
+            self._turn_on()
+            is_replaced = iterator.__new__ is not new
+            return (
+                kind.__new__(kind, *arguments, **options) if is_replaced else object.__new__(kind)
+            )
 
-    kind.__getattribute__ = at_first_use
+        module.DataLoader.__getattribute__, iterator.__new__ = get, staticmethod(new)
+
+    def _turn_on(self) -> None:
+        was_on, self.is_on = self.is_on, True
+        if not was_on and _imports(_SWITCH, "--offload"):
+            sys.modules[_SWITCH].offload_by_default()
 
 
-def _turn_on() -> None:
+def _imports(module: str, purpose: str) -> bool:
     try:
-        __import__(_SWITCH)
+        __import__(module)
     except ImportError as error:
         print(
-            f"dsrun: warning: --offload has no effect, because {sys.executable} can't import "
+            f"dsrun: warning: {purpose} has no effect, because {sys.executable} can't import "
             f"dsrun ({error}). Install it there.",
             file=sys.stderr,
         )
-    else:
-        sys.modules[_SWITCH].offload_by_default()
+        return False
+    return True
 
 
 def _run_the_hidden_one() -> None:
@@ -70,6 +93,9 @@ def _run_the_hidden_one() -> None:
         sys.modules.setdefault(__name__, own)
 
 
+if os.environ.get("DSRUN_STARTUP") == "advise":
+    _imports(_WATCHING, "advise")
+elif os.environ.get("DSRUN_STARTUP") and "_DsrunFinder" not in str(sys.meta_path):
+    sys.meta_path.insert(0, _DsrunFinder())
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _LoaderFinder())
     _run_the_hidden_one()
