@@ -9,45 +9,21 @@ from typing import Any
 import click
 
 from dsrun.cli.entry import as_usage_error
-from dsrun.cli.launching import check_program, own_place, read_launch_options
-from dsrun.cli.options import config_argument, service_options
+from dsrun.cli.launching import WithCommand, check_program, own_place, read_launch_options
+from dsrun.cli.options import config_argument, offload_options, service_options
 from dsrun.cli.rank import rank_command
 
-
-class _WithCommand(click.Command):
-    """Takes what follows `--` as the command, and so can refuse stray words before it."""
-
-    allow_extra_args = True
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        end = args.index("--") if "--" in args else len(args)
-        command = tuple(args[end + 1 :])
-        if end < len(args) and not command:
-            raise click.UsageError("a command must follow '--'")
-        if stray := super().parse_args(ctx, args[:end]):
-            raise click.UsageError(f"unexpected {stray[0]!r}; a command goes after '--'")
-        ctx.params["command"] = command
-        return []
-
-    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return ["CONFIG", "[SERVICE OPTIONS]", "[-- COMMAND...]"]
-
-
-@click.command(cls=_WithCommand, params=[config_argument(), *service_options()])
-@click.option(
-    "--offload",
+_OFFLOAD = click.Option(
+    ["--offload"],
     is_flag=True,
     help="Run each torch DataLoader in COMMAND that has workers on the service.",
 )
-@click.option(
-    "--local-workers",
-    type=click.IntRange(min=0),
-    metavar="N",
-    help="With --offload: forks in the trainer that may load while the service is slow; by default "
-    "the loader's num_workers. With 0 they only check, and take over if they must.",
-)
-@click.option(
-    "--require-offload", is_flag=True, help="With --offload: raise where a loader would stay local."
+
+
+@click.command(
+    cls=WithCommand,
+    params=[config_argument(), *service_options(), _OFFLOAD, *offload_options()],
+    options_metavar="CONFIG [SERVICE OPTIONS] [-- COMMAND...]",
 )
 @click.pass_context
 def compute(
@@ -76,8 +52,8 @@ def compute(
 
     if offload and not command:
         raise click.UsageError(
-            "--offload needs a command after '--'; a trainer that is started apart calls "
-            "dsrun.torch.offload()"
+            "--offload needs a command after '--'; for a trainer that is started apart, use "
+            "'dsrun offload' or dsrun.torch.offload()"
         )
     if not offload and (require_offload or local_workers is not None):
         raise click.UsageError("--local-workers and --require-offload need --offload")

@@ -23,6 +23,25 @@ _LOG_OPTIONS = ("log_level", "log_format", "timestamps", "verbose")
 _ELASTIC_OPTIONS = ("min_np", "max_np", "discovery_script", "cooldown_range")
 
 
+class WithCommand(click.Command):
+    """Takes what follows `--` as the command, and so can refuse stray words before it."""
+
+    allow_extra_args = True
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        command = tuple(args[end + 1 :])
+        if end < len(args) and not command:
+            raise click.UsageError("a command must follow '--'")
+        if stray := super().parse_args(ctx, args[:end]):
+            raise click.UsageError(f"unexpected {stray[0]!r}; a command goes after '--'")
+        ctx.params["command"] = command
+        return []
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [self.options_metavar or ""]
+
+
 def read_launch_options(context: click.Context, *, starts_ranks: bool = True) -> LaunchSpec:
     """The spec that the options before the command's name give. Also sets logging up."""
     from dsrun import logs
@@ -110,6 +129,8 @@ def check_program(
     command: Sequence[str], path: str | None = None, own_commands: Iterable[str] = ()
 ) -> None:
     """Refuse a command that can't run now, rather than after seconds of start-up."""
+    if not command:
+        raise click.UsageError("a command is missing; give it after '--'")
     program = command[0]
     if shutil.which(program, path=path):
         return

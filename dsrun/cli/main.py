@@ -7,12 +7,14 @@ from typing import NoReturn
 import click
 
 from dsrun import __version__
+from dsrun.cli.advise import advise
 from dsrun.cli.compute import compute
 from dsrun.cli.control import status, stop
 from dsrun.cli.doctor import doctor
 from dsrun.cli.entry import SETTINGS, run_and_exit
 from dsrun.cli.join import join
 from dsrun.cli.launching import check_program, read_launch_options
+from dsrun.cli.offload import offload
 from dsrun.cli.options import launch_options
 from dsrun.cli.serve import serve
 
@@ -41,7 +43,7 @@ def _every_rank(context: click.Context, command: tuple[str, ...]) -> int:
 
 @click.group(
     cls=_AnyCommand,
-    commands=[compute, status, stop, join, serve, doctor],
+    commands=[advise, compute, offload, status, stop, join, serve, doctor],
     params=launch_options(),
     context_settings=SETTINGS,
     options_metavar="[LAUNCH OPTIONS]",
@@ -55,6 +57,7 @@ def dsrun(context: click.Context, /, check_build: bool, **_: object) -> None:
     """Start a TensorFlow tf.data service over MPI ranks.
 
     \b
+        dsrun advise -- python train.py
         dsrun -np 4 compute /tmp/compute.json
         dsrun -np 4 compute /tmp/compute.json -- python train.py
         dsrun -H a:4,b:4 compute /shared/compute.json

@@ -74,6 +74,21 @@ def config_argument() -> click.Argument:
     return click.Argument(["config"], callback=_absolute)
 
 
+def offload_options() -> list[click.Parameter]:
+    return [
+        click.Option(
+            ["--local-workers"],
+            type=click.IntRange(min=0),
+            metavar="N",
+            help="Forks in the trainer that may load while the service is slow; by default an "
+            "offloaded loader's num_workers. With 0 they only check, and take over if they must.",
+        ),
+        click.Option(
+            ["--require-offload"], is_flag=True, help="Raise where a loader would stay local."
+        ),
+    ]
+
+
 def launch_options() -> list[click.Parameter]:
     """Each is named after its field of LaunchSpec, but for the three that give its hosts."""
     return [

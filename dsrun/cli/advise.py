@@ -1,0 +1,194 @@
+"""`dsrun advise`: say whether dsrun would pay for a program, and what to run next."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dsrun.cli.launching import (
+    WithCommand,
+    check_program,
+    read_launch_options,
+    refuse_launch_options,
+)
+
+if TYPE_CHECKING:
+    from dsrun.launch.advice.verdicts import LoaderAdvice
+
+_VERSION = 1
+_SHOWN_STEPS, _LEAST_SHARE = 3, 0.05
+
+
+@click.command(cls=WithCommand, options_metavar="[OPTIONS] -- COMMAND...")
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0, 86_400, min_open=True),
+    default=60,
+    metavar="S",
+    help="How long to watch after the first step. Default: 60.",
+)
+@click.option(
+    "--json",
+    "json_file",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    metavar="FILE",
+    help="Also write the advice to this file.",
+)
+@click.pass_context
+def advise(
+    context: click.Context, command: tuple[str, ...], seconds: float, json_file: Path | None
+) -> int:
+    """Say whether dsrun would speed COMMAND up. It needs no service and no edit.
+
+    It watches the command's torch loaders and tf.data iterators, and then stops it as Ctrl-C would.
+    """
+    from dsrun.errors import DsrunError
+    from dsrun.launch.advice import verdicts, watch
+
+    refuse_launch_options(context)
+    read_launch_options(context, starts_ranks=False)
+    check_program(command)
+    if math.isnan(seconds):
+        raise click.UsageError("--seconds must be a positive number")
+    if json_file and not json_file.parent.is_dir():
+        raise click.UsageError(f"--json: there is no folder {json_file.parent}")
+    try:
+        with _progress(seconds) as show:
+            found = watch.watch(command, seconds, _small_service, show)
+    except watch.InterruptedWatchError as error:
+        return 128 + error.args[0]
+    loaders = verdicts.advise(found)
+    deciding = verdicts.overall(loaders, found.watched_s)
+    lines = [line for loader in loaders for line in ("", *_described(loader))]
+    click.echo("\n".join([*lines, "", *_next_step(deciding, command)]))
+    document = {"version": _VERSION, "verdict": deciding.verdict, "seconds": found.watched_s}
+    if json_file:
+        try:
+            json_file.write_text(
+                json.dumps(document | {"loaders": [*map(_as_json, loaders)]}) + "\n"
+            )
+        except OSError as error:
+            raise DsrunError(f"Can't write {json_file}: {error.strerror}.") from None
+    return 0
+
+
+@contextlib.contextmanager
+def _progress(seconds: float) -> Iterator[Callable[[float], object]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress
+
+    from dsrun.logs import LOGGER
+
+    LOGGER.info("watching the command's loaders for %g s after its first step", seconds)
+    options: dict[str, Any] = {"redirect_stdout": False, "redirect_stderr": False}
+    options |= {"transient": True, "auto_refresh": False, "disable": not sys.stderr.isatty()}
+    with Progress(
+        "{task.description}", BarColumn(), console=Console(stderr=True), **options
+    ) as bar:
+        task = bar.add_task("", total=seconds)
+
+        def show(watched_s: float) -> None:
+            text = (
+                f"watching, {watched_s:.0f} of {seconds:g} s" if watched_s else "waiting for a step"
+            )
+            text = text if watched_s < seconds else "trying the loop fed, and checking its loaders"
+            bar.update(task, description=f"dsrun: {text}", completed=watched_s, refresh=True)
+
+        yield show
+
+
+@contextlib.contextmanager
+def _small_service(config: Path) -> Iterator[None]:
+    """One worker on loopback, on which each torch loader is tried."""
+    import os
+    import subprocess
+
+    from dsrun.config.placement import without_launcher_variables
+    from dsrun.process.watched import WatchedProcess
+
+    argv = [sys.executable, "-m", "dsrun", "-np", "1", "--network-interface", "lo", "compute"]
+    quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
+    service = WatchedProcess([*argv, str(config)], without_launcher_variables(os.environ), **quiet)
+    try:
+        yield
+    finally:
+        service.release()
+        service.process.wait()
+
+
+def _steps(loader: LoaderAdvice) -> list[Any]:
+    from dsrun.cli.status.profile import by_step
+
+    return [step for step in by_step(loader.entries, 0) if step.share >= _LEAST_SHARE]
+
+
+def _as_json(loader: LoaderAdvice) -> dict[str, Any]:
+    import msgspec
+
+    fields = {name: value for name, value in vars(loader).items() if name != "entries"}
+    return fields | {"steps": msgspec.to_builtins(_steps(loader))}
+
+
+def _described(loader: LoaderAdvice) -> Iterator[str]:
+    each = f" on each of {loader.ranks} ranks" * (loader.ranks > 1)
+    yield (
+        f"{loader.name}: the loop waits {loader.waiting:.0%} of its time. It takes "
+        f"{loader.batches_per_s:,.4g} batches a second{each}, and would take "
+        f"{loader.best_batches_per_s:,.4g} if it never waited."
+    )
+    for step in _steps(loader)[:_SHOWN_STEPS]:
+        how = "computes" if step.computing >= 0.5 else "waits"
+        where = f", in {step.mostly_in}" * bool(step.mostly_in)
+        yield f"  {step.step} takes {step.share:.0%} of the loading, and mostly {how}{where}."
+    bits = 8 * loader.bytes_per_s
+    link = f"{bits / 1e9:.1f} Gbit/s" if bits >= 1e9 else f"{math.ceil(bits / 1e6)} Mbit/s"
+    yield (
+        f"  That rate needs {loader.workers_needed} worker(s) on {loader.cores_needed} core(s), "
+        f"and a link of {link} at most."
+    )
+    can = {True: "can be offloaded", False: "can't be offloaded", None: "could not be checked"}
+    yield f"  It {can[loader.can_offload]}. {loader.why}".rstrip()
+
+
+def _next_step(loader: LoaderAdvice, command: Sequence[str]) -> Iterator[str]:
+    from dsrun.launch.advice import verdicts
+
+    gain = f"{loader.best_batches_per_s / loader.batches_per_s:.1f}x"
+    is_torch, each = loader.num_workers is not None, loader.workers_needed // loader.ranks
+    if loader.verdict == verdicts.FED:
+        yield "The program is fed already, so dsrun would gain nothing."
+        return
+    if loader.verdict == verdicts.CANNOT:
+        yield f"Quicker loading would give up to {gain}, but {loader.name} has to stay here."
+        yield "Remove the cause above, or train on a host with more cores."
+        return
+    if loader.verdict == verdicts.RAISE:
+        yield f"This host's idle cores would do, for up to {gain}. You don't need dsrun."
+    else:
+        yield f"This host has too few cores for the loading. dsrun would give up to {gain}."
+    if is_torch and loader.starting > 0.5:
+        yield "Most of the waiting is at the start of an epoch: set persistent_workers=True."
+    if is_torch and (
+        loader.verdict == verdicts.RAISE or loader.is_in_streams or not loader.num_workers
+    ):
+        shards = ", if it divides its samples among that many" * loader.is_iterable
+        if each > (loader.num_workers or 0):
+            yield f"Set num_workers={each} for {loader.name}{shards}."
+    elif loader.verdict == verdicts.RAISE:
+        yield f"Give its slow steps num_parallel_calls={each}, and end it with prefetch(2)."
+    if loader.verdict == verdicts.OFFLOAD:
+        if not is_torch:
+            yield "Train on dsrun.send_to_data_service(dataset) in place of the dataset."
+        is_by_cores = is_torch and not loader.is_in_streams  # Each worker then has many runners.
+        count = loader.cores_needed if is_by_cores else loader.workers_needed
+        yield "With a host that has those cores in place of HOST, run:"
+        words = ["dsrun", "-H", f"HOST:{count}", "--sync", "compute", "compute.json"]
+        yield f"  {shlex.join([*words, *['--offload'] * is_torch, '--', *command])}"

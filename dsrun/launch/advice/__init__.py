@@ -1,0 +1,1 @@
+"""`dsrun advise`: watches a command, and says whether dsrun would pay."""
