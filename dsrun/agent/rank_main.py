@@ -20,7 +20,7 @@ from dsrun.agent.launcher_link import LauncherLink
 from dsrun.config import moves, ownership
 from dsrun.config.configfile import as_path
 from dsrun.config.discovery import resolve_config, running_id
-from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.config.service_config import OWN_FOLDER_VARIABLE, TfDataServiceConfig
 from dsrun.config.service_options import GetOptions, ServiceOptions
 from dsrun.coordinator.term import Term
 from dsrun.errors import DsrunError
@@ -51,6 +51,8 @@ def run_rank(
     the cause. `added_as` is the rank of one that the launcher adds to a running service.
     """
     path = as_path(config_path)
+    if folder := os.environ.get(OWN_FOLDER_VARIABLE):  # The launcher writes the user's file.
+        path = Path(folder, path.name)
     if added_as is not None:
         return _Rank(added_as, path, options, verbose).run(None, None)
     try:

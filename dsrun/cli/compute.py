@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,6 +12,9 @@ from dsrun.cli.entry import as_usage_error
 from dsrun.cli.launching import WithCommand, check_program, own_place, read_launch_options
 from dsrun.cli.options import config_argument, offload_options, service_options
 from dsrun.cli.rank import rank_command
+
+if TYPE_CHECKING:
+    from dsrun.launch.spec import LaunchSpec
 
 _OFFLOAD = click.Option(
     ["--offload"],
@@ -63,6 +66,8 @@ def compute(
     with as_usage_error():
         options = ServiceOptions(**service, interfaces=spec.interfaces)
         options.workers_per_dispatcher(place.size if place else spec.num_proc)
+    if spec.sync:
+        spec = _joined_one_by_one(spec, options.dispatchers)
     if spec.is_elastic:
         if spec.least < options.dispatchers:
             raise click.UsageError(
@@ -103,3 +108,17 @@ def compute(
             config, on_ranks, options.timeout_s, shown, command, place, wishes, options.dispatchers
         ),
     )
+
+
+def _joined_one_by_one(spec: LaunchSpec, dispatchers: int) -> LaunchSpec:
+    """Under --sync, hosts are added as those of an elastic service are."""
+    from dsrun.launch import host_list
+
+    hosts = tuple(host_list.fill(spec.hosts, spec.num_proc))
+    if not (hosts or spec.discovery_script):
+        raise click.UsageError("--sync needs hosts to copy to; name them with -H")
+    if dispatchers > 1 and len(hosts) != 1:
+        raise click.UsageError("--sync with several hosts takes one dispatcher")
+    if spec.is_elastic:
+        return spec
+    return dataclasses.replace(spec, hosts=hosts, min_np=spec.num_proc, max_np=spec.num_proc)

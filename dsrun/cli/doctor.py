@@ -7,7 +7,7 @@ import click
 from dsrun.cli.launching import read_launch_options
 from dsrun.cli.table import format_table
 
-_COLUMNS = ("kernel", "python", "dsrun", "tensorflow", "mpi", "addresses")
+_COLUMNS = ("kernel", "python", "dsrun", "tensorflow", "torch", "mpi", "link", "addresses")
 
 
 @click.command()
@@ -15,7 +15,8 @@ _COLUMNS = ("kernel", "python", "dsrun", "tensorflow", "mpi", "addresses")
 def doctor(context: click.Context) -> int:
     """Check the hosts as a launch does, and start nothing.
 
-    Prints each host's versions and what is wrong with it. Exits with 1 if anything is.
+    Prints each host's versions, the speed of its link to here, and what is wrong with it.
+    Exits with 1 if anything is.
     """
     from dsrun.launch.diagnosis import examine
 

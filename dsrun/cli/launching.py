@@ -55,6 +55,8 @@ def read_launch_options(context: click.Context, *, starts_ranks: bool = True) ->
         context.find_root().info_name,
     ):
         _refuse(context, _ELASTIC_OPTIONS)
+    if context.info_name not in ("compute", "doctor"):
+        _refuse(context, ("sync", "sync_paths"))
     listed, hostfile = given.pop("host_list", None), given.pop("hostfile", None)
     groups = given.pop("het_groups", ())
     if sum(map(bool, [listed is not None, hostfile, groups, given.get("discovery_script")])) > 1:

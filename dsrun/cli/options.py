@@ -55,6 +55,16 @@ def _absolute(_: click.Context, __: click.Parameter, text: str | None) -> Path |
     return None if text is None else Path(os.path.abspath(os.path.expanduser(text)))
 
 
+def _existing(
+    context: click.Context, option: click.Parameter, texts: Sequence[str]
+) -> tuple[Path, ...]:
+    paths = tuple(filter(None, (_absolute(context, option, text) for text in texts)))
+    for path in paths:
+        if not os.path.exists(path) or path == path.parent:
+            raise click.BadParameter(f"{path} is no file or folder that can be copied")
+    return paths
+
+
 def _interfaces(_: click.Context, __: click.Parameter, items: Sequence[str]) -> tuple[str, ...]:
     names = tuple(name.strip() for item in items for name in item.split(","))
     if not all(names):
@@ -109,6 +119,19 @@ def launch_options() -> list[click.Parameter]:
             callback=_absolute,
             metavar="FILE",
             help="A file with one host on each line, as in 'a slots=4'.",
+        ),
+        click.Option(
+            ["--sync"],
+            is_flag=True,
+            help="Copy this Python, its packages and the project's folder to the hosts, which then "
+            "need only sshd and rsync.",
+        ),
+        click.Option(
+            ["--sync-path", "sync_paths"],
+            multiple=True,
+            callback=_existing,
+            metavar="PATH",
+            help="With --sync: also copy this, such as a folder of data. Can be repeated.",
         ),
         click.Option(
             ["--het-group", "het_groups"],

@@ -13,6 +13,7 @@ from dsrun.config.compute_client import ComputeClient
 from dsrun.config.polling import wait_for_config
 from dsrun.errors import ConfigError
 
+OWN_FOLDER_VARIABLE = "DSRUN_OWN_FOLDER"  # For the config file, on a host that has only copies.
 CONFIG_VARIABLE = "DSRUN_CONFIG"
 _MAX_SECONDS = 1e9  # Sockets and locks overflow on much longer waits.
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,10 +13,6 @@ from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.launch import summaries
 from dsrun.launch.command import Command, added_variables
 from dsrun.launch.job import Launch
-from dsrun.launch.layout import LaunchPlan
-from dsrun.launch.output import Output
-from dsrun.launch.rank_group import RankGroup
-from dsrun.launch.spec import LaunchSpec
 from dsrun.process.signals import STOP_SIGNALS, SignalPipe
 
 
@@ -25,7 +20,7 @@ from dsrun.process.signals import STOP_SIGNALS, SignalPipe
 def running(argv: Sequence[str], variables: Mapping[str, str]) -> Iterator[tuple[Launch, Command]]:
     """A command without ranks. If another launcher started this process, it takes its place."""
     with contextlib.closing(SignalPipe(*STOP_SIGNALS)) as signals:
-        job = Launch(RankGroup(LaunchPlan([], 0, {}, ""), Output(LaunchSpec())), signals)
+        job = Launch(None, signals)
         with contextlib.closing(Command(argv, {**os.environ, **variables}, job)) as command:
             yield job, command
 
@@ -37,12 +32,8 @@ def run_offloaded(config: Path, argv: Sequence[str], options: OffloadOptions) ->
     folder = summaries.folder_beside(config if is_writable else Path(tempfile.gettempdir(), "any"))
     variables = added_variables(config, options) | {SUMMARIES_VARIABLE: str(folder)}
     try:
-        with running(argv, variables) as (job, command):
-            job.wait(lambda: job.first_signal or command.status is not None)
-            if (status := command.status) is None:
-                number = job.first_signal or signal.SIGTERM
-                command.end(number)
-                status = 128 + number
+        with running(argv, variables) as (_, command):
+            status = command.await_end()
     finally:
         has_loaders = summaries.tell(folder, options)
     return status or int(options.is_required and not has_loaders)

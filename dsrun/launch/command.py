@@ -57,6 +57,14 @@ class Command:
             self._watched.send_signal(number)
         self._job.wait_unless_hurried(lambda: not self._watched.running)
 
+    def await_end(self) -> int:
+        """Its exit status, or that of the signal which has ended the launch first."""
+        self._job.wait(lambda: self._job.first_signal or self.status is not None)
+        if (status := self.status) is not None:
+            return status
+        self.end(number := self._job.first_signal or signal.SIGTERM)
+        return 128 + number
+
     def interrupt(self) -> None:
         """As a terminal does on Ctrl-C: in each of its processes that is in this one's group."""
         with contextlib.suppress(psutil.Error):

@@ -12,6 +12,7 @@ from dsrun.launch.hosts.reports import HostReport
 from dsrun.launch.layout import rank_environment
 from dsrun.launch.mpi.installation import NoMpiError, find_mpi
 from dsrun.launch.spec import LaunchSpec
+from dsrun.launch.sync.copies import Copies
 from dsrun.net import inner_port
 
 
@@ -23,8 +24,14 @@ def examine(spec: LaunchSpec) -> list[HostReport]:
         mpi = find_mpi(environ)
     hosts = discovery.run_script(spec) if spec.discovery_script else spec.hosts
     names = [host.name for host in hosts] or ["localhost"]
+    if spec.sync:
+        with contextlib.closing(Copies(spec)) as copies:
+            problems = copies.check(names)
+        return [HostReport(name, problem=problems.get(name, "")) for name in names]
     found = reports.compare(
-        check_hosts(spec, names, environ, probe_here=True), mpi, tensorflow=True
+        check_hosts(spec, names, environ, probe_here=True, measures_links=True),
+        mpi,
+        tensorflow=True,
     )
     well = [report for report in found if report.login and not report.problem]
     apart = bool(mpi and well and not reports.meeting_address(well))

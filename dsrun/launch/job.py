@@ -7,7 +7,10 @@ import time
 from collections.abc import Callable
 
 from dsrun.errors import DsrunError
+from dsrun.launch.layout import LaunchPlan
+from dsrun.launch.output import Output
 from dsrun.launch.rank_group import RankGroup
+from dsrun.launch.spec import LaunchSpec
 from dsrun.logs import LOGGER
 from dsrun.process.signals import SignalPipe
 
@@ -22,8 +25,9 @@ _REPEAT_S = 0.2
 class Launch:
     """A running launch. All waits go through it, so output and signals are always handled."""
 
-    def __init__(self, ranks: RankGroup, signals: SignalPipe) -> None:
-        self.ranks = ranks
+    def __init__(self, ranks: RankGroup | None, signals: SignalPipe) -> None:
+        """Without `ranks`, it has none so far."""
+        self.ranks = ranks or RankGroup(LaunchPlan([], 0, {}, ""), Output(LaunchSpec()))
         self.first_signal: int | None = None
         self._signals = signals
         self._impatient = False

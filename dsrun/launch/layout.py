@@ -89,6 +89,8 @@ def lay_out_workers(spec: LaunchSpec, command: Sequence[str], timeout_s: float) 
 
 
 def _find_mpi(spec: LaunchSpec, environ: Mapping[str, str]) -> Mpi | None:
+    if spec.sync:  # Its hosts join one by one, which those of an MPI job can't.
+        return None
     try:
         return find_mpi(environ)
     except NoMpiError as error:
@@ -108,8 +110,7 @@ def _place(
         return []
     found = check_hosts(spec, [host.name for host in used], environ)
     found = reports.compare(found, mpi, tensorflow=workers)
-    if problems := [f"  {item.name}: {item.problem}" for item in found if item.problem]:
-        raise DsrunError("\n".join([f"Can't use {len(problems)} of {len(used)} hosts:", *problems]))
+    reports.refuse({item.name: item.problem for item in found if item.problem}, len(used))
     # Open MPI 4 gives the launcher's host the first ranks, wherever it stands in the list.
     here_first = bool(mpi and mpi.is_open_mpi_4)
     return sites.assign(used, found, here_first) if any(item.login for item in found) else []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from dsrun import logs
 from dsrun.errors import ConfigError
 from dsrun.launch.spec import LaunchSpec
 
-Record = Mapping[str, Any]
+Record = dict[str, Any]
 
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 # A rank that never ends a line must not fill the launcher's memory.

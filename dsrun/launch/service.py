@@ -12,8 +12,8 @@ import os
 import shlex
 import signal
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dsrun import logs
@@ -22,10 +22,12 @@ from dsrun.config.offload_options import SUMMARIES_VARIABLE, OffloadOptions
 from dsrun.config.placement import Placement
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import DsrunError
-from dsrun.launch import summaries
+from dsrun.launch import host_list, summaries
 from dsrun.launch.command import Command, added_variables
 from dsrun.launch.elastic import discovery
 from dsrun.launch.elastic.fleet import Fleet
+from dsrun.launch.host_list import Host
+from dsrun.launch.hosts import reports
 from dsrun.launch.job import Launch
 from dsrun.launch.layout import LaunchPlan, announce, lay_out_this_rank, lay_out_workers
 from dsrun.launch.output import Output, Record
@@ -33,6 +35,8 @@ from dsrun.launch.service_ranks import LossRecords
 from dsrun.launch.spec import LaunchSpec
 from dsrun.launch.steered_ranks import SteeredRanks
 from dsrun.launch.succession import Succession
+from dsrun.launch.sync.copies import Copies
+from dsrun.launch.sync.enter import PRIVATE_FOLDER
 from dsrun.logs import LOGGER
 from dsrun.net import calls
 from dsrun.process.signals import STOP_SIGNALS, SignalPipe
@@ -40,6 +44,7 @@ from dsrun.process.templates import LONGEST_IMPORT_S
 
 # Rank 0 knows best what failed. The launcher gives it this long to say so before stepping in.
 _REPORT_S = 5.0
+_LOOK_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,8 @@ def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
 def _launch(spec: LaunchSpec, service: ServiceSpec, events: _ServiceEvents) -> int:
     if spec.discovery_script:
         spec = discovery.first_hosts(spec, service.dispatchers)
+    if spec.sync and spec.hosts and not spec.dry_run:
+        return _run_on_copies(spec, service, events)
     return _run(
         spec, service, lay_out_workers(spec, service.rank_command, service.timeout_s), events
     )
@@ -94,34 +101,136 @@ def _run(spec: LaunchSpec, service: ServiceSpec, layout: LaunchPlan, events: _Se
             words = (f"{name}={shlex.quote(value)}" for name, value in variables)
             print(*words, shlex.join(service.command))
         return 0
-
     logs.stop_blocking()
-    output = Output(spec, events.take)
-    with contextlib.closing(SignalPipe(*STOP_SIGNALS)) as signals, contextlib.ExitStack() as stack:
-        events.ranks = ranks = SteeredRanks(layout, output, events.losses)
-        Succession(ranks, service.config, service.timeout_s, is_elastic=spec.is_elastic)
-        job = Launch(ranks, signals)
+    with contextlib.closing(SignalPipe(*STOP_SIGNALS)) as signals:
+        job = Launch(None, signals)
+        with _ranks_running(spec, service, layout, job, events):
+            if layout.sites and service.command:
+                _wait_for_file(job, service, layout.sites[0].report.name)
+            return _serve(job, events, service, _Trainers(service, job))
+
+
+def _run_on_copies(spec: LaunchSpec, service: ServiceSpec, events: _ServiceEvents) -> int:
+    """--sync. The service starts on the first host that is ready, and the others are added."""
+    hosts = host_list.fill(spec.hosts, spec.num_proc)
+    with contextlib.ExitStack() as stack:
+        copies = stack.enter_context(contextlib.closing(Copies(spec)))
+        reports.refuse(copies.check([host.name for host in hosts]), len(hosts))
+        logs.stop_blocking()
+        job = Launch(None, stack.enter_context(contextlib.closing(SignalPipe(*STOP_SIGNALS))))
+        trainers, wishes = _Trainers(service, job), service.offload
+        stack.callback(trainers.close)
+        if wishes and not wishes.is_required and wishes.local_workers != 0:
+            trainers.start(replace(wishes, is_early=True))
+        try:
+            if not (first := _first_with_a_copy(job, copies, hosts, trainers.command)):
+                return (
+                    trainers.command.await_end()
+                    if trainers.command
+                    else _service_status(job, events)
+                )
+            alone = replace(spec, hosts=(first,), num_proc=first.slots, min_np=None, max_np=None)
+            layout = lay_out_workers(alone, service.rank_command, service.timeout_s)
+        except DsrunError as error:
+            if not trainers.command:
+                raise
+            LOGGER.error("%s\nThe command goes on without a service.", error)
+            return trainers.command.await_end()
+        announce(spec, replace(layout, size=spec.num_proc), **service.shown_options)
+        events.config_path = service.config
+        with _ranks_running(spec, service, layout, job, events, copies) as ranks:
+            if not trainers.command:  # As ever, the file appears once all workers have registered.
+                limit_s = spec.start_timeout_s + service.timeout_s
+                job.wait(lambda: job.is_over() or len(ranks.loaded) >= spec.num_proc, limit_s)
+            job.wait(lambda: job.is_over() or events.succession.published)
+            if layout.sites and (config := events.succession.published) and not job.is_over():
+                ownership.check_target(service.config)
+                config.write(service.config)
+            return _serve(job, events, service, trainers)
+
+
+def _first_with_a_copy(
+    job: Launch, copies: Copies, hosts: Sequence[Host], command: Command | None
+) -> Host | None:
+    """Only a `command` that is running does not wait for all. None if the launch ends before."""
+    updates = {host: copies.update(host.name) for host in hosts}
+
+    def ready() -> list[Host]:
+        return [host for host, one in updates.items() if one.done() and not one.exception()]
+
+    while not (all(update.done() for update in updates.values()) or (command and ready())):
+        if job.wait(lambda: job.first_signal or (command and command.status is not None), _LOOK_S):
+            return None
+    if not (command and ready()):
+        errors = {host.name: update.exception() for host, update in updates.items()}
+        reports.refuse({name: str(error) for name, error in errors.items() if error}, len(hosts))
+    return ready()[0]
+
+
+@contextlib.contextmanager
+def _ranks_running(
+    spec: LaunchSpec,
+    service: ServiceSpec,
+    layout: LaunchPlan,
+    job: Launch,
+    events: _ServiceEvents,
+    copies: Copies | None = None,
+) -> Iterator[SteeredRanks]:
+    """From when they are ready, or have failed to be."""
+    job.ranks = events.ranks = ranks = SteeredRanks(
+        layout, Output(spec, events.take), events.losses
+    )
+    events.succession = Succession(
+        ranks, service.config, service.timeout_s, is_elastic=spec.is_elastic
+    )
+    with contextlib.ExitStack() as stack:
         try:
             _wait_until_ready(job, events, spec.start_timeout_s, service.timeout_s)
             if events.service_id:
                 ranks.mark_ready()
                 if spec.is_elastic:
-                    fleet = Fleet(spec, layout, ranks, service.rank_command, service.dispatchers)
+                    fleet = Fleet(
+                        spec, layout, ranks, service.rank_command, service.dispatchers, copies
+                    )
                     stack.callback(fleet.close)
-            if layout.sites and service.command:
-                _wait_for_file(job, service, layout.sites[0].report.name)
-            return _serve(job, events, service)
+            yield ranks
         finally:
             events.ending = True
             job.end_ranks()
             ownership.remove_if_owned(service.config, events.service_id)
 
 
+class _Trainers:
+    """The user's command, once it has been started, and the summary of its loaders."""
+
+    def __init__(self, service: ServiceSpec, job: Launch) -> None:
+        self.command: Command | None = None
+        self.has_loaders = False
+        self._service, self._job = service, job
+        self._folder = summaries.folder_beside(service.config)
+
+    def start(self, offload: OffloadOptions | None) -> Command:
+        if not self.command:
+            variables = added_variables(self._service.config, offload)
+            variables[SUMMARIES_VARIABLE] = str(self._folder)
+            self.command = Command(self._service.command, variables, self._job)
+        return self.command
+
+    def close(self) -> None:
+        command, self.command = self.command, None
+        if command:
+            command.close()
+            self.has_loaders = summaries.tell(self._folder, self._service.offload)
+
+
 class _ServiceEvents:
     """What the ranks' log records have told the launcher."""
 
+    succession: Succession  # Once there are ranks.
+
     def __init__(self) -> None:
         self.service_id = ""
+        self.config_path: Path | None = None  # Where ranks have a file of their own in its place.
         self.has_registered = self.error_shown = False
         self.ending = False
         self.losses = LossRecords()
@@ -131,6 +240,10 @@ class _ServiceEvents:
         event = record.get("event")
         if event == "ready":
             self.service_id = record["service_id"]
+            if path := self.config_path:
+                record["message"] = record["message"].replace(
+                    f"{PRIVATE_FOLDER}/{path.name}", str(path)
+                )
         elif event == "loading":
             self.has_registered = True
         elif event == "lost":
@@ -186,23 +299,21 @@ def _wait_for_file(job: Launch, service: ServiceSpec, writer: str) -> None:
         )
 
 
-def _serve(job: Launch, events: _ServiceEvents, service: ServiceSpec) -> int:
-    if job.is_over() or not service.command:
+def _serve(job: Launch, events: _ServiceEvents, service: ServiceSpec, trainers: _Trainers) -> int:
+    if not trainers.command and (job.is_over() or not service.command):
         job.wait(job.is_over)
         return _service_status(job, events)
-
-    folder = summaries.folder_beside(service.config)
-    try:
-        status = _run_command(job, events, service, folder)
-    finally:
-        has_loaders = summaries.tell(folder, service.offload)
-    return status or int(bool(service.offload and service.offload.is_required and not has_loaders))
+    with contextlib.closing(trainers):
+        status = _run_command(job, events, service, trainers.start(service.offload))
+    is_missed = service.offload and service.offload.is_required and not trainers.has_loaders
+    return status or int(bool(is_missed))
 
 
-def _run_command(job: Launch, events: _ServiceEvents, service: ServiceSpec, folder: Path) -> int:
-    variables = added_variables(service.config, service.offload) | {SUMMARIES_VARIABLE: str(folder)}
+def _run_command(
+    job: Launch, events: _ServiceEvents, service: ServiceSpec, command: Command
+) -> int:
     is_outlived = False
-    with contextlib.closing(Command(service.command, variables, job)) as command:
+    with contextlib.closing(command):
         job.wait(lambda: job.is_over() or command.status is not None)
         if job.first_signal:
             command.end(job.first_signal)
@@ -216,9 +327,7 @@ def _run_command(job: Launch, events: _ServiceEvents, service: ServiceSpec, fold
             LOGGER.info("the service has stopped; waiting for the command to end")
             job.wait(lambda: job.first_signal or command.status is not None)
         if (own_status := command.status) is None:
-            number = job.first_signal or signal.SIGTERM
-            command.end(number)
-            return 128 + number
+            return command.await_end()
 
     # A command that failed because the service did must not hide that, nor cut its report short.
     if not job.is_over():

@@ -41,6 +41,10 @@ class LaunchSpec:
     discovery_script: Path | None = None
     slots_per_host: int = 1
     cooldown_range: tuple[float, float] | None = None
+    sync: bool = False
+    sync_paths: tuple[Path, ...] = ()
+    # Under --sync, what starts a shell that sees a host's copy, once it has one.
+    logins: dict[str, tuple[str, ...]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         if self.num_proc < 1:
@@ -60,6 +64,10 @@ class LaunchSpec:
             )
         if self.log_format not in ("text", "json"):
             raise ConfigError(f"--log-format must be text or json, got {self.log_format!r}")
+        if self.sync_paths and not self.sync:
+            raise ConfigError("--sync-path needs --sync")
+        if self.sync and self.needs_mpi:
+            raise ConfigError("--sync starts its ranks without MPI; leave out the MPI options")
         self._check_elastic()
 
     def _check_elastic(self) -> None:
@@ -114,6 +122,8 @@ class LaunchSpec:
             "network-interface": ",".join(self.interfaces),
             "mpi-args": list(self.mpi_args),
             "binding-args": list(self.binding_args),
+            "sync": self.sync,
+            "sync-path": list(map(str, self.sync_paths)),
             "x": list(self.variables),
             "output-filename": self.output_folder and str(self.output_folder),
         }

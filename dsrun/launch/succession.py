@@ -29,6 +29,7 @@ class Succession:
         """One that `is_elastic` may get a new rank while it has none."""
         self._ranks, self._path = ranks, path
         self._timeout_s, self._is_elastic = timeout_s, is_elastic
+        self.published: TfDataServiceConfig | None = None  # The latest that trainers may have.
         self._config: dict[str, Any] = {}
         self._following: set[int] = set(range(ranks.size))  # That know the present config.
         self._is_in_office = True  # The leader has published its config, or is the first.
@@ -57,7 +58,8 @@ class Succession:
                 self._deadline_s = None
             if report.is_published:
                 self._is_in_office = True
-                ownership.refresh(self._path, TfDataServiceConfig.from_dict(report.config))
+                self.published = TfDataServiceConfig.from_dict(report.config)
+                ownership.refresh(self._path, self.published)
         elif isinstance(report, Resigning):
             goes_on = ranks.is_steering and (self._is_elastic or bool(self._others()))
             ranks.tell([rank], Answered(goes_on))

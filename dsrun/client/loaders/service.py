@@ -14,6 +14,7 @@ from dsrun.client.loaders.pace import Pace
 from dsrun.client.loaders.runner_count import RunnerCount
 from dsrun.client.session import TrainerSession
 from dsrun.client.target import ALONE, Target
+from dsrun.config import offload_options
 from dsrun.config.placement import Placement
 from dsrun.errors import DsrunError, ServiceUnavailableError
 from dsrun.net.buffers import BufferPool
@@ -68,7 +69,10 @@ class LoaderService:
         self._warned: set[str] = set()
         self._wake, self._is_closed = threading.Event(), False
         self._made_at = self._wanted_at = time.monotonic()
-        self._has_told_of_absence = False
+        self._has_told_of_absence, self._is_early = (
+            False,
+            offload_options.from_environment().is_early,
+        )
         if outlasts:
             threads.start("service", self._keep_connected, self._note_absence)
 
@@ -92,7 +96,7 @@ class LoaderService:
     def workers(self) -> list[WorkerInfo] | None:
         """None until the service has first answered, or failed to."""
         self._wanted_at, absence = time.monotonic(), self.absence
-        if absence and not self._has_told_of_absence:
+        if absence and not (self._has_told_of_absence or (self._is_early and not self.session)):
             self.meter.note = f"The service was not there. {absence}"
             log.warning(
                 "The loader of %s goes on here until the service is back. %s", self.name, absence

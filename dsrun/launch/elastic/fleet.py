@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from dsrun import logs
 from dsrun.config.service_options import rank_numbers
@@ -20,6 +20,7 @@ from dsrun.launch.hosts.sites import HERE
 from dsrun.launch.layout import LaunchPlan, rank_environment
 from dsrun.launch.spec import LaunchSpec
 from dsrun.launch.steered_ranks import SteeredRanks
+from dsrun.launch.sync.copies import Copies
 from dsrun.logs import LOGGER
 from dsrun.net.messages import Message
 from dsrun.net.messages.launch import Leading, Room, Wanted
@@ -38,7 +39,9 @@ class Fleet:
         ranks: SteeredRanks,
         command: Sequence[str],
         dispatchers: int,
+        copies: Copies | None = None,
     ) -> None:
+        self._copies = copies
         self._spec, self._ranks, self._command = spec, ranks, command
         self._silence_s, self._group_size = layout.silence_s, layout.size // dispatchers
         self._environ = rank_environment(spec)
@@ -52,7 +55,7 @@ class Fleet:
             self._hosts = dict(enumerate(host.name for host in used for _ in range(host.slots)))
             known = [HostReport(host.name) for host in used]
         self._pool = HostPool(known, spec.cooldown_s, self._check)
-        self._wanted = layout.size
+        self._wanted = spec.num_proc
         self._added: list[int] = []  # Oldest first.
         self._ended_at_s: dict[int, float] = {}
         numbers = range(rank_numbers(spec.most))  # In turn, so that each rests before its next use.
@@ -64,7 +67,13 @@ class Fleet:
     def close(self) -> None:
         self._discovery.close()
 
-    def _check(self, names: Sequence[str]) -> list[HostReport]:
+    def _check(self, names: Sequence[str]) -> Iterator[HostReport]:
+        if not self._copies:
+            yield from self._probe(names)
+        for name, problem in self._copies.as_ready(names) if self._copies else ():
+            yield from [HostReport(name, problem=problem)] if problem else self._probe([name])
+
+    def _probe(self, names: Sequence[str]) -> list[HostReport]:
         return reports.compare(check_hosts(self._spec, names, self._environ), None, tensorflow=True)
 
     def take(self, rank: int, report: Message) -> None:

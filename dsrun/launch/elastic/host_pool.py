@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import queue
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from dsrun import logs
 from dsrun.launch.host_list import Host
@@ -33,7 +33,7 @@ class HostPool:
         self,
         known: Sequence[HostReport],
         cooldown_s: tuple[float, float],
-        check: Callable[[Sequence[str]], Sequence[HostReport]],
+        check: Callable[[Sequence[str]], Iterable[HostReport]],
     ) -> None:
         """`known` are in use already. `check` is slow, and is called in a thread."""
         self.slots: dict[str, int] = {}  # Of the listed hosts.

@@ -12,12 +12,13 @@ import ipaddress
 import json
 import os
 import platform
+import select
 import socket
 import sys
 from typing import Any
 
 MARKER = "dsrun-probe:"
-_CALL_S = 2.0
+_CALL_S, _TURN_S = 2.0, 10.0
 # Read from the package's record, since importing TensorFlow takes seconds.
 _TENSORFLOWS = (
     "tensorflow tensorflow-cpu tensorflow-gpu tensorflow-rocm intel-tensorflow tf-nightly"
@@ -33,6 +34,8 @@ def versions() -> dict[str, str]:
     for name in reversed(_TENSORFLOWS.split()):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found["tensorflow"] = importlib.metadata.version(name)
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        found["torch"] = importlib.metadata.version("torch")
     return found
 
 
@@ -75,6 +78,18 @@ def _call_back(question: dict[str, Any]) -> dict[str, tuple[str, str]]:
         return {address: answer for address, answer in answers if answer}
 
 
+def _link_speed(address: str, port: int) -> str:
+    """The launcher gives each host a turn, in which it counts what arrives."""
+    with contextlib.suppress(OSError), socket.create_connection((address, port), _TURN_S) as line:
+        line.recv(64)
+        line.sendall(b"?")
+        line.recv(1)
+        while not (ready := select.select([line], [line], [], _TURN_S))[0] and ready[1]:
+            line.send(bytes(1 << 16))
+        return line.recv(64).decode(errors="replace")
+    return ""
+
+
 def probe(question: dict[str, Any]) -> dict[str, Any]:
     answer: dict[str, Any] = {**versions(), "rdma": has_rdma()}
     answer |= {"kernel": platform.release(), "closes_ports": can_close_ports()}
@@ -94,7 +109,10 @@ def probe(question: dict[str, Any]) -> dict[str, Any]:
         answer["addresses"] = ",".join(addresses[:3])
     except ConfigError as error:
         answer["problem"] = str(error)
-    return {**answer, "reached": _call_back(question)}
+    answer["reached"] = _call_back(question)
+    if question["measures_link"] and answer["reached"]:
+        answer["link"] = _link_speed(next(iter(answer["reached"])), question["port"])
+    return answer
 
 
 if __name__ == "__main__":

@@ -23,10 +23,16 @@ from dsrun.launch.spec import LaunchSpec
 from dsrun.net import network
 
 _AT_ONCE = 64
+_WARM_UP_S, _MEASURED_S, _PATIENCE_S = 0.1, 0.3, 2.0
 
 
 def check_hosts(
-    spec: LaunchSpec, names: Sequence[str], environ: Mapping[str, str], *, probe_here: bool = False
+    spec: LaunchSpec,
+    names: Sequence[str],
+    environ: Mapping[str, str],
+    *,
+    probe_here: bool = False,
+    measures_links: bool = False,
 ) -> list[HostReport]:
     """One report for each name, within --start-timeout. A dry run contacts nobody."""
     deadline = time.monotonic() + spec.start_timeout_s
@@ -40,12 +46,13 @@ def check_hosts(
             here = remote_shell.is_this_host(name)
             report = HostReport(name, () if here else remote_shell.login_command(spec, name))
             if not spec.dry_run and (probe_here or not here) and time.monotonic() < deadline:
-                report = _ask(report, spec, environ, question, processes)
+                asked = json.dumps(question | {"measures_link": measures_links and not here})
+                report = _ask(report, spec, environ, asked, processes)
             if time.monotonic() < deadline:
                 host_reports[name] = report
 
-    with _answering_calls(spec) as call:
-        question = json.dumps({"dsrun": __version__, "interfaces": spec.interfaces, **call})
+    with _answering_calls(spec, measures_links) as call:
+        question = {"dsrun": __version__, "interfaces": spec.interfaces, **call}
         # Daemons, since a name lookup can't be interrupted.
         threads = [threading.Thread(target=visit, args=(name,), daemon=True) for name in names]
         try:
@@ -89,18 +96,25 @@ def _ask(
 
 
 @contextlib.contextmanager
-def _answering_calls(spec: LaunchSpec) -> Iterator[dict[str, object]]:
+def _answering_calls(spec: LaunchSpec, measures_links: bool) -> Iterator[dict[str, object]]:
     """MPI's daemons have to call the launcher. This lets each host try which address works."""
     own = [address for _, address in network.own_addresses(spec.interfaces)]
     # Open MPI is built without IPv6 by default.
     addresses = [address for address in own if ":" not in address]
-    token = secrets.token_hex(8)
+    token, turn = secrets.token_hex(8), threading.Lock()
 
     def answer() -> None:
         with contextlib.suppress(OSError):
             while True:
-                with listener.accept()[0] as caller, contextlib.suppress(OSError):
-                    caller.sendall(token.encode())
+                threading.Thread(target=greet, args=(listener.accept()[0],), daemon=True).start()
+
+    def greet(caller: socket.socket) -> None:
+        with caller, contextlib.suppress(OSError):
+            caller.settimeout(_PATIENCE_S)
+            caller.sendall(token.encode())
+            if measures_links and caller.recv(1):
+                with turn:
+                    _measure_link(caller)
 
     with network.listen(addresses, None) as listener:
         listener.settimeout(None)
@@ -109,3 +123,15 @@ def _answering_calls(spec: LaunchSpec) -> Iterator[dict[str, object]]:
             yield {"addresses": addresses, "port": listener.getsockname()[1], "token": token}
         finally:
             listener.shutdown(socket.SHUT_RDWR)
+
+
+def _measure_link(caller: socket.socket) -> None:
+    caller.sendall(b"!")
+    room = bytearray(1 << 20)
+    for seconds in _WARM_UP_S, _MEASURED_S:
+        start, arrived = time.monotonic(), 0
+        while (took_s := time.monotonic() - start) < seconds:
+            arrived += caller.recv_into(room)
+    caller.sendall(f"{8 * arrived / took_s / 1e6:,.0f} Mbit/s".encode())
+    while caller.recv_into(room) and time.monotonic() < start + _PATIENCE_S:
+        pass  # Closing with bytes unread would discard the answer.

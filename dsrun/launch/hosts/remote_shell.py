@@ -53,6 +53,8 @@ def is_this_host(name: str) -> bool:
 
 def login_command(spec: LaunchSpec, name: str) -> tuple[str, ...]:
     """What starts a shell on the host `name`."""
+    if name in spec.logins:
+        return spec.logins[name]
     wants_ssh = spec.ssh_port or spec.ssh_identity_file
     if not wants_ssh and name in (nodes := allocation.nodes(os.environ)) and shutil.which("srun"):
         # Many clusters allow no ssh between nodes. The step must share all of its node's CPUs.
@@ -72,6 +74,11 @@ def login_command(spec: LaunchSpec, name: str) -> tuple[str, ...]:
     if _would_ask_about_new_hosts(options, name):
         options += ["-o", "StrictHostKeyChecking=accept-new"]
     return ("ssh", *options, "--", name, "sh", "-s")
+
+
+def running(login: Sequence[str], argv: Sequence[str]) -> tuple[str, ...]:
+    """The same login, with another program in place of its shell. ssh joins the words."""
+    return (*login[:-2], *(argv if login[0] == "srun" else map(shlex.quote, argv)))
 
 
 def login_environment(environ: Mapping[str, str]) -> dict[str, str]:
@@ -107,7 +114,7 @@ def script(folder: str, variables: Mapping[str, str], argv: Sequence[str]) -> by
     def or_say(test: str, problem: str) -> str:
         return f"{test} || {{ printf '%s\\n' {shlex.quote(problem)} >&2; exit 127; }}"
 
-    same = "It must have the same path on every host."
+    same = "It must have the same path on every host, or --sync must copy it."
     python = argv[0]
     lines = [
         or_say(f"test -x {shlex.quote(python)}", f"there is no Python at {python}. {same}"),

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from dsrun.errors import DsrunError
 from dsrun.launch.hosts import host_probe
 from dsrun.launch.mpi.installation import Mpi
 
@@ -55,7 +56,7 @@ def compare(
             if title and (found := report.answer.get(key, "")) != own[key]:
                 return (
                     f"its {title} is {found or 'missing'}, and the launcher's is "
-                    f"{own[key] or 'missing'}. Install the same on every host."
+                    f"{own[key] or 'missing'}. Install the same on every host, or use --sync."
                 )
         if tensorflow and own["tensorflow"] and not report.answer["closes_ports"]:
             return (
@@ -65,6 +66,12 @@ def compare(
         return ""
 
     return [replace(report, problem=problem(report)) for report in host_reports]
+
+
+def refuse(problems: Mapping[str, str], hosts: int) -> None:
+    """Raises DsrunError if any of so many hosts has a problem."""
+    if lines := [f"  {name}: {problem}" for name, problem in problems.items()]:
+        raise DsrunError("\n".join([f"Can't use {len(lines)} of {hosts} hosts:", *lines]))
 
 
 def meeting_address(host_reports: Sequence[HostReport]) -> str | None:

@@ -1,0 +1,1 @@
+"""--sync: runs a service on hosts that have only sshd and rsync."""
