@@ -118,7 +118,7 @@ class Window:
         first = slots[0]
         if first.places and not first.awaited.is_done:
             self._pace.note_late()
-        if first.bundle and not self.stream.wait(first.awaited, _BUNDLE_PATIENCE_S):
+        if first.bundle and self._is_held_up(first.awaited):
             self._pace.can_bundle = False
             self._ask_again(first.bundle, Side.LOCAL)
         awaited = {slot.awaited: slot for slot in slots if slot.splits}
@@ -143,6 +143,13 @@ class Window:
             for split in slot.splits:
                 split.cancel()
             slot.splits, slot.places, slot.bundle = [], None, None
+
+    def _is_held_up(self, bundle: Split) -> bool:
+        """One that has lost a runner gets the time to show whether a sample was the cause."""
+        if self.stream.wait(bundle, _BUNDLE_PATIENCE_S):
+            return False
+        timeout_s = self.stream.source.service.timeout_s
+        return not (bundle.is_suspect and self.stream.wait(bundle, timeout_s))
 
     def _replan(self) -> None:
         options, source = self._options, self.stream.source
