@@ -6,13 +6,14 @@ import asyncio
 import copy
 import dataclasses
 import logging
+import os
 import socket
 import time
 from pathlib import Path
 
 from dsrun import logs
 from dsrun.config import failed_start, ownership
-from dsrun.config.service_config import TfDataServiceConfig
+from dsrun.config.service_config import OWN_FOLDER_VARIABLE, TfDataServiceConfig
 from dsrun.config.service_options import GetOptions, ServiceOptions
 from dsrun.config.workdir import Record
 from dsrun.coordinator.admission import Admissions
@@ -316,16 +317,17 @@ class Coordinator:
         count = len(status.workers) or len(self._agents)
         parts = [" ".join(addresses) or "waiting for the trainers' dispatchers"]
         parts = parts * self.registry.has_tensorflow + [f"{count} worker{'s' * (count != 1)}"]
+        path = None if OWN_FOLDER_VARIABLE in os.environ else self._path  # No trainer reads that.
         _log.info(
             "%s in %.1f s: %s",
             "took the service over" if self._term.is_successor else "ready",
             self._clock() - self._started_at,
-            ", ".join(parts + [f"config {self._path}"] * bool(self._path)),
+            ", ".join(parts + [f"config {path}"] * bool(path)),
             extra=logs.event(
                 "ready",
                 service_id=self._config.service_id,
                 addresses=addresses,
                 workers=[worker.address for worker in status.workers],
-                config=str(self._path or ""),
+                config=str(path or ""),
             ),
         )

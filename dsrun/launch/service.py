@@ -36,7 +36,6 @@ from dsrun.launch.spec import LaunchSpec
 from dsrun.launch.steered_ranks import SteeredRanks
 from dsrun.launch.succession import Succession
 from dsrun.launch.sync.copies import Copies
-from dsrun.launch.sync.enter import PRIVATE_FOLDER
 from dsrun.logs import LOGGER
 from dsrun.net import calls
 from dsrun.process.signals import STOP_SIGNALS, SignalPipe
@@ -137,7 +136,6 @@ def _run_on_copies(spec: LaunchSpec, service: ServiceSpec, events: _ServiceEvent
             LOGGER.error("%s\nThe command goes on without a service.", error)
             return trainers.command.await_end()
         announce(spec, replace(layout, size=spec.num_proc), **service.shown_options)
-        events.config_path = service.config
         with _ranks_running(spec, service, layout, job, events, copies) as ranks:
             if not trainers.command:  # As ever, the file appears once all workers have registered.
                 limit_s = spec.start_timeout_s + service.timeout_s
@@ -146,6 +144,7 @@ def _run_on_copies(spec: LaunchSpec, service: ServiceSpec, events: _ServiceEvent
             if layout.sites and (config := events.succession.published) and not job.is_over():
                 ownership.check_target(service.config)
                 config.write(service.config)
+                LOGGER.info("config %s", service.config)
             return _serve(job, events, service, trainers)
 
 
@@ -230,7 +229,6 @@ class _ServiceEvents:
 
     def __init__(self) -> None:
         self.service_id = ""
-        self.config_path: Path | None = None  # Where ranks have a file of their own in its place.
         self.has_registered = self.error_shown = False
         self.ending = False
         self.losses = LossRecords()
@@ -240,10 +238,6 @@ class _ServiceEvents:
         event = record.get("event")
         if event == "ready":
             self.service_id = record["service_id"]
-            if path := self.config_path:
-                record["message"] = record["message"].replace(
-                    f"{PRIVATE_FOLDER}/{path.name}", str(path)
-                )
         elif event == "loading":
             self.has_registered = True
         elif event == "lost":

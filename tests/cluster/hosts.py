@@ -103,6 +103,23 @@ class Host:
         kill_together(self.processes)
 
     @contextlib.contextmanager
+    def covering(self, *folders, size="1g"):
+        """Each is empty on this host meanwhile."""
+        with contextlib.ExitStack() as stack:
+            for folder in sorted(set(folders), key=lambda folder: -len(str(folder))):
+                self.admin("mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder)
+                stack.callback(self.admin, "umount", "--lazy", folder)
+            yield
+
+    def bare(self, *folders):
+        """Without these, the checkout, its environment and the interpreter, or even their names."""
+        hidden = [Path(path).resolve() for path in (ROOT, sys.prefix, sys.base_prefix, *folders)]
+        holders = [
+            one if one.parent in (self.home, *self.home.parents) else one.parent for one in hidden
+        ]
+        return self.covering(*holders)
+
+    @contextlib.contextmanager
     def cut_off(self):
         """Packets to and from this host vanish: nobody gets a reset, or any other sign."""
         for _, switch, port in self.links:
