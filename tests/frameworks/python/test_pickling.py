@@ -224,3 +224,23 @@ def test_a_set_keeps_its_order_under_any_hash_seed(kind):
     code = "print(list(f[0]), f[0] is f[1], isinstance(f[0], f[2]), 'class 7' in f[0])"
     said = elsewhere(dumps([labels, labels, kind], KEY), code).stdout.decode()
     assert said == f"{list(labels)} True True True\n"
+
+
+def test_wrappers_that_borrow_a_functions_name_keep_their_own_meaning(imported):
+    text = """
+import functools, textwrap
+
+def three():
+    return 3
+
+class Holder:
+    alias = staticmethod(three)
+    short = functools.update_wrapper(functools.partial(textwrap.wrap, width=2), textwrap.wrap)
+
+    @staticmethod
+    def four():
+        return 4
+"""
+    holder = imported("borrowers", {"borrowers.py": text}).Holder
+    done = elsewhere(dumps(holder, KEY), "print(f().alias(), f().four(), f.short('a b c'))")
+    assert done.stdout == b"3 4 ['a', 'b', 'c']\n", done.stderr

@@ -167,6 +167,8 @@ class OwnCode:
 
         A runner finds it under that name, since patches are applied last.
         """
+        if type(obj) in (staticmethod, functools.partial):  # They only borrow a function's name.
+            return NotImplemented
         found = class_ids.named_like(obj)
         owner = None if issubclass(type(obj), type) else getattr(obj, "__self__", None)
         if found is None or found is obj or not (owner is None or is_module(owner)):
