@@ -13,8 +13,9 @@ from benchmarks import plot, results
 # Each is a module whose `measure(rounds)` yields results.
 _TABLES = ("speed", "defaults", "overheads", "caches", "order", "exactness", "growth",
            "sharing", "faults", "loaders", "offload", "fallback", "datasets", "feeding",
-           "feed", "elastic", "links", "narrowing", "safety", "launch")  # fmt: skip
-_IN_NAMESPACES = ("fallback", "links", "narrowing", "safety", "launch")
+           "feed", "advice", "elastic", "links", "narrowing", "safety", "launch",
+           "sync")  # fmt: skip
+_IN_NAMESPACES = ("fallback", "links", "narrowing", "safety", "launch", "sync")
 
 
 @click.command()

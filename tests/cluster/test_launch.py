@@ -1,6 +1,8 @@
 """The launcher across hosts, with commands that need no TensorFlow."""
 
+import importlib.metadata
 import json
+import re
 import shutil
 import signal
 import site
@@ -143,6 +145,10 @@ def test_doctor_shows_each_host(cluster):
     assert [(row[0], row[-2].split(",")[0], row[-1]) for row in rows] == [
         (host.name, host.address, "ok") for host in cluster.hosts[:3]
     ]
+    assert all(importlib.metadata.version("torch") in row for row in rows)
+    with cluster.a.shaped(50e6):
+        shown = cluster.c.dsrun("-H", "a", "doctor").stdout
+    assert 0 < int(re.search(r"(\d+) Mbit/s", shown)[1]) < 100
 
 
 def test_ssh_never_asks_for_a_password_or_overrides_a_strict_setting(cluster):
