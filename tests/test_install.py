@@ -51,7 +51,7 @@ def test_the_main_job_runs_from_an_install(environment, source, tmp_path):
     run(python, "-m", "pip", "install", "--no-compile", source(tmp_path))
     home = Path(run(python, "-c", "import dsrun; print(dsrun.__file__, end='')", cwd=tmp_path))
     assert environment.parent in home.parents
-    assert home.with_name("py.typed").exists()
+    assert home.with_name("py.typed").exists() and home.parent.with_name("dsrun.pth").exists()
     assert not (environment / "mpiexec").exists()
     assert "mpi4py" not in run(python, "-m", "pip", "freeze")
 
@@ -84,6 +84,7 @@ def test_a_torch_loader_runs_with_neither_tensorflow_nor_mpi4py(tmp_path):
         service = folder / "bin/dsrun", "-np", 2, "compute", "compute.json"
         seen = run(*service, "--", python, "-c", TORCH_TRAINER, cwd=tmp_path)
         assert json.loads(seen) == list(range(100))
+        assert list(folder.glob("lib/*/site-packages/dsrun.pth"))
         assert run(folder / "bin/dsrun", "doctor", cwd=tmp_path).split()[-1] == "ok"
     finally:
         shutil.rmtree(folder)

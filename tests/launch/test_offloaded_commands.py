@@ -39,6 +39,18 @@ assert list(DataLoader(good, None, num_workers=2, collate_fn=tuple)) == [good[0]
 assert list(DataLoader(Stuck(range(3)), None, num_workers=1)) == [0, 1, 2]
 list(DataLoader(range(4), None))
 list(dataloader._MultiProcessingDataLoaderIter(DataLoader((1, 2), None, num_workers=1)))
+
+class Counting(dataloader._MultiProcessingDataLoaderIter):
+    def __init__(self, loader):
+        self.starts = getattr(self, "starts", 0) + 1
+        super().__init__(loader)
+    def _next_data(self): return self.starts, super()._next_data()
+
+class Managing(dataloader._MultiProcessingDataLoaderIter):
+    def _try_put_index(self): super()._try_put_index()
+
+assert list(Counting(DataLoader("ab", None, num_workers=1))) == [(1, "a"), (1, "b")]
+assert list(Managing(DataLoader([7], None, num_workers=1))) == [7]
 """
 
 ENDLESS = """
@@ -91,9 +103,11 @@ def test_the_launcher_has_a_line_for_each_loader(tmp_path):
         ("Good", "6", "100"),
         ("Stuck", "3", "0"),
         ("range", "4", "0"),
-        ("tuple", "2", "0"),
+        ("tuple", "2", "100"),
+        ("str", "2", "100"),
+        ("list", "1", "0"),
     ]
-    for line, why in zip(lines[1:], ["named 'rows'", "num_workers=0", "LoaderIter by itself"]):
+    for line, why in zip(lines[1:], ["named 'rows'", "num_workers=0", "", "", "Managing runs the"]):
         assert why in line[3]
     assert "Traceback" not in output
     assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == []
@@ -102,7 +116,29 @@ def test_the_launcher_has_a_line_for_each_loader(tmp_path):
 @pytest.mark.parametrize("options, status", [((), 0), (["--require-offload"], 1)])
 def test_it_says_so_where_it_has_seen_no_loader(tmp_path, options, status):
     result = finished([*compute(*options), "true"], cwd=tmp_path, env=hiding("tensorflow"))
-    assert result[0] == status and re.search("no loader was offloaded.*PYTHONPATH", result[1])
+    assert result[0] == status and re.search("no loader was offloaded.*environment", result[1])
+
+
+def test_jobs_use_a_running_service_and_leave_it_running(service, tmp_path):
+    program = (
+        "import sys, torch; sys.exit(sum(torch.utils.data.DataLoader([3, 4], None, num_workers=1)))"
+    )
+    argv = [sys.executable, "-m", "dsrun", "offload", service.path, "--local-workers", 0, "--"]
+    status, output = finished([*argv, sys.executable, "-c", program], cwd=tmp_path)
+    assert status == 7 and "Loader list: 2 batches, 100% made by the service" in output
+    assert len(service.config.compute_client().status()["workers"]) == 2
+    argv[4] = "gone.json"
+    status, output = finished([*argv, "true"], cwd=tmp_path)
+    assert (status, "gone.json" in output, "Traceback" in output) == (1, True, False)
+
+
+def test_a_script_that_sets_its_own_pythonpath_is_offloaded(service, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch; list(torch.utils.data.DataLoader(range(4), num_workers=1))"
+    )
+    argv = [sys.executable, "-m", "dsrun", "offload", service.path, "--require-offload", "--"]
+    output = succeeded([*argv, "env", "PYTHONPATH=.", sys.executable, "train.py"], cwd=tmp_path)
+    assert "Loader range: 4 batches" in output
 
 
 def test_status_has_the_same_line(service):

@@ -39,7 +39,10 @@ def test_the_service_makes_every_batch_as_torchs_workers_do(tmp_path, program):
 
 @pytest.mark.slow
 @pytest.mark.timed
-@pytest.mark.parametrize("program", ["monai", "hydra", "mmengine", "lhotse", "timm"])
+@pytest.mark.parametrize(
+    "program",
+    ["monai", "hydra", "mmengine", "lhotse", "timm", "fastai", "litdata", "batchgenerators"],
+)
 def test_with_slow_samples_and_no_option_it_makes_most(tmp_path, program):
     local, _ = run(tmp_path / "local", program, SAMPLES="1600")
     offloaded, shares = run(
