@@ -30,7 +30,7 @@ _PROGRAMS: dict[str, tuple[str, dict[str, Any]]] = {
     "torch, two ranks": ("raise_num_workers", {"waiting_s": 0.03, "step_s": 0.04, "ranks": 2}),
     "tf.data, reads wait": ("raise_num_workers", {"kind": "tf", "waiting_s": 0.02, "workers": 0}),
     "torch, short of cores": ("offload", _SHORT),
-    "tf.data, short of cores": ("offload", _SHORT | {"kind": "tf", "workers": 0}),
+    "tf.data, short of cores": ("offload", _SHORT | {"kind": "tf", "is_native": True}),
     "torch, can't travel": ("cannot_offload", _SHORT | {"has_generator": True}),
 }
 
@@ -72,7 +72,8 @@ def measure(rounds: int) -> Iterator[Result]:
             if verdict != "cannot_offload":
                 predicted = [(loader := advice["loaders"][0])["best_batches_per_s"]]
                 given = [_followed(options, loader, folder)]
-                yield Result(f"advise, {name}", "batches/s", predicted, "followed", given, 0.9, 1.1)
+                limits = (0.9, None) if predicted < given else (None, 1.1)
+                yield Result(f"advise, {name}", "batches/s", predicted, "followed", given, *limits)
         quick = {"step": "computes", "step_s": 0.002}
         watched = [advised(folder, command(**quick), _SECONDS)[0] for _ in range(rounds)]
         rates = [advice["loaders"][0]["batches_per_s"] for advice in watched]

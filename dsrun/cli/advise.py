@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from dsrun.launch.advice.verdicts import LoaderAdvice
 
 _VERSION = 1
+_SLOWED = 1.1
 _SHOWN_STEPS, _LEAST_SHARE = 3, 0.05
 
 
@@ -144,6 +145,8 @@ def _described(loader: LoaderAdvice) -> Iterator[str]:
         f"{loader.batches_per_s:,.4g} batches a second{each}, and would take "
         f"{loader.best_batches_per_s:,.4g} if it never waited."
     )
+    if loader.best_batches_per_s * (1 - loader.waiting) > _SLOWED * loader.batches_per_s:
+        yield "  Its steps are slowed too, since they have to share their cores."
     for step in _steps(loader)[:_SHOWN_STEPS]:
         how = "computes" if step.computing >= 0.5 else "waits"
         where = f", in {step.mostly_in}" * bool(step.mostly_in)
@@ -184,6 +187,7 @@ def _next_step(loader: LoaderAdvice, command: Sequence[str]) -> Iterator[str]:
             yield f"Set num_workers={each} for {loader.name}{shards}."
     elif loader.verdict == verdicts.RAISE:
         yield f"Give its slow steps num_parallel_calls={each}, and end it with prefetch(2)."
+        yield f"For so many threads, set threading.private_threadpool_size={each} in its options."
     if loader.verdict == verdicts.OFFLOAD:
         if not is_torch:
             yield "Train on dsrun.send_to_data_service(dataset) in place of the dataset."

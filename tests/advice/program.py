@@ -69,13 +69,16 @@ def pipeline(samples, workers, sends=False, is_native=False):
         return tf.ensure_shape(tf.numpy_function(samples.__getitem__, [index], tf.float32), [1000])
 
     def blur(index):
-        noise = tf.random.stateless_uniform([256, 256, 3], [index, 0])
-        return tf.reshape(tf.image.resize(noise, [700, 700], "lanczos3"), [-1])[:1000]
+        noise = tf.random.stateless_uniform([128, 128, 3], [index, 0])
+        return tf.reshape(tf.image.resize(noise, [400, 400], "lanczos3"), [-1])[:1000]
 
     dataset = tf.data.Dataset.range(samples.length).map(
         blur if is_native else load, workers or None
     )
+    options = tf.data.Options()
+    options.threading.private_threadpool_size = workers
     dataset = dataset.batch(4).prefetch(2)
+    dataset = dataset.with_options(options) if workers > 1 else dataset
     if sends:
         import dsrun
 

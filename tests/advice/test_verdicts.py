@@ -41,6 +41,11 @@ def test_a_busy_device_is_fed_however_long_the_loop_waits():
     assert advice([loop(0.099, 0.001, fed_step_s=0.098)]).verdict == "fed"
 
 
+def test_a_loop_that_never_waits_may_still_lose_its_core_to_the_loader():
+    given = advice([loop(0, 0.1, queued_s=5.0, fed_step_s=0.05)])
+    assert (given.verdict, given.best_batches_per_s) == ("offload", 20)
+
+
 def test_a_short_evaluation_that_waits_does_not_decide():
     assert advice([loop(0.001, 0.1), loop(0.09, 0.01, "evaluation", count=3)]).verdict == "fed"
 

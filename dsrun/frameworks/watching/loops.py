@@ -115,22 +115,22 @@ class Loop:
         step_s = (
             time.perf_counter() - left_at - (SESSION.waited_s - waited_s)
         )  # Less other loaders.
+        is_same_thread = thread == threading.get_native_id()
+        queued_s = costs.queued_s() - queued_s if is_same_thread else 0.0
         if self._has_begun and SESSION.is_watching:
             self.times.steps += 1
             self.times.stepping_s += step_s
-            self.times.queued_s += (costs.queued_s() - queued_s) * (
-                thread == threading.get_native_id()
-            )
+            self.times.queued_s += queued_s
         self._has_begun = True
         SESSION.note_step()
         if self._trial_steps:
-            self._trial.append(step_s)
+            self._trial.append(step_s - queued_s)
             if len(self._trial) >= self._trial_steps:
                 self._end_trial()
 
     def _begin_trial(self, pull: Callable[[], Any] | None, ahead: Any) -> None:
         times = self.times
-        if times.waiting_s <= _FED_SHARE * (times.waiting_s + times.stepping_s):
+        if times.lost_s <= _FED_SHARE * (times.waiting_s + times.stepping_s):
             self.is_tried = True
             return
         batch_s = (times.waiting_s + times.stepping_s) / max(times.batches, 1)

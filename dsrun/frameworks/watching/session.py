@@ -86,7 +86,7 @@ class Session:
         """Whether it is to have its trial now. That is for the loop that has waited most."""
         if self.is_watching or not self._began or self._report.is_done:
             return False
-        chosen = max(self._loops, key=lambda each: each.times.waiting_s)
+        chosen = max(self._loops, key=lambda each: each.times.lost_s)
         patience_s = max(self.seconds / 2, _LEAST_PATIENCE_S) * (1 + (chosen is loop))
         if chosen.is_tried or time.monotonic() > self._began.at + self.seconds + patience_s:
             self._finish()

@@ -35,20 +35,20 @@ class LoaderAdvice:
     is_in_streams: bool
     can_offload: bool | None  # None if it could not be examined.
     why: str
-    waited_s: float
+    lost_s: float  # What the watched steps would have taken less at the best rate.
     starting: float  # The share of the waiting that is for each pass's first batch.
     entries: list[ProfileEntry]
 
 
 def advise(found: Findings) -> list[LoaderAdvice]:
-    """The loader that is waited for longest comes first."""
+    """The loader that costs most comes first."""
     keys = {loop.key for trainer in found.trainers for loop in trainer.loops if loop.steps}
-    return sorted((_for_loader(found, key) for key in sorted(keys)), key=lambda one: -one.waited_s)
+    return sorted((_for_loader(found, key) for key in sorted(keys)), key=lambda one: -one.lost_s)
 
 
 def overall(loaders: list[LoaderAdvice], watched_s: float) -> LoaderAdvice:
     """The one that decides. A short evaluation that waits costs the program next to nothing."""
-    costly = [one for one in loaders if one.waited_s > (1 - 1 / _LEAST_GAIN) * watched_s]
+    costly = [one for one in loaders if one.lost_s > (1 - 1 / _LEAST_GAIN) * watched_s]
     return next(
         (one for one in costly if one.verdict != FED), dataclasses.replace(loaders[0], verdict=FED)
     )
@@ -59,7 +59,7 @@ def _for_loader(found: Findings, key: str) -> LoaderAdvice:
         (t, loop) for t in found.trainers for loop in t.loops if loop.key == key and loop.steps
     ]
     # Ranks in step wait for the slowest one inside their own steps.
-    trainer, loop = max(ranks, key=lambda pair: pair[1].waiting_s)
+    trainer, loop = max(ranks, key=lambda pair: pair[1].lost_s)
     waiting_s, step_s = loop.waiting_s / max(loop.batches, 1), loop.stepping_s / loop.steps
     rate = 1 / (waiting_s + step_s)
     best = max(rate, 1 / max(_fed_step_s(loop), 1e-6))
@@ -91,7 +91,7 @@ def _for_loader(found: Findings, key: str) -> LoaderAdvice:
         is_in_streams=bool(examined and examined.is_in_streams),
         can_offload=not examined.obstacle if examined and examined.is_known else None,
         why=examined.obstacle or examined.note if examined else "",
-        waited_s=round(loop.waiting_s, 3),
+        lost_s=round(loop.batches * (1 / rate - 1 / best), 3),
         starting=round(loop.starting_s / max(loop.waiting_s, 1e-9), 3),
         entries=[_for_one_batch(e, cost, costs, loop) for cost in costs for e in cost.entries],
     )

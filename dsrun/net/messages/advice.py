@@ -28,6 +28,11 @@ class LoopTimes(Message):
     fed_step_s: float = 0.0  # A step's time while batches were ready, if that was measured.
     batch_bytes: float = 0.0
 
+    @property
+    def lost_s(self) -> float:
+        """A loader also slows a loop by taking its core."""
+        return self.waiting_s + self.queued_s
+
 
 class Trainer(Message):
     """A process with loops. Its measures of cores are over the time that it was watched."""
