@@ -86,7 +86,9 @@ class Pace:
         worthwhile = max(
             min(self._work_s) / _PIECE_S, allowed.is_pinned * size / _PINNED_PIECE_BYTES
         )
-        pieces = max(1, min(int(worthwhile), most_pieces))
+        # A few runners hold no more whole batches than torch would, and pieces cost messages.
+        is_needed = is_first or allowed.is_pinned or allowed.depth * runners > as_in_torch
+        pieces = max(1, min(int(worthwhile), most_pieces)) if is_needed else 1
         bundled = 1
         if allowed.bundles and self.can_bundle:
             bundled = max(1, int(min(BUNDLE_S / work_s, BUNDLE_BYTES / size, _MOST_BUNDLED)))

@@ -36,6 +36,10 @@ def test_large_batches_under_way_do_not_grow_with_the_service(runners):
     assert settled(runners, 0.01, 20 * MB, 0, Allowed(2), cores=2).limit == 8
 
 
+def test_a_few_runners_make_whole_batches_once_a_pass_has_begun():
+    assert settled(2, 0.1, 5 * MB, 0.01, Allowed(2, most_pieces=8)).pieces == 1
+
+
 def test_late_batches_get_a_longer_queue():
     measured, allowed = Pace(clock := Clock()), Allowed(2, most_pieces=32)
     measured.begin_pass()
