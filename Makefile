@@ -212,7 +212,7 @@ $(FRAMEWORKS_VENV)/.has-frameworks: $(VENV)/.has-dev
 	@touch $@
 
 # Horovod does not build against today's TensorFlow, and conda-forge has it ready-made.
-$(HOROVOD_ENV)/.has-horovod: setup.cfg | $(BIN)/uv
+$(HOROVOD_ENV)/.has-horovod: setup.cfg setup.py | $(BIN)/uv
 	@command -v micromamba > /dev/null || { \
 		echo "make test-horovod needs micromamba on PATH: https://mamba.readthedocs.io" >&2; exit 1; }
 	test -x $(HOROVOD_ENV)/bin/horovodrun || micromamba create --yes --quiet \
@@ -228,7 +228,7 @@ $(HOROVOD_ENV)/.has-horovod: setup.cfg | $(BIN)/uv
 # PyPI's torchvision needs torch's CUDA build, of several GB, and conda-forge has one for the CPU.
 PROGRAMS := hydra-core==1.3.8 lhotse==1.33.0 mmengine==0.10.7 monai==1.6.2 timm==1.0.32 \
 	ultralytics==8.4.190 batchgenerators==0.25.6 fastai==2.8.12 litdata==0.2.78
-$(PROGRAMS_ENV)/.has-programs: setup.cfg | $(BIN)/uv
+$(PROGRAMS_ENV)/.has-programs: setup.cfg setup.py | $(BIN)/uv
 	test -x $(@D)/bin/python || micromamba create --yes --quiet --prefix "$(abspath $(@D))" \
 		--override-channels --channel conda-forge python=3.11 pytorch-cpu=2.13 "torchvision=*=cpu*"
 	$(UV) --python $(@D) --no-deps -e .

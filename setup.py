@@ -6,9 +6,10 @@ from setuptools import setup
 from setuptools.command.build_py import build_py
 
 # Python runs this line at each start. It keeps --offload on in a command that sets PYTHONPATH.
+# While dsrun's folder still leads that, Python finds the module by itself, with fewer imports.
 _STARTUP = (
-    "import os; 'DSRUN_STARTUP' in os.environ and "
-    "__import__('dsrun.launch.offload_site.sitecustomize')\n"
+    "import os, sys; 'DSRUN_STARTUP' in os.environ and not sys.path[0].endswith('offload_site') "
+    "and __import__('dsrun.launch.offload_site.sitecustomize')\n"
 )
 
 
