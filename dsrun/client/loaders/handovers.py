@@ -10,6 +10,7 @@ import collections
 import math
 from collections.abc import Callable, Collection, Sequence
 
+from dsrun.client.loaders.runner_count import is_copy
 from dsrun.client.loaders.splits import Pin, Runner, Split
 
 _CLOSE_S = 0.5  # A round of catching up that is this short leaves little to wait for.
@@ -61,7 +62,8 @@ class Handovers:
             if runner.is_ready and not (runner.has_had_pins or runner.is_awaited)
         ]
         is_here = any(runner.is_local and runner.pins for runner in runners)
-        if fresh and (is_here or now - self._changed_at > _STEADY_S):
+        have_all_come = len(ready) == len(chosen) and all(map(is_copy, fresh))
+        if fresh and (is_here or have_all_come or now - self._changed_at > _STEADY_S):
             # Reading twice is worth it only for a trainer that waits, or a worker that leaves.
             sources = [r for r in runners if r.is_ready and (is_starved or r.is_leaving)]
             for target in fresh:

@@ -16,7 +16,7 @@ from dsrun.net.messages.status import WorkerInfo
 
 _ROUND_S, _SPLITS_PER_RUNNER = 0.25, 2
 _LONGEST_GAP_S = 1.0  # Between two ticks of one pass.
-_START_S = 3.0  # For new runners to have answered, and to be handed their share of open shards.
+_START_S = 3.0  # For new runners to have answered.
 _STEP, _MOST_ADDED = 4, 32  # Starting many at once takes the cores from those that work.
 _LEAST_GAIN = 1.2
 _HEADROOM = 1.5
@@ -33,6 +33,10 @@ def copies_of(worker: WorkerInfo, count: int) -> list[WorkerInfo]:
 
 def original_of(incarnation: str) -> str:
     return incarnation.partition("+")[0]
+
+
+def is_copy(runner: Runner) -> bool:
+    return original_of(runner.worker.incarnation) != runner.worker.incarnation
 
 
 class _Trial(NamedTuple):
@@ -64,20 +68,29 @@ class RunnerCount:
         self._work_s += took_s
 
     def tick(
-        self, runners: Sequence[Runner], workers: int, now: float, *, is_starved: bool
+        self,
+        runners: Sequence[Runner],
+        workers: int,
+        now: float,
+        *,
+        is_starved: bool,
+        is_moving: bool = False,
     ) -> None:
+        """Judges a round once it is over. None counts while open shards move to new runners."""
         if now - self._ticked_at > _LONGEST_GAP_S:
             self._changed_at = self._needed_at = now
         self._ticked_at = now
         is_starting = len(runners) < workers * self.each or not all(r.times_s for r in runners)
-        is_moving = any(r.pins for r in runners) and not all(r.pins for r in runners)
-        if (is_starting or is_moving) and now - self._changed_at < _START_S:
+        if is_moving or (is_starting and now - self._changed_at < _START_S):
             return self._begin_round(now)
         self._was_starved |= is_starved
         scale = math.sqrt(self.each)  # A round among many runners needs longer to show their rate.
         is_long = now - self._began_at >= _ROUND_S * max(1, scale / 2)
-        if is_long and self._splits >= _SPLITS_PER_RUNNER * workers * scale:
-            each = self._judged(workers, now)
+        # Shards take turns, so a trial's rate shows only once each of them has had some.
+        shards = sum(not pin.is_released for runner in runners for pin in runner.pins)
+        least = _SPLITS_PER_RUNNER * max(workers * scale, shards if self._trial else 0)
+        if is_long and self._splits >= least:
+            each = self._judged(workers, shards, now)
             if each != self.each:
                 self.each, self._changed_at, self._needed_at = each, now, now
             self._begin_round(now)
@@ -86,7 +99,7 @@ class RunnerCount:
         self._began_at, self._was_starved = now, False
         self._splits, self._elements, self._work_s = 0, 0.0, 0.0
 
-    def _judged(self, workers: int, now: float) -> int:
+    def _judged(self, workers: int, shards: int, now: float) -> int:
         round_s, rooms = now - self._began_at, list(filter(None, self._rooms))
         # Splits that end in this round may have begun long before it.
         per_s = self._elements / max(round_s, self._work_s / (workers * self.each))
@@ -110,6 +123,8 @@ class RunnerCount:
         busy = statistics.median_low(room.runners for room in rooms)
         added = min(_MOST_ADDED, int(_MEMORY_SHARE * fitting / workers))
         wanted = min(_STEP * self.each, busy, self.each + added)
+        if shards:  # One runner reads each.
+            wanted = min(wanted, math.ceil(shards / workers))
         if wanted < _HEADROOM * self.each:
             return self.each
         self._trial = _Trial(self.each, per_s)

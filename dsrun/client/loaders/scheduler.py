@@ -338,7 +338,11 @@ class Scheduler:
             )
             if self._count and (chosen := self._chosen()):
                 self._count.tick(
-                    chosen, self._workers, now, is_starved=now - self._waited_at < 2 * TICK_S
+                    chosen,
+                    self._workers,
+                    now,
+                    is_starved=now - self._waited_at < 2 * TICK_S,
+                    is_moving=any(map(self._handovers.is_catching_up, chosen)),
                 )
             self._dispatch()
 

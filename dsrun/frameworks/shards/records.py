@@ -34,6 +34,7 @@ class _Cursor:
     split: Split | None = None
     convert: Callable[[Any], Any] | None = None
     where: str = ""
+    has_successor: bool = False
     records: collections.deque[Any] = dataclasses.field(default_factory=collections.deque)
 
 
@@ -90,10 +91,12 @@ class Records:
                 return cursor.convert(record)
             if cursor.split is None:
                 self._replace_first()
-            elif self._stream.wait(cursor.split, timeout_s):
-                self._refill(mark, cursor, cursor.split)
-            else:
+                continue
+            if not cursor.split.is_done:
+                self._open_successors()
+            if not self._stream.wait(cursor.split, timeout_s):
                 return None
+            self._refill(mark, cursor, cursor.split)
         if not self._has_ended:
             self._has_ended, progress = True, self._progress
             self._stream.close()
@@ -125,12 +128,23 @@ class Records:
         chunk: Chunk = split.take()
         cursor.split, cursor.where = None, split.where
         cursor.records.extend(chunk.records)
+        cursor.pin.is_released = chunk.is_last
         if not chunk.is_last:
             checksum = chunk.records[-1][1] if chunk.records else mark.checksum
             self._ask(cursor, Mark(mark.shard, mark.offset + len(chunk.records), checksum))
-            return
-        cursor.pin.is_released = True
-        if self._asked < len(self._queue):  # Its successor is opened while it is being consumed.
+        else:
+            self._open_successor(cursor)
+
+    def _open_successors(self) -> None:
+        """Opens one for each shard whose end has come. The trainer would wait for each in turn."""
+        for cursor in [self._cursors[mark] for mark in self._progress.open]:
+            if cursor.split and (chunk := cursor.split.value) and chunk.is_last:
+                cursor.pin.is_released = True
+                self._open_successor(cursor)
+
+    def _open_successor(self, cursor: _Cursor) -> None:
+        if not cursor.has_successor and self._asked < len(self._queue):
+            cursor.has_successor = True
             self._asked += 1
             self._open(self._queue[self._asked - 1])
 

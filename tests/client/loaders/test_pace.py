@@ -6,7 +6,7 @@ from dsrun.client.loaders import pace, pieces
 from dsrun.client.loaders.pace import Allowed, Pace
 from dsrun.client.loaders.runner_count import RunnerCount
 from dsrun.client.loaders.scheduler import TICK_S
-from dsrun.client.loaders.splits import Runner
+from dsrun.client.loaders.splits import Pin, Runner
 from dsrun.net.messages.data import Room
 from tests.support import reports
 from tests.support.clock import Clock
@@ -80,17 +80,20 @@ class Waiting:
         self.count, self.now, self.most_per_s, self.room = RunnerCount(), 0.0, most_per_s, room
         self.wanted_per_s, self._runner = 10**9, Runner(reports.worker(), None, 0)
         self._runner.times_s.append(0.1)
+        self.reader, self.is_moving = Runner(reports.worker(), None, 0), False  # Of all shards.
+        self.reader.times_s.append(0.1)
 
     def run(self, seconds):
         """Returns the count at each tick."""
         counts = []
         for _ in range(round(seconds / TICK_S)):
             self.now, runners = self.now + TICK_S, 2 * self.count.each
-            possible = min(10 * runners, self.most_per_s)
+            possible = min(20 if self.is_moving else 10 * runners, self.most_per_s)
             for _ in range(round(TICK_S * min(possible, self.wanted_per_s))):
                 self.count.note(1, runners / possible, self.room)
             is_starved = possible < self.wanted_per_s
-            self.count.tick([self._runner] * runners, 2, self.now, is_starved=is_starved)
+            each = [self.reader, *[self._runner] * (runners - 1)]
+            self.count.tick(each, 2, self.now, is_starved=is_starved, is_moving=self.is_moving)
             counts.append(self.count.each)
         return counts
 
@@ -109,6 +112,17 @@ def test_runners_that_gain_nothing_are_taken_away_and_seldom_tried_again():
 @pytest.mark.parametrize(("room", "most"), [(None, 1), (Room(3, 10**4), 3), (Room(128, 7), 1)])
 def test_work_the_option_and_memory_bound_them(room, most):
     assert max(Waiting(room=room).run(30)) == most
+
+
+def test_runners_for_shards_are_judged_once_those_have_moved_and_are_no_more_than_them():
+    waiting = Waiting()
+    waiting.reader.pins.update(map(Pin, range(16)))
+    while waiting.count.each == 1:
+        waiting.run(TICK_S)
+    waiting.is_moving = True
+    assert set(waiting.run(10)) == {4}
+    waiting.is_moving = False
+    assert max(counts := waiting.run(30)) == counts[-1] == 8
 
 
 def test_they_go_when_memory_runs_out_or_the_trainer_needs_fewer():

@@ -6,6 +6,7 @@ import json
 import os
 import random
 import socket
+import threading
 import time
 from pathlib import Path
 
@@ -339,3 +340,19 @@ def test_a_lambda_with_python_control_flow_is_converted_as_it_is_locally(from_sh
         return Dataset.range(4).map(lambda n: n if n > 1 else -n)
 
     assert ints(from_shards([0], read)) == ints(read(0)) == [0, -1, 2, 3]
+
+
+def test_later_shards_are_opened_while_the_trainer_waits_for_one(from_shards, tmp_path):
+    def read(shard):
+        (tmp_path / str(shard)).touch()
+        while shard == 16 and not (tmp_path / "go").exists():
+            threading.Event().wait(0.01)
+        return range(4 * shard, 4 * shard + 4)  # One full chunk, so the end comes in another.
+
+    records = iter(from_shards(range(32), read))
+    first = ints(records, 64)
+    try:
+        wait_until(lambda: records.poll(0.05) is None and any(tmp_path.glob("2?")))
+    finally:
+        (tmp_path / "go").touch()
+    assert sorted(first + ints(records)) == list(range(128))
