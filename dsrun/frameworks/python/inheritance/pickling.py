@@ -158,6 +158,8 @@ class _Pickler(cloudpickle.Pickler):
     ) -> None:
         self.apart: list[memoryview] = []
         callback = functools.partial(_stays_inside, self.apart) if keeps_apart else None
+        # Pickle looks each object's type up in it, and cloudpickle's is a slow ChainMap.
+        self.dispatch_table = dict(cloudpickle.Pickler.dispatch_table)
         super().__init__(file, protocol=5, buffer_callback=callback)
         self.seen: list[Any] = []
         self.code = code = OwnCode(lessons.left)
