@@ -191,6 +191,40 @@ def test_a_dataset_that_cannot_travel_has_torchs_own_draws(offload, caplog, loca
     assert "The loader of Begun stays on this host" in warning and "named 'rows'" in warning
 
 
+WithWorkers = data.dataloader._MultiProcessingDataLoaderIter
+
+
+class Unchanged(WithWorkers):
+    pass
+
+
+class Doubling(WithWorkers):
+    def _next_data(self):
+        return 2 * super()._next_data()
+
+
+class NamingItsBase(WithWorkers):
+    def __init__(self, loader):
+        WithWorkers.__init__(self, loader)
+
+
+class CountingWorkers(WithWorkers):
+    def _next_data(self):
+        return len(self._workers) + super()._next_data()
+
+
+@pytest.mark.parametrize(
+    ("kind", "share"), [(Unchanged, 1), (Doubling, 1), (NamingItsBase, 0), (CountingWorkers, 0)]
+)
+def test_a_subclass_of_torchs_iterator_stays_local_if_it_needs_the_workers(offload, kind, share):
+    loader = DataLoader(range(6), None, num_workers=2)
+    local = list(kind(loader))
+    with offload(local_workers=0):
+        iterator = kind(loader)
+        assert list(iterator) == local
+    assert share_of(loader) == 1 if share else type(iterator) is kind
+
+
 def test_a_host_that_cannot_load_it_is_named_once(offload, caplog):
     def make():
         return DataLoader(Unloadable(20), 4, True, num_workers=1)

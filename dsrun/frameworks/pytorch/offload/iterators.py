@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import functools
 import secrets
 from typing import Any
 
@@ -169,13 +168,15 @@ def make(kind: type, loader: Any, offloaded: OffloadedLoader) -> Any:
         return ours(loader, offloaded)
     iterator = _subclass(kind, ours)()
     iterator._offloaded = offloaded
-    kind.__init__(iterator, loader)  # type: ignore[misc]
+    super(type(iterator), iterator).__init__(loader)
     return iterator
 
 
-@functools.cache
 def _subclass(theirs: type, ours: Any) -> Any:
-    """Their methods run as ever, and reach ours where they would have reached torch's."""
+    """Their methods run as ever, and reach ours where they would have reached torch's.
+
+    A cache of these would keep the program's globals from being finalized at its exit.
+    """
 
     def start(iterator: Any, loader: Any) -> None:
         ours.__init__(iterator, loader, iterator._offloaded)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from typing import Any
 
 from dsrun.frameworks.pytorch import private
@@ -23,12 +24,32 @@ def name_of(loader: Any) -> str:
     return type(dataset).__name__
 
 
-def own_methods(kind: type) -> list[str]:
-    """Those with which a subclass of torch's iterator changes how workers are used."""
-    torchs = {name for name, value in vars(private.WorkersIterator).items() if callable(value)}
-    known = _SHARED | ({"_try_put_index"} if _is_from(kind, "litdata") else set())
+def manages_workers(kind: type) -> bool:
+    """Whether a subclass of torch's iterator needs more of it than an offloaded one has."""
     bases = kind.__mro__[: kind.__mro__.index(private.WorkersIterator)]
-    return [name for base in bases for name in vars(base) if name in torchs - known]
+    # litdata's only chooses the first stream.
+    members = [_members(base) for base in bases if not base.__module__.startswith("litdata.")]
+    lacking = _private_names(private.WorkersIterator) - _private_names(private.LoaderIterator)
+    lacking -= _SHARED
+    return any(
+        name in lacking or used & lacking or (name in _SHARED and "super" not in used)
+        for own in members
+        for name, used in own.items()
+    )
+
+
+def _members(kind: type) -> dict[str, set[str]]:
+    """Each with the names that its code uses."""
+    found = {}
+    for name, member in vars(kind).items():
+        function = inspect.unwrap(getattr(member, "fget", member))
+        found[name] = set(function.__code__.co_names) if inspect.isfunction(function) else set()
+    return found
+
+
+def _private_names(kind: type) -> set[str]:
+    names = {each for name, used in _members(kind).items() for each in (name, *used)}
+    return {name for name in names if name.startswith("_") and not name.startswith("__")}
 
 
 def first_stream(loader: Any) -> int:

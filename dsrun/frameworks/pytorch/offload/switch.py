@@ -134,7 +134,7 @@ def _install() -> None:
 
 
 def _new_iterator(kind: Any, loader: Any = None, *others: Any, **options: Any) -> Any:
-    if loader is None or others or options or libraries.own_methods(kind):
+    if loader is None or others or options or libraries.manages_workers(kind):
         return object.__new__(kind)
     return _choose(functools.partial(iterators.make, kind), loader, lambda _: object.__new__(kind))
 
