@@ -22,6 +22,9 @@ from dsrun.frameworks.python.inheritance.own_code import CACHED
 from dsrun.frameworks.python.inheritance.own_modules import is_module
 from dsrun.net import pickles
 
+# By an object's id. The object is kept, so that no other gets that id.
+Checksums = collections.defaultdict[Tier, dict[int, tuple[int, Any]]]
+
 
 class Place(NamedTuple):
     """A part of a module, by the labels that lead to it."""
@@ -58,21 +61,28 @@ def to_survey(modules: Iterable[str], is_own: Callable[[str], bool]) -> list[str
     )
 
 
-def find(modules: list[str], is_own: Callable[[str], bool]) -> tuple[list[Change], set[str]]:
-    """The changes in these modules and in all that they import, and the names of all those."""
+def find(
+    modules: list[str], is_own: Callable[[str], bool], known: Checksums
+) -> tuple[list[Change], set[str]]:
+    """The changes in these modules and in all that they import, and the names of all those.
+
+    It adds to what is `known`, so that a second call for the same pickle is quicker.
+    """
     # Apart from the rest, so that one survey of the slow imports serves many datasets.
     standard = [name for name in modules if tier_of(name) is Tier.STANDARD]
     baseline = surveys.survey(tuple(name for name in modules if name not in standard))
     if rest := tuple(name for name in standard if name not in baseline):
         baseline = {**surveys.survey(rest), **baseline}
-    return list(_Comparison(baseline, is_own).changes()), set(baseline)
+    return list(_Comparison(baseline, is_own, known).changes()), set(baseline)
 
 
 class _Comparison:
     """Walks the trainer's modules beside their outlines."""
 
-    def __init__(self, baseline: Mapping[str, Outline], is_own: Callable[[str], bool]) -> None:
-        self._baseline, self._is_own = baseline, is_own
+    def __init__(
+        self, baseline: Mapping[str, Outline], is_own: Callable[[str], bool], known: Checksums
+    ) -> None:
+        self._baseline, self._is_own, self._known = baseline, is_own, known
         self._matched: dict[int, Any] = {}  # The trainer's object for each holder's outline.
 
     def changes(self) -> Iterator[Change]:
@@ -86,10 +96,13 @@ class _Comparison:
         self, holder: Place, obj: Any, parts: dict[str, Any], before: dict[str, Outline]
     ) -> Iterator[Change]:
         module, depth = holder.module, len(holder.labels) + 1
+        known = self._known[tier_of(module)]
         for label, (key, value) in parts.items():
             old = before.get(label)
             if type(old) is int:
-                if old == outlines.checksum(value, module):
+                if id(value) not in known:
+                    known[id(value)] = outlines.checksum(value, module), value
+                if old == known[id(value)][0]:
                     continue
             elif isinstance(old, tuple):
                 if self._matched.get(id(old), old) is value:

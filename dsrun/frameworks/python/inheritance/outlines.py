@@ -10,6 +10,7 @@ import collections
 import contextvars
 import enum
 import functools
+import pickle
 import sys
 import sysconfig
 import threading
@@ -192,7 +193,7 @@ def _value_text(value: Any) -> str:
         return str(zlib.crc32(value.tobytes()))
     if kind.__name__ in ("Random", "RandomState", "Generator") and package in ("random", "numpy"):
         state = value.bit_generator.state if kind.__name__ == "Generator" else value.__reduce__()[2]
-        return repr(state)
+        return str(zlib.crc32(pickle.dumps(state)))
     is_value = package in ("pathlib", "re", "datetime", "decimal", "fractions", "numpy", "torch")
     is_value &= kind.__eq__ is not object.__eq__ or kind.__name__ == "dtype"
     return repr(value) if is_value and "Tensor" not in str(kind.__mro__) else ""

@@ -174,6 +174,7 @@ class _Pickler(cloudpickle.Pickler):
         self._named: set[Place] = set()
         self._covered: set[str] = set()  # The installed modules that have been looked at.
         self._changes: dict[Place, Change | None] = {}
+        self._checksums = changes.Checksums(dict)
         self._reducers: dict[type, Reducer | None] = {
             types.FunctionType: code.reduce_function,
             types.CodeType: code.reduce_code,
@@ -250,7 +251,7 @@ class _Pickler(cloudpickle.Pickler):
             on_code_pickled()
         needed = changes.to_survey(self.modules, self.code.is_own) if on_code_pickled else []
         if not self._covered.issuperset(needed):
-            found, self._covered = changes.find(needed, self.code.is_own)
+            found, self._covered = changes.find(needed, self.code.is_own, self._checksums)
             self._covered.update(needed)
             self.is_in_changes = True
             new = {change.place: change for change in found if change.place not in self._changes}
