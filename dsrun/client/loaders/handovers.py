@@ -19,8 +19,9 @@ _FREE_ROUNDS = 2  # The first opens the files, and so says nothing about the gap
 # which the new runner takes over. After so many, the handover is given up.
 _MOST_STALLS = 3
 # A worker that is as quick as a fork of the trainer never makes up for its cold start. To free the
-# trainer's cores, a stream waits for it, for at most this share of a pass.
-_BEARABLE_SHARE = 0.1
+# trainer's cores, a stream waits for it, for at most this share of a pass. An endless pass grows
+# long enough for that, so such a worker goes on until its gap has grown by the factor.
+_BEARABLE_SHARE, _FALLING_BEHIND = 0.1, 1.5
 _STEADY_S = 2.0  # Workers that come together should share the work evenly.
 
 
@@ -31,7 +32,7 @@ class _Handover:
         self.target, self.pins = target, list(pins)
         self.splits: list[Split] = []  # Of this round.
         self.rounds = self.stalls = 0
-        self.began_at, self.last_round_s = 0.0, math.inf
+        self.began_at, self.last_round_s, self.shortest_round_s = 0.0, math.inf, math.inf
         for pin in pins:
             pin.successor = target
 
@@ -39,8 +40,8 @@ class _Handover:
 class Handovers:
     """Part of the scheduler, and used under its lock."""
 
-    def __init__(self, close: Callable[[Runner], None]) -> None:
-        self._close = close
+    def __init__(self, close: Callable[[Runner], None], now: float, former_pass_s: float) -> None:
+        self._close, self._began_at, self._former_pass_s = close, now, former_pass_s
         self._running: dict[Runner, _Handover] = {}
         self._chosen: set[Runner] = set()
         self._changed_at = 0.0
@@ -116,18 +117,27 @@ class Handovers:
     def _end_round(self, handover: _Handover, now: float) -> None:
         took_s = now - handover.began_at if handover.rounds else math.inf
         handover.stalls += handover.rounds > _FREE_ROUNDS and took_s >= handover.last_round_s
-        if took_s <= max(_CLOSE_S * (1 + handover.stalls), *map(_bearable_s, handover.pins)):
+        handover.shortest_round_s = min(handover.shortest_round_s, took_s)
+        here = [pin for pin in handover.pins if pin.runner and pin.runner.is_local]
+        pass_s = max((self._pass_s(pin, now) for pin in here), default=0.0)
+        if took_s <= max(_CLOSE_S * (1 + handover.stalls), _BEARABLE_SHARE * pass_s):
             for pin in handover.pins:
                 pin.is_held = True
             return
         splits = [pin.warm_up() if pin.warm_up else None for pin in handover.pins]
-        if None in splits or handover.stalls >= _MOST_STALLS:
+        keeps_pace = here and took_s <= _FALLING_BEHIND * handover.shortest_round_s
+        if None in splits or (handover.stalls >= _MOST_STALLS and not keeps_pace):
             return self._give_up(handover)
         handover.splits = list(filter(None, splits))
         handover.rounds, handover.began_at, handover.last_round_s = handover.rounds + 1, now, took_s
         for split in handover.splits:
             split.is_warm_up = True
             handover.target.ask(split, now)
+
+    def _pass_s(self, pin: Pin, now: float) -> float:
+        """How long this pass is likely to take at least."""
+        split_s = min(pin.runner.times_s, default=0.0) if pin.runner else 0.0
+        return max(pin.splits_in_a_pass * split_s, self._former_pass_s, now - self._began_at)
 
     def _settle(self, handover: _Handover, pin: Pin) -> None:
         handover.pins.remove(pin)
@@ -144,9 +154,3 @@ class Handovers:
             self._settle(handover, pin)
         if is_spoilt:
             self._close(handover.target)
-
-
-def _bearable_s(pin: Pin) -> float:
-    if not (pin.runner and pin.runner.is_local):
-        return 0.0
-    return _BEARABLE_SHARE * pin.splits_in_a_pass * min(pin.runner.times_s, default=0.0)

@@ -84,7 +84,7 @@ class Scheduler:
         self._untaken: list[Split] = []
         self._ticked_at: float | None = None
         self._reached_at = clock()
-        self._handovers = Handovers(self._close)
+        self._handovers = Handovers(self._close, clock(), local.former_pass_s)
         self._waited_at = -math.inf
         self._is_service_known = self._has_used_service = False
         self._forks = 0  # That get work at the moment.

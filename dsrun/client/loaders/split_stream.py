@@ -53,7 +53,10 @@ class SplitStream:
         """With `lanes`, it has that many runners, and each pin's splits go to its lane's."""
         self.source, self.meter, self._lanes = source, source.service.meter, lanes
         local, connect = local or LocalShare(), functools.partial(RunnerLink, source)
-        shares = [LocalShare(int(n < local.helpers), min(1, local.stand_ins)) for n in range(lanes)]
+        shares = [
+            local._replace(helpers=int(lane < local.helpers), stand_ins=min(1, local.stand_ins))
+            for lane in range(lanes)
+        ]
         self._schedulers = schedulers = [
             Scheduler(
                 connect,

@@ -55,6 +55,7 @@ class LocalShare(NamedTuple):
 
     helpers: int = 0
     stand_ins: int = 0
+    former_pass_s: float = 0.0  # How long the loader's last pass took, where that is known.
 
 
 class Answer(NamedTuple):

@@ -161,7 +161,7 @@ class TrainerStats(TrainerInfo, kw_only=True):
 def describe_loader(name: str, batches: int, by_service: int, waiting_s: float, note: str) -> str:
     """One line on an offloaded loader, for the launcher and for `dsrun status`."""
     if batches and not (by_service or note):
-        note = "Its passes were over before the service was ready."
+        note = "Its passes were over before the service had caught up with the trainer's forks."
     share = f"{100 * by_service // batches if batches else 0}% made by the service"
     text = f"Loader {name}: {batches:,} batches, {share}, {waiting_s:.1f} s of waiting. {note}"
     return " ".join(text.split())

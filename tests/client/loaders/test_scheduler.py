@@ -262,6 +262,33 @@ def test_a_newcomer_that_gains_nothing_stops_trying():
     assert catching_up(itertools.count(5)) == (0, 5)
 
 
+def leaving_a_fork(rounds_s, former_pass_s=0.0):
+    """A worker takes so long for each round. Returns when it got the stream, if it did."""
+    bench, pin = Bench(0, local=LocalShare(1, 1, former_pass_s)), Pin(0)
+    start, numbers = bench.clock.now, itertools.count(-1, -1)
+
+    def warm_up():
+        split = Split(next(numbers), None, str, pin, is_typical=False)
+        bench.slow_ticks[split.number] = round(next(rounds_s) / TICK_S) - 1
+        return split
+
+    bench.read(2, [pin])
+    pin.warm_up = warm_up
+    bench.workers.append(bench.worker(0))
+    while pin.runner.is_local and bench.clock.now < start + 300:
+        bench.read(5, [pin])
+    return None if pin.runner.is_local else bench.clock.now - start
+
+
+def test_a_stream_leaves_its_fork_once_the_gap_is_a_tenth_of_a_pass():
+    assert 90 < leaving_a_fork(itertools.repeat(10)) < 120
+    assert leaving_a_fork(itertools.repeat(10), former_pass_s=200) < 15
+
+
+def test_a_stream_stays_in_a_fork_that_is_quicker():
+    assert leaving_a_fork(10 * 1.2**n for n in itertools.count()) is None
+
+
 def test_forks_rest_while_the_workers_are_as_quick_as_they_would_be():
     bench = Bench(2, local=LocalShare(2, 2))
     bench.read(200)

@@ -14,8 +14,10 @@ SAMPLES = int(os.environ["SAMPLES"])
 
 
 def slowly(value):
-    """As a sample from remote storage."""
-    time.sleep(float(os.environ["SAMPLE_S"]))
+    """As a sample from remote storage, or one that takes CROWDING times as long off the service."""
+    is_in_runner = Path("/proc/self/comm").read_text().startswith("runner:")
+    crowding = 1 if is_in_runner else float(os.environ.get("CROWDING", 1))
+    time.sleep(crowding * float(os.environ["SAMPLE_S"]))
     return value
 
 

@@ -67,10 +67,12 @@ class Workers:
         self.count, lengths_s = loader.num_workers, offloaded.lengths_s
         service, (local, self._is_required) = offloaded.service, offloaded.wishes
         self._is_first, was_short = not lengths_s, lengths_s and lengths_s[0] < _SHORT_S
+        former_s = next(filter(math.isfinite, lengths_s), 0.0)
         lengths_s[:] = [math.inf]
         self._verdicts, self.were_streams = offloaded.verdicts, any(offloaded.verdicts)
         self._has_init = loader.worker_init_fn is not None
-        self._local = LocalShare(self.count if local is None else local, local or self.count)
+        helpers = self.count if local is None else local
+        self._local = LocalShare(helpers, local or self.count, former_s)
         task = _task(loader, state_every)
         image = LocalImage(task, Arrival([], []), functools.partial(_pack, task))
         service.begin_pass()
