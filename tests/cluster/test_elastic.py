@@ -52,7 +52,8 @@ class Reading:
 def serving(cluster, folder, *launch):
     """The command after `--` outlasts all that happens inside."""
     others, config, done = cluster.processes(), folder / "compute.json", folder / "done"
-    command = "compute", config, "--timeout", MOVE_TIMEOUT_S, "--", *program("wait_for_file", done)
+    options = "--timeout", MOVE_TIMEOUT_S, "--max-runners", 1  # Waits stand for work.
+    command = "compute", config, *options, "--", *program("wait_for_file", done)
     with cluster.c.start_dsrun(*launch, *command, config=config) as service:
         yield service.wait_ready()
         assert not lines(service, "error")
