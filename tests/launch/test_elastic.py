@@ -193,7 +193,7 @@ def test_the_workers_follow_the_scripts_hosts(tmp_path, caplog):
 @pytest.mark.services
 def test_open_shards_move_to_a_worker_that_joins(tmp_path, caplog):
     path = tmp_path / "c.json"
-    with PLAIN.start(path, "compute", path) as service:
+    with PLAIN.start(path, "compute", path, "--max-runners", 1) as service:
         config = service.wait_ready().config
         makers, read = tmp_path / "makers", []
 
