@@ -54,7 +54,7 @@ test-all:
 test-suites:
 	$(MAKE) --jobs 4 environments
 	$(MAKE) test-timed
-	$(MAKE) --jobs 3 --keep-going --output-sync=target $(SUITES) FAULTS=8
+	$(MAKE) --jobs 3 --keep-going --output-sync=target $(SUITES) FAULTS=$(if $(QUICK),4,8)
 
 environments: $(HOROVOD_ENV)/.has-horovod $(FRAMEWORKS_VENV)/.has-frameworks \
 		$(KUBERNETES_FOLDER)/.has-server $(TRITON_FOLDER)/.has-triton $(KERAS_FOLDER)/.has-keras \

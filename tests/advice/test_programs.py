@@ -38,6 +38,7 @@ def test_a_loader_that_cannot_travel_is_told_why_although_the_program_ends_early
     assert "generator" in advice["loaders"][0]["why"] and "mostly computes" in text
 
 
+@pytest.mark.slow
 def test_keras_on_too_few_cores_gets_the_command_to_run(tmp_path):
     argv = command(is_confined=True, kind="keras", computing_s=0.04, workers=0)
     advice, text = advised(tmp_path, argv)

@@ -148,6 +148,7 @@ def test_what_the_link_shows(cluster, trainer, flags, mpi, shown):
     assert markers_in(packets, key) == shown
 
 
+@pytest.mark.slow
 def test_a_changed_byte_toward_a_worker_is_counted(cluster, trainer):
     """Nothing else is refused here, not even what the dispatcher sends to b for a stock reader."""
     with serving(cluster, "--encrypt", "--allow", cluster.d.address) as service:

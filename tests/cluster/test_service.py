@@ -16,6 +16,7 @@ from tests.cluster.network import DATA_NETWORK, SSH_PORT
 from tests.cluster.trainers import PROXIES, ROWS, trainer_on
 from tests.launch.environments import NO_MPI
 from tests.launch.programs import program
+from tests.support import slow
 from tests.support.processes import from_each
 
 pytestmark = pytest.mark.cluster
@@ -201,7 +202,7 @@ class TestMpich:
         assert_ctrl_c_leaves_nothing(cluster, service)
 
 
-@pytest.mark.parametrize("obstacle", ["no MPI", "a firewall against MPI"])
+@pytest.mark.parametrize("obstacle", ["a firewall against MPI", *slow("no MPI")])
 def test_a_command_reads_from_ranks_that_dsrun_starts_itself(cluster, obstacle):
     folder = cluster.folder()
     others = cluster.processes()

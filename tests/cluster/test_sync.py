@@ -94,6 +94,7 @@ def test_an_offloaded_program_starts_at_once_and_later_gets_only_its_edits(clust
     assert result == ["d", 2, "cat", "b"] and copied_mb(log) < 1
 
 
+@pytest.mark.slow
 def test_a_tf_data_program_is_served_by_a_bare_host_and_by_this_one(cluster, project):
     (project / "settings.py").write_text("SCALE = 30")
     assert train(cluster, project, "tf", "d:1,c:1")[0][1:3] == [30, "cat"]

@@ -70,6 +70,7 @@ def train(cluster, *flags, halfway=tuple):
         return subprocess.CompletedProcess(argv, chief.returncode, output, "".join(said) + rest)
 
 
+@pytest.mark.slow
 def test_a_training_side_dispatcher_feeds_a_strategy_worker_on_a_fourth_host(cluster):
     ways = []
     done = train(cluster, halfway=lambda: ways.extend(ways_in(cluster, cluster.d, NEIGHBOUR)))

@@ -97,6 +97,7 @@ def test_where_no_host_can_fork_a_reader_waits_for_one(service, full, kind):
         READERS[kind](service.config)
 
 
+@pytest.mark.slow
 def test_a_fork_server_that_is_killed_as_a_loader_starts_costs_nothing(service):
     """At the lowest priority, it is slow to end on a busy core."""
     dice = random.Random(0)

@@ -83,6 +83,7 @@ def read_through_the_loss_of(rank, number, service):
     wait_until(lambda: not is_running(leader), 10, service.log)
 
 
+@pytest.mark.slow
 def test_trainers_and_the_command_go_on_as_one_leader_after_another_is_lost(tmp_path, caplog):
     (folder := tmp_path / "service").mkdir()
     command = "--", *program("wait_for_file", tmp_path / "done")

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 import dsrun.torch
 from tests.launch.environments import OWN
-from tests.support import running_service, started, wait_until
+from tests.support import running_service, slow, started, wait_until
 from tests.support.faults import restart, worker
 from tests.support.processes import fork_server, runners_of
 from tests.support.services import hiding
@@ -74,6 +74,7 @@ def test_a_worker_restarts_after_the_starting_folder_was_replaced_or_removed(ser
         assert read(service, range(8)) == list(range(8))
 
 
+@pytest.mark.slow
 def test_workers_that_came_and_went_leave_no_extra_runners(service):
     place = {"compute_config": service.config, "size": 4, "persistent_workers": True}
     loaders = [dsrun.torch.DataLoader(range(64), None, rank=rank, **place) for rank in range(4)]
@@ -157,7 +158,7 @@ def test_at_its_limit_of_open_files_the_service_says_so_once_and_lives_on(tmp_pa
 
 
 @pytest.mark.parametrize(
-    "launcher", [["dsrun", "compute"], ["dsrun.compute_worker"]], ids=["launcher", "rank"]
+    "launcher", [["dsrun", "compute"], *slow(["dsrun.compute_worker"])], ids=["launcher", "rank"]
 )
 def test_a_log_reader_that_pauses_stops_no_training_and_is_told_of_the_gap(tmp_path, launcher):
     def noisy(index):

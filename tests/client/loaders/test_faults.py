@@ -65,6 +65,7 @@ def disturbed(service, items, count, kinds):
     return read
 
 
+@pytest.mark.slow
 def test_batches_are_byte_for_byte_those_of_a_calm_run(service, loader, caplog):
     calm = as_bytes(loader(Augmented(600), 4, True))
     kinds = [*["worker"] * 3, *["runner"] * 4, "fork server", "dispatcher"]

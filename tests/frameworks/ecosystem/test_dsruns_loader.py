@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dsrun.torch
-from tests.support import running_service
+from tests.support import running_service, slow
 from tests.support.jobs import succeeded
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.ecosystem]
@@ -51,7 +51,7 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", ["shuffle", "sampler", "stream"])
+@pytest.mark.parametrize("kind", ["sampler", *slow("shuffle", "stream")])
 def test_lightnings_epochs_hold_through_resumes_and_reloads(service, tmp_path, caplog, kind):
     def make():
         options = {

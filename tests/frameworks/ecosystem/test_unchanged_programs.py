@@ -54,6 +54,7 @@ def values(ranks, name, **where):
     return [value for note in notes for value in note[name]]
 
 
+@pytest.mark.slow
 def test_lightning(tmp_path, environ):
     ranks = compared(tmp_path, environ, list, "with_lightning.py", MAP_KILLS)
     assert set(values(ranks, "ids", phase="whole", epoch=2)) == set(range(77))
@@ -63,7 +64,6 @@ def test_lightning(tmp_path, environ):
     assert len(set(draws)) == len(draws) == 3 * 78
 
 
-@pytest.mark.slow
 def test_accelerate(tmp_path, environ):
     ranks = compared(tmp_path, environ, accelerate_launch, "with_accelerate.py", MAP_KILLS)
     assert values(ranks, "ids", phase="gathered") == 2 * list(range(101))

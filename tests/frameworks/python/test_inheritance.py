@@ -280,6 +280,7 @@ def test_a_small_package_with_heavy_imports_is_preloaded(monkeypatch):
     ]
 
 
+@pytest.mark.slow
 def test_what_a_sample_imports_is_preloaded_if_the_trainer_has_it(service):
     import sklearn.linear_model  # noqa: F401
 

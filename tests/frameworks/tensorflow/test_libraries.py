@@ -50,6 +50,7 @@ def test_tfds_evaluates_in_order_and_trains_on_the_local_number_of_batches(
     assert sorted(np.ravel(listed(sent))) == list(range(320))
 
 
+@pytest.mark.slow
 def test_hugging_face_shuffles_anew_in_each_epoch(send, no_warning):
     import datasets
 

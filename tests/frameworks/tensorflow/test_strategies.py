@@ -169,6 +169,7 @@ def test_parameter_server_workers_share_a_stream_through_a_workers_death(service
 
 
 @pytest.mark.faults
+@pytest.mark.slow
 def test_parameter_servers_outlive_a_data_worker_and_raise_without_the_service(tmp_path):
     with running_service(tmp_path, 1) as service, Cluster(chief=1, ps=1, worker=1) as cluster:
         for kind in "ps", "worker":
