@@ -92,7 +92,10 @@ def test_samples_that_wait_get_more_runners_up_to_the_option(large_service):
     loader = dsrun.DataLoader(Numbers(10**5, wait), None, compute_config=large_service.config)
     samples = list(itertools.islice(loader, 2500))
     assert [index for index, _ in samples] == list(range(2500))
-    assert 12 < len({pid for _, pid in samples[10:]}) <= 3 * 12
+    last = {pid: index for index, pid in samples[10:]}
+    first = {pid: index for index, pid in reversed(samples[10:])}
+    at_once = [sum(first[pid] <= index <= last[pid] for pid in last) for index in first.values()]
+    assert 12 < max(at_once) <= 3 * 12  # Those of a try that gained too little have gone.
 
 
 @pytest.mark.parametrize("has_cache", [False, True])
