@@ -28,11 +28,12 @@ class CopiedPages:
         if (start := time.monotonic()) < self._due:
             return False
         copied = grown = 0
+        before_s = time.thread_time()  # On a busy host, the clock would put the next look far off.
         with contextlib.suppress(OSError, psutil.Error):
             used = psutil.Process().memory_full_info()
             now = used.uss, used.rss - used.shared
             self._first = self._first or now
             grown = now[1] - self._first[1]
             copied = now[0] - self._first[0] - grown
-        self._due = start + max(_LOOK_S, _WORK_PER_LOOK * (time.monotonic() - start))
+        self._due = start + max(_LOOK_S, _WORK_PER_LOOK * (time.thread_time() - before_s))
         return copied > _LEAST_BYTES and grown < _MOST_GROWTH * copied
