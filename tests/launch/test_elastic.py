@@ -134,7 +134,7 @@ def test_the_workers_follow_the_scripts_hosts(tmp_path, caplog):
     path, hosts = tmp_path / "c.json", script(tmp_path, "echo localhost:2")
     options = "-np", 2, "--max-np", 2, "--host-discovery-script", hosts, "--start-timeout", 10
     with PLAIN.start(
-        path, *options, "--blacklist-cooldown-range", 1, 2, "compute", path
+        path, *options, "--blacklist-cooldown-range", 1, 2, "compute", path, "--max-runners", 1
     ) as service:
         batches, rows = (
             iter(dsrun.DataLoader(Slow(), compute_config=service.wait_ready().config)),
