@@ -76,7 +76,7 @@ class RunnerCount:
         is_starved: bool,
         is_moving: bool = False,
     ) -> None:
-        """Judges a round once it is over. None counts while open shards move to new runners."""
+        """Sets `each` at the end of a round. Rounds start anew while shards are moving."""
         if now - self._ticked_at > _LONGEST_GAP_S:
             self._changed_at = self._needed_at = now
         self._ticked_at = now

@@ -136,7 +136,7 @@ class Records:
             self._open_successor(cursor)
 
     def _open_successors(self) -> None:
-        """Opens one for each shard whose end has come. The trainer would wait for each in turn."""
+        """Opens a further shard for each one whose last chunk has come, so they start together."""
         for cursor in [self._cursors[mark] for mark in self._progress.open]:
             if cursor.split and (chunk := cursor.split.value) and chunk.is_last:
                 cursor.pin.is_released = True

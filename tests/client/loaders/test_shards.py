@@ -6,7 +6,6 @@ import json
 import os
 import random
 import socket
-import threading
 import time
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import pytest
 import tensorflow as tf
 
 import dsrun
+from tests.client.loaders.datasets import wait_for_file
 from tests.support import wait_until
 
 Dataset = tf.data.Dataset
@@ -345,8 +345,8 @@ def test_a_lambda_with_python_control_flow_is_converted_as_it_is_locally(from_sh
 def test_later_shards_are_opened_while_the_trainer_waits_for_one(from_shards, tmp_path):
     def read(shard):
         (tmp_path / str(shard)).touch()
-        while shard == 16 and not (tmp_path / "go").exists():
-            threading.Event().wait(0.01)
+        if shard == 16:
+            wait_for_file(tmp_path / "go")
         return range(4 * shard, 4 * shard + 4)  # One full chunk, so the end comes in another.
 
     records = iter(from_shards(range(32), read))

@@ -173,7 +173,7 @@ def make(kind: type, loader: Any, offloaded: OffloadedLoader) -> Any:
 
 
 def _subclass(theirs: type, ours: Any) -> Any:
-    """Their methods run as ever, and reach ours where they would have reached torch's.
+    """Makes a class in which their subclass of torch's iterator has ours as its base.
 
     A cache of these would keep the program's globals from being finalized at its exit.
     """

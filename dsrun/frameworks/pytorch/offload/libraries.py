@@ -29,6 +29,8 @@ def manages_workers(kind: type) -> bool:
     bases = kind.__mro__[: kind.__mro__.index(private.WorkersIterator)]
     # litdata's only chooses the first stream.
     members = [_members(base) for base in bases if not base.__module__.startswith("litdata.")]
+    if not members:
+        return False
     lacking = _private_names(private.WorkersIterator) - _private_names(private.LoaderIterator)
     lacking -= _SHARED
     return any(
@@ -39,7 +41,7 @@ def manages_workers(kind: type) -> bool:
 
 
 def _members(kind: type) -> dict[str, set[str]]:
-    """Each with the names that its code uses."""
+    """Maps each name in a class to the names that its code uses."""
     found = {}
     for name, member in vars(kind).items():
         function = inspect.unwrap(getattr(member, "fget", member))

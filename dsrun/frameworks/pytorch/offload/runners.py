@@ -66,7 +66,7 @@ class Workers:
         """It keeps no reference to `offloaded`, since its threads may outlive that."""
         self.count, lengths_s = loader.num_workers, offloaded.lengths_s
         service, (local, self._is_required) = offloaded.service, offloaded.wishes
-        self._is_first, was_short = not lengths_s, lengths_s and lengths_s[0] < _SHORT_S
+        self._is_first = not lengths_s
         former_s = next(filter(math.isfinite, lengths_s), 0.0)
         lengths_s[:] = [math.inf]
         self._verdicts, self.were_streams = offloaded.verdicts, any(offloaded.verdicts)
@@ -81,7 +81,7 @@ class Workers:
         # A stream that has begun here may have to stay, so one that must not begins on the service.
         share = self._local._replace(helpers=0) if self._is_required else self._local
         source.streams = min(share.helpers, self.count) * is_iterable(loader)
-        if was_short and share.helpers:
+        if 0 < former_s < _SHORT_S and share.helpers:
             source.not_before = time.monotonic() + _SHORT_S
         self.streams = SplitStream(source, self.count, share, ends_source=False)
         if self._is_first and share.helpers:  # Nothing competes with the very first batch.
