@@ -23,7 +23,7 @@ from benchmarks import peers, photos, timing, workloads
 from benchmarks.results import Result, in_turns
 from dsrun.frameworks.tensorflow.plan.planner import make_plan
 from dsrun.frameworks.tensorflow.trainer import send
-from dsrun.frameworks.tensorflow.trainer.resuming.tally import Tally
+from dsrun.frameworks.tensorflow.trainer.resuming.resumable_stream import ElementCounter
 
 Config = dsrun.TfDataServiceConfig
 
@@ -38,12 +38,12 @@ def _without_labels() -> Iterator[None]:
     def plan(dataset: tf.data.Dataset, setting: Any) -> Any:
         return make_plan(dataset, dataclasses.replace(setting, traces=False))
 
-    def same(tally: Tally, dataset: Any) -> Any:
+    def same(tally: ElementCounter, dataset: Any) -> Any:
         return dataset
 
     with (
         mock.patch.object(send, "make_plan", plan),
-        mock.patch.multiple(Tally, counting=same, counting_rows=same, noting_the_end=same),
+        mock.patch.multiple(ElementCounter, counting=same, counting_rows=same, noting_the_end=same),
     ):
         yield
 

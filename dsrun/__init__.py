@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from dsrun.config.service_config import TfDataServiceConfig
     from dsrun.frameworks.numpy.array_loader import DataLoader
     from dsrun.frameworks.shards.loader import from_shards
-    from dsrun.frameworks.tensorflow.stock.parameter_servers import per_worker_dataset
     from dsrun.frameworks.tensorflow.trainer.send import explain, send_to_data_service
+    from dsrun.frameworks.tensorflow.trainer.stock.parameter_servers import per_worker_dataset
 
 __version__ = "0.3.0"
 
@@ -39,7 +39,7 @@ _HOMES = {
     "TfDataServiceConfig": "dsrun.config.service_config",
     "explain": "dsrun.frameworks.tensorflow.trainer.send",
     "from_shards": "dsrun.frameworks.shards.loader",
-    "per_worker_dataset": "dsrun.frameworks.tensorflow.stock.parameter_servers",
+    "per_worker_dataset": "dsrun.frameworks.tensorflow.trainer.stock.parameter_servers",
     "send_to_data_service": "dsrun.frameworks.tensorflow.trainer.send",
     "start": "dsrun.cli.start",
     "tf_data_service": "dsrun.agent.training_side",

@@ -8,8 +8,7 @@ from __future__ import annotations
 from dsrun.agent.rank_main import run_joiner
 from dsrun.agent.training_side import tf_data_service
 from dsrun.config.service_config import TfDataServiceConfig
-from dsrun.frameworks.tensorflow.trainer.horovod import add_dataset_method
-from dsrun.frameworks.tensorflow.trainer.send import send_to_data_service
+from dsrun.frameworks.tensorflow.trainer.send import add_dataset_method, send_to_data_service
 
 __all__ = ["TfDataServiceConfig", "compute_worker_fn", "send_to_data_service", "tf_data_service"]
 

@@ -52,7 +52,7 @@ def register_dataset(
     dataset: tf.data.Dataset, dataset_service: str, compression: str | None = "AUTO"
 ) -> tuple[str, str]:
     """Rank 0 registers, and every torch.distributed rank gets the same (dataset_id, job_name)."""
-    from dsrun.frameworks.tensorflow.stock import registered
+    from dsrun.frameworks.tensorflow.trainer.stock import registered
 
     group = sys.modules.get("torch.distributed")
     if not (group and group.is_available() and group.is_initialized()):
@@ -82,8 +82,8 @@ def distribute_from_dataset_id(
     prefetch: int | None = _AUTOTUNE,
 ) -> tf.data.Dataset:
     """Read a job in parallel_epochs mode. The dataset's registration decides its compression."""
-    from dsrun.frameworks.tensorflow.stock import registered
-    from dsrun.frameworks.tensorflow.trainer import arguments
+    from dsrun.frameworks.tensorflow.trainer.common import arguments
+    from dsrun.frameworks.tensorflow.trainer.stock import registered
 
     arguments.compression_of(compression)
     config, address = _own_service() or (None, "")

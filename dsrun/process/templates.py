@@ -53,7 +53,7 @@ _LOADERS = (
 TEMPLATES = {
     PLAIN: Template("dsrun's worker", ("dsrun.worker.server",)),
     TENSORFLOW: Template("TensorFlow", ("dsrun.frameworks.tensorflow.preload", _CIPHER)),
-    SHARDS: Template("TensorFlow", ("dsrun.frameworks.tensorflow.shards.reading", *_LOADERS), True),
+    SHARDS: Template("TensorFlow", ("dsrun.frameworks.tensorflow.shard_runner", *_LOADERS), True),
     TORCH: Template("torch", ("dsrun.torch", *_LOADERS), True),
     NUMPY: Template("NumPy", _LOADERS, True),
 }

@@ -56,11 +56,15 @@ class RunnerKind:
 
 
 _TENSORFLOW = "dsrun.frameworks.tensorflow"
-STREAM = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.runner.tasks:main", tidies_up=True)
-FILE_CHECK = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.runner.urls:main")
+STREAM = RunnerKind(
+    templates.TENSORFLOW, f"{_TENSORFLOW}.runner.unordered.tasks:main", tidies_up=True
+)
+FILE_CHECK = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.runner.file_check:main")
 STOCK = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.stock.servers:run_worker", "stock")
 IMPORT_CHECK = RunnerKind(templates.PLAIN, "dsrun.worker.runner:check_imports")
-SEGMENTS = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.runner.segments:main", tidies_up=True)
+SEGMENTS = RunnerKind(
+    templates.TENSORFLOW, f"{_TENSORFLOW}.runner.ordered.segments:main", tidies_up=True
+)
 IMAGE_ENTRY = "dsrun.worker.image:main"
 
 

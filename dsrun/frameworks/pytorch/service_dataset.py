@@ -153,7 +153,7 @@ class _Sent:
         return conversion.elements(self._current(), is_read_ahead=is_relayed)
 
     def state(self, consumed: int | None) -> dict[str, Any]:
-        from dsrun.frameworks.tensorflow.trainer.resuming.dataset import state_if_any
+        from dsrun.frameworks.tensorflow.trainer.resuming.sent_dataset import state_if_any
 
         return state_if_any(self._current().feed, consumed)
 

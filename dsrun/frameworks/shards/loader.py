@@ -98,7 +98,7 @@ class Shards:
                 "as_dataset() needs a read_shard that returns a tf.data.Dataset. For plain "
                 "records, use tf.data.Dataset.from_generator(lambda: shards, ...)."
             )
-        from dsrun.frameworks.tensorflow.shards import shard_dataset
+        from dsrun.frameworks.tensorflow.trainer import shard_dataset
 
         return shard_dataset.dataset_of(self._open_pass, spec)
 
@@ -177,7 +177,7 @@ class Shards:
 def _as_elements(shard: str, spec: Any) -> Callable[[Any], Any]:
     if spec is None:
         return lambda record: record
-    from dsrun.frameworks.tensorflow.shards.shard_dataset import RecordStructure
+    from dsrun.frameworks.tensorflow.trainer.shard_dataset import RecordStructure
 
     return RecordStructure(spec).element
 

@@ -113,10 +113,10 @@ class ShardTask(PythonTask):
             if not sys.modules.get("tensorflow"):
                 return _PlainSource(records)
             randomness.seed_all(request.seed, self._generators)  # read_shard has imported it.
-        from dsrun.frameworks.tensorflow.shards import reading
+        from dsrun.frameworks.tensorflow import shard_runner
 
-        records = reading.build(made, request.seed)
-        is_dataset = isinstance(records, reading.DatasetSource)
+        records = shard_runner.build(made, request.seed)
+        is_dataset = isinstance(records, shard_runner.DatasetSource)
         return records if is_dataset else _PlainSource(records)
 
     def _call(self, request: ShardRequest) -> Any:

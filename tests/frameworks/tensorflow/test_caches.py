@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import dsrun
-from dsrun.frameworks.tensorflow.plan import local_steps
+from dsrun.frameworks.tensorflow.plan.common import caches
 from dsrun.net.calls import Connection
 from dsrun.net.messages.status import GetReport
 from tests.support import running_service, wait_until
@@ -54,7 +54,7 @@ def work(tmp_path):
 @pytest.fixture
 def room(monkeypatch):
     """Sets how large a cache the trainer keeps itself."""
-    return lambda size: monkeypatch.setattr(local_steps, "_room_for_a_cache", lambda: size)
+    return lambda size: monkeypatch.setattr(caches, "_room_for_a_cache", lambda: size)
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import dsrun
-from dsrun.frameworks.tensorflow.stock import reader
+from dsrun.frameworks.tensorflow.trainer.stock import registered
 from dsrun.net.tensorflow_rpc import StockWorkerClient
 from tests.support.data import counted
 
@@ -45,4 +45,4 @@ def test_a_dataset_is_read_by_its_id(service, compression):
 def test_another_server_on_a_former_workers_port_is_a_worker_that_has_gone(service):
     address = service.config.dispatcher_addresses[0].removeprefix("grpc://")
     with contextlib.closing(StockWorkerClient(address)) as not_a_worker:
-        assert reader._ask(not_a_worker, 4000) is None
+        assert registered._ask(not_a_worker, 4000) is None

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 import dsrun.dds
 from dsrun.frameworks.tensorflow.graph import nodes, stages
-from dsrun.frameworks.tensorflow.graph.stock_transfer import StockTransfer
-from dsrun.frameworks.tensorflow.plan import gate
-from dsrun.frameworks.tensorflow.runner import callbacks, gates, tasks
+from dsrun.frameworks.tensorflow.graph.transfer import StockTransfer
+from dsrun.frameworks.tensorflow.plan.unordered import worker_stages
+from dsrun.frameworks.tensorflow.runner.unordered import callbacks, gates, tasks
 from dsrun.net.messages.data import StartTask, Tracing
 from dsrun.net.messages.workers import Begun, ClaimSplit, Deal, FailTask
 from tests.support.data import listed
@@ -41,7 +41,7 @@ def test_an_error_reply_fails_its_own_task_even_under_ignore_errors():
         return next(splits)
 
     answers = callbacks.Callbacks(types.SimpleNamespace(call=call))
-    gated = gate.gated(stages.counting(4), 0, [1, 2, -1, 0], has_labels=False)
+    gated = worker_stages.gated(stages.counting(4), 0, [1, 2, -1, 0], has_labels=False)
     tolerant = nodes.make("IgnoreErrorsDataset", gated, **nodes.signature(gated.specs))
     graph = nodes.emit(tolerant, {}).SerializeToString()
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import tensorflow as tf
 
-from dsrun.frameworks.tensorflow.stock.guarding import start_guarded
+from dsrun.frameworks.tensorflow.stock.servers import start_guarded
 from dsrun.net import inner_port, network
 from dsrun.net.local import LocalChannel
 from dsrun.worker.orders import Refused, Up

@@ -2,9 +2,9 @@ import pytest
 import tensorflow as tf
 
 from dsrun.frameworks.tensorflow import private
+from dsrun.frameworks.tensorflow.graph import parallelism
 from dsrun.frameworks.tensorflow.graph.nodes import GraphDef
-from dsrun.frameworks.tensorflow.runner import interleave
-from dsrun.frameworks.tensorflow.runner.pipeline import Pipeline
+from dsrun.frameworks.tensorflow.runner.unordered.pipeline import Pipeline
 from tests.support import wait_until
 from tests.support.data import listed
 
@@ -15,7 +15,7 @@ CYCLE = 2
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("is_safe", [False, True])
 def test_inputs_are_opened_ahead_only_where_that_is_safe(monkeypatch, is_safe, nested):
-    monkeypatch.setattr(interleave, "IS_LOOK_AHEAD_SAFE", is_safe)
+    monkeypatch.setattr(parallelism, "IS_LOOK_AHEAD_SAFE", is_safe)
     opened, length = set(), tf.constant(50, tf.int64)
 
     def read(number):

@@ -95,9 +95,9 @@ def test_tokenizers_are_divided_and_need_no_import_flag(send, tmp_path, make, no
 def test_an_operation_that_workers_cannot_load_names_the_flag(send, monkeypatch, ordered):
     import tensorflow_text
 
-    from dsrun.frameworks.tensorflow.plan import libraries
+    from dsrun.frameworks.tensorflow.plan.common import operations
 
-    monkeypatch.setattr(libraries, "is_own", lambda name: True)  # As if a script had loaded it.
+    monkeypatch.setattr(operations, "is_own", lambda name: True)  # As if a script had loaded it.
     local = Dataset.from_tensor_slices(LINES).map(tensorflow_text.case_fold_utf8)
     with pytest.raises(dsrun.PipelineError, match=r"operation CaseFoldUTF8.*--import MODULE"):
         listed(send(local, ordered=ordered))

@@ -13,7 +13,7 @@ import dsrun
 from dsrun.client.streams import state as states
 from dsrun.frameworks.tensorflow.graph import eager
 from dsrun.frameworks.tensorflow.graph.nodes import const, emit, set_values
-from dsrun.frameworks.tensorflow.plan import intake, seeds, seeking
+from dsrun.frameworks.tensorflow.plan.common import positions, seeds, serialization
 from dsrun.net import ids, messages
 from tests.support.data import in_parallel, listed
 
@@ -284,12 +284,12 @@ SOUGHT = {
 
 @pytest.mark.parametrize("name", SOUGHT)
 def test_seeking_gives_what_skipping_does(name):
-    root, library = intake.read(SOUGHT[name]())
+    root, library = serialization.read_graph(SOUGHT[name]())
     root, drawn = seeds.make_settable(root, set(), True)
     values = {name: const(value) for name, value in seeds.constants_for(0, drawn).items()}
 
     def sought(start):
-        graph = emit(seeking.seek(root, const(start), in_stretches=True), library)
+        graph = emit(positions.seek(root, const(start), in_stretches=True), library)
         set_values(graph, values)
         variant = eager.build(graph.SerializeToString())
         return first(40, tf.data.experimental.from_variant(variant, SOUGHT[name]().element_spec))

@@ -1,1 +1,1 @@
-"""Dataset graphs as values, and the stages that dsrun adds to them."""
+"""Dataset graphs as values, and the stages that dsrun adds to them. Used in every process."""

@@ -2,7 +2,8 @@
 
 Those are an element's *label*, which says what examples it holds (see net.ids), and a *token*. The
 token holds an array of the runner's, whose end shows that all of its examples have left the
-pipeline, also where a filter or an ignored error has dropped them. See runner.tracker.
+pipeline, also where a filter or an ignored error has dropped them. See `Tracker` in
+runner.unordered.labeller.
 """
 
 from __future__ import annotations

@@ -1,9 +1,15 @@
-"""Builders for the dataset operations that dsrun adds to a graph."""
+"""Builders for the dataset operations that dsrun adds to a graph.
+
+Besides single stages, they make datasets that are built anew for each of a series of numbers
+(`for_each`), and the stages through which a trainer's graph takes elements from Python
+(`arrivals`, whose callbacks are in trainer.common.passes).
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import tensorflow as tf
 
@@ -16,6 +22,7 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     make,
     signature,
     types_of,
+    walk,
 )
 from dsrun.frameworks.tensorflow.private import op_definition
 
@@ -26,6 +33,8 @@ ENDLESS = 2**63 - 1
 
 Body = Callable[..., Sequence[Node]]
 Captured = Sequence[tuple[Node, tf.DType]]
+
+OPEN, NEXT = "dsrun_open", "dsrun_next"
 
 
 def counting(stop: int, first: Node | int = 0) -> Node:
@@ -203,3 +212,75 @@ def skipping(source: Node, count: Node) -> Node:
 
 def prefetched(source: Node, depth: int) -> Node:
     return make("PrefetchDataset", source, const(depth), **signature(source.specs))
+
+
+def for_each(numbers: Node, body: Callable[[Node], Node]) -> Node:
+    """All of the dataset that `body` makes of each number. What does not depend on it is shared."""
+    number = make("Placeholder", dtype=tf.int64)
+    result, inside = body(number), {number: None}
+    for node in walk(result):
+        if any(other in inside for other in node.inputs):
+            inside[node] = None
+    if result not in inside:
+        return once_for_each(numbers, result)
+    used = dict.fromkeys(other for node in inside for other in node.inputs if other not in inside)
+    captured = [node for node in used if not _is_copied(node)]
+
+    def build(*arguments: Node) -> Node:
+        moved = dict(zip([number, *captured], arguments))
+        moved |= {node: _moved(node, ()) for node in used if _is_copied(node)}
+        for node in list(inside)[1:]:
+            moved[node] = _moved(node, tuple(moved[other] for other in node.inputs))
+        return moved[result]
+
+    each = flat_mapped(numbers, result.specs, build, [(n, _type_of(n)) for n in captured])
+    controls = dict.fromkeys(control for node in inside for control in node.controls)
+    return dataclasses.replace(each, controls=tuple(controls))
+
+
+def _moved(node: Node, inputs: tuple[Node, ...]) -> Node:
+    return dataclasses.replace(node, inputs=inputs, controls=(), name="")
+
+
+def _is_copied(node: Node) -> bool:
+    """Constants that dsrun has named are set later, by that name, outside of functions."""
+    if node.op != "Const":
+        return node.op == "DummySeedGenerator"
+    is_scalar = not node.attrs["value"].tensor.tensor_shape.dim
+    return is_scalar and _type_of(node) in (tf.int64, tf.bool) and "dsrun" not in node.name
+
+
+def _type_of(node: Node) -> tf.DType:
+    output = op_definition(node.op).output_arg[0]
+    return tf.as_dtype(node.attrs[output.type_attr].type if output.type_attr else output.type)
+
+
+class Decoding(Protocol):
+    """How a reader's arrays become elements."""
+
+    @property
+    def carriers(self) -> list[tf.DType]: ...
+
+    def receiving(self, carried: Node, finish: Callable[[Node], Node], /) -> Node: ...
+
+
+def arrivals(
+    feed: Node, transfer: Decoding, finish: Callable[[Node], Node] = lambda node: node
+) -> Node:
+    """What the feed with this number gives. `finish` adds stages that change no element."""
+    captured = [(feed, tf.int64)]
+
+    def start(_: Node, feed: Node) -> Node:
+        once = single([callback(OPEN, [(feed, tf.int64)], [tf.int64])], [INDEX])
+        return make("RepeatDataset", once, const(-1), **signature([INDEX]))
+
+    numbers = flat_mapped(counting(1), [INDEX], start, captured)
+    types = [tf.bool, tf.bool, *transfer.carriers]
+
+    def poll(*arguments: Node) -> list[Node]:
+        carriers = const([dtype.as_datatype_enum for dtype in transfer.carriers])
+        answer = callback(NEXT, [(node, tf.int64) for node in (*arguments, carriers)], types)
+        return [answer[index] for index in range(len(types))]
+
+    answers = mapped(numbers, [tf.TensorSpec(None, t) for t in types], poll, captured)
+    return transfer.receiving(where_first(while_first(answers)), finish)

@@ -1,18 +1,36 @@
-"""How an element travels: the last stage on the workers, and its reverse in the trainer."""
+"""How an element travels: the last stage on the workers, and its reverse in the trainer.
+
+`Transfer` is for dsrun's own runners. `StockTransfer` is for elements as TensorFlow's own workers
+send them and its own reader takes them. `SegmentCodec` puts an ordered stream's requests and
+answers on a channel, without pickles, so that they need no key.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
+from typing import Any, Union
 
+import msgspec
+import numpy as np
 import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph import stages, tensors
 from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, const, make, signature, types_of
+from dsrun.frameworks.tensorflow.private import TensorProto, job_metadata
+from dsrun.net import codec
 from dsrun.net.arrays import FLAT
+from dsrun.net.codec import Encoded
+from dsrun.net.compression import Compressor
+from dsrun.net.messages.data import Layout
+from dsrun.net.messages.segments import Ask, Made, SegmentSpec
 
 PACK_BYTES = 1 << 20
 _SMALL_BYTES = 32 * 1024
+
+Header = Union[Ask, Made]
+_DECODER = msgspec.msgpack.Decoder(Header)
 
 
 def element_bytes(specs: Specs) -> int:
@@ -143,3 +161,87 @@ def _unpacked(packs: Node, rows: Specs, body: stages.Body, finish: Callable[[Nod
     # Only the cardinality that unbatch derives looks at this declared size of a pack.
     stacked = [tf.TensorSpec([1, *spec.shape], spec.dtype) for spec in rows]
     return make("UnbatchDataset", finish(stages.mapped(packs, stacked, body)), **signature(rows))
+
+
+@dataclasses.dataclass(frozen=True)
+class StockTransfer:
+    """How the elements of one job are sent by TensorFlow's worker, and restored here."""
+
+    specs: tuple[tf.TensorSpec, ...]
+    wants_compression: bool = False
+
+    @property
+    def compress(self) -> bool:
+        """A worker takes an element that is one variant, as a ragged tensor is, for compressed."""
+        return self.wants_compression or types_of(self.specs) == [tf.variant]
+
+    def metadata(self, element_spec: Any = None, *, endless: bool = False) -> bytes:
+        return job_metadata(self.compress, element_spec, endless)
+
+    def sending(self, dataset: Node) -> Node:
+        if not self.compress:
+            return dataset
+        return stages.mapped(
+            dataset,
+            [tf.TensorSpec([], tf.variant)],
+            lambda *parts: [make("CompressElement", *parts, input_types=types_of(self.specs))],
+        )
+
+    @property
+    def carriers(self) -> list[tf.DType]:
+        return [tf.string] if self.compress else [tensors.carrier(s.dtype) for s in self.specs]
+
+    def arrays_of(self, element: Any) -> list[np.ndarray]:
+        """`element` is a worker's answer."""
+        if not self.compress:
+            return list(map(_carried, element.uncompressed.tensors, types_of(self.specs)))
+        variant = {"type_name": "tensorflow.data.CompressedElement", "metadata": element.compressed}
+        proto = TensorProto(dtype=tf.variant.as_datatype_enum, variant_val=[variant])
+        return [tensors.boxed(proto.SerializeToString())]
+
+    def receiving(self, carried: Node, finish: Callable[[Node], Node]) -> Node:
+        def restore(*parts: Node) -> list[Node]:
+            if not self.compress:
+                return list(map(tensors.restored, parts, types_of(self.specs)))
+            packed = tensors.restored(parts[0], tf.variant)
+            element = make("UncompressElement", packed, **signature(self.specs))
+            return [element[index] for index in range(len(self.specs))]
+
+        return finish(stages.mapped(carried, self.specs, restore))
+
+
+def _carried(serialized: bytes, dtype: tf.DType) -> np.ndarray:
+    """Workers always send a tensor's values packed, so they need no conversion."""
+    if not tensors.is_plain(dtype):
+        return tensors.boxed(serialized)
+    proto = TensorProto.FromString(serialized)
+    shape = [dim.size for dim in proto.tensor_shape.dim]
+    return np.frombuffer(proto.tensor_content, dtype.as_numpy_dtype).reshape(shape)
+
+
+class SegmentCodec:
+    """Each value is a header and its arrays."""
+
+    def __init__(self, specs: Sequence[SegmentSpec], compresses: bool = False) -> None:
+        """Only a trainer's `compresses`, since a runner does that for any codec."""
+        self._compressor = Compressor("snappy" if compresses else None, is_local=False)
+        self._dtypes = {
+            kind: [[tf.as_dtype(t).as_numpy_dtype for t in types] for types in each]
+            for kind, each in (
+                (Ask, [spec.input_types for spec in specs]),
+                (Made, [spec.types for spec in specs]),
+            )
+        }
+
+    def encode(self, value: tuple[Header, Sequence[np.ndarray]]) -> Encoded:
+        header, (layout, buffers) = msgspec.msgpack.encode(value[0]), codec.encode_arrays(value[1])
+        sent = [header, *self._compressor.apply(layout, buffers)]
+        forms = {number + 1: form for number, form in layout.forms.items()}
+        return Encoded(Layout([len(header), *layout.lengths], layout.shapes, forms=forms), sent)
+
+    def decode(self, encoded: Encoded) -> tuple[Header, list[np.ndarray]]:
+        layout, (first, *buffers) = encoded
+        header = _DECODER.decode(first)
+        dtypes = itertools.cycle(self._dtypes[type(header)][header.segment])
+        rest = Encoded(Layout(layout.lengths[1:], layout.shapes), buffers)
+        return header, codec.decode_arrays(rest, list(itertools.islice(dtypes, len(layout.shapes))))

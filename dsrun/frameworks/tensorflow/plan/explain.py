@@ -6,10 +6,15 @@ import textwrap
 
 from dsrun.frameworks.tensorflow.graph.nodes import Node, walk
 from dsrun.frameworks.tensorflow.plan import resuming
-from dsrun.frameworks.tensorflow.plan.functions import PYTHON_CALLS, Functions
-from dsrun.frameworks.tensorflow.plan.operations import is_dataset, kind_of, public_name
-from dsrun.frameworks.tensorflow.plan.ordering import name_of
-from dsrun.frameworks.tensorflow.plan.plan import Plan
+from dsrun.frameworks.tensorflow.plan.common.operations import (
+    PYTHON_CALLS,
+    Functions,
+    is_dataset,
+    kind_of,
+    public_name,
+    step_name,
+)
+from dsrun.frameworks.tensorflow.plan.common.plan import Plan
 from dsrun.net.arrays import FLAT
 
 _PLACES = {
@@ -55,7 +60,7 @@ def describe(plan: Plan) -> str:
 
     def row(node: Node) -> tuple[str, str, str]:
         if why := plan.local.get(node.name):
-            return name_of(node, functions), place(node), why
+            return step_name(node, functions), place(node), why
         if functions.is_generator(node):
             return "from_generator", place(node), "a source in Python, which can't be divided"
         return public_name(node.op), place(node), reason(node)
@@ -104,9 +109,9 @@ def _exactness(plan: Plan) -> str:
             "with a warning, and has a state only between epochs."
         )
     text = "The stream is exact: each example arrives once, whatever fails."
-    if why := resuming.why_not(plan):
+    if why := resuming.why_not_resumable(plan):
         return f"{text} It can't be resumed in mid-epoch, because {why}."
-    if doubt := resuming.doubt(plan):
+    if doubt := resuming.assumption(plan):
         return f"{text} It can be resumed in mid-epoch. Both hold only if {doubt}."
     return f"{text} It can be resumed in mid-epoch."
 

@@ -1,4 +1,7 @@
-"""From a dataset to what the workers run and what the trainer runs."""
+"""Turns a dataset into a plan of what the workers run and what the trainer runs.
+
+`make_plan` decides whether the stream keeps its order, and calls the planner for that kind.
+"""
 
 from __future__ import annotations
 
@@ -9,26 +12,34 @@ import tensorflow as tf
 
 from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow.graph.nodes import Node, rewrite, walk
-from dsrun.frameworks.tensorflow.plan import (
+from dsrun.frameworks.tensorflow.plan.common import (
     caches,
-    division,
+    determinism,
     function_state,
-    intake,
-    libraries,
-    local_steps,
-    order,
-    ordering,
+    operations,
     paths,
-    python,
-    requirements,
-    resources,
+    python_functions,
     seeds,
+    serialization,
+)
+from dsrun.frameworks.tensorflow.plan.common.determinism import Order
+from dsrun.frameworks.tensorflow.plan.common.operations import (
+    Functions,
+    argument,
+    is_a,
+    kind_of,
+    public_name,
+)
+from dsrun.frameworks.tensorflow.plan.common.plan import (
+    OrderCapableReader,
+    Plan,
+    Setting,
+    is_endless,
+    room_to_recurse,
 )
 from dsrun.frameworks.tensorflow.plan.fingerprint import fingerprint, shard_indices
-from dsrun.frameworks.tensorflow.plan.functions import Functions
-from dsrun.frameworks.tensorflow.plan.operations import argument, is_a, kind_of, public_name
-from dsrun.frameworks.tensorflow.plan.order import Order
-from dsrun.frameworks.tensorflow.plan.plan import Plan, Reader, Setting, room_to_recurse
+from dsrun.frameworks.tensorflow.plan.ordered import local_steps, ordered_plan
+from dsrun.frameworks.tensorflow.plan.unordered import unordered_plan
 
 _NOT_KEPT = (
     "Workers can't keep this pipeline's cache, so each pass does the work before it again. They "
@@ -43,16 +54,26 @@ def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
     while True:
         try:
             return _make_plan(dataset, setting)
-        except python.UnsendableError as error:  # The next plan has that step in the trainer.
+        except (
+            python_functions.UnsendableError
+        ) as error:  # The next plan has that step in the trainer.
             if str(error) in known:
                 raise
             known.add(str(error))
 
 
+def trainer_graph(plan: Plan, delivered: Node) -> Node:
+    """The steps that the trainer runs on what the workers deliver, and then this rank's share."""
+    whole, reader = plan.with_tail(delivered), plan.setting.reader
+    if plan.skeleton and reader and reader.place:
+        return ordered_plan.share_of_rank(whole, reader.place, reader.lockstep)
+    return whole
+
+
 def _make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
-    root, library = intake.read(dataset)
+    root, library = serialization.read_graph(dataset)
     functions = Functions(library)
-    callables = python.callables(root, functions)
+    callables = python_functions.callables(root, functions)
     mark = fingerprint(root, library, callables)
     plan = Plan(setting, root, library, root, root, mark, shard_indices(root), callables=callables)
     cache = caches.first_random(root, functions) if setting.divided else None
@@ -73,10 +94,10 @@ def _make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
     plan.work, plan.seeds = seeds.make_settable(resolved.root, resolved.frozen, setting.divided)
     plan.generators = seeds.generators(root, plan.work)
     if setting.traces:
-        plan.caches = caches.placed(resolved, functions, mark)
+        plan.caches = caches.kept_by_workers(resolved, functions, mark)
     plan.paths = paths.sample(plan.work, functions)
-    plan.modules = libraries.modules_of(plan.work, library)
-    plan.runs_python = bool(python.callables(plan.work, functions))
+    plan.modules = operations.op_modules(plan.work, library)
+    plan.runs_python = bool(python_functions.callables(plan.work, functions))
     frozen = resolved.frozen | {node.name for node in (walk(cache) if cache else [])}
     tail = caches.readers_of(root, cache) if cache else []
     with room_to_recurse(len(walk(root))):
@@ -91,15 +112,15 @@ def _make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
 
 def _find_local_steps(plan: Plan, dataset: tf.data.Dataset, functions: Functions) -> None:
     reader, sent = plan.setting.reader, plan.sent
-    if reader is None or reader.wish is False:
+    if reader is None or reader.ordered is False:
         return
-    plan.follows_state = bool(reader.wish) or not _shares_a_generator(plan, functions)
-    plan.originals = resources.originals(dataset, plan.original)
+    plan.follows_state = bool(reader.ordered) or not _shares_a_generator(plan, functions)
+    plan.originals = function_state.originals(dataset, plan.original)
     if plan.follows_state:
-        stateful = python.stateful(plan.original, functions, plan.callables)
+        stateful = python_functions.stateful(plan.original, functions, plan.callables)
         plan.local = local_steps.with_state(sent, functions, stateful, plan.originals)
     if not reader.place:
-        plan.local |= local_steps.caches_among(sent, functions)
+        plan.local |= caches.kept_in_trainer(sent, functions)
 
 
 def _shares_a_generator(plan: Plan, functions: Functions) -> bool:
@@ -112,66 +133,70 @@ def _place_work(
     plan: Plan, dataset: tf.data.Dataset, functions: Functions, frozen: set[str], tail: list[Node]
 ) -> None:
     setting, reader, cardinality = plan.setting, plan.setting.reader, int(dataset.cardinality())
-    is_endless = requirements.is_endless(plan, cardinality)
-    is_endless |= plan.has_tail and cardinality == tf.data.INFINITE_CARDINALITY
-    leave = order.leave_given(dataset, plan.original, functions)
+    never_ends = is_endless(plan, cardinality)
+    never_ends |= plan.has_tail and cardinality == tf.data.INFINITE_CARDINALITY
+    leave = determinism.why_order_is_free(dataset, plan.original, functions)
     # Where ranks share a stream whose order changes anyway, no rank can tell its neighbours.
-    is_fixed = order.is_fixed(plan.original, frozen, functions) and not (is_endless or leave)
+    is_fixed = determinism.has_fixed_order(plan.original, frozen, functions) and not (
+        never_ends or leave
+    )
     is_loose = setting.shared and not is_fixed
-    divide = functools.partial(division.divide, plan, functions, tail, is_loose=is_loose)
+    divide = functools.partial(unordered_plan.divide, plan, functions, tail, is_loose=is_loose)
     if reader and (asked := _asked_order(plan, dataset, functions, reader)):
         plan.order = asked
     elif reader:
         plan.order = Order(True, "that is the default")
-        why = _freedom(plan, functions, reader, leave) if not is_endless else ""
+        why = _freedom(plan, functions, reader, leave) if not never_ends else ""
         if why and (free := divide(reader.workers)).has_local_batches(plan.work):
             plan.order = Order(False, f"{why}, and its batches are the local ones")
             plan.setting = dataclasses.replace(setting, workers=reader.workers)
             return free.apply(plan, functions)
     if reader and plan.order.is_kept:
-        skeleton = ordering.cut(plan, dataset, functions, reader)
-        ordering.apply(plan, skeleton, functions, reader, repeats=True)
+        skeleton = ordered_plan.cut(plan, dataset, functions, reader)
+        ordered_plan.apply(plan, skeleton, functions, reader, repeats=True)
         return
     divided = deciding = divide(setting.workers)
     if reader and setting.shared and reader.workers != setting.workers:
         deciding = divide(reader.workers)  # All ranks must decide alike.
     obstacle = deciding.obstacle
     if reader and obstacle:
-        skeleton = ordering.cut(plan, dataset, functions, reader)
-        if ordering.is_worth_it(skeleton, functions, reader):
+        skeleton = ordered_plan.cut(plan, dataset, functions, reader)
+        if ordered_plan.is_worth_it(skeleton, functions, reader):
             plan.order = Order(True, obstacle)
-            ordering.apply(plan, skeleton, functions, reader, repeats=False)
+            ordered_plan.apply(plan, skeleton, functions, reader, repeats=False)
             return
     divided.apply(plan, functions)
 
 
 def _asked_order(
-    plan: Plan, dataset: tf.data.Dataset, functions: Functions, reader: Reader
+    plan: Plan, dataset: tf.data.Dataset, functions: Functions, reader: OrderCapableReader
 ) -> Order | None:
-    if reader.wish is not None:
-        return Order(reader.wish, f"the call says ordered={reader.wish}")
-    if demanded := order.demanded(dataset):
+    if reader.ordered is not None:
+        return Order(reader.ordered, f"the call says ordered={reader.ordered}")
+    if demanded := determinism.demanded_order(dataset):
         return demanded
-    if reader.binds_partners or (reader.has_partners and order.is_seeded(plan.original, functions)):
+    if reader.binds_partners or (
+        reader.has_partners and determinism.is_seeded(plan.original, functions)
+    ):
         return Order(True, "other processes may give the same rank")
     if _shares_a_generator(plan, functions):
         return Order(False, "ranks share its generator, which must run only once")
     return None
 
 
-def _freedom(plan: Plan, functions: Functions, reader: Reader, leave: str) -> str:
+def _freedom(plan: Plan, functions: Functions, reader: OrderCapableReader, leave: str) -> str:
     """Why the order of its batches may be another. Empty if the program could tell."""
     if plan.callables or plan.local or plan.has_tail:
         return ""
-    if local_steps.has_variables(plan.sent, functions) or reader.lockstep:
+    if function_state.has_variables(plan.sent, functions) or reader.lockstep:
         return ""
-    is_first_come = reader.place and not order.has_a_seed(plan.original, functions)
+    is_first_come = reader.place and not determinism.has_a_seed(plan.original, functions)
     return leave or "ranks take its elements first come, first served" * bool(is_first_come)
 
 
 def _check_tail(cache: Node, tail: list[Node], is_shared: bool) -> None:
     obstacles = [
-        public_name(node.op) for node in tail if kind_of(node.op) not in division.KEEP_COUNTS
+        public_name(node.op) for node in tail if kind_of(node.op) not in unordered_plan.KEEP_COUNTS
     ]
     if "ignore_errors" in obstacles:
         raise PipelineError(

@@ -1,1 +1,4 @@
-"""TensorFlow's own dispatcher and worker, and their readers: dds and parameter servers."""
+"""TensorFlow's own dispatcher and worker. This code runs in those servers' processes.
+
+Their readers are in trainer.stock.
+"""

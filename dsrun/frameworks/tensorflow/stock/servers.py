@@ -1,21 +1,40 @@
-"""Runs TensorFlow's own dispatcher or worker in this process."""
+"""Runs TensorFlow's own dispatcher or worker in this process, and shuts strangers out of it.
+
+A server starts on a port that only its gateway gets through to. On kernels where net.inner_port
+can't guard that port, the server's sockets are tied to the loopback device once they exist, which
+needs no root.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
 
+import psutil
 import tensorflow as tf
 
-from dsrun.frameworks.tensorflow.private import service_config_pb2
-from dsrun.frameworks.tensorflow.runner import callbacks
-from dsrun.frameworks.tensorflow.runner.python_calls import PythonCalls
-from dsrun.frameworks.tensorflow.stock.guarding import start_guarded
-from dsrun.net import tunnel
+from dsrun.errors import DsrunError
+from dsrun.frameworks.tensorflow.private import port_of, service_config_pb2
+from dsrun.frameworks.tensorflow.runner.common.python_calls import PythonCalls
+from dsrun.frameworks.tensorflow.runner.unordered import callbacks
+from dsrun.net import inner_port, network, tunnel
 from dsrun.net.local import LocalChannel
-from dsrun.worker.orders import CloseTasks, Setup
+from dsrun.net.network import is_loopback
+from dsrun.net.refusals import INNER_PORT
+from dsrun.process import threads
+from dsrun.worker.orders import CloseTasks, Refused, Setup, Up
 from dsrun.worker.runner import WorkerLink, import_modules
 
 _SERVICE = tf.data.experimental.service
+
+# A handshake that began before the port was confined can complete up to a minute later.
+_SWEEP_PAUSES_S = (0.1, 1, 2, 4, 8, 16, 32, 8)
+_REPORT_S = 0.2
+_MOST_AT_ONCE = 256  # So a flood takes little of the server's time.
 
 
 def run_dispatcher(agent: LocalChannel) -> None:
@@ -55,3 +74,86 @@ def run_worker(control: LocalChannel, to_coordinator: LocalChannel) -> None:
     for order in worker.orders():
         for task in order.tasks if isinstance(order, CloseTasks) else ():
             answering.forget(task)
+
+
+def start_guarded(start: Callable[[int], Any], parent: LocalChannel) -> Any:
+    """`start` makes the server on a port. `parent` hears that it is up, and of refusals."""
+    if not inner_port.can_guard():  # The agent has warned of it.
+        server = start(0)
+        parent.send(Up(_confined(port_of(server))))
+        return server
+    decoy = inner_port.open_decoy()
+    server = start(port := decoy.getsockname()[1])
+    if not inner_port.catches_others(decoy):
+        raise DsrunError(
+            "This build of TensorFlow listens in a way that dsrun can't close to other users. "
+            "Install TensorFlow from PyPI or conda-forge."
+        )
+    parent.send(Up(port, is_guarded=True))
+    threads.start("decoy", lambda: _turn_away(decoy, parent))
+    return server
+
+
+def _turn_away(decoy: socket.socket, parent: LocalChannel) -> None:
+    while True:
+        hosts: list[str] = []
+        decoy.settimeout(None)
+        with contextlib.suppress(OSError):
+            while len(hosts) < _MOST_AT_ONCE:
+                client, address = decoy.accept()
+                client.close()
+                hosts.append(network.plain(address[0]))
+                decoy.setblocking(False)
+        with contextlib.suppress(OSError):
+            if hosts:
+                parent.send(Refused(hosts[-1], INNER_PORT, len(hosts)))
+        time.sleep(_REPORT_S)
+
+
+def _confined(port: int) -> int:
+    """Other hosts at least are kept out."""
+    confine(port)
+    drop_outsiders(port)
+
+    def sweep() -> None:
+        for pause_s in _SWEEP_PAUSES_S:
+            time.sleep(pause_s)
+            with contextlib.suppress(OSError):  # Out of descriptors, perhaps.
+                drop_outsiders(port)
+
+    threads.start("confine", sweep)
+    return port
+
+
+def confine(port: int) -> None:
+    """Let this process's listeners on `port` take connections from the loopback device alone."""
+    listeners = [
+        found.fd
+        for found in psutil.Process().net_connections("tcp")
+        if found.status == psutil.CONN_LISTEN and found.laddr.port == port
+    ]
+    if not listeners:
+        raise DsrunError(f"Can't find the socket of port {port} to close it to other hosts.")
+    for descriptor in listeners:
+        try:
+            with _copy_of(descriptor) as listener:
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+        except OSError as error:
+            raise DsrunError(
+                f"Can't close port {port} to other hosts: {error.strerror}. dsrun needs Linux 5.7 "
+                "or later for that, or else the CAP_NET_RAW capability."
+            ) from None
+
+
+def drop_outsiders(port: int, is_inside: Callable[[str], bool] = is_loopback) -> None:
+    """End the connections that other hosts made to `port` before it was confined."""
+    for found in psutil.Process().net_connections("tcp"):
+        if found.raddr and found.laddr.port == port and not is_inside(found.raddr.ip):
+            with contextlib.suppress(OSError), _copy_of(found.fd) as connection:
+                # gRPC may have closed the descriptor since, and reused its number.
+                if connection.getpeername()[1] == found.raddr.port:
+                    connection.shutdown(socket.SHUT_RDWR)
+
+
+def _copy_of(descriptor: int) -> socket.socket:
+    return socket.fromfd(descriptor, socket.AF_INET6, socket.SOCK_STREAM)

@@ -19,9 +19,9 @@ from msgspec.structs import replace
 
 from dsrun.frameworks.imports import when_imported
 from dsrun.frameworks.tensorflow import private
-from dsrun.frameworks.tensorflow.trainer.dataset import FeedDataset
-from dsrun.frameworks.tensorflow.trainer.resuming.dataset import SentDataset
-from dsrun.frameworks.tensorflow.trainer.resuming.feed import ResumableFeed
+from dsrun.frameworks.tensorflow.trainer.common.dataset import FeedDataset
+from dsrun.frameworks.tensorflow.trainer.resuming.resumable_stream import ResumableFeed
+from dsrun.frameworks.tensorflow.trainer.resuming.sent_dataset import SentDataset
 
 log = logging.getLogger("dsrun")
 

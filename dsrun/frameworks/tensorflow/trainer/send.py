@@ -1,30 +1,57 @@
-"""send_to_data_service and explain."""
+"""The public functions send_to_data_service and explain.
+
+`StreamStarter` plans the pipeline and announces its stream, for a start afresh and again for each
+loaded state. `add_dataset_method` adds the method that Horovod's helper gives every dataset.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import os
 
 import tensorflow as tf
+from msgspec.structs import replace
 
 from dsrun.client import ranks
+from dsrun.client.streams.state import Identity, Layout, State
 from dsrun.client.target import ALONE, Target
 from dsrun.config.discovery import resolve_config
 from dsrun.config.placement import Placement
 from dsrun.config.service_config import TfDataServiceConfig, dispatcher_index
 from dsrun.errors import ConfigError
 from dsrun.frameworks.tensorflow.graph.nodes import walk
-from dsrun.frameworks.tensorflow.plan import order, requirements, resuming
+from dsrun.frameworks.tensorflow.graph.transfer import Transfer
+from dsrun.frameworks.tensorflow.plan import resuming
+from dsrun.frameworks.tensorflow.plan.common import determinism
+from dsrun.frameworks.tensorflow.plan.common.operations import is_a
+from dsrun.frameworks.tensorflow.plan.common.plan import (
+    OrderCapableReader,
+    Plan,
+    Setting,
+    check_endless,
+    check_no_tail,
+    is_endless,
+)
 from dsrun.frameworks.tensorflow.plan.explain import describe
-from dsrun.frameworks.tensorflow.plan.operations import is_a
-from dsrun.frameworks.tensorflow.plan.plan import Plan, Reader, Setting
-from dsrun.frameworks.tensorflow.plan.planner import make_plan
-from dsrun.frameworks.tensorflow.trainer import arguments, keras_epochs
-from dsrun.frameworks.tensorflow.trainer.resuming.dataset import SentDataset
-from dsrun.frameworks.tensorflow.trainer.resuming.feed import ResumableFeed
-from dsrun.frameworks.tensorflow.trainer.sender import Sender
-from dsrun.frameworks.tensorflow.trainer.stream import Reading
+from dsrun.frameworks.tensorflow.plan.planner import make_plan, trainer_graph
+from dsrun.frameworks.tensorflow.trainer import keras_epochs
+from dsrun.frameworks.tensorflow.trainer.common import arguments
+from dsrun.frameworks.tensorflow.trainer.common.membership import ReadOptions, join
+from dsrun.frameworks.tensorflow.trainer.ordered.program import OrderedProgram
+from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import Shuffles
+from dsrun.frameworks.tensorflow.trainer.ordered.stream import OrderedStream
+from dsrun.frameworks.tensorflow.trainer.resuming.resumable_stream import (
+    ResumableFeed,
+    StartedStream,
+)
+from dsrun.frameworks.tensorflow.trainer.resuming.sent_dataset import SentDataset
+from dsrun.frameworks.tensorflow.trainer.unordered import (
+    UnorderedProgram,
+    UnorderedStream,
+    announce,
+)
 
 log = logging.getLogger("dsrun")
 
@@ -93,8 +120,8 @@ def send_to_data_service(
     launch = ranks.launch_with_partners(place)
     # Named jobs are most often groups that have nothing to do with each other.
     has_partners = launch is not None and (job_name is None or bool(ordered))
-    reader = Reader(
-        wish=ordered,
+    reader = OrderCapableReader(
+        ordered=ordered,
         place=readers if readers.size > 1 else None,
         lockstep=lockstep,
         has_partners=has_partners,
@@ -106,11 +133,16 @@ def send_to_data_service(
     setting = Setting(workers, divided, optimize, config.key, packs, able, readers.size > 1, traces)
     setting = dataclasses.replace(setting, serving=serving)
     plan = make_plan(dataset, setting)
-    if unordered_by and ordered is None and (wish := order.demanded(dataset)) and wish.is_kept:
-        plan.warnings.append(f"With {unordered_by} no order is kept, although {wish.why}.")
+    if (
+        unordered_by
+        and ordered is None
+        and (asked := determinism.demanded_order(dataset))
+        and asked.is_kept
+    ):
+        plan.warnings.append(f"With {unordered_by} no order is kept, although {asked.why}.")
     if trainer_id:
-        requirements.check_no_tail(plan, "the cross-trainer cache")
-        requirements.check_endless(plan, int(dataset.cardinality()))
+        check_no_tail(plan, "the cross-trainer cache")
+        check_endless(plan, int(dataset.cardinality()))
     for warning in plan.warnings:
         log.warning("%s", warning)
     if round_robin and not shared:
@@ -122,25 +154,26 @@ def send_to_data_service(
             place.size,
         )
 
-    reading = Reading(
+    reading = ReadOptions(
         readers,
         lockstep,
         job_name,
         trainer_id or "",
         total=_total(dataset, plan),
         is_asserted=any(is_a(node, "AssertCardinality") for node in walk(plan.sent)),
-        endless=requirements.is_endless(plan, int(dataset.cardinality())),
+        endless=is_endless(plan, int(dataset.cardinality())),
         compression=compression,
         launch=launch if shared else None,
     )
     delivered = dataclasses.replace(reading, total=_UNKNOWN) if plan.has_tail else reading
-    sender = Sender(dataset, target, setting, delivered)
+    sender = StreamStarter(dataset, target, setting, delivered)
     never = "its trainers don't wait for each other" if trainer_id else ""
-    never = resuming.why_not(plan) if plan.has_tail else never
+    never = resuming.why_not_resumable(plan) if plan.has_tail else never
     first = sender.first(plan, is_shared=shared)
     feed = ResumableFeed(first, sender.again, lockstep=lockstep, never=never)
     keras_epochs.install()
-    with_tail, library = (plan.with_tail, plan.library) if plan.has_tail else (None, {})
+    with_tail = functools.partial(trainer_graph, plan) if plan.has_tail else None
+    library = plan.library if plan.has_tail else {}
     sent = SentDataset(feed, dataset.element_spec, with_tail, library, _cardinality(plan, reading))
     for name, value in vars(dataset).items():  # Such as the class_names that Keras adds.
         if not (name.startswith("_") or hasattr(sent, name)):
@@ -148,7 +181,7 @@ def send_to_data_service(
     return sent
 
 
-def _cardinality(plan: Plan, reading: Reading) -> int:
+def _cardinality(plan: Plan, reading: ReadOptions) -> int:
     """Of this rank's dataset."""
     in_turns = plan.skeleton or (reading.lockstep and not plan.has_tail)
     is_certain = in_turns or reading.place.size == 1 or reading.total < 0
@@ -158,7 +191,9 @@ def _cardinality(plan: Plan, reading: Reading) -> int:
 def explain(dataset: tf.data.Dataset, *, ordered: bool | None = None) -> str:
     """Print what runs where and why, for one rank and two workers, and return that text."""
     arguments.check_ordered(ordered, True, None)
-    setting = Setting(workers=2, packs=True, reader=Reader(ordered), traces=True, is_dry_run=True)
+    setting = Setting(
+        workers=2, packs=True, reader=OrderCapableReader(ordered), traces=True, is_dry_run=True
+    )
     text = describe(make_plan(dataset, setting))
     print(text)
     return text
@@ -186,3 +221,99 @@ def _total(dataset: tf.data.Dataset, plan: Plan) -> int:
     hinted = tf.data.experimental.SHARD_HINT in plan.shards  # TensorFlow's count is then nonsense.
     exact = plan.setting.divided and not hinted
     return local if exact else _UNKNOWN
+
+
+@dataclasses.dataclass(frozen=True)
+class StreamStarter:
+    """It keeps the user's dataset and no plan, since that holds a copy of the data."""
+
+    dataset: tf.data.Dataset
+    target: Target
+    setting: Setting
+    reading: ReadOptions  # Of what the workers deliver.
+
+    def first(self, plan: Plan, *, is_shared: bool) -> StartedStream:
+        place, files = self.target.place, resuming.files_digest(plan)
+        identity = Identity(plan.fingerprint, files, plan.shards, place.rank, place.size, is_shared)
+        return self._send(plan, State(identity=identity, layout=_layout_of(plan), seeds=[]), False)
+
+    def again(self, state: State, layout: Layout | None) -> StartedStream:
+        plan = make_plan(self.dataset, self._setting_for(layout) if layout else self.setting)
+        made = _layout_of(plan)
+        if layout and not made.has_positions_of(layout):
+            raise ConfigError(
+                "This state's positions don't fit this pipeline, whose order is another one. Keep "
+                "each shuffle's buffer_size and each interleave's cycle_length, which by default "
+                "depends on the host's cores. Or else resume from a state saved between epochs."
+            )
+        return self._send(plan, replace(state, layout=made), True)
+
+    def _setting_for(self, layout: Layout) -> Setting:
+        reader = None
+        if not layout.gates:
+            reader = dataclasses.replace(self.setting.reader or OrderCapableReader(), ordered=True)
+        return dataclasses.replace(
+            self.setting,
+            workers=layout.workers,
+            optimize=layout.optimize,
+            shared=layout.is_shared,
+            reader=reader,
+        )
+
+    def _program(self, plan: Plan) -> OrderedProgram:
+        return OrderedProgram(plan, self.dataset, self.reading.compression)
+
+    def _renewed(self, setting: Setting) -> OrderedProgram:
+        """For the trainer as it is now."""
+        return self._program(make_plan(self.dataset, setting))
+
+    def _send(self, plan: Plan, state: State, is_loaded: bool) -> StartedStream:
+        target, reading = self.target, self.reading
+        ordered = self._program(plan) if plan.skeleton else None
+        # An ordered stream has further seeds, whose number depends on its plan.
+        own: list[tuple[int, int, int, int]] = ordered.seeds if ordered else list(plan.seeds)
+        kept = len(own) if len(state.seeds) == len(own) else min(len(plan.seeds), len(state.seeds))
+        times = resuming.times_digest(plan)
+        if state.is_under_way and state.times not in ("", times):
+            log.warning(
+                "This pipeline's files are newer than its state, though their sizes and ends are "
+                "the same. The resumed epoch is right only if they are copies of the former ones."
+            )
+        state = replace(state, seeds=[*state.seeds[:kept], *own[kept:]], times=times)
+        loaded = state if is_loaded else None
+        if ordered:
+            membership = join(target, plan, reading, state.seeds, loaded)
+            # Ranks that share it divide the workers. One that reads alone may be the only one.
+            among = dataclasses.replace(target, place=reading.place)
+            shuffles = Shuffles(plan, reading.place.rank if reading.place.size > 1 else None)
+            if is_loaded:
+                shuffles.resume(state.draws, state.epoch + state.has_ended)
+            if not state.has_ended:
+                state = replace(state, draws=[state.epoch, *shuffles.counts])
+            renew = functools.partial(
+                self._renewed, dataclasses.replace(plan.setting, is_dry_run=True)
+            )
+            stream = OrderedStream(among, membership, ordered, renew, shuffles, reading, state)
+            return StartedStream(
+                stream, state, resuming.why_not_resumable(plan), resuming.assumption(plan), shuffles
+            )
+        state = replace(state, draws=[])
+        transfer = Transfer(tuple(plan.sent.specs), reading.compression, plan.packing)
+        source = announce(target, plan, UnorderedProgram(plan, transfer), transfer, reading, loaded)
+        return StartedStream(
+            UnorderedStream(source, transfer, reading, state),
+            state,
+            resuming.why_not_resumable(plan),
+            "",
+        )
+
+
+def _layout_of(plan: Plan) -> Layout:
+    setting, order = plan.setting, resuming.order_digest(plan)
+    gates = "" if plan.skeleton else f"gates {plan.gates}"
+    width = plan.tracing.width
+    return Layout(gates, width, order, setting.workers, setting.optimize, setting.shared)
+
+
+def add_dataset_method() -> None:
+    tf.data.Dataset.send_to_data_service = send_to_data_service

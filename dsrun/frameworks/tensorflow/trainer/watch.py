@@ -82,11 +82,12 @@ class _PipelineLoop(Loop):
         return tf.compat.v1.GraphDef.FromString(private.graph_of(self.dataset))
 
     def _examine(self) -> None:
-        from dsrun.frameworks.tensorflow.plan import explain, plan, planner
+        from dsrun.frameworks.tensorflow.plan import explain, planner
+        from dsrun.frameworks.tensorflow.plan.common import plan
 
         with contextlib.suppress(tf.errors.OpError):  # The program has a profiler of its own.
             self._trace()
-        setting = plan.Setting(2, reader=plan.Reader(), traces=True, is_dry_run=True)
+        setting = plan.Setting(2, reader=plan.OrderCapableReader(), traces=True, is_dry_run=True)
         SESSION.write(
             self.times.key,
             Examined(self.times.key, *explain.limits(planner.make_plan(self.dataset, setting))),
@@ -97,10 +98,10 @@ class _PipelineLoop(Loop):
 
     def _trace(self) -> None:
         """Its operations, as the program goes on reading."""
-        from dsrun.frameworks.tensorflow.runner import tracing
+        from dsrun.frameworks.tensorflow.runner.common import profiler
 
-        tracing.graphs.append(self._graph())
-        with tracing.tracer() as entries:
+        profiler.graphs.append(self._graph())
+        with profiler.tracer() as entries:
             start, first, cpu_s = time.monotonic(), self.delivered, time.process_time()
             while (took_s := time.monotonic() - start) < _LONGEST_TRACE_S:
                 if took_s > _TRACED_S and self.delivered - first not in range(1, _TRACED_BATCHES):

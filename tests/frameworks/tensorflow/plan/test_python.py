@@ -15,7 +15,7 @@ import pytest
 import tensorflow as tf
 
 import dsrun
-from dsrun.frameworks.tensorflow.plan.plan import Setting
+from dsrun.frameworks.tensorflow.plan.common.plan import Setting
 from dsrun.frameworks.tensorflow.plan.planner import make_plan
 from dsrun.net.authentication import NO_KEY
 from tests.support.data import counted, in_parallel, listed

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dsrun.frameworks.tensorflow.plan.plan import Setting
+from dsrun.frameworks.tensorflow.plan.common.plan import Setting
 from dsrun.frameworks.tensorflow.plan.planner import make_plan
 
 

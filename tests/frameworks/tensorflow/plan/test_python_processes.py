@@ -12,9 +12,9 @@ import tensorflow as tf
 
 import dsrun
 from dsrun.frameworks.tensorflow.graph.transfer import Transfer
-from dsrun.frameworks.tensorflow.plan.plan import Setting
+from dsrun.frameworks.tensorflow.plan.common.plan import Setting
 from dsrun.frameworks.tensorflow.plan.planner import make_plan
-from dsrun.frameworks.tensorflow.plan.program import Program
+from dsrun.frameworks.tensorflow.trainer.unordered import UnorderedProgram
 from tests.support import running_service
 from tests.support.data import in_parallel, listed
 from tests.support.jobs import ROOT, succeeded
@@ -100,7 +100,7 @@ def test_a_large_closure_is_not_part_of_each_epochs_graph():
     table = np.arange(1 << 17)
     dataset = Dataset.range(3).map(lambda x: tf.numpy_function(table.take, [x], tf.int64))
     plan = make_plan(dataset, Setting(2))
-    program = Program(plan, Transfer(tuple(plan.sent.specs)))
+    program = UnorderedProgram(plan, Transfer(tuple(plan.sent.specs)))
     (stored,) = program.constants.values()
     assert len(program.for_epoch("epoch", 0, [])) < 50_000 < table.nbytes == len(stored.content)
 

@@ -20,13 +20,13 @@ from tensorflow.core.framework import dataset_metadata_pb2
 
 import dsrun
 from dsrun.frameworks.tensorflow.graph.nodes import walk
-from dsrun.frameworks.tensorflow.plan import draws, resuming
-from dsrun.frameworks.tensorflow.plan.caches import may_stay_unfilled, repeating_errors
-from dsrun.frameworks.tensorflow.plan.functions import Functions
-from dsrun.frameworks.tensorflow.plan.operations import Kind, kind_of
-from dsrun.frameworks.tensorflow.plan.plan import Reader, Setting
+from dsrun.frameworks.tensorflow.plan import resuming
+from dsrun.frameworks.tensorflow.plan.common.caches import may_stay_unfilled, repeating_errors
+from dsrun.frameworks.tensorflow.plan.common.operations import Functions, Kind, kind_of
+from dsrun.frameworks.tensorflow.plan.common.plan import OrderCapableReader, Setting
+from dsrun.frameworks.tensorflow.plan.common.seeds import redraws, repeated_nodes
 from dsrun.frameworks.tensorflow.plan.planner import make_plan
-from dsrun.frameworks.tensorflow.plan.seeds import redraws, repeated_nodes
+from dsrun.frameworks.tensorflow.trainer.ordered import shuffles
 from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import Shuffles
 from tests.frameworks.tensorflow.plan import recipes
 from tests.support import running_service, wait_until
@@ -125,7 +125,11 @@ def test_default_arguments_give_the_local_epochs(services, builder, case):
         return [(state.begin(epoch), listed(dataset))[1] for epoch in range(3)]
 
     def send(dataset):
-        plans.append(make_plan(dataset, Setting(workers, packs=True, reader=Reader(), traces=True)))
+        plans.append(
+            make_plan(
+                dataset, Setting(workers, packs=True, reader=OrderCapableReader(), traces=True)
+            )
+        )
         return dsrun.send_to_data_service(dataset, services[workers].config)
 
     plans = []
@@ -160,7 +164,9 @@ def counts_no_draws(plan):
     """Whether only running it would tell how often an epoch starts one of its repeated shuffles."""
     if not (plan.skeleton and repeats_a_shuffle(plan)):
         return False
-    return draws.UNKNOWN in draws.after_pass(plan.work, Shuffles(plan, None).counts, math.inf)
+    return shuffles.UNKNOWN in shuffles.starts_after_pass(
+        plan.work, Shuffles(plan, None).counts, math.inf
+    )
 
 
 @pytest.mark.timeout(180 + 15 * PIPELINES)
@@ -183,7 +189,7 @@ def compare(services, build, recipe, workers, optimize, ordered, epochs, chance)
     dataset = build(recipe)
     try:
         setting = Setting(
-            workers, optimize=optimize, packs=True, reader=Reader(ordered), traces=True
+            workers, optimize=optimize, packs=True, reader=OrderCapableReader(ordered), traces=True
         )
         plan = make_plan(dataset, setting)
     except dsrun.PipelineError as error:
@@ -222,7 +228,7 @@ def compare(services, build, recipe, workers, optimize, ordered, epochs, chance)
         return arrived + listed(iterator)
 
     sent, troubled = send(workers), chance.randrange(len(wanted))
-    promised = ["kill"] * (not plan.inexact) + ["resume"] * (not resuming.why_not(plan))
+    promised = ["kill"] * (not plan.inexact) + ["resume"] * (not resuming.why_not_resumable(plan))
     if plan.is_sure_of(int(local.cardinality())):
         assert sent.cardinality() == local.cardinality()
     for epoch, (elements, offered) in enumerate(zip(wanted, undropped)):
@@ -258,7 +264,7 @@ def kill_one(service, chance):
 def note(plan):
     if plan.inexact:
         hypothesis.event(f"not exact: {plan.inexact}")
-    elif why := resuming.why_not(plan):
+    elif why := resuming.why_not_resumable(plan):
         hypothesis.event(f"exact, without a state: {why}")
     hypothesis.event("ordered" if plan.skeleton else "unordered")
     if plan.one_worker:

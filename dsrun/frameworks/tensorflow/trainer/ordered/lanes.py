@@ -15,6 +15,7 @@ import numpy as np
 
 from dsrun.client.loaders.scheduler import TICK_S
 from dsrun.client.loaders.splits import Split
+from dsrun.frameworks.tensorflow.trainer.common.passes import PASSES
 from dsrun.frameworks.tensorflow.trainer.ordered.homes import LANE
 from dsrun.frameworks.tensorflow.trainer.ordered.program import Stage
 from dsrun.frameworks.tensorflow.trainer.ordered.segment_pass import (
@@ -24,7 +25,6 @@ from dsrun.frameworks.tensorflow.trainer.ordered.segment_pass import (
     Item,
     SegmentPass,
 )
-from dsrun.frameworks.tensorflow.trainer.passes import PASSES
 from dsrun.net.arrays import Batch
 from dsrun.net.messages.segments import Ask, Made
 from dsrun.randomness import derive

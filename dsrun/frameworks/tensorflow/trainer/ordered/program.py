@@ -1,14 +1,18 @@
-"""An ordered plan as the runners' payload, and as the trainer's graphs for each epoch."""
+"""An ordered plan as the runners' payload, and as the trainer's graphs for each epoch.
+
+`Copies` tells when the workers' copies of the trainer's variables and Python objects are stale.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import time
 from collections.abc import Callable, Sequence
 
 import msgspec
 import tensorflow as tf
 
-from dsrun.frameworks.tensorflow.graph import eager, stages
+from dsrun.frameworks.tensorflow.graph import eager, parallelism, stages
 from dsrun.frameworks.tensorflow.graph.nodes import (
     GraphDef,
     Node,
@@ -19,24 +23,37 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     signature,
     walk,
 )
-from dsrun.frameworks.tensorflow.graph.segment_codec import SegmentCodec
-from dsrun.frameworks.tensorflow.graph.sequential import make_sequential
-from dsrun.frameworks.tensorflow.graph.transfer import PACK_BYTES, element_bytes, may_be_packed
-from dsrun.frameworks.tensorflow.plan import (
-    constants,
+from dsrun.frameworks.tensorflow.graph.parallelism import make_sequential
+from dsrun.frameworks.tensorflow.graph.transfer import (
+    PACK_BYTES,
+    SegmentCodec,
+    element_bytes,
+    may_be_packed,
+)
+from dsrun.frameworks.tensorflow.plan.common import (
     function_state,
     paths,
-    resources,
-    resuming,
+    positions,
+    python_functions,
     seeds,
+    serialization,
 )
-from dsrun.frameworks.tensorflow.plan.operations import STOP_EARLY, is_a, is_dataset
-from dsrun.frameworks.tensorflow.plan.plan import Plan
-from dsrun.frameworks.tensorflow.plan.python import Step
-from dsrun.frameworks.tensorflow.plan.segment_work import Work
-from dsrun.frameworks.tensorflow.plan.skeleton import START, Segment, Skeleton
-from dsrun.frameworks.tensorflow.runner import constant_store, interleave
-from dsrun.frameworks.tensorflow.trainer.ordered.copies import Copies
+from dsrun.frameworks.tensorflow.plan.common.operations import (
+    STOP_EARLY,
+    Functions,
+    is_a,
+    is_dataset,
+)
+from dsrun.frameworks.tensorflow.plan.common.plan import Plan
+from dsrun.frameworks.tensorflow.plan.common.python_functions import Step
+from dsrun.frameworks.tensorflow.plan.ordered.segment_graphs import (
+    START,
+    Segment,
+    SegmentWork,
+    Skeleton,
+)
+from dsrun.frameworks.tensorflow.runner.common import graph_resources
+from dsrun.frameworks.tensorflow.runner.common.python_state import Variable, Watch
 from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import IteratorCount
 from dsrun.net.arrays import PACK_ELEMENTS
 from dsrun.net.messages.segments import Segments, SegmentSpec
@@ -49,6 +66,9 @@ _EPOCH = const(0, name=EPOCH_NODE)
 _MOST_PACKED, _MOST = 16384, 256
 _FED_PACK = 64
 _NEVER_FAIL = ("Range", "Shuffle", "Repeat", "Take", "Skip", "Shard", "Zip", "Batch")
+
+# Within an epoch, looking and sending take at most a twentieth of the time.
+_LEAST_PAUSE_S, _PAUSE_FACTOR = 0.05, 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +160,7 @@ class OrderedProgram:
         return ours == theirs
 
     def graphs_after(self, taken: Sequence[Sequence[int]], first: int, *, silent: bool) -> Graphs:
-        """For the rest of an epoch. See resuming.without. A `silent` one runs for its effects."""
+        """For the rest of an epoch. See `skip_taken`. A `silent` one runs for its effects."""
         stages = [
             dataclasses.replace(stage, inputs=self._for_trainer(inputs, taken), first=first)
             if any(node.name == START for node in walk(inputs))
@@ -160,24 +180,26 @@ class OrderedProgram:
                 return node.with_attrs(parallel_copy=True)  # As TensorFlow's rewrite does locally.
             if node.name != START:
                 return node
-            return resuming.without(node.inputs[0], taken) if taken else node.inputs[0]
+            return positions.skip_taken(node.inputs[0], taken) if taken else node.inputs[0]
 
-        root, large = constants.extract(
-            resources.with_originals(rewrite(root, change), self.plan.originals)
+        root, large = serialization.extract_constants(
+            function_state.with_originals(rewrite(root, change), self.plan.originals)
         )
-        self._held += [constant_store.hold(n, c.value, c.content) for n, c in large.items()]
+        self._held += [
+            graph_resources.hold_constant(n, c.value, c.content) for n, c in large.items()
+        ]
         graph = emit(root, self.plan.library)
         paths.anchor(graph, self.plan.setting.folder)
         function_state.fix_order(graph)
-        if not interleave.IS_LOOK_AHEAD_SAFE:
-            interleave.stop_looking_ahead(graph)
+        if not parallelism.IS_LOOK_AHEAD_SAFE:
+            parallelism.stop_looking_ahead(graph)
         return graph
 
     def _payload(self, compression: str | None) -> TaskPayload:
         sent = Segments([], {}, self.plan.modules, compression)
         contents: dict[str, bytes] = {}
         for work in self.plan.works:
-            node, large = constants.extract(work.node)
+            node, large = serialization.extract_constants(work.node)
             sent.constants |= {name: constant.value for name, constant in large.items()}
             contents |= {name: constant.content for name, constant in large.items()}
             sent.specs.append(self._spec(work, node))
@@ -185,7 +207,7 @@ class OrderedProgram:
         data = msgspec.msgpack.encode(sent)
         return TaskPayload(templates.TENSORFLOW, data, codec, list(contents.values()))
 
-    def _spec(self, work: Work, node: Node) -> SegmentSpec:
+    def _spec(self, work: SegmentWork, node: Node) -> SegmentSpec:
         segment = work.segment
         has_seeds = any(map(seeds.is_seeded_op, segment.members))
         for options in self.plan.options:
@@ -218,7 +240,7 @@ def count_name(segment: Segment) -> str:
     return f"{segment.feed.name}_count"
 
 
-def _pack_size(segment: Segment, works: Sequence[Work]) -> int:
+def _pack_size(segment: Segment, works: Sequence[SegmentWork]) -> int:
     """How many inputs to read at once. Python code may wait for the trainer between two of them."""
     nodes, specs = set(walk(segment.inputs)), segment.inputs.specs
     is_fed = any(work.segment.feed in nodes for work in works)
@@ -264,3 +286,58 @@ def _read_in_part(skeleton: Skeleton) -> set[Segment]:
         before = set(walk(*stops))
         found |= {segment for segment in skeleton.segments if segment.feed in before}
     return found
+
+
+class Copies:
+    """Those that one plan holds. Make it right after the plan."""
+
+    def __init__(self, plan: Plan, dataset: tf.data.Dataset) -> None:
+        functions = Functions(plan.library)
+        members = [member for work in plan.works for member in work.segment.members]
+        names = {copy.name for m in members for copy in function_state.variables_of(m, functions)}
+        self._variables = dataset if names else None
+        if names and names <= plan.originals.keys():
+            self._variables = function_state.holder_of([plan.originals[name] for name in names])
+        self._values = self._digest()
+        self._sent = [work.python for work in plan.works if work.python]
+        steps = [step for sent in self._sent for step in sent.steps]
+        self._watches = [(step, Watch([plan.callables[t] for t in step.tokens])) for step in steps]
+        self._due = 0.0
+        # A pickle also changes with settings, which is no reason to give up the workers' caches.
+        has_caches = any(work.segment.cache for work in plan.works)
+        self._pickles = None if has_caches else list(map(python_functions.digest, self._sent))
+
+    def __bool__(self) -> bool:
+        return self._variables is not None or bool(self._sent)
+
+    def are_outdated(self) -> bool:
+        """For an epoch's start. It pickles the code again, so it sees every change."""
+        if self._pickles is None:
+            return bool(self._changed_steps()) or self._digest() != self._values
+        return self._digest() != self._values or self._pickles != [
+            *map(python_functions.digest, self._sent)
+        ]
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def seem_outdated(self) -> bool:
+        """A quicker look. A running generator can't be updated, so it is marked for the trainer."""
+        changed = self._changed_steps()
+        for step, variables in changed:
+            if step.is_source:
+                python_functions.note_state(step, {variable.name for variable in variables})
+        return bool(changed) or self._digest() != self._values
+
+    def pause(self, busy_s: float) -> None:
+        self._due = time.monotonic() + max(_LEAST_PAUSE_S, _PAUSE_FACTOR * busy_s)
+
+    def _changed_steps(self) -> list[tuple[python_functions.Step, set[Variable]]]:
+        try:
+            return [(step, names) for step, watch in self._watches if (names := watch.changed())]
+        except RuntimeError:  # The program is changing a container at this moment.
+            return []
+
+    def _digest(self) -> bytes:
+        return b"" if self._variables is None else function_state.resource_digest(self._variables)

@@ -16,9 +16,10 @@ import tensorflow as tf
 from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.frameworks.tensorflow.graph import eager
 from dsrun.frameworks.tensorflow.graph.nodes import const, with_values
-from dsrun.frameworks.tensorflow.plan import python
-from dsrun.frameworks.tensorflow.plan.skeleton import LANES
+from dsrun.frameworks.tensorflow.plan.common import python_functions
+from dsrun.frameworks.tensorflow.plan.ordered.segment_graphs import LANES
 from dsrun.frameworks.tensorflow.private import register_callback
+from dsrun.frameworks.tensorflow.trainer.common.passes import PASSES, ElementError, Feed, Reader
 from dsrun.frameworks.tensorflow.trainer.ordered import program
 from dsrun.frameworks.tensorflow.trainer.ordered.homes import SplitHomes
 from dsrun.frameworks.tensorflow.trainer.ordered.lanes import LaneNumbers, LanePass
@@ -27,7 +28,6 @@ from dsrun.frameworks.tensorflow.trainer.ordered.pace import Pace
 from dsrun.frameworks.tensorflow.trainer.ordered.program import Graphs, OrderedProgram, Stage
 from dsrun.frameworks.tensorflow.trainer.ordered.segment_pass import SegmentPass
 from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import IteratorCount, PassSeeds
-from dsrun.frameworks.tensorflow.trainer.passes import PASSES, ElementError, Feed, Reader
 from dsrun.net.messages.segments import Ask, EpochValues, Made
 from dsrun.net.messages.trainers import Meter, Seeds
 from dsrun.randomness import derive
@@ -132,7 +132,7 @@ class Run:
     def note_changes(self, stage: Stage, made: Made) -> None:
         """Python code has changed its copy. The elements before this answer's are right."""
         for number, names in made.changes.items():
-            python.note_state(stage.steps[number], names)
+            python_functions.note_state(stage.steps[number], names)
         self.stop_for_state(is_at_end=stage.is_read_once and made.ended and not made.items)
 
     def stop_for_state(self, *, is_at_end: bool = False) -> None:

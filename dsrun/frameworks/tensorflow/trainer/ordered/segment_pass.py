@@ -18,10 +18,10 @@ from dsrun.client.loaders.splits import Pin, Split
 from dsrun.errors import DsrunError
 from dsrun.frameworks.tensorflow.graph import eager
 from dsrun.frameworks.tensorflow.private import worker_error
+from dsrun.frameworks.tensorflow.trainer.common.passes import ElementError
 from dsrun.frameworks.tensorflow.trainer.ordered.homes import Place, SplitHomes
 from dsrun.frameworks.tensorflow.trainer.ordered.pace import Pace
 from dsrun.frameworks.tensorflow.trainer.ordered.program import Stage
-from dsrun.frameworks.tensorflow.trainer.passes import ElementError
 from dsrun.net.arrays import Batch, joined
 from dsrun.net.messages.data import Failure
 from dsrun.net.messages.segments import Ask, Made

@@ -1,4 +1,8 @@
-"""Gives an ordered stream's shuffles the seeds that they would have locally, pass after pass."""
+"""Gives an ordered stream's shuffles the seeds that they would have locally, pass after pass.
+
+A shuffle draws new seeds whenever an iterator over it is made. When that happens depends on the
+operations after it, and on how far the program reads. `starts_after_pass` counts how often.
+"""
 
 from __future__ import annotations
 
@@ -25,8 +29,15 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     signature,
     walk,
 )
-from dsrun.frameworks.tensorflow.plan import draws, seeds
-from dsrun.frameworks.tensorflow.plan.plan import Plan
+from dsrun.frameworks.tensorflow.plan.common import estimates, seeds
+from dsrun.frameworks.tensorflow.plan.common.operations import (
+    Kind,
+    argument,
+    is_a,
+    kind_of,
+    sources_of,
+)
+from dsrun.frameworks.tensorflow.plan.common.plan import Plan
 
 _NOTE_ITERATOR = "dsrun_note_iterator"
 _MOST_UNREAD = 100
@@ -35,6 +46,9 @@ _MOST_UNREAD = 100
 _latest: BoundedDict[tuple[bytes, int | None], tuple[Shuffles, int]] = BoundedDict(1000)
 _counts: weakref.WeakValueDictionary[int, IteratorCount] = weakref.WeakValueDictionary()
 _count_seeds = itertools.count(1)
+
+UNKNOWN = -1
+_MOST = 100_000  # To get to a draw, a generator has to make all those before it.
 
 
 class PassSeeds(NamedTuple):
@@ -62,20 +76,20 @@ class Shuffles:
                 self.counts[number] = earlier[0].at_next_pass()[earlier[1]]
             is_out_of_reach = number in self._repeated and number in on_workers
             if plan.has_tail or is_out_of_reach or plan.generators.count(generator) > 1:
-                self.counts[number] = draws.UNKNOWN
+                self.counts[number] = UNKNOWN
             elif generator:
                 _latest[generator, rank] = self, number
 
     def resume(self, saved: Sequence[int], epoch: int) -> None:
         """`saved` is an epoch's number, and then the counts at its start. Release 2 saved none."""
-        first, *self.counts = saved or [epoch, *[draws.UNKNOWN] * len(self.counts)]
+        first, *self.counts = saved or [epoch, *[UNKNOWN] * len(self.counts)]
         for _ in range(first, epoch):
-            self.counts = draws.after_pass(self._root, self.counts, math.inf)
+            self.counts = starts_after_pass(self._root, self.counts, math.inf)
 
     def at_next_pass(self) -> list[int]:
         if not self._read:
             return self.counts
-        return draws.after_pass(
+        return starts_after_pass(
             self._root, self.counts, math.inf if self._is_shared else self._read()
         )
 
@@ -83,7 +97,7 @@ class Shuffles:
         """`unread` iterators were made since the last one. `read` tells how far this one gets."""
         self.counts, self._read = self.at_next_pass(), read
         for _ in range(0 if self._is_shared else unread):
-            self.counts = draws.after_pass(self._root, self.counts, 0)
+            self.counts = starts_after_pass(self._root, self.counts, 0)
 
     def for_pass(
         self, epoch: int, counts: Sequence[int], run_seeds: Sequence[Sequence[int]]
@@ -91,7 +105,7 @@ class Shuffles:
         values, own, held = dict[str, int](), dict[str, Node](), list[object]()
         for number, (count, fields) in enumerate(zip(counts, run_seeds)):
             given, is_repeated = seeds.Seeds(*fields), number in self._repeated
-            pair = given.at(epoch if count == draws.UNKNOWN else 0 if is_repeated else count)
+            pair = given.at(epoch if count == UNKNOWN else 0 if is_repeated else count)
             values |= dict(zip(seeds.node_names(number), pair))
             if is_repeated and count > 0:
                 holder, generator = _generator_after(pair, count)
@@ -169,3 +183,85 @@ class IteratorCount:
 
 
 private.register_callback(_NOTE_ITERATOR, IteratorCount.note)
+
+
+def starts_after_pass(root: Node, before: Sequence[int], read: float) -> list[int]:
+    """Each shuffle's count of draws, once a further iterator has given `read` elements.
+
+    Infinity stands for a pass that was read to its end. `root` is from `seeds.make_settable`.
+    """
+    totals = [math.nan if draws == UNKNOWN else float(draws) for draws in before]
+    waiting = [(root, read + bool(read), 1.0)]  # TensorFlow reads ahead by itself.
+    while waiting:
+        node, asked, times = waiting.pop()
+        if (number := seeds.number_of(node)) is not None:
+            totals[number] += times
+        waiting += [
+            (source, more, times * often)
+            for source, more, often in _iterators(node, asked)
+            if often and any(map(seeds.is_seeded_op, walk(source)))
+        ]
+    return [int(total) if total <= _MOST else UNKNOWN for total in totals]
+
+
+def _iterators(node: Node, asked: float) -> list[tuple[Node, float, float]]:
+    """Those that a node makes of its inputs, each with how far it is read and how many there are.
+
+    NaN stands for a number that only running the pipeline would tell.
+    """
+    kind, sources = kind_of(node.op), sources_of(node)
+    some = asked if asked in (0, math.inf) else math.nan
+    if kind is Kind.ZIP:
+        lengths = [_length(source) for source in sources]
+        shortest = math.nan if any(map(math.isnan, lengths)) else min(lengths) + 1
+        return [(source, _least(asked, shortest), 1) for source in sources]
+    if kind is Kind.CHOOSE:
+        stops = node.attrs["stop_on_empty_dataset"].b
+        return [(source, asked and (math.nan if stops else some), 1) for source in sources]
+    if kind is Kind.CONCATENATE:
+        rest = asked if asked == math.inf else asked and asked - _length(sources[0])
+        return [(sources[0], asked, 1), (sources[1], rest, not rest <= 0)]
+    if kind is Kind.SOURCE:
+        return [(source, math.nan, math.nan) for source in sources]
+    source, *captured = sources
+    if kind is Kind.REPEAT:
+        return _passes(source, argument(node, 1), asked)
+    if is_a(node, "Take"):
+        size = argument(node, 1)
+        return [(source, asked if size < 0 else _least(asked, size), size != 0)]
+    if kind is Kind.SHUFFLE:
+        return [(source, asked + _size(node), asked != 0)]
+    if is_a(node, "Skip"):
+        some = asked and asked + _size(node)
+    elif kind is Kind.BATCH or is_a(node, "Shard"):
+        some = asked * argument(node, 1)
+    elif kind in (Kind.MAP, Kind.HINT, Kind.CACHE):
+        some = asked
+    elif is_a(node, "TakeWhile"):
+        some = asked and math.nan
+    return [(source, some, 1), *((other, math.nan, math.nan) for other in captured)]
+
+
+def _passes(source: Node, times: int, asked: float) -> list[tuple[Node, float, float]]:
+    """TensorFlow removes repeat(1). Others start a spare pass, unless fused with a shuffle."""
+    if times in (0, 1) or asked == 0:
+        return [(source, asked, times != 0)]
+    length, is_fused = _length(source), is_a(source, "Shuffle")
+    if times > 0 and (asked == math.inf or asked > times * length):
+        return [(source, math.inf, times), (source, 0, not is_fused)]
+    if length == math.inf:
+        return [(source, asked, 1)]
+    whole = (asked - 1) // length if length else math.nan
+    return [(source, math.inf, whole), (source, asked - whole * length, 1)]
+
+
+def _length(node: Node) -> float:
+    return math.nan if (length := estimates.count(node)) is None else length
+
+
+def _size(node: Node) -> float:
+    return size if (size := argument(node, 1)) >= 0 else _length(node.inputs[0])
+
+
+def _least(asked: float, limit: float) -> float:
+    return asked and (math.nan if math.isnan(asked + limit) else min(asked, limit))

@@ -26,18 +26,19 @@ from dsrun.client.streams.state import State
 from dsrun.client.target import Target
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph import stages, tensors
-from dsrun.frameworks.tensorflow.graph.arrivals import Decoding
 from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, const, make
+from dsrun.frameworks.tensorflow.graph.stages import Decoding
 from dsrun.frameworks.tensorflow.graph.transfer import may_be_packed
-from dsrun.frameworks.tensorflow.plan import python, resuming
-from dsrun.frameworks.tensorflow.plan.cost import are_small
+from dsrun.frameworks.tensorflow.plan import resuming
+from dsrun.frameworks.tensorflow.plan.common import python_functions
+from dsrun.frameworks.tensorflow.plan.common.estimates import are_small
+from dsrun.frameworks.tensorflow.trainer.common.membership import ReadOptions
+from dsrun.frameworks.tensorflow.trainer.common.passes import Reader
 from dsrun.frameworks.tensorflow.trainer.ordered.homes import SplitHomes
 from dsrun.frameworks.tensorflow.trainer.ordered.pace import Pace
 from dsrun.frameworks.tensorflow.trainer.ordered.program import OrderedProgram
 from dsrun.frameworks.tensorflow.trainer.ordered.run import Run, Runners
 from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import IteratorCount, Shuffles
-from dsrun.frameworks.tensorflow.trainer.passes import Reader
-from dsrun.frameworks.tensorflow.trainer.stream import Reading
 from dsrun.net.messages.trainers import Receipt, Seeds
 from dsrun.process import threads
 
@@ -82,7 +83,7 @@ class OrderedStream:
         ordered: OrderedProgram,
         renew: Callable[[], OrderedProgram],
         shuffles: Shuffles,
-        reading: Reading,
+        reading: ReadOptions,
         start: State,
     ) -> None:
         """`renew` plans the pipeline again, for the trainer as it is then."""
@@ -131,7 +132,9 @@ class OrderedStream:
     @property
     def has_new_state(self) -> bool:
         """Whether a step that workers run has turned out to keep state."""
-        return any(python.has_new_state(w.python) for w in self._program.plan.works if w.python)
+        return any(
+            python_functions.has_new_state(w.python) for w in self._program.plan.works if w.python
+        )
 
     def runners(self, is_outdated: bool = False) -> Runners:
         """New ones get only the constants that their hosts lack."""
@@ -200,7 +203,7 @@ class _Epoch:
             if (
                 run.is_stopped
                 and run.given
-                and (doubt := resuming.doubt(self._runners.program.plan))
+                and (doubt := resuming.assumption(self._runners.program.plan))
             ):
                 log.warning("This epoch goes on in the trainer, which is right only if %s.", doubt)
             self._run, self._runners = None, stream.runners(stream.has_new_state)

@@ -1,1 +1,1 @@
-"""Saving a stream's place, and going on from there."""
+"""Saves a stream's place, and goes on from there. This code runs in the trainer."""

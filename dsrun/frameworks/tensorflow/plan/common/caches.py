@@ -1,0 +1,265 @@
+"""Decides where each cache() of a pipeline is kept: in the trainer, on the workers, or nowhere.
+
+A cache that the workers keep is taken out of the graph. Their runners then hold its elements
+(runner.unordered.element_cache) or a segment's answers (runner.ordered.answer_cache).
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Collection
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from dsrun.config import placement
+from dsrun.frameworks.tensorflow.graph import eager, stages
+from dsrun.frameworks.tensorflow.graph.nodes import Node, const, emit, make, rewrite, walk
+from dsrun.frameworks.tensorflow.graph.transfer import are_stackable, element_bytes
+from dsrun.frameworks.tensorflow.plan.common import estimates, paths, seeds
+from dsrun.frameworks.tensorflow.plan.common.estimates import (
+    CHEAPER_THAN_A_TRIP,
+    MAY_WAIT,
+    only_reads_files,
+)
+from dsrun.frameworks.tensorflow.plan.common.function_state import has_variables
+from dsrun.frameworks.tensorflow.plan.common.operations import (
+    STOP_EARLY,
+    Functions,
+    Kind,
+    argument,
+    is_a,
+    is_dataset,
+    kind_of,
+    sources_of,
+    stem,
+)
+from dsrun.process import limits
+
+_PASS_ERRORS = (
+    Kind.MAP, Kind.ELEMENTWISE, Kind.EXPAND, Kind.SHUFFLE, Kind.REPEAT, Kind.HINT, Kind.CACHE,
+    Kind.CONCATENATE, Kind.IGNORE_ERRORS,
+)  # fmt: skip
+
+_FREE = ("Range", "TensorSlice", "Tensor", "List", "Shuffle", "Batch", "Take", "Skip", "Shard",
+         "Zip", "Repeat", "Prefetch", "AssertCardinality")  # fmt: skip
+
+
+def file_of(cache: Node) -> bytes:
+    return cache.inputs[1].value.item()
+
+
+def is_complete(cache: Node) -> bool:
+    """Whether the cache's file is there, so that its input is never run."""
+    return bool(file_of(cache)) and tf.io.gfile.exists(file_of(cache) + b".index")
+
+
+def first_random(root: Node, functions: Functions) -> Node | None:
+    """The first cache whose content workers could not compute a second time."""
+    for cache in walk(root):
+        if is_a(cache, "Cache") and not is_complete(cache):
+            nodes = walk(cache)
+            # A cache that is not read to its end keeps nothing, and its shuffles go on changing.
+            is_changing = any(map(seeds.changes_each_time, nodes))
+            unsure = is_changing and may_stay_unfilled(root, cache, functions)
+            if unsure or seeds.redraws(cache) or any(map(functions.may_vary, nodes)):
+                return cache
+    return None
+
+
+def may_stay_unfilled(root: Node, cache: Node, functions: Functions) -> bool:
+    """Whether a reader may stop early. A function can, if it captures the cache or is given it."""
+    readers = readers_of(root, cache)
+    after = {cache, *readers}
+    lists = {node for node in readers if kind_of(node.op) is Kind.SOURCE}
+    for reader in readers:
+        is_given = after.intersection(sources_of(reader)[1:]) or lists.intersection(walk(reader))
+        ops = {reader.op, *(functions.ops(reader) if is_given else ())}
+        if any(stem(op) in STOP_EARLY or op == "MakeIterator" for op in ops):
+            return True
+    return False
+
+
+def repeating_errors(root: Node, removed: set[str]) -> list[Node]:
+    """The removed caches whose input's errors cost other elements before they are ignored.
+
+    Locally that happens only in the pass that fills the cache, which stores no errors.
+    """
+    found = []
+    for cache in (node for node in walk(root) if is_a(node, "Cache") and node.name in removed):
+        readers = readers_of(root, cache)
+        ignored = set(walk(*(node.inputs[0] for node in readers if is_a(node, "IgnoreErrors"))))
+        if any(node in ignored and kind_of(node.op) not in _PASS_ERRORS for node in readers):
+            found += [] if _has_no_errors(cache.inputs[0]) else [cache]
+    return found
+
+
+def _has_no_errors(node: Node) -> bool:
+    while is_a(node, "Shuffle", "Prefetch", "Options"):
+        node = node.inputs[0]
+    return is_a(node, "IgnoreErrors", "Range", "TensorSlice", "Tensor")
+
+
+def readers_of(root: Node, cache: Node) -> list[Node]:
+    """The operations between a cache and the end of the pipeline."""
+    after = [cache]
+    for node in walk(root):
+        if any(source in after for source in sources_of(node)):
+            after.append(node)
+    return after[1:]
+
+
+def identity(cache: Node) -> bytes:
+    """The same for all uses of one cache: the handle of its memory, or else its file."""
+    storage = cache.inputs[-1]
+    return storage.attrs["value"].SerializeToString()
+
+
+def detached(cache: Node) -> Node:
+    """The cache with storage of its own, not that of the dataset that the user still holds."""
+    return cache.with_inputs({2: make("DummyMemoryCache")}) if len(cache.inputs) > 2 else cache
+
+
+class WorkerCache(NamedTuple):
+    """A cache that saves work. The status shows its `name`."""
+
+    node: str
+    name: str
+
+
+@dataclasses.dataclass
+class Resolved:
+    """A pipeline without its caches, and the names of the nodes that this affected."""
+
+    root: Node
+    frozen: set[str]  # Nodes whose first outcome a cache would have kept.
+    removed: set[str]
+    wanted: dict[str, str]  # Those of them that save work, by the name of the node before each.
+
+
+def resolve(root: Node, functions: Functions, divided: bool, local: Collection[str]) -> Resolved:
+    """Remove the caches of a `divided` pipeline. Workers that run all of it keep them in memory.
+
+    The `local` ones stay, for the trainer to run.
+    """
+    resolved = Resolved(root, set(), set(), {})
+
+    def change(node: Node) -> Node:
+        if kind_of(node.op) is not Kind.CACHE:
+            return node
+        if is_complete(node):
+            return detached(node)
+        random = first_random(node, functions) is not None
+        if not random:
+            resolved.frozen |= {other.name for other in walk(node)}
+            if node.name in local:
+                return node
+            if divided or file_of(node):
+                resolved.removed.add(node.name)
+                if not all(is_a(n, *_FREE) for n in filter(is_dataset, walk(node.inputs[0]))):
+                    resolved.wanted[node.inputs[0].name] = node.name
+                return node.inputs[0]
+        return detached(node).with_inputs({1: const(b"", tf.string)})
+
+    resolved.root = rewrite(root, change)
+    return resolved
+
+
+def kept_by_workers(
+    resolved: Resolved, functions: Functions, pipeline: str
+) -> dict[str, WorkerCache]:
+    """Each moves past what only picks or pairs by position, which is the same in every pass."""
+    wanted = resolved.wanted.copy()
+    for node in walk(resolved.root):
+        sources = sources_of(node)
+        cached = [source.name for source in sources if source.name in wanted]
+        is_passed = kind_of(node.op) in (Kind.POSITIONAL, Kind.HINT) or (
+            kind_of(node.op) is Kind.ZIP
+            and all(source.name in cached or _is_steady(source, functions) for source in sources)
+        )
+        if cached and is_passed:
+            wanted[node.name] = wanted[cached[0]]
+            for name in set(cached):
+                del wanted[name]
+    return {
+        before: WorkerCache(cache, f"{pipeline[:6]}/{number}")
+        for number, (before, cache) in enumerate(wanted.items())
+    }
+
+
+def _is_steady(source: Node, functions: Functions) -> bool:
+    """Whether it gives the same in every pass, from memory."""
+    return all(
+        is_a(node, *_FREE, "Map", "ParallelMap")
+        and functions.ops(node).isdisjoint(MAY_WAIT)
+        and not (is_a(node, "Shuffle") or functions.may_vary(node))
+        for node in filter(is_dataset, walk(source))
+    )
+
+
+_SMALL_CACHE_BYTES = 2 << 30
+
+
+_TENSOR_BYTES = 200  # What TensorFlow's cache holds for each tensor, besides its values.
+
+
+_SAMPLED = 64
+
+
+def kept_in_trainer(root: Node, functions: Functions) -> dict[str, str]:
+    """A file must be written, and workers lose their caches whenever a variable changes."""
+    found, reads_variables = {}, has_variables(root, functions)
+    for cache in (node for node in walk(root) if is_a(node, "Cache")):
+        # There, a lost service would pass for the end of the data, which the cache would keep.
+        readers = readers_of(root, cache)
+        if not any(is_a(node, "IgnoreErrors") for node in readers):
+            if file_of(cache):
+                found[cache.name] = "it has a file"
+            elif reads_variables:
+                found[cache.name] = "it must outlast changes to the pipeline's variables"
+            elif not any(
+                functions.costly_ops(node) - CHEAPER_THAN_A_TRIP for node in readers
+            ) and _fits_here(cache, functions):
+                found[cache.name] = "it fits, and would travel here in each pass"
+    return found
+
+
+def _fits_here(cache: Node, functions: Functions) -> bool:
+    """Whether the cache's size can be estimated, and this host has that much for each rank."""
+
+    def with_a_count(node: Node) -> Node:
+        if is_a(node, "AssertCardinality") and argument(node, 1) >= 0:
+            return stages.counting(argument(node, 1))
+        if is_a(node, "Filter", "IgnoreErrors"):
+            return node.inputs[0]
+        records = _count_of_records(node, functions) if only_reads_files(node, functions) else None
+        return node if records is None else stages.counting(records)
+
+    count = estimates.count(rewrite(cache, with_a_count)) if are_stackable(cache.specs) else None
+    each_bytes = element_bytes(cache.specs) + _TENSOR_BYTES * len(cache.specs)
+    return count is not None and count * each_bytes <= _room_for_a_cache()
+
+
+def _room_for_a_cache() -> float:
+    place = placement.from_environment()
+    return max(_SMALL_CACHE_BYTES, limits.spare_bytes() / 2 / (place.size if place else 1))
+
+
+def _count_of_records(reader: Node, functions: Functions) -> int | None:
+    """An estimate, from the size of the reader's files and of some files' first records."""
+    source = reader.inputs[0]
+    count = estimates.count(source)
+    is_each_read_once = count is not None and count == estimates.count(source, one_pass=True)
+    if not (is_each_read_once and [*source.specs, *reader.specs] == [stages.TEXT] * 2):
+        return None
+    names = paths.sample(reader, functions)
+    files = stages.sliced([const(names[:: len(names) // 4 + 1], tf.string)], [stages.TEXT])
+    graph = emit(eager.as_it_is(stages.batched(reader.on(files), _SAMPLED)), functions.library)
+    try:
+        first = eager.ArrayIterator(eager.build(graph.SerializeToString()), [tf.string]).next()
+    except tf.errors.OpError:  # The epoch raises it in its place.
+        return None
+    size_bytes = statistics.mean(len(record) + 1 for record in first[0]) if first else 1
+    return math.ceil(paths.listed_bytes(reader) / size_bytes)

@@ -1,0 +1,169 @@
+"""Tells what is fixed about a pipeline's elements and their order.
+
+The first part finds which order the program has asked for, and whether its shuffles have seeds. The
+second tells whether a second reading gives the same elements in the same order, which recovery
+without loss or duplicates rests on. An *expansion* is a flat_map or an interleave, and its *base*
+is the dataset that its function makes, before any maps, filters and shuffles.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow import private
+from dsrun.frameworks.tensorflow.graph.nodes import Node, walk
+from dsrun.frameworks.tensorflow.plan.common import seeds
+from dsrun.frameworks.tensorflow.plan.common.operations import (
+    GENERATOR,
+    Functions,
+    Kind,
+    argument,
+    constant_value,
+    draws_random_numbers,
+    is_dataset,
+    kind_of,
+    public_name,
+    sources_of,
+    stem,
+)
+from dsrun.frameworks.tensorflow.private import FunctionDef
+
+# With these, where an element goes depends on its value.
+_PICKY = (Kind.ELEMENTWISE, Kind.ORDERED, Kind.REGROUP, Kind.CHOOSE, Kind.IGNORE_ERRORS)
+_DRAWS_FROM_A_VARIABLE = ("RngReadAndSkip", "StatefulUniform", "StatefulStandardNormal")
+
+_AFTER_BASE = ("Map", "ParallelMap", "Filter", "Shuffle", "Prefetch", "IgnoreErrors", "Options")
+
+
+class Order(NamedTuple):
+    """`why` completes a sentence that ends in "because"."""
+
+    is_kept: bool
+    why: str
+
+
+def demanded_order(dataset: tf.data.Dataset) -> Order | None:
+    """What the program has told TensorFlow about the order of this pipeline."""
+    if private.is_op_determinism_enabled():
+        return Order(True, "op determinism is enabled")
+    return (
+        Order(True, "its options say deterministic=True")
+        if dataset.options().deterministic
+        else None
+    )
+
+
+def why_order_is_free(dataset: tf.data.Dataset, root: Node, functions: Functions) -> str:
+    """How the program has allowed another order. Empty if it has not."""
+    for node in walk(root):
+        attrs = [node.attrs, *(i.attr for f in functions.reached(node) for i in f.node_def)]
+        if any("deterministic" in a and a["deterministic"].s == b"false" for a in attrs):
+            return f"its {public_name(node.op)} has deterministic=False"
+    return "its options say deterministic=False" * (dataset.options().deterministic is False)
+
+
+def has_fixed_order(root: Node, frozen: set[str], functions: Functions) -> bool:
+    """Whether each pass has one order. `frozen` names the nodes whose first one a cache keeps."""
+    return not any(
+        seeds.changes_each_time(node) or _has_unseeded_order(node, functions)
+        for node in walk(root)
+        if node.name not in frozen
+    )
+
+
+def has_a_seed(root: Node, functions: Functions) -> bool:
+    """Whether the program has asked for any shuffle or draw to repeat."""
+    inner = [each for n in walk(root) for f in functions.reached(n) for each in f.node_def]
+    return any(_is_given_a_seed(node) for node in filter(seeds.is_seeded_op, walk(root))) or any(
+        draws_random_numbers(each.op) and (each.attr["seed"].i or each.attr["seed2"].i)
+        for each in inner
+    )
+
+
+def _is_given_a_seed(node: Node) -> bool:
+    first = seeds.FIRST_SEED_INPUT[stem(node.op) or ""]
+    return bool(argument(node, first) or argument(node, first + 1))
+
+
+def is_seeded(root: Node, functions: Functions) -> bool:
+    """Whether two processes that build this pipeline get the same order."""
+    if not all(map(_is_given_a_seed, filter(seeds.is_seeded_op, walk(root)))):
+        return False
+    return not any(_has_unseeded_order(node, functions) for node in walk(root))
+
+
+def _has_unseeded_order(node: Node, functions: Functions) -> bool:
+    """Whether one of the node's functions makes a shuffle without a seed."""
+    return any(map(unseeded_orders, functions.reached(node)))
+
+
+def unseeded_orders(function: private.FunctionDef) -> list[tuple[Any, int]]:
+    """The shuffles in a function that have no seed, each with the place of its first seed input."""
+    by_name = {node.name: node for node in function.node_def}
+    found: list[tuple[Any, int]] = []
+    for node in function.node_def:
+        first = seeds.FIRST_SEED_INPUT.get(stem(node.op) or "")
+        if first is not None and node.op != "ShuffleDatasetV2":
+            given = [by_name.get(name.partition(":")[0]) for name in node.input[first : first + 2]]
+            if all(constant_value(seed) == 0 for seed in given):
+                found.append((node, first))
+    return found
+
+
+def has_random_op(ops: Iterable[str]) -> bool:
+    return any(draws_random_numbers(op) or op.startswith(_DRAWS_FROM_A_VARIABLE) for op in ops)
+
+
+def why_base_may_differ(expansion: Node, function: FunctionDef, functions: Functions) -> str:
+    """Why what an expansion makes of an input may differ the next time. Empty if it can't."""
+    later = {node.name for node in after_base(function)}
+    own = [node for node in function.node_def if node.name not in later]
+    given = sources_of(expansion)[1:]
+    if any(spec.dtype == tf.variant for spec in expansion.inputs[0].specs):
+        lists = [node for node in walk(expansion.inputs[0]) if kind_of(node.op) is Kind.SOURCE]
+        listed = [dataset for node in lists for dataset in sources_of(node)]
+        if any(map(seeds.changes_each_time, walk(*listed))):
+            return "a shuffle inside a list of datasets is repeated"
+        makers = [n for n in walk(expansion.inputs[0]) if any(map(stem, functions.ops(n)))]
+        given += listed + [node for node in makers if kind_of(node.op) is Kind.MAP]
+    if any(node.name not in later for node, _ in unseeded_orders(function)):
+        return "a shuffle without a seed comes before an operation that goes by position"
+    return why_steps_may_differ([*own, *filter(is_dataset, walk(*given))], functions)
+
+
+def why_steps_may_differ(nodes: list[Any], functions: Functions) -> str:
+    """The same for these Nodes or NodeDefs. Random values alone make no other example."""
+    reached = [function for node in nodes for function in functions.reached(node)]
+    ops = {node.op for node in nodes} | {n.op for function in reached for n in function.node_def}
+    if GENERATOR in ops:
+        return "a generator can't be read twice alike"
+    if unknown := sorted(op for op in ops if stem(op) and kind_of(op) is Kind.UNKNOWN):
+        return f"{public_name(unknown[0])} is not known to give the same elements twice"
+    if any(map(unseeded_orders, reached)) or "RandomShuffle" in ops:
+        return "a shuffle without a seed comes before an operation that goes by position"
+    others = [node for node in nodes if kind_of(node.op) is not Kind.MAP]
+    direct = {op for node in others for op in (node.op, *functions.ops(node))}
+    is_picky = "UnbatchDataset" in ops or any(kind_of(op) in _PICKY for op in ops)
+    if has_random_op(direct) or (is_picky and has_random_op(ops)):
+        return "random numbers decide which elements there are"
+    return ""
+
+
+def after_base(function: FunctionDef) -> list[Any]:
+    """The nodes from the function's result back to its base."""
+    by_name = {node.name: node for node in function.node_def}
+    used = [name for node in function.node_def for name in node.input if name[0] != "^"]
+    uses = collections.Counter(name.partition(":")[0] for name in [*used, *function.ret.values()])
+    found, (reference,) = [], function.ret.values()
+    while (node := by_name.get(reference.partition(":")[0])) and uses[node.name] == 1:
+        is_map, kept = stem(node.op) in _AFTER_BASE[:2], node.attr.get("preserve_cardinality")
+        stops = is_map and not (kept and kept.b)
+        if stops or not (node.op == "Identity" or stem(node.op) in _AFTER_BASE):
+            break
+        found.append(node)
+        reference = node.input[0]
+    return found

@@ -1,0 +1,194 @@
+"""Estimates how many elements a dataset has, and how costly its steps are.
+
+The counts size splits; no element's fate depends on them. The costs say which parts of a pipeline
+are cheap enough for every worker to repeat, or for one thread.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, walk
+from dsrun.frameworks.tensorflow.graph.tensors import is_plain
+from dsrun.frameworks.tensorflow.graph.transfer import element_bytes, may_be_packed
+from dsrun.frameworks.tensorflow.plan.common import paths
+from dsrun.frameworks.tensorflow.plan.common.operations import (
+    PYTHON_CALLS,
+    Functions,
+    Kind,
+    argument,
+    drop_remainder_index,
+    is_a,
+    is_from_a_library,
+    kind_of,
+    sources_of,
+    stem,
+)
+
+_MAY_STOP = (Kind.SOURCE, Kind.POSITIONAL, Kind.ZIP, Kind.ORDERED, Kind.UNKNOWN)
+
+# Files that every worker can read in well under a second.
+SMALL_FILES_BYTES = 64 << 20
+_SMALL_ROW_BYTES = 1024
+_QUICK_ROWS = 16
+MAY_WAIT = {"ReadFile", "MatchingFiles", "WriteFile", *PYTHON_CALLS}
+
+# On an element that is in the trainer, these cost less than its trip to a worker and back.
+CHEAPER_THAN_A_TRIP = frozenset({
+    "RealDiv", "Neg", "Maximum", "Minimum", "ClipByValue", "Floor", "Round", "Select", "SelectV2",
+    "ReverseV2", "Slice", "Pad", "ConcatV2", "Transpose", "GatherV2", "OneHot", "Range", "Fill",
+    "ZerosLike", "Rank", "RandomUniform", "RandomUniformInt", "ReadVariableOp", "ResourceGather",
+    "LookupTableFindV2",
+})  # fmt: skip
+
+_RECORD_READERS = ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset")
+
+
+def count(node: Node, *, one_pass: bool = False) -> float | None:
+    """The number of elements (math.inf if endless), or None. `one_pass` ignores repeats."""
+    kind = kind_of(node.op)
+    if kind is Kind.SOURCE:
+        return _source_count(node)
+    sources = sources_of(node) if kind in (Kind.ZIP, Kind.CONCATENATE) else node.inputs[:1]
+    known = [n for other in sources if (n := count(other, one_pass=one_pass)) is not None]
+    if not known or len(known) < len(sources):
+        return None
+    n = known[0]
+    if kind is Kind.ZIP:
+        return min(known)
+    if kind is Kind.CONCATENATE:
+        return sum(known)
+    if kind in (Kind.MAP, Kind.SHUFFLE, Kind.CACHE, Kind.HINT) or is_a(node, "Scan"):
+        return n
+    if kind not in (Kind.POSITIONAL, Kind.REPEAT, Kind.BATCH):
+        return None
+    size = math.inf if argument(node, 1) < 0 else argument(node, 1)
+    if kind is Kind.REPEAT:
+        return n if one_pass or not n else size and n * size
+    if is_a(node, "Take"):
+        return min(n, size)
+    if is_a(node, "Skip"):
+        return n - size if n > size else 0
+    if n == math.inf:
+        return n
+    if is_a(node, "Shard"):
+        return len(range(argument(node, 2), int(n), argument(node, 1)))
+    return n // size if drop_remainder_index(node) else -(-n // size)
+
+
+def may_not_end(node: Node) -> bool:
+    return any(
+        is_a(other, "Random", "ShuffleAndRepeat")
+        or (is_a(other, "Repeat") and argument(other, 1) < 0)
+        for other in walk(node)
+    )
+
+
+def never_ends(node: Node) -> bool:
+    """Whether a repeat without end lies before the node, and nothing between them can stop it."""
+    kind = kind_of(node.op)
+    if kind is Kind.REPEAT and argument(node, 1) < 0:
+        return True
+    stops = kind is Kind.CHOOSE and node.attrs["stop_on_empty_dataset"].b
+    if kind in _MAY_STOP or stops:
+        return count(node) == math.inf
+    if kind is Kind.CHOOSE:
+        return never_ends(node.inputs[0]) and any(map(never_ends, node.inputs[1:]))
+    return any(map(never_ends, node.inputs if kind is Kind.CONCATENATE else node.inputs[:1]))
+
+
+def is_guessed(node: Node, cardinality: int) -> bool:
+    """Whether TensorFlow may wrongly take `node` for endless, in a pipeline of this cardinality."""
+    if is_a(node, "DirectedInterleave"):  # Any mix with an endless stream, even one that stops.
+        endless = [may_not_end(stream) for stream in node.inputs[1:]]
+        stops = node.attrs["stop_on_empty_dataset"].b and not all(endless)
+        return any(endless) and (stops or count(node.inputs[0]) != math.inf)
+    # A repeat of what may be empty, which is harmless until a count is derived from it.
+    for_ever = is_a(node, "Repeat") and argument(node, 1) < 0
+    return for_ever and cardinality >= 0 and count(node) is None
+
+
+def _source_count(node: Node) -> float | None:
+    if is_a(node, "Range"):
+        start, stop, step = (argument(node, index) for index in range(3))
+        return max(0, -((start - stop) // step))
+    if is_a(node, "TensorSlice"):
+        column = node.inputs[0]
+        if column.op == "Pack":  # Its rows are datasets.
+            return len(column.inputs)
+        return column.attrs["value"].tensor.tensor_shape.dim[0].size
+    if is_a(node, "List"):
+        return len(node.inputs) // len(node.specs)
+    if is_a(node, "Tensor"):
+        return 1
+    return math.inf if is_a(node, "Random") else None
+
+
+def are_small(specs: Specs) -> bool:
+    """Whether every worker can batch all such rows."""
+    is_fixed = all(spec.shape.is_fully_defined() and is_plain(spec.dtype) for spec in specs)
+    return is_fixed and element_bytes(specs) <= _SMALL_ROW_BYTES
+
+
+class Costs:
+    """Judges, for a number of workers, whether each of them may run a node."""
+
+    def __init__(self, functions: Functions, workers: int, *, by_record: bool) -> None:
+        """`by_record` has all workers read a few files even if those are large, to mix them."""
+        self._by_record = by_record
+        self._functions = functions
+        self._workers = workers
+        self._known: dict[tuple[Node, bool], bool] = {}
+
+    def is_cheap(self, node: Node, *, to_shuffle: bool = False) -> bool:
+        """`to_shuffle` allows more, since only a shuffle before the gate mixes all the data."""
+        if (node, to_shuffle) not in self._known:
+            to_shuffle_below = to_shuffle or kind_of(node.op) is Kind.SHUFFLE
+            self._known[node, to_shuffle] = kind_of(node.op) is Kind.CACHE or (
+                all(self.is_cheap(s, to_shuffle=to_shuffle_below) for s in sources_of(node))
+                and self._functions.are_light(node)
+                and not self._functions.unrepeatable_op(node)
+                and (kind_of(node.op) is not Kind.EXPAND or self._has_few_inputs(node, to_shuffle))
+            )
+        return self._known[node, to_shuffle]
+
+    def is_quick(self, batch: Node, maps: Sequence[Node]) -> bool:
+        """For small rows that only compute, one call for a whole batch is the cheapest way.
+
+        Otherwise each row costs a label, and wakes a thread for each map.
+        """
+        ops = {op for step in maps for op in self._functions.ops(step)}
+        return (
+            is_a(batch, "Batch", "PaddedBatch")
+            and argument(batch, 1) >= _QUICK_ROWS
+            and may_be_packed(batch.inputs[0].specs)
+            and ops.isdisjoint(MAY_WAIT)
+            and not any(stem(op) or is_from_a_library(op) for op in ops)
+        )
+
+    def _has_few_inputs(self, expansion: Node, to_shuffle: bool) -> bool:
+        """Whether to divide what comes out (records) rather than what goes in (files)."""
+        inputs = count(expansion.inputs[0], one_pass=True)
+        if inputs is None or inputs > (64 if to_shuffle else 4) * self._workers:
+            return False
+        if 2 * inputs <= self._workers or not paths.READERS.keys() & self._functions.ops(expansion):
+            return True
+        return self._by_record or paths.are_smaller(expansion, SMALL_FILES_BYTES)
+
+
+def only_reads_files(node: Node, functions: Functions) -> bool:
+    """Whether it reads plain records from files that the trainer has.
+
+    That costs the trainer less than receiving them from a worker would.
+    """
+    readers = paths.READERS.keys() & functions.ops(node)
+    if kind_of(node.op) is not Kind.EXPAND or not readers or not functions.are_light(node):
+        return False
+    bodies = [function.SerializeToString() for function in functions.reached(node)]
+    return (
+        all(op.startswith(_RECORD_READERS) for op in readers)
+        and not any(b"GZIP" in body or b"ZLIB" in body for body in bodies)
+        and not (functions.unrepeatable_op(node) or functions.unknown_op(node))
+        and paths.are_here(node, functions)
+    )

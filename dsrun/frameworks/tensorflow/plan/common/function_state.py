@@ -1,0 +1,244 @@
+"""State in a pipeline's graph functions: variables, mutable tables and random generators.
+
+TensorFlow writes a copy of each variable and table into a dataset's graph, so every worker gets its
+own in every epoch. Steps that run in the trainer get the original back, and the workers of an
+ordered stream get a new copy whenever the original has changed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import math
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dsrun.errors import PipelineError
+from dsrun.frameworks.tensorflow import private
+from dsrun.frameworks.tensorflow.graph.nodes import (
+    GraphDef,
+    Library,
+    Node,
+    const,
+    handle_const,
+    make,
+    parse,
+    rewrite,
+    walk,
+)
+from dsrun.frameworks.tensorflow.plan.common.operations import (
+    Functions,
+    argument,
+    constant_value,
+    draws_random_numbers,
+    public_name,
+    stem,
+)
+from dsrun.frameworks.tensorflow.private import op_definition, serialized_graph
+
+_FILLS = ("AssignVariableOp", "LookupTableImportV2")
+
+
+def _generators_of(node: Node, functions: Functions) -> list[Node]:
+    """The variables of tf.random.Generator and of Keras's seeds that a node draws from."""
+    written = functions.written_resources(node)
+    is_random = written and any("Random" in op or "Rng" in op for op in functions.ops(node))
+    return list(filter(_holds_a_seed, written)) if is_random else []
+
+
+def writes(node: Node, functions: Functions) -> bool:
+    """Whether it changes a variable or a table, other than by drawing random numbers."""
+    return len(functions.written_resources(node)) > len(_generators_of(node, functions))
+
+
+def variables_of(node: Node, functions: Functions) -> list[Node]:
+    """The node's inputs that are variables or mutable tables, other than generators."""
+    if not (given := mutable_inputs(node)):
+        return []
+    return [copy for copy in given if copy.inputs[0] not in _generators_of(node, functions)]
+
+
+def generators_in(root: Node, functions: Functions) -> list[Node]:
+    return list({handle: None for node in walk(root) for handle in _generators_of(node, functions)})
+
+
+def check_no_writes(root: Node, functions: Functions, local: Collection[str]) -> None:
+    """Except in the steps that run in the trainer."""
+    for node in walk(root):
+        if node.name not in local and writes(node, functions):
+            raise PipelineError(
+                f"The function of {public_name(node.op)} changes a variable or a table. Each "
+                "worker would change its own copy, and the trainer's would stay as it is. "
+                f"Apply this {public_name(node.op)} to the dataset that dsrun returns."
+            )
+
+
+def reseed_generators(root: Node, functions: Functions) -> Node:
+    """Give each copy of a generator its own start."""
+    generators = set(generators_in(root, functions))
+
+    def change(node: Node) -> Node:
+        if node.op != "AssignVariableOp" or node.inputs[0] not in generators:
+            return node
+        shape = const(node.inputs[1].value.shape)
+        drawn = make("RandomUniformInt", shape, const(0), const(2**30), T=tf.int64, Tout=tf.int64)
+        return node.with_inputs({1: make("Cast", drawn, SrcT=tf.int64, DstT=node.attrs["dtype"])})
+
+    return rewrite(root, change)
+
+
+def generator_states(root: Node, functions: Functions) -> list[list[int]]:
+    generators = generators_in(root, functions)
+    given = [n for n in walk(root) if n.op == "AssignVariableOp" and n.inputs[0] in generators]
+    return [assignment.inputs[1].value.tolist() for assignment in given]
+
+
+def _holds_a_seed(handle: Node) -> bool:
+    if handle.op != "VarHandleOp":
+        return False
+    shape = tf.TensorShape(handle.attrs["shape"].shape)
+    return tf.as_dtype(handle.attrs["dtype"].type).is_integer and shape in ([2], [3])
+
+
+def unseed_random_ops(graph: GraphDef) -> None:
+    """With a seed, every worker would apply the same augmentations, and again in each epoch."""
+    for function in graph.library.function:
+        for node in function.node_def:
+            if "seed" in node.attr and draws_random_numbers(node.op):
+                node.attr["seed"].i = node.attr["seed2"].i = 0
+
+
+def fix_order(graph: GraphDef) -> None:
+    """Make parallel stages give the same order on every worker, whatever its number of cores."""
+    _fix_order(graph.node)
+    for function in graph.library.function:
+        _fix_order(function.node_def)
+
+
+def fix_inner_order(graph: GraphDef) -> None:
+    """The same inside the user's functions alone."""
+    for function in graph.library.function:
+        if not function.signature.name.startswith("dsrun_"):
+            _fix_order(function.node_def)
+
+
+def _fix_order(nodes: Any) -> None:
+    by_name = {node.name: node for node in nodes}
+    for node in nodes:
+        attrs = {attr.name for attr in op_definition(node.op).attr} if stem(node.op) else set()
+        if "deterministic" in attrs:
+            node.attr["deterministic"].s = b"true"
+        if "sloppy" in attrs:
+            node.attr["sloppy"].b = False
+        if inputs := _automatic_inputs(node, by_name):
+            is_parallel = stem(node.op) == "ParallelInterleave"
+            calls = constant_value(inputs[-1]) if is_parallel else math.inf
+            inputs[0].attr["value"].CopyFrom(const(_automatic_cycle(calls)).attrs["value"])
+
+
+def _automatic_inputs(node: Any, by_name: dict[str, Any]) -> list[Any]:
+    """An interleave's inputs from its cycle length on, if that is left to TensorFlow."""
+    if stem(node.op) not in ("Interleave", "ParallelInterleave"):
+        return []
+    inputs = [by_name.get(n.partition(":")[0]) for n in node.input if not n.startswith("^")]
+    tuning = inputs[1 + len(node.attr["Targuments"].list.type) :]
+    return tuning if constant_value(tuning[0]) == tf.data.AUTOTUNE else []
+
+
+def order_settings(roots: Sequence[Node], library: Library) -> list[int]:
+    """What decides the order of these datasets, and is not in a fingerprint."""
+    buffers = [argument(node, 1) for node in walk(*roots) if stem(node.op) == "Shuffle"]
+    cycles = [length for root in roots for length in cycle_lengths(root)]
+    for function in library.values():
+        by_name = {node.name: node for node in function.node_def}
+        if any(_automatic_inputs(node, by_name) for node in function.node_def):
+            return [*buffers, *cycles, _automatic_cycle(None)]
+    return [*buffers, *cycles]
+
+
+def cycle_lengths(root: Node) -> list[int]:
+    """They decide the order, and by default they depend on the host's number of cores."""
+    found = [node for node in walk(root) if stem(node.op) in ("Interleave", "ParallelInterleave")]
+    return [argument(node, 1 + len(node.attrs["Targuments"].list.type)) for node in found]
+
+
+def _automatic_cycle(calls: float | None) -> int:
+    """The cycle length that TensorFlow would pick on this host."""
+    if calls is not None and calls > 0:
+        return int(min(calls, len(os.sched_getaffinity(0))))
+    # Outside a function, TensorFlow writes its choice into the graph.
+    probe = tf.data.Dataset.range(0).interleave(
+        tf.data.Dataset.range, num_parallel_calls=tf.data.AUTOTUNE
+    )
+    return argument(parse(serialized_graph(probe))[0], 1)
+
+
+def has_variables(root: Node, functions: Functions) -> bool:
+    """Other than the seeds of random generators."""
+    return any(variables_of(node, functions) for node in walk(root))
+
+
+def mutable_inputs(node: Node) -> list[Node]:
+    """The copies of variables and mutable tables that a node's functions are given."""
+    return [
+        other for other in node.inputs if other.op == "Identity" and _is_mutable(other.inputs[0])
+    ]
+
+
+def _is_mutable(handle: Node) -> bool:
+    return handle.op == "VarHandleOp" or "MutableHashTable" in handle.op
+
+
+def originals(dataset: tf.data.Dataset, root: Node) -> dict[str, tf.Tensor]:
+    """Their handles, by the names of the copies. Those of datasets inside functions are missing."""
+    captured, found = private.captured_by_functions(dataset), dict[str, tf.Tensor]()
+    for node in filter(mutable_inputs, walk(root)):
+        for function, given in _captures(node):
+            pairs = zip(given, captured.get(function, ()))
+            found |= {copy.name: handle for copy, handle in pairs if copy in mutable_inputs(node)}
+    return found
+
+
+def _captures(node: Node) -> Iterator[tuple[str, tuple[Node, ...]]]:
+    """Each of a node's functions, with the inputs that it captures."""
+    definition, start = private.op_definition(node.op), 0
+    functions = (attr.name for attr in definition.attr if attr.type == "func")
+    for declared in definition.input_arg:
+        types = declared.type_list_attr
+        size = len(node.attrs[types].list.type) if types else 1
+        if types and declared.name.endswith("arguments"):
+            yield node.attrs[next(functions)].func.name, node.inputs[start : start + size]
+        start += size
+
+
+def with_originals(root: Node, handles: Mapping[str, tf.Tensor]) -> Node:
+    """For a graph that runs in the trainer."""
+
+    def change(node: Node) -> Node:
+        if node.name not in handles:
+            return node
+        return dataclasses.replace(handle_const(handles[node.name]), name=node.name)
+
+    return rewrite(root, change) if handles else root
+
+
+def holder_of(handles: list[tf.Tensor]) -> tf.data.Dataset:
+    """A small dataset whose graph has copies of these, and nothing else."""
+
+    @tf.autograph.experimental.do_not_convert
+    def capture(number: tf.Tensor) -> tf.Tensor:
+        return tf.identity_n([number, *handles])[0]
+
+    return tf.data.Dataset.range(0).map(capture)
+
+
+def resource_digest(dataset: tf.data.Dataset) -> bytes:
+    """Of the present values of a dataset's variables and tables."""
+    total, root = hashlib.sha256(), parse(private.serialized_graph(dataset))[0]
+    for node in walk(root):
+        for value in node.inputs[1:] if node.op in _FILLS else ():
+            total.update(value.attrs["value"].SerializeToString(deterministic=True))
+    return total.digest()

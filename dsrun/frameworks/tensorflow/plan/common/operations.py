@@ -1,0 +1,365 @@
+"""What each operation of a pipeline is, and what the functions that it calls do.
+
+Each tf.data operation has a `Kind`, which is UNKNOWN if it is not listed here. `Functions` answers
+for the graph functions of steps such as map and filter, as far as their operations tell.
+`op_modules` finds the modules that define operations which are not TensorFlow's own.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import re
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from dsrun.frameworks.python.inheritance.own_modules import is_own
+from dsrun.frameworks.tensorflow.graph.nodes import AttrValue, Library, Node, walk
+from dsrun.frameworks.tensorflow.private import op_definition
+
+STOP_EARLY = ("Take", "TakeWhile", "Zip", "DirectedInterleave")  # They may leave input unread.
+
+_PUBLIC_NAMES = {
+    "TensorSlice": "from_tensor_slices",
+    "SparseTensorSlice": "from_sparse_tensor_slices",
+    "Tensor": "from_tensors",
+    "List": "from_list",
+    "CSV": "CsvDataset",
+    "TFRecord": "TFRecordDataset",
+    "TextLine": "TextLineDataset",
+    "FixedLengthRecord": "FixedLengthRecordDataset",
+    "LegacyParallelInterleave": "interleave",
+    "DenseToSparseBatch": "sparse_batch",
+    "DirectedInterleave": "sample_from_datasets or choose_from_datasets",
+    "Options": "with_options",
+    "Generator": "from_generator",
+    "PyFunc": "tf.numpy_function",
+    "PyFuncStateless": "tf.numpy_function",
+    "EagerPyFunc": "tf.py_function",
+}
+
+PYTHON_CALLS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+GENERATOR = "GeneratorDataset"
+
+# Marked stateful, and yet they give the same result on every worker.
+_HARMLESS = frozenset({
+    "Assert", "Print", "PrintV2", "CheckNumerics", "CheckNumericsV2", "StatefulPartitionedCall",
+    "If", "While", "Case", "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape",
+    "VarIsInitializedOp", "LookupTableFindV2", "LookupTableSizeV2", "ReadFile", "MatchingFiles",
+    "DummySeedGenerator", "DummyMemoryCache", "DatasetToSingleElement", "ReduceDataset",
+    "AnonymousIteratorV3", "MakeIterator", "IteratorGetNext", "IteratorGetNextSync",
+    "IteratorGetNextAsOptional",
+})  # fmt: skip
+_WRITES = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "RngReadAndSkip", "RngSkip",
+           "StatefulUniform", "StatefulStandardNormal", "StatefulTruncatedNormal",
+           "StatefulRandomBinomial", "LookupTableInsert", "LookupTableRemove")  # fmt: skip
+# Right where one worker runs them for an element, wrong where all workers do.
+_UNREPEATABLE = ("Shuffle", "RandomDataset", "Cache", "Timestamp", "WriteFile", *_WRITES,
+                 *PYTHON_CALLS)  # fmt: skip
+# Cheap enough that every worker can run them for every element.
+_LIGHT = frozenset({
+    "Const", "Identity", "IdentityN", "NoOp", "Reshape", "StridedSlice", "Pack", "Unpack", "Shape",
+    "Size", "Squeeze", "ExpandDims", "Cast", "AddV2", "Sub", "Mul", "FloorDiv", "FloorMod", "Less",
+    "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual", "LogicalAnd", "LogicalOr",
+    "LogicalNot", "StringLength", "StringJoin", "Add", "Substr", "Assert", "StatelessMultinomial",
+    "If", "StatelessIf", "All", "RandomIndexShuffle",
+})  # fmt: skip
+
+
+class Kind(enum.Enum):
+    """The value says why the operation runs where it does."""
+
+    SOURCE = "a source"
+    MAP = "turns each element into one element"
+    ELEMENTWISE = "looks at one element at a time"
+    IGNORE_ERRORS = "drops the elements that fail"
+    EXPAND = "turns each element into several"
+    BATCH = "groups neighbours"
+    REGROUP = "forms new batches"
+    POSITIONAL = "picks elements by position"
+    SHUFFLE = "changes only the order"
+    REPEAT = "starts its input again"
+    ZIP = "pairs elements by position"
+    CONCATENATE = "joins streams"
+    CHOOSE = "mixes streams"
+    ORDERED = "depends on the elements before"
+    CACHE = "stores elements"
+    HINT = "changes no element"
+    UNKNOWN = "is not known to keep its meaning when divided"
+
+
+# Names are without "Dataset" and the version suffix.
+_NAMES = {
+    Kind.SOURCE: "Range TensorSlice Tensor SparseTensorSlice List Random CSV TFRecord TextLine "
+    "FixedLengthRecord Load MatchingFiles SnapshotChunk ListSnapshotChunks Generator",
+    Kind.MAP: "Map ParallelMap",
+    Kind.ELEMENTWISE: "Filter ParallelFilter ParseExample",
+    Kind.IGNORE_ERRORS: "IgnoreErrors",
+    Kind.EXPAND: "FlatMap Interleave ParallelInterleave LegacyParallelInterleave Unbatch",
+    Kind.BATCH: "Batch ParallelBatch PaddedBatch DenseToSparseBatch",
+    Kind.REGROUP: "Rebatch GroupByWindow",
+    Kind.POSITIONAL: "Take Skip Shard",
+    Kind.SHUFFLE: "Shuffle",
+    Kind.REPEAT: "Repeat",
+    Kind.ZIP: "Zip",
+    Kind.CONCATENATE: "Concatenate",
+    Kind.CHOOSE: "DirectedInterleave",
+    Kind.ORDERED: "Scan TakeWhile Unique Window SlidingWindow GroupByReducer ShuffleAndRepeat "
+    "MapAndBatch",
+    Kind.CACHE: "Cache",
+    Kind.HINT: "Prefetch Options AssertCardinality",
+}
+_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+
+
+@functools.cache
+def stem(op: str) -> str | None:
+    """ "ParallelMap" for "ParallelMapDatasetV2"; None where the operation makes no dataset."""
+    match = re.fullmatch(r"(\w+)Dataset(V\d+)?", op)
+    return match[1] if match and op not in ("ReduceDataset", "SaveDataset") else None
+
+
+def kind_of(op: str) -> Kind:
+    if op == "ShuffleDatasetV2":  # It has no seeds that could be set.
+        return Kind.UNKNOWN
+    return _KINDS.get(stem(op) or "", Kind.UNKNOWN)
+
+
+def is_dataset(node: Node) -> bool:
+    return stem(node.op) is not None
+
+
+def is_a(node: Node, *stems: str) -> bool:
+    return stem(node.op) in stems
+
+
+def sources_of(node: Node) -> list[Node]:
+    """The datasets that a node reads, those that it captures or holds as elements included."""
+    return [
+        source
+        for other in node.inputs
+        for source in (sources_of(other) if other.op == "Pack" else [other])
+        if is_dataset(source)
+    ]
+
+
+def public_name(op: str) -> str:
+    """What users call the operation."""
+    name = stem(op) or op
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.removeprefix("Parallel")).lower()
+    return _PUBLIC_NAMES.get(name, words if stem(op) else op)
+
+
+def argument(node: Node, index: int) -> int:
+    return int(node.inputs[index].value)
+
+
+def drop_remainder_index(batch: Node) -> int | None:
+    """Where a batch that drops its remainder has that flag."""
+    index = len(batch.inputs) - 1
+    flagged = batch.op not in ("BatchDataset", "PaddedBatchDataset", "DenseToSparseBatchDataset")
+    return index if flagged and argument(batch, index) else None
+
+
+def named_in(attrs: Mapping[str, AttrValue]) -> Iterator[str]:
+    """The functions that a node's attributes name."""
+    for _, value in sorted(attrs.items()):
+        if value.HasField("func"):
+            yield value.func.name
+        yield from (function.name for function in value.list.func)
+
+
+def constant_value(node: Any) -> int | None:
+    """The value of a NodeDef, if it is a constant."""
+    is_constant = node is not None and node.op == "Const"
+    return int(tf.make_ndarray(node.attr["value"].tensor)) if is_constant else None
+
+
+def draws_random_numbers(op: str) -> bool:
+    definition = op_definition(op)
+    return (
+        bool(definition)
+        and definition.is_stateful
+        and any(attr.name == "seed" for attr in definition.attr)
+    )
+
+
+def _is_unrepeatable(op: str) -> bool:
+    return op.startswith(_UNREPEATABLE) or draws_random_numbers(op)
+
+
+def is_from_a_library(op: str) -> bool:
+    return not (op.startswith("_") or hasattr(tf.raw_ops, op))
+
+
+def _only_reads_a_resource(op: str) -> bool:
+    """TensorFlow marks any operation that takes a resource as stateful, such as a tokenizer.
+
+    A library's resource travels with the graph as a value, as a vocabulary does. An operation that
+    takes one and gives only values is taken for a look-up in it.
+    """
+    definition = op_definition(op)
+    takes = {argument.type for argument in definition.input_arg}
+    gives = {argument.type for argument in definition.output_arg}
+    resource = tf.resource.as_datatype_enum
+    return is_from_a_library(op) and resource in takes and bool(gives) and resource not in gives
+
+
+class Functions:
+    """Answers questions about the functions in one graph's library."""
+
+    def __init__(self, library: Library) -> None:
+        self.library = library
+        self._bodies: dict[str, list[Any]] = {}
+
+    def named(self, name: str) -> Any:
+        return self.library[name]
+
+    def _callees(self, node: Any) -> list[str]:
+        """`node` is a Node or a NodeDef. Functions that dsrun made are not looked into."""
+        attrs = node.attrs if isinstance(node, Node) else node.attr
+        return [name for name in (node.op, *named_in(attrs)) if name in self.library]
+
+    def reached(self, node: Any) -> list[Any]:
+        """The functions that a node calls, directly or not."""
+        names = self._callees(node)
+        for name in names:
+            if name not in self._bodies:
+                function = self.library[name]
+                below = [f for inner in function.node_def for f in self.reached(inner)]
+                self._bodies[name] = list({id(f): f for f in [function, *below]}.values())
+        return [function for name in names for function in self._bodies[name]]
+
+    def ops(self, node: Any) -> set[str]:
+        ops = {inner.op for function in self.reached(node) for inner in function.node_def}
+        return ops - set(self.library)
+
+    def unknown_op(self, node: Node) -> str | None:
+        """An operation in the node's functions whose effect on other elements is not known."""
+        for op in sorted(self.ops(node)):
+            if stem(op):
+                if kind_of(op) is Kind.UNKNOWN:
+                    return op
+            elif op_definition(op).is_stateful and not (
+                op in _HARMLESS
+                or op.startswith("TensorArray")
+                or _is_unrepeatable(op)
+                or _only_reads_a_resource(op)
+            ):
+                return op
+        return None
+
+    def unrepeatable_op(self, node: Node) -> str | None:
+        """An operation in the node's functions that two workers would not run alike."""
+        ops = self.ops(node)
+        return GENERATOR if GENERATOR in ops else min(filter(_is_unrepeatable, ops), default=None)
+
+    def may_vary(self, node: Node) -> bool:
+        """Whether a second run may give other elements. stateful=False promises that it won't."""
+        return any(map(_is_unrepeatable, self.ops(node) - {"PyFuncStateless"}))
+
+    def is_generator(self, node: Node) -> bool:
+        """from_generator is a flat_map of one dummy element, whose function makes the generator."""
+        return (
+            is_a(node, "FlatMap")
+            and is_a(node.inputs[0], "Tensor")
+            and any(i.op == GENERATOR for f in self.reached(node)[:1] for i in f.node_def)
+        )
+
+    def costly_ops(self, node: Node) -> set[str]:
+        return {op for op in self.ops(node) - _LIGHT if not stem(op)}
+
+    def are_light(self, node: Node) -> bool:
+        return not self.costly_ops(node)
+
+    def are_stateful(self, node: Node) -> bool:
+        """As TensorFlow's optimizer sees it."""
+        ops = self.ops(node) - {"Assert", "If", "While"}
+        return any(op_definition(op).is_stateful for op in ops)
+
+    def is_identity(self, step: Node) -> bool:
+        """Whether a map returns its arguments."""
+        function = self.library.get(step.attrs["f"].func.name)
+        if function is None or self.ops(step) - {"Identity"} or self.are_stateful(step):
+            return False
+        sources = {f"{node.name}:output:0": node.input[0] for node in function.node_def}
+
+        def origin(name: str) -> str:
+            return origin(sources[name]) if name in sources else name
+
+        given = [origin(function.ret[result.name]) for result in function.signature.output_arg]
+        return given == [argument.name for argument in function.signature.input_arg]
+
+    def only_batch(self, name: str) -> bool:
+        """Whether all that a function does to its dataset is to batch it."""
+        function = self.library[name]
+        stages = [
+            (kind_of(inner.op), *inner.input[:1])
+            for inner in function.node_def
+            if "Dataset" in inner.op or inner.op.endswith("PartitionedCall")
+        ]
+        return stages == [(Kind.BATCH, function.signature.input_arg[1].name)]
+
+    def repeat_for_ever(self, node: Node) -> bool:
+        for function in self.reached(node):
+            by_name = {inner.name: inner for inner in function.node_def}
+            for inner in function.node_def:
+                if stem(inner.op) == "Random":
+                    return True
+                if inner.op == "RepeatDataset":
+                    times = by_name.get(inner.input[1].partition(":")[0])
+                    if (constant_value(times) or 0) < 0:
+                        return True
+        return False
+
+    def written_resources(self, node: Node) -> list[Node]:
+        """The variables and tables that the node's functions change."""
+        handles = [handle for other in node.inputs if (handle := _resource(other))]
+        return [handles[index] for index in self._written(node, len(handles))]
+
+    def _written(self, caller: Any, passed: int) -> set[int]:
+        """Which of the resources that a caller passes are changed, by their order."""
+        written: set[int] = set()
+        for name in self._callees(caller):
+            function = self.library[name]
+            handles = [a.name for a in function.signature.input_arg if a.type == tf.resource]
+            order = {handle: index for index, handle in enumerate(handles)}
+            for inner in function.node_def:
+                if inner.op == "Identity" and inner.input[0] in order:
+                    order[f"{inner.name}:output:0"] = order[inner.input[0]]
+            changed = set()
+            for inner in function.node_def:
+                given = [order[name] for name in inner.input if name in order]
+                if inner.op.startswith(_WRITES):
+                    changed |= set(given[:1] or range(len(handles)))
+                changed |= {given[index] for index in self._written(inner, len(given))}
+            # Where an operation has several functions, each takes only some of the resources.
+            written |= changed if len(handles) == passed or not changed else set(range(passed))
+        return written
+
+
+def _resource(node: Node) -> Node | None:
+    while node.op == "Identity":
+        node = node.inputs[0]
+    return node if node.op == "VarHandleOp" or "Table" in node.op else None
+
+
+def step_name(node: Node, functions: Functions) -> str:
+    return "from_generator" if functions.is_generator(node) else public_name(node.op)
+
+
+def op_modules(root: Node, library: Library) -> dict[str, str]:
+    """For each such operation, an installed module whose import loads it, or else ""."""
+    ops = {node.op for node in walk(root)}
+    ops |= {node.op for function in library.values() for node in function.node_def}
+    found = dict.fromkeys(sorted(filter(is_from_a_library, ops - set(library))), "")
+    for name, module in list(sys.modules.items()) if found else []:
+        for value in list(getattr(module, "__dict__", {}).values()):
+            # What tf.load_op_library returns has this mark, and a function for each operation.
+            if type(value) is types.ModuleType and "_IS_TENSORFLOW_PLUGIN" in vars(value):
+                found |= {op: name for op in found if op in vars(value) and not is_own(name)}
+    return found

@@ -1,0 +1,376 @@
+"""Rewrites that reach an element by its position, without computing the elements before it.
+
+`Aligner` separates a pipeline into a *head*, and maps that turn each head element into one element.
+A map commutes with whatever picks, pairs or reorders elements by position. So `map(f).take(5)` is
+`take(5)` and then `map(f)`, and workers can all run the cheap head and divide only the maps.
+
+`seek` starts a dataset at any position, without reading up to there where its operations allow it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph.nodes import (
+    Function,
+    Node,
+    Specs,
+    const,
+    make,
+    signature,
+    types_of,
+    walk,
+)
+from dsrun.frameworks.tensorflow.graph.stages import computed
+from dsrun.frameworks.tensorflow.plan.common import seeds
+from dsrun.frameworks.tensorflow.plan.common.estimates import count
+from dsrun.frameworks.tensorflow.plan.common.operations import (
+    Kind,
+    argument,
+    drop_remainder_index,
+    is_a,
+    is_dataset,
+    kind_of,
+    sources_of,
+)
+
+# An endless shuffle empties its buffer after so many elements, and at least 64 buffers' worth.
+_STRETCH = 1 << 20
+_COUNTED = (Kind.SOURCE, Kind.POSITIONAL, Kind.SHUFFLE, Kind.REPEAT, Kind.BATCH, Kind.ZIP,
+            Kind.CONCATENATE, Kind.HINT)  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class Aligned:
+    """A pipeline as a head that all workers run, and the maps that follow it."""
+
+    head: Node
+    maps: tuple[Node, ...] = ()  # Their first inputs are replaced when they are applied.
+    only_lookups: bool = True  # The maps only fetch rows by number, so they work on batches too.
+    regrouped: bool = False  # A map builds a whole batch in one call, which is slower.
+    is_quick: bool = False  # Unless it does so in its own thread.
+
+    def applied_to(self, source: Node) -> Node:
+        for step in self.maps:
+            source = step.on(source)
+        return source
+
+
+class Aligner:
+    """Moves maps past the operations that they commute with, and remembers each result."""
+
+    def __init__(
+        self, optimize: bool, is_quick: Callable[[Node, Sequence[Node]], bool] = lambda *_: False
+    ) -> None:
+        """`is_quick` says whether a batch and the maps before it should run in one thread."""
+        self._optimize, self._is_quick = optimize, is_quick
+        self._known: dict[tuple[Node, bool], Aligned] = {}
+
+    def align(self, node: Node, lossy: bool) -> Aligned:
+        """`lossy` says that errors are ignored further on, so a map may drop elements."""
+        if (node, lossy) not in self._known:
+            self._known[node, lossy] = self._align(node, lossy)
+        return self._known[node, lossy]
+
+    def _align(self, node: Node, lossy: bool) -> Aligned:
+        kind = kind_of(node.op)
+        if is_a(node, "TensorSlice") and self._optimize:
+            return by_row_number(node)
+        if kind is Kind.MAP and is_one_to_one(node) and not lossy:
+            below = self.align(node.inputs[0], lossy)
+            return dataclasses.replace(below, maps=(*below.maps, node), only_lookups=False)
+        # Before the gate a prefetch only makes workers hoard. But TensorFlow fuses the map and the
+        # batch that its removal would bring together, and an error then costs other elements.
+        if is_a(node, "Prefetch") and not lossy:
+            return self.align(node.inputs[0], lossy)
+        if kind in (Kind.POSITIONAL, Kind.SHUFFLE, Kind.REPEAT, Kind.HINT):
+            below = self.align(node.inputs[0], lossy)
+            return dataclasses.replace(below, head=node.on(below.head, below.head.specs))
+        if kind is Kind.BATCH:
+            below = self.align(node.inputs[0], lossy)
+            if (
+                below.regrouped
+                or (below.only_lookups and is_a(node, "Batch"))
+                or not self._is_quick(node, below.maps)
+            ):
+                return batched(node, below)
+            inline = dataclasses.replace(below, maps=tuple(map(_inline, below.maps)))
+            return dataclasses.replace(batched(node, inline), is_quick=True)
+        if kind is Kind.ZIP:
+            return zipped(node, [self.align(source, lossy) for source in sources_of(node)])
+        return Aligned(node)
+
+
+def _inline(step: Node) -> Node:
+    """The map in the thread that reads it."""
+    inputs = step.inputs[: 1 + len(step.attrs["Targuments"].list.type)]
+    keys = "f", "Targuments", "output_types", "output_shapes", "preserve_cardinality"
+    attrs = {key: step.attrs[key] for key in keys}
+    inline = dataclasses.replace(step, op="MapDataset", inputs=inputs, attrs=attrs)
+    return inline.with_attrs(use_inter_op_parallelism=False)
+
+
+def is_one_to_one(step: Node) -> bool:
+    """Without this attribute a map ends the stream when its function raises OutOfRangeError."""
+    return step.attrs["preserve_cardinality"].b
+
+
+def by_row_number(slices: Node) -> Aligned:
+    """The head counts rows. Only the worker that owns a row touches its data."""
+    head = dataclasses.replace(stages.counting(int(count(slices) or 0)), name=slices.name)
+    lookup = stages.mapped(
+        head,
+        slices.specs,
+        lambda row, *columns: [
+            stages.row_of(column, dtype, row)
+            for column, dtype in zip(columns, types_of(slices.specs))
+        ],
+        list(zip(slices.inputs, types_of(slices.specs))),
+    )
+    return Aligned(head, (lookup,))
+
+
+def as_constant(single: Node) -> Aligned:
+    """from_tensors as a map, so that its value travels once however often it is repeated."""
+    head = dataclasses.replace(stages.counting(1), name=single.name)
+    captured = list(zip(single.inputs, types_of(single.specs)))
+    value = stages.mapped(head, single.specs, lambda _, *parts: parts, captured)
+    return Aligned(head, (value,), only_lookups=False)
+
+
+def batched(batch: Node, below: Aligned) -> Aligned:
+    if not below.maps:
+        return Aligned(batch.on(below.head))
+    if not all(spec.shape.is_fully_defined() for spec in below.head.specs):
+        return Aligned(batch)
+    size, drop = argument(batch, 1), drop_remainder_index(batch) is not None
+
+    def stacked(specs: Specs) -> Specs:
+        first = tf.TensorShape([size if drop else None])
+        return [tf.TensorSpec(first.concatenate(spec.shape), spec.dtype) for spec in specs]
+
+    groups = make(
+        "BatchDatasetV2",
+        below.head,
+        const(size),
+        const(drop, tf.bool),
+        **signature(stacked(below.head.specs)),
+    )
+    if below.only_lookups and is_a(batch, "Batch", "ParallelBatch"):
+        maps = (step.with_attrs(**signature(stacked(step.specs))) for step in below.maps)
+        return Aligned(dataclasses.replace(groups, name=batch.name), tuple(maps))
+    step = _batch_of_group(groups, below.head.specs, [*below.maps, batch])
+    return Aligned(groups, (step,), only_lookups=False, regrouped=True)
+
+
+def _batch_of_group(groups: Node, specs: Specs, steps: list[Node]) -> Node:
+    """A map that takes a group of head elements through `steps`, the last of which batches."""
+    outer = [(node, type_of(node)) for step in steps for node in step.inputs[1:]]
+    result = steps[-1].specs
+
+    def body(*arguments: Node) -> list[Node]:
+        passed = iter(arguments[len(specs) :])
+        dataset = stages.sliced(arguments[: len(specs)], specs)
+        for step in steps:
+            inputs = (dataset, *(next(passed) for _ in step.inputs[1:]))
+            dataset = dataclasses.replace(step, inputs=inputs, name="")
+        unchecked = [tf.TensorSpec(None, spec.dtype) for spec in result]  # sparse_batch's is wrong.
+        batch = make("DatasetToSingleElement", dataset, **signature(unchecked))
+        return [batch[index] for index in range(len(result))]
+
+    step = stages.with_function("ParallelMapDatasetV2", "f", groups, types_of(result), body, outer)
+    step = dataclasses.replace(step, inputs=(*step.inputs, const(tf.data.AUTOTUNE)))
+    return step.with_attrs(deterministic="true", preserve_cardinality=True, **signature(result))
+
+
+def type_of(node: Node) -> tf.DType:
+    if node.op in ("Const", "Identity", "Pack"):
+        return tf.as_dtype(node.attrs["dtype" if node.op == "Const" else "T"].type)
+    return tf.variant if "Dataset" in node.op else tf.resource
+
+
+def zipped(node: Node, branches: list[Aligned]) -> Aligned:
+    head = dataclasses.replace(stages.zipped(*(b.head for b in branches)), name=node.name)
+    parts = [list(branch.head.specs) for branch in branches]
+    maps = []
+    for index, branch in enumerate(branches):
+        for step in branch.maps:
+            before = [spec for part in parts[:index] for spec in part]
+            after = [spec for part in parts[index + 1 :] for spec in part]
+            maps.append(_widened(step, before, parts[index], after))
+            parts[index] = step.specs
+    only_lookups = all(branch.only_lookups for branch in branches)
+    return Aligned(head, tuple(maps), only_lookups, any(b.regrouped for b in branches))
+
+
+def _widened(step: Node, before: Specs, own: Specs, after: Specs) -> Node:
+    """A map that applies `step` to its own components, and passes the others through."""
+    captured = [tf.as_dtype(dtype) for dtype in step.attrs["Targuments"].list.type]
+    first, stop, width = len(before), len(before) + len(own), len([*before, *own, *after])
+    specs = [*before, *step.specs, *after]
+
+    def body(*arguments: Node) -> list[Node]:
+        call = make(
+            "StatefulPartitionedCall",
+            *arguments[first:stop],
+            *arguments[width:],
+            f=step.attrs["f"],
+            Tin=types_of(own) + captured,
+            Tout=types_of(step.specs),
+        )
+        results = [call[index] for index in range(len(step.specs))]
+        return [*arguments[:first], *results, *arguments[stop:width]]
+
+    function = Function(types_of([*before, *own, *after]) + captured, types_of(specs), body)
+    return step.with_attrs(f=function, use_inter_op_parallelism=True, **signature(specs))
+
+
+def seek(node: Node, start: Node, *, in_stretches: bool = False) -> Node:
+    """The dataset from position `start` on.
+
+    Nothing tells what a shuffle's buffer holds at some position. With `in_stretches` an endless one
+    starts afresh now and then, which changes its order from there on, and bounds what must be read.
+    """
+
+    def below(source: Node, position: Node) -> Node:
+        return seek(source, position, in_stretches=in_stretches and not is_a(node, "Take", "Zip"))
+
+    kind = kind_of(node.op)
+    if is_a(node, "Range"):
+        steps = computed("Minimum", start, int(count(node) or 0))
+        first = computed("AddV2", node.inputs[0], computed("Mul", steps, node.inputs[2]))
+        return node.with_inputs({0: first})
+    if (kind is Kind.MAP and is_one_to_one(node)) or is_a(node, "Prefetch"):
+        return node.on(below(node.inputs[0], start))
+    if kind is Kind.ZIP:
+        return node.with_inputs({i: below(source, start) for i, source in enumerate(node.inputs)})
+    size = argument(node, 1) if _has_size(node) else -1
+    if in_stretches and size > 0 and is_a(node, "Batch") and (quick := _row_numbers(node, start)):
+        return quick
+    if size >= 0 and (kind is Kind.BATCH or is_a(node, "Shard")):
+        return node.on(below(node.inputs[0], computed("Mul", start, size)))
+    if size >= 0 and is_a(node, "Skip"):
+        return below(node.inputs[0], computed("AddV2", start, size))
+    if size >= 0 and is_a(node, "Take"):
+        passed = computed("Minimum", start, size)
+        rest = computed("Sub", size, passed)
+        return node.with_inputs({0: below(node.inputs[0], passed), 1: rest})
+    if is_a(node, "Repeat") and _has_like_passes(node):
+        return _repeat(node, start)
+    if in_stretches and size > 0 and is_a(node, "Shuffle") and _is_endless(node.inputs[0]):
+        return _stretches(node, start, _stretch_of(node))
+    return stages.skipping(node, start)
+
+
+def _has_size(node: Node) -> bool:
+    kinds = Kind.BATCH, Kind.POSITIONAL, Kind.SHUFFLE
+    return kind_of(node.op) in kinds and node.inputs[1].op == "Const"
+
+
+def _has_like_passes(repeat: Node) -> bool:
+    """Whether each has one known length, and draws the seeds of each of its shuffles once."""
+    source = repeat.inputs[0]
+    is_counted = all(
+        kind_of(node.op) in _COUNTED or (kind_of(node.op) is Kind.MAP and is_one_to_one(node))
+        for node in filter(is_dataset, walk(source))
+    )
+    is_finite = is_counted and 0 < (count(source) or 0) < math.inf
+    return is_finite and argument(repeat, 1) != 0 and not seeds.redraws(source)
+
+
+def _is_endless(node: Node) -> bool:
+    """And can seek."""
+    while kind_of(node.op) is Kind.BATCH or is_a(node, "Shard", "Skip"):
+        node = node.inputs[0]
+    return is_a(node, "Repeat") and argument(node, 1) < 0 and _has_like_passes(node)
+
+
+def _repeat(node: Node, start: Node) -> Node:
+    source, times = node.inputs[0], argument(node, 1)
+    length, stop = int(count(source) or 0), stages.ENDLESS if times < 0 else times
+    first = computed("Minimum", computed("FloorDiv", start, length), stop - 1)
+
+    def rest_of(dataset: Node, number: Node) -> Node:
+        return seek(dataset, _within(start, number, length))
+
+    if any(map(seeds.changes_each_time, walk(source))):
+        passes = stages.counting(stop, first)
+        return stages.for_each(passes, lambda n: rest_of(seeds.in_pass(source, n), n))
+    # A repeat starts a pass many times faster than a flat_map does.
+    later = node if times < 0 else node.with_inputs({1: computed("Sub", stop - 1, first)})
+    return make("ConcatenateDataset", rest_of(source, first), later, **signature(node.specs))
+
+
+def _stretch_of(shuffle: Node) -> int:
+    return max(_STRETCH, 64 * argument(shuffle, 1))
+
+
+def _row_numbers(batch: Node, start: Node) -> Node | None:
+    """Batches of endlessly repeated row numbers, where seeking adds no stage for each row.
+
+    The rows are counted on through all passes, and each batch is brought back into range.
+    """
+    shuffle = batch.inputs[0] if is_a(batch.inputs[0], "Shuffle") else None
+    repeat, size = (shuffle or batch).inputs[0], argument(batch, 1)
+    if not (is_a(repeat, "Repeat") and _is_endless(repeat) and is_a(repeat.inputs[0], "Range")):
+        return None
+    rows = repeat.inputs[0]
+    if rows.specs != [stages.INDEX] or (argument(rows, 0), argument(rows, 2)) != (0, 1):
+        return None
+    if shuffle is None:
+        batches = batch.on(stages.counting(stages.ENDLESS, computed("Mul", start, size)))
+    elif _has_size(shuffle) and argument(shuffle, 1) > 0:
+        length = -(-_stretch_of(shuffle) // size)
+
+        def stretch(number: Node) -> Node:
+            first = computed("Mul", number, length * size)
+            source = rows.with_inputs({0: first, 1: computed("AddV2", first, length * size)})
+            mixed = seeds.drawn(shuffle.on(source), computed("Sub", number, 1))
+            return stages.skipping(batch.on(mixed), _within(start, number, length))
+
+        numbers = stages.counting(stages.ENDLESS, computed("FloorDiv", start, length))
+        batches = stages.for_each(numbers, stretch)
+    else:
+        return None
+    return stages.mapped(
+        batches, batch.specs, lambda n: [computed("FloorMod", n, argument(rows, 1))]
+    )
+
+
+def _stretches(shuffle: Node, start: Node, length: int) -> Node:
+    def stretch(number: Node) -> Node:
+        source = seek(shuffle.inputs[0], computed("Mul", number, length))
+        source = make("TakeDataset", source, const(length), **signature(shuffle.specs))
+        mixed = seeds.drawn(shuffle.on(source), computed("Sub", number, 1))
+        return stages.skipping(mixed, _within(start, number, length))
+
+    numbers = stages.counting(stages.ENDLESS, computed("FloorDiv", start, length))
+    return stages.for_each(numbers, stretch)
+
+
+def _within(start: Node, number: Node, length: int) -> Node:
+    return computed("Maximum", computed("Sub", start, computed("Mul", number, length)), 0)
+
+
+def skip_taken(dataset: Node, taken: Sequence[Sequence[int]]) -> Node:
+    """Each list says how many elements each of some ranks took in turn, of what was left."""
+    start = 0
+    for counts in taken:
+        start += min(counts) * len(counts)
+        if left := [row >= count for row in range(min(counts), max(counts)) for count in counts]:
+            dataset, start = _only(seek(dataset, const(start)), left), 0
+    return seek(dataset, const(start))
+
+
+def _only(dataset: Node, flags: Sequence[bool]) -> Node:
+    """Without those of its first elements whose flag is off."""
+    declared = signature([stages.FLAG])
+    always = stages.single([const(True, tf.bool)], [stages.FLAG])
+    always = make("RepeatDataset", always, const(-1), **declared)
+    first = stages.sliced([const(flags, tf.bool)], [stages.FLAG])
+    return stages.labelled_by(make("ConcatenateDataset", first, always, **declared), dataset)

@@ -1,0 +1,325 @@
+"""Sends a pipeline's Python functions along with its graph. See runner.common.python_calls.
+
+While the functions are pickled, they are looked through for what a copy would get wrong.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import dis
+import importlib.util
+import os
+import sys
+import types
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from dsrun import randomness
+from dsrun.bounded import BoundedDict
+from dsrun.errors import PipelineError
+from dsrun.frameworks.python.inheritance import environment, pickling
+from dsrun.frameworks.python.inheritance.own_modules import is_own
+from dsrun.frameworks.python.inheritance.settings import Settings, Surroundings
+from dsrun.frameworks.tensorflow import private
+from dsrun.frameworks.tensorflow.graph import labels, stages
+from dsrun.frameworks.tensorflow.graph.nodes import (
+    Node,
+    const,
+    function_output,
+    make,
+    rewrite,
+    walk,
+)
+from dsrun.frameworks.tensorflow.plan.common.operations import (
+    PYTHON_CALLS,
+    Functions,
+    is_a,
+    is_dataset,
+    public_name,
+)
+from dsrun.frameworks.tensorflow.plan.common.serialization import GRAPH_LIMIT_BYTES
+from dsrun.frameworks.tensorflow.runner.common import python_calls
+from dsrun.frameworks.tensorflow.runner.common.python_state import Variable, Watch
+from dsrun.net import blobs
+
+Callables = dict[bytes, Any]  # By token.
+
+# What has been found out about the program's functions, by their tokens.
+_STATE: BoundedDict[bytes, frozenset[str]] = BoundedDict(10_000)
+_UNSENDABLE: BoundedDict[bytes, str] = BoundedDict(10_000)
+
+# Each task has its own variables, and any function can find one by name, however deeply nested.
+_HANDLE = make(
+    "VarHandleOp",
+    shared_name="dsrun_python",
+    dtype=tf.int64,
+    shape=tf.compat.v1.AttrValue(shape=tf.TensorShape([1]).as_proto()),
+)
+
+
+def tokens_of(node: Node, functions: Functions, ops: Collection[str] = PYTHON_CALLS) -> list[bytes]:
+    """Of the Python functions that a node calls."""
+    inner = (each for function in functions.reached(node) for each in function.node_def)
+    return [call.attr["token"].s for call in inner if call.op in ops]
+
+
+def callables(root: Node, functions: Functions) -> Callables:
+    """TensorFlow forgets a Python function unless something holds it, as the result does."""
+    calls = ((token, node) for node in walk(root) for token in tokens_of(node, functions))
+    return {token: _look_up(token.decode(), node) for token, node in calls}
+
+
+class Step(NamedTuple):
+    """An operation whose Python may keep state. stateful=False promises that it doesn't."""
+
+    tokens: list[bytes]
+    is_source: bool  # It is a from_generator at the start of the pipeline.
+
+
+def steps_among(nodes: Sequence[Node], functions: Functions) -> list[Step]:
+    found = ((tokens_of(n, functions, PYTHON_CALLS - {"PyFuncStateless"}), n) for n in nodes)
+    return [Step(tokens, functions.is_generator(node)) for tokens, node in found if tokens]
+
+
+def note_state(step: Step, names: Collection[str]) -> None:
+    """From now on, plans keep it in the trainer. `names` are those of the variables that change."""
+    _STATE.update(dict.fromkeys(step.tokens, frozenset(names)))
+
+
+def has_new_state(sent: SentFunctions) -> bool:
+    return any(step.tokens[0] in _STATE for step in sent.steps)
+
+
+def stateful(root: Node, functions: Functions, found: Callables) -> dict[bytes, str]:
+    """The functions that keep state, or use that of another, each with the reason."""
+    steps, changing = steps_among(walk(root), functions), set[Variable]()
+    watches = [Watch([found[token] for token in step.tokens]) for step in steps]
+    for step, watch in zip(steps, watches):
+        names = set(_STATE.get(step.tokens[0], ()))
+        if step.is_source:  # A trial on a worker might take elements from a queue.
+            names.update(name for code in watch.codes for name in counted(code))
+        changing |= watch.iterators | {each for each in watch.variables if each.name in names}
+    reasons = {token: _UNSENDABLE[token] for token in found if token in _UNSENDABLE}
+    for step, watch in zip(steps, watches):
+        used = {each.name for each in changing & (watch.variables | watch.iterators)}
+        if used := used or set(_STATE.get(step.tokens[0], ())):
+            why = f"its Python code has state in {', '.join(sorted(used))}"
+            reasons |= dict.fromkeys(step.tokens, why)
+    return reasons
+
+
+def _look_up(token: str, caller: Node) -> Any:
+    if token.startswith("dsrun"):
+        raise PipelineError(
+            "This pipeline already reads from a dsrun service, and can't be sent again. Send the "
+            "whole pipeline once, or leave this part of it in the trainer."
+        )
+    if (function := private.registered_callback(token)) is None:
+        raise PipelineError(
+            f"The function of {public_name(caller.op)} calls Python code that this process does "
+            "not have, as happens when a saved model holds a tf.py_function. Build it again here."
+        )
+    return function
+
+
+class UnsendableError(PipelineError):
+    """Later plans keep these functions in the trainer, if they can."""
+
+
+class SentFunctions(NamedTuple):
+    """The functions of one graph as workers have them. Runners watch the `steps` for state."""
+
+    functions: Callables
+    steps: list[Step]
+    is_tolerant: bool
+    key: bytes
+    folder: bytes
+
+
+class Attached(NamedTuple):
+    """A graph for a process that has none of its Python functions."""
+
+    work: Node
+    sent: SentFunctions
+    inspection: CodeInspection
+
+
+def attach(
+    work: Node,
+    undivided: Node,
+    functions: Functions,
+    key: bytes,
+    folder: bytes,
+    *,
+    tolerant: bool = False,
+    watched: Sequence[Step] = (),
+) -> Attached:
+    """The functions are looked for in `undivided`, where dsrun has not yet wrapped any.
+
+    `tolerant` says that errors are ignored after `work`.
+    """
+    nodes = walk(undivided)
+    reached = {f.signature.name: f for node in nodes for f in functions.reached(node)}
+    found = callables(undivided, functions)
+    tolerant |= any(
+        is_a(node, "IgnoreErrors") or "IgnoreErrorsDataset" in functions.ops(node) for node in nodes
+    )
+    sent = SentFunctions(found, list(watched), tolerant, key, folder)
+    try:
+        parts, inspection = _pickled(sent)
+    except PipelineError as error:
+        raise _blamed(sent, error) from error.__cause__
+    # Each large array is a constant of its own, so it is sent again only if it has changed.
+    signed, *apart = ((const(np.frombuffer(part, np.uint8), tf.uint8), tf.uint8) for part in parts)
+    arguments = [signed, (const(folder, tf.string), tf.string), *apart]
+    # This runs when a task starts, where no ignore_errors() can hide that it failed.
+    handle = stages.callback(python_calls.LOAD, arguments, [tf.int64])
+    numbers = {token: number for number, token in enumerate(found)}
+    callers = {name for name in reached if functions.ops(Node(name)) & PYTHON_CALLS}
+    loading = dataclasses.replace(
+        make("AssignVariableOp", _HANDLE, handle, dtype=tf.int64),
+        defines=tuple(_redirected(reached[name], numbers) for name in reached if name in callers),
+    )
+    source = next(filter(is_dataset, walk(work)))
+
+    def change(node: Node) -> Node:
+        controls = (*node.controls, loading) if node is source else node.controls
+        if node is not source and not node.defines:
+            return node
+        defines = tuple(
+            _redirected(f, numbers) if f.signature.name.partition(labels.COPY)[0] in callers else f
+            for f in node.defines
+        )
+        return dataclasses.replace(node, controls=controls, defines=defines)
+
+    work = rewrite(work, change)
+    return Attached(work, sent, inspection)
+
+
+def digest(sent: SentFunctions) -> str:
+    """Of what workers would get now, or empty. Comparing installed packages would take too long."""
+    try:
+        return blobs.name_of(_pickled(sent, with_packages=False)[0])
+    except PipelineError:
+        return ""
+
+
+def _pickled(
+    sent: SentFunctions, *, with_packages: bool = True
+) -> tuple[list[Any], CodeInspection]:
+    """The signed pickle, and then the buffers that it leaves out."""
+    attempts: list[CodeInspection] = []
+    steps = [[sent.functions[token] for token in step.tokens] for step in sent.steps]
+
+    def contents() -> pickling.Contents:
+        attempts.append(inspection := CodeInspection(ignores_errors=sent.is_tolerant))
+        found = inspection.late_imports, inspection.generators, Settings(with_torch=False)
+        surroundings = Surroundings(environment.to_send(sent.key), os.fsdecode(sent.folder))
+        first = surroundings, list(sent.functions.values()), steps
+        return pickling.Contents(first, found, inspection.substitute)
+
+    what = "this pipeline's Python code"
+    data, apart, _ = pickling.dumps(
+        contents,
+        sent.key,
+        what,
+        keeps_apart=True,
+        is_strict=True,
+        on_code_pickled=tuple if with_packages else None,
+    )
+    if (size := len(data) + sum(part.nbytes for part in apart)) > GRAPH_LIMIT_BYTES - 2**20:
+        raise PipelineError(
+            f"This pipeline's Python code holds {size:,} bytes of data, and a TensorFlow graph "
+            "can't exceed 2 GB. Have the code read the data from files."
+        )
+    return [data, *apart], attempts[-1]
+
+
+def _blamed(sent: SentFunctions, error: PipelineError) -> PipelineError:
+    for token, function in sent.functions.items():
+        try:
+            _pickled(sent._replace(functions={token: function}, steps=[]), with_packages=False)
+        except PipelineError as own:
+            _UNSENDABLE[token] = str(own).replace("Can't", "dsrun can't").rstrip(".")
+            error = UnsendableError(str(error))
+    return error
+
+
+def _redirected(original: Any, numbers: dict[bytes, int]) -> Any:
+    """A function whose Python calls go to the task's copies."""
+    function = private.FunctionDef()
+    function.CopyFrom(original)
+    function.signature.is_stateful = True  # Or TensorFlow may run it before the copies exist.
+
+    def add(name: str, node: Node, *inputs: str) -> str:
+        function.node_def.add(name=name, op=node.op, input=inputs, attr=node.attrs)
+        return function_output(name, node.op)
+
+    calls = [node for node in function.node_def if node.op in PYTHON_CALLS]
+    for call in [node for node in calls if node.attr["token"].s in numbers]:
+        variable = add(f"{call.name}/dsrun_variable", _HANDLE)
+        handle = add(f"{call.name}/dsrun_handle", make("ReadVariableOp", dtype=tf.int64), variable)
+        number = add(f"{call.name}/dsrun_number", const(numbers[call.attr["token"].s]))
+        call.input[:] = [handle, number, *call.input]
+        types_in = call.attr["Tin"].list.type
+        types_in[:] = [tf.int64.as_datatype_enum] * 2 + list(types_in)
+        eager = call.op == "EagerPyFunc"
+        call.op = call.op if eager else "PyFunc"
+        call.attr["token"].s = (python_calls.CALL_EAGERLY if eager else python_calls.CALL).encode()
+    return function
+
+
+class CodeInspection:
+    """Collects the late imports, counters and random generators that the pickler meets."""
+
+    def __init__(self, ignores_errors: bool) -> None:
+        """Where errors are ignored, a fault that shows only in a call loses data in silence."""
+        self._ignores_errors = ignores_errors
+        self.late_imports = _Names()
+        self.counters: list[str] = []
+        self.generators: list[Any] = []
+
+    def substitute(self, obj: Any) -> Any:
+        if isinstance(obj, types.FunctionType) and is_own(obj.__globals__.get("__name__", "")):
+            if obj.__name__ != "__init__":
+                self.counters += [f"{name} in {obj.__name__}" for name in counted(obj.__code__)]
+            if self._ignores_errors:
+                self.late_imports.update(filter(_is_importable, _imported(obj.__code__)))
+        # An object often holds the very dataset that its method is mapped over, and never reads it.
+        if isinstance(obj, tf.data.Dataset) and not self._ignores_errors:
+            return python_calls.DatasetLeftBehind, ()
+        if type(obj) in randomness.generator_types() and obj not in randomness.global_generators():
+            self.generators.append(obj)
+        return python_calls.substitute(obj)
+
+
+class _Names(set[str]):
+    """Pickled after the functions, when it is complete."""
+
+    def __reduce__(self) -> Any:
+        return list, (sorted(self),)
+
+
+def _imported(code: types.CodeType) -> Iterator[str]:
+    for step in dis.get_instructions(code):
+        if step.opname == "IMPORT_NAME":
+            yield step.argval.partition(".")[0]
+        elif isinstance(step.argval, types.CodeType):
+            yield from _imported(step.argval)
+
+
+def _is_importable(name: str) -> bool:
+    return bool(name) and (name in sys.modules or importlib.util.find_spec(name) is not None)
+
+
+def counted(code: types.CodeType) -> Iterator[str]:
+    """The globals, outer variables and attributes that the code changes with +=."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("ROT_TWO", "SWAP")]
+    for step, store in zip(steps, steps[1:]):
+        adds = step.opname == "INPLACE_ADD" or (step.opname, step.argrepr) == ("BINARY_OP", "+=")
+        is_outer = store.opname == "STORE_DEREF" and store.argval in code.co_freevars
+        if adds and (is_outer or store.opname in ("STORE_GLOBAL", "STORE_ATTR")):
+            yield store.argval

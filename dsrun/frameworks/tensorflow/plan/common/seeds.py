@@ -1,0 +1,225 @@
+"""Shuffles that all workers run alike, and that change from epoch to epoch as they do locally.
+
+Each epoch is a new graph on the workers, so TensorFlow's own count of epochs starts again every
+time. The seeds of each shuffle therefore become constants, which are set for each epoch.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import secrets
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph.eager import drawn_seeds
+from dsrun.frameworks.tensorflow.graph.nodes import Node, const, make, rewrite, signature, walk
+from dsrun.frameworks.tensorflow.plan.common.operations import Kind, argument, is_a, kind_of, stem
+
+FIRST_SEED_INPUT = {"Shuffle": 2, "ShuffleAndRepeat": 2, "Random": 0}
+_CHANGES = ("reshuffle_each_iteration", "rerandomize_each_iteration")
+
+
+class Seeds(NamedTuple):
+    """One shuffle's seeds. Epoch e takes draw `offset + e * stride` from them."""
+
+    seed: int
+    seed2: int
+    offset: int
+    stride: int
+
+    def at(self, epoch: int) -> tuple[int, int]:
+        """Draw -1 is the seeds themselves; the others are those of TensorFlow's seed generator."""
+        draw = self.offset + epoch * self.stride
+        if draw < 0:
+            return self.seed, self.seed2
+        block, half = divmod(draw, 2)  # Philox gives four numbers for each value of its counter.
+        with tf.device("CPU"):
+            numbers = tf.raw_ops.StatelessRandomUniformFullIntV2(
+                shape=[4],
+                key=tf.constant([self.seed % 2**64], tf.uint64),
+                counter=tf.constant([block, self.seed2 % 2**64], tf.uint64),
+                alg=1,
+                dtype=tf.uint32,
+            ).numpy()
+        return int(numbers[2 * half]), int(numbers[2 * half + 1])
+
+
+def in_pass(root: Node, number: Node) -> Node:
+    """A repeat's input as it is in one pass, if that starts each of its shuffles once."""
+    return rewrite(root, lambda node: drawn(node, number) if changes_each_time(node) else node)
+
+
+def drawn(node: Node, draw: Node) -> Node:
+    """A shuffle with the fixed seeds of one draw. It is Seeds.at, inside a graph."""
+    first = FIRST_SEED_INPUT[stem(node.op) or ""]
+    given = node.inputs[first : first + 2]
+    if (index := number_of(node)) is not None and node.inputs[-1].name == start_names(index)[0]:
+        draw = stages.computed("AddV2", draw, _first_draw(index))
+        node = node.with_inputs({len(node.inputs) - 1: make("DummySeedGenerator")})
+
+    def vector(*numbers: Node) -> Node:
+        packed = make("Pack", *numbers, N=len(numbers), T=tf.int64)
+        return make("Bitcast", packed, T=tf.int64, type=tf.uint64)
+
+    counter = vector(stages.computed("FloorDiv", draw, 2), given[1])
+    numbers = make(
+        "StatelessRandomUniformFullIntV2",
+        *(const([4], tf.int32), vector(given[0]), counter, const(1, tf.int32)),
+        dtype=tf.uint32,
+        Tshape=tf.int32,
+    )
+    numbers = make("Cast", numbers, SrcT=tf.uint32, DstT=tf.int64)
+    half = stages.computed("Mul", stages.computed("FloorMod", draw, 2), 2)
+    is_given, inputs = stages.computed("Less", draw, 0), {}
+    for index, seed in enumerate(given):
+        number = stages.row_of(numbers, tf.int64, stages.computed("AddV2", half, index))
+        inputs[first + index] = stages.computed("SelectV2", is_given, seed, number)
+    return _fixed(node.with_inputs(inputs))
+
+
+def _fixed(node: Node) -> Node:
+    return node.with_attrs(**{key: False for key in _CHANGES if key in node.attrs})
+
+
+def shuffled_once(source: Node, size: int) -> Node:
+    """In an order that is the same in every pass, on every worker."""
+    shuffle = make("ShuffleDataset", source, const(size), const(1), const(1))
+    return shuffle.with_attrs(reshuffle_each_iteration=False, **signature(source.specs))
+
+
+def node_names(index: int) -> tuple[str, str]:
+    return f"dsrun_seed_{index}", f"dsrun_seed2_{index}"
+
+
+def start_names(index: int) -> tuple[str, str]:
+    """Of a repeated shuffle's generator, and of the number of draws that this has made."""
+    return f"dsrun_generator_{index}", f"dsrun_draws_{index}"
+
+
+@functools.cache  # A graph can have only one node of a name.
+def _first_draw(index: int) -> Node:
+    return const(0, name=start_names(index)[1])
+
+
+def number_of(node: Node) -> int | None:
+    """A shuffle's place among the seeds that `make_settable` has returned."""
+    name = node.inputs[FIRST_SEED_INPUT[stem(node.op) or ""]].name if is_seeded_op(node) else ""
+    return int(name.rpartition("_")[2]) if name.startswith("dsrun_seed_") else None
+
+
+def generators(original: Node, settable: Node) -> list[bytes]:
+    """What identifies each of those shuffles in this process, or nothing."""
+    numbers = {node.name: number_of(node) for node in walk(settable)}
+    found = {
+        numbers.get(node.name): _generator(node) for node in filter(is_seeded_op, walk(original))
+    }
+    return [
+        found.get(number, b"") for number in sorted(n for n in numbers.values() if n is not None)
+    ]
+
+
+def constants_for(epoch: int, all_seeds: Sequence[Sequence[int]]) -> dict[str, int]:
+    """The value of each seed's node in an epoch."""
+    return {
+        name: value
+        for index, fields in enumerate(all_seeds)
+        for name, value in zip(node_names(index), Seeds(*fields).at(epoch))
+    }
+
+
+def is_seeded_op(node: Node) -> bool:
+    return stem(node.op) in FIRST_SEED_INPUT and kind_of(node.op) is not Kind.UNKNOWN
+
+
+def changes_each_time(node: Node) -> bool:
+    return is_seeded_op(node) and any(key in node.attrs and node.attrs[key].b for key in _CHANGES)
+
+
+def repeated_nodes(root: Node) -> set[str]:
+    """The names of the nodes that are started more than once in one pass over `root`."""
+    names = set()
+    for node in walk(root):
+        if is_a(node, "Repeat", "ShuffleAndRepeat"):
+            names |= {other.name for other in walk(node.inputs[0])}
+        elif "Targuments" in node.attrs:  # A function may read a captured dataset many times.
+            names |= {other.name for other in walk(*node.inputs[1:])}
+        if is_a(node, "ShuffleAndRepeat"):
+            names.add(node.name)
+    return names
+
+
+def redraws(root: Node) -> bool:
+    """Whether one pass over `root` starts a shuffle again, which then draws new seeds."""
+    repeated = repeated_nodes(root)
+    return any(changes_each_time(node) and node.name in repeated for node in walk(root))
+
+
+def racing_node(heads: list[Node], root: Node) -> Node | None:
+    """A node whose threads may draw a shuffle's seeds at other moments on each worker.
+
+    It may read ahead into passes that are then thrown away, or start several at once.
+    """
+    repeated = repeated_nodes(root)
+    for node in walk(*heads):
+        if is_a(node, "Map", "Prefetch") or "Parallel" in node.op:
+            captures = any(map(changes_each_time, walk(*node.inputs[1:])))
+            if captures or (node.name in repeated and redraws(node)):
+                return node
+    return None
+
+
+def make_settable(root: Node, frozen: set[str], shared: bool) -> tuple[Node, list[Seeds]]:
+    """`frozen` names nodes that a cache froze. Unless `shared`, workers may shuffle differently."""
+    repeated = repeated_nodes(root) - frozen
+    users = collections.Counter(_generator(node) for node in walk(root) if is_seeded_op(node))
+    seen: collections.Counter[bytes] = collections.Counter()
+    found: list[Seeds] = []
+
+    def change(node: Node) -> Node:
+        if not is_seeded_op(node):
+            return node
+        first = FIRST_SEED_INPUT[stem(node.op) or ""]
+        given = argument(node, first), argument(node, first + 1)
+        changing, generator = changes_each_time(node), _generator(node)
+        inputs = {len(node.inputs) - 1: make("DummySeedGenerator")} if generator else {}
+        if not any(given):
+            if changing and not shared and node.name not in frozen:
+                return node.with_inputs(inputs)
+            given = _unseeded(node, changing, generator)
+        if not changing:
+            found.append(Seeds(*given, -1, 0))
+        else:  # Uses of one shuffle, as in zip(d, d), take turns to draw.
+            turn, stride = seen[generator], 0 if node.name in frozen else users[generator]
+            seen[generator] += 1
+            if node.name in repeated:  # It keeps drawing by itself within the epoch.
+                name = start_names(len(found))[0]
+                inputs = {at: dataclasses.replace(new, name=name) for at, new in inputs.items()}
+                found.append(Seeds(*given, turn - 1, stride))
+            else:
+                found.append(Seeds(*given, turn, stride))
+                node = _fixed(node)
+        for index, name in enumerate(node_names(len(found) - 1), start=first):
+            inputs[index] = const(0, name=name)
+        return node.with_inputs(inputs)
+
+    return rewrite(root, change), found
+
+
+def _generator(node: Node) -> bytes:
+    """The handle of the trainer's seed generator, where the operation has one."""
+    last = node.inputs[-1]
+    is_handle = last.op == "Const" and last.attrs["dtype"].type == tf.resource
+    return last.attrs["value"].SerializeToString() if is_handle else b""
+
+
+def _unseeded(node: Node, changing: bool, generator: bytes) -> tuple[int, int]:
+    if changing or not generator or not is_a(node, "Shuffle"):
+        return secrets.randbits(62) + 1, secrets.randbits(62)
+    # shuffle(reshuffle_each_iteration=False) picked its one order when it was made. take() and
+    # skip() of it must stay disjoint, wherever each of them runs.
+    return drawn_seeds(node.on(stages.counting(1), [stages.INDEX]))

@@ -1,0 +1,157 @@
+"""Reads a user's dataset as a graph, and keeps that graph small enough to send.
+
+A dataset that no worker could run is refused. Large constants are taken out of the graph, which is
+sent anew for each epoch.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+
+import tensorflow as tf
+
+from dsrun.errors import PipelineError
+from dsrun.frameworks.tensorflow import private
+from dsrun.frameworks.tensorflow.graph import stages, tensors
+from dsrun.frameworks.tensorflow.graph.nodes import Library, Node, const, parse, rewrite
+from dsrun.frameworks.tensorflow.plan.common.operations import (
+    Kind,
+    is_a,
+    is_dataset,
+    kind_of,
+    sources_of,
+)
+from dsrun.frameworks.tensorflow.runner.common import graph_resources
+from dsrun.net.messages.data import ConstantValue
+
+GRAPH_LIMIT_BYTES = 2**31 - 1  # Protobuf's.
+
+_LARGE_BYTES = 16 * 1024
+
+
+def read_graph(dataset: tf.data.Dataset) -> tuple[Node, Library]:
+    if not isinstance(dataset, tf.data.Dataset):
+        raise PipelineError(f"Expected a tf.data.Dataset, not a {type(dataset).__name__}.")
+    if not tf.executing_eagerly():
+        raise PipelineError(
+            "dsrun can't look at a dataset inside a tf.function or a graph. Call it eagerly, and "
+            "pass the dataset that it returns to the function."
+        )
+    if any(isinstance(s, tf.data.DatasetSpec) for s in tf.nest.flatten(dataset.element_spec)):
+        raise PipelineError(
+            "The elements of this dataset are datasets, as window() makes them, and those can't "
+            "cross a network. Turn them into tensors first: flat_map(lambda w: w.batch(size))."
+        )
+    size = _embedded_bytes(dataset)
+    try:
+        serialized = private.serialized_graph(dataset) if size <= GRAPH_LIMIT_BYTES else b""
+    except tf.errors.OpError as error:
+        raise PipelineError(
+            f"TensorFlow can't serialize this pipeline: {_cause(error)} "
+            "Apply the operation that it names after send_to_data_service."
+        ) from error
+    if not serialized:
+        raise PipelineError(
+            f"This pipeline holds {size / 1e9:.2f} GB ({size:,} bytes) of in-memory data, and a "
+            "TensorFlow graph can't exceed 2 GB. Write the data to files that the workers can "
+            "read, for example with dataset.save(path), and load it from there."
+        )
+    root, library = parse(serialized)
+    for node in (node for function in library.values() for node in function.node_def):
+        # py_function names a host but no device. TensorFlow strips the host, and rejects the rest.
+        if node.device.startswith("/device::"):
+            node.device = ""
+    return _with_sound_shapes(root), library
+
+
+def _with_sound_shapes(root: Node) -> Node:
+    """TensorFlow declares a scalar where it concatenates shapes of unknown or unequal rank."""
+    unsound: set[Node] = set()
+
+    def change(node: Node) -> Node:
+        if not is_dataset(node) or {"f", "reduce_func"} & node.attrs.keys():
+            return node
+        sources = sources_of(node) if kind_of(node.op) is not Kind.SOURCE else []
+        is_unsound = any(source in unsound for source in sources)
+        if is_a(node, "Concatenate") and all("output_shapes" in s.attrs for s in sources):
+            ranks = [[spec.shape.rank for spec in source.specs] for source in sources]
+            is_unsound |= ranks[0] != ranks[1] or None in ranks[0]
+        if is_unsound:
+            node = node.with_attrs(output_shapes=[tf.TensorShape(None)] * len(node.specs))
+            unsound.add(node)
+        return node
+
+    return rewrite(root, change)
+
+
+def _cause(error: tf.errors.OpError) -> str:
+    return error.message.rpartition("}} ")[2].partition(" [Op:")[0].rstrip(". ") + "."
+
+
+def _embedded_bytes(dataset: tf.data.Dataset) -> int:
+    size = 0
+    for stage in private.stages_of(dataset):
+        for tensor in private.embedded_tensors(stage):
+            if tensor.dtype == tf.string:
+                size += int(tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64)))
+            elif tensor.dtype not in (tf.variant, tf.resource):
+                size += tensor.shape.num_elements() * tensor.dtype.size
+    return size
+
+
+@dataclasses.dataclass(frozen=True)
+class Constant:
+    """`content` is the numbers' own bytes, or for other types a serialized tensor."""
+
+    name: str  # A digest.
+    type: int
+    shape: list[int]
+    content: bytes = dataclasses.field(repr=False)
+
+    @property
+    def value(self) -> ConstantValue:
+        return ConstantValue(self.type, self.shape, len(self.content))
+
+
+def extract_constants(root: Node) -> tuple[Node, dict[str, Constant]]:
+    """A graph that fetches its large constants by name, and what goes under each name."""
+    stored = {}
+
+    def change(node: Node) -> Node:
+        if not (constant := large(node)):
+            return node
+        stored[constant.name] = constant
+        dtype = tf.as_dtype(constant.type)
+        fetched = stages.callback(
+            graph_resources.CONSTANT,
+            [(const(constant.name, tf.string), tf.string)],
+            [tensors.carrier(dtype)],
+        )
+        return tensors.restored(fetched, dtype)
+
+    return rewrite(root, change), stored
+
+
+_known: weakref.WeakKeyDictionary[Node, Constant | None] = weakref.WeakKeyDictionary()
+
+
+def large(node: Node) -> Constant | None:
+    """The node's value, if it is a large constant. That is copied and digested only once."""
+    if node.op == "Const" and node not in _known:
+        _known[node] = _if_large(node)
+    return _known.get(node)
+
+
+def _if_large(node: Node) -> Constant | None:
+    tensor = node.attrs["value"].tensor
+    if tensors.is_plain(tf.as_dtype(tensor.dtype)):
+        content = tensor.tensor_content  # Empty where one value stands for all.
+    else:
+        content = tensor.SerializeToString(deterministic=True)
+    if len(content) < _LARGE_BYTES:
+        return None
+    shape = [axis.size for axis in tensor.tensor_shape.dim]
+    return Constant(
+        graph_resources.constant_name(content, tensor.dtype, shape), tensor.dtype, shape, content
+    )

@@ -1,0 +1,166 @@
+"""Random numbers that depend on an element's place in the stream, not on the worker that has it.
+
+A keyed segment works on one element at a time. Before each, a variable is set to that element's
+key. Each random operation becomes its stateless twin, seeded by the key and by how often the
+operation has run since.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph.nodes import (
+    AttrValue,
+    Library,
+    Node,
+    const,
+    make,
+    replace_in,
+    signature,
+)
+from dsrun.frameworks.tensorflow.plan.common import determinism
+from dsrun.frameworks.tensorflow.plan.common.operations import draws_random_numbers
+from dsrun.frameworks.tensorflow.private import FunctionDef, op_definition
+from dsrun.randomness import derive
+
+# Each twin, and where it takes its seed.
+_TWINS = {
+    "RandomUniform": ("StatelessRandomUniform", 1),
+    "RandomUniformInt": ("StatelessRandomUniformInt", 1),
+    "RandomStandardNormal": ("StatelessRandomNormal", 1),
+    "TruncatedNormal": ("StatelessTruncatedNormal", 1),
+    "Multinomial": ("StatelessMultinomial", 2),
+    "SampleDistortedBoundingBoxV2": ("StatelessSampleDistortedBoundingBox", 3),
+    "RandomGamma": ("StatelessRandomGammaV2", 1),
+    "RandomPoissonV2": ("StatelessRandomPoisson", 1),
+    "RandomShuffle": ("StatelessShuffle", 1),
+}
+# The twins' names for the attributes of some.
+_RENAMED = {
+    "RandomUniformInt": {"Tout": "dtype"},
+    "RandomGamma": {"T": "dtype", "S": "T"},
+    "RandomPoissonV2": {"R": "Rtype", "S": "T"},
+}
+PHILOX = 1
+
+
+def _variable(name: str) -> Node:
+    return make("VarHandleOp", shared_name=name, dtype=tf.int64, shape=AttrValue(shape={}))
+
+
+def has_stateless_form(op: str) -> bool:
+    return op in _TWINS
+
+
+class StatelessOps:
+    """Copies of a segment's functions that draw from its key."""
+
+    def __init__(self, functions: Sequence[FunctionDef]) -> None:
+        self._counters = 0
+        self.library: Library = {f.signature.name: self._keyed(f) for f in functions}
+
+    def _keyed(self, original: FunctionDef) -> FunctionDef:
+        function = FunctionDef()
+        function.CopyFrom(original)
+        for node, first in determinism.unseeded_orders(function):
+            replace_in(function, node, functools.partial(self._seeded, as_node(node), first))
+        for node in [node for node in function.node_def if node.op in _TWINS]:
+            replace_in(function, node, functools.partial(self._twin, as_node(node)))
+        for node in function.node_def:
+            if "parallel_iterations" in node.attr:
+                node.attr["parallel_iterations"].i = 1
+        return function
+
+    def _next_seeds(self) -> list[Node]:
+        self._counters += 1
+        counter = _variable(f"dsrun_counter_{self._counters}")
+        count = make("ResourceCountUpTo", counter, limit=stages.ENDLESS, T=tf.int64)
+        key = make("ReadVariableOp", _variable("dsrun_key"), dtype=tf.int64)
+        return [key, make("AddV2", count, const(derive(self._counters) >> 1), T=tf.int64)]
+
+    def _seeded(self, shuffle: Node, first: int, *inputs: Node) -> Node:
+        seeded = (*inputs[:first], *self._next_seeds(), *inputs[first + 2 :])
+        return dataclasses.replace(shuffle, inputs=seeded)
+
+    def _twin(self, random: Node, *inputs: Node) -> Node:
+        (op, place), renamed = _TWINS[random.op], _RENAMED.get(random.op, {})
+        attrs: dict[str, Any] = {renamed.get(key, key): v for key, v in random.attrs.items()}
+        attrs["Tseed"] = tf.int64
+        seed = [make("Pack", *self._next_seeds(), N=2, T=tf.int64)]
+        if random.op == "RandomShuffle":
+            key = make("Bitcast", seed[0], T=tf.int64, type=tf.uint64)
+            first = stages.row_of(key, tf.uint64, const([0]))
+            counter = make("Mul", key, const([0, 1], tf.uint64), T=tf.uint64)
+            seed = [first, counter, const(PHILOX, tf.int32)]
+        elif random.op in ("RandomGamma", "RandomPoissonV2"):  # These twins take the whole shape.
+            given = attrs["Rtype" if "Rtype" in attrs else "dtype"]
+            more = make("Shape", inputs[1], T=given, out_type=attrs["T"])
+            axis = const(0, tf.int32)
+            inputs = (make("ConcatV2", inputs[0], more, axis, N=2, T=attrs["T"]), *inputs[1:])
+        known = {attr.name for attr in op_definition(op).attr}
+        attrs = {key: value for key, value in attrs.items() if key in known}
+        return make(op, *inputs[:place], *seed, *inputs[place:], **attrs)
+
+    def in_step(
+        self,
+        dataset: Node,
+        first_key: Callable[[], Node],
+        generators: Sequence[Node],
+        on_key: Callable[[Node], Node] | None,
+    ) -> Node:
+        """The dataset, which now sets the next key before it makes each element.
+
+        `generators` are the variables of the user's own, and `on_key` makes one more call.
+        """
+
+        def count(_: Node) -> Node:
+            bounds = first_key(), const(stages.ENDLESS), const(1)
+            return make("RangeDataset", *bounds, **signature([stages.INDEX]))
+
+        def reset(key: Node, *handles: Node) -> list[Node]:
+            values = {_variable("dsrun_key"): key}
+            values |= {_variable(f"dsrun_counter_{n + 1}"): const(0) for n in range(self._counters)}
+            steps = [make("AssignVariableOp", *pair, dtype=tf.int64) for pair in values.items()]
+            for number, (handle, generator) in enumerate(zip(handles, generators)):
+                dtype = generator.attrs["dtype"]
+                state = _state(generator, key, number)
+                steps.append(make("AssignVariableOp", handle, state, dtype=dtype))
+            steps += [on_key(key)] if on_key else []
+            return [dataclasses.replace(make("Identity", key, T=tf.int64), controls=tuple(steps))]
+
+        keys = stages.flat_mapped(stages.counting(1), [stages.INDEX], count)
+        captured = [(generator, tf.resource) for generator in generators]
+        resets = stages.mapped(keys, [stages.INDEX], reset, captured)
+        return stages.mapped(stages.zipped(resets, dataset), dataset.specs, lambda _, *rest: rest)
+
+
+def as_node(definition: Any) -> Node:
+    return Node(
+        definition.op,
+        attrs={k: AttrValue.FromString(v.SerializeToString()) for k, v in definition.attr.items()},
+    )
+
+
+def _state(generator: Node, key: Node, number: int) -> Node:
+    shape = const(tf.TensorShape(generator.attrs["shape"].shape).as_list())
+    seed = make("Pack", key, const(-1 - number), N=2, T=tf.int64)
+    types = {"dtype": tf.int64, "T": tf.int64, "Tseed": tf.int64}
+    drawn = make("StatelessRandomUniformInt", shape, seed, const(0), const(2**30), **types)
+    return make("Cast", drawn, SrcT=tf.int64, DstT=generator.attrs["dtype"])
+
+
+def seeds_in(functions: Sequence[FunctionDef]) -> list[tuple[int, int]]:
+    """Those of the functions' random operations. (0, 0) stands for none."""
+    nodes = [node for function in functions for node in function.node_def]
+    found = [(n.attr["seed"].i, n.attr["seed2"].i) for n in nodes if draws_random_numbers(n.op)]
+    return found + [(0, 0) for function in functions for _ in determinism.unseeded_orders(function)]
+
+
+def has_unseeded_order(functions: Sequence[FunctionDef]) -> bool:
+    return any(map(determinism.unseeded_orders, functions))

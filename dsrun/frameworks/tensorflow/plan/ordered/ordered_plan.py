@@ -1,0 +1,275 @@
+"""Plans an ordered stream, in which the trainer runs a skeleton and the workers its segments.
+
+Ranks that share such a stream take its elements in turn (`share_of_rank`).
+
+Where errors are ignored, a plain batch loses the elements that it has collected, and starts again
+with the next one. Where TensorFlow fuses a batch with the parallel map before it, the whole batch
+is lost. That rewrite does not see an ordered stream's graphs, so `as_fused` writes its effect in.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+
+import numpy as np
+import tensorflow as tf
+
+from dsrun.config.placement import Placement
+from dsrun.frameworks.tensorflow import private
+from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph.nodes import (
+    Node,
+    const,
+    make,
+    rewrite,
+    signature,
+    types_of,
+    walk,
+)
+from dsrun.frameworks.tensorflow.graph.transfer import Transfer, may_be_packed
+from dsrun.frameworks.tensorflow.plan.common import caches, determinism, function_state
+from dsrun.frameworks.tensorflow.plan.common.estimates import MAY_WAIT
+from dsrun.frameworks.tensorflow.plan.common.operations import (
+    PYTHON_CALLS,
+    Functions,
+    Kind,
+    argument,
+    drop_remainder_index,
+    is_a,
+    is_dataset,
+    kind_of,
+    sources_of,
+    step_name,
+)
+from dsrun.frameworks.tensorflow.plan.common.plan import OrderCapableReader, Plan
+from dsrun.frameworks.tensorflow.plan.ordered import local_steps, segment_graphs
+from dsrun.frameworks.tensorflow.plan.ordered.cutter import Cutter
+from dsrun.frameworks.tensorflow.plan.ordered.segment_graphs import Segment, Skeleton
+from dsrun.frameworks.tensorflow.private import register_callback
+from dsrun.net.arrays import PLANNED
+
+_SAME_IN_EACH_PASS = Kind.BATCH, Kind.MAP, Kind.POSITIONAL, Kind.HINT
+# It needs no change inside a library that builds the pipeline from a list of files or a split.
+_ADVICE = (
+    "To use all workers, build this pipeline once for each share of the data, and join those: "
+    "tf.data.Dataset.from_tensor_slices(shares).interleave(lambda share: share, len(shares))."
+)
+_ROUND_TRIP = (
+    "To keep this pipeline's order, its large cached elements go to the trainer and back to a "
+    "worker in each pass, which is slow. Send it with ordered=False, or end it at the cache and "
+    "apply the later steps to what the service returns."
+)
+
+_WITHOUT_EFFECT = {"Take": -1, "Skip": 0, "Repeat": 1, "Prefetch": 0, "Shard": 1}
+
+log = logging.getLogger("dsrun")
+
+_LEFT_OVER = "dsrun_left_over"
+
+
+def cut(
+    plan: Plan, dataset: tf.data.Dataset, functions: Functions, reader: OrderCapableReader
+) -> Skeleton:
+    fused = fused_batches(plan.original, functions, dataset.options())
+    work = rewrite(plan.work, lambda node: as_fused(node) if node.name in fused else node)
+    share = None
+    if reader.place and not plan.has_tail:
+        share = functools.partial(share_of_rank, place=reader.place, lockstep=reader.lockstep)
+    lasting = {before: _lasting(work, before, functions) for before in plan.caches}
+    # Each rank would have to run all that comes before a cut.
+    cuts = [before for before, names in lasting.items() if work.name not in names and not share]
+    is_alone = not (reader.place or reader.has_partners)
+    places = local_steps.StepPlacement(
+        work, functions, plan.local, plan.originals, may_draw=is_alone
+    )
+    cutter = Cutter(
+        functions,
+        places,
+        optimize=plan.setting.optimize,
+        has_nested=_has_nested(dataset, work),
+        is_seeded=determinism.has_a_seed(plan.original, functions),
+        cuts=cuts,
+    )
+    skeleton = cutter.cut(work, share)
+    for segment, (before, names) in itertools.product(skeleton.segments, lasting.items()):
+        if (before in cuts or work.name in names) and names >= {m.name for m in segment.members}:
+            segment.cache = segment.cache or plan.caches[before].name
+    return skeleton
+
+
+def _lasting(work: Node, before: str, functions: Functions) -> set[str]:
+    """The nodes up to a cache. Where what follows it is alike in each pass, also those.
+
+    Costly steps count only after large arrays, which would else travel to the trainer and back.
+    Encoded or small elements are likely to grow in them, beyond what the user meant to keep.
+    """
+    last = next(node for node in walk(work) if node.name == before)
+    is_bulky = not may_be_packed(last.specs)
+    readers = caches.readers_of(work, last)
+    is_alike = all(
+        kind_of(node.op) in _SAME_IN_EACH_PASS
+        and len(sources_of(node)) == 1
+        and (functions.ops(node).isdisjoint(MAY_WAIT) if is_bulky else functions.are_light(node))
+        and not functions.may_vary(node)
+        for node in readers
+    )
+    return {node.name for node in walk(work if is_alike else last)}
+
+
+def _has_nested(dataset: tf.data.Dataset, work: Node) -> bool:
+    specs = [tf.nest.flatten(stage.element_spec) for stage in private.stages_of(dataset)]
+    return any(isinstance(spec, tf.data.DatasetSpec) for some in specs for spec in some) or any(
+        is_a(node, "Window") or (is_a(node, "TensorSlice", "Tensor", "List") and sources_of(node))
+        for node in walk(work)
+    )
+
+
+def is_worth_it(skeleton: Skeleton, functions: Functions, reader: OrderCapableReader) -> bool:
+    """Whether the skeleton beats an unordered plan that can't be divided.
+
+    Each rank that shares it runs the common segments again, and must get the same elements.
+    """
+    if reader.place is None:
+        return True
+    common = [segment for segment in skeleton.segments if not segment.is_own]
+    ops = {op for segment in common for member in segment.members for op in functions.ops(member)}
+    if ops & PYTHON_CALLS:
+        return False
+    costly = [segment for segment in common if _costly(segment, functions)]
+    if any(segment.undivided for segment in costly):
+        return False
+    return reader.workers > reader.place.size or not costly
+
+
+def _costly(segment: Segment, functions: Functions) -> list[Node]:
+    """A draw of integers, such as the seed of an index_shuffle, needs a worker but little time."""
+    return [node for node in segment.members if functions.costly_ops(node) - {"RandomUniformInt"}]
+
+
+def apply(
+    plan: Plan, skeleton: Skeleton, functions: Functions, reader: OrderCapableReader, repeats: bool
+) -> None:
+    """`repeats` says that a seeded run must draw the same numbers each time."""
+    plan.skeleton, plan.inexact = skeleton, ""
+    names = {segment.cache for segment in skeleton.segments}
+    plan.kept = {wanted.node for wanted in plan.caches.values() if wanted.name in names}
+    states = function_state.generator_states(plan.sent, functions)
+    sends = 0 if plan.setting.is_dry_run else segment_graphs.count_sends(plan.fingerprint)
+    for segment in skeleton.segments:
+        is_common = bool(reader.place) and not segment.is_own
+        needs = segment_graphs.Needs(
+            repeats, reader.binds_partners or is_common, states, sends, plan.follows_state
+        )
+        work = segment_graphs.prepare(
+            segment, plan.library, needs, plan.setting.key, plan.setting.folder
+        )
+        plan.works.append(work)
+        warnings = [*work.warnings, *_slow_parts(segment, functions, is_common)]
+        plan.warnings += [warning for warning in warnings if warning not in plan.warnings]
+    fed = set(walk(*(segment.inputs for segment in skeleton.segments)))
+    if any(s.cache and s.feed in fed and not s.transfer.packing for s in skeleton.segments):
+        plan.warnings.append(_ROUND_TRIP)
+    plan.one_worker = {bool(s.undivided) and not s.is_one_of_many for s in skeleton.segments} == {
+        True
+    }
+    plan.warnings += [
+        f"This pipeline's {step_name(node, functions)} runs in the trainer, because {why}."
+        for node in walk(plan.work)
+        if (why := plan.local.get(node.name)) and not is_a(node, "Cache")
+    ]
+
+
+def _slow_parts(segment: Segment, functions: Functions, is_common: bool) -> list[str]:
+    costly = segment.members if segment.is_unknown else _costly(segment, functions)
+    if not costly:
+        return []
+    found, name = [], step_name(costly[-1], functions)
+    if segment.undivided and not segment.is_one_of_many:
+        found.append(
+            f"This pipeline runs on one worker as far as its {name}, which is slow: "
+            f"{segment.undivided}. {_ADVICE}"
+        )
+    if is_common and not segment.has_lanes:
+        found.append(
+            f"The workers run this pipeline's {name} once for each rank, because the operations "
+            "after it decide which rank gets what. To run it once, give each rank a pipeline of "
+            "its own share of the data, and send it with reuse_dataset=False."
+        )
+    return found
+
+
+def fused_batches(root: Node, functions: Functions, options: tf.data.Options) -> set[str]:
+    """The names of the batches that TensorFlow fuses, and whose errors are ignored."""
+    wishes = options.experimental_optimization
+
+    def is_on(wish: bool | None) -> bool:
+        return wishes.apply_default_optimizations is not False if wish is None else wish
+
+    def is_parallel(node: Node) -> bool:
+        while is_on(wishes.noop_elimination) and _has_no_effect(node, functions):
+            node = node.inputs[0]
+        if is_a(node, "Map"):
+            is_tuned = options.autotune.enabled is not False
+            return (
+                is_tuned and is_on(wishes.map_parallelization) and not functions.are_stateful(node)
+            )
+        return is_a(node, "ParallelMap")
+
+    found, waiting = set(), [(root, False)] if is_on(wishes.map_and_batch_fusion) else []
+    while waiting:
+        node, lossy = waiting.pop()
+        if lossy and is_a(node, "Batch") and is_parallel(node.inputs[0]):
+            found.add(node.name)
+        read = node.inputs[:1] if "Targuments" in node.attrs else node.inputs  # Not the captured.
+        waiting += [(n, lossy or is_a(node, "IgnoreErrors")) for n in read if is_dataset(n)]
+    return found
+
+
+def _has_no_effect(node: Node, functions: Functions) -> bool:
+    if is_a(node, "Map", "ParallelMap"):
+        return functions.is_identity(node)
+    return any(is_a(node, name) and argument(node, 1) == n for name, n in _WITHOUT_EFFECT.items())
+
+
+def as_fused(batch: Node) -> Node:
+    """The batch, which now loses all of its positions to an error."""
+    source = batch.inputs[0]
+    fused = stages.with_function(
+        "MapAndBatchDataset", "f", source, types_of(source.specs), lambda *parts: parts, ()
+    )
+    drops = const(drop_remainder_index(batch) is not None, tf.bool)
+    inputs = (source, batch.inputs[1], const(1), drops)
+    fused = Node(fused.op, inputs, fused.attrs, name=batch.name, defines=fused.defines)
+    return fused.with_attrs(preserve_cardinality=True, **signature(batch.specs))
+
+
+def share_of_rank(dataset: Node, place: Placement, lockstep: bool) -> Node:
+    """With `lockstep`, a last round that has no element for some rank is left out."""
+    rank, size = const(place.rank), const(place.size)
+    if not lockstep:
+        return make("ShardDataset", dataset, size, rank, **signature(dataset.specs))
+    transfer = Transfer(tuple(dataset.specs), None, PLANNED)
+
+    def report(count: Node) -> Node:
+        return stages.callback(_LEFT_OVER, [(count, tf.int64), (rank, tf.int64)], [tf.bool])
+
+    def is_full(first: Node, *_: Node) -> list[Node]:
+        count = stages.size_of(first, transfer.carriers[0])
+        return [stages.or_else(make("Equal", count, size, T=tf.int64), report, [(count, tf.int64)])]
+
+    def own(*columns: Node) -> list[Node]:
+        return [stages.row_of(c, dtype, rank) for c, dtype in zip(columns, transfer.carriers)]
+
+    rounds = stages.filtered(stages.batched(transfer.sending(dataset), place.size), is_full)
+    return transfer.restored(stages.mapped(rounds, transfer.rows, own))
+
+
+def _report(count: np.ndarray, rank: np.ndarray) -> bool:
+    if rank == 0:
+        log.warning("%d element(s) left over, so that all ranks take the same number.", count)
+    return False
+
+
+register_callback(_LEFT_OVER, _report)

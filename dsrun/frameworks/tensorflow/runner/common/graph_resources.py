@@ -1,0 +1,94 @@
+"""What a runner needs to run a graph: its large constants, and its operations' libraries.
+
+Each constant crosses the network once, not once per epoch.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib
+import mmap
+import socket
+import sys
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dsrun.errors import PipelineError
+from dsrun.frameworks.tensorflow.graph import tensors
+from dsrun.frameworks.tensorflow.private import op_definition, register_callback
+from dsrun.net.arrays import aligned_copy
+from dsrun.net.authentication import NO_KEY
+from dsrun.net.channel import Channel, check_signed
+from dsrun.net.messages.data import ConstantValue, NeedConstant
+from dsrun.worker import blob_store
+
+CONSTANT = "dsrun_constant"
+_by_name: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
+register_callback(CONSTANT, lambda name: _by_name[name.decode()])
+
+
+def hold_constant(name: str, value: ConstantValue, content: bytes | memoryview) -> np.ndarray:
+    """Graphs in this process can fetch the constant for as long as the result lives."""
+    dtype = tf.as_dtype(value.dtype)
+    if not tensors.is_plain(dtype):
+        return _by_name.setdefault(name, tensors.boxed(bytes(content)))
+    numbers = np.frombuffer(content, dtype.as_numpy_dtype).reshape(value.shape)
+    is_adoptable = isinstance(content, memoryview)  # It lies in a blob.
+    return _by_name.setdefault(name, numbers if is_adoptable else aligned_copy(numbers))
+
+
+class ConstantStore:
+    """Holds them by digest until the runner ends. Graphs adopt the arrays without a copy."""
+
+    def __init__(self, service_id: str) -> None:
+        self._service_id = service_id
+        self._arrays: dict[str, np.ndarray] = {}
+
+    def complete(self, constants: Mapping[str, ConstantValue], channel: Channel) -> None:
+        """Ask the trainer for those that are not on this host."""
+        for name, value in constants.items():
+            if name not in self._arrays:
+                fill = functools.partial(_fill, channel, name, value)
+                memory = blob_store.mapped(self._service_id, name, value.size_bytes, fill)
+                self._arrays[name] = hold_constant(name, value, memoryview(memory))
+
+
+def constant_name(content: Any, dtype: int, shape: list[int]) -> str:
+    digest = hashlib.sha256(content)
+    digest.update(repr([dtype, shape]).encode())
+    return digest.hexdigest()[:32]
+
+
+def _fill(channel: Channel, name: str, value: ConstantValue, memory: mmap.mmap) -> bool:
+    channel.send(NeedConstant(name))
+    channel.receive(ConstantValue)
+    channel.read_into(memory)
+    check_signed(constant_name(memory, value.dtype, value.shape), name)
+    return True
+
+
+def load_op_libraries(modules: Mapping[str, str], key: bytes) -> None:
+    """`modules` has the module of each operation, or "" where the trainer knows of none."""
+    for op, module in modules.items():
+        if op_definition(op):
+            continue
+        package, problem = module.partition(".")[0], ""
+        if module and key != NO_KEY:  # Without a key, anyone could choose what is imported.
+            try:
+                importlib.import_module(module)
+            except Exception as error:
+                problem = (
+                    f"Importing {package} failed ({error!r}). "
+                    f"Install it for {sys.executable} there. "
+                )
+        if not op_definition(op):
+            raise PipelineError(
+                f"Host {socket.gethostname()} does not know the operation {op}. {problem}"
+                f"{'Or start' if problem else 'Start'} the service with --import "
+                f"{package or 'MODULE'}, or with any module that loads the operation's library."
+            )

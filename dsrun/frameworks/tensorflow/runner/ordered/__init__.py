@@ -1,0 +1,1 @@
+"""Runs the segments of an ordered stream. This code runs in a runner."""

@@ -1,0 +1,187 @@
+"""The Python functions that planned graphs call in a runner. Each call names its task.
+
+With `add_probes`, a task announces each example before it works on it, so that one which kills the
+runner is named.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow.graph import labels, stages, tensors
+from dsrun.frameworks.tensorflow.graph.nodes import GraphDef, Node, add_to, const
+from dsrun.frameworks.tensorflow.graph.parallelism import make_sequential
+from dsrun.frameworks.tensorflow.private import (
+    FunctionDef,
+    as_array,
+    register_callback,
+    register_raw_callback,
+)
+from dsrun.frameworks.tensorflow.runner.unordered.element_cache import ElementCache
+from dsrun.frameworks.tensorflow.runner.unordered.gates import TaskGates
+from dsrun.frameworks.tensorflow.runner.unordered.labeller import Labeller, describe
+from dsrun.net.messages.data import Tracing
+from dsrun.net.messages.workers import Begun, GateSizes, HasWork, NoteSuspect
+from dsrun.worker.runner import WorkerLink
+
+MASK, LABELLED_MASK = "dsrun_mask", "dsrun_labelled_mask"
+OPEN_LANE, LANE_BLOCK, LABEL_ROWS = "dsrun_open_lane", "dsrun_lane_block", "dsrun_label_rows"
+IS_OPEN = "dsrun_is_open"
+PUT_ASIDE, EXCHANGE = "dsrun_put_aside", "dsrun_exchange"
+NEXT_HITS, HITS, KEEP, SEAL = "dsrun_next_hits", "dsrun_hits", "dsrun_keep", "dsrun_seal"
+MISSES = "dsrun_misses"
+# The constant that holds a graph's task: "epoch/part", or the epoch alone where TensorFlow's own
+# worker runs the graph.
+TASK_NODE = "dsrun_epoch"
+
+NOTE = "dsrun_note_suspect"
+_LONGEST_VALUE = 300
+_MOST_VALUES = 4
+
+
+def start_node(gate: int) -> str:
+    return f"dsrun_start_{gate}"
+
+
+def first_pass_node(repeat: int) -> str:
+    return f"dsrun_first_pass_{repeat}"
+
+
+class Callbacks:
+    """Answers all graphs in this process. Make one before any graph runs."""
+
+    def __init__(self, worker: WorkerLink) -> None:
+        self._worker = worker
+        self._tasks: dict[bytes, TaskGates] = {}
+        self._caches: list[ElementCache] = []
+        for token, callback in {
+            MASK: self._mask,
+            LABELLED_MASK: self._labelled_mask,
+            OPEN_LANE: self._open_lane,
+            LANE_BLOCK: self._lane_block,
+            LABEL_ROWS: self._label_rows,
+            IS_OPEN: self._is_open,
+            PUT_ASIDE: self._put_aside,
+            EXCHANGE: self._exchange,
+            MISSES: lambda task, cache: np.int64(-self._tasks[task].caches.may_miss(int(cache))),
+            NEXT_HITS: self._next_hits,
+            SEAL: lambda task, cache: self._tasks[task].seal(int(cache)),
+            NOTE: lambda task, *rest: note(self._gates(task), *rest),
+        }.items():
+            register_callback(token, callback)  # type: ignore[arg-type]
+        register_raw_callback(HITS, self._hits)
+        register_raw_callback(KEEP, self._keep)
+
+    def begin(self, task: str, tracing: Tracing, begun: Begun) -> TaskGates:
+        self._caches = self._caches or [
+            ElementCache(spec.name, tracing.width, self._worker.cache_room)
+            for spec in tracing.caches
+        ]
+        gates = TaskGates(task, self._worker, tracing, begun, self._caches)
+        self._tasks[task.encode()] = gates
+        return gates
+
+    def forget(self, task: str) -> None:
+        self._tasks.pop(task.encode(), None)
+
+    def _gates(self, task: bytes) -> TaskGates:
+        """TensorFlow's own worker starts its tasks unannounced."""
+        return self._tasks.get(task) or self.begin(task.decode(), Tracing(), Begun())
+
+    def _labeller(self, task: bytes) -> Labeller:
+        labeller = self._tasks[task].labeller
+        assert labeller
+        return labeller
+
+    def _mask(self, call: np.ndarray, task: bytes, gate: np.ndarray) -> list[Any]:
+        """Whether the epoch is still read, and which of the next positions are this task's."""
+        number, *sizes = gate.tolist()
+        made = self._gates(task).next_mask(number, GateSizes(*sizes), is_first=bool(call == 0))
+        return [False, np.zeros(0, bool)] if made is None else [True, *made]
+
+    def _labelled_mask(self, call: np.ndarray, task: bytes, gate: np.ndarray) -> list[Any]:
+        answer = self._mask(call, task, gate)
+        return answer if answer[0] else [*answer, np.zeros(0, object), np.int64(0)]
+
+    def _open_lane(self, task: bytes, label: bytes, *rest: Any) -> list[Any]:
+        return self._labeller(task).open_lane(label, *rest)
+
+    def _lane_block(
+        self, call: np.ndarray, task: bytes, label: bytes, settings: np.ndarray, first: np.ndarray
+    ) -> list[Any]:
+        return self._labeller(task).lane_block(int(call), label, int(settings[0]), int(first))
+
+    def _label_rows(
+        self, task: bytes, label: bytes, settings: np.ndarray, count: np.ndarray, *seen: Any
+    ) -> list[Any]:
+        return self._labeller(task).label_rows(label, settings, int(count), *seen)
+
+    def _next_hits(self, task: bytes, cache: np.ndarray, call: np.ndarray) -> list[Any]:
+        """Whether a block follows, and its labels and token. `_hits` then gives its columns."""
+        marks = self._tasks[task].caches.next_hits(int(cache), int(call))
+        return [True, *marks] if marks else [False, np.zeros(0, object), np.int64(0)]
+
+    def _hits(self, task: tf.Tensor, cache: tf.Tensor, call: tf.Tensor) -> list[tf.Tensor]:
+        return list(self._tasks[task.numpy()].caches.hits.pop((int(cache), int(call))))
+
+    def _keep(self, task: tf.Tensor, cache: tf.Tensor, *block: tf.Tensor) -> list[tf.Tensor]:
+        labels, sizes = map(as_array, block[:2])
+        own = self._tasks[task.numpy()].caches.passes[int(cache)]
+        own.keep(labels, np.broadcast_to(sizes, labels.shape), block[2:])
+        return []
+
+    def _is_open(self, task: bytes) -> bool:
+        return bool(self._gates(task).ask(HasWork(task=task.decode())))
+
+    def _put_aside(self, join: np.ndarray, task: bytes, *parts: bytes) -> bool:
+        self._gates(task).put_aside(int(join), parts)
+        return False
+
+    def _exchange(self, sizes: np.ndarray, task: bytes) -> list[np.ndarray]:
+        join, unit, is_endless, width = sizes.tolist()
+        return self._gates(task).exchange(join, unit, bool(is_endless), width)
+
+
+def add_probes(graph: GraphDef, task: str) -> None:
+    make_sequential(graph)
+    for function in graph.library.function:
+        names = [argument.name for argument in function.signature.input_arg]
+        if labels.LABEL in names and function.node_def:
+            _watch(function, names.index(labels.LABEL), task)
+
+
+def _watch(function: FunctionDef, width: int, task: str) -> None:
+    arguments = [(a.name, tf.as_dtype(a.type)) for a in function.signature.input_arg[:width]]
+    shown = [(name, dtype) for name, dtype in arguments if tensors.is_seen(dtype)]
+    types = [tf.string, *(dtype for _, dtype in shown)]
+
+    def announce(*given: Node) -> Node:
+        return stages.callback(NOTE, [(const(task, tf.string), tf.string), *zip(given, types)], [])
+
+    function.signature.is_stateful = True
+    work = list(function.node_def)
+    before = add_to(function, [labels.LABEL, *(name for name, _ in shown)], announce)[0]
+    add_to(function, [], lambda: announce(const(b"", tf.string)))
+    after = function.node_def[-1]
+    for node in work:
+        node.input.append(f"^{before.partition(':')[0]}")
+        after.input.append(f"^{node.name}")
+    function.signature.control_output.append(after.name)
+    function.control_ret[after.name] = after.name
+
+
+def note(gates: TaskGates, label: bytes, *values: Any) -> list[Any]:
+    if gates.labeller:
+        shown = ", ".join(map(_shown, values[:_MOST_VALUES]))
+        text = f"{describe(label, gates.width)}, which is {shown}" if label else ""
+        gates.ask(NoteSuspect(label, text, gates.labeller.tracker.has_made, task=gates.name))
+    return []
+
+
+def _shown(value: Any) -> str:
+    array = np.array(value, object if isinstance(value, bytes) else None)
+    text = repr(array.ravel()[:8].tolist() if array.ndim else array.item())
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

@@ -1,0 +1,241 @@
+"""What a runner keeps for a cache() on an unordered stream, and each task's passes over that.
+
+Elements are kept in blocks, with the ids that they would have in pass 0. They count only once the
+pass that made them has reached its end, which shows that nothing more comes of their positions.
+The graph's side is `cached` in plan.unordered.worker_stages.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from dsrun.frameworks.tensorflow.runner.unordered.labeller import Labeller
+from dsrun.net import ids
+from dsrun.net.ids import IdSet
+from dsrun.net.messages.data import CacheSpec
+from dsrun.net.messages.workers import Deal, GateSizes
+from dsrun.worker.cache_room import OVERHEAD_BYTES, CacheRoom
+
+Splits = Sequence[tuple[int, int]]
+
+
+@dataclasses.dataclass(eq=False)
+class _Block:
+    """`labels` are the `ranges`, each grown over the ids after it that gave no element."""
+
+    columns: Sequence[tf.Tensor]
+    costs: np.ndarray  # Of each row, in bytes.
+    ranges: np.ndarray
+    labels: np.ndarray
+
+    def rows(self, are_wanted: np.ndarray) -> _Block:
+        if are_wanted.all():
+            return self
+        rows = np.flatnonzero(are_wanted)
+        with tf.device("CPU"):
+            columns = [tf.gather(column, rows) for column in self.columns]
+        return _Block(columns, self.costs[rows], self.ranges[rows], self.labels[rows])
+
+
+class ElementCache:
+    """One cache of one job. `held` has the positions of which it has all elements."""
+
+    def __init__(self, name: str, width: int, room: CacheRoom) -> None:
+        self.name, self.width, self.room = name, width, room
+        self.lock = threading.RLock()
+        self.held = IdSet(width)
+        self.blocks: list[_Block] = []
+        self.ends: dict[int, int] = {}  # Each gate has no position from this one on.
+        self.is_full = False
+
+    def admitted(self, block: _Block) -> _Block:
+        """It takes up room for as long as it lives."""
+        size_bytes = int(block.costs.sum()) + OVERHEAD_BYTES
+        self.room.take(self.name, size_bytes)
+        weakref.finalize(block, self.room.take, self.name, -size_bytes).atexit = False
+        return block
+
+    def only(self, blocks: list[_Block], wanted: IdSet) -> list[_Block]:
+        """Empties the list, so that each block's room is free for what is left of it."""
+        kept = []
+        while blocks:
+            block = blocks.pop()
+            if (are_wanted := wanted.covers(block.ranges)).any():
+                kept.append(block if are_wanted.all() else self.admitted(block.rows(are_wanted)))
+        return kept[::-1]
+
+
+class CachePass:
+    """One part's pass over a cache: first what it holds of the part's splits, and then the rest."""
+
+    def __init__(
+        self, cache: ElementCache, labeller: Labeller, number: int, splits: Mapping[int, Splits]
+    ) -> None:
+        """`splits` are by gate."""
+        self.cache, self._labeller, self._number = cache, labeller, number
+        self._new: list[_Block] = []
+        self._passed: list[np.ndarray] = []
+        self._is_refused = False
+        self._owned = owned = IdSet(cache.width, [self._ranges(g, s) for g, s in splits.items()])
+        with cache.lock:
+            # A pass that has been delivered in part does not show all that is this worker's.
+            if cache.is_full and owned and not labeller.done and cache.held - owned:
+                cache.held, cache.is_full = cache.held & owned, False
+                cache.blocks = cache.only(cache.blocks, owned)
+            self._served, self._blocks = cache.held & owned, cache.blocks.copy()
+        self.hits = self._hits()
+
+    def _ranges(self, gate: int, splits: Splits | np.ndarray) -> np.ndarray:
+        starts, stops = np.array(splits, np.int64).reshape(-1, 2).T
+        return ids.children(ids.pass_id(gate, 0, self.cache.width), 1, starts, stops)
+
+    def _hits(self) -> Iterator[tuple[Sequence[tf.Tensor], list[np.ndarray]]]:
+        """Columns, and their labels and token."""
+        labeller, number, blocks = self._labeller, self._number, self._blocks[::-1]
+        self._blocks = []
+        outer = labeller.tracker.token(2, ids.in_pass(self._served.ranges, number))
+        while blocks:
+            ranges = blocks[-1].ranges
+            is_done = labeller.done.covers(ids.in_pass(ranges, number))
+            if (are_wanted := self._served.covers(ranges) & ~is_done).any():
+                block = blocks[-1].rows(are_wanted)
+                labels = ids.in_pass(block.labels, number)
+                self.cache.room.count(self.cache.name, hits=len(labels))
+                yield block.columns, [ids.labels_of(labels), labeller.tracker.token(3, labels)]
+            blocks.pop()
+        del outer
+
+    def missing(self, gate: int) -> Splits:
+        """What is left of the part's splits for the gate to let through."""
+        runs = (self._owned - self._served).whole_children(
+            ids.pass_id(gate, 0, self.cache.width), 1
+        )
+        return [split for split in runs.splits if self.may_exist(gate, split[0])]
+
+    def may_exist(self, gate: int, position: int) -> bool:
+        return position < self.cache.ends.get(gate, ids.BEYOND + 1)
+
+    @property
+    def has_room(self) -> bool:
+        return not (self._is_refused or self.cache.is_full)
+
+    def note_passed(self, gate: int, positions: np.ndarray) -> None:
+        if self.has_room:
+            ranges = self._ranges(gate, np.stack([positions, positions + 1], axis=1))
+            self._passed.append(IdSet(self.cache.width, [ranges]).ranges)
+
+    def keep(self, labels: np.ndarray, sizes: np.ndarray, columns: Sequence[tf.Tensor]) -> None:
+        cache = self.cache
+        cache.room.count(cache.name, misses=len(labels))
+        if self._passed:
+            ranges = ids.in_pass(ids.ranges_of(labels, cache.width), -self._number)
+            block = _Block(columns, sizes + 4 * ranges.itemsize, ranges, ranges)
+            with cache.lock:
+                costs = np.cumsum(block.costs) + OVERHEAD_BYTES
+                fit = (costs <= cache.room.free_bytes) & self.has_room
+                if fit.any():
+                    self._new.append(cache.admitted(block.rows(fit)))
+                if not fit.all():
+                    self._is_refused = True
+                    rest = IdSet(cache.width, self._passed) - IdSet(cache.width, [ranges[~fit]])
+                    self._passed = [rest.ranges]
+
+    def seal(self, ends: Mapping[int, int]) -> None:
+        """All that the gates have let through has come out. `ends` is what the pass has learnt."""
+        cache, done = self.cache, self._labeller.done
+        with cache.lock:
+            cache.ends |= {gate: min(end, cache.ends.get(gate, end)) for gate, end in ends.items()}
+            passed = IdSet(cache.width, self._passed)
+            left_out = IdSet(cache.width, [ids.in_pass(passed.ranges, self._number)]) & done
+            passed -= IdSet(cache.width, [ids.in_pass(left_out.ranges, -self._number)])
+            whole = passed - ids.positions_of(ids.positions_of(passed) - passed) - cache.held
+            cache.held |= whole
+            new = cache.only(self._new, whole)
+            _grow_labels(new, whole)
+            cache.blocks += new
+            cache.is_full |= self._is_refused
+            self._passed = []
+        cache.room.count(cache.name)
+
+
+def _grow_labels(blocks: Sequence[_Block], whole: IdSet) -> None:
+    """Or the ranks' sets of ids would have a gap for each example that a filter has dropped."""
+    if blocks:
+        starts = np.sort(np.concatenate([whole.ranges[:, 1], *(b.ranges[:, 0] for b in blocks)]))
+        for block in blocks:
+            stops = starts[np.searchsorted(starts, block.ranges[:, 1])]
+            block.labels = np.stack([block.ranges[:, 0], stops], axis=1)
+
+
+class Entered(NamedTuple):
+    """What a gate has dealt for a pass. Unless it `is_home`, those numbers are no positions."""
+
+    deal: Deal | None
+    is_home: bool
+
+
+class TaskCaches:
+    """`behind` gives the cache that lies behind a gate."""
+
+    def __init__(
+        self,
+        caches: Sequence[tuple[CacheSpec, ElementCache]],
+        labeller: Labeller | None,
+        first_passes: Mapping[int, int],
+        enter_gate: Callable[[int, int, GateSizes], Entered],
+    ) -> None:
+        self.behind = {gate: index for index, (spec, _) in enumerate(caches) for gate in spec.gates}
+        self.passes: dict[int, CachePass] = {}  # The one that each cache's reader is in.
+        # Columns, by cache and call, since TensorFlow may ask for blocks ahead.
+        self.hits: dict[tuple[int, int], Sequence[Any]] = {}
+        self._caches, self._labeller, self._enter_gate = caches, labeller, enter_gate
+        self._next_passes = [first_passes[min(spec.gates)] for spec, _ in caches]
+        self._entering = threading.Lock()
+        self._entered: dict[int, tuple[int, CachePass, dict[int, Entered]]] = {}
+
+    def enter(self, index: int, number: int) -> tuple[CachePass, dict[int, Entered]]:
+        """A pass through all of a cache's gates, which its reader or any of those may begin."""
+        with self._entering:
+            if self._entered.get(index, (-1,))[0] != number:
+                spec, cache = self._caches[index]
+                deals = {g: self._enter_gate(g, number, sizes) for g, sizes in spec.gates.items()}
+                splits = {
+                    g: e.deal.splits if e.deal and e.is_home else [] for g, e in deals.items()
+                }
+                assert self._labeller
+                cached = CachePass(cache, self._labeller, number, splits)
+                self._entered[index] = number, cached, deals
+            return self._entered[index][1:]
+
+    def may_miss(self, index: int) -> bool:
+        """Whether the gates before a cache have to be passed, in an epoch that has one pass."""
+        cached, deals = self.enter(index, 0)
+        for gate, (deal, is_home) in deals.items():
+            if not (deal and is_home) or cached.missing(gate) or cached.may_exist(gate, deal.free):
+                return True
+        assert self._labeller
+        for gate in deals:
+            self._labeller.end_pass(gate, 0, cached.cache.ends[gate])
+        return False
+
+    def next_hits(self, index: int, call: int) -> list[np.ndarray] | None:
+        """The labels and the token of the cache's next block."""
+        if not call:
+            self.passes[index] = self.enter(index, self._next_passes[index])[0]
+            self._next_passes[index] += 1
+        if not (block := next(self.passes[index].hits, None)):
+            return None
+        self.hits[index, call] = block[0]
+        return block[1]
+
+    def seal(self, index: int, reached: Mapping[int, int]) -> None:
+        """`reached` has each gate's position, where the pass has found that gate's end."""
+        gates = self._caches[index][0].gates.keys() & reached.keys()
+        self.passes[index].seal({gate: reached[gate] for gate in gates})

@@ -1,0 +1,192 @@
+"""One task's side of its graph's gates and joins."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import msgspec
+import numpy as np
+
+from dsrun.errors import DsrunError
+from dsrun.frameworks.tensorflow.runner import masks
+from dsrun.frameworks.tensorflow.runner.unordered.element_cache import (
+    ElementCache,
+    Entered,
+    TaskCaches,
+)
+from dsrun.frameworks.tensorflow.runner.unordered.labeller import Labeller
+from dsrun.net import ids
+from dsrun.net.messages import Reply
+from dsrun.net.messages.data import Tracing
+from dsrun.net.messages.trainers import Marks
+from dsrun.net.messages.workers import (
+    PIECE_BYTES,
+    Begun,
+    ClaimSplit,
+    EnterGate,
+    FailTask,
+    GateSizes,
+    GiveToJoin,
+    LeaveJoin,
+    NoteLoss,
+    TakeFromJoin,
+    TaskCall,
+)
+from dsrun.worker.runner import WorkerLink
+
+_FARTHEST = 1 << 40  # Past the end of any stream, and yet a batch's size times this fits int64.
+
+
+class GateError(Exception):
+    """A task's pipeline ended early, because one of its calls to the coordinator failed."""
+
+
+class TaskGates:
+    """`starts` has each gate's first position, and `first_passes` each repeat's first pass."""
+
+    def __init__(
+        self,
+        name: str,
+        worker: WorkerLink,
+        tracing: Tracing,
+        begun: Begun,
+        caches: Sequence[ElementCache] = (),
+    ) -> None:
+        self.name, self.width = name, tracing.width
+        self.marks: Marks = {}  # For each gate, how far this task has been given work.
+        self._worker = worker
+        self._failure: str | None = None
+        self.labeller = Labeller(tracing, begun, self._note_loss) if tracing.width else None
+        self.starts = {gate: self._start_of(gate, begun) for gate in tracing.sought}
+        self.first_passes: list[int] = []
+        self._passes: collections.Counter[int] = collections.Counter()  # Each gate's next.
+        self._join_passes: collections.Counter[int] = collections.Counter()
+        for gates, joins in tracing.repeats:
+            pools = [begun.pools[join] for join in joins if join in begun.pools]
+            first = min([*(self._first_pass(gate, begun) for gate in gates), *pools])
+            self.first_passes.append(first)
+            self._passes.update(dict.fromkeys(gates, first))
+            self._join_passes.update(dict.fromkeys(joins, first))
+        self._masks: dict[int, Iterator[list[np.ndarray]]] = {}
+        self._reached: Marks = {}  # In each pass that is under way.
+        self._aside: dict[int, list[bytes]] = {}  # Examples, by join.
+        self.is_closed = False
+        self.caches = TaskCaches(
+            list(zip(tracing.caches, caches)), self.labeller, self._passes.copy(), self._enter
+        )
+
+    def _start_of(self, gate: int, begun: Begun) -> int:
+        first = int(self._base(gate, 0).nth_free(np.array(begun.firsts.get(gate, (0, 0))[1])))
+        return min(self._done(gate, 0).first_free(first), _FARTHEST)
+
+    def _first_pass(self, gate: int, begun: Begun) -> int:
+        first = begun.firsts.get(gate, (0, 0))[0]
+        return self.labeller.done.first_missing(gate, first)[0] if self.labeller else first
+
+    def _base(self, gate: int, number: int) -> ids.Runs:
+        if not self.labeller:
+            return ids.NO_RUNS
+        return self.labeller.base.whole_children(ids.pass_id(gate, number, self.width), 1)
+
+    def _done(self, gate: int, number: int) -> ids.Runs:
+        return self.labeller.done_in(gate, number) if self.labeller else ids.NO_RUNS
+
+    def check(self) -> None:
+        """Raise if the pipeline's end is a fault's doing."""
+        if self._failure is not None:
+            raise GateError(self._failure)
+
+    def ask(self, call: TaskCall[Reply]) -> Reply | None:
+        """None after a failure, which ends the task's pipeline and fails its epoch.
+
+        An exception would be swallowed by ignore_errors(), and with it a part of the epoch.
+        """
+        if self._failure is None:
+            try:
+                return self._worker.call(call)
+            except (DsrunError, OSError) as error:
+                self._failure = str(error)
+                with contextlib.suppress(DsrunError, OSError):
+                    self._worker.call(FailTask(str(error), task=self.name))
+        return None
+
+    def _note_loss(self, cause: str) -> None:
+        self.ask(NoteLoss(cause, task=self.name))
+
+    def next_mask(self, gate: int, sizes: GateSizes, *, is_first: bool) -> list[np.ndarray] | None:
+        """Which of the next positions are this task's, and any labels and token for them."""
+        if is_first or gate not in self._masks:
+            if self.labeller and gate in self._reached:  # It was the stream that ended that pass.
+                self.labeller.end_pass(gate, *self._reached.pop(gate))
+            self._masks[gate] = self._pass(gate, self._passes[gate], sizes)
+            self._passes[gate] += 1
+        return next(self._masks[gate], None)
+
+    def _pass(self, gate: int, number: int, sizes: GateSizes) -> Iterator[list[np.ndarray]]:
+        base, cached = self._base(gate, number), None
+        if gate in self.caches.behind:
+            cached, deals = self.caches.enter(self.caches.behind[gate], number)
+            deal, is_home = deals[gate]
+        else:
+            deal, is_home = self._enter(gate, number, sizes)
+        if not deal:
+            return
+        self.marks[gate] = number, deal.dealt
+        if cached and is_home:
+            deal = msgspec.structs.replace(deal, splits=cached.missing(gate))
+
+        def claim() -> tuple[int, int] | None:
+            keeps = bool(cached and is_home and cached.has_room)
+            if split := self.ask(ClaimSplit(gate, keeps, task=self.name)):
+                self.marks[gate] = number, split[1]
+            if cached and split and self.labeller and not cached.may_exist(gate, split[0]):
+                self.labeller.end_pass(gate, number, cached.cache.ends[gate])
+                return None  # Without reading the head to its end, as a pass must otherwise.
+            return split
+
+        owned, done = masks.owned(deal, sizes.unit, claim), self._done(gate, number)
+        for start, mask in masks.masks(owned, base, done, self.starts.get(gate, 0)):
+            self._reached[gate] = number, start + len(mask)
+            if cached:
+                cached.note_passed(gate, start + np.flatnonzero(mask))
+            yield [
+                mask,
+                *(self.labeller.at_gate(gate, number, start, mask) if self.labeller else ()),
+            ]
+        self._reached.pop(gate, None)
+
+    def _enter(self, gate: int, number: int, sizes: GateSizes) -> Entered:
+        left_out, is_cached = self._base(gate, number).size, gate in self.caches.behind
+        deal = self.ask(EnterGate(gate, number, sizes, left_out, is_cached, task=self.name))
+        return Entered(deal, is_home=not left_out)
+
+    def seal(self, index: int) -> bool:
+        """The pipeline before a cache has reached its end, unless a fault has cut it short."""
+        if not (self.is_closed or self._failure):
+            self.caches.seal(index, {gate: end for gate, (_, end) in self._reached.copy().items()})
+        return False
+
+    def put_aside(self, join: int, parts: Sequence[bytes]) -> None:
+        self._aside.setdefault(join, []).append(msgspec.msgpack.encode(parts))
+        if self.labeller:
+            self.labeller.tracker.give_away(parts[-1])
+
+    def exchange(self, join: int, unit: int, is_endless: bool, width: int) -> list[np.ndarray]:
+        """Give the pool what was put aside. Returns the columns that it gives back, and a token."""
+        aside, name = self._aside.pop(join, None), self.name
+        given, taken = msgspec.msgpack.encode(aside) if aside else b"", bytearray()
+        for start in range(0, len(given), PIECE_BYTES):
+            self.ask(GiveToJoin(join, given[start : start + PIECE_BYTES], task=name))
+        self.ask(LeaveJoin(join, self._join_passes[join], unit, is_endless, task=name))
+        self._join_passes[join] += 1
+        while piece := self.ask(TakeFromJoin(join, task=name)):
+            taken += piece
+        is_whole = taken and self._failure is None
+        examples = map(msgspec.msgpack.decode, msgspec.msgpack.decode(taken) if is_whole else [])
+        columns = list(np.array(list(examples), object).reshape(-1, width).T)
+        return [
+            *columns,
+            self.labeller.tracker.adopt(columns[-1]) if self.labeller else np.array(0),
+        ]

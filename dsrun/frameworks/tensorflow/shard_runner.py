@@ -1,0 +1,287 @@
+"""Reads a shard of from_shards that is a tf.data.Dataset. This code runs in a runner.
+
+It makes the shard's records come in the same order each time, and notices where they still don't.
+It can start a shard at some record without running the maps for those before it. The trainer's
+side is trainer.shard_dataset.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dsrun.errors import PipelineError
+from dsrun.frameworks.tensorflow.graph import eager, labels, stages
+from dsrun.frameworks.tensorflow.graph.nodes import Node, const, emit, make, parse, replace_in, walk
+from dsrun.frameworks.tensorflow.plan.common import determinism, paths, stateless_random
+from dsrun.frameworks.tensorflow.plan.common.operations import Functions, Kind, is_dataset, kind_of
+from dsrun.frameworks.tensorflow.plan.common.positions import Aligner, is_one_to_one
+from dsrun.frameworks.tensorflow.private import let_autograph_read_sent_lambdas, serialized_graph
+from dsrun.frameworks.tensorflow.runner.common import checksums
+from dsrun.process import threads
+from dsrun.randomness import derive
+
+_AUTOTUNE_BYTES = 64 << 20
+
+_CYCLE_LENGTH = 4
+_SAMPLED_VALUES = 1024
+_OF_SOURCES = 1 << 32
+# Where each element goes does not depend on its value.
+_BLIND = (Kind.MAP, Kind.BATCH, Kind.POSITIONAL, Kind.SHUFFLE, Kind.REPEAT, Kind.ZIP, Kind.HINT,
+          Kind.CONCATENATE)  # fmt: skip
+
+Checksum = Callable[[int, Sequence[Any]], int]
+
+_POSITION = "dsrun_position"
+# Each of these moves its Philox counter on by 256 for each value, so a twin can jump to any call.
+_TWINS = {
+    "RandomUniform": "StatelessRandomUniformV2",
+    "RandomUniformInt": "StatelessRandomUniformIntV2",
+    "RandomStandardNormal": "StatelessRandomNormalV2",
+    "TruncatedNormal": "StatelessTruncatedNormalV2",
+}
+_COUNTS_PER_VALUE = 256
+
+
+def build(make: Callable[[], Any], seed: int) -> Any:
+    """What `make` returns, with a DatasetSource in place of a dataset."""
+    made = _builder().build(make, seed)
+    return DatasetSource(made) if isinstance(made, tf.data.Dataset) else made
+
+
+class DatasetSource:
+    """Each record is its tensors as NumPy values."""
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+            raise PipelineError(
+                "read_shard returns an endless dataset, so the epoch would never end. Leave out "
+                "repeat(), or apply it to as_dataset()."
+            )
+        if any(isinstance(s, tf.data.DatasetSpec) for s in tf.nest.flatten(dataset.element_spec)):
+            raise PipelineError(
+                "The records are datasets, as window() makes them, and those can't cross a "
+                "network. Turn them into tensors first: flat_map(lambda w: w.batch(size))."
+            )
+        self.spec = dataset.element_spec
+        self._dataset = dataset  # Its Python callbacks live as long as it does.
+
+    def open(self, offset: int, checksum: int, began_at_ns: int, *, may_seek: bool) -> bool:
+        """Whether it starts at `offset`, whose records before have the `checksum`, or else at 0."""
+        reading = ShardReading(self._dataset)
+        if offset and (changed := reading.file_changed_since(began_at_ns)):
+            raise checksums.error_about(changed)
+        self.add_to_checksum = reading.checksum_like(checksum if offset else None)
+        rest = reading.after(offset, checksum) if offset and may_seek else None
+        self._iterator = iter((self._dataset if rest is None else rest).with_options(_frugal()))
+        return rest is not None
+
+    def next(self) -> list[Any]:
+        parts = tf.nest.flatten(next(self._iterator), expand_composites=True)
+        return [part.numpy() for part in parts if part is not None]
+
+    def for_sending(self, record: list[Any]) -> tuple[list[Any], int]:
+        return record, sum(map(_size_bytes, record))
+
+    def close(self) -> None:
+        """In another thread: on a busy host, dropping a tuned iterator can take up to a minute."""
+        threading.Thread(target=vars(self).clear, name=threads.CLOSING, daemon=True).start()
+
+
+def _frugal() -> tf.data.Options:
+    """Many shards are open at once, and each would read ahead as if it had the host to itself."""
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.map_parallelization = False
+    options.autotune.ram_budget = _AUTOTUNE_BYTES
+    return options
+
+
+def _size_bytes(value: Any) -> int:
+    if isinstance(value, bytes):
+        return len(value)
+    return sum(map(len, value.flat)) if value.dtype == object else value.nbytes
+
+
+class RepeatableBuilder:
+    """Changes TensorFlow for the whole process, which runs nothing but one loader."""
+
+    def __init__(self) -> None:
+        self._seeds: Iterator[int] = itertools.count()
+        let_autograph_read_sent_lambdas()
+        # This overrides deterministic=False, and runs functions with state one element at a time.
+        tf.config.experimental.enable_op_determinism()
+        tf.data.Dataset.interleave = _with_fixed_cycle(tf.data.Dataset.interleave)
+        tf.data.Dataset.shuffle = self._respecting_seeds(tf.data.Dataset.shuffle)
+
+    def build(self, make: Callable[[], Any], seed: int) -> Any:
+        """Whatever has no seed of its own in the dataset gets one from `seed`."""
+        self._seeds = (derive(seed, number) >> 32 for number in itertools.count())
+        tf.random.set_seed(next(self._seeds))
+        return make()
+
+    def _respecting_seeds(self, shuffle: Callable[..., Any]) -> Callable[..., Any]:
+        """TensorFlow mixes in the global seed, which would move a seeded split each epoch."""
+
+        @functools.wraps(shuffle)
+        def wrapper(
+            dataset: Any, buffer_size: Any, seed: Any = None, *more: Any, **named: Any
+        ) -> Any:
+            if seed is None:
+                return shuffle(dataset, buffer_size, seed, *more, **named)
+            tf.random.set_seed(None)
+            try:
+                return shuffle(dataset, buffer_size, seed, *more, **named)
+            finally:
+                tf.random.set_seed(next(self._seeds))
+
+        return wrapper
+
+
+_builder = functools.cache(RepeatableBuilder)
+
+
+def _with_fixed_cycle(interleave: Callable[..., Any]) -> Callable[..., Any]:
+    """By default the order depends on the host's number of cores."""
+
+    @functools.wraps(interleave)
+    def wrapper(
+        dataset: Any, map_func: Any, cycle_length: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        if cycle_length is None or (isinstance(cycle_length, int) and cycle_length < 0):
+            cycle_length = _CYCLE_LENGTH
+        return interleave(dataset, map_func, cycle_length, *more, **named)
+
+    return wrapper
+
+
+class ShardReading:
+    """How a second reading of a shard gets to its place, and is compared with the first.
+
+    Where the sources alone decide the order, their checksum stands in for that of the records. Then
+    no record has to be made again, nor would it have to come out the same.
+    """
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        self._spec = dataset.element_spec
+        self._of_arguments: int | None = None
+        self._of_sources: int | None = None
+        self._files: list[bytes] = []
+        try:
+            root, self._library = parse(serialized_graph(dataset))
+        except (tf.errors.OpError, StopIteration):  # It can't be written as a graph.
+            return
+        self._root, functions, arguments = root, Functions(self._library), 0
+        for node in walk(*(node for node in walk(root) if kind_of(node.op) is Kind.SOURCE)):
+            if node.op == "Const":
+                value = node.attrs["value"].SerializeToString(deterministic=True)
+                arguments = zlib.crc32(value, arguments)
+        if _only_values_vary(root, functions):
+            self._of_arguments = arguments
+        self._files = paths.read_by(root, functions)
+        if start_after(root, functions, 0):
+            files = map(checksums.of_file, self._files)
+            self._of_sources = _OF_SOURCES | checksums.of_values([arguments, *files])
+
+    def file_changed_since(self, time_ns: int) -> bytes | None:
+        return next((path for path in self._files if checksums.changed_at_ns(path) > time_ns), None)
+
+    def checksum_like(self, earlier: int | None) -> Checksum:
+        """Adds a record to a running sum. Release 1 saved only sums without _OF_SOURCES."""
+        fixed = self._of_arguments
+        if self._of_sources and (earlier is None or earlier >= _OF_SOURCES):
+            fixed = self._of_sources
+        return _of_values if fixed is None else lambda total, record: fixed
+
+    def after(self, offset: int, checksum: int) -> tf.data.Dataset | None:
+        """The records from `offset` on, if those before need not be made."""
+        if checksum != self._of_sources:
+            return None
+        rest = start_after(self._root, Functions(self._library), offset)
+        assert rest
+        graph = emit(rest, self._library).SerializeToString()
+        return tf.data.experimental.from_variant(eager.build(graph), self._spec)
+
+
+def _only_values_vary(root: Node, functions: Functions) -> bool:
+    """Whether a map draws numbers or calls Python, and no order depends on such a function."""
+    varying: set[Node] = set()
+    for node in walk(root):
+        calls = is_dataset(node) and functions.unrepeatable_op(node)
+        if calls or varying.intersection(node.inputs):
+            if is_dataset(node) and kind_of(node.op) not in _BLIND:
+                return False
+            varying.add(node)
+    return bool(varying)
+
+
+def _of_values(total: int, record: Sequence[Any]) -> int:
+    for value in record:
+        if isinstance(value, bytes):
+            total = zlib.crc32(value, total)
+        elif value.dtype == object:
+            total = zlib.crc32(b"".join(value.flat), total)
+        else:
+            flat = np.ravel(value)
+            total = zlib.crc32(flat[:: flat.size // _SAMPLED_VALUES | 1].tobytes(), total)
+    return total
+
+
+def start_after(root: Node, functions: Functions, offset: int) -> Node | None:
+    """None where the records would then be other ones, or have other random values."""
+    last = []
+    while kind_of(root.op) is Kind.HINT or (kind_of(root.op) is Kind.MAP and is_one_to_one(root)):
+        last.append(root)
+        root = root.inputs[0]
+    aligned = Aligner(optimize=False).align(root, lossy=False)
+    head = list(filter(is_dataset, walk(aligned.head)))
+    if any(kind_of(node.op) is Kind.UNKNOWN or functions.unrepeatable_op(node) for node in head):
+        return None
+    if any(determinism.has_random_op(functions.ops(node)) for node in walk(root)):
+        return None
+    rest: Node | None = aligned.applied_to(stages.skipping(aligned.head, const(offset)))
+    for step in reversed(last):
+        if rest and determinism.has_random_op(functions.ops(step)):
+            rest = _drawing_from(offset, step, rest, functions)
+        elif rest:
+            rest = step.on(rest)
+    return rest
+
+
+def _drawing_from(offset: int, step: Node, source: Node, functions: Functions) -> Node | None:
+    """The map, with the draws that it makes after `offset` calls."""
+    original, captured = functions.named(step.attrs["f"].func.name), step.attrs["Targuments"]
+    function, _ = labels.given(original, len(captured.list.type), "sought", {_POSITION: tf.int64})
+    constants = {node.name: node for node in function.node_def if node.op == "Const"}
+    for node in list(function.node_def):
+        if determinism.has_random_op([node.op, *functions.ops(node)]):
+            shape = constants.get(node.input[0].partition(":")[0]) if node.op in _TWINS else None
+            if shape is None:
+                return None
+            size = math.prod(tf.make_ndarray(shape.attr["value"].tensor).tolist())
+            twin = functools.partial(_twin, stateless_random.as_node(node), size)
+            node.input.insert(0, _POSITION)
+            replace_in(function, node, twin)
+    numbered = stages.zipped(source, stages.counting(stages.ENDLESS, offset))
+    changed, attrs = labels.with_own_attrs(step.on(numbered))
+    attrs["f"].func.name = function.signature.name
+    return dataclasses.replace(changed, defines=(*step.defines, function))
+
+
+def _twin(random: Node, size: int, position: Node, shape: Node, *bounds: Node) -> Node:
+    seed, seed2 = np.array([random.attrs[name].i for name in ("seed", "seed2")]).astype(np.uint64)
+    low = stages.computed("Mul", position, size * _COUNTS_PER_VALUE)
+    counter = make("Pack", low, const(int(seed2.astype(np.int64))), N=2, T=tf.int64)
+    counter = make("Bitcast", counter, T=tf.int64, type=tf.uint64)
+    types: dict[str, Any] = {"dtype": random.attrs["Tout" if bounds else "dtype"]}
+    state = const([seed], tf.uint64), counter, const(stateless_random.PHILOX, tf.int32)
+    return make(_TWINS[random.op], shape, *state, *bounds, Tshape=random.attrs["T"], **types)

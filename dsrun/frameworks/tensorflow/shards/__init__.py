@@ -1,1 +1,0 @@
-"""from_shards, in the trainer and in its runners."""

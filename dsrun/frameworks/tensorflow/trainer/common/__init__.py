@@ -1,0 +1,1 @@
+"""What the readers of all kinds of stream use. This code runs in the trainer."""

@@ -1,0 +1,158 @@
+"""A tf.data.Dataset whose elements come from Python objects that read the service."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from dsrun.errors import PipelineError
+from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph.nodes import Library, Node, const, emit, make, signature
+from dsrun.frameworks.tensorflow.graph.stages import arrivals
+from dsrun.frameworks.tensorflow.private import OwnedIterator, is_plainly_eager, quick_next
+from dsrun.frameworks.tensorflow.trainer.common import passes
+from dsrun.frameworks.tensorflow.trainer.common.passes import PASSES, Feed
+
+_MISCOUNT = "dataset was expected to contain"
+
+
+class _CardinalityError(tf.errors.FailedPreconditionError, PipelineError):
+    """A wrong assert_cardinality, for callers that catch TensorFlow's error or dsrun's."""
+
+
+class DatasetFeed(Feed, Protocol):
+    """What a FeedDataset reads. If it has a `meter`, that gets the loop's waiting time."""
+
+    def share_evenly(self) -> int: ...
+
+
+def _claiming(dataset: Node, cardinality: int) -> Node:
+    """The same elements, with a cardinality. The reader checks the count.
+
+    assert_cardinality would fail again and again after an error, and ignore_errors() would spin.
+    """
+    if cardinality == tf.data.UNKNOWN_CARDINALITY:
+        return dataset
+    declared = signature(dataset.specs)
+    # TensorFlow takes a repeat of unknown length for endless, even where it is empty.
+    nothing = make("TakeDataset", dataset, const(0), **declared)
+    nothing = stages.filtered(nothing, lambda *_: [const(False, tf.bool)])
+    nothing = make("RepeatDataset", nothing, const(-1), **declared)
+    endless = make("ConcatenateDataset", dataset, nothing, **declared)
+    steps = stages.counting(abs(cardinality))
+    if cardinality == tf.data.INFINITE_CARDINALITY:
+        steps = make("RepeatDataset", steps, const(-1), **signature(steps.specs))
+    # Unlike take, zip reads its first input to the end, where the reader reports what is left over.
+    numbered = stages.zipped(endless, steps)
+    return stages.mapped(numbered, dataset.specs, lambda *parts: parts[:-1])
+
+
+def _without_tuner(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """On a busy host the tuner's thread can miss that its iterator is dropped.
+
+    The drop then waits for the thread's next round, which is up to a minute away. The option is
+    not set on a FeedDataset itself, since it would spread to the stages that a user adds.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
+class FeedIterator(OwnedIterator):
+    """Raises a reader's error itself, not the tf.errors.UnknownError that carries its text."""
+
+    def __init__(self, dataset: FeedDataset) -> None:
+        super().__init__(dataset.to_iterate)
+        self._owner = dataset  # Its feed lives as long as it does.
+        self._feed_id = dataset.feed_id
+        self._quick_next = quick_next(self)
+        self._meter = getattr(dataset.feed, "meter", None)
+
+    def __next__(self) -> Any:
+        start = time.monotonic()
+        try:
+            if self._quick_next and is_plainly_eager():
+                return self._quick_next()
+            return super().__next__()
+        except (tf.errors.OutOfRangeError, StopIteration):
+            self._note_end()
+            raise StopIteration from None
+        except tf.errors.OpError as raised:
+            error = PASSES.errors.pop(self._feed_id, raised)
+            if isinstance(error, tf.errors.FailedPreconditionError) and _MISCOUNT in error.message:
+                error = _CardinalityError(None, None, error.message)
+            if error is raised:
+                raise
+        finally:
+            if self._meter:
+                self._meter.blocked_s += time.monotonic() - start
+        raise error
+
+    def _note_end(self) -> None:
+        """The program has read the pass to its end."""
+
+
+class FeedDataset(tf.data.Dataset):
+    """The dataset that trainers get. Each of its iterators opens one pass over a feed."""
+
+    iterator_type: Callable[[Any], FeedIterator] = FeedIterator
+
+    def __init__(
+        self,
+        feed: DatasetFeed,
+        element_spec: Any,
+        with_tail: Callable[[Node], Node] | None,
+        library: Library,
+        cardinality: int,
+        *,
+        ahead: bool = True,
+        tuned: bool = False,
+        last: Callable[[Node], Node] | None = None,
+        on_packs: Callable[[Node], Node] = lambda node: node,
+    ) -> None:
+        """Without `ahead`, the feed is asked only for what the dataset's reader asks for.
+
+        `tuned` is for a tail of the user's stages, which may count on TensorFlow's autotuning.
+        `last` adds stages that change no element, and `on_packs` does so before packs are undone.
+        """
+        self.feed, self.feed_id = feed, PASSES.number_of(feed)
+        passes.watch_for_interrupts()
+        weakref.finalize(self, PASSES.errors.pop, self.feed_id, None)
+
+        depth = getattr(feed.transfer, "depth", 2)
+
+        def finish(node: Node) -> Node:
+            node = node if with_tail else _claiming(node, cardinality)
+            # In the main thread, TensorFlow would make its own error of a KeyboardInterrupt.
+            return on_packs(stages.prefetched(node, depth) if ahead else node)
+
+        elements = arrivals(const(self.feed_id), feed.transfer, finish)
+        elements = _claiming(with_tail(elements), cardinality) if with_tail else elements
+        graph = emit(last(elements) if last else elements, library)
+        with tf.device("CPU"):
+            variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+        dataset = tf.data.experimental.from_variant(variant, element_spec)
+        if cardinality == tf.data.UNKNOWN_CARDINALITY != int(dataset.cardinality()):
+            # TensorFlow has guessed one from the tail, such as n for repeat().take(n).
+            dataset = dataset.filter(tf.autograph.experimental.do_not_convert(lambda *_: True))
+        options = tf.data.Options()
+        # Each rank's stream is already its own, so a tf.distribute strategy must not shard it.
+        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+        self._built = dataset.with_options(options)
+        self.to_iterate = self._built if tuned else _without_tuner(self._built)
+        super().__init__(tf.data.experimental.to_variant(self._built))
+
+    @property
+    def element_spec(self) -> Any:
+        return self._built.element_spec
+
+    def _inputs(self) -> list[tf.data.Dataset]:
+        return [self._built]
+
+    def __iter__(self) -> Any:
+        passes.watch_for_interrupts()
+        return self.iterator_type(self) if tf.executing_eagerly() else super().__iter__()

@@ -1,0 +1,105 @@
+"""Registers this rank with the coordinator as a reader of a stream, ordered or unordered."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import socket
+
+import tensorflow as tf
+
+from dsrun.bounded import BoundedDict
+from dsrun.client.streams import files
+from dsrun.client.streams.membership import Membership
+from dsrun.client.streams.state import State
+from dsrun.client.target import ALONE, Target
+from dsrun.config.placement import Placement
+from dsrun.frameworks.tensorflow.plan.common import function_state
+from dsrun.frameworks.tensorflow.plan.common.plan import Plan
+from dsrun.net.messages.trainers import EpochHistory, Seeds, StreamSpec
+
+# How often this process has sent each pipeline as each rank, to pair up the ranks' calls.
+_sent: BoundedDict[tuple[str, int], int] = BoundedDict(10_000)
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadOptions:
+    """How a stream is read. `place` is among the ranks that share it."""
+
+    place: Placement = ALONE
+    lockstep: bool = False
+    job_name: str | None = None
+    trainer_id: str = ""
+    total: int = tf.data.UNKNOWN_CARDINALITY  # Of an epoch, over all ranks.
+    is_asserted: bool = False  # The total rests on an assert_cardinality, which may be wrong.
+    endless: bool = False
+    by_tensorflow: bool = False
+    compression: str | None = None
+    launch: str | None = None  # Its id, where several of its processes may give one rank.
+
+    def turns(self, before: int = 0) -> int:
+        """How many elements this rank gets where the ranks take them in turn, if that is known.
+
+        `before` is how many of the epoch's are gone already.
+        """
+        rank, size, total = self.place.rank, self.place.size, max(0, self.total - before)
+        if self.total < 0:
+            return self.total
+        return total // size if self.lockstep else len(range(rank, total, size))
+
+    def turns_after(self, state: State) -> int:
+        """The same for the rest of an epoch that is under way."""
+        turns = self.turns(state.before)
+        return turns if turns < 0 else max(0, turns - state.taken)
+
+
+def join(
+    target: Target, plan: Plan, reading: ReadOptions, seeds: Seeds, loaded: State | None
+) -> Membership:
+    """Tell the service about a stream. The other ranks are awaited at the first read."""
+    place, job_name = reading.place, reading.job_name
+    pipeline = f"{plan.fingerprint}/{plan.setting.divided}/{plan.setting.optimize}"
+    _sent[pipeline, place.rank] = count = _sent.get((pipeline, place.rank), 0) + 1
+    stream = StreamSpec(
+        rank=place.rank,
+        size=place.size,
+        dispatcher=target.group,
+        job=f"name/{job_name}" if job_name else place.job_id or reading.launch or "",
+        pipeline=pipeline,
+        origin=(socket.gethostname(), os.getppid(), os.getpid(), count),
+        shards=plan.shards,
+        seeds=seeds,
+        name=job_name,
+        is_sweep=bool(reading.trainer_id),
+        compress=reading.compression == "snappy",
+        lockstep=reading.lockstep,
+        divided=plan.setting.divided,
+        endless=reading.endless,
+        is_exact=bool(plan.tracing.width),
+        by_tensorflow=reading.by_tensorflow,
+        is_ordered=bool(plan.skeleton),
+        cycles=function_state.cycle_lengths(plan.original) if plan.skeleton else [],
+        has_partners=reading.launch is not None,
+    )
+    if loaded:
+        _resume(stream, loaded)
+    name = "/".join(filter(None, [job_name, reading.trainer_id])) or plan.fingerprint[:6]
+    membership = Membership(target, name, stream)
+    try:
+        files.check_readable(plan.paths, membership.session)
+    except BaseException:
+        membership.session.close()
+        raise
+    return membership
+
+
+def _resume(stream: StreamSpec, state: State) -> None:
+    """To the coordinator, a loaded state is as an epoch that a restart has broken off."""
+    place = (state.epoch + 1, 0) if state.has_ended else (state.epoch, state.taken)
+    is_in_step = stream.lockstep and not stream.is_ordered
+    kind = "an ordered stream's state" if stream.is_ordered else "a state"
+    stream.resumes = "epoch {} after {} elements".format(*place) if is_in_step else kind
+    if not stream.is_ordered:
+        stream.next_epoch = state.epoch + (state.is_under_way or state.has_ended)
+        if stream.next_epoch > state.epoch:
+            stream.history = {state.epoch: EpochHistory(state.is_under_way, received=state.receipt)}

@@ -1,0 +1,99 @@
+"""The records of from_shards as tensors, and as a tf.data.Dataset."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dsrun.errors import PipelineError
+from dsrun.frameworks.tensorflow.graph import tensors
+from dsrun.frameworks.tensorflow.graph.transfer import Transfer
+from dsrun.frameworks.tensorflow.private import TensorProto
+from dsrun.frameworks.tensorflow.trainer import keras_epochs
+from dsrun.frameworks.tensorflow.trainer.common.dataset import FeedDataset
+
+Converter = Callable[[str, Any], Callable[[Any], Any]]
+
+
+class RecordStructure:
+    """How a shard's elements are put together from their plain tensors."""
+
+    def __init__(self, spec: Any) -> None:
+        self.parts: list[tf.TensorSpec] = tf.nest.flatten(spec, expand_composites=True)
+        self.spec = spec
+        self._is_plain = all(isinstance(leaf, tf.TensorSpec) for leaf in tf.nest.flatten(spec))
+
+    def pack(self, parts: Sequence[Any]) -> Any:
+        return tf.nest.pack_sequence_as(self.spec, parts, expand_composites=not self._is_plain)
+
+    def element(self, values: Sequence[Any]) -> Any:
+        with tf.device("CPU"):
+            return self.pack([tf.constant(v, part.dtype) for v, part in zip(values, self.parts)])
+
+
+def dataset_of(open_pass: Callable[[Converter], Any], spec: Any) -> tf.data.Dataset:
+    """`open_pass` gives an object with `poll` and `close`."""
+    structure, unknown = RecordStructure(spec), tf.data.UNKNOWN_CARDINALITY
+    feed = _ShardFeed(open_pass, structure)
+    # Nothing may read ahead, because the state would count that as consumed.
+    flat = FeedDataset(feed, feed.transfer.specs, None, {}, unknown, ahead=False)
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.map_parallelization = False
+    keras_epochs.install()
+    pack = tf.autograph.experimental.do_not_convert(lambda *parts: structure.pack(parts))
+    return flat.map(pack).with_options(options)
+
+
+class _ShardFeed:
+    """Opens a pass over the shards for each iterator of the dataset."""
+
+    def __init__(self, open_pass: Callable[[Converter], Any], structure: RecordStructure) -> None:
+        self.transfer = Transfer(tuple(structure.parts))
+        self._open_pass, self._spec = open_pass, structure.spec
+        self._carriers = [_carrier(part.dtype) for part in self.transfer.specs]
+
+    def open(self) -> Any:
+        return self._open_pass(self._converter)
+
+    def share_evenly(self) -> int:
+        return tf.data.UNKNOWN_CARDINALITY
+
+    def _converter(self, shard: str, spec: Any) -> Callable[[Any], list[np.ndarray]]:
+        """Records become the arrays that the dataset's graph takes."""
+        if spec is not None:  # Or else it is a shard that could not be opened.
+            _check_spec(shard, spec, self._spec)
+        return lambda values: [carry(value) for carry, value in zip(self._carriers, values)]
+
+
+def _check_spec(shard: str, spec: Any, first: Any) -> None:
+    try:
+        tf.nest.assert_same_structure(first, spec, check_types=False)
+        pairs = zip(tf.nest.flatten(spec), tf.nest.flatten(first))
+        fits = all(own.is_subtype_of(other) for own, other in pairs)
+    except (TypeError, ValueError):
+        fits = False
+    if not fits:
+        raise PipelineError(
+            f"{shard} has elements of {spec}, and the first shard of {first}. A tf.data.Dataset "
+            "has one element_spec, so make read_shard give all shards the same."
+        )
+
+
+def _carrier(dtype: tf.DType) -> Callable[[Any], np.ndarray]:
+    if tensors.is_plain(dtype):
+        return np.asarray
+    if dtype == tf.string:
+        return _carried_strings
+    return lambda value: tensors.boxed(tf.make_tensor_proto(value, dtype).SerializeToString())
+
+
+def _carried_strings(value: Any) -> np.ndarray:
+    """Several times quicker than make_tensor_proto."""
+    array = np.asarray(value, object)
+    shape = {"dim": [{"size": size} for size in array.shape]}
+    proto = TensorProto(dtype="DT_STRING", tensor_shape=shape, string_val=array.flat)
+    return tensors.boxed(proto.SerializeToString())

@@ -1,0 +1,263 @@
+"""One rank's side of an unordered stream, over all of its epochs.
+
+`UnorderedProgram` turns the plan into the graphs that workers run, one for each epoch. `announce`
+tells the service about the stream, and `UnorderedStream` opens its epochs. `ReplayableStart` lets a
+program look at the start of a stream that can be read only once, as Keras does.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from dsrun.client.streams.epoch_reader import EpochReader, Share
+from dsrun.client.streams.lease import Source
+from dsrun.client.streams.state import State
+from dsrun.client.target import Target
+from dsrun.errors import ConfigError, PipelineError
+from dsrun.frameworks.tensorflow.graph import stages
+from dsrun.frameworks.tensorflow.graph.nodes import (
+    AttrValue,
+    Node,
+    const,
+    emit,
+    make,
+    signature,
+    walk,
+    with_values,
+)
+from dsrun.frameworks.tensorflow.graph.transfer import StockTransfer, Transfer
+from dsrun.frameworks.tensorflow.plan.common import function_state, paths, seeds, serialization
+from dsrun.frameworks.tensorflow.plan.common.operations import is_a, named_in
+from dsrun.frameworks.tensorflow.plan.common.plan import Plan
+from dsrun.frameworks.tensorflow.private import DatasetOptions, worker_error
+from dsrun.frameworks.tensorflow.runner.unordered import callbacks
+from dsrun.frameworks.tensorflow.trainer.common.membership import ReadOptions, join
+from dsrun.frameworks.tensorflow.trainer.common.passes import Reader
+from dsrun.net.arrays import FLAT, TIMED, aligned_copy
+from dsrun.net.messages.data import Failure, StartTask
+from dsrun.net.messages.trainers import Seeds
+
+# A wider window keeps more requests in flight, and leaves more over at the end of an epoch.
+_WIDEST_WINDOW = 4
+
+# Finished elements that a worker holds. More would only leave work stranded at an epoch's end.
+_READY_ELEMENTS = 4
+
+# A look takes an element or two, and what its iterator prefetches. More would hide a loop that
+# means to get new elements from each iterator.
+_ELEMENTS_KEPT = 16
+_MOST_ITERATORS = 4
+_ONLY_ONCE = (
+    "A dataset with trainer_id is one endless stream, and can be iterated only once, after a look "
+    "at its first elements. Keep the iterator, or send the dataset again to go on from where it is."
+)
+
+
+def announce(
+    target: Target,
+    plan: Plan,
+    program: UnorderedProgram,
+    transfer: Transfer,
+    reading: ReadOptions,
+    loaded: State | None = None,
+) -> Source:
+    """An unordered stream, which lasts as long as the result does."""
+    types = [spec.dtype.as_datatype_enum for spec in transfer.rows]
+    constants = {
+        digest: (constant.value, constant.content) for digest, constant in program.constants.items()
+    }
+    task = StartTask(
+        "",
+        types,
+        transfer.packing,
+        transfer.compression,
+        reading.trainer_id,
+        {digest: value for digest, (value, _) in constants.items()},
+        plan.modules,
+        plan.tracing,
+    )
+    dtypes = [dtype.as_numpy_dtype for dtype in transfer.carriers]
+    if plan.tracing.width:  # For the labels.
+        dtypes.append(object if transfer.packing in (TIMED, FLAT) else np.uint8)
+    membership = join(target, plan, reading, loaded.seeds if loaded else list(plan.seeds), loaded)
+    gates = max(1, len(plan.heads))
+    source = Source(
+        membership,
+        program.for_epoch,
+        task,
+        constants,
+        dtypes,
+        _rebuild_error,
+        gates,
+        transfer.whole,
+    )
+    weakref.finalize(source, membership.session.close)
+    return source
+
+
+def _rebuild_error(failure: Failure, worker: str) -> Exception:
+    text = f"On {worker}: {failure.summary}"
+    return worker_error(failure.code, text) if failure.code else PipelineError(text)
+
+
+class UnorderedStream:
+    """Opens each of a stream's epochs, with this rank's share of it."""
+
+    def __init__(
+        self, source: Source, transfer: Transfer, reading: ReadOptions, start: State
+    ) -> None:
+        self.transfer = transfer
+        self.meter = source.session.meter
+        self._source, self._reading = source, reading
+        self._begun = start if start.is_under_way else None
+        self._even = False
+        whole = functools.partial(EpochReader, source, Share(expected=self.cardinality))
+        self._peeks = ReplayableStart(whole) if reading.trainer_id else None
+
+    @property
+    def seeds(self) -> Seeds:
+        return self._source.membership.seeds
+
+    @property
+    def cardinality(self) -> int:
+        """Of this rank's share."""
+        reading = self._reading
+        is_certain = reading.place.size == 1 or reading.total < 0 or reading.lockstep or self._even
+        return reading.turns() if is_certain else tf.data.UNKNOWN_CARDINALITY
+
+    @property
+    def first_length(self) -> int:
+        """The same for the next pass, which is shorter if it resumes an epoch."""
+        is_shorter = self._begun and self.cardinality >= 0
+        return (
+            self._reading.turns_after(self._begun)
+            if self._begun and is_shorter
+            else self.cardinality
+        )
+
+    def share_evenly(self) -> int:
+        """Give up first come, first served, for a reader that needs the same count each epoch."""
+        self._even = True
+        return self.cardinality
+
+    def open(self) -> Reader:
+        if self._peeks:
+            return self._peeks.open()
+        reading, length, begun, self._begun = self._reading, self.first_length, self._begun, None
+        share, place = Share(expected=length), reading.place
+        if place.size > 1 and length >= 0:
+            reports = reading.lockstep and place.rank == 0
+            left_over = (reading.total - (begun.before if begun else 0)) % place.size * reports
+            share = dataclasses.replace(share, quota=length, left_over=left_over)
+            if reading.lockstep:  # A quota alone would not keep them in step through a loss.
+                checks = reports and reading.is_asserted
+                share = dataclasses.replace(share, window=math.inf, checks_the_rest=checks)
+        elif reading.lockstep and reading.total == tf.data.UNKNOWN_CARDINALITY:
+            workers = self._source.session.config.workers_per_dispatcher
+            share = Share(window=min(workers, _WIDEST_WINDOW))
+        return EpochReader(self._source, share, (begun.epoch, begun.receipt) if begun else None)
+
+
+class UnorderedProgram:
+    """Makes each epoch's graph from a plan, with that epoch's name and seeds."""
+
+    def __init__(self, plan: Plan, transfer: Transfer | StockTransfer) -> None:
+        work = plan.work
+        while is_a(work, "Prefetch"):
+            work = work.inputs[0]
+        work = transfer.sending(work)
+        if isinstance(transfer, StockTransfer):  # Its graph has to stand on its own.
+            work = stages.prefetched(work, _READY_ELEMENTS)
+            self.constants: dict[str, serialization.Constant] = {}
+        else:
+            work, self.constants = serialization.extract_constants(_for_a_session(work, transfer))
+        for options in plan.options:
+            work = options.on(work, work.specs)
+        self._graph = emit(work, plan.library)
+        paths.anchor(self._graph, plan.setting.folder)
+        function_state.unseed_random_ops(self._graph)
+        in_heads = walk(*plan.heads)
+        if plan.one_worker or any("Parallel" in n.op or any(named_in(n.attrs)) for n in in_heads):
+            function_state.fix_order(self._graph)
+        elif plan.tracing.width:  # A record's place in what its input turns into must repeat.
+            function_state.fix_inner_order(self._graph)
+
+    def for_epoch(self, key: str, number: int, run_seeds: Sequence[Sequence[int]]) -> bytes:
+        values = {name: const(n) for name, n in seeds.constants_for(number, run_seeds).items()}
+        return with_values(self._graph, {**values, callbacks.TASK_NODE: const(key, tf.string)})
+
+
+def _for_a_session(work: Node, transfer: Transfer) -> Node:
+    # A session has no thread pool for parallel stages. Zero asks for one thread for each core.
+    options = DatasetOptions(threading_options={"private_threadpool_size": 0})
+    if transfer.packing == TIMED:  # Handing each small element to another thread would cost most.
+        options.optimization_options.inject_prefetch = False
+    else:
+        work = stages.prefetched(work, _READY_ELEMENTS)
+    serialized = AttrValue(s=options.SerializeToString())
+    return make("OptionsDataset", work, serialized_options=serialized, **signature(work.specs))
+
+
+class ReplayableStart:
+    """Each reader starts at the first element. The first to pass those kept owns the stream."""
+
+    def __init__(self, open_stream: Callable[[], Reader]) -> None:
+        self._open_stream = open_stream
+        self._lock = threading.Lock()
+        self._stream: Reader | None = None
+        self._kept: list[Sequence[np.ndarray]] = []
+        self._opened = 0
+        self._owner: int | None = None
+
+    def open(self) -> Reader:
+        with self._lock:
+            if self._owner is not None or self._opened == _MOST_ITERATORS:
+                raise ConfigError(_ONLY_ONCE)
+            if self._stream is None:
+                self._stream = self._open_stream()
+                weakref.finalize(self, self._stream.close)
+            self._opened += 1
+            return _Cursor(self, self._opened)
+
+    def poll(self, reader: int, position: int, timeout_s: float) -> Sequence[np.ndarray] | None:
+        with self._lock:
+            assert self._stream
+            if position == _ELEMENTS_KEPT and self._owner is None:
+                self._owner, self._kept = reader, []
+            if self._owner == reader:
+                return self._stream.poll(timeout_s)
+            if self._owner is not None:
+                raise ConfigError(_ONLY_ONCE)
+            if position == len(self._kept):
+                if (arrays := self._stream.poll(timeout_s)) is None:
+                    return None
+                self._kept.append(arrays)
+            # TensorFlow may change a tensor in place.
+            return [a if a.dtype == object else aligned_copy(a) for a in self._kept[position]]
+
+    def close(self, reader: int) -> None:
+        if self._stream and self._owner == reader:
+            self._stream.close()
+
+
+class _Cursor:
+    """One iterator's place in the stream."""
+
+    def __init__(self, peeks: ReplayableStart, number: int) -> None:
+        self._peeks, self._number, self._position = peeks, number, 0
+
+    def poll(self, timeout_s: float) -> Sequence[np.ndarray] | None:
+        arrays = self._peeks.poll(self._number, self._position, timeout_s)
+        self._position += arrays is not None
+        return arrays
+
+    def close(self) -> None:
+        self._peeks.close(self._number)
