@@ -1,4 +1,8 @@
-"""A running checksum of any records, by which a second reading is compared with the first."""
+"""A running checksum of any records, by which a second reading is compared with the first.
+
+It runs in trainers and in runners alike. Saved states hold its results, so they must stay the same,
+bit for bit.
+"""
 
 from __future__ import annotations
 
@@ -14,18 +18,21 @@ _SAMPLED_VALUES = 1024
 
 
 def add(total: int, record: Any) -> int:
-    """Equal values give equal sums, wherever they lie in memory. Large arrays are sampled."""
-    summer = _Summer(total)
-    pickler = _ValuePickler(summer, protocol=5)
+    """Returns the checksum `total`, extended by one more record.
+
+    Equal values give equal sums, wherever they lie in memory. Large arrays are sampled.
+    """
+    file = _ChecksumFile(total)
+    pickler = _ValuePickler(file, protocol=5)
     pickler.fast = True  # No memo, so it does not matter which parts are the same object.
     try:
         pickler.dump(record)
     except Exception:  # It contains itself, or what can't be pickled. Only its place counts then.
         return zlib.crc32(b"?", total)
-    return summer.total
+    return file.total
 
 
-class _Summer:
+class _ChecksumFile:
     """A file that keeps only the checksum of what is written to it."""
 
     def __init__(self, total: int) -> None:
@@ -36,7 +43,10 @@ class _Summer:
 
 
 class _ValuePickler(pickle.Pickler):
-    """What it writes is never read."""
+    """Writes a record's values as bytes to sum up. They are never unpickled.
+
+    Classes and functions count by their names, and arrays and tensors by their shapes and a sample.
+    """
 
     def reducer_override(self, obj: Any) -> Any:
         if obj is list or obj is str:
@@ -45,13 +55,14 @@ class _ValuePickler(pickle.Pickler):
             return str, (obj.__name__,)
         torch = sys.modules.get("torch")
         if torch and isinstance(obj, torch.Tensor):
-            return list, (_of_tensor(obj.detach().as_subclass(torch.Tensor), torch),)
+            return list, (_tensor_sample(obj.detach().as_subclass(torch.Tensor), torch),)
         if isinstance(obj, np.ndarray) and not obj.dtype.hasobject:
             return list, ([obj.shape, obj.flat[:: obj.size // _SAMPLED_VALUES | 1].tobytes()],)
         return NotImplemented
 
 
-def _of_tensor(tensor: Any, torch: Any) -> list[Any]:
+def _tensor_sample(tensor: Any, torch: Any) -> list[Any]:
+    """A tensor's shape and the bytes of evenly spaced values. Empty unless it is a dense one."""
     if tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided:
         return []
     sample = tensor.reshape(-1)[:: tensor.numel() // _SAMPLED_VALUES | 1].resolve_conj()

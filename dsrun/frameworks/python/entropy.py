@@ -1,4 +1,8 @@
-"""Makes generators without a seed repeatable in a runner, so that a stream can be read again."""
+"""Makes random generators without a seed repeatable, so that a stream can be read again.
+
+It runs in a runner, the process that runs the user's dataset for a trainer. A generator that would
+seed itself from the system draws its seed from `SOURCE` instead.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,10 @@ SOURCE = random.Random()  # Stands in for the system's entropy. Each reading see
 
 @functools.cache
 def install() -> None:
-    """For the whole process. os.urandom and the secrets module stay as they are."""
+    """Makes Python's, NumPy's and webdataset's unseeded generators seed themselves from `SOURCE`.
+
+    That holds for the whole process. os.urandom and the secrets module stay as they are.
+    """
     seed = random.Random.seed
 
     def seed_from_source(self: random.Random, a: Any = None, version: int = 2) -> None:
@@ -30,14 +37,14 @@ def install() -> None:
 
 
 def _install_in_webdataset() -> None:
-    """Its shuffle and its resampling are seeded from the process's id and the time."""
+    """Patches webdataset, which seeds its shuffle and resampling from the pid and the time."""
     filters, utilities = sys.modules["webdataset.filters"], sys.modules["webdataset.utils"]
     for module, name, value in ("os", "getpid", int), ("time", "time", SOURCE.random):
         vars(filters)[module] = types.SimpleNamespace(**vars(sys.modules[module]) | {name: value})
     make_seed = utilities.make_seed
 
-    def without_the_moment(*parts: Any) -> int:
+    def repeatable_seed(*parts: Any) -> int:
         is_unrepeatable = bool(parts) and isinstance(parts[-1], bytes)  # From os.urandom.
         return SOURCE.getrandbits(31) if is_unrepeatable else make_seed(*parts)
 
-    vars(utilities)["make_seed"] = without_the_moment
+    vars(utilities)["make_seed"] = repeatable_seed

@@ -1,8 +1,15 @@
-"""Makes a loader's payload: its task, with all that a forked worker would have inherited."""
+"""Makes a loader's payload: its pickled task, with all that a forked worker would inherit.
+
+A *task* is the object that makes a loader's batches in a *runner*, a process of the service.
+Runners are forked from a fork server, which has imported a *template*: the framework that they
+need. `pack` runs in the trainer (the user's training process) or in a fork of it. The methods of
+`PythonTask`, and `snapshot` and `restored`, run in a runner.
+"""
 
 from __future__ import annotations
 
 import importlib.util
+import os
 import sys
 import types
 from collections.abc import Callable, Collection, Sequence
@@ -10,47 +17,58 @@ from typing import Any
 
 from dsrun import randomness
 from dsrun.errors import PipelineError
-from dsrun.frameworks.python import preloading
 from dsrun.frameworks.python.inheritance import environment, left_behind, memory, pickling
-from dsrun.frameworks.python.inheritance.files import Files
-from dsrun.frameworks.python.inheritance.handles import HandleReducer
+from dsrun.frameworks.python.inheritance.environment import Variables
+from dsrun.frameworks.python.inheritance.files import Files, HandleReducer
 from dsrun.frameworks.python.inheritance.memory import MemoryReducer
 from dsrun.frameworks.python.inheritance.outlines import Tier, tier_of
+from dsrun.frameworks.python.inheritance.own_modules import is_own
 from dsrun.frameworks.python.inheritance.pickling import Contents
 from dsrun.frameworks.python.inheritance.settings import Settings, Surroundings
 from dsrun.net import pickles
 from dsrun.net.codec import ObjectCodec
 from dsrun.net.messages.data import Failure
+from dsrun.net.messages.forks import Preload
 from dsrun.net.payload import Arrival, LoaderTask, TaskPayload
 from dsrun.process import templates
 
-_INSIDE_A_SIGNED_ONE = b"snapshot"  # It travels in a pickle that is signed, so it needs no key.
+_SNAPSHOT_KEY = b"snapshot"  # A snapshot travels inside a signed pickle, so this is no secret.
 _TEMPLATE_OF = {"tensorflow": templates.SHARDS, "torch": templates.TORCH}
+
+_LARGE_PACKAGE_MODULES = 80
+_NEVER_PRELOADED = "dsrun", "numpy", "tensorflow", "torch"  # The templates see to these.
 
 
 class PythonTask(LoaderTask):
-    """A task that runs the user's Python."""
+    """The base of the tasks that run the user's Python. It checks what a pickle can't promise."""
 
     # `from random import random` names a method of the global generator. As in a fork, it draws
     # from the runner's global generator, unless the task asks for a copy.
     copies_global_generators = False
 
     def start(self, arrival: Arrival) -> None:
-        self.arrival, self._shared_name = arrival, memory.name_of_shared(arrival.shared)
+        self.arrival, self._shared_digest = arrival, memory.name_of_shared(arrival.shared)
 
     def take_shared(self, contents: Sequence[bytes]) -> None:
-        """Give the copies of shared memory what the trainer's held when a later pass began."""
+        """Gives the copies of shared memory what the trainer's held when a later pass began."""
         if contents and self.arrival.shared:
             memory.write_shared(self.arrival.shared, contents)
-            self._shared_name = memory.name_of_shared(self.arrival.shared)
+            self._shared_digest = memory.name_of_shared(self.arrival.shared)
 
     def check(self, made: Any) -> Failure | None:
+        """Returns the first failure in a result, and raises if a fork might have made another.
+
+        That is so if the user's code has used something that was not sent, or has written to its
+        copy of shared memory.
+        """
         left_behind.raise_if_used()
-        if self.arrival.shared and memory.name_of_shared(self.arrival.shared) != self._shared_name:
+        shared = self.arrival.shared
+        if shared and memory.name_of_shared(shared) != self._shared_digest:
             raise PipelineError("It writes to shared memory, of which this host has only a copy.")
         return self.failure_in(made)
 
     def failure_in(self, made: Any) -> Failure | None:
+        """The first failure that a result holds in place of a sample. Subclasses override it."""
         return None
 
 
@@ -62,9 +80,10 @@ def pack(
     whole: Collection[str] = (),
     on_code_pickled: Callable[[], object] = tuple,
 ) -> TaskPayload:
-    """Without a `template`, it is that of the framework which the task refers to.
+    """Pickles a task for the service with this `key`, or raises PipelineError if it can't travel.
 
-    Raises PipelineError if it can't travel. The other arguments are those of `pickling.dumps`.
+    Without a `template`, it gets that of the framework which the task refers to. The other
+    arguments are those of `pickling.dumps`.
     """
     attempts: list[_Inventory] = []
     variables = environment.to_send(key)
@@ -82,7 +101,7 @@ def pack(
         data,
         ObjectCodec(),
         apart,
-        preloading.choose(modules, variables, found.template != templates.SHARDS),
+        _choose_preload(modules, variables, may_import=found.template != templates.SHARDS),
         found.files.listed,
         found.memory.regions,
         _versions(modules),
@@ -91,10 +110,13 @@ def pack(
 
 
 def snapshot(obj: Any) -> bytes:
-    """For a runner, whose successor reads it with `restored`. Raises PipelineError."""
+    """Pickles a runner's dataset as it is now, for a runner that takes over with `restored`.
+
+    Raises PipelineError if it can't be pickled.
+    """
 
     def contents() -> Contents:
-        inventory = _Inventory(False, None)
+        inventory = _Inventory(copies_global_generators=False, template=None)
 
         def reduce(part: Any) -> Any:
             reduced = inventory.reduce(part)
@@ -104,21 +126,27 @@ def snapshot(obj: Any) -> bytes:
 
         return Contents(obj, None, reduce)
 
-    return pickling.dumps(contents, _INSIDE_A_SIGNED_ONE, "a dataset", on_code_pickled=None).data
+    return pickling.dumps(contents, _SNAPSHOT_KEY, "a dataset", on_code_pickled=None).data
 
 
 def restored(data: bytes) -> Any:
-    return pickles.loads(data, _INSIDE_A_SIGNED_ONE)[0]
+    """The object that `snapshot` has pickled."""
+    return pickles.loads(data, _SNAPSHOT_KEY)[0]
 
 
 def _versions(modules: set[str]) -> dict[str, str]:
+    """The version of each installed package that these modules belong to."""
     tops = {name.partition(".")[0] for name in modules} & sys.modules.keys()
     packages = sorted(top for top in tops if tier_of(top) in (Tier.FRAMEWORK, Tier.PACKAGE))
     return {top: str(vars(sys.modules[top]).get("__version__")) for top in packages}
 
 
 class _Inventory:
-    """Pickled after the task, so it can list what the pickler met on its way."""
+    """Reduces a task's files, memory and random generators, and keeps a list of those it has met.
+
+    It is pickled after the task, and is loaded as the runner's copies of the generators and of the
+    shared memory, followed by the libraries' settings.
+    """
 
     def __init__(self, copies_global_generators: bool, template: str | None) -> None:
         self.files = Files()
@@ -133,10 +161,12 @@ class _Inventory:
 
     @property
     def template(self) -> str:
+        """The template that was asked for, or else that of the framework which was met."""
         needed = (template for name, template in _TEMPLATE_OF.items() if name in self._packages)
         return self._template or next(needed, templates.NUMPY)
 
     def reduce(self, obj: Any) -> Any:
+        """Returns what `__reduce__` would for an object, or NotImplemented to pass it on."""
         if (kind := type(obj)) not in self._reducers:
             self._reducers[kind] = self._reducer_for(kind)
         return reducer(obj) if (reducer := self._reducers[kind]) else NotImplemented
@@ -152,6 +182,7 @@ class _Inventory:
         return self._handles.get(kind) or self.memory.reducer_for(kind)
 
     def _note_framework(self, obj: Any) -> Any:
+        """Notes the package of a module, class or function, and the frameworks that code names."""
         if type(obj) is types.CodeType:  # It may import a framework when it is called.
             named = {name.partition(".")[0] for name in obj.co_names} & _TEMPLATE_OF.keys()
             self._packages.update(filter(importlib.util.find_spec, named))
@@ -161,6 +192,7 @@ class _Inventory:
         return NotImplemented
 
     def _generator(self, generator: Any) -> Any:
+        """Lists a random generator. A global one becomes the runner's own, unless it is copied."""
         if generator in self._globals:
             if not self._copies_globals:
                 return _global_generator, (self._globals.index(generator),)
@@ -178,3 +210,36 @@ class _Inventory:
 
 def _global_generator(number: int) -> Any:
     return randomness.global_generators()[number]
+
+
+def _choose_preload(modules: set[str], variables: Variables, may_import: bool) -> Preload | None:
+    """Chooses the large `modules` that a loader's fork server imports, and its variables for that.
+
+    Lightning or transformers would otherwise take each runner many seconds. Only what the trainer
+    has imported counts, which torch's own workers would have inherited. Any other import may stand
+    in a function because it has to follow the fork, or a setting. None means that the template's
+    usual fork server will do.
+    """
+    large = _large_modules(modules) if may_import else []
+    environ = variables.for_imports() if large else {}
+    seed = os.environ.get("PYTHONHASHSEED", templates.HASH_SEED)
+    if seed not in (templates.HASH_SEED, "random", ""):
+        environ["PYTHONHASHSEED"] = seed
+    return Preload(large, environ) if large or environ else None
+
+
+def _large_modules(modules: set[str]) -> list[str]:
+    """Those that are installed and loaded, and whose package or import has many modules."""
+    loaded = list(sys.modules)
+    tops = [name.partition(".")[0] for name in loaded]
+
+    def is_large(name: str) -> bool:
+        top = name.partition(".")[0]
+        if top in _NEVER_PRELOADED or not sys.modules.get(name):
+            return False
+        is_package = "-packages/" in (vars(sys.modules[name]).get("__file__") or "")
+        # sys.modules lists a module after all that its import has brought in.
+        brought_in = loaded.index(name) - tops.index(top) if is_package else 0
+        return max(tops.count(top), brought_in) >= _LARGE_PACKAGE_MODULES and not is_own(name)
+
+    return sorted(filter(is_large, modules.intersection(loaded)))

@@ -16,7 +16,7 @@ from PIL import Image, ImageFile
 
 import dsrun.torch
 from dsrun.client.loaders import images
-from dsrun.frameworks.python import packing, preloading
+from dsrun.frameworks.python import packing
 from dsrun.frameworks.python.batch_task import BatchTask
 from dsrun.frameworks.python.inheritance import environment
 from tests.client.loaders.datasets import Boxed, Numbers
@@ -275,9 +275,9 @@ def test_a_small_package_with_heavy_imports_is_preloaded(monkeypatch):
     for name in ["lazy.first", *(f"needed.part{n}" for n in range(99)), "lazy.collators", "light"]:
         monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
         sys.modules[name].__file__ = f"/lib/site-packages/{name}.py"
-    assert preloading.choose({"lazy.collators", "light"}, environment.to_send(b"")).modules == [
-        "lazy.collators"
-    ]
+    variables = environment.to_send(b"")
+    preload = packing._choose_preload({"lazy.collators", "light"}, variables, may_import=True)
+    assert preload.modules == ["lazy.collators"]
 
 
 @pytest.mark.slow

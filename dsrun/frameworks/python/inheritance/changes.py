@@ -1,6 +1,12 @@
 """Finds what a program has changed in installed modules, and makes those changes in a runner.
 
-A change is made in place, where other modules may hold the same dict, registry or settings object.
+Examples are a monkey patch, a registered plug-in and a changed setting. `find` runs in the trainer
+(the user's training process) or in a fork of it. It compares each module with its *outline*, a tree
+of checksums from a fresh import; a *survey* is a set of those. A *holder* is a module, or a class,
+dict or object inside one, and a *label* names one of its parts.
+
+`apply` runs in a runner, the service's process that runs the user's dataset. It makes each change
+in place, since other modules may hold the same dict, registry or settings object.
 """
 
 from __future__ import annotations
@@ -16,13 +22,13 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from dsrun.frameworks.python.inheritance import outlines, surveys
+from dsrun.frameworks.python.inheritance import outlines
 from dsrun.frameworks.python.inheritance.outlines import CONTENT, SCALARS, Outline, Tier, tier_of
 from dsrun.frameworks.python.inheritance.own_code import CACHED
 from dsrun.frameworks.python.inheritance.own_modules import is_module
 from dsrun.net import pickles
 
-# By an object's id. The object is kept, so that no other gets that id.
+# The checksums computed so far, by tier and by id. Each object is kept, so that none gets its id.
 Checksums = collections.defaultdict[Tier, dict[int, tuple[int, Any]]]
 
 
@@ -34,23 +40,27 @@ class Place(NamedTuple):
 
 
 class Change(NamedTuple):
-    """`entry` is the key and the value at `place`, or empty where that has been deleted."""
+    """One changed part. `entry` is its key and its new value, or empty if it was deleted."""
 
     place: Place
     entry: tuple[Any, ...]
 
 
 class OnFirstCall(NamedTuple):
-    """The pickled entry of a function that a package, such as Lightning, has put into a framework.
+    """A pickled patch that a runner loads only when it is first called.
 
-    Loading it would cost that package's import, and few samples ever call it.
+    It is for a function that a package, such as Lightning, has put into a framework. Loading it
+    would cost that package's import, and few samples ever call it.
     """
 
     data: bytes
 
 
 def to_survey(modules: Iterable[str], is_own: Callable[[str], bool]) -> list[str]:
-    """Those to import for a survey. A framework's own import brings most of its modules."""
+    """Picks from `modules` the installed ones that a survey must import.
+
+    A framework is named only by its top package, whose import brings most of its modules.
+    """
     loaded = [name for name in modules if is_module(sys.modules.get(name)) and not is_own(name)]
     return sorted(
         {
@@ -64,15 +74,15 @@ def to_survey(modules: Iterable[str], is_own: Callable[[str], bool]) -> list[str
 def find(
     modules: list[str], is_own: Callable[[str], bool], known: Checksums
 ) -> tuple[list[Change], set[str]]:
-    """The changes in these modules and in all that they import, and the names of all those.
+    """Returns the changes in these modules and in all that they import, and all those names.
 
-    It adds to what is `known`, so that a second call for the same pickle is quicker.
+    It adds to the `known` checksums, so that a second call for the same pickle is quicker.
     """
     # Apart from the rest, so that one survey of the slow imports serves many datasets.
     standard = [name for name in modules if tier_of(name) is Tier.STANDARD]
-    baseline = surveys.survey(tuple(name for name in modules if name not in standard))
+    baseline = outlines.survey(tuple(name for name in modules if name not in standard))
     if rest := tuple(name for name in standard if name not in baseline):
-        baseline = {**surveys.survey(rest), **baseline}
+        baseline = {**outlines.survey(rest), **baseline}
     return list(_Comparison(baseline, is_own, known).changes()), set(baseline)
 
 
@@ -90,55 +100,58 @@ class _Comparison:
             if is_module(module := sys.modules.get(name)) and not self._is_own(name):
                 parts = outlines.parts_of(module, name, 0)
                 assert parts is not None and isinstance(outline, tuple)
-                yield from self._within(Place(name, ()), module, parts, outline[1])
+                yield from self._changes_in(Place(name, ()), module, parts, outline[1])
 
-    def _within(
+    def _changes_in(
         self, holder: Place, obj: Any, parts: dict[str, Any], before: dict[str, Outline]
     ) -> Iterator[Change]:
+        """Yields the changes in the holder `obj`, by comparing its `parts` with those `before`."""
         module, depth = holder.module, len(holder.labels) + 1
         known = self._known[tier_of(module)]
         for label, (key, value) in parts.items():
             old = before.get(label)
-            if type(old) is int:
+            if type(old) is int:  # A leaf's checksum.
                 if id(value) not in known:
                     known[id(value)] = outlines.checksum(value, module), value
                 if old == known[id(value)][0]:
                     continue
-            elif isinstance(old, tuple):
+            elif isinstance(old, tuple):  # A holder's class name and parts.
                 if self._matched.get(id(old), old) is value:
                     continue
                 is_alike = id(old) not in self._matched and old[0] == outlines.class_name(value)
                 if is_alike and (inner := outlines.parts_of(value, module, depth)) is not None:
                     self._matched[id(old)] = value
                     place = Place(module, (*holder.labels, label))
-                    yield from self._within(place, value, inner, old[1])
+                    yield from self._changes_in(place, value, inner, old[1])
                     continue
-            if self._counts(module, obj, key, value):
+            if self._is_programs_change(module, obj, key, value):
                 yield Change(Place(module, (*holder.labels, label)), (key, value))
         if tier_of(module) is Tier.PACKAGE:
             for label in sorted(before.keys() - parts.keys()):
                 yield Change(Place(module, (*holder.labels, label)), ())
 
-    def _counts(self, module: str, holder: Any, key: Any, value: Any) -> bool:
-        """Whether it is the program's doing, and not a trace of an import or of this process."""
-        tier, maker = tier_of(module), _maker(value)
+    def _is_programs_change(self, module: str, holder: Any, key: Any, value: Any) -> bool:
+        """Whether a difference is the program's doing, and no trace of an import or a process."""
+        tier, origin = tier_of(module), _defining_module(value)
         if is_module(value):
             name, top = vars(value).get("__name__", ""), module.partition(".")[0]
             return not name.startswith(f"{module if tier is Tier.PACKAGE else top}.")
-        if maker.partition(".")[0] == "dsrun":
+        if origin.partition(".")[0] == "dsrun":
             return False
-        if tier is Tier.PACKAGE or self._is_own(maker) or self._is_own(_maker(key)):
+        if tier is Tier.PACKAGE or self._is_own(origin) or self._is_own(_defining_module(key)):
             return True
-        is_theirs = tier_of(maker) is Tier.PACKAGE
+        is_from_a_package = tier_of(origin) is Tier.PACKAGE
         if type(holder) is dict:
-            return is_theirs and maker in self._baseline
+            return is_from_a_package and origin in self._baseline
         if type(value) in SCALARS or type(value) is tuple:
             return key.isupper() if tier is Tier.STANDARD else not key.startswith("_")
-        if is_theirs:  # Debuggers and tracers patch the standard library, and are of no use there.
-            return is_code(value) and (maker in self._baseline or tier is Tier.FRAMEWORK)
+        if is_from_a_package:
+            # Debuggers and tracers patch the standard library, and are of no use in a runner.
+            return is_code(value) and (origin in self._baseline or tier is Tier.FRAMEWORK)
+        if not is_code(value) or origin not in self._baseline:
+            return False
         # A framework wraps its own functions as its parts are imported. A plain alias is a patch.
-        is_wrapper = getattr(innermost(value), "__closure__", None) if is_code(value) else None
-        return is_code(value) and maker in self._baseline and not is_wrapper
+        return not getattr(innermost(value), "__closure__", None)
 
 
 def is_code(value: Any) -> bool:
@@ -154,30 +167,35 @@ def innermost(value: Any) -> Any:
     return innermost(value.__func__) if is_method else value
 
 
-def _maker(value: Any) -> str:
-    """The module that has its code."""
+def _defining_module(value: Any) -> str:
+    """The name of the module that has the code of a function, a class or an object's class."""
     if type(value := innermost(value)) is types.FunctionType:
         return str(value.__globals__.get("__name__"))
     return str((value if issubclass(type(value), type) else type(value)).__module__)
 
 
 def apply(modules: list[str], changes: list[Change]) -> None:
-    """A module that this host lacks has no use for its changes. Code that needs it will fail."""
+    """Imports `modules` in a runner, and makes the trainer's changes in them.
+
+    A module that this host lacks has no use for its changes. Code that needs it will fail.
+    """
     for name in modules:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     here = [change for change in changes if change.place.module in sys.modules]
-    for holder, change in [(_holder(change.place), change) for change in here]:
+    # All holders are found first, since a change may replace one on the way to another.
+    for holder, change in [(_find_holder(change.place), change) for change in here]:
         if change.entry and type(change.entry[1]) is OnFirstCall:
             _put_on_first_call(holder, *change.entry)
         elif change.entry:
             _put(holder, *change.entry)
         else:
-            for key in _keys(holder, change.place.labels[-1]):
+            for key in _keys_labelled(holder, change.place.labels[-1]):
                 _delete(holder, key)
 
 
 def _put_on_first_call(holder: Any, key: Any, pickled: OnFirstCall) -> None:
+    """Puts a function at `key` that loads the pickled patch, installs it and calls it."""
     original = (outlines.variables_of(holder) or {}).get(key)
 
     @functools.cache
@@ -189,22 +207,24 @@ def _put_on_first_call(holder: Any, key: Any, pickled: OnFirstCall) -> None:
     _put(holder, key, lambda *arguments, **options: load()(*arguments, **options))
 
 
-def _holder(place: Place) -> Any:
+def _find_holder(place: Place) -> Any:
+    """The object in this process that has the part at `place`."""
     holder = sys.modules[place.module]
     for label in place.labels[:-1]:
-        if not (keys := _keys(holder, label)):
+        if not (keys := _keys_labelled(holder, label)):
             raise LookupError(f"{place.module} has no {label}, which the trainer has changed")
         holder = (outlines.variables_of(holder) or {})[keys[0]]
     return holder
 
 
-def _keys(holder: Any, label: str) -> list[Any]:
+def _keys_labelled(holder: Any, label: str) -> list[Any]:
+    """The holder's keys that have this label."""
     variables = outlines.variables_of(holder) or {}
     return [label] if label in variables else [k for k in variables if outlines.label(k) == label]
 
 
 def _writable(holder: Any) -> tuple[Any, dict[Any, Any]]:
-    """A dict, and the class whose methods change it without running a package's code."""
+    """Returns a dict class and the holder's dict, which that class changes without any hook."""
     kind = type(holder)
     if issubclass(kind, dict):
         is_ordered = issubclass(kind, collections.OrderedDict)
@@ -214,6 +234,7 @@ def _writable(holder: Any) -> tuple[Any, dict[Any, Any]]:
 
 
 def _put(holder: Any, key: Any, value: Any) -> None:
+    """Sets a part of a holder, without running a package's code."""
     if issubclass(type(holder), type):
         type.__setattr__(holder, key, value)
     elif type(holder) is contextvars.ContextVar:
@@ -227,6 +248,7 @@ def _put(holder: Any, key: Any, value: Any) -> None:
 
 
 def _delete(holder: Any, key: Any) -> None:
+    """Removes a part of a holder, without running a package's code."""
     if issubclass(type(holder), type):
         type.__delattr__(holder, key)
     elif type(holder) is not contextvars.ContextVar:

@@ -1,13 +1,18 @@
 """Pickles the user's own modules, functions and classes by value, as they are now.
 
-A module arrives once, in sys.modules. It has the globals that the sent code names, and stand-ins
-for the others: a script also holds its model, and much that no pickle can take.
+Own code is what is not installed, so that other hosts may lack it. This runs where the pickle is
+made: in the trainer (the user's training process) or in a fork of it. The functions of `rebuilding`
+load the result in a runner, the service's process that runs the user's dataset.
+
+A module arrives once, in sys.modules. It has the globals that the sent functions' bytecode names,
+and stand-ins for the others: a script also holds its model, and much that no pickle can take.
 """
 
 from __future__ import annotations
 
 import abc
 import contextlib
+import dis
 import functools
 import importlib.util
 import marshal
@@ -16,19 +21,24 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from dsrun.frameworks.python.inheritance import bytecode, rebuilding
+from dsrun.frameworks.python.inheritance import rebuilding
 from dsrun.frameworks.python.inheritance.left_behind import LeftBehind
 from dsrun.frameworks.python.inheritance.own_modules import is_module, is_own
 from dsrun.frameworks.python.inheritance.rebuilding import Call
 from dsrun.net import class_ids
 
 CACHED: Any = type(functools.cache(len))
+# A module is made with these variables, before any of its other globals is set.
 _HEAD = "__name__", "__file__", "__package__", "__doc__"
 _IMPORT_STATE = {*_HEAD, "__path__", "__builtins__", "__loader__", "__spec__", "__cached__"}
-_IMPORT_STATE |= {"__warningregistry__"}
+_IMPORT_STATE |= {"__warningregistry__"}  # None of these is sent as a global.
 _ATTRIBUTES = "__dict__ __name__ __qualname__ __annotations__ __kwdefaults__ __defaults__"
 _MADE_WITH_A_CLASS = "__dict__", "__weakref__", "_abc_impl", "__slotnames__"
-_DEEPEST = 20  # A longer chain of globals is continued later, or it would exhaust the stack.
+# A longer chain of globals is continued later, or it would exhaust the stack.
+_MOST_NESTED_BINDINGS = 20
+
+_DYNAMIC_LOOKUPS = {"globals", "eval", "exec"}
+_GLOBAL_OPCODES = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
 
 
 class Global(NamedTuple):
@@ -39,61 +49,76 @@ class Global(NamedTuple):
 
 
 class Binding:
-    """Sets a global. If it is not `is_named` by any code, it only comes with its whole module."""
+    """A global and its value. Unpickling it sets that global in its namespace.
 
-    def __init__(self, home: Call, where: Global, value: Any, is_named: bool) -> None:
-        self.home, self.where, self.value, self.is_named = home, where, value, is_named
+    `is_named` is False if no code names the global, and it only comes with its whole module.
+    """
+
+    def __init__(self, namespace: Call, where: Global, value: Any, is_named: bool) -> None:
+        self.namespace, self.where, self.value, self.is_named = namespace, where, value, is_named
 
 
 class BindingEnd:
-    """Follows a binding's value in the pickle."""
+    """Follows a binding's value in the pickle, and so tells when that value has been pickled."""
 
 
 class OwnCode:
-    """For one pickle. `left` has the globals that can't travel, each with the reason."""
+    """The reducers for modules, functions and classes in one pickle, and a record of what they met.
+
+    Each `reduce_` method returns what `__reduce__` would, or NotImplemented to have the object
+    pickled by name. `left` has the globals that can't be pickled, each with the reason.
+    """
 
     def __init__(self, left: Mapping[Global, str]) -> None:
         self.installed: set[str] = set()  # The modules that the pickle names.
         self.imported_later: set[str] = set()  # Installed ones, which functions import.
-        self.open: list[Binding] = []  # Those being pickled, each inside the one before.
+        self.open_bindings: list[Binding] = []  # Being pickled, each inside the one before.
         self.by_value: set[int] = set()  # Functions whose name leads to another one in a runner.
         self.is_own = functools.cache(is_own)
-        self.has_met_own = False
+        self.has_met_own = False  # Whether the pickle holds any of the user's modules or classes.
         self._left = left
-        self._homes: dict[int, Call] = {}  # By the id of their globals.
-        self._cells: dict[int, Call] = {}
-        self._bound: set[tuple[int, str]] = set()
-        self._put_off: list[Binding] = []
+        self._namespaces: dict[int, Call] = {}  # By the id of their globals.
+        self._cells: dict[int, Call] = {}  # By their ids, so that closures go on sharing them.
+        self._bound: set[tuple[int, str]] = set()  # The globals that have a binding already.
+        self._deferred: list[Binding] = []
 
-    def take_put_off(self) -> list[Binding]:
-        taken, self._put_off = self._put_off, []
+    def take_deferred(self) -> list[Binding]:
+        """Returns the bindings that were put off until later in the pickle, and forgets them."""
+        taken, self._deferred = self._deferred, []
         return taken
 
     def unsent_modules(self) -> list[str]:
+        """The names of the user's loaded modules of which the pickle has nothing."""
         names = filter(self.is_own, list(sys.modules))
-        return sorted(name for name in names if id(vars(sys.modules[name])) not in self._homes)
+        return sorted(name for name in names if id(vars(sys.modules[name])) not in self._namespaces)
 
     def travels_by_value(self, kind: type) -> bool:
+        """Whether a class is pickled by value: it is the user's, or its name leads nowhere."""
         return class_ids.is_python_class(kind) and (
             self.is_own(kind.__module__) or class_ids.named_like(kind) is None
         )
 
     def reduce_binding(self, binding: Binding) -> Any:
-        if len(self.open) > _DEEPEST:
-            self._put_off.append(Binding(**vars(binding)))
+        """Reduces a global to the call that sets it, or defers it if it is nested too deeply."""
+        if len(self.open_bindings) > _MOST_NESTED_BINDINGS:
+            self._deferred.append(Binding(**vars(binding)))
             return tuple, ()
-        self.open.append(binding)
-        return rebuilding.bind, (binding.home, binding.where.name, binding.value, BindingEnd())
+        self.open_bindings.append(binding)
+        return rebuilding.bind, (binding.namespace, binding.where.name, binding.value, BindingEnd())
 
     def reduce_binding_end(self, _: BindingEnd) -> Any:
-        self.open.pop()
+        self.open_bindings.pop()
         return tuple, ()
 
     def reduce_code(self, code: types.CodeType) -> Any:
-        """cloudpickle drops the file's name. Later marshal formats depend on reference counts."""
+        """Reduces a code object with marshal, since cloudpickle would drop its file's name.
+
+        Version 2 is used because the bytes of later ones depend on reference counts.
+        """
         return marshal.loads, (marshal.dumps(code, 2),)
 
     def reduce_module(self, module: types.ModuleType) -> Any:
+        """Reduces an installed module to its import, and one of the user's to all its globals."""
         name = vars(module).get("__name__", "")
         if sys.modules.get(name) is not module:
             return NotImplemented
@@ -101,10 +126,11 @@ class OwnCode:
             self.installed.add(name)
             return importlib.import_module, (name,)
         variables = vars(module)
-        whole = self._whole(variables)
-        return rebuilding.first, (self._home(variables),), whole, None, None, rebuilding.first
+        whole = self._all_bindings(variables)
+        return rebuilding.first, (self._namespace(variables),), whole, None, None, rebuilding.first
 
     def reduce_function(self, function: Any) -> Any:
+        """Reduces a function to its code, closure and globals, unless an import will find it."""
         variables, code = function.__globals__, function.__code__
         module = _module_of(variables)
         is_installed = module is not None and not self.is_own(module.__name__)
@@ -116,35 +142,26 @@ class OwnCode:
         ):
             self.installed.add(function.__module__)
             return NotImplemented
-        cells, contents = function.__closure__ or (), {}
-        for number, cell in enumerate(cells):
-            with contextlib.suppress(ValueError):  # Not assigned yet.
-                contents[number] = cell.cell_contents
-        shared = tuple(self._cells.setdefault(id(cell), Call(rebuilding.cell)) for cell in cells)
+        cell_ids = map(id, function.__closure__ or ())
+        cells = tuple(self._cells.setdefault(key, Call(rebuilding.cell)) for key in cell_ids)
         names = *_ATTRIBUTES.split(), "__module__", "__doc__"
         attributes = {name: getattr(function, name) for name in names}
-        needs = [] if is_installed else list(self._needs(bytecode.uses(code), variables))
-        state = attributes, contents, needs + self._under_its_name(function)
-        home = module if is_installed else self._home(variables)
-        return (
-            rebuilding.function,
-            (code, home, shared),
-            state,
-            None,
-            None,
-            rebuilding.fill_function,
-        )
+        needed = [] if is_installed else list(self._dependencies(uses_of(code), variables))
+        state = attributes, closure_of(function), needed + self._binding_of_name(function)
+        arguments = code, module if is_installed else self._namespace(variables), cells
+        return rebuilding.function, arguments, state, None, None, rebuilding.fill_function
 
     def reduce_cached(self, function: Any) -> Any:
-        """A function under functools.cache, which pickle would look for by its name."""
+        """Reduces a function under functools.cache, which pickle would look for by its name."""
         if not self.is_own(function.__module__) and class_ids.named_like(function) is function:
             self.installed.add(function.__module__)
             return NotImplemented
         arguments = function.__wrapped__, function.cache_parameters()
-        named = self._under_its_name(function)
+        named = self._binding_of_name(function)
         return rebuilding.cached, arguments, named, None, None, rebuilding.first
 
     def reduce_class(self, kind: Any) -> Any:
+        """Reduces a class to its bases and members, unless an import will find it."""
         if not self.travels_by_value(kind):
             self.installed.add(kind.__module__)
             return self.reduce_replaced(kind)
@@ -159,13 +176,14 @@ class OwnCode:
         is_abstract = issubclass(type(kind), abc.ABCMeta)
         registered = [ref() for ref in vars(abc)["_get_dump"](kind)[0]] if is_abstract else []
         arguments = type(kind), kind.__name__, kind.__bases__, head, class_ids.origin(kind)
-        state = members, registered, self._under_its_name(kind)
+        state = members, registered, self._binding_of_name(kind)
         return rebuilding.empty_class, arguments, state, None, None, rebuilding.fill_class
 
     def reduce_replaced(self, obj: Any) -> Any:
-        """An installed class or built-in that a patch has taken the name of, and may still call.
+        """Reduces an installed class or built-in whose name a monkey patch has taken over.
 
-        A runner finds it under that name, since patches are applied last.
+        The patch may still call it, and pickle refuses it. A runner finds it under that name, since
+        patches are applied last.
         """
         if type(obj) in (staticmethod, functools.partial):  # They only borrow a function's name.
             return NotImplemented
@@ -175,18 +193,26 @@ class OwnCode:
             return NotImplemented
         return rebuilding.look_up, (obj.__module__, obj.__qualname__)
 
-    def _needs(self, uses: bytecode.Uses, variables: dict[str, Any]) -> Iterator[Any]:
+    def _dependencies(self, uses: Uses, variables: dict[str, Any]) -> Iterator[Any]:
+        """Yields what a function needs to run: its globals' bindings, and the modules it uses.
+
+        If it may look globals up by text, all the others of its module follow later.
+        """
         yield from self._bindings(variables, uses.globals, is_named=True)
         for name in uses.globals:
             yield from _submodules(variables.get(name), uses.names)
         for statement in uses.imports:
             with contextlib.suppress(ImportError, ValueError):  # A relative one, outside a package.
                 name = importlib.util.resolve_name(statement.module, variables.get("__package__"))
-                yield from self._import(name, statement.names)
+                yield from self._imported_modules(name, statement.names)
         if uses.looks_up_by_text:
-            self._put_off += self._whole(variables)
+            self._deferred += self._all_bindings(variables)
 
-    def _import(self, name: str, taken: tuple[str, ...]) -> Iterator[Any]:
+    def _imported_modules(self, name: str, taken: tuple[str, ...]) -> Iterator[Any]:
+        """Notes a function's import of `name`, and yields the modules that must be sent for it.
+
+        `taken` has the names after `from name import`, and is empty for a plain import.
+        """
         self.imported_later.add(name)
         if self.is_own(name):
             top = name if taken else name.partition(".")[0]
@@ -199,19 +225,23 @@ class OwnCode:
                 elif issubclass(type(value), (type, types.FunctionType)):
                     self.imported_later.add(str(value.__module__))
 
-    def _under_its_name(self, obj: Any) -> list[Binding]:
-        """So that batches and requests can name it."""
+    def _binding_of_name(self, obj: Any) -> list[Binding]:
+        """Binds a function or class to its name in its module, so that batches can refer to it.
+
+        The list is empty unless it is the user's, its name leads to it, and that is not bound yet.
+        """
         if not (self.is_own(obj.__module__) and class_ids.named_like(obj) is obj):
             return []
         name = obj.__qualname__.partition(".")[0]
         return self._bindings(vars(sys.modules[obj.__module__]), [name], is_named=True)
 
-    def _whole(self, variables: dict[str, Any]) -> list[Binding]:
+    def _all_bindings(self, variables: dict[str, Any]) -> list[Binding]:
         return self._bindings(variables, list(variables), is_named=False)
 
     def _bindings(
         self, variables: dict[str, Any], names: Iterable[str], is_named: bool
     ) -> list[Binding]:
+        """Makes a binding for each of these globals that has none yet in this pickle."""
         found = []
         for name in names:
             key, where = (id(variables), name), Global(str(variables.get("__name__")), name)
@@ -219,16 +249,19 @@ class OwnCode:
                 self._bound.add(key)
                 why = self._left.get(where)
                 value = LeftBehind(*where, why) if why else variables[name]
-                found.append(Binding(self._home(variables), where, value, is_named))
+                found.append(Binding(self._namespace(variables), where, value, is_named))
         return found
 
-    def _home(self, variables: dict[str, Any]) -> Call:
-        """A module that has only its head, or a dict for code that exec() has made."""
-        if id(variables) not in self._homes:
+    def _namespace(self, variables: dict[str, Any]) -> Call:
+        """The call that makes the holder of these globals in a runner, still without most values.
+
+        That is a module, or a dict for code that exec() has made.
+        """
+        if id(variables) not in self._namespaces:
             head = {name: variables[name] for name in _HEAD if name in variables}
             if _module_of(variables) is None:
-                self._homes[id(variables)] = Call(dict, head)
-                return self._homes[id(variables)]
+                self._namespaces[id(variables)] = Call(dict, head)
+                return self._namespaces[id(variables)]
             self.has_met_own = True
             if "__path__" in variables:
                 head["__path__"] = list(variables["__path__"])
@@ -236,22 +269,76 @@ class OwnCode:
             head |= {k: v for k, v in variables.items() if v is None or type(v) is bool}
             names = [name for name in variables if name[:2] != "__" and name not in head]
             parent = variables["__name__"].rpartition(".")[0]
-            package = self._home(vars(sys.modules[parent])) if self.is_own(parent) else None
+            package = self._namespace(vars(sys.modules[parent])) if self.is_own(parent) else None
             arguments = variables["__name__"], head, names, package
-            self._homes[id(variables)] = Call(rebuilding.module, *arguments)
-        return self._homes[id(variables)]
+            self._namespaces[id(variables)] = Call(rebuilding.module, *arguments)
+        return self._namespaces[id(variables)]
 
 
 def _module_of(variables: dict[str, Any]) -> Any:
+    """The loaded module whose globals these are, or None."""
     module = sys.modules.get(variables.get("__name__", ""))
     return module if is_module(module) and vars(module) is variables else None
 
 
 def _submodules(package: Any, names: frozenset[str]) -> Iterator[Any]:
-    """`import xml.dom.minidom` binds only `xml`, whose import alone would lack the rest."""
+    """Yields the loaded submodules of a package that code with these `names` may reach.
+
+    `import xml.dom.minidom` binds only `xml`, whose import alone would lack the rest.
+    """
     if is_module(package) and "__path__" in vars(package):
         for name in sorted(names.intersection(vars(package))):
             inner = vars(package)[name]
             if inner is sys.modules.get(f"{package.__name__}.{name}") and inner is not None:
                 yield inner
                 yield from _submodules(inner, names)
+
+
+def closure_of(function: types.FunctionType) -> dict[str, Any]:
+    """The variables in a function's closure that have a value, by name."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # Not assigned yet.
+            found[name] = cell.cell_contents
+    return found
+
+
+class Import(NamedTuple):
+    """An import statement. `module` begins with a dot for each level of a relative import."""
+
+    module: str
+    names: tuple[str, ...]
+
+
+class Uses(NamedTuple):
+    """What the bytecode of a function, and of the functions inside it, refers to."""
+
+    globals: tuple[str, ...]  # In the order of their first use.
+    names: frozenset[str]  # Of globals, attributes and modules alike.
+    imports: tuple[Import, ...]
+    takes_own_id: bool  # The function itself calls id(self).
+
+    @property
+    def looks_up_by_text(self) -> bool:
+        """Whether it may reach globals that it does not name, as with eval or sys.modules."""
+        return not _DYNAMIC_LOOKUPS.isdisjoint(self.globals) or {"sys", "modules"} <= self.names
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def uses_of(code: types.CodeType) -> Uses:
+    """Reads from bytecode which globals, names and imports it uses."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    inner = [uses_of(value) for value in code.co_consts if type(value) is types.CodeType]
+    named = [step.argval for step in steps if step.opname in _GLOBAL_OPCODES]
+    imports = [
+        Import("." * level.argval + step.argval, names.argval or ())
+        for level, names, step in zip(steps, steps[1:], steps[2:])
+        if step.opname == "IMPORT_NAME"
+    ]
+    values = [step.argval for step in steps if step.opname != "PUSH_NULL"]
+    return Uses(
+        tuple(dict.fromkeys([*named, *(name for one in inner for name in one.globals)])),
+        frozenset(code.co_names).union(*(one.names for one in inner)),
+        (*imports, *(each for one in inner for each in one.imports)),
+        "id" in named and ("id", "self") in zip(values, values[1:]),
+    )

@@ -1,4 +1,7 @@
-"""Tells the user's own modules, which other hosts may lack, from the installed ones."""
+"""Tells the user's own modules, which other hosts may lack, from the installed ones.
+
+Own modules are pickled by value, and installed ones by name. It runs in trainers and runners alike.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from pathlib import Path
 
 
 def is_module(obj: object) -> bool:
-    """isinstance would ask the object for its class, which runs a proxy's code."""
+    """Whether it is a module. isinstance would ask it for its class, which runs a proxy's code."""
     return issubclass(type(obj), types.ModuleType)
 
 
@@ -31,36 +34,34 @@ def is_own(name: str) -> bool:
 
 @functools.cache
 def _is_installed(top: str, place: str) -> bool:
-    return (
-        "/site-packages/" in place
-        or place.startswith(_libraries())
-        or any(
-            f"{folder}/" in _libraries()
-            or folder.name in ("site-packages", "dist-packages")
-            or (
-                folder.name == top and any(folder.parent.glob(f"{top}-*.dist-info"))
-            )  # pip --target
-            for folder in (*Path(place).parents, *Path(place).resolve().parents)
-        )
-    )
+    """Whether the path `place`, of a module in the package `top`, lies among installed code."""
+    if "/site-packages/" in place or place.startswith(_libraries()):
+        return True
+    for folder in (*Path(place).parents, *Path(place).resolve().parents):
+        if f"{folder}/" in _libraries() or folder.name in ("site-packages", "dist-packages"):
+            return True
+        if folder.name == top and any(folder.parent.glob(f"{top}-*.dist-info")):  # pip --target
+            return True
+    return False
 
 
 @functools.cache
 def _libraries() -> tuple[str, ...]:
+    """The folders of the standard library and of installed packages, each ending in a slash."""
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     return tuple(f"{path}/" for folder in folders for path in (folder, Path(folder).resolve()))
 
 
 def _has_compiled_parts(top: str) -> bool:
-    """A copy of a package's Python half would not be the one that its compiled half knows."""
+    """Whether the package `top`, or one of its loaded subpackages, holds a shared library.
+
+    A copy of such a package's Python half would not be the one that its compiled half knows.
+    """
     if not hasattr(sys.modules.get(top), "__path__"):
         return False
-    loaded = [
-        sys.modules.get(name) for name in list(sys.modules) if f"{name}.".startswith(f"{top}.")
-    ]
-    return any(
-        _holds_a_library(folder) for module in loaded for folder in getattr(module, "__path__", ())
-    )
+    names = [name for name in list(sys.modules) if f"{name}.".startswith(f"{top}.")]
+    paths = (getattr(sys.modules.get(name), "__path__", ()) for name in names)
+    return any(_holds_a_library(folder) for path in paths for folder in path)
 
 
 @functools.cache

@@ -1,4 +1,13 @@
-"""Pickles an object with the code that it needs, and with what the program has changed in that."""
+"""Pickles an object with the code that it needs, and with what the program has changed in that.
+
+`dumps` runs in the trainer (the user's training process) or in a fork of it. The pickle is loaded
+in a runner, the service's process that runs the user's dataset, where `_finish` and `_load_change`
+run. It holds, in this order: the object, with the user's own code by value; the globals that were
+deferred; the program's *changes* to installed modules, such as monkey patches; and an `_Ending`.
+
+A global that can't be pickled is *left behind*: a stand-in that raises takes its place. Only a
+failed attempt shows which those are, so one pickle may take several attempts.
+"""
 
 from __future__ import annotations
 
@@ -12,28 +21,22 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import cloudpickle
 
 from dsrun.errors import PipelineError
-from dsrun.frameworks.python.inheritance import changes, instances, left_behind, rebuilding
+from dsrun.frameworks.python.inheritance import changes, instances, own_code, rebuilding
 from dsrun.frameworks.python.inheritance.changes import Change, Place
 from dsrun.frameworks.python.inheritance.instances import Instances, Reducer
-from dsrun.frameworks.python.inheritance.left_behind import LeftBehind
+from dsrun.frameworks.python.inheritance.left_behind import LeftBehind, refuse_imports
 from dsrun.frameworks.python.inheritance.outlines import Tier, tier_of
-from dsrun.frameworks.python.inheritance.own_code import (
-    CACHED,
-    Binding,
-    BindingEnd,
-    Global,
-    OwnCode,
-)
+from dsrun.frameworks.python.inheritance.own_code import Binding, BindingEnd, Global, OwnCode
 from dsrun.frameworks.python.inheritance.own_modules import is_module
 from dsrun.net import pickles
 from dsrun.net.blobs import APART_BYTES
 
-FRAMEWORKS = "tensorflow", "torch", "jax"
+_FRAMEWORKS = {"tensorflow", "torch", "jax"}
 _SETS = set, frozenset
 _FLAT = str, bytes, int, float, tuple, enum.Enum, pathlib.PurePath
 _LARGEST_CHANGE_BYTES = 64 << 20  # More is a package's cache.
@@ -60,17 +63,19 @@ class Pickled(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Lessons:
-    """What failed attempts at one pickle have shown."""
+class _Findings:
+    """What failed attempts at one pickle have shown, for the next attempt to act on."""
 
-    calls_hooks: bool = False
+    calls_hooks: bool = False  # The user's __getstate__ methods have to run after all.
+    # The globals and the changes that can't be pickled, each with the reason.
     left: dict[Global, str] = dataclasses.field(default_factory=dict)
     unsendable: dict[Place, str] = dataclasses.field(default_factory=dict)
-    rebound: set[Place] = dataclasses.field(default_factory=set)  # See `_Pickler._named_global`.
+    # The installed modules' globals that the program has replaced, so that they can't go by name.
+    rebound: set[Place] = dataclasses.field(default_factory=set)
 
 
 class _RetryError(Exception):
-    """The lessons have changed."""
+    """Ends an attempt whose findings have changed, so that the next one begins."""
 
 
 def dumps(
@@ -83,17 +88,19 @@ def dumps(
     whole: Collection[str] = (),
     on_code_pickled: Callable[[], object] | None = tuple,
 ) -> Pickled:
-    """`contents` is called for each attempt. Errors call the object `what`.
+    """Makes a pickle that is signed with `key`, or raises a PipelineError that calls it `what`.
 
-    A global that can't be pickled is left behind, unless code names it and this `is_strict`. The
-    user's modules in `whole` travel with all of their globals. `on_code_pickled` is called before
-    installed modules are looked at, and with None they are not.
+    `contents` is called anew for each attempt. With `keeps_apart`, large buffers stay outside the
+    pickle. A global that can't be pickled is left behind, unless code names it and this
+    `is_strict`. The user's modules in `whole` travel with all of their globals. `on_code_pickled`
+    is called before installed modules are searched for changes, and with None they are not
+    searched.
     """
     pickles.check_key(key)
-    lessons = _Lessons()
+    findings = _Findings()
     while True:
         file, wanted = pickles.new_file(), contents()
-        pickler = _Pickler(file, wanted.substitute, lessons, keeps_apart)
+        pickler = _Pickler(file, wanted.substitute, findings, keeps_apart)
         modules = [sys.modules[name] for name in sorted(whole) if pickler.code.is_own(name)]
         rest = _Later(functools.partial(pickler.rest, on_code_pickled))
         try:
@@ -103,14 +110,16 @@ def dumps(
         except PipelineError:
             raise
         except Exception as error:
-            cause, around = _cause(pickler.seen, error), pickler.code.open
+            cause, around = _describe_failure(pickler.seen, error), pickler.code.open_bindings
             is_lenient = pickler.is_in_changes or not is_strict
+            # The next attempt runs the user's hooks, or else does without the innermost global
+            # that it may leave behind, or else without the change that has failed.
             if pickler.instances.has_skipped_hooks:
-                lessons.calls_hooks = True
+                findings.calls_hooks = True
             elif optional := [one for one in around if is_lenient or not one.is_named]:
-                lessons.left[optional[-1].where] = cause
-            elif pickler.change:
-                lessons.unsendable[pickler.change] = cause
+                findings.left[optional[-1].where] = cause
+            elif pickler.current_change:
+                findings.unsendable[pickler.current_change] = cause
             else:
                 raise PipelineError(
                     f"Can't send {what} to another process: {cause}. Create connections, files to "
@@ -122,7 +131,7 @@ def dumps(
 
 
 class _Later:
-    """Arrives as what `make` returns once the pickler gets this far."""
+    """Calls `make` when the pickler gets this far, and is unpickled as that call's result."""
 
     def __init__(self, make: Callable[[], Any]) -> None:
         self._make = make
@@ -132,63 +141,73 @@ class _Later:
 
 
 class _Ending(NamedTuple):
-    """What a runner does once everything else has been unpickled."""
+    """What a runner acts on once everything else has been unpickled."""
 
-    surveyed: list[str]
-    changes: list[Change]
-    unsent: list[str]
-    finalized: list[Any]
-    identified: list[tuple[int, Any]]
+    surveyed: list[str]  # The installed modules to import.
+    changes: list[Any]  # Each is loaded as a Change, or as None if it is to be skipped.
+    unsent: list[str]  # The user's modules that must not be imported.
+    finalized: list[Any]  # The objects whose __del__ must not run.
+    identified: list[tuple[int, Any]]  # The objects that keep their ids, each after that id.
 
 
 def _finish(_: Any, rest: Any) -> None:
+    """Acts on the `_Ending` in a runner. It is the last item of the nested lists in `rest`."""
     while type(rest) is list:
         rest = rest[-1]
-    changes.apply(rest.surveyed, [change for change in rest.changes if change.entry is not None])
-    left_behind.refuse_imports(rest.unsent)
+    changes.apply(rest.surveyed, [change for change in rest.changes if change])
+    refuse_imports(rest.unsent)
     rebuilding.disown(rest.finalized)
     rebuilding.keep_ids(rest.identified)
 
 
 class _Pickler(cloudpickle.Pickler):
-    """One attempt. It keeps what it has `seen`, for error messages."""
+    """One attempt at a pickle. It hands each object to the reducer for its type.
+
+    A reducer returns what `__reduce__` would, or NotImplemented to leave the object to pickle.
+    `substitute` is a reducer that is asked before all others.
+    """
 
     def __init__(
-        self, file: Any, substitute: Reducer, lessons: _Lessons, keeps_apart: bool = False
+        self, file: Any, substitute: Reducer, findings: _Findings, keeps_apart: bool = False
     ) -> None:
         self.apart: list[memoryview] = []
         callback = functools.partial(_stays_inside, self.apart) if keeps_apart else None
         # Pickle looks each object's type up in it, and cloudpickle's is a slow ChainMap.
         self.dispatch_table = dict(cloudpickle.Pickler.dispatch_table)
         super().__init__(file, protocol=5, buffer_callback=callback)
-        self.seen: list[Any] = []
-        self.code = code = OwnCode(lessons.left)
-        self.instances = Instances(code, lessons.calls_hooks)
-        self.is_in_changes = False
-        self.change: Place | None = None  # The one that is being pickled.
-        self.globals: dict[int, Place] | None = None
-        self._substitute, self._lessons = substitute, lessons
+        self.seen: list[Any] = []  # The objects so far, for error messages.
+        self.code = code = OwnCode(findings.left)
+        self.instances = Instances(code, findings.calls_hooks)
+        self.is_in_changes = False  # Whether it has got as far as the changes.
+        self.current_change: Place | None = None  # The one that is being pickled.
+        self.globals: dict[int, Place] | None = None  # See `_installed_globals`. Made on demand.
+        self._substitute, self._findings = substitute, findings
         torch = sys.modules.get("torch")
         self._on_devices = (torch.Tensor, torch.Generator, torch.UntypedStorage) if torch else ()
         self._sets: dict[int, tuple[rebuilding.Call | None, Any]] = {}
-        self._named: set[Place] = set()
-        self._covered: set[str] = set()  # The installed modules that have been looked at.
-        self._changes: dict[Place, Change | None] = {}
+        self._sent_by_name: set[Place] = set()
+        self._surveyed: set[str] = set()  # The installed modules that have been looked at.
+        self._changes: dict[Place, Change | rebuilding.Call | None] = {}  # See `_sendable`.
         self._checksums = changes.Checksums(dict)
         self._reducers: dict[type, Reducer | None] = {
             types.FunctionType: code.reduce_function,
             types.CodeType: code.reduce_code,
-            CACHED: code.reduce_cached,
+            own_code.CACHED: code.reduce_cached,
             Binding: code.reduce_binding,
             BindingEnd: code.reduce_binding_end,
         }
 
     @property
     def modules(self) -> set[str]:
+        """The names of the installed modules that loading or running the pickle may import."""
         return self.code.installed | self.code.imported_later
 
     def persistent_id(self, obj: Any) -> Any:
-        """The only hook that pickle asks about sets. A set of other objects may hold itself."""
+        """Replaces a set of simple values by a call that rebuilds it in the same order.
+
+        This is the only hook that pickle asks about sets. A set of other objects may hold itself,
+        and is left to pickle.
+        """
         if type(obj) not in _SETS or len(obj) < 2:
             return None
         if id(obj) not in self._sets:
@@ -198,6 +217,7 @@ class _Pickler(cloudpickle.Pickler):
         return self._sets[id(obj)][0]
 
     def reducer_override(self, obj: Any) -> Any:
+        """Pickle's hook for each object. It refuses data on a GPU, and tries each reducer."""
         kind = type(obj)
         if kind is not LeftBehind:
             self.seen.append(obj)
@@ -214,10 +234,11 @@ class _Pickler(cloudpickle.Pickler):
             reduced = super().reducer_override(obj)
             return reduced if reduced is NotImplemented or len(reduced) == 2 else NotImplemented
         if self.is_in_changes and kind not in self.dispatch_table:
-            return _despite_refusal(obj)
+            return _reduce_despite_refusal(obj)
         return NotImplemented
 
     def _reducer_for(self, kind: type) -> Reducer | None:
+        """Chooses the reducer for a type when it is first met. None leaves it to pickle."""
         if issubclass(kind, type):
             return self.code.reduce_class
         if issubclass(kind, types.ModuleType):
@@ -227,70 +248,69 @@ class _Pickler(cloudpickle.Pickler):
         has_identity = not any(name in vars(base) for base in kind.__mro__[:-1] for name in basics)
         if not has_identity or self.code.is_own(kind.__module__) or kind is LeftBehind:
             return reducer
-        return lambda obj: self._named_global(obj) or (reducer(obj) if reducer else NotImplemented)
+        otherwise = reducer or _leave_to_pickle
+        return lambda obj: self._reduce_installed_global(obj) or otherwise(obj)
 
-    def _named_global(self, obj: Any) -> Any:
-        """An installed module's registry, sentinel or settings object is the runner's own.
+    def _reduce_installed_global(self, obj: Any) -> Any:
+        """Reduces an installed module's global to its name, or returns None if it is no such one.
 
-        That is wrong if the program has put it there, which only the survey shows.
+        So a registry, a sentinel or a settings object is the runner's own. That is wrong if the
+        program has put it there, which only the search for changes shows. `rest` then retries.
         """
         if self.globals is None:
-            self.globals = _installed_globals(self.code.is_own, self._lessons.rebound)
+            self.globals = _installed_globals(self.code.is_own, self._findings.rebound)
         if not (place := self.globals.get(id(obj))) or place in self._changes:
             return None
-        self._named.add(place)
+        self._sent_by_name.add(place)
         self.code.installed.add(place.module)
         return rebuilding.look_up, (place.module, *place.labels)
 
     def rest(self, on_code_pickled: Callable[[], object] | None) -> Any:
-        """The next things to pickle, which may need others in turn, or at last the `_Ending`."""
-        self.change, again = None, _Later(functools.partial(self.rest, on_code_pickled))
-        if bindings := self.code.take_put_off():
+        """Returns what is still to be pickled: deferred globals, changes, or at last the `_Ending`.
+
+        Globals and changes may need further ones. So each list of them ends with an object that
+        calls this again.
+        """
+        self.current_change, again = None, _Later(functools.partial(self.rest, on_code_pickled))
+        if bindings := self.code.take_deferred():
             return [bindings, again]
-        if on_code_pickled and not self._covered:
+        if on_code_pickled and not self._surveyed:
             on_code_pickled()
         needed = changes.to_survey(self.modules, self.code.is_own) if on_code_pickled else []
-        if not self._covered.issuperset(needed):
-            found, self._covered = changes.find(needed, self.code.is_own, self._checksums)
-            self._covered.update(needed)
+        if not self._surveyed.issuperset(needed):
+            found, self._surveyed = changes.find(needed, self.code.is_own, self._checksums)
+            self._surveyed.update(needed)
             self.is_in_changes = True
             new = {change.place: change for change in found if change.place not in self._changes}
             self._changes |= new
-            if rebound := self._named & self._changes.keys():
-                self._lessons.rebound |= rebound
+            if rebound := self._sent_by_name & self._changes.keys():
+                self._findings.rebound |= rebound
                 raise _RetryError
             self._changes |= {place: self._sendable(change) for place, change in new.items()}
-            return [[_Later(functools.partial(self._begin, place)) for place in new], again]
-        sent, notes = list(filter(None, self._changes.values())), self.instances
-        return _Ending(needed, sent, self.code.unsent_modules(), notes.finalized, notes.identified)
+            return [[_Later(functools.partial(self._begin_change, place)) for place in new], again]
+        sent, unsent = list(filter(None, self._changes.values())), self.code.unsent_modules()
+        return _Ending(needed, sent, unsent, self.instances.finalized, self.instances.identified)
 
-    def _begin(self, place: Place) -> Change | None:
-        self.change = place
+    def _begin_change(self, place: Place) -> Change | rebuilding.Call | None:
+        """Returns a change to pickle, and notes which it is, in case that fails."""
+        self.current_change = place
         return self._changes[place]
 
-    def _sendable(self, change: Change) -> Change | None:
-        """None for what belongs to this process, such as a pool of threads or a session.
+    def _sendable(self, change: Change) -> Change | rebuilding.Call | None:
+        """Returns a change in the form in which it travels, or None if it is not sent.
 
         Most changes are packages' caches, and some of those can be pickled but not loaded. So each
-        has a pickle of its own, unless it holds the user's code.
+        has a pickle of its own, unless it holds the user's code. What belongs to this process, such
+        as a pool of threads or a session, is not sent.
         """
         if not change.entry:
             return change
-        (key, value), name = change.entry, ".".join(change.place.labels)
-        is_patch = type(key) is str and changes.is_code(value)
-
-        def left_behind_for(why: str) -> Change | None:
-            stand_in = LeftBehind(change.place.module, name, why)
-            return change._replace(entry=(key, stand_in)) if type(key) is str else None
-
-        if why := self._lessons.unsendable.get(change.place):
-            return left_behind_for(why)
-        if (
-            type(function := changes.innermost(value)) is types.FunctionType
-            and function.__closure__
-        ):
+        if why := self._findings.unsendable.get(change.place):
+            return _left_behind(change, why)
+        function = changes.innermost(change.entry[1])
+        if type(function) is types.FunctionType and function.__closure__:
             self.code.by_value.add(id(function))  # A wrapper has the name of what it wraps.
-        alone = _Pickler(file := _Limited(), lambda _: NotImplemented, self._lessons)
+        alone = _Pickler(file := _LimitedFile(), _leave_to_pickle, self._findings)
         alone.code.is_own, alone.code.by_value = self.code.is_own, self.code.by_value
         alone.globals, alone._changes, alone.is_in_changes = self.globals, self._changes, True
         disown = _Later(lambda: rebuilding.Call(rebuilding.disown, alone.instances.finalized))
@@ -298,33 +318,62 @@ class _Pickler(cloudpickle.Pickler):
             alone.dump((change.entry, disown))
         except Exception as error:
             if not alone.code.has_met_own:
-                return left_behind_for(_cause(alone.seen, error)) if is_patch else None
+                if not _is_patch(change):
+                    return None
+                return _left_behind(change, _describe_failure(alone.seen, error))
         finally:
             self.globals = alone.globals
         if alone.code.has_met_own:
             return change
-        if (_packages(alone.code.installed) - _packages(self.modules)) & set(FRAMEWORKS):
+        return self._sendable_alone(change, file.getvalue(), alone.code.installed)
+
+    def _sendable_alone(
+        self, change: Change, data: bytes, imports: set[str]
+    ) -> Change | rebuilding.Call | None:
+        """Decides when a runner loads `data`, a change's own pickle, which needs these `imports`.
+
+        That is never if it would import another framework, on the first call for a package's patch
+        to a framework or to the standard library, and else with the rest.
+        """
+        if (_packages(imports) - _packages(self.modules)) & _FRAMEWORKS:
             return None
-        is_framework = tier_of(change.place.module) is not Tier.PACKAGE
-        is_far = any(tier_of(name) is Tier.PACKAGE for name in alone.code.installed - self.modules)
-        if is_framework and is_far and is_patch and type(value) is types.FunctionType:
-            return change._replace(entry=(key, changes.OnFirstCall(file.getvalue())))
-        self.code.imported_later |= alone.code.installed
-        instead = (key, LeftBehind(change.place.module, name, "it can't be loaded")) * is_patch
-        return change._replace(
-            entry=cast(Any, rebuilding.Call(_load_entry, file.getvalue(), instead))
-        )
+        (key, value), is_patch = change.entry, _is_patch(change)
+        is_in_package = tier_of(change.place.module) is Tier.PACKAGE
+        needs_package = any(tier_of(name) is Tier.PACKAGE for name in imports - self.modules)
+        if is_patch and needs_package and not is_in_package and type(value) is types.FunctionType:
+            return change._replace(entry=(key, changes.OnFirstCall(data)))
+        self.code.imported_later |= imports
+        fallback = _left_behind(change, "it can't be loaded") if is_patch else None
+        return rebuilding.Call(_load_change, change.place, data, fallback)
 
 
-def _load_entry(data: bytes, instead: tuple[Any, ...]) -> Any:
+def _leave_to_pickle(_: Any) -> Any:
+    return NotImplemented
+
+
+def _is_patch(change: Change) -> bool:
+    """Whether it puts code under a name, so that a runner must not go on with the original."""
+    key, value = change.entry
+    return type(key) is str and changes.is_code(value)
+
+
+def _left_behind(change: Change, why: str) -> Change | None:
+    """The change with a stand-in for its value, or None if its key is not a name."""
+    key = change.entry[0]
+    stand_in = LeftBehind(change.place.module, ".".join(change.place.labels), why)
+    return change._replace(entry=(key, stand_in)) if type(key) is str else None
+
+
+def _load_change(place: Place, data: bytes, fallback: Change | None) -> Change | None:
+    """Loads a change from its own pickle in a runner, or returns `fallback` if that fails."""
     try:
-        return pickles.load_own(data)[0]
+        return Change(place, pickles.load_own(data)[0])
     except Exception:
-        return instead or None
+        return fallback
 
 
-class _Limited(io.BytesIO):
-    """Refuses more than a change may have."""
+class _LimitedFile(io.BytesIO):
+    """A file in memory that refuses more bytes than one change may have."""
 
     def write(self, data: Any) -> int:
         if self.tell() + memoryview(data).nbytes > _LARGEST_CHANGE_BYTES:
@@ -337,37 +386,47 @@ def _packages(modules: set[str]) -> set[str]:
 
 
 def _stays_inside(apart: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
-    if is_small := buffer.raw().nbytes < APART_BYTES:
-        return is_small
+    """Tells pickle whether to copy a buffer into the pickle. A large one is added to `apart`."""
+    if buffer.raw().nbytes < APART_BYTES:
+        return True
     apart.append(buffer.raw())
     return False
 
 
-def _despite_refusal(obj: Any) -> Any:
-    """A package may forbid copies of its state, as absl does. A fork makes them all the same."""
+def _reduce_despite_refusal(obj: Any) -> Any:
+    """Reduces a package's object by its attributes where its own hooks would fail.
+
+    A package may forbid copies of its state, as absl does. A fork makes them all the same.
+    """
     if tier_of(str(type(obj).__module__)) is Tier.PACKAGE and instances.has_plain_layout(type(obj)):
         if hasattr(type(obj), "__getattr__") and not hasattr(type(obj), "__setstate__"):
-            return instances.raw(obj)
+            return instances.reduce_without_hooks(obj)
         try:
             return obj.__reduce_ex__(5)
         except Exception:
-            return instances.raw(obj)
+            return instances.reduce_without_hooks(obj)
     return NotImplemented
 
 
-def _installed_globals(is_own: Callable[[str], bool], but: set[Place]) -> dict[int, Place]:
+def _installed_globals(is_own: Callable[[str], bool], excluded: set[Place]) -> dict[int, Place]:
+    """Where each object that is a global of an installed package lies, by the object's id.
+
+    Functions, classes, modules and simple values are left out, and so are the places in `excluded`.
+    The module dataclasses counts as a package, because of its sentinels.
+    """
     found: dict[int, Place] = {}
     plain = {types.FunctionType, type, str, int, types.ModuleType, types.BuiltinFunctionType}
     for name, module in sys.modules.copy().items():
         is_wanted = name == "dataclasses" or (is_module(module) and tier_of(name) is Tier.PACKAGE)
         for key, value in vars(module).copy().items() if is_wanted and not is_own(name) else ():
             is_new = type(value) not in plain and id(value) not in found and key[:2] != "__"
-            if is_new and (place := Place(name, (key,))) not in but:
+            if is_new and (place := Place(name, (key,))) not in excluded:
                 found[id(value)] = place
     return found
 
 
-def _cause(seen: list[Any], error: Exception) -> str:
+def _describe_failure(seen: list[Any], error: Exception) -> str:
+    """Says at which object pickling has stopped, and under what name that was held."""
     part = seen[-1] if seen else None
     names = (k for holder in reversed(seen) for k, v in _variables(holder).items() if v is part)
     name = next(names, None)
@@ -378,13 +437,10 @@ def _cause(seen: list[Any], error: Exception) -> str:
 
 
 def _variables(obj: Any) -> dict[str, Any]:
+    """What an object holds under names: its attributes, and a function's closure."""
     if type(obj) is Binding:
         return {obj.where.name: obj.value}
-    found: dict[str, Any] = {}
-    if type(obj) is types.FunctionType:
-        for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or ()):
-            with contextlib.suppress(ValueError):  # Not assigned yet.
-                found[name] = cell.cell_contents
+    found = own_code.closure_of(obj) if type(obj) is types.FunctionType else {}
     with contextlib.suppress(AttributeError):
         found |= object.__getattribute__(obj, "__dict__")
     return found

@@ -1,6 +1,8 @@
-"""Makes the trainer's modules, functions, classes and objects again. A pickle calls these.
+"""Rebuilds the trainer's modules, functions, classes and objects while a pickle is loaded.
 
-None of the user's code runs for it, as none would for a fork: no metaclass, no __init_subclass__.
+The pickle names these functions, and they run in a runner, the service's process that runs the
+user's dataset. None of the user's code runs for it, as none would for a fork: no metaclass, no
+__init_subclass__. Whatever may refer to itself is made empty first, and filled afterwards.
 """
 
 from __future__ import annotations
@@ -22,14 +24,17 @@ from typing import Any
 from dsrun.frameworks.python.inheritance.left_behind import LeftBehind
 from dsrun.net import class_ids
 
-_replaced: list[Any] = []  # The runner's own __main__, whose code is still running.
-_carried: set[int] = set()  # The ids of objects whose finalizers belong to the trainer.
-_ids: dict[int, tuple[int, Any]] = {}  # The trainer's id for an object, and that object.
+_original_main: list[Any] = []  # The runner's own __main__, whose code is still running.
+_disowned: set[int] = set()  # The ids of objects whose finalizers belong to the trainer.
+_trainers_ids: dict[int, tuple[int, Any]] = {}  # The trainer's id for an object, and that object.
 _real_id = id
 
 
 class Call:
-    """Arrives as the result of a call. However often it is pickled, the call is made once."""
+    """A call that is made when it is unpickled, and whose result then takes its place.
+
+    However often one pickle holds it, the call is made once.
+    """
 
     def __init__(self, function: Any, *arguments: Any) -> None:
         self._reduction = function, arguments
@@ -39,53 +44,61 @@ class Call:
 
 
 def first(value: Any, *_: Any) -> Any:
-    """The other arguments are there to be unpickled."""
+    """Returns its first argument. The others are passed only so that they get unpickled."""
     return value
 
 
 def look_up(module: str, name: str) -> Any:
+    """Imports a module, and returns what it has under a dotted name."""
     return functools.reduce(getattr, name.split("."), importlib.import_module(module))
 
 
 def module(name: str, head: dict[str, Any], names: Sequence[str], package: Any) -> Any:
-    """Each of its `names` has a stand-in until it is bound."""
+    """Makes one of the user's modules, and enters it in sys.modules and in its `package`.
+
+    It begins with the variables in `head`. Each of its other `names` has a stand-in that raises,
+    until `bind` gives it a value.
+    """
     made = types.ModuleType(name)
     if path := head.get("__file__"):
         made.__spec__ = importlib.util.spec_from_file_location(
             name, path, submodule_search_locations=head.get("__path__")
         )
     vars(made).update({key: LeftBehind(name, key) for key in names}, **head, __builtins__=builtins)
-    if name == "__main__" and not _replaced:
-        _replaced.append(sys.modules[name])
+    if name == "__main__" and not _original_main:
+        _original_main.append(sys.modules[name])
     sys.modules[name] = made
     if package is not None:
         vars(package)[name.rpartition(".")[2]] = made
     return made
 
 
-def bind(home: Any, name: str, value: Any, *_: Any) -> None:
-    _variables(home)[name] = value
+def bind(namespace: Any, name: str, value: Any, *_: Any) -> None:
+    """Sets a global in a namespace: a module, or the dict of code that exec() has made."""
+    _variables(namespace)[name] = value
 
 
-def _variables(home: Any) -> dict[str, Any]:
-    return home if type(home) is dict else vars(home)
+def _variables(namespace: Any) -> dict[str, Any]:
+    return namespace if type(namespace) is dict else vars(namespace)
 
 
 def cell() -> Any:
     return types.CellType()
 
 
-def function(code: types.CodeType, home: Any, cells: tuple[Any, ...]) -> Any:
-    _variables(home).setdefault("__builtins__", builtins)
-    return types.FunctionType(code, _variables(home), None, None, cells)
+def function(code: types.CodeType, namespace: Any, cells: tuple[Any, ...]) -> Any:
+    """Makes a function with these globals and closure cells, for `fill_function` to complete."""
+    _variables(namespace).setdefault("__builtins__", builtins)
+    return types.FunctionType(code, _variables(namespace), None, None, cells)
 
 
-def fill_function(made: Any, state: tuple[dict[str, Any], dict[int, Any], Any]) -> None:
-    attributes, contents, _ = state
+def fill_function(made: Any, state: tuple[dict[str, Any], dict[str, Any], Any]) -> None:
+    """Sets a function's attributes and closure. Unpickling the third part has set its globals."""
+    attributes, closure, _ = state
     for name, value in attributes.items():
         setattr(made, name, value)
-    for number, value in contents.items():
-        made.__closure__[number].cell_contents = value
+    for name, value in closure.items():
+        made.__closure__[made.__code__.co_freevars.index(name)].cell_contents = value
 
 
 def cached(wrapped: Any, parameters: dict[str, Any]) -> Any:
@@ -93,6 +106,10 @@ def cached(wrapped: Any, parameters: dict[str, Any]) -> Any:
 
 
 def empty_class(meta: Any, name: str, bases: tuple[type, ...], head: Any, origin: int) -> type:
+    """Makes a class without members, running neither its metaclass nor any __init_subclass__.
+
+    `origin` is the class's id in the trainer, by which both sides name it.
+    """
     built_in = (k for k in meta.__mro__ if type(vars(k).get("__new__")) is type(type.__new__))
     maker = abc.ABCMeta if issubclass(meta, abc.ABCMeta) else next(built_in)
     hooked = {kind for base in bases for kind in base.__mro__ if class_ids.is_python_class(kind)}
@@ -107,6 +124,7 @@ def empty_class(meta: Any, name: str, bases: tuple[type, ...], head: Any, origin
 
 
 def fill_class(made: Any, state: tuple[dict[str, Any], list[type], Any]) -> None:
+    """Sets a class's members, and registers its virtual subclasses if it is abstract."""
     members, registered, _ = state
     for name, value in members.items():
         type.__setattr__(made, name, value)
@@ -115,10 +133,12 @@ def fill_class(made: Any, state: tuple[dict[str, Any], list[type], Any]) -> None
 
 
 def empty_object(base: Any, kind: type, *arguments: Any) -> Any:
+    """Makes an object of class `kind` with only the __new__ of its built-in `base`."""
     return base.__new__(kind, *arguments)
 
 
 def fill_object(made: Any, state: tuple[dict[str, Any], list[tuple[type, str, Any]], Any]) -> None:
+    """Sets an object's attributes, slots and items, without running any of its class's code."""
     attributes, slots, items = state
     if attributes:
         object.__getattribute__(made, "__dict__").update(attributes)
@@ -138,7 +158,7 @@ def set_in_order(items: list[Any], is_frozen: bool) -> Any:
 
 
 class _InOrder:
-    """Its first items come in their `order`, and any that were added follow."""
+    """A mixin for sets, which iterate over the items of `order` first and then over added ones."""
 
     order: list[Any]
 
@@ -167,8 +187,8 @@ def thread_local(values: dict[str, Any]) -> Any:
     return made
 
 
-def context_variable(name: str, *value: Any) -> Any:
-    return contextvars.ContextVar(name, **dict(zip(["default"], value)))
+def context_variable(name: str, options: dict[str, Any]) -> Any:
+    return contextvars.ContextVar(name, **options)
 
 
 def type_variable(name: str, constraints: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -176,32 +196,37 @@ def type_variable(name: str, constraints: tuple[Any, ...], options: dict[str, An
 
 
 def disown(objects: list[Any]) -> None:
-    """Keeps their finalizers from running here, where they could delete the trainer's files."""
-    _carried.update(map(_real_id, objects))
+    """Keeps these objects' __del__ from running here, where it could delete the trainer's files."""
+    _disowned.update(map(_real_id, objects))
     kinds: set[Any] = set(map(type, objects))
     for kind in kinds:
-        if not hasattr(kind.__del__, "spares_carried"):
-            type.__setattr__(kind, "__del__", _sparing(kind.__del__))
+        if not hasattr(kind.__del__, "spares_disowned"):
+            type.__setattr__(kind, "__del__", _sparing_disowned(kind.__del__))
 
 
-def _sparing(finalize: Any) -> Any:
-    def finalize_unless_carried(self: Any) -> None:
-        if _real_id(self) in _carried:
-            _carried.remove(_real_id(self))
+def _sparing_disowned(finalize: Any) -> Any:
+    """Wraps a __del__ method so that it does nothing for a disowned object."""
+
+    def finalize_unless_disowned(self: Any) -> None:
+        if _real_id(self) in _disowned:
+            _disowned.remove(_real_id(self))
         else:
             finalize(self)
 
-    vars(finalize_unless_carried)["spares_carried"] = True
-    return finalize_unless_carried
+    vars(finalize_unless_disowned)["spares_disowned"] = True
+    return finalize_unless_disowned
 
 
 def keep_ids(pairs: list[tuple[int, Any]]) -> None:
-    """Makes id() of these objects what it is in the trainer. MONAI inverts a transform by that."""
-    _ids.update({_real_id(pair[1]): pair for pair in pairs})
+    """Replaces the built-in id(), so that it gives these objects the ids they have in the trainer.
+
+    Each pair is such an id and its object. MONAI finds the transform to invert by its id.
+    """
+    _trainers_ids.update({_real_id(pair[1]): pair for pair in pairs})
     if pairs:
         vars(builtins)["id"] = _trainers_id
 
 
 def _trainers_id(obj: Any) -> int:
     real = _real_id(obj)
-    return _ids[real][0] if real in _ids else real
+    return _trainers_ids[real][0] if real in _trainers_ids else real

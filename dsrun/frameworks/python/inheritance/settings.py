@@ -1,4 +1,10 @@
-"""What a script has set up outside of modules' variables: in the process, and in native code."""
+"""Carries a script's process-wide settings from the trainer to a runner.
+
+These are what no module's variables hold: the working directory, the time zone, warning filters,
+and the switches of native libraries. Pickling a `Surroundings` or a `Settings` reads them in the
+trainer (the user's training process) or in a fork of it. Unpickling applies them in a runner (the
+service's process that runs the user's dataset).
+"""
 
 from __future__ import annotations
 
@@ -14,11 +20,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dsrun.frameworks.imports import when_imported
-from dsrun.frameworks.python.inheritance import environment
+from dsrun.frameworks.python.inheritance.environment import Variables
 
 
-class Switches(NamedTuple):
-    """Reads a module's settings in the trainer, and makes them in a runner."""
+class _Accessors(NamedTuple):
+    """How to read one module's settings in the trainer, and to write them in a runner.
+
+    Both functions take the module, and `write` also takes what `read` has returned.
+    """
 
     read: Callable[[Any], Any]
     write: Callable[[Any, Any], Any]
@@ -48,6 +57,7 @@ def _read_torch(torch: Any) -> Any:
 
 
 def _write_torch(torch: Any, values: Any) -> None:
+    """Applies the trainer's settings, and limits torch to one thread as its own workers do."""
     dtype, precision, is_deterministic, only_warns, safe, has_gradients = values
     torch.set_default_dtype(dtype)
     torch.set_float32_matmul_precision(precision)
@@ -65,16 +75,17 @@ def _write_numpy(numpy: Any, values: Any) -> None:
 
 
 def _read_filters(_: Any) -> Any:
-    """Categories go by name, so that a runner need not import their packages."""
+    """Lists the warning filters. Categories go by name, so that a runner need not import them."""
     return [(*one[:2], _category_name(one[2]), *one[3:]) for one in warnings.filters]
 
 
 def _category_name(kind: Any) -> str:
-    return kind.__name__ if type(kind) is _ByName else f"{kind.__module__}.{kind.__qualname__}"
+    is_stand_in = type(kind) is _NamedCategory
+    return kind.__name__ if is_stand_in else f"{kind.__module__}.{kind.__qualname__}"
 
 
-class _ByName(type):
-    """A category of warnings that stands for the one with its name."""
+class _NamedCategory(type):
+    """The metaclass of a warning category that matches whichever class has its name."""
 
     def __subclasscheck__(cls, other: type) -> bool:
         return cls.__name__ in map(_category_name, other.__mro__)
@@ -82,11 +93,12 @@ class _ByName(type):
 
 def _write_filters(_: Any, filters: Any) -> None:
     warnings.resetwarnings()
-    made = [(*one[:2], _ByName(one[2], (Warning,), {}), *one[3:]) for one in filters]
+    made = [(*one[:2], _NamedCategory(one[2], (Warning,), {}), *one[3:]) for one in filters]
     vars(warnings)["filters"].extend(made)
 
 
 def _read_log_levels(_: Any) -> tuple[int, dict[str, int]]:
+    """Returns the level up to which logging is disabled, and each level that a logger has set."""
     loggers = {"": logging.root, **logging.root.manager.loggerDict}
     levels = {name: getattr(logger, "level", 0) for name, logger in sorted(loggers.items())}
     return logging.root.manager.disable, {k: v for k, v in levels.items() if v or not k}
@@ -105,46 +117,41 @@ def _write_locale(_: Any, names: dict[int, str]) -> None:
 
 
 _CATEGORIES = locale.LC_COLLATE, locale.LC_CTYPE, locale.LC_NUMERIC, locale.LC_TIME
-_MODULES = {
-    "_csv": Switches(lambda it: it.field_size_limit(), lambda it, most: it.field_size_limit(most)),
-    "cv2": Switches(_read_opencv, _write_opencv),
-    "decimal": Switches(lambda it: it.getcontext(), lambda it, context: it.setcontext(context)),
-    "locale": Switches(lambda it: {c: it.setlocale(c) for c in _CATEGORIES}, _write_locale),
-    "logging": Switches(_read_log_levels, _write_log_levels),
-    "numpy": Switches(lambda it: (it.geterr(), it.get_printoptions()), _write_numpy),
-    "socket": Switches(lambda it: it.getdefaulttimeout(), lambda it, s: it.setdefaulttimeout(s)),
-    "sys": Switches(lambda it: it.getrecursionlimit(), lambda it, n: it.setrecursionlimit(n)),
-    "torch": Switches(_read_torch, _write_torch),
-    "warnings": Switches(_read_filters, _write_filters),
+_ACCESSORS = {
+    "_csv": _Accessors(lambda it: it.field_size_limit(), lambda it, n: it.field_size_limit(n)),
+    "cv2": _Accessors(_read_opencv, _write_opencv),
+    "decimal": _Accessors(lambda it: it.getcontext(), lambda it, context: it.setcontext(context)),
+    "locale": _Accessors(lambda it: {c: it.setlocale(c) for c in _CATEGORIES}, _write_locale),
+    "logging": _Accessors(_read_log_levels, _write_log_levels),
+    "numpy": _Accessors(lambda it: (it.geterr(), it.get_printoptions()), _write_numpy),
+    "socket": _Accessors(lambda it: it.getdefaulttimeout(), lambda it, s: it.setdefaulttimeout(s)),
+    "sys": _Accessors(lambda it: it.getrecursionlimit(), lambda it, n: it.setrecursionlimit(n)),
+    "torch": _Accessors(_read_torch, _write_torch),
+    "warnings": _Accessors(_read_filters, _write_filters),
 }
-_received: dict[str, Any] = {}
+_received: dict[str, Any] = {}  # In a runner: the trainer's latest settings, by module.
 
 
 class Surroundings:
-    """Unpickling this adopts what imports read, so it comes first in a pickle."""
+    """Carries the working directory, import path, arguments, variables and time zone.
 
-    def __init__(self, variables: environment.Variables, folder: str = "") -> None:
+    Unpickling it applies them. Imports read these, so it comes first in a pickle. A `folder`
+    replaces the trainer's current working directory.
+    """
+
+    def __init__(self, variables: Variables, folder: str = "") -> None:
         self._variables, self._folder = variables, folder
 
     def __reduce__(self) -> Any:
-        return _adopt, (
-            self._folder or _folder(),
-            _own_paths(),
-            self._variables,
-            sys.argv,
-            os.environ.get("TZ") or _time_zone(),
-            time.tzname,
-        )
+        folder = self._folder or _working_directory()
+        zone = os.environ.get("TZ") or _time_zone()
+        return _adopt, (folder, _own_paths(), self._variables, sys.argv, zone, time.tzname)
 
 
 def _adopt(
-    folder: str,
-    paths: list[str],
-    variables: environment.Variables,
-    argv: list[str],
-    zone: str,
-    names: Any,
+    folder: str, paths: list[str], variables: Variables, argv: list[str], zone: str, tzname: Any
 ) -> None:
+    """Applies the trainer's surroundings. Its `zone` is set only where `time.tzname` differs."""
     with contextlib.suppress(OSError):  # Relative paths then mean what they do in the trainer.
         os.chdir(folder)
     # For the modules that the trainer has not imported yet.
@@ -152,39 +159,44 @@ def _adopt(
     sys.argv[:] = argv
     variables.adopt()
     time.tzset()
-    if time.tzname != names:
+    if time.tzname != tzname:
         os.environ["TZ"] = zone
         time.tzset()
 
 
 class Settings:
-    """Unpickling this makes the settings. It comes last, since imports change some of them."""
+    """Carries the settings of the libraries that the trainer has imported.
+
+    Unpickling it applies them. It comes last in a pickle, since imports change some of them.
+    """
 
     def __init__(self, with_torch: bool) -> None:
         """torch's settings would make a runner import it, so they come only `with_torch`."""
-        self._modules = [name for name in _MODULES if with_torch or name != "torch"]
+        self._modules = [name for name in _ACCESSORS if with_torch or name != "torch"]
 
     def __reduce__(self) -> Any:
         loaded = [name for name in self._modules if sys.modules.get(name)]
-        return _make, ({name: _MODULES[name].read(sys.modules[name]) for name in loaded},)
+        values = {name: _ACCESSORS[name].read(sys.modules[name]) for name in loaded}
+        return _apply_settings, (values,)
 
 
-def _make(switches: dict[str, Any]) -> None:
-    _received.update(switches)
-    for name in switches:
-        when_imported(name, functools.partial(_write, name))
+def _apply_settings(values: dict[str, Any]) -> None:
+    """Applies each module's settings at once, or else when the runner imports that module."""
+    _received.update(values)
+    for name in values:
+        when_imported(name, functools.partial(_write_received, name))
 
 
-def _write(name: str) -> None:
-    _MODULES[name].write(sys.modules[name], _received[name])
+def _write_received(name: str) -> None:
+    _ACCESSORS[name].write(sys.modules[name], _received[name])
 
 
 def _time_zone() -> str:
-    """This host's, for a worker's host that has another."""
+    """The name of this host's time zone, for a worker's host that has another."""
     return os.path.realpath("/etc/localtime").partition("zoneinfo/")[2] or "UTC"
 
 
-def _folder() -> str:
+def _working_directory() -> str:
     try:
         return os.getcwd()
     except FileNotFoundError:
@@ -192,7 +204,7 @@ def _folder() -> str:
 
 
 def _own_paths() -> list[str]:
-    """Not those of this Python's installed packages: the worker's host has its own."""
+    """The import path without this Python's installed packages, of which each host has its own."""
     installed = f"{sys.prefix}/lib", f"{sys.base_prefix}/lib"
-    paths = [os.path.join(_folder(), os.fspath(path)) for path in sys.path]
+    paths = [os.path.join(_working_directory(), os.fspath(path)) for path in sys.path]
     return paths[:1] + [path for path in paths[1:] if not path.startswith(installed)]
