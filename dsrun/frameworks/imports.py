@@ -1,4 +1,7 @@
-"""Acts on a framework when the program imports it, without importing it here."""
+"""Runs an action when the program imports a module, without importing that module here.
+
+It is used in the user's own process and in the service's processes that run the user's code.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ class _ImportHook:
         self.actions: dict[str, list[Callable[[], object]]] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """Has the other finders find a module, and adds its actions to the loader they return."""
         if name not in self.actions:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
@@ -38,7 +42,7 @@ _hook = _ImportHook()
 
 
 def when_imported(name: str, action: Callable[[], object]) -> None:
-    """Call `action` now if the module has been imported, and else right after its import."""
+    """Calls `action` now if the module has been imported, and else right after its import."""
     if sys.modules.get(name):
         action()
         return

@@ -1,4 +1,7 @@
-"""What happens when a framework has moved a private name that dsrun needs."""
+"""Explains the failure when a framework has moved a private name that dsrun needs.
+
+It runs in any process that imports dsrun's plug-in for that framework.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from dsrun.errors import DsrunError
 
 @contextlib.contextmanager
 def needing(framework: str, version: str) -> Iterator[None]:
-    """Around the imports of private names."""
+    """Surrounds imports of private names, and turns a missing one into an error with the fix."""
     try:
         yield
     except (AttributeError, ImportError) as error:

@@ -1,4 +1,7 @@
-"""Loads triton so that it can share a process with TensorFlow."""
+"""Imports triton, torch's GPU compiler, so that it can share a process with TensorFlow.
+
+It runs in the user's own process, and in the service's processes that run the user's Python.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +15,10 @@ log = logging.getLogger("dsrun")
 
 
 def load_triton() -> None:
-    """torch imports triton late, when an optimizer is made, and by then that aborts the process.
+    """Imports triton now if it is installed, and keeps it from using TensorFlow's symbols.
 
-    Both libraries contain LLVM, and triton binds to TensorFlow's copy if that is loaded.
+    torch imports it late, when an optimizer is made, and by then that aborts the process: both
+    libraries contain LLVM, and triton binds to TensorFlow's copy if that is loaded.
     """
     if "triton" in sys.modules or importlib.util.find_spec("triton") is None:
         return

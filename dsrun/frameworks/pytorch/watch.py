@@ -1,4 +1,9 @@
-"""Importing this makes `dsrun advise` see torch's loaders, in the trainer and in their workers."""
+"""Importing this patches torch's DataLoader so that `dsrun advise` can measure it.
+
+In the training process it times the loop around each loader. There and in torch's workers it times
+the making of each batch. Afterwards a fork of the training process, the *examiner*, tries whether
+the loader can be offloaded to a dsrun service.
+"""
 
 from __future__ import annotations
 
@@ -26,8 +31,9 @@ from dsrun.net.messages.advice import Examined, LoopTimes
 from dsrun.process import threads
 
 _KEY_VARIABLE = "DSRUN_WATCHED_LOADER"  # For its workers, which may be spawned.
-_DEEPEST, _TRIED_BATCHES = 6, 2
-_LONGEST_S = 60
+_DEEPEST = 6  # Levels of containers in a batch that are searched for arrays.
+_TRIED_BATCHES = 2  # For each worker, by the examiner.
+_EXAMINER_TIMEOUT_S = 60
 
 _loops: dict[Any, _TorchLoop] = {}
 _loading: list[str] = []  # The keys of the loaders whose `next` is under way in this process.
@@ -35,15 +41,18 @@ _is_examiner = False
 
 
 class _TorchLoop(Loop):
-    """Loaders that are alike count as one, since a program may make a new one for each epoch."""
+    """The timing of the training loop around a DataLoader.
+
+    Loaders that are alike count as one, since a program may make a new one for each epoch.
+    """
 
     loader: Any
-    is_torchs_own = False
+    has_torchs_workers = False
 
     def may_read_ahead(self) -> bool:
         from dsrun.frameworks.pytorch.offload.read_ahead import has_fixed_order
 
-        return self.is_torchs_own and (self.times.is_iterable or has_fixed_order(self.loader))
+        return self.has_torchs_workers and (self.times.is_iterable or has_fixed_order(self.loader))
 
     def await_device(self) -> None:
         if torch.cuda.is_initialized():
@@ -54,49 +63,53 @@ class _TorchLoop(Loop):
             return [batch.numel() * batch.element_size()]
         if isinstance(batch, (str, bytes)) or hasattr(type(batch), "nbytes"):
             return [getattr(batch, "nbytes", None) or len(batch)]
-        parts = (
-            batch if isinstance(batch, (list, tuple, Mapping)) else getattr(batch, "__dict__", ())
-        )
-        parts = parts.values() if isinstance(parts, Mapping) else parts
-        return [
-            size for part in (parts if depth else ()) for size in self.arrays_of(part, depth - 1)
-        ]
+        if not depth:
+            return []
+        if not isinstance(batch, (list, tuple, Mapping)):
+            batch = getattr(batch, "__dict__", ())
+        parts = batch.values() if isinstance(batch, Mapping) else batch
+        return [size for part in parts for size in self.arrays_of(part, depth - 1)]
 
     def examine(self) -> None:
-        """In a fork, so that the program's generators and samplers stay as they are."""
+        """Forks the examiner, so that the program's generators and samplers stay as they are."""
         if not SESSION.claim(self.times.key):
             return
         if pid := os.fork():
-            thread = threads.start("examiner", functools.partial(_await, pid, self.times.key))
-            return SESSION.before_exit.append(thread.join)
+            wait = functools.partial(_await_examiner, pid, self.times.key)
+            return SESSION.before_exit.append(threads.start("examiner", wait).join)
         try:
             _become_examiner()
-            SESSION.write("examined", _examined(self.times.key, self.loader))
+            SESSION.write("examined", _try_offload(self.times.key, self.loader))
             os._exit(0)
         finally:
             os._exit(1)
 
 
-def _await(pid: int, key: str) -> None:
+def _await_examiner(pid: int, key: str) -> None:
+    """Waits for the examiner, and reports that nothing is known if it has crashed or hung."""
     with contextlib.suppress(ChildProcessError):
         if os.waitpid(pid, 0)[1]:
             SESSION.write(f"{key}-examined", Examined(key, is_known=False))
 
 
 def _become_examiner() -> None:
+    """Makes this fork silent, limits its time, and keeps it from disturbing the trainer."""
     global _is_examiner
     _is_examiner = True
     gc.freeze()  # Or it might finalize the trainer's iterators, and so end their workers.
     for number in signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGALRM:
         signal.signal(number, signal.SIG_DFL)
-    signal.alarm(_LONGEST_S)
+    signal.alarm(_EXAMINER_TIMEOUT_S)
     torch.set_num_threads(1)  # The trainer's pool of threads would hang here.
     for standard in 1, 2:
         os.dup2(os.open(os.devnull, os.O_WRONLY), standard)
 
 
-def _examined(key: str, loader: Any) -> Examined:
-    """Offloads it to the launcher's small service, with all of the usual checks."""
+def _try_offload(key: str, loader: Any) -> Examined:
+    """Reads a few batches through the small service of `dsrun advise`, and reports how it went.
+
+    The loader is offloaded as it would be for training, with all of the usual checks.
+    """
     from dsrun.frameworks.pytorch.offload import switch
 
     loader = copy.copy(loader)
@@ -118,15 +131,19 @@ def _examined(key: str, loader: Any) -> Examined:
     return Examined(key, note=known.service.meter.note, is_in_streams=is_in_streams)
 
 
-def _is_idle() -> bool:
-    """A loader inside a worker, or inside another one's dataset, is a part of that one's cost."""
+def _ignores_loaders() -> bool:
+    """Whether this process is the examiner, or one of torch's workers.
+
+    A loader inside a worker, like one inside another's dataset, is a part of the outer one's cost.
+    """
     return _is_examiner or bool(torch.utils.data.get_worker_info())
 
 
 def _note_iterator(iterator: Any, loader: Any) -> None:
+    """Ties a loader's new iterator to the loop that times it, which is made if there is none."""
     from dsrun.frameworks.pytorch.offload.libraries import name_of
 
-    if _is_idle() or _loading:
+    if _ignores_loaders() or _loading:
         return
     length = None
     if not (is_iterable := private.is_iterable(loader)):
@@ -136,26 +153,29 @@ def _note_iterator(iterator: Any, loader: Any) -> None:
     if (kind := (name, length, getattr(loader, "batch_size", None), workers)) not in _loops:
         _loops[kind] = _TorchLoop(LoopTimes(f"torch{len(_loops)}", name, workers, is_iterable))
     loop = iterator._dsrun_loop = _loops[kind]
-    loop.loader, loop.prefetched = loader, workers and workers * loader.prefetch_factor
-    loop.is_torchs_own = type(iterator) is private.WorkersIterator
+    loop.loader, loop.prefetched = loader, workers * loader.prefetch_factor if workers else 0
+    loop.has_torchs_workers = type(iterator) is private.WorkersIterator
     iterator._dsrun_ahead = collections.deque()
     os.environ[_KEY_VARIABLE] = loop.times.key
 
 
-def _start(original: Callable[..., None], iterator: Any, *arguments: Any, **options: Any) -> None:
+def _timed_init(original: Callable[..., None], iterator: Any, *args: Any, **kwargs: Any) -> None:
+    """Counts the time that torch takes to start its workers as a wait for the first batch."""
     start = time.perf_counter()
-    original(iterator, *arguments, **options)
+    original(iterator, *args, **kwargs)
     if loop := vars(iterator).get("_dsrun_loop"):
         loop.begin_pass(time.perf_counter() - start)
 
 
-def _reset(original: Callable[..., None], iterator: Any, *arguments: Any, **options: Any) -> None:
+def _reset_ahead(original: Callable[..., None], iterator: Any, *args: Any, **kwargs: Any) -> None:
+    """Drops the batches that were read ahead when an iterator is reused for another pass."""
     vars(iterator).get("_dsrun_ahead", []).clear()
-    original(iterator, *arguments, **options)
+    original(iterator, *args, **kwargs)
 
 
-def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
-    if not (loop := vars(iterator).get("_dsrun_loop")) or _is_idle():
+def _timed_next(original: Callable[[Any], Any], iterator: Any) -> Any:
+    """Takes an iterator's next batch by way of its loop, which times that."""
+    if not (loop := vars(iterator).get("_dsrun_loop")) or _ignores_loaders():
         return original(iterator)
 
     def pull() -> Any:
@@ -172,6 +192,7 @@ def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
 
 @functools.cache
 def _meter(key: str, pid: int) -> CostMeter:
+    """The one cost meter of a loader in a process. `pid` keeps a fork from using its parent's."""
     is_worker = bool(torch.utils.data.get_worker_info())
     meter = CostMeter(key, time.process_time if is_worker else time.thread_time)
     SESSION.keep_reporting(key, meter.cost)
@@ -180,22 +201,26 @@ def _meter(key: str, pid: int) -> CostMeter:
     return meter
 
 
-def _fetch(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
-    is_worker = bool(torch.utils.data.get_worker_info())
-    key = os.environ.get(_KEY_VARIABLE) if is_worker else next(iter(_loading[-1:]), None)
+def _timed_fetch(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
+    """Makes a batch under its loader's cost meter, in a worker or in the training process."""
+    if torch.utils.data.get_worker_info():
+        key = os.environ.get(_KEY_VARIABLE)
+    else:
+        key = _loading[-1] if _loading else None
     if _is_examiner or not key:
         return original(fetcher, indices)
     return _meter(key, os.getpid()).call(original, fetcher, indices)
 
 
 def _wrap(kind: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces a method by `wrapper`, which gets the original as its first argument."""
     original = getattr(kind, name)
-    setattr(kind, name, lambda *arguments, **options: wrapper(original, *arguments, **options))
+    setattr(kind, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
 
 private.after_each_iterator(_note_iterator)
-_wrap(private.WorkersIterator, "__init__", _start)
-_wrap(private.LoaderIterator, "_reset", _reset)
-_wrap(private.LoaderIterator, "__next__", _next)
+_wrap(private.WorkersIterator, "__init__", _timed_init)
+_wrap(private.LoaderIterator, "_reset", _reset_ahead)
+_wrap(private.LoaderIterator, "__next__", _timed_next)
 for _kind in private.FETCHERS:
-    _wrap(_kind, "fetch", _fetch)
+    _wrap(_kind, "fetch", _timed_fetch)

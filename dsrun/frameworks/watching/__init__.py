@@ -1,1 +1,1 @@
-"""Runs in the processes of a command under `dsrun advise`, and measures their loaders."""
+"""Measures a training program's loaders from inside its processes, for `dsrun advise`."""

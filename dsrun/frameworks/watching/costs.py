@@ -1,4 +1,8 @@
-"""Measures the user's loading code where it runs: how long it computes and waits, and in what."""
+"""Measures how long the user's loading code computes and waits, and in which functions.
+
+It serves `dsrun advise`, and runs where that code does: in the training process, or in one of its
+loader's workers.
+"""
 
 from __future__ import annotations
 
@@ -19,34 +23,40 @@ from dsrun.net.messages.status import ProfileEntry
 from dsrun.process import threads
 from dsrun.worker import sampling
 
-_GAP_S = 0.02
-_dice = random.Random()  # The user's draws come from the global one.
+_MEAN_SAMPLE_GAP_S = 0.02
+_random = random.Random()  # Its own, since the user's draws come from the global one.
 
 
 @functools.lru_cache(maxsize=256)
-def _counts_of(thread: int) -> Any:
+def _scheduler_statistics(thread: int) -> Any:
+    """The open file in which the kernel tells how long a thread has run and waited to run."""
     return open(f"/proc/self/task/{thread}/schedstat", "rb", 0)
 
 
 def queued_s() -> float:
     """How long this thread has so far been ready to run, and had no core."""
     with contextlib.suppress(OSError, IndexError):
-        counts = os.pread(_counts_of(threading.get_native_id()).fileno(), 64, 0)
+        counts = os.pread(_scheduler_statistics(threading.get_native_id()).fileno(), 64, 0)
         return int(counts.split()[1]) / 1e9
     return 0.0
 
 
 class CostMeter:
-    """For one loader in one process. A thread looks at the calls that are under way."""
+    """Times one loader's calls in one process, and profiles them from a sampling thread.
+
+    `key` names the loader in reports.
+    """
 
     def __init__(self, key: str, cpu_clock: Callable[[], float] = time.thread_time) -> None:
         self._cost, self._cpu_clock = LoadCost(key), cpu_clock
-        self._callers: dict[int, tuple[int, FrameType]] = {}  # With each thread's native id.
-        self._seen: collections.Counter[tuple[sampling.Place, bool]] = collections.Counter()
+        # For each thread that is inside `call`: its native id, and the frame of that call.
+        self._callers: dict[int, tuple[int, FrameType]] = {}
+        # How often each place in the code was seen, and whether its thread was running then.
+        self._samples: collections.Counter[tuple[sampling.Place, bool]] = collections.Counter()
         threads.start("sampler", self._keep_sampling, lambda _: None)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Each call counts as one batch."""
+        """Calls `function`, and counts its time as one batch's. A nested call is not counted."""
         if (ident := threading.get_ident()) in self._callers:
             return function(*arguments)
         self._callers[ident] = threading.get_native_id(), sys._getframe()
@@ -62,30 +72,31 @@ class CostMeter:
         return result
 
     def cost(self) -> LoadCost:
-        """So far."""
-        cost, seen = self._cost, self._seen.copy()
-        each_s = (cost.computing_s + cost.waiting_s) / max(sum(seen.values()), 1)
+        """The totals so far, with the time shared out among functions as they were sampled."""
+        cost, samples = self._cost, self._samples.copy()
+        each_s = (cost.computing_s + cost.waiting_s) / max(sum(samples.values()), 1)
         entries = [
-            ProfileEntry(*place, each_s * seen[place, True], each_s * seen[place, False])
-            for place in {place for place, _ in seen}
+            ProfileEntry(*place, each_s * samples[place, True], each_s * samples[place, False])
+            for place in {place for place, _ in samples}
         ]
         return LoadCost(cost.key, cost.batches, cost.computing_s, cost.waiting_s, entries)
 
     def _keep_sampling(self) -> None:
         while True:
-            time.sleep(_dice.uniform(0, 2 * _GAP_S))
+            time.sleep(_random.uniform(0, 2 * _MEAN_SAMPLE_GAP_S))
             for ident in list(self._callers):
                 with contextlib.suppress(OSError, KeyError):
                     self._sample(ident, *self._callers[ident])
 
     def _sample(self, ident: int, native_id: int, caller: FrameType) -> None:
+        """Records where one thread is in the user's code, and whether it is running or waiting."""
         with open(f"/proc/self/task/{native_id}/stat", "rb", 0) as stat:
             is_in_call = self._callers[ident][1] is caller
             place = is_in_call and sampling.place_of(sys._current_frames()[ident], caller)
             # The read gives up the interpreter lock, so a thread that awaited that is running.
             is_running = stat.read(256).rpartition(b") ")[2].startswith(b"R")
         if place:
-            self._seen[place, is_running] += 1
+            self._samples[place, is_running] += 1
 
 
-os.register_at_fork(after_in_child=_counts_of.cache_clear)
+os.register_at_fork(after_in_child=_scheduler_statistics.cache_clear)

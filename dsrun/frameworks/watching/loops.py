@@ -1,8 +1,8 @@
-"""Times a training loop around its loader.
+"""Times a training loop around its loader, in the training process under `dsrun advise`.
 
-The time outside `next` is less than a step where steps run asynchronously, as on a GPU. So after
-the watched seconds comes a trial: the loop is held until batches have piled up, and is then timed
-while it takes those.
+For some seconds the loop is *watched*: the time inside `next` counts as waiting, and the rest as
+its step. But that rest is less than a step where steps run asynchronously, as on a GPU. So then
+comes a *trial*: the loop is held until batches have piled up, and is timed while it takes those.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -23,25 +23,29 @@ from dsrun.frameworks.watching import costs
 from dsrun.frameworks.watching.session import SESSION
 from dsrun.net.messages.advice import LoopTimes
 
-_FED_SHARE = 0.03
-_FEWEST_TRIED, _MOST_TRIED, _TRIALS = 16, 48, 3
+_FED_SHARE = 0.03  # A loop that loses no more of its time to its loader needs no trial.
+_FEWEST_TRIED, _MOST_TRIED = 16, 48  # Batches that are read ahead for a trial.
+_MOST_TRIALS = 3
 _LONGEST_PAUSE_S = 3.0
-_SIZED_EVERY = 16
+_SIZED_EVERY = 16  # One batch in so many has its size measured.
 
 
 class Loop:
-    """All passes over one loader. Each framework has a subclass."""
+    """Times all passes over one loader, into `times`. Each framework has a subclass."""
 
     prefetched = 0  # How many batches the loader makes ahead by itself.
 
     def __init__(self, times: LoopTimes) -> None:
         self.times, self.is_tried = times, False
-        self._has_begun = self._is_at_start = False
+        self._is_warmed_up = self._is_at_start = False
         self._entered_at = 0.0
-        self._left: tuple[float, float, float, int] | None = None
+        # When the current step began: the time, the wait for all loaders so far, the thread's wait
+        # for a core so far, and that thread. It is None outside of a step.
+        self._step_start: tuple[float, float, float, int] | None = None
         self._sizes: list[tuple[int, int]] = []  # Of some batches: their bytes and their arrays.
-        self._trial: list[float] = []
-        self._trial_steps = self._trials = 0
+        self._trial_times_s: list[float] = []
+        self._trial_steps = 0  # How many steps the current trial is to have, or 0 outside of one.
+        self._trials = 0
         SESSION.add(self)
 
     def may_read_ahead(self) -> bool:
@@ -49,10 +53,10 @@ class Loop:
         return False
 
     def await_device(self) -> None:
-        """Until it has done what the steps so far have asked of it."""
+        """Waits until the accelerator has done what the steps so far have asked of it."""
 
     def arrays_of(self, batch: Any) -> list[int]:
-        """The bytes in each."""
+        """The size in bytes of each array in a batch."""
         raise NotImplementedError
 
     def examine(self) -> None:
@@ -60,11 +64,16 @@ class Loop:
         raise NotImplementedError
 
     def begin_pass(self, took_s: float = 0.0) -> None:
-        self._left, self._is_at_start = None, True
+        """Notes that a pass over the loader begins, whose iterator `took_s` to start."""
+        self._step_start, self._is_at_start = None, True
         self._note_wait(took_s)
 
     def next(self, pull: Callable[[], Any], ahead: collections.deque[Any]) -> Any:
-        """`ahead` belongs to the iterator, and holds what was taken from it early."""
+        """Returns the loop's next batch, and times the wait for it.
+
+        `pull` takes a batch from the loader. `ahead` belongs to the iterator, and holds what a
+        trial has taken from it early.
+        """
         self.enter(pull, ahead)
         try:
             if not ahead:
@@ -80,7 +89,7 @@ class Loop:
         return batch
 
     def enter(self, pull: Callable[[], Any] | None = None, ahead: Any = None) -> None:
-        """The loop asks for a batch."""
+        """Notes that the loop asks for a batch, which ends a step. A trial may begin here."""
         if self._trial_steps:
             self.await_device()
         self._note_step()
@@ -89,53 +98,63 @@ class Loop:
         self._entered_at = time.perf_counter()
 
     def leave(self, has_batch: bool = True) -> None:
-        """It has one, or its pass has ended."""
-        self._note_wait((now := time.perf_counter()) - self._entered_at)
-        self.times.batches += has_batch and self._has_begun and SESSION.is_watching
-        self._is_at_start, thread = False, threading.get_native_id()
-        self._left = (now, SESSION.waited_s, costs.queued_s(), thread) if has_batch else None
-        if self._trial_steps and not has_batch:
-            self._end_trial()
+        """Notes that the loop has its batch and begins a step, or else that its pass has ended."""
+        now = time.perf_counter()
+        self._note_wait(now - self._entered_at)
+        self._is_at_start = False
+        if has_batch:
+            if self._is_warmed_up and SESSION.is_watching:
+                self.times.batches += 1
+            self._step_start = now, SESSION.waited_s, costs.queued_s(), threading.get_native_id()
+        else:
+            self._step_start = None
+            if self._trial_steps:
+                self._end_trial()
 
     def note_size(self, arrays: list[int]) -> None:
+        """Adds a batch, given as its arrays' sizes, to the mean size of recent batches."""
         self._sizes = [*self._sizes[-_MOST_TRIED:], (sum(arrays), len(arrays))]
         self.times.batch_bytes = statistics.fmean(size for size, _ in self._sizes)
 
     def _note_wait(self, waited_s: float) -> None:
         SESSION.waited_s += waited_s
-        if self._has_begun and SESSION.is_watching:
+        if self._is_warmed_up and SESSION.is_watching:
             self.times.waiting_s += waited_s
-            self.times.starting_s += waited_s * self._is_at_start
+            if self._is_at_start:
+                self.times.starting_s += waited_s
 
     def _note_step(self) -> None:
-        """The first step of all may compile a model, and does not count."""
-        if not self._left:
+        """Counts the step that has just ended, other than the first, which may compile a model."""
+        if not self._step_start:
             return
-        left_at, waited_s, queued_s, thread = self._left
-        step_s = (
-            time.perf_counter() - left_at - (SESSION.waited_s - waited_s)
-        )  # Less other loaders.
+        started_at, waited_s, queued_s, thread = self._step_start
+        in_other_loaders_s = SESSION.waited_s - waited_s
+        step_s = time.perf_counter() - started_at - in_other_loaders_s
         is_same_thread = thread == threading.get_native_id()
         queued_s = costs.queued_s() - queued_s if is_same_thread else 0.0
-        if self._has_begun and SESSION.is_watching:
+        if self._is_warmed_up and SESSION.is_watching:
             self.times.steps += 1
             self.times.stepping_s += step_s
             self.times.queued_s += queued_s
-        self._has_begun = True
+        self._is_warmed_up = True
         SESSION.note_step()
         if self._trial_steps:
-            self._trial.append(step_s - queued_s)
-            if len(self._trial) >= self._trial_steps:
+            self._trial_times_s.append(step_s - queued_s)
+            if len(self._trial_times_s) >= self._trial_steps:
                 self._end_trial()
 
     def _begin_trial(self, pull: Callable[[], Any] | None, ahead: Any) -> None:
+        """Holds the loop while batches pile up, in `ahead` and in the loader's own queue.
+
+        A loop that hardly waits for its loader gets no trial.
+        """
         times = self.times
         if times.lost_s <= _FED_SHARE * (times.waiting_s + times.stepping_s):
             self.is_tried = True
             return
         batch_s = (times.waiting_s + times.stepping_s) / max(times.batches, 1)
         if pull and self.may_read_ahead():
-            wanted = min(max(SESSION.seconds / 4 / batch_s, _FEWEST_TRIED), self._room())
+            wanted = min(max(SESSION.seconds / 4 / batch_s, _FEWEST_TRIED), self._most_ahead())
             deadline = time.monotonic() + max(SESSION.seconds / 2, 2 * _LONGEST_PAUSE_S)
             try:
                 while len(ahead) < int(wanted) and time.monotonic() < deadline:
@@ -143,11 +162,11 @@ class Loop:
             except Exception as error:
                 ahead.append(_Raised(error))
         time.sleep(min(self.prefetched * batch_s, _LONGEST_PAUSE_S))  # Its workers are then idle.
-        self._trial, self._trials = [], self._trials + 1
+        self._trial_times_s, self._trials = [], self._trials + 1
         self._trial_steps = len(ahead or ()) or max(self.prefetched, 2)
 
-    def _room(self) -> float:
-        """For so many batches. Each of torch's arrays holds shared memory, and a descriptor."""
+    def _most_ahead(self) -> float:
+        """How many batches fit. Each of torch's arrays takes shared memory and a descriptor."""
         size, arrays = max(self._sizes, default=(1, 1))
         free = psutil.virtual_memory().available
         with contextlib.suppress(OSError):
@@ -156,16 +175,19 @@ class Loop:
         return min(_MOST_TRIED, free / 4 / max(size, 1), descriptors / 4 / max(arrays, 1))
 
     def _end_trial(self) -> None:
-        """A device's queue fills in the first half. One that a pass's end cut short is repeated."""
-        is_whole = len(self._trial) >= min(self._trial_steps, _FEWEST_TRIED // 2)
-        if self._trial:
-            step_s = statistics.fmean(self._trial[len(self._trial) // 2 :])
+        """Records the trial's mean step. A trial that a pass's end has cut short is repeated.
+
+        Only its second half counts, since a device's queue fills in the first.
+        """
+        times_s = self._trial_times_s
+        is_whole = len(times_s) >= min(self._trial_steps, _FEWEST_TRIED // 2)
+        if times_s:
+            step_s = statistics.fmean(times_s[len(times_s) // 2 :])
             self.times.fed_step_s = step_s if is_whole else max(step_s, self.times.fed_step_s)
-        self.is_tried, self._trial_steps = is_whole or self._trials >= _TRIALS, 0
+        self.is_tried, self._trial_steps = is_whole or self._trials >= _MOST_TRIALS, 0
 
 
-class _Raised:
-    """In place of a batch that was taken early."""
+class _Raised(NamedTuple):
+    """An error from reading ahead, which is raised when the loop gets to that batch."""
 
-    def __init__(self, error: Exception) -> None:
-        self.error = error
+    error: Exception

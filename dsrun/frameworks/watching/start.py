@@ -1,4 +1,9 @@
-"""Importing this makes the process watch each framework's loaders, once it imports that."""
+"""Importing this makes the process measure each framework's loaders, once it imports that.
+
+`dsrun advise` has it imported at the start of each Python process of the user's command. A
+framework's import brings in its plug-in's `private` module, and the end of that import brings in
+the plug-in's `watch` module, which patches the framework.
+"""
 
 from __future__ import annotations
 
