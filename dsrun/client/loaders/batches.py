@@ -17,12 +17,12 @@ from dsrun.client.loaders.batch_requests import (
     few_samples,
     name,
 )
+from dsrun.client.loaders.batch_window import BatchWindow, Made, Slot
 from dsrun.client.loaders.probes import Probe
 from dsrun.client.loaders.skipping import SkipBudget
 from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.client.loaders.splits import DeadlyError
 from dsrun.client.loaders.steps import Step
-from dsrun.client.loaders.window import Made, Slot, Window
 from dsrun.net import failures
 from dsrun.net.payload import WHOLE
 
@@ -58,7 +58,7 @@ class Batches:
         self._stream, self._steps, self._progress = stream, steps, progress
         self._seed, self._options, self._on_step = seed, options, on_step
         self._epoch, self._asked, self._taken = progress.epoch, progress.position, 0
-        self._window = Window(stream, options, checks_splits=False)
+        self._window = BatchWindow(stream, options, checks_splits=False)
         self._read: collections.deque[tuple[Slot, int]] = collections.deque()  # With positions.
         self._broken: BaseException | None = None
         self._budget = SkipBudget(options.skip_errors)

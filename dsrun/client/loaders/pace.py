@@ -1,4 +1,8 @@
-"""How many batches a loader keeps under way, and how those are cut into splits."""
+"""How large a reader's splits should be, and how many of them should be under way.
+
+Each split costs the trainer about 0.5 ms whatever it holds, so small ones waste its time. Large
+ones hold memory, and leave workers idle at the end of a pass. Timing never changes the data.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,74 @@ from typing import NamedTuple
 
 from dsrun.net.bundles import BUNDLE_BYTES, BUNDLE_S
 
-# A split costs the trainer about 0.5 ms, whatever it holds.
+_GROWTH = 4  # A split is at most so many times as large as one that has been measured.
+_KEPT = 0.7  # The weight of earlier splits in the averages.
+_LEAST_BYTES = 64  # What Python spends on an element, however small it is.
+_WIDE_OVERRUN = 8  # To use all of a runner's cores, a split may exceed its bytes by this factor.
+
 _PIECE_S, _PINNED_PIECE_BYTES = 0.025, 8 << 20
-_MOST_BUNDLED = 64
 _BYTES_PER_DEPTH = 32 << 20
 _BATCHES_PER_DEPTH = 4  # As torch has with four workers.
 _HEADROOM = 1.5
 _MEASURES, _STEPS, _FIRST_STEPS = 8, 32, 8
+
+
+class SplitLimits(NamedTuple):
+    """The most that one split should take and hold. A unit is an element, a record or a batch."""
+
+    seconds: float
+    size_bytes: int
+    units: int
+
+    def units_that_fit(self, unit_s: float, unit_bytes: float, width: int = 1) -> int:
+        """How many units stay within the limits, and at least one.
+
+        A runner works on `width` units at once, in `unit_s`, so fewer would take just as long.
+        """
+        by_time = max(1, int(self.seconds / max(unit_s, 1e-9))) * width
+        by_size = max(1, int(self.size_bytes / unit_bytes))
+        by_size = max(by_size, min(width, _WIDE_OVERRUN * by_size))
+        return min(by_time, by_size, self.units)
+
+
+_BUNDLE_LIMITS = SplitLimits(BUNDLE_S, BUNDLE_BYTES, 64)
+
+
+class Pace:
+    """Sizes a reader's splits by the time and the bytes that its earlier ones have taken."""
+
+    def __init__(self, limits: SplitLimits) -> None:
+        self.limits = limits
+        self.count = 1  # How many units the next split should hold.
+        self._rounds = self._busy_s = self._units = self._bytes = 0.0
+
+    def note(self, units: int, making_s: float, size_bytes: int, width: int = 1) -> None:
+        """Takes in the measures of a split, whose runner worked on `width` units at once."""
+        if not units:
+            return
+        self._rounds = _KEPT * self._rounds + math.ceil(units / width)
+        self._busy_s = _KEPT * self._busy_s + making_s
+        self._units = _KEPT * self._units + units
+        self._bytes = _KEPT * self._bytes + size_bytes
+        fitting = self.limits.units_that_fit(self._busy_s / self._rounds, self.unit_bytes, width)
+        self.count = min(fitting, max(self.count, _GROWTH * units, width))
+
+    def inputs_per_split(self, inputs: int, units: int, making_s: float) -> int:
+        """How many inputs would fill one split, if these `inputs` have given those `units`."""
+        share = max(making_s / self.limits.seconds, 2 * units / self.count, 1 / _GROWTH)
+        return max(1, min(int(inputs / share), self.limits.units))
+
+    @property
+    def has_measures(self) -> bool:
+        return self._units > 0
+
+    @property
+    def unit_bytes(self) -> float:
+        return _LEAST_BYTES + self._bytes / max(self._units, 1.0)
+
+    def is_typical(self, units: int) -> bool:
+        """Whether so many units take about as long as a split should."""
+        return units * self._busy_s > self.limits.seconds / 2 * max(self._units, 1.0)
 
 
 class Plan(NamedTuple):
@@ -28,17 +93,20 @@ class Plan(NamedTuple):
 
 
 class Allowed(NamedTuple):
-    """What a pass permits. `depth` splits are under way for each runner, and `least` batches."""
+    """What a pass permits a plan to do."""
 
-    depth: int
-    least: int = 0
+    depth: int  # Splits under way for each runner.
+    least: int = 0  # Batches under way, however few the runners are.
     most_pieces: int = 1
     bundles: bool = False
-    is_pinned: bool = False
+    is_pinned: bool = False  # Batches arrive in pinned memory.
 
 
-class Pace:
-    """One loader's measurements. They last from pass to pass."""
+class BatchPlanner:
+    """Plans how a DataLoader's batches map to splits, from measures that last from pass to pass.
+
+    A slow batch is cut in pieces for several runners, and quick ones share a split as a bundle.
+    """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -56,42 +124,37 @@ class Pace:
         self._steps.append(self._clock())
 
     def note_made(self, work_s: float, size_bytes: float) -> None:
-        """Of one whole batch."""
+        """Takes in the time and the size of one whole batch."""
         self._work_s.append(max(work_s, 1e-6))
         self._sizes.append(max(size_bytes, 1))
         self._quickest_s = min(self._quickest_s, work_s)
 
     def note_late(self) -> None:
-        self._late += len(self._steps) > _FIRST_STEPS
+        """Counts a batch that the trainer has had to wait for."""
+        if len(self._steps) > _FIRST_STEPS:
+            self._late += 1
 
     def note_taken(self, limit: int) -> None:
-        """Uses the quickest batch, since on busy cores the others' times grow with the limit."""
+        """Times the training loop, which has taken a batch while `limit` were under way.
+
+        It compares that with the quickest batch, since on busy cores the others' times grow with
+        the limit.
+        """
         steps = self._steps
         steps.append(self._clock())
         if len(steps) >= min(_STEPS, limit + 1) and self._quickest_s < math.inf:
             self._taken_meanwhile = self._quickest_s * (len(steps) - 1) / (steps[-1] - steps[0])
 
     def plan(self, runners: int, allowed: Allowed) -> Plan:
-        """Enough to keep the runners busy. Large batches are only as many as hide their latency."""
-        is_first = len(self._steps) <= 1  # Runners join as they start, so its pieces are smaller.
-        most_pieces = min(allowed.most_pieces, 2 * runners if is_first else runners)
-        if not self.can_divide or runners == 1:
-            most_pieces = 1
+        """Plans enough batches to keep the runners busy, or if they are large, to hide latency."""
         busy = max(allowed.depth * runners, allowed.least)
         as_in_torch = allowed.least or _BATCHES_PER_DEPTH * allowed.depth
+        pieces = self._pieces(runners, allowed, as_in_torch)
         if not self._work_s:
-            return Plan(min(busy, allowed.depth if most_pieces > 1 else as_in_torch), most_pieces)
+            return Plan(min(busy, allowed.depth if pieces > 1 else as_in_torch), pieces)
         work_s, size = sum(self._work_s) / len(self._work_s), max(self._sizes)
-        # What is pinned is copied once anyway, and small blocks stay in the processor's cache.
-        worthwhile = max(
-            min(self._work_s) / _PIECE_S, allowed.is_pinned * size / _PINNED_PIECE_BYTES
-        )
-        # A few runners hold no more whole batches than torch would, and pieces cost messages.
-        is_needed = is_first or allowed.is_pinned or allowed.depth * runners > as_in_torch
-        pieces = max(1, min(int(worthwhile), most_pieces)) if is_needed else 1
-        bundled = 1
-        if allowed.bundles and self.can_bundle:
-            bundled = max(1, int(min(BUNDLE_S / work_s, BUNDLE_BYTES / size, _MOST_BUNDLED)))
+        may_bundle = allowed.bundles and self.can_bundle
+        bundled = _BUNDLE_LIMITS.units_that_fit(work_s, size) if may_bundle else 1
         if bundled > 1:
             busy = max(busy, (allowed.depth * runners + 1) * bundled)
         elif pieces > 1:
@@ -100,3 +163,20 @@ class Pace:
         fewest = allowed.depth + min(self._late, allowed.depth) if pieces > 1 else as_in_torch
         affordable = int(allowed.depth * _BYTES_PER_DEPTH / size)
         return Plan(min(busy, max(fewest, needed, affordable)), pieces, bundled)
+
+    def _pieces(self, runners: int, allowed: Allowed, as_in_torch: int) -> int:
+        """Into how many pieces a batch is to be cut."""
+        if not self.can_divide or runners == 1:
+            return 1
+        is_first = len(self._steps) <= 1  # Runners join as they start, so its pieces are smaller.
+        most = min(allowed.most_pieces, 2 * runners if is_first else runners)
+        if not self._work_s:
+            return most
+        # A few runners hold no more whole batches than torch would, and pieces cost messages.
+        if not (is_first or allowed.is_pinned or allowed.depth * runners > as_in_torch):
+            return 1
+        worthwhile = min(self._work_s) / _PIECE_S
+        # What is pinned is copied once anyway, and small blocks stay in the processor's cache.
+        if allowed.is_pinned:
+            worthwhile = max(worthwhile, max(self._sizes) / _PINNED_PIECE_BYTES)
+        return max(1, min(int(worthwhile), most))

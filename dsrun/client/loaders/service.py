@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from dsrun.client.loaders.pace import Pace
+from dsrun.client.loaders.pace import BatchPlanner
 from dsrun.client.loaders.runner_count import RunnerCount
 from dsrun.client.session import TrainerSession
 from dsrun.client.target import ALONE, Target
@@ -63,7 +63,7 @@ class LoaderService:
         self.can_fork = True
         self.is_stuck = False  # Its latest task could not travel.
         self.batches_to_a_check: float = BATCHES_PER_CHECK
-        self.pace, self.runner_count = Pace(), RunnerCount()
+        self.planner, self.runner_count = BatchPlanner(), RunnerCount()
         self.pid = os.getpid()
         self._find, self._target = find, find() if session else None
         self._warned: set[str] = set()

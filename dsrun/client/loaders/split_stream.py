@@ -68,7 +68,7 @@ class SplitStream:
             )
             for share in shares or [local]
         ]
-        self._numbers = itertools.count()
+        self.numbers, self.encode = itertools.count(), source.codec.encode
         self._pid = os.getpid()
         self._waited_s = 0.0
         self.needs: object = None  # What must live as long as it does.
@@ -99,7 +99,7 @@ class SplitStream:
         return max(0, len(up) - self.source.service.place.size * self._lanes)
 
     def pin(self, lane: int = 0, opening: Callable[[], Any] | None = None) -> Pin:
-        return Pin(next(self._numbers), lane=lane, opening=opening)
+        return Pin(next(self.numbers), lane=lane, opening=opening)
 
     def let_move(self, pin: Pin, name: Callable[[int], str], request: Callable[[], Any]) -> None:
         """Allow a pin's series to go to a new worker, which reading it again must not disturb.
@@ -107,7 +107,7 @@ class SplitStream:
         `request` is called in any thread. It asks for nothing from a place that no split still to
         be made lies before, or gives None if the series has to stay.
         """
-        numbers, own, encode = self._numbers, weakref.ref(pin), self.source.codec.encode
+        numbers, own, encode = self.numbers, weakref.ref(pin), self.source.codec.encode
 
         def warm_up() -> Split | None:
             if (asked := request()) is None:
@@ -132,7 +132,7 @@ class SplitStream:
     ) -> Split:
         """One that is still to be submitted to its scheduler. `about` are further fields of it."""
         self._check_process()
-        split = Split(next(self._numbers), self.source.codec.encode(request), name, pin, **about)
+        split = Split(next(self.numbers), self.encode(request), name, pin, **about)
         split.scheduler = self._schedulers[pin.lane if pin else 0]
         return split
 

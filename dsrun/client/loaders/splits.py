@@ -117,6 +117,7 @@ class Split:
     side: Side | None = None  # To which a failure on the other one has sent it.
     allocate: Allocate | None = None  # Gives the memory that its answer arrives in.
     batches: float = 1.0  # What it holds of them, so that times of any splits can be compared.
+    units: int = 1  # How many elements it is expected to hold, which bounds a window's bytes.
     scheduler: Any = None
     first_try: tuple[Runner, Answer] | None = None  # That failure.
     is_taken: bool = False

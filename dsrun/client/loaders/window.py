@@ -1,250 +1,116 @@
-"""The batches under way that any runner can make: each as one split, in pieces, or in a bundle."""
+"""The prefetch window, through which every reader asks for its splits and takes them.
+
+A split is a piece of work for one runner, such as a batch or the next records of a shard. A reader
+decides what to ask for, and `Pace` how much. The window keeps what is under way.
+"""
 
 from __future__ import annotations
 
 import collections
-import dataclasses
-import functools
-import itertools
+import contextlib
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from dsrun.client.loaders import pieces
-from dsrun.client.loaders.batch_requests import BatchRequest, PassOptions, name
-from dsrun.client.loaders.pace import Allowed, Plan
-from dsrun.client.loaders.pieces import Places, UnlikePiecesError
-from dsrun.client.loaders.probes import Probe
 from dsrun.client.loaders.split_stream import SplitStream
-from dsrun.client.loaders.splits import Side, Split
-from dsrun.net import failures
-from dsrun.net.bundles import Bundle, BundleRequest
-from dsrun.net.messages.data import Failure
-
-# A bundle is then taken apart, since one of its later samples may be waiting for the trainer.
-_BUNDLE_PATIENCE_S = 2.0
-_PIECES_EACH = 4  # For each runner, at one go.
-
-
-@dataclasses.dataclass(eq=False)
-class Slot:
-    """One batch. `wrap` makes a task's request of that for the batch, or for a piece of it."""
-
-    request: BatchRequest
-    wrap: Callable[[BatchRequest], Any] = lambda request: request
-    splits: list[Split] = dataclasses.field(default_factory=list)  # Once it has been asked for.
-    places: Places | None = None  # Where it is divided.
-    bundle: list[Slot] | None = None  # All that share its split.
-    was_remote: bool = False
-
-    @property
-    def awaited(self) -> Split:
-        return next((split for split in self.splits if not split.is_done), self.splits[-1])
-
-
-class Made(NamedTuple):
-    """A batch, or the error in its place, and the split to name as its origin."""
-
-    slot: Slot
-    split: Split
-    value: Any = None
-    error: Exception | None = None
-
-    def result(self) -> Any:
-        if self.error:
-            raise self.error
-        return self.value
+from dsrun.client.loaders.splits import Pin, Split
 
 
 class Window:
-    """Asks for the batches that were added, as far as the loader's pace allows. For one thread."""
+    """The splits that one reader has asked for and not yet taken, oldest first.
 
-    def __init__(self, stream: SplitStream, options: PassOptions, checks_splits: bool) -> None:
-        """If it `checks_splits`, a late check compares a split itself, and not a second reading."""
-        self.stream, self._options, self._checks_splits = stream, options, checks_splits
-        self._pace = stream.source.service.pace
-        self._queued: collections.deque[Slot] = collections.deque()
-        self._asked: dict[Slot, None] = {}
-        self._samples = 1  # In the latest batch.
-        self._plan = Plan(1)
-        self.begin_pass()
+    With a `pin`, one runner makes all of them, in their order. Without, any runner may make any.
+    """
 
-    def begin_pass(self) -> None:
-        self._pace.begin_pass()
-        self._replan()
+    def __init__(self, stream: SplitStream, pin: Pin | None = None) -> None:
+        self.stream, self.pin = stream, pin
+        self._splits: collections.deque[Split] = collections.deque()
+        self._former_streams: dict[Split, SplitStream] = {}  # See `switch_to`.
+
+    def __len__(self) -> int:
+        return len(self._splits)
+
+    def __iter__(self) -> Iterator[Split]:
+        return iter(self._splits)
 
     @property
-    def read_ahead(self) -> int:
-        """How many batches it can use. A sampler that may change is not read further for speed."""
-        usual = self._options.depth * self.stream.workers
-        return self._plan.limit if self._options.has_fixed_order else usual
+    def first(self) -> Split:
+        return self._splits[0]
 
-    def add(self, slot: Slot) -> None:
-        indices = slot.request.indices
-        if self._options.can_divide:
-            slot.request = slot.request._replace(block=pieces.block_size(len(indices)))
-        self._samples = max(1, len(indices))
-        self._queued.append(slot)
+    def has_room(
+        self, most_splits: int, most_bytes: float = math.inf, unit_bytes: float = 0.0
+    ) -> bool:
+        """Whether it holds fewer splits than that, and they will take no more than those bytes.
 
-    def send(self) -> None:
-        if self._queued and self._plan.limit - len(self._asked) >= self._plan.bundled:
-            self._replan()
-        limit, count, bundled = self._plan
-        if count > 1:  # Asking for many pieces takes a while, which the first batch would wait.
-            limit = min(
-                limit, len(self._asked) + max(2, _PIECES_EACH * self.stream.runners // count)
-            )
-        while self._queued and (limit - len(self._asked) >= bundled or not self._asked):
-            slots = [self._queued.popleft() for _ in range(min(bundled, len(self._queued)))]
-            self._asked.update(dict.fromkeys(slots))
-            if len(slots) > 1:
-                self._ask_together(slots)
-            else:
-                self._ask(slots[0], count)
+        `unit_bytes` is the expected size of each of the splits' `units`.
+        """
+        if len(self._splits) >= most_splits:
+            return False
+        return sum(split.units for split in self._splits) * unit_bytes <= most_bytes
 
-    def make_now(self, request: BatchRequest) -> Made:
-        """Out of its turn."""
-        self._ask(slot := Slot(request), 1)
-        return self.take([slot])
+    def ask(self, request: Any, name: Callable[[int], str], **fields: Any) -> Split:
+        """Asks for one more split. `name` and `fields` are those of a `Split`."""
+        split = self.stream.new_split(request, name, self.pin, **fields)
+        self.submit(split)
+        return split
 
-    def take(self, slots: Sequence[Slot]) -> Made:
-        """The first of these to be made. After a timeout, all are still under way."""
-        while not (made := self.finished(self.wait(slots))):
-            pass
-        return made
+    def submit(self, *splits: Split) -> None:
+        """Asks for several new splits at once, so that they are dealt to the runners together."""
+        self._splits.extend(splits)
+        splits[0].scheduler.submit(*splits)
 
-    def wait(self, slots: Sequence[Slot]) -> Slot:
-        """Until one more split of these has been made."""
-        first = slots[0]
-        if first.places and not first.awaited.is_done:
-            self._pace.note_late()
-        if first.bundle and self._is_held_up(first.awaited):
-            self._pace.can_bundle = False
-            self._ask_again(first.bundle, Side.LOCAL)
-        awaited = {slot.awaited: slot for slot in slots if slot.splits}
-        return awaited[self.stream.insist(list(awaited), self._options.timeout_s)]
+    def wait(self, split: Split, timeout_s: float) -> bool:
+        """Waits until the split can be taken, and says whether it can."""
+        stream = self._former_streams.get(split, self.stream)
+        return stream.wait_for_any([split], timeout_s) is not None
 
-    def finished(self, slot: Slot) -> Made | None:
-        """Takes the batch, unless a part of it is still to come."""
-        if not slot.awaited.is_done:
-            return None
-        slot.was_remote = 2 * sum(split.worker >= 0 for split in slot.splits) >= len(slot.splits)
-        made = (self._from_bundle if slot.bundle else self._from_splits)(slot)
-        if made:
-            self._asked.pop(slot, None)
-            slot.splits, slot.places, slot.bundle = [], None, None
-            self._pace.note_taken(self._plan.limit)
-        return made
+    def take(self, split: Split) -> Any:
+        """Removes a finished split, and returns its value. One that failed stays, and raises."""
+        value = split.take()
+        self._remove(split)
+        return value
+
+    def drop(self, *splits: Split) -> None:
+        """Removes splits that are no longer wanted, whether or not they are finished."""
+        for split in splits:
+            split.cancel()
+            self._remove(split)
 
     def cancel(self) -> None:
-        """Takes no lock, because the garbage collector may call it in any thread."""
-        asked, self._asked, self._queued = self._asked, {}, collections.deque()
-        for slot in list(asked):
-            for split in slot.splits:
-                split.cancel()
-            slot.splits, slot.places, slot.bundle = [], None, None
+        """Drops all. Takes no lock, because the garbage collector may call it in any thread."""
+        self.drop(*self._splits)
 
-    def _is_held_up(self, bundle: Split) -> bool:
-        """One that has lost a runner gets the time to show whether a sample was the cause."""
-        if self.stream.wait(bundle, _BUNDLE_PATIENCE_S):
-            return False
-        timeout_s = self.stream.source.service.timeout_s
-        return not (bundle.is_suspect and self.stream.wait(bundle, timeout_s))
+    def close(self) -> None:
+        """Drops all, and lets the pin's runner free what it has kept for further splits."""
+        if self.pin:
+            self.pin.is_released = True
+        self.cancel()
 
-    def _replan(self) -> None:
-        options, source = self._options, self.stream.source
-        blocks = math.ceil(self._samples / pieces.block_size(self._samples))
-        # A batch in a bundle waits for the others, and is made before a write to shared memory.
-        may_wait = options.is_in_order and not (options.timeout_s or source.may_share_memory)
-        allowed = Allowed(
-            options.depth,
-            options.least,
-            most_pieces=blocks if options.can_divide and not options.skip_errors else 1,
-            bundles=options.has_fixed_order and may_wait,
-            is_pinned=hasattr(options.prepare, "allocate"),
-        )
-        self._plan = self._pace.plan(self.stream.runners, allowed)
+    def switch_to(self, stream: SplitStream) -> None:
+        """Sends later splits to other runners. The former ones last until theirs are taken."""
+        if stream is not self.stream:
+            self._former_streams = dict.fromkeys(self._splits, self.stream) | self._former_streams
+            self.stream = stream
 
-    def _ask(self, slot: Slot, count: int, side: Side | None = None) -> None:
-        request, prepare = slot.request, self._options.prepare
-        cuts = pieces.cuts(samples := len(request.indices), count)
-        slot.places = slot.bundle = None
-        if len(cuts) <= 2:
-            slot.splits = [
-                self._split(slot.wrap(request), request.indices, prepare=prepare, side=side)
-            ]
-        else:
-            new = self.stream.source.service.buffers.allocate
-            if pinned := getattr(prepare, "allocate", None):
-                new = functools.partial(pinned, 0)
-            slot.places, slot.splits = Places(samples, new), []
-            for start, end in zip(cuts, cuts[1:]):
-                piece = request._replace(indices=request.indices[start:end], start=start)
-                about = {"allocate": slot.places.of(start, end), "batches": (end - start) / samples}
-                slot.splits.append(self._split(slot.wrap(piece), piece.indices, **about))
-        slot.splits[0].scheduler.submit(*slot.splits)
+    def let_move(self, name: Callable[[int], str], seek_request: Callable[[], Any]) -> None:
+        """Allows the pin's work to move to another worker, which must first read up to its place.
 
-    def _ask_together(self, slots: list[Slot]) -> None:
-        lists = [slot.request.indices for slot in slots]
-        starts = list(itertools.accumulate([0, *map(len, lists[:-1])]))
-        request = BundleRequest([slot.wrap(slot.request) for slot in slots], starts)
-        split = self._split(request, list(itertools.chain(*lists)), batches=len(slots))
-        for slot in slots:
-            slot.splits, slot.bundle = [split], slots
-        split.scheduler.submit(split)
+        `seek_request` is called in any thread. Its request takes a runner to a place that lies
+        before no split still to be made, and asks for no data. It gives None if the work must stay.
+        """
+        assert self.pin
+        # The scheduler keeps the pin, so the closure must keep neither that nor the stream.
+        numbers, pin, encode = self.stream.numbers, weakref.ref(self.pin), self.stream.encode
 
-    def _split(self, request: Any, indices: Any, **about: Any) -> Split:
-        view = {"view": Bundle.first} if type(request) is BundleRequest else {}
-        probe = functools.partial(Probe, request, **view, is_of_split=self._checks_splits)
-        return self.stream.new_split(
-            request, functools.partial(name, indices), probe=probe, **about
-        )
-
-    def _ask_again(self, slots: Sequence[Slot], side: Side | None = None) -> None:
-        """Each alone. Where they were made before, a fork has an untouched copy of the dataset."""
-        for slot in [slot for slot in slots if slot.splits]:
-            for split in slot.splits:
-                split.cancel()
-            self._ask(slot, 1, side)
-
-    def _from_splits(self, slot: Slot) -> Made | None:
-        splits = slot.splits
-        failed = next((split for split in splits if split.error), None)
-        if failed and (not slot.places or failed.has_failed_sample):
-            for split in splits:
-                split.cancel()
-            return Made(slot, failed, error=failed.error)
-        if not slot.places:
-            value = splits[0].take()
-        else:
-            try:
-                if failed:
-                    raise UnlikePiecesError
-                value = self._prepared(slot.places.joined([split.take() for split in splits]))
-            except UnlikePiecesError:
-                self._pace.can_divide = False
-                self._ask_again([slot], Side.LOCAL)
+        def warm_up() -> Split | None:
+            if (request := seek_request()) is None:
                 return None
-        self._pace.note_made(sum(s.took_s for s in splits), sum(s.size_bytes for s in splits))
-        return Made(slot, splits[0], value)
+            return Split(next(numbers), encode(request), name, pin(), is_typical=False)
 
-    def _from_bundle(self, slot: Slot) -> Made | None:
-        """Its split is taken with its last batch, so that the rest can still be recalled."""
-        assert slot.bundle
-        split, number = slot.splits[0], slot.bundle.index(slot)
-        bundle: Bundle = split.value
-        if split.error or number >= len(bundle.entries):
-            self._ask_again(slot.bundle[number:])
-            return None
-        if not number:
-            count = len(bundle.entries)
-            self._pace.note_made(split.took_s / count, split.size_bytes / count)
-        if slot is slot.bundle[-1]:
-            split.take()
-        if type(value := bundle.load(number)) is Failure:
-            what = name(slot.request.indices, value.position)
-            return Made(slot, split, error=failures.rebuild(value, what, split.where))
-        return Made(slot, split, self._prepared(value))
+        self.pin.warm_up = warm_up
 
-    def _prepared(self, batch: Any) -> Any:
-        return self._options.prepare(batch) if self._options.prepare else batch
+    def _remove(self, split: Split) -> None:
+        with contextlib.suppress(ValueError):  # It may have been dropped before.
+            self._splits.remove(split)
+        self._former_streams.pop(split, None)

@@ -32,7 +32,7 @@ def planned(monkeypatch):
             each = bundled if allowed.bundles and self.can_bundle else 1
             return pace.Plan(3 * each, min(pieces, most), each)
 
-        monkeypatch.setattr(pace.Pace, "plan", fixed)
+        monkeypatch.setattr(pace.BatchPlanner, "plan", fixed)
 
     return plan
 

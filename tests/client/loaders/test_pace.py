@@ -3,7 +3,7 @@
 import pytest
 
 from dsrun.client.loaders import pace, pieces
-from dsrun.client.loaders.pace import Allowed, Pace
+from dsrun.client.loaders.pace import Allowed, BatchPlanner
 from dsrun.client.loaders.runner_count import RunnerCount
 from dsrun.client.loaders.scheduler import TICK_S
 from dsrun.client.loaders.splits import Pin, Runner
@@ -16,7 +16,7 @@ MB = 1 << 20
 
 def settled(runners, work_s, size, step_s, allowed, cores=1000):
     """The plan after many steps. Runners beyond the `cores` only slow each other down."""
-    measured = Pace(clock := Clock())
+    measured = BatchPlanner(clock := Clock())
     measured.begin_pass()
     for step in range(500):
         plan = measured.plan(runners, allowed)
@@ -41,7 +41,7 @@ def test_a_few_runners_make_whole_batches_once_a_pass_has_begun():
 
 
 def test_late_batches_get_a_longer_queue():
-    measured, allowed = Pace(clock := Clock()), Allowed(2, most_pieces=32)
+    measured, allowed = BatchPlanner(clock := Clock()), Allowed(2, most_pieces=32)
     measured.begin_pass()
     limits = []
     for _ in range(20):

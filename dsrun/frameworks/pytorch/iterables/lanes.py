@@ -11,6 +11,7 @@ from dsrun.client.loaders.checked import CheckedRunners
 from dsrun.client.loaders.probes import Probe
 from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.client.loaders.splits import Split
+from dsrun.client.loaders.window import Window
 from dsrun.frameworks.pytorch.iterables.requests import Bookmark, Chunk, ChunkRequest, Pass
 from dsrun.net.payload import WHOLE
 
@@ -21,11 +22,12 @@ class Lane:
     def __init__(
         self, stream: SplitStream, bookmark: Bookmark, prepare: Callable[[Any], Any] | None
     ) -> None:
-        self.number, self.stream, self.bookmark = bookmark.worker_id, stream, bookmark
+        self.number, self.bookmark = bookmark.worker_id, bookmark
         self.name = functools.partial(_name, self.number)
         self._taken = taken = dataclasses.replace(bookmark)  # As of the latest chunk consumed.
         self._pin = stream.pin(self.number, lambda: bookmark)
         self._pin.on_recall = lambda: vars(bookmark).update(vars(taken), is_strict=False)
+        self.window = Window(stream, self._pin)
         self._prepare = prepare and functools.partial(_prepared, prepare)
         self._allocate = getattr(prepare, "allocate", None)
         self._passes: list[Pass] = []
@@ -33,6 +35,7 @@ class Lane:
 
     def begin(self, begun: Pass, batches: int = 0) -> None:
         """The pass has so many `batches`, if that is known."""
+        self.window.cancel()
         self._pin.splits_in_a_pass = batches
         self._pin.warm_up, self._pin.last_asked, self._pin.side = None, "", None
         if self._passes:
@@ -40,7 +43,7 @@ class Lane:
         since = self._taken.snapshot_number
         self._passes = [*(one for one in self._passes if one.number >= since), begun]
         self._asked, self._may_move = 0, False
-        with self.stream.source.changed:  # Under which the bookmark is pickled.
+        with self.window.stream.source.changed:  # Under which the bookmark is pickled.
             for number in [number for number in self.bookmark.indices if number < since]:
                 del self.bookmark.indices[number]
 
@@ -53,14 +56,13 @@ class Lane:
     ) -> Split:
         """The next so many batches, or the one batch of a map-style dataset that has `indices`."""
         request = ChunkRequest(self._passes, self._asked, count, indices)
-        with self.stream.source.changed:
+        with self.window.stream.source.changed:
             if indices is not None:
                 self.bookmark.indices.setdefault(self._passes[-1].number, {})[self._asked] = indices
         self._asked += count
-        return self.stream.ask(
+        return self.window.ask(
             request,
             name or self.name,
-            self._pin,
             prepare=self._prepare,
             allocate=self._allocate,
             on_made=self.bookmark.note,
@@ -69,19 +71,16 @@ class Lane:
 
     def take(self, split: Split) -> Chunk:
         """After its error, the stream can't go on."""
-        chunk: Chunk = split.take()
+        chunk: Chunk = self.window.take(split)
         self._taken.note(chunk)
-        source = self.stream.source
+        source = self.window.stream.source
         assert isinstance(source, CheckedRunners)
         # Between workers, only a state shows that a second reading takes nothing from a queue.
         if not self._may_move and (chunk.checkpoint or split.worker < 0):
             self._may_move = True
             seek = functools.partial(_seek, source, self._passes, self.bookmark)
-            self.stream.let_move(self._pin, self.name, seek)
+            self.window.let_move(self.name, seek)
         return chunk
-
-    def close(self) -> None:
-        self._pin.is_released = True
 
 
 def _seek(source: CheckedRunners, passes: list[Pass], bookmark: Bookmark) -> ChunkRequest | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from dsrun.client.loaders.batch_requests import PassOptions
 from dsrun.client.loaders.checked import CheckedRunners
+from dsrun.client.loaders.pace import Pace, SplitLimits
 from dsrun.client.loaders.probes import Probe
 from dsrun.client.loaders.skipping import SkipBudget
 from dsrun.client.loaders.split_stream import SplitStream
@@ -25,8 +26,7 @@ from dsrun.frameworks.pytorch.iterables.requests import (
 )
 from dsrun.net import failures
 
-# Quick batches travel together, up to these limits.
-_CHUNK_S, _CHUNK_BYTES, _CHUNK_BATCHES = 0.05, 1 << 20, 256
+_CHUNK_LIMITS = SplitLimits(0.05, 1 << 20, 256)  # Quick batches travel together, up to these.
 _FEWEST_CHUNKS = 2  # One being made and one waiting, so that a runner never waits for a request.
 _PROBED_BATCHES = 2
 _CHECKED_SHARE = 200  # Probes read to twice as far each time, so all together read 1%.
@@ -103,9 +103,9 @@ class StreamReader:
             )
 
     def _turn_to_a_ready_one(self) -> None:
-        ready = [bool(lane.items) or lane.splits[0].is_done for lane in self._turns]
+        ready = [bool(lane.items) or lane.window.first.is_done for lane in self._turns]
         if not any(ready):
-            firsts = [lane.splits[0] for lane in self._turns]
+            firsts = [lane.window.first for lane in self._turns]
             done = self.stream.insist(firsts, self._options.timeout_s)
             ready = [split is done for split in firsts]
         self._turns.rotate(-ready.index(True))
@@ -116,40 +116,34 @@ class _Chunks:
 
     def __init__(self, lane: Lane, options: PassOptions) -> None:
         self.lane, self.number, self._options = lane, lane.number, options
-        self.splits: collections.deque[Split] = collections.deque()
+        self.window = lane.window
         self.items: collections.deque[tuple[Item, Split]] = collections.deque()
         self._probes = _Probes(lane.bookmark)
         self.probe = self._probes.at
-        self._count = 1
+        self._pace = Pace(_CHUNK_LIMITS)
 
     def begin(self, begun: Pass) -> None:
-        self.cancel()
+        self.items.clear()
         self.lane.begin(begun)
-        self._count = 1
+        self._pace = Pace(_CHUNK_LIMITS)  # The first batch of a pass must not wait for others.
         self._fill()
 
     def take(self) -> tuple[Item, Split]:
-        stream = self.lane.stream
+        """The stream's next item, and the split in which it came."""
         while not self.items:
-            chunk = self.lane.take(stream.insist([self.splits[0]], self._options.timeout_s))
-            split = self.splits.popleft()
+            split = self.window.stream.insist([self.window.first], self._options.timeout_s)
+            chunk = self.lane.take(split)
             self.items.extend((item, split) for item in chunk.items)
             if chunk.items and not chunk.items[-1].is_end:
-                share = max(chunk.making_s / _CHUNK_S, chunk.size_bytes / _CHUNK_BYTES, 0.25)
-                # Reading further ahead than torch would miss a write to shared memory.
-                most = 1 if stream.source.may_share_memory else _CHUNK_BATCHES
-                self._count = min(max(1, int(len(chunk.items) / share)), most)
+                self._pace.note(len(chunk.items), chunk.making_s, chunk.size_bytes)
                 self._fill()
         return self.items.popleft()
 
-    def cancel(self) -> None:
-        self.items.clear()
-        while self.splits:
-            self.splits.pop().cancel()
-
     def _fill(self) -> None:
-        while len(self.splits) < max(_FEWEST_CHUNKS, self._options.depth):
-            self.splits.append(self.lane.ask(self._count, self._probes.later))
+        # Reading further ahead than torch would miss a write to shared memory.
+        count = 1 if self.window.stream.source.may_share_memory else self._pace.count
+        while self.window.has_room(max(_FEWEST_CHUNKS, self._options.depth)):
+            self.lane.ask(count, self._probes.later)
 
 
 class _Probes:
@@ -175,5 +169,5 @@ def _batches(chunk: Chunk) -> Any:
 
 def _close(lanes: list[_Chunks]) -> None:
     for chunks in lanes:
-        chunks.lane.close()
-        chunks.cancel()
+        chunks.items.clear()
+        chunks.window.close()

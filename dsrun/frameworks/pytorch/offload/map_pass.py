@@ -21,7 +21,7 @@ from typing import Any, cast
 
 from dsrun import randomness
 from dsrun.client.loaders.batch_requests import BatchRequest, PassOptions, name
-from dsrun.client.loaders.window import Made, Slot, Window
+from dsrun.client.loaders.batch_window import BatchWindow, Made, Slot
 from dsrun.frameworks.pytorch.iterables.lanes import Lane
 from dsrun.frameworks.pytorch.iterables.requests import Bookmark, Pass
 from dsrun.frameworks.pytorch.offload import trials
@@ -55,15 +55,15 @@ class MapBatches:
         self._worker = Worker(0, base_seed, secrets.randbits(128))
         marks = [Bookmark(n, base_seed, secrets.randbits(128)) for n in range(workers.count)]
         self._lanes = [Lane(workers.streams, mark, options.prepare) for mark in marks]
-        self._any: Window | None = None
+        self._any: BatchWindow | None = None
         self._streams_because: Future[str] | None = None
-        self._window: collections.deque[_Batch] = collections.deque()
+        self._batches: collections.deque[_Batch] = collections.deque()
         self._undecided: collections.deque[_Batch] = collections.deque()  # The last of those.
         self._asking = threading.RLock()
         self._begun, self._in_streams = 0, 0 if is_resumable else -1  # Not known yet.
 
     def __len__(self) -> int:
-        return len(self._window)
+        return len(self._batches)
 
     @property
     def read_ahead(self) -> int:
@@ -89,18 +89,18 @@ class MapBatches:
                 rounds = math.ceil(_TRIED_SAMPLES / max(1, len(indices)))
                 waits = is_large and not self._workers.were_streams
                 self._in_streams = 0 if waits else rounds * self._workers.count
-            self._window.append(batch := _Batch(BatchRequest(seed, indices), number=number))
+            self._batches.append(batch := _Batch(BatchRequest(seed, indices), number=number))
             self._undecided.append(batch)
 
     def start_trials(self) -> None:
         """Call it once the first batches have been asked for."""
-        if self._window and not self._streams_because:
+        if self._batches and not self._streams_because:
             workers, own = self._workers, weakref.ref(self)
             self._trials = tried = trials.Trials(
-                workers.source, self._worker, [b.request for b in self._window]
+                workers.source, self._worker, [b.request for b in self._batches]
             )
             workers.source.check_with([tried.first])
-            if not any(batch.splits for batch in self._window):
+            if not any(batch.splits for batch in self._batches):
                 workers.source.begin()
             self._streams_because = decided = Future[str]()
             decided.add_done_callback(functools.partial(_send_if_alive, own))
@@ -115,17 +115,17 @@ class MapBatches:
             self._return_to_streams(trials.draws_from(made.value.path))
             return self.wait()
         with self._asking:
-            self._window.remove(cast(_Batch, made.slot))
+            self._batches.remove(cast(_Batch, made.slot))
         return made
 
     def _next(self) -> Made | None:
-        streams, first = self._workers.streams, self._window[0]
+        streams, first = self._workers.streams, self._batches[0]
         if not first.splits:
             assert self._streams_because
             streams.await_(self._streams_because, self._options.timeout_s)
             self.send()
         with self._asking:
-            ready = [first] if self._options.is_in_order else [b for b in self._window if b.splits]
+            ready = [first] if self._options.is_in_order else [b for b in self._batches if b.splits]
         if self._any:
             batch = cast(_Batch, self._any.wait(ready))
         else:
@@ -138,17 +138,15 @@ class MapBatches:
 
     def end_unused_streams(self) -> None:
         is_unused = self._any and self._lanes and not self._trials.fixed
-        if is_unused and not any(batch.lane for batch in self._window):
+        if is_unused and not any(batch.lane for batch in self._batches):
             self._lanes = []
             self._workers.streams.close()
 
     def cancel(self) -> None:
         """Takes no lock, because the garbage collector may call it in any thread."""
-        window, self._window = self._window, collections.deque()
-        self._undecided = collections.deque()
-        for batch in window:
-            for split in batch.splits:
-                split.cancel()
+        self._batches, self._undecided = collections.deque(), collections.deque()
+        for lane in self._lanes:
+            lane.window.cancel()
         if self._any:
             self._any.cancel()
 
@@ -160,7 +158,7 @@ class MapBatches:
             assert self._any
             self._any.cancel()
             self._any = None
-            self._undecided = collections.deque(batch for batch in self._window if not batch.lane)
+            self._undecided = collections.deque(batch for batch in self._batches if not batch.lane)
             self.send()
 
     def send(self) -> None:
@@ -188,13 +186,13 @@ class MapBatches:
         if self._options.is_in_order:
             return self._lanes[turn]
         owed = collections.Counter(
-            b.lane for b in self._window if b.splits and not b.awaited.is_done
+            b.lane for b in self._batches if b.splits and not b.awaited.is_done
         )
         return min(self._lanes[turn:] + self._lanes[:turn], key=owed.__getitem__)
 
     def _ask_any(self, batch: _Batch) -> None:
         if not self._any:
-            self._any = Window(self._workers.any_runners(), self._options, checks_splits=True)
+            self._any = BatchWindow(self._workers.any_runners(), self._options, checks_splits=True)
         worker = self._worker._replace(id=batch.number % self._workers.count)
         batch.wrap = functools.partial(
             AnyBatch, worker=worker, shared=self._shared, fixed=self._trials.fixed
@@ -207,7 +205,7 @@ def _from_its_stream(batch: _Batch) -> Made:
     split = batch.splits[0]
     batch.was_remote = split.worker >= 0
     if split.error:
-        split.cancel()
+        batch.lane.window.drop(split)
         return Made(batch, split, error=split.error)
     (item,) = batch.lane.take(split).items
     if failure := item.failure:
