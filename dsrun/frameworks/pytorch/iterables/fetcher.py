@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dsrun.frameworks.python import checksums
+from dsrun.frameworks.python.cursor import At
 from dsrun.frameworks.pytorch import collation
 from dsrun.frameworks.pytorch.iterables.requests import Item, StreamState
 from dsrun.net import failures
@@ -22,7 +22,7 @@ class Batching(NamedTuple):
 
 
 class Fetcher:
-    """`offset` counts the batches so far, failed ones too, and `checksum` is theirs."""
+    """The source of a stream's batches. One that fails takes a place among the others."""
 
     def __init__(
         self, dataset: Any, collate: Any, batching: Batching, state: StreamState | None = None
@@ -33,7 +33,7 @@ class Fetcher:
         self._iterator = iter(dataset)
         if state and state.iterator is not None and has_state(self._iterator):
             self._iterator.load_state_dict(state.iterator)
-        self.offset = self.checksum = self._skipped = 0
+        self._skipped = 0
         self.has_ended = self._is_exhausted = False
 
     @property
@@ -45,27 +45,28 @@ class Fetcher:
         states = (one.state_dict() if has_state(one) else None for one in (dataset, self._iterator))
         return StreamState(next(states), next(states), self._is_exhausted)
 
-    def next(self, at: Callable[[int], None]) -> Item:
+    def read(self, offset: int, at: At) -> Item:
         skipped: list[tuple[Failure, bool]] = []
         size = self._batching.size
         try:
-            samples = self._samples(size or 1, at, skipped)
+            samples = self._samples(size or 1, offset, at, skipped)
             if not samples or (self._batching.drop_last and len(samples) < (size or 1)):
                 self.has_ended = True
                 return Item(skipped=tuple(skipped), is_end=True)
             batch = collation.apply(self._collate, samples if size else samples[0], bool(size))
-            item = Item(batch, skipped=tuple(skipped))
+            return Item(batch, skipped=tuple(skipped))
         except Exception as error:
-            item = Item(failure=failures.describe(error, self.offset), skipped=tuple(skipped))
-        self.offset, self.checksum = self.offset + 1, checksums.add(self.checksum, item.batch)
-        return item
+            return Item(failure=failures.describe(error, offset), skipped=tuple(skipped))
+
+    def add_to_checksum(self, checksum: int, item: Item) -> int:
+        return checksums.add(checksum, item.batch)
 
     def _samples(
-        self, count: int, at: Callable[[int], None], skipped: list[tuple[Failure, bool]]
+        self, count: int, offset: int, at: At, skipped: list[tuple[Failure, bool]]
     ) -> list[Any]:
         samples: list[Any] = []
         while len(samples) < count and not self._is_exhausted:
-            at(self.offset)
+            at(offset)
             try:
                 samples.append(next(self._iterator))
             except StopIteration:
@@ -75,7 +76,7 @@ class Fetcher:
                     raise
                 self._skipped += 1
                 is_fatal = isinstance(self._iterator, types.GeneratorType)
-                skipped.append((failures.describe(error, self.offset), is_fatal))
+                skipped.append((failures.describe(error, offset), is_fatal))
         return samples
 
 

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from dsrun import randomness
 from dsrun.client.loaders.batch_requests import BatchRequest
-from dsrun.frameworks.python import checksums, entropy, generators
+from dsrun.frameworks.python import entropy, generators
 from dsrun.frameworks.python.batch_task import seeding_blocks
+from dsrun.frameworks.python.cursor import At
 from dsrun.frameworks.python.inheritance.outlines import SCALARS
 from dsrun.frameworks.pytorch import private, trainer_state
 from dsrun.frameworks.pytorch.iterables.fetcher import Fetcher
 from dsrun.frameworks.pytorch.iterables.requests import Item, Pass
-from dsrun.frameworks.pytorch.iterables.stream_task import At, StreamTask
+from dsrun.frameworks.pytorch.iterables.stream_task import StreamTask
 from dsrun.frameworks.pytorch.map_tasks import TorchBatches
 from dsrun.net import blobs, failures
 from dsrun.net.payload import WHOLE, Arrival
@@ -139,24 +140,23 @@ class _Listed(Fetcher):
         self, batches: TorchBatches, indices: Callable[[int], Any], keeps_checksum: bool
     ) -> None:
         self._batches, self._indices, self._keeps_checksum = batches, indices, keeps_checksum
-        self.offset = self.checksum = 0
         self.has_ended = False
 
-    def next(self, at: At) -> Item:
+    def read(self, offset: int, at: At) -> Item:
         places = [WHOLE]
-        request, self.offset = BatchRequest(0, self._indices(self.offset)), self.offset + 1
+        request = BatchRequest(0, self._indices(offset))
 
         def note(position: int) -> None:
             places[0] = position
             at(position)
 
         try:
-            item = Item(self._batches.fetch(request, note))
+            return Item(self._batches.fetch(request, note))
         except Exception as error:
-            item = Item(failure=failures.describe(error, places[0]))
-        if self._keeps_checksum:
-            self.checksum = checksums.add(self.checksum, item.batch)
-        return item
+            return Item(failure=failures.describe(error, places[0]))
+
+    def add_to_checksum(self, checksum: int, item: Item) -> int:
+        return super().add_to_checksum(checksum, item) if self._keeps_checksum else checksum
 
 
 class _Watched:

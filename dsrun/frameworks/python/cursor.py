@@ -1,0 +1,49 @@
+"""Keeps a runner's place in data that can only be read in order, such as a shard or a stream.
+
+When a runner is lost, the next one reads the same data again up to the trainer's place. A running
+checksum shows whether it has met the same items on the way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeVar
+
+At = Callable[[int], None]  # Is told each position before the work on it, for the sake of errors.
+
+
+class Source(Protocol):
+    """One reading of such data."""
+
+    has_ended: bool
+
+    def read(self, offset: int, at: At) -> Any:
+        """The next item, which is at `offset`. If there is none, it sets `has_ended`."""
+
+    def add_to_checksum(self, checksum: int, item: Any) -> int: ...
+
+
+_S = TypeVar("_S", bound=Source)
+
+
+class Cursor(Generic[_S]):
+    """Reads a source, and counts its items so far in `offset` and in `checksum`."""
+
+    def __init__(self, source: _S, offset: int = 0, checksum: int = 0) -> None:
+        self.source, self.offset, self.checksum = source, offset, checksum
+
+    def next(self, at: At) -> Any:
+        item = self.source.read(self.offset, at)
+        if not self.source.has_ended:
+            self.checksum = self.source.add_to_checksum(self.checksum, item)
+            self.offset += 1
+        return item
+
+    def skip_to(self, offset: int, at: At) -> None:
+        while self.offset < offset and not self.source.has_ended:
+            self.next(at)
+
+    def catch_up(self, offset: int, checksum: int, at: At) -> bool:
+        """Skips to where an earlier reading stood, and says whether this one is the same so far."""
+        self.skip_to(offset, at)
+        return (self.offset, self.checksum) == (offset, checksum)
