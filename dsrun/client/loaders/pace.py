@@ -53,6 +53,7 @@ class Pace:
     def __init__(self, limits: SplitLimits) -> None:
         self.limits = limits
         self.count = 1  # How many units the next split should hold.
+        self.inputs = 1  # How many inputs would fill a split, where each gives several units.
         self._rounds = self._busy_s = self._units = self._bytes = 0.0
 
     def note(self, units: int, making_s: float, size_bytes: int, width: int = 1) -> None:
@@ -66,10 +67,10 @@ class Pace:
         fitting = self.limits.units_that_fit(self._busy_s / self._rounds, self.unit_bytes, width)
         self.count = min(fitting, max(self.count, _GROWTH * units, width))
 
-    def inputs_per_split(self, inputs: int, units: int, making_s: float) -> int:
-        """How many inputs would fill one split, if these `inputs` have given those `units`."""
+    def note_inputs(self, inputs: int, units: int, making_s: float) -> None:
+        """Takes in that so many inputs, such as short files, have given so many units in all."""
         share = max(making_s / self.limits.seconds, 2 * units / self.count, 1 / _GROWTH)
-        return max(1, min(int(inputs / share), self.limits.units))
+        self.inputs = max(1, min(int(inputs / share), self.limits.units))
 
     @property
     def has_measures(self) -> bool:

@@ -101,31 +101,9 @@ class SplitStream:
     def pin(self, lane: int = 0, opening: Callable[[], Any] | None = None) -> Pin:
         return Pin(next(self.numbers), lane=lane, opening=opening)
 
-    def let_move(self, pin: Pin, name: Callable[[int], str], request: Callable[[], Any]) -> None:
-        """Allow a pin's series to go to a new worker, which reading it again must not disturb.
-
-        `request` is called in any thread. It asks for nothing from a place that no split still to
-        be made lies before, or gives None if the series has to stay.
-        """
-        numbers, own, encode = self.numbers, weakref.ref(pin), self.source.codec.encode
-
-        def warm_up() -> Split | None:
-            if (asked := request()) is None:
-                return None
-            return Split(next(numbers), encode(asked), name, own(), is_typical=False)
-
-        pin.warm_up = warm_up
-
     def release_everywhere(self, pin: Pin) -> None:
         """For a pin that no split has, and that stands for something which any runner may hold."""
         self._schedulers[pin.lane].released.append(pin)
-
-    def ask(
-        self, request: Any, name: Callable[[int], str], pin: Pin | None = None, **about: Any
-    ) -> Split:
-        split = self.new_split(request, name, pin, **about)
-        split.scheduler.submit(split)
-        return split
 
     def new_split(
         self, request: Any, name: Callable[[int], str], pin: Pin | None = None, **about: Any
@@ -135,10 +113,6 @@ class SplitStream:
         split = Split(next(self.numbers), self.encode(request), name, pin, **about)
         split.scheduler = self._schedulers[pin.lane if pin else 0]
         return split
-
-    def wait(self, split: Split, timeout_s: float) -> bool:
-        """Whether the split can be taken."""
-        return self.wait_for_any([split], timeout_s) is not None
 
     def wait_for_any(self, splits: Sequence[Split], timeout_s: float) -> Split | None:
         """The first that can be taken. They may be those of any of the source's streams."""

@@ -1,9 +1,13 @@
-"""A loader's state: a small dict of JSON values, which says whose it is and how far it has got."""
+"""Saved states: small dicts of JSON values, which say whose they are and how far they have got.
+
+Every state has the same envelope: a version, and a field that names its kind. This module checks
+that for all of them, and reads and writes the loaders' own. For tf.data's, see streams.state.
+"""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dsrun.errors import ConfigError
@@ -12,21 +16,32 @@ VERSION = 1
 _LONGEST_NAME = 200
 
 
+def listed(saved: Any) -> Sequence[Any]:
+    """What was passed to load_state_dict, which is one rank's state or a list of all ranks'."""
+    return saved if isinstance(saved, (list, tuple)) and saved else [saved]
+
+
+def check_envelope(saved: Any, kind_field: str, newest_version: int, what: str) -> None:
+    """Raises ConfigError unless this is `what`, in a version that can be read."""
+    if not (isinstance(saved, Mapping) and "version" in saved and kind_field in saved):
+        raise ConfigError(
+            f"This {type(saved).__name__} is not {what}. Pass what its state_dict() returned."
+        )
+    if saved["version"] not in range(1, newest_version + 1):
+        raise ConfigError(
+            f"This state has version {saved['version']!r}, and this dsrun reads those up to "
+            f"{newest_version}. Use the release of dsrun that saved it, or a later one."
+        )
+
+
 def write(loader: str, identity: Mapping[str, Any], **progress: Any) -> dict[str, Any]:
-    """`identity` is all that decides the order of the data."""
+    """A loader's state. `identity` is all that decides the order of its data."""
     return {"version": VERSION, "loader": loader, **identity, **progress}
 
 
 def check(state: Any, loader: str, identity: Mapping[str, Any]) -> None:
-    if not isinstance(state, Mapping) or "version" not in state:
-        raise ConfigError(
-            f"This {type(state).__name__} is not a loader's state. Pass what state_dict() returned."
-        )
-    if state["version"] != VERSION:
-        raise ConfigError(
-            f"This state has version {state['version']!r}, and this dsrun reads version {VERSION}. "
-            "Use the release of dsrun that saved it, or a later one."
-        )
+    """Raises ConfigError unless this state was written by such a loader."""
+    check_envelope(state, "loader", VERSION, "a loader's state")
     for name, value in {"loader": loader, **identity}.items():
         if field(state, name) != value:
             raise ConfigError(

@@ -81,10 +81,13 @@ class Window:
         """Drops all. Takes no lock, because the garbage collector may call it in any thread."""
         self.drop(*self._splits)
 
-    def close(self) -> None:
-        """Drops all, and lets the pin's runner free what it has kept for further splits."""
+    def release(self) -> None:
+        """Says that no further split will be asked for, so that the pin's runner can tidy up."""
         if self.pin:
             self.pin.is_released = True
+
+    def close(self) -> None:
+        self.release()
         self.cancel()
 
     def switch_to(self, stream: SplitStream) -> None:

@@ -16,6 +16,7 @@ from dsrun import randomness
 from dsrun.client.loaders import shard_progress, state
 from dsrun.client.loaders.probes import Probe
 from dsrun.client.loaders.shard_progress import ShardProgress
+from dsrun.client.loaders.window import Window
 from dsrun.client.target import LoaderTarget
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
@@ -91,9 +92,10 @@ class Shards:
         """The same records, epochs and state as a `tf.data.Dataset`, for Keras."""
         stream, request = self._runners.open(self._task), self._request(0, 0)
         stream.source.check_with([Probe(request)])
-        split = stream.ask(request, functools.partial(records.name, request.shard))
-        stream.wait(split, math.inf)
-        if (spec := split.take().spec) is None:
+        window = Window(stream)
+        split = window.ask(request, functools.partial(records.name, request.shard))
+        window.wait(split, math.inf)
+        if (spec := window.take(split).spec) is None:
             raise ConfigError(
                 "as_dataset() needs a read_shard that returns a tf.data.Dataset. For plain "
                 "records, use tf.data.Dataset.from_generator(lambda: shards, ...)."
@@ -120,11 +122,9 @@ class Shards:
 
         With the list, the number of ranks may differ from that which saved it.
         """
-        given = state_dict if isinstance(state_dict, (list, tuple)) and state_dict else [state_dict]
         count, saved = len(self._shards), []
-        for one in given:
+        for one in state.listed(state_dict):
             state.check(one, "from_shards", self._identity)
-            assert isinstance(one, Mapping)
             if "contents" in one:
                 state.check(one, "from_shards", {"contents": self._contents})
             saved.append(ShardProgress.from_dict(one, count))

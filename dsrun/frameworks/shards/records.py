@@ -15,7 +15,8 @@ from dsrun.client.loaders.probes import Probe
 from dsrun.client.loaders.shard_progress import Mark, ShardProgress
 from dsrun.client.loaders.skipping import SkipBudget
 from dsrun.client.loaders.split_stream import SplitStream
-from dsrun.client.loaders.splits import Pin, Split
+from dsrun.client.loaders.splits import Split
+from dsrun.client.loaders.window import Window
 from dsrun.frameworks.shards.shard_task import Chunk, ShardRequest, Skipped
 from dsrun.net import failures
 from dsrun.net.payload import WHOLE
@@ -26,12 +27,11 @@ _PROBED_SHARDS = 2
 
 
 @dataclasses.dataclass(eq=False)
-class _Cursor:
-    """At most two chunks of a shard: the one that is being consumed, and the next `split`."""
+class _OpenShard:
+    """At most two chunks of a shard: the one being consumed, and the next in the `window`."""
 
-    pin: Pin
+    window: Window
     began_at_ns: int = dataclasses.field(default_factory=time.time_ns)
-    split: Split | None = None
     convert: Callable[[Any], Any] | None = None
     where: str = ""
     has_successor: bool = False
@@ -53,9 +53,9 @@ class Records:
         """`converter` gets a shard's name and spec, and says what becomes of its records."""
         self._converter, self._budget = converter, SkipBudget(skip_errors)
         self._stream, self._progress, self._queue, self._request = stream, progress, queue, request
-        self._cursors: dict[Mark, _Cursor] = {}
+        self._shards: dict[Mark, _OpenShard] = {}
         self._has_ended = False
-        self.close = weakref.finalize(self, _cancel, self._cursors)
+        self.close = weakref.finalize(self, _cancel, self._shards)
         joining = queue[progress.begun :][: max(0, OPEN_SHARDS - len(progress.open))]
         progress.open.extend(joining)
         progress.begun += len(joining)
@@ -77,26 +77,26 @@ class Records:
         turns = self._progress.open
         while turns:
             mark = turns[0]
-            cursor = self._cursors[mark]
-            if cursor.convert and cursor.records:
-                if type(record := cursor.records[0][0]) is Skipped:
-                    self._leave_out(record, mark, cursor.where)
+            shard = self._shards[mark]
+            if shard.convert and shard.records:
+                if type(record := shard.records[0][0]) is Skipped:
+                    self._leave_out(record, mark, shard.where)
                 with self._progress.lock:
-                    _, mark.checksum = cursor.records.popleft()
+                    _, mark.checksum = shard.records.popleft()
                     mark.offset += 1
                     turns.rotate(-1)
                 if type(record) is Skipped:
                     continue
                 self._stream.meter.elements += 1
-                return cursor.convert(record)
-            if cursor.split is None:
+                return shard.convert(record)
+            if not shard.window:
                 self._replace_first()
                 continue
-            if not cursor.split.is_done:
+            if not (split := shard.window.first).is_done:
                 self._open_successors()
-            if not self._stream.wait(cursor.split, timeout_s):
+            if not shard.window.wait(split, timeout_s):
                 return None
-            self._refill(mark, cursor, cursor.split)
+            self._refill(mark, shard, split)
         if not self._has_ended:
             self._has_ended, progress = True, self._progress
             self._stream.close()
@@ -110,48 +110,47 @@ class Records:
         self._budget.spend(failures.rebuild(skipped.failure, what, where), also)
 
     def _open(self, mark: Mark) -> None:
-        self._cursors[mark] = cursor = _Cursor(self._stream.pin())
-        self._ask(cursor, mark)
+        self._shards[mark] = shard = _OpenShard(Window(self._stream, self._stream.pin()))
+        self._ask(shard, mark)
 
-    def _ask(self, cursor: _Cursor, at: Mark) -> None:
+    def _ask(self, shard: _OpenShard, at: Mark) -> None:
         request = self._request(at.shard)._replace(
-            offset=at.offset, checksum=at.checksum, began_at_ns=cursor.began_at_ns
+            offset=at.offset, checksum=at.checksum, began_at_ns=shard.began_at_ns
         )
         named = functools.partial(name, request.shard)
-        self._stream.let_move(cursor.pin, named, lambda: request._replace(only_seeks=True))
-        probe = functools.partial(_probe, request)
-        cursor.split = self._stream.ask(request, named, cursor.pin, probe=probe)
+        shard.window.let_move(named, lambda: request._replace(only_seeks=True))
+        shard.window.ask(request, named, probe=functools.partial(_probe, request))
 
-    def _refill(self, mark: Mark, cursor: _Cursor, split: Split) -> None:
-        if cursor.convert is None and not split.error:
-            cursor.convert = self._converter(split.name(WHOLE), split.value.spec)
-        chunk: Chunk = split.take()
-        cursor.split, cursor.where = None, split.where
-        cursor.records.extend(chunk.records)
-        cursor.pin.is_released = chunk.is_last
+    def _refill(self, mark: Mark, shard: _OpenShard, split: Split) -> None:
+        if shard.convert is None and not split.error:
+            shard.convert = self._converter(split.name(WHOLE), split.value.spec)
+        chunk: Chunk = shard.window.take(split)
+        shard.where = split.where
+        shard.records.extend(chunk.records)
         if not chunk.is_last:
             checksum = chunk.records[-1][1] if chunk.records else mark.checksum
-            self._ask(cursor, Mark(mark.shard, mark.offset + len(chunk.records), checksum))
+            self._ask(shard, Mark(mark.shard, mark.offset + len(chunk.records), checksum))
         else:
-            self._open_successor(cursor)
+            self._open_successor(shard)
 
     def _open_successors(self) -> None:
         """Opens a further shard for each one whose last chunk has come, so they start together."""
-        for cursor in [self._cursors[mark] for mark in self._progress.open]:
-            if cursor.split and (chunk := cursor.split.value) and chunk.is_last:
-                cursor.pin.is_released = True
-                self._open_successor(cursor)
+        for shard in [self._shards[mark] for mark in self._progress.open]:
+            if shard.window and (chunk := shard.window.first.value) and chunk.is_last:
+                self._open_successor(shard)
 
-    def _open_successor(self, cursor: _Cursor) -> None:
-        if not cursor.has_successor and self._asked < len(self._queue):
-            cursor.has_successor = True
+    def _open_successor(self, shard: _OpenShard) -> None:
+        """Gives the runner of a shard that is all read the next one in the queue."""
+        shard.window.release()
+        if not shard.has_successor and self._asked < len(self._queue):
+            shard.has_successor = True
             self._asked += 1
             self._open(self._queue[self._asked - 1])
 
     def _replace_first(self) -> None:
         progress = self._progress
         with progress.lock:
-            del self._cursors[progress.open.popleft()]
+            del self._shards[progress.open.popleft()]
             if progress.begun < len(self._queue):
                 progress.open.appendleft(self._queue[progress.begun])
                 progress.begun += 1
@@ -171,8 +170,6 @@ def name(shard: Any, position: int) -> str:
     return f"Shard {shown}" if position == WHOLE else f"Record {position} of shard {shown}"
 
 
-def _cancel(cursors: dict[Mark, _Cursor]) -> None:
-    for cursor in list(cursors.values()):
-        cursor.pin.is_released = True
-        if cursor.split:
-            cursor.split.cancel()
+def _cancel(shards: dict[Mark, _OpenShard]) -> None:
+    for shard in list(shards.values()):
+        shard.window.close()

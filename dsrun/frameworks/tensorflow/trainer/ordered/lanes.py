@@ -15,6 +15,7 @@ import numpy as np
 
 from dsrun.client.loaders.scheduler import TICK_S
 from dsrun.client.loaders.splits import Split
+from dsrun.client.loaders.window import Window
 from dsrun.frameworks.tensorflow.trainer.common.passes import PASSES
 from dsrun.frameworks.tensorflow.trainer.ordered.homes import LANE
 from dsrun.frameworks.tensorflow.trainer.ordered.program import Stage
@@ -45,9 +46,8 @@ class Lane(InOrder):
         self.transfer = owner.stage.segment.transfer
         self._owner, self._inputs, self._position = owner, inputs, position
         self._ask = owner.epoch.ask_for(owner.stage, derive(owner.key, position) >> 1)
-        self._runners = owner.epoch.splits
-        self._pin = self._runners.pin()
-        self._splits: collections.deque[tuple[Split, int]] = collections.deque()
+        runners = owner.epoch.splits
+        self._window = Window(runners, runners.pin())
         self._asked = self._checksum = self._units = 0
         self._making_s = 0.0
         self._has_answer = self._has_ended = False
@@ -57,32 +57,29 @@ class Lane(InOrder):
 
     def top_up(self, room_bytes: float, is_alone: bool) -> None:
         """Ask for more, if there is room. The caller holds the pass's lock."""
-        pace = self._owner.pace
+        pace, window = self._owner.pace, self._window
         depth = _UNDER_WAY if self._owner.stage.most > 1 else _SINGLES_UNDER_WAY
         most_splits = 2 * depth if is_alone else _MOST_SPLITS
-        answers = [split.value for split, _ in self._splits if split.is_done]
+        answers = [split.value for split in window if split.is_done]
         for made, _ in filter(None, answers):
             self._note(made)
-        under_way = len(self._splits) - len(answers)
+        under_way = len(window) - len(answers)
         while not self._has_ended and under_way < (depth if self._has_answer else 1):
-            room = int(room_bytes / pace.unit_bytes) - sum(count for _, count in self._splits)
             count = max(1, min(pace.count, int(room_bytes / pace.unit_bytes) // _UNDER_WAY))
-            if self._splits and (room < count or len(self._splits) >= most_splits):
+            other_bytes = room_bytes - count * pace.unit_bytes
+            if window and not window.has_room(most_splits, other_bytes, pace.unit_bytes):
                 return
             count = self._owner.homes.count((self._position, self._asked), count)
             ask = msgspec.structs.replace(self._ask, offset=self._asked, count=count)
-            split = self._owner.ask(self._runners, ask, self._inputs, self._position, self._pin)
+            split = self._owner.ask(window, ask, self._inputs, self._position)
             if self._owner.stage.may_move and self._has_answer:
                 self._let_move(ask, split)
-            self._splits.append((split, count))
             self._asked, under_way = self._asked + count, under_way + 1
 
     def _let_move(self, latest: Ask, split: Split) -> None:
         arrays = self._inputs.arrays
-        self._runners.let_move(
-            self._pin,
-            split.name,
-            lambda: (msgspec.structs.replace(latest, only_seeks=True), arrays),
+        self._window.let_move(
+            split.name, lambda: (msgspec.structs.replace(latest, only_seeks=True), arrays)
         )
 
     def _note(self, made: Made) -> None:
@@ -90,27 +87,27 @@ class Lane(InOrder):
             self._ask.first_checksum = made.checksums[0]
         self._has_answer, self._ask.stamps = True, max(self._ask.stamps, made.stamps, key=len)
         if made.ended:
-            self._has_ended = self._pin.is_released = True
+            self._has_ended = True
+            self._window.release()
 
     def _more(self, timeout_s: float) -> Sequence[Item] | None:
         owner = self._owner
         with owner.changed:
             owner.top_up(self)
-            if not self._splits:
+            if not self._window:
                 raise StopIteration
-            first = self._splits[0][0]
-        if not self._runners.wait(first, timeout_s):
+            first = self._window.first
+        if not self._window.wait(first, timeout_s):
             return None
         with owner.changed:
-            if not self._splits:
+            if not self._window:
                 raise StopIteration
-            self._splits.popleft()
-            made, items = self._unpacked(first)
+            made, items = self._take(self._window)
             self._note(made)
             self._making_s += made.making_s
             self._units += sum(item.count for item in items if isinstance(item, Batch))
             if made.ended:
-                owner.pace.note_lane(self._inputs.count, self._units, self._making_s)
+                owner.pace.note_inputs(self._inputs.count, self._units, self._making_s)
                 self.close()
             owner.top_up(self)
         if made.checksums:
@@ -126,9 +123,8 @@ class Lane(InOrder):
 
     def close(self) -> None:
         with self._owner.changed:
-            self._has_ended = self._pin.is_released = True
-            while self._splits:
-                self._splits.pop()[0].cancel()
+            self._has_ended = True
+            self._window.close()
             self._owner.forget(self)
 
 
@@ -168,7 +164,7 @@ class LanePass(SegmentPass):
     def _inputs_each(self) -> int:
         """A lane costs milliseconds. Keys count within one, so they must not depend on timing."""
         is_free = self.stage.segment.is_chained and not self.stage.is_keyed
-        return self.pace.inputs_each if is_free else 1
+        return self.pace.inputs if is_free else 1
 
     def top_up(self, lane: Lane) -> None:
         lane.top_up(AHEAD_BYTES / max(len(self._lanes), 2), len(self._lanes) == 1)

@@ -6,9 +6,7 @@ import collections
 import time
 from collections.abc import Sequence
 
-from dsrun.client.loaders.split_stream import SplitStream
-from dsrun.client.loaders.splits import Split
-from dsrun.frameworks.tensorflow.trainer.ordered.pace import SPLIT_S
+from dsrun.client.loaders.window import Window
 from dsrun.frameworks.tensorflow.trainer.ordered.program import Stage
 from dsrun.frameworks.tensorflow.trainer.ordered.segment_pass import (
     AHEAD_BYTES,
@@ -29,9 +27,11 @@ class MapPass(SegmentPass, InOrder):
     def __init__(self, epoch: Epoch, stage: Stage, key: int) -> None:
         SegmentPass.__init__(self, epoch, stage, key)
         InOrder.__init__(self, self)
-        # Each with the bytes that are expected of it, and its runners. None is the end.
-        self._window: collections.deque[tuple[Split | Exception | None, float, SplitStream]]
-        self._window = collections.deque()
+        self._window = Window(epoch.splits)
+        # The errors among the inputs, each with the number of splits that come before it.
+        self._input_errors: collections.deque[tuple[int, Exception]] = collections.deque()
+        self._taken = 0
+        self._has_all_inputs = False
 
     def _feed(self) -> None:
         # Only a second call shows whether what Python code has set up in the first is state.
@@ -39,57 +39,64 @@ class MapPass(SegmentPass, InOrder):
         position, most = self.stage.first, 1
         while self._await_room():
             start = time.monotonic()
-            wanted = max(min(self.pace.count, most), least if self.pace.is_new else 1)
+            wanted = max(min(self.pace.count, most), 1 if self.pace.has_measures else least)
             inputs, error = self.gather(self.homes.count((position, 0), wanted))
             # Inputs that come slowly must not wait for a split to fill.
-            is_slow = time.monotonic() - start > 2 * SPLIT_S
+            is_slow = time.monotonic() - start > 2 * self.pace.limits.seconds
             most = max(1, inputs.count // 2) if inputs and is_slow else 4 * self.pace.count
             with self.changed:
                 if self.is_closed:  # A runner would keep the graph of an epoch that has ended.
                     return
-                splits = self.epoch.splits
+                self._window.switch_to(self.epoch.splits)
                 if inputs:
                     ask = self.epoch.ask_for(self.stage, self.key + position)
-                    split = self.ask(splits, ask, inputs, position)
-                    self._window.append((split, inputs.count * self.pace.unit_bytes, splits))
+                    self.ask(self._window, ask, inputs, position)
                     position += inputs.count
-                if error or not inputs:
-                    self._window.append((error, 0, splits))
+                if error:
+                    self._input_errors.append((self._taken + len(self._window), error))
+                self._has_all_inputs = not (inputs or error)
                 self.changed.notify_all()
-            if not (inputs or error):
+            if self._has_all_inputs:
                 return
 
     def _await_room(self) -> bool:
+        """Waits until another split may be asked for. Returns False if the pass is closed."""
+
         def has_room() -> bool:
-            held_bytes = sum(size_bytes for _, size_bytes, _ in self._window)
-            is_short = len(self._window) < _SPLITS_EACH * self.epoch.splits.workers
-            return len(self._window) < 2 or (is_short and held_bytes < AHEAD_BYTES)
+            window, errors = self._window, len(self._input_errors)
+            most = _SPLITS_EACH * self.epoch.splits.workers - errors
+            is_nearly_empty = len(window) + errors < 2
+            return is_nearly_empty or window.has_room(most, AHEAD_BYTES, self.pace.unit_bytes)
 
         with self.changed:
             self.changed.wait_for(lambda: self.is_closed or has_room())
             return not self.is_closed
 
     def _more(self, timeout_s: float) -> Sequence[Item] | None:
+        window, errors = self._window, self._input_errors
         with self.changed:
-            if not self.changed.wait_for(lambda: self._window or self.is_closed, timeout_s):
+            if not self.changed.wait_for(
+                lambda: window or errors or self._has_all_inputs or self.is_closed, timeout_s
+            ):
                 return None
-            if self.is_closed or self._window[0][0] is None:
+            if self.is_closed or not (window or errors):
                 raise StopIteration
-            first, _, splits = self._window[0]
-            assert first
-        if isinstance(first, Split) and not splits.wait(first, timeout_s):
+            if errors and errors[0][0] == self._taken:
+                self.changed.notify_all()
+                return [errors.popleft()[1]]
+            first = window.first
+        if not window.wait(first, timeout_s):
             return None
         with self.changed:
             if self.is_closed:
                 raise StopIteration
-            self._window.popleft()
+            _, items = self._take(window)
+            self._taken += 1
             self.changed.notify_all()
-        return self._unpacked(first)[1] if isinstance(first, Split) else [first]
+            return items
 
     def close(self) -> None:
         with self.changed:
             super().close()
-            for entry, *_ in self._window:
-                if isinstance(entry, Split):
-                    entry.cancel()
-            self._window.clear()
+            self._window.cancel()
+            self._input_errors.clear()

@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import tensorflow as tf
 
+from dsrun.client.loaders.pace import Pace
 from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.frameworks.tensorflow.graph import eager
 from dsrun.frameworks.tensorflow.graph.nodes import const, with_values
@@ -24,7 +25,6 @@ from dsrun.frameworks.tensorflow.trainer.ordered import program
 from dsrun.frameworks.tensorflow.trainer.ordered.homes import SplitHomes
 from dsrun.frameworks.tensorflow.trainer.ordered.lanes import LaneNumbers, LanePass
 from dsrun.frameworks.tensorflow.trainer.ordered.maps import MapPass
-from dsrun.frameworks.tensorflow.trainer.ordered.pace import Pace
 from dsrun.frameworks.tensorflow.trainer.ordered.program import Graphs, OrderedProgram, Stage
 from dsrun.frameworks.tensorflow.trainer.ordered.segment_pass import SegmentPass
 from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import IteratorCount, PassSeeds

@@ -13,14 +13,15 @@ from typing import Any, Protocol, Union
 import numpy as np
 import tensorflow as tf
 
+from dsrun.client.loaders.pace import Pace, SplitLimits
 from dsrun.client.loaders.split_stream import SplitStream
-from dsrun.client.loaders.splits import Pin, Split
+from dsrun.client.loaders.splits import Split
+from dsrun.client.loaders.window import Window
 from dsrun.errors import DsrunError
 from dsrun.frameworks.tensorflow.graph import eager
 from dsrun.frameworks.tensorflow.private import worker_error
 from dsrun.frameworks.tensorflow.trainer.common.passes import ElementError
 from dsrun.frameworks.tensorflow.trainer.ordered.homes import Place, SplitHomes
-from dsrun.frameworks.tensorflow.trainer.ordered.pace import Pace
 from dsrun.frameworks.tensorflow.trainer.ordered.program import Stage
 from dsrun.net.arrays import Batch, joined
 from dsrun.net.messages.data import Failure
@@ -28,6 +29,8 @@ from dsrun.net.messages.segments import Ask, Made
 from dsrun.process import threads
 
 AHEAD_BYTES = 256 << 20  # What one pass may have asked for, and not yet given to its reader.
+SPLIT_LIMITS = SplitLimits(0.1, 8 << 20, 1)  # Each segment has its own limit of units.
+_SPLITS_IN_A_CACHE = 16  # It keeps whole splits, so larger ones would leave much of it empty.
 _EXIT_WAIT_S = 2.0
 
 Item = Union[Batch, Exception]
@@ -108,12 +111,11 @@ class SegmentPass:
             return joined(rows) if rows else None, self.epoch.cause_of(error)
         return joined(rows) if rows else None, None
 
-    def ask(
-        self, splits: SplitStream, ask: Ask, inputs: Batch, position: int, pin: Pin | None = None
-    ) -> Split:
-        """`position` is that of the first input."""
+    def ask(self, window: Window, ask: Ask, inputs: Batch, position: int) -> Split:
+        """Asks for a split, whose first input is at `position` among the segment's inputs."""
+        is_lane = window.pin is not None
         units, pace = ask.count or inputs.count, self.pace
-        input_bytes = 0 if pin else inputs.size_bytes
+        input_bytes = 0 if is_lane else inputs.size_bytes
         home, ask.keeps = (
             self.homes.ranks.get((position, ask.offset)),
             self.homes.is_known((position, ask.offset)),
@@ -123,19 +125,24 @@ class SegmentPass:
             made, size_bytes = answer[0], max(input_bytes, Batch(answer[1]).size_bytes)
             count = sum(item if isinstance(item, int) else 1 for item in made.items)
             if made.making_s:  # It has not come from a cache.
-                done = count if pin else units
-                pace.note(done, made.width, made.making_s, size_bytes, made.cache_bytes)
+                done = count if is_lane else units
+                most = SPLIT_LIMITS.size_bytes
+                most = min(most, made.cache_bytes // _SPLITS_IN_A_CACHE or most)
+                pace.limits = pace.limits._replace(size_bytes=most)
+                pace.note(done, made.making_s, size_bytes, made.width)
             return answer
 
-        span = f" to {position + units - 1}" if units > 1 and not pin else ""
+        span = f" to {position + units - 1}" if units > 1 and not is_lane else ""
         text = f"Input {position}{span} of this pipeline's {self.stage.segment.name}"
 
         def name(_: int) -> str:  # A pin keeps this, so it must not hold the pin or the pass.
             return text
 
         request = ask, inputs.arrays
-        is_typical = not pin and home is None and pace.is_typical(units)
-        split = splits.ask(request, name, pin, prepare=note, is_typical=is_typical, home=home)
+        is_typical = not is_lane and home is None and pace.is_typical(units)
+        split = window.ask(
+            request, name, units=units, prepare=note, is_typical=is_typical, home=home
+        )
         if ask.keeps:
             self.places[split] = position, ask.offset
         return split
@@ -183,8 +190,9 @@ class InOrder:
             epoch.splits.meter.elements += item.count
         return item.arrays if item else None
 
-    def _unpacked(self, split: Split) -> tuple[Made, list[Item]]:
-        made, arrays = split.take()
+    def _take(self, window: Window) -> tuple[Made, list[Item]]:
+        """Takes the window's first split, which is finished, and unpacks it."""
+        made, arrays = window.take(split := window.first)
         if made.changes:
             self._epoch.note_changes(self._stage, made)
         if place := self._places.pop(split, None):

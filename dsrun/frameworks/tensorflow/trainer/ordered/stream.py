@@ -18,6 +18,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from dsrun.client.loaders.pace import Pace
 from dsrun.client.loaders.service import LoaderService
 from dsrun.client.loaders.sources import SelfLoadingRunners
 from dsrun.client.loaders.split_stream import SplitStream
@@ -35,9 +36,9 @@ from dsrun.frameworks.tensorflow.plan.common.estimates import are_small
 from dsrun.frameworks.tensorflow.trainer.common.membership import ReadOptions
 from dsrun.frameworks.tensorflow.trainer.common.passes import Reader
 from dsrun.frameworks.tensorflow.trainer.ordered.homes import SplitHomes
-from dsrun.frameworks.tensorflow.trainer.ordered.pace import Pace
 from dsrun.frameworks.tensorflow.trainer.ordered.program import OrderedProgram
 from dsrun.frameworks.tensorflow.trainer.ordered.run import Run, Runners
+from dsrun.frameworks.tensorflow.trainer.ordered.segment_pass import SPLIT_LIMITS
 from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import IteratorCount, Shuffles
 from dsrun.net.messages.trainers import Receipt, Seeds
 from dsrun.process import threads
@@ -146,7 +147,7 @@ class OrderedStream:
             if former and not is_outdated:
                 return former
             graphs = program.graphs
-            paces = [Pace(stage.most) for stage in graphs.stages]
+            paces = [Pace(SPLIT_LIMITS._replace(units=stage.most)) for stage in graphs.stages]
             if former and program.is_cut_like(former.program):
                 paces = former.paces
             homes = [SplitHomes(is_cached=bool(stage.segment.cache)) for stage in graphs.stages]
