@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from dsrun import randomness
+from dsrun.client.loaders.pace import SplitLimits
 from dsrun.errors import PipelineError
 from dsrun.frameworks.python import checksums, entropy
+from dsrun.frameworks.python.cursor import At, Cursor
 from dsrun.frameworks.python.packing import PythonTask
 from dsrun.net import failures
 from dsrun.net.codec import Frozen
@@ -21,10 +23,9 @@ from dsrun.net.messages.data import Failure
 from dsrun.net.payload import Arrival
 from dsrun.process import threads
 
-_CHUNK_BYTES = 1 << 20
-_CHUNK_S = 0.1
-# A trainer waits for the first records of many shards, so those come in small chunks.
-_FEWEST_RECORDS, _MOST_RECORDS = 4, 1024
+# The runner cuts the chunks, since a shard may have only one, which no earlier measure could size.
+_CHUNK_LIMITS = SplitLimits(0.1, 1 << 20, 1024)
+_FEWEST_RECORDS = 4  # A trainer waits for the first records of many shards, so chunks start small.
 _END = object()
 
 
@@ -67,23 +68,23 @@ class ShardTask(PythonTask):
     def start(self, arrival: Arrival) -> None:
         super().start(arrival)
         self._generators = [*arrival.generators, entropy.SOURCE]
-        self._readings: dict[int, _OpenShard] = {}
+        self._readings: dict[int, _ShardReader] = {}
         entropy.install()
 
-    def make(self, request: ShardRequest, pin: int, at: Callable[[int], None]) -> tuple[Chunk, int]:
+    def make(self, request: ShardRequest, pin: int, at: At) -> tuple[Chunk, int]:
         if pin in self._readings and not self._readings[pin].can_reach(request.offset or 0):
             self.release(pin)
         reading = self._readings.pop(pin, None)
         draws = reading.draws if reading else randomness.SeededDraws(request.seed, self._generators)
         with draws.in_use():  # Shards take turns, and each must draw the same numbers every time.
             if reading is None:
-                source = self._source(request)
+                records = self._records_of(request)
                 if request.offset is None:
-                    return Chunk(source.spec, [], True), 0
-                reading = _OpenShard(source, draws, self.skips)
+                    return Chunk(records.spec, [], True), 0
+                reading = _ShardReader(records, draws, self.skips)
                 reading.open_at(request.offset, request.checksum, request.began_at_ns, at)
             # Another runner may have made the splits in between.
-            reading.skip_to(request.offset or 0, request.checksum, at)
+            reading.catch_up(request.offset or 0, request.checksum, at)
             chunk = Chunk(None, [], False) if request.only_seeks else reading.chunk(at)
         if chunk.is_last:
             reading.close()
@@ -105,19 +106,19 @@ class ShardTask(PythonTask):
             if thread.name == threads.CLOSING:
                 thread.join()
 
-    def _source(self, request: ShardRequest) -> Any:
+    def _records_of(self, request: ShardRequest) -> Any:
         had_tensorflow = sys.modules.get("tensorflow")
         made = functools.partial(self._call, request)
         if not had_tensorflow:
             records = made()
             if not sys.modules.get("tensorflow"):
-                return _PlainSource(records)
+                return _PlainRecords(records)
             randomness.seed_all(request.seed, self._generators)  # read_shard has imported it.
         from dsrun.frameworks.tensorflow import shard_runner
 
         records = shard_runner.build(made, request.seed)
         is_dataset = isinstance(records, shard_runner.DatasetSource)
-        return records if is_dataset else _PlainSource(records)
+        return records if is_dataset else _PlainRecords(records)
 
     def _call(self, request: ShardRequest) -> Any:
         try:
@@ -128,7 +129,7 @@ class ShardTask(PythonTask):
             return _failing(error)
 
 
-class _PlainSource:
+class _PlainRecords:
     """A shard that is any iterable."""
 
     spec = None
@@ -156,91 +157,103 @@ class _PlainSource:
         vars(self).clear()
 
 
-class _OpenShard:
-    """A shard's records, with its offset and the checksum of those so far."""
+class _ShardSource:
+    """Gives a shard's records to a cursor, with a `Skipped` for each of up to `skips` that fail."""
 
-    def __init__(self, source: Any, draws: randomness.SeededDraws, skips: int) -> None:
-        self.draws, self._source, self._skips = draws, source, skips
-        self.offset = self._checksum = 0
-        self._ahead: list[Any] = []
-        self._error: Exception | None = None
+    def __init__(self, records: Any, skips: int) -> None:
+        self.records, self.skips = records, skips
+        self.has_ended = False
+        self.ahead: list[Any] = []  # The next record, if it has been fetched already.
 
-    def open_at(
-        self, offset: int, checksum: int, began_at_ns: int, at: Callable[[int], None]
-    ) -> None:
+    def read(self, offset: int, at: At) -> Any:
+        at(offset)
+        record = self.ahead.pop() if self.ahead else self._fetch(offset)
+        if type(record) is Skipped:  # A generator ends at its first error.
+            self.fetch_ahead(offset + 1)
+            record = record._replace(is_last=self.ahead[0] is _END)
+        self.has_ended = record is _END
+        return record
+
+    def add_to_checksum(self, checksum: int, item: Any) -> int:
+        return checksum if type(item) is Skipped else self.records.add_to_checksum(checksum, item)
+
+    def fetch_ahead(self, offset: int) -> None:
+        self.ahead.append(self._fetch(offset))
+
+    def _fetch(self, offset: int) -> Any:
+        try:
+            return self.records.next()
+        except StopIteration:
+            return _END
+        except Exception as error:
+            if not self.skips:
+                raise
+            self.skips -= 1
+            return Skipped(failures.describe(error, offset))
+
+
+class _ShardReader:
+    """Cuts one open shard into chunks. `draws` are its own random numbers."""
+
+    def __init__(self, records: Any, draws: randomness.SeededDraws, skips: int) -> None:
+        self.draws, self._records = draws, records
+        self._cursor = Cursor(_ShardSource(records, skips))
+        self._error: Exception | None = None  # Of the record at the cursor.
+
+    def open_at(self, offset: int, checksum: int, began_at_ns: int, at: At) -> None:
+        """Opens the shard at `offset` if it can seek there, and otherwise at its start."""
+        source = self._cursor.source
         # A record that fails takes a place among the others, so with skips all must be made.
-        if self._source.open(offset, checksum, began_at_ns, may_seek=not self._skips):
+        if self._records.open(offset, checksum, began_at_ns, may_seek=not source.skips):
             at(offset)
-            if self.draws.undo_any_by(lambda: self._ahead.append(self._read(offset))):
-                self._ahead.clear()  # Python's generators get to their place only by drawing.
-                self._source.open(offset, checksum, began_at_ns, may_seek=False)
+            if self.draws.undo_any_by(lambda: source.fetch_ahead(offset)):
+                source.ahead.clear()  # Python's generators get to their place only by drawing.
+                self._records.open(offset, checksum, began_at_ns, may_seek=False)
             else:
-                self.offset, self._checksum = offset, checksum
+                self._cursor = Cursor(source, offset, checksum)
 
     def can_reach(self, offset: int) -> bool:
-        return offset == self.offset or (offset > self.offset and not self._error)
+        """Whether it can get to `offset` without opening the shard again."""
+        return offset == self._cursor.offset or (offset > self._cursor.offset and not self._error)
 
-    def skip_to(self, offset: int, checksum: int, at: Callable[[int], None]) -> None:
-        if self._error:  # Its checksum may have the record that failed to be sent.
-            return
-        while self.offset < offset and self._next(at) is not _END:
-            pass
-        if (self.offset, self._checksum) != (offset, checksum):
+    def catch_up(self, offset: int, checksum: int, at: At) -> None:
+        """Reads up to the trainer's place, and raises if it meets other records on the way."""
+        # After an error, the checksum may include the record that failed to be sent.
+        if not (self._error or self._cursor.catch_up(offset, checksum, at)):
             raise PipelineError(
                 f"Its first {offset} records are not those of the earlier reading, so going on "
                 "would lose some records and repeat others. Either its files have changed, or "
                 "read_shard has no repeatable order: sort listings, and seed nothing from the time."
             )
 
-    def chunk(self, at: Callable[[int], None]) -> Chunk:
+    def chunk(self, at: At) -> Chunk:
+        """The next records. An error is raised only once those before it have been returned."""
+        cursor, spec = self._cursor, self._records.spec
         if self._error:
-            at(self.offset)
+            at(cursor.offset)
             raise self._error
-        spec, deadline = self._source.spec, time.monotonic() + _CHUNK_S
-        most = min(max(_FEWEST_RECORDS, 4 * self.offset), _MOST_RECORDS)
+        most_s, most_bytes, most = _CHUNK_LIMITS
+        most = min(max(_FEWEST_RECORDS, 4 * cursor.offset), most)
+        first, size_bytes, deadline = cursor.offset, 0, time.monotonic() + most_s
         records: list[tuple[Any, int]] = []
-        first, size_bytes = self.offset, 0
         while True:
             try:
-                if (record := self._next(at)) is _END:
+                if (record := cursor.next(at)) is _END:
                     return Chunk(spec, records, True)
-                sent, size = (
-                    (record, 0) if type(record) is Skipped else self._source.for_sending(record)
-                )
-            except Exception as error:  # The trainer first gets the records before it.
-                self._error, self.offset = error, first + len(records)
+                if type(record) is not Skipped:
+                    record, size = self._records.for_sending(record)
+                    size_bytes += size
+            except Exception as error:
+                self._error, cursor.offset = error, first + len(records)
                 return Chunk(spec, records, False) if records else self.chunk(at)
-            records.append((sent, self._checksum))
-            size_bytes += size
-            if len(records) >= most or size_bytes >= _CHUNK_BYTES or time.monotonic() > deadline:
+            records.append((record, cursor.checksum))
+            if len(records) >= most or size_bytes >= most_bytes or time.monotonic() > deadline:
                 return Chunk(spec, records, False)
 
     def close(self) -> None:
         if self._error:  # Its traceback holds the iterator too.
             traceback.clear_frames(self._error.__traceback__)
-        self._source.close()
-
-    def _next(self, at: Callable[[int], None]) -> Any:
-        at(self.offset)
-        record = self._ahead.pop() if self._ahead else self._read(self.offset)
-        if type(record) is Skipped:
-            self._ahead.append(self._read(self.offset + 1))
-            record = record._replace(is_last=self._ahead[0] is _END)
-        elif record is not _END:
-            self._checksum = self._source.add_to_checksum(self._checksum, record)
-        self.offset += record is not _END
-        return record
-
-    def _read(self, position: int) -> Any:
-        try:
-            return self._source.next()
-        except StopIteration:
-            return _END
-        except Exception as error:
-            if not self._skips:
-                raise
-            self._skips -= 1
-            return Skipped(failures.describe(error, position))
+        self._records.close()
 
 
 def _failing(error: Exception) -> Iterator[Any]:
