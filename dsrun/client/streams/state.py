@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dsrun.client.loaders.state import check_envelope, listed
 from dsrun.errors import ConfigError
 from dsrun.net import ids, messages
 from dsrun.net.messages.trainers import Receipt
@@ -84,12 +85,8 @@ def stand_in(why: str) -> dict[str, Any]:
 
 
 def why_missing(saved: Any) -> str | None:
-    found = [each.get("missing") for each in _listed(saved) if isinstance(each, Mapping)]
+    found = [each.get("missing") for each in listed(saved) if isinstance(each, Mapping)]
     return next(filter(None, found), None)
-
-
-def _listed(saved: Any) -> Sequence[Any]:
-    return saved if isinstance(saved, (list, tuple)) and saved else [saved]
 
 
 def _checksum(fields: Mapping[str, Any]) -> int:
@@ -97,17 +94,8 @@ def _checksum(fields: Mapping[str, Any]) -> int:
 
 
 def _parse(saved: Any) -> State:
-    if not isinstance(saved, Mapping) or saved.get("kind") != _KIND:
-        raise ConfigError(
-            f"This {type(saved).__name__} is not the state of a tf.data stream. Pass what its "
-            "state_dict() returned."
-        )
+    check_envelope(saved, "kind", VERSION, "the state of a tf.data stream")
     fields = dict(saved)
-    if fields.get("version") not in (1, VERSION):
-        raise ConfigError(
-            f"This state has version {fields.get('version')!r}, and this dsrun reads those up "
-            f"to {VERSION}. Use the release of dsrun that saved it, or a later one."
-        )
     if fields.pop("checksum", None) != _checksum(fields):
         raise ConfigError(
             "This state is damaged: it does not match its checksum. Pass all that state_dict() "
@@ -129,7 +117,7 @@ def _parse(saved: Any) -> State:
 
 def load(saved: Any, own: Identity, *, lockstep: bool) -> State:
     """Where this rank goes on, from its own state or from those of all former ranks."""
-    states = sorted(map(_parse, _listed(saved)), key=lambda state: state.identity.rank)
+    states = sorted(map(_parse, listed(saved)), key=lambda state: state.identity.rank)
     for state in states:
         _check_data(state.identity, own)
     former = states[0].identity
