@@ -15,7 +15,7 @@ import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import dsrun.torch
-from dsrun.client.loaders import scheduler, split_stream
+from dsrun.client.loaders import runner_pool, scheduler
 from dsrun.client.streams import assignments, epoch_reader
 from tests.support import wait_until
 from tests.support.clock import Clock
@@ -179,8 +179,8 @@ def world(service, monkeypatch):
     monkeypatch.setattr(assignments, "PartReader", HeldReader)
     monkeypatch.setattr(assignments, "POLL_S", 0.004)
     monkeypatch.setattr(assignments, "_URGENT_POLL_S", 0.004)
-    monkeypatch.setattr(split_stream, "Scheduler", Timed)
-    monkeypatch.setattr(split_stream, "TICK_S", 0.004)
+    monkeypatch.setattr(runner_pool, "Scheduler", Timed)
+    monkeypatch.setattr(runner_pool, "TICK_S", 0.004)
     with dsrun.torch.offload(service.config, local_workers=0):
         yield world
 

@@ -15,7 +15,7 @@ from dsrun.client.loaders.batch_requests import BatchRequest, PassOptions, name
 from dsrun.client.loaders.pace import Allowed, Plan
 from dsrun.client.loaders.pieces import Places, UnlikePiecesError
 from dsrun.client.loaders.probes import Probe
-from dsrun.client.loaders.split_stream import SplitStream
+from dsrun.client.loaders.runner_pool import RunnerPool
 from dsrun.client.loaders.splits import Side, Split
 from dsrun.client.loaders.window import Window
 from dsrun.net import failures
@@ -60,11 +60,11 @@ class Made(NamedTuple):
 class BatchWindow:
     """Asks for the batches that were added, as far as the loader's pace allows. For one thread."""
 
-    def __init__(self, stream: SplitStream, options: PassOptions, checks_splits: bool) -> None:
+    def __init__(self, pool: RunnerPool, options: PassOptions, checks_splits: bool) -> None:
         """If it `checks_splits`, a late check compares a split itself, and not a second reading."""
-        self.stream, self._options, self._checks_splits = stream, options, checks_splits
-        self._planner = stream.source.service.planner
-        self._window = Window(stream)
+        self.pool, self._options, self._checks_splits = pool, options, checks_splits
+        self._planner = pool.provider.service.planner
+        self._window = Window(pool)
         self._queued: collections.deque[Slot] = collections.deque()
         self._asked: dict[Slot, None] = {}
         self._samples = 1  # In the latest batch.
@@ -78,7 +78,7 @@ class BatchWindow:
     @property
     def read_ahead(self) -> int:
         """How many batches it can use. A sampler that may change is not read further for speed."""
-        usual = self._options.depth * self.stream.workers
+        usual = self._options.depth * self.pool.workers
         return self._plan.limit if self._options.has_fixed_order else usual
 
     def add(self, slot: Slot) -> None:
@@ -93,9 +93,7 @@ class BatchWindow:
             self._replan()
         limit, count, bundled = self._plan
         if count > 1:  # Asking for many pieces takes a while, which the first batch would wait.
-            limit = min(
-                limit, len(self._asked) + max(2, _PIECES_EACH * self.stream.runners // count)
-            )
+            limit = min(limit, len(self._asked) + max(2, _PIECES_EACH * self.pool.runners // count))
         while self._queued and (limit - len(self._asked) >= bundled or not self._asked):
             slots = [self._queued.popleft() for _ in range(min(bundled, len(self._queued)))]
             self._asked.update(dict.fromkeys(slots))
@@ -124,7 +122,7 @@ class BatchWindow:
             self._planner.can_bundle = False
             self._ask_again(first.bundle, Side.LOCAL)
         awaited = {slot.awaited: slot for slot in slots if slot.splits}
-        return awaited[self.stream.insist(list(awaited), self._options.timeout_s)]
+        return awaited[self.pool.insist(list(awaited), self._options.timeout_s)]
 
     def finished(self, slot: Slot) -> Made | None:
         """Takes the batch, unless a part of it is still to come."""
@@ -149,14 +147,14 @@ class BatchWindow:
         """One that has lost a runner gets the time to show whether a sample was the cause."""
         if self._window.wait(bundle, _BUNDLE_PATIENCE_S):
             return False
-        timeout_s = self.stream.source.service.timeout_s
+        timeout_s = self.pool.provider.service.timeout_s
         return not (bundle.is_suspect and self._window.wait(bundle, timeout_s))
 
     def _replan(self) -> None:
-        options, source = self._options, self.stream.source
+        options, provider = self._options, self.pool.provider
         blocks = math.ceil(self._samples / pieces.block_size(self._samples))
         # A batch in a bundle waits for the others, and is made before a write to shared memory.
-        may_wait = options.is_in_order and not (options.timeout_s or source.may_share_memory)
+        may_wait = options.is_in_order and not (options.timeout_s or provider.may_share_memory)
         allowed = Allowed(
             options.depth,
             options.least,
@@ -164,7 +162,7 @@ class BatchWindow:
             bundles=options.has_fixed_order and may_wait,
             is_pinned=hasattr(options.prepare, "allocate"),
         )
-        self._plan = self._planner.plan(self.stream.runners, allowed)
+        self._plan = self._planner.plan(self.pool.runners, allowed)
 
     def _ask(self, slot: Slot, count: int, side: Side | None = None) -> None:
         request, prepare = slot.request, self._options.prepare
@@ -175,7 +173,7 @@ class BatchWindow:
                 self._split(slot.wrap(request), request.indices, prepare=prepare, side=side)
             ]
         else:
-            new = self.stream.source.service.buffers.allocate
+            new = self.pool.provider.service.buffers.allocate
             if pinned := getattr(prepare, "allocate", None):
                 new = functools.partial(pinned, 0)
             slot.places, slot.splits = Places(samples, new), []
@@ -197,9 +195,7 @@ class BatchWindow:
     def _split(self, request: Any, indices: Any, **about: Any) -> Split:
         view = {"view": Bundle.first} if type(request) is BundleRequest else {}
         probe = functools.partial(Probe, request, **view, is_of_split=self._checks_splits)
-        return self.stream.new_split(
-            request, functools.partial(name, indices), probe=probe, **about
-        )
+        return self.pool.new_split(request, functools.partial(name, indices), probe=probe, **about)
 
     def _ask_again(self, slots: Sequence[Slot], side: Side | None = None) -> None:
         """Each alone. Where they were made before, a fork has an untouched copy of the dataset."""

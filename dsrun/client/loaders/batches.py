@@ -19,8 +19,8 @@ from dsrun.client.loaders.batch_requests import (
 )
 from dsrun.client.loaders.batch_window import BatchWindow, Made, Slot
 from dsrun.client.loaders.probes import Probe
+from dsrun.client.loaders.runner_pool import RunnerPool
 from dsrun.client.loaders.skipping import SkipBudget
-from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.client.loaders.splits import DeadlyError
 from dsrun.client.loaders.steps import Step
 from dsrun.net import failures
@@ -44,7 +44,7 @@ class Batches:
 
     def __init__(
         self,
-        stream: SplitStream,
+        pool: RunnerPool,
         steps: Iterator[Step],
         progress: EpochPosition,
         seed: tuple[int, int, int],
@@ -55,17 +55,17 @@ class Batches:
 
         `on_step` is told each count of steps that have been taken, and whether that is all.
         """
-        self._stream, self._steps, self._progress = stream, steps, progress
+        self._pool, self._steps, self._progress = pool, steps, progress
         self._seed, self._options, self._on_step = seed, options, on_step
         self._epoch, self._asked, self._taken = progress.epoch, progress.position, 0
-        self._window = BatchWindow(stream, options, checks_splits=False)
+        self._window = BatchWindow(pool, options, checks_splits=False)
         self._read: collections.deque[tuple[Slot, int]] = collections.deque()  # With positions.
         self._broken: BaseException | None = None
         self._budget = SkipBudget(options.skip_errors)
         self._spare: list[Any] = []  # Samples that have made a batch.
         weakref.finalize(self, self._window.cancel)
         self._fill()
-        stream.source.check_with(
+        pool.provider.check_with(
             [Probe(few) for few in few_samples([slot.request for slot, _ in self._read])]
         )
 
@@ -77,7 +77,7 @@ class Batches:
         return self
 
     def __next__(self) -> Any:
-        with self._stream.in_next():
+        with self._pool.in_next():
             while (batch := self._next()) is _LOST:
                 pass
             return batch
@@ -98,7 +98,7 @@ class Batches:
         self._fill()
         # Lightning keeps an iterator that is done until the next has begun.
         if not (self._read or self._options.is_persistent):
-            self._stream.close()
+            self._pool.close()
         self._progress.position = position
         self._taken += 1
         self._on_step(self._taken, self.is_done)

@@ -30,10 +30,10 @@ from dsrun.client.loaders.images import (
     host_of,
 )
 from dsrun.client.loaders.probes import Probe, Reading
+from dsrun.client.loaders.providers import RunnerProvider, setup_error
 from dsrun.client.loaders.service import BATCHES_PER_CHECK, LoaderService
 from dsrun.client.loaders.shared_regions import SharedRegions
 from dsrun.client.loaders.sketches import Path
-from dsrun.client.loaders.sources import RunnerSource, setup_error
 from dsrun.client.loaders.splits import Runner, Sides, Split
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import DsrunError, PipelineError
@@ -71,7 +71,7 @@ class LeftOutError(ConnectionError):
     """The host is not to be used in this pass."""
 
 
-class CheckedRunners(RunnerSource):
+class CheckedRunners(RunnerProvider):
     """Nothing is asked of the service before `check_with` and `begin` have been called."""
 
     def __init__(self, service: LoaderService, trainer: Trainer, can_fork: bool = True) -> None:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from dsrun.client.loaders.runner_count import is_copy
-from dsrun.client.loaders.splits import Pin, Runner, Split
+from dsrun.client.loaders.splits import Chain, Runner, Split
 
 _CLOSE_S = 0.5  # A round of catching up that is this short leaves little to wait for.
 _FREE_ROUNDS = 2  # The first opens the files, and so says nothing about the gap.
@@ -26,15 +26,15 @@ _STEADY_S = 2.0  # Workers that come together should share the work evenly.
 
 
 class _Handover:
-    """Some pins on their way to one runner, which gets no other work meanwhile."""
+    """Some chains on their way to one runner, which gets no other work meanwhile."""
 
-    def __init__(self, target: Runner, pins: Sequence[Pin]) -> None:
-        self.target, self.pins = target, list(pins)
+    def __init__(self, target: Runner, chains: Sequence[Chain]) -> None:
+        self.target, self.chains = target, list(chains)
         self.splits: list[Split] = []  # Of this round.
         self.rounds = self.stalls = 0
         self.began_at, self.last_round_s, self.shortest_round_s = 0.0, math.inf, math.inf
-        for pin in pins:
-            pin.successor = target
+        for chain in chains:
+            chain.successor = target
 
 
 class Handovers:
@@ -60,9 +60,9 @@ class Handovers:
         fresh = [
             runner
             for runner in chosen
-            if runner.is_ready and not (runner.has_had_pins or runner.is_awaited)
+            if runner.is_ready and not (runner.has_had_chains or runner.is_awaited)
         ]
-        is_here = any(runner.is_local and runner.pins for runner in runners)
+        is_here = any(runner.is_local and runner.chains for runner in runners)
         have_all_come = len(ready) == len(chosen) and all(map(is_copy, fresh))
         if fresh and (is_here or have_all_come or now - self._changed_at > _STEADY_S):
             # Reading twice is worth it only for a trainer that waits, or a worker that leaves.
@@ -73,44 +73,48 @@ class Handovers:
     def _begin(
         self, target: Runner, sources: Sequence[Runner], runners: Collection[Runner]
     ) -> None:
-        open_pins = [pin for runner in runners for pin in runner.pins if not pin.is_released]
-        loads = collections.Counter(pin.successor or pin.runner for pin in open_pins)
+        open_chains = [
+            chain for runner in runners for chain in runner.chains if not chain.is_released
+        ]
+        loads = collections.Counter(chain.successor or chain.runner for chain in open_chains)
         movable = sorted(
             (
-                pin
-                for pin in open_pins
-                if pin.warm_up and not (pin.successor or pin.side) and pin.runner in sources
+                chain
+                for chain in open_chains
+                if chain.warm_up and not (chain.successor or chain.side) and chain.runner in sources
             ),
-            key=lambda pin: pin.number,
+            key=lambda chain: chain.number,
         )
-        taken: list[Pin] = []
-        while movable and len(taken) < math.ceil(len(open_pins) / len(self._chosen)):
-            pin = max(
+        taken: list[Chain] = []
+        while movable and len(taken) < math.ceil(len(open_chains) / len(self._chosen)):
+            chain = max(
                 movable, key=lambda each: (each.runner not in self._chosen, loads[each.runner])
             )
-            if pin.runner in self._chosen and loads[pin.runner] < len(taken) + 2:
+            if chain.runner in self._chosen and loads[chain.runner] < len(taken) + 2:
                 break
-            movable.remove(pin)
-            taken.append(pin)
-            loads[pin.runner] -= 1
+            movable.remove(chain)
+            taken.append(chain)
+            loads[chain.runner] -= 1
         if taken:
-            target.has_had_pins, self._running[target] = True, _Handover(target, taken)
+            target.has_had_chains, self._running[target] = True, _Handover(target, taken)
 
     def _advance(self, handover: _Handover, now: float) -> None:
         target = handover.target
-        for pin in [pin for pin in handover.pins if pin.is_released or pin.runner is target]:
-            self._settle(handover, pin)
+        for chain in [
+            chain for chain in handover.chains if chain.is_released or chain.runner is target
+        ]:
+            self._settle(handover, chain)
         if target not in self._chosen or any(split.error for split in handover.splits):
             return self._give_up(handover)
-        if not handover.pins:
+        if not handover.chains:
             del self._running[target]
-        elif any(pin.is_held for pin in handover.pins):
-            for pin in list(handover.pins):  # A series is never made on two runners at once.
-                if pin.runner and not any(split.pin is pin for split in pin.runner.owed):
-                    pin.runner.pins.discard(pin)
-                    pin.runner.transport.release(pin)
-                    target.take(pin)
-                    self._settle(handover, pin)
+        elif any(chain.is_held for chain in handover.chains):
+            for chain in list(handover.chains):  # A series is never made on two runners at once.
+                if chain.runner and not any(split.chain is chain for split in chain.runner.owed):
+                    chain.runner.chains.discard(chain)
+                    chain.runner.transport.release(chain)
+                    target.take(chain)
+                    self._settle(handover, chain)
         elif all(split.is_done for split in handover.splits):
             self._end_round(handover, now)
 
@@ -118,13 +122,13 @@ class Handovers:
         took_s = now - handover.began_at if handover.rounds else math.inf
         handover.stalls += handover.rounds > _FREE_ROUNDS and took_s >= handover.last_round_s
         handover.shortest_round_s = min(handover.shortest_round_s, took_s)
-        here = [pin for pin in handover.pins if pin.runner and pin.runner.is_local]
-        pass_s = max((self._pass_s(pin, now) for pin in here), default=0.0)
+        here = [chain for chain in handover.chains if chain.runner and chain.runner.is_local]
+        pass_s = max((self._pass_s(chain, now) for chain in here), default=0.0)
         if took_s <= max(_CLOSE_S * (1 + handover.stalls), _BEARABLE_SHARE * pass_s):
-            for pin in handover.pins:
-                pin.is_held = True
+            for chain in handover.chains:
+                chain.is_held = True
             return
-        splits = [pin.warm_up() if pin.warm_up else None for pin in handover.pins]
+        splits = [chain.warm_up() if chain.warm_up else None for chain in handover.chains]
         keeps_pace = here and took_s <= _FALLING_BEHIND * handover.shortest_round_s
         if None in splits or (handover.stalls >= _MOST_STALLS and not keeps_pace):
             return self._give_up(handover)
@@ -134,23 +138,23 @@ class Handovers:
             split.is_warm_up = True
             handover.target.ask(split, now)
 
-    def _pass_s(self, pin: Pin, now: float) -> float:
+    def _pass_s(self, chain: Chain, now: float) -> float:
         """How long this pass is likely to take at least."""
-        split_s = min(pin.runner.times_s, default=0.0) if pin.runner else 0.0
-        return max(pin.splits_in_a_pass * split_s, self._former_pass_s, now - self._began_at)
+        split_s = min(chain.runner.times_s, default=0.0) if chain.runner else 0.0
+        return max(chain.splits_in_a_pass * split_s, self._former_pass_s, now - self._began_at)
 
-    def _settle(self, handover: _Handover, pin: Pin) -> None:
-        handover.pins.remove(pin)
-        pin.successor, pin.is_held = None, False
-        if pin.runner is not handover.target:
-            handover.target.transport.release(pin)
+    def _settle(self, handover: _Handover, chain: Chain) -> None:
+        handover.chains.remove(chain)
+        chain.successor, chain.is_held = None, False
+        if chain.runner is not handover.target:
+            handover.target.transport.release(chain)
 
     def _give_up(self, handover: _Handover) -> None:
-        """The pins stay where they are. A stream's half-read copy is of no use to anyone."""
+        """The chains stay where they are. A stream's half-read copy is of no use to anyone."""
         del self._running[handover.target]
-        is_spoilt = handover.rounds and any(pin.opening for pin in handover.pins)
-        for pin in list(handover.pins):
-            pin.warm_up = None
-            self._settle(handover, pin)
+        is_spoilt = handover.rounds and any(chain.opening for chain in handover.chains)
+        for chain in list(handover.chains):
+            chain.warm_up = None
+            self._settle(handover, chain)
         if is_spoilt:
             self._close(handover.target)

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from dsrun.client.connection import WorkerConnection
+from dsrun.client.loaders.providers import setup_error
 from dsrun.client.loaders.service import Images, LoaderService
-from dsrun.client.loaders.sources import setup_error
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import PipelineError
 from dsrun.net.channel import Channel

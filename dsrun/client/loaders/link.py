@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable
 
 from dsrun.client.connection import WorkerConnection
+from dsrun.client.loaders.providers import RunnerProvider, setup_error
 from dsrun.client.loaders.scheduler import Scheduler
-from dsrun.client.loaders.sources import RunnerSource, setup_error
-from dsrun.client.loaders.splits import Answer, Pin, Runner, Split
+from dsrun.client.loaders.splits import Answer, Chain, Runner, Split
 from dsrun.errors import PipelineError, ServiceUnavailableError
 from dsrun.net import failures
 from dsrun.net.buffers import Allocate, Receiver
@@ -39,8 +39,8 @@ THREAD_NAME = "link"
 class RunnerLink:
     """One thread receives and one sends, so a frozen worker holds up nobody else."""
 
-    def __init__(self, source: RunnerSource, scheduler: Scheduler, runner: Runner) -> None:
-        self._source, self._scheduler, self._runner = source, scheduler, runner
+    def __init__(self, provider: RunnerProvider, scheduler: Scheduler, runner: Runner) -> None:
+        self._provider, self._scheduler, self._runner = provider, scheduler, runner
         rebuild = functools.partial(setup_error, where=runner.where)
         self._connection = WorkerConnection(runner.worker, rebuild)
         self._outbox: queue.SimpleQueue[Callable[[Channel], None] | None] = queue.SimpleQueue()
@@ -50,26 +50,29 @@ class RunnerLink:
         threads.start(THREAD_NAME, self._run, scheduler.fail)
 
     def ask(self, split: Split) -> None:
-        pin, opening = split.pin, None
-        if pin and pin.opening and pin.last_asked != self._runner.name:
-            pin.last_asked, opening = self._runner.name, self._source.codec.encode(pin.opening())
+        chain, opening = split.chain, None
+        if chain and chain.opening and chain.last_asked != self._runner.name:
+            chain.last_asked, opening = (
+                self._runner.name,
+                self._provider.codec.encode(chain.opening()),
+            )
         self._asked.append(split)
         self._outbox.put(functools.partial(self._send_split, split, opening))
 
-    def release(self, pin: Pin) -> None:
-        self._outbox.put(lambda channel: channel.send(ReleasePin(pin.number)))
+    def release(self, chain: Chain) -> None:
+        self._outbox.put(lambda channel: channel.send(ReleasePin(chain.number)))
 
     def close(self) -> None:
         self._outbox.put(None)
         self._connection.close()
 
     def _run(self) -> None:
-        runner, service = self._runner, self._source.service
+        runner, service = self._runner, self._provider.service
         try:
-            channel, started = self._source.open(runner, self._connection)
+            channel, started = self._provider.open(runner, self._connection)
             self._receiver = Receiver(channel, service.buffers, runner.worker.rank)
             self._scheduler.on_started(runner, started.previous_returncode, started.last_words)
-            self._source.load(runner, channel)
+            self._provider.load(runner, channel)
             threads.start("requests", lambda: self._send(channel), self._scheduler.fail)
             if runner.has_loaded:
                 self._scheduler.on_ready(runner)
@@ -78,7 +81,7 @@ class RunnerLink:
         except PipelineError:  # Which is also an OSError where the user's code raised one.
             raise
         except (OSError, ServiceUnavailableError) as error:
-            if not (self._connection.is_closed or self._source.is_closed):
+            if not (self._connection.is_closed or self._provider.is_closed):
                 self._scheduler.on_lost(runner, str(error))
                 service.hurry()
         finally:
@@ -94,9 +97,9 @@ class RunnerLink:
     def _send_split(self, split: Split, opening: Encoded | None, channel: Channel) -> None:
         if opening:
             channel.send(OpenPin(opening.layout), opening.buffers)
-        (layout, buffers), pin = split.request, split.pin.number if split.pin else -1
+        (layout, buffers), chain = split.request, split.chain.number if split.chain else -1
         if receiver := self._receiver:
-            request = MakeSplit(layout, pin, split.is_suspect, receiver.link.s_per_byte)
+            request = MakeSplit(layout, chain, split.is_suspect, receiver.link.s_per_byte)
             # Where the answer has a place of its own, shared memory would only be a detour.
             channel.send(
                 request, buffers, [] if _place_of(split) else receiver.offers(len(self._asked))
@@ -124,7 +127,7 @@ class RunnerLink:
             raise setup_error(message.failure, runner.where)
 
     def _take(self, message: SplitMade, split: Split) -> Answer:
-        start, meter, runner = time.perf_counter(), self._source.service.meter, self._runner
+        start, meter, runner = time.perf_counter(), self._provider.service.meter, self._runner
         assert self._receiver
         encoded = self._receiver.read(message.layout, _place_of(split))
         receiving_s = time.perf_counter() - start
@@ -132,9 +135,9 @@ class RunnerLink:
             meter.bytes += encoded.size_bytes
             meter.receiving_s += receiving_s
         try:
-            value = self._source.codec.decode(encoded)
+            value = self._provider.codec.decode(encoded)
             if not message.failure:
-                self._source.on_made(runner, split, value)
+                self._provider.on_made(runner, split, value)
             value = split.prepare(value) if split.prepare else value
         except ProtocolError:
             raise

@@ -37,7 +37,7 @@ def _batch_itself(value: Any) -> Any:
 
 
 class Probe(NamedTuple):
-    """`view` picks from the answer what is to be compared. A pin's request needs its `opening`.
+    """`view` picks from the answer what is to be compared. A chain's request needs its `opening`.
 
     One that `is_of_split` asks for a split that has been made, and is compared with that very one.
     """
@@ -83,13 +83,13 @@ def read(
     """From a new runner. Raises OSError if that dies, or this `gives_up` after so many seconds."""
     reading, start = Reading(), time.monotonic()
     kinds = SplitMade, Failure, LoadFailed, Ready, Progress, Logged
-    for pin, probe in enumerate(probes):
+    for chain, probe in enumerate(probes):
         if probe.opening is not None:
             layout, buffers = objects.encode(probe.opening)
             channel.send(OpenPin(layout), buffers)
         layout, buffers = objects.encode(probe.request)
-        channel.send(MakeSplit(layout, pin, False), buffers)
-        while len(reading.values) == pin:
+        channel.send(MakeSplit(layout, chain, False), buffers)
+        while len(reading.values) == chain:
             if gives_up(time.monotonic() - start):
                 raise TimeoutError("its first samples do not come")
             message = channel.receive(*kinds) if channel.readable(_POLL_S) else None

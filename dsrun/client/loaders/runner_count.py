@@ -87,7 +87,7 @@ class RunnerCount:
         scale = math.sqrt(self.each)  # A round among many runners needs longer to show their rate.
         is_long = now - self._began_at >= _ROUND_S * max(1, scale / 2)
         # Shards take turns, so a trial's rate shows only once each of them has had some.
-        shards = sum(not pin.is_released for runner in runners for pin in runner.pins)
+        shards = sum(not chain.is_released for runner in runners for chain in runner.chains)
         least = _SPLITS_PER_RUNNER * max(workers * scale, shards if self._trial else 0)
         if is_long and self._splits >= least:
             each = self._judged(workers, shards, now)

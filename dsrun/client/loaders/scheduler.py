@@ -19,9 +19,9 @@ from dsrun.client.loaders.handovers import Handovers
 from dsrun.client.loaders.runner_count import RunnerCount, copies_of, original_of
 from dsrun.client.loaders.splits import (
     Answer,
+    Chain,
     Death,
     LocalShare,
-    Pin,
     Runner,
     Side,
     Sides,
@@ -74,7 +74,7 @@ class Scheduler:
         self.place, self.timeout_s = Placement(0, 1, ""), math.inf  # Set them before each tick.
         self.failure: Exception | None = None
         self.is_stopping = False
-        self.released: collections.deque[Pin] = collections.deque()  # For all runners to hear of.
+        self.released: collections.deque[Chain] = collections.deque()  # For all runners to hear of.
         self._most_workers, self._count, self._workers = most_workers, count, 0
         # The workers that this rank uses, by incarnation. Each has a copy for each further runner.
         self.chosen: dict[str, WorkerInfo] = {}
@@ -112,8 +112,8 @@ class Scheduler:
                 self._close(runner)
             self._runners.by_key.clear()
             again = [split for split in self._untaken if not split.is_taken]
-            for pin in {split.pin for split in again if split.pin}:
-                pin.on_recall()
+            for chain in {split.chain for split in again if split.chain}:
+                chain.on_recall()
             for split in again:
                 split.is_done, split.value, split.error, split.where = False, None, None, ""
                 split.side, self._waiting[split.number] = Side.LOCAL, split
@@ -195,7 +195,7 @@ class Scheduler:
                         answer.elements * min(1, split.batches), answer.took_s, answer.room
                     )
             self._sides.has_local_worked |= runner.is_local and not answer.failure
-            self._settle_race(runner, split.pin)
+            self._settle_race(runner, split.chain)
             if split.side in (None, runner.side):
                 self._conclude(runner, split, answer)
             if runner.is_worn and not (runner.owed or runner.is_closed or self.is_stopping):
@@ -216,7 +216,7 @@ class Scheduler:
         if answer.failure and not (split.first_try or split.is_warm_up):
             other = Side.REMOTE if runner.is_local else Side.LOCAL
             # A series would have to be read again there, only to fail at the same place.
-            is_futile = runner.is_local and split.pin and self._sides.has_local_worked
+            is_futile = runner.is_local and split.chain and self._sides.has_local_worked
             if self._has(other) and not is_futile:
                 return self._send_over(runner, split, answer, other)
         if split.first_try and not answer.failure and runner.is_local:
@@ -230,16 +230,16 @@ class Scheduler:
         split.finish(answer.value, answer.error)
 
     def _send_over(self, runner: Runner, split: Split, answer: Answer, other: Side) -> None:
-        split.first_try, split.deaths, pin = (runner, answer), [], split.pin
-        for moved in [split, *(later for later in runner.owed if pin and later.pin is pin)]:
+        split.first_try, split.deaths, chain = (runner, answer), [], split.chain
+        for moved in [split, *(later for later in runner.owed if chain and later.chain is chain)]:
             moved.side, self._waiting[moved.number] = other, moved
-        if pin:
-            pin.side, pin.runner = other, None
-            runner.pins.discard(pin)
-            if pin.opening:  # Its copy of the dataset has gone past that split.
+        if chain:
+            chain.side, chain.runner = other, None
+            runner.chains.discard(chain)
+            if chain.opening:  # Its copy of the dataset has gone past that split.
                 self._close(runner)
             else:
-                runner.transport.release(pin)
+                runner.transport.release(chain)
 
     def _fail_if_deadly(self, runner: Runner, split: Split) -> None:
         if split.deaths and (error := split.deadly_error()):
@@ -256,14 +256,14 @@ class Scheduler:
         is_gone = self._sides.outlasts_service and self._is_service_known and not self.chosen
         return self._sides.has_local and (self._sides.is_refused or is_gone)
 
-    def _settle_race(self, winner: Runner, pin: Pin | None) -> None:
+    def _settle_race(self, winner: Runner, chain: Chain | None) -> None:
         incarnation = winner.worker.incarnation
         first = self._runners.by_key[incarnation]
         if first.backup is winner:
             first.backup, self._runners.by_key[incarnation] = None, winner
             self._replace(first)
-            if pin:
-                winner.take(pin)
+            if chain:
+                winner.take(chain)
         elif backup := winner.backup:
             winner.backup = None
             self._close(backup)
@@ -326,11 +326,11 @@ class Scheduler:
                     runner.is_awaited = not self._local.helpers
                 elif now - before > _PAUSE_S:
                     runner.progress_at = now
-                for pin in [pin for pin in runner.pins if pin.is_released]:
-                    runner.pins.remove(pin)
-                    runner.transport.release(pin)
-            for pin, runner in itertools.product(released, self._all()):
-                runner.transport.release(pin)
+                for chain in [chain for chain in runner.chains if chain.is_released]:
+                    runner.chains.remove(chain)
+                    runner.transport.release(chain)
+            for chain, runner in itertools.product(released, self._all()):
+                runner.transport.release(chain)
             self._unstick(now)
             is_starved = now - self._waited_at < _PAUSE_S
             self._handovers.tick(
@@ -368,7 +368,9 @@ class Scheduler:
         busy = {
             key: runner.worker
             for key, runner in self._runners.by_key.items()
-            if original_of(key) in running and not runner.is_closed and (runner.owed or runner.pins)
+            if original_of(key) in running
+            and not runner.is_closed
+            and (runner.owed or runner.chains)
         }
         forks = {
             r.worker.incarnation: r.worker for r in self._local_runners() * self._sides.has_local
@@ -467,28 +469,30 @@ class Scheduler:
         # One more runner is asked for what a late one owes. If the data is at fault, a third
         # would only be tied up as well.
         asked = collections.Counter(split for runner in ready for split in runner.owed)
-        overdue = [s for runner in late for s in runner.owed if asked[s] == 1 and not s.pin]
+        overdue = [s for runner in late for s in runner.owed if asked[s] == 1 and not s.chain]
         # What a late worker owes goes to a fork, since the next worker may be as slow.
         held_up = {split for runner in late if not runner.is_local for split in runner.owed}
-        resting: set[Pin | None] = set()  # A pin's splits are made in their order.
+        resting: set[Chain | None] = set()  # A chain's splits are made in their order.
         is_full = False  # For splits that any runner can take.
         for split in sorted({*self._waiting.values(), *overdue}, key=lambda split: split.number):
-            is_plain = not (split.pin or split.side or split in held_up) and split.home is None
+            is_plain = (
+                not (split.chain or split.side or split in held_up) and split.cached_at is None
+            )
             if is_plain and is_full and not split.is_done:
                 continue
-            if (side := split.side or (split.pin and split.pin.side)) and not self._has(side):
+            if (side := split.side or (split.chain and split.chain.side)) and not self._has(side):
                 side = split.side = None
                 if split.first_try:
                     self._conclude(split.first_try[0], split, split.first_try[1])
             if not split.is_done:
                 if now < split.rests_until or (
-                    split.pin and (split.pin in resting or split.pin.is_held)
+                    split.chain and (split.chain in resting or split.chain.is_held)
                 ):
-                    resting.add(split.pin)
+                    resting.add(split.chain)
                     continue
                 forks = 0 if side is Side.REMOTE else max(self._forks, side is Side.LOCAL)
-                if split.pin:
-                    runner = self._for_pin(split, [] if side is Side.LOCAL else chosen, forks)
+                if split.chain:
+                    runner = self._for_chain(split, [] if side is Side.LOCAL else chosen, forks)
                 else:
                     is_for_forks = side is Side.LOCAL or bool(forks and split in held_up)
                     runner = self._for_any(split, [] if is_for_forks else usable, forks, late)
@@ -498,13 +502,13 @@ class Scheduler:
                 runner.ask(split, now)
             self._waiting.pop(split.number, None)
 
-    def _for_pin(self, split: Split, chosen: list[Runner], forks: int) -> Runner | None:
-        return _pinned(split, chosen) or _pinned(split, self._fork(forks))
+    def _for_chain(self, split: Split, chosen: list[Runner], forks: int) -> Runner | None:
+        return _runner_of_chain(split, chosen) or _runner_of_chain(split, self._fork(forks))
 
     def _for_any(
         self, split: Split, usable: list[Runner], forks: int, late: list[Runner]
     ) -> Runner | None:
-        runner = _at_home(split, usable)
+        runner = _with_cache(split, usable)
         if forks and not runner:
             runner = choice.idle(usable, self._local_runners())
             started = self._fork(0 if runner else forks)
@@ -516,29 +520,29 @@ def _retry_after_s(runner: Runner) -> float:
     return _UNREACHED_RETRY_S if runner.unreached else _RETRY_S
 
 
-def _at_home(split: Split, runners: list[Runner]) -> Runner | None:
-    if split.home is None:
+def _with_cache(split: Split, runners: list[Runner]) -> Runner | None:
+    if split.cached_at is None:
         return None
-    return next((runner for runner in runners if runner.worker.rank == split.home), None)
+    return next((runner for runner in runners if runner.worker.rank == split.cached_at), None)
 
 
-def _pinned(split: Split, runners: list[Runner]) -> Runner | None:
-    """The runner of a split's pin. A pin without one goes to the runner that has the fewest.
+def _runner_of_chain(split: Split, runners: list[Runner]) -> Runner | None:
+    """The runner of a split's chain. A chain without one goes to the runner that has the fewest.
 
-    At the start, runners that are not ready count too, or the first would get every pin. One that
+    At the start, runners that are not ready count too, or the first would get every chain. One that
     starts later does not, since the rank would have to wait for it.
     """
-    pin = split.pin
-    assert pin
-    if pin.runner is None or not (pin.runner.is_ready or pin.runner.is_awaited):
-        if pin.runner:
-            pin.runner.pins.discard(pin)
+    chain = split.chain
+    assert chain
+    if chain.runner is None or not (chain.runner.is_ready or chain.runner.is_awaited):
+        if chain.runner:
+            chain.runner.chains.discard(chain)
         able = [runner for runner in runners if runner.is_ready or runner.is_awaited]
-        pin.runner, warm = None, pin.successor if pin.successor in able else None
+        chain.runner, warm = None, chain.successor if chain.successor in able else None
         if (
             runner := warm
-            or _at_home(split, able)
-            or min(able, key=lambda r: sum(not p.is_released for p in r.pins), default=None)
+            or _with_cache(split, able)
+            or min(able, key=lambda r: sum(not p.is_released for p in r.chains), default=None)
         ):
-            runner.take(pin)
-    return pin.runner
+            runner.take(chain)
+    return chain.runner

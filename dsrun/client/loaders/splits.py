@@ -40,7 +40,7 @@ class Side(enum.Enum):
 
 @dataclasses.dataclass
 class Sides:
-    """What a source's schedulers may use. The source keeps it up to date."""
+    """What a provider's schedulers may use. The provider keeps it up to date."""
 
     has_local: bool = False  # Forks of the trainer can make splits.
     outlasts_service: bool = False  # They also stand in for workers that are gone.
@@ -71,7 +71,7 @@ class Answer(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Pin:
+class Chain:
     """Keeps a series of splits on one runner, which can go on from where the last one ended."""
 
     number: int
@@ -108,11 +108,11 @@ class Split:
     number: int
     request: Encoded
     name: Callable[[int], str]  # Says what is at a position, such as "Sample 7".
-    pin: Pin | None = None
+    chain: Chain | None = None
     prepare: Callable[[Any], Any] | None = None  # Applied on arrival, outside the trainer's thread.
     on_made: Callable[[Any], None] | None = None  # Called under the scheduler's lock.
     is_typical: bool = True  # Its time can be compared with that of others, to judge a runner.
-    home: int | None = None  # The rank of a worker that has cached it.
+    cached_at: int | None = None  # The rank of a worker that has cached it.
     probe: Callable[[], Probe | None] | None = None  # For a check of the host that has made it.
     side: Side | None = None  # To which a failure on the other one has sent it.
     allocate: Allocate | None = None  # Gives the memory that its answer arrives in.
@@ -180,7 +180,7 @@ class Transport(Protocol):
     """Carries the scheduler's requests to one runner. None of these waits."""
 
     def ask(self, split: Split) -> None: ...
-    def release(self, pin: Pin) -> None: ...
+    def release(self, chain: Chain) -> None: ...
     def close(self) -> None: ...
 
 
@@ -215,10 +215,10 @@ class Runner:
         self.is_started = self.has_loaded = self.is_ready = self.is_closed = False
         self.is_leaving = False
         self.is_worn = False  # It gets no more work, and is then replaced.
-        self.is_awaited = False  # It is one of the loader's first, and pins wait for it.
+        self.is_awaited = False  # It is one of the loader's first, and chains wait for it.
         self.owed: collections.deque[Split] = collections.deque()  # The first is being made.
-        self.pins: set[Pin] = set()
-        self.has_had_pins = False
+        self.chains: set[Chain] = set()
+        self.has_had_chains = False
         self.position: int | None = None  # In the first split, if that is a suspect.
         self.death: tuple[Split, Death] | None = None
         self.times_s: collections.deque[float] = collections.deque(maxlen=_TIMES_KEPT)  # A batch.
@@ -232,9 +232,9 @@ class Runner:
         self.owed.append(split)
         self.transport.ask(split)
 
-    def take(self, pin: Pin) -> None:
-        pin.runner, self.has_had_pins = self, True
-        self.pins.add(pin)
+    def take(self, chain: Chain) -> None:
+        chain.runner, self.has_had_chains = self, True
+        self.chains.add(chain)
 
     def close(self, now: float) -> None:
         self.is_closed, self.since = True, now

@@ -13,20 +13,20 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dsrun.client.loaders.split_stream import SplitStream
-from dsrun.client.loaders.splits import Pin, Split
+from dsrun.client.loaders.runner_pool import RunnerPool
+from dsrun.client.loaders.splits import Chain, Split
 
 
 class Window:
     """The splits that one reader has asked for and not yet taken, oldest first.
 
-    With a `pin`, one runner makes all of them, in their order. Without, any runner may make any.
+    With a `chain`, one runner makes all of them, in their order. Without, any runner may make any.
     """
 
-    def __init__(self, stream: SplitStream, pin: Pin | None = None) -> None:
-        self.stream, self.pin = stream, pin
+    def __init__(self, pool: RunnerPool, chain: Chain | None = None) -> None:
+        self.pool, self.chain = pool, chain
         self._splits: collections.deque[Split] = collections.deque()
-        self._former_streams: dict[Split, SplitStream] = {}  # See `switch_to`.
+        self._former_pools: dict[Split, RunnerPool] = {}  # See `switch_to`.
 
     def __len__(self) -> int:
         return len(self._splits)
@@ -51,7 +51,7 @@ class Window:
 
     def ask(self, request: Any, name: Callable[[int], str], **fields: Any) -> Split:
         """Asks for one more split. `name` and `fields` are those of a `Split`."""
-        split = self.stream.new_split(request, name, self.pin, **fields)
+        split = self.pool.new_split(request, name, self.chain, **fields)
         self.submit(split)
         return split
 
@@ -62,8 +62,8 @@ class Window:
 
     def wait(self, split: Split, timeout_s: float) -> bool:
         """Waits until the split can be taken, and says whether it can."""
-        stream = self._former_streams.get(split, self.stream)
-        return stream.wait_for_any([split], timeout_s) is not None
+        pool = self._former_pools.get(split, self.pool)
+        return pool.wait_for_any([split], timeout_s) is not None
 
     def take(self, split: Split) -> Any:
         """Removes a finished split, and returns its value. One that failed stays, and raises."""
@@ -82,38 +82,38 @@ class Window:
         self.drop(*self._splits)
 
     def release(self) -> None:
-        """Says that no further split will be asked for, so that the pin's runner can tidy up."""
-        if self.pin:
-            self.pin.is_released = True
+        """Says that no further split will be asked for, so that the chain's runner can tidy up."""
+        if self.chain:
+            self.chain.is_released = True
 
     def close(self) -> None:
         self.release()
         self.cancel()
 
-    def switch_to(self, stream: SplitStream) -> None:
+    def switch_to(self, pool: RunnerPool) -> None:
         """Sends later splits to other runners. The former ones last until theirs are taken."""
-        if stream is not self.stream:
-            self._former_streams = dict.fromkeys(self._splits, self.stream) | self._former_streams
-            self.stream = stream
+        if pool is not self.pool:
+            self._former_pools = dict.fromkeys(self._splits, self.pool) | self._former_pools
+            self.pool = pool
 
     def let_move(self, name: Callable[[int], str], seek_request: Callable[[], Any]) -> None:
-        """Allows the pin's work to move to another worker, which must first read up to its place.
+        """Allows the chain's work to move to another worker, which must first read up to its place.
 
         `seek_request` is called in any thread. Its request takes a runner to a place that lies
         before no split still to be made, and asks for no data. It gives None if the work must stay.
         """
-        assert self.pin
-        # The scheduler keeps the pin, so the closure must keep neither that nor the stream.
-        numbers, pin, encode = self.stream.numbers, weakref.ref(self.pin), self.stream.encode
+        assert self.chain
+        # The scheduler keeps the chain, so the closure must keep neither that nor the pool.
+        numbers, chain, encode = self.pool.numbers, weakref.ref(self.chain), self.pool.encode
 
         def warm_up() -> Split | None:
             if (request := seek_request()) is None:
                 return None
-            return Split(next(numbers), encode(request), name, pin(), is_typical=False)
+            return Split(next(numbers), encode(request), name, chain(), is_typical=False)
 
-        self.pin.warm_up = warm_up
+        self.chain.warm_up = warm_up
 
     def _remove(self, split: Split) -> None:
         with contextlib.suppress(ValueError):  # It may have been dropped before.
             self._splits.remove(split)
-        self._former_streams.pop(split, None)
+        self._former_pools.pop(split, None)

@@ -60,7 +60,7 @@ class BatchTask(PythonTask):
     def user_code(self) -> list[Any]:
         return [self.dataset, self.collate]
 
-    def make(self, request: BatchRequest, pin: int, at: Callable[[int], None]) -> tuple[Any, int]:
+    def make(self, request: BatchRequest, chain: int, at: Callable[[int], None]) -> tuple[Any, int]:
         at = seeding_blocks(request, at, self.seed)
         with self.held.seeding_new_ones():
             return self.fetch(request, at), 1

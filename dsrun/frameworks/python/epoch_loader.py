@@ -15,7 +15,7 @@ from dsrun.client.loaders import state
 from dsrun.client.loaders.batch_requests import PassOptions
 from dsrun.client.loaders.batches import Batches, EpochPosition
 from dsrun.client.loaders.other_ranks import OtherRanks
-from dsrun.client.loaders.split_stream import SplitStream
+from dsrun.client.loaders.runner_pool import RunnerPool
 from dsrun.client.loaders.steps import Step
 from dsrun.client.target import LoaderTarget, Target
 from dsrun.config.service_config import TfDataServiceConfig
@@ -89,7 +89,7 @@ class EpochLoader:
         self._mark = secrets.token_hex(8) if isinstance(seed, _DefaultSeed) else None
         self._target = LoaderTarget(compute_config, rank, size)
         self._runners = ExactRunners(self._target, self.name, "the dataset", template)
-        self._stream: SplitStream | None = None  # That of persistent workers.
+        self._stream: RunnerPool | None = None  # That of persistent workers.
         self._streams_target: Target | None = None
         self._others: OtherRanks | None = None
         self._next = self._shown = EpochPosition(0)  # Where a new pass starts; what the state says.
@@ -175,18 +175,18 @@ class EpochLoader:
         self._next = self._shown = self._next if epoch == self._next.epoch else EpochPosition(epoch)
         self._mark = None
 
-    def _begin(self, progress: EpochPosition, stream: SplitStream) -> None:
+    def _begin(self, progress: EpochPosition, stream: RunnerPool) -> None:
         self._next, self._shown = EpochPosition(progress.epoch + 1), progress
         stream.meter.epoch = progress.epoch
 
-    def _open(self) -> SplitStream:
+    def _open(self) -> RunnerPool:
         """As in torch, only persistent workers keep their copies. Shared memory needs new ones."""
         old, target = self._stream, self._target.find()
         if (
             old
             and old.is_usable
             and target == self._streams_target
-            and not old.source.may_share_memory
+            and not old.provider.may_share_memory
         ):
             return old
         stream, self._streams_target = self._runners.open(self._task()), target

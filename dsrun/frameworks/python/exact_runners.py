@@ -7,8 +7,8 @@ import weakref
 from typing import Any
 
 from dsrun.client.loaders.checked import CheckedRunners
+from dsrun.client.loaders.runner_pool import RunnerPool
 from dsrun.client.loaders.service import LoaderService
-from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.client.loaders.splits import LocalShare
 from dsrun.client.target import LoaderTarget
 from dsrun.frameworks.python import packing
@@ -30,7 +30,7 @@ class ExactRunners:
         self._target, self._name, self._what, self._template = target, name, what, template
         self._service: LoaderService | None = None
 
-    def open(self, task: PythonTask, lanes: int = 0) -> SplitStream:
+    def open(self, task: PythonTask, lanes: int = 0) -> RunnerPool:
         """For a new pass. It pickles here, since TensorFlow and JAX may hang in a fork."""
         if not self._service or self._service.pid != os.getpid():
             self._service = LoaderService(self._target.find, self._name)
@@ -45,12 +45,12 @@ class ExactRunners:
         generators = payload.generators if payload else []
         can_fork = generators is not None and (not payload or payload.template != templates.SHARDS)
         image = LocalImage(task, Arrival(generators or [], []), lambda *_: payload)
-        source = CheckedRunners(service, image, can_fork)
-        source.begin()
+        provider = CheckedRunners(service, image, can_fork)
+        provider.begin()
         if obstacle:
-            source.stay_local(obstacle)
+            provider.stay_local(obstacle)
         stand_ins = min(len(os.sched_getaffinity(0)), _MOST_STAND_INS)
-        stream = SplitStream(source, lanes, LocalShare(0, stand_ins))
+        stream = RunnerPool(provider, lanes, LocalShare(0, stand_ins))
         stream.needs = self
         return stream
 

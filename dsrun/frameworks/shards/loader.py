@@ -90,9 +90,9 @@ class Shards:
 
     def as_dataset(self) -> Any:
         """The same records, epochs and state as a `tf.data.Dataset`, for Keras."""
-        stream, request = self._runners.open(self._task), self._request(0, 0)
-        stream.source.check_with([Probe(request)])
-        window = Window(stream)
+        pool, request = self._runners.open(self._task), self._request(0, 0)
+        pool.provider.check_with([Probe(request)])
+        window = Window(pool)
         split = window.ask(request, functools.partial(records.name, request.shard))
         window.wait(split, math.inf)
         if (spec := window.take(split).spec) is None:
@@ -164,13 +164,13 @@ class Shards:
 
     def _open_pass(self, converter: Callable[[str, Any], Callable[[Any], Any]]) -> Records:
         self._follow_rank()
-        stream = self._runners.open(self._task)
+        pool = self._runners.open(self._task)
         progress = ShardProgress.from_dict(self._next.to_dict(), len(self._shards))
         queue = progress.queue(len(self._shards), self._shuffle_seed)
         request = functools.partial(self._request, progress.epoch)
-        opened = Records(stream, progress, queue, request, converter, self._skip_errors)
+        opened = Records(pool, progress, queue, request, converter, self._skip_errors)
         self._next, self._shown, self._loaded = self._start_of(progress.epoch + 1), progress, []
-        stream.meter.epoch = progress.epoch
+        pool.meter.epoch = progress.epoch
         return opened
 
 

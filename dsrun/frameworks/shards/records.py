@@ -12,9 +12,9 @@ from collections.abc import Callable
 from typing import Any
 
 from dsrun.client.loaders.probes import Probe
+from dsrun.client.loaders.runner_pool import RunnerPool
 from dsrun.client.loaders.shard_progress import Mark, ShardProgress
 from dsrun.client.loaders.skipping import SkipBudget
-from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.client.loaders.splits import Split
 from dsrun.client.loaders.window import Window
 from dsrun.frameworks.shards.shard_task import Chunk, ShardRequest, Skipped
@@ -43,7 +43,7 @@ class Records:
 
     def __init__(
         self,
-        stream: SplitStream,
+        pool: RunnerPool,
         progress: ShardProgress,
         queue: list[Mark],
         request: Callable[[int], ShardRequest],
@@ -52,7 +52,7 @@ class Records:
     ) -> None:
         """`converter` gets a shard's name and spec, and says what becomes of its records."""
         self._converter, self._budget = converter, SkipBudget(skip_errors)
-        self._stream, self._progress, self._queue, self._request = stream, progress, queue, request
+        self._pool, self._progress, self._queue, self._request = pool, progress, queue, request
         self._shards: dict[Mark, _OpenShard] = {}
         self._has_ended = False
         self.close = weakref.finalize(self, _cancel, self._shards)
@@ -63,7 +63,7 @@ class Records:
         for mark in progress.open:
             self._open(mark)
         first = [request(mark.shard) for mark in progress.open][:_PROBED_SHARDS]
-        stream.source.check_with(list(map(_probe, first)))
+        pool.provider.check_with(list(map(_probe, first)))
 
     def __iter__(self) -> Records:
         return self
@@ -87,7 +87,7 @@ class Records:
                     turns.rotate(-1)
                 if type(record) is Skipped:
                     continue
-                self._stream.meter.elements += 1
+                self._pool.meter.elements += 1
                 return shard.convert(record)
             if not shard.window:
                 self._replace_first()
@@ -99,7 +99,7 @@ class Records:
             self._refill(mark, shard, split)
         if not self._has_ended:
             self._has_ended, progress = True, self._progress
-            self._stream.close()
+            self._pool.close()
             with progress.lock:
                 progress.epoch, progress.begun, progress.dealt = progress.epoch + 1, 0, None
         raise StopIteration
@@ -110,7 +110,7 @@ class Records:
         self._budget.spend(failures.rebuild(skipped.failure, what, where), also)
 
     def _open(self, mark: Mark) -> None:
-        self._shards[mark] = shard = _OpenShard(Window(self._stream, self._stream.pin()))
+        self._shards[mark] = shard = _OpenShard(Window(self._pool, self._pool.new_chain()))
         self._ask(shard, mark)
 
     def _ask(self, shard: _OpenShard, at: Mark) -> None:

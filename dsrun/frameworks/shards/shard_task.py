@@ -57,7 +57,7 @@ class Chunk(NamedTuple):
 
 @dataclasses.dataclass
 class ShardTask(PythonTask):
-    """read_shard, and the shards that are open in this runner, by their pins."""
+    """read_shard, and the shards that are open in this runner, by their chains."""
 
     read_shard: Callable[[Any], Any]
     examples: list[Any]  # A shard of each type, so that the user's classes travel too.
@@ -71,10 +71,10 @@ class ShardTask(PythonTask):
         self._readings: dict[int, _ShardReader] = {}
         entropy.install()
 
-    def make(self, request: ShardRequest, pin: int, at: At) -> tuple[Chunk, int]:
-        if pin in self._readings and not self._readings[pin].can_reach(request.offset or 0):
-            self.release(pin)
-        reading = self._readings.pop(pin, None)
+    def make(self, request: ShardRequest, chain: int, at: At) -> tuple[Chunk, int]:
+        if chain in self._readings and not self._readings[chain].can_reach(request.offset or 0):
+            self.release(chain)
+        reading = self._readings.pop(chain, None)
         draws = reading.draws if reading else randomness.SeededDraws(request.seed, self._generators)
         with draws.in_use():  # Shards take turns, and each must draw the same numbers every time.
             if reading is None:
@@ -89,19 +89,19 @@ class ShardTask(PythonTask):
         if chunk.is_last:
             reading.close()
         else:
-            self._readings[pin] = reading
+            self._readings[chain] = reading
         return chunk, len(chunk.records)
 
     def failure_in(self, made: Chunk) -> Failure | None:
         return next((one.failure for one, _ in made.records if type(one) is Skipped), None)
 
-    def release(self, pin: int) -> None:
-        if reading := self._readings.pop(pin, None):
+    def release(self, chain: int) -> None:
+        if reading := self._readings.pop(chain, None):
             reading.close()
 
     def close(self) -> None:
-        for pin in list(self._readings):
-            self.release(pin)
+        for chain in list(self._readings):
+            self.release(chain)
         for thread in threading.enumerate():  # Or the runner would end before its generators have.
             if thread.name == threads.CLOSING:
                 thread.join()

@@ -34,7 +34,7 @@ class Segments(Struct):
 class EpochValues(Struct):
     """What differs from epoch to epoch in a stream's graphs."""
 
-    pin: int  # Stands for the epoch, and is released at its end.
+    chain: int  # Stands for the epoch, and is released at its end.
     constants: dict[str, int]  # By the names of their nodes.
 
 

@@ -6,7 +6,7 @@ from dsrun.client.loaders import pace, pieces
 from dsrun.client.loaders.pace import Allowed, BatchPlanner
 from dsrun.client.loaders.runner_count import RunnerCount
 from dsrun.client.loaders.scheduler import TICK_S
-from dsrun.client.loaders.splits import Pin, Runner
+from dsrun.client.loaders.splits import Chain, Runner
 from dsrun.net.messages.data import Room
 from tests.support import reports
 from tests.support.clock import Clock
@@ -116,7 +116,7 @@ def test_work_the_option_and_memory_bound_them(room, most):
 
 def test_runners_for_shards_are_judged_once_those_have_moved_and_are_no_more_than_them():
     waiting = Waiting()
-    waiting.reader.pins.update(map(Pin, range(16)))
+    waiting.reader.chains.update(map(Chain, range(16)))
     while waiting.count.each == 1:
         waiting.run(TICK_S)
     waiting.is_moving = True

@@ -9,7 +9,7 @@ import pytest
 
 from dsrun import PipelineError, ServiceUnavailableError
 from dsrun.client.loaders.scheduler import TICK_S, Scheduler
-from dsrun.client.loaders.splits import Answer, LocalShare, Pin, Sides, Split
+from dsrun.client.loaders.splits import Answer, Chain, LocalShare, Sides, Split
 from dsrun.config.placement import Placement
 from dsrun.net.messages.data import Failure
 from tests.support import reports
@@ -29,7 +29,7 @@ class FakeRunner:
     def ask(self, split):
         self.asked.append(split)
 
-    def release(self, pin):
+    def release(self, chain):
         pass
 
     def close(self):
@@ -94,14 +94,14 @@ class Bench:
                     runner.step()
             self.runners = [runner for runner in self.runners if not runner.is_closed]
 
-    def ask(self, pin=None):
-        split = Split(next(self._numbers), None, lambda position: f"Sample {position}", pin)
+    def ask(self, chain=None):
+        split = Split(next(self._numbers), None, lambda position: f"Sample {position}", chain)
         self.scheduler.submit(split)
         return split
 
-    def read(self, count, pins=(None,) * 4):
-        """As a loader does: in order, with one split under way for each pin. Returns the time."""
-        start, window = self.clock.now, [self.ask(pin) for pin in pins]
+    def read(self, count, chains=(None,) * 4):
+        """As a loader does: in order, with one split under way for each chain. Returns the time."""
+        start, window = self.clock.now, [self.ask(chain) for chain in chains]
         for _ in range(count):
             split = window.pop(0)
             while not split.is_done:
@@ -109,7 +109,7 @@ class Bench:
                 self.tick()
                 assert self.clock.now - start < 100 * TIMEOUT_S
             assert split.take() == split.number
-            window.append(self.ask(split.pin))
+            window.append(self.ask(split.chain))
         return self.clock.now - start
 
 
@@ -134,7 +134,7 @@ def test_a_hung_runner_costs_seconds_and_is_replaced_after_half_the_timeout():
 def test_where_no_other_runner_can_help_a_backup_does(workers, hangs, pinned):
     bench = Bench(workers)
     bench.hangs = list(hangs)
-    took_s = bench.read(40, [Pin(number) if pinned else None for number in range(4)])
+    took_s = bench.read(40, [Chain(number) if pinned else None for number in range(4)])
     assert TIMEOUT_S / 2 < took_s < TIMEOUT_S / 2 * len(hangs) + 6
     bench.tick(TIMEOUT_S)
     assert [runner.is_hung for runner in bench.runners] == [False] * workers
@@ -153,22 +153,22 @@ def test_a_split_that_hangs_everywhere_ties_up_few_runners_and_none_once_it_is_d
 
 
 def test_a_runner_that_finishes_before_its_backup_stays():
-    bench, pin = Bench(1), Pin(0)
+    bench, chain = Bench(1), Chain(0)
     bench.hangs = [0, 0]
-    split = bench.ask(pin)
+    split = bench.ask(chain)
     bench.tick(TIMEOUT_S)
     first, _ = bench.runners
     first.is_hung = False
     bench.tick(1)
-    assert (split.value, bench.runners, pin.runner) == (0, [first], first.runner)
+    assert (split.value, bench.runners, chain.runner) == (0, [first], first.runner)
 
 
 def test_neither_a_long_split_nor_a_pause_of_the_trainer_starts_a_backup():
     bench = Bench(1)
     bench.slow_ticks[5] = 5 * TIMEOUT_S / TICK_S
-    assert bench.read(10, [Pin(0)]) > 5 * TIMEOUT_S
+    assert bench.read(10, [Chain(0)]) > 5 * TIMEOUT_S
     bench.clock.now += 3600
-    bench.read(10, [Pin(1)])
+    bench.read(10, [Chain(1)])
     assert bench.started == 1
 
 
@@ -197,7 +197,7 @@ def test_a_loader_that_reaches_no_worker_raises_after_the_timeout():
 def test_other_workers_stand_in_while_a_ranks_own_give_no_runner(pinned):
     bench = Bench(8, rank=0, size=4)
     bench.unreachable = {0, 1, 2}
-    assert bench.read(20, [Pin(number) if pinned else None for number in range(4)]) < 3
+    assert bench.read(20, [Chain(number) if pinned else None for number in range(4)]) < 3
     before = bench.started
     bench.tick(2 * TIMEOUT_S)
     bench.scheduler.check()
@@ -212,8 +212,8 @@ def test_other_workers_stand_in_while_a_ranks_own_give_no_runner(pinned):
 def test_ten_thousand_joins_and_leaves_lose_no_split_and_leave_no_runner(pinned, monkeypatch):
     monkeypatch.setattr("logging.Logger.isEnabledFor", lambda *_: False)
     bench, dice, most = Bench(8, rank=1, size=4), random.Random(0), 0
-    pins = [Pin(number) if pinned else None for number in range(4)]
-    window = [bench.ask(pin) for pin in pins]
+    chains = [Chain(number) if pinned else None for number in range(4)]
+    window = [bench.ask(chain) for chain in chains]
     for rank in range(8, 10_008):
         bench.workers.append(bench.worker(rank))
         bench.workers.pop(dice.randrange(len(bench.workers)))
@@ -222,31 +222,31 @@ def test_ten_thousand_joins_and_leaves_lose_no_split_and_leave_no_runner(pinned,
         while window[0].is_done:
             split = window.pop(0)
             assert split.take() == split.number
-            window.append(bench.ask(split.pin))
+            window.append(bench.ask(split.chain))
     assert window[0].number > 2000
-    assert most <= 2 + len(pins)
-    for pin in filter(None, pins):
-        pin.is_released = True
+    assert most <= 2 + len(chains)
+    for chain in filter(None, chains):
+        chain.is_released = True
     bench.tick(1)
     assert len(bench.runners) == len(bench.scheduler._runners) == 2
 
 
 def catching_up(rounds_s):
-    """A second worker joins and takes so long for each round. Returns its pins, and the rounds."""
-    bench, pins, rounds = Bench(1), [Pin(0), Pin(1)], []
+    """A second worker joins and takes so long for each round. Returns its chains and the rounds."""
+    bench, chains, rounds = Bench(1), [Chain(0), Chain(1)], []
 
     def warm_up():
         rounds.append(Split(-1 - len(rounds), None, str, is_typical=False))
         bench.slow_ticks[rounds[-1].number] = round(next(rounds_s) / TICK_S) - 1
         return rounds[-1]
 
-    bench.read(2, pins)
-    for pin in pins:
-        pin.warm_up = warm_up
+    bench.read(2, chains)
+    for chain in chains:
+        chain.warm_up = warm_up
     bench.workers.append(bench.worker(1))
-    bench.read(1000, pins)
-    assert not any(pin.successor or pin.is_held for pin in pins)
-    return sum(pin.runner.worker.rank == 1 for pin in pins), sum(r.is_done for r in rounds)
+    bench.read(1000, chains)
+    assert not any(chain.successor or chain.is_held for chain in chains)
+    return sum(chain.runner.worker.rank == 1 for chain in chains), sum(r.is_done for r in rounds)
 
 
 @pytest.mark.parametrize(
@@ -264,20 +264,20 @@ def test_a_newcomer_that_gains_nothing_stops_trying():
 
 def leaving_a_fork(rounds_s, former_pass_s=0.0):
     """A worker takes so long for each round. Returns when it got the stream, if it did."""
-    bench, pin = Bench(0, local=LocalShare(1, 1, former_pass_s)), Pin(0)
+    bench, chain = Bench(0, local=LocalShare(1, 1, former_pass_s)), Chain(0)
     start, numbers = bench.clock.now, itertools.count(-1, -1)
 
     def warm_up():
-        split = Split(next(numbers), None, str, pin, is_typical=False)
+        split = Split(next(numbers), None, str, chain, is_typical=False)
         bench.slow_ticks[split.number] = round(next(rounds_s) / TICK_S) - 1
         return split
 
-    bench.read(2, [pin])
-    pin.warm_up = warm_up
+    bench.read(2, [chain])
+    chain.warm_up = warm_up
     bench.workers.append(bench.worker(0))
-    while pin.runner.is_local and bench.clock.now < start + 300:
-        bench.read(5, [pin])
-    return None if pin.runner.is_local else bench.clock.now - start
+    while chain.runner.is_local and bench.clock.now < start + 300:
+        bench.read(5, [chain])
+    return None if chain.runner.is_local else bench.clock.now - start
 
 
 def test_a_stream_leaves_its_fork_once_the_gap_is_a_tenth_of_a_pass():
@@ -308,11 +308,11 @@ def test_a_far_slower_service_costs_next_to_nothing():
 
 @pytest.mark.parametrize("pinned", [False, True])
 def test_forks_take_over_from_a_lost_service(pinned):
-    bench, pins = Bench(2, local=LocalShare(2, 2)), [Pin(0) if pinned else None] * 4
+    bench, chains = Bench(2, local=LocalShare(2, 2)), [Chain(0) if pinned else None] * 4
     bench.tick(1)
-    bench.read(20, pins)
+    bench.read(20, chains)
     workers, bench.workers = bench.workers, []
-    assert bench.read(100, pins) < 1.2 * 100 * TICK_S / (1 if pinned else 2)
+    assert bench.read(100, chains) < 1.2 * 100 * TICK_S / (1 if pinned else 2)
     bench.tick(2 * TIMEOUT_S)
     bench.scheduler.check()
     bench.workers, before = workers, bench.made_by["remote"]

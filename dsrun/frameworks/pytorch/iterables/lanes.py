@@ -9,7 +9,7 @@ from typing import Any
 
 from dsrun.client.loaders.checked import CheckedRunners
 from dsrun.client.loaders.probes import Probe
-from dsrun.client.loaders.split_stream import SplitStream
+from dsrun.client.loaders.runner_pool import RunnerPool
 from dsrun.client.loaders.splits import Split
 from dsrun.client.loaders.window import Window
 from dsrun.frameworks.pytorch.iterables.requests import Bookmark, Chunk, ChunkRequest, Pass
@@ -20,14 +20,14 @@ class Lane:
     """One of torch's workers. `prepare` is applied to each batch as it arrives."""
 
     def __init__(
-        self, stream: SplitStream, bookmark: Bookmark, prepare: Callable[[Any], Any] | None
+        self, stream: RunnerPool, bookmark: Bookmark, prepare: Callable[[Any], Any] | None
     ) -> None:
         self.number, self.bookmark = bookmark.worker_id, bookmark
         self.name = functools.partial(_name, self.number)
         self._taken = taken = dataclasses.replace(bookmark)  # As of the latest chunk consumed.
-        self._pin = stream.pin(self.number, lambda: bookmark)
-        self._pin.on_recall = lambda: vars(bookmark).update(vars(taken), is_strict=False)
-        self.window = Window(stream, self._pin)
+        self._chain = stream.new_chain(self.number, lambda: bookmark)
+        self._chain.on_recall = lambda: vars(bookmark).update(vars(taken), is_strict=False)
+        self.window = Window(stream, self._chain)
         self._prepare = prepare and functools.partial(_prepared, prepare)
         self._allocate = getattr(prepare, "allocate", None)
         self._passes: list[Pass] = []
@@ -36,14 +36,14 @@ class Lane:
     def begin(self, begun: Pass, batches: int = 0) -> None:
         """The pass has so many `batches`, if that is known."""
         self.window.cancel()
-        self._pin.splits_in_a_pass = batches
-        self._pin.warm_up, self._pin.last_asked, self._pin.side = None, "", None
+        self._chain.splits_in_a_pass = batches
+        self._chain.warm_up, self._chain.last_asked, self._chain.side = None, "", None
         if self._passes:
             self._passes[-1] = self._passes[-1]._replace(length=self._asked)
         since = self._taken.snapshot_number
         self._passes = [*(one for one in self._passes if one.number >= since), begun]
         self._asked, self._may_move = 0, False
-        with self.window.stream.source.changed:  # Under which the bookmark is pickled.
+        with self.window.pool.provider.changed:  # Under which the bookmark is pickled.
             for number in [number for number in self.bookmark.indices if number < since]:
                 del self.bookmark.indices[number]
 
@@ -56,7 +56,7 @@ class Lane:
     ) -> Split:
         """The next so many batches, or the one batch of a map-style dataset that has `indices`."""
         request = ChunkRequest(self._passes, self._asked, count, indices)
-        with self.window.stream.source.changed:
+        with self.window.pool.provider.changed:
             if indices is not None:
                 self.bookmark.indices.setdefault(self._passes[-1].number, {})[self._asked] = indices
         self._asked += count
@@ -73,18 +73,18 @@ class Lane:
         """After its error, the stream can't go on."""
         chunk: Chunk = self.window.take(split)
         self._taken.note(chunk)
-        source = self.window.stream.source
-        assert isinstance(source, CheckedRunners)
+        provider = self.window.pool.provider
+        assert isinstance(provider, CheckedRunners)
         # Between workers, only a state shows that a second reading takes nothing from a queue.
         if not self._may_move and (chunk.checkpoint or split.worker < 0):
             self._may_move = True
-            seek = functools.partial(_seek, source, self._passes, self.bookmark)
+            seek = functools.partial(_seek, provider, self._passes, self.bookmark)
             self.window.let_move(self.name, seek)
         return chunk
 
 
-def _seek(source: CheckedRunners, passes: list[Pass], bookmark: Bookmark) -> ChunkRequest | None:
-    can_move = bookmark.number == passes[-1].number and source.is_repeatable
+def _seek(provider: CheckedRunners, passes: list[Pass], bookmark: Bookmark) -> ChunkRequest | None:
+    can_move = bookmark.number == passes[-1].number and provider.is_repeatable
     return ChunkRequest(passes, bookmark.offset, 0) if can_move else None
 
 

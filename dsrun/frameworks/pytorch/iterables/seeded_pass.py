@@ -9,7 +9,7 @@ from dsrun.client.loaders import state
 from dsrun.client.loaders.batch_requests import PassOptions
 from dsrun.client.loaders.batches import EpochPosition
 from dsrun.client.loaders.other_ranks import OtherRanks
-from dsrun.client.loaders.split_stream import SplitStream
+from dsrun.client.loaders.runner_pool import RunnerPool
 from dsrun.errors import ConfigError
 from dsrun.frameworks.python import checksums
 from dsrun.frameworks.pytorch.iterables.requests import Bookmark
@@ -23,7 +23,7 @@ class SeededPass:
 
     def __init__(
         self,
-        stream: SplitStream,
+        stream: RunnerPool,
         streams: int,
         progress: EpochPosition,
         seed: tuple[int, int],

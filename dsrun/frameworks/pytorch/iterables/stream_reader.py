@@ -12,8 +12,8 @@ from dsrun.client.loaders.batch_requests import PassOptions
 from dsrun.client.loaders.checked import CheckedRunners
 from dsrun.client.loaders.pace import Pace, SplitLimits
 from dsrun.client.loaders.probes import Probe
+from dsrun.client.loaders.runner_pool import RunnerPool
 from dsrun.client.loaders.skipping import SkipBudget
-from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.client.loaders.splits import Split
 from dsrun.frameworks.pytorch.iterables.lanes import Lane
 from dsrun.frameworks.pytorch.iterables.requests import (
@@ -39,12 +39,12 @@ class StreamReader:
     """
 
     def __init__(
-        self, stream: SplitStream, bookmarks: Sequence[Bookmark], options: PassOptions
+        self, stream: RunnerPool, bookmarks: Sequence[Bookmark], options: PassOptions
     ) -> None:
-        assert isinstance(stream.source, CheckedRunners)
-        self.stream, self._source, self._options = stream, stream.source, options
+        assert isinstance(stream.provider, CheckedRunners)
+        self.stream, self._provider, self._options = stream, stream.provider, options
         self._lanes = [_Chunks(Lane(stream, mark, options.prepare), options) for mark in bookmarks]
-        self._source.check_with([self._lanes[0].probe(0)])
+        self._provider.check_with([self._lanes[0].probe(0)])
         self._turns: collections.deque[_Chunks] = collections.deque()
         self._passes, self._has_counted_idle = 0, False
         self.states: list[StreamState | None] = [bookmark.restored for bookmark in bookmarks]
@@ -55,7 +55,7 @@ class StreamReader:
 
     def begin(self, first: int = 0) -> None:
         """Start a pass, in which the stream `first` has the first turn."""
-        shared = self._source.shared_contents() if self._passes else []
+        shared = self._provider.shared_contents() if self._passes else []
         for lane in self._lanes:
             lane.begin(Pass(self._passes, shared))
         if self._passes:
@@ -96,7 +96,7 @@ class StreamReader:
     def _say_if_workers_idle(self) -> None:
         self._has_counted_idle = True
         if idle := self.stream.idle_workers:
-            self._source.service.warn(
+            self._provider.service.warn(
                 f"An IterableDataset is read in as many streams as num_workers says, which leaves "
                 f"{idle} of the service's workers idle. Raise num_workers, as far as the dataset "
                 "has shards."
@@ -131,7 +131,7 @@ class _Chunks:
     def take(self) -> tuple[Item, Split]:
         """The stream's next item, and the split in which it came."""
         while not self.items:
-            split = self.window.stream.insist([self.window.first], self._options.timeout_s)
+            split = self.window.pool.insist([self.window.first], self._options.timeout_s)
             chunk = self.lane.take(split)
             self.items.extend((item, split) for item in chunk.items)
             if chunk.items and not chunk.items[-1].is_end:
@@ -141,7 +141,7 @@ class _Chunks:
 
     def _fill(self) -> None:
         # Reading further ahead than torch would miss a write to shared memory.
-        count = 1 if self.window.stream.source.may_share_memory else self._pace.count
+        count = 1 if self.window.pool.provider.may_share_memory else self._pace.count
         while self.window.has_room(max(_FEWEST_CHUNKS, self._options.depth)):
             self.lane.ask(count, self._probes.later)
 

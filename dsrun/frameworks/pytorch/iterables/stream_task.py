@@ -60,7 +60,7 @@ class StreamTask(PythonTask):
     def start(self, arrival: Arrival) -> None:
         super().start(arrival)
         self._generators = arrival.generators
-        self._pin: int | None = None
+        self._chain: int | None = None
         self._cursor: Cursor[Fetcher] | None = None
         self._error: BaseException | None = None
         self._number, self._checkpoint_due = 0, 0.0
@@ -72,17 +72,17 @@ class StreamTask(PythonTask):
     def open(self, opening: Bookmark) -> None:
         self._bookmark = opening
 
-    def release(self, pin: int) -> None:
-        if pin == self._pin:
+    def release(self, chain: int) -> None:
+        if chain == self._chain:
             self.close()
 
     def close(self) -> None:
         self._cursor = None
 
-    def make(self, request: ChunkRequest, pin: int, at: At) -> tuple[Any, int]:
+    def make(self, request: ChunkRequest, chain: int, at: At) -> tuple[Any, int]:
         if self._error:
             raise self._error
-        self._pin = pin
+        self._chain = chain
         if request.indices is not None:
             listed = self._bookmark.indices.setdefault(request.passes[-1].number, {})
             listed[request.start] = request.indices

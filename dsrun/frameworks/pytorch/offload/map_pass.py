@@ -73,7 +73,7 @@ class MapBatches:
     def begin(self, passes: int, length: int) -> None:
         self.cancel()
         self._passes = passes
-        self._shared = self._workers.source.shared_contents() if self._begun else []
+        self._shared = self._workers.provider.shared_contents() if self._begun else []
         for lane in self._lanes:
             lane.begin(Pass(self._begun, self._shared), length // self._workers.count)
         self._begun += 1
@@ -97,11 +97,11 @@ class MapBatches:
         if self._batches and not self._streams_because:
             workers, own = self._workers, weakref.ref(self)
             self._trials = tried = trials.Trials(
-                workers.source, self._worker, [b.request for b in self._batches]
+                workers.provider, self._worker, [b.request for b in self._batches]
             )
-            workers.source.check_with([tried.first])
+            workers.provider.check_with([tried.first])
             if not any(batch.splits for batch in self._batches):
-                workers.source.begin()
+                workers.provider.begin()
             self._streams_because = decided = Future[str]()
             decided.add_done_callback(functools.partial(_send_if_alive, own))
             decide = functools.partial(workers.decide, tried)

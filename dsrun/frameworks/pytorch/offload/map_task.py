@@ -79,16 +79,16 @@ class MapTask(StreamTask):
         super().start(arrival)
         self._any: TorchBatches | None = None
 
-    def make(self, request: Any, pin: int, at: At) -> tuple[Any, int]:
+    def make(self, request: Any, chain: int, at: At) -> tuple[Any, int]:
         if isinstance(request, Trial):
             return self._try(request, at), 0
         if not isinstance(request, AnyBatch):
-            return super().make(request, pin, at)
+            return super().make(request, chain, at)
         batches = self._any or self._start_as(request.worker)
         self.take_shared(request.shared)
         batches.entropy = request.worker.entropy
         if not request.fixed:
-            return batches.make(request.batch, pin, at)
+            return batches.make(request.batch, chain, at)
         made, drawn = _made_and_drawn(batches, request.batch, at, request.fixed)
         return Drew(min(drawn)) if drawn else made, 1
 

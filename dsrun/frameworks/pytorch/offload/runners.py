@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dsrun.client.loaders.checked import CheckedRunners
+from dsrun.client.loaders.runner_pool import RunnerPool
 from dsrun.client.loaders.service import LoaderService
-from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.client.loaders.splits import LocalShare
 from dsrun.client.target import Target
 from dsrun.errors import PipelineError
@@ -76,26 +76,26 @@ class Workers:
         task = _task(loader, state_every)
         image = LocalImage(task, Arrival([], []), functools.partial(_pack, task))
         service.begin_pass()
-        self.source = source = CheckedRunners(service, image)
-        self.close = weakref.finalize(self, _end, source, lengths_s, time.monotonic())
+        self.provider = provider = CheckedRunners(service, image)
+        self.close = weakref.finalize(self, _end, provider, lengths_s, time.monotonic())
         # A stream that has begun here may have to stay, so one that must not begins on the service.
         share = self._local._replace(helpers=0) if self._is_required else self._local
-        source.streams = min(share.helpers, self.count) * is_iterable(loader)
+        provider.streams = min(share.helpers, self.count) * is_iterable(loader)
         if 0 < former_s < _SHORT_S and share.helpers:
-            source.not_before = time.monotonic() + _SHORT_S
-        self.streams = SplitStream(source, self.count, share, ends_source=False)
+            provider.not_before = time.monotonic() + _SHORT_S
+        self.streams = RunnerPool(provider, self.count, share, ends_provider=False)
         if self._is_first and share.helpers:  # Nothing competes with the very first batch.
-            (timer := threading.Timer(_HEAD_START_S, source.begin)).daemon = True
+            (timer := threading.Timer(_HEAD_START_S, provider.begin)).daemon = True
             timer.start()
         else:
-            source.begin()
+            provider.begin()
 
-    def any_runners(self) -> SplitStream:
-        return SplitStream(self.source, 0, self._local, ends_source=False)
+    def any_runners(self) -> RunnerPool:
+        return RunnerPool(self.provider, 0, self._local, ends_provider=False)
 
     def decide(self, trials: Trials) -> str:
         """Why this pass must run as streams, or else nothing."""
-        service = self.source.service
+        service = self.provider.service
         if service.distrusted or service.is_stuck:
             self._verdicts[:] = ["it stays local"]
         elif why := trials.need_for_streams(self.count, self._has_init, self._is_first):
@@ -106,14 +106,14 @@ class Workers:
 
     def note_streams(self, why: str) -> str:
         self._verdicts[:] = [why]
-        meter = self.source.service.meter
+        meter = self.provider.service.meter
         meter.note = meter.note or f"It runs as torch's {self.count} stream(s), because {why}."
         return why
 
     def await_offload(self) -> None:
         """Where it is required: until a host has matched, or none can."""
-        source, service = self.source, self.source.service
-        while self._is_required and not (source.has_match or source.obstacle):
+        provider, service = self.provider, self.provider.service
+        while self._is_required and not (provider.has_match or provider.obstacle):
             if service.absence:
                 if self._is_first:
                     raise stays_local(service.name, service.absence)
@@ -123,13 +123,13 @@ class Workers:
         self.check_offload()
 
     def check_offload(self) -> None:
-        if self._is_required and (why := self.source.obstacle):
-            raise stays_local(self.source.service.name, why)
+        if self._is_required and (why := self.provider.obstacle):
+            raise stays_local(self.provider.service.name, why)
 
 
-def _end(source: CheckedRunners, lengths_s: list[float], start: float) -> None:
+def _end(provider: CheckedRunners, lengths_s: list[float], start: float) -> None:
     lengths_s[0] = time.monotonic() - start
-    source.close()
+    provider.close()
 
 
 def stays_local(name: str | None, why: str) -> PipelineError:

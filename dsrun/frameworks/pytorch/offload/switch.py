@@ -155,7 +155,7 @@ def _choose(offloaded: Callable[..., Any], loader: Any, local: Callable[[Any], A
     own = samplers.generators_of(samplers.chain(sampler), loader.generator)
     draws, saved = randomness.save_all(own), getattr(loader, "next_iter_state", None)
     iterator = offloaded(loader, known)
-    if not (failure := iterator.workers.source.failure_in_a_fork()):
+    if not (failure := iterator.workers.provider.failure_in_a_fork()):
         return iterator
     known.torchs_because = f"It needs its spawned workers: a fork fails with {failure.summary}"
     iterator.workers.close()

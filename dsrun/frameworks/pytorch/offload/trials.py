@@ -35,9 +35,9 @@ class Trials:
     """For one pass, whose first batches are `requests`. Hosts are checked with `first`."""
 
     def __init__(
-        self, source: CheckedRunners, worker: Worker, requests: Sequence[BatchRequest]
+        self, provider: CheckedRunners, worker: Worker, requests: Sequence[BatchRequest]
     ) -> None:
-        self._source, self._worker = source, worker
+        self._provider, self._worker = provider, worker
         self.first = probe(worker, requests)
         self.fixed: list[str] = []  # The generators that are the same under any base seed.
         self._others = few_samples([r._replace(indices=r.indices[::-1]) for r in requests[::-1]])
@@ -45,20 +45,20 @@ class Trials:
 
     def need_for_streams(self, workers: int, has_init: bool, may_be_stuck: bool) -> str:
         """Why it must run as streams, or else nothing. If it `may_be_stuck`, that is waited for."""
-        source, worker, trial = self._source, self._worker, self.first.request
-        source.await_begin()
+        provider, worker, trial = self._provider, self._worker, self.first.request
+        provider.await_begin()
         # Another base seed, and a past that has other samples and the very same ones.
         reseeded = worker._replace(
             base_seed=randomness.derive(worker.base_seed), entropy=worker.entropy + 1
         )
         again = trial._replace(worker=reseeded, earlier=[*self._others[:2], trial.shown[-1]])
-        reading = source.in_thread(functools.partial(self._read, again))
-        could_fork = source.sides.has_local
-        if any(source.reference().failures):
-            source.await_host()
-        if any((plain := source.reference()).failures):
+        reading = provider.in_thread(functools.partial(self._read, again))
+        could_fork = provider.sides.has_local
+        if any(provider.reference().failures):
+            provider.await_host()
+        if any((plain := provider.reference()).failures):
             return "one of its first samples fails"
-        used = reading.result() if source.sides.has_local == could_fork else self._read(again)
+        used = reading.result() if provider.sides.has_local == could_fork else self._read(again)
         if any(used.failures):
             return "one of its first samples fails"
         before, after = plain.values[0], used.values[0]
@@ -86,10 +86,10 @@ class Trials:
             ):
                 return "worker_init_fn makes its workers differ"
         # A loader that stays local has torch's own draws.
-        return "it stays local" if before.drawn and may_be_stuck and not source.travels() else ""
+        return "it stays local" if before.drawn and may_be_stuck and not provider.travels() else ""
 
     def _read(self, trial: Trial) -> Reading:
-        return self._source.read([self.first._replace(request=trial)])
+        return self._provider.read([self.first._replace(request=trial)])
 
     def _differs(self, plain: Reading, other: Reading) -> bool:
         again = self.first.request

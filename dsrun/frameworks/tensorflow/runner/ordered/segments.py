@@ -60,7 +60,7 @@ class _SegmentTask(LoaderTask):
         self._caches = [
             AnswerCache(spec.cache, room) if spec.cache else None for spec in self._specs
         ]
-        self._lanes: dict[int, Round] = {}  # By pin.
+        self._lanes: dict[int, Round] = {}  # By chain.
         self._files: list[tuple[bytes, int]] = []  # Of the lane that is being read.
         private.register_raw_callback(INPUTS, lambda: self._inputs)
         private.register_callback(FIRST_KEY, lambda: np.int64(self._ask.key))
@@ -68,15 +68,15 @@ class _SegmentTask(LoaderTask):
         private.register_callback(RESEED, self._reseed)
         private.register_callback(NOTE_FILES, self._note_files)
 
-    def make(self, request: Any, pin: int, at: Callable[[int], None]) -> tuple[Any, int]:
+    def make(self, request: Any, chain: int, at: Callable[[int], None]) -> tuple[Any, int]:
         ask: Ask
         self._ask, self._inputs = ask, _ = request
-        make = functools.partial(self._make, ask, pin, at)
+        make = functools.partial(self._make, ask, chain, at)
         cache = self._caches[ask.segment]
         answer = cache.answer(ask, self._inputs, make) if cache else make()
         return answer, count_of(answer[0])
 
-    def _make(self, ask: Ask, pin: int, at: Callable[[int], None]) -> Answer:
+    def _make(self, ask: Ask, chain: int, at: Callable[[int], None]) -> Answer:
         at(0)
         self._graph = graph = self._graph_for(ask)
         memory.keep_what_is_freed()
@@ -84,10 +84,10 @@ class _SegmentTask(LoaderTask):
         width = spec.width if spec.width > 0 else len(os.sched_getaffinity(0))
         made, start = Made(ask.segment, [], 0.0, width), time.perf_counter()
         try:
-            items = self._read(ask, pin, made, at, singly=spec.goes_singly)
+            items = self._read(ask, chain, made, at, singly=spec.goes_singly)
         except tf.errors.OpError:  # Once more, to learn which element it was.
-            self._lanes.pop(pin, None)
-            items = self._read(ask, pin, made, at, singly=True)
+            self._lanes.pop(chain, None)
+            items = self._read(ask, chain, made, at, singly=True)
         arrays: list[np.ndarray] = []
         for item in _in_packs(items) if spec.is_packed else items:
             made.items.append(item.count if isinstance(item, Batch) else item)
@@ -98,7 +98,7 @@ class _SegmentTask(LoaderTask):
 
     def _graph_for(self, ask: Ask) -> SegmentGraph:
         spec = self._specs[ask.segment]
-        key = ask.segment, ask.epoch.pin if spec.is_per_epoch else None
+        key = ask.segment, ask.epoch.chain if spec.is_per_epoch else None
         if key not in self._graphs:
             self._graphs[key] = SegmentGraph(spec, f"_{key[0]}_{key[1]}", ask.epoch, self._python)
         return self._graphs[key]
@@ -110,23 +110,23 @@ class _SegmentTask(LoaderTask):
         return Round(graph, graph.iterator(), self._pack_size)
 
     def _read(
-        self, ask: Ask, pin: int, made: Made, at: Callable[[int], None], *, singly: bool
+        self, ask: Ask, chain: int, made: Made, at: Callable[[int], None], *, singly: bool
     ) -> list[Item]:
         if not self._graph.spec.has_lanes:
             return list(self._begin(singly).read(float("inf"), at))
-        lane, early = self._lanes.get(pin), []
+        lane, early = self._lanes.get(chain), []
         if lane and lane.position < ask.offset and not lane.graph.spec.may_vary:
             with self._drawing(lane):
                 _catch_up(lane, ask, at)  # Another runner has made the splits in between.
         elif lane is None or (lane.iterator and lane.position != ask.offset):
-            lane = self._lanes[pin] = self._begin(singly)
+            lane = self._lanes[chain] = self._begin(singly)
             with self._drawing(lane):
                 early = _catch_up(lane, ask, at)
             for (path, _), then in zip(lane.files, ask.stamps if ask.offset else ()):
                 if checksums.has_changed(
                     then, checksums.of_values([checksums.of_file(path)]), [path]
                 ):
-                    del self._lanes[pin]
+                    del self._lanes[chain]
                     raise checksums.error_about(path)
         if ask.only_seeks:
             return []
@@ -160,10 +160,10 @@ class _SegmentTask(LoaderTask):
         seeds = [randomness.derive(salt, int(key)) for salt in self._ask.salts]
         randomness.seed_each(seeds, self._graph.generators)
 
-    def release(self, pin: int) -> None:
-        """A lane's pin, or an epoch's."""
-        self._lanes.pop(pin, None)
-        for key in [key for key in self._graphs if key[1] == pin]:
+    def release(self, chain: int) -> None:
+        """A lane's chain, or an epoch's."""
+        self._lanes.pop(chain, None)
+        for key in [key for key in self._graphs if key[1] == chain]:
             self._graphs.pop(key).close()
 
     def close(self) -> None:

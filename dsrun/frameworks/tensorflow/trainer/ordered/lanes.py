@@ -46,8 +46,8 @@ class Lane(InOrder):
         self.transfer = owner.stage.segment.transfer
         self._owner, self._inputs, self._position = owner, inputs, position
         self._ask = owner.epoch.ask_for(owner.stage, derive(owner.key, position) >> 1)
-        runners = owner.epoch.splits
-        self._window = Window(runners, runners.pin())
+        runners = owner.epoch.pool
+        self._window = Window(runners, runners.new_chain())
         self._asked = self._checksum = self._units = 0
         self._making_s = 0.0
         self._has_answer = self._has_ended = False
@@ -145,7 +145,7 @@ class LanePass(SegmentPass):
                     self.top_up(lane)
                 if self.is_closed or not (self._wants_inputs or self._lanes):
                     return
-                most = _LANES_AHEAD_EACH * self.epoch.splits.workers
+                most = _LANES_AHEAD_EACH * self.epoch.pool.workers
                 if not self._wants_inputs or len(self._ahead) >= most:
                     self.changed.wait(TICK_S / 4 if self._lanes else None)
                     continue

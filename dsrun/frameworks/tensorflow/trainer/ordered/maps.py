@@ -27,7 +27,7 @@ class MapPass(SegmentPass, InOrder):
     def __init__(self, epoch: Epoch, stage: Stage, key: int) -> None:
         SegmentPass.__init__(self, epoch, stage, key)
         InOrder.__init__(self, self)
-        self._window = Window(epoch.splits)
+        self._window = Window(epoch.pool)
         # The errors among the inputs, each with the number of splits that come before it.
         self._input_errors: collections.deque[tuple[int, Exception]] = collections.deque()
         self._taken = 0
@@ -47,7 +47,7 @@ class MapPass(SegmentPass, InOrder):
             with self.changed:
                 if self.is_closed:  # A runner would keep the graph of an epoch that has ended.
                     return
-                self._window.switch_to(self.epoch.splits)
+                self._window.switch_to(self.epoch.pool)
                 if inputs:
                     ask = self.epoch.ask_for(self.stage, self.key + position)
                     self.ask(self._window, ask, inputs, position)
@@ -64,7 +64,7 @@ class MapPass(SegmentPass, InOrder):
 
         def has_room() -> bool:
             window, errors = self._window, len(self._input_errors)
-            most = _SPLITS_EACH * self.epoch.splits.workers - errors
+            most = _SPLITS_EACH * self.epoch.pool.workers - errors
             is_nearly_empty = len(window) + errors < 2
             return is_nearly_empty or window.has_room(most, AHEAD_BYTES, self.pace.unit_bytes)
 

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from dsrun.client.loaders.pace import Pace
-from dsrun.client.loaders.split_stream import SplitStream
+from dsrun.client.loaders.runner_pool import RunnerPool
 from dsrun.frameworks.tensorflow.graph import eager
 from dsrun.frameworks.tensorflow.graph.nodes import const, with_values
 from dsrun.frameworks.tensorflow.plan.common import python_functions
@@ -41,7 +41,7 @@ class Runners(NamedTuple):
     """A program, the runners that have it, and what is known of each of its segments."""
 
     program: OrderedProgram
-    splits: SplitStream | None  # None where the trainer runs all of it.
+    pool: RunnerPool | None  # None where the trainer runs all of it.
     paces: list[Pace]
     homes: list[SplitHomes]
 
@@ -73,7 +73,7 @@ class Run:
         self.is_stopped = self.is_to_be_replayed = False
         self._stream, self._epoch, self._graphs = stream, epoch, graphs
         self._program, self._seeds, self._shuffles = runners.program, seeds, shuffles
-        self._pin = runners.splits.pin() if runners.splits else None
+        self._chain = runners.pool.new_chain() if runners.pool else None
         self._lock = threading.RLock()
         self._passes: weakref.WeakSet[SegmentPass] = weakref.WeakSet()
         self._feeders: list[threading.Thread] = []
@@ -88,9 +88,9 @@ class Run:
         _runs[id(self)] = self
 
     @property
-    def splits(self) -> SplitStream:
-        assert self.runners.splits
-        return self.runners.splits
+    def pool(self) -> RunnerPool:
+        assert self.runners.pool
+        return self.runners.pool
 
     def graph(self) -> bytes:
         return with_values(self._graphs.root, self._values)
@@ -98,7 +98,7 @@ class Run:
     def use(self, runners: Runners) -> None:
         """From the next split on, if they have the same segments."""
         if runners.program.is_cut_like(self._program):
-            self.runners, self._pin = runners, runners.splits.pin() if runners.splits else None
+            self.runners, self._chain = runners, runners.pool.new_chain() if runners.pool else None
 
     def begin(self, stage: Stage, number: int, unread: int) -> Reader:
         """The segment's pass with this number. `unread` iterators were made since the last."""
@@ -125,8 +125,8 @@ class Run:
             return self._inputs[stage.number]
 
     def ask_for(self, stage: Stage, key: int) -> Ask:
-        assert self._pin
-        epoch = EpochValues(self._pin.number, self._shuffles.constants)
+        assert self._chain
+        epoch = EpochValues(self._chain.number, self._shuffles.constants)
         return Ask(stage.number, epoch, key, self._salts(stage)[1:])
 
     def note_changes(self, stage: Stage, made: Made) -> None:
@@ -184,8 +184,8 @@ class Run:
             for owner in list(self._passes):
                 owner.close()
                 self._feeders += [owner.feeder] * bool(self._program.plan.local)
-            if self._pin:
-                self.splits.release_everywhere(self._pin)
+            if self._chain:
+                self.pool.release_everywhere(self._chain)
 
     def has_let_go(self, timeout_s: float) -> bool:
         """Once it is closed: whether its threads have left the trainer's caches and state alone."""

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from dsrun.client.loaders.pace import Pace, SplitLimits
-from dsrun.client.loaders.split_stream import SplitStream
+from dsrun.client.loaders.runner_pool import RunnerPool
 from dsrun.client.loaders.splits import Split
 from dsrun.client.loaders.window import Window
 from dsrun.errors import DsrunError
@@ -47,7 +47,7 @@ class Epoch(Protocol):
     failure: Exception | None
 
     @property
-    def splits(self) -> SplitStream: ...
+    def pool(self) -> RunnerPool: ...
 
     def ask_for(self, stage: Stage, key: int) -> Ask: ...
     def inputs_of(self, stage: Stage) -> tf.Tensor: ...
@@ -113,10 +113,10 @@ class SegmentPass:
 
     def ask(self, window: Window, ask: Ask, inputs: Batch, position: int) -> Split:
         """Asks for a split, whose first input is at `position` among the segment's inputs."""
-        is_lane = window.pin is not None
+        is_lane = window.chain is not None
         units, pace = ask.count or inputs.count, self.pace
         input_bytes = 0 if is_lane else inputs.size_bytes
-        home, ask.keeps = (
+        cached_at, ask.keeps = (
             self.homes.ranks.get((position, ask.offset)),
             self.homes.is_known((position, ask.offset)),
         )
@@ -135,13 +135,13 @@ class SegmentPass:
         span = f" to {position + units - 1}" if units > 1 and not is_lane else ""
         text = f"Input {position}{span} of this pipeline's {self.stage.segment.name}"
 
-        def name(_: int) -> str:  # A pin keeps this, so it must not hold the pin or the pass.
+        def name(_: int) -> str:  # A chain keeps this, so it must not hold the chain or the pass.
             return text
 
         request = ask, inputs.arrays
-        is_typical = not is_lane and home is None and pace.is_typical(units)
+        is_typical = not is_lane and cached_at is None and pace.is_typical(units)
         split = window.ask(
-            request, name, units=units, prepare=note, is_typical=is_typical, home=home
+            request, name, units=units, prepare=note, is_typical=is_typical, cached_at=cached_at
         )
         if ask.keeps:
             self.places[split] = position, ask.offset
@@ -187,7 +187,7 @@ class InOrder:
             self._error = None if stage.segment.lossy else item
             raise epoch.raised(stage, item)
         if item and stage.is_last:
-            epoch.splits.meter.elements += item.count
+            epoch.pool.meter.elements += item.count
         return item.arrays if item else None
 
     def _take(self, window: Window) -> tuple[Made, list[Item]]:

@@ -19,9 +19,9 @@ import numpy as np
 import tensorflow as tf
 
 from dsrun.client.loaders.pace import Pace
+from dsrun.client.loaders.providers import SelfLoadingRunners
+from dsrun.client.loaders.runner_pool import RunnerPool
 from dsrun.client.loaders.service import LoaderService
-from dsrun.client.loaders.sources import SelfLoadingRunners
-from dsrun.client.loaders.split_stream import SplitStream
 from dsrun.client.streams.membership import Membership
 from dsrun.client.streams.state import State
 from dsrun.client.target import Target
@@ -151,9 +151,9 @@ class OrderedStream:
             if former and program.is_cut_like(former.program):
                 paces = former.paces
             homes = [SplitHomes(is_cached=bool(stage.segment.cache)) for stage in graphs.stages]
-            source = SelfLoadingRunners(self._service, program.payload)
-            splits = SplitStream(source) if graphs.stages else None
-            self._program, self._runners = program, Runners(program, splits, paces, homes)
+            provider = SelfLoadingRunners(self._service, program.payload)
+            pool = RunnerPool(provider) if graphs.stages else None
+            self._program, self._runners = program, Runners(program, pool, paces, homes)
             return self._runners
 
     def follow_the_trainer(self, run: Run) -> None:

@@ -19,9 +19,9 @@ from typing import Any
 
 from dsrun.client.loaders import link
 from dsrun.client.loaders.link import RunnerLink
+from dsrun.client.loaders.providers import RunnerProvider
 from dsrun.client.loaders.scheduler import TICK_S, Scheduler
-from dsrun.client.loaders.sources import RunnerSource
-from dsrun.client.loaders.splits import LocalShare, Pin, Split
+from dsrun.client.loaders.splits import Chain, LocalShare, Split
 from dsrun.config.placement import Placement
 from dsrun.errors import ConfigError, PipelineError
 from dsrun.net.payload import WHOLE
@@ -33,26 +33,26 @@ _EXIT_WAIT_S = 1.0
 _FIRST_TICK_S = 0.01
 _COMPLAIN_S = 60.0
 
-_sources: weakref.WeakSet[RunnerSource] = weakref.WeakSet()
+_providers: weakref.WeakSet[RunnerProvider] = weakref.WeakSet()
 
 
 class LateError(PipelineError, RuntimeError):
     """torch's loader raises RuntimeError at its timeout."""
 
 
-class SplitStream:
-    """One set of runners, which last as long as this object and its source do."""
+class RunnerPool:
+    """One set of runners, which last as long as this object and its provider do."""
 
     def __init__(
         self,
-        source: RunnerSource,
+        provider: RunnerProvider,
         lanes: int = 0,
         local: LocalShare | None = None,
-        ends_source: bool = True,
+        ends_provider: bool = True,
     ) -> None:
-        """With `lanes`, it has that many runners, and each pin's splits go to its lane's."""
-        self.source, self.meter, self._lanes = source, source.service.meter, lanes
-        local, connect = local or LocalShare(), functools.partial(RunnerLink, source)
+        """With `lanes`, it has that many runners, and each chain's splits go to its lane's."""
+        self.provider, self.meter, self._lanes = provider, provider.service.meter, lanes
+        local, connect = local or LocalShare(), functools.partial(RunnerLink, provider)
         shares = [
             local._replace(helpers=int(lane < local.helpers), stand_ins=min(1, local.stand_ins))
             for lane in range(lanes)
@@ -60,23 +60,23 @@ class SplitStream:
         self._schedulers = schedulers = [
             Scheduler(
                 connect,
-                source.sides,
+                provider.sides,
                 share,
-                source.changed,
+                provider.changed,
                 most_workers=1 if lanes else None,
-                count=None if lanes else source.service.runner_count,
+                count=None if lanes else provider.service.runner_count,
             )
             for share in shares or [local]
         ]
-        self.numbers, self.encode = itertools.count(), source.codec.encode
+        self.numbers, self.encode = itertools.count(), provider.codec.encode
         self._pid = os.getpid()
         self._waited_s = 0.0
         self.needs: object = None  # What must live as long as it does.
-        _tick(schedulers, source, lanes)
-        drive = functools.partial(_drive, schedulers, source, lanes)
+        _tick(schedulers, provider, lanes)
+        drive = functools.partial(_drive, schedulers, provider, lanes)
         threads.start("loader", drive, functools.partial(_fail, schedulers))
-        _sources.add(source)
-        self.close = weakref.finalize(self, _stop, schedulers, source if ends_source else None)
+        _providers.add(provider)
+        self.close = weakref.finalize(self, _stop, schedulers, provider if ends_provider else None)
 
     @property
     def is_usable(self) -> bool:
@@ -95,27 +95,27 @@ class SplitStream:
     @property
     def idle_workers(self) -> int:
         """How many workers are left over once each lane of each rank has one."""
-        up = [worker for worker in self.source.service.workers() or () if worker.state == "up"]
-        return max(0, len(up) - self.source.service.place.size * self._lanes)
+        up = [worker for worker in self.provider.service.workers() or () if worker.state == "up"]
+        return max(0, len(up) - self.provider.service.place.size * self._lanes)
 
-    def pin(self, lane: int = 0, opening: Callable[[], Any] | None = None) -> Pin:
-        return Pin(next(self.numbers), lane=lane, opening=opening)
+    def new_chain(self, lane: int = 0, opening: Callable[[], Any] | None = None) -> Chain:
+        return Chain(next(self.numbers), lane=lane, opening=opening)
 
-    def release_everywhere(self, pin: Pin) -> None:
-        """For a pin that no split has, and that stands for something which any runner may hold."""
-        self._schedulers[pin.lane].released.append(pin)
+    def release_everywhere(self, chain: Chain) -> None:
+        """For a chain that has no splits, and stands for something which any runner may hold."""
+        self._schedulers[chain.lane].released.append(chain)
 
     def new_split(
-        self, request: Any, name: Callable[[int], str], pin: Pin | None = None, **about: Any
+        self, request: Any, name: Callable[[int], str], chain: Chain | None = None, **about: Any
     ) -> Split:
         """One that is still to be submitted to its scheduler. `about` are further fields of it."""
         self._check_process()
-        split = Split(next(self.numbers), self.encode(request), name, pin, **about)
-        split.scheduler = self._schedulers[pin.lane if pin else 0]
+        split = Split(next(self.numbers), self.encode(request), name, chain, **about)
+        split.scheduler = self._schedulers[chain.lane if chain else 0]
         return split
 
     def wait_for_any(self, splits: Sequence[Split], timeout_s: float) -> Split | None:
-        """The first that can be taken. They may be those of any of the source's streams."""
+        """The first that can be taken. They may be those of any of the provider's streams."""
         self._check_process()
         deadline = time.monotonic() + timeout_s
 
@@ -124,15 +124,15 @@ class SplitStream:
 
         while True:
             done = first_done()  # What is recalled after this was right when it was made.
-            if self.source.is_recalled() and sum(split.scheduler.recall() for split in splits):
+            if self.provider.is_recalled() and sum(split.scheduler.recall() for split in splits):
                 continue
             if done:
                 self._waited_s = 0.0
                 return done
             if (start := time.monotonic()) >= deadline:
                 return None
-            with self.source.changed:
-                has_come = self.source.changed.wait_for(first_done, min(TICK_S, deadline - start))
+            with self.provider.changed:
+                has_come = self.provider.changed.wait_for(first_done, min(TICK_S, deadline - start))
             if not has_come:
                 self.check([split.scheduler for split in splits])
             self._count_wait(splits[0], time.monotonic() - start)
@@ -173,7 +173,7 @@ class SplitStream:
         try:
             for scheduler in *self._schedulers, *others:
                 scheduler.check()
-            self.source.check()
+            self.provider.check()
         except Exception as error:
             _fail(self._schedulers, error)
             raise
@@ -198,22 +198,22 @@ def _whereabouts(split: Split) -> str:
     return split.scheduler.whereabouts(split)
 
 
-def _tick(schedulers: list[Scheduler], source: RunnerSource, lanes: int) -> bool:
+def _tick(schedulers: list[Scheduler], provider: RunnerProvider, lanes: int) -> bool:
     """Returns whether the workers are known."""
-    workers, among = source.workers(), source.service.place
+    workers, among = provider.workers(), provider.service.place
     for number, scheduler in enumerate(schedulers):
         lane = Placement(among.rank * lanes + number, among.size * lanes, "") if lanes else among
-        scheduler.place, scheduler.timeout_s = lane, source.service.timeout_s
+        scheduler.place, scheduler.timeout_s = lane, provider.service.timeout_s
         scheduler.tick(workers)
     return workers is not None
 
 
-def _drive(schedulers: list[Scheduler], source: RunnerSource, lanes: int) -> None:
+def _drive(schedulers: list[Scheduler], provider: RunnerProvider, lanes: int) -> None:
     with contextlib.ExitStack() as stack:
         for scheduler in schedulers:
             stack.callback(scheduler.close)
-        while not (source.is_closed or any(scheduler.is_stopping for scheduler in schedulers)):
-            time.sleep(TICK_S if _tick(schedulers, source, lanes) else _FIRST_TICK_S)
+        while not (provider.is_closed or any(scheduler.is_stopping for scheduler in schedulers)):
+            time.sleep(TICK_S if _tick(schedulers, provider, lanes) else _FIRST_TICK_S)
 
 
 def _fail(schedulers: list[Scheduler], error: Exception) -> None:
@@ -221,12 +221,12 @@ def _fail(schedulers: list[Scheduler], error: Exception) -> None:
         scheduler.fail(error)
 
 
-def _stop(schedulers: list[Scheduler], source: RunnerSource | None) -> None:
+def _stop(schedulers: list[Scheduler], provider: RunnerProvider | None) -> None:
     """Takes no lock, because the garbage collector may call it in any thread."""
     for scheduler in schedulers:
         scheduler.is_stopping = True
-    if source:
-        source.close()
+    if provider:
+        provider.close()
 
 
 @atexit.register
@@ -235,9 +235,9 @@ def _await_links() -> None:
 
     A stream that was dropped a moment ago still has its threads, like one that is open.
     """
-    for source in list(_sources):
-        source.close()
-        source.service.close()
+    for provider in list(_providers):
+        provider.close()
+        provider.service.close()
     deadline = time.monotonic() + _EXIT_WAIT_S
     for thread in threading.enumerate():
         if thread.name == f"dsrun-{link.THREAD_NAME}":

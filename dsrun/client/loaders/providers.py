@@ -19,7 +19,7 @@ from dsrun.net.messages.status import WorkerInfo
 from dsrun.net.payload import TaskPayload
 
 
-class RunnerSource:
+class RunnerProvider:
     """Several streams may share one. All of their schedulers wait on `changed`."""
 
     def __init__(self, service: LoaderService, codec: Codec) -> None:
@@ -62,7 +62,7 @@ class RunnerSource:
         self.is_closed = True
 
 
-class SelfLoadingRunners(RunnerSource):
+class SelfLoadingRunners(RunnerProvider):
     """For TensorFlow, whose threads would not survive a fork from an image."""
 
     def __init__(self, service: LoaderService, payload: TaskPayload) -> None:
