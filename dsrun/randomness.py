@@ -36,7 +36,8 @@ def seed_all(seed: int, own: Sequence[Any]) -> None:
     Stored states rest on these seeds: they decide a sampler's order, and a shard's checksum.
     """
     for number, generator in enumerate(_with_globals(own)):
-        seed_one(generator, derive(seed, number) if number > 2 else seed + number)
+        is_global = number < 3
+        seed_one(generator, seed + number if is_global else derive(seed, number))
 
 
 def seed_each(seeds: Sequence[int], own: Sequence[Any]) -> None:

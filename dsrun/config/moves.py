@@ -30,24 +30,24 @@ _RANKS_EACH, _MOST_PORTS = 2, 12
 
 
 @dataclasses.dataclass
-class _Trail:
+class _Whereabouts:
     """Where to look for one service."""
 
     read: Callable[[], Service] | None = None
     ports: Sequence[tuple[str, int]] = ()
 
 
-_trails: BoundedDict[bytes, _Trail] = BoundedDict(1000)  # By key.
+_trails: BoundedDict[bytes, _Whereabouts] = BoundedDict(1000)  # By key.
 
 
-def _trail(service: Service) -> _Trail:
-    if (trail := _trails.get(service.key)) is None:
-        trail = _trails[service.key] = _Trail()
-    return trail
+def _whereabouts(service: Service) -> _Whereabouts:
+    if (known := _trails.get(service.key)) is None:
+        known = _trails[service.key] = _Whereabouts()
+    return known
 
 
 def note_file(service: Service, read: Callable[[], Service]) -> None:
-    _trail(service).read = read
+    _whereabouts(service).read = read
 
 
 def note_workers(service: Service, workers: Sequence[WorkerInfo]) -> None:
@@ -55,22 +55,22 @@ def note_workers(service: Service, workers: Sequence[WorkerInfo]) -> None:
     for worker in sorted(workers, key=lambda worker: worker.rank):
         by_host.setdefault(worker.host, []).append(network.parted(worker.address))
     ports = [port for own in by_host.values() for port in own[:_RANKS_EACH]]
-    _trail(service).ports = ports[:_MOST_PORTS] or _trail(service).ports
+    _whereabouts(service).ports = ports[:_MOST_PORTS] or _whereabouts(service).ports
 
 
 def on_file(service: Service) -> Service | None:
     """The same service's config, as the file that it came from has it now."""
     with contextlib.suppress(ConfigError):
-        if (read := _trail(service).read) and (now := read()).key == service.key:
+        if (read := _whereabouts(service).read) and (now := read()).key == service.key:
             return now
     return None
 
 
 def has_ended(service: Service) -> bool:
     """Whether waiting for a new coordinator is pointless: a move never removes the file."""
-    trail = _trail(service)
+    known = _whereabouts(service)
     try:
-        return trail.read().key != service.key if trail.read else not trail.ports
+        return known.read().key != service.key if known.read else not known.ports
     except ConfigError as error:
         return isinstance(error, MissingFileError)
 
@@ -78,7 +78,7 @@ def has_ended(service: Service) -> bool:
 def find(service: Service, connect_timeout_s: float | None = None) -> Connection:
     """One try at every place where the coordinator may be now."""
     listed = (on_file(service) or service).addresses.values()
-    elsewhere = [*(address for some in listed for address in some), *_trail(service).ports]
+    elsewhere = [*(address for some in listed for address in some), *_whereabouts(service).ports]
     return Connection(service, connect_timeout_s, elsewhere if service.may_move else ())
 
 

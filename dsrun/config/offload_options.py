@@ -21,9 +21,10 @@ class OffloadOptions:
     is_early: bool = False  # The command starts before its service does.
 
     def variables(self) -> dict[str, str]:
-        given = {_LOCAL_WORKERS: self.local_workers, _REQUIRED: 1 if self.is_required else None}
-        given[_EARLY] = 1 if self.is_early else None
-        return {name: str(value) for name, value in given.items() if value is not None}
+        count = self.local_workers
+        flags = {_REQUIRED: self.is_required, _EARLY: self.is_early}
+        given = {} if count is None else {_LOCAL_WORKERS: str(count)}
+        return given | {name: "1" for name, is_set in flags.items() if is_set}
 
 
 def from_environment() -> OffloadOptions:

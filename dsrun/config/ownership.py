@@ -54,7 +54,7 @@ def claim(path: str | os.PathLike[str], service_id: str) -> Iterator[Claim]:
     with _locked(target, _LOCK_WAIT_S, service_id) as held:
         _check_replaceable(target)
         failed_start.clear(target)
-        _name_owner(target, service_id)
+        _record_owner(target, service_id)
         try:
             target.unlink(missing_ok=True)
         except OSError as error:
@@ -71,11 +71,11 @@ def take_over(path: str | os.PathLike[str], service_id: str) -> Iterator[Claim]:
     target = real_path(path)
     _check_folder(target)
     with _locked(target, _LOCK_WAIT_S, service_id, by_force=True) as held:
-        _name_owner(target, service_id)
+        _record_owner(target, service_id)
         yield held
 
 
-def _name_owner(path: Path, service_id: str) -> None:
+def _record_owner(path: Path, service_id: str) -> None:
     owner = {"service_id": service_id, "host": socket.gethostname(), "pid": os.getpid()}
     configfile.store(beside(path, "owner"), owner)
 
@@ -84,7 +84,7 @@ def publish(path: str | os.PathLike[str], config: TfDataServiceConfig) -> None:
     """Write a claimed path. Start-up takes seconds, in which a file may have appeared there."""
     target = real_path(path)
     if _read_owner(target).get("service_id", config.service_id) != config.service_id:
-        raise _in_use(target, _owner(target))
+        raise _in_use_error(target, _describe_owner(target))
     _check_replaceable(target, config.key)
     config.write(path)
 
@@ -147,7 +147,7 @@ def _check_replaceable(path: Path, own_key: bytes = b"") -> None:
         return
     # Network file systems may not honour the lock, so ask the file's service too.
     if config.service_id and config.key != own_key and is_alive(config, _PROBE_S):
-        raise _in_use(path, f"the service {config.service_id}")
+        raise _in_use_error(path, f"the service {config.service_id}")
 
 
 @contextlib.contextmanager
@@ -164,7 +164,7 @@ def _locked(
                 raise
             lock = LockFile(lock_path, _ENDING_S)
     except filelock.Timeout:
-        raise _in_use(path, _owner(path)) from None
+        raise _in_use_error(path, _describe_owner(path)) from None
     except OSError as error:
         raise ConfigError(
             f"Can't lock {lock_path}: {error.strerror}. Choose another path for the config."
@@ -200,14 +200,14 @@ def _read_owner(path: Path) -> dict[str, object]:
     return {}
 
 
-def _owner(path: Path) -> str:
+def _describe_owner(path: Path) -> str:
     try:
         return "the service {service_id} (pid {pid} on {host})".format_map(_read_owner(path))
     except KeyError:
         return "another service, which is starting"
 
 
-def _in_use(path: Path, owner: str) -> ConfigError:
+def _in_use_error(path: Path, owner: str) -> ConfigError:
     return ConfigError(
         f"{path} is already in use by {owner}. End that with `dsrun stop {path}`, "
         "or choose another path."

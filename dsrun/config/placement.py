@@ -107,9 +107,10 @@ def _is_interactive_step(environ: Mapping[str, str]) -> bool:
 
     try:
         task = psutil.Process(int(environ["SLURM_TASK_PID"]))
-        line = [psutil.Process(), *psutil.Process().parents()]
+        ancestry = [psutil.Process(), *psutil.Process().parents()]
+        below_task = ancestry[: ancestry.index(task)] if task in ancestry else []
         # The shell may be inside a container's wrapper, and tmux leaves the line of parents.
-        for process in [*line[: line.index(task) if task in line else 0], task]:
+        for process in [*below_task, task]:
             words = [os.path.basename(word) for word in process.cmdline() if word[:1] != "-"]
             if process.terminal() and (len(words) < 2 or words[1] in _PROMPTS):
                 return True

@@ -53,21 +53,21 @@ def from_environment(environ: Mapping[str, str] = os.environ) -> PlatformLayout 
     """The service that this job has, or None."""
     values = {name: value.strip() for name, value in environ.items() if value.strip()}
     if "DSRUN_DISPATCHER" in values:
-        return _own_variables(values)
+        return _from_own_variables(values)
     if "SPEC_TYPE" in values:
-        return _pods(values)
+        return _from_pods(values)
     if values.get("HAS_READERS", "").lower() == "true":
-        return _slurm(values)
-    return _tf_config(values) if "TF_CONFIG" in values else None
+        return _from_slurm(values)
+    return _from_tf_config(values) if "TF_CONFIG" in values else None
 
 
-def _needed(values: Mapping[str, str], name: str, because: str) -> str:
+def _required(values: Mapping[str, str], name: str, because: str) -> str:
     if name not in values:
         raise ConfigError(f"{because} is set, so {name} must be set too.")
     return values[name]
 
 
-def _document(name: str, text: str) -> dict[str, Any]:
+def _json_object(name: str, text: str) -> dict[str, Any]:
     try:
         document = json.loads(text.lstrip("\ufeff"))
     except (ValueError, RecursionError) as error:
@@ -77,13 +77,13 @@ def _document(name: str, text: str) -> dict[str, Any]:
     return document
 
 
-def _number(what: str, value: Any, least: int) -> int:
+def _whole_number(what: str, value: Any, least: int) -> int:
     if not (str(value).isascii() and str(value).isdigit()) or int(value) < least:
         raise ConfigError(f"{what} must be a whole number, {least} or more, not {value!r}.")
     return int(value)
 
 
-def _own_variables(values: Mapping[str, str]) -> PlatformLayout:
+def _from_own_variables(values: Mapping[str, str]) -> PlatformLayout:
     """Workers are not listed, so any number can come. TF_CONFIG is left to tf.distribute."""
     text, role = values["DSRUN_DISPATCHER"], values.get("DSRUN_ROLE", "trainer").lower()
     host, port = text, _POD_PORT
@@ -96,24 +96,24 @@ def _own_variables(values: Mapping[str, str]) -> PlatformLayout:
     return PlatformLayout("DSRUN_DISPATCHER", (host, port), 1, None if role == "trainer" else role)
 
 
-def _pods(values: Mapping[str, str]) -> PlatformLayout | None:
-    machines = _document("MACHINES_CONFIG", values.get("MACHINES_CONFIG", "{}"))
+def _from_pods(values: Mapping[str, str]) -> PlatformLayout | None:
+    machines = _json_object("MACHINES_CONFIG", values.get("MACHINES_CONFIG", "{}"))
     if machines.get("dataset_worker") is None:
         return None
-    job, role = _needed(values, "JOB_NAME", "SPEC_TYPE"), _ROLES.get(values["SPEC_TYPE"].lower())
-    count = _number(
+    job, role = _required(values, "JOB_NAME", "SPEC_TYPE"), _ROLES.get(values["SPEC_TYPE"].lower())
+    count = _whole_number(
         "num_dataset_workers in MACHINES_CONFIG", machines.get("num_dataset_workers"), 1
     )
     layout = PlatformLayout("pods", (f"{job}-datasetdispatcher-0", _POD_PORT), count, role)
     if role != WORKER:
         return layout
-    last_field = _needed(values, "MY_POD_NAME", "SPEC_TYPE").rpartition("-")[2]
-    index = _number("The last field of MY_POD_NAME", last_field, 0)
+    last_field = _required(values, "MY_POD_NAME", "SPEC_TYPE").rpartition("-")[2]
+    index = _whole_number("The last field of MY_POD_NAME", last_field, 0)
     return dataclasses.replace(layout, own=(f"{job}-datasetworker-{index}", _POD_PORT), index=index)
 
 
-def _slurm(values: Mapping[str, str]) -> PlatformLayout:
-    first = nodelist.expand(_needed(values, "SLURM_JOB_NODELIST_HET_GROUP_0", "HAS_READERS"))[0]
+def _from_slurm(values: Mapping[str, str]) -> PlatformLayout:
+    first = nodelist.expand(_required(values, "SLURM_JOB_NODELIST_HET_GROUP_0", "HAS_READERS"))[0]
     group = values.get("SLURM_JOB_NODELIST_HET_GROUP_1")
     role = _ROLES.get(values.get("TASK_TYPE", "").lower())
     layout = PlatformLayout(
@@ -121,13 +121,13 @@ def _slurm(values: Mapping[str, str]) -> PlatformLayout:
     )
     if role != WORKER:
         return layout
-    node = _needed(values, "SLURMD_NODENAME", "HAS_READERS")
-    task = _number("SLURM_LOCALID", values.get("SLURM_LOCALID", 0), 0)
+    node = _required(values, "SLURMD_NODENAME", "HAS_READERS")
+    task = _whole_number("SLURM_LOCALID", values.get("SLURM_LOCALID", 0), 0)
     return dataclasses.replace(layout, own=(node, _SLURM_PORT + task))
 
 
-def _tf_config(values: Mapping[str, str]) -> PlatformLayout | None:
-    document = _document("TF_CONFIG", values["TF_CONFIG"])
+def _from_tf_config(values: Mapping[str, str]) -> PlatformLayout | None:
+    document = _json_object("TF_CONFIG", values["TF_CONFIG"])
     try:
         cluster = {
             _ROLES[name]: [network.parted(address.strip()) for address in addresses]
@@ -150,7 +150,7 @@ def _tf_config(values: Mapping[str, str]) -> PlatformLayout | None:
     layout = PlatformLayout("TF_CONFIG", cluster[DISPATCHER][0], len(cluster[WORKER]), role)
     if role != WORKER:
         return layout
-    index = _number("task.index in TF_CONFIG", index, 0)
+    index = _whole_number("task.index in TF_CONFIG", index, 0)
     if index >= layout.workers:
         raise ConfigError(
             f"task.index in TF_CONFIG is {index}, but it lists {layout.workers} data worker(s)."

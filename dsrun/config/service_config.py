@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from dsrun.config import configfile, moves
@@ -88,18 +88,9 @@ class TfDataServiceConfig:
             key = bytes.fromhex(config["key"])
         except (TypeError, ValueError):
             raise ConfigError("key must be an even number of hexadecimal digits.") from None
-        return TfDataServiceConfig(
-            dispatchers=config["dispatchers"],
-            workers_per_dispatcher=config["workers_per_dispatcher"],
-            dispatcher_side=config["dispatcher_side"],
-            addresses=config["addresses"],
-            key=key,
-            timeout=config.get("timeout", 60),
-            service_id=config.get("service_id", ""),
-            dispatcher_addresses=config.get("dispatcher_addresses", ()),
-            may_move=config.get("may_move", False),
-            encrypt=config.get("encrypt", False),
-        )
+        given = {f.name: config[f.name] for f in fields(TfDataServiceConfig) if f.name in config}
+        given["key"] = key
+        return TfDataServiceConfig(**given)
 
     def write(self, filename: str | os.PathLike[str]) -> None:
         """Save the config, readable by its owner alone. No reader ever sees a part of it."""

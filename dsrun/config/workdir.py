@@ -50,10 +50,9 @@ class Record:
 
     def store(self) -> None:
         if self.path and self.is_owned():
-            fields: dict[str, object]
             fields = {"key": self.key.hex(), "ports": self.ports, "workers": self.workers}
-            fields |= {"encrypt": True} if self.is_secret else {}
-            configfile.store(self.path, {"version": VERSION, **fields})
+            secrecy = {"encrypt": True} if self.is_secret else {}
+            configfile.store(self.path, {"version": VERSION, **fields, **secrecy})
 
 
 @contextlib.contextmanager

@@ -23,15 +23,15 @@ class Blobs:
     """It refers to the buffers, and holds no copy."""
 
     def __init__(self, buffers: Sequence[Any] = ()) -> None:
-        views = [memoryview(buffer).cast("B") for buffer in buffers]
-        self._parts: list[list[memoryview]] = []
+        self._parts: list[list[memoryview]] = []  # Of each blob.
         sizes: list[int] = []
-        places, common = [], None
-        for view in views:
-            number = common if view.nbytes < _ALONE_BYTES else None
-            if number is None:
-                number = len(sizes)
-                common = number if view.nbytes < _ALONE_BYTES else common
+        places = []
+        shared = None  # The number of the blob that the smaller buffers share.
+        for view in (memoryview(buffer).cast("B") for buffer in buffers):
+            number = len(sizes)
+            if view.nbytes < _ALONE_BYTES:
+                number = shared = number if shared is None else shared
+            if number == len(sizes):
                 self._parts.append([])
                 sizes.append(0)
             places.append((number, sizes[number], view.nbytes))

@@ -32,7 +32,7 @@ _MOST_MESSAGES_AHEAD = 4
 # Gives the memory for a message's large buffer, by its number and size, or leaves that to the pool.
 Allocate = Callable[[int, int], "np.ndarray | None"]
 
-_arenas: weakref.WeakSet[_Arena] = weakref.WeakSet()  # Those that no fork has.
+_arenas: weakref.WeakSet[_Arena] = weakref.WeakSet()  # Those that no forked process has.
 
 
 def _before_fork() -> None:
@@ -49,14 +49,14 @@ class _Arena(MemoryFile):
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self.used = 0
-        self.is_own = True  # After a fork, the other process may be reading any of it.
+        self.is_reusable = True  # After a fork, the other process may be reading any of it.
         self.memory = mmap.mmap(self.descriptor, size)
         _arenas.add(self)
 
     def make_private(self) -> None:
         """So that a fork's change to a batch stays its own. What senders still write arrives."""
         _arenas.discard(self)
-        self.is_own = False
+        self.is_reusable = False
         address = np.frombuffer(self.memory, np.uint8).ctypes.data
         map_privately(address, self.used or mmap.PAGESIZE, self.descriptor)
 
@@ -72,7 +72,7 @@ class _Block:
 
     def __del__(self, remove: int = mmap.MADV_REMOVE) -> None:
         with contextlib.suppress(OSError):
-            if self.arena.is_own:
+            if self.arena.is_reusable:
                 self.arena.memory.madvise(remove, self.offer.offset, self.size)
 
 
@@ -80,7 +80,7 @@ class BufferPool:
     """The blocks of one dataset or loader. They come in sizes that are powers of two."""
 
     def __init__(self) -> None:
-        self.expected: list[int] = []  # The blocks that the latest message needed.
+        self.expected: list[int] = []  # The block sizes that the latest message needed.
         self.links: dict[str, LinkSpeed] = collections.defaultdict(LinkSpeed)  # By their far ends.
         self._lock = threading.Lock()
         self._arena: _Arena | None = None
@@ -92,13 +92,13 @@ class BufferPool:
             # The last is the likeliest to be in the CPU's cache.
             free = sorted(self._free.copy(), key=lambda block: block.sender == sender)
             for block in reversed(free):
-                if block.size == size or not block.arena.is_own:
+                if block.size == size or not block.arena.is_reusable:
                     with contextlib.suppress(ValueError):  # It has just been pushed out.
                         self._free.remove(block)
-                        if block.arena.is_own:
+                        if block.arena.is_reusable:
                             return block
             arena = self._arena
-            if not (arena and arena.is_own and arena.used + size <= len(arena.memory)):
+            if not (arena and arena.is_reusable and arena.used + size <= len(arena.memory)):
                 arena = self._arena = _Arena(max(size, _ARENA_BYTES))
             return _Block(arena, size)
 
@@ -122,8 +122,8 @@ class BufferPool:
 
 
 def _give_back(pool: weakref.ref[BufferPool], block: _Block) -> None:
-    if living := pool():
-        living.give_back(block)
+    if alive := pool():
+        alive.give_back(block)
 
 
 def _block_size(size: int) -> int:
@@ -164,13 +164,13 @@ class Receiver:
         for number, length in enumerate(layout.lengths):
             place = allocate(number, length) if allocate and length >= _LARGE_BYTES else None
             if channel.sizes[number] < length:
-                place = self._new(length) if place is None else place
-                buffers.append(compression.expand(self._arrival(number, None), place))
+                place = self._new_array(length) if place is None else place
+                buffers.append(compression.expand(self._receive_buffer(number, None), place))
             else:
-                buffers.append(self._arrival(number, place))
+                buffers.append(self._receive_buffer(number, place))
         return Encoded(layout, buffers)
 
-    def _arrival(self, number: int, place: np.ndarray | None) -> np.ndarray:
+    def _receive_buffer(self, number: int, place: np.ndarray | None) -> np.ndarray:
         """A buffer as it was sent, in the `place` if there is one."""
         channel, size = self._channel, self._channel.sizes[number]
         if offer := channel.placed.get(number):
@@ -179,12 +179,13 @@ class Receiver:
                 return written
             place[:] = written
             return place
-        place, start = self._new(size) if place is None else place, time.perf_counter()
+        place = self._new_array(size) if place is None else place
+        start = time.perf_counter()
         channel.read_into(place)
         self.link.note(size, time.perf_counter() - start)
         return place
 
-    def _new(self, size: int) -> np.ndarray:
+    def _new_array(self, size: int) -> np.ndarray:
         return (self._pool.allocate if size >= _LARGE_BYTES else aligned_bytes)(size)
 
     def finish(self) -> None:

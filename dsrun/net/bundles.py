@@ -15,7 +15,7 @@ from dsrun.net.messages.data import Failure, Form
 from dsrun.net.payload import WHOLE, LoaderTask
 
 BUNDLE_S, BUNDLE_BYTES = 0.01, 2 << 20
-_OVERRUN = 4
+_OVERRUN = 4  # A bundle is cut short at so many times its planned time or size.
 
 
 class BundleRequest(NamedTuple):
@@ -56,15 +56,16 @@ class Bundle(NamedTuple):
         return self.load(0)
 
 
-def make(
+def make_bundle(
     task: LoaderTask, wanted: BundleRequest, pin: int, at: Callable[[int], None]
 ) -> tuple[Bundle, Failure | None]:
     """Stops at a failure, and where the batches are far slower or larger than was expected."""
     entries, parts, dtypes = list[_Entry](), list[np.ndarray](), set[Any]()
-    deadline, size, place = time.monotonic() + _OVERRUN * BUNDLE_S, 0, [WHOLE]
+    deadline, size, last_position = time.monotonic() + _OVERRUN * BUNDLE_S, 0, WHOLE
 
     def note(start: int, position: int) -> None:
-        place[0] = position
+        nonlocal last_position
+        last_position = position
         at(WHOLE if position == WHOLE else start + position)
 
     for request, start in zip(*wanted):
@@ -73,7 +74,7 @@ def make(
             note(start, WHOLE)
             failure, (data, apart) = task.check(value), codec.pickled(value)
         except BaseException as error:
-            failure = failures.describe(error, place[0])
+            failure = failures.describe(error, last_position)
             entries.append(_Entry(b"", [], failure))
             break
         spans = []

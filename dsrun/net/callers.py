@@ -21,7 +21,7 @@ from dsrun.net.messages.access import Caller, User
 _TABLES = Path("/proc/net/tcp"), Path("/proc/net/tcp6")
 _ESTABLISHED = "01"
 _HANGING_UP = "04", "05"  # FIN_WAIT1 and 2. In any other state, the target has no open connection.
-_READINGS = 3  # One can miss a row, while other sockets come and go.
+_MOST_TABLE_READS = 3  # One can miss a row, while other sockets come and go.
 _LOCAL_SOURCES = network.LOOPBACK, "::1"  # Any other is a proxy's, as 127.0.0.6 is Istio's.
 
 _Address = tuple[str, int]
@@ -68,9 +68,7 @@ def has_left(sock: socket.socket) -> bool:
 
     What it has sent can still be read, and `identify` may have found another user at its port.
     """
-    poller = select.poll()
-    poller.register(sock, select.POLLRDHUP)
-    return bool(poller.poll(0))
+    return network.is_ready(sock, select.POLLRDHUP, 0)
 
 
 def may_be_local(caller: Caller) -> bool:
@@ -115,32 +113,34 @@ def uids_of(
 ) -> list[int | None]:
     """`rows` reads a host's tables of sockets."""
     uids: list[int | None] = [None] * len(callers)
-    for _ in range(_READINGS):
+    for _ in range(_MOST_TABLE_READS):
         if missing := [index for index, uid in enumerate(uids) if uid is None]:
-            table = _read(rows(), {callers[index].source[1] for index in missing})
+            table = _parse_table(rows(), {callers[index].source[1] for index in missing})
             for index in missing:
-                uids[index] = _uid(table[callers[index].source], callers[index].target)
+                uids[index] = _owner_of(table[callers[index].source], callers[index].target)
     return uids
 
 
-def _uid(by_target: dict[_Address, int | None], target: _Address) -> int | None:
+def _owner_of(by_target: dict[_Address, int | None], target: _Address) -> int | None:
     """Behind a Kubernetes Service, the caller knows the target by another address."""
     found = {by_target[target]} if target in by_target else set(by_target.values())
     return found.pop() if len(found) == 1 else None
 
 
-def _read(rows: Iterable[str], ports: set[int]) -> dict[_Address, dict[_Address, int | None]]:
+def _parse_table(
+    rows: Iterable[str], ports: set[int]
+) -> dict[_Address, dict[_Address, int | None]]:
     """By source and target. A socket that hangs up has no owner, and shows as root's."""
     wanted = {f"{port:04X}" for port in ports}
     table: dict[_Address, dict[_Address, int | None]] = collections.defaultdict(dict)
     for row in map(str.split, rows):
         if row[1][-4:] in wanted and row[3] in (_ESTABLISHED, *_HANGING_UP):
             uid = int(row[7]) if row[3] == _ESTABLISHED else None
-            table[_address(row[1])][_address(row[2])] = uid
+            table[_parse_address(row[1])][_parse_address(row[2])] = uid
     return table
 
 
-def _address(text: str) -> _Address:
+def _parse_address(text: str) -> _Address:
     digits, _, port = text.partition(":")
     words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
     host = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))

@@ -26,11 +26,16 @@ class ServiceEndedError(ServiceUnavailableError):
     """The coordinator itself says that the service ends, so no other will take its place."""
 
 
-_ERRORS = (errors.ConfigError, errors.PipelineError, ServiceEndedError, ServiceUnavailableError)
+_ERRORS_THAT_TRAVEL = (
+    errors.ConfigError,
+    errors.PipelineError,
+    ServiceEndedError,
+    ServiceUnavailableError,
+)
 _OVERDUE_S = 1.0
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 # For each service's key, the address that answered last, which is tried first.
-_answered: BoundedDict[bytes, tuple[str, int]] = BoundedDict(1000)
+_last_answered: BoundedDict[bytes, tuple[str, int]] = BoundedDict(1000)
 owners: BoundedDict[bytes, str] = BoundedDict(1000)  # For each key, the name of its service's user.
 _service_parts: list[None] = []  # One for each open as_part_of_a_service(), in any thread.
 
@@ -54,6 +59,9 @@ class _Opened(NamedTuple):
     sock: socket.socket
     stream: network.Stream
     signer: Signer
+
+    def discard(self) -> None:
+        self.sock.close()
 
 
 @contextlib.contextmanager
@@ -81,32 +89,34 @@ class Connection:
     ) -> None:
         """`elsewhere` is where a coordinator that has moved may be."""
         self._service = service
-        self._turn = threading.Lock()
-        self._ended: str | None = None
+        self._call_lock = threading.Lock()
+        self._end_cause: str | None = None
         addresses = [address for pairs in service.addresses.values() for address in pairs]
         self._where = ", ".join(network.joined(*address) for address in addresses) or "no address"
         if not addresses:
             raise self.unavailable("the config lists none")
-        latest = _answered.get(service.key)
+        latest = _last_answered.get(service.key)
         first = [latest] if latest and (service.may_move or latest in addresses) else []
         addresses = list(dict.fromkeys([*first, *addresses, *elsewhere]))
         timeout_s = connect_timeout_s or service.timeout
         try:
             address, opened = network.first_that_works(
-                addresses, lambda address: _open(address, service, timeout_s), _close
+                addresses, lambda address: _open(address, service, timeout_s), _Opened.discard
             )
         except (OSError, UnicodeError) as error:
             raise self.unavailable(network.describe(error, timeout_s)) from error
         self._socket, self._stream, self._signer = opened
-        self.address = _answered[service.key] = address
+        self.address = _last_answered[service.key] = address
         self._where = network.joined(*address)
         _connections.add(self)
         self.source: tuple[str, int] = self._socket.getsockname()[:2]
         greeted = self.call(Introduce(callers.this_user()))
         owners[service.key] = greeted.owner
         if greeted.wants_witness and not _service_parts:
-            again = functools.partial(Connection, service, timeout_s, elsewhere)
-            witness.begin((service.key, address), callers.ThisHost(), again, service.timeout)
+            connect_again = functools.partial(Connection, service, timeout_s, elsewhere)
+            witness.begin(
+                (service.key, address), callers.ThisHost(), connect_again, service.timeout
+            )
 
     def call(self, request: Call[Reply], meanwhile: Callable[[], None] | None = None) -> Reply:
         """Raises the handler's DsrunError, or ServiceUnavailableError if the session breaks.
@@ -119,9 +129,9 @@ class Connection:
         """Like `call`, but a handler's error stays in the answer."""
         wait_s = getattr(request, "wait_s", 0.0)
         timeout_s = self._service.timeout + wait_s
-        with self._turn:
-            if self._ended:
-                raise self.unavailable(self._ended)
+        with self._call_lock:
+            if self._end_cause:
+                raise self.unavailable(self._end_cause)
             packed, deadline = self._signer.pack(request), time.monotonic() + timeout_s
             try:
                 self._socket.settimeout(timeout_s)
@@ -131,38 +141,38 @@ class Connection:
                 header = network.receive(self._stream, authentication.HEADER.size, deadline)
                 body = network.receive(self._stream, authentication.body_length(header), deadline)
                 return messages.one_of(self._signer.unpack(header, body), Answer)
-            except OSError as error:
+            except OSError as error:  # After any failure the stream is out of step.
                 raise self.unavailable(self._end(network.describe(error, timeout_s))) from None
             except BaseException:
                 # The reply still to come would be taken for the next call's.
                 self._end("an earlier call was interrupted")
                 raise
             finally:
-                if self._ended:
+                if self._end_cause:
                     self._socket.close()
 
     def _is_silent(self, for_s: float, deadline: float) -> bool:
-        poll = select.poll()
-        poll.register(self._socket, select.POLLIN)
-        return time.monotonic() + for_s < deadline and not poll.poll(for_s * 1000)
+        has_time = time.monotonic() + for_s < deadline
+        return has_time and not network.is_ready(self._socket, select.POLLIN, for_s)
 
     def wait_closed(self, timeout_s: float) -> bool:
         """Wait for the coordinator to end the session, and say whether it did."""
-        with self._turn:
+        with self._call_lock, contextlib.suppress(network.ClosedError), network.as_closed():
             deadline = time.monotonic() + timeout_s
             try:
                 while True:
                     network.receive(self._socket, 1, deadline)
-            except OSError as error:
-                return not isinstance(error, socket.timeout)
+            except socket.timeout:
+                return False
+        return True
 
     def close(self, cause: str = "this connection was closed") -> None:
         """End the session. A call that another thread is waiting in raises."""
         self._end(cause)
         # Under a running call the descriptor must stay, or its number could be reused.
-        if self._turn.acquire(blocking=False):
+        if self._call_lock.acquire(blocking=False):
             self._socket.close()
-            self._turn.release()
+            self._call_lock.release()
 
     def __enter__(self) -> Connection:
         return self
@@ -171,10 +181,9 @@ class Connection:
         self.close()
 
     def _end(self, cause: str) -> str:
-        self._ended = self._ended or cause
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        return self._ended
+        self._end_cause = self._end_cause or cause
+        network.shut_down(self._socket)
+        return self._end_cause
 
     def unavailable(self, cause: str) -> ServiceUnavailableError:
         name = f"The dsrun service {self._service.service_id}".strip()
@@ -192,18 +201,20 @@ def abandon(key: bytes, address: tuple[str, int] | None = None) -> None:
 
 
 def has_answered(service: Service) -> bool:
-    return service.key in _answered
+    return service.key in _last_answered
 
 
 def error_answer(error: DsrunError) -> Answer:
-    kind = next((kind for kind in _ERRORS if isinstance(error, kind)), DsrunError)
+    kind = next((kind for kind in _ERRORS_THAT_TRAVEL if isinstance(error, kind)), DsrunError)
     return Answer(error=(kind.__name__, str(error)))
 
 
 def reply_of(request: Call[Reply], answer: Answer) -> Reply:
     if answer.error:
         name, text = answer.error
-        raise next((kind for kind in _ERRORS if kind.__name__ == name), DsrunError)(text)
+        raise next((kind for kind in _ERRORS_THAT_TRAVEL if kind.__name__ == name), DsrunError)(
+            text
+        )
     return messages.convert(answer.reply, request.reply_type())
 
 
@@ -214,10 +225,6 @@ def is_alive(service: Service, timeout_s: float) -> bool:
     except ServiceUnavailableError:
         return False
     return True
-
-
-def _close(unneeded: _Opened) -> None:
-    unneeded.sock.close()
 
 
 def _open(address: tuple[str, int], service: Service, timeout_s: float) -> _Opened:

@@ -7,7 +7,6 @@ Between hosts all of it is encrypted.
 
 from __future__ import annotations
 
-import contextlib
 import select
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -69,35 +68,38 @@ class Channel:
         """`offers` are for the buffers of the answers."""
         views = [parts_of(buffer) for buffer in buffers]
         sizes = [sum(view.nbytes for view in group) for group in views]
-        placed = self._place(views, sizes) if self._offers else {}
-        header = self.signer.pack([message, sizes, *([offers, placed] if offers or placed else [])])
+        placed = self._write_into_offers(views, sizes) if self._offers else {}
+        envelope = [message, sizes, offers, placed] if offers or placed else [message, sizes]
+        header = self.signer.pack(envelope)
         rest = [view for index, group in enumerate(views) if index not in placed for view in group]
         rest = [view.cast("B") for view in rest if view.nbytes]
         with network.as_closed():
             for piece, flags in self._pieces(memoryview(header), rest):
                 self.socket.sendall(piece, socket.MSG_NOSIGNAL | flags)
 
-    def _pieces(self, packed: memoryview, rest: list[memoryview]) -> Iterator[tuple[Any, int]]:
-        parts: list[Any] = [packed, *rest]
+    def _pieces(self, packed: memoryview, buffers: list[memoryview]) -> Iterator[tuple[Any, int]]:
+        plain: list[Any] = [packed, *buffers]
         if self._encryptor:
-            parts = rest if self.signer.has_plain_batches and self.signer.is_server else []
+            plain = buffers if self.signer.has_plain_batches and self.signer.is_server else []
             size = authentication.HEADER.size
-            sections = [packed[:size]], [packed[size:]], [] if parts else rest
+            sections = [packed[:size]], [packed[size:]], [] if plain else buffers
             for piece in self._encryptor.pieces(sections):
-                yield piece, socket.MSG_MORE * bool(parts)
-        if parts and sum(map(len, rest)) < SMALL_BYTES:
-            parts = [b"".join(parts)]
-        for number, part in enumerate(parts, 1):
-            yield part, socket.MSG_MORE * (number < len(parts))
+                yield piece, socket.MSG_MORE if plain else 0
+        if plain and sum(map(len, buffers)) < SMALL_BYTES:
+            plain = [b"".join(plain)]
+        for number, part in enumerate(plain, 1):
+            yield part, socket.MSG_MORE if number < len(plain) else 0
 
-    def _place(self, views: list[list[memoryview]], sizes: list[int]) -> dict[int, Offer]:
+    def _write_into_offers(
+        self, views: list[list[memoryview]], sizes: list[int]
+    ) -> dict[int, Offer]:
         placed = {}
         for index, size in enumerate(sizes):
             # A small buffer that the user keeps must not hold a large block.
             offer = next((each for each in self._offers if size <= each.size < 4 * size), None)
             if offer and self._can_share:
                 try:
-                    shared_memory.write(offer, views[index])
+                    shared_memory.write_into_offer(offer, views[index])
                 except OSError:
                     self._can_share = False
                 else:
@@ -108,7 +110,7 @@ class Channel:
     def receive(self, *kinds: type[_M]) -> _M:
         """The next message. The caller then reads its buffers."""
         if self._decryptor:
-            self._decryptor.begin_message(self._fill)
+            self._decryptor.begin_message(self._read_from_socket)
         header = self._read_section(authentication.HEADER.size)
         body = self._read_section(authentication.body_length(header))
         envelope = messages.convert(self.signer.unpack(header, body), _Envelope)
@@ -120,7 +122,8 @@ class Channel:
 
     def read_code(self, proof: str) -> bytes:
         """The message's one buffer, if it has the digest that the message was signed with."""
-        check_signed(blobs.proof_of([code := self.read(sum(self.sizes))]), proof)
+        code = self.read(sum(self.sizes))
+        check_signed(blobs.proof_of([code]), proof)
         return code
 
     def _read_section(self, size: int) -> bytes:
@@ -143,14 +146,14 @@ class Channel:
         view = memoryview(buffer)
         view = view.cast("B") if view.nbytes else memoryview(b"")
         if not (self._decryptor and self._decryptor.left):
-            return self._fill(view)
+            return self._read_from_socket(view)
         try:
-            self._decryptor.read_into(view, self._fill)
+            self._decryptor.read_into(view, self._read_from_socket)
         except ChangedError:
             on_refusal(f"data from {network.plain(self.peer)}", CHANGED)
             raise
 
-    def _fill(self, missing: memoryview) -> None:
+    def _read_from_socket(self, missing: memoryview) -> None:
         with network.as_closed():
             while missing:
                 if not (count := self.socket.recv_into(missing, 0, socket.MSG_WAITALL)):
@@ -163,8 +166,7 @@ class Channel:
 
     def close(self) -> None:
         """Also ends other threads' waits. The descriptor is freed with this object."""
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+        network.shut_down(self.socket)
 
     def __del__(self) -> None:
         self.socket.close()
@@ -192,5 +194,6 @@ def accept(sock: socket.socket, signer: Signer) -> Channel:
     The worker gives its own, which tells the trainer that it is there.
     """
     channel = Channel(sock, signer)
-    sock.sendall(signer.proof(), socket.MSG_NOSIGNAL)
+    with network.as_closed():
+        sock.sendall(signer.proof(), socket.MSG_NOSIGNAL)
     return channel

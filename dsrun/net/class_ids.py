@@ -12,9 +12,9 @@ from typing import Any
 
 _HEAP_TYPE = 1 << 9
 
-_by_origin: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
-_origins: weakref.WeakKeyDictionary[type, int | None] = weakref.WeakKeyDictionary()
-_role = "trainer"
+_by_trainers_id: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_trainers_ids: weakref.WeakKeyDictionary[type, int | None] = weakref.WeakKeyDictionary()
+_role = "trainer"  # See `become`.
 
 
 def is_python_class(kind: type) -> bool:
@@ -34,7 +34,7 @@ def named_like(obj: Any) -> Any:
 
 def note(kind: type, trainers_id: int) -> None:
     """For a class that has come in a payload."""
-    _by_origin[trainers_id], _origins[kind] = kind, trainers_id
+    _by_trainers_id[trainers_id], _trainers_ids[kind] = kind, trainers_id
 
 
 def become(role: str) -> None:
@@ -44,26 +44,26 @@ def become(role: str) -> None:
 
 
 def origin(kind: type) -> int:
-    return _origins.get(kind) or id(kind)
+    return _trainers_ids.get(kind) or id(kind)
 
 
 def is_shared(kind: type) -> bool:
     """Whether it is a Python class that the trainer has."""
     if not is_python_class(kind):
         return False
-    if kind not in _origins and _role != "trainer":
+    if kind not in _trainers_ids and _role != "trainer":
         # The collector lists only what was made since the objects were frozen.
         is_inherited = _role == "fork" and not any(obj is kind for obj in gc.get_objects())
-        _origins[kind] = id(kind) if is_inherited else None
-    return _origins.get(kind, True) is not None
+        _trainers_ids[kind] = id(kind) if is_inherited else None
+    return _trainers_ids.get(kind, True) is not None
 
 
 def find(trainers_id: int, name: str) -> type:
-    if (found := _by_origin.get(trainers_id)) is None:
-        waiting: list[type] = [object] * (_role != "image")
+    if (found := _by_trainers_id.get(trainers_id)) is None:
+        waiting: list[type] = [] if _role == "image" else [object]
         while waiting and id(waiting[-1]) != trainers_id:
             waiting += type.__subclasses__(waiting.pop())
         if not waiting or waiting[-1].__qualname__ != name:
             raise LookupError(f"the class {name} is not known in this process")
-        _by_origin[trainers_id] = found = waiting[-1]
+        _by_trainers_id[trainers_id] = found = waiting[-1]
     return found

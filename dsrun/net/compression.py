@@ -75,29 +75,29 @@ class Compressor:
 
     def apply(self, layout: Layout, buffers: Sequence[Any]) -> Sequence[Any]:
         if self._always:
-            return [_coded(buffer, _Coding(_SNAPPY, _snappy)) for buffer in buffers]
+            return [_encode_if_shorter(buffer, _Coding(_SNAPPY, _snappy)) for buffer in buffers]
         if not self._adapts or self.link_s_per_byte < _FREE_S_PER_BYTE:
             return buffers
         return [
-            _coded(buffer, self._best(buffer, layout.forms.get(number), number))
+            _encode_if_shorter(buffer, self._best_coding(buffer, layout.forms.get(number), number))
             if SMALL_BYTES <= layout.lengths[number] < _LARGEST_BYTES
             else buffer
             for number, buffer in enumerate(buffers)
         ]
 
-    def _best(self, buffer: Any, form: Form | None, number: int) -> _Coding | None:
+    def _best_coding(self, buffer: Any, form: Form | None, number: int) -> _Coding | None:
         kind = (form.dtype, form.shape[1:], number) if form else number
         if (start := time.monotonic()) > self._sampled_until and kind in self._codings:
             self._codings.clear()
         if kind not in self._codings:
-            self._codings[kind] = _tried(_bytes_of(buffer), form)
+            self._codings[kind] = _measure_codings(_byte_arrays(buffer), form)
             rest_s = max(_SAMPLE_EVERY_S, _WORK_PER_SAMPLE * (time.monotonic() - start))
             self._sampled_until = max(self._sampled_until, start + rest_s)
         gains = {c.gain_s_per_byte(self.link_s_per_byte): c for c in self._codings[kind]}
         return gains[max(gains)] if max(gains) > 0 else None
 
 
-def _tried(parts: Parts, form: Form | None) -> list[_Coding]:
+def _measure_codings(parts: Parts, form: Form | None) -> list[_Coding]:
     """The codings that suit a buffer, each measured on a sample of it."""
     largest = max(parts, key=len)
     first = max(0, len(largest) - _SAMPLE_BYTES) // 16 * 8
@@ -114,13 +114,13 @@ def _tried(parts: Parts, form: Form | None) -> list[_Coding]:
     return codings
 
 
-def _bytes_of(buffer: Any) -> Parts:
+def _byte_arrays(buffer: Any) -> Parts:
     return [np.frombuffer(part, np.uint8) for part in parts_of(buffer) if part.nbytes]
 
 
-def _coded(buffer: Any, coding: _Coding | None) -> Any:
+def _encode_if_shorter(buffer: Any, coding: _Coding | None) -> Any:
     """The buffer itself where the coding does not make it shorter."""
-    size = sum(map(len, parts := _bytes_of(buffer)))
+    size = sum(map(len, parts := _byte_arrays(buffer)))
     coded = coding.encode(parts) if coding and 0 < size < _LARGEST_BYTES else None
     return [coding.mark, *coded] if coding and coded and sum(map(len, coded)) + 1 < size else buffer
 

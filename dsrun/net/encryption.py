@@ -58,7 +58,8 @@ class Encryptor:
     def pieces(self, sections: Iterable[Sequence[memoryview]]) -> Iterator[memoryview]:
         """One message as it is sent. Each piece is overwritten by the next."""
         scratch, salt, end = self._scratch, os.urandom(_SALT_BYTES), _SALT_BYTES
-        scratch[:end], records = salt, itertools.chain(*map(_records, sections))
+        scratch[:end] = salt
+        records = itertools.chain(*map(_records, sections))
         for record, cipher in zip(records, _ciphers(self._key, salt)):
             if end + sum(map(len, record)) + _TAG_BYTES > len(scratch):
                 yield scratch[:end]
@@ -77,7 +78,7 @@ class Decryptor:
 
     def __init__(self, session_key: bytes) -> None:
         self._key, self._scratch = session_key, _scratch()
-        self.left = 0  # Of the section. Set it before each.
+        self.left = 0  # The section's unread bytes. The caller sets it before each section.
         self._record_left = 0
 
     def begin_message(self, fill: Callable[[memoryview], None]) -> None:
@@ -93,7 +94,8 @@ class Decryptor:
                 self._record_left = min(self.left, _RECORD_BYTES)
             count = min(len(target), self._record_left)
             self._record_left, self.left = self._record_left - count, self.left - count
-            fill(arrived := self._scratch[: count + (0 if self._record_left else _TAG_BYTES)])
+            arrived = self._scratch[: count if self._record_left else count + _TAG_BYTES]
+            fill(arrived)
             self._context.update_into(arrived[:count], target)
             target = target[count:]
             if not self._record_left:

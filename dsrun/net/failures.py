@@ -12,7 +12,7 @@ from dsrun.net.messages.data import Failure
 
 _LONGEST_TEXT = 100_000
 # Raised in a loop or a generator, these would end the epoch in silence.
-_NEVER = (StopIteration, StopAsyncIteration)
+_NEVER_REBUILT = (StopIteration, StopAsyncIteration)
 _STARTS_CUDA = re.compile(r'torch/cuda/__init__\.py", line \d+, in _lazy_init')
 
 
@@ -51,14 +51,14 @@ def rebuild(failure: Failure, what: str, where: str) -> PipelineError:
         kind = getattr(sys.modules.get(module), name, None)
         if not isinstance(kind, type) or not issubclass(kind, Exception):
             continue
-        if issubclass(kind, (DsrunError, *_NEVER)) or kind is Exception:
+        if issubclass(kind, (DsrunError, *_NEVER_REBUILT)) or kind is Exception:
             break
         with contextlib.suppress(Exception):  # Not every type can be made from a text.
-            return _also(kind, text)
+            return _pipeline_error_of_type(kind, text)
     return PipelineError(text)
 
 
-def _also(kind: type[Exception], text: str) -> PipelineError:
+def _pipeline_error_of_type(kind: type[Exception], text: str) -> PipelineError:
     members = {
         "__module__": PipelineError.__module__,
         "__str__": lambda self: text,

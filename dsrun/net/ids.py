@@ -88,9 +88,11 @@ class IdSet:
         self.width = width
         ranges = np.concatenate([np.empty((0, 2), f"S{8 * width}"), *some_ranges])
         ranges = ranges[ranges[:, 0] < ranges[:, 1]]
-        starts, stops = _joined(ranges[:, 0], ranges[:, 1], np.not_equal)  # Less is left to sort.
+        starts, stops = _merge_neighbours(
+            ranges[:, 0], ranges[:, 1], np.not_equal
+        )  # Less is left to sort.
         starts, stops = (np.sort(edges, kind="stable") for edges in (starts, stops))
-        self.ranges = np.stack(_joined(starts, stops, np.greater), axis=1)
+        self.ranges = np.stack(_merge_neighbours(starts, stops, np.greater), axis=1)
 
     @classmethod
     def decode(cls, width: int, *encoded: bytes) -> IdSet:
@@ -160,7 +162,9 @@ class IdSet:
         return Runs(starts[is_kept], stops[is_kept])
 
 
-def _joined(starts: np.ndarray, stops: np.ndarray, is_apart: np.ufunc) -> list[np.ndarray]:
+def _merge_neighbours(
+    starts: np.ndarray, stops: np.ndarray, is_apart: np.ufunc
+) -> list[np.ndarray]:
     if not len(starts):
         return [starts, stops]
     apart = is_apart(starts[1:], stops[:-1])
@@ -173,7 +177,7 @@ class Runs:
     def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
         has_end = bool(len(stops)) and stops[-1] >= BEYOND
         self.end = int(starts[-1]) if has_end else BEYOND
-        self._starts, self._stops = starts[: len(starts) - has_end], stops[: len(stops) - has_end]
+        self._starts, self._stops = (starts[:-1], stops[:-1]) if has_end else (starts, stops)
         self._before = np.append(0, np.cumsum(self._stops - self._starts))
         self.size = int(self._before[-1])  # Of the runs.
         self.last_stop = int(self._stops[-1]) if len(self._stops) else 0

@@ -56,6 +56,7 @@ def _wildcard_socket() -> socket.socket:
 
 
 def _attach_filter(decoy: socket.socket, port: int) -> None:
+    # Classic BPF. Each row has the operation, the rows to skip if true and if false, and a value.
     steps = [
         (_LOAD_BYTE, 0, 0, _IP_HEADER),
         (_JUMP_IF_EQUAL, 0, 5, 0x45),  # IPv4, with no options.
@@ -105,9 +106,7 @@ def catches_others(decoy: socket.socket) -> bool:
 
 
 def _has_caller(listener: socket.socket) -> bool:
-    poll = select.poll()
-    poll.register(listener, select.POLLIN)
-    return bool(poll.poll(_TRIAL_S * 1000))
+    return network.is_ready(listener, select.POLLIN, _TRIAL_S)
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import select
 import socket
@@ -71,21 +70,15 @@ class LocalChannel:
 
     def readable(self, timeout_s: float) -> bool:
         """Whether a message has begun to arrive, or the connection has ended."""
-        return self._is_ready(select.POLLIN, timeout_s)
+        return network.is_ready(self._socket, select.POLLIN, timeout_s)
 
     def writable(self, timeout_s: float) -> bool:
         """Whether a small message can be sent without waiting for the other side."""
-        return self._is_ready(select.POLLOUT, timeout_s)
-
-    def _is_ready(self, event: int, timeout_s: float) -> bool:
-        poll = select.poll()
-        poll.register(self._socket, event)
-        return bool(poll.poll(timeout_s * 1000))
+        return network.is_ready(self._socket, select.POLLOUT, timeout_s)
 
     def shutdown(self) -> None:
         """End the connection for both sides, and so other threads' waits."""
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        network.shut_down(self._socket)
 
     def close(self) -> None:
         """Close this process's descriptor alone."""

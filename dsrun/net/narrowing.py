@@ -49,7 +49,7 @@ class _Channels(NamedTuple):
         return (rows * self.number + channel) * self.run + columns
 
 
-def _arrangements(shape: Sequence[int]) -> Iterator[_Channels]:
+def _possible_channels(shape: Sequence[int]) -> Iterator[_Channels]:
     """A single channel, and then each short axis but the batch's."""
     yield _Channels(1, 1)
     for axis, length in enumerate(shape):
@@ -99,7 +99,7 @@ class Table:
         self._values = np.zeros((channels.number, _LEVELS), self._bits)
         self._is_known = np.zeros(self._values.shape, bool)
         each = np.arange(channels.number)
-        self._of_zero = each, self._levels(np.zeros(len(each), dtype), each).astype(np.uint8)
+        self._zero_entries = each, self._levels(np.zeros(len(each), dtype), each).astype(np.uint8)
 
     @classmethod
     def fitting(cls, parts: Parts, dtype: np.dtype, shape: Sequence[int]) -> Table | None:
@@ -107,7 +107,7 @@ class Table:
         values = parts[0].view(dtype)
         places = np.arange(0, len(values), len(values) // _SAMPLED_VALUES // 6 * 6 + 1)
         sample = values[places]
-        for channels in _arrangements(shape):
+        for channels in _possible_channels(shape):
             each = (
                 _spacing(sample[places // channels.run % channels.number == number])
                 for number in range(channels.number)
@@ -127,26 +127,26 @@ class Table:
             return None
         codes = np.empty((channels.number, count // channels.number), np.uint8)
         lookups = [_Lookup(values, codes.shape[1]) for values in self._values]
-        for_zero = self._values[self._of_zero]
+        for_zero = self._values[self._zero_entries]
         places: list[Any] = []
         patches: list[Any] = []
         start = patched = 0
         for array in arrays:
             for channel, span, block in channels.blocks(array, start):
                 values, own = np.ravel(block), codes[channel, span]
-                wrong = self._code(values, channel, own, lookups[channel])
+                wrong = self._encode_block(values, channel, own, lookups[channel])
                 if len(wrong):
                     places.append(channels.in_array(channel, wrong + span.start).astype("<u4"))
                     patches.append(values[wrong])
                     if (patched := patched + len(wrong)) > _MOST_PATCHED * count:
                         return None
             start += len(array)
-        if (self._values[self._of_zero] != for_zero).any():
+        if (self._values[self._zero_entries] != for_zero).any():
             return self.encode(parts)  # Zeros have passed for that entry while it was empty.
         header = _TABLE_HEADER.pack(self._bits.itemsize, *channels, patched)
         return [b"".join([header, self._values.data, *places, *patches]), codes.reshape(-1)]
 
-    def _code(
+    def _encode_block(
         self, values: np.ndarray, channel: int, codes: np.ndarray, lookup: _Lookup
     ) -> np.ndarray:
         """Fills `codes`, and returns the places of the values that those do not give back."""

@@ -7,12 +7,13 @@ import errno
 import ipaddress
 import os
 import queue
+import select
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import psutil
 
@@ -150,17 +151,17 @@ def listen(
 
     `preferred` is tried first, if it lies in that range.
     """
-    if preferred and preferred >= (port or 0) and preferred - (port or preferred) < _PORT_RANGE:
+    if preferred and (not port or port <= preferred < port + _PORT_RANGE):
         with contextlib.suppress(ConfigError):
             return listen(hosts, preferred, exactly=True)
-    private = all(map(is_loopback, hosts))
-    both = not private and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
+    is_private = all(map(is_loopback, hosts))
+    has_both_families = not is_private and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if has_both_families else socket.AF_INET
     for number in [port or 0] if exactly or not port else range(port, 65536):
         try:
-            address = (LOOPBACK if private else "", number)
+            address = (LOOPBACK if is_private else "", number)
             return socket.create_server(
-                address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+                address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=has_both_families
             )
         except OSError as error:
             cause = os.strerror(error.errno or 0).lower()
@@ -185,6 +186,19 @@ def tune(sock: socket.socket, timeout_s: float) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 4)
 
 
+def is_ready(file: Any, event: int, timeout_s: float | None) -> bool:
+    """Waits for a poll event or a hang-up on a socket or descriptor, and says whether one came."""
+    poll = select.poll()
+    poll.register(file, event)
+    return bool(poll.poll(None if timeout_s is None else timeout_s * 1000))
+
+
+def shut_down(sock: socket.socket, how: int = socket.SHUT_RDWR) -> None:
+    """Ends a connection, if it is still open, and so wakes the threads that wait on it."""
+    with contextlib.suppress(OSError):
+        sock.shutdown(how)
+
+
 def first_that_works(
     candidates: Sequence[_T],
     attempt: Callable[[_T], _R],
@@ -197,7 +211,7 @@ def first_that_works(
     if len(candidates) == 1:
         return candidates[0], attempt(candidates[0])
     outcomes: queue.SimpleQueue[tuple[_T, _R] | Exception] = queue.SimpleQueue()
-    first = threading.Lock()
+    first_success = threading.Lock()
 
     def run(candidate: _T) -> None:
         try:
@@ -205,7 +219,7 @@ def first_that_works(
         except Exception as error:
             outcomes.put(error)
         else:
-            if first.acquire(blocking=False):
+            if first_success.acquire(blocking=False):
                 outcomes.put((candidate, result))
             else:
                 discard(result)
@@ -229,7 +243,7 @@ def receive(sock: Stream, count: int, deadline: float) -> bytes:
         sock.settimeout(max(deadline - time.monotonic(), 0.001))
         piece = sock.recv(count - len(data))
         if not piece:
-            raise ConnectionError("it closed the connection")
+            raise ClosedError("it closed the connection")
         data += piece
     return bytes(data)
 

@@ -28,7 +28,7 @@ from dsrun.net.messages.forks import Preload
 
 WHOLE = -1  # The position of work that belongs to no single sample or record.
 
-_LARGE_BYTES = 1 << 20
+_LARGE_DATA_BYTES = 1 << 20
 _LARGEST_COPY_BYTES = 1 << 30
 
 # Gets one of a payload's `files` from the trainer, by its number. Given the name of the same
@@ -122,7 +122,7 @@ class TaskPayload:
 
     @functools.cached_property
     def blobs(self) -> Blobs:
-        return Blobs([*self.buffers, *([self.data] * self._is_large)])
+        return Blobs([*self.buffers, self.data] if self._is_large else self.buffers)
 
     @property
     def name(self) -> str:
@@ -132,7 +132,7 @@ class TaskPayload:
     @property
     def _is_large(self) -> bool:
         """Then its data travels in a blob too."""
-        return len(self.data) >= _LARGE_BYTES
+        return len(self.data) >= _LARGE_DATA_BYTES
 
     @property
     def _inline(self) -> bytes:
@@ -149,9 +149,12 @@ class TaskPayload:
                 parts = self.blobs.content(message.number)
                 channel.send(BlobContent(blobs.proof_of(parts)), [parts])
             elif isinstance(message, NeedFile):
-                content = _content(file := self.files[message.number], message.name)
-                copied += [file.path] * (content is not None)
-                channel.send(FileContent(content is None), [] if content is None else [content])
+                file = self.files[message.number]
+                if (content := _content_if_different(file, message.name)) is None:
+                    channel.send(FileContent(is_same=True))
+                else:
+                    copied.append(file.path)
+                    channel.send(FileContent(is_same=False), [content])
             elif isinstance(message, Ready):
                 return Ready(message.versions, copied)
             else:
@@ -159,7 +162,7 @@ class TaskPayload:
                 return message
 
 
-def _content(file: File, name: str) -> Any:
+def _content_if_different(file: File, name: str) -> Any:
     """None if it has this `name`."""
     try:
         content = file.read()

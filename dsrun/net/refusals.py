@@ -47,7 +47,7 @@ class Refusals:
                 return
             self._logged.add((who, why))
             others, self._unlogged = self._unlogged + count - 1, 0
-        more = f" {others:,} other refusal(s) have no line of their own." * bool(others)
+        more = f" {others:,} other refusal(s) have no line of their own." if others else ""
         _log.warning("Refused %s: %s.%s", who, why, more, extra=logs.event("refused"))
 
 

@@ -19,7 +19,7 @@ from dsrun.net.inheritance import closed_on_fork
 from dsrun.net.messages.status import ServerInfo
 
 GRPC = b"P"  # HTTP/2 begins with "PRI".
-CHANNEL = b"L"
+CHANNEL = b"L"  # A trainer's channel, after the proof of the key.
 TUNNEL = b"G"  # gRPC, after the proof of the key.
 TLS = b"T"  # A token and a TLS handshake follow, and inside that CHANNEL or TUNNEL.
 # The first half of the gateway's name follows. The gateway answers with the second, so that no
@@ -30,7 +30,9 @@ HALF_NAME_BYTES = 16
 
 _PROBE_S = 10.0
 
-_found: BoundedDict[str, str] = BoundedDict(10_000)  # The host that each gateway answered on.
+_gateway_hosts: BoundedDict[str, str] = BoundedDict(
+    10_000
+)  # The host that each gateway answered on.
 
 
 def is_here(server: ServerInfo) -> bool:
@@ -52,7 +54,7 @@ def find(server: ServerInfo, timeout_s: float) -> tuple[str, int]:
             if network.receive(gateway, HALF_NAME_BYTES, deadline) != name[HALF_NAME_BYTES:]:
                 raise ConnectionError("another program answers there")
 
-    if (host := _found.get(route.gateway)) is None:
+    if (host := _gateway_hosts.get(route.gateway)) is None:
         try:
             host, _ = network.first_that_works(hosts, probe)
         except (OSError, UnicodeError) as error:
@@ -61,13 +63,13 @@ def find(server: ServerInfo, timeout_s: float) -> tuple[str, int]:
                 f"{', '.join(hosts)}: {network.describe(error, timeout_s)}. Open the firewall "
                 "(--port fixes the ports), or choose the network with --network-interface."
             ) from None
-    _found[route.gateway] = host
+    _gateway_hosts[route.gateway] = host
     return host, port
 
 
 def open_channel(server: ServerInfo, service: Service) -> tuple[socket.socket, Signer]:
     """A connection to a worker, on which both ends have proved the key."""
-    with _entering(server, service, CHANNEL) as (sock, stream, signer):
+    with _authenticated(server, service, CHANNEL) as (sock, stream, signer):
         signer.encrypts, signer.has_plain_batches = stream is not sock, server.route.plain_batches
         authentication.await_proof(sock, signer, time.monotonic() + service.timeout)
         return closed_on_fork(sock.dup()), signer
@@ -75,7 +77,7 @@ def open_channel(server: ServerInfo, service: Service) -> tuple[socket.socket, S
 
 def carry(client: socket.socket, server: ServerInfo, service: Service) -> None:
     """Join a gRPC client to TensorFlow's server, until either ends."""
-    with _entering(server, service, TUNNEL) as (_, stream, signer):
+    with _authenticated(server, service, TUNNEL) as (_, stream, signer):
         authentication.await_proof(stream, signer, time.monotonic() + service.timeout)
         join(stream, client)
 
@@ -91,7 +93,7 @@ def join(stream: network.Stream, plain: socket.socket) -> None:
 
 
 @contextlib.contextmanager
-def _entering(
+def _authenticated(
     server: ServerInfo, service: Service, request: bytes
 ) -> Iterator[tuple[socket.socket, network.Stream, Signer]]:
     """This side has proved the key, in TLS if the server is on another host."""

@@ -52,7 +52,7 @@ def map_privately(address: int, size: int, descriptor: int, offset: int = 0) -> 
     ctypes.CDLL(None).mmap(*span, rights, flags, descriptor, ctypes.c_long(offset))
 
 
-class _Map:
+class _MappedFile:
     """A receiver's memfd. It stays mapped, since new pages cost more than the copy into them."""
 
     def __init__(self, offer: Offer) -> None:
@@ -67,7 +67,7 @@ class _Map:
             os.close(handle)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._memory = mmap.mmap(self._descriptor, 0)
-        self._allocated: dict[int, int] = {}  # Of each block.
+        self._allocated: dict[int, int] = {}  # By a block's offset, the bytes that have pages.
 
     def is_at(self, path: str) -> bool:
         with contextlib.suppress(OSError):
@@ -84,14 +84,14 @@ class _Map:
             offset += part.nbytes
 
 
-_maps: dict[str, _Map] = {}
+_mapped_files: dict[str, _MappedFile] = {}
 
 
-def write(offer: Offer, parts: Sequence[memoryview]) -> None:
+def write_into_offer(offer: Offer, parts: Sequence[memoryview]) -> None:
     """Raises OSError where this process can't, as in another container or as another user."""
-    if not (found := _maps.get(offer.name)):
-        for name, other in _maps.copy().items():
+    if not (found := _mapped_files.get(offer.name)):
+        for name, other in _mapped_files.copy().items():
             if not other.is_at(other.path):  # Its receiver has no use for it any more.
-                _maps.pop(name, None)
-        found = _maps[offer.name] = _Map(offer)
+                _mapped_files.pop(name, None)
+        found = _mapped_files[offer.name] = _MappedFile(offer)
     found.write(offer.offset, parts)

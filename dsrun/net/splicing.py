@@ -8,6 +8,8 @@ import socket
 import threading
 from collections.abc import Callable
 
+from dsrun.net import network
+
 _CHUNK_BYTES = 1 << 20
 
 
@@ -19,14 +21,14 @@ def join(
         side.settimeout(None)  # The program may have set a default.
         side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         side.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    there = threading.Thread(target=_copy, args=(first, second, on_data), daemon=True)
-    there.start()
+    forward = threading.Thread(target=_copy, args=(first, second, on_data), daemon=True)
+    forward.start()
     _copy(second, first, on_data)
-    there.join()
+    forward.join()
 
 
 def _copy(source: socket.socket, target: socket.socket, on_data: Callable[[], None]) -> None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # Whatever has failed, both peers see the connection end.
         if hasattr(os, "splice"):  # From Python 3.10 on. It spares the copies in user space.
             _splice(source.fileno(), target.fileno(), on_data)
         else:
@@ -34,8 +36,7 @@ def _copy(source: socket.socket, target: socket.socket, on_data: Callable[[], No
                 on_data()
                 target.sendall(data)
     for side in source, target:
-        with contextlib.suppress(OSError):
-            side.shutdown(socket.SHUT_RDWR)
+        network.shut_down(side)
 
 
 def _splice(source: int, target: int, on_data: Callable[[], None]) -> None:

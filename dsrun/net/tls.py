@@ -23,6 +23,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from dsrun.net import network
 from dsrun.net.refusals import ChangedError
 from dsrun.net.shared_memory import MemoryFile
 
@@ -51,9 +52,9 @@ def _identity(key: bytes) -> tuple[bytes, bytes]:
     always = datetime.datetime(1970, 1, 1), datetime.datetime(9999, 12, 31)
     builder = x509.CertificateBuilder(name, name, private.public_key(), 1, *always)
     pem = serialization.Encoding.PEM
-    return builder.sign(private, None).public_bytes(pem), private.private_bytes(
-        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
+    key_format = serialization.PrivateFormat.PKCS8
+    certificate = builder.sign(private, None).public_bytes(pem)
+    return certificate, private.private_bytes(pem, key_format, serialization.NoEncryption())
 
 
 class TlsStream:
@@ -72,8 +73,8 @@ class TlsStream:
         self._lock = threading.Lock()
         while not self._shake_hands():
             sock.settimeout(max(deadline - time.monotonic(), 0.001))
-            if not self._take_more():
-                raise ConnectionError("it closed the connection")
+            if not self._receive_more():
+                raise network.ClosedError("it closed the connection")
 
     def _shake_hands(self) -> bool:
         try:
@@ -108,10 +109,10 @@ class TlsStream:
                     if not (more := read(len(rest), rest)):
                         return count
                     count += more
-            if count or not self._take_more():
+            if count or not self._receive_more():
                 return count
 
-    def _take_more(self) -> bool:
+    def _receive_more(self) -> bool:
         data = self.socket.recv(_PIECE_BYTES)
         with self._lock:
             self._incoming.write(data)
@@ -131,14 +132,14 @@ def pump(stream: TlsStream, plain: socket.socket) -> None:
             if source is stream and isinstance(error, ssl.SSLError):
                 raise ChangedError from None
         finally:
-            for side in stream.socket, plain:
-                with contextlib.suppress(OSError):
-                    side.shutdown(socket.SHUT_RDWR)
+            network.shut_down(stream.socket)
+            network.shut_down(plain)
 
     for side in stream.socket, plain:
         side.settimeout(None)
         side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    (outward := threading.Thread(target=copy, args=(plain, stream), daemon=True)).start()
+    outward = threading.Thread(target=copy, args=(plain, stream), daemon=True)
+    outward.start()
     try:
         copy(stream, plain)
     finally:

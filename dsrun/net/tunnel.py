@@ -25,7 +25,7 @@ from dsrun.net.refusals import CHANGED, INNER_PORT, ChangedError, Refusals
 _RETRY_S = 0.01
 
 
-class _Entrance(abc.ABC):
+class _LoopbackPort(abc.ABC):
     """A port on loopback, at `address`, that only this user gets through."""
 
     def __init__(self, service: Service, refusals: Refusals | None) -> None:
@@ -38,18 +38,17 @@ class _Entrance(abc.ABC):
 
     def close(self) -> None:
         self._is_closed = True
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
+        network.shut_down(self._listener)
 
     def _accept(self) -> None:
         with self._listener:
             while not self._is_closed:
                 try:
-                    self._check(self._listener.accept()[0])
+                    self._admit(self._listener.accept()[0])
                 except OSError:
                     time.sleep(_RETRY_S)  # Out of descriptors, perhaps.
 
-    def _check(self, client: socket.socket) -> None:
+    def _admit(self, client: socket.socket) -> None:
         with client, contextlib.suppress(OSError, RuntimeError):  # Or no thread can start.
             callers.identify([caller := callers.of(client)])
             if caller.user != callers.this_user():
@@ -69,7 +68,7 @@ class _Entrance(abc.ABC):
     def _server_for(self, client: socket.socket) -> ServerInfo: ...
 
 
-class Tunnel(_Entrance):
+class Tunnel(_LoopbackPort):
     """gRPC to `address` reaches one server."""
 
     def __init__(
@@ -82,7 +81,7 @@ class Tunnel(_Entrance):
         return self.server
 
 
-class Proxy(_Entrance):
+class Proxy(_LoopbackPort):
     """An HTTP proxy for gRPC, which reaches the servers that `find` knows by their addresses.
 
     A dispatcher must know each worker by the address that it gives out to readers.

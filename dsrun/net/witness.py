@@ -18,8 +18,8 @@ from dsrun.errors import DsrunError
 from dsrun.net.messages import Call, Reply
 from dsrun.net.messages.access import AwaitInquiries, Caller, User
 
-_POLL_S = 5.0  # After this long it tells its hosts' addresses again.
-_RETRY_S = 0.25
+_INQUIRY_WAIT_S = 5.0  # After this long it tells its hosts' addresses again.
+_RECONNECT_S = 0.25
 
 
 class _Session(Protocol):
@@ -40,7 +40,7 @@ class Host(Protocol):
     def users_of(self, asked: Sequence[Caller]) -> list[User | None]: ...
 
 
-_running: dict[object, object] = {}
+_running: dict[object, object] = {}  # By name, a token for each witness in this process.
 os.register_at_fork(after_in_child=_running.clear)
 
 
@@ -61,11 +61,13 @@ def begin(name: object, host: Host, connect: Callable[[], _Session], timeout_s: 
             while True:
                 users = iter(host.users_of([*itertools.chain(*asked.values())]) if asked else ())
                 answers = {number: [next(users) for _ in some] for number, some in asked.items()}
-                asked = session.call(AwaitInquiries(host.addresses(), source, answers, _POLL_S))
+                asked = session.call(
+                    AwaitInquiries(host.addresses(), source, answers, _INQUIRY_WAIT_S)
+                )
         _running.pop(name, None)
         deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline:  # The service may be started again.
-            time.sleep(_RETRY_S)
+            time.sleep(_RECONNECT_S)
             with contextlib.suppress(DsrunError, OSError):
                 return begin(name, host, connect, timeout_s)
 

@@ -23,8 +23,9 @@ from pathlib import Path
 
 import msgspec
 
-from dsrun.net import local
+from dsrun.net import local, network
 from dsrun.net.local import LocalChannel
+from dsrun.net.messages import ProtocolError
 from dsrun.net.messages.forks import (
     FindForkServer,
     ForkContext,
@@ -32,7 +33,7 @@ from dsrun.net.messages.forks import (
     ForkServerReady,
     Preload,
 )
-from dsrun.process import threads, vitals
+from dsrun.process import forking, threads, vitals
 from dsrun.process.fork_server import READY
 from dsrun.process.lifeline import Lifeline
 from dsrun.process.signals import describe_exit
@@ -42,8 +43,9 @@ POOL_VARIABLE = "DSRUN_FORK_POOL"  # The name of the host supervisor's pool.
 # These have had their effect by the end of an import, so ranks that differ in them can't share it.
 _READ_AT_IMPORT = re.compile("PYTHON|(LD|TF|OMP|MKL|OPENBLAS|MALLOC|KERAS|GRPC)_")
 _LAST_LINES = 20
-_CHECK_S = 0.5
+_FROZEN_CHECK_S = 0.5
 _STARTS = 3  # For one request, where someone kills the fork server during its import.
+# Beyond so many fork servers with a loader's packages, those that were idle for so long end.
 _PRELOADED, _IN_USE_S = 3, 60.0
 
 
@@ -65,7 +67,8 @@ class _ForkServerProcess:
         self._title = TEMPLATES[template].title
         self._settled = threading.Event()
         self._failure: str | None = None
-        self.asked_at, preload = time.monotonic(), context.preload or Preload([], {})
+        self.asked_at = time.monotonic()
+        preload = context.preload or Preload([], {})
         self.has_preload = context.preload is not None
         with local.listen(self.address) as listener:
             passed = listener.fileno(), self.lifeline.far_end
@@ -82,9 +85,9 @@ class _ForkServerProcess:
                 # death could be taken for the cause of the stop.
                 start_new_session=True,
             )
-        threads.start("fork-server", self._follow)
+        threads.start("fork-server", self._read_output)
 
-    def _follow(self) -> None:
+    def _read_output(self) -> None:
         assert self.process.stdout
         lines: collections.deque[str] = collections.deque(maxlen=_LAST_LINES)
         with self.process.stdout as output:
@@ -108,7 +111,7 @@ class _ForkServerProcess:
 
     def await_import(self) -> str | None:
         """Why it has failed, if it has."""
-        while not self._settled.wait(_CHECK_S):
+        while not self._settled.wait(_FROZEN_CHECK_S):
             self.is_usable()
         return self._failure
 
@@ -126,7 +129,12 @@ class ForkPool:
 
     def start(self, template: str, context: ForkContext, lost: str = "") -> _ForkServerProcess:
         """Make sure that a fork server other than `lost` runs, without waiting for its import."""
-        key = template, context.folder, _import_settings(context.environ), _kind(context.preload)
+        key = (
+            template,
+            context.folder,
+            _import_settings(context.environ),
+            _preload_key(context.preload),
+        )
         with self._lock:
             if self._is_closed:
                 raise ConnectionAbortedError
@@ -158,7 +166,7 @@ class ForkPool:
                     del caller
 
     def _answer(self, caller: LocalChannel) -> None:
-        with caller, contextlib.suppress(OSError):
+        with caller, contextlib.suppress(network.ClosedError, ProtocolError):
             caller.send(self._find(caller.receive(FindForkServer)))
 
     def _find(self, request: FindForkServer) -> ForkServerReady | ForkFailed:
@@ -166,8 +174,7 @@ class ForkPool:
             try:
                 server = self.start(request.template, request.context, request.lost)
             except (OSError, ValueError) as error:  # As for a NUL in a variable.
-                reason = f"Can't start a process on {socket.gethostname()}: {error}."
-                return ForkFailed(reason, is_temporary=isinstance(error, OSError))
+                return forking.start_failure(error)
             if not (failure := server.await_import()):
                 return ForkServerReady(server.address)
             if request.context.preload:  # A runner that imports them itself says what is wrong.
@@ -180,8 +187,7 @@ class ForkPool:
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
+        network.shut_down(self._listener)
         for server in self._servers.values():
             server.lifeline.cut()
         for server in self._servers.values():
@@ -189,7 +195,7 @@ class ForkPool:
                 server.process.wait(2)
 
 
-def _kind(preload: Preload | None) -> object:
+def _preload_key(preload: Preload | None) -> object:
     """Other modules of the same packages are soon imported."""
     return preload and (
         frozenset(module.partition(".")[0] for module in preload.modules),

@@ -50,7 +50,7 @@ class ForkServer:
         self._signals = SignalPipe()
         self._poll = select.poll()
         self._callers: dict[int, LocalChannel] = {}  # By descriptor, until their request comes.
-        self._owners: dict[int, LocalChannel] = {}  # By their child's pid.
+        self._requesters: dict[int, LocalChannel] = {}  # By their child's pid.
 
     def run(self, until: int | None = None) -> NoReturn:
         """Once `until` hangs up, it ends with its last child. No process 1 has to reap those."""
@@ -59,7 +59,7 @@ class ForkServer:
         if until is not None:
             self._poll.register(until, select.POLLRDHUP)
         is_wanted = True
-        while is_wanted or self._owners:
+        while is_wanted or self._requesters:
             for descriptor, _ in self._poll.poll():
                 if descriptor == until:
                     self._poll.unregister(descriptor)
@@ -86,11 +86,12 @@ class ForkServer:
         descriptors: list[int] = []
         try:
             request, descriptors = caller.receive_with_descriptors(Fork)
-            pid = os.fork() or self._become(request, descriptors)
-            self._owners[pid] = caller
+            if (pid := os.fork()) == 0:
+                self._run_as_child(request, descriptors)
+            self._requesters[pid] = caller
             caller.send(Forked(pid))
         except OSError as error:
-            with contextlib.suppress(OSError):  # Or the caller has gone.
+            with contextlib.suppress(OSError):  # No request may end the fork server.
                 caller.send(ForkFailed(f"Can't fork a process: {error.strerror}."))
         for descriptor in descriptors:
             os.close(descriptor)
@@ -100,10 +101,10 @@ class ForkServer:
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = ended
                 exited = Exited(os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime)
-                with contextlib.suppress(KeyError, OSError), self._owners.pop(pid) as owner:
+                with contextlib.suppress(KeyError, OSError), self._requesters.pop(pid) as owner:
                     owner.send(exited)
 
-    def _become(self, request: Fork, descriptors: list[int]) -> NoReturn:
+    def _run_as_child(self, request: Fork, descriptors: list[int]) -> NoReturn:
         status = 1
         try:
             self._signals.close()
@@ -155,8 +156,8 @@ def _call_entry(
     getattr(importlib.import_module(module), function)(*channels)
 
 
-def main(name: str, listener: str, tie: str, *preloaded: str) -> NoReturn:
-    lifeline.hold(int(tie))
+def main(name: str, listener: str, lifeline_descriptor: str, *preloaded: str) -> NoReturn:
+    lifeline.hold(int(lifeline_descriptor))
     # Slurm signals every process of a step. It is for the agent to answer Ctrl-C.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     template, listening = TEMPLATES[name], socket.socket(fileno=int(listener))
@@ -179,7 +180,7 @@ def main(name: str, listener: str, tie: str, *preloaded: str) -> NoReturn:
     with open(os.devnull, "wb") as null:
         for standard in 1, 2:
             os.dup2(null.fileno(), standard)
-    ForkServer(listening, functools.partial(_call_entry, template, int(tie))).run()
+    ForkServer(listening, functools.partial(_call_entry, template, int(lifeline_descriptor))).run()
 
 
 if __name__ == "__main__":

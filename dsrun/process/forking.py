@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from dsrun.errors import DsrunError
-from dsrun.net import local
+from dsrun.net import local, network
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages.forks import (
     Exited,
@@ -36,7 +36,13 @@ class TemporaryForkError(ForkError):
     """The host may manage later: it is short of processes, memory or descriptors."""
 
 
-def _error(failure: ForkFailed) -> ForkError:
+def start_failure(error: Exception) -> ForkFailed:
+    """The answer for an error that kept a process from starting. An OSError may pass."""
+    reason = f"Can't start a process on {socket.gethostname()}: {error}."
+    return ForkFailed(reason, is_temporary=isinstance(error, OSError))
+
+
+def _as_exception(failure: ForkFailed) -> ForkError:
     return (TemporaryForkError if failure.is_temporary else ForkError)(failure.reason)
 
 
@@ -47,9 +53,9 @@ def await_import(template: str, context: ForkContext, lost: str = "") -> str:
             pool.send(FindForkServer(template, context, lost))
             answer = pool.receive(ForkServerReady, ForkFailed)
     except OSError as error:
-        answer = ForkFailed(f"Can't start a process on {socket.gethostname()}: {error}.")
+        answer = start_failure(error)
     if isinstance(answer, ForkFailed):
-        raise _error(answer)
+        raise _as_exception(answer)
     assert isinstance(answer, ForkServerReady)
     return answer.address
 
@@ -85,7 +91,7 @@ class Child:
             except OSError as error:
                 if image and isinstance(error, ConnectionError):
                     raise
-                answer = ForkFailed(f"Can't start a process on {socket.gethostname()}: {error}.")
+                answer = start_failure(error)
                 # A killed process hangs up before it has ended, and on a busy core long before.
                 # Until then the pool would take it for a running one.
                 lost = address if isinstance(error, ConnectionError) else ""
@@ -93,7 +99,7 @@ class Child:
                 self.pid = answer.pid
                 return
         assert isinstance(answer, ForkFailed)
-        raise _error(answer)
+        raise _as_exception(answer)
 
     def kill(self) -> None:
         self._lifeline.cut()
@@ -114,7 +120,7 @@ class Child:
             while True:
                 has_ended = not vitals.is_running(self.pid)
                 if has_server and self._server.readable(_CHECK_S):
-                    with contextlib.suppress(OSError):
+                    with contextlib.suppress(network.ClosedError):
                         return self._server.receive(Exited)
                     has_server = False
                 elif has_ended:  # Its fork server is dead or frozen, and can't say how.

@@ -12,6 +12,7 @@ import os
 import select
 import signal
 
+from dsrun.net import network
 from dsrun.net.inheritance import closed_on_fork
 
 
@@ -41,7 +42,7 @@ def hold(descriptor: int) -> None:
     fcntl.fcntl(descriptor, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
-    poll = select.poll()
-    poll.register(descriptor, select.POLLIN)
-    if poll.poll(0):  # It was cut before the kernel knew whom to kill.
+    if network.is_ready(
+        descriptor, select.POLLIN, 0
+    ):  # It was cut before the kernel knew whom to kill.
         os.killpg(os.getpid(), signal.SIGKILL)

@@ -36,7 +36,7 @@ def quotas(proc: Path = Path("/proc/self")) -> dict[str, Quota]:
         for limits, usage in zip(folders, _group_folders(counting, proc) or folders):
             # Without a limit, the file is missing, or says "max" or -1.
             with contextlib.suppress(OSError, ValueError, KeyError):
-                if (quota := _read(limits, usage)).cores > 0:
+                if (quota := _read_quota(limits, usage)).cores > 0:
                     found[str(limits)] = quota
     return found
 
@@ -46,7 +46,7 @@ def usable_cores() -> int:
     return min([len(os.sched_getaffinity(0)), *limits])
 
 
-def _read(limits: Path, usage: Path) -> Quota:
+def _read_quota(limits: Path, usage: Path) -> Quota:
     if (limits / "cpu.max").exists():
         most, period = map(int, (limits / "cpu.max").read_text().split())
         counts = dict(map(str.split, (usage / "cpu.stat").read_text().splitlines()))
@@ -59,11 +59,11 @@ def _read(limits: Path, usage: Path) -> Quota:
 def spare_bytes(proc: Path = Path("/proc/self")) -> float:
     """What is left above a reserve, on the host and under the limits of control groups."""
     host = psutil.virtual_memory()
-    rooms = [(host.available, host.total), *_rooms_of_groups(proc)]
-    return min(free - _RESERVE * total for free, total in rooms)
+    free_and_total = [(host.available, host.total), *_memory_of_groups(proc)]
+    return min(free - _RESERVE * total for free, total in free_and_total)
 
 
-def _rooms_of_groups(proc: Path) -> Iterator[tuple[int, int]]:
+def _memory_of_groups(proc: Path) -> Iterator[tuple[int, int]]:
     for controller, (limit, use, prefix) in _MEMORY_FILES.items():
         for folder in _group_folders(controller, proc):
             # Without a limit, the file is missing or says "max".

@@ -29,7 +29,9 @@ class RateWindow:
         self._samples: collections.deque[tuple[float, Totals]] = collections.deque()
 
     def add(self, now: float, totals: Totals) -> None:
-        samples, self.since = self._samples, now if self.since is None else self.since
+        samples = self._samples
+        if self.since is None:
+            self.since = now
         if samples and any(totals.get(name, 0) < value for name, value in samples[-1][1].items()):
             samples.clear()  # Whatever counted them has started again.
         if len(samples) > 1 and samples[-1][0] - samples[-2][0] < _LEAST_STEP_S:

@@ -10,7 +10,9 @@ FREEZE_CHECK_S = 0.5
 _LEAST_CHECKS = 5
 _LONGEST_DELAY_S = 10.0
 _STEADY_S = 10.0  # After this long, a failure is no longer part of a crash loop.
-_FORGIVEN_S = 600.0  # And after this long, earlier failures no longer count against the limit.
+_FORGET_FAILURES_S = (
+    600.0  # And after this long, earlier failures no longer count against the limit.
+)
 
 
 def cpu_ns(pid: int) -> int | None:
@@ -56,7 +58,7 @@ class FreezeDetector:
     def __init__(self, pid: int, timeout_s: float) -> None:
         self.limit_s = max(timeout_s / 2, _LEAST_CHECKS * FREEZE_CHECK_S)
         self._pid = pid
-        self._cpu_ns: int | None = -1
+        self._cpu_ns: int | None = -1  # Unlike any reading, so the first check is never idle.
         self._idle_checks = 0
 
     def is_frozen(self) -> bool:
@@ -76,7 +78,7 @@ class Restarts:
 
     def delay_s(self, lived_s: float) -> float | None:
         """How long to wait before the next start, or None to give up."""
-        if lived_s > _FORGIVEN_S:
+        if lived_s > _FORGET_FAILURES_S:
             self._counted = 0
         if lived_s > _STEADY_S:
             self._in_a_row = 0

@@ -15,16 +15,36 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from typing import TypeVar
 
 from dsrun.net import local
+from dsrun.net.channel import Channel
 from dsrun.net.local import LocalChannel
+from dsrun.net.messages import Message
 from dsrun.net.shared_memory import MemoryFile
 from dsrun.process import threads
-from dsrun.worker.orders import BlobFilled, BlobFound, WantBlob
 
 _IDLE_S = 60.0  # A program's next loader most often has the same data.
 _STALLED_S = 10.0  # Then another rank is asked.
 _TICK_S = 1.0
+_M = TypeVar("_M", bound=Message)
+
+
+class WantBlob(Message):
+    """Asks the host's store for a blob."""
+
+    name: str
+    size: int
+
+
+class BlobFound(Message):
+    """The answer, with the blob's descriptor. Unless it `is_filled`, the runner fills it."""
+
+    is_filled: bool
+
+
+class BlobFilled(Message):
+    """Tells the store that the blob has its content, so other runners may have it."""
 
 
 def _address(service_id: str) -> str:
@@ -50,7 +70,7 @@ class BlobStore:
 
     def offer(self) -> None:
         """Call it before each fork of a runner, since the worker that served may have ended."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # Most often, another worker has the address.
             threads.start("blobs", functools.partial(self._accept, local.listen(self._address)))
 
     def _accept(self, listener: socket.socket) -> None:
@@ -71,6 +91,7 @@ class BlobStore:
             self._blobs = {k: b for k, b in self._blobs.items() if b.users or not is_due(b)}
 
     def _serve(self, caller: LocalChannel) -> None:
+        # After a failure of this process too, the runner sees a hang-up and makes its own copy.
         with caller, contextlib.suppress(OSError):
             wanted = caller.receive(WantBlob)
             blob = self._find(key := (wanted.name, wanted.size))
@@ -93,7 +114,8 @@ class BlobStore:
         with self._changed:
             progress, since = None, time.monotonic()
             while (blob := self._blobs.get(key)) and not blob.is_filled:
-                if progress != (progress := (id(blob), os.fstat(blob.descriptor).st_blocks)):
+                before, progress = progress, (id(blob), os.fstat(blob.descriptor).st_blocks)
+                if progress != before:
                     since = time.monotonic()
                 elif time.monotonic() - since > _STALLED_S:
                     break
@@ -103,6 +125,30 @@ class BlobStore:
                 blob = self._blobs[key] = _Blob(key[1])
             blob.users += 1
             return blob
+
+
+def fetch(
+    channel: Channel,
+    service_id: str,
+    blob: tuple[str, int],
+    request: Message,
+    answer: type[_M],
+    verify: Callable[[mmap.mmap, _M], bool],
+) -> memoryview:
+    """Maps the blob of this name and size, and gets it from the trainer if the host lacks it.
+
+    The trainer is then sent `request`, and replies with an `answer` that the content follows.
+    `verify` gets both. It raises unless the content is what the trainer has signed, and returns
+    whether it also is what the name stands for, so that other runners may share it.
+    """
+
+    def fill(memory: mmap.mmap) -> bool:
+        channel.send(request)
+        reply = channel.receive(answer)
+        channel.read_into(memory)
+        return verify(memory, reply)
+
+    return memoryview(mapped(service_id, *blob, fill))
 
 
 def mapped(service_id: str, name: str, size: int, fill: Callable[[mmap.mmap], bool]) -> mmap.mmap:
@@ -115,10 +161,10 @@ def mapped(service_id: str, name: str, size: int, fill: Callable[[mmap.mmap], bo
         fill(own := mmap.mmap(-1, size, mmap.MAP_PRIVATE))
         return own
     with open(descriptor, "r+b", buffering=0):
-        is_true = found.is_filled or fill(mmap.mmap(descriptor, size))
+        may_share = found.is_filled or fill(mmap.mmap(descriptor, size))
         memory = mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)
-    if is_true:
-        with contextlib.suppress(OSError):
+    if may_share:
+        with contextlib.suppress(OSError):  # This runner has its data, shared or not.
             store.send(BlobFilled())
         weakref.finalize(memory, store.close).atexit = False
     return memory

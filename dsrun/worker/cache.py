@@ -8,8 +8,6 @@ from collections.abc import Callable
 from dsrun.net.arrays import Batch
 
 _OVERHEAD_BYTES = 512  # What Python spends on an element, however small it is.
-
-
 _PRUNE_EVERY = 1024
 
 
@@ -54,6 +52,5 @@ class CrossTrainerCache:
             self._size_bytes += size_bytes
             self._end += 1
             if self._end % _PRUNE_EVERY == 0:  # Those behind the window are as good as new.
-                self._places = {
-                    k: place for k, place in self._places.items() if place > self._first
-                }
+                places = self._places.items()
+                self._places = {trainer: at for trainer, at in places if at > self._first}

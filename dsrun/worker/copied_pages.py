@@ -12,7 +12,7 @@ import time
 
 import psutil
 
-_LEAST_BYTES = 24 << 20
+_LEAST_COPIED_BYTES = 24 << 20
 _MOST_GROWTH = 0.1  # Of the copies.
 _LOOK_S, _WORK_PER_LOOK = 0.5, 100
 
@@ -24,7 +24,7 @@ class CopiedPages:
         self._due = time.monotonic() + _LOOK_S
         self._first: tuple[int, int] | None = None
 
-    def are_many(self) -> bool:
+    def are_too_many(self) -> bool:
         if (start := time.monotonic()) < self._due:
             return False
         copied = grown = 0
@@ -36,4 +36,4 @@ class CopiedPages:
             grown = now[1] - self._first[1]
             copied = now[0] - self._first[0] - grown
         self._due = start + max(_LOOK_S, _WORK_PER_LOOK * (time.thread_time() - before_s))
-        return copied > _LEAST_BYTES and grown < _MOST_GROWTH * copied
+        return copied > _LEAST_COPIED_BYTES and grown < _MOST_GROWTH * copied

@@ -12,9 +12,9 @@ from collections.abc import Iterable
 
 import psutil
 
-_LOOKS = 4  # At each of which it was larger.
+_LOOKS = 4  # A runner leaks if it was larger at each of so many measurements.
 _LOOKS_AHEAD = 3
-_LEAST_BYTES = 32 << 20
+_LEAST_LEAK_BYTES = 32 << 20
 
 
 class Growth:
@@ -33,11 +33,9 @@ class Growth:
                 self.note(used.rss - used.shared)
 
     def note(self, size_bytes: int) -> None:
-        self.has_delivered, self.size_bytes, self._first = (
-            False,
-            size_bytes,
-            self._first or size_bytes,
-        )
+        self.has_delivered = False
+        self.size_bytes = size_bytes
+        self._first = self._first or size_bytes
         self._sizes.append(size_bytes)
 
     @property
@@ -58,5 +56,5 @@ class LeakWatch:
         before, self._spare_bytes = self._spare_bytes or spare_bytes, spare_bytes
         if spare_bytes > _LOOKS_AHEAD * max(before - spare_bytes, 0):
             return None
-        leaking = [growth for growth in growths if growth.leaked_bytes >= _LEAST_BYTES]
+        leaking = [growth for growth in growths if growth.leaked_bytes >= _LEAST_LEAK_BYTES]
         return max(leaking, key=lambda growth: growth.leaked_bytes, default=None)

@@ -78,7 +78,7 @@ class LoaderRunner:
             while True:
                 request = self._channel.receive(MakeSplit, OpenPin, ReleasePin)
                 if isinstance(request, MakeSplit):
-                    self._make(task, request)
+                    self._answer(task, request)
                 elif isinstance(request, OpenPin):
                     task.open(self._codec.decode(codec.read(self._channel, request.layout)))
                 elif isinstance(request, ReleasePin):
@@ -88,38 +88,41 @@ class LoaderRunner:
         with self._sending:
             self._channel.send(message, buffers)
 
-    def _make(self, task: LoaderTask, request: MakeSplit) -> None:
+    def _answer(self, task: LoaderTask, request: MakeSplit) -> None:
         arguments = codec.read(self._channel, request.layout)
         self._reported_at = start = time.perf_counter()
-        self._is_watched, busy_s = request.watched, self._waits.busy_s() if self._waits else 0.0
+        self._is_watched = request.watched
+        busy_s = self._waits.busy_s() if self._waits else 0.0
         try:
-            self._at(WHOLE)
-            value, count, failure = self._made(task, self._codec.decode(arguments), request.pin)
+            self._note_position(WHOLE)
+            value, count, failure = self._make(task, self._codec.decode(arguments), request.pin)
             made = self._codec.encode(value)
         except BaseException as error:  # sys.exit() in a sample is that sample's error too.
             return self.send(failures.describe(error, self._position))
         finally:
             with contextlib.suppress(Exception):  # A runner is killed, with no flush at its end.
                 sys.stdout.flush()
-        made_at, self._compressor.link_s_per_byte = time.perf_counter(), request.link_s_per_byte
+        made_at = time.perf_counter()
+        self._compressor.link_s_per_byte = request.link_s_per_byte
         room = self._waits.room(made_at - start, busy_s) if self._waits else None
-        is_worn = bool(self._copies and request.pin < 0 and self._copies.are_many())
+        is_in_series = request.pin >= 0  # A new runner would have to catch up with that.
+        is_worn = bool(self._copies and not is_in_series and self._copies.are_too_many())
         answer = SplitMade(made.layout, made_at - start, failure, count, room, is_worn)
         self.send(answer, self._compressor.apply(*made))
         if self._worker:
             sending_s = time.perf_counter() - made_at
             self._worker.count(count, made.size_bytes, made_at - start, sending_s)
 
-    def _made(self, task: LoaderTask, request: Any, pin: int) -> tuple[Any, int, Failure | None]:
+    def _make(self, task: LoaderTask, request: Any, pin: int) -> tuple[Any, int, Failure | None]:
         """A value, its number of elements, and the first failure in it."""
         if type(request) is bundles.BundleRequest:
-            bundle, failure = bundles.make(task, request, pin, self._at)
+            bundle, failure = bundles.make_bundle(task, request, pin, self._note_position)
             return bundle, len(bundle.entries), failure
-        value, count = task.make(request, pin, self._at)
-        self._at(WHOLE)
+        value, count = task.make(request, pin, self._note_position)
+        self._note_position(WHOLE)
         return value, count, task.check(value)
 
-    def _at(self, position: int) -> None:
+    def _note_position(self, position: int) -> None:
         """A killed process can't say where it was, so in a watched split it says so beforehand.
 
         In any other it reports once a second, which tells a long split from a stuck one.
@@ -144,5 +147,5 @@ class _LogForwarder(logging.handlers.QueueHandler):
             if type(value) in (str, int, float) and name != "message"
         }
         if os.getpid() == self._pid:
-            with contextlib.suppress(OSError):  # The trainer has gone.
+            with contextlib.suppress(*ENDINGS):  # The trainer has gone.
                 self._runner.send(Logged(plain))

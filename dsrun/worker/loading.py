@@ -29,9 +29,9 @@ def load(
     """What `unpack` makes of its data and buffers, or None once the trainer knows why it can't."""
     request = channel.receive(LoadTask)
     data, manifest = memoryview(channel.read_code(request.proof)), request.manifest
-    maps = [_blob(channel, service_id, n, *blob) for n, blob in enumerate(manifest.blobs)]
+    maps = [_fetch_blob(channel, service_id, n, blob) for n, blob in enumerate(manifest.blobs)]
     buffers = [maps[blob][offset : offset + size] for blob, offset, size in manifest.buffers]
-    outer = payload.fetch_file.set(lambda number, name: _file(channel, number, name))
+    outer = payload.fetch_file.set(lambda number, name: _fetch_file(channel, number, name))
     try:
         loaded = unpack(data or buffers.pop(), buffers)
     except BaseException as error:
@@ -44,18 +44,17 @@ def load(
     return loaded
 
 
-def _blob(channel: Channel, service_id: str, number: int, name: str, size: int) -> memoryview:
-    def fill(memory: mmap.mmap) -> bool:
-        channel.send(NeedBlob(number))
-        proof = channel.receive(BlobContent).proof
-        channel.read_into(memory)
-        check_signed(blobs.proof_of([memory]), proof)
-        return blobs.name_of([memory]) == name  # Shared memory may have changed since.
+def _fetch_blob(
+    channel: Channel, service_id: str, number: int, blob: tuple[str, int]
+) -> memoryview:
+    def verify(memory: mmap.mmap, answer: BlobContent) -> bool:
+        check_signed(blobs.proof_of([memory]), answer.proof)
+        return blobs.name_of([memory]) == blob[0]  # Shared memory may have changed since.
 
-    return memoryview(blob_store.mapped(service_id, name, size, fill))
+    return blob_store.fetch(channel, service_id, blob, NeedBlob(number), BlobContent, verify)
 
 
-def _file(channel: Channel, number: int, name: str) -> bytearray | None:
+def _fetch_file(channel: Channel, number: int, name: str) -> bytearray | None:
     channel.send(NeedFile(number, name))
     if channel.receive(FileContent).is_same:
         return None

@@ -57,20 +57,3 @@ class CloseTasks(Message):
     """Nobody reads these tasks any more."""
 
     tasks: list[str]
-
-
-class WantBlob(Message):
-    """Asks the host's store for a blob."""
-
-    name: str
-    size: int
-
-
-class BlobFound(Message):
-    """Comes with the blob's descriptor. Unless it `is_filled`, the runner is to do that."""
-
-    is_filled: bool
-
-
-class BlobFilled(Message):
-    """Other runners may have it now."""

@@ -44,7 +44,7 @@ def report_refusals(parent: LocalChannel) -> None:
     """Have what this process's channels refuse counted and logged by the agent."""
 
     def report(who: str, why: str) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(ClosedError):
             parent.send(Refused(who, why))
 
     channel.on_refusal = report
@@ -62,7 +62,7 @@ class WorkerLink:
         report_refusals(control)
         memory.offer_to_the_killer()
         self._to_coordinator = to_coordinator
-        self._turn = threading.Lock()
+        self._call_lock = threading.Lock()
         self._counting = threading.Lock()
         self._counted = threading.Event()
         self._unreported = Totals()
@@ -73,7 +73,7 @@ class WorkerLink:
         threads.start("totals", self._report_totals)
 
     def _receive_orders(self) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(*channel.ENDINGS):  # The job has ended.
             while True:
                 received = self.control.receive_with_descriptors(Handoff, CloseTasks, OpenProfile)
                 if isinstance(order := received[0], OpenProfile):
@@ -87,7 +87,7 @@ class WorkerLink:
             answer = Profiled(sampling.profile(seconds, self._tracer))
         except Exception as error:  # As where the job runs TensorFlow's profiler itself.
             answer = Profiled([], [f"A runner on {socket.gethostname()} has no profile: {error}"])
-        with contextlib.suppress(OSError):  # The job has ended.
+        with contextlib.suppress(ClosedError):  # The job has ended.
             self.control.send(answer)
 
     def orders(self) -> Iterator[Channel | CloseTasks]:
@@ -108,7 +108,7 @@ class WorkerLink:
 
     def call(self, request: TaskCall[Reply]) -> Reply:
         """Raises the coordinator's error as a DsrunError, or OSError once the job has ended."""
-        with self._turn:
+        with self._call_lock:
             self._to_coordinator.send(request)
             answer = self._to_coordinator.receive(Answer)
         return calls.reply_of(request, answer)
@@ -125,7 +125,7 @@ class WorkerLink:
             self._counted.set()
 
     def _report_totals(self) -> None:
-        with contextlib.suppress(OSError):  # The job has ended.
+        with contextlib.suppress(ClosedError):  # The job has ended.
             while self._counted.wait():
                 self._counted.clear()
                 with self._counting:

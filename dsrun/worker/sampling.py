@@ -42,7 +42,7 @@ Tracer = Callable[[], AbstractContextManager[list[ProfileEntry]]]
 
 _native_ids: dict[int, int] = {}
 _profiling = threading.Lock()
-_dice = random.Random()  # The user's draws come from the global one.
+_jitter = random.Random()  # The user's draws come from the global one.
 
 
 def note_thread() -> None:
@@ -55,11 +55,11 @@ def profile(seconds: float, tracer: Tracer | None) -> list[ProfileEntry]:
     with _profiling, tracer() if tracer else contextlib.nullcontext([]) as traced:
         rounds, start = 0, time.monotonic()
         while not rounds or time.monotonic() - start < seconds:
-            counts.update(_round())
+            counts.update(_sample_threads())
             rounds += 1
-            time.sleep(_dice.uniform(0, 2 * _GAP_S))
+            time.sleep(_jitter.uniform(0, 2 * _GAP_S))
         each_s = (time.monotonic() - start) / rounds
-    _share_out(each_s * counts[None, True], traced)
+    _credit_running_time(each_s * counts[None, True], traced)
     sampled = [
         ProfileEntry(*place, each_s * counts[place, True], each_s * counts[place, False])
         for place in {place for place, _ in counts if place}
@@ -67,7 +67,7 @@ def profile(seconds: float, tracer: Tracer | None) -> list[ProfileEntry]:
     return [*sampled, *traced]
 
 
-def _share_out(running_s: float, traced: list[ProfileEntry]) -> None:
+def _credit_running_time(running_s: float, traced: list[ProfileEntry]) -> None:
     """What ran beyond the steps that compute was those that read, or else threads that help."""
     computing_s, reading_s = sum(e.computing_s for e in traced), sum(e.waiting_s for e in traced)
     rest_s = max(0.0, running_s - computing_s)
@@ -78,7 +78,7 @@ def _share_out(running_s: float, traced: list[ProfileEntry]) -> None:
         entry.waiting_s -= moved_s
 
 
-def _round() -> Iterator[tuple[Place | None, bool]]:
+def _sample_threads() -> Iterator[tuple[Place | None, bool]]:
     """Where each thread is in the user's Python, if it is, and whether it is running."""
     known = {thread.ident or 0: thread.native_id or 0 for thread in threading.enumerate()}
     known[threading.main_thread().ident or 0] = os.getpid()  # Its record is from before the fork.
@@ -105,13 +105,13 @@ def place_of(frame: FrameType | None, caller: FrameType | None = None) -> Place 
         package = next((path.partition(f"/{p}/")[2] for p in _PACKAGES if f"/{p}/" in path), "")
         if not (path.startswith(_OURS) or package.startswith(_CALLED_BY_US)):
             if not (package or path.startswith(_STANDARD)):
-                return _named(frame, os.path.basename(path), callee)
-            found = _named(frame, package, callee) if package else found
+                return _describe_place(frame, os.path.basename(path), callee)
+            found = _describe_place(frame, package, callee) if package else found
         frame, callee = frame.f_back, frame
     return found
 
 
-def _named(frame: FrameType, file: str, callee: FrameType | None) -> Place:
+def _describe_place(frame: FrameType, file: str, callee: FrameType | None) -> Place:
     code = frame.f_code
     name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
     called = f", {callee.f_code.co_name}()" if callee else ""

@@ -78,7 +78,8 @@ class Worker:
         self._runners: set[RunnerProcess] = set()
         self._loaders: set[RunnerProcess] = set()
         self._jobs: dict[str, _Job] = {}
-        self._ends: BoundedDict[str, RunnerStarted] = BoundedDict(1000)  # Of loaders' runners.
+        # How loaders' runners have died, by their names, for their successors to tell.
+        self._last_exits: BoundedDict[str, RunnerStarted] = BoundedDict(1000)
         self._blobs = BlobStore(self._setup.config.service_id)
         self._totals = Totals()
         self._ended_cpu_s = 0.0
@@ -86,31 +87,31 @@ class Worker:
         self._hung_up = threading.Event()
 
     def run(self) -> None:
-        threads.start("heartbeat", self._send_heartbeats, _end)
-        threads.start("watch", self._watch_runners, _end)
-        threads.start("stock", self._start_serving, _end)
-        with contextlib.suppress(ConnectionError):  # The agent has ended.
+        threads.start("heartbeat", self._send_heartbeats, _end_worker)
+        threads.start("watch", self._watch_runners, _end_worker)
+        threads.start("stock", self._start_serving, _end_worker)
+        with contextlib.suppress(*ENDINGS):  # The agent has ended.
             while True:
                 order, descriptors = self._agent.receive_with_descriptors(Handoff, Finish)
                 if not isinstance(order, Handoff):
-                    return self._flush_output()
+                    for runner in self._current_runners():
+                        runner.flush_output()
+                    return
                 for descriptor in descriptors:
                     serve = functools.partial(self._serve, descriptor, order.signer)
                     if not threads.serve("channel", serve):
                         os.close(descriptor)
 
-    def _flush_output(self) -> None:
+    def _current_runners(self) -> list[RunnerProcess]:
         with self._lock:
-            runners = list(self._runners)
-        for runner in runners:
-            runner.flush_output()
+            return list(self._runners)
 
     def _start_serving(self) -> None:
         if self._setup.dispatcher_address:
             self._supervise_stock_worker()
         # TensorFlow's worker would have found a wrong --import at the start. This does as well.
-        is_checked = not self._setup.options.imports
-        if not is_checked and self._wait(self._fork(runner_process.IMPORT_CHECK)).returncode:
+        imports = self._setup.options.imports
+        if imports and self._wait(self._fork(runner_process.IMPORT_CHECK)).returncode:
             os._exit(1)
         self._agent.send(Up(0))
 
@@ -163,7 +164,7 @@ class Worker:
             if job.has_ended:
                 return
             if job.runner is None:
-                job.runner = self._fork_and_follow(
+                job.runner = self._fork_supervised(
                     runner_process.STREAM, functools.partial(self._supervise_job, name, job)
                 )
             runner = job.runner
@@ -190,9 +191,8 @@ class Worker:
         # Without a key, anyone could choose what is imported.
         preload = None if self._setup.config.key == NO_KEY else opening.preload
         entry, address = runner_process.IMAGE_ENTRY, _image_address(opening.name)
-        image = self._fork_for_one(
-            RunnerKind(opening.template, entry, "image", preload, True, address), ""
-        )
+        kind = RunnerKind(opening.template, entry, "image", preload, tidies_up=True, image=address)
+        image = self._fork_for_channel(kind)
         try:
             channel.send(RunnerStarted())
             image.serve(channel)
@@ -200,16 +200,16 @@ class Worker:
             image.dismiss()
 
     def _serve_loader(self, opening: OpenLoader, channel: Channel) -> None:
-        kind = RunnerKind("", "", tidies_up=True, image=_image_address(opening.image))
+        kind = runner_process.SEGMENTS
+        if opening.image:  # An image needs no template or entry: it forks only its own runners.
+            kind = RunnerKind("", "", tidies_up=True, image=_image_address(opening.image))
         try:
-            runner = self._fork_for_one(
-                kind if opening.image else runner_process.SEGMENTS, opening.name
-            )
+            runner = self._fork_for_channel(kind, opening.name)
         except ConnectionError:
             return channel.send(NoImage())
         self._loaders.add(runner)
         try:
-            channel.send(self._ends.pop(opening.previous, RunnerStarted()))
+            channel.send(self._last_exits.pop(opening.previous, RunnerStarted()))
             runner.serve(channel)
         finally:
             runner.dismiss()
@@ -217,46 +217,45 @@ class Worker:
 
     def _check_files(self, opening: OpenFileCheck, channel: Channel) -> None:
         if opening.has_urls:
-            runner = self._fork_for_one(runner_process.FILE_CHECK, "")
-            runner.serve(channel)
-            runner.dismiss()
+            runner = self._fork_for_channel(runner_process.FILE_CHECK)
+            try:
+                runner.serve(channel)
+            finally:
+                runner.dismiss()
         else:
             paths = channel.receive(CheckFiles).paths
             channel.send(CheckedFiles(next((p for p in paths if not os.access(p, os.R_OK)), None)))
 
     def _profile(self, order: OpenProfile, channel: Channel) -> None:
-        with self._lock:
-            runners = [runner for runner in self._runners if not runner.is_image]
+        runners = [runner for runner in self._current_runners() if not runner.is_image]
         answers = [runner.profile(order) for runner in runners]
         limit_s = 2 * order.seconds + self._setup.config.timeout / 2
         done = [answer.result() for answer in concurrent.futures.wait(answers, limit_s).done]
         entries = [entry for answer in done for entry in answer.entries]
         channel.send(Profiled(entries, [line for answer in done for line in answer.failures]))
 
-    def _fork_for_one(self, kind: RunnerKind, name: str) -> RunnerProcess:
+    def _fork_for_channel(self, kind: RunnerKind, name: str = "") -> RunnerProcess:
         """A runner that serves one channel. If it dies, its end is kept under `name`."""
 
         def supervise(runner: RunnerProcess) -> None:
             exited = self._wait(runner)
-            if not runner.is_dismissed:
-                if name:
-                    self._ends[name] = RunnerStarted(
-                        exited.returncode, runner.output.as_postscript()
-                    )
-                if exited.returncode:
-                    print(
-                        f"A loader's {kind.name} (pid {runner.pid}) {runner.describe_end(exited)}."
-                    )
+            has_died = not runner.is_dismissed
+            if has_died and name:
+                self._last_exits[name] = RunnerStarted(
+                    exited.returncode, runner.output.as_postscript()
+                )
+            if has_died and exited.returncode:
+                print(f"A loader's {kind.name} (pid {runner.pid}) {runner.describe_end(exited)}.")
             runner.hang_up()
 
-        return self._fork_and_follow(kind, supervise)
+        return self._fork_supervised(kind, supervise)
 
-    def _fork_and_follow(
+    def _fork_supervised(
         self, kind: RunnerKind, supervise: Callable[[RunnerProcess], None]
     ) -> RunnerProcess:
         runner = self._fork(kind)
         try:
-            threads.start("runner", functools.partial(supervise, runner), _end)
+            threads.start("runner", functools.partial(supervise, runner), _end_worker)
         except OSError:
             runner.dismiss()
             self._wait(runner)
@@ -268,7 +267,7 @@ class Worker:
         runner = RunnerProcess(kind, self._setup, self._forward, self._take_report)
         with self._lock:
             self._runners.add(runner)
-            self._list_runners()
+            self._report_runners()
         return runner
 
     def _wait(self, runner: RunnerProcess) -> Exited:
@@ -277,10 +276,10 @@ class Worker:
             self._runners.remove(runner)
             # An image's time would hold its runners', which have been counted.
             self._ended_cpu_s += 0.0 if runner.is_image else exited.cpu_s
-            self._list_runners()
+            self._report_runners()
         return exited
 
-    def _list_runners(self) -> None:
+    def _report_runners(self) -> None:
         pids = [runner.pid for runner in self._runners if not runner.is_image]
         self._agent.send(Runners(pids, self._ended_cpu_s))
 
@@ -290,7 +289,7 @@ class Worker:
         try:
             return self._coordinator.exchange(call)
         except ServiceUnavailableError as error:
-            _end(error)
+            _end_worker(error)
         except DsrunError as error:  # As for a message that is too large.
             return calls.error_answer(error)
 
@@ -315,11 +314,9 @@ class Worker:
                 jobs, held = list(self._jobs), {r: r.tasks.copy() for r in self._runners}
             tasks = [task for own in held.values() for task in own]
             caches = [cache for runner in held for cache in runner.caches]
-            ended = self._coordinator.call(
-                WorkerHeartbeat(
-                    self._setup.incarnation, jobs, tasks, self._totals, caches, len(self._loaders)
-                )
-            )
+            incarnation, loaders = self._setup.incarnation, len(self._loaders)
+            heartbeat = WorkerHeartbeat(incarnation, jobs, tasks, self._totals, caches, loaders)
+            ended = self._coordinator.call(heartbeat)
             for runner, own in held.items():
                 own.intersection_update(ended.tasks)
                 if own and runner.try_send(CloseTasks(list(own))):
@@ -342,14 +339,12 @@ class Worker:
         watch = leaks.LeakWatch()
         while True:
             time.sleep(FREEZE_CHECK_S)
-            with self._lock:
-                runners = list(self._runners)
+            runners = self._current_runners()
             for runner in runners:
                 runner.end_if_frozen()
                 runner.growth.look()
-            if suspects := {
-                runner.growth: runner for runner in runners if runner.growth.size_bytes
-            }:
+            suspects = {runner.growth: runner for runner in runners if runner.growth.size_bytes}
+            if suspects:
                 with contextlib.suppress(OSError):  # Descriptors are short for the moment.
                     if worst := watch.worst(suspects, limits.spare_bytes()):
                         suspects[worst].end_for_leaking()
@@ -359,7 +354,7 @@ def _image_address(name: str) -> str:
     return f"dsrun-image-{os.geteuid()}-{blobs.proof_of([ascii(name).encode()])[:32]}"
 
 
-def _end(error: Exception) -> NoReturn:
+def _end_worker(error: Exception) -> NoReturn:
     """The agent then restarts this worker, which must not stay "up" with a part of it dead."""
     if isinstance(error, DsrunError):
         print(error)

@@ -80,7 +80,7 @@ def test_a_sender_that_was_given_up_cannot_reach_later_batches(pool):
     (offer,) = frozen.receiver.offers(1)
     del frozen
     batch = Link(pool).get(1)
-    shared_memory.write(offer, [memoryview(bytes(SIZE))])
+    shared_memory.write_into_offer(offer, [memoryview(bytes(SIZE))])
     assert set(batch.tolist()) == {1}
 
 
