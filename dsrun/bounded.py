@@ -10,7 +10,7 @@ _V = TypeVar("_V")
 
 
 class BoundedDict(OrderedDict[_K, _V]):
-    """Beyond `limit` entries, it forgets the one that was set longest ago."""
+    """A dict that forgets the entry that was set longest ago, once it has more than `limit`."""
 
     def __init__(self, limit: int) -> None:
         super().__init__()

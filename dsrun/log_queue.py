@@ -19,6 +19,7 @@ _PIECE_BYTES = 4096  # A slow reader shows progress with each of these.
 
 
 def write_all(descriptor: int, data: bytes) -> None:
+    """Writes all of the data to a descriptor, and waits if that is full."""
     while data:
         try:
             data = data[os.write(descriptor, data) :]
@@ -39,6 +40,7 @@ class LogQueue:
         threading.Thread(target=self._run, name="dsrun-log", daemon=True).start()
 
     def put(self, descriptor: int, data: bytes) -> None:
+        """Queues whole lines for a descriptor, or drops them if the reader has stalled."""
         with self._changed:
             if not self._queued:
                 self._progress_at = time.monotonic()
@@ -59,6 +61,7 @@ class LogQueue:
         self._changed.notify_all()
 
     def _wait(self, condition: Callable[[], bool]) -> bool:
+        """Waits for the condition while the reader makes progress. False if that has stalled."""
         while not condition():
             left_s = self._progress_at + _STALLED_S - time.monotonic()
             if left_s <= 0:

@@ -40,7 +40,7 @@ def configure(
 
 
 def stop_blocking() -> None:
-    """From now on, output goes through a queue. For a service, which must outlast a slow reader."""
+    """Sends all further output through a queue, so that a service outlasts a slow reader."""
     global _queue
     if (handlers := _own_handlers()) and not _queue:
         handler = handlers[0]
@@ -53,6 +53,7 @@ def stop_blocking() -> None:
 
 
 def write(descriptor: int, data: bytes) -> None:
+    """Writes output in order with the log's records: through the queue, if there is one."""
     if _queue:
         _queue.put(descriptor, data)
     else:
@@ -60,7 +61,7 @@ def write(descriptor: int, data: bytes) -> None:
 
 
 def drain(*, patiently: bool) -> None:
-    """Before the process ends. See LogQueue.drain."""
+    """Waits for queued output to be written, before the process ends. See LogQueue.drain."""
     global _queue
     if _queue:
         _queue.drain(patiently=patiently)
@@ -129,6 +130,7 @@ class _Handler(logging.StreamHandler):
         return render(made, self.log_format, timestamps=self.timestamps)
 
     def rendered(self, record: Mapping[str, Any]) -> bytes:
+        """A record that `make_record` has made, as the bytes of a line in this handler's format."""
         return _line(render(record, self.log_format, timestamps=self.timestamps))
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -1,4 +1,8 @@
-"""Random numbers that depend on the place in the data, and not on the process that draws them."""
+"""Seeds, saves and restores the random generators of Python, NumPy and torch.
+
+So the numbers that a sample draws depend on its place in the data, and not on the process that
+makes it. `own` is always the user's own generator objects, as opposed to the three global ones.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +18,15 @@ import numpy as np
 
 
 def derive(*parts: object) -> int:
-    """A seed of 63 bits. Sums would give seed 1, epoch 0 the numbers of seed 0, epoch 1."""
+    """Hashes its arguments into a seed of 63 bits.
+
+    Sums would give seed 1, epoch 0 the numbers of seed 0, epoch 1.
+    """
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "big") >> 1
 
 
 def generator_types() -> tuple[type, ...]:
+    """The classes of generator that this module can handle. torch's only if that is imported."""
     torch = sys.modules.get("torch")
     known = random.Random, np.random.RandomState, np.random.Generator
     return (*known, torch.Generator) if torch else known
@@ -41,12 +49,13 @@ def seed_all(seed: int, own: Sequence[Any]) -> None:
 
 
 def seed_each(seeds: Sequence[int], own: Sequence[Any]) -> None:
-    """The same, with a seed for each, in the order of `save_all`."""
+    """Gives the global generators and the user's `own` a seed each, in the order of `save_all`."""
     for seed, generator in zip(seeds, _with_globals(own)):
         seed_one(generator, seed)
 
 
 def seed_one(generator: Any, seed: int) -> None:
+    """Seeds a generator of any known kind. None stands for torch's where that is not imported."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     elif generator is np.random or isinstance(generator, np.random.RandomState):
@@ -58,7 +67,7 @@ def seed_one(generator: Any, seed: int) -> None:
 
 
 class SeededDraws:
-    """A seeded run of numbers that can be taken up again, and leaves all others as they were."""
+    """A seeded sequence of random numbers that can be paused, and disturbs no other draws."""
 
     def __init__(self, seed: int, own: Sequence[Any]) -> None:
         self._seed, self._own = seed, own
@@ -66,6 +75,10 @@ class SeededDraws:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
+        """Within this context the generators go on with this sequence.
+
+        Afterwards they are as before.
+        """
         outer = save_all(self._own)
         if self._states:
             restore_all(self._states, self._own)
@@ -78,7 +91,10 @@ class SeededDraws:
             restore_all(outer, self._own)
 
     def undo_any_by(self, action: Callable[[], object]) -> bool:
-        """Run it while these draws are in use. Returns whether it drew any."""
+        """Runs `action`, takes back any numbers that it drew, and says whether it drew any.
+
+        Call it while these draws are in use.
+        """
         before = save_all(self._own)
         action()
         has_drawn = _comparable(before) != _comparable(save_all(self._own))
@@ -87,6 +103,7 @@ class SeededDraws:
 
 
 def state_bytes(generator: Any) -> bytes:
+    """A generator's state, as bytes that can be compared."""
     return _comparable([_state_of(generator)])[0]
 
 
@@ -100,6 +117,7 @@ def save_all(own: Sequence[Any]) -> list[Any]:
 
 
 def _with_globals(own: Sequence[Any]) -> list[Any]:
+    """The global generators of Python, NumPy and torch (or None), and then the user's own."""
     return [random, np.random, getattr(sys.modules.get("torch"), "default_generator", None), *own]
 
 
@@ -110,6 +128,7 @@ def _state_of(generator: Any) -> Any:
 
 
 def restore_all(states: Sequence[Any], own: Sequence[Any]) -> None:
+    """Puts back the states that `save_all` has returned."""
     for generator, state in zip(_with_globals(own), states):
         if state is None:  # torch has been imported since.
             continue

@@ -1,4 +1,4 @@
-"""The config file on disk: writing it whole, and saying exactly what is wrong with a bad one."""
+"""Reads and writes the JSON file that describes a service, and explains a bad one."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class IncompleteFileError(ConfigError):
 
 
 def as_path(filename: object) -> Path:
-    """The absolute path that a user means."""
+    """Turns a user's file name into an absolute path. Raises ConfigError for anything else."""
     if isinstance(filename, (str, bytes, os.PathLike)):
         text = os.fsdecode(filename)
         if text and "\0" not in text:
@@ -44,18 +44,21 @@ def as_path(filename: object) -> Path:
 
 
 def beside(path: str | os.PathLike[str], purpose: str) -> Path:
-    """A hidden file that goes with the config file."""
+    """The path of a hidden file that goes with the config file, such as its lock."""
     target = real_path(path)
     return target.with_name(f".{target.name}.{purpose}")
 
 
 def real_path(path: str | os.PathLike[str]) -> Path:
-    """Two spellings of one file must share one lock."""
+    """The path with its links resolved, so that two spellings of one file share one lock."""
     return Path(os.path.realpath(as_path(path)))
 
 
 def load(path: Path) -> dict[str, Any]:
-    """The fields of a config file in a format that this dsrun reads."""
+    """Reads a config file's fields.
+
+    Raises ConfigError unless it is in a format that this dsrun knows.
+    """
     document = load_json(path)
     if not isinstance(document, dict) or not document.keys() & {"service_id", *REQUIRED_FIELDS}:
         raise ConfigError(f"{path} holds JSON, but is not a dsrun config. {_CHECK_PATH}")
@@ -71,11 +74,12 @@ def load(path: Path) -> dict[str, Any]:
 
 
 def is_config(document: object) -> bool:
-    """Whether dsrun or Horovod wrote this."""
+    """Whether a parsed file has the fields that both dsrun's and Horovod's configs have."""
     return isinstance(document, dict) and all(name in document for name in REQUIRED_FIELDS)
 
 
 def check_version(document: Mapping[str, Any], subject: str, newest: int = VERSION) -> None:
+    """Raises ConfigError unless the format's version is one that this dsrun reads."""
     version = document.get("version", newest)
     if type(version) is not int or version < 1:
         raise ConfigError(f"{subject} has the version {version!r}, which no dsrun writes.")
@@ -87,6 +91,7 @@ def check_version(document: Mapping[str, Any], subject: str, newest: int = VERSI
 
 
 def load_json(path: Path) -> Any:
+    """Parses a small JSON file. Raises MissingFileError, IncompleteFileError or ConfigError."""
     data = _read_bytes(path)
     # Given bytes, json knows UTF-8, UTF-16 and UTF-32, with or without a byte-order mark.
     text = data.decode(json.detect_encoding(data), errors="replace").strip()
@@ -107,7 +112,10 @@ def load_json(path: Path) -> Any:
 
 
 def store(path: Path, document: Mapping[str, Any]) -> None:
-    """Write beside the file and rename, so that a reader gets all of the old or of the new."""
+    """Writes a JSON file that only its owner can read.
+
+    It is written beside the path and renamed, so that a reader gets all of the old or of the new.
+    """
     path = Path(os.path.realpath(path))
     try:
         descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".dsrun-", suffix=".tmp")
@@ -128,7 +136,7 @@ def store(path: Path, document: Mapping[str, Any]) -> None:
 
 
 def write_error(path: Path, error: OSError) -> ConfigError:
-    """Why a file can't be made at `path`."""
+    """The error that tells a user why a file can't be made at `path`."""
     if error.errno == errno.ENOENT:
         cause = f"the folder {path.parent} does not exist. Create it, or choose another path"
     elif error.errno == errno.ENOTDIR:
@@ -143,7 +151,10 @@ def write_error(path: Path, error: OSError) -> ConfigError:
 
 
 def check_owner(path: Path) -> None:
-    """Where anyone can make a file, as in /tmp, another user's may be there to pose as ours."""
+    """Raises ConfigError for another user's file in a folder where anyone can make one, as /tmp.
+
+    Such a file may be there to pose as ours.
+    """
     for name in path, Path(os.path.realpath(path)):
         with contextlib.suppress(OSError):
             folder, owner = name.parent.stat(), name.lstat().st_uid

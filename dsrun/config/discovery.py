@@ -22,7 +22,10 @@ _PLATFORM_START_S = 600.0  # Pods may have to be scheduled, and images pulled.
 def resolve_config(
     config: TfDataServiceConfig | str | os.PathLike[str] | None,
 ) -> TfDataServiceConfig:
-    """The config that a user means by a config, a path, or None for the environment's."""
+    """The config that a user means by a config, a path, or None for the environment's.
+
+    Where the platform lays a service out in environment variables, None waits until that is ready.
+    """
     if isinstance(config, TfDataServiceConfig):
         return config
     # The platform's own service comes first, as it does for `dsrun serve`.
@@ -38,7 +41,7 @@ def is_configured() -> bool:
 
 
 def running_id(config: TfDataServiceConfig) -> str | None:
-    """The id of the service that answers, which is new after each start."""
+    """The id of the service that answers, or None if none does. It is new after each start."""
     try:
         with Connection(config, PROBE_S) as connection:
             return connection.call(GetStatus()).service_id
@@ -47,8 +50,10 @@ def running_id(config: TfDataServiceConfig) -> str | None:
 
 
 def wait_for_return(config: TfDataServiceConfig, *, is_lasting: bool) -> bool:
-    """Whether a service that has gone is back within its timeout. Only one that `is_lasting`, by
-    its work directory, can come back once its file has been removed.
+    """Waits up to its timeout for a service that has gone, and says whether it is back.
+
+    Only one that `is_lasting`, because it has a work directory, can come back once its file has
+    been removed.
     """
     deadline = time.monotonic() + config.timeout
     while not is_alive(reread(config), PROBE_S):

@@ -25,7 +25,7 @@ class FailedStart(msgspec.Struct, frozen=True):
 
 
 def record(config_path: Path, reason: str) -> None:
-    """The first reason stays, since later ones are its consequences."""
+    """Leaves the note, unless there is one: later reasons are consequences of the first."""
     if not read(config_path):
         with contextlib.suppress(ConfigError):  # The folder may be what failed.
             note = msgspec.to_builtins(FailedStart(time.time(), reason))
@@ -33,6 +33,7 @@ def record(config_path: Path, reason: str) -> None:
 
 
 def read(config_path: Path) -> FailedStart | None:
+    """The note beside this config file, or None if there is no readable one."""
     try:
         return messages.convert(configfile.load_json(_path(config_path)), FailedStart)
     except (ConfigError, messages.ProtocolError):

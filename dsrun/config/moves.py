@@ -1,7 +1,7 @@
-"""Finds a coordinator that has moved to another rank.
+"""Finds a service's coordinator after another rank has taken it over.
 
-It has the same key. It rewrites the config file, and also answers on its own worker's port, which
-serves a process that can't see that file.
+The new coordinator has the same key. It rewrites the config file, and also answers on its own
+worker's port, which serves a process that can't see that file.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _RANKS_EACH, _MOST_PORTS = 2, 12
 
 @dataclasses.dataclass
 class _Whereabouts:
-    """Where to look for one service."""
+    """Where to look for one service: a function that reads its file, and its workers' ports."""
 
     read: Callable[[], Service] | None = None
     ports: Sequence[tuple[str, int]] = ()
@@ -47,10 +47,12 @@ def _whereabouts(service: Service) -> _Whereabouts:
 
 
 def note_file(service: Service, read: Callable[[], Service]) -> None:
+    """Remembers how to read the service's config file again."""
     _whereabouts(service).read = read
 
 
 def note_workers(service: Service, workers: Sequence[WorkerInfo]) -> None:
+    """Remembers the ports of the workers whose ranks are likeliest to become the coordinator."""
     by_host: dict[str, list[tuple[str, int]]] = {}
     for worker in sorted(workers, key=lambda worker: worker.rank):
         by_host.setdefault(worker.host, []).append(network.parted(worker.address))
@@ -59,7 +61,7 @@ def note_workers(service: Service, workers: Sequence[WorkerInfo]) -> None:
 
 
 def on_file(service: Service) -> Service | None:
-    """The same service's config, as the file that it came from has it now."""
+    """The service's config as its file has it now. None if that is unknown, gone or another's."""
     with contextlib.suppress(ConfigError):
         if (read := _whereabouts(service).read) and (now := read()).key == service.key:
             return now
@@ -76,14 +78,17 @@ def has_ended(service: Service) -> bool:
 
 
 def find(service: Service, connect_timeout_s: float | None = None) -> Connection:
-    """One try at every place where the coordinator may be now."""
+    """Connects to the coordinator, with one try at every place where it may be now."""
     listed = (on_file(service) or service).addresses.values()
     elsewhere = [*(address for some in listed for address in some), *_whereabouts(service).ports]
     return Connection(service, connect_timeout_s, elsewhere if service.may_move else ())
 
 
 def connect(service: Service, *, waits: bool = True) -> Connection:
-    """If it `waits`, a coordinator that is on the move has the service's timeout to arrive."""
+    """Connects to the coordinator, wherever it is.
+
+    If it `waits`, a coordinator that is on the move has the service's timeout to arrive.
+    """
     if not service.may_move:
         return Connection(service)
     start, attempt_s, has_warned = time.monotonic(), min(_ATTEMPT_S, service.timeout), False
@@ -105,14 +110,20 @@ def connect(service: Service, *, waits: bool = True) -> Connection:
 
 
 def lookout(service: Service, connection: Connection, service_id: str) -> Callable[[], None] | None:
-    """What to call while a reply on `connection` is overdue, if its coordinator can move."""
+    """A function to call while a reply on `connection` is overdue. None if the service can't move.
+
+    It looks for a new coordinator, and ends the connection if it finds one.
+    """
     if not service.may_move:
         return None
     return functools.partial(_leave_if_moved, service, connection, service_id)
 
 
 def _leave_if_moved(service: Service, silent: Connection, service_id: str) -> None:
-    """A host that is cut off closes nothing. Only a successor's answer shows that it is lost."""
+    """Ends the sessions with a silent coordinator, if one with another id answers elsewhere.
+
+    A host that is cut off closes nothing. Only a successor's answer shows that it is lost.
+    """
     with contextlib.suppress(ServiceUnavailableError), find(service, _ATTEMPT_S) as other:
         if other.address != silent.address and other.call(GetStatus()).service_id != service_id:
             calls.abandon(service.key, silent.address)

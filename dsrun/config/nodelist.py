@@ -1,4 +1,4 @@
-"""Slurm's compressed node lists, such as `gpu[01-03,07],login`."""
+"""Expands Slurm's compressed node lists, such as `gpu[01-03,07],login`."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ def expand(text: str) -> list[str]:
 
 
 def _expand_ranges(text: str, ranges: str) -> list[str]:
+    """The numbers that `ranges`, such as "01-03,07", stands for. `text` is for errors."""
     numbers: list[str] = []
     for item in ranges.split(","):
         match = _RANGE.fullmatch(item)

@@ -1,4 +1,7 @@
-"""The launcher's options for offloaded loaders, on their way through the command's environment."""
+"""The launcher's options for offloaded loaders, which reach its command in environment variables.
+
+An offloaded loader is a torch DataLoader whose work is moved to the service.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +17,14 @@ _EARLY = "DSRUN_BEFORE_SERVICE"
 
 @dataclasses.dataclass(frozen=True)
 class OffloadOptions:
-    """--local-workers and --require-offload."""
+    """The values of --local-workers and --require-offload, and when the command starts."""
 
     local_workers: int | None = None
     is_required: bool = False
     is_early: bool = False  # The command starts before its service does.
 
     def variables(self) -> dict[str, str]:
+        """The environment variables from which `from_environment` reads these options back."""
         count = self.local_workers
         flags = {_REQUIRED: self.is_required, _EARLY: self.is_early}
         given = {} if count is None else {_LOCAL_WORKERS: str(count)}

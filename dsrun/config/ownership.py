@@ -1,11 +1,18 @@
-"""The service's side of the config file: one live owner for a path, and nobody's file lost."""
+"""Lets one live service at a time own a config file's path, and overwrites nobody else's file.
+
+The owner holds a hidden lock file beside the config file, and names itself in a second one. The
+lock must work on file systems that have no locks, and outlive no host that is lost.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import errno
+import fcntl
 import os
 import socket
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +20,6 @@ import filelock
 
 from dsrun.config import configfile, failed_start
 from dsrun.config.configfile import beside, real_path
-from dsrun.config.locks import LockFile
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError, ServiceUnavailableError
 from dsrun.net.calls import Connection, is_alive
@@ -25,6 +31,69 @@ _ENDING_S = 10.0  # A watchdog has killed its ranks by then.
 _PROBE_S = 2.0
 
 
+_ENOTSUPP = 524  # The kernel's own code, which some network file systems let out.
+_NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS, _ENOTSUPP)
+
+
+class LockFile:
+    """An exclusive lock on the file at `path`.
+
+    The file's existence means nothing, so a lost host leaves no lock behind. Where the file system
+    has no locks, `is_enforced` is false.
+
+    Raises filelock.Timeout if another process still holds it after `wait_s`. With `by_force`, that
+    one is left holding a file without a name.
+    """
+
+    def __init__(self, path: Path, wait_s: float, *, by_force: bool = False) -> None:
+        self._path = path
+        self._lock = filelock.FileLock(path, mode=0o600, thread_local=False)
+        configfile.check_owner(path)
+        if by_force:
+            path.unlink(missing_ok=True)
+        deadline = time.monotonic() + wait_s
+        while True:
+            # By this, is_held tells the locked file from a later one of the same name.
+            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            with contextlib.ExitStack() as attempt, contextlib.suppress(FileNotFoundError):
+                attempt.callback(self.close)
+                self.is_enforced = _has_locks(self._descriptor)
+                if self.is_enforced:
+                    self._lock.acquire(max(0, deadline - time.monotonic()))
+                    if not self.is_held():  # Its last holder has removed the file meanwhile.
+                        continue
+                attempt.pop_all()
+                return
+
+    def is_held(self) -> bool:
+        """Whether the lock is still this one's.
+
+        It is not once another process has taken it by force.
+        """
+        # Unlike a stat of the name, opening it makes an NFS client ask the server.
+        with contextlib.suppress(OSError), self._path.open("rb") as named:
+            return os.path.sameopenfile(self._descriptor, named.fileno())
+        return False
+
+    def close(self) -> None:
+        self._lock.release()
+        os.close(self._descriptor)
+
+
+def _has_locks(descriptor: int) -> bool:
+    """Whether this file's file system can lock it.
+
+    Where it can't, filelock 3.19 reports a lock that another process holds, and later releases
+    fall back on a marker file, which a lost host would leave behind.
+    """
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    except OSError as error:
+        return error.errno not in _NO_LOCKS
+    return True
+
+
 def check_target(path: str | os.PathLike[str]) -> None:
     """Raise the ConfigError that a service would meet at `path`. Changes nothing."""
     target = real_path(path)
@@ -34,7 +103,11 @@ def check_target(path: str | os.PathLike[str]) -> None:
 
 
 class Claim:
-    """The hold on a path. Once it `is_handed_on`, leaving it removes nothing."""
+    """A service's hold on a config file's path.
+
+    Leaving it removes the files, unless it `is_handed_on` to a new coordinator or was taken by
+    force.
+    """
 
     def __init__(self, lock: LockFile) -> None:
         self.is_held = lock.is_held
@@ -42,6 +115,7 @@ class Claim:
 
     @property
     def tidies_up(self) -> bool:
+        """Whether the files are still this holder's to remove."""
         return not self.is_handed_on and self.is_held()
 
 
@@ -81,7 +155,10 @@ def _record_owner(path: Path, service_id: str) -> None:
 
 
 def publish(path: str | os.PathLike[str], config: TfDataServiceConfig) -> None:
-    """Write a claimed path. Start-up takes seconds, in which a file may have appeared there."""
+    """Writes the config to a path that this service has claimed.
+
+    It checks again, since start-up takes seconds, in which a file may have appeared there.
+    """
     target = real_path(path)
     if _read_owner(target).get("service_id", config.service_id) != config.service_id:
         raise _in_use_error(target, _describe_owner(target))
@@ -105,13 +182,14 @@ def withdraw(path: str | os.PathLike[str], service_id: str) -> None:
 
 
 def remove_if_owned(path: str | os.PathLike[str], service_id: str) -> None:
-    """Clear up after a service that was killed before it could."""
+    """Removes the files of a service that was killed before it could do so."""
     withdraw(path, service_id)
     with contextlib.suppress(ConfigError), _locked(real_path(path), wait_s=0):
         pass  # Letting go of the lock removes the files that go with it.
 
 
 def _check_folder(path: Path) -> None:
+    """Raises ConfigError unless an ordinary file can be written at `path`."""
     if os.path.isdir(path):
         raise ConfigError(f"{path} is a folder. Name a file, such as {path / 'compute.json'}.")
     if os.path.exists(path) and not os.path.isfile(path):
@@ -125,6 +203,7 @@ def _check_folder(path: Path) -> None:
 
 
 def _check_replaceable(path: Path, own_key: bytes = b"") -> None:
+    """Raises ConfigError unless `path` is free, or has a dead service's config, or our own."""
     configfile.check_owner(path)
     if not os.path.exists(path):
         return
@@ -154,7 +233,12 @@ def _check_replaceable(path: Path, own_key: bytes = b"") -> None:
 def _locked(
     path: Path, wait_s: float, service_id: str = "", *, by_force: bool = False
 ) -> Iterator[Claim]:
-    """Where the file system has no locks, asking the file's service still guards the path."""
+    """Holds the path's lock.
+
+    At the end it removes that, the owner's note, and `service_id`'s config.
+
+    Where the file system has no locks, asking the file's service still guards the path.
+    """
     lock_path = beside(path, "lock")
     try:
         try:

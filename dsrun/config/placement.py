@@ -1,4 +1,4 @@
-"""A process's place in its job, as the launcher's environment variables give it."""
+"""Reads a process's rank and its job's size from the variables of torchrun, MPI or the like."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from dsrun.net.messages.trainers import MOST_RANKS
 
 @dataclass(frozen=True)
 class Placement:
-    """`job_id` is equal on all ranks of one launch, and empty where the launcher gives none."""
+    """A process's rank in a job of `size` processes, and the `launcher` that started them.
+
+    `job_id` is equal on all ranks of one launch, and empty where the launcher gives none.
+    """
 
     rank: int
     size: int

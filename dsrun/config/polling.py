@@ -37,7 +37,11 @@ class WaitTimeoutError(ServiceUnavailableError, TimeoutError):
 
 
 def wait_for_config(path: Path, timeout_s: float | None, read: Callable[[Path], _C]) -> _C:
-    """Poll until `path` names a service that answers, or is a config made with no service."""
+    """Poll until `path` names a service that answers, or is a config made with no service.
+
+    `read` loads the file. Raises WaitTimeoutError after `timeout_s`, and ServiceUnavailableError as
+    soon as the start that it waits for has failed.
+    """
     if timeout_s is None:
         timeout_s = math.inf
     if not isinstance(timeout_s, (int, float)) or not timeout_s >= 0:

@@ -1,4 +1,8 @@
-"""A service whose layout the platform gives in environment variables, and each process's role."""
+"""Reads a service's layout, and this process's role in it, from a platform's environment variables.
+
+On Kubernetes, on Slurm or under TF_CONFIG, the platform may start the dispatcher and the workers
+itself. There is then no config file.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,7 @@ class PlatformLayout:
     index: int | None = None  # A worker's number, where the platform gives one.
 
     def config(self, timeout_s: float = 60) -> TfDataServiceConfig:
-        """The coordinator shares the dispatcher's port."""
+        """The config for this service, whose coordinator shares the dispatcher's port."""
         return TfDataServiceConfig(
             dispatchers=1,
             workers_per_dispatcher=self.workers,
@@ -50,7 +54,7 @@ class PlatformLayout:
 
 
 def from_environment(environ: Mapping[str, str] = os.environ) -> PlatformLayout | None:
-    """The service that this job has, or None."""
+    """The layout of the service that this job's variables describe, or None if they have none."""
     values = {name: value.strip() for name, value in environ.items() if value.strip()}
     if "DSRUN_DISPATCHER" in values:
         return _from_own_variables(values)
@@ -62,6 +66,7 @@ def from_environment(environ: Mapping[str, str] = os.environ) -> PlatformLayout 
 
 
 def _required(values: Mapping[str, str], name: str, because: str) -> str:
+    """The value of a variable that must be set `because` another one is."""
     if name not in values:
         raise ConfigError(f"{because} is set, so {name} must be set too.")
     return values[name]
@@ -84,7 +89,10 @@ def _whole_number(what: str, value: Any, least: int) -> int:
 
 
 def _from_own_variables(values: Mapping[str, str]) -> PlatformLayout:
-    """Workers are not listed, so any number can come. TF_CONFIG is left to tf.distribute."""
+    """The layout that DSRUN_DISPATCHER and DSRUN_ROLE give.
+
+    Workers are not listed, so any number can come. TF_CONFIG is left to tf.distribute.
+    """
     text, role = values["DSRUN_DISPATCHER"], values.get("DSRUN_ROLE", "trainer").lower()
     host, port = text, _POD_PORT
     with contextlib.suppress(ValueError):
@@ -97,6 +105,7 @@ def _from_own_variables(values: Mapping[str, str]) -> PlatformLayout:
 
 
 def _from_pods(values: Mapping[str, str]) -> PlatformLayout | None:
+    """The layout of a Kubernetes job with SPEC_TYPE, or None if it has no dataset workers."""
     machines = _json_object("MACHINES_CONFIG", values.get("MACHINES_CONFIG", "{}"))
     if machines.get("dataset_worker") is None:
         return None
@@ -113,6 +122,7 @@ def _from_pods(values: Mapping[str, str]) -> PlatformLayout | None:
 
 
 def _from_slurm(values: Mapping[str, str]) -> PlatformLayout:
+    """The layout of a heterogeneous Slurm job: the dispatcher in group 0, workers in group 1."""
     first = nodelist.expand(_required(values, "SLURM_JOB_NODELIST_HET_GROUP_0", "HAS_READERS"))[0]
     group = values.get("SLURM_JOB_NODELIST_HET_GROUP_1")
     role = _ROLES.get(values.get("TASK_TYPE", "").lower())
@@ -127,6 +137,7 @@ def _from_slurm(values: Mapping[str, str]) -> PlatformLayout:
 
 
 def _from_tf_config(values: Mapping[str, str]) -> PlatformLayout | None:
+    """The layout in TF_CONFIG, or None if its cluster has no dispatcher and no data worker."""
     document = _json_object("TF_CONFIG", values["TF_CONFIG"])
     try:
         cluster = {

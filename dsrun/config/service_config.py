@@ -1,17 +1,27 @@
-"""The config: all that a trainer needs to find a service and prove that it may use it."""
+"""The config, which is all that a trainer needs to find a service and prove that it may use it.
+
+ComputeClient is the handle that a config gives its user, to ask for the status or a shutdown.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+import msgspec
+
 from dsrun.config import configfile, moves
-from dsrun.config.compute_client import ComputeClient
 from dsrun.config.polling import wait_for_config
-from dsrun.errors import ConfigError
+from dsrun.errors import ConfigError, ServiceUnavailableError
+from dsrun.net.calls import Connection, Service, has_answered
+from dsrun.net.messages.status import GetStatus, Shutdown
+
+_log = logging.getLogger(__name__)
 
 OWN_FOLDER_VARIABLE = "DSRUN_OWN_FOLDER"  # For the config file, on a host that has only copies.
 CONFIG_VARIABLE = "DSRUN_CONFIG"
@@ -148,11 +158,13 @@ def dispatcher_index(config: TfDataServiceConfig, rank: int, size: int | None = 
 
 
 def check_count(name: str, value: object) -> None:
+    """Raises a ConfigError about `name` unless the value is a whole number, 1 or more."""
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise ConfigError(f"{name} must be a whole number, 1 or more, not {value!r}.")
 
 
 def check_seconds(name: str, value: object) -> None:
+    """Raises a ConfigError about `name` unless the value can serve as a timeout."""
     if isinstance(value, bool) or not isinstance(value, (int, float)) or not value > 0:
         raise ConfigError(f"{name} must be a number of seconds above 0, not {value!r}.")
     if value > _MAX_SECONDS:
@@ -160,6 +172,10 @@ def check_seconds(name: str, value: object) -> None:
 
 
 def _checked_addresses(addresses: Any) -> dict[str, list[tuple[str, int]]]:
+    """The addresses as lists of (host, port) by interface.
+
+    Raises ConfigError if they are not that.
+    """
     try:
         checked = {
             name: [(host.strip(), port) for host, port in pairs]
@@ -173,3 +189,38 @@ def _checked_addresses(addresses: Any) -> dict[str, list[tuple[str, int]]]:
     raise ConfigError(
         f"addresses must map each interface to a list of (host, port), not {addresses!r}."
     )
+
+
+class ComputeClient:
+    """Asks a service for its status, or to stop. Raises ServiceUnavailableError if it is gone."""
+
+    def __init__(self, config: Service, verbose: int = 1) -> None:
+        self._config = config
+        self._level = logging.INFO if verbose > 1 else logging.DEBUG
+
+    def status(self) -> dict[str, Any]:
+        """What `dsrun status --json` prints, less the rates, the trainers and the verdict."""
+        # The coordinator may leave just as it is asked. Its successor is then waited for.
+        with self._connect() as connection, contextlib.suppress(ServiceUnavailableError):
+            return msgspec.to_builtins(connection.call(GetStatus()))
+        with self._connect() as connection:
+            return msgspec.to_builtins(connection.call(GetStatus()))
+
+    def shutdown(self) -> None:
+        """Stop the service, and return once its servers and its config file are gone."""
+        name, timeout_s = self._config.service_id, self._config.timeout
+        _log.log(self._level, "Stopping the service %s.", name)
+        with self._connect() as connection:
+            connection.call(Shutdown())
+            if not connection.wait_closed(timeout_s):
+                raise ServiceUnavailableError(
+                    f"The dsrun service {name} agreed to stop, but still runs after "
+                    f"{timeout_s:g} s. End it with a signal."
+                )
+
+    def _connect(self) -> Connection:
+        """Connects.
+
+        A program that has used the service waits through a move, and a command does not.
+        """
+        return moves.connect(self._config, waits=has_answered(self._config))

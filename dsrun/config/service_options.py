@@ -1,4 +1,4 @@
-"""What a user can choose about a service."""
+"""The options that a user starts a service with, and their validation."""
 
 import ipaddress
 from dataclasses import dataclass
@@ -81,7 +81,10 @@ class ServiceOptions:
 
 
 def rank_numbers(most_workers: Optional[int]) -> int:
-    """How many an elastic launcher has. A rank that is being replaced keeps its own meanwhile."""
+    """How many rank numbers a launcher needs for an elastic service of at most so many workers.
+
+    It is twice as many, since a rank that is being replaced keeps its own meanwhile.
+    """
     return 2 * (most_workers or 0)
 
 

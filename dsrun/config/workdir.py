@@ -18,7 +18,7 @@ from typing import Any
 import filelock
 
 from dsrun.config import configfile
-from dsrun.config.locks import LockFile
+from dsrun.config.ownership import LockFile
 from dsrun.errors import ConfigError
 
 _log = logging.getLogger(__name__)
@@ -29,7 +29,10 @@ _LOCK_WAIT_S = 5.0  # A service that was killed a moment ago may still be ending
 
 @dataclasses.dataclass
 class Record:
-    """The content of service.json. With no work directory `path` is None; nothing is stored."""
+    """What a service keeps from one start to the next: the content of service.json.
+
+    With no work directory `path` is None, and nothing is stored.
+    """
 
     path: Path | None = None
     key: bytes = dataclasses.field(default_factory=lambda: secrets.token_bytes(32), repr=False)
@@ -40,6 +43,7 @@ class Record:
     is_owned: Callable[[], bool] = dataclasses.field(default=lambda: True, compare=False)
 
     def note_use(self) -> None:
+        """Marks a new key as secret, and warns of one that was once sent in plain text."""
         if self.is_secret is False:
             _log.warning(
                 "The key in %s is from a dsrun that sent it in plain text, and may have been seen "
@@ -49,6 +53,7 @@ class Record:
         self.is_secret = self.is_secret is not False
 
     def store(self) -> None:
+        """Writes the file, unless another coordinator has taken the directory over."""
         if self.path and self.is_owned():
             fields = {"key": self.key.hex(), "ports": self.ports, "workers": self.workers}
             secrecy = {"encrypt": True} if self.is_secret else {}
@@ -57,7 +62,10 @@ class Record:
 
 @contextlib.contextmanager
 def claim(folder: str | None, *, by_force: bool = False) -> Iterator[Record]:
-    """Own a work directory, which is made if it does not exist. See LockFile for `by_force`."""
+    """Locks a work directory, which is made if need be, and yields its record.
+
+    With `by_force`, it takes the lock from a lost coordinator that may still hold it.
+    """
     if folder is None:
         yield Record()
         return
@@ -85,6 +93,10 @@ def claim(folder: str | None, *, by_force: bool = False) -> Iterator[Record]:
 
 
 def _load(path: Path) -> Record:
+    """Reads service.json.
+
+    A missing or cut-off file gives a new record, and a foreign one an error.
+    """
     try:
         document: Any = configfile.load_json(path)
     except configfile.MissingFileError:

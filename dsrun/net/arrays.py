@@ -1,4 +1,4 @@
-"""Arrays that TensorFlow and torch can adopt without a copy, and batches of them."""
+"""NumPy arrays that TensorFlow and torch can adopt without a copy, and batches of them."""
 
 from __future__ import annotations
 
@@ -7,21 +7,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_ALIGNMENT = 64  # What their own allocators give.
+_ALIGNMENT = 64  # What TensorFlow's and torch's own allocators give.
 PACK_ELEMENTS = 2048  # The most elements that are stacked into one batch.
-# A message costs about as much as copying 500 KB, so elements travel in packs. A worker makes TIMED
-# ones of the small rows that come within a moment, and FLAT ones likewise of elements of any
-# shape (see `flattened`). PLANNED ones are batches in the graph.
+# A message costs about as much as copying 500 KB, so several elements travel together, as a pack.
+# These are the ways to make one. TIMED: the runner stacks the small rows that come within a moment.
+# FLAT: the same for elements of any shape (see `flattened`). PLANNED: the graph batches them.
 TIMED, FLAT, PLANNED = "timed", "flat", "planned"
 
 
 def aligned_bytes(size: int) -> np.ndarray:
+    """An uninitialised array of bytes, at an address that the frameworks accept as a tensor's."""
     block = np.empty(size + _ALIGNMENT, np.uint8)
     start = -block.ctypes.data % _ALIGNMENT
     return block[start : start + size]
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:
+    """A copy of the array, at an address that the frameworks accept as a tensor's."""
     copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
@@ -29,7 +31,7 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """One element's arrays or, on a packed stream, `count` elements stacked on a first axis.
+    """The arrays of one element, or of `count` elements that are stacked on a first axis.
 
     The first `whole` arrays have no such axis, and belong to all of the elements.
     """
@@ -43,7 +45,7 @@ class Batch:
         return sum(sum(map(len, a.flat)) if a.dtype == object else a.nbytes for a in self.arrays)
 
     def split(self, most: int) -> tuple[Batch, Batch | None]:
-        """The first `most` elements, and the rest if there is any."""
+        """Divides the batch into its first `most` elements and the rest, if there is any."""
         if self.count <= most:
             return self, None
         common, own = self.arrays[: self.whole], self.arrays[self.whole :]
@@ -53,6 +55,7 @@ class Batch:
 
 
 def joined(batches: Sequence[Batch]) -> Batch:
+    """Concatenates stacked batches into one."""
     if len(batches) == 1:
         return batches[0]
     columns = zip(*(batch.arrays for batch in batches))
@@ -60,7 +63,7 @@ def joined(batches: Sequence[Batch]) -> Batch:
 
 
 def flattened(elements: Sequence[Sequence[np.ndarray]]) -> Batch:
-    """Packs elements of any shape, whose strings must be scalars.
+    """Packs elements of any shape into one batch. Their strings must be scalars.
 
     Each column of numbers becomes one run of values. A table follows, with the start, the size and
     the shape of each element's arrays in those runs. The columns of strings come last.

@@ -1,4 +1,6 @@
-"""The handshake and the signatures of every TCP connection between dsrun's processes.
+"""How two of dsrun's processes prove to each other that they hold the service's key.
+
+Every TCP connection between them begins with this handshake:
 
     both: GREETING      server: nonce      client: nonce, proof      server: proof
 
@@ -47,27 +49,35 @@ class RefusedError(ProtocolError):
 
 
 class Signer(msgspec.Struct):
-    """Signs and checks the messages of one side of a connection. It can move to another process."""
+    """Signs the messages that one side of a connection sends, and checks those that it receives.
+
+    A signature covers the sender's side and the message's number, so a message can't be repeated,
+    reordered or sent back. This is a struct so that it can move to another process with its socket.
+    """
 
     session_key: bytes
     is_server: bool
     encrypts: bool = False  # For a channel between hosts.
-    has_plain_batches: bool = False  # Even so, as with --no-encrypt.
+    has_plain_batches: bool = False  # The server's buffers are exempt, as with --no-encrypt.
     sent: int = 0
     received: int = 0
 
     @staticmethod
     def derive(key: bytes, server_nonce: bytes, client_nonce: bytes, *, is_server: bool) -> Signer:
+        """The signer for a new connection, with a session key made from the key and both nonces."""
         return Signer(hmac.digest(key, GREETING + server_nonce + client_nonce, "sha256"), is_server)
 
     def proof(self) -> bytes:
+        """What this side sends in the handshake, to show that it holds the key."""
         return self._sign(self.is_server, 0, b"")
 
     def check_proof(self, proof: bytes) -> None:
+        """Raises RefusedError unless the other side's proof shows that it holds the key."""
         if not hmac.compare_digest(proof, self._sign(not self.is_server, 0, b"")):
             raise RefusedError(OTHER_KEY)
 
     def pack(self, message: object) -> bytes:
+        """Encodes and signs the next message, and returns its header and body as they are sent."""
         body = messages.encode(message)
         if len(body) > MAX_MESSAGE_BYTES:
             raise DsrunError(
@@ -77,7 +87,7 @@ class Signer(msgspec.Struct):
         return HEADER.pack(len(body), self._sign(self.is_server, self.sent, body)) + body
 
     def unpack(self, header: bytes, body: bytes) -> Any:
-        """The message as JSON values."""
+        """Checks the next received message's signature, and returns the message as JSON values."""
         self.received += 1
         expected = self._sign(not self.is_server, self.received, body)
         if not hmac.compare_digest(HEADER.unpack(header)[1], expected):
@@ -94,6 +104,7 @@ class Signer(msgspec.Struct):
 
 
 def body_length(header: bytes) -> int:
+    """The length of the body that follows a header. Raises ProtocolError if that is too large."""
     length: int = HEADER.unpack(header)[0]
     if length > MAX_MESSAGE_BYTES:
         raise ProtocolError(f"a message of {length:,} bytes is over the limit")
@@ -101,7 +112,11 @@ def body_length(header: bytes) -> int:
 
 
 class ServerHandshake:
-    """The server's half, without the I/O: send `challenge`, read, `check`, then send the proof."""
+    """The server's half of the handshake, without the I/O.
+
+    The server sends `challenge`, reads RESPONSE_BYTES, passes them to `check`, and then sends the
+    resulting signer's proof, or else REFUSAL.
+    """
 
     RESPONSE_BYTES = len(GREETING) + _NONCE_BYTES + _PROOF_BYTES
     # A stranger gets a wrong proof, from which it learns only that the keys differ.
@@ -112,6 +127,7 @@ class ServerHandshake:
         self.challenge = GREETING + self._nonce
 
     def check(self, response: bytes) -> Signer:
+        """Returns the connection's signer if the client has proved the key, and raises if not."""
         if not response.startswith(GREETING):
             raise ProtocolError("it is not dsrun")
         nonce, proof = response[len(GREETING) : -_PROOF_BYTES], response[-_PROOF_BYTES:]
@@ -121,27 +137,35 @@ class ServerHandshake:
 
 
 def tls_token(key: bytes) -> bytes:
-    """Asks for TLS. A stranger gets no certificate, with which it could test guesses at the key."""
+    """The token that a client must show before a server starts TLS with it.
+
+    Without it a stranger would get the certificate, with which it could test guesses at the key.
+    """
     return hmac.digest(key, START_TLS, "sha256")[:TOKEN_BYTES]
 
 
 def host_token() -> bytes:
+    """A hash of this host's identity, by which a server tells whether a client is on its host."""
     return hashlib.sha256(network.identity().encode()).digest()[:TOKEN_BYTES]
 
 
 def greet_coordinator(stream: network.Stream, key: bytes, deadline: float) -> bytes:
-    """Returns its greeting."""
+    """Opens the handshake with the coordinator, and returns its answer: GREETING or START_TLS."""
     stream.sendall(GREETING + tls_token(key) + host_token(), socket.MSG_NOSIGNAL)
     return network.receive(stream, len(GREETING), deadline)
 
 
 def greet(stream: network.Stream, deadline: float) -> bytes:
+    """Sends the client's greeting, and returns the server's."""
     stream.sendall(GREETING, socket.MSG_NOSIGNAL)
     return network.receive(stream, len(GREETING), deadline)
 
 
 def prove(stream: network.Stream, greeting: bytes, key: bytes, deadline: float) -> Signer:
-    """The client's half, once it has the server's `greeting`. `await_proof` must follow."""
+    """Checks the server's `greeting`, reads its nonce, and sends the client's nonce and proof.
+
+    The server has proved nothing yet, so `await_proof` must follow.
+    """
     if greeting != GREETING:
         raise ProtocolError("another program, or another version of dsrun, has its port")
     theirs, nonce = network.receive(stream, _NONCE_BYTES, deadline), os.urandom(_NONCE_BYTES)
@@ -151,4 +175,5 @@ def prove(stream: network.Stream, greeting: bytes, key: bytes, deadline: float) 
 
 
 def await_proof(stream: network.Stream, signer: Signer, deadline: float) -> None:
+    """Reads the server's proof, and raises RefusedError unless it holds the key."""
     signer.check_proof(network.receive(stream, _PROOF_BYTES, deadline))

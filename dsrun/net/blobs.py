@@ -1,6 +1,7 @@
-"""A payload's large buffers. They travel apart from it, in blobs that are named by their content.
+"""Groups the large buffers of a loader's dataset into blobs, which travel apart from its pickle.
 
-So a host that has a blob is not sent it again, whichever pass, loader or rank it is for.
+A blob is named by its content. So a host that has one is not sent it again, whichever pass, loader
+or rank it is for.
 """
 
 from __future__ import annotations
@@ -20,7 +21,10 @@ _PADDING = memoryview(bytes(_ALIGNMENT))
 
 
 class Blobs:
-    """It refers to the buffers, and holds no copy."""
+    """Lays buffers out in blobs, and has the `manifest` that says where each one lies.
+
+    A very large buffer is a blob of its own, and all others share one. Nothing is copied.
+    """
 
     def __init__(self, buffers: Sequence[Any] = ()) -> None:
         self._parts: list[list[memoryview]] = []  # Of each blob.
@@ -41,16 +45,20 @@ class Blobs:
         self.manifest = Manifest(list(zip(map(name_of, self._parts), sizes)), places)
 
     def content(self, number: int) -> list[memoryview]:
+        """The pieces that make up one blob, with their padding."""
         return self._parts[number]
 
 
 def name_of(parts: Iterable[Any]) -> str:
-    """It is worked out for each pass, so it has to be quick. It proves nothing."""
+    """A quick hash that names some content.
+
+    It is worked out for each pass, so it has to be quick, and it is no defence against forgery.
+    """
     return _digest(xxhash.xxh3_128(), parts)
 
 
 def proof_of(parts: Iterable[Any]) -> str:
-    """For a signed message. A blob may hold pickles."""
+    """A secure hash of some content, to be put in a signed message. A blob may hold pickles."""
     return _digest(hashlib.sha256(), parts)
 
 

@@ -1,6 +1,8 @@
 """Receives large buffers into memory that is used again, since new pages cost more than the copy.
 
-A block goes back to its pool when the last array in it is freed, so users may keep or change any.
+A pool cuts *blocks* from large memory files, its *arenas*. A block goes back to its pool when the
+last array in it is freed, so users may keep or change any array. A sender on the same host is
+offered blocks, and writes straight into them.
 """
 
 from __future__ import annotations
@@ -44,7 +46,7 @@ os.register_at_fork(before=_before_fork)
 
 
 class _Arena(MemoryFile):
-    """What blocks are cut from. It ends with the last of them."""
+    """A mapped memory file that blocks are cut from. It is freed with the last of them."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
@@ -54,7 +56,10 @@ class _Arena(MemoryFile):
         _arenas.add(self)
 
     def make_private(self) -> None:
-        """So that a fork's change to a batch stays its own. What senders still write arrives."""
+        """Remaps it copy-on-write before a fork, and retires its blocks from further use.
+
+        So a fork's change to a batch stays its own. What senders are still writing arrives.
+        """
         _arenas.discard(self)
         self.is_reusable = False
         address = np.frombuffer(self.memory, np.uint8).ctypes.data
@@ -77,7 +82,7 @@ class _Block:
 
 
 class BufferPool:
-    """The blocks of one dataset or loader. They come in sizes that are powers of two."""
+    """Keeps the free blocks of one dataset or loader. Their sizes are powers of two."""
 
     def __init__(self) -> None:
         self.expected: list[int] = []  # The block sizes that the latest message needed.
@@ -87,7 +92,10 @@ class BufferPool:
         self._free: collections.deque[_Block] = collections.deque(maxlen=_MOST_FREE)
 
     def take(self, size: int, sender: object = None) -> _Block:
-        """Raises OSError where the process may map no more."""
+        """A free block of this size, by choice one that `sender` has filled before, or a new one.
+
+        Raises OSError where the process may map no more.
+        """
         with self._lock:
             # The last is the likeliest to be in the CPU's cache.
             free = sorted(self._free.copy(), key=lambda block: block.sender == sender)
@@ -103,19 +111,24 @@ class BufferPool:
             return _Block(arena, size)
 
     def give_back(self, block: _Block) -> None:
-        """Takes no lock, because the garbage collector may call it in any thread."""
+        """Keeps a block for reuse, and frees the oldest ones if too much memory lies idle.
+
+        Takes no lock, because the garbage collector may call it in any thread.
+        """
         self._free.append(block)
         with contextlib.suppress(IndexError):
             while sum(each.size for each in self._free.copy()) > max(_MOST_FREE_BYTES, block.size):
                 self._free.popleft()
 
     def allocate(self, size: int) -> np.ndarray:
+        """An array of `size` bytes in a block, or in ordinary memory if no block can be had."""
         try:
             return self.lend(self.take(_block_size(size)), size)
         except OSError:
             return aligned_bytes(size)
 
     def lend(self, block: _Block, size: int) -> np.ndarray:
+        """An array over the block's first bytes. The block comes back when that is freed."""
         array = np.frombuffer(block.arena.memory, np.uint8, size, block.offer.offset)
         weakref.finalize(array, _give_back, weakref.ref(self), block).atexit = False
         return array
@@ -131,7 +144,7 @@ def _block_size(size: int) -> int:
 
 
 class Receiver:
-    """Reads the buffers of one channel's messages. On one host, the sender fills its blocks."""
+    """Reads the buffers that follow one channel's messages into a pool's blocks."""
 
     def __init__(self, channel: Channel, pool: BufferPool, sender: object = None) -> None:
         self._channel, self._pool, self._sender = channel, pool, sender
@@ -139,7 +152,10 @@ class Receiver:
         self.link = pool.links[channel.peer]
 
     def offers(self, messages: int) -> list[Offer]:
-        """To be sent with a request, so that the sender has blocks for so many answers."""
+        """Blocks for a sender on this host to fill, enough for so many further messages.
+
+        Send them with a request. Their sizes are those that the latest message needed.
+        """
         if not (self._channel.is_local and self._pool.expected):
             return []
         wanted = collections.Counter(self._pool.expected * min(messages, _MOST_MESSAGES_AHEAD))
@@ -153,7 +169,10 @@ class Receiver:
         return [block.offer for block in new]
 
     def read(self, layout: Layout, allocate: Allocate | None = None) -> Encoded:
-        """Each buffer is written once in this process, and not at all if the sender has done so."""
+        """Receives and decompresses the buffers of the message that has this layout.
+
+        Each is written once in this process, and not at all if the sender has filled a block.
+        """
         channel, pool, start = self._channel, self._pool, time.perf_counter()
         pool.expected = [_block_size(size) for size in channel.sizes if size >= _LARGE_BYTES]
         if max(layout.lengths, default=0) < _LARGE_BYTES and not channel.placed:
@@ -171,7 +190,7 @@ class Receiver:
         return Encoded(layout, buffers)
 
     def _receive_buffer(self, number: int, place: np.ndarray | None) -> np.ndarray:
-        """A buffer as it was sent, in the `place` if there is one."""
+        """One buffer as it was sent, from the socket or a block. It goes into `place`, if given."""
         channel, size = self._channel, self._channel.sizes[number]
         if offer := channel.placed.get(number):
             written = self._pool.lend(self._offered.pop(offer), size)
@@ -189,6 +208,9 @@ class Receiver:
         return (self._pool.allocate if size >= _LARGE_BYTES else aligned_bytes)(size)
 
     def finish(self) -> None:
-        """The sender has said that it is done. Otherwise its blocks are never used again."""
+        """Takes back the offered blocks, once the sender has said that it is done.
+
+        Without this call they are never used again, since the sender might still write to them.
+        """
         while self._offered:
             self._pool.give_back(self._offered.popitem()[1])

@@ -1,4 +1,4 @@
-"""Several small batches in one split, since a message costs more than such a batch does."""
+"""Sends several small batches as one answer, since a message costs more than such a batch does."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _OVERRUN = 4  # A bundle is cut short at so many times its planned time or size.
 
 
 class BundleRequest(NamedTuple):
-    """A task's requests. Positions count through all of their samples, from these `starts`."""
+    """The requests for a bundle's batches.
+
+    A sample's position counts through the whole bundle, and `starts` has each batch's first.
+    """
 
     requests: list[Any]
     starts: list[int]
@@ -34,17 +37,20 @@ class _Entry(NamedTuple):
 
 
 class Bundle(NamedTuple):
-    """The first few answers, or all. The arrays of all lie in one buffer.
+    """The batches that a runner has made for a BundleRequest: the first few, or all.
 
-    Each is unpickled by the thread that takes it. Another would have to win the interpreter's lock
-    back from the training loop for each tensor.
+    The arrays of all lie in one buffer. Each batch is unpickled by the thread that takes it.
+    Another would have to win the interpreter's lock back from the training loop for each tensor.
     """
 
     entries: list[_Entry]
     arrays: Any
 
     def load(self, number: int) -> Any:
-        """A batch, or a Failure. It has copies, so that keeping it holds no other's memory."""
+        """Unpickles one batch, or returns the Failure in its place.
+
+        Its arrays are copies, so that keeping it holds no other batch's memory.
+        """
         data, spans, failure = self.entries[number]
         if failure:
             return failure
@@ -52,14 +58,18 @@ class Bundle(NamedTuple):
         return pickle.loads(data, buffers=[arrays[start:end].copy() for start, end in spans])
 
     def first(self) -> Any:
-        """For a check. How many others there are depends on the time."""
+        """The first batch, which a check can compare. How many follow it depends on timing."""
         return self.load(0)
 
 
 def make_bundle(
     task: LoaderTask, wanted: BundleRequest, pin: int, at: Callable[[int], None]
 ) -> tuple[Bundle, Failure | None]:
-    """Stops at a failure, and where the batches are far slower or larger than was expected."""
+    """Makes the wanted batches, and returns their bundle and the failure that ended it, if any.
+
+    It also stops early where the batches are far slower or larger than was expected. `pin` and `at`
+    are as for LoaderTask.make.
+    """
     entries, parts, dtypes = list[_Entry](), list[np.ndarray](), set[Any]()
     deadline, size, last_position = time.monotonic() + _OVERRUN * BUNDLE_S, 0, WHOLE
 

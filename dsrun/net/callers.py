@@ -1,4 +1,8 @@
-"""Which Unix user has made a TCP connection, as the kernel's table of sockets tells."""
+"""Finds out which Unix user has made a TCP connection, from the kernel's table of sockets.
+
+TensorFlow's own readers can't prove the service's key, so they are admitted by their user. A
+*caller* is the client's end of a connection that a server has accepted.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,7 @@ def this_user() -> User:
 
 
 def user_name() -> str:
-    """What this user is likeliest to be known by on other hosts too."""
+    """This user's login name, by which it is likeliest to be known on other hosts too."""
     return _name_of(os.geteuid())
 
 
@@ -44,7 +48,7 @@ def _name_of(uid: int) -> str:
 
 
 class ThisHost:
-    """For a witness."""
+    """The host that this process runs on, as a witness (see `witness.Host`) speaks for it."""
 
     is_here = True
 
@@ -56,7 +60,7 @@ class ThisHost:
 
 
 def of(sock: Any) -> Caller:
-    """The other end of an accepted connection. Raises OSError once that has reset it."""
+    """Describes the caller of an accepted connection. Raises OSError once that has reset it."""
     source, target = (
         (network.plain(end[0]), end[1]) for end in (sock.getpeername(), sock.getsockname())
     )
@@ -72,6 +76,7 @@ def has_left(sock: socket.socket) -> bool:
 
 
 def may_be_local(caller: Caller) -> bool:
+    """Whether the caller's address allows that it is a process on this host, and no proxy."""
     if network.is_loopback(caller.host):
         return caller.host in _LOCAL_SOURCES
     return caller.is_own_address
@@ -85,7 +90,10 @@ def identify(callers: Sequence[Caller]) -> None:
 
 
 def users_of(callers: Sequence[Caller]) -> list[User | None]:
-    """None where this host has no such connection."""
+    """The user behind each caller, or None where this host has no such connection.
+
+    Where the kernel shows no sockets, every caller is taken for this user.
+    """
     if callers and not can_tell_users():
         return [this_user()] * len(callers)
     uids, here = uids_of(callers), network.identity()
@@ -94,7 +102,7 @@ def users_of(callers: Sequence[Caller]) -> list[User | None]:
 
 @functools.cache
 def can_tell_users() -> bool:
-    """Some sandboxes show no sockets."""
+    """Whether the table of sockets names a trial connection's user. Some sandboxes show none."""
     with (
         socket.create_server((network.LOOPBACK, 0)) as listener,
         socket.create_connection(listener.getsockname()) as trial,
@@ -111,7 +119,7 @@ def _own_rows() -> Iterator[str]:
 def uids_of(
     callers: Sequence[Caller], rows: Callable[[], Iterable[str]] = _own_rows
 ) -> list[int | None]:
-    """`rows` reads a host's tables of sockets."""
+    """The uid that owns each caller's socket, or None. `rows` reads a host's tables of sockets."""
     uids: list[int | None] = [None] * len(callers)
     for _ in range(_MOST_TABLE_READS):
         if missing := [index for index, uid in enumerate(uids) if uid is None]:
@@ -122,7 +130,11 @@ def uids_of(
 
 
 def _owner_of(by_target: dict[_Address, int | None], target: _Address) -> int | None:
-    """Behind a Kubernetes Service, the caller knows the target by another address."""
+    """Picks the owner of the connection to `target`, among those from one source address.
+
+    Behind a Kubernetes Service, the caller knows the target by another address. Then all
+    connections from that source must have the same owner.
+    """
     found = {by_target[target]} if target in by_target else set(by_target.values())
     return found.pop() if len(found) == 1 else None
 
@@ -130,7 +142,10 @@ def _owner_of(by_target: dict[_Address, int | None], target: _Address) -> int | 
 def _parse_table(
     rows: Iterable[str], ports: set[int]
 ) -> dict[_Address, dict[_Address, int | None]]:
-    """By source and target. A socket that hangs up has no owner, and shows as root's."""
+    """The owners of the connections from these ports, by source and then by target.
+
+    A socket that is hanging up shows as root's, so its owner is given as None.
+    """
     wanted = {f"{port:04X}" for port in ports}
     table: dict[_Address, dict[_Address, int | None]] = collections.defaultdict(dict)
     for row in map(str.split, rows):
@@ -141,6 +156,7 @@ def _parse_table(
 
 
 def _parse_address(text: str) -> _Address:
+    """Decodes an address as /proc/net/tcp writes it, such as 0100007F:1F90."""
     digits, _, port = text.partition(":")
     words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
     host = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))

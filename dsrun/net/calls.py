@@ -1,4 +1,7 @@
-"""Calls to the coordinator."""
+"""The client's side of a session with the coordinator, the process that manages a service.
+
+A client sends one typed request at a time, and gets a reply or an error.
+"""
 
 from __future__ import annotations
 
@@ -56,6 +59,8 @@ class Service(Protocol):
 
 
 class _Opened(NamedTuple):
+    """An authenticated connection. `stream` is the socket itself, or TLS over it."""
+
     sock: socket.socket
     stream: network.Stream
     signer: Signer
@@ -66,7 +71,10 @@ class _Opened(NamedTuple):
 
 @contextlib.contextmanager
 def as_part_of_a_service() -> Iterator[None]:
-    """Meanwhile, connecting starts no witness. A service's hosts have agents for that."""
+    """Marks this process as one of the service's own, whose connections start no witness.
+
+    A witness tells the coordinator who owns a host's sockets. On a service's hosts, agents do that.
+    """
     _service_parts.append(None)
     try:
         yield
@@ -87,7 +95,10 @@ class Connection:
         connect_timeout_s: float | None = None,
         elsewhere: Sequence[tuple[str, int]] = (),
     ) -> None:
-        """`elsewhere` is where a coordinator that has moved may be."""
+        """Connects to the first address that answers, and introduces this user.
+
+        `elsewhere` has further addresses, at which a coordinator that has moved may be.
+        """
         self._service = service
         self._call_lock = threading.Lock()
         self._end_cause: str | None = None
@@ -119,8 +130,9 @@ class Connection:
             )
 
     def call(self, request: Call[Reply], meanwhile: Callable[[], None] | None = None) -> Reply:
-        """Raises the handler's DsrunError, or ServiceUnavailableError if the session breaks.
+        """Sends a request, and returns its reply.
 
+        Raises the handler's DsrunError, or ServiceUnavailableError if the session breaks.
         `meanwhile` is called about once a second while the reply is overdue.
         """
         return reply_of(request, self.exchange(request, meanwhile))
@@ -152,6 +164,10 @@ class Connection:
                     self._socket.close()
 
     def _is_silent(self, for_s: float, deadline: float) -> bool:
+        """Waits `for_s` for a reply, and says whether none came.
+
+        False if the deadline is nearer.
+        """
         has_time = time.monotonic() + for_s < deadline
         return has_time and not network.is_ready(self._socket, select.POLLIN, for_s)
 
@@ -181,11 +197,13 @@ class Connection:
         self.close()
 
     def _end(self, cause: str) -> str:
+        """Shuts the socket down, and returns the first cause that was given for the end."""
         self._end_cause = self._end_cause or cause
         network.shut_down(self._socket)
         return self._end_cause
 
     def unavailable(self, cause: str) -> ServiceUnavailableError:
+        """The error that tells a user that this coordinator does not answer, and why."""
         name = f"The dsrun service {self._service.service_id}".strip()
         return ServiceUnavailableError(
             f"{name} at {self._where} does not answer: {cause}. "
@@ -201,15 +219,18 @@ def abandon(key: bytes, address: tuple[str, int] | None = None) -> None:
 
 
 def has_answered(service: Service) -> bool:
+    """Whether this process has ever reached the service."""
     return service.key in _last_answered
 
 
 def error_answer(error: DsrunError) -> Answer:
+    """Turns a handler's error into the answer that `reply_of` raises it from."""
     kind = next((kind for kind in _ERRORS_THAT_TRAVEL if isinstance(error, kind)), DsrunError)
     return Answer(error=(kind.__name__, str(error)))
 
 
 def reply_of(request: Call[Reply], answer: Answer) -> Reply:
+    """The reply in an answer, as the type that the request names. Raises the answer's error."""
     if answer.error:
         name, text = answer.error
         raise next((kind for kind in _ERRORS_THAT_TRAVEL if kind.__name__ == name), DsrunError)(
@@ -228,6 +249,7 @@ def is_alive(service: Service, timeout_s: float) -> bool:
 
 
 def _open(address: tuple[str, int], service: Service, timeout_s: float) -> _Opened:
+    """Connects to one address and does the handshake, in TLS if the coordinator demands that."""
     deadline, key = time.monotonic() + timeout_s, service.key
     sock = closed_on_fork(socket.create_connection(address, timeout_s))
     try:

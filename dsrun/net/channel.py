@@ -1,8 +1,9 @@
-"""A connection between a trainer and a worker or its runner, over which the data travels.
+"""The connection over which data travels between a trainer and a worker, or that worker's runner.
 
 Each message is signed, and raw buffers may follow it. Those are signed only if they are code, so
-that data can go from memory to memory. On one host it need not pass the socket: see shared_memory.
-Between hosts all of it is encrypted.
+that data can go from memory to memory. On one host a buffer need not pass the socket: the receiver
+*offers* a block of shared memory, and the sender writes into that. Between hosts all of it is
+encrypted.
 """
 
 from __future__ import annotations
@@ -25,14 +26,20 @@ from dsrun.net.shared_memory import Offer
 
 _M = TypeVar("_M", bound=Message)
 SMALL_BYTES = 32 * 1024  # Below this, a copy is cheaper than another system call.
-# What ends the work for a channel in silence. Any other error is this process's own.
+# The errors that mean that a channel is over, by the peer's doing. Any other is this process's own.
 ENDINGS = network.ClosedError, messages.ProtocolError
 
-# Told who has sent what, and why it is refused. A worker's processes pass that on to their agent.
+# Called with a sender and the reason for refusing its data. A worker's processes tell their agent.
 on_refusal: Callable[[str, str], object] = Refusals().note
 
 
 class _Envelope(msgspec.Struct, array_like=True):
+    """A message as it travels, with the `sizes` of its buffers.
+
+    `offers` are blocks of the sender's memory for later answers. `placed` names the buffers that
+    were written into such a block, and so do not follow on the socket.
+    """
+
     message: Any
     sizes: list[Annotated[int, msgspec.Meta(ge=0)]]
     offers: list[Offer] = []
@@ -40,7 +47,11 @@ class _Envelope(msgspec.Struct, array_like=True):
 
 
 class Channel:
-    """One thread may send while another receives. Raises ClosedError, or else ProtocolError."""
+    """Sends and receives typed messages, each with the buffers that follow it.
+
+    One thread may send while another receives. It raises ClosedError if the peer has gone, and
+    ProtocolError if what arrives is wrong.
+    """
 
     def __init__(self, sock: socket.socket, signer: Signer, is_local: bool = False) -> None:
         sock.settimeout(None)  # A pipeline may be slow. Whoever learns of a fault calls close().
@@ -48,7 +59,7 @@ class Channel:
         self.socket, self.signer = closed_on_fork(sock), signer
         self.sizes: list[int] = []  # Of the buffers that follow the last message received.
         self.placed: dict[int, Offer] = {}  # Those of them that lie in this side's memory already.
-        self._offers: list[Offer] = []  # The other side's.
+        self._offers: list[Offer] = []  # Blocks of the other side's memory that may be filled.
         self._can_share = True
         with network.as_closed():
             self.peer = "" if is_local else sock.getpeername()[0]
@@ -65,7 +76,7 @@ class Channel:
     def send(
         self, message: Message, buffers: Sequence[Any] = (), offers: Sequence[Offer] = ()
     ) -> None:
-        """`offers` are for the buffers of the answers."""
+        """Sends a message and its buffers. `offers` are blocks for the buffers of the answers."""
         views = [parts_of(buffer) for buffer in buffers]
         sizes = [sum(view.nbytes for view in group) for group in views]
         placed = self._write_into_offers(views, sizes) if self._offers else {}
@@ -78,6 +89,7 @@ class Channel:
                 self.socket.sendall(piece, socket.MSG_NOSIGNAL | flags)
 
     def _pieces(self, packed: memoryview, buffers: list[memoryview]) -> Iterator[tuple[Any, int]]:
+        """The bytes to write for a signed message and its buffers, each with its socket flags."""
         plain: list[Any] = [packed, *buffers]
         if self._encryptor:
             plain = buffers if self.signer.has_plain_batches and self.signer.is_server else []
@@ -93,6 +105,7 @@ class Channel:
     def _write_into_offers(
         self, views: list[list[memoryview]], sizes: list[int]
     ) -> dict[int, Offer]:
+        """Writes the buffers that fit into offered blocks, and returns those blocks by buffer."""
         placed = {}
         for index, size in enumerate(sizes):
             # A small buffer that the user keeps must not hold a large block.
@@ -108,7 +121,10 @@ class Channel:
         return placed
 
     def receive(self, *kinds: type[_M]) -> _M:
-        """The next message. The caller then reads its buffers."""
+        """Waits for the next message, which must be of these kinds.
+
+        The caller reads its buffers.
+        """
         if self._decryptor:
             self._decryptor.begin_message(self._read_from_socket)
         header = self._read_section(authentication.HEADER.size)
@@ -121,17 +137,19 @@ class Channel:
         return messages.one_of(envelope.message, *kinds)
 
     def read_code(self, proof: str) -> bytes:
-        """The message's one buffer, if it has the digest that the message was signed with."""
+        """Reads the message's one buffer, and raises ProtocolError unless its digest is `proof`."""
         code = self.read(sum(self.sizes))
         check_signed(blobs.proof_of([code]), proof)
         return code
 
     def _read_section(self, size: int) -> bytes:
+        """Reads a message's header or its body, each of which is encrypted by itself."""
         if self._decryptor:
             self._decryptor.left = size
         return self.read(size)
 
     def read(self, size: int) -> bytes:
+        """The next `size` bytes of the current message's buffers."""
         data = b""
         if size and not self._decryptor:
             with network.as_closed():
@@ -143,6 +161,7 @@ class Channel:
         return data
 
     def read_into(self, buffer: Any) -> None:
+        """Fills `buffer` with the next bytes of the current message's buffers."""
         view = memoryview(buffer)
         view = view.cast("B") if view.nbytes else memoryview(b"")
         if not (self._decryptor and self._decryptor.left):
@@ -165,7 +184,10 @@ class Channel:
         return bool(self._poll.poll(timeout_s * 1000))
 
     def close(self) -> None:
-        """Also ends other threads' waits. The descriptor is freed with this object."""
+        """Ends the connection, and so other threads' waits.
+
+        The descriptor is freed with this object.
+        """
         network.shut_down(self.socket)
 
     def __del__(self) -> None:
@@ -180,11 +202,12 @@ def check_signed(digest: str, signed: str) -> None:
 
 
 def parts_of(buffer: Any) -> list[memoryview]:
-    """A buffer is contiguous, or a list of contiguous parts that arrive as one."""
+    """Views of a buffer's parts. A buffer is contiguous, or a list of parts that arrive as one."""
     return [memoryview(part) for part in (buffer if isinstance(buffer, list) else [buffer])]
 
 
 def connect(worker: WorkerInfo, service: Service) -> Channel:
+    """Opens a channel to a worker, on which both ends have proved the key."""
     return Channel(*routes.open_channel(worker, service))
 
 

@@ -1,6 +1,7 @@
-"""Names the classes that a trainer and its runners both have, those made inside functions too.
+"""Lets a pickle name a class that trainer and runners both have, even one made in a function.
 
-Such a class goes by its id in the trainer, which a fork shares and a payload tells.
+Such a class can't be imported, so it goes by its `id()` in the trainer. A fork of the trainer has
+it at the same address, and a process on another host is told the id when it is sent the class.
 """
 
 from __future__ import annotations
@@ -18,11 +19,15 @@ _role = "trainer"  # See `become`.
 
 
 def is_python_class(kind: type) -> bool:
+    """Whether the class was made at run time, as by a `class` statement, and is not built in."""
     return bool(kind.__flags__ & _HEAP_TYPE)
 
 
 def named_like(obj: Any) -> Any:
-    """What its module has under its name, or None. No code of the module's or the user's runs."""
+    """Looks up a function's or a class's qualified name in its module. None if nothing is there.
+
+    No code of the module's or the user's runs.
+    """
     found: Any = sys.modules.get(getattr(obj, "__module__", None) or "")
     for part in str(getattr(obj, "__qualname__", "")).split("."):
         if not issubclass(type(found), (type, type(sys))):
@@ -33,17 +38,22 @@ def named_like(obj: Any) -> Any:
 
 
 def note(kind: type, trainers_id: int) -> None:
-    """For a class that has come in a payload."""
+    """Records the trainer's id of a class that this process was sent."""
     _by_trainers_id[trainers_id], _trainers_ids[kind] = kind, trainers_id
 
 
 def become(role: str) -> None:
-    """A "fork" of the trainer must freeze its objects at once. An "image" has only a payload's."""
+    """Declares that this process is not the trainer, but a "fork" of it or an "image".
+
+    A fork has all of the trainer's classes, and must call gc.freeze() at once, so that those can be
+    told from its own. An image has only the classes that it was sent.
+    """
     global _role
     _role = role
 
 
 def origin(kind: type) -> int:
+    """The id that the class has in the trainer."""
     return _trainers_ids.get(kind) or id(kind)
 
 
@@ -59,6 +69,7 @@ def is_shared(kind: type) -> bool:
 
 
 def find(trainers_id: int, name: str) -> type:
+    """The class that has this id in the trainer. Pickles call this. Raises LookupError."""
     if (found := _by_trainers_id.get(trainers_id)) is None:
         waiting: list[type] = [] if _role == "image" else [object]
         while waiting and id(waiting[-1]) != trainers_id:

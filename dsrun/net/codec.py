@@ -1,4 +1,7 @@
-"""Data as it crosses a channel: a layout and buffers. Large arrays are never copied.
+"""Encodes arrays and Python objects for a channel, as a layout and buffers.
+
+The layout goes in the signed message, and says how to read the buffers. Large arrays are never
+copied.
 
 Arrays travel as their bytes. Any other object is a pickle followed by its large arrays. The
 pickle's digest is in the signed message, and the arrays are only ever read as numbers.
@@ -28,7 +31,7 @@ REDUCERS: dict[type, Callable[[Any], Any]] = {}
 
 
 class Encoded(NamedTuple):
-    """Send the layout in a message, and the buffers after it."""
+    """An encoded value. Send the layout in a message, and the buffers after it."""
 
     layout: Layout
     buffers: list[Any]
@@ -46,7 +49,7 @@ class Codec(Protocol):
 
 
 def read(channel: Channel, layout: Layout) -> Encoded:
-    """The buffers that follow the message with this layout."""
+    """Receives and decompresses the buffers that follow the message with this layout."""
     sizes = channel.sizes
     if max(sizes, default=0) < SMALL_BYTES:
         block = np.empty(sum(sizes), np.uint8)
@@ -63,13 +66,16 @@ def read(channel: Channel, layout: Layout) -> Encoded:
 
 
 def form_of(array: np.ndarray) -> Form | None:
-    """None for what is too small to compress, or has no shorter form than its bytes."""
+    """The array's type and shape, as a hint for compression.
+
+    None for what is too small to compress, or has no shorter form than its bytes.
+    """
     is_wide = array.dtype.kind in "fiu" and array.itemsize in (2, 4, 8) and array.dtype.isnative
     return Form(array.dtype.str, array.shape) if is_wide and array.nbytes >= SMALL_BYTES else None
 
 
 def encode_arrays(arrays: Sequence[np.ndarray]) -> Encoded:
-    """An array of strings gives two buffers: their lengths, and their content."""
+    """Encodes arrays as their bytes. One of strings gives two buffers: lengths, and content."""
     buffers: list[Any] = []
     forms = {}
     for array in arrays:
@@ -86,6 +92,7 @@ def encode_arrays(arrays: Sequence[np.ndarray]) -> Encoded:
 
 
 def decode_arrays(encoded: Encoded, dtypes: Sequence[Any]) -> list[np.ndarray]:
+    """The reverse of `encode_arrays`. Arrays of numbers are views of the buffers."""
     remaining = iter(encoded.buffers)
     arrays = []
     for dtype, shape in zip(dtypes, encoded.layout.shapes):
@@ -112,7 +119,7 @@ class Gathered(bytearray):
 
 
 def pickled(value: Any) -> tuple[bytes, list[Gathered]]:
-    """A pickle, and the large buffers that it leaves out."""
+    """Pickles a value, and returns the pickle and the large buffers that it leaves out."""
     file = io.BytesIO()
     apart: list[Gathered] = []
 
@@ -146,7 +153,10 @@ class Frozen:
 
 
 class ObjectCodec:
-    """Any Python object. Code that both sides have goes by its name, and other code by value."""
+    """Encodes any Python object.
+
+    Code that both sides have goes by name, and other code by value.
+    """
 
     def encode(self, value: Any) -> Encoded:
         data, apart = pickled(value)
@@ -156,7 +166,7 @@ class ObjectCodec:
         return Encoded(layout, [data, *(each.parts for each in apart)])
 
     def decode(self, encoded: Encoded) -> Any:
-        """Raises ProtocolError unless the pickle is the one that was signed."""
+        """Unpickles a value. Raises ProtocolError unless the pickle is the one that was signed."""
         data, *apart = encoded.buffers
         if hashlib.sha256(data).hexdigest() != encoded.layout.digest:
             raise ProtocolError("a pickle does not match its signature")
@@ -164,7 +174,7 @@ class ObjectCodec:
 
 
 def dumps(value: Any) -> bytes:
-    """As one piece, for pickle.loads."""
+    """Pickles a value as ObjectCodec does, but in one piece, which pickle.loads can read."""
     _DataPickler(file := io.BytesIO(), protocol=5).dump(value)
     return file.getvalue()
 
@@ -189,7 +199,7 @@ class _DataPickler(cloudpickle.Pickler):
 
 
 def _reduce_array(array: np.ndarray) -> Any:
-    """It arrives writeable, as it does from torch's workers."""
+    """Pickles a read-only array as a copy, which arrives writeable, as from torch's workers."""
     return NotImplemented if array.flags.writeable else array.copy("K").__reduce_ex__(5)
 
 

@@ -4,6 +4,9 @@
 
 A channel moves from process to process, which TLS's state can't. So TLS carries only its handshake,
 and the session key that comes of that gives each message a key of its own, with the message's salt.
+
+Header, body and buffers are the message's *sections*, and the *records* are what is encrypted at
+one time.
 """
 
 from __future__ import annotations
@@ -26,17 +29,18 @@ _SPARE_BYTES = 64 << 10  # So that a header goes out with the record that follow
 
 
 def _ciphers(session_key: bytes, salt: bytes) -> Iterator[Cipher[modes.GCM]]:
-    """One for each record of a message."""
+    """The ciphers for a message's records, in order. The record's number is its nonce."""
     key = algorithms.AES(hmac.new(session_key, b"records" + salt, "sha256").digest())
     return (Cipher(key, modes.GCM(number.to_bytes(12, "big"))) for number in itertools.count())
 
 
 def _scratch() -> memoryview:
-    """It takes memory only as far as it is used."""
+    """A buffer with room for one record. It takes memory only as far as it is used."""
     return memoryview(mmap.mmap(-1, _RECORD_BYTES + _SPARE_BYTES, mmap.MAP_PRIVATE))
 
 
 def _records(parts: Iterable[memoryview]) -> Iterator[list[memoryview]]:
+    """Cuts a section's parts into records, each a list of views, without copying them."""
     record, room = [], _RECORD_BYTES
     for part in parts:
         while part:
@@ -50,13 +54,16 @@ def _records(parts: Iterable[memoryview]) -> Iterator[list[memoryview]]:
 
 
 class Encryptor:
-    """The sending end."""
+    """Encrypts the messages that one end of a channel sends."""
 
     def __init__(self, session_key: bytes) -> None:
         self._key, self._scratch = session_key, _scratch()
 
     def pieces(self, sections: Iterable[Sequence[memoryview]]) -> Iterator[memoryview]:
-        """One message as it is sent. Each piece is overwritten by the next."""
+        """Encrypts one message, and yields the bytes to send.
+
+        Each piece is overwritten by the next.
+        """
         scratch, salt, end = self._scratch, os.urandom(_SALT_BYTES), _SALT_BYTES
         scratch[:end] = salt
         records = itertools.chain(*map(_records, sections))
@@ -74,7 +81,10 @@ class Encryptor:
 
 
 class Decryptor:
-    """The receiving end. What it gives of a section may be used once all of that has been read."""
+    """Decrypts the messages that one end of a channel receives.
+
+    A record is verified only at its end, so use nothing of a section until all of it has been read.
+    """
 
     def __init__(self, session_key: bytes) -> None:
         self._key, self._scratch = session_key, _scratch()
@@ -82,11 +92,15 @@ class Decryptor:
         self._record_left = 0
 
     def begin_message(self, fill: Callable[[memoryview], None]) -> None:
+        """Reads the next message's salt, and derives its key. `fill` reads from the connection."""
         fill(salt := self._scratch[:_SALT_BYTES])
         self._ciphers = _ciphers(self._key, bytes(salt))
 
     def read_into(self, target: memoryview, fill: Callable[[memoryview], None]) -> None:
-        """`fill` reads from the connection. Raises ChangedError."""
+        """Decrypts the section's next bytes into `target`. `fill` reads from the connection.
+
+        Raises ChangedError if a record's tag is wrong.
+        """
         assert len(target) <= self.left
         while target:
             if not self._record_left:

@@ -1,4 +1,4 @@
-"""An exception of the user's code, on its way from a runner to the trainer's loop."""
+"""Carries an exception of the user's code from a runner to the trainer, and raises it there."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _STARTS_CUDA = re.compile(r'torch/cuda/__init__\.py", line \d+, in _lazy_init')
 
 
 class LeftBehindError(PipelineError):
-    """A runner has used something of the user's `module` that has not travelled."""
+    """A runner has used something of the user's `module` that the trainer did not send."""
 
     def __init__(self, text: str, module: str = "") -> None:
         super().__init__(text)
@@ -25,6 +25,10 @@ class LeftBehindError(PipelineError):
 
 
 def describe(error: BaseException, position: int = -1) -> Failure:
+    """Turns an exception into a message.
+
+    `position` is that of the sample that raised it, if any.
+    """
     is_ours = isinstance(error, DsrunError)
     lines = traceback.format_exception(type(error), error, error.__traceback__)
     summary = traceback.format_exception_only(type(error), error)[-1].strip()
@@ -38,7 +42,10 @@ def describe(error: BaseException, position: int = -1) -> Failure:
 
 
 def rebuild(failure: Failure, what: str, where: str) -> PipelineError:
-    """A PipelineError that is also of the original's type, so the user's `except` still fits."""
+    """The exception to raise in the trainer for a failure of `what` on the worker `where`.
+
+    It is a PipelineError that is also of the original's type, so the user's `except` still fits.
+    """
     text = f"{what} failed on {where}: {failure.summary}"
     if _STARTS_CUDA.search(failure.traceback):
         text += (
@@ -59,6 +66,7 @@ def rebuild(failure: Failure, what: str, where: str) -> PipelineError:
 
 
 def _pipeline_error_of_type(kind: type[Exception], text: str) -> PipelineError:
+    """An error with this text, of a new class that derives from PipelineError and `kind`."""
     members = {
         "__module__": PipelineError.__module__,
         "__str__": lambda self: text,

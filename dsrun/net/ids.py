@@ -1,9 +1,15 @@
 """The identities of a tf.data epoch's examples, and sets of them.
 
-An id is a row of digits: the gate with the pass through it, the position at that gate, and then an
-index for each step that turns one element into several, such as a record's in its file. An example
-covers the range from its id to the next one, and so all that it may still turn into. A *label* is
-the bytes of such ranges, and a *key* those of one id, which sort as the ids do.
+Trainers record which examples they have received, so that a lost worker's can be made again exactly
+once. A *gate* is the place in a pipeline where its elements are divided among the workers.
+
+An *id* is a row of `width` digits: the gate with the pass through it, the position at that gate,
+and then an index for each step that turns one element into several, such as a record's in its file.
+An example covers the range from its id to the next one, and so all that it may still turn into, its
+*children*.
+
+A *key* is the bytes of one id, which sort as the ids do. *Ranges* are an array with a start key and
+a stop key in each row, and a *label* is the bytes of the ranges that one element holds.
 """
 
 from __future__ import annotations
@@ -17,17 +23,18 @@ import numpy as np
 from dsrun.net.messages.trainers import Receipt
 
 BEYOND = 1 << 62  # No position or index gets that far.
-STAMP_BITS = 32  # Higher ones may say when the stamp was made.
+STAMP_BITS = 32  # Of a stamp (see Receipt). Higher bits may say when it was made.
 _PASS_BITS = 40
 _DIGIT = np.dtype(">i8")
 
 
 def pass_id(gate: int, number: int, width: int) -> list[int]:
+    """The first id of pass `number` through a gate."""
     return [gate << _PASS_BITS | number] + [0] * (width - 1)
 
 
 def children(parent: Sequence[int], place: int, starts: Any, stops: Any) -> np.ndarray:
-    """Ranges of keys, one in each row, that differ from `parent` in the digit at `place`."""
+    """The ranges of the parent's children whose digit at `place` runs from `starts` to `stops`."""
     digits = np.empty((np.size(starts), 2, len(parent)), _DIGIT)
     digits[:] = parent
     digits[:, 0, place], digits[:, 1, place] = starts, stops
@@ -50,7 +57,7 @@ def in_pass(ranges: np.ndarray, passes: int) -> np.ndarray:
 
 
 def positions_of(some: IdSet) -> IdSet:
-    """All of each position of which the set has anything."""
+    """Widens a set to whole positions at the gate: all of each of which it has anything."""
     digits = _digits(some.ranges)
     digits[:, 1, 1] += digits[:, 1, 2:].any(axis=-1)
     digits[..., 2:] = 0
@@ -58,16 +65,17 @@ def positions_of(some: IdSet) -> IdSet:
 
 
 def first_id(label: bytes, width: int) -> list[int]:
+    """The digits of the id that a label begins with."""
     return np.frombuffer(label, _DIGIT, width).tolist()
 
 
 def labels_of(ranges: np.ndarray) -> np.ndarray:
-    """One bytes object for each range."""
+    """A label for each range, as an array of bytes objects."""
     return np.ascontiguousarray(ranges).view(f"V{2 * ranges.itemsize}")[:, 0].astype(object)
 
 
 def ranges_of(labels: np.ndarray | bytes, width: int) -> np.ndarray:
-    """`labels` holds bytes objects, or their bytes as numbers."""
+    """The ranges in some labels, which are given as bytes objects or as their bytes' numbers."""
     if isinstance(labels, np.ndarray):
         labels = b"".join(labels.flat) if labels.dtype == object else labels.tobytes()
     return np.frombuffer(labels, f"S{8 * width}").reshape(-1, 2)
@@ -82,7 +90,7 @@ def _digits(keys: np.ndarray) -> np.ndarray:
 
 
 class IdSet:
-    """An immutable set, as sorted ranges that don't touch. Its length is their number."""
+    """An immutable set of ids, as sorted ranges that don't touch. Its length is their number."""
 
     def __init__(self, width: int, some_ranges: Iterable[np.ndarray] = ()) -> None:
         self.width = width
@@ -96,12 +104,16 @@ class IdSet:
 
     @classmethod
     def decode(cls, width: int, *encoded: bytes) -> IdSet:
+        """The union of sets that `encode` has turned into bytes."""
         columns = (np.frombuffer(zlib.decompress(data), np.uint8) for data in encoded if data)
         steps = (np.ascontiguousarray(c.reshape(8 * width, -1).T).view(_DIGIT) for c in columns)
         return cls(width, [_keys(np.cumsum(each, axis=0)).reshape(-1, 2) for each in steps])
 
     def encode(self) -> bytes:
-        """The steps from edge to edge, byte by byte, most of which are zero."""
+        """The set as compressed bytes.
+
+        They are the differences between successive starts and stops, whose bytes are mostly zero.
+        """
         if not self:
             return b""
         steps = np.diff(_digits(self.ranges.reshape(-1)), axis=0, prepend=0).astype(_DIGIT)
@@ -123,6 +135,7 @@ class IdSet:
         return self - IdSet(self.width, [other._gaps()])
 
     def _gaps(self) -> np.ndarray:
+        """The ranges of all ids that are not in the set."""
         least, most = _keys(np.array([[0] * self.width, [2**63 - 1] * self.width]))[:, np.newaxis]
         return np.concatenate([least, self.ranges.reshape(-1), most]).reshape(-1, 2)
 
@@ -134,7 +147,7 @@ class IdSet:
         return (index >= 0) & (ranges[:, 1] <= self.ranges[index, 1])
 
     def touches(self, ranges: np.ndarray) -> bool:
-        """Whether it has anything of the first range."""
+        """Whether the set has any id of the first of these ranges."""
         index = np.searchsorted(self.ranges[:, 1], ranges[:1, 0], side="right")[0]
         return bool((self.ranges[index : index + 1, 0] < ranges[:1, 1]).any())
 
@@ -147,7 +160,7 @@ class IdSet:
         return first - (gate << _PASS_BITS), position
 
     def whole_children(self, parent: Sequence[int], place: int) -> Runs:
-        """Those of the parent's children of which the set has all."""
+        """The indices of those of the parent's children that are wholly in the set."""
         if not self:
             return NO_RUNS
         scope, edges = rest_of(parent, place, 0), self.ranges.reshape(-1)
@@ -165,6 +178,7 @@ class IdSet:
 def _merge_neighbours(
     starts: np.ndarray, stops: np.ndarray, is_apart: np.ufunc
 ) -> list[np.ndarray]:
+    """Merges neighbouring ranges, except where `is_apart(start, previous stop)` holds."""
     if not len(starts):
         return [starts, stops]
     apart = is_apart(starts[1:], stops[:-1])
@@ -172,7 +186,7 @@ def _merge_neighbours(
 
 
 class Runs:
-    """A set of whole numbers: sorted runs, and then all from `end` on."""
+    """A set of whole numbers: sorted runs of them, and then all from `end` on."""
 
     def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
         has_end = bool(len(stops)) and stops[-1] >= BEYOND
@@ -184,18 +198,21 @@ class Runs:
 
     @property
     def splits(self) -> list[tuple[int, int]]:
+        """The start and the stop of each run, without the endless one."""
         return list(zip(self._starts.tolist(), self._stops.tolist()))
 
     def covers(self, numbers: np.ndarray) -> np.ndarray:
+        """For each number, whether it is in the set."""
         begun, ended = (np.searchsorted(e, numbers, "right") for e in (self._starts, self._stops))
         return (begun > ended) | (numbers >= self.end)
 
     def first_free(self, number: int) -> int:
+        """The first number from this one on that is in none of the runs. `end` is not regarded."""
         index = int(np.searchsorted(self._starts, number, "right")) - 1
         return max(number, int(self._stops[index])) if index >= 0 else number
 
     def nth_free(self, indices: np.ndarray) -> np.ndarray:
-        """The numbers outside the runs that have these places among their like."""
+        """For each index n, the nth of the numbers that are in none of the runs."""
         free_before = self._starts - self._before[:-1]
         return indices + self._before[np.searchsorted(free_before, indices, "right")]
 
@@ -204,12 +221,12 @@ NO_RUNS = Runs(np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
 def undated(receipt: Receipt) -> Receipt:
-    """For a saved state, which may resume on new copies of its files."""
+    """The receipt with no times in its stamps, since a saved state may resume on copied files."""
     stamps = {key: stamp % (1 << STAMP_BITS) for key, stamp in receipt.stamps.items()}
     return Receipt(receipt.ids, stamps)
 
 
 def united(width: int, receipts: Sequence[Receipt]) -> tuple[IdSet, dict[str, int]]:
-    """The ids and the stamps of all."""
+    """Merges receipts into one set of ids and one dict of stamps."""
     stamps = {key: stamp for receipt in receipts for key, stamp in receipt.stamps.items()}
     return IdSet.decode(width, *(receipt.ids for receipt in receipts)), stamps

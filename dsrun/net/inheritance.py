@@ -22,6 +22,7 @@ _registered: weakref.WeakSet[_Closable] = weakref.WeakSet()
 
 
 def closed_on_fork(resource: _C) -> _C:
+    """Has a socket or file closed in each child that this process forks, and returns it."""
     _registered.add(resource)
     return resource
 

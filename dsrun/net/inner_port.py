@@ -4,6 +4,8 @@ Those servers listen on every interface, run any graph that they are sent, and h
 against that. But they share their port (SO_REUSEPORT) with sockets of the same user. So a decoy
 takes the port first, with a filter that gives the server only the connections that come from
 loopback and from that very port. No other user can bind it. This takes Linux 4.6, and no root.
+
+The gateway is the server's public port, which checks each caller and then relays to this inner one.
 """
 
 from __future__ import annotations
@@ -31,7 +33,7 @@ UNGUARDED = (
 
 
 def open_decoy() -> socket.socket:
-    """A listener whose port a server is to share. Raises OSError where the kernel can't."""
+    """Listens on a free port, for a server to share. Raises OSError where the kernel can't."""
     decoy = _wildcard_socket()
     try:
         decoy.bind(("", 0))  # Before it allows sharing, so that the port is a free one.
@@ -45,7 +47,10 @@ def open_decoy() -> socket.socket:
 
 
 def _wildcard_socket() -> socket.socket:
-    """Only sockets of gRPC's kind are grouped with its own. It takes IPv6 if it can bind ::1."""
+    """A socket of the family that gRPC listens with, since only such sockets share its port.
+
+    gRPC takes IPv6 if it can bind ::1.
+    """
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
@@ -56,6 +61,7 @@ def _wildcard_socket() -> socket.socket:
 
 
 def _attach_filter(decoy: socket.socket, port: int) -> None:
+    """Has the kernel give the server what comes from `port` on loopback, and the decoy the rest."""
     # Classic BPF. Each row has the operation, the rows to skip if true and if false, and a value.
     steps = [
         (_LOAD_BYTE, 0, 0, _IP_HEADER),
@@ -73,7 +79,7 @@ def _attach_filter(decoy: socket.socket, port: int) -> None:
 
 
 def connect(port: int) -> socket.socket:
-    """To the server behind a decoy.
+    """Connects to the server behind a decoy, from the one port that the filter lets through.
 
     A server that has just ended leaves its port to anyone. But another user's listener on every
     address makes the bind fail, and one on a single address would have to guess the target.
@@ -91,6 +97,7 @@ def connect(port: int) -> socket.socket:
 
 
 def _some_loopback_address() -> str:
+    """A random address in 127.0.0.0/8, which another user can't guess."""
     return ".".join(["127", *(str(1 + secrets.randbelow(254)) for _ in range(3))])
 
 
@@ -111,6 +118,7 @@ def _has_caller(listener: socket.socket) -> bool:
 
 @functools.cache
 def can_guard() -> bool:
+    """Whether a decoy works on this kernel, as a trial with a stand-in server shows."""
     with contextlib.suppress(OSError), open_decoy() as decoy, _wildcard_socket() as server:
         server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         server.bind(("", port := decoy.getsockname()[1]))

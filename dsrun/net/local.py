@@ -1,4 +1,4 @@
-"""Messages and file descriptors between one user's processes on one host."""
+"""Passes messages and file descriptors between one user's processes on one host."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _MOST_DESCRIPTORS = 8
 
 
 class LocalChannel:
-    """A Unix socket. Any thread may send, and one receives. Every failure is an OSError."""
+    """Carries typed messages over a Unix socket. Any thread may send, and one receives.
+
+    Every failure is an OSError, and a ClosedError if the other side has gone.
+    """
 
     def __init__(self, sock: socket.socket | int) -> None:
         self._socket = closed_on_fork(socket.socket(fileno=sock) if isinstance(sock, int) else sock)
@@ -38,6 +41,7 @@ class LocalChannel:
         return self._socket.fileno()
 
     def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        """Sends a message, and copies of these file descriptors with it."""
         body = messages.encode(message)
         data = _LENGTH.pack(len(body)) + body
         rights = struct.pack(f"{len(descriptors)}i", *descriptors)
@@ -51,7 +55,10 @@ class LocalChannel:
         return self.receive_with_descriptors(*kinds)[0]
 
     def receive_with_descriptors(self, *kinds: type[_M]) -> tuple[_M, list[int]]:
-        """The descriptors are missing if this process has reached its limit of open files."""
+        """The next message, which must be of these kinds, and the descriptors that came with it.
+
+        The descriptors are missing if this process has reached its limit of open files.
+        """
         with network.as_closed():
             start, descriptors, *_ = socket.recv_fds(self._socket, _LENGTH.size, _MOST_DESCRIPTORS)
         for descriptor in descriptors:
@@ -81,7 +88,10 @@ class LocalChannel:
         network.shut_down(self._socket)
 
     def close(self) -> None:
-        """Close this process's descriptor alone."""
+        """Closes this process's descriptor.
+
+        The connection lasts while another process has a copy.
+        """
         self._socket.close()
 
     __del__ = close
@@ -94,7 +104,7 @@ class LocalChannel:
 
 
 def listen(name: str) -> socket.socket:
-    """In Linux's abstract namespace, so that a killed process leaves no file."""
+    """Listens on a name in Linux's abstract namespace, so that a killed process leaves no file."""
     listener = closed_on_fork(socket.socket(socket.AF_UNIX))
     listener.settimeout(None)
     listener.bind(f"\0{name}")
@@ -103,7 +113,7 @@ def listen(name: str) -> socket.socket:
 
 
 def accept(listener: socket.socket) -> LocalChannel | None:
-    """None for another user's connection."""
+    """Accepts the next connection. If it is another user's, this closes it and returns None."""
     sock = listener.accept()[0]
     if _is_own_user(sock):
         return LocalChannel(sock)
@@ -112,6 +122,10 @@ def accept(listener: socket.socket) -> LocalChannel | None:
 
 
 def connect(name: str) -> LocalChannel:
+    """Connects to the listener of this name.
+
+    Raises OSError if that is missing or another user's.
+    """
     sock = socket.socket(socket.AF_UNIX)
     channel = LocalChannel(sock)
     sock.connect(f"\0{name}")
@@ -121,6 +135,6 @@ def connect(name: str) -> LocalChannel:
 
 
 def _is_own_user(sock: socket.socket) -> bool:
-    """An abstract address has no permissions, so both ends have to ask."""
+    """Whether the peer runs as this user. An abstract address has no permissions, so both ask."""
     answer = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return _CREDENTIALS.unpack(answer)[1] == os.geteuid()

@@ -1,4 +1,4 @@
-"""This host's addresses, listening on them, and finding which of a peer's addresses works."""
+"""Helpers for sockets: this host's addresses, listening, connecting, and noticing a peer's end."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ class ClosedError(ConnectionError):
 
 
 class as_closed:
-    """Around calls on a connected socket, whose errors it raises as ClosedError."""
+    """A context for calls on a connected socket, which raises their errors as ClosedError.
+
+    Timeouts and this process's own failures, such as a lack of memory, stay as they are.
+    """
 
     def __enter__(self) -> None:
         pass
@@ -54,7 +57,7 @@ class Stream(Protocol):
 
 
 def plain(host: str) -> str:
-    """A listener for both families shows IPv4 peers as ::ffff:a.b.c.d."""
+    """An IP address in its usual form. A listener for both families shows ::ffff:a.b.c.d."""
     address = ipaddress.ip_address(host.partition("%")[0])
     return str(getattr(address, "ipv4_mapped", None) or address)
 
@@ -64,21 +67,24 @@ def is_loopback(host: str) -> bool:
 
 
 def covers(networks: Iterable[str], host: str) -> bool:
+    """Whether the address lies in any of these networks, which are given as CIDRs."""
     address = ipaddress.ip_address(plain(host))
     return any(address in ipaddress.ip_network(text, strict=False) for text in networks)
 
 
 def joined(host: str, port: int) -> str:
+    """The text "host:port", with brackets round an IPv6 address."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def parted(address: str) -> tuple[str, int]:
+    """Parses "host:port", with or without a leading "grpc://"."""
     host, _, port = address.removeprefix("grpc://").rpartition(":")
     return host.strip("[]"), int(port)
 
 
 def identity() -> str:
-    """Equal in two processes exactly where they share a loopback interface."""
+    """A name for this host, which processes share exactly if they share a loopback interface."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
 
@@ -108,14 +114,21 @@ def all_hosts() -> list[str]:
 
 
 def is_own(host: str) -> bool:
-    """Whether this host has the address. Its callers to a secondary one come from the first."""
+    """Whether the address is one of this host's.
+
+    Comparing a connection's two ends is not enough: calls to a secondary address come from the
+    first.
+    """
     with contextlib.suppress(OSError):  # Out of descriptors, perhaps.
         return host in all_hosts()
     return False
 
 
 def own_addresses(selectors: Sequence[str]) -> list[tuple[str, str]]:
-    """What this host advertises: all but loopback, or what the names and CIDRs select."""
+    """The interfaces and addresses that this host advertises to its peers.
+
+    They are all but loopback, or else those that `selectors` give by name or as a CIDR.
+    """
     selectors = selectors or os.environ.get(INTERFACE_VARIABLE, "").replace(",", " ").split()
     found = all_addresses()
     if not selectors:
@@ -131,6 +144,7 @@ def own_addresses(selectors: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def _selects(selector: str, name: str, host: str) -> bool:
+    """Whether a selector, which is a CIDR or an interface's name, matches this interface."""
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(host) in ipaddress.ip_network(selector, strict=False)
     return selector == name
@@ -150,6 +164,9 @@ def listen(
     """Listen for peers of `hosts`, on the first free port from `port` on, or else on any.
 
     `preferred` is tried first, if it lies in that range.
+
+    If all `hosts` are loopback addresses, it listens on loopback alone. With `exactly`, no later
+    port is tried.
     """
     if preferred and (not port or port <= preferred < port + _PORT_RANGE):
         with contextlib.suppress(ConfigError):
@@ -174,7 +191,7 @@ def listen(
 
 
 def tune(sock: socket.socket, timeout_s: float) -> None:
-    """Send at once, and fail within about `timeout_s` of the other host's end.
+    """Makes a TCP connection send at once, and fail within about `timeout_s` of its peer's end.
 
     Its kernel answers these probes, so a process that only pauses keeps its connections.
     """
@@ -204,9 +221,11 @@ def first_that_works(
     attempt: Callable[[_T], _R],
     discard: Callable[[_R], object] = lambda _: None,
 ) -> tuple[_T, _R]:
-    """Try candidates in order, without letting a silent one hold up the next.
+    """Attempts the candidates in order, and returns the first that succeeds with its result.
 
-    `attempt` must give up by itself. Where all fail, this raises the error of the last to do so.
+    A silent one does not hold up the next, which starts a moment later. Results that come too late
+    go to `discard`. `attempt` must give up by itself. Where all fail, this raises the error of the
+    last to do so.
     """
     if len(candidates) == 1:
         return candidates[0], attempt(candidates[0])
@@ -238,6 +257,7 @@ def first_that_works(
 
 
 def receive(sock: Stream, count: int, deadline: float) -> bytes:
+    """Reads exactly `count` bytes. Raises socket.timeout at the `deadline` (monotonic time)."""
     data = bytearray()
     while len(data) < count:
         sock.settimeout(max(deadline - time.monotonic(), 0.001))
@@ -249,6 +269,7 @@ def receive(sock: Stream, count: int, deadline: float) -> bytes:
 
 
 def describe(error: Exception, timeout_s: float) -> str:
+    """A connection's error as a phrase for a user's message."""
     if isinstance(error, socket.timeout):
         return f"no reply in {timeout_s:g} s"
     return (getattr(error, "strerror", None) or "").lower() or str(error)

@@ -1,4 +1,9 @@
-"""What a loader sends to a host: the code and the data from which splits are made."""
+"""What a loader sends to a host: the code and the data from which its batches are made.
+
+The *payload* is a pickled LoaderTask with its large buffers. The trainer then asks *runners*, the
+processes that have loaded it, for *splits*: units of work such as one batch. A *pin* is the number
+of a series of splits that stay on one runner, because each goes on where the last one ended.
+"""
 
 from __future__ import annotations
 
@@ -38,33 +43,44 @@ fetch_file: contextvars.ContextVar[Fetch] = contextvars.ContextVar("fetch")
 
 
 class Arrival(NamedTuple):
-    """The `generators` and the copies of `shared` memory that are inside a task."""
+    """The objects in an unpickled task that a runner must set up.
+
+    They are its random `generators`, and its copies of the trainer's `shared` memory.
+    """
 
     generators: list[Any]
     shared: list[Any]
 
 
 class LoaderTask:
-    """What a framework's loader runs in a runner."""
+    """The part of a loader that runs in a runner, and makes the splits.
+
+    Each framework has its own.
+    """
 
     may_read_a_queue = False  # Nothing, such as an index, says that a sample can be read again.
 
     def start(self, arrival: Arrival) -> None:
-        """Called in each runner, after its fork."""
+        """Prepares the task for work. It is called in each runner, after its fork."""
 
     def make(self, request: Any, pin: int, at: Callable[[int], None]) -> tuple[Any, int]:
-        """A split and its number of elements. The same request always gives the same data.
+        """Makes one split, and returns it with its number of elements.
+
+        The same request always gives the same data.
 
         `at` is told the position of each sample before the work on it, for the sake of errors.
         """
         raise NotImplementedError
 
     def check(self, made: Any) -> Failure | None:
-        """The first failure that a split holds in place of a sample. Raises if it is of no use."""
+        """Returns the first failure that a split holds in a sample's place, or None.
+
+        It raises if the split is of no use.
+        """
         return None
 
     def open(self, opening: Any) -> None:
-        """Learn where a pin's splits stand, before making the next of them here."""
+        """Learns where a series of splits stands, before this runner makes the next of them."""
 
     def release(self, pin: int) -> None:
         """Free what was kept for further requests with this `pin`."""
@@ -81,7 +97,7 @@ class File(NamedTuple):
 
 
 class Region(NamedTuple):
-    """A piece of the trainer's shared memory, and the name of what it held at one time."""
+    """A piece of the trainer's shared memory, and a hash (`name`) of what it held at one time."""
 
     address: int
     size: int
@@ -89,10 +105,14 @@ class Region(NamedTuple):
 
     @staticmethod
     def at(address: int, size: int) -> Region:
+        """The region at this address, with the hash of what it holds now."""
         return Region(address, size, blobs.name_of([Region(address, size, "").read()]))
 
     def read(self) -> bytes:
-        """Nothing once it has been unmapped, where a pointer would crash."""
+        """Its present content, or nothing once it is unmapped.
+
+        Reading by pointer would crash then.
+        """
         descriptor = os.open("/proc/self/mem", os.O_RDONLY)
         try:
             return os.pread(descriptor, self.size, self.address)
@@ -104,7 +124,9 @@ class Region(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TaskPayload:
-    """A task's `data`, the `buffers` that this leaves out, and the template that can load it.
+    """A pickled task (`data`), with the large `buffers` that the pickle leaves out.
+
+    `template` names the kind of fork server whose processes can load it.
 
     `regions` are in the order of `Arrival.shared`. `generators` are the trainer's own objects in
     the order of `Arrival.generators`, or None if a fork of it would not draw as a runner does.
@@ -126,16 +148,17 @@ class TaskPayload:
 
     @property
     def name(self) -> str:
-        """The same for the same content."""
+        """A hash that is the same for payloads with the same content."""
         return blobs.name_of([self._inline, repr(self.blobs.manifest).encode()])
 
     @property
     def _is_large(self) -> bool:
-        """Then its data travels in a blob too."""
+        """Whether the pickle itself is so large that it travels in a blob too."""
         return len(self.data) >= _LARGE_DATA_BYTES
 
     @property
     def _inline(self) -> bytes:
+        """What follows the LoadTask message: the pickle, unless that is in a blob."""
         return b"" if self._is_large else self.data
 
     def send(self, channel: Channel) -> Ready | LoadFailed:
@@ -163,7 +186,7 @@ class TaskPayload:
 
 
 def _content_if_different(file: File, name: str) -> Any:
-    """None if it has this `name`."""
+    """Reads a file for a host that needs it. None if its hash is `name`, that of the host's own."""
     try:
         content = file.read()
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Python objects on their way between trainers and workers.
+"""Signed pickles, in which the user's code and objects go from a trainer to the workers.
 
     MAGIC, signature (32 bytes), Python's major and minor version (a byte each), a pickle
 
@@ -24,21 +24,24 @@ _PYTHON = bytes(sys.version_info[:2])
 
 
 class _Unpickler(pickle.Unpickler):
-    """A persistent id is the object itself, which the pickler has wanted to make in its own way."""
+    """Takes a persistent id for the object itself, which the pickler has built in its own way."""
 
     def persistent_load(self, made: Any) -> Any:
         return made
 
 
 def new_file() -> io.BytesIO:
-    """To pickle into, and then to have `signed`."""
+    """A file with the header written, to pickle into and then to pass to `signed`."""
     file = io.BytesIO()
     file.write(_MAGIC.ljust(_SIGNED_FROM) + _PYTHON)
     return file
 
 
 def signed(file: io.BytesIO, key: bytes) -> bytes:
-    """The signature leaves out any buffers that travel apart."""
+    """Signs what was pickled into a `new_file`, and returns its bytes.
+
+    The signature leaves out any buffers that travel apart.
+    """
     with file.getbuffer() as view:
         view[len(_MAGIC) : _SIGNED_FROM] = _signature(view, key)
     return file.getvalue()
@@ -47,6 +50,10 @@ def signed(file: io.BytesIO, key: bytes) -> bytes:
 def loads(
     data: bytes | bytearray | memoryview, key: bytes, apart: Sequence[memoryview] = ()
 ) -> Any:
+    """Checks a pickle's signature and Python version, and unpickles it with the buffers `apart`.
+
+    Raises a PipelineError that says what this host lacks.
+    """
     check_key(key)
     view, host = memoryview(data), socket.gethostname()
     if not hmac.compare_digest(bytes(view[:_SIGNED_FROM]), _MAGIC + _signature(view, key)):
@@ -81,13 +88,17 @@ def loads(
 def load_own(
     data: bytes | bytearray | memoryview, start: int = 0, apart: Sequence[memoryview] = ()
 ) -> Any:
-    """Unpickles what this process has made, or has found inside a signed pickle."""
+    """Unpickles with no check.
+
+    Use it only for what this process has made, or found in a signed pickle.
+    """
     file = io.BytesIO(data)
     file.seek(start)
     return _Unpickler(file, buffers=apart).load()
 
 
 def check_key(key: bytes) -> None:
+    """Raises ConfigError unless the service has a real key, without which it runs no pickle."""
     if not key or key == NO_KEY:
         raise ConfigError(
             "A service runs Python code only if it has a key to sign that code with. Set "
@@ -96,5 +107,5 @@ def check_key(key: bytes) -> None:
 
 
 def _signature(message: memoryview, key: bytes) -> bytes:
-    """Under a key of its own, so that no other signed message passes for a pickle."""
+    """Signs under a derived key, so that no other signed message passes for a pickle."""
     return hmac.digest(hmac.digest(key, _MAGIC, "sha256"), message[_SIGNED_FROM:], "sha256")

@@ -28,7 +28,7 @@ class ChangedError(ProtocolError):
 
 
 class Refusals:
-    """Any thread may note one."""
+    """The count and the log of one process's refusals. Any thread may use it."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.total = 0
@@ -38,6 +38,7 @@ class Refusals:
         self._logged: set[tuple[str, str]] = set()
 
     def note(self, who: str, why: str, count: int = 1) -> None:
+        """Counts a refusal, and logs it unless this period has had the same line, or too many."""
         with self._lock:
             self.total += count
             if (now := self._clock()) - self._since >= PERIOD_S:
@@ -52,7 +53,7 @@ class Refusals:
 
 
 def is_stranger(error: BaseException) -> bool:
-    """Whether a handshake has failed for what was sent. A trainer may well hang up in one."""
+    """Whether a handshake's error shows a caller without the key, and not one that only hung up."""
     import ssl
 
     return isinstance(error, (ProtocolError, ssl.SSLError))

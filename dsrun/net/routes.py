@@ -1,6 +1,7 @@
-"""How to get to a dispatcher or a worker from this host.
+"""Reaches a dispatcher or a worker from this host.
 
-Each server stands behind a gateway on one port. A client's first byte says what it wants.
+Each server stands behind a *gateway*, one port that checks callers and passes them on. A client's
+first byte says what it wants there.
 """
 
 from __future__ import annotations
@@ -36,11 +37,15 @@ _gateway_hosts: BoundedDict[str, str] = BoundedDict(
 
 
 def is_here(server: ServerInfo) -> bool:
+    """Whether the server runs on this host."""
     return server.route.network == network.identity()
 
 
 def find(server: ServerInfo, timeout_s: float) -> tuple[str, int]:
-    """Where this host reaches the server's gateway."""
+    """The address at which this host reaches the server's gateway.
+
+    The first call probes the server's addresses. Raises ServiceUnavailableError if none answers.
+    """
     route, (advertised, port) = server.route, network.parted(server.address)
     if is_here(server):
         return network.LOOPBACK, port
@@ -68,7 +73,7 @@ def find(server: ServerInfo, timeout_s: float) -> tuple[str, int]:
 
 
 def open_channel(server: ServerInfo, service: Service) -> tuple[socket.socket, Signer]:
-    """A connection to a worker, on which both ends have proved the key."""
+    """Connects to a worker, and returns the socket and its signer once both have proved the key."""
     with _authenticated(server, service, CHANNEL) as (sock, stream, signer):
         signer.encrypts, signer.has_plain_batches = stream is not sock, server.route.plain_batches
         authentication.await_proof(sock, signer, time.monotonic() + service.timeout)
@@ -76,14 +81,17 @@ def open_channel(server: ServerInfo, service: Service) -> tuple[socket.socket, S
 
 
 def carry(client: socket.socket, server: ServerInfo, service: Service) -> None:
-    """Join a gRPC client to TensorFlow's server, until either ends."""
+    """Relays a gRPC client's connection to TensorFlow's server, until either ends."""
     with _authenticated(server, service, TUNNEL) as (_, stream, signer):
         authentication.await_proof(stream, signer, time.monotonic() + service.timeout)
         join(stream, client)
 
 
 def join(stream: network.Stream, plain: socket.socket) -> None:
-    """Copy both ways, until either side ends. Raises ChangedError."""
+    """Relays between a socket or TLS stream and a plain socket, until either side ends.
+
+    Raises ChangedError if encrypted data was tampered with.
+    """
     if isinstance(stream, socket.socket):
         return splicing.join(stream, plain)
     from dsrun.net import tls
@@ -96,7 +104,11 @@ def join(stream: network.Stream, plain: socket.socket) -> None:
 def _authenticated(
     server: ServerInfo, service: Service, request: bytes
 ) -> Iterator[tuple[socket.socket, network.Stream, Signer]]:
-    """This side has proved the key, in TLS if the server is on another host."""
+    """Connects to a gateway, makes the `request`, and proves the key: in TLS, if on another host.
+
+    It yields the socket, the stream to use over it, and the signer. The caller must still await the
+    server's proof.
+    """
     timeout_s, key = service.timeout, service.key
     with closed_on_fork(socket.create_connection(find(server, timeout_s), timeout_s)) as sock:
         network.tune(sock, timeout_s)
@@ -113,5 +125,8 @@ def _authenticated(
 
 
 def key_for(key: bytes, request: bytes) -> bytes:
-    """So that nobody can pass a client of the coordinator on to a gateway, or the reverse."""
+    """The key for a handshake with a gateway, which is bound to the kind of request.
+
+    So that nobody can pass a client of the coordinator on to a gateway, or the reverse.
+    """
     return request + key

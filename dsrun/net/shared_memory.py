@@ -53,7 +53,10 @@ def map_privately(address: int, size: int, descriptor: int, offset: int = 0) -> 
 
 
 class _MappedFile:
-    """A receiver's memfd. It stays mapped, since new pages cost more than the copy into them."""
+    """A sender's mapping of a receiver's memfd.
+
+    It stays mapped, since new pages cost more than the copy into them.
+    """
 
     def __init__(self, offer: Offer) -> None:
         self.path, self._name = f"/proc/{offer.pid}/fd/{offer.descriptor}", offer.name
@@ -70,6 +73,7 @@ class _MappedFile:
         self._allocated: dict[int, int] = {}  # By a block's offset, the bytes that have pages.
 
     def is_at(self, path: str) -> bool:
+        """Whether this link in /proc leads to the offered memfd."""
         with contextlib.suppress(OSError):
             return os.readlink(path) == f"/memfd:{NAME_PREFIX}{self._name} (deleted)"
         return False
@@ -88,7 +92,10 @@ _mapped_files: dict[str, _MappedFile] = {}
 
 
 def write_into_offer(offer: Offer, parts: Sequence[memoryview]) -> None:
-    """Raises OSError where this process can't, as in another container or as another user."""
+    """Writes a buffer's parts into a block that another process has offered.
+
+    Raises OSError where this process can't, as in another container or as another user.
+    """
     if not (found := _mapped_files.get(offer.name)):
         for name, other in _mapped_files.copy().items():
             if not other.is_at(other.path):  # Its receiver has no use for it any more.

@@ -1,4 +1,4 @@
-"""Relays one connection to another."""
+"""Relays one TCP connection to another, in the kernel where it can."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _CHUNK_BYTES = 1 << 20
 def join(
     first: socket.socket, second: socket.socket, on_data: Callable[[], None] = lambda: None
 ) -> None:
-    """Copy both ways until either side ends, and then end both."""
+    """Copies both ways until either side ends, and then ends both. `on_data` is told of traffic."""
     for side in first, second:
         side.settimeout(None)  # The program may have set a default.
         side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -28,6 +28,7 @@ def join(
 
 
 def _copy(source: socket.socket, target: socket.socket, on_data: Callable[[], None]) -> None:
+    """Copies one way until the source ends, and then ends both connections."""
     with contextlib.suppress(OSError):  # Whatever has failed, both peers see the connection end.
         if hasattr(os, "splice"):  # From Python 3.10 on. It spares the copies in user space.
             _splice(source.fileno(), target.fileno(), on_data)
@@ -40,6 +41,7 @@ def _copy(source: socket.socket, target: socket.socket, on_data: Callable[[], No
 
 
 def _splice(source: int, target: int, on_data: Callable[[], None]) -> None:
+    """Moves data between two sockets through a pipe, until the source ends."""
     outlet, inlet = os.pipe()
     try:
         while count := os.splice(source, inlet, _CHUNK_BYTES):

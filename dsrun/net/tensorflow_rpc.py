@@ -69,6 +69,7 @@ _SILENCE = (
 
 
 def _declare() -> dict[str, Any]:
+    """Builds a protobuf class for each entry of _MESSAGES."""
     field_types = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="dsrun.proto", syntax="proto3")
     for name, fields in _MESSAGES.items():
@@ -112,7 +113,10 @@ class _Stub:
 
     @contextlib.contextmanager
     def _while_open(self) -> Iterator[None]:
-        """On a closed channel gRPC raises a bare ValueError, as faults of any other kind may."""
+        """Raises ClosedError for a call on a closed channel.
+
+        gRPC itself raises a bare ValueError, as faults of any other kind may.
+        """
         try:
             yield
         except ValueError:
@@ -145,6 +149,7 @@ class DispatcherClient(_Stub):
 
     @classmethod
     def of(cls, info: DispatcherInfo, service: Service, timeout_s: float) -> DispatcherClient:
+        """A client of a dsrun service's dispatcher, through a tunnel that proves the key."""
         routes.find(info, timeout_s)
         tunnel = Tunnel(info, service)
         client = cls(tunnel.address, timeout_s)
@@ -163,6 +168,7 @@ class DispatcherClient(_Stub):
         self.close()
 
     def _call(self, name: str, request: str, response: str, **fields: Any) -> Any:
+        """Calls the method `name`. `request` and `response` name its message types."""
         try:
             with self._while_open():
                 method = self._method(name, response)
@@ -175,6 +181,7 @@ class DispatcherClient(_Stub):
             ) from error
 
     def metadata(self, dataset_id: str) -> bytes:
+        """The serialised metadata that a dataset was registered with."""
         found = self._call("GetDataServiceMetadata", "DatasetId", "Metadata", dataset_id=dataset_id)
         return found.metadata
 
@@ -204,11 +211,12 @@ class DispatcherClient(_Stub):
         return bool(updates)
 
     def release(self, client_id: int) -> None:
+        """Leaves the job that `start` has joined."""
         self._call("ReleaseIterationClient", "Id", "Empty", id=client_id)
 
 
 class StockWorkerClient(_Stub):
-    """A client of TensorFlow's worker."""
+    """A client of TensorFlow's own ("stock") worker."""
 
     _service = "WorkerService"
 
@@ -222,12 +230,16 @@ class StockWorkerClient(_Stub):
             return self._get_element(_CLASSES["ElementRequest"](task_id=task_id))
 
     def is_connected(self) -> bool:
-        """gRPC would reconnect in silence. Its public way to tell takes a thread per channel."""
+        """Whether the connection is up at this moment.
+
+        gRPC would reconnect in silence. Its public way to tell takes a thread per channel.
+        """
         with self._while_open():
             state = self._channel._channel.check_connectivity_state(False)
         return state == grpc.ChannelConnectivity.READY.value[0]
 
     def answers(self, timeout_s: float) -> bool:
+        """Whether the worker replies to a trivial call in time."""
         try:
             with self._while_open():
                 self._method("GetWorkerTasks", "Empty")(_CLASSES["Empty"](), timeout=timeout_s)

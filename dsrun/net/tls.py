@@ -32,6 +32,7 @@ _PIECE_BYTES = 1 << 20  # With a quarter of this, the system calls cost a fifth 
 
 @functools.lru_cache(16)
 def context(key: bytes, *, is_server: bool) -> ssl.SSLContext:
+    """The TLS settings for one end, which present the key's certificate and trust only that."""
     certificate, private_key = _identity(key)
     made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
     made.minimum_version = ssl.TLSVersion.TLSv1_3
@@ -46,6 +47,7 @@ def context(key: bytes, *, is_server: bool) -> ssl.SSLContext:
 
 
 def _identity(key: bytes) -> tuple[bytes, bytes]:
+    """The self-signed certificate and the private key that the service's key gives, as PEM."""
     seed = HKDF(hashes.SHA256(), 32, None, b"dsrun TLS identity 1").derive(key)
     private = Ed25519PrivateKey.from_private_bytes(seed)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "dsrun")])
@@ -58,8 +60,10 @@ def _identity(key: bytes) -> tuple[bytes, bytes]:
 
 
 class TlsStream:
-    """One thread may send while another receives, which SSLSocket does not allow. Nor does that
-    take MSG_NOSIGNAL, and it makes a system call for every 16 KiB. Every failure is an OSError.
+    """A TLS connection over a socket, which does its handshake when it is made.
+
+    One thread may send while another receives, which SSLSocket does not allow. Nor does that take
+    MSG_NOSIGNAL, and it makes a system call for every 16 KiB. Every failure is an OSError.
     """
 
     def __init__(
@@ -77,6 +81,7 @@ class TlsStream:
                 raise network.ClosedError("it closed the connection")
 
     def _shake_hands(self) -> bool:
+        """Takes the handshake as far as the bytes so far allow, and says whether it is done."""
         try:
             self._tls.do_handshake()
         except ssl.SSLWantReadError:
@@ -100,7 +105,10 @@ class TlsStream:
         return bytes(buffer[: self.recv_into(buffer)])
 
     def recv_into(self, buffer: memoryview) -> int:
-        """All that has arrived, or else 0 at the end."""
+        """Waits for data, and decrypts what has arrived into `buffer`.
+
+        Returns the number of bytes, which is 0 at the connection's end.
+        """
         read: Callable[..., Any] = self._tls.read  # Given a buffer, it returns a count.
         while True:
             count = 0
@@ -113,6 +121,7 @@ class TlsStream:
                 return count
 
     def _receive_more(self) -> bool:
+        """Waits for more encrypted bytes from the socket. False if the connection has ended."""
         data = self.socket.recv(_PIECE_BYTES)
         with self._lock:
             self._incoming.write(data)
@@ -120,7 +129,10 @@ class TlsStream:
 
 
 def pump(stream: TlsStream, plain: socket.socket) -> None:
-    """Copy both ways until either side ends, and then end both. Raises ChangedError."""
+    """Relays between TLS and a plain socket until either side ends, and then ends both.
+
+    Raises ChangedError if encrypted data was tampered with.
+    """
 
     def copy(source: TlsStream | socket.socket, target: TlsStream | socket.socket) -> None:
         # It takes memory only as far as it is used.

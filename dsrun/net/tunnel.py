@@ -26,7 +26,7 @@ _RETRY_S = 0.01
 
 
 class _LoopbackPort(abc.ABC):
-    """A port on loopback, at `address`, that only this user gets through."""
+    """Listens at `address` on loopback, and relays this user's connections to a server."""
 
     def __init__(self, service: Service, refusals: Refusals | None) -> None:
         self._service, self._refusals = service, refusals or Refusals()
@@ -49,6 +49,7 @@ class _LoopbackPort(abc.ABC):
                     time.sleep(_RETRY_S)  # Out of descriptors, perhaps.
 
     def _admit(self, client: socket.socket) -> None:
+        """Starts a relay for a client, if it is this user's and is still connected."""
         with client, contextlib.suppress(OSError, RuntimeError):  # Or no thread can start.
             callers.identify([caller := callers.of(client)])
             if caller.user != callers.this_user():
@@ -65,11 +66,12 @@ class _LoopbackPort(abc.ABC):
                 self._refusals.note(f"data from {server.label}", CHANGED)
 
     @abc.abstractmethod
-    def _server_for(self, client: socket.socket) -> ServerInfo: ...
+    def _server_for(self, client: socket.socket) -> ServerInfo:
+        """The server that this client is to be relayed to."""
 
 
 class Tunnel(_LoopbackPort):
-    """gRPC to `address` reaches one server."""
+    """A port on loopback, at `address`, through which gRPC reaches one server."""
 
     def __init__(
         self, server: ServerInfo, service: Service, refusals: Refusals | None = None
@@ -94,6 +96,7 @@ class Proxy(_LoopbackPort):
         super().__init__(service, refusals)
 
     def _server_for(self, client: socket.socket) -> ServerInfo:
+        """Reads and answers the client's CONNECT request, and returns the server that it names."""
         client.settimeout(self._service.timeout)
         with client.makefile(encoding="latin-1") as request:  # gRPC then waits for the answer.
             address = request.readline().removeprefix("CONNECT ").partition(" ")[0]
@@ -106,6 +109,6 @@ class Proxy(_LoopbackPort):
 
 
 def use_proxy(address: str) -> None:
-    """For all gRPC calls that this process makes, whatever its `no_proxy` says."""
+    """Sends all of this process's gRPC calls through a Proxy, whatever its `no_proxy` says."""
     # To an older gRPC, an empty list of exceptions matches every host.
     os.environ.update(grpc_proxy=f"http://{address}", no_grpc_proxy="none.invalid")

@@ -32,7 +32,7 @@ class _Session(Protocol):
 
 
 class Host(Protocol):
-    """What a witness speaks for."""
+    """A host whose connections a witness can look up. It `is_here` if this process runs on it."""
 
     is_here: bool
 
@@ -45,7 +45,11 @@ os.register_at_fork(after_in_child=_running.clear)
 
 
 def begin(name: object, host: Host, connect: Callable[[], _Session], timeout_s: float) -> None:
-    """Returns once the coordinator knows of it. Does nothing if one of this `name` is running."""
+    """Starts a witness for `host`, and returns once the coordinator knows of it.
+
+    It does nothing if one of this `name` is running. A witness that loses its session tries to
+    `connect` again for `timeout_s`.
+    """
     if _running.setdefault(name, token := object()) is not token:
         return
     try:
@@ -57,6 +61,7 @@ def begin(name: object, host: Host, connect: Callable[[], _Session], timeout_s: 
         raise
 
     def answer(asked: dict[int, list[Caller]]) -> None:
+        """Answers the coordinator's inquiries until the session ends, and then starts over."""
         with contextlib.closing(session), contextlib.suppress(DsrunError, OSError):
             while True:
                 users = iter(host.users_of([*itertools.chain(*asked.values())]) if asked else ())

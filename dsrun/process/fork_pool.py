@@ -1,4 +1,6 @@
-"""A host's fork servers: starts each when it is first needed, and again if it dies or freezes.
+"""Starts each of a host's fork servers when it is first needed, and again if it dies or freezes.
+
+A fork server imports the modules of one template, and then forks processes that share them.
 
 The host supervisor holds the pool, so all of a host's ranks share each import's time and memory.
 An agent that another launcher started holds one of its own.
@@ -50,7 +52,7 @@ _PRELOADED, _IN_USE_S = 3, 60.0
 
 
 def context_here(pool: str) -> ForkContext:
-    """For children of this process, with its environment, folder and cores as they are now."""
+    """A context that gives forked processes this one's present environment, folder and cores."""
     environ, cores = server_environment(os.environ), sorted(os.sched_getaffinity(0))
     try:
         return ForkContext(pool, environ, os.getcwd(), cores)
@@ -88,6 +90,7 @@ class _ForkServerProcess:
         threads.start("fork-server", self._read_output)
 
     def _read_output(self) -> None:
+        """Watches its output for READY, and keeps the last lines to explain its end."""
         assert self.process.stdout
         lines: collections.deque[str] = collections.deque(maxlen=_LAST_LINES)
         with self.process.stdout as output:
@@ -101,23 +104,28 @@ class _ForkServerProcess:
         self._settled.set()
 
     def is_usable(self) -> bool:
+        """Whether it is running.
+
+        One that is stopped by a signal is killed, so that it can be replaced.
+        """
         if self.process.returncode is None and vitals.is_stopped(self.process.pid):
             self.process.kill()
             return False
         return self.process.returncode is None and vitals.is_running(self.process.pid)
 
     def is_settled(self) -> bool:
+        """Whether its import is over, well or badly."""
         return self._settled.is_set()
 
     def await_import(self) -> str | None:
-        """Why it has failed, if it has."""
+        """Waits until its import is over. Returns why it has failed, or None if it is ready."""
         while not self._settled.wait(_FROZEN_CHECK_S):
             self.is_usable()
         return self._failure
 
 
 class ForkPool:
-    """Answers FindForkServer on the socket `name`. Its fork servers end with it."""
+    """Starts fork servers, and gives out their addresses on the socket `name`. They end with it."""
 
     def __init__(self, on_error: Callable[[Exception], object] = threads.end_process) -> None:
         self.name = f"dsrun-pool-{secrets.token_hex(8)}"
@@ -128,7 +136,10 @@ class ForkPool:
         threads.start("fork-pool", self._accept, on_error)
 
     def start(self, template: str, context: ForkContext, lost: str = "") -> _ForkServerProcess:
-        """Make sure that a fork server other than `lost` runs, without waiting for its import."""
+        """Returns a fork server for this template and context, without waiting for its import.
+
+        It starts one unless a suitable one is running. The one at the address `lost` is replaced.
+        """
         key = (
             template,
             context.folder,
@@ -147,7 +158,10 @@ class ForkPool:
             return self._servers[key]
 
     def _end_surplus(self) -> None:
-        """Each job may bring other packages. The runners of an ended fork server go on."""
+        """Ends idle fork servers with loaders' packages, of which each job may bring another.
+
+        The runners of an ended fork server go on.
+        """
         preloaded = [(key, server) for key, server in self._servers.items() if server.has_preload]
         for key, server in sorted(preloaded, key=lambda pair: -pair[1].asked_at)[_PRELOADED:]:
             if server.is_settled() and time.monotonic() - server.asked_at > _IN_USE_S:
@@ -170,6 +184,7 @@ class ForkPool:
             caller.send(self._find(caller.receive(FindForkServer)))
 
     def _find(self, request: FindForkServer) -> ForkServerReady | ForkFailed:
+        """The address of a fork server that has done its imports, or why there is none."""
         for _ in range(_STARTS):
             try:
                 server = self.start(request.template, request.context, request.lost)
@@ -196,7 +211,10 @@ class ForkPool:
 
 
 def _preload_key(preload: Preload | None) -> object:
-    """Other modules of the same packages are soon imported."""
+    """What two preloads must have in common to share a fork server: packages and variables.
+
+    Other modules of the same packages are soon imported.
+    """
     return preload and (
         frozenset(module.partition(".")[0] for module in preload.modules),
         frozenset(preload.environ.items()),
@@ -204,6 +222,7 @@ def _preload_key(preload: Preload | None) -> object:
 
 
 def _import_settings(environ: Mapping[str, str]) -> frozenset[tuple[str, str]]:
+    """The variables that affect an import, on which the users of one fork server must agree."""
     settings = {name: value for name, value in environ.items() if _READ_AT_IMPORT.match(name)}
     # mpiexec adds its own folder, which no framework has a use for.
     folders = filter(None, settings.get("LD_LIBRARY_PATH", "").split(":"))

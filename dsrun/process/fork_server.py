@@ -5,6 +5,9 @@ framework operation, since thread pools would not survive a fork. So every child
 
 Its arguments are the template, the descriptors of a listening socket and of a lifeline, and any
 further modules to import.
+
+A template names the modules (see `templates`), and a lifeline is a pipe whose owner's end kills
+this process.
 """
 
 from __future__ import annotations
@@ -44,7 +47,7 @@ class ForkServer:
     """Forks a child for each connection, and reports on that connection how the child ended."""
 
     def __init__(self, listener: socket.socket, work: Callable[[Fork, list[int]], None]) -> None:
-        """A child calls `work` with its request's descriptors, less the lifeline."""
+        """Each child calls `work` with its request and that one's descriptors, less the lifeline."""
         self._listener = closed_on_fork(listener)
         self._work = work
         self._signals = SignalPipe()
@@ -53,7 +56,10 @@ class ForkServer:
         self._requesters: dict[int, LocalChannel] = {}  # By their child's pid.
 
     def run(self, until: int | None = None) -> NoReturn:
-        """Once `until` hangs up, it ends with its last child. No process 1 has to reap those."""
+        """Serves requests for ever, or until the descriptor `until` hangs up.
+
+        It then ends with its last child, so that no process 1 has to reap those.
+        """
         self._poll.register(self._listener, select.POLLIN)
         self._poll.register(self._signals, select.POLLIN)
         if until is not None:
@@ -83,6 +89,7 @@ class ForkServer:
             time.sleep(0.01)
 
     def _answer(self, caller: LocalChannel) -> None:
+        """Reads a caller's request, forks, and tells the caller the pid or the failure."""
         descriptors: list[int] = []
         try:
             request, descriptors = caller.receive_with_descriptors(Fork)
@@ -97,6 +104,7 @@ class ForkServer:
             os.close(descriptor)
 
     def _reap(self) -> None:
+        """Collects the children that have ended, and tells each one's requester how."""
         with contextlib.suppress(ChildProcessError):
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = ended
@@ -105,6 +113,7 @@ class ForkServer:
                     owner.send(exited)
 
     def _run_as_child(self, request: Fork, descriptors: list[int]) -> NoReturn:
+        """In the new process: starts a session, takes the lifeline, does the work, and exits."""
         status = 1
         try:
             self._signals.close()
@@ -122,12 +131,12 @@ class ForkServer:
 
 
 def take_name(name: str) -> None:
-    """The one that top shows."""
+    """Sets the name under which top shows this process."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
 
 
 def settle_in(request: Fork, descriptors: list[int]) -> list[LocalChannel]:
-    """Gives a child its output, name and cores. Returns its channels."""
+    """Gives a new child the output, name and cores of its request, and returns its channels."""
     output, *channels = descriptors
     for standard in 1, 2:
         os.dup2(output, standard)
@@ -143,6 +152,7 @@ def settle_in(request: Fork, descriptors: list[int]) -> list[LocalChannel]:
 def _call_entry(
     template: Template, own_lifeline: int, request: Fork, descriptors: list[int]
 ) -> None:
+    """In a new child: takes on the request's environment, and calls the function that it names."""
     os.close(own_lifeline)
     channels, context = settle_in(request, descriptors), request.context
     assert context
@@ -157,6 +167,7 @@ def _call_entry(
 
 
 def main(name: str, listener: str, lifeline_descriptor: str, *preloaded: str) -> NoReturn:
+    """Imports the template `name` and the `preloaded` modules, reports READY, and serves forks."""
     lifeline.hold(int(lifeline_descriptor))
     # Slurm signals every process of a step. It is for the agent to answer Ctrl-C.
     signal.signal(signal.SIGINT, signal.SIG_IGN)

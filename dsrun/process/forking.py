@@ -1,4 +1,8 @@
-"""Gets a process from a fork server, and holds it."""
+"""Gets a process from a fork server, and waits for it or kills it.
+
+A fork server has imported the modules of one template, such as "torch", and the host's pool knows
+its address.
+"""
 
 from __future__ import annotations
 
@@ -66,10 +70,11 @@ class Child:
     def __init__(
         self, template: str, request: Fork, output: int | None, channels: int = 1, image: str = ""
     ) -> None:
-        """Waits for the template's import. The entry gets the other ends of `channels`.
+        """Has the process forked, once the template's fork server has done its imports.
 
-        An `image` is the address of a fork server that no pool replaces. If it has gone, this
-        raises ConnectionError.
+        The process writes to the descriptor `output`, and its entry function gets the other ends of
+        so many `channels`. An `image` is the address of a fork server to use in place of the
+        pool's. Nobody replaces that one, so if it has gone, this raises ConnectionError.
         """
 
         def find(lost: str = "") -> str:
@@ -105,7 +110,7 @@ class Child:
         self._lifeline.cut()
 
     def kill_soon(self) -> None:
-        """It gets a moment to close its job's generators and files."""
+        """Gives it a moment to close its generators and files and end, and then kills it."""
 
         def kill_unless_ended() -> None:
             vitals.await_end(self.pid, _TIDYING_S)

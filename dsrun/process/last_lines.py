@@ -12,7 +12,7 @@ _LONGEST_LINE_BYTES = 1 << 20
 
 
 class LastLines:
-    """One thread feeds it, and any may read `lines`."""
+    """The latest `lines` of one process's output. One thread feeds it, and any may read them."""
 
     def __init__(self, count: int) -> None:
         self.lines: collections.deque[str] = collections.deque(maxlen=count)
@@ -20,7 +20,7 @@ class LastLines:
         self._frames = 0
 
     def feed(self, data: bytes) -> list[str]:
-        """Returns the lines that are now whole, less empty ones."""
+        """Takes more output, and returns the lines that are now whole, less empty ones."""
         *whole, self._partial = (self._partial + data).split(b"\n")
         if len(self._partial) > _LONGEST_LINE_BYTES:
             whole, self._partial = [*whole, self._partial], b""
@@ -32,6 +32,6 @@ class LastLines:
         return texts
 
     def as_postscript(self) -> str:
-        """For the end of an error's text."""
+        """The lines as text to append to an error's message. Empty if there are none."""
         lines = self.lines.copy()
         return "\n  ".join([" Its last output:", *lines]) if lines else ""

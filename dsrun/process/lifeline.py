@@ -1,4 +1,4 @@
-"""A pipe by which the kernel kills a process group when its owner says so, or dies.
+"""A lifeline: a pipe by which the kernel kills a process group when its owner says so, or dies.
 
 That works on a process that is frozen, stuck or in the middle of an import. Unlike a parent's
 death signal, it needs no kinship, so a forked process can outlive its fork server.
@@ -17,7 +17,7 @@ from dsrun.net.inheritance import closed_on_fork
 
 
 class Lifeline:
-    """The owner's end. The other process gets `far_end`, and calls `hold` on it."""
+    """The owner's end of a lifeline. The other process gets `far_end`, and calls `hold` on it."""
 
     def __init__(self) -> None:
         far, near = os.pipe()
@@ -27,6 +27,7 @@ class Lifeline:
         self.far_end = far
 
     def cut(self) -> None:
+        """Kills the process group that holds the other end."""
         with contextlib.suppress(OSError, ValueError):  # It has been cut before.
             self._near.write(b"\0")
         self._near.close()

@@ -28,7 +28,10 @@ class Quota:
 
 
 def quotas(proc: Path = Path("/proc/self")) -> dict[str, Quota]:
-    """By group. A limit may be on any group above this process's own, as on a job or a pod."""
+    """The CPU limits that apply to this process, by their control group's folder.
+
+    A limit may be on any group above this process's own, as on a job or a pod.
+    """
     found = {}
     for limiting, counting in ("", ""), ("cpu", "cpuacct"):
         folders = _group_folders(limiting, proc)
@@ -42,6 +45,7 @@ def quotas(proc: Path = Path("/proc/self")) -> dict[str, Quota]:
 
 
 def usable_cores() -> int:
+    """How many cores this process can keep busy, by its affinity and its CPU limits."""
     limits = [math.ceil(quota.cores) for quota in quotas().values()]
     return min([len(os.sched_getaffinity(0)), *limits])
 
@@ -57,13 +61,17 @@ def _read_quota(limits: Path, usage: Path) -> Quota:
 
 
 def spare_bytes(proc: Path = Path("/proc/self")) -> float:
-    """What is left above a reserve, on the host and under the limits of control groups."""
+    """The memory left above a reserve, on the host and under every control group's limit."""
     host = psutil.virtual_memory()
     free_and_total = [(host.available, host.total), *_memory_of_groups(proc)]
     return min(free - _RESERVE * total for free, total in free_and_total)
 
 
 def _memory_of_groups(proc: Path) -> Iterator[tuple[int, int]]:
+    """The free and the total bytes of each control group that limits memory.
+
+    Cached files are free.
+    """
     for controller, (limit, use, prefix) in _MEMORY_FILES.items():
         for folder in _group_folders(controller, proc):
             # Without a limit, the file is missing or says "max".
@@ -75,7 +83,10 @@ def _memory_of_groups(proc: Path) -> Iterator[tuple[int, int]]:
 
 
 def _group_folders(controller: str, proc: Path) -> list[Path]:
-    """Those of the process's group and of all above it. In version 2, `controller` is empty."""
+    """The folders of the process's control group and of all above it, innermost first.
+
+    In version 2, `controller` is empty.
+    """
     with contextlib.suppress(OSError, KeyError):
         groups: dict[str, Path] = {}
         for line in os.fsdecode((proc / "cgroup").read_bytes()).splitlines():

@@ -12,7 +12,7 @@ import stat
 
 
 def of_open_files() -> dict[int, int]:
-    """By descriptor. Call it before the fork."""
+    """The offset in each read-only file, by descriptor. Call it before the fork."""
     found = {}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):  # It has just been closed.
@@ -22,6 +22,7 @@ def of_open_files() -> dict[int, int]:
 
 
 def make_own(offsets: dict[int, int]) -> None:
+    """After the fork, reopens each of those files, under the same descriptor and at its offset."""
     for descriptor, offset in offsets.items():
         with contextlib.suppress(OSError):  # It stays shared, as in any fork.
             if _is_read_only_file(descriptor):

@@ -22,13 +22,14 @@ def window_s(elements_per_s: float) -> float:
 
 
 class RateWindow:
-    """The recent samples of some totals."""
+    """Keeps the recent samples of some running totals, and works out their rates."""
 
     def __init__(self) -> None:
         self.since: float | None = None  # When the first totals came.
         self._samples: collections.deque[tuple[float, Totals]] = collections.deque()
 
     def add(self, now: float, totals: Totals) -> None:
+        """Records the totals as they stand at the time `now`."""
         samples = self._samples
         if self.since is None:
             self.since = now
@@ -45,6 +46,7 @@ class RateWindow:
         return self._samples[-1][1] if self._samples else {}
 
     def is_stale(self, now: float) -> bool:
+        """Whether totals have stopped arriving."""
         return bool(self._samples) and now - self._samples[-1][0] > _STALE_S
 
     def rates(self, now: float) -> dict[str, float] | None:

@@ -1,4 +1,7 @@
-"""Signals as readable events, so that one select() waits for pipes, children and Ctrl-C."""
+"""Turns signals into readable events, and puts the way that a process ended into words.
+
+So one select() can wait for pipes, children and Ctrl-C.
+"""
 
 from __future__ import annotations
 
@@ -49,7 +52,10 @@ class SignalPipe:
 
 
 def act_as_an_ordinary_process() -> None:
-    """The kernel gives process 1, as in a container, only the signals that it has a handler for."""
+    """Makes the signals that stop a process work on this one too, if it is process 1.
+
+    The kernel gives process 1, as in a container, only the signals that it has a handler for.
+    """
     if os.getpid() == 1 and threading.current_thread() is threading.main_thread():
         for number in STOP_SIGNALS:
             if signal.getsignal(number) == signal.SIG_DFL:

@@ -1,4 +1,4 @@
-"""Background threads whose failure is not lost."""
+"""Starts background threads whose failure is not lost."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-CLOSING = "dsrun-close"  # The name of those that a runner awaits at its end.
+CLOSING = "dsrun-close"  # The name of the threads that a runner waits for at its end.
 
 
 def end_process(error: BaseException) -> NoReturn:
-    """For a supervised process, which must not look alive with a part of it dead."""
+    """Prints the error and exits at once.
+
+    A supervised process must not look alive with a part of it dead.
+    """
     try:
         traceback.print_exception(type(error), error, error.__traceback__)
     finally:
@@ -24,7 +27,10 @@ def end_process(error: BaseException) -> NoReturn:
 def start(
     name: str, target: Callable[[], object], on_error: Callable[[Exception], object] = end_process
 ) -> threading.Thread:
-    """Run `target` in a daemon thread. Raises OSError where the host allows no more."""
+    """Runs `target` in a daemon thread. Its exception goes to `on_error`, or else ends the process.
+
+    Raises OSError where the host allows no more threads.
+    """
 
     def run() -> None:
         try:
@@ -41,7 +47,7 @@ def start(
 
 
 def serve(name: str, target: Callable[[], object]) -> bool:
-    """For one request, whose failure must not end the process. Returns whether it has a thread."""
+    """Handles one request in a thread, whose failure is only printed. False if none can start."""
     with contextlib.suppress(OSError):
         return bool(start(name, target, lambda error: traceback.print_exc()))
     return False

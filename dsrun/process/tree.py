@@ -1,4 +1,4 @@
-"""A child process and all that descends from it, also what detaches itself."""
+"""Runs a child process, and can end all that descends from it, even what has detached itself."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _POLL_S = 0.02
 
 
 class ProcessTree:
-    """Takes over the calling process: it must have no other children and no other threads."""
+    """A command and its descendants. The calling process must have no other children or threads."""
 
     def __init__(self, argv: Sequence[str], **popen_options: Any) -> None:
         prctl = ctypes.CDLL(None).prctl
@@ -46,6 +46,7 @@ class ProcessTree:
                 self.child.returncode = os.waitstatus_to_exitcode(status)
 
     def child_is_frozen(self) -> bool:
+        """Whether the child has been stopped by a signal."""
         flags = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
         found = os.waitid(os.P_PID, self.child.pid, flags)
         return found is not None and found.si_code == os.CLD_STOPPED

@@ -1,4 +1,4 @@
-"""Whether a process is alive or frozen, and whether and when a failed one is started again."""
+"""Tells whether a process is alive or frozen, and whether and when to start a failed one again."""
 
 from __future__ import annotations
 
@@ -37,12 +37,12 @@ def is_running(pid: int) -> bool:
 
 
 def is_stopped(pid: int) -> bool:
-    """By a signal or a debugger."""
+    """Whether a signal or a debugger has stopped the process."""
     return _status(pid) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
 def await_end(pid: int, timeout_s: float) -> None:
-    """For a process that is not this one's child."""
+    """Waits for a process that is not this one's child to end, for at most `timeout_s`."""
     deadline = time.monotonic() + timeout_s
     while is_running(pid) and time.monotonic() < deadline:
         time.sleep(timeout_s / 5)
@@ -62,7 +62,7 @@ class FreezeDetector:
         self._idle_checks = 0
 
     def is_frozen(self) -> bool:
-        """Call once every FREEZE_CHECK_S."""
+        """Does one check, and says whether the limit is reached. Call it every FREEZE_CHECK_S."""
         before, self._cpu_ns = self._cpu_ns, cpu_ns(self._pid)
         self._idle_checks = self._idle_checks + 1 if before == self._cpu_ns else 0
         return self._idle_checks * FREEZE_CHECK_S >= self.limit_s
@@ -77,7 +77,10 @@ class Restarts:
         self._counted = self._in_a_row = 0
 
     def delay_s(self, lived_s: float) -> float | None:
-        """How long to wait before the next start, or None to give up."""
+        """Counts the failure of a server that ran for `lived_s`.
+
+        Returns how long to wait before the next start, or None to give up.
+        """
         if lived_s > _FORGET_FAILURES_S:
             self._counted = 0
         if lived_s > _STEADY_S:

@@ -28,6 +28,10 @@ _CHILD_GRACE_S = 4.0
 def watch(
     lifeline: int, argv: Sequence[str], silence_s: float = math.inf, has_input: bool = False
 ) -> int:
+    """Runs a command until it ends, or the `lifeline` pipe closes or falls silent.
+
+    It then ends the command's descendants too, and returns its exit status.
+    """
     os.set_inheritable(lifeline, False)
     signals = SignalPipe(*STOP_SIGNALS)
     try:
@@ -59,6 +63,7 @@ def watch(
 
 
 def _pass_on(data: bytes, tree: ProcessTree) -> None:
+    """Passes the launcher's bytes on: those with the TEXT bit as input, and others as signals."""
     if pipe := tree.child.stdin:
         with contextlib.suppress(BrokenPipeError):
             pipe.write(bytes(byte ^ TEXT for byte in data if byte & TEXT))
@@ -70,7 +75,10 @@ def _pass_on(data: bytes, tree: ProcessTree) -> None:
 
 
 def _let_child_end(tree: ProcessTree, signals: SignalPipe) -> None:
-    """Ask the child alone at first: it knows in which order its own children should stop."""
+    """Sends SIGTERM to the child alone, and waits.
+
+    It knows in which order its children should stop.
+    """
     tree.signal_child(signal.SIGTERM)
     deadline = time.monotonic() + _CHILD_GRACE_S
     while tree.reap() and tree.child.returncode is None:

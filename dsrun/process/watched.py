@@ -36,12 +36,13 @@ class WatchedProcess:
         return self.process.poll() is None
 
     def send_signal(self, number: int) -> None:
+        """Has the watchdog pass a signal on to the command."""
         if not self._lifeline.closed:
             with contextlib.suppress(BrokenPipeError):
                 self._lifeline.write(bytes([number]))
 
     def write(self, data: bytes) -> None:
-        """To its standard input, if that is a pipe."""
+        """Writes to the command's standard input, if that is a pipe."""
         if pipe := self.process.stdin:
             with contextlib.suppress(BrokenPipeError):
                 while data:

@@ -1,7 +1,8 @@
-"""One copy on each host of the data that trainers send: arrays of datasets, and graphs' constants.
+"""Keeps one copy on each host of the large data that trainers send, for all runners to share.
 
-One of the host's workers holds each blob as a memfd. The first runner that wants it fills it, and
-all map it copy-on-write. A runner's connection stays open for as long as it has the blob mapped.
+A *blob* is such data, named by its content: a dataset's arrays, or a graph's constant. One of the
+host's workers holds each blob as a memfd. The first runner that wants it fills it, and all map it
+copy-on-write. A runner's connection to the store stays open for as long as it has the blob mapped.
 """
 
 from __future__ import annotations
@@ -52,7 +53,7 @@ def _address(service_id: str) -> str:
 
 
 class _Blob(MemoryFile):
-    """`users` counts the runners that have it or are filling it."""
+    """The memory of one blob. `users` counts the runners that have it or are filling it."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
@@ -61,7 +62,10 @@ class _Blob(MemoryFile):
 
 
 class BlobStore:
-    """Every worker has one, and the first to `offer` its own serves the host."""
+    """Holds a host's blobs, and hands them to runners.
+
+    Every worker has a store, and the first to `offer` its own serves the host.
+    """
 
     def __init__(self, service_id: str) -> None:
         self._address = _address(service_id)
@@ -69,7 +73,10 @@ class BlobStore:
         self._blobs: dict[tuple[str, int], _Blob] = {}
 
     def offer(self) -> None:
-        """Call it before each fork of a runner, since the worker that served may have ended."""
+        """Starts serving the host, unless a store already does.
+
+        Call it before each fork of a runner, since the worker that served may have ended.
+        """
         with contextlib.suppress(OSError):  # Most often, another worker has the address.
             threads.start("blobs", functools.partial(self._accept, local.listen(self._address)))
 
@@ -87,10 +94,12 @@ class BlobStore:
             self._drop_idle(lambda blob: time.monotonic() - blob.used_at > _IDLE_S)
 
     def _drop_idle(self, is_due: Callable[[_Blob], bool]) -> None:
+        """Frees the blobs that no runner uses, and for which `is_due` holds."""
         with self._changed:
             self._blobs = {k: b for k, b in self._blobs.items() if b.users or not is_due(b)}
 
     def _serve(self, caller: LocalChannel) -> None:
+        """Gives a runner the blob that it wants, and counts it as a user until it hangs up."""
         # After a failure of this process too, the runner sees a hang-up and makes its own copy.
         with caller, contextlib.suppress(OSError):
             wanted = caller.receive(WantBlob)
@@ -110,7 +119,10 @@ class BlobStore:
                     self._changed.notify_all()
 
     def _find(self, key: tuple[str, int]) -> _Blob:
-        """One that is filled, or else a new one."""
+        """The blob of this name and size, or else a new, empty one.
+
+        It waits for a runner that is filling the blob, as long as that makes progress.
+        """
         with self._changed:
             progress, since = None, time.monotonic()
             while (blob := self._blobs.get(key)) and not blob.is_filled:
@@ -152,7 +164,11 @@ def fetch(
 
 
 def mapped(service_id: str, name: str, size: int, fill: Callable[[mmap.mmap], bool]) -> mmap.mmap:
-    """The runner may change its map. `fill` says whether it wrote what `name` stands for."""
+    """Maps a blob from the host's store, copy-on-write, so the runner may change it.
+
+    If the store lacks it, `fill` writes the content, and says whether that is what `name` stands
+    for. Only then is it shared. Without a store, the runner gets a copy of its own.
+    """
     try:
         store = local.connect(_address(service_id))
         store.send(WantBlob(name, size))

@@ -1,4 +1,4 @@
-"""The cross-trainer cache: the newest elements of an endless stream, and each trainer's place."""
+"""The cross-trainer cache, by which several trainers share the elements of one endless stream."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _PRUNE_EVERY = 1024
 
 
 class CrossTrainerCache:
-    """A window over a stream, of at most `size_bytes`."""
+    """Keeps a stream's newest elements, up to `size_bytes`, and each trainer's place in them."""
 
     def __init__(self, make: Callable[[], Batch | None], size_bytes: int) -> None:
         self._make = make
@@ -24,7 +24,10 @@ class CrossTrainerCache:
         self._places: dict[str, int] = {}
 
     def next(self, trainer_id: str) -> Batch | None:
-        """The fastest trainer moves the window on, and one that has fallen behind skips ahead."""
+        """The trainer's next element, which is made if need be. None at the stream's end.
+
+        The fastest trainer moves the window on, and one that has fallen behind skips ahead.
+        """
         while not (batch := self._take(trainer_id)):
             with self._making:
                 if batch := self._take(trainer_id):  # Another trainer has just made it.
@@ -35,6 +38,7 @@ class CrossTrainerCache:
         return batch
 
     def _take(self, trainer_id: str) -> Batch | None:
+        """The trainer's next element if that is in the cache, or else None."""
         with self._lock:
             place = max(self._places.get(trainer_id, 0), self._first)
             if place == self._end:
@@ -43,6 +47,7 @@ class CrossTrainerCache:
             return self._batches[place][0]
 
     def _add(self, batch: Batch) -> None:
+        """Appends an element, and drops the oldest ones to make room for it."""
         size_bytes = batch.size_bytes + _OVERHEAD_BYTES
         with self._lock:
             while self._batches and self._size_bytes + size_bytes > self._most_bytes:

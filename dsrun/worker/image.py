@@ -28,7 +28,10 @@ _held: list[Any] = []  # Nothing that came in a payload is ever freed.
 
 
 def main(control: LocalChannel, _: LocalChannel) -> None:
-    """It has no thread but this one, which keeps its forks safe."""
+    """Loads the task that a trainer sends, and then forks runners until the worker hangs up.
+
+    The image has no thread but this one, which keeps its forks safe.
+    """
     setup = control.receive(Setup)
     runner.report_refusals(control)
     runner.import_modules(setup)
@@ -47,6 +50,11 @@ def main(control: LocalChannel, _: LocalChannel) -> None:
 def _unpack(
     key: bytes, data: memoryview, buffers: list[memoryview]
 ) -> Callable[[], tuple[LoaderTask, Arrival]]:
+    """Unpickles the task, and returns a function that gives it to a runner.
+
+    That function unpickles it anew in each runner, if loading has started a thread.
+    """
+
     def load() -> tuple[LoaderTask, Arrival]:
         _held.append(loaded := pickles.loads(data, key, buffers))
         (_, task), _, (generators, shared, _) = loaded
@@ -63,6 +71,7 @@ def _become_runner(
     request: Fork,
     descriptors: list[int],
 ) -> None:
+    """In a new fork of the image: waits for a trainer's channel, and serves its requests."""
     control, to_coordinator = fork_server.settle_in(request, descriptors)
     worker = WorkerLink(control, to_coordinator)
     offsets.make_own(files)

@@ -1,16 +1,24 @@
-"""A loader's runner, on a worker or in a fork of the trainer. It makes splits as they are asked."""
+"""A loader's runner: the process that makes batches, on a worker or as a fork of the trainer.
+
+The trainer asks for *splits*, which are units of work such as one batch, and the loader's task
+makes them. With each answer the runner also says whether more runners would help, and whether it
+should be replaced.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import logging.handlers
+import math
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import psutil
 
 from dsrun.net import bundles, codec, failures
 from dsrun.net.channel import ENDINGS, Channel
@@ -26,15 +34,25 @@ from dsrun.net.messages.data import (
     Progress,
     Ready,
     ReleasePin,
+    Room,
     SplitMade,
 )
 from dsrun.net.payload import WHOLE, Arrival, LoaderTask
-from dsrun.worker.copied_pages import CopiedPages
+from dsrun.process import limits
 from dsrun.worker.runner import WorkerLink
-from dsrun.worker.waits import Waits
 
 _PROGRESS_S = 1.0
 _LONGEST_LOGGED = 20_000
+
+
+_MOST_RUNNERS = 128
+_LEAST_WAIT_S = 0.002
+_MEMORY_EVERY_S = 5.0
+
+_LEAST_COPIED_BYTES = 24 << 20
+_MOST_GROWTH = 0.1  # Of the copies.
+# Copies are measured at most this often, and for at most one part in so many of the time.
+_LOOK_S, _WORK_PER_LOOK = 0.5, 100
 
 
 class LoaderRunner:
@@ -54,12 +72,13 @@ class LoaderRunner:
         self._position = WHOLE
         self._is_watched = False
         self._reported_at = 0.0
-        self._waits: Waits | None = None
-        self._copies: CopiedPages | None = None
+        self._waits: _WaitMeter | None = None
+        self._copies: _CopiedPages | None = None
         if worker:
             logging.root.addHandler(_LogForwarder(self))
 
     def start_and_serve(self, get_task: Callable[[], tuple[LoaderTask, Arrival]]) -> None:
+        """Starts the task, tells the trainer how that went, and serves until the channel ends."""
         with contextlib.suppress(*ENDINGS):
             try:
                 task, arrival = get_task()
@@ -67,13 +86,13 @@ class LoaderRunner:
             except BaseException as error:
                 return self.send(LoadFailed(failures.describe(error)))
             if self._worker:
-                self._waits = Waits(self._worker.setup.options.max_runners)
-            self._copies = CopiedPages()
+                self._waits = _WaitMeter(self._worker.setup.options.max_runners)
+            self._copies = _CopiedPages()
             self.send(Ready())
             self.serve(task)
 
     def serve(self, task: LoaderTask) -> None:
-        """Until the channel ends, which raises one of ENDINGS."""
+        """Answers requests until the channel ends, which raises one of ENDINGS."""
         with contextlib.closing(task):
             while True:
                 request = self._channel.receive(MakeSplit, OpenPin, ReleasePin)
@@ -89,6 +108,7 @@ class LoaderRunner:
             self._channel.send(message, buffers)
 
     def _answer(self, task: LoaderTask, request: MakeSplit) -> None:
+        """Makes the requested split, and sends it, or the failure, to the trainer."""
         arguments = codec.read(self._channel, request.layout)
         self._reported_at = start = time.perf_counter()
         self._is_watched = request.watched
@@ -114,7 +134,7 @@ class LoaderRunner:
             self._worker.count(count, made.size_bytes, made_at - start, sending_s)
 
     def _make(self, task: LoaderTask, request: Any, pin: int) -> tuple[Any, int, Failure | None]:
-        """A value, its number of elements, and the first failure in it."""
+        """Makes a split or a bundle. Returns it, its number of elements, and its first failure."""
         if type(request) is bundles.BundleRequest:
             bundle, failure = bundles.make_bundle(task, request, pin, self._note_position)
             return bundle, len(bundle.entries), failure
@@ -123,9 +143,11 @@ class LoaderRunner:
         return value, count, task.check(value)
 
     def _note_position(self, position: int) -> None:
-        """A killed process can't say where it was, so in a watched split it says so beforehand.
+        """Records which sample is being made, and tells the trainer if that is due.
 
-        In any other it reports once a second, which tells a long split from a stuck one.
+        A killed process can't say where it was, so in a watched split it reports each sample
+        beforehand. In any other it reports once a second, which tells a long split from a stuck
+        one.
         """
         self._position = position
         if self._is_watched or time.perf_counter() - self._reported_at > _PROGRESS_S:
@@ -149,3 +171,65 @@ class _LogForwarder(logging.handlers.QueueHandler):
         if os.getpid() == self._pid:
             with contextlib.suppress(*ENDINGS):  # The trainer has gone.
                 self._runner.send(Logged(plain))
+
+
+class _WaitMeter:
+    """Tells whether a runner's samples mostly wait, so that more runners could share its core.
+
+    Use it in the thread that makes the samples.
+    """
+
+    def __init__(self, most_runners: int | None) -> None:
+        self._most = most_runners or _MOST_RUNNERS
+        self._more, self._looked_at = 0, -math.inf
+
+    def busy_s(self) -> float:
+        """The time so far on a core, or in the queue for one."""
+        queued_ns = 0
+        with contextlib.suppress(OSError), open("/proc/thread-self/schedstat", "rb", 0) as counts:
+            queued_ns = int(counts.read().split()[1])
+        return time.process_time() + queued_ns / 1e9
+
+    def room(self, took_s: float, busy_before_s: float) -> Room | None:
+        """Estimates from one split how many runners would be of use. None if a second would not."""
+        if took_s < _LEAST_WAIT_S or self._most == 1:
+            return None
+        if (runners := int(took_s / max(self.busy_s() - busy_before_s, 1e-6))) < 2:
+            return None
+        if time.monotonic() - self._looked_at > _MEMORY_EVERY_S:
+            self._looked_at = time.monotonic()
+            with contextlib.suppress(OSError, psutil.Error):
+                own_bytes = max(psutil.Process().memory_full_info().uss, 1 << 20)
+                self._more = math.floor(limits.spare_bytes() / own_bytes)
+        return Room(min(runners, self._most), self._more)
+
+
+class _CopiedPages:
+    """Tells when a runner has copied so much of its parent's memory that it should be replaced.
+
+    Reading a Python object changes its reference count, so the kernel copies its page. In time each
+    runner would hold all of a list of file names. Such copies add to its private memory but not to
+    its resident memory, which tells them from a cache that its successor would have to fill again.
+    """
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + _LOOK_S
+        self._first: tuple[int, int] | None = None
+
+    def are_too_many(self) -> bool:
+        """Whether the copies are large, and nearly all of its growth. False between measurements.
+
+        It counts from the first measurement, by when a runner has set itself up.
+        """
+        if (start := time.monotonic()) < self._due:
+            return False
+        copied = grown = 0
+        before_s = time.thread_time()  # On a busy host, the clock would put the next look far off.
+        with contextlib.suppress(OSError, psutil.Error):
+            used = psutil.Process().memory_full_info()
+            now = used.uss, used.rss - used.shared
+            self._first = self._first or now
+            grown = now[1] - self._first[1]
+            copied = now[0] - self._first[0] - grown
+        self._due = start + max(_LOOK_S, _WORK_PER_LOOK * (time.thread_time() - before_s))
+        return copied > _LEAST_COPIED_BYTES and grown < _MOST_GROWTH * copied

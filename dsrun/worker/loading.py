@@ -1,4 +1,7 @@
-"""Receives a payload from a trainer, with the blobs and files that this host lacks."""
+"""Receives a loader's pickled task from a trainer, with the blobs and files that this host lacks.
+
+A blob holds large buffers, and is shared by the host's runners (see `blob_store`).
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,10 @@ _T = TypeVar("_T")
 def load(
     channel: Channel, service_id: str, unpack: Callable[[memoryview, list[memoryview]], _T]
 ) -> _T | None:
-    """What `unpack` makes of its data and buffers, or None once the trainer knows why it can't."""
+    """Receives a payload, and returns what `unpack` makes of its pickle and its buffers.
+
+    The trainer is told how that went. If `unpack` raises, this returns None.
+    """
     request = channel.receive(LoadTask)
     data, manifest = memoryview(channel.read_code(request.proof)), request.manifest
     maps = [_fetch_blob(channel, service_id, n, blob) for n, blob in enumerate(manifest.blobs)]
@@ -47,6 +53,8 @@ def load(
 def _fetch_blob(
     channel: Channel, service_id: str, number: int, blob: tuple[str, int]
 ) -> memoryview:
+    """Maps one of the manifest's blobs, which is given by its name and size."""
+
     def verify(memory: mmap.mmap, answer: BlobContent) -> bool:
         check_signed(blobs.proof_of([memory]), answer.proof)
         return blobs.name_of([memory]) == blob[0]  # Shared memory may have changed since.
@@ -55,6 +63,10 @@ def _fetch_blob(
 
 
 def _fetch_file(channel: Channel, number: int, name: str) -> bytearray | None:
+    """Gets one of the payload's files.
+
+    None if the trainer's has the hash `name`, as this host's has.
+    """
     channel.send(NeedFile(number, name))
     if channel.receive(FileContent).is_same:
         return None

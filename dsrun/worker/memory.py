@@ -1,4 +1,4 @@
-"""How a runner's memory goes back to the kernel. Most of this takes glibc."""
+"""Tunes how a runner's memory goes back to the kernel. Most of this takes glibc."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def keep_what_is_freed() -> None:
 
 
 def share_arenas() -> None:
-    """Call it before threads start.
+    """Limits the number of malloc's arenas. Call it before threads start.
 
     Each epoch has new threads, and every arena that they use grows to hold a shuffle buffer. glibc
     would make eight for each core.
@@ -31,11 +31,12 @@ def share_arenas() -> None:
 
 
 def offer_to_the_killer() -> None:
-    """Where memory runs out, the kernel then ends this process, and not a trainer."""
+    """Has the kernel end this process first where memory runs out, and not a trainer."""
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
 
 
 def give_back() -> None:
+    """Returns the memory that malloc holds free to the kernel."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,8 @@
-"""What an agent tells its servers, what a worker tells its runners, and what they report."""
+"""The messages between an agent and its servers, and between a worker and its runners.
+
+An agent starts and supervises one rank's *servers*: its worker, and perhaps a dispatcher. A worker
+in turn supervises *runners*, the processes that run the user's code.
+"""
 
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.config.service_options import ServiceOptions
@@ -8,7 +12,7 @@ from dsrun.net.messages.forks import ForkContext
 
 
 class Setup(Message):
-    """The first message to every server and runner. So the key is in no command line."""
+    """The first message to every server and runner, so that the key is in no command line."""
 
     config: TfDataServiceConfig
     options: ServiceOptions
@@ -44,7 +48,7 @@ class Runners(Message):
 
 
 class Handoff(Message):
-    """Comes with the connection of a trainer that has proved the key."""
+    """Passes on the socket of a trainer that has proved the key, with the signer of its channel."""
 
     signer: Signer
 
@@ -54,6 +58,6 @@ class Finish(Message):
 
 
 class CloseTasks(Message):
-    """Nobody reads these tasks any more."""
+    """Tells a runner to free these parts of epochs, which nobody reads any more."""
 
     tasks: list[str]

@@ -1,4 +1,7 @@
-"""What every runner does, whatever its framework. This runs in the runner's process."""
+"""What every runner does, whatever its framework: take its worker's orders, and report to it.
+
+A runner is the process that runs a user's pipeline or dataset. This code runs in that process.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,10 @@ _REPORT_S = 0.2
 
 
 def import_modules(setup: Setup) -> None:
-    """Those of --import. Not before the fork: they may start threads, or run operations."""
+    """Imports the modules of --import.
+
+    That must come after the fork, since they may start threads, or run operations.
+    """
     for name in setup.options.imports:
         try:
             importlib.import_module(name)
@@ -73,6 +79,7 @@ class WorkerLink:
         threads.start("totals", self._report_totals)
 
     def _receive_orders(self) -> None:
+        """Queues the worker's orders for `orders`, and starts a thread for each profile."""
         with contextlib.suppress(*channel.ENDINGS):  # The job has ended.
             while True:
                 received = self.control.receive_with_descriptors(Handoff, CloseTasks, OpenProfile)
@@ -83,6 +90,7 @@ class WorkerLink:
         self._orders.put(None)
 
     def _profile(self, seconds: float) -> None:
+        """Profiles this runner for so long, and sends the result to the worker."""
         try:
             answer = Profiled(sampling.profile(seconds, self._tracer))
         except Exception as error:  # As where the job runs TensorFlow's profiler itself.
@@ -91,7 +99,7 @@ class WorkerLink:
             self.control.send(answer)
 
     def orders(self) -> Iterator[Channel | CloseTasks]:
-        """Trainers' channels and other orders, until the job has ended."""
+        """Yields the trainers' channels and the other orders that come, until the job has ended."""
         for order, descriptors in iter(self._orders.get, None):
             if isinstance(order, CloseTasks):
                 yield order
@@ -107,7 +115,10 @@ class WorkerLink:
                 del opened
 
     def call(self, request: TaskCall[Reply]) -> Reply:
-        """Raises the coordinator's error as a DsrunError, or OSError once the job has ended."""
+        """Calls the coordinator by way of the worker, and returns its reply.
+
+        Raises the coordinator's error as a DsrunError, or ClosedError once the job has ended.
+        """
         with self._call_lock:
             self._to_coordinator.send(request)
             answer = self._to_coordinator.receive(Answer)
@@ -125,6 +136,7 @@ class WorkerLink:
             self._counted.set()
 
     def _report_totals(self) -> None:
+        """Sends the worker what has been counted, a few times a second while there is work."""
         with contextlib.suppress(ClosedError):  # The job has ended.
             while self._counted.wait():
                 self._counted.clear()

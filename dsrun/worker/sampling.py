@@ -1,4 +1,4 @@
-"""Looks at a runner's threads again and again, to tell where the time goes. See `status --profile`.
+"""A sampling profiler for a runner's own threads, behind `dsrun status --profile`.
 
 It runs in the runner, since attaching to another process takes rights that few clusters grant.
 """
@@ -46,11 +46,15 @@ _jitter = random.Random()  # The user's draws come from the global one.
 
 
 def note_thread() -> None:
-    """For a thread that runs the user's Python, and that Python has not started."""
+    """Lets the profiler find the calling thread, which runs Python but was not started by it."""
     _native_ids[threading.get_ident()] = threading.get_native_id()
 
 
 def profile(seconds: float, tracer: Tracer | None) -> list[ProfileEntry]:
+    """Samples all threads for so long, and returns the time that they spent in each place.
+
+    The steps that a framework's `tracer` has recorded meanwhile are included.
+    """
     counts: collections.Counter[tuple[Place | None, bool]] = collections.Counter()
     with _profiling, tracer() if tracer else contextlib.nullcontext([]) as traced:
         rounds, start = 0, time.monotonic()
@@ -68,7 +72,11 @@ def profile(seconds: float, tracer: Tracer | None) -> list[ProfileEntry]:
 
 
 def _credit_running_time(running_s: float, traced: list[ProfileEntry]) -> None:
-    """What ran beyond the steps that compute was those that read, or else threads that help."""
+    """Adds the time that threads ran outside Python to the traced steps' computing time.
+
+    What exceeds the steps that compute was spent by those that read, which the tracer counts as
+    waiting. Any rest was spent by threads that help the steps that compute.
+    """
     computing_s, reading_s = sum(e.computing_s for e in traced), sum(e.waiting_s for e in traced)
     rest_s = max(0.0, running_s - computing_s)
     helpers = min(max(0.0, rest_s - reading_s) / (computing_s or 1), len(os.sched_getaffinity(0)))
@@ -79,7 +87,7 @@ def _credit_running_time(running_s: float, traced: list[ProfileEntry]) -> None:
 
 
 def _sample_threads() -> Iterator[tuple[Place | None, bool]]:
-    """Where each thread is in the user's Python, if it is, and whether it is running."""
+    """For each other thread: its place in the user's Python, if any, and whether it is running."""
     known = {thread.ident or 0: thread.native_id or 0 for thread in threading.enumerate()}
     known[threading.main_thread().ident or 0] = os.getpid()  # Its record is from before the fork.
     idents = {native: ident for ident, native in (_native_ids | known).items()}
@@ -95,9 +103,10 @@ def _sample_threads() -> Iterator[tuple[Place | None, bool]]:
 
 
 def place_of(frame: FrameType | None, caller: FrameType | None = None) -> Place | None:
-    """The innermost of the user's own functions, or else the outermost of an installed package.
+    """The place that a stack's time is counted for, or None if the stack has no such frame.
 
-    The `caller` and the frames around it do not count.
+    That is the innermost of the user's own functions, or else the outermost of an installed
+    package. The `caller` and the frames around it do not count.
     """
     found, callee = None, None
     while frame and frame is not caller:
@@ -112,6 +121,7 @@ def place_of(frame: FrameType | None, caller: FrameType | None = None) -> Place 
 
 
 def _describe_place(frame: FrameType, file: str, callee: FrameType | None) -> Place:
+    """Names a frame's function and file, and the line and the call that it is at."""
     code = frame.f_code
     name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
     called = f", {callee.f_code.co_name}()" if callee else ""

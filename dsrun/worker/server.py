@@ -1,4 +1,8 @@
-"""A worker: gives each job a runner, and each trainer's channel to its job's runner.
+"""A worker: the server that gives each job a runner, and passes trainers' channels to it.
+
+A *runner* is a process that runs the user's pipeline or dataset. An *image* holds a loader's
+dataset, and forks that loader's runners. The worker's *agent* has started it, and hands it the
+connections of trainers that have proved the key.
 
 It imports no framework and runs no user code, so no job can take it down.
 """
@@ -67,7 +71,10 @@ class _Job:
 
 
 class Worker:
-    """Each channel and each runner has a thread. No request can end the process."""
+    """Forks and supervises runners. Each channel and each runner has a thread.
+
+    No request can end the process.
+    """
 
     def __init__(self, agent: LocalChannel) -> None:
         self._agent = agent
@@ -87,6 +94,7 @@ class Worker:
         self._hung_up = threading.Event()
 
     def run(self) -> None:
+        """Serves the connections that the agent hands over, until that ends or says to finish."""
         threads.start("heartbeat", self._send_heartbeats, _end_worker)
         threads.start("watch", self._watch_runners, _end_worker)
         threads.start("stock", self._start_serving, _end_worker)
@@ -107,6 +115,7 @@ class Worker:
             return list(self._runners)
 
     def _start_serving(self) -> None:
+        """Brings the worker up: with TensorFlow's worker, or else after a check of --import."""
         if self._setup.dispatcher_address:
             self._supervise_stock_worker()
         # TensorFlow's worker would have found a wrong --import at the start. This does as well.
@@ -116,7 +125,10 @@ class Worker:
         self._agent.send(Up(0))
 
     def _supervise_stock_worker(self) -> NoReturn:
-        """TensorFlow's own worker runs the jobs of its dispatcher, so it is a runner too."""
+        """Runs TensorFlow's own worker, and starts it again whenever it ends.
+
+        TensorFlow's own worker runs the jobs of its dispatcher, so it is a runner too.
+        """
         deaths, restarts = DeathCount(), Restarts(None)
         while True:
             try:
@@ -136,6 +148,7 @@ class Worker:
             time.sleep(restarts.delay_s(time.monotonic() - start) or 0)
 
     def _serve(self, descriptor: int, signer: Signer) -> None:
+        """Completes a trainer's handshake, and does what its first message asks for."""
         with contextlib.suppress(*ENDINGS), socket.socket(fileno=descriptor) as sock:
             channel = channels.accept(sock, signer)
             opening = channel.receive(OpenStream, OpenLoader, OpenImage, OpenFileCheck, OpenProfile)
@@ -158,6 +171,7 @@ class Worker:
                 channel.send(failures.describe(error))
 
     def _serve_stream(self, name: str, channel: Channel) -> None:
+        """Gives a channel to a tf.data job's runner, which is forked if the job has none."""
         with self._lock:
             job = self._jobs.setdefault(name, _Job())
         with job.lock:
@@ -172,6 +186,7 @@ class Worker:
         self._hung_up.set()
 
     def _supervise_job(self, name: str, job: _Job, runner: RunnerProcess) -> None:
+        """Waits for a job's runner to end, reports a death, and then hangs up on its trainers."""
         exited = self._wait(runner)
         with job.lock:  # No successor starts before the coordinator knows what this one lost.
             if not runner.is_dismissed:
@@ -181,11 +196,13 @@ class Worker:
         runner.hang_up()
 
     def _report_end(self, job: str, runner: RunnerProcess, exited: Exited, is_fatal: bool) -> None:
+        """Tells the coordinator how a job's runner has died, and whether the job fails with it."""
         cause, is_crash = runner.describe_end(exited), not is_from_outside(exited.returncode)
         about = job, cause, is_fatal, is_crash, runner.output.as_postscript()
         self._coordinator.call(RunnerEnded(self._setup.incarnation, *about))
 
     def _serve_image(self, opening: OpenImage, channel: Channel) -> None:
+        """Forks an image for a loader, which lasts as long as this channel."""
         if opening.template not in TEMPLATES:
             raise ForkError("This worker has no such loader. Use one version of dsrun throughout.")
         # Without a key, anyone could choose what is imported.
@@ -200,6 +217,7 @@ class Worker:
             image.dismiss()
 
     def _serve_loader(self, opening: OpenLoader, channel: Channel) -> None:
+        """Forks a loader's runner for this channel, and tells the trainer if the last one died."""
         kind = runner_process.SEGMENTS
         if opening.image:  # An image needs no template or entry: it forks only its own runners.
             kind = RunnerKind("", "", tidies_up=True, image=_image_address(opening.image))
@@ -216,6 +234,7 @@ class Worker:
             self._loaders.remove(runner)
 
     def _check_files(self, opening: OpenFileCheck, channel: Channel) -> None:
+        """Tells a trainer whether this host can read some paths. URLs take a TensorFlow runner."""
         if opening.has_urls:
             runner = self._fork_for_channel(runner_process.FILE_CHECK)
             try:
@@ -227,6 +246,7 @@ class Worker:
             channel.send(CheckedFiles(next((p for p in paths if not os.access(p, os.R_OK)), None)))
 
     def _profile(self, order: OpenProfile, channel: Channel) -> None:
+        """Has all runners profile themselves, and sends on the results that come in time."""
         runners = [runner for runner in self._current_runners() if not runner.is_image]
         answers = [runner.profile(order) for runner in runners]
         limit_s = 2 * order.seconds + self._setup.config.timeout / 2
@@ -235,7 +255,7 @@ class Worker:
         channel.send(Profiled(entries, [line for answer in done for line in answer.failures]))
 
     def _fork_for_channel(self, kind: RunnerKind, name: str = "") -> RunnerProcess:
-        """A runner that serves one channel. If it dies, its end is kept under `name`."""
+        """Forks a runner that serves one channel. If it dies, the cause is kept under `name`."""
 
         def supervise(runner: RunnerProcess) -> None:
             exited = self._wait(runner)
@@ -253,6 +273,7 @@ class Worker:
     def _fork_supervised(
         self, kind: RunnerKind, supervise: Callable[[RunnerProcess], None]
     ) -> RunnerProcess:
+        """Forks a runner, and calls `supervise` with it in a new thread."""
         runner = self._fork(kind)
         try:
             threads.start("runner", functools.partial(supervise, runner), _end_worker)
@@ -271,6 +292,7 @@ class Worker:
         return runner
 
     def _wait(self, runner: RunnerProcess) -> Exited:
+        """Waits for a runner to end, and takes it off the list."""
         exited = runner.wait()
         with self._lock:
             self._runners.remove(runner)
@@ -280,10 +302,12 @@ class Worker:
         return exited
 
     def _report_runners(self) -> None:
+        """Tells the agent which runners there are, so that it can measure them. Hold the lock."""
         pids = [runner.pid for runner in self._runners if not runner.is_image]
         self._agent.send(Runners(pids, self._ended_cpu_s))
 
     def _forward(self, runner: RunnerProcess, call: TaskCall[object]) -> Answer:
+        """Passes a runner's call on to the coordinator, and returns the answer."""
         runner.tasks.add(call.task)
         call.incarnation = self._setup.incarnation
         try:
@@ -294,6 +318,7 @@ class Worker:
             return calls.error_answer(error)
 
     def _take_report(self, report: Message) -> None:
+        """Adds up a runner's totals, and passes its other reports on to the agent."""
         if isinstance(report, Up):
             self._stock_port = report.port
             self._agent.send(report)
@@ -325,6 +350,7 @@ class Worker:
                 self._end_job(name)
 
     def _end_job(self, name: str) -> None:
+        """Dismisses a finished job's runner and forgets the job, unless its lock is taken."""
         job = self._jobs[name]
         if job.lock.acquire(blocking=False):  # Or else at the next heartbeat.
             job.has_ended = True
@@ -335,7 +361,7 @@ class Worker:
                 del self._jobs[name]
 
     def _watch_runners(self) -> None:
-        """Ends those that are frozen, and one that leaks."""
+        """Keeps checking the runners, and ends those that are frozen, and one that leaks."""
         watch = leaks.LeakWatch()
         while True:
             time.sleep(FREEZE_CHECK_S)
@@ -351,11 +377,15 @@ class Worker:
 
 
 def _image_address(name: str) -> str:
+    """The name of the socket on which the image of this name takes requests for forks."""
     return f"dsrun-image-{os.geteuid()}-{blobs.proof_of([ascii(name).encode()])[:32]}"
 
 
 def _end_worker(error: Exception) -> NoReturn:
-    """The agent then restarts this worker, which must not stay "up" with a part of it dead."""
+    """Prints the error and exits, so that the agent restarts this worker.
+
+    It must not stay "up" with a part of it dead.
+    """
     if isinstance(error, DsrunError):
         print(error)
         os._exit(1)
@@ -363,5 +393,6 @@ def _end_worker(error: Exception) -> NoReturn:
 
 
 def main(agent: LocalChannel) -> None:
+    """The entry of a worker's process."""
     with calls.as_part_of_a_service():
         Worker(agent).run()

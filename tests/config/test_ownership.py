@@ -13,7 +13,7 @@ import pytest
 
 from dsrun import ConfigError, TfDataServiceConfig
 from dsrun.config import ownership, workdir
-from dsrun.config.locks import LockFile
+from dsrun.config.ownership import LockFile
 from tests.config.test_config import HOROVODS
 from tests.support.coordinators import answering, dead_config
 

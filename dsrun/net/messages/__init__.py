@@ -1,4 +1,6 @@
-"""Every message between dsrun's processes is a msgspec struct, so mypy checks both ends.
+"""The base classes of the messages between dsrun's processes, and their encoding as JSON.
+
+Every message is a msgspec struct, so mypy checks both ends.
 
 msgspec reads the annotations at run time, and Python 3.9 has no `X | None`, hence `Optional`.
 """
@@ -39,12 +41,14 @@ class Call(Message, Generic[Reply]):
 
     @classmethod
     def reply_type(cls) -> Any:
+        """The type that the subclass has given for `Reply`."""
         return get_args(vars(cls)["__orig_bases__"][0])[0]
 
     @classmethod
     def handled_by(
         cls, handler: "Callable[[_Caller, Self], Union[Reply, Awaitable[Reply]]]"
     ) -> "Handler":
+        """Pairs this call with its handler, so that mypy checks the handler's types."""
         return cls, handler
 
 
@@ -59,11 +63,13 @@ class Answer(Message):
 
 
 def encode(value: object) -> bytes:
+    """A message, or any value with structs in it, as JSON."""
     # msgspec's own encoders refuse the surrogates by which Python holds names that are not UTF-8.
     return json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode()
 
 
 def parse(data: bytes) -> Any:
+    """Decodes JSON into plain values. Raises ProtocolError."""
     try:
         return json.loads(data)
     except (ValueError, RecursionError):
@@ -71,6 +77,7 @@ def parse(data: bytes) -> Any:
 
 
 def convert(document: Any, kind: type[_T]) -> _T:
+    """Checks parsed JSON against a type, and returns it as that. Raises ProtocolError."""
     if kind not in _prepared:
         # msgspec 0.20, the last for Python 3.9, crashes in a thread that uses a type while another
         # thread prepares it.
@@ -84,10 +91,12 @@ def convert(document: Any, kind: type[_T]) -> _T:
 
 
 def tag_of(document: Any) -> str:
+    """The name of the class that a parsed message claims to be of."""
     return str(document.get("type")) if isinstance(document, dict) else ""
 
 
 def one_of(document: Any, *kinds: type[_M]) -> _M:
+    """Converts a parsed message to whichever of these kinds it names. Raises ProtocolError."""
     tag = tag_of(document)
     for kind in kinds:
         if kind.__name__ == tag:

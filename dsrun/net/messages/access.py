@@ -1,4 +1,8 @@
-"""Who may reach a service's servers without proving the key."""
+"""The messages that decide who may reach a service's servers without proving the key.
+
+TensorFlow's own readers can't prove it, so they are admitted by their Unix user. A *witness* is a
+process that holds the key, and tells the coordinator who owns a connection from its host.
+"""
 
 from typing import Optional
 
@@ -15,7 +19,10 @@ class User(Struct, frozen=True):
 
 
 class Caller(Struct):
-    """A TCP connection. It has a `user` if that is known to be on the host that accepted it."""
+    """A TCP connection that a server has accepted.
+
+    Its `user` is set if that is on the same host.
+    """
 
     source: tuple[str, int]
     target: tuple[str, int]
@@ -39,7 +46,7 @@ class Greeted(Struct):
 
 
 class Introduce(Call[Greeted]):
-    """Who holds the key."""
+    """A client's first call, which tells the coordinator which user holds the key."""
 
     user: User
 

@@ -1,4 +1,4 @@
-"""What the processes of a command under `dsrun advise` leave in its folder, each in a file."""
+"""The reports that a command's processes write under `dsrun advise`, each to its own file."""
 
 import time
 from pathlib import Path
@@ -13,7 +13,10 @@ CLAIM = ".claim"
 
 
 class LoopTimes(Message):
-    """One loader in one trainer. `key` is the same in each rank."""
+    """The times of one trainer's loop over one loader.
+
+    `key` names the loader, alike in each rank.
+    """
 
     key: str
     name: str
@@ -30,12 +33,12 @@ class LoopTimes(Message):
 
     @property
     def lost_s(self) -> float:
-        """A loader also slows a loop by taking its core."""
+        """The time that the loader has cost the loop: by making it wait, and by taking its core."""
         return self.waiting_s + self.queued_s
 
 
 class Trainer(Message):
-    """A process with loops. Its measures of cores are over the time that it was watched."""
+    """A process with training loops. Its use of cores is measured over `watched_s`."""
 
     loops: list[LoopTimes]
     watched_s: float = 0.0
@@ -57,7 +60,10 @@ class LoadCost(Message):
 
 
 class Examined(Message):
-    """Whether the service can load it. A `note` names a limit that holds there."""
+    """Whether the service can run a loader: it can unless there is an `obstacle`.
+
+    A `note` names a limit that would hold there.
+    """
 
     key: str
     obstacle: str = ""
@@ -70,6 +76,7 @@ KINDS = Trainer, LoadCost, Examined
 
 
 def write(path: Path, report: Message) -> None:
+    """Writes a report beside `path` and renames it, so that no reader sees a part of it."""
     draft = path.with_suffix(f".{time.monotonic_ns()}")
     draft.write_bytes(messages.encode(report))
     draft.replace(path.with_suffix(".report"))

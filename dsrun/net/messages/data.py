@@ -1,7 +1,12 @@
-"""What a trainer tells a worker and its runner over a channel, and what they answer.
+"""The messages that a trainer exchanges with a worker and its runners over a channel.
 
-The first message says what the channel is for. The worker reads it, and gives the channel to a
-runner.
+The first message, one of those named Open..., says what the channel is for. The worker reads it,
+and gives the channel to a *runner*: a process that runs the user's pipeline or dataset.
+
+A tf.data runner streams its *part* of an epoch, as far as the trainer's credit goes. A loader's
+runner is forked from an *image*, the process that holds the dataset on its host, and answers
+requests for *splits*, which are units of work such as one batch. A *pin* numbers a series of splits
+of which each goes on where the last one ended.
 """
 
 from typing import Optional, Union
@@ -16,7 +21,7 @@ from dsrun.net.messages.workers import GateSizes
 
 
 class Form(Struct, array_like=True):
-    """The numbers in a buffer, in the order of its memory. It only helps to compress them."""
+    """The type and shape of the numbers in a buffer. It only helps to compress them."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -37,7 +42,7 @@ class Failure(Message):
     summary: str
     traceback: str = ""
     types: list[tuple[str, str]] = []  # The module and the name of its class and of each base.
-    position: int = -1  # Of the sample or record within a split.
+    position: int = -1  # Of the sample or record within a split, or payload.WHOLE.
     code: int = 0  # TensorFlow's, for an error of a pipeline.
     lacks: str = ""  # One of the user's modules, of which too little was sent.
 
@@ -81,7 +86,7 @@ class OpenProfile(Message):
 
 
 class Profiled(Message):
-    """The answer. `failures` has a line for each runner that is missing from it."""
+    """The answer to OpenProfile. `failures` has a line for each runner that is missing from it."""
 
     entries: list[ProfileEntry]
     failures: list[str] = []
@@ -94,14 +99,21 @@ class OpenStream(Message):
 
 
 class CacheSpec(Struct):
-    """A cache that workers keep, and the gates before it, by their numbers."""
+    """A cache that workers keep, and the gates before it, by their numbers.
+
+    A gate is the place in a graph where its elements are divided among the workers.
+    """
 
     name: str
     gates: dict[int, GateSizes]
 
 
 class Tracing(Struct):
-    """What a runner must know of a graph whose parts may start late, or that labels examples."""
+    """What a runner must know of a graph whose parts may start late, or that labels examples.
+
+    A label gives the ids of an element's examples (see `net.ids`). A head is the start of a
+    pipeline, which every worker runs whole, up to the gate that divides it.
+    """
 
     width: int = 0  # Digits in an id. 0 where there are no labels.
     sought: list[int] = []  # The gates whose heads can start at any position.
@@ -166,7 +178,7 @@ class EndOfPart(Message):
 
 
 class OpenImage(Message):
-    """Opens a channel to a new image, which lasts as long as that. LoadTask follows."""
+    """Opens a channel to a new image, which lasts as long as the channel. LoadTask follows."""
 
     name: str
     template: str
@@ -189,11 +201,11 @@ class NoImage(Message):
 
 
 class CodePickled(Message):
-    """A packer's first report: the task and its code can travel."""
+    """The first report of the process that pickles a payload: the task and its code can travel."""
 
 
 class Packed(Message):
-    """A packer's second report, on its payload. See TaskPayload."""
+    """The second report of the process that pickles a payload. See TaskPayload for the fields."""
 
     name: str
     template: str
@@ -211,7 +223,7 @@ class RunnerStarted(Message):
 
 
 class Manifest(Struct):
-    """A payload's blobs, by name and size. Each of its buffers is a blob, an offset and a size."""
+    """Lists a payload's blobs by name and size, and its buffers by blob number, offset and size."""
 
     blobs: list[tuple[str, int]] = []
     buffers: list[tuple[int, int, int]] = []
@@ -241,7 +253,10 @@ class BlobContent(Message):
 
 
 class NeedFile(Message):
-    """One of the payload's files is not the trainer's here. `name` is by its content, if any."""
+    """Asks for one of the payload's files, which this host lacks or may have in another version.
+
+    `name` is the hash of the host's own file, if it has one.
+    """
 
     number: int
     name: str
@@ -260,7 +275,7 @@ class LoadFailed(Message):
 
 
 class OpenPin(Message):
-    """Tells a runner where a series of splits stands, before its next of them. That follows."""
+    """Tells a runner where a series of splits stands. That position follows, encoded."""
 
     layout: Layout
 
@@ -269,7 +284,7 @@ class MakeSplit(Message):
     """Asks for one split. The request follows. If `watched`, each position is announced."""
 
     layout: Layout
-    pin: int
+    pin: int  # The number of the series that it belongs to, or negative for a split on its own.
     watched: bool
     link_s_per_byte: float = 0.0
 
@@ -288,8 +303,10 @@ class Progress(Message):
 
 
 class Room(Struct):
-    """A runner's estimates: how many like it its worker could keep busy, and how many `more` would
-    fit in its host's memory."""
+    """A runner's estimates of how many more runners would be of use.
+
+    Its worker could keep so many `runners` like it busy, and `more` would fit in its host's memory.
+    """
 
     runners: int
     more: int

@@ -1,4 +1,9 @@
-"""How a process gets another one forked: it asks the host's pool, and then a fork server."""
+"""The messages by which a process gets another one forked.
+
+It asks the host's *pool* for the address of a *fork server*, and then asks that for the fork. A
+fork server has imported the modules of one *template*, such as "torch", so that its children start
+at once.
+"""
 
 from typing import Optional
 

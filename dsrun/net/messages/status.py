@@ -76,6 +76,7 @@ class Loss(Struct):
     cause: Optional[str] = None  # Why an exact stream could not read them again.
 
     def describe(self) -> str:
+        """A sentence that tells the user what was lost, and why."""
         start = f"Epoch {self.epoch} lost the elements that"
         if self.cause:
             return f"{start} were still to come of {self.cause}."
@@ -177,7 +178,7 @@ class CacheUse(Struct):
 
 
 class CacheStats(CacheUse, kw_only=True):
-    """The same over all `workers` that have a share of it."""
+    """A cache's use, summed over all `workers` that have a share of it."""
 
     workers: int
     hit_rate: Optional[float]
