@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -114,16 +113,12 @@ def lookout(service: Service, connection: Connection, service_id: str) -> Callab
 
     It looks for a new coordinator, and ends the connection if it finds one.
     """
-    if not service.may_move:
-        return None
-    return functools.partial(_leave_if_moved, service, connection, service_id)
 
+    def leave_if_moved() -> None:
+        # A host that is cut off closes nothing. Only a successor's answer shows that it is lost.
+        with contextlib.suppress(ServiceUnavailableError), find(service, _ATTEMPT_S) as other:
+            is_elsewhere = other.address != connection.address
+            if is_elsewhere and other.call(GetStatus()).service_id != service_id:
+                calls.abandon(service.key, connection.address)
 
-def _leave_if_moved(service: Service, silent: Connection, service_id: str) -> None:
-    """Ends the sessions with a silent coordinator, if one with another id answers elsewhere.
-
-    A host that is cut off closes nothing. Only a successor's answer shows that it is lost.
-    """
-    with contextlib.suppress(ServiceUnavailableError), find(service, _ATTEMPT_S) as other:
-        if other.address != silent.address and other.call(GetStatus()).service_id != service_id:
-            calls.abandon(service.key, silent.address)
+    return leave_if_moved if service.may_move else None

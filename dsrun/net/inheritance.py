@@ -8,17 +8,10 @@ from __future__ import annotations
 
 import os
 import weakref
-from typing import Protocol, TypeVar
+from typing import Any, TypeVar
 
-
-class _Closable(Protocol):
-    """A socket or a file."""
-
-    def close(self) -> None: ...
-
-
-_C = TypeVar("_C", bound=_Closable)
-_registered: weakref.WeakSet[_Closable] = weakref.WeakSet()
+_C = TypeVar("_C")  # A socket or a file.
+_registered: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def closed_on_fork(resource: _C) -> _C:

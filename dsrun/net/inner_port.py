@@ -106,14 +106,10 @@ def catches_others(decoy: socket.socket) -> bool:
     address = network.LOOPBACK, decoy.getsockname()[1]
     for _ in range(16):
         with socket.create_connection(address, _TRIAL_S):
-            if not _has_caller(decoy):
+            if not network.is_ready(decoy, select.POLLIN, _TRIAL_S):
                 return False
             decoy.accept()[0].close()
     return True
-
-
-def _has_caller(listener: socket.socket) -> bool:
-    return network.is_ready(listener, select.POLLIN, _TRIAL_S)
 
 
 @functools.cache
@@ -124,5 +120,5 @@ def can_guard() -> bool:
         server.bind(("", port := decoy.getsockname()[1]))
         server.listen()
         with connect(port):
-            return _has_caller(server) and catches_others(decoy)
+            return network.is_ready(server, select.POLLIN, _TRIAL_S) and catches_others(decoy)
     return False

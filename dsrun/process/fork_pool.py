@@ -54,10 +54,9 @@ _PRELOADED, _IN_USE_S = 3, 60.0
 def context_here(pool: str) -> ForkContext:
     """A context that gives forked processes this one's present environment, folder and cores."""
     environ, cores = server_environment(os.environ), sorted(os.sched_getaffinity(0))
-    try:
+    with contextlib.suppress(FileNotFoundError):  # The folder has been removed.
         return ForkContext(pool, environ, os.getcwd(), cores)
-    except FileNotFoundError:
-        return ForkContext(pool, environ, "/", cores)
+    return ForkContext(pool, environ, "/", cores)
 
 
 class _ForkServerProcess:

@@ -47,7 +47,7 @@ class ForkServer:
     """Forks a child for each connection, and reports on that connection how the child ended."""
 
     def __init__(self, listener: socket.socket, work: Callable[[Fork, list[int]], None]) -> None:
-        """Each child calls `work` with its request and that one's descriptors, less the lifeline."""
+        """A child calls `work` with its request and the descriptors, less the lifeline."""
         self._listener = closed_on_fork(listener)
         self._work = work
         self._signals = SignalPipe()

@@ -30,16 +30,17 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM
 
 @dataclasses.dataclass(frozen=True)
 class Template:
-    """`title` names what it imports, for messages."""
+    """One kind of fork server: the `modules` that it imports, and their `title` for messages."""
 
     title: str
     modules: tuple[str, ...]
     is_for_loaders: bool = False
 
     def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
-        return (
-            {**_LOADER_DEFAULTS, **environ, **_ONE_THREAD} if self.is_for_loaders else {**environ}
-        )
+        """The environment for this template's processes, given their agent's."""
+        if self.is_for_loaders:
+            return {**_LOADER_DEFAULTS, **environ, **_ONE_THREAD}
+        return dict(environ)
 
 
 PLAIN, TENSORFLOW, SHARDS, TORCH, NUMPY = "plain", "tensorflow", "shards", "torch", "numpy"
@@ -60,12 +61,12 @@ TEMPLATES = {
 
 
 def has_tensorflow() -> bool:
-    """Whether it is installed, without the seconds that its import takes."""
+    """Whether TensorFlow is installed, without the seconds that its import takes."""
     return importlib.util.find_spec("tensorflow") is not None
 
 
 def server_environment(environ: Mapping[str, str]) -> dict[str, str]:
-    """For servers and runners, from their agent's."""
+    """The environment for servers and runners: their agent's, with no rank and no GPU."""
     return {
         "PYTHONHASHSEED": HASH_SEED,
         **without_launcher_variables(environ),

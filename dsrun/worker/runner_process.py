@@ -1,4 +1,8 @@
-"""A worker's handle on one runner, and what the end of a job's runner means for that job."""
+"""A worker's handle on one runner, and its rules for runners that die or leak.
+
+A *runner* is a process that runs the user's pipeline or dataset. An *image* holds a loader's
+dataset and forks that loader's runners, and the worker handles it as a runner too.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,14 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
 import msgspec
+import psutil
 
-from dsrun.net.channel import Channel
+from dsrun.net import network
+from dsrun.net.channel import ENDINGS, Channel
 from dsrun.net.messages import Answer, Message
 from dsrun.net.messages.data import OpenProfile, Profiled
 from dsrun.net.messages.forks import Exited, Fork, Preload
@@ -27,13 +33,16 @@ from dsrun.process.forking import Child
 from dsrun.process.last_lines import LastLines
 from dsrun.process.signals import describe_exit
 from dsrun.process.vitals import FreezeDetector, is_stopped
-from dsrun.worker.leaks import Growth
 from dsrun.worker.orders import Handoff, Refused, Setup, Up
 
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 _LAST_LINES = 10
 _PIPE_BYTES = 1 << 16
-_MOST_DEATHS, _FORGIVEN_S = 3, 600.0
+# A job fails once its runner on one worker has died so many times within so long.
+_MOST_DEATHS, _DEATHS_WITHIN_S = 3, 600.0
+_LOOKS = 4  # A runner leaks if it was larger at each of so many measurements.
+_LOOKS_AHEAD = 3
+_LEAST_LEAK_BYTES = 32 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +57,7 @@ class RunnerKind:
     name: str = "runner"
     preload: Preload | None = None
     tidies_up: bool = False  # At its job's end, so it is not killed at once.
-    image: str = ""  # The address of the one that it is, or else that it comes from.
+    image: str = ""  # An image's own address, or that of the image that forks this runner.
 
     @property
     def is_image(self) -> bool:
@@ -78,10 +87,14 @@ class RunnerProcess:
         forward: Callable[[RunnerProcess, TaskCall[object]], Answer],
         on_report: Callable[[Message], None],
     ) -> None:
-        """Raises ForkError or OSError: ConnectionError if its image has gone."""
+        """Forks the runner. `forward` gets its calls, and `on_report` its reports.
+
+        Raises ForkError or OSError: ConnectionError if its image has gone.
+        """
         context = msgspec.structs.replace(setup.context, preload=kind.preload)
         request = Fork(kind.entry, f"{kind.name}:{os.getpid()}", context)
-        image, (outlet, inlet) = "" if kind.is_image else kind.image, os.pipe()
+        image = "" if kind.is_image else kind.image
+        outlet, inlet = os.pipe()
         os.set_blocking(outlet, False)
         self._outlet, self._printing = os.fdopen(outlet, "rb", buffering=0), threading.Lock()
         with os.fdopen(inlet, "wb", buffering=0):
@@ -103,8 +116,8 @@ class RunnerProcess:
         self._lock = threading.Lock()
         self._channels: set[Channel] = set()
         self._has_hung_up = False
-        self.send(msgspec.structs.replace(setup, image=kind.image))
         try:
+            self.send(msgspec.structs.replace(setup, image=kind.image))
             threads.start("runner-output", self._follow_output)
             threads.start("runner-calls", self._pass_calls, self._give_up)
             threads.start("runner-reports", self._pass_reports, self._give_up)
@@ -113,16 +126,17 @@ class RunnerProcess:
             raise
 
     def send(self, order: Message, *descriptors: int) -> None:
-        with contextlib.suppress(OSError):  # Its end is noticed by itself.
+        with contextlib.suppress(network.ClosedError):  # Its end is noticed by itself.
             self._control.send(order, descriptors)
 
     def try_send(self, order: Message) -> bool:
-        """Send, unless that would mean waiting for a runner that has stopped reading."""
+        """Sends an order and returns True, unless the runner has stopped reading them."""
         if is_possible := self._control.writable(0):
             self.send(order)
         return is_possible
 
     def profile(self, order: OpenProfile) -> Future[Profiled]:
+        """Asks the runner for a profile. The result is empty if it can't be asked, or dies."""
         self._profiles.append(answer := Future[Profiled]())
         if not self.try_send(order):
             answer.set_result(Profiled([]))
@@ -139,23 +153,26 @@ class RunnerProcess:
             if self._has_hung_up:
                 return
             self._channels.add(channel)
-        self.send(Handoff(channel.signer), channel.socket.fileno())
-        poll = select.poll()
-        poll.register(channel.socket, select.POLLRDHUP)
-        poll.poll()
-        with self._lock:
-            self._channels.remove(channel)
+        try:
+            self.send(Handoff(channel.signer), channel.socket.fileno())
+            network.is_ready(channel.socket, select.POLLRDHUP, timeout_s=None)
+        finally:
+            with self._lock:
+                self._channels.remove(channel)
 
     def hang_up(self) -> None:
+        """Tells the trainers of a runner that has ended, by ending their channels."""
         with self._lock:
             self._has_hung_up = True
             for channel in self._channels:
                 # Closing it with requests unread would discard answers that are under way.
-                with contextlib.suppress(OSError):
-                    channel.socket.shutdown(socket.SHUT_WR)
+                network.shut_down(channel.socket, socket.SHUT_WR)
 
     def dismiss(self) -> None:
-        """Its job has ended. It is killed, because it may be deep in a sample that never ends."""
+        """Ends a runner whose job is over.
+
+        It is killed, because it may be deep in a sample that never ends.
+        """
         self.is_dismissed = True
         self._control.shutdown()
         if self._tidies_up:
@@ -171,12 +188,16 @@ class RunnerProcess:
         self._child.kill()
 
     def end_if_frozen(self) -> None:
-        """Call once every FREEZE_CHECK_S. A runner may rightly use no CPU, while it waits."""
+        """Kills a runner that has been stopped for long. Call it every FREEZE_CHECK_S.
+
+        Using no CPU is not enough, since a runner may rightly wait.
+        """
         if self._detector.is_frozen() and is_stopped(self.pid):
             self._frozen_s = self._detector.limit_s
             self._child.kill()
 
     def wait(self) -> Exited:
+        """Waits for the runner to end, passes on its last output, and returns how it ended."""
         exited = self._child.wait()
         self._control.shutdown()
         self._calls.shutdown()
@@ -191,6 +212,7 @@ class RunnerProcess:
         return describe_exit(exited.returncode, hint=True, frozen_s=self._frozen_s)
 
     def _give_up(self, error: Exception) -> None:
+        """Kills the runner after an error in one of the threads that serve it."""
         print(f"A runner (pid {self.pid}) is ended, since its worker can't follow it: {error!r}")
         self._child.kill()
 
@@ -204,20 +226,23 @@ class RunnerProcess:
             self._outlet.close()
 
     def _pass_output(self, ending: bytes = b"") -> None:
+        """Copies the whole lines that the runner has printed to this process's output."""
         with self._printing:
             if not self._outlet.closed:
                 lines = self.output.feed((self._outlet.read(_PIPE_BYTES) or b"") + ending)
                 sys.stdout.buffer.writelines(f"{line}\n".encode() for line in lines)
 
     def _pass_calls(self) -> None:
-        with contextlib.suppress(OSError):
+        """Forwards the runner's calls to the coordinator, and its answers back, until it ends."""
+        with contextlib.suppress(*ENDINGS):
             while True:
                 call = self._calls.receive(*TASK_CALLS)
                 assert isinstance(call, TaskCall)
                 self._calls.send(self._forward(self, call))
 
     def _pass_reports(self) -> None:
-        with contextlib.suppress(OSError):
+        """Takes in the runner's reports until it ends."""
+        with contextlib.suppress(*ENDINGS):
             while True:
                 report = self._control.receive(Totals, CacheReport, Profiled, Up, Refused)
                 if isinstance(report, CacheReport):
@@ -232,6 +257,7 @@ class RunnerProcess:
 
 
 def is_from_outside(returncode: int) -> bool:
+    """Whether a process was killed from elsewhere, as opposed to crashing or exiting."""
     return -returncode in _OUTSIDE_SIGNALS
 
 
@@ -246,7 +272,60 @@ class DeathCount:
         self._times: collections.deque[float] = collections.deque(maxlen=_MOST_DEATHS)
 
     def is_fatal(self, returncode: int, now: float, *, is_shared: bool = False) -> bool:
-        """Where the runner `is_shared` by several jobs, one crash does not show whose it was."""
+        """Counts a runner's death, and says whether the job fails with it.
+
+        Where the runner `is_shared` by several jobs, one crash does not show whose it was.
+        """
         self._times.append(now)
-        is_repeated = len(self._times) == _MOST_DEATHS and now - self._times[0] < _FORGIVEN_S
+        is_repeated = len(self._times) == _MOST_DEATHS and now - self._times[0] < _DEATHS_WITHIN_S
         return is_repeated or not (is_shared or is_from_outside(returncode))
+
+
+class Growth:
+    """Follows one runner's own memory. It is measured only if the runner `has_delivered` since."""
+
+    def __init__(self, pid: int) -> None:
+        self.has_delivered = False
+        self.size_bytes = 0
+        self._pid, self._first = pid, 0
+        self._sizes: collections.deque[int] = collections.deque(maxlen=_LOOKS)
+
+    def look(self) -> None:
+        """Measures the runner's memory, if it has delivered elements since the last time."""
+        if self.has_delivered:
+            with contextlib.suppress(psutil.Error):
+                used = psutil.Process(self._pid).memory_info()
+                self.note(used.rss - used.shared)
+
+    def note(self, size_bytes: int) -> None:
+        """Records one measurement."""
+        self.has_delivered = False
+        self.size_bytes = size_bytes
+        self._first = self._first or size_bytes
+        self._sizes.append(size_bytes)
+
+    @property
+    def leaked_bytes(self) -> int:
+        """Its growth since the first measurement, if each of the latest was larger. Otherwise 0."""
+        sizes = list(self._sizes)
+        is_steady = len(sizes) == _LOOKS and sizes == sorted(set(sizes))
+        return self.size_bytes - self._first if is_steady else 0
+
+
+class LeakWatch:
+    """Follows the host's spare memory, and picks a leaking runner before that is used up.
+
+    A leak is growth that goes on while the runner delivers. One that fills a buffer, catches up or
+    makes one large batch is left alone, since its successor would need the same again.
+    """
+
+    def __init__(self) -> None:
+        self._spare_bytes: float | None = None
+
+    def worst(self, growths: Iterable[Growth], spare_bytes: float) -> Growth | None:
+        """The runner that has leaked most, if memory would run out within a few more calls."""
+        before, self._spare_bytes = self._spare_bytes or spare_bytes, spare_bytes
+        if spare_bytes > _LOOKS_AHEAD * max(before - spare_bytes, 0):
+            return None
+        leaking = [growth for growth in growths if growth.leaked_bytes >= _LEAST_LEAK_BYTES]
+        return max(leaking, key=lambda growth: growth.leaked_bytes, default=None)

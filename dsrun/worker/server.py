@@ -50,7 +50,7 @@ from dsrun.process import limits, threads
 from dsrun.process.forking import ForkError, TemporaryForkError
 from dsrun.process.templates import TEMPLATES
 from dsrun.process.vitals import FREEZE_CHECK_S, Restarts
-from dsrun.worker import leaks, runner_process
+from dsrun.worker import runner_process
 from dsrun.worker.blob_store import BlobStore
 from dsrun.worker.orders import CloseTasks, Finish, Handoff, Refused, Runners, Setup, Up
 from dsrun.worker.runner import report_refusals
@@ -362,7 +362,7 @@ class Worker:
 
     def _watch_runners(self) -> None:
         """Keeps checking the runners, and ends those that are frozen, and one that leaks."""
-        watch = leaks.LeakWatch()
+        watch = runner_process.LeakWatch()
         while True:
             time.sleep(FREEZE_CHECK_S)
             runners = self._current_runners()

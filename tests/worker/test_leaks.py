@@ -8,7 +8,7 @@ import pytest
 
 import dsrun
 from dsrun.process import limits
-from dsrun.worker import leaks
+from dsrun.worker import runner_process
 from tests.support import running_service
 from tests.support.processes import is_in_runner
 
@@ -16,7 +16,7 @@ MB = 1 << 20
 
 
 def grown(*sizes_mb):
-    growth = leaks.Growth(0)
+    growth = runner_process.Growth(0)
     for size_mb in sizes_mb:
         growth.note(size_mb * MB)
     return growth
@@ -29,17 +29,17 @@ def grown(*sizes_mb):
 def test_the_worst_leak_goes_once_the_memory_is_about_to_run_out(spare_mb, is_replaced):
     worst = grown(100, 200, 300, 400)
     others = grown(100, 120, 140, 160), grown(100, 5000, 5000, 5001), grown(100, 9000)
-    watch = leaks.LeakWatch()
+    watch = runner_process.LeakWatch()
     found = [watch.worst([*others, worst], spare * MB) for spare in spare_mb]
     assert found[-1] is (worst if is_replaced else None)
 
 
 def test_growth_without_deliveries_is_no_leak():
-    growth, held = leaks.Growth(os.getpid()), []
+    growth, held = runner_process.Growth(os.getpid()), []
     for _ in range(5):
         held.append(b"x" * 20 * MB)
         growth.look()
-    assert leaks.LeakWatch().worst([growth], -1) is None
+    assert runner_process.LeakWatch().worst([growth], -1) is None
 
 
 @pytest.mark.parametrize(
