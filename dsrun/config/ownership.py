@@ -113,11 +113,6 @@ class Claim:
         self.is_held = lock.is_held
         self.is_handed_on = False
 
-    @property
-    def tidies_up(self) -> bool:
-        """Whether the files are still this holder's to remove."""
-        return not self.is_handed_on and self.is_held()
-
 
 @contextlib.contextmanager
 def claim(path: str | os.PathLike[str], service_id: str) -> Iterator[Claim]:
@@ -257,7 +252,7 @@ def _locked(
     try:
         yield held
     finally:
-        if held.tidies_up:
+        if not held.is_handed_on and held.is_held():
             if service_id:
                 withdraw(path, service_id)
             for leftover in beside(path, "owner"), lock_path:

@@ -82,7 +82,7 @@ def as_part_of_a_service() -> Iterator[None]:
         _service_parts.pop()
 
 
-class Connection:
+class Connection(contextlib.AbstractContextManager["Connection"]):
     """A session with the coordinator. Threads may share it, and take turns.
 
     The coordinator ties state to the session, so one that breaks is never reopened in silence:
@@ -189,9 +189,6 @@ class Connection:
         if self._call_lock.acquire(blocking=False):
             self._socket.close()
             self._call_lock.release()
-
-    def __enter__(self) -> Connection:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

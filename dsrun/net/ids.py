@@ -96,9 +96,8 @@ class IdSet:
         self.width = width
         ranges = np.concatenate([np.empty((0, 2), f"S{8 * width}"), *some_ranges])
         ranges = ranges[ranges[:, 0] < ranges[:, 1]]
-        starts, stops = _merge_neighbours(
-            ranges[:, 0], ranges[:, 1], np.not_equal
-        )  # Less is left to sort.
+        # Merging the ranges that already follow each other leaves less to sort.
+        starts, stops = _merge_neighbours(ranges[:, 0], ranges[:, 1], np.not_equal)
         starts, stops = (np.sort(edges, kind="stable") for edges in (starts, stops))
         self.ranges = np.stack(_merge_neighbours(starts, stops, np.greater), axis=1)
 

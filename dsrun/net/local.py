@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import socket
@@ -20,7 +21,7 @@ _CREDENTIALS = struct.Struct("iII")
 _MOST_DESCRIPTORS = 8
 
 
-class LocalChannel:
+class LocalChannel(contextlib.AbstractContextManager["LocalChannel"]):
     """Carries typed messages over a Unix socket. Any thread may send, and one receives.
 
     Every failure is an OSError, and a ClosedError if the other side has gone.
@@ -95,9 +96,6 @@ class LocalChannel:
         self._socket.close()
 
     __del__ = close
-
-    def __enter__(self) -> LocalChannel:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

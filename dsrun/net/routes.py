@@ -31,9 +31,8 @@ HALF_NAME_BYTES = 16
 
 _PROBE_S = 10.0
 
-_gateway_hosts: BoundedDict[str, str] = BoundedDict(
-    10_000
-)  # The host that each gateway answered on.
+# By its name, the host that each gateway has answered on.
+_gateway_hosts: BoundedDict[str, str] = BoundedDict(10_000)
 
 
 def is_here(server: ServerInfo) -> bool:

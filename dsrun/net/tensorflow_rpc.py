@@ -137,7 +137,7 @@ class _Stub:
         self._channel.close()
 
 
-class DispatcherClient(_Stub):
+class DispatcherClient(_Stub, contextlib.AbstractContextManager["DispatcherClient"]):
     """A client of TensorFlow's dispatcher."""
 
     _service = "DispatcherService"
@@ -160,9 +160,6 @@ class DispatcherClient(_Stub):
         super().close()
         if self._tunnel:
             self._tunnel.close()
-
-    def __enter__(self) -> DispatcherClient:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

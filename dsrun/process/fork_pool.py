@@ -66,7 +66,7 @@ class _ForkServerProcess:
         self.address = f"dsrun-forks-{secrets.token_hex(8)}"
         self.lifeline = Lifeline()
         self._title = TEMPLATES[template].title
-        self._settled = threading.Event()
+        self.settled = threading.Event()  # Its import is over, well or badly.
         self._failure: str | None = None
         self.asked_at = time.monotonic()
         preload = context.preload or Preload([], {})
@@ -95,12 +95,12 @@ class _ForkServerProcess:
         with self.process.stdout as output:
             for line in output:
                 if line.endswith(READY):
-                    self._settled.set()
+                    self.settled.set()
                 lines.append(line.decode(errors="replace").rstrip()[:500])
         ending = describe_exit(self.process.wait(), hint=True)
         cause = f"The process that imports {self._title} on {socket.gethostname()} {ending}."
         self._failure = "\n  ".join([cause, *lines])
-        self._settled.set()
+        self.settled.set()
 
     def is_usable(self) -> bool:
         """Whether it is running.
@@ -112,13 +112,9 @@ class _ForkServerProcess:
             return False
         return self.process.returncode is None and vitals.is_running(self.process.pid)
 
-    def is_settled(self) -> bool:
-        """Whether its import is over, well or badly."""
-        return self._settled.is_set()
-
     def await_import(self) -> str | None:
         """Waits until its import is over. Returns why it has failed, or None if it is ready."""
-        while not self._settled.wait(_FROZEN_CHECK_S):
+        while not self.settled.wait(_FROZEN_CHECK_S):
             self.is_usable()
         return self._failure
 
@@ -163,7 +159,7 @@ class ForkPool:
         """
         preloaded = [(key, server) for key, server in self._servers.items() if server.has_preload]
         for key, server in sorted(preloaded, key=lambda pair: -pair[1].asked_at)[_PRELOADED:]:
-            if server.is_settled() and time.monotonic() - server.asked_at > _IN_USE_S:
+            if server.settled.is_set() and time.monotonic() - server.asked_at > _IN_USE_S:
                 self._servers.pop(key).lifeline.cut()
 
     def _accept(self) -> None:

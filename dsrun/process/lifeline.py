@@ -43,7 +43,6 @@ def hold(descriptor: int) -> None:
     fcntl.fcntl(descriptor, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
-    if network.is_ready(
-        descriptor, select.POLLIN, 0
-    ):  # It was cut before the kernel knew whom to kill.
+    # It may have been cut before the kernel knew whom to kill.
+    if network.is_ready(descriptor, select.POLLIN, 0):
         os.killpg(os.getpid(), signal.SIGKILL)

@@ -10,9 +10,7 @@ FREEZE_CHECK_S = 0.5
 _LEAST_CHECKS = 5
 _LONGEST_DELAY_S = 10.0
 _STEADY_S = 10.0  # After this long, a failure is no longer part of a crash loop.
-_FORGET_FAILURES_S = (
-    600.0  # And after this long, earlier failures no longer count against the limit.
-)
+_FORGET_FAILURES_S = 600.0  # And after this long, earlier ones no longer count against the limit.
 
 
 def cpu_ns(pid: int) -> int | None:

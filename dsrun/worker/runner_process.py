@@ -160,6 +160,15 @@ class RunnerProcess:
             with self._lock:
                 self._channels.remove(channel)
 
+    def serve_once(self, channel: Channel, answer: Message | None = None) -> None:
+        """Sends the trainer the `answer`, if any, serves its channel, and dismisses the runner."""
+        try:
+            if answer is not None:
+                channel.send(answer)
+            self.serve(channel)
+        finally:
+            self.dismiss()
+
     def hang_up(self) -> None:
         """Tells the trainers of a runner that has ended, by ending their channels."""
         with self._lock:

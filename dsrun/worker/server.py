@@ -25,10 +25,9 @@ import msgspec
 from dsrun.bounded import BoundedDict
 from dsrun.errors import DsrunError, ServiceUnavailableError
 from dsrun.net import blobs, calls, failures
-from dsrun.net import channel as channels
 from dsrun.net.authentication import NO_KEY, Signer
 from dsrun.net.calls import Connection
-from dsrun.net.channel import ENDINGS, Channel
+from dsrun.net.channel import ENDINGS, Channel, accept
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages import Answer, Message
 from dsrun.net.messages.data import (
@@ -150,7 +149,7 @@ class Worker:
     def _serve(self, descriptor: int, signer: Signer) -> None:
         """Completes a trainer's handshake, and does what its first message asks for."""
         with contextlib.suppress(*ENDINGS), socket.socket(fileno=descriptor) as sock:
-            channel = channels.accept(sock, signer)
+            channel = accept(sock, signer)
             opening = channel.receive(OpenStream, OpenLoader, OpenImage, OpenFileCheck, OpenProfile)
             try:
                 if isinstance(opening, OpenStream):
@@ -209,12 +208,7 @@ class Worker:
         preload = None if self._setup.config.key == NO_KEY else opening.preload
         entry, address = runner_process.IMAGE_ENTRY, _image_address(opening.name)
         kind = RunnerKind(opening.template, entry, "image", preload, tidies_up=True, image=address)
-        image = self._fork_for_channel(kind)
-        try:
-            channel.send(RunnerStarted())
-            image.serve(channel)
-        finally:
-            image.dismiss()
+        self._fork_for_channel(kind).serve_once(channel, RunnerStarted())
 
     def _serve_loader(self, opening: OpenLoader, channel: Channel) -> None:
         """Forks a loader's runner for this channel, and tells the trainer if the last one died."""
@@ -227,20 +221,14 @@ class Worker:
             return channel.send(NoImage())
         self._loaders.add(runner)
         try:
-            channel.send(self._last_exits.pop(opening.previous, RunnerStarted()))
-            runner.serve(channel)
+            runner.serve_once(channel, self._last_exits.pop(opening.previous, RunnerStarted()))
         finally:
-            runner.dismiss()
             self._loaders.remove(runner)
 
     def _check_files(self, opening: OpenFileCheck, channel: Channel) -> None:
         """Tells a trainer whether this host can read some paths. URLs take a TensorFlow runner."""
         if opening.has_urls:
-            runner = self._fork_for_channel(runner_process.FILE_CHECK)
-            try:
-                runner.serve(channel)
-            finally:
-                runner.dismiss()
+            self._fork_for_channel(runner_process.FILE_CHECK).serve_once(channel)
         else:
             paths = channel.receive(CheckFiles).paths
             channel.send(CheckedFiles(next((p for p in paths if not os.access(p, os.R_OK)), None)))
