@@ -1,4 +1,8 @@
-"""A trainer's connections to workers, for streams and loaders alike."""
+"""A trainer's connections to workers, for tf.data streams and Python loaders alike.
+
+A *channel* is an authenticated connection. A worker hands it to a *runner*, the process that runs
+the user's code.
+"""
 
 from __future__ import annotations
 
@@ -38,22 +42,28 @@ class WorkerConnection:
         self.is_closed = False
         self._rebuild = rebuild
         self._channel: Channel | None = None
-        self._on_close: Callable[[], object] = tuple
+        self._on_close: Callable[[], object] | None = None
 
     def open(self, service: Service, opening: Message) -> Channel:
-        """Connect, and say what for. Raises OSError or ServiceUnavailableError."""
+        """Connect, and send the message that says what for.
+
+        Raises OSError or ServiceUnavailableError.
+        """
         self.adopt(channel := channels.connect(self.worker, service))
         channel.send(opening)
         return channel
 
-    def adopt(self, channel: Channel, on_close: Callable[[], object] = tuple) -> None:
+    def adopt(self, channel: Channel, on_close: Callable[[], object] | None = None) -> None:
+        """Use a channel that is already open, and call `on_close` when it is closed."""
         self._channel, self._on_close = channel, on_close
         if self.is_closed:
             self.close()
             raise ConnectionAbortedError("the trainer has closed the connection")
 
     def expect(self, channel: Channel, *kinds: type[_M]) -> _M:
-        """The next message. A Failure or NoRunner in its place is raised."""
+        """Receive the next message, of one of these kinds. A Failure or a NoRunner is raised
+        instead.
+        """
         message = channel.receive(*kinds, Failure, NoRunner)
         if isinstance(message, NoRunner):
             error = NoRunnerError(
@@ -70,13 +80,14 @@ class WorkerConnection:
         return message
 
     def close(self) -> None:
-        """Also ends the reading thread's wait."""
+        """Close the channel, which also ends the reading thread's wait."""
         self.is_closed = True
         channel, self._channel = self._channel, None
         if channel:
             channel.close()
-        on_close, self._on_close = self._on_close, tuple
-        on_close()
+        on_close, self._on_close = self._on_close, None
+        if on_close:
+            on_close()
 
 
 class WorkerList(Generic[_K, _C]):
@@ -89,7 +100,7 @@ class WorkerList(Generic[_K, _C]):
         return len(self.by_key)
 
     def connections(self) -> Iterable[_C]:
-        """A copy, so that any thread may go through it."""
+        """The present connections, as a copy that any thread may go through."""
         return self.by_key.copy().values()
 
     def follow(
@@ -98,6 +109,7 @@ class WorkerList(Generic[_K, _C]):
         connect: Callable[[_K, _W], _C],
         disconnect: Callable[[_C], object],
     ) -> None:
+        """Disconnect from the workers that are not `wanted`, and connect to those that are new."""
         for key in [key for key in self.by_key if key not in wanted]:
             disconnect(self.by_key.pop(key))
         for key, worker in wanted.items():

@@ -1,4 +1,4 @@
-"""A trainer's rank and size."""
+"""Finds a trainer's rank, and the number of ranks (its size), from arguments or the launch."""
 
 from __future__ import annotations
 
@@ -14,11 +14,10 @@ from dsrun.errors import ConfigError
 def resolve(rank: int | None, size: int | None) -> Placement:
     """Fill in what the caller left out, from a running framework or else from the launcher."""
     launched = placement.from_environment()
-    found = _from_framework() or (launched and (launched.rank, launched.size))
-    rank = (found[0] if found else 0) if rank is None else _whole("rank", rank)
-    # Horovod's helper takes a rank without a size, which only a shared stream needs.
-    size = (found[1] if found else None) if size is None else _whole("size", size)
-    if size is None:
+    found_rank, found_size = _rank_and_size(launched) or (0, None)
+    rank = found_rank if rank is None else _whole("rank", rank)
+    size = found_size if size is None else _whole("size", size)
+    if size is None:  # Horovod's helper takes a rank without a size, which only sharing needs.
         size = rank + 1
     if not 0 <= rank < size:
         raise ConfigError(
@@ -30,19 +29,30 @@ def resolve(rank: int | None, size: int | None) -> Placement:
 
 
 def launch_with_partners(place: Placement) -> str | None:
-    """The launch's id, if it has more processes than `place` has ranks."""
+    """The id of this process's launch, if that has more processes than `place` has ranks.
+
+    Several processes then give the same rank, as under model parallelism. The id is "" for a launch
+    that has none, and the result is None if there are no such processes.
+    """
     launched = placement.from_environment()
-    found = _from_framework() or (launched and (launched.rank, launched.size))
+    found = _rank_and_size(launched)
     if not found or found[1] <= place.size:
         return None
     return launched.job_id if launched else ""
 
 
 def is_size_known(size: int | None) -> bool:
+    """Whether the number of ranks was given, or a framework or the launcher tells it."""
     return size is not None or bool(_from_framework() or placement.from_environment())
 
 
+def _rank_and_size(launched: Placement | None) -> tuple[int, int] | None:
+    """The rank and size that a running framework gives, or else the launcher's."""
+    return _from_framework() or ((launched.rank, launched.size) if launched else None)
+
+
 def _whole(name: str, value: Any) -> int:
+    """An argument as an int. Raises ConfigError if it is not a whole number."""
     try:
         return operator.index(value)
     except TypeError:
@@ -50,7 +60,10 @@ def _whole(name: str, value: Any) -> int:
 
 
 def _from_framework() -> tuple[int, int] | None:
-    """Only frameworks that the program has imported and started are asked."""
+    """The rank and size from torch.distributed, Horovod or JAX.
+
+    Only frameworks that the program has imported and started are asked.
+    """
     torch = sys.modules.get("torch.distributed")
     if torch and torch.is_available() and torch.is_initialized():
         return torch.get_rank(), torch.get_world_size()

@@ -1,4 +1,8 @@
-"""A trainer's standing session with the coordinator: one for each dataset or loader."""
+"""A trainer's standing session with the coordinator: one for each dataset or loader.
+
+A thread sends a heartbeat each second, with the trainer's totals, and gets the list of workers
+back.
+"""
 
 from __future__ import annotations
 
@@ -32,8 +36,10 @@ _GRACE_S = 0.25
 
 
 class TrainerSession:
-    """Tells the service that a trainer exists, learns which workers it may use, and notices when
-    the service is gone. Where it can come back, or its coordinator can move, it reconnects.
+    """Keeps a trainer in touch with the service.
+
+    It tells the service that the trainer exists, learns which workers it may use, and notices when
+    the service is gone. Where that can come back, or its coordinator can move, it reconnects.
     """
 
     def __init__(
@@ -44,7 +50,11 @@ class TrainerSession:
         meter: Meter | None = None,
         waits: bool = True,
     ) -> None:
-        """`job` is its name in `dsrun status`. It `waits` for a coordinator on the move."""
+        """Connect, and start the heartbeats.
+
+        `job` is the trainer's name in `dsrun status`. `on_connect` gets each new connection and the
+        service's id. If it `waits`, a coordinator that is moving to another host is awaited.
+        """
         self.config = target.config
         self.meter = meter or Meter()
         self.buffers = BufferPool()
@@ -65,7 +75,7 @@ class TrainerSession:
         self._heard_at = time.monotonic()
         self._asked_at = 0.0  # When the last heartbeat that was answered began.
         self._failure: DsrunError | None = None
-        self._empty_since: float | None = None
+        self._empty_since: float | None = None  # Since when no worker has been up.
         self._overdue_since: float | None = None
         self._connection: Connection | None = None
         try:
@@ -74,13 +84,14 @@ class TrainerSession:
         except BaseException:
             self.close()
             raise
-        threads.start("session", self._run, self._fail)
+        threads.start("session", self._run, self._fail_for_good)
 
     def workers(self) -> list[WorkerInfo]:
-        """Those that were up, restarting or leaving at the last heartbeat."""
+        """The workers that were up, restarting or leaving at the last heartbeat."""
         return self._update.workers
 
     def serving(self) -> list[WorkerInfo]:
+        """The workers that were up at the last heartbeat."""
         return [worker for worker in self._update.workers if worker.state == "up"]
 
     @property
@@ -105,32 +116,36 @@ class TrainerSession:
             time.sleep(_POLL_S)
 
     def check(self) -> None:
-        """Raise where waiting for data has become pointless."""
+        """Raise if it is pointless to wait for data.
+
+        That is when the service has ended, or has been silent or without workers for its timeout.
+        """
         now, limit_s = time.monotonic(), self.config.timeout
         failure, empty_since = self._failure, self._empty_since
         if failure and not self._may_return(failure):
-            raise self._gone(failure)
+            raise self._error_for_absence(failure)
         if now - self._heard_at < max(limit_s - 2 * _GRACE_S, 2 * _HEARTBEAT_S):
             self._overdue_since = None
         elif self._overdue_since is None:
             self._overdue_since = now
         elif now - self._overdue_since > _GRACE_S:
-            raise self._gone(failure)
-        if (
-            empty_since
-            and not failure
-            and self._heard_at - empty_since > limit_s - 2 * _HEARTBEAT_S
-        ):
+            raise self._error_for_absence(failure)
+        is_long_empty = empty_since and self._heard_at - empty_since > limit_s - 2 * _HEARTBEAT_S
+        if empty_since and is_long_empty and not failure:
             raise ServiceUnavailableError(
                 f"The dsrun service {self.config.service_id} has had no worker up for "
                 f"{now - empty_since:.0f} s; {self._update.summary} See `dsrun status`."
             )
 
     def _may_return(self, failure: DsrunError) -> bool:
+        """Whether the service may be back after this failure, by a restart or with a new
+        coordinator.
+        """
         may_move = self.config.may_move and not self._has_ended
         return (self._is_lasting or may_move) and isinstance(failure, ServiceUnavailableError)
 
-    def _gone(self, failure: DsrunError | None) -> DsrunError:
+    def _error_for_absence(self, failure: DsrunError | None) -> DsrunError:
+        """The error for a service that has failed or is silent, with its last known state."""
         silent_s = time.monotonic() - self._heard_at
         if failure is None and (connection := self._connection):
             failure = connection.unavailable(f"no reply in {silent_s:.0f} s")
@@ -145,11 +160,13 @@ class TrainerSession:
         if connection := self._connection:
             connection.close()
 
-    def _fail(self, error: Exception) -> None:
+    def _fail_for_good(self, error: Exception) -> None:
+        """End the session after an unexpected error in its thread."""
         self._failure = DsrunError(f"The session with the dsrun service failed: {error!r}.")
         self.close()
 
     def _open(self, connection: Connection) -> None:
+        """Introduce this trainer on a new connection."""
         self._connection = connection
         welcome = connection.call(OpenSession(self._info))
         self._is_lasting, self._service_id = welcome.lasting, welcome.service_id
@@ -159,6 +176,7 @@ class TrainerSession:
         self.connections += 1
 
     def _send_heartbeat(self) -> None:
+        """Send the trainer's totals, and take in any change to the list of workers."""
         assert self._connection
         start, clients = time.monotonic(), list(self.stock_clients.copy())
         heartbeat = TrainerHeartbeat(copy.copy(self.meter), self._update.version, clients)
@@ -172,6 +190,7 @@ class TrainerSession:
         self._failure, self._asked_at = None, start
 
     def _run(self) -> None:
+        """Send heartbeats until it is closed, and reconnect while the service may return."""
         while not self._closed:
             is_recent = time.monotonic() - self._heard_at < self.config.timeout
             is_urgent = is_recent and (self._failure or self._empty_since)
@@ -184,17 +203,21 @@ class TrainerSession:
                     self._open(moves.find(self.config, min(_CONNECT_S, self.config.timeout)))
                 self._send_heartbeat()
             except DsrunError as error:
-                # The first error says why the service ended. Later ones only find it absent.
-                if not (was_gone and isinstance(error, ServiceUnavailableError)):
-                    self._failure = error
-                is_late = time.monotonic() - self._heard_at > _FILE_GRACE_S
-                self._has_ended |= isinstance(error, ServiceEndedError)
-                self._has_ended |= was_gone and is_late and moves.has_ended(self.config)
-                if self._connection:
-                    self._connection.close()
+                self._note_failure(error, was_gone=was_gone)
                 if not self._may_return(error):
                     return
             else:
                 if was_gone:
                     log.warning("The dsrun service %s is back.", self.config.service_id)
         self.close()
+
+    def _note_failure(self, error: DsrunError, *, was_gone: bool) -> None:
+        """Record a failed heartbeat and whether the service has ended, and drop the connection."""
+        # The first error says why the service ended. Later ones only find it absent.
+        if not (was_gone and isinstance(error, ServiceUnavailableError)):
+            self._failure = error
+        is_long_gone = was_gone and time.monotonic() - self._heard_at > _FILE_GRACE_S
+        if isinstance(error, ServiceEndedError) or (is_long_gone and moves.has_ended(self.config)):
+            self._has_ended = True
+        if self._connection:
+            self._connection.close()

@@ -34,7 +34,11 @@ class Target:
     place: Placement = ALONE
 
     def find_dispatcher(self) -> tuple[DispatcherInfo, int]:
-        """The group's dispatcher, and how many of its workers are up, or else 1."""
+        """Ask for the group's TensorFlow dispatcher, and for how many of its workers are up (at
+        least 1).
+
+        Raises ConfigError if the service has none for this trainer.
+        """
         deadline = time.monotonic() + self.config.timeout
         while (status := self._ask(GetStatus())).state == "starting" and not status.dispatchers:
             if time.monotonic() > deadline:
@@ -54,12 +58,20 @@ class Target:
         )
 
     def least_to_plan_for(self) -> int:
-        """A plan for one worker might leave those that an elastic service adds without work."""
+        """The fewest workers that a pipeline should be divided for, however many are up now.
+
+        A plan for one worker might leave those that an elastic service adds without work.
+        """
         most = self._ask(GetOptions()).most_workers or 1
         return min(-(-most // self.config.dispatchers), _ELASTIC_PLAN)
 
     def check_plain_text(self, reader: str, hosts: Iterable[Collection[str]]) -> None:
-        """Raise if --encrypt keeps a host out of gRPC. Each of `hosts` has one's addresses."""
+        """Raise ConfigError if --encrypt would keep one of these hosts from using TensorFlow's
+        gRPC.
+
+        Each of `hosts` holds one host's addresses. `reader` names what reads there, for the
+        message.
+        """
         if not (options := self._ask(GetOptions())).encrypt:
             return
         status = self._ask(GetStatus())
@@ -78,6 +90,7 @@ class Target:
                 )
 
     def _ask(self, question: Call[Reply]) -> Reply:
+        """Make one call to the coordinator, on a connection of its own."""
         with moves.connect(self.config) as connection:
             return connection.call(question)
 
@@ -98,17 +111,22 @@ class LoaderTarget:
         self._latest = self._at(place)
 
     def find(self) -> Target:
-        """Once a process group has been destroyed, the rank that it gave stays."""
+        """The target for this process's present rank.
+
+        Once a process group has been destroyed, the rank that it gave stays.
+        """
         if ranks.is_size_known(None):
             self._latest = self._at(self._place())
         return self._latest
 
     def _place(self) -> Placement:
+        """This process's rank and size. Raises ConfigError for a rank above 0 with no size."""
         place = ranks.resolve(self._rank, self._size)
         if place.rank and not ranks.is_size_known(self._size):
             raise ConfigError("Ranks that divide the data must know how many they are. Pass size.")
         return place
 
     def _at(self, place: Placement) -> Target:
+        """The target for a rank, with the group of workers that serves it."""
         size = place.size if ranks.is_size_known(self._size) else None
         return Target(self.config, dispatcher_index(self.config, place.rank, size), place)

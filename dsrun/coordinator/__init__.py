@@ -1,1 +1,1 @@
-"""The coordinator, a thread of rank 0's agent: who is in the service, and who does what."""
+"""The coordinator, a thread of one rank's agent: who is in the service, and who does what."""

@@ -1,4 +1,8 @@
-"""What the coordinator asks of TensorFlow's dispatchers. These calls block, so threads run them."""
+"""Clears up in TensorFlow's dispatchers after trainers and workers that have gone.
+
+Those dispatchers serve the programs that use TensorFlow's own reader, one for each *group* of
+workers. Calls to them block, so threads run them.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +33,7 @@ def _connect(registry: Registry, dispatcher: DispatcherInfo) -> DispatcherClient
 
 
 def release_soon(registry: Registry, group: int, clients: list[int]) -> None:
+    """Have a group's dispatcher release these clients in the background, to end their jobs."""
     if (dispatcher := registry.dispatchers.get(group)) and clients:
         asyncio.get_running_loop().run_in_executor(None, _release, registry, dispatcher, clients)
 
@@ -56,11 +61,12 @@ class RetiredWorkers:
         self._incarnations: dict[int, str] = {}  # Of the dispatchers that know these addresses.
 
     def add(self, address: str, group: int) -> None:
+        """Record that the worker at an address has gone, unless another has taken the address."""
         dispatcher = self._registry.dispatchers.get(group)
         is_taken = any(a.worker_address == address for a in self._registry.agents.values())
         if is_taken or not dispatcher:
             return
-        self._follow(dispatcher)
+        self._forget_if_restarted(dispatcher)
         self.groups[address] = group
         self._unsettled.add(address)
         if len(self.groups) > MOST_RETIRED:
@@ -74,12 +80,15 @@ class RetiredWorkers:
                 _log.warning("%s", self.warning)
 
     def discard(self, address: str) -> None:
-        """Another worker is about to take this address."""
+        """Forget an address, as when another worker is about to take it."""
         self.groups.pop(address, None)
         self._unsettled.discard(address)
 
-    def _follow(self, dispatcher: DispatcherInfo) -> None:
-        """One that has started without its journal knows none of the former workers."""
+    def _forget_if_restarted(self, dispatcher: DispatcherInfo) -> None:
+        """Forget a group's addresses if its dispatcher has started without its journal.
+
+        It then knows none of the former workers.
+        """
         if self._incarnations.get(dispatcher.index) != dispatcher.incarnation:
             self._incarnations[dispatcher.index] = dispatcher.incarnation
             for address in self._addresses(dispatcher.index):
@@ -89,14 +98,15 @@ class RetiredWorkers:
         return [address for address, own in self.groups.items() if own == group]
 
     async def finish_tasks(self) -> None:
-        """One round, over all dispatchers."""
+        """Tell each dispatcher that the open tasks of its retired workers are done."""
         for dispatcher in list(self._registry.dispatchers.values()):
-            self._follow(dispatcher)
+            self._forget_if_restarted(dispatcher)
             if dispatcher.state == "up" and (addresses := self._addresses(dispatcher.index)):
                 with contextlib.suppress(DsrunError):  # The next round tries again.
                     await asyncio.to_thread(self._finish, dispatcher, addresses)
 
     def _finish(self, dispatcher: DispatcherInfo, addresses: Sequence[str]) -> None:
+        """Finish the tasks of the first address, and of those others that may have any."""
         with _connect(self._registry, dispatcher) as calls:
             if calls.complete_tasks_of(addresses[0]):
                 self._unsettled.update(addresses[1:])

@@ -1,4 +1,9 @@
-"""One rank's second job: it owns the config path, and runs the coordinator in a thread."""
+"""Starts a coordinator in a thread of this process, with the ports and the files that it needs.
+
+There are three ways in: `host_service` for a new service, `host_successor` to take over from a
+coordinator that was lost, and `host_role` where a platform such as Kubernetes starts each server.
+The `record` is what the work directory keeps from one start to the next.
+"""
 
 from __future__ import annotations
 
@@ -32,13 +37,13 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Hosted:
-    """A running coordinator. `config` lacks the dispatchers' addresses."""
+    """A running coordinator, for other threads. `config` lacks the dispatchers' addresses."""
 
     config: TfDataServiceConfig
     outcome: Future[Outcome]  # Set when the service has ended.
     adopt: Callable[[socket.socket], None]  # Gives the coordinator a client of another port.
-    step_down: Callable[[Outcome], None]
-    set_room: Callable[[Room], None]
+    step_down: Callable[[Outcome], None]  # Ends the coordinator, but not the service.
+    set_room: Callable[[Room], None]  # Tells it how many workers the launcher could start.
     claim: ownership.Claim | None  # On the config's path.
 
 
@@ -51,26 +56,30 @@ def host_service(
     service_id, timeout_s = secrets.token_hex(6), options.timeout_s
     with contextlib.ExitStack() as stack:
         claim = stack.enter_context(ownership.claim(path, service_id))
-        stack.enter_context(_recording_failure(path, started := threading.Event()))
-        record = stack.enter_context(workdir.claim(options.work_dir))
-        record.note_use()
-        scraped = _listen_for_metrics(options, stack)
-        listener, addresses = _listen(options, record, stack)
-        record.store()
-        config = TfDataServiceConfig(
-            dispatchers=options.dispatchers,
-            workers_per_dispatcher=workers_per_dispatcher,
-            dispatcher_side=options.dispatcher_side,
-            addresses=addresses,
-            key=record.key,
-            timeout=int(timeout_s) if timeout_s == int(timeout_s) else timeout_s,
-            service_id=service_id,
-            may_move=bool(term.tell and (ranks > 1 or options.most_workers)),
-            encrypt=options.encrypt,
-        )
-        with _coordinating(config, options, path, listener, record, scraped, claim, term) as hosted:
-            started.set()
-            yield hosted
+        try:
+            record = stack.enter_context(workdir.claim(options.work_dir))
+            record.note_use()
+            metrics = _listen_for_metrics(options, stack)
+            listener, addresses = _listen(options, record, stack)
+            record.store()
+            config = TfDataServiceConfig(
+                dispatchers=options.dispatchers,
+                workers_per_dispatcher=workers_per_dispatcher,
+                dispatcher_side=options.dispatcher_side,
+                addresses=addresses,
+                key=record.key,
+                timeout=int(timeout_s) if timeout_s == int(timeout_s) else timeout_s,
+                service_id=service_id,
+                may_move=bool(term.tell and (ranks > 1 or options.most_workers)),
+                encrypt=options.encrypt,
+            )
+            running = _coordinating(config, options, record, listener, metrics, path, claim, term)
+            hosted = stack.enter_context(running)
+        except DsrunError as error:
+            # For readers that wait for the config. Once it runs, the coordinator does this itself.
+            failed_start.record(path, str(error))
+            raise
+        yield hosted
 
 
 @contextlib.contextmanager
@@ -78,14 +87,15 @@ def host_successor(
     path: Path, options: ServiceOptions, former: TfDataServiceConfig, term: Term
 ) -> Iterator[Hosted]:
     """Run a coordinator in place of a lost one. It does without what this host can't give it."""
-    service_id, claim, scraped, record = secrets.token_hex(6), None, None, workdir.Record()
+    service_id, record = secrets.token_hex(6), workdir.Record()
+    claim = metrics = None
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ConfigError):  # It says so when it can't publish.
             claim = stack.enter_context(ownership.take_over(path, service_id))
         with _as_warning():
             record = stack.enter_context(workdir.claim(options.work_dir, by_force=True))
         with _as_warning():
-            scraped = _listen_for_metrics(options, stack)
+            metrics = _listen_for_metrics(options, stack)
         record.key, record.is_secret = former.key, record.is_secret is not False
         listener, addresses = _listen(options, record, stack)
         with _as_warning():
@@ -93,12 +103,13 @@ def host_successor(
         config = replace(
             former, addresses=addresses, service_id=service_id, dispatcher_addresses=()
         )
-        with _coordinating(config, options, path, listener, record, scraped, claim, term) as hosted:
-            yield hosted
+        running = _coordinating(config, options, record, listener, metrics, path, claim, term)
+        yield stack.enter_context(running)
 
 
 @contextlib.contextmanager
 def _as_warning() -> Iterator[None]:
+    """Log a ConfigError from the block as a warning, and go on."""
     try:
         yield
     except ConfigError as error:
@@ -108,6 +119,7 @@ def _as_warning() -> Iterator[None]:
 def _listen(
     options: ServiceOptions, record: workdir.Record, stack: contextlib.ExitStack
 ) -> tuple[socket.socket, dict[str, list[tuple[str, int]]]]:
+    """Open the coordinator's port. Returns its socket, and its addresses by network interface."""
     own = network.own_addresses(options.interfaces)
     hosts = [host for _, host in own]
     listener = network.listen(hosts, options.port, preferred=record.ports.get("coordinator"))
@@ -121,33 +133,22 @@ def _listen(
 
 
 @contextlib.contextmanager
-def _recording_failure(path: Path, started: threading.Event) -> Iterator[None]:
-    """Note a failed start for waiting readers. Once `started`, the coordinator does that."""
-    try:
-        yield
-    except DsrunError as error:
-        if not started.is_set():
-            failed_start.record(path, str(error))
-        raise
-
-
-@contextlib.contextmanager
 def host_role(config: TfDataServiceConfig, options: ServiceOptions) -> Iterator[Hosted]:
-    """The coordinator of a service that the environment describes. It writes no config file."""
+    """Run the coordinator of a service that the environment describes. It writes no config file."""
     with contextlib.ExitStack() as stack:
-        scraped = _listen_for_metrics(options, stack)
+        metrics = _listen_for_metrics(options, stack)
         folder = None if "://" in (options.work_dir or "") else options.work_dir
         record = stack.enter_context(workdir.claim(folder))
         listener = stack.enter_context(network.listen([network.LOOPBACK], None))
         addresses = {"lo": [listener.getsockname()]}
         config = replace(config, addresses=addresses, service_id=secrets.token_hex(6))
-        with _coordinating(config, options, None, listener, record, scraped) as hosted:
-            yield hosted
+        yield stack.enter_context(_coordinating(config, options, record, listener, metrics))
 
 
 def _listen_for_metrics(
     options: ServiceOptions, stack: contextlib.ExitStack
 ) -> socket.socket | None:
+    """Open --metrics-port, if there is one, for as long as `stack` lasts."""
     if options.metrics_port is None:
         return None
     hosts = [host for _, host in network.own_addresses(options.interfaces)]
@@ -161,13 +162,17 @@ def _listen_for_metrics(
 def _coordinating(
     config: TfDataServiceConfig,
     options: ServiceOptions,
-    path: Path | None,
-    listener: socket.socket,
     record: workdir.Record,
-    scraped: socket.socket | None,
+    listener: socket.socket,
+    metrics: socket.socket | None,
+    path: Path | None = None,
     claim: ownership.Claim | None = None,
     term: Term = FIRST,
 ) -> Iterator[Hosted]:
+    """Run a coordinator in a thread while the block lasts. Leaving stops it, and waits for it.
+
+    It serves its clients on `listener`, and Prometheus on `metrics`.
+    """
     event = logs.event("starting", service_id=config.service_id)
     if with_tensorflow := has_tensorflow():
         how = ": loading TensorFlow"
@@ -187,7 +192,7 @@ def _coordinating(
             config, options, path, record, has_tensorflow=with_tensorflow, term=term
         )
         running.set_result((asyncio.get_running_loop(), coordinator))
-        return await coordinator.run(listener, scraped)
+        return await coordinator.run(listener, metrics)
 
     def run() -> None:
         try:
@@ -196,7 +201,7 @@ def _coordinating(
             listener.close()  # Agents then fail at once, instead of waiting for an answer.
             (outcome if running.done() else running).set_exception(error)
 
-    def soon(function: Callable[[_T], object], argument: _T) -> None:
+    def call_in_loop(function: Callable[[_T], object], argument: _T) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has already ended.
             loop.call_soon_threadsafe(function, argument)
 
@@ -207,11 +212,11 @@ def _coordinating(
         yield Hosted(
             config,
             outcome,
-            adopt=functools.partial(soon, coordinator.sessions.acceptor.adopt),
-            step_down=functools.partial(soon, coordinator.step_down),
-            set_room=functools.partial(soon, coordinator.scaler.set_room),
+            adopt=functools.partial(call_in_loop, coordinator.sessions.acceptor.adopt),
+            step_down=functools.partial(call_in_loop, coordinator.step_down),
+            set_room=functools.partial(call_in_loop, coordinator.scaler.set_room),
             claim=claim,
         )
     finally:
-        soon(coordinator.stop, Outcome(1, f"Rank {term.rank} failed."))
+        call_in_loop(coordinator.stop, Outcome(1, f"Rank {term.rank} failed."))
         thread.join()

@@ -1,4 +1,11 @@
-"""The worker registry: a service's agents, and the servers that they have started."""
+"""The coordinator's list of a service's agents, and of the servers that they have started.
+
+An *agent* is the process that runs one rank's servers: a worker, and on some ranks TensorFlow's
+dispatcher. A *group* is the workers of one dispatcher. An agent with a negative rank runs only a
+dispatcher. An *extra* agent is one that the service does not wait for at its start. An
+*incarnation* is the id of one run of a server, and a *successor* is a coordinator that has taken
+over from a lost one.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +16,7 @@ from dataclasses import dataclass
 
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.config.service_options import rank_numbers
-from dsrun.coordinator.changes import Changes
+from dsrun.coordinator.sessions import Changes
 from dsrun.coordinator.term import FIRST, Term
 from dsrun.errors import ConfigError
 from dsrun.net import network
@@ -31,8 +38,8 @@ class AgentInfo:
     rank: int
     group: int
     about: Register
-    seen_as: str  # The two ends of its connection to the coordinator.
-    reached: str
+    seen_as: str  # Its address, as the coordinator sees it.
+    reached: str  # The coordinator's address that it connected to.
     is_extra: bool  # It may come and go, whatever state the service is in.
     heard_at: float
     runs_dispatcher: bool
@@ -68,28 +75,32 @@ class Registry:
         self.workers: dict[int, WorkerInfo] = {}  # By rank.
         self._groups = config.dispatchers
         self._group_size = config.workers_per_dispatcher
-        self._size = self._groups * self._group_size
+        self._size = self._groups * self._group_size  # How many workers the service starts with.
         self._by_role = by_role
         self.term = term
         # The ranks that the launcher may give out. Those of `dsrun join` come after them.
         self.launched = range(max(self._size, 0 if by_role else rank_numbers(most_workers)))
         self._dispatching = {self._group_of(term.rank): term.rank}  # For a successor, by group.
         self._by_trainers = config.dispatcher_side == "training"
-        self._have_gathered = term.is_successor
+        self._have_all_registered = term.is_successor
         self._usable: dict[int, dict[int, WorkerInfo]] = {}  # For each group, at this version.
         self._departed_at: dict[int, float] = {}  # Oldest first.
 
     def check_open(self) -> None:
+        """Raise ServiceEndedError if the service has begun to stop."""
         if self.closing:
             raise ServiceEndedError(self.closing)
 
-    def _touch(self) -> None:
+    def _note_change(self) -> None:
         self.version += 1
         self._usable.clear()
         self.changed.fire()
 
     def add(self, about: Register, seen_as: str, reached: str) -> AgentInfo:
-        """An agent with no rank gets the lowest free one, in the group with the fewest extras."""
+        """Register an agent, and decide its group and whether it runs a dispatcher.
+
+        One with no rank gets the lowest free one, in the group with the fewest extras.
+        """
         rank = about.rank
         if rank is None:
             taken = self.agents if self._by_role else {*self.launched, *self.workers}
@@ -113,9 +124,13 @@ class Registry:
         return self.agents[rank]
 
     def _group_of(self, rank: int) -> int:
+        """The group of a rank that the service starts with, or of a lone dispatcher's."""
         return -1 - rank if rank < 0 else rank // self._group_size % self._groups
 
     def _is_to_dispatch(self, rank: int, group: int) -> bool:
+        """Whether a rank is to run its group's dispatcher. Under a successor, the first to come
+        does.
+        """
         if self._by_role or self._by_trainers:
             return rank < 0
         if self.term.is_successor:
@@ -123,6 +138,7 @@ class Registry:
         return rank == group * self._group_size
 
     def _check_free(self, rank: int) -> None:
+        """Raise ConfigError if a rank is taken, or is not one of this service's."""
         if rank in self.agents:
             first = self.agents[rank].about
             if rank < 0:
@@ -134,10 +150,12 @@ class Registry:
                 f"This service already has a rank {rank} (pid {first.pid} on {first.host}). "
                 "Give each job a config path of its own."
             )
-        if not (self._by_role or -self._groups * self._by_trainers <= rank < len(self.launched)):
+        lowest = -self._groups if self._by_trainers else 0
+        if not (self._by_role or lowest <= rank < len(self.launched)):
             raise ConfigError(f"Rank {rank} is outside this service, which has {self._size} ranks.")
 
     def remove(self, agent: AgentInfo, state: str) -> None:
+        """Drop an agent. Its servers stay in the status, in this `state`."""
         del self.agents[agent.rank]
         self.set_state(agent.rank, state)
         if agent.runs_dispatcher and agent.group in self.dispatchers:
@@ -147,28 +165,33 @@ class Registry:
             self.forget_departed()
 
     def forget_departed(self) -> None:
+        """Drop departed extra workers from the status, once they are too old or too many."""
         for rank, since in list(self._departed_at.items()):
             if len(self._departed_at) <= DEPARTED_SHOWN and self.clock() - since < DEPARTED_SHOWN_S:
                 break
             del self._departed_at[rank]
             self.workers.pop(rank, None)
-            self._touch()
+            self._note_change()
 
     def set_state(self, rank: int, state: str) -> None:
+        """Set the state of a rank's worker, if it has one."""
         if rank in self.workers:
             self.workers[rank].state = state
-            self._touch()
+            self._note_change()
 
     def is_in_trainer(self, agent: AgentInfo) -> bool:
+        """Whether an agent runs a dispatcher inside a trainer's process."""
         return self._by_trainers and agent.rank < 0
 
     def disband(self, agent: AgentInfo) -> None:
-        """A trainer's dispatcher is gone. Its workers end too, and wait for the next one."""
+        """Drop a trainer's dispatcher that has gone, with its workers, which end and await the
+        next.
+        """
         del self.agents[agent.rank]
         self.dispatchers.pop(agent.group, None)
         for rank in self.group(agent.group):
             del self.workers[rank]
-        self._touch()
+        self._note_change()
 
     def is_complete(self, group: int) -> bool:
         """Whether the dispatcher is up, and the worker of each rank that the group still has."""
@@ -176,11 +199,14 @@ class Registry:
         return bool(ranks) and group in self.dispatchers and self.workers.keys() >= set(ranks)
 
     def locality_of(self, agent: AgentInfo) -> Locality | None:
-        """None until all ranks have registered."""
-        self._have_gathered = self._have_gathered or (
+        """The address that an agent should advertise, and its share of its machine's cores.
+
+        It is None until all ranks have registered.
+        """
+        self._have_all_registered = self._have_all_registered or (
             len(self.agents) >= self._size and all(r in self.agents for r in range(self._size))
         )
-        if not (self._by_role or self._have_gathered):
+        if not (self._by_role or self._have_all_registered):
             return None
         # An address that is known to work between two of the service's hosts is the best guess.
         hosts, tried = agent.about.hosts, [agent.seen_as]
@@ -196,6 +222,7 @@ class Registry:
         return Locality(hosts[0] if self._by_role else advertised, share)
 
     def server_up(self, agent: AgentInfo, up: ServerUp) -> None:
+        """Record that an agent's worker or dispatcher has begun to serve."""
         former = self._server(agent, up.role)
         facts = ServerInfo(
             address=up.address,
@@ -216,13 +243,14 @@ class Registry:
             self.workers[agent.rank] = extend(
                 facts, WorkerInfo, rank=agent.rank, dispatcher=agent.group
             )
-        self._touch()
+        self._note_change()
 
     def server_down(self, agent: AgentInfo, down: ServerDown) -> None:
+        """Record that an agent's worker or dispatcher has ended, for good or to be restarted."""
         if server := self._server(agent, down.role):
             server.state = "failed" if down.final else "restarting"
             server.failure, server.restarts = down.failure, down.restarts
-            self._touch()
+            self._note_change()
         if down.final and down.role != DISPATCHER:
             agent.worker_address = None
 
@@ -232,9 +260,11 @@ class Registry:
         return self.workers.get(agent.rank)
 
     def group(self, group: int) -> dict[int, WorkerInfo]:
+        """A group's workers, by rank, in whatever state."""
         return {rank: worker for rank, worker in self.workers.items() if worker.dispatcher == group}
 
     def incarnation_of(self, rank: int) -> str:
+        """The incarnation of a rank's worker, or "" if it has none."""
         return self.workers[rank].incarnation if rank in self.workers else ""
 
     def find(self, incarnation: str) -> WorkerInfo | None:
@@ -255,13 +285,14 @@ class Registry:
         return self._usable[group]
 
     def serving(self, group: int) -> list[WorkerInfo]:
+        """The workers that can take a group's work now."""
         return [worker for worker in self.usable(group).values() if worker.state == "up"]
 
     def leaving(self) -> list[WorkerInfo]:
         return [worker for worker in self.workers.values() if worker.state == "leaving"]
 
     def last_failure_of_all(self) -> str | None:
-        """What became of a worker, once none is left that could serve again."""
+        """Why a worker failed, if none is left that could serve again. Otherwise None."""
         workers = self.workers.values()
         if any(_may_serve(worker) or worker.state == "leaving" for worker in workers):
             return None
@@ -270,6 +301,7 @@ class Registry:
         return next((worker.failure for worker in workers if worker.state == "failed"), None)
 
     def summary(self) -> str:
+        """How many workers are in each state, for a message."""
         counts = collections.Counter(worker.state for worker in self.workers.values())
         listed = ", ".join(f"{counts[state]} {state}" for state in sorted(counts, reverse=True))
         return f"workers: {listed or 'none'}."
@@ -283,6 +315,7 @@ class Registry:
         return [rank for rank in awaited if rank not in self.workers]
 
     def describe_missing(self) -> str:
+        """Name the first few ranks that the start still waits for, for a message."""
         parts = [
             f"rank {rank} on {self.agents[rank].about.host} has not started its worker"
             if rank in self.agents

@@ -1,4 +1,10 @@
-"""The one place that knows a service: who is in it, whether it is ready, and why it ended."""
+"""The coordinator itself: puts its parts together, and takes the service from its start to its end.
+
+A service is "starting" until every rank has a worker, and then "ready", which is when its config
+file is written. It is "stopping" from the moment that it has an outcome, until its agents have
+left. An *agent* is the process that runs one rank's servers. A *successor* is a coordinator that
+has taken over from a lost one.
+"""
 
 from __future__ import annotations
 
@@ -16,23 +22,17 @@ from dsrun.config import failed_start, ownership
 from dsrun.config.service_config import OWN_FOLDER_VARIABLE, TfDataServiceConfig
 from dsrun.config.service_options import GetOptions, ServiceOptions
 from dsrun.config.workdir import Record
-from dsrun.coordinator.admission import Admissions
-from dsrun.coordinator.agents import Agents
-from dsrun.coordinator.changes import Changes
-from dsrun.coordinator.departures import Departures
+from dsrun.coordinator.admission import Admissions, Inquiries
+from dsrun.coordinator.agents import Agents, Departures
 from dsrun.coordinator.dispatchers import RetiredWorkers
-from dsrun.coordinator.groups import Groups
-from dsrun.coordinator.inquiries import Inquiries
-from dsrun.coordinator.rank_notes import RankNotes
 from dsrun.coordinator.registry import Clock, Registry
-from dsrun.coordinator.scaling.scaler import Scaler
-from dsrun.coordinator.sessions import Sessions
+from dsrun.coordinator.scaler import Scaler
+from dsrun.coordinator.sessions import Changes, Sessions
 from dsrun.coordinator.status import stats
-from dsrun.coordinator.streams.epochs import Epochs
+from dsrun.coordinator.streams.epochs import Epochs, Sweeps
 from dsrun.coordinator.streams.runner_calls import RunnerCalls
-from dsrun.coordinator.streams.sweeps import Sweeps
 from dsrun.coordinator.term import FIRST, Term
-from dsrun.coordinator.trainers import Trainers
+from dsrun.coordinator.trainers import Groups, RankNotes, Trainers
 from dsrun.errors import DsrunError
 from dsrun.net import network
 from dsrun.net.authentication import NO_KEY
@@ -52,10 +52,10 @@ _LEAST_SILENCE_S = 3.0
 
 
 class Coordinator:
-    """A state machine that calls and `tick` drive. Make it, and use it, in one event loop.
+    """Holds a service's whole state, which its clients' calls and `tick` change.
 
-    The caller has claimed `path`. With no path, the platform starts each role and tells the
-    trainers where the service is.
+    Make it, and use it, in one event loop. The caller has claimed `path`, the config file's. With
+    no path, a platform starts each server and tells the trainers where the service is.
     """
 
     def __init__(
@@ -98,21 +98,14 @@ class Coordinator:
             encrypted=config.encrypt,
         )
         self.retired = RetiredWorkers(registry)
-        self.epochs = Epochs(registry, lambda: self.departures.review())
-        self._runners = RunnerCalls(self.epochs, registry)
-        self.departures: Departures = Departures(
-            registry,
-            self.epochs,
-            self.retired,
-            self._runners.loaders,
-            config.timeout,
-            self.changes.fire,
-        )
+        self.epochs: Epochs = Epochs(registry, lambda: self.departures.wake_leaving())
+        self.runners = RunnerCalls(self.epochs, registry)
+        self.departures: Departures = Departures(self)
         self._trainers = Trainers(registry, config, lasting=options.work_dir is not None)
         self._agents = Agents(self, self._trainers.note_use)
         self.scaler = Scaler(options, registry, self.report)
         self._sweeps = Sweeps(self.epochs, clock)
-        parts = self.epochs, self._runners, self._agents, self._trainers, self._sweeps
+        parts = self.epochs, self.runners, self._agents, self._trainers, self._sweeps
         handlers = [
             *(handler for part in parts for handler in part.handlers()),
             *Groups(registry, self._trainers.hold).handlers(),
@@ -132,21 +125,24 @@ class Coordinator:
             self._refusals,
         )
 
-    async def run(self, listener: socket.socket, scraped: socket.socket | None = None) -> Outcome:
-        """Serve until the service has stopped and its agents have left."""
+    async def run(self, listener: socket.socket, metrics: socket.socket | None) -> Outcome:
+        """Serve until the service has stopped and its agents have left.
+
+        Clients come to `listener`, and Prometheus to `metrics`.
+        """
         serving = self._tick_until_stopped()
-        if scraped:
+        if metrics:
             from dsrun.coordinator.status.prometheus import Metrics
 
-            metrics = Metrics(
-                self.report, self.options.metrics_allow, self.admissions.check, self._refusals
-            )
-            serving = metrics.serve(scraped, until=serving)
+            allow = self.options.metrics_allow
+            server = Metrics(self.report, allow, self.admissions.check, self._refusals)
+            serving = server.serve(metrics, until=serving)
         await self.sessions.serve(listener, until=serving)
         assert self.outcome
         return self.outcome
 
     async def _tick_until_stopped(self) -> None:
+        """Do the periodic work until the service stops, and then give the agents time to leave."""
         stopping = asyncio.create_task(self.changes.until(lambda: self.state == "stopping", None))
         retiring = asyncio.create_task(self._keep_finishing_tasks())
         while not (await asyncio.wait([stopping], timeout=TICK_S))[0]:
@@ -157,6 +153,7 @@ class Coordinator:
         await self.changes.until(lambda: not len(self._agents), _AGENTS_LEAVE_S)
 
     async def _keep_finishing_tasks(self) -> None:
+        """Keep TensorFlow's dispatchers from waiting for workers that have gone."""
         while True:
             await self.retired.finish_tasks()
             await asyncio.sleep(_RETIRE_EVERY_S)
@@ -169,7 +166,7 @@ class Coordinator:
         self._agents.drop_silent(TICK_S, max(self._config.timeout / 2, _LEAST_SILENCE_S))
         self.registry.forget_departed()
         self.epochs.forget_finished()
-        self.departures.review()
+        self.departures.wake_leaving()
         self._sweeps.end_idle()
         if self.state == "ready":
             self.scaler.tick()
@@ -179,7 +176,10 @@ class Coordinator:
             self._check_start()
 
     def _check_start(self) -> None:
-        """--timeout does not count the time in which a rank imports its framework."""
+        """Stop the service if its start takes too long.
+
+        --timeout does not count the time in which a rank imports its framework.
+        """
         importing = [agent for agent in self.registry.agents.values() if not agent.is_loaded]
         if not importing:
             self._starting_s += TICK_S
@@ -193,6 +193,7 @@ class Coordinator:
             self.stop(Outcome(1, f"{late}{self.registry.describe_missing()}. {advice}"))
 
     def status(self) -> Status:
+        """The service's state, servers and warnings, without measurements."""
         registry, heartbeats = self.registry, self._agents.heartbeats().values()
         warnings = [heartbeat.journal_trouble for heartbeat in heartbeats]
         warnings += [self.retired.warning, self.sessions.acceptor.warning]
@@ -210,14 +211,11 @@ class Coordinator:
         )
 
     def report(self) -> Report:
+        """All that `dsrun status` shows: the status, the measurements, and what limits the
+        trainers.
+        """
         now = self._clock()
-        sources = stats.Sources(
-            self.registry,
-            self._agents.heartbeats(),
-            self._runners.windows,
-            self.epochs,
-            self._runners.caches,
-        )
+        sources = stats.Sources(self.registry, self.epochs, self.runners, self._agents.heartbeats())
         report = stats.report(self.status(), self._trainers.stats(now), sources, now)
         report.wanted_workers = self.scaler.wanted
         return report
@@ -226,14 +224,15 @@ class Coordinator:
         """Begin to stop. The first reason is kept: later ones are its consequences."""
         if self.outcome:
             return
-        # Before any rank exits, since mpiexec may then kill this one.
-        if outcome.status == 1 and self.state == "starting" and self._term.is_successor:
+        has_failed_to_start = outcome.status == 1 and self.state == "starting"
+        if has_failed_to_start and self._term.is_successor:
             return self.step_down(outcome)  # The launcher tries another rank.
+        # These come before any rank exits, since mpiexec may then kill this one.
         if self._term.tell:
             self._term.tell(Stopping())
         if self._path:
             ownership.withdraw(self._path, self._config.service_id)
-            if self.state == "starting" and outcome.status == 1:
+            if has_failed_to_start:
                 failed_start.record(self._path, outcome.reason)
         self.outcome, self.state = outcome, "stopping"
         name = self._config.service_id
@@ -252,7 +251,11 @@ class Coordinator:
             self.changes.fire()
 
     def note_progress(self, *, alters_orders: bool = True) -> None:
-        """A server or an agent has come or gone. Waking all agents for each would be quadratic."""
+        """Act on a server or an agent that has come or gone: become ready, store ports, or stop.
+
+        The agents' polls are woken only if it `alters_orders`, since to wake all for each would be
+        quadratic.
+        """
         if self.state == "starting" and not self.registry.missing_ranks():
             self._become_ready()
         elif self.state == "ready":
@@ -283,13 +286,14 @@ class Coordinator:
             _log.warning("%s", error)
 
     def _addresses(self) -> list[str]:
-        """One for each group. After a move, a group with no rank left has another's."""
+        """Each group's dispatcher's address. After a move, a group with no rank has another's."""
         known = {group: each.address for group, each in self.registry.dispatchers.items()}
         if not known or self._config.dispatcher_side == "training":
             return []
         return [known.get(group, known[min(known)]) for group in range(self._config.dispatchers)]
 
     def _publish(self) -> None:
+        """Write the config file, and send the same config to the launcher."""
         self._published = self._addresses()
         config = dataclasses.replace(self._config, dispatcher_addresses=self._published)
         try:
@@ -303,7 +307,7 @@ class Coordinator:
             self._term.tell(Leading(config.to_dict(), is_published=True))
 
     def _become_ready(self) -> None:
-        status, addresses = self.status(), self._addresses()
+        """End the start by publishing the config. If that fails, the service stops."""
         for address, group in self.record.workers.items():  # An old journal still names them.
             self.retired.add(address, group)
         self._update_record()
@@ -314,20 +318,27 @@ class Coordinator:
             return
         self.state = "ready"
         self._trainers.note_ready()
-        count = len(status.workers) or len(self._agents)
-        parts = [" ".join(addresses) or "waiting for the trainers' dispatchers"]
-        parts = parts * self.registry.has_tensorflow + [f"{count} worker{'s' * (count != 1)}"]
+        self._log_ready()
+
+    def _log_ready(self) -> None:
+        workers, addresses = self.status().workers, self._addresses()
+        count = len(workers) or len(self._agents)
+        parts = ["1 worker" if count == 1 else f"{count} workers"]
+        if self.registry.has_tensorflow:
+            parts.insert(0, " ".join(addresses) or "waiting for the trainers' dispatchers")
         path = None if OWN_FOLDER_VARIABLE in os.environ else self._path  # No trainer reads that.
+        if path:
+            parts.append(f"config {path}")
         _log.info(
             "%s in %.1f s: %s",
             "took the service over" if self._term.is_successor else "ready",
             self._clock() - self._started_at,
-            ", ".join(parts + [f"config {path}"] * bool(path)),
+            ", ".join(parts),
             extra=logs.event(
                 "ready",
                 service_id=self._config.service_id,
                 addresses=addresses,
-                workers=[worker.address for worker in status.workers],
+                workers=[worker.address for worker in workers],
                 config=str(path or ""),
             ),
         )

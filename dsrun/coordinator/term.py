@@ -1,4 +1,7 @@
-"""One coordinator's time in office: the first one's, or that of a successor."""
+"""Says which rank runs the coordinator, and whether it has taken over from one that was lost.
+
+It is apart so that an agent can import it without the coordinator and asyncio.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +13,10 @@ from dsrun.net.messages import Message
 
 @dataclasses.dataclass(frozen=True)
 class Term:
-    """`rank` runs the coordinator. `tell` reaches dsrun's launcher, where that started the ranks.
+    """The circumstances in which one coordinator runs: on which `rank`, and whether as a successor.
 
-    A successor is ready with its own rank. The others come as they can, since any may be lost too.
+    `tell` sends a message to dsrun's launcher, where that started the ranks. A successor is ready
+    with its own rank. The others come as they can, since any may be lost too.
     """
 
     rank: int = 0

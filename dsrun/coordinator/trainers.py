@@ -1,22 +1,44 @@
-"""The trainers that use a service, whether or not they are reading at the moment."""
+"""Answers the calls that any trainer makes, whether or not it is reading at the moment.
+
+`Trainers` keeps their sessions and figures, `Groups` serves those inside `tf_data_service()`, and
+`RankNotes` lets the ranks of a loader compare themselves. A *group* is the workers of one of
+TensorFlow's dispatchers.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections.abc import Callable
 
 import msgspec
 
+from dsrun.bounded import BoundedDict
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.coordinator import dispatchers
 from dsrun.coordinator.registry import Registry
-from dsrun.coordinator.sessions import Peer
+from dsrun.coordinator.sessions import Changes, Peer
+from dsrun.errors import ConfigError
 from dsrun.net.messages import Handler, extend
+from dsrun.net.messages.agents import dispatcher_only
 from dsrun.net.messages.status import TrainerInfo, TrainerStats
-from dsrun.net.messages.trainers import Meter, OpenSession, TrainerHeartbeat, Welcome, WorkerUpdate
+from dsrun.net.messages.trainers import (
+    NO_TENSORFLOW,
+    AwaitGuests,
+    CompareRanks,
+    Comparison,
+    GroupState,
+    Meter,
+    OpenSession,
+    TrainerHeartbeat,
+    UseGroup,
+    Welcome,
+    WorkerUpdate,
+)
 from dsrun.process.rates import RateWindow
 
-_NO_RATES = "epoch", "by_service", "note"
+_LOADERS_REMEMBERED = 10_000
+_NO_RATES = "epoch", "by_service", "note"  # The fields of a Meter that are not running totals.
 _FED = 0.05  # A trainer that waits for less than this share of its time counts as fed.
 
 
@@ -32,6 +54,7 @@ class Trainer:
     _window: RateWindow = dataclasses.field(default_factory=RateWindow)
 
     def note(self, meter: Meter, now: float) -> None:
+        """Record the totals of a heartbeat."""
         if meter.elements and not self.meter.elements:
             self._window = RateWindow()  # The wait for the first says nothing about the pace.
         self.meter = meter
@@ -41,6 +64,7 @@ class Trainer:
             self.fed_per_s = max(self.fed_per_s or 0.0, round(rates["elements"], 3))
 
     def stats(self, now: float) -> TrainerStats:
+        """This trainer's entry in `dsrun status`: its state, its rates and how much it waits."""
         meter, rates = self.meter, self._window.rates(now)
         totals = {"epoch": meter.epoch, "elements": meter.elements, "fed_per_s": self.fed_per_s}
         stats = extend(self.info, TrainerStats, id=self.id, state="idle", **totals)
@@ -73,7 +97,7 @@ class Trainers:
         self._registry = registry
         self._config = config
         self._lasting = lasting
-        self._holders: set[Peer] = set()
+        self._connected: set[Peer] = set()
         self._ids = itertools.count()
         self._ready_at = 0.0
         self._used_at: float | None = None
@@ -86,26 +110,32 @@ class Trainers:
         return sorted(entries, key=lambda entry: (entry.job, entry.rank, entry.id))
 
     def note_ready(self) -> None:
+        """Start the clock of --idle-timeout, now that the service is ready."""
         self._ready_at = self._registry.clock()
 
     def note_use(self) -> None:
+        """Restart the clock of --idle-timeout."""
         self._used_at = self._registry.clock()
 
     def hold(self, peer: Peer) -> None:
         """Count a session as a trainer's, for as long as it lasts."""
-        if peer not in self._holders:
-            self._holders.add(peer)
-            peer.on_close(lambda: self._holders.discard(peer))
+        if peer not in self._connected:
+            self._connected.add(peer)
+            peer.on_close(lambda: self._connected.discard(peer))
             peer.on_close(self.note_use)
 
     def are_gone(self, for_s: float) -> bool:
-        """The first trainer has to start up, so it gets the service's timeout at least."""
+        """Whether the service has had no trainer for so long.
+
+        The first trainer has to start up, so it gets the service's timeout at least.
+        """
         if self._used_at is None:
             for_s = max(for_s, self._config.timeout)
         since = max(self._ready_at, self._used_at or 0.0)
-        return not self._holders and self._registry.clock() - since >= for_s
+        return not self._connected and self._registry.clock() - since >= for_s
 
     def _open(self, peer: Peer, opening: OpenSession) -> Welcome:
+        """List a session as a trainer's until it ends."""
         self._registry.check_open()
         self.hold(peer)
         self._present[peer] = Trainer(next(self._ids), opening.trainer)
@@ -113,9 +143,11 @@ class Trainers:
         return Welcome(self._config.service_id, self._lasting)
 
     def _leave(self, trainer: Trainer) -> None:
+        """Release what a trainer that has gone held in TensorFlow's dispatcher."""
         dispatchers.release_soon(self._registry, trainer.info.dispatcher, trainer.stock_clients)
 
     def _heartbeat(self, peer: Peer, heartbeat: TrainerHeartbeat) -> WorkerUpdate | None:
+        """Record a trainer's totals, and tell it its workers if those have changed."""
         registry, trainer = self._registry, self._present[peer]
         registry.check_open()
         trainer.stock_clients = heartbeat.stock_clients
@@ -128,3 +160,96 @@ class Trainers:
         # Without a version, since that does not change as ranks come and load.
         is_loading = not all(agent.is_loaded for agent in registry.agents.values())
         return WorkerUpdate(None, [], registry.summary(), is_loading)
+
+
+class Groups:
+    """Answers the trainers that are inside `tf_data_service()`.
+
+    A *guest* uses a dispatcher that another trainer runs, so that trainer must outlast it.
+    """
+
+    def __init__(self, registry: Registry, hold: Callable[[Peer], None]) -> None:
+        self._hold = hold
+        self._registry = registry
+        self._guests: dict[Peer, int] = {}  # With the index of their dispatcher.
+
+    def handlers(self) -> list[Handler]:
+        return [UseGroup.handled_by(self._use), AwaitGuests.handled_by(self._await_guests)]
+
+    async def _use(self, peer: Peer, use: UseGroup) -> GroupState:
+        """Wait until a group's dispatcher and workers are up, and note a caller that is a guest."""
+        registry = self._registry
+        if not registry.has_tensorflow:
+            raise ConfigError(NO_TENSORFLOW)
+        self._hold(peer)
+        if use.guest and peer not in self._guests:
+            self._guests[peer] = use.index
+            peer.on_close(lambda: self._guests.pop(peer))
+            peer.on_close(registry.changed.fire)
+        complete = await registry.changed.until(lambda: registry.is_complete(use.index), use.wait_s)
+        host = registry.agents.get(dispatcher_only(use.index))
+        is_loading = host is not None and not host.is_loaded
+        return GroupState(complete, registry.dispatchers.get(use.index), is_loading)
+
+    async def _await_guests(self, peer: Peer, wait: AwaitGuests) -> int:
+        """Wait for a dispatcher's guests to leave, and return how many are still there."""
+        await self._registry.changed.until(
+            lambda: wait.index not in self._guests.values(), wait.wait_s
+        )
+        return list(self._guests.values()).count(wait.index)
+
+
+class RankNotes:
+    """Keeps what each rank of a loader says of itself, so that each can notice that they disagree.
+
+    A note lasts as long as its session. A rank with loaders that are alike has several.
+    """
+
+    def __init__(self) -> None:
+        self._notes: dict[str, dict[Peer, CompareRanks]] = {}
+        # Two of the ranks that have read, also of those that have left since.
+        self._readers: BoundedDict[str, set[int]] = BoundedDict(_LOADERS_REMEMBERED)
+        self._changes = Changes()
+
+    def handlers(self) -> list[Handler]:
+        return [CompareRanks.handled_by(self._compare)]
+
+    async def _compare(self, peer: Peer, note: CompareRanks) -> Comparison:
+        """Store a rank's note, and wait a while for other ranks' checksums to compare with."""
+        notes = self._notes.setdefault(note.loader, {})
+        if peer not in notes:
+            peer.on_close(lambda: self._forget(note.loader, peer))
+        notes[peer] = note
+        if note.epoch is not None and len(readers := self._readers.get(note.loader, set())) < 2:
+            self._readers[note.loader] = readers | {note.rank}
+        self._changes.fire()
+        await self._changes.until(
+            lambda: self._comparison_for(note).is_same is not None, note.wait_s
+        )
+        return self._comparison_for(note)
+
+    def _forget(self, loader: str, peer: Peer) -> None:
+        del self._notes[loader][peer]
+        if not self._notes[loader]:
+            del self._notes[loader]
+
+    def _comparison_for(self, note: CompareRanks) -> Comparison:
+        """Compare a rank's note with those of the loader's other ranks.
+
+        A checksum counts as different only once another rank has given as many as this one has.
+        """
+        by_rank: dict[int, list[CompareRanks]] = {}
+        for each in self._notes[note.loader].values():
+            by_rank.setdefault(each.rank, []).append(each)
+        own = sum(each.checksum is not None for each in by_rank.pop(note.rank))
+        found = Comparison(has_company=bool(self._readers.get(note.loader, set()) - {note.rank}))
+        for rank, notes in by_rank.items():
+            epochs = [each.epoch for each in notes if each.epoch is not None]
+            if epochs and note.epoch not in epochs:
+                found.other_epoch = rank, epochs[-1]
+            checksums = [each.checksum for each in notes if each.checksum is not None]
+            if note.checksum in checksums:
+                found.is_same = True
+            elif found.is_same is None and len(checksums) >= own > 0:
+                found.is_same = False
+        return found

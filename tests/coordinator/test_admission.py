@@ -10,10 +10,8 @@ import types
 import pytest
 
 from dsrun.coordinator import admission
-from dsrun.coordinator.admission import Admissions
-from dsrun.coordinator.changes import Changes
-from dsrun.coordinator.inquiries import Inquiries
-from dsrun.coordinator.sessions import Peer
+from dsrun.coordinator.admission import Admissions, Inquiries
+from dsrun.coordinator.sessions import Changes, Peer
 from dsrun.net import callers, refusals
 from dsrun.net.messages.access import AwaitInquiries, Caller, Introduce, JudgeCallers, User
 

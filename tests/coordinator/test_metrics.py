@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 
 import psutil
 import pytest
@@ -82,6 +83,16 @@ def test_the_figures_are_those_of_the_status_and_unknown_ones_are_absent():
     assert (found["dsrun_verdict", "workers"], found["dsrun_verdict", "fed"]) == (1, 0)
     assert (found["dsrun_more_workers",], found["dsrun_losses_total",]) == (1, 3)
     assert found["dsrun_refused_total",] == 5
+
+
+def test_a_scraper_that_trickles_its_request_is_cut_off(monkeypatch):
+    monkeypatch.setattr("dsrun.coordinator.status.prometheus._EXCHANGE_S", 0.3)
+    with serving(report([], [])) as port, socket.create_connection(("127.0.0.1", port)) as slow:
+        with pytest.raises(ConnectionError):
+            for _ in range(200):
+                slow.sendall(b"x")
+                time.sleep(0.05)
+        assert get(port, method="HEAD") == (200, "")
 
 
 def test_a_host_that_is_not_admitted_gets_nothing(caplog):

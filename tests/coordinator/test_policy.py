@@ -7,9 +7,9 @@ import statistics
 
 import pytest
 
-from dsrun.coordinator.scaling import policy
-from dsrun.coordinator.scaling.policy import Limits, Sample, State
-from dsrun.coordinator.scaling.scaler import sample_of
+from dsrun.coordinator import scaling_policy
+from dsrun.coordinator.scaler import sample_of
+from dsrun.coordinator.scaling_policy import Limits, Sample, State
 from dsrun.net.messages.status import Verdict
 from tests.support import reports
 
@@ -56,7 +56,7 @@ class Model:
             sample = self._sample(
                 need * self._random.uniform(1 - self._noise, 1 + self._noise), trainer, rate
             )
-            self.state, line = policy.decide(self.state, sample, self.limits)
+            self.state, line = scaling_policy.decide(self.state, sample, self.limits)
             self.lines += [line] * bool(line)
         return self.workers
 

@@ -33,7 +33,7 @@ def enter(allocator, part, number, available, **options):
 def test_each_position_has_one_owner_in_each_pass(
     total, is_known, unit, dealt, founders, joiners, losses, left_out, random
 ):
-    """A lost part has delivered about half of its positions, and its heir does the others."""
+    """A lost part has delivered about half of its positions, and its replacement does the rest."""
     allocator = SplitAllocator(GateSizes(unit, dealt, total if is_known else -1, 0), is_exact=True)
     dice, clock = np.random.RandomState(random.getrandbits(32)), itertools.count(0, 0.01)
     owners = (dice.random_sample((3, total)) < left_out).astype(int)
@@ -58,17 +58,17 @@ def test_each_position_has_one_owner_in_each_pass(
             owners[number, positions] += 1
 
     running = {part: run(part, []) for part in range(founders + joiners)}
-    parts, heirs = set(running), list(range(100, 100 + losses))
+    parts, replacements = set(running), list(range(100, 100 + losses))
     while running:
         part = random.choice(list(running))
         if not next(running[part], False):
             del running[part]
             present[:] = [other for other in present if other != part]
-        elif heirs and random.random() < 0.1:
-            allocator.bequeath(part, heir := heirs.pop())
-            present[:] = [heir if other == part else other for other in present]
+        elif replacements and random.random() < 0.1:
+            allocator.transfer(part, replacement := replacements.pop())
+            present[:] = [replacement if other == part else other for other in present]
             del running[part]
-            running[heir], parts = run(heir, []), parts - {part} | {heir}
+            running[replacement], parts = run(replacement, []), parts - {part} | {replacement}
         missing = np.argwhere(owners == 0)
         allocator.settle((int(missing[0][0]), 0) if len(missing) else (0, 0))
         allocator.keep_only(parts)
@@ -80,12 +80,12 @@ def runs_of(flags):
     return Runs(edges[::2], edges[1::2]) if len(edges) else NO_RUNS
 
 
-def test_settled_splits_are_forgotten_and_the_others_go_to_the_heir():
+def test_settled_splits_are_forgotten_and_the_others_go_to_the_replacement():
     allocator = SplitAllocator(GateSizes(1, 1, -1, 1), is_exact=True)
     allocator.enter(0, EnterGate(0, 0, None, left_out=10, task=""), [0])
     splits = [allocator.claim(0, 0.0) for _ in range(50)]
     allocator.settle((0, 40))
-    allocator.bequeath(0, 1)
+    allocator.transfer(0, 1)
     assert enter(allocator, 1, 0, [1]).splits == [split for split in splits if split[1] > 30]
 
 

@@ -17,7 +17,7 @@ from dsrun.coordinator import dispatchers, registry
 from dsrun.coordinator.service_state import TICK_S, Coordinator
 from dsrun.coordinator.sessions import Peer
 from dsrun.coordinator.streams import epoch as epoch_module
-from dsrun.coordinator.streams.sweeps import IDLE_LIFETIME_S
+from dsrun.coordinator.streams.epochs import IDLE_LIFETIME_S
 from dsrun.net.messages import agents, trainers, workers
 from dsrun.net.messages.status import Route
 from tests.support.clock import Clock

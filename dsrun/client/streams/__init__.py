@@ -1,1 +1,1 @@
-"""Reads streams whose splits the coordinator hands out."""
+"""The trainer's side of unordered tf.data streams, whose work the coordinator divides."""

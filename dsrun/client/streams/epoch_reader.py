@@ -1,4 +1,8 @@
-"""One rank's pass over one epoch."""
+"""Reads one epoch of an unordered stream for one rank, and checks its length at the end.
+
+Background threads fill a prefetch buffer from the workers, and the trainer's thread takes from it.
+A *sweep* is an endless stream that several trainers read by name, with `trainer_id`.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +15,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from dsrun.client.streams.assignments import AssignmentWatcher
+from dsrun.client.streams.delivery_log import DeliveryLog
 from dsrun.client.streams.lease import Source
-from dsrun.client.streams.ledger import Ledger
 from dsrun.client.streams.prefetch_buffer import PrefetchBuffer
 from dsrun.errors import PipelineError
 from dsrun.net.arrays import PLANNED, TIMED
@@ -28,9 +32,9 @@ UNKNOWN_LENGTH = -2  # As tf.data has it. -1 is an endless stream.
 class Share:
     """How much of an epoch one rank takes."""
 
-    quota: float = math.inf
+    quota: float = math.inf  # The most elements that it takes.
     window: float | None = None  # Where ranks must agree on each step: how far one may run ahead.
-    left_over: int = 0  # Known in advance; one rank reports it for all.
+    left_over: int = 0  # Elements that no rank takes, if known in advance. One reports it for all.
     checks_the_rest: bool = False  # That no more than `left_over` follow the last step.
     expected: int = UNKNOWN_LENGTH  # What the dataset says of its length.
 
@@ -44,7 +48,9 @@ class EpochReader:
         """`begun` is the epoch that a loaded state is in, and what was consumed of it."""
         number, consumed = begun or (None, Receipt())
         width, is_shared = source.task.tracing.width, source.membership.is_shared
-        self._ledger = Ledger(width, source.gates, consumed, is_shared=is_shared) if width else None
+        self._deliveries: DeliveryLog | None = None
+        if width:  # The stream is exact: its elements have labels.
+            self._deliveries = DeliveryLog(width, source.gates, consumed, is_shared=is_shared)
         self._session = source.session
         self._timeout_s = source.session.config.timeout
         self._share = share
@@ -58,7 +64,7 @@ class EpochReader:
         )
         in_step = share.window is not None
         self._watcher = AssignmentWatcher(
-            source, self._buffer, self._ledger, in_step=in_step, number=number
+            source, self._buffer, self._deliveries, in_step=in_step, number=number
         )
         self._taken = 0
         self._starved_s = 0.0
@@ -66,14 +72,17 @@ class EpochReader:
 
     @property
     def number(self) -> int | None:
-        """The epoch's, once the coordinator has opened it."""
+        """The epoch's number, once the coordinator has opened it."""
         return self._watcher.number
 
     def receipt(self, consumed: int) -> Receipt:
-        """For the first so many elements that this reader has given."""
-        return self._ledger.consumed(consumed) if self._ledger else Receipt()
+        """Which examples are done with after the first `consumed` elements, for a saved state."""
+        return self._deliveries.receipt(consumed) if self._deliveries else Receipt()
 
     def poll(self, timeout_s: float) -> Sequence[np.ndarray] | None:
+        """The next elements as arrays, or None if none came in time. Raises StopIteration at the
+        end.
+        """
         start, meter = time.monotonic(), self._session.meter
         try:
             # A rank with nothing to take must still open the epoch, or it would fall one behind.
@@ -87,14 +96,15 @@ class EpochReader:
             return None
         self._taken += batch.count
         meter.elements += batch.count
-        if self._ledger:
-            self._ledger.note_taken(batch.count)
+        if self._deliveries:
+            self._deliveries.note_taken(batch.count)
         self._starved_s, self._watcher.unreachable = 0.0, None
         if 0 <= self._share.expected < self._taken:
             raise self._miscounted("more")
         return batch.arrays
 
     def _note_starving(self, for_s: float) -> None:
+        """Add to the time without data. Past the timeout, raise its cause if known, or warn."""
         self._session.check()
         self._starved_s += for_s
         if self._starved_s > self._timeout_s:
@@ -108,6 +118,7 @@ class EpochReader:
             )
 
     def _miscounted(self, found: str) -> PipelineError:
+        """The error for an epoch whose length is not what its dataset declares."""
         expected = self._share.expected if self._share.expected >= 0 else "infinitely many"
         return PipelineError(
             f"By its cardinality this epoch has {expected} elements, and it gave {found}. Check "
@@ -115,6 +126,7 @@ class EpochReader:
         )
 
     def _finish(self) -> None:
+        """At the epoch's end, raise or warn if elements are missing or left over, and close it."""
         if self._closed:
             return
         share, watcher = self._share, self._watcher

@@ -23,7 +23,10 @@ _TICK_S = 0.1
 
 
 def check_readable(paths: list[bytes], session: TrainerSession) -> None:
-    """A worker that does not answer is passed over. Reading the epoch deals with it."""
+    """Have every worker look for the files at once, and raise PipelineError if one can't read them.
+
+    A worker that does not answer is passed over. Reading the epoch deals with it.
+    """
     names = list(map(os.fsdecode, paths))
     if spoilt := next((name for name in names if "\0" in name), None):
         raise PipelineError(
@@ -60,6 +63,7 @@ def check_readable(paths: list[bytes], session: TrainerSession) -> None:
 
 
 def _check_on(worker: WorkerInfo, paths: list[str], session: TrainerSession) -> None:
+    """Ask one worker, and raise PipelineError for the first file that it can't read."""
     rebuild = functools.partial(failures.rebuild, what="Checking the files", where=worker.label)
     with contextlib.closing(WorkerConnection(worker, rebuild)) as connection:
         channel = connection.open(session.config, OpenFileCheck(any("://" in p for p in paths)))

@@ -1,4 +1,8 @@
-"""Opens an epoch with the coordinator, and holds it."""
+"""Opens an epoch of a stream at the coordinator, and keeps it open for one rank.
+
+The coordinator counts a rank as reading for as long as the connection lasts on which it opened the
+epoch. A *lease* owns that connection.
+"""
 
 from __future__ import annotations
 
@@ -30,11 +34,11 @@ class Source:
 
     membership: Membership
     graph_for: Callable[[str, int, Seeds], bytes]  # From an epoch's key, number and seeds.
-    task: StartTask  # For any part, but for its name.
-    constants: Mapping[str, tuple[ConstantValue, bytes]]
+    task: StartTask  # The request that starts a worker on an epoch, less the task's name.
+    constants: Mapping[str, tuple[ConstantValue, bytes]]  # The graph's large ones, by digest.
     dtypes: Sequence[Any]  # NumPy's, of the arrays that arrive.
     rebuild_error: Callable[[Failure, str], Exception]  # From a failure and its worker's label.
-    gates: int = 0
+    gates: int = 0  # At how many places the pipeline's input is divided among the workers.
     whole: int = 0  # As in a Batch.
 
     @property
@@ -58,6 +62,7 @@ class EpochLease:
         return self._has_opened and not self.closed.is_set()
 
     def own(self, resource: _C) -> _C:
+        """Have a resource closed with this lease, at once if that is closed already. Returns it."""
         with self._lock:
             self._owned.append(resource)
             if self.closed.is_set():
@@ -65,7 +70,10 @@ class EpochLease:
         return resource
 
     def open(self, number: int | None = None) -> None:
-        """The next epoch, or the one that a restart broke off. Waits for the run's other ranks."""
+        """Open the next epoch, or that of this `number` which was broken off, and make its graph.
+
+        It waits for the other ranks that share the stream.
+        """
         membership, config = self.source.membership, self.source.session.config
         self.coordinator = self.own(moves.connect(config, waits=False))
         if self.source.task.trainer_id:
@@ -80,6 +88,7 @@ class EpochLease:
         self.graph = self.source.graph_for(epoch.key, epoch.number, epoch.seeds)
 
     def note_marks(self, marks: Marks) -> None:
+        """Record how far a runner has got in the input, so that no restart repeats that."""
         with self.source.membership.lock:
             for gate, mark in marks.items():
                 self.history.marks[gate] = max(mark, self.history.marks.get(gate, mark))

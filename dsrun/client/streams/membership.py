@@ -1,8 +1,9 @@
-"""A rank's place in a run, which it keeps through a restart of the service.
+"""Registers one rank's stream with the coordinator, and again after each restart of the service.
 
-The coordinator stores nothing about runs. Each element comes with its label, or else with the
-positions that its runner had been given by then. So the ranks together know what a new coordinator
-must not hand out again. A loaded state is announced in the same way.
+A *run* is the ranks that share a stream, and the coordinator stores nothing about runs. Each
+element comes with the ids of its examples, or else with the positions that its runner had been
+given by then. So the ranks together know what a new coordinator must not hand out again. A loaded
+state is announced in the same way.
 """
 
 from __future__ import annotations
@@ -50,6 +51,7 @@ class Membership:
         return self._stream.size > 1
 
     def _announce(self, connection: Connection, service_id: str) -> None:
+        """Stop all reading, and register the stream on a new connection. The session calls it."""
         stream = self._stream
         if not self._needs_others:
             return
@@ -79,7 +81,11 @@ class Membership:
         return self._stream.seeds
 
     def opened(self, epoch: OpenedEpoch) -> EpochHistory:
-        """Note an epoch that the coordinator has opened. The caller holds the lock."""
+        """Note an epoch that the coordinator has opened, and return its history, to be kept up to
+        date.
+
+        The caller holds the lock.
+        """
         stream = self._stream
         stream.run_id, stream.seeds = epoch.run, epoch.seeds
         stream.next_epoch = max(stream.next_epoch, epoch.number + 1)
@@ -91,7 +97,11 @@ class Membership:
     def await_return(
         self, error: ServiceUnavailableError, connections: int, is_cancelled: Callable[[], bool]
     ) -> None:
-        """Wait for a connection after number `connections`. If that still lives, raise `error`."""
+        """Wait until the service answers again, after a call has failed with `error`.
+
+        `connections` is the session's count from before that call. If it has not reconnected since,
+        no restart explains the error, which is raised.
+        """
         self.session.catch_up(is_cancelled)
         if self.session.connections == connections:
             raise error

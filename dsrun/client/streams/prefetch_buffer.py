@@ -1,4 +1,9 @@
-"""The buffer between the threads that read workers and the one that trains."""
+"""The buffer between the threads that read from workers and the thread that trains.
+
+Each reading thread has an *inlet*. It reserves *credit*, a number of elements that it may ask its
+worker for, and delivers them as they arrive. The *depth* is how many elements may be asked for or
+waiting at once, and follows the trainer's pace. A *pack* is several elements that travel together.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +29,10 @@ _JOINED_BYTES = 256 * 1024
 
 @dataclasses.dataclass(eq=False)
 class Inlet:
-    """The buffer's record of one part: its credit, its count, and its queued elements."""
+    """The buffer's record of one reading thread: its credit, its count, and its queued elements."""
 
-    turn: threading.Condition  # Its own, since waking all readers costs more the more there are.
-    asked: int = 0
+    may_ask: threading.Condition  # Its own, since waking all readers costs more the more there are.
+    asked: int = 0  # Credit for elements that have not arrived yet.
     received: int = 0
     is_open: bool = True
     waiting: collections.deque[Batch] = dataclasses.field(default_factory=collections.deque)
@@ -48,8 +53,10 @@ class PrefetchBuffer:
         in_turn: bool = False,
         surplus: int = 0,
     ) -> None:
-        """With a `window`, elements count only once `agree` says that all ranks have as many.
+        """`quota` is the most elements that this rank takes.
 
+        With a `window`, elements count only once `agree` says that all ranks have as many, and this
+        rank fetches at most that many ahead. If they are `packed`, `take` joins small packs.
         `in_turn` takes one from each inlet after the other, which gives all trainers one order.
         Once all ranks have their quota, it fetches up to `surplus` more, to count them.
         """
@@ -63,16 +70,16 @@ class PrefetchBuffer:
         self._in_turn = in_turn
         self._inlets: set[Inlet] = set()
         self._order: collections.deque[Inlet] = collections.deque()  # To take from.
-        self._turns: collections.deque[Inlet] = collections.deque()  # That wait for room.
+        self._queued: collections.deque[Inlet] = collections.deque()  # That wait for credit.
         self._asked = self._received = self._taken = self._agreed = 0
         self._element_bytes = 0.0
         self._recent, self._recent_since, self._taken_at = [0.0, 0.0], 0.0, 0.0
+        # `_final` says that the ranks have agreed on the epoch's length.
         self._complete = self._final = self._closed = False
         self._error: Exception | None = None
 
     def spawn(self, target: Callable[..., None], *arguments: Any) -> None:
         """Run a reader in a thread. Its error goes to the trainer."""
-
         threads.start("reader", lambda: target(*arguments), self.fail)
 
     def open_inlet(self) -> Inlet:
@@ -84,20 +91,24 @@ class PrefetchBuffer:
             return inlet
 
     def reserve(self, inlet: Inlet) -> int | None:
-        """More credit for an inlet. This waits only if it has none. None: no more is needed."""
+        """Grant an inlet more credit, which may be 0, or return None if it should stop reading.
+
+        It waits only if the inlet has no credit left.
+        """
         with self._lock:
             if not inlet.asked:
                 # Inlets take turns, or one worker could get all the requests of a slow trainer.
-                self._turns.append(inlet)
-                inlet.turn.wait_for(
-                    lambda: self._is_over() or not inlet.is_open or self._is_next(inlet)
+                self._queued.append(inlet)
+                inlet.may_ask.wait_for(
+                    lambda: self._needs_no_more() or not inlet.is_open or self._is_next(inlet)
                 )
-                self._turns.remove(inlet)
+                self._queued.remove(inlet)
                 credit = self._room(inlet)
             else:
-                credit = 0 if self._turns else self._room(inlet)
-                credit *= 3 * credit >= inlet.asked  # Small grants would break up the packs.
-            if self._is_over() or not inlet.is_open:
+                credit = 0 if self._queued else self._room(inlet)
+                if 3 * credit < inlet.asked:  # Small grants would break up the packs.
+                    credit = 0
+            if self._needs_no_more() or not inlet.is_open:
                 return 0 if inlet.asked and inlet.is_open and not self._closed else None
             inlet.asked += credit
             self._asked += credit
@@ -105,22 +116,30 @@ class PrefetchBuffer:
             return credit
 
     def _wake_next(self) -> None:
-        for inlet in itertools.islice(self._turns, None if self._in_turn else 1):
+        """Wake the inlet whose turn it is to get credit, or with `in_turn`, any that has room."""
+        for inlet in itertools.islice(self._queued, None if self._in_turn else 1):
             if self._is_next(inlet):
-                inlet.turn.notify()
+                inlet.may_ask.notify()
 
     def _is_next(self, inlet: Inlet) -> bool:
-        is_first = self._turns[0] is inlet
+        """Whether a waiting inlet may have credit now."""
+        is_first = self._queued[0] is inlet
         is_due = self._in_turn or (is_first and (self._final or self._is_worth_a_grant()))
         return is_due and self._room(inlet) > 0
 
     def _is_worth_a_grant(self) -> bool:
-        """Each grant wakes a thread on both sides, so a well-filled buffer grants in bulk."""
+        """Whether enough of the buffer is free to grant credit.
+
+        Each grant wakes a thread on both sides, so a well-filled buffer grants in bulk.
+        """
         depth = self._depth()
         free = depth - (self._received + self._asked - self._taken)
-        return free >= depth // (2 * len(self._inlets or [0]))
+        return free >= depth // (2 * (len(self._inlets) or 1))
 
     def _room(self, inlet: Inlet) -> int:
+        """How much more credit an inlet can have, within the rank's limits and its share of the
+        depth.
+        """
         if self._in_turn:
             return max(0, 2 - inlet.asked - len(inlet.waiting))
         depth, held = self._depth(), self._received + self._asked
@@ -129,9 +148,8 @@ class PrefetchBuffer:
             most = min(most, self._agreed + self._window)
         if self._final:
             most = self._quota + self._surplus
-        return int(
-            max(0, min(most - held, max(1, depth // len(self._inlets or [0])) - inlet.asked))
-        )
+        fair_share = max(1, depth // (len(self._inlets) or 1))
+        return int(max(0, min(most - held, fair_share - inlet.asked)))
 
     def _depth(self) -> int:
         """How many elements may be asked for, or wait here."""
@@ -141,20 +159,26 @@ class PrefetchBuffer:
         ahead = min(max(self._recent), inlets * _AHEAD_BYTES_EACH / self._element_bytes)
         return int(max(2, min(inlets + 1 + ahead, _MOST_BYTES / self._element_bytes)))
 
-    def _is_over(self) -> bool:
+    def _needs_no_more(self) -> bool:
+        """Whether the readers should stop asking: the rank has enough, has failed or is done."""
         is_served = self._final or self._received >= self._quota
         return self._closed or bool(self._error) or (is_served and not self._seeks_surplus())
 
     def _seeks_surplus(self) -> bool:
+        """Whether it still looks for elements beyond the quota, in order to count them."""
         is_cut_short = self._final and self._agreed < self._quota
         is_found = self._received >= self._quota + self._surplus
         return bool(self._surplus) and not (is_cut_short or is_found or self._is_drained())
 
     def _is_drained(self) -> bool:
+        """Whether all inlets are closed, and no other will be opened."""
         return self._complete and not self._inlets
 
     def deliver(self, inlet: Inlet, batch: Batch, size_bytes: int) -> bool:
-        """Whether it was accepted. Except `in_turn`, elements are taken in this order."""
+        """Queue elements for the trainer. Returns False if the inlet or the buffer is closed.
+
+        Except with `in_turn`, they are taken in the order in which they are delivered.
+        """
         with self._lock:
             if not inlet.is_open or self._closed:
                 return False
@@ -169,12 +193,14 @@ class PrefetchBuffer:
                 self._order.append(inlet)
             self._for_trainer.notify()
             self._for_ranks.notify()
-            if self._is_over():
+            if self._needs_no_more():
                 self._wake_all()
             return True
 
     def close_inlet(self, inlet: Inlet) -> bool:
-        """Take nothing more from it, so that its count is final. False if that was so before."""
+        """Accept nothing more from an inlet, so that its count is final. Returns whether it was
+        open.
+        """
         with self._lock:
             was_open, inlet.is_open = inlet.is_open, False
             self._asked -= inlet.asked
@@ -184,20 +210,27 @@ class PrefetchBuffer:
             return was_open
 
     def complete(self, is_complete: bool = True) -> None:
-        """No further inlet will be opened."""
+        """Say that no further inlet will be opened, or with False, take that back."""
         with self._lock:
             self._complete = is_complete
             self._wake_all()
 
     def _wake_all(self) -> None:
-        for condition in self._for_trainer, self._for_ranks, *(inlet.turn for inlet in self._turns):
-            condition.notify_all()
+        self._for_trainer.notify_all()
+        self._for_ranks.notify_all()
+        for inlet in self._queued:
+            inlet.may_ask.notify_all()
 
     def _has_all(self) -> bool:
+        """Whether this rank has received all that it will."""
         return self._is_drained() or self._received >= self._quota
 
     def progress(self) -> tuple[int, bool, int] | None:
-        """Wait for progress to report: elements received, whether that is all, and steps agreed."""
+        """Wait until this rank has progress to tell the other ranks.
+
+        Returns the elements received, whether that is all, and the steps agreed so far. The result
+        is None once there will be nothing more to tell.
+        """
 
         def is_done() -> bool:
             return self._closed or self._final or bool(self._error)
@@ -209,6 +242,9 @@ class PrefetchBuffer:
             return None if is_done() else (self._received, self._has_all(), self._agreed)
 
     def agree(self, steps: int, final: bool) -> None:
+        """Release the first `steps` elements, which all ranks have. If `final`, the epoch ends
+        there.
+        """
         with self._lock:
             self._agreed, self._final = max(steps, self._agreed), final
             self._wake_all()
@@ -228,12 +264,14 @@ class PrefetchBuffer:
             return None
 
     def _ready(self) -> bool:
+        """Whether the trainer may take an element now. It first drops inlets that are used up."""
         while self._order and not (self._order[0].waiting or self._order[0].is_open):
             self._order.popleft()
         is_agreed = self._window is None or self._taken < self._agreed
         return is_agreed and bool(self._order and self._order[0].waiting)
 
     def _pop(self) -> Batch:
+        """Take the next pack, joined with those after it as long as the result stays small."""
         before = self._taken
         taken = [self._pop_one()]
         while self._packed and self._ready():
@@ -257,6 +295,7 @@ class PrefetchBuffer:
         self._taken_at = now
 
     def _pop_one(self) -> Batch:
+        """Take the next pack, or as much of it as the ranks have agreed on."""
         inlet = self._order.popleft()
         batch = inlet.waiting.popleft()
         if self._window is not None:
@@ -270,15 +309,20 @@ class PrefetchBuffer:
         return batch
 
     def _ended(self) -> bool:
+        """Whether the epoch is over once the trainer has taken what is ready."""
         if self._window is None:
             return self._closed or self._has_all()
         return self._closed or (self._final and not (self._asked or self._seeks_surplus()))
 
     @property
     def left_over(self) -> int:
+        """How many elements have arrived and have not been taken."""
         return self._received - self._taken
 
     def fail(self, error: Exception) -> None:
+        """Have `take` raise an error after what is ready, unless the epoch has ended or failed
+        before.
+        """
         with self._lock:
             if not (self._closed or self._error or self._ended()):
                 self._error = error

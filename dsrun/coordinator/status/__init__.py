@@ -1,1 +1,1 @@
-"""Statistics, the bottleneck, and Prometheus."""
+"""What a service reports of itself: its figures, what limits its trainers, and its metrics."""

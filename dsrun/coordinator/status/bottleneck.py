@@ -1,4 +1,9 @@
-"""Whether trainers wait for data, whose fault that is, and how many more workers would end it."""
+"""Says whether trainers wait for data, what the cause is, and how many more workers would end it.
+
+A trainer is *starved* for the share of its time in which it waits for data that has not arrived. A
+worker is *counted* if dsrun can measure its output, which it can't for TensorFlow's own server. A
+*group* is the workers of one dispatcher, with their trainers.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +29,7 @@ _HEADROOM = 1.05  # Workers that just keep up leave nothing for a slow element.
 def judge(
     state: str, workers: Sequence[WorkerStats], trainers: Sequence[TrainerStats], groups: int
 ) -> Verdict:
+    """The verdict on a service in this `state`: that of the group which is worst off."""
     if state == "starting":
         return Verdict("starting", "The service is starting.")
     if state != "ready":
@@ -61,6 +67,7 @@ _UNMEASURED = Verdict(
 
 
 def _judge_group(workers: Sequence[WorkerStats], trainers: Sequence[TrainerStats]) -> Verdict:
+    """The verdict on one group of workers and the trainers that read from it."""
     reading = [trainer for trainer in trainers if trainer.state == "reading"]
     starved = [trainer for trainer in reading if (trainer.starved or 0) >= _NOTICED]
     states = {trainer.state for trainer in trainers}
@@ -90,7 +97,11 @@ def _judge_group(workers: Sequence[WorkerStats], trainers: Sequence[TrainerStats
 def _explain(
     workers: Sequence[WorkerStats], starved: Sequence[TrainerStats], readers: int
 ) -> Verdict:
-    """While a trainer waits for the workers, they must be making or sending something."""
+    """Find what the starved trainers wait for: the workers, the network or their own side.
+
+    While a trainer waits for the workers, those must be making or sending something. `readers`
+    counts all trainers that are reading.
+    """
     share = _mean(each.starved for each in starved)
     bound = "" if all(trainer.waiting_is_exact for trainer in starved) else "up to "
     who = (
@@ -104,7 +115,7 @@ def _explain(
             "buffer or is very slow, or another rank of a round_robin run is behind.",
         )
     if not any(worker.counted for worker in workers):
-        more, is_guess = _more(workers, starved)
+        more, is_guess = _missing_workers(workers, starved)
         return Verdict(
             "unknown",
             f"Workers or the network are the limit: {wait}, and TensorFlow's own server does not "
@@ -140,6 +151,10 @@ def _short_of_workers(
     starved: Sequence[TrainerStats],
     wait: str,
 ) -> Verdict:
+    """The verdict where the workers are the limit: whether more would help, how many, and where.
+
+    `wait` is the clause that says how much the trainers wait.
+    """
     settled = [worker for worker in workers if (worker.up_s or 0) > 2 * WINDOW_S]
     unused = [worker for worker in settled if worker.elements_per_s == 0]
     # At a lower rate, a worker may just be in the middle of an element.
@@ -150,7 +165,7 @@ def _short_of_workers(
             "more would not help. See dsrun.explain() for how the pipeline is divided.",
             0,
         )
-    more, is_guess = _more(workers, starved)
+    more, is_guess = _missing_workers(workers, starved)
     if more <= 0:
         return Verdict("starting", "Workers have just joined: it is too early to tell.")
     if is_guess:
@@ -162,12 +177,15 @@ def _short_of_workers(
     room = sum(idle.values())
     is_full = bool(idle) and more * _mean(each.cpu_cores for each in busy) > room + SPARE_CORES
     if is_full:
-        left = "no idle cores" if room < 0.5 else f"only {round(room, int(room < 10)):g} idle cores"
+        digits = 1 if room < 10 else 0
+        left = "no idle cores" if room < 0.5 else f"only {round(room, digits):g} idle cores"
         text += f" The workers' hosts have {left}, so more workers must go on other hosts."
     return Verdict("workers", text, more, is_guess, is_full)
 
 
-def _more(workers: Sequence[WorkerStats], starved: Sequence[TrainerStats]) -> tuple[int, bool]:
+def _missing_workers(
+    workers: Sequence[WorkerStats], starved: Sequence[TrainerStats]
+) -> tuple[int, bool]:
     """How many workers are missing, and whether that is only a step to try."""
     factors, guesses = zip(*map(_shortfall, starved))
     # The trainers' figures reach back to before the newest workers came.
@@ -178,7 +196,7 @@ def _more(workers: Sequence[WorkerStats], starved: Sequence[TrainerStats]) -> tu
 
 
 def _shortfall(trainer: TrainerStats) -> tuple[float, bool]:
-    """By what factor its supply must grow, and whether that is a guess."""
+    """By what factor a trainer's supply of data must grow, and whether that is a guess."""
     share, rate, fed_rate = trainer.starved or 0, trainer.elements_per_s, trainer.fed_per_s
     if trainer.waiting_is_exact or share < _SATURATED:
         if share < 1 - 1 / _MOST_FACTOR:
@@ -190,4 +208,5 @@ def _shortfall(trainer: TrainerStats) -> tuple[float, bool]:
 
 
 def _mean(figures: Iterable[float | None]) -> float:
+    """The mean of the figures that are known, or 0 if none is."""
     return statistics.fmean([figure for figure in figures if figure is not None] or [0])

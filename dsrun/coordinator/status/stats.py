@@ -1,14 +1,15 @@
-"""The figures that `dsrun status` adds to the coordinator's list of servers."""
+"""Builds the report of `dsrun status`: adds measurements to the coordinator's list of servers."""
 
 from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from dsrun.coordinator.registry import Registry
 from dsrun.coordinator.status import bottleneck
 from dsrun.coordinator.streams.epochs import Epochs
+from dsrun.coordinator.streams.runner_calls import RunnerCalls
 from dsrun.net.messages import extend
 from dsrun.net.messages.agents import DISPATCHER, WORKER, AgentHeartbeat, ServerUsage
 from dsrun.net.messages.status import (
@@ -22,26 +23,26 @@ from dsrun.net.messages.status import (
     WorkerInfo,
     WorkerStats,
 )
-from dsrun.process.rates import RateWindow
 
 
 @dataclasses.dataclass(frozen=True)
 class Sources:
-    """Where the figures come from."""
+    """The parts of the coordinator that the figures come from."""
 
     registry: Registry
-    heartbeats: Mapping[int, AgentHeartbeat]  # By rank.
-    windows: Mapping[str, RateWindow]  # By a worker's incarnation.
     epochs: Epochs
-    caches: Mapping[str, Sequence[CacheUse]] = dataclasses.field(default_factory=dict)
+    runners: RunnerCalls
+    heartbeats: Mapping[int, AgentHeartbeat]  # Of the agents, by rank.
 
     def heartbeat(self, rank: int | None) -> AgentHeartbeat:
+        """The latest heartbeat of a rank's agent, or an empty one."""
         return (None if rank is None else self.heartbeats.get(rank)) or AgentHeartbeat()
 
 
 def report(
     status: Status, trainers: Sequence[TrainerStats], sources: Sources, now: float
 ) -> Report:
+    """Add each server's measurements, the trainers', and the verdict on them to a status."""
     registry = sources.registry
     ranks = {a.group: a.rank for a in registry.agents.values() if a.runs_dispatcher}
     dispatchers = [
@@ -57,13 +58,14 @@ def report(
     verdict = bottleneck.judge(status.state, workers, trainers, len(dispatchers))
     figures = {"dispatchers": dispatchers, "workers": workers, "trainers": trainers}
     whole = extend(status, Report, **figures, verdict=verdict, time=round(time.time(), 3))
-    whole.caches = _caches(sources.caches)
+    whole.caches = _caches(each.caches for each in sources.runners.heartbeats.values())
     return whole
 
 
-def _caches(by_worker: Mapping[str, Sequence[CacheUse]]) -> list[CacheStats]:
+def _caches(by_worker: Iterable[Sequence[CacheUse]]) -> list[CacheStats]:
+    """Sum up each cache over the workers that hold some of it."""
     caches: dict[str, CacheStats] = {}
-    for uses in by_worker.values():
+    for uses in by_worker:
         for use in uses:
             total = caches.setdefault(use.name, CacheStats(use.name, workers=0, hit_rate=None))
             total.size_bytes += use.size_bytes
@@ -76,6 +78,7 @@ def _caches(by_worker: Mapping[str, Sequence[CacheUse]]) -> list[CacheStats]:
 
 
 def _dispatcher(info: DispatcherInfo, heartbeat: AgentHeartbeat) -> DispatcherStats:
+    """A dispatcher's entry, with its use of CPU and memory."""
     stats, used = extend(info, DispatcherStats), heartbeat.usage.servers.get(DISPATCHER)
     if used:
         stats.cpu_cores, stats.memory_bytes = used.cpu_cores, used.memory_bytes
@@ -84,11 +87,12 @@ def _dispatcher(info: DispatcherInfo, heartbeat: AgentHeartbeat) -> DispatcherSt
 
 
 def _worker(info: WorkerInfo, sources: Sources, now: float) -> WorkerStats:
+    """A worker's entry, with its use of CPU and memory, its totals and its recent rates."""
     stats, usage = extend(info, WorkerStats), sources.heartbeat(info.rank).usage
     used = usage.servers.get(WORKER, ServerUsage())
     stats.cpu_cores, stats.memory_bytes = used.cpu_cores, used.memory_bytes
     stats.cpu_s, stats.idle_cores = used.cpu_s, usage.idle_cores
-    window = sources.windows.get(info.incarnation)
+    window = sources.runners.windows.get(info.incarnation)
     if window and window.since is not None:
         stats.up_s = round(now - window.since, 1)
         totals = window.latest
@@ -106,7 +110,7 @@ def _worker(info: WorkerInfo, sources: Sources, now: float) -> WorkerStats:
 def _groups_read_by_tensorflow(
     workers: Sequence[WorkerStats], trainers: Sequence[TrainerStats], epochs: Epochs
 ) -> set[int]:
-    """Their data goes through TensorFlow's own server, which counts nothing."""
+    """The groups whose data goes through TensorFlow's own server, which counts nothing."""
     known = {e.stream.dispatcher for e in epochs.open.values() if e.stream.by_tensorflow}
     receiving = {trainer.dispatcher for trainer in trainers if trainer.bytes_per_s}
     sending = {worker.dispatcher for worker in workers if worker.elements_per_s != 0}

@@ -1,1 +1,1 @@
-"""Runs, epochs and splits of tf.data streams."""
+"""The coordinator's side of tf.data streams: which ranks read one, and which workers make it."""

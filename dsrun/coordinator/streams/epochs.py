@@ -1,4 +1,8 @@
-"""The coordinator's record of who reads what: runs and their epochs.
+"""Answers the trainers that read tf.data streams: opens their epochs, and closes them again.
+
+A *run* is the ranks of a training job that share one stream, and a *member* is one of those ranks.
+A *sweep* is an endless stream that workers compute once, and that any number of trainers read by
+name. An *incarnation* is the id of one run of a worker, between two restarts.
 
 A member lasts as long as the session that announced it, and a rank reads an epoch as long as the
 session that opened it. So a trainer that dies needs no clean-up, and one that pauses loses nothing.
@@ -8,6 +12,8 @@ None of this is stored. After a restart of the service, the trainers say where t
 from __future__ import annotations
 
 import collections
+import dataclasses
+import itertools
 import logging
 import math
 import secrets
@@ -17,9 +23,8 @@ import msgspec
 
 from dsrun import logs
 from dsrun.coordinator import dispatchers
-from dsrun.coordinator.changes import Changes
-from dsrun.coordinator.registry import Registry
-from dsrun.coordinator.sessions import Peer
+from dsrun.coordinator.registry import Clock, Registry
+from dsrun.coordinator.sessions import Changes, Peer
 from dsrun.coordinator.streams.epoch import Epoch
 from dsrun.coordinator.streams.rendezvous import Member, Rendezvous, Run
 from dsrun.errors import ConfigError, PipelineError, ServiceUnavailableError
@@ -28,12 +33,13 @@ from dsrun.net.messages.status import Loss
 from dsrun.net.messages.trainers import (
     AgreedSteps,
     AgreeOnSeeds,
+    Announce,
     Assignments,
     AwaitStep,
-    EpochHistory,
     HoldStockJob,
     OpenedEpoch,
     OpenEpoch,
+    OpenSweep,
     PollAssignments,
     Seeds,
     StreamSpec,
@@ -43,6 +49,8 @@ _log = logging.getLogger(__name__)
 
 _LOSSES_SHOWN = 100
 _EPOCHS_KEPT = 3  # Open on the workers, for a rank that is behind or never reads.
+# The trials of a sweep often follow one another, so a stream outlives its last trainer.
+IDLE_LIFETIME_S = 600.0
 _CLOSED = "The service has closed this epoch. Start a new one."
 
 
@@ -71,26 +79,32 @@ class Epochs:
         ]
 
     def drain(self, incarnation: str) -> None:
+        """Give a leaving worker no new work in any epoch."""
         for epoch in self.open.values():
             epoch.drain(incarnation)
 
-    def need(self, incarnation: str) -> bool:
-        return any(epoch.needs(incarnation) for epoch in self.open.values())
+    def needs_worker(self, incarnation: str) -> bool:
+        """Whether a worker may still hold elements that no trainer has received."""
+        return any(epoch.undelivered_parts(incarnation) for epoch in self.open.values())
 
     def worker_gone(self, incarnation: str) -> None:
+        """Give up a worker's parts in all epochs."""
         for epoch in self.open.values():
             epoch.runner_gone(incarnation, self._registry.clock())
 
     def forget_finished(self) -> None:
+        """Free what the epochs remember of parts that are over and of workers that have gone."""
         workers = self._registry.workers.values()
         present = {worker.incarnation for worker in workers if worker.is_running}
         for epoch in self.open.values():
             epoch.forget_finished(present)
 
     def has_job(self, job: str) -> bool:
+        """Whether a rank of this job has announced a stream."""
         return any(member.stream.job == job for member in self._members.values())
 
     def announce(self, peer: Peer, stream: StreamSpec) -> str:
+        """Register a rank's stream until its session ends. Returns the token that names it."""
         token = secrets.token_hex(8)
         self._members[token] = member = Member(stream)
         self._rendezvous.add(member)
@@ -99,12 +113,13 @@ class Epochs:
         def withdraw() -> None:
             self._rendezvous.remove(self._members.pop(token))
             if member.run:
-                self.review(member.run)
+                self.close_unread(member.run)
 
         peer.on_close(withdraw)
         return token
 
-    async def _gathered(self, token: str, wait_s: float) -> tuple[Member, Run]:
+    async def _await_run(self, token: str, wait_s: float) -> tuple[Member, Run]:
+        """Wait until all ranks that share a member's stream have been announced."""
         member, rendezvous = self._members.get(token), self._rendezvous
         if member is None:
             raise ServiceUnavailableError(
@@ -122,12 +137,15 @@ class Epochs:
         return member, member.run
 
     async def _agree_on_seeds(self, peer: Peer, call: AgreeOnSeeds) -> Seeds:
-        member, run = await self._gathered(call.stream, call.wait_s)
-        member.next_epoch = 1
+        """Wait for the other ranks of an ordered stream, and return the seeds that all will use."""
+        member, run = await self._await_run(call.stream, call.wait_s)
+        member.next_epoch = 1  # It counts as a rank that has read, so none takes its place.
         return run.seeds
 
     async def _open_epoch(self, peer: Peer, opening: OpenEpoch) -> OpenedEpoch:
-        (member, run), number = await self._gathered(opening.stream, opening.wait_s), opening.number
+        """Let a rank into its next epoch, or one that it resumes. The first one begins it."""
+        member, run = await self._await_run(opening.stream, opening.wait_s)
+        number = opening.number
         if number is not None and number not in member.reopening:
             raise ServiceUnavailableError(_CLOSED)
         number = member.next_epoch if number is None else number
@@ -137,12 +155,13 @@ class Epochs:
         return self.admit(peer, epoch, member.stream.rank)
 
     def admit(self, peer: Peer, epoch: Epoch, reader: int) -> OpenedEpoch:
+        """Count a reader as reading an epoch until its session ends."""
         epoch.readers.add(reader)
-        self.review(epoch.run)
+        self.close_unread(epoch.run)
 
         def leave() -> None:
             epoch.readers.discard(reader)
-            self.review(epoch.run)
+            self.close_unread(epoch.run)
 
         peer.on_close(leave)
         dispatcher = self._registry.dispatchers.get(epoch.stream.dispatcher)
@@ -151,21 +170,23 @@ class Epochs:
         )
 
     def begin(self, run: Run, stream: StreamSpec, number: int) -> Epoch:
+        """Create an epoch and give out its parts. It resumes if a rank has read it before."""
         epoch = Epoch(f"dsrun-{secrets.token_hex(12)}", run, number, stream, self._report)
         self.open[epoch.key] = self.runs.setdefault(run.id, {})[number] = epoch
         if ahead := [member.stream for member in run.members if member.next_epoch > number]:
-            _resume(epoch, {stream.rank: stream.history.get(number) for stream in ahead})
+            epoch.resume({stream.rank: stream.history.get(number) for stream in ahead})
         epoch.assign_parts(self._registry.serving(stream.dispatcher), self._registry.clock())
         return epoch
 
     def _report(self, loss: Loss) -> None:
+        """Put a loss of data in the status and the log."""
         self.losses.append(loss)
         self.losses_total += 1
         if not self._registry.closing:
             event = logs.event("loss", loss=msgspec.to_builtins(loss))
             _log.warning("%s", loss.describe(), extra=event)
 
-    def review(self, run: Run) -> None:
+    def close_unread(self, run: Run) -> None:
         """Close the run's epochs that no rank reads, unless one is about to reach them."""
         epochs = self.runs.get(run.id, {})
         oldest_kept = max(member.next_epoch for member in run.members) - _EPOCHS_KEPT
@@ -175,7 +196,7 @@ class Epochs:
             is_expected = not epoch.readers and any(map(epoch.is_expected, run.members))
             if not epoch.readers and (not is_expected or epoch.number < oldest_kept):
                 if is_expected:
-                    _note_for_later(epoch)
+                    epoch.save_for_late_ranks()
                 del self.open[epoch.key], epochs[epoch.number]
                 group = epoch.stream.dispatcher
                 dispatchers.release_soon(self._registry, group, epoch.stock_clients)
@@ -184,6 +205,7 @@ class Epochs:
         self._on_progress()
 
     def _find(self, key: str) -> Epoch:
+        """The open epoch with this key. Raises if it is closed or failed, or the service ends."""
         self._registry.check_open()
         if key not in self.open:
             raise ServiceUnavailableError(_CLOSED)
@@ -195,6 +217,7 @@ class Epochs:
         self._find(hold.epoch).stock_clients.append(hold.client)
 
     def _assignments(self, peer: Peer, poll: PollAssignments) -> Assignments:
+        """Take in a reader's report of its progress, and tell it which parts to read."""
         epoch, now, reader = self._find(poll.epoch), self._registry.clock(), poll.reader
         for finished in poll.finished:
             epoch.finish_reading(reader, finished, now)
@@ -212,15 +235,11 @@ class Epochs:
         answer = Assignments(epoch.version, epoch.complete, silent_s, asked=epoch.receipts.asked)
         answer.settled = epoch.receipts.exchange(reader, poll.settled, epoch.readers)
         if poll.version != epoch.version:
-            answer.parts, answer.losses = {}, dict(epoch.losses)
-            for part in epoch.parts.values():
-                if part.worker and not part.loss and (not part.ended or reader in part.readers):
-                    part.readers.add(reader)
-                    if reader not in part.finished:
-                        answer.parts[part.number] = part.worker
+            answer.parts, answer.losses = epoch.parts_to_read(reader), dict(epoch.losses)
         return answer
 
     async def _await_step(self, peer: Peer, step: AwaitStep) -> AgreedSteps:
+        """Record how many elements a lockstep rank has, and wait for the slowest to advance."""
         epoch = self._find(step.epoch)
         if epoch.run.members[step.rank].next_epoch > epoch.number + 1:
             raise ConfigError(
@@ -234,12 +253,11 @@ class Epochs:
         epoch.count_steps()
         if before != (epoch.steps, epoch.last_step):
             epoch.changed.fire()
-        moved = await epoch.changed.until(
-            lambda: (
-                epoch.steps > step.seen or epoch.steps == epoch.last_step or bool(epoch.failure)
-            ),
-            step.wait_s,
-        )
+
+        def has_answer() -> bool:
+            return epoch.steps > step.seen or epoch.steps == epoch.last_step or bool(epoch.failure)
+
+        moved = await epoch.changed.until(has_answer, step.wait_s)
         if epoch.failure:
             raise PipelineError(epoch.failure)
         for rank, member in enumerate(epoch.run.members):
@@ -251,29 +269,88 @@ class Epochs:
         return AgreedSteps(epoch.steps, epoch.steps == epoch.last_step)
 
 
-def _note_for_later(epoch: Epoch) -> None:
-    """So that a rank which is far behind can resume it, as after a restart of the service."""
-    if epoch.stream.is_exact or epoch.stream.endless:
-        for rank, member in enumerate(epoch.run.members):
-            if member.next_epoch > epoch.number:
-                received = epoch.receipts.received.get(rank)
-                history = EpochHistory(False, epoch.floors, received, epoch.last_step)
-                member.stream.history[epoch.number] = history
+@dataclasses.dataclass
+class _Sweep:
+    """One named stream."""
+
+    holder: Member  # A made-up rank that never reads, for which the one epoch stays open.
+    epoch: Epoch
+    trainers: int = 0
+    left_at: float = 0.0  # When a trainer last left it.
 
 
-def _resume(epoch: Epoch, histories: dict[int, EpochHistory | None]) -> None:
-    """Go on with what no rank has received, or else beyond all that may have reached one."""
-    stream, is_known = epoch.stream, None not in histories.values()
-    if not (stream.is_exact and is_known):
-        epoch.note_loss(None)
-    # Without gates, or without every rank's history, what has been delivered is not known.
-    epoch.complete = not (is_known and (stream.divided or stream.endless))
-    for rank, history in histories.items():
-        if history is None:
-            continue
-        if history.received:
-            epoch.receipts.note(rank, history.received, 0)
-        for gate, mark in history.marks.items():
-            epoch.floors[gate] = max(mark, epoch.floors.get(gate, mark))
-        if history.last_step is not None:
-            epoch.last_step = history.last_step
+class Sweeps:
+    """Keeps the sweeps. It takes all announcements of streams, and passes others to `Epochs`."""
+
+    def __init__(self, epochs: Epochs, clock: Clock) -> None:
+        self._epochs = epochs
+        self._clock = clock
+        self._sweeps: dict[str, _Sweep] = {}
+        self._reader_numbers = itertools.count()
+
+    def handlers(self) -> list[Handler]:
+        return [Announce.handled_by(self._announce), OpenSweep.handled_by(self._open)]
+
+    def _announce(self, peer: Peer, announcement: Announce) -> str:
+        """Register a trainer's stream, and return the name that it has in later calls."""
+        stream = announcement.stream
+        name, is_sweep = stream.name, stream.is_sweep
+        self.end_idle()
+        if name and (self._epochs.has_job(stream.job) if is_sweep else name in self._sweeps):
+            raise ConfigError(
+                f"The job {name!r} is already read {'without' if is_sweep else 'with'} trainer_id. "
+                "All of a job's trainers must use the cross-trainer cache, or none: pass "
+                "trainer_id alike, or choose another job_name."
+            )
+        if not (is_sweep and name):
+            return self._epochs.announce(peer, stream)
+        sweep = self._find_or_start(name, stream)
+        sweep.trainers += 1
+        peer.on_close(lambda: self._leave(sweep))
+        return name
+
+    def _find_or_start(self, name: str, stream: StreamSpec) -> _Sweep:
+        """The sweep of this name, started if it is new. Raises if it runs another stream."""
+        member = Member(stream)
+        if name not in self._sweeps:
+            run = member.run = Run([member], stream.seeds)
+            self._sweeps[name] = _Sweep(member, self._epochs.begin(run, stream, 0))
+        sweep = self._sweeps[name]
+        running = sweep.holder.stream
+        if stream.compress != running.compress:
+            raise ConfigError(
+                f"The job {name!r} runs {'with' if running.compress else 'without'} compression. "
+                "Pass the same compression for all of its trainers, or choose another job_name."
+            )
+        if not member.matches(sweep.holder) or stream.shards != running.shards:
+            raise PipelineError(
+                f"The job {name!r} runs another pipeline, or has other options. Its trainers must "
+                "all send the same one. Choose another job_name for this one."
+            )
+        return sweep
+
+    def _leave(self, sweep: _Sweep) -> None:
+        sweep.trainers -= 1
+        sweep.left_at = self._clock()
+
+    def end_idle(self) -> None:
+        """End the sweeps that have had no trainer for IDLE_LIFETIME_S.
+
+        One that has failed ends at once, so that its name is free for the mended pipeline.
+        """
+        for name, sweep in list(self._sweeps.items()):
+            is_stale = sweep.epoch.failure or self._clock() - sweep.left_at >= IDLE_LIFETIME_S
+            if is_stale and not sweep.trainers:
+                del self._sweeps[name]
+                sweep.holder.gone = True
+                self._epochs.close_unread(sweep.epoch.run)
+
+    def _open(self, peer: Peer, opening: OpenSweep) -> OpenedEpoch:
+        """Let a trainer into a sweep's one epoch, as a new reader."""
+        if opening.stream not in self._sweeps:
+            raise ServiceUnavailableError(
+                f"The job {opening.stream!r} has ended. Send the dataset again."
+            )
+        epoch, reader = self._sweeps[opening.stream].epoch, next(self._reader_numbers)
+        peer.on_close(lambda: epoch.forget_reader(reader))
+        return self._epochs.admit(peer, epoch, reader)

@@ -1,4 +1,8 @@
-"""Pools the examples that workers have left for a last batch, so that only one batch is short."""
+"""Pools the examples that workers have left for a last batch, so that only one batch is short.
+
+A *join* is a place in a pipeline, just before its batching, where that happens. A *part* is one
+worker's share of an epoch, and a *pass* is one round of a repeated input.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +18,15 @@ _PASSES_AWAITED = 8
 
 
 class Join:
-    """One place in an epoch's graph. Each part comes to it once in each pass, and never waits."""
+    """The pools of one join. In each pass, each part calls `give`, `leave` and `take`, and never
+    waits.
+    """
 
     def __init__(self) -> None:
-        self._passes: collections.Counter[int] = collections.Counter()  # That each part has left.
+        self._passes: collections.Counter[int] = collections.Counter()  # Finished, by part.
         self._pools: dict[int, list[bytes]] = {}  # By pass.
-        self._given: dict[int, bytearray] = collections.defaultdict(bytearray)
-        self._owed: dict[int, memoryview] = {}
+        self._given: dict[int, bytearray] = collections.defaultdict(bytearray)  # By part.
+        self._owed: dict[int, memoryview] = {}  # What each part has yet to take.
 
     @property
     def holds_examples(self) -> bool:
@@ -31,19 +37,22 @@ class Join:
         return min(self._pools)
 
     def give(self, part: int, piece: bytes) -> None:
+        """Add a piece to the encoded list of a part's leftover examples."""
         self._given[part] += piece
 
     def leave(self, part: int, call: LeaveJoin, live: Collection[int]) -> bool:
-        """The part is owed the batches that the pool now fills. The last one to leave gets all.
+        """Pool what a part has given, and set aside for it the whole batches that the pool then
+        fills.
 
-        Returns whether examples have changed hands.
+        The last of the `live` parts to leave a pass gets all. Returns whether examples have changed
+        hands.
         """
         number, pool = call.number, []
         self._passes[part] = number + 1
         for other in list(self._pools):
             if other == number or (call.is_endless and other < number - _PASSES_AWAITED):
                 pool += self._pools.pop(other)
-        pooled = len(pool)
+        from_others = len(pool)
         if given := self._given.pop(part, None):
             pool += msgspec.msgpack.decode(given, type=list[bytes])
         taken = len(pool)
@@ -53,10 +62,12 @@ class Join:
             self._pools[number] = pool[taken:]
         if taken:
             self._owed[part] = memoryview(msgspec.msgpack.encode(pool[:taken]))
-        return bool((pooled and taken) or (given and taken < len(pool)))
+        takes_from_others = from_others > 0 and taken > 0
+        leaves_its_own = bool(given) and taken < len(pool)
+        return takes_from_others or leaves_its_own
 
     def take(self, part: int) -> bytes:
-        """The next piece of what the part is owed."""
+        """The next piece of the encoded list that was set aside for a part. Empty at the end."""
         owed = self._owed.pop(part, memoryview(b""))
         if len(owed) > PIECE_BYTES:
             self._owed[part] = owed[PIECE_BYTES:]

@@ -1,11 +1,16 @@
-"""Brings the ranks of a training run together, for each pipeline that they share."""
+"""Brings together the ranks of a training job that share a pipeline, and explains why that fails.
+
+Each rank announces its stream, and so becomes a *member*. Once there is a matching member for every
+rank, they form a *run*. Runs are *partners* if they come from one launch in which several processes
+give the same rank, as under model parallelism. Partners must get the same elements.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import secrets
 
-from dsrun.coordinator.streams.homes import Homes
+from dsrun.coordinator.streams.split_allocator import CachedSplits
 from dsrun.errors import ConfigError, DsrunError, PipelineError, ServiceUnavailableError
 from dsrun.net.messages.trainers import Seeds, StreamSpec
 
@@ -19,8 +24,9 @@ class Member:
         # The epochs that it had open when the service was restarted, and has yet to go on with.
         self.reopening = {number for number, history in stream.history.items() if history.open}
         self.run: Run | None = None
-        self.waiting = self.gone = False
-        self.error: DsrunError | None = None
+        self.waiting = False  # It wants to read, and waits for its run to form.
+        self.gone = False  # Its session has ended.
+        self.error: DsrunError | None = None  # Why its run can't form.
 
     def matches(self, member: Member) -> bool:
         """Whether the two could be ranks of one run."""
@@ -38,34 +44,36 @@ class Run:
     members: list[Member]  # By rank.
     seeds: Seeds
     id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
-    homes: dict[int, Homes] = dataclasses.field(default_factory=dict)  # By gate.
+    cached_splits: dict[int, CachedSplits] = dataclasses.field(default_factory=dict)  # By gate.
 
     @property
     def is_deserted(self) -> bool:
+        """Whether all of its ranks have left."""
         return all(member.gone for member in self.members)
 
 
 class Rendezvous:
-    """Members whose run has not formed. A run forms when one of its members starts to read."""
+    """Keeps the members that have no run yet. A run forms when one of them starts to read."""
 
     def __init__(self) -> None:
         self._members: list[Member] = []
-        self._vacancies: list[Member] = []
+        self._vacancies: list[Member] = []  # That have left a run without reading.
         self._with_partners: list[Run] = []
 
     def add(self, member: Member) -> None:
+        """Let a member wait for a run, or take the place that its process has left in one."""
+        own = member.stream
         for former in self._vacancies:
-            same_rank = (
-                former.stream.rank == member.stream.rank
-                and former.stream.origin[:3] == member.stream.origin[:3]
-            )
-            if same_rank and former.matches(member) and former.run:
+            is_same_process = former.stream.origin[:3] == own.origin[:3]
+            is_same_rank = is_same_process and former.stream.rank == own.rank
+            if is_same_rank and former.matches(member) and former.run:
                 self._vacancies.remove(former)
-                former.run.members[member.stream.rank], member.run = member, former.run
+                former.run.members[own.rank], member.run = member, former.run
                 return
         self._members.append(member)
 
     def remove(self, member: Member) -> None:
+        """Mark a member as gone, and forget the runs that nobody is left in."""
         member.gone = True
         if member in self._members:
             self._members.remove(member)
@@ -78,7 +86,10 @@ class Rendezvous:
         ]
 
     def gather(self, member: Member) -> bool:
-        """Form the member's run if all of its ranks are here. Raises where they never can be."""
+        """Form the member's run if all of its ranks are here, and return whether it has one.
+
+        Raises where they never can be.
+        """
         if member.run is None and member.error is None:
             chosen = self._choose(member)
             if len(chosen) == member.stream.size:
@@ -90,15 +101,20 @@ class Rendezvous:
         return member.run is not None
 
     def _choose(self, member: Member) -> dict[int, Member]:
+        """The best member to share a run with this one, for each rank that has any.
+
+        Several jobs may send the same pipeline at once, so the one with the closest origin wins.
+        """
+
         def closeness(other: Member) -> tuple[bool, ...]:
-            host, parent, process, sent = (
+            same_host, same_parent, same_process, same_call = (
                 a == b for a, b in zip(member.stream.origin, other.stream.origin)
             )
             return (
                 other.stream.run_id == member.stream.run_id,
-                host and process,
-                host and parent,
-                sent,
+                same_host and same_process,
+                same_host and same_parent,
+                same_call,
                 other.waiting,
             )
 
@@ -106,6 +122,7 @@ class Rendezvous:
         return {**{other.stream.rank: other for other in candidates}, member.stream.rank: member}
 
     def _form(self, members: list[Member]) -> None:
+        """Make a run of these members, or give each of them the error that prevents it."""
         error = _disagreement(members)
         first = next((member for member in members if member.stream.run_id), members[0])
         partners = self._partners_of(members[0])
@@ -124,45 +141,49 @@ class Rendezvous:
 
     def _partners_of(self, first: Member) -> Run | None:
         """A run whose ranks made the same call in other processes of the same launch."""
-        for run in self._with_partners if first.stream.has_partners else []:
-            own, other = first.stream.origin, run.members[0].stream.origin
-            if first.matches(run.members[0]) and own != other and own[3] == other[3]:
+        if not first.stream.has_partners:
+            return None
+        *process, call = first.stream.origin
+        for run in self._with_partners:
+            *other_process, other_call = run.members[0].stream.origin
+            if first.matches(run.members[0]) and process != other_process and call == other_call:
                 return run
         return None
 
-    def _others(self, member: Member, present: set[int]) -> list[Member]:
-        """Ranks of what looks like the same launch, that sent something else."""
-        return [
-            m
-            for m in self._members
-            if m.stream.job == member.stream.job and m.stream.rank not in present
-        ]
+    def _in_missing_ranks(self, member: Member, present: set[int]) -> list[Member]:
+        """The members of the same launch that have a rank which is missing, but sent something
+        else.
+        """
+        same_job = [other for other in self._members if other.stream.job == member.stream.job]
+        return [other for other in same_job if other.stream.rank not in present]
+
+    def _is_stuck(self, member: Member) -> bool:
+        """Whether a member waits to read, and a rank of its run is missing."""
+        return member.waiting and len(self._choose(member)) < member.stream.size
 
     def _fail_if_stuck(self, member: Member, present: set[int]) -> None:
-        """Where each missing rank waits for a run of its own, no time-out is needed to tell."""
-        stuck = [
-            other
-            for other in self._others(member, present)
-            if other.waiting and len(self._choose(other)) < other.stream.size
-        ]
+        """Fail the members at once if each missing rank waits for another run, so that none can
+        form.
+        """
+        stuck = list(filter(self._is_stuck, self._in_missing_ranks(member, present)))
         if present | {other.stream.rank for other in stuck} >= set(range(member.stream.size)):
             error = _mismatch(member, stuck)
             for failed in [member, *stuck]:
                 failed.error = error
 
     def explain_absence(self, member: Member, waited_s: float) -> DsrunError:
-        """Why the member's run has not formed."""
+        """The error for a member whose run has not formed in time. Others may get it too."""
         present = set(self._choose(member))
         absent = [str(rank) for rank in range(member.stream.size) if rank not in present]
-        missing = ", ".join(absent[:20] + ["..."] * (len(absent) > 20))
+        missing = ", ".join(absent[:20]) + (", ..." if len(absent) > 20 else "")
         message = (
             f"Rank {member.stream.rank} of {member.stream.size} waited {waited_s:g} s for rank "
             f"{missing} to send the same pipeline with reuse_dataset=True. "
         )
-        others = self._others(member, present)
+        others = self._in_missing_ranks(member, present)
         if others and (mismatch := _mismatch(member, others)):
             for other in others:  # They would time out a moment later, and find nobody to name.
-                if other.waiting and len(self._choose(other)) < other.stream.size:
+                if self._is_stuck(other):
                     other.error = mismatch
             return type(mismatch)(message + str(mismatch))
         return ServiceUnavailableError(
@@ -171,6 +192,7 @@ class Rendezvous:
 
 
 def _mismatch(member: Member, others: list[Member]) -> DsrunError | None:
+    """The error that says how another's stream differs from the member's, if any does."""
     own, streams = member.stream, [other.stream for other in others]
     for other in streams:
         if other.pipeline == own.pipeline and other.size != own.size:
@@ -196,6 +218,7 @@ def _mismatch(member: Member, others: list[Member]) -> DsrunError | None:
 
 
 def _disagreement(members: list[Member]) -> DsrunError | None:
+    """The error for ranks that sent the same pipeline with conflicting settings, if they did."""
     if any(member.stream.shards != members[0].stream.shards for member in members):
         return PipelineError(
             "This pipeline is sharded by rank with shard(), and reuse_dataset=True would divide it "

@@ -1,14 +1,22 @@
-"""Hands out the positions of one stream, each to exactly one of an epoch's parts."""
+"""Hands out the positions of a stream's input, each to exactly one of an epoch's parts.
+
+A *part* is one worker's share of an epoch. Every part runs the same input up to a *gate*, which
+lets only that part's positions through. A *pass* is one round of a repeated input. The first
+positions of a pass are *dealt* evenly, so that each part has work however late it starts. The rest
+are *claimed* as parts need them, in ranges called *splits*. A *unit* is as many positions as make a
+whole batch.
+"""
 
 from __future__ import annotations
 
 import bisect
 import collections
 import dataclasses
+import heapq
+import random
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 
-from dsrun.coordinator.streams.homes import Homes
 from dsrun.net.messages.workers import Deal, EnterGate, GateSizes
 
 # How long a split should keep a worker busy. Shorter splits cost more calls, and longer ones leave
@@ -16,8 +24,13 @@ from dsrun.net.messages.workers import Deal, EnterGate, GateSizes
 _SPLIT_S = 0.1
 _MOST_CLAIMS_PER_S = 2000
 _LARGEST_SPLIT = 1 << 16
-_DEALT_HOMES = 16  # Splits for each part.
 _BEYOND_THE_END = 1 << 62
+_NO_PASS = -1  # Comes before the first.
+_CACHED_SPLITS_EACH = 16  # About so many are dealt to each part, where a cache follows the gate.
+_MOST_CACHED_SPLITS = 100_000
+# Under a repeat, a worker that is this many passes behind gets none of its cached splits. Or the
+# examples of the others would come more often than its own, for as long as the stream is read.
+_MOST_LAG = 5
 
 
 @dataclasses.dataclass
@@ -30,11 +43,12 @@ class _PartProgress:
 
 
 class SplitAllocator:
-    """One gate of one epoch. Under a repeat, parts pass through the gate again and again.
+    """Hands out the positions of one gate in one epoch.
 
-    A part leaves a pass only at the stream's end, and by then all of that pass has been claimed.
-    So only the newest pass has free positions. Of earlier ones, it is enough to know to whom their
-    first positions were dealt, which changes only when parts come or go.
+    Under a repeat, parts pass through the gate again and again. A part leaves a pass only at the
+    stream's end, and by then all of that pass has been claimed. So only the newest pass has free
+    positions. Of earlier ones, it is enough to know to whom their first positions were dealt, which
+    changes only when parts come or go.
     """
 
     def __init__(
@@ -45,24 +59,29 @@ class SplitAllocator:
         If it `is_exact`, it remembers each part's positions until the ranks have settled them.
         """
         self._unit, self._total = sizes.unit, sizes.total
-        self._fans_out = sizes.largest > 0
+        self._positions_are_files = sizes.largest > 0
         self._most_units = max(1, (sizes.largest or _LARGEST_SPLIT) // sizes.unit)
         self._dealt_each = max(1, -(-sizes.dealt // sizes.unit)) * sizes.unit
         self._seed = secrets.randbits(32)
-        self._newest, self._next = floor or (-1, 0)  # A pass, and its first free position.
+        self._newest, self._next = floor or (_NO_PASS, 0)  # A pass, and its first free position.
         # From each of these passes on, until the next, the first positions go to these parts.
         self._first_passes: list[int] = [0]
         self._dealt_to: list[list[int]] = [[]]
         self._progress: dict[int, _PartProgress] = {}
         self._is_exact = is_exact
-        self._low = (0, 0) if is_exact else (_BEYOND_THE_END, 0)
-        self._left_out: dict[int, int] = {}  # By pass.
-        self._splits: dict[int, collections.deque[tuple[int, int, int]]] = {}  # With their passes.
-        self._homes: tuple[Homes, Callable[[int], int | None]] | None = None
+        # The pass and the position before which no split will have to be made again.
+        self._settled = (0, 0) if is_exact else (_BEYOND_THE_END, 0)
+        self._left_out: dict[int, int] = {}  # By pass: how many positions were delivered earlier.
+        # Each part's splits, as their pass, first position and stop.
+        self._splits: dict[int, collections.deque[tuple[int, int, int]]] = {}
+        self._cache: tuple[CachedSplits, Callable[[int], int | None]] | None = None
 
-    def send_home(self, homes: Homes, rank_of: Callable[[int], int | None]) -> None:
-        """For a gate before a cache: each pass begins with the splits that the workers have."""
-        self._homes = homes, rank_of
+    def follow_cache(self, cached: CachedSplits, rank_of: Callable[[int], int | None]) -> None:
+        """Begin each pass by giving the workers the splits that they have cached.
+
+        `rank_of` gives the rank of a part's worker, if it has one.
+        """
+        self._cache = cached, rank_of
 
     def first_of(self, part: int) -> tuple[int, int]:
         """The pass and the position before which a part that has not begun will get nothing."""
@@ -76,14 +95,15 @@ class SplitAllocator:
     ) -> Deal | None:
         """Start a part's pass, and tell it its share of the dealt positions.
 
-        One that `is_draining` leaves its passes early, so it can't be the first in a later one.
+        The first part to enter a pass has it dealt to the `available` parts. One that `is_draining`
+        leaves its passes early, so it can't be the first in a later one, and gets None.
         """
         progress, number = self._progress.setdefault(part, _PartProgress()), call.number
         if number > self._newest:
-            if is_draining and self._newest >= 0:
+            if is_draining and self._newest != _NO_PASS:
                 return None
             self._newest, self._next = number, self._dealt_each * len(available)
-            if not call.left_out and self._deal_homes(available):
+            if not call.left_out and self._deal_cached(available):
                 available = []
             if available != self._dealt_to[-1]:
                 self._first_passes.append(number)
@@ -101,10 +121,14 @@ class SplitAllocator:
             free=self._next if number == self._newest else _BEYOND_THE_END,
         )
 
-    def _deal_homes(self, available: list[int]) -> bool:
-        if not self._homes:
+    def _deal_cached(self, available: list[int]) -> bool:
+        """Give each part the newest pass's splits that its worker has cached.
+
+        Returns False if it has dealt nothing, because there is no cache or no part has a worker.
+        """
+        if not self._cache:
             return False
-        (homes, rank_of), number = self._homes, self._newest
+        (cached, rank_of), number = self._cache, self._newest
         parts = {rank: part for part in available if (rank := rank_of(part)) is not None}
         if not parts:
             return False
@@ -113,17 +137,20 @@ class SplitAllocator:
         lags = {rank: number - progress.passes for rank, progress in begun.items()}
         # Later passes keep these shares, so the luck of the start must not decide them alone.
         wanted = max(
-            self._dealt_each, min(self._total // (2 * len(parts)), _DEALT_HOMES * 8 * self._unit)
+            self._dealt_each,
+            min(self._total // (2 * len(parts)), _CACHED_SPLITS_EACH * 8 * self._unit),
         )
-        units = min(-(-wanted // (_DEALT_HOMES * self._unit)), self._most_units)
+        units = min(-(-wanted // (_CACHED_SPLITS_EACH * self._unit)), self._most_units)
         size = units * self._unit
-        for rank, splits in homes.deal(lags, size, min(wanted // size, 4 * _DEALT_HOMES)).items():
+        count = min(wanted // size, 4 * _CACHED_SPLITS_EACH)
+        for rank, splits in cached.deal(lags, size, count).items():
             own = self._splits.setdefault(parts[rank], collections.deque())
             own.extend((number, *split) for split in splits)
-        self._next = homes.stop
+        self._next = cached.stop
         return True
 
     def _deal_index(self, number: int) -> int:
+        """The index of the entry in `_dealt_to` that holds for a pass."""
         return bisect.bisect_right(self._first_passes, number) - 1
 
     def is_owed_by(self, part: int) -> bool:
@@ -133,17 +160,21 @@ class SplitAllocator:
         is_dealt = begun <= self._newest and any(part in parts for parts in later)
         return is_dealt or any(split[0] >= begun for split in self._splits.get(part, ()))
 
-    def claim(self, part: int, now: float, *, keeps: bool = False) -> tuple[int, int]:
-        """The next free split. It may lie past the stream's end, which only the runner sees."""
+    def claim(self, part: int, now: float, *, will_cache: bool = False) -> tuple[int, int]:
+        """Give a part the next free split, as its first position and its stop.
+
+        It may lie past the stream's end, which only the runner sees.
+        """
         progress = self._progress[part]
         if progress.passes - 1 < self._newest:
             return _BEYOND_THE_END, _BEYOND_THE_END + self._unit
+        # A split should take `split_s` at the pace of the last one, and at most doubles in size.
         # A claim's wait counts as work here, so a busy coordinator would shrink the splits, and
         # get busier still.
         split_s = max(_SPLIT_S, len(self._progress) / _MOST_CLAIMS_PER_S)
         fitting = int(progress.units * split_s / max(now - progress.claimed_at, 1e-6))
         units, first = min(fitting, 2 * progress.units, self._most_units), self._next
-        if self._total >= 0:
+        if self._total >= 0:  # Splits shrink towards a known end, so that parts finish together.
             sharing = len(self._dealt_to[-1]) or len(self._progress)
             units = min(units, (self._total - first) // (2 * sharing * self._unit))
         progress.units, progress.claimed_at = max(1, units), now
@@ -151,33 +182,41 @@ class SplitAllocator:
         if self._is_exact:
             splits = self._splits.setdefault(part, collections.deque())
             splits.append((self._newest, first, self._next))
-        if keeps and self._homes and (rank := self._homes[1](part)) is not None:
-            self._homes[0].note(first, self._next, rank)
+        if will_cache and self._cache:
+            cached, rank_of = self._cache
+            if (rank := rank_of(part)) is not None:
+                cached.note(first, self._next, rank)
         return first, self._next
 
     @property
     def open_files(self) -> int:
-        """At most so many of the positions that were given out are files still being read."""
+        """An upper bound on how many files are still being read. It is 0 for any other input."""
         given = self._next if self._total < 0 else min(self._next, self._total)
-        return given - self._low[1] if self._fans_out else 0
+        return given - self._settled[1] if self._positions_are_files else 0
 
-    def bequeath(self, part: int, heir: int) -> None:
-        """All that a part was given goes to one that has not begun."""
-        self._dealt_to = [[heir if p == part else p for p in parts] for parts in self._dealt_to]
-        splits = [*self._splits.pop(part, ()), *self._splits.get(heir, ())]
-        self._splits[heir] = collections.deque(sorted(splits))
+    def transfer(self, part: int, replacement: int) -> None:
+        """Give all of a part's positions to its replacement, which has not begun."""
+        self._dealt_to = [
+            [replacement if p == part else p for p in parts] for parts in self._dealt_to
+        ]
+        splits = [*self._splits.pop(part, ()), *self._splits.get(replacement, ())]
+        self._splits[replacement] = collections.deque(sorted(splits))
         self._progress.pop(part, None)
 
     def settle(self, low: tuple[int, int]) -> None:
-        """Forget the splits before a pass and a position, which counts those left out too."""
-        self._low = low = max(low, self._low)
+        """Forget the splits before `low`, a pass and a position, since the ranks have consumed
+        them.
+
+        That position also counts those that the pass leaves out.
+        """
+        self._settled = low = max(low, self._settled)
         position = low[0], low[1] - self._left_out.get(low[0], 0)
         for splits in self._splits.values():
             while splits and (splits[0][0], splits[0][2]) <= position:
                 splits.popleft()
 
     def keep_only(self, parts: Collection[int]) -> None:
-        """Forget the other parts, and the old deals that neither these nor heirs will take up."""
+        """Forget all other parts, and the old deals that neither these nor replacements need."""
         self._progress = {part: p for part, p in self._progress.items() if part in parts}
         self._splits = {part: splits for part, splits in self._splits.items() if part in parts}
 
@@ -185,10 +224,92 @@ class SplitAllocator:
             end = self._first_passes[index + 1]
             return any(
                 part in parts
-                and min(self._progress.get(part, _PartProgress()).passes, self._low[0]) < end
+                and min(self._progress.get(part, _PartProgress()).passes, self._settled[0]) < end
                 for part in self._dealt_to[index]
             )
 
         # A newcomer gets nothing in those passes, whoever they were dealt to.
         needed = next(filter(is_needed, range(1, len(self._dealt_to) - 1)), len(self._dealt_to) - 1)
         del self._first_passes[1:needed], self._dealt_to[1:needed]
+
+
+@dataclasses.dataclass
+class _CachedSplit:
+    """A range of positions, and the rank of the worker that has cached what comes of them."""
+
+    first: int
+    stop: int
+    rank: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.first
+
+
+class CachedSplits:
+    """Remembers which worker has cached each split of a gate, so that later passes give it the
+    same.
+
+    It lasts over all of a run's epochs, and covers the positions before `stop`. Those after it are
+    claimed anew in each pass.
+    """
+
+    def __init__(self) -> None:
+        self._splits: list[_CachedSplit] = []
+
+    @property
+    def stop(self) -> int:
+        return self._splits[-1].stop if self._splits else 0
+
+    def note(self, first: int, stop: int, rank: int) -> None:
+        """Record that a worker with room in its cache has claimed a split, unless that leaves a
+        gap.
+        """
+        if first == self.stop and len(self._splits) < _MOST_CACHED_SPLITS:
+            self._splits.append(_CachedSplit(first, stop, rank))
+
+    def deal(
+        self, lags: Mapping[int, int], size: int, count: int
+    ) -> dict[int, list[tuple[int, int]]]:
+        """Each worker's splits for a pass, by its rank.
+
+        `lags` says how many passes each worker is behind. One that lags lends splits to those that
+        are furthest ahead. The first pass deals each worker `count` splits of this `size`, however
+        late it starts.
+        """
+        ranks = list(lags)
+        if not self._splits:
+            for _ in range(count):
+                for rank in random.sample(ranks, len(ranks)):
+                    self.note(self.stop, self.stop + size, rank)
+        shares = self._shares(ranks)
+        least = min(lags.values())
+        ahead = [rank for rank in ranks if lags[rank] == least]
+        for rank in set(ranks) - set(ahead):
+            excess_lag = min(max(lags[rank] - 1, 0), _MOST_LAG - 1)
+            lent = len(shares[rank]) * excess_lag / (_MOST_LAG - 1)
+            for _ in range(round(lent)):  # Always the same ones, which then are cached twice.
+                shares[ahead[len(shares[rank]) % len(ahead)]].append(shares[rank].pop())
+        return {rank: sorted((s.first, s.stop) for s in own) for rank, own in shares.items()}
+
+    def _shares(self, ranks: Sequence[int]) -> dict[int, list[_CachedSplit]]:
+        """The splits of each of these workers, after moving some for good to even out their loads.
+
+        Splits move only from workers that are gone, and to those that are new.
+        """
+        shares: dict[int, list[_CachedSplit]] = collections.defaultdict(list)
+        for split in self._splits:
+            shares[split.rank].append(split)
+        fair, loads = self.stop / len(ranks), {r: sum(s.size for s in shares[r]) for r in ranks}
+        free = [split for rank in set(shares) - set(ranks) for split in shares.pop(rank)]
+        if 0 in loads.values():  # A worker is new, so the others give up their excess.
+            for rank in ranks:
+                while len(shares[rank]) > 1 and loads[rank] - shares[rank][-1].size / 2 > fair:
+                    free.append(shares[rank].pop())
+                    loads[rank] -= free[-1].size
+        lightest = sorted((load, rank) for rank, load in loads.items())
+        for split in sorted(free, key=lambda split: -split.size):
+            load, split.rank = lightest[0]
+            heapq.heapreplace(lightest, (load + split.size, split.rank))
+            shares[split.rank].append(split)
+        return shares

@@ -1,4 +1,9 @@
-"""What agents ask of the coordinator."""
+"""The calls that agents make to the coordinator, and the replies.
+
+An *agent* is the process that runs one rank's servers: a worker, and on some ranks TensorFlow's
+dispatcher. A *group* is the workers of one dispatcher, and an *incarnation* is the id of one run of
+a server.
+"""
 
 from typing import Optional
 
@@ -24,7 +29,7 @@ class Outcome(Struct, frozen=True):
     reason: str
 
     def exit_status(self) -> int:
-        """The status, or for a failure a DsrunError."""
+        """Return the status, or raise DsrunError with the reason if it is a failure."""
         if self.status == 1:
             raise DsrunError(self.reason)
         return self.status
@@ -39,7 +44,7 @@ class Registration(Struct):
     runs_dispatcher: bool
     ports: dict[str, Optional[int]]
     service_id: str
-    plain_batches: bool = False
+    plain_batches: bool = False  # The service has --no-encrypt.
 
 
 class Register(Call[Registration]):
@@ -55,7 +60,9 @@ class Register(Call[Registration]):
 
 
 class Locality(Struct):
-    """The address that an agent advertises, and its index and their count on a shared machine."""
+    """The address that an agent advertises, and on a shared machine, its index and the agents'
+    count.
+    """
 
     advertise: str
     share: Optional[tuple[int, int]]
@@ -140,13 +147,13 @@ class ServerDown(Call[None]):
 
 
 class FindWorker(Call[Optional[WorkerInfo]]):
-    """The worker that runs at an address, if there is one."""
+    """Asks for the worker that runs at an address, if there is one."""
 
     address: str
 
 
 class AskToLeave(Call[bool]):
-    """Whether the service can do without the rank. If so, its worker is drained."""
+    """Asks whether the service can do without the rank. If so, its worker gets no new work."""
 
     rank: int
     is_patient: bool = False  # Trainers may take any time to read what it holds.

@@ -1,4 +1,11 @@
-"""What trainers ask of the coordinator."""
+"""The calls that trainers make to the coordinator, and the replies.
+
+A *run* is the ranks that share one stream, and a *reader* is a rank that has an epoch open. A
+*part* is one worker's share of an epoch. A *gate* is where a pipeline's input is divided among the
+parts, and a *pass* is one round of a repeated input. A stream is *exact* if its examples are
+tracked by id, and those are *settled* once every state that their rank can still save counts them
+as consumed. A *sweep* is an endless stream that any number of trainers read by name.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated, Optional
@@ -20,7 +27,9 @@ NO_TENSORFLOW = (
 
 
 class Welcome(Struct):
-    """If `lasting`, the service can be started again, so trainers should wait for it."""
+    """The reply to a new session. If `lasting`, the service can be restarted, so trainers wait for
+    it.
+    """
 
     service_id: str
     lasting: bool
@@ -55,7 +64,9 @@ class WorkerUpdate(Struct):
 
 
 class TrainerHeartbeat(Call[Optional[WorkerUpdate]]):
-    """The reply is None while the workers are as they were at `version`."""
+    """Reports a trainer's totals. The reply is None while the workers are as they were at
+    `version`.
+    """
 
     meter: Meter
     version: Optional[int]
@@ -81,7 +92,7 @@ class CompareRanks(Call[Comparison]):
 
 
 class GroupState(Struct):
-    """`complete` says that the dispatcher and all of its workers are up."""
+    """The state of a group, which is `complete` once its dispatcher and all its workers are up."""
 
     complete: bool
     dispatcher: Optional[DispatcherInfo]
@@ -116,14 +127,14 @@ class Receipt(Struct):
 class EpochHistory(Struct):
     """What a rank knows of one epoch, and tells a restarted coordinator."""
 
-    open: bool = True
-    marks: Marks = {}
+    open: bool = True  # The rank is still reading it.
+    marks: Marks = {}  # How far the input had been handed out, for a stream that is not exact.
     received: Optional[Receipt] = None
-    last_step: Optional[int] = None
+    last_step: Optional[int] = None  # The length that ranks in lockstep have agreed on.
 
 
 class StreamSpec(Struct, kw_only=True):
-    """One call of send_to_data_service on one rank."""
+    """Describes one rank's call of send_to_data_service, so that like ones can share a stream."""
 
     rank: int
     size: Annotated[int, Meta(le=MOST_RANKS)]
@@ -131,13 +142,13 @@ class StreamSpec(Struct, kw_only=True):
     job: str  # Tells launches apart. Empty where the ranks were started by hand.
     pipeline: str  # A fingerprint that leaves out seeds and shard indices.
     origin: tuple[str, int, int, int]  # Host, parent, process, and its count of such calls.
-    shards: list[int] = []
+    shards: list[int] = []  # The indices of the pipeline's shard() calls.
     seeds: Seeds = []
     name: Optional[str] = None  # The user's job_name.
     is_sweep: bool = False
     compress: bool = False
-    lockstep: bool = False
-    divided: bool = True
+    lockstep: bool = False  # All ranks take the same number of elements, step by step.
+    divided: bool = True  # The workers divide the input. Otherwise each runs all of it.
     endless: bool = False
     is_exact: bool = False
     resumes: str = ""  # What the ranks' loaded states must have in common.
@@ -158,7 +169,7 @@ class Announce(Call[str]):
 
 
 class OpenedEpoch(Struct):
-    """`reader` is the caller's number in the epoch, and `run` the id of the job it belongs to."""
+    """An epoch that the caller may read. `reader` is its number there, and `run` its run's id."""
 
     key: str
     number: int
@@ -208,10 +219,13 @@ class FinishedPart(Struct):
 
 
 class Assignments(Struct):
-    """`parts` and `losses` are by number. `parts` is None if nothing has changed."""
+    """The parts that a reader should be reading, each with its worker, and the epoch's losses.
+
+    `parts` and `losses` are by number. `parts` is None if nothing has changed.
+    """
 
     version: int
-    complete: bool
+    complete: bool  # No further part will come.
     silent_s: list[float]  # For each unreachable worker, how long its agent has been silent.
     parts: Optional[dict[int, WorkerInfo]] = None
     losses: dict[int, Loss] = {}

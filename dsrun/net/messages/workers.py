@@ -1,4 +1,10 @@
-"""What workers ask of the coordinator, for themselves and for their runners."""
+"""The calls that workers make to the coordinator, for themselves and for their runner processes.
+
+A *task* is one worker's share of an epoch, which the coordinator calls a *part*. Every task runs
+the same input up to a *gate*, which lets only its own positions through, in ranges called *splits*.
+A *pass* is one round of a repeated input. At a *join*, tasks pool their last few examples, so that
+only one batch is short. An *incarnation* is the id of one run of a worker, between two restarts.
+"""
 
 from typing import Optional
 
@@ -13,7 +19,9 @@ PIECE_BYTES = 1 << 20
 
 
 class Totals(Message):
-    """Work done. `making_s` is time in which a trainer had asked and nothing was ready."""
+    """A worker's running totals. `making_s` is time in which a trainer had asked and nothing was
+    ready.
+    """
 
     elements: float = 0
     bytes: float = 0
@@ -22,7 +30,7 @@ class Totals(Message):
 
 
 class CacheReport(Message):
-    """A runner's caches."""
+    """A runner's word to its worker on how its caches are used."""
 
     caches: list[CacheUse]
 
@@ -53,7 +61,7 @@ class RunnerEnded(Call[None]):
     cause: str  # Such as "was killed by SIGSEGV".
     is_fatal: bool
     is_crash: bool = False  # Nobody killed it.
-    last_words: str = ""
+    last_words: str = ""  # The end of its output, for the error message.
 
 
 class TaskCall(Call[Reply], kw_only=True):
@@ -69,30 +77,35 @@ class TaskCall(Call[Reply], kw_only=True):
 class Begun(Struct):
     """Where a part starts. The coordinator's positions count only those that `base` lacks."""
 
-    base: list[Receipt] = []
-    received: list[Receipt] = []  # For an heir, which leaves those out too.
+    base: list[Receipt] = []  # What was delivered before the epoch was resumed or started over.
+    received: list[Receipt] = []  # For a part that replaces a lost one, and leaves these out too.
     firsts: Marks = {}  # It will be given nothing before these.
     pools: dict[int, int] = {}  # The oldest pass of which each join holds examples.
-    is_watched: bool = False
+    is_watched: bool = False  # It is to announce each example with NoteSuspect.
 
 
 class BeginTask(TaskCall[Optional[Begun]]):
-    """From now on the part can't move. The reply is None if it is no longer this worker's."""
+    """Asks where a task starts.
+
+    From now on the part can't move. The reply is None if it is no longer this worker's.
+    """
 
 
 class Deal(Struct):
     """A part's share of a pass. Its first `dealt` positions are dealt to `slots` parts in turn."""
 
-    own: list[int]  # Of the slots. An heir may have several.
+    own: list[int]  # Its slots. A part that replaces lost ones may have several.
     slots: int
     dealt: int
     seed: int
-    splits: list[tuple[int, int]] = []  # That it has inherited, or has cached.
+    splits: list[tuple[int, int]] = []  # That it has taken over, or has cached.
     free: int = 0  # The first position that nobody has been given.
 
 
 class GateSizes(Struct):
-    """Counts of positions. `total` is negative and `largest` is 0 where unknown."""
+    """How to cut a gate's input, in positions. `total` is negative and `largest` is 0 where
+    unknown.
+    """
 
     unit: int  # A split is a multiple of this, so that it holds whole batches.
     dealt: int  # For each part.
@@ -104,10 +117,10 @@ class EnterGate(TaskCall[Optional[Deal]]):
     """Starts a pass through a gate. The reply is None once the task has ended."""
 
     gate: int
-    number: int
+    number: int  # Of the pass.
     sizes: GateSizes
-    left_out: int = 0  # How many positions of this pass the base has.
-    is_cached: bool = False
+    left_out: int = 0  # How many positions of this pass are in `Begun.base`.
+    is_cached: bool = False  # A cache follows the gate.
 
 
 class ClaimSplit(TaskCall[Optional[tuple[int, int]]]):
@@ -122,14 +135,17 @@ class HasWork(TaskCall[bool]):
 
 
 class GiveToJoin(TaskCall[None]):
-    """A piece of the list of examples that the task has left for a last batch."""
+    """Sends a piece of the encoded list of examples that the task has left for a last batch."""
 
     join: int
     piece: bytes
 
 
 class LeaveJoin(TaskCall[None]):
-    """The task has given all, and may now take. With a `unit` of 0, only the last task gets any."""
+    """Says that the task has given all its leftover examples, and may now take some back.
+
+    It gets a multiple of `unit`. With a `unit` of 0, only the last task gets any.
+    """
 
     join: int
     number: int  # Of the pass.
@@ -150,7 +166,10 @@ class NoteLoss(TaskCall[None]):
 
 
 class NoteSuspect(TaskCall[None]):
-    """A watched task is about to work on an example. Without a `label`, it has survived that."""
+    """Announces the example that a task is about to work on, so that a crash can be traced to it.
+
+    Without a `label`, the task has survived the last one.
+    """
 
     label: bytes
     text: str

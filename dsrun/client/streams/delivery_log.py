@@ -1,4 +1,10 @@
-"""Which examples of an exact epoch one rank has received, and which of those it has consumed."""
+"""Tracks which examples of an epoch one rank has received, and which of those it has consumed.
+
+Each element of an exact stream arrives with a *label*, the ids of the examples in it. A *receipt*
+is a set of such ids, encoded for the coordinator or for a saved state. A *stamp* tells what the
+source of a partly delivered label looked like, such as its file. A *pack* is the elements that the
+trainer takes at once, and a *gate* is a place where the pipeline's input is divided among workers.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +35,7 @@ class _Entry(NamedTuple):
     stop: int
 
 
-class Ledger:
+class DeliveryLog:
     """A log of recent labels, in the order in which they are taken, and a set of all before.
 
     That set is *settled*. It also has what filters have dropped and what other ranks have settled,
@@ -37,47 +43,62 @@ class Ledger:
     """
 
     def __init__(self, width: int, gates: int, start: Receipt, *, is_shared: bool) -> None:
+        """`width` is how many numbers make an id. `start` is what a loaded state consumed."""
         self.lock = threading.Lock()
         self._width, self._gates, self._is_shared = width, gates, is_shared
         self._settled, self._stamps = ids.united(width, [start])
-        self._unread: list[bytes] = []  # Encoded sets that belong to the settled one.
+        self._to_settle: list[bytes] = []  # Encoded sets that belong to the settled one.
         self._log: collections.deque[_Entry] = collections.deque()
+        # Counts of elements. The forgotten ones have left the log for the settled set.
         self._received = self._taken = self._largest_pack = self._forgotten = 0
 
     def note(self, labels: np.ndarray, count: int) -> None:
-        """The caller holds the lock, so that the log has the order of the prefetch buffer."""
+        """Log the labels of `count` elements that have arrived.
+
+        The caller holds the lock, so that the log has the order of the prefetch buffer.
+        """
         self._received += count
         # Small arrays share one block of memory with their elements.
         own = labels if labels.dtype == object else labels.copy()
         self._log.append(_Entry(own, count, self._received))
 
     def note_taken(self, count: int) -> None:
+        """Count elements that the trainer has taken from the prefetch buffer."""
         self._taken += count
         self._largest_pack = max(self._largest_pack, count)
 
     def note_dropped(self, dropped: Receipt) -> None:
+        """Record examples that the pipeline has dropped, which will never arrive."""
         with self.lock:
-            self._unread.append(dropped.ids)
+            self._to_settle.append(dropped.ids)
             self._stamps |= dropped.stamps
 
     def note_settled(self, by_others: Sequence[Receipt]) -> None:
+        """Record what other ranks have consumed for good."""
         with self.lock:
-            self._unread += [receipt.ids for receipt in by_others]
+            self._to_settle += [receipt.ids for receipt in by_others]
 
     def settle(self) -> tuple[Receipt | None, Marks]:
-        """What is news to the other ranks, and each gate's first position that is not settled."""
+        """Move old labels from the log to the settled set.
+
+        Returns that set if it has grown and other ranks need it, and each gate's first position
+        that is not settled.
+        """
         with self.lock:
             old = self._pop_old()
-            if not (old or self._unread):
+            if not (old or self._to_settle):
                 return None, {}
             before = self._settled
-            self._fold(old)
+            self._add_to_settled(old)
             settled = self._settled
-        is_news = self._is_shared and not np.array_equal(before.ranges, settled.ranges)
+        has_grown = self._is_shared and not np.array_equal(before.ranges, settled.ranges)
         lows = {gate: settled.first_missing(gate) for gate in range(self._gates)}
-        return Receipt(settled.encode()) if is_news else None, lows
+        return (Receipt(settled.encode()) if has_grown else None), lows
 
     def _pop_old(self) -> list[np.ndarray]:
+        """Remove and return the labels that were taken so long ago that no state will leave them
+        out.
+        """
         limit = self._taken - _ELEMENTS_KEPT - _PACKS_KEPT * self._largest_pack
         wanted = _SHARED_EXAMPLES_KEPT if self._is_shared else _OWN_EXAMPLES_KEPT
         kept = 0
@@ -91,27 +112,29 @@ class Ledger:
         self._forgotten = old[-1].stop if old else self._forgotten
         return [entry.labels for entry in old]
 
-    def _fold(self, labels: Sequence[np.ndarray]) -> None:
-        self._settled = self._with(labels) | IdSet.decode(self._width, *self._unread)
-        self._unread, self._stamps = [], self._open_stamps(self._settled)
+    def _add_to_settled(self, labels: Sequence[np.ndarray]) -> None:
+        """Add these labels to the settled set, and the sets that were waiting for that."""
+        self._settled = self._settled_plus(labels) | IdSet.decode(self._width, *self._to_settle)
+        self._to_settle, self._stamps = [], self._open_stamps(self._settled)
 
-    def _with(self, labels: Sequence[np.ndarray]) -> IdSet:
+    def _settled_plus(self, labels: Sequence[np.ndarray]) -> IdSet:
+        """A new set with the settled ids and those of these labels."""
         ranges = [ids.ranges_of(each, self._width) for each in labels]
         return IdSet(self._width, [self._settled.ranges, *ranges])
 
     def _open_stamps(self, done: IdSet) -> dict[str, int]:
+        """The stamps that are still needed: those of sources which `done` does not wholly cover."""
         keys = [key for key in self._stamps if key]
         is_done = done.covers(ids.ranges_of(bytes.fromhex("".join(keys)), self._width))
         closed = {key for key, is_closed in zip(keys, is_done) if is_closed}
         return {key: stamp for key, stamp in self._stamps.items() if key not in closed}
 
-    def received(self) -> Receipt:
-        return self._receipt(None)
+    def receipt(self, count: int | None = None) -> Receipt:
+        """A receipt for all that is settled and the first `count` elements, or all that have
+        arrived.
 
-    def consumed(self, count: int) -> Receipt:
-        return self._receipt(count)
-
-    def _receipt(self, count: int | None) -> Receipt:
+        Raises ConfigError if the log no longer reaches back that far.
+        """
         with self.lock:
             count = self._received if count is None else count
             if count < self._forgotten:
@@ -120,13 +143,13 @@ class Ledger:
                     f"and dsrun remembers only the last {self._taken - self._forgotten:,}. Save "
                     "the state sooner, or prefetch less."
                 )
-            self._fold([])
+            self._add_to_settled([])
             labels = [
                 labels if stop <= count else labels[: count - stop]
                 for labels, size, stop in self._log
                 if stop - size < count
             ]
-            done = self._with(labels)
+            done = self._settled_plus(labels)
             return Receipt(done.encode(), self._open_stamps(done))
 
 

@@ -1,7 +1,9 @@
-"""The scaling policy: a pure function from what was measured to a number of workers.
+"""Decides how many workers a service should have, as a pure function of what was measured.
 
-It grows within seconds and shrinks after a minute, because a starved accelerator costs more than
-an idle core. Each step is judged by what it does to the trainers' rate.
+It grows within seconds and shrinks after a minute, because a starved accelerator costs more than an
+idle core. Each step is judged by what it does to the trainers' rate. Trainers are *starved* while
+they wait for data and more workers would help. The *patience* is how long a lower need must last
+before the service shrinks.
 """
 
 from __future__ import annotations
@@ -20,19 +22,23 @@ _STARVED_S = 2.0  # The start of an epoch passes sooner.
 _MOST_FACTOR = 10  # So that a step which does not help wastes little.
 _HEADROOM = 1.1  # More than growth aims at, so that no load lies on the edge of both.
 _LAG_S = 2.0  # Workers and trainers report once a second, and not at the same time.
-_ARRIVAL_S = 60.0
+_ARRIVAL_S = 60.0  # For workers to come or go, before the next decision is made regardless.
 _TRIAL_S = 20.0  # For new workers to take over open files, and show what they add.
 _LEAST_GAIN = 0.5  # Of what as many old workers would have added.
-_RETRY_PATIENCES, _REGRET_PATIENCES, _GONE_PATIENCES = 5, 10, 2
+# These three are multiples of the patience.
+_RETRY_PATIENCES = 5  # Before a growth that did not help is tried again.
+_REGRET_PATIENCES = 10  # A growth this soon after shrinking shows that to have been a mistake.
+_GONE_PATIENCES = 2  # For which the needs of a trainer that has left still count.
 _PROBE = 0.75  # Of the workers, kept in a try with fewer.
-_SAME = 0.75  # Of a rate.
-_CHEAPER = 0.6  # Of an element's CPU time.
+_SAME = 0.75  # A rate above this share of another counts as no worse.
+_CHEAPER = 0.6  # Below this share of its former CPU time, an element counts as cheaper.
+# How long nobody may read before all spare workers go: with no trainer, and with one connected.
 _ALONE_S, _PAUSED_S = 300.0, 1800.0
 
 
 @dataclass(frozen=True)
 class Limits:
-    """`most` is what --max-np and the hosts' slots allow."""
+    """The bounds on the number of workers. `most` is what --max-np and the hosts' slots allow."""
 
     least: int
     most: int
@@ -81,9 +87,9 @@ class State:
     decided_at: float = -math.inf
     shrunk_at: float = -math.inf
     starved_since: float | None = None
-    before: Sample | None = None  # The last growth, until that has been judged.
+    before: Sample | None = None  # From before the last growth, until that has been judged.
     tried: Sample | None = None  # With more workers, which did not help.
-    held_until: float = 0.0
+    held_until: float = 0.0  # When that may be tried again.
     patience_s: float = PATIENCE_S
     demands: Mapping[int, Demand] = field(default_factory=dict)
     obstacle: str = ""  # The kind that was last named, so that it is named once.
@@ -93,7 +99,10 @@ Decision = tuple[State, str]  # With a line for the log, or an empty one.
 
 
 def decide(state: State, sample: Sample, limits: Limits) -> Decision:
-    """Call it once every SAMPLE_S."""
+    """Take in a sample, and return the next state, whose `wanted` is the number of workers to have.
+
+    Call it once every SAMPLE_S.
+    """
     state, now = _observe(state, sample), sample.now
     is_awaited = sample.workers != min(state.wanted, limits.most)
     if is_awaited and now - state.decided_at < _ARRIVAL_S:
@@ -104,10 +113,8 @@ def decide(state: State, sample: Sample, limits: Limits) -> Decision:
             return state, ""
         reason = f"no trainer has read for {limit_s / 60:g} minutes"
         return _want(state, sample, limits.least, reason)
-    if (
-        not (sample.workers and sample.reading)
-        or now - state.changed_at <= window_s(sample.rate) + _LAG_S
-    ):
+    has_just_changed = now - state.changed_at <= window_s(sample.rate) + _LAG_S
+    if has_just_changed or not (sample.workers and sample.reading):
         return state, ""
     if now - state.readers_changed_at < window_s(sample.rate):
         return state, ""  # The figures still hold a pause, or the work for other trainers.
@@ -128,6 +135,7 @@ def _is_starved(sample: Sample) -> bool:
 
 
 def _observe(state: State, sample: Sample) -> State:
+    """Update the state's clocks and its list of trainers from a sample. It decides nothing."""
     last, now = state.last, sample.now
     if not last:
         state = replace(state, active_at=now, decided_at=now)
@@ -144,22 +152,23 @@ def _observe(state: State, sample: Sample) -> State:
         demands[trainer] = demands.pop(gone.pop()) if gone else Demand()
     for trainer in sample.reading:
         demands[trainer] = replace(demands[trainer], read_at=now, seen_at=now)
-    is_same = last and last.workers == sample.workers
+    same_workers = last and last.workers == sample.workers
+    same_readers = last and last.reading == sample.reading
+    is_steady = same_workers and sample.unused >= state.fewest_unused
     return replace(
         state,
         last=sample,
         demands=demands,
-        changed_at=state.changed_at if is_same and sample.unused >= state.fewest_unused else now,
-        fewest_unused=min(state.fewest_unused, sample.unused) if is_same else sample.unused,
-        readers_changed_at=state.readers_changed_at
-        if last and last.reading == sample.reading
-        else now,
+        changed_at=state.changed_at if is_steady else now,
+        fewest_unused=min(state.fewest_unused, sample.unused) if same_workers else sample.unused,
+        readers_changed_at=state.readers_changed_at if same_readers else now,
         active_at=now if is_active else state.active_at,
         starved_since=(state.starved_since or now) if _is_starved(sample) else None,
     )
 
 
 def _grow(state: State, sample: Sample, limits: Limits) -> Decision:
+    """Decide for starved trainers: wait, undo a growth that has not helped, or add workers."""
     now, workers, before = sample.now, sample.workers, state.before
     state = _note_need(state, sample, workers)
     starved_s = now - (state.starved_since or now)
@@ -168,20 +177,25 @@ def _grow(state: State, sample: Sample, limits: Limits) -> Decision:
     is_warming = sample.unused and now - state.changed_at < _TRIAL_S  # Importing, or catching up.
     if starved_s < _STARVED_S or is_held or is_warming:
         return state, ""
-    wait = f"trainers wait {sample.waiting:.0%} of the time"
     if before and before.reading == sample.reading and before.workers < workers and before.rate:
         worth = before.workers * sample.rate / before.rate  # In workers as they were before.
         if worth - before.workers < _LEAST_GAIN * (workers - before.workers):
-            if now - state.changed_at < _TRIAL_S + state.patience_s * bool(sample.unused):
+            trial_s = _TRIAL_S + state.patience_s if sample.unused else _TRIAL_S
+            if now - state.changed_at < trial_s:
                 return state, ""
-            return _go_back(
-                state, sample, before, max(limits.least, before.workers, math.ceil(worth - 0.1))
-            )
+            count = max(limits.least, before.workers, math.ceil(worth - 0.1))
+            return _go_back(state, sample, before, count)
+    return _add_workers(state, sample, limits, starved_s)
+
+
+def _add_workers(state: State, sample: Sample, limits: Limits, starved_s: float) -> Decision:
+    """Ask for the workers that the verdict calls for, as far as the limits and the cores allow."""
+    now, workers = sample.now, sample.workers
+    wait = f"trainers wait {sample.waiting:.0%} of the time"
     more = min(sample.verdict.more_workers or 0, (_MOST_FACTOR - 1) * workers)
     if workers >= limits.most:
-        return _stay(
-            state, sample, "most", f"{wait}, but --max-np or the hosts' slots allow no more"
-        )
+        reason = f"{wait}, but --max-np or the hosts' slots allow no more"
+        return _stay(state, sample, "most", reason)
     if sample.fitting is not None and not limits.has_unused_hosts:
         if not sample.fitting:
             return _stay(state, sample, "cores", f"{wait}, but every host's cores are full")
@@ -197,6 +211,7 @@ def _grow(state: State, sample: Sample, limits: Limits) -> Decision:
 
 
 def _go_back(state: State, sample: Sample, before: Sample, count: int) -> Decision:
+    """Return to `count` workers after a growth that did not pay, and put off the next try."""
     hold_s = _RETRY_PATIENCES * state.patience_s
     if sample.unused:
         cause = f"{sample.unused} of them get no work; see dsrun.explain()"
@@ -210,11 +225,9 @@ def _go_back(state: State, sample: Sample, before: Sample, count: int) -> Decisi
         f"{hold_s / 60:g} minutes"
     )
     state = replace(_more_patient(state), before=None, tried=sample, held_until=sample.now + hold_s)
-    return (
-        _want(state, sample, count, reason)
-        if count != state.wanted
-        else (state, _staying(sample, reason))
-    )
+    if count == state.wanted:
+        return state, _staying(sample, reason)
+    return _want(state, sample, count, reason)
 
 
 def _more_patient(state: State) -> State:
@@ -222,6 +235,7 @@ def _more_patient(state: State) -> State:
 
 
 def _shrink(state: State, sample: Sample, limits: Limits) -> Decision:
+    """Lower the count to the most that any trainer has needed for as long as the patience."""
     state = _note_need(state, sample, _need(state, sample))
     count = max(limits.least, sample.caching, *(n for d in state.demands.values() for n in d.needs))
     count = min(count, max(sample.workers, limits.least))
@@ -232,7 +246,7 @@ def _shrink(state: State, sample: Sample, limits: Limits) -> Decision:
     if any(max(needs[ramp:] or needs) < count <= max(needs) for needs in histories):
         return state, ""  # The need is about to count as lower still, and one step is enough.
     reason = f"{count} would have fed the trainers for the last {state.patience_s:g} s of reading"
-    if not sample.is_busy_known and not _measured(state, sample):
+    if not sample.is_busy_known and not _last_starved(state, sample):
         reason = "the trainers are fed, and only a try can show whether fewer will do"
     # What was needed with more workers says little once they are gone.
     demands = {
@@ -243,16 +257,20 @@ def _shrink(state: State, sample: Sample, limits: Limits) -> Decision:
 
 
 def _need(state: State, sample: Sample) -> int:
+    """How many workers would feed the trainers at this sample, with some headroom."""
     load = sample.busy
     if not sample.is_busy_known:
-        if not (full := _measured(state, sample)):
+        if not (full := _last_starved(state, sample)):
             return max(math.ceil(_HEADROOM * load), math.floor(_PROBE * sample.workers))
         load = max(load, full.workers * sample.rate / full.rate)
     return math.ceil(_HEADROOM * load)
 
 
-def _measured(state: State, sample: Sample) -> Sample | None:
-    """When these trainers were last starved, unless elements cost less now, as from a cache."""
+def _last_starved(state: State, sample: Sample) -> Sample | None:
+    """The sample in which these trainers were last starved, which shows what a worker can give.
+
+    It is None if there is none, or if elements cost less now, as from a cache.
+    """
     full = state.demands[min(sample.reading)].starved
     if not (full and full.rate and sample.rate):
         return None
@@ -261,6 +279,7 @@ def _measured(state: State, sample: Sample) -> Sample | None:
 
 
 def _note_need(state: State, sample: Sample, need: int) -> State:
+    """Add a number of workers to the recent needs of each trainer that is reading."""
     demands, kept = dict(state.demands), round(state.patience_s / SAMPLE_S)
     for trainer in sample.reading:
         own = demands[trainer]
@@ -270,6 +289,7 @@ def _note_need(state: State, sample: Sample, need: int) -> State:
 
 
 def _want(state: State, sample: Sample, count: int, reason: str) -> Decision:
+    """Set the wanted number of workers, with a line for the log if it changes."""
     if count == state.wanted:
         return state, ""
     verb = "growing" if count > sample.workers else "shrinking"
@@ -279,10 +299,12 @@ def _want(state: State, sample: Sample, count: int, reason: str) -> Decision:
 
 
 def _stay(state: State, sample: Sample, obstacle: str, reason: str) -> Decision:
+    """Keep the count, with a line for the log unless the same kind of obstacle was named last."""
     if obstacle == state.obstacle:
         return state, ""
     return replace(state, obstacle=obstacle), _staying(sample, reason)
 
 
 def _staying(sample: Sample, reason: str) -> str:
-    return f"staying at {sample.workers} worker{'s' * (sample.workers != 1)}: {reason}"
+    noun = "worker" if sample.workers == 1 else "workers"
+    return f"staying at {sample.workers} {noun}: {reason}"

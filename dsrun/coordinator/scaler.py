@@ -1,4 +1,4 @@
-"""Gives the policy its samples, and passes its decisions to the log and the launcher."""
+"""Gives the scaling policy its samples, and passes its decisions to the log and the launcher."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 from dsrun import logs
 from dsrun.config.service_options import ServiceOptions
+from dsrun.coordinator import scaling_policy
 from dsrun.coordinator.registry import Registry
-from dsrun.coordinator.scaling import policy
-from dsrun.coordinator.scaling.policy import Limits, Sample, State
+from dsrun.coordinator.scaling_policy import Limits, Sample, State
 from dsrun.coordinator.status.bottleneck import SPARE_CORES
 from dsrun.net.messages.launch import Room, Wanted
 from dsrun.net.messages.status import Report
@@ -23,7 +23,10 @@ _LEAST_CORES = 0.01
 
 
 class Scaler:
-    """It runs where the service is elastic, or has metrics that an autoscaler may act on."""
+    """Keeps track of how many workers the service should have. Whoever started it makes that so.
+
+    It runs where the service is elastic, or has metrics that an autoscaler may act on.
+    """
 
     def __init__(
         self, options: ServiceOptions, registry: Registry, report: Callable[[], Report]
@@ -31,25 +34,29 @@ class Scaler:
         self._options, self._registry, self._report = options, registry, report
         self._is_elastic = bool(options.least_workers or options.most_workers)
         self._tell = registry.term.tell if self._is_elastic else None
-        self._room: Room | None = None
+        self._room: Room | None = None  # How many workers the launcher could start.
         self._state: State | None = None
-        self._joined = 0
-        self._due = 0.0
+        self._joined = 0  # How many workers of `dsrun join` are up.
+        self._due = 0.0  # When the next sample is.
 
     @property
     def wanted(self) -> int | None:
         return self._state.wanted if self._state else None
 
     def set_room(self, room: Room) -> None:
+        """Note how many workers the launcher could start. The first such message begins the
+        scaling.
+        """
         self._room = room
         self._state = self._state or State(room.wanted)
 
     def tick(self) -> None:
+        """Take a sample if one is due, let the policy decide, and tell the launcher any change."""
         now, options = self._registry.clock(), self._options
         is_used = self._room if self._tell else self._is_elastic or options.metrics_port
         if not is_used or now < self._due:
             return
-        self._due = max(self._due + policy.SAMPLE_S, now + policy.SAMPLE_S / 2)
+        self._due = max(self._due + scaling_policy.SAMPLE_S, now + scaling_policy.SAMPLE_S / 2)
         sample = sample_of(self._report(), now, options.cache_bytes)
         limits = Limits(options.least_workers or 1, options.most_workers or sys.maxsize)
         before = self._state or State(max(sample.workers, limits.least))
@@ -61,7 +68,7 @@ class Scaler:
             before = dataclasses.replace(before, wanted=before.wanted + joined - self._joined)
             limits = Limits(limits.least + joined, room.most + joined, room.has_unused_hosts)
             self._joined = joined
-        self._state, line = policy.decide(before, sample, limits)
+        self._state, line = scaling_policy.decide(before, sample, limits)
         if line:
             event = logs.event("scaling", workers=sample.workers, wanted=self._state.wanted)
             _log.log(logging.INFO if self._is_elastic else logging.DEBUG, "%s", line, extra=event)
@@ -70,12 +77,16 @@ class Scaler:
 
 
 def sample_of(report: Report, now: float, cache_bytes: int) -> Sample:
+    """Reduce a status report to what the policy needs. `cache_bytes` is one worker's room for
+    caches.
+    """
     up = [worker for worker in report.workers if worker.state == "up"]
     serving = [worker for worker in report.workers if worker.is_running]
     reading = [trainer for trainer in report.trainers if trainer.state == "reading"]
     cpu_cores = sum(worker.cpu_cores or 0 for worker in serving)
     idle = {worker.host: worker.idle_cores for worker in up if worker.idle_cores is not None}
-    each = max(cpu_cores / max(len(serving), 1), _LEAST_CORES)
+    cores_each = max(cpu_cores / max(len(serving), 1), _LEAST_CORES)
+    spare_cores = sum(idle.values()) + max(cores_each / 2, SPARE_CORES)
     return Sample(
         now=now,
         workers=len(up),
@@ -88,7 +99,7 @@ def sample_of(report: Report, now: float, cache_bytes: int) -> Sample:
         is_busy_known=not report.epochs,
         unused=sum(worker.counted and not worker.elements_per_s for worker in up),
         cpu_cores=cpu_cores,
-        fitting=int((sum(idle.values()) + max(each / 2, SPARE_CORES)) / each) if idle else None,
+        fitting=int(spare_cores / cores_each) if idle else None,
         caching=max(
             (math.ceil(cache.size_bytes / cache_bytes) for cache in report.caches), default=0
         ),

@@ -1,1 +1,0 @@
-"""How many workers a service should have. Whoever started it makes that so."""
