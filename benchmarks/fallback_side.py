@@ -29,7 +29,7 @@ class _Epoch(Photos):
 def _without_checks() -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
     for kind, name in (
-        (CheckedRunners, "_match"),
+        (CheckedRunners, "_compare_host"),
         (CheckedRunners, "_first_reading"),
         (CheckedRunners, "_check_again"),
     ):

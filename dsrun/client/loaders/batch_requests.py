@@ -11,9 +11,11 @@ from dsrun.net.messages.data import Failure
 
 
 class BatchRequest(NamedTuple):
-    """If it `is_partial`, it has a few of a batch's samples, which its collation may refuse.
+    """Asks a runner for the batch of these `indices`, with random generators seeded by `seed`.
 
-    A piece begins at the batch's sample `start`. Each `block` of samples has a seed of its own.
+    If it `is_partial`, it has only a few of a batch's samples, which its collation may refuse. A
+    piece of a batch begins at the batch's sample `start`. Each `block` of samples has a seed of its
+    own.
     """
 
     seed: int
@@ -33,7 +35,10 @@ class Incomplete(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PassOptions:
-    """`depth` batches are under way for each worker. `prepare` is applied to each as it arrives."""
+    """How one pass over a DataLoader is read.
+
+    `depth` batches are under way for each worker. `prepare` is applied to each as it arrives.
+    """
 
     depth: int
     timeout_s: float
@@ -47,13 +52,14 @@ class PassOptions:
 
 
 def few_samples(requests: Sequence[BatchRequest]) -> list[BatchRequest]:
-    """About four samples of these batches, for a probe. Mixup needs them in pairs."""
+    """Picks about four samples of these batches for a probe, in pairs since mixup needs two."""
     spread = [*requests[:1], *requests[:0:-1]]
     few = [one._replace(indices=one.indices[:2], is_partial=True) for one in spread]
     return few[: 2 if few and len(few[0].indices) > 1 else 4]
 
 
 def name(indices: list[Any], position: int) -> str:
+    """Names, for an error message, the sample at `position` in a batch, or else the batch."""
     if 0 <= position < len(indices) or len(indices) == 1:
         return f"Sample {_shown(indices[max(position, 0) % len(indices)])}"
     more = f" and {len(indices) - 64} more" if len(indices) > 64 else ""

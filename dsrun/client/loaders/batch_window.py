@@ -1,4 +1,8 @@
-"""The batches under way that any runner can make: each as one split, in pieces, or in a bundle."""
+"""Maps a DataLoader's batches to splits, for datasets of which any runner can make any batch.
+
+A split is one request to one runner. A batch is one split, or is cut in pieces that several runners
+make, or shares a split with other small batches as a bundle.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ _PIECES_EACH = 4  # For each runner, at one go.
 
 @dataclasses.dataclass(eq=False)
 class Slot:
-    """One batch. `wrap` makes a task's request of that for the batch, or for a piece of it."""
+    """One batch on its way. `wrap` turns its request, or a piece's, into the task's own."""
 
     request: BatchRequest
     wrap: Callable[[BatchRequest], Any] = lambda request: request
@@ -40,6 +44,7 @@ class Slot:
 
     @property
     def awaited(self) -> Split:
+        """The first of its splits that is not finished, or else the last."""
         return next((split for split in self.splits if not split.is_done), self.splits[-1])
 
 
@@ -58,10 +63,13 @@ class Made(NamedTuple):
 
 
 class BatchWindow:
-    """Asks for the batches that were added, as far as the loader's pace allows. For one thread."""
+    """Asks for the batches that were added, as far ahead as the planner allows. For one thread."""
 
     def __init__(self, pool: RunnerPool, options: PassOptions, checks_splits: bool) -> None:
-        """If it `checks_splits`, a late check compares a split itself, and not a second reading."""
+        """With `checks_splits`, a check in mid-pass compares the split itself with a fork's.
+
+        Without, the host makes it once more for the check.
+        """
         self.pool, self._options, self._checks_splits = pool, options, checks_splits
         self._planner = pool.provider.service.planner
         self._window = Window(pool)
@@ -82,6 +90,7 @@ class BatchWindow:
         return self._plan.limit if self._options.has_fixed_order else usual
 
     def add(self, slot: Slot) -> None:
+        """Queues a batch, which `send` will ask for."""
         indices = slot.request.indices
         if self._options.can_divide:
             slot.request = slot.request._replace(block=pieces.block_size(len(indices)))
@@ -89,6 +98,7 @@ class BatchWindow:
         self._queued.append(slot)
 
     def send(self) -> None:
+        """Asks for as many of the queued batches as the plan has room for."""
         if self._queued and self._plan.limit - len(self._asked) >= self._plan.bundled:
             self._replan()
         limit, count, bundled = self._plan
@@ -103,18 +113,18 @@ class BatchWindow:
                 self._ask(slots[0], count)
 
     def make_now(self, request: BatchRequest) -> Made:
-        """Out of its turn."""
+        """Asks for one batch out of its turn, and waits for it."""
         self._ask(slot := Slot(request), 1)
         return self.take([slot])
 
     def take(self, slots: Sequence[Slot]) -> Made:
-        """The first of these to be made. After a timeout, all are still under way."""
+        """Waits for the first of these batches to be made. A timeout leaves all under way."""
         while not (made := self.finished(self.wait(slots))):
             pass
         return made
 
     def wait(self, slots: Sequence[Slot]) -> Slot:
-        """Until one more split of these has been made."""
+        """Waits until one more split of these batches is made, and returns that split's batch."""
         first = slots[0]
         if first.places and not first.awaited.is_done:
             self._planner.note_late()
@@ -125,7 +135,7 @@ class BatchWindow:
         return awaited[self.pool.insist(list(awaited), self._options.timeout_s)]
 
     def finished(self, slot: Slot) -> Made | None:
-        """Takes the batch, unless a part of it is still to come."""
+        """Takes the batch, or returns None if a part of it is still to come."""
         if not slot.awaited.is_done:
             return None
         slot.was_remote = 2 * sum(split.worker >= 0 for split in slot.splits) >= len(slot.splits)
@@ -137,20 +147,24 @@ class BatchWindow:
         return made
 
     def cancel(self) -> None:
-        """Takes no lock, because the garbage collector may call it in any thread."""
+        """Drops all batches. Takes no lock, since the garbage collector may call it anywhere."""
         asked, self._asked, self._queued = self._asked, {}, collections.deque()
         self._window.cancel()
         for slot in list(asked):
             slot.splits, slot.places, slot.bundle = [], None, None
 
     def _is_held_up(self, bundle: Split) -> bool:
-        """One that has lost a runner gets the time to show whether a sample was the cause."""
+        """Waits for a bundle, and says whether it takes so long that it should be taken apart.
+
+        One that has lost a runner gets the time to show whether a sample was the cause.
+        """
         if self._window.wait(bundle, _BUNDLE_PATIENCE_S):
             return False
         timeout_s = self.pool.provider.service.timeout_s
         return not (bundle.is_suspect and self._window.wait(bundle, timeout_s))
 
     def _replan(self) -> None:
+        """Gets a new plan, for what this pass allows and the runners that there are."""
         options, provider = self._options, self.pool.provider
         blocks = math.ceil(self._samples / pieces.block_size(self._samples))
         # A batch in a bundle waits for the others, and is made before a write to shared memory.
@@ -165,6 +179,7 @@ class BatchWindow:
         self._plan = self._planner.plan(self.pool.runners, allowed)
 
     def _ask(self, slot: Slot, count: int, side: Side | None = None) -> None:
+        """Asks for one batch, in up to `count` pieces."""
         request, prepare = slot.request, self._options.prepare
         cuts = pieces.cuts(samples := len(request.indices), count)
         slot.places = slot.bundle = None
@@ -184,6 +199,7 @@ class BatchWindow:
         self._window.submit(*slot.splits)
 
     def _ask_together(self, slots: list[Slot]) -> None:
+        """Asks for several batches as one bundle."""
         lists = [slot.request.indices for slot in slots]
         starts = list(itertools.accumulate([0, *map(len, lists[:-1])]))
         request = BundleRequest([slot.wrap(slot.request) for slot in slots], starts)
@@ -193,17 +209,22 @@ class BatchWindow:
         self._window.submit(split)
 
     def _split(self, request: Any, indices: Any, **about: Any) -> Split:
+        """Makes a split that can name its samples in errors, and be repeated as a probe."""
         view = {"view": Bundle.first} if type(request) is BundleRequest else {}
         probe = functools.partial(Probe, request, **view, is_of_split=self._checks_splits)
         return self.pool.new_split(request, functools.partial(name, indices), probe=probe, **about)
 
     def _ask_again(self, slots: Sequence[Slot], side: Side | None = None) -> None:
-        """Each alone. Where they were made before, a fork has an untouched copy of the dataset."""
+        """Asks for each of these batches again, whole and alone.
+
+        The local `side` is for those that were made before, since a fork has an untouched dataset.
+        """
         for slot in [slot for slot in slots if slot.splits]:
             self._window.drop(*slot.splits)
             self._ask(slot, 1, side)
 
     def _from_splits(self, slot: Slot) -> Made | None:
+        """Takes a batch from its split or its pieces. Pieces that don't fit are asked for again."""
         splits = slot.splits
         failed = next((split for split in splits if split.error), None)
         if failed and (not slot.places or failed.has_failed_sample):
@@ -224,7 +245,10 @@ class BatchWindow:
         return Made(slot, splits[0], value)
 
     def _from_bundle(self, slot: Slot) -> Made | None:
-        """Its split is taken with its last batch, so that the rest can still be recalled."""
+        """Takes a batch from its bundle, or asks for it again if the bundle lacks it.
+
+        The split is taken only with its last batch, so that the rest can still be recalled.
+        """
         assert slot.bundle
         split, number = slot.splits[0], slot.bundle.index(slot)
         bundle: Bundle = split.value

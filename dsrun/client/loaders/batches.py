@@ -1,4 +1,4 @@
-"""One pass over a DataLoader."""
+"""The iterator of dsrun's own map-style DataLoaders, for one pass."""
 
 from __future__ import annotations
 
@@ -33,14 +33,17 @@ _LOST = object()  # In place of a batch of which no sample could be loaded.
 
 @dataclasses.dataclass
 class EpochPosition:
-    """`position` is how much of the epoch's order the ranks have consumed together."""
+    """A place in a loader's data. `position` is how much of the epoch all ranks have consumed."""
 
     epoch: int
     position: int = 0
 
 
 class Batches:
-    """Gives the batches in their order, and counts the position. It may skip failing samples."""
+    """Gives one rank's batches in their order, and keeps `progress` up to date.
+
+    It leaves out failing samples as far as skip_errors allows.
+    """
 
     def __init__(
         self,
@@ -51,7 +54,7 @@ class Batches:
         options: PassOptions,
         on_step: Callable[[int, bool], None],
     ) -> None:
-        """`seed` is the user's, the rank and the size.
+        """`seed` is the user's seed, the rank and the number of ranks.
 
         `on_step` is told each count of steps that have been taken, and whether that is all.
         """
@@ -83,6 +86,7 @@ class Batches:
             return batch
 
     def _next(self) -> Any:
+        """Takes the next step's batch, or _LOST if none of its samples could be loaded."""
         self._fill()
         if not self._read:
             if self._broken:
@@ -105,6 +109,10 @@ class Batches:
         return batch
 
     def _take(self, made: Made) -> Any:
+        """Unwraps a batch, and charges its failed samples to the budget. Raises its error.
+
+        A batch with a sample that kills its runner is made again without that.
+        """
         request, indices = made.slot.request, made.slot.request.indices
         if isinstance(made.error, DeadlyError) and (at := made.error.position) != WHOLE:
             self._budget.spend(made.error)
@@ -121,7 +129,7 @@ class Batches:
         return batch
 
     def _stand_in(self, request: BatchRequest) -> Any:
-        """Ranks must take the same number of steps, so another sample is repeated."""
+        """Makes a batch of some other sample for a lost one, since ranks must take equal steps."""
         known = [
             *self._spare,
             *(index for later, _ in self._read for index in later.request.indices),
@@ -136,6 +144,7 @@ class Batches:
         return self._take(self._window.make_now(request)) if request.indices else _LOST
 
     def _fill(self) -> None:
+        """Reads steps as far ahead as the window can use, and asks for their batches."""
         try:
             while not self._broken and len(self._read) < self._window.read_ahead:
                 count, indices = next(self._steps)

@@ -1,7 +1,9 @@
-"""The runners of one pass over the user's Python: forks of the trainer, and hosts that match those.
+"""Provides the runners for one pass over the user's Python, and checks that they are right.
 
-A fork is the reference, since it is what the program would have had. A host is used once its
-answers to a few probes are the fork's, and about one split in a hundred is checked after that.
+A fork of the trainer is the reference, since it is what the program would have had without dsrun. A
+probe is a small request to a runner that is then thrown away. A host is used once its answers to a
+few probes are a fork's, and about one split in a hundred is checked after that. A host that differs
+is excluded. If it has already given splits, those are recalled: forks make them again.
 """
 
 from __future__ import annotations
@@ -27,12 +29,12 @@ from dsrun.client.loaders.images import (
     HostImages,
     MakesPackers,
     SetupDiedError,
+    SharedRegions,
     host_of,
 )
 from dsrun.client.loaders.probes import Probe, Reading
 from dsrun.client.loaders.providers import RunnerProvider, setup_error
 from dsrun.client.loaders.service import BATCHES_PER_CHECK, LoaderService
-from dsrun.client.loaders.shared_regions import SharedRegions
 from dsrun.client.loaders.sketches import Path
 from dsrun.client.loaders.splits import Runner, Sides, Split
 from dsrun.config.service_config import TfDataServiceConfig
@@ -59,35 +61,38 @@ _WRITES_SHARED = "Its shared memory is written during a pass, and other hosts wo
 
 
 class Trainer(MakesPackers, Protocol):
-    """The trainer as it was when a pass began."""
+    """A copy of the trainer as it was when a pass began, from which processes are forked."""
 
     def fork(self, is_probe: bool) -> tuple[Channel, Child]:
-        """A runner. A probe exits where it would have a side effect."""
+        """Forks a runner. One for probes exits where it would have a side effect."""
 
     def close(self) -> None: ...
 
 
-class LeftOutError(ConnectionError):
+class ExcludedHostError(ConnectionError):
     """The host is not to be used in this pass."""
 
 
 class CheckedRunners(RunnerProvider):
-    """Nothing is asked of the service before `check_with` and `begin` have been called."""
+    """Provides forks of the trainer, and runners on the hosts whose answers match a fork's.
+
+    Nothing is asked of the service before `check_with` and `begin` have been called.
+    """
 
     def __init__(self, service: LoaderService, trainer: Trainer, can_fork: bool = True) -> None:
         super().__init__(service, ObjectCodec())
         self.sides = Sides(can_fork and service.can_fork, service.outlasts, self._on_cured)
         self.local_because = ""  # Why the whole pass, or its rest, is local.
-        self.is_repeatable = True
+        self.is_repeatable = True  # Two forks have given the same answers.
         self.not_before = 0.0  # Until then, the pass may be over too soon for the service to help.
         self.streams = 0  # That run here until a host can keep up with them.
         self._trainer, self._images = trainer, HostImages(service, trainer)
         self._probes: Future[Sequence[Probe]] = Future()
         self._reference: Future[Reading] | None = None
         self._begun, self._has_matched = threading.Event(), threading.Event()
-        self._turns: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
+        self._host_locks: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
         self._matched: dict[str, WorkerInfo] = {}
-        self._left_out: dict[str, str] = dict(service.distrusted)
+        self._excluded: dict[str, str] = dict(service.distrusted)  # Why, by host.
         self._deaths: collections.Counter[str] = collections.Counter()
         self._children: dict[str, Child] = {}
         self._forks_fail_with: Failure | None = None
@@ -100,6 +105,7 @@ class CheckedRunners(RunnerProvider):
             self._probes.set_result(first)
 
     def begin(self) -> None:
+        """Allows the work on the service to start: pickling the task, and checking hosts."""
         self._begun.set()
 
     def await_begin(self) -> None:
@@ -107,13 +113,14 @@ class CheckedRunners(RunnerProvider):
 
     @property
     def obstacle(self) -> str:
-        """Why no worker can be used, or else nothing."""
+        """Why no worker can be used in this pass. Empty if some can."""
         hosts = set(map(host_of, self.service.workers() or ()))
-        is_all = hosts and hosts <= self._left_out.keys()
-        return self.local_because or (self._left_out[min(hosts)] if is_all else "")
+        is_all = hosts and hosts <= self._excluded.keys()
+        return self.local_because or (self._excluded[min(hosts)] if is_all else "")
 
     @property
     def has_match(self) -> bool:
+        """Whether any host has passed its check."""
         return bool(self._matched)
 
     @property
@@ -126,22 +133,24 @@ class CheckedRunners(RunnerProvider):
         if self.local_because:
             return []
         known = self.service.workers()
-        return known and [worker for worker in known if host_of(worker) not in self._left_out]
+        return known and [worker for worker in known if host_of(worker) not in self._excluded]
 
     def check(self) -> None:
+        """Raises if neither the workers nor forks can make this pass's splits."""
         if not self.sides.has_local and (obstacle := self.obstacle):
             raise PipelineError(obstacle)
         if not (self.sides.has_local and (self.service.outlasts or self.sides.is_refused)):
             self.service.check()
 
     def stay_local(self, why: str) -> None:
+        """Leaves the rest of the pass to forks of the trainer, and tells the user why."""
         if not (self.local_because or self.is_closed):
             self.local_because = self.service.meter.note = why
             if self.sides.has_local:
                 self.service.warn(f"{self._subject} stays on this host. {why}")
 
     def travels(self) -> bool:
-        """Waits for the pickle. Without a service, nothing speaks against it."""
+        """Whether the task can be pickled, which this waits for. True where there is no service."""
         deadline = time.monotonic() + _CONNECT_S
         while self.service.workers() is None and time.monotonic() < deadline:
             time.sleep(_POLL_S / 10)
@@ -153,7 +162,7 @@ class CheckedRunners(RunnerProvider):
         return not self.service.is_stuck
 
     def failure_in_a_fork(self) -> Failure | None:
-        """The first of those that the probes meet, if there are any probes."""
+        """The first error that the probes meet in a fork of the trainer, if any."""
         self.begin()
         failures = self.reference().failures if self._probes.done() else []
         return next(filter(None, failures), self._forks_fail_with)
@@ -161,8 +170,8 @@ class CheckedRunners(RunnerProvider):
     def open(self, runner: Runner, connection: WorkerConnection) -> tuple[Channel, RunnerStarted]:
         previous = runner.previous.name if runner.previous else ""
         if not runner.is_local:
-            self._admit(runner.worker)
-            with self._leaving_out(runner.worker):
+            self._check_host(runner.worker)
+            with self._excluding_on_error(runner.worker):
                 return self._images.open_runner(self._config, connection, runner.name, previous)
         ended = self._children.pop(previous, None)
         returncode = ended.wait().returncode if ended else None
@@ -171,22 +180,26 @@ class CheckedRunners(RunnerProvider):
         return channel, RunnerStarted(returncode)
 
     def read(self, wanted: Sequence[Probe]) -> Reading:
-        """From a fork of the trainer. Where such forks don't work, from a host."""
-        ours = self.in_thread(functools.partial(self._read_here, wanted))
-        self._until(lambda s: concurrent.futures.wait([ours], s).done or not self.sides.has_local)
-        if self.sides.has_local:
+        """Gets the answers to some probes from a fork, or where forks don't work, from a host."""
+        ours = self.in_thread(functools.partial(self._probe_a_fork, wanted))
+        if self._await_fork(ours):
             return ours.result()
         self._until(self._has_matched.wait)
-        return self._read_there(next(iter(self._matched.values())), wanted)
+        return self._probe_a_host(next(iter(self._matched.values())), wanted)
 
     def reference(self) -> Reading:
-        """As `read`, of the probes that hosts are checked with."""
+        """Gets the answers that hosts are compared with, as `read` does."""
         ours = self._first_reading()
-        self._until(lambda s: concurrent.futures.wait([ours], s).done or not self.sides.has_local)
-        return ours.result() if self.sides.has_local else self.read(self._probes.result())
+        return ours.result() if self._await_fork(ours) else self.read(self._probes.result())
+
+    def _await_fork(self, reading: Future[Reading]) -> bool:
+        """Waits for a fork's answers. Returns False as soon as forks turn out not to work."""
+        sides = self.sides
+        self._until(lambda s: concurrent.futures.wait([reading], s).done or not sides.has_local)
+        return sides.has_local
 
     def await_host(self) -> None:
-        """Waits for the first host's check, if any is near. That shows if only forks fail."""
+        """Waits for the first host's check, if one is near. That shows whether only forks fail."""
         start = time.monotonic()
 
         def is_over(poll_s: float) -> bool:
@@ -197,6 +210,7 @@ class CheckedRunners(RunnerProvider):
         self._until(is_over)
 
     def on_made(self, runner: Runner, split: Split, value: Any) -> None:
+        """Counts the service's batches, and starts a check in a thread when the next one is due."""
         self.begin()
         service = self.service
         if runner.is_local or not split.probe or not self.sides.has_local:
@@ -207,16 +221,21 @@ class CheckedRunners(RunnerProvider):
             service.batches_to_a_check = BATCHES_PER_CHECK * max(1, split.batches)
             self._is_checking, made = True, None
             if probe.is_of_split:
-                (made := Reading()).add(None, sketches.of(probe.view(value)))
+                made = Reading()
+                made.add(None, sketches.of(probe.view(value)))
             self.in_thread(functools.partial(self._check_again, runner.worker, probe, made))
 
     def is_recalled(self) -> bool:
+        """Whether untaken splits must be made again, as after a write to shared memory."""
         if not self.local_because and self._shared().have_changed():
             self._recall(_WRITES_SHARED)
         return self._is_recalled and self.sides.has_local
 
     def shared_contents(self) -> list[bytes]:
-        """For a later pass of persistent runners. Each is empty where it is too large to send."""
+        """What the dataset's shared memory holds, for a later pass of persistent runners.
+
+        An entry is empty where its region is too large to send.
+        """
         regions = SharedRegions() if self.local_because else self._shared()
         if regions.are_too_large_to_update():
             self._recall("Its shared memory has changed, and is too large to send again.")
@@ -230,6 +249,7 @@ class CheckedRunners(RunnerProvider):
 
     @property
     def _subject(self) -> str:
+        """The loader, as the subject of a message."""
         return f"The loader of {self.service.name}" if self.service.name else "A loader"
 
     @property
@@ -238,6 +258,7 @@ class CheckedRunners(RunnerProvider):
         return self.service.session.config
 
     def _shared(self) -> SharedRegions:
+        """The dataset's regions of shared memory, as far as they are known yet."""
         if self._regions is None and (packed := self._images.packed):
             self._regions = SharedRegions(packed.regions)
         return self._regions or SharedRegions()
@@ -247,6 +268,7 @@ class CheckedRunners(RunnerProvider):
         self.stay_local(str(error))
 
     def _do_without_forks(self, failure: Failure) -> None:
+        """Goes on unchecked on the service, for a dataset that fails only in a fork."""
         self.sides.has_local = False
         self._forks_fail_with, text = failure, failure.summary
         self.service.meter.note = f"It is not checked, because a fork of the trainer fails: {text}"
@@ -259,10 +281,12 @@ class CheckedRunners(RunnerProvider):
             raise ConnectionAbortedError(f"the trainer can't fork: {error}") from None
 
     def _recall(self, why: str) -> None:
+        """Stays local, and has forks make again what the service has made and nobody has taken."""
         self.stay_local(why)
         self._is_recalled = True
 
     def _until(self, wait: Callable[[float], object]) -> None:
+        """Calls `wait` with a short timeout until it is true. Raises if the pass ends first."""
         while not wait(_POLL_S):
             if self.is_closed:
                 raise ConnectionAbortedError("the pass has ended")
@@ -273,20 +297,22 @@ class CheckedRunners(RunnerProvider):
         return result
 
     def _first_reading(self) -> Future[Reading]:
+        """Starts the reading of the reference in a fork, unless it has been started."""
         self._until(lambda s: concurrent.futures.wait([self._probes], s).done)
         with self.changed:
             if not self._reference:
                 self._last_work_at, first = time.monotonic(), self._probes.result()
-                self._reference = self.in_thread(functools.partial(self._read_here, first))
+                self._reference = self.in_thread(functools.partial(self._probe_a_fork, first))
             return self._reference
 
-    def _admit(self, worker: WorkerInfo) -> None:
+    def _check_host(self, worker: WorkerInfo) -> None:
+        """Builds and checks a worker's host once, and raises ExcludedHostError if it is unfit."""
         self.await_begin()
         if self.sides.has_local:
             self._until(lambda s: time.monotonic() >= self.not_before or threading.Event().wait(s))
         host, key = host_of(worker), f"{host_of(worker)}/{self._config.service_id}"
-        with self._turns[host], self._leaving_out(worker):
-            if key not in self._matched and host not in self._left_out:
+        with self._host_locks[host], self._excluding_on_error(worker):
+            if key not in self._matched and host not in self._excluded:
                 # A dataset that can't travel may hold a queue, from which a probe would take.
                 self._images.await_code(self._config)
                 self.service.is_stuck = False
@@ -294,54 +320,60 @@ class CheckedRunners(RunnerProvider):
                     self._first_reading()
                 self._images.prepare(self._config, worker)
                 if self.sides.has_local:
-                    self._match(worker)
+                    self._compare_host(worker)
                 self._matched[key] = worker
                 self._has_matched.set()
-                done = {*map(host_of, self._matched.values()), *self._left_out}
+                done = {*map(host_of, self._matched.values()), *self._excluded}
                 if done.issuperset(map(host_of, self.service.workers() or ())):
-                    self._images.rest()
-            if host in self._left_out or self.local_because:
-                raise LeftOutError
+                    self._images.retire_packer()
+            if host in self._excluded or self.local_because:
+                raise ExcludedHostError
 
     @contextlib.contextmanager
-    def _leaving_out(self, worker: WorkerInfo) -> Any:
+    def _excluding_on_error(self, worker: WorkerInfo) -> Any:
+        """Excludes the worker's host if this block shows that it can't run the task."""
         try:
             yield
         except CannotTravelError as error:
             self._cannot_travel(error)
-            raise LeftOutError from None
+            raise ExcludedHostError from None
         except PipelineError as error:
-            self._leave_out(worker, str(error).partition("\n\nOn the worker:")[0])
-            raise LeftOutError from None
+            self._exclude(worker, str(error).partition("\n\nOn the worker:")[0])
+            raise ExcludedHostError from None
         except SetupDiedError:
             self._deaths[host_of(worker)] += 1
             if self._deaths[host_of(worker)] >= _DEATHS:
                 why = f"Setting up the loader kills its process on host {worker.host} each time."
-                self._leave_out(worker, f"{why} See the service's log.")
+                self._exclude(worker, f"{why} See the service's log.")
             raise
 
-    def _leave_out(self, worker: WorkerInfo, why: str) -> None:
-        if host_of(worker) not in self._left_out and not self.is_closed:
-            self._left_out[host_of(worker)] = self.service.meter.note = why
+    def _exclude(self, worker: WorkerInfo, why: str) -> None:
+        """Does without a host for this pass, and tells the user why."""
+        if host_of(worker) not in self._excluded and not self.is_closed:
+            self._excluded[host_of(worker)] = self.service.meter.note = why
             if self.sides.has_local or not self.obstacle:
                 self.service.warn(f"{self._subject} does without host {worker.host}. {why}")
 
-    def _match(self, worker: WorkerInfo) -> None:
-        """Raises PipelineError if the host differs."""
+    def _compare_host(self, worker: WorkerInfo) -> None:
+        """Compares a host's answers with a fork's. Raises PipelineError if they differ.
+
+        It also raises if the link is slower than the streams are in forks. If only the fork fails
+        or hangs, the host is trusted.
+        """
         self._await_reference(_HUNG_S)  # It may show that a probe would do harm.
         if self.local_because:
             return
         wanted, start = self._probes.result(), time.monotonic()
-        theirs = self._read_there(worker, wanted)
+        theirs = self._probe_a_host(worker, wanted)
         ours = self._await_reference(max(_HUNG_S, _HUNG_FACTOR * (time.monotonic() - start)))
         if self.local_because:
             return
         if not ours:
             self.service.can_fork = False  # Or each pass would wait as long.
             return self._do_without_forks(Failure("it hangs."))
-        if _only_in(ours, theirs):  # Perhaps by chance.
-            ours = self._read_here(wanted)
-        if failure := _only_in(ours, theirs):
+        if _failure_only_here(ours, theirs):  # Perhaps by chance.
+            ours = self._probe_a_fork(wanted)
+        if failure := _failure_only_here(ours, theirs):
             return self._do_without_forks(failure)
         if why := self._mismatch(worker, wanted, ours, theirs):
             raise PipelineError(why)
@@ -361,7 +393,8 @@ class CheckedRunners(RunnerProvider):
     def _mismatch(
         self, worker: WorkerInfo, wanted: Sequence[Probe], ours: Reading, theirs: Reading
     ) -> str:
-        field, is_repeatable = probes.compare(ours, theirs, lambda: self._read_here(wanted))
+        """Describes how a host's answers differ from a fork's. Empty if they are the same."""
+        field, is_repeatable = probes.compare(ours, theirs, lambda: self._probe_a_fork(wanted))
         self.is_repeatable &= is_repeatable
         if field is None:
             return ""
@@ -370,6 +403,10 @@ class CheckedRunners(RunnerProvider):
         return f"{_named(field)} differs on host {worker.host}. {self._likely_cause(worker)}"
 
     def _fails_there(self, worker: WorkerInfo, failure: Failure) -> str:
+        """Describes a failure that only a host has.
+
+        A module of which it lacked a part is sent whole in the next pass.
+        """
         self.service.whole.update(filter(None, [failure.lacks]))
         versions = self._images.other_versions(worker)
         return (
@@ -378,6 +415,7 @@ class CheckedRunners(RunnerProvider):
         )
 
     def _likely_cause(self, worker: WorkerInfo) -> str:
+        """Suggests, for a message, why a host gives other values."""
         if versions := self._images.other_versions(worker):
             return f"That host has {versions}. Install the same there."
         cause = (
@@ -388,13 +426,18 @@ class CheckedRunners(RunnerProvider):
         return cause
 
     def _on_cured(self, worker: WorkerInfo, failure: Failure) -> None:
-        self._leave_out(worker, self._fails_there(worker, failure))
+        """Excludes a host on which a split has failed that a fork has then made."""
+        self._exclude(worker, self._fails_there(worker, failure))
 
     def _check_again(self, worker: WorkerInfo, probe: Probe, made: Reading | None) -> None:
+        """Checks a host in mid-pass. A difference recalls its work, and bars it from later passes.
+
+        `made` is what it has already given for this probe, if anything.
+        """
         try:
-            if any((ours := self._read_here([probe])).failures):
+            if any((ours := self._probe_a_fork([probe])).failures):
                 return
-            theirs = made or self._read_there(worker, [probe])
+            theirs = made or self._probe_a_host(worker, [probe])
             if why := self._mismatch(worker, [probe], ours, theirs):
                 why = f"Some of its batches were wrong. {why}"
                 self.service.distrusted[host_of(worker)] = why
@@ -405,13 +448,15 @@ class CheckedRunners(RunnerProvider):
         finally:
             self._is_checking = False
 
-    def _read_here(self, wanted: Sequence[Probe]) -> Reading:
+    def _probe_a_fork(self, wanted: Sequence[Probe]) -> Reading:
+        """Gets answers from a new fork. If that dies of a side effect, the pass stays local."""
         channel, child = self._fork_here(True)
-        used = [0]
+        cpu_tenths_s = 0
 
         def gives_up(_: float) -> bool:
-            if used != (now := [(vitals.cpu_ns(child.pid) or 0) // 10**8]):
-                used[:], self._last_work_at = now, time.monotonic()
+            nonlocal cpu_tenths_s
+            if cpu_tenths_s != (used := (vitals.cpu_ns(child.pid) or 0) // 10**8):
+                cpu_tenths_s, self._last_work_at = used, time.monotonic()
             return self.is_closed or not self.sides.has_local
 
         try:
@@ -431,7 +476,9 @@ class CheckedRunners(RunnerProvider):
             channel.close()
             child.kill_soon()  # It may hold a lock that the trainer shares.
 
-    def _read_there(self, worker: WorkerInfo, wanted: Sequence[Probe]) -> Reading:
+    def _probe_a_host(self, worker: WorkerInfo, wanted: Sequence[Probe]) -> Reading:
+        """Gets answers from a new runner on a worker. Repeated deaths count as its answer."""
+
         def gives_up(took_s: float) -> bool:
             ours = self._reference
             is_known = ours and ours.done() and not ours.exception()
@@ -451,10 +498,12 @@ class CheckedRunners(RunnerProvider):
                 return probes.failed(wanted, Failure(f"its process was lost: {error}"))
 
 
-def _only_in(ours: Reading, theirs: Reading) -> Failure | None:
+def _failure_only_here(ours: Reading, theirs: Reading) -> Failure | None:
+    """The first failure that the fork has and the host has not, if any."""
     pairs = [*zip(ours.failures, theirs.failures), (ours.collate_failure, theirs.collate_failure)]
     return next((here for here, there in pairs if here and not there), None)
 
 
 def _named(field: Path) -> str:
+    """A field's path as Python would spell it, such as batch['image']."""
     return f"batch{''.join(field[1:])}"

@@ -1,4 +1,8 @@
-"""Which workers a rank uses, and which of them makes the next split."""
+"""The scheduler's policy: which workers a rank uses, and which runner makes the next split.
+
+A runner's pace is the shortest of its latest times for one batch. `remote` runners are on the
+service's workers, and `local` ones are forks of the trainer.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +20,10 @@ _AS_QUICK = 0.9  # Paces are not known more exactly.
 
 
 def workers_for(rank: int, size: int, known: Collection[int], up: Collection[int]) -> list[int]:
-    """The workers that a rank uses. With all of them, each pair would cost a runner.
+    """The ranks of the workers that one trainer rank uses: its share of them, and at least two.
 
-    Parts are cut from all `known` workers, those being restarted too, so a restart moves no others.
+    If every rank used every worker, each pair would cost a runner. Shares are cut from all `known`
+    workers, those being restarted too, so a restart moves no others.
     """
     ring = sorted(known)
     first, stop = rank * len(ring) // size, math.ceil((rank + 1) * len(ring) / size)
@@ -54,7 +59,7 @@ def late(runners: Sequence[Runner], now: float) -> list[Runner]:
 
 
 def _slower(runners: Sequence[Runner], least_s: float, pace_s: float, now: float) -> list[Runner]:
-    """Those that have been at a split for longer than `pace_s` a batch, once that is known."""
+    """The runners that have been at a split for over `pace_s` a batch, and over `least_s`."""
     busy = [runner for runner in runners if runner.owed and pace_s]
     return [one for one in busy if now - one.since > max(least_s, pace_s * one.owed[0].batches)]
 
@@ -66,7 +71,7 @@ def keeps_up(remote: Sequence[Runner], local: Sequence[Runner], helpers: int) ->
 
 
 def behind(remote: Sequence[Runner], local: Sequence[Runner], now: float) -> list[Runner]:
-    """The workers on a split that a fork of the trainer would long have made."""
+    """The workers' runners that are still on a split which a fork would long have made."""
     return _slower(remote, _BEHIND_S, _BEHIND_FACTOR * _best_pace_s(local), now)
 
 
@@ -82,4 +87,5 @@ def stuck_after_s(runners: Sequence[Runner], timeout_s: float) -> float:
 
 
 def _best_pace_s(runners: Sequence[Runner]) -> float:
+    """The quickest runner's pace, or 0 while none has answered."""
     return min((min(runner.times_s) for runner in runners if runner.times_s), default=0.0)

@@ -1,7 +1,8 @@
-"""Moves long work, such as open shards, to a worker that has come later.
+"""Moves chains, such as open shards, to a runner that has come later.
 
-A runner gets to a place in a shard only by reading up to it. So the new one catches up while the
-old ones go on serving, and takes over once it is close behind. The trainer does not wait for that.
+A chain is a series of splits that one runner makes in order, and another runner gets to its place
+only by reading up to there. So the new one catches up in rounds while the old one goes on serving,
+and takes over once a round is short. The trainer does not wait for that.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ class _Handover:
 
 
 class Handovers:
-    """Part of the scheduler, and used under its lock."""
+    """Starts and steps the handovers of one scheduler, under that scheduler's lock."""
 
     def __init__(self, close: Callable[[Runner], None], now: float, former_pass_s: float) -> None:
         self._close, self._began_at, self._former_pass_s = close, now, former_pass_s
@@ -52,7 +53,11 @@ class Handovers:
     def tick(
         self, runners: Collection[Runner], chosen: Sequence[Runner], now: float, *, is_starved: bool
     ) -> None:
-        """`chosen` are those of the `runners` that this rank should be using."""
+        """Steps the running handovers, and starts one for each new runner that has no chains.
+
+        `chosen` are those of the `runners` that this rank should be using. `is_starved` says that
+        the trainer has lately had to wait.
+        """
         if self._chosen != (ready := {runner for runner in chosen if runner.is_ready}):
             self._chosen, self._changed_at = ready, now
         for handover in list(self._running.values()):
@@ -62,9 +67,9 @@ class Handovers:
             for runner in chosen
             if runner.is_ready and not (runner.has_had_chains or runner.is_awaited)
         ]
-        is_here = any(runner.is_local and runner.chains for runner in runners)
+        is_any_in_a_fork = any(runner.is_local and runner.chains for runner in runners)
         have_all_come = len(ready) == len(chosen) and all(map(is_copy, fresh))
-        if fresh and (is_here or have_all_come or now - self._changed_at > _STEADY_S):
+        if fresh and (is_any_in_a_fork or have_all_come or now - self._changed_at > _STEADY_S):
             # Reading twice is worth it only for a trainer that waits, or a worker that leaves.
             sources = [r for r in runners if r.is_ready and (is_starved or r.is_leaving)]
             for target in fresh:
@@ -73,6 +78,7 @@ class Handovers:
     def _begin(
         self, target: Runner, sources: Sequence[Runner], runners: Collection[Runner]
     ) -> None:
+        """Picks a fair share of the chains for `target`, first from leaving and busy runners."""
         open_chains = [
             chain for runner in runners for chain in runner.chains if not chain.is_released
         ]
@@ -99,11 +105,12 @@ class Handovers:
             target.has_had_chains, self._running[target] = True, _Handover(target, taken)
 
     def _advance(self, handover: _Handover, now: float) -> None:
+        """Takes a handover's next step: gives it up, moves its held chains, or ends its round."""
         target = handover.target
         for chain in [
             chain for chain in handover.chains if chain.is_released or chain.runner is target
         ]:
-            self._settle(handover, chain)
+            self._remove_chain(handover, chain)
         if target not in self._chosen or any(split.error for split in handover.splits):
             return self._give_up(handover)
         if not handover.chains:
@@ -114,22 +121,24 @@ class Handovers:
                     chain.runner.chains.discard(chain)
                     chain.runner.transport.release(chain)
                     target.take(chain)
-                    self._settle(handover, chain)
+                    self._remove_chain(handover, chain)
         elif all(split.is_done for split in handover.splits):
             self._end_round(handover, now)
 
     def _end_round(self, handover: _Handover, now: float) -> None:
+        """Holds the chains for the move if the round was short, and otherwise starts another."""
         took_s = now - handover.began_at if handover.rounds else math.inf
-        handover.stalls += handover.rounds > _FREE_ROUNDS and took_s >= handover.last_round_s
+        if handover.rounds > _FREE_ROUNDS and took_s >= handover.last_round_s:
+            handover.stalls += 1
         handover.shortest_round_s = min(handover.shortest_round_s, took_s)
-        here = [chain for chain in handover.chains if chain.runner and chain.runner.is_local]
-        pass_s = max((self._pass_s(chain, now) for chain in here), default=0.0)
+        in_forks = [chain for chain in handover.chains if chain.runner and chain.runner.is_local]
+        pass_s = max((self._pass_s(chain, now) for chain in in_forks), default=0.0)
         if took_s <= max(_CLOSE_S * (1 + handover.stalls), _BEARABLE_SHARE * pass_s):
             for chain in handover.chains:
                 chain.is_held = True
             return
         splits = [chain.warm_up() if chain.warm_up else None for chain in handover.chains]
-        keeps_pace = here and took_s <= _FALLING_BEHIND * handover.shortest_round_s
+        keeps_pace = in_forks and took_s <= _FALLING_BEHIND * handover.shortest_round_s
         if None in splits or (handover.stalls >= _MOST_STALLS and not keeps_pace):
             return self._give_up(handover)
         handover.splits = list(filter(None, splits))
@@ -139,22 +148,26 @@ class Handovers:
             handover.target.ask(split, now)
 
     def _pass_s(self, chain: Chain, now: float) -> float:
-        """How long this pass is likely to take at least."""
+        """Estimates how long this pass will take at least."""
         split_s = min(chain.runner.times_s, default=0.0) if chain.runner else 0.0
         return max(chain.splits_in_a_pass * split_s, self._former_pass_s, now - self._began_at)
 
-    def _settle(self, handover: _Handover, chain: Chain) -> None:
+    def _remove_chain(self, handover: _Handover, chain: Chain) -> None:
+        """Takes a chain out of a handover, whether or not it has moved."""
         handover.chains.remove(chain)
         chain.successor, chain.is_held = None, False
         if chain.runner is not handover.target:
             handover.target.transport.release(chain)
 
     def _give_up(self, handover: _Handover) -> None:
-        """The chains stay where they are. A stream's half-read copy is of no use to anyone."""
+        """Ends a handover for good, and leaves its chains where they are.
+
+        A runner that has half read a stream is closed, since its copy of the dataset is of no use.
+        """
         del self._running[handover.target]
         is_spoilt = handover.rounds and any(chain.opening for chain in handover.chains)
         for chain in list(handover.chains):
             chain.warm_up = None
-            self._settle(handover, chain)
+            self._remove_chain(handover, chain)
         if is_spoilt:
             self._close(handover.target)

@@ -1,11 +1,16 @@
-"""Gets runners from the images on the service's hosts, and makes an image where there is none."""
+"""Gets runners from the images on the service's hosts, and makes an image where there is none.
+
+An image is a process that has loaded a loader's payload: its pickled dataset and code. Runners are
+forks of it, so a host holds the dataset once. A packer, which is a fork of the trainer, makes the
+payload.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from dsrun.client.connection import WorkerConnection
@@ -13,6 +18,7 @@ from dsrun.client.loaders.providers import setup_error
 from dsrun.client.loaders.service import Images, LoaderService
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import PipelineError
+from dsrun.net import blobs
 from dsrun.net.channel import Channel
 from dsrun.net.messages.data import (
     LoadFailed,
@@ -24,8 +30,10 @@ from dsrun.net.messages.data import (
     RunnerStarted,
 )
 from dsrun.net.messages.status import WorkerInfo
+from dsrun.net.payload import Region
 
 _TRIES = 3
+_RESENT_BYTES = 1 << 16  # Up to this size, shared memory is sent to persistent runners again.
 _KEPT_BYTES, _LARGE_BYTES = 16 << 20, 100 << 20
 
 
@@ -33,7 +41,7 @@ class Packer(Protocol):
     """The process that pickles a pass's task and sends it. Its methods raise PipelineError."""
 
     def await_code(self) -> None:
-        """Until the task and its code are known to travel."""
+        """Waits until the task and its code are known to be picklable."""
 
     def await_payload(self) -> Packed: ...
     def deliver(self, channel: Channel) -> Ready | LoadFailed: ...
@@ -55,12 +63,15 @@ class SetupDiedError(ConnectionError):
 
 
 def host_of(worker: WorkerInfo) -> str:
-    """Workers with the same one share an image."""
+    """Names a worker's host. Workers with the same name share an image."""
     return f"{worker.host}/{worker.route.network}"
 
 
 class HostImages:
-    """For one pass. Work that has begun outlasts that, or short passes would never get an image."""
+    """Builds and uses the hosts' images for one pass.
+
+    Work that has begun outlasts the pass, or short passes would never get an image.
+    """
 
     def __init__(self, service: LoaderService, trainer: MakesPackers) -> None:
         self.packed: Packed | None = None
@@ -70,19 +81,25 @@ class HostImages:
         self._images: Images | None = None
         self._key = b""  # That the payload was signed with.
         self._users: set[object] = set()
-        self._is_closed = self._may_rest = False
+        self._is_closed = self._may_retire = False
 
     def await_code(self, config: TfDataServiceConfig) -> None:
+        """Waits until the task is known to be picklable, or raises CannotTravelError."""
         with self._in_use():
             if self._key != config.key:
                 self._packer_for(config).await_code()
 
     def other_versions(self, worker: WorkerInfo) -> str:
+        """Lists, for a message, the packages of which that host has another version."""
         return self._images.other_versions.get(host_of(worker), "") if self._images else ""
 
     def open_runner(
         self, config: TfDataServiceConfig, connection: WorkerConnection, name: str, previous: str
     ) -> tuple[Channel, RunnerStarted]:
+        """Has a worker fork a runner from its host's image, which is built if it is missing.
+
+        `name` is the new runner's, and `previous` that of the one which it replaces.
+        """
         with self._in_use():
             images, host = self._images, host_of(connection.worker)
             if not images or self._key != config.key:
@@ -100,19 +117,20 @@ class HostImages:
             raise SetupDiedError("its image keeps ending")
 
     def prepare(self, config: TfDataServiceConfig, worker: WorkerInfo) -> None:
-        """Build the host's first image of this payload, whether or not the pass is still on."""
+        """Builds the host's first image of this payload, whether or not the pass is still on."""
         with self._in_use():
             packer, packed, images = self._payload(config)
             with images.turns[host_of(worker)]:
                 if host_of(worker) not in images.other_versions:
                     self._build(config, worker, packer, packed, images)
 
-    def rest(self) -> None:
-        """Every known host has its image. A packer that holds a large pickle is then ended."""
+    def retire_packer(self) -> None:
+        """Lets a packer that holds a large pickle end, now that every known host has its image."""
         with self._in_use():
-            self._may_rest = bool(self.packed and self.packed.size_bytes > _KEPT_BYTES)
+            self._may_retire = bool(self.packed and self.packed.size_bytes > _KEPT_BYTES)
 
     def close(self) -> None:
+        """Ends the packer, as soon as no thread is using it."""
         self._is_closed = True
         if not self._users:
             packer, self._packer, self._images = self._packer, None, None
@@ -121,6 +139,7 @@ class HostImages:
 
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
+        """Keeps the packer alive for this block. The last user ends it, if it is due to end."""
         self._users.add(user := object())
         try:
             yield
@@ -128,13 +147,14 @@ class HostImages:
             self._users.remove(user)
             if self._is_closed:
                 self.close()
-            elif self._may_rest:
+            elif self._may_retire:
                 with self._starting:
                     if (packer := self._packer) and not self._users:
                         self._packer = None
                         packer[1].close()
 
     def _packer_for(self, config: TfDataServiceConfig) -> Packer:
+        """The packer that signs with this service's key. It is started if there is none."""
         with self._starting:
             if not self._packer or self._packer[0] != config.key:
                 with self._service.packing:  # An earlier pass may still be at it.
@@ -144,6 +164,7 @@ class HostImages:
             return self._packer[1]
 
     def _payload(self, config: TfDataServiceConfig) -> tuple[Packer, Packed, Images]:
+        """Waits for the payload. If that is the same as in the last pass, its images are reused."""
         service, packer = self._service, self._packer_for(config)
         with service.packing:
             packed = packer.await_payload()
@@ -167,6 +188,7 @@ class HostImages:
         packed: Packed,
         images: Images,
     ) -> None:
+        """Starts an image on a worker's host, and has the packer send it the payload."""
         where = f"host {worker.host}"
         connection = WorkerConnection(worker, functools.partial(setup_error, where=where))
         channel = connection.open(config, OpenImage(images.name, packed.template, packed.preload))
@@ -188,3 +210,33 @@ class HostImages:
                 f"{path} is missing or differs on {where}, so each loader there gets a copy in "
                 "memory. Put the file on that host, or on a file system that it shares."
             )
+
+
+class SharedRegions:
+    """Watches a dataset's shared memory for writes, which the images' copies would miss.
+
+    Each region's name is a hash of the content that the hosts have.
+    """
+
+    def __init__(self, regions: Sequence[tuple[int, int, str]] = ()) -> None:
+        self._regions = [Region(*region) for region in regions]
+
+    def have_changed(self) -> bool:
+        return any(map(_has_changed, self._regions))
+
+    def are_too_large_to_update(self) -> bool:
+        """Whether a region has changed that is too large to be sent again."""
+        return any(one.size > _RESENT_BYTES and _has_changed(one) for one in self._regions)
+
+    def updates(self) -> list[bytes]:
+        """The regions' contents, to be sent again. Each is empty where it is too large for that."""
+        contents = [one.read() if one.size <= _RESENT_BYTES else b"" for one in self._regions]
+        self._regions = [
+            region._replace(name=blobs.name_of([content])) if content else region
+            for region, content in zip(self._regions, contents)
+        ]
+        return contents
+
+
+def _has_changed(region: Region) -> bool:
+    return bool(content := region.read()) and blobs.name_of([content]) != region.name

@@ -26,7 +26,11 @@ _lone_checks: set[threading.Thread] = set()
 
 
 class OtherRanks:
-    """Nothing here raises: a service that does not answer is for the reading to report."""
+    """Notices ranks that read the same data, are in another epoch, or never read a loader.
+
+    Each rank leaves a note at the coordinator, and gets back how the others' notes compare. Nothing
+    here raises: a service that does not answer is for the reading to report.
+    """
 
     def __init__(self, target: Target, loader: str) -> None:
         """`loader` describes it in the same words on every rank."""
@@ -46,11 +50,12 @@ class OtherRanks:
         return self._compare(min(limit_s, self.target.config.timeout) if wait else 0.0).is_same
 
     def begin(self, epoch: int) -> None:
+        """Tells the other ranks which epoch this one has begun."""
         self._note.epoch = epoch
         self._compare()
 
     def check_epoch(self) -> None:
-        """Call it well inside a pass, where ranks that are in step are in the same one."""
+        """Warns once if another rank is in another epoch. Call it well inside a pass."""
         if not self._has_warned and (other := self._compare().other_epoch):
             self._has_warned = True
             log.warning(
@@ -62,7 +67,10 @@ class OtherRanks:
             )
 
     def check_company(self) -> None:
-        """Call it at the end of a pass. The others get some more time, in another thread."""
+        """Warns once if no other rank reads this loader. Call it at the end of a pass.
+
+        The others get some more time, in another thread.
+        """
         if not self._has_checked_company:
             self._has_checked_company = True
             if not self._compare().has_company:
@@ -82,6 +90,7 @@ class OtherRanks:
         _lone_checks.discard(threading.current_thread())
 
     def _compare(self, wait_s: float = 0.0) -> Comparison:
+        """Sends this rank's note. It waits up to `wait_s` for another rank's checksum."""
         self._note.wait_s = wait_s
         try:
             self._connection = self._connection or moves.find(self.target.config, _CONNECT_S)
@@ -97,6 +106,7 @@ class OtherRanks:
 
 @atexit.register
 def _finish_checks() -> None:
+    """Has the waiting checks for company give their verdict before the program exits."""
     _exiting.set()
     for thread in _lone_checks.copy():
         thread.join(_CONNECT_S)

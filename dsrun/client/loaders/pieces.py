@@ -1,7 +1,8 @@
-"""A batch that several runners make. Their pieces arrive side by side, and are joined as they lie.
+"""Cuts a batch into pieces for several runners, and joins their answers without a copy.
 
-This suits a default collation, which stacks each leaf of the samples. Pieces that differ in any way
-are not joined, since only the collation itself knows what becomes of those.
+The pieces arrive side by side in one buffer for each large leaf of the samples. This suits a
+default collation, which stacks each leaf. Pieces that differ in any way are not joined, since only
+the collation itself knows what becomes of those.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ _FEWEST_SAMPLES, _MOST_BLOCKS = 4, 32
 
 
 def block_size(samples: int) -> int:
-    """Random generators are seeded anew after so many of a batch's samples.
+    """After how many of a batch's samples the random generators are seeded anew.
 
     A batch is only cut there, so its draws do not depend on how it is divided.
     """
@@ -36,7 +37,7 @@ def cuts(samples: int, pieces: int) -> list[int]:
 
 
 class UnlikePiecesError(Exception):
-    """The batch has to be made in one piece."""
+    """The pieces differ in structure, shape or type, so the batch has to be made whole."""
 
 
 class ArrayKind(NamedTuple):
@@ -64,12 +65,14 @@ class Places:
     def __init__(self, samples: int, new: Callable[[int], np.ndarray]) -> None:
         self._samples, self._new = samples, new
         self._lock = threading.Lock()
-        self._buffers: dict[int, list[np.ndarray]] = collections.defaultdict(
-            list
-        )  # By a row's size.
+        # By the size of one sample's row in them.
+        self._buffers: dict[int, list[np.ndarray]] = collections.defaultdict(list)
 
     def of(self, start: int, end: int) -> Allocate:
-        """For one piece. If it is made twice, only the first answer gets its places."""
+        """Makes the allocator that puts the arrays of samples `start` to `end` in their places.
+
+        If that piece is made twice, only the first answer gets the places.
+        """
         given: dict[int, int] = {}  # A row's size, by the number of the piece's buffer.
 
         def allocate(number: int, size: int) -> np.ndarray | None:
@@ -86,7 +89,7 @@ class Places:
         return allocate
 
     def joined(self, pieces: Sequence[Any]) -> Any:
-        """What the collation makes of all the samples. Raises UnlikePiecesError."""
+        """Joins the pieces into the whole batch, or raises UnlikePiecesError."""
         first, kind = pieces[0], type(pieces[0])
         if any(type(piece) is not kind for piece in pieces):
             raise UnlikePiecesError
@@ -103,6 +106,7 @@ class Places:
         raise UnlikePiecesError
 
     def _joined_arrays(self, pieces: Sequence[Any], kind: ArrayKind) -> Any:
+        """One array of all the pieces' rows: a view if they lie side by side, and else a copy."""
         addresses, strides = zip(*map(kind.memory, pieces))
         forms = {(piece.dtype, piece.shape[1:]) for piece in pieces}
         if len(forms) > 1 or sum(map(len, pieces)) != self._samples:

@@ -1,4 +1,8 @@
-"""Small requests to runners that are then thrown away, and the comparison of their answers."""
+"""Probes: small requests to runners that are then thrown away, and the comparison of their answers.
+
+They show whether a host makes the same samples as a fork of the trainer. Answers are compared as
+sketches, which are small stand-ins for them.
+"""
 
 from __future__ import annotations
 
@@ -37,9 +41,10 @@ def _batch_itself(value: Any) -> Any:
 
 
 class Probe(NamedTuple):
-    """`view` picks from the answer what is to be compared. A chain's request needs its `opening`.
+    """One request, and a `view` that picks from its answer what is to be compared.
 
-    One that `is_of_split` asks for a split that has been made, and is compared with that very one.
+    A request of a stream needs the `opening` that says where the stream starts. One that
+    `is_of_split` repeats a split that has been made, and is compared with that very one.
     """
 
     request: Any
@@ -72,7 +77,7 @@ class Reading:
         self.failures.append(failure)
 
     def differences(self, other: Reading) -> list[Path]:
-        """Each path begins with the probe's number."""
+        """The fields in which two readings differ. Each path begins with the probe's number."""
         ours, theirs = ({str(n): s for n, s in enumerate(one.sketches)} for one in (self, other))
         return list(sketches.differences(ours, theirs))
 
@@ -80,7 +85,10 @@ class Reading:
 def read(
     channel: Channel, objects: Codec, probes: Sequence[Probe], gives_up: Callable[[float], bool]
 ) -> Reading:
-    """From a new runner. Raises OSError if that dies, or this `gives_up` after so many seconds."""
+    """Sends the probes to a new runner, and collects its answers.
+
+    Raises OSError if the runner dies, or once `gives_up` is true of the seconds so far.
+    """
     reading, start = Reading(), time.monotonic()
     kinds = SplitMade, Failure, LoadFailed, Ready, Progress, Logged
     for chain, probe in enumerate(probes):
@@ -112,6 +120,7 @@ def read(
 
 
 def failed(probes: Sequence[Probe], failure: Failure) -> Reading:
+    """A reading in which every probe has this failure."""
     reading = Reading()
     for _ in probes:
         reading.add(None, None, failure)
@@ -126,7 +135,11 @@ class Comparison(NamedTuple):
 
 
 def compare(ours: Reading, theirs: Reading, read_again: Callable[[], Reading]) -> Comparison:
-    """Fields in which our own readings differ, as under the clock or os.urandom, do not count."""
+    """Finds the first field in which a host's reading differs from ours.
+
+    A field that also differs between our own readings, as under the clock or os.urandom, does not
+    count.
+    """
     differing, unstable = ours.differences(theirs), set[Path]()
     for _ in range(_READINGS - 1):
         if not differing:

@@ -1,4 +1,8 @@
-"""Where a stream's runners come from. The plain kind loads its payload in each one."""
+"""Providers start the runners that a pool's schedulers ask for, and say which workers to use.
+
+A runner is a process that makes splits, which are pieces of a loader's work. The provider for the
+user's Python, which checks each host, is in `checked`.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ from dsrun.net.payload import TaskPayload
 
 
 class RunnerProvider:
-    """Several streams may share one. All of their schedulers wait on `changed`."""
+    """The base of all providers. Several pools may share one, and all wait on its `changed`."""
 
     def __init__(self, service: LoaderService, codec: Codec) -> None:
         self.service, self.codec = service, codec
@@ -30,40 +34,44 @@ class RunnerProvider:
 
     @property
     def may_share_memory(self) -> bool:
+        """Whether the dataset may hold shared memory, which the trainer can write during a pass."""
         return False
 
     def workers(self) -> list[WorkerInfo] | None:
-        """Those that may be used, or None while that is not known."""
+        """The workers that may be used, or None while that is not known."""
         return self.service.workers()
 
     def open(self, runner: Runner, connection: WorkerConnection) -> tuple[Channel, RunnerStarted]:
-        """The channel to a new runner, and the end of the one before if that died."""
+        """Starts a runner. Returns its channel, and how the one before it ended if that died."""
         raise NotImplementedError
 
     def load(self, runner: Runner, channel: Channel) -> None:
-        """Set a new runner up, unless it does that by itself and then says Ready."""
+        """Sets a new runner up, unless it does that by itself and then says Ready."""
 
     def check(self) -> None:
-        """Raise where waiting has become pointless."""
+        """Raises if waiting for the service has become pointless."""
         self.service.check()
 
     def check_with(self, first: Sequence[Probe]) -> None:
-        """Gives the probes that a host has to answer as a fork of the trainer does."""
+        """Takes the requests that a host has to answer as a fork of the trainer does."""
 
     def on_made(self, runner: Runner, split: Split, value: Any) -> None:
-        """Called in the link's thread, before the program can change the value."""
+        """Looks at a split's value, in the link's thread and before the program can change it."""
 
     def is_recalled(self) -> bool:
         """Whether what the service has made, and the program has not taken, must be made again."""
         return False
 
     def close(self) -> None:
-        """Takes no lock, because the garbage collector may call it in any thread."""
+        """Marks it as closed. Takes no lock, since the garbage collector may call it anywhere."""
         self.is_closed = True
 
 
 class SelfLoadingRunners(RunnerProvider):
-    """For TensorFlow, whose threads would not survive a fork from an image."""
+    """Provides runners that each load the payload themselves.
+
+    That is for TensorFlow, whose threads would not survive a fork from a loaded process.
+    """
 
     def __init__(self, service: LoaderService, payload: TaskPayload) -> None:
         super().__init__(service, payload.codec)
@@ -82,4 +90,5 @@ class SelfLoadingRunners(RunnerProvider):
 
 
 def setup_error(failure: Failure, where: str) -> PipelineError:
+    """The exception that the trainer raises where a runner could not load its task."""
     return failures.rebuild(failure, "Setting up the loader", where)

@@ -1,8 +1,13 @@
-"""The exact stream: a loader asks for splits, and takes each of them once, in its own order."""
+"""The runners of one pass, with the threads that drive their schedulers and talk to them.
+
+A runner is a process that makes splits, which are pieces of a loader's work. Readers ask for splits
+through a `Window` on a pool, and wait for them here.
+"""
 
 from __future__ import annotations
 
 import atexit
+import collections
 import concurrent.futures
 import contextlib
 import functools
@@ -10,6 +15,7 @@ import itertools
 import logging
 import math
 import os
+import queue
 import threading
 import time
 import weakref
@@ -17,18 +23,35 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from dsrun.client.loaders import link
-from dsrun.client.loaders.link import RunnerLink
-from dsrun.client.loaders.providers import RunnerProvider
+from dsrun.client.connection import WorkerConnection
+from dsrun.client.loaders.providers import RunnerProvider, setup_error
 from dsrun.client.loaders.scheduler import TICK_S, Scheduler
-from dsrun.client.loaders.splits import Chain, LocalShare, Split
+from dsrun.client.loaders.splits import Answer, Chain, LocalShare, Runner, Split
 from dsrun.config.placement import Placement
-from dsrun.errors import ConfigError, PipelineError
+from dsrun.errors import ConfigError, PipelineError, ServiceUnavailableError
+from dsrun.net import failures
+from dsrun.net.buffers import Allocate, Receiver
+from dsrun.net.channel import Channel
+from dsrun.net.codec import Encoded
+from dsrun.net.messages import ProtocolError
+from dsrun.net.messages.data import (
+    Failure,
+    LoadFailed,
+    Logged,
+    MakeSplit,
+    OpenPin,
+    Progress,
+    Ready,
+    ReleasePin,
+    SplitMade,
+)
+from dsrun.net.network import ClosedError
 from dsrun.net.payload import WHOLE
 from dsrun.process import threads
 
 log = logging.getLogger("dsrun")
 
+_LINK_THREAD = "link"
 _EXIT_WAIT_S = 1.0
 _FIRST_TICK_S = 0.01
 _COMPLAIN_S = 60.0
@@ -37,7 +60,7 @@ _providers: weakref.WeakSet[RunnerProvider] = weakref.WeakSet()
 
 
 class LateError(PipelineError, RuntimeError):
-    """torch's loader raises RuntimeError at its timeout."""
+    """A batch has not come within the loader's timeout. torch raises RuntimeError for that."""
 
 
 class RunnerPool:
@@ -46,16 +69,20 @@ class RunnerPool:
     def __init__(
         self,
         provider: RunnerProvider,
-        lanes: int = 0,
+        streams: int = 0,
         local: LocalShare | None = None,
         ends_provider: bool = True,
     ) -> None:
-        """With `lanes`, it has that many runners, and each chain's splits go to its lane's."""
-        self.provider, self.meter, self._lanes = provider, provider.service.meter, lanes
+        """Starts a thread that ticks the pool's schedulers.
+
+        With `streams`, it has one scheduler with one runner for each of so many streams, as torch
+        has a worker for each. `ends_provider` is False where several pools share the provider.
+        """
+        self.provider, self.meter, self._streams = provider, provider.service.meter, streams
         local, connect = local or LocalShare(), functools.partial(RunnerLink, provider)
         shares = [
-            local._replace(helpers=int(lane < local.helpers), stand_ins=min(1, local.stand_ins))
-            for lane in range(lanes)
+            local._replace(helpers=1 if n < local.helpers else 0, stand_ins=min(1, local.stand_ins))
+            for n in range(streams)
         ]
         self._schedulers = schedulers = [
             Scheduler(
@@ -63,8 +90,8 @@ class RunnerPool:
                 provider.sides,
                 share,
                 provider.changed,
-                most_workers=1 if lanes else None,
-                count=None if lanes else provider.service.runner_count,
+                most_workers=1 if streams else None,
+                count=None if streams else provider.service.runner_count,
             )
             for share in shares or [local]
         ]
@@ -72,50 +99,55 @@ class RunnerPool:
         self._pid = os.getpid()
         self._waited_s = 0.0
         self.needs: object = None  # What must live as long as it does.
-        _tick(schedulers, provider, lanes)
-        drive = functools.partial(_drive, schedulers, provider, lanes)
+        _tick(schedulers, provider, streams)
+        drive = functools.partial(_drive, schedulers, provider, streams)
         threads.start("loader", drive, functools.partial(_fail, schedulers))
         _providers.add(provider)
         self.close = weakref.finalize(self, _stop, schedulers, provider if ends_provider else None)
 
     @property
     def is_usable(self) -> bool:
-        """False after a failure, and in a forked process, which has none of the threads."""
+        """Whether it can still make splits: not after a failure, and not in a forked process."""
         return self._pid == os.getpid() and not any(s.is_stopping for s in self._schedulers)
 
     @property
     def workers(self) -> int:
+        """How many workers and forks a reader should size its window for."""
         return max(1, self._schedulers[0].workers_in_use)
 
     @property
     def runners(self) -> int:
-        """More than `workers` where samples wait."""
+        """How many runners it uses. They are more than `workers` where samples mostly wait."""
         return max(self.workers, len(self._schedulers[0].chosen))
 
     @property
     def idle_workers(self) -> int:
-        """How many workers are left over once each lane of each rank has one."""
+        """How many workers are left over once each stream of each rank has one."""
         up = [worker for worker in self.provider.service.workers() or () if worker.state == "up"]
-        return max(0, len(up) - self.provider.service.place.size * self._lanes)
+        return max(0, len(up) - self.provider.service.place.size * self._streams)
 
-    def new_chain(self, lane: int = 0, opening: Callable[[], Any] | None = None) -> Chain:
-        return Chain(next(self.numbers), lane=lane, opening=opening)
+    def new_chain(self, stream: int = 0, opening: Callable[[], Any] | None = None) -> Chain:
+        """Makes a series of splits for one runner. `opening` tells a new runner its place."""
+        return Chain(next(self.numbers), stream=stream, opening=opening)
 
     def release_everywhere(self, chain: Chain) -> None:
-        """For a chain that has no splits, and stands for something which any runner may hold."""
-        self._schedulers[chain.lane].released.append(chain)
+        """Tells every runner to free what it keeps under this chain's number."""
+        self._schedulers[chain.stream].released.append(chain)
 
     def new_split(
         self, request: Any, name: Callable[[int], str], chain: Chain | None = None, **about: Any
     ) -> Split:
-        """One that is still to be submitted to its scheduler. `about` are further fields of it."""
+        """Makes a split for a `Window` to submit. `about` are further fields of it."""
         self._check_process()
         split = Split(next(self.numbers), self.encode(request), name, chain, **about)
-        split.scheduler = self._schedulers[chain.lane if chain else 0]
+        split.scheduler = self._schedulers[chain.stream if chain else 0]
         return split
 
     def wait_for_any(self, splits: Sequence[Split], timeout_s: float) -> Split | None:
-        """The first that can be taken. They may be those of any of the provider's streams."""
+        """Waits until one of the splits can be taken, and returns it. None after the timeout.
+
+        They may be those of any pool that has the same provider.
+        """
         self._check_process()
         deadline = time.monotonic() + timeout_s
 
@@ -138,17 +170,18 @@ class RunnerPool:
             self._count_wait(splits[0], time.monotonic() - start)
 
     def insist(self, splits: Sequence[Split], timeout_s: float) -> Split:
-        """Wait as torch's loader does, where a `timeout_s` of 0 means no limit."""
+        """Waits for one of the splits, and raises LateError after the timeout. 0 means no limit."""
         if done := self.wait_for_any(splits, timeout_s or math.inf):
             return done
+        where = splits[0].scheduler.whereabouts(splits[0])
         raise LateError(
-            f"{splits[0].name(WHOLE)} has not come from {_whereabouts(splits[0])} within the "
+            f"{splits[0].name(WHOLE)} has not come from {where} within the "
             f"timeout of {timeout_s} s."
         )
 
     @contextlib.contextmanager
     def in_next(self) -> Iterator[None]:
-        """Around the training loop's call for an element."""
+        """Meters the training loop's call for an element, for `dsrun status`."""
         start = time.monotonic()
         try:
             yield
@@ -157,7 +190,7 @@ class RunnerPool:
             self.meter.blocked_s += time.monotonic() - start
 
     def await_(self, result: Future[Any], timeout_s: float) -> None:
-        """Wait as `insist` does, for something that the next split depends on."""
+        """Waits as `insist` does, for something that the next split depends on."""
         start, complain_at_s = time.monotonic(), _COMPLAIN_S
         while not concurrent.futures.wait([result], TICK_S).done:
             self.check()
@@ -169,7 +202,7 @@ class RunnerPool:
         result.result()
 
     def check(self, others: Sequence[Scheduler] = ()) -> None:
-        """Raise where waiting has become pointless."""
+        """Raises, and stops the pool, if a scheduler or the service has failed for good."""
         try:
             for scheduler in *self._schedulers, *others:
                 scheduler.check()
@@ -179,11 +212,12 @@ class RunnerPool:
             raise
 
     def _count_wait(self, split: Split, waited_s: float) -> None:
+        """Meters a wait for a split, and warns once a minute while that goes on."""
         self.meter.waited_s += waited_s
         split.scheduler.note_waiting()
         before, self._waited_s = self._waited_s, self._waited_s + waited_s
         if before // _COMPLAIN_S < self._waited_s // _COMPLAIN_S:
-            what, where = split.name(WHOLE), _whereabouts(split)
+            what, where = split.name(WHOLE), split.scheduler.whereabouts(split)
             log.warning("%s has taken %.0f s so far, on %s.", what, self._waited_s, where)
 
     def _check_process(self) -> None:
@@ -194,26 +228,28 @@ class RunnerPool:
             )
 
 
-def _whereabouts(split: Split) -> str:
-    return split.scheduler.whereabouts(split)
+def _tick(schedulers: list[Scheduler], provider: RunnerProvider, streams: int) -> bool:
+    """Ticks each scheduler with the present workers, and returns whether those are known.
 
-
-def _tick(schedulers: list[Scheduler], provider: RunnerProvider, lanes: int) -> bool:
-    """Returns whether the workers are known."""
+    Each stream chooses its workers as if it were a rank of its own.
+    """
     workers, among = provider.workers(), provider.service.place
     for number, scheduler in enumerate(schedulers):
-        lane = Placement(among.rank * lanes + number, among.size * lanes, "") if lanes else among
-        scheduler.place, scheduler.timeout_s = lane, provider.service.timeout_s
+        own = (
+            Placement(among.rank * streams + number, among.size * streams, "") if streams else among
+        )
+        scheduler.place, scheduler.timeout_s = own, provider.service.timeout_s
         scheduler.tick(workers)
     return workers is not None
 
 
-def _drive(schedulers: list[Scheduler], provider: RunnerProvider, lanes: int) -> None:
+def _drive(schedulers: list[Scheduler], provider: RunnerProvider, streams: int) -> None:
+    """Ticks the schedulers until the pool is stopped, and then closes them."""
     with contextlib.ExitStack() as stack:
         for scheduler in schedulers:
             stack.callback(scheduler.close)
         while not (provider.is_closed or any(scheduler.is_stopping for scheduler in schedulers)):
-            time.sleep(TICK_S if _tick(schedulers, provider, lanes) else _FIRST_TICK_S)
+            time.sleep(TICK_S if _tick(schedulers, provider, streams) else _FIRST_TICK_S)
 
 
 def _fail(schedulers: list[Scheduler], error: Exception) -> None:
@@ -222,7 +258,7 @@ def _fail(schedulers: list[Scheduler], error: Exception) -> None:
 
 
 def _stop(schedulers: list[Scheduler], provider: RunnerProvider | None) -> None:
-    """Takes no lock, because the garbage collector may call it in any thread."""
+    """Asks the pool to stop. Takes no lock, since the garbage collector may call it anywhere."""
     for scheduler in schedulers:
         scheduler.is_stopping = True
     if provider:
@@ -231,14 +267,141 @@ def _stop(schedulers: list[Scheduler], provider: RunnerProvider | None) -> None:
 
 @atexit.register
 def _await_links() -> None:
-    """A thread that returns from torch or TensorFlow while Python shuts down aborts the process.
+    """Closes all pools at exit, and briefly waits for the threads of their links.
 
-    A stream that was dropped a moment ago still has its threads, like one that is open.
+    A thread that returns from torch or TensorFlow while Python shuts down aborts the process. A
+    pool that was dropped a moment ago still has its threads, like one that is open.
     """
     for provider in list(_providers):
         provider.close()
         provider.service.close()
     deadline = time.monotonic() + _EXIT_WAIT_S
     for thread in threading.enumerate():
-        if thread.name == f"dsrun-{link.THREAD_NAME}":
+        if thread.name == f"dsrun-{_LINK_THREAD}":
             thread.join(max(0.0, deadline - time.monotonic()))
+
+
+class RunnerLink:
+    """Carries a scheduler's requests to one runner, and that runner's answers back.
+
+    One thread receives and one sends, so a frozen worker holds up nobody else.
+    """
+
+    def __init__(self, provider: RunnerProvider, scheduler: Scheduler, runner: Runner) -> None:
+        self._provider, self._scheduler, self._runner = provider, scheduler, runner
+        rebuild = functools.partial(setup_error, where=runner.where)
+        self._connection = WorkerConnection(runner.worker, rebuild)
+        self._outbox: queue.SimpleQueue[Callable[[Channel], None] | None] = queue.SimpleQueue()
+        self._asked: collections.deque[Split] = collections.deque()
+        self._receiver: Receiver | None = None
+        # Any other error, such as MemoryError, fails the loader: it must not wait for ever.
+        threads.start(_LINK_THREAD, self._run, scheduler.fail)
+
+    def ask(self, split: Split) -> None:
+        """Queues a split for sending, after its chain's opening if this runner has not had that."""
+        chain, opening = split.chain, None
+        if chain and chain.opening and chain.last_asked != self._runner.name:
+            chain.last_asked, opening = (
+                self._runner.name,
+                self._provider.codec.encode(chain.opening()),
+            )
+        self._asked.append(split)
+        self._outbox.put(functools.partial(self._send_split, split, opening))
+
+    def release(self, chain: Chain) -> None:
+        """Queues the message that a chain has ended."""
+        self._outbox.put(lambda channel: channel.send(ReleasePin(chain.number)))
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self._connection.close()
+
+    def _run(self) -> None:
+        """Opens and sets up the runner, and then receives from it until the connection ends."""
+        runner, service = self._runner, self._provider.service
+        try:
+            channel, started = self._provider.open(runner, self._connection)
+            self._receiver = Receiver(channel, service.buffers, runner.worker.rank)
+            self._scheduler.on_started(runner, started.previous_returncode, started.last_words)
+            self._provider.load(runner, channel)
+            threads.start("requests", lambda: self._send(channel), self._scheduler.fail)
+            if runner.has_loaded:
+                self._scheduler.on_ready(runner)
+            while True:
+                self._receive(channel)
+        except PipelineError:  # Which is also an OSError where the user's code raised one.
+            raise
+        except (OSError, ServiceUnavailableError) as error:
+            if not (self._connection.is_closed or self._provider.is_closed):
+                self._scheduler.on_lost(runner, str(error))
+                service.hurry()
+        finally:
+            self.close()
+            self._receiver = None  # Its blocks must not wait for the garbage collector.
+
+    def _send(self, channel: Channel) -> None:
+        """Sends what is queued, until the link is closed."""
+        with contextlib.suppress(ClosedError):  # The receiver notices too, after the last answer.
+            while send := self._outbox.get():
+                send(channel)
+                del send
+
+    def _send_split(self, split: Split, opening: Encoded | None, channel: Channel) -> None:
+        if opening:
+            channel.send(OpenPin(opening.layout), opening.buffers)
+        (layout, buffers), chain = split.request, split.chain.number if split.chain else -1
+        if receiver := self._receiver:
+            request = MakeSplit(layout, chain, split.is_suspect, receiver.link.s_per_byte)
+            # Where the answer has a place of its own, shared memory would only be a detour.
+            offers = [] if _allocator_of(split) else receiver.offers(len(self._asked))
+            channel.send(request, buffers, offers)
+
+    def _receive(self, channel: Channel) -> None:
+        """Receives one message, and tells the scheduler what it says."""
+        message = channel.receive(SplitMade, Progress, Failure, Logged, Ready, LoadFailed)
+        runner = self._runner
+        if isinstance(message, SplitMade):
+            self._scheduler.on_progress(runner, None)
+            runner.is_worn |= message.is_worn
+            self._scheduler.on_answer(runner, self._take(message, self._asked.popleft()))
+        elif isinstance(message, Progress):
+            self._scheduler.on_progress(runner, message.position if message.watched else None)
+        elif isinstance(message, Failure):
+            what = self._asked.popleft().name(message.position)
+            error = failures.rebuild(message, what, runner.where)
+            self._scheduler.on_answer(runner, Answer(error=error, failure=message))
+        elif isinstance(message, Logged):
+            record = logging.makeLogRecord(message.record)
+            logging.getLogger(record.name).handle(record)
+        elif isinstance(message, Ready):
+            self._scheduler.on_ready(runner)
+        elif isinstance(message, LoadFailed):
+            raise setup_error(message.failure, runner.where)
+
+    def _take(self, message: SplitMade, split: Split) -> Answer:
+        """Reads and decodes a split's data, and applies the split's `prepare`, such as pinning."""
+        start, meter, runner = time.perf_counter(), self._provider.service.meter, self._runner
+        assert self._receiver
+        encoded = self._receiver.read(message.layout, _allocator_of(split))
+        receiving_s = time.perf_counter() - start
+        if not runner.is_local:
+            meter.bytes += encoded.size_bytes
+            meter.receiving_s += receiving_s
+        try:
+            value = self._provider.codec.decode(encoded)
+            if not message.failure:
+                self._provider.on_made(runner, split, value)
+            value = split.prepare(value) if split.prepare else value
+        except ProtocolError:
+            raise
+        except Exception as error:
+            problem = PipelineError(f"The trainer can't take what {runner.where} made: {error!r}")
+            problem.__cause__ = error
+            return Answer(error=problem, failure=failures.describe(problem))
+        measures = message.making_s + receiving_s, encoded.size_bytes, message.elements
+        return Answer(value, None, message.failure, *measures, message.room)
+
+
+def _allocator_of(split: Split) -> Allocate | None:
+    """What gives the memory for a split's answer: a place in a divided batch, or pinned memory."""
+    return split.allocate or getattr(split.prepare, "allocate", None)

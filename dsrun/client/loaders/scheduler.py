@@ -1,17 +1,20 @@
 """Gets every split that was asked for from some runner, whichever of them fail.
 
-All of a loader's state is here in the trainer, so no fault of the service can lose any of it.
+A split is a piece of work, such as a batch. A runner is a process that makes splits: on one of the
+service's workers (the remote side), or in a fork of the trainer (the local side). A chain is a
+series of splits that one runner must make in order. All of a loader's state is here in the trainer,
+so no fault of the service can lose any of it.
 """
 
 from __future__ import annotations
 
 import collections
-import itertools
 import logging
 import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from dsrun.client.connection import WorkerList
 from dsrun.client.loaders import choice
@@ -47,16 +50,29 @@ _DOWN = "the service says that it is down"
 _SETUP_CRASHES = 3
 
 
+class _Survey(NamedTuple):
+    """How the runners stand at the start of a dispatch."""
+
+    chosen: list[Runner]  # On this rank's workers, and not busy with a handover.
+    usable: list[Runner]  # Those of them that can take any split now.
+    late: list[Runner]
+    overdue: list[Split]  # Owed by a late runner, and worth asking of a second one.
+    held_up: set[Split]  # Owed by a late worker. They go to a fork: the next may be as slow.
+
+
 class Scheduler:
-    """A state machine with no threads or sockets. Transports and `tick` drive it.
+    """Deals splits out to runners, and asks again where a runner is lost, late or stuck.
+
+    It is a state machine with no threads or sockets. `tick` drives it, and each runner's transport
+    calls the `on_` methods. All state changes under the lock `changed`.
 
     A late split is also asked of another runner. A runner that makes no progress for half of the
     timeout is replaced once its split is done elsewhere. If no other runner can do that split, a
     backup is started beside the stuck runner, and the one that finishes first stays. The same goes
     for one that is stuck in its set-up.
 
-    Forks of the trainer are runners too. They get work while the workers alone are slower than they
-    would be. A split that fails on one side is tried on the other before its failure counts.
+    Forks of the trainer get work while the workers alone are slower than they would be. A split
+    that fails on one side is tried on the other before its failure counts.
     """
 
     def __init__(
@@ -69,7 +85,7 @@ class Scheduler:
         most_workers: int | None = None,
         count: RunnerCount | None = None,
     ) -> None:
-        """Without a `count`, each worker has one runner."""
+        """`connect` starts a runner. Without a `count`, each worker has one runner."""
         self.changed = changed
         self.place, self.timeout_s = Placement(0, 1, ""), math.inf  # Set them before each tick.
         self.failure: Exception | None = None
@@ -91,11 +107,16 @@ class Scheduler:
 
     @property
     def workers_in_use(self) -> int:
-        """Forks count only beside more workers. Until then, torch's own read-ahead is enough."""
+        """How many workers and forks a reader should size its window for.
+
+        While the workers are no more than the forks, torch's own read-ahead is enough, so only the
+        forks count.
+        """
         remote = self._workers if self.chosen else 0
         return remote + self._forks if remote > self._forks else self._forks
 
     def submit(self, *splits: Split) -> None:
+        """Queues new splits, and gives them to runners that have room."""
         with self.changed:
             self._waiting.update({split.number: split for split in splits})
             if self._sides.has_local:
@@ -103,7 +124,10 @@ class Scheduler:
             self._dispatch()
 
     def recall(self) -> bool:
-        """Have all that is not yet taken made again, if the service has had a part. Says if so."""
+        """Distrusts the service: closes all runners, and has forks remake each untaken split.
+
+        Returns False, and does nothing, if the service has made none since the last recall.
+        """
         with self.changed:
             if not self._has_used_service:
                 return False
@@ -121,31 +145,33 @@ class Scheduler:
             return True
 
     def note_waiting(self) -> None:
-        """The trainer is waiting for one of these splits."""
+        """Records that the trainer is waiting for one of these splits."""
         self._waited_at = self._clock()
 
     def check(self) -> None:
-        """Raise where waiting has become pointless."""
+        """Raises if the scheduler has failed, or has reached no worker within the timeout."""
         if self.failure:
             raise self.failure
         causes = [runner.unreached for runner in self._runners.connections() if runner.unreached]
-        if (
-            causes
-            and not self._is_standing_in
-            and self._clock() - self._reached_at > self.timeout_s + 2
-        ):
+        is_overdue = self._clock() - self._reached_at > self.timeout_s + 2
+        if causes and is_overdue and not self._is_standing_in:
             raise ServiceUnavailableError(
                 f"The service is up, but no worker takes this loader: {'; '.join(causes)}. Check "
                 "that this host can reach the workers' ports, and see the service's log."
             )
 
     def whereabouts(self, split: Split) -> str:
+        """Says, for a message, which runners have been asked for a split."""
         with self.changed:
             places = dict.fromkeys(runner.where for runner in self._all() if split in runner.owed)
         return " and ".join(places) or "no worker yet"
 
     def on_started(self, runner: Runner, returncode: int | None, last_words: str = "") -> None:
-        """The last two are of the previous runner, if that died and its worker didn't."""
+        """Records that a runner's process exists. Fails the loader if its set-up keeps crashing.
+
+        `returncode` and `last_words` are the exit status and the last output of the previous runner
+        on that worker, if that died and the worker didn't.
+        """
         with self.changed:
             previous, runner.previous = runner.previous, None
             runner.is_started, runner.unreached, runner.progress_at = True, None, self._clock()
@@ -166,22 +192,23 @@ class Scheduler:
             self.changed.notify_all()
 
     def on_ready(self, runner: Runner) -> None:
+        """Records that a runner has loaded its task, and can take splits."""
         with self.changed:
             runner.is_ready, runner.setup_crashes = not runner.is_closed, 0
             runner.progress_at = self._clock()
             first = self._runners.by_key.get(runner.worker.incarnation)
             if runner.is_ready and first and not first.owed:
-                self._settle_race(runner, None)
+                self._keep_winner(runner, None)
             self._dispatch()
             self.changed.notify_all()
 
     def on_progress(self, runner: Runner, position: int | None) -> None:
-        """`position` is given where the runner announces every one."""
+        """Records a sign of life. `position` is the sample, where the runner announces each."""
         with self.changed:
             runner.position, runner.progress_at = position, self._clock()
 
     def on_answer(self, runner: Runner, answer: Answer) -> None:
-        """The runner has made its first split, or has failed to."""
+        """Takes in the value or the error of a runner's oldest split, and gives out more work."""
         with self.changed:
             if runner.is_closed:
                 return
@@ -191,26 +218,26 @@ class Scheduler:
             if answer.took_s is not None and split.is_typical:
                 runner.times_s.append(answer.took_s / split.batches)
                 if self._count and not runner.is_local:
-                    self._count.note(
-                        answer.elements * min(1, split.batches), answer.took_s, answer.room
-                    )
+                    elements = answer.elements * min(1, split.batches)
+                    self._count.note(elements, answer.took_s, answer.room)
             self._sides.has_local_worked |= runner.is_local and not answer.failure
-            self._settle_race(runner, split.chain)
+            self._keep_winner(runner, split.chain)
             if split.side in (None, runner.side):
-                self._conclude(runner, split, answer)
+                self._accept(runner, split, answer)
             if runner.is_worn and not (runner.owed or runner.is_closed or self.is_stopping):
                 self._renew(runner)
             self._dispatch()
             self.changed.notify_all()
 
     def _renew(self, runner: Runner) -> None:
+        """Replaces a runner that has grown too large with a fresh one on the same worker."""
         self._close(runner)
-        successor = self._runners.by_key[runner.worker.incarnation] = self._start(
-            runner.worker, None
-        )
+        successor = self._start(runner.worker, None)
+        self._runners.by_key[runner.worker.incarnation] = successor
         successor.times_s, successor.is_leaving = runner.times_s, runner.is_leaving
 
-    def _conclude(self, runner: Runner, split: Split, answer: Answer) -> None:
+    def _accept(self, runner: Runner, split: Split, answer: Answer) -> None:
+        """Finishes a split with this answer, unless it is a first failure worth a second try."""
         if split.is_done:
             return
         if answer.failure and not (split.first_try or split.is_warm_up):
@@ -218,7 +245,7 @@ class Scheduler:
             # A series would have to be read again there, only to fail at the same place.
             is_futile = runner.is_local and split.chain and self._sides.has_local_worked
             if self._has(other) and not is_futile:
-                return self._send_over(runner, split, answer, other)
+                return self._retry_on(runner, split, answer, other)
         if split.first_try and not answer.failure and runner.is_local:
             first, failed = split.first_try
             assert failed.failure
@@ -229,7 +256,8 @@ class Scheduler:
         split.has_failed_sample = answer.failure is not None and answer.failure.position != WHOLE
         split.finish(answer.value, answer.error)
 
-    def _send_over(self, runner: Runner, split: Split, answer: Answer, other: Side) -> None:
+    def _retry_on(self, runner: Runner, split: Split, answer: Answer, other: Side) -> None:
+        """Sends a failed split to the other side, with the rest of its chain."""
         split.first_try, split.deaths, chain = (runner, answer), [], split.chain
         for moved in [split, *(later for later in runner.owed if chain and later.chain is chain)]:
             moved.side, self._waiting[moved.number] = other, moved
@@ -242,21 +270,25 @@ class Scheduler:
                 runner.transport.release(chain)
 
     def _fail_if_deadly(self, runner: Runner, split: Split) -> None:
+        """Fails a split that has killed so many runners that its data must be the cause."""
         if split.deaths and (error := split.deadly_error()):
             failure = failures.describe(error, error.position)
-            self._conclude(runner, split, Answer(error=error, failure=failure))
+            self._accept(runner, split, Answer(error=error, failure=failure))
 
     def _has(self, side: Side) -> bool:
+        """Whether that side can make splits at the moment."""
         if side is Side.LOCAL:
             return self._sides.has_local and bool(self._local.stand_ins)
         return not self._is_standing_in
 
     @property
     def _is_standing_in(self) -> bool:
+        """Whether forks do all the work, because the service is gone or may not be used."""
         is_gone = self._sides.outlasts_service and self._is_service_known and not self.chosen
         return self._sides.has_local and (self._sides.is_refused or is_gone)
 
-    def _settle_race(self, winner: Runner, chain: Chain | None) -> None:
+    def _keep_winner(self, winner: Runner, chain: Chain | None) -> None:
+        """Of a stuck runner and its backup, keeps the one that has got on, and closes the other."""
         incarnation = winner.worker.incarnation
         first = self._runners.by_key[incarnation]
         if first.backup is winner:
@@ -269,7 +301,11 @@ class Scheduler:
             self._close(backup)
 
     def on_lost(self, runner: Runner, cause: str) -> None:
-        """Without a `cause`, it is only no longer wanted."""
+        """Closes a runner whose connection has ended, and asks others for what it owed.
+
+        Its oldest split becomes a suspect, whose next runner announces each sample. Without a
+        `cause`, the runner is only no longer wanted.
+        """
         with self.changed:
             if runner.is_closed:
                 return
@@ -290,7 +326,7 @@ class Scheduler:
             self.changed.notify_all()
 
     def _close(self, runner: Runner) -> None:
-        """What it owes goes back in the queue, unless another runner has been asked as well."""
+        """Ends a runner and its backup. What it owes is queued again, unless another was asked."""
         if backup := runner.backup:
             runner.backup = None
             self._close(backup)
@@ -302,6 +338,7 @@ class Scheduler:
             self._waiting.update({split.number: split for split in owed if split not in asked})
 
     def fail(self, error: Exception) -> None:
+        """Stops the scheduler. `check` then raises the first such error."""
         with self.changed:
             self.failure, self.is_stopping = self.failure or error, True
             self.changed.notify_all()
@@ -314,83 +351,91 @@ class Scheduler:
             self._waiting, self._untaken = {}, []
 
     def tick(self, workers: Sequence[WorkerInfo] | None) -> None:
-        """Call it every TICK_S, with the workers that are up, restarting or leaving, if known."""
+        """Does all that depends on time. Call it every TICK_S.
+
+        `workers` are those that are up, restarting or leaving, or None while that is not known.
+        """
         with self.changed:
             now, before = self._clock(), self._ticked_at
             self._ticked_at = now
             self._is_service_known = workers is not None
             self._follow(workers or [], now)
-            released = [self.released.popleft() for _ in range(len(self.released))]
             for runner in self._runners.connections():
                 if before is None:
                     runner.is_awaited = not self._local.helpers
                 elif now - before > _PAUSE_S:
                     runner.progress_at = now
-                for chain in [chain for chain in runner.chains if chain.is_released]:
-                    runner.chains.remove(chain)
-                    runner.transport.release(chain)
-            for chain, runner in itertools.product(released, self._all()):
-                runner.transport.release(chain)
-            self._unstick(now)
-            is_starved = now - self._waited_at < _PAUSE_S
-            self._handovers.tick(
-                list(self._runners.connections()), self._chosen(), now, is_starved=is_starved
-            )
-            if self._count and (chosen := self._chosen()):
-                self._count.tick(
-                    chosen,
-                    self._workers,
-                    now,
-                    is_starved=now - self._waited_at < 2 * TICK_S,
-                    is_moving=any(map(self._handovers.is_catching_up, chosen)),
-                )
+            self._announce_releases()
+            self._help_stuck_runners(now)
+            self._consult_policies(now)
             self._dispatch()
 
+    def _announce_releases(self) -> None:
+        """Tells runners of the chains that have ended, so that they can free what they kept."""
+        for runner in self._runners.connections():
+            for chain in [chain for chain in runner.chains if chain.is_released]:
+                runner.chains.remove(chain)
+                runner.transport.release(chain)
+        while self.released:
+            chain = self.released.popleft()
+            for runner in self._all():
+                runner.transport.release(chain)
+
+    def _consult_policies(self, now: float) -> None:
+        """Lets chains move to new runners, and the number of runners on each worker change."""
+        chosen, since_wait_s = self._chosen(), now - self._waited_at
+        runners = list(self._runners.connections())
+        self._handovers.tick(runners, chosen, now, is_starved=since_wait_s < _PAUSE_S)
+        if self._count and chosen:
+            self._count.tick(
+                chosen,
+                self._workers,
+                now,
+                is_starved=since_wait_s < 2 * TICK_S,
+                is_moving=any(map(self._handovers.is_catching_up, chosen)),
+            )
+
     def _follow(self, workers: Sequence[WorkerInfo], now: float) -> None:
-        up = {worker.rank: worker for worker in workers if worker.state == "up"}
-        leaving = {worker.incarnation: worker for worker in workers if worker.state == "leaving"}
-        known = [worker.rank for worker in workers if worker.incarnation not in leaving]
+        """Starts and closes runners, so that there is one wherever this rank needs one."""
+        runners = self._runners
+        leaving = {worker.incarnation for worker in workers if worker.state == "leaving"}
+        up = {worker.incarnation: worker for worker in workers if worker.state == "up"}
         # Others stand in for a worker that gives no runner, and it is asked again meanwhile.
         failing = {
-            worker.incarnation: worker
-            for worker in up.values()
-            if (runner := self._runners.by_key.get(worker.incarnation)) and runner.unreached
+            key: worker
+            for key, worker in up.items()
+            if key in runners.by_key and runners.by_key[key].unreached
         }
-        able = {rank for rank, worker in up.items() if worker.incarnation not in failing}
-        ranks = choice.workers_for(self.place.rank, self.place.size, known, able)
-        mine, each = (
-            [up[rank] for rank in ranks[: self._most_workers]],
-            self._count.each if self._count else 1,
-        )
-        self._workers = len(mine)
-        self.chosen = {copy.incarnation: copy for one in mine for copy in copies_of(one, each)}
-        running = {*leaving, *(worker.incarnation for worker in up.values())}
-        busy = {
-            key: runner.worker
-            for key, runner in self._runners.by_key.items()
-            if original_of(key) in running
-            and not runner.is_closed
-            and (runner.owed or runner.chains)
-        }
-        forks = {
-            r.worker.incarnation: r.worker for r in self._local_runners() * self._sides.has_local
-        }
-        self._runners.follow(
-            self.chosen | failing | busy | forks,
-            lambda _, worker: self._start(worker, None),
-            lambda runner: self.on_lost(
-                runner, "" if runner.is_local or self._sides.is_refused else _DOWN
-            ),
-        )
-        for key, runner in list(self._runners.by_key.items()):
+        self._choose(workers, [worker for key, worker in up.items() if key not in failing])
+        wanted = self.chosen | failing
+        for key, runner in runners.by_key.items():
+            is_running = original_of(key) in up or original_of(key) in leaving
+            is_busy = is_running and not runner.is_closed and (runner.owed or runner.chains)
+            if is_busy or (runner.is_local and self._sides.has_local):
+                wanted[key] = runner.worker
+        runners.follow(wanted, lambda _, worker: self._start(worker, None), self._drop)
+        for key, runner in list(runners.by_key.items()):
             runner.is_leaving = original_of(key) in leaving or runner.is_local
             if runner.is_closed and now - runner.since > _retry_after_s(runner):
-                self._runners.by_key[key] = self._start(runner.worker, runner)
-        runners = [runner for runner in self._runners.connections() if not runner.is_local]
-        if any(r.is_started and not r.is_closed for r in runners) or not any(
-            runner.unreached for runner in runners
-        ):
+                runners.by_key[key] = self._start(runner.worker, runner)
+        remote = [runner for runner in runners.connections() if not runner.is_local]
+        has_one = any(runner.is_started and not runner.is_closed for runner in remote)
+        if has_one or not any(runner.unreached for runner in remote):
             self._reached_at = now
+
+    def _choose(self, workers: Sequence[WorkerInfo], usable: Sequence[WorkerInfo]) -> None:
+        """Sets `chosen` to this rank's share of the workers."""
+        by_rank = {worker.rank: worker for worker in usable}
+        known = [worker.rank for worker in workers if worker.state != "leaving"]
+        ranks = choice.workers_for(self.place.rank, self.place.size, known, by_rank)
+        mine = [by_rank[rank] for rank in ranks[: self._most_workers]]
+        each = self._count.each if self._count else 1
+        self._workers = len(mine)
+        self.chosen = {copy.incarnation: copy for one in mine for copy in copies_of(one, each)}
+
+    def _drop(self, runner: Runner) -> None:
+        """Closes a runner that is no longer wanted. If its worker is down, that is a loss."""
+        self.on_lost(runner, "" if runner.is_local or self._sides.is_refused else _DOWN)
 
     def _start(self, worker: WorkerInfo, previous: Runner | None) -> Runner:
         runner = Runner(worker, previous, self._clock())
@@ -398,10 +443,12 @@ class Scheduler:
         return runner
 
     def _all(self) -> list[Runner]:
+        """Every runner, backups included."""
         firsts = self._runners.by_key.values()
         return [*firsts, *(runner.backup for runner in firsts if runner.backup)]
 
-    def _unstick(self, now: float) -> None:
+    def _help_stuck_runners(self, now: float) -> None:
+        """Replaces each runner that makes no progress, or starts a backup beside it."""
         runners = list(self._runners.connections())
         limit_s = choice.stuck_after_s(runners, self.timeout_s)
         stuck = [runner for runner in runners if now - runner.progress_at > limit_s]
@@ -414,13 +461,13 @@ class Scheduler:
             split = runner.owed[0]
             if split.is_done or split.is_warm_up:
                 self._replace(runner)
-            elif not any(split in r.owed for r in runners if r not in stuck) and (
-                backup := self._back_up(runner, now)
-            ):
+                continue
+            is_asked_elsewhere = any(split in r.owed for r in runners if r not in stuck)
+            if not is_asked_elsewhere and (backup := self._back_up(runner, now)):
                 backup.ask(split, now)
 
     def _back_up(self, runner: Runner, now: float) -> Runner | None:
-        """A new backup, where it has none or that is lost."""
+        """Starts a second runner beside a stuck one. Returns None if it has one already."""
         lost = runner.backup
         if lost and not (lost.is_closed and now - lost.since > _retry_after_s(lost)):
             return None
@@ -428,6 +475,7 @@ class Scheduler:
         return runner.backup
 
     def _replace(self, runner: Runner) -> None:
+        """Closes a stuck runner, with a warning. A later tick starts a new one."""
         log.warning(
             "The loader on %s has made no progress for %.0f s, and is replaced.",
             runner.where,
@@ -436,13 +484,14 @@ class Scheduler:
         self._close(runner)
 
     def _chosen(self) -> list[Runner]:
+        """The runners on the workers that this rank uses."""
         return [self._runners.by_key[key] for key in self.chosen if key in self._runners.by_key]
 
     def _local_runners(self) -> list[Runner]:
         return [runner for runner in self._runners.connections() if runner.is_local]
 
     def _fork(self, count: int) -> list[Runner]:
-        """So many forks of the trainer, which are started only now that there is work for them."""
+        """Returns so many forks of the trainer, and starts those that don't exist yet."""
         while len(forks := self._local_runners()) < count:
             worker = local_worker(len(forks))
             self._runners.by_key[worker.incarnation] = runner = self._start(worker, None)
@@ -450,84 +499,103 @@ class Scheduler:
         return forks[:count]
 
     def _forks_wanted(self, usable: list[Runner], local: list[Runner]) -> int:
-        helpers = self._local.helpers * self._sides.has_local
+        """How many forks should get work: none while the workers alone are as quick."""
+        helpers = self._local.helpers if self._sides.has_local else 0
         if self._is_standing_in:
             return max(helpers, self._local.stand_ins)
         return 0 if helpers and choice.keeps_up(usable, local, helpers) else helpers
 
     def _dispatch(self) -> None:
+        """Gives the waiting and the overdue splits to runners, oldest first, while any has room."""
         if self.is_stopping:
             return
-        now, local = self._clock(), self._local_runners()
-        chosen = [runner for runner in self._chosen() if not self._handovers.is_catching_up(runner)]
-        ready = [runner for runner in self._runners.by_key.values() if runner.is_ready]
-        late = choice.late(ready, now)
-        usable = [runner for runner in chosen if runner.is_ready and runner not in late]
-        self._forks = self._forks_wanted(usable, local)
-        late += choice.behind(usable, local, now) if self._forks else []
-        usable = [runner for runner in usable if not (runner in late or runner.is_worn)]
-        # One more runner is asked for what a late one owes. If the data is at fault, a third
-        # would only be tied up as well.
-        asked = collections.Counter(split for runner in ready for split in runner.owed)
-        overdue = [s for runner in late for s in runner.owed if asked[s] == 1 and not s.chain]
-        # What a late worker owes goes to a fork, since the next worker may be as slow.
-        held_up = {split for runner in late if not runner.is_local for split in runner.owed}
-        resting: set[Chain | None] = set()  # A chain's splits are made in their order.
+        now = self._clock()
+        runners = self._survey(now)
+        blocked: set[Chain | None] = set()  # A chain's splits are made in their order.
         is_full = False  # For splits that any runner can take.
-        for split in sorted({*self._waiting.values(), *overdue}, key=lambda split: split.number):
-            is_plain = (
-                not (split.chain or split.side or split in held_up) and split.cached_at is None
-            )
+        for split in sorted({*self._waiting.values(), *runners.overdue}, key=lambda s: s.number):
+            chain, is_held_up = split.chain, split in runners.held_up
+            is_plain = not (chain or split.side or is_held_up) and split.cached_at is None
             if is_plain and is_full and not split.is_done:
                 continue
-            if (side := split.side or (split.chain and split.chain.side)) and not self._has(side):
-                side = split.side = None
-                if split.first_try:
-                    self._conclude(split.first_try[0], split, split.first_try[1])
+            side = self._side_for(split)
             if not split.is_done:
-                if now < split.rests_until or (
-                    split.chain and (split.chain in resting or split.chain.is_held)
-                ):
-                    resting.add(split.chain)
+                if now < split.rests_until or (chain and (chain in blocked or chain.is_held)):
+                    blocked.add(chain)
                     continue
-                forks = 0 if side is Side.REMOTE else max(self._forks, side is Side.LOCAL)
-                if split.chain:
-                    runner = self._for_chain(split, [] if side is Side.LOCAL else chosen, forks)
-                else:
-                    is_for_forks = side is Side.LOCAL or bool(forks and split in held_up)
-                    runner = self._for_any(split, [] if is_for_forks else usable, forks, late)
+                runner = self._runner_for(split, side, runners)
                 if runner is None or not runner.is_ready:
                     is_full |= is_plain
                     continue
                 runner.ask(split, now)
             self._waiting.pop(split.number, None)
 
-    def _for_chain(self, split: Split, chosen: list[Runner], forks: int) -> Runner | None:
-        return _runner_of_chain(split, chosen) or _runner_of_chain(split, self._fork(forks))
+    def _survey(self, now: float) -> _Survey:
+        """Sorts the runners for one dispatch, and decides how many forks get work in it."""
+        local = self._local_runners()
+        chosen = [runner for runner in self._chosen() if not self._handovers.is_catching_up(runner)]
+        ready = [runner for runner in self._runners.by_key.values() if runner.is_ready]
+        late = choice.late(ready, now)
+        usable = [runner for runner in chosen if runner.is_ready and runner not in late]
+        self._forks = self._forks_wanted(usable, local)
+        if self._forks:
+            late += choice.behind(usable, local, now)
+        usable = [runner for runner in usable if not (runner in late or runner.is_worn)]
+        # One more runner is asked for what a late one owes. If the data is at fault, a third
+        # would only be tied up as well.
+        asked = collections.Counter(split for runner in ready for split in runner.owed)
+        overdue = [s for runner in late for s in runner.owed if asked[s] == 1 and not s.chain]
+        held_up = {split for runner in late if not runner.is_local for split in runner.owed}
+        return _Survey(chosen, usable, late, overdue, held_up)
 
-    def _for_any(
-        self, split: Split, usable: list[Runner], forks: int, late: list[Runner]
-    ) -> Runner | None:
-        runner = _with_cache(split, usable)
-        if forks and not runner:
-            runner = choice.idle(usable, self._local_runners())
-            started = self._fork(0 if runner else forks)
-            usable = usable + [r for r in started if r.is_ready and not (r in late or r.is_worn)]
-        return runner or choice.quickest(usable, self._clock())
+    def _side_for(self, split: Split) -> Side | None:
+        """The side on which a split must be made, if any.
+
+        If it was sent to one that has gone since, its first failure becomes its answer.
+        """
+        side = split.side or (split.chain.side if split.chain else None)
+        if side is None or self._has(side):
+            return side
+        split.side = None
+        if split.first_try:
+            runner, failed = split.first_try
+            self._accept(runner, split, failed)
+        return None
+
+    def _runner_for(self, split: Split, side: Side | None, runners: _Survey) -> Runner | None:
+        """The runner that should make a split, or None if it is better to wait."""
+        forks = 0 if side is Side.REMOTE else self._forks
+        if side is Side.LOCAL:
+            forks = max(forks, 1)
+        if split.chain:
+            chosen = [] if side is Side.LOCAL else runners.chosen
+            return _runner_of_chain(split, chosen) or _runner_of_chain(split, self._fork(forks))
+        is_for_forks = side is Side.LOCAL or (forks and split in runners.held_up)
+        usable = [] if is_for_forks else runners.usable
+        if runner := _with_cache(split, usable):
+            return runner
+        if forks:
+            if runner := choice.idle(usable, self._local_runners()):
+                return runner
+            started = [fork for fork in self._fork(forks) if fork.is_ready and not fork.is_worn]
+            usable = usable + [fork for fork in started if fork not in runners.late]
+        return choice.quickest(usable, self._clock())
 
 
 def _retry_after_s(runner: Runner) -> float:
+    """How long after a runner's end the next one is started on its worker."""
     return _UNREACHED_RETRY_S if runner.unreached else _RETRY_S
 
 
 def _with_cache(split: Split, runners: list[Runner]) -> Runner | None:
+    """The runner whose worker has cached this split, if it is among these."""
     if split.cached_at is None:
         return None
     return next((runner for runner in runners if runner.worker.rank == split.cached_at), None)
 
 
 def _runner_of_chain(split: Split, runners: list[Runner]) -> Runner | None:
-    """The runner of a split's chain. A chain without one goes to the runner that has the fewest.
+    """The runner of a split's chain. A chain without one goes to the runner with the fewest.
 
     At the start, runners that are not ready count too, or the first would get every chain. One that
     starts later does not, since the rank would have to wait for it.
@@ -538,11 +606,9 @@ def _runner_of_chain(split: Split, runners: list[Runner]) -> Runner | None:
         if chain.runner:
             chain.runner.chains.discard(chain)
         able = [runner for runner in runners if runner.is_ready or runner.is_awaited]
-        chain.runner, warm = None, chain.successor if chain.successor in able else None
-        if (
-            runner := warm
-            or _with_cache(split, able)
-            or min(able, key=lambda r: sum(not p.is_released for p in r.chains), default=None)
-        ):
+        chain.runner = None
+        caught_up = chain.successor if chain.successor in able else None
+        least_busy = min(able, key=lambda runner: runner.open_chains, default=None)
+        if runner := caught_up or _with_cache(split, able) or least_busy:
             runner.take(chain)
     return chain.runner

@@ -1,4 +1,4 @@
-"""A loader's tie to the service, and what its passes have found out. It lasts from pass to pass."""
+"""A loader's connection to the service, and what its passes have found out so far."""
 
 from __future__ import annotations
 
@@ -32,7 +32,11 @@ _UNKNOWN_TIMEOUT_S = 60.0
 
 
 class Images:
-    """One payload's images, which last as long as this object holds their `channels`."""
+    """The record of one payload's images, which last as long as it holds their `channels`.
+
+    An image is a process on one of the service's hosts that has loaded the payload, and forks
+    runners.
+    """
 
     def __init__(self, content: str) -> None:
         self.content, self.name = content, secrets.token_hex(16)
@@ -42,7 +46,11 @@ class Images:
 
 
 class LoaderService:
-    """One that `outlasts` the service never waits for it or raises, and looks for its return."""
+    """Keeps a loader's session with the coordinator, and all that lasts from pass to pass.
+
+    A loader that `outlasts` the service can go on in forks of the trainer. It never waits for the
+    service or raises without it, and a thread looks for its return.
+    """
 
     def __init__(
         self,
@@ -57,7 +65,7 @@ class LoaderService:
         self.buffers = session.buffers if session else BufferPool()
         self.absence = ""  # Why the service can't be used at the moment.
         self.images: Images | None = None  # The latest payload's.
-        self.packing = threading.Lock()
+        self.packing = threading.Lock()  # Held while a pass's payload is pickled.
         self.whole: set[str] = set()  # The user's modules of which a runner has missed a part.
         self.distrusted: dict[str, str] = {}  # Why, for each host that has given a wrong batch.
         self.can_fork = True
@@ -69,16 +77,14 @@ class LoaderService:
         self._warned: set[str] = set()
         self._wake, self._is_closed = threading.Event(), False
         self._made_at = self._wanted_at = time.monotonic()
-        self._has_told_of_absence, self._is_early = (
-            False,
-            offload_options.from_environment().is_early,
-        )
+        self._has_told_of_absence = False
+        self._is_early = offload_options.from_environment().is_early  # The service is starting.
         if outlasts:
             threads.start("service", self._keep_connected, self._note_absence)
 
     @property
     def place(self) -> Placement:
-        """Among the ranks that divide its workers."""
+        """This rank's place among the ranks that divide the same workers."""
         target = self._target
         return target.place if target and target.config.dispatchers == 1 else ALONE
 
@@ -87,14 +93,17 @@ class LoaderService:
         return self._target.config.timeout if self._target else _UNKNOWN_TIMEOUT_S
 
     def begin_pass(self) -> None:
-        """The ranks may have come into being since the last one."""
+        """Looks up the service and the rank again, since either may have changed."""
         if self.outlasts:
             self._wake.set()
         else:
             self._connect()
 
     def workers(self) -> list[WorkerInfo] | None:
-        """None until the service has first answered, or failed to."""
+        """The service's workers, or None until it has first answered or failed to.
+
+        It warns once each time that the service goes away.
+        """
         self._wanted_at, absence = time.monotonic(), self.absence
         if absence and not (self._has_told_of_absence or (self._is_early and not self.session)):
             self.meter.note = f"The service was not there. {absence}"
@@ -107,29 +116,31 @@ class LoaderService:
         return [] if absence or self._wanted_at > self._made_at + _FIRST_ANSWER_S else None
 
     def check(self) -> None:
-        """Raise where waiting for the service has become pointless."""
+        """Raises if waiting for the service has become pointless."""
         if self.absence:
             raise ServiceUnavailableError(self.absence)
         if self.session:
             self.session.check()
 
     def hurry(self) -> None:
+        """Asks the coordinator for the workers now, since one of them seems lost."""
         if self.session:
             self.session.hurry()
 
     def warn(self, text: str) -> None:
-        """Once for each text."""
+        """Logs a warning, unless this loader has logged the same before."""
         if text not in self._warned:
             self._warned.add(text)
             log.warning("%s", text)
 
     def close(self) -> None:
-        """Takes no lock, because the garbage collector may call it in any thread."""
+        """Ends the session. Takes no lock, since the garbage collector may call it anywhere."""
         self._is_closed, self.images, self.buffers = True, None, BufferPool()
         if self.session:
             self.session.close()
 
     def _connect(self) -> None:
+        """Opens a new session, unless the present one is sound and leads to the same service."""
         target, old = self._find(), self.session
         if not (old and target == self._target and old.is_sound):
             name = self.name or target.place.job_id
@@ -139,6 +150,7 @@ class LoaderService:
                 old.close()
 
     def _keep_connected(self) -> None:
+        """Checks the session twice a second, and connects again while the loader is in use."""
         is_due = True
         while not self._is_closed:
             try:

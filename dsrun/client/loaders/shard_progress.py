@@ -29,7 +29,11 @@ class Mark:
 
 @dataclasses.dataclass
 class ShardProgress:
-    """The rank has `begun` so many shards of its queue. The first `open` one has the next turn."""
+    """One rank's place in an epoch of shards, as a saved state holds it.
+
+    The rank has `begun` so many shards of its queue. The `open` ones take turns to give a record,
+    and the first has the next turn.
+    """
 
     epoch: int
     rank: int
@@ -42,9 +46,11 @@ class ShardProgress:
 
     @property
     def is_fresh(self) -> bool:
+        """Whether it stands at the very start of an epoch."""
         return not self.begun and self.dealt is None
 
     def queue(self, count: int, shuffle_seed: int | None) -> list[Mark]:
+        """This rank's shards in this epoch, in their order, out of `count`."""
         if self.dealt is not None:
             return [dataclasses.replace(mark) for mark in self.dealt]
         order = list(range(count))
@@ -53,7 +59,7 @@ class ShardProgress:
         return [Mark(shard) for shard in order[self.rank :: self.size]]
 
     def check(self, count: int, shuffle_seed: int | None) -> None:
-        """Refuse what no pass can have led to."""
+        """Raises ConfigError if no pass can have led to this state."""
         queue = [mark.shard for mark in self.queue(count, shuffle_seed)] if self.size else []
         opened = [mark.shard for mark in self.open]
         is_twice = len(set(opened)) < len(opened) or len(set(queue)) < len(queue)
@@ -87,6 +93,7 @@ class ShardProgress:
 
 
 def _marks(saved: Mapping[str, Any], name: str, count: int) -> list[Mark]:
+    """Parses a saved list of marks, and raises ConfigError if it is damaged."""
     rows = state.field(saved, name)
     try:
         marks = [Mark(*(state.whole(name, number) for number in row)) for row in rows]
@@ -100,7 +107,10 @@ def _marks(saved: Mapping[str, Any], name: str, count: int) -> list[Mark]:
 def resumed(
     saved: Sequence[ShardProgress], rank: int, size: int, count: int, shuffle_seed: int | None
 ) -> ShardProgress:
-    """This rank's progress, from its own earlier one or from that of all earlier ranks."""
+    """This rank's progress, from its own saved one or from those of all former ranks.
+
+    With another number of ranks, the shards that are left are dealt out anew.
+    """
     for own in saved:
         if (own.rank, own.size) == (rank, size):
             return own

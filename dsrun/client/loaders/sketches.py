@@ -1,6 +1,8 @@
-"""Small stand-ins for batches, by which two readings are compared field by field.
+"""Sketches: small stand-ins for batches, by which two readings are compared field by field.
 
-Floats may differ in their last bits, as they do between processors and math libraries.
+A sketch is a tree of a value's fields, with a hash or a short text at each leaf. Floats may differ
+in their last bits, as they do between processors and math libraries, so they get sums that are
+compared with a tolerance.
 """
 
 from __future__ import annotations
@@ -28,7 +30,7 @@ _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 @dataclasses.dataclass
 class _Floats:
-    """For each block of values, their norm and two sums with fixed random signs."""
+    """The sketch of many floats: for each block of them, their norm and two weighted sums."""
 
     exact: str  # Of the places that hold no finite number.
     sums: np.ndarray
@@ -36,16 +38,15 @@ class _Floats:
     tolerance: float
 
     def __eq__(self, other: Any) -> bool:
-        if type(other) is not _Floats or (self.exact, len(self.sums)) != (
-            other.exact,
-            len(other.sums),
-        ):
+        is_alike = type(other) is _Floats and self.exact == other.exact
+        if not is_alike or len(self.sums) != len(other.sums):
             return False
         allowed = max(self.tolerance, other.tolerance) * self.norms[:, None]
         return bool(np.all(np.abs(self.sums - other.sums) <= allowed))
 
 
 def of(value: Any, depth: int = 0) -> Sketch:
+    """Makes the sketch of any value."""
     kind, torch = type(value), sys.modules.get("torch")
     inner = functools.partial(of, depth=depth + 1)
     if depth > _DEEPEST:
@@ -85,7 +86,7 @@ def _of_attributes(attributes: dict[str, Any], inner: Any) -> dict[str, Sketch]:
 
 
 def _of_object(value: Any, inner: Any) -> dict[str, Sketch]:
-    """By what a pickle would hold of it."""
+    """Sketches an object of an unknown class, by what a pickle would hold of it."""
     try:
         parts = value.__reduce_ex__(4)
     except Exception:
@@ -109,6 +110,10 @@ def _of_tensor(tensor: Any, torch: Any) -> dict[str, Sketch]:
 
 
 def _of_values(array: np.ndarray, is_short: bool = False) -> Sketch:
+    """Sketches an array's values: floats by their sums, and all others by a hash.
+
+    `is_short` says that they were 16-bit floats, which get a wider tolerance.
+    """
     flat = np.ascontiguousarray(array).reshape(-1)
     if flat.dtype.kind not in "fc":
         return blobs.name_of([flat.view(np.uint8)])
@@ -134,13 +139,13 @@ def _of_values(array: np.ndarray, is_short: bool = False) -> Sketch:
 
 @functools.cache
 def _signs() -> np.ndarray:
-    """Their sizes vary too, so that no two values can change places unnoticed."""
+    """The fixed random weights of the sums. Their sizes vary, so that swapped values show."""
     dice = np.random.default_rng(0)
     return dice.choice([-1.0, 1.0], (2, _BLOCK)) * dice.uniform(0.5, 1.0, (2, _BLOCK))
 
 
 def differences(one: Sketch, other: Sketch, path: Path = ()) -> Iterator[Path]:
-    """The fields that differ. Where their own fields are not the same ones, that is all."""
+    """Yields the paths of the fields that differ. One with other subfields counts as a whole."""
     if type(one) is dict and type(other) is dict and one.keys() == other.keys():
         for name in one:
             yield from differences(one[name], other[name], (*path, name))
@@ -149,5 +154,5 @@ def differences(one: Sketch, other: Sketch, path: Path = ()) -> Iterator[Path]:
 
 
 def is_among(path: Path, others: Collection[Path]) -> bool:
-    """Whether it is one of them, a part of one, or holds one."""
+    """Whether a field is one of the others, lies inside one, or holds one."""
     return any(path[: len(other)] == other[: len(path)] for other in others)

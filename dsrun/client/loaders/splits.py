@@ -1,4 +1,8 @@
-"""A loader's splits, and what the scheduler knows of the runners that make them."""
+"""The records that the scheduler keeps: splits, chains of splits, and runners.
+
+A split is a piece of a loader's work, such as a batch or the next records of a shard. A runner is a
+process that makes splits, on one of the service's workers or in a fork of the trainer.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ _TIMES_KEPT = 3
 
 
 class DeadlyError(PipelineError):
-    """What is at `position` in a split kills each runner that tries it."""
+    """The sample at `position` in a split kills each runner that tries it."""
 
     position: int
 
@@ -40,7 +44,10 @@ class Side(enum.Enum):
 
 @dataclasses.dataclass
 class Sides:
-    """What a provider's schedulers may use. The provider keeps it up to date."""
+    """Whether a pass may use forks of the trainer and the service's workers.
+
+    Its provider of runners keeps this up to date, and its schedulers read it.
+    """
 
     has_local: bool = False  # Forks of the trainer can make splits.
     outlasts_service: bool = False  # They also stand in for workers that are gone.
@@ -72,16 +79,19 @@ class Answer(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Chain:
-    """Keeps a series of splits on one runner, which can go on from where the last one ended."""
+    """A series of splits that one runner makes in order, each from where the last one ended.
+
+    An open shard is one. If its runner is lost, the next must first catch up.
+    """
 
     number: int
     runner: Runner | None = None
-    is_released: bool = False
-    lane: int = 0
+    is_released: bool = False  # No further split will be asked for.
+    stream: int = 0  # Which of a pool's schedulers it belongs to, where each stream has one.
     # Says where the series stands, to each runner that has missed some of it.
     opening: Callable[[], Any] | None = None
-    last_asked: str = ""  # The name of a runner.
-    on_recall: Callable[[], object] = tuple  # Its splits that were not taken are made again.
+    last_asked: str = ""  # The name of the runner that has last had its opening.
+    on_recall: Callable[[], object] = tuple  # Told that its untaken splits are made again.
     side: Side | None = None  # To which a failure on the other one has sent it.
     # Makes a split that only brings a runner to where the series stands, or else None. With it, the
     # series can be handed to a `successor`.
@@ -93,7 +103,7 @@ class Chain:
 
 @dataclasses.dataclass(eq=False)
 class Death:
-    """A runner's end at a known position. It gets a `returncode` if its worker survives."""
+    """A runner's end at a known position in a split. It has a `returncode` if its worker lives."""
 
     position: int
     where: str
@@ -119,33 +129,34 @@ class Split:
     batches: float = 1.0  # What it holds of them, so that times of any splits can be compared.
     units: int = 1  # How many elements it is expected to hold, which bounds a window's bytes.
     scheduler: Any = None
-    first_try: tuple[Runner, Answer] | None = None  # That failure.
+    first_try: tuple[Runner, Answer] | None = None  # The failure that has set its `side`.
     is_taken: bool = False
-    worker: int = -1  # The rank of the one that has answered.
-    where: str = ""  # It was made there.
+    worker: int = -1  # The rank of the one that has answered. A fork's is negative.
+    where: str = ""  # The runner that has answered, in words.
     took_s: float = 0.0
     size_bytes: int = 0
     has_failed_sample: bool = False  # Its error is of one position, and not of the whole.
     is_done: bool = False
-    is_suspect: bool = False
-    is_warm_up: bool = False  # It is of use on one runner alone.
+    is_suspect: bool = False  # A runner was lost on it, so the next announces each sample.
+    is_warm_up: bool = False  # It only brings one runner to a chain's place.
     rests_until: float = 0.0  # After a death, its cause is awaited before the next try.
     value: Any = None
     error: Exception | None = None
     deaths: list[Death] = dataclasses.field(default_factory=list)
 
     def finish(self, value: Any = None, error: Exception | None = None) -> None:
-        """The first answer counts."""
+        """Sets its value or its error, unless another runner's answer has come first."""
         if not self.is_done:
             if self.on_made and not error:
                 self.on_made(value)
             self.value, self.error, self.is_done = value, error, True
 
     def cancel(self) -> None:
-        """Takes no lock, because the garbage collector may call it in any thread."""
+        """Gives the split up. Takes no lock, since the garbage collector may call it anywhere."""
         self.value, self.allocate, self.is_done, self.is_taken = None, None, True, True
 
     def take(self) -> Any:
+        """Returns its value and lets go of that, or raises its error."""
         self.allocate, self.is_taken = None, True
         if self.error:
             raise self.error
@@ -153,14 +164,12 @@ class Split:
         return value
 
     def deadly_error(self) -> DeadlyError | None:
+        """The error to raise if this split's deaths are too many to be chance, or else None."""
         last = self.deaths[-1]
         here = [death for death in self.deaths if death.position == last.position]
         crashes = [death for death in self.deaths if death.returncode is not None]
-        if not (
-            len(set(here) & set(crashes)) >= _CRASHES
-            or len(here) >= _LOST_WORKERS
-            or len(crashes) >= _CRASHES_ANYWHERE
-        ):
+        is_one_sample = len(set(here) & set(crashes)) >= _CRASHES or len(here) >= _LOST_WORKERS
+        if not is_one_sample and len(crashes) < _CRASHES_ANYWHERE:
             return None
         last = next((death for death in reversed(here) if death in crashes), last)
         code = last.returncode
@@ -185,7 +194,7 @@ class Transport(Protocol):
 
 
 def local_worker(number: int) -> WorkerInfo:
-    """What stands for a fork of the trainer among the workers."""
+    """Makes the record that stands for a fork of the trainer among the workers."""
     place: dict[str, Any] = {
         "address": "",
         "host": socket.gethostname(),
@@ -213,26 +222,32 @@ class Runner:
         # Why the worker could not be reached or gave no runner, until it has given one.
         self.unreached: str | None = previous.unreached if previous else None
         self.is_started = self.has_loaded = self.is_ready = self.is_closed = False
-        self.is_leaving = False
-        self.is_worn = False  # It gets no more work, and is then replaced.
+        self.is_leaving = False  # Its chains should move to another runner.
+        self.is_worn = False  # It has grown too large, so it gets no more work and is replaced.
         self.is_awaited = False  # It is one of the loader's first, and chains wait for it.
         self.owed: collections.deque[Split] = collections.deque()  # The first is being made.
         self.chains: set[Chain] = set()
         self.has_had_chains = False
         self.position: int | None = None  # In the first split, if that is a suspect.
         self.death: tuple[Split, Death] | None = None
-        self.times_s: collections.deque[float] = collections.deque(maxlen=_TIMES_KEPT)  # A batch.
+        self.times_s: collections.deque[float] = collections.deque(maxlen=_TIMES_KEPT)  # Per batch.
         self.since = now  # When it last began a split, fell idle, or closed.
         self.progress_at = now
         self.backup: Runner | None = None  # A second runner, while this one is stuck.
 
+    @property
+    def open_chains(self) -> int:
+        return sum(not chain.is_released for chain in self.chains)
+
     def ask(self, split: Split, now: float) -> None:
+        """Sends it a split, which it then owes."""
         if not self.owed:
             self.since = self.progress_at = now
         self.owed.append(split)
         self.transport.ask(split)
 
     def take(self, chain: Chain) -> None:
+        """Becomes the runner of a chain."""
         chain.runner, self.has_had_chains = self, True
         self.chains.add(chain)
 

@@ -52,6 +52,7 @@ def check(state: Any, loader: str, identity: Mapping[str, Any]) -> None:
 
 
 def past_the_end(position: int) -> ConfigError:
+    """The error for a state whose position no epoch reaches."""
     return ConfigError(
         f"This state's position, {position}, is past the end of an epoch. It is damaged, or from "
         "another loader. Pass what this loader's state_dict() returned."
@@ -59,17 +60,19 @@ def past_the_end(position: int) -> ConfigError:
 
 
 def field(state: Mapping[str, Any], name: str) -> Any:
+    """A field of a state. Raises ConfigError if it is missing."""
     if name not in state:
         raise ConfigError(f"This state lacks {name!r}. Pass all that state_dict() returned.")
     return state[name]
 
 
 def count(state: Mapping[str, Any], name: str) -> int:
+    """A field of a state that must be a whole number, 0 or more."""
     return whole(f"The state's {name}", field(state, name))
 
 
 def whole(name: str, value: Any, least: int | None = 0) -> int:
-    """A plain int, also for one of NumPy's."""
+    """Checks that an argument is a whole number, NumPy's too, and returns it as a plain int."""
     try:
         number = None if isinstance(value, bool) else int(operator.index(value))
     except TypeError:
@@ -81,6 +84,7 @@ def whole(name: str, value: Any, least: int | None = 0) -> int:
 
 
 def name(value: Any) -> str | None:
+    """Checks a loader's `name` argument, and returns it."""
     if value is not None and not (isinstance(value, str) and 0 < len(value) <= _LONGEST_NAME):
         raise ConfigError(f"name must be a text of 1 to {_LONGEST_NAME} characters: {value!r:.80}.")
     return value

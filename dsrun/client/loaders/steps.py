@@ -1,7 +1,8 @@
-"""Deals an epoch's order out to the ranks, one step at a time.
+"""Deals an epoch's order of samples out to the ranks, one step at a time.
 
-A step takes the next stretch of the order, and its length depends only on what is left. So one
-number says what all ranks have consumed, and any number of ranks can go on from there.
+A step takes the next stretch of the order, and gives each rank one batch of it. Its length depends
+only on what is left. So one number says what all ranks have consumed, and any number of ranks can
+go on from there.
 """
 
 from __future__ import annotations
@@ -25,6 +26,8 @@ class Padding:
         self._is_quiet = is_expected
 
     def of(self, first: list[Any], rank: int, size: int) -> Pad:
+        """Makes a function that gives so many items to repeat, from the epoch's `first` ones."""
+
         def pad(count: int) -> list[Any]:
             if not (self._is_quiet or rank):
                 self._is_quiet = True
@@ -40,13 +43,17 @@ class Padding:
 
 
 def count(total: int, per_step: int, drop_last: bool) -> int:
+    """How many steps an epoch of `total` samples has."""
     return total // per_step if drop_last else -(-total // per_step)
 
 
 def of_samples(
     order: Iterator[Any], rank: int, size: int, batch_size: int, drop_last: bool, pad: Pad
 ) -> Iterator[Step]:
-    """`pad` gives samples to repeat, where too few are left for every rank to get one."""
+    """Yields the steps of an order of samples.
+
+    `pad` gives samples to repeat, where too few are left for every rank to get one.
+    """
     full = size * batch_size
     ahead: list[Any] = []
     while True:
@@ -61,7 +68,7 @@ def of_samples(
 
 
 def of_batches(order: Iterator[Any], rank: int, size: int, pad: Pad) -> Iterator[Step]:
-    """Where too few batches are left for the ranks, the largest are halved."""
+    """Yields the steps of an order of batches. If too few are left, the largest are halved."""
     while step := [list(batch) for batch in itertools.islice(order, size)]:
         count = len(step)
         while len(step) < size and len(largest := max(step, key=len)) > 1:
@@ -71,7 +78,7 @@ def of_batches(order: Iterator[Any], rank: int, size: int, pad: Pad) -> Iterator
 
 
 def evened(order: Iterator[Any], size: int, drop: bool, pad: Pad) -> Iterator[Any]:
-    """The order as a multiple of `size`, in DistributedSampler's way."""
+    """Cuts or pads an order to a multiple of `size`, as DistributedSampler does."""
     while len(row := list(itertools.islice(order, size))) == size:
         yield from row
     if row and not drop:
