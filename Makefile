@@ -155,7 +155,7 @@ bench-gpu:
 	$(PYTHON) -m benchmarks.gpu
 
 docs: $(VENV)/.has-demo
-	$(BIN)/python -m dsrun.cli.reference > docs/cli.md
+	$(BIN)/python docs/cli_reference.py > docs/cli.md
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -11,18 +11,25 @@ SYSTEM = Path("/sys/devices/system")
 def cores_for(
     affinity: str, allowed: Iterable[int], index: int, count: int, system: Path = SYSTEM
 ) -> list[int]:
-    """The share of worker `index` of `count`. Shares overlap only where cores are too few."""
+    """Choose the cores for one of a host's workers, by the --affinity "cores" or "numa".
+
+    The share of worker `index` of `count`. Shares overlap only where cores are too few.
+    """
     allowed = set(allowed)
     nodes = _groups(system.glob("node/node*/cpulist"), allowed) if affinity == "numa" else []
     if count <= len(nodes):
         return _share(nodes, index, count)
     # Each further worker goes to the node where it would get the most.
     nodes = nodes or [sorted(allowed)]
-    seated = [[number] for number in range(len(nodes))]
+    workers_by_node = [[number] for number in range(len(nodes))]
     for worker in range(len(nodes), count):
-        roomiest = max(range(len(nodes)), key=lambda n: len(nodes[n]) / (len(seated[n]) + 1))
-        seated[roomiest].append(worker)
-    node, workers = next((n, workers) for n, workers in zip(nodes, seated) if index in workers)
+        roomiest = max(
+            range(len(nodes)), key=lambda n: len(nodes[n]) / (len(workers_by_node[n]) + 1)
+        )
+        workers_by_node[roomiest].append(worker)
+    node, workers = next(
+        (n, workers) for n, workers in zip(nodes, workers_by_node) if index in workers
+    )
     # The hardware threads of one core go together, where there are cores enough.
     cores = _groups(system.glob("cpu/cpu*/topology/thread_siblings_list"), set(node))
     if len(cores) < len(workers):
@@ -31,6 +38,7 @@ def cores_for(
 
 
 def _share(groups: Sequence[list[int]], index: int, count: int) -> list[int]:
+    """The CPUs in part `index` when the `groups` are divided into `count` parts."""
     if count > len(groups):
         return groups[index % len(groups)]
     mine = groups[index * len(groups) // count : (index + 1) * len(groups) // count]
@@ -38,6 +46,7 @@ def _share(groups: Sequence[list[int]], index: int, count: int) -> list[int]:
 
 
 def _groups(files: Iterable[Path], allowed: set[int]) -> list[list[int]]:
+    """The distinct groups of `allowed` CPUs that these files of sysfs list."""
     found = {tuple(sorted(allowed & _listed(file.read_text()))) for file in files}
     return [list(group) for group in sorted(found) if group]
 

@@ -1,6 +1,8 @@
 """An agent: runs one rank's servers, and lives as long as its session with the coordinator.
 
-It imports no framework, so it outlives a server's crash and can say what happened.
+The servers are the rank's worker and, on some ranks, TensorFlow's dispatcher; those two are the
+*roles*. The agent polls the coordinator for *orders*, which say what to run. It imports no
+framework, so it outlives a server's crash and can say what happened.
 """
 
 from __future__ import annotations
@@ -32,7 +34,7 @@ from dsrun.errors import DsrunError
 from dsrun.net import callers, inner_port, network, routes
 from dsrun.net.authentication import Signer
 from dsrun.net.calls import Connection
-from dsrun.net.messages import agents
+from dsrun.net.messages import Message, agents, launch
 from dsrun.net.messages.access import JudgeCallers
 from dsrun.net.messages.agents import DISPATCHER, WORKER, Orders, Outcome
 from dsrun.net.messages.launch import Leave
@@ -48,7 +50,7 @@ _HEARTBEAT_S = 1.0  # Each poll for orders also tells the coordinator that this 
 
 
 @dataclasses.dataclass
-class Seat:
+class LastingState:
     """What a rank keeps from one coordinator to the next."""
 
     ports: dict[str, int] = dataclasses.field(default_factory=dict)  # By role.
@@ -58,30 +60,39 @@ class Seat:
 
 @dataclasses.dataclass(frozen=True)
 class RankContext:
-    """An agent's rank and roles. An extra worker has no rank until the coordinator gives one."""
+    """What an agent is told about the process that it runs in.
+
+    An *extra* worker has no rank until the coordinator gives one. An agent that runs only a
+    dispatcher has a negative rank.
+    """
 
     rank: int | None
     options: ServiceOptions
     address: tuple[str, int] | None = None  # Of its one server, where the platform fixes that.
     to_coordinator: Callable[[socket.socket], None] | None = None  # Where they share a port.
     verbose: bool = False
-    on_loaded: Callable[[], None] = lambda: None  # It is registered, and has its framework.
+    # Tells whoever has started the agent how far it has come.
+    report: Callable[[Message], None] = lambda report: None
     leads: bool = False  # Its process runs the coordinator.
     # For one that leads. Returns True if the coordinator has ended, to go on in another rank.
     resign: Callable[[], bool] = lambda: False
     is_extra: bool = False  # The service was ready without it.
-    seat: Seat = dataclasses.field(default_factory=Seat)
+    lasting: LastingState = dataclasses.field(default_factory=LastingState)
 
 
 def run_agent(config: TfDataServiceConfig, context: RankContext) -> int:
-    """Serve until the service ends, and return the exit status. A failure is a DsrunError."""
+    """Serve until the service ends, and return the exit status. A failure is a DsrunError.
+
+    If the service may come back, after a restart or a move, this waits and serves it again.
+    """
+
     may_return = bool(context.options.work_dir) or config.may_move
     while True:
         joined = running_id(config) if may_return else None
         with EventQueue() as events:
             outcome = serve(config, context, events)
         # A service can be back before this agent has noticed its end. It then has another id.
-        is_over = outcome.status != 1 or not may_return or context.seat.is_leaving
+        is_over = outcome.status != 1 or not may_return or context.lasting.is_leaving
         if is_over or (joined and joined == running_id(config)):
             return outcome.exit_status()
         _log.warning("%s Waiting %g s for it to come back.", outcome.reason, config.timeout)
@@ -145,13 +156,15 @@ class _Agent:
         self._was_signalled = False
 
     def register(self) -> None:
-        """Take a place in the service, and start importing the framework."""
+        """Register with the coordinator, open the servers' ports, and start importing the
+        framework.
+        """
         context, options = self._context, self._options
         own = [host for _, host in network.own_addresses(options.interfaces)]
         self._hosts = [context.address[0], *own] if context.address else own
         machine = f"{network.identity()}/{sorted(os.sched_getaffinity(0))}"
         about = context.rank, socket.gethostname(), os.getpid(), self._hosts, machine
-        self._place = place = self._session.call(
+        self._registration = place = self._session.call(
             agents.Register(*about, network.identity(), network.all_hosts())
         )
         access = Access(
@@ -164,21 +177,10 @@ class _Agent:
         self._rank = place.rank
         self._supervisor = Supervisor(self, options, self._events, context.verbose)
         has_port = place.runs_dispatcher or bool(context.address and context.leads)
-        for role in [DISPATCHER] * has_port + [WORKER] * (self._rank >= 0):
-            if context.address:
-                listener = network.listen(own, context.address[1], exactly=True)
-            else:
-                preferred = context.seat.ports.get(role) or place.ports[role]
-                listener = network.listen(own, options.port, preferred=preferred)
-            self._gateways[role] = gateway = Gateway(
-                listener,
-                access,
-                self._events.fail,
-                to_worker=self._hand_off if role == WORKER else None,
-                to_coordinator=context.to_coordinator,
-            )
-            context.seat.ports[role] = gateway.port
-            self._cleanup.callback(gateway.close)
+        if has_port:
+            self._open_gateway(DISPATCHER, own, access)
+        if self._rank >= 0:
+            self._open_gateway(WORKER, own, access)
         if place.runs_dispatcher:
             self._journal = Journal(None if self._in_trainer else options.work_dir, place.group)
             self._cleanup.callback(self._journal.close)
@@ -194,9 +196,29 @@ class _Agent:
         if not (callers.can_tell_users() and (inner_port.can_guard() or not place.has_tensorflow)):
             _log.warning("The kernel of %s %s.", socket.gethostname(), inner_port.UNGUARDED)
         _log.debug("registered; importing the framework", extra=logs.event("loading"))
+        context.report(launch.Registered())
         threads.start("import", self._await_imports, self._events.fail)
 
+    def _open_gateway(self, role: str, hosts: list[str], access: Access) -> None:
+        """Listen for a role's server, on the port that it had before if that is free."""
+        context = self._context
+        if context.address:
+            listener = network.listen(hosts, context.address[1], exactly=True)
+        else:
+            preferred = context.lasting.ports.get(role) or self._registration.ports[role]
+            listener = network.listen(hosts, self._options.port, preferred=preferred)
+        self._gateways[role] = gateway = Gateway(
+            listener,
+            access,
+            self._events.fail,
+            to_worker=self._hand_off if role == WORKER else None,
+            to_coordinator=context.to_coordinator,
+        )
+        context.lasting.ports[role] = gateway.port
+        self._cleanup.callback(gateway.close)
+
     def _find_pool(self) -> str:
+        """The name of the host's pool of fork servers, or of a new one that is this agent's own."""
         if not self._in_trainer and (name := os.environ.get(fork_pool.POOL_VARIABLE)):
             return name
         pool = fork_pool.ForkPool(self._events.fail)
@@ -206,14 +228,14 @@ class _Agent:
     def _await_imports(self) -> None:
         if self._rank >= 0:
             forking.await_import(templates.PLAIN, self._forks)
-        if self._place.has_tensorflow:
+        if self._registration.has_tensorflow:
             forking.await_import(templates.TENSORFLOW, self._forks)
         self._events.put(self._on_loaded)
 
     def _on_loaded(self) -> None:
         self._is_loaded = True
         self._session.call(agents.Loaded(self._rank))
-        self._context.on_loaded()
+        self._context.report(launch.FrameworkLoaded())
         self._follow_orders()
 
     def _find_worker(self, address: str) -> WorkerInfo | None:
@@ -229,7 +251,12 @@ class _Agent:
             self._tunnel.close()
 
     def poll_orders(self, polls: Connection) -> None:
-        known, look = Orders(), moves.lookout(self._config, polls, self._place.service_id)
+        """Poll the coordinator until it says stop, and queue each change of orders.
+
+        Each poll also carries a heartbeat, and says which users own the connections that the
+        coordinator has asked about.
+        """
+        known, look = Orders(), moves.lookout(self._config, polls, self._registration.service_id)
         questions = known.questions
         try:
             while not known.stop:
@@ -255,6 +282,9 @@ class _Agent:
         )
 
     def handle(self, event: object) -> Outcome | None:
+        """Act on a signal, an error, an order or a queued step. Returns an outcome if the agent is
+        to end.
+        """
         if isinstance(event, signal.Signals):
             return self._on_signal(event)
         if isinstance(event, Leave):
@@ -279,8 +309,11 @@ class _Agent:
         return self._leave(outcome, Leave())
 
     def _leave(self, outcome: Outcome, how: Leave) -> Outcome | None:
+        """Begin to take this rank out of the service. Returns None if its worker must first serve
+        what it holds.
+        """
         context = self._context
-        context.seat.is_leaving = True
+        context.lasting.is_leaving = True
         if context.leads or self._in_trainer:
             return outcome if context.resign() else self.stop(outcome)
         if not self._session.call(agents.AskToLeave(self._rank, how.is_patient)):
@@ -291,14 +324,15 @@ class _Agent:
         return None
 
     def _follow_orders(self) -> None:
+        """Start or end servers as the latest orders require, once the framework is loaded."""
         if not (self._is_loaded and self._orders.locality):
             return
-        if self._place.runs_dispatcher and DISPATCHER not in self._addresses:
+        if self._registration.runs_dispatcher and DISPATCHER not in self._addresses:
             self._supervisor.start(DISPATCHER)
         if WORKER not in self._gateways:
             return
         before, self._dispatcher = self._dispatcher, self._orders.dispatcher
-        if not self._place.has_tensorflow:
+        if not self._registration.has_tensorflow:
             if WORKER not in self._addresses:
                 self._supervisor.start(WORKER)
         elif _generation(before) != _generation(self._dispatcher):
@@ -310,6 +344,9 @@ class _Agent:
                 self._supervisor.end(WORKER)
 
     def setup_for(self, role: str, after_failed_start: bool) -> Setup:
+        """All that a role's server needs for its next start. A worker's start is announced to the
+        coordinator.
+        """
         assert self._orders.locality
         advertise, gateway = self._orders.locality.advertise, self._gateways[role]
         dispatcher = self._find_dispatcher() if role == WORKER else None
@@ -331,16 +368,19 @@ class _Agent:
             self._tunnel = self._tunnel or Tunnel(dispatcher, self._config, self.refusals)
             self._tunnel.server, setup.dispatcher_address = dispatcher, self._tunnel.address
         if self._options.affinity != "none":
-            seat = self._context.seat
-            if not (self._is_extra or seat.share):
-                seat.share = self._orders.locality.share
-            cores = self._share_of_cores(*seat.share or (0, 1))
+            lasting = self._context.lasting
+            if not (self._is_extra or lasting.share):
+                lasting.share = self._orders.locality.share
+            cores = self._share_of_cores(*lasting.share or (0, 1))
             setup.context = msgspec.structs.replace(self._forks, cores=cores, is_confined=True)
         self._session.call(agents.WorkerStarting(self._rank, address))
         return setup
 
     def _find_dispatcher(self) -> DispatcherInfo | None:
-        """Only TensorFlow's own readers need a dispatcher, so a worker starts without one too."""
+        """The dispatcher that this rank's worker belongs to, or None if that is gone.
+
+        Only TensorFlow's own readers need a dispatcher, so a worker starts without one too.
+        """
         if not self._dispatcher or self._dispatcher.state in ("failed", "lost", "left"):
             return None
         routes.find(self._dispatcher, self._config.timeout)  # Which says if it can't be reached.
@@ -353,6 +393,10 @@ class _Agent:
         return affinity.cores_for(self._options.affinity, allowed, index, count)
 
     def server_up(self, role: str, pid: int, up: Up, restarts: int, is_new: bool) -> None:
+        """Point the gateway at a server that has come up, and tell the coordinator.
+
+        `is_new` is false when the same process has only changed its port.
+        """
         gateway, address = self._gateways[role], self._addresses[role]
         gateway.server = up
         journal = self._journal if role == DISPATCHER else None
@@ -366,10 +410,14 @@ class _Agent:
             _log.info("the %s is up again at %s (pid %d)", role, address, pid, extra=event)
         elif is_new and self._is_extra and role == WORKER:
             _log.info("joined as worker %s, at %s", self._rank, address, extra=logs.event("joined"))
+            self._context.report(launch.Joined())
         else:
             _log.debug("%s up at %s (pid %d)", role, address, pid)
 
     def server_down(self, role: str, failure: str, restarts: int, final: bool) -> Outcome | None:
+        """Report a server's failure, which is `final` if no restart follows. Returns an outcome if
+        the agent is to end.
+        """
         self._session.call(agents.ServerDown(self._rank, role, failure, restarts, final))
         if final and self._is_extra:  # It has nothing else to do, and a platform may replace it.
             return Outcome(1, f"The worker of {self.name} has reached --max-restarts.")
@@ -390,6 +438,7 @@ class _Agent:
 
 
 def _is_in_trainer(config: TfDataServiceConfig, context: RankContext) -> bool:
+    """Whether this agent runs only a dispatcher, inside a trainer's process."""
     return (context.rank or 0) < 0 and config.dispatcher_side == "training"
 
 

@@ -1,4 +1,8 @@
-"""How the ranks of one job find each other: over MPI where there is one, or else through a file."""
+"""How the ranks of one job find each other: over MPI where there is one, or else through a file.
+
+Either way is a *world*. Rank 0 gives the others its coordinator's config with `sharing`, or says
+with `call_off` that it could not start. They wait for that in `receive`.
+"""
 
 from __future__ import annotations
 
@@ -51,6 +55,9 @@ class MpiWorld:
             self._mpi.Finalize()
 
     def _broadcast(self, document: dict[str, Any] | None) -> Any:
+        """Send rank 0's `document` to all ranks, with its key encrypted for each, and finalise
+        MPI.
+        """
         receivers = self._mpi.COMM_WORLD.gather(sealing.public_key(), root=0)
         copies = receivers and [document and sealing.sealed(document, one) for one in receivers]
         received = self._mpi.COMM_WORLD.scatter(copies, root=0)
@@ -90,6 +97,9 @@ class FileWorld:
 
 
 def find_world(path: Path, interfaces: Sequence[str] = ()) -> MpiWorld | FileWorld:
+    """Find this process's rank and its way to the others, starting MPI if that is the better
+    one.
+    """
     loaded = sys.modules.get("mpi4py.MPI")
     in_use = loaded and loaded.Is_initialized() and not loaded.Is_finalized()
     if loaded and in_use and loaded.COMM_WORLD.Get_size() > 1:
@@ -122,6 +132,7 @@ def _is_better_without_mpi(place: Placement) -> bool:
 
 
 def _start_mpi(place: Placement | None, interfaces: Sequence[str]) -> MpiWorld | None:
+    """Join MPI's job. Returns None if mpi4py is missing, broken, or made for another MPI."""
     try:
         import mpi4py
 
@@ -144,7 +155,10 @@ def _start_mpi(place: Placement | None, interfaces: Sequence[str]) -> MpiWorld |
 
 
 def _keep_off_container_bridges(interfaces: Sequence[str]) -> None:
-    """Where docker0 has one address on every host, UCX picks it and MPI_Init aborts."""
+    """Tell UCX which network interfaces to use.
+
+    Where docker0 has one address on every host, UCX picks it and MPI_Init aborts.
+    """
     if any(name.startswith("UCX_") for name in os.environ):
         return  # The user, or dsrun's launcher, has chosen.
     names = dict.fromkeys(name for name, _ in network.own_addresses(interfaces))

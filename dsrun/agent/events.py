@@ -38,18 +38,19 @@ class EventQueue:
         return self._items.empty()
 
     def pass_on_requests(self, other: EventQueue) -> None:
-        """Move the signals and the orders to leave that have not been acted on."""
+        """Move the signals and orders to leave that have not been acted on to the `other` queue."""
         for item in [self._items.get() for _ in range(self._items.qsize())]:
             (other if isinstance(item, (signal.Signals, Leave)) else self).put(item)
 
     def fail(self, error: Exception) -> None:
-        """For the error of a background thread, which then stops the agent."""
+        """Queue the error of a background thread, which then stops the agent."""
         if not isinstance(error, DsrunError):
             _log.debug("A thread failed.", exc_info=error)
             error = DsrunError(f"The thread {threading.current_thread().name} failed: {error!r}")
         self.put(error)
 
     def get(self) -> object:
+        """Wait for the next item."""
         while self._parent in (None, os.getppid()):
             with contextlib.suppress(queue.Empty):
                 return self._items.get(timeout=_PARENT_CHECK_S)

@@ -1,7 +1,8 @@
-"""The one port through which a dispatcher or a worker is reached.
+"""The gateway: the one port through which a dispatcher or a worker is reached.
 
 gRPC is relayed to TensorFlow's server. A trainer's channel is handed to the worker as a descriptor,
-so that no data passes through this process.
+so that no data passes through this process. A connection either proves that it has the service's
+key, or is *screened*: let in or refused by which user has made it.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from dsrun.agent.screening import Judge, Screening
+from dsrun.errors import DsrunError
 from dsrun.net import authentication, callers, inner_port, network, routes, splicing
 from dsrun.net.authentication import NO_KEY, ServerHandshake, Signer
 from dsrun.net.inheritance import closed_on_fork
@@ -32,11 +33,17 @@ from dsrun.worker.orders import Up
 _FIRST_BYTE_S = 10.0
 _HANDSHAKE_S = 30.0
 _MOST_SILENT = _MOST_UNPROVED = 256
+_MOST_EACH = 128  # Connections of one host that wait to be screened.
+_MOST_HOSTS = 256
+# Says why each caller must be refused, or "". They all come from one address.
+Judge = Callable[[list[Caller]], list[str]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Access:
-    """What a gateway goes by. `judge` is for connections that can't prove the key."""
+    """A gateway's rules for letting connections in. `judge` decides on those that can't prove the
+    key.
+    """
 
     key: bytes = dataclasses.field(repr=False)
     judge: Judge
@@ -64,8 +71,8 @@ class Gateway:
         self._access, self._refuse = access, access.refusals.note
         self._to_worker, self._to_coordinator = to_worker, to_coordinator
         self._screening = Screening(access.judge, access.refusals, on_error)
-        self._silent: dict[socket.socket, float] = {}  # Oldest first, as are the next.
-        self._unproved: dict[socket.socket, str] = {}
+        self._silent: dict[socket.socket, float] = {}  # Deadlines for a first byte, oldest first.
+        self._unproved: dict[socket.socket, str] = {}  # Hosts in a handshake, oldest first.
         self._lock = threading.Lock()
         self._selector = selectors.DefaultSelector()
         self._closed = False
@@ -73,6 +80,7 @@ class Gateway:
         threads.start("gateway", self._run, on_error)
 
     def route(self, hosts: list[str]) -> Route:
+        """What a client needs in order to reach this gateway at one of `hosts`."""
         here = network.identity()
         return Route(hosts, self.name, here, self.server.port, self._access.plain_batches)
 
@@ -95,7 +103,7 @@ class Gateway:
             while not self._closed:
                 for key, _ in self._selector.select(1.0 if self._silent else None):
                     if isinstance(key.fileobj, socket.socket) and key.fileobj in self._silent:
-                        self._greet(key.fileobj)
+                        self._route_connection(key.fileobj)
                     else:
                         self._accept()
                 self._drop_silent(_MOST_SILENT)
@@ -112,6 +120,9 @@ class Gateway:
         self._selector.register(client, selectors.EVENT_READ)
 
     def _drop_silent(self, most: int) -> None:
+        """Close the connections that have sent nothing in time, and the oldest of more than
+        `most`.
+        """
         for client, deadline in list(self._silent.items()):
             if len(self._silent) <= most and time.monotonic() < deadline:
                 break
@@ -122,7 +133,8 @@ class Gateway:
         self._selector.unregister(client)
         del self._silent[client]
 
-    def _greet(self, client: socket.socket) -> None:
+    def _route_connection(self, client: socket.socket) -> None:
+        """Peek at a connection's first byte, and pass it to what handles that kind."""
         self._release(client)
         with client, contextlib.suppress(OSError):
             request = client.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
@@ -143,6 +155,9 @@ class Gateway:
                 self._refuse(caller.host, NO_PROOF)
 
     def _answer(self, caller: Caller, client: socket.socket) -> None:
+        """Do the handshake of dsrun's own protocol, then join the tunnel or hand the channel to the
+        worker.
+        """
         deadline, access = time.monotonic() + _HANDSHAKE_S, self._access
         with client, contextlib.suppress(OSError):
             network.tune(client, access.timeout_s)
@@ -188,6 +203,9 @@ class Gateway:
                 self._unproved.pop(client, None)
 
     def _answer_probe(self, client: socket.socket, caller: Caller, deadline: float) -> None:
+        """Show a client that it has found this gateway: it sends half of the name, and gets the
+        other half.
+        """
         name, half = self.name.encode(), routes.HALF_NAME_BYTES
         with self._proving(client, caller):
             if not hmac.compare_digest(network.receive(client, half, deadline), name[:half]):
@@ -195,6 +213,7 @@ class Gateway:
         client.sendall(name[half:], socket.MSG_NOSIGNAL)
 
     def _start_tls(self, client: socket.socket, deadline: float) -> network.Stream:
+        """Begin TLS, but only with a client whose token shows that it has the same key."""
         from dsrun.net.tls import TlsStream
 
         token = network.receive(client, authentication.TOKEN_BYTES, deadline)
@@ -203,6 +222,7 @@ class Gateway:
         return TlsStream(client, self._access.key, deadline, is_server=True)
 
     def _check_key(self, client: network.Stream, request: bytes, deadline: float) -> Signer:
+        """Have the client prove that it has the key. Raises an OSError if it can't."""
         if request not in (routes.CHANNEL, routes.TUNNEL):
             raise ProtocolError("it is not dsrun")
         handshake = ServerHandshake(routes.key_for(self._access.key, request))
@@ -210,6 +230,7 @@ class Gateway:
         return handshake.check(network.receive(client, handshake.RESPONSE_BYTES, deadline))
 
     def _end_tunnel(self, stream: network.Stream, signer: Signer, caller: Caller) -> None:
+        """Be the far end of a tunnel: pass its bytes to and from TensorFlow's server."""
         stream.sendall(signer.proof(), socket.MSG_NOSIGNAL)
         with _connect(self.server) as server:
             try:
@@ -218,6 +239,7 @@ class Gateway:
                 self._refuse(f"data from {caller.host}", CHANGED)
 
     def _relay(self, client: socket.socket) -> None:
+        """Pass a plain gRPC connection's bytes to and from TensorFlow's server."""
         with client, contextlib.suppress(OSError), _connect(self.server) as server:
             splicing.join(client, server, self._relayed.set)
 
@@ -231,3 +253,107 @@ def _connect(server: Up) -> socket.socket:
 def _in_thread(target: Callable[[socket.socket], None], client: socket.socket) -> None:
     if not threads.serve("caller", functools.partial(target, client)):
         client.close()
+
+
+@dataclasses.dataclass
+class _Waiting:
+    """A connection that waits to be screened, and what to call if it is let in."""
+
+    sock: socket.socket
+    caller: Caller
+    let_in: Callable[[socket.socket], None]
+
+
+class _Queue:
+    """Connections that wait to be screened, by host, with a thread that works through them.
+
+    Gives `settle` all of one host's connections at once, so that a flood costs few questions.
+    """
+
+    def __init__(
+        self,
+        settle: Callable[[list[_Waiting]], None],
+        refusals: Refusals,
+        on_error: Callable[[Exception], object],
+    ) -> None:
+        self._settle, self._refusals = settle, refusals
+        self._by_host: dict[str, list[_Waiting]] = {}
+        self._changed = threading.Condition()
+        self._is_closed = False
+        threads.start("screening", self._run, on_error)
+
+    def put(self, waiting: _Waiting) -> None:
+        host = waiting.caller.host
+        with self._changed:
+            has_room = host in self._by_host or len(self._by_host) < _MOST_HOSTS
+            if has_room and len(own := self._by_host.setdefault(host, [])) < _MOST_EACH:
+                own.append(waiting)
+                return self._changed.notify()
+        waiting.sock.close()
+        self._refusals.note(host, "it opens too many connections")
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._by_host or self._is_closed)
+                if not self._by_host:
+                    return
+                batch = self._by_host.pop(next(iter(self._by_host)))
+            self._settle(batch)
+
+
+class Screening:
+    """Lets in or refuses the connections that prove no key, by who has made them.
+
+    This user's own connections on this host never wait for `judge`, which may be slow.
+    """
+
+    def __init__(
+        self, judge: Judge, refusals: Refusals, on_error: Callable[[Exception], object]
+    ) -> None:
+        self._judge, self._refusals = judge, refusals
+        self._local = _Queue(self._identify, refusals, on_error)
+        self._others = _Queue(self._ask, refusals, on_error)
+
+    def screen(
+        self, sock: socket.socket, caller: Caller, let_in: Callable[[socket.socket], None]
+    ) -> None:
+        """Take `sock` over, and later close it or pass it to `let_in`, which must not block."""
+        queue = self._local if callers.may_be_local(caller) else self._others
+        queue.put(_Waiting(sock, caller, let_in))
+
+    def close(self) -> None:
+        self._local.close()
+        self._others.close()
+
+    def _identify(self, batch: list[_Waiting]) -> None:
+        """Let in this user's own connections, and queue the others for the judge."""
+        callers.identify([waiting.caller for waiting in batch])
+        owner = callers.this_user()
+        for waiting in batch:
+            if waiting.caller.user == owner:
+                _admit(waiting)
+            else:
+                self._others.put(waiting)
+
+    def _ask(self, batch: list[_Waiting]) -> None:
+        """Ask the judge about one host's connections, and let in those that it allows."""
+        with contextlib.suppress(DsrunError):  # The agent notices a lost coordinator by itself.
+            for waiting, reason in zip(batch, self._judge([each.caller for each in batch])):
+                if reason:
+                    self._refusals.note(waiting.caller.label, reason)
+                else:
+                    _admit(waiting)
+        for waiting in batch:
+            waiting.sock.close()
+
+
+def _admit(waiting: _Waiting) -> None:
+    with waiting.sock, contextlib.suppress(OSError):
+        if not callers.has_left(waiting.sock):
+            waiting.let_in(waiting.sock.dup())

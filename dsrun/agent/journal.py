@@ -1,4 +1,7 @@
-"""The folder in which TensorFlow's dispatcher keeps its journal, and what can go wrong with it."""
+"""The folder in which TensorFlow's dispatcher keeps its journal, and what can go wrong with it.
+
+A dispatcher that is started again replays the journal, and so knows its datasets and jobs.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ class Journal:
     """Prepares the folder for each start of one dispatcher, and watches its disk."""
 
     def __init__(self, work_dir: str | None, group: int) -> None:
-        """Without a work directory, it lasts as long as this object is open."""
+        """Without a `work_dir`, the journal is temporary, and `close` removes it."""
         own = f"dsrun-journal-{secrets.token_hex(12)}"
         self._is_temporary = not work_dir
         self._folder = f"{work_dir.rstrip('/')}/dispatcher-{group}" if work_dir else _temporary(own)
@@ -61,7 +64,9 @@ class Journal:
         return self._folder if self._in_use else ""
 
     def check(self) -> str | None:
-        """What is wrong with its disk. Each new trouble is logged once."""
+        """Say what is wrong with the journal's disk, if anything. Each new trouble is logged
+        once.
+        """
         if self._is_local and self._in_use:
             try:
                 usage = shutil.disk_usage(self._folder)
@@ -86,6 +91,7 @@ class Journal:
         self.trouble = trouble
 
     def _damage(self) -> str | None:
+        """Describe a journal file that ends within a record, or return None if all are whole."""
         for path in Path(self._folder, _RECORDS).glob("journal_*"):
             with path.open("rb") as file:
                 size, position = os.fstat(file.fileno()).st_size, 0

@@ -1,14 +1,22 @@
-"""One rank of a service, whoever started it."""
+"""The main program of one rank of a service, whoever started it.
+
+A rank runs an *agent*, which supervises its servers. The rank that *leads* also runs the
+coordinator, and the others *follow* it. Under dsrun's own launcher, a rank reports its progress
+there, and can be told to lead or to follow when the coordinator moves.
+"""
 
 from __future__ import annotations
 
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import os
+import queue
 import signal
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +24,6 @@ from dsrun import logs
 from dsrun.agent import agent
 from dsrun.agent.bootstrap import FileWorld, MpiWorld, find_world
 from dsrun.agent.events import EventQueue
-from dsrun.agent.launcher_link import LauncherLink
 from dsrun.config import moves, ownership
 from dsrun.config.configfile import as_path
 from dsrun.config.discovery import resolve_config, running_id
@@ -24,9 +31,21 @@ from dsrun.config.service_config import OWN_FOLDER_VARIABLE, TfDataServiceConfig
 from dsrun.config.service_options import GetOptions, ServiceOptions
 from dsrun.coordinator.term import Term
 from dsrun.errors import DsrunError
-from dsrun.net import calls
+from dsrun.net import calls, network, sealing
+from dsrun.net.local import LocalChannel
+from dsrun.net.messages import Message, ProtocolError, launch
 from dsrun.net.messages.agents import Outcome
-from dsrun.net.messages.launch import Follow, Joined, Lead, Leading
+from dsrun.net.messages.launch import (
+    Answered,
+    Follow,
+    Lead,
+    Leading,
+    Leave,
+    Resigning,
+    Room,
+    SealFor,
+)
+from dsrun.process import threads
 
 if TYPE_CHECKING:
     from dsrun.coordinator.hosting import Hosted
@@ -34,6 +53,7 @@ if TYPE_CHECKING:
 
 _SUCCESSOR_S = 2.0  # Less than a watchdog waits, once its launcher is gone.
 _POLL_S = 0.05
+_ANSWER_S = 1.0
 
 
 @calls.as_part_of_a_service()
@@ -80,32 +100,54 @@ def run_joiner(
     with moves.connect(config, waits=False) as connection:
         options = connection.call(GetOptions())
     options = dataclasses.replace(options, interfaces=tuple(interfaces) or options.interfaces)
-    return agent.run_agent(config, agent.RankContext(None, options, verbose=verbose, is_extra=True))
+    context = agent.RankContext(None, options, verbose=verbose, is_extra=True)
+    if channel := _channel_to_launcher():
+        context = dataclasses.replace(context, report=functools.partial(_send_report, channel))
+    return agent.run_agent(config, context)
+
+
+def _channel_to_launcher() -> LocalChannel | None:
+    """This rank's channel to its host supervisor. None where another launcher has started it."""
+    descriptor = os.environ.pop(launch.LINK_VARIABLE, None)
+    return LocalChannel(int(descriptor)) if descriptor else None
+
+
+def _send_report(channel: LocalChannel, report: Message) -> None:
+    with contextlib.suppress(network.ClosedError):
+        channel.send(report)
 
 
 class _Rank:
-    """Has one agent for each coordinator in turn. Only dsrun's launcher can name a second one."""
+    """One rank, which runs an agent for each coordinator in turn.
+
+    Only dsrun's launcher can name a second coordinator. Between two agents, the rank waits for
+    orders and signals on a queue of its own.
+    """
 
     def __init__(self, rank: int, path: Path, options: ServiceOptions, verbose: bool) -> None:
         logs.set_rank(rank)
         self._rank, self._path, self._options = rank, path, options
         self._context = agent.RankContext(rank, options, verbose=verbose)
-        self._between = EventQueue()
-        self._link = link = LauncherLink.find(self._between)
-        if link:
-            self._context = dataclasses.replace(
-                self._context, on_loaded=lambda: link.tell(Joined())
-            )
+        self._idle_events = EventQueue()
+        channel = _channel_to_launcher()
+        self._link = LauncherLink(channel, self._idle_events) if channel else None
+        if self._link:
+            self._context = dataclasses.replace(self._context, report=self._link.tell)
         self._has_parent = True
 
     def run(self, world: MpiWorld | FileWorld | None, config: TfDataServiceConfig | None) -> int:
+        """Lead or follow until the service ends, and return the exit status.
+
+        `world` is None for a rank that was added to a running service, and `config` is None for
+        that one and for rank 0.
+        """
         self._has_parent = not world or world.launched
-        with self._between:
+        with self._idle_events:
             if world and not config:
                 return self._lead_first(world)
             goes_on = not config or self._follow(config, is_extra=False)
             # The launcher ends this wait: by an order, by a signal, or through its watchdog.
-            while goes_on and isinstance(order := self._between.get(), (Lead, Follow)):
+            while goes_on and isinstance(order := self._idle_events.get(), (Lead, Follow)):
                 config = TfDataServiceConfig.from_dict(order.config)
                 if isinstance(order, Lead):
                     return self._succeed(config)
@@ -114,7 +156,9 @@ class _Rank:
 
     @contextlib.contextmanager
     def _events(self) -> Iterator[EventQueue]:
-        """Each agent has its own, so that none sees what an earlier one's threads left."""
+        """Give a new agent its own queue, so that it sees nothing that an earlier one's threads
+        left.
+        """
         with EventQueue(follow_parent=self._has_parent) as events:
             if self._link:
                 self._link.events = events
@@ -122,29 +166,32 @@ class _Rank:
                 yield events
             finally:
                 if self._link:
-                    self._link.events = self._between
-                events.pass_on_requests(self._between)
+                    self._link.events = self._idle_events
+                events.pass_on_requests(self._idle_events)
 
     def _follow(self, config: TfDataServiceConfig, *, is_extra: bool) -> bool:
-        """Returns whether to wait for another coordinator."""
+        """Serve under another rank's coordinator, and return whether to wait for the next one."""
         context = dataclasses.replace(self._context, is_extra=is_extra)
         try:
             with self._events() as events:
-                self._between.pass_on_requests(events)
+                self._idle_events.pass_on_requests(events)
                 outcome = agent.serve(config, context, events)
             if outcome.status == 1 and is_extra:
                 raise DsrunError(outcome.reason)
         except DsrunError:
-            if context.seat.is_leaving and config.may_move:
+            if context.lasting.is_leaving and config.may_move:
                 return False
             if not (self._link and config.may_move) or (
-                self._between.is_empty and running_id(config) == config.service_id
+                self._idle_events.is_empty and running_id(config) == config.service_id
             ):
                 raise
             return True
         return False
 
     def _lead_first(self, world: MpiWorld | FileWorld) -> int:
+        """Start the service's first coordinator, share its config with the other ranks, and
+        serve.
+        """
         from dsrun.coordinator.hosting import host_service  # The other ranks need no asyncio.
 
         term = Term(tell=self._link.tell if self._link else None)
@@ -161,6 +208,7 @@ class _Rank:
         return hosted.outcome.result().exit_status()
 
     def _succeed(self, former: TfDataServiceConfig) -> int:
+        """Start a coordinator in place of the one that has the config `former`, and serve."""
         from dsrun.coordinator.hosting import host_successor
 
         assert self._link
@@ -173,6 +221,7 @@ class _Rank:
         return hosted.outcome.result().exit_status()
 
     def _lead(self, hosted: Hosted, events: EventQueue) -> None:
+        """Run this rank's agent beside the coordinator that this process hosts."""
         context = dataclasses.replace(self._context, leads=True)
         if (link := self._link) and hosted.config.may_move:
             context = dataclasses.replace(
@@ -189,6 +238,7 @@ class _Rank:
 
 
 def _resign(hosted: Hosted, link: LauncherLink) -> bool:
+    """Stop the coordinator if the launcher has a rank to take over, and return whether it has."""
     if not link.ask_for_successor():
         return False
     hosted.step_down(Outcome(128 + signal.SIGTERM, "it has handed the service on"))
@@ -198,8 +248,76 @@ def _resign(hosted: Hosted, link: LauncherLink) -> bool:
 
 
 def _is_taken(claim: ownership.Claim) -> bool:
-    """A broken line means a lost connection or a dead launcher. The first brings a successor."""
+    """Wait briefly for a successor to take the config's lock, and return whether one did.
+
+    A broken line means a lost connection or a dead launcher. The first brings a successor.
+    """
     deadline = time.monotonic() + _SUCCESSOR_S
     while claim.is_held() and time.monotonic() < deadline:
         time.sleep(_POLL_S)
     return not claim.is_held()
+
+
+class LauncherLink:
+    """A rank's line to dsrun's launcher: sends its reports, and passes on the orders that come.
+
+    Lead and Follow go to `idle_events`, which the rank reads while it has no coordinator. Leave
+    goes to `events`. Configs are encrypted in both directions.
+    """
+
+    def __init__(self, channel: LocalChannel, idle_events: EventQueue) -> None:
+        self.events = self._idle_events = idle_events  # While there is an agent, it gets Leave.
+        self.on_room: Callable[[Room], None] = lambda room: None
+        self.is_closed = threading.Event()
+        self._channel = channel
+        self._answers: queue.SimpleQueue[Answered | None] = queue.SimpleQueue()
+        self._launchers_key, self._sealing = "", threading.Lock()
+        self._unsent: list[Leading] = []  # Until there is a key to seal them for.
+        threads.start("launcher", self._listen)
+
+    def tell(self, report: Message) -> None:
+        """Send a report. One with a config waits until the launcher's public key has come."""
+        if isinstance(report, Leading):
+            self._unsent.append(report)
+            return self._send_sealed()
+        _send_report(self._channel, report)
+
+    def _send_sealed(self) -> None:
+        with self._sealing, contextlib.suppress(network.ClosedError):
+            while self._launchers_key and self._unsent:
+                report = self._unsent.pop(0)
+                report.config = sealing.sealed(report.config, self._launchers_key)
+                self._channel.send(report)
+
+    def ask_for_successor(self) -> bool:
+        """Tell the launcher that this leader resigns, and return whether another rank will take
+        over.
+
+        A launcher that does not answer may only be cut off from here, and will then find one.
+        """
+        self.tell(Resigning())
+        with contextlib.suppress(queue.Empty):
+            if answer := self._answers.get(timeout=_ANSWER_S):
+                return answer.has_successor
+        return True
+
+    def _listen(self) -> None:
+        self.tell(SealFor(sealing.public_key()))
+        with contextlib.suppress(network.ClosedError, ProtocolError):
+            while True:
+                order = self._channel.receive(*launch.ORDERS)
+                if isinstance(order, SealFor):
+                    self._launchers_key = order.public_key
+                    self._send_sealed()
+                elif isinstance(order, (Lead, Follow)):
+                    order.config = sealing.opened(order.config)
+                    calls.abandon(bytes.fromhex(order.config["key"]))
+                    self._idle_events.put(order)
+                elif isinstance(order, Leave):
+                    self.events.put(order)
+                elif isinstance(order, Room):
+                    self.on_room(order)
+                elif isinstance(order, Answered):
+                    self._answers.put(order)
+        self.is_closed.set()
+        self._answers.put(None)

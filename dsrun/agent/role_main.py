@@ -1,4 +1,7 @@
-"""One role of a service whose layout comes from the environment."""
+"""The main program of `dsrun serve`: one dispatcher or worker, as the environment's variables say.
+
+A platform such as Kubernetes starts each process, so there is no launcher and no config file.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""tf_data_service: a rank's dispatcher, which the trainer itself runs if the service has none."""
+"""`tf_data_service`: gives a trainer its dispatcher's address, and runs that dispatcher if the
+service has none.
+
+A *group* is a dispatcher with its workers. A *guest* is a trainer rank that uses a dispatcher which
+another rank runs.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +25,9 @@ from dsrun.config.service_options import GetOptions
 from dsrun.errors import ServiceUnavailableError
 from dsrun.net import network, routes
 from dsrun.net.calls import Connection
+from dsrun.net.messages import Message
 from dsrun.net.messages.agents import Outcome, dispatcher_only
+from dsrun.net.messages.launch import FrameworkLoaded
 from dsrun.net.messages.status import DispatcherInfo
 from dsrun.net.messages.trainers import AwaitGuests, UseGroup
 from dsrun.process import threads
@@ -41,21 +48,24 @@ def tf_data_service(
     """
     config = resolve_config(compute_config)
     index = dispatcher_index(config, rank)
-    hosts = config.dispatcher_side == "training" and rank == index
+    runs_dispatcher = config.dispatcher_side == "training" and rank == index
     with contextlib.ExitStack() as stack:
         session = stack.enter_context(moves.connect(config))
-        running = stack.enter_context(_dispatching(config, index, session)) if hosts else None
+        running = (
+            stack.enter_context(_dispatching(config, index, session)) if runs_dispatcher else None
+        )
         dispatcher = _await_group(config, index, session, running)
-        if config.may_move and config.dispatcher_side == "training" and not hosts:
+        if config.may_move and config.dispatcher_side == "training" and not runs_dispatcher:
             stack.enter_context(_staying_a_guest(config, index))
         found = f"grpc://{network.joined(*routes.find(dispatcher, config.timeout))}"
         yield dispatcher.address if routes.is_here(dispatcher) else found  # Never loopback's.
         with contextlib.suppress(ServiceUnavailableError):  # The trainer may have stopped it.
-            if hosts:
+            if runs_dispatcher:
                 _await_guests(config, index)
 
 
 def _await_guests(config: TfDataServiceConfig, index: int) -> None:
+    """Wait until no other rank uses this rank's dispatcher."""
     with moves.connect(config, waits=False) as session:
         while session.call(AwaitGuests(index, config.timeout)):
             _log.warning("Rank 0 waits for other ranks to leave their tf_data_service block.")
@@ -63,7 +73,9 @@ def _await_guests(config: TfDataServiceConfig, index: int) -> None:
 
 @contextlib.contextmanager
 def _staying_a_guest(config: TfDataServiceConfig, index: int) -> Iterator[None]:
-    """Tell each new coordinator too, so that rank 0 keeps its dispatcher for this rank."""
+    """Keep telling the coordinator, and each new one, that this rank uses the dispatcher, so that
+    rank 0 keeps it running.
+    """
     has_left = threading.Event()
 
     def stay() -> None:
@@ -84,12 +96,21 @@ def _staying_a_guest(config: TfDataServiceConfig, index: int) -> Iterator[None]:
 def _dispatching(
     config: TfDataServiceConfig, index: int, session: Connection
 ) -> Iterator[concurrent.futures.Future[Outcome]]:
+    """Run an agent for dispatcher `index` in a thread, for the length of the block. Gives a future
+    of its outcome.
+    """
     options, settled = session.call(GetOptions()), threading.Event()
-    context = agent.RankContext(dispatcher_only(index), options, on_loaded=settled.set)
+
+    def take_report(report: Message) -> None:
+        if isinstance(report, FrameworkLoaded):
+            settled.set()
+
+    context = agent.RankContext(dispatcher_only(index), options, report=take_report)
     queues = [EventQueue()]  # One for each agent. Never entered: signals are the trainer's.
     has_left = threading.Event()
 
     def dispatch() -> Outcome:
+        """Serve, and serve again under each coordinator that takes the service over."""
         current = config
         while True:
             joined = running_id(current)
@@ -121,6 +142,9 @@ def _await_group(
     session: Connection,
     running: concurrent.futures.Future[Outcome] | None,
 ) -> DispatcherInfo:
+    """Wait until dispatcher `index` and all of its workers are up. `running` is its agent, if this
+    rank has that.
+    """
     deadline = time.monotonic() + config.timeout
     while True:
         group = session.call(UseGroup(index, not running, _POLL_S))

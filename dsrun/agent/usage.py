@@ -55,6 +55,9 @@ class ServerMeter:
         self._memory_bytes: int | None = None
 
     def sample(self, pids: set[int], ended_cpu_s: float = 0.0) -> ServerUsage:
+        """The CPU and memory use of these processes. `ended_cpu_s` is the CPU time of runners that
+        have ended.
+        """
         now, processes, seen_s = time.monotonic(), [], ended_cpu_s
         for pid in pids:
             with contextlib.suppress(psutil.Error):
@@ -75,7 +78,10 @@ class ServerMeter:
 
 
 def _memory_bytes(process: psutil.Process) -> int:
-    """Forked processes share most of their pages, and PSS counts each page once."""
+    """A process's share of the memory, or 0 if it can't be read.
+
+    Forked processes share most of their pages, and PSS counts each page once.
+    """
     with contextlib.suppress(psutil.Error):
         return process.memory_full_info().pss
     with contextlib.suppress(psutil.Error):
@@ -84,7 +90,10 @@ def _memory_bytes(process: psutil.Process) -> int:
 
 
 def _idle_s() -> float:
-    """Of the cores that this process may use. psutil leaves out their numbers, which have gaps."""
+    """The total idle time of the cores that this process may use.
+
+    psutil leaves out the cores' numbers, which have gaps, so this reads /proc.
+    """
     allowed = {f"cpu{core}" for core in os.sched_getaffinity(0)}
     rows = [line.split(None, 6) for line in Path("/proc/stat").read_text().splitlines()]
     ticks = sum(int(row[4]) + int(row[5]) for row in rows if row[0] in allowed)
@@ -92,7 +101,9 @@ def _idle_s() -> float:
 
 
 class IdleCores:
-    """The idle cores, as far as the quotas of its control groups let this process use them."""
+    """Measures how many cores are idle, as far as the quotas of its control groups let this process
+    use them.
+    """
 
     def __init__(self, proc: Path = Path("/proc/self")) -> None:
         self._proc = proc
@@ -100,6 +111,9 @@ class IdleCores:
         self._idle_s = 0.0
 
     def sample(self, now: float, idle_s: float) -> float | None:
+        """Take the total idle time so far, and return the idle cores, or None until there are
+        samples enough.
+        """
         quotas = limits.quotas(self._proc)
         self._idle_s = max(self._idle_s, idle_s)  # The kernel's count can step back by a tick.
         used_s = {group: quota.used_s for group, quota in quotas.items()}

@@ -13,18 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dsrun.cli.launching import (
-    WithCommand,
-    check_program,
-    read_launch_options,
-    refuse_launch_options,
-)
+from dsrun.cli.launching import WithCommand, check_program, read_log_options
 
 if TYPE_CHECKING:
-    from dsrun.launch.advice.verdicts import LoaderAdvice
+    from dsrun.launch.advice import LoaderAdvice
 
-_VERSION = 1
-_SLOWED = 1.1
+_VERSION = 1  # Of the document that --json writes.
+_SLOWED = 1.1  # Steps that take so many times as long as they could are worth a mention.
 _SHOWN_STEPS, _LEAST_SHARE = 3, 0.05
 
 
@@ -52,10 +47,9 @@ def advise(
     It watches the command's torch loaders and tf.data iterators, and then stops it as Ctrl-C would.
     """
     from dsrun.errors import DsrunError
-    from dsrun.launch.advice import verdicts, watch
+    from dsrun.launch import advice
 
-    refuse_launch_options(context)
-    read_launch_options(context, starts_ranks=False)
+    read_log_options(context)
     check_program(command)
     if math.isnan(seconds):
         raise click.UsageError("--seconds must be a positive number")
@@ -63,11 +57,11 @@ def advise(
         raise click.UsageError(f"--json: there is no folder {json_file.parent}")
     try:
         with _progress(seconds) as show:
-            found = watch.watch(command, seconds, _small_service, show)
-    except watch.InterruptedWatchError as error:
+            found = advice.watch(command, seconds, _small_service, show)
+    except advice.InterruptedWatchError as error:
         return 128 + error.args[0]
-    loaders = verdicts.advise(found)
-    deciding = verdicts.overall(loaders, found.watched_s)
+    loaders = advice.advise(found)
+    deciding = advice.overall(loaders, found.watched_s)
     lines = [line for loader in loaders for line in ("", *_described(loader))]
     click.echo("\n".join([*lines, "", *_next_step(deciding, command)]))
     document = {"version": _VERSION, "verdict": deciding.verdict, "seconds": found.watched_s}
@@ -83,6 +77,7 @@ def advise(
 
 @contextlib.contextmanager
 def _progress(seconds: float) -> Iterator[Callable[[float], object]]:
+    """Show a progress bar on a terminal. Gives a function that takes the seconds watched so far."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress
 
@@ -97,10 +92,12 @@ def _progress(seconds: float) -> Iterator[Callable[[float], object]]:
         task = bar.add_task("", total=seconds)
 
         def show(watched_s: float) -> None:
-            text = (
-                f"watching, {watched_s:.0f} of {seconds:g} s" if watched_s else "waiting for a step"
-            )
-            text = text if watched_s < seconds else "trying the loop fed, and checking its loaders"
+            if not watched_s:
+                text = "waiting for a step"
+            elif watched_s < seconds:
+                text = f"watching, {watched_s:.0f} of {seconds:g} s"
+            else:
+                text = "trying the loop fed, and checking its loaders"
             bar.update(task, description=f"dsrun: {text}", completed=watched_s, refresh=True)
 
         yield show
@@ -108,7 +105,7 @@ def _progress(seconds: float) -> Iterator[Callable[[float], object]]:
 
 @contextlib.contextmanager
 def _small_service(config: Path) -> Iterator[None]:
-    """One worker on loopback, on which each torch loader is tried."""
+    """Run a service of one worker on loopback, on which each torch loader is tried."""
     import os
     import subprocess
 
@@ -126,6 +123,7 @@ def _small_service(config: Path) -> Iterator[None]:
 
 
 def _steps(loader: LoaderAdvice) -> list[Any]:
+    """The steps of a loader's work that take a notable share of its time, the largest first."""
     from dsrun.cli.status.profile import by_step
 
     return [step for step in by_step(loader.entries, 0) if step.share >= _LEAST_SHARE]
@@ -139,7 +137,8 @@ def _as_json(loader: LoaderAdvice) -> dict[str, Any]:
 
 
 def _described(loader: LoaderAdvice) -> Iterator[str]:
-    each = f" on each of {loader.ranks} ranks" * (loader.ranks > 1)
+    """The lines that say what was measured of one loader."""
+    each = f" on each of {loader.ranks} ranks" if loader.ranks > 1 else ""
     yield (
         f"{loader.name}: the loop waits {loader.waiting:.0%} of its time. It takes "
         f"{loader.batches_per_s:,.4g} batches a second{each}, and would take "
@@ -149,7 +148,7 @@ def _described(loader: LoaderAdvice) -> Iterator[str]:
         yield "  Its steps are slowed too, since they have to share their cores."
     for step in _steps(loader)[:_SHOWN_STEPS]:
         how = "computes" if step.computing >= 0.5 else "waits"
-        where = f", in {step.mostly_in}" * bool(step.mostly_in)
+        where = f", in {step.mostly_in}" if step.mostly_in else ""
         yield f"  {step.step} takes {step.share:.0%} of the loading, and mostly {how}{where}."
     bits = 8 * loader.bytes_per_s
     link = f"{bits / 1e9:.1f} Gbit/s" if bits >= 1e9 else f"{math.ceil(bits / 1e6)} Mbit/s"
@@ -162,37 +161,40 @@ def _described(loader: LoaderAdvice) -> Iterator[str]:
 
 
 def _next_step(loader: LoaderAdvice, command: Sequence[str]) -> Iterator[str]:
-    from dsrun.launch.advice import verdicts
+    """The lines that tell the user what to do, given the loader that decides the verdict."""
+    from dsrun.launch import advice
 
     gain = f"{loader.best_batches_per_s / loader.batches_per_s:.1f}x"
     is_torch, each = loader.num_workers is not None, loader.workers_needed // loader.ranks
-    if loader.verdict == verdicts.FED:
+    if loader.verdict == advice.FED:
         yield "The program is fed already, so dsrun would gain nothing."
         return
-    if loader.verdict == verdicts.CANNOT:
+    if loader.verdict == advice.CANNOT:
         yield f"Quicker loading would give up to {gain}, but {loader.name} has to stay here."
         yield "Remove the cause above, or train on a host with more cores."
         return
-    if loader.verdict == verdicts.RAISE:
+    if loader.verdict == advice.RAISE:
         yield f"This host's idle cores would do, for up to {gain}. You don't need dsrun."
     else:
         yield f"This host has too few cores for the loading. dsrun would give up to {gain}."
     if is_torch and loader.starting > 0.5:
         yield "Most of the waiting is at the start of an epoch: set persistent_workers=True."
     if is_torch and (
-        loader.verdict == verdicts.RAISE or loader.is_in_streams or not loader.num_workers
+        loader.verdict == advice.RAISE or loader.is_in_streams or not loader.num_workers
     ):
-        shards = ", if it divides its samples among that many" * loader.is_iterable
+        shards = ", if it divides its samples among that many" if loader.is_iterable else ""
         if each > (loader.num_workers or 0):
             yield f"Set num_workers={each} for {loader.name}{shards}."
-    elif loader.verdict == verdicts.RAISE:
+    elif loader.verdict == advice.RAISE:
         yield f"Give its slow steps num_parallel_calls={each}, and end it with prefetch(2)."
         yield f"For so many threads, set threading.private_threadpool_size={each} in its options."
-    if loader.verdict == verdicts.OFFLOAD:
+    if loader.verdict == advice.OFFLOAD:
         if not is_torch:
             yield "Train on dsrun.send_to_data_service(dataset) in place of the dataset."
         is_by_cores = is_torch and not loader.is_in_streams  # Each worker then has many runners.
         count = loader.cores_needed if is_by_cores else loader.workers_needed
         yield "With a host that has those cores in place of HOST, run:"
         words = ["dsrun", "-H", f"HOST:{count}", "--sync", "compute", "compute.json"]
-        yield f"  {shlex.join([*words, *['--offload'] * is_torch, '--', *command])}"
+        if is_torch:
+            words.append("--offload")
+        yield f"  {shlex.join([*words, '--', *command])}"

@@ -12,14 +12,30 @@ from typing import NoReturn
 import click
 
 from dsrun import logs
-from dsrun.cli import horovod_flags
 from dsrun.errors import ConfigError, DsrunError
 from dsrun.process.signals import act_as_an_ordinary_process
 
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+# horovodrun's flags that mean nothing to a data service.
+_TRAINING = """
+    --fusion-threshold-mb --cycle-time-ms --cache-capacity
+    --hierarchical-allreduce --no-hierarchical-allreduce
+    --hierarchical-allgather --no-hierarchical-allgather --torus-allreduce --no-torus-allreduce
+    --autotune --no-autotune --autotune-log-file --autotune-warmup-samples
+    --autotune-steps-per-sample --autotune-bayes-opt-max-samples --autotune-gaussian-process-noise
+    --elastic-timeout --reset-limit
+    --timeline-filename --timeline-mark-cycles --no-timeline-mark-cycles
+    --stall-check --no-stall-check
+    --stall-check-warning-time-seconds --stall-check-shutdown-time-seconds
+    --mpi-threads-disable --no-mpi-threads-disable --tcp --num-nccl-streams --thread-affinity
+    --gloo --gloo-timeout-seconds --jsrun --disable-cache --config-file
+    --log-with-timestamp --log-without-timestamp --log-hide-timestamp --no-log-hide-timestamp
+"""
+TRAINING_FLAGS = frozenset(_TRAINING.split())
 
 
 def run_and_exit(command: click.Command, name: str) -> NoReturn:
+    """Run a command under the program name `name`, and exit with its status."""
     act_as_an_ordinary_process()
     try:
         status = command.main(prog_name=name, standalone_mode=False)
@@ -41,7 +57,7 @@ def run_and_exit(command: click.Command, name: str) -> NoReturn:
 
 @contextlib.contextmanager
 def as_usage_error() -> Iterator[None]:
-    """Around building options from flags: a value that they refuse is wrong usage."""
+    """Turn a ConfigError into a usage error. For building options from flags."""
     try:
         yield
     except ConfigError as error:
@@ -49,10 +65,14 @@ def as_usage_error() -> Iterator[None]:
 
 
 def _explain(error: click.UsageError, root: click.Command) -> str:
+    """A usage error in one line, which says where a misplaced option belongs."""
     if isinstance(error, click.NoSuchOption):
         flag = error.option_name
-        if flag in horovod_flags.TRAINING_FLAGS:
-            return horovod_flags.refusal(flag)
+        if flag in TRAINING_FLAGS:
+            return (
+                f"{flag} is a horovodrun flag that tunes training, which dsrun does not do; "
+                "leave it out"
+            )
         # click names only the first letter of an unknown word with one dash.
         meant = [name for name in _flags(root) if flag in (name, name[:2])]
         if meant and error.ctx and error.ctx.parent:

@@ -1,4 +1,6 @@
-"""What the commands that start processes share."""
+"""Reads and checks the launch options, which stand before a subcommand's name, and the user's
+command.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +26,10 @@ _ELASTIC_OPTIONS = ("min_np", "max_np", "discovery_script", "cooldown_range")
 
 
 class WithCommand(click.Command):
-    """Takes what follows `--` as the command, and so can refuse stray words before it."""
+    """A subcommand that runs a command of the user's.
+
+    Takes what follows `--` as the command, and so can refuse stray words before it.
+    """
 
     allow_extra_args = True
 
@@ -49,17 +54,15 @@ def read_launch_options(context: click.Context, *, starts_ranks: bool = True) ->
 
     given = {name: value for name, value in context.find_root().params.items() if value is not None}
     given.pop("check_build")
-    if starts_ranks and context.info_name not in (
-        "compute",
-        "doctor",
-        context.find_root().info_name,
-    ):
+    elastic_commands = "compute", "doctor", context.find_root().info_name
+    if starts_ranks and context.info_name not in elastic_commands:
         _refuse(context, _ELASTIC_OPTIONS)
     if context.info_name not in ("compute", "doctor"):
         _refuse(context, ("sync", "sync_paths"))
     listed, hostfile = given.pop("host_list", None), given.pop("hostfile", None)
     groups = given.pop("het_groups", ())
-    if sum(map(bool, [listed is not None, hostfile, groups, given.get("discovery_script")])) > 1:
+    host_sources = [listed is not None, hostfile, groups, given.get("discovery_script")]
+    if len([source for source in host_sources if source]) > 1:
         raise click.UsageError(
             "give only one of -H, --hostfile, --host-discovery-script and --het-group"
         )
@@ -81,9 +84,18 @@ def read_launch_options(context: click.Context, *, starts_ranks: bool = True) ->
     return spec
 
 
+def read_log_options(context: click.Context) -> None:
+    """Set logging up for a subcommand that starts no ranks, and refuse all other launch options."""
+    refuse_launch_options(context)
+    read_launch_options(context, starts_ranks=False)
+
+
 def _hosts(
     listed: str | None, hostfile: Path | None, groups: Sequence[int], ranks: int | None, slots: int
 ) -> tuple[Host, ...]:
+    """The hosts that -H names, or else the hostfile, or else the Slurm allocation. There may be
+    none.
+    """
     from dsrun.config.placement import from_environment
     from dsrun.launch import host_list
     from dsrun.launch.hosts import allocation
@@ -115,11 +127,15 @@ def own_place(context: click.Context) -> Placement | None:
 
 
 def refuse_launch_options(context: click.Context, but: Sequence[str] = ()) -> None:
-    """For commands that start no ranks. Above all, `--dry-run stop` must not stop anything."""
+    """Refuse every launch option but those for logging and those in `but`.
+
+    This is for commands that start no ranks. Above all, `--dry-run stop` must not stop anything.
+    """
     _refuse(context, context.find_root().params.keys() - {*_LOG_OPTIONS, *but})
 
 
 def _refuse(context: click.Context, names: Collection[str]) -> None:
+    """Raise a usage error if the command line has one of the launch options with these `names`."""
     root = context.find_root()
     for option in root.command.params:
         given = root.get_parameter_source(option.name or "") == ParameterSource.COMMANDLINE
@@ -137,8 +153,10 @@ def check_program(
     if shutil.which(program, path=path):
         return
     if os.path.isfile(program):
-        how = "python " if program.endswith(".py") else "./"
-        fix = f"write '{how}{program}'" if os.sep not in program or how != "./" else "chmod +x it"
+        if program.endswith(".py"):
+            fix = f"write 'python {program}'"
+        else:
+            fix = "chmod +x it" if os.sep in program else f"write './{program}'"
         raise click.UsageError(f"{program!r} can't be run as a program; {fix}")
     similar = difflib.get_close_matches(program, list(own_commands), n=1)
     fix = f"did you mean '{similar[0]}'?" if similar else "check its spelling and PATH"

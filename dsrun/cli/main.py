@@ -8,19 +8,16 @@ import click
 
 from dsrun import __version__
 from dsrun.cli.advise import advise
-from dsrun.cli.compute import compute
-from dsrun.cli.control import status, stop
-from dsrun.cli.doctor import doctor
+from dsrun.cli.commands import compute, doctor, join, offload, serve, status, stop
 from dsrun.cli.entry import SETTINGS, run_and_exit
-from dsrun.cli.join import join
 from dsrun.cli.launching import check_program, read_launch_options
-from dsrun.cli.offload import offload
 from dsrun.cli.options import launch_options
-from dsrun.cli.serve import serve
 
 
 class _AnyCommand(click.Group):
-    """A word that is not one of dsrun's commands starts a command for every rank."""
+    """A group that takes any word which is not one of its subcommands for a command to run on every
+    rank.
+    """
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -34,7 +31,7 @@ class _AnyCommand(click.Group):
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
 def _every_rank(context: click.Context, command: tuple[str, ...]) -> int:
-    from dsrun.launch.every_rank import run_on_every_rank
+    from dsrun.launch.job import run_on_every_rank
 
     spec = read_launch_options(context)
     check_program(command, spec.variables.get("PATH"), own_commands=dsrun.commands)

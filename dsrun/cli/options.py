@@ -1,4 +1,8 @@
-"""The launch options, spelled as horovodrun spells them, and the service options."""
+"""The command line's options: those of a launch, spelled as horovodrun spells them, and those of a
+service.
+
+The private functions are click's callbacks, each of which checks and converts one option's text.
+"""
 
 from __future__ import annotations
 
@@ -38,6 +42,7 @@ def _words(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str
 
 
 def _variables(_: click.Context, __: click.Parameter, items: Sequence[str]) -> dict[str, str]:
+    """The variables of -x, each given as NAME=VALUE, or as NAME for its present value."""
     variables = {}
     for item in items:
         name, has_value, value = item.partition("=")
@@ -58,6 +63,7 @@ def _absolute(_: click.Context, __: click.Parameter, text: str | None) -> Path |
 def _existing(
     context: click.Context, option: click.Parameter, texts: Sequence[str]
 ) -> tuple[Path, ...]:
+    """The absolute paths, each of which must exist and must not be the root folder."""
     paths = tuple(filter(None, (_absolute(context, option, text) for text in texts)))
     for path in paths:
         if not os.path.exists(path) or path == path.parent:
@@ -85,6 +91,7 @@ def config_argument() -> click.Argument:
 
 
 def offload_options() -> list[click.Parameter]:
+    """The options of a command whose torch loaders are offloaded."""
     return [
         click.Option(
             ["--local-workers"],
@@ -100,7 +107,10 @@ def offload_options() -> list[click.Parameter]:
 
 
 def launch_options() -> list[click.Parameter]:
-    """Each is named after its field of LaunchSpec, but for the three that give its hosts."""
+    """The options that come before a subcommand's name.
+
+    Each is named after its field of LaunchSpec, but for the three that give its hosts.
+    """
     return [
         click.Option(
             ["-np", "--num-proc"],
@@ -255,6 +265,7 @@ def launch_options() -> list[click.Parameter]:
 
 
 def _byte_count(text: str | int) -> int:
+    """The number of bytes in a size such as 512M or 2G."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])I?)?B?", str(text).strip().upper())
     if not match:
         raise click.BadParameter(f"{text!r} is not a size such as 512M or 2G")
@@ -267,6 +278,7 @@ def _work_dir(context: click.Context, option: click.Parameter, text: str | None)
 
 
 def service_options() -> list[click.Parameter]:
+    """The options of a service, each named after its field of ServiceOptions."""
     return [
         click.Option(
             ["--dispatchers"],

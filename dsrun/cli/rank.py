@@ -38,7 +38,7 @@ def compute_worker(
 
     with as_usage_error():
         options = ServiceOptions(**service)
-    # The launcher reads JSON records, and itself chooses which to show and how.
+    # The launcher gets all records as JSON, and itself chooses which to show and how.
     level = "DEBUG" if verbose or for_launcher else "INFO"
     logs.configure(level, "json" if for_launcher else "text")
     if join:
@@ -47,26 +47,19 @@ def compute_worker(
 
 
 def rank_command(config: Path, options: ServiceOptions, verbose: bool) -> list[str]:
-    """What the launcher runs on every rank of a service."""
+    """The argument list that runs `compute_worker` with these options, on every rank of a
+    service.
+    """
     argv = [sys.executable, "-m", "dsrun.compute_worker", str(config), "--for-launcher"]
-    argv += ["--dispatchers", str(options.dispatchers), "--timeout", str(options.timeout_s)]
-    argv += [f"--affinity={options.affinity}"] * (options.affinity != "none")
-    argv += ["--dispatcher-side=training"] * (options.dispatcher_side == "training")
-    argv += [f"--cache-size={options.cache_bytes}"]
-    argv += [f"--max-restarts={options.max_restarts}"]
-    argv += [f"--max-runners={options.max_runners}"] * (options.max_runners is not None)
-    argv += [f"--work-dir={options.work_dir}"] * (options.work_dir is not None)
-    argv += [f"--idle-timeout={options.idle_timeout_s}"] * (options.idle_timeout_s is not None)
-    argv += [f"--metrics-port={options.metrics_port}"] * (options.metrics_port is not None)
-    argv += [f"--min-np={options.least_workers}"] * (options.least_workers is not None)
-    argv += [f"--max-np={options.most_workers}"] * (options.most_workers is not None)
-    argv += [f"--port={options.port}"] * (options.port is not None)
-    argv += [f"--allow={network}" for network in options.allow]
-    argv += [f"--metrics-allow={network}" for network in options.metrics_allow]
-    argv += ["--encrypt"] * options.encrypt + ["--no-encrypt"] * options.no_encrypt
-    argv += [f"--import={module}" for module in options.imports]
-    argv += [f"--network-interface={name}" for name in options.interfaces]
-    return argv + ["--verbose"] * verbose
+    for option in compute_worker.params:
+        flag, value = option.opts[0], getattr(options, option.name or "", None)
+        if value is True:
+            argv.append(flag)
+        elif isinstance(value, tuple):
+            argv += [f"{flag}={one}" for one in value]
+        elif value is not None and value is not False:
+            argv.append(f"{flag}={value}")
+    return [*argv, "--verbose"] if verbose else argv
 
 
 def main() -> NoReturn:

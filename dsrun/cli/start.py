@@ -63,7 +63,9 @@ def start(num_proc: int | None = None, **options: Any) -> StartedConfig:
     check_count("num_proc", num_proc)
     flags = _flags(options, num_proc)
     argv = [sys.executable, "-m", "dsrun", "-np", str(num_proc), "-H", f"localhost:{num_proc}"]
-    argv += ["--log-level=WARNING"] + ["--network-interface=lo"] * (not options.get("allow"))
+    argv.append("--log-level=WARNING")
+    if not options.get("allow"):
+        argv.append("--network-interface=lo")
     service = _OwnService([*argv, "compute"], flags)
     try:
         config = service.wait_until_ready()
@@ -74,7 +76,9 @@ def start(num_proc: int | None = None, **options: Any) -> StartedConfig:
 
 
 def _flags(options: dict[str, Any], num_proc: int) -> list[str]:
-    """They are checked here, so that a wrong one raises at once."""
+    """Turn the keyword options of `start` into flags for `dsrun compute`. A wrong one raises
+    ConfigError at once.
+    """
     known = {option.opts[0][2:].replace("-", "_"): option for option in service_options()}
     known["imports"] = known["import"]  # Which is no valid keyword.
     flags = []
@@ -85,7 +89,8 @@ def _flags(options: dict[str, Any], num_proc: int) -> list[str]:
         if isinstance(option := known[name], click.Option) and option.is_flag:
             if not isinstance(value, bool):
                 raise ConfigError(f"{name} must be True or False, not {value!r}.")
-            flags += option.opts[:1] * value
+            if value:
+                flags.append(option.opts[0])
             continue
         values = value if isinstance(value, (list, tuple)) else [value]
         flags += [f"{known[name].opts[0]}={one}" for one in values if one is not None]
@@ -98,7 +103,10 @@ def _flags(options: dict[str, Any], num_proc: int) -> list[str]:
 
 
 class _OwnService:
-    """In a session of its own, so that Ctrl-C in a notebook interrupts only the cell."""
+    """A launcher that this process has started, with its config in a temporary folder.
+
+    It runs in a session of its own, so that Ctrl-C in a notebook interrupts only the cell.
+    """
 
     def __init__(self, launcher: list[str], flags: list[str]) -> None:
         self._path = Path(tempfile.mkdtemp(prefix="dsrun-"), "compute.json")
@@ -112,7 +120,9 @@ class _OwnService:
         )
 
     def wait_until_ready(self) -> TfDataServiceConfig:
-        """The launcher has its own deadlines."""
+        """Wait for the config, and make its service this process's default. The launcher keeps the
+        deadlines.
+        """
         while not self._path.exists():
             if not self._watched.running:
                 failure = failed_start.read(self._path)
@@ -126,12 +136,15 @@ class _OwnService:
         return config
 
     def end(self) -> None:
+        """End the service, unless this process is only a fork of the one that started it."""
         if os.getpid() == self._pid:
             self._watched.release()
             self._tidy_up()
 
     def _tidy_up(self) -> None:
-        """Once the launcher has ended."""
+        """Wait for the launcher's end, then restore the former default service and remove the
+        folder.
+        """
         self._watched.process.wait()
         with self._tidying:
             _running.pop(self._id, None)

@@ -1,4 +1,9 @@
-"""Turns a spec into the processes to start. Nothing here touches the machine."""
+"""Builds the command lines of the processes that start ranks. Nothing here touches the machine.
+
+A *relay* runs one rank and reports its output and exit status. A *host supervisor* runs all of one
+host's relays. A *shim* is what mpiexec starts for a service, and hands its rank over to the host
+supervisor.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +37,7 @@ class Start:
     rank: int | None = None
     variables: Mapping[str, str] = field(default_factory=dict)
     group: range | None = None
-    is_discreet: bool = False  # It gets only the variables that MPI itself needs.
+    hides_environment: bool = False  # It gets only the variables that MPI itself needs.
 
     @property
     def is_mpiexec(self) -> bool:
@@ -55,7 +60,10 @@ def host_supervisor(
 
 
 def supervisor_variables(job_id: str, ranks: range) -> dict[str, str]:
-    """For a host's supervisor and shims. Two names in -H can lead to one machine."""
+    """The variable that names the socket where a host's shims find their supervisor.
+
+    It holds the first rank, since two names in -H can lead to one machine.
+    """
     return {SUPERVISOR_VARIABLE: f"dsrun-{job_id}-{ranks[0]}"}
 
 
@@ -68,6 +76,9 @@ def through_mpi(
     *,
     via: str = RELAY,
 ) -> Start:
+    """The mpiexec that runs `command` on every rank. `for_hosts` are its options for a job on
+    several hosts.
+    """
     if mpi.flavour == OPEN_MPI:
         # Open MPI refuses root and more ranks than cores, and would pin each worker to one core.
         options = ["--allow-run-as-root", "--oversubscribe", "--tag-output"]
@@ -84,6 +95,7 @@ def through_mpi(
 
 
 def without_mpi(spec: LaunchSpec, job_id: str, python: str, command: Sequence[str]) -> list[Start]:
+    """A relay for each rank, all on this host."""
     shared = {"DSRUN_SIZE": str(spec.num_proc), "DSRUN_JOB_ID": job_id}
     return [
         Start(relayed(python, command), rank, {"DSRUN_RANK": str(rank), **shared})

@@ -6,9 +6,8 @@ import contextlib
 from dataclasses import replace
 
 from dsrun.launch.elastic import discovery
-from dsrun.launch.hosts import reports
-from dsrun.launch.hosts.preflight import check_hosts
-from dsrun.launch.hosts.reports import HostReport
+from dsrun.launch.hosts import preflight
+from dsrun.launch.hosts.preflight import HostReport, check_hosts
 from dsrun.launch.layout import rank_environment
 from dsrun.launch.mpi.installation import NoMpiError, find_mpi
 from dsrun.launch.spec import LaunchSpec
@@ -28,18 +27,18 @@ def examine(spec: LaunchSpec) -> list[HostReport]:
         with contextlib.closing(Copies(spec)) as copies:
             problems = copies.check(names)
         return [HostReport(name, problem=problems.get(name, "")) for name in names]
-    found = reports.compare(
+    found = preflight.compare(
         check_hosts(spec, names, environ, probe_here=True, measures_links=True),
         mpi,
         tensorflow=True,
     )
-    well = [report for report in found if report.login and not report.problem]
-    apart = bool(mpi and well and not reports.meeting_address(well))
-    cut_off = [report for report in well if not report.reached] or well
+    usable = [report for report in found if report.login and not report.problem]
+    has_no_meeting = bool(mpi and usable and not preflight.meeting_address(usable))
+    cut_off = [report for report in usable if not report.reached] or usable
 
     def problem(report: HostReport) -> str:
-        if apart and report in cut_off:
-            return f"{reports.describe_no_meeting(well)}. Check firewalls and routes."
+        if has_no_meeting and report in cut_off:
+            return f"{preflight.describe_no_meeting(usable)}. Check firewalls and routes."
         if not report.problem and report.answer.get("guards_ports") is False:
             return f"its kernel ({report.answer['kernel']}) {inner_port.UNGUARDED}."
         return report.problem

@@ -33,11 +33,13 @@ class Host:
 
 
 def parse_list(text: str, slots: int = 1) -> tuple[Host, ...]:
+    """The hosts of -H, as in "a:4,b". `slots` is for those that are given none."""
     entries = [entry for entry in text.split(",") if entry.strip()]
     return _not_empty(merged(_parse(entry, "-H", slots) for entry in entries), "-H")
 
 
 def read_file(path: Path, slots: int = 1) -> tuple[Host, ...]:
+    """The hosts of a hostfile. `slots` is for those that are given none."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -49,7 +51,9 @@ def read_file(path: Path, slots: int = 1) -> tuple[Host, ...]:
 
 
 def parse_lines(data: bytes, source: str, slots: int) -> list[Host]:
-    """`slots` is for the hosts that are given none."""
+    """The hosts in a text that has one on each line. `source` names it in errors, and `slots` is
+    the default.
+    """
     # json's detector knows UTF-8, UTF-16 and UTF-32, with or without a byte-order mark.
     lines = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace")
     # Joining files leaves marks in the middle, and DOS tools leave Ctrl-Z at the end.
@@ -60,7 +64,7 @@ def parse_lines(data: bytes, source: str, slots: int) -> list[Host]:
 
 
 def merged(hosts: Iterable[Host]) -> tuple[Host, ...]:
-    """A host that is named again gains slots, as in the node files of batch systems."""
+    """Each host once, with the slots of all its entries, as in the node files of batch systems."""
     slots: dict[str, int] = {}
     for host in hosts:
         slots[host.name] = slots.get(host.name, 0) + host.slots

@@ -1,4 +1,8 @@
-"""Decides where and how a job's ranks are started, and says so."""
+"""Decides where and how a job's ranks are started: on which hosts, and with or without MPI.
+
+The result is a `LaunchPlan`, and nothing is started here. A *site* is a host with the ranks that it
+gets.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +19,10 @@ from dsrun.config.placement import without_launcher_variables
 from dsrun.errors import DsrunError
 from dsrun.launch import command_lines, host_list, multi_host
 from dsrun.launch.command_lines import Start
-from dsrun.launch.hosts import reports, sites
+from dsrun.launch.hosts import preflight
 from dsrun.launch.hosts.preflight import check_hosts
-from dsrun.launch.hosts.sites import Site
 from dsrun.launch.mpi.installation import Mpi, NoMpiError, find_mpi
+from dsrun.launch.multi_host import Site
 from dsrun.launch.spec import LaunchSpec
 from dsrun.net import network
 from dsrun.process.templates import KEEP_VARIABLE
@@ -45,6 +49,9 @@ class LaunchPlan:
 
 
 def rank_environment(spec: LaunchSpec) -> dict[str, str]:
+    """The environment for a new job's ranks: this one, with the variables of -x and a new job
+    id.
+    """
     kept = " ".join([*os.environ.get(KEEP_VARIABLE, "").split(), *spec.variables])
     return {
         # Ranks write to a pipe, where Python would hold their lines back until they end.
@@ -57,10 +64,10 @@ def rank_environment(spec: LaunchSpec) -> dict[str, str]:
 
 
 def lay_out(spec: LaunchSpec, command: Sequence[str]) -> LaunchPlan:
-    """`command` on every rank."""
+    """Plan a job that runs the user's `command` on every rank."""
     environ = rank_environment(spec)
     mpi = _find_mpi(spec, environ)
-    if placed := _place(spec, mpi, environ, workers=False):
+    if placed := _place(spec, mpi, environ, is_service=False):
         return _across_hosts(spec, command, mpi, environ, placed, math.inf)
     if mpi:
         start = command_lines.through_mpi(spec, mpi, sys.executable, command)
@@ -70,11 +77,11 @@ def lay_out(spec: LaunchSpec, command: Sequence[str]) -> LaunchPlan:
 
 
 def lay_out_workers(spec: LaunchSpec, command: Sequence[str], timeout_s: float) -> LaunchPlan:
-    """Ranks of a service: they can do without MPI, and run under host supervisors."""
+    """Plan the ranks of a service, which can do without MPI, and run under host supervisors."""
     environ = rank_environment(spec)
     mpi = _find_mpi(spec, environ)
     silence_s = max(timeout_s / 2, _MIN_SILENCE_S)
-    if placed := _place(spec, mpi, environ, workers=True):
+    if placed := _place(spec, mpi, environ, is_service=True):
         return _across_hosts(spec, command, mpi, environ, placed, silence_s)
     environ = {**command_lines.ONE_HOST_TRANSPORTS, **environ}
     python, ranks = sys.executable, range(spec.num_proc)
@@ -89,6 +96,9 @@ def lay_out_workers(spec: LaunchSpec, command: Sequence[str], timeout_s: float) 
 
 
 def _find_mpi(spec: LaunchSpec, environ: Mapping[str, str]) -> Mpi | None:
+    """The MPI to start the ranks with, or None if they are to start without. Raises if the options
+    need one.
+    """
     if spec.sync:  # Its hosts join one by one, which those of an MPI job can't.
         return None
     try:
@@ -103,17 +113,20 @@ def _find_mpi(spec: LaunchSpec, environ: Mapping[str, str]) -> Mpi | None:
 
 
 def _place(
-    spec: LaunchSpec, mpi: Mpi | None, environ: Mapping[str, str], workers: bool
+    spec: LaunchSpec, mpi: Mpi | None, environ: Mapping[str, str], *, is_service: bool
 ) -> list[Site]:
+    """Check the hosts, and give each its ranks. The result is empty if all ranks are on this
+    host.
+    """
     used = host_list.fill(spec.hosts, spec.num_proc)
     if not used:
         return []
     found = check_hosts(spec, [host.name for host in used], environ)
-    found = reports.compare(found, mpi, tensorflow=workers)
-    reports.refuse({item.name: item.problem for item in found if item.problem}, len(used))
+    found = preflight.compare(found, mpi, tensorflow=is_service)
+    preflight.refuse({item.name: item.problem for item in found if item.problem}, len(used))
     # Open MPI 4 gives the launcher's host the first ranks, wherever it stands in the list.
     here_first = bool(mpi and mpi.is_open_mpi_4)
-    return sites.assign(used, found, here_first) if any(item.login for item in found) else []
+    return multi_host.assign(used, found, here_first) if any(item.login for item in found) else []
 
 
 def _across_hosts(
@@ -124,20 +137,26 @@ def _across_hosts(
     placed: Sequence[Site],
     silence_s: float,
 ) -> LaunchPlan:
+    """Plan a job on several hosts: through MPI if they can all connect back to this one, or else
+    without.
+
+    Only a service has a finite `silence_s`, and only a service may leave out an MPI that is
+    installed.
+    """
     if all(network.is_loopback(own) for _, own in network.own_addresses(spec.interfaces)):
         raise DsrunError(
             "Loopback leads to no other host. Choose another network with --network-interface."
         )
     found = [site.report for site in placed]
-    address = reports.meeting_address(found)
+    address = preflight.meeting_address(found)
     if mpi and (address or spec.dry_run):
-        meeting = sites.meet_at(address, placed) if address else None
+        meeting = multi_host.meet_at(address, placed) if address else None
         starts, environ = multi_host.through_mpi(
             spec, mpi, command, environ, placed, meeting, silence_s
         )
         return LaunchPlan(starts, spec.num_proc, environ, str(mpi), placed, silence_s)
     if mpi:
-        reason = reports.describe_no_meeting(found)
+        reason = preflight.describe_no_meeting(found)
         if spec.needs_mpi or silence_s == math.inf:
             raise DsrunError(
                 f"Can't start MPI: {reason}. Check firewalls and --network-interface, or launch "
@@ -149,7 +168,9 @@ def _across_hosts(
 
 
 def lay_out_this_rank(spec: LaunchSpec, command: Sequence[str], launcher: str) -> LaunchPlan:
-    """`command` in the place of this process, which is rank 0 of another launcher's job."""
+    """Plan to run `command` in the place of this process, which is rank 0 of another launcher's
+    job.
+    """
     start = Start(command_lines.relayed(sys.executable, command), rank=0)
     return LaunchPlan([start], 1, {**os.environ, **spec.variables}, launcher)
 

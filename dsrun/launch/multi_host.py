@@ -1,4 +1,9 @@
-"""The processes to start, and their environment, for a job on several hosts."""
+"""Builds the processes to start, and their environment, for a job on several hosts.
+
+It gives each host its ranks (a `Site`), and keeps MPI on a network that all hosts reach (an
+`MpiNetwork`). Other hosts are reached through `hosts.remote`, which finds its routes in an
+environment variable.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +16,14 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from dsrun.launch import command_lines
 from dsrun.launch.command_lines import Start
+from dsrun.launch.host_list import Host
 from dsrun.launch.hosts import host_probe, remote, remote_shell
-from dsrun.launch.hosts.reports import HostReport
-from dsrun.launch.hosts.sites import HERE, MpiNetwork, Site, interface_variables
+from dsrun.launch.hosts.preflight import HostReport
 from dsrun.launch.mpi.installation import OPEN_MPI, Mpi
 from dsrun.launch.spec import LaunchSpec
 
@@ -28,6 +34,65 @@ _TCP_TRANSPORTS = {
     "OMPI_MCA_btl": "^ofi,uct,openib,usnic",
     "UCX_TLS": "self,sm,tcp",
 }
+HERE = "localhost"  # The label of the launcher's own host.
+_SAFE_LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*|[0-9.]+")
+
+
+@dataclass(frozen=True)
+class Site:
+    """A host with its ranks and its report. `label` is what mpiexec calls it."""
+
+    report: HostReport
+    label: str
+    ranks: range
+
+
+@dataclass(frozen=True)
+class MpiNetwork:
+    """The launcher's address, the networks that lead to it, and each label's interface on them."""
+
+    address: str
+    networks: Sequence[str]
+    interfaces: Mapping[str, str]
+
+
+def assign(
+    hosts: Sequence[Host], host_reports: Sequence[HostReport], here_first: bool
+) -> list[Site]:
+    """Give the hosts consecutive ranks, and labels that mpiexec accepts. All names of this host
+    become one site.
+    """
+    counts: dict[str, int] = {}
+    first: dict[str, HostReport] = {}
+    for number, (host, report) in enumerate(zip(hosts, host_reports)):
+        label = host.name if report.login else HERE
+        # mpiexec splits a name at a colon, and may cut it at a dot or an @.
+        if not _SAFE_LABEL.fullmatch(label):
+            label = f"host{number}-{re.sub('[^A-Za-z0-9]+', '-', label).strip('-')[:40]}"
+        counts[label] = counts.get(label, 0) + host.slots
+        first.setdefault(label, report)
+    sites, rank = [], 0
+    for label in sorted(counts, key=lambda label: here_first and label != HERE):
+        sites.append(Site(first[label], label, range(rank, rank + counts[label])))
+        rank += counts[label]
+    return sites
+
+
+def meet_at(address: str, sites: Sequence[Site]) -> MpiNetwork:
+    """The networks and interfaces by which the sites reach the launcher's `address`."""
+    ways: dict[str, Sequence[str]] = {HERE: host_probe.interface_of(address)}
+    ways |= {site.label: site.report.reached[address] for site in sites if site.label != HERE}
+    networks = list(dict.fromkeys(way[1] for way in ways.values()))
+    return MpiNetwork(address, networks, {label: way[0] for label, way in ways.items()})
+
+
+def interface_variables(interface: str, *, keep_rdma: bool) -> dict[str, str]:
+    """The variables that keep MPICH's two network layers to one interface.
+
+    They take names only, so each host needs its own.
+    """
+    tcp = {"FI_TCP_IFACE": interface, "FI_SOCKETS_IFACE": interface}
+    return tcp if keep_rdma else {**tcp, "UCX_NET_DEVICES": interface}
 
 
 def through_mpi(
@@ -39,23 +104,25 @@ def through_mpi(
     meeting: MpiNetwork | None,
     silence_s: float,
 ) -> tuple[list[Start], dict[str, str]]:
-    """`meeting` is None in a dry run. The user's own variables win over those made here.
+    """The mpiexec for these sites, with a service's host supervisors, and their environment.
+
+    `meeting` is None in a dry run. The user's own variables win over those made here.
 
     Only a service has a finite `silence_s`. Its ranks run under a host supervisor on each host.
     """
-    workers = silence_s < math.inf
+    is_service = silence_s < math.inf
     rdma = {site.label: site.report.answer.get("rdma") for site in sites}
     rdma[HERE] = host_probe.has_rdma()
     own: dict[str, dict[str, str]] = {}
     for label, interface in meeting.interfaces.items() if meeting else ():
-        variables = interface_variables(interface, keep_rdma=bool(rdma[label]) and not workers)
+        variables = interface_variables(interface, keep_rdma=bool(rdma[label]) and not is_service)
         own[label] = {name: value for name, value in variables.items() if name not in environ}
     supervisors = []
-    for site in sites if workers else ():
+    for site in sites if is_service else ():
         variables = command_lines.supervisor_variables(environ["DSRUN_JOB_ID"], site.ranks)
         own.setdefault(site.label, {}).update(variables)
         supervisors.append(_on(site, command_lines.host_supervisor(sys.executable, site.ranks)))
-    environ = {**(_TCP_TRANSPORTS if workers else {}), **environ}
+    environ = {**(_TCP_TRANSPORTS if is_service else {}), **environ}
     # Intel's wheel has its network drivers here, and finds them only by this variable.
     if any((drivers := Path(mpi.mpiexec).parents[1] / "lib" / "libfabric").glob("*-fi.so")):
         environ.setdefault("FI_PROVIDER_PATH", str(drivers))
@@ -72,16 +139,19 @@ def through_mpi(
         names = "HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"  # And Intel's.
         settings, prefix = dict.fromkeys(names, " ".join(_REMOTE)), ""
     plan = {remote.PLAN_VARIABLE: remote.encode_plan(routes, os.getcwd(), silence_s, prefix)}
-    via = command_lines.SHIM if workers else command_lines.RELAY
+    via = command_lines.SHIM if is_service else command_lines.RELAY
     start = command_lines.through_mpi(spec, mpi, sys.executable, command, options, via=via)
     # Hydra sends its whole environment to every host in plain text, even with -genvnone.
-    start = dataclasses.replace(start, is_discreet=workers and mpi.flavour != OPEN_MPI)
+    start = dataclasses.replace(start, hides_environment=is_service and mpi.flavour != OPEN_MPI)
     return [start, *supervisors], {**environ, **own.get(HERE, {}), **settings, **plan}
 
 
 def _open_mpi(
     spec: LaunchSpec, mpi: Mpi, slots: str, meeting: MpiNetwork | None, environ: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
+    """Open MPI's options and variables for reaching the hosts by dsrun's own way, and on the chosen
+    network.
+    """
     python, settings = sys.executable, {}
     if shlex.quote(python) != python:  # The agent's setting is split at spaces.
         folder, python = os.path.split(python)
@@ -110,6 +180,7 @@ def _open_mpi(
 
 
 def _lines_of_settings_files(mpi: Mpi) -> Iterator[str]:
+    """The lines of Open MPI's settings files, without their comments."""
     folders = [Path(mpi.mpiexec).parents[1] / "etc", Path("/etc/openmpi")]
     paths = [folder / "openmpi-mca-params.conf" for folder in folders]
     for path in (*paths, Path(os.path.expanduser("~/.openmpi/mca-params.conf"))):
@@ -125,6 +196,9 @@ def without_mpi(
     sites: Sequence[Site],
     silence_s: float,
 ) -> tuple[list[Start], dict[str, str]]:
+    """A host supervisor for each site, which starts that site's ranks itself, and their
+    environment.
+    """
     environ = {**environ, "DSRUN_SIZE": str(spec.num_proc)}
     argv = functools.partial(command_lines.host_supervisor, is_service=silence_s < math.inf)
     starts = [_on(site, argv(sys.executable, site.ranks, command)) for site in sites]
@@ -140,13 +214,16 @@ def on_one_host(
     environ: Mapping[str, str],
     silence_s: float,
 ) -> tuple[Start, dict[str, str]]:
-    """For a host that is added to a running service."""
+    """The process and the environment that run `argv` on a host which is added to a running
+    service.
+    """
     site = Site(report, report.name if report.login else HERE, range(rank, rank + 1))
     plan = remote.encode_plan(_routes(spec, environ, [site], {}), os.getcwd(), silence_s)
     return _on(site, argv), {**environ, remote.PLAN_VARIABLE: plan}
 
 
 def _on(site: Site, argv: Sequence[str]) -> Start:
+    """The process that runs `argv` on a site, which may be this host."""
     way = () if site.label == HERE else (sys.executable, *_REMOTE, remote.EXACT, site.label)
     return Start((*way, *argv), group=site.ranks)
 
@@ -157,6 +234,9 @@ def _routes(
     sites: Sequence[Site],
     own: Mapping[str, Mapping[str, str]],
 ) -> dict[str, remote.RemoteHost]:
+    """How to reach each other host, by its label. `own` has the variables that differ from host to
+    host.
+    """
     return {
         site.label: remote.RemoteHost(
             site.report.login,

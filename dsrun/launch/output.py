@@ -25,31 +25,33 @@ _LINE_END = re.compile(rb"\r*\n|\r+(?=[^\r\n])")
 class Output:
     """Splits what the ranks print into lines, and shows and saves them.
 
-    With `on_record`, log records on their standard error are read as such. It is called with each
-    rank and record, and says whether to show it.
+    With `should_show`, the JSON log records on their standard error are shown in the user's log
+    format, if it returns true for the rank and the record.
     """
 
     def __init__(
-        self, spec: LaunchSpec, on_record: Callable[[int, Record], bool] | None = None
+        self, spec: LaunchSpec, should_show: Callable[[int, Record], bool] | None = None
     ) -> None:
         self._closed: set[str] = set()
         self._spec = spec
-        self._on_record = on_record
+        self._should_show = should_show
         self._partial: dict[tuple[int, str], bytes] = defaultdict(bytes)
         self._files: dict[tuple[int, str], Path] = {}
         for rank in range(spec.num_proc):
             self.add_rank(rank)
 
     def add_rank(self, rank: int) -> None:
-        """Makes its files, unless an earlier rank with that number has had them."""
+        """Create a rank's output files, unless an earlier rank with that number has had them."""
         if (folder := self._spec.output_folder) and (rank, "stdout") not in self._files:
             self._files |= _create_files(folder, rank, self._spec.num_proc)
 
     @property
     def reader_left(self) -> bool:
+        """Whether the launcher's own output has been closed, as by `| head`."""
         return bool(self._closed)
 
     def feed(self, rank: int, stream: str, data: bytes) -> None:
+        """Take in a piece of what a rank has written to "stdout" or "stderr"."""
         if not self._has_records(stream):
             self._save(rank, stream, data)
         *lines, rest = _LINE_END.split(self._partial[rank, stream] + data)
@@ -65,7 +67,7 @@ class Output:
                 self._show(rank, stream, [rest])
 
     def _has_records(self, stream: str) -> bool:
-        return self._on_record is not None and stream == "stderr"
+        return self._should_show is not None and stream == "stderr"
 
     def _show(self, rank: int, stream: str, lines: list[bytes]) -> None:
         if stream not in self._closed or self._has_records(stream):
@@ -77,17 +79,14 @@ class Output:
         errors = "replace" if self._spec.log_format == "json" else "surrogateescape"
         text = line.decode(errors=errors)
         record = logs.parse(text) if self._has_records(stream) else None
-        if record is None or self._on_record is None:
+        if record is None or self._should_show is None:
             if self._has_records(stream):
                 self._save(rank, stream, line + b"\n")
             return self._render(logs.make_record(text, rank=rank, stream=stream))
         rendered = self._render({**record, "rank": rank})
         self._save(rank, stream, rendered)
-        if self._on_record(rank, record) and logs.LOGGER.isEnabledFor(
-            getattr(logging, record["level"])
-        ):
-            return rendered
-        return b""
+        is_enabled = logs.LOGGER.isEnabledFor(getattr(logging, record["level"]))
+        return rendered if self._should_show(rank, record) and is_enabled else b""
 
     def _render(self, record: Record) -> bytes:
         text = logs.render(record, self._spec.log_format, timestamps=self._spec.timestamps)
@@ -100,6 +99,7 @@ class Output:
             self._closed.add(stream)
 
     def _save(self, rank: int, stream: str, data: bytes) -> None:
+        """Append to a rank's file, if it has one. After an error, that file is given up."""
         if path := self._files.get((rank, stream)):
             try:
                 # Opened for each write, as a thousand ranks would exceed the open-file limit.
@@ -111,7 +111,9 @@ class Output:
 
 
 def _create_files(folder: Path, rank: int, size: int) -> dict[tuple[int, str], Path]:
-    """horovodrun's layout, with ranks padded so that they sort."""
+    """Create a rank's empty output files in horovodrun's layout, with ranks padded so that they
+    sort.
+    """
     width = len(str(size - 1))
     files = {(rank, stream): folder / f"rank.{rank:0{width}}" / stream for stream in _DESCRIPTORS}
     try:

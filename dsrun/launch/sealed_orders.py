@@ -1,4 +1,7 @@
-"""The launcher's side of keeping a service's key off the lines to its ranks."""
+"""Keeps a service's key off the lines between the launcher and its ranks.
+
+A config is *sealed* by encrypting the key in it with the receiver's public key.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,10 @@ from dsrun.net.messages.launch import Follow, Lead, Leading, RankOrder, SealFor
 
 
 class SealedOrders:
-    """An order waits for its rank's public key, which a rank that is starting has yet to send."""
+    """Encrypts the config in each order for its rank, and decrypts those in the ranks' reports.
+
+    An order waits for its rank's public key, which a rank that is starting has yet to send.
+    """
 
     def __init__(self, send: Callable[[int, RankOrder], None]) -> None:
         self._send = send
@@ -22,13 +28,14 @@ class SealedOrders:
         self._waiting.pop(rank, None)
 
     def tell(self, rank: int, order: Lead | Follow) -> None:
+        """Send an order sealed, as soon as the rank's public key is known."""
         if rank in self._keys:
             self._send(rank, type(order)(sealing.sealed(order.config, self._keys[rank])))
         else:
             self._waiting[rank] = order
 
     def take(self, rank: int, report: Message) -> None:
-        """Notes a rank's key, or opens its report in place."""
+        """Note a rank's public key and answer with the launcher's, or decrypt a report in place."""
         if isinstance(report, Leading):
             report.config = sealing.opened(report.config)
         elif isinstance(report, SealFor):

@@ -22,33 +22,36 @@ from dsrun.config.offload_options import SUMMARIES_VARIABLE, OffloadOptions
 from dsrun.config.placement import Placement
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import DsrunError
-from dsrun.launch import host_list, summaries
-from dsrun.launch.command import Command, added_variables
+from dsrun.launch import host_list
+from dsrun.launch.command import Command, added_variables, log_summaries, summaries_folder
 from dsrun.launch.elastic import discovery
 from dsrun.launch.elastic.fleet import Fleet
 from dsrun.launch.host_list import Host
-from dsrun.launch.hosts import reports
+from dsrun.launch.hosts import preflight
 from dsrun.launch.job import Launch
 from dsrun.launch.layout import LaunchPlan, announce, lay_out_this_rank, lay_out_workers
 from dsrun.launch.output import Output, Record
-from dsrun.launch.service_ranks import LossRecords
+from dsrun.launch.ranks import JobKind, Ranks
 from dsrun.launch.spec import LaunchSpec
-from dsrun.launch.steered_ranks import SteeredRanks
 from dsrun.launch.succession import Succession
 from dsrun.launch.sync.copies import Copies
 from dsrun.logs import LOGGER
 from dsrun.net import calls
+from dsrun.net.messages import Message, launch
 from dsrun.process.signals import STOP_SIGNALS, SignalPipe
 from dsrun.process.templates import LONGEST_IMPORT_S
 
 # Rank 0 knows best what failed. The launcher gives it this long to say so before stepping in.
 _REPORT_S = 5.0
-_LOOK_S = 0.05
+_POLL_S = 0.05
 
 
 @dataclass(frozen=True)
 class ServiceSpec:
-    """A service to run. `place` is set where another launcher started this process as rank 0."""
+    """A service to run: its config's path, what each rank runs, and the user's `command`, if any.
+
+    `place` is set where another launcher started this process as rank 0.
+    """
 
     config: Path
     rank_command: Sequence[str]
@@ -61,38 +64,43 @@ class ServiceSpec:
 
 
 def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
-    """Stay with the service until it has ended, and return the launcher's exit status."""
-    events = _ServiceEvents()
+    """Run a service until it has ended, and return the launcher's exit status.
+
+    A start that fails leaves its reason beside the config's path, for trainers that wait there.
+    """
+    progress = _Progress(has_reports=not service.place)
     if service.place:
         # The rank checks the path itself, and calls the other ranks off if it is refused.
         layout = lay_out_this_rank(spec, service.rank_command, service.place.launcher)
-        return _run(spec, service, layout, events)
+        return _run(spec, service, layout, progress)
     ownership.check_target(service.config)
     if spec.dry_run:
-        return _launch(spec, service, events)
+        return _launch(spec, service, progress)
     failed_start.clear(service.config)
     try:
-        status = _launch(spec, service, events)
+        status = _launch(spec, service, progress)
     except DsrunError as error:
-        if not events.service_id:
+        if not progress.service_id:
             failed_start.record(service.config, str(error))
         raise
-    if status == 1 and not events.service_id:  # Rank 0 has done this, if it could.
+    if status == 1 and not progress.service_id:  # Rank 0 has done this, if it could.
         failed_start.record(service.config, "Its ranks ended before it was ready. See its log.")
     return status
 
 
-def _launch(spec: LaunchSpec, service: ServiceSpec, events: _ServiceEvents) -> int:
+def _launch(spec: LaunchSpec, service: ServiceSpec, progress: _Progress) -> int:
+    """Choose the hosts, and run the service on them."""
     if spec.discovery_script:
         spec = discovery.first_hosts(spec, service.dispatchers)
     if spec.sync and spec.hosts and not spec.dry_run:
-        return _run_on_copies(spec, service, events)
+        return _run_on_copies(spec, service, progress)
     return _run(
-        spec, service, lay_out_workers(spec, service.rank_command, service.timeout_s), events
+        spec, service, lay_out_workers(spec, service.rank_command, service.timeout_s), progress
     )
 
 
-def _run(spec: LaunchSpec, service: ServiceSpec, layout: LaunchPlan, events: _ServiceEvents) -> int:
+def _run(spec: LaunchSpec, service: ServiceSpec, layout: LaunchPlan, progress: _Progress) -> int:
+    """Run the service as `layout` says, or in a dry run only print that."""
     announce(spec, layout, **service.shown_options)
     if spec.dry_run:
         if service.command:
@@ -103,31 +111,33 @@ def _run(spec: LaunchSpec, service: ServiceSpec, layout: LaunchPlan, events: _Se
     logs.stop_blocking()
     with contextlib.closing(SignalPipe(*STOP_SIGNALS)) as signals:
         job = Launch(None, signals)
-        with _ranks_running(spec, service, layout, job, events):
+        with _ranks_running(spec, service, layout, job, progress):
             if layout.sites and service.command:
                 _wait_for_file(job, service, layout.sites[0].report.name)
-            return _serve(job, events, service, _Trainers(service, job))
+            return _serve(job, progress, service, _Trainers(service, job))
 
 
-def _run_on_copies(spec: LaunchSpec, service: ServiceSpec, events: _ServiceEvents) -> int:
-    """--sync. The service starts on the first host that is ready, and the others are added."""
+def _run_on_copies(spec: LaunchSpec, service: ServiceSpec, progress: _Progress) -> int:
+    """Run the service under --sync, on hosts that first get a copy of this Python and project.
+
+    It starts on the first host that has its copy, and the others are added. An offloaded command
+    that can load by itself is started at once, and goes on if the service fails to come.
+    """
     hosts = host_list.fill(spec.hosts, spec.num_proc)
     with contextlib.ExitStack() as stack:
         copies = stack.enter_context(contextlib.closing(Copies(spec)))
-        reports.refuse(copies.check([host.name for host in hosts]), len(hosts))
+        preflight.refuse(copies.check([host.name for host in hosts]), len(hosts))
         logs.stop_blocking()
         job = Launch(None, stack.enter_context(contextlib.closing(SignalPipe(*STOP_SIGNALS))))
-        trainers, wishes = _Trainers(service, job), service.offload
+        trainers, offload = _Trainers(service, job), service.offload
         stack.callback(trainers.close)
-        if wishes and not wishes.is_required and wishes.local_workers != 0:
-            trainers.start(replace(wishes, is_early=True))
+        if offload and not offload.is_required and offload.local_workers != 0:
+            trainers.start(replace(offload, is_early=True))
         try:
             if not (first := _first_with_a_copy(job, copies, hosts, trainers.command)):
-                return (
-                    trainers.command.await_end()
-                    if trainers.command
-                    else _service_status(job, events)
-                )
+                if trainers.command:
+                    return trainers.command.await_end()
+                return _service_status(job, progress)
             alone = replace(spec, hosts=(first,), num_proc=first.slots, min_np=None, max_np=None)
             layout = lay_out_workers(alone, service.rank_command, service.timeout_s)
         except DsrunError as error:
@@ -136,33 +146,38 @@ def _run_on_copies(spec: LaunchSpec, service: ServiceSpec, events: _ServiceEvent
             LOGGER.error("%s\nThe command goes on without a service.", error)
             return trainers.command.await_end()
         announce(spec, replace(layout, size=spec.num_proc), **service.shown_options)
-        with _ranks_running(spec, service, layout, job, events, copies) as ranks:
-            if not trainers.command:  # As ever, the file appears once all workers have registered.
+        with _ranks_running(spec, service, layout, job, progress, copies) as ranks:
+            if not trainers.command:  # The file is to appear once all workers have registered.
                 limit_s = spec.start_timeout_s + service.timeout_s
-                job.wait(lambda: job.is_over() or len(ranks.loaded) >= spec.num_proc, limit_s)
-            job.wait(lambda: job.is_over() or events.succession.published)
-            if layout.sites and (config := events.succession.published) and not job.is_over():
+                job.wait(
+                    lambda: job.is_over() or len(ranks.with_framework()) >= spec.num_proc, limit_s
+                )
+            job.wait(lambda: job.is_over() or progress.succession.published)
+            if layout.sites and (config := progress.succession.published) and not job.is_over():
                 ownership.check_target(service.config)
                 config.write(service.config)
                 LOGGER.info("config %s", service.config)
-            return _serve(job, events, service, trainers)
+            return _serve(job, progress, service, trainers)
 
 
 def _first_with_a_copy(
     job: Launch, copies: Copies, hosts: Sequence[Host], command: Command | None
 ) -> Host | None:
-    """Only a `command` that is running does not wait for all. None if the launch ends before."""
+    """Copy to all hosts, and return the one to start on, or None if the launch ends first.
+
+    It waits for all of them, unless a `command` is already running.
+    """
     updates = {host: copies.update(host.name) for host in hosts}
 
     def ready() -> list[Host]:
         return [host for host, one in updates.items() if one.done() and not one.exception()]
 
     while not (all(update.done() for update in updates.values()) or (command and ready())):
-        if job.wait(lambda: job.first_signal or (command and command.status is not None), _LOOK_S):
+        if job.wait(lambda: job.first_signal or (command and command.status is not None), _POLL_S):
             return None
     if not (command and ready()):
         errors = {host.name: update.exception() for host, update in updates.items()}
-        reports.refuse({name: str(error) for name, error in errors.items() if error}, len(hosts))
+        preflight.refuse({name: str(error) for name, error in errors.items() if error}, len(hosts))
     return ready()[0]
 
 
@@ -172,20 +187,22 @@ def _ranks_running(
     service: ServiceSpec,
     layout: LaunchPlan,
     job: Launch,
-    events: _ServiceEvents,
+    progress: _Progress,
     copies: Copies | None = None,
-) -> Iterator[SteeredRanks]:
-    """From when they are ready, or have failed to be."""
-    job.ranks = events.ranks = ranks = SteeredRanks(
-        layout, Output(spec, events.take), events.losses
-    )
-    events.succession = Succession(
+) -> Iterator[Ranks]:
+    """Start the ranks, and end them after the block. The block begins once the service is ready, or
+    has failed to be.
+    """
+    ranks = Ranks(JobKind.SERVICE, layout, Output(spec, progress.should_show))
+    job.ranks = progress.ranks = ranks
+    ranks.on_report.append(progress.take_report)
+    progress.succession = Succession(
         ranks, service.config, service.timeout_s, is_elastic=spec.is_elastic
     )
     with contextlib.ExitStack() as stack:
         try:
-            _wait_until_ready(job, events, spec.start_timeout_s, service.timeout_s)
-            if events.service_id:
+            _wait_until_ready(job, progress, spec.start_timeout_s, service.timeout_s)
+            if progress.service_id:
                 ranks.mark_ready()
                 if spec.is_elastic:
                     fleet = Fleet(
@@ -194,9 +211,9 @@ def _ranks_running(
                     stack.callback(fleet.close)
             yield ranks
         finally:
-            events.ending = True
+            progress.is_ending = True
             job.end_ranks()
-            ownership.remove_if_owned(service.config, events.service_id)
+            ownership.remove_if_owned(service.config, progress.service_id)
 
 
 class _Trainers:
@@ -206,9 +223,10 @@ class _Trainers:
         self.command: Command | None = None
         self.has_loaders = False
         self._service, self._job = service, job
-        self._folder = summaries.folder_beside(service.config)
+        self._folder = summaries_folder(service.config)
 
     def start(self, offload: OffloadOptions | None) -> Command:
+        """Start the command, unless it is running already."""
         if not self.command:
             variables = added_variables(self._service.config, offload)
             variables[SUMMARIES_VARIABLE] = str(self._folder)
@@ -219,54 +237,68 @@ class _Trainers:
         command, self.command = self.command, None
         if command:
             command.close()
-            self.has_loaders = summaries.tell(self._folder, self._service.offload)
+            self.has_loaders = log_summaries(self._folder, self._service.offload)
 
 
-class _ServiceEvents:
-    """What the ranks' log records have told the launcher."""
+class _Progress:
+    """How far a service has come, by its ranks' reports, and which of their log records to show.
 
-    succession: Succession  # Once there are ranks.
+    The aim of the latter is that each failure is told once, and its consequences not at all.
+    """
 
-    def __init__(self) -> None:
-        self.service_id = ""
-        self.has_registered = self.error_shown = False
-        self.ending = False
-        self.losses = LossRecords()
-        self.ranks: SteeredRanks | None = None
+    ranks: Ranks  # Both are set once the ranks have been started.
+    succession: Succession
 
-    def take(self, rank: int, record: Record) -> bool:
-        event = record.get("event")
-        if event == "ready":
-            self.service_id = record["service_id"]
-        elif event == "loading":
+    def __init__(self, has_reports: bool) -> None:
+        """A rank that another launcher has placed has no host supervisor, and so no reports."""
+        self.has_registered = False  # Any rank has.
+        self.service_id = ""  # Empty until the service is ready.
+        self.error_shown = False
+        self.is_ending = False
+        self._has_reports = has_reports
+
+    def take_report(self, rank: int, report: Message) -> None:
+        if isinstance(report, launch.Registered):
             self.has_registered = True
-        elif event == "lost":
-            self.losses.warned_of.add(record["worker"])
-        if self.ending:
+        elif isinstance(report, launch.Leading) and report.is_published:
+            self.service_id = TfDataServiceConfig.from_dict(report.config).service_id
+
+    def should_show(self, rank: int, record: Record) -> bool:
+        """Whether to show a rank's log record. Also notes what has then been said."""
+        event = record.get("event")
+        if event == "loading" and not self._has_reports:
+            self.has_registered = True
+        elif event == "ready" and not self._has_reports:
+            self.service_id = record["service_id"]
+        elif event == "lost" and (lost := self.ranks.records.get(record["worker"])):
+            lost.loss_was_logged = True
+        if self.is_ending:
             # The launcher has given the reason. Ranks that it stops only report the cascade.
             return record["level"] == "DEBUG"
         if not self.service_id:
-            self.error_shown |= record["level"] in ("ERROR", "CRITICAL")
-        elif event == "failed":
-            assert self.ranks
-            if rank == self.ranks.leader and not self.ranks.is_replaceable(1):
+            if record["level"] in ("ERROR", "CRITICAL"):
                 self.error_shown = True
-            else:
+        elif event == "failed":
+            if rank != self.ranks.leader or self.ranks.is_leader_replaceable(1):
                 # Logged with the rank's loss, unless it only follows from that of the service.
-                self.losses.last_words[rank] = record["message"]
+                self.ranks.records[rank].last_error = record["message"]
                 return False
+            self.error_shown = True
         return True
 
 
 def _wait_until_ready(
-    job: Launch, events: _ServiceEvents, start_timeout_s: float, timeout_s: float
+    job: Launch, progress: _Progress, start_timeout_s: float, timeout_s: float
 ) -> None:
+    """Wait until the service is ready or the job is over. Raises DsrunError if neither happens in
+    time.
+    """
     job.wait_for_start(start_timeout_s)
     # The coordinator keeps --timeout itself, but only from the time that the ranks have met.
     limit_s = start_timeout_s + timeout_s + _REPORT_S
     if not (
-        job.wait(lambda: events.has_registered or job.is_over(), limit_s)
-        and job.wait(lambda: events.service_id or job.is_over(), limit_s + LONGEST_IMPORT_S)
+        job.wait(lambda: progress.has_registered or job.is_over(), limit_s)
+        and job.wait(lambda: progress.service_id or job.is_over(), limit_s + LONGEST_IMPORT_S)
     ):
         raise DsrunError(
             f"The ranks started, but formed no service in {limit_s:g} s. MPI's start-up may hang; "
@@ -275,11 +307,15 @@ def _wait_until_ready(
     if job.ranks.failure and not job.first_signal:
         # Rank 0 may also turn out to have been ready, and then goes on.
         job.wait_unless_hurried(
-            lambda: job.ranks.finished or events.error_shown or events.service_id, _REPORT_S
+            lambda: job.ranks.finished or progress.error_shown or progress.service_id, _REPORT_S
         )
 
 
 def _wait_for_file(job: Launch, service: ServiceSpec, writer: str) -> None:
+    """Wait until the config file, which the host `writer` has written, can be seen from this
+    one.
+    """
+
     def is_here() -> bool:
         # Listing the folder makes an NFS client drop its cached "no such file".
         with contextlib.suppress(OSError):
@@ -293,28 +329,31 @@ def _wait_for_file(job: Launch, service: ServiceSpec, writer: str) -> None:
         )
 
 
-def _serve(job: Launch, events: _ServiceEvents, service: ServiceSpec, trainers: _Trainers) -> int:
+def _serve(job: Launch, progress: _Progress, service: ServiceSpec, trainers: _Trainers) -> int:
+    """Wait for the service's end, with the user's command if there is one, and return the exit
+    status.
+    """
     if not trainers.command and (job.is_over() or not service.command):
         job.wait(job.is_over)
-        return _service_status(job, events)
+        return _service_status(job, progress)
     with contextlib.closing(trainers):
-        status = _run_command(job, events, service, trainers.start(service.offload))
-    is_missed = service.offload and service.offload.is_required and not trainers.has_loaders
-    return status or int(bool(is_missed))
+        status = _run_command(job, progress, service, trainers.start(service.offload))
+    if service.offload and service.offload.is_required and not trainers.has_loaders:
+        return status or 1
+    return status
 
 
-def _run_command(
-    job: Launch, events: _ServiceEvents, service: ServiceSpec, command: Command
-) -> int:
-    is_outlived = False
+def _run_command(job: Launch, progress: _Progress, service: ServiceSpec, command: Command) -> int:
+    """Wait until the command or the service ends, end the other, and return the exit status."""
+    outlives_service = False
     with contextlib.closing(command):
         job.wait(lambda: job.is_over() or command.status is not None)
         if job.first_signal:
             command.end(job.first_signal)
             return 128 + job.first_signal
         if command.status is None:
-            is_outlived = service.offload is not None  # Its loaders go on in forks.
-            if (status := _service_status(job, events)) and not is_outlived:
+            outlives_service = service.offload is not None  # Its loaders go on in forks.
+            if (status := _service_status(job, progress)) and not outlives_service:
                 command.end(signal.SIGTERM)
                 return status
             # A program may call shutdown() itself, and then still has to finish.
@@ -325,16 +364,18 @@ def _run_command(
 
     # A command that failed because the service did must not hide that, nor cut its report short.
     if not job.is_over():
-        _request_shutdown(service.config, events.service_id)
+        _request_shutdown(service.config, progress.service_id)
         job.wait_unless_hurried(job.is_over)
-    service_status = 0 if is_outlived else _service_status(job, events)
+    service_status = 0 if outlives_service else _service_status(job, progress)
     if own_status:
         LOGGER.error("the command exited with status %d", own_status)
     return own_status or service_status
 
 
 def _request_shutdown(config_path: Path, service_id: str) -> None:
-    """Through the coordinator, which also reaches ranks that another launcher started."""
+    """Ask the coordinator, in a thread, to stop the service. That also reaches ranks which another
+    launcher started.
+    """
 
     def request() -> None:
         # Where this fails, the ranks are signalled instead.
@@ -346,14 +387,15 @@ def _request_shutdown(config_path: Path, service_id: str) -> None:
     threading.Thread(target=request, name="dsrun-shutdown", daemon=True).start()
 
 
-def _service_status(job: Launch, events: _ServiceEvents) -> int:
+def _service_status(job: Launch, progress: _Progress) -> int:
+    """The exit status of a service that is over. Logs its failure, unless a rank has done so."""
     if job.first_signal:
         return 128 + job.first_signal
     failure = job.ranks.failure
     if failure is None:
         return 0
-    if failure.returncode in (128 + number for number in STOP_SIGNALS) and not events.error_shown:
+    if failure.returncode in (128 + number for number in STOP_SIGNALS) and not progress.error_shown:
         return failure.returncode  # Someone signalled a rank, and the service stopped in order.
-    if failure.returncode < 0 or not events.error_shown:
+    if failure.returncode < 0 or not progress.error_shown:
         LOGGER.error("%s", failure.message)
     return 1

@@ -92,10 +92,12 @@ class LaunchSpec:
 
     @property
     def least(self) -> int:
+        """The fewest ranks that the service may run."""
         return self.min_np or self.num_proc
 
     @property
     def most(self) -> int:
+        """The most ranks that the service may run."""
         if self.discovery_script:
             return self.max_np or max(_MOST_DISCOVERED, self.num_proc)
         slots = sum(host.slots for host in self.hosts) or self.max_np or self.num_proc
@@ -103,6 +105,7 @@ class LaunchSpec:
 
     @property
     def cooldown_s(self) -> tuple[float, float]:
+        """The shortest and the longest wait before a host that has failed is tried again."""
         return self.cooldown_range or _COOLDOWN_S
 
     @property

@@ -1,7 +1,7 @@
-"""Decides which rank runs the coordinator. With one process deciding, there are never two.
+"""Decides which rank runs a service's coordinator. With one process deciding, there are never two.
 
-A rank is appointed only once its predecessor has ended, or has been silent for longer than its own
-watchdog waits.
+That rank is the *leader*, and the others *follow* it. A rank is appointed only once its predecessor
+has ended, or has been silent for longer than its own watchdog waits.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 from dsrun import logs
 from dsrun.config import ownership
 from dsrun.config.service_config import TfDataServiceConfig
-from dsrun.launch.steered_ranks import SteeredRanks
+from dsrun.launch.ranks import Departure, Ranks
 from dsrun.logs import LOGGER
 from dsrun.net.messages import Message
 from dsrun.net.messages.launch import Answered, Follow, Lead, Leading, Resigning
@@ -21,34 +21,39 @@ _RESIGN_S = 5.0
 
 
 class Succession:
-    """Fills each vacancy with the lowest rank that is ready, and sends the others to it."""
+    """Replaces a lost leader with the lowest rank that is ready, and sends the others to it."""
 
-    def __init__(
-        self, ranks: SteeredRanks, path: Path, timeout_s: float, *, is_elastic: bool
-    ) -> None:
-        """One that `is_elastic` may get a new rank while it has none."""
+    def __init__(self, ranks: Ranks, path: Path, timeout_s: float, *, is_elastic: bool) -> None:
+        """A service that `is_elastic` may get a new rank, and so waits even while it has none."""
         self._ranks, self._path = ranks, path
         self._timeout_s, self._is_elastic = timeout_s, is_elastic
         self.published: TfDataServiceConfig | None = None  # The latest that trainers may have.
         self._config: dict[str, Any] = {}
         self._following: set[int] = set(range(ranks.size))  # That know the present config.
-        self._is_in_office = True  # The leader has published its config, or is the first.
+        self._has_published = True  # The leader has published its config, or is the first.
         self._takes_calls = True
         self._is_resigning = False
         self._deadline_s: float | None = None  # For the leader to take calls, or to go.
         self._vacant_since_s: float | None = None
-        ranks.is_replaceable = self._is_replaceable
-        ranks.steerers.append(self)
+        ranks.is_leader_replaceable = self._is_replaceable
+        ranks.on_report.append(self._take_report)
+        ranks.on_step.append(self._step)
 
     def _is_replaceable(self, returncode: int) -> bool:
-        """A leader that exits by itself has ended the service, unless it has resigned."""
-        is_accident = returncode < 0 or self._is_resigning or not self._is_in_office
-        return bool(self._config) and is_accident and (self._is_elastic or bool(self._others()))
+        """Whether another rank may take over from a leader that has ended with this return code.
 
-    def _others(self) -> set[int]:
-        return self._ranks.live() - self._ranks.leaving - {self._ranks.leader}
+        A leader that exits by itself has ended the service, unless it has resigned.
+        """
+        is_accident = returncode < 0 or self._is_resigning or not self._has_published
+        return bool(self._config) and is_accident and (self._is_elastic or bool(self._followers()))
 
-    def take(self, rank: int, report: Message) -> None:
+    def _followers(self) -> set[int]:
+        return self._ranks.staying() - {self._ranks.leader}
+
+    def _take_report(self, rank: int, report: Message) -> None:
+        """Keep the leader's latest config, and tell a leader that resigns whether it has a
+        successor.
+        """
         ranks = self._ranks
         if rank != ranks.leader:
             return
@@ -57,17 +62,19 @@ class Succession:
             if not self._is_resigning:  # From here on, the coordinator has deadlines of its own.
                 self._deadline_s = None
             if report.is_published:
-                self._is_in_office = True
+                self._has_published = True
                 self.published = TfDataServiceConfig.from_dict(report.config)
                 ownership.refresh(self._path, self.published)
         elif isinstance(report, Resigning):
-            goes_on = ranks.is_steering and (self._is_elastic or bool(self._others()))
+            goes_on = ranks.is_steerable and (self._is_elastic or bool(self._followers()))
             ranks.tell([rank], Answered(goes_on))
             if goes_on:
-                ranks.leaving.add(rank)
+                record = ranks.records[rank]
+                record.departure = record.departure or Departure.RESIGNED
                 self._is_resigning, self._deadline_s = True, ranks.clock_s + _RESIGN_S
 
-    def step(self) -> None:
+    def _step(self) -> None:
+        """Fill a vacancy, kill a leader that is overdue, and send new ranks to the leader."""
         ranks = self._ranks
         if (leader := ranks.leader) is None:
             return self._fill_vacancy()
@@ -78,27 +85,28 @@ class Succession:
         if (
             self._takes_calls
             and not self._is_resigning
-            and (new := self._others() - self._following)
+            and (new := self._followers() - self._following)
         ):
             ranks.tell(new, Follow(self._config))
             self._following |= new
 
     def _fill_vacancy(self) -> None:
+        """Appoint a leader, or let the service fail if none can be had within the timeout."""
         ranks = self._ranks
         if self._vacant_since_s is None:
             self._vacant_since_s = ranks.clock_s
-        if candidates := self._others() & ranks.responsive():
-            rank = min(candidates, key=lambda each: (each not in ranks.loaded, each))
+        if candidates := self._followers() & ranks.responsive():
+            rank = min(candidates & ranks.with_framework() or candidates)
             LOGGER.info(
                 "the coordinator moves to %s", ranks.name(rank), extra=logs.event("moving", to=rank)
             )
             ranks.appoint(rank)
             ranks.tell([rank], Lead(self._config))
             self._following, self._vacant_since_s = set(), None
-            self._is_in_office = self._takes_calls = self._is_resigning = False
+            self._has_published = self._takes_calls = self._is_resigning = False
             self._deadline_s = ranks.clock_s + self._timeout_s / 2
         elif (
-            not (self._is_elastic or self._others())
+            not (self._is_elastic or self._followers())
             or ranks.clock_s - self._vacant_since_s > self._timeout_s
         ):
             ranks.give_up()

@@ -2,8 +2,7 @@
 
 import pytest
 
-from dsrun.launch.advice import verdicts
-from dsrun.launch.advice.watch import Findings
+from dsrun.launch.advice import Findings, advise, overall
 from dsrun.net.messages.advice import Examined, LoadCost, LoopTimes, Trainer
 
 
@@ -16,7 +15,7 @@ def advice(loops, idle_cores=0.0, computing_s=0.4, waiting_s=0.0, obstacle="", r
     trainers = [Trainer(own, 10.0, True, 4, idle_cores) for own in ranks or [loops]]
     costs = [LoadCost(one.key, 50, 50 * computing_s, 50 * waiting_s) for one in loops] * 2
     found = Findings([*trainers, *costs, *(Examined(one.key, obstacle) for one in loops)])
-    return verdicts.overall(verdicts.advise(found), found.watched_s)
+    return overall(advise(found), found.watched_s)
 
 
 @pytest.mark.parametrize(

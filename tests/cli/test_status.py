@@ -10,7 +10,7 @@ from rich.console import Console
 
 from dsrun import ServiceUnavailableError
 from dsrun.cli.status import view, watch
-from dsrun.cli.status.cells import amount, size
+from dsrun.cli.status.view import amount, size
 from dsrun.net.messages.status import Loss
 from tests.support.reports import report, trainer, worker, workers
 

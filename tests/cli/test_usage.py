@@ -1,6 +1,7 @@
 """What the command says and returns before it starts anything."""
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +10,8 @@ import pytest
 
 import dsrun
 from dsrun import compute_worker
-from dsrun.cli import main, reference
-from dsrun.cli.horovod_flags import TRAINING_FLAGS
+from dsrun.cli import main
+from dsrun.cli.entry import TRAINING_FLAGS
 from dsrun.logs import LOGGER
 
 
@@ -190,5 +191,6 @@ def test_compute_worker_main_checks_the_side():
 
 
 def test_the_reference_is_current():
-    page = Path(__file__).parents[2] / "docs" / "cli.md"
-    assert page.read_text() == reference.render(), "Run `make docs`."
+    docs = Path(__file__).parents[2] / "docs"
+    render = runpy.run_path(str(docs / "cli_reference.py"))["render"]
+    assert (docs / "cli.md").read_text() == render(), "Run `make docs`."

@@ -10,7 +10,7 @@ import click
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from dsrun.cli.status.cells import Column, fitted, percent, plain
+from dsrun.cli.status.view import Column, fitted, percent, plain
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ServiceUnavailableError
 from dsrun.net import channel as channels
@@ -23,6 +23,8 @@ _IDLE_SHARE = 0.1  # Of the workers' time. An idle runner's reports to its worke
 
 
 def measure(config: TfDataServiceConfig, workers: Sequence[WorkerStats], seconds: float) -> Profile:
+    """Have the busiest workers profile themselves for `seconds`, and add up their answers."""
+
     def ask(worker: WorkerStats) -> Profiled | None:
         try:
             channel = channels.connect(worker, config)
@@ -52,7 +54,11 @@ def measure(config: TfDataServiceConfig, workers: Sequence[WorkerStats], seconds
 
 
 def by_step(entries: Sequence[ProfileEntry], watched_s: float) -> list[StepProfile]:
-    """`watched_s` is summed over the workers."""
+    """Add up profile entries for each step of the pipeline, the slowest first. Idle workers give
+    none.
+
+    `watched_s` is summed over the workers.
+    """
     details: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     computing_s: dict[str, float] = collections.defaultdict(float)
     for entry in entries:
@@ -74,6 +80,7 @@ def by_step(entries: Sequence[ProfileEntry], watched_s: float) -> list[StepProfi
 
 
 def render(profile: Profile, width: int) -> RenderableType:
+    """Draw a profile as a table of steps, with a verdict on the slowest."""
     span = f"{profile.seconds:g} s on {profile.workers} worker(s)"
     if not profile.steps:
         return plain(f"Nothing ran in {span}. Profile while a trainer reads.", "bold")

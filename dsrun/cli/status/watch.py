@@ -17,7 +17,7 @@ from rich.segment import SegmentLines
 from rich.text import Text
 
 from dsrun.cli.status import view
-from dsrun.cli.status.cells import amount, percent, plain
+from dsrun.cli.status.view import amount, percent, plain
 from dsrun.errors import DsrunError
 from dsrun.net.messages.status import Report
 
@@ -38,7 +38,10 @@ Document = Union[Report, Unreachable]
 
 
 def documents(ask: Callable[[], Report]) -> Iterator[Document]:
-    """Only the first failure raises: that is a wrong path more often than a restart."""
+    """Yield the service's report once a second, or an Unreachable while it does not answer.
+
+    Only the first failure raises: that is a wrong path more often than a restart.
+    """
     yield ask()
     while True:
         time.sleep(_EVERY_S)
@@ -55,10 +58,10 @@ def as_json(updates: Iterable[Document]) -> None:
 
 
 def as_text(updates: Iterator[Document]) -> None:
+    """Redraw the status in place on a terminal. Elsewhere, print each update after the last."""
     console, screen = view.new_console(), Screen()
-    updates = itertools.chain(
-        [next(updates)], updates
-    )  # An error comes before the cursor is hidden.
+    first = next(updates)  # So that an error comes before the cursor is hidden.
+    updates = itertools.chain([first], updates)
     if console.is_terminal and not console.is_dumb_terminal:
         with Live(console=console, auto_refresh=False, vertical_overflow="crop") as live:
             for document in updates:
@@ -95,6 +98,7 @@ class Screen:
         self._waits.append(max((trainer.waiting or 0 for trainer in reading), default=None))
 
     def drawn(self, console: Console, most_rows: int | None) -> RenderableType:
+        """The report and its history, or a notice that the service is away."""
         bars = _ASCII_BARS if console.options.ascii_only else _BARS
         count = max(1, console.width - 20)
         rates, waits = list(self._rates)[-count:], list(self._waits)[-count:]
@@ -109,15 +113,13 @@ class Screen:
         return view.render(self._last, console.width, most_rows, history)
 
     def fitted(self, console: Console) -> RenderableType:
-        """With as many rows as leave the verdict on the screen."""
+        """The same, with as many rows as leave the verdict on the screen."""
         rows = console.height
         while True:
             drawn = self.drawn(console, rows)
             lines = console.render_lines(drawn, pad=False)
             excess = len(lines) - console.height + 1
-            if excess <= 0:
-                return drawn
-            if self.away:
+            if excess <= 0 or self.away:
                 return drawn
             if rows == 1:
                 verdict = console.render_lines(view.verdict_line(self._last), pad=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -15,7 +16,7 @@ from dsrun import logs
 from dsrun.errors import ConfigError, DsrunError
 from dsrun.launch import host_list
 from dsrun.launch.host_list import Host
-from dsrun.launch.hosts import reports
+from dsrun.launch.hosts import preflight
 from dsrun.launch.hosts.preflight import check_hosts
 from dsrun.launch.layout import rank_environment
 from dsrun.launch.spec import LaunchSpec
@@ -28,7 +29,11 @@ _SAID_BYTES = 500
 
 
 def run_script(spec: LaunchSpec, running: list[int] | None = None) -> tuple[Host, ...]:
-    """Its hosts, which may be none. It has --start-timeout. `running` gets its process group."""
+    """Run the discovery script once, for up to --start-timeout, and return its hosts, which may be
+    none.
+
+    While it runs, the list `running` holds its process group, so that another thread can kill it.
+    """
     assert spec.discovery_script
     what = f"The discovery script {spec.discovery_script}"
     # Files, since something that it leaves running could hold a pipe open.
@@ -51,10 +56,8 @@ def run_script(spec: LaunchSpec, running: list[int] | None = None) -> tuple[Host
         try:
             deadline = time.monotonic() + spec.start_timeout_s
             while not _has_ended(process):
-                if (
-                    sum(os.fstat(f.fileno()).st_size for f in (output, errors))
-                    > host_list.MAX_BYTES
-                ):
+                printed = sum(os.fstat(file.fileno()).st_size for file in (output, errors))
+                if printed > host_list.MAX_BYTES:
                     raise ConfigError(f"{what} prints far too much for a list of hosts.")
                 if time.monotonic() > deadline:
                     raise ConfigError(
@@ -85,16 +88,17 @@ def _has_ended(process: subprocess.Popen[bytes]) -> bool:
 
 
 def first_hosts(spec: LaunchSpec, multiple: int) -> LaunchSpec:
-    """The spec on the listed hosts that work, once those have slots for --min-np.
+    """Wait until the script lists working hosts with slots for --min-np, and return the spec with
+    those.
 
-    The number of ranks must be a `multiple` of the dispatchers'.
+    The number of ranks is made a multiple of `multiple`, the number of dispatchers.
     """
     deadline, environ = time.monotonic() + spec.start_timeout_s, rank_environment(spec)
-    least = -(-spec.least // multiple) * multiple
+    least = math.ceil(spec.least / multiple) * multiple
     while True:
         listed = run_script(spec)
         found = check_hosts(spec, [host.name for host in listed], environ)
-        found = reports.compare(found, None, tensorflow=True)
+        found = preflight.compare(found, None, tensorflow=True)
         hosts = tuple(host for host, report in zip(listed, found) if not report.problem)
         if (slots := sum(host.slots for host in hosts)) >= least:
             ranks = min(spec.num_proc, slots // multiple * multiple)
@@ -111,7 +115,7 @@ def first_hosts(spec: LaunchSpec, multiple: int) -> LaunchSpec:
 
 
 class Discovery:
-    """`hosts` is the script's latest list that made sense."""
+    """Runs the script each second in a thread. `hosts` is its latest list that made sense."""
 
     def __init__(self, spec: LaunchSpec) -> None:
         self.hosts = spec.hosts
@@ -137,7 +141,11 @@ class Discovery:
             self._closed.wait(_EVERY_S)
 
     def _note(self, trouble: str) -> None:
-        """Once for each spell, since a script's own words may differ each time."""
+        """Log when the script begins to fail, and when it works again, which an empty `trouble`
+        means.
+
+        Once for each spell is enough, since a script's own words may differ each time.
+        """
         if trouble and not (self._trouble or self._closed.is_set()):
             LOGGER.warning(
                 "%s The hosts stay as they are.", trouble, extra=logs.event("discovery_failed")

@@ -1,42 +1,61 @@
-"""Starts and dismisses ranks until they are as many as is wanted, and on listed hosts."""
+"""Runs an elastic service: starts and dismisses ranks until they are as many as is wanted.
+
+`HostPool` says which hosts may be used, and `Fleet` places the ranks on them. A host that has
+failed *cools down*: it gets no new rank for a while. A rank that is dismissed *drains*: it leaves
+once trainers have read what it holds.
+"""
 
 from __future__ import annotations
 
 import collections
+import dataclasses
+import functools
 import itertools
+import queue
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from dsrun import logs
 from dsrun.config.service_options import rank_numbers
 from dsrun.launch import command_lines, host_list, multi_host
 from dsrun.launch.elastic.discovery import Discovery
-from dsrun.launch.elastic.host_pool import HostPool
 from dsrun.launch.host_list import Host
-from dsrun.launch.hosts import reports
-from dsrun.launch.hosts.preflight import check_hosts
-from dsrun.launch.hosts.reports import HostReport
-from dsrun.launch.hosts.sites import HERE
+from dsrun.launch.hosts import preflight
+from dsrun.launch.hosts.preflight import HostReport, check_hosts
 from dsrun.launch.layout import LaunchPlan, rank_environment
+from dsrun.launch.multi_host import HERE
+from dsrun.launch.ranks import Departure, Ranks
 from dsrun.launch.spec import LaunchSpec
-from dsrun.launch.steered_ranks import SteeredRanks
 from dsrun.launch.sync.copies import Copies
 from dsrun.logs import LOGGER
 from dsrun.net.messages import Message
 from dsrun.net.messages.launch import Leading, Room, Wanted
+from dsrun.process import threads
 
 # A rank's end may turn out to be that of the whole service, whose leader has yet to say so.
 _HOLD_S = 1.0
+_FORGIVEN_S = 600.0  # So long after a cool-down, a host's failures are forgotten.
+
+
+@dataclasses.dataclass
+class _Member:
+    """A rank that takes up a slot on a host."""
+
+    host: str
+    addition: int = 0  # 0 for the service's first ranks, and n for the nth that was added.
+    ended_at_s: float | None = None  # When it was first seen to have ended unasked.
 
 
 class Fleet:
-    """The mechanism alone: how many ranks there should be is the coordinator's decision."""
+    """Starts and dismisses ranks to match the number that the coordinator wants, and the listed
+    hosts.
+    """
 
     def __init__(
         self,
         spec: LaunchSpec,
         layout: LaunchPlan,
-        ranks: SteeredRanks,
+        ranks: Ranks,
         command: Sequence[str],
         dispatchers: int,
         copies: Copies | None = None,
@@ -48,92 +67,121 @@ class Fleet:
         self._discovery = Discovery(spec)
         self._only_here = (Host(HERE, spec.most),)
         if layout.sites:
-            self._hosts = {rank: site.report.name for site in layout.sites for rank in site.ranks}
+            hosts = {rank: site.report.name for site in layout.sites for rank in site.ranks}
             known = [site.report for site in layout.sites]
         else:
             used = host_list.fill(spec.hosts or self._only_here, layout.size)
-            self._hosts = dict(enumerate(host.name for host in used for _ in range(host.slots)))
+            hosts = dict(enumerate(host.name for host in used for _ in range(host.slots)))
             known = [HostReport(host.name) for host in used]
+        self._members = {rank: _Member(host) for rank, host in hosts.items()}
         self._pool = HostPool(known, spec.cooldown_s, self._check)
         self._wanted = spec.num_proc
-        self._added: list[int] = []  # Oldest first.
-        self._ended_at_s: dict[int, float] = {}
+        self._additions = itertools.count(1)
         numbers = range(rank_numbers(spec.most))  # In turn, so that each rests before its next use.
         self._numbers = itertools.islice(itertools.cycle(numbers), layout.size, None)
         self._room: Room | None = None
-        self._stranded: set[str] = set()
-        ranks.steerers.insert(0, self)
+        self._unlisted_in_use: set[str] = set()
+        ranks.on_report.insert(0, self._take_report)
+        ranks.on_step.insert(
+            0, self._step
+        )  # First, so that new ranks are sent to the leader at once.
 
     def close(self) -> None:
         self._discovery.close()
 
     def _check(self, names: Sequence[str]) -> Iterator[HostReport]:
+        """Yield a report on each host. Under --sync, a host first gets its copy."""
         if not self._copies:
             yield from self._probe(names)
-        for name, problem in self._copies.as_ready(names) if self._copies else ():
+            return
+        for name, problem in self._copies.as_ready(names):
             yield from [HostReport(name, problem=problem)] if problem else self._probe([name])
 
     def _probe(self, names: Sequence[str]) -> list[HostReport]:
-        return reports.compare(check_hosts(self._spec, names, self._environ), None, tensorflow=True)
+        return preflight.compare(
+            check_hosts(self._spec, names, self._environ), None, tensorflow=True
+        )
 
-    def take(self, rank: int, report: Message) -> None:
+    def _take_report(self, rank: int, report: Message) -> None:
         if isinstance(report, Wanted) and rank == self._ranks.leader:
             self._wanted = min(max(report.ranks, self._spec.least), self._spec.most)
         elif isinstance(report, Leading):
             self._room = None
 
-    def step(self) -> None:
+    def _step(self) -> None:
+        """Bring the ranks into line with the wanted number and the listed hosts."""
         self._pool.update(self._discovery.hosts or self._only_here, self._ranks.clock_s)
-        self._note_ends()
-        staying = sorted(
-            self._hosts.keys() - self._ranks.leaving - self._ended_at_s.keys(),
-            key=self._dispensability,
-        )
-        kept, counts = [], collections.Counter[str]()
-        for rank in staying:
-            host = self._hosts[rank]
-            counts[host] += 1
-            kept += [rank] * (counts[host] <= self._pool.slots.get(host, 0))
-        for _ in range(self._wanted - len(kept) - len(self._ended_at_s)):
-            if not self._start_one(kept):
+        self._free_slots_of_ended_ranks()
+        kept, unlisted = self._part_by_listed_slots()
+        just_ended = sum(member.ended_at_s is not None for member in self._members.values())
+        for _ in range(self._wanted - len(kept) - just_ended):
+            if (rank := self._start_one()) is None:
                 break
+            kept.append(rank)
         for rank in kept[self._wanted :]:
             self._ranks.dismiss(rank, is_patient=True)
-        self._clear_hosts([rank for rank in staying if rank not in kept], kept)
+        self._drain_unlisted(unlisted, kept)
         self._tell_room(kept)
 
-    def _dispensability(self, rank: int) -> tuple[bool, int, int, int]:
-        """The newest go first, and then one of each dispatcher's group in turn."""
-        age = self._added.index(rank) if rank in self._added else -1
-        return rank != self._ranks.leader, age, rank % self._group_size, rank
+    def _part_by_listed_slots(self) -> tuple[list[int], list[int]]:
+        """Of the ranks that stay, those that have a listed slot and those that have none.
 
-    def _note_ends(self) -> None:
-        ranks, now_s = self._ranks, self._ranks.clock_s
-        for rank in self._hosts.keys() - ranks.live():
-            is_asked = rank in ranks.dismissed
-            if is_asked or now_s - self._ended_at_s.setdefault(rank, now_s) > _HOLD_S:
-                host = self._hosts.pop(rank)
-                self._ended_at_s.pop(rank, None)
-                self._added = [other for other in self._added if other != rank]
-                if not is_asked:
-                    self._pool.note_loss(host, now_s)
+        In each list, the rank that is to be dismissed first comes last.
+        """
+        staying = [
+            rank
+            for rank, member in self._members.items()
+            if member.ended_at_s is None and not self._ranks.records[rank].departure
+        ]
+        kept, unlisted, counts = [], [], collections.Counter[str]()
+        for rank in sorted(staying, key=self._dispensability):
+            host = self._members[rank].host
+            counts[host] += 1
+            if counts[host] <= self._pool.slots.get(host, 0):
+                kept.append(rank)
+            else:
+                unlisted.append(rank)
+        return kept, unlisted
+
+    def _dispensability(self, rank: int) -> tuple[bool, int, int, int]:
+        """A sort key that is highest for the rank to dismiss first.
+
+        The newest go first, then one of each dispatcher's group in turn, and the leader last.
+        """
+        addition = self._members[rank].addition
+        return rank != self._ranks.leader, addition, rank % self._group_size, rank
+
+    def _free_slots_of_ended_ranks(self) -> None:
+        """Forget the ranks that have ended. One that was not dismissed counts against its host."""
+        now_s = self._ranks.clock_s
+        for rank in self._members.keys() - self._ranks.live():
+            member = self._members[rank]
+            if self._ranks.records[rank].departure is Departure.DISMISSED:
+                del self._members[rank]
+            elif member.ended_at_s is None:
+                member.ended_at_s = now_s
+            elif now_s - member.ended_at_s > _HOLD_S:
+                del self._members[rank]
+                self._pool.note_loss(member.host, now_s)
 
     def _free_slots(self) -> dict[str, int]:
-        """A rank that is leaving still uses its slot."""
-        taken = collections.Counter(self._hosts.values())
+        """The free slots of each usable host. A rank that is leaving still uses its slot."""
+        taken = collections.Counter(member.host for member in self._members.values())
         return {name: self._pool.slots[name] - taken[name] for name in self._pool.usable()}
 
-    def _start_one(self, kept: list[int]) -> bool:
+    def _start_one(
+        self,
+    ) -> int | None:
+        """Start a rank on the emptiest host, and return its number. None if there is no room."""
         free = {name: count for name, count in self._free_slots().items() if count > 0}
-        if not free or len(self._hosts) >= rank_numbers(self._spec.most):
-            return False
+        if not free or len(self._members) >= rank_numbers(self._spec.most):
+            return None
         name = max(free, key=lambda each: free[each] / self._pool.slots[each])
-        rank = next(number for number in self._numbers if number not in self._hosts)
+        rank = next(number for number in self._numbers if number not in self._members)
         command, within_s = [*self._command, f"--added-as={rank}"], self._spec.start_timeout_s
         # A host supervisor ends with its last rank, so one with only leavers may be about to.
-        neighbours = [
-            r for r in self._ranks.live() - self._ranks.leaving if self._hosts.get(r) == name
-        ]
+        staying = self._ranks.staying() & self._members.keys()
+        neighbours = [other for other in staying if self._members[other].host == name]
         LOGGER.debug(
             "starting rank %d on %s", rank, name, extra=logs.event("adding", added=rank, on=name)
         )
@@ -146,17 +194,15 @@ class Fleet:
                 self._spec, report, rank, argv, self._environ, self._silence_s
             )
             self._ranks.add_host(name, start, environ, within_s)
-        self._hosts[rank] = name
-        self._added.append(rank)
-        kept.append(rank)
-        return True
+        self._members[rank] = _Member(name, next(self._additions))
+        return rank
 
-    def _clear_hosts(self, unlisted: Sequence[int], kept: Sequence[int]) -> None:
+    def _drain_unlisted(self, unlisted: Sequence[int], kept: Sequence[int]) -> None:
         """Dismiss the ranks that have no slot any more, once another one can serve."""
-        hosts = {self._hosts[rank] for rank in unlisted}
-        if self._ranks.loaded & self._ranks.responsive() & set(kept):
+        hosts = {self._members[rank].host for rank in unlisted}
+        if self._ranks.with_framework() & self._ranks.responsive() & set(kept):
             for host in sorted(hosts):
-                own = [rank for rank in unlisted if self._hosts[rank] == host]
+                own = [rank for rank in unlisted if self._members[rank].host == host]
                 LOGGER.info(
                     "draining rank(s) %s on %s, whose slots are no longer listed",
                     ", ".join(map(str, sorted(own))),
@@ -165,14 +211,134 @@ class Fleet:
                 )
             for rank in self._ranks.live().intersection(unlisted):
                 self._ranks.dismiss(rank)
-        elif not kept and hosts - self._stranded:
+        elif not kept and hosts - self._unlisted_in_use:
             LOGGER.info("%s stays in use until a listed host works", ", ".join(sorted(hosts)))
-        self._stranded = hosts
+        self._unlisted_in_use = hosts
 
     def _tell_room(self, kept: Sequence[int]) -> None:
-        free, used = self._free_slots(), set(self._hosts.values())
+        """Tell the leader how many ranks the hosts have room for, whenever that has changed."""
+        free, used = self._free_slots(), {member.host for member in self._members.values()}
         most = min(len(kept) + sum(max(count, 0) for count in free.values()), self._spec.most)
         room = Room(self._wanted, most, bool(free.keys() - used))
         if room != self._room and (leader := self._ranks.leader) is not None:
             self._ranks.tell([leader], room)
             self._room = room
+
+
+@dataclasses.dataclass
+class _HostRecord:
+    """One host's record. It has a `report` while it is known to work."""
+
+    report: HostReport | None = None
+    is_being_checked: bool = False
+    failures: int = 0
+    retry_at_s: float = 0.0
+
+
+class HostPool:
+    """The hosts that an elastic service may use: those that are listed, checked, and not cooling
+    down.
+
+    It checks each host when it appears, and again after its cool-down, which doubles each time.
+    """
+
+    def __init__(
+        self,
+        known: Sequence[HostReport],
+        cooldown_s: tuple[float, float],
+        check: Callable[[Sequence[str]], Iterable[HostReport]],
+    ) -> None:
+        """`known` are in use already. `check` is slow, and is called in a thread."""
+        self.slots: dict[str, int] = {}  # Of the listed hosts.
+        self._records = {report.name: _HostRecord(report) for report in known}
+        self._cooldown_s, self._check = cooldown_s, check
+        self._checked: queue.SimpleQueue[HostReport] = queue.SimpleQueue()
+
+    def usable(self) -> Mapping[str, HostReport]:
+        return {name: report for name in self.slots if (report := self._records[name].report)}
+
+    def update(self, listed: Sequence[Host], now_s: float) -> None:
+        """Take in the latest list and the results of checks, and start the checks that are due."""
+        self._set_slots(listed)
+        self._forget_unlisted(now_s)
+        for _ in range(self._checked.qsize()):
+            self._take_result(self._checked.get(), now_s)
+        self._start_due_checks(now_s)
+
+    def _set_slots(self, listed: Sequence[Host]) -> None:
+        before, self.slots = self.slots, {host.name: host.slots for host in listed}
+        changes = [
+            f"{name}:{slots}" for name, slots in self.slots.items() if before.get(name) != slots
+        ]
+        changes += [f"without {name}" for name in before if name not in self.slots]
+        if before and changes:
+            LOGGER.info(
+                "the hosts have changed: %s",
+                ", ".join(changes),
+                extra=logs.event("hosts", hosts=self.slots),
+            )
+
+    def _forget_unlisted(self, now_s: float) -> None:
+        """Drop the records of hosts that are no longer listed, but for their recent failures."""
+        for name, record in list(self._records.items()):
+            if name not in self.slots and not record.is_being_checked:
+                record.report = None
+                if not record.failures or now_s > record.retry_at_s + _FORGIVEN_S:
+                    del self._records[name]
+
+    def _start_due_checks(self, now_s: float) -> None:
+        due = []
+        for name in self.slots:
+            record = self._records.setdefault(name, _HostRecord())
+            if not (record.report or record.is_being_checked) and now_s >= record.retry_at_s:
+                record.is_being_checked = True
+                due.append(name)
+        if due:
+            threads.start(
+                "hosts",
+                functools.partial(self._run_check, due),
+                functools.partial(self._fail_check, due),
+            )
+
+    def _run_check(self, names: Sequence[str]) -> None:
+        for report in self._check(names):
+            self._checked.put(report)
+
+    def _fail_check(self, names: Sequence[str], error: Exception) -> None:
+        for name in names:
+            self._checked.put(HostReport(name, problem=f"it could not be checked: {error}"))
+
+    def _take_result(self, report: HostReport, now_s: float) -> None:
+        record = self._records[report.name]
+        record.is_being_checked = False
+        if report.problem:
+            wait_s = self._cool_down(record, now_s)
+            LOGGER.warning(
+                "Can't use %s: %s. It is tried again in %g s.",
+                report.name,
+                report.problem.rstrip("."),
+                wait_s,
+            )
+        else:
+            record.report = report
+
+    def note_loss(self, name: str, now_s: float) -> None:
+        """Begin a cool-down for a host that has lost a rank. Further losses during it don't
+        count.
+        """
+        if (record := self._records.get(name)) and record.report:
+            wait_s = self._cool_down(record, now_s)
+            event = logs.event("cooldown", cooling=name, seconds=wait_s)
+            LOGGER.info(
+                "%s has lost a rank, and gets no new one for %g s", name, wait_s, extra=event
+            )
+
+    def _cool_down(self, record: _HostRecord, now_s: float) -> float:
+        """Take a host out of use for a time that doubles with each recent failure, and return that
+        time.
+        """
+        least_s, most_s = self._cooldown_s
+        failures = record.failures if now_s < record.retry_at_s + _FORGIVEN_S else 0
+        wait_s = min(least_s * 2 ** min(failures, 32), most_s)
+        record.report, record.failures, record.retry_at_s = None, failures + 1, now_s + wait_s
+        return wait_s

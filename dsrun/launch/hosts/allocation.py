@@ -1,4 +1,8 @@
-"""The hosts of the Slurm allocation that this process runs in."""
+"""The hosts of the Slurm allocation that this process runs in.
+
+A heterogeneous job has several *groups* of nodes, each with its own variables. In any other job,
+the group is None.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ _GPU_COUNT = re.compile(r"gpu(?::[^:(,]+)?:(\d+)\(")
 
 
 def nodes(environ: Mapping[str, str]) -> dict[str, int | None]:
-    """Each with its group, if the job is heterogeneous. Empty outside an allocation."""
+    """The allocation's nodes, each with its group. Empty outside an allocation."""
     found: dict[str, int | None] = {}
     for group in reversed(_groups(environ)):
         found |= dict.fromkeys(_names(environ, group), group)
@@ -28,9 +32,10 @@ def nodes(environ: Mapping[str, str]) -> dict[str, int | None]:
 def hosts(
     environ: Mapping[str, str], ranks: int | None, only: Sequence[int] = ()
 ) -> tuple[Host, ...]:
-    """One slot for each of the job's tasks. Any `ranks` beyond those are spread evenly.
+    """The allocation's hosts, with one slot for each of the job's tasks.
 
-    `only` chooses among the groups of a heterogeneous job.
+    Any `ranks` beyond those are spread evenly. `only` chooses among the groups of a heterogeneous
+    job.
     """
     groups = _groups(environ)
     if unknown := [group for group in only if group not in groups]:
@@ -44,13 +49,15 @@ def hosts(
     if not found:
         return ()
     each, rest = divmod(max((ranks or 0) - sum(host.slots for host in found), 0), len(found))
-    return merged(Host(host.name, host.slots + each + (i < rest)) for i, host in enumerate(found))
+    extra = [each + 1] * rest + [each] * (len(found) - rest)
+    return merged(Host(host.name, host.slots + more) for host, more in zip(found, extra))
 
 
 def gpus_on(environ: Mapping[str, str], node: str, group: int | None) -> int | None:
-    """How many a step there must ask for, where the job has asked for them by job or by task.
+    """How many GPUs a step on this node must ask for, or None if it need not ask.
 
-    A step inherits that wish, which one node can't fulfil or which leaves it one task's.
+    It must where the job has asked for GPUs by job or by task. A step inherits that request, which
+    one node can't fulfil or which leaves it one task's.
     """
     if not any(_of_group(environ, name, group) for name in ("SLURM_GPUS", "SLURM_GPUS_PER_TASK")):
         return None
@@ -62,6 +69,7 @@ def gpus_on(environ: Mapping[str, str], node: str, group: int | None) -> int | N
 
 @functools.cache
 def _details(job: str) -> str:
+    """What scontrol says about a job, or "" if it can't be asked."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         argv = ["scontrol", "--details", "show", "job", job]
         return subprocess.check_output(argv, text=True, errors="replace", timeout=30)
@@ -79,11 +87,12 @@ def _names(environ: Mapping[str, str], group: int | None) -> list[str]:
 
 
 def _of_group(environ: Mapping[str, str], name: str, group: int | None) -> str:
+    """The value of one of Slurm's variables for a group."""
     return environ.get(name if group is None else f"{name}_HET_GROUP_{group}", "").strip()
 
 
 def _tasks(text: str, count: int) -> list[int]:
-    """Reads the like of `2(x3),1`."""
+    """The number of tasks on each of `count` nodes, from a text like `2(x3),1`."""
     if not text:
         return [1] * count
     items = [re.fullmatch(r"(\d{1,6})(?:\(x(\d{1,6})\))?", item) for item in text.split(",")]

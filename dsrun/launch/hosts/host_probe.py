@@ -26,6 +26,7 @@ _TENSORFLOWS = (
 
 
 def versions() -> dict[str, str]:
+    """The versions of Python, dsrun, TensorFlow and torch on this host."""
     found = {"python": platform.python_version(), "dsrun": "", "tensorflow": ""}
     with contextlib.suppress(ImportError):
         import dsrun
@@ -63,6 +64,9 @@ def can_close_ports() -> bool:
 
 
 def _call_back(question: dict[str, Any]) -> dict[str, tuple[str, str]]:
+    """Try each of the launcher's addresses. Returns this host's interface and network for each that
+    works.
+    """
     from concurrent.futures import ThreadPoolExecutor
 
     def call(address: str) -> tuple[str, str] | None:
@@ -79,7 +83,10 @@ def _call_back(question: dict[str, Any]) -> dict[str, tuple[str, str]]:
 
 
 def _link_speed(address: str, port: int) -> str:
-    """The launcher gives each host a turn, in which it counts what arrives."""
+    """Send bytes to the launcher, and return the speed that it has measured, or "".
+
+    The launcher gives each host a turn, in which it counts what arrives.
+    """
     with contextlib.suppress(OSError), socket.create_connection((address, port), _TURN_S) as line:
         line.recv(64)
         line.sendall(b"?")
@@ -91,6 +98,9 @@ def _link_speed(address: str, port: int) -> str:
 
 
 def probe(question: dict[str, Any]) -> dict[str, Any]:
+    """Answer the launcher's question. A host with another release of dsrun gives only its versions
+    and basic facts.
+    """
     answer: dict[str, Any] = {**versions(), "rdma": has_rdma()}
     answer |= {"kernel": platform.release(), "closes_ports": can_close_ports()}
     if answer["dsrun"] != question["dsrun"]:

@@ -1,4 +1,8 @@
-"""Asks every host at once whether it can take part, before anything is started on it."""
+"""Asks every host at once whether it can take part, before anything is started on it.
+
+`check_hosts` runs `host_probe` on each host, and `compare` finds where the answers differ from this
+host's.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +18,19 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from dsrun import __version__
+from dsrun.errors import DsrunError
 from dsrun.launch.hosts import host_probe, remote_shell
-from dsrun.launch.hosts.reports import HostReport, read_answer
+from dsrun.launch.mpi.installation import Mpi
 from dsrun.launch.spec import LaunchSpec
 from dsrun.net import network
 
 _AT_ONCE = 64
 _WARM_UP_S, _MEASURED_S, _PATIENCE_S = 0.1, 0.3, 2.0
+_SSH_FAILED = 255
 
 
 def check_hosts(
@@ -34,7 +41,10 @@ def check_hosts(
     probe_here: bool = False,
     measures_links: bool = False,
 ) -> list[HostReport]:
-    """One report for each name, within --start-timeout. A dry run contacts nobody."""
+    """Probe the hosts within --start-timeout, and return a report for each name.
+
+    This host is probed only with `probe_here`, and a dry run contacts nobody.
+    """
     deadline = time.monotonic() + spec.start_timeout_s
     late = f"no answer in {spec.start_timeout_s:g} s. Check the host, or raise --start-timeout."
     host_reports = {name: HostReport(name, problem=late) for name in names}
@@ -76,6 +86,9 @@ def _ask(
     question: str,
     processes: list[subprocess.Popen[bytes]],
 ) -> HostReport:
+    """Run the probe on one host, and return the report with its answer. Its process is added to
+    `processes`.
+    """
     argv = report.login or ("/bin/sh", "-s")
     variables = {name: environ[name] for name in remote_shell.forwarded(argv, environ, spec)}
     probe = [sys.executable, "-c", inspect.getsource(host_probe), question]
@@ -97,7 +110,10 @@ def _ask(
 
 @contextlib.contextmanager
 def _answering_calls(spec: LaunchSpec, measures_links: bool) -> Iterator[dict[str, object]]:
-    """MPI's daemons have to call the launcher. This lets each host try which address works."""
+    """Listen for the probes' calls, and give the addresses, port and token that they need.
+
+    MPI's daemons have to call the launcher, and this lets each host try which address works.
+    """
     own = [address for _, address in network.own_addresses(spec.interfaces)]
     # Open MPI is built without IPv6 by default.
     addresses = [address for address in own if ":" not in address]
@@ -126,6 +142,7 @@ def _answering_calls(spec: LaunchSpec, measures_links: bool) -> Iterator[dict[st
 
 
 def _measure_link(caller: socket.socket) -> None:
+    """Count the bytes that a probe sends for a moment, and tell it the speed."""
     caller.sendall(b"!")
     room = bytearray(1 << 20)
     for seconds in _WARM_UP_S, _MEASURED_S:
@@ -135,3 +152,85 @@ def _measure_link(caller: socket.socket) -> None:
     caller.sendall(f"{8 * arrived / took_s / 1e6:,.0f} Mbit/s".encode())
     while caller.recv_into(room) and time.monotonic() < start + _PATIENCE_S:
         pass  # Closing with bytes unread would discard the answer.
+
+
+@dataclass(frozen=True)
+class HostReport:
+    """One host's preflight result. `login` is empty for the launcher's own host."""
+
+    name: str
+    login: Sequence[str] = ()
+    answer: Mapping[str, Any] = field(default_factory=dict)
+    problem: str = ""
+
+    @property
+    def reached(self) -> Mapping[str, Sequence[str]]:
+        """For each of the launcher's addresses that works: this host's interface and network."""
+        return self.answer.get("reached") or {}
+
+
+def read_answer(report: HostReport, status: int, output: bytes, errors: bytes) -> HostReport:
+    """The report with the probe's answer filled in, or with the reason why there is none."""
+    # A login script may print things of its own.
+    _, marker, answer = output.decode(errors="replace").rpartition(host_probe.MARKER)
+    if marker and not status:
+        document = json.loads(answer.splitlines()[0])
+        return replace(report, answer=document, problem=document.get("problem", ""))
+    lines = (errors or output).decode(errors="replace").strip().splitlines()
+    said = lines[-1].strip() if lines else f"it ended with status {status} and no message"
+    if status == _SSH_FAILED and report.login and report.login[0] == "ssh":
+        said = f"{said.rstrip('.')}. `ssh {report.name} true` must work without a prompt."
+    return replace(report, problem=said)
+
+
+def compare(
+    host_reports: Sequence[HostReport], mpi: Mpi | None, *, tensorflow: bool
+) -> list[HostReport]:
+    """The reports, with every difference from the launcher's own host as a problem."""
+    own = {**host_probe.versions(), "mpi": str(mpi)}
+    titles = {"dsrun": "dsrun"}  # Of what must have the same version.
+    if tensorflow:
+        titles["tensorflow"] = "TensorFlow"
+    if mpi:
+        titles["mpi"] = "MPI"
+
+    def problem(report: HostReport) -> str:
+        if report.problem or not report.answer:
+            return report.problem
+        for key, title in titles.items():
+            if (found := report.answer.get(key, "")) != own[key]:
+                return (
+                    f"its {title} is {found or 'missing'}, and the launcher's is "
+                    f"{own[key] or 'missing'}. Install the same on every host, or use --sync."
+                )
+        if tensorflow and own["tensorflow"] and not report.answer["closes_ports"]:
+            return (
+                f"its kernel ({report.answer['kernel']}) does not let dsrun close TensorFlow's "
+                "ports to other hosts. That takes Linux 4.6 or later, or CAP_NET_RAW."
+            )
+        return ""
+
+    return [replace(report, problem=problem(report)) for report in host_reports]
+
+
+def refuse(problems: Mapping[str, str], hosts: int) -> None:
+    """Raise a DsrunError that lists each host's problem, if there are any. `hosts` is the number
+    checked.
+    """
+    if lines := [f"  {name}: {problem}" for name, problem in problems.items()]:
+        raise DsrunError("\n".join([f"Can't use {len(lines)} of {hosts} hosts:", *lines]))
+
+
+def meeting_address(host_reports: Sequence[HostReport]) -> str | None:
+    """The launcher's first address that every other host can reach."""
+    others = [report for report in host_reports if report.login]
+    common = (a for a in others[0].reached if all(a in other.reached for other in others))
+    return next(common, None)
+
+
+def describe_no_meeting(host_reports: Sequence[HostReport]) -> str:
+    """Say why there is no `meeting_address`."""
+    cut_off = [report.name for report in host_reports if report.login and not report.reached]
+    if cut_off:
+        return f"{', '.join(cut_off)} can't connect back to this host over IPv4, as MPI must"
+    return "this host has no address that all the others can reach, which MPI needs"

@@ -51,9 +51,10 @@ class RemoteHost:
 def encode_plan(
     routes: Mapping[str, RemoteHost], folder: str, silence_s: float, prefix: str = ""
 ) -> str:
-    """`prefix` is Open MPI's folder, which it writes into a shell script without quotes.
+    """Pack what `run` needs into the value of one environment variable.
 
-    A host that hears nothing from here for `silence_s` ends its processes.
+    `prefix` is Open MPI's folder, which it writes into a shell script without quotes. A host that
+    hears nothing from here for `silence_s` ends its processes.
     """
     hosts = {name: asdict(route) for name, route in routes.items()}
     document = json.dumps(
@@ -64,7 +65,10 @@ def encode_plan(
 
 
 def only_for_mpi(environ: Mapping[str, str]) -> dict[str, str]:
-    """The others are left in this process's memory, where `run` finds them for ssh and the host."""
+    """The environment, less every variable that MPI does not need.
+
+    The others are left in this process's memory, where `run` finds them for ssh and the host.
+    """
     _left_aside.append(file := MemoryFile(0))
     with open(path := f"/proc/{os.getpid()}/fd/{file.descriptor}", "w") as aside:
         json.dump(dict(environ), aside)
@@ -72,6 +76,9 @@ def only_for_mpi(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def run(words: Sequence[str]) -> int:
+    """Run a command on a host, pass on signals, heartbeats and orders, and return its exit
+    status.
+    """
     if path := os.environ.pop(_ASIDE_VARIABLE, None):
         with open(path) as aside:
             os.environ.update(json.load(aside) | os.environ)
@@ -82,8 +89,8 @@ def run(words: Sequence[str]) -> int:
         command = _from_mpi(command, plan["prefix"])
     variables = {key: os.environ[key] for key in route.forwarded if key in os.environ}
     heartbeats = plan["silence_s"] < math.inf
-    orders = [sys.stdin.fileno()] * (heartbeats and words[0] == EXACT)  # For a host supervisor.
-    tie = f"3:{plan['silence_s']}" + ":input" * len(orders)
+    has_orders = heartbeats and words[0] == EXACT  # A service's host supervisor gets them.
+    tie = f"3:{plan['silence_s']}:input" if has_orders else f"3:{plan['silence_s']}"
     watchdog = [sys.executable, "-m", "dsrun.process.watchdog", tie, *command]
     script = remote_shell.script(plan["folder"], {**variables, **route.variables}, watchdog)
 
@@ -103,23 +110,31 @@ def run(words: Sequence[str]) -> int:
     signal.signal(STOP_RANKS, lambda *_: send(bytes([STOP_RANKS])))
     # Heartbeats come from here and not the launcher, which Ctrl-Z or a full terminal can hold up.
     ended = SignalPipe()
+    orders = [sys.stdin.fileno()] if has_orders else []
     while heartbeats and connection.poll() is None:
         send(b"\0")  # Signal 0, which serves as a heartbeat.
         if set(orders) & set(select.select([ended.fileno(), *orders], [], [], HEARTBEAT_S)[0]):
             text = os.read(orders[0], 1 << 16)
             send(bytes(byte | TEXT for byte in text))
-            orders *= bool(text)
+            if not text:
+                orders.clear()
         ended.take()
     return exit_status(connection.wait())
 
 
 def _from_mpi(words: Sequence[str], prefix: str) -> list[str]:
+    """The argument list for the words that MPI would have given to ssh. Only Open MPI has a
+    `prefix`.
+    """
     if prefix:
         return _shell(" ".join(words).replace(prefix, shlex.quote(prefix)))
     return [word.strip('"') for word in words]  # Hydra quotes some paths, but not all.
 
 
 def _shell(text: str) -> list[str]:
+    """The argument list that runs Open MPI's script, in the kind of shell that it is written
+    for.
+    """
     if "setenv " in text:  # Open MPI writes for the user's login shell.
         with contextlib.suppress(KeyError):
             if (shell := pwd.getpwuid(os.getuid()).pw_shell).endswith("csh"):

@@ -37,7 +37,7 @@ _OF_ONE_TASK = re.compile(
 
 
 def is_this_host(name: str) -> bool:
-    """Can wait for DNS."""
+    """Whether a name leads to this host. It may wait for DNS."""
     own = socket.gethostname()
     if name in ("localhost", own, own.partition(".")[0], os.environ.get("SLURMD_NODENAME")):
         return True
@@ -52,7 +52,7 @@ def is_this_host(name: str) -> bool:
 
 
 def login_command(spec: LaunchSpec, name: str) -> tuple[str, ...]:
-    """What starts a shell on the host `name`."""
+    """The argument list that starts a shell on the host `name`."""
     if name in spec.logins:
         return spec.logins[name]
     wants_ssh = spec.ssh_port or spec.ssh_identity_file
@@ -60,9 +60,10 @@ def login_command(spec: LaunchSpec, name: str) -> tuple[str, ...]:
         # Many clusters allow no ssh between nodes. The step must share all of its node's CPUs.
         step = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", f"--nodelist={name}"]
         step += ["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
-        step += [f"--het-group={nodes[name]}"] * (nodes[name] is not None)
-        gpus = allocation.gpus_on(os.environ, name, nodes[name])
-        step += [f"--gpus={gpus}"] * (gpus is not None)
+        if nodes[name] is not None:
+            step.append(f"--het-group={nodes[name]}")
+        if (gpus := allocation.gpus_on(os.environ, name, nodes[name])) is not None:
+            step.append(f"--gpus={gpus}")
         return ("srun", *step, "--unbuffered", "sh", "-s")
     options = ["-T", "-x", "-o", "BatchMode=yes", "-o", _SSH_HEARTBEATS]
     # A little short, so that ssh's own words for a silent host arrive in time.
@@ -82,18 +83,24 @@ def running(login: Sequence[str], argv: Sequence[str]) -> tuple[str, ...]:
 
 
 def login_environment(environ: Mapping[str, str]) -> dict[str, str]:
-    """For the login command itself."""
+    """The environment for ssh or srun itself."""
     kept = {name: value for name, value in environ.items() if not _OF_ONE_TASK.fullmatch(name)}
     return kept | _NO_PROMPTS
 
 
 def without_own_heartbeats(login: Sequence[str]) -> list[str]:
-    """Left to itself, ssh gives a silent host up after a minute, whatever --timeout says."""
+    """The same login, with ssh's keep-alive check turned off.
+
+    Left to itself, ssh gives a silent host up after a minute, whatever --timeout says.
+    """
     return ["ServerAliveInterval=0" if word == _SSH_HEARTBEATS else word for word in login]
 
 
 def _would_ask_about_new_hosts(options: Sequence[str], name: str) -> bool:
-    """Only ssh's default is replaced. A stricter setting of the user's stands."""
+    """Whether ssh is set to prompt for an unknown host key, as it is by default.
+
+    Only ssh's default is replaced. A stricter setting of the user's stands.
+    """
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         argv = ["ssh", *options, "-G", "--", name]
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
@@ -109,7 +116,10 @@ def forwarded(login: Sequence[str], environ: Mapping[str, str], spec: LaunchSpec
 
 
 def script(folder: str, variables: Mapping[str, str], argv: Sequence[str]) -> bytes:
-    """Runs `argv` with the script's own input as descriptor 3, which ends with the connection."""
+    """A shell script that runs `argv` in `folder`, with these variables.
+
+    The command gets the script's own input as descriptor 3, which ends with the connection.
+    """
 
     def or_say(test: str, problem: str) -> str:
         return f"{test} || {{ printf '%s\\n' {shlex.quote(problem)} >&2; exit 127; }}"

@@ -42,7 +42,9 @@ class Mpi:
 
     @property
     def is_open_mpi_4(self) -> bool:
-        """Or older: release 5 has another run-time, with other names for its settings."""
+        """Whether it is Open MPI 4 or older. Release 5 has another run-time, with other names for
+        its settings.
+        """
         return self.flavour == OPEN_MPI and int(self.version.partition(".")[0]) < 5
 
     def __str__(self) -> str:
@@ -68,7 +70,9 @@ def find_mpi(environ: Mapping[str, str]) -> Mpi:
 
 
 def _find_without_mpi4py(environ: Mapping[str, str]) -> Mpi:
-    """Any mpiexec will do, since the ranks of a service then meet through a file."""
+    """The first MPI that has an mpiexec. Any will do, since the ranks of a service then meet
+    through a file.
+    """
     for program in _candidates(OPEN_MPI, [], environ):
         banner = _ask([program, "--version"], environ)
         if version := re.search(r"\d+(?:\.\d+)+|\d{4}", banner):
@@ -87,6 +91,7 @@ def matches(flavour: str, version: str, banner: str) -> bool:
 
 
 def _candidates(flavour: str, libraries: list[str], environ: Mapping[str, str]) -> Iterator[str]:
+    """The programs that may be this MPI's mpiexec, the likeliest first."""
     # Beside the library comes first: a virtual environment need not be activated, and PATH may
     # lead to another build. Libraries lie in PREFIX/lib or PREFIX/lib/ARCHITECTURE.
     prefixes = [prefix for path in libraries for prefix in list(Path(path).parents)[1:3]]
@@ -99,6 +104,7 @@ def _candidates(flavour: str, libraries: list[str], environ: Mapping[str, str]) 
 
 
 def _ask(argv: list[str], environ: Mapping[str, str]) -> str:
+    """A program's output, or "" if it fails."""
     try:
         return subprocess.run(
             argv,

@@ -35,6 +35,7 @@ def keep_to_loopback(watchdog_pid: int) -> None:
 
 
 def _borrow_socket(pid: int, descriptor: int) -> socket.socket:
+    """A duplicate of another process's socket."""
     handle = _syscall(_SYS_PIDFD_OPEN, pid, 0)
     try:
         return socket.socket(fileno=_syscall(_SYS_PIDFD_GETFD, handle, descriptor, 0))

@@ -36,13 +36,17 @@ class RankSetup(Message):
 
 
 def setup_here(rank: int, command: str, **variables: str) -> RankSetup:
+    """A rank's setup with this process's environment, folder and cores."""
     environ = {**os.environ, **variables}
     return RankSetup(rank, command, environ, os.getcwd(), sorted(os.sched_getaffinity(0)))
 
 
 @contextlib.contextmanager
 def exit_without_mpi() -> Iterator[None]:
-    """Around a rank. MPICH contacts mpiexec again at exit, and complains if that has ended."""
+    """Let a rank that a shim has started under MPICH exit without running exit handlers.
+
+    MPICH contacts mpiexec again at exit, and complains if that has ended.
+    """
     try:
         yield
     except SystemExit as end:
@@ -53,6 +57,7 @@ def exit_without_mpi() -> Iterator[None]:
 
 
 def run_shim(command: str) -> None:
+    """Hand this rank to the host supervisor, and stay until the launcher says stop."""
     signals = SignalPipe(STOP_RANKS)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     rank = next(int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ)

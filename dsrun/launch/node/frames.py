@@ -37,16 +37,18 @@ class Frame:
 
 
 def encode(kind: str, payload: bytes = b"") -> bytes:
+    """One frame, as a line."""
     # No spaces: one that follows a tag could as well be part of the tag.
     return b"dsrun1:%s:%s.\n" % (kind.encode(), base64.b64encode(payload))
 
 
 def tag(rank: int) -> str:
-    """As mpiexec marks a rank's output."""
+    """The prefix with which mpiexec marks a rank's output."""
     return f"[1,{rank}]<stdout>:"
 
 
 def send(tag: str, kind: str, payload: bytes = b"") -> None:
+    """Write one frame to standard output."""
     data = tag.encode() + encode(kind, payload)
     # Once the launcher is dead nobody reads, and the rank must still be seen to its end.
     with contextlib.suppress(OSError):
@@ -67,6 +69,7 @@ class Decoder:
         return [frame for line in lines for frame in self._read(line)]
 
     def _read(self, line: bytes) -> list[Frame]:
+        """The frame that a line completes, if any. A line that is no frame becomes a note."""
         # mpiexec tags what it happened to read, so a line can hold pieces of several ranks.
         # The line's end belongs to the last of them.
         untagged, *tagged = _TAG.split(line)

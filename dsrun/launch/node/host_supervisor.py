@@ -24,7 +24,7 @@ import psutil
 from dsrun.launch.mpi import shim
 from dsrun.launch.mpi.shim import RankSetup
 from dsrun.launch.node import frames
-from dsrun.net import local, messages
+from dsrun.net import local, messages, network
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages import Message, launch
 from dsrun.net.messages.launch import KillRank, StartRank, TellRanks
@@ -35,7 +35,9 @@ _HANDOVER_S = 10.0
 
 
 class HostSupervisor:
-    """A service's ranks share its fork servers, and outlive each other's relays. Those of any other
+    """Starts a relay for each of this host's ranks, and carries orders to them and reports back.
+
+    A service's ranks share its fork servers, and outlive each other's relays. Those of any other
     command end with the first relay that dies.
     """
 
@@ -44,17 +46,21 @@ class HostSupervisor:
         self._relays: dict[int, subprocess.Popen[bytes]] = {}
         self._listeners: list[socket.socket] = []
         self._links: dict[int, LocalChannel] = {}
-        self._orders = [sys.stdin.fileno()] * is_service
+        self._orders = [sys.stdin.fileno()] if is_service else []
         self._unread = b""
         self._pool = fork_pool.ForkPool() if is_service else None
         if self._pool:  # These import while MPI starts. Where one fails, each rank says why.
-            for template in [templates.TENSORFLOW] * templates.has_tensorflow() + [templates.PLAIN]:
+            first = [templates.TENSORFLOW] if templates.has_tensorflow() else []
+            for template in [*first, templates.PLAIN]:
                 self._pool.start(template, fork_pool.context_here(self._pool.name))
 
     def start(self, setup: RankSetup, descriptors: Sequence[int] = ()) -> None:
+        """Start a rank behind its relay. `descriptors` holds MPICH's socket, if it has one."""
         relay = [sys.executable, "-m", "dsrun.launch.node.relay", setup.command]
+        relay.append(frames.tag(setup.rank))
         environ = setup.environ | ({shim.PMI_VARIABLE: str(descriptors[0])} if descriptors else {})
         if self._pool:
+            relay.append("heartbeat")
             self._links[setup.rank], theirs = LocalChannel.pair()
             descriptors = [*descriptors, theirs.fileno()]
             environ |= {
@@ -65,7 +71,7 @@ class HostSupervisor:
         os.sched_setaffinity(0, setup.cores)  # Of this thread, from which the child inherits them.
         try:
             self._relays[setup.rank] = subprocess.Popen(
-                [*relay, frames.tag(setup.rank), *["heartbeat"] * bool(self._pool)],
+                relay,
                 env=environ,
                 cwd=setup.folder,
                 stdin=subprocess.DEVNULL if self._pool or setup.rank else None,
@@ -75,10 +81,13 @@ class HostSupervisor:
             os.sched_setaffinity(0, own_cores)
 
     def listen(self) -> None:
+        """Begin to accept the MPI shims, each of which brings a rank to start."""
         self._listeners.append(local.listen(os.environ[shim.SUPERVISOR_VARIABLE]))
 
     def run(self) -> int:
-        """Return when the last rank has ended. A host that is cut off gets no other sign."""
+        """Serve until the last rank has ended, and return the exit status. A host that is cut off
+        gets no other sign.
+        """
         while self._relays or self._listeners:
             listeners = {listener.fileno(): listener for listener in self._listeners}
             links = {link.fileno(): rank for rank, link in self._links.items()}
@@ -101,9 +110,10 @@ class HostSupervisor:
         return 0
 
     def _pass_report(self, rank: int) -> None:
+        """Forward one of a rank's reports to the launcher, in frames."""
         try:
             line = messages.encode(self._links[rank].receive(*launch.REPORTS)) + b"\n"
-        except OSError:
+        except (network.ClosedError, messages.ProtocolError):
             del self._links[rank]
             return
         for start in range(0, len(line), frames.MAX_PAYLOAD_BYTES):
@@ -118,6 +128,7 @@ class HostSupervisor:
             self._obey(messages.one_of(messages.parse(line), StartRank, KillRank, TellRanks))
 
     def _obey(self, order: Message) -> None:
+        """Carry out one of the launcher's orders."""
         if isinstance(order, StartRank):
             try:
                 self.start(shim.setup_here(order.rank, order.command))
@@ -132,17 +143,18 @@ class HostSupervisor:
                     process.kill()
         elif isinstance(order, TellRanks):
             for rank in self._links.keys() & order.ranks:
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(network.ClosedError):
                     if self._links[rank].writable(0):  # Or else it is frozen.
                         self._links[rank].send(order.order)
 
     def _admit(self, listener: socket.socket) -> None:
+        """Accept a shim's call, and start its rank."""
         caller = local.accept(listener)
         if not (caller and caller.readable(_HANDOVER_S)):
             return
         try:
             setup, descriptors = caller.receive_with_descriptors(RankSetup)
-        except OSError:
+        except (network.ClosedError, messages.ProtocolError):
             return  # The shim was killed in mid-message, which mpiexec reports.
         setup.environ = os.environ | setup.environ  # MPI may have been given only some.
         self.start(setup, descriptors)
@@ -150,6 +162,7 @@ class HostSupervisor:
             os.close(descriptor)
 
     def _stop(self) -> None:
+        """Ask every rank to stop, and accept no new one."""
         self._listeners.clear()
         for relay in self._relays.values():
             relay.send_signal(STOP_RANKS)
@@ -159,7 +172,9 @@ class HostSupervisor:
                 process.send_signal(signal.SIGCONT)
 
     def _collect(self) -> int:
-        """Note the relays that have ended. Returns a status if that ends the job."""
+        """Note the relays that have ended. Returns the exit status if that ends the job, or else
+        0.
+        """
         for rank, relay in list(self._relays.items()):
             if relay.poll() is not None:
                 del self._relays[rank]

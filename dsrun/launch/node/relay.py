@@ -24,6 +24,7 @@ _MAX_PIPE_BYTES = 1 << 20
 
 
 def relay(argv: Sequence[str], *, heartbeats: bool) -> None:
+    """Run a rank to its end, and send its start, output, heartbeats and exit status as frames."""
     signals = SignalPipe(STOP_RANKS, *STOP_SIGNALS)
     _send("start")
     try:
@@ -59,6 +60,7 @@ def relay(argv: Sequence[str], *, heartbeats: bool) -> None:
 
 
 def _drain(pipes: dict[int, str]) -> None:
+    """Forward the output that is waiting in the pipes."""
     # Bounded by what a pipe can hold, since a leftover process may go on writing for ever.
     for _ in range(_MAX_PIPE_BYTES // frames.MAX_PAYLOAD_BYTES):
         readable = select.select(list(pipes), [], [], 0)[0]
@@ -68,6 +70,7 @@ def _drain(pipes: dict[int, str]) -> None:
 
 
 def _forward(pipes: dict[int, str], readable: Sequence[int]) -> None:
+    """Send a frame for each pipe that is readable, and drop the pipes that have ended."""
     for pipe in pipes.keys() & readable:
         if data := os.read(pipe, frames.MAX_PAYLOAD_BYTES):
             _send(pipes[pipe], data)

@@ -18,7 +18,9 @@ _SWITCH, _WATCHING = "dsrun.frameworks.pytorch.offload.switch", "dsrun.framework
 
 
 class _DsrunFinder:
-    """Turns offloading on at the first use of torch's loader, or for batchgenerators' two."""
+    """An import hook that turns offloading on: at the first use of torch's loader, or when one of
+    batchgenerators' two is imported.
+    """
 
     is_on = False
 
@@ -44,7 +46,10 @@ class _DsrunFinder:
         return spec
 
     def _await_first_use(self, module: "Any") -> None:
-        """The program may be importing dsrun at this moment, so the rest has to wait."""
+        """Patch torch's module so that the first use of a loader turns offloading on.
+
+        The program may be importing dsrun at this moment, so the rest has to wait.
+        """
         iterator = module._MultiProcessingDataLoaderIter
 
         def get(loader: object, name: str) -> "Any":
@@ -68,6 +73,7 @@ class _DsrunFinder:
 
 
 def _imports(module: str, purpose: str) -> bool:
+    """Import one of dsrun's modules, and return whether that worked. If not, warn."""
     try:
         __import__(module)
     except ImportError as error:
@@ -81,7 +87,9 @@ def _imports(module: str, purpose: str) -> bool:
 
 
 def _run_the_hidden_one() -> None:
-    """It takes this module's place."""
+    """Import the user's own sitecustomize, if there is one, which then takes this module's
+    place.
+    """
     folder, own = os.path.dirname(__file__), sys.modules.pop(__name__)
     sys.path[:] = [path for path in sys.path if path != folder]
     try:

@@ -48,18 +48,21 @@ class Tree:
 
 @dataclasses.dataclass
 class Contents:
-    """The first tree has the interpreter, the packages, and the system's `libraries`."""
+    """All that --sync copies. The first tree has the interpreter, the packages, and the system's
+    `libraries`.
+    """
 
     trees: list[Tree]
     links: dict[str, str]  # On the way to any of them.
     libraries: list[str]
 
     def tree_of(self, path: str) -> Tree:
+        """The innermost tree that holds a path."""
         holders = [(root, tree) for tree in self.trees for root in tree.roots if _is_in(path, root)]
         return max(holders, key=lambda pair: len(pair[0]))[1]
 
     def least_glibc(self) -> int:
-        """The minor version that the interpreter and the wheels need."""
+        """The minor version of glibc that the interpreter and the wheels need."""
         binaries = (Path(path).read_bytes() for path in [sys.executable, *self.libraries])
         needed = [int(n) for data in binaries for n in re.findall(rb"GLIBC_2\.(\d+)", data)]
         for folder in filter(os.path.isdir, sys.path):
@@ -72,15 +75,22 @@ class Contents:
 
 
 def own_glibc() -> int:
+    """The minor version of this host's glibc."""
     return int((platform.libc_ver()[1] or "2.0").split(".")[1])
 
 
 def _glibc_of(tag: str) -> int:
-    """A wheel that was built here may need all that this host has."""
+    """The minor version of glibc that a wheel's platform tag needs.
+
+    A wheel that was built here may need all that this host has.
+    """
     return own_glibc() if tag == "-linux_" else _OLD_TAGS.get(tag) or int(tag.rpartition("_")[2])
 
 
 def gather(data: Sequence[Path]) -> Contents:
+    """Find what to copy: Python with its packages, each project that it imports from, and the
+    `data` paths.
+    """
     sources = [os.getcwd(), os.path.dirname(dsrun.__path__[0]), *_editable_folders()]
     searched = [path for path in sys.path if path and os.path.exists(path)]
     installed = [*_interpreter(), *(path for path in searched if path.endswith("-packages"))]
@@ -117,11 +127,15 @@ def _is_in(path: str, folder: str) -> bool:
 
 
 def _outermost(paths: Iterable[str]) -> list[str]:
+    """The paths that lie in none of the others."""
     found = sorted(set(paths))
     return [path for path in found if not any(_is_in(path, p) for p in found if p != path)]
 
 
 def _interpreter() -> Iterator[str]:
+    """The files and folders that make up this Python, but never a whole system prefix or home
+    folder.
+    """
     yield from (os.path.realpath(sys.executable), sysconfig.get_path("stdlib"))
     for prefix in {sys.prefix, sys.base_prefix}.difference(_SYSTEM_PREFIXES):
         is_shared = _is_in(os.getcwd(), prefix) or _is_in(str(Path.home()), prefix)
@@ -130,7 +144,9 @@ def _interpreter() -> Iterator[str]:
 
 
 def _libraries() -> list[str]:
-    """Those beyond glibc that the interpreter and the standard library are linked to."""
+    """The shared libraries beyond glibc that the interpreter and the standard library are linked
+    to.
+    """
     modules = glob.glob(f"{glob.escape(sysconfig.get_path('stdlib'))}/lib-dynload/*.so")
     # The loader lists what all of them need at once, where ldd would take a process for each.
     listing = {"LD_TRACE_LOADED_OBJECTS": "1", "LD_PRELOAD": ":".join(modules)}
@@ -140,6 +156,7 @@ def _libraries() -> list[str]:
 
 
 def _editable_folders() -> Iterator[str]:
+    """The source folders of the packages that are installed as editable."""
     for folder in filter(os.path.isdir, sys.path):
         for record in Path(folder).glob("*.dist-info/direct_url.json"):
             with contextlib.suppress(OSError, ValueError, KeyError):
@@ -150,7 +167,9 @@ def _editable_folders() -> Iterator[str]:
 
 
 def _projects(folders: Iterable[str]) -> list[Tree]:
-    """Each folder's git repository, or else that folder."""
+    """A tree for each folder's git repository, or else for that folder, without what git
+    ignores.
+    """
     trees: dict[str, Tree] = {}
     for folder in sorted(set(folders)):
         if any(
@@ -174,6 +193,7 @@ def _holds_home(folder: str) -> bool:
 
 
 def _ignored(folder: str) -> list[str]:
+    """The paths that git ignores in a folder and in its submodules."""
     names = _git(folder, "ls-files", "-z", "-oi", "--exclude-standard", "--directory")
     staged = _git(folder, "ls-files", "-z", "--stage")
     inner = [line.partition("\t")[2] for line in staged if line.startswith(_SUBMODULE)]
@@ -184,7 +204,9 @@ def _ignored(folder: str) -> list[str]:
 
 
 def _git(folder: str, *arguments: str) -> list[str]:
-    """The entries that it prints. None outside a repository, or without git."""
+    """The NUL-separated entries that a git command prints. Empty outside a repository, or without
+    git.
+    """
     # A repository of another user's must not lose its rules. It may run no hook in return.
     trust = "-c", "safe.directory=*", "-c", "core.fsmonitor=false"
     with contextlib.suppress(OSError):

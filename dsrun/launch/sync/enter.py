@@ -21,7 +21,9 @@ _BIND, _RECURSIVE, _UNBINDABLE, _SLAVE = 0x1000, 0x4000, 1 << 17, 1 << 19
 
 
 class Plan(NamedTuple):
-    """`copies` and `libraries` give the place in the cache for each path."""
+    """What to mount where. `copies` and `libraries` give the place in the host's cache for each
+    path.
+    """
 
     cache: str
     copies: dict[str, str]
@@ -31,6 +33,7 @@ class Plan(NamedTuple):
 
 
 def _call(name: str, *arguments: object) -> None:
+    """Call a function of the C library, and raise OSError if it fails."""
     words = [os.fsencode(one) if isinstance(one, str) else one for one in arguments]
     if getattr(ctypes.CDLL(None, use_errno=True), name)(*words):
         raise OSError(number := ctypes.get_errno(), f"{name}{arguments}: {os.strerror(number)}")
@@ -41,7 +44,10 @@ def _mount(source: str | None, target: str, flags: int, kind: str | None = None)
 
 
 def _unshare() -> None:
-    """The user stays the same, and has the right to mount until the next program starts."""
+    """Enter a mount namespace of this process's own.
+
+    The user stays the same, and has the right to mount until the next program starts.
+    """
     user, group = os.getuid(), os.getgid()
     try:
         _call("unshare", _NEW_MOUNTS)
@@ -54,14 +60,19 @@ def _unshare() -> None:
 
 
 def _bind(source: str, target: str) -> None:
+    """Mount `source` at `target`, which is created if it is missing."""
     if not os.path.lexists(target):
         os.makedirs(os.path.dirname(target), exist_ok=True)
         os.mkdir(target) if os.path.isdir(source) else Path(target).touch()
     _mount(source, target, _BIND | _RECURSIVE)
 
 
-def _furnish(root: str, folder: Path, missing: set[Path]) -> None:
-    """Shows the host's entries of a folder, but for those that lead to a path which it lacks."""
+def _mirror(root: str, folder: Path, missing: set[Path]) -> None:
+    """Show the host's entries of a folder in the new root, but for those that lead to a `missing`
+    path.
+
+    Those are made anew, so that a mount point can be created in them.
+    """
     leading = {
         folder / path.relative_to(folder).parts[0] for path in missing if folder in path.parents
     }
@@ -74,7 +85,7 @@ def _furnish(root: str, folder: Path, missing: set[Path]) -> None:
                 else:
                     _bind(str(entry), f"{root}{entry}")
     for entry in leading - missing:
-        _furnish(root, entry, missing)
+        _mirror(root, entry, missing)
 
 
 def _missing(plan: Plan) -> set[Path]:
@@ -96,7 +107,9 @@ def _missing(plan: Plan) -> set[Path]:
 
 
 def _lacking(libraries: dict[str, str]) -> dict[str, str]:
-    """They are put beside the host's C library, where its loader looks."""
+    """The libraries that the host lacks, by their place beside its C library, where its loader
+    looks.
+    """
     mapped = [line.split(None, 5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()]
     libc = next(path for path in mapped if Path(path).name.startswith(("libc.so", "libc-")))
     places = {str(Path(libc).with_name(Path(path).name)): path for path in libraries}
@@ -104,13 +117,14 @@ def _lacking(libraries: dict[str, str]) -> dict[str, str]:
 
 
 def enter(plan: Plan) -> None:
+    """Build the new root folder, with the copies mounted in it, and change into it."""
     plan.copies.update(_lacking(plan.libraries))
     os.makedirs(root := os.path.realpath(f"{plan.cache}/root"), exist_ok=True)
     missing = _missing(plan)
     _unshare()
     _mount("tmpfs", root, 0, "tmpfs")
     _mount(None, root, _UNBINDABLE)
-    _furnish(root, Path("/"), missing)
+    _mirror(root, Path("/"), missing)
     os.mkdir(root + PRIVATE_FOLDER, 0o700)
     for path in sorted(plan.copies):
         _bind(plan.copies[path], root + path)

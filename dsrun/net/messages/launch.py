@@ -1,7 +1,8 @@
 """What the launcher and a service's ranks tell each other, by way of the host supervisors.
 
-A config travels as its JSON values. These messages hold the key, and so pass through no log.
-The service's key is sealed for its receiver, since srun's line is open to the network.
+*Orders* go from the launcher to a rank, and *reports* come back. A config travels as its JSON
+values, which hold the service's key. So these messages pass through no log, and the key is *sealed*
+(encrypted for its receiver), since srun's line is open to the network.
 """
 
 from typing import Any, Union
@@ -26,7 +27,9 @@ class Follow(Message):
 
 
 class Leave(Message):
-    """As SIGTERM. If it `is_patient`, the worker stays for as long as trainers need it."""
+    """Leave the service, as on SIGTERM. If it `is_patient`, the worker stays for as long as
+    trainers need it.
+    """
 
     is_patient: bool = False
 
@@ -52,14 +55,26 @@ class SealFor(Message):
 
 
 class Leading(Message):
-    """This rank's coordinator takes calls. It says so again for each config that it publishes."""
+    """This rank's coordinator takes calls.
+
+    It says so again for each config that it publishes, and the first of those means that the
+    service is ready.
+    """
 
     config: dict[str, Any]
     is_published: bool = False
 
 
+class Registered(Message):
+    """This rank has registered with the coordinator, and begins to import its framework."""
+
+
+class FrameworkLoaded(Message):
+    """This rank has imported its framework."""
+
+
 class Joined(Message):
-    """This rank has registered, and has its framework."""
+    """This rank's worker is up, in a service that was ready without it."""
 
 
 class Resigning(Message):
@@ -78,31 +93,33 @@ class Wanted(Message):
 
 RankOrder = Union[Lead, Follow, Leave, Answered, Room, SealFor]
 ORDERS = Lead, Follow, Leave, Answered, Room, SealFor
-REPORTS = Leading, Joined, Resigning, Stopping, Wanted, SealFor
+REPORTS = Leading, Registered, FrameworkLoaded, Joined, Resigning, Stopping, Wanted, SealFor
 
 
 class StartRank(Message):
-    """For a host supervisor, as are the next two. `command` is a JSON list."""
+    """Has a host supervisor start one more rank. `command` is a JSON list."""
 
     rank: int
     command: str
 
 
 class KillRank(Message):
-    """End a rank that may be frozen."""
+    """Has a host supervisor kill a rank, which may be frozen."""
 
     rank: int
 
 
 class TellRanks(Message):
-    """Pass an order on."""
+    """Has a host supervisor pass an order on to some of its ranks."""
 
     ranks: list[int]
     order: RankOrder
 
 
 class LoaderSummary(Struct):
-    """One of a trainer's torch loaders, so far. See Meter."""
+    """What one of a trainer's torch loaders has done so far. `by_service` counts the batches that
+    the service made.
+    """
 
     name: str
     batches: int

@@ -1,4 +1,4 @@
-"""Prints docs/cli.md: `python -m dsrun.cli.reference`."""
+"""Prints docs/cli.md, from the click commands. `make docs` runs it."""
 
 from __future__ import annotations
 
@@ -59,6 +59,7 @@ The workers of `dsrun join` get the service's `--timeout` more, to hand over wha
 
 
 def render() -> str:
+    """The whole page, as Markdown."""
     root = click.Context(dsrun, info_name="dsrun")
     contexts = [root]
     contexts += [click.Context(command, root, name) for name, command in dsrun.commands.items()]
@@ -67,6 +68,7 @@ def render() -> str:
 
 
 def _section(context: click.Context) -> str:
+    """One command's usage, help and table of options."""
     command = context.command
     path = f"dsrun {context.info_name}" if context.parent else context.info_name
     lines = [f"## {path}", "", "```", " ".join([str(path), *command.collect_usage_pieces(context)])]

@@ -1,1 +1,0 @@
-"""`dsrun advise`: watches a command, and says whether dsrun would pay."""
