@@ -51,7 +51,10 @@ def maybe_start_dataset_service() -> None:
 def register_dataset(
     dataset: tf.data.Dataset, dataset_service: str, compression: str | None = "AUTO"
 ) -> tuple[str, str]:
-    """Rank 0 registers, and every torch.distributed rank gets the same (dataset_id, job_name)."""
+    """Register a dataset from rank 0, and give every rank the same (dataset_id, job_name).
+
+    The ranks are those of torch.distributed.
+    """
     from dsrun.frameworks.tensorflow.trainer.stock import registered
 
     group = sys.modules.get("torch.distributed")
@@ -104,7 +107,10 @@ def maybe_distribute_dataset(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def _own_service() -> tuple[TfDataServiceConfig, str] | None:
-    """The service that the environment names, and its dispatcher. Asking starts a witness."""
+    """The config of the service that the environment names, and its dispatcher's address.
+
+    Asking also starts the thread that vouches to the service for this user's connections.
+    """
     if not (roles.from_environment() or os.environ.get(CONFIG_VARIABLE)):
         return None
     from dsrun.client.target import Target

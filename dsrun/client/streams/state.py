@@ -1,4 +1,9 @@
-"""The saved state of a tf.data stream: JSON values that say whose it is and how far it has got."""
+"""The saved state of a tf.data stream: JSON values that say whose it is and how far it has got.
+
+An ordered stream's place is a count of elements. An unordered stream's is a *receipt*: the ids of
+the examples that were consumed, with a checksum (*stamp*) of each file that was begun. An id counts
+positions at the *gates*, the filters that divide the data among the workers.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +43,7 @@ class Layout(Struct, frozen=True):
     """What positions mean in an epoch, and how to plan so that they mean that again."""
 
     gates: str  # Empty where the stream is ordered, so that its counts say all.
-    width: int
+    width: int  # How many numbers an id has.
     order: str  # A digest of the settings that decide the order of those positions.
     workers: int
     optimize: bool
@@ -49,14 +54,14 @@ class Layout(Struct, frozen=True):
 
 
 class State(Struct, frozen=True, kw_only=True):
-    """One rank's place. Each list in `earlier` has what former ranks took of the same epoch."""
+    """One rank's place in a stream. Its fields are the keys of the saved form."""
 
     identity: Identity
     layout: Layout
     seeds: list[tuple[int, int, int, int]]
     epoch: int = 0
-    taken: int = 0
-    earlier: list[list[int]] = []
+    taken: int = 0  # How many of the epoch's elements this rank has consumed.
+    earlier: list[list[int]] = []  # What each rank took of it, for each former set of ranks.
     receipt: Receipt = msgspec.field(default_factory=Receipt)
     has_ended: bool = False
     draws: list[int] = []  # An epoch, and how often each shuffle had drawn when that began.
@@ -64,27 +69,35 @@ class State(Struct, frozen=True, kw_only=True):
 
     @property
     def before(self) -> int:
+        """How many of the epoch's elements former sets of ranks have taken."""
         return sum(map(sum, self.earlier))
 
     @property
     def is_under_way(self) -> bool:
         return bool(self.taken or self.earlier or self.receipt.ids) and not self.has_ended
 
+    @property
+    def epoch_to_read(self) -> int:
+        """The epoch that a stream which starts from this state reads first."""
+        return self.epoch + 1 if self.has_ended else self.epoch
+
     def at_start_of(self, epoch: int) -> State:
         return replace(self, epoch=epoch, taken=0, earlier=[], receipt=Receipt(), has_ended=False)
 
 
 def dump(state: State) -> dict[str, Any]:
+    """The state as JSON values, with its version and a checksum."""
     fields = {"version": VERSION, "kind": _KIND, **messages.parse(messages.encode(state))}
     return {**fields, "checksum": _checksum(fields)}
 
 
 def stand_in(why: str) -> dict[str, Any]:
-    """For a caller that saves whatever has a state, and must not fail where there is none."""
+    """What is saved in place of a state where there is none, and the save must not fail."""
     return {"version": VERSION, "kind": _KIND, "missing": why}
 
 
 def why_missing(saved: Any) -> str | None:
+    """The reason that a stand-in among the saved states gives, or None if there is none."""
     found = [each.get("missing") for each in listed(saved) if isinstance(each, Mapping)]
     return next(filter(None, found), None)
 
@@ -94,6 +107,7 @@ def _checksum(fields: Mapping[str, Any]) -> int:
 
 
 def _parse(saved: Any) -> State:
+    """The State that `dump` has written. Raises ConfigError if it is damaged or foreign."""
     check_envelope(saved, "kind", VERSION, "the state of a tf.data stream")
     fields = dict(saved)
     if fields.pop("checksum", None) != _checksum(fields):
@@ -147,6 +161,7 @@ def load(saved: Any, own: Identity, *, lockstep: bool) -> State:
 
 
 def _check_data(saved: Identity, own: Identity) -> None:
+    """Raise unless a state was saved with this pipeline and these files."""
     if saved.pipeline != own.pipeline:
         raise ConfigError(
             "This state is from another pipeline, or one with other data or file names, so "
@@ -161,6 +176,7 @@ def _check_data(saved: Identity, own: Identity) -> None:
 
 
 def _of_own_stream(states: Sequence[State], own: Identity) -> State:
+    """This rank's state among those of ranks that each had a stream of their own."""
     size = states[0].identity.size
     if (own.is_shared and own.size > 1) or (len(states) > 1 and size != own.size):
         raise ConfigError(
@@ -171,7 +187,12 @@ def _of_own_stream(states: Sequence[State], own: Identity) -> State:
 
 
 def _of_all(states: Sequence[State], own: Identity, lockstep: bool) -> State:
-    epoch = min(state.epoch + state.has_ended for state in states)
+    """Merge the states of all ranks that shared a stream into the one that this rank starts from.
+
+    With as many ranks as before, each keeps its own count. Otherwise the counts go into `earlier`,
+    and the new ranks divide what is left.
+    """
+    epoch = min(state.epoch_to_read for state in states)
     if any(state.epoch > epoch for state in states):
         epochs = [state.epoch for state in states]
         raise ConfigError(f"These states are from epochs {epochs}. {_ALL_STATES}")

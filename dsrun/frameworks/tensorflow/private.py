@@ -1,4 +1,8 @@
-"""The private TensorFlow names that dsrun uses. CI reaches each on both supported ends."""
+"""All of dsrun's uses of TensorFlow's private names, each behind a small function.
+
+CI reaches each on the oldest and the newest supported release. A *callback* is a Python function
+that a graph's PyFunc node calls by its token.
+"""
 
 from __future__ import annotations
 
@@ -51,15 +55,6 @@ with needing("TensorFlow", tf.__version__):
 _callbacks: dict[str, Callable[..., Any]] = {}
 
 
-def let_autograph_read_sent_lambdas() -> None:
-    """It asks for a lambda's module before it reads the file, and a sent one's is not imported."""
-
-    def module_of(obj: Any) -> types.ModuleType:
-        return inspect.getmodule(obj) or types.ModuleType("sent")
-
-    autograph_parser.inspect = types.SimpleNamespace(**vars(inspect) | {"getmodule": module_of})
-
-
 def register_callback(token: str, callback: Callable[..., Any]) -> None:
     """Make `callback` what a PyFunc node with this token runs in this process."""
     _callbacks[token] = callback  # TensorFlow's registry holds only weak references.
@@ -67,14 +62,56 @@ def register_callback(token: str, callback: Callable[..., Any]) -> None:
 
 
 def register_eager_callback(token: str, callback: Callable[..., Any]) -> None:
-    """The same for an EagerPyFunc node. `callback` gets the device, the token and the tensors."""
+    """Make `callback` what an EagerPyFunc node with this token runs in this process.
+
+    It gets the device, the token and the tensors.
+    """
     forwarding = type("Forwarding", (EagerFunc,), {"__call__": staticmethod(callback)})
     register_callback(token, forwarding(None, [], False))
 
 
 def register_raw_callback(token: str, callback: Callable[..., list[Any]]) -> None:
-    """The same for a callback that returns a list of arrays, which then need no conversion."""
+    """Register an eager callback that gets the tensors, and whose results need no conversion."""
     register_eager_callback(token, lambda device, token, arrays: callback(*arrays))
+
+
+def registered_callback(token: str) -> Any:
+    """What a PyFunc or EagerPyFunc node with this token runs in this process, or None."""
+    return script_ops._py_funcs.get(token)
+
+
+def wrapped_by(wrapper: Any) -> Any:
+    """The user's callable in a GeneratorState or an EagerFunc."""
+    return wrapper._func if isinstance(wrapper, EagerFunc) else wrapper._generator
+
+
+def release_arrays() -> None:
+    """Make TensorFlow let go of the NumPy arrays behind tensors that have been freed.
+
+    It does so only when an eager tensor is freed.
+    """
+    with context.eager_mode():
+        tf.constant(0)
+
+
+@contextlib.contextmanager
+def errors_without_python() -> Iterator[None]:
+    """Have TensorFlow make its error for a failed callback without running Python code.
+
+    A pending KeyboardInterrupt would be raised within that code, and pybind11 would turn it into
+    a RuntimeError. The class attributes keep such a bare error printable.
+    """
+    status, unknown = core._NotOkStatusException, tf.errors.UnknownError
+    status.message, status.code, status.payloads = "Interrupted.", tf.errors.UNKNOWN, {}
+    unknown._message, unknown._node_def, unknown._op = "Interrupted.", None, None
+    constructors = {kind: kind.__init__ for kind in (status, unknown)}
+    try:
+        for kind in constructors:
+            kind.__init__ = Exception.__init__
+        yield
+    finally:
+        for kind, constructor in constructors.items():
+            kind.__init__ = constructor
 
 
 def quick_next(iterator: Any) -> Callable[[], Any] | None:
@@ -115,13 +152,23 @@ def before_iterators_are_saved(check: Callable[[tf.data.Dataset], None]) -> None
     OwnedIterator._serialize_to_tensors = serialize
 
 
+def wrap_next_element(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """Have `wrapper` run in place of each iterator's request for an element, also in a graph.
+
+    It gets the iterator, and a function that makes the original request.
+    """
+    original = OwnedIterator._next_internal
+    OwnedIterator._next_internal = lambda iterator: wrapper(iterator, lambda: original(iterator))
+
+
 def is_plainly_eager() -> bool:
+    """Whether operations run eagerly, and each returns only once it is done."""
     own = context.context()
     return own.executing_eagerly() and not own.is_async()
 
 
 def as_array(tensor: tf.Tensor) -> np.ndarray:
-    """Its own memory, where `numpy()` would copy it."""
+    """A view of an eager tensor's own memory, which `numpy()` would copy."""
     return np.asarray(tensor._numpy(), object if tensor.dtype == tf.string else None)
 
 
@@ -130,14 +177,16 @@ def global_seeding() -> Any:
     return None if context.global_seed() is None else context.context()._rng
 
 
-def registered_callback(token: str) -> Any:
-    """What a PyFunc or EagerPyFunc node with this token runs in this process, or None."""
-    return script_ops._py_funcs.get(token)
+def let_autograph_read_sent_lambdas() -> None:
+    """Let AutoGraph convert a lambda that has been sent from another process.
 
+    It asks for a lambda's module before it reads the file, and a sent one's is not imported.
+    """
 
-def wrapped_by(wrapper: Any) -> Any:
-    """The user's callable in a GeneratorState or an EagerFunc."""
-    return wrapper._func if isinstance(wrapper, EagerFunc) else wrapper._generator
+    def module_of(obj: Any) -> types.ModuleType:
+        return inspect.getmodule(obj) or types.ModuleType("sent")
+
+    autograph_parser.inspect = types.SimpleNamespace(**vars(inspect) | {"getmodule": module_of})
 
 
 def can_be_traced_again(obj: Any) -> bool:
@@ -152,32 +201,6 @@ def can_be_traced_again(obj: Any) -> bool:
 def autograph_module() -> Any:
     """What converted functions know as `ag__`. It is made at run time, and can't be imported."""
     return autograph_api._TRANSPILER.get_extra_locals()["ag__"]
-
-
-def release_arrays() -> None:
-    """TensorFlow lets go of the arrays behind freed tensors only when an eager tensor is freed."""
-    with context.eager_mode():
-        tf.constant(0)
-
-
-@contextlib.contextmanager
-def errors_without_python() -> Iterator[None]:
-    """Have TensorFlow make its error for a failed callback without running Python code.
-
-    A pending KeyboardInterrupt would be raised within that code, and pybind11 would turn it into
-    a RuntimeError. The class attributes keep such a bare error printable.
-    """
-    status, unknown = core._NotOkStatusException, tf.errors.UnknownError
-    status.message, status.code, status.payloads = "Interrupted.", tf.errors.UNKNOWN, {}
-    unknown._message, unknown._node_def, unknown._op = "Interrupted.", None, None
-    constructors = {kind: kind.__init__ for kind in (status, unknown)}
-    try:
-        for kind in constructors:
-            kind.__init__ = Exception.__init__
-        yield
-    finally:
-        for kind, constructor in constructors.items():
-            kind.__init__ = constructor
 
 
 def fast_step(session: Any, feeds: Sequence[str], fetches: Sequence[str]) -> Callable[..., Any]:
@@ -205,7 +228,7 @@ def worker_error(code: int, message: str) -> Exception:
 
 
 def parse_trace(serialized: bytes) -> Any:
-    """What TensorFlow's profiler has written."""
+    """Parse the file that TensorFlow's profiler has written."""
     return xplane_pb2.XSpace.FromString(serialized)
 
 
@@ -253,7 +276,10 @@ def flat_specs(element_spec: Any) -> list[tf.TensorSpec]:
 def read_job(
     service: str, dataset_id: str | bytes, job_name: str | None, element_spec: Any = None
 ) -> tf.data.Dataset:
-    """TensorFlow's own reader. By default it notices an epoch's end only after a second."""
+    """A dataset that reads a job with TensorFlow's own reader.
+
+    By default that notices an epoch's end only after a second, so it is made to ask more often.
+    """
     return data_service_ops._from_dataset_id(
         processing_mode="parallel_epochs",
         service=service,
@@ -278,6 +304,11 @@ def serialized_graph(dataset: tf.data.Dataset) -> bytes:
     return graph.numpy()
 
 
+def graph_of(dataset: tf.data.Dataset) -> bytes:
+    """The dataset as a serialized GraphDef, with its stateful operations."""
+    return dataset._as_serialized_graph(allow_stateful=True, strip_device_assignment=True).numpy()
+
+
 def stages_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     """A dataset and all that it reads from, each once.
 
@@ -291,6 +322,11 @@ def stages_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
             if isinstance(other, tf.data.Dataset) and id(other) not in seen:
                 seen.add(id(other))
                 waiting.append(other)
+
+
+def steps_of(dataset: tf.data.Dataset) -> list[str]:
+    """The classes of the dataset and of all that it is made from."""
+    return [type(dataset).__name__, *(name for one in dataset._inputs() for name in steps_of(one))]
 
 
 def undistributed(value: Any) -> Any:
@@ -317,18 +353,3 @@ def embedded_tensors(dataset: tf.data.Dataset) -> Iterator[tf.Tensor]:
     yield from tf.nest.flatten(getattr(dataset, "_tensors", []))
     for function in dataset._functions():
         yield from function.function.captured_inputs
-
-
-def wrap_next_element(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> None:
-    """`wrapper` gets an iterator and what gives its next element, eagerly or in a graph."""
-    original = OwnedIterator._next_internal
-    OwnedIterator._next_internal = lambda iterator: wrapper(iterator, lambda: original(iterator))
-
-
-def steps_of(dataset: tf.data.Dataset) -> list[str]:
-    """The classes of the dataset and of all that it is made from."""
-    return [type(dataset).__name__, *(name for one in dataset._inputs() for name in steps_of(one))]
-
-
-def graph_of(dataset: tf.data.Dataset) -> bytes:
-    return dataset._as_serialized_graph(allow_stateful=True, strip_device_assignment=True).numpy()

@@ -34,15 +34,16 @@ _AUTOTUNE_BYTES = 64 << 20
 
 _CYCLE_LENGTH = 4
 _SAMPLED_VALUES = 1024
-_OF_SOURCES = 1 << 32
+_OF_SOURCES = 1 << 32  # Marks a checksum as that of a shard's sources, and not of its records.
 # Where each element goes does not depend on its value.
-_BLIND = (Kind.MAP, Kind.BATCH, Kind.POSITIONAL, Kind.SHUFFLE, Kind.REPEAT, Kind.ZIP, Kind.HINT,
-          Kind.CONCATENATE)  # fmt: skip
+_IGNORE_VALUES = (Kind.MAP, Kind.BATCH, Kind.POSITIONAL, Kind.SHUFFLE, Kind.REPEAT, Kind.ZIP,
+                  Kind.HINT, Kind.CONCATENATE)  # fmt: skip
 
 Checksum = Callable[[int, Sequence[Any]], int]
 
 _POSITION = "dsrun_position"
-# Each of these moves its Philox counter on by 256 for each value, so a twin can jump to any call.
+# Random operations, and their stateless twins. Each moves its Philox counter on by 256 for each
+# value, so a twin can jump to any call.
 _TWINS = {
     "RandomUniform": "StatelessRandomUniformV2",
     "RandomUniformInt": "StatelessRandomUniformIntV2",
@@ -53,13 +54,13 @@ _COUNTS_PER_VALUE = 256
 
 
 def build(make: Callable[[], Any], seed: int) -> Any:
-    """What `make` returns, with a DatasetSource in place of a dataset."""
+    """Call `make` with repeatable seeds, and wrap a dataset that it returns in a DatasetSource."""
     made = _builder().build(make, seed)
     return DatasetSource(made) if isinstance(made, tf.data.Dataset) else made
 
 
 class DatasetSource:
-    """Each record is its tensors as NumPy values."""
+    """Reads the records of a shard's dataset. A record is the NumPy values of its tensors."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
@@ -76,13 +77,18 @@ class DatasetSource:
         self._dataset = dataset  # Its Python callbacks live as long as it does.
 
     def open(self, offset: int, checksum: int, began_at_ns: int, *, may_seek: bool) -> bool:
-        """Whether it starts at `offset`, whose records before have the `checksum`, or else at 0."""
+        """Begin reading, and return whether that is at record `offset` and not at record 0.
+
+        `checksum` is that of the records before `offset`, whose reading began at `began_at_ns`.
+        """
         reading = ShardReading(self._dataset)
         if offset and (changed := reading.file_changed_since(began_at_ns)):
             raise checksums.error_about(changed)
         self.add_to_checksum = reading.checksum_like(checksum if offset else None)
         rest = reading.after(offset, checksum) if offset and may_seek else None
-        self._iterator = iter((self._dataset if rest is None else rest).with_options(_frugal()))
+        self._iterator = iter(
+            (self._dataset if rest is None else rest).with_options(_frugal_options())
+        )
         return rest is not None
 
     def next(self) -> list[Any]:
@@ -90,15 +96,19 @@ class DatasetSource:
         return [part.numpy() for part in parts if part is not None]
 
     def for_sending(self, record: list[Any]) -> tuple[list[Any], int]:
+        """The record as it travels, and its size in bytes."""
         return record, sum(map(_size_bytes, record))
 
     def close(self) -> None:
-        """In another thread: on a busy host, dropping a tuned iterator can take up to a minute."""
+        """Drop the iterator in another thread, since on a busy host that can take a minute."""
         threading.Thread(target=vars(self).clear, name=threads.CLOSING, daemon=True).start()
 
 
-def _frugal() -> tf.data.Options:
-    """Many shards are open at once, and each would read ahead as if it had the host to itself."""
+def _frugal_options() -> tf.data.Options:
+    """Options that keep a shard from reading far ahead.
+
+    Many shards are open at once, and each would read ahead as if it had the host to itself.
+    """
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
     options.experimental_optimization.map_parallelization = False
@@ -113,7 +123,10 @@ def _size_bytes(value: Any) -> int:
 
 
 class RepeatableBuilder:
-    """Changes TensorFlow for the whole process, which runs nothing but one loader."""
+    """Builds datasets so that the same seed gives the same records in the same order.
+
+    It changes TensorFlow for the whole process, which runs nothing but one loader.
+    """
 
     def __init__(self) -> None:
         self._seeds: Iterator[int] = itertools.count()
@@ -124,13 +137,16 @@ class RepeatableBuilder:
         tf.data.Dataset.shuffle = self._respecting_seeds(tf.data.Dataset.shuffle)
 
     def build(self, make: Callable[[], Any], seed: int) -> Any:
-        """Whatever has no seed of its own in the dataset gets one from `seed`."""
+        """Call `make`. Whatever has no seed of its own in its dataset gets one from `seed`."""
         self._seeds = (derive(seed, number) >> 32 for number in itertools.count())
         tf.random.set_seed(next(self._seeds))
         return make()
 
     def _respecting_seeds(self, shuffle: Callable[..., Any]) -> Callable[..., Any]:
-        """TensorFlow mixes in the global seed, which would move a seeded split each epoch."""
+        """Wrap Dataset.shuffle, so that a shuffle with a seed depends on that alone.
+
+        TensorFlow mixes in the global seed, which would move a seeded split each epoch.
+        """
 
         @functools.wraps(shuffle)
         def wrapper(
@@ -151,7 +167,7 @@ _builder = functools.cache(RepeatableBuilder)
 
 
 def _with_fixed_cycle(interleave: Callable[..., Any]) -> Callable[..., Any]:
-    """By default the order depends on the host's number of cores."""
+    """Wrap Dataset.interleave, whose default order would depend on the host's number of cores."""
 
     @functools.wraps(interleave)
     def wrapper(
@@ -173,8 +189,8 @@ class ShardReading:
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self._spec = dataset.element_spec
-        self._of_arguments: int | None = None
-        self._of_sources: int | None = None
+        self._arguments_checksum: int | None = None
+        self._sources_checksum: int | None = None
         self._files: list[bytes] = []
         try:
             root, self._library = parse(serialized_graph(dataset))
@@ -186,25 +202,29 @@ class ShardReading:
                 value = node.attrs["value"].SerializeToString(deterministic=True)
                 arguments = zlib.crc32(value, arguments)
         if _only_values_vary(root, functions):
-            self._of_arguments = arguments
+            self._arguments_checksum = arguments
         self._files = paths.read_by(root, functions)
         if start_after(root, functions, 0):
             files = map(checksums.of_file, self._files)
-            self._of_sources = _OF_SOURCES | checksums.of_values([arguments, *files])
+            self._sources_checksum = _OF_SOURCES | checksums.of_values([arguments, *files])
 
     def file_changed_since(self, time_ns: int) -> bytes | None:
+        """One of the shard's files that has been changed after this time, if there is any."""
         return next((path for path in self._files if checksums.changed_at_ns(path) > time_ns), None)
 
     def checksum_like(self, earlier: int | None) -> Checksum:
-        """Adds a record to a running sum. Release 1 saved only sums without _OF_SOURCES."""
-        fixed = self._of_arguments
-        if self._of_sources and (earlier is None or earlier >= _OF_SOURCES):
-            fixed = self._of_sources
-        return _of_values if fixed is None else lambda total, record: fixed
+        """The function that adds a record to a running checksum of the same kind as `earlier`.
+
+        Release 1 saved only checksums without _OF_SOURCES.
+        """
+        fixed = self._arguments_checksum
+        if self._sources_checksum and (earlier is None or earlier >= _OF_SOURCES):
+            fixed = self._sources_checksum
+        return _checksum_of_record if fixed is None else lambda total, record: fixed
 
     def after(self, offset: int, checksum: int) -> tf.data.Dataset | None:
         """The records from `offset` on, if those before need not be made."""
-        if checksum != self._of_sources:
+        if checksum != self._sources_checksum:
             return None
         rest = start_after(self._root, Functions(self._library), offset)
         assert rest
@@ -218,13 +238,14 @@ def _only_values_vary(root: Node, functions: Functions) -> bool:
     for node in walk(root):
         calls = is_dataset(node) and functions.unrepeatable_op(node)
         if calls or varying.intersection(node.inputs):
-            if is_dataset(node) and kind_of(node.op) not in _BLIND:
+            if is_dataset(node) and kind_of(node.op) not in _IGNORE_VALUES:
                 return False
             varying.add(node)
     return bool(varying)
 
 
-def _of_values(total: int, record: Sequence[Any]) -> int:
+def _checksum_of_record(total: int, record: Sequence[Any]) -> int:
+    """Add a record to a running checksum. Of a large array only a sample counts."""
     for value in record:
         if isinstance(value, bytes):
             total = zlib.crc32(value, total)
@@ -237,7 +258,10 @@ def _of_values(total: int, record: Sequence[Any]) -> int:
 
 
 def start_after(root: Node, functions: Functions, offset: int) -> Node | None:
-    """None where the records would then be other ones, or have other random values."""
+    """Rewrite a dataset to start at record `offset`, without running maps on those before.
+
+    Returns None where the records would then be other ones, or have other random values.
+    """
     last = []
     while kind_of(root.op) is Kind.HINT or (kind_of(root.op) is Kind.MAP and is_one_to_one(root)):
         last.append(root)
@@ -251,14 +275,17 @@ def start_after(root: Node, functions: Functions, offset: int) -> Node | None:
     rest: Node | None = aligned.applied_to(stages.skipping(aligned.head, const(offset)))
     for step in reversed(last):
         if rest and determinism.has_random_op(functions.ops(step)):
-            rest = _drawing_from(offset, step, rest, functions)
+            rest = _map_resumed_at(offset, step, rest, functions)
         elif rest:
             rest = step.on(rest)
     return rest
 
 
-def _drawing_from(offset: int, step: Node, source: Node, functions: Functions) -> Node | None:
-    """The map, with the draws that it makes after `offset` calls."""
+def _map_resumed_at(offset: int, step: Node, source: Node, functions: Functions) -> Node | None:
+    """The map `step` over `source`, with the random numbers that it draws after `offset` calls.
+
+    Returns None if one of its random operations has no twin, or no constant shape.
+    """
     original, captured = functions.named(step.attrs["f"].func.name), step.attrs["Targuments"]
     function, _ = labels.given(original, len(captured.list.type), "sought", {_POSITION: tf.int64})
     constants = {node.name: node for node in function.node_def if node.op == "Const"}
@@ -268,7 +295,7 @@ def _drawing_from(offset: int, step: Node, source: Node, functions: Functions) -
             if shape is None:
                 return None
             size = math.prod(tf.make_ndarray(shape.attr["value"].tensor).tolist())
-            twin = functools.partial(_twin, stateless_random.as_node(node), size)
+            twin = functools.partial(_stateless_twin, stateless_random.as_node(node), size)
             node.input.insert(0, _POSITION)
             replace_in(function, node, twin)
     numbered = stages.zipped(source, stages.counting(stages.ENDLESS, offset))
@@ -277,7 +304,11 @@ def _drawing_from(offset: int, step: Node, source: Node, functions: Functions) -
     return dataclasses.replace(changed, defines=(*step.defines, function))
 
 
-def _twin(random: Node, size: int, position: Node, shape: Node, *bounds: Node) -> Node:
+def _stateless_twin(random: Node, size: int, position: Node, shape: Node, *bounds: Node) -> Node:
+    """A stateless operation that gives what `random` gives in call number `position`.
+
+    Each call draws `size` values.
+    """
     seed, seed2 = np.array([random.attrs[name].i for name in ("seed", "seed2")]).astype(np.uint64)
     low = stages.computed("Mul", position, size * _COUNTS_PER_VALUE)
     counter = make("Pack", low, const(int(seed2.astype(np.int64))), N=2, T=tf.int64)

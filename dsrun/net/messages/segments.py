@@ -1,4 +1,9 @@
-"""What an ordered tf.data stream asks of its runners, inside a loader's payload and splits."""
+"""What an ordered tf.data stream asks of its runners, inside a loader's payload and splits.
+
+A *segment* is a run of a pipeline's costly steps, which workers apply to inputs that the trainer
+sends. A *lane* is what comes of one input, such as a file, where that is read bit by bit from one
+runner. A *stamp* is a checksum of a file, with the time at which it was opened.
+"""
 
 from typing import Optional, Union
 
@@ -13,7 +18,7 @@ class SegmentSpec(Struct):
     graph: bytes
     input_types: list[int]
     types: list[int]
-    is_packed: bool
+    is_packed: bool  # Its elements travel stacked, many in one group of arrays.
     has_lanes: bool
     goes_singly: bool  # An error must cost no other element, and nothing may be run again.
     may_vary: bool  # A second run of a lane may give other elements.
@@ -23,11 +28,11 @@ class SegmentSpec(Struct):
 
 
 class Segments(Struct):
-    """The payload. `modules` loads the operations that are not TensorFlow's own."""
+    """The payload that each runner gets once: all of a stream's segments."""
 
     specs: list[SegmentSpec]
     constants: dict[str, ConstantValue]  # The payload's buffers have their contents.
-    modules: dict[str, str]
+    modules: dict[str, str]  # The module of each operation that is not TensorFlow's own.
     compression: Optional[str]
 
 
@@ -39,14 +44,14 @@ class EpochValues(Struct):
 
 
 class Ask(Struct, tag=True):
-    """Asks for all that comes of some inputs, or for a part of one input's lane. They follow."""
+    """Asks for all that comes of some inputs, or for a part of a lane. The inputs follow."""
 
     segment: int
     epoch: EpochValues
-    key: int  # Of the first input, or of the lane's first element.
+    key: int  # Seeds the random draws of the first input, or of the lane's first element.
     salts: list[int]  # For Python's generators. Empty where those are not keyed.
-    offset: int = 0
-    count: int = 0
+    offset: int = 0  # In the lane.
+    count: int = 0  # How many of the lane's elements are wanted.
     first_checksum: Optional[int] = None  # Of the lane's first element, once that is known.
     stamps: list[int] = []  # Of the files that the lane has opened, as far as that is known.
     keeps: bool = False  # Later passes will ask for the same.
@@ -59,11 +64,11 @@ class Made(Struct, tag=True):
     segment: int
     items: list[Union[int, Failure]]
     making_s: float
-    width: int
-    ended: bool = False
+    width: int  # How many inputs the runner has worked on at once.
+    ended: bool = False  # The lane has no more.
     # Of a lane that may vary: its first element, and all before and up to the end of this part.
     checksums: Optional[tuple[int, int, int]] = None
     stamps: list[int] = []
     changes: dict[int, list[str]] = {}  # The variables that Python code has changed, by its step.
-    is_kept: bool = False
+    is_kept: bool = False  # The runner's cache has this answer.
     cache_bytes: int = 0  # The size of the runner's cache, if it was asked to keep this.

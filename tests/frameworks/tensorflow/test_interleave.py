@@ -1,3 +1,5 @@
+"""A runner's interleave opens inputs ahead only where TensorFlow does not crash on that."""
+
 import pytest
 import tensorflow as tf
 
@@ -33,6 +35,6 @@ def test_inputs_are_opened_ahead_only_where_that_is_safe(monkeypatch, is_safe, n
         wait_until(lambda: len(opened) > CYCLE)
     else:
         assert opened == set(range(CYCLE))
-    values += [parcel.arrays[0] for parcel in iter(lambda: pipeline.next(1), None)]
+    values += [batch.arrays[0] for batch in iter(lambda: pipeline.next(1), None)]
     pipeline.close()
     assert values == listed(dataset)

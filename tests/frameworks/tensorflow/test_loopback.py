@@ -1,3 +1,5 @@
+"""Closing a server's port to other hosts, on kernels that can't guard it."""
+
 import socket
 
 import pytest

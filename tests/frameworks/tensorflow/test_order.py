@@ -25,9 +25,9 @@ def seed():
     tf.random.set_seed(None)
 
 
-def deterministic(dataset, wish):
+def deterministic(dataset, is_deterministic):
     options = tf.data.Options()
-    options.deterministic = wish
+    options.deterministic = is_deterministic
     return dataset.with_options(options)
 
 

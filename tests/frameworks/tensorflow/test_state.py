@@ -217,8 +217,8 @@ def test_a_seeded_order_is_the_local_one_whatever_came_before(send, make):
     def epochs(through):
         first = listed(dataset := through(local := make()))
         iter(dataset), iter(dataset)
-        second, peek = listed(dataset), listed(itertools.islice(dataset, 1))
-        return first, second, peek, listed(dataset), listed(through(local))
+        second, look = listed(dataset), listed(itertools.islice(dataset, 1))
+        return first, second, look, listed(dataset), listed(through(local))
 
     assert epochs(send) == epochs(lambda dataset: dataset)
 

@@ -14,6 +14,7 @@ from dsrun.worker.runner import WorkerLink
 
 
 def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
+    """Answer one CheckFiles request, with the first path that can't be read if there is one."""
     if isinstance(channel := next(WorkerLink(control, to_coordinator).orders(), None), Channel):
         with contextlib.suppress(*ENDINGS):
             paths = channel.receive(CheckFiles).paths
@@ -21,6 +22,7 @@ def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
 
 
 def _refusal(path: str) -> CheckedFiles | None:
+    """The answer for a path that can't be read here, or None if it can."""
     try:
         if tf.io.gfile.exists(os.fsencode(path)) if "://" in path else os.access(path, os.R_OK):
             return None

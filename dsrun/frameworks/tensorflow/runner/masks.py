@@ -1,8 +1,9 @@
-"""A runner's side of a gate: which positions of a stream are its own.
+"""Works out which positions of a stream belong to one worker, as masks for a gate.
 
-Every worker runs the same stream up to the gate, and keeps the positions that it owns. The first
-positions are dealt like cards, so that each worker has work however late it starts. The rest are
-claimed from the coordinator in splits, so that faster workers do more.
+A *gate* is a filter in a worker's graph. Every worker runs the same stream up to it, and keeps the
+positions that it owns. The first positions are dealt like cards, so that each worker has work
+however late it starts. The rest are claimed from the coordinator in ranges (*splits*), so that
+faster workers do more.
 """
 
 from __future__ import annotations
@@ -23,7 +24,10 @@ _FIRST_BLOCK = 256  # A short stream ends within it.
 def owned(
     deal: Deal, unit: int, claim: Callable[[], tuple[int, int] | None]
 ) -> Iterator[np.ndarray]:
-    """The coordinator's numbers of this part's positions, in rising order."""
+    """The coordinator's numbers of this worker's positions, in rising order and in blocks.
+
+    `unit` positions are dealt at a time, and `claim` gets a further split, or None at the end.
+    """
     if deal.own:
         yield from _dealt(deal, unit)
     for first, stop in itertools.chain(deal.splits, iter(claim, None)):
@@ -32,6 +36,7 @@ def owned(
 
 
 def _dealt(deal: Deal, unit: int) -> Iterator[np.ndarray]:
+    """This worker's share of the positions that are dealt without asking the coordinator."""
     # Each round goes to the workers in a random order: a fixed stride would give one worker all of
     # one label where labels alternate. RandomState's stream is the same in every NumPy release.
     random, start = np.random.RandomState(deal.seed), 0
@@ -57,8 +62,9 @@ def masks(
         positions = base.nth_free(some)
         is_over = positions[-1] >= done.end
         positions = positions[(positions >= position) & ~done.covers(positions)]
-        # A stream is read to its end even so: a later pass may depend on what this one draws.
-        stop = BEYOND if is_over else int(positions[-1]) + 1 if len(positions) else position
+        stop = int(positions[-1]) + 1 if len(positions) else position
+        if is_over:  # It is read to its end even so: a later pass may depend on what it draws.
+            stop = BEYOND
         while position < stop:
             end = min(stop, position + min(max(position - start, _FIRST_BLOCK), _BLOCK))
             mask = np.zeros(end - position, bool)

@@ -1,8 +1,9 @@
 """Runs TensorFlow's own dispatcher or worker in this process, and shuts strangers out of it.
 
-A server starts on a port that only its gateway gets through to. On kernels where net.inner_port
-can't guard that port, the server's sockets are tied to the loopback device once they exist, which
-needs no root.
+Only the server's *gateway*, a port of dsrun's that checks who is calling, may get through to it. A
+*decoy* socket shares the server's port and gets all other connections (see net.inner_port). On
+kernels that can't do that, the server's sockets are tied to the loopback device once they exist,
+which needs no root.
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ _MOST_AT_ONCE = 256  # So a flood takes little of the server's time.
 
 
 def run_dispatcher(agent: LocalChannel) -> None:
+    """Run TensorFlow's dispatcher until the process is ended."""
     setup = agent.receive(Setup)
     import_modules(setup)  # A dispatcher builds graphs too, to divide them.
     tunnel.use_proxy(setup.proxy_address)
@@ -57,6 +59,7 @@ def run_dispatcher(agent: LocalChannel) -> None:
 
 
 def run_worker(control: LocalChannel, to_coordinator: LocalChannel) -> None:
+    """Run TensorFlow's worker, with the callbacks that planned graphs need, until told to stop."""
     worker = WorkerLink(control, to_coordinator)
     setup, answering = worker.setup, callbacks.Callbacks(worker)
     PythonCalls(setup.config.key)
@@ -77,10 +80,13 @@ def run_worker(control: LocalChannel, to_coordinator: LocalChannel) -> None:
 
 
 def start_guarded(start: Callable[[int], Any], parent: LocalChannel) -> Any:
-    """`start` makes the server on a port. `parent` hears that it is up, and of refusals."""
+    """Start a server on a port that is closed to strangers, and return it.
+
+    `start` makes the server on a given port. `parent` hears that it is up, and of refusals.
+    """
     if not inner_port.can_guard():  # The agent has warned of it.
         server = start(0)
-        parent.send(Up(_confined(port_of(server))))
+        parent.send(Up(_confine_for_good(port_of(server))))
         return server
     decoy = inner_port.open_decoy()
     server = start(port := decoy.getsockname()[1])
@@ -95,6 +101,7 @@ def start_guarded(start: Callable[[int], Any], parent: LocalChannel) -> Any:
 
 
 def _turn_away(decoy: socket.socket, parent: LocalChannel) -> None:
+    """Keep closing the connections that reach the decoy, and report them to the parent."""
     while True:
         hosts: list[str] = []
         decoy.settimeout(None)
@@ -110,8 +117,8 @@ def _turn_away(decoy: socket.socket, parent: LocalChannel) -> None:
         time.sleep(_REPORT_S)
 
 
-def _confined(port: int) -> int:
-    """Other hosts at least are kept out."""
+def _confine_for_good(port: int) -> int:
+    """Keep other hosts out of a port, also those that were connecting already. Returns the port."""
     confine(port)
     drop_outsiders(port)
 

@@ -20,31 +20,38 @@ from msgspec.structs import replace
 from dsrun.frameworks.imports import when_imported
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.trainer.common.dataset import FeedDataset
-from dsrun.frameworks.tensorflow.trainer.resuming.resumable_stream import ResumableFeed
+from dsrun.frameworks.tensorflow.trainer.resuming.resumable_stream import ResumableStream
 from dsrun.frameworks.tensorflow.trainer.resuming.sent_dataset import SentDataset
 
 log = logging.getLogger("dsrun")
 
 
 def install() -> None:
+    """Patch Keras once it is imported, or at once if it has been."""
     for package in "keras", "tf_keras":
         when_imported(package, functools.partial(_patch, package))
 
 
 @functools.cache
 def _patch(package: str) -> None:
+    """Wrap whichever method starts an epoch in this release of Keras."""
     iterator, tf_iterator = "trainers.epoch_iterator", "backend.tensorflow.trainer"
     _keep_states_through_looks(package)
-    if _wrap(package, iterator, "EpochIterator._enumerate_iterator", _reset_in_keras_3):
+    if _run_before(package, iterator, "EpochIterator._enumerate_iterator", _reset_in_keras_3):
         return
-    if _wrap(package, iterator, "EpochIterator.enumerate_epoch", _reset_in_keras_3):  # Before 3.7.
-        _wrap(package, tf_iterator, "TFEpochIterator.enumerate_epoch", _reset_in_keras_3)
-    elif not _wrap(package, "engine.data_adapter", "DataHandler.steps", _reset_in_keras_2):
-        _warn(package)
+    if _run_before(
+        package, iterator, "EpochIterator.enumerate_epoch", _reset_in_keras_3
+    ):  # Before 3.7.
+        _run_before(package, tf_iterator, "TFEpochIterator.enumerate_epoch", _reset_in_keras_3)
+    elif not _run_before(package, "engine.data_adapter", "DataHandler.steps", _reset_in_keras_2):
+        _warn_of_unknown_keras(package)
 
 
 def _keep_states_through_looks(package: str) -> None:
-    """Keras builds a model from the first batch of a pass that it then drops."""
+    """Keep a loaded state from being used up when Keras builds a model.
+
+    Keras does that with the first batch of a pass, which it then drops.
+    """
     model = getattr(sys.modules[package], "Model", None)
     for method in "_symbolic_build", "_maybe_symbolic_build":
         if hasattr(model, method):
@@ -52,6 +59,8 @@ def _keep_states_through_looks(package: str) -> None:
 
 
 def _rewinding(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a model's method, so that a loaded state that it has used up is loaded again."""
+
     @functools.wraps(original)
     def wrapper(self: Any, iterator: Any = None, *arguments: Any, **named: Any) -> Any:
         adapter = getattr(iterator, "data_adapter", None)
@@ -66,13 +75,16 @@ def _rewinding(original: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _resumable_feeds(dataset: tf.data.Dataset | None) -> list[ResumableFeed]:
+def _resumable_feeds(dataset: tf.data.Dataset | None) -> list[ResumableStream]:
     stages = private.stages_of(dataset) if dataset is not None else ()
     return [stage.feed for stage in stages if isinstance(stage, SentDataset)]
 
 
 def _steps_left(dataset: tf.data.Dataset, steps: int | None) -> int | None:
-    """`steps`, unless the next pass resumes an epoch. Keras can't run one that has no step left."""
+    """How many steps the next epoch has: `steps`, unless it resumes an epoch. None is unknown.
+
+    Keras can't run an epoch that has no step left, so such a state moves on to the next one.
+    """
     source = private.before_one_to_one_stages(dataset)
     for feed in _resumable_feeds(dataset):
         if (state := feed.loaded) and state.is_under_way:
@@ -83,8 +95,11 @@ def _steps_left(dataset: tf.data.Dataset, steps: int | None) -> int | None:
     return steps
 
 
-def _wrap(package: str, module: str, method: str, reset: Callable[[Any], bool]) -> bool:
-    """Have `reset` run before a method, if that exists. It returns whether it could do its work."""
+def _run_before(package: str, module: str, method: str, reset: Callable[[Any], bool]) -> bool:
+    """Have `reset` run before a method of Keras's, and return whether that method exists.
+
+    `reset` gets the method's object, and returns whether it knew that object's internals.
+    """
     class_name, name = method.split(".")
     owner = getattr(sys.modules.get(f"{package}.src.{module}"), class_name, None)
     if (original := getattr(owner, name, None)) is None:
@@ -93,7 +108,7 @@ def _wrap(package: str, module: str, method: str, reset: Callable[[Any], bool]) 
     @functools.wraps(original)
     def wrapper(self: Any, *arguments: Any, **named: Any) -> Any:
         if not reset(self):
-            _warn(package)
+            _warn_of_unknown_keras(package)
         return original(self, *arguments, **named)
 
     setattr(owner, name, wrapper)
@@ -101,7 +116,7 @@ def _wrap(package: str, module: str, method: str, reset: Callable[[Any], bool]) 
 
 
 @functools.cache
-def _warn(package: str) -> None:
+def _warn_of_unknown_keras(package: str) -> None:
     log.warning(
         "dsrun does not know the internals of %s %s, which may cut later epochs off at the length "
         "of the first. Upgrade dsrun, or call fit() once for each epoch.",
@@ -111,6 +126,7 @@ def _warn(package: str) -> None:
 
 
 def _reset_in_keras_3(iterator: Any) -> bool:
+    """Replace the number of steps that an EpochIterator remembers from the last epoch."""
     if not {"data_adapter", "_num_batches"} <= vars(iterator).keys():
         return False
     if (dataset := _service_dataset_of(iterator.data_adapter)) is not None:
@@ -120,6 +136,7 @@ def _reset_in_keras_3(iterator: Any) -> bool:
 
 
 def _reset_in_keras_2(handler: Any) -> bool:
+    """Replace the number of steps that a DataHandler remembers from the last epoch."""
     if not {"_adapter", "_steps_per_epoch", "_inferred_steps"} <= vars(handler).keys():
         return False
     dataset = _service_dataset_of(handler._adapter)
@@ -142,5 +159,5 @@ def _service_dataset_of(adapter: Any) -> tf.data.Dataset | None:
 def _even_share(dataset: tf.data.Dataset) -> int | None:
     """This rank's number of steps, where the stream's length is known and can be divided."""
     source = private.before_one_to_one_stages(dataset)
-    steps = source.feed.share_evenly() if isinstance(source, FeedDataset) else 0
+    steps = source.feed.share_evenly() if isinstance(source, SentDataset) else 0
     return steps if steps > 0 else None

@@ -1,7 +1,8 @@
 """The public functions send_to_data_service and explain.
 
-`StreamStarter` plans the pipeline and announces its stream, for a start afresh and again for each
-loaded state. `add_dataset_method` adds the method that Horovod's helper gives every dataset.
+A *plan* says how the workers share a pipeline, and a *stream* is that pipeline as the service
+delivers it. An *ordered* stream has the local order, and an unordered one has the same examples as
+the workers finish them. A plan's *tail* is the end of the pipeline that stays in the trainer.
 """
 
 from __future__ import annotations
@@ -38,12 +39,13 @@ from dsrun.frameworks.tensorflow.plan.explain import describe
 from dsrun.frameworks.tensorflow.plan.planner import make_plan, trainer_graph
 from dsrun.frameworks.tensorflow.trainer import keras_epochs
 from dsrun.frameworks.tensorflow.trainer.common import arguments
+from dsrun.frameworks.tensorflow.trainer.common.dataset import Tail
 from dsrun.frameworks.tensorflow.trainer.common.membership import ReadOptions, join
 from dsrun.frameworks.tensorflow.trainer.ordered.program import OrderedProgram
 from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import Shuffles
 from dsrun.frameworks.tensorflow.trainer.ordered.stream import OrderedStream
 from dsrun.frameworks.tensorflow.trainer.resuming.resumable_stream import (
-    ResumableFeed,
+    ResumableStream,
     StartedStream,
 )
 from dsrun.frameworks.tensorflow.trainer.resuming.sent_dataset import SentDataset
@@ -104,7 +106,8 @@ def send_to_data_service(
     divided = arguments.is_divided(processing_mode)
     compression = arguments.compression_of(compression)
     arguments.check_names(job_name, trainer_id, round_robin)
-    unordered_by = arguments.check_ordered(ordered, divided, trainer_id)
+    arguments.check_ordered(ordered)
+    obstacle = arguments.obstacle_to_order(ordered, divided, trainer_id)
     place = ranks.resolve(rank, size)
     shared = not trainer_id and (reuse_dataset or job_name is not None)
     if shared and place.rank and not ranks.is_size_known(size):
@@ -114,8 +117,8 @@ def send_to_data_service(
     target = Target(config, index, place)
 
     readers = place if shared else ALONE
-    serving, packs = target.find_dispatcher()[1], not trainer_id  # A sweep takes them in turn.
-    workers = max(serving, least := target.least_to_plan_for())
+    _, serving = target.find_dispatcher()
+    least = target.least_to_plan_for()
     lockstep = round_robin and readers.size > 1
     launch = ranks.launch_with_partners(place)
     # Named jobs are most often groups that have nothing to do with each other.
@@ -128,18 +131,22 @@ def send_to_data_service(
         binds_partners=has_partners and shared,
         workers=max(config.workers_per_dispatcher, least),
     )
-    able = None if unordered_by else reader
-    traces = divided and not trainer_id
-    setting = Setting(workers, divided, optimize, config.key, packs, able, readers.size > 1, traces)
-    setting = dataclasses.replace(setting, serving=serving)
+    setting = Setting(
+        workers=max(serving, least),
+        divided=divided,
+        optimize=optimize,
+        key=config.key,
+        packs=not trainer_id,  # The cross-trainer cache gives its elements one by one.
+        reader=None if obstacle else reader,
+        shared=readers.size > 1,
+        traces=divided and not trainer_id,
+        serving=serving,
+    )
     plan = make_plan(dataset, setting)
-    if (
-        unordered_by
-        and ordered is None
-        and (asked := determinism.demanded_order(dataset))
-        and asked.is_kept
-    ):
-        plan.warnings.append(f"With {unordered_by} no order is kept, although {asked.why}.")
+    if obstacle and ordered is None:
+        asked = determinism.demanded_order(dataset)
+        if asked and asked.is_kept:
+            plan.warnings.append(f"With {obstacle} no order is kept, although {asked.why}.")
     if trainer_id:
         check_no_tail(plan, "the cross-trainer cache")
         check_endless(plan, int(dataset.cardinality()))
@@ -165,32 +172,12 @@ def send_to_data_service(
         compression=compression,
         launch=launch if shared else None,
     )
-    delivered = dataclasses.replace(reading, total=_UNKNOWN) if plan.has_tail else reading
-    sender = StreamStarter(dataset, target, setting, delivered)
-    never = "its trainers don't wait for each other" if trainer_id else ""
-    never = resuming.why_not_resumable(plan) if plan.has_tail else never
-    first = sender.first(plan, is_shared=shared)
-    feed = ResumableFeed(first, sender.again, lockstep=lockstep, never=never)
-    keras_epochs.install()
-    with_tail = functools.partial(trainer_graph, plan) if plan.has_tail else None
-    library = plan.library if plan.has_tail else {}
-    sent = SentDataset(feed, dataset.element_spec, with_tail, library, _cardinality(plan, reading))
-    for name, value in vars(dataset).items():  # Such as the class_names that Keras adds.
-        if not (name.startswith("_") or hasattr(sent, name)):
-            setattr(sent, name, value)
-    return sent
-
-
-def _cardinality(plan: Plan, reading: ReadOptions) -> int:
-    """Of this rank's dataset."""
-    in_turns = plan.skeleton or (reading.lockstep and not plan.has_tail)
-    is_certain = in_turns or reading.place.size == 1 or reading.total < 0
-    return reading.turns() if is_certain else _UNKNOWN
+    return _start_reading(StreamStarter(dataset, target, setting, reading), plan, is_shared=shared)
 
 
 def explain(dataset: tf.data.Dataset, *, ordered: bool | None = None) -> str:
     """Print what runs where and why, for one rank and two workers, and return that text."""
-    arguments.check_ordered(ordered, True, None)
+    arguments.check_ordered(ordered)
     setting = Setting(
         workers=2, packs=True, reader=OrderCapableReader(ordered), traces=True, is_dry_run=True
     )
@@ -199,9 +186,15 @@ def explain(dataset: tf.data.Dataset, *, ordered: bool | None = None) -> str:
     return text
 
 
+def add_dataset_method() -> None:
+    """Give every tf.data.Dataset the method send_to_data_service, as Horovod does."""
+    tf.data.Dataset.send_to_data_service = send_to_data_service
+
+
 def _dispatcher_index(
     config: TfDataServiceConfig, place: Placement, shared: bool, is_size_known: bool
 ) -> int:
+    """Which of the service's dispatchers this rank uses."""
     if config.dispatchers > 1 and shared and place.size > 1:
         raise ConfigError(
             f"The {place.size} ranks can share a stream only through one dispatcher, and this "
@@ -223,9 +216,40 @@ def _total(dataset: tf.data.Dataset, plan: Plan) -> int:
     return local if exact else _UNKNOWN
 
 
+def _cardinality(plan: Plan, reading: ReadOptions) -> int:
+    """The cardinality of this rank's dataset, which is unknown where ranks race for elements."""
+    in_turns = plan.skeleton or (reading.lockstep and not plan.has_tail)
+    is_certain = in_turns or reading.place.size == 1 or reading.total < 0
+    return reading.turns() if is_certain else _UNKNOWN
+
+
+def _start_reading(starter: StreamStarter, plan: Plan, *, is_shared: bool) -> SentDataset:
+    """Start the plan's stream on the service, and return the dataset that reads it."""
+    dataset, reading, tail = starter.dataset, starter.reading, None
+    why_no_state = "its trainers don't wait for each other" if reading.trainer_id else ""
+    if plan.has_tail:
+        tail = Tail(functools.partial(trainer_graph, plan), plan.library)
+        delivered = dataclasses.replace(reading, total=_UNKNOWN)  # What comes before the tail.
+        starter = dataclasses.replace(starter, reading=delivered)
+        why_no_state = resuming.why_not_resumable(plan)
+    first = starter.first(plan, is_shared=is_shared)
+    feed = ResumableStream(
+        first, starter.again, lockstep=reading.lockstep, why_no_state=why_no_state
+    )
+    keras_epochs.install()
+    sent = SentDataset(feed, dataset.element_spec, _cardinality(plan, reading), tail)
+    for name, value in vars(dataset).items():  # Such as the class_names that Keras adds.
+        if not (name.startswith("_") or hasattr(sent, name)):
+            setattr(sent, name, value)
+    return sent
+
+
 @dataclasses.dataclass(frozen=True)
 class StreamStarter:
-    """It keeps the user's dataset and no plan, since that holds a copy of the data."""
+    """Starts a pipeline's stream on the service: at first, and again for each loaded state.
+
+    It keeps the user's dataset and no plan, since that holds a copy of the data.
+    """
 
     dataset: tf.data.Dataset
     target: Target
@@ -233,11 +257,14 @@ class StreamStarter:
     reading: ReadOptions  # Of what the workers deliver.
 
     def first(self, plan: Plan, *, is_shared: bool) -> StartedStream:
+        """Start the stream at the beginning of epoch 0."""
         place, files = self.target.place, resuming.files_digest(plan)
         identity = Identity(plan.fingerprint, files, plan.shards, place.rank, place.size, is_shared)
-        return self._send(plan, State(identity=identity, layout=_layout_of(plan), seeds=[]), False)
+        start = State(identity=identity, layout=_layout_of(plan), seeds=[])
+        return self._start(plan, start, is_loaded=False)
 
     def again(self, state: State, layout: Layout | None) -> StartedStream:
+        """Plan the pipeline again, with `layout` if one is given, and start at `state`."""
         plan = make_plan(self.dataset, self._setting_for(layout) if layout else self.setting)
         made = _layout_of(plan)
         if layout and not made.has_positions_of(layout):
@@ -246,9 +273,10 @@ class StreamStarter:
                 "each shuffle's buffer_size and each interleave's cycle_length, which by default "
                 "depends on the host's cores. Or else resume from a state saved between epochs."
             )
-        return self._send(plan, replace(state, layout=made), True)
+        return self._start(plan, replace(state, layout=made), is_loaded=True)
 
     def _setting_for(self, layout: Layout) -> Setting:
+        """The setting under which the planner arrives at this layout again."""
         reader = None
         if not layout.gates:
             reader = dataclasses.replace(self.setting.reader or OrderCapableReader(), ordered=True)
@@ -260,60 +288,57 @@ class StreamStarter:
             reader=reader,
         )
 
-    def _program(self, plan: Plan) -> OrderedProgram:
+    def _planned_again(self, setting: Setting) -> OrderedProgram:
+        """An ordered stream's program, with the trainer's variables and objects as they are now."""
+        plan = make_plan(self.dataset, dataclasses.replace(setting, is_dry_run=True))
         return OrderedProgram(plan, self.dataset, self.reading.compression)
 
-    def _renewed(self, setting: Setting) -> OrderedProgram:
-        """For the trainer as it is now."""
-        return self._program(make_plan(self.dataset, setting))
-
-    def _send(self, plan: Plan, state: State, is_loaded: bool) -> StartedStream:
+    def _start(self, plan: Plan, state: State, *, is_loaded: bool) -> StartedStream:
+        """Announce the plan's stream, ordered or unordered, so that it starts at `state`."""
         target, reading = self.target, self.reading
-        ordered = self._program(plan) if plan.skeleton else None
-        # An ordered stream has further seeds, whose number depends on its plan.
-        own: list[tuple[int, int, int, int]] = ordered.seeds if ordered else list(plan.seeds)
-        kept = len(own) if len(state.seeds) == len(own) else min(len(plan.seeds), len(state.seeds))
-        times = resuming.times_digest(plan)
-        if state.is_under_way and state.times not in ("", times):
-            log.warning(
-                "This pipeline's files are newer than its state, though their sizes and ends are "
-                "the same. The resumed epoch is right only if they are copies of the former ones."
-            )
-        state = replace(state, seeds=[*state.seeds[:kept], *own[kept:]], times=times)
-        loaded = state if is_loaded else None
-        if ordered:
-            membership = join(target, plan, reading, state.seeds, loaded)
-            # Ranks that share it divide the workers. One that reads alone may be the only one.
-            among = dataclasses.replace(target, place=reading.place)
-            shuffles = Shuffles(plan, reading.place.rank if reading.place.size > 1 else None)
-            if is_loaded:
-                shuffles.resume(state.draws, state.epoch + state.has_ended)
-            if not state.has_ended:
-                state = replace(state, draws=[state.epoch, *shuffles.counts])
-            renew = functools.partial(
-                self._renewed, dataclasses.replace(plan.setting, is_dry_run=True)
-            )
-            stream = OrderedStream(among, membership, ordered, renew, shuffles, reading, state)
-            return StartedStream(
-                stream, state, resuming.why_not_resumable(plan), resuming.assumption(plan), shuffles
-            )
-        state = replace(state, draws=[])
+        if plan.skeleton:
+            return self._start_ordered(plan, state, is_loaded=is_loaded)
+        state = replace(_completed(state, plan, list(plan.seeds)), draws=[])
         transfer = Transfer(tuple(plan.sent.specs), reading.compression, plan.packing)
-        source = announce(target, plan, UnorderedProgram(plan, transfer), transfer, reading, loaded)
-        return StartedStream(
-            UnorderedStream(source, transfer, reading, state),
-            state,
-            resuming.why_not_resumable(plan),
-            "",
+        program = UnorderedProgram(plan, transfer)
+        source = announce(target, plan, program, transfer, reading, state if is_loaded else None)
+        stream = UnorderedStream(source, transfer, reading, state)
+        return StartedStream(stream, state, resuming.why_not_resumable(plan))
+
+    def _start_ordered(self, plan: Plan, state: State, *, is_loaded: bool) -> StartedStream:
+        reading = self.reading
+        program = OrderedProgram(plan, self.dataset, reading.compression)
+        state = _completed(state, plan, program.seeds)
+        membership = join(self.target, plan, reading, state.seeds, state if is_loaded else None)
+        # Ranks that share it divide the workers. One that reads alone may be the only one.
+        among = dataclasses.replace(self.target, place=reading.place)
+        shuffles = Shuffles(plan, reading.place.rank if reading.place.size > 1 else None)
+        if is_loaded:
+            shuffles.resume(state.draws, state.epoch_to_read)
+        if not state.has_ended:
+            state = replace(state, draws=[state.epoch, *shuffles.counts])
+        renew = functools.partial(self._planned_again, plan.setting)
+        stream = OrderedStream(among, membership, program, renew, shuffles, reading, state)
+        why_not, assumption = resuming.why_not_resumable(plan), resuming.assumption(plan)
+        return StartedStream(stream, state, why_not, assumption, shuffles)
+
+
+def _completed(state: State, plan: Plan, seeds: list[tuple[int, int, int, int]]) -> State:
+    """The state with those of the stream's `seeds` that it lacks, and the files' present times."""
+    # After the plan's seeds an ordered stream has further ones, whose number depends on its plan.
+    kept = len(seeds) if len(state.seeds) == len(seeds) else min(len(plan.seeds), len(state.seeds))
+    times = resuming.times_digest(plan)
+    if state.is_under_way and state.times not in ("", times):
+        log.warning(
+            "This pipeline's files are newer than its state, though their sizes and ends are "
+            "the same. The resumed epoch is right only if they are copies of the former ones."
         )
+    return replace(state, seeds=[*state.seeds[:kept], *seeds[kept:]], times=times)
 
 
 def _layout_of(plan: Plan) -> Layout:
+    """What a state must record of a plan, so that its positions can be given the same meaning."""
     setting, order = plan.setting, resuming.order_digest(plan)
     gates = "" if plan.skeleton else f"gates {plan.gates}"
     width = plan.tracing.width
     return Layout(gates, width, order, setting.workers, setting.optimize, setting.shared)
-
-
-def add_dataset_method() -> None:
-    tf.data.Dataset.send_to_data_service = send_to_data_service

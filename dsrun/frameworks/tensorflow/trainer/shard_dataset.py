@@ -1,4 +1,7 @@
-"""The records of from_shards as tensors, and as a tf.data.Dataset."""
+"""Gives the records of from_shards as tensors, and as a tf.data.Dataset.
+
+A record arrives as the NumPy values of its tensors. The runner's side is shard_runner.
+"""
 
 from __future__ import annotations
 
@@ -27,19 +30,25 @@ class RecordStructure:
         self._is_plain = all(isinstance(leaf, tf.TensorSpec) for leaf in tf.nest.flatten(spec))
 
     def pack(self, parts: Sequence[Any]) -> Any:
+        """Put flat tensors into the structure of the spec."""
         return tf.nest.pack_sequence_as(self.spec, parts, expand_composites=not self._is_plain)
 
     def element(self, values: Sequence[Any]) -> Any:
+        """The element, of eager tensors, that a record's NumPy values stand for."""
         with tf.device("CPU"):
             return self.pack([tf.constant(v, part.dtype) for v, part in zip(values, self.parts)])
 
 
 def dataset_of(open_pass: Callable[[Converter], Any], spec: Any) -> tf.data.Dataset:
-    """`open_pass` gives an object with `poll` and `close`."""
-    structure, unknown = RecordStructure(spec), tf.data.UNKNOWN_CARDINALITY
+    """A dataset with elements of `spec`, each of whose iterators reads one pass over the shards.
+
+    `open_pass` returns a Reader. It is given a function that makes, from a shard's name and spec,
+    the converter for that shard's records.
+    """
+    structure = RecordStructure(spec)
     feed = _ShardFeed(open_pass, structure)
     # Nothing may read ahead, because the state would count that as consumed.
-    flat = FeedDataset(feed, feed.transfer.specs, None, {}, unknown, ahead=False)
+    flat = FeedDataset(feed, feed.transfer.specs, reads_ahead=False)
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
     options.experimental_optimization.map_parallelization = False
@@ -59,17 +68,15 @@ class _ShardFeed:
     def open(self) -> Any:
         return self._open_pass(self._converter)
 
-    def share_evenly(self) -> int:
-        return tf.data.UNKNOWN_CARDINALITY
-
     def _converter(self, shard: str, spec: Any) -> Callable[[Any], list[np.ndarray]]:
-        """Records become the arrays that the dataset's graph takes."""
+        """A function that turns a shard's records into the arrays that the graph takes."""
         if spec is not None:  # Or else it is a shard that could not be opened.
             _check_spec(shard, spec, self._spec)
         return lambda values: [carry(value) for carry, value in zip(self._carriers, values)]
 
 
 def _check_spec(shard: str, spec: Any, first: Any) -> None:
+    """Raise unless a shard's elements fit the spec of the first shard."""
     try:
         tf.nest.assert_same_structure(first, spec, check_types=False)
         pairs = zip(tf.nest.flatten(spec), tf.nest.flatten(first))
@@ -84,6 +91,7 @@ def _check_spec(shard: str, spec: Any, first: Any) -> None:
 
 
 def _carrier(dtype: tf.DType) -> Callable[[Any], np.ndarray]:
+    """A function that turns a value of this type into an array that a callback can return."""
     if tensors.is_plain(dtype):
         return np.asarray
     if dtype == tf.string:
@@ -92,7 +100,7 @@ def _carrier(dtype: tf.DType) -> Callable[[Any], np.ndarray]:
 
 
 def _carried_strings(value: Any) -> np.ndarray:
-    """Several times quicker than make_tensor_proto."""
+    """Strings as a serialized TensorProto, several times quicker than by make_tensor_proto."""
     array = np.asarray(value, object)
     shape = {"dim": [{"size": size} for size in array.shape]}
     proto = TensorProto(dtype="DT_STRING", tensor_shape=shape, string_val=array.flat)

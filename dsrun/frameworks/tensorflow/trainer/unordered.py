@@ -1,8 +1,9 @@
 """One rank's side of an unordered stream, over all of its epochs.
 
-`UnorderedProgram` turns the plan into the graphs that workers run, one for each epoch. `announce`
-tells the service about the stream, and `UnorderedStream` opens its epochs. `ReplayableStart` lets a
-program look at the start of a stream that can be read only once, as Keras does.
+In such a stream each worker runs the whole pipeline on its own share of the data, and elements come
+as they are finished. `UnorderedProgram` turns the plan into the graphs that workers run, one for
+each epoch. `announce` tells the service about the stream, and `UnorderedStream` opens its epochs.
+Ranks in *lockstep* share a stream and take equally many elements of it.
 """
 
 from __future__ import annotations
@@ -61,111 +62,6 @@ _ONLY_ONCE = (
 )
 
 
-def announce(
-    target: Target,
-    plan: Plan,
-    program: UnorderedProgram,
-    transfer: Transfer,
-    reading: ReadOptions,
-    loaded: State | None = None,
-) -> Source:
-    """An unordered stream, which lasts as long as the result does."""
-    types = [spec.dtype.as_datatype_enum for spec in transfer.rows]
-    constants = {
-        digest: (constant.value, constant.content) for digest, constant in program.constants.items()
-    }
-    task = StartTask(
-        "",
-        types,
-        transfer.packing,
-        transfer.compression,
-        reading.trainer_id,
-        {digest: value for digest, (value, _) in constants.items()},
-        plan.modules,
-        plan.tracing,
-    )
-    dtypes = [dtype.as_numpy_dtype for dtype in transfer.carriers]
-    if plan.tracing.width:  # For the labels.
-        dtypes.append(object if transfer.packing in (TIMED, FLAT) else np.uint8)
-    membership = join(target, plan, reading, loaded.seeds if loaded else list(plan.seeds), loaded)
-    gates = max(1, len(plan.heads))
-    source = Source(
-        membership,
-        program.for_epoch,
-        task,
-        constants,
-        dtypes,
-        _rebuild_error,
-        gates,
-        transfer.whole,
-    )
-    weakref.finalize(source, membership.session.close)
-    return source
-
-
-def _rebuild_error(failure: Failure, worker: str) -> Exception:
-    text = f"On {worker}: {failure.summary}"
-    return worker_error(failure.code, text) if failure.code else PipelineError(text)
-
-
-class UnorderedStream:
-    """Opens each of a stream's epochs, with this rank's share of it."""
-
-    def __init__(
-        self, source: Source, transfer: Transfer, reading: ReadOptions, start: State
-    ) -> None:
-        self.transfer = transfer
-        self.meter = source.session.meter
-        self._source, self._reading = source, reading
-        self._begun = start if start.is_under_way else None
-        self._even = False
-        whole = functools.partial(EpochReader, source, Share(expected=self.cardinality))
-        self._peeks = ReplayableStart(whole) if reading.trainer_id else None
-
-    @property
-    def seeds(self) -> Seeds:
-        return self._source.membership.seeds
-
-    @property
-    def cardinality(self) -> int:
-        """Of this rank's share."""
-        reading = self._reading
-        is_certain = reading.place.size == 1 or reading.total < 0 or reading.lockstep or self._even
-        return reading.turns() if is_certain else tf.data.UNKNOWN_CARDINALITY
-
-    @property
-    def first_length(self) -> int:
-        """The same for the next pass, which is shorter if it resumes an epoch."""
-        is_shorter = self._begun and self.cardinality >= 0
-        return (
-            self._reading.turns_after(self._begun)
-            if self._begun and is_shorter
-            else self.cardinality
-        )
-
-    def share_evenly(self) -> int:
-        """Give up first come, first served, for a reader that needs the same count each epoch."""
-        self._even = True
-        return self.cardinality
-
-    def open(self) -> Reader:
-        if self._peeks:
-            return self._peeks.open()
-        reading, length, begun, self._begun = self._reading, self.first_length, self._begun, None
-        share, place = Share(expected=length), reading.place
-        if place.size > 1 and length >= 0:
-            reports = reading.lockstep and place.rank == 0
-            left_over = (reading.total - (begun.before if begun else 0)) % place.size * reports
-            share = dataclasses.replace(share, quota=length, left_over=left_over)
-            if reading.lockstep:  # A quota alone would not keep them in step through a loss.
-                checks = reports and reading.is_asserted
-                share = dataclasses.replace(share, window=math.inf, checks_the_rest=checks)
-        elif reading.lockstep and reading.total == tf.data.UNKNOWN_CARDINALITY:
-            workers = self._source.session.config.workers_per_dispatcher
-            share = Share(window=min(workers, _WIDEST_WINDOW))
-        return EpochReader(self._source, share, (begun.epoch, begun.receipt) if begun else None)
-
-
 class UnorderedProgram:
     """Makes each epoch's graph from a plan, with that epoch's name and seeds."""
 
@@ -191,11 +87,13 @@ class UnorderedProgram:
             function_state.fix_inner_order(self._graph)
 
     def for_epoch(self, key: str, number: int, run_seeds: Sequence[Sequence[int]]) -> bytes:
+        """The serialized graph for the epoch with this `key` and `number`."""
         values = {name: const(n) for name, n in seeds.constants_for(number, run_seeds).items()}
         return with_values(self._graph, {**values, callbacks.TASK_NODE: const(key, tf.string)})
 
 
 def _for_a_session(work: Node, transfer: Transfer) -> Node:
+    """Add the prefetch and the options with which a runner's session runs the pipeline."""
     # A session has no thread pool for parallel stages. Zero asks for one thread for each core.
     options = DatasetOptions(threading_options={"private_threadpool_size": 0})
     if transfer.packing == TIMED:  # Handing each small element to another thread would cost most.
@@ -206,8 +104,123 @@ def _for_a_session(work: Node, transfer: Transfer) -> Node:
     return make("OptionsDataset", work, serialized_options=serialized, **signature(work.specs))
 
 
+def announce(
+    target: Target,
+    plan: Plan,
+    program: UnorderedProgram,
+    transfer: Transfer,
+    reading: ReadOptions,
+    loaded: State | None = None,
+) -> Source:
+    """Register an unordered stream with the service. It lasts for as long as the result does."""
+    types = [spec.dtype.as_datatype_enum for spec in transfer.rows]
+    constants = {digest: (one.value, one.content) for digest, one in program.constants.items()}
+    task = StartTask(
+        task="",
+        types=types,
+        packing=transfer.packing,
+        compression=transfer.compression,
+        trainer_id=reading.trainer_id,
+        constants={digest: value for digest, (value, _) in constants.items()},
+        modules=plan.modules,
+        tracing=plan.tracing,
+    )
+    dtypes = [dtype.as_numpy_dtype for dtype in transfer.carriers]
+    if plan.tracing.width:  # For the labels.
+        dtypes.append(object if transfer.packing in (TIMED, FLAT) else np.uint8)
+    membership = join(target, plan, reading, loaded.seeds if loaded else list(plan.seeds), loaded)
+    gates = max(1, len(plan.heads))
+    source = Source(
+        membership,
+        program.for_epoch,
+        task,
+        constants,
+        dtypes,
+        _rebuild_error,
+        gates,
+        transfer.whole,
+    )
+    weakref.finalize(source, membership.session.close)
+    return source
+
+
+def _rebuild_error(failure: Failure, worker: str) -> Exception:
+    """The exception that the trainer raises for a worker's failure."""
+    text = f"On {worker}: {failure.summary}"
+    return worker_error(failure.code, text) if failure.code else PipelineError(text)
+
+
+class UnorderedStream:
+    """Opens each of a stream's epochs, with this rank's share of it."""
+
+    def __init__(
+        self, source: Source, transfer: Transfer, reading: ReadOptions, start: State
+    ) -> None:
+        self.transfer = transfer
+        self.meter = source.session.meter
+        self._source, self._reading = source, reading
+        self._resumed = start if start.is_under_way else None
+        self._is_even = False
+        whole = functools.partial(EpochReader, source, Share(expected=self.cardinality))
+        self._replay = ReplayableStart(whole) if reading.trainer_id else None
+
+    @property
+    def seeds(self) -> Seeds:
+        return self._source.membership.seeds
+
+    @property
+    def cardinality(self) -> int:
+        """How many elements this rank gets of an epoch, or a negative cardinality of tf.data's."""
+        reading = self._reading
+        is_certain = (
+            reading.place.size == 1 or reading.total < 0 or reading.lockstep or self._is_even
+        )
+        return reading.turns() if is_certain else tf.data.UNKNOWN_CARDINALITY
+
+    @property
+    def first_length(self) -> int:
+        """The cardinality of the next pass, which is smaller if that resumes an epoch."""
+        if self._resumed and self.cardinality >= 0:
+            return self._reading.turns_after(self._resumed)
+        return self.cardinality
+
+    def share_evenly(self) -> int:
+        """Give up first come, first served, for a reader that needs the same count each epoch."""
+        self._is_even = True
+        return self.cardinality
+
+    def open(self) -> Reader:
+        """Begin the next epoch, or the rest of the one that a loaded state is in."""
+        if self._replay:
+            return self._replay.open()
+        share = self._next_share()
+        state, self._resumed = self._resumed, None
+        return EpochReader(self._source, share, (state.epoch, state.receipt) if state else None)
+
+    def _next_share(self) -> Share:
+        """How much of the next pass this rank may take, and how it keeps step with the others."""
+        reading, place, length = self._reading, self._reading.place, self.first_length
+        if reading.lockstep and reading.total == tf.data.UNKNOWN_CARDINALITY:
+            workers = self._source.session.config.workers_per_dispatcher
+            return Share(window=min(workers, _WIDEST_WINDOW))
+        if place.size == 1 or length < 0:
+            return Share(expected=length)
+        if not reading.lockstep:
+            return Share(quota=length, expected=length)
+        # A quota alone would not keep the ranks in step through a loss.
+        share = Share(quota=length, window=math.inf, expected=length)
+        if place.rank > 0:  # Rank 0 reports for all what is left over.
+            return share
+        left_over = (reading.total - (self._resumed.before if self._resumed else 0)) % place.size
+        return dataclasses.replace(share, left_over=left_over, checks_the_rest=reading.is_asserted)
+
+
 class ReplayableStart:
-    """Each reader starts at the first element. The first to pass those kept owns the stream."""
+    """Lets a program look at the start of a stream that can be read only once, as Keras does.
+
+    The first elements are kept, and each reader starts with those. The first reader to go past them
+    owns the stream, and all others fail from then on.
+    """
 
     def __init__(self, open_stream: Callable[[], Reader]) -> None:
         self._open_stream = open_stream
@@ -225,9 +238,10 @@ class ReplayableStart:
                 self._stream = self._open_stream()
                 weakref.finalize(self, self._stream.close)
             self._opened += 1
-            return _Cursor(self, self._opened)
+            return _ReplayingReader(self, self._opened)
 
     def poll(self, reader: int, position: int, timeout_s: float) -> Sequence[np.ndarray] | None:
+        """The element at `position` for the reader with this number, or None if it is late."""
         with self._lock:
             assert self._stream
             if position == _ELEMENTS_KEPT and self._owner is None:
@@ -248,16 +262,17 @@ class ReplayableStart:
             self._stream.close()
 
 
-class _Cursor:
+class _ReplayingReader:
     """One iterator's place in the stream."""
 
-    def __init__(self, peeks: ReplayableStart, number: int) -> None:
-        self._peeks, self._number, self._position = peeks, number, 0
+    def __init__(self, replay: ReplayableStart, number: int) -> None:
+        self._replay, self._number, self._position = replay, number, 0
 
     def poll(self, timeout_s: float) -> Sequence[np.ndarray] | None:
-        arrays = self._peeks.poll(self._number, self._position, timeout_s)
-        self._position += arrays is not None
+        arrays = self._replay.poll(self._number, self._position, timeout_s)
+        if arrays is not None:
+            self._position += 1
         return arrays
 
     def close(self) -> None:
-        self._peeks.close(self._number)
+        self._replay.close(self._number)

@@ -1,4 +1,9 @@
-"""Importing this makes `dsrun advise` see tf.data iterators, also within Keras's graphs."""
+"""Importing this makes `dsrun advise` see tf.data iterators, also within Keras's graphs.
+
+It wraps the methods of TensorFlow's iterator, and reports to a `Loop` when the program asks for a
+batch and when it gets one. Within a graph, callbacks before and after the iterator's operation do
+that.
+"""
 
 from __future__ import annotations
 
@@ -26,13 +31,15 @@ _TRACED_S, _LONGEST_TRACE_S, _TRACED_BATCHES = 1.5, 10.0, 8
 _BUSY_LOCK = 0.7  # From this share of the time on, Python's threads mostly wait for each other.
 
 _loops: dict[Any, _PipelineLoop] = {}
-_latest: dict[
-    bytes, _PipelineLoop
-] = {}  # By their elements' spec, which is all that a graph knows.
+# The spec of its elements is all that a graph knows of an iterator.
+_latest_by_spec: dict[bytes, _PipelineLoop] = {}
 
 
 class _PipelineLoop(Loop):
-    """Pipelines that are alike count as one, since a program may build a new one for each epoch."""
+    """Measures the program's loop over one tf.data pipeline.
+
+    Pipelines that are alike count as one, since a program may build a new one for each epoch.
+    """
 
     reading: _PipelineLoop | None = None  # The one that was last asked for a batch.
     dataset: tf.data.Dataset
@@ -40,12 +47,13 @@ class _PipelineLoop(Loop):
 
     @functools.cached_property
     def meter(self) -> CostMeter:
-        """Of its Python functions."""
+        """Measures the time in the pipeline's Python functions."""
         SESSION.keep_reporting(f"{self.times.key}-python", self._python_cost)
         self._metered_since = time.monotonic()
         return CostMeter(self.times.key)
 
     def _python_cost(self) -> LoadCost:
+        """The cost of the Python functions so far. Waiting for a busy lock counts as computing."""
         cost = self.meter.cost()
         cost.batches, cost.holds_the_lock = self.delivered, True
         if cost.computing_s > _BUSY_LOCK * (time.monotonic() - self._metered_since):
@@ -60,6 +68,7 @@ class _PipelineLoop(Loop):
         super().enter(pull, ahead)
 
     def may_read_ahead(self) -> bool:
+        """Whether reading ahead is harmless, since the pipeline has no state and runs no Python."""
         with contextlib.suppress(tf.errors.OpError):
             graph = self._graph()
             nodes = [*graph.node, *(n for each in graph.library.function for n in each.node_def)]
@@ -74,6 +83,7 @@ class _PipelineLoop(Loop):
         return [int(_size_bytes(batch))]
 
     def examine(self) -> None:
+        """Start a thread that profiles the pipeline, and reports how the service would plan it."""
         if SESSION.claim(f"{self.times.key}-alone"):
             thread = threads.start("examiner", self._examine, self._note_obstacle)
             SESSION.before_exit.append(thread.join)
@@ -97,7 +107,7 @@ class _PipelineLoop(Loop):
         SESSION.write(self.times.key, Examined(self.times.key, str(error)))
 
     def _trace(self) -> None:
-        """Its operations, as the program goes on reading."""
+        """Profile the pipeline's operations while the program goes on reading, and report them."""
         from dsrun.frameworks.tensorflow.runner.common import profiler
 
         profiler.graphs.append(self._graph())
@@ -119,6 +129,8 @@ class _PipelineLoop(Loop):
 
 
 def _size_bytes(element: Any) -> tf.Tensor:
+    """The size of an element's tensors, eagerly or in a graph."""
+
     def size(tensor: tf.Tensor) -> tf.Tensor:
         if tensor.dtype == tf.string:
             return tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64))
@@ -128,28 +140,32 @@ def _size_bytes(element: Any) -> tf.Tensor:
     return tf.add_n([tf.constant(0, tf.int64), *map(size, tensors)])
 
 
-def _start(iterator: Any, dataset: Any = None, *arguments: Any, **options: Any) -> None:
+def _init_iterator(iterator: Any, dataset: Any = None, *arguments: Any, **options: Any) -> None:
+    """Replaces the iterator's __init__, and begins a pass of its pipeline's loop."""
     start = time.perf_counter()
-    _own_start(iterator, dataset, *arguments, **options)
+    _own_init(iterator, dataset, *arguments, **options)
     if dataset is None or type(iterator) is not private.OwnedIterator or not tf.executing_eagerly():
         return
     spec = str(dataset.element_spec).encode()
     if (kind := (spec, *private.steps_of(dataset), int(dataset.cardinality()))) not in _loops:
         name = f"tf.data #{len(_loops) + 1}" if _loops else "tf.data"
         _loops[kind] = _PipelineLoop(LoopTimes(f"tf{len(_loops)}", name))
-    loop = iterator._dsrun_loop = _latest[spec] = _loops[kind]
+    loop = iterator._dsrun_loop = _latest_by_spec[spec] = _loops[kind]
     loop.dataset, iterator._dsrun_ahead = dataset, collections.deque()
     loop.begin_pass(time.perf_counter() - start)
 
 
 def _next(iterator: Any, pull: Callable[[], Any]) -> Any:
+    """Wraps each request for an iterator's next element, which `pull` gives."""
     if not tf.executing_eagerly():
         return _in_graph(iterator, pull, lambda element: (True, _size_bytes(element)))
     loop = vars(iterator).get("_dsrun_loop")
     return loop.next(pull, iterator._dsrun_ahead) if loop else pull()
 
 
-def _next_if_any(iterator: Any) -> Any:
+def _next_as_optional(iterator: Any) -> Any:
+    """Replaces the iterator's get_next_as_optional."""
+
     def measures(found: Any) -> tuple[Any, Any]:
         size = tf.cond(
             found.has_value(), lambda: _size_bytes(found.get_value()), lambda: _size_bytes(())
@@ -157,7 +173,7 @@ def _next_if_any(iterator: Any) -> Any:
         return found.has_value(), size
 
     if not tf.executing_eagerly():
-        return _in_graph(iterator, lambda: _own_next_if_any(iterator), measures)
+        return _in_graph(iterator, lambda: _own_next_as_optional(iterator), measures)
     try:
         return tf.experimental.Optional.from_value(iterator.get_next())
     except tf.errors.OutOfRangeError:
@@ -165,7 +181,10 @@ def _next_if_any(iterator: Any) -> Any:
 
 
 def _in_graph(iterator: Any, pull: Callable[[], Any], measures: Callable[[Any], Any]) -> Any:
-    """`measures` gives whether the result has an element, and its size."""
+    """Put the operations of `pull` between the callbacks that time them.
+
+    `measures` gives whether the result has an element, and its size.
+    """
 
     def call(token: str, *more: Any) -> Any:
         with tf.device("CPU"):
@@ -179,16 +198,18 @@ def _in_graph(iterator: Any, pull: Callable[[], Any], measures: Callable[[Any], 
 
 
 def _loop_with(spec: Any) -> _PipelineLoop | None:
-    return _latest.get(np.asarray(spec, object).item())
+    return _latest_by_spec.get(np.asarray(spec, object).item())
 
 
 def _enter(spec: Any) -> bool:
+    """A graph is about to ask for a batch."""
     if loop := _loop_with(spec):
         loop.enter()
     return True
 
 
 def _leave(spec: Any, has_batch: Any, size_bytes: Any) -> bool:
+    """A graph has got a batch, or has found that none is left."""
     if loop := _loop_with(spec):
         if has_batch:
             loop.note_size([int(size_bytes)])
@@ -197,15 +218,16 @@ def _leave(spec: Any, has_batch: Any, size_bytes: Any) -> bool:
 
 
 def _call_python(registry: Any, token: str, *arguments: Any) -> Any:
+    """Replaces TensorFlow's call of a Python function, to charge it to the loop that is reading."""
     loop = _PipelineLoop.reading
     if not loop or token in (_ENTER, _LEAVE):
         return _own_call_python(registry, token, *arguments)
     return loop.meter.call(_own_call_python, registry, token, *arguments)
 
 
-_own_start, private.OwnedIterator.__init__ = private.OwnedIterator.__init__, _start
-_own_next_if_any = private.OwnedIterator.get_next_as_optional
-private.OwnedIterator.get_next_as_optional = _next_if_any
+_own_init, private.OwnedIterator.__init__ = private.OwnedIterator.__init__, _init_iterator
+_own_next_as_optional = private.OwnedIterator.get_next_as_optional
+private.OwnedIterator.get_next_as_optional = _next_as_optional
 _own_call_python, private.FuncRegistry.__call__ = private.FuncRegistry.__call__, _call_python
 private.wrap_next_element(_next)
 private.register_callback(_ENTER, _enter)

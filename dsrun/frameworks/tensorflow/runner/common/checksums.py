@@ -1,7 +1,9 @@
 """Tells whether a source that is read again has changed since its first reading.
 
-A stamp is a checksum that all copies of a file share. A file's identity and times differ among
-copies, so they are not compared: each host looks whether its own copy is newer than the reading.
+A *stamp* is the checksum that is noted when a source, such as a file, is first read. A *dated*
+stamp also holds the time of that reading. All copies of a file have the same stamp. Their
+identities and times differ, so those are not compared: each host looks whether its own copy is
+newer than the reading.
 """
 
 from __future__ import annotations
@@ -25,7 +27,7 @@ _TICK_NS, _TICKS = 10**7, 1 << 31  # A dated stamp has 63 bits, and its date las
 
 
 def of_file(path: bytes) -> int:
-    """Its size and its two ends, or a URL's size."""
+    """A checksum of a file's size and its two ends, or a URL's size. A missing file has 0."""
     try:
         if b"://" in path:
             return int(tf.io.gfile.stat(path).length)
@@ -39,6 +41,26 @@ def of_file(path: bytes) -> int:
     except (OSError, ValueError, tf.errors.OpError):
         return 0
     return of_values([np.int64(size), *ends])
+
+
+def of_files(paths: Iterable[bytes]) -> int:
+    return of_values(map(of_file, paths))
+
+
+def of_values(values: Iterable[Any]) -> int:
+    """One checksum of several arrays, numbers or byte strings."""
+    total = 0
+    for value in values:
+        array = np.asarray(value, object if isinstance(value, bytes) else None)
+        data = b"\0".join(array.flat) if array.dtype == object else array.tobytes()
+        total = zlib.crc32(data, total)
+    return total
+
+
+def files_among(tensors: Iterable[Any], folder: bytes) -> list[bytes]:
+    """The first few strings in these arrays, as paths that start from `folder`."""
+    names = [name for each in tensors for name in np.array(each, object).flat[:_MOST_FILES]]
+    return [name if b"://" in name else os.path.join(folder, name) for name in names[:_MOST_FILES]]
 
 
 def changed_at_ns(path: bytes) -> int:
@@ -71,22 +93,8 @@ def has_changed(earlier: int, stamp: int, paths: Iterable[bytes]) -> bool:
 
 
 def error_about(changed: bytes) -> PipelineError:
+    """The error for a file that has changed while it was being read."""
     return PipelineError(
         f"{os.fsdecode(changed)} has changed since its reading began, so going on after a fault "
         "would lose some records and repeat others. Change files only between epochs."
     )
-
-
-def files_among(tensors: Iterable[Any], folder: bytes) -> list[bytes]:
-    """The first few strings, as paths."""
-    names = [name for each in tensors for name in np.array(each, object).flat[:_MOST_FILES]]
-    return [name if b"://" in name else os.path.join(folder, name) for name in names[:_MOST_FILES]]
-
-
-def of_values(values: Iterable[Any]) -> int:
-    total = 0
-    for value in values:
-        array = np.asarray(value, object if isinstance(value, bytes) else None)
-        data = b"\0".join(array.flat) if array.dtype == object else array.tobytes()
-        total = zlib.crc32(data, total)
-    return total

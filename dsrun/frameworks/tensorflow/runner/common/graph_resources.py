@@ -1,6 +1,7 @@
 """What a runner needs to run a graph: its large constants, and its operations' libraries.
 
-Each constant crosses the network once, not once per epoch.
+The planner takes large constants out of a graph, so that each crosses the network once and not once
+per epoch. In their place the graph calls the callback CONSTANT with the constant's name.
 """
 
 from __future__ import annotations
@@ -32,8 +33,15 @@ _by_name: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictio
 register_callback(CONSTANT, lambda name: _by_name[name.decode()])
 
 
+def constant_name(content: Any, dtype: int, shape: list[int]) -> str:
+    """The digest by which a constant is known."""
+    digest = hashlib.sha256(content)
+    digest.update(repr([dtype, shape]).encode())
+    return digest.hexdigest()[:32]
+
+
 def hold_constant(name: str, value: ConstantValue, content: bytes | memoryview) -> np.ndarray:
-    """Graphs in this process can fetch the constant for as long as the result lives."""
+    """Make a constant's array, which this process's graphs can fetch for as long as it lives."""
     dtype = tf.as_dtype(value.dtype)
     if not tensors.is_plain(dtype):
         return _by_name.setdefault(name, tensors.boxed(bytes(content)))
@@ -43,14 +51,14 @@ def hold_constant(name: str, value: ConstantValue, content: bytes | memoryview) 
 
 
 class ConstantStore:
-    """Holds them by digest until the runner ends. Graphs adopt the arrays without a copy."""
+    """Holds a runner's constants until it ends. Graphs adopt the arrays without a copy."""
 
     def __init__(self, service_id: str) -> None:
         self._service_id = service_id
         self._arrays: dict[str, np.ndarray] = {}
 
     def complete(self, constants: Mapping[str, ConstantValue], channel: Channel) -> None:
-        """Ask the trainer for those that are not on this host."""
+        """Hold all of these constants. Those that are not on this host are asked of the trainer."""
         for name, value in constants.items():
             if name not in self._arrays:
                 fill = functools.partial(_fill, channel, name, value)
@@ -58,13 +66,8 @@ class ConstantStore:
                 self._arrays[name] = hold_constant(name, value, memoryview(memory))
 
 
-def constant_name(content: Any, dtype: int, shape: list[int]) -> str:
-    digest = hashlib.sha256(content)
-    digest.update(repr([dtype, shape]).encode())
-    return digest.hexdigest()[:32]
-
-
 def _fill(channel: Channel, name: str, value: ConstantValue, memory: mmap.mmap) -> bool:
+    """Fetch a constant from the trainer into `memory`, and check it against its name."""
     channel.send(NeedConstant(name))
     channel.receive(ConstantValue)
     channel.read_into(memory)
@@ -73,7 +76,10 @@ def _fill(channel: Channel, name: str, value: ConstantValue, memory: mmap.mmap) 
 
 
 def load_op_libraries(modules: Mapping[str, str], key: bytes) -> None:
-    """`modules` has the module of each operation, or "" where the trainer knows of none."""
+    """Import the modules that define a graph's operations, and raise if one stays unknown.
+
+    `modules` has the module of each operation, or "" where the trainer knows of none.
+    """
     for op, module in modules.items():
         if op_definition(op):
             continue

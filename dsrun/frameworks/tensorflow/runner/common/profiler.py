@@ -28,6 +28,7 @@ graphs: collections.deque[GraphDef] = collections.deque(maxlen=8)  # The latest 
 
 @contextlib.contextmanager
 def tracer() -> Iterator[list[ProfileEntry]]:
+    """Profile this process during a `with` block. The list that it gives is filled at the end."""
     entries: list[ProfileEntry] = []
     with tempfile.TemporaryDirectory() as folder:
         tf.profiler.experimental.start(folder, tf.profiler.experimental.ProfilerOptions(2, 0, 0))
@@ -35,14 +36,14 @@ def tracer() -> Iterator[list[ProfileEntry]]:
             yield entries
         finally:
             tf.profiler.experimental.stop()
-        steps = _steps(graphs.copy())
+        steps = _steps_by_event(graphs.copy())
         for path in Path(folder).rglob("*.xplane.pb"):
             times = _own_times(private.parse_trace(path.read_bytes()))
             entries += filter(None, (_entry(name, ps / 1e12, steps) for name, ps in times.items()))
 
 
 def _own_times(space: Any) -> dict[str, int]:
-    """Of each operation and iterator, in picoseconds, without those that it has called."""
+    """The picoseconds in each operation and iterator of a trace, less those that it has called."""
     times: dict[str, int] = collections.defaultdict(int)
     for plane in space.planes:
         names = {key: each.name for key, each in plane.event_metadata.items()}
@@ -51,19 +52,23 @@ def _own_times(space: Any) -> dict[str, int]:
         }
         for line in plane.lines:
             events = [(e.offset_ps, -e.duration_ps, e.metadata_id) for e in line.events]
-            around: list[tuple[int, str]] = []
+            around: list[tuple[int, str]] = []  # The end and name of each enclosing event.
             for start, minus_ps, key in sorted(event for event in events if event[2] in names):
+                duration_ps = -minus_ps  # Negated, so that an event sorts before those within it.
                 while around and around[-1][0] <= start:
                     around.pop()
                 if around:
-                    times[around[-1][1]] += minus_ps
-                times[names[key]] -= minus_ps
-                around.append((start - minus_ps, names[key]))
+                    times[around[-1][1]] -= duration_ps
+                times[names[key]] += duration_ps
+                around.append((start + duration_ps, names[key]))
     return times
 
 
-def _steps(latest: Iterable[GraphDef]) -> dict[str, str]:
-    """The step that each operation is in, by its name, which is all that its event tells."""
+def _steps_by_event(latest: Iterable[GraphDef]) -> dict[str, str]:
+    """The user's step, such as "map(decode)", that each operation of these graphs is in.
+
+    It goes by the operation's name, which is all that a trace's event tells.
+    """
     functions = {f.signature.name: f for graph in latest for f in graph.library.function}
     steps: dict[str, set[str]] = collections.defaultdict(set)
 
@@ -88,7 +93,10 @@ def _steps(latest: Iterable[GraphDef]) -> dict[str, str]:
 
 
 def _entry(event: str, time_s: float, steps: dict[str, str]) -> ProfileEntry | None:
-    """The other iterators spend their time waiting for other threads."""
+    """The profile's row for an event, or None if its time is in another row or is only waiting.
+
+    Most iterators spend their time waiting for other threads.
+    """
     name, _, op = event.rpartition(":")
     if "Iterator::" in event:
         if inline := re.search(r"Batch(?:V2)?((?:::Map)+)$", event):

@@ -80,6 +80,10 @@ class PythonCalls:
         threads.start("python", self._keep_sweeping)
 
     def load(self, signed: np.ndarray, folder: bytes, *apart: np.ndarray) -> np.ndarray:
+        """Unpickle a task's functions, and return the handle that keeps them alive.
+
+        `signed` is the pickle, `apart` are its large buffers, and `folder` is the trainer's own.
+        """
         self._sweep()
         self._folder.enter(folder)
         load_triton()  # The code may import torch at any time.
@@ -89,7 +93,7 @@ class PythonCalls:
             self.watches = StepWatches(steps)
         for name in late_imports:  # Their absence must be noticed before any function runs.
             if name not in sys.modules and importlib.util.find_spec(name) is None:
-                raise PipelineError(_missing(name))
+                raise PipelineError(_missing_module_text(name))
         reseed_global_generators()
         self.generators = list(generators)
         # TensorFlow keeps an aligned array itself, where it would copy any other.
@@ -98,6 +102,7 @@ class PythonCalls:
         return handle
 
     def call(self, handle: np.ndarray, index: np.ndarray, *arguments: Any) -> Any:
+        """Call a task's function number `index`, in the trainer's working folder."""
         loaded = self._loaded[handle.item()]
         self._folder.enter(loaded.folder)
         sampling.note_thread()
@@ -109,14 +114,18 @@ class PythonCalls:
         except StopIteration:  # That is how a generator ends.
             raise
         except Exception as error:
-            raise _located(error) from error.__cause__
+            raise _with_host_name(error) from error.__cause__
 
     def call_eagerly(self, device: str | None, token: str, inputs: list[tf.Tensor]) -> Any:
+        """As `call`, for the function of a tf.py_function, which gets tensors."""
         handle, index, *arguments = inputs
         return self.call(np.asarray(handle), np.asarray(index), device, token, arguments)
 
     def drop_all(self) -> None:
-        """Also waits for the sweep's drop, which the end of the process would cut short."""
+        """Drop the functions of all tasks.
+
+        This also waits for a drop by the sweep, which the end of the process would cut short.
+        """
         with self._dropping:
             for number in list(self._loaded):
                 self._drop(number)
@@ -127,7 +136,7 @@ class PythonCalls:
             self._sweep()
 
     def _sweep(self) -> None:
-        """Dropping a task's functions also closes the generators that it has left unfinished."""
+        """Drop the functions of tasks that have ended, which closes their unfinished generators."""
         if not self._loaded:
             return
         private.release_arrays()
@@ -145,19 +154,57 @@ class PythonCalls:
                 gc.collect()  # TensorFlow's wrappers and the functions refer to each other.
 
 
-def _missing(module: str | None) -> str:
+class ThreadFolder:
+    """Changes the working folder of the calling thread alone, where the kernel allows that."""
+
+    def __init__(self) -> None:
+        self._start = b"."
+        with contextlib.suppress(FileNotFoundError):
+            self._start = os.getcwdb()
+        self._thread = threading.local()
+        self._libc = ctypes.CDLL(None)
+        self._shared: bytes | None = None
+
+    def enter(self, folder: bytes) -> None:
+        """Change to `folder`, or if this host lacks it, to where the process started."""
+        if getattr(self._thread, "folder", None) == folder:
+            return
+        # A thread shares its folder with those that it has started, so this is needed each time.
+        if self._libc.unshare(_CLONE_FS) == 0:
+            self._thread.folder = folder
+        elif self._shared == folder:  # Some containers forbid the call.
+            return
+        self._shared = folder
+        for candidate in folder, self._start:
+            with contextlib.suppress(OSError):
+                os.chdir(candidate)
+                return
+
+
+def reseed_global_generators() -> None:
+    """Seed the global generators of Python, NumPy and torch from the system's randomness.
+
+    An imported module, or an earlier task, may have seeded them alike on all workers.
+    """
+    random.seed()
+    np.random.seed()
+    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
+        generator.seed()
+
+
+def _missing_module_text(module: str | None) -> str:
     return (
         f"Host {socket.gethostname()} has no module {module!r}. Install it for {sys.executable} "
         "there. If it is your own, import it at the top of the file, and it is sent along."
     )
 
 
-def _located(error: Exception) -> Exception:
+def _with_host_name(error: Exception) -> Exception:
     """The error with this host's name. TensorFlow puts its traceback into the message."""
     kind = next((kind for kind in _TRANSLATED if isinstance(error, kind)), RuntimeError)
     text = f"Python code on host {socket.gethostname()} raised {type(error).__name__}: {error}"
     if isinstance(error, ModuleNotFoundError):
-        text += f". {_missing(error.name)}"
+        text += f". {_missing_module_text(error.name)}"
     frames: Any = error.__traceback__
     for _ in range(len(list(traceback.walk_tb(frames))) - _SHOWN_FRAMES):
         frames = frames.tb_next
@@ -182,7 +229,10 @@ class DatasetLeftBehind:
 
 
 def substitute(obj: Any) -> Any:
-    """As `pickle.Pickler.reducer_override`."""
+    """How to pickle an object of a pipeline's code that can't travel as it is.
+
+    The result is that of `pickle.Pickler.reducer_override`: NotImplemented for all other objects.
+    """
     if obj is private.autograph_module():  # A function defined inside a map function refers to it.
         return private.autograph_module, ()
     if isinstance(obj, private.GeneratorState):  # Without its lock and this process's iterators.
@@ -202,7 +252,10 @@ def _same(value: Any) -> Any:
 
 
 def _fresh_generator(obj: Any) -> Any:
-    """Copies of a random generator would draw the same numbers on each worker and in each epoch."""
+    """How to pickle a random generator so that its copy is seeded anew, or NotImplemented.
+
+    Plain copies would draw the same numbers on each worker and in each epoch.
+    """
     for module in random, np.random:
         if obj is module.shuffle.__self__:
             return _global_generator, (module.__name__,)
@@ -220,7 +273,7 @@ def _fresh_generator(obj: Any) -> Any:
 
 
 def _global_generator(module: str) -> Any:
-    """`from random import shuffle` gives a method of it."""
+    """This process's global generator of a module, whose method `random.shuffle` is."""
     return importlib.import_module(module).shuffle.__self__
 
 
@@ -228,38 +281,3 @@ def _torch_generator() -> Any:
     generator = importlib.import_module("torch").Generator()
     generator.seed()
     return generator
-
-
-def reseed_global_generators() -> None:
-    """An imported module, or an earlier task, may have seeded them alike on all workers."""
-    random.seed()
-    np.random.seed()
-    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-        generator.seed()
-
-
-class ThreadFolder:
-    """Changes the calling thread's folder alone, where the kernel allows that."""
-
-    def __init__(self) -> None:
-        self._start = b"."
-        with contextlib.suppress(FileNotFoundError):
-            self._start = os.getcwdb()
-        self._thread = threading.local()
-        self._libc = ctypes.CDLL(None)
-        self._shared: bytes | None = None
-
-    def enter(self, folder: bytes) -> None:
-        """Where this host lacks the folder, use the one that the process started in."""
-        if getattr(self._thread, "folder", None) == folder:
-            return
-        # A thread shares its folder with those that it has started, so this is needed each time.
-        if self._libc.unshare(_CLONE_FS) == 0:
-            self._thread.folder = folder
-        elif self._shared == folder:  # Some containers forbid the call.
-            return
-        self._shared = folder
-        for candidate in folder, self._start:
-            with contextlib.suppress(OSError):
-                os.chdir(candidate)
-                return

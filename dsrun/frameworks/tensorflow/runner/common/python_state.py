@@ -27,7 +27,8 @@ from dsrun.frameworks.python.inheritance.left_behind import LeftBehind
 from dsrun.frameworks.python.inheritance.own_modules import is_own
 from dsrun.frameworks.tensorflow import private
 
-PLAIN = {type(None), bool, int, float, complex, str, bytes, range}
+PLAIN = {type(None), bool, int, float, complex, str, bytes, range}  # These can't be changed.
+# Methods that code calls without naming them.
 IMPLIED = ("__call__", "__iter__", "__next__", "__getitem__", "__len__")
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 _QUICK_S, _PAUSE_FACTOR = 0.002, 20  # A look that takes longer is not made for each split.
@@ -42,7 +43,7 @@ class Variable(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Part:
+class _Snapshot:
     """Something mutable that a variable leads to, and what `read` gave for it at first."""
 
     variable: Variable
@@ -53,6 +54,7 @@ class _Part:
         self._before = self.read()
 
     def has_changed(self, *, allows_set_up: bool) -> bool:
+        """Whether `read` gives something else than at first. See Watch.changed for set-up."""
         before, now = self._before, self.read()
         if len(before) == len(now) and all(map(operator.is_, before, now)):
             return False
@@ -62,18 +64,20 @@ class _Part:
 
 
 class Watch:
-    """What some functions refer to, as it is when this is made.
+    """Remembers all that some functions refer to, so that it can tell later what has changed.
 
-    `iterators` lead to an iterator or a dataset, whose state can't be seen.
+    `iterators` are the variables that lead to an iterator or a dataset, whose state can't be seen.
     """
 
     def __init__(self, functions: list[Any]) -> None:
         self.iterators: set[Variable] = set()
         self.codes: list[types.CodeType] = []  # The user's own.
-        self._parts: list[_Part] = []
+        self._snapshots: list[_Snapshot] = []
         self._names = dict.fromkeys(IMPLIED)
         self._waiting = collections.deque((Variable(id(f), "its own object"), f) for f in functions)
-        holders: list[tuple[Any, Mapping[str, Any], int]] = []  # With how many names each has had.
+        # Code that is found later brings further names, which each earlier object may have too. So
+        # each namespace is kept with its owner, and with how many names it has been asked for.
+        namespaces: list[tuple[Any, Mapping[str, Any], int]] = []
         seen: dict[int, Any] = {}
         while self._waiting:
             while self._waiting:
@@ -81,44 +85,52 @@ class Watch:
                 if not (_is_plain(value) or type(value) is LeftBehind or id(value) in seen):
                     seen[id(value)] = value
                     self._look_into(variable, value)
-                    holders += [(*pair, 0) for pair in _holders(value)]
+                    namespaces += [(*pair, 0) for pair in _namespaces(value)]
             names = list(self._names)
-            for owner, attributes, known in holders:
+            for owner, attributes, known in namespaces:
                 for name in names[known:]:
-                    self._bind(Variable(id(owner), name), functools.partial(attributes.get, name))
-            holders = [(owner, attributes, len(names)) for owner, attributes, _ in holders]
+                    self._watch_variable(
+                        Variable(id(owner), name), functools.partial(attributes.get, name)
+                    )
+            namespaces = [(owner, attributes, len(names)) for owner, attributes, _ in namespaces]
 
     @property
     def variables(self) -> set[Variable]:
-        return {part.variable for part in self._parts}
+        return {part.variable for part in self._snapshots}
 
     def changed(self, *, allows_set_up: bool = False) -> set[Variable]:
-        """To set up is to give an object, such as a model, to a variable that had none."""
-        return {p.variable for p in self._parts if p.has_changed(allows_set_up=allows_set_up)}
+        """The variables that lead to something that has changed since this was made.
 
-    def _bind(self, variable: Variable, get: Callable[[], Any]) -> None:
-        self._parts.append(_Part(variable, lambda: (get(),), is_binding=True))
+        With `allows_set_up`, it does not count if a variable that had None got an object, such as a
+        model.
+        """
+        return {p.variable for p in self._snapshots if p.has_changed(allows_set_up=allows_set_up)}
+
+    def _watch_variable(self, variable: Variable, get: Callable[[], Any]) -> None:
+        """Remember what a variable is bound to, and queue that value to be looked into."""
+        self._snapshots.append(_Snapshot(variable, lambda: (get(),), is_binding=True))
         if (value := get()) is not None:
             self._waiting.append((variable, value))
 
     def _read_code(self, code: types.CodeType, held: dict[str, Any]) -> None:
-        """`held` has its globals."""
+        """Note the names that some code mentions, and watch those among its globals, `held`."""
         self.codes.append(code)
         self._names.update(dict.fromkeys(code.co_names))
         for name in {step.argval for step in dis.get_instructions(code) if "GLOBAL" in step.opname}:
-            self._bind(Variable(id(held), name), functools.partial(held.get, name))
+            self._watch_variable(Variable(id(held), name), functools.partial(held.get, name))
         for inner in code.co_consts:
             if type(inner) is types.CodeType:
                 self._read_code(inner, held)
 
     def _look_into(self, variable: Variable, value: Any) -> None:
+        """Remember the content of a value that can change, and queue the values that it holds."""
         kind, inner = type(value), list[Any]()
         if kind is types.FunctionType:
             inner = [value.__defaults__, value.__kwdefaults__]
             for held in attributes_of(value):
                 self._read_code(value.__code__, held)
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
-                self._bind(Variable(id(cell), name), functools.partial(_content, cell))
+                self._watch_variable(Variable(id(cell), name), functools.partial(_content, cell))
         elif kind is types.MethodType:
             inner = [value.__func__, value.__self__]
         elif kind is types.BuiltinFunctionType or kind is types.MethodWrapperType:
@@ -132,9 +144,9 @@ class Watch:
         elif issubclass(kind, (private.GeneratorState, private.EagerFunc)):
             inner = [private.wrapped_by(value)]
         elif issubclass(kind, (np.ndarray, tf.Variable, bytearray)):
-            self._parts.append(_Part(variable, functools.partial(_checksum, value)))
+            self._snapshots.append(_Snapshot(variable, functools.partial(_checksum, value)))
         elif issubclass(kind, (dict, *_CONTAINERS)):
-            self._parts.append(_Part(variable, functools.partial(_items, value)))
+            self._snapshots.append(_Snapshot(variable, functools.partial(_items, value)))
             inner = list(value.values() if issubclass(kind, dict) else value)
             inner = inner[:: len(inner) // _MOST_ITEMS + 1]
         elif issubclass(kind, tf.data.Dataset) or (
@@ -144,8 +156,57 @@ class Watch:
         self._waiting.extend((variable, part) for part in [*inner, kind])
 
 
+class StepWatches:
+    """Finds the steps whose Python changes what it refers to. Each is a list of its functions."""
+
+    def __init__(self, steps: list[list[Any]]) -> None:
+        self._steps, self._watches = steps, list(map(Watch, steps))
+        self._not_yet_called = {id(function) for step in steps for function in step}
+        self._found: dict[int, set[str]] = {}
+        self._lock, self._due = threading.Lock(), 0.0
+
+    def after_call(self, function: Any) -> None:
+        """Begin watching anew after a function's first call, which may set objects up."""
+        if id(function) in self._not_yet_called:
+            with self._lock:
+                self._not_yet_called.discard(id(function))
+                for number, watch in enumerate(self._watches):
+                    if self._changes(watch):
+                        self._watches[number] = new = Watch(self._steps[number])
+                        changes = self._changes(watch, allows_set_up=True)
+                        self._note(number, changes | new.iterators)
+
+    def found(self, *, is_last: bool) -> dict[int, list[str]]:
+        """The names of the variables that have changed so far, by the number of their step.
+
+        Unless this `is_last`, a look is left out where looking would take over a twentieth of the
+        time.
+        """
+        if is_last or time.monotonic() >= self._due:
+            start = time.monotonic()
+            with self._lock:
+                for number, watch in enumerate(self._watches):
+                    self._note(number, self._changes(watch))
+            took_s = time.monotonic() - start
+            self._due = start + _PAUSE_FACTOR * took_s if took_s > _QUICK_S else 0.0
+        return {number: sorted(names) for number, names in self._found.items()}
+
+    def _changes(self, watch: Watch, *, allows_set_up: bool = False) -> set[Variable]:
+        try:
+            return watch.changed(allows_set_up=allows_set_up)
+        except RuntimeError:  # Another of its threads is changing a container.
+            return {Variable(0, "a container")}
+
+    def _note(self, number: int, variables: set[Variable]) -> None:
+        if variables:
+            self._found.setdefault(number, set()).update(variable.name for variable in variables)
+
+
 def attributes_of(value: Any) -> list[Any]:
-    """Where the code may look names up. Installed code is taken to be constant."""
+    """The dicts in which code may look up names of this value.
+
+    Installed code is taken to be constant, and has none.
+    """
     if isinstance(value, types.FunctionType):
         return [value.__globals__] if is_own(value.__globals__.get("__name__", "")) else []
     if isinstance(value, type):
@@ -167,8 +228,8 @@ class _Slots(NamedTuple):
         return getattr(self.owner, name, None) if type(slot) is types.MemberDescriptorType else None
 
 
-def _holders(value: Any) -> Iterator[tuple[Any, Any]]:
-    """Each comes after the object that identifies it."""
+def _namespaces(value: Any) -> Iterator[tuple[Any, Any]]:
+    """The mappings that have a value's attributes, each after the object that identifies it."""
     kind = type(value)
     if issubclass(kind, type):
         yield from ((base, vars(base)) for base in value.__mro__ if is_own(base.__module__))
@@ -189,6 +250,7 @@ def _items(container: Any) -> tuple[Any, ...]:
 
 
 def _checksum(values: Any) -> tuple[Any, ...]:
+    """What stands for an array's content in a snapshot."""
     array = np.asarray(values)
     if array.dtype.hasobject:
         return tuple(array.flat)
@@ -203,44 +265,3 @@ def _is_plain(value: Any) -> bool:
 
 def _is_same(before: Any, now: Any) -> bool:
     return before is now or (_is_plain(before) and type(now) is type(before) and before == now)
-
-
-class StepWatches:
-    """Finds the steps whose Python changes what it refers to. Each is a list of its functions."""
-
-    def __init__(self, steps: list[list[Any]]) -> None:
-        self._steps, self._watches = steps, list(map(Watch, steps))
-        self._uncalled = {id(function) for step in steps for function in step}
-        self._found: dict[int, set[str]] = {}
-        self._lock, self._due = threading.Lock(), 0.0
-
-    def after_call(self, function: Any) -> None:
-        """Its first one may set objects up."""
-        if id(function) in self._uncalled:
-            with self._lock:
-                self._uncalled.discard(id(function))
-                for number, watch in enumerate(self._watches):
-                    if self._changes(watch):
-                        self._watches[number] = new = Watch(self._steps[number])
-                        self._note(number, self._changes(watch, True) | new.iterators)
-
-    def found(self, *, is_last: bool) -> dict[int, list[str]]:
-        """The names of the variables, by step. Looking takes at most a twentieth of the time."""
-        if is_last or time.monotonic() >= self._due:
-            start = time.monotonic()
-            with self._lock:
-                for number, watch in enumerate(self._watches):
-                    self._note(number, self._changes(watch))
-            took_s = time.monotonic() - start
-            self._due = start + _PAUSE_FACTOR * took_s if took_s > _QUICK_S else 0.0
-        return {number: sorted(names) for number, names in self._found.items()}
-
-    def _changes(self, watch: Watch, allows_set_up: bool = False) -> set[Variable]:
-        try:
-            return watch.changed(allows_set_up=allows_set_up)
-        except RuntimeError:  # Another of its threads is changing a container.
-            return {Variable(0, "a container")}
-
-    def _note(self, number: int, variables: set[Variable]) -> None:
-        if variables:
-            self._found.setdefault(number, set()).update(variable.name for variable in variables)

@@ -1,6 +1,7 @@
 """What a runner keeps for a pipeline's cache(), on an ordered stream: its answers to requests.
 
-The trainer asks for the same splits in each pass, and asks the runner that has them.
+The trainer asks for the same splits of a segment in each pass, and asks the runner that has them.
+See net.messages.segments for the requests, and for segments and lanes.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _STRING_BYTES = 48  # Besides its content.
 
 
 class AnswerCache:
-    """For one segment, whose answer depends on nothing but the request."""
+    """The answers for one segment, each of which depends on nothing but its request."""
 
     def __init__(self, name: str, room: CacheRoom) -> None:
         self._name, self._room = name, room
@@ -28,6 +29,7 @@ class AnswerCache:
         self._ends: dict[str, tuple[int, Made]] = {}  # A lane's last offset, and its last answer.
 
     def answer(self, ask: Ask, inputs: Sequence[np.ndarray], make: Callable[[], Answer]) -> Answer:
+        """The kept answer to a request, or else that of `make`, which is kept if there is room."""
         digest = _digest(inputs)
         key, (last, ending) = (digest, ask.offset, ask.count), self._ends.get(digest, (0, None))
         if ending and ask.offset > last:
@@ -48,6 +50,7 @@ class AnswerCache:
 
 
 def count_of(made: Made) -> int:
+    """How many elements an answer has, without its errors."""
     return sum(item for item in made.items if isinstance(item, int))
 
 

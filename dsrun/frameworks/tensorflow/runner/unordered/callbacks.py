@@ -1,4 +1,8 @@
-"""The Python functions that planned graphs call in a runner. Each call names its task.
+"""The Python functions that planned graphs call in a runner.
+
+Each call names its *task*, which is one worker's share of an epoch. `Callbacks` only finds that
+task and converts the arguments. The work is in gates.py, labeller.py and element_cache.py, and the
+calling stages are in plan.unordered.
 
 With `add_probes`, a task announces each example before it works on it, so that one which kills the
 runner is named.
@@ -43,10 +47,12 @@ _MOST_VALUES = 4
 
 
 def start_node(gate: int) -> str:
+    """The name of the constant that holds the first position that a task needs at a gate."""
     return f"dsrun_start_{gate}"
 
 
 def first_pass_node(repeat: int) -> str:
+    """The name of the constant that holds the first pass that a task needs of a repeat."""
     return f"dsrun_first_pass_{repeat}"
 
 
@@ -60,22 +66,23 @@ class Callbacks:
         for token, callback in {
             MASK: self._mask,
             LABELLED_MASK: self._labelled_mask,
-            OPEN_LANE: self._open_lane,
-            LANE_BLOCK: self._lane_block,
-            LABEL_ROWS: self._label_rows,
+            OPEN_LANE: lambda task, *rest: self._labeller(task).open_inner_dataset(*rest),
+            LANE_BLOCK: self._inner_block,
+            LABEL_ROWS: lambda task, *rest: self._labeller(task).label_rows(*rest),
             IS_OPEN: self._is_open,
             PUT_ASIDE: self._put_aside,
             EXCHANGE: self._exchange,
-            MISSES: lambda task, cache: np.int64(-self._tasks[task].caches.may_miss(int(cache))),
+            MISSES: self._misses,
             NEXT_HITS: self._next_hits,
             SEAL: lambda task, cache: self._tasks[task].seal(int(cache)),
-            NOTE: lambda task, *rest: note(self._gates(task), *rest),
+            NOTE: lambda task, *rest: _note_suspect(self._gates(task), *rest),
         }.items():
             register_callback(token, callback)  # type: ignore[arg-type]
         register_raw_callback(HITS, self._hits)
         register_raw_callback(KEEP, self._keep)
 
     def begin(self, task: str, tracing: Tracing, begun: Begun) -> TaskGates:
+        """Set up a task's gates, which answer its graph until `forget`."""
         self._caches = self._caches or [
             ElementCache(spec.name, tracing.width, self._worker.cache_room)
             for spec in tracing.caches
@@ -88,7 +95,7 @@ class Callbacks:
         self._tasks.pop(task.encode(), None)
 
     def _gates(self, task: bytes) -> TaskGates:
-        """TensorFlow's own worker starts its tasks unannounced."""
+        """A task's gates. TensorFlow's own worker never calls `begin`, so that may be done here."""
         return self._tasks.get(task) or self.begin(task.decode(), Tracing(), Begun())
 
     def _labeller(self, task: bytes) -> Labeller:
@@ -103,21 +110,18 @@ class Callbacks:
         return [False, np.zeros(0, bool)] if made is None else [True, *made]
 
     def _labelled_mask(self, call: np.ndarray, task: bytes, gate: np.ndarray) -> list[Any]:
+        """As `_mask`, and then the labels and the token of those positions."""
         answer = self._mask(call, task, gate)
         return answer if answer[0] else [*answer, np.zeros(0, object), np.int64(0)]
 
-    def _open_lane(self, task: bytes, label: bytes, *rest: Any) -> list[Any]:
-        return self._labeller(task).open_lane(label, *rest)
-
-    def _lane_block(
+    def _inner_block(
         self, call: np.ndarray, task: bytes, label: bytes, settings: np.ndarray, first: np.ndarray
     ) -> list[Any]:
-        return self._labeller(task).lane_block(int(call), label, int(settings[0]), int(first))
+        return self._labeller(task).inner_block(int(call), label, int(settings[0]), int(first))
 
-    def _label_rows(
-        self, task: bytes, label: bytes, settings: np.ndarray, count: np.ndarray, *seen: Any
-    ) -> list[Any]:
-        return self._labeller(task).label_rows(label, settings, int(count), *seen)
+    def _misses(self, task: bytes, cache: np.ndarray) -> np.int64:
+        """How much of the pipeline before a cache to read, as a count for `take`: all or none."""
+        return np.int64(-1 if self._tasks[task].caches.may_miss(int(cache)) else 0)
 
     def _next_hits(self, task: bytes, cache: np.ndarray, call: np.ndarray) -> list[Any]:
         """Whether a block follows, and its labels and token. `_hits` then gives its columns."""
@@ -128,12 +132,14 @@ class Callbacks:
         return list(self._tasks[task.numpy()].caches.hits.pop((int(cache), int(call))))
 
     def _keep(self, task: tf.Tensor, cache: tf.Tensor, *block: tf.Tensor) -> list[tf.Tensor]:
+        """Offer a block of new elements to a cache: their labels, their sizes and their columns."""
         labels, sizes = map(as_array, block[:2])
         own = self._tasks[task.numpy()].caches.passes[int(cache)]
         own.keep(labels, np.broadcast_to(sizes, labels.shape), block[2:])
         return []
 
     def _is_open(self, task: bytes) -> bool:
+        """Whether the coordinator has any work left for this task."""
         return bool(self._gates(task).ask(HasWork(task=task.decode())))
 
     def _put_aside(self, join: np.ndarray, task: bytes, *parts: bytes) -> bool:
@@ -146,14 +152,19 @@ class Callbacks:
 
 
 def add_probes(graph: GraphDef, task: str) -> None:
+    """Change a graph to work on one example at a time, and to announce each to the coordinator."""
     make_sequential(graph)
     for function in graph.library.function:
         names = [argument.name for argument in function.signature.input_arg]
         if labels.LABEL in names and function.node_def:
-            _watch(function, names.index(labels.LABEL), task)
+            _add_probe(function, names.index(labels.LABEL), task)
 
 
-def _watch(function: FunctionDef, width: int, task: str) -> None:
+def _add_probe(function: FunctionDef, width: int, task: str) -> None:
+    """Make a function announce its example before all else, and withdraw that when it is done.
+
+    Its first `width` arguments are the example's tensors.
+    """
     arguments = [(a.name, tf.as_dtype(a.type)) for a in function.signature.input_arg[:width]]
     shown = [(name, dtype) for name, dtype in arguments if tensors.is_seen(dtype)]
     types = [tf.string, *(dtype for _, dtype in shown)]
@@ -173,7 +184,8 @@ def _watch(function: FunctionDef, width: int, task: str) -> None:
     function.control_ret[after.name] = after.name
 
 
-def note(gates: TaskGates, label: bytes, *values: Any) -> list[Any]:
+def _note_suspect(gates: TaskGates, label: bytes, *values: Any) -> list[Any]:
+    """Tell the coordinator which example is being worked on. An empty label means none."""
     if gates.labeller:
         shown = ", ".join(map(_shown, values[:_MOST_VALUES]))
         text = f"{describe(label, gates.width)}, which is {shown}" if label else ""
@@ -182,6 +194,7 @@ def note(gates: TaskGates, label: bytes, *values: Any) -> list[Any]:
 
 
 def _shown(value: Any) -> str:
+    """The first few values of an array, as short text."""
     array = np.array(value, object if isinstance(value, bytes) else None)
     text = repr(array.ravel()[:8].tolist() if array.ndim else array.item())
     return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

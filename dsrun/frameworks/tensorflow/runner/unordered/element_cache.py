@@ -1,8 +1,13 @@
 """What a runner keeps for a cache() on an unordered stream, and each task's passes over that.
 
+A *task* is one worker's share of an epoch. A *gate* before the cache lets through the positions
+that the task owns, which the coordinator gives out in ranges (*splits*). In each pass, a task first
+serves what the cache has of its splits (*hits*), and then lets the rest through the gate. Each
+example has an *id*, made of its pass and its position. See labeller.py for labels and tokens.
+
 Elements are kept in blocks, with the ids that they would have in pass 0. They count only once the
-pass that made them has reached its end, which shows that nothing more comes of their positions.
-The graph's side is `cached` in plan.unordered.worker_stages.
+pass that made them has reached its end (`seal`), which shows that nothing more comes of their
+positions. The graph's side is `cached` in plan.unordered.worker_stages.
 """
 
 from __future__ import annotations
@@ -28,14 +33,15 @@ Splits = Sequence[tuple[int, int]]
 
 @dataclasses.dataclass(eq=False)
 class _Block:
-    """`labels` are the `ranges`, each grown over the ids after it that gave no element."""
+    """Some cached elements, with one row for each in every column."""
 
     columns: Sequence[tf.Tensor]
     costs: np.ndarray  # Of each row, in bytes.
-    ranges: np.ndarray
-    labels: np.ndarray
+    ranges: np.ndarray  # Of each row's ids.
+    labels: np.ndarray  # The ranges, each grown over the ids after it that gave no element.
 
     def rows(self, are_wanted: np.ndarray) -> _Block:
+        """A block of only the rows that the mask selects."""
         if are_wanted.all():
             return self
         rows = np.flatnonzero(are_wanted)
@@ -45,25 +51,28 @@ class _Block:
 
 
 class ElementCache:
-    """One cache of one job. `held` has the positions of which it has all elements."""
+    """The elements that a runner keeps for one cache() of one job, over all epochs."""
 
     def __init__(self, name: str, width: int, room: CacheRoom) -> None:
         self.name, self.width, self.room = name, width, room
         self.lock = threading.RLock()
-        self.held = IdSet(width)
+        self.held = IdSet(width)  # The positions of which it has all elements.
         self.blocks: list[_Block] = []
         self.ends: dict[int, int] = {}  # Each gate has no position from this one on.
         self.is_full = False
 
     def admitted(self, block: _Block) -> _Block:
-        """It takes up room for as long as it lives."""
+        """Charge a block to the runner's room for as long as the block lives, and return it."""
         size_bytes = int(block.costs.sum()) + OVERHEAD_BYTES
         self.room.take(self.name, size_bytes)
         weakref.finalize(block, self.room.take, self.name, -size_bytes).atexit = False
         return block
 
     def only(self, blocks: list[_Block], wanted: IdSet) -> list[_Block]:
-        """Empties the list, so that each block's room is free for what is left of it."""
+        """What is left of some blocks with only the `wanted` rows.
+
+        It empties the list, so that each block's room is free for what is left of that block.
+        """
         kept = []
         while blocks:
             block = blocks.pop()
@@ -73,16 +82,16 @@ class ElementCache:
 
 
 class CachePass:
-    """One part's pass over a cache: first what it holds of the part's splits, and then the rest."""
+    """One task's pass over a cache: first what that holds of the task's splits, then the rest."""
 
     def __init__(
         self, cache: ElementCache, labeller: Labeller, number: int, splits: Mapping[int, Splits]
     ) -> None:
-        """`splits` are by gate."""
+        """Begin pass `number`, in which the task owns these `splits` at each gate."""
         self.cache, self._labeller, self._number = cache, labeller, number
         self._new: list[_Block] = []
         self._passed: list[np.ndarray] = []
-        self._is_refused = False
+        self._ran_out_of_room = False
         self._owned = owned = IdSet(cache.width, [self._ranges(g, s) for g, s in splits.items()])
         with cache.lock:
             # A pass that has been delivered in part does not show all that is this worker's.
@@ -90,14 +99,15 @@ class CachePass:
                 cache.held, cache.is_full = cache.held & owned, False
                 cache.blocks = cache.only(cache.blocks, owned)
             self._served, self._blocks = cache.held & owned, cache.blocks.copy()
-        self.hits = self._hits()
+        self.hits = self._blocks_to_serve()
 
     def _ranges(self, gate: int, splits: Splits | np.ndarray) -> np.ndarray:
+        """The ranges of ids that some splits at a gate have in pass 0."""
         starts, stops = np.array(splits, np.int64).reshape(-1, 2).T
         return ids.children(ids.pass_id(gate, 0, self.cache.width), 1, starts, stops)
 
-    def _hits(self) -> Iterator[tuple[Sequence[tf.Tensor], list[np.ndarray]]]:
-        """Columns, and their labels and token."""
+    def _blocks_to_serve(self) -> Iterator[tuple[Sequence[tf.Tensor], list[np.ndarray]]]:
+        """The cached columns that this pass gives, each time with their labels and token."""
         labeller, number, blocks = self._labeller, self._number, self._blocks[::-1]
         self._blocks = []
         outer = labeller.tracker.token(2, ids.in_pass(self._served.ranges, number))
@@ -110,28 +120,31 @@ class CachePass:
                 self.cache.room.count(self.cache.name, hits=len(labels))
                 yield block.columns, [ids.labels_of(labels), labeller.tracker.token(3, labels)]
             blocks.pop()
-        del outer
+        del outer  # Whatever it covers and has not come out was dropped.
 
     def missing(self, gate: int) -> Splits:
-        """What is left of the part's splits for the gate to let through."""
+        """What is left of the task's splits for the gate to let through."""
         runs = (self._owned - self._served).whole_children(
             ids.pass_id(gate, 0, self.cache.width), 1
         )
         return [split for split in runs.splits if self.may_exist(gate, split[0])]
 
     def may_exist(self, gate: int, position: int) -> bool:
+        """Whether the gate may have this position, as far as earlier passes have shown."""
         return position < self.cache.ends.get(gate, ids.BEYOND + 1)
 
     @property
     def has_room(self) -> bool:
-        return not (self._is_refused or self.cache.is_full)
+        return not (self._ran_out_of_room or self.cache.is_full)
 
     def note_passed(self, gate: int, positions: np.ndarray) -> None:
+        """Note that a gate has let these positions through, so their elements may be kept."""
         if self.has_room:
             ranges = self._ranges(gate, np.stack([positions, positions + 1], axis=1))
             self._passed.append(IdSet(self.cache.width, [ranges]).ranges)
 
     def keep(self, labels: np.ndarray, sizes: np.ndarray, columns: Sequence[tf.Tensor]) -> None:
+        """Keep a block of new elements, as far as there is room. `sizes` are in bytes."""
         cache = self.cache
         cache.room.count(cache.name, misses=len(labels))
         if self._passed:
@@ -143,12 +156,16 @@ class CachePass:
                 if fit.any():
                     self._new.append(cache.admitted(block.rows(fit)))
                 if not fit.all():
-                    self._is_refused = True
+                    self._ran_out_of_room = True
                     rest = IdSet(cache.width, self._passed) - IdSet(cache.width, [ranges[~fit]])
                     self._passed = [rest.ranges]
 
     def seal(self, ends: Mapping[int, int]) -> None:
-        """All that the gates have let through has come out. `ends` is what the pass has learnt."""
+        """Add the new elements to the cache, once all that the gates let through has come out.
+
+        Only positions whose elements are all there are added. `ends` has the end of each gate that
+        this pass has reached.
+        """
         cache, done = self.cache, self._labeller.done
         with cache.lock:
             cache.ends |= {gate: min(end, cache.ends.get(gate, end)) for gate, end in ends.items()}
@@ -160,13 +177,16 @@ class CachePass:
             new = cache.only(self._new, whole)
             _grow_labels(new, whole)
             cache.blocks += new
-            cache.is_full |= self._is_refused
+            cache.is_full |= self._ran_out_of_room
             self._passed = []
         cache.room.count(cache.name)
 
 
 def _grow_labels(blocks: Sequence[_Block], whole: IdSet) -> None:
-    """Or the ranks' sets of ids would have a gap for each example that a filter has dropped."""
+    """Grow each row's label over the ids after it that gave no element.
+
+    Otherwise the ranks' sets of ids would have a gap for each example that a filter has dropped.
+    """
     if blocks:
         starts = np.sort(np.concatenate([whole.ranges[:, 1], *(b.ranges[:, 0] for b in blocks)]))
         for block in blocks:
@@ -174,23 +194,29 @@ def _grow_labels(blocks: Sequence[_Block], whole: IdSet) -> None:
             block.labels = np.stack([block.ranges[:, 0], stops], axis=1)
 
 
-class Entered(NamedTuple):
-    """What a gate has dealt for a pass. Unless it `is_home`, those numbers are no positions."""
+class GateDeal(NamedTuple):
+    """The share of a pass that the coordinator has given a task at one gate."""
 
     deal: Deal | None
-    is_home: bool
+    are_positions: bool  # Its numbers leave out nothing that was delivered before.
+
+    @property
+    def known_splits(self) -> Splits:
+        """The ranges of positions that the task owns from the start."""
+        return self.deal.splits if self.deal and self.are_positions else []
 
 
 class TaskCaches:
-    """`behind` gives the cache that lies behind a gate."""
+    """One task's passes over all of its pipeline's caches, which are known by their index."""
 
     def __init__(
         self,
         caches: Sequence[tuple[CacheSpec, ElementCache]],
         labeller: Labeller | None,
         first_passes: Mapping[int, int],
-        enter_gate: Callable[[int, int, GateSizes], Entered],
+        enter_gate: Callable[[int, int, GateSizes], GateDeal],
     ) -> None:
+        # The cache that lies behind each gate.
         self.behind = {gate: index for index, (spec, _) in enumerate(caches) for gate in spec.gates}
         self.passes: dict[int, CachePass] = {}  # The one that each cache's reader is in.
         # Columns, by cache and call, since TensorFlow may ask for blocks ahead.
@@ -198,17 +224,18 @@ class TaskCaches:
         self._caches, self._labeller, self._enter_gate = caches, labeller, enter_gate
         self._next_passes = [first_passes[min(spec.gates)] for spec, _ in caches]
         self._entering = threading.Lock()
-        self._entered: dict[int, tuple[int, CachePass, dict[int, Entered]]] = {}
+        self._entered: dict[int, tuple[int, CachePass, dict[int, GateDeal]]] = {}
 
-    def enter(self, index: int, number: int) -> tuple[CachePass, dict[int, Entered]]:
-        """A pass through all of a cache's gates, which its reader or any of those may begin."""
+    def enter(self, index: int, number: int) -> tuple[CachePass, dict[int, GateDeal]]:
+        """Enter all of a cache's gates for pass `number`, unless that has been done.
+
+        The cache's reader or any of those gates may be the first to get here.
+        """
         with self._entering:
             if self._entered.get(index, (-1,))[0] != number:
                 spec, cache = self._caches[index]
                 deals = {g: self._enter_gate(g, number, sizes) for g, sizes in spec.gates.items()}
-                splits = {
-                    g: e.deal.splits if e.deal and e.is_home else [] for g, e in deals.items()
-                }
+                splits = {gate: dealt.known_splits for gate, dealt in deals.items()}
                 assert self._labeller
                 cached = CachePass(cache, self._labeller, number, splits)
                 self._entered[index] = number, cached, deals
@@ -217,8 +244,10 @@ class TaskCaches:
     def may_miss(self, index: int) -> bool:
         """Whether the gates before a cache have to be passed, in an epoch that has one pass."""
         cached, deals = self.enter(index, 0)
-        for gate, (deal, is_home) in deals.items():
-            if not (deal and is_home) or cached.missing(gate) or cached.may_exist(gate, deal.free):
+        for gate, (deal, are_positions) in deals.items():
+            if not (deal and are_positions):
+                return True
+            if cached.missing(gate) or cached.may_exist(gate, deal.free):
                 return True
         assert self._labeller
         for gate in deals:
@@ -226,7 +255,10 @@ class TaskCaches:
         return False
 
     def next_hits(self, index: int, call: int) -> list[np.ndarray] | None:
-        """The labels and the token of the cache's next block."""
+        """The labels and the token of a cache's next block, or None. Call 0 begins a pass.
+
+        The block's columns are left in `hits`.
+        """
         if not call:
             self.passes[index] = self.enter(index, self._next_passes[index])[0]
             self._next_passes[index] += 1
@@ -236,6 +268,9 @@ class TaskCaches:
         return block[1]
 
     def seal(self, index: int, reached: Mapping[int, int]) -> None:
-        """`reached` has each gate's position, where the pass has found that gate's end."""
+        """Add the new elements of a cache's current pass to that cache.
+
+        `reached` has each gate's position, where the pass has found that gate's end.
+        """
         gates = self._caches[index][0].gates.keys() & reached.keys()
         self.passes[index].seal({gate: reached[gate] for gate in gates})

@@ -1,4 +1,10 @@
-"""One task's side of its graph's gates and joins."""
+"""Answers the gates and joins of one task's graph, by asking the coordinator.
+
+A *task* is one worker's share of an epoch. A *gate* is a filter that lets through only the
+positions that this task owns, which it gets as masks. Under a repeat, a gate makes several *passes*
+over its input. A *join* makes whole batches of the workers' last few examples, which meet in a
+*pool* in the coordinator.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +19,7 @@ from dsrun.errors import DsrunError
 from dsrun.frameworks.tensorflow.runner import masks
 from dsrun.frameworks.tensorflow.runner.unordered.element_cache import (
     ElementCache,
-    Entered,
+    GateDeal,
     TaskCaches,
 )
 from dsrun.frameworks.tensorflow.runner.unordered.labeller import Labeller
@@ -44,7 +50,10 @@ class GateError(Exception):
 
 
 class TaskGates:
-    """`starts` has each gate's first position, and `first_passes` each repeat's first pass."""
+    """The state of one task's gates and joins.
+
+    `starts` has each gate's first position, and `first_passes` each repeat's first pass.
+    """
 
     def __init__(
         self,
@@ -59,49 +68,57 @@ class TaskGates:
         self._worker = worker
         self._failure: str | None = None
         self.labeller = Labeller(tracing, begun, self._note_loss) if tracing.width else None
-        self.starts = {gate: self._start_of(gate, begun) for gate in tracing.sought}
+        self.starts = {gate: self._first_position(gate, begun) for gate in tracing.sought}
         self.first_passes: list[int] = []
-        self._passes: collections.Counter[int] = collections.Counter()  # Each gate's next.
-        self._join_passes: collections.Counter[int] = collections.Counter()
+        self._next_passes: collections.Counter[int] = collections.Counter()  # Each gate's next.
+        self._next_join_passes: collections.Counter[int] = collections.Counter()
         for gates, joins in tracing.repeats:
             pools = [begun.pools[join] for join in joins if join in begun.pools]
             first = min([*(self._first_pass(gate, begun) for gate in gates), *pools])
             self.first_passes.append(first)
-            self._passes.update(dict.fromkeys(gates, first))
-            self._join_passes.update(dict.fromkeys(joins, first))
+            self._next_passes.update(dict.fromkeys(gates, first))
+            self._next_join_passes.update(dict.fromkeys(joins, first))
         self._masks: dict[int, Iterator[list[np.ndarray]]] = {}
         self._reached: Marks = {}  # In each pass that is under way.
         self._aside: dict[int, list[bytes]] = {}  # Examples, by join.
         self.is_closed = False
         self.caches = TaskCaches(
-            list(zip(tracing.caches, caches)), self.labeller, self._passes.copy(), self._enter
+            list(zip(tracing.caches, caches)), self.labeller, self._next_passes.copy(), self._enter
         )
 
-    def _start_of(self, gate: int, begun: Begun) -> int:
-        first = int(self._base(gate, 0).nth_free(np.array(begun.firsts.get(gate, (0, 0))[1])))
-        return min(self._done(gate, 0).first_free(first), _FARTHEST)
+    def _first_position(self, gate: int, begun: Begun) -> int:
+        """The first position at a gate that this task may need, which its input can seek to."""
+        first = int(self._uncounted(gate, 0).nth_free(np.array(begun.firsts.get(gate, (0, 0))[1])))
+        return min(self._delivered(gate, 0).first_free(first), _FARTHEST)
 
     def _first_pass(self, gate: int, begun: Begun) -> int:
+        """The first pass through a gate that has not been delivered in full."""
         first = begun.firsts.get(gate, (0, 0))[0]
         return self.labeller.done.first_missing(gate, first)[0] if self.labeller else first
 
-    def _base(self, gate: int, number: int) -> ids.Runs:
+    def _uncounted(self, gate: int, number: int) -> ids.Runs:
+        """The positions of a pass that the coordinator's numbers leave out.
+
+        The ranks had these before the epoch was opened, as from a loaded state.
+        """
         if not self.labeller:
             return ids.NO_RUNS
         return self.labeller.base.whole_children(ids.pass_id(gate, number, self.width), 1)
 
-    def _done(self, gate: int, number: int) -> ids.Runs:
+    def _delivered(self, gate: int, number: int) -> ids.Runs:
+        """The positions of a pass that need not be made, since the ranks have them."""
         return self.labeller.done_in(gate, number) if self.labeller else ids.NO_RUNS
 
     def check(self) -> None:
-        """Raise if the pipeline's end is a fault's doing."""
+        """Raise if the pipeline has ended because a call to the coordinator failed."""
         if self._failure is not None:
             raise GateError(self._failure)
 
     def ask(self, call: TaskCall[Reply]) -> Reply | None:
-        """None after a failure, which ends the task's pipeline and fails its epoch.
+        """Call the coordinator. After a failure this returns None, and the epoch fails.
 
-        An exception would be swallowed by ignore_errors(), and with it a part of the epoch.
+        None ends the task's pipeline. An exception would be swallowed by ignore_errors(), and with
+        it a part of the epoch.
         """
         if self._failure is None:
             try:
@@ -116,59 +133,67 @@ class TaskGates:
         self.ask(NoteLoss(cause, task=self.name))
 
     def next_mask(self, gate: int, sizes: GateSizes, *, is_first: bool) -> list[np.ndarray] | None:
-        """Which of the next positions are this task's, and any labels and token for them."""
+        """Which of a gate's next positions are this task's, with any labels and token for them.
+
+        `is_first` begins the gate's next pass, and None ends a pass.
+        """
         if is_first or gate not in self._masks:
             if self.labeller and gate in self._reached:  # It was the stream that ended that pass.
                 self.labeller.end_pass(gate, *self._reached.pop(gate))
-            self._masks[gate] = self._pass(gate, self._passes[gate], sizes)
-            self._passes[gate] += 1
+            self._masks[gate] = self._masks_of_pass(gate, self._next_passes[gate], sizes)
+            self._next_passes[gate] += 1
         return next(self._masks[gate], None)
 
-    def _pass(self, gate: int, number: int, sizes: GateSizes) -> Iterator[list[np.ndarray]]:
-        base, cached = self._base(gate, number), None
+    def _masks_of_pass(
+        self, gate: int, number: int, sizes: GateSizes
+    ) -> Iterator[list[np.ndarray]]:
+        """Enter a gate for pass `number`, and give its masks, claiming splits as needed."""
+        labeller, base, cached = self.labeller, self._uncounted(gate, number), None
         if gate in self.caches.behind:
             cached, deals = self.caches.enter(self.caches.behind[gate], number)
-            deal, is_home = deals[gate]
+            deal, are_positions = deals[gate]
         else:
-            deal, is_home = self._enter(gate, number, sizes)
+            deal, are_positions = self._enter(gate, number, sizes)
         if not deal:
             return
         self.marks[gate] = number, deal.dealt
-        if cached and is_home:
+        if cached and are_positions:
             deal = msgspec.structs.replace(deal, splits=cached.missing(gate))
 
         def claim() -> tuple[int, int] | None:
-            keeps = bool(cached and is_home and cached.has_room)
+            keeps = bool(cached and are_positions and cached.has_room)
             if split := self.ask(ClaimSplit(gate, keeps, task=self.name)):
                 self.marks[gate] = number, split[1]
-            if cached and split and self.labeller and not cached.may_exist(gate, split[0]):
-                self.labeller.end_pass(gate, number, cached.cache.ends[gate])
+            if cached and split and labeller and not cached.may_exist(gate, split[0]):
+                labeller.end_pass(gate, number, cached.cache.ends[gate])
                 return None  # Without reading the head to its end, as a pass must otherwise.
             return split
 
-        owned, done = masks.owned(deal, sizes.unit, claim), self._done(gate, number)
+        owned, done = masks.owned(deal, sizes.unit, claim), self._delivered(gate, number)
         for start, mask in masks.masks(owned, base, done, self.starts.get(gate, 0)):
             self._reached[gate] = number, start + len(mask)
             if cached:
                 cached.note_passed(gate, start + np.flatnonzero(mask))
-            yield [
-                mask,
-                *(self.labeller.at_gate(gate, number, start, mask) if self.labeller else ()),
-            ]
+            yield [mask, *labeller.at_gate(gate, number, start, mask)] if labeller else [mask]
         self._reached.pop(gate, None)
 
-    def _enter(self, gate: int, number: int, sizes: GateSizes) -> Entered:
-        left_out, is_cached = self._base(gate, number).size, gate in self.caches.behind
+    def _enter(self, gate: int, number: int, sizes: GateSizes) -> GateDeal:
+        """Tell the coordinator that a pass through a gate begins, and get this task's share."""
+        left_out, is_cached = self._uncounted(gate, number).size, gate in self.caches.behind
         deal = self.ask(EnterGate(gate, number, sizes, left_out, is_cached, task=self.name))
-        return Entered(deal, is_home=not left_out)
+        return GateDeal(deal, are_positions=not left_out)
 
     def seal(self, index: int) -> bool:
-        """The pipeline before a cache has reached its end, unless a fault has cut it short."""
+        """Note that the pipeline before cache `index` has ended, unless a fault has cut it short.
+
+        The result is for a filter in the graph, which lets nothing through.
+        """
         if not (self.is_closed or self._failure):
             self.caches.seal(index, {gate: end for gate, (_, end) in self._reached.copy().items()})
         return False
 
     def put_aside(self, join: int, parts: Sequence[bytes]) -> None:
+        """Keep an example that did not fill a batch, for the join's pool. Its label comes last."""
         self._aside.setdefault(join, []).append(msgspec.msgpack.encode(parts))
         if self.labeller:
             self.labeller.tracker.give_away(parts[-1])
@@ -179,14 +204,12 @@ class TaskGates:
         given, taken = msgspec.msgpack.encode(aside) if aside else b"", bytearray()
         for start in range(0, len(given), PIECE_BYTES):
             self.ask(GiveToJoin(join, given[start : start + PIECE_BYTES], task=name))
-        self.ask(LeaveJoin(join, self._join_passes[join], unit, is_endless, task=name))
-        self._join_passes[join] += 1
+        self.ask(LeaveJoin(join, self._next_join_passes[join], unit, is_endless, task=name))
+        self._next_join_passes[join] += 1
         while piece := self.ask(TakeFromJoin(join, task=name)):
             taken += piece
         is_whole = taken and self._failure is None
         examples = map(msgspec.msgpack.decode, msgspec.msgpack.decode(taken) if is_whole else [])
         columns = list(np.array(list(examples), object).reshape(-1, width).T)
-        return [
-            *columns,
-            self.labeller.tracker.adopt(columns[-1]) if self.labeller else np.array(0),
-        ]
+        token = self.labeller.tracker.adopt(columns[-1]) if self.labeller else np.array(0)
+        return [*columns, token]

@@ -1,7 +1,10 @@
-"""Runs one planned graph in a runner.
+"""Runs one planned graph in a runner, and takes its elements, in packs where they are small.
 
-Each gets a TensorFlow session of its own. That keeps its tables and variables apart from those of
-other epochs, frees them at its end, and lets another thread cancel a step.
+Each graph gets a TensorFlow session of its own. That keeps its tables and variables apart from
+those of other epochs, frees them at its end, and lets another thread cancel a step.
+
+A *pack* is several elements in one message. With TIMED packing they are stacked as they come. With
+FLAT packing, which is for elements whose shapes differ, their values are put in a row.
 """
 
 from __future__ import annotations
@@ -41,7 +44,6 @@ _PACK_S = 0.025
 _MEMORY_S = 1.0
 _WARM_UP_ELEMENTS = 4
 _LEAST_PACK = 3  # Setting up a timed one costs as much as two messages.
-_FLAT_LIMITS = 4 * PACK_BYTES, 1
 
 # oneDNN's rewrite looks up each type of operation once for each thread, in 5 to 10 ms. So the
 # threads that start pipelines must outlast them.
@@ -54,11 +56,15 @@ class Pipeline:
     def __init__(
         self, graph: GraphDef, types: Sequence[int], packing: str, labeller: Labeller | None = None
     ) -> None:
-        """With a `labeller`, a batch's last array has its labels. Tokens end with their step."""
+        """Prepare a session for a graph whose elements have these `types`.
+
+        With a `labeller`, a batch's last array has its labels. Their tokens are not fetched, so
+        they end with the step.
+        """
         self._packing, self._labeller = packing, labeller
         extra = [dtype.as_datatype_enum for dtype in labels.TYPES] if labeller else []
         fetched = range(len(types) + bool(labeller))
-        self._pace = _Pace(*_FLAT_LIMITS) if packing == FLAT else _Pace(PACK_BYTES, _LEAST_PACK)
+        self._pack_size = _PackSize(is_flat=packing == FLAT)
         self._stepping = threading.Lock()
         self._rest: Batch | None = None
         self._error: tf.errors.OpError | None = None  # That has ended a pack.
@@ -66,11 +72,11 @@ class Pipeline:
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"  # Also to make the iterator.
         config.experimental.disable_thread_spinning = True  # Other runners need the cores.
-        graph_of_steps = steps((*types, *extra), packing == TIMED)
-        self._session = tf.compat.v1.Session(graph=graph_of_steps, config=config)
+        steps = _graph_of_steps((*types, *extra), timed=packing == TIMED)
+        self._session = tf.compat.v1.Session(graph=steps, config=config)
         self._one = fast_step(self._session, [], [f"next:{i}" for i in fetched])
         if packing == TIMED:
-            self._pack = fast_step(self._session, ["most:0"], [f"pack:{i}" for i in fetched])
+            self._timed_pack = fast_step(self._session, ["most:0"], [f"pack:{i}" for i in fetched])
         if not parallelism.IS_LOOK_AHEAD_SAFE:
             parallelism.stop_looking_ahead(graph)
         self._graph: bytes | None = graph.SerializeToString()
@@ -86,17 +92,18 @@ class Pipeline:
         return batch
 
     def _make(self, most: int) -> Batch | None:
+        """Run the session for one element or pack. The first call makes the iterator."""
         if self._graph is not None:
             _starter.submit(self._session.run, "start", {"graph:0": self._graph}).result()
             self._graph = None
-        start, most = time.monotonic(), min(most, self._pace.most)
+        start, most = time.monotonic(), min(most, self._pack_size.most)
         try:
             if self._error:
                 raise self._error
             if self._packing == FLAT:
                 batch = self._flat_pack(most, start + _PACK_S)
             elif self._packing == TIMED and most > 1:
-                arrays = _arrays(self._pack(np.array(most, np.int64)))
+                arrays = _arrays(self._timed_pack(np.array(most, np.int64)))
                 batch = Batch(arrays, len(arrays[0]))
             elif self._packing == TIMED:
                 batch = Batch([array[np.newaxis] for array in _arrays(self._one())])
@@ -105,10 +112,11 @@ class Pipeline:
                 return Batch(arrays, len(arrays[0]) if self._packing else 1)
         except tf.errors.OutOfRangeError:
             return None
-        self._pace.note(batch, time.monotonic() - start)
+        self._pack_size.note(batch, time.monotonic() - start)
         return batch
 
     def _flat_pack(self, most: int, deadline: float) -> Batch:
+        """Take elements until the deadline. An error after the first is kept for the next call."""
         elements = [_arrays(self._one())]
         try:
             while len(elements) < most and time.monotonic() < deadline:
@@ -118,7 +126,7 @@ class Pipeline:
         return flattened(elements)
 
     def close(self) -> None:
-        """Returns once the pipeline's threads have ended, which a slow function can delay."""
+        """End the pipeline and wait for its threads, which a slow function can delay."""
         with contextlib.suppress(tf.errors.OpError):
             # The iterator goes first, or its threads would log errors about its missing tables.
             self._session.run("stop")
@@ -131,16 +139,18 @@ def _arrays(values: Sequence[Any]) -> list[np.ndarray]:
     return [np.asarray(value, object if isinstance(value, bytes) else None) for value in values]
 
 
-class _Pace:
-    """How many elements a pack may hold, from how fast they have been coming."""
+class _PackSize:
+    """Decides the `most` elements that a pack may hold, from how fast they have been coming."""
 
-    def __init__(self, most_bytes: int, least: int) -> None:
+    def __init__(self, *, is_flat: bool) -> None:
         self.most = 1
-        self._most_bytes, self._least = most_bytes, least
+        self._most_bytes = 4 * PACK_BYTES if is_flat else PACK_BYTES
+        self._least = 1 if is_flat else _LEAST_PACK
         self._seen = 0
         self._elements = self._busy_s = 0.0
 
     def note(self, batch: Batch, took_s: float) -> None:
+        """Update `most` from a pack and the time that it took to make."""
         self._seen += batch.count
         if self._seen == batch.count:
             return  # The first also paid for the pipeline's start.
@@ -149,13 +159,13 @@ class _Pace:
         self._busy_s = self._busy_s * kept + took_s
         by_time = _PACK_S * self._elements / max(self._busy_s, 1e-9)
         by_size = self._most_bytes * batch.count / max(batch.size_bytes, 1)
-        by_trust = self._seen / _WARM_UP_ELEMENTS
-        most = int(min(by_time, by_size, by_trust, PACK_ELEMENTS))
+        by_experience = self._seen / _WARM_UP_ELEMENTS
+        most = int(min(by_time, by_size, by_experience, PACK_ELEMENTS))
         self.most = most if most >= self._least else 1
 
 
 @functools.lru_cache(maxsize=64)
-def steps(types: tuple[int, ...], timed: bool) -> tf.Graph:
+def _graph_of_steps(types: tuple[int, ...], *, timed: bool) -> tf.Graph:
     """A graph with the steps "start", "next" and "stop", and if `timed` also "pack"."""
     specs = [tf.TensorSpec(None, tf.as_dtype(number)) for number in types]
     declared = signature(specs)
@@ -169,7 +179,7 @@ def steps(types: tuple[int, ...], timed: bool) -> tf.Graph:
     by_name = {
         "start": make("MakeIterator", dataset, iterator),
         "next": element,
-        **({"pack": _pack(iterator, specs)} if timed else {}),
+        **({"pack": _timed_pack(iterator, specs)} if timed else {}),
         "stop": make("MakeIterator", nothing, iterator),
     }
     with tf.Graph().as_default() as graph, tf.device("CPU"):
@@ -178,7 +188,7 @@ def steps(types: tuple[int, ...], timed: bool) -> tf.Graph:
     return graph
 
 
-def _pack(iterator: Node, specs: Specs) -> Node:
+def _timed_pack(iterator: Node, specs: Specs) -> Node:
     """The next element, and those that follow it within the time of a pack."""
     declared, most = signature(specs), _placeholder("most", tf.int64)
     began = make("Timestamp")

@@ -1,6 +1,7 @@
-"""The runner of one tf.data job. Each of its tasks runs one part of one epoch.
+"""The runner of an unordered stream, which runs its graphs and sends the elements to trainers.
 
-A trainer grants credit, and gets at most that many elements, each as soon as it is ready.
+A *job* is one pipeline over all its epochs, and a *task* is this worker's share of one epoch. A
+trainer grants *credit*, and gets at most that many elements, each as soon as it is ready.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ class _ClosedError(Exception):
 
 
 class _Task:
-    """One part's pipeline, which all ranks that share the stream take elements from."""
+    """One task's pipeline, which all ranks that share the stream take elements from."""
 
     def __init__(
         self, start: StartTask, graph: bytes, gates: TaskGates, cache_bytes: int, is_watched: bool
@@ -59,7 +60,6 @@ class _Task:
         if is_watched:
             callbacks.add_probes(named, start.task)
         self.gates = gates
-        self.closing: threading.Thread | None = None
         self._closing: threading.Thread | None = None
         self._pipeline: Pipeline | None = Pipeline(
             named, start.types, start.packing, gates.labeller
@@ -71,15 +71,18 @@ class _Task:
         self._error: Exception | None = None
 
     def next(self, most: int, trainer_id: str) -> tuple[Batch | None, Receipt | None]:
-        """The elements, or None at the end, and the news of the labels that must go with them."""
+        """Up to `most` elements, or None at the end, and what the labeller must send with them."""
         if cache := self._cache:
             return cache.next(trainer_id), None
         with self._turn:
             has_run, labeller = self._pipeline is not None, self.gates.labeller
             batch = self._make(most)
-            return batch, labeller.news(is_last=batch is None) if labeller and has_run else None
+            if labeller and has_run:
+                return batch, labeller.take_receipt(is_last=batch is None)
+            return batch, None
 
     def _make(self, most: int) -> Batch | None:
+        """Take elements from the pipeline, and let go of that once it ends or fails."""
         with self._turn:
             pipeline = self._pipeline
             try:
@@ -94,8 +97,8 @@ class _Task:
                     raise self._error
             return batch
 
-    def close(self, then: Callable[[], None]) -> None:
-        """`then` is called once the pipeline's threads have ended."""
+    def close(self, then: Callable[[], None]) -> threading.Thread:
+        """End the task. The returned thread calls `then` once the pipeline's threads have ended."""
         self._error, self._cache, self.gates.is_closed = _ClosedError(), None, True
         self._release()
         closing = self._closing
@@ -105,9 +108,10 @@ class _Task:
                 closing.join()
             then()
 
-        self.closing = threads.start("close", finish)
+        return threads.start("close", finish)
 
     def _release(self) -> None:
+        """Close the pipeline in another thread, since that can take long."""
         pipeline, self._pipeline = self._pipeline, None
         if pipeline:
             self._closing = threads.start("close", pipeline.close)
@@ -127,6 +131,7 @@ class _JobRunner:
         threads.start("trim", self._trim_memory)
 
     def run(self) -> None:
+        """Take channels and orders to close tasks from the worker, until the job ends."""
         for order in self._worker.orders():
             if isinstance(order, Channel):
                 threads.start("channel", functools.partial(self._serve, order))
@@ -135,21 +140,20 @@ class _JobRunner:
                     self._close(name)
             del order
         # The job has ended. Its generators and files are closed, as they would be locally.
-        for task in filter(None, map(self._close, list(self._tasks))):
-            if task.closing:
-                task.closing.join()
+        for closing in filter(None, map(self._close, list(self._tasks))):
+            closing.join()
         self._python.drop_all()
 
-    def _close(self, name: str) -> _Task | None:
+    def _close(self, name: str) -> threading.Thread | None:
+        """Close the task with this name, if there is one. Returns the thread that finishes that."""
         with self._lock:
             task = self._tasks.pop(name, None)
-        if task:
-            task.close(lambda: self._callbacks.forget(name))
+        closing = task.close(lambda: self._callbacks.forget(name)) if task else None
         self._closed_one.set()
-        return task
+        return closing
 
     def _trim_memory(self) -> None:
-        """Once epochs pause, or else now and then."""
+        """Give freed memory back to the system once epochs pause, or else now and then."""
         trimmed_at = time.monotonic()
         while self._closed_one.wait():
             self._closed_one.clear()
@@ -159,26 +163,28 @@ class _JobRunner:
                 trimmed_at = time.monotonic()
 
     def _serve(self, channel: Channel) -> None:
+        """Start or join the task that a trainer asks for, and send it elements or a failure."""
         try:
             start = channel.receive(StartTask)
             graph = channel.read_code(start.proof)
             self._constants.complete(start.constants, channel)
             graph_resources.load_op_libraries(start.modules, self._worker.setup.config.key)
-            task = self._join(start, graph)
+            task = self._task_for(start, graph)
             channel.send(Ready())
             self._send(task, start, channel)
         except (_ClosedError, *ENDINGS):
             pass
         except tf.errors.OpError as error:
-            _finish(channel, Failure(error.message[:_LONGEST_ERROR], code=error.error_code))
+            _send_last(channel, Failure(error.message[:_LONGEST_ERROR], code=error.error_code))
         except (GateError, PipelineError) as error:
-            _finish(channel, Failure(str(error)))
+            _send_last(channel, Failure(str(error)))
         except Exception as error:  # Or the trainer would take it for a worker that has gone.
-            _finish(channel, Failure(repr(error)[:_LONGEST_ERROR], code=tf.errors.INTERNAL))
+            _send_last(channel, Failure(repr(error)[:_LONGEST_ERROR], code=tf.errors.INTERNAL))
         finally:
             channel.close()
 
-    def _join(self, start: StartTask, graph: bytes) -> _Task:
+    def _task_for(self, start: StartTask, graph: bytes) -> _Task:
+        """The task with this name, which the first rank to ask for it starts."""
         with self._lock:
             if start.task not in self._tasks:
                 if (begun := self._worker.call(BeginTask(task=start.task))) is None:
@@ -189,6 +195,7 @@ class _JobRunner:
             return self._tasks[start.task]
 
     def _send(self, task: _Task, start: StartTask, channel: Channel) -> None:
+        """Send a task's elements for as long as the trainer grants credit, and then its end."""
         compressor = Compressor(start.compression, is_local=channel.is_local)
         credit, sent_marks = 0, None
         while True:
@@ -197,13 +204,14 @@ class _JobRunner:
                 credit += grant.elements
                 compressor.link_s_per_byte = grant.link_s_per_byte
             asked_at = time.monotonic()
-            batch, news = task.next(credit, start.trainer_id)
+            batch, receipt = task.next(credit, start.trainer_id)
             made_at = time.monotonic()
             if batch is None:
-                return _finish(channel, EndOfPart(news))
+                return _send_last(channel, EndOfPart(receipt))
             encoded, marks = codec.encode_arrays(batch.arrays), task.gates.marks.copy()
+            # The marks say how far the gates are. Labels tell the trainer more than that.
             is_told = start.tracing.width or marks == sent_marks
-            message = Elements(encoded.layout, batch.count, None if is_told else marks, news)
+            message = Elements(encoded.layout, batch.count, None if is_told else marks, receipt)
             channel.send(message, compressor.apply(*encoded))
             credit, sent_marks = credit - batch.count, marks
             sending_s = time.monotonic() - made_at
@@ -211,9 +219,12 @@ class _JobRunner:
             del batch, encoded  # Or a paused trainer would keep one more in memory.
 
 
-def _finish(channel: Channel, last: Message) -> None:
-    """Closing with credit unread would reset the connection, under what is still in flight."""
-    with contextlib.suppress(OSError):
+def _send_last(channel: Channel, last: Message) -> None:
+    """Send a channel's last message, and wait for the trainer to hang up.
+
+    Closing with credit unread would reset the connection, under what is still in flight.
+    """
+    with contextlib.suppress(*ENDINGS):
         channel.send(last)
         while True:
             channel.receive(Credit)

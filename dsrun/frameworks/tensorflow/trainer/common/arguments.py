@@ -1,4 +1,4 @@
-"""Checks of the arguments that trainers pass."""
+"""Checks the arguments of send_to_data_service and dsrun.dds. A wrong one is a ConfigError."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from dsrun.errors import ConfigError
 
 
 def is_divided(mode: Any) -> bool:
+    """Whether a processing_mode divides each epoch among the workers, or has each run all of it."""
     policy = tf.data.experimental.service.ShardingPolicy
     if isinstance(mode, policy):  # The static policies also ask for each element once.
         return mode is not policy.OFF
@@ -22,6 +23,7 @@ def is_divided(mode: Any) -> bool:
 
 
 def compression_of(compression: Any) -> str | None:
+    """The compression's name in lower case, or None."""
     name = compression.lower() if isinstance(compression, str) else compression
     if name not in ("auto", "snappy", None):
         raise ConfigError(f'compression must be "auto", "snappy" or None, not {compression!r}.')
@@ -29,6 +31,7 @@ def compression_of(compression: Any) -> str | None:
 
 
 def check_names(job_name: Any, trainer_id: Any, round_robin: bool) -> None:
+    """Check job_name and trainer_id, and that they go with the other arguments."""
     for name, value in ("job_name", job_name), ("trainer_id", trainer_id):
         if value is not None and not (isinstance(value, str) and value):
             raise ConfigError(f"{name} must be a string that is not empty, not {value!r}.")
@@ -43,12 +46,17 @@ def check_names(job_name: Any, trainer_id: Any, round_robin: bool) -> None:
         )
 
 
-def check_ordered(ordered: Any, divided: bool, trainer_id: str | None) -> str:
-    """Returns the argument that rules out an ordered stream, if there is one."""
+def check_ordered(ordered: Any) -> None:
     if ordered is not None and not isinstance(ordered, bool):
         raise ConfigError(f"ordered must be True, False or None, not {ordered!r}.")
-    obstacle = "trainer_id" if trainer_id else "" if divided else '"parallel_epochs"'
-    if ordered and obstacle:
+
+
+def obstacle_to_order(ordered: bool | None, divided: bool, trainer_id: str | None) -> str | None:
+    """The argument that rules out an ordered stream, if any. With ordered=True that is an error."""
+    if divided and not trainer_id:
+        return None
+    obstacle = "trainer_id" if trainer_id else '"parallel_epochs"'
+    if ordered:
         raise ConfigError(
             f"ordered=True can't be combined with {obstacle}, whose stream is not the local one. "
             "Leave one of them out."

@@ -1,11 +1,15 @@
-"""A tf.data.Dataset whose elements come from Python objects that read the service."""
+"""A tf.data.Dataset whose elements come from a Python object that reads the service.
+
+That object is the dataset's *feed* (see passes.py). Small elements arrive in *packs* of many, which
+the dataset's graph takes apart.
+"""
 
 from __future__ import annotations
 
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -24,14 +28,15 @@ class _CardinalityError(tf.errors.FailedPreconditionError, PipelineError):
     """A wrong assert_cardinality, for callers that catch TensorFlow's error or dsrun's."""
 
 
-class DatasetFeed(Feed, Protocol):
-    """What a FeedDataset reads. If it has a `meter`, that gets the loop's waiting time."""
+class Tail(NamedTuple):
+    """The end of a pipeline, which the trainer runs on what the workers deliver."""
 
-    def share_evenly(self) -> int: ...
+    apply: Callable[[Node], Node]
+    library: Library  # The functions that its stages call.
 
 
-def _claiming(dataset: Node, cardinality: int) -> Node:
-    """The same elements, with a cardinality. The reader checks the count.
+def _with_cardinality(dataset: Node, cardinality: int) -> Node:
+    """The same elements in a dataset that reports this cardinality. The reader checks the count.
 
     assert_cardinality would fail again and again after an error, and ignore_errors() would spin.
     """
@@ -51,11 +56,11 @@ def _claiming(dataset: Node, cardinality: int) -> Node:
     return stages.mapped(numbered, dataset.specs, lambda *parts: parts[:-1])
 
 
-def _without_tuner(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """On a busy host the tuner's thread can miss that its iterator is dropped.
+def _without_autotuning(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Turn autotuning off, since on a busy host its thread can miss that its iterator is dropped.
 
-    The drop then waits for the thread's next round, which is up to a minute away. The option is
-    not set on a FeedDataset itself, since it would spread to the stages that a user adds.
+    The drop then waits for the thread's next round, which is up to a minute away. The option is not
+    set on a FeedDataset itself, since it would spread to the stages that a user adds.
     """
     options = tf.data.Options()
     options.autotune.enabled = False
@@ -63,7 +68,11 @@ def _without_tuner(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 
 class FeedIterator(OwnedIterator):
-    """Raises a reader's error itself, not the tf.errors.UnknownError that carries its text."""
+    """The eager iterator of a FeedDataset.
+
+    It raises a reader's error itself, and not the tf.errors.UnknownError that carries its text. If
+    the feed has a `meter`, that gets the time for which the program has waited.
+    """
 
     def __init__(self, dataset: FeedDataset) -> None:
         super().__init__(dataset.to_iterate)
@@ -93,7 +102,7 @@ class FeedIterator(OwnedIterator):
         raise error
 
     def _note_end(self) -> None:
-        """The program has read the pass to its end."""
+        """Called when the program has read the pass to its end. Subclasses may override it."""
 
 
 class FeedDataset(tf.data.Dataset):
@@ -103,21 +112,23 @@ class FeedDataset(tf.data.Dataset):
 
     def __init__(
         self,
-        feed: DatasetFeed,
+        feed: Feed,
         element_spec: Any,
-        with_tail: Callable[[Node], Node] | None,
-        library: Library,
-        cardinality: int,
+        cardinality: int = tf.data.UNKNOWN_CARDINALITY,
+        tail: Tail | None = None,
         *,
-        ahead: bool = True,
-        tuned: bool = False,
-        last: Callable[[Node], Node] | None = None,
+        reads_ahead: bool = True,
+        autotunes: bool = False,
         on_packs: Callable[[Node], Node] = lambda node: node,
+        on_elements: Callable[[Node], Node] = lambda node: node,
     ) -> None:
-        """Without `ahead`, the feed is asked only for what the dataset's reader asks for.
+        """Build the graph that reads the feed.
 
-        `tuned` is for a tail of the user's stages, which may count on TensorFlow's autotuning.
-        `last` adds stages that change no element, and `on_packs` does so before packs are undone.
+        Args:
+            reads_ahead: If False, the feed is asked only for what the dataset's reader asks for.
+            autotunes: For a tail of the user's stages, which may count on TensorFlow's autotuning.
+            on_packs: Adds stages that change no element, before packs are taken apart.
+            on_elements: Adds such stages at the very end.
         """
         self.feed, self.feed_id = feed, PASSES.number_of(feed)
         passes.watch_for_interrupts()
@@ -126,13 +137,13 @@ class FeedDataset(tf.data.Dataset):
         depth = getattr(feed.transfer, "depth", 2)
 
         def finish(node: Node) -> Node:
-            node = node if with_tail else _claiming(node, cardinality)
+            node = node if tail else _with_cardinality(node, cardinality)
             # In the main thread, TensorFlow would make its own error of a KeyboardInterrupt.
-            return on_packs(stages.prefetched(node, depth) if ahead else node)
+            return on_packs(stages.prefetched(node, depth) if reads_ahead else node)
 
         elements = arrivals(const(self.feed_id), feed.transfer, finish)
-        elements = _claiming(with_tail(elements), cardinality) if with_tail else elements
-        graph = emit(last(elements) if last else elements, library)
+        elements = _with_cardinality(tail.apply(elements), cardinality) if tail else elements
+        graph = emit(on_elements(elements), tail.library if tail else {})
         with tf.device("CPU"):
             variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
         dataset = tf.data.experimental.from_variant(variant, element_spec)
@@ -143,7 +154,7 @@ class FeedDataset(tf.data.Dataset):
         # Each rank's stream is already its own, so a tf.distribute strategy must not shard it.
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
         self._built = dataset.with_options(options)
-        self.to_iterate = self._built if tuned else _without_tuner(self._built)
+        self.to_iterate = self._built if autotunes else _without_autotuning(self._built)
         super().__init__(tf.data.experimental.to_variant(self._built))
 
     @property

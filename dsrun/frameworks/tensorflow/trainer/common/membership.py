@@ -24,16 +24,16 @@ _sent: BoundedDict[tuple[str, int], int] = BoundedDict(10_000)
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """How a stream is read. `place` is among the ranks that share it."""
+    """How this rank reads a stream: with which other ranks, and how long an epoch is."""
 
-    place: Placement = ALONE
-    lockstep: bool = False
+    place: Placement = ALONE  # Among the ranks that share the stream.
+    lockstep: bool = False  # Those ranks take equally many elements.
     job_name: str | None = None
     trainer_id: str = ""
     total: int = tf.data.UNKNOWN_CARDINALITY  # Of an epoch, over all ranks.
     is_asserted: bool = False  # The total rests on an assert_cardinality, which may be wrong.
     endless: bool = False
-    by_tensorflow: bool = False
+    by_tensorflow: bool = False  # TensorFlow's own workers and reader are used.
     compression: str | None = None
     launch: str | None = None  # Its id, where several of its processes may give one rank.
 
@@ -48,7 +48,7 @@ class ReadOptions:
         return total // size if self.lockstep else len(range(rank, total, size))
 
     def turns_after(self, state: State) -> int:
-        """The same for the rest of an epoch that is under way."""
+        """How many elements this rank has left of the epoch that `state` is in, if known."""
         turns = self.turns(state.before)
         return turns if turns < 0 else max(0, turns - state.taken)
 
@@ -94,12 +94,16 @@ def join(
 
 
 def _resume(stream: StreamSpec, state: State) -> None:
-    """To the coordinator, a loaded state is as an epoch that a restart has broken off."""
+    """Write into `stream` where a loaded state goes on.
+
+    To the coordinator, that is like an epoch that a restart of the service has broken off.
+    """
     place = (state.epoch + 1, 0) if state.has_ended else (state.epoch, state.taken)
     is_in_step = stream.lockstep and not stream.is_ordered
     kind = "an ordered stream's state" if stream.is_ordered else "a state"
     stream.resumes = "epoch {} after {} elements".format(*place) if is_in_step else kind
     if not stream.is_ordered:
-        stream.next_epoch = state.epoch + (state.is_under_way or state.has_ended)
-        if stream.next_epoch > state.epoch:
+        stream.next_epoch = state.epoch
+        if state.is_under_way or state.has_ended:
+            stream.next_epoch += 1
             stream.history = {state.epoch: EpochHistory(state.is_under_way, received=state.receipt)}

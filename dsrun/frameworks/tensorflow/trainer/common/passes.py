@@ -1,6 +1,8 @@
 """The callbacks through which a trainer's iterators take elements from Python readers.
 
-A `Feed` is the Python object behind a dataset. It opens a `Reader` for each pass over the data.
+A *feed* is the Python object behind a dataset, and a *pass* is one iterator's reading of it. The
+dataset's graph (`arrivals` in graph.stages) calls OPEN to have the feed open a `Reader`, and then
+NEXT again and again to poll that.
 
 Ctrl-C must also reach a main thread that waits inside TensorFlow, where Python can't raise it. The
 signal's wake-up byte tells a thread of ours. If the main thread then stays where it is, the readers
@@ -48,8 +50,18 @@ _YES, _NO = np.array(True), np.array(False)
 _STUCK_S = 0.25
 _LOOK_S = 0.01
 
-_pipe: tuple[int, int] | None = None
+_signal_pipe: tuple[int, int] | None = None
 _stuck_at: tuple[FrameType, int] | None = None
+
+
+class Feed(Protocol):
+    """The Python object that a dataset's elements come from. It opens a Reader for each pass."""
+
+    @property
+    def transfer(self) -> Decoding:
+        """How the graph turns a reader's arrays into elements."""
+
+    def open(self) -> Reader: ...
 
 
 class Reader(Protocol):
@@ -65,21 +77,12 @@ class ElementError(Exception):
     """A reader's error that stands in the place of one element, so the pass can go on."""
 
 
-class Feed(Protocol):
-    """Opens a Reader for each pass."""
-
-    @property
-    def transfer(self) -> Decoding: ...
-
-    def open(self) -> Reader: ...
-
-
 class _Passes:
-    """What the callbacks of all datasets in this process share.
+    """The feeds and open readers of this process, which graphs refer to by number.
 
     A pass is known by a scalar that its iterator holds. TensorFlow adopts that array rather than
-    copy it, so the array's end tells that the iterator was dropped. TensorFlow's own way to tell,
-    a generator dataset, changes the malloc settings of the whole process for the worse.
+    copy it, so the array's end tells that the iterator was dropped. TensorFlow's own way to tell, a
+    generator dataset, changes the malloc settings of the whole process for the worse.
     """
 
     def __init__(self) -> None:
@@ -90,24 +93,26 @@ class _Passes:
         self._owners: weakref.WeakKeyDictionary[Feed, int] = weakref.WeakKeyDictionary()
         self._open: dict[int, Reader] = {}
         self._dropped: list[int] = []
-        self._running: set[int] = set()
+        self._running: set[int] = set()  # The threads that are polling a reader.
         self._exiting = threading.Event()
         self._sweeper: threading.Thread | None = None
 
     def number_of(self, feed: Feed) -> int:
-        """By which a graph can open the feed, for as long as that lives."""
+        """The number by which a graph can open the feed, for as long as the feed lives."""
         number = self._feed_numbers.setdefault(feed, next(self._numbers))
         self.feeds[number] = feed
         return number
 
     def adopt(self, inner: Feed, owner: Feed) -> None:
-        """The errors of `inner` are to come out of the dataset that reads `owner`."""
+        """Have the errors of `inner` come out of the dataset that reads `owner`."""
         self._owners[inner] = self.number_of(owner)
 
     def note_error(self, inner: Feed, error: BaseException) -> None:
+        """Keep an error of an adopted feed, for the iterator of its owner's dataset to raise."""
         self.errors[self._owners[inner]] = error
 
     def open(self, feed_id: np.ndarray) -> np.ndarray:
+        """Open a pass over a feed, and return the pass's number. It closes when that is freed."""
         self._close_dropped()
         feed, number = self.feeds.get(int(feed_id)), next(self._numbers)
         if feed and not self._exiting.is_set():
@@ -121,14 +126,14 @@ class _Passes:
         return held
 
     def next(self, number: np.ndarray, feed_id: np.ndarray, types: np.ndarray) -> list[Any]:
-        """Whether the pass goes on, whether an element follows, and that element."""
+        """Poll a pass. Returns whether it goes on, whether an element follows, and that element."""
         reader = self._open.get(int(number))
         if reader is None:  # It has failed, its epoch is over, or Python is exiting.
             return [_NO, _NO, *_filler(types)]
         self._running.add(threading.get_ident())
         try:
             arrays = reader.poll(_TICK_S)
-            if is_waiting():
+            if _is_interrupt_pending():
                 raise InterruptedError("This epoch was ended by Ctrl-C.")
         except StopIteration:
             return [_NO, _NO, *_filler(types)]
@@ -145,6 +150,7 @@ class _Passes:
 
     @contextlib.contextmanager
     def _noting_errors(self, feed_id: np.ndarray) -> Iterator[None]:
+        """Keep an error that ends a pass, since TensorFlow passes on only its text."""
         try:
             yield
         except KeyboardInterrupt as error:
@@ -168,6 +174,7 @@ class _Passes:
                 self._close(self._dropped.pop())
 
     def _sweep(self) -> None:
+        """Keep closing the readers whose iterators have been dropped."""
         while not self._exiting.wait(_SWEEP_INTERVAL_S):
             if self._open:
                 # TensorFlow lets go of adopted arrays only when it next calls into Python.
@@ -176,7 +183,10 @@ class _Passes:
                 self._close_dropped()
 
     def exit(self) -> None:
-        """Let prefetch threads run dry: one that calls Python during its shutdown aborts it."""
+        """Close all readers at Python's exit, and let prefetch threads run dry.
+
+        One that calls Python during its shutdown aborts the process.
+        """
         self._exiting.set()
         if self._sweeper:
             self._sweeper.join(2.0)
@@ -205,30 +215,37 @@ atexit.register(PASSES.exit)
 
 
 def watch_for_interrupts() -> None:
-    """Does nothing outside the main thread, or where an event loop has the wake-up descriptor."""
-    global _pipe
+    """Have Ctrl-C end the passes that the main thread is waiting for.
+
+    Does nothing outside the main thread, or where an event loop has the wake-up descriptor.
+    """
+    global _signal_pipe
     if threading.current_thread() is not threading.main_thread():
         return
-    if _pipe is None:
-        _pipe = os.pipe()
-        os.set_blocking(_pipe[1], False)
-        threading.Thread(target=_listen, args=_pipe[:1], name="dsrun-ctrl-c", daemon=True).start()
-    other = signal.set_wakeup_fd(_pipe[1], warn_on_full_buffer=False)
-    if other not in (-1, _pipe[1]):
+    if _signal_pipe is None:
+        _signal_pipe = os.pipe()
+        os.set_blocking(_signal_pipe[1], False)
+        threading.Thread(
+            target=_listen_for_interrupts, args=_signal_pipe[:1], name="dsrun-ctrl-c", daemon=True
+        ).start()
+    other = signal.set_wakeup_fd(_signal_pipe[1], warn_on_full_buffer=False)
+    if other not in (-1, _signal_pipe[1]):
         signal.set_wakeup_fd(other)
 
 
-def is_waiting() -> bool:
+def _is_interrupt_pending() -> bool:
     """Whether a Ctrl-C has come that the main thread can't attend to."""
-    return _stuck_at is not None and _place() == _stuck_at
+    return _stuck_at is not None and _main_thread_position() == _stuck_at
 
 
-def _place() -> tuple[FrameType, int]:
+def _main_thread_position() -> tuple[FrameType, int]:
+    """The main thread's frame and instruction, which stay the same while it is in TensorFlow."""
     frame = sys._current_frames()[threading.main_thread().ident or 0]
     return frame, frame.f_lasti
 
 
-def _listen(pipe: int) -> None:
+def _listen_for_interrupts(pipe: int) -> None:
+    """After each Ctrl-C, set `_stuck_at` for as long as the main thread does not move."""
     global _stuck_at
     while numbers := os.read(pipe, 64):
         # A program with a handler of its own may want to finish its step.
@@ -236,24 +253,24 @@ def _listen(pipe: int) -> None:
             signal.SIGINT in numbers
             and signal.getsignal(signal.SIGINT) is signal.default_int_handler
         ):
-            place, since = _place(), time.monotonic()
-            while _place() == place and time.monotonic() - since < _STUCK_S:
+            place, since = _main_thread_position(), time.monotonic()
+            while _main_thread_position() == place and time.monotonic() - since < _STUCK_S:
                 time.sleep(_LOOK_S)
-            if _place() == place:
+            if _main_thread_position() == place:
                 with errors_without_python():
                     _stuck_at = place
-                    while _place() == place:
+                    while _main_thread_position() == place:
                         time.sleep(_LOOK_S)
             del place
             _stuck_at = None
 
 
-def _forget() -> None:
-    """A forked child's signals are not this process's."""
-    global _pipe, _stuck_at
-    if _pipe and (other := signal.set_wakeup_fd(-1)) != _pipe[1]:
+def _stop_watching_in_child() -> None:
+    """Give up the wake-up descriptor in a forked child, whose signals are not its parent's."""
+    global _signal_pipe, _stuck_at
+    if _signal_pipe and (other := signal.set_wakeup_fd(-1)) != _signal_pipe[1]:
         signal.set_wakeup_fd(other)
-    _pipe = _stuck_at = None
+    _signal_pipe = _stuck_at = None
 
 
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_stop_watching_in_child)

@@ -1,7 +1,9 @@
-"""A pass over a segment that turns each input, such as a file, into a lane of any length.
+"""A pass over a segment that turns each input, such as a file, into any number of elements.
 
-One runner reads a lane, a split at a time. The skeleton interleaves lanes as it would files.
-Lanes whose turn has yet to come are read ahead, as far as a bounded buffer allows.
+A *segment* is a run of costly steps that workers apply to the trainer's inputs. What comes of one
+input is a *lane*. One runner reads a lane, a *split* of some elements at a time. The trainer's
+graph gets each lane as a dataset, and interleaves those as it would files. Lanes whose turn has yet
+to come are read ahead, as far as a bounded buffer allows.
 """
 
 from __future__ import annotations
@@ -17,14 +19,14 @@ from dsrun.client.loaders.scheduler import TICK_S
 from dsrun.client.loaders.splits import Split
 from dsrun.client.loaders.window import Window
 from dsrun.frameworks.tensorflow.trainer.common.passes import PASSES
-from dsrun.frameworks.tensorflow.trainer.ordered.homes import LANE
-from dsrun.frameworks.tensorflow.trainer.ordered.program import Stage
+from dsrun.frameworks.tensorflow.trainer.ordered.program import SegmentSetup
 from dsrun.frameworks.tensorflow.trainer.ordered.segment_pass import (
     AHEAD_BYTES,
-    Epoch,
-    InOrder,
+    LANE,
     Item,
     SegmentPass,
+    SkeletonRun,
+    SplitReader,
 )
 from dsrun.net.arrays import Batch
 from dsrun.net.messages.segments import Ask, Made
@@ -38,15 +40,18 @@ _SINGLES_UNDER_WAY = 8
 _MOST_SPLITS = 1024  # That a lane holds. A lone one gains nothing from more than a few.
 
 
-class Lane(InOrder):
-    """What comes of one input. It is a feed, and that feed's only reader."""
+class Lane(SplitReader):
+    """Asks for the elements that come of one input, and gives them in their order.
+
+    The trainer's graph opens it as a feed (see passes.py), whose only reader is the lane itself.
+    """
 
     def __init__(self, owner: LanePass, inputs: Batch, position: int) -> None:
         super().__init__(owner)
-        self.transfer = owner.stage.segment.transfer
+        self.transfer = owner.setup.segment.transfer
         self._owner, self._inputs, self._position = owner, inputs, position
-        self._ask = owner.epoch.ask_for(owner.stage, derive(owner.key, position) >> 1)
-        runners = owner.epoch.pool
+        self._ask = owner.run.ask_for(owner.setup, derive(owner.key, position) >> 1)
+        runners = owner.run.pool
         self._window = Window(runners, runners.new_chain())
         self._asked = self._checksum = self._units = 0
         self._making_s = 0.0
@@ -56,9 +61,9 @@ class Lane(InOrder):
         return self
 
     def top_up(self, room_bytes: float, is_alone: bool) -> None:
-        """Ask for more, if there is room. The caller holds the pass's lock."""
+        """Ask for more splits, as far as `room_bytes` allows. The caller holds the pass's lock."""
         pace, window = self._owner.pace, self._window
-        depth = _UNDER_WAY if self._owner.stage.most > 1 else _SINGLES_UNDER_WAY
+        depth = _UNDER_WAY if self._owner.setup.split_limit > 1 else _SINGLES_UNDER_WAY
         most_splits = 2 * depth if is_alone else _MOST_SPLITS
         answers = [split.value for split in window if split.is_done]
         for made, _ in filter(None, answers):
@@ -69,20 +74,22 @@ class Lane(InOrder):
             other_bytes = room_bytes - count * pace.unit_bytes
             if window and not window.has_room(most_splits, other_bytes, pace.unit_bytes):
                 return
-            count = self._owner.homes.count((self._position, self._asked), count)
+            count = self._owner.cache_map.count((self._position, self._asked), count)
             ask = msgspec.structs.replace(self._ask, offset=self._asked, count=count)
             split = self._owner.ask(window, ask, self._inputs, self._position)
-            if self._owner.stage.may_move and self._has_answer:
+            if self._owner.setup.may_move and self._has_answer:
                 self._let_move(ask, split)
             self._asked, under_way = self._asked + count, under_way + 1
 
     def _let_move(self, latest: Ask, split: Split) -> None:
+        """Allow another worker to take this lane over, once it has read up to `latest`."""
         arrays = self._inputs.arrays
         self._window.let_move(
             split.name, lambda: (msgspec.structs.replace(latest, only_seeks=True), arrays)
         )
 
     def _note(self, made: Made) -> None:
+        """Learn from an answer whether the lane has ended, and what another runner must check."""
         if made.checksums and not self._has_answer:
             self._ask.first_checksum = made.checksums[0]
         self._has_answer, self._ask.stamps = True, max(self._ask.stamps, made.stamps, key=len)
@@ -90,7 +97,7 @@ class Lane(InOrder):
             self._has_ended = True
             self._window.release()
 
-    def _more(self, timeout_s: float) -> Sequence[Item] | None:
+    def _next_items(self, timeout_s: float) -> Sequence[Item] | None:
         owner = self._owner
         with owner.changed:
             owner.top_up(self)
@@ -129,15 +136,16 @@ class Lane(InOrder):
 
 
 class LanePass(SegmentPass):
-    """Its reader gets the number of each lane's feed. The lanes may outlast that reader."""
+    """Makes a lane of each input in a thread, and keeps all open lanes asking for splits."""
 
-    def __init__(self, epoch: Epoch, stage: Stage, key: int) -> None:
-        super().__init__(epoch, stage, key)
+    def __init__(self, run: SkeletonRun, setup: SegmentSetup, key: int) -> None:
+        super().__init__(run, setup, key)
         self._lanes: dict[Lane, None] = {}  # Those that still have splits to take.
+        # What the reader has yet to get: lanes, errors among the inputs, and None for their end.
         self._ahead: collections.deque[Lane | Exception | None] = collections.deque()
         self._wants_inputs = True
 
-    def _feed(self) -> None:
+    def _ask_for_splits(self) -> None:
         position = 0
         while True:
             with self.changed:
@@ -145,11 +153,13 @@ class LanePass(SegmentPass):
                     self.top_up(lane)
                 if self.is_closed or not (self._wants_inputs or self._lanes):
                     return
-                most = _LANES_AHEAD_EACH * self.epoch.pool.workers
+                most = _LANES_AHEAD_EACH * self.run.pool.workers
                 if not self._wants_inputs or len(self._ahead) >= most:
                     self.changed.wait(TICK_S / 4 if self._lanes else None)
                     continue
-            inputs, error = self.gather(self.homes.count((position, LANE), self._inputs_each()))
+            inputs, error = self.next_inputs(
+                self.cache_map.count((position, LANE), self._inputs_each())
+            )
             with self.changed:
                 if self._wants_inputs and inputs:
                     lane = Lane(self, inputs, position)
@@ -162,11 +172,16 @@ class LanePass(SegmentPass):
                 self.changed.notify_all()
 
     def _inputs_each(self) -> int:
-        """A lane costs milliseconds. Keys count within one, so they must not depend on timing."""
-        is_free = self.stage.segment.is_chained and not self.stage.is_keyed
+        """How many inputs go into one lane, since opening a lane costs milliseconds.
+
+        Random draws are seeded by the position in a lane, so with those it must not depend on
+        timing.
+        """
+        is_free = self.setup.segment.is_chained and not self.setup.is_keyed
         return self.pace.inputs if is_free else 1
 
     def top_up(self, lane: Lane) -> None:
+        """Let a lane ask for more, within its share of the bytes that may be read ahead."""
         lane.top_up(AHEAD_BYTES / max(len(self._lanes), 2), len(self._lanes) == 1)
 
     def forget(self, lane: Lane) -> None:
@@ -174,6 +189,7 @@ class LanePass(SegmentPass):
         self.changed.notify_all()
 
     def next_lane(self, timeout_s: float) -> Lane | Exception | None:
+        """The next lane or error, or None if that is late. Raises StopIteration at the end."""
         with self.changed:
             if not self.changed.wait_for(lambda: self._ahead or self.is_closed, timeout_s):
                 return None
@@ -183,6 +199,7 @@ class LanePass(SegmentPass):
             return self._ahead.popleft()
 
     def drop_those_ahead(self) -> None:
+        """Make no more lanes, and close those that the reader has not got. The others go on."""
         with self.changed:
             self._wants_inputs = False
             for lane in self._ahead:
@@ -199,14 +216,14 @@ class LanePass(SegmentPass):
                 lane.close()
 
 
-class LaneNumbers(InOrder):
-    """The reader of a pass with lanes."""
+class LaneNumbers(SplitReader):
+    """The reader of a LanePass. It gives the number by which a graph can open each lane."""
 
     def __init__(self, owner: LanePass) -> None:
         super().__init__(owner)
         self._owner = owner
 
-    def _more(self, timeout_s: float) -> Sequence[Item] | None:
+    def _next_items(self, timeout_s: float) -> Sequence[Item] | None:
         lane = self._owner.next_lane(timeout_s)
         if isinstance(lane, Lane):
             return [Batch([np.array(PASSES.number_of(lane), np.int64)], 0)]

@@ -1,4 +1,8 @@
-"""A pass over a segment that turns each input into few elements. Any worker can take a split."""
+"""A pass over a segment that turns each input into few elements, as maps and filters do.
+
+A *segment* is a run of costly steps that workers apply to the trainer's inputs. A *split* is a run
+of those inputs, which any worker can take. See segment_pass.py.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +11,13 @@ import time
 from collections.abc import Sequence
 
 from dsrun.client.loaders.window import Window
-from dsrun.frameworks.tensorflow.trainer.ordered.program import Stage
+from dsrun.frameworks.tensorflow.trainer.ordered.program import SegmentSetup
 from dsrun.frameworks.tensorflow.trainer.ordered.segment_pass import (
     AHEAD_BYTES,
-    Epoch,
-    InOrder,
     Item,
     SegmentPass,
+    SkeletonRun,
+    SplitReader,
 )
 
 # Two keep a worker busy. The others are finished splits that wait for a slower one before them.
@@ -21,35 +25,38 @@ _SPLITS_EACH = 4
 _WATCHED_TOGETHER = 2
 
 
-class MapPass(SegmentPass, InOrder):
-    """Keeps a window of splits going, so a late worker holds up the others and fills nothing."""
+class MapPass(SegmentPass, SplitReader):
+    """Asks for splits of inputs in a thread, and gives their results in the inputs' order.
 
-    def __init__(self, epoch: Epoch, stage: Stage, key: int) -> None:
-        SegmentPass.__init__(self, epoch, stage, key)
-        InOrder.__init__(self, self)
-        self._window = Window(epoch.pool)
+    Only a window of splits is under way, so a late worker holds up the others and fills no buffer.
+    """
+
+    def __init__(self, run: SkeletonRun, setup: SegmentSetup, key: int) -> None:
+        SegmentPass.__init__(self, run, setup, key)
+        SplitReader.__init__(self, self)
+        self._window = Window(run.pool)
         # The errors among the inputs, each with the number of splits that come before it.
         self._input_errors: collections.deque[tuple[int, Exception]] = collections.deque()
         self._taken = 0
         self._has_all_inputs = False
 
-    def _feed(self) -> None:
+    def _ask_for_splits(self) -> None:
         # Only a second call shows whether what Python code has set up in the first is state.
-        least = _WATCHED_TOGETHER if self.stage.steps else 1
-        position, most = self.stage.first, 1
+        least = _WATCHED_TOGETHER if self.setup.steps else 1
+        position, most = self.setup.first_position, 1
         while self._await_room():
             start = time.monotonic()
             wanted = max(min(self.pace.count, most), 1 if self.pace.has_measures else least)
-            inputs, error = self.gather(self.homes.count((position, 0), wanted))
+            inputs, error = self.next_inputs(self.cache_map.count((position, 0), wanted))
             # Inputs that come slowly must not wait for a split to fill.
             is_slow = time.monotonic() - start > 2 * self.pace.limits.seconds
             most = max(1, inputs.count // 2) if inputs and is_slow else 4 * self.pace.count
             with self.changed:
                 if self.is_closed:  # A runner would keep the graph of an epoch that has ended.
                     return
-                self._window.switch_to(self.epoch.pool)
+                self._window.switch_to(self.run.pool)
                 if inputs:
-                    ask = self.epoch.ask_for(self.stage, self.key + position)
+                    ask = self.run.ask_for(self.setup, self.key + position)
                     self.ask(self._window, ask, inputs, position)
                     position += inputs.count
                 if error:
@@ -64,7 +71,7 @@ class MapPass(SegmentPass, InOrder):
 
         def has_room() -> bool:
             window, errors = self._window, len(self._input_errors)
-            most = _SPLITS_EACH * self.epoch.pool.workers - errors
+            most = _SPLITS_EACH * self.run.pool.workers - errors
             is_nearly_empty = len(window) + errors < 2
             return is_nearly_empty or window.has_room(most, AHEAD_BYTES, self.pace.unit_bytes)
 
@@ -72,7 +79,7 @@ class MapPass(SegmentPass, InOrder):
             self.changed.wait_for(lambda: self.is_closed or has_room())
             return not self.is_closed
 
-    def _more(self, timeout_s: float) -> Sequence[Item] | None:
+    def _next_items(self, timeout_s: float) -> Sequence[Item] | None:
         window, errors = self._window, self._input_errors
         with self.changed:
             if not self.changed.wait_for(

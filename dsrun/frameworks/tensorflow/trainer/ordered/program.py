@@ -1,13 +1,19 @@
-"""An ordered plan as the runners' payload, and as the trainer's graphs for each epoch.
+"""Turns an ordered plan into what is run: the runners' payload, and the trainer's own graphs.
 
-`Copies` tells when the workers' copies of the trainer's variables and Python objects are stale.
+A *segment* is a run of costly steps, which workers apply to inputs from the trainer, a *split* of
+some inputs at a time. A *lane* is what comes of one input, such as a file, where that is read bit
+by bit. The *skeleton* is the rest of the pipeline. The trainer runs it as one graph for the result,
+and one for each segment's inputs.
+
+`WorkerCopies` tells when the workers' copies of the trainer's variables and Python objects are
+stale.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 import tensorflow as tf
@@ -23,7 +29,6 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     signature,
     walk,
 )
-from dsrun.frameworks.tensorflow.graph.parallelism import make_sequential
 from dsrun.frameworks.tensorflow.graph.transfer import (
     PACK_BYTES,
     SegmentCodec,
@@ -63,7 +68,7 @@ from dsrun.process import templates
 MAY_GIVE, CHECK_END = "dsrun_may_give", "dsrun_check_end"
 EPOCH_NODE = "dsrun_ordered_epoch"
 _EPOCH = const(0, name=EPOCH_NODE)
-_MOST_PACKED, _MOST = 16384, 256
+_SPLIT_LIMIT_PACKED, _SPLIT_LIMIT = 16384, 256
 _FED_PACK = 64
 _NEVER_FAIL = ("Range", "Shuffle", "Repeat", "Take", "Skip", "Shard", "Zip", "Batch")
 
@@ -72,20 +77,20 @@ _LEAST_PAUSE_S, _PAUSE_FACTOR = 0.05, 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage:
-    """What the trainer needs to feed one segment, and to read it."""
+class SegmentSetup:
+    """What the trainer needs to send one segment its inputs, and to read its results."""
 
     number: int
     segment: Segment
     inputs: GraphDef  # In packs. An error among them costs its whole pack.
     is_last: bool  # The skeleton reads it, and no other segment's inputs do.
-    salts: slice  # Of the run's seeds.
-    is_keyed: bool
-    most: int  # Inputs or elements in a split.
+    salts: slice  # Its part of the run's seeds.
+    is_keyed: bool  # Its random draws are seeded by each element's position.
+    split_limit: int  # The most inputs or elements in a split.
     may_move: bool  # Its lanes give the same when they are read again, and no runner caches them.
     steps: Sequence[Step]  # Those whose Python its runners watch for state.
     is_read_once: bool  # It is one lane, which an epoch opens once.
-    first: int = 0  # The position of its first input, on which its random draws depend.
+    first_position: int = 0  # Of its first input, on which its random draws depend.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,60 +98,64 @@ class Graphs:
     """What the trainer runs in an epoch."""
 
     root: GraphDef
-    stages: list[Stage]
+    setups: list[SegmentSetup]
 
 
 class OrderedProgram:
-    """`seeds` are this rank's. Ranks that share the stream all use those of rank 0."""
+    """An ordered plan as the `graphs` that the trainer runs, and the `payload` of its runners.
+
+    `seeds` are this rank's. Ranks that share the stream all use those of rank 0.
+    """
 
     def __init__(self, plan: Plan, dataset: tf.data.Dataset, compression: str | None) -> None:
         skeleton = plan.skeleton
         assert skeleton
-        self.plan, self.copies = plan, Copies(plan, dataset)
-        self._held: list[object] = []
+        self.plan, self.copies = plan, WorkerCopies(plan, dataset)
         self.seeds: list[tuple[int, int, int, int]] = list(plan.seeds)
-        is_lossy = any(segment.lossy for segment in skeleton.segments)
-        self._root = _checked(skeleton.root) if is_lossy or self.copies else skeleton.root
+        self._held: list[object] = []  # The large constants that the trainer's graphs fetch.
         self._inputs: list[Node] = []
+        self._root = skeleton.root
+        if self.copies or any(segment.lossy for segment in skeleton.segments):
+            # So the run can count the elements, and stop them. ignore_errors would hide its errors.
+            self._root = _asking_the_run(self._root, MAY_GIVE, stages.taken_while)
         # Making an iterator advances the shuffles before it, even if it is then never read.
         counted = skeleton.segments if seeds.redraws(plan.work) else []
         self._counters = {
             segment.feed.name: IteratorCount.once(const(0, name=count_name(segment)))
             for segment in counted
         }
-        in_root = set(walk(skeleton.root))
-        may_be_cut, repeated = _read_in_part(skeleton), seeds.repeated_nodes(plan.work)
-        self.graphs = Graphs(self._for_trainer(self._root), [])
-        for number, work in enumerate(plan.works):
+        self.graphs = Graphs(self._for_trainer(self._root), list(self._set_up_segments(skeleton)))
+        self.payload = self._payload(compression)
+
+    def _set_up_segments(self, skeleton: Skeleton) -> Iterator[SegmentSetup]:
+        """Build the graph of each segment's inputs, and add the segment's salts to the seeds."""
+        in_root, may_be_cut = set(walk(skeleton.root)), _read_in_part(skeleton)
+        repeated = seeds.repeated_nodes(self.plan.work)
+        for number, work in enumerate(self.plan.works):
             segment, start = work.segment, len(self.seeds)
             self.seeds += [(salt, 0, -1, 0) for salt in work.salts]
             datasets = filter(is_dataset, walk(segment.inputs))
             may_fail = not all(is_a(node, *_NEVER_FAIL) for node in datasets)
             is_lone = may_fail and (segment.lossy or segment in may_be_cut)
-            size = 1 if is_lone else _pack_size(segment, plan.works)
-            inputs = eager.as_it_is(
-                stages.batched(segment.input_transfer.sending(segment.inputs), size)
+            size = 1 if is_lone else _pack_size(segment, self.plan.works)
+            rows = segment.input_transfer.sending(segment.inputs)
+            self._inputs.append(inputs := eager.as_it_is(stages.batched(rows, size)))
+            split_limit = _SPLIT_LIMIT_PACKED if segment.transfer.packing else _SPLIT_LIMIT
+            yield SegmentSetup(
+                number,
+                segment,
+                inputs=self._for_trainer(inputs),
+                is_last=segment.feed in in_root,
+                salts=slice(start, len(self.seeds)),
+                is_keyed=work.is_keyed,
+                split_limit=1 if work.may_wait else split_limit,
+                may_move=not (work.may_vary or work.runs_python or segment.cache),
+                steps=work.python.steps if work.python else (),
+                is_read_once=bool(segment.undivided) and segment.members[-1].name not in repeated,
             )
-            self._inputs.append(inputs)
-            self.graphs.stages.append(
-                Stage(
-                    number,
-                    segment,
-                    self._for_trainer(inputs),
-                    segment.feed in in_root,
-                    slice(start, len(self.seeds)),
-                    work.is_keyed,
-                    1 if work.may_wait else _MOST_PACKED if segment.transfer.packing else _MOST,
-                    may_move=not (work.may_vary or work.runs_python or segment.cache),
-                    steps=work.python.steps if work.python else (),
-                    is_read_once=bool(segment.undivided)
-                    and segment.members[-1].name not in repeated,
-                )
-            )
-        self.payload = self._payload(compression)
 
     @property
-    def has_state_here(self) -> bool:
+    def has_state_in_trainer(self) -> bool:
         """Whether running its skeleton a second time would advance the trainer's state twice."""
         local = (node for node in walk(self.plan.work) if node.name in self.plan.local)
         return not all(is_a(node, "Cache") for node in local)
@@ -154,23 +163,33 @@ class OrderedProgram:
     def is_cut_like(self, other: OrderedProgram) -> bool:
         """Whether its runners can serve the other's skeleton."""
         ours, theirs = (
-            [[member.name for member in stage.segment.members] for stage in each.graphs.stages]
+            [[member.name for member in setup.segment.members] for setup in each.graphs.setups]
             for each in (self, other)
         )
         return ours == theirs
 
     def graphs_after(self, taken: Sequence[Sequence[int]], first: int, *, silent: bool) -> Graphs:
-        """For the rest of an epoch. See `skip_taken`. A `silent` one runs for its effects."""
-        stages = [
-            dataclasses.replace(stage, inputs=self._for_trainer(inputs, taken), first=first)
+        """The graphs for the rest of an epoch, which leave out what the ranks have `taken`.
+
+        `first` is the position of the first input that is left. A `silent` graph gives no elements,
+        and runs only for its effects on the trainer's state.
+        """
+        setups = [
+            dataclasses.replace(
+                setup, inputs=self._for_trainer(inputs, taken), first_position=first
+            )
             if any(node.name == START for node in walk(inputs))
-            else stage
-            for stage, inputs in zip(self.graphs.stages, self._inputs)
+            else setup
+            for setup, inputs in zip(self.graphs.setups, self._inputs)
         ]
-        root = _without_elements(self._root) if silent else self._root
-        return Graphs(self._for_trainer(root, taken), stages)
+        root = self._root
+        if silent:
+            root = stages.filtered(root, lambda *_: [const(False, tf.bool)])
+        return Graphs(self._for_trainer(root, taken), setups)
 
     def _for_trainer(self, root: Node, taken: Sequence[Sequence[int]] = ()) -> GraphDef:
+        """A part of the skeleton as a graph that runs here, with the trainer's own variables."""
+
         def change(node: Node) -> Node:
             if is_a(node, "Cache"):
                 return node.on(_with_end_checked(node.inputs[0]))
@@ -196,6 +215,7 @@ class OrderedProgram:
         return graph
 
     def _payload(self, compression: str | None) -> TaskPayload:
+        """What each runner is sent once: all segments' graphs, and their large constants."""
         sent = Segments([], {}, self.plan.modules, compression)
         contents: dict[str, bytes] = {}
         for work in self.plan.works:
@@ -208,6 +228,7 @@ class OrderedProgram:
         return TaskPayload(templates.TENSORFLOW, data, codec, list(contents.values()))
 
     def _spec(self, work: SegmentWork, node: Node) -> SegmentSpec:
+        """One segment as its runners get it. `node` is its graph without large constants."""
         segment = work.segment
         has_seeds = any(map(seeds.is_seeded_op, segment.members))
         for options in self.plan.options:
@@ -217,26 +238,24 @@ class OrderedProgram:
         function_state.unseed_random_ops(graph)
         function_state.fix_order(graph)
         if work.is_keyed:
-            make_sequential(graph)  # Or one element would draw from another's key.
+            parallelism.make_sequential(graph)  # Or one element would draw from another's key.
+        may_vary = segment.has_lanes and (work.may_vary or work.runs_python)
         return SegmentSpec(
-            graph.SerializeToString(),
-            [dtype.as_datatype_enum for dtype in segment.input_transfer.carriers],
-            [dtype.as_datatype_enum for dtype in segment.transfer.carriers],
-            bool(segment.transfer.packing),
-            segment.has_lanes,
-            segment.lossy
-            or work.runs_python
-            or work.may_wait
-            or (segment.has_lanes and work.may_vary),
-            segment.has_lanes and (work.may_vary or work.runs_python),
-            has_seeds or work.runs_python,
-            work.width,
-            segment.cache,
+            graph=graph.SerializeToString(),
+            input_types=[dtype.as_datatype_enum for dtype in segment.input_transfer.carriers],
+            types=[dtype.as_datatype_enum for dtype in segment.transfer.carriers],
+            is_packed=bool(segment.transfer.packing),
+            has_lanes=segment.has_lanes,
+            goes_singly=segment.lossy or work.runs_python or work.may_wait or may_vary,
+            may_vary=may_vary,
+            is_per_epoch=has_seeds or work.runs_python,
+            width=work.width,
+            cache=segment.cache,
         )
 
 
 def count_name(segment: Segment) -> str:
-    """Of the node that holds the seed of a segment's IteratorCount."""
+    """The name of the node that holds the seed of a segment's IteratorCount."""
     return f"{segment.feed.name}_count"
 
 
@@ -250,29 +269,25 @@ def _pack_size(segment: Segment, works: Sequence[SegmentWork]) -> int:
     return min(most, PACK_BYTES // max(element_bytes(specs), 1))
 
 
-def _asking(source: Node, token: str, stage: Callable[..., Node]) -> Node:
+def _asking_the_run(source: Node, token: str, add_stage: Callable[..., Node]) -> Node:
+    """Add a filter or a take_while whose predicate is the running epoch's callback `token`."""
+
     def ask(*arguments: Node) -> list[Node]:
         return [stages.callback(token, [(arguments[-1], tf.int64)], [tf.bool])]
 
-    return stage(source, ask, [(_EPOCH, tf.int64)])
-
-
-def _checked(root: Node) -> Node:
-    """Lets the epoch count the elements, and stop them. ignore_errors would hide its errors."""
-    return _asking(root, MAY_GIVE, stages.taken_while)
-
-
-def _without_elements(root: Node) -> Node:
-    return stages.filtered(root, lambda *_: [const(False, tf.bool)])
+    return add_stage(source, ask, [(_EPOCH, tf.int64)])
 
 
 def _with_end_checked(source: Node) -> Node:
-    """A segment also ends when its epoch does, which a cache must not take for the data's end."""
+    """Append a check that fails where a cache's input has ended only because its epoch has.
+
+    The cache would otherwise take that for the end of the data.
+    """
     specs = source.specs
     blank = stages.mapped(
         stages.counting(1), specs, lambda _: [stages.zero(s.dtype) for s in specs]
     )
-    nothing = _asking(blank, CHECK_END, stages.filtered)
+    nothing = _asking_the_run(blank, CHECK_END, stages.filtered)
     return make("ConcatenateDataset", source, nothing, **signature(specs))
 
 
@@ -288,8 +303,11 @@ def _read_in_part(skeleton: Skeleton) -> set[Segment]:
     return found
 
 
-class Copies:
-    """Those that one plan holds. Make it right after the plan."""
+class WorkerCopies:
+    """Tells when the variables and Python objects that a plan has copied for workers are stale.
+
+    Make it right after the plan. It is false if the plan has no such copies.
+    """
 
     def __init__(self, plan: Plan, dataset: tf.data.Dataset) -> None:
         functions = Functions(plan.library)
@@ -311,19 +329,24 @@ class Copies:
         return self._variables is not None or bool(self._sent)
 
     def are_outdated(self) -> bool:
-        """For an epoch's start. It pickles the code again, so it sees every change."""
+        """Whether anything has changed, for an epoch's start. It pickles the code again to see."""
         if self._pickles is None:
             return bool(self._changed_steps()) or self._digest() != self._values
-        return self._digest() != self._values or self._pickles != [
-            *map(python_functions.digest, self._sent)
-        ]
+        if self._digest() != self._values:
+            return True
+        return self._pickles != list(map(python_functions.digest, self._sent))
 
     @property
     def is_due(self) -> bool:
+        """Whether it is time for another look within an epoch."""
         return time.monotonic() >= self._due
 
     def seem_outdated(self) -> bool:
-        """A quicker look. A running generator can't be updated, so it is marked for the trainer."""
+        """Whether a quick look, which pickles nothing, finds a change.
+
+        A running generator can't be updated, so one that has changed is marked to run in the
+        trainer.
+        """
         changed = self._changed_steps()
         for step, variables in changed:
             if step.is_source:
@@ -331,6 +354,7 @@ class Copies:
         return bool(changed) or self._digest() != self._values
 
     def pause(self, busy_s: float) -> None:
+        """Put the next look off, in proportion to the time that this one took."""
         self._due = time.monotonic() + max(_LEAST_PAUSE_S, _PAUSE_FACTOR * busy_s)
 
     def _changed_steps(self) -> list[tuple[python_functions.Step, set[Variable]]]:

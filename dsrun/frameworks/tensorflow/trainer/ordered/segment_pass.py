@@ -1,4 +1,10 @@
-"""One pass over one segment: what its two kinds have in common."""
+"""What the two kinds of pass over a segment, in maps.py and lanes.py, have in common.
+
+A *segment* is a run of a pipeline's costly steps, which workers apply to inputs that the trainer
+makes. A *pass* goes through those inputs once. A *split* is one request to a worker: for all that
+comes of some inputs, or for a part of a *lane*, which is what comes of one input such as a file.
+`SegmentPass` asks for the splits, and `SplitReader` gives out their answers in order.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +27,7 @@ from dsrun.errors import DsrunError
 from dsrun.frameworks.tensorflow.graph import eager
 from dsrun.frameworks.tensorflow.private import worker_error
 from dsrun.frameworks.tensorflow.trainer.common.passes import ElementError
-from dsrun.frameworks.tensorflow.trainer.ordered.homes import Place, SplitHomes
-from dsrun.frameworks.tensorflow.trainer.ordered.program import Stage
+from dsrun.frameworks.tensorflow.trainer.ordered.program import SegmentSetup
 from dsrun.net.arrays import Batch, joined
 from dsrun.net.messages.data import Failure
 from dsrun.net.messages.segments import Ask, Made
@@ -32,39 +37,78 @@ AHEAD_BYTES = 256 << 20  # What one pass may have asked for, and not yet given t
 SPLIT_LIMITS = SplitLimits(0.1, 8 << 20, 1)  # Each segment has its own limit of units.
 _SPLITS_IN_A_CACHE = 16  # It keeps whole splits, so larger ones would leave much of it empty.
 _EXIT_WAIT_S = 2.0
+_MOST_SPLITS = 100_000
+_REFUSALS = 64  # After so many, the workers' caches are taken to be full.
+
+Place = tuple[int, int]  # A split's first input, and its offset in that input's lane.
+LANE = -1  # As an offset, it stands for how many inputs the lane has.
 
 Item = Union[Batch, Exception]
 
-_feeders: weakref.WeakKeyDictionary[threading.Thread, weakref.ref[SegmentPass]]
-_feeders = weakref.WeakKeyDictionary()
+_input_threads: weakref.WeakKeyDictionary[threading.Thread, weakref.ref[SegmentPass]]
+_input_threads = weakref.WeakKeyDictionary()
 
 
-class Epoch(Protocol):
-    """What a pass needs of the epoch that it belongs to."""
+class CacheMap:
+    """Remembers how a cached segment's splits were cut, and which worker keeps each answer.
+
+    Later passes then ask that worker for the same split. For a segment that is not cached it
+    remembers nothing.
+    """
+
+    def __init__(self, *, is_cached: bool) -> None:
+        self._refusals = 0 if is_cached else _REFUSALS
+        self._counts: dict[Place, int] = {}
+        self.ranks: dict[Place, int] = {}
+
+    def count(self, place: Place, usual: int) -> int:
+        """The size of the split at this place: the one that it had before, or else `usual`."""
+        if self._refusals < _REFUSALS and len(self._counts) < _MOST_SPLITS:
+            return self._counts.setdefault(place, usual)
+        return self._counts.get(place, usual)
+
+    def is_known(self, place: Place) -> bool:
+        return place in self._counts
+
+    def note(self, place: Place, rank: int, *, is_kept: bool) -> None:
+        """Note which worker has answered a split, and whether it keeps that answer."""
+        if is_kept:
+            self.ranks[place], self._refusals = rank, 0
+        elif self.is_known(place):
+            self.ranks.pop(place, None)
+            self._refusals += 1
+
+
+class SkeletonRun(Protocol):
+    """What a pass needs of the run of the trainer's graph that it belongs to. See stream.Run."""
 
     paces: list[Pace]
-    homes: list[SplitHomes]
+    cache_maps: list[CacheMap]
     failure: Exception | None
 
     @property
     def pool(self) -> RunnerPool: ...
 
-    def ask_for(self, stage: Stage, key: int) -> Ask: ...
-    def inputs_of(self, stage: Stage) -> tf.Tensor: ...
+    def ask_for(self, setup: SegmentSetup, key: int) -> Ask: ...
+    def inputs_of(self, setup: SegmentSetup) -> tf.Tensor: ...
     def fail(self, error: Exception) -> None: ...
-    def note_changes(self, stage: Stage, made: Made) -> None: ...
-    def raised(self, stage: Stage, error: Exception) -> ElementError: ...
+    def note_changes(self, setup: SegmentSetup, made: Made) -> None: ...
+    def error_for_graph(self, setup: SegmentSetup, error: Exception) -> ElementError: ...
     def cause_of(self, error: tf.errors.OpError) -> Exception: ...
 
 
 class SegmentPass:
-    """A thread reads the segment's inputs, and asks workers for what comes of them."""
+    """A thread that reads a segment's inputs, and asks workers for what comes of them.
 
-    def __init__(self, epoch: Epoch, stage: Stage, key: int) -> None:
-        self.epoch, self.stage, self.key = epoch, stage, key
-        self.pace = epoch.paces[stage.number]
+    `key` seeds the pass's random draws. `changed` guards its state, and is notified of each change.
+    """
+
+    def __init__(self, run: SkeletonRun, setup: SegmentSetup, key: int) -> None:
+        self.run, self.setup, self.key = run, setup, key
+        self.pace = run.paces[setup.number]
         # A resumed pass starts anywhere, so no other will have its splits.
-        self.homes = SplitHomes(is_cached=False) if stage.first else epoch.homes[stage.number]
+        is_resumed = setup.first_position > 0
+        self.cache_map = CacheMap(is_cached=False) if is_resumed else run.cache_maps[setup.number]
         self.changed = threading.Condition()
         self.is_closed = False
         self._inputs: eager.ArrayIterator | None = None
@@ -72,28 +116,29 @@ class SegmentPass:
         self.places: weakref.WeakKeyDictionary[Split, Place] = weakref.WeakKeyDictionary()
 
     def start(self, unread: int) -> None:
-        """It first makes the `unread` iterators that the local pipeline would have made."""
-        self.feeder = threads.start("feeder", lambda: self._run(unread), self._fail)
-        _feeders[self.feeder] = weakref.ref(self)
+        """Start the thread. It first makes `unread` iterators, as the local pipeline would have."""
+        self.input_thread = threads.start("feeder", lambda: self._read_inputs(unread), self._fail)
+        _input_threads[self.input_thread] = weakref.ref(self)
 
-    def _run(self, unread: int) -> None:
+    def _read_inputs(self, unread: int) -> None:
         try:
-            types = self.stage.segment.input_transfer.carriers
+            types = self.setup.segment.input_transfer.carriers
             for _ in range(unread + 1):
-                self._inputs = eager.ArrayIterator(self.epoch.inputs_of(self.stage), types)
-            self._feed()
+                self._inputs = eager.ArrayIterator(self.run.inputs_of(self.setup), types)
+            self._ask_for_splits()
         finally:
             self._inputs = None
 
-    def _feed(self) -> None:
+    def _ask_for_splits(self) -> None:
+        """Keep reading inputs and asking for splits, until none is left or the pass is closed."""
         raise NotImplementedError
 
     def _fail(self, error: Exception) -> None:
         if not self.is_closed:
-            self.epoch.fail(error)
+            self.run.fail(error)
 
-    def gather(self, most: int) -> tuple[Batch | None, Exception | None]:
-        """The next inputs, and the error that follows them. Neither, at their end."""
+    def next_inputs(self, most: int) -> tuple[Batch | None, Exception | None]:
+        """Up to `most` further inputs, and the error that follows them. At the end, neither."""
         rows: list[Batch] = []
         try:
             while self._inputs and most:
@@ -106,9 +151,9 @@ class SegmentPass:
                     rows.append(first)
                     most -= first.count
         except tf.errors.OpError as error:
-            if not self.stage.segment.lossy:
+            if not self.setup.segment.lossy:
                 self._inputs = None
-            return joined(rows) if rows else None, self.epoch.cause_of(error)
+            return joined(rows) if rows else None, self.run.cause_of(error)
         return joined(rows) if rows else None, None
 
     def ask(self, window: Window, ask: Ask, inputs: Batch, position: int) -> Split:
@@ -116,12 +161,11 @@ class SegmentPass:
         is_lane = window.chain is not None
         units, pace = ask.count or inputs.count, self.pace
         input_bytes = 0 if is_lane else inputs.size_bytes
-        cached_at, ask.keeps = (
-            self.homes.ranks.get((position, ask.offset)),
-            self.homes.is_known((position, ask.offset)),
-        )
+        place = position, ask.offset
+        cached_at, ask.keeps = self.cache_map.ranks.get(place), self.cache_map.is_known(place)
 
         def note(answer: tuple[Made, list[np.ndarray]]) -> Any:
+            """Tell the pace how long an answer took, and how large it is."""
             made, size_bytes = answer[0], max(input_bytes, Batch(answer[1]).size_bytes)
             count = sum(item if isinstance(item, int) else 1 for item in made.items)
             if made.making_s:  # It has not come from a cache.
@@ -133,7 +177,7 @@ class SegmentPass:
             return answer
 
         span = f" to {position + units - 1}" if units > 1 and not is_lane else ""
-        text = f"Input {position}{span} of this pipeline's {self.stage.segment.name}"
+        text = f"Input {position}{span} of this pipeline's {self.setup.segment.name}"
 
         def name(_: int) -> str:  # A chain keeps this, so it must not hold the chain or the pass.
             return text
@@ -144,7 +188,7 @@ class SegmentPass:
             request, name, units=units, prepare=note, is_typical=is_typical, cached_at=cached_at
         )
         if ask.keeps:
-            self.places[split] = position, ask.offset
+            self.places[split] = place
         return split
 
     def close(self) -> None:
@@ -153,51 +197,52 @@ class SegmentPass:
             self.changed.notify_all()
 
 
-class InOrder:
+class SplitReader:
     """Gives a reader the elements and the errors of some splits, one split after the other."""
 
     def __init__(self, owner: SegmentPass) -> None:
-        self._epoch, self._stage = owner.epoch, owner.stage
-        self._homes, self._places = owner.homes, owner.places
+        self._run, self._setup = owner.run, owner.setup
+        self._cache_map, self._places = owner.cache_map, owner.places
         self._items: collections.deque[Item] = collections.deque()
         self._error: Exception | None = None
         self._is_over = False
 
-    def _more(self, timeout_s: float) -> Sequence[Item] | None:
+    def _next_items(self, timeout_s: float) -> Sequence[Item] | None:
         """What follows, or None if that is not there yet. Raises StopIteration at the end."""
         raise NotImplementedError
 
     def poll(self, timeout_s: float) -> Sequence[np.ndarray] | None:
-        epoch, stage = self._epoch, self._stage
+        """The next arrays, or None if they are not there yet. Errors are raised in their place."""
+        run, setup = self._run, self._setup
         if self._error:  # The trainer has ignored it, and this segment has dropped more than that.
-            epoch.fail(self._error)
+            run.fail(self._error)
             self._is_over = True
         if self._is_over:
             raise StopIteration
         try:
-            if not (self._items or epoch.failure):
-                self._items.extend(self._more(timeout_s) or ())
+            if not (self._items or run.failure):
+                self._items.extend(self._next_items(timeout_s) or ())
         except DsrunError as error:
-            epoch.fail(error)
-        if epoch.failure:
+            run.fail(error)
+        if run.failure:
             self._is_over = True
-            raise epoch.raised(stage, epoch.failure)
+            raise run.error_for_graph(setup, run.failure)
         item = self._items.popleft() if self._items else None
         if isinstance(item, Exception):
-            self._error = None if stage.segment.lossy else item
-            raise epoch.raised(stage, item)
-        if item and stage.is_last:
-            epoch.pool.meter.elements += item.count
+            self._error = None if setup.segment.lossy else item
+            raise run.error_for_graph(setup, item)
+        if item and setup.is_last:
+            run.pool.meter.elements += item.count
         return item.arrays if item else None
 
     def _take(self, window: Window) -> tuple[Made, list[Item]]:
         """Takes the window's first split, which is finished, and unpacks it."""
         made, arrays = window.take(split := window.first)
         if made.changes:
-            self._epoch.note_changes(self._stage, made)
+            self._run.note_changes(self._setup, made)
         if place := self._places.pop(split, None):
-            self._homes.note(place, split.worker, is_kept=made.is_kept)
-        width, items, rest = len(self._stage.segment.transfer.specs), [], iter(arrays)
+            self._cache_map.note(place, split.worker, is_kept=made.is_kept)
+        width, items, rest = len(self._setup.segment.transfer.specs), [], iter(arrays)
         for item in made.items:
             items.append(
                 worker_error(item.code, f"On {split.where}: {item.summary}")
@@ -208,11 +253,14 @@ class InOrder:
 
 
 @atexit.register
-def _await_feeders() -> None:
-    """A thread that returns from TensorFlow while Python shuts down aborts the process."""
-    feeders, deadline = dict(_feeders), time.monotonic() + _EXIT_WAIT_S
-    for reference in feeders.values():
+def _await_input_threads() -> None:
+    """Close all passes at Python's exit, and wait for their threads.
+
+    A thread that returns from TensorFlow while Python shuts down aborts the process.
+    """
+    running, deadline = dict(_input_threads), time.monotonic() + _EXIT_WAIT_S
+    for reference in running.values():
         if owner := reference():
             owner.close()
-    for thread in feeders:
+    for thread in running:
         thread.join(max(0.0, deadline - time.monotonic()))

@@ -1,7 +1,9 @@
 """Gives an ordered stream's shuffles the seeds that they would have locally, pass after pass.
 
-A shuffle draws new seeds whenever an iterator over it is made. When that happens depends on the
-operations after it, and on how far the program reads. `starts_after_pass` counts how often.
+A shuffle *draws* new seeds whenever an iterator over it is made. An ordered stream builds a new
+graph for each pass (one iterator's reading of an epoch), so it has to know how many draws each
+shuffle would have made by then. That depends on the operations after the shuffle, and on how far
+the program has read. `starts_after_pass` works it out from the graph.
 """
 
 from __future__ import annotations
@@ -43,27 +45,33 @@ _NOTE_ITERATOR = "dsrun_note_iterator"
 _MOST_UNREAD = 100
 
 # The latest stream of each of the program's shuffles, which another one of it goes on from.
-_latest: BoundedDict[tuple[bytes, int | None], tuple[Shuffles, int]] = BoundedDict(1000)
-_counts: weakref.WeakValueDictionary[int, IteratorCount] = weakref.WeakValueDictionary()
+_latest_streams: BoundedDict[tuple[bytes, int | None], tuple[Shuffles, int]] = BoundedDict(1000)
+_counts_by_seed: weakref.WeakValueDictionary[int, IteratorCount] = weakref.WeakValueDictionary()
 _count_seeds = itertools.count(1)
 
-UNKNOWN = -1
-_MOST = 100_000  # To get to a draw, a generator has to make all those before it.
+UNKNOWN = -1  # In place of a count of draws. Saved states hold it too.
+_MOST_DRAWS = 100_000  # To get to a draw, a generator has to make all those before it.
 
 
 class PassSeeds(NamedTuple):
-    """Values for a pass's graphs, by their nodes' names. Only the trainer's have the `starts`."""
+    """The values that one pass puts into its graphs, by the names of their nodes."""
 
     constants: dict[str, int]
-    starts: dict[str, Node]
+    starts: dict[str, Node]  # Only for the trainer's graphs: where repeated shuffles go on.
     holders: list[object]  # The generators among the `starts` live in these.
 
 
 class Shuffles:
-    """Counts each shuffle's draws. Where a count is unknown, the epoch's number stands for it."""
+    """Counts the draws of each of a stream's shuffles, and gives each pass its seeds.
+
+    Where a count is UNKNOWN, the epoch's number stands in for it.
+    """
 
     def __init__(self, plan: Plan, rank: int | None) -> None:
-        """Ranks that share a stream have a `rank`. They must agree, however far each has read."""
+        """Begin where the latest stream of the same shuffles has stopped, or else at zero.
+
+        Ranks that share a stream have a `rank`. They must agree, however far each has read.
+        """
         self._root, self._is_shared = rewrite(plan.work, _without_data), rank is not None
         self._read: Callable[[], float] | None = None  # Of the pass that `counts` leaves out.
         self.counts = [0] * len(plan.seeds)
@@ -72,21 +80,25 @@ class Shuffles:
         segments = plan.skeleton.segments if plan.skeleton else []
         on_workers = {seeds.number_of(member) for segment in segments for member in segment.members}
         for number, generator in enumerate(plan.generators):
-            if earlier := _latest.get((generator, rank)):
+            if earlier := _latest_streams.get((generator, rank)):
                 self.counts[number] = earlier[0].at_next_pass()[earlier[1]]
             is_out_of_reach = number in self._repeated and number in on_workers
             if plan.has_tail or is_out_of_reach or plan.generators.count(generator) > 1:
                 self.counts[number] = UNKNOWN
             elif generator:
-                _latest[generator, rank] = self, number
+                _latest_streams[generator, rank] = self, number
 
     def resume(self, saved: Sequence[int], epoch: int) -> None:
-        """`saved` is an epoch's number, and then the counts at its start. Release 2 saved none."""
+        """Set the counts to those at the start of `epoch`, from what a state has saved.
+
+        `saved` is an epoch's number, and then the counts at its start. Release 2 saved none.
+        """
         first, *self.counts = saved or [epoch, *[UNKNOWN] * len(self.counts)]
         for _ in range(first, epoch):
             self.counts = starts_after_pass(self._root, self.counts, math.inf)
 
     def at_next_pass(self) -> list[int]:
+        """The counts at the start of the next pass, given how far the current one has been read."""
         if not self._read:
             return self.counts
         return starts_after_pass(
@@ -94,7 +106,10 @@ class Shuffles:
         )
 
     def begin_pass(self, unread: int, read: Callable[[], float]) -> None:
-        """`unread` iterators were made since the last one. `read` tells how far this one gets."""
+        """Move the counts on to the start of a new pass.
+
+        `unread` iterators were made since the last one. `read` tells how far this one gets.
+        """
         self.counts, self._read = self.at_next_pass(), read
         for _ in range(0 if self._is_shared else unread):
             self.counts = starts_after_pass(self._root, self.counts, 0)
@@ -102,20 +117,26 @@ class Shuffles:
     def for_pass(
         self, epoch: int, counts: Sequence[int], run_seeds: Sequence[Sequence[int]]
     ) -> PassSeeds:
-        values, own, held = dict[str, int](), dict[str, Node](), list[object]()
+        """The seeds of a pass at whose start the shuffles have made `counts` draws."""
+        result = PassSeeds({}, {}, [])
         for number, (count, fields) in enumerate(zip(counts, run_seeds)):
             given, is_repeated = seeds.Seeds(*fields), number in self._repeated
-            pair = given.at(epoch if count == UNKNOWN else 0 if is_repeated else count)
-            values |= dict(zip(seeds.node_names(number), pair))
+            # A repeated one draws within the pass too, so its generator is moved on instead.
+            draw = 0 if is_repeated else count
+            pair = given.at(epoch if count == UNKNOWN else draw)
+            result.constants.update(zip(seeds.node_names(number), pair))
             if is_repeated and count > 0:
                 holder, generator = _generator_after(pair, count)
-                own |= dict(zip(seeds.start_names(number), (generator, const(count))))
-                held.append(holder)
-        return PassSeeds(values, own, held)
+                result.starts.update(zip(seeds.start_names(number), (generator, const(count))))
+                result.holders.append(holder)
+        return result
 
 
 def _without_data(node: Node) -> Node:
-    """Counting needs only arrays' shapes. Any part of a parsed graph would keep all of it alive."""
+    """A copy of the node that has only the shapes of its arrays, which is all that counting needs.
+
+    It shares nothing with the original, since any part of a parsed graph keeps all of that alive.
+    """
     attrs = node.attrs
     if node.op == "Const" and (shape := attrs["value"].tensor.tensor_shape).dim:
         attrs = {"value": AttrValue(tensor={"tensor_shape": shape})}
@@ -151,7 +172,7 @@ class IteratorCount:
 
     def __init__(self) -> None:
         self.seed, self._made, self._unread = next(_count_seeds), 0, 0
-        _counts[self.seed] = self
+        _counts_by_seed[self.seed] = self
 
     @staticmethod
     def once(seed: Node) -> Node:
@@ -173,7 +194,8 @@ class IteratorCount:
 
     @staticmethod
     def note(seed: np.ndarray, value: np.ndarray) -> np.ndarray:
-        if self := _counts.get(int(seed)):
+        """The callback that gets an iterator's draw, and finds out how many were passed over."""
+        if self := _counts_by_seed.get(int(seed)):
             generator = seeds.Seeds(self.seed, self.seed, self._made, 1)
             for unread in range(_MOST_UNREAD):
                 if seeds.Seeds(*generator.at(unread), 0, 0).at(0)[0] == value:
@@ -185,83 +207,100 @@ class IteratorCount:
 private.register_callback(_NOTE_ITERATOR, IteratorCount.note)
 
 
+class _Iterators(NamedTuple):
+    """Iterators over one dataset. NaN is a number that only running the pipeline would tell."""
+
+    dataset: Node
+    asked: float  # How many elements each is asked for. Infinity is to the end.
+    how_many: float = 1
+
+
 def starts_after_pass(root: Node, before: Sequence[int], read: float) -> list[int]:
     """Each shuffle's count of draws, once a further iterator has given `read` elements.
 
     Infinity stands for a pass that was read to its end. `root` is from `seeds.make_settable`.
     """
     totals = [math.nan if draws == UNKNOWN else float(draws) for draws in before]
-    waiting = [(root, read + bool(read), 1.0)]  # TensorFlow reads ahead by itself.
+    waiting = [_Iterators(root, read + 1 if read else 0)]  # TensorFlow reads one ahead by itself.
     while waiting:
         node, asked, times = waiting.pop()
         if (number := seeds.number_of(node)) is not None:
             totals[number] += times
         waiting += [
-            (source, more, times * often)
-            for source, more, often in _iterators(node, asked)
-            if often and any(map(seeds.is_seeded_op, walk(source)))
+            _Iterators(made.dataset, made.asked, times * made.how_many)
+            for made in _input_iterators(node, asked)
+            if made.how_many and any(map(seeds.is_seeded_op, walk(made.dataset)))
         ]
-    return [int(total) if total <= _MOST else UNKNOWN for total in totals]
+    return [int(total) if total <= _MOST_DRAWS else UNKNOWN for total in totals]
 
 
-def _iterators(node: Node, asked: float) -> list[tuple[Node, float, float]]:
-    """Those that a node makes of its inputs, each with how far it is read and how many there are.
-
-    NaN stands for a number that only running the pipeline would tell.
-    """
+def _input_iterators(node: Node, asked: float) -> list[_Iterators]:
+    """The iterators that one iterator over `node` makes, if it is asked for so many elements."""
     kind, sources = kind_of(node.op), sources_of(node)
-    some = asked if asked in (0, math.inf) else math.nan
     if kind is Kind.ZIP:
         lengths = [_length(source) for source in sources]
         shortest = math.nan if any(map(math.isnan, lengths)) else min(lengths) + 1
-        return [(source, _least(asked, shortest), 1) for source in sources]
+        return [_Iterators(source, _least(asked, shortest)) for source in sources]
     if kind is Kind.CHOOSE:
-        stops = node.attrs["stop_on_empty_dataset"].b
-        return [(source, asked and (math.nan if stops else some), 1) for source in sources]
+        return [_Iterators(source, _asked_of_input(node, asked)) for source in sources]
     if kind is Kind.CONCATENATE:
-        rest = asked if asked == math.inf else asked and asked - _length(sources[0])
-        return [(sources[0], asked, 1), (sources[1], rest, not rest <= 0)]
+        rest = asked if asked in (0, math.inf) else asked - _length(sources[0])
+        second = [] if rest <= 0 else [_Iterators(sources[1], rest)]
+        return [_Iterators(sources[0], asked), *second]
     if kind is Kind.SOURCE:
-        return [(source, math.nan, math.nan) for source in sources]
+        return [_Iterators(source, math.nan, math.nan) for source in sources]
     source, *captured = sources
     if kind is Kind.REPEAT:
-        return _passes(source, argument(node, 1), asked)
+        return _iterators_of_repeat(source, argument(node, 1), asked)
     if is_a(node, "Take"):
         size = argument(node, 1)
-        return [(source, asked if size < 0 else _least(asked, size), size != 0)]
+        return [_Iterators(source, asked if size < 0 else _least(asked, size))] if size else []
     if kind is Kind.SHUFFLE:
-        return [(source, asked + _size(node), asked != 0)]
+        return [_Iterators(source, asked + _size_argument(node))] if asked else []
+    unknown = [_Iterators(other, math.nan, math.nan) for other in captured]
+    return [_Iterators(source, _asked_of_input(node, asked)), *unknown]
+
+
+def _asked_of_input(node: Node, asked: float) -> float:
+    """How many elements a node takes from its input, in order to give `asked` of its own."""
+    kind = kind_of(node.op)
+    if asked == 0 or kind in (Kind.MAP, Kind.HINT, Kind.CACHE):
+        return asked
     if is_a(node, "Skip"):
-        some = asked and asked + _size(node)
-    elif kind is Kind.BATCH or is_a(node, "Shard"):
-        some = asked * argument(node, 1)
-    elif kind in (Kind.MAP, Kind.HINT, Kind.CACHE):
-        some = asked
-    elif is_a(node, "TakeWhile"):
-        some = asked and math.nan
-    return [(source, some, 1), *((other, math.nan, math.nan) for other in captured)]
+        return asked + _size_argument(node)
+    if kind is Kind.BATCH or is_a(node, "Shard"):
+        return asked * argument(node, 1)
+    if is_a(node, "TakeWhile") or (kind is Kind.CHOOSE and node.attrs["stop_on_empty_dataset"].b):
+        return math.nan
+    return asked if asked == math.inf else math.nan
 
 
-def _passes(source: Node, times: int, asked: float) -> list[tuple[Node, float, float]]:
-    """TensorFlow removes repeat(1). Others start a spare pass, unless fused with a shuffle."""
-    if times in (0, 1) or asked == 0:
-        return [(source, asked, times != 0)]
-    length, is_fused = _length(source), is_a(source, "Shuffle")
+def _iterators_of_repeat(source: Node, times: int, asked: float) -> list[_Iterators]:
+    """The iterators over `source` that repeat(times) makes, if it is asked for so many elements."""
+    if times == 0:
+        return []
+    if times == 1 or asked == 0:  # TensorFlow removes repeat(1).
+        return [_Iterators(source, asked)]
+    length = _length(source)
     if times > 0 and (asked == math.inf or asked > times * length):
-        return [(source, math.inf, times), (source, 0, not is_fused)]
+        # After its last pass it starts a spare one, unless it is fused with a shuffle.
+        spare = [] if is_a(source, "Shuffle") else [_Iterators(source, 0)]
+        return [_Iterators(source, math.inf, times), *spare]
     if length == math.inf:
-        return [(source, asked, 1)]
+        return [_Iterators(source, asked)]
     whole = (asked - 1) // length if length else math.nan
-    return [(source, math.inf, whole), (source, asked - whole * length, 1)]
+    return [_Iterators(source, math.inf, whole), _Iterators(source, asked - whole * length)]
 
 
 def _length(node: Node) -> float:
     return math.nan if (length := estimates.count(node)) is None else length
 
 
-def _size(node: Node) -> float:
+def _size_argument(node: Node) -> float:
+    """The count of a skip or the buffer of a shuffle, where a negative one means all elements."""
     return size if (size := argument(node, 1)) >= 0 else _length(node.inputs[0])
 
 
 def _least(asked: float, limit: float) -> float:
+    """The smaller of the two, which is unknown (NaN) if either is, unless nothing is asked."""
     return asked and (math.nan if math.isnan(asked + limit) else min(asked, limit))

@@ -1,12 +1,15 @@
-"""One rank's side of an ordered stream, over all of its epochs.
+"""One rank's side of an ordered stream, which gives a pipeline's elements in their local order.
 
-Each epoch has a skeleton graph of its own, with that epoch's seeds. The dataset that the user gets
-takes this graph from a feed, and then reads the dataset that it describes. Where Python code on a
-worker turns out to keep state, that graph is stopped, and a second one goes on from there.
+Workers run the pipeline's *segments*, its runs of costly steps, a *split* of some inputs at a time.
+The trainer runs the rest, the *skeleton*. Each epoch has a skeleton graph of its own, with that
+epoch's seeds. The dataset that the user gets takes this graph from the stream, and then reads the
+dataset that it describes. Where Python code on a worker turns out to keep state, that `Run` of the
+graph is stopped, and a second one goes on from there.
 """
 
 from __future__ import annotations
 
+import collections
 import concurrent.futures
 import itertools
 import logging
@@ -14,6 +17,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -26,30 +30,46 @@ from dsrun.client.streams.membership import Membership
 from dsrun.client.streams.state import State
 from dsrun.client.target import Target
 from dsrun.frameworks.tensorflow import private
-from dsrun.frameworks.tensorflow.graph import stages, tensors
-from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, const, make
+from dsrun.frameworks.tensorflow.graph import eager, stages, tensors
+from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, const, make, with_values
 from dsrun.frameworks.tensorflow.graph.stages import Decoding
 from dsrun.frameworks.tensorflow.graph.transfer import may_be_packed
 from dsrun.frameworks.tensorflow.plan import resuming
 from dsrun.frameworks.tensorflow.plan.common import python_functions
 from dsrun.frameworks.tensorflow.plan.common.estimates import are_small
+from dsrun.frameworks.tensorflow.plan.ordered.segment_graphs import LANES
 from dsrun.frameworks.tensorflow.trainer.common.membership import ReadOptions
-from dsrun.frameworks.tensorflow.trainer.common.passes import Reader
-from dsrun.frameworks.tensorflow.trainer.ordered.homes import SplitHomes
-from dsrun.frameworks.tensorflow.trainer.ordered.program import OrderedProgram
-from dsrun.frameworks.tensorflow.trainer.ordered.run import Run, Runners
-from dsrun.frameworks.tensorflow.trainer.ordered.segment_pass import SPLIT_LIMITS
-from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import IteratorCount, Shuffles
+from dsrun.frameworks.tensorflow.trainer.common.passes import PASSES, ElementError, Reader
+from dsrun.frameworks.tensorflow.trainer.ordered.lanes import LaneNumbers, LanePass
+from dsrun.frameworks.tensorflow.trainer.ordered.maps import MapPass
+from dsrun.frameworks.tensorflow.trainer.ordered.program import (
+    CHECK_END,
+    EPOCH_NODE,
+    MAY_GIVE,
+    Graphs,
+    OrderedProgram,
+    SegmentSetup,
+    count_name,
+)
+from dsrun.frameworks.tensorflow.trainer.ordered.segment_pass import (
+    SPLIT_LIMITS,
+    CacheMap,
+    SegmentPass,
+)
+from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import IteratorCount, PassSeeds, Shuffles
+from dsrun.net.messages.segments import Ask, EpochValues, Made
 from dsrun.net.messages.trainers import Receipt, Seeds
 from dsrun.process import threads
+from dsrun.randomness import derive
 
 log = logging.getLogger("dsrun")
 
 _SMALL_ROWS_AHEAD = 1024
+_ERRORS_KEPT = 16
 
 
-class AsGraph:
-    """A feed whose elements are graphs, each of which stands for its dataset's elements."""
+class GraphDecoding:
+    """How an ordered stream's elements arrive: as graphs, whose datasets are then read."""
 
     def __init__(self, specs: Specs, *, has_shuffles: bool, has_state: bool) -> None:
         self.carriers = [tf.string]
@@ -60,6 +80,7 @@ class AsGraph:
         self._counts: list[IteratorCount] = []
 
     def receiving(self, graphs: Node, finish: Callable[[Node], Node]) -> Node:
+        """Add the stages that read each graph's dataset, and then those of `finish`."""
         once = stages.counting(1)
         if self._has_shuffles:
             self._counts.append(count := IteratorCount())
@@ -71,38 +92,51 @@ class AsGraph:
         )
 
     def take_unread(self) -> int:
+        """How many iterators were made and never read, since this was last asked."""
         return sum(count.take_unread() for count in self._counts)
 
 
+class Runners(NamedTuple):
+    """A program, the runners that have it, and what is known of each of its segments."""
+
+    program: OrderedProgram
+    pool: RunnerPool | None  # None where the trainer runs all of it.
+    paces: list[Pace]
+    cache_maps: list[CacheMap]
+
+
 class OrderedStream:
-    """Its runners start with the first epoch, and last until the trainer's state changes."""
+    """Opens the epochs of an ordered stream, and keeps its runners.
+
+    Those start with the first epoch, and last until the trainer's state changes.
+    """
 
     def __init__(
         self,
         target: Target,
         membership: Membership,
-        ordered: OrderedProgram,
+        program: OrderedProgram,
         renew: Callable[[], OrderedProgram],
         shuffles: Shuffles,
         reading: ReadOptions,
         start: State,
     ) -> None:
         """`renew` plans the pipeline again, for the trainer as it is then."""
-        plan = ordered.plan
+        plan = program.plan
         has_state = bool(plan.local or plan.callables or plan.originals)
-        self.transfer: Decoding = AsGraph(
+        self.transfer: Decoding = GraphDecoding(
             plan.sent.specs, has_shuffles=bool(plan.seeds), has_state=has_state
         )
         self.cardinality, self.shuffles = reading.turns(), shuffles
         self.meter, self.rank = membership.session.meter, membership.rank
-        self.turns = 1 if plan.has_tail else reading.place.size  # Ranks that divide the skeleton.
+        self.ranks = 1 if plan.has_tail else reading.place.size  # That take its elements in turn.
         self.latest: weakref.ref[Run] | None = None
-        self._begun = start if start.is_under_way else None
+        self._resumed = start if start.is_under_way else None
         self._reading, self._membership, self._renew = reading, membership, renew
         self._service = LoaderService(lambda: target, None, session=membership.session)
-        self._numbers = itertools.count(start.epoch + start.has_ended)
+        self._numbers = itertools.count(start.epoch_to_read)
         self._lock = threading.RLock()
-        self._program = ordered
+        self._program = program
         self._runners: Runners | None = None
         self._seeds: concurrent.futures.Future[Seeds] | None = None
         weakref.finalize(self, self._service.close)
@@ -113,21 +147,24 @@ class OrderedStream:
 
     @property
     def first_length(self) -> int:
-        return self._reading.turns_after(self._begun) if self._begun else self.cardinality
+        """The cardinality of the next pass, which is smaller if that resumes an epoch."""
+        return self._reading.turns_after(self._resumed) if self._resumed else self.cardinality
 
     def open(self) -> Reader:
+        """Begin the next epoch. The first time, the ranks start to agree on their seeds."""
         with self._lock:
             if self._seeds is None or (self._seeds.done() and self._seeds.exception()):
                 self._seeds = seeds = concurrent.futures.Future[Seeds]()
                 agree = self._membership.agree_on_seeds
                 threads.start("seeds", lambda: seeds.set_result(agree()), seeds.set_exception)
             self.meter.epoch = number = next(self._numbers)
-            begun, self._begun = self._begun, None
+            resumed, self._resumed = self._resumed, None
             with private.eager_mode():
                 is_outdated = self.has_new_state or self._program.copies.are_outdated()
-            return _Epoch(self, number, begun, self.runners(is_outdated), self._seeds)
+            return _EpochGraphs(self, number, resumed, self.runners(is_outdated), self._seeds)
 
     def share_evenly(self) -> int:
+        """This rank's number of elements, which is the same in each epoch anyway."""
         return self.cardinality
 
     @property
@@ -138,7 +175,10 @@ class OrderedStream:
         )
 
     def runners(self, is_outdated: bool = False) -> Runners:
-        """New ones get only the constants that their hosts lack."""
+        """The stream's runners. If they are outdated, it is planned again and gets new ones.
+
+        New ones are sent only the constants that their hosts lack.
+        """
         with self._lock, private.eager_mode():
             former, program = self._runners, self._renew() if is_outdated else self._program
             for warning in program.plan.warnings:
@@ -146,18 +186,18 @@ class OrderedStream:
                     log.warning("%s", warning)
             if former and not is_outdated:
                 return former
-            graphs = program.graphs
-            paces = [Pace(SPLIT_LIMITS._replace(units=stage.most)) for stage in graphs.stages]
+            setups = program.graphs.setups
+            paces = [Pace(SPLIT_LIMITS._replace(units=setup.split_limit)) for setup in setups]
             if former and program.is_cut_like(former.program):
                 paces = former.paces
-            homes = [SplitHomes(is_cached=bool(stage.segment.cache)) for stage in graphs.stages]
+            cache_maps = [CacheMap(is_cached=bool(setup.segment.cache)) for setup in setups]
             provider = SelfLoadingRunners(self._service, program.payload)
-            pool = RunnerPool(provider) if graphs.stages else None
-            self._program, self._runners = program, Runners(program, pool, paces, homes)
+            pool = RunnerPool(provider) if setups else None
+            self._program, self._runners = program, Runners(program, pool, paces, cache_maps)
             return self._runners
 
     def follow_the_trainer(self, run: Run) -> None:
-        """Within an epoch, later splits go to runners that have the trainer's present state."""
+        """Within an epoch, send later splits to runners that have the trainer's present state."""
         if not self._program.copies.is_due:
             return
         with self._lock, private.eager_mode():
@@ -172,52 +212,47 @@ class OrderedStream:
             self._program.copies.pause(time.monotonic() - start)
 
 
-class _Epoch:
-    """Gives a graph, and when it is asked again, another one or else whether all went well."""
+class _EpochGraphs:
+    """The reader of one epoch. What it gives is not elements, but the graph of the skeleton.
+
+    It is asked again when that graph has ended. Then it raises the run's failure, or ends, or gives
+    another graph that goes on with a stateful step in the trainer.
+    """
 
     def __init__(
         self,
         stream: OrderedStream,
         number: int,
-        begun: State | None,
+        resumed: State | None,
         runners: Runners,
         seeds: concurrent.futures.Future[Seeds],
     ) -> None:
         self.number, self._counts = number, stream.shuffles.counts
         self._stream, self._runners, self._agreement = stream, runners, seeds
-        self._begun, self._taken = begun, begun.taken if begun else 0
+        self._resumed, self._taken = resumed, resumed.taken if resumed else 0
         self._run: Run | None = None
         self._is_closed = False
         self._is_whole = False  # All of its elements have been given.
 
     def receipt(self, consumed: int) -> Receipt:
-        """The count says all."""
+        """An empty receipt, since a count says all about an ordered stream's place."""
         return Receipt()
 
     def poll(self, timeout_s: float) -> Sequence[np.ndarray] | None:
-        stream, run = self._stream, self._run
-        if run:
-            run.close()
-            if run.failure or not run.is_to_be_replayed:
-                raise run.failure or StopIteration
-            self._taken, self._is_whole = self._taken + run.given, not run.is_stopped
-            if (
-                run.is_stopped
-                and run.given
-                and (doubt := resuming.assumption(self._runners.program.plan))
-            ):
-                log.warning("This epoch goes on in the trainer, which is right only if %s.", doubt)
-            self._run, self._runners = None, stream.runners(stream.has_new_state)
+        """The next run's graph, or None while the last run or the ranks' seeds are awaited."""
+        stream = self._stream
+        if run := self._run:
+            self._end_run(run)
         earlier = stream.latest and stream.latest()
-        if earlier and not earlier.has_let_go(timeout_s):
+        if earlier and not earlier.threads_have_ended(timeout_s):
             return None
         if not concurrent.futures.wait([self._agreement], timeout_s).done:
             return None
-        program, seeds, begun = self._runners.program, self._agreement.result(), self._begun
+        program, seeds, resumed = self._runners.program, self._agreement.result(), self._resumed
         graphs = program.graphs
-        if begun or self._taken or self._is_whole:
-            taken = [*(begun.earlier if begun else ()), [self._taken] * stream.turns]
-            first = (begun.before if begun else 0) + self._taken
+        if resumed or self._taken or self._is_whole:
+            taken = [*(resumed.earlier if resumed else ()), [self._taken] * stream.ranks]
+            first = (resumed.before if resumed else 0) + self._taken
             graphs = program.graphs_after(taken, first, silent=self._is_whole)
         values = stream.shuffles.for_pass(self.number, self._counts, seeds)
         self._run = run = Run(stream, self.number, self._runners, graphs, seeds, values)
@@ -226,7 +261,208 @@ class _Epoch:
             run.close()
         return [tensors.boxed(run.graph())]
 
+    def _end_run(self, run: Run) -> None:
+        """Raise the run's failure or StopIteration, unless another run has to follow it."""
+        run.close()
+        if run.failure or not run.is_to_be_replayed:
+            raise run.failure or StopIteration
+        self._taken, self._is_whole = self._taken + run.given, not run.is_stopped
+        plan = self._runners.program.plan
+        if run.is_stopped and run.given and (doubt := resuming.assumption(plan)):
+            log.warning("This epoch goes on in the trainer, which is right only if %s.", doubt)
+        self._run, self._runners = None, self._stream.runners(self._stream.has_new_state)
+
     def close(self) -> None:
         self._is_closed = True
         if run := self._run:
             run.close()
+
+
+class Run:
+    """One run of the skeleton's graph, with the passes over its segments.
+
+    Most epochs have one. Where a step on the workers turns out to keep state, the run
+    `is_to_be_replayed` by another one, and `is_stopped` unless it was at its end anyway. `given`
+    counts its elements, if its workers run Python or read variables.
+    """
+
+    def __init__(
+        self,
+        stream: OrderedStream,
+        epoch: int,
+        runners: Runners,
+        graphs: Graphs,
+        seeds: Seeds,
+        shuffles: PassSeeds,
+    ) -> None:
+        self.runners, self.paces, self.cache_maps = runners, runners.paces, runners.cache_maps
+        self.failure: Exception | None = None
+        self.given = 0
+        self.is_stopped = self.is_to_be_replayed = False
+        self._stream, self._epoch, self._graphs = stream, epoch, graphs
+        self._program, self._seeds, self._pass_seeds = runners.program, seeds, shuffles
+        self._chain = runners.pool.new_chain() if runners.pool else None
+        self._lock = threading.RLock()
+        self._passes: weakref.WeakSet[SegmentPass] = weakref.WeakSet()
+        self._input_threads: list[threading.Thread] = []
+        self._inputs: dict[int, tf.Tensor] = {}
+        self._errors: collections.deque[Exception] = collections.deque(maxlen=_ERRORS_KEPT)
+        self._is_closed = self._has_warned = False
+        self._feeds = [_SegmentFeed(self, setup) for setup in graphs.setups]
+        numbers = {feed.node_name: PASSES.number_of(feed) for feed in self._feeds}
+        numbers |= {feed.count_name: feed.count.seed for feed in self._feeds}
+        numbers |= {**shuffles.constants, EPOCH_NODE: id(self)}
+        self._values = {name: const(number) for name, number in numbers.items()} | shuffles.starts
+        _runs[id(self)] = self
+
+    @property
+    def pool(self) -> RunnerPool:
+        assert self.runners.pool
+        return self.runners.pool
+
+    def graph(self) -> bytes:
+        """The skeleton's serialized graph, with this run's seeds and feeds."""
+        return with_values(self._graphs.root, self._values)
+
+    def use(self, runners: Runners) -> None:
+        """Send later splits to these runners, if they have the same segments."""
+        if runners.program.is_cut_like(self._program):
+            self.runners, self._chain = runners, runners.pool.new_chain() if runners.pool else None
+
+    def begin(self, setup: SegmentSetup, number: int, unread: int) -> Reader:
+        """Begin pass `number` over a segment. `unread` iterators were made since the last one."""
+        rank = self._stream.rank if setup.segment.is_own else 0
+        key = derive(self._salts(setup)[0], self._epoch, setup.number, number, rank) >> 1
+        owner = (LanePass if setup.segment.has_lanes else MapPass)(self, setup, key)
+        with self._lock:
+            self._passes.add(owner)
+            if self._is_closed:
+                owner.close()
+            else:
+                owner.start(unread)
+        return LaneNumbers(owner) if isinstance(owner, LanePass) else owner
+
+    def _salts(self, setup: SegmentSetup) -> list[int]:
+        """A segment's seeds, which all ranks that share the stream have alike.
+
+        A later plan may have other segments than the one whose seeds the ranks agreed on.
+        """
+        if len(self._seeds) == len(self._program.seeds):
+            return [seed for seed, *_ in self._seeds[setup.salts]]
+        agreed = list(map(list, self._seeds))
+        return [derive(agreed, place) for place in range(setup.salts.start, setup.salts.stop)]
+
+    def inputs_of(self, setup: SegmentSetup) -> tf.Tensor:
+        """The dataset of a segment's inputs.
+
+        All passes read the same one, so that a shuffle in it changes from each to the next.
+        """
+        with self._lock:
+            if setup.number not in self._inputs:
+                self._inputs[setup.number] = eager.build(with_values(setup.inputs, self._values))
+            return self._inputs[setup.number]
+
+    def ask_for(self, setup: SegmentSetup, key: int) -> Ask:
+        """A request for a split of this segment, whose random draws start from `key`."""
+        assert self._chain
+        epoch = EpochValues(self._chain.number, self._pass_seeds.constants)
+        return Ask(setup.number, epoch, key, self._salts(setup)[1:])
+
+    def note_changes(self, setup: SegmentSetup, made: Made) -> None:
+        """Note that a runner's Python code keeps state. The elements before `made` are right."""
+        for number, names in made.changes.items():
+            python_functions.note_state(setup.steps[number], names)
+        self.stop_for_state(is_at_end=setup.is_read_once and made.ended and not made.items)
+
+    def stop_for_state(self, *, is_at_end: bool = False) -> None:
+        """Have the trainer run the epoch up to here again, for its effects, and then go on."""
+        if not self._program.has_state_in_trainer:
+            self.is_to_be_replayed, self.is_stopped = True, self.is_stopped or not is_at_end
+        elif not self._has_warned:
+            self._has_warned = True
+            log.error(
+                "Another step of this pipeline has turned out to keep state. Each worker has its "
+                "own for the rest of this epoch, and from the next one on it runs in the trainer."
+            )
+
+    def may_give(self) -> bool:
+        """Whether the graph may give another element, which is then counted."""
+        if self._program.copies and not (self._is_closed or self.is_to_be_replayed):
+            self._stream.follow_the_trainer(self)
+        if self.failure or self.is_stopped:
+            return False
+        self.given += 1
+        return True
+
+    def check_end(self) -> bool:
+        """Raise if a cache's input has ended only because this run has. No element passes."""
+        if self.failure or self._is_closed:
+            raise InterruptedError("The epoch has ended before its cache was full.")
+        return False
+
+    def fail(self, error: Exception) -> None:
+        self.failure = self.failure or error
+
+    def error_for_graph(self, setup: SegmentSetup, error: Exception) -> ElementError:
+        """Remember an error, and return what to raise for it inside a graph.
+
+        From there it comes out as mere text.
+        """
+        self._errors.append(error)
+        if setup.is_last and not setup.segment.lossy:
+            PASSES.note_error(self._stream, error)
+        return ElementError(error)
+
+    def cause_of(self, error: tf.errors.OpError) -> Exception:
+        """The error that `error_for_graph` has sent through a graph, if this is one."""
+        found = (cause for cause in reversed(self._errors.copy()) if str(cause) in error.message)
+        # Their frames hold the iterator, which holds a cache's lock file until it is freed.
+        error.__traceback__ = error.__context__ = None
+        return next(found, error)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._is_closed:
+                return
+            self._is_closed = True
+            self._feeds, self._inputs = [], {}
+            self._errors.clear()
+            for owner in list(self._passes):
+                owner.close()
+                if self._program.plan.local:
+                    self._input_threads.append(owner.input_thread)
+            if self._chain:
+                self.pool.release_everywhere(self._chain)
+
+    def threads_have_ended(self, timeout_s: float) -> bool:
+        """Whether a closed run's threads have ended, and so leave the trainer's state alone."""
+        for thread in self._input_threads[:1]:
+            thread.join(timeout_s)
+        self._input_threads = [thread for thread in self._input_threads if thread.is_alive()]
+        return not self._input_threads
+
+
+class _SegmentFeed:
+    """Opens the passes over one segment in one run. Under a repeat there are several."""
+
+    def __init__(self, run: Run, setup: SegmentSetup) -> None:
+        segment = setup.segment
+        self.transfer = LANES if segment.has_lanes else segment.transfer
+        self.node_name, self.count_name = segment.feed.name, count_name(segment)
+        self.count = IteratorCount()
+        self._run, self._setup, self._passes = run, setup, itertools.count()
+
+    def open(self) -> Reader:
+        return self._run.begin(self._setup, next(self._passes), self.count.take_unread())
+
+
+_runs: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
+
+
+def _may_give(number: np.ndarray) -> bool:
+    run = _runs.get(int(number))
+    return run is not None and run.may_give()
+
+
+private.register_callback(MAY_GIVE, _may_give)
+private.register_callback(CHECK_END, lambda number: _runs[int(number)].check_end())

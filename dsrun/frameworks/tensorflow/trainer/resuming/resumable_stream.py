@@ -1,11 +1,13 @@
-"""A stream whose place can be saved. A loaded state replaces it with one that starts there.
+"""Saves where a trainer stands in a stream, and makes the stream go on from a saved state.
 
-With other numbers of ranks or workers a pipeline may be planned differently. A state's positions
-belong to the former plan, so that runs the rest of the state's epoch, and `adapted` reads it
-through the dataset that was built for the other plan.
+A *stream* is one pipeline as the service delivers it, and a *pass* is one iterator's reading of one
+epoch. A *state* (client.streams.state) names the epoch and what this rank has taken of it. A
+running stream can't be moved to another place, so loading a state starts a new stream there, behind
+the same dataset.
 
-`ElementCounter` counts the elements that leave a dataset, since a reader in Python sees only what
-is prefetched.
+With other numbers of ranks or workers a pipeline may be planned differently, and a state's
+positions mean something only in the plan that counted them (its *layout*). So a stream with the
+former plan runs the rest of the state's epoch, and one with the present plan runs all later epochs.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -42,149 +44,158 @@ from dsrun.frameworks.tensorflow.graph.stages import Decoding, arrivals
 from dsrun.frameworks.tensorflow.graph.transfer import Transfer
 from dsrun.frameworks.tensorflow.trainer.common.passes import PASSES, Reader
 from dsrun.frameworks.tensorflow.trainer.ordered.shuffles import Shuffles
-from dsrun.frameworks.tensorflow.trainer.ordered.stream import AsGraph
+from dsrun.frameworks.tensorflow.trainer.ordered.stream import GraphDecoding, OrderedStream
+from dsrun.frameworks.tensorflow.trainer.unordered import UnorderedStream
 from dsrun.net import ids
 from dsrun.net.arrays import FLAT, flattened
-from dsrun.net.messages.trainers import Meter, Seeds
+from dsrun.net.messages.trainers import Meter
 
 log = logging.getLogger("dsrun")
 
-_PACK = 64
+_ROWS_IN_A_PACK = 64
 
-_END = 1 << 62  # Added once the dataset's reader has been told that no element is left.
+_END = 1 << 62  # Added to an ElementCounter once its dataset has reported its end.
 _numbers = itertools.count()
-
-
-class Stream(Protocol):
-    """An ordered or an unordered one. Its readers have a `number` and a `receipt`."""
-
-    meter: Meter
-
-    @property
-    def transfer(self) -> Decoding: ...
-    @property
-    def seeds(self) -> Seeds: ...
-    @property
-    def first_length(self) -> int: ...
-
-    def open(self) -> Any: ...
-    def share_evenly(self) -> int: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class StartedStream:
     """A stream, and the state that it starts from."""
 
-    stream: Stream
+    stream: OrderedStream | UnorderedStream
     start: State
-    why_not: str  # No state can say where one of its epochs stands.
-    doubt: str
-    shuffles: Shuffles | None = None
+    why_only_between_epochs: str  # Empty if a state can also be saved within an epoch.
+    assumption: str = ""  # What must be true for a resumed epoch to be right, if anything.
+    shuffles: Shuffles | None = None  # Of an ordered stream.
 
 
 @dataclasses.dataclass
-class _Pass:
-    """The latest one, which a state describes."""
+class _LatestPass:
+    """The pass that was opened last, which is the one that a state describes."""
 
-    sent: StartedStream
+    started: StartedStream
     start: State
-    reader: Any
+    reader: Any  # A Reader that also has its epoch's `number`, and a `receipt` of what it gave.
     is_direct: bool  # Nothing prefetches between the dataset and the program.
 
 
-class ResumableFeed:
-    """`send` makes a stream that starts from a state, with a layout or else that of the first."""
+class ResumableStream:
+    """Opens the passes of a dataset from send_to_data_service, and keeps their state.
+
+    It is that dataset's *feed*: the Python object that its elements come from.
+    """
 
     def __init__(
         self,
         first: StartedStream,
-        send: Callable[[State, Layout | None], StartedStream],
+        start_stream: Callable[[State, Layout | None], StartedStream],
         *,
         lockstep: bool,
-        never: str,
+        why_no_state: str,
     ) -> None:
-        """`never` says why there is no state between epochs either, if that is so."""
-        self.transfer, self.tally = first.stream.transfer, ElementCounter()
-        self.passes = 0
-        self.is_next_direct = False
-        self.is_overtaken = False  # An older pass has been read since the latest was opened.
-        self._send, self._lockstep, self._never = send, lockstep, never
+        """Begin with the `first` stream.
+
+        Args:
+            start_stream: Starts another stream from a state. It is planned to have the given
+                layout, or else as the first was.
+            lockstep: The ranks that share the stream take equally many elements.
+            why_no_state: Why there is no state even between epochs. Empty if there is one.
+        """
+        self.transfer, self.counter = first.stream.transfer, ElementCounter()
+        self.passes = 0  # How many have been opened.
+        self.is_next_direct = False  # The program itself iterates the next pass, with no prefetch.
+        self.has_rival_iterator = False  # An older pass has been read since the latest was opened.
+        self._start_stream, self._lockstep = start_stream, lockstep
+        self._why_no_state = why_no_state
         self._identity, self._layout = first.start.identity, first.start.layout
         self._lock = threading.RLock()
-        self._sent = first
-        self._borrowed: StartedStream | None = None  # For the rest of a loaded state's epoch.
-        self._next = first.start
-        self._latest: _Pass | None = None
-        self._is_loaded = self._is_even = self._has_warned = False
+        self._own = first  # It has this run's layout.
+        self._for_loaded_epoch: StartedStream | None = None  # It has a loaded state's layout.
+        self._first_start = first.start  # Of the first pass, or the first since a state was loaded.
+        self._latest: _LatestPass | None = None  # None again once a state is loaded.
+        self._is_loaded = self._is_even = self._has_warned_of_read_ahead = False
+
+    @property
+    def _upcoming(self) -> StartedStream:
+        """The stream that the next pass reads."""
+        return self._for_loaded_epoch or self._own
 
     @property
     def meter(self) -> Meter:
-        return (self._borrowed or self._sent).stream.meter
+        return self._upcoming.stream.meter
 
     def share_evenly(self) -> int:
+        """Give this rank equally many elements in each epoch. Returns how many, if known."""
         self._is_even = True
-        if self._borrowed:
-            self._borrowed.stream.share_evenly()
-        return self._sent.stream.share_evenly()
+        if self._for_loaded_epoch:
+            self._for_loaded_epoch.stream.share_evenly()
+        return self._own.stream.share_evenly()
 
     def open(self) -> Reader:
+        """Begin the next pass, which states describe from here on."""
         with self._lock:
-            sent, self._borrowed = self._borrowed or self._sent, None
-            start = self._next if self._latest is None else self._after(self._latest)
+            started, self._for_loaded_epoch = self._upcoming, None
+            start = self._start_after(self._latest) if self._latest else self._first_start
             if start.has_ended:
                 start = start.at_start_of(start.epoch + 1)
-            PASSES.adopt(sent.stream, self)
-            unread = self.transfer.take_unread() if isinstance(self.transfer, AsGraph) else 0
-            if sent.shuffles:
-                read = functools.partial(_read_of, self.tally, start.before + start.taken)
-                sent.shuffles.begin_pass(0 if self.loaded else unread, read)
-                start = replace(start, draws=[start.epoch, *sent.shuffles.counts])
-            reader = sent.stream.open()
-            self.tally.reset()
-            self._latest = _Pass(sent, start, reader, self.is_next_direct)
-            self.passes, self.is_next_direct = self.passes + 1, False
-            self.is_overtaken = False
-            return adapted(reader, sent.stream.transfer, self.transfer)
+            PASSES.adopt(started.stream, self)
+            unread = self.transfer.take_unread() if isinstance(self.transfer, GraphDecoding) else 0
+            if started.shuffles:
+                read = functools.partial(_elements_read, self.counter, start.before + start.taken)
+                started.shuffles.begin_pass(0 if self.loaded else unread, read)
+                start = replace(start, draws=[start.epoch, *started.shuffles.counts])
+            reader = started.stream.open()
+            self.counter.reset()
+            self._latest = _LatestPass(started, start, reader, self.is_next_direct)
+            self.passes += 1
+            self.is_next_direct = self.has_rival_iterator = False
+            return _in_form(reader, started.stream.transfer, self.transfer)
 
-    def _after(self, latest: _Pass) -> State:
+    def _start_after(self, latest: _LatestPass) -> State:
+        """The state at the start of the next epoch. A pass that got no epoch has used none up."""
         number = getattr(latest.reader, "number", None)
-        return self._sent.start.at_start_of(latest.start.epoch if number is None else number + 1)
+        return self._own.start.at_start_of(latest.start.epoch if number is None else number + 1)
 
     @property
     def loaded(self) -> State | None:
         """The loaded state, until a pass has taken it up."""
-        return self._next if self._is_loaded and self._latest is None else None
+        return self._first_start if self._is_loaded and self._latest is None else None
 
     @property
     def first_length(self) -> int:
-        """Of that pass."""
-        return (self._borrowed or self._sent).stream.first_length
+        """How many elements the next pass has, or a negative cardinality of tf.data's."""
+        return self._upcoming.stream.first_length
 
     def state(self, consumed: int | None, *, may_end: bool = True) -> State:
-        """Unless it `may_end`, an epoch that has been read to its end stays the current one."""
-        if self._never:
-            raise PipelineError(f"This stream has no state, because {self._never}.")
+        """Where this rank stands in the latest pass.
+
+        Args:
+            consumed: The place after so many of the epoch's elements, or None for all those read.
+            may_end: If False, an epoch that has been read to its end stays the current one.
+        """
+        if self._why_no_state:
+            raise PipelineError(f"This stream has no state, because {self._why_no_state}.")
         with self._lock:
-            latest, (given, has_ended) = self._latest, self.tally.read()
-            start = latest.start if latest else self._next
-            count = given if latest else 0
+            latest = self._latest
+            start = latest.start if latest else self._first_start
+            count, has_ended = self.counter.read() if latest else (0, False)
             if consumed is not None:
-                count, has_ended = _since(start, consumed, count), False
+                count, has_ended = _consumed_since(start, consumed, count), False
             if latest is None:
                 return start
-            if self.is_overtaken:
+            if self.has_rival_iterator:
                 raise PipelineError(
                     "This stream has no state while two of its iterators are in use. Send the "
                     "pipeline a second time for the other reader."
                 )
-            has_ended &= may_end
+            has_ended = has_ended and may_end
             if count and not has_ended:
-                self._check_countable(latest, is_told=consumed is not None)
+                self._check_within_epoch(latest, is_told=consumed is not None)
             number = latest.reader.number
             receipt = latest.reader.receipt(count) if count or has_ended else start.receipt
             return replace(
                 start,
-                seeds=list(latest.sent.stream.seeds),
+                seeds=list(latest.started.stream.seeds),
                 epoch=start.epoch if number is None else number,
                 taken=start.taken + count,
                 receipt=ids.undated(receipt),
@@ -192,21 +203,24 @@ class ResumableFeed:
             )
 
     def state_of_next_pass(self) -> State:
+        """Where the next pass will start, for an iterator that has not read anything yet."""
         with self._lock:
             latest = self._latest
-            if latest is None or self._never:
+            if latest is None or self._why_no_state:
                 return self.state(None)
-            state = replace(self._after(latest), seeds=list(latest.sent.stream.seeds))
-            shuffles = self._sent.shuffles
+            state = replace(self._start_after(latest), seeds=list(latest.started.stream.seeds))
+            shuffles = self._own.shuffles
             return replace(state, draws=[state.epoch, *shuffles.at_next_pass()] if shuffles else [])
 
-    def _check_countable(self, latest: _Pass, *, is_told: bool) -> None:
-        if latest.sent.why_not:
-            raise PipelineError(
-                f"This stream has a state only between epochs, because {latest.sent.why_not}."
-            )
-        if not (is_told or latest.is_direct or self._has_warned):
-            self._has_warned = True
+    def _check_within_epoch(self, latest: _LatestPass, *, is_told: bool) -> None:
+        """Refuse a state within an epoch if there is none, and warn if its count may be too high.
+
+        `is_told` means that the program has said how many elements it has consumed.
+        """
+        if why := latest.started.why_only_between_epochs:
+            raise PipelineError(f"This stream has a state only between epochs, because {why}.")
+        if not (is_told or latest.is_direct or self._has_warned_of_read_ahead):
+            self._has_warned_of_read_ahead = True
             log.warning(
                 "This state counts all that has left the service's dataset, including what later "
                 "stages or a DataLoader have read ahead. To be exact, save "
@@ -214,39 +228,40 @@ class ResumableFeed:
             )
 
     def load(self, saved: Any) -> None:
+        """Check what a program has saved, and make the next pass go on from there."""
         if why := states.why_missing(saved):
             log.warning("The data starts afresh. No state was saved: %s", why)
             return
-        if self._never:
-            raise PipelineError(f"This stream can't take a state, because {self._never}.")
+        if self._why_no_state:
+            raise PipelineError(f"This stream can't take a state, because {self._why_no_state}.")
         self.start_from(states.load(saved, self._identity, lockstep=self._lockstep))
 
     def start_from(self, state: State) -> None:
+        """Replace the streams, so that the next pass starts at `state`."""
         # Other ranks may still be in an epoch that this one has ended, and need its receipt.
-        is_bound = state.is_under_way or (state.has_ended and state.layout == self._layout)
-        borrowed, start = None, state
-        if not is_bound:
-            state = start = replace(
-                state.at_start_of(state.epoch + state.has_ended), layout=self._layout
-            )
+        needs_epoch = state.is_under_way or (state.has_ended and state.layout == self._layout)
+        for_loaded_epoch, start = None, state
+        if not needs_epoch:
+            start = replace(state.at_start_of(state.epoch_to_read), layout=self._layout)
         elif not state.layout.has_positions_of(self._layout):
-            borrowed = self._send(state, state.layout)
+            for_loaded_epoch = self._start_stream(state, state.layout)
             start = replace(state.at_start_of(state.epoch + 1), layout=self._layout)
-        sent = self._send(start, None)
-        if state.is_under_way and (doubt := (borrowed or sent).doubt):
-            log.warning("The resumed epoch is right only if %s.", doubt)
+        own = self._start_stream(start, None)
+        upcoming = for_loaded_epoch or own
+        if state.is_under_way and upcoming.assumption:
+            log.warning("The resumed epoch is right only if %s.", upcoming.assumption)
         with self._lock:
-            self._sent, self._borrowed, self._latest = sent, borrowed, None
-            self._next, self._is_loaded = (borrowed or sent).start, True
+            self._own, self._for_loaded_epoch, self._latest = own, for_loaded_epoch, None
+            self._first_start, self._is_loaded = upcoming.start, True
             if self._is_even:
                 self.share_evenly()
 
     def note_end(self) -> None:
-        """The program has read a pass to its end."""
+        """Note that the program has read a pass to its end, and warn if a resumed one was empty."""
         latest = self._latest
-        if self.is_overtaken:  # Whichever epoch has ended, the next one follows the latest.
-            self.is_overtaken = False
-        elif latest and latest.start.is_under_way and not self.tally.read()[0]:
+        if self.has_rival_iterator:  # Whichever epoch has ended, the next one follows the latest.
+            self.has_rival_iterator = False
+        elif latest and latest.start.is_under_way and not self.counter.read()[0]:
             log.warning(
                 "The resumed pass is empty: its state was saved after the last element of epoch "
                 "%d. The next pass is the next epoch. To start with that, save after the loop.",
@@ -254,14 +269,17 @@ class ResumableFeed:
             )
 
 
-def _read_of(tally: ElementCounter, before: int) -> float:
+def _elements_read(counter: ElementCounter, before: int) -> float:
     """How many elements of the latest epoch the program has read. Infinity stands for its end."""
-    given, has_ended = tally.read()
+    given, has_ended = counter.read()
     return math.inf if has_ended else before + given
 
 
-def _since(start: State, consumed: Any, given: int) -> int:
-    """How many of the consumed elements came after the start."""
+def _consumed_since(start: State, consumed: Any, given: int) -> int:
+    """Check a program's count of an epoch's elements, and return how many came after `start`.
+
+    `given` is how many have left the dataset since `start`.
+    """
     count = whole("consumed", consumed.numpy() if tf.is_tensor(consumed) else consumed)
     if count < start.taken:
         raise ConfigError(
@@ -276,44 +294,52 @@ def _since(start: State, consumed: Any, given: int) -> int:
     return count - start.taken
 
 
-def adapted(reader: Reader, own: Decoding, wanted: Decoding) -> Reader:
-    """A reader whose arrays are in the `wanted` form."""
+def _in_form(reader: Reader, own: Decoding, wanted: Decoding) -> Reader:
+    """A reader that gives the elements of `reader` as the arrays that `wanted` decodes.
+
+    The dataset's graph was built for one plan's way to send elements, and a loaded state's plan may
+    have another, its `own`. Then the elements are decoded and encoded again.
+    """
     if _form(own) == _form(wanted):
         return reader
-    opened = _Opened(reader, own)
+    opened = _OpenedFeed(reader, own)
     elements = arrivals(const(PASSES.number_of(opened)), own)
     if not isinstance(wanted, Transfer):
-        return _Adapter(opened, iter([[tensors.boxed(emit(elements, {}).SerializeToString())]]))
+        return _ConvertingReader(
+            opened, iter([[tensors.boxed(emit(elements, {}).SerializeToString())]])
+        )
     rows = wanted.sending(elements)
     is_stacked = _form(wanted) == "stacked"
-    graph = emit(eager.as_it_is(stages.batched(rows, _PACK) if is_stacked else rows), {})
+    graph = emit(eager.as_it_is(stages.batched(rows, _ROWS_IN_A_PACK) if is_stacked else rows), {})
     iterator = eager.ArrayIterator(eager.build(graph.SerializeToString()), types_of(wanted.rows))
     arrays: Iterator[Sequence[np.ndarray]] = iter(iterator.next, None)
     if wanted.packing == FLAT:
         arrays = (flattened([element]).arrays for element in arrays)
-    return _Adapter(opened, arrays)
+    return _ConvertingReader(opened, arrays)
 
 
 def _form(transfer: Decoding) -> str | None:
+    """How a transfer's arrays hold elements: singly (""), FLAT, "stacked", or as a graph (None)."""
     if not isinstance(transfer, Transfer):
         return None
     return transfer.packing if transfer.packing in ("", FLAT) else "stacked"
 
 
-class _Opened:
-    """A feed with one pass, which is open already."""
+@dataclasses.dataclass(eq=False)
+class _OpenedFeed:
+    """A feed whose only pass is open already, so that a graph can read from that."""
 
-    def __init__(self, reader: Reader, transfer: Decoding) -> None:
-        self.reader, self.transfer = reader, transfer
+    reader: Reader
+    transfer: Decoding
 
     def open(self) -> Reader:
         return self.reader
 
 
-class _Adapter:
-    """Gives the arrays that a graph on top of the opened feed makes."""
+class _ConvertingReader:
+    """Gives the `arrays` that a graph makes of the opened feed's elements."""
 
-    def __init__(self, opened: _Opened, arrays: Iterator[Sequence[np.ndarray]]) -> None:
+    def __init__(self, opened: _OpenedFeed, arrays: Iterator[Sequence[np.ndarray]]) -> None:
         self._opened, self._arrays = opened, arrays
 
     def poll(self, timeout_s: float) -> Sequence[np.ndarray] | None:
@@ -327,10 +353,15 @@ class _Adapter:
 
 
 class ElementCounter:
-    """A variable that functions find by name. A captured one would be copied with its dataset."""
+    """Counts the elements that leave a dataset, and notes when the dataset has ended.
+
+    A reader in Python can't do that, since it sees what is prefetched and not what is taken. So
+    stages of the graph add to a variable. They find it by its name, because a captured one would be
+    copied with its dataset.
+    """
 
     def __init__(self) -> None:
-        self._name = f"dsrun_tally_{next(_numbers)}"
+        self._name = f"dsrun_element_count_{next(_numbers)}"
         self._device = private.local_cpu()
         with private.eager_mode(), tf.device(self._device):
             self._handle = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name=self._name)
@@ -347,12 +378,13 @@ class ElementCounter:
         return value % _END, value >= _END
 
     def counting(self, dataset: Node) -> Node:
-        """The same elements, with the same cardinality."""
+        """Add stages that count each element and note the end. The cardinality stays the same."""
         # The map comes last, since a concatenation takes an unknown rank for that of a scalar.
         marked, specs = self.noting_the_end(dataset), dataset.specs
         return stages.mapped(marked, specs, lambda *parts: self._adding(1, dataset, *parts))
 
     def noting_the_end(self, dataset: Node) -> Node:
+        """Append an empty dataset, the reading of which notes the end."""
         specs = dataset.specs
         once = stages.counting(1)
         mark = stages.mapped(once, once.specs, lambda zero: self._adding(_END, once, zero))
@@ -361,7 +393,7 @@ class ElementCounter:
         return make("ConcatenateDataset", dataset, nothing, **signature(specs))
 
     def counting_rows(self, batches: tf.data.Dataset) -> tf.data.Dataset:
-        """For batches of elements that have not been counted, and whose first part is dense."""
+        """Count the rows of each batch, whose first part must be dense."""
 
         @tf.autograph.experimental.do_not_convert
         def count(*parts: Any) -> Any:
@@ -378,11 +410,13 @@ class ElementCounter:
         return batches.concatenate(nothing)
 
     def _add(self, amount: tf.Tensor) -> tf.Tensor:
+        """Add to the count, within a function that TensorFlow traces."""
         handle = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name=self._name)
         tf.raw_ops.AssignAddVariableOp(resource=handle, value=amount)
         return amount
 
     def _adding(self, amount: int, dataset: Node, first: Node, *rest: Node) -> list[Node]:
+        """The body of a map over `dataset` that adds to the count, and passes the element on."""
         handle = make(
             "VarHandleOp", shared_name=self._name, dtype=tf.int64, shape=AttrValue(shape={})
         )

@@ -96,9 +96,8 @@ class PerWorkerDataset:
         try:
             with tf.device(private.local_cpu()):
                 lease.open()
-            lease.history.open = (
-                False  # Its readers can't say where they were, so it can't be resumed.
-            )
+            # Its readers can't say where they were, so it can't be resumed.
+            lease.history.open = False
             config = self._source.session.config
             info = lease.epoch.dispatcher
             assert info
@@ -117,26 +116,31 @@ class PerWorkerDataset:
             raise
         weakref.finalize(iterator, lease.close)
         watched = lease, client, self._coordinator
-        threading.Thread(target=_guard, args=watched, name="dsrun-job", daemon=True).start()
+        threading.Thread(target=_guard_epoch, args=watched, name="dsrun-job", daemon=True).start()
         return iterator
 
 
 def _vouch_for_workers(config: TfDataServiceConfig) -> None:
+    """Answer the service's questions about who is calling from the strategy's hosts."""
     connect = functools.partial(moves.connect, config, waits=False)
     for host in strategy_hosts():
         witness.begin((config.key, *host.workers.values()), host, connect, config.timeout)
 
 
-def _guard(lease: EpochLease, client: int, coordinator: Any) -> None:
-    """Watches for the strategy's workers, whose readers would wait for a dead service for ever."""
+def _guard_epoch(lease: EpochLease, client: int, coordinator: Any) -> None:
+    """Once the service fails, make the strategy's running functions fail too.
+
+    The workers' readers would wait for a dead service for ever.
+    """
     try:
-        _watch(lease, client)
+        _watch_service(lease, client)
     except Exception as error:
         while not lease.closed.wait(POLL_S / 4):
             private.fail_running_closures(coordinator, error)
 
 
-def _watch(lease: EpochLease, client: int) -> None:
+def _watch_service(lease: EpochLease, client: int) -> None:
+    """Keep the epoch's job alive and log its losses, until it is closed or the service fails."""
     session, logged = lease.source.session, -1
     limit_s = session.config.timeout - 3 * POLL_S
     assert lease.epoch.dispatcher
@@ -171,9 +175,10 @@ class StrategyHost:
         return []
 
     def users_of(self, asked: Sequence[Caller]) -> list[User | None]:
+        """For each caller on this host: our own user if it has the worker's user, and else None."""
         for task, address in self.workers.items():
             with contextlib.suppress(tf.errors.OpError):  # That worker is down.
-                status, rows = _read(task, address)
+                status, rows = _read_proc_files(task, address)
                 own = next(int(line.split()[2]) for line in status if line.startswith("Uid:"))
                 uids = callers.uids_of(asked, rows.copy)
                 return [callers.this_user() if uid == own else None for uid in uids]
@@ -181,6 +186,7 @@ class StrategyHost:
 
 
 def strategy_hosts() -> list[StrategyHost]:
+    """The hosts of the workers in the cluster that this process is connected to."""
     cluster = private.connected_cluster()
     by_name: dict[str, dict[int, str]] = collections.defaultdict(dict)
     for task in cluster.task_indices("worker"):
@@ -189,8 +195,8 @@ def strategy_hosts() -> list[StrategyHost]:
     return [StrategyHost(*pair) for pair in by_name.items()]
 
 
-def _read(task: int, address: str) -> list[list[str]]:
-    """The lines of the worker's status, and of its host's tables.
+def _read_proc_files(task: int, address: str) -> list[list[str]]:
+    """Have a worker read the lines of its own status, and of its host's tables of TCP sockets.
 
     It takes a session of its own, since the strategy's may be waiting for this very connection.
     """

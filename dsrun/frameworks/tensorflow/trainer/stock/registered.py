@@ -1,8 +1,9 @@
 """Datasets that one process registers with a dispatcher, and that others read by id.
 
-`StockReader` reads a job of any tf.data service, through TensorFlow's own calls. TensorFlow's own
-reader waits for ever on a dead server, can't be interrupted, and reads a restarted worker's
-elements a second time.
+`StockReader` reads a job of any tf.data service, through the calls of TensorFlow's own ("stock")
+servers. TensorFlow's own reader is not used: it waits for ever on a dead server, can't be
+interrupted, and reads a restarted worker's elements a second time. A *task* is one worker's part of
+a job, and its *inlet* is where its elements enter the trainer's buffer.
 """
 
 from __future__ import annotations
@@ -35,9 +36,8 @@ from dsrun.frameworks.tensorflow.graph.nodes import Node
 from dsrun.frameworks.tensorflow.graph.transfer import StockTransfer
 from dsrun.frameworks.tensorflow.plan.common.plan import Setting, check_no_python, is_endless
 from dsrun.frameworks.tensorflow.plan.planner import make_plan
-from dsrun.frameworks.tensorflow.private import worker_error
 from dsrun.frameworks.tensorflow.trainer.common import arguments
-from dsrun.frameworks.tensorflow.trainer.common.dataset import FeedDataset
+from dsrun.frameworks.tensorflow.trainer.common.dataset import FeedDataset, Tail
 from dsrun.frameworks.tensorflow.trainer.unordered import UnorderedProgram
 from dsrun.net.arrays import Batch
 from dsrun.net.messages.trainers import Meter
@@ -55,7 +55,10 @@ _BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
 def register(dataset: tf.data.Dataset, service: str, compression: str | None) -> str:
-    """Returns the dataset's id. The graph needs nothing of dsrun, so any tf.data service does."""
+    """Register a dataset with the dispatcher at `service`, and return its id.
+
+    The graph needs nothing of dsrun, so any tf.data service can run it.
+    """
     plan = make_plan(dataset, Setting(workers=1, divided=False))
     check_no_python(plan)
     for warning in plan.warnings:
@@ -78,7 +81,10 @@ def read(
     config: TfDataServiceConfig | None,
     prefetch: int | None,
 ) -> tf.data.Dataset:
-    """`config` is the service's own, where it is dsrun's and known."""
+    """A dataset that reads a registered one. Readers with the same `job_name` share its elements.
+
+    `config` is that of the service, where it is dsrun's and known.
+    """
     address, timeout_s = service.removeprefix("grpc://"), config.timeout if config else _TIMEOUT_S
     value = tf.get_static_value(dataset_id) if tf.is_tensor(dataset_id) else dataset_id
     name = value.decode() if isinstance(value, bytes) else str(value)
@@ -93,14 +99,25 @@ def read(
     endless = cardinality == tf.data.INFINITE_CARDINALITY
     feed = _StockFeed(StockJob(address, name, transfer, endless, timeout_s), job_name, config)
 
-    def with_tail(node: Node) -> Node:
+    def with_prefetch(node: Node) -> Node:
         return node if prefetch is None else stages.prefetched(node, prefetch)
 
-    return FeedDataset(feed, element_spec, with_tail, {}, tf.data.UNKNOWN_CARDINALITY)
+    return FeedDataset(feed, element_spec, tail=Tail(with_prefetch, {}))
+
+
+@dataclasses.dataclass(frozen=True)
+class StockJob:
+    """A dataset that is registered with the dispatcher at `address`."""
+
+    address: str
+    dataset_id: str
+    transfer: StockTransfer
+    endless: bool
+    timeout_s: float
 
 
 class _StockFeed:
-    """Opens each repetition of a job on a dispatcher."""
+    """Opens a StockReader for each pass over the dataset, which is one repetition of its job."""
 
     def __init__(self, job: StockJob, name: str | None, config: TfDataServiceConfig | None) -> None:
         self.transfer = job.transfer
@@ -117,20 +134,6 @@ class _StockFeed:
         epoch = next(self._epochs)
         name, repetition = (self._name, epoch) if self._name else (secrets.token_hex(12), 0)
         return StockReader(self._job, name, repetition, epoch, self._session)
-
-    def share_evenly(self) -> int:
-        return tf.data.UNKNOWN_CARDINALITY
-
-
-@dataclasses.dataclass(frozen=True)
-class StockJob:
-    """A dataset that is registered with the dispatcher at `address`."""
-
-    address: str
-    dataset_id: str
-    transfer: StockTransfer
-    endless: bool
-    timeout_s: float
 
 
 class StockReader:
@@ -150,16 +153,19 @@ class StockReader:
         self._wake = threading.Event()
         self._workers: WorkerList[int, tuple[Inlet, StockWorkerClient]] = WorkerList()  # By task.
         self._has_had_worker = self._has_seen_an_end = False
-        self._buffer.spawn(self._follow)
+        self._buffer.spawn(self._run_job)
 
-    def _follow(self) -> None:
+    def _run_job(self) -> None:
+        """Join the job at the dispatcher, read it until this reader is closed, and leave it."""
         job = self._job
         with DispatcherClient(job.address, min(job.timeout_s / 4, _LONGEST_CALL_S)) as dispatcher:
-            client = self._patiently(lambda: dispatcher.start(job.dataset_id, *self._iteration))
+            client = self._with_retries(lambda: dispatcher.start(job.dataset_id, *self._iteration))
             try:
                 if self._session:
                     self._session.stock_clients.add(client)
-                self._keep_up(lambda: self._patiently(lambda: dispatcher.tasks(client)))
+                self._follow_dispatcher(
+                    lambda: self._with_retries(lambda: dispatcher.tasks(client))
+                )
             finally:
                 self._closed.set()
                 for _, worker in self._workers.connections():
@@ -169,7 +175,11 @@ class StockReader:
                 if self._session:
                     self._session.stock_clients.discard(client)
 
-    def _keep_up(self, ask: Callable[[], tuple[dict[str, int], bool]]) -> None:
+    def _follow_dispatcher(self, ask: Callable[[], tuple[dict[str, int], bool]]) -> None:
+        """Keep asking for the job's tasks, read the new ones, and notice the job's end.
+
+        `ask` returns the task of each worker's address, and whether the job has finished.
+        """
         served_at = time.monotonic()
         while not self._closed.is_set():
             tasks, finished = ask()
@@ -196,19 +206,22 @@ class StockReader:
             self._wake.clear()
 
     def _follow_tasks(self, listed: dict[int, str]) -> None:
-        """A task stays until it is read to its end and the dispatcher no longer lists it."""
+        """Start a thread for each newly listed task, and drop the tasks that are over.
+
+        A task stays until it is read to its end and the dispatcher no longer lists it.
+        """
 
         def connect(task: int, address: str) -> tuple[Inlet, StockWorkerClient]:
             connection = self._buffer.open_inlet(), StockWorkerClient(address)
-            self._buffer.spawn(self._read, task, *connection)
+            self._buffer.spawn(self._read_task, task, *connection)
             return connection
 
         known = self._workers.by_key.items()
         unread = {task: worker.address for task, (inlet, worker) in known if inlet.is_open}
         self._workers.follow(unread | listed, connect, lambda connection: connection[1].close())
 
-    def _patiently(self, call: Callable[[], Any]) -> Any:
-        """A dispatcher may be restarted from its journal."""
+    def _with_retries(self, call: Callable[[], Any]) -> Any:
+        """Repeat a call that gets no answer, since a dispatcher may restart from its journal."""
         deadline = time.monotonic() + 0.75 * self._job.timeout_s
         while True:
             try:
@@ -218,8 +231,12 @@ class StockReader:
                     known = f"Last known state: {len(self._workers)} worker(s) in this job."
                     raise ServiceUnavailableError(f"{error} {known}") from None
 
-    def _read(self, task: int, inlet: Inlet, worker: StockWorkerClient) -> None:
-        """After a restart a worker starts again, which only an endless stream can take."""
+    def _read_task(self, task: int, inlet: Inlet, worker: StockWorkerClient) -> None:
+        """Put one task's elements into the buffer, until it ends or its worker is lost.
+
+        After a restart a worker starts again from the beginning, which only an endless stream can
+        take.
+        """
         job, has_given = self._job, False
         answered_at = time.monotonic()
         with contextlib.suppress(ClosedError):
@@ -269,7 +286,11 @@ class StockReader:
 
 
 def _ask(worker: StockWorkerClient, task: int) -> Any:
-    """The next element, or None where the connection has failed. Raises the pipeline's errors."""
+    """Ask a worker for a task's next element. Raises the pipeline's errors.
+
+    Returns None where the connection has failed, and _NOT_NOW where the worker should be asked
+    again.
+    """
     try:
         return worker.element(task)
     except grpc.RpcError as error:
@@ -277,7 +298,7 @@ def _ask(worker: StockWorkerClient, task: int) -> Any:
             return None  # Another gRPC server has the port of a worker that has gone.
         if error.code() not in _BROKEN:
             message = f"On the worker at {worker.address}: {error.details()}"
-            raise worker_error(error.code().value[0], message) from None
+            raise private.worker_error(error.code().value[0], message) from None
         # The task has not begun, or has just ended under another rank's request.
         is_workers_word = "tf.data service" in error.details() or "not found" in error.details()
         return _NOT_NOW if is_workers_word else None
