@@ -5,10 +5,9 @@ Importing it hides the GPUs from TensorFlow, which would take their memory. torc
 
 from __future__ import annotations
 
-from dsrun.frameworks.pytorch.data_loader import DataLoader
 from dsrun.frameworks.pytorch.offload.switch import offload
-from dsrun.frameworks.pytorch.service_dataset import ServiceDataset
-from dsrun.frameworks.pytorch.tensorflow_guard import guard_tensorflow
+from dsrun.frameworks.pytorch.trainer.data_loader import DataLoader
+from dsrun.frameworks.pytorch.trainer.service_dataset import ServiceDataset, guard_tensorflow
 
 __all__ = ["DataLoader", "ServiceDataset", "offload"]
 

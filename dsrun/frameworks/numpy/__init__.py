@@ -1,1 +1,4 @@
-"""dsrun.DataLoader: NumPy batches, with no framework on either side."""
+"""dsrun.DataLoader: NumPy batches, with no framework on either side.
+
+`array_loader` and `permutation` run in the trainer, and `stacking` in the runners.
+"""

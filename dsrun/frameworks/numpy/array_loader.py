@@ -1,4 +1,7 @@
-"""dsrun.DataLoader."""
+"""dsrun.DataLoader, which loads any indexable source on the service and yields NumPy batches.
+
+It runs in the trainer. Epochs, the saved state and the reading are those of `EpochLoader`.
+"""
 
 from __future__ import annotations
 
@@ -88,7 +91,7 @@ class DataLoader(EpochLoader):
         is_batched = self.batch_size is not None
         task = BatchTask(self.dataset, self.collate_fn, is_batched, bool(self.skip_errors))
         task.stacks = self.collate_fn is stacking.stack
-        task.drops_none = any(
+        task.drops_none = any(  # Grain gives None for a row that it has filtered out.
             kind.__name__ == "MapDataset" and kind.__module__.startswith("grain")
             for kind in type(self.dataset).__mro__
         )
@@ -97,7 +100,7 @@ class DataLoader(EpochLoader):
 
 @dataclasses.dataclass
 class _RangeSampling:
-    """The numbers below `furthest`, shuffled where there is a `seed`."""
+    """Deals the indices below `furthest` out to the ranks, shuffled if there is a `seed`."""
 
     furthest: int
     seed: int | None
@@ -121,6 +124,9 @@ class _RangeSampling:
         return steps.count(self.furthest, self.batch_size * self.size, self.drop_last)
 
     def steps(self, epoch: int, position: int) -> Iterator[steps.Step]:
+        """This rank's batches of indices in an epoch, after all ranks have taken `position`
+        samples.
+        """
         first = list(itertools.islice(self._order(epoch, 0), self.size))
         pad = self.padding.of(first, self.rank, self.size)
         order = self._order(epoch, position)

@@ -30,6 +30,7 @@ def shuffled(length: int, seed: int, start: int = 0) -> Iterator[int]:
 
 
 def _feistel(values: np.ndarray, half: int, keys: list[np.uint64]) -> np.ndarray:
+    """Permutes numbers of `2 * half` bits with a Feistel network, one round for each key."""
     shift, mask = np.uint64(half), np.uint64((1 << half) - 1)
     left, right = values >> shift, values & mask
     for key in keys:
@@ -38,7 +39,7 @@ def _feistel(values: np.ndarray, half: int, keys: list[np.uint64]) -> np.ndarray
 
 
 def _mixed(values: np.ndarray) -> np.ndarray:
-    """With the constants of SplitMix64."""
+    """Scrambles each number's bits, with the constants of SplitMix64."""
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
         values = (values ^ values >> np.uint64(shift)) * np.uint64(factor)
     return values ^ values >> np.uint64(31)

@@ -1,4 +1,4 @@
-"""The default collation of dsrun.DataLoader: each leaf of the samples becomes one array."""
+"""The default collation of dsrun.DataLoader, which runs in the runners."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ _ARRAY_PROTOCOLS = "__array__", "__array_interface__"
 
 
 def stack(samples: Sequence[Any], path: str = "sample") -> Any:
-    """Dicts, tuples and dataclasses keep their form. A list of numbers is a row of an array."""
+    """Makes a batch in which each leaf of the samples has become one array.
+
+    Dicts, tuples and dataclasses keep their form. A list of numbers is a row of an array. `path`
+    names this part of a sample in errors.
+    """
     first = samples[0]
     if len({_form(sample) for sample in samples}) > 1:
         forms = " and ".join(sorted({_form(sample) for sample in samples})[:2])
@@ -51,6 +55,7 @@ def _stack_numbers(samples: Sequence[Any], path: str) -> np.ndarray:
 
 
 def _is_numeric(value: Any) -> bool:
+    """Whether it is a number, an array, or nested lists of numbers."""
     if type(value) is list:
         return all(isinstance(item, numbers.Number) for item in value) or all(
             type(item) is list and _is_numeric(item) for item in value
@@ -60,6 +65,7 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _form(value: Any) -> str:
+    """Describes a value's outer structure, which must be the same in all samples of a batch."""
     if _is_numeric(value):
         return "numbers"
     if isinstance(value, Mapping):

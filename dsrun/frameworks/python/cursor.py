@@ -40,6 +40,7 @@ class Cursor(Generic[_S]):
         return item
 
     def skip_to(self, offset: int, at: At) -> None:
+        """Reads and drops items until it stands at `offset`, or the source has ended."""
         while self.offset < offset and not self.source.has_ended:
             self.next(at)
 

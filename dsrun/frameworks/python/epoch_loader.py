@@ -1,4 +1,9 @@
-"""What dsrun's two DataLoaders share: epochs, the state, and each pass's runners."""
+"""What dsrun's own loaders share in the trainer: epochs, the saved state, and each pass's runners.
+
+A *pass* is one iteration over a loader. A *task* is the pickled object that makes its batches, in
+*runners*: processes on the service, or forks of the trainer. A *position* counts what all ranks
+together have taken of an epoch's order, so any number of ranks can resume from it.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +12,7 @@ import functools
 import logging
 import os
 import secrets
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
@@ -14,21 +20,31 @@ from dsrun.bounded import BoundedDict
 from dsrun.client.loaders import state
 from dsrun.client.loaders.batch_requests import PassOptions
 from dsrun.client.loaders.batches import Batches, EpochPosition
+from dsrun.client.loaders.checked import CheckedRunners
 from dsrun.client.loaders.other_ranks import OtherRanks
 from dsrun.client.loaders.runner_pool import RunnerPool
+from dsrun.client.loaders.service import LoaderService
+from dsrun.client.loaders.splits import LocalShare
 from dsrun.client.loaders.steps import Step
 from dsrun.client.target import LoaderTarget, Target
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
+from dsrun.frameworks.python import packing
 from dsrun.frameworks.python.batch_task import BatchTask
-from dsrun.frameworks.python.exact_runners import ExactRunners
+from dsrun.frameworks.python.inheritance.memory import TooMuchSharedError
+from dsrun.frameworks.python.local_image import LocalImage
+from dsrun.frameworks.python.packing import PythonTask
+from dsrun.net.payload import Arrival
+from dsrun.process import templates
 
 log = logging.getLogger("dsrun")
 
 _LATEST_CHECK = 100  # The step at which a long pass compares its epoch with the other ranks'.
 
 # The loader that first had each order that came from the default seed.
-_orders_had: BoundedDict[tuple[Any, ...], str] = BoundedDict(10_000)
+_first_with_order: BoundedDict[tuple[Any, ...], str] = BoundedDict(10_000)
+
+_MOST_STAND_INS = 8
 
 
 class _DefaultSeed(int):
@@ -39,7 +55,7 @@ DEFAULT_SEED: int = _DefaultSeed(0)
 
 
 class Sampling(Protocol):
-    """Which indices a rank's batches have. `name` tells apart orders, for the state."""
+    """Decides which indices a rank's batches have. `name` identifies the order in a saved state."""
 
     rank: int
     size: int
@@ -61,7 +77,10 @@ class Sampling(Protocol):
 
 
 class EpochLoader:
-    """Each iteration is the next epoch. A subclass gives the sampling and the task."""
+    """The base of dsrun's two DataLoaders, for which each iteration is the next epoch.
+
+    A subclass gives the sampling and the task.
+    """
 
     def __init__(
         self,
@@ -86,49 +105,50 @@ class EpochLoader:
         self.name, self.skip_errors = state.name(name), state.whole("skip_errors", skip_errors)
         self._seed = state.whole("seed", seed, None)
         # Until the user has chosen a seed or an epoch, a repeated order is probably not meant.
-        self._mark = secrets.token_hex(8) if isinstance(seed, _DefaultSeed) else None
+        self._default_seed_id = secrets.token_hex(8) if isinstance(seed, _DefaultSeed) else None
         self._target = LoaderTarget(compute_config, rank, size)
         self._runners = ExactRunners(self._target, self.name, "the dataset", template)
-        self._stream: RunnerPool | None = None  # That of persistent workers.
-        self._streams_target: Target | None = None
+        self._persistent_pool: RunnerPool | None = None
+        self._pool_target: Target | None = None
         self._others: OtherRanks | None = None
-        self._next = self._shown = EpochPosition(0)  # Where a new pass starts; what the state says.
+        # Where a new pass starts, and what `state_dict` reports.
+        self._next_start = self._reported = EpochPosition(0)
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, which is the same on every rank."""
         return len(self._sampling())
 
     def __iter__(self) -> Iterator[Any]:
-        sampling, progress = self._sampling(), dataclasses.replace(self._next)
-        stream, steps = self._open(), sampling.steps(progress.epoch, progress.position)
+        sampling, progress = self._sampling(), dataclasses.replace(self._next_start)
+        pool, steps = self._pool_for_pass(), sampling.steps(progress.epoch, progress.position)
         self._warn_of_a_repeat(sampling, progress)
         others = self._other_ranks() if sampling.size > 1 else None
         seed = self._seed, sampling.rank, sampling.size
-        on_step = functools.partial(_compare, others, _check_step(sampling))
+        on_step = functools.partial(_compare_ranks, others, _step_to_compare(sampling))
         options = dataclasses.replace(
             self._options(),
             can_divide=self._task().can_be_divided(),
             has_fixed_order=sampling.is_fixed,
         )
-        batches = Batches(stream, steps, progress, seed, options, on_step)
-        if progress.position and batches.is_done and not self._is_led():
+        batches = Batches(pool, steps, progress, seed, options, on_step)
+        if progress.position and batches.is_done and not self._framework_counts_epochs():
             log.warning(
                 "This pass is empty, because the state was saved after the last batch of epoch %d. "
                 "Begin the loop at state_dict()['epoch'], or call set_epoch() before each pass.",
                 progress.epoch,
             )
-        self._begin(progress, stream)
+        self._note_pass(progress, pool)
         if others:
             others.begin(progress.epoch)
         return batches
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A loaded state of that epoch keeps its place in it."""
-        self._go_to(state.whole("epoch", epoch))
+        self._choose_epoch(state.whole("epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """How far the latest pass has got, as JSON values. Ranks in step have the same state."""
-        return state.write("DataLoader", self._identity(), **vars(self._shown))
+        return state.write("DataLoader", self._identity(), **vars(self._reported))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a state, which any rank of any size may have saved."""
@@ -136,11 +156,11 @@ class EpochLoader:
         epoch, position = state.count(state_dict, "epoch"), state.count(state_dict, "position")
         if position > self._furthest():
             raise state.past_the_end(position)
-        self._next = self._shown = EpochPosition(epoch, position)
-        self._mark = None
+        self._next_start = self._reported = EpochPosition(epoch, position)
+        self._default_seed_id = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_stream": None, "_others": None}
+        return {**vars(self), "_persistent_pool": None, "_others": None}
 
     def _sampling(self) -> Sampling:
         raise NotImplementedError
@@ -149,6 +169,7 @@ class EpochLoader:
         raise NotImplementedError
 
     def _prepare(self) -> Callable[[Any], Any] | None:
+        """A function to apply to each batch as it arrives, such as pinning, or None."""
         return None
 
     def _options(self) -> PassOptions:
@@ -156,10 +177,11 @@ class EpochLoader:
         return PassOptions(*options, is_persistent=self.persistent_workers)
 
     def _furthest(self) -> int:
+        """The highest position that a loaded state may have."""
         return self._sampling().furthest
 
-    def _is_led(self) -> bool:
-        """Whether a framework counts the epochs."""
+    def _framework_counts_epochs(self) -> bool:
+        """Whether a framework sets each pass's epoch, so that an empty pass is no mistake."""
         return False
 
     def _length(self) -> int | None:
@@ -169,44 +191,55 @@ class EpochLoader:
             return None
 
     def _identity(self) -> dict[str, Any]:
+        """What a saved state must have in common with the loader that loads it."""
         return {"length": self._length(), "seed": self._seed, "order": self._sampling().name}
 
-    def _go_to(self, epoch: int) -> None:
-        self._next = self._shown = self._next if epoch == self._next.epoch else EpochPosition(epoch)
-        self._mark = None
+    def _choose_epoch(self, epoch: int) -> None:
+        if epoch != self._next_start.epoch:
+            self._next_start = EpochPosition(epoch)
+        self._reported, self._default_seed_id = self._next_start, None
 
-    def _begin(self, progress: EpochPosition, stream: RunnerPool) -> None:
-        self._next, self._shown = EpochPosition(progress.epoch + 1), progress
-        stream.meter.epoch = progress.epoch
+    def _note_pass(self, progress: EpochPosition, pool: RunnerPool) -> None:
+        """Makes the state follow a pass that has begun, and the next pass be of the next epoch."""
+        self._next_start, self._reported = EpochPosition(progress.epoch + 1), progress
+        pool.meter.epoch = progress.epoch
 
-    def _open(self) -> RunnerPool:
-        """As in torch, only persistent workers keep their copies. Shared memory needs new ones."""
-        old, target = self._stream, self._target.find()
-        if (
-            old
-            and old.is_usable
-            and target == self._streams_target
-            and not old.provider.may_share_memory
-        ):
+    def _pool_for_pass(self) -> RunnerPool:
+        """Starts runners for a pass, or returns the persistent ones if they can still be used.
+
+        As in torch, only persistent workers keep their copies of the dataset. Shared memory needs
+        new ones.
+        """
+        old, target = self._persistent_pool, self._target.find()
+        is_usable = old and old.is_usable and target == self._pool_target
+        if old and is_usable and not old.provider.may_share_memory:
             return old
-        stream, self._streams_target = self._runners.open(self._task()), target
-        self._stream = stream if self.persistent_workers else None
-        return stream
+        pool, self._pool_target = self._runners.open(self._task()), target
+        self._persistent_pool = pool if self.persistent_workers else None
+        return pool
 
     def _other_ranks(self) -> OtherRanks:
+        """The means to compare this loader with its peers, made anew for another service or
+        process.
+        """
         target: Target = self._target.find()
         if not (self._others and (self._others.target, self._others.pid) == (target, os.getpid())):
             self._others = OtherRanks(target, self._description())
         return self._others
 
     def _description(self) -> str:
+        """Names this loader in the same words on every rank."""
         return f"{self.name}/{type(self.dataset).__name__}/{self._length()}"
 
     def _warn_of_a_repeat(self, sampling: Sampling, progress: EpochPosition) -> None:
-        if self._mark and sampling.is_shuffled:
+        """Warns if another loader with the default seed has had this same shuffled order.
+
+        That happens where a program makes a new loader for each epoch.
+        """
+        if self._default_seed_id and sampling.is_shuffled:
             order = self._description(), sampling.name, sampling.rank, sampling.size, progress.epoch
-            if _orders_had.setdefault(order, self._mark) != self._mark:
-                self._mark = None
+            if _first_with_order.setdefault(order, self._default_seed_id) != self._default_seed_id:
+                self._default_seed_id = None
                 log.warning(
                     "This new loader repeats the order that an earlier one had in epoch %d, since "
                     "both have the default seed. Keep one loader, call set_epoch(), or pass seed.",
@@ -215,6 +248,7 @@ class EpochLoader:
 
 
 def check_indexable(dataset: Any, needs_length: bool = True) -> None:
+    """Raises ConfigError unless the dataset gives samples by index."""
     name = type(dataset).__name__
     if not hasattr(dataset, "__getitem__"):
         raise ConfigError(
@@ -225,15 +259,63 @@ def check_indexable(dataset: Any, needs_length: bool = True) -> None:
         raise ConfigError(f"A {name} has no len(). Give it __len__.")
 
 
-def _check_step(sampling: Sampling) -> int:
+def _step_to_compare(sampling: Sampling) -> int:
+    """The step at which ranks compare epochs: well inside a pass, where they must agree."""
     try:
         return min(len(sampling) // 2 + 1, _LATEST_CHECK)
     except (TypeError, NotImplementedError):
         return 3
 
 
-def _compare(others: OtherRanks | None, check_step: int, step: int, is_last: bool) -> None:
+def _compare_ranks(others: OtherRanks | None, check_step: int, step: int, is_last: bool) -> None:
+    """Called at each step, to warn if other ranks are in another epoch, or never read at all."""
     if others and step == check_step:
         others.check_epoch()
     if others and is_last:
         others.check_company()
+
+
+class ExactRunners:
+    """Starts the runners for each pass of one of dsrun's own loaders.
+
+    Forks of the trainer check the service's runners, and stand in where none can be used. `what`
+    names the user's code in errors. The connection to the service ends with this object and the
+    last of its pools.
+    """
+
+    def __init__(
+        self, target: LoaderTarget, name: str | None, what: str, template: str | None = None
+    ) -> None:
+        self._target, self._name, self._what, self._template = target, name, what, template
+        self._service: LoaderService | None = None
+
+    def open(self, task: PythonTask, streams: int = 0) -> RunnerPool:
+        """Pickles the task, and returns a new pool of runners for it, with one for each of any
+        `streams`.
+
+        It pickles in the trainer itself, since TensorFlow and JAX may hang in a fork.
+        """
+        if not self._service or self._service.pid != os.getpid():
+            self._service = LoaderService(self._target.find, self._name)
+            weakref.finalize(self, self._service.close)
+        service, key, obstacle = self._service, self._target.config.key, ""
+        service.begin_pass()
+        payload: Any = None
+        try:
+            payload = packing.pack(task, key, self._what, self._template, service.whole)
+        except TooMuchSharedError as error:
+            obstacle = str(error)
+        generators = payload.generators if payload else []
+        can_fork = generators is not None and (not payload or payload.template != templates.SHARDS)
+        image = LocalImage(task, Arrival(generators or [], []), lambda *_: payload)
+        provider = CheckedRunners(service, image, can_fork)
+        provider.begin()
+        if obstacle:
+            provider.stay_local(obstacle)
+        stand_ins = min(len(os.sched_getaffinity(0)), _MOST_STAND_INS)
+        pool = RunnerPool(provider, streams, LocalShare(0, stand_ins))
+        pool.needs = self
+        return pool
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_service": None}

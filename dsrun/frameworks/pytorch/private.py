@@ -18,7 +18,7 @@ with needing("torch", torch.__version__):
     from torch.utils.data.dataloader import _BaseDataLoaderIter as BaseIterator
     from torch.utils.data.dataloader import _DatasetKind, _MultiProcessingDataLoaderIter
 
-    _no_worker = worker._worker_info  # Setting a name that has moved would fail in silence.
+    _ = worker._worker_info  # Setting a name that has moved would fail in silence.
     FETCHERS: Any = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
 
 LoaderIterator: Any = BaseIterator
@@ -26,12 +26,13 @@ WorkersIterator: Any = _MultiProcessingDataLoaderIter
 
 
 def replace_worker_info(info: Any) -> Any:
-    """Returns what `get_worker_info()` gave until now."""
+    """Makes `get_worker_info()` give `info`, and returns what it gave before."""
     former, worker._worker_info = worker._worker_info, info
     return former
 
 
 def set_worker(worker_id: int, workers: int, seed: int, dataset: Any) -> None:
+    """Makes `get_worker_info()` describe this process as one of a DataLoader's workers."""
     worker._worker_info = WorkerInfo(id=worker_id, num_workers=workers, seed=seed, dataset=dataset)
 
 
@@ -41,13 +42,13 @@ def numpy_seed(base_seed: int, worker_id: int) -> Any:
 
 
 def wrap_get_iterator(kind: Any, wrapper: Callable[[Any, Callable[[Any], Any]], Any]) -> None:
-    """`wrapper` gets each loader that needs an iterator, and the method that would have made it."""
+    """Has a class of loaders make its iterators by calling `wrapper(loader, original_method)`."""
     original = kind._get_iterator
     kind._get_iterator = lambda loader: wrapper(loader, original)
 
 
 def after_each_iterator(action: Callable[[Any, Any], None]) -> None:
-    """`action` gets each iterator of torch's kind and its loader, before any worker starts."""
+    """Has `action(iterator, loader)` called for each new iterator, before its workers start."""
     original = BaseIterator.__init__
 
     @functools.wraps(original)
@@ -59,7 +60,7 @@ def after_each_iterator(action: Callable[[Any, Any], None]) -> None:
 
 
 def pretend_process_group(rank: int, size: int, backend: str) -> None:
-    """torch.distributed then answers questions as it does in the trainer. It can send nothing."""
+    """Makes torch.distributed report this rank, size and backend. It can send nothing."""
     dist: Any = torch.distributed
     if dist.is_available():
         world, group = dist.distributed_c10d._world, dist.ProcessGroup(rank, size)
@@ -68,19 +69,22 @@ def pretend_process_group(rank: int, size: int, backend: str) -> None:
 
 
 def is_at_start(iterator: Any) -> bool:
+    """Whether a loader's iterator has yielded no batch in this pass."""
     return not iterator._num_yielded
 
 
 def new_iterator(loader: Any) -> Any:
-    """With workers, as the loader or its library would make it."""
+    """Makes an iterator with workers, as the loader or its library would."""
     return loader._get_iterator() if hasattr(loader, "_get_iterator") else WorkersIterator(loader)
 
 
 def is_iterable(loader: Any) -> bool:
+    """Whether torch treats the loader's dataset as an IterableDataset."""
     return loader._dataset_kind == _DatasetKind.Iterable
 
 
 def is_batched(loader: Any) -> bool:
+    """Whether the loader gathers samples into batches, as opposed to `batch_size=None`."""
     return loader._auto_collation
 
 

@@ -1,4 +1,10 @@
-"""Which indices a rank's batches have: from the seed and the epoch, or from the user's sampler."""
+"""Decides which indices each batch of dsrun.torch.DataLoader has, and looks into torch's samplers.
+
+All ranks compute the same order for an epoch, from the seed or from the user's sampler, and each
+takes its share. A *step* is one rank's batch of indices. A *position* counts what all ranks
+together have taken of the order, so that any number of ranks can resume from it. A sampler that
+*divides* by rank gives each rank its share by itself, and is not divided again.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +13,7 @@ import itertools
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,26 +26,43 @@ from dsrun.client.loaders.other_ranks import OtherRanks
 from dsrun.client.loaders.steps import Step
 from dsrun.config.placement import Placement
 from dsrun.frameworks.python import checksums
-from dsrun.frameworks.pytorch import samplers
+from dsrun.frameworks.pytorch import private
 
 log = logging.getLogger("dsrun")
 
 _RANDOM = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
-_WHOLE = type(None), data.RandomSampler, data.SequentialSampler
+_NEVER_DIVIDED = type(None), data.RandomSampler, data.SequentialSampler
 _MOST_PADDING = 100_000  # DistributedSampler adds less than one sample for each rank.
-_COMPARED = 64
+_COMPARED_ITEMS = 64
 _RANK_NAME = re.compile(r"rank|(process|shard|replica|node)_?(id|index)", re.IGNORECASE)
 
+# The `__iter__` methods that settle their order at their first step.
+_FIXED_ORDERS = {
+    kind.__iter__
+    for kind in (
+        data.BatchSampler,
+        data.DistributedSampler,
+        data.RandomSampler,
+        data.SequentialSampler,
+        data.WeightedRandomSampler,
+        range,
+    )
+}
 
-class _Told(int):
-    """Marks a sampler's epoch as known to the loader. A plain int there is the user's new one."""
+
+class _SeenEpoch(int):
+    """Marks a sampler's `epoch` as known to the loader. A plain int there is the user's new one."""
 
     def __reduce__(self) -> Any:
         return int, (int(self),)
 
 
 class Sampling:
-    """With a `batch_size` of None, `sampler` gives whole batches."""
+    """The order of one loader's samples in each epoch, and this rank's share of it.
+
+    With a `batch_size` of None, `sampler` gives whole batches. torch's DistributedSampler is
+    replaced by its whole order, which is then dealt out as it would have done.
+    """
 
     def __init__(
         self,
@@ -55,22 +78,24 @@ class Sampling:
             sampler, batch_size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
         self._dataset, self._shuffle, self._sampler, self._seed = dataset, shuffle, sampler, seed
         self._batch_size, self._drop_last, self.place = batch_size, drop_last, place
-        self._chain = list(samplers.chain(sampler))
-        own = [s for s in self._chain if hasattr(s, "num_replicas") and hasattr(s, "rank")]
-        self.rank = int(own[0].rank if own else place.rank)
-        self.size = int(own[0].num_replicas if own else place.size)
-        self._is_stock = getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
-        # Of such a sampler only this rank's part can be seen.
-        self.is_divided = bool(own) and not self._is_stock
-        self._may_divide = type(sampler) not in _WHOLE and not own and self.size > 1
+        self._samplers = list(unwrapped(sampler))
+        ranked = [s for s in self._samplers if hasattr(s, "num_replicas") and hasattr(s, "rank")]
+        self.rank = int(ranked[0].rank if ranked else place.rank)
+        self.size = int(ranked[0].num_replicas if ranked else place.size)
+        self._is_distributed = (
+            getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
+        )
+        # Whether the sampler gives only this rank's share, so that the whole order is unknown.
+        self.is_divided = bool(ranked) and not self._is_distributed
+        self._may_divide = type(sampler) not in _NEVER_DIVIDED and not ranked and self.size > 1
         self._checksum: int | None = None
-        self._padding = steps.Padding(is_expected=self._is_stock)
+        self._padding = steps.Padding(is_expected=self._is_distributed)
         self.is_shuffled = shuffle or type(sampler) in _RANDOM
-        self.is_fixed = samplers.are_fixed(self._chain)
+        self.is_fixed = are_fixed(self._samplers)
 
     def offer_order(self, others: OtherRanks) -> None:
-        """Let the other ranks compare their sampler with this one."""
-        if self._may_divide and (checksum := self._checksum or self._probe()):
+        """Publishes a checksum of the sampler's order, for the other ranks to compare."""
+        if self._may_divide and (checksum := self._checksum or self._checksum_of_start()):
             self._checksum = checksum
             others.have_same(checksum)
 
@@ -80,7 +105,7 @@ class Sampling:
         may_divide, self._may_divide = self._may_divide, False
         if not (may_divide and self._checksum):
             return
-        is_likely = self._mentions_the_rank()
+        is_likely = self._seems_to_divide()
         is_same = others.have_same(self._checksum, wait=is_likely or self._is_short())
         self.is_divided = is_likely if is_same is None else not is_same
 
@@ -90,7 +115,7 @@ class Sampling:
         sampler = self._sampler
         if sampler is None:
             return "shuffled" if self._shuffle else "sequential"
-        if self._is_stock:
+        if self._is_distributed:
             return f"DistributedSampler(shuffle={bool(sampler.shuffle)}, seed={sampler.seed})"
         unit = "batches" if self._batch_size is None else "samples"
         among = f" for {self.size} ranks" if self.is_divided else ""
@@ -98,54 +123,65 @@ class Sampling:
 
     @property
     def furthest(self) -> int:
-        if self._is_stock:
+        """The highest position that a saved state may have."""
+        if self._is_distributed:
             return len(self._sampler.dataset) + _MOST_PADDING
         return len(self._dataset) if self._sampler is None else sys.maxsize
 
     def __len__(self) -> int:
+        """The number of batches that each rank has in an epoch."""
         total = len(self._dataset if self._sampler is None else self._sampler)
-        is_share = self.is_divided or self._is_stock
+        is_share = self.is_divided or self._is_distributed
         per_step = (self._batch_size or 1) * (1 if is_share else self.size)
         return steps.count(total, per_step, self._drop_last)
 
-    def users_epoch(self) -> int | None:
-        """The epoch that the user has set on the sampler since the last call."""
+    def take_users_epoch(self) -> int | None:
+        """The epoch that the user has set on the sampler since the last call, if any."""
         found = None
-        for sampler in self._chain:
-            if _keeps_epoch(sampler) and not isinstance(sampler.epoch, _Told):
-                found, sampler.epoch = int(sampler.epoch), _Told(sampler.epoch)
+        for sampler in self._samplers:
+            if _keeps_epoch(sampler) and not isinstance(sampler.epoch, _SeenEpoch):
+                found, sampler.epoch = int(sampler.epoch), _SeenEpoch(sampler.epoch)
         return found
 
     def set_epoch(self, epoch: int, by_user: bool) -> None:
-        """Pass the epoch on. Unless the user asked, only to a sampler whose epoch can be read."""
-        for sampler in self._chain:
+        """Passes the epoch on to the samplers.
+
+        Unless it was set `by_user`, only those get it that keep it in an `epoch` attribute.
+        """
+        for sampler in self._samplers:
             if hasattr(sampler, "set_epoch") and (by_user or _keeps_epoch(sampler)):
                 sampler.set_epoch(epoch)
-        self.users_epoch()
+        self.take_users_epoch()
 
     def steps(self, epoch: int, position: int) -> Iterator[Step]:
-        if self._sampler is None or self._is_stock:
-            return self._steps(self._whole_order(epoch), position)
-        draws = self._draws(self._chain, epoch)
+        """This rank's batches of indices in an epoch, from `position` on."""
+        if self._sampler is None or self._is_distributed:
+            return self._deal(self._whole_order(epoch), position)
+        draws = self._draws(self._samplers, epoch)
         with draws.in_use():
-            dealt = self._steps(_copied(self._sampler), position)
-        return _drawn(dealt, draws)
+            dealt = self._deal(_copied(self._sampler), position)
+        return _with_draws(dealt, draws)
 
-    def _steps(self, order: Iterator[Any], position: int) -> Iterator[Step]:
+    def _deal(self, order: Iterator[Any], position: int) -> Iterator[Step]:
+        """Skips `position` items of the order, and yields this rank's share of the rest."""
         rank, size = (0, 1) if self.is_divided else (self.rank, self.size)
         first = list(itertools.islice(order, size))
         order = itertools.chain(first, order)
-        if sum(1 for _ in itertools.islice(order, position)) < position and not self._is_stock:
+        if (
+            sum(1 for _ in itertools.islice(order, position)) < position
+            and not self._is_distributed
+        ):
             raise state.past_the_end(position)
         pad = self._padding.of(first, rank, size)
         if self._batch_size is None:
             return steps.of_batches(order, rank, size, pad)
-        if self._is_stock:
+        if self._is_distributed:
             order = steps.evened(order, size, self._sampler.drop_last, pad)
         return steps.of_samples(order, rank, size, self._batch_size, self._drop_last, pad)
 
     def _whole_order(self, epoch: int) -> Iterator[Any]:
-        if self._is_stock:
+        """All ranks' indices in an epoch, where there is no sampler or a DistributedSampler."""
+        if self._is_distributed:
             whole = copy.copy(self._sampler)
             whole.rank, whole.num_replicas = 0, 1
             whole.num_samples = whole.total_size = len(whole.dataset)
@@ -156,20 +192,25 @@ class Sampling:
         order = torch.randperm(len(self._dataset), generator=generator, device="cpu")
         return itertools.chain.from_iterable(part.tolist() for part in order.split(65536))
 
-    def _draws(self, chain: list[Any], epoch: int) -> randomness.SeededDraws:
+    def _draws(self, samplers: list[Any], epoch: int) -> randomness.SeededDraws:
+        """The random state for the samplers in an epoch, which is the same on every rank."""
         seed = randomness.derive(self._seed, epoch)
-        return randomness.SeededDraws(seed, samplers.generators_of(chain))
+        return randomness.SeededDraws(seed, generators_of(samplers))
 
-    def _probe(self) -> int | None:
-        """A checksum of the order's start. A copy is read, to leave the sampler alone."""
+    def _checksum_of_start(self) -> int | None:
+        """A checksum of the order's start, which is never 0. None if the sampler can't be copied.
+
+        A copy is read, to leave the sampler alone.
+        """
         try:
             twin, shared = self._sampler, {id(self._dataset): self._dataset}
             twin = twin if type(twin) in (list, tuple) else copy.deepcopy(twin, shared)
-            chain = list(samplers.chain(twin))
-            with self._draws(chain, 0).in_use():
-                for sampler in chain:
-                    getattr(sampler, "set_epoch", int)(0)
-                return checksums.add(0, list(itertools.islice(_copied(twin), _COMPARED))) or 1
+            copies = list(unwrapped(twin))
+            with self._draws(copies, 0).in_use():
+                for sampler in copies:
+                    if hasattr(sampler, "set_epoch"):
+                        sampler.set_epoch(0)
+                return checksums.add(0, list(itertools.islice(_copied(twin), _COMPARED_ITEMS))) or 1
         except Exception as error:
             self._may_divide = False
             log.warning(
@@ -179,17 +220,23 @@ class Sampling:
             )
             return None
 
-    def _mentions_the_rank(self) -> bool:
-        """Decides where no other rank answers."""
+    def _seems_to_divide(self) -> bool:
+        """Guesses whether the sampler divides by rank, from whether it holds the rank and the size.
+
+        The guess counts only where no other rank answers.
+        """
         if isinstance(self._sampler, range):
             return (self._sampler.start, self._sampler.step) == (self.rank, self.size)
-        held = {k: v for s in self._chain for k, v in samplers.attributes(s).items()}
+        held = {k: v for s in self._samplers for k, v in attributes(s).items()}
         numbers = {name: value for name, value in held.items() if type(value) is int}
         ranks = [value for name, value in numbers.items() if _RANK_NAME.search(name)]
         return self.rank in ranks and self.size in numbers.values()
 
     def _is_short(self) -> bool:
-        """One that covers the dataset is hardly a rank's share, and not worth waiting for."""
+        """Whether the sampler may be shorter than the dataset.
+
+        One that covers the dataset is hardly a rank's share, and not worth waiting for other ranks.
+        """
         try:
             return self._batch_size is None or len(self._sampler) < len(self._dataset)
         except (TypeError, NotImplementedError):
@@ -197,12 +244,15 @@ class Sampling:
 
 
 def _copied(sampler: Any) -> Iterator[Any]:
-    """Some batch samplers yield one list again and again."""
+    """Iterates a sampler, and copies its lists, since some yield one list again and again."""
     return (item.copy() if type(item) is list else item for item in iter(sampler))
 
 
-def _drawn(dealt: Iterator[Step], draws: randomness.SeededDraws) -> Iterator[Step]:
-    """A step at a time, so that a sampler whose weights change is read no sooner than need be."""
+def _with_draws(dealt: Iterator[Step], draws: randomness.SeededDraws) -> Iterator[Step]:
+    """Yields the steps, each computed under the samplers' own random state.
+
+    It takes one at a time, so that a sampler whose weights change is read no sooner than need be.
+    """
     while True:
         with draws.in_use():
             step = next(dealt, None)
@@ -212,5 +262,35 @@ def _drawn(dealt: Iterator[Step], draws: randomness.SeededDraws) -> Iterator[Ste
 
 
 def _keeps_epoch(sampler: Any) -> bool:
-    epoch = samplers.attributes(sampler).get("epoch")
+    """Whether a sampler has `set_epoch`, and an `epoch` attribute that can be read back."""
+    epoch = attributes(sampler).get("epoch")
     return hasattr(sampler, "set_epoch") and hasattr(epoch, "__index__")
+
+
+def unwrapped(sampler: Any) -> Iterator[Any]:
+    """A sampler and those that it wraps."""
+    if sampler is not None:
+        yield sampler
+        for name in "sampler", "batch_sampler":
+            if (inner := attributes(sampler).get(name)) is not sampler:
+                yield from unwrapped(inner)
+
+
+def are_fixed(samplers: Iterable[Any]) -> bool:
+    """Whether nothing that the program does during a pass can change that pass's order."""
+    return all(getattr(type(sampler), "__iter__", None) in _FIXED_ORDERS for sampler in samplers)
+
+
+def attributes(sampler: Any) -> dict[str, Any]:
+    return getattr(sampler, "__dict__", {})
+
+
+def generators_of(samplers: Iterable[Any], *more: Any) -> list[Any]:
+    """The random generators among the samplers' attributes, and among `more`."""
+    held = [value for sampler in samplers for value in attributes(sampler).values()]
+    return [value for value in (*held, *more) if isinstance(value, randomness.generator_types())]
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    """The sampler that one of torch's loaders reads, and those that it wraps."""
+    return list(unwrapped(loader.batch_sampler if private.is_batched(loader) else loader.sampler))

@@ -1,4 +1,9 @@
-"""Teaches the codec to send torch's tensors without a copy."""
+"""Teaches dsrun's codec to send torch's tensors without a copy. Importing it registers that.
+
+The codec pickles a batch, and sends large buffers beside the pickle. A runner reduces each tensor
+to such a buffer, and the trainer rebuilds the tensor on the memory that it was received in. This
+module also tells `pieces` how to join the tensors of a batch that several runners have made.
+"""
 
 from __future__ import annotations
 
@@ -23,17 +28,18 @@ _COMPRESSIBLE = {
 
 @dataclasses.dataclass(eq=False)
 class Stack:
-    """Plain, flat tensors of one shape and type. They arrive as `torch.stack(tensors)`."""
+    """Contiguous tensors of one shape and type, which arrive as `torch.stack(tensors)`."""
 
     tensors: list[torch.Tensor]
 
 
 def is_flat(tensor: torch.Tensor) -> bool:
-    """Whether its memory is its values, in their order."""
+    """Whether a tensor's memory holds exactly its values, in their order."""
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def _reduce_stack(stack: Stack) -> Any:
+    """Pickles a Stack as one tensor, whose bytes are gathered from the parts as they are sent."""
     tensors = stack.tensors
     # Unlike numpy(), this leaves the dataset free to resize a tensor that it keeps.
     parts = [np.from_dlpack(_bytes_of(tensor)) for tensor in tensors]
@@ -42,7 +48,10 @@ def _reduce_stack(stack: Stack) -> Any:
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    """torch's own way copies the whole storage three times, however small a part is in view."""
+    """Pickles an ordinary CPU tensor as its own memory, and leaves any other to torch.
+
+    torch's own way copies the whole storage three times, however small a part is in view.
+    """
     if not is_plain(tensor):
         return NotImplemented
     if not is_flat(tensor):
@@ -53,21 +62,29 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
 
 
 def _form_of(tensor: torch.Tensor) -> Form | None:
+    """The tensor's type and its shape in memory order, for compression. None if that is not tried
+    for its type.
+    """
     axes = sorted(zip(tensor.stride(), tensor.shape), reverse=True)
     dtype = _COMPRESSIBLE.get(tensor.dtype)
     return Form(dtype, tuple(length for _, length in axes)) if dtype else None
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a dense tensor's memory as a row of bytes."""
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def _reduction(raw: Any, like: torch.Tensor) -> Any:
+    """What pickle needs to rebuild, on the bytes `raw`, a tensor with the layout of `like`."""
     dtype = str(like.dtype).removeprefix("torch.")
-    return _tensor, (pickle.PickleBuffer(raw), dtype, tuple(like.shape), like.stride())
+    return _rebuild_tensor, (pickle.PickleBuffer(raw), dtype, tuple(like.shape), like.stride())
 
 
-def _tensor(raw: Any, dtype: str, shape: tuple[int, ...], stride: tuple[int, ...]) -> torch.Tensor:
+def _rebuild_tensor(
+    raw: Any, dtype: str, shape: tuple[int, ...], stride: tuple[int, ...]
+) -> torch.Tensor:
+    """Makes a tensor on received bytes. A small one gets a copy of them."""
     if len(raw) == 0:
         return torch.empty_strided(shape, stride, dtype=getattr(torch, dtype), device="cpu")
     kind, base = getattr(torch, dtype), getattr(raw, "base", None)
@@ -77,16 +94,18 @@ def _tensor(raw: Any, dtype: str, shape: tuple[int, ...], stride: tuple[int, ...
     return (flat.clone() if len(raw) < SMALL_BYTES else flat).as_strided(shape, stride).detach()
 
 
-def _memory(tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
+def _address_and_strides(tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
+    """Where a tensor begins in memory, and its strides in bytes."""
     if not is_plain(tensor):
         raise pieces.UnlikePiecesError
     return tensor.data_ptr(), tuple(step * tensor.element_size() for step in tensor.stride())
 
 
-def _longer(tensor: torch.Tensor, memory: np.ndarray, rows: int) -> torch.Tensor:
+def _with_rows(tensor: torch.Tensor, memory: np.ndarray, rows: int) -> torch.Tensor:
+    """A tensor on `memory` that is laid out like this one, but has so many rows."""
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return _tensor(memory, dtype, (rows, *tensor.shape[1:]), tensor.stride())
+    return _rebuild_tensor(memory, dtype, (rows, *tensor.shape[1:]), tensor.stride())
 
 
-pieces.ARRAY_KINDS[torch.Tensor] = pieces.ArrayKind(_memory, torch.cat, _longer)
+pieces.ARRAY_KINDS[torch.Tensor] = pieces.ArrayKind(_address_and_strides, torch.cat, _with_rows)
 codec.REDUCERS.update({Stack: _reduce_stack, torch.Tensor: _reduce_tensor})

@@ -122,13 +122,13 @@ def _try_offload(key: str, loader: Any) -> Examined:
         switch.offload(config, local_workers=0, required=True)
         iterator = private.new_iterator(loader)
         for _ in range(_TRIED_BATCHES * loader.num_workers):
-            if next(iterator, iterator) is iterator or switch.known_of(loader).verdicts:
+            if next(iterator, iterator) is iterator or switch.record_of(loader).history.is_decided:
                 break
     except Exception as error:
         return Examined(key, str(error).partition("offload is required. ")[2] or repr(error))
-    known = switch.known_of(loader)
-    is_in_streams = private.is_iterable(loader) or any(known.verdicts)
-    return Examined(key, note=known.service.meter.note, is_in_streams=is_in_streams)
+    record = switch.record_of(loader)
+    is_in_streams = private.is_iterable(loader) or bool(record.history.streams_because)
+    return Examined(key, note=record.service.meter.note, is_in_streams=is_in_streams)
 
 
 def _ignores_loaders() -> bool:

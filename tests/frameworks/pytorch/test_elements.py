@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import dsrun.torch
-from dsrun.frameworks.pytorch import conversion
+from dsrun.frameworks.pytorch.trainer import conversion
 
 Dataset = tf.data.Dataset
 Pair = collections.namedtuple("Pair", "left right")

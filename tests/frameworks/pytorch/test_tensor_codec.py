@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from dsrun.frameworks.pytorch import collation
-from dsrun.frameworks.pytorch.collation import collate
+from dsrun.frameworks.pytorch.runner import collation
+from dsrun.frameworks.pytorch.runner.collation import collate
 from dsrun.frameworks.pytorch.tensor_codec import Stack
 from dsrun.net import authentication, codec
 from dsrun.net.channel import Channel
@@ -37,7 +37,7 @@ TENSORS = {
 
 @pytest.fixture(autouse=True)
 def as_in_a_runner(monkeypatch):
-    monkeypatch.setattr(collation, "_torchs_rules", {})
+    monkeypatch.setattr(collation, "_default_rules", {})
     monkeypatch.setitem(default_collate_fn_map, torch.Tensor, default_collate_fn_map[torch.Tensor])
     collation.stack_in_own_memory()
 

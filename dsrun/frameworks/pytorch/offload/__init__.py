@@ -1,1 +1,1 @@
-"""Makes torch's own DataLoader load on the service."""
+"""Makes torch's own DataLoader load on the service. All of it runs in the trainer."""

@@ -1,4 +1,9 @@
-"""The iterators of offloaded loaders. torch's base class draws the seed and starts the sampler."""
+"""The iterators that an offloaded DataLoader gives in place of torch's iterator with workers.
+
+They derive from torch's base iterator, which still draws the seed, starts the sampler and counts
+the batches. It calls `_reset` for each pass and `_next_data` for each batch. The batches come from
+*runners*: processes on the service, or forks of the trainer.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +17,13 @@ from dsrun.client import ranks
 from dsrun.client.loaders.batch_requests import PassOptions
 from dsrun.errors import ConfigError
 from dsrun.frameworks.pytorch import pinning, private
-from dsrun.frameworks.pytorch.iterables.requests import Bookmark, StreamState
-from dsrun.frameworks.pytorch.iterables.stream_reader import StreamReader
-from dsrun.frameworks.pytorch.map_tasks import TorchBatches
 from dsrun.frameworks.pytorch.offload import libraries, summary
 from dsrun.frameworks.pytorch.offload.map_pass import MapBatches
 from dsrun.frameworks.pytorch.offload.read_ahead import ReadAhead, has_fixed_order
 from dsrun.frameworks.pytorch.offload.runners import OffloadedLoader, Workers
+from dsrun.frameworks.pytorch.requests import Bookmark, StreamState
+from dsrun.frameworks.pytorch.runner.map_tasks import TorchBatchTask
+from dsrun.frameworks.pytorch.trainer.streams import StreamReader
 
 _DEPTH = 2  # Splits under way for each runner.
 
@@ -26,37 +31,37 @@ _DEPTH = 2  # Splits under way for each runner.
 class OffloadedIterator(private.LoaderIterator):
     """Stands in for torch's iterator with workers. A persistent loader resets it for each pass."""
 
-    workers: Workers | None = None
-
     def __init__(self, loader: Any, offloaded: OffloadedLoader, state_every: int = 0) -> None:
         self._offloaded, self._passes = offloaded, 0
         super().__init__(loader)
         prepare, is_in_order = pinning.pinner(self._pin_memory), getattr(loader, "in_order", True)
         self._options = PassOptions(loader.prefetch_factor, self._timeout, 0, prepare, is_in_order)
-        self.workers = self._set = Workers(loader, offloaded, state_every)
+        self.runners = Workers(loader, offloaded, state_every)
         self._reset(loader, first_iter=True)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         super()._reset(loader, first_iter)
-        self._passes += not first_iter
+        if not first_iter:
+            self._passes += 1
         self._offloaded.service.meter.epoch = self._offloaded.count_pass()
         self._begin(loader, first_iter)
 
     def _next_data(self) -> Any:
         meter = self._offloaded.service.meter
         try:
-            with self._set.streams.in_next():
+            with self.runners.stream_pool.in_next():
                 batch, was_remote = self._take()
-                self._set.check_offload()
+                self.runners.check_offload()
         except StopIteration:
             if not self._persistent_workers:
                 self._shutdown_workers()
             summary.write()
             raise
-        meter.by_service = (meter.by_service or 0) + was_remote
+        meter.by_service = (meter.by_service or 0) + (1 if was_remote else 0)
         return batch
 
     def _begin(self, loader: Any, is_first: bool) -> None:
+        """Starts a pass. `is_first` is False for the later passes of persistent workers."""
         raise NotImplementedError
 
     def _take(self) -> tuple[Any, bool]:
@@ -64,19 +69,21 @@ class OffloadedIterator(private.LoaderIterator):
         raise NotImplementedError
 
     def _shutdown_workers(self) -> None:
-        if self.workers:
-            self.workers.close()
+        if hasattr(self, "runners"):  # Its __init__ may have failed.
+            self.runners.close()
 
     def __del__(self) -> None:
         self._shutdown_workers()
 
 
 class MapIterator(OffloadedIterator):
-    """`_asked` counts the pass's batches from its very start."""
+    """The iterator for a map-style dataset. It reads the sampler, and runners load the samples."""
 
     def _begin(self, loader: Any, is_first: bool) -> None:
         if is_first:
-            task = TorchBatches(loader.dataset, loader.collate_fn, self._auto_collation, False)
+            task = TorchBatchTask(
+                loader.dataset, loader.collate_fn, self._auto_collation, skips=False
+            )
             options = dataclasses.replace(
                 self._options,
                 depth=_DEPTH,
@@ -84,15 +91,17 @@ class MapIterator(OffloadedIterator):
                 can_divide=task.can_be_divided(),
                 has_fixed_order=has_fixed_order(loader),
             )
+            # torch's iterator has no state_dict. A subclass adds it, as StatefulDataLoader's does.
             is_resumable = hasattr(self, "state_dict")
-            self._batches = MapBatches(self._set, self._base_seed, options, is_resumable)
-        self._batches.begin(self._passes, _length(loader))
-        self._reader = ReadAhead(loader, self._offloaded.sampler_verdict)
-        self._asked, self._taken = self._num_yielded, 0
+            self._batches = MapBatches(self.runners, self._base_seed, options, is_resumable)
+        self._batches.begin(self._passes, _rough_length(loader))
+        self._read_ahead = ReadAhead(loader, self._offloaded.sampler_verdict)
+        self._asked = self._num_yielded  # Counts from the pass's very start, before any resume.
+        self._taken = 0
         self._fill()
         self._batches.start_trials()
         if len(self._batches):
-            self._set.await_offload()
+            self.runners.await_offload()
 
     def _take(self) -> tuple[Any, bool]:
         batches = self._batches
@@ -110,19 +119,20 @@ class MapIterator(OffloadedIterator):
                 self._shutdown_workers()
 
     def _fill(self) -> None:
+        """Asks for batches as far ahead as torch would have, or further if that is safe."""
         due = self._taken + self._options.depth * self._num_workers
         wanted = self._taken + self._batches.read_ahead
-        for index in self._reader.items(self._next_index, due, wanted):
+        for index in self._read_ahead.items(self._next_index, due, wanted):
             self._ask(_listed(index) if self._auto_collation else [index])
         self._batches.send()
 
     def _ask(self, indices: Any) -> None:
-        self._batches.ask(self._asked, indices)
+        self._batches.add(self._asked, indices)
         self._asked += 1
 
 
 class StreamIterator(OffloadedIterator):
-    """Each of torch's workers is a stream, with a runner of its own."""
+    """The iterator for an IterableDataset. One runner makes each worker's stream of batches."""
 
     _reader: StreamReader | None = None
 
@@ -130,18 +140,20 @@ class StreamIterator(OffloadedIterator):
         self._begin_streams([None] * self._num_workers, libraries.first_stream(loader))
 
     def turn_to(self, stream: int) -> None:
+        """Makes the next batch come from this worker's stream."""
         assert self._reader
         self._reader.turn_to(stream)
 
     def _begin_streams(self, states: list[StreamState | None], first: int) -> None:
+        """Starts a pass with the stream `first`. New streams begin at these saved `states`."""
         if not self._reader:
             bookmarks = [
                 Bookmark(number, self._base_seed, secrets.randbits(128), state)
                 for number, state in enumerate(states)
             ]
-            self._reader = StreamReader(self._set.streams, bookmarks, self._options)
+            self._reader = StreamReader(self.runners.stream_pool, bookmarks, self._options)
         self._reader.begin(first)
-        self._set.await_offload()
+        self.runners.await_offload()
 
     def _take(self) -> tuple[Any, bool]:
         assert self._reader
@@ -162,7 +174,10 @@ class _WithoutWorkers(private.WorkersIterator):
 
 
 def make(kind: type, loader: Any, offloaded: OffloadedLoader) -> Any:
-    """In place of `kind(loader)`, where that is torch's iterator with workers, or a subclass."""
+    """Makes the offloaded iterator that replaces `kind(loader)`.
+
+    `kind` is torch's iterator with workers, or a library's subclass of it, whose methods are kept.
+    """
     ours = StreamIterator if private.is_iterable(loader) else MapIterator
     if kind is private.WorkersIterator:
         return ours(loader, offloaded)
@@ -186,13 +201,19 @@ def _subclass(theirs: type, ours: Any) -> Any:
     return type(theirs.__name__, (theirs, base), {"__init__": lambda *_: None})
 
 
-def _length(loader: Any) -> int:
-    """Roughly, in batches. A sampler is not asked, since it may draw its batches to count them."""
+def _rough_length(loader: Any) -> int:
+    """About how many batches this rank has in a pass, or 0 if that is unknown.
+
+    A sampler is not asked, since it may draw its batches to count them.
+    """
     with contextlib.suppress(TypeError, NotImplementedError, ConfigError):
         return len(loader.dataset) // (loader.batch_size or 1) // ranks.resolve(None, None).size
     return 0
 
 
 def _listed(batch: Any) -> Any:
-    """Some batch samplers yield one list again and again. __getitems__ may expect an array."""
+    """Copies a batch's indices, since some batch samplers yield one list again and again.
+
+    The copy keeps its type where it can: `__getitems__` may expect an array.
+    """
     return copy.copy(batch) if hasattr(batch, "__getitem__") else list(batch)

@@ -1,23 +1,40 @@
-"""What differs where a library, such as fastai or litdata, makes torch's iterator itself."""
+"""Adapts offloading to the libraries that load data in their own way.
+
+fastai and litdata make torch's iterator themselves, or a subclass of it. batchgenerators has
+processes of its own, which are replaced by an offloaded DataLoader.
+"""
 
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
+import secrets
+import sys
+from collections.abc import Callable
 from typing import Any
 
+import torch.utils.data
+
+from dsrun.frameworks.imports import when_imported
 from dsrun.frameworks.pytorch import private
+from dsrun.frameworks.pytorch.runner.augmenter import END, Augmenter
 
 # An offloaded iterator has these too. torch's other methods handle its workers' queues.
-_SHARED = {"__init__", "__del__", "_reset", "_next_data", "_shutdown_workers"}
+_IN_BOTH = {"__init__", "__del__", "_reset", "_next_data", "_shutdown_workers"}
+
+_AUGMENTERS = "batchgenerators.dataloading"
+_IN_TURN, _FIRST_COME = "multi_threaded_augmenter", "nondet_multi_threaded_augmenter"
 
 
 def _is_from(obj: Any, library: str) -> bool:
+    """Whether a class, or an object's class, is or derives from one of that library's."""
     kind = obj if isinstance(obj, type) else type(obj)
     return any(base.__module__.partition(".")[0] == library for base in kind.__mro__)
 
 
 def name_of(loader: Any) -> str:
+    """The name of the loader's dataset class, for messages. fastai's loader is its own dataset."""
     dataset = loader.dataset
     if dataset is loader and _is_from(loader, "fastai"):
         dataset = loader.d.dataset
@@ -25,16 +42,20 @@ def name_of(loader: Any) -> str:
 
 
 def manages_workers(kind: type) -> bool:
-    """Whether a subclass of torch's iterator needs more of it than an offloaded one has."""
+    """Whether a subclass of torch's iterator handles the worker processes itself.
+
+    It does if it defines or uses a private name that an offloaded iterator lacks, or replaces one
+    of the common methods without calling `super()`. It can then not be offloaded.
+    """
     bases = kind.__mro__[: kind.__mro__.index(private.WorkersIterator)]
     # litdata's only chooses the first stream.
     members = [_members(base) for base in bases if not base.__module__.startswith("litdata.")]
     if not members:
         return False
     lacking = _private_names(private.WorkersIterator) - _private_names(private.LoaderIterator)
-    lacking -= _SHARED
+    lacking -= _IN_BOTH
     return any(
-        name in lacking or used & lacking or (name in _SHARED and "super" not in used)
+        name in lacking or used & lacking or (name in _IN_BOTH and "super" not in used)
         for own in members
         for name, used in own.items()
     )
@@ -50,20 +71,87 @@ def _members(kind: type) -> dict[str, set[str]]:
 
 
 def _private_names(kind: type) -> set[str]:
+    """The names with one leading underscore that a class defines, or that its code uses."""
     names = {each for name, used in _members(kind).items() for each in (name, *used)}
     return {name for name in names if name.startswith("_") and not name.startswith("__")}
 
 
 def first_stream(loader: Any) -> int:
-    """A resumed litdata loader goes on with the worker whose turn it was."""
+    """Which worker gives the pass's first batch: 0, unless a litdata loader is resumed."""
     is_resumed = _is_from(loader, "litdata") and getattr(loader, "restore", False)
     return loader._latest_worker_idx % loader.num_workers if is_resumed else 0
 
 
 def collation_of(loader: Any) -> Any:
-    """litdata's would leave each batch in the shared memory of the worker's host."""
+    """The loader's collate_fn. litdata's is kept from leaving batches in a host's shared memory."""
     collate = loader.collate_fn
     if _is_from(collate, "litdata") and getattr(collate, "shm_coalesce", False):
         collate = copy.copy(collate)
         collate.shm_coalesce = False
     return collate
+
+
+class _AugmenterLoader:
+    """An offloaded DataLoader that stands in for an augmenter's processes and queues."""
+
+    def __init__(self, augmenter: Any, module: str) -> None:
+        generator, self._count, self._ends = augmenter.generator, augmenter.num_processes, 0
+        if hasattr(generator, "was_initialized"):
+            generator.was_initialized = False
+        is_in_turn = module.endswith(f".{_IN_TURN}")
+        self._loader = torch.utils.data.DataLoader(
+            Augmenter(module, generator, augmenter.transform, list(augmenter.seeds), is_in_turn),
+            batch_size=None,
+            num_workers=self._count,
+            pin_memory=augmenter.pin_memory and torch.cuda.is_available(),
+            # The program's own generator must not be drawn from.
+            generator=torch.Generator().manual_seed(secrets.randbits(63)),
+        )
+        self._loader.in_order = is_in_turn
+        self._iterator: Any = iter(self._loader)
+
+    def next(self) -> Any:
+        """The next batch. Once every process has ended an epoch, the first has the turn again."""
+        batch = next(self._iterator).batch
+        if isinstance(batch, str) and batch == END:
+            self._ends += 1
+            if self._ends % self._count == 0:
+                self._iterator.turn_to(0)
+        return batch
+
+
+def offload_augmenters(is_on: Callable[[], bool]) -> None:
+    """Has batchgenerators' augmenters patched, as soon as the program imports them."""
+    for module, name, started in [
+        (_IN_TURN, "MultiThreadedAugmenter", "was_initialized"),
+        (_FIRST_COME, "NonDetMultiThreadedAugmenter", "initialized"),
+    ]:
+        path = f"{_AUGMENTERS}.{module}"
+        when_imported(path, functools.partial(_patch_augmenter, path, name, started, is_on))
+
+
+def _patch_augmenter(module: str, name: str, started: str, is_on: Callable[[], bool]) -> None:
+    """Makes a class of augmenters read from an `_AugmenterLoader` whenever offloading `is_on`.
+
+    `started` names the attribute that says whether an augmenter's processes run.
+    """
+    kind, getter = getattr(sys.modules[module], name), f"_{name}__get_next_item"
+    own_start, own_finish, own_next = kind._start, kind._finish, getattr(kind, getter)
+
+    def start(augmenter: Any) -> None:
+        if getattr(augmenter, started) or not is_on():
+            return own_start(augmenter)
+        augmenter._end_ctr, augmenter._dsrun_loader = 0, _AugmenterLoader(augmenter, module)
+        setattr(augmenter, started, True)
+
+    def finish(augmenter: Any, *arguments: Any, **options: Any) -> None:
+        if vars(augmenter).pop("_dsrun_loader", None):
+            setattr(augmenter, started, False)
+        own_finish(augmenter, *arguments, **options)
+
+    def get_next(augmenter: Any) -> Any:
+        loader = vars(augmenter).get("_dsrun_loader")
+        return loader.next() if loader else own_next(augmenter)
+
+    kind._start, kind._finish = start, finish
+    setattr(kind, getter, get_next)

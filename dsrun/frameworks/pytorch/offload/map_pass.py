@@ -1,9 +1,13 @@
-"""The batches of an offloaded map-style loader that are under way, and who makes them.
+"""Keeps the batches of an offloaded map-style loader under way, and chooses who makes each.
 
-The first few go to torch's own streams, which is right for any dataset, and needs no waiting. By
-then the trials have shown whether any runner can make the rest. The place of that change is fixed,
-so the batches do not depend on who is quick. Large batches that can be divided do wait for the
-trials, because those take less time than one runner needs for such a batch.
+There are two ways. A *stream* is one runner that makes the batches of one of torch's workers, in
+order, which is right for any dataset. Or *any runner* makes any batch, which uses the whole
+service. *Trials* in forks of the trainer lead to the *decision* between the two.
+
+The first few batches go to the streams, which needs no waiting, and the trials run meanwhile. The
+place of the change is fixed, so the batches do not depend on who is quick. Large batches that can
+be divided do wait for the trials, because those take less time than one runner needs for such a
+batch.
 """
 
 from __future__ import annotations
@@ -22,11 +26,11 @@ from typing import Any, cast
 from dsrun import randomness
 from dsrun.client.loaders.batch_requests import BatchRequest, PassOptions, name
 from dsrun.client.loaders.batch_window import BatchWindow, Made, Slot
-from dsrun.frameworks.pytorch.iterables.lanes import Lane
-from dsrun.frameworks.pytorch.iterables.requests import Bookmark, Pass
-from dsrun.frameworks.pytorch.offload import trials
-from dsrun.frameworks.pytorch.offload.map_task import AnyBatch, Drew, Worker
+from dsrun.frameworks.pytorch.offload import runners
 from dsrun.frameworks.pytorch.offload.runners import Workers
+from dsrun.frameworks.pytorch.requests import Bookmark, Pass
+from dsrun.frameworks.pytorch.runner.map_tasks import AnyRunnerBatch, NeedsItsStream, TorchWorker
+from dsrun.frameworks.pytorch.trainer.streams import WorkerStream
 from dsrun.net import failures
 from dsrun.process import threads
 
@@ -36,31 +40,35 @@ _LARGE_BATCH = 64
 
 @dataclasses.dataclass(eq=False)
 class _Batch(Slot):
-    """One that has been read from the sampler. A stream's has a `lane`."""
+    """A batch whose indices have been read from the sampler. It has a `stream` if one makes it."""
 
     number: int = 0
-    lane: Lane | None = None
+    stream: WorkerStream | None = None
 
 
 class MapBatches:
-    """For one set of torch's workers. Only persistent ones `begin` a second pass.
+    """The queue of a map-style loader's batches, from the sampler to the training loop.
 
-    A pass that `is_resumable` waits for the trials, since a stream's draws depend on its start.
+    It serves one set of torch's workers, and only persistent ones `begin` a second pass. A pass
+    that `is_resumable` waits for the trials, since a stream's draws depend on where it began.
     """
 
     def __init__(
         self, workers: Workers, base_seed: int, options: PassOptions, is_resumable: bool
     ) -> None:
         self._workers, self._options = workers, options
-        self._worker = Worker(0, base_seed, secrets.randbits(128))
+        self._worker = TorchWorker(0, base_seed, secrets.randbits(128))
         marks = [Bookmark(n, base_seed, secrets.randbits(128)) for n in range(workers.count)]
-        self._lanes = [Lane(workers.streams, mark, options.prepare) for mark in marks]
-        self._any: BatchWindow | None = None
-        self._streams_because: Future[str] | None = None
+        self._streams = [WorkerStream(workers.stream_pool, mark, options.prepare) for mark in marks]
+        self._any_runner: BatchWindow | None = None  # The batches that any runner may make.
+        self._decision: Future[str] | None = None  # Why streams are needed, or else nothing.
         self._batches: collections.deque[_Batch] = collections.deque()
-        self._undecided: collections.deque[_Batch] = collections.deque()  # The last of those.
+        # The last of those batches, which have not been sent to any runner yet.
+        self._undecided: collections.deque[_Batch] = collections.deque()
         self._asking = threading.RLock()
-        self._begun, self._in_streams = 0, 0 if is_resumable else -1  # Not known yet.
+        self._begun = 0  # Passes of these runners.
+        # How many of the first pass's batches go to the streams without waiting for the decision.
+        self._stream_batches: int | None = 0 if is_resumable else None
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -68,150 +76,180 @@ class MapBatches:
     @property
     def read_ahead(self) -> int:
         """How many batches can be of use at once, beyond torch's own number."""
-        return self._any.read_ahead if self._any else 0
+        return self._any_runner.read_ahead if self._any_runner else 0
 
     def begin(self, passes: int, length: int) -> None:
+        """Starts a pass of about `length` batches.
+
+        `passes` counts those that came before it, also before a resume.
+        """
         self.cancel()
         self._passes = passes
         self._shared = self._workers.provider.shared_contents() if self._begun else []
-        for lane in self._lanes:
-            lane.begin(Pass(self._begun, self._shared), length // self._workers.count)
+        for stream in self._streams:
+            stream.begin(Pass(self._begun, self._shared), length // self._workers.count)
         self._begun += 1
-        if self._any:
-            self._any.begin_pass()
+        if self._any_runner:
+            self._any_runner.begin_pass()
 
-    def ask(self, number: int, indices: Any) -> None:
+    def add(self, number: int, indices: Any) -> None:
+        """Queues the pass's batch of this number, for `send`."""
         # With the indices in it, ranks that have the same seed still draw other numbers.
-        seed = randomness.derive(self._worker.base_seed, self._passes, number, _numbers(indices))
+        seed = randomness.derive(
+            self._worker.base_seed, self._passes, number, _as_integers(indices)
+        )
         with self._asking:
-            if self._in_streams < 0:
-                is_large = self._options.can_divide and len(indices) >= _LARGE_BATCH
-                rounds = math.ceil(_TRIED_SAMPLES / max(1, len(indices)))
-                waits = is_large and not self._workers.were_streams
-                self._in_streams = 0 if waits else rounds * self._workers.count
+            if self._stream_batches is None:
+                self._stream_batches = self._batches_during_trials(len(indices))
             self._batches.append(batch := _Batch(BatchRequest(seed, indices), number=number))
             self._undecided.append(batch)
 
+    def _batches_during_trials(self, batch_size: int) -> int:
+        """How many batches keep the streams busy during the trials. Large ones wait instead."""
+        is_large = self._options.can_divide and batch_size >= _LARGE_BATCH
+        if is_large and not self._workers.ran_as_streams:
+            return 0
+        return math.ceil(_TRIED_SAMPLES / max(1, batch_size)) * self._workers.count
+
     def start_trials(self) -> None:
-        """Call it once the first batches have been asked for."""
-        if self._batches and not self._streams_because:
+        """Starts the trials in a thread, unless they have run. Call it once batches have been
+        added.
+        """
+        if self._batches and not self._decision:
             workers, own = self._workers, weakref.ref(self)
-            self._trials = tried = trials.Trials(
+            self._trials = tried = runners.Trials(
                 workers.provider, self._worker, [b.request for b in self._batches]
             )
             workers.provider.check_with([tried.first])
             if not any(batch.splits for batch in self._batches):
                 workers.provider.begin()
-            self._streams_because = decided = Future[str]()
+            self._decision = decided = Future[str]()
             decided.add_done_callback(functools.partial(_send_if_alive, own))
             decide = functools.partial(workers.decide, tried)
             threads.start("link", lambda: decided.set_result(decide()), decided.set_exception)
 
     def wait(self) -> Made:
-        """Takes the next batch. After a timeout it is still the next."""
-        while not (made := self._next()):
+        """Waits for the next batch, and takes it. After a timeout it is still the next."""
+        while not (made := self._try_next()):
             pass
-        if type(made.value) is Drew:
-            self._return_to_streams(trials.draws_from(made.value.path))
+        if type(made.value) is NeedsItsStream:
+            self._return_to_streams(runners.draws_from(made.value.path))
             return self.wait()
         with self._asking:
             self._batches.remove(cast(_Batch, made.slot))
         return made
 
-    def _next(self) -> Made | None:
-        streams, first = self._workers.streams, self._batches[0]
+    def _try_next(self) -> Made | None:
+        """Waits for one more answer. Returns its batch, or None if a piece of that is still to
+        come.
+        """
+        pool, first = self._workers.stream_pool, self._batches[0]
         if not first.splits:
-            assert self._streams_because
-            streams.await_(self._streams_because, self._options.timeout_s)
+            assert self._decision
+            pool.await_(self._decision, self._options.timeout_s)
             self.send()
         with self._asking:
             ready = [first] if self._options.is_in_order else [b for b in self._batches if b.splits]
-        if self._any:
-            batch = cast(_Batch, self._any.wait(ready))
+        if self._any_runner:
+            batch = cast(_Batch, self._any_runner.wait(ready))
         else:
             awaited = {batch.awaited: batch for batch in ready}
-            batch = awaited[streams.insist(list(awaited), self._options.timeout_s)]
-        if not self._any or batch.lane:
+            batch = awaited[pool.insist(list(awaited), self._options.timeout_s)]
+        if not self._any_runner or batch.stream:
             return _from_its_stream(batch)
         with self._asking:
-            return self._any.finished(batch)
+            return self._any_runner.finished(batch)
 
     def end_unused_streams(self) -> None:
-        is_unused = self._any and self._lanes and not self._trials.fixed
-        if is_unused and not any(batch.lane for batch in self._batches):
-            self._lanes = []
-            self._workers.streams.close()
+        """Ends the streams' runners once they owe no batch, and no later one can need them."""
+        is_unused = self._any_runner and self._streams and not self._trials.unseeded
+        if is_unused and not any(batch.stream for batch in self._batches):
+            self._streams = []
+            self._workers.stream_pool.close()
 
     def cancel(self) -> None:
-        """Takes no lock, because the garbage collector may call it in any thread."""
+        """Drops all batches. Takes no lock, because the garbage collector may call it in any
+        thread.
+        """
         self._batches, self._undecided = collections.deque(), collections.deque()
-        for lane in self._lanes:
-            lane.window.cancel()
-        if self._any:
-            self._any.cancel()
+        for stream in self._streams:
+            stream.window.cancel()
+        if self._any_runner:
+            self._any_runner.cancel()
 
     def _return_to_streams(self, why: str) -> None:
-        """No batch that they have missed has drawn from a fixed generator, so theirs are right."""
+        """Reverses the decision, since a batch has drawn from a generator that torch does not seed.
+
+        No batch that the streams have missed has drawn from one, so their generators are still
+        right.
+        """
         with self._asking:
-            self._streams_because = Future()
-            self._streams_because.set_result(self._workers.note_streams(why))
-            assert self._any
-            self._any.cancel()
-            self._any = None
-            self._undecided = collections.deque(batch for batch in self._batches if not batch.lane)
+            self._workers.note_streams(why)
+            self._decision = Future()
+            self._decision.set_result(why)
+            assert self._any_runner
+            self._any_runner.cancel()
+            self._any_runner = None
+            self._undecided = collections.deque(
+                batch for batch in self._batches if not batch.stream
+            )
             self.send()
 
     def send(self) -> None:
-        """Asks for the batches whose way is known."""
+        """Sends the batches to runners, up to the first that has to wait for the decision."""
         with self._asking:
-            decided, undecided = self._streams_because, self._undecided
+            decision, undecided = self._decision, self._undecided
             while undecided:
-                is_free = self._passes or undecided[0].number >= self._in_streams
-                if is_free and (not (decided and decided.done()) or decided.exception()):
-                    break
-                if is_free and decided and not decided.result():
-                    self._ask_any(undecided.popleft())
-                else:
+                if not self._passes and undecided[0].number < (self._stream_batches or 0):
                     self._ask_stream(undecided.popleft())
-            if self._any:
-                self._any.send()
+                elif not (decision and decision.done()) or decision.exception():
+                    break
+                elif decision.result():
+                    self._ask_stream(undecided.popleft())
+                else:
+                    self._ask_any_runner(undecided.popleft())
+            if self._any_runner:
+                self._any_runner.send()
 
     def _ask_stream(self, batch: _Batch) -> None:
-        batch.lane, indices = self._lane_for(batch), batch.request.indices
-        probe = functools.partial(trials.probe, self._worker, [batch.request])
-        batch.splits = [batch.lane.ask(1, probe, indices, functools.partial(name, indices))]
+        batch.stream, indices = self._stream_for(batch), batch.request.indices
+        probe = functools.partial(runners.first_samples_probe, self._worker, [batch.request])
+        batch.splits = [batch.stream.ask(1, probe, indices, functools.partial(name, indices))]
 
-    def _lane_for(self, batch: _Batch) -> Lane:
-        turn = batch.number % len(self._lanes)
+    def _stream_for(self, batch: _Batch) -> WorkerStream:
+        """The stream whose turn it is, or with `in_order=False` the least busy one."""
+        turn = batch.number % len(self._streams)
         if self._options.is_in_order:
-            return self._lanes[turn]
+            return self._streams[turn]
         owed = collections.Counter(
-            b.lane for b in self._batches if b.splits and not b.awaited.is_done
+            b.stream for b in self._batches if b.splits and not b.awaited.is_done
         )
-        return min(self._lanes[turn:] + self._lanes[:turn], key=owed.__getitem__)
+        return min(self._streams[turn:] + self._streams[:turn], key=owed.__getitem__)
 
-    def _ask_any(self, batch: _Batch) -> None:
-        if not self._any:
-            self._any = BatchWindow(self._workers.any_runners(), self._options, checks_splits=True)
+    def _ask_any_runner(self, batch: _Batch) -> None:
+        if not self._any_runner:
+            self._any_runner = BatchWindow(
+                self._workers.new_pool(), self._options, checks_splits=True
+            )
         worker = self._worker._replace(id=batch.number % self._workers.count)
         batch.wrap = functools.partial(
-            AnyBatch, worker=worker, shared=self._shared, fixed=self._trials.fixed
+            AnyRunnerBatch, worker=worker, shared=self._shared, unseeded=self._trials.unseeded
         )
-        self._any.add(batch)
+        self._any_runner.add(batch)
 
 
 def _from_its_stream(batch: _Batch) -> Made:
-    assert batch.lane
+    """Takes a finished batch, or the error in its place, from the stream that has made it."""
+    assert batch.stream
     split = batch.splits[0]
     batch.was_remote = split.worker >= 0
     if split.error:
-        batch.lane.window.drop(split)
+        batch.stream.window.drop(split)
         return Made(batch, split, error=split.error)
-    (item,) = batch.lane.take(split).items
+    (item,) = batch.stream.take(split).items
     if failure := item.failure:
-        return Made(
-            batch, split, error=failures.rebuild(failure, split.name(failure.position), split.where)
-        )
+        error = failures.rebuild(failure, split.name(failure.position), split.where)
+        return Made(batch, split, error=error)
     return Made(batch, split, item.batch)
 
 
@@ -220,7 +258,8 @@ def _send_if_alive(own: weakref.ref[MapBatches], _: object) -> None:
         alive.send()
 
 
-def _numbers(indices: Any) -> list[int]:
+def _as_integers(indices: Any) -> list[int]:
+    """A batch's indices as integers, or none if they are other keys."""
     try:
         return list(map(operator.index, indices))
     except TypeError:

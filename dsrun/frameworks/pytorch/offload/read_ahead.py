@@ -1,6 +1,9 @@
-"""Reads a sampler further ahead than torch would, as long as that changes nothing.
+"""Reads an offloaded loader's sampler further ahead than torch would, if that changes nothing.
 
 torch keeps prefetch_factor * num_workers batches under way, which is too few for a larger service.
+But an *early* read, which torch would not have made yet, can change the batches: the sampler may
+share a random generator with the training loop, or the loop may change its weights. So both are
+watched for, and either ends the reading ahead.
 """
 
 from __future__ import annotations
@@ -16,7 +19,7 @@ import torch
 
 from dsrun import randomness
 from dsrun.frameworks.python import checksums
-from dsrun.frameworks.pytorch import private, samplers
+from dsrun.frameworks.pytorch import sampling
 
 log = logging.getLogger("dsrun")
 
@@ -24,8 +27,11 @@ _GLOBALS = 3  # Saved states begin with those of random, NumPy and torch.
 _MOST_WEIGHTS = 10_000  # A longer list would take too long to compare at each batch.
 
 
-class _Draws(NamedTuple):
-    """What an early read did to the generators. Each state is None where it did not change."""
+class _PutOffDraws(NamedTuple):
+    """What the early read of item `number` did to the random generators, and was undone.
+
+    A state in `after` is None where that generator did not change.
+    """
 
     number: int
     before: list[bytes]
@@ -33,48 +39,47 @@ class _Draws(NamedTuple):
 
 
 @dataclasses.dataclass
-class Verdict:
-    """What a loader's passes have found out about its sampler."""
+class SamplerVerdict:
+    """Whether a loader's sampler may be read ahead. It lasts from pass to pass."""
 
     is_safe: bool = True
 
 
 def has_fixed_order(loader: Any) -> bool:
     """Whether reading its sampler early changes nothing, and nothing can change what that gives."""
-    chain = _samplers_of(loader)
-    return samplers.are_fixed(chain) and not samplers.generators_of(chain)
-
-
-def _samplers_of(loader: Any) -> list[Any]:
-    return list(
-        samplers.chain(loader.batch_sampler if private.is_batched(loader) else loader.sampler)
-    )
+    samplers = sampling.samplers_of(loader)
+    return sampling.are_fixed(samplers) and not sampling.generators_of(samplers)
 
 
 class ReadAhead:
-    """For one pass. The draws of an early read are put off until torch would have made them."""
+    """Reads a sampler for one pass.
 
-    def __init__(self, loader: Any, verdict: Verdict) -> None:
-        self._samplers, self._verdict = _samplers_of(loader), verdict
-        self._own = samplers.generators_of(self._samplers, loader.generator)
+    An early read's random draws are undone, and applied when torch would have made them.
+    """
+
+    def __init__(self, loader: Any, verdict: SamplerVerdict) -> None:
+        self._samplers, self._verdict = sampling.samplers_of(loader), verdict
+        self._own = sampling.generators_of(self._samplers, loader.generator)
         self._may_change = not has_fixed_order(loader)
         self._has_ended = False
         self._count = 0
-        self._put_off: _Draws | None = None
+        self._put_off: _PutOffDraws | None = None
         self._error: Exception | None = None
-        self._outline: int | None = None
+        self._settings: int | None = None  # Their checksum, while it is ahead of torch.
 
     def items(self, read: Callable[[], Any], due: int, wanted: int) -> Iterator[Any]:
-        """torch would have read `due` items by now. Gives those, and up to `wanted` if it can."""
+        """Yields further items from `read`, until `due` have been read in all, or `wanted` if it
+        can.
+
+        `due` is how many torch would have read by now. A sampler's error is raised only when it is
+        due.
+        """
         is_watched = self._may_change and self._verdict.is_safe and wanted > due
-        if (
-            self._outline is not None
-            and self._verdict.is_safe
-            and self._outline != self._outlined()
-        ):
+        is_compared = self._settings is not None and self._verdict.is_safe
+        if is_compared and self._settings != self._settings_checksum():
             self._give_up("is changed during the pass")
         if self._put_off and self._put_off.number <= due:
-            self._catch_up(self._put_off)
+            self._apply_draws(self._put_off)
         while not self._has_ended and self._count < self._limit(due, wanted):
             before = randomness.save_all(self._own) if is_watched else []
             self._count += 1
@@ -89,19 +94,22 @@ class ReadAhead:
         if self._error and self._count <= due:
             failure, self._error = self._error, None
             raise failure
-        self._outline = self._outlined() if self._may_change and self._count > due else None
+        self._settings = (
+            self._settings_checksum() if self._may_change and self._count > due else None
+        )
 
     def _limit(self, due: int, wanted: int) -> int:
         return max(due, wanted) if self._verdict.is_safe and not self._put_off else due
 
     def _note_draws(self, before: list[Any], is_early: bool) -> None:
+        """Puts off an early read's draws, or stops reading ahead if reads use global generators."""
         after = randomness.save_all(self._own)
         earlier = list(map(_as_bytes, before))
         changed = [old != _as_bytes(new) for old, new in zip(earlier, after)]
         if is_early and any(changed):
             randomness.restore_all(before, self._own)
             kept = [state if has_changed else None for state, has_changed in zip(after, changed)]
-            self._put_off = _Draws(self._count, earlier, kept)
+            self._put_off = _PutOffDraws(self._count, earlier, kept)
         elif self._count > 1 and any(changed[:_GLOBALS]):
             self._verdict.is_safe = False
             log.warning(
@@ -109,7 +117,8 @@ class ReadAhead:
                 "further ahead than torch would. Raise num_workers to keep the service busy."
             )
 
-    def _catch_up(self, draws: _Draws) -> None:
+    def _apply_draws(self, draws: _PutOffDraws) -> None:
+        """Applies draws that were put off, unless their generators have been used since."""
         self._put_off, now = None, randomness.save_all(self._own)
         states = zip(draws.before, draws.after, now)
         if all(after is None or before == _as_bytes(state) for before, after, state in states):
@@ -126,16 +135,18 @@ class ReadAhead:
             why,
         )
 
-    def _outlined(self) -> int:
+    def _settings_checksum(self) -> int:
         """A quick checksum of the samplers' settings and weights.
 
-        Lightning sets the epoch just after iter(), when a sampler has already chosen its order.
+        It leaves out the epoch, which Lightning sets just after iter(), when a sampler has already
+        chosen its order.
         """
-        held = [pair for sampler in self._samplers for pair in samplers.attributes(sampler).items()]
+        held = [pair for sampler in self._samplers for pair in sampling.attributes(sampler).items()]
         return checksums.add(0, [v for name, v in held if name != "epoch" and _is_setting(v)])
 
 
 def _is_setting(value: Any) -> bool:
+    """Whether a sampler's attribute is a number, a text or an array that is quick to compare."""
     if type(value) is list:
         return len(value) <= _MOST_WEIGHTS and all(type(item) in (int, float) for item in value[:1])
     return isinstance(value, (int, float, str, np.ndarray)) or (

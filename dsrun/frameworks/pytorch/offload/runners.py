@@ -1,17 +1,29 @@
-"""The runners of an offloaded loader, and what that loader keeps from pass to pass."""
+"""Starts an offloaded loader's runners, and finds out how they may share its batches.
+
+A *runner* makes batches in place of one of torch's workers. It is a process on the service, or a
+fork of the trainer, and a host of the service is used only once its samples have matched a fork's.
+A *stream* is the series of batches that one of torch's workers would make, on one runner.
+
+To run as streams is always right, but uses no more runners than num_workers. So *trials* in forks
+show whether any runner can make any batch of a map-style dataset. A doubt decides for streams.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
-import math
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from dsrun import randomness
+from dsrun.client.loaders import probes
+from dsrun.client.loaders.batch_requests import BatchRequest, few_samples
 from dsrun.client.loaders.checked import CheckedRunners
+from dsrun.client.loaders.probes import Probe, Reading
 from dsrun.client.loaders.runner_pool import RunnerPool
 from dsrun.client.loaders.service import LoaderService
 from dsrun.client.loaders.splits import LocalShare
@@ -20,125 +32,148 @@ from dsrun.errors import PipelineError
 from dsrun.frameworks.python import packing
 from dsrun.frameworks.python.local_image import LocalImage
 from dsrun.frameworks.pytorch import private
-from dsrun.frameworks.pytorch.iterables.fetcher import Batching
-from dsrun.frameworks.pytorch.iterables.stream_task import StreamTask
 from dsrun.frameworks.pytorch.offload import libraries, summary
-from dsrun.frameworks.pytorch.offload.map_task import MapTask
-from dsrun.frameworks.pytorch.offload.read_ahead import Verdict
-from dsrun.frameworks.pytorch.offload.trials import Trials
+from dsrun.frameworks.pytorch.offload.read_ahead import SamplerVerdict
 from dsrun.frameworks.pytorch.private import is_iterable
+from dsrun.frameworks.pytorch.runner.map_tasks import Findings, MapTask, TorchWorker, Trial
+from dsrun.frameworks.pytorch.runner.stream_task import Batching, StreamTask
 from dsrun.net.payload import Arrival
 from dsrun.process import templates
 
 _HEAD_START_S = 1.0
 _SHORT_S = 0.5  # About what it takes to pack a task, and to check a host.
 _POLL_S = 0.01
+_STAYS_LOCAL = "it stays local"
+_SAMPLE_FAILS = "one of its first samples fails"
 
 
-class Wishes(NamedTuple):
+class Options(NamedTuple):
     """The options of `offload`."""
 
     local_workers: int | None
     is_required: bool
 
 
+@dataclasses.dataclass
+class PassHistory:
+    """What a loader's earlier passes have shown. Threads that outlive the loader may update it."""
+
+    has_begun: bool = False
+    latest_s: float = 0.0  # How long the latest set of runners lasted, or 0 until it has ended.
+    is_decided: bool = False  # Whether the trials have ever come to a result.
+    streams_because: str = ""  # Why the latest result was to run as streams, or else nothing.
+
+
 class OffloadedLoader:
-    """It must not refer to its loader, with which it ends."""
+    """What an offloaded loader keeps from pass to pass, such as its connection to the service.
+
+    It must not refer to its loader, with which it ends. `key` holds all that it was made for, so
+    that it is replaced when the service, the options or the process is another.
+    """
 
     def __init__(
-        self, name: str, find: Callable[[], Target], wishes: Wishes, chosen: object
+        self, name: str, find: Callable[[], Target], options: Options, key: object
     ) -> None:
-        """`chosen` is how the user named the service."""
-        self.chosen, self.wishes, self.sampler_verdict = chosen, wishes, Verdict()
+        self.key, self.options = key, options
+        self.history, self.sampler_verdict = PassHistory(), SamplerVerdict()
         self.count_pass = itertools.count().__next__
         self.service = LoaderService(find, name, outlasts=True)
-        self.lengths_s: list[float] = []  # Of the latest pass, once one has begun.
-        self.verdicts: list[str] = []  # Why the latest pass ran as streams, once that is known.
-        self.torchs_because = ""  # Why torch's own workers load it.
-        summary.count(name, self.service.meter)
+        self.needs_torch_because = ""  # Why torch's own workers load it, or else nothing.
+        summary.add(name, self.service.meter)
         weakref.finalize(self, self.service.close)
 
 
 class Workers:
-    """Stands in for one set of torch's workers. Making it forks the trainer, as torch would."""
+    """The runners that stand in for one set of torch's workers, for one pass or for persistent
+    ones.
+
+    Making it forks the trainer, as torch would. `stream_pool` has one runner for each of the
+    `count` workers. `state_every` is as in StreamTask.
+    """
 
     def __init__(self, loader: Any, offloaded: OffloadedLoader, state_every: int = 0) -> None:
-        """It keeps no reference to `offloaded`, since its threads may outlive that."""
-        self.count, lengths_s = loader.num_workers, offloaded.lengths_s
-        service, (local, self._is_required) = offloaded.service, offloaded.wishes
-        self._is_first = not lengths_s
-        former_s = next(filter(math.isfinite, lengths_s), 0.0)
-        lengths_s[:] = [math.inf]
-        self._verdicts, self.were_streams = offloaded.verdicts, any(offloaded.verdicts)
-        self._has_init = loader.worker_init_fn is not None
-        helpers = self.count if local is None else local
-        self._local = LocalShare(helpers, local or self.count, former_s)
-        task = _task(loader, state_every)
+        # It keeps no reference to `offloaded`, since its threads may outlive that.
+        service, history = offloaded.service, offloaded.history
+        local_workers, self._is_required = offloaded.options
+        self.count, self._has_init = loader.num_workers, loader.worker_init_fn is not None
+        self._history, self._is_first, former_s = history, not history.has_begun, history.latest_s
+        self.ran_as_streams = bool(history.streams_because)
+        history.has_begun, history.latest_s = True, 0.0
+        helpers = self.count if local_workers is None else local_workers
+        self._local = LocalShare(helpers, local_workers or self.count, former_s)
+
+        task = _task_for(loader, state_every)
         image = LocalImage(task, Arrival([], []), functools.partial(_pack, task))
         service.begin_pass()
         self.provider = provider = CheckedRunners(service, image)
-        self.close = weakref.finalize(self, _end, provider, lengths_s, time.monotonic())
+        self.close = weakref.finalize(self, _end, provider, history, time.monotonic())
+
         # A stream that has begun here may have to stay, so one that must not begins on the service.
         share = self._local._replace(helpers=0) if self._is_required else self._local
-        provider.streams = min(share.helpers, self.count) * is_iterable(loader)
+        if is_iterable(loader):
+            provider.streams = min(share.helpers, self.count)
         if 0 < former_s < _SHORT_S and share.helpers:
             provider.not_before = time.monotonic() + _SHORT_S
-        self.streams = RunnerPool(provider, self.count, share, ends_provider=False)
+        self.stream_pool = RunnerPool(provider, self.count, share, ends_provider=False)
         if self._is_first and share.helpers:  # Nothing competes with the very first batch.
-            (timer := threading.Timer(_HEAD_START_S, provider.begin)).daemon = True
+            timer = threading.Timer(_HEAD_START_S, provider.begin)
+            timer.daemon = True
             timer.start()
         else:
             provider.begin()
 
-    def any_runners(self) -> RunnerPool:
+    def new_pool(self) -> RunnerPool:
+        """Starts a pool in which any runner makes any batch, on all of the service's workers."""
         return RunnerPool(self.provider, 0, self._local, ends_provider=False)
 
     def decide(self, trials: Trials) -> str:
-        """Why this pass must run as streams, or else nothing."""
+        """Runs the trials, and returns why this pass must run as streams, or else nothing."""
         service = self.provider.service
-        if service.distrusted or service.is_stuck:
-            self._verdicts[:] = ["it stays local"]
+        if service.distrusted or service.is_stuck:  # A host was wrong, or it could not be sent.
+            why = _STAYS_LOCAL
         elif why := trials.need_for_streams(self.count, self._has_init, self._is_first):
             self.note_streams(why)
-        else:
-            self._verdicts[:] = [""]
-        return self._verdicts[0]
-
-    def note_streams(self, why: str) -> str:
-        self._verdicts[:] = [why]
-        meter = self.provider.service.meter
-        meter.note = meter.note or f"It runs as torch's {self.count} stream(s), because {why}."
+        self._history.streams_because, self._history.is_decided = why, True
         return why
 
+    def note_streams(self, why: str) -> None:
+        """Records why the loader runs as streams, for its next pass and for the user."""
+        self._history.streams_because = why
+        meter = self.provider.service.meter
+        meter.note = meter.note or f"It runs as torch's {self.count} stream(s), because {why}."
+
     def await_offload(self) -> None:
-        """Where it is required: until a host has matched, or none can."""
+        """With `required=True`, waits until a host has matched, and raises if none can."""
         provider, service = self.provider, self.provider.service
         while self._is_required and not (provider.has_match or provider.obstacle):
             if service.absence:
                 if self._is_first:
                     raise stays_local(service.name, service.absence)
                 return
-            self.streams.check()
+            self.stream_pool.check()
             time.sleep(_POLL_S)
         self.check_offload()
 
     def check_offload(self) -> None:
+        """With `required=True`, raises if the service can no longer be used."""
         if self._is_required and (why := self.provider.obstacle):
             raise stays_local(self.provider.service.name, why)
 
 
-def _end(provider: CheckedRunners, lengths_s: list[float], start: float) -> None:
-    lengths_s[0] = time.monotonic() - start
+def _end(provider: CheckedRunners, history: PassHistory, start: float) -> None:
+    history.latest_s = time.monotonic() - start
     provider.close()
 
 
 def stays_local(name: str | None, why: str) -> PipelineError:
+    """The error for a loader that can't be offloaded, although that is required."""
     return PipelineError(
         f"The loader of {name} would stay on this host, and offload is required. {why}"
     )
 
 
-def _task(loader: Any, state_every: int) -> StreamTask:
+def _task_for(loader: Any, state_every: int) -> StreamTask:
+    """The task that the runners get: the loader's dataset, collation and batching."""
     size = (loader.batch_size or 1) if private.is_batched(loader) else None
     parts = (
         loader.dataset,
@@ -151,3 +186,90 @@ def _task(loader: Any, state_every: int) -> StreamTask:
 
 def _pack(task: StreamTask, key: bytes, whole: list[str], on_code: Callable[[], object]) -> Any:
     return packing.pack(task, key, "the dataset", templates.TORCH, whole, on_code)
+
+
+def _batches_in(findings: Findings) -> Any:
+    return findings.batches
+
+
+def first_samples_probe(worker: TorchWorker, requests: Sequence[BatchRequest]) -> Probe:
+    """A request for a few of these batches' samples from a new `worker`, to compare hosts by."""
+    return Probe(Trial(worker, [], few_samples(requests), worker.entropy), _batches_in)
+
+
+def draws_from(path: str) -> str:
+    """The reason for streams, where samples draw from the unseeded generator at `path`."""
+    return f"it draws from {path}, which does not follow torch's seed"
+
+
+class Trials:
+    """Experiments that show whether a dataset's batches depend on which runner makes them.
+
+    They are for one pass, whose first batches are `requests`. `first` is the plain trial, with
+    which the others are compared, and with which hosts are checked.
+    """
+
+    def __init__(
+        self, provider: CheckedRunners, worker: TorchWorker, requests: Sequence[BatchRequest]
+    ) -> None:
+        self._provider, self._worker = provider, worker
+        self.first = first_samples_probe(worker, requests)
+        self.unseeded: list[str] = []  # Paths of the generators that ignore torch's seed.
+        # Other samples under other seeds, which give the dataset a past.
+        self._others = few_samples([r._replace(indices=r.indices[::-1]) for r in requests[::-1]])
+        self._others = [request._replace(seed=request.seed + 1) for request in self._others]
+
+    def need_for_streams(self, workers: int, has_init: bool, is_first_pass: bool) -> str:
+        """Runs the trials, and returns why the loader must run as streams, or else nothing.
+
+        In the first pass it may also wait to see whether the dataset can be sent to the service.
+        """
+        provider, worker, trial = self._provider, self._worker, self.first.request
+        provider.await_begin()
+        # Another base seed, and a past that has other samples and the very same ones.
+        reseeded = worker._replace(
+            base_seed=randomness.derive(worker.base_seed), entropy=worker.entropy + 1
+        )
+        again = trial._replace(worker=reseeded, earlier=[*self._others[:2], trial.shown[-1]])
+        reading = provider.in_thread(functools.partial(self._read, again))
+        could_fork = provider.sides.has_local
+        if any(provider.reference().failures):
+            provider.await_host()
+        if any((plain := provider.reference()).failures):
+            return _SAMPLE_FAILS
+        used = reading.result() if provider.sides.has_local == could_fork else self._read(again)
+        if any(used.failures):
+            return _SAMPLE_FAILS
+        before, after = plain.values[0], used.values[0]
+        if before.asks_for_worker or after.asks_for_worker:
+            return "its samples ask for their worker's id or seed"
+        self.unseeded = [
+            path for path, _ in sorted(before.generators.items() & after.generators.items())
+        ]
+        if drawn := (before.drawn | after.drawn).intersection(self.unseeded):
+            return draws_from(min(drawn))
+        if after.growing:
+            return f"{after.growing[0]} grows with each sample"
+        if self._differs(plain, used):
+            return "its samples depend on those before them"
+        if has_init and workers > 1 and self._differs_as_worker(workers - 1, plain):
+            return "worker_init_fn makes its workers differ"
+        # A loader that stays local has torch's own draws.
+        return _STAYS_LOCAL if before.drawn and is_first_pass and not provider.travels() else ""
+
+    def _differs_as_worker(self, worker_id: int, plain: Reading) -> bool:
+        """Whether another worker differs from worker 0, even when it is given the same seed."""
+        base_seed = (self._worker.base_seed - worker_id) % 2**63
+        worker = self._worker._replace(id=worker_id, base_seed=base_seed)
+        other = self._read(self.first.request._replace(worker=worker))
+        if any(other.failures) or other.values[0].values != plain.values[0].values:
+            return True
+        return self._differs(plain, other)
+
+    def _read(self, trial: Trial) -> Reading:
+        return self._provider.read([self.first._replace(request=trial)])
+
+    def _differs(self, plain: Reading, other: Reading) -> bool:
+        """Whether two trials gave other samples, in fields that a repeat of the plain one keeps."""
+        again = self.first.request
+        return probes.compare(plain, other, lambda: self._read(again)).field is not None

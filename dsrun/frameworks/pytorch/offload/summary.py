@@ -1,4 +1,4 @@
-"""Leaves the figures of this process's loaders where the launcher finds them at the command's end.
+"""Saves the figures of this process's loaders, for the summary that `--offload` prints at the end.
 
 They go into a file, since the service may be gone by then.
 """
@@ -24,7 +24,8 @@ _loaders: list[tuple[str, Meter]] = []
 os.register_at_fork(after_in_child=_loaders.clear)
 
 
-def count(name: str, meter: Meter) -> None:
+def add(name: str, meter: Meter) -> None:
+    """Includes a loader's counters in the summary, if the launcher has asked for one."""
     if os.environ.get(SUMMARIES_VARIABLE):
         if not _loaders:
             threads.start("summary", _keep_writing)
@@ -34,6 +35,7 @@ def count(name: str, meter: Meter) -> None:
 
 @atexit.register
 def write() -> None:
+    """Replaces this process's file with the current figures."""
     if not (_loaders and (folder := os.environ.get(SUMMARIES_VARIABLE))):
         return
     summaries = [

@@ -1,4 +1,8 @@
-"""dsrun.torch.offload: decides for each of torch's loaders whether the service loads it."""
+"""dsrun.torch.offload: patches torch, and decides for each loader whether the service loads it.
+
+Whenever a DataLoader makes torch's iterator with workers, it gets an offloaded iterator instead,
+unless something stands in the way. Such a loader *stays local*: torch's own workers load it.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +23,11 @@ from dsrun.client.target import LoaderTarget, Target
 from dsrun.config import discovery, offload_options
 from dsrun.config.service_config import CONFIG_VARIABLE, TfDataServiceConfig
 from dsrun.frameworks.imports import when_imported
-from dsrun.frameworks.pytorch import private, samplers
-from dsrun.frameworks.pytorch.offload import batchgenerators, iterators, libraries, summary
+from dsrun.frameworks.pytorch import private, sampling
+from dsrun.frameworks.pytorch.offload import iterators, libraries, summary
 from dsrun.frameworks.pytorch.offload.iterators import OffloadedIterator
-from dsrun.frameworks.pytorch.offload.runners import OffloadedLoader, Wishes, stays_local
-from dsrun.frameworks.pytorch.service_dataset import ServiceDataset
+from dsrun.frameworks.pytorch.offload.runners import OffloadedLoader, Options, stays_local
+from dsrun.frameworks.pytorch.trainer.service_dataset import ServiceDataset
 from dsrun.net.messages.trainers import Meter
 
 log = logging.getLogger("dsrun")
@@ -31,10 +35,10 @@ log = logging.getLogger("dsrun")
 _TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
 _DATAPIPES = torch.utils.data.IterDataPipe, torch.utils.data.MapDataPipe
 
-_active: list[Offload] = []
+_active: list[Offload] = []  # The last one is in force.
 # By the loader's id, since it may not be hashable.
 _offloaded: dict[int, OffloadedLoader] = {}
-_local: dict[int, Meter] = {}
+_local_meters: dict[int, Meter] = {}
 
 
 def offload(
@@ -67,19 +71,19 @@ def offload(
 
 
 def offload_by_default() -> None:
-    """For --offload. The program's own calls of `offload` come first."""
+    """Turns offloading on for `--offload`. The program's own calls of `offload` take precedence."""
     _active.insert(0, Offload(None, None, False))
 
 
 class Offload:
-    """In force from its making until the end of its `with` block, if it has one."""
+    """One call of `offload`, which is in force until the end of its `with` block, if it has one."""
 
     def __init__(
         self, config: TfDataServiceConfig | str | None, local_workers: int | None, required: bool
     ) -> None:
         self._config, launched = config, offload_options.from_environment()
         local_workers = launched.local_workers if local_workers is None else local_workers
-        self.wishes = Wishes(local_workers, required or launched.is_required)
+        self.options = Options(local_workers, required or launched.is_required)
         _install()
 
     def __enter__(self) -> None:
@@ -93,72 +97,85 @@ class Offload:
     def has_service(self) -> bool:
         return self._config is not None or discovery.is_configured()
 
-    def of(self, loader: Any) -> OffloadedLoader:
+    def ensure_record(self, loader: Any) -> OffloadedLoader:
+        """What is kept of a loader between passes. It starts afresh under other settings."""
         named = self._config or os.environ.get(CONFIG_VARIABLE)
-        known, chosen = _offloaded.get(id(loader)), (named, self.wishes, os.getpid())
-        if known is None:
+        record, key = _offloaded.get(id(loader)), (named, self.options, os.getpid())
+        if record is None:
             weakref.finalize(loader, _offloaded.pop, id(loader), None)
-        if known is None or known.chosen != chosen:
-            find = functools.partial(_find, self._config)
+        if record is None or record.key != key:
+            find = functools.partial(_find_service, self._config)
             _offloaded[id(loader)] = OffloadedLoader(
-                libraries.name_of(loader), find, self.wishes, chosen
+                libraries.name_of(loader), find, self.options, key
             )
         return _offloaded[id(loader)]
 
 
-def known_of(loader: Any) -> OffloadedLoader:
-    """Once it has been offloaded."""
+def record_of(loader: Any) -> OffloadedLoader:
+    """What is kept between passes of a loader that has been offloaded."""
     return _offloaded[id(loader)]
 
 
-def _find(config: TfDataServiceConfig | str | None) -> Target:
-    """A file is read anew, since another service may have taken the place of one that was lost."""
+def _find_service(config: TfDataServiceConfig | str | None) -> Target:
+    """Reads the config anew, since another service may have replaced one that was lost."""
     return LoaderTarget(config, None, None).find()
 
 
 def _is_on() -> bool:
-    """Not for a loader that a dataset has inside a worker."""
+    """Whether loaders are to be offloaded here. One that a dataset has inside a worker never is."""
     return bool(_active) and _active[-1].has_service and not torch.utils.data.get_worker_info()
 
 
 @functools.cache
 def _install() -> None:
+    """Patches torch, torchdata and batchgenerators, once. The patches obey `_is_on`."""
     # It warns of more workers than this host has cores.
     check = torch.utils.data.DataLoader.check_worker_number_rationality
     torch.utils.data.DataLoader.check_worker_number_rationality = lambda it: _is_on() or check(it)
     # accelerate replaces a loader with a plain one, and fastai and litdata make the iterator.
     private.WorkersIterator.__new__ = staticmethod(_new_iterator)
-    batchgenerators.install(_is_on)
+    libraries.offload_augmenters(_is_on)
     private.after_each_iterator(_note_if_local)
     when_imported(_TORCHDATA, _install_in_torchdata)
 
 
 def _new_iterator(kind: Any, loader: Any = None, *others: Any, **options: Any) -> Any:
+    """The `__new__` of torch's iterator with workers. It gives an offloaded one where it can."""
     if loader is None or others or options or libraries.manages_workers(kind):
         return object.__new__(kind)
-    return _choose(functools.partial(iterators.make, kind), loader, lambda _: object.__new__(kind))
+    return _choose_iterator(
+        functools.partial(iterators.make, kind), loader, lambda _: object.__new__(kind)
+    )
 
 
 def _install_in_torchdata() -> None:
     kind = sys.modules[_TORCHDATA].StatefulDataLoader
-    private.wrap_get_iterator(kind, functools.partial(_choose, _stateful_iterator))
+    private.wrap_get_iterator(kind, functools.partial(_choose_iterator, _stateful_iterator))
 
 
-def _choose(offloaded: Callable[..., Any], loader: Any, local: Callable[[Any], Any]) -> Any:
+def _choose_iterator(
+    offloaded: Callable[..., Any], loader: Any, local: Callable[[Any], Any]
+) -> Any:
+    """Returns `offloaded(loader, its_record)` if the loader can be offloaded, or `local(loader)`.
+
+    A loader that spawns its workers is first tried in a fork. If that fails, the random draws and
+    the loaded state that the attempt has used up are put back.
+    """
     if not (loader.num_workers and _is_on()) or _obstacle(loader):
         return local(loader)
-    known, context = _active[-1].of(loader), loader.multiprocessing_context
+    record, context = _active[-1].ensure_record(loader), loader.multiprocessing_context
     if not context or context.get_start_method() == "fork":
-        return offloaded(loader, known)
+        return offloaded(loader, record)
     # Workers that are spawned can do what a fork can't, above all use the GPU.
-    sampler = loader.batch_sampler if private.is_batched(loader) else loader.sampler
-    own = samplers.generators_of(samplers.chain(sampler), loader.generator)
+    own = sampling.generators_of(sampling.samplers_of(loader), loader.generator)
     draws, saved = randomness.save_all(own), getattr(loader, "next_iter_state", None)
-    iterator = offloaded(loader, known)
-    if not (failure := iterator.workers.provider.failure_in_a_fork()):
+    iterator = offloaded(loader, record)
+    if not (failure := iterator.runners.provider.failure_in_a_fork()):
         return iterator
-    known.torchs_because = f"It needs its spawned workers: a fork fails with {failure.summary}"
-    iterator.workers.close()
+    record.needs_torch_because = (
+        f"It needs its spawned workers: a fork fails with {failure.summary}"
+    )
+    iterator.runners.close()
     randomness.restore_all(draws, own)
     if saved:
         loader.next_iter_state = saved
@@ -177,29 +194,35 @@ def _obstacle(loader: Any) -> str:
     is_stateful = hasattr(loader, "next_iter_state") and hasattr(dataset, "load_state_dict")
     if is_stateful and not private.is_iterable(loader):
         return "It has a state_dict, which belongs to one worker's samples."
-    return known.torchs_because if (known := _offloaded.get(id(loader))) else ""
+    return record.needs_torch_because if (record := _offloaded.get(id(loader))) else ""
 
 
 def _note_if_local(iterator: Any, loader: Any) -> None:
-    """For each of torch's iterators, whoever has made it."""
+    """Reports a new iterator that is not offloaded, and counts its batches for the summary.
+
+    It sees each of torch's iterators, whoever has made it. With `required=True`, it raises.
+    """
     if isinstance(iterator, OffloadedIterator) or not _is_on():
         return
     if isinstance(loader.dataset, ServiceDataset):
         return
     why = _obstacle(loader) or f"Its {type(iterator).__name__} runs the workers in its own way."
-    if _active[-1].wishes.is_required:
+    if _active[-1].options.is_required:
         vars(iterator)["_shutdown"] = True  # For its __del__.
         raise stays_local(libraries.name_of(loader), why)
-    if id(loader) not in _local:
-        _local[id(loader)] = Meter(note=why)
-        weakref.finalize(loader, _local.pop, id(loader), None)
-        summary.count(libraries.name_of(loader), _local[id(loader)])
+    if id(loader) not in _local_meters:
+        _local_meters[id(loader)] = Meter(note=why)
+        weakref.finalize(loader, _local_meters.pop, id(loader), None)
+        summary.add(libraries.name_of(loader), _local_meters[id(loader)])
         if loader.num_workers:
             log.warning("The loader of %s stays on this host. %s", libraries.name_of(loader), why)
-    iterator._next_data = functools.partial(_counted, weakref.ref(iterator), _local[id(loader)])
+    iterator._next_data = functools.partial(
+        _counted_next, weakref.ref(iterator), _local_meters[id(loader)]
+    )
 
 
-def _counted(own: weakref.ref[Any], meter: Meter) -> Any:
+def _counted_next(own: weakref.ref[Any], meter: Meter) -> Any:
+    """Fetches a local iterator's next batch, and adds it and the wait to the meter."""
     start, iterator = time.monotonic(), own()
     try:
         batch = type(iterator)._next_data(iterator)  # type: ignore[union-attr]

@@ -1,4 +1,13 @@
-"""What from_shards runs on the workers: the next records of a shard, from any offset."""
+"""from_shards, the runner's side: it reads the next records of a shard, from any offset.
+
+A *shard* is a file, or any value from which the user's `read_shard` yields *records*. The trainer
+asks for them in *chunks*, and a *chain* is the number of one shard's series of requests. A runner
+keeps a shard open between them. One that takes a shard over reads up to the trainer's *offset*
+again, and a running checksum shows whether it has met the same records.
+
+`at` is told each record's offset before it is read, so that an error or a crash can be blamed on
+it.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +39,10 @@ _END = object()
 
 
 class ShardRequest(NamedTuple):
-    """`checksum` is that of the `offset` records before. No `offset` asks for the spec alone."""
+    """Asks for a shard's next chunk, after `offset` records that had this `checksum`.
+
+    With no `offset`, it asks for the shard's spec alone.
+    """
 
     shard: Any
     seed: int
@@ -41,14 +53,17 @@ class ShardRequest(NamedTuple):
 
 
 class Skipped(NamedTuple):
-    """In place of a record that failed. If it `is_last`, it may have cut the shard short."""
+    """Takes the place of a record that failed. If it `is_last`, it may have cut the shard short."""
 
     failure: Failure
     is_last: bool = False
 
 
 class Chunk(NamedTuple):
-    """Each record comes with the shard's checksum up to and with it. Only tf.data has a `spec`."""
+    """Some records of a shard, each with the shard's checksum up to and with it.
+
+    `spec` is the `element_spec` of a shard that is a tf.data.Dataset, and otherwise None.
+    """
 
     spec: Any
     records: list[tuple[Any, int]]
@@ -57,7 +72,9 @@ class Chunk(NamedTuple):
 
 @dataclasses.dataclass
 class ShardTask(PythonTask):
-    """read_shard, and the shards that are open in this runner, by their chains."""
+    """Answers ShardRequests with the user's `read_shard`. Up to `skips` records of a shard may
+    fail.
+    """
 
     read_shard: Callable[[Any], Any]
     examples: list[Any]  # A shard of each type, so that the user's classes travel too.
@@ -68,59 +85,67 @@ class ShardTask(PythonTask):
     def start(self, arrival: Arrival) -> None:
         super().start(arrival)
         self._generators = [*arrival.generators, entropy.SOURCE]
-        self._readings: dict[int, _ShardReader] = {}
+        self._readers: dict[int, _ShardReader] = {}
         entropy.install()
 
     def make(self, request: ShardRequest, chain: int, at: At) -> tuple[Chunk, int]:
-        if chain in self._readings and not self._readings[chain].can_reach(request.offset or 0):
+        """Returns the requested chunk and its number of records. It opens the shard if need be."""
+        if chain in self._readers and not self._readers[chain].can_reach(request.offset or 0):
             self.release(chain)
-        reading = self._readings.pop(chain, None)
-        draws = reading.draws if reading else randomness.SeededDraws(request.seed, self._generators)
+        reader = self._readers.pop(chain, None)
+        draws = reader.draws if reader else randomness.SeededDraws(request.seed, self._generators)
         with draws.in_use():  # Shards take turns, and each must draw the same numbers every time.
-            if reading is None:
+            if reader is None:
                 records = self._records_of(request)
                 if request.offset is None:
                     return Chunk(records.spec, [], True), 0
-                reading = _ShardReader(records, draws, self.skips)
-                reading.open_at(request.offset, request.checksum, request.began_at_ns, at)
+                reader = _ShardReader(records, draws, self.skips)
+                reader.open_at(request.offset, request.checksum, request.began_at_ns, at)
             # Another runner may have made the splits in between.
-            reading.catch_up(request.offset or 0, request.checksum, at)
-            chunk = Chunk(None, [], False) if request.only_seeks else reading.chunk(at)
+            reader.catch_up(request.offset or 0, request.checksum, at)
+            chunk = Chunk(None, [], False) if request.only_seeks else reader.chunk(at)
         if chunk.is_last:
-            reading.close()
+            reader.close()
         else:
-            self._readings[chain] = reading
+            self._readers[chain] = reader
         return chunk, len(chunk.records)
 
     def failure_in(self, made: Chunk) -> Failure | None:
         return next((one.failure for one, _ in made.records if type(one) is Skipped), None)
 
     def release(self, chain: int) -> None:
-        if reading := self._readings.pop(chain, None):
-            reading.close()
+        """Closes a chain's shard, if it is open here."""
+        if reader := self._readers.pop(chain, None):
+            reader.close()
 
     def close(self) -> None:
-        for chain in list(self._readings):
+        for chain in list(self._readers):
             self.release(chain)
         for thread in threading.enumerate():  # Or the runner would end before its generators have.
             if thread.name == threads.CLOSING:
                 thread.join()
 
     def _records_of(self, request: ShardRequest) -> Any:
+        """Calls read_shard, and wraps the result as `_PlainRecords` or as a tf.data source.
+
+        If that call imports TensorFlow, it is made again, so that TensorFlow's draws are seeded
+        too.
+        """
         had_tensorflow = sys.modules.get("tensorflow")
-        made = functools.partial(self._call, request)
+        read_shard = functools.partial(self._call_read_shard, request)
         if not had_tensorflow:
-            records = made()
+            records = read_shard()
             if not sys.modules.get("tensorflow"):
                 return _PlainRecords(records)
             randomness.seed_all(request.seed, self._generators)  # read_shard has imported it.
         from dsrun.frameworks.tensorflow import shard_runner
 
-        records = shard_runner.build(made, request.seed)
+        records = shard_runner.build(read_shard, request.seed)
         is_dataset = isinstance(records, shard_runner.DatasetSource)
         return records if is_dataset else _PlainRecords(records)
 
-    def _call(self, request: ShardRequest) -> Any:
+    def _call_read_shard(self, request: ShardRequest) -> Any:
+        """Where records may be skipped, an error of read_shard becomes that of its first record."""
         try:
             return self.read_shard(request.shard)
         except Exception as error:
@@ -130,7 +155,7 @@ class ShardTask(PythonTask):
 
 
 class _PlainRecords:
-    """A shard that is any iterable."""
+    """The records of a shard that is any iterable. tf.data's are a `DatasetSource`."""
 
     spec = None
     add_to_checksum = staticmethod(checksums.add)
@@ -145,11 +170,15 @@ class _PlainRecords:
         self._records = records
 
     def open(self, offset: int, checksum: int, began_at_ns: int, *, may_seek: bool) -> bool:
+        """Starts reading, and returns False: an iterable can't seek to `offset`."""
         self.next = iter(self._records).__next__
         return False
 
     def for_sending(self, record: Any) -> tuple[Frozen, int]:
-        """A generator may change what it has yielded while it makes the next record."""
+        """Returns a serialized copy of a record, and its size in bytes.
+
+        A generator may change what it has yielded while it makes the next record.
+        """
         frozen = Frozen(record, is_copied=True)
         return frozen, frozen.size_bytes
 
@@ -257,5 +286,6 @@ class _ShardReader:
 
 
 def _failing(error: Exception) -> Iterator[Any]:
+    """An iterator that raises this error at its first step."""
     yield from ()
     raise error

@@ -1,4 +1,9 @@
-"""torch's DataLoader, with the service's workers in place of its own."""
+"""dsrun.torch.DataLoader: like torch's DataLoader, with the service's workers in place of its own.
+
+Unlike an offloaded loader, it shuffles, divides among the ranks and resumes by itself. A *pass* is
+one iteration over it. An IterableDataset is read in *streams*, one for each worker that torch would
+have had.
+"""
 
 from __future__ import annotations
 
@@ -11,22 +16,29 @@ from typing import Any, Generic, TypeVar
 
 import torch.utils.data
 
+from dsrun import randomness
 from dsrun.client.loaders import state, steps
+from dsrun.client.loaders.batches import EpochPosition
+from dsrun.client.loaders.other_ranks import OtherRanks
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
+from dsrun.frameworks.python import checksums
 from dsrun.frameworks.python.epoch_loader import DEFAULT_SEED, EpochLoader, check_indexable
-from dsrun.frameworks.pytorch import callers, pinning
-from dsrun.frameworks.pytorch.iterables.fetcher import Batching
-from dsrun.frameworks.pytorch.iterables.seeded_pass import SeededPass
-from dsrun.frameworks.pytorch.iterables.stream_task import StreamTask
-from dsrun.frameworks.pytorch.map_tasks import SeededTask
+from dsrun.frameworks.pytorch import pinning
+from dsrun.frameworks.pytorch.requests import Bookmark
+from dsrun.frameworks.pytorch.runner.map_tasks import SeededTask
+from dsrun.frameworks.pytorch.runner.stream_task import Batching, StreamTask
 from dsrun.frameworks.pytorch.sampling import Sampling
-from dsrun.frameworks.pytorch.service_dataset import ServiceDataset
+from dsrun.frameworks.pytorch.trainer import callers
+from dsrun.frameworks.pytorch.trainer.service_dataset import ServiceDataset
+from dsrun.frameworks.pytorch.trainer.streams import StreamReader
 from dsrun.process import templates
 
 log = logging.getLogger("dsrun")
 
 _Sample = TypeVar("_Sample", covariant=True)
+
+_COMPARED_BATCHES = 4  # Ranks whose first batches are all the same are taken to read the same data.
 
 
 class DataLoader(EpochLoader, Generic[_Sample]):
@@ -110,9 +122,9 @@ class DataLoader(EpochLoader, Generic[_Sample]):
             skip_errors=skip_errors,
             template=templates.TORCH,
         )
-        self._is_lightnings = False
-        self._order = self._new_sampling()
-        self._order.offer_order(self._other_ranks())
+        self._is_run_by_lightning = False
+        self._latest_sampling = self._new_sampling()
+        self._latest_sampling.offer_order(self._other_ranks())
 
     @property
     def dataset(self) -> Any:
@@ -134,32 +146,32 @@ class DataLoader(EpochLoader, Generic[_Sample]):
         callers.refuse_gathering(caller, sampling.size)
         epoch = callers.lightning_epoch(caller)
         self._follow_sampler()
-        self._is_lightnings = epoch is not None
+        self._is_run_by_lightning = epoch is not None
         if epoch is not None:
             self.set_epoch(epoch)
-        sampling.set_epoch(self._next.epoch, by_user=False)
+        sampling.set_epoch(self._next_start.epoch, by_user=False)
         return self._read_streams() if self._is_iterable else super().__iter__()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A loaded state of that epoch keeps its place in it."""
         super().set_epoch(epoch)
-        self._order.set_epoch(self._next.epoch, by_user=True)
+        self._latest_sampling.set_epoch(self._next_start.epoch, by_user=True)
         if self._is_iterable and hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(self._next.epoch)
+            self.dataset.set_epoch(self._next_start.epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """How far the latest pass has got, as JSON values. Ranks in step have the same state."""
         self._follow_sampler()
         saved = super().state_dict()
-        if self._is_lightnings and self._is_iterable and self._length() is None:
-            saved["position"] = max(0, saved["position"] - 1)  # It holds one batch in hand.
+        if self._is_run_by_lightning and self._is_iterable and self._length() is None:
+            saved["position"] = max(0, saved["position"] - 1)  # Lightning has read one ahead.
         return saved
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a state, which any rank of any size may have saved."""
         super().load_state_dict(state_dict)
-        self._order.set_epoch(self._next.epoch, by_user=True)
-        self._is_lightnings = False
+        self._latest_sampling.set_epoch(self._next_start.epoch, by_user=True)
+        self._is_run_by_lightning = False
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_sampler()
@@ -167,33 +179,39 @@ class DataLoader(EpochLoader, Generic[_Sample]):
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
-        self._order.users_epoch()  # The copy of a sampler has lost the mark on its epoch.
+        # The copy of a sampler has lost the mark on its epoch, which is thus not the user's.
+        self._latest_sampling.take_users_epoch()
 
     def _sampling(self) -> Sampling:
-        if self._order.place != self._target.find().place:
-            self._order = self._new_sampling()
-        self._order.compare_order(self._other_ranks())
-        return self._order
+        """The sampling for the current rank and size, which may have changed."""
+        if self._latest_sampling.place != self._target.find().place:
+            self._latest_sampling = self._new_sampling()
+        self._latest_sampling.compare_order(self._other_ranks())
+        return self._latest_sampling
 
     def _new_sampling(self) -> Sampling:
-        is_given = self.batch_sampler is not None
-        sampler = self.batch_sampler if is_given else self.sampler
-        batching = None if is_given else self.batch_size or 1, self.drop_last
+        sampler, batch_size = self.batch_sampler, None
+        if sampler is None:
+            sampler, batch_size = self.sampler, self.batch_size or 1
         place = self._target.find().place
-        return Sampling(self.dataset, self._shuffle, sampler, *batching, self._seed, place)
+        return Sampling(
+            self.dataset, self._shuffle, sampler, batch_size, self.drop_last, self._seed, place
+        )
 
     def _task(self) -> SeededTask:
-        batching = self.collate_fn, self._is_batched, bool(self.skip_errors)
-        return SeededTask(self.dataset, *batching, self.worker_init_fn, self._seed)
+        skips = bool(self.skip_errors)
+        return SeededTask(
+            self.dataset, self.collate_fn, self._is_batched, skips, self.worker_init_fn, self._seed
+        )
 
     def _prepare(self) -> Callable[[Any], Any] | None:
         return pinning.pinner(self.pin_memory)
 
-    def _is_led(self) -> bool:
-        return self._is_lightnings
+    def _framework_counts_epochs(self) -> bool:
+        return self._is_run_by_lightning
 
     def _identity(self) -> dict[str, Any]:
-        identity, size = super()._identity(), self._order.size
+        identity, size = super()._identity(), self._latest_sampling.size
         if not self._is_iterable:
             return identity
         order = f"{self.num_workers} streams, batches of {self.batch_size}, {size} ranks"
@@ -207,24 +225,37 @@ class DataLoader(EpochLoader, Generic[_Sample]):
         return f"{self.name}/{kind}" if self._is_iterable else super()._description()
 
     def _follow_sampler(self) -> None:
-        """Lightning tells the sampler the epoch of a pass that has already begun."""
-        if (epoch := self._order.users_epoch()) is not None and not self._is_lightnings:
-            self._go_to(epoch)
+        """Adopts an epoch that the user has set on the sampler.
+
+        Lightning's is ignored, since it tells the sampler the epoch of a pass that has already
+        begun.
+        """
+        if (
+            epoch := self._latest_sampling.take_users_epoch()
+        ) is not None and not self._is_run_by_lightning:
+            self._choose_epoch(epoch)
 
     def _read_streams(self) -> Iterator[Any]:
+        """Begins a pass over an IterableDataset."""
         batching = Batching(self.batch_size, self.drop_last, self.skip_errors)
         task = StreamTask(
             self.dataset, self.collate_fn, self.worker_init_fn, batching, self.num_workers
         )
-        target, streams = self._target.find(), self.num_workers or 1
-        stream, progress = self._runners.open(task, streams), dataclasses.replace(self._next)
-        self._begin(progress, stream)
-        others = self._other_ranks() if target.place.size > 1 else None
-        seed = self._seed, target.place.rank
-        return SeededPass(stream, streams, progress, seed, self._options(), others)
+        place, streams = self._target.find().place, self.num_workers or 1
+        pool, progress = self._runners.open(task, streams), dataclasses.replace(self._next_start)
+        self._note_pass(progress, pool)
+        others = self._other_ranks() if place.size > 1 else None
+        # All ranks have the same base seed, so that a dataset can shuffle and then divide itself.
+        base_seed = randomness.derive(self._seed, progress.epoch) >> 1
+        bookmarks = [
+            Bookmark(n, base_seed, randomness.derive(self._seed, place.rank, progress.epoch, n))
+            for n in range(streams)
+        ]
+        return _IterablePass(StreamReader(pool, bookmarks, self._options()), progress, others)
 
 
 def _check_prepared(accelerator: Any, obj: Any) -> None:
+    """Raises if accelerate is asked to prepare this loader, and would leave something undone."""
     if isinstance(obj, DataLoader):
         callers.refuse_preparing(accelerator)
 
@@ -241,6 +272,7 @@ def _check_iterable(dataset: Any, is_ordered: bool) -> None:
 def _check_sampling(
     batch_size: int | None, shuffle: bool, sampler: Any, batch_sampler: Any, drop_last: bool
 ) -> None:
+    """Raises ConfigError for the combinations of arguments that torch refuses too."""
     for name, given in ("sampler", sampler), ("batch_sampler", batch_sampler):
         if given is not None and not (hasattr(given, "__iter__") or hasattr(given, "__getitem__")):
             raise ConfigError(f"{name} must be iterable, not {given!r}.")
@@ -258,3 +290,58 @@ def _check_sampling(
 
 
 callers.watch_accelerate(_check_prepared)
+
+
+class _IterablePass:
+    """One pass over an IterableDataset, which keeps `progress` up to date.
+
+    Its position counts this rank's batches. On a resume, those before it are read again, and
+    dropped.
+    """
+
+    def __init__(
+        self, reader: StreamReader, progress: EpochPosition, others: OtherRanks | None
+    ) -> None:
+        self._pool, self._reader = reader.pool, reader
+        self._progress, self._epoch, self._others = progress, progress.epoch, others
+        self._taken, self._resumed_at, self._checksum = 0, progress.position, 0
+        reader.begin()
+
+    def __iter__(self) -> _IterablePass:
+        return self
+
+    def __next__(self) -> Any:
+        with self._pool.in_next():
+            try:
+                while self._taken < self._resumed_at:
+                    self._take()
+                batch = self._take()
+            except StopIteration:
+                if self._taken < self._resumed_at:
+                    raise state.past_the_end(self._resumed_at) from None
+                self._reader.close()
+                self._pool.close()
+                self._refuse_same_batches()
+                self._progress.epoch, self._progress.position = self._epoch + 1, 0
+                raise
+        self._progress.position = self._taken
+        return batch
+
+    def _take(self) -> Any:
+        batch = self._reader.next()
+        self._taken += 1
+        if self._others:
+            self._checksum = checksums.add(self._checksum, batch)
+            if self._taken == _COMPARED_BATCHES:
+                self._refuse_same_batches()
+        return batch
+
+    def _refuse_same_batches(self) -> None:
+        """Raises if another rank has had the same first batches. It compares only once."""
+        others, self._others = self._others, None
+        if others and self._taken and others.have_same(self._checksum):
+            raise ConfigError(
+                "The ranks get the same batches, because this IterableDataset does not divide "
+                "itself by rank. Divide it in __iter__, or use torch's own DataLoader with "
+                "dsrun.torch.offload(). If each rank is to get everything, pass rank=0, size=1."
+            )

@@ -1,4 +1,4 @@
-"""What one of torch's forked workers would know of torch in the trainer, and do at its start."""
+"""Makes a runner's process look, to the user's code, like a worker that torch has forked."""
 
 from __future__ import annotations
 
@@ -9,11 +9,16 @@ from typing import Any
 import numpy as np
 import torch.distributed
 
-from dsrun.frameworks.pytorch import collation, private
+from dsrun.frameworks.pytorch import private
+from dsrun.frameworks.pytorch.runner import collation
 
 
-class TrainerState:
-    """Unpickling this gives the runner that knowledge, so it comes before the user's code."""
+class ProcessGroupCopy:
+    """Carries the rank and the size of torch.distributed from the trainer to a runner.
+
+    Unpickling it makes torch.distributed report them there. So a task puts it first in its pickle,
+    before the user's objects, which may ask for them.
+    """
 
     def __reduce__(self) -> Any:
         dist = torch.distributed
@@ -24,12 +29,16 @@ class TrainerState:
 
 
 def become_runner() -> None:
+    """Limits torch to one thread, as in its workers, and keeps batches out of shared memory."""
     torch.set_num_threads(1)
     collation.stack_in_own_memory()
 
 
 def become_worker(worker_id: int, workers: int, base_seed: int, dataset: Any) -> None:
-    """With torch's seeds. With no `workers`, it stands for the trainer, and has no worker info."""
+    """Seeds the global generators and sets the worker info, as torch does in a new worker.
+
+    With `workers` of 0, this process stands for the trainer itself, and gets no worker info.
+    """
     random.seed(base_seed + worker_id)
     torch.manual_seed(base_seed + worker_id)
     np.random.seed(private.numpy_seed(base_seed, worker_id))

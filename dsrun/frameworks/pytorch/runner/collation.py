@@ -19,42 +19,47 @@ from dsrun.frameworks.pytorch.tensor_codec import Stack, is_flat
 _LARGE_BYTES = 128 * 1024  # Below this, a copy is cheaper than a system call for each sample.
 _HAS_RESIZABLE = hasattr(torch.UntypedStorage, "resizable")  # Older releases of torch lack it.
 
-_torchs_rules: dict[Any, Any] = {}  # Its registry of collations, unless the program has changed it.
+_default_rules: dict[Any, Any] = {}  # torch's rule for each type. Empty if the program changed any.
 
 
 def stack_in_own_memory() -> None:
-    """For a runner. In a worker, torch would allocate shared memory for each batch."""
-    rules, are_torchs = default_collate_fn_map, is_torchs(torch.utils.data.default_collate)
-    if _is_torchs_rule(rules.get(torch.Tensor)):
+    """Makes `default_collate` stack tensors in ordinary memory in this runner.
+
+    Where there is worker info, torch would allocate shared memory for each batch.
+    """
+    rules, is_unchanged = default_collate_fn_map, is_default(torch.utils.data.default_collate)
+    if _is_default_rule(rules.get(torch.Tensor)):
         rules[torch.Tensor] = functools.partial(_stack, rules[torch.Tensor])
-    _torchs_rules.update(rules if are_torchs else {})
+    _default_rules.update(rules if is_unchanged else {})
 
 
-def is_torchs(collate_fn: Any) -> bool:
-    """Whether it is torch's default, with no rule that the program has added or replaced."""
+def is_default(collate_fn: Any) -> bool:
+    """Whether it is torch's default collation, with no rule added or replaced by the program."""
     rules = default_collate_fn_map.values()
-    return collate_fn is torch.utils.data.default_collate and all(map(_is_torchs_rule, rules))
+    return collate_fn is torch.utils.data.default_collate and all(map(_is_default_rule, rules))
 
 
-def _is_torchs_rule(rule: Any) -> bool:
+def _is_default_rule(rule: Any) -> bool:
     return getattr(rule, "__module__", "") == torch.utils.data.default_collate.__module__
 
 
-def _stack(torchs: Any, batch: Any, **options: Any) -> Any:
+def _stack(default_rule: Any, batch: Any, **options: Any) -> Any:
+    """The rule for tensors. It leaves nested and sparse ones to torch, which refuses them."""
     is_refused = batch[0].is_nested or batch[0].layout != torch.strided
-    return torchs(batch, **options) if is_refused else torch.stack(batch, 0)
+    return default_rule(batch, **options) if is_refused else torch.stack(batch, 0)
 
 
 def apply(collate_fn: Any, samples: Any, is_batched: bool) -> Any:
-    """What the codec delivers as `collate_fn(samples)`."""
-    is_default = is_batched and collate_fn is torch.utils.data.default_collate
-    return collate(samples) if is_default else collate_fn(samples)
+    """Collates the samples into something that reaches the trainer as `collate_fn(samples)`."""
+    if is_batched and collate_fn is torch.utils.data.default_collate:
+        return collate(samples)
+    return collate_fn(samples)
 
 
 def collate(samples: Sequence[Any]) -> Any:
-    """What the codec delivers as `default_collate(samples)`."""
+    """Like `default_collate`, but gives a Stack for large tensors, which arrives as their batch."""
     kinds = set(map(type, samples))
-    kind = kinds.pop() if len(kinds) == 1 and default_collate_fn_map == _torchs_rules else None
+    kind = kinds.pop() if len(kinds) == 1 and default_collate_fn_map == _default_rules else None
     if kind is dict:
         return {key: collate([sample[key] for sample in samples]) for key in samples[0]}
     if kind in (tuple, list) and len(set(map(len, samples))) == 1:
@@ -68,7 +73,10 @@ def collate(samples: Sequence[Any]) -> Any:
 
 
 def _is_large_and_own(sample: Any) -> bool:
-    """Borrowed memory may be a mapped file, and reading it would count as the network's time."""
+    """Whether an array or a tensor is worth sending as it is, and owns its memory.
+
+    Borrowed memory may be a mapped file, and reading it would count as the network's time.
+    """
     if isinstance(sample, np.ndarray):
         is_own = sample.flags.owndata and sample.dtype.kind in "biufc"
     else:

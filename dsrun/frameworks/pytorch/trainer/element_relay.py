@@ -1,7 +1,8 @@
-"""Hands elements from a rank's main process to a DataLoader worker.
+"""Hands a ServiceDataset's elements from a rank's main process to a worker of torch's DataLoader.
 
-Neither TensorFlow nor gRPC survives a fork, and the service knows a rank by the session of its
-main process. So that process reads, and a worker asks it for one element at a time.
+Neither TensorFlow nor gRPC survives a fork, and the service knows a rank by the session of its main
+process. So that process reads, and a worker asks its *relay* for one element at a time. `Rows` is
+the form in which a ragged tensor can make that trip.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import atexit
 import contextlib
 import dataclasses
 import io
+import itertools
 import logging
 import os
 import pickle
@@ -17,7 +19,7 @@ import secrets
 import socket
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, answer_challenge, deliver_challenge
 from typing import Any
@@ -33,12 +35,12 @@ THREAD_NAME = "dsrun-relay"
 _END = b""
 _EXIT_WAIT_S = 2.0
 
-_reading: set[threading.Lock] = set()
+_read_locks: set[threading.Lock] = set()
 
 
 @dataclasses.dataclass(frozen=True)
 class Address:
-    """A relay's abstract socket. Any user can connect to that, hence the key."""
+    """The name of a relay's abstract Unix socket. Any user can connect to that, hence the key."""
 
     name: str
     key: bytes = dataclasses.field(repr=False)
@@ -69,25 +71,30 @@ def _stop_accepting(listener: socket.socket) -> None:
 
 
 def _accept(listener: socket.socket, key: bytes, open_epoch: Callable[[], Iterator[Any]]) -> None:
-    advised = threading.Event()
+    """Starts a thread for each connection, until the listener is shut down."""
+    has_warned = threading.Event()
     with listener, contextlib.suppress(OSError):
         while True:
             accepted, _ = listener.accept()
             accepted.settimeout(None)
-            _spawn(_serve, Connection(accepted.detach()), key, open_epoch, advised)
+            _spawn(_serve, Connection(accepted.detach()), key, open_epoch, has_warned)
 
 
 def _serve(
-    peer: Connection, key: bytes, open_epoch: Callable[[], Iterator[Any]], advised: threading.Event
+    peer: Connection,
+    key: bytes,
+    open_epoch: Callable[[], Iterator[Any]],
+    has_warned: threading.Event,
 ) -> None:
+    """Authenticates one reader, and sends it an epoch, an element for each of its requests."""
     closed_on_fork(peer)
     answers, lock = _answers(open_epoch), threading.Lock()
-    _reading.add(lock)
+    _read_locks.add(lock)
     with peer, contextlib.suppress(OSError, EOFError, AuthenticationError, AssertionError):
         deliver_challenge(peer, key)
         answer_challenge(peer, key)
-        if not advised.is_set():
-            advised.set()
+        if not has_warned.is_set():
+            has_warned.set()
             log.warning(
                 "DataLoader workers only add copies to a ServiceDataset: use num_workers=0."
             )
@@ -98,10 +105,11 @@ def _serve(
             peer.recv_bytes()  # Asks for the next. A worker that leaves the epoch hangs up.
     with lock:
         del answers
-    _reading.discard(lock)
+    _read_locks.discard(lock)
 
 
 def _answers(open_epoch: Callable[[], Iterator[Any]]) -> Iterator[bytes]:
+    """Yields an epoch's elements as bytes. An error takes the place of the last."""
     try:
         for element in open_epoch():
             yield _packed(element, None)
@@ -112,14 +120,15 @@ def _answers(open_epoch: Callable[[], Iterator[Any]]) -> Iterator[bytes]:
 
 
 def _packed(element: Any, error: Exception | None) -> bytes:
-    """Plain pickle can't restore torch's newer types, such as uint64."""
+    """Serializes with torch.save, since plain pickle can't restore newer types such as uint64."""
     buffer = io.BytesIO()
     torch.save((element, error), buffer, pickle_protocol=pickle.HIGHEST_PROTOCOL)
     return buffer.getvalue()
 
 
 def read(address: Address) -> Iterator[Any]:
-    """One epoch. It has begun when this returns, even if the DataLoader then asks for nothing.
+    """Reads one epoch from a relay. The epoch has begun when this returns, even if nothing is
+    taken.
 
     How far a worker gets before it is stopped is a race, and all ranks must count the same epochs.
     """
@@ -129,6 +138,7 @@ def read(address: Address) -> Iterator[Any]:
 
 
 def _elements(peer: Connection, answer: bytes) -> Iterator[Any]:
+    """Yields the element in `answer`, and then asks the relay for each further one."""
     with peer:
         while answer != _END:
             element, error = torch.load(io.BytesIO(answer), weights_only=False)
@@ -151,11 +161,46 @@ def _explaining_a_hang_up() -> Iterator[None]:
         ) from None
 
 
-def _stop_reading() -> None:
-    """A thread that returns from TensorFlow while Python shuts down aborts the process."""
-    for lock in _reading.copy():
+def _await_reads_at_exit() -> None:
+    """Waits for the reads that are under way, and keeps new ones from starting.
+
+    A thread that returns from TensorFlow while Python shuts down aborts the process.
+    """
+    for lock in _read_locks.copy():
         lock.acquire(timeout=_EXIT_WAIT_S)
 
 
-os.register_at_fork(after_in_child=_reading.clear)
-atexit.register(_stop_reading)
+os.register_at_fork(after_in_child=_read_locks.clear)
+atexit.register(_await_reads_at_exit)
+
+
+class Rows(list):
+    """A ragged tensor in torch's terms: a list of rows that are views of one tensor.
+
+    It is pickled as that one tensor. For plain views, pickle would store the whole tensor for each
+    row, and a DataLoader worker would open a file descriptor for each, and hang when it has no
+    more.
+    """
+
+    def __copy__(self) -> Rows:
+        return Rows(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self and all(isinstance(row, list) for row in self):
+            return split_rows, (Rows(itertools.chain(*self)), [len(row) for row in self])
+        if all(map(_is_a_plain_row, self)) and len({(r.dtype, r.shape[1:]) for r in self}) == 1:
+            return split_rows, (torch.cat(self), [len(row) for row in self])
+        return Rows, (list(self),)
+
+
+def split_rows(values: Any, lengths: Sequence[int]) -> Rows:
+    """`values`, a tensor or a list, cut into rows of these lengths."""
+    if isinstance(values, torch.Tensor):
+        return Rows(values.split(list(lengths)) if lengths else ())
+    ends = itertools.accumulate(lengths)
+    return Rows(Rows(values[end - length : end]) for end, length in zip(ends, lengths))
+
+
+def _is_a_plain_row(row: Any) -> bool:
+    """Whether it is a dense CPU tensor. A collate_fn may have put anything into the list."""
+    return type(row) is torch.Tensor and row.layout is torch.strided and row.is_cpu and row.ndim > 0

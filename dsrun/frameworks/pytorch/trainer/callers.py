@@ -1,4 +1,8 @@
-"""Notices Lightning, accelerate and transformers, which adapt only torch's own DataLoader."""
+"""Notices when Lightning, accelerate or transformers is given one of dsrun's own loaders.
+
+These libraries adapt only torch's own DataLoader to epochs and ranks. So dsrun's loader reads the
+epoch from Lightning's stack frames, and raises where the other two would get wrong data.
+"""
 
 from __future__ import annotations
 
@@ -33,14 +37,21 @@ def lightning_epoch(caller: types.FrameType | None) -> int | None:
 
 
 def _coming_epoch(loop: Any) -> int:
-    """After a checkpoint at an epoch's last batch, Lightning counts that epoch only later."""
+    """The epoch that Lightning's fit loop trains next.
+
+    After a checkpoint at an epoch's last batch, Lightning counts that epoch as processed only
+    later.
+    """
     epochs = loop.epoch_progress.current
     is_over = epochs.started > epochs.processed and loop.epoch_loop.batch_progress.is_last_batch
-    return epochs.processed + is_over
+    return epochs.processed + 1 if is_over else epochs.processed
 
 
 def refuse_rebuilding(caller: types.FrameType) -> None:
-    """accelerate makes a new loader from the dataset, without this one's order and ranks."""
+    """Raises if accelerate is reading the loader's dataset in order to make a new loader.
+
+    That one would lack this one's order and ranks.
+    """
     if _module(caller) == "accelerate.data_loader":
         raise ConfigError(
             f"accelerate's {caller.f_code.co_name} can't take a dsrun.torch.DataLoader. {_ADVICE}"
@@ -48,7 +59,10 @@ def refuse_rebuilding(caller: types.FrameType) -> None:
 
 
 def refuse_gathering(caller: types.FrameType, size: int) -> None:
-    """Trainer expects each rank to have whole batches in turn."""
+    """Raises if transformers' Trainer is about to evaluate on several ranks.
+
+    It gathers the rows as if the ranks had whole batches in turn.
+    """
     is_trainers = _module(caller) == "transformers.trainer"
     if size > 1 and is_trainers and caller.f_code.co_name in ("evaluation_loop", "prediction_loop"):
         raise ConfigError(
@@ -57,7 +71,7 @@ def refuse_gathering(caller: types.FrameType, size: int) -> None:
 
 
 def watch_accelerate(check: Callable[[Any, Any], None]) -> None:
-    """`check` gets the Accelerator and each object that it is asked to prepare."""
+    """Has `check(accelerator, obj)` called for each object that accelerate is asked to prepare."""
 
     def checked(prepare: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(prepare)
@@ -78,7 +92,7 @@ def watch_accelerate(check: Callable[[Any, Any], None]) -> None:
 
 
 def refuse_preparing(accelerator: Any) -> None:
-    """For a loader that `prepare` would return as it is."""
+    """Raises if the program relies on something that `prepare` does only for torch's loader."""
     missed = {
         "count its steps and gather its rows": accelerator.num_processes > 1,
         "move its batches": accelerator.device_placement and accelerator.device.type != "cpu",
@@ -91,7 +105,10 @@ def refuse_preparing(accelerator: Any) -> None:
 
 
 def refuse_dividing(accelerator: Any, is_shared: bool) -> None:
-    """Only one way is right for a ServiceDataset: rank 0 reads all of it, and deals it out."""
+    """Raises if accelerate would deal out a ServiceDataset wrongly among several ranks.
+
+    Only one way is right: rank 0 reads all of it, and accelerate dispatches the batches.
+    """
     if accelerator.num_processes > 1 and (is_shared or accelerator.dispatch_batches is False):
         raise ConfigError(
             "The service divides a ServiceDataset among the ranks, and accelerate would read it on "

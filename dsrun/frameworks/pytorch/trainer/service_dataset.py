@@ -1,4 +1,7 @@
-"""A tf.data pipeline on the service, as a torch dataset.
+"""ServiceDataset, which runs a tf.data pipeline on the service and yields torch's tensors.
+
+Only the process that made it reads from the service. A copy in one of a DataLoader's workers gets
+the elements from that process, through a relay.
 
 TensorFlow is imported only where a dataset is made: DataLoader workers that were spawned import
 this module too, and have no use for it.
@@ -20,7 +23,10 @@ from torch.multiprocessing import reductions
 from dsrun.client import ranks
 from dsrun.client.streams import state
 from dsrun.errors import ConfigError
-from dsrun.frameworks.pytorch import callers, element_relay, private
+from dsrun.frameworks.imports import when_imported
+from dsrun.frameworks.pytorch import private
+from dsrun.frameworks.pytorch.trainer import callers, element_relay
+from dsrun.frameworks.triton import load_triton
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -56,7 +62,7 @@ class ServiceDataset(torch.utils.data.IterableDataset):
         optimize: bool = True,
         ordered: bool | None = None,
     ) -> None:
-        from dsrun.frameworks.pytorch import conversion
+        from dsrun.frameworks.pytorch.trainer import conversion
         from dsrun.frameworks.tensorflow.trainer.send import send_to_data_service
 
         conversion.check_convertible(dataset)
@@ -77,17 +83,18 @@ class ServiceDataset(torch.utils.data.IterableDataset):
             optimize=optimize,
             ordered=ordered,
         )
-        self._sent: _Sent | None = _Sent(send, rank, size)
+        self._sent: _SentPipeline | None = _SentPipeline(send, rank, size)
         self._length = self._sent.length()
         self._is_shared = size != 1 and (reuse_dataset or job_name is not None) and not trainer_id
         self._pid = os.getpid()
         self._relay: element_relay.Relay | None = element_relay.Relay(self._sent.elements)
         self._address = self._relay.address
 
+    # The reason that pickling gives when it refuses to send this object to a runner.
     _stays_in_the_trainer = "It holds a ServiceDataset, which is read from the service already."
 
     def __iter__(self) -> Iterator[Any]:
-        if os.getpid() == self._pid:
+        if self._is_in_its_process():
             return self._relay.open_epoch() if self._relay else element_relay.read(self._address)
         worker = torch.utils.data.get_worker_info()
         if worker is None:
@@ -100,7 +107,7 @@ class ServiceDataset(torch.utils.data.IterableDataset):
         return element_relay.read(self._address) if worker.id == 0 else iter(())
 
     def __len__(self) -> int:
-        if self._sent and os.getpid() == self._pid:
+        if self._sent and self._is_in_its_process():
             self._length = self._sent.length()
         if self._length < 0:
             raise TypeError(
@@ -116,13 +123,13 @@ class ServiceDataset(torch.utils.data.IterableDataset):
             consumed: The state after the epoch's first so many elements, those before a resume
                 included. It is needed where DataLoader workers read ahead.
         """
-        if not (self._sent and os.getpid() == self._pid):  # StatefulDataLoader asks its workers.
+        if not (self._sent and self._is_in_its_process()):  # StatefulDataLoader asks its workers.
             return state.stand_in("a DataLoader worker has none. Use num_workers=0.")
         return self._sent.state(consumed)
 
     def load_state_dict(self, saved: Any) -> None:
         """Make the next iteration go on from this rank's state, or from a list of all ranks'."""
-        if self._sent and os.getpid() == self._pid:
+        if self._sent and self._is_in_its_process():
             self._sent.load(saved)
         elif state.why_missing(saved):
             log.warning("The data starts afresh. No state was saved: %s", state.why_missing(saved))
@@ -135,8 +142,11 @@ class ServiceDataset(torch.utils.data.IterableDataset):
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_relay": None, "_sent": None}
 
+    def _is_in_its_process(self) -> bool:
+        return os.getpid() == self._pid
 
-class _Sent:
+
+class _SentPipeline:
     """The pipeline on the service. It is sent again if the ranks come into being after it."""
 
     def __init__(self, send: Callable[[], Any], rank: int | None, size: int | None) -> None:
@@ -147,7 +157,7 @@ class _Sent:
         return int(self._current().cardinality())
 
     def elements(self) -> Iterator[Any]:
-        from dsrun.frameworks.pytorch import conversion
+        from dsrun.frameworks.pytorch.trainer import conversion
 
         is_relayed = threading.current_thread().name == element_relay.THREAD_NAME
         return conversion.elements(self._current(), is_read_ahead=is_relayed)
@@ -161,6 +171,7 @@ class _Sent:
         self._current().load_state_dict(saved)
 
     def _current(self) -> Any:
+        """The dataset on the service, which is sent anew if the rank or the size has changed."""
         place = ranks.resolve(self._rank, self._size) if ranks.is_size_known(None) else self._place
         if (place.rank, place.size) != (self._place.rank, self._place.size):
             self._place, self._dataset = place, self._send()
@@ -168,13 +179,14 @@ class _Sent:
 
 
 def _check_prepared(accelerator: Any, obj: Any) -> None:
+    """Raises if accelerate would divide a ServiceDataset, or a loader of one, wrongly."""
     dataset = obj.dataset if isinstance(obj, torch.utils.data.DataLoader) else obj
     if isinstance(dataset, ServiceDataset):
         callers.refuse_dividing(accelerator, dataset._is_shared)
 
 
 def _let_sparse_tensors_leave_the_worker() -> None:
-    """torch 2.1 can't send one to the main process, and drops the element that holds it."""
+    """Teaches torch 2.1 to send a sparse tensor to the main process. It would drop the element."""
 
     def reduce(tensor: torch.Tensor) -> Any:
         if not tensor.is_sparse:
@@ -186,3 +198,24 @@ def _let_sparse_tensors_leave_the_worker() -> None:
 
 
 callers.watch_accelerate(_check_prepared)
+
+
+def guard_tensorflow() -> None:
+    """Keeps TensorFlow, whenever it is imported, from taking the GPUs' memory or breaking triton.
+
+    It is not imported for this: DataLoader has no use for it, and it takes seconds.
+    """
+    load_triton()
+    when_imported("tensorflow", _hide_gpus)
+
+
+def _hide_gpus() -> None:
+    import tensorflow as tf
+
+    try:
+        tf.config.set_visible_devices([], "GPU")
+    except RuntimeError:
+        log.warning(
+            "TensorFlow is already using the GPUs, and may hold most of their memory. "
+            "Import dsrun.torch before the first TensorFlow operation or dataset."
+        )

@@ -1,4 +1,7 @@
-"""TensorFlow's elements as torch's, in the same memory wherever torch has the type."""
+"""Converts a tf.data pipeline's elements to torch's tensors, without a copy where it can.
+
+It imports TensorFlow, so it is itself imported only once a ServiceDataset is made.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +14,19 @@ import tensorflow as tf
 import torch
 
 from dsrun.errors import PipelineError
-from dsrun.frameworks.pytorch import ragged
+from dsrun.frameworks.pytorch.trainer import element_relay
 from dsrun.frameworks.tensorflow.private import serialized_graph
 
 _FLOATS = {"bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
-_SHARED = {*_FLOATS, "int8", "int16", "int32", "int64", "uint8"}
+_SHARES_MEMORY = {*_FLOATS, "int8", "int16", "int32", "int64", "uint8"}
 # Older releases of torch have no such types, and newer ones have few operations for them.
 _WIDENED = {"uint16": np.int32, "uint32": np.int64}
-_KNOWN = {*_SHARED, *_WIDENED, "uint64", "bool", "string"}
+_KNOWN = {*_SHARES_MEMORY, *_WIDENED, "uint64", "bool", "string"}
 _SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
 
 
 def check_convertible(dataset: Any) -> None:
+    """Raises PipelineError unless this is a tf.data.Dataset whose elements torch can hold."""
     if not isinstance(dataset, tf.data.Dataset):
         raise PipelineError(
             f"ServiceDataset takes a tf.data.Dataset, not a {type(dataset).__name__}."
@@ -37,6 +41,11 @@ def check_convertible(dataset: Any) -> None:
 
 
 def elements(dataset: tf.data.Dataset, *, is_read_ahead: bool = False) -> Iterator[Any]:
+    """Yields one epoch of a dataset that was sent to the service, converted.
+
+    `is_read_ahead` tells the dataset that these go to a DataLoader's worker, so that it does not
+    know how many the training loop has consumed.
+    """
     cached, iterator = _has_cache(dataset), iter(dataset)
     if is_read_ahead:
         dataset.feed.is_next_direct = False
@@ -45,7 +54,10 @@ def elements(dataset: tf.data.Dataset, *, is_read_ahead: bool = False) -> Iterat
 
 
 def _has_cache(dataset: tf.data.Dataset) -> bool:
-    """A cache in the trainer hands out the same memory again, and torch code works in place."""
+    """Whether the trainer's part of the pipeline has a cache(), whose elements must be copied.
+
+    A cache hands out the same memory again, and torch code works in place.
+    """
     graph = tf.compat.v1.GraphDef.FromString(serialized_graph(dataset))
     return any(node.op.startswith("CacheDataset") for node in graph.node)
 
@@ -55,11 +67,12 @@ def _copied(value: Any) -> Any:
 
 
 def converted(value: Any) -> Any:
+    """Converts one tensor. A ragged one becomes a list of rows, and strings become bytes."""
     if value is None:
         return None
     if isinstance(value, tf.RaggedTensor):
         lengths = np.diff(value.row_splits.numpy()).tolist()
-        return ragged.split(converted(value.values), lengths)
+        return element_relay.split_rows(converted(value.values), lengths)
     if isinstance(value, tf.SparseTensor):
         indices, values = _dense(value.indices).T, _dense(value.values)
         shape = value.dense_shape.numpy().tolist()
@@ -72,7 +85,7 @@ def converted(value: Any) -> Any:
 
 def _dense(tensor: tf.Tensor) -> Any:
     name = tensor.dtype.name
-    if name in _SHARED:
+    if name in _SHARES_MEMORY:
         if 0 in tensor.shape:  # It has no memory to share.
             return torch.empty(tuple(tensor.shape), dtype=getattr(torch, name))
         return torch.from_dlpack(tf.experimental.dlpack.to_dlpack(tensor))

@@ -1,1 +1,0 @@
-"""IterableDatasets on the service: one runner for each of the streams that torch would read."""

@@ -1,0 +1,1 @@
+"""What runs in the user's training process: dsrun's DataLoader, and ServiceDataset."""
