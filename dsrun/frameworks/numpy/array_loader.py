@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dsrun import randomness
-from dsrun.client.loaders import state, steps
+from dsrun.client.loaders import steps
 from dsrun.config.service_config import TfDataServiceConfig
-from dsrun.errors import ConfigError
 from dsrun.frameworks.numpy import permutation, stacking
+from dsrun.frameworks.python import epoch_loader
 from dsrun.frameworks.python.batch_task import BatchTask
-from dsrun.frameworks.python.epoch_loader import DEFAULT_SEED, EpochLoader, check_indexable
+from dsrun.frameworks.python.epoch_loader import DEFAULT_SEED, EpochLoader
 
 
 class DataLoader(EpochLoader):
@@ -61,10 +61,8 @@ class DataLoader(EpochLoader):
         name: str | None = None,
         skip_errors: int = 0,
     ) -> None:
-        check_indexable(source)
-        if batch_size is None and drop_last:
-            raise ConfigError("batch_size=None makes no batches, so leave out drop_last.")
-        self.batch_size = None if batch_size is None else state.whole("batch_size", batch_size, 1)
+        epoch_loader.check_indexable(source)
+        self.batch_size = epoch_loader.checked_batch_size(batch_size, drop_last)
         default = _as_it_is if batch_size is None else stacking.stack
         self.collate_fn = default if collate_fn is None else collate_fn
         self.drop_last, self._shuffle = bool(drop_last), bool(shuffle)
@@ -124,9 +122,7 @@ class _RangeSampling:
         return steps.count(self.furthest, self.batch_size * self.size, self.drop_last)
 
     def steps(self, epoch: int, position: int) -> Iterator[steps.Step]:
-        """This rank's batches of indices in an epoch, after all ranks have taken `position`
-        samples.
-        """
+        """This rank's batches of indices, after all ranks have taken `position` samples."""
         first = list(itertools.islice(self._order(epoch, 0), self.size))
         pad = self.padding.of(first, self.rank, self.size)
         order = self._order(epoch, position)

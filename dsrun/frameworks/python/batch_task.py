@@ -1,5 +1,4 @@
-"""The task that makes a DataLoader's batches in a runner: it loads samples by index and collates
-them.
+"""The task that makes a DataLoader's batches in a runner, by loading and collating samples.
 
 A *runner* is a process on the service, or a fork of the trainer. It unpickles the task, calls
 `start` once, and then `make` for each request. `at` is told the position of each sample in its
@@ -29,8 +28,7 @@ from dsrun.net.payload import WHOLE, Arrival
 def seeding_blocks(
     request: BatchRequest, at: Callable[[int], None], seed: Callable[[int], None]
 ) -> Callable[[int], None]:
-    """Calls `seed` for the request's first sample, and returns an `at` that does so for each later
-    block.
+    """Calls `seed` for the request's first sample, and returns an `at` that seeds later blocks.
 
     Each block of samples has its own seed, so a batch is the same however it is divided among
     runners.

@@ -219,9 +219,7 @@ class EpochLoader:
         return pool
 
     def _other_ranks(self) -> OtherRanks:
-        """The means to compare this loader with its peers, made anew for another service or
-        process.
-        """
+        """The means to compare this loader with other ranks', for this service and process."""
         target: Target = self._target.find()
         if not (self._others and (self._others.target, self._others.pid) == (target, os.getpid())):
             self._others = OtherRanks(target, self._description())
@@ -259,6 +257,13 @@ def check_indexable(dataset: Any, needs_length: bool = True) -> None:
         raise ConfigError(f"A {name} has no len(). Give it __len__.")
 
 
+def checked_batch_size(batch_size: int | None, drop_last: bool) -> int | None:
+    """Returns the batch size as an int, or None for single samples. Raises if it is invalid."""
+    if batch_size is None and drop_last:
+        raise ConfigError("batch_size=None makes no batches, so leave out drop_last.")
+    return None if batch_size is None else state.whole("batch_size", batch_size, 1)
+
+
 def _step_to_compare(sampling: Sampling) -> int:
     """The step at which ranks compare epochs: well inside a pass, where they must agree."""
     try:
@@ -290,10 +295,10 @@ class ExactRunners:
         self._service: LoaderService | None = None
 
     def open(self, task: PythonTask, streams: int = 0) -> RunnerPool:
-        """Pickles the task, and returns a new pool of runners for it, with one for each of any
-        `streams`.
+        """Pickles the task, and returns a new pool of runners for it.
 
-        It pickles in the trainer itself, since TensorFlow and JAX may hang in a fork.
+        With `streams`, the pool has exactly that many runners. It pickles in the trainer itself,
+        since TensorFlow and JAX may hang in a fork.
         """
         if not self._service or self._service.pid != os.getpid():
             self._service = LoaderService(self._target.find, self._name)

@@ -91,7 +91,7 @@ class Sampling:
         self._checksum: int | None = None
         self._padding = steps.Padding(is_expected=self._is_distributed)
         self.is_shuffled = shuffle or type(sampler) in _RANDOM
-        self.is_fixed = are_fixed(self._samplers)
+        self.is_fixed = _are_fixed(self._samplers)
 
     def offer_order(self, others: OtherRanks) -> None:
         """Publishes a checksum of the sampler's order, for the other ranks to compare."""
@@ -276,7 +276,7 @@ def unwrapped(sampler: Any) -> Iterator[Any]:
                 yield from unwrapped(inner)
 
 
-def are_fixed(samplers: Iterable[Any]) -> bool:
+def _are_fixed(samplers: Iterable[Any]) -> bool:
     """Whether nothing that the program does during a pass can change that pass's order."""
     return all(getattr(type(sampler), "__iter__", None) in _FIXED_ORDERS for sampler in samplers)
 
@@ -294,3 +294,9 @@ def generators_of(samplers: Iterable[Any], *more: Any) -> list[Any]:
 def samplers_of(loader: Any) -> list[Any]:
     """The sampler that one of torch's loaders reads, and those that it wraps."""
     return list(unwrapped(loader.batch_sampler if private.is_batched(loader) else loader.sampler))
+
+
+def has_fixed_order(loader: Any) -> bool:
+    """Whether reading its sampler early changes nothing, and nothing can change what that gives."""
+    samplers = samplers_of(loader)
+    return _are_fixed(samplers) and not generators_of(samplers)

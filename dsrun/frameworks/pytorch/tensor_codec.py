@@ -62,9 +62,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
 
 
 def _form_of(tensor: torch.Tensor) -> Form | None:
-    """The tensor's type and its shape in memory order, for compression. None if that is not tried
-    for its type.
-    """
+    """The tensor's type and its shape in memory order, or None if its type is never compressed."""
     axes = sorted(zip(tensor.stride(), tensor.shape), reverse=True)
     dtype = _COMPRESSIBLE.get(tensor.dtype)
     return Form(dtype, tuple(length for _, length in axes)) if dtype else None

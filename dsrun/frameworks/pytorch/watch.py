@@ -50,7 +50,7 @@ class _TorchLoop(Loop):
     has_torchs_workers = False
 
     def may_read_ahead(self) -> bool:
-        from dsrun.frameworks.pytorch.offload.read_ahead import has_fixed_order
+        from dsrun.frameworks.pytorch.sampling import has_fixed_order
 
         return self.has_torchs_workers and (self.times.is_iterable or has_fixed_order(self.loader))
 

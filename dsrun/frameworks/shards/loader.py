@@ -261,9 +261,7 @@ class Records:
         converter: Callable[[str, Any], Callable[[Any], Any]],
         skip_errors: int,
     ) -> None:
-        """`converter` gets a shard's name and spec, and returns the function to apply to its
-        records.
-        """
+        """`converter` gets a shard's name and spec, and returns a function for its records."""
         self._converter, self._budget = converter, SkipBudget(skip_errors)
         self._pool, self._progress, self._queue, self._request = pool, progress, queue, request
         self._shards: dict[Mark, _OpenShard] = {}
@@ -328,9 +326,7 @@ class Records:
         self._ask(shard, mark)
 
     def _ask(self, shard: _OpenShard, at: Mark) -> None:
-        """Asks for the shard's chunk that begins at a mark. The shard may move to another runner
-        there.
-        """
+        """Asks for the shard's chunk that begins at a mark, where another runner may take over."""
         request = self._request(at.shard)._replace(
             offset=at.offset, checksum=at.checksum, began_at_ns=shard.began_at_ns
         )

@@ -72,9 +72,7 @@ class Chunk(NamedTuple):
 
 @dataclasses.dataclass
 class ShardTask(PythonTask):
-    """Answers ShardRequests with the user's `read_shard`. Up to `skips` records of a shard may
-    fail.
-    """
+    """Answers ShardRequests with the user's `read_shard`. Each shard may have `skips` failures."""
 
     read_shard: Callable[[Any], Any]
     examples: list[Any]  # A shard of each type, so that the user's classes travel too.

@@ -16,10 +16,10 @@ from typing import Any
 from dsrun.client import ranks
 from dsrun.client.loaders.batch_requests import PassOptions
 from dsrun.errors import ConfigError
-from dsrun.frameworks.pytorch import pinning, private
+from dsrun.frameworks.pytorch import pinning, private, sampling
 from dsrun.frameworks.pytorch.offload import libraries, summary
 from dsrun.frameworks.pytorch.offload.map_pass import MapBatches
-from dsrun.frameworks.pytorch.offload.read_ahead import ReadAhead, has_fixed_order
+from dsrun.frameworks.pytorch.offload.read_ahead import ReadAhead
 from dsrun.frameworks.pytorch.offload.runners import OffloadedLoader, Workers
 from dsrun.frameworks.pytorch.requests import Bookmark, StreamState
 from dsrun.frameworks.pytorch.runner.map_tasks import TorchBatchTask
@@ -89,13 +89,13 @@ class MapIterator(OffloadedIterator):
                 depth=_DEPTH,
                 least=self._options.depth * self._num_workers,
                 can_divide=task.can_be_divided(),
-                has_fixed_order=has_fixed_order(loader),
+                has_fixed_order=sampling.has_fixed_order(loader),
             )
             # torch's iterator has no state_dict. A subclass adds it, as StatefulDataLoader's does.
             is_resumable = hasattr(self, "state_dict")
             self._batches = MapBatches(self.runners, self._base_seed, options, is_resumable)
         self._batches.begin(self._passes, _rough_length(loader))
-        self._read_ahead = ReadAhead(loader, self._offloaded.sampler_verdict)
+        self._read_ahead = ReadAhead(loader, self._offloaded.history)
         self._asked = self._num_yielded  # Counts from the pass's very start, before any resume.
         self._taken = 0
         self._fill()

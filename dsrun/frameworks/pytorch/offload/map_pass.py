@@ -28,8 +28,13 @@ from dsrun.client.loaders.batch_requests import BatchRequest, PassOptions, name
 from dsrun.client.loaders.batch_window import BatchWindow, Made, Slot
 from dsrun.frameworks.pytorch.offload import runners
 from dsrun.frameworks.pytorch.offload.runners import Workers
-from dsrun.frameworks.pytorch.requests import Bookmark, Pass
-from dsrun.frameworks.pytorch.runner.map_tasks import AnyRunnerBatch, NeedsItsStream, TorchWorker
+from dsrun.frameworks.pytorch.requests import (
+    AnyRunnerBatch,
+    Bookmark,
+    NeedsItsStream,
+    Pass,
+    TorchWorker,
+)
 from dsrun.frameworks.pytorch.trainer.streams import WorkerStream
 from dsrun.net import failures
 from dsrun.process import threads
@@ -95,9 +100,8 @@ class MapBatches:
     def add(self, number: int, indices: Any) -> None:
         """Queues the pass's batch of this number, for `send`."""
         # With the indices in it, ranks that have the same seed still draw other numbers.
-        seed = randomness.derive(
-            self._worker.base_seed, self._passes, number, _as_integers(indices)
-        )
+        integers = _as_integers(indices)
+        seed = randomness.derive(self._worker.base_seed, self._passes, number, integers)
         with self._asking:
             if self._stream_batches is None:
                 self._stream_batches = self._batches_during_trials(len(indices))
@@ -112,9 +116,7 @@ class MapBatches:
         return math.ceil(_TRIED_SAMPLES / max(1, batch_size)) * self._workers.count
 
     def start_trials(self) -> None:
-        """Starts the trials in a thread, unless they have run. Call it once batches have been
-        added.
-        """
+        """Starts the trials in a thread, unless they have run. They try the first batches."""
         if self._batches and not self._decision:
             workers, own = self._workers, weakref.ref(self)
             self._trials = tried = runners.Trials(
@@ -140,9 +142,7 @@ class MapBatches:
         return made
 
     def _try_next(self) -> Made | None:
-        """Waits for one more answer. Returns its batch, or None if a piece of that is still to
-        come.
-        """
+        """Waits for one more answer, and returns its batch, or None if that is not yet whole."""
         pool, first = self._workers.stream_pool, self._batches[0]
         if not first.splits:
             assert self._decision
@@ -168,9 +168,7 @@ class MapBatches:
             self._workers.stream_pool.close()
 
     def cancel(self) -> None:
-        """Drops all batches. Takes no lock, because the garbage collector may call it in any
-        thread.
-        """
+        """Drops all batches, with no lock: the garbage collector may call it in any thread."""
         self._batches, self._undecided = collections.deque(), collections.deque()
         for stream in self._streams:
             stream.window.cancel()
@@ -190,9 +188,7 @@ class MapBatches:
             assert self._any_runner
             self._any_runner.cancel()
             self._any_runner = None
-            self._undecided = collections.deque(
-                batch for batch in self._batches if not batch.stream
-            )
+            self._undecided = collections.deque(b for b in self._batches if not b.stream)
             self.send()
 
     def send(self) -> None:
@@ -228,9 +224,8 @@ class MapBatches:
 
     def _ask_any_runner(self, batch: _Batch) -> None:
         if not self._any_runner:
-            self._any_runner = BatchWindow(
-                self._workers.new_pool(), self._options, checks_splits=True
-            )
+            pool = self._workers.new_pool()
+            self._any_runner = BatchWindow(pool, self._options, checks_splits=True)
         worker = self._worker._replace(id=batch.number % self._workers.count)
         batch.wrap = functools.partial(
             AnyRunnerBatch, worker=worker, shared=self._shared, unseeded=self._trials.unseeded

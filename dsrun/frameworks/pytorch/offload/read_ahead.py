@@ -8,7 +8,6 @@ watched for, and either ends the reading ahead.
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import pickle
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ import torch
 from dsrun import randomness
 from dsrun.frameworks.python import checksums
 from dsrun.frameworks.pytorch import sampling
+from dsrun.frameworks.pytorch.offload.runners import PassHistory
 
 log = logging.getLogger("dsrun")
 
@@ -38,29 +38,16 @@ class _PutOffDraws(NamedTuple):
     after: list[Any]
 
 
-@dataclasses.dataclass
-class SamplerVerdict:
-    """Whether a loader's sampler may be read ahead. It lasts from pass to pass."""
-
-    is_safe: bool = True
-
-
-def has_fixed_order(loader: Any) -> bool:
-    """Whether reading its sampler early changes nothing, and nothing can change what that gives."""
-    samplers = sampling.samplers_of(loader)
-    return sampling.are_fixed(samplers) and not sampling.generators_of(samplers)
-
-
 class ReadAhead:
     """Reads a sampler for one pass.
 
     An early read's random draws are undone, and applied when torch would have made them.
     """
 
-    def __init__(self, loader: Any, verdict: SamplerVerdict) -> None:
-        self._samplers, self._verdict = sampling.samplers_of(loader), verdict
+    def __init__(self, loader: Any, history: PassHistory) -> None:
+        self._samplers, self._history = sampling.samplers_of(loader), history
         self._own = sampling.generators_of(self._samplers, loader.generator)
-        self._may_change = not has_fixed_order(loader)
+        self._may_change = not sampling.has_fixed_order(loader)
         self._has_ended = False
         self._count = 0
         self._put_off: _PutOffDraws | None = None
@@ -68,14 +55,13 @@ class ReadAhead:
         self._settings: int | None = None  # Their checksum, while it is ahead of torch.
 
     def items(self, read: Callable[[], Any], due: int, wanted: int) -> Iterator[Any]:
-        """Yields further items from `read`, until `due` have been read in all, or `wanted` if it
-        can.
+        """Yields items from `read`, until `due` have been read in all, or `wanted` if it can.
 
         `due` is how many torch would have read by now. A sampler's error is raised only when it is
         due.
         """
-        is_watched = self._may_change and self._verdict.is_safe and wanted > due
-        is_compared = self._settings is not None and self._verdict.is_safe
+        is_watched = self._may_change and self._history.may_read_ahead and wanted > due
+        is_compared = self._settings is not None and self._history.may_read_ahead
         if is_compared and self._settings != self._settings_checksum():
             self._give_up("is changed during the pass")
         if self._put_off and self._put_off.number <= due:
@@ -99,7 +85,8 @@ class ReadAhead:
         )
 
     def _limit(self, due: int, wanted: int) -> int:
-        return max(due, wanted) if self._verdict.is_safe and not self._put_off else due
+        """How many items may have been read by now."""
+        return max(due, wanted) if self._history.may_read_ahead and not self._put_off else due
 
     def _note_draws(self, before: list[Any], is_early: bool) -> None:
         """Puts off an early read's draws, or stops reading ahead if reads use global generators."""
@@ -111,7 +98,7 @@ class ReadAhead:
             kept = [state if has_changed else None for state, has_changed in zip(after, changed)]
             self._put_off = _PutOffDraws(self._count, earlier, kept)
         elif self._count > 1 and any(changed[:_GLOBALS]):
-            self._verdict.is_safe = False
+            self._history.may_read_ahead = False
             log.warning(
                 "This sampler draws from the global generators as it goes, so it is read no "
                 "further ahead than torch would. Raise num_workers to keep the service busy."
@@ -127,7 +114,7 @@ class ReadAhead:
             self._give_up("shares a generator with the training loop")
 
     def _give_up(self, why: str) -> None:
-        self._verdict.is_safe = False
+        self._history.may_read_ahead = False
         log.warning(
             "This sampler %s, and was read further ahead than torch would, so some batches may "
             "differ from a local run's. That stops now. To avoid it, raise num_workers to the "

@@ -17,7 +17,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from dsrun import randomness
 from dsrun.client.loaders import probes
@@ -28,14 +28,14 @@ from dsrun.client.loaders.runner_pool import RunnerPool
 from dsrun.client.loaders.service import LoaderService
 from dsrun.client.loaders.splits import LocalShare
 from dsrun.client.target import Target
+from dsrun.config.offload_options import OffloadOptions
 from dsrun.errors import PipelineError
 from dsrun.frameworks.python import packing
 from dsrun.frameworks.python.local_image import LocalImage
 from dsrun.frameworks.pytorch import private
 from dsrun.frameworks.pytorch.offload import libraries, summary
-from dsrun.frameworks.pytorch.offload.read_ahead import SamplerVerdict
-from dsrun.frameworks.pytorch.private import is_iterable
-from dsrun.frameworks.pytorch.runner.map_tasks import Findings, MapTask, TorchWorker, Trial
+from dsrun.frameworks.pytorch.requests import Findings, TorchWorker, Trial
+from dsrun.frameworks.pytorch.runner.map_tasks import MapTask
 from dsrun.frameworks.pytorch.runner.stream_task import Batching, StreamTask
 from dsrun.net.payload import Arrival
 from dsrun.process import templates
@@ -47,18 +47,12 @@ _STAYS_LOCAL = "it stays local"
 _SAMPLE_FAILS = "one of its first samples fails"
 
 
-class Options(NamedTuple):
-    """The options of `offload`."""
-
-    local_workers: int | None
-    is_required: bool
-
-
 @dataclasses.dataclass
 class PassHistory:
     """What a loader's earlier passes have shown. Threads that outlive the loader may update it."""
 
     has_begun: bool = False
+    may_read_ahead: bool = True  # Until the sampler is seen to be changed by early reads.
     latest_s: float = 0.0  # How long the latest set of runners lasted, or 0 until it has ended.
     is_decided: bool = False  # Whether the trials have ever come to a result.
     streams_because: str = ""  # Why the latest result was to run as streams, or else nothing.
@@ -72,10 +66,9 @@ class OffloadedLoader:
     """
 
     def __init__(
-        self, name: str, find: Callable[[], Target], options: Options, key: object
+        self, name: str, find: Callable[[], Target], options: OffloadOptions, key: object
     ) -> None:
-        self.key, self.options = key, options
-        self.history, self.sampler_verdict = PassHistory(), SamplerVerdict()
+        self.key, self.options, self.history = key, options, PassHistory()
         self.count_pass = itertools.count().__next__
         self.service = LoaderService(find, name, outlasts=True)
         self.needs_torch_because = ""  # Why torch's own workers load it, or else nothing.
@@ -84,8 +77,7 @@ class OffloadedLoader:
 
 
 class Workers:
-    """The runners that stand in for one set of torch's workers, for one pass or for persistent
-    ones.
+    """The runners that stand in for one set of torch's workers, and last as those would.
 
     Making it forks the trainer, as torch would. `stream_pool` has one runner for each of the
     `count` workers. `state_every` is as in StreamTask.
@@ -93,8 +85,8 @@ class Workers:
 
     def __init__(self, loader: Any, offloaded: OffloadedLoader, state_every: int = 0) -> None:
         # It keeps no reference to `offloaded`, since its threads may outlive that.
-        service, history = offloaded.service, offloaded.history
-        local_workers, self._is_required = offloaded.options
+        service, history, options = offloaded.service, offloaded.history, offloaded.options
+        local_workers, self._is_required = options.local_workers, options.is_required
         self.count, self._has_init = loader.num_workers, loader.worker_init_fn is not None
         self._history, self._is_first, former_s = history, not history.has_begun, history.latest_s
         self.ran_as_streams = bool(history.streams_because)
@@ -110,7 +102,7 @@ class Workers:
 
         # A stream that has begun here may have to stay, so one that must not begins on the service.
         share = self._local._replace(helpers=0) if self._is_required else self._local
-        if is_iterable(loader):
+        if private.is_iterable(loader):
             provider.streams = min(share.helpers, self.count)
         if 0 < former_s < _SHORT_S and share.helpers:
             provider.not_before = time.monotonic() + _SHORT_S
@@ -174,14 +166,12 @@ def stays_local(name: str | None, why: str) -> PipelineError:
 
 def _task_for(loader: Any, state_every: int) -> StreamTask:
     """The task that the runners get: the loader's dataset, collation and batching."""
+    kind = StreamTask if private.is_iterable(loader) else MapTask
     size = (loader.batch_size or 1) if private.is_batched(loader) else None
-    parts = (
-        loader.dataset,
-        libraries.collation_of(loader),
-        loader.worker_init_fn,
-        Batching(size, loader.drop_last),
+    collate, batching = libraries.collation_of(loader), Batching(size, loader.drop_last)
+    return kind(
+        loader.dataset, collate, loader.worker_init_fn, batching, loader.num_workers, state_every
     )
-    return (StreamTask if is_iterable(loader) else MapTask)(*parts, loader.num_workers, state_every)
 
 
 def _pack(task: StreamTask, key: bytes, whole: list[str], on_code: Callable[[], object]) -> Any:

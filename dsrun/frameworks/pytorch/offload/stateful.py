@@ -55,9 +55,7 @@ class _Snapshots(_Base):
     _NUM_WORKERS, _BASE_SEED = _Theirs._NUM_WORKERS, _Theirs._BASE_SEED  # For _main_state.
 
     def _restore_snapshot(self, loader: Any) -> dict[str, Any] | None:
-        """Takes the sampler to the loaded state's snapshot, and returns that. None if none is
-        loaded.
-        """
+        """Takes the sampler to the snapshot of the loaded state, if any, and returns that."""
         self._interval, saved = loader.snapshot_every_n_steps, loader.next_iter_state
         if saved is None:
             return None

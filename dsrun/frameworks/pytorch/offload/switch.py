@@ -26,7 +26,7 @@ from dsrun.frameworks.imports import when_imported
 from dsrun.frameworks.pytorch import private, sampling
 from dsrun.frameworks.pytorch.offload import iterators, libraries, summary
 from dsrun.frameworks.pytorch.offload.iterators import OffloadedIterator
-from dsrun.frameworks.pytorch.offload.runners import OffloadedLoader, Options, stays_local
+from dsrun.frameworks.pytorch.offload.runners import OffloadedLoader, stays_local
 from dsrun.frameworks.pytorch.trainer.service_dataset import ServiceDataset
 from dsrun.net.messages.trainers import Meter
 
@@ -83,7 +83,9 @@ class Offload:
     ) -> None:
         self._config, launched = config, offload_options.from_environment()
         local_workers = launched.local_workers if local_workers is None else local_workers
-        self.options = Options(local_workers, required or launched.is_required)
+        self.options = offload_options.OffloadOptions(
+            local_workers, required or launched.is_required
+        )
         _install()
 
     def __enter__(self) -> None:
@@ -105,9 +107,8 @@ class Offload:
             weakref.finalize(loader, _offloaded.pop, id(loader), None)
         if record is None or record.key != key:
             find = functools.partial(_find_service, self._config)
-            _offloaded[id(loader)] = OffloadedLoader(
-                libraries.name_of(loader), find, self.options, key
-            )
+            name = libraries.name_of(loader)
+            _offloaded[id(loader)] = OffloadedLoader(name, find, self.options, key)
         return _offloaded[id(loader)]
 
 
@@ -202,23 +203,21 @@ def _note_if_local(iterator: Any, loader: Any) -> None:
 
     It sees each of torch's iterators, whoever has made it. With `required=True`, it raises.
     """
-    if isinstance(iterator, OffloadedIterator) or not _is_on():
-        return
-    if isinstance(loader.dataset, ServiceDataset):
+    is_offloaded = isinstance(iterator, OffloadedIterator)
+    if is_offloaded or not _is_on() or isinstance(loader.dataset, ServiceDataset):
         return
     why = _obstacle(loader) or f"Its {type(iterator).__name__} runs the workers in its own way."
+    name = libraries.name_of(loader)
     if _active[-1].options.is_required:
         vars(iterator)["_shutdown"] = True  # For its __del__.
-        raise stays_local(libraries.name_of(loader), why)
-    if id(loader) not in _local_meters:
-        _local_meters[id(loader)] = Meter(note=why)
+        raise stays_local(name, why)
+    if not (meter := _local_meters.get(id(loader))):
+        meter = _local_meters[id(loader)] = Meter(note=why)
         weakref.finalize(loader, _local_meters.pop, id(loader), None)
-        summary.add(libraries.name_of(loader), _local_meters[id(loader)])
+        summary.add(name, meter)
         if loader.num_workers:
-            log.warning("The loader of %s stays on this host. %s", libraries.name_of(loader), why)
-    iterator._next_data = functools.partial(
-        _counted_next, weakref.ref(iterator), _local_meters[id(loader)]
-    )
+            log.warning("The loader of %s stays on this host. %s", name, why)
+    iterator._next_data = functools.partial(_counted_next, weakref.ref(iterator), meter)
 
 
 def _counted_next(own: weakref.ref[Any], meter: Meter) -> Any:

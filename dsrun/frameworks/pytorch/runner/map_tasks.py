@@ -232,8 +232,9 @@ def _made_and_drawn(
 
 
 def _scalars(task: TorchBatchTask) -> dict[str, str]:
-    """What worker_init_fn may have set: each plain value that the user's code holds, by its path,
-    and the cores that this process may use.
+    """Each plain value that the user's code holds, by its path, and this process's cores.
+
+    These are what a worker_init_fn may have set.
     """
     walked = generators.walk(task.user_code())
     values = {path: repr(obj)[:100] for path, obj in walked if type(obj) in SCALARS}

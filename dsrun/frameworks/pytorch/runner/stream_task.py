@@ -159,8 +159,8 @@ class StreamTask(PythonTask):
         self._chain: int | None = None
         self._cursor: Cursor[Fetcher] | None = None
         self._error: BaseException | None = None
-        self._pass_number, self._checkpoint_due = 0, 0.0
-        self._takes_snapshots = True
+        self._pass_number, self._checkpoint_at = 0, 0.0
+        self._can_snapshot = True
         self._replaced: list[Any] = []  # Kept, so that no copy of the dataset is finalized.
         entropy.install()
         worker_setup.become_runner()
@@ -178,9 +178,7 @@ class StreamTask(PythonTask):
         self._cursor = None
 
     def make(self, request: ChunkRequest, chain: int, at: At) -> tuple[Any, int]:
-        """Returns the requested chunk, and its number of batches. An error ends the stream for
-        good.
-        """
+        """Returns the requested chunk and its number of batches. An error ends the stream."""
         if self._error:
             raise self._error
         self._chain = chain
@@ -288,18 +286,17 @@ class StreamTask(PythonTask):
         return cursor
 
     def _take_snapshot(self) -> bytes | None:
-        """Pickles the dataset and the random state. Gives up for good if it can't, or if that is
-        large.
+        """Pickles the dataset and the random state. It gives up if that fails or is large.
 
         Without a snapshot, a runner that takes over reads all earlier passes again.
         """
         held = self.dataset, self.collate, self._generators, randomness.save_all([entropy.SOURCE])
         data = None
-        if self._takes_snapshots and not self.arrival.shared:
+        if self._can_snapshot and not self.arrival.shared:
             with contextlib.suppress(PipelineError):
                 data = packing.snapshot(held)
-        self._takes_snapshots = data is not None and len(data) <= _LARGEST_SNAPSHOT_BYTES
-        return data if self._takes_snapshots else None
+        self._can_snapshot = data is not None and len(data) <= _LARGEST_SNAPSHOT_BYTES
+        return data if self._can_snapshot else None
 
     def _load_snapshot(self, snapshot: bytes) -> None:
         self._replaced.append(self.dataset)
@@ -340,16 +337,16 @@ class StreamTask(PythonTask):
     def _checkpoint_if_due(self, cursor: Cursor[Fetcher]) -> Checkpoint | None:
         """Saves the stream's state, if it has one and enough time has passed since the last."""
         start = time.monotonic()
-        if cursor.source.has_ended or start < self._checkpoint_due or not cursor.source.is_stateful:
+        if cursor.source.has_ended or start < self._checkpoint_at or not cursor.source.is_stateful:
             return None
         try:
             draws = randomness.save_all([entropy.SOURCE, *self._generators])
             data = codec.dumps((cursor.source.state(), draws))
         except Exception as error:
             log.debug("The stream gives no state, so it would be read again: %r", error)
-            self._checkpoint_due = float("inf")
+            self._checkpoint_at = float("inf")
             return None
-        self._checkpoint_due = start + _WORK_PER_CHECKPOINT * (time.monotonic() - start)
+        self._checkpoint_at = start + _WORK_PER_CHECKPOINT * (time.monotonic() - start)
         return Checkpoint(cursor.offset, cursor.checksum, data)
 
 

@@ -22,8 +22,8 @@ from dsrun.client.loaders.batches import EpochPosition
 from dsrun.client.loaders.other_ranks import OtherRanks
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
-from dsrun.frameworks.python import checksums
-from dsrun.frameworks.python.epoch_loader import DEFAULT_SEED, EpochLoader, check_indexable
+from dsrun.frameworks.python import checksums, epoch_loader
+from dsrun.frameworks.python.epoch_loader import DEFAULT_SEED, EpochLoader
 from dsrun.frameworks.pytorch import pinning
 from dsrun.frameworks.pytorch.requests import Bookmark
 from dsrun.frameworks.pytorch.runner.map_tasks import SeededTask
@@ -94,13 +94,12 @@ class DataLoader(EpochLoader, Generic[_Sample]):
             _check_iterable(dataset, bool(shuffle) or has_sampler)
             num_workers = state.whole("num_workers", num_workers)
         else:
-            check_indexable(dataset, needs_length=not has_sampler)
+            epoch_loader.check_indexable(dataset, needs_length=not has_sampler)
         _check_sampling(batch_size, bool(shuffle), sampler, batch_sampler, drop_last)
+        batch_size = epoch_loader.checked_batch_size(batch_size, drop_last)
         if generator is not None:
             log.warning("DataLoader ignores generator: all ranks draw their order from seed.")
         self._is_batched = batch_size is not None
-        if batch_size is not None:
-            batch_size = state.whole("batch_size", batch_size, 1)
         default = (
             torch.utils.data.default_collate if batch_size else torch.utils.data.default_convert
         )
@@ -285,8 +284,6 @@ def _check_sampling(
             "A batch_sampler decides the batches, so leave out batch_size, shuffle, sampler and "
             "drop_last."
         )
-    if batch_size is None and drop_last:
-        raise ConfigError("batch_size=None makes no batches, so leave out drop_last.")
 
 
 callers.watch_accelerate(_check_prepared)

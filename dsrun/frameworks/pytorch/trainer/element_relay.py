@@ -127,10 +127,10 @@ def _packed(element: Any, error: Exception | None) -> bytes:
 
 
 def read(address: Address) -> Iterator[Any]:
-    """Reads one epoch from a relay. The epoch has begun when this returns, even if nothing is
-    taken.
+    """Reads one epoch from a relay.
 
-    How far a worker gets before it is stopped is a race, and all ranks must count the same epochs.
+    The epoch has begun when this returns, even if nothing is taken. How far a worker gets before it
+    is stopped is a race, and all ranks must count the same epochs.
     """
     with _explaining_a_hang_up():
         peer = Client(address.name, "AF_UNIX", address.key)

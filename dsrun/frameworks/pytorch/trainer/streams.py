@@ -79,8 +79,7 @@ class WorkerStream:
         indices: Any = None,
         name: Callable[[int], str] | None = None,
     ) -> Split:
-        """Asks for the next `count` batches, or for a map-style dataset's batch with these
-        `indices`.
+        """Asks for the next `count` batches, or for the map-style batch with these `indices`.
 
         `name` says what is at a position in the chunk, for errors.
         """
@@ -99,11 +98,9 @@ class WorkerStream:
         )
 
     def take(self, split: Split) -> Chunk:
-        """Returns a finished split's chunk, or raises its error, after which the stream can't go
-        on.
+        """Returns a finished split's chunk, or raises its error, which ends the stream.
 
-        It also allows the stream to move to another worker, once a second reading is known to be
-        safe.
+        It also lets the stream move to another worker, once a second reading is known to be safe.
         """
         chunk: Chunk = self.window.take(split)
         self._taken.advance(chunk)
@@ -146,11 +143,8 @@ class StreamReader:
     ) -> None:
         assert isinstance(pool.provider, CheckedRunners)
         self.pool, self._provider, self._options = pool, pool.provider, options
-        self._streams = [
-            _BufferedStream(WorkerStream(pool, mark, options.prepare), options)
-            for mark in bookmarks
-        ]
-        self._provider.check_with([self._streams[0].probe(0)])
+        self._streams = [_BufferedStream(pool, mark, options) for mark in bookmarks]
+        self._provider.check_with([self._streams[0].probes.at(0)])
         self._turns: collections.deque[_BufferedStream] = collections.deque()
         self._passes, self._has_counted_idle = 0, False
         self.states: list[StreamState | None] = [bookmark.restored for bookmark in bookmarks]
@@ -160,7 +154,7 @@ class StreamReader:
         self.close = weakref.finalize(self, _close, self._streams)
 
     def begin(self, first: int = 0) -> None:
-        """Start a pass, in which the stream `first` has the first turn."""
+        """Starts a pass, in which the stream `first` has the first turn."""
         shared = self._provider.shared_contents() if self._passes else []
         for stream in self._streams:
             stream.begin(Pass(self._passes, shared))
@@ -182,16 +176,15 @@ class StreamReader:
             if not self._options.is_in_order:
                 self._turn_to_a_ready_stream()
             stream = self._turns[0]
-            item, split = stream.take()
+            item, split = stream.next_item()
             self._turns.rotate(-1)
             if item.is_end:
                 self._turns.pop()
             self.is_fresh[stream.number] = item.state is not None
             self.states[stream.number] = item.state or self.states[stream.number]
             for failure, is_fatal in item.skipped:
-                error = failures.rebuild(
-                    failure, f"A sample of stream {stream.number}", split.where
-                )
+                what = f"A sample of stream {stream.number}"
+                error = failures.rebuild(failure, what, split.where)
                 self._budget.spend(error, ", with the rest of its stream" if is_fatal else "")
             if item.failure:
                 raise failures.rebuild(item.failure, split.name(item.failure.position), split.where)
@@ -221,28 +214,25 @@ class StreamReader:
         self._turns.rotate(-ready.index(True))
 
 
-class _BufferedStream:
-    """Keeps chunks of one stream under way, and hands out their batches one by one."""
+class _BufferedStream(WorkerStream):
+    """An IterableDataset's stream, which keeps chunks under way and hands out single items."""
 
-    def __init__(self, stream: WorkerStream, options: PassOptions) -> None:
-        self._stream, self.number, self._options = stream, stream.number, options
-        self.window = stream.window
+    def __init__(self, pool: RunnerPool, bookmark: Bookmark, options: PassOptions) -> None:
+        super().__init__(pool, bookmark, options.prepare)
+        self._options, self.probes = options, _ProbeSchedule(bookmark)
         self.items: collections.deque[tuple[Item, Split]] = collections.deque()
-        self._probes = _ProbeSchedule(stream.bookmark)
-        self.probe = self._probes.at
-        self._pace = Pace(_CHUNK_LIMITS)
 
-    def begin(self, begun: Pass) -> None:
+    def begin(self, begun: Pass, batches: int = 0) -> None:
         self.items.clear()
-        self._stream.begin(begun)
+        super().begin(begun, batches)
         self._pace = Pace(_CHUNK_LIMITS)  # The first batch of a pass must not wait for others.
         self._fill()
 
-    def take(self) -> tuple[Item, Split]:
-        """The stream's next item, and the split in which it came."""
+    def next_item(self) -> tuple[Item, Split]:
+        """Waits for the stream's next item, and returns it with the split in which it came."""
         while not self.items:
             split = self.window.pool.insist([self.window.first], self._options.timeout_s)
-            chunk = self._stream.take(split)
+            chunk = self.take(split)
             self.items.extend((item, split) for item in chunk.items)
             if chunk.items and not chunk.items[-1].is_end:
                 self._pace.note(len(chunk.items), chunk.making_s, chunk.size_bytes)
@@ -254,7 +244,7 @@ class _BufferedStream:
         # Reading further ahead than torch would miss a write to shared memory.
         count = 1 if self.window.pool.provider.may_share_memory else self._pace.count
         while self.window.has_room(max(_FEWEST_CHUNKS, self._options.depth)):
-            self._stream.ask(count, self._probes.next_if_due)
+            self.ask(count, self.probes.next_if_due)
 
 
 class _ProbeSchedule:
