@@ -1,4 +1,4 @@
-"""Runs a dataset graph in this process's eager context.
+"""Runs a dataset graph in this process, without a tf.data.Dataset object around it.
 
 It reads the graph's elements as arrays, and the seeds that an unseeded shuffle picked, which only
 an iterator's checkpoint reveals.
@@ -22,7 +22,10 @@ _VARIANT_FIELD = b"\x7a"
 
 
 def _plain_options() -> bytes:
-    """A tuner's thread and a graph's rewrites would cost more than a short iterator's work."""
+    """Serialized dataset options that turn off autotuning and all graph rewrites.
+
+    The tuner's thread and the rewrites would cost more than a short iterator's work.
+    """
     options = private.DatasetOptions(deterministic=True, autotune_options={"enabled": False})
     rewrites = options.optimization_options
     for field in rewrites.DESCRIPTOR.fields:
@@ -40,6 +43,7 @@ def as_it_is(dataset: Node) -> Node:
 
 
 def build(graph: bytes) -> tf.Tensor:
+    """The dataset of a serialized graph, as a variant tensor on this process's CPU."""
     with tf.device(private.local_cpu()):
         return _raw.DatasetFromGraph(graph_def=graph)
 
@@ -55,27 +59,27 @@ class ArrayIterator:
             _raw.MakeIterator(dataset=dataset, iterator=self._iterator)
 
     def next(self) -> list[np.ndarray] | None:
+        """The next element's components, or None at the end."""
         with tf.device(self._device):
             found = _raw.IteratorGetNextAsOptional(iterator=self._iterator, **self._declared)
             if not _raw.OptionalHasValue(optional=found):
                 return None
-            return list(
-                map(private.as_array, _raw.OptionalGetValue(optional=found, **self._declared))
-            )
+            values = _raw.OptionalGetValue(optional=found, **self._declared)
+            return list(map(private.as_array, values))
 
 
 def drawn_seeds(dataset: Node) -> tuple[int, int]:
-    """`dataset` must hold exactly one shuffle."""
+    """The two seeds that TensorFlow picked for the dataset's only shuffle."""
     with tf.device("CPU"):
-        variant = tf.raw_ops.DatasetFromGraph(graph_def=emit(dataset, {}).SerializeToString())
-        iterator = tf.raw_ops.AnonymousIteratorV3(**signature(dataset.specs))
-        tf.raw_ops.MakeIterator(dataset=variant, iterator=iterator)
-        for state in tf.unstack(tf.raw_ops.SerializeIterator(resource_handle=iterator)):
+        variant = _raw.DatasetFromGraph(graph_def=emit(dataset, {}).SerializeToString())
+        iterator = _raw.AnonymousIteratorV3(**signature(dataset.specs))
+        _raw.MakeIterator(dataset=variant, iterator=iterator)
+        for state in tf.unstack(_raw.SerializeIterator(resource_handle=iterator)):
             content = TensorProto.FromString(tf.io.serialize_tensor(state).numpy()).tensor_content
             (entry,) = TensorProto.FromString(_VARIANT_FIELD + content).variant_val
             names = entry.metadata.split(b"@@")[1:]
             if b"seed2" in names:
-                values = tf.raw_ops.UncompressElement(
+                values = _raw.UncompressElement(
                     compressed=tf.io.parse_tensor(entry.tensors[0].SerializeToString(), tf.variant),
                     **signature([tf.TensorSpec([], tf.int64)] * len(names)),
                 )

@@ -1,9 +1,9 @@
 """Makes dataset operations carry two more components past the user's functions.
 
-Those are an element's *label*, which says what examples it holds (see net.ids), and a *token*. The
-token holds an array of the runner's, whose end shows that all of its examples have left the
-pipeline, also where a filter or an ignored error has dropped them. See `Tracker` in
-runner.unordered.labeller.
+Those are an element's *label*, which says what examples it holds (see net.ids), and its *token*.
+The token refers to an array of the process that runs the graph. When TensorFlow frees that array,
+all of its examples have left the pipeline, also where a filter or an ignored error has dropped
+them. See runner.unordered.labeller.
 """
 
 from __future__ import annotations
@@ -35,25 +35,29 @@ _FUNCTIONS = (
 
 
 def token(held: Node, dtype: tf.DType = tf.int64) -> Node:
-    """Unlike the array's own tensor, this keeps it alive when it is copied into a batch."""
+    """Wraps a tensor as a token, which keeps it alive even when it is copied into a batch."""
     return stages.held([held], [dtype])
 
 
 def like(column: Node, dtype: tf.DType, value: Node) -> Node:
-    """A token for each of a column's rows."""
+    """A vector that has the token `value` once for each row of `column`."""
     rows = make("Shape", column, T=dtype, out_type=tf.int64)
     return make("Fill", rows, value, T=tf.variant, index_type=tf.int64)
 
 
 def given_labels(original: FunctionDef, captured: int, purpose: str) -> tuple[FunctionDef, int]:
-    """A copy that takes a label and a token after its element, and the place of those."""
+    """A copy of a function that also takes a label and a token. See `given`."""
     return given(original, captured, purpose, dict(zip((LABEL, "dsrun_token"), TYPES)))
 
 
 def given(
     original: FunctionDef, captured: int, purpose: str, more: Mapping[str, tf.DType]
 ) -> tuple[FunctionDef, int]:
-    """The same for any further arguments."""
+    """A copy of a function with `more` arguments, and the index of the first of those.
+
+    They go after the element's components, and before the `captured` last arguments. `purpose`
+    becomes part of the copy's name.
+    """
     function = FunctionDef()
     function.CopyFrom(original)
     function.signature.name += f"{COPY}_{purpose}"
@@ -65,15 +69,19 @@ def given(
         function.ClearField(field)
     for key in original.attr.keys() - {"_input_shapes"}:
         function.attr[key].CopyFrom(original.attr[key])
+
+    def moved(index: int) -> int:
+        return index if index < at else index + len(more)
+
     for index, attributes in original.arg_attr.items():
-        function.arg_attr[index + len(more) * (index >= at)].CopyFrom(attributes)
+        function.arg_attr[moved(index)].CopyFrom(attributes)
     for index, number in original.resource_arg_unique_id.items():
-        function.resource_arg_unique_id[index + len(more) * (index >= at)] = number
+        function.resource_arg_unique_id[moved(index)] = number
     return function, at
 
 
 def forget_types(function: FunctionDef) -> None:
-    """What TensorFlow has inferred of the datasets in it, whose elements are about to change."""
+    """Clears what TensorFlow has inferred of a function's datasets, whose elements will change."""
     for node in function.node_def:
         node.ClearField("experimental_type")
     for argument in (*function.signature.input_arg, *function.signature.output_arg):
@@ -81,15 +89,19 @@ def forget_types(function: FunctionDef) -> None:
 
 
 def widen(attrs: MutableMapping[str, AttrValue], *, is_batch: bool = False) -> None:
-    """Declare the two components."""
+    """Adds the label and the token to the types and shapes that an operation declares."""
     for key in "output_types", "Toutput_types":
         if key in attrs:
             attrs[key].list.type.extend(dtype.as_datatype_enum for dtype in TYPES)
-    attrs["output_shapes"].list.shape.extend([tf.TensorShape([None] * is_batch).as_proto()] * 2)
+    shape = tf.TensorShape([None] if is_batch else []).as_proto()
+    attrs["output_shapes"].list.shape.extend([shape, shape])
 
 
 def pass_through(attrs: MutableMapping[str, AttrValue], find: Find) -> list[FunctionDef]:
-    """Name copies of an operation's functions that let the two pass. Returns those copies."""
+    """Points an operation at copies of its functions that let label and token pass.
+
+    Returns those copies, which the graph must define.
+    """
     copies = []
     for key, captured, returns in _FUNCTIONS:
         if key in attrs:
@@ -104,7 +116,10 @@ def pass_through(attrs: MutableMapping[str, AttrValue], find: Find) -> list[Func
 
 
 def padded(attrs: Any, inputs: Sequence[_T], add: Callable[[Node], _T]) -> list[_T]:
-    """The inputs of a padded batch, with a shape and a value for the two."""
+    """The inputs of a padded batch, with a shape and a padding value for label and token.
+
+    It also updates the count in `attrs`. `add` turns a new node into an input.
+    """
     count = attrs["N"].i
     attrs["N"].i += 2
     shapes = [add(const([])), add(const([]))]
@@ -121,7 +136,7 @@ def with_own_attrs(node: Node) -> tuple[Node, dict[str, AttrValue]]:
 
 
 def joined(batches: Node) -> Node:
-    """Batches with one label and one token each."""
+    """Gives each batch a single label and a single token, made of those of its rows."""
 
     def join(*parts: Node) -> list[Node]:
         label = make("ReduceJoin", parts[-2], const(0, tf.int32))

@@ -1,10 +1,16 @@
-"""Dataset graphs as immutable nodes: parse one, derive others from it, and write them back."""
+"""Dataset graphs as immutable nodes: parse one, derive others from it, and write them back.
+
+TensorFlow serializes a dataset as a GraphDef. `parse` turns that into `Node` objects, `make` and
+`rewrite` build new ones, and `emit` gives a GraphDef again. The graph functions that steps such as
+map call stay FunctionDef protos, in a `Library` by name. `Specs` are the types and shapes of an
+element's flat components.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +24,7 @@ GraphDef: Any = tf.compat.v1.GraphDef
 Specs = Sequence[tf.TensorSpec]
 Library = Mapping[str, FunctionDef]
 
+# Placeholders that are never written: a function's argument, and one output of another node.
 _ARGUMENT = "_Argument"
 _OUTPUT = "_Output"
 _NEED_PLACEMENT = "StatefulPartitionedCall", "If", "EagerPyFunc"
@@ -58,11 +65,17 @@ class Node:
         """One output of an operation whose output is a list."""
         return make(_OUTPUT, self, index=index)
 
+    def outputs(self, count: int) -> list[Node]:
+        """The first `count` outputs of such an operation."""
+        return [self[index] for index in range(count)]
+
     def with_inputs(self, replacements: Mapping[int, Node]) -> Node:
+        """A copy that has other inputs at these indices."""
         inputs = tuple(replacements.get(i, node) for i, node in enumerate(self.inputs))
         return dataclasses.replace(self, inputs=inputs)
 
     def with_attrs(self, **attrs: Any) -> Node:
+        """A copy with these attributes added or replaced. Their values are as for `make`."""
         changed = make(self.op, **attrs)
         return dataclasses.replace(
             self, attrs={**self.attrs, **changed.attrs}, defines=self.defines + changed.defines
@@ -75,6 +88,7 @@ class Node:
 
 
 def make(op: str, *inputs: Node, **attrs: Any) -> Node:
+    """A new node. Each attribute is an AttrValue, a `Function`, or a plain Python value."""
     functions = [value for value in attrs.values() if isinstance(value, Function)]
     return Node(
         op,
@@ -85,6 +99,7 @@ def make(op: str, *inputs: Node, **attrs: Any) -> Node:
 
 
 def const(value: Any, dtype: tf.DType = tf.int64, name: str = "") -> Node:
+    """A constant. One that has a `name` can be given another value later, by `set_values`."""
     tensor = AttrValue(tensor=tf.make_tensor_proto(value, dtype))
     return dataclasses.replace(make("Const", dtype=dtype, value=tensor), name=name)
 
@@ -106,6 +121,7 @@ def types_of(specs: Specs) -> list[tf.DType]:
 
 
 def _attribute(value: Any) -> AttrValue:
+    """Converts a Python value. A list must hold shapes or types."""
     if isinstance(value, AttrValue):
         return value
     if isinstance(value, Function):
@@ -176,9 +192,10 @@ def emit(root: Node, library: Library) -> GraphDef:
 
 
 def emit_steps(steps: Sequence[Node], library: Library | None = None) -> GraphDef:
+    """The GraphDef of these nodes and all that they depend on, with its functions."""
     graph = GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
     nodes = walk(*steps)
-    _write(nodes, graph.node, {}, lambda name, op, index: f"{name}:{index}" if index else name)
+    _write(nodes, graph.node, {}, _graph_output)
     added = {f.signature.name: f for node in nodes for f in node.defines}
     graph.library.function.extend({**(library or {}), **added}.values())
     _skip_placement(graph)
@@ -186,9 +203,10 @@ def emit_steps(steps: Sequence[Node], library: Library | None = None) -> GraphDe
 
 
 def _skip_placement(graph: GraphDef) -> None:
-    """Placing and rewriting one of dsrun's small functions takes 5 to 50 ms for each iterator.
+    """Marks dsrun's own small functions, so that TensorFlow neither places nor rewrites them.
 
-    TensorFlow leaves that out under this attribute, which a function that is called can't have.
+    That would take 5 to 50 ms for each iterator. A function that another one calls can't have the
+    mark.
     """
     functions = graph.library.function
     calls = [node for f in functions for node in f.node_def if node.op in _NEED_PLACEMENT]
@@ -208,11 +226,27 @@ def with_values(graph: GraphDef, values: Mapping[str, Node]) -> bytes:
 
 
 def set_values(graph: GraphDef, values: Mapping[str, Node]) -> None:
+    """Replaces, in place, the value of each constant that `values` names."""
     for node in graph.node:
         if node.name in values:
             node.op = values[node.name].op
             for key, value in values[node.name].attrs.items():
                 node.attr[key].CopyFrom(value)
+
+
+def node_lists(graph: GraphDef) -> Iterator[tuple[Any, Callable[[str, str], str]]]:
+    """The graph's own NodeDefs, and then those of each of its functions.
+
+    With each list comes the function that turns a node's name and operation into an input there.
+    """
+    yield graph.node, _graph_output
+    for function in graph.library.function:
+        yield function.node_def, function_output
+
+
+def _graph_output(name: str, op: str, index: int = 0) -> str:
+    """How a graph refers to the output of one of its nodes, outside of functions."""
+    return f"{name}:{index}" if index else name
 
 
 def function_output(name: str, op: str, index: int = 0) -> str:
@@ -228,6 +262,11 @@ def _write(
     refer: Callable[[str, str, int], str],
     prefix: str = "dsrun",
 ) -> None:
+    """Appends nodes, which come inputs first, to the NodeDef list `into`.
+
+    `references` has the text by which a node is named as an input. It starts with the arguments,
+    and `refer` makes the text for each new node.
+    """
     names: dict[Node, str] = {}
     taken: set[str] = set()
     for node in nodes:

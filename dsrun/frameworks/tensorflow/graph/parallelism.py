@@ -1,21 +1,12 @@
-"""Rewrites that take parallelism out of a serialized graph.
-
-`make_sequential` makes the stages run in their reader's thread, one element at a time.
-
-`stop_looking_ahead` avoids a crash in the parallel interleave of TensorFlow 2.15. Its look-ahead
-threads report that they are done while each still holds an inner iterator. That iterator can then
-outlive the pipeline, and its destructor uses freed memory. So a trainer that left an epoch early
-would now and then crash its runner.
-"""
+"""Rewrites that take parallelism out of a serialized dataset graph, in place."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from dsrun.frameworks.tensorflow.graph.nodes import GraphDef, const, function_output
+from dsrun.frameworks.tensorflow.graph.nodes import GraphDef, const, node_lists
 from dsrun.frameworks.tensorflow.private import op_definition
 
 # What runs each parallel stage in its reader's thread, and how many of the last inputs that lacks.
@@ -32,35 +23,38 @@ _AFTER_CAPTURED = 4  # The place of prefetch_input_elements, past what the funct
 
 
 def make_sequential(graph: GraphDef) -> None:
-    _make_sequential(graph.node, lambda name: name)
-    for function in graph.library.function:
-        _make_sequential(function.node_def, lambda name: f"{name}:output:0")
+    """Makes every stage run in its reader's thread, one element at a time."""
+    for nodes, refer in node_lists(graph):
+        for node in list(nodes):
+            if node.op in _SEQUENTIAL:
+                _to_sequential_op(node)
+            elif node.op == "PrefetchDataset":
+                nodes.add(name=f"{node.name}/dsrun_none", op="Const", attr=const(0).attrs)
+                node.input[1] = refer(f"{node.name}/dsrun_none", "Const")
 
 
-def _make_sequential(nodes: Any, refer: Callable[[str], str]) -> None:
-    for node in list(nodes):
-        if node.op in _SEQUENTIAL:
-            node.op, dropped = _SEQUENTIAL[node.op]
-            inputs = [name for name in node.input if not name.startswith("^")]
-            del inputs[dropped]
-            node.input[:] = inputs + [name for name in node.input if name.startswith("^")]
-            for key in set(node.attr) - {attr.name for attr in op_definition(node.op).attr}:
-                del node.attr[key]
-        elif node.op == "PrefetchDataset":
-            nodes.add(name=f"{node.name}/dsrun_none", op="Const", attr=const(0).attrs)
-            node.input[1] = refer(f"{node.name}/dsrun_none")
+def _to_sequential_op(node: Any) -> None:
+    """Changes a parallel NodeDef into its plain form, without what only the parallel one takes."""
+    node.op, dropped = _SEQUENTIAL[node.op]
+    inputs = [name for name in node.input if not name.startswith("^")]
+    del inputs[dropped]
+    node.input[:] = inputs + [name for name in node.input if name.startswith("^")]
+    for key in set(node.attr) - {attr.name for attr in op_definition(node.op).attr}:
+        del node.attr[key]
 
 
 def stop_looking_ahead(graph: GraphDef) -> None:
-    """Each input is then opened when its turn comes. The elements and their order stay."""
-    _stop(graph.node, lambda name, op: name)
-    for function in graph.library.function:
-        _stop(function.node_def, function_output)
+    """Makes each parallel interleave open an input only when its turn comes.
 
-
-def _stop(nodes: Any, refer: Callable[[str, str], str]) -> None:
-    interleaves = [node for node in nodes if node.op == "ParallelInterleaveDatasetV4"]
-    for node in interleaves:
-        node.input[len(node.attr["Targuments"].list.type) + _AFTER_CAPTURED] = refer(_NONE, "Const")
-    if interleaves:
-        nodes.add(name=_NONE, op="Const", attr=const(0).attrs)
+    The elements and their order stay. This avoids a crash in TensorFlow 2.15, whose look-ahead
+    threads report that they are done while each still holds an inner iterator. That iterator can
+    then outlive the pipeline, and its destructor uses freed memory. So a trainer that left an epoch
+    early would now and then crash the worker's process.
+    """
+    for nodes, refer in node_lists(graph):
+        interleaves = [node for node in nodes if node.op == "ParallelInterleaveDatasetV4"]
+        for node in interleaves:
+            index = len(node.attr["Targuments"].list.type) + _AFTER_CAPTURED
+            node.input[index] = refer(_NONE, "Const")
+        if interleaves:
+            nodes.add(name=_NONE, op="Const", attr=const(0).attrs)

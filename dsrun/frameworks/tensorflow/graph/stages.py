@@ -1,8 +1,12 @@
 """Builders for the dataset operations that dsrun adds to a graph.
 
+Each function returns a new `Node`, and runs nothing. Most mirror a method of tf.data.Dataset. Where
+one takes a `body`, that is called once, with a node for each component of an element and then for
+each `captured` tensor, and what it returns becomes a graph function.
+
 Besides single stages, they make datasets that are built anew for each of a series of numbers
-(`for_each`), and the stages through which a trainer's graph takes elements from Python
-(`arrivals`, whose callbacks are in trainer.common.passes).
+(`for_each`), and the stages through which a trainer's graph takes elements from Python (`arrivals`,
+whose callbacks are in trainer.common.passes).
 """
 
 from __future__ import annotations
@@ -38,6 +42,7 @@ OPEN, NEXT = "dsrun_open", "dsrun_next"
 
 
 def counting(stop: int, first: Node | int = 0) -> Node:
+    """Dataset.range(first, stop)."""
     return make("RangeDataset", _number(first), const(stop), const(1), **signature([INDEX]))
 
 
@@ -51,28 +56,68 @@ def _number(value: Node | int) -> Node:
 
 
 def sliced(columns: Sequence[Node], specs: Specs) -> Node:
+    """Dataset.from_tensor_slices of these columns. `specs` describe one row."""
     shapes = [spec.shape for spec in specs]
     return make("TensorSliceDataset", *columns, Toutput_types=types_of(specs), output_shapes=shapes)
 
 
 def single(parts: Sequence[Node], specs: Specs) -> Node:
+    """Dataset.from_tensors of these components."""
     shapes = [spec.shape for spec in specs]
     return make("TensorDataset", *parts, Toutput_types=types_of(specs), output_shapes=shapes)
 
 
+def stacked(specs: Specs, size: int | None = None) -> list[tf.TensorSpec]:
+    """The specs of a batch of such elements."""
+    return [tf.TensorSpec(tf.TensorShape([size]).concatenate(s.shape), s.dtype) for s in specs]
+
+
 def batched(source: Node, size: int) -> Node:
-    specs = [
-        tf.TensorSpec(tf.TensorShape([None]).concatenate(s.shape), s.dtype) for s in source.specs
-    ]
-    return make("BatchDatasetV2", source, const(size), const(False, tf.bool), **signature(specs))
+    declared = signature(stacked(source.specs))
+    return make("BatchDatasetV2", source, const(size), const(False, tf.bool), **declared)
+
+
+def unbatched(batches: Node, rows: Specs) -> Node:
+    return make("UnbatchDataset", batches, **signature(rows))
+
+
+def concatenated(first: Node, second: Node) -> Node:
+    return make("ConcatenateDataset", first, second, **signature(first.specs))
+
+
+def endlessly(source: Node) -> Node:
+    """Dataset.repeat()."""
+    return make("RepeatDataset", source, const(-1), **signature(source.specs))
+
+
+def taken(source: Node, count: Node | int) -> Node:
+    return make("TakeDataset", source, _number(count), **signature(source.specs))
+
+
+def first(source: Node) -> Node:
+    return taken(source, 1)
+
+
+def skipping(source: Node, count: Node) -> Node:
+    return make("SkipDataset", source, count, **signature(source.specs))
+
+
+def prefetched(source: Node, depth: int) -> Node:
+    return make("PrefetchDataset", source, const(depth), **signature(source.specs))
+
+
+def zipped(*sources: Node) -> Node:
+    specs = [spec for source in sources for spec in source.specs]
+    return make("ZipDataset", *sources, N=len(sources), **signature(specs))
 
 
 def zero(dtype: tf.DType) -> Node:
+    """A scalar constant with the type's default value, which exists even for a variant."""
     return make("Const", dtype=dtype, value=AttrValue(tensor={"dtype": dtype.as_datatype_enum}))
 
 
 def size_of(tensor: Node, dtype: tf.DType) -> Node:
-    """Along its first axis."""
+    """The length of a tensor's first axis."""
     return row_of(make("Shape", tensor, T=dtype, out_type=tf.int64), tf.int64, const(0))
 
 
@@ -88,7 +133,7 @@ def held(parts: Sequence[Node], types: Sequence[tf.DType]) -> Node:
 def taken_out(holder: Node, types: Sequence[tf.DType]) -> list[Node]:
     """The reverse of `held`."""
     values = make("OptionalGetValue", holder, **signature([tf.TensorSpec(None, t) for t in types]))
-    return [values[index] for index in range(len(types))]
+    return values.outputs(len(types))
 
 
 def callback(
@@ -100,11 +145,12 @@ def callback(
 
 
 def eager_callback(token: str, arguments: Captured, results: Sequence[tf.DType]) -> Node:
-    """The same for a function that takes and gives tensors, which are never copied."""
+    """As `callback`, for a function that takes and gives tensors, which are never copied."""
     return dataclasses.replace(callback(token, arguments, results), op="EagerPyFunc")
 
 
 def after(effect: Node, tensor: Node, dtype: tf.DType) -> Node:
+    """The tensor, which is available only once the operation `effect` has run."""
     return dataclasses.replace(make("Identity", tensor, T=dtype), controls=(effect,))
 
 
@@ -126,6 +172,7 @@ def or_else(condition: Node, body: Callable[..., Node], arguments: Captured) -> 
 def with_function(
     op: str, key: str, source: Node, results: Sequence[tf.DType], body: Body, captured: Captured
 ) -> Node:
+    """The operation `op` on `source`, with `body` as the graph function in its attribute `key`."""
     types = [dtype for _, dtype in captured]
     function = Function(types_of(source.specs) + types, results, body)
     nodes = [node for node, _ in captured]
@@ -160,6 +207,7 @@ def once_for_each(source: Node, dataset: Node) -> Node:
 def flat_mapped(
     source: Node, specs: Specs, body: Callable[..., Node], captured: Captured = ()
 ) -> Node:
+    """A flat_map, whose `body` returns a dataset with these specs."""
     node = with_function(
         "FlatMapDataset", "f", source, [tf.variant], lambda *a: [body(*a)], captured
     )
@@ -168,14 +216,9 @@ def flat_mapped(
 
 def if_any(source: Node, dataset: Node) -> Node:
     """All of `dataset` if `source` has an element. Otherwise it is never read."""
-    zeros = make("RepeatDataset", counting(1), const(-1), **signature([INDEX]))
+    zeros = endlessly(counting(1))
     choice = make("DirectedInterleaveDataset", once_for_each(source, zeros), dataset, N=1)
     return choice.with_attrs(stop_on_empty_dataset=True, **signature(dataset.specs))
-
-
-def zipped(*sources: Node) -> Node:
-    specs = [spec for source in sources for spec in source.specs]
-    return make("ZipDataset", *sources, N=len(sources), **signature(specs))
 
 
 def where_first(source: Node) -> Node:
@@ -189,7 +232,11 @@ def where_first(source: Node) -> Node:
 
 
 def labelled_by(flags: Node, source: Node) -> Node:
-    """The elements of `source` whose flag is true, with what follows that flag as their end."""
+    """Filters `source` by a second dataset, which has an element for each of its own.
+
+    An element is kept if the first component of its `flags` is true. The other components of those,
+    such as a label, are appended to it.
+    """
     both, width = zipped(flags, source), len(flags.specs)
     kept = filtered(both, lambda keep, *_: [keep])
     specs = [*source.specs, *flags.specs[1:]]
@@ -202,20 +249,12 @@ def while_first(source: Node) -> Node:
     return mapped(kept, source.specs[1:], lambda _, *rest: rest)
 
 
-def first(source: Node) -> Node:
-    return make("TakeDataset", source, const(1), **signature(source.specs))
-
-
-def skipping(source: Node, count: Node) -> Node:
-    return make("SkipDataset", source, count, **signature(source.specs))
-
-
-def prefetched(source: Node, depth: int) -> Node:
-    return make("PrefetchDataset", source, const(depth), **signature(source.specs))
-
-
 def for_each(numbers: Node, body: Callable[[Node], Node]) -> Node:
-    """All of the dataset that `body` makes of each number. What does not depend on it is shared."""
+    """Concatenates the datasets that `body` makes of each number, as a flat_map.
+
+    Only the nodes that depend on the number go into the flat_map's function. The others are
+    captured, so they are built once.
+    """
     number = make("Placeholder", dtype=tf.int64)
     result, inside = body(number), {number: None}
     for node in walk(result):
@@ -233,30 +272,35 @@ def for_each(numbers: Node, body: Callable[[Node], Node]) -> Node:
             moved[node] = _moved(node, tuple(moved[other] for other in node.inputs))
         return moved[result]
 
-    each = flat_mapped(numbers, result.specs, build, [(n, _type_of(n)) for n in captured])
+    each = flat_mapped(numbers, result.specs, build, [(n, type_of(n)) for n in captured])
     controls = dict.fromkeys(control for node in inside for control in node.controls)
     return dataclasses.replace(each, controls=tuple(controls))
 
 
 def _moved(node: Node, inputs: tuple[Node, ...]) -> Node:
+    """A copy of a node for use inside a function."""
     return dataclasses.replace(node, inputs=inputs, controls=(), name="")
 
 
 def _is_copied(node: Node) -> bool:
-    """Constants that dsrun has named are set later, by that name, outside of functions."""
+    """Whether a node that does not depend on the number goes into the function all the same.
+
+    Small constants do, unless dsrun has named them: those are set later, outside of functions.
+    """
     if node.op != "Const":
         return node.op == "DummySeedGenerator"
     is_scalar = not node.attrs["value"].tensor.tensor_shape.dim
-    return is_scalar and _type_of(node) in (tf.int64, tf.bool) and "dsrun" not in node.name
+    return is_scalar and type_of(node) in (tf.int64, tf.bool) and "dsrun" not in node.name
 
 
-def _type_of(node: Node) -> tf.DType:
+def type_of(node: Node) -> tf.DType:
+    """The type of a node's first output."""
     output = op_definition(node.op).output_arg[0]
     return tf.as_dtype(node.attrs[output.type_attr].type if output.type_attr else output.type)
 
 
 class Decoding(Protocol):
-    """How a reader's arrays become elements."""
+    """How the arrays that a Python reader gives become a dataset's elements. See graph.transfer."""
 
     @property
     def carriers(self) -> list[tf.DType]: ...
@@ -267,12 +311,17 @@ class Decoding(Protocol):
 def arrivals(
     feed: Node, transfer: Decoding, finish: Callable[[Node], Node] = lambda node: node
 ) -> Node:
-    """What the feed with this number gives. `finish` adds stages that change no element."""
+    """A dataset whose elements come from a Python reader in the trainer.
+
+    `feed` is the number of the object that opens such readers. Each iterator calls OPEN once, and
+    then NEXT again and again. An answer has two flags, for whether the pass goes on and whether it
+    holds data, and then the arrays. `finish` adds stages that change no element.
+    """
     captured = [(feed, tf.int64)]
 
     def start(_: Node, feed: Node) -> Node:
         once = single([callback(OPEN, [(feed, tf.int64)], [tf.int64])], [INDEX])
-        return make("RepeatDataset", once, const(-1), **signature([INDEX]))
+        return endlessly(once)
 
     numbers = flat_mapped(counting(1), [INDEX], start, captured)
     types = [tf.bool, tf.bool, *transfer.carriers]
@@ -280,7 +329,7 @@ def arrivals(
     def poll(*arguments: Node) -> list[Node]:
         carriers = const([dtype.as_datatype_enum for dtype in transfer.carriers])
         answer = callback(NEXT, [(node, tf.int64) for node in (*arguments, carriers)], types)
-        return [answer[index] for index in range(len(types))]
+        return answer.outputs(len(types))
 
     answers = mapped(numbers, [tf.TensorSpec(None, t) for t in types], poll, captured)
     return transfer.receiving(where_first(while_first(answers)), finish)

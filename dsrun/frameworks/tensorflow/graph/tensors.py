@@ -17,6 +17,7 @@ Conversion = Callable[[Node, tf.DType], Node]
 
 
 def is_plain(dtype: tf.DType) -> bool:
+    """Whether it is a type of numbers or booleans, which NumPy holds as they are."""
     return dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype.is_bool
 
 
@@ -31,23 +32,26 @@ def carrier(dtype: tf.DType) -> tf.DType:
 
 
 def serialized(tensor: Node, dtype: tf.DType) -> Node:
+    """A node that turns the tensor into a scalar string."""
     if dtype.is_quantized:
         tensor, dtype = make("Bitcast", tensor, T=dtype, type=_bits(dtype)), _bits(dtype)
     return make("SerializeTensor", tensor, T=dtype)
 
 
 def parsed(carried: Node, dtype: tf.DType) -> Node:
+    """The reverse of `serialized`."""
     if dtype.is_quantized:
         return make("Bitcast", parsed(carried, _bits(dtype)), T=_bits(dtype), type=dtype)
     return make("ParseTensor", carried, out_type=dtype)
 
 
 def _bits(quantized: tf.DType) -> tf.DType:
-    """TensorFlow can't serialize quantized types."""
+    """The integer type with the same bits, since TensorFlow can't serialize quantized types."""
     return tf.as_dtype(quantized.name.removeprefix("q"))
 
 
 def restored(carried: Node, dtype: tf.DType) -> Node:
+    """The tensor that a callback has returned as its `carrier` type."""
     return carried if is_plain(dtype) else make("ParseTensor", carried, out_type=dtype)
 
 

@@ -1,8 +1,11 @@
 """How an element travels: the last stage on the workers, and its reverse in the trainer.
 
-`Transfer` is for dsrun's own runners. `StockTransfer` is for elements as TensorFlow's own workers
-send them and its own reader takes them. `SegmentCodec` puts an ordered stream's requests and
-answers on a channel, without pickles, so that they need no key.
+`Transfer` is for dsrun's own worker processes. `StockTransfer` is for elements as TensorFlow's own
+workers send them. `SegmentCodec` puts an ordered stream's requests and answers on a channel.
+
+Small elements travel several at a time, in a *pack* (see net.arrays). Most packs stack their
+elements. A FLAT one is for arrays of varying shapes: it joins each component's values end to end in
+one *run*, and has a table of each element's offsets and shapes.
 """
 
 from __future__ import annotations
@@ -64,7 +67,7 @@ class Transfer:
 
     @property
     def carriers(self) -> list[tf.DType]:
-        """The types of a batch's arrays."""
+        """The types of the arrays in one message."""
         types = types_of(self.rows)
         if self.packing != FLAT:
             return types
@@ -73,8 +76,8 @@ class Transfer:
 
     @property
     def whole(self) -> int:
-        """As in a Batch."""
-        return sum(map(self._goes_as_it_is, self.specs)) if self.packing == FLAT else 0
+        """How many of a FLAT pack's arrays are runs, which have no row for each element."""
+        return len(list(filter(self._goes_as_it_is, self.specs))) if self.packing == FLAT else 0
 
     @property
     def rows(self) -> list[tf.TensorSpec]:
@@ -82,7 +85,7 @@ class Transfer:
         return [spec if self._goes_as_it_is(spec) else stages.TEXT for spec in self.specs]
 
     def _goes_as_it_is(self, spec: tf.TensorSpec) -> bool:
-        """The others are serialized, which makes each a scalar that can be stacked."""
+        """Whether a component travels unchanged. The others are serialized into scalar strings."""
         if self.packing in ("", FLAT):
             return tensors.is_plain(spec.dtype)
         # An open shape has None for its size, and TensorFlow's unbatch crashes on a size of 0.
@@ -112,6 +115,7 @@ class Transfer:
         return self.restored(_unpacked(batches, self.rows, lambda *parts: parts, finish))
 
     def _unflattened(self, packs: Node, finish: Callable[[Node], Node]) -> Node:
+        """Cuts FLAT packs back into elements, by the offsets and shapes in their tables."""
         numbers, whole = [spec for spec in self.rows if spec.dtype != tf.string], self.whole
         widths = [1, *(width for spec in numbers for width in (1, 1, spec.shape.rank))]
         rows = [tf.TensorSpec([], tf.variant)] * whole + [tf.TensorSpec([sum(widths)], tf.int64)]
@@ -148,9 +152,11 @@ class Transfer:
         return stages.mapped(rows, self.specs, lambda *parts: self.restoring(parts))
 
     def restoring(self, carried: Sequence[Node]) -> list[Node]:
+        """Parses the serialized components of one element."""
         return self._each(carried, tensors.parsed)
 
     def _each(self, parts: Sequence[Node], convert: tensors.Conversion) -> list[Node]:
+        """Converts those components that don't travel unchanged."""
         return [
             part if self._goes_as_it_is(spec) else convert(part, spec.dtype)
             for part, spec in zip(parts, self.specs)
@@ -158,9 +164,10 @@ class Transfer:
 
 
 def _unpacked(packs: Node, rows: Specs, body: stages.Body, finish: Callable[[Node], Node]) -> Node:
+    """Maps `body` over the packs, applies `finish`, and splits the packs into their rows."""
     # Only the cardinality that unbatch derives looks at this declared size of a pack.
     stacked = [tf.TensorSpec([1, *spec.shape], spec.dtype) for spec in rows]
-    return make("UnbatchDataset", finish(stages.mapped(packs, stacked, body)), **signature(rows))
+    return stages.unbatched(finish(stages.mapped(packs, stacked, body)), rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,13 +179,19 @@ class StockTransfer:
 
     @property
     def compress(self) -> bool:
-        """A worker takes an element that is one variant, as a ragged tensor is, for compressed."""
+        """Whether the elements are compressed.
+
+        Those that are one variant, as a ragged tensor is, must be: a worker takes them for
+        compressed.
+        """
         return self.wants_compression or types_of(self.specs) == [tf.variant]
 
     def metadata(self, element_spec: Any = None, *, endless: bool = False) -> bytes:
+        """What TensorFlow's dispatcher stores with the dataset, for its readers."""
         return job_metadata(self.compress, element_spec, endless)
 
     def sending(self, dataset: Node) -> Node:
+        """The workers' last stage."""
         if not self.compress:
             return dataset
         return stages.mapped(
@@ -192,7 +205,7 @@ class StockTransfer:
         return [tf.string] if self.compress else [tensors.carrier(s.dtype) for s in self.specs]
 
     def arrays_of(self, element: Any) -> list[np.ndarray]:
-        """`element` is a worker's answer."""
+        """Turns a worker's answer into the arrays that the trainer's graph is given."""
         if not self.compress:
             return list(map(_carried, element.uncompressed.tensors, types_of(self.specs)))
         variant = {"type_name": "tensorflow.data.CompressedElement", "metadata": element.compressed}
@@ -200,18 +213,20 @@ class StockTransfer:
         return [tensors.boxed(proto.SerializeToString())]
 
     def receiving(self, carried: Node, finish: Callable[[Node], Node]) -> Node:
+        """The elements, in a graph that is given those arrays."""
+
         def restore(*parts: Node) -> list[Node]:
             if not self.compress:
                 return list(map(tensors.restored, parts, types_of(self.specs)))
             packed = tensors.restored(parts[0], tf.variant)
             element = make("UncompressElement", packed, **signature(self.specs))
-            return [element[index] for index in range(len(self.specs))]
+            return element.outputs(len(self.specs))
 
         return finish(stages.mapped(carried, self.specs, restore))
 
 
 def _carried(serialized: bytes, dtype: tf.DType) -> np.ndarray:
-    """Workers always send a tensor's values packed, so they need no conversion."""
+    """A worker's serialized tensor as an array. Its values are always packed, and can be viewed."""
     if not tensors.is_plain(dtype):
         return tensors.boxed(serialized)
     proto = TensorProto.FromString(serialized)
@@ -220,10 +235,13 @@ def _carried(serialized: bytes, dtype: tf.DType) -> np.ndarray:
 
 
 class SegmentCodec:
-    """Each value is a header and its arrays."""
+    """Encodes an ordered stream's requests and answers, each a header and its arrays.
+
+    It uses no pickles, so the messages need no key.
+    """
 
     def __init__(self, specs: Sequence[SegmentSpec], compresses: bool = False) -> None:
-        """Only a trainer's `compresses`, since a runner does that for any codec."""
+        """Only the trainer's side `compresses`, since the worker's does that for any codec."""
         self._compressor = Compressor("snappy" if compresses else None, is_local=False)
         self._dtypes = {
             kind: [[tf.as_dtype(t).as_numpy_dtype for t in types] for types in each]

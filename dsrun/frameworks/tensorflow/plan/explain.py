@@ -1,4 +1,4 @@
-"""A plan in words."""
+"""Puts a plan into words, for `dsrun.explain` and for the advice on a slow pipeline."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from dsrun.frameworks.tensorflow.plan.common.operations import (
     Functions,
     is_dataset,
     kind_of,
-    public_name,
     step_name,
 )
 from dsrun.frameworks.tensorflow.plan.common.plan import Plan
@@ -25,7 +24,7 @@ _PLACES = {
     "removed": "not needed: the data is the same without it",
     "trainer": "it runs in this process",
 }
-_PYTHON = (
+_PYTHON_IS_COPIED = (
     "Python code: the workers get a copy of it, and of the data that it refers to, as they are "
 )
 _FOLLOWED = (
@@ -35,10 +34,22 @@ _FROZEN = "when the dataset is sent. Each epoch starts from that copy, with new 
 
 
 def describe(plan: Plan) -> str:
+    """A table of where each operation runs and why, and paragraphs on what follows from that."""
+    paragraphs = [_order(plan), _exactness(plan)]
+    if plan.packing not in ("", FLAT):
+        paragraphs.append("The elements are small, so they travel in packs.")
+    if any(work.runs_python for work in plan.works) if plan.skeleton else plan.runs_python:
+        is_followed = plan.follows_state and plan.skeleton
+        paragraphs.append(_PYTHON_IS_COPIED + (_FOLLOWED if is_followed else _FROZEN))
+    paragraphs += [f"Warning: {warning}" for warning in plan.warnings]
+    return "\n\n".join([_table(plan), *(textwrap.fill(text, 100) for text in paragraphs)])
+
+
+def _table(plan: Plan) -> str:
+    """A row for each operation, and a legend of the places that the rows name."""
     functions = Functions(plan.library)
     sent = set(walk(plan.sent))
     repeated = {node.name for node in walk(*plan.heads)}
-
     segments = plan.skeleton.segments if plan.skeleton else []
     held_by = {member.name: segment for segment in segments for member in segment.members}
 
@@ -54,43 +65,30 @@ def describe(plan: Plan) -> str:
         return "every worker" if node.name in repeated else "divided"
 
     def reason(node: Node) -> str:
+        if why := plan.local.get(node.name):
+            return why
+        if functions.is_generator(node):
+            return "a source in Python, which can't be divided"
         mixed = ", but other ones than locally" if node.name in plan.mixed else ""
         python = "; calls Python" if functions.ops(node) & PYTHON_CALLS else ""
         return kind_of(node.op).value + mixed + python
 
-    def row(node: Node) -> tuple[str, str, str]:
-        if why := plan.local.get(node.name):
-            return step_name(node, functions), place(node), why
-        if functions.is_generator(node):
-            return "from_generator", place(node), "a source in Python, which can't be divided"
-        return public_name(node.op), place(node), reason(node)
-
     nodes = [node for node in walk(plan.original) if is_dataset(node)]
     dummies = {node.inputs[0] for node in nodes if functions.is_generator(node)}
     rows = [("operation", "runs on", "why")]
-    rows += [row(node) for node in nodes if node not in dummies]
+    rows += [(step_name(n, functions), place(n), reason(n)) for n in nodes if n not in dummies]
     width = max(len(name) for name, _, _ in rows)
     lines = [f"{name:{width}}  {where:12}  {why}" for name, where, why in rows]
     used = {where for _, where, _ in rows}
     lines += ["", *(f"{where}: {text}" for where, text in _PLACES.items() if where in used)]
-    lines += ["", textwrap.fill(_order(plan), 100)]
-    lines += ["", textwrap.fill(_exactness(plan), 100)]
-    if plan.packing not in ("", FLAT):
-        lines += ["", "The elements are small, so they travel in packs."]
-    if any(work.runs_python for work in plan.works) if plan.skeleton else plan.runs_python:
-        lines += [
-            "",
-            textwrap.fill(
-                _PYTHON + (_FOLLOWED if plan.follows_state and plan.skeleton else _FROZEN), 100
-            ),
-        ]
-    for warning in plan.warnings:
-        lines += ["", textwrap.fill(f"Warning: {warning}", 100)]
     return "\n".join(lines)
 
 
 def limits(plan: Plan) -> tuple[str, str]:
-    """Why more workers can't help it, if so, and else what they can't take over."""
+    """Two texts on what more workers can do for the pipeline, of which at most one is not empty.
+
+    The first says why they can't help at all. The second says which steps they can't take over.
+    """
     stays = " ".join(
         f"A step stays in the trainer: {why}." for why in sorted({*plan.local.values()})
     )
@@ -103,6 +101,7 @@ def limits(plan: Plan) -> tuple[str, str]:
 
 
 def _exactness(plan: Plan) -> str:
+    """The paragraph on what a fault loses, and on whether an epoch can be resumed."""
     if plan.inexact:
         return (
             f"The stream is not exact, because {plan.inexact}. It loses what a failed worker held, "
@@ -117,6 +116,7 @@ def _exactness(plan: Plan) -> str:
 
 
 def _order(plan: Plan) -> str:
+    """The paragraph on whether the stream is ordered, why, and at what cost."""
     if not plan.skeleton:
         return (
             f"The stream is not ordered, because {plan.order.why}. Elements come as the workers "

@@ -1,5 +1,8 @@
 """Tells whether two ranks built the same pipeline, whatever names, seeds and tuning it got.
 
+A *fingerprint* is a digest of the pipeline's operations, data and Python code. Saved states hold
+it, so it must never change for a given pipeline.
+
 Pickles of a Python function differ from process to process. What counts here is its code, and the
 values that it names: `options.folder` counts where the code mentions `folder`, and `options.rank`
 does not.
@@ -21,7 +24,7 @@ import tensorflow as tf
 
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph.nodes import AttrValue, Library, Node, walk
-from dsrun.frameworks.tensorflow.plan.common import seeds, serialization
+from dsrun.frameworks.tensorflow.plan.common import operations, seeds, serialization
 from dsrun.frameworks.tensorflow.plan.common.operations import Kind, argument, is_a, kind_of
 from dsrun.frameworks.tensorflow.runner.common.python_state import IMPLIED, PLAIN, attributes_of
 
@@ -34,11 +37,15 @@ _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, np.ufunc)
 
 
 def shard_indices(root: Node) -> list[int]:
+    """The index that each shard() of the pipeline keeps."""
     return [argument(node, 2) for node in walk(root) if is_a(node, "Shard")]
 
 
 def fingerprint(root: Node, library: Library, python: Mapping[bytes, object]) -> str:
-    """Shard indices are left out, so that ranks which shard by rank meet and can be told so."""
+    """The pipeline's fingerprint. `python` has its Python functions, by their tokens.
+
+    Shard indices are left out, so that ranks which shard by rank meet and can be told so.
+    """
 
     @functools.cache
     def of_function(name: str) -> bytes:
@@ -63,12 +70,13 @@ def fingerprint(root: Node, library: Library, python: Mapping[bytes, object]) ->
             known[node] = constant.name.encode()
             continue
         is_handle = node.op == "Const" and node.attrs["dtype"].type == tf.resource
-        inputs = [known[other] for other in (*_telling_inputs(node), *node.controls)]
+        inputs = [known[other] for other in (*_inputs_that_count(node), *node.controls)]
         known[node] = b"" if is_handle else _digest(describe(node.op, node.attrs), *inputs)
     return known[root].hex()
 
 
-def _telling_inputs(node: Node) -> tuple[Node, ...]:
+def _inputs_that_count(node: Node) -> tuple[Node, ...]:
+    """The node's inputs, without seeds, tuning, and what differs from process to process."""
     if is_a(node, "Random"):
         return ()
     if is_a(node, "Shard"):
@@ -78,8 +86,8 @@ def _telling_inputs(node: Node) -> tuple[Node, ...]:
         return node.inputs[:1]
     if seeds.is_seeded_op(node):
         return node.inputs[:1]
-    if kind_of(node.op) in (Kind.MAP, Kind.EXPAND) and "Targuments" in node.attrs:
-        return node.inputs[: 1 + len(node.attrs["Targuments"].list.type)]  # The rest is tuning.
+    if kind_of(node.op) in (Kind.MAP, Kind.EXPAND) and operations.has_function(node):
+        return node.inputs[: operations.first_tuning_input(node)]  # The rest is tuning.
     return node.inputs
 
 
@@ -92,6 +100,11 @@ def _digest(*parts: bytes) -> bytes:
 
 
 def python_identity(function: Any) -> bytes:
+    """A digest of a function's code and of the values that it can reach, alike in all processes.
+
+    The search follows an attribute or a global only once some code that it has met mentions that
+    name. So it goes over the objects again whenever it has learnt new names.
+    """
     digest = hashlib.sha256()
     names = dict.fromkeys(IMPLIED)
     holders: list[tuple[dict[str, Any], int]] = []  # Each with how many names it was asked for.
@@ -100,7 +113,7 @@ def python_identity(function: Any) -> bytes:
     while waiting:
         while waiting:
             value = waiting.popleft()
-            if (content := _content(value)) is not None:
+            if (content := _plain_content(value)) is not None:
                 digest.update(hashlib.sha256(content).digest())
             elif id(value) not in seen:
                 seen[id(value)] = value
@@ -115,8 +128,8 @@ def python_identity(function: Any) -> bytes:
     return digest.digest()
 
 
-def _content(value: Any) -> bytes | None:
-    """Of a value that refers to nothing else."""
+def _plain_content(value: Any) -> bytes | None:
+    """The bytes that stand for a value which refers to nothing else, or None for any other."""
     if type(value) in PLAIN or isinstance(value, np.generic):
         return repr(value).encode()
     if isinstance(value, os.PathLike):
@@ -131,6 +144,7 @@ def _content(value: Any) -> bytes | None:
 
 
 def _parts(value: Any) -> Iterator[Any]:
+    """The values that an object consists of, other than its attributes, in a fixed order."""
     yield getattr(value, "__name__", "") if isinstance(value, _NAMED) else type(value)
     if isinstance(value, types.FunctionType):
         yield from (value.__code__, value.__defaults__, value.__kwdefaults__)

@@ -1,12 +1,13 @@
 """Turns a dataset into a plan of what the workers run and what the trainer runs.
 
-`make_plan` decides whether the stream keeps its order, and calls the planner for that kind.
+`make_plan` first does what all streams need: it settles caches, seeds and state. Then it decides
+whether the stream is *ordered*, which means that it keeps the local order, and calls the planner
+for that kind (ordered.ordered_plan or unordered.unordered_plan). common.plan explains the result.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 
 import tensorflow as tf
 
@@ -23,13 +24,6 @@ from dsrun.frameworks.tensorflow.plan.common import (
     serialization,
 )
 from dsrun.frameworks.tensorflow.plan.common.determinism import Order
-from dsrun.frameworks.tensorflow.plan.common.operations import (
-    Functions,
-    argument,
-    is_a,
-    kind_of,
-    public_name,
-)
 from dsrun.frameworks.tensorflow.plan.common.plan import (
     OrderCapableReader,
     Plan,
@@ -50,16 +44,15 @@ _NO_CACHES = "Workers keep no cache() for this reader, so each pass does the wor
 
 
 def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
-    known: set[str] = set()
+    """Plans the dataset. If some Python code can't be sent, it plans again with that kept here."""
+    failures: set[str] = set()
     while True:
         try:
             return _make_plan(dataset, setting)
-        except (
-            python_functions.UnsendableError
-        ) as error:  # The next plan has that step in the trainer.
-            if str(error) in known:
+        except python_functions.UnsendableError as error:
+            if str(error) in failures:
                 raise
-            known.add(str(error))
+            failures.add(str(error))
 
 
 def trainer_graph(plan: Plan, delivered: Node) -> Node:
@@ -71,11 +64,15 @@ def trainer_graph(plan: Plan, delivered: Node) -> Node:
 
 
 def _make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
+    """One attempt at a plan."""
     root, library = serialization.read_graph(dataset)
-    functions = Functions(library)
+    functions = operations.Functions(library)
     callables = python_functions.callables(root, functions)
-    mark = fingerprint(root, library, callables)
-    plan = Plan(setting, root, library, root, root, mark, shard_indices(root), callables=callables)
+    digest = fingerprint(root, library, callables)
+    plan = Plan(
+        setting, root, library, root, root, digest, shard_indices(root), callables=callables
+    )
+    # A cache that workers could not fill a second time starts the tail, which the trainer runs.
     cache = caches.first_random(root, functions) if setting.divided else None
     if cache:
         plan.sent = cache.inputs[0]
@@ -94,7 +91,7 @@ def _make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
     plan.work, plan.seeds = seeds.make_settable(resolved.root, resolved.frozen, setting.divided)
     plan.generators = seeds.generators(root, plan.work)
     if setting.traces:
-        plan.caches = caches.kept_by_workers(resolved, functions, mark)
+        plan.caches = caches.kept_by_workers(resolved, functions, digest)
     plan.paths = paths.sample(plan.work, functions)
     plan.modules = operations.op_modules(plan.work, library)
     plan.runs_python = bool(python_functions.callables(plan.work, functions))
@@ -106,11 +103,14 @@ def _make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
     if setting.divided and wanted - plan.kept:
         plan.warnings.append(_NOT_KEPT if setting.traces else _NO_CACHES)
     if cache:
-        _check_tail(cache, tail, setting.shared and not plan.skeleton)
+        _check_tail(cache, tail, is_shared=setting.shared and not plan.skeleton)
     return plan
 
 
-def _find_local_steps(plan: Plan, dataset: tf.data.Dataset, functions: Functions) -> None:
+def _find_local_steps(
+    plan: Plan, dataset: tf.data.Dataset, functions: operations.Functions
+) -> None:
+    """Notes in the plan which steps must stay in the trainer, if the stream may be ordered."""
     reader, sent = plan.setting.reader, plan.sent
     if reader is None or reader.ordered is False:
         return
@@ -123,54 +123,71 @@ def _find_local_steps(plan: Plan, dataset: tf.data.Dataset, functions: Functions
         plan.local |= caches.kept_in_trainer(sent, functions)
 
 
-def _shares_a_generator(plan: Plan, functions: Functions) -> bool:
-    """In an ordered stream each rank would run it, and nothing says that they would agree."""
+def _shares_a_generator(plan: Plan, functions: operations.Functions) -> bool:
+    """Whether several ranks share a pipeline that has a from_generator.
+
+    In an ordered stream each rank would run it, and nothing says that they would agree.
+    """
     reader = plan.setting.reader
     return bool(reader and reader.place) and any(map(functions.is_generator, walk(plan.sent)))
 
 
 def _place_work(
-    plan: Plan, dataset: tf.data.Dataset, functions: Functions, frozen: set[str], tail: list[Node]
+    plan: Plan,
+    dataset: tf.data.Dataset,
+    functions: operations.Functions,
+    frozen: set[str],
+    tail: list[Node],
 ) -> None:
+    """Chooses between an ordered and an unordered stream, and completes the plan for that.
+
+    The program's own demand comes first. Without one, the order is kept unless nobody could tell.
+    A pipeline that would be unordered but can't be divided that way may be ordered after all.
+    `frozen` names the nodes whose first outcome a cache keeps.
+    """
     setting, reader, cardinality = plan.setting, plan.setting.reader, int(dataset.cardinality())
     never_ends = is_endless(plan, cardinality)
     never_ends |= plan.has_tail and cardinality == tf.data.INFINITE_CARDINALITY
-    leave = determinism.why_order_is_free(dataset, plan.original, functions)
+    why_free = determinism.why_order_is_free(dataset, plan.original, functions)
+    has_fixed_order = determinism.has_fixed_order(plan.original, frozen, functions)
     # Where ranks share a stream whose order changes anyway, no rank can tell its neighbours.
-    is_fixed = determinism.has_fixed_order(plan.original, frozen, functions) and not (
-        never_ends or leave
-    )
-    is_loose = setting.shared and not is_fixed
-    divide = functools.partial(unordered_plan.divide, plan, functions, tail, is_loose=is_loose)
-    if reader and (asked := _asked_order(plan, dataset, functions, reader)):
-        plan.order = asked
-    elif reader:
-        plan.order = Order(True, "that is the default")
-        why = _freedom(plan, functions, reader, leave) if not never_ends else ""
-        if why and (free := divide(reader.workers)).has_local_batches(plan.work):
-            plan.order = Order(False, f"{why}, and its batches are the local ones")
-            plan.setting = dataclasses.replace(setting, workers=reader.workers)
-            return free.apply(plan, functions)
-    if reader and plan.order.is_kept:
+    may_lose_others = setting.shared and bool(never_ends or why_free or not has_fixed_order)
+
+    def divide(workers: int) -> unordered_plan.Division:
+        return unordered_plan.divide(
+            plan, functions, tail, workers, may_lose_others=may_lose_others
+        )
+
+    if reader is None:
+        return divide(setting.workers).apply(plan, functions)
+    asked = _asked_order(plan, dataset, functions, reader)
+    plan.order = asked or Order(True, "that is the default")
+    why = "" if asked or never_ends else _why_order_may_change(plan, functions, reader, why_free)
+    if why and (free := divide(reader.workers)).has_local_batches(plan.work):
+        plan.order = Order(False, f"{why}, and its batches are the local ones")
+        plan.setting = dataclasses.replace(setting, workers=reader.workers)
+        return free.apply(plan, functions)
+    if plan.order.is_kept:
         skeleton = ordered_plan.cut(plan, dataset, functions, reader)
-        ordered_plan.apply(plan, skeleton, functions, reader, repeats=True)
-        return
+        return ordered_plan.apply(plan, skeleton, functions, reader, repeats=True)
     divided = deciding = divide(setting.workers)
-    if reader and setting.shared and reader.workers != setting.workers:
+    if setting.shared and reader.workers != setting.workers:
         deciding = divide(reader.workers)  # All ranks must decide alike.
-    obstacle = deciding.obstacle
-    if reader and obstacle:
+    if deciding.obstacle:
         skeleton = ordered_plan.cut(plan, dataset, functions, reader)
         if ordered_plan.is_worth_it(skeleton, functions, reader):
-            plan.order = Order(True, obstacle)
-            ordered_plan.apply(plan, skeleton, functions, reader, repeats=False)
-            return
-    divided.apply(plan, functions)
+            plan.order = Order(True, deciding.obstacle)
+            return ordered_plan.apply(plan, skeleton, functions, reader, repeats=False)
+    return divided.apply(plan, functions)
 
 
 def _asked_order(
-    plan: Plan, dataset: tf.data.Dataset, functions: Functions, reader: OrderCapableReader
+    plan: Plan,
+    dataset: tf.data.Dataset,
+    functions: operations.Functions,
+    reader: OrderCapableReader,
 ) -> Order | None:
+    """The order that the call, the program or the launch demands. None if it is left open."""
     if reader.ordered is not None:
         return Order(reader.ordered, f"the call says ordered={reader.ordered}")
     if demanded := determinism.demanded_order(dataset):
@@ -184,19 +201,31 @@ def _asked_order(
     return None
 
 
-def _freedom(plan: Plan, functions: Functions, reader: OrderCapableReader, leave: str) -> str:
-    """Why the order of its batches may be another. Empty if the program could tell."""
+def _why_order_may_change(
+    plan: Plan, functions: operations.Functions, reader: OrderCapableReader, why_free: str
+) -> str:
+    """Why the batches may come in another order. Empty if the program could tell.
+
+    `why_free` is how the program itself has allowed that, if it has.
+    """
     if plan.callables or plan.local or plan.has_tail:
         return ""
     if function_state.has_variables(plan.sent, functions) or reader.lockstep:
         return ""
-    is_first_come = reader.place and not determinism.has_a_seed(plan.original, functions)
-    return leave or "ranks take its elements first come, first served" * bool(is_first_come)
+    if not why_free and reader.place and not determinism.has_a_seed(plan.original, functions):
+        return "ranks take its elements first come, first served"
+    return why_free
 
 
-def _check_tail(cache: Node, tail: list[Node], is_shared: bool) -> None:
+def _check_tail(cache: Node, tail: list[Node], *, is_shared: bool) -> None:
+    """Refuses a `tail`, the operations after a cache in the trainer, that would give wrong data.
+
+    It `is_shared` if each rank's cache gets only that rank's share of the stream.
+    """
     obstacles = [
-        public_name(node.op) for node in tail if kind_of(node.op) not in unordered_plan.KEEP_COUNTS
+        operations.public_name(node.op)
+        for node in tail
+        if operations.kind_of(node.op) not in unordered_plan.KEEP_COUNTS
     ]
     if "ignore_errors" in obstacles:
         raise PipelineError(
@@ -213,12 +242,18 @@ def _check_tail(cache: Node, tail: list[Node], is_shared: bool) -> None:
 
 
 def _without_hints(root: Node, plan: Plan) -> Node:
-    """Options are applied again at the very end; shard(SHARD_HINT) is what the gate does."""
+    """Takes with_options and shard(SHARD_HINT) out of the graph, and notes them in the plan.
+
+    The options are applied again at the very end. The hint asks for what dsrun does anyway.
+    """
 
     def change(node: Node) -> Node:
-        if is_a(node, "Options"):
+        if operations.is_a(node, "Options"):
             plan.options.append(node)
-        elif is_a(node, "Shard") and argument(node, 1) == tf.data.experimental.SHARD_HINT:
+        elif (
+            operations.is_a(node, "Shard")
+            and operations.argument(node, 1) == tf.data.experimental.SHARD_HINT
+        ):
             plan.removed.add(node.name)
         else:
             return node

@@ -1,4 +1,7 @@
-"""What a plan means for a saved state: whether it has one, and what that must agree with."""
+"""What a plan means for a saved state: whether it has one, and what that must agree with.
+
+Saved states hold the digests that are made here, so those must never change.
+"""
 
 from __future__ import annotations
 
@@ -41,18 +44,22 @@ def assumption(plan: Plan) -> str:
 
 
 def _has_generator(nodes: Sequence[Node], functions: Functions) -> bool:
+    """Whether any of the nodes runs a from_generator."""
     return any(GENERATOR in functions.ops(node) for node in nodes)
 
 
 def files_digest(plan: Plan) -> str:
+    """A digest of the checksums of a sample of the pipeline's files."""
     return _digest([checksums.of_file(path) for path in plan.paths])
 
 
 def times_digest(plan: Plan) -> str:
+    """A digest of the times at which those files were last changed."""
     return _digest([checksums.changed_at_ns(path) for path in plan.paths])
 
 
 def order_digest(plan: Plan) -> str:
+    """A digest of the settings that decide what a saved position means, such as shuffle buffers."""
     is_whole = plan.skeleton or plan.one_worker
     roots = [plan.original] if is_whole else plan.heads
     return _digest(function_state.order_settings(roots, plan.library))

@@ -1,7 +1,11 @@
 """Decides where each cache() of a pipeline is kept: in the trainer, on the workers, or nowhere.
 
-A cache that the workers keep is taken out of the graph. Their runners then hold its elements
-(runner.unordered.element_cache) or a segment's answers (runner.ordered.answer_cache).
+- A cache whose content can't be computed a second time (`first_random`) runs in the trainer, and
+  so does all that follows it.
+- Some others stay in the trainer, where that is needed or faster (`kept_in_trainer`).
+- The rest change no data, and are taken out of the graph (`resolve`). Where one saves work, the
+  workers' processes hold its elements (runner.unordered.element_cache) or their answers to the
+  trainer (runner.ordered.answer_cache).
 """
 
 from __future__ import annotations
@@ -19,11 +23,6 @@ from dsrun.frameworks.tensorflow.graph import eager, stages
 from dsrun.frameworks.tensorflow.graph.nodes import Node, const, emit, make, rewrite, walk
 from dsrun.frameworks.tensorflow.graph.transfer import are_stackable, element_bytes
 from dsrun.frameworks.tensorflow.plan.common import estimates, paths, seeds
-from dsrun.frameworks.tensorflow.plan.common.estimates import (
-    CHEAPER_THAN_A_TRIP,
-    MAY_WAIT,
-    only_reads_files,
-)
 from dsrun.frameworks.tensorflow.plan.common.function_state import has_variables
 from dsrun.frameworks.tensorflow.plan.common.operations import (
     STOP_EARLY,
@@ -43,11 +42,18 @@ _PASS_ERRORS = (
     Kind.CONCATENATE, Kind.IGNORE_ERRORS,
 )  # fmt: skip
 
-_FREE = ("Range", "TensorSlice", "Tensor", "List", "Shuffle", "Batch", "Take", "Skip", "Shard",
-         "Zip", "Repeat", "Prefetch", "AssertCardinality")  # fmt: skip
+_FREE_TO_REPEAT = (
+    "Range", "TensorSlice", "Tensor", "List", "Shuffle", "Batch", "Take", "Skip", "Shard", "Zip",
+    "Repeat", "Prefetch", "AssertCardinality",
+)  # fmt: skip
+
+_SMALL_CACHE_BYTES = 2 << 30  # So much is taken to fit in any trainer.
+_TENSOR_BYTES = 200  # What TensorFlow's cache holds for each tensor, besides its values.
+_SAMPLED = 64  # Records that are read to estimate their size.
 
 
 def file_of(cache: Node) -> bytes:
+    """The cache's file name, which is empty for a cache in memory."""
     return cache.inputs[1].value.item()
 
 
@@ -70,7 +76,10 @@ def first_random(root: Node, functions: Functions) -> Node | None:
 
 
 def may_stay_unfilled(root: Node, cache: Node, functions: Functions) -> bool:
-    """Whether a reader may stop early. A function can, if it captures the cache or is given it."""
+    """Whether an operation after the cache may stop reading before the cache is full.
+
+    A function can, if it captures the cache or is given it.
+    """
     readers = readers_of(root, cache)
     after = {cache, *readers}
     lists = {node for node in readers if kind_of(node.op) is Kind.SOURCE}
@@ -91,8 +100,9 @@ def repeating_errors(root: Node, removed: set[str]) -> list[Node]:
     for cache in (node for node in walk(root) if is_a(node, "Cache") and node.name in removed):
         readers = readers_of(root, cache)
         ignored = set(walk(*(node.inputs[0] for node in readers if is_a(node, "IgnoreErrors"))))
-        if any(node in ignored and kind_of(node.op) not in _PASS_ERRORS for node in readers):
-            found += [] if _has_no_errors(cache.inputs[0]) else [cache]
+        costs_others = any(n in ignored and kind_of(n.op) not in _PASS_ERRORS for n in readers)
+        if costs_others and not _has_no_errors(cache.inputs[0]):
+            found.append(cache)
     return found
 
 
@@ -112,7 +122,7 @@ def readers_of(root: Node, cache: Node) -> list[Node]:
 
 
 def identity(cache: Node) -> bytes:
-    """The same for all uses of one cache: the handle of its memory, or else its file."""
+    """A key that all uses of one cache share: the handle of its memory, or else its file."""
     storage = cache.inputs[-1]
     return storage.attrs["value"].SerializeToString()
 
@@ -123,7 +133,7 @@ def detached(cache: Node) -> Node:
 
 
 class WorkerCache(NamedTuple):
-    """A cache that saves work. The status shows its `name`."""
+    """A cache that the workers should keep: the name of its node, and that in the status."""
 
     node: str
     name: str
@@ -158,7 +168,9 @@ def resolve(root: Node, functions: Functions, divided: bool, local: Collection[s
                 return node
             if divided or file_of(node):
                 resolved.removed.add(node.name)
-                if not all(is_a(n, *_FREE) for n in filter(is_dataset, walk(node.inputs[0]))):
+                if not all(
+                    is_a(n, *_FREE_TO_REPEAT) for n in filter(is_dataset, walk(node.inputs[0]))
+                ):
                     resolved.wanted[node.inputs[0].name] = node.name
                 return node.inputs[0]
         return detached(node).with_inputs({1: const(b"", tf.string)})
@@ -170,7 +182,11 @@ def resolve(root: Node, functions: Functions, divided: bool, local: Collection[s
 def kept_by_workers(
     resolved: Resolved, functions: Functions, pipeline: str
 ) -> dict[str, WorkerCache]:
-    """Each moves past what only picks or pairs by position, which is the same in every pass."""
+    """The caches that workers should keep, by the name of the node whose elements each holds.
+
+    Each is first moved past the operations that only pick or pair by position, which do the same in
+    every pass. `pipeline` is the fingerprint, of which the caches' names are made.
+    """
     wanted = resolved.wanted.copy()
     for node in walk(resolved.root):
         sources = sources_of(node)
@@ -192,37 +208,32 @@ def kept_by_workers(
 def _is_steady(source: Node, functions: Functions) -> bool:
     """Whether it gives the same in every pass, from memory."""
     return all(
-        is_a(node, *_FREE, "Map", "ParallelMap")
-        and functions.ops(node).isdisjoint(MAY_WAIT)
+        is_a(node, *_FREE_TO_REPEAT, "Map", "ParallelMap")
+        and functions.ops(node).isdisjoint(estimates.MAY_WAIT)
         and not (is_a(node, "Shuffle") or functions.may_vary(node))
         for node in filter(is_dataset, walk(source))
     )
 
 
-_SMALL_CACHE_BYTES = 2 << 30
-
-
-_TENSOR_BYTES = 200  # What TensorFlow's cache holds for each tensor, besides its values.
-
-
-_SAMPLED = 64
-
-
 def kept_in_trainer(root: Node, functions: Functions) -> dict[str, str]:
-    """A file must be written, and workers lose their caches whenever a variable changes."""
+    """The names of the caches that should stay in the trainer, each with the reason.
+
+    A cache's file must be written there, and workers lose their caches whenever a variable changes.
+    """
     found, reads_variables = {}, has_variables(root, functions)
     for cache in (node for node in walk(root) if is_a(node, "Cache")):
-        # There, a lost service would pass for the end of the data, which the cache would keep.
         readers = readers_of(root, cache)
-        if not any(is_a(node, "IgnoreErrors") for node in readers):
-            if file_of(cache):
-                found[cache.name] = "it has a file"
-            elif reads_variables:
-                found[cache.name] = "it must outlast changes to the pipeline's variables"
-            elif not any(
-                functions.costly_ops(node) - CHEAPER_THAN_A_TRIP for node in readers
-            ) and _fits_here(cache, functions):
-                found[cache.name] = "it fits, and would travel here in each pass"
+        if any(is_a(node, "IgnoreErrors") for node in readers):
+            continue  # A lost service would pass for the end of the data, which would be cached.
+        is_work_left = any(
+            functions.costly_ops(node) - estimates.CHEAPER_THAN_A_TRIP for node in readers
+        )
+        if file_of(cache):
+            found[cache.name] = "it has a file"
+        elif reads_variables:
+            found[cache.name] = "it must outlast changes to the pipeline's variables"
+        elif not is_work_left and _fits_here(cache, functions):
+            found[cache.name] = "it fits, and would travel here in each pass"
     return found
 
 
@@ -230,11 +241,16 @@ def _fits_here(cache: Node, functions: Functions) -> bool:
     """Whether the cache's size can be estimated, and this host has that much for each rank."""
 
     def with_a_count(node: Node) -> Node:
+        """Replaces what hides the number of elements by something that tells it, roughly."""
         if is_a(node, "AssertCardinality") and argument(node, 1) >= 0:
             return stages.counting(argument(node, 1))
         if is_a(node, "Filter", "IgnoreErrors"):
             return node.inputs[0]
-        records = _count_of_records(node, functions) if only_reads_files(node, functions) else None
+        records = (
+            _count_of_records(node, functions)
+            if estimates.only_reads_files(node, functions)
+            else None
+        )
         return node if records is None else stages.counting(records)
 
     count = estimates.count(rewrite(cache, with_a_count)) if are_stackable(cache.specs) else None
@@ -243,12 +259,13 @@ def _fits_here(cache: Node, functions: Functions) -> bool:
 
 
 def _room_for_a_cache() -> float:
+    """How many bytes one rank may spend on a cache."""
     place = placement.from_environment()
     return max(_SMALL_CACHE_BYTES, limits.spare_bytes() / 2 / (place.size if place else 1))
 
 
 def _count_of_records(reader: Node, functions: Functions) -> int | None:
-    """An estimate, from the size of the reader's files and of some files' first records."""
+    """Estimates how many records a reader of files gives, from the files' size and a sample."""
     source = reader.inputs[0]
     count = estimates.count(source)
     is_each_read_once = count is not None and count == estimates.count(source, one_pass=True)

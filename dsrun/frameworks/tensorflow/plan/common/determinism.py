@@ -26,6 +26,7 @@ from dsrun.frameworks.tensorflow.plan.common.operations import (
     draws_random_numbers,
     is_dataset,
     kind_of,
+    listed_datasets,
     public_name,
     sources_of,
     stem,
@@ -33,28 +34,26 @@ from dsrun.frameworks.tensorflow.plan.common.operations import (
 from dsrun.frameworks.tensorflow.private import FunctionDef
 
 # With these, where an element goes depends on its value.
-_PICKY = (Kind.ELEMENTWISE, Kind.ORDERED, Kind.REGROUP, Kind.CHOOSE, Kind.IGNORE_ERRORS)
+_BY_VALUE = (Kind.ELEMENTWISE, Kind.ORDERED, Kind.REGROUP, Kind.CHOOSE, Kind.IGNORE_ERRORS)
 _DRAWS_FROM_A_VARIABLE = ("RngReadAndSkip", "StatefulUniform", "StatefulStandardNormal")
 
 _AFTER_BASE = ("Map", "ParallelMap", "Filter", "Shuffle", "Prefetch", "IgnoreErrors", "Options")
 
 
 class Order(NamedTuple):
-    """`why` completes a sentence that ends in "because"."""
+    """Whether a stream keeps the local order. `why` completes a sentence that ends in "because"."""
 
     is_kept: bool
     why: str
 
 
 def demanded_order(dataset: tf.data.Dataset) -> Order | None:
-    """What the program has told TensorFlow about the order of this pipeline."""
+    """The order that the program has asked TensorFlow to keep, or None if it has not."""
     if private.is_op_determinism_enabled():
         return Order(True, "op determinism is enabled")
-    return (
-        Order(True, "its options say deterministic=True")
-        if dataset.options().deterministic
-        else None
-    )
+    if dataset.options().deterministic:
+        return Order(True, "its options say deterministic=True")
+    return None
 
 
 def why_order_is_free(dataset: tf.data.Dataset, root: Node, functions: Functions) -> str:
@@ -63,7 +62,7 @@ def why_order_is_free(dataset: tf.data.Dataset, root: Node, functions: Functions
         attrs = [node.attrs, *(i.attr for f in functions.reached(node) for i in f.node_def)]
         if any("deterministic" in a and a["deterministic"].s == b"false" for a in attrs):
             return f"its {public_name(node.op)} has deterministic=False"
-    return "its options say deterministic=False" * (dataset.options().deterministic is False)
+    return "its options say deterministic=False" if dataset.options().deterministic is False else ""
 
 
 def has_fixed_order(root: Node, frozen: set[str], functions: Functions) -> bool:
@@ -85,7 +84,7 @@ def has_a_seed(root: Node, functions: Functions) -> bool:
 
 
 def _is_given_a_seed(node: Node) -> bool:
-    first = seeds.FIRST_SEED_INPUT[stem(node.op) or ""]
+    first = seeds.first_seed_input(node)
     return bool(argument(node, first) or argument(node, first + 1))
 
 
@@ -101,7 +100,7 @@ def _has_unseeded_order(node: Node, functions: Functions) -> bool:
     return any(map(unseeded_orders, functions.reached(node)))
 
 
-def unseeded_orders(function: private.FunctionDef) -> list[tuple[Any, int]]:
+def unseeded_orders(function: FunctionDef) -> list[tuple[Any, int]]:
     """The shuffles in a function that have no seed, each with the place of its first seed input."""
     by_name = {node.name: node for node in function.node_def}
     found: list[tuple[Any, int]] = []
@@ -115,6 +114,7 @@ def unseeded_orders(function: private.FunctionDef) -> list[tuple[Any, int]]:
 
 
 def has_random_op(ops: Iterable[str]) -> bool:
+    """Whether any of these operations draws random numbers, from a seed or from a generator."""
     return any(draws_random_numbers(op) or op.startswith(_DRAWS_FROM_A_VARIABLE) for op in ops)
 
 
@@ -124,8 +124,7 @@ def why_base_may_differ(expansion: Node, function: FunctionDef, functions: Funct
     own = [node for node in function.node_def if node.name not in later]
     given = sources_of(expansion)[1:]
     if any(spec.dtype == tf.variant for spec in expansion.inputs[0].specs):
-        lists = [node for node in walk(expansion.inputs[0]) if kind_of(node.op) is Kind.SOURCE]
-        listed = [dataset for node in lists for dataset in sources_of(node)]
+        listed = listed_datasets(expansion.inputs[0])
         if any(map(seeds.changes_each_time, walk(*listed))):
             return "a shuffle inside a list of datasets is repeated"
         makers = [n for n in walk(expansion.inputs[0]) if any(map(stem, functions.ops(n)))]
@@ -136,7 +135,10 @@ def why_base_may_differ(expansion: Node, function: FunctionDef, functions: Funct
 
 
 def why_steps_may_differ(nodes: list[Any], functions: Functions) -> str:
-    """The same for these Nodes or NodeDefs. Random values alone make no other example."""
+    """Why these Nodes or NodeDefs may give other examples the next time. Empty if they can't.
+
+    An example with other random values, as from an augmentation, counts as the same one.
+    """
     reached = [function for node in nodes for function in functions.reached(node)]
     ops = {node.op for node in nodes} | {n.op for function in reached for n in function.node_def}
     if GENERATOR in ops:
@@ -147,20 +149,23 @@ def why_steps_may_differ(nodes: list[Any], functions: Functions) -> str:
         return "a shuffle without a seed comes before an operation that goes by position"
     others = [node for node in nodes if kind_of(node.op) is not Kind.MAP]
     direct = {op for node in others for op in (node.op, *functions.ops(node))}
-    is_picky = "UnbatchDataset" in ops or any(kind_of(op) in _PICKY for op in ops)
-    if has_random_op(direct) or (is_picky and has_random_op(ops)):
+    goes_by_value = "UnbatchDataset" in ops or any(kind_of(op) in _BY_VALUE for op in ops)
+    if has_random_op(direct) or (goes_by_value and has_random_op(ops)):
         return "random numbers decide which elements there are"
     return ""
 
 
 def after_base(function: FunctionDef) -> list[Any]:
-    """The nodes from the function's result back to its base."""
+    """The NodeDefs that an expansion's function applies to its base, the last one first."""
     by_name = {node.name: node for node in function.node_def}
     used = [name for node in function.node_def for name in node.input if name[0] != "^"]
     uses = collections.Counter(name.partition(":")[0] for name in [*used, *function.ret.values()])
     found, (reference,) = [], function.ret.values()
     while (node := by_name.get(reference.partition(":")[0])) and uses[node.name] == 1:
-        is_map, kept = stem(node.op) in _AFTER_BASE[:2], node.attr.get("preserve_cardinality")
+        is_map, kept = (
+            stem(node.op) in ("Map", "ParallelMap"),
+            node.attr.get("preserve_cardinality"),
+        )
         stops = is_map and not (kept and kept.b)
         if stops or not (node.op == "Identity" or stem(node.op) in _AFTER_BASE):
             break

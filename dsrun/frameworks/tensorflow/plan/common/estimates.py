@@ -1,7 +1,7 @@
 """Estimates how many elements a dataset has, and how costly its steps are.
 
-The counts size splits; no element's fate depends on them. The costs say which parts of a pipeline
-are cheap enough for every worker to repeat, or for one thread.
+The counts decide how much work is handed out at a time; no element's fate depends on them. The
+costs say which parts of a pipeline are cheap enough for every worker to repeat, or for one thread.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from dsrun.frameworks.tensorflow.plan.common.operations import (
     Functions,
     Kind,
     argument,
-    drop_remainder_index,
+    drops_remainder,
     is_a,
     is_from_a_library,
     kind_of,
@@ -54,18 +54,22 @@ def count(node: Node, *, one_pass: bool = False) -> float | None:
     known = [n for other in sources if (n := count(other, one_pass=one_pass)) is not None]
     if not known or len(known) < len(sources):
         return None
-    n = known[0]
     if kind is Kind.ZIP:
         return min(known)
     if kind is Kind.CONCATENATE:
         return sum(known)
     if kind in (Kind.MAP, Kind.SHUFFLE, Kind.CACHE, Kind.HINT) or is_a(node, "Scan"):
-        return n
+        return known[0]
     if kind not in (Kind.POSITIONAL, Kind.REPEAT, Kind.BATCH):
         return None
+    return known[0] if one_pass and kind is Kind.REPEAT else _count_after(node, known[0])
+
+
+def _count_after(node: Node, n: float) -> float:
+    """How many elements a repeat, take, skip, shard or batch makes of `n`."""
     size = math.inf if argument(node, 1) < 0 else argument(node, 1)
-    if kind is Kind.REPEAT:
-        return n if one_pass or not n else size and n * size
+    if is_a(node, "Repeat"):
+        return n * size if n and size else 0  # Infinity times 0 is not a number.
     if is_a(node, "Take"):
         return min(n, size)
     if is_a(node, "Skip"):
@@ -74,10 +78,27 @@ def count(node: Node, *, one_pass: bool = False) -> float | None:
         return n
     if is_a(node, "Shard"):
         return len(range(argument(node, 2), int(n), argument(node, 1)))
-    return n // size if drop_remainder_index(node) else -(-n // size)
+    return n // size if drops_remainder(node) else -(-n // size)
+
+
+def _source_count(node: Node) -> float | None:
+    if is_a(node, "Range"):
+        start, stop, step = (argument(node, index) for index in range(3))
+        return max(0, -((start - stop) // step))
+    if is_a(node, "TensorSlice"):
+        column = node.inputs[0]
+        if column.op == "Pack":  # Its rows are datasets.
+            return len(column.inputs)
+        return column.attrs["value"].tensor.tensor_shape.dim[0].size
+    if is_a(node, "List"):
+        return len(node.inputs) // len(node.specs)
+    if is_a(node, "Tensor"):
+        return 1
+    return math.inf if is_a(node, "Random") else None
 
 
 def may_not_end(node: Node) -> bool:
+    """Whether the dataset, or any before it, is one that can go on for ever."""
     return any(
         is_a(other, "Random", "ShuffleAndRepeat")
         or (is_a(other, "Repeat") and argument(other, 1) < 0)
@@ -109,30 +130,14 @@ def is_guessed(node: Node, cardinality: int) -> bool:
     return for_ever and cardinality >= 0 and count(node) is None
 
 
-def _source_count(node: Node) -> float | None:
-    if is_a(node, "Range"):
-        start, stop, step = (argument(node, index) for index in range(3))
-        return max(0, -((start - stop) // step))
-    if is_a(node, "TensorSlice"):
-        column = node.inputs[0]
-        if column.op == "Pack":  # Its rows are datasets.
-            return len(column.inputs)
-        return column.attrs["value"].tensor.tensor_shape.dim[0].size
-    if is_a(node, "List"):
-        return len(node.inputs) // len(node.specs)
-    if is_a(node, "Tensor"):
-        return 1
-    return math.inf if is_a(node, "Random") else None
-
-
 def are_small(specs: Specs) -> bool:
-    """Whether every worker can batch all such rows."""
+    """Whether such elements are small enough for every worker to batch all of them."""
     is_fixed = all(spec.shape.is_fully_defined() and is_plain(spec.dtype) for spec in specs)
     return is_fixed and element_bytes(specs) <= _SMALL_ROW_BYTES
 
 
 class Costs:
-    """Judges, for a number of workers, whether each of them may run a node."""
+    """Judges whether each of a number of workers can afford to compute all of a dataset."""
 
     def __init__(self, functions: Functions, workers: int, *, by_record: bool) -> None:
         """`by_record` has all workers read a few files even if those are large, to mix them."""
@@ -142,7 +147,10 @@ class Costs:
         self._known: dict[tuple[Node, bool], bool] = {}
 
     def is_cheap(self, node: Node, *, to_shuffle: bool = False) -> bool:
-        """`to_shuffle` allows more, since only a shuffle before the gate mixes all the data."""
+        """Whether every worker can compute the whole dataset, alike and at little cost.
+
+        `to_shuffle` allows more, since only a shuffle of the whole dataset mixes all the data.
+        """
         if (node, to_shuffle) not in self._known:
             to_shuffle_below = to_shuffle or kind_of(node.op) is Kind.SHUFFLE
             self._known[node, to_shuffle] = kind_of(node.op) is Kind.CACHE or (
@@ -154,9 +162,10 @@ class Costs:
         return self._known[node, to_shuffle]
 
     def is_quick(self, batch: Node, maps: Sequence[Node]) -> bool:
-        """For small rows that only compute, one call for a whole batch is the cheapest way.
+        """Whether a batch and the maps before it are fastest as one call, in one thread.
 
-        Otherwise each row costs a label, and wakes a thread for each map.
+        That is so for small rows that need only computing. Otherwise each row costs a label, and
+        wakes a thread for each map.
         """
         ops = {op for step in maps for op in self._functions.ops(step)}
         return (
@@ -172,7 +181,7 @@ class Costs:
         inputs = count(expansion.inputs[0], one_pass=True)
         if inputs is None or inputs > (64 if to_shuffle else 4) * self._workers:
             return False
-        if 2 * inputs <= self._workers or not paths.READERS.keys() & self._functions.ops(expansion):
+        if 2 * inputs <= self._workers or not paths.reads_files(expansion, self._functions):
             return True
         return self._by_record or paths.are_smaller(expansion, SMALL_FILES_BYTES)
 

@@ -1,8 +1,11 @@
 """State in a pipeline's graph functions: variables, mutable tables and random generators.
 
-TensorFlow writes a copy of each variable and table into a dataset's graph, so every worker gets its
-own in every epoch. Steps that run in the trainer get the original back, and the workers of an
+TensorFlow writes a *copy* of each variable and table into a dataset's graph, so every worker gets
+its own in every epoch. Steps that run in the trainer get the *original* back, and the workers of an
 ordered stream get a new copy whenever the original has changed.
+
+The last part pins down what else would differ between workers: the seeds of random operations, and
+the order of parallel stages.
 """
 
 from __future__ import annotations
@@ -25,6 +28,7 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     const,
     handle_const,
     make,
+    node_lists,
     parse,
     rewrite,
     walk,
@@ -34,19 +38,12 @@ from dsrun.frameworks.tensorflow.plan.common.operations import (
     argument,
     constant_value,
     draws_random_numbers,
+    first_tuning_input,
     public_name,
     stem,
 )
-from dsrun.frameworks.tensorflow.private import op_definition, serialized_graph
 
 _FILLS = ("AssignVariableOp", "LookupTableImportV2")
-
-
-def _generators_of(node: Node, functions: Functions) -> list[Node]:
-    """The variables of tf.random.Generator and of Keras's seeds that a node draws from."""
-    written = functions.written_resources(node)
-    is_random = written and any("Random" in op or "Rng" in op for op in functions.ops(node))
-    return list(filter(_holds_a_seed, written)) if is_random else []
 
 
 def writes(node: Node, functions: Functions) -> bool:
@@ -61,12 +58,22 @@ def variables_of(node: Node, functions: Functions) -> list[Node]:
     return [copy for copy in given if copy.inputs[0] not in _generators_of(node, functions)]
 
 
-def generators_in(root: Node, functions: Functions) -> list[Node]:
-    return list({handle: None for node in walk(root) for handle in _generators_of(node, functions)})
+def has_variables(root: Node, functions: Functions) -> bool:
+    """Whether the pipeline uses a variable or a mutable table, other than a random generator's."""
+    return any(variables_of(node, functions) for node in walk(root))
+
+
+def mutable_inputs(node: Node) -> list[Node]:
+    """The copies of variables and mutable tables that a node's functions are given."""
+    return [copy for copy in node.inputs if copy.op == "Identity" and _is_mutable(copy.inputs[0])]
+
+
+def _is_mutable(handle: Node) -> bool:
+    return handle.op == "VarHandleOp" or "MutableHashTable" in handle.op
 
 
 def check_no_writes(root: Node, functions: Functions, local: Collection[str]) -> None:
-    """Except in the steps that run in the trainer."""
+    """Refuses a step that changes a variable or a table, unless `local` keeps it in the trainer."""
     for node in walk(root):
         if node.name not in local and writes(node, functions):
             raise PipelineError(
@@ -76,124 +83,11 @@ def check_no_writes(root: Node, functions: Functions, local: Collection[str]) ->
             )
 
 
-def reseed_generators(root: Node, functions: Functions) -> Node:
-    """Give each copy of a generator its own start."""
-    generators = set(generators_in(root, functions))
-
-    def change(node: Node) -> Node:
-        if node.op != "AssignVariableOp" or node.inputs[0] not in generators:
-            return node
-        shape = const(node.inputs[1].value.shape)
-        drawn = make("RandomUniformInt", shape, const(0), const(2**30), T=tf.int64, Tout=tf.int64)
-        return node.with_inputs({1: make("Cast", drawn, SrcT=tf.int64, DstT=node.attrs["dtype"])})
-
-    return rewrite(root, change)
-
-
-def generator_states(root: Node, functions: Functions) -> list[list[int]]:
-    generators = generators_in(root, functions)
-    given = [n for n in walk(root) if n.op == "AssignVariableOp" and n.inputs[0] in generators]
-    return [assignment.inputs[1].value.tolist() for assignment in given]
-
-
-def _holds_a_seed(handle: Node) -> bool:
-    if handle.op != "VarHandleOp":
-        return False
-    shape = tf.TensorShape(handle.attrs["shape"].shape)
-    return tf.as_dtype(handle.attrs["dtype"].type).is_integer and shape in ([2], [3])
-
-
-def unseed_random_ops(graph: GraphDef) -> None:
-    """With a seed, every worker would apply the same augmentations, and again in each epoch."""
-    for function in graph.library.function:
-        for node in function.node_def:
-            if "seed" in node.attr and draws_random_numbers(node.op):
-                node.attr["seed"].i = node.attr["seed2"].i = 0
-
-
-def fix_order(graph: GraphDef) -> None:
-    """Make parallel stages give the same order on every worker, whatever its number of cores."""
-    _fix_order(graph.node)
-    for function in graph.library.function:
-        _fix_order(function.node_def)
-
-
-def fix_inner_order(graph: GraphDef) -> None:
-    """The same inside the user's functions alone."""
-    for function in graph.library.function:
-        if not function.signature.name.startswith("dsrun_"):
-            _fix_order(function.node_def)
-
-
-def _fix_order(nodes: Any) -> None:
-    by_name = {node.name: node for node in nodes}
-    for node in nodes:
-        attrs = {attr.name for attr in op_definition(node.op).attr} if stem(node.op) else set()
-        if "deterministic" in attrs:
-            node.attr["deterministic"].s = b"true"
-        if "sloppy" in attrs:
-            node.attr["sloppy"].b = False
-        if inputs := _automatic_inputs(node, by_name):
-            is_parallel = stem(node.op) == "ParallelInterleave"
-            calls = constant_value(inputs[-1]) if is_parallel else math.inf
-            inputs[0].attr["value"].CopyFrom(const(_automatic_cycle(calls)).attrs["value"])
-
-
-def _automatic_inputs(node: Any, by_name: dict[str, Any]) -> list[Any]:
-    """An interleave's inputs from its cycle length on, if that is left to TensorFlow."""
-    if stem(node.op) not in ("Interleave", "ParallelInterleave"):
-        return []
-    inputs = [by_name.get(n.partition(":")[0]) for n in node.input if not n.startswith("^")]
-    tuning = inputs[1 + len(node.attr["Targuments"].list.type) :]
-    return tuning if constant_value(tuning[0]) == tf.data.AUTOTUNE else []
-
-
-def order_settings(roots: Sequence[Node], library: Library) -> list[int]:
-    """What decides the order of these datasets, and is not in a fingerprint."""
-    buffers = [argument(node, 1) for node in walk(*roots) if stem(node.op) == "Shuffle"]
-    cycles = [length for root in roots for length in cycle_lengths(root)]
-    for function in library.values():
-        by_name = {node.name: node for node in function.node_def}
-        if any(_automatic_inputs(node, by_name) for node in function.node_def):
-            return [*buffers, *cycles, _automatic_cycle(None)]
-    return [*buffers, *cycles]
-
-
-def cycle_lengths(root: Node) -> list[int]:
-    """They decide the order, and by default they depend on the host's number of cores."""
-    found = [node for node in walk(root) if stem(node.op) in ("Interleave", "ParallelInterleave")]
-    return [argument(node, 1 + len(node.attrs["Targuments"].list.type)) for node in found]
-
-
-def _automatic_cycle(calls: float | None) -> int:
-    """The cycle length that TensorFlow would pick on this host."""
-    if calls is not None and calls > 0:
-        return int(min(calls, len(os.sched_getaffinity(0))))
-    # Outside a function, TensorFlow writes its choice into the graph.
-    probe = tf.data.Dataset.range(0).interleave(
-        tf.data.Dataset.range, num_parallel_calls=tf.data.AUTOTUNE
-    )
-    return argument(parse(serialized_graph(probe))[0], 1)
-
-
-def has_variables(root: Node, functions: Functions) -> bool:
-    """Other than the seeds of random generators."""
-    return any(variables_of(node, functions) for node in walk(root))
-
-
-def mutable_inputs(node: Node) -> list[Node]:
-    """The copies of variables and mutable tables that a node's functions are given."""
-    return [
-        other for other in node.inputs if other.op == "Identity" and _is_mutable(other.inputs[0])
-    ]
-
-
-def _is_mutable(handle: Node) -> bool:
-    return handle.op == "VarHandleOp" or "MutableHashTable" in handle.op
-
-
 def originals(dataset: tf.data.Dataset, root: Node) -> dict[str, tf.Tensor]:
-    """Their handles, by the names of the copies. Those of datasets inside functions are missing."""
+    """The handles of the trainer's variables and tables, by the names of their copies in the graph.
+
+    Those that only datasets inside functions use are missing.
+    """
     captured, found = private.captured_by_functions(dataset), dict[str, tf.Tensor]()
     for node in filter(mutable_inputs, walk(root)):
         for function, given in _captures(node):
@@ -215,7 +109,7 @@ def _captures(node: Node) -> Iterator[tuple[str, tuple[Node, ...]]]:
 
 
 def with_originals(root: Node, handles: Mapping[str, tf.Tensor]) -> Node:
-    """For a graph that runs in the trainer."""
+    """The graph with the trainer's own variables and tables in the place of their copies."""
 
     def change(node: Node) -> Node:
         if node.name not in handles:
@@ -236,9 +130,128 @@ def holder_of(handles: list[tf.Tensor]) -> tf.data.Dataset:
 
 
 def resource_digest(dataset: tf.data.Dataset) -> bytes:
-    """Of the present values of a dataset's variables and tables."""
+    """A digest of the present values of a dataset's variables and tables."""
     total, root = hashlib.sha256(), parse(private.serialized_graph(dataset))[0]
     for node in walk(root):
         for value in node.inputs[1:] if node.op in _FILLS else ():
             total.update(value.attrs["value"].SerializeToString(deterministic=True))
     return total.digest()
+
+
+def generators_in(root: Node, functions: Functions) -> list[Node]:
+    """The variables of all random generators that the pipeline draws from."""
+    return list({handle: None for node in walk(root) for handle in _generators_of(node, functions)})
+
+
+def _generators_of(node: Node, functions: Functions) -> list[Node]:
+    """The variables of tf.random.Generator and of Keras's seeds that a node draws from."""
+    written = functions.written_resources(node)
+    is_random = written and any("Random" in op or "Rng" in op for op in functions.ops(node))
+    return list(filter(_holds_a_seed, written)) if is_random else []
+
+
+def _holds_a_seed(handle: Node) -> bool:
+    """Whether a variable has the type and the shape of a random generator's state."""
+    if handle.op != "VarHandleOp":
+        return False
+    shape = tf.TensorShape(handle.attrs["shape"].shape)
+    return tf.as_dtype(handle.attrs["dtype"].type).is_integer and shape in ([2], [3])
+
+
+def reseed_generators(root: Node, functions: Functions) -> Node:
+    """Gives each copy of a random generator a random state, so that workers don't draw alike."""
+    generators = set(generators_in(root, functions))
+
+    def change(node: Node) -> Node:
+        if node.op != "AssignVariableOp" or node.inputs[0] not in generators:
+            return node
+        shape = const(node.inputs[1].value.shape)
+        drawn = make("RandomUniformInt", shape, const(0), const(2**30), T=tf.int64, Tout=tf.int64)
+        return node.with_inputs({1: make("Cast", drawn, SrcT=tf.int64, DstT=node.attrs["dtype"])})
+
+    return rewrite(root, change)
+
+
+def generator_states(root: Node, functions: Functions) -> list[list[int]]:
+    """The present state of each of the pipeline's random generators."""
+    generators = generators_in(root, functions)
+    given = [n for n in walk(root) if n.op == "AssignVariableOp" and n.inputs[0] in generators]
+    return [assignment.inputs[1].value.tolist() for assignment in given]
+
+
+def unseed_random_ops(graph: GraphDef) -> None:
+    """Clears the seeds of the random operations in the graph's functions.
+
+    With a seed, every worker would apply the same augmentations, and again in each epoch.
+    """
+    for function in graph.library.function:
+        for node in function.node_def:
+            if "seed" in node.attr and draws_random_numbers(node.op):
+                node.attr["seed"].i = node.attr["seed2"].i = 0
+
+
+def fix_order(graph: GraphDef) -> None:
+    """Make parallel stages give the same order on every worker, whatever its number of cores."""
+    for nodes, _ in node_lists(graph):
+        _fix_order(nodes)
+
+
+def fix_inner_order(graph: GraphDef) -> None:
+    """As `fix_order`, but only inside the user's functions."""
+    for function in graph.library.function:
+        if not function.signature.name.startswith("dsrun_"):
+            _fix_order(function.node_def)
+
+
+def _fix_order(nodes: Any) -> None:
+    """Makes these NodeDefs deterministic, and writes this host's automatic cycle lengths in."""
+    by_name = {node.name: node for node in nodes}
+    for node in nodes:
+        attrs = (
+            {attr.name for attr in private.op_definition(node.op).attr} if stem(node.op) else set()
+        )
+        if "deterministic" in attrs:
+            node.attr["deterministic"].s = b"true"
+        if "sloppy" in attrs:
+            node.attr["sloppy"].b = False
+        if inputs := _automatic_inputs(node, by_name):
+            is_parallel = stem(node.op) == "ParallelInterleave"
+            calls = constant_value(inputs[-1]) if is_parallel else math.inf
+            inputs[0].attr["value"].CopyFrom(const(_automatic_cycle(calls)).attrs["value"])
+
+
+def _automatic_inputs(node: Any, by_name: dict[str, Any]) -> list[Any]:
+    """An interleave's inputs from its cycle length on, if that is left to TensorFlow."""
+    if stem(node.op) not in ("Interleave", "ParallelInterleave"):
+        return []
+    inputs = [by_name.get(n.partition(":")[0]) for n in node.input if not n.startswith("^")]
+    tuning = inputs[1 + len(node.attr["Targuments"].list.type) :]
+    return tuning if constant_value(tuning[0]) == tf.data.AUTOTUNE else []
+
+
+def order_settings(roots: Sequence[Node], library: Library) -> list[int]:
+    """The shuffle buffers and cycle lengths, which decide the order but not the fingerprint."""
+    buffers = [argument(node, 1) for node in walk(*roots) if stem(node.op) == "Shuffle"]
+    cycles = [length for root in roots for length in cycle_lengths(root)]
+    for function in library.values():
+        by_name = {node.name: node for node in function.node_def}
+        if any(_automatic_inputs(node, by_name) for node in function.node_def):
+            return [*buffers, *cycles, _automatic_cycle(None)]
+    return [*buffers, *cycles]
+
+
+def cycle_lengths(root: Node) -> list[int]:
+    """The cycle length of each interleave. By default it depends on the host's number of cores."""
+    found = [node for node in walk(root) if stem(node.op) in ("Interleave", "ParallelInterleave")]
+    return [argument(node, first_tuning_input(node)) for node in found]
+
+
+def _automatic_cycle(calls: float | None) -> int:
+    """The cycle length that TensorFlow would pick on this host."""
+    if calls is not None and calls > 0:
+        return int(min(calls, len(os.sched_getaffinity(0))))
+    # Outside a function, TensorFlow writes its choice into the graph.
+    probe = tf.data.Dataset.range(0).interleave(
+        tf.data.Dataset.range, num_parallel_calls=tf.data.AUTOTUNE
+    )
+    return argument(parse(private.serialized_graph(probe))[0], 1)

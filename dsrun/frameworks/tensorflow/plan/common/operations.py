@@ -23,6 +23,7 @@ from dsrun.frameworks.tensorflow.private import op_definition
 
 STOP_EARLY = ("Take", "TakeWhile", "Zip", "DirectedInterleave")  # They may leave input unread.
 
+# Where what users call an operation does not follow from its name.
 _PUBLIC_NAMES = {
     "TensorSlice": "from_tensor_slices",
     "SparseTensorSlice": "from_sparse_tensor_slices",
@@ -71,7 +72,7 @@ _LIGHT = frozenset({
 
 
 class Kind(enum.Enum):
-    """The value says why the operation runs where it does."""
+    """What a dataset operation does with its input. The value is the text that `explain` shows."""
 
     SOURCE = "a source"
     MAP = "turns each element into one element"
@@ -118,7 +119,10 @@ _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()
 
 @functools.cache
 def stem(op: str) -> str | None:
-    """ "ParallelMap" for "ParallelMapDatasetV2"; None where the operation makes no dataset."""
+    """An operation's name without "Dataset" and its version, or None if it makes no dataset.
+
+    For "ParallelMapDatasetV2" that is "ParallelMap".
+    """
     match = re.fullmatch(r"(\w+)Dataset(V\d+)?", op)
     return match[1] if match and op not in ("ReduceDataset", "SaveDataset") else None
 
@@ -134,17 +138,32 @@ def is_dataset(node: Node) -> bool:
 
 
 def is_a(node: Node, *stems: str) -> bool:
+    """Whether the node is one of these dataset operations, each given by its `stem`."""
     return stem(node.op) in stems
 
 
 def sources_of(node: Node) -> list[Node]:
     """The datasets that a node reads, those that it captures or holds as elements included."""
-    return [
-        source
-        for other in node.inputs
-        for source in (sources_of(other) if other.op == "Pack" else [other])
-        if is_dataset(source)
-    ]
+    found = []
+    for other in node.inputs:
+        found += sources_of(other) if other.op == "Pack" else [other]
+    return list(filter(is_dataset, found))
+
+
+def listed_datasets(root: Node) -> list[Node]:
+    """The datasets that the pipeline's sources hold as their elements."""
+    lists = [node for node in walk(root) if kind_of(node.op) is Kind.SOURCE]
+    return [dataset for node in lists for dataset in sources_of(node)]
+
+
+def has_function(node: Node) -> bool:
+    """Whether the operation calls one function, whose captured inputs follow its own source."""
+    return "Targuments" in node.attrs
+
+
+def first_tuning_input(node: Node) -> int:
+    """The index of the first input after the captured ones, such as a cycle length."""
+    return 1 + len(node.attrs["Targuments"].list.type)
 
 
 def public_name(op: str) -> str:
@@ -154,15 +173,20 @@ def public_name(op: str) -> str:
     return _PUBLIC_NAMES.get(name, words if stem(op) else op)
 
 
+def step_name(node: Node, functions: Functions) -> str:
+    """What users call this step of their pipeline."""
+    return "from_generator" if functions.is_generator(node) else public_name(node.op)
+
+
 def argument(node: Node, index: int) -> int:
+    """The value of the node's input at `index`, which must be a constant integer."""
     return int(node.inputs[index].value)
 
 
-def drop_remainder_index(batch: Node) -> int | None:
-    """Where a batch that drops its remainder has that flag."""
-    index = len(batch.inputs) - 1
-    flagged = batch.op not in ("BatchDataset", "PaddedBatchDataset", "DenseToSparseBatchDataset")
-    return index if flagged and argument(batch, index) else None
+def drops_remainder(batch: Node) -> bool:
+    """Whether a batch operation leaves a short last batch out."""
+    has_flag = batch.op not in ("BatchDataset", "PaddedBatchDataset", "DenseToSparseBatchDataset")
+    return has_flag and bool(argument(batch, -1))
 
 
 def named_in(attrs: Mapping[str, AttrValue]) -> Iterator[str]:
@@ -180,12 +204,10 @@ def constant_value(node: Any) -> int | None:
 
 
 def draws_random_numbers(op: str) -> bool:
+    """Whether it is a stateful random operation, such as RandomUniform."""
     definition = op_definition(op)
-    return (
-        bool(definition)
-        and definition.is_stateful
-        and any(attr.name == "seed" for attr in definition.attr)
-    )
+    is_stateful = bool(definition) and definition.is_stateful
+    return is_stateful and any(attr.name == "seed" for attr in definition.attr)
 
 
 def _is_unrepeatable(op: str) -> bool:
@@ -193,14 +215,16 @@ def _is_unrepeatable(op: str) -> bool:
 
 
 def is_from_a_library(op: str) -> bool:
+    """Whether the operation is not TensorFlow's own, as those of tensorflow_text are not."""
     return not (op.startswith("_") or hasattr(tf.raw_ops, op))
 
 
 def _only_reads_a_resource(op: str) -> bool:
-    """TensorFlow marks any operation that takes a resource as stateful, such as a tokenizer.
+    """Whether a library's operation seems only to look values up, as a tokenizer does.
 
-    A library's resource travels with the graph as a value, as a vocabulary does. An operation that
-    takes one and gives only values is taken for a look-up in it.
+    TensorFlow marks any operation that takes a resource as stateful. A library's resource travels
+    with the graph as a value, as a vocabulary does. An operation that takes one and gives only
+    values is taken for a look-up in it.
     """
     definition = op_definition(op)
     takes = {argument.type for argument in definition.input_arg}
@@ -217,10 +241,14 @@ class Functions:
         self._bodies: dict[str, list[Any]] = {}
 
     def named(self, name: str) -> Any:
+        """The FunctionDef of this name."""
         return self.library[name]
 
     def _callees(self, node: Any) -> list[str]:
-        """`node` is a Node or a NodeDef. Functions that dsrun made are not looked into."""
+        """The names of the functions that a Node or a NodeDef calls directly.
+
+        Functions that dsrun made are not in the library, and so are left out.
+        """
         attrs = node.attrs if isinstance(node, Node) else node.attr
         return [name for name in (node.op, *named_in(attrs)) if name in self.library]
 
@@ -235,8 +263,13 @@ class Functions:
         return [function for name in names for function in self._bodies[name]]
 
     def ops(self, node: Any) -> set[str]:
+        """All operations in the functions that a node calls, directly or not."""
         ops = {inner.op for function in self.reached(node) for inner in function.node_def}
         return ops - set(self.library)
+
+    def ignores_errors(self, node: Node) -> bool:
+        """Whether the node is an ignore_errors, or has one in its functions."""
+        return is_a(node, "IgnoreErrors") or "IgnoreErrorsDataset" in self.ops(node)
 
     def unknown_op(self, node: Node) -> str | None:
         """An operation in the node's functions whose effect on other elements is not known."""
@@ -263,7 +296,10 @@ class Functions:
         return any(map(_is_unrepeatable, self.ops(node) - {"PyFuncStateless"}))
 
     def is_generator(self, node: Node) -> bool:
-        """from_generator is a flat_map of one dummy element, whose function makes the generator."""
+        """Whether the node is a from_generator.
+
+        That is a flat_map of one dummy element, whose function makes the generator.
+        """
         return (
             is_a(node, "FlatMap")
             and is_a(node.inputs[0], "Tensor")
@@ -271,13 +307,15 @@ class Functions:
         )
 
     def costly_ops(self, node: Node) -> set[str]:
+        """The operations in the node's functions that are too slow for every worker to repeat."""
         return {op for op in self.ops(node) - _LIGHT if not stem(op)}
 
     def are_light(self, node: Node) -> bool:
+        """Whether the node's functions have no costly operation."""
         return not self.costly_ops(node)
 
     def are_stateful(self, node: Node) -> bool:
-        """As TensorFlow's optimizer sees it."""
+        """Whether TensorFlow's optimizer takes the node's functions for stateful."""
         ops = self.ops(node) - {"Assert", "If", "While"}
         return any(op_definition(op).is_stateful for op in ops)
 
@@ -305,6 +343,7 @@ class Functions:
         return stages == [(Kind.BATCH, function.signature.input_arg[1].name)]
 
     def repeat_for_ever(self, node: Node) -> bool:
+        """Whether one of the node's functions makes an endless dataset."""
         for function in self.reached(node):
             by_name = {inner.name: inner for inner in function.node_def}
             for inner in function.node_def:
@@ -343,17 +382,17 @@ class Functions:
 
 
 def _resource(node: Node) -> Node | None:
+    """The variable or table that a node stands for, if any."""
     while node.op == "Identity":
         node = node.inputs[0]
     return node if node.op == "VarHandleOp" or "Table" in node.op else None
 
 
-def step_name(node: Node, functions: Functions) -> str:
-    return "from_generator" if functions.is_generator(node) else public_name(node.op)
-
-
 def op_modules(root: Node, library: Library) -> dict[str, str]:
-    """For each such operation, an installed module whose import loads it, or else ""."""
+    """Maps each operation that is not TensorFlow's own to a module whose import loads it.
+
+    That is an installed module, or "" if none is found.
+    """
     ops = {node.op for node in walk(root)}
     ops |= {node.op for function in library.values() for node in function.node_def}
     found = dict.fromkeys(sorted(filter(is_from_a_library, ops - set(library))), "")

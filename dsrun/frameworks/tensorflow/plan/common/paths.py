@@ -1,4 +1,8 @@
-"""Files that a pipeline reads: which ones, how large, and what relative names mean."""
+"""The files that a pipeline reads: which ones, how large they are, and what relative names mean.
+
+A *reader* here is a step, such as an interleave, whose function opens the files that its input
+lists.
+"""
 
 from __future__ import annotations
 
@@ -49,12 +53,19 @@ _CHECKED_PER_LIST = 64
 _MOST_MEASURED = 1024
 
 
+def reads_files(node: Node, functions: Functions) -> bool:
+    """Whether the node's functions open files."""
+    return not functions.ops(node).isdisjoint(READERS)
+
+
 def _strings(node: Node) -> np.ndarray:
+    """The values of a constant of strings. For any other node there are none."""
     is_text = node.op == "Const" and node.attrs["dtype"].type == tf.string
     return node.value.reshape(-1) if is_text else np.empty(0, object)
 
 
 def _size(path: bytes) -> int | None:
+    """A file's size in bytes, or None if this process finds no such file."""
     try:
         return tf.io.gfile.stat(path).length if 0 < len(path) < _LONGEST_PATH else None
     except (tf.errors.OpError, ValueError):
@@ -63,23 +74,24 @@ def _size(path: bytes) -> int | None:
 
 def are_smaller(reader: Node, limit_bytes: int) -> bool:
     """Whether the reader's input lists files that together stay under the limit."""
-    return len(_listed(reader)) <= _MOST_MEASURED and listed_bytes(reader) < limit_bytes
+    return len(_listed_names(reader)) <= _MOST_MEASURED and listed_bytes(reader) < limit_bytes
 
 
 def listed_bytes(reader: Node) -> float:
     """About how large the files are that the reader's input lists. Infinite if none is found."""
-    names = _listed(reader)
-    measured = _spread(names, _MOST_MEASURED)
+    names = _listed_names(reader)
+    measured = _sample_of(names, _MOST_MEASURED)
     found = [size for size in map(_size, measured) if size is not None]
     return sum(found) * len(names) / len(measured) if found else math.inf
 
 
-def _listed(reader: Node) -> list[bytes]:
+def _listed_names(reader: Node) -> list[bytes]:
+    """All strings in the in-memory sources before a reader."""
     lists = [node for node in walk(reader.inputs[0]) if is_a(node, "TensorSlice", "Tensor")]
     return [name for node in lists for column in node.inputs for name in _strings(column)]
 
 
-def _spread(names: Sequence[bytes] | np.ndarray, count: int) -> list[bytes]:
+def _sample_of(names: Sequence[bytes] | np.ndarray, count: int) -> list[bytes]:
     """About `count` names from all over a list. Each URL costs a round trip, so of those a few."""
     picked = [*names[:: -(-len(names) // max(count, 1)) or 1], *names[-1:]]
     urls = [name for name in picked if b"://" in name]
@@ -89,14 +101,17 @@ def _spread(names: Sequence[bytes] | np.ndarray, count: int) -> list[bytes]:
 
 
 def sample(root: Node, functions: Functions) -> list[bytes]:
-    """Absolute paths, from all over each list, that workers must be able to read."""
+    """Some of the files that the pipeline reads, as absolute paths, from all over each list.
+
+    Workers must be able to read these.
+    """
     nodes = walk(root)
-    reads = any(READERS.keys() & functions.ops(node) for node in nodes)
+    reads = any(reads_files(node, functions) for node in nodes)
     tolerant = any(is_a(node, "IgnoreErrors") for node in nodes)
     found: list[bytes] = []
     for node in nodes:
-        for names, certain in _lists(node, reads):
-            picked = _spread(names, _CHECKED_PER_LIST)
+        for names, certain in _path_lists(node, reads):
+            picked = _sample_of(names, _CHECKED_PER_LIST)
             # What the trainer can't read either may be no path, or one that is meant to be skipped.
             found += [n for n in picked if (certain and not tolerant) or _size(n) is not None]
     folder = os.getcwdb()
@@ -110,19 +125,21 @@ def are_here(reader: Node, functions: Functions) -> bool:
 
 
 def read_by(root: Node, functions: Functions) -> list[bytes]:
-    """As `sample`, but none of a list that is only passed on."""
-    is_reader = (n.op in READERS or READERS.keys() & functions.ops(n) for n in walk(root))
+    """As `sample`, but empty if this part of the pipeline only passes names on and opens none."""
+    is_reader = (n.op in READERS or reads_files(n, functions) for n in walk(root))
     return sample(root, functions) if any(is_reader) else []
 
 
-def _lists(node: Node, reads: bool) -> Iterator[tuple[np.ndarray, bool]]:
+def _path_lists(node: Node, reads: bool) -> Iterator[tuple[np.ndarray, bool]]:
+    """The lists of a node's strings that may be paths, each with whether they surely are.
+
+    `reads` says that some function of the pipeline opens files.
+    """
     if node.op in READERS and not is_a(node, "MatchingFiles"):
         yield _strings(node.inputs[READERS[node.op]]), True
     elif is_a(node, "Cache"):
-        yield (
-            np.array([name + b".index" for name in _strings(node.inputs[1]) if name], object),
-            False,  # The trainer may have yet to write it.
-        )
+        indices = [name + b".index" for name in _strings(node.inputs[1]) if name]
+        yield np.array(indices, object), False  # The trainer may have yet to write it.
     elif reads and is_a(node, "TensorSlice", "Tensor"):
         for column in node.inputs:
             yield _strings(column), "is_files" in node.attrs and node.attrs["is_files"].b
@@ -140,6 +157,7 @@ def anchor(graph: GraphDef, folder: bytes) -> None:
 
 
 def _anchor(nodes: Any, results: Any, output: Callable[[str, str], str], folder: bytes) -> None:
+    """Does that for one list of NodeDefs: the graph's own, or a function's with its `results`."""
     folder, numbers = os.path.join(folder, b""), itertools.count()
 
     def add(node: Node, *inputs: str) -> str:
@@ -148,6 +166,7 @@ def _anchor(nodes: Any, results: Any, output: Callable[[str, str], str], folder:
         return output(name, node.op)
 
     def prefixed(path: str, prefix: bytes, unless: str) -> str:
+        """Adds nodes that put `prefix` before a path, unless that matches the pattern `unless`."""
         matches = add(make("StaticRegexFullMatch", pattern=unless), path)
         joined = add(make("Add", T=tf.string), add(const(prefix, tf.string)), path)
         return add(make("SelectV2", T=tf.string), matches, path, joined)

@@ -12,6 +12,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -26,13 +27,14 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     types_of,
     walk,
 )
-from dsrun.frameworks.tensorflow.graph.stages import computed
+from dsrun.frameworks.tensorflow.graph.stages import computed, skipping
 from dsrun.frameworks.tensorflow.plan.common import seeds
-from dsrun.frameworks.tensorflow.plan.common.estimates import count
+from dsrun.frameworks.tensorflow.plan.common.estimates import Costs, count
 from dsrun.frameworks.tensorflow.plan.common.operations import (
     Kind,
     argument,
-    drop_remainder_index,
+    drops_remainder,
+    first_tuning_input,
     is_a,
     is_dataset,
     kind_of,
@@ -64,15 +66,17 @@ class Aligned:
 class Aligner:
     """Moves maps past the operations that they commute with, and remembers each result."""
 
-    def __init__(
-        self, optimize: bool, is_quick: Callable[[Node, Sequence[Node]], bool] = lambda *_: False
-    ) -> None:
-        """`is_quick` says whether a batch and the maps before it should run in one thread."""
-        self._optimize, self._is_quick = optimize, is_quick
+    def __init__(self, optimize: bool, costs: Costs | None = None) -> None:
+        """`costs` tells whether a batch and the maps before it should run in one thread."""
+        self._optimize, self._costs = optimize, costs if optimize else None
         self._known: dict[tuple[Node, bool], Aligned] = {}
 
     def align(self, node: Node, lossy: bool) -> Aligned:
-        """`lossy` says that errors are ignored further on, so a map may drop elements."""
+        """Separates the dataset into its head and its maps.
+
+        `lossy` says that errors are ignored further on. A map may then drop elements, and can't be
+        moved.
+        """
         if (node, lossy) not in self._known:
             self._known[node, lossy] = self._align(node, lossy)
         return self._known[node, lossy]
@@ -92,23 +96,24 @@ class Aligner:
             below = self.align(node.inputs[0], lossy)
             return dataclasses.replace(below, head=node.on(below.head, below.head.specs))
         if kind is Kind.BATCH:
-            below = self.align(node.inputs[0], lossy)
-            if (
-                below.regrouped
-                or (below.only_lookups and is_a(node, "Batch"))
-                or not self._is_quick(node, below.maps)
-            ):
-                return batched(node, below)
-            inline = dataclasses.replace(below, maps=tuple(map(_inline, below.maps)))
-            return dataclasses.replace(batched(node, inline), is_quick=True)
+            return self._align_batch(node, self.align(node.inputs[0], lossy))
         if kind is Kind.ZIP:
             return zipped(node, [self.align(source, lossy) for source in sources_of(node)])
         return Aligned(node)
 
+    def _align_batch(self, batch: Node, below: Aligned) -> Aligned:
+        """Moves the maps past a batch, and into its thread where that is faster."""
+        if below.regrouped or (below.only_lookups and is_a(batch, "Batch")):
+            return batched(batch, below)
+        if not (self._costs and self._costs.is_quick(batch, below.maps)):
+            return batched(batch, below)
+        inline = dataclasses.replace(below, maps=tuple(map(_inline, below.maps)))
+        return dataclasses.replace(batched(batch, inline), is_quick=True)
+
 
 def _inline(step: Node) -> Node:
-    """The map in the thread that reads it."""
-    inputs = step.inputs[: 1 + len(step.attrs["Targuments"].list.type)]
+    """The map as a sequential one, which runs in the thread that reads it."""
+    inputs = step.inputs[: first_tuning_input(step)]
     keys = "f", "Targuments", "output_types", "output_shapes", "preserve_cardinality"
     attrs = {key: step.attrs[key] for key in keys}
     inline = dataclasses.replace(step, op="MapDataset", inputs=inputs, attrs=attrs)
@@ -116,12 +121,18 @@ def _inline(step: Node) -> Node:
 
 
 def is_one_to_one(step: Node) -> bool:
-    """Without this attribute a map ends the stream when its function raises OutOfRangeError."""
+    """Whether a map surely gives one element for each input.
+
+    Without this attribute it ends the stream when its function raises OutOfRangeError.
+    """
     return step.attrs["preserve_cardinality"].b
 
 
 def by_row_number(slices: Node) -> Aligned:
-    """The head counts rows. Only the worker that owns a row touches its data."""
+    """from_tensor_slices as a range of row numbers, and a map that looks each row up.
+
+    So only the worker that owns a row touches its data.
+    """
     head = dataclasses.replace(stages.counting(int(count(slices) or 0)), name=slices.name)
     lookup = stages.mapped(
         head,
@@ -144,25 +155,24 @@ def as_constant(single: Node) -> Aligned:
 
 
 def batched(batch: Node, below: Aligned) -> Aligned:
+    """Moves maps past a batch: the head is batched, and the maps then work on whole groups.
+
+    Lookups do that as they are. Other maps become one map, which takes a group through all of them
+    and batches it. If the head's elements can't be stacked, the maps stay in the head.
+    """
     if not below.maps:
         return Aligned(batch.on(below.head))
     if not all(spec.shape.is_fully_defined() for spec in below.head.specs):
         return Aligned(batch)
-    size, drop = argument(batch, 1), drop_remainder_index(batch) is not None
+    size, drop = argument(batch, 1), drops_remainder(batch)
 
-    def stacked(specs: Specs) -> Specs:
-        first = tf.TensorShape([size if drop else None])
-        return [tf.TensorSpec(first.concatenate(spec.shape), spec.dtype) for spec in specs]
+    def declared(rows: Node) -> dict[str, Any]:
+        return signature(stages.stacked(rows.specs, size if drop else None))
 
-    groups = make(
-        "BatchDatasetV2",
-        below.head,
-        const(size),
-        const(drop, tf.bool),
-        **signature(stacked(below.head.specs)),
-    )
+    inputs = below.head, const(size), const(drop, tf.bool)
+    groups = make("BatchDatasetV2", *inputs, **declared(below.head))
     if below.only_lookups and is_a(batch, "Batch", "ParallelBatch"):
-        maps = (step.with_attrs(**signature(stacked(step.specs))) for step in below.maps)
+        maps = (step.with_attrs(**declared(step)) for step in below.maps)
         return Aligned(dataclasses.replace(groups, name=batch.name), tuple(maps))
     step = _batch_of_group(groups, below.head.specs, [*below.maps, batch])
     return Aligned(groups, (step,), only_lookups=False, regrouped=True)
@@ -170,7 +180,7 @@ def batched(batch: Node, below: Aligned) -> Aligned:
 
 def _batch_of_group(groups: Node, specs: Specs, steps: list[Node]) -> Node:
     """A map that takes a group of head elements through `steps`, the last of which batches."""
-    outer = [(node, type_of(node)) for step in steps for node in step.inputs[1:]]
+    outer = [(node, stages.type_of(node)) for step in steps for node in step.inputs[1:]]
     result = steps[-1].specs
 
     def body(*arguments: Node) -> list[Node]:
@@ -181,20 +191,15 @@ def _batch_of_group(groups: Node, specs: Specs, steps: list[Node]) -> Node:
             dataset = dataclasses.replace(step, inputs=inputs, name="")
         unchecked = [tf.TensorSpec(None, spec.dtype) for spec in result]  # sparse_batch's is wrong.
         batch = make("DatasetToSingleElement", dataset, **signature(unchecked))
-        return [batch[index] for index in range(len(result))]
+        return batch.outputs(len(result))
 
     step = stages.with_function("ParallelMapDatasetV2", "f", groups, types_of(result), body, outer)
     step = dataclasses.replace(step, inputs=(*step.inputs, const(tf.data.AUTOTUNE)))
     return step.with_attrs(deterministic="true", preserve_cardinality=True, **signature(result))
 
 
-def type_of(node: Node) -> tf.DType:
-    if node.op in ("Const", "Identity", "Pack"):
-        return tf.as_dtype(node.attrs["dtype" if node.op == "Const" else "T"].type)
-    return tf.variant if "Dataset" in node.op else tf.resource
-
-
 def zipped(node: Node, branches: list[Aligned]) -> Aligned:
+    """Moves maps past a zip: the heads are zipped, and each map works on its own components."""
     head = dataclasses.replace(stages.zipped(*(b.head for b in branches)), name=node.name)
     parts = [list(branch.head.specs) for branch in branches]
     maps = []
@@ -223,8 +228,7 @@ def _widened(step: Node, before: Specs, own: Specs, after: Specs) -> Node:
             Tin=types_of(own) + captured,
             Tout=types_of(step.specs),
         )
-        results = [call[index] for index in range(len(step.specs))]
-        return [*arguments[:first], *results, *arguments[stop:width]]
+        return [*arguments[:first], *call.outputs(len(step.specs)), *arguments[stop:width]]
 
     function = Function(types_of([*before, *own, *after]) + captured, types_of(specs), body)
     return step.with_attrs(f=function, use_inter_op_parallelism=True, **signature(specs))
@@ -249,31 +253,34 @@ def seek(node: Node, start: Node, *, in_stretches: bool = False) -> Node:
         return node.on(below(node.inputs[0], start))
     if kind is Kind.ZIP:
         return node.with_inputs({i: below(source, start) for i, source in enumerate(node.inputs)})
-    size = argument(node, 1) if _has_size(node) else -1
-    if in_stretches and size > 0 and is_a(node, "Batch") and (quick := _row_numbers(node, start)):
-        return quick
-    if size >= 0 and (kind is Kind.BATCH or is_a(node, "Shard")):
+    if is_a(node, "Repeat") and _has_equal_passes(node):
+        return _seek_repeat(node, start)
+    if not _has_size(node) or (size := argument(node, 1)) < 0:
+        return skipping(node, start)
+    if in_stretches and size > 0:
+        if is_a(node, "Batch") and (quick := _seek_row_batches(node, start)):
+            return quick
+        if is_a(node, "Shuffle") and _is_endless_and_seekable(node.inputs[0]):
+            return _seek_in_stretches(node, start, _stretch_length(node))
+    if kind is Kind.BATCH or is_a(node, "Shard"):
         return node.on(below(node.inputs[0], computed("Mul", start, size)))
-    if size >= 0 and is_a(node, "Skip"):
+    if is_a(node, "Skip"):
         return below(node.inputs[0], computed("AddV2", start, size))
-    if size >= 0 and is_a(node, "Take"):
+    if is_a(node, "Take"):
         passed = computed("Minimum", start, size)
         rest = computed("Sub", size, passed)
         return node.with_inputs({0: below(node.inputs[0], passed), 1: rest})
-    if is_a(node, "Repeat") and _has_like_passes(node):
-        return _repeat(node, start)
-    if in_stretches and size > 0 and is_a(node, "Shuffle") and _is_endless(node.inputs[0]):
-        return _stretches(node, start, _stretch_of(node))
-    return stages.skipping(node, start)
+    return skipping(node, start)
 
 
 def _has_size(node: Node) -> bool:
+    """Whether the node's second input is a constant count, such as a batch size."""
     kinds = Kind.BATCH, Kind.POSITIONAL, Kind.SHUFFLE
     return kind_of(node.op) in kinds and node.inputs[1].op == "Const"
 
 
-def _has_like_passes(repeat: Node) -> bool:
-    """Whether each has one known length, and draws the seeds of each of its shuffles once."""
+def _has_equal_passes(repeat: Node) -> bool:
+    """Whether each pass of a repeat has one known length, and starts each of its shuffles once."""
     source = repeat.inputs[0]
     is_counted = all(
         kind_of(node.op) in _COUNTED or (kind_of(node.op) is Kind.MAP and is_one_to_one(node))
@@ -283,20 +290,21 @@ def _has_like_passes(repeat: Node) -> bool:
     return is_finite and argument(repeat, 1) != 0 and not seeds.redraws(source)
 
 
-def _is_endless(node: Node) -> bool:
-    """And can seek."""
+def _is_endless_and_seekable(node: Node) -> bool:
+    """Whether it is an endless repeat of equal passes, maybe batched, sharded or skipped."""
     while kind_of(node.op) is Kind.BATCH or is_a(node, "Shard", "Skip"):
         node = node.inputs[0]
-    return is_a(node, "Repeat") and argument(node, 1) < 0 and _has_like_passes(node)
+    return is_a(node, "Repeat") and argument(node, 1) < 0 and _has_equal_passes(node)
 
 
-def _repeat(node: Node, start: Node) -> Node:
+def _seek_repeat(node: Node, start: Node) -> Node:
+    """A repeat from position `start` on: the rest of that position's pass, and the later passes."""
     source, times = node.inputs[0], argument(node, 1)
     length, stop = int(count(source) or 0), stages.ENDLESS if times < 0 else times
     first = computed("Minimum", computed("FloorDiv", start, length), stop - 1)
 
     def rest_of(dataset: Node, number: Node) -> Node:
-        return seek(dataset, _within(start, number, length))
+        return seek(dataset, _offset_in(start, number, length))
 
     if any(map(seeds.changes_each_time, walk(source))):
         passes = stages.counting(stop, first)
@@ -306,18 +314,22 @@ def _repeat(node: Node, start: Node) -> Node:
     return make("ConcatenateDataset", rest_of(source, first), later, **signature(node.specs))
 
 
-def _stretch_of(shuffle: Node) -> int:
+def _stretch_length(shuffle: Node) -> int:
     return max(_STRETCH, 64 * argument(shuffle, 1))
 
 
-def _row_numbers(batch: Node, start: Node) -> Node | None:
+def _seek_row_batches(batch: Node, start: Node) -> Node | None:
     """Batches of endlessly repeated row numbers, where seeking adds no stage for each row.
 
     The rows are counted on through all passes, and each batch is brought back into range.
     """
     shuffle = batch.inputs[0] if is_a(batch.inputs[0], "Shuffle") else None
     repeat, size = (shuffle or batch).inputs[0], argument(batch, 1)
-    if not (is_a(repeat, "Repeat") and _is_endless(repeat) and is_a(repeat.inputs[0], "Range")):
+    if not (
+        is_a(repeat, "Repeat")
+        and _is_endless_and_seekable(repeat)
+        and is_a(repeat.inputs[0], "Range")
+    ):
         return None
     rows = repeat.inputs[0]
     if rows.specs != [stages.INDEX] or (argument(rows, 0), argument(rows, 2)) != (0, 1):
@@ -325,52 +337,59 @@ def _row_numbers(batch: Node, start: Node) -> Node | None:
     if shuffle is None:
         batches = batch.on(stages.counting(stages.ENDLESS, computed("Mul", start, size)))
     elif _has_size(shuffle) and argument(shuffle, 1) > 0:
-        length = -(-_stretch_of(shuffle) // size)
+        length = -(-_stretch_length(shuffle) // size)
 
         def stretch(number: Node) -> Node:
             first = computed("Mul", number, length * size)
             source = rows.with_inputs({0: first, 1: computed("AddV2", first, length * size)})
             mixed = seeds.drawn(shuffle.on(source), computed("Sub", number, 1))
-            return stages.skipping(batch.on(mixed), _within(start, number, length))
+            return batch.on(mixed)
 
-        numbers = stages.counting(stages.ENDLESS, computed("FloorDiv", start, length))
-        batches = stages.for_each(numbers, stretch)
+        batches = _chained_from(start, length, stretch)
     else:
         return None
-    return stages.mapped(
-        batches, batch.specs, lambda n: [computed("FloorMod", n, argument(rows, 1))]
-    )
+    row_count = argument(rows, 1)
+    return stages.mapped(batches, batch.specs, lambda n: [computed("FloorMod", n, row_count)])
 
 
-def _stretches(shuffle: Node, start: Node, length: int) -> Node:
+def _seek_in_stretches(shuffle: Node, start: Node, length: int) -> Node:
+    """An endless shuffle from `start` on, as one shuffle for each stretch of `length` elements."""
+
     def stretch(number: Node) -> Node:
         source = seek(shuffle.inputs[0], computed("Mul", number, length))
         source = make("TakeDataset", source, const(length), **signature(shuffle.specs))
-        mixed = seeds.drawn(shuffle.on(source), computed("Sub", number, 1))
-        return stages.skipping(mixed, _within(start, number, length))
+        return seeds.drawn(shuffle.on(source), computed("Sub", number, 1))
 
+    return _chained_from(start, length, stretch)
+
+
+def _chained_from(start: Node, length: int, stretch: Callable[[Node], Node]) -> Node:
+    """Endless stretches of this length, each made from its number, from position `start` on."""
     numbers = stages.counting(stages.ENDLESS, computed("FloorDiv", start, length))
-    return stages.for_each(numbers, stretch)
+    return stages.for_each(numbers, lambda n: skipping(stretch(n), _offset_in(start, n, length)))
 
 
-def _within(start: Node, number: Node, length: int) -> Node:
+def _offset_in(start: Node, number: Node, length: int) -> Node:
+    """How far `start` lies into the pass or stretch of this number. For later ones that is 0."""
     return computed("Maximum", computed("Sub", start, computed("Mul", number, length)), 0)
 
 
 def skip_taken(dataset: Node, taken: Sequence[Sequence[int]]) -> Node:
-    """Each list says how many elements each of some ranks took in turn, of what was left."""
+    """The dataset without the elements that ranks have consumed before a state was saved.
+
+    `taken` has a list for each earlier run. It says how many elements each rank of that run took,
+    in turn, of what was left by then.
+    """
     start = 0
     for counts in taken:
         start += min(counts) * len(counts)
         if left := [row >= count for row in range(min(counts), max(counts)) for count in counts]:
-            dataset, start = _only(seek(dataset, const(start)), left), 0
+            dataset, start = _without_flagged_off(seek(dataset, const(start)), left), 0
     return seek(dataset, const(start))
 
 
-def _only(dataset: Node, flags: Sequence[bool]) -> Node:
-    """Without those of its first elements whose flag is off."""
-    declared = signature([stages.FLAG])
-    always = stages.single([const(True, tf.bool)], [stages.FLAG])
-    always = make("RepeatDataset", always, const(-1), **declared)
+def _without_flagged_off(dataset: Node, flags: Sequence[bool]) -> Node:
+    """Drops those of the dataset's first elements whose flag is false."""
+    always = stages.endlessly(stages.single([const(True, tf.bool)], [stages.FLAG]))
     first = stages.sliced([const(flags, tf.bool)], [stages.FLAG])
-    return stages.labelled_by(make("ConcatenateDataset", first, always, **declared), dataset)
+    return stages.labelled_by(stages.concatenated(first, always), dataset)

@@ -1,6 +1,10 @@
 """Sends a pipeline's Python functions along with its graph. See runner.common.python_calls.
 
-While the functions are pickled, they are looked through for what a copy would get wrong.
+A graph names each tf.py_function, tf.numpy_function or generator by a *token*, which means
+something only in the process that made it. `attach` pickles those functions into the graph, and
+redirects each call to the worker's copy. While they are pickled, `CodeInspection` looks through
+them for what a copy would get wrong. `stateful` finds the functions that must stay in the trainer
+instead.
 """
 
 from __future__ import annotations
@@ -36,7 +40,6 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
 from dsrun.frameworks.tensorflow.plan.common.operations import (
     PYTHON_CALLS,
     Functions,
-    is_a,
     is_dataset,
     public_name,
 )
@@ -48,7 +51,7 @@ from dsrun.net import blobs
 Callables = dict[bytes, Any]  # By token.
 
 # What has been found out about the program's functions, by their tokens.
-_STATE: BoundedDict[bytes, frozenset[str]] = BoundedDict(10_000)
+_CHANGING_VARIABLES: BoundedDict[bytes, frozenset[str]] = BoundedDict(10_000)
 _UNSENDABLE: BoundedDict[bytes, str] = BoundedDict(10_000)
 
 # Each task has its own variables, and any function can find one by name, however deeply nested.
@@ -61,13 +64,16 @@ _HANDLE = make(
 
 
 def tokens_of(node: Node, functions: Functions, ops: Collection[str] = PYTHON_CALLS) -> list[bytes]:
-    """Of the Python functions that a node calls."""
+    """The tokens of the Python functions that a node calls through one of these operations."""
     inner = (each for function in functions.reached(node) for each in function.node_def)
     return [call.attr["token"].s for call in inner if call.op in ops]
 
 
 def callables(root: Node, functions: Functions) -> Callables:
-    """TensorFlow forgets a Python function unless something holds it, as the result does."""
+    """The pipeline's Python functions, by their tokens.
+
+    TensorFlow forgets such a function unless something holds it, as the result does.
+    """
     calls = ((token, node) for node in walk(root) for token in tokens_of(node, functions))
     return {token: _look_up(token.decode(), node) for token, node in calls}
 
@@ -80,38 +86,44 @@ class Step(NamedTuple):
 
 
 def steps_among(nodes: Sequence[Node], functions: Functions) -> list[Step]:
+    """Those of the nodes whose Python code may keep state."""
     found = ((tokens_of(n, functions, PYTHON_CALLS - {"PyFuncStateless"}), n) for n in nodes)
     return [Step(tokens, functions.is_generator(node)) for tokens, node in found if tokens]
 
 
 def note_state(step: Step, names: Collection[str]) -> None:
-    """From now on, plans keep it in the trainer. `names` are those of the variables that change."""
-    _STATE.update(dict.fromkeys(step.tokens, frozenset(names)))
+    """Records that a step changes these variables, so that later plans keep it in the trainer."""
+    _CHANGING_VARIABLES.update(dict.fromkeys(step.tokens, frozenset(names)))
 
 
 def has_new_state(sent: SentFunctions) -> bool:
-    return any(step.tokens[0] in _STATE for step in sent.steps)
+    """Whether a step that workers run has been found to keep state since it was sent."""
+    return any(step.tokens[0] in _CHANGING_VARIABLES for step in sent.steps)
 
 
 def stateful(root: Node, functions: Functions, found: Callables) -> dict[bytes, str]:
-    """The functions that keep state, or use that of another, each with the reason."""
+    """Why each function must stay in the trainer, by token, for those that must.
+
+    Such a function keeps state, uses that of another one, or can't be pickled.
+    """
     steps, changing = steps_among(walk(root), functions), set[Variable]()
     watches = [Watch([found[token] for token in step.tokens]) for step in steps]
     for step, watch in zip(steps, watches):
-        names = set(_STATE.get(step.tokens[0], ()))
+        names = set(_CHANGING_VARIABLES.get(step.tokens[0], ()))
         if step.is_source:  # A trial on a worker might take elements from a queue.
-            names.update(name for code in watch.codes for name in counted(code))
+            names.update(name for code in watch.codes for name in incremented_names(code))
         changing |= watch.iterators | {each for each in watch.variables if each.name in names}
     reasons = {token: _UNSENDABLE[token] for token in found if token in _UNSENDABLE}
     for step, watch in zip(steps, watches):
         used = {each.name for each in changing & (watch.variables | watch.iterators)}
-        if used := used or set(_STATE.get(step.tokens[0], ())):
+        if used := used or set(_CHANGING_VARIABLES.get(step.tokens[0], ())):
             why = f"its Python code has state in {', '.join(sorted(used))}"
             reasons |= dict.fromkeys(step.tokens, why)
     return reasons
 
 
 def _look_up(token: str, caller: Node) -> Any:
+    """The Python function that TensorFlow has registered under this token."""
     if token.startswith("dsrun"):
         raise PipelineError(
             "This pipeline already reads from a dsrun service, and can't be sent again. Send the "
@@ -126,7 +138,7 @@ def _look_up(token: str, caller: Node) -> Any:
 
 
 class UnsendableError(PipelineError):
-    """Later plans keep these functions in the trainer, if they can."""
+    """Some Python functions can't be pickled. Later plans keep them in the trainer, if they can."""
 
 
 class SentFunctions(NamedTuple):
@@ -139,14 +151,6 @@ class SentFunctions(NamedTuple):
     folder: bytes
 
 
-class Attached(NamedTuple):
-    """A graph for a process that has none of its Python functions."""
-
-    work: Node
-    sent: SentFunctions
-    inspection: CodeInspection
-
-
 def attach(
     work: Node,
     undivided: Node,
@@ -156,22 +160,24 @@ def attach(
     *,
     tolerant: bool = False,
     watched: Sequence[Step] = (),
-) -> Attached:
-    """The functions are looked for in `undivided`, where dsrun has not yet wrapped any.
+) -> tuple[Node, SentFunctions, CodeInspection]:
+    """Makes the graph `work` carry its Python functions, and call the copies that it loads.
 
-    `tolerant` says that errors are ignored after `work`.
+    Returns the new graph, what it carries, and what was found in that code.
+
+    The functions are looked for in `undivided`, where dsrun has not yet wrapped any. `key` signs
+    the pickle, and `folder` is where relative paths start. `tolerant` says that errors are ignored
+    after `work`. Workers report it if one of the `watched` steps changes its state.
     """
     nodes = walk(undivided)
     reached = {f.signature.name: f for node in nodes for f in functions.reached(node)}
     found = callables(undivided, functions)
-    tolerant |= any(
-        is_a(node, "IgnoreErrors") or "IgnoreErrorsDataset" in functions.ops(node) for node in nodes
-    )
+    tolerant |= any(map(functions.ignores_errors, nodes))
     sent = SentFunctions(found, list(watched), tolerant, key, folder)
     try:
         parts, inspection = _pickled(sent)
     except PipelineError as error:
-        raise _blamed(sent, error) from error.__cause__
+        raise _note_unsendable(sent, error) from error.__cause__
     # Each large array is a constant of its own, so it is sent again only if it has changed.
     signed, *apart = ((const(np.frombuffer(part, np.uint8), tf.uint8), tf.uint8) for part in parts)
     arguments = [signed, (const(folder, tf.string), tf.string), *apart]
@@ -195,12 +201,14 @@ def attach(
         )
         return dataclasses.replace(node, controls=controls, defines=defines)
 
-    work = rewrite(work, change)
-    return Attached(work, sent, inspection)
+    return rewrite(work, change), sent, inspection
 
 
 def digest(sent: SentFunctions) -> str:
-    """Of what workers would get now, or empty. Comparing installed packages would take too long."""
+    """A digest of the functions as they would be sent now, or "" if they can't be pickled.
+
+    It leaves out the installed packages, since comparing those would take too long.
+    """
     try:
         return blobs.name_of(_pickled(sent, with_packages=False)[0])
     except PipelineError:
@@ -210,7 +218,10 @@ def digest(sent: SentFunctions) -> str:
 def _pickled(
     sent: SentFunctions, *, with_packages: bool = True
 ) -> tuple[list[Any], CodeInspection]:
-    """The signed pickle, and then the buffers that it leaves out."""
+    """Pickles the functions, and tells what was found in them on the way.
+
+    The list has the signed pickle, and then the large buffers that it leaves out.
+    """
     attempts: list[CodeInspection] = []
     steps = [[sent.functions[token] for token in step.tokens] for step in sent.steps]
 
@@ -238,7 +249,8 @@ def _pickled(
     return [data, *apart], attempts[-1]
 
 
-def _blamed(sent: SentFunctions, error: PipelineError) -> PipelineError:
+def _note_unsendable(sent: SentFunctions, error: PipelineError) -> PipelineError:
+    """Records which functions can't be pickled on their own, and returns the error to raise."""
     for token, function in sent.functions.items():
         try:
             _pickled(sent._replace(functions={token: function}, steps=[]), with_packages=False)
@@ -276,16 +288,19 @@ class CodeInspection:
     """Collects the late imports, counters and random generators that the pickler meets."""
 
     def __init__(self, ignores_errors: bool) -> None:
-        """Where errors are ignored, a fault that shows only in a call loses data in silence."""
+        """Where errors are ignored it is stricter, since a failing call would lose data unseen."""
         self._ignores_errors = ignores_errors
         self.late_imports = _Names()
         self.counters: list[str] = []
         self.generators: list[Any] = []
 
     def substitute(self, obj: Any) -> Any:
+        """Looks at an object that is about to be pickled, and returns what takes its place."""
         if isinstance(obj, types.FunctionType) and is_own(obj.__globals__.get("__name__", "")):
             if obj.__name__ != "__init__":
-                self.counters += [f"{name} in {obj.__name__}" for name in counted(obj.__code__)]
+                self.counters += [
+                    f"{name} in {obj.__name__}" for name in incremented_names(obj.__code__)
+                ]
             if self._ignores_errors:
                 self.late_imports.update(filter(_is_importable, _imported(obj.__code__)))
         # An object often holds the very dataset that its method is mapped over, and never reads it.
@@ -297,13 +312,14 @@ class CodeInspection:
 
 
 class _Names(set[str]):
-    """Pickled after the functions, when it is complete."""
+    """A set that is pickled as a sorted list. It comes after the functions, so it is complete."""
 
     def __reduce__(self) -> Any:
         return list, (sorted(self),)
 
 
 def _imported(code: types.CodeType) -> Iterator[str]:
+    """The top-level packages that the code, or a function inside it, imports when it runs."""
     for step in dis.get_instructions(code):
         if step.opname == "IMPORT_NAME":
             yield step.argval.partition(".")[0]
@@ -315,7 +331,7 @@ def _is_importable(name: str) -> bool:
     return bool(name) and (name in sys.modules or importlib.util.find_spec(name) is not None)
 
 
-def counted(code: types.CodeType) -> Iterator[str]:
+def incremented_names(code: types.CodeType) -> Iterator[str]:
     """The globals, outer variables and attributes that the code changes with +=."""
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("ROT_TWO", "SWAP")]
     for step, store in zip(steps, steps[1:]):

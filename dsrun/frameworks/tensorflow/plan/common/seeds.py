@@ -1,7 +1,9 @@
 """Shuffles that all workers run alike, and that change from epoch to epoch as they do locally.
 
-Each epoch is a new graph on the workers, so TensorFlow's own count of epochs starts again every
-time. The seeds of each shuffle therefore become constants, which are set for each epoch.
+A shuffle has two seeds. If it reshuffles, each of its passes takes the next *draw*: a new pair of
+seeds that TensorFlow derives from those two. Each epoch is a new graph on the workers, so
+TensorFlow's own count of draws would start again every time. `make_settable` therefore turns the
+seeds of each shuffle into named constants, and `constants_for` gives their values in an epoch.
 """
 
 from __future__ import annotations
@@ -18,6 +20,7 @@ import tensorflow as tf
 from dsrun.frameworks.tensorflow.graph import stages
 from dsrun.frameworks.tensorflow.graph.eager import drawn_seeds
 from dsrun.frameworks.tensorflow.graph.nodes import Node, const, make, rewrite, signature, walk
+from dsrun.frameworks.tensorflow.plan.common import operations
 from dsrun.frameworks.tensorflow.plan.common.operations import Kind, argument, is_a, kind_of, stem
 
 FIRST_SEED_INPUT = {"Shuffle": 2, "ShuffleAndRepeat": 2, "Random": 0}
@@ -33,7 +36,10 @@ class Seeds(NamedTuple):
     stride: int
 
     def at(self, epoch: int) -> tuple[int, int]:
-        """Draw -1 is the seeds themselves; the others are those of TensorFlow's seed generator."""
+        """The pair of seeds for an epoch, as TensorFlow's seed generator would draw it.
+
+        Draw -1 stands for the two seeds themselves.
+        """
         draw = self.offset + epoch * self.stride
         if draw < 0:
             return self.seed, self.seed2
@@ -49,94 +55,18 @@ class Seeds(NamedTuple):
         return int(numbers[2 * half]), int(numbers[2 * half + 1])
 
 
-def in_pass(root: Node, number: Node) -> Node:
-    """A repeat's input as it is in one pass, if that starts each of its shuffles once."""
-    return rewrite(root, lambda node: drawn(node, number) if changes_each_time(node) else node)
-
-
-def drawn(node: Node, draw: Node) -> Node:
-    """A shuffle with the fixed seeds of one draw. It is Seeds.at, inside a graph."""
-    first = FIRST_SEED_INPUT[stem(node.op) or ""]
-    given = node.inputs[first : first + 2]
-    if (index := number_of(node)) is not None and node.inputs[-1].name == start_names(index)[0]:
-        draw = stages.computed("AddV2", draw, _first_draw(index))
-        node = node.with_inputs({len(node.inputs) - 1: make("DummySeedGenerator")})
-
-    def vector(*numbers: Node) -> Node:
-        packed = make("Pack", *numbers, N=len(numbers), T=tf.int64)
-        return make("Bitcast", packed, T=tf.int64, type=tf.uint64)
-
-    counter = vector(stages.computed("FloorDiv", draw, 2), given[1])
-    numbers = make(
-        "StatelessRandomUniformFullIntV2",
-        *(const([4], tf.int32), vector(given[0]), counter, const(1, tf.int32)),
-        dtype=tf.uint32,
-        Tshape=tf.int32,
-    )
-    numbers = make("Cast", numbers, SrcT=tf.uint32, DstT=tf.int64)
-    half = stages.computed("Mul", stages.computed("FloorMod", draw, 2), 2)
-    is_given, inputs = stages.computed("Less", draw, 0), {}
-    for index, seed in enumerate(given):
-        number = stages.row_of(numbers, tf.int64, stages.computed("AddV2", half, index))
-        inputs[first + index] = stages.computed("SelectV2", is_given, seed, number)
-    return _fixed(node.with_inputs(inputs))
-
-
-def _fixed(node: Node) -> Node:
-    return node.with_attrs(**{key: False for key in _CHANGES if key in node.attrs})
-
-
-def shuffled_once(source: Node, size: int) -> Node:
-    """In an order that is the same in every pass, on every worker."""
-    shuffle = make("ShuffleDataset", source, const(size), const(1), const(1))
-    return shuffle.with_attrs(reshuffle_each_iteration=False, **signature(source.specs))
-
-
-def node_names(index: int) -> tuple[str, str]:
-    return f"dsrun_seed_{index}", f"dsrun_seed2_{index}"
-
-
-def start_names(index: int) -> tuple[str, str]:
-    """Of a repeated shuffle's generator, and of the number of draws that this has made."""
-    return f"dsrun_generator_{index}", f"dsrun_draws_{index}"
-
-
-@functools.cache  # A graph can have only one node of a name.
-def _first_draw(index: int) -> Node:
-    return const(0, name=start_names(index)[1])
-
-
-def number_of(node: Node) -> int | None:
-    """A shuffle's place among the seeds that `make_settable` has returned."""
-    name = node.inputs[FIRST_SEED_INPUT[stem(node.op) or ""]].name if is_seeded_op(node) else ""
-    return int(name.rpartition("_")[2]) if name.startswith("dsrun_seed_") else None
-
-
-def generators(original: Node, settable: Node) -> list[bytes]:
-    """What identifies each of those shuffles in this process, or nothing."""
-    numbers = {node.name: number_of(node) for node in walk(settable)}
-    found = {
-        numbers.get(node.name): _generator(node) for node in filter(is_seeded_op, walk(original))
-    }
-    return [
-        found.get(number, b"") for number in sorted(n for n in numbers.values() if n is not None)
-    ]
-
-
-def constants_for(epoch: int, all_seeds: Sequence[Sequence[int]]) -> dict[str, int]:
-    """The value of each seed's node in an epoch."""
-    return {
-        name: value
-        for index, fields in enumerate(all_seeds)
-        for name, value in zip(node_names(index), Seeds(*fields).at(epoch))
-    }
+def first_seed_input(node: Node) -> int:
+    """The index of the first of the two seeds among the inputs of a shuffle or Dataset.random."""
+    return FIRST_SEED_INPUT[stem(node.op) or ""]
 
 
 def is_seeded_op(node: Node) -> bool:
+    """Whether the node takes seeds as inputs: a shuffle or Dataset.random, seeded or not."""
     return stem(node.op) in FIRST_SEED_INPUT and kind_of(node.op) is not Kind.UNKNOWN
 
 
 def changes_each_time(node: Node) -> bool:
+    """Whether it is a shuffle or Dataset.random that takes a new draw for each pass."""
     return is_seeded_op(node) and any(key in node.attrs and node.attrs[key].b for key in _CHANGES)
 
 
@@ -146,7 +76,7 @@ def repeated_nodes(root: Node) -> set[str]:
     for node in walk(root):
         if is_a(node, "Repeat", "ShuffleAndRepeat"):
             names |= {other.name for other in walk(node.inputs[0])}
-        elif "Targuments" in node.attrs:  # A function may read a captured dataset many times.
+        elif operations.has_function(node):  # A function may read a captured dataset many times.
             names |= {other.name for other in walk(*node.inputs[1:])}
         if is_a(node, "ShuffleAndRepeat"):
             names.add(node.name)
@@ -174,7 +104,11 @@ def racing_node(heads: list[Node], root: Node) -> Node | None:
 
 
 def make_settable(root: Node, frozen: set[str], shared: bool) -> tuple[Node, list[Seeds]]:
-    """`frozen` names nodes that a cache froze. Unless `shared`, workers may shuffle differently."""
+    """Turns the seeds of each shuffle into named constants. Returns the graph and the seeds.
+
+    `frozen` names the nodes whose first order a cache would have kept. A shuffle without a seed
+    gets one if the workers' order must be `shared`, and is otherwise left to differ between them.
+    """
     repeated = repeated_nodes(root) - frozen
     users = collections.Counter(_generator(node) for node in walk(root) if is_seeded_op(node))
     seen: collections.Counter[bytes] = collections.Counter()
@@ -183,7 +117,7 @@ def make_settable(root: Node, frozen: set[str], shared: bool) -> tuple[Node, lis
     def change(node: Node) -> Node:
         if not is_seeded_op(node):
             return node
-        first = FIRST_SEED_INPUT[stem(node.op) or ""]
+        first = first_seed_input(node)
         given = argument(node, first), argument(node, first + 1)
         changing, generator = changes_each_time(node), _generator(node)
         inputs = {len(node.inputs) - 1: make("DummySeedGenerator")} if generator else {}
@@ -218,8 +152,91 @@ def _generator(node: Node) -> bytes:
 
 
 def _unseeded(node: Node, changing: bool, generator: bytes) -> tuple[int, int]:
+    """Picks the seeds for a shuffle that the user gave none."""
     if changing or not generator or not is_a(node, "Shuffle"):
         return secrets.randbits(62) + 1, secrets.randbits(62)
     # shuffle(reshuffle_each_iteration=False) picked its one order when it was made. take() and
     # skip() of it must stay disjoint, wherever each of them runs.
     return drawn_seeds(node.on(stages.counting(1), [stages.INDEX]))
+
+
+def constants_for(epoch: int, all_seeds: Sequence[Sequence[int]]) -> dict[str, int]:
+    """The value of each seed's node in an epoch."""
+    return {
+        name: value
+        for index, fields in enumerate(all_seeds)
+        for name, value in zip(node_names(index), Seeds(*fields).at(epoch))
+    }
+
+
+def generators(original: Node, settable: Node) -> list[bytes]:
+    """For each numbered shuffle, the handle of its seed generator in this process, or b""."""
+    numbers = {node.name: number_of(node) for node in walk(settable)}
+    shuffles = filter(is_seeded_op, walk(original))
+    found = {numbers.get(node.name): _generator(node) for node in shuffles}
+    return [found.get(n, b"") for n in sorted(n for n in numbers.values() if n is not None)]
+
+
+def number_of(node: Node) -> int | None:
+    """A shuffle's place among the seeds that `make_settable` has returned."""
+    name = node.inputs[first_seed_input(node)].name if is_seeded_op(node) else ""
+    return int(name.rpartition("_")[2]) if name.startswith("dsrun_seed_") else None
+
+
+def node_names(index: int) -> tuple[str, str]:
+    """The names of the constants that hold the two seeds of the shuffle with this number."""
+    return f"dsrun_seed_{index}", f"dsrun_seed2_{index}"
+
+
+def start_names(index: int) -> tuple[str, str]:
+    """The names of a repeated shuffle's seed generator, and of its count of earlier draws."""
+    return f"dsrun_generator_{index}", f"dsrun_draws_{index}"
+
+
+def in_pass(root: Node, number: Node) -> Node:
+    """A repeat's input as it is in one pass, if that starts each of its shuffles once."""
+    return rewrite(root, lambda node: drawn(node, number) if changes_each_time(node) else node)
+
+
+def drawn(node: Node, draw: Node) -> Node:
+    """A shuffle with the fixed seeds of one draw. It is Seeds.at, inside a graph."""
+    first = first_seed_input(node)
+    given = node.inputs[first : first + 2]
+    if (index := number_of(node)) is not None and node.inputs[-1].name == start_names(index)[0]:
+        draw = stages.computed("AddV2", draw, _first_draw(index))
+        node = node.with_inputs({len(node.inputs) - 1: make("DummySeedGenerator")})
+
+    def vector(*numbers: Node) -> Node:
+        packed = make("Pack", *numbers, N=len(numbers), T=tf.int64)
+        return make("Bitcast", packed, T=tf.int64, type=tf.uint64)
+
+    counter = vector(stages.computed("FloorDiv", draw, 2), given[1])
+    numbers = make(
+        "StatelessRandomUniformFullIntV2",
+        *(const([4], tf.int32), vector(given[0]), counter, const(1, tf.int32)),
+        dtype=tf.uint32,
+        Tshape=tf.int32,
+    )
+    numbers = make("Cast", numbers, SrcT=tf.uint32, DstT=tf.int64)
+    half = stages.computed("Mul", stages.computed("FloorMod", draw, 2), 2)
+    is_given, inputs = stages.computed("Less", draw, 0), {}
+    for index, seed in enumerate(given):
+        number = stages.row_of(numbers, tf.int64, stages.computed("AddV2", half, index))
+        inputs[first + index] = stages.computed("SelectV2", is_given, seed, number)
+    return _fixed(node.with_inputs(inputs))
+
+
+def _fixed(node: Node) -> Node:
+    """The shuffle without reshuffling, so that it uses its seeds as they are."""
+    return node.with_attrs(**{key: False for key in _CHANGES if key in node.attrs})
+
+
+def shuffled_once(source: Node, size: int) -> Node:
+    """Shuffles `source` into an order that is the same in every pass, on every worker."""
+    shuffle = make("ShuffleDataset", source, const(size), const(1), const(1))
+    return shuffle.with_attrs(reshuffle_each_iteration=False, **signature(source.specs))
+
+
+@functools.cache  # A graph can have only one node of a name.
+def _first_draw(index: int) -> Node:
+    return const(0, name=start_names(index)[1])

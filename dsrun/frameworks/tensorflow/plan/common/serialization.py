@@ -28,9 +28,11 @@ from dsrun.net.messages.data import ConstantValue
 GRAPH_LIMIT_BYTES = 2**31 - 1  # Protobuf's.
 
 _LARGE_BYTES = 16 * 1024
+_known: weakref.WeakKeyDictionary[Node, Constant | None] = weakref.WeakKeyDictionary()
 
 
 def read_graph(dataset: tf.data.Dataset) -> tuple[Node, Library]:
+    """The dataset's last node and its graph functions. Raises PipelineError if it can't be sent."""
     if not isinstance(dataset, tf.data.Dataset):
         raise PipelineError(f"Expected a tf.data.Dataset, not a {type(dataset).__name__}.")
     if not tf.executing_eagerly():
@@ -66,7 +68,10 @@ def read_graph(dataset: tf.data.Dataset) -> tuple[Node, Library]:
 
 
 def _with_sound_shapes(root: Node) -> Node:
-    """TensorFlow declares a scalar where it concatenates shapes of unknown or unequal rank."""
+    """Marks shapes as unknown where TensorFlow has declared wrong ones.
+
+    It declares a scalar where it concatenates shapes of unknown or unequal rank.
+    """
     unsound: set[Node] = set()
 
     def change(node: Node) -> Node:
@@ -86,10 +91,12 @@ def _with_sound_shapes(root: Node) -> Node:
 
 
 def _cause(error: tf.errors.OpError) -> str:
+    """TensorFlow's message as a sentence, without the names of its nodes."""
     return error.message.rpartition("}} ")[2].partition(" [Op:")[0].rstrip(". ") + "."
 
 
 def _embedded_bytes(dataset: tf.data.Dataset) -> int:
+    """The size of the in-memory data that the dataset's graph would hold."""
     size = 0
     for stage in private.stages_of(dataset):
         for tensor in private.embedded_tensors(stage):
@@ -102,7 +109,10 @@ def _embedded_bytes(dataset: tf.data.Dataset) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Constant:
-    """`content` is the numbers' own bytes, or for other types a serialized tensor."""
+    """A large constant that travels apart from its graph.
+
+    `content` is the numbers' own bytes, or for other types a serialized tensor.
+    """
 
     name: str  # A digest.
     type: int
@@ -133,9 +143,6 @@ def extract_constants(root: Node) -> tuple[Node, dict[str, Constant]]:
     return rewrite(root, change), stored
 
 
-_known: weakref.WeakKeyDictionary[Node, Constant | None] = weakref.WeakKeyDictionary()
-
-
 def large(node: Node) -> Constant | None:
     """The node's value, if it is a large constant. That is copied and digested only once."""
     if node.op == "Const" and node not in _known:
@@ -152,6 +159,5 @@ def _if_large(node: Node) -> Constant | None:
     if len(content) < _LARGE_BYTES:
         return None
     shape = [axis.size for axis in tensor.tensor_shape.dim]
-    return Constant(
-        graph_resources.constant_name(content, tensor.dtype, shape), tensor.dtype, shape, content
-    )
+    name = graph_resources.constant_name(content, tensor.dtype, shape)
+    return Constant(name, tensor.dtype, shape, content)

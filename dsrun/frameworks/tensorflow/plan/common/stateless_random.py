@@ -1,8 +1,8 @@
 """Random numbers that depend on an element's place in the stream, not on the worker that has it.
 
-A keyed segment works on one element at a time. Before each, a variable is set to that element's
-key. Each random operation becomes its stateless twin, seeded by the key and by how often the
-operation has run since.
+The steps work on one element at a time. Before each, a variable is set to that element's *key*, a
+number that follows from its position. Each random operation is replaced by its *twin*, the
+stateless form of it, which is seeded by the key and by how often the operation has run since.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from dsrun.frameworks.tensorflow.private import FunctionDef, op_definition
 from dsrun.randomness import derive
 
 # Each twin, and where it takes its seed.
-_TWINS = {
+TWINS = {
     "RandomUniform": ("StatelessRandomUniform", 1),
     "RandomUniformInt": ("StatelessRandomUniformInt", 1),
     "RandomStandardNormal": ("StatelessRandomNormal", 1),
@@ -54,23 +54,20 @@ def _variable(name: str) -> Node:
     return make("VarHandleOp", shared_name=name, dtype=tf.int64, shape=AttrValue(shape={}))
 
 
-def has_stateless_form(op: str) -> bool:
-    return op in _TWINS
-
-
 class StatelessOps:
-    """Copies of a segment's functions that draw from its key."""
+    """Makes copies of graph functions, in `library`, whose random numbers come from the key."""
 
     def __init__(self, functions: Sequence[FunctionDef]) -> None:
         self._counters = 0
         self.library: Library = {f.signature.name: self._keyed(f) for f in functions}
 
     def _keyed(self, original: FunctionDef) -> FunctionDef:
+        """A copy of the function with twins, seeded shuffles, and loops that run in order."""
         function = FunctionDef()
         function.CopyFrom(original)
         for node, first in determinism.unseeded_orders(function):
             replace_in(function, node, functools.partial(self._seeded, as_node(node), first))
-        for node in [node for node in function.node_def if node.op in _TWINS]:
+        for node in [node for node in function.node_def if node.op in TWINS]:
             replace_in(function, node, functools.partial(self._twin, as_node(node)))
         for node in function.node_def:
             if "parallel_iterations" in node.attr:
@@ -78,6 +75,7 @@ class StatelessOps:
         return function
 
     def _next_seeds(self) -> list[Node]:
+        """Two seeds for one more random operation: the key, and a counter of that one's runs."""
         self._counters += 1
         counter = _variable(f"dsrun_counter_{self._counters}")
         count = make("ResourceCountUpTo", counter, limit=stages.ENDLESS, T=tf.int64)
@@ -85,11 +83,13 @@ class StatelessOps:
         return [key, make("AddV2", count, const(derive(self._counters) >> 1), T=tf.int64)]
 
     def _seeded(self, shuffle: Node, first: int, *inputs: Node) -> Node:
+        """A shuffle with seeds from the key. `first` is the index of its first seed input."""
         seeded = (*inputs[:first], *self._next_seeds(), *inputs[first + 2 :])
         return dataclasses.replace(shuffle, inputs=seeded)
 
     def _twin(self, random: Node, *inputs: Node) -> Node:
-        (op, place), renamed = _TWINS[random.op], _RENAMED.get(random.op, {})
+        """The stateless form of a random operation, on the same inputs."""
+        (op, place), renamed = TWINS[random.op], _RENAMED.get(random.op, {})
         attrs: dict[str, Any] = {renamed.get(key, key): v for key, v in random.attrs.items()}
         attrs["Tseed"] = tf.int64
         seed = [make("Pack", *self._next_seeds(), N=2, T=tf.int64)]
@@ -107,16 +107,17 @@ class StatelessOps:
         attrs = {key: value for key, value in attrs.items() if key in known}
         return make(op, *inputs[:place], *seed, *inputs[place:], **attrs)
 
-    def in_step(
+    def with_keys(
         self,
         dataset: Node,
         first_key: Callable[[], Node],
         generators: Sequence[Node],
         on_key: Callable[[Node], Node] | None,
     ) -> Node:
-        """The dataset, which now sets the next key before it makes each element.
+        """Makes the dataset set the next key, and reset the counters, before each element.
 
-        `generators` are the variables of the user's own, and `on_key` makes one more call.
+        `generators` are the variables of the user's random generators, which are set from the key
+        too. `on_key` adds one more call for each key.
         """
 
         def count(_: Node) -> Node:
@@ -129,7 +130,7 @@ class StatelessOps:
             steps = [make("AssignVariableOp", *pair, dtype=tf.int64) for pair in values.items()]
             for number, (handle, generator) in enumerate(zip(handles, generators)):
                 dtype = generator.attrs["dtype"]
-                state = _state(generator, key, number)
+                state = _generator_state(generator, key, number)
                 steps.append(make("AssignVariableOp", handle, state, dtype=dtype))
             steps += [on_key(key)] if on_key else []
             return [dataclasses.replace(make("Identity", key, T=tf.int64), controls=tuple(steps))]
@@ -141,13 +142,15 @@ class StatelessOps:
 
 
 def as_node(definition: Any) -> Node:
+    """A NodeDef's operation and a copy of its attributes, without its inputs."""
     return Node(
         definition.op,
         attrs={k: AttrValue.FromString(v.SerializeToString()) for k, v in definition.attr.items()},
     )
 
 
-def _state(generator: Node, key: Node, number: int) -> Node:
+def _generator_state(generator: Node, key: Node, number: int) -> Node:
+    """A state for the user's random generator of this number, derived from the key."""
     shape = const(tf.TensorShape(generator.attrs["shape"].shape).as_list())
     seed = make("Pack", key, const(-1 - number), N=2, T=tf.int64)
     types = {"dtype": tf.int64, "T": tf.int64, "Tseed": tf.int64}
@@ -156,11 +159,7 @@ def _state(generator: Node, key: Node, number: int) -> Node:
 
 
 def seeds_in(functions: Sequence[FunctionDef]) -> list[tuple[int, int]]:
-    """Those of the functions' random operations. (0, 0) stands for none."""
+    """The pair of seeds of each random operation in the functions. (0, 0) stands for none."""
     nodes = [node for function in functions for node in function.node_def]
     found = [(n.attr["seed"].i, n.attr["seed2"].i) for n in nodes if draws_random_numbers(n.op)]
     return found + [(0, 0) for function in functions for _ in determinism.unseeded_orders(function)]
-
-
-def has_unseeded_order(functions: Sequence[FunctionDef]) -> bool:
-    return any(map(determinism.unseeded_orders, functions))

@@ -1,4 +1,8 @@
-"""Which steps of an ordered stream stay in the trainer: those that must, and cheap ones."""
+"""Decides which steps of an ordered stream stay in the trainer, and not on the workers.
+
+A step must stay if it changes state: a variable, a table, or the data of its Python code. A step
+may stay if it costs less than sending its elements to a worker and back.
+"""
 
 from __future__ import annotations
 
@@ -26,14 +30,15 @@ from dsrun.frameworks.tensorflow.plan.common.operations import (
 def with_state(
     root: Node, functions: Functions, stateful: Mapping[bytes, str], originals: Collection[str]
 ) -> dict[str, str]:
-    """Why, by each step's name. `stateful` says that for Python functions, by their tokens."""
+    """The steps that must stay because they change state, each with the reason, by name.
+
+    `stateful` has the reasons of Python functions, by their tokens. `originals` names the variables
+    and tables whose handles the trainer has.
+    """
     found = {}
     for node in filter(is_dataset, walk(root)):
-        reasons = [
-            stateful[token]
-            for token in python_functions.tokens_of(node, functions)
-            if token in stateful
-        ]
+        tokens = python_functions.tokens_of(node, functions)
+        reasons = [stateful[token] for token in tokens if token in stateful]
         given = {copy.name for copy in function_state.mutable_inputs(node)}
         if function_state.writes(node, functions) and given.issubset(originals):
             reasons.append("it changes a variable or a table")
@@ -43,7 +48,7 @@ def with_state(
 
 
 class StepPlacement:
-    """Answers for the nodes of `root`. `local` names those that must stay in the trainer."""
+    """Tells which steps of the pipeline `root` must stay in the trainer, and which may."""
 
     def __init__(
         self,
@@ -54,7 +59,10 @@ class StepPlacement:
         *,
         may_draw: bool,
     ) -> None:
-        """It `may_draw` random numbers there if no other process has to get the same."""
+        """`local` names those that must, and `originals` is as for `with_state`.
+
+        The trainer `may_draw` random numbers if no other process has to get the same ones.
+        """
         self._root, self._functions, self._local = root, functions, local
         self._originals, self._may_draw = originals, may_draw
 
@@ -62,13 +70,14 @@ class StepPlacement:
         return node.name in self._local
 
     def is_cheap(self, node: Node) -> bool:
+        """Whether the trainer can run the step, for less than a trip to a worker costs."""
         functions = self._functions
         if kind_of(node.op) is Kind.EXPAND or is_a(node, "ParseExample"):
             return False
         is_known = all(copy.name in self._originals for copy in function_state.mutable_inputs(node))
         if not is_known or functions.costly_ops(node) - CHEAPER_THAN_A_TRIP:
             return False
-        if paths.READERS.keys() & functions.ops(node):
+        if paths.reads_files(node, functions):
             return False
         if not functions.unrepeatable_op(node):
             return True

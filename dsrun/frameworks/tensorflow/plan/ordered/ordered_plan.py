@@ -1,10 +1,21 @@
-"""Plans an ordered stream, in which the trainer runs a skeleton and the workers its segments.
+"""Plans an ordered stream, which gives exactly the local elements in the local order.
 
-Ranks that share such a stream take its elements in turn (`share_of_rank`).
+The trainer keeps what is cheap or depends on order, which is called the *skeleton*. Each run of
+costly steps becomes a *segment*, which workers run. For example:
 
-Where errors are ignored, a plain batch loses the elements that it has collected, and starts again
-with the next one. Where TensorFlow fuses a batch with the parallel map before it, the whole batch
-is lost. That rewrite does not see an ordered stream's graphs, so `as_fused` writes its effect in.
+    from_tensor_slices(names).shuffle(1000).map(load).map(augment).batch(32)
+
+becomes
+
+    skeleton:  range(len(names)).shuffle(1000).batch(32)
+    segment:   for a batch of row numbers: look up the names, load, augment, and stack
+
+The trainer hands the batches of numbers to any workers, and puts the answers back into the order in
+which it asked. So the number of workers changes nothing but the speed.
+
+`cut` finds the segments, with the help of cutter. `apply` then has segment_graphs build the graph
+of each, and writes all that into the plan. Ranks that share such a stream each run the skeleton,
+and take its elements in turn (`share_of_rank`).
 """
 
 from __future__ import annotations
@@ -36,7 +47,8 @@ from dsrun.frameworks.tensorflow.plan.common.operations import (
     Functions,
     Kind,
     argument,
-    drop_remainder_index,
+    drops_remainder,
+    has_function,
     is_a,
     is_dataset,
     kind_of,
@@ -72,14 +84,15 @@ _LEFT_OVER = "dsrun_left_over"
 def cut(
     plan: Plan, dataset: tf.data.Dataset, functions: Functions, reader: OrderCapableReader
 ) -> Skeleton:
-    fused = fused_batches(plan.original, functions, dataset.options())
-    work = rewrite(plan.work, lambda node: as_fused(node) if node.name in fused else node)
+    """Cuts the plan's work into a skeleton and segments, and marks the segments to cache."""
+    fused = _fused_batches(plan.original, functions, dataset.options())
+    work = rewrite(plan.work, lambda node: _as_fused(node) if node.name in fused else node)
     share = None
     if reader.place and not plan.has_tail:
         share = functools.partial(share_of_rank, place=reader.place, lockstep=reader.lockstep)
-    lasting = {before: _lasting(work, before, functions) for before in plan.caches}
+    cacheable = {before: _nodes_worth_caching(work, before, functions) for before in plan.caches}
     # Each rank would have to run all that comes before a cut.
-    cuts = [before for before, names in lasting.items() if work.name not in names and not share]
+    cuts = [before for before, names in cacheable.items() if work.name not in names and not share]
     is_alone = not (reader.place or reader.has_partners)
     places = local_steps.StepPlacement(
         work, functions, plan.local, plan.originals, may_draw=is_alone
@@ -93,17 +106,100 @@ def cut(
         cuts=cuts,
     )
     skeleton = cutter.cut(work, share)
-    for segment, (before, names) in itertools.product(skeleton.segments, lasting.items()):
+    for segment, (before, names) in itertools.product(skeleton.segments, cacheable.items()):
         if (before in cuts or work.name in names) and names >= {m.name for m in segment.members}:
             segment.cache = segment.cache or plan.caches[before].name
     return skeleton
 
 
-def _lasting(work: Node, before: str, functions: Functions) -> set[str]:
-    """The nodes up to a cache. Where what follows it is alike in each pass, also those.
+def is_worth_it(skeleton: Skeleton, functions: Functions, reader: OrderCapableReader) -> bool:
+    """Whether the skeleton beats an unordered plan that can't be divided.
 
-    Costly steps count only after large arrays, which would else travel to the trainer and back.
-    Encoded or small elements are likely to grow in them, beyond what the user meant to keep.
+    Each rank that shares it runs the common segments again, and must get the same elements.
+    """
+    if reader.place is None:
+        return True
+    common = [segment for segment in skeleton.segments if not segment.is_own]
+    ops = {op for segment in common for member in segment.members for op in functions.ops(member)}
+    if ops & PYTHON_CALLS:
+        return False
+    costly = [segment for segment in common if _costly_members(segment, functions)]
+    if any(segment.undivided for segment in costly):
+        return False
+    return reader.workers > reader.place.size or not costly
+
+
+def apply(
+    plan: Plan,
+    skeleton: Skeleton,
+    functions: Functions,
+    reader: OrderCapableReader,
+    *,
+    repeats: bool,
+) -> None:
+    """Builds the graph of each segment, and writes those, the skeleton and warnings into the plan.
+
+    `repeats` says that a seeded run must draw the same numbers each time.
+    """
+    plan.skeleton, plan.inexact = skeleton, ""
+    names = {segment.cache for segment in skeleton.segments}
+    plan.kept = {wanted.node for wanted in plan.caches.values() if wanted.name in names}
+    states = function_state.generator_states(plan.sent, functions)
+    sends = 0 if plan.setting.is_dry_run else segment_graphs.count_sends(plan.fingerprint)
+    for segment in skeleton.segments:
+        is_common = bool(reader.place) and not segment.is_own
+        always = reader.binds_partners or is_common
+        draws = segment_graphs.Draws(if_seeded=repeats, always=always, states=states, sends=sends)
+        work = segment_graphs.prepare(segment, plan, draws)
+        plan.works.append(work)
+        warnings = [*work.warnings, *_speed_warnings(segment, functions, is_common)]
+        plan.warnings += [warning for warning in warnings if warning not in plan.warnings]
+    fed = set(walk(*(segment.inputs for segment in skeleton.segments)))
+    if any(s.cache and s.feed in fed and not s.transfer.packing for s in skeleton.segments):
+        plan.warnings.append(_ROUND_TRIP)
+    plan.one_worker = bool(skeleton.segments) and all(s.is_bottleneck for s in skeleton.segments)
+    plan.warnings += [
+        f"This pipeline's {step_name(node, functions)} runs in the trainer, because {why}."
+        for node in walk(plan.work)
+        if (why := plan.local.get(node.name)) and not is_a(node, "Cache")
+    ]
+
+
+def _speed_warnings(segment: Segment, functions: Functions, is_common: bool) -> list[str]:
+    """Warnings of costly work that only one worker runs, or that is run once for each rank."""
+    costly = segment.members if segment.is_unknown else _costly_members(segment, functions)
+    if not costly:
+        return []
+    found, name = [], step_name(costly[-1], functions)
+    if segment.is_bottleneck:
+        found.append(
+            f"This pipeline runs on one worker as far as its {name}, which is slow: "
+            f"{segment.undivided}. {_ADVICE}"
+        )
+    if is_common and not segment.has_lanes:
+        found.append(
+            f"The workers run this pipeline's {name} once for each rank, because the operations "
+            "after it decide which rank gets what. To run it once, give each rank a pipeline of "
+            "its own share of the data, and send it with reuse_dataset=False."
+        )
+    return found
+
+
+def _costly_members(segment: Segment, functions: Functions) -> list[Node]:
+    """The segment's operations that take real time.
+
+    A draw of integers, such as the seed of an index_shuffle, needs a worker but little time.
+    """
+    return [node for node in segment.members if functions.costly_ops(node) - {"RandomUniformInt"}]
+
+
+def _nodes_worth_caching(work: Node, before: str, functions: Functions) -> set[str]:
+    """The names of the nodes whose results workers keep for the cache after the node `before`.
+
+    Those are all up to the cache, and also all after it if they give the same in each pass. Costly
+    steps after it count only if it holds large arrays, which would else travel to the trainer and
+    back. Encoded or small elements are likely to grow in such steps, beyond what the user meant to
+    keep.
     """
     last = next(node for node in walk(work) if node.name == before)
     is_bulky = not may_be_packed(last.specs)
@@ -119,6 +215,7 @@ def _lasting(work: Node, before: str, functions: Functions) -> set[str]:
 
 
 def _has_nested(dataset: tf.data.Dataset, work: Node) -> bool:
+    """Whether the elements are datasets anywhere in the pipeline, as after window()."""
     specs = [tf.nest.flatten(stage.element_spec) for stage in private.stages_of(dataset)]
     return any(isinstance(spec, tf.data.DatasetSpec) for some in specs for spec in some) or any(
         is_a(node, "Window") or (is_a(node, "TensorSlice", "Tensor", "List") and sources_of(node))
@@ -126,127 +223,65 @@ def _has_nested(dataset: tf.data.Dataset, work: Node) -> bool:
     )
 
 
-def is_worth_it(skeleton: Skeleton, functions: Functions, reader: OrderCapableReader) -> bool:
-    """Whether the skeleton beats an unordered plan that can't be divided.
-
-    Each rank that shares it runs the common segments again, and must get the same elements.
-    """
-    if reader.place is None:
-        return True
-    common = [segment for segment in skeleton.segments if not segment.is_own]
-    ops = {op for segment in common for member in segment.members for op in functions.ops(member)}
-    if ops & PYTHON_CALLS:
-        return False
-    costly = [segment for segment in common if _costly(segment, functions)]
-    if any(segment.undivided for segment in costly):
-        return False
-    return reader.workers > reader.place.size or not costly
-
-
-def _costly(segment: Segment, functions: Functions) -> list[Node]:
-    """A draw of integers, such as the seed of an index_shuffle, needs a worker but little time."""
-    return [node for node in segment.members if functions.costly_ops(node) - {"RandomUniformInt"}]
-
-
-def apply(
-    plan: Plan, skeleton: Skeleton, functions: Functions, reader: OrderCapableReader, repeats: bool
-) -> None:
-    """`repeats` says that a seeded run must draw the same numbers each time."""
-    plan.skeleton, plan.inexact = skeleton, ""
-    names = {segment.cache for segment in skeleton.segments}
-    plan.kept = {wanted.node for wanted in plan.caches.values() if wanted.name in names}
-    states = function_state.generator_states(plan.sent, functions)
-    sends = 0 if plan.setting.is_dry_run else segment_graphs.count_sends(plan.fingerprint)
-    for segment in skeleton.segments:
-        is_common = bool(reader.place) and not segment.is_own
-        needs = segment_graphs.Needs(
-            repeats, reader.binds_partners or is_common, states, sends, plan.follows_state
-        )
-        work = segment_graphs.prepare(
-            segment, plan.library, needs, plan.setting.key, plan.setting.folder
-        )
-        plan.works.append(work)
-        warnings = [*work.warnings, *_slow_parts(segment, functions, is_common)]
-        plan.warnings += [warning for warning in warnings if warning not in plan.warnings]
-    fed = set(walk(*(segment.inputs for segment in skeleton.segments)))
-    if any(s.cache and s.feed in fed and not s.transfer.packing for s in skeleton.segments):
-        plan.warnings.append(_ROUND_TRIP)
-    plan.one_worker = {bool(s.undivided) and not s.is_one_of_many for s in skeleton.segments} == {
-        True
-    }
-    plan.warnings += [
-        f"This pipeline's {step_name(node, functions)} runs in the trainer, because {why}."
-        for node in walk(plan.work)
-        if (why := plan.local.get(node.name)) and not is_a(node, "Cache")
-    ]
-
-
-def _slow_parts(segment: Segment, functions: Functions, is_common: bool) -> list[str]:
-    costly = segment.members if segment.is_unknown else _costly(segment, functions)
-    if not costly:
-        return []
-    found, name = [], step_name(costly[-1], functions)
-    if segment.undivided and not segment.is_one_of_many:
-        found.append(
-            f"This pipeline runs on one worker as far as its {name}, which is slow: "
-            f"{segment.undivided}. {_ADVICE}"
-        )
-    if is_common and not segment.has_lanes:
-        found.append(
-            f"The workers run this pipeline's {name} once for each rank, because the operations "
-            "after it decide which rank gets what. To run it once, give each rank a pipeline of "
-            "its own share of the data, and send it with reuse_dataset=False."
-        )
-    return found
-
-
-def fused_batches(root: Node, functions: Functions, options: tf.data.Options) -> set[str]:
+def _fused_batches(root: Node, functions: Functions, options: tf.data.Options) -> set[str]:
     """The names of the batches that TensorFlow fuses, and whose errors are ignored."""
-    wishes = options.experimental_optimization
+    rewrites = options.experimental_optimization
 
-    def is_on(wish: bool | None) -> bool:
-        return wishes.apply_default_optimizations is not False if wish is None else wish
+    def is_on(option: bool | None) -> bool:
+        return rewrites.apply_default_optimizations is not False if option is None else option
 
     def is_parallel(node: Node) -> bool:
-        while is_on(wishes.noop_elimination) and _has_no_effect(node, functions):
+        while is_on(rewrites.noop_elimination) and _has_no_effect(node, functions):
             node = node.inputs[0]
         if is_a(node, "Map"):
             is_tuned = options.autotune.enabled is not False
             return (
-                is_tuned and is_on(wishes.map_parallelization) and not functions.are_stateful(node)
+                is_tuned
+                and is_on(rewrites.map_parallelization)
+                and not functions.are_stateful(node)
             )
         return is_a(node, "ParallelMap")
 
-    found, waiting = set(), [(root, False)] if is_on(wishes.map_and_batch_fusion) else []
+    found, waiting = set(), [(root, False)] if is_on(rewrites.map_and_batch_fusion) else []
     while waiting:
         node, lossy = waiting.pop()
         if lossy and is_a(node, "Batch") and is_parallel(node.inputs[0]):
             found.add(node.name)
-        read = node.inputs[:1] if "Targuments" in node.attrs else node.inputs  # Not the captured.
+        read = node.inputs[:1] if has_function(node) else node.inputs  # Not the captured.
         waiting += [(n, lossy or is_a(node, "IgnoreErrors")) for n in read if is_dataset(n)]
     return found
 
 
 def _has_no_effect(node: Node, functions: Functions) -> bool:
+    """Whether TensorFlow's optimizer removes the operation, as it does skip(0)."""
     if is_a(node, "Map", "ParallelMap"):
         return functions.is_identity(node)
     return any(is_a(node, name) and argument(node, 1) == n for name, n in _WITHOUT_EFFECT.items())
 
 
-def as_fused(batch: Node) -> Node:
-    """The batch, which now loses all of its positions to an error."""
+def _as_fused(batch: Node) -> Node:
+    """Rewrites a batch so that an error costs all of its positions, as in a fused map and batch.
+
+    Where errors are ignored, a plain batch loses the elements that it has collected, and starts
+    again with the next one. Where TensorFlow fuses a batch with the parallel map before it, the
+    whole batch is lost. That rewrite does not see an ordered stream's graphs, so its effect is
+    written in here.
+    """
     source = batch.inputs[0]
     fused = stages.with_function(
         "MapAndBatchDataset", "f", source, types_of(source.specs), lambda *parts: parts, ()
     )
-    drops = const(drop_remainder_index(batch) is not None, tf.bool)
+    drops = const(drops_remainder(batch), tf.bool)
     inputs = (source, batch.inputs[1], const(1), drops)
     fused = Node(fused.op, inputs, fused.attrs, name=batch.name, defines=fused.defines)
     return fused.with_attrs(preserve_cardinality=True, **signature(batch.specs))
 
 
 def share_of_rank(dataset: Node, place: Placement, lockstep: bool) -> Node:
-    """With `lockstep`, a last round that has no element for some rank is left out."""
+    """Every size-th element of the dataset, starting at this rank's.
+
+    With `lockstep`, a last round that has no element for some rank is left out, with a warning.
+    """
     rank, size = const(place.rank), const(place.size)
     if not lockstep:
         return make("ShardDataset", dataset, size, rank, **signature(dataset.specs))
@@ -266,10 +301,10 @@ def share_of_rank(dataset: Node, place: Placement, lockstep: bool) -> Node:
     return transfer.restored(stages.mapped(rounds, transfer.rows, own))
 
 
-def _report(count: np.ndarray, rank: np.ndarray) -> bool:
+def _warn_of_leftovers(count: np.ndarray, rank: np.ndarray) -> bool:
     if rank == 0:
         log.warning("%d element(s) left over, so that all ranks take the same number.", count)
     return False
 
 
-register_callback(_LEFT_OVER, _report)
+register_callback(_LEFT_OVER, _warn_of_leftovers)

@@ -1,13 +1,16 @@
-"""An ordered stream's parts, and the graph that workers run for each segment.
+"""The parts of an ordered stream, and the graph that workers run for each segment.
 
 A *segment* is a run of costly steps, which workers run. The *skeleton*, which the trainer runs, has
 all that is cheap or depends on order. It gives each segment its inputs, and gets the results back
 in the order of those. So the stream is the local one on any number of workers.
+
+A *lane* is the series of elements that a flat_map or interleave makes of one input. A segment is
+*keyed* if its random numbers depend only on each element's position, and on a *salt* that stands
+for the program's seeds (see common.stateless_random).
 """
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 import pickle
@@ -22,17 +25,10 @@ from dsrun import randomness
 from dsrun.bounded import BoundedDict
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph import stages
-from dsrun.frameworks.tensorflow.graph.nodes import (
-    Library,
-    Node,
-    Specs,
-    const,
-    make,
-    signature,
-    types_of,
-)
+from dsrun.frameworks.tensorflow.graph.nodes import Library, Node, const, make, signature, types_of
 from dsrun.frameworks.tensorflow.graph.transfer import Transfer, may_be_packed
 from dsrun.frameworks.tensorflow.plan.common import (
+    determinism,
     function_state,
     paths,
     python_functions,
@@ -50,6 +46,7 @@ from dsrun.frameworks.tensorflow.plan.common.operations import (
     kind_of,
     public_name,
 )
+from dsrun.frameworks.tensorflow.plan.common.plan import Plan
 from dsrun.frameworks.tensorflow.plan.common.python_functions import SentFunctions
 from dsrun.frameworks.tensorflow.runner.ordered import segments
 from dsrun.net.arrays import PLANNED
@@ -81,15 +78,23 @@ class Segment:
 
     @functools.cached_property
     def transfer(self) -> Transfer:
+        """How its results travel to the trainer."""
         specs = self.steps[-1].specs
         return Transfer(tuple(specs), None, PLANNED if may_be_packed(specs) else "")
 
     @functools.cached_property
     def input_transfer(self) -> Transfer:
+        """How its inputs travel to the workers."""
         return Transfer(tuple(self.inputs.specs), None, PLANNED)
 
     @property
+    def is_bottleneck(self) -> bool:
+        """Whether one worker runs it, while no segment like it keeps the others busy."""
+        return bool(self.undivided) and not self.is_one_of_many
+
+    @property
     def is_unknown(self) -> bool:
+        """Whether it holds an operation that dsrun does not know."""
         return any(kind_of(node.op) is Kind.UNKNOWN for node in self.members if is_dataset(node))
 
     @property
@@ -107,16 +112,16 @@ class Skeleton:
 
 @dataclasses.dataclass
 class SegmentWork:
-    """`library` has the functions that differ from the pipeline's own."""
+    """The graph that workers run for one segment, and what its readers must know about it."""
 
     segment: Segment
     node: Node
-    library: Library
+    library: Library  # The functions that differ from the pipeline's own.
     is_keyed: bool
     runs_python: bool
-    may_vary: bool
+    may_vary: bool  # A second run may give other elements.
     may_wait: bool  # Its next element may come only once the trainer has had the last one.
-    width: int
+    width: int  # How many elements it works on at once, or AUTOTUNE.
     # The first makes the keys, and each of the others seeds one of Python's generators.
     salts: list[int]
     warnings: list[str]
@@ -124,82 +129,78 @@ class SegmentWork:
 
 
 @dataclasses.dataclass(frozen=True)
-class Needs:
+class Draws:
     """When a segment must draw the same numbers each time, and what else decides them."""
 
     if_seeded: bool
     always: bool  # Another process runs the same segment, and must get the same elements.
     states: list[list[int]]  # Of the pipeline's tf.random.Generator objects and Keras seeds.
     sends: int  # From `count_sends`.
-    follows_state: bool
 
 
-def prepare(
-    segment: Segment, library: Library, needs: Needs, key: bytes, folder: bytes
-) -> SegmentWork:
-    functions = Functions(library)
-    members = Node("NoOp", tuple(map(_without_datasets, segment.members)))
+def prepare(segment: Segment, plan: Plan, draws: Draws) -> SegmentWork:
+    """Builds the graph in which a runner fetches a segment's inputs, and applies its steps."""
+    functions, folder = Functions(plan.library), plan.setting.folder
+    members = Node("NoOp", tuple(map(_without_datasets, segment.members)))  # A root to walk from.
     reached = list({id(f): f for n in members.inputs for f in functions.reached(n)}.values())
     ops = {op for member in members.inputs for op in functions.ops(member)}
     seeds, runs_python = stateless_random.seeds_in(reached), bool(ops & PYTHON_CALLS)
     generators = function_state.generators_in(members, functions)
     is_seeded = bool(generators) or any(map(any, seeds))
     is_keyed = (
-        (needs.always and bool(seeds or generators or runs_python))
-        or (needs.if_seeded and (is_seeded or (runs_python and _keys_python(segment, functions))))
-        or (
-            segment.has_lanes and stateless_random.has_unseeded_order(reached)
-        )  # Or no replay would match.
+        (draws.always and bool(seeds or generators or runs_python))
+        or (draws.if_seeded and is_seeded)
+        or (draws.if_seeded and runs_python and _should_key_python(segment, functions))
+        # Or a lane that is read again after a fault would have another order.
+        or (segment.has_lanes and any(map(determinism.unseeded_orders, reached)))
     )
-    node, changed, warnings = _rows(segment), {}, []
-    if is_keyed:
-        twins = stateless_random.StatelessOps(reached)
-        changed = dict(twins.library)
-        reseed = _reseed if runs_python and not segment.has_lanes else None
-        if not segment.has_lanes:
-            node = twins.in_step(node, _first_key, generators, reseed)
-        if lacking := sorted(
-            op
-            for op in ops
-            if draws_random_numbers(op) and not stateless_random.has_stateless_form(op)
-        ):
-            warnings.append(
-                f"{lacking[0]} has no stateless twin, so its draws won't repeat from run to run or "
-                "from rank to rank. Draw with tf.random.uniform or tf.random.stateless_* instead."
-            )
+    twins = stateless_random.StatelessOps(reached if is_keyed else [])
+
+    node = _looked_up_rows(segment) if segment.takes_batches else _fetched_inputs(segment)
+    if is_keyed and not segment.has_lanes:  # A key for each input.
+        node = twins.with_keys(node, _first_key, generators, _reseed if runs_python else None)
     for step in () if segment.takes_batches else segment.steps:
         opens_files = segment.has_lanes and step is segment.steps[-1] and paths.READERS.keys() & ops
         node = step.on(_noting_files(node, folder) if opens_files else node)
-    if is_keyed and segment.has_lanes:
-        node = twins.in_step(node, _first_key, generators, None)
-    node = _in_rounds(segment.transfer.sending(node), bool(segment.transfer.packing))
-    salts, sent = [_salt(seeds, needs)], None
+    if is_keyed and segment.has_lanes:  # A key for each element of a lane.
+        node = twins.with_keys(node, _first_key, generators, None)
+    node = _in_rounds(segment.transfer.sending(node), is_packed=bool(segment.transfer.packing))
+
+    salts, sent = [_salt(seeds, draws)], None
     if runs_python:
-        copies = Functions({**library, **changed})
-        steps = (
-            python_functions.steps_among(segment.members, functions) if needs.follows_state else []
+        copies = Functions({**plan.library, **twins.library})
+        steps = python_functions.steps_among(
+            segment.members if plan.follows_state else [], functions
         )
         node, sent, found = python_functions.attach(
-            node, members, copies, key, folder, tolerant=segment.lossy, watched=steps
+            node, members, copies, plan.setting.key, folder, tolerant=segment.lossy, watched=steps
         )
         states = randomness.save_all(found.generators) if is_keyed else []
-        salts += [randomness.derive(_digestible(state), needs.sends) for state in states]
-    may_vary = any(map(functions.may_vary, members.inputs))
-    may_wait = segment.has_lanes and (GENERATOR in ops or segment.is_unknown)
-    width = 1 if is_keyed else _width(segment)
+        salts += [randomness.derive(_state_bytes(state), draws.sends) for state in states]
     return SegmentWork(
         segment,
         node,
-        changed,
-        is_keyed,
-        runs_python,
-        may_vary,
-        may_wait,
-        width,
-        salts,
-        warnings,
-        sent,
+        library=twins.library,
+        is_keyed=is_keyed,
+        runs_python=runs_python,
+        may_vary=any(map(functions.may_vary, members.inputs)),
+        may_wait=segment.has_lanes and (GENERATOR in ops or segment.is_unknown),
+        width=1 if is_keyed else _parallel_calls(segment),
+        salts=salts,
+        warnings=_unkeyed_draw_warnings(ops) if is_keyed else [],
+        python=sent,
     )
+
+
+def _unkeyed_draw_warnings(ops: set[str]) -> list[str]:
+    """A warning if one of these operations draws random numbers that no key can decide."""
+    lacking = [op for op in ops if draws_random_numbers(op) and op not in stateless_random.TWINS]
+    if not lacking:
+        return []
+    return [
+        f"{min(lacking)} has no stateless twin, so its draws won't repeat from run to run or "
+        "from rank to rank. Draw with tf.random.uniform or tf.random.stateless_* instead."
+    ]
 
 
 def count_sends(fingerprint: str) -> int:
@@ -217,51 +218,54 @@ def count_sends(fingerprint: str) -> int:
 
 
 def _without_datasets(member: Node) -> Node:
+    """The operation cut off from the datasets that it reads, so that a walk stops at it."""
     return dataclasses.replace(member, inputs=tuple(n for n in member.inputs if not is_dataset(n)))
 
 
-def _keys_python(segment: Segment, functions: Functions) -> bool:
-    """Nothing tells whether Python's generators were seeded, and keys allow no parallel stage."""
+def _should_key_python(segment: Segment, functions: Functions) -> bool:
+    """Whether to make the random numbers of the segment's Python code repeat.
+
+    Nothing tells whether Python's generators were seeded, and keys allow no parallel stage. So it
+    is done where the program asks for determinism, or else where it loses little speed.
+    """
     if private.is_op_determinism_enabled():
         return True
     if any(is_a(member, "ParallelMap") for member in segment.members):
         return False
-    calls = collections.Counter(
-        bool(functions.ops(m) & PYTHON_CALLS) for m in segment.members if not functions.are_light(m)
-    )
-    return private.global_seeding() is not None or not calls[False]
+    costly = [member for member in segment.members if not functions.are_light(member)]
+    is_all_python = all(functions.ops(member) & PYTHON_CALLS for member in costly)
+    return private.global_seeding() is not None or is_all_python
 
 
-def _rows(segment: Segment) -> Node:
-    """Its inputs, or if it `takes_batches`, its results."""
+def _fetched_inputs(segment: Segment) -> Node:
+    """A dataset of the inputs of one request, which it gets from the runner."""
     transfer = segment.input_transfer
-    if segment.takes_batches:
-        return _looked_up(segment)
 
     def fetch(_: Node) -> Node:
         columns = stages.callback(segments.INPUTS, [], transfer.carriers)
-        return stages.sliced([columns[i] for i in range(len(transfer.rows))], transfer.rows)
+        return stages.sliced(columns.outputs(len(transfer.rows)), transfer.rows)
 
     return transfer.restored(stages.flat_mapped(stages.counting(1), transfer.rows, fetch))
 
 
-def _looked_up(segment: Segment) -> Node:
-    def stacked(specs: Specs) -> Specs:
-        return [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in specs]
+def _looked_up_rows(segment: Segment) -> Node:
+    """The results of a segment that only looks rows up, for all inputs of a request at once."""
+    specs = segment.inputs.specs
 
     def fetch(_: Node) -> list[Node]:
-        columns = stages.callback(segments.INPUTS, [], types_of(specs))
-        return [columns[index] for index in range(len(specs))]
+        return stages.callback(segments.INPUTS, [], types_of(specs)).outputs(len(specs))
 
-    specs = segment.inputs.specs
-    node = stages.mapped(stages.counting(1), stacked(specs), fetch)
+    node = stages.mapped(stages.counting(1), stages.stacked(specs), fetch)
     for step in segment.steps:
-        node = step.on(node, stacked(step.specs))
-    return make("UnbatchDataset", node, **signature(segment.steps[-1].specs))
+        node = step.on(node, stages.stacked(step.specs))
+    return stages.unbatched(node, segment.steps[-1].specs)
 
 
 def _noting_files(inputs: Node, folder: bytes) -> Node:
-    """So that a lane which is read again after a fault can tell that its file has changed."""
+    """Passes the inputs on, and shows the runner their strings, which may name files.
+
+    The runner can then tell that a file has changed, if a lane is read again after a fault.
+    """
     specs = inputs.specs
 
     def note(*parts: Node) -> list[Node]:
@@ -273,7 +277,7 @@ def _noting_files(inputs: Node, folder: bytes) -> Node:
     return stages.mapped(inputs, specs, note) if tf.string in types_of(specs) else inputs
 
 
-def _in_rounds(dataset: Node, is_packed: bool) -> Node:
+def _in_rounds(dataset: Node, *, is_packed: bool) -> Node:
     """The dataset again and again. A flag comes first in each element, and is off between rounds.
 
     A new iterator would take 10 to 50 ms to set up its functions, for each request.
@@ -289,7 +293,7 @@ def _in_rounds(dataset: Node, is_packed: bool) -> Node:
             elements = make("TakeDataset", elements, const(-1), **given)
         flagged = stages.mapped(elements, specs, lambda *parts: [const(True, tf.bool), *parts])
         end = stages.single([stages.zero(spec.dtype) for spec in specs], specs)
-        return make("ConcatenateDataset", flagged, end, **signature(specs))
+        return stages.concatenated(flagged, end)
 
     rounds = stages.counting(stages.ENDLESS)
     return stages.flat_mapped(rounds, specs, one_round, [(dataset, tf.variant)])
@@ -303,19 +307,25 @@ def _reseed(key: Node) -> Node:
     return stages.callback(segments.RESEED, [(key, tf.int64)], [])
 
 
-def _salt(seeds: Sequence[tuple[int, int]], needs: Needs) -> int:
+def _salt(seeds: Sequence[tuple[int, int]], draws: Draws) -> int:
+    """The number that a segment's keys start from. It is random unless the program has seeds."""
     if not all(map(any, seeds)) and private.global_seeding() is None:
         return secrets.randbits(62)
-    return randomness.derive(sorted(seeds), needs.states, needs.sends if needs.states else 0)
+    return randomness.derive(sorted(seeds), draws.states, draws.sends if draws.states else 0)
 
 
-def _digestible(state: Any) -> bytes:
-    """A torch tensor's pickle holds its address."""
+def _state_bytes(state: Any) -> bytes:
+    """A random generator's state as bytes that are the same in every process.
+
+    A torch tensor's pickle is not, since it holds the tensor's address.
+    """
     return pickle.dumps(state.numpy() if hasattr(state, "numpy") else state)
 
 
-def _width(segment: Segment) -> int:
+def _parallel_calls(segment: Segment) -> int:
+    """How many elements the segment's maps work on at once, or AUTOTUNE."""
     if segment.has_lanes or any(kind_of(n.op) is Kind.BATCH for n in segment.members):
         return 1
     calls = [argument(step, -1) for step in segment.steps if is_a(step, "ParallelMap")]
-    return -1 if -1 in calls and max(calls) <= 1 else max(calls, default=1)
+    most = max(calls, default=1)
+    return tf.data.AUTOTUNE if tf.data.AUTOTUNE in calls and most <= 1 else most

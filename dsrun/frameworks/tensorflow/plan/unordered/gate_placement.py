@@ -1,10 +1,21 @@
 """Puts gates into a pipeline, so that the workers together give each of its examples once.
 
-A *gate* is a filter that lets through only the positions that a worker owns. The pipeline is walked
-from its end. An operation that gives the same examples on any division of its input stays after the
-gate. The walk stops at the first whose elements depend on which examples are neighbours: that one
-and all before it become the *head*, which every worker runs alike, less the maps that can be moved
-behind it.
+Every worker runs the same graph. A *gate* is a filter in it that lets through only the positions
+which the coordinator has given to that worker. All that comes before a gate is its *head*: every
+worker computes it in full, so it should be cheap. All that comes behind it is *divided*: each
+worker runs it on its own share.
+
+    range(1000).shuffle(100) | gate | .map(decode).filter(is_good)
+    head, on every worker             divided
+
+The pipeline is walked from its end. An operation that gives the same examples however its input is
+divided stays behind the gate, and the walk goes on to its input. The walk stops at the first
+operation that needs its whole input, such as take or zip, or where the rest is cheap. That rest
+becomes the head, less the maps that can be moved behind the gate (see common.positions). A pipeline
+that joins several sources may get a gate in each branch.
+
+Each worker's share would end in a short batch of its own. A *join* prevents that: it moves the
+workers' leftover examples to one of them (see worker_stages).
 """
 
 from __future__ import annotations
@@ -12,27 +23,23 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import tensorflow as tf
 
 from dsrun.frameworks.tensorflow.graph import stages
 from dsrun.frameworks.tensorflow.graph.nodes import Node, const, rewrite, walk
-from dsrun.frameworks.tensorflow.plan.common import positions, seeds
+from dsrun.frameworks.tensorflow.plan.common import estimates, positions, seeds
 from dsrun.frameworks.tensorflow.plan.common.caches import WorkerCache
-from dsrun.frameworks.tensorflow.plan.common.estimates import (
-    Costs,
-    are_small,
-    count,
-    may_not_end,
-    never_ends,
-)
 from dsrun.frameworks.tensorflow.plan.common.operations import (
     Functions,
     Kind,
     argument,
-    drop_remainder_index,
+    drops_remainder,
+    first_tuning_input,
     is_a,
     kind_of,
+    listed_datasets,
     public_name,
     sources_of,
     stem,
@@ -45,291 +52,289 @@ from dsrun.frameworks.tensorflow.runner.unordered import callbacks
 from dsrun.net.messages.data import CacheSpec
 from dsrun.net.messages.workers import GateSizes
 
-_ALL = 1 << 40
+_UNLIMITED = 1 << 40  # More positions than any finite dataset has.
+_UNKNOWN_TOTAL, _ANY_SPLIT_SIZE = -1, 0  # As GateSizes writes them.
 
 
-class CannotDivide(Exception):
+class CannotDivideError(Exception):
     """The pipeline can't be divided among workers. The text says why."""
 
 
 @dataclasses.dataclass(frozen=True)
-class _Demand:
-    """What the operations after a point need from the gate before it."""
+class _Needs:
+    """What the operations after some point of the pipeline need from the gate before it."""
 
-    same_elements: bool = False  # Batches count as examples here, so their boundaries matter.
-    lossy: bool = False
+    # The elements here must be the local ones. So if they are batches, they can't be regrouped.
+    same_elements: bool = False
+    lossy: bool = False  # Errors are ignored further on, so any step may drop an element.
     unit: int = 1  # Positions that must go to one worker together, to fill a batch.
     dealt: int = 1  # Positions that a worker takes at once to fill its buffers.
-    fans_out: bool = False
+    is_expanded: bool = False  # Each element turns into many, as a file name does into records.
     is_repeated: bool = False
     is_endless: bool = False  # It is repeated for ever.
-    shuffled: int = 0  # The buffer of a shuffle that mixes these very elements.
-    is_cached: bool = False
+    shuffle_buffer: int = 0  # That of a shuffle which mixes these very elements, if there is one.
+    is_cached: bool = False  # Each worker keeps its share for later passes.
 
-    def but(self, **changes: int | bool) -> _Demand:
-        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
+    def but(self, **changes: Any) -> _Needs:
+        return dataclasses.replace(self, **changes)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Gated:
-    """A node after its gates have been put in."""
+class _Divided:
+    """A dataset with its gates put in, which gives one worker's share of the elements."""
 
     node: Node
-    in_units: bool = False  # Workers get runs of neighbours that start at multiples of the unit.
+    has_local_neighbours: bool = False  # So a batch made of it holds the local examples.
 
 
 class GatePlacer:
-    """Walks a pipeline from its end, and puts each gate as early as the meaning allows."""
+    """Walks a pipeline from its end, and puts each gate as early as the meaning allows.
+
+    Each `_divide_*` method is the rule for one kind of operation. It divides the operation's input
+    and puts the operation behind that. Or it returns None, and the operation becomes the end of a
+    head. After `place_gates`, the public attributes say what was done.
+    """
 
     def __init__(
         self,
         functions: Functions,
         setting: Setting,
-        is_loose: bool,
-        steps: Unlabelled,
-        wanted: Mapping[str, WorkerCache],
+        builder: Unlabelled,
+        caches_to_keep: Mapping[str, WorkerCache],
+        *,
+        may_lose_others: bool,
     ) -> None:
-        """`is_loose` allows an error to cost other neighbours than it does locally."""
-        workers, optimize = setting.workers, setting.optimize
-        self._is_loose, self._steps, self._seeks = is_loose, steps, setting.traces
-        self._joins = self._repeats = 0
-        self._setting, self._wanted = setting, dict(wanted)
+        """`builder` rebuilds the operations behind the gates, with or without labels.
+
+        `caches_to_keep` is as Plan.caches. With `may_lose_others`, an ignored error may cost a
+        batch other examples than it does locally.
+        """
+        self._functions, self._setting, self._builder = functions, setting, builder
+        self._caches_to_keep = dict(caches_to_keep)
+        self._may_lose_others = may_lose_others
+        self._costs = estimates.Costs(functions, setting.workers, by_record=not setting.traces)
+        self._align = Aligner(setting.optimize, self._costs).align
+        self._join_count = self._repeat_count = 0
         self._sizes: list[GateSizes] = []
+        self.heads: list[Node] = []  # One for each gate, by its number.
+        self.gated: list[Node] = []  # The user's dataset whose positions each gate counts.
         self.caches: dict[str, CacheSpec] = {}  # Those that workers keep, by their nodes' names.
-        self._functions = functions
-        self._workers = workers
-        self._optimize = optimize
-        self._costs = Costs(functions, workers, by_record=not setting.traces)
-        aligner = Aligner(optimize, self._costs.is_quick) if optimize else Aligner(optimize)
-        self._align = aligner.align
-        self.heads: list[Node] = []
-        self.gated: list[Node] = []  # Whose elements each head's positions stand for.
-        self.sought: list[int] = []  # These two are as in Tracing.
+        self.sought: list[int] = []  # The gates whose heads can start at any position.
+        # The gates and the joins inside each repeat that can start at any pass.
         self.repeats: list[tuple[list[int], list[int]]] = []
         self.blockers: list[Node] = []  # Operations that keep costly work in a head.
         self.mixed: list[Node] = []  # Batches that hold other neighbours than they do locally.
 
-    def split(self, root: Node, *, same_elements: bool = False) -> Node:
-        return self._split(root, _Demand(same_elements)).node
+    def place_gates(self, root: Node, *, same_elements: bool) -> Node:
+        """The graph that each worker runs. With `same_elements`, batches stay the local ones."""
+        return self._divide(root, _Needs(same_elements=same_elements)).node
 
-    def _split(self, node: Node, demand: _Demand) -> _Gated:
-        rules: dict[Kind, Callable[[Node, _Demand], _Gated | None]] = {
-            Kind.MAP: self._map,
-            Kind.HINT: self._hint,
-            Kind.ELEMENTWISE: self._elementwise,
-            Kind.IGNORE_ERRORS: lambda n, d: self._elementwise(n, d.but(lossy=True)),
-            Kind.EXPAND: self._expand,
-            Kind.BATCH: self._batch,
-            Kind.REGROUP: self._regroup,
-            Kind.SHUFFLE: self._shuffle,
-            Kind.REPEAT: self._repeat,
-            Kind.CONCATENATE: self._union,
-            Kind.CHOOSE: self._union,
+    def _divide(self, node: Node, needs: _Needs) -> _Divided:
+        """Applies the rule for the node's kind, or else puts a gate right after the node."""
+        rules: dict[Kind, Callable[[Node, _Needs], _Divided | None]] = {
+            Kind.MAP: self._divide_map,
+            Kind.HINT: self._divide_hint,
+            Kind.ELEMENTWISE: self._divide_elementwise,
+            Kind.IGNORE_ERRORS: lambda n, d: self._divide_elementwise(n, d.but(lossy=True)),
+            Kind.EXPAND: self._divide_expansion,
+            Kind.BATCH: self._divide_batch,
+            Kind.REGROUP: self._divide_regrouping,
+            Kind.SHUFFLE: self._divide_shuffle,
+            Kind.REPEAT: self._divide_repeat,
+            Kind.CONCATENATE: self._divide_union,
+            Kind.CHOOSE: self._divide_union,
         }
-        if node.name in self._wanted and (cached := self._cache(node, demand)):
+        if node.name in self._caches_to_keep and (cached := self._divide_cached(node, needs)):
             return cached
         rule = rules.get(kind_of(node.op))
-        return (rule and rule(node, demand)) or self._gate(node, demand)
+        return (rule and rule(node, needs)) or self._add_gate(node, needs)
 
-    def _gate(self, node: Node, demand: _Demand) -> _Gated:
-        aligned = self._align(node, demand.lossy)
-        for other in walk(aligned.head):
+    def _add_gate(self, node: Node, needs: _Needs) -> _Divided:
+        """Makes `node` a head with a gate after it, and moves what maps it can behind that gate."""
+        aligned = self._align(node, needs.lossy)
+        number, head = len(self.heads), aligned.head
+        for other in walk(head):
             if op := self._functions.unrepeatable_op(other):
-                raise CannotDivide(
+                raise CannotDivideError(
                     f"{public_name(node.op)} needs its whole input, and workers can't each repeat "
                     f"the {public_name(other.op)} before it, which runs {public_name(op)}"
                 )
-        if not self._costs.is_cheap(aligned.head, to_shuffle=True):
+        if not self._costs.is_cheap(head, to_shuffle=True):
             self.blockers.append(node)
-        total = count(aligned.head)
-        total = int(total) if total is not None and total < _ALL else -1
-        largest = 0 if self._optimize else 1
-        if demand.fans_out:  # A burst of claims says little about how long each one will take.
-            inputs = min(count(aligned.head, one_pass=True) or 0, _ALL)
-            largest = max(1, int(inputs) // (64 * self._workers))
-        number, head = len(self.heads), aligned.head
-        if demand.is_cached and demand.shuffled:
+        sizes = self._gate_sizes(head, needs)
+        if needs.is_cached and needs.shuffle_buffer:
             # A worker's share stays the same, so it must be a fair sample and not a run of rows.
-            head = seeds.shuffled_once(head, demand.shuffled)
+            head = seeds.shuffled_once(head, needs.shuffle_buffer)
         self.heads.append(head)
-        if self._seeks and not (demand.is_repeated or demand.lossy):
+        self.gated.append(node)
+        self._sizes.append(GateSizes(*sizes))
+        if self._setting.traces and not (needs.is_repeated or needs.lossy):
             start = const(0, name=callbacks.start_node(number))
             head = positions.seek(head, start, in_stretches=True)
             self.sought.append(number)
-        sizes = demand.unit, min(demand.dealt, _ALL), total, largest
-        owned = worker_stages.gated(head, number, sizes, has_labels=self._steps.has_labels)
-        self._sizes.append(GateSizes(*sizes))
-        self.gated.append(node)
+        share = worker_stages.gated(head, number, sizes, has_labels=self._builder.has_labels)
         for step in aligned.maps:
-            owned = self._steps.on(step, owned)
-        return _Gated(owned, in_units=True)
+            share = self._builder.on(step, share)
+        return _Divided(share, has_local_neighbours=True)
 
-    def _follows_a_cache(self, node: Node) -> bool:
-        """Then the gate comes before that cache, however cheap the work after it."""
-        return bool(self._wanted) and any(other.name in self._wanted for other in walk(node))
+    def _gate_sizes(self, head: Node, needs: _Needs) -> tuple[int, int, int, int]:
+        """The fields of GateSizes, by which the coordinator sizes the splits of this head."""
+        length = estimates.count(head)
+        total = int(length) if length is not None and length < _UNLIMITED else _UNKNOWN_TOTAL
+        largest = _ANY_SPLIT_SIZE if self._setting.optimize else 1
+        if needs.is_expanded:  # A burst of claims says little about how long each one will take.
+            inputs = min(estimates.count(head, one_pass=True) or 0, _UNLIMITED)
+            largest = max(1, int(inputs) // (64 * self._setting.workers))
+        return needs.unit, min(needs.dealt, _UNLIMITED), total, largest
 
-    def _cache(self, node: Node, demand: _Demand) -> _Gated | None:
-        """`node` makes what a cache holds. Where that can't be kept, what it reads may be."""
-        wanted, first = self._wanted.pop(node.name), len(self.heads)
-        if demand.lossy or demand.is_cached:
-            return None
-        head = self._align(node, False).head
-        is_mapped = self._costs.is_cheap(head, to_shuffle=bool(demand.shuffled))
-        unit = demand.unit if is_mapped else 1
-        below = demand.but(same_elements=True, unit=unit, dealt=unit, is_cached=True)
-        if not (is_mapped or self._divides_simply(node, below)):
-            if len(sources_of(node)) == 1:
-                self._wanted[node.inputs[0].name] = wanted
-            return None
-        source = (self._gate if is_mapped else self._split)(node, below).node
-        kept = worker_stages.cached(
-            source, len(self.caches), demand.dealt, is_repeated=demand.is_repeated
-        )
-        gates = dict(list(enumerate(self._sizes))[first:])
-        self.caches[wanted.node] = CacheSpec(wanted.name, gates)
-        return _Gated(kept) if is_mapped else self._joined(node, kept, demand)
+    def _behind_gate(self, node: Node, needs: _Needs) -> _Divided:
+        """Divides the input of a node that changes the number of elements, and adds the node."""
+        below = self._divide(node.inputs[0], needs.but(unit=1)).node
+        return self._with_join(node, self._builder.on(node, below, lossy=needs.lossy), needs)
 
-    def _divides_simply(self, node: Node, demand: _Demand) -> bool:
-        """Whether all its work is divided, in one pass, and each example stays on its worker."""
-        trial = GatePlacer(self._functions, self._setting, self._is_loose, Unlabelled(), {})
-        try:
-            trial._split(node, demand)
-        except CannotDivide:
-            return False
-        return not (trial.blockers or trial._joins or trial._repeats)
+    def _with_join(self, node: Node, divided: Node, needs: _Needs) -> _Divided:
+        """Adds a join to the divided form of `node`, if batches are made of it later.
 
-    def _after(self, node: Node, demand: _Demand) -> _Gated:
-        """Run `node` after the gate, where it breaks up runs of neighbours."""
-        below = self._split(node.inputs[0], demand.but(unit=1)).node
-        return self._joined(node, self._steps.on(node, below, lossy=demand.lossy), demand)
+        A join comes as early as it can, where examples are likely still encoded and small.
+        """
+        if needs.unit == 1 or estimates.never_ends(node):
+            return _Divided(divided)
+        join = self._new_join(needs)
+        return _Divided(worker_stages.with_batches_joined(divided, join, needs.unit))
 
-    def _joined(self, node: Node, divided: Node, demand: _Demand) -> _Gated:
-        """A join comes as early as it can, where examples are likely still encoded and small."""
-        if demand.unit == 1 or never_ends(node):
-            return _Gated(divided)
-        return _Gated(worker_stages.in_whole_batches(divided, self._new_join(demand), demand.unit))
+    def _new_join(self, needs: _Needs) -> worker_stages.Join:
+        self._join_count += 1
+        return worker_stages.Join(self._join_count - 1, needs.is_endless, self._builder.has_labels)
 
-    def _new_join(self, demand: _Demand) -> worker_stages.Join:
-        self._joins += 1
-        return worker_stages.Join(self._joins - 1, demand.is_endless, self._steps.has_labels)
-
-    def _map(self, node: Node, demand: _Demand) -> _Gated | None:
+    def _divide_map(self, node: Node, needs: _Needs) -> _Divided | None:
         if not is_one_to_one(node):
             return None
-        same_elements = demand.same_elements or collapses(node)
-        below = self._split(node.inputs[0], demand.but(same_elements=same_elements))
-        return _Gated(self._steps.on(node, below.node), below.in_units)
+        same_elements = needs.same_elements or removes_batch_axis(node)
+        below = self._divide(node.inputs[0], needs.but(same_elements=same_elements))
+        return _Divided(self._builder.on(node, below.node), below.has_local_neighbours)
 
-    def _hint(self, node: Node, demand: _Demand) -> _Gated:
-        below = self._split(node.inputs[0], demand)
+    def _divide_hint(self, node: Node, needs: _Needs) -> _Divided:
+        """Drops an operation that changes no element, unless it prefetches costly work."""
+        below = self._divide(node.inputs[0], needs)
         if is_a(node, "Prefetch") and not self._costs.is_cheap(node):
-            return _Gated(self._steps.on(node, below.node), below.in_units)
+            return _Divided(self._builder.on(node, below.node), below.has_local_neighbours)
         return below
 
-    def _elementwise(self, node: Node, demand: _Demand) -> _Gated:
+    def _divide_elementwise(self, node: Node, needs: _Needs) -> _Divided:
+        """Divides a filter, parse_example or ignore_errors."""
         filters = not is_a(node, "ParseExample", "IgnoreErrors")
-        return self._after(node, demand.but(same_elements=demand.same_elements or filters))
+        return self._behind_gate(node, needs.but(same_elements=needs.same_elements or filters))
 
-    def _expand(self, node: Node, demand: _Demand) -> _Gated | None:
-        if needs_all_inputs(node, self._functions) or self._is_cheap(node):
+    def _divide_expansion(self, node: Node, needs: _Needs) -> _Divided | None:
+        """Divides the inputs of a flat_map, interleave or unbatch, such as a list of files."""
+        if needs_all_inputs(node, self._functions) or self._is_cheap_to_repeat(node):
             return None
-        demand = demand.but(shuffled=0)
+        needs = needs.but(shuffle_buffer=0)
         if is_a(node, "Unbatch"):
             # Which examples a remainder holds then decides how many elements there are.
-            is_picky = demand.same_elements and any(map(may_drop, walk(node)))
-            return self._after(node, demand.but(same_elements=is_picky, dealt=1))
+            same_batches = needs.same_elements and any(map(_loses_examples, walk(node)))
+            return self._behind_gate(node, needs.but(same_elements=same_batches, dealt=1))
         dealt = 2
         if not is_a(node, "FlatMap"):  # Parallel interleave opens two more cycles ahead.
-            cycle = argument(node, 1 + len(node.attrs["Targuments"].list.type))
+            cycle = argument(node, first_tuning_input(node))
             dealt = 3 * (cycle if cycle > 0 else 16)
-        return self._after(node, demand.but(same_elements=True, dealt=dealt, fans_out=True))
+        return self._behind_gate(node, needs.but(same_elements=True, dealt=dealt, is_expanded=True))
 
-    def _is_cheap(self, node: Node) -> bool:
-        return self._costs.is_cheap(node) and not self._follows_a_cache(node)
-
-    def _is_plain(self, node: Node, aligned: Aligned) -> bool:
-        is_cheap = (aligned.is_quick or not aligned.regrouped) and self._costs.is_cheap(
-            aligned.head
-        )
-        return is_cheap and not self._follows_a_cache(node)
-
-    def _batch(self, node: Node, demand: _Demand) -> _Gated | None:
-        whole = self._align(node, demand.lossy)
+    def _divide_batch(self, node: Node, needs: _Needs) -> _Divided | None:
+        """Has each worker batch its own examples, unless whole batches should be gated."""
+        whole = self._align(node, needs.lossy)
         # A gate costs more for each element than it does to batch the small ones of other workers.
-        is_worth_it = whole.maps or (self._optimize and are_small(node.inputs[0].specs))
-        if demand.same_elements or demand.unit > 1 or (is_worth_it and self._is_plain(node, whole)):
+        is_faster_whole = whole.maps or (
+            self._setting.optimize and estimates.are_small(node.inputs[0].specs)
+        )
+        if needs.same_elements or needs.unit > 1:
             return None
-        if demand.lossy and not self._is_loose:  # An error costs the unfinished batch.
+        if is_faster_whole and self._can_be_head(node, whole):
+            return None
+        if needs.lossy and not self._may_lose_others:  # An error costs the unfinished batch.
             return None
         size = argument(node, 1)
-        below = self._split(
+        below = self._divide(
             node.inputs[0],
-            demand.but(same_elements=True, unit=size, dealt=demand.dealt * size, shuffled=0),
+            needs.but(same_elements=True, unit=size, dealt=needs.dealt * size, shuffle_buffer=0),
         )
-        if not below.in_units:
+        if not below.has_local_neighbours:
             self.mixed.append(node)
-        return _Gated(self._steps.grouped(self._steps.on(node, below.node)))
+        return _Divided(self._builder.grouped(self._builder.on(node, below.node)))
 
-    def _regroup(self, node: Node, demand: _Demand) -> _Gated | None:
-        if demand.same_elements or (demand.lossy and not self._is_loose) or is_a(node, "Rebatch"):
+    def _divide_regrouping(self, node: Node, needs: _Needs) -> _Divided | None:
+        """Divides a group_by_window that only batches its windows, as bucketing does."""
+        if (
+            needs.same_elements
+            or (needs.lossy and not self._may_lose_others)
+            or is_a(node, "Rebatch")
+        ):
             return None
         if not self._functions.only_batch(node.attrs["reduce_func"].func.name):
             return None
         self.mixed.append(node)
-        divided = self._after(node, demand.but(same_elements=True)).node
-        if not never_ends(node):
-            divided = worker_stages.in_whole_windows(divided, self._new_join(demand))
-        return _Gated(self._steps.grouped(divided))
+        divided = self._behind_gate(node, needs.but(same_elements=True)).node
+        if not estimates.never_ends(node):
+            divided = worker_stages.with_windows_joined(divided, self._new_join(needs))
+        return _Divided(self._builder.grouped(divided))
 
-    def _shuffle(self, node: Node, demand: _Demand) -> _Gated | None:
-        is_cheap = self._costs.is_cheap(self._align(node, demand.lossy).head)
+    def _divide_shuffle(self, node: Node, needs: _Needs) -> _Divided | None:
+        """Has each worker shuffle its own share, where the shuffle's input is costly."""
+        is_cheap = self._costs.is_cheap(self._align(node, needs.lossy).head)
         if is_cheap and not self._follows_a_cache(node):
             return None
         # Each worker fills its buffer from dealt positions, which sample the stream evenly.
         size = argument(node, 1)
-        demand = demand.but(dealt=demand.dealt + (size if size > 0 else _ALL), shuffled=size)
-        source = self._split(node.inputs[0], demand).node
-        if is_cheap and 0 < size < (count(node.inputs[0]) or math.inf):
+        needs = needs.but(
+            dealt=needs.dealt + (size if size > 0 else _UNLIMITED), shuffle_buffer=size
+        )
+        source = self._divide(node.inputs[0], needs).node
+        if is_cheap and 0 < size < (estimates.count(node.inputs[0]) or math.inf):
             # Its input has been mixed before the cache. Together the workers hold one buffer.
-            node = node.with_inputs(
-                {1: const(-(-size // (self._setting.serving or self._workers)))}
-            )
-        return _Gated(self._steps.on(node, source))
+            workers = self._setting.serving or self._setting.workers
+            node = node.with_inputs({1: const((size + workers - 1) // workers)})
+        return _Divided(self._builder.on(node, source))
 
-    def _repeat(self, node: Node, demand: _Demand) -> _Gated | None:
-        if self._is_plain(node, self._align(node, demand.lossy)) or count(node) == 0:
+    def _divide_repeat(self, node: Node, needs: _Needs) -> _Divided | None:
+        """Puts the gates inside a repeat, so that each of its passes is divided anew."""
+        if self._can_be_head(node, self._align(node, needs.lossy)) or estimates.count(node) == 0:
             return None
         # Which elements an error costs a batch depends on an optimization that passes don't get.
-        ignoring = [node] if demand.lossy else [n for n in walk(node) if is_a(n, "IgnoreErrors")]
-        if not self._is_loose and any(kind_of(n.op) is Kind.BATCH for n in walk(*ignoring)):
+        ignoring = [node] if needs.lossy else [n for n in walk(node) if is_a(n, "IgnoreErrors")]
+        if not self._may_lose_others and any(kind_of(n.op) is Kind.BATCH for n in walk(*ignoring)):
             return None
-        is_endless = demand.is_endless or argument(node, 1) < 0
-        passes = self._in_passes(node, demand.but(unit=1, is_endless=is_endless))
-        if argument(node, 1) < 0 and count(node) is None:
-            passes = stages.once_for_each(self._first_of(node.inputs[0]), passes)
-        return self._joined(node, passes, demand)
+        is_endless = needs.is_endless or argument(node, 1) < 0
+        passes = self._in_passes(node, needs.but(unit=1, is_endless=is_endless))
+        if argument(node, 1) < 0 and estimates.count(node) is None:
+            passes = stages.once_for_each(self._first_element_of(node.inputs[0]), passes)
+        return self._with_join(node, passes, needs)
 
-    def _in_passes(self, node: Node, demand: _Demand) -> Node:
-        """A part can start at any pass, if that alone tells the seeds and the gates' passes."""
-        gates, joined, repeats, times = (
-            len(self.heads),
-            self._joins,
-            self._repeats,
-            argument(node, 1),
-        )
-        one_pass = self._split(node.inputs[0], demand.but(is_repeated=True)).node
-        is_nested = demand.is_repeated or self._repeats > repeats or seeds.redraws(node.inputs[0])
-        self._repeats += 1
-        if is_nested or not self._seeks:
-            return stages.once_for_each(worker_stages.passes(times), one_pass)
-        first = const(0, name=callbacks.first_pass_node(len(self.repeats)))
-        self.repeats.append((list(range(gates, len(self.heads))), list(range(joined, self._joins))))
-        return stages.for_each(
-            worker_stages.passes(times, first), lambda n: seeds.in_pass(one_pass, n)
-        )
+    def _in_passes(self, repeat: Node, needs: _Needs) -> Node:
+        """Replaces a repeat by a loop that runs its divided input once for each pass.
 
-    def _first_of(self, dataset: Node) -> Node:
-        """The dataset's first element, if any. A worker's empty share doesn't show it is empty."""
+        A worker can start the loop at any pass, if the pass's number alone tells the seeds of the
+        shuffles and the passes of the gates. That is not so where repeats are nested.
+        """
+        first_gate, first_join = len(self.heads), self._join_count
+        repeats_before = self._repeat_count
+        source, times = repeat.inputs[0], argument(repeat, 1)
+        one_pass = self._divide(source, needs.but(is_repeated=True)).node
+        has_inner_repeat = self._repeat_count > repeats_before or seeds.redraws(source)
+        self._repeat_count += 1
+        if needs.is_repeated or has_inner_repeat or not self._setting.traces:
+            return stages.once_for_each(worker_stages.pass_numbers(times), one_pass)
+        first_pass = const(0, name=callbacks.first_pass_node(len(self.repeats)))
+        gates, joins = range(first_gate, len(self.heads)), range(first_join, self._join_count)
+        self.repeats.append((list(gates), list(joins)))
+        numbers = worker_stages.pass_numbers(times, first_pass)
+        return stages.for_each(numbers, lambda number: seeds.in_pass(one_pass, number))
+
+    def _first_element_of(self, dataset: Node) -> Node:
+        """The undivided dataset's first element, if it has one.
+
+        An endless repeat of an empty dataset must end, and a worker can't tell that from its own
+        share.
+        """
         in_heads = {node.name for node in walk(*self.heads)}
 
         def change(node: Node) -> Node:
@@ -340,38 +345,89 @@ class GatePlacer:
 
         return stages.first(rewrite(dataset, change))
 
-    def _union(self, node: Node, demand: _Demand) -> _Gated | None:
+    def _divide_union(self, node: Node, needs: _Needs) -> _Divided | None:
+        """Divides each branch of a concatenate, or of a random mix that reads all to the end."""
         branches = dict(enumerate(node.inputs))
         if is_a(node, "DirectedInterleave"):
             selector = branches.pop(0)
             random = any(stem(other.op) == "Random" for other in walk(selector))
-            endless = count(selector) == math.inf
+            endless = estimates.count(selector) == math.inf
             if node.attrs["stop_on_empty_dataset"].b or not (random and endless):
                 return None
-        if self._is_cheap(node):
+        if self._is_cheap_to_repeat(node):
             return None
-        below = demand.but(unit=1)
-        sources = {index: self._split(source, below).node for index, source in branches.items()}
-        return self._joined(node, self._steps.united(node, sources), demand)
+        below = needs.but(unit=1)
+        sources = {index: self._divide(source, below).node for index, source in branches.items()}
+        return self._with_join(node, self._builder.united(node, sources), needs)
+
+    def _divide_cached(self, node: Node, needs: _Needs) -> _Divided | None:
+        """Divides `node`, which a cache() followed, and has each worker keep its share.
+
+        Where that is not possible it returns None, and may try again with the node's input.
+        """
+        wanted, first = self._caches_to_keep.pop(node.name), len(self.heads)
+        if needs.lossy or needs.is_cached:
+            return None
+        head = self._align(node, lossy=False).head
+        has_cheap_head = self._costs.is_cheap(head, to_shuffle=bool(needs.shuffle_buffer))
+        unit = needs.unit if has_cheap_head else 1
+        below = needs.but(same_elements=True, unit=unit, dealt=unit, is_cached=True)
+        if not (has_cheap_head or self._can_cache_share(node, below)):
+            if len(sources_of(node)) == 1:
+                self._caches_to_keep[node.inputs[0].name] = wanted
+            return None
+        divided = self._add_gate(node, below) if has_cheap_head else self._divide(node, below)
+        kept = worker_stages.cached(
+            divided.node, len(self.caches), needs.dealt, is_repeated=needs.is_repeated
+        )
+        gates = dict(list(enumerate(self._sizes))[first:])
+        self.caches[wanted.node] = CacheSpec(wanted.name, gates)
+        return _Divided(kept) if has_cheap_head else self._with_join(node, kept, needs)
+
+    def _can_cache_share(self, node: Node, needs: _Needs) -> bool:
+        """Whether all its work is divided, in one pass, and each example stays on its worker."""
+        trial = GatePlacer(
+            self._functions, self._setting, Unlabelled(), {}, may_lose_others=self._may_lose_others
+        )
+        try:
+            trial._divide(node, needs)
+        except CannotDivideError:
+            return False
+        return not (trial.blockers or trial._join_count or trial._repeat_count)
+
+    def _follows_a_cache(self, node: Node) -> bool:
+        """Whether a cache to keep lies before the node. The gate must then come before that."""
+        wanted = self._caches_to_keep
+        return bool(wanted) and any(other.name in wanted for other in walk(node))
+
+    def _is_cheap_to_repeat(self, node: Node) -> bool:
+        """Whether every worker may as well compute all of this dataset."""
+        return self._costs.is_cheap(node) and not self._follows_a_cache(node)
+
+    def _can_be_head(self, node: Node, aligned: Aligned) -> bool:
+        """Whether a gate right after the node gives a cheap head, and maps that are no slower."""
+        if aligned.regrouped and not aligned.is_quick:
+            return False
+        return self._costs.is_cheap(aligned.head) and not self._follows_a_cache(node)
 
 
-def on_one_worker(root: Node, steps: Labelled | None = None) -> Node:
-    """The whole pipeline as the only split of its epoch."""
+def on_one_worker(root: Node, builder: Labelled | None = None) -> Node:
+    """The whole pipeline behind a gate with one position, so that a single worker runs it."""
     once = stages.counting(1)
-    owned = worker_stages.gated(once, 0, (1, 1, 1, 1), has_labels=steps is not None)
-    return (
-        steps.on(stages.once_for_each(once, root), owned) if steps else stages.if_any(owned, root)
-    )
+    share = worker_stages.gated(once, 0, (1, 1, 1, 1), has_labels=builder is not None)
+    if builder is None:
+        return stages.if_any(share, root)
+    return builder.on(stages.once_for_each(once, root), share)
 
 
-def may_drop(node: Node) -> bool:
-    """Whether it leaves a short last batch out."""
+def _loses_examples(node: Node) -> bool:
+    """Whether the node makes batches, and leaves the short ones out."""
     if is_a(node, "GroupByWindow"):
         return any(spec.shape.rank and spec.shape[0] for spec in node.specs)
-    return kind_of(node.op) is Kind.BATCH and drop_remainder_index(node) is not None
+    return kind_of(node.op) is Kind.BATCH and drops_remainder(node)
 
 
-def collapses(step: Node) -> bool:
+def removes_batch_axis(step: Node) -> bool:
     """Whether a map does away with the batch axis, which makes each batch an example."""
     given = {spec.shape[0] for spec in step.inputs[0].specs if spec.shape.rank}
     return any(
@@ -387,10 +443,9 @@ def needs_all_inputs(expansion: Node, functions: Functions) -> bool:
     An endless dataset keeps the later ones out, and a captured shuffle changes with each use.
     """
     captured = sources_of(expansion)[1:]
-    lists = [n for n in walk(expansion.inputs[0]) if kind_of(n.op) is Kind.SOURCE]
-    listed = [dataset for node in lists for dataset in sources_of(node)]
+    listed = listed_datasets(expansion.inputs[0])
     return (
         functions.repeat_for_ever(expansion)
-        or any(map(may_not_end, captured + listed))
+        or any(map(estimates.may_not_end, captured + listed))
         or any(map(seeds.changes_each_time, walk(*captured)))
     )

@@ -1,16 +1,23 @@
-"""Builds the part of a graph that lies behind its gates, with or without labels.
+"""Rebuilds the user's operations behind an unordered stream's gates, with or without labels.
 
-A *label* travels with an element and says which examples it holds, so that what was delivered can
-be left out after a fault.
+A *gate* is the filter that picks a worker's share of the data. A *label* is an extra component that
+travels with each element from there on, and holds the ids of its examples. After a fault, the ids
+tell which examples were delivered and must be left out. A *token* travels with it (see
+graph.labels).
 
-What a flat_map or an interleave makes of each input is labelled inside that operation's function.
-The dataset that the function returns is a *base*, which must give the same elements each time, and
-then maps, filters and shuffles. Labels and the filter for what was delivered go between the two.
+An id is a row of *digits*: the pass, the position at the gate, and one more for each *expansion*
+(flat_map, interleave or unbatch) that the example has come out of, which counts the elements made
+of one input.
+
+An expansion's elements are labelled inside its function. The dataset that the function returns is a
+*base*, which must give the same elements each time, and then maps, filters and shuffles. The labels
+and the filter for what was delivered go between the two.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +35,6 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
     walk,
 )
 from dsrun.frameworks.tensorflow.plan.common import determinism, paths
-from dsrun.frameworks.tensorflow.plan.common.determinism import after_base
 from dsrun.frameworks.tensorflow.plan.common.operations import (
     PYTHON_CALLS,
     Functions,
@@ -39,12 +45,11 @@ from dsrun.frameworks.tensorflow.plan.common.operations import (
     sources_of,
     stem,
 )
-from dsrun.frameworks.tensorflow.plan.common.positions import type_of
-from dsrun.frameworks.tensorflow.plan.unordered.worker_stages import CAPTURED_EPOCH, EPOCH
+from dsrun.frameworks.tensorflow.plan.unordered.worker_stages import CAPTURED_TASK, TASK
 from dsrun.frameworks.tensorflow.private import FunctionDef
 from dsrun.frameworks.tensorflow.runner.unordered import callbacks
 
-_FIRST_PLACE = 2  # After the digits for the pass and the position.
+_FIRST_DIGIT = 2  # After the digits for the pass and the position.
 # Row i of their result comes from row i of their input.
 _ROW_WISE = frozenset({
     "Const", "Identity", "IdentityN", "NoOp", "Assert", "Cast", "Add", "AddV2", "Sub", "Mul",
@@ -56,67 +61,70 @@ _ROW_WISE = frozenset({
     "LookupTableFindV2", "ResizeBilinear", "ResizeNearestNeighbor", "SerializeManySparse",
 })  # fmt: skip
 
-_TASK = "dsrun_task"
+_TASK_ARGUMENT = "dsrun_task"
 
 
-class Untraceable(Exception):
-    """The examples can't be labelled. Where that `is_structural`, an ordered stream is exact."""
+class CannotLabelError(Exception):
+    """The pipeline's examples can't be labelled. The text says why."""
 
-    def __init__(self, why: str, *, is_structural: bool) -> None:
-        super().__init__(why)
-        self.is_structural = is_structural
+
+class _Labels(enum.Enum):
+    PER_ELEMENT = enum.auto()
+    PER_ROW = enum.auto()  # The element is a batch that was made behind the gate.
 
 
 class Unlabelled:
     """Puts the user's operations on their divided sources as they are."""
 
     has_labels = False
-    width = 0
 
     def on(self, node: Node, source: Node, *, lossy: bool = False) -> Node:
+        """The operation `node`, reading from `source`. `lossy` says that errors are ignored."""
         return node.on(source)
 
     def grouped(self, batches: Node) -> Node:
-        """To be applied to whatever has made batches."""
+        """Finishes a dataset of batches that were made behind the gate."""
         return batches
 
     def united(self, node: Node, sources: dict[int, Node]) -> Node:
+        """The concatenate or mix `node`, with these inputs in the place of its own."""
         return node.with_inputs(sources)
 
 
 class Labelled(Unlabelled):
-    """Makes them carry labels, and gives new ones to what an element turns into."""
+    """Makes the user's operations carry labels, and labels what an element is expanded into."""
 
     has_labels = True
 
     def __init__(self, functions: Functions) -> None:
-        self.width = _FIRST_PLACE
+        self.width = _FIRST_DIGIT  # How many digits an id needs so far.
         self._functions = functions
-        self._places: dict[Node, int] = {}  # Of the digit that each expansion sets.
+        self._digits: dict[Node, int] = {}  # The index of the one that each expansion sets.
         self._batches: set[Node] = set()
 
     def on(self, node: Node, source: Node, *, lossy: bool = False) -> Node:
         def find(name: str) -> FunctionDef:
             own = {function.signature.name: function for function in node.defines}
-            return own.get(name) or self._functions.named(name)
+            return own.get(name) or self._functions.library[name]
 
         if is_a(node, "Unbatch"):
             return self._unbatch(node, source)
         if kind_of(node.op) is Kind.EXPAND:
             return self._expand(node, source, find, lossy)
         if is_a(node, "ParseExample"):
-            return _one_by_one(node, source)
+            return _parse_one_by_one(node, source)
         if is_a(node, "DenseToSparseBatch"):
-            raise Untraceable("sparse_batch can't carry labels", is_structural=True)
+            raise CannotLabelError("sparse_batch can't carry labels")
         is_batch = kind_of(node.op) in (Kind.BATCH, Kind.REGROUP)
-        self._batches |= {node} if is_batch else set()
+        if is_batch:
+            self._batches.add(node)
         changed, attrs = labels.with_own_attrs(node.on(source))
         labels.widen(attrs, is_batch=is_batch)
         defines, inputs = labels.pass_through(attrs, find), list(changed.inputs)
         if is_a(node, "PaddedBatch"):
             inputs = labels.padded(attrs, inputs, lambda same: same)
         if is_a(node, "GroupByWindow"):
-            defines.append(_reducing(find(attrs["reduce_func"].func.name)))
+            defines.append(_labelled_reducer(find(attrs["reduce_func"].func.name)))
             attrs["reduce_func"].func.name = defines[-1].signature.name
         return dataclasses.replace(changed, inputs=tuple(inputs), defines=(*node.defines, *defines))
 
@@ -132,45 +140,56 @@ class Labelled(Unlabelled):
         """Whether it makes batches behind the gate, which then have a label for each row."""
         return node in self._batches
 
-    def _new_place(self, node: Node) -> int:
+    def _new_digit(self, node: Node) -> int:
+        """Gives an expansion the first digit that no expansion before it uses."""
         before = [
-            self._places[other] + 1 for other in walk(node.inputs[0]) if other in self._places
+            self._digits[other] + 1 for other in walk(node.inputs[0]) if other in self._digits
         ]
-        self._places[node] = place = max(before, default=_FIRST_PLACE)
-        self.width = max(self.width, place + 1)
-        return place
+        self._digits[node] = digit = max(before, default=_FIRST_DIGIT)
+        self.width = max(self.width, digit + 1)
+        return digit
 
     def _ops_before(self, node: Node) -> set[str]:
         return {op for other in walk(node.inputs[0]) for op in self._functions.ops(other)}
 
-    def _may_differ(self, node: Node) -> bool:
+    def _input_may_differ(self, node: Node) -> bool:
         """Whether its input may hold other examples next time. Other random values don't count."""
         return bool(self._ops_before(node) & {*PYTHON_CALLS, "RandomShuffle"})
 
     def _expand(self, node: Node, source: Node, find: labels.Find, lossy: bool) -> Node:
+        """A flat_map or interleave whose elements get labels of their own."""
         function = find(node.attrs["f"].func.name)
         if why := determinism.why_base_may_differ(node, function, self._functions):
-            raise Untraceable(why, is_structural=False)
-        reads_files = bool(paths.READERS.keys() & self._functions.ops(node))
-        lane = InputLabelling(self._new_place(node), not lossy, reads_files, self._may_differ(node))
-        return labelled_expansion(node, source, find, lane)
+            raise CannotLabelError(why)
+        reads_files = paths.reads_files(node, self._functions)
+        how = _InputLabelling(
+            digit=self._new_digit(node),
+            may_skip=not lossy,
+            reads_files=reads_files,
+            checks_input=self._input_may_differ(node),
+        )
+        return _labelled_expansion(node, source, find, how)
 
     def _unbatch(self, node: Node, source: Node) -> Node:
-        """The rows of a batch that was made behind the gate get their own labels back."""
-        forms = self._are_grouped(node.inputs[0])
+        """An unbatch whose rows get labels from the runner.
+
+        The rows of a batch that was made behind the gate get their own labels back. Other rows get
+        a new digit. If those may differ in a second reading, the runner is also shown their values,
+        to compare.
+        """
+        forms = self._label_forms(node.inputs[0])
         if len(forms) > 1:
-            raise Untraceable("unbatch follows a mix of batches", is_structural=True)
-        place = 0 if True in forms else self._new_place(node)
-        specs, checks = source.specs[:-2], self._may_differ(node) and place
-        is_stamped = bool(checks or (place and determinism.has_random_op(self._ops_before(node))))
+            raise CannotLabelError("unbatch follows a mix of batches")
+        specs = source.specs[:-2]
+        digit, checks, has_checksum = 0, False, False
+        if _Labels.PER_ELEMENT in forms:
+            digit, checks = self._new_digit(node), self._input_may_differ(node)
+            has_checksum = checks or determinism.has_random_op(self._ops_before(node))
 
         def label(*parts: Node) -> list[Node]:
             *columns, own, token, task = parts
-            given = [
-                (task, tf.string),
-                (own, tf.string),
-                (const([place, int(is_stamped)]), tf.int64),
-            ]
+            settings = const([digit, int(has_checksum)])
+            given = [(task, tf.string), (own, tf.string), (settings, tf.int64)]
             given.append((stages.size_of(columns[0], specs[0].dtype), tf.int64))
             seen = zip(columns, types_of(specs)) if checks else ()
             given += [(column, dtype) for column, dtype in seen if tensors.is_seen(dtype)]
@@ -179,26 +198,32 @@ class Labelled(Unlabelled):
 
         elements = [stages.FLAG, *node.specs, *labels.SPECS]
         stacked = [tf.TensorSpec(None, spec.dtype) for spec in elements]
-        batches = stages.mapped(source, stacked, label, CAPTURED_EPOCH)
-        rows = make("UnbatchDataset", batches, **signature(elements))
-        return stages.where_first(rows)
+        batches = stages.mapped(source, stacked, label, CAPTURED_TASK)
+        return stages.where_first(stages.unbatched(batches, elements))
 
-    def _are_grouped(self, node: Node, mover: Node | None = None) -> set[bool]:
-        """Whether its elements are batches with a label for each row. A union may give both."""
+    def _label_forms(self, node: Node, mover: Node | None = None) -> set[_Labels]:
+        """How the elements of `node` are labelled. A mix of datasets may have both forms.
+
+        `mover` is an operation after `node` that may move rows, and so part them from their labels.
+        """
         if node in self._batches:
             if mover:
                 why = f"a {public_name(mover.op)} between batch and unbatch may move rows"
-                raise Untraceable(why, is_structural=True)
-            return {True}
+                raise CannotLabelError(why)
+            return {_Labels.PER_ROW}
         if kind_of(node.op) is Kind.EXPAND or not self._batches.intersection(walk(node)):
-            return {False}
+            return {_Labels.PER_ELEMENT}
         if not self._is_row_wise(node):
             mover = node
-        sources = sources_of(node)[is_a(node, "DirectedInterleave") :]
-        sources = sources if kind_of(node.op) in (Kind.CONCATENATE, Kind.CHOOSE) else sources[:1]
-        return {form for source in sources for form in self._are_grouped(source, mover)}
+        sources = sources_of(node)
+        if is_a(node, "DirectedInterleave"):
+            sources = sources[1:]  # The first one only chooses.
+        elif not is_a(node, "Concatenate"):
+            sources = sources[:1]
+        return {form for source in sources for form in self._label_forms(source, mover)}
 
     def _is_row_wise(self, node: Node) -> bool:
+        """Whether the operation surely leaves each row of a batch where it is."""
         for function in self._functions.reached(node) if kind_of(node.op) is Kind.MAP else ():
             constants = {inner.name for inner in function.node_def if inner.op == "Const"}
             for inner in function.node_def:
@@ -208,15 +233,15 @@ class Labelled(Unlabelled):
         return True
 
 
-def _reducing(original: FunctionDef) -> FunctionDef:
-    """For a function of group_by_window that only batches its window."""
+def _labelled_reducer(original: FunctionDef) -> FunctionDef:
+    """A copy of a group_by_window function that only batches, which batches the labels too."""
     function = FunctionDef()
     function.CopyFrom(original)
     function.signature.name += f"{labels.COPY}_reduce"
     labels.forget_types(function)
     (batch,) = [node for node in function.node_def if stem(node.op)]
     if stem(batch.op) == "DenseToSparseBatch":
-        raise Untraceable("sparse_batch can't carry labels", is_structural=True)
+        raise CannotLabelError("sparse_batch can't carry labels")
     labels.widen(batch.attr, is_batch=True)
     if stem(batch.op) == "PaddedBatch":
 
@@ -227,16 +252,16 @@ def _reducing(original: FunctionDef) -> FunctionDef:
     return function
 
 
-def _one_by_one(node: Node, source: Node) -> Node:
-    """For a one-to-one operation that takes only elements of one component."""
-    captured = [(other, type_of(other)) for other in node.inputs[1:]]
+def _parse_one_by_one(node: Node, source: Node) -> Node:
+    """A parse_example as a map that passes labels on, since it takes only one component."""
+    captured = [(other, stages.type_of(other)) for other in node.inputs[1:]]
     (spec,), specs = node.inputs[0].specs, [*node.specs, *labels.SPECS]
 
     def body(element: Node, label: Node, token: Node, *arguments: Node) -> list[Node]:
         inputs = (stages.single([element], [spec]), const(1), *arguments[1:])
         alone = dataclasses.replace(node, inputs=inputs, name="")
         result = make("DatasetToSingleElement", alone, **signature(node.specs))
-        return [*(result[index] for index in range(len(node.specs))), label, token]
+        return [*result.outputs(len(node.specs)), label, token]
 
     step = stages.with_function(
         "ParallelMapDatasetV2", "f", source, types_of(specs), body, captured
@@ -246,24 +271,28 @@ def _one_by_one(node: Node, source: Node) -> Node:
 
 
 @dataclasses.dataclass(frozen=True)
-class InputLabelling:
-    """How to treat each input."""
+class _InputLabelling:
+    """How an expansion labels the elements that it makes of each input."""
 
-    place: int  # Of the digit that counts its elements.
+    digit: int  # The index of the one that counts them.
     may_skip: bool  # TensorFlow's skip loses count at an error, so not where those are ignored.
     reads_files: bool
     checks_input: bool  # The input itself may be another one next time.
 
 
-def labelled_expansion(node: Node, source: Node, find: labels.Find, lane: InputLabelling) -> Node:
-    """`node` on a source that has labels."""
+def _labelled_expansion(node: Node, source: Node, find: labels.Find, how: _InputLabelling) -> Node:
+    """The flat_map or interleave `node`, on a source that has labels.
+
+    Its function is copied. In the copy, the runner is asked which range of the base's elements is
+    still wanted, those are zipped with new labels, and the steps after the base pass the labels on.
+    """
     specs, captured = node.specs, len(node.attrs["Targuments"].list.type)
-    purpose = "_".join(str(int(field)) for field in dataclasses.astuple(lane))
-    function, at = labels.given_labels(find(node.attrs["f"].func.name), captured, purpose)
-    function.signature.input_arg.add(name=_TASK, type=tf.string.as_datatype_enum)
+    purpose = "_".join(str(int(field)) for field in dataclasses.astuple(how))
+    function, width = labels.given_labels(find(node.attrs["f"].func.name), captured, purpose)
+    function.signature.input_arg.add(name=_TASK_ARGUMENT, type=tf.string.as_datatype_enum)
     function.signature.is_stateful = True
     labels.forget_types(function)
-    chain, defines = after_base(function), []
+    chain, defines = determinism.after_base(function), []
     steps = [step for step in chain if step.op != "Identity"]
     if steps:
         specs = _input_specs(steps[-1], find)
@@ -272,15 +301,14 @@ def labelled_expansion(node: Node, source: Node, find: labels.Find, lane: InputL
         defines += labels.pass_through(step.attr, find)
 
     (result,) = function.ret
-    files, evidence = _files(function) if lane.reads_files else [], _evidence(function, at, lane)
-    lane = dataclasses.replace(
-        lane, may_skip=lane.may_skip and all(s.op != "IgnoreErrorsDataset" for s in steps)
-    )
-    names = [chain[-1].input[0] if chain else function.ret[result], labels.LABEL, _TASK]
+    files = _file_tensors(function) if how.reads_files else []
+    evidence = _tensors_to_check(function, width if how.checks_input else 0)
+    may_skip = how.may_skip and all(step.op != "IgnoreErrorsDataset" for step in steps)
+    names = [chain[-1].input[0] if chain else function.ret[result], labels.LABEL, _TASK_ARGUMENT]
     types = [dtype for _, dtype in files + evidence]
 
     def body(base: Node, label: Node, task: Node, *seen: Node) -> Node:
-        settings = const([lane.place, int(lane.may_skip), len(files)])
+        settings = const([how.digit, int(may_skip), len(files)])
         given = [(task, tf.string), (label, tf.string), (settings, tf.int64), *zip(seen, types)]
         opened = stages.callback(callbacks.OPEN_LANE, given, [tf.int64] * 3)
         # TensorFlow's optimizer crashes on a count that is not the only output of its node.
@@ -288,7 +316,7 @@ def labelled_expansion(node: Node, source: Node, find: labels.Find, lane: InputL
         rest = make("SkipDataset", base, first, **signature(specs))
         rest = make("TakeDataset", rest, count, **signature(specs))
         held = [(first, tf.int64), (labels.token(opened[2]), tf.variant)]
-        return stages.labelled_by(_blocks([*given[:3], *held]), rest)
+        return stages.labelled_by(_label_source([*given[:3], *held]), rest)
 
     reference, added = add_to(function, [*names, *(name for name, _ in files + evidence)], body)
     if chain:
@@ -300,14 +328,17 @@ def labelled_expansion(node: Node, source: Node, find: labels.Find, lane: InputL
     labels.widen(attrs)
     attrs["f"].func.name = function.signature.name
     attrs["Targuments"].list.type.append(tf.string.as_datatype_enum)
-    inputs = (source, *node.inputs[1 : 1 + captured], EPOCH, *node.inputs[1 + captured :])
+    inputs = (source, *node.inputs[1 : 1 + captured], TASK, *node.inputs[1 + captured :])
     return dataclasses.replace(
         changed, inputs=inputs, defines=(*node.defines, *defines, *added, function)
     )
 
 
-def _blocks(captured: Sequence[tuple[Node, tf.DType]]) -> Node:
-    """Flags, labels and tokens without end. The lane's own token lasts as long as this does."""
+def _label_source(captured: Sequence[tuple[Node, tf.DType]]) -> Node:
+    """An endless dataset of (is wanted, label, token) for the elements made of one input.
+
+    `captured` are the callback's arguments, and last the input's own token, which is only held.
+    """
 
     def block(call: Node, *arguments: Node) -> list[Node]:
         given = [(call, tf.int64), *zip(arguments[:-1], (dtype for _, dtype in captured))]
@@ -317,37 +348,38 @@ def _blocks(captured: Sequence[tuple[Node, tf.DType]]) -> Node:
     rows = [stages.FLAG, *labels.SPECS]
     columns = [tf.TensorSpec([None], spec.dtype) for spec in rows]
     blocks = stages.mapped(stages.counting(stages.ENDLESS), columns, block, captured)
-    return make("UnbatchDataset", blocks, **signature(rows))
+    return stages.unbatched(blocks, rows)
 
 
 def _input_specs(step: Any, find: labels.Find) -> list[tf.TensorSpec]:
+    """The types of the elements that a step inside a function reads, without their shapes."""
     types = step.attr["output_types"].list.type
     if "f" in step.attr:
         arguments = find(step.attr["f"].func.name).signature.input_arg
-        types = [
-            a.type for a in arguments[: len(arguments) - len(step.attr["Targuments"].list.type)]
-        ]
+        captured = len(step.attr["Targuments"].list.type)
+        types = [argument.type for argument in arguments[: len(arguments) - captured]]
     return [tf.TensorSpec(None, tf.as_dtype(dtype)) for dtype in types]
 
 
-def _files(function: FunctionDef) -> list[tuple[str, tf.DType]]:
+def _file_tensors(function: FunctionDef) -> list[tuple[str, tf.DType]]:
     """The tensors that may name files. Readers in Python's API slice their list of names."""
     found = []
     for node in function.node_def:
         if node.op in paths.READERS:
             found.append(node.input[paths.READERS[node.op]])
-        elif node.op == "TensorSliceDataset" and node.attr["Toutput_types"].list.type == [
-            tf.string
-        ]:
-            found.append(node.input[0])
+        elif node.op == "TensorSliceDataset":
+            types = node.attr["Toutput_types"].list.type
+            if types == [tf.string]:
+                found.append(node.input[0])
     return [(name, tf.string) for name in found]
 
 
-def _evidence(
-    function: FunctionDef, width: int, lane: InputLabelling
-) -> list[tuple[str, tf.DType]]:
-    """Values by which to tell whether Python code has given the same as last time."""
-    found = [(a.name, a.type) for a in function.signature.input_arg[: width * lane.checks_input]]
+def _tensors_to_check(function: FunctionDef, arguments: int) -> list[tuple[str, tf.DType]]:
+    """The tensors by which the runner tells whether a second reading has the same data.
+
+    They are so many of the function's first `arguments`, and the results of its Python calls.
+    """
+    found = [(a.name, a.type) for a in function.signature.input_arg[:arguments]]
     for node in function.node_def:
         if node.op in PYTHON_CALLS:
             types = enumerate(node.attr["Tout"].list.type)

@@ -1,8 +1,16 @@
-"""The stages through which an unordered stream's graph calls its runner.
+"""Builds the graph stages through which an unordered stream calls its runner's Python code.
 
-A *gate* lets through the positions that the coordinator has given to this worker. A *join* puts the
-workers' short last batches together (see coordinator.streams.joins). `cached` keeps the worker's
-share of a cache() (see runner.unordered.element_cache).
+A *runner* is the process that runs the graph on a worker, and a *task* is one run of that graph.
+The functions here only build graph nodes. The callbacks that those name are in
+runner.unordered.callbacks. There are three kinds of stage:
+
+- A *gate* (`gated`) lets through the positions that the coordinator has given to this worker.
+- A *join* (`with_batches_joined`, `with_windows_joined`) puts the workers' short last batches
+  together, so that an epoch has as many batches as it has locally (see coordinator.streams.joins).
+- A cache (`cached`) keeps the worker's share of a cache() (see runner.unordered.element_cache).
+
+In a graph that has labels, each element ends with two more components: a *label*, which says what
+examples it holds, and a *token*, whose release tells the runner that they have left the pipeline.
 """
 
 from __future__ import annotations
@@ -26,78 +34,96 @@ from dsrun.frameworks.tensorflow.graph.nodes import (
 from dsrun.frameworks.tensorflow.graph.transfer import are_stackable, element_bytes
 from dsrun.frameworks.tensorflow.runner.unordered import callbacks
 
-EPOCH = const(b"", tf.string, name=callbacks.TASK_NODE)  # Set for each epoch and part.
-CAPTURED_EPOCH = [(EPOCH, tf.string)]
+# Tells a callback which task is calling. Its value is set each time that the graph is started.
+TASK = const(b"", tf.string, name=callbacks.TASK_NODE)
+CAPTURED_TASK = [(TASK, tf.string)]
 
 _DATASET = tf.TensorSpec([], tf.variant)
 
 _STACKED_BYTES = 8192  # Up to here a copy is cheaper than a function call.
-_MOST_STACKED, _MOST_HELD = 512, 32
-_HELD = tf.TensorSpec([], tf.variant)
-_HOLDER_BYTES = 256  # For each tensor.
+_MOST_STACKED, _MOST_BOXED = 512, 32  # Elements in one block of a cache.
+_BOX = tf.TensorSpec([], tf.variant)  # A scalar that refers to an element's tensors.
+_BOX_BYTES = 256  # What a box costs for each tensor.
+_STRING_BYTES = 24  # What a string costs besides its content.
 
 
 def gated(head: Node, number: int, sizes: Sequence[int], *, has_labels: bool) -> Node:
-    """The elements of `head` that this worker owns. GateSizes explains the sizes."""
+    """The elements of `head` that belong to this worker, picked by the gate of this `number`.
+
+    The graph asks the runner for one mask after another, each with a flag for each of the next
+    positions, and zips the flags with `head`. `sizes` are the fields of GateSizes.
+    """
     rows = [stages.FLAG, *(labels.SPECS if has_labels else ())]
 
-    def next_mask(call: Node, epoch: Node, gate: Node) -> list[Node]:
-        arguments = [(call, tf.int64), (epoch, tf.string), (gate, tf.int64)]
+    def next_mask(call: Node, task: Node, gate: Node) -> list[Node]:
+        """Whether the pass goes on, and then a column for each component of `rows`."""
+        arguments = [(call, tf.int64), (task, tf.string), (gate, tf.int64)]
         if not has_labels:
-            answer = stages.callback(callbacks.MASK, arguments, [tf.bool, tf.bool])
-            return [answer[0], answer[1]]
+            return stages.callback(callbacks.MASK, arguments, [tf.bool, tf.bool]).outputs(2)
         types = [tf.bool, tf.bool, tf.string, tf.int64]
         answer = stages.callback(callbacks.LABELLED_MASK, arguments, types)
-        tokens = labels.like(answer[1], tf.bool, labels.token(answer[3]))
-        return [answer[0], answer[1], answer[2], tokens]
+        goes_on, mask, own_labels, token = answer.outputs(4)
+        return [goes_on, mask, own_labels, labels.like(mask, tf.bool, labels.token(token))]
 
     masks = stages.mapped(
         stages.counting(stages.ENDLESS),
         [stages.FLAG, *(tf.TensorSpec([None], spec.dtype) for spec in rows)],
         next_mask,
-        [*CAPTURED_EPOCH, (const([number, *sizes]), tf.int64)],
+        [*CAPTURED_TASK, (const([number, *sizes]), tf.int64)],
     )
-    return stages.labelled_by(
-        make("UnbatchDataset", stages.while_first(masks), **signature(rows)), head
-    )
+    return stages.labelled_by(stages.unbatched(stages.while_first(masks), rows), head)
 
 
-def passes(times: int, first: Node | int = 0) -> Node:
-    """The numbers of a repeat's passes. TensorFlow's would stop at one where others took all."""
+def pass_numbers(times: int, first: Node | int = 0) -> Node:
+    """The numbers of a repeat's passes from `first` on, for as long as the task runs.
+
+    A negative `times` means for ever. TensorFlow's own repeat ends at the first empty pass, and a
+    worker's pass is empty whenever the other workers have taken all of it.
+    """
     return stages.taken_while(
         stages.counting(stages.ENDLESS if times < 0 else times, first),
-        lambda _, epoch: [stages.callback(callbacks.IS_OPEN, [(epoch, tf.string)], [tf.bool])],
-        CAPTURED_EPOCH,
+        lambda _, task: [stages.callback(callbacks.IS_OPEN, [(task, tf.string)], [tf.bool])],
+        CAPTURED_TASK,
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class Join:
-    """One of a graph's joins."""
+    """Describes one of a graph's joins. It `is_endless` if it lies inside a repeat without end."""
 
     number: int
     is_endless: bool
     has_labels: bool
 
 
-def in_whole_batches(source: Node, join: Join, size: int) -> Node:
-    """A worker's share, which is now a multiple of `size` on all workers but one."""
-    specs, sizes = source.specs, (const(size), const(size), const(1), const(False, tf.bool))
-    windows = make("WindowDataset", source, *sizes, **signature([_DATASET] * len(specs)))
+def with_batches_joined(source: Node, join: Join, size: int) -> Node:
+    """A worker's share, with a length that is a multiple of `size` on all workers but one.
+
+    The share is cut into windows of `size`. A short last one is handed to the runner, and at the
+    end the worker receives whichever of all workers' leftovers the coordinator gives to it.
+    """
+    specs = source.specs
+    length, shift, stride, drops = const(size), const(size), const(1), const(False, tf.bool)
+    declared = signature([_DATASET] * len(specs))
+    windows = make("WindowDataset", source, length, shift, stride, drops, **declared)
 
     def unless_short(*arguments: Node) -> Node:
-        *columns, epoch = arguments
+        *columns, task = arguments
         window = make("ZipDataset", *columns, N=len(columns), **signature(specs))
-        return _unless_short(window, const(size), epoch, join)
+        return _full_or_put_aside(window, const(size), task, join)
 
-    whole = stages.flat_mapped(windows, specs, unless_short, CAPTURED_EPOCH)
-    return _concatenated(whole, _adopted(specs, join, size))
+    whole = stages.flat_mapped(windows, specs, unless_short, CAPTURED_TASK)
+    return stages.concatenated(whole, _received_leftovers(specs, join, size))
 
 
-def in_whole_windows(buckets: Node, join: Join) -> Node:
-    """A group_by_window that gives up its short windows. One worker groups them all again."""
+def with_windows_joined(buckets: Node, join: Join) -> Node:
+    """A group_by_window that hands over its short windows. One worker groups all of those again.
+
+    The reduce function of `buckets` is wrapped in one that first checks the window's size.
+    """
     specs, attrs = buckets.inputs[0].specs, buckets.attrs
-    keyed, reducing, sizing = (
+    # The types of what each of the user's three functions captures.
+    key_types, reduce_types, size_types = (
         [tf.as_dtype(t) for t in attrs[f"T{name}_func_other_arguments"].list.type]
         for name in ("key", "reduce", "window_size")
     )
@@ -107,27 +133,25 @@ def in_whole_windows(buckets: Node, join: Join) -> Node:
         return make("StatefulPartitionedCall", *arguments, f=function, Tin=types, Tout=[result])
 
     def reduce(key: Node, window: Node, *captured: Node) -> list[Node]:
-        own, others = captured[: len(reducing)], captured[len(reducing) : -1]
-        size = call("window_size", [tf.int64, *sizing], tf.int64, key, *others)
+        own, others = captured[: len(reduce_types)], captured[len(reduce_types) : -1]
+        size = call("window_size", [tf.int64, *size_types], tf.int64, key, *others)
         window = make("ZipDataset", window, N=1, **signature(specs))
-        kept = _unless_short(window, size, captured[-1], join)
-        return [call("reduce", [tf.int64, tf.variant, *reducing], tf.variant, key, kept, *own)]
+        kept = _full_or_put_aside(window, size, captured[-1], join)
+        return [call("reduce", [tf.int64, tf.variant, *reduce_types], tf.variant, key, kept, *own)]
 
-    end, passed = 1 + len(keyed) + len(reducing), [*reducing, *sizing, tf.string]
-    inputs = (*buckets.inputs, EPOCH, *buckets.inputs[end:])
+    # The wrapper also captures the size function's inputs and the task, so those come twice.
+    passed = [*reduce_types, *size_types, tf.string]
+    size_inputs = buckets.inputs[1 + len(key_types) + len(reduce_types) :]
+    inputs = (*buckets.inputs, TASK, *size_inputs)
     whole = dataclasses.replace(buckets, inputs=inputs).with_attrs(
         reduce_func=Function([tf.int64, tf.variant, *passed], [tf.variant], reduce),
         Treduce_func_other_arguments=passed,
     )
-    return _concatenated(whole, buckets.on(_adopted(specs, join, 0)))
+    return stages.concatenated(whole, buckets.on(_received_leftovers(specs, join, 0)))
 
 
-def _concatenated(first: Node, second: Node) -> Node:
-    return make("ConcatenateDataset", first, second, **signature(first.specs))
-
-
-def _unless_short(window: Node, size: Node, epoch: Node, join: Join) -> Node:
-    """All of a window that is full. A short one is put aside, and gives nothing."""
+def _full_or_put_aside(window: Node, size: Node, task: Node, join: Join) -> Node:
+    """The window's elements if it has `size` of them. Otherwise they go to the runner instead."""
     specs = window.specs
 
     def put_aside(*arguments: Node) -> list[Node]:
@@ -138,24 +162,26 @@ def _unless_short(window: Node, size: Node, epoch: Node, join: Join) -> Node:
         return [stages.callback(callbacks.PUT_ASIDE, given, [tf.bool])]
 
     def if_so(comparison: str) -> Node:
+        """The whole window if its length compares like this with `size`, or else nothing."""
         holds = make(comparison, make("DatasetCardinality", window), size, T=tf.int64)
         count = make("Mul", make("Cast", holds, SrcT=tf.bool, DstT=tf.int64), size, T=tf.int64)
-        return make("TakeDataset", window, count, **signature(specs))
+        return stages.taken(window, count)
 
-    short = stages.filtered(if_so("Less"), put_aside, [(epoch, tf.string)])
-    return _concatenated(if_so("GreaterEqual"), short)
+    short = stages.filtered(if_so("Less"), put_aside, [(task, tf.string)])
+    return stages.concatenated(if_so("GreaterEqual"), short)
 
 
-def _adopted(specs: Specs, join: Join, unit: int) -> Node:
-    """What this worker gets from the pool, in return for what it has put aside."""
+def _received_leftovers(specs: Specs, join: Join, unit: int) -> Node:
+    """The leftover elements that this worker is given, once it has handed in its own."""
     own = specs[:-2] if join.has_labels else specs
-    rows, width = [*[stages.TEXT] * len(own), *specs[len(own) :]], len(specs) - join.has_labels
+    rows = [*[stages.TEXT] * len(own), *specs[len(own) :]]  # The components travel serialized.
+    width = len(specs) - 1 if join.has_labels else len(specs)  # The token does not travel.
 
-    def exchange(_: Node, epoch: Node) -> Node:
+    def exchange(_: Node, task: Node) -> Node:
         sizes = const([join.number, unit, int(join.is_endless), width])
         types = [*[tf.string] * width, tf.int64]
-        taken = stages.callback(callbacks.EXCHANGE, [(sizes, tf.int64), (epoch, tf.string)], types)
-        columns = [taken[index] for index in range(width)]
+        taken = stages.callback(callbacks.EXCHANGE, [(sizes, tf.int64), (task, tf.string)], types)
+        columns = taken.outputs(width)
         if join.has_labels:
             columns.append(labels.like(columns[0], tf.string, labels.token(taken[width])))
         return stages.sliced(columns, rows)
@@ -164,31 +190,32 @@ def _adopted(specs: Specs, join: Join, unit: int) -> Node:
         parsed = [tensors.parsed(part, spec.dtype) for part, spec in zip(parts, own)]
         return [*parsed, *parts[len(own) :]]
 
-    serialized = stages.flat_mapped(stages.counting(1), rows, exchange, CAPTURED_EPOCH)
+    serialized = stages.flat_mapped(stages.counting(1), rows, exchange, CAPTURED_TASK)
     return stages.mapped(serialized, specs, parse)
 
 
 def cached(source: Node, number: int, most_rows: int, *, is_repeated: bool) -> Node:
-    """What the cache holds of a pass, and then `source`, which has labels and gives the rest.
+    """One pass over a worker's cache: the elements that it holds, and then the rest from `source`.
 
-    Python sees whole blocks, of at most `most_rows`. Their rows are small, or refer to the tensors.
+    `source` must have labels, and what it gives is stored on the way. The runner handles whole
+    blocks of at most `most_rows` elements. Small elements are stacked in those. Others are *boxed*
+    in a scalar that refers to their tensors, so that they are not copied.
     """
     specs = source.specs[:-2]
     is_stacked = are_stackable(specs) and element_bytes(specs) <= _STACKED_BYTES
     if is_stacked:
-        rows = source
+        rows, size_bytes, limit = source, element_bytes(specs), _MOST_STACKED
     else:
-        held = [_HELD, stages.INDEX, *labels.SPECS]
-        rows = stages.mapped(source, held, functools.partial(_hold, specs))
-    size_bytes = element_bytes(specs) if is_stacked else None
-    most_rows = min(most_rows, _MOST_STACKED if is_stacked else _MOST_HELD)
-    misses = _misses(stages.batched(rows, most_rows), number, size_bytes)
-    misses = make("UnbatchDataset", misses, **signature(rows.specs))
+        boxed = [_BOX, stages.INDEX, *labels.SPECS]
+        rows = stages.mapped(source, boxed, functools.partial(_boxed_with_size, specs))
+        size_bytes, limit = None, _MOST_BOXED
+    blocks = stages.batched(rows, min(most_rows, limit))
+    misses = stages.unbatched(_stored_in_cache(blocks, number, size_bytes), rows.specs)
     if not is_repeated:  # With a count of 0, TensorFlow does not set the user's functions up.
-        given = [*CAPTURED_EPOCH, (const(number), tf.int64)]
+        given = [*CAPTURED_TASK, (const(number), tf.int64)]
         wanted = stages.callback(callbacks.MISSES, given, [tf.int64])
-        misses = make("TakeDataset", misses, wanted, **signature(rows.specs))
-    both = make("ConcatenateDataset", _hits(rows.specs, number), misses, **signature(rows.specs))
+        misses = stages.taken(misses, wanted)
+    both = stages.concatenated(_cached_rows(rows.specs, number), misses)
     if is_stacked:
         return both
     return stages.mapped(
@@ -198,14 +225,16 @@ def cached(source: Node, number: int, most_rows: int, *, is_repeated: bool) -> N
     )
 
 
-def _hold(specs: Specs, *parts: Node) -> list[Node]:
-    total = const(_HOLDER_BYTES * len(specs))
+def _boxed_with_size(specs: Specs, *parts: Node) -> list[Node]:
+    """Turns a labelled element into a box, its size in bytes, its label and its token."""
+    total = const(_BOX_BYTES * len(specs))
     for part, spec in zip(parts, specs):
-        total = stages.computed("AddV2", total, _size_bytes(part, spec.dtype))
+        total = stages.computed("AddV2", total, _tensor_bytes(part, spec.dtype))
     return [stages.held(parts[:-2], types_of(specs)), total, *parts[-2:]]
 
 
-def _size_bytes(tensor: Node, dtype: tf.DType) -> Node:
+def _tensor_bytes(tensor: Node, dtype: tf.DType) -> Node:
+    """A node that computes about how much memory a tensor takes."""
     if dtype == tf.variant:
         tensor, dtype = tensors.serialized(tensor, dtype), tf.string
     count = make("Size", tensor, T=dtype, out_type=tf.int64)
@@ -214,32 +243,37 @@ def _size_bytes(tensor: Node, dtype: tf.DType) -> Node:
     lengths = make("Cast", make("StringLength", tensor), SrcT=tf.int32, DstT=tf.int64)
     lengths = make("Reshape", lengths, const([-1]), T=tf.int64, Tshape=tf.int64)
     content = make("Sum", lengths, const(0), T=tf.int64, Tidx=tf.int64)
-    return stages.computed("AddV2", content, stages.computed("Mul", count, 24))
+    return stages.computed("AddV2", content, stages.computed("Mul", count, _STRING_BYTES))
 
 
-def _hits(rows: Specs, number: int) -> Node:
+def _cached_rows(rows: Specs, number: int) -> Node:
+    """The elements that the runner holds in this cache, fetched a block at a time.
+
+    One callback gives a block's labels, and a second one its tensors, which it does not copy.
+    """
     types = [tf.bool, tf.string, tf.int64]
 
     def announce(call: Node, task: Node) -> list[Node]:
         given = [(task, tf.string), (const(number), tf.int64), (call, tf.int64)]
         answer = stages.callback(callbacks.NEXT_HITS, given, types)
-        return [*(answer[index] for index in range(len(types))), call]
+        return [*answer.outputs(len(types)), call]
 
     def block(own_labels: Node, token: Node, call: Node, task: Node) -> Node:
         given = [(task, tf.string), (const(number), tf.int64), (call, tf.int64)]
         columns = stages.eager_callback(callbacks.HITS, given, types_of(rows[:-2]))
         tokens = labels.like(own_labels, tf.string, labels.token(token))
-        return stages.sliced(
-            [*(columns[i] for i in range(len(rows) - 2)), own_labels, tokens], rows
-        )
+        return stages.sliced([*columns.outputs(len(rows) - 2), own_labels, tokens], rows)
 
     declared = [tf.TensorSpec(None, dtype) for dtype in [*types, tf.int64]]
-    blocks = stages.mapped(stages.counting(stages.ENDLESS), declared, announce, CAPTURED_EPOCH)
-    return stages.flat_mapped(stages.while_first(blocks), rows, block, CAPTURED_EPOCH)
+    blocks = stages.mapped(stages.counting(stages.ENDLESS), declared, announce, CAPTURED_TASK)
+    return stages.flat_mapped(stages.while_first(blocks), rows, block, CAPTURED_TASK)
 
 
-def _misses(blocks: Node, number: int, size_bytes: int | None) -> Node:
-    """Without `size_bytes`, each row's size is its second component."""
+def _stored_in_cache(blocks: Node, number: int, size_bytes: int | None) -> Node:
+    """Passes the blocks on, gives each to the runner's cache, and tells that when they end.
+
+    `size_bytes` is the size of each element. Without it, each has its size as its second component.
+    """
     specs = blocks.specs
 
     def keep(*arguments: Node) -> list[Node]:
@@ -254,7 +288,8 @@ def _misses(blocks: Node, number: int, size_bytes: int | None) -> Node:
         given = [(task, tf.string), (const(number), tf.int64)]
         return [stages.callback(callbacks.SEAL, given, [tf.bool])]
 
-    nothing = stages.filtered(stages.counting(1), seal, CAPTURED_EPOCH)
+    # An empty dataset, whose only effect is to call `seal`.
+    nothing = stages.filtered(stages.counting(1), seal, CAPTURED_TASK)
     nothing = stages.mapped(nothing, specs, lambda _: [stages.zero(spec.dtype) for spec in specs])
-    kept = stages.mapped(blocks, specs, keep, CAPTURED_EPOCH)
-    return make("ConcatenateDataset", kept, nothing, **signature(specs))
+    kept = stages.mapped(blocks, specs, keep, CAPTURED_TASK)
+    return stages.concatenated(kept, nothing)
