@@ -40,8 +40,8 @@ from dsrun.net.messages.agents import DISPATCHER, WORKER, Orders, Outcome
 from dsrun.net.messages.launch import Leave
 from dsrun.net.messages.status import DispatcherInfo, WorkerInfo
 from dsrun.net.refusals import Refusals
-from dsrun.net.tunnel import Proxy, Tunnel
-from dsrun.process import fork_pool, forking, templates, threads
+from dsrun.net.routes import Proxy, Tunnel
+from dsrun.process import forking, templates, threads
 from dsrun.worker.orders import Setup, Up
 
 _log = logging.getLogger(__name__)
@@ -189,7 +189,7 @@ class _Agent:
         if context.rank is None:
             self.name = f"rank {self._rank}"
             logs.set_rank(self._rank)
-        self._forks = fork_pool.context_here(self._find_pool())
+        self._forks = forking.context_here(self._find_pool())
         self._cleanup.callback(self._supervisor.close)
         self._usage = UsageMonitor(self._supervisor.process_of, self._events.fail)
         self._cleanup.callback(self._usage.close)
@@ -219,9 +219,9 @@ class _Agent:
 
     def _find_pool(self) -> str:
         """The name of the host's pool of fork servers, or of a new one that is this agent's own."""
-        if not self._in_trainer and (name := os.environ.get(fork_pool.POOL_VARIABLE)):
+        if not self._in_trainer and (name := os.environ.get(forking.POOL_VARIABLE)):
             return name
-        pool = fork_pool.ForkPool(self._events.fail)
+        pool = forking.ForkPool(self._events.fail)
         self._cleanup.callback(pool.close)
         return pool.name
 

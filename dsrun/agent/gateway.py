@@ -20,7 +20,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from dsrun.errors import DsrunError
-from dsrun.net import authentication, callers, inner_port, network, routes, splicing
+from dsrun.net import authentication, callers, inner_port, network, routes
 from dsrun.net.authentication import NO_KEY, ServerHandshake, Signer
 from dsrun.net.inheritance import closed_on_fork
 from dsrun.net.messages import ProtocolError
@@ -241,7 +241,7 @@ class Gateway:
     def _relay(self, client: socket.socket) -> None:
         """Pass a plain gRPC connection's bytes to and from TensorFlow's server."""
         with client, contextlib.suppress(OSError), _connect(self.server) as server:
-            splicing.join(client, server, self._relayed.set)
+            routes.splice(client, server, self._relayed.set)
 
 
 def _connect(server: Up) -> socket.socket:

@@ -110,7 +110,7 @@ def _small_service(config: Path) -> Iterator[None]:
     import subprocess
 
     from dsrun.config.placement import without_launcher_variables
-    from dsrun.process.watched import WatchedProcess
+    from dsrun.process.watchdog import WatchedProcess
 
     argv = [sys.executable, "-m", "dsrun", "-np", "1", "--network-interface", "lo", "compute"]
     quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)

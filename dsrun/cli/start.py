@@ -18,14 +18,14 @@ from typing import Any
 import click
 
 from dsrun.cli.options import service_options
-from dsrun.config import failed_start
+from dsrun.config import configfile
 from dsrun.config.placement import without_launcher_variables
 from dsrun.config.polling import POLL_S
 from dsrun.config.service_config import CONFIG_VARIABLE, TfDataServiceConfig, check_count
 from dsrun.config.service_options import ServiceOptions
 from dsrun.errors import ConfigError, ServiceUnavailableError
 from dsrun.process.limits import usable_cores
-from dsrun.process.watched import WatchedProcess
+from dsrun.process.watchdog import WatchedProcess
 
 _running: dict[str, _OwnService] = {}  # By the service's id.
 
@@ -125,7 +125,7 @@ class _OwnService:
         """
         while not self._path.exists():
             if not self._watched.running:
-                failure = failed_start.read(self._path)
+                failure = configfile.read_failed_start(self._path)
                 why = failure.reason if failure else "See its output above."
                 raise ServiceUnavailableError(f"The service has failed to start. {why}")
             time.sleep(POLL_S / 2)

@@ -1,4 +1,11 @@
-"""Reads and writes the JSON file that describes a service, and explains a bad one."""
+"""The config file on disk, and the note beside it that a start has failed.
+
+Reads and writes the JSON file that describes a service, and explains a bad one.
+
+A note beside the config file that a start has failed, for readers that wait for that file.
+
+The next start at the same path removes it.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +15,15 @@ import json
 import os
 import stat
 import tempfile
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from dsrun.errors import ConfigError
+from dsrun.net import messages
 
 VERSION = 2  # Version 1 is the same without `encrypt`.
 MAX_BYTES = 1 << 20
@@ -201,3 +212,36 @@ def _read_bytes(path: Path) -> bytes:
 
 def _without_stray_spaces(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return {k.strip(): v.strip() if isinstance(v, str) else v for k, v in pairs}
+
+
+class FailedStart(msgspec.Struct, frozen=True):
+    """The note's content. `time` is in Unix seconds."""
+
+    time: float
+    reason: str
+    version: int = 1
+
+
+def record_failed_start(config_path: Path, reason: str) -> None:
+    """Leaves the note, unless there is one: later reasons are consequences of the first."""
+    if not read_failed_start(config_path):
+        with contextlib.suppress(ConfigError):  # The folder may be what failed.
+            note = msgspec.to_builtins(FailedStart(time.time(), reason))
+            store(_path(config_path), note)
+
+
+def read_failed_start(config_path: Path) -> FailedStart | None:
+    """The note beside this config file, or None if there is no readable one."""
+    try:
+        return messages.convert(load_json(_path(config_path)), FailedStart)
+    except (ConfigError, messages.ProtocolError):
+        return None
+
+
+def clear_failed_start(config_path: Path) -> None:
+    with contextlib.suppress(OSError):
+        _path(config_path).unlink()
+
+
+def _path(config_path: Path) -> Path:
+    return beside(config_path, "failed")

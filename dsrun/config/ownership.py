@@ -18,7 +18,7 @@ from pathlib import Path
 
 import filelock
 
-from dsrun.config import configfile, failed_start
+from dsrun.config import configfile
 from dsrun.config.configfile import beside, real_path
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError, ServiceUnavailableError
@@ -122,7 +122,7 @@ def claim(path: str | os.PathLike[str], service_id: str) -> Iterator[Claim]:
     _check_folder(target)
     with _locked(target, _LOCK_WAIT_S, service_id) as held:
         _check_replaceable(target)
-        failed_start.clear(target)
+        configfile.clear_failed_start(target)
         _record_owner(target, service_id)
         try:
             target.unlink(missing_ok=True)

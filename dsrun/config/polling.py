@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import psutil
 
-from dsrun.config import failed_start
+from dsrun.config import configfile
 from dsrun.config.configfile import IncompleteFileError, MissingFileError
 from dsrun.errors import ConfigError, ServiceUnavailableError
 from dsrun.net.calls import Service, is_alive
@@ -49,7 +49,7 @@ def wait_for_config(path: Path, timeout_s: float | None, read: Callable[[Path], 
     start = time.monotonic()
     notice_at_s = FIRST_NOTICE_S
     last_whole = start
-    earlier_failure = failed_start.read(path)
+    earlier_failure = configfile.read_failed_start(path)
     while True:
         # Listing the folder makes an NFS client drop its cached "no such file".
         with contextlib.suppress(OSError):
@@ -70,7 +70,7 @@ def wait_for_config(path: Path, timeout_s: float | None, read: Callable[[Path], 
                 raise
             state = "the file is incomplete"
         waited_s = time.monotonic() - start
-        if failure := failed_start.read(path):
+        if failure := configfile.read_failed_start(path):
             # One from before this process began is not the start that it is waiting for.
             is_recent = failure.time > psutil.Process().create_time()
             if failure != earlier_failure or (is_recent and waited_s > _RESTART_GRACE_S):

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from dsrun import logs
-from dsrun.config import failed_start, ownership, workdir
+from dsrun.config import configfile, ownership, workdir
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.config.service_options import ServiceOptions
 from dsrun.coordinator.service_state import Coordinator
@@ -77,7 +77,7 @@ def host_service(
             hosted = stack.enter_context(running)
         except DsrunError as error:
             # For readers that wait for the config. Once it runs, the coordinator does this itself.
-            failed_start.record(path, str(error))
+            configfile.record_failed_start(path, str(error))
             raise
         yield hosted
 

@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 from dsrun import logs
-from dsrun.config import failed_start, ownership
+from dsrun.config import configfile, ownership
 from dsrun.config.service_config import OWN_FOLDER_VARIABLE, TfDataServiceConfig
 from dsrun.config.service_options import GetOptions, ServiceOptions
 from dsrun.config.workdir import Record
@@ -233,7 +233,7 @@ class Coordinator:
         if self._path:
             ownership.withdraw(self._path, self._config.service_id)
             if has_failed_to_start:
-                failed_start.record(self._path, outcome.reason)
+                configfile.record_failed_start(self._path, outcome.reason)
         self.outcome, self.state = outcome, "stopping"
         name = self._config.service_id
         self.registry.closing = f"The dsrun service {name} ends: {outcome.reason.rstrip('.')}."

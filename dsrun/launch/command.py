@@ -29,7 +29,7 @@ from dsrun.net.messages.launch import LoaderSummary
 from dsrun.net.messages.status import describe_loader
 from dsrun.process.signals import STOP_SIGNALS, SignalPipe, exit_status
 from dsrun.process.templates import HASH_SEED
-from dsrun.process.watched import WatchedProcess
+from dsrun.process.watchdog import WatchedProcess
 
 _OFFLOAD_FOLDER = Path(__file__).with_name("offload_site")
 _MOST_ALIKE = 4  # More loaders of one kind, as one for each evaluation, share a line.

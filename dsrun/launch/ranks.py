@@ -32,7 +32,7 @@ from dsrun.logs import LOGGER
 from dsrun.net import messages
 from dsrun.net.messages import Message, launch
 from dsrun.process.signals import HEARTBEAT_S, STOP_RANKS, STOP_SIGNALS, SignalPipe, describe_exit
-from dsrun.process.watched import WatchedProcess
+from dsrun.process.watchdog import WatchedProcess
 
 _NOTES_KEPT = 30
 # A rank that has missed more heartbeats than this is given no new duty.

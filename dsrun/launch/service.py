@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dsrun import logs
-from dsrun.config import failed_start, ownership
+from dsrun.config import configfile, ownership
 from dsrun.config.offload_options import SUMMARIES_VARIABLE, OffloadOptions
 from dsrun.config.placement import Placement
 from dsrun.config.service_config import TfDataServiceConfig
@@ -76,15 +76,17 @@ def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
     ownership.check_target(service.config)
     if spec.dry_run:
         return _launch(spec, service, progress)
-    failed_start.clear(service.config)
+    configfile.clear_failed_start(service.config)
     try:
         status = _launch(spec, service, progress)
     except DsrunError as error:
         if not progress.service_id:
-            failed_start.record(service.config, str(error))
+            configfile.record_failed_start(service.config, str(error))
         raise
     if status == 1 and not progress.service_id:  # Rank 0 has done this, if it could.
-        failed_start.record(service.config, "Its ranks ended before it was ready. See its log.")
+        configfile.record_failed_start(
+            service.config, "Its ranks ended before it was ready. See its log."
+        )
     return status
 
 

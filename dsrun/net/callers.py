@@ -1,7 +1,14 @@
-"""Finds out which Unix user has made a TCP connection, from the kernel's table of sockets.
+"""Tells which Unix user is behind a TCP connection, on this host and for the coordinator.
+
+Finds out which Unix user has made a TCP connection, from the kernel's table of sockets.
 
 TensorFlow's own readers can't prove the service's key, so they are admitted by their user. A
 *caller* is the client's end of a connection that a server has accepted.
+
+Vouches for the connections of TensorFlow's own readers, which can't prove the key.
+
+Only a host's kernel knows who has made a connection. A witness is a thread that holds the key, and
+looks that up whenever the coordinator asks. It lasts as long as its process and the service do.
 """
 
 from __future__ import annotations
@@ -10,17 +17,22 @@ import collections
 import contextlib
 import functools
 import ipaddress
+import itertools
 import os
 import pwd
 import select
 import socket
 import struct
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from dsrun.errors import DsrunError
 from dsrun.net import network
-from dsrun.net.messages.access import Caller, User
+from dsrun.net.messages import Call, Reply
+from dsrun.net.messages.access import AwaitInquiries, Caller, User
 
 _TABLES = Path("/proc/net/tcp"), Path("/proc/net/tcp6")
 _ESTABLISHED = "01"
@@ -161,3 +173,66 @@ def _parse_address(text: str) -> _Address:
     words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
     host = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
     return network.plain(str(host)), int(port, 16)
+
+
+_INQUIRY_WAIT_S = 5.0  # After this long it tells its hosts' addresses again.
+_RECONNECT_S = 0.25
+
+
+class _Session(Protocol):
+    """A connection to the coordinator."""
+
+    source: tuple[str, int]
+
+    def call(self, request: Call[Reply]) -> Reply: ...
+    def close(self) -> None: ...
+
+
+class Host(Protocol):
+    """A host whose connections a witness can look up. It `is_here` if this process runs on it."""
+
+    is_here: bool
+
+    def addresses(self) -> list[str]: ...
+    def users_of(self, asked: Sequence[Caller]) -> list[User | None]: ...
+
+
+_running: dict[object, object] = {}  # By name, a token for each witness in this process.
+os.register_at_fork(after_in_child=_running.clear)
+
+
+def start_witness(
+    name: object, host: Host, connect: Callable[[], _Session], timeout_s: float
+) -> None:
+    """Starts a witness for `host`, and returns once the coordinator knows of it.
+
+    It does nothing if one of this `name` is running. A witness that loses its session tries to
+    `connect` again for `timeout_s`.
+    """
+    if _running.setdefault(name, token := object()) is not token:
+        return
+    try:
+        session = connect()
+        source = session.source if host.is_here else None
+        asked = session.call(AwaitInquiries(host.addresses(), source, {}, 0))
+    except BaseException:
+        del _running[name]
+        raise
+
+    def answer(asked: dict[int, list[Caller]]) -> None:
+        """Answers the coordinator's inquiries until the session ends, and then starts over."""
+        with contextlib.closing(session), contextlib.suppress(DsrunError, OSError):
+            while True:
+                users = iter(host.users_of([*itertools.chain(*asked.values())]) if asked else ())
+                answers = {number: [next(users) for _ in some] for number, some in asked.items()}
+                asked = session.call(
+                    AwaitInquiries(host.addresses(), source, answers, _INQUIRY_WAIT_S)
+                )
+        _running.pop(name, None)
+        deadline = time.monotonic() + timeout_s
+        while time.monotonic() < deadline:  # The service may be started again.
+            time.sleep(_RECONNECT_S)
+            with contextlib.suppress(DsrunError, OSError):
+                return start_witness(name, host, connect, timeout_s)
+
+    threading.Thread(target=answer, args=[asked], name="dsrun-witness", daemon=True).start()

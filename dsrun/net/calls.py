@@ -18,7 +18,7 @@ from typing import NamedTuple, Protocol
 from dsrun import errors
 from dsrun.bounded import BoundedDict
 from dsrun.errors import DsrunError, ServiceUnavailableError
-from dsrun.net import authentication, callers, messages, network, witness
+from dsrun.net import authentication, callers, messages, network
 from dsrun.net.authentication import Signer
 from dsrun.net.inheritance import closed_on_fork
 from dsrun.net.messages import Answer, Call, Reply
@@ -125,7 +125,7 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
         owners[service.key] = greeted.owner
         if greeted.wants_witness and not _service_parts:
             connect_again = functools.partial(Connection, service, timeout_s, elsewhere)
-            witness.begin(
+            callers.start_witness(
                 (service.key, address), callers.ThisHost(), connect_again, service.timeout
             )
 

@@ -17,7 +17,7 @@ from dsrun.errors import ServiceUnavailableError
 from dsrun.net import routes
 from dsrun.net.calls import Service
 from dsrun.net.messages.status import DispatcherInfo
-from dsrun.net.tunnel import Tunnel
+from dsrun.net.routes import Tunnel
 
 # For each message: field name -> (number, type). A type that ends in * is repeated.
 _MESSAGES = {

@@ -1,4 +1,6 @@
-"""A fork server: imports a template's modules once, and forks processes that share them.
+"""A fork server, and what each of its children sets up for itself.
+
+A fork server: imports a template's modules once, and forks processes that share them.
 
 An import takes seconds and a fork takes milliseconds. This process runs no user code and no
 framework operation, since thread pools would not survive a fork. So every child starts clean.
@@ -8,6 +10,11 @@ further modules to import.
 
 A template names the modules (see `templates`), and a lifeline is a pipe whose owner's end kills
 this process.
+
+A lifeline: a pipe by which the kernel kills a process group when its owner says so, or dies.
+
+That works on a process that is frozen, stuck or in the middle of an import. Unlike a parent's
+death signal, it needs no kinship, so a forked process can outlive its fork server.
 """
 
 from __future__ import annotations
@@ -15,6 +22,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import fcntl
 import functools
 import gc
 import importlib
@@ -29,11 +37,10 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from dsrun.errors import DsrunError
-from dsrun.net import local
+from dsrun.net import local, network
 from dsrun.net.inheritance import closed_on_fork
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages.forks import Exited, Fork, Forked, ForkFailed
-from dsrun.process import lifeline
 from dsrun.process.signals import SignalPipe
 from dsrun.process.templates import TEMPLATES, Template
 
@@ -118,7 +125,7 @@ class ForkServer:
         try:
             self._signals.close()
             os.setsid()
-            lifeline.hold(descriptors[0])
+            hold_lifeline(descriptors[0])
             self._work(request, descriptors[1:])
             status = 0
         except DsrunError as error:
@@ -168,7 +175,7 @@ def _call_entry(
 
 def main(name: str, listener: str, lifeline_descriptor: str, *preloaded: str) -> NoReturn:
     """Imports the template `name` and the `preloaded` modules, reports READY, and serves forks."""
-    lifeline.hold(int(lifeline_descriptor))
+    hold_lifeline(int(lifeline_descriptor))
     # Slurm signals every process of a step. It is for the agent to answer Ctrl-C.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     template, listening = TEMPLATES[name], socket.socket(fileno=int(listener))
@@ -196,3 +203,35 @@ def main(name: str, listener: str, lifeline_descriptor: str, *preloaded: str) ->
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+
+
+class Lifeline:
+    """The owner's end of a lifeline. The other process gets `far_end`, and calls `hold` on it."""
+
+    def __init__(self) -> None:
+        far, near = os.pipe()
+        # The far end stays open here too, so that a cut reaches what a dead process left running.
+        self._far = closed_on_fork(os.fdopen(far, "rb", buffering=0))
+        self._near = closed_on_fork(os.fdopen(near, "wb", buffering=0))
+        self.far_end = far
+
+    def cut(self) -> None:
+        """Kills the process group that holds the other end."""
+        with contextlib.suppress(OSError, ValueError):  # It has been cut before.
+            self._near.write(b"\0")
+        self._near.close()
+
+    def __del__(self) -> None:
+        self._near.close()
+        self._far.close()
+
+
+def hold_lifeline(descriptor: int) -> None:
+    """Tie the calling process, which must lead its process group, to a lifeline."""
+    os.set_inheritable(descriptor, False)
+    fcntl.fcntl(descriptor, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
+    # It may have been cut before the kernel knew whom to kill.
+    if network.is_ready(descriptor, select.POLLIN, 0):
+        os.killpg(os.getpid(), signal.SIGKILL)

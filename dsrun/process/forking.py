@@ -1,20 +1,42 @@
-"""Gets a process from a fork server, and waits for it or kills it.
+"""A host's pool of fork servers, and the handle on a process that one has forked.
+
+Gets a process from a fork server, and waits for it or kills it.
 
 A fork server has imported the modules of one template, such as "torch", and the host's pool knows
 its address.
+
+Starts each of a host's fork servers when it is first needed, and again if it dies or freezes.
+
+A fork server imports the modules of one template, and then forks processes that share them.
+
+The host supervisor holds the pool, so all of a host's ranks share each import's time and memory.
+An agent that another launcher started holds one of its own.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
+import os
+import re
+import secrets
 import signal
 import socket
-from collections.abc import Sequence
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import cast
+
+import msgspec
 
 from dsrun.errors import DsrunError
 from dsrun.net import local, network
 from dsrun.net.local import LocalChannel
+from dsrun.net.messages import ProtocolError
 from dsrun.net.messages.forks import (
     Exited,
     FindForkServer,
@@ -23,9 +45,12 @@ from dsrun.net.messages.forks import (
     Forked,
     ForkFailed,
     ForkServerReady,
+    Preload,
 )
 from dsrun.process import threads, vitals
-from dsrun.process.lifeline import Lifeline
+from dsrun.process.fork_server import READY, Lifeline
+from dsrun.process.signals import describe_exit
+from dsrun.process.templates import TEMPLATES, server_environment
 
 _CHECK_S = 0.5
 _TIDYING_S = 3.0
@@ -135,3 +160,187 @@ class Child:
         finally:
             self.kill()
             self._server.close()
+
+
+POOL_VARIABLE = "DSRUN_FORK_POOL"  # The name of the host supervisor's pool.
+# These have had their effect by the end of an import, so ranks that differ in them can't share it.
+_READ_AT_IMPORT = re.compile("PYTHON|(LD|TF|OMP|MKL|OPENBLAS|MALLOC|KERAS|GRPC)_")
+_LAST_LINES = 20
+_FROZEN_CHECK_S = 0.5
+_STARTS = 3  # For one request, where someone kills the fork server during its import.
+# Beyond so many fork servers with a loader's packages, those that were idle for so long end.
+_PRELOADED, _IN_USE_S = 3, 60.0
+
+
+def context_here(pool: str) -> ForkContext:
+    """A context that gives forked processes this one's present environment, folder and cores."""
+    environ, cores = server_environment(os.environ), sorted(os.sched_getaffinity(0))
+    with contextlib.suppress(FileNotFoundError):  # The folder has been removed.
+        return ForkContext(pool, environ, os.getcwd(), cores)
+    return ForkContext(pool, environ, "/", cores)
+
+
+class _ForkServerProcess:
+    """One fork server, from its start until it has ended."""
+
+    def __init__(self, template: str, context: ForkContext) -> None:
+        self.address = f"dsrun-forks-{secrets.token_hex(8)}"
+        self.lifeline = Lifeline()
+        self._title = TEMPLATES[template].title
+        self.settled = threading.Event()  # Its import is over, well or badly.
+        self._failure: str | None = None
+        self.asked_at = time.monotonic()
+        preload = context.preload or Preload([], {})
+        self.has_preload = context.preload is not None
+        with local.listen(self.address) as listener:
+            passed = listener.fileno(), self.lifeline.far_end
+            module = "dsrun.process.fork_server"
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-m", module, template, *map(str, passed), *preload.modules],
+                env=TEMPLATES[template].environment(context.environ | preload.environ),
+                cwd=context.folder if os.path.isdir(context.folder) else "/",
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=passed,
+                # A signal to the job's process group must reach the agent alone, or a server's
+                # death could be taken for the cause of the stop.
+                start_new_session=True,
+            )
+        threads.start("fork-server", self._read_output)
+
+    def _read_output(self) -> None:
+        """Watches its output for READY, and keeps the last lines to explain its end."""
+        assert self.process.stdout
+        lines: collections.deque[str] = collections.deque(maxlen=_LAST_LINES)
+        with self.process.stdout as output:
+            for line in output:
+                if line.endswith(READY):
+                    self.settled.set()
+                lines.append(line.decode(errors="replace").rstrip()[:500])
+        ending = describe_exit(self.process.wait(), hint=True)
+        cause = f"The process that imports {self._title} on {socket.gethostname()} {ending}."
+        self._failure = "\n  ".join([cause, *lines])
+        self.settled.set()
+
+    def is_usable(self) -> bool:
+        """Whether it is running.
+
+        One that is stopped by a signal is killed, so that it can be replaced.
+        """
+        if self.process.returncode is None and vitals.is_stopped(self.process.pid):
+            self.process.kill()
+            return False
+        return self.process.returncode is None and vitals.is_running(self.process.pid)
+
+    def await_import(self) -> str | None:
+        """Waits until its import is over. Returns why it has failed, or None if it is ready."""
+        while not self.settled.wait(_FROZEN_CHECK_S):
+            self.is_usable()
+        return self._failure
+
+
+class ForkPool:
+    """Starts fork servers, and gives out their addresses on the socket `name`. They end with it."""
+
+    def __init__(self, on_error: Callable[[Exception], object] = threads.end_process) -> None:
+        self.name = f"dsrun-pool-{secrets.token_hex(8)}"
+        self._listener = local.listen(self.name)
+        self._lock = threading.Lock()
+        self._servers: dict[object, _ForkServerProcess] = {}
+        self._is_closed = False
+        threads.start("fork-pool", self._accept, on_error)
+
+    def start(self, template: str, context: ForkContext, lost: str = "") -> _ForkServerProcess:
+        """Returns a fork server for this template and context, without waiting for its import.
+
+        It starts one unless a suitable one is running. The one at the address `lost` is replaced.
+        """
+        key = (
+            template,
+            context.folder,
+            _import_settings(context.environ),
+            _preload_key(context.preload),
+        )
+        with self._lock:
+            if self._is_closed:
+                raise ConnectionAbortedError
+            if key in self._servers and self._servers[key].address == lost:
+                self._servers.pop(key).lifeline.cut()
+            if key not in self._servers or not self._servers[key].is_usable():
+                self._servers[key] = _ForkServerProcess(template, context)
+            self._servers[key].asked_at = time.monotonic()
+            self._end_surplus()
+            return self._servers[key]
+
+    def _end_surplus(self) -> None:
+        """Ends idle fork servers with loaders' packages, of which each job may bring another.
+
+        The runners of an ended fork server go on.
+        """
+        preloaded = [(key, server) for key, server in self._servers.items() if server.has_preload]
+        for key, server in sorted(preloaded, key=lambda pair: -pair[1].asked_at)[_PRELOADED:]:
+            if server.settled.is_set() and time.monotonic() - server.asked_at > _IN_USE_S:
+                self._servers.pop(key).lifeline.cut()
+
+    def _accept(self) -> None:
+        with self._listener:
+            while not self._is_closed:
+                try:
+                    caller = local.accept(self._listener)
+                except OSError:  # It is being closed, or descriptors are short for the moment.
+                    time.sleep(0.01)
+                    continue
+                if caller:
+                    threads.serve("fork-pool", functools.partial(self._answer, caller))
+                    del caller
+
+    def _answer(self, caller: LocalChannel) -> None:
+        with caller, contextlib.suppress(network.ClosedError, ProtocolError):
+            caller.send(self._find(caller.receive(FindForkServer)))
+
+    def _find(self, request: FindForkServer) -> ForkServerReady | ForkFailed:
+        """The address of a fork server that has done its imports, or why there is none."""
+        for _ in range(_STARTS):
+            try:
+                server = self.start(request.template, request.context, request.lost)
+            except (OSError, ValueError) as error:  # As for a NUL in a variable.
+                return start_failure(error)
+            if not (failure := server.await_import()):
+                return ForkServerReady(server.address)
+            if request.context.preload:  # A runner that imports them itself says what is wrong.
+                request.context = msgspec.structs.replace(request.context, preload=None)
+            elif server.process.returncode > 0:
+                break
+        was_killed = server.process.returncode == -signal.SIGKILL  # As for lack of memory.
+        return ForkFailed(failure or "", is_temporary=was_killed)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        network.shut_down(self._listener)
+        for server in self._servers.values():
+            server.lifeline.cut()
+        for server in self._servers.values():
+            with contextlib.suppress(subprocess.TimeoutExpired):  # On a dead file system.
+                server.process.wait(2)
+
+
+def _preload_key(preload: Preload | None) -> object:
+    """What two preloads must have in common to share a fork server: packages and variables.
+
+    Other modules of the same packages are soon imported.
+    """
+    return preload and (
+        frozenset(module.partition(".")[0] for module in preload.modules),
+        frozenset(preload.environ.items()),
+    )
+
+
+def _import_settings(environ: Mapping[str, str]) -> frozenset[tuple[str, str]]:
+    """The variables that affect an import, on which the users of one fork server must agree."""
+    settings = {name: value for name, value in environ.items() if _READ_AT_IMPORT.match(name)}
+    # mpiexec adds its own folder, which no framework has a use for.
+    folders = filter(None, settings.get("LD_LIBRARY_PATH", "").split(":"))
+    others = [folder for folder in folders if not any(Path(folder).glob("libmpi.so*"))]
+    return frozenset({**settings, "LD_LIBRARY_PATH": ":".join(others)}.items())

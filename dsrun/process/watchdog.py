@@ -1,14 +1,21 @@
-"""The watchdog: `python -m dsrun.process.watchdog FD[:SECONDS[:input]] COMMAND...` runs a command.
+"""Runs a command so that neither it nor its descendants outlive the launcher.
+
+The watchdog: `python -m dsrun.process.watchdog FD[:SECONDS[:input]] COMMAND...` runs a command.
 
 FD is a pipe from the launcher. Each byte on it is a signal to pass on. When it closes, as it
 does even after `kill -9` of the launcher, the command and all its descendants are ended. With
 SECONDS, so they are after that long without a byte: a link that goes down closes nothing. With
 `input`, bytes that have the TEXT bit are ASCII for the command's standard input.
+
+Runs a child process, and can end all that descends from it, even what has detached itself.
+
+The launcher's handle on a process that runs under a watchdog.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import os
 import select
@@ -16,10 +23,13 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import psutil
+
+from dsrun.net.inheritance import closed_on_fork
 from dsrun.process.signals import HEARTBEAT_S, STOP_SIGNALS, SignalPipe, exit_status
-from dsrun.process.tree import ProcessTree, explain_start_failure
 
 TEXT = 0x80
 _CHILD_GRACE_S = 4.0
@@ -92,3 +102,114 @@ def _let_child_end(tree: ProcessTree, signals: SignalPipe) -> None:
 if __name__ == "__main__":
     descriptor, seconds, has_input, *_ = f"{sys.argv[1]}::".split(":")
     sys.exit(watch(int(descriptor), sys.argv[2:], float(seconds or "inf"), bool(has_input)))
+
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_POLL_S = 0.02
+
+
+class ProcessTree:
+    """A command and its descendants. The calling process must have no other children or threads."""
+
+    def __init__(self, argv: Sequence[str], **popen_options: Any) -> None:
+        prctl = ctypes.CDLL(None).prctl
+        # Orphans then come to this process instead of init, so a double fork can't hide them.
+        prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+        self.child = subprocess.Popen(
+            argv,
+            # MPICH hands its ranks an open socket, and shells hand on descriptors like <(...).
+            close_fds=False,
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM)),
+            **popen_options,
+        )
+
+    def reap(self) -> bool:
+        """Collect the dead, which sets `child.returncode`. Return whether anyone still lives."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid == self.child.pid:
+                self.child.returncode = os.waitstatus_to_exitcode(status)
+
+    def child_is_frozen(self) -> bool:
+        """Whether the child has been stopped by a signal."""
+        flags = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
+        found = os.waitid(os.P_PID, self.child.pid, flags)
+        return found is not None and found.si_code == os.CLD_STOPPED
+
+    def signal_child(self, number: int) -> None:
+        if self.child.returncode is None:
+            with contextlib.suppress(PermissionError):
+                os.kill(self.child.pid, number)
+
+    def end(self, grace_s: float = 3.0) -> int:
+        """End everyone: SIGTERM, SIGKILL, a bounded wait. Return the child's return code."""
+        self._signal_all(signal.SIGTERM)
+        kill_at = time.monotonic() + grace_s
+        # A process stuck in a dead network file system survives even SIGKILL.
+        while self.reap() and time.monotonic() < kill_at + grace_s:
+            if time.monotonic() >= kill_at:
+                self._signal_all(signal.SIGKILL)
+            time.sleep(_POLL_S)
+        return -signal.SIGKILL if self.child.returncode is None else self.child.returncode
+
+    def _signal_all(self, number: int) -> None:
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
+
+def explain_start_failure(program: str, error: OSError) -> tuple[str, int]:
+    """The message and the status, as a shell has it, for a program that can't be run."""
+    status = 127 if isinstance(error, FileNotFoundError) else 126
+    return f"dsrun: can't run {program}: {error.strerror}; check the file and its #! line\n", status
+
+
+class WatchedProcess:
+    """A process that can't outlive the launcher, and whose descendants can't outlive it."""
+
+    def __init__(self, argv: Sequence[str], environ: Mapping[str, str], **popen_options: Any):
+        far_end, near_end = os.pipe()
+        self._lifeline = closed_on_fork(os.fdopen(near_end, "wb", buffering=0))
+        os.set_inheritable(far_end, True)
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "dsrun.process.watchdog", str(far_end), *argv],
+                env=environ,
+                close_fds=False,
+                **popen_options,
+            )
+        finally:
+            os.close(far_end)
+        self._outputs = [pipe for pipe in (self.process.stdout, self.process.stderr) if pipe]
+        self.pipes = {pipe.fileno() for pipe in self._outputs}
+
+    @property
+    def running(self) -> bool:
+        return self.process.poll() is None
+
+    def send_signal(self, number: int) -> None:
+        """Has the watchdog pass a signal on to the command."""
+        if not self._lifeline.closed:
+            with contextlib.suppress(BrokenPipeError):
+                self._lifeline.write(bytes([number]))
+
+    def write(self, data: bytes) -> None:
+        """Writes to the command's standard input, if that is a pipe."""
+        if pipe := self.process.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                while data:
+                    data = data[os.write(pipe.fileno(), data) :]
+
+    def release(self) -> None:
+        """Have the watchdog end the whole process tree, which takes it ten seconds at most."""
+        self._lifeline.close()
+
+    def close(self) -> None:
+        for pipe in filter(None, (self._lifeline, self.process.stdin, *self._outputs)):
+            pipe.close()

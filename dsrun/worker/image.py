@@ -20,7 +20,7 @@ from dsrun.net.local import LocalChannel
 from dsrun.net.messages.forks import Fork
 from dsrun.net.payload import Arrival, LoaderTask
 from dsrun.process import fork_server, offsets
-from dsrun.worker import loader_runner, loading, runner
+from dsrun.worker import loader_runner, runner
 from dsrun.worker.orders import Handoff, Setup
 from dsrun.worker.runner import WorkerLink
 
@@ -41,7 +41,7 @@ def main(control: LocalChannel, _: LocalChannel) -> None:
     with contextlib.suppress(*ENDINGS):
         channel = Channel(socket.socket(fileno=descriptor), handoff.signer)
         unpack = functools.partial(_unpack, setup.config.key)
-        if get_task := loading.load(channel, setup.config.service_id, unpack):
+        if get_task := loader_runner.load(channel, setup.config.service_id, unpack):
             gc.freeze()
             become = functools.partial(_become_runner, get_task, offsets.of_open_files())
             fork_server.ForkServer(listener, become).run(until=control.fileno())

@@ -3,6 +3,10 @@
 The trainer asks for *splits*, which are units of work such as one batch, and the loader's task
 makes them. With each answer the runner also says whether more runners would help, and whether it
 should be replaced.
+
+Receives a loader's pickled task from a trainer, with the blobs and files that this host lacks.
+
+A blob holds large buffers, and is shared by the host's runners (see `blob_store`).
 """
 
 from __future__ import annotations
@@ -11,25 +15,31 @@ import contextlib
 import logging
 import logging.handlers
 import math
+import mmap
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
-from dsrun.net import bundles, codec, failures
-from dsrun.net.channel import ENDINGS, Channel
+from dsrun.net import blobs, bundles, codec, failures, payload
+from dsrun.net.channel import ENDINGS, Channel, check_signed
 from dsrun.net.codec import Codec
 from dsrun.net.compression import Compressor
 from dsrun.net.messages import Message
 from dsrun.net.messages.data import (
+    BlobContent,
     Failure,
+    FileContent,
     LoadFailed,
+    LoadTask,
     Logged,
     MakeSplit,
+    NeedBlob,
+    NeedFile,
     OpenPin,
     Progress,
     Ready,
@@ -39,6 +49,7 @@ from dsrun.net.messages.data import (
 )
 from dsrun.net.payload import WHOLE, Arrival, LoaderTask
 from dsrun.process import limits
+from dsrun.worker import blob_store
 from dsrun.worker.runner import WorkerLink
 
 _PROGRESS_S = 1.0
@@ -233,3 +244,55 @@ class _CopiedPages:
             copied = now[0] - self._first[0] - grown
         self._due = start + max(_LOOK_S, _WORK_PER_LOOK * (time.thread_time() - before_s))
         return copied > _LEAST_COPIED_BYTES and grown < _MOST_GROWTH * copied
+
+
+_T = TypeVar("_T")
+
+
+def load(
+    channel: Channel, service_id: str, unpack: Callable[[memoryview, list[memoryview]], _T]
+) -> _T | None:
+    """Receives a payload, and returns what `unpack` makes of its pickle and its buffers.
+
+    The trainer is told how that went. If `unpack` raises, this returns None.
+    """
+    request = channel.receive(LoadTask)
+    data, manifest = memoryview(channel.read_code(request.proof)), request.manifest
+    maps = [_fetch_blob(channel, service_id, n, blob) for n, blob in enumerate(manifest.blobs)]
+    buffers = [maps[blob][offset : offset + size] for blob, offset, size in manifest.buffers]
+    outer = payload.fetch_file.set(lambda number, name: _fetch_file(channel, number, name))
+    try:
+        loaded = unpack(data or buffers.pop(), buffers)
+    except BaseException as error:
+        channel.send(LoadFailed(failures.describe(error)))
+        return None
+    finally:
+        payload.fetch_file.reset(outer)
+    packages = {name: vars(sys.modules[name]) for name in request.packages if sys.modules.get(name)}
+    channel.send(Ready({name: str(held.get("__version__")) for name, held in packages.items()}))
+    return loaded
+
+
+def _fetch_blob(
+    channel: Channel, service_id: str, number: int, blob: tuple[str, int]
+) -> memoryview:
+    """Maps one of the manifest's blobs, which is given by its name and size."""
+
+    def verify(memory: mmap.mmap, answer: BlobContent) -> bool:
+        check_signed(blobs.proof_of([memory]), answer.proof)
+        return blobs.name_of([memory]) == blob[0]  # Shared memory may have changed since.
+
+    return blob_store.fetch(channel, service_id, blob, NeedBlob(number), BlobContent, verify)
+
+
+def _fetch_file(channel: Channel, number: int, name: str) -> bytearray | None:
+    """Gets one of the payload's files.
+
+    None if the trainer's has the hash `name`, as this host's has.
+    """
+    channel.send(NeedFile(number, name))
+    if channel.receive(FileContent).is_same:
+        return None
+    content = bytearray(channel.sizes[0])
+    channel.read_into(content)
+    return content

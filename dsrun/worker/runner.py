@@ -1,6 +1,8 @@
 """What every runner does, whatever its framework: take its worker's orders, and report to it.
 
 A runner is the process that runs a user's pipeline or dataset. This code runs in that process.
+
+Counts the memory that a runner spends on a pipeline's cache() steps, and their hits.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from dsrun.errors import ConfigError, DsrunError
 from dsrun.net import calls, channel
@@ -20,11 +22,11 @@ from dsrun.net.channel import Channel
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages import Answer, Message, Reply
 from dsrun.net.messages.data import OpenProfile, Profiled
+from dsrun.net.messages.status import CacheUse
 from dsrun.net.messages.workers import CacheReport, TaskCall, Totals
 from dsrun.net.network import ClosedError
 from dsrun.process import threads
 from dsrun.worker import memory, sampling
-from dsrun.worker.cache_room import CacheRoom
 from dsrun.worker.orders import CloseTasks, Handoff, Refused, Setup
 from dsrun.worker.sampling import Tracer
 
@@ -151,3 +153,39 @@ class WorkerLink:
 def check_imports(control: LocalChannel, _: LocalChannel) -> None:
     """The entry of a runner that only shows whether --import works."""
     import_modules(control.receive(Setup))
+
+
+OVERHEAD_BYTES = 256  # What is spent on an entry, however small it is.
+
+
+class CacheRoom:
+    """The memory budget that a runner's caches share. Any thread may use it.
+
+    Nothing makes way for newer data, since the oldest is due next.
+    """
+
+    def __init__(self, size_bytes: int, on_change: Callable[[], None]) -> None:
+        self.size_bytes = self.free_bytes = size_bytes
+        self._on_change = on_change
+        self._lock = threading.RLock()  # The garbage collector may give room back.
+        self._uses: dict[str, CacheUse] = {}
+
+    def take(self, name: str, size_bytes: int) -> None:
+        """Charges memory to the cache `name`, even beyond the budget.
+
+        A negative size gives it back.
+        """
+        with self._lock:
+            self.free_bytes -= size_bytes
+            self._uses.setdefault(name, CacheUse(name)).size_bytes += size_bytes
+
+    def count(self, name: str, *, hits: int = 0, misses: int = 0) -> None:
+        """Adds to the numbers of elements that the cache `name` had, and lacked."""
+        with self._lock:
+            use = self._uses.setdefault(name, CacheUse(name))
+            use.hits, use.misses = use.hits + hits, use.misses + misses
+        self._on_change()
+
+    def uses(self) -> list[CacheUse]:
+        """Each cache's figures, for the status."""
+        return list(self._uses.copy().values())

@@ -15,7 +15,7 @@ from dsrun.agent.gateway import Access, Gateway
 from dsrun.net import callers, network, routes
 from dsrun.net.authentication import NO_KEY
 from dsrun.net.refusals import Refusals
-from dsrun.net.tunnel import Proxy, Tunnel
+from dsrun.net.routes import Proxy, Tunnel
 from dsrun.worker.orders import Up
 from tests.support import reports, wait_until
 

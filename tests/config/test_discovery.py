@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from dsrun import ConfigError, ServiceUnavailableError, TfDataServiceConfig
-from dsrun.config import failed_start, polling
+from dsrun.config import configfile, polling
 from tests.support import wait_until
 from tests.support.coordinators import answering, dead_config
 
@@ -77,8 +77,8 @@ def test_a_start_that_fails_during_the_wait_ends_it(tmp_path, notices):
     with ThreadPoolExecutor() as pool:
         reading = pool.submit(TfDataServiceConfig.read, path, True, timeout=30)
         wait_until(lambda: any("Waiting" in record.message for record in notices.records))
-        failed_start.record(path, "The port is taken.")
-        failed_start.record(path, "A consequence.")
+        configfile.record_failed_start(path, "The port is taken.")
+        configfile.record_failed_start(path, "A consequence.")
         with pytest.raises(ServiceUnavailableError, match=r"failed to start: The port is taken"):
             reading.result(10)
 
@@ -89,7 +89,7 @@ def test_an_earlier_failure_counts_only_if_it_came_after_this_process_began(tmp_
     shutil.copy(Path(__file__).parent / "samples/failed-start-v1.json", tmp_path / ".c.json.failed")
     with pytest.raises(TimeoutError, match="the last start there failed: The port is taken"):
         TfDataServiceConfig.read(path, True, timeout=0.4)
-    failed_start.clear(path)
-    failed_start.record(path, "The port is taken.")
+    configfile.clear_failed_start(path)
+    configfile.record_failed_start(path, "The port is taken.")
     with pytest.raises(ServiceUnavailableError, match="has failed to start"):
         TfDataServiceConfig.read(path, True, timeout=30)

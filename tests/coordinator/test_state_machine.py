@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from dsrun import PipelineError, TfDataServiceConfig
-from dsrun.config import failed_start
+from dsrun.config import configfile
 from dsrun.config.service_options import ServiceOptions
 from dsrun.config.workdir import Record
 from dsrun.coordinator import dispatchers, registry
@@ -212,7 +212,7 @@ async def test_the_timeout_does_not_count_the_import_of_a_framework(tmp_path, mo
     await service.pass_time(TICK_S, *ranks)
     reason = service.coordinator.outcome.reason
     assert "not ready in 20 s: rank 1 on a has not started its worker" in reason
-    assert failed_start.read(service.path).reason == reason
+    assert configfile.read_failed_start(service.path).reason == reason
 
 
 @in_a_loop

@@ -12,7 +12,7 @@ import msgspec
 
 import dsrun
 from dsrun.client.streams import state as stream_state
-from dsrun.config import failed_start, roles, workdir
+from dsrun.config import configfile, roles, workdir
 from dsrun.net import authentication, ids, messages
 from dsrun.net.channel import Channel
 from dsrun.net.messages import Message, ProtocolError
@@ -85,7 +85,7 @@ def config_file(choices):
 
 def failure_note(choices):
     _file(".c.json.failed", stored("config/samples/failed-start-v1.json"), choices)
-    return failed_start.read(Path(_FOLDER.name, "c.json"))
+    return configfile.read_failed_start(Path(_FOLDER.name, "c.json"))
 
 
 def work_directory(choices):

@@ -12,7 +12,7 @@ import pytest
 
 from dsrun.net.messages import Message
 from dsrun.net.messages.forks import Fork, Preload
-from dsrun.process import fork_pool, forking, templates
+from dsrun.process import forking, templates
 from dsrun.process.forking import Child, ForkError
 from dsrun.worker.runner_process import DeathCount
 from tests.support import is_running, wait_until
@@ -41,8 +41,8 @@ def forked(context):
 @pytest.fixture
 def context(monkeypatch):
     monkeypatch.chdir(ROOT)
-    with contextlib.closing(fork_pool.ForkPool(print)) as pool:
-        yield fork_pool.context_here(pool.name)
+    with contextlib.closing(forking.ForkPool(print)) as pool:
+        yield forking.context_here(pool.name)
 
 
 def test_children_share_a_fork_server_and_report_how_they_ended(context):
@@ -63,8 +63,8 @@ def test_loaders_share_their_imports_and_few_such_fork_servers_stay(context, mon
     assert ask(first, "'this' in sys.modules, os.environ['READ_AT_IMPORT']") == (True, "a")
     servers = [ask(child, "os.getppid()") for child in (first, second, other)]
     assert servers[0] == servers[1] != servers[2]
-    monkeypatch.setattr(fork_pool, "_PRELOADED", 2)
-    monkeypatch.setattr(fork_pool, "_IN_USE_S", 0)
+    monkeypatch.setattr(forking, "_PRELOADED", 2)
+    monkeypatch.setattr(forking, "_IN_USE_S", 0)
     preloading("wave")
     wait_until(lambda: not is_running(servers[0]))
     assert (is_running(servers[2]), ask(first, "1 + 1")) == (True, 2)

@@ -40,9 +40,9 @@ from dsrun.net.messages import Message
 from dsrun.net.messages.data import CodePickled, LoadFailed, Packed, Ready
 from dsrun.net.messages.forks import Fork
 from dsrun.net.payload import Arrival, LoaderTask, TaskPayload
-from dsrun.process import fork_server, lifeline, offsets, threads
+from dsrun.process import fork_server, offsets, threads
+from dsrun.process.fork_server import Lifeline
 from dsrun.process.forking import Child
-from dsrun.process.lifeline import Lifeline
 from dsrun.process.signals import describe_exit
 from dsrun.worker import memory
 from dsrun.worker.loader_runner import LoaderRunner
@@ -172,7 +172,7 @@ def _serve(
         class_ids.become("fork")
         gc.freeze()  # Or the trainer's garbage would be finalized here too.
         os.setsid()
-        lifeline.hold(tie)
+        fork_server.hold_lifeline(tie)
         for number in signal.SIGTERM, signal.SIGCHLD:
             signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -28,7 +28,7 @@ from dsrun.net import local, messages, network
 from dsrun.net.local import LocalChannel
 from dsrun.net.messages import Message, launch
 from dsrun.net.messages.launch import KillRank, StartRank, TellRanks
-from dsrun.process import fork_pool, templates
+from dsrun.process import forking, templates
 from dsrun.process.signals import STOP_RANKS, STOP_SIGNALS, SignalPipe, exit_status
 
 _HANDOVER_S = 10.0
@@ -48,11 +48,11 @@ class HostSupervisor:
         self._links: dict[int, LocalChannel] = {}
         self._orders = [sys.stdin.fileno()] if is_service else []
         self._unread = b""
-        self._pool = fork_pool.ForkPool() if is_service else None
+        self._pool = forking.ForkPool() if is_service else None
         if self._pool:  # These import while MPI starts. Where one fails, each rank says why.
             first = [templates.TENSORFLOW] if templates.has_tensorflow() else []
             for template in [*first, templates.PLAIN]:
-                self._pool.start(template, fork_pool.context_here(self._pool.name))
+                self._pool.start(template, forking.context_here(self._pool.name))
 
     def start(self, setup: RankSetup, descriptors: Sequence[int] = ()) -> None:
         """Start a rank behind its relay. `descriptors` holds MPICH's socket, if it has one."""
@@ -64,7 +64,7 @@ class HostSupervisor:
             self._links[setup.rank], theirs = LocalChannel.pair()
             descriptors = [*descriptors, theirs.fileno()]
             environ |= {
-                fork_pool.POOL_VARIABLE: self._pool.name,
+                forking.POOL_VARIABLE: self._pool.name,
                 launch.LINK_VARIABLE: str(theirs.fileno()),
             }
         own_cores = os.sched_getaffinity(0)

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 
 from dsrun.launch.node import frames
 from dsrun.process.signals import HEARTBEAT_S, STOP_RANKS, STOP_SIGNALS, SignalPipe
-from dsrun.process.tree import ProcessTree, explain_start_failure
+from dsrun.process.watchdog import ProcessTree, explain_start_failure
 
 _MAX_PIPE_BYTES = 1 << 20
 

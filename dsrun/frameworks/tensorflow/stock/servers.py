@@ -22,7 +22,7 @@ from dsrun.errors import DsrunError
 from dsrun.frameworks.tensorflow.private import port_of, service_config_pb2
 from dsrun.frameworks.tensorflow.runner.common.python_calls import PythonCalls
 from dsrun.frameworks.tensorflow.runner.unordered import callbacks
-from dsrun.net import inner_port, network, tunnel
+from dsrun.net import inner_port, network, routes
 from dsrun.net.local import LocalChannel
 from dsrun.net.network import is_loopback
 from dsrun.net.refusals import INNER_PORT
@@ -42,7 +42,7 @@ def run_dispatcher(agent: LocalChannel) -> None:
     """Run TensorFlow's dispatcher until the process is ended."""
     setup = agent.receive(Setup)
     import_modules(setup)  # A dispatcher builds graphs too, to divide them.
-    tunnel.use_proxy(setup.proxy_address)
+    routes.use_proxy(setup.proxy_address)
     config = functools.partial(
         service_config_pb2.DispatcherConfig,
         protocol="grpc",

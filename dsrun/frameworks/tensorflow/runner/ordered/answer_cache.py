@@ -14,7 +14,7 @@ import numpy as np
 from dsrun.net import blobs, codec
 from dsrun.net.arrays import Batch
 from dsrun.net.messages.segments import Ask, Made
-from dsrun.worker.cache_room import OVERHEAD_BYTES, CacheRoom
+from dsrun.worker.runner import OVERHEAD_BYTES, CacheRoom
 
 Answer = tuple[Made, list[np.ndarray]]
 _STRING_BYTES = 48  # Besides its content.

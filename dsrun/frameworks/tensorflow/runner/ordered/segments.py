@@ -39,10 +39,9 @@ from dsrun.net.local import LocalChannel
 from dsrun.net.messages.data import Failure
 from dsrun.net.messages.segments import Ask, EpochValues, Made, Segments, SegmentSpec
 from dsrun.net.payload import LoaderTask
-from dsrun.worker import loading, memory
-from dsrun.worker.cache_room import CacheRoom
+from dsrun.worker import loader_runner, memory
 from dsrun.worker.loader_runner import LoaderRunner
-from dsrun.worker.runner import WorkerLink
+from dsrun.worker.runner import CacheRoom, WorkerLink
 
 INPUTS, FIRST_KEY, RESEED = "dsrun_inputs", "dsrun_first_key", "dsrun_reseed"
 PACK_SIZE, NOTE_FILES = "dsrun_pack_size", "dsrun_note_files"
@@ -320,5 +319,5 @@ def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
         return _SegmentTask(segments, buffers, config.key, worker.cache_room), runner
 
     with contextlib.suppress(*ENDINGS):
-        if loaded := loading.load(channel, config.service_id, unpack):
+        if loaded := loader_runner.load(channel, config.service_id, unpack):
             loaded[1].serve(loaded[0])

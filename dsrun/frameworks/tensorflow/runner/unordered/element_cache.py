@@ -26,7 +26,7 @@ from dsrun.net import ids
 from dsrun.net.ids import IdSet
 from dsrun.net.messages.data import CacheSpec
 from dsrun.net.messages.workers import Deal, GateSizes
-from dsrun.worker.cache_room import OVERHEAD_BYTES, CacheRoom
+from dsrun.worker.runner import OVERHEAD_BYTES, CacheRoom
 
 Splits = Sequence[tuple[int, int]]
 

@@ -34,7 +34,7 @@ from dsrun.frameworks.tensorflow.plan.common.plan import Setting, check_no_tail
 from dsrun.frameworks.tensorflow.plan.planner import make_plan
 from dsrun.frameworks.tensorflow.trainer.common.membership import ReadOptions
 from dsrun.frameworks.tensorflow.trainer.unordered import UnorderedProgram, announce
-from dsrun.net import callers, network, witness
+from dsrun.net import callers, network
 from dsrun.net.messages.access import Caller, User
 from dsrun.net.messages.trainers import HoldStockJob, PollAssignments
 from dsrun.net.tensorflow_rpc import DispatcherClient, NoAnswerError
@@ -124,7 +124,7 @@ def _vouch_for_workers(config: TfDataServiceConfig) -> None:
     """Answer the service's questions about who is calling from the strategy's hosts."""
     connect = functools.partial(moves.connect, config, waits=False)
     for host in strategy_hosts():
-        witness.begin((config.key, *host.workers.values()), host, connect, config.timeout)
+        callers.start_witness((config.key, *host.workers.values()), host, connect, config.timeout)
 
 
 def _guard_epoch(lease: EpochLease, client: int, coordinator: Any) -> None:
