@@ -24,13 +24,13 @@ _DYNAMIC_SHARDING = 1
 _DISPATCHER = """
 import sys
 import tensorflow as tf
-from dsrun.frameworks.tensorflow.stock import servers
+from dsrun.frameworks.tensorflow import stock_servers
 from dsrun.frameworks.tensorflow import private
 
 service = tf.data.experimental.service
 config = service.DispatcherConfig(work_dir=sys.argv[1], fault_tolerant_mode=bool(sys.argv[1]))
 server = service.DispatchServer(config)
-servers.confine(private.port_of(server))
+stock_servers.confine(private.port_of(server))
 dataset_id = service.register_dataset(server.target, tf.data.Dataset.range(1 << 40))
 print(private.port_of(server), dataset_id.numpy().decode(), flush=True)
 sys.stdin.read()

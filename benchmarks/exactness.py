@@ -36,9 +36,9 @@ def _without_labels() -> Iterator[None]:
     """As a stream that can't be exact is sent, and without the count that a state needs."""
 
     def plan(dataset: tf.data.Dataset, setting: Any) -> Any:
-        return make_plan(dataset, dataclasses.replace(setting, traces=False))
+        return make_plan(dataset, dataclasses.replace(setting, wants_labels=False))
 
-    def same(tally: ElementCounter, dataset: Any) -> Any:
+    def same(counter: ElementCounter, dataset: Any) -> Any:
         return dataset
 
     with (

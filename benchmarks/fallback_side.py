@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import dsrun.torch
 from benchmarks.python_workloads import BATCH, Photos
 from dsrun.client.loaders.checked import CheckedRunners
-from dsrun.frameworks.pytorch.offload.runners import Workers
+from dsrun.frameworks.pytorch.trainer.offload.runners import LoaderRunners
 
 _WORKERS = 2
 
@@ -34,7 +34,7 @@ def _without_checks() -> contextlib.ExitStack:
         (CheckedRunners, "_check_again"),
     ):
         stack.enter_context(mock.patch.object(kind, name, lambda *_: None))
-    stack.enter_context(mock.patch.object(Workers, "decide", lambda *_: ""))
+    stack.enter_context(mock.patch.object(LoaderRunners, "decide", lambda *_: ""))
     return stack
 
 

@@ -23,7 +23,7 @@ WORKERS = 2
 _STOCK_SERVER = """
 import sys
 import tensorflow as tf
-from dsrun.frameworks.tensorflow.stock import servers
+from dsrun.frameworks.tensorflow import stock_servers
 from dsrun.frameworks.tensorflow import private
 
 service = tf.data.experimental.service
@@ -34,7 +34,7 @@ if dispatcher:
 else:
     server = service.DispatchServer()
 if host == "localhost":
-    servers.confine(private.port_of(server))
+    stock_servers.confine(private.port_of(server))
 print(f"{host}:{private.port_of(server)}", flush=True)
 sys.stdin.read()
 """

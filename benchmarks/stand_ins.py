@@ -97,7 +97,7 @@ class Rank:
             await self._new_orders.wait()
 
     async def _serve(self, session: Session, runs_dispatcher: bool) -> None:
-        rank, address = self._rank, network.joined(network.LOOPBACK, self._port)
+        rank, address = self._rank, network.format_address(network.LOOPBACK, self._port)
         route = Route([network.LOOPBACK], f"{rank:016x}", network.identity(), self._port)
         server = address, 1, route, 0, self.incarnation
         await session.call(agents.Loaded(rank))

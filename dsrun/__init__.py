@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from dsrun.agent.training_side import tf_data_service
     from dsrun.cli.start import start
     from dsrun.config.service_config import TfDataServiceConfig
-    from dsrun.frameworks.numpy.array_loader import DataLoader
-    from dsrun.frameworks.shards.loader import from_shards
+    from dsrun.frameworks.numpy.trainer import DataLoader
+    from dsrun.frameworks.shards.trainer import from_shards
     from dsrun.frameworks.tensorflow.trainer.send import explain, send_to_data_service
     from dsrun.frameworks.tensorflow.trainer.stock.parameter_servers import per_worker_dataset
 
@@ -35,10 +35,10 @@ __all__ = [
 
 # Loaded on first use: TensorFlow takes seconds to import, and the launcher never needs it.
 _HOMES = {
-    "DataLoader": "dsrun.frameworks.numpy.array_loader",
+    "DataLoader": "dsrun.frameworks.numpy.trainer",
     "TfDataServiceConfig": "dsrun.config.service_config",
     "explain": "dsrun.frameworks.tensorflow.trainer.send",
-    "from_shards": "dsrun.frameworks.shards.loader",
+    "from_shards": "dsrun.frameworks.shards.trainer",
     "per_worker_dataset": "dsrun.frameworks.tensorflow.trainer.stock.parameter_servers",
     "send_to_data_service": "dsrun.frameworks.tensorflow.trainer.send",
     "start": "dsrun.cli.start",

@@ -5,8 +5,8 @@ Importing it hides the GPUs from TensorFlow, which would take their memory. torc
 
 from __future__ import annotations
 
-from dsrun.frameworks.pytorch.offload.switch import offload
 from dsrun.frameworks.pytorch.trainer.data_loader import DataLoader
+from dsrun.frameworks.pytorch.trainer.offload.switch import offload
 from dsrun.frameworks.pytorch.trainer.service_dataset import ServiceDataset, guard_tensorflow
 
 __all__ = ["DataLoader", "ServiceDataset", "offload"]

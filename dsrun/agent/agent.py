@@ -256,7 +256,10 @@ class _Agent:
         Each poll also carries a heartbeat, and says which users own the connections that the
         coordinator has asked about.
         """
-        known, look = Orders(), moves.lookout(self._config, polls, self._registration.service_id)
+        known, look = (
+            Orders(),
+            moves.move_detector(self._config, polls, self._registration.service_id),
+        )
         questions = known.questions
         try:
             while not known.stop:
@@ -355,7 +358,7 @@ class _Agent:
             source = network.source_toward(routes.find(dispatcher, self._config.timeout))
             if source in self._hosts and not network.is_loopback(source):
                 advertise = source
-        address = self._addresses.setdefault(role, network.joined(advertise, gateway.port))
+        address = self._addresses.setdefault(role, network.format_address(advertise, gateway.port))
         setup = Setup(self._config, self._options, self._forks, address)
         if role == DISPATCHER:
             assert self._journal

@@ -29,7 +29,7 @@ from dsrun.config.configfile import as_path
 from dsrun.config.discovery import resolve_config, running_id
 from dsrun.config.service_config import OWN_FOLDER_VARIABLE, TfDataServiceConfig
 from dsrun.config.service_options import GetOptions, ServiceOptions
-from dsrun.coordinator.term import Term
+from dsrun.coordinator.appointment import Appointment
 from dsrun.errors import DsrunError
 from dsrun.net import calls, network, sealing
 from dsrun.net.local import LocalChannel
@@ -38,11 +38,11 @@ from dsrun.net.messages.agents import Outcome
 from dsrun.net.messages.launch import (
     Answered,
     Follow,
+    Headroom,
     Lead,
     Leading,
     Leave,
     Resigning,
-    Room,
     SealFor,
 )
 from dsrun.process import threads
@@ -194,11 +194,11 @@ class _Rank:
         """
         from dsrun.coordinator.hosting import host_service  # The other ranks need no asyncio.
 
-        term = Term(tell=self._link.tell if self._link else None)
+        appointment = Appointment(tell=self._link.tell if self._link else None)
         with self._events() as events, contextlib.ExitStack() as stack:
             try:
                 hosted = stack.enter_context(
-                    host_service(self._path, self._options, world.size, term)
+                    host_service(self._path, self._options, world.size, appointment)
                 )
             except DsrunError:
                 world.call_off()
@@ -212,10 +212,10 @@ class _Rank:
         from dsrun.coordinator.hosting import host_successor
 
         assert self._link
-        term = Term(self._rank, True, self._link.tell)
+        appointment = Appointment(self._rank, True, self._link.tell)
         with (
             self._events() as events,
-            host_successor(self._path, self._options, former, term) as hosted,
+            host_successor(self._path, self._options, former, appointment) as hosted,
         ):
             self._lead(hosted, events)
         return hosted.outcome.result().exit_status()
@@ -267,7 +267,7 @@ class LauncherLink:
 
     def __init__(self, channel: LocalChannel, idle_events: EventQueue) -> None:
         self.events = self._idle_events = idle_events  # While there is an agent, it gets Leave.
-        self.on_room: Callable[[Room], None] = lambda room: None
+        self.on_room: Callable[[Headroom], None] = lambda room: None
         self.is_closed = threading.Event()
         self._channel = channel
         self._answers: queue.SimpleQueue[Answered | None] = queue.SimpleQueue()
@@ -315,7 +315,7 @@ class LauncherLink:
                     self._idle_events.put(order)
                 elif isinstance(order, Leave):
                     self.events.put(order)
-                elif isinstance(order, Room):
+                elif isinstance(order, Headroom):
                     self.on_room(order)
                 elif isinstance(order, Answered):
                     self._answers.put(order)

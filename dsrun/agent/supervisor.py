@@ -42,7 +42,7 @@ _log = logging.getLogger(__name__)
 _PROGRAMS = {
     DISPATCHER: (
         templates.TENSORFLOW,
-        "dsrun.frameworks.tensorflow.stock.servers:run_dispatcher",
+        "dsrun.frameworks.tensorflow.stock_servers:run_dispatcher",
         "tf-dispatcher",
     ),
     WORKER: (templates.PLAIN, "dsrun.worker.server:main", "dsrun-worker"),

@@ -57,7 +57,7 @@ def tf_data_service(
         dispatcher = _await_group(config, index, session, running)
         if config.may_move and config.dispatcher_side == "training" and not runs_dispatcher:
             stack.enter_context(_staying_a_guest(config, index))
-        found = f"grpc://{network.joined(*routes.find(dispatcher, config.timeout))}"
+        found = f"grpc://{network.format_address(*routes.find(dispatcher, config.timeout))}"
         yield dispatcher.address if routes.is_here(dispatcher) else found  # Never loopback's.
         with contextlib.suppress(ServiceUnavailableError):  # The trainer may have stopped it.
             if runs_dispatcher:

@@ -180,7 +180,7 @@ class TrainerSession:
         assert self._connection
         start, clients = time.monotonic(), list(self.stock_clients.copy())
         heartbeat = TrainerHeartbeat(copy.copy(self.meter), self._update.version, clients)
-        look = moves.lookout(self.config, self._connection, self._service_id)
+        look = moves.move_detector(self.config, self._connection, self._service_id)
         if update := self._connection.call(heartbeat, look):
             self._update = update
             moves.note_workers(self.config, update.workers)

@@ -54,7 +54,7 @@ def note_workers(service: Service, workers: Sequence[WorkerInfo]) -> None:
     """Remembers the ports of the workers whose ranks are likeliest to become the coordinator."""
     by_host: dict[str, list[tuple[str, int]]] = {}
     for worker in sorted(workers, key=lambda worker: worker.rank):
-        by_host.setdefault(worker.host, []).append(network.parted(worker.address))
+        by_host.setdefault(worker.host, []).append(network.parse_address(worker.address))
     ports = [port for own in by_host.values() for port in own[:_RANKS_EACH]]
     _whereabouts(service).ports = ports[:_MOST_PORTS] or _whereabouts(service).ports
 
@@ -108,7 +108,9 @@ def connect(service: Service, *, waits: bool = True) -> Connection:
         time.sleep(_RETRY_S)
 
 
-def lookout(service: Service, connection: Connection, service_id: str) -> Callable[[], None] | None:
+def move_detector(
+    service: Service, connection: Connection, service_id: str
+) -> Callable[[], None] | None:
     """A function to call while a reply on `connection` is overdue. None if the service can't move.
 
     It looks for a new coordinator, and ends the connection if it finds one.

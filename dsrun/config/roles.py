@@ -49,7 +49,7 @@ class PlatformLayout:
             addresses={self.platform: [self.dispatcher]},
             key=os.fsencode(os.environ.get(KEY_VARIABLE, "").strip()) or NO_KEY,
             timeout=timeout_s,
-            dispatcher_addresses=[f"grpc://{network.joined(*self.dispatcher)}"],
+            dispatcher_addresses=[f"grpc://{network.format_address(*self.dispatcher)}"],
         )
 
 
@@ -96,7 +96,7 @@ def _from_own_variables(values: Mapping[str, str]) -> PlatformLayout:
     text, role = values["DSRUN_DISPATCHER"], values.get("DSRUN_ROLE", "trainer").lower()
     host, port = text, _POD_PORT
     with contextlib.suppress(ValueError):
-        host, port = network.parted(text)
+        host, port = network.parse_address(text)
     if not (host and 0 < port < 65536) or (host == text and ":" in text):
         raise ConfigError(f"DSRUN_DISPATCHER must be HOST or HOST:PORT, not {text!r}.")
     if role not in (DISPATCHER, WORKER, "trainer"):
@@ -141,7 +141,7 @@ def _from_tf_config(values: Mapping[str, str]) -> PlatformLayout | None:
     document = _json_object("TF_CONFIG", values["TF_CONFIG"])
     try:
         cluster = {
-            _ROLES[name]: [network.parted(address.strip()) for address in addresses]
+            _ROLES[name]: [network.parse_address(address.strip()) for address in addresses]
             for name, addresses in document.get("cluster", {}).items()
             if name in _ROLES and addresses
         }

@@ -185,10 +185,10 @@ class Inquiries:
         """Serve a witness's long poll: take its answers, and wait until there are new questions."""
         if peer not in self._witnesses:
             peer.on_close(lambda: self._witnesses.pop(peer, None))
-        self._witnesses[peer] = hosts = {host: host for host in map(network.plain, poll.hosts)}
+        self._witnesses[peer] = hosts = {host: host for host in map(network.plain_host, poll.hosts)}
         # Behind NAT that keeps ports, those tell its connections from its neighbours'.
         if poll.source and poll.source[1] == peer.port:
-            hosts[peer.host] = network.plain(poll.source[0])
+            hosts[peer.host] = network.plain_host(poll.source[0])
         self.note_answers(peer, poll.answers)
         await self._changes.until(lambda: bool(self.questions_for(peer)), poll.wait_s)
         return self.questions_for(peer)

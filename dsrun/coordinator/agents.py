@@ -179,7 +179,7 @@ class Agents:
 
     def _has_own_process(self, agent: AgentInfo) -> bool:
         """Whether an agent runs neither in the coordinator's process nor in a trainer's."""
-        return agent.is_extra or (agent.rank >= 0 and agent.rank != self._registry.term.rank)
+        return agent.is_extra or (agent.rank >= 0 and agent.rank != self._registry.appointment.rank)
 
     def _is_dispensable(self, agent: AgentInfo) -> bool:
         """Whether the service can go on without this agent."""

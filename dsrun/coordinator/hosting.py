@@ -24,12 +24,12 @@ from dsrun import logs
 from dsrun.config import configfile, ownership, workdir
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.config.service_options import ServiceOptions
+from dsrun.coordinator.appointment import FIRST, Appointment
 from dsrun.coordinator.service_state import Coordinator
-from dsrun.coordinator.term import FIRST, Term
 from dsrun.errors import ConfigError, DsrunError
 from dsrun.net import network
 from dsrun.net.messages.agents import Outcome
-from dsrun.net.messages.launch import Room
+from dsrun.net.messages.launch import Headroom
 from dsrun.process.templates import has_tensorflow
 
 _T = TypeVar("_T")
@@ -43,13 +43,13 @@ class Hosted:
     outcome: Future[Outcome]  # Set when the service has ended.
     adopt: Callable[[socket.socket], None]  # Gives the coordinator a client of another port.
     step_down: Callable[[Outcome], None]  # Ends the coordinator, but not the service.
-    set_room: Callable[[Room], None]  # Tells it how many workers the launcher could start.
+    set_room: Callable[[Headroom], None]  # Tells it how many workers the launcher could start.
     claim: ownership.Claim | None  # On the config's path.
 
 
 @contextlib.contextmanager
 def host_service(
-    path: Path, options: ServiceOptions, ranks: int, term: Term = FIRST
+    path: Path, options: ServiceOptions, ranks: int, appointment: Appointment = FIRST
 ) -> Iterator[Hosted]:
     """Run a new service's coordinator. Leaving stops the service, if nothing else has."""
     workers_per_dispatcher = options.workers_per_dispatcher(ranks)
@@ -70,10 +70,12 @@ def host_service(
                 key=record.key,
                 timeout=int(timeout_s) if timeout_s == int(timeout_s) else timeout_s,
                 service_id=service_id,
-                may_move=bool(term.tell and (ranks > 1 or options.most_workers)),
+                may_move=bool(appointment.tell and (ranks > 1 or options.most_workers)),
                 encrypt=options.encrypt,
             )
-            running = _coordinating(config, options, record, listener, metrics, path, claim, term)
+            running = _coordinating(
+                config, options, record, listener, metrics, path, claim, appointment
+            )
             hosted = stack.enter_context(running)
         except DsrunError as error:
             # For readers that wait for the config. Once it runs, the coordinator does this itself.
@@ -84,7 +86,7 @@ def host_service(
 
 @contextlib.contextmanager
 def host_successor(
-    path: Path, options: ServiceOptions, former: TfDataServiceConfig, term: Term
+    path: Path, options: ServiceOptions, former: TfDataServiceConfig, appointment: Appointment
 ) -> Iterator[Hosted]:
     """Run a coordinator in place of a lost one. It does without what this host can't give it."""
     service_id, record = secrets.token_hex(6), workdir.Record()
@@ -103,7 +105,9 @@ def host_successor(
         config = replace(
             former, addresses=addresses, service_id=service_id, dispatcher_addresses=()
         )
-        running = _coordinating(config, options, record, listener, metrics, path, claim, term)
+        running = _coordinating(
+            config, options, record, listener, metrics, path, claim, appointment
+        )
         yield stack.enter_context(running)
 
 
@@ -167,7 +171,7 @@ def _coordinating(
     metrics: socket.socket | None,
     path: Path | None = None,
     claim: ownership.Claim | None = None,
-    term: Term = FIRST,
+    appointment: Appointment = FIRST,
 ) -> Iterator[Hosted]:
     """Run a coordinator in a thread while the block lasts. Leaving stops it, and waits for it.
 
@@ -182,14 +186,14 @@ def _coordinating(
         )
     else:
         how = " without TensorFlow, which is not installed: it serves the Python loaders only"
-    level = logging.DEBUG if term.is_successor else logging.INFO
+    level = logging.DEBUG if appointment.is_successor else logging.INFO
     logs.LOGGER.log(level, "starting service %s%s", config.service_id, how, extra=event)
     outcome: Future[Outcome] = Future()
     running: Future[tuple[asyncio.AbstractEventLoop, Coordinator]] = Future()
 
     async def coordinate() -> Outcome:
         coordinator = Coordinator(
-            config, options, path, record, has_tensorflow=with_tensorflow, term=term
+            config, options, path, record, has_tensorflow=with_tensorflow, appointment=appointment
         )
         running.set_result((asyncio.get_running_loop(), coordinator))
         return await coordinator.run(listener, metrics)
@@ -218,5 +222,5 @@ def _coordinating(
             claim=claim,
         )
     finally:
-        call_in_loop(coordinator.stop, Outcome(1, f"Rank {term.rank} failed."))
+        call_in_loop(coordinator.stop, Outcome(1, f"Rank {appointment.rank} failed."))
         thread.join()

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.config.service_options import rank_numbers
+from dsrun.coordinator.appointment import FIRST, Appointment
 from dsrun.coordinator.sessions import Changes
-from dsrun.coordinator.term import FIRST, Term
 from dsrun.errors import ConfigError
 from dsrun.net import network
 from dsrun.net.calls import ServiceEndedError
@@ -61,7 +61,7 @@ class Registry:
         *,
         by_role: bool,
         has_tensorflow: bool,
-        term: Term = FIRST,
+        appointment: Appointment = FIRST,
         most_workers: int | None = None,
     ) -> None:
         """`by_role`: a platform starts the dispatcher and each worker, and may replace workers."""
@@ -77,12 +77,14 @@ class Registry:
         self._group_size = config.workers_per_dispatcher
         self._size = self._groups * self._group_size  # How many workers the service starts with.
         self._by_role = by_role
-        self.term = term
+        self.appointment = appointment
         # The ranks that the launcher may give out. Those of `dsrun join` come after them.
         self.launched = range(max(self._size, 0 if by_role else rank_numbers(most_workers)))
-        self._dispatching = {self._group_of(term.rank): term.rank}  # For a successor, by group.
+        self._dispatching = {
+            self._group_of(appointment.rank): appointment.rank
+        }  # For a successor, by group.
         self._by_trainers = config.dispatcher_side == "training"
-        self._have_all_registered = term.is_successor
+        self._have_all_registered = appointment.is_successor
         self._usable: dict[int, dict[int, WorkerInfo]] = {}  # For each group, at this version.
         self._departed_at: dict[int, float] = {}  # Oldest first.
 
@@ -107,13 +109,13 @@ class Registry:
             rank = next(r for r in itertools.count() if r not in taken and r not in self.agents)
         else:
             self._check_free(rank)
-        if rank < self._size or rank == self.term.rank:
+        if rank < self._size or rank == self.appointment.rank:
             group = self._group_of(rank)
         else:
             counts = collections.Counter(a.group for r, a in self.agents.items() if r >= self._size)
             group = min(range(self._groups), key=counts.__getitem__)
-        if self.term.is_successor:
-            is_extra = rank >= 0 and rank != self.term.rank
+        if self.appointment.is_successor:
+            is_extra = rank >= 0 and rank != self.appointment.rank
         else:
             is_extra = rank >= (0 if self._by_role else self._size)
         dispatches = self.has_tensorflow and self._is_to_dispatch(rank, group)
@@ -133,7 +135,7 @@ class Registry:
         """
         if self._by_role or self._by_trainers:
             return rank < 0
-        if self.term.is_successor:
+        if self.appointment.is_successor:
             return rank in self.launched and rank == self._dispatching.setdefault(group, rank)
         return rank == group * self._group_size
 
@@ -278,7 +280,7 @@ class Registry:
         """The workers that are up or restarting. A group that has lost its own borrows others'."""
         if group not in self._usable:
             workers = self.group(group)
-            has_had_any = workers or (self.term.is_successor and not self._by_trainers)
+            has_had_any = workers or (self.appointment.is_successor and not self._by_trainers)
             if has_had_any and not any(map(_may_serve, workers.values())):
                 workers = self.workers
             self._usable[group] = {r: w for r, w in sorted(workers.items()) if _may_serve(w)}
@@ -308,7 +310,7 @@ class Registry:
 
     def missing_ranks(self) -> list[int]:
         """The ranks that have no worker yet, or are not yet waiting for a trainer's dispatcher."""
-        awaited = [self.term.rank] if self.term.is_successor else range(self._size)
+        awaited = [self.appointment.rank] if self.appointment.is_successor else range(self._size)
         if self._by_trainers:
             loaded = {rank for rank, agent in self.agents.items() if agent.is_loaded}
             return [rank for rank in awaited if rank not in loaded]

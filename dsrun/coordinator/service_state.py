@@ -24,6 +24,7 @@ from dsrun.config.service_options import GetOptions, ServiceOptions
 from dsrun.config.workdir import Record
 from dsrun.coordinator.admission import Admissions, Inquiries
 from dsrun.coordinator.agents import Agents, Departures
+from dsrun.coordinator.appointment import FIRST, Appointment
 from dsrun.coordinator.dispatchers import RetiredWorkers
 from dsrun.coordinator.registry import Clock, Registry
 from dsrun.coordinator.scaler import Scaler
@@ -31,7 +32,6 @@ from dsrun.coordinator.sessions import Changes, Sessions
 from dsrun.coordinator.status import stats
 from dsrun.coordinator.streams.epochs import Epochs, Sweeps
 from dsrun.coordinator.streams.runner_calls import RunnerCalls
-from dsrun.coordinator.term import FIRST, Term
 from dsrun.coordinator.trainers import Groups, RankNotes, Trainers
 from dsrun.errors import DsrunError
 from dsrun.net import network
@@ -66,13 +66,13 @@ class Coordinator:
         record: Record,
         *,
         has_tensorflow: bool,
-        term: Term = FIRST,
+        appointment: Appointment = FIRST,
         clock: Clock = time.monotonic,
     ) -> None:
         self._config = config
         self.options = options
         self._path = path
-        self._term = term
+        self._appointment = appointment
         self._published: list[str] = []  # The dispatchers' addresses in the config file.
         self._clock = clock
         self._started_at = clock()
@@ -87,7 +87,7 @@ class Coordinator:
             clock,
             by_role=not path,
             has_tensorflow=has_tensorflow,
-            term=term,
+            appointment=appointment,
             most_workers=options.most_workers,
         )
         self.inquiries = Inquiries(registry, self.changes)
@@ -225,11 +225,11 @@ class Coordinator:
         if self.outcome:
             return
         has_failed_to_start = outcome.status == 1 and self.state == "starting"
-        if has_failed_to_start and self._term.is_successor:
+        if has_failed_to_start and self._appointment.is_successor:
             return self.step_down(outcome)  # The launcher tries another rank.
         # These come before any rank exits, since mpiexec may then kill this one.
-        if self._term.tell:
-            self._term.tell(Stopping())
+        if self._appointment.tell:
+            self._appointment.tell(Stopping())
         if self._path:
             ownership.withdraw(self._path, self._config.service_id)
             if has_failed_to_start:
@@ -260,7 +260,7 @@ class Coordinator:
             self._become_ready()
         elif self.state == "ready":
             self._update_record()
-            if self._term.is_successor and self._addresses() != self._published:
+            if self._appointment.is_successor and self._addresses() != self._published:
                 self._publish()
             if self._path and (failure := self.registry.last_failure_of_all()):
                 self.stop(Outcome(1, f"No worker is left. {failure}"))
@@ -275,9 +275,11 @@ class Coordinator:
         workers = [worker for worker in registry.workers.values() if worker.rank in registry.agents]
         before = dict(record.ports), record.workers
         for dispatcher in self.registry.dispatchers.values():
-            record.ports[f"{DISPATCHER} {dispatcher.index}"] = network.parted(dispatcher.address)[1]
+            record.ports[f"{DISPATCHER} {dispatcher.index}"] = network.parse_address(
+                dispatcher.address
+            )[1]
         for worker in workers:
-            record.ports[f"{WORKER} {worker.rank}"] = network.parted(worker.address)[1]
+            record.ports[f"{WORKER} {worker.rank}"] = network.parse_address(worker.address)[1]
         record.workers = self.retired.groups | {w.address: w.dispatcher for w in workers}
         try:
             if before != (record.ports, record.workers):
@@ -300,11 +302,11 @@ class Coordinator:
             if self._path:
                 ownership.publish(self._path, config)
         except DsrunError as error:
-            if not self._term.is_successor:
+            if not self._appointment.is_successor:
                 raise
             _log.warning("%s Only trainers that are connected can follow the coordinator.", error)
-        if self._term.tell:
-            self._term.tell(Leading(config.to_dict(), is_published=True))
+        if self._appointment.tell:
+            self._appointment.tell(Leading(config.to_dict(), is_published=True))
 
     def _become_ready(self) -> None:
         """End the start by publishing the config. If that fails, the service stops."""
@@ -331,7 +333,7 @@ class Coordinator:
             parts.append(f"config {path}")
         _log.info(
             "%s in %.1f s: %s",
-            "took the service over" if self._term.is_successor else "ready",
+            "took the service over" if self._appointment.is_successor else "ready",
             self._clock() - self._started_at,
             ", ".join(parts),
             extra=logs.event(

@@ -141,7 +141,7 @@ class Sessions:
         assert task
         self._open[connection] = task
         ends = [writer.get_extra_info(end) or ("0.0.0.0", 0) for end in ("peername", "sockname")]
-        host, reached = (network.plain(end[0]) for end in ends)
+        host, reached = (network.plain_host(end[0]) for end in ends)
         peer = Peer(host, reached, writer.transport.abort, ends[0][1])
         call: asyncio.Task[None] | None = None
         try:

@@ -1,15 +1,19 @@
-"""Runs an action when the program imports a module, without importing that module here.
+"""Helps with the import of frameworks: runs actions after one, and explains a missing private name.
 
 It is used in the user's own process and in the service's processes that run the user's code.
 """
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from dsrun import __version__
+from dsrun.errors import DsrunError
 
 
 class _ImportHook:
@@ -50,3 +54,15 @@ def when_imported(name: str, action: Callable[[], object]) -> None:
         sys.meta_path.insert(0, _hook)
     if action not in _hook.actions.setdefault(name, []):
         _hook.actions[name].append(action)
+
+
+@contextlib.contextmanager
+def needing_private_names(framework: str, version: str) -> Iterator[None]:
+    """Surrounds imports of private names, and turns a missing one into an error with the fix."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        raise DsrunError(
+            f"dsrun {__version__} does not work with {framework} {version}, which has moved a "
+            f"private name that it needs ({error}). Upgrade dsrun, or use an earlier {framework}."
+        ) from error

@@ -63,12 +63,12 @@ class Bundle(NamedTuple):
 
 
 def make_bundle(
-    task: LoaderTask, wanted: BundleRequest, pin: int, at: Callable[[int], None]
+    task: LoaderTask, wanted: BundleRequest, chain: int, at: Callable[[int], None]
 ) -> tuple[Bundle, Failure | None]:
     """Makes the wanted batches, and returns their bundle and the failure that ended it, if any.
 
-    It also stops early where the batches are far slower or larger than was expected. `pin` and `at`
-    are as for LoaderTask.make.
+    It also stops early where the batches are far slower or larger than was expected. `chain` and
+    `at` are as for LoaderTask.make.
     """
     entries, parts, dtypes = list[_Entry](), list[np.ndarray](), set[Any]()
     deadline, size, last_position = time.monotonic() + _OVERRUN * BUNDLE_S, 0, WHOLE
@@ -80,7 +80,7 @@ def make_bundle(
 
     for request, start in zip(*wanted):
         try:
-            value, _ = task.make(request, pin, functools.partial(note, start))
+            value, _ = task.make(request, chain, functools.partial(note, start))
             note(start, WHOLE)
             failure, (data, apart) = task.check(value), codec.pickled(value)
         except BaseException as error:

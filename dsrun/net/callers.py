@@ -74,7 +74,7 @@ class ThisHost:
 def of(sock: Any) -> Caller:
     """Describes the caller of an accepted connection. Raises OSError once that has reset it."""
     source, target = (
-        (network.plain(end[0]), end[1]) for end in (sock.getpeername(), sock.getsockname())
+        (network.plain_host(end[0]), end[1]) for end in (sock.getpeername(), sock.getsockname())
     )
     return Caller(source, target, None, source[0] == target[0] or network.is_own(source[0]))
 
@@ -172,7 +172,7 @@ def _parse_address(text: str) -> _Address:
     digits, _, port = text.partition(":")
     words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
     host = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
-    return network.plain(str(host)), int(port, 16)
+    return network.plain_host(str(host)), int(port, 16)
 
 
 _INQUIRY_WAIT_S = 5.0  # After this long it tells its hosts' addresses again.

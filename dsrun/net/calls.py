@@ -103,7 +103,9 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
         self._call_lock = threading.Lock()
         self._end_cause: str | None = None
         addresses = [address for pairs in service.addresses.values() for address in pairs]
-        self._where = ", ".join(network.joined(*address) for address in addresses) or "no address"
+        self._where = (
+            ", ".join(network.format_address(*address) for address in addresses) or "no address"
+        )
         if not addresses:
             raise self.unavailable("the config lists none")
         latest = _last_answered.get(service.key)
@@ -118,7 +120,7 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
             raise self.unavailable(network.describe(error, timeout_s)) from error
         self._socket, self._stream, self._signer = opened
         self.address = _last_answered[service.key] = address
-        self._where = network.joined(*address)
+        self._where = network.format_address(*address)
         _connections.add(self)
         self.source: tuple[str, int] = self._socket.getsockname()[:2]
         greeted = self.call(Introduce(callers.this_user()))

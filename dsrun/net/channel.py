@@ -169,7 +169,7 @@ class Channel:
         try:
             self._decryptor.read_into(view, self._read_from_socket)
         except ChangedError:
-            on_refusal(f"data from {network.plain(self.peer)}", CHANGED)
+            on_refusal(f"data from {network.plain_host(self.peer)}", CHANGED)
             raise
 
     def _read_from_socket(self, missing: memoryview) -> None:

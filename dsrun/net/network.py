@@ -56,28 +56,28 @@ class Stream(Protocol):
     def sendall(self, data: bytes, flags: int, /) -> None: ...
 
 
-def plain(host: str) -> str:
+def plain_host(host: str) -> str:
     """An IP address in its usual form. A listener for both families shows ::ffff:a.b.c.d."""
     address = ipaddress.ip_address(host.partition("%")[0])
     return str(getattr(address, "ipv4_mapped", None) or address)
 
 
 def is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(plain(host)).is_loopback
+    return ipaddress.ip_address(plain_host(host)).is_loopback
 
 
 def covers(networks: Iterable[str], host: str) -> bool:
     """Whether the address lies in any of these networks, which are given as CIDRs."""
-    address = ipaddress.ip_address(plain(host))
+    address = ipaddress.ip_address(plain_host(host))
     return any(address in ipaddress.ip_network(text, strict=False) for text in networks)
 
 
-def joined(host: str, port: int) -> str:
+def format_address(host: str, port: int) -> str:
     """The text "host:port", with brackets round an IPv6 address."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def parted(address: str) -> tuple[str, int]:
+def parse_address(address: str) -> tuple[str, int]:
     """Parses "host:port", with or without a leading "grpc://"."""
     host, _, port = address.removeprefix("grpc://").rpartition(":")
     return host.strip("[]"), int(port)
@@ -93,7 +93,7 @@ def all_addresses() -> list[tuple[str, str]]:
     """Each interface that is up with each of its addresses, likeliest to be reachable first."""
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     found = [
-        (name, plain(entry.address))
+        (name, plain_host(entry.address))
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
         if entry.family in (socket.AF_INET, socket.AF_INET6) and name.partition(":")[0] in up
@@ -155,7 +155,7 @@ def source_toward(address: tuple[str, int]) -> str:
     family, _, _, _, target = socket.getaddrinfo(*address, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(target)
-        return plain(probe.getsockname()[0])
+        return plain_host(probe.getsockname()[0])
 
 
 def listen(

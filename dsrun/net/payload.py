@@ -1,8 +1,8 @@
 """What a loader sends to a host: the code and the data from which its batches are made.
 
 The *payload* is a pickled LoaderTask with its large buffers. The trainer then asks *runners*, the
-processes that have loaded it, for *splits*: units of work such as one batch. A *pin* is the number
-of a series of splits that stay on one runner, because each goes on where the last one ended.
+processes that have loaded it, for *splits*: units of work such as one batch. A *chain* is the
+number of a series of splits that stay on one runner, because each goes on where the last one ended.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class LoaderTask:
     def start(self, arrival: Arrival) -> None:
         """Prepares the task for work. It is called in each runner, after its fork."""
 
-    def make(self, request: Any, pin: int, at: Callable[[int], None]) -> tuple[Any, int]:
+    def make(self, request: Any, chain: int, at: Callable[[int], None]) -> tuple[Any, int]:
         """Makes one split, and returns it with its number of elements.
 
         The same request always gives the same data.
@@ -82,11 +82,11 @@ class LoaderTask:
     def open(self, opening: Any) -> None:
         """Learns where a series of splits stands, before this runner makes the next of them."""
 
-    def release(self, pin: int) -> None:
-        """Free what was kept for further requests with this `pin`."""
+    def release(self, chain: int) -> None:
+        """Free what was kept for further requests with this `chain`."""
 
     def close(self) -> None:
-        """Release every pin, so that generators which were left unfinished are closed."""
+        """Release every chain, so that generators which were left unfinished are closed."""
 
 
 class File(NamedTuple):

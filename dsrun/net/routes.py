@@ -59,7 +59,7 @@ def find(server: ServerInfo, timeout_s: float) -> tuple[str, int]:
 
     The first call probes the server's addresses. Raises ServiceUnavailableError if none answers.
     """
-    route, (advertised, port) = server.route, network.parted(server.address)
+    route, (advertised, port) = server.route, network.parse_address(server.address)
     if is_here(server):
         return network.LOOPBACK, port
     hosts = list(dict.fromkeys([advertised, *route.hosts]))
@@ -199,7 +199,7 @@ class _LoopbackPort(abc.ABC):
         self._is_closed = False
         self._listener = closed_on_fork(network.listen([network.LOOPBACK], None))
         self._listener.settimeout(None)
-        self.address = network.joined(*self._listener.getsockname())
+        self.address = network.format_address(*self._listener.getsockname())
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self) -> None:

@@ -48,8 +48,8 @@ _CIPHER = "dsrun.net.encryption"
 _LOADERS = (
     _CIPHER,
     "dsrun.worker.image",
-    "dsrun.frameworks.numpy.array_loader",
-    "dsrun.frameworks.shards.loader",
+    "dsrun.frameworks.numpy.trainer",
+    "dsrun.frameworks.shards.trainer",
 )
 TEMPLATES = {
     PLAIN: Template("dsrun's worker", ("dsrun.worker.server",)),

@@ -160,10 +160,10 @@ def fetch(
         channel.read_into(memory)
         return verify(memory, reply)
 
-    return memoryview(mapped(service_id, *blob, fill))
+    return memoryview(_mapped(service_id, *blob, fill))
 
 
-def mapped(service_id: str, name: str, size: int, fill: Callable[[mmap.mmap], bool]) -> mmap.mmap:
+def _mapped(service_id: str, name: str, size: int, fill: Callable[[mmap.mmap], bool]) -> mmap.mmap:
     """Maps a blob from the host's store, copy-on-write, so the runner may change it.
 
     If the store lacks it, `fill` writes the content, and says whether that is what `name` stands

@@ -34,17 +34,17 @@ from dsrun.net.messages.data import (
     BlobContent,
     Failure,
     FileContent,
+    Headroom,
     LoadFailed,
     LoadTask,
     Logged,
     MakeSplit,
     NeedBlob,
     NeedFile,
-    OpenPin,
+    OpenChain,
     Progress,
     Ready,
-    ReleasePin,
-    Room,
+    ReleaseChain,
     SplitMade,
 )
 from dsrun.net.payload import WHOLE, Arrival, LoaderTask
@@ -106,13 +106,13 @@ class LoaderRunner:
         """Answers requests until the channel ends, which raises one of ENDINGS."""
         with contextlib.closing(task):
             while True:
-                request = self._channel.receive(MakeSplit, OpenPin, ReleasePin)
+                request = self._channel.receive(MakeSplit, OpenChain, ReleaseChain)
                 if isinstance(request, MakeSplit):
                     self._answer(task, request)
-                elif isinstance(request, OpenPin):
+                elif isinstance(request, OpenChain):
                     task.open(self._codec.decode(codec.read(self._channel, request.layout)))
-                elif isinstance(request, ReleasePin):
-                    task.release(request.pin)
+                elif isinstance(request, ReleaseChain):
+                    task.release(request.chain)
 
     def send(self, message: Message, buffers: Sequence[Any] = ()) -> None:
         with self._sending:
@@ -126,7 +126,7 @@ class LoaderRunner:
         busy_s = self._waits.busy_s() if self._waits else 0.0
         try:
             self._note_position(WHOLE)
-            value, count, failure = self._make(task, self._codec.decode(arguments), request.pin)
+            value, count, failure = self._make(task, self._codec.decode(arguments), request.chain)
             made = self._codec.encode(value)
         except BaseException as error:  # sys.exit() in a sample is that sample's error too.
             return self.send(failures.describe(error, self._position))
@@ -136,20 +136,20 @@ class LoaderRunner:
         made_at = time.perf_counter()
         self._compressor.link_s_per_byte = request.link_s_per_byte
         room = self._waits.room(made_at - start, busy_s) if self._waits else None
-        is_in_series = request.pin >= 0  # A new runner would have to catch up with that.
-        is_worn = bool(self._copies and not is_in_series and self._copies.are_too_many())
-        answer = SplitMade(made.layout, made_at - start, failure, count, room, is_worn)
+        is_in_chain = request.chain >= 0  # A new runner would have to catch up with that.
+        needs_replacing = bool(self._copies and not is_in_chain and self._copies.are_too_many())
+        answer = SplitMade(made.layout, made_at - start, failure, count, room, needs_replacing)
         self.send(answer, self._compressor.apply(*made))
         if self._worker:
             sending_s = time.perf_counter() - made_at
             self._worker.count(count, made.size_bytes, made_at - start, sending_s)
 
-    def _make(self, task: LoaderTask, request: Any, pin: int) -> tuple[Any, int, Failure | None]:
+    def _make(self, task: LoaderTask, request: Any, chain: int) -> tuple[Any, int, Failure | None]:
         """Makes a split or a bundle. Returns it, its number of elements, and its first failure."""
         if type(request) is bundles.BundleRequest:
-            bundle, failure = bundles.make_bundle(task, request, pin, self._note_position)
+            bundle, failure = bundles.make_bundle(task, request, chain, self._note_position)
             return bundle, len(bundle.entries), failure
-        value, count = task.make(request, pin, self._note_position)
+        value, count = task.make(request, chain, self._note_position)
         self._note_position(WHOLE)
         return value, count, task.check(value)
 
@@ -201,7 +201,7 @@ class _WaitMeter:
             queued_ns = int(counts.read().split()[1])
         return time.process_time() + queued_ns / 1e9
 
-    def room(self, took_s: float, busy_before_s: float) -> Room | None:
+    def room(self, took_s: float, busy_before_s: float) -> Headroom | None:
         """Estimates from one split how many runners would be of use. None if a second would not."""
         if took_s < _LEAST_WAIT_S or self._most == 1:
             return None
@@ -212,7 +212,7 @@ class _WaitMeter:
             with contextlib.suppress(OSError, psutil.Error):
                 own_bytes = max(psutil.Process().memory_full_info().uss, 1 << 20)
                 self._more = math.floor(limits.spare_bytes() / own_bytes)
-        return Room(min(runners, self._most), self._more)
+        return Headroom(min(runners, self._most), self._more)
 
 
 class _CopiedPages:

@@ -30,7 +30,7 @@ def share_arenas() -> None:
         ctypes.CDLL(None).mallopt(_ARENA_MAX, max(2, len(os.sched_getaffinity(0)) // 2))
 
 
-def offer_to_the_killer() -> None:
+def prefer_for_oom_kill() -> None:
     """Has the kernel end this process first where memory runs out, and not a trainer."""
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")

@@ -68,7 +68,7 @@ class WorkerLink:
         self.control = control
         self.setup = control.receive(Setup)
         report_refusals(control)
-        memory.offer_to_the_killer()
+        memory.prefer_for_oom_kill()
         self._to_coordinator = to_coordinator
         self._call_lock = threading.Lock()
         self._counting = threading.Lock()

@@ -69,7 +69,7 @@ STREAM = RunnerKind(
     templates.TENSORFLOW, f"{_TENSORFLOW}.runner.unordered.tasks:main", tidies_up=True
 )
 FILE_CHECK = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.runner.file_check:main")
-STOCK = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.stock.servers:run_worker", "stock")
+STOCK = RunnerKind(templates.TENSORFLOW, f"{_TENSORFLOW}.stock_servers:run_worker", "stock")
 IMPORT_CHECK = RunnerKind(templates.PLAIN, "dsrun.worker.runner:check_imports")
 SEGMENTS = RunnerKind(
     templates.TENSORFLOW, f"{_TENSORFLOW}.runner.ordered.segments:main", tidies_up=True

@@ -138,7 +138,9 @@ def test_a_caller_that_leaves_while_it_is_looked_up_is_not_relayed(
         gateway_to(server) as gateway,
         contextlib.closing(Tunnel(entry(gateway), service())) as tunnel,
     ):
-        address = network.parted(tunnel.address) if through_tunnel else (FRIEND, gateway.port)
+        address = (
+            network.parse_address(tunnel.address) if through_tunnel else (FRIEND, gateway.port)
+        )
         with socket.create_connection(address, 10) as early:
             early.sendall(b"PRI early")
             assert asked.wait(10)
@@ -211,7 +213,7 @@ def test_a_tunnel_carries_grpc_both_ways(server, host):
     with (
         gateway_to(server) as gateway,
         contextlib.closing(Tunnel(entry(gateway, network=host), service())) as tunnel,
-        socket.create_connection(network.parted(tunnel.address), 10) as client,
+        socket.create_connection(network.parse_address(tunnel.address), 10) as client,
     ):
         client.sendall(b"PRI")
         with server.accept()[0] as inner:
@@ -228,7 +230,7 @@ def through_proxy(known, address):
     """A connection as gRPC makes it, and the proxy's answer."""
     with (
         contextlib.closing(Proxy(known.get, service(), Refusals())) as proxy,
-        socket.create_connection(network.parted(proxy.address), 10) as client,
+        socket.create_connection(network.parse_address(proxy.address), 10) as client,
     ):
         client.sendall(f"CONNECT {address} HTTP/1.0\r\nHost: {address}\r\n\r\n".encode())
         yield client, client.recv(100)
@@ -250,7 +252,7 @@ def test_the_proxy_leads_to_the_server_that_is_asked_for(server, host):
 
 
 def test_the_proxy_leads_nowhere_else(server):
-    with through_proxy({}, network.joined(*server.getsockname())) as (_, answer):
+    with through_proxy({}, network.format_address(*server.getsockname())) as (_, answer):
         assert answer == b""
     assert_nobody_came(server)
 

@@ -41,7 +41,7 @@ def test_with_the_loopback_interface_nothing_serves_beyond_it(service):
     local = [row.split()[3] for row in table if any(f"pid={pid}," in row for pid in pids)]
     assert len(local) > len(servers_of(service))
     guarded = {server["route"]["inner_port"] for server in servers_of(service)}
-    for host, port in map(network.parted, local):
+    for host, port in map(network.parse_address, local):
         assert port in guarded or ipaddress.ip_address(host).is_loopback, (host, port)
     before = service.status()["refused_total"]
     for port in guarded:

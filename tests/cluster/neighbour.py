@@ -15,13 +15,15 @@ import grpc
 from dsrun import DsrunError, TfDataServiceConfig
 from dsrun.net.authentication import NO_KEY
 from dsrun.net.calls import Connection
-from dsrun.net.network import joined
+from dsrun.net.network import format_address
 
 HTTP_2 = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 
 def speaks_grpc(host, port):
-    with grpc.insecure_channel(joined(host, port), [("grpc.use_local_subchannel_pool", 1)]) as line:
+    with grpc.insecure_channel(
+        format_address(host, port), [("grpc.use_local_subchannel_pool", 1)]
+    ) as line:
         try:
             line.unary_unary("/tensorflow.data.WorkerService/GetWorkerTasks")(b"", timeout=10)
         except grpc.RpcError as error:

@@ -93,7 +93,7 @@ def test_the_coordinators_host_is_killed(cluster, trainer):
         reading.until_fed_by("b")
         reading.finish()
         (address,) = dsrun.TfDataServiceConfig.read(service.path).dispatcher_addresses
-        assert network.parted(address)[0] in (cluster.b.address, "10.78.0.2")
+        assert network.parse_address(address)[0] in (cluster.b.address, "10.78.0.2")
 
 
 @pytest.mark.slow

@@ -52,7 +52,7 @@ def serving(
 def listening(host):
     """The TCP ports and the abstract sockets of dsrun's processes there."""
     rows = [row.split() for row in host.admin("ss", "-Hlnptx").splitlines() if "sshd" not in row]
-    ports = {network.parted(row[4])[1] for row in rows if row[0] == "tcp"}
+    ports = {network.parse_address(row[4])[1] for row in rows if row[0] == "tcp"}
     return sorted(ports), [row[4][1:] for row in rows if row[4].startswith("@")]
 
 
@@ -92,7 +92,7 @@ def test_another_user_gets_nothing_while_the_owner_reads_on(cluster, trainer):
         own = ways_in(cluster, cluster.b, UID)
         kinds = {line.split()[0] for line in own + ways_in(cluster, cluster.a, UID)}
         assert kinds == {"grpc", "metrics", "as", "socket", "file"}
-        assert f"grpc {' '.join(map(str, network.parted(dispatcher)))}" in own
+        assert f"grpc {' '.join(map(str, network.parse_address(dispatcher)))}" in own
         with trainer_on(cluster.b) as stock:
             assert sorted(stock.call("stock_epoch", dispatcher, 9)) == list(range(9))
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsrun.coordinator.streams.split_allocator import SplitAllocator
-from dsrun.frameworks.tensorflow.runner import masks
+from dsrun.frameworks.tensorflow.runner.unordered import masks
 from dsrun.net.ids import NO_RUNS, Runs
 from dsrun.net.messages.workers import EnterGate, GateSizes
 

@@ -1,6 +1,6 @@
 """What became of an offloaded loader."""
 
-from dsrun.frameworks.pytorch.offload import switch
+from dsrun.frameworks.pytorch.trainer.offload import switch
 
 
 def meter_of(loader):

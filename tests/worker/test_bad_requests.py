@@ -114,7 +114,7 @@ def test_a_runners_own_oserror_is_not_taken_for_a_trainer_that_has_gone():
         for end, is_server in zip(socket.socketpair(), (False, True))
     )
     serve = LoaderRunner(runner, ObjectCodec(), None).start_and_serve
-    trainer.send(data.ReleasePin(0))
+    trainer.send(data.ReleaseChain(0))
     with pytest.raises(BrokenPipeError, match="own pipe"):
         serve(lambda: (Failing(), Arrival([], [])))
     trainer.close()

@@ -1,8 +1,9 @@
-"""What a DataLoader asks of a runner for a batch, and how errors name its samples."""
+"""What a DataLoader asks of a runner for a batch, and how it names and skips failing samples."""
 
 from __future__ import annotations
 
 import dataclasses
+import logging
 import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -69,3 +70,25 @@ def name(indices: list[Any], position: int) -> str:
 def _shown(index: Any) -> str:
     index = index.tolist() if hasattr(index, "tolist") else index
     return repr(index) if isinstance(index, str) else reprlib.repr(index)
+
+
+log = logging.getLogger("dsrun")
+
+
+class SkipBudget:
+    """Counts the failing samples that one rank's pass leaves out, up to its skip_errors."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._used = 0
+
+    def spend(self, error: Exception, also: str = "") -> None:
+        """Log the error, or raise it if no more may be left out. `also` is what goes with it."""
+        if self._used >= self.limit:
+            if self.limit:
+                log.warning(
+                    "More samples have failed in this pass than skip_errors=%d.", self.limit
+                )
+            raise error
+        self._used += 1
+        log.warning("Left out%s (%d of %d allowed): %s", also, self._used, self.limit, error)

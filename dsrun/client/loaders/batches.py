@@ -14,13 +14,13 @@ from dsrun.client.loaders.batch_requests import (
     BatchRequest,
     Incomplete,
     PassOptions,
+    SkipBudget,
     few_samples,
     name,
 )
 from dsrun.client.loaders.batch_window import BatchWindow, Made, Slot
 from dsrun.client.loaders.probes import Probe
 from dsrun.client.loaders.runner_pool import RunnerPool
-from dsrun.client.loaders.skipping import SkipBudget
 from dsrun.client.loaders.splits import DeadlyError
 from dsrun.client.loaders.steps import Step
 from dsrun.net import failures

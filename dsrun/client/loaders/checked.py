@@ -159,7 +159,7 @@ class CheckedRunners(RunnerProvider):
                 self._images.await_code(self._config)
         except CannotTravelError as error:
             self._cannot_travel(error)
-        return not self.service.is_stuck
+        return not self.service.cannot_travel
 
     def failure_in_a_fork(self) -> Failure | None:
         """The first error that the probes meet in a fork of the trainer, if any."""
@@ -264,7 +264,7 @@ class CheckedRunners(RunnerProvider):
         return self._regions or SharedRegions()
 
     def _cannot_travel(self, error: CannotTravelError) -> None:
-        self.service.is_stuck = True
+        self.service.cannot_travel = True
         self.stay_local(str(error))
 
     def _do_without_forks(self, failure: Failure) -> None:
@@ -315,7 +315,7 @@ class CheckedRunners(RunnerProvider):
             if key not in self._matched and host not in self._excluded:
                 # A dataset that can't travel may hold a queue, from which a probe would take.
                 self._images.await_code(self._config)
-                self.service.is_stuck = False
+                self.service.cannot_travel = False
                 if self.sides.has_local:
                     self._first_reading()
                 self._images.prepare(self._config, worker)

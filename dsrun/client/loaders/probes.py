@@ -22,7 +22,7 @@ from dsrun.net.messages.data import (
     LoadFailed,
     Logged,
     MakeSplit,
-    OpenPin,
+    OpenChain,
     Progress,
     Ready,
     SplitMade,
@@ -94,7 +94,7 @@ def read(
     for chain, probe in enumerate(probes):
         if probe.opening is not None:
             layout, buffers = objects.encode(probe.opening)
-            channel.send(OpenPin(layout), buffers)
+            channel.send(OpenChain(layout), buffers)
         layout, buffers = objects.encode(probe.request)
         channel.send(MakeSplit(layout, chain, False), buffers)
         while len(reading.values) == chain:

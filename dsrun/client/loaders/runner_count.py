@@ -1,8 +1,8 @@
 """Decides how many runners a loader has on each worker.
 
 One is the rule, since a worker has one core. But samples that mostly wait, as for a remote store,
-let several share it. A runner that has mostly waited says so in its answer, with a `Room`: how many
-like it would fill a core, and how many more would fit in memory.
+let several share it. A runner that has mostly waited says so in its answer, with a `Headroom`: how
+many like it would fill a core, and how many more would fit in memory.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import NamedTuple
 import msgspec
 
 from dsrun.client.loaders.splits import Runner
-from dsrun.net.messages.data import Room
+from dsrun.net.messages.data import Headroom
 from dsrun.net.messages.status import WorkerInfo
 
 _ROUND_S, _SPLITS_PER_RUNNER = 0.25, 2
@@ -62,13 +62,13 @@ class RunnerCount:
 
     def __init__(self) -> None:
         self.each = 1  # Runners on each worker.
-        self._rooms: collections.deque[Room | None] = collections.deque(maxlen=9)
+        self._rooms: collections.deque[Headroom | None] = collections.deque(maxlen=9)
         self._trial: _Trial | None = None
         self._ticked_at = self._changed_at = self._needed_at = self._rests_until = -math.inf
         self._rest_s = _FIRST_REST_S
         self._begin_round(0.0)
 
-    def note(self, elements: float, took_s: float, room: Room | None) -> None:
+    def note(self, elements: float, took_s: float, room: Headroom | None) -> None:
         """Takes in the measures of a split that a worker has made."""
         self._rooms.append(room)
         self._splits += 1

@@ -39,10 +39,10 @@ from dsrun.net.messages.data import (
     LoadFailed,
     Logged,
     MakeSplit,
-    OpenPin,
+    OpenChain,
     Progress,
     Ready,
-    ReleasePin,
+    ReleaseChain,
     SplitMade,
 )
 from dsrun.net.network import ClosedError
@@ -310,7 +310,7 @@ class RunnerLink:
 
     def release(self, chain: Chain) -> None:
         """Queues the message that a chain has ended."""
-        self._outbox.put(lambda channel: channel.send(ReleasePin(chain.number)))
+        self._outbox.put(lambda channel: channel.send(ReleaseChain(chain.number)))
 
     def close(self) -> None:
         self._outbox.put(None)
@@ -348,7 +348,7 @@ class RunnerLink:
 
     def _send_split(self, split: Split, opening: Encoded | None, channel: Channel) -> None:
         if opening:
-            channel.send(OpenPin(opening.layout), opening.buffers)
+            channel.send(OpenChain(opening.layout), opening.buffers)
         (layout, buffers), chain = split.request, split.chain.number if split.chain else -1
         if receiver := self._receiver:
             request = MakeSplit(layout, chain, split.is_suspect, receiver.link.s_per_byte)
@@ -362,7 +362,7 @@ class RunnerLink:
         runner = self._runner
         if isinstance(message, SplitMade):
             self._scheduler.on_progress(runner, None)
-            runner.is_worn |= message.is_worn
+            runner.needs_replacing |= message.needs_replacing
             self._scheduler.on_answer(runner, self._take(message, self._asked.popleft()))
         elif isinstance(message, Progress):
             self._scheduler.on_progress(runner, message.position if message.watched else None)

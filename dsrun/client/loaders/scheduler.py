@@ -224,7 +224,7 @@ class Scheduler:
             self._keep_winner(runner, split.chain)
             if split.side in (None, runner.side):
                 self._accept(runner, split, answer)
-            if runner.is_worn and not (runner.owed or runner.is_closed or self.is_stopping):
+            if runner.needs_replacing and not (runner.owed or runner.is_closed or self.is_stopping):
                 self._renew(runner)
             self._dispatch()
             self.changed.notify_all()
@@ -540,7 +540,7 @@ class Scheduler:
         self._forks = self._forks_wanted(usable, local)
         if self._forks:
             late += choice.behind(usable, local, now)
-        usable = [runner for runner in usable if not (runner in late or runner.is_worn)]
+        usable = [runner for runner in usable if not (runner in late or runner.needs_replacing)]
         # One more runner is asked for what a late one owes. If the data is at fault, a third
         # would only be tied up as well.
         asked = collections.Counter(split for runner in ready for split in runner.owed)
@@ -577,7 +577,9 @@ class Scheduler:
         if forks:
             if runner := choice.idle(usable, self._local_runners()):
                 return runner
-            started = [fork for fork in self._fork(forks) if fork.is_ready and not fork.is_worn]
+            started = [
+                fork for fork in self._fork(forks) if fork.is_ready and not fork.needs_replacing
+            ]
             usable = usable + [fork for fork in started if fork not in runners.late]
         return choice.quickest(usable, self._clock())
 

@@ -69,7 +69,7 @@ class LoaderService:
         self.whole: set[str] = set()  # The user's modules of which a runner has missed a part.
         self.distrusted: dict[str, str] = {}  # Why, for each host that has given a wrong batch.
         self.can_fork = True
-        self.is_stuck = False  # Its latest task could not travel.
+        self.cannot_travel = False  # Its latest task could not travel.
         self.batches_to_a_check: float = BATCHES_PER_CHECK
         self.planner, self.runner_count = BatchPlanner(), RunnerCount()
         self.pid = os.getpid()

@@ -18,7 +18,7 @@ from dsrun.client.loaders.probes import Probe
 from dsrun.errors import PipelineError
 from dsrun.net.buffers import Allocate
 from dsrun.net.codec import Encoded
-from dsrun.net.messages.data import Failure, Room
+from dsrun.net.messages.data import Failure, Headroom
 from dsrun.net.messages.status import Route, WorkerInfo
 from dsrun.process.signals import describe_exit
 
@@ -74,7 +74,7 @@ class Answer(NamedTuple):
     took_s: float | None = None
     size_bytes: int = 0
     elements: int = 1
-    room: Room | None = None  # Where the runner has mostly waited.
+    room: Headroom | None = None  # Where the runner has mostly waited.
 
 
 @dataclasses.dataclass(eq=False)
@@ -223,7 +223,9 @@ class Runner:
         self.unreached: str | None = previous.unreached if previous else None
         self.is_started = self.has_loaded = self.is_ready = self.is_closed = False
         self.is_leaving = False  # Its chains should move to another runner.
-        self.is_worn = False  # It has grown too large, so it gets no more work and is replaced.
+        self.needs_replacing = (
+            False  # It has grown too large, so it gets no more work and is replaced.
+        )
         self.is_awaited = False  # It is one of the loader's first, and chains wait for it.
         self.owed: collections.deque[Split] = collections.deque()  # The first is being made.
         self.chains: set[Chain] = set()

@@ -25,7 +25,7 @@ from dsrun import logs
 from dsrun.bounded import BoundedDict
 from dsrun.client.connection import NoRunnerError, WorkerConnection, WorkerList
 from dsrun.client.streams.delivery_log import DeliveryLog
-from dsrun.client.streams.lease import EpochLease, Source
+from dsrun.client.streams.membership import AnnouncedStream, EpochLease
 from dsrun.client.streams.prefetch_buffer import PrefetchBuffer
 from dsrun.errors import DsrunError, ServiceUnavailableError
 from dsrun.net import blobs, codec, network
@@ -66,7 +66,7 @@ class AssignmentWatcher:
 
     def __init__(
         self,
-        source: Source,
+        source: AnnouncedStream,
         buffer: PrefetchBuffer,
         deliveries: DeliveryLog | None,
         *,

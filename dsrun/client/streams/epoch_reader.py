@@ -16,7 +16,7 @@ import numpy as np
 
 from dsrun.client.streams.assignments import AssignmentWatcher
 from dsrun.client.streams.delivery_log import DeliveryLog
-from dsrun.client.streams.lease import Source
+from dsrun.client.streams.membership import AnnouncedStream
 from dsrun.client.streams.prefetch_buffer import PrefetchBuffer
 from dsrun.errors import PipelineError
 from dsrun.net.arrays import PLANNED, TIMED
@@ -43,7 +43,7 @@ class EpochReader:
     """Gives the trainer an epoch's elements, and checks their number at the end."""
 
     def __init__(
-        self, source: Source, share: Share, begun: tuple[int, Receipt] | None = None
+        self, source: AnnouncedStream, share: Share, begun: tuple[int, Receipt] | None = None
     ) -> None:
         """`begun` is the epoch that a loaded state is in, and what was consumed of it."""
         number, consumed = begun or (None, Receipt())

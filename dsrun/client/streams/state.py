@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dsrun.client.loaders.state import check_envelope, listed
+from dsrun.client.states import check_envelope, listed
 from dsrun.errors import ConfigError
 from dsrun.net import ids, messages
 from dsrun.net.messages.trainers import Receipt

@@ -1,4 +1,1 @@
-"""dsrun.DataLoader: NumPy batches, with no framework on either side.
-
-`array_loader` and `permutation` run in the trainer, and `stacking` in the runners.
-"""
+"""dsrun.DataLoader: NumPy batches, with no framework in the `trainer` or in a `runner`."""

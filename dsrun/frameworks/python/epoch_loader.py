@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 from dsrun.bounded import BoundedDict
-from dsrun.client.loaders import state
+from dsrun.client import states
 from dsrun.client.loaders.batch_requests import PassOptions
 from dsrun.client.loaders.batches import Batches, EpochPosition
 from dsrun.client.loaders.checked import CheckedRunners
@@ -101,9 +101,9 @@ class EpochLoader:
             raise ConfigError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}.")
         self.dataset, self.timeout, self.persistent_workers = dataset, timeout, persistent_workers
         depth = 2 if prefetch_factor is None else prefetch_factor
-        self.prefetch_factor = state.whole("prefetch_factor", depth, 1)
-        self.name, self.skip_errors = state.name(name), state.whole("skip_errors", skip_errors)
-        self._seed = state.whole("seed", seed, None)
+        self.prefetch_factor = states.whole("prefetch_factor", depth, 1)
+        self.name, self.skip_errors = states.name(name), states.whole("skip_errors", skip_errors)
+        self._seed = states.whole("seed", seed, None)
         # Until the user has chosen a seed or an epoch, a repeated order is probably not meant.
         self._default_seed_id = secrets.token_hex(8) if isinstance(seed, _DefaultSeed) else None
         self._target = LoaderTarget(compute_config, rank, size)
@@ -144,18 +144,18 @@ class EpochLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A loaded state of that epoch keeps its place in it."""
-        self._choose_epoch(state.whole("epoch", epoch))
+        self._choose_epoch(states.whole("epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """How far the latest pass has got, as JSON values. Ranks in step have the same state."""
-        return state.write("DataLoader", self._identity(), **vars(self._reported))
+        return states.write("DataLoader", self._identity(), **vars(self._reported))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a state, which any rank of any size may have saved."""
-        state.check(state_dict, "DataLoader", self._identity())
-        epoch, position = state.count(state_dict, "epoch"), state.count(state_dict, "position")
+        states.check(state_dict, "DataLoader", self._identity())
+        epoch, position = states.count(state_dict, "epoch"), states.count(state_dict, "position")
         if position > self._furthest():
-            raise state.past_the_end(position)
+            raise states.past_the_end(position)
         self._next_start = self._reported = EpochPosition(epoch, position)
         self._default_seed_id = None
 
@@ -261,7 +261,7 @@ def checked_batch_size(batch_size: int | None, drop_last: bool) -> int | None:
     """Returns the batch size as an int, or None for single samples. Raises if it is invalid."""
     if batch_size is None and drop_last:
         raise ConfigError("batch_size=None makes no batches, so leave out drop_last.")
-    return None if batch_size is None else state.whole("batch_size", batch_size, 1)
+    return None if batch_size is None else states.whole("batch_size", batch_size, 1)
 
 
 def _step_to_compare(sampling: Sampling) -> int:

@@ -134,7 +134,7 @@ class LocalImage:
             return _pack(near, make_payload)
         _start_as_multiprocessing_does()
         memory.keep_what_is_freed()
-        memory.offer_to_the_killer()
+        memory.prefer_for_oom_kill()
         if request.entry == _PROBE:
             side_effects.prevent(task, descriptors)
         runner = LoaderRunner(self._channel(near, is_server=True), ObjectCodec(), None)

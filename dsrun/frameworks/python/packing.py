@@ -17,14 +17,13 @@ from typing import Any
 
 from dsrun import randomness
 from dsrun.errors import PipelineError
-from dsrun.frameworks.python.inheritance import environment, left_behind, memory, pickling
-from dsrun.frameworks.python.inheritance.environment import Variables
+from dsrun.frameworks.python.inheritance import memory, pickling, rebuilding, settings
 from dsrun.frameworks.python.inheritance.files import Files, HandleReducer
 from dsrun.frameworks.python.inheritance.memory import MemoryReducer
 from dsrun.frameworks.python.inheritance.outlines import Tier, tier_of
 from dsrun.frameworks.python.inheritance.own_modules import is_own
 from dsrun.frameworks.python.inheritance.pickling import Contents
-from dsrun.frameworks.python.inheritance.settings import Settings, Surroundings
+from dsrun.frameworks.python.inheritance.settings import Settings, Surroundings, Variables
 from dsrun.net import pickles
 from dsrun.net.codec import ObjectCodec
 from dsrun.net.messages.data import Failure
@@ -61,7 +60,7 @@ class PythonTask(LoaderTask):
         That is so if the user's code has used something that was not sent, or has written to its
         copy of shared memory.
         """
-        left_behind.raise_if_used()
+        rebuilding.raise_if_used()
         shared = self.arrival.shared
         if shared and memory.name_of_shared(shared) != self._shared_digest:
             raise PipelineError("It writes to shared memory, of which this host has only a copy.")
@@ -86,7 +85,7 @@ def pack(
     arguments are those of `pickling.dumps`.
     """
     attempts: list[_Inventory] = []
-    variables = environment.to_send(key)
+    variables = settings.to_send(key)
 
     def contents() -> Contents:
         attempts.append(inventory := _Inventory(task.copies_global_generators, template))

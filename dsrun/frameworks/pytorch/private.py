@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from dsrun.frameworks.moved import needing
+from dsrun.frameworks.imports import needing_private_names
 
-with needing("torch", torch.__version__):
+with needing_private_names("torch", torch.__version__):
     from torch.utils.data._utils import fetch, worker
     from torch.utils.data._utils.collate import default_collate_fn_map as default_collate_fn_map
     from torch.utils.data._utils.pin_memory import pin_memory as pin_memory

@@ -1,1 +1,1 @@
-"""from_shards, for plain iterables and for tf.data. `loader` is the trainer's side of `runner`."""
+"""from_shards, for plain iterables and for tf.data. `progress` runs in the `trainer` too."""

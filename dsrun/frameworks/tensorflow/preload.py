@@ -4,12 +4,12 @@ Nothing here may run an operation or make a tf.Graph. Either one seeds the gener
 unseeded operations take their seeds from, and every runner would then draw the same numbers.
 """
 
+from dsrun.frameworks.tensorflow import stock_servers
 from dsrun.frameworks.tensorflow.runner import file_check
 from dsrun.frameworks.tensorflow.runner.ordered import segments
 from dsrun.frameworks.tensorflow.runner.unordered import tasks
-from dsrun.frameworks.tensorflow.stock import servers
 from dsrun.worker import memory
 
 memory.share_arenas()
 
-__all__ = ["file_check", "segments", "servers", "tasks"]
+__all__ = ["file_check", "segments", "stock_servers", "tasks"]

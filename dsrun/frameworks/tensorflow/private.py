@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dsrun.frameworks.moved import needing
+from dsrun.frameworks.imports import needing_private_names
 
-with needing("TensorFlow", tf.__version__):
+with needing_private_names("TensorFlow", tf.__version__):
     from tensorflow.core.framework import dataset_options_pb2, tensor_pb2
     from tensorflow.core.framework.function_pb2 import FunctionDef as FunctionDef
     from tensorflow.core.protobuf import config_pb2, data_service_pb2

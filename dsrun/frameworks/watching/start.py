@@ -12,12 +12,9 @@ import importlib
 
 from dsrun.frameworks.imports import when_imported
 
-for _framework, _plugin, _watch in [
-    ("torch", "dsrun.frameworks.pytorch", "watch"),
-    ("tensorflow", "dsrun.frameworks.tensorflow", "trainer.watch"),
-]:
+for _framework, _plugin in ("torch", "pytorch"), ("tensorflow", "tensorflow"):
+    _private = f"dsrun.frameworks.{_plugin}.private"
+    _watch = f"dsrun.frameworks.{_plugin}.trainer.watch"
     # The framework's import may be a part of the plug-in's own, which has to end first.
-    when_imported(
-        f"{_plugin}.private", functools.partial(importlib.import_module, f"{_plugin}.{_watch}")
-    )
-    when_imported(_framework, functools.partial(importlib.import_module, f"{_plugin}.private"))
+    when_imported(_private, functools.partial(importlib.import_module, _watch))
+    when_imported(_framework, functools.partial(importlib.import_module, _private))

@@ -29,7 +29,7 @@ from dsrun.launch.spec import LaunchSpec
 from dsrun.launch.sync.copies import Copies
 from dsrun.logs import LOGGER
 from dsrun.net.messages import Message
-from dsrun.net.messages.launch import Leading, Room, Wanted
+from dsrun.net.messages.launch import Headroom, Leading, Wanted
 from dsrun.process import threads
 
 # A rank's end may turn out to be that of the whole service, whose leader has yet to say so.
@@ -79,7 +79,7 @@ class Fleet:
         self._additions = itertools.count(1)
         numbers = range(rank_numbers(spec.most))  # In turn, so that each rests before its next use.
         self._numbers = itertools.islice(itertools.cycle(numbers), layout.size, None)
-        self._room: Room | None = None
+        self._room: Headroom | None = None
         self._unlisted_in_use: set[str] = set()
         ranks.on_report.insert(0, self._take_report)
         ranks.on_step.insert(
@@ -219,7 +219,7 @@ class Fleet:
         """Tell the leader how many ranks the hosts have room for, whenever that has changed."""
         free, used = self._free_slots(), {member.host for member in self._members.values()}
         most = min(len(kept) + sum(max(count, 0) for count in free.values()), self._spec.most)
-        room = Room(self._wanted, most, bool(free.keys() - used))
+        room = Headroom(self._wanted, most, bool(free.keys() - used))
         if room != self._room and (leader := self._ranks.leader) is not None:
             self._ranks.tell([leader], room)
             self._room = room

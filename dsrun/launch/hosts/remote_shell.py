@@ -44,7 +44,7 @@ def is_this_host(name: str) -> bool:
     if "@" in name:
         return False
     try:
-        found = {network.plain(str(entry[4][0])) for entry in socket.getaddrinfo(name, None)}
+        found = {network.plain_host(str(entry[4][0])) for entry in socket.getaddrinfo(name, None)}
     except (OSError, UnicodeError):
         return False  # It may still be a name in ~/.ssh/config.
     mine = network.all_hosts()

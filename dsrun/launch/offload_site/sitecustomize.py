@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 _LOADERS = "torch.utils.data.dataloader"
 _AUGMENTERS = "multi_threaded_augmenter", "nondet_multi_threaded_augmenter"
-_SWITCH, _WATCHING = "dsrun.frameworks.pytorch.offload.switch", "dsrun.frameworks.watching.start"
+_SWITCH, _WATCHING = (
+    "dsrun.frameworks.pytorch.trainer.offload.switch",
+    "dsrun.frameworks.watching.start",
+)
 
 
 class _DsrunFinder:

@@ -5,8 +5,8 @@ and gives the channel to a *runner*: a process that runs the user's pipeline or 
 
 A tf.data runner streams its *part* of an epoch, as far as the trainer's credit goes. A loader's
 runner is forked from an *image*, the process that holds the dataset on its host, and answers
-requests for *splits*, which are units of work such as one batch. A *pin* numbers a series of splits
-of which each goes on where the last one ended.
+requests for *splits*, which are units of work such as one batch. A *chain* numbers a series of
+splits of which each goes on where the last one ended.
 """
 
 from typing import Optional, Union
@@ -274,7 +274,7 @@ class LoadFailed(Message):
     failure: Failure
 
 
-class OpenPin(Message):
+class OpenChain(Message):
     """Tells a runner where a series of splits stands. That position follows, encoded."""
 
     layout: Layout
@@ -284,7 +284,7 @@ class MakeSplit(Message):
     """Asks for one split. The request follows. If `watched`, each position is announced."""
 
     layout: Layout
-    pin: int  # The number of the series that it belongs to, or negative for a split on its own.
+    chain: int  # The number of the chain that it belongs to, or negative for a split on its own.
     watched: bool
     link_s_per_byte: float = 0.0
 
@@ -302,7 +302,7 @@ class Progress(Message):
     watched: bool
 
 
-class Room(Struct):
+class Headroom(Struct):
     """A runner's estimates of how many more runners would be of use.
 
     Its worker could keep so many `runners` like it busy, and `more` would fit in its host's memory.
@@ -319,11 +319,11 @@ class SplitMade(Message):
     making_s: float
     failure: Optional[Failure] = None
     elements: int = 1
-    room: Optional[Room] = None  # Where the runner has mostly waited.
-    is_worn: bool = False  # A new runner would take far less memory.
+    room: Optional[Headroom] = None  # Where the runner has mostly waited.
+    needs_replacing: bool = False  # A new runner would take far less memory.
 
 
-class ReleasePin(Message):
-    """No further split will go on from where this pin's last one ended."""
+class ReleaseChain(Message):
+    """No further split will go on from where this chain's last one ended."""
 
-    pin: int
+    chain: int

@@ -40,7 +40,7 @@ class Answered(Message):
     has_successor: bool
 
 
-class Room(Message):
+class Headroom(Message):
     """How many ranks the launcher is aiming at, and how many its hosts have slots for."""
 
     wanted: int
@@ -91,8 +91,8 @@ class Wanted(Message):
     ranks: int
 
 
-RankOrder = Union[Lead, Follow, Leave, Answered, Room, SealFor]
-ORDERS = Lead, Follow, Leave, Answered, Room, SealFor
+RankOrder = Union[Lead, Follow, Leave, Answered, Headroom, SealFor]
+ORDERS = Lead, Follow, Leave, Answered, Headroom, SealFor
 REPORTS = Leading, Registered, FrameworkLoaded, Joined, Resigning, Stopping, Wanted, SealFor
 
 

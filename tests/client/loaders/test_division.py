@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, default_collate
 import dsrun.torch
 from dsrun.client.loaders import pace
 from dsrun.client.loaders.pieces import Places, UnlikePiecesError
-from dsrun.frameworks.numpy.stacking import stack
-from dsrun.frameworks.pytorch import pinning
+from dsrun.frameworks.numpy.runner import stack
+from dsrun.frameworks.pytorch.trainer import pinning
 from dsrun.net.channel import Channel
 from tests.client.loaders.datasets import Augmented, Numbers, Pair, as_bytes, wait_for_file
 

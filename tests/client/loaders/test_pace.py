@@ -7,7 +7,7 @@ from dsrun.client.loaders.pace import Allowed, BatchPlanner
 from dsrun.client.loaders.runner_count import RunnerCount
 from dsrun.client.loaders.scheduler import TICK_S
 from dsrun.client.loaders.splits import Chain, Runner
-from dsrun.net.messages.data import Room
+from dsrun.net.messages.data import Headroom
 from tests.support import reports
 from tests.support.clock import Clock
 
@@ -76,7 +76,7 @@ def test_a_batch_is_cut_only_between_blocks(samples):
 class Waiting:
     """Two workers, whose splits take 0.1 s. Their source gives at most `most_per_s` of them."""
 
-    def __init__(self, most_per_s=10**6, room=Room(128, 10**4)):  # noqa: B008
+    def __init__(self, most_per_s=10**6, room=Headroom(128, 10**4)):  # noqa: B008
         self.count, self.now, self.most_per_s, self.room = RunnerCount(), 0.0, most_per_s, room
         self.wanted_per_s, self._runner = 10**9, Runner(reports.worker(), None, 0)
         self._runner.times_s.append(0.1)
@@ -109,7 +109,9 @@ def test_runners_that_gain_nothing_are_taken_away_and_seldom_tried_again():
     assert sum(count > 16 for count in counts) < 0.02 * len(counts)
 
 
-@pytest.mark.parametrize(("room", "most"), [(None, 1), (Room(3, 10**4), 3), (Room(128, 7), 1)])
+@pytest.mark.parametrize(
+    ("room", "most"), [(None, 1), (Headroom(3, 10**4), 3), (Headroom(128, 7), 1)]
+)
 def test_work_the_option_and_memory_bound_them(room, most):
     assert max(Waiting(room=room).run(30)) == most
 
@@ -128,6 +130,6 @@ def test_runners_for_shards_are_judged_once_those_have_moved_and_are_no_more_tha
 def test_they_go_when_memory_runs_out_or_the_trainer_needs_fewer():
     short, fed = Waiting(), Waiting()
     short.run(5), fed.run(5)
-    short.room, fed.wanted_per_s = Room(128, -1), 40
+    short.room, fed.wanted_per_s = Headroom(128, -1), 40
     assert short.run(5)[-1] == 1
     assert 2 <= fed.run(120)[-1] <= 8

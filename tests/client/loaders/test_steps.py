@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from dsrun.config.placement import Placement
-from dsrun.frameworks.pytorch.sampling import Sampling
+from dsrun.frameworks.pytorch.trainer.sampling import Sampling
 
 CASES = list(itertools.product(range(26), (1, 2, 3, 5), (1, 2, 4), (False, True)))
 

@@ -18,7 +18,7 @@ import dsrun.torch
 from dsrun.client.loaders import images
 from dsrun.frameworks.python import packing
 from dsrun.frameworks.python.batch_task import BatchTask
-from dsrun.frameworks.python.inheritance import environment
+from dsrun.frameworks.python.inheritance import settings
 from tests.client.loaders.datasets import Boxed, Numbers
 from tests.support import running_service
 from tests.support.processes import only_in_runners
@@ -217,7 +217,7 @@ def test_the_own_service_gets_the_whole_environment_and_anothers_what_is_named(
         monkeypatch.setenv(name, "mine")
     monkeypatch.setenv("DSRUN_SEND_VARIABLES", "MAX_TOKEN_LEN, UNSET")
     if user:
-        monkeypatch.setattr(environment, "callers", types.SimpleNamespace(user_name=lambda: user))
+        monkeypatch.setattr(settings, "callers", types.SimpleNamespace(user_name=lambda: user))
 
     def look(*_):  # Checks pass over a field that never repeats.
         yield ",".join([*(os.environ.get(name, "") for name in names), os.urandom(4).hex()])
@@ -275,7 +275,7 @@ def test_a_small_package_with_heavy_imports_is_preloaded(monkeypatch):
     for name in ["lazy.first", *(f"needed.part{n}" for n in range(99)), "lazy.collators", "light"]:
         monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
         sys.modules[name].__file__ = f"/lib/site-packages/{name}.py"
-    variables = environment.to_send(b"")
+    variables = settings.to_send(b"")
     preload = packing._choose_preload({"lazy.collators", "light"}, variables, may_import=True)
     assert preload.modules == ["lazy.collators"]
 

@@ -138,7 +138,7 @@ def test_classes_enums_and_closures_are_as_in_a_fork(imported):
 def test_what_was_left_behind_is_an_error_even_if_that_is_caught(imported, use, message):
     imported("mine2", {"mine2.py": ""})
     data = dumps(imported("mine", {"mine.py": PROGRAM}).swallow, KEY)
-    check = "from dsrun.frameworks.python.inheritance.left_behind import *; raise_if_used()"
+    check = "from dsrun.frameworks.python.inheritance.rebuilding import *; raise_if_used()"
     assert message in elsewhere(data, f"{use}; {check}").stderr.decode()
 
 

@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 
 import dsrun
-from dsrun.frameworks.numpy import permutation
-from dsrun.frameworks.numpy.stacking import stack
+from dsrun.frameworks.numpy import trainer
+from dsrun.frameworks.numpy.runner import stack
 from tests.support.processes import die_once, only_in_runners
 
 SAMPLE = Path(__file__).parents[2] / "released/samples/numpy-loader-v1.json"
@@ -73,16 +73,16 @@ def test_samples_that_differ_are_refused_with_the_place(other):
 
 def test_the_shuffle_is_a_permutation_that_can_start_anywhere():
     for length in *range(40), 255, 256, 257, 5000:
-        order = list(permutation.shuffled(length, 1))
+        order = list(trainer.shuffled(length, 1))
         assert sorted(order) == list(range(length))
-        assert list(permutation.shuffled(length, 1, length // 3)) == order[length // 3 :]
+        assert list(trainer.shuffled(length, 1, length // 3)) == order[length // 3 :]
 
 
 def test_the_shuffle_favours_no_order():
-    counts = collections.Counter(tuple(permutation.shuffled(3, seed)) for seed in range(180))
+    counts = collections.Counter(tuple(trainer.shuffled(3, seed)) for seed in range(180))
     assert len(counts) == 6
     assert max(counts.values()) < 50
-    order = np.array(list(permutation.shuffled(20_000, 0)))
+    order = np.array(list(trainer.shuffled(20_000, 0)))
     assert abs(np.corrcoef(order[:-1], order[1:])[0, 1]) < 0.03
     assert abs(np.corrcoef(order, np.arange(20_000))[0, 1]) < 0.03
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import tensorflow as tf
 
-from dsrun.frameworks.tensorflow.stock.servers import start_guarded
+from dsrun.frameworks.tensorflow.stock_servers import start_guarded
 from dsrun.net import inner_port, network
 from dsrun.net.local import LocalChannel
 from dsrun.worker.orders import Refused, Up
@@ -45,7 +45,7 @@ def test_the_port_is_guarded_or_else_confined(monkeypatch, can_guard):
 def test_a_dispatcher_calls_its_workers_through_its_agent(service):
     status = service.status()
     (dispatcher,) = status["dispatchers"]
-    workers = {network.parted(worker["address"])[1] for worker in status["workers"]}
+    workers = {network.parse_address(worker["address"])[1] for worker in status["workers"]}
     stock = tf.data.experimental.service.distribute("distributed_epoch", dispatcher["address"])
     assert sorted(tf.data.Dataset.range(9).apply(stock).as_numpy_iterator()) == list(range(9))
 

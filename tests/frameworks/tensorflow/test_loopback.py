@@ -5,17 +5,17 @@ import socket
 import pytest
 
 from dsrun import DsrunError
-from dsrun.frameworks.tensorflow.stock import servers
+from dsrun.frameworks.tensorflow import stock_servers
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.1.2.3", "::1", "::ffff:127.0.0.1"])
 def test_loopback_addresses(host):
-    assert servers.is_loopback(host)
+    assert stock_servers.is_loopback(host)
 
 
 @pytest.mark.parametrize("host", ["10.0.0.1", "::ffff:10.0.0.1", "fd00::1"])
 def test_other_addresses(host):
-    assert not servers.is_loopback(host)
+    assert not stock_servers.is_loopback(host)
 
 
 def test_early_connections_from_outside_are_dropped_and_the_others_kept():
@@ -24,8 +24,8 @@ def test_early_connections_from_outside_are_dropped_and_the_others_kept():
         inside = socket.create_connection(address, 10)
         outside = socket.create_connection(address, 10, source_address=("127.0.0.2", 0))
         with inside, outside, listener.accept()[0] as kept, listener.accept()[0]:
-            servers.confine(address[1])
-            servers.drop_outsiders(address[1], lambda host: host != "127.0.0.2")
+            stock_servers.confine(address[1])
+            stock_servers.drop_outsiders(address[1], lambda host: host != "127.0.0.2")
             assert listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16) == b"lo\0"
             assert outside.recv(1) == b""
             kept.sendall(b"x")
@@ -34,4 +34,4 @@ def test_early_connections_from_outside_are_dropped_and_the_others_kept():
 
 def test_a_port_that_cannot_be_confined_is_an_error():
     with pytest.raises(DsrunError, match="Can't find the socket"):
-        servers.confine(0)
+        stock_servers.confine(0)

@@ -267,6 +267,6 @@ def test_the_attributes_that_keras_adds_stay(send, tmp_path):
 def test_a_repeated_constant_travels_once():
     windows = keras.utils.timeseries_dataset_from_array(np.zeros((4000, 14)), None, 10)
     (segment,) = make_plan(
-        windows, plan.Setting(2, reader=plan.OrderCapableReader(), traces=True)
+        windows, plan.Setting(2, reader=plan.OrderCapableReader(), wants_labels=True)
     ).skeleton.segments
     assert {spec.shape.rank for spec in segment.inputs.specs} == {1}  # Batches of row numbers.

@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from dsrun.frameworks.python.inheritance import left_behind, own_code, rebuilding
+from dsrun.frameworks.python.inheritance import own_code, rebuilding
 from dsrun.frameworks.python.inheritance.own_code import OwnCode
 from dsrun.net import class_ids
 
@@ -54,7 +54,7 @@ _BY_TYPE: dict[Any, Reducer] = {
     typing.TypeVar: _type_variable,
     weakref.WeakKeyDictionary: lambda table: (type(table), (dict(table),)),
     weakref.WeakValueDictionary: lambda table: (type(table), (dict(table),)),
-    left_behind.LeftBehind: lambda it: (left_behind.LeftBehind, left_behind.facts_of(it)),
+    rebuilding.LeftBehind: lambda it: (rebuilding.LeftBehind, rebuilding.facts_of(it)),
 }
 
 

@@ -22,9 +22,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from dsrun.frameworks.python.inheritance import rebuilding
-from dsrun.frameworks.python.inheritance.left_behind import LeftBehind
 from dsrun.frameworks.python.inheritance.own_modules import is_module, is_own
-from dsrun.frameworks.python.inheritance.rebuilding import Call
+from dsrun.frameworks.python.inheritance.rebuilding import Call, LeftBehind
 from dsrun.net import class_ids
 
 CACHED: Any = type(functools.cache(len))

@@ -29,10 +29,10 @@ from dsrun.errors import PipelineError
 from dsrun.frameworks.python.inheritance import changes, instances, own_code, rebuilding
 from dsrun.frameworks.python.inheritance.changes import Change, Place
 from dsrun.frameworks.python.inheritance.instances import Instances, Reducer
-from dsrun.frameworks.python.inheritance.left_behind import LeftBehind, refuse_imports
 from dsrun.frameworks.python.inheritance.outlines import Tier, tier_of
 from dsrun.frameworks.python.inheritance.own_code import Binding, BindingEnd, Global, OwnCode
 from dsrun.frameworks.python.inheritance.own_modules import is_module
+from dsrun.frameworks.python.inheritance.rebuilding import LeftBehind, refuse_imports
 from dsrun.net import pickles
 from dsrun.net.blobs import APART_BYTES
 

@@ -1,1 +1,1 @@
-"""What runs in the user's training process: dsrun's DataLoader, and ServiceDataset."""
+"""What runs in the user's training process: offloading, dsrun's DataLoader, and ServiceDataset."""

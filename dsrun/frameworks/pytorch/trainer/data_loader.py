@@ -17,19 +17,19 @@ from typing import Any, Generic, TypeVar
 import torch.utils.data
 
 from dsrun import randomness
-from dsrun.client.loaders import state, steps
+from dsrun.client import states
+from dsrun.client.loaders import steps
 from dsrun.client.loaders.batches import EpochPosition
 from dsrun.client.loaders.other_ranks import OtherRanks
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
 from dsrun.frameworks.python import checksums, epoch_loader
 from dsrun.frameworks.python.epoch_loader import DEFAULT_SEED, EpochLoader
-from dsrun.frameworks.pytorch import pinning
 from dsrun.frameworks.pytorch.requests import Bookmark
 from dsrun.frameworks.pytorch.runner.map_tasks import SeededTask
 from dsrun.frameworks.pytorch.runner.stream_task import Batching, StreamTask
-from dsrun.frameworks.pytorch.sampling import Sampling
-from dsrun.frameworks.pytorch.trainer import callers
+from dsrun.frameworks.pytorch.trainer import callers, pinning
+from dsrun.frameworks.pytorch.trainer.sampling import Sampling
 from dsrun.frameworks.pytorch.trainer.service_dataset import ServiceDataset
 from dsrun.frameworks.pytorch.trainer.streams import StreamReader
 from dsrun.process import templates
@@ -92,7 +92,7 @@ class DataLoader(EpochLoader, Generic[_Sample]):
         self._is_iterable = isinstance(dataset, torch.utils.data.IterableDataset)
         if self._is_iterable:
             _check_iterable(dataset, bool(shuffle) or has_sampler)
-            num_workers = state.whole("num_workers", num_workers)
+            num_workers = states.whole("num_workers", num_workers)
         else:
             epoch_loader.check_indexable(dataset, needs_length=not has_sampler)
         _check_sampling(batch_size, bool(shuffle), sampler, batch_sampler, drop_last)
@@ -315,7 +315,7 @@ class _IterablePass:
                 batch = self._take()
             except StopIteration:
                 if self._taken < self._resumed_at:
-                    raise state.past_the_end(self._resumed_at) from None
+                    raise states.past_the_end(self._resumed_at) from None
                 self._reader.close()
                 self._pool.close()
                 self._refuse_same_batches()

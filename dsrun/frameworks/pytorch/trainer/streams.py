@@ -16,12 +16,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dsrun.client.loaders.batch_requests import PassOptions
+from dsrun.client.loaders.batch_requests import PassOptions, SkipBudget
 from dsrun.client.loaders.checked import CheckedRunners
 from dsrun.client.loaders.pace import Pace, SplitLimits
 from dsrun.client.loaders.probes import Probe
 from dsrun.client.loaders.runner_pool import RunnerPool
-from dsrun.client.loaders.skipping import SkipBudget
 from dsrun.client.loaders.splits import Split
 from dsrun.client.loaders.window import Window
 from dsrun.frameworks.pytorch.requests import Bookmark, Chunk, ChunkRequest, Item, Pass, StreamState

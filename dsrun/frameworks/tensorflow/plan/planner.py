@@ -90,7 +90,7 @@ def _make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
         )
     plan.work, plan.seeds = seeds.make_settable(resolved.root, resolved.frozen, setting.divided)
     plan.generators = seeds.generators(root, plan.work)
-    if setting.traces:
+    if setting.wants_labels:
         plan.caches = caches.kept_by_workers(resolved, functions, digest)
     plan.paths = paths.sample(plan.work, functions)
     plan.modules = operations.op_modules(plan.work, library)
@@ -101,7 +101,7 @@ def _make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
         _place_work(plan, dataset, functions, frozen, tail)
     wanted = {cache.node for cache in plan.caches.values()} or set(resolved.wanted.values())
     if setting.divided and wanted - plan.kept:
-        plan.warnings.append(_NOT_KEPT if setting.traces else _NO_CACHES)
+        plan.warnings.append(_NOT_KEPT if setting.wants_labels else _NO_CACHES)
     if cache:
         _check_tail(cache, tail, is_shared=setting.shared and not plan.skeleton)
     return plan

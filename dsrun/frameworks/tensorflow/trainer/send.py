@@ -139,7 +139,7 @@ def send_to_data_service(
         packs=not trainer_id,  # The cross-trainer cache gives its elements one by one.
         reader=None if obstacle else reader,
         shared=readers.size > 1,
-        traces=divided and not trainer_id,
+        wants_labels=divided and not trainer_id,
         serving=serving,
     )
     plan = make_plan(dataset, setting)
@@ -179,7 +179,11 @@ def explain(dataset: tf.data.Dataset, *, ordered: bool | None = None) -> str:
     """Print what runs where and why, for one rank and two workers, and return that text."""
     arguments.check_ordered(ordered)
     setting = Setting(
-        workers=2, packs=True, reader=OrderCapableReader(ordered), traces=True, is_dry_run=True
+        workers=2,
+        packs=True,
+        reader=OrderCapableReader(ordered),
+        wants_labels=True,
+        is_dry_run=True,
     )
     text = describe(make_plan(dataset, setting))
     print(text)

@@ -19,7 +19,7 @@ import numpy as np
 import tensorflow as tf
 
 from dsrun.client.streams.epoch_reader import EpochReader, Share
-from dsrun.client.streams.lease import Source
+from dsrun.client.streams.membership import AnnouncedStream
 from dsrun.client.streams.state import State
 from dsrun.client.target import Target
 from dsrun.errors import ConfigError, PipelineError
@@ -111,7 +111,7 @@ def announce(
     transfer: Transfer,
     reading: ReadOptions,
     loaded: State | None = None,
-) -> Source:
+) -> AnnouncedStream:
     """Register an unordered stream with the service. It lasts for as long as the result does."""
     types = [spec.dtype.as_datatype_enum for spec in transfer.rows]
     constants = {digest: (one.value, one.content) for digest, one in program.constants.items()}
@@ -130,7 +130,7 @@ def announce(
         dtypes.append(object if transfer.packing in (TIMED, FLAT) else np.uint8)
     membership = join(target, plan, reading, loaded.seeds if loaded else list(plan.seeds), loaded)
     gates = max(1, len(plan.heads))
-    source = Source(
+    source = AnnouncedStream(
         membership,
         program.for_epoch,
         task,
@@ -154,7 +154,7 @@ class UnorderedStream:
     """Opens each of a stream's epochs, with this rank's share of it."""
 
     def __init__(
-        self, source: Source, transfer: Transfer, reading: ReadOptions, start: State
+        self, source: AnnouncedStream, transfer: Transfer, reading: ReadOptions, start: State
     ) -> None:
         self.transfer = transfer
         self.meter = source.session.meter

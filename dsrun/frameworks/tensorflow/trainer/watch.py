@@ -20,8 +20,7 @@ import tensorflow as tf
 
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.watching.costs import CostMeter
-from dsrun.frameworks.watching.loops import Loop
-from dsrun.frameworks.watching.session import SESSION
+from dsrun.frameworks.watching.loops import SESSION, Loop
 from dsrun.net.messages.advice import Examined, LoadCost, LoopTimes
 from dsrun.process import threads
 
@@ -97,7 +96,9 @@ class _PipelineLoop(Loop):
 
         with contextlib.suppress(tf.errors.OpError):  # The program has a profiler of its own.
             self._trace()
-        setting = plan.Setting(2, reader=plan.OrderCapableReader(), traces=True, is_dry_run=True)
+        setting = plan.Setting(
+            2, reader=plan.OrderCapableReader(), wants_labels=True, is_dry_run=True
+        )
         SESSION.write(
             self.times.key,
             Examined(self.times.key, *explain.limits(planner.make_plan(self.dataset, setting))),

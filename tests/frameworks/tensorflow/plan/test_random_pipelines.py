@@ -127,7 +127,8 @@ def test_default_arguments_give_the_local_epochs(services, builder, case):
     def send(dataset):
         plans.append(
             make_plan(
-                dataset, Setting(workers, packs=True, reader=OrderCapableReader(), traces=True)
+                dataset,
+                Setting(workers, packs=True, reader=OrderCapableReader(), wants_labels=True),
             )
         )
         return dsrun.send_to_data_service(dataset, services[workers].config)
@@ -189,7 +190,11 @@ def compare(services, build, recipe, workers, optimize, ordered, epochs, chance)
     dataset = build(recipe)
     try:
         setting = Setting(
-            workers, optimize=optimize, packs=True, reader=OrderCapableReader(ordered), traces=True
+            workers,
+            optimize=optimize,
+            packs=True,
+            reader=OrderCapableReader(ordered),
+            wants_labels=True,
         )
         plan = make_plan(dataset, setting)
     except dsrun.PipelineError as error:

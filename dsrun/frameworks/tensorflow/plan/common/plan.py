@@ -66,7 +66,9 @@ class Setting:
     packs: bool = False  # The reader can take small elements in packs.
     reader: OrderCapableReader | None = None
     shared: bool = False  # Several ranks read one stream.
-    traces: bool = False  # The reader records which examples it has had, so labels are wanted.
+    wants_labels: bool = (
+        False  # The reader records which examples it has had, so labels are wanted.
+    )
     is_dry_run: bool = False  # It is only shown or replaces another, so it must leave no trace.
     folder: bytes = dataclasses.field(default_factory=os.getcwdb)  # Of relative paths.
     serving: int = 0  # How many workers are up, where that is fewer than the plan is for.

@@ -24,7 +24,7 @@ import tensorflow as tf
 from dsrun import randomness
 from dsrun.bounded import BoundedDict
 from dsrun.errors import PipelineError
-from dsrun.frameworks.python.inheritance import environment, pickling
+from dsrun.frameworks.python.inheritance import pickling, settings
 from dsrun.frameworks.python.inheritance.own_modules import is_own
 from dsrun.frameworks.python.inheritance.settings import Settings, Surroundings
 from dsrun.frameworks.tensorflow import private
@@ -228,7 +228,7 @@ def _pickled(
     def contents() -> pickling.Contents:
         attempts.append(inspection := CodeInspection(ignores_errors=sent.is_tolerant))
         found = inspection.late_imports, inspection.generators, Settings(with_torch=False)
-        surroundings = Surroundings(environment.to_send(sent.key), os.fsdecode(sent.folder))
+        surroundings = Surroundings(settings.to_send(sent.key), os.fsdecode(sent.folder))
         first = surroundings, list(sent.functions.values()), steps
         return pickling.Contents(first, found, inspection.substitute)
 

@@ -112,7 +112,9 @@ class GatePlacer:
         self._functions, self._setting, self._builder = functions, setting, builder
         self._caches_to_keep = dict(caches_to_keep)
         self._may_lose_others = may_lose_others
-        self._costs = estimates.Costs(functions, setting.workers, by_record=not setting.traces)
+        self._costs = estimates.Costs(
+            functions, setting.workers, by_record=not setting.wants_labels
+        )
         self._align = Aligner(setting.optimize, self._costs).align
         self._join_count = self._repeat_count = 0
         self._sizes: list[GateSizes] = []
@@ -168,7 +170,7 @@ class GatePlacer:
         self.heads.append(head)
         self.gated.append(node)
         self._sizes.append(GateSizes(*sizes))
-        if self._setting.traces and not (needs.is_repeated or needs.lossy):
+        if self._setting.wants_labels and not (needs.is_repeated or needs.lossy):
             start = const(0, name=callbacks.start_node(number))
             head = positions.seek(head, start, in_stretches=True)
             self.sought.append(number)
@@ -321,7 +323,7 @@ class GatePlacer:
         one_pass = self._divide(source, needs.but(is_repeated=True)).node
         has_inner_repeat = self._repeat_count > repeats_before or seeds.redraws(source)
         self._repeat_count += 1
-        if needs.is_repeated or has_inner_repeat or not self._setting.traces:
+        if needs.is_repeated or has_inner_repeat or not self._setting.wants_labels:
             return stages.once_for_each(worker_stages.pass_numbers(times), one_pass)
         first_pass = const(0, name=callbacks.first_pass_node(len(self.repeats)))
         gates, joins = range(first_gate, len(self.heads)), range(first_join, self._join_count)

@@ -310,7 +310,7 @@ def _labelled_expansion(node: Node, source: Node, find: labels.Find, how: _Input
     def body(base: Node, label: Node, task: Node, *seen: Node) -> Node:
         settings = const([how.digit, int(may_skip), len(files)])
         given = [(task, tf.string), (label, tf.string), (settings, tf.int64), *zip(seen, types)]
-        opened = stages.callback(callbacks.OPEN_LANE, given, [tf.int64] * 3)
+        opened = stages.callback(callbacks.OPEN_INNER_DATASET, given, [tf.int64] * 3)
         # TensorFlow's optimizer crashes on a count that is not the only output of its node.
         first, count = (stages.computed("Identity", opened[index]) for index in range(2))
         rest = make("SkipDataset", base, first, **signature(specs))
@@ -342,7 +342,7 @@ def _label_source(captured: Sequence[tuple[Node, tf.DType]]) -> Node:
 
     def block(call: Node, *arguments: Node) -> list[Node]:
         given = [(call, tf.int64), *zip(arguments[:-1], (dtype for _, dtype in captured))]
-        made = stages.callback(callbacks.LANE_BLOCK, given, [tf.bool, tf.string, tf.int64])
+        made = stages.callback(callbacks.INNER_BLOCK, given, [tf.bool, tf.string, tf.int64])
         return [made[0], made[1], labels.like(made[0], tf.bool, labels.token(made[2]))]
 
     rows = [stages.FLAG, *labels.SPECS]

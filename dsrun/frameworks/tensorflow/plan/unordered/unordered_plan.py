@@ -158,7 +158,7 @@ def divide(
         return (found, builder) if kept == caches else with_labels(kept)
 
     plain = with_gates(Unlabelled(), {})
-    if not setting.traces:
+    if not setting.wants_labels:
         return plain
     try:
         labelled, builder = with_labels({} if plain.obstacle else plan.caches)

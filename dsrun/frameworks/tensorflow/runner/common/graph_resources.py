@@ -61,16 +61,16 @@ class ConstantStore:
         """Hold all of these constants. Those that are not on this host are asked of the trainer."""
         for name, value in constants.items():
             if name not in self._arrays:
-                fill = functools.partial(_fill, channel, name, value)
-                memory = blob_store.mapped(self._service_id, name, value.size_bytes, fill)
-                self._arrays[name] = hold_constant(name, value, memoryview(memory))
+                blob, request = (name, value.size_bytes), NeedConstant(name)
+                verify = functools.partial(_verify, name, value)
+                content = blob_store.fetch(
+                    channel, self._service_id, blob, request, ConstantValue, verify
+                )
+                self._arrays[name] = hold_constant(name, value, content)
 
 
-def _fill(channel: Channel, name: str, value: ConstantValue, memory: mmap.mmap) -> bool:
-    """Fetch a constant from the trainer into `memory`, and check it against its name."""
-    channel.send(NeedConstant(name))
-    channel.receive(ConstantValue)
-    channel.read_into(memory)
+def _verify(name: str, value: ConstantValue, memory: mmap.mmap, _: ConstantValue) -> bool:
+    """Raise unless the content that the trainer has sent is that of this constant."""
     check_signed(constant_name(memory, value.dtype, value.shape), name)
     return True
 

@@ -32,7 +32,7 @@ import numpy as np
 import tensorflow as tf
 
 from dsrun.errors import PipelineError
-from dsrun.frameworks.python.inheritance import left_behind
+from dsrun.frameworks.python.inheritance import rebuilding
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.runner.common.python_state import StepWatches
 from dsrun.frameworks.triton import load_triton
@@ -109,7 +109,7 @@ class PythonCalls:
         try:
             result = (function := loaded.functions[index.item()])(*arguments)
             loaded.watches.after_call(function)
-            left_behind.raise_if_used()
+            rebuilding.raise_if_used()
             return result
         except StopIteration:  # That is how a generator ends.
             raise

@@ -23,8 +23,8 @@ import tensorflow as tf
 import xxhash
 
 from dsrun import randomness
-from dsrun.frameworks.python.inheritance.left_behind import LeftBehind
 from dsrun.frameworks.python.inheritance.own_modules import is_own
+from dsrun.frameworks.python.inheritance.rebuilding import LeftBehind
 from dsrun.frameworks.tensorflow import private
 
 PLAIN = {type(None), bool, int, float, complex, str, bytes, range}  # These can't be changed.

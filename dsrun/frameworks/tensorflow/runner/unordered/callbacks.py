@@ -32,7 +32,11 @@ from dsrun.net.messages.workers import Begun, GateSizes, HasWork, NoteSuspect
 from dsrun.worker.runner import WorkerLink
 
 MASK, LABELLED_MASK = "dsrun_mask", "dsrun_labelled_mask"
-OPEN_LANE, LANE_BLOCK, LABEL_ROWS = "dsrun_open_lane", "dsrun_lane_block", "dsrun_label_rows"
+OPEN_INNER_DATASET, INNER_BLOCK, LABEL_ROWS = (
+    "dsrun_open_inner",
+    "dsrun_inner_block",
+    "dsrun_label_rows",
+)
 IS_OPEN = "dsrun_is_open"
 PUT_ASIDE, EXCHANGE = "dsrun_put_aside", "dsrun_exchange"
 NEXT_HITS, HITS, KEEP, SEAL = "dsrun_next_hits", "dsrun_hits", "dsrun_keep", "dsrun_seal"
@@ -66,8 +70,8 @@ class Callbacks:
         for token, callback in {
             MASK: self._mask,
             LABELLED_MASK: self._labelled_mask,
-            OPEN_LANE: lambda task, *rest: self._labeller(task).open_inner_dataset(*rest),
-            LANE_BLOCK: self._inner_block,
+            OPEN_INNER_DATASET: lambda task, *rest: self._labeller(task).open_inner_dataset(*rest),
+            INNER_BLOCK: self._inner_block,
             LABEL_ROWS: lambda task, *rest: self._labeller(task).label_rows(*rest),
             IS_OPEN: self._is_open,
             PUT_ASIDE: self._put_aside,

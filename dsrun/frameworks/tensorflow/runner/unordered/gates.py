@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from dsrun.errors import DsrunError
-from dsrun.frameworks.tensorflow.runner import masks
+from dsrun.frameworks.tensorflow.runner.unordered import masks
 from dsrun.frameworks.tensorflow.runner.unordered.element_cache import (
     ElementCache,
     GateDeal,

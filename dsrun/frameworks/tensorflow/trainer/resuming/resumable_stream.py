@@ -25,7 +25,7 @@ import numpy as np
 import tensorflow as tf
 from msgspec.structs import replace
 
-from dsrun.client.loaders.state import whole
+from dsrun.client.states import whole
 from dsrun.client.streams import state as states
 from dsrun.client.streams.state import Layout, State
 from dsrun.errors import ConfigError, PipelineError

@@ -22,7 +22,7 @@ from typing import Any
 import tensorflow as tf
 
 from dsrun.client.streams.assignments import POLL_S
-from dsrun.client.streams.lease import EpochLease, Source
+from dsrun.client.streams.membership import AnnouncedStream, EpochLease
 from dsrun.client.target import Target
 from dsrun.config import moves
 from dsrun.config.discovery import resolve_config
@@ -83,7 +83,7 @@ class PerWorkerDataset:
     """A stream on the service that a strategy's workers share. Each iteration is one epoch."""
 
     def __init__(
-        self, coordinator: Any, source: Source, metadata: bytes, element_spec: Any
+        self, coordinator: Any, source: AnnouncedStream, metadata: bytes, element_spec: Any
     ) -> None:
         self._coordinator = coordinator
         self._source = source
@@ -191,7 +191,7 @@ def strategy_hosts() -> list[StrategyHost]:
     by_name: dict[str, dict[int, str]] = collections.defaultdict(dict)
     for task in cluster.task_indices("worker"):
         address = cluster.task_address("worker", task)
-        by_name[network.parted(address)[0]][task] = address
+        by_name[network.parse_address(address)[0]][task] = address
     return [StrategyHost(*pair) for pair in by_name.items()]
 
 

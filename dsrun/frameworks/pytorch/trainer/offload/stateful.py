@@ -12,13 +12,13 @@ import importlib.metadata
 from typing import Any
 
 from dsrun.errors import ConfigError
-from dsrun.frameworks.moved import needing
-from dsrun.frameworks.pytorch.offload.iterators import MapIterator, StreamIterator
-from dsrun.frameworks.pytorch.offload.runners import OffloadedLoader
+from dsrun.frameworks.imports import needing_private_names
 from dsrun.frameworks.pytorch.private import is_iterable
 from dsrun.frameworks.pytorch.requests import StreamState
+from dsrun.frameworks.pytorch.trainer.offload.iterators import MapIterator, StreamIterator
+from dsrun.frameworks.pytorch.trainer.offload.runners import OffloadedLoader
 
-with needing("torchdata", importlib.metadata.version("torchdata")):
+with needing_private_names("torchdata", importlib.metadata.version("torchdata")):
     from torchdata.stateful_dataloader import incremental_state as keys
     from torchdata.stateful_dataloader import stateful_dataloader as theirs
 

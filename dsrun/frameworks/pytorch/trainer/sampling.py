@@ -21,7 +21,8 @@ from torch.utils import data
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from dsrun import randomness
-from dsrun.client.loaders import state, steps
+from dsrun.client import states
+from dsrun.client.loaders import steps
 from dsrun.client.loaders.other_ranks import OtherRanks
 from dsrun.client.loaders.steps import Step
 from dsrun.config.placement import Placement
@@ -171,7 +172,7 @@ class Sampling:
             sum(1 for _ in itertools.islice(order, position)) < position
             and not self._is_distributed
         ):
-            raise state.past_the_end(position)
+            raise states.past_the_end(position)
         pad = self._padding.of(first, rank, size)
         if self._batch_size is None:
             return steps.of_batches(order, rank, size, pad)

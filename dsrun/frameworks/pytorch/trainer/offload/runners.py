@@ -33,10 +33,10 @@ from dsrun.errors import PipelineError
 from dsrun.frameworks.python import packing
 from dsrun.frameworks.python.local_image import LocalImage
 from dsrun.frameworks.pytorch import private
-from dsrun.frameworks.pytorch.offload import libraries, summary
 from dsrun.frameworks.pytorch.requests import Findings, TorchWorker, Trial
 from dsrun.frameworks.pytorch.runner.map_tasks import MapTask
 from dsrun.frameworks.pytorch.runner.stream_task import Batching, StreamTask
+from dsrun.frameworks.pytorch.trainer.offload import libraries, summary
 from dsrun.net.payload import Arrival
 from dsrun.process import templates
 
@@ -76,7 +76,7 @@ class OffloadedLoader:
         weakref.finalize(self, self.service.close)
 
 
-class Workers:
+class LoaderRunners:
     """The runners that stand in for one set of torch's workers, and last as those would.
 
     Making it forks the trainer, as torch would. `stream_pool` has one runner for each of the
@@ -121,7 +121,9 @@ class Workers:
     def decide(self, trials: Trials) -> str:
         """Runs the trials, and returns why this pass must run as streams, or else nothing."""
         service = self.provider.service
-        if service.distrusted or service.is_stuck:  # A host was wrong, or it could not be sent.
+        if (
+            service.distrusted or service.cannot_travel
+        ):  # A host was wrong, or it could not be sent.
             why = _STAYS_LOCAL
         elif why := trials.need_for_streams(self.count, self._has_init, self._is_first):
             self.note_streams(why)

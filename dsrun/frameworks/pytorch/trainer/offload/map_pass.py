@@ -26,8 +26,6 @@ from typing import Any, cast
 from dsrun import randomness
 from dsrun.client.loaders.batch_requests import BatchRequest, PassOptions, name
 from dsrun.client.loaders.batch_window import BatchWindow, Made, Slot
-from dsrun.frameworks.pytorch.offload import runners
-from dsrun.frameworks.pytorch.offload.runners import Workers
 from dsrun.frameworks.pytorch.requests import (
     AnyRunnerBatch,
     Bookmark,
@@ -35,6 +33,8 @@ from dsrun.frameworks.pytorch.requests import (
     Pass,
     TorchWorker,
 )
+from dsrun.frameworks.pytorch.trainer.offload import runners
+from dsrun.frameworks.pytorch.trainer.offload.runners import LoaderRunners
 from dsrun.frameworks.pytorch.trainer.streams import WorkerStream
 from dsrun.net import failures
 from dsrun.process import threads
@@ -59,7 +59,7 @@ class MapBatches:
     """
 
     def __init__(
-        self, workers: Workers, base_seed: int, options: PassOptions, is_resumable: bool
+        self, workers: LoaderRunners, base_seed: int, options: PassOptions, is_resumable: bool
     ) -> None:
         self._workers, self._options = workers, options
         self._worker = TorchWorker(0, base_seed, secrets.randbits(128))

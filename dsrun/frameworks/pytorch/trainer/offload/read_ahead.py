@@ -18,8 +18,8 @@ import torch
 
 from dsrun import randomness
 from dsrun.frameworks.python import checksums
-from dsrun.frameworks.pytorch import sampling
-from dsrun.frameworks.pytorch.offload.runners import PassHistory
+from dsrun.frameworks.pytorch.trainer import sampling
+from dsrun.frameworks.pytorch.trainer.offload.runners import PassHistory
 
 log = logging.getLogger("dsrun")
 

@@ -18,15 +18,16 @@ from typing import Any
 import torch.utils.data
 
 from dsrun import randomness
-from dsrun.client.loaders import state
+from dsrun.client import states
 from dsrun.client.target import LoaderTarget, Target
 from dsrun.config import discovery, offload_options
 from dsrun.config.service_config import CONFIG_VARIABLE, TfDataServiceConfig
 from dsrun.frameworks.imports import when_imported
-from dsrun.frameworks.pytorch import private, sampling
-from dsrun.frameworks.pytorch.offload import iterators, libraries, summary
-from dsrun.frameworks.pytorch.offload.iterators import OffloadedIterator
-from dsrun.frameworks.pytorch.offload.runners import OffloadedLoader, stays_local
+from dsrun.frameworks.pytorch import private
+from dsrun.frameworks.pytorch.trainer import sampling
+from dsrun.frameworks.pytorch.trainer.offload import iterators, libraries, summary
+from dsrun.frameworks.pytorch.trainer.offload.iterators import OffloadedIterator
+from dsrun.frameworks.pytorch.trainer.offload.runners import OffloadedLoader, stays_local
 from dsrun.frameworks.pytorch.trainer.service_dataset import ServiceDataset
 from dsrun.net.messages.trainers import Meter
 
@@ -59,7 +60,7 @@ def offload(
         required: Raise PipelineError where a loader would stay local.
     """
     if local_workers is not None:
-        local_workers = state.whole("local_workers", local_workers)
+        local_workers = states.whole("local_workers", local_workers)
     if compute_config is not None or required:
         discovery.resolve_config(compute_config)
     elif not discovery.is_configured():
@@ -232,6 +233,6 @@ def _counted_next(own: weakref.ref[Any], meter: Meter) -> Any:
 
 
 def _stateful_iterator(loader: Any, offloaded: OffloadedLoader) -> Any:
-    from dsrun.frameworks.pytorch.offload import stateful
+    from dsrun.frameworks.pytorch.trainer.offload import stateful
 
     return stateful.iterator(loader, offloaded)

@@ -25,17 +25,18 @@ from typing import Any
 import numpy as np
 
 from dsrun import randomness
-from dsrun.client.loaders import shard_progress, state
+from dsrun.client import states
+from dsrun.client.loaders.batch_requests import SkipBudget
 from dsrun.client.loaders.probes import Probe
 from dsrun.client.loaders.runner_pool import RunnerPool
-from dsrun.client.loaders.shard_progress import Mark, ShardProgress
-from dsrun.client.loaders.skipping import SkipBudget
 from dsrun.client.loaders.splits import Split
 from dsrun.client.loaders.window import Window
 from dsrun.client.target import LoaderTarget
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.errors import ConfigError
 from dsrun.frameworks.python.epoch_loader import ExactRunners
+from dsrun.frameworks.shards import progress
+from dsrun.frameworks.shards.progress import Mark, ShardProgress
 from dsrun.frameworks.shards.runner import Chunk, ShardRequest, ShardTask, Skipped
 from dsrun.net import failures
 from dsrun.net.payload import WHOLE
@@ -77,10 +78,10 @@ def from_shards(
     listed = _as_list(shards)
     if not callable(read_shard):
         raise ConfigError(f"read_shard must be a function of one shard, not {read_shard!r}.")
-    seed, skip_errors = state.whole("seed", seed, None), state.whole("skip_errors", skip_errors)
+    seed, skip_errors = states.whole("seed", seed, None), states.whole("skip_errors", skip_errors)
     task = ShardTask(read_shard, list({type(one): one for one in listed}.values()), skip_errors)
     target = LoaderTarget(compute_config, rank, size)
-    return Shards(listed, task, target, bool(shuffle), seed, state.name(name))
+    return Shards(listed, task, target, bool(shuffle), seed, states.name(name))
 
 
 class Shards:
@@ -127,7 +128,7 @@ class Shards:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A loaded state of that epoch keeps its place in it."""
-        if (epoch := state.whole("epoch", epoch)) != self._next_start.epoch:
+        if (epoch := states.whole("epoch", epoch)) != self._next_start.epoch:
             self._next_start, self._loaded = self._start_of(epoch), []
         self._reported = self._next_start
 
@@ -136,7 +137,7 @@ class Shards:
         self._follow_rank()
         # Release 1's states lack it, and so do those in which it would say no more than "names".
         more = {"contents": self._contents} if self._contents != self._identity["names"] else {}
-        return state.write("from_shards", self._identity | more, **self._reported.to_dict())
+        return states.write("from_shards", self._identity | more, **self._reported.to_dict())
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next pass go on from this rank's state, or from a list of all ranks' states.
@@ -144,10 +145,10 @@ class Shards:
         With the list, the number of ranks may differ from that which saved it.
         """
         count, saved = len(self._shards), []
-        for one in state.listed(state_dict):
-            state.check(one, "from_shards", self._identity)
+        for one in states.listed(state_dict):
+            states.check(one, "from_shards", self._identity)
             if "contents" in one:
-                state.check(one, "from_shards", {"contents": self._contents})
+                states.check(one, "from_shards", {"contents": self._contents})
             saved.append(ShardProgress.from_dict(one, count))
             saved[-1].check(count, self._shuffle_seed)
         self._resume(saved)
@@ -155,7 +156,7 @@ class Shards:
     def _resume(self, saved: list[ShardProgress]) -> None:
         """Makes the next pass go on from these ranks' progress, as the present rank and size."""
         place = self._target.find().place
-        self._next_start = self._reported = shard_progress.resumed(
+        self._next_start = self._reported = progress.resumed(
             saved, place.rank, place.size, len(self._shards), self._shuffle_seed
         )
         self._loaded = saved

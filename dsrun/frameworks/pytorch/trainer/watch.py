@@ -24,8 +24,7 @@ import torch
 from dsrun.config.service_config import TfDataServiceConfig
 from dsrun.frameworks.pytorch import private
 from dsrun.frameworks.watching.costs import CostMeter
-from dsrun.frameworks.watching.loops import Loop
-from dsrun.frameworks.watching.session import SESSION
+from dsrun.frameworks.watching.loops import SESSION, Loop
 from dsrun.net.messages import advice
 from dsrun.net.messages.advice import Examined, LoopTimes
 from dsrun.process import threads
@@ -50,7 +49,7 @@ class _TorchLoop(Loop):
     has_torchs_workers = False
 
     def may_read_ahead(self) -> bool:
-        from dsrun.frameworks.pytorch.sampling import has_fixed_order
+        from dsrun.frameworks.pytorch.trainer.sampling import has_fixed_order
 
         return self.has_torchs_workers and (self.times.is_iterable or has_fixed_order(self.loader))
 
@@ -110,7 +109,7 @@ def _try_offload(key: str, loader: Any) -> Examined:
 
     The loader is offloaded as it would be for training, with all of the usual checks.
     """
-    from dsrun.frameworks.pytorch.offload import switch
+    from dsrun.frameworks.pytorch.trainer.offload import switch
 
     loader = copy.copy(loader)
     loader.pin_memory = False
@@ -141,7 +140,7 @@ def _ignores_loaders() -> bool:
 
 def _note_iterator(iterator: Any, loader: Any) -> None:
     """Ties a loader's new iterator to the loop that times it, which is made if there is none."""
-    from dsrun.frameworks.pytorch.offload.libraries import name_of
+    from dsrun.frameworks.pytorch.trainer.offload.libraries import name_of
 
     if _ignores_loaders() or _loading:
         return

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dsrun import randomness
-from dsrun.client.loaders import state
+from dsrun.client import states
 from dsrun.errors import ConfigError
 
 _COUNTS = "epoch", "rank", "size", "begun"
@@ -86,17 +86,17 @@ class ShardProgress:
 
     @staticmethod
     def from_dict(saved: Mapping[str, Any], count: int) -> ShardProgress:
-        epoch, rank, size, begun = (state.count(saved, n) for n in _COUNTS)
+        epoch, rank, size, begun = (states.count(saved, n) for n in _COUNTS)
         opened = collections.deque(_marks(saved, "open", count))
-        dealt = None if state.field(saved, "dealt") is None else _marks(saved, "dealt", count)
+        dealt = None if states.field(saved, "dealt") is None else _marks(saved, "dealt", count)
         return ShardProgress(epoch, rank, size, begun, opened, dealt)
 
 
 def _marks(saved: Mapping[str, Any], name: str, count: int) -> list[Mark]:
     """Parses a saved list of marks, and raises ConfigError if it is damaged."""
-    rows = state.field(saved, name)
+    rows = states.field(saved, name)
     try:
-        marks = [Mark(*(state.whole(name, number) for number in row)) for row in rows]
+        marks = [Mark(*(states.whole(name, number) for number in row)) for row in rows]
     except (TypeError, ConfigError):
         marks = None
     if marks is None or any(mark.shard >= count for mark in marks):

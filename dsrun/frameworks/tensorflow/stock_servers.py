@@ -109,7 +109,7 @@ def _turn_away(decoy: socket.socket, parent: LocalChannel) -> None:
             while len(hosts) < _MOST_AT_ONCE:
                 client, address = decoy.accept()
                 client.close()
-                hosts.append(network.plain(address[0]))
+                hosts.append(network.plain_host(address[0]))
                 decoy.setblocking(False)
         with contextlib.suppress(OSError):
             if hosts:

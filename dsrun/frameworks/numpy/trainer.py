@@ -11,10 +11,12 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from dsrun import randomness
 from dsrun.client.loaders import steps
 from dsrun.config.service_config import TfDataServiceConfig
-from dsrun.frameworks.numpy import permutation, stacking
+from dsrun.frameworks.numpy import runner
 from dsrun.frameworks.python import epoch_loader
 from dsrun.frameworks.python.batch_task import BatchTask
 from dsrun.frameworks.python.epoch_loader import DEFAULT_SEED, EpochLoader
@@ -63,7 +65,7 @@ class DataLoader(EpochLoader):
     ) -> None:
         epoch_loader.check_indexable(source)
         self.batch_size = epoch_loader.checked_batch_size(batch_size, drop_last)
-        default = _as_it_is if batch_size is None else stacking.stack
+        default = _as_it_is if batch_size is None else runner.stack
         self.collate_fn = default if collate_fn is None else collate_fn
         self.drop_last, self._shuffle = bool(drop_last), bool(shuffle)
         self._padding = steps.Padding()
@@ -88,7 +90,7 @@ class DataLoader(EpochLoader):
     def _task(self) -> BatchTask:
         is_batched = self.batch_size is not None
         task = BatchTask(self.dataset, self.collate_fn, is_batched, bool(self.skip_errors))
-        task.stacks = self.collate_fn is stacking.stack
+        task.stacks = self.collate_fn is runner.stack
         task.drops_none = any(  # Grain gives None for a row that it has filtered out.
             kind.__name__ == "MapDataset" and kind.__module__.startswith("grain")
             for kind in type(self.dataset).__mro__
@@ -131,8 +133,45 @@ class _RangeSampling:
     def _order(self, epoch: int, start: int) -> Iterator[int]:
         if self.seed is None:
             return iter(range(start, self.furthest))
-        return permutation.shuffled(self.furthest, randomness.derive(self.seed, epoch), start)
+        return shuffled(self.furthest, randomness.derive(self.seed, epoch), start)
 
 
 def _as_it_is(sample: Any) -> Any:
     return sample
+
+
+_ROUNDS = 8
+_FEWEST_HALF_BITS = 4  # A narrower network reaches some permutations far more often than others.
+_BLOCK = 4096
+
+
+def shuffled(length: int, seed: int, start: int = 0) -> Iterator[int]:
+    """Yields a permutation of range(length) from position `start` on, in constant memory.
+
+    Saved states depend on this order, so it must never change.
+    """
+    half = max(_FEWEST_HALF_BITS, ((length - 1).bit_length() + 1) // 2)
+    keys = [np.uint64(randomness.derive(seed, number)) for number in range(_ROUNDS)]
+    for first in range(start, length, _BLOCK):
+        values = np.arange(min(_BLOCK, length - first), dtype=np.uint64) + np.uint64(first)
+        outside = np.arange(len(values))
+        while len(outside):  # The network permutes a larger range, so go on until back inside.
+            values[outside] = _feistel(values[outside], half, keys)
+            outside = outside[values[outside] >= np.uint64(length)]
+        yield from values.tolist()
+
+
+def _feistel(values: np.ndarray, half: int, keys: list[np.uint64]) -> np.ndarray:
+    """Permutes numbers of `2 * half` bits with a Feistel network, one round for each key."""
+    shift, mask = np.uint64(half), np.uint64((1 << half) - 1)
+    left, right = values >> shift, values & mask
+    for key in keys:
+        left, right = right, left ^ (_mixed(right ^ key) & mask)
+    return left << shift | right
+
+
+def _mixed(values: np.ndarray) -> np.ndarray:
+    """Scrambles each number's bits, with the constants of SplitMix64."""
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        values = (values ^ values >> np.uint64(shift)) * np.uint64(factor)
+    return values ^ values >> np.uint64(31)

@@ -12,7 +12,7 @@ from dsrun.net.messages import Message
 
 
 @dataclasses.dataclass(frozen=True)
-class Term:
+class Appointment:
     """The circumstances in which one coordinator runs: on which `rank`, and whether as a successor.
 
     `tell` sends a message to dsrun's launcher, where that started the ranks. A successor is ready
@@ -24,4 +24,4 @@ class Term:
     tell: Callable[[Message], None] | None = None
 
 
-FIRST = Term()
+FIRST = Appointment()

@@ -16,13 +16,14 @@ from typing import Any
 from dsrun.client import ranks
 from dsrun.client.loaders.batch_requests import PassOptions
 from dsrun.errors import ConfigError
-from dsrun.frameworks.pytorch import pinning, private, sampling
-from dsrun.frameworks.pytorch.offload import libraries, summary
-from dsrun.frameworks.pytorch.offload.map_pass import MapBatches
-from dsrun.frameworks.pytorch.offload.read_ahead import ReadAhead
-from dsrun.frameworks.pytorch.offload.runners import OffloadedLoader, Workers
+from dsrun.frameworks.pytorch import private
 from dsrun.frameworks.pytorch.requests import Bookmark, StreamState
 from dsrun.frameworks.pytorch.runner.map_tasks import TorchBatchTask
+from dsrun.frameworks.pytorch.trainer import pinning, sampling
+from dsrun.frameworks.pytorch.trainer.offload import libraries, summary
+from dsrun.frameworks.pytorch.trainer.offload.map_pass import MapBatches
+from dsrun.frameworks.pytorch.trainer.offload.read_ahead import ReadAhead
+from dsrun.frameworks.pytorch.trainer.offload.runners import LoaderRunners, OffloadedLoader
 from dsrun.frameworks.pytorch.trainer.streams import StreamReader
 
 _DEPTH = 2  # Splits under way for each runner.
@@ -36,7 +37,7 @@ class OffloadedIterator(private.LoaderIterator):
         super().__init__(loader)
         prepare, is_in_order = pinning.pinner(self._pin_memory), getattr(loader, "in_order", True)
         self._options = PassOptions(loader.prefetch_factor, self._timeout, 0, prepare, is_in_order)
-        self.runners = Workers(loader, offloaded, state_every)
+        self.runners = LoaderRunners(loader, offloaded, state_every)
         self._reset(loader, first_iter=True)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
