@@ -1,7 +1,6 @@
-"""Runners that hang, freeze or are killed, while their worker stays up."""
+"""Runners that freeze or are killed, while their worker stays up. For hangs, see test_contract."""
 
 import itertools
-import os
 import signal
 import time
 
@@ -12,7 +11,7 @@ import tensorflow as tf
 import dsrun.dds
 import dsrun.torch
 from tests.faults.pipelines import first, numbered, numbers, pairs, until_made_by
-from tests.support import is_running, running_service, slow, wait_until
+from tests.support import is_running, running_service, wait_until
 from tests.support.data import listed
 from tests.support.faults import worker
 from tests.support.processes import only_in_runners, runners_of
@@ -30,61 +29,24 @@ def service(tmp_path_factory):
         assert [entry["restarts"] for entry in running.status()["workers"]] == [0, 0]
 
 
-class Hanging:
-    """Each number that has a file in the folder hangs once, and leaves its pid there."""
-
-    def __init__(self, folder):
-        self.folder = folder
-
-    def __len__(self):
-        return 100
-
-    def __getitem__(self, index):
-        if (path := self.folder / str(index)).exists():
-            path.rename(self.folder / f"pid-{os.getpid()}")
-            time.sleep(1e6)
+def test_a_shard_reader_that_is_frozen_is_replaced(service):
+    def slowly(index):
         time.sleep(0.005)
         return np.int64(index)
 
-    def hang_at(self, *indices):
-        for index in indices:
-            (self.folder / str(index)).touch()
-
-    def await_the_end_of(self, count):
-        pids = [int(path.name[4:]) for path in self.folder.glob("pid-*")]
-        assert len(pids) == count
-        wait_until(lambda: not any(map(is_running, pids)))
-
-
-@pytest.mark.slow
-def test_passing_hangs_do_not_stop_a_loader(service, tmp_path):
-    data = Hanging(tmp_path)
-    loader = dsrun.torch.DataLoader(data, 4, compute_config=service.config, timeout=60)
-    for hangs in [], [20], [60], [40, 44], []:
-        data.hang_at(*hangs)
-        assert [int(index) for batch in loader for index in batch] == list(range(100))
-    data.await_the_end_of(4)
-
-
-@pytest.mark.parametrize("fault", [*slow("hang"), "freeze"])
-def test_a_shard_reader_that_stops_is_replaced(service, tmp_path, fault):
-    data = Hanging(tmp_path)
-
     def read(shard):
         rows = tf.data.Dataset.range(100 * shard, 100 * shard + 100)
-        return rows.map(lambda x: tf.numpy_function(data.__getitem__, [x], tf.int64))
+        return rows.map(lambda x: tf.numpy_function(slowly, [x], tf.int64))
 
     shards = dsrun.from_shards(range(4), read, service.config)
     calm = listed(shards)
     assert sorted(calm) == list(range(400))
-    data.hang_at(*[150] * (fault == "hang"))
     records = iter(shards)
     seen = first(8, records)
-    frozen = runners_of(worker(service, 0)) * (fault == "freeze")
+    assert (frozen := runners_of(worker(service, 0)))
     for runner in frozen:
         runner.suspend()
     assert seen + listed(records) == calm
-    data.await_the_end_of(fault == "hang")
     wait_until(lambda: not any(map(is_running, frozen)))
 
 

@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 from dsrun.net.messages import Call
 from dsrun.net.messages.status import DispatcherInfo, Loss, TrainerInfo, WorkerInfo
 
-Seeds = Sequence[tuple[int, int, int, int]]  # One for each shuffle; see plan.seeds.
+Seeds = Sequence[tuple[int, int, int, int]]  # One for each shuffle; see plan.common.seeds.
 Marks = dict[int, tuple[int, int]]  # For each gate: a pass, and a position in that pass.
 
 
