@@ -43,7 +43,8 @@ def test_a_shard_reader_that_is_frozen_is_replaced(service):
     assert sorted(calm) == list(range(400))
     records = iter(shards)
     seen = first(8, records)
-    assert (frozen := runners_of(worker(service, 0)))
+    frozen = runners_of(worker(service, 0))
+    assert frozen
     for runner in frozen:
         runner.suspend()
     assert seen + listed(records) == calm
