@@ -28,6 +28,9 @@ from typing import Any, TextIO
 LOGGER = logging.getLogger("dsrun")
 _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 _queue: LogQueue | None = None
+_MOST_BYTES = 4 << 20
+_STALLED_S = 1.0
+_PIECE_BYTES = 4096  # A slow reader shows progress with each of these.
 
 
 def configure(
@@ -153,11 +156,6 @@ def _line(text: str) -> bytes:
 
 def _own_handlers() -> list[_Handler]:
     return [handler for handler in LOGGER.handlers if isinstance(handler, _Handler)]
-
-
-_MOST_BYTES = 4 << 20
-_STALLED_S = 1.0
-_PIECE_BYTES = 4096  # A slow reader shows progress with each of these.
 
 
 def write_all(descriptor: int, data: bytes) -> None:

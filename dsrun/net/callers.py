@@ -41,6 +41,9 @@ _MOST_TABLE_READS = 3  # One can miss a row, while other sockets come and go.
 _LOCAL_SOURCES = network.LOOPBACK, "::1"  # Any other is a proxy's, as 127.0.0.6 is Istio's.
 
 _Address = tuple[str, int]
+_INQUIRY_WAIT_S = 5.0  # After this long it tells its hosts' addresses again.
+_RECONNECT_S = 0.25
+_running: dict[object, object] = {}  # By name, a token for each witness in this process.
 
 
 def this_user() -> User:
@@ -175,10 +178,6 @@ def _parse_address(text: str) -> _Address:
     return network.plain_host(str(host)), int(port, 16)
 
 
-_INQUIRY_WAIT_S = 5.0  # After this long it tells its hosts' addresses again.
-_RECONNECT_S = 0.25
-
-
 class _Session(Protocol):
     """A connection to the coordinator."""
 
@@ -197,7 +196,6 @@ class Host(Protocol):
     def users_of(self, asked: Sequence[Caller]) -> list[User | None]: ...
 
 
-_running: dict[object, object] = {}  # By name, a token for each witness in this process.
 os.register_at_fork(after_in_child=_running.clear)
 
 

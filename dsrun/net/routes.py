@@ -47,6 +47,8 @@ _PROBE_S = 10.0
 
 # By its name, the host that each gateway has answered on.
 _gateway_hosts: BoundedDict[str, str] = BoundedDict(10_000)
+_CHUNK_BYTES = 1 << 20
+_RETRY_S = 0.01
 
 
 def is_here(server: ServerInfo) -> bool:
@@ -145,9 +147,6 @@ def key_for(key: bytes, request: bytes) -> bytes:
     return request + key
 
 
-_CHUNK_BYTES = 1 << 20
-
-
 def splice(
     first: socket.socket, second: socket.socket, on_data: Callable[[], None] = lambda: None
 ) -> None:
@@ -186,9 +185,6 @@ def _splice(source: int, target: int, on_data: Callable[[], None]) -> None:
     finally:
         os.close(outlet)
         os.close(inlet)
-
-
-_RETRY_S = 0.01
 
 
 class _LoopbackPort(abc.ABC):

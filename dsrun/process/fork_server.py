@@ -201,10 +201,6 @@ def main(name: str, listener: str, lifeline_descriptor: str, *preloaded: str) ->
     ForkServer(listening, functools.partial(_call_entry, template, int(lifeline_descriptor))).run()
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
-
-
 class Lifeline:
     """The owner's end of a lifeline. The other process gets `far_end`, and calls `hold` on it."""
 
@@ -235,3 +231,7 @@ def hold_lifeline(descriptor: int) -> None:
     # It may have been cut before the kernel knew whom to kill.
     if network.is_ready(descriptor, select.POLLIN, 0):
         os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -55,6 +55,14 @@ from dsrun.process.templates import TEMPLATES, server_environment
 _CHECK_S = 0.5
 _TIDYING_S = 3.0
 _TRIES = 3
+POOL_VARIABLE = "DSRUN_FORK_POOL"  # The name of the host supervisor's pool.
+# These have had their effect by the end of an import, so ranks that differ in them can't share it.
+_READ_AT_IMPORT = re.compile("PYTHON|(LD|TF|OMP|MKL|OPENBLAS|MALLOC|KERAS|GRPC)_")
+_LAST_LINES = 20
+_FROZEN_CHECK_S = 0.5
+_STARTS = 3  # For one request, where someone kills the fork server during its import.
+# Beyond so many fork servers with a loader's packages, those that were idle for so long end.
+_PRELOADED, _IN_USE_S = 3, 60.0
 
 
 class ForkError(DsrunError):
@@ -160,16 +168,6 @@ class Child:
         finally:
             self.kill()
             self._server.close()
-
-
-POOL_VARIABLE = "DSRUN_FORK_POOL"  # The name of the host supervisor's pool.
-# These have had their effect by the end of an import, so ranks that differ in them can't share it.
-_READ_AT_IMPORT = re.compile("PYTHON|(LD|TF|OMP|MKL|OPENBLAS|MALLOC|KERAS|GRPC)_")
-_LAST_LINES = 20
-_FROZEN_CHECK_S = 0.5
-_STARTS = 3  # For one request, where someone kills the fork server during its import.
-# Beyond so many fork servers with a loader's packages, those that were idle for so long end.
-_PRELOADED, _IN_USE_S = 3, 60.0
 
 
 def context_here(pool: str) -> ForkContext:

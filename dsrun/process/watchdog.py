@@ -33,6 +33,9 @@ from dsrun.process.signals import HEARTBEAT_S, STOP_SIGNALS, SignalPipe, exit_st
 
 TEXT = 0x80
 _CHILD_GRACE_S = 4.0
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_POLL_S = 0.02
 
 
 def watch(
@@ -97,16 +100,6 @@ def _let_child_end(tree: ProcessTree, signals: SignalPipe) -> None:
             return
         select.select([signals], [], [], left_s)
         signals.take()
-
-
-if __name__ == "__main__":
-    descriptor, seconds, has_input, *_ = f"{sys.argv[1]}::".split(":")
-    sys.exit(watch(int(descriptor), sys.argv[2:], float(seconds or "inf"), bool(has_input)))
-
-
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
-_POLL_S = 0.02
 
 
 class ProcessTree:
@@ -213,3 +206,8 @@ class WatchedProcess:
     def close(self) -> None:
         for pipe in filter(None, (self._lifeline, self.process.stdin, *self._outputs)):
             pipe.close()
+
+
+if __name__ == "__main__":
+    descriptor, seconds, has_input, *_ = f"{sys.argv[1]}::".split(":")
+    sys.exit(watch(int(descriptor), sys.argv[2:], float(seconds or "inf"), bool(has_input)))

@@ -64,6 +64,7 @@ _LEAST_COPIED_BYTES = 24 << 20
 _MOST_GROWTH = 0.1  # Of the copies.
 # Copies are measured at most this often, and for at most one part in so many of the time.
 _LOOK_S, _WORK_PER_LOOK = 0.5, 100
+_T = TypeVar("_T")
 
 
 class LoaderRunner:
@@ -244,9 +245,6 @@ class _CopiedPages:
             copied = now[0] - self._first[0] - grown
         self._due = start + max(_LOOK_S, _WORK_PER_LOOK * (time.thread_time() - before_s))
         return copied > _LEAST_COPIED_BYTES and grown < _MOST_GROWTH * copied
-
-
-_T = TypeVar("_T")
 
 
 def load(

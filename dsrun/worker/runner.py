@@ -31,6 +31,7 @@ from dsrun.worker.orders import CloseTasks, Handoff, Refused, Setup
 from dsrun.worker.sampling import Tracer
 
 _REPORT_S = 0.2
+OVERHEAD_BYTES = 256  # What is spent on an entry, however small it is.
 
 
 def import_modules(setup: Setup) -> None:
@@ -153,9 +154,6 @@ class WorkerLink:
 def check_imports(control: LocalChannel, _: LocalChannel) -> None:
     """The entry of a runner that only shows whether --import works."""
     import_modules(control.receive(Setup))
-
-
-OVERHEAD_BYTES = 256  # What is spent on an entry, however small it is.
 
 
 class CacheRoom:

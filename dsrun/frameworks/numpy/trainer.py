@@ -21,6 +21,10 @@ from dsrun.frameworks.python import epoch_loader
 from dsrun.frameworks.python.batch_task import BatchTask
 from dsrun.frameworks.python.epoch_loader import DEFAULT_SEED, EpochLoader
 
+_ROUNDS = 8
+_FEWEST_HALF_BITS = 4  # A narrower network reaches some permutations far more often than others.
+_BLOCK = 4096
+
 
 class DataLoader(EpochLoader):
     """Loads samples on the service's workers, and yields this rank's batches as NumPy arrays.
@@ -138,11 +142,6 @@ class _RangeSampling:
 
 def _as_it_is(sample: Any) -> Any:
     return sample
-
-
-_ROUNDS = 8
-_FEWEST_HALF_BITS = 4  # A narrower network reaches some permutations far more often than others.
-_BLOCK = 4096
 
 
 def shuffled(length: int, seed: int, start: int = 0) -> Iterator[int]:

@@ -38,6 +38,9 @@ _FEWEST_TRIED, _MOST_TRIED = 16, 48  # Batches that are read ahead for a trial.
 _MOST_TRIALS = 3
 _LONGEST_PAUSE_S = 3.0
 _SIZED_EVERY = 16  # One batch in so many has its size measured.
+_REPORT_S = 0.5
+_LEAST_PATIENCE_S = 15.0
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 class Loop:
@@ -201,11 +204,6 @@ class _Raised(NamedTuple):
     """An error from reading ahead, which is raised when the loop gets to that batch."""
 
     error: Exception
-
-
-_REPORT_S = 0.5
-_LEAST_PATIENCE_S = 15.0
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 class Session:

@@ -32,6 +32,14 @@ _original_main: list[Any] = []  # The runner's own __main__, whose code is still
 _disowned: set[int] = set()  # The ids of objects whose finalizers belong to the trainer.
 _trainers_ids: dict[int, tuple[int, Any]] = {}  # The trainer's id for an object, and that object.
 _real_id = id
+_OPERATIONS = (
+    "call getitem setitem delitem len iter next contains bool int float index hash eq ne lt le gt "
+    "ge str repr format fspath enter setattr neg instancecheck subclasscheck"
+)
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_raised: list[LeftBehindError] = []  # One for each use of a stand-in in this process.
+# Python looks operators up on the class, without asking __getattribute__.
+_REFLECTED = [f"r{name}" for name in _ARITHMETIC.split()]
 
 
 class Call:
@@ -236,15 +244,6 @@ def _trainers_id(obj: Any) -> int:
     return _trainers_ids[real][0] if real in _trainers_ids else real
 
 
-_OPERATIONS = (
-    "call getitem setitem delitem len iter next contains bool int float index hash eq ne lt le gt "
-    "ge str repr format fspath enter setattr neg instancecheck subclasscheck"
-)
-_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
-
-_raised: list[LeftBehindError] = []  # One for each use of a stand-in in this process.
-
-
 class LeftBehind:
     """Stands in for the global `name` of a `module`, and raises LeftBehindError when it is used.
 
@@ -265,8 +264,6 @@ def facts_of(stand_in: LeftBehind) -> tuple[str, str, str]:
     return object.__getattribute__(stand_in, "facts")
 
 
-# Python looks operators up on the class, without asking __getattribute__.
-_REFLECTED = [f"r{name}" for name in _ARITHMETIC.split()]
 for _name in _OPERATIONS.split() + _ARITHMETIC.split() + _REFLECTED:
     setattr(LeftBehind, f"__{_name}__", lambda self, *_, **__: _refuse(*facts_of(self)))
 
