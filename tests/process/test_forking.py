@@ -81,8 +81,8 @@ def test_a_kill_ends_a_frozen_child_and_what_it_started(context):
 def test_a_child_dies_with_its_owner_although_the_owner_has_forked(context):
     program = f"""
 import os, sys, time
-from {__name__} import fork_pool, forked
-child = forked(fork_pool.context_here(sys.argv[1]))
+from {__name__} import forked, forking
+child = forked(forking.context_here(sys.argv[1]))
 if copy := os.fork():
     print(child.pid, copy, flush=True)
 time.sleep(100)
