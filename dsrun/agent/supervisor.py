@@ -154,6 +154,10 @@ class Supervisor:
     ) -> Outcome | None:
         """Log a server's failure, and schedule a restart if one is allowed. Returns an outcome if
         the agent is to end.
+
+        A server that has never been up ends the agent, unless `_may_retry` allows one more try.
+        After a start that exits with an error, the next start treats the dispatcher's journal as
+        suspect.
         """
         role, failure = process.role, Outcome(1, self._describe(process, slot, event))
         # A journal that TensorFlow refuses ends a start with status 1. A signal has another cause.
@@ -191,7 +195,10 @@ class Supervisor:
         return reason
 
     def _may_retry(self, role: str) -> bool:
-        """A server that never came up is retried only if an old journal may be the cause."""
+        """A server that never came up is retried only if an old journal may be the cause.
+
+        The journal is the dispatcher's saved state, which is kept only with a work directory.
+        """
         return role == DISPATCHER and self._options.work_dir is not None
 
     def _end_frozen_servers(self) -> None:
@@ -329,8 +336,10 @@ class ServerProcess:
             self._on_event(self, report)
 
     def _take_output(self, data: bytes) -> None:
-        """Log the server's lines. Start-up messages and TensorFlow's own chatter show only with
-        --verbose.
+        """Log the server's lines.
+
+        Some show only with --verbose: start-up messages, all of a dispatcher's lines, TensorFlow's
+        own chatter, and the indented lines that continue any of those.
         """
         for text in self._output.feed(data):
             is_chatter = self._is_starting or self.role == DISPATCHER or bool(_CHATTER.match(text))

@@ -186,7 +186,8 @@ class Inquiries:
         if peer not in self._witnesses:
             peer.on_close(lambda: self._witnesses.pop(peer, None))
         self._witnesses[peer] = hosts = {host: host for host in map(network.plain_host, poll.hosts)}
-        # Behind NAT that keeps ports, those tell its connections from its neighbours'.
+        # If NAT has kept the witness's source port, the witness also speaks for the address that
+        # the service sees. Ports then tell its host's connections from those of other hosts.
         if poll.source and poll.source[1] == peer.port:
             hosts[peer.host] = network.plain_host(poll.source[0])
         self.note_answers(peer, poll.answers)

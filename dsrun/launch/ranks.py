@@ -4,6 +4,8 @@ A *rank* is one of the job's numbered processes. The launcher's own child proces
 a host supervisor for each host) run them, and send back *frames* with each rank's output,
 heartbeats, reports and exit status. In a service, the *leader* is the rank that runs the
 coordinator. The launcher sends *orders* to a service's ranks, and they send *reports* to it.
+
+A *relay* is the process that runs one rank's command, and sends that rank's frames.
 """
 
 from __future__ import annotations
@@ -166,7 +168,10 @@ class _Children:
             self.running[start].write(messages.encode(order) + b"\n")
 
     def read(self, others: list[int], timeout_s: float | None) -> bool:
-        """Wait for a pipe or one of the `others`, pass on what came, and say if anything did."""
+        """Wait for a pipe or one of the `others`, and pass on the frames that came.
+
+        Returns whether a pipe was read. The `others` only end the wait.
+        """
         poll = select.poll()
         for descriptor in (*self._pipes, *others):
             poll.register(descriptor, select.POLLIN)
@@ -345,7 +350,11 @@ class Ranks:
                 step()
 
     def mark_ready(self) -> None:
-        """Note that the service is ready: MPI's job can end, and few losses are fatal."""
+        """Note that the service is ready: MPI's job can end, and few losses are fatal.
+
+        STOP_RANKS goes only to mpiexec and the processes that it started. A service's ranks run
+        under their host supervisors, and do not depend on MPI's job.
+        """
         self._is_ready, self._ready_at = True, self._heartbeat
         self.failure = next((loss.failure for loss in self._losses if self._is_fatal(loss)), None)
         self._notes.clear()
@@ -461,6 +470,11 @@ class Ranks:
             self._notes.append(note)
 
     def _on_rank_start(self, record: Rank, start: Start) -> None:
+        """Mark a rank as running, and send the orders that were held for its host.
+
+        Once all ranks of a job on this host alone have started, mpiexec's ports are closed to other
+        hosts.
+        """
         if record.state is RankState.EXPECTED:
             record.state = RankState.RUNNING
         if self.all_started and not any(one.host for one in self.records.values()):
@@ -485,6 +499,11 @@ class Ranks:
                 listener(rank, report)
 
     def _on_rank_exit(self, rank: int, returncode: int) -> None:
+        """Record a rank's exit status. Any status but 0 is passed on as a failure.
+
+        A leader's clean exit normally ends the service. If the leader was resigning, or had not yet
+        published its config, its place may become vacant for another rank.
+        """
         if self.records[rank].has_ended:
             return
         self._mark_ended(rank)
@@ -498,6 +517,7 @@ class Ranks:
             self._vacancy = RankFailure(_VANISHED, message)
 
     def _on_relay_death(self, rank: int, returncode: int) -> None:
+        """Count a rank as failed because its relay has died. The return code is made negative."""
         if not self.records[rank].has_ended:
             message = f"the relay of {self.name(rank)} {describe_exit(returncode)}"
             self._write_off({rank}, RankFailure(min(returncode, _VANISHED), message))
@@ -575,7 +595,11 @@ class Ranks:
             self.failure = self.failure or failure
 
     def _is_orderly(self, ranks: Collection[int], returncode: int) -> bool:
-        """Whether a return code only says that these ranks have left, as they were asked to."""
+        """Whether a return code only says that these ranks have left, as they were asked to.
+
+        A rank exits with 0 on request, 1 on a failure, and 128 + N when signal N or an order to
+        leave stops it. So a status above 1 from a departing rank is no failure.
+        """
         if self._kind is JobKind.JOINERS:
             return returncode - 128 in STOP_SIGNALS
         if self._kind is JobKind.SERVICE:

@@ -31,6 +31,9 @@ def main(control: LocalChannel, _: LocalChannel) -> None:
     """Loads the task that a trainer sends, and then forks runners until the worker hangs up.
 
     The image has no thread but this one, which keeps its forks safe.
+
+    `class_ids` is told that this process has only the classes that it is sent. The second channel,
+    to the coordinator, is not used.
     """
     setup = control.receive(Setup)
     runner.report_refusals(control)
@@ -53,6 +56,9 @@ def _unpack(
     """Unpickles the task, and returns a function that gives it to a runner.
 
     That function unpickles it anew in each runner, if loading has started a thread.
+
+    With the task comes an `Arrival`: the random generators and the copies of shared memory in the
+    task, which a runner must set up.
     """
 
     def load() -> tuple[LoaderTask, Arrival]:
@@ -71,7 +77,11 @@ def _become_runner(
     request: Fork,
     descriptors: list[int],
 ) -> None:
-    """In a new fork of the image: waits for a trainer's channel, and serves its requests."""
+    """In a new fork of the image: waits for a trainer's channel, and serves its requests.
+
+    `files` has the offsets of the image's input files. A fork would share those offsets with the
+    other runners, so this runner first makes them its own.
+    """
     control, to_coordinator = fork_server.settle_in(request, descriptors)
     worker = WorkerLink(control, to_coordinator)
     offsets.make_own(files)

@@ -3,7 +3,12 @@
 A fork of the trainer is the reference, since it is what the program would have had without dsrun. A
 probe is a small request to a runner that is then thrown away. A host is used once its answers to a
 few probes are a fork's, and about one split in a hundred is checked after that. A host that differs
-is excluded. If it has already given splits, those are recalled: forks make them again.
+at first is excluded. If a later check finds a difference, forks make the rest of the pass and the
+splits that nobody has taken yet, and later passes exclude that host.
+
+A split is a piece of work, such as a batch. The packer is the process that pickles the task, and an
+image is the process that holds the task on a host. A sketch is the summary by which two values are
+compared.
 """
 
 from __future__ import annotations
@@ -80,12 +85,16 @@ class CheckedRunners(RunnerProvider):
     """
 
     def __init__(self, service: LoaderService, trainer: Trainer, can_fork: bool = True) -> None:
+        """Starts a pass in which no host has been checked yet.
+
+        `service.outlasts` says that forks may take over if the service is gone.
+        """
         super().__init__(service, ObjectCodec())
         self.sides = Sides(can_fork and service.can_fork, service.outlasts, self._on_cured)
         self.local_because = ""  # Why the whole pass, or its rest, is local.
         self.is_repeatable = True  # Two forks have given the same answers.
         self.not_before = 0.0  # Until then, the pass may be over too soon for the service to help.
-        self.streams = 0  # That run here until a host can keep up with them.
+        self.streams = 0  # How many of the dataset's iterators forks run side by side at first.
         self._trainer, self._images = trainer, HostImages(service, trainer)
         self._probes: Future[Sequence[Probe]] = Future()
         self._reference: Future[Reading] | None = None
@@ -125,6 +134,10 @@ class CheckedRunners(RunnerProvider):
 
     @property
     def may_share_memory(self) -> bool:
+        """Whether the dataset may hold shared memory.
+
+        That is known once the task is pickled. Until then the answer is yes wherever forks work.
+        """
         packed = self._images.packed
         return bool(packed.regions) if packed else self.sides.has_local
 
@@ -136,7 +149,11 @@ class CheckedRunners(RunnerProvider):
         return known and [worker for worker in known if host_of(worker) not in self._excluded]
 
     def check(self) -> None:
-        """Raises if neither the workers nor forks can make this pass's splits."""
+        """Raises if neither the workers nor forks can make this pass's splits.
+
+        The service's own errors are raised too, unless forks can do without the service: because
+        they may take over when it is gone, or because no worker may be used anyway.
+        """
         if not self.sides.has_local and (obstacle := self.obstacle):
             raise PipelineError(obstacle)
         if not (self.sides.has_local and (self.service.outlasts or self.sides.is_refused)):
@@ -210,7 +227,12 @@ class CheckedRunners(RunnerProvider):
         self._until(is_over)
 
     def on_made(self, runner: Runner, split: Split, value: Any) -> None:
-        """Counts the service's batches, and starts a check in a thread when the next one is due."""
+        """Counts the service's batches, and starts a check in a thread when the next one is due.
+
+        A split that is only a piece of a batch counts as at least _PIECE_WEIGHT batches. If the
+        probe asks for this very split, a sketch of the delivered `value` serves as the host's
+        answer.
+        """
         self.begin()
         service = self.service
         if runner.is_local or not split.probe or not self.sides.has_local:
@@ -274,10 +296,12 @@ class CheckedRunners(RunnerProvider):
         self.service.meter.note = f"It is not checked, because a fork of the trainer fails: {text}"
 
     def _fork_here(self, is_probe: bool) -> tuple[Channel, Child]:
+        """Forks the trainer. A failure rules out forks, unless the pass has already ended."""
         try:
             return self._trainer.fork(is_probe)
         except (OSError, ForkError) as error:
-            self.sides.has_local &= self.is_closed
+            if not self.is_closed:
+                self.sides.has_local = False
             raise ConnectionAbortedError(f"the trainer can't fork: {error}") from None
 
     def _recall(self, why: str) -> None:
@@ -306,7 +330,10 @@ class CheckedRunners(RunnerProvider):
             return self._reference
 
     def _check_host(self, worker: WorkerInfo) -> None:
-        """Builds and checks a worker's host once, and raises ExcludedHostError if it is unfit."""
+        """Builds and checks a worker's host once, and raises ExcludedHostError if it is unfit.
+
+        After the last known host, the packer may end, so that its large pickle is freed.
+        """
         self.await_begin()
         if self.sides.has_local:
             self._until(lambda s: time.monotonic() >= self.not_before or threading.Event().wait(s))
@@ -357,8 +384,8 @@ class CheckedRunners(RunnerProvider):
     def _compare_host(self, worker: WorkerInfo) -> None:
         """Compares a host's answers with a fork's. Raises PipelineError if they differ.
 
-        It also raises if the link is slower than the streams are in forks. If only the fork fails
-        or hangs, the host is trusted.
+        It also raises if receiving the answers takes longer than making them would in as many forks
+        as `streams` says. If only the fork fails or hangs, the host is trusted.
         """
         self._await_reference(_HUNG_S)  # It may show that a probe would do harm.
         if self.local_because:
@@ -398,14 +425,15 @@ class CheckedRunners(RunnerProvider):
         self.is_repeatable &= is_repeatable
         if field is None:
             return ""
-        if failure := theirs.failures[int(field[0])]:
+        probe_index = int(field[0])
+        if failure := theirs.failures[probe_index]:
             return self._fails_there(worker, failure)
         return f"{_named(field)} differs on host {worker.host}. {self._likely_cause(worker)}"
 
     def _fails_there(self, worker: WorkerInfo, failure: Failure) -> str:
         """Describes a failure that only a host has.
 
-        A module of which it lacked a part is sent whole in the next pass.
+        If the host lacked a part of a module, the next pass sends all of that module.
         """
         self.service.whole.update(filter(None, [failure.lacks]))
         versions = self._images.other_versions(worker)
@@ -426,13 +454,18 @@ class CheckedRunners(RunnerProvider):
         return cause
 
     def _on_cured(self, worker: WorkerInfo, failure: Failure) -> None:
-        """Excludes a host on which a split has failed that a fork has then made."""
+        """Excludes a host on which a split has failed, once a fork has made the same split.
+
+        The scheduler calls this. The fork's success shows that the host is at fault, not the data.
+        """
         self._exclude(worker, self._fails_there(worker, failure))
 
     def _check_again(self, worker: WorkerInfo, probe: Probe, made: Reading | None) -> None:
         """Checks a host in mid-pass. A difference recalls its work, and bars it from later passes.
 
         `made` is what it has already given for this probe, if anything.
+
+        After a difference, forks make the whole rest of this pass.
         """
         try:
             if any((ours := self._probe_a_fork([probe])).failures):

@@ -4,6 +4,9 @@ A split is a piece of work, such as a batch. A runner is a process that makes sp
 service's workers (the remote side), or in a fork of the trainer (the local side). A chain is a
 series of splits that one runner must make in order. All of a loader's state is here in the trainer,
 so no fault of the service can lose any of it.
+
+`LocalShare` gives two numbers of forks. `helpers` forks work beside the workers while those are too
+slow, and at least `stand_ins` forks do all the work when the service can't be used.
 """
 
 from __future__ import annotations
@@ -48,6 +51,7 @@ _UNREACHED_RETRY_S = 1.0
 _REST_S = 1.0
 _DOWN = "the service says that it is down"
 _SETUP_CRASHES = 3
+_UNREACHED_GRACE_S = 2  # How long after the timeout `check` raises for workers that give no runner.
 
 
 class _Survey(NamedTuple):
@@ -64,7 +68,7 @@ class Scheduler:
     """Deals splits out to runners, and asks again where a runner is lost, late or stuck.
 
     It is a state machine with no threads or sockets. `tick` drives it, and each runner's transport
-    calls the `on_` methods. All state changes under the lock `changed`.
+    calls the `on_` methods. All state changes under the lock `changed`, except in `note_waiting`.
 
     A late split is also asked of another runner. A runner that makes no progress for half of the
     timeout is replaced once its split is done elsewhere. If no other runner can do that split, a
@@ -107,10 +111,10 @@ class Scheduler:
 
     @property
     def workers_in_use(self) -> int:
-        """How many workers and forks a reader should size its window for.
+        """The number of workers and forks by which a reader sizes its window of splits read ahead.
 
-        While the workers are no more than the forks, torch's own read-ahead is enough, so only the
-        forks count.
+        The workers count only if they outnumber the forks. Until then, the read-ahead that torch
+        would have for the forks alone is enough.
         """
         remote = self._workers if self.chosen else 0
         return remote + self._forks if remote > self._forks else self._forks
@@ -145,7 +149,10 @@ class Scheduler:
             return True
 
     def note_waiting(self) -> None:
-        """Records that the trainer is waiting for one of these splits."""
+        """Records that the trainer is waiting for one of these splits.
+
+        This only stores a time, and takes no lock.
+        """
         self._waited_at = self._clock()
 
     def check(self) -> None:
@@ -153,7 +160,7 @@ class Scheduler:
         if self.failure:
             raise self.failure
         causes = [runner.unreached for runner in self._runners.connections() if runner.unreached]
-        is_overdue = self._clock() - self._reached_at > self.timeout_s + 2
+        is_overdue = self._clock() - self._reached_at > self.timeout_s + _UNREACHED_GRACE_S
         if causes and is_overdue and not self._is_standing_in:
             raise ServiceUnavailableError(
                 f"The service is up, but no worker takes this loader: {'; '.join(causes)}. Check "
@@ -171,6 +178,8 @@ class Scheduler:
 
         `returncode` and `last_words` are the exit status and the last output of the previous runner
         on that worker, if that died and the worker didn't.
+
+        Each such death counts as a crash in the set-up, until `on_ready` resets the count.
         """
         with self.changed:
             previous, runner.previous = runner.previous, None
@@ -208,7 +217,11 @@ class Scheduler:
             runner.position, runner.progress_at = position, self._clock()
 
     def on_answer(self, runner: Runner, answer: Answer) -> None:
-        """Takes in the value or the error of a runner's oldest split, and gives out more work."""
+        """Takes in the value or the error of a runner's oldest split, and gives out more work.
+
+        A worker's timing also goes to `RunnerCount`, which decides how many runners each worker
+        has. A split that is a fraction of a batch counts there as that fraction of its elements.
+        """
         with self.changed:
             if runner.is_closed:
                 return
@@ -257,7 +270,11 @@ class Scheduler:
         split.finish(answer.value, answer.error)
 
     def _retry_on(self, runner: Runner, split: Split, answer: Answer, other: Side) -> None:
-        """Sends a failed split to the other side, with the rest of its chain."""
+        """Sends a failed split to the other side, with the rest of its chain.
+
+        A chain with an `opening` tells each new runner where the series stands. Its old runner has
+        read past the failed split, and so is closed.
+        """
         split.first_try, split.deaths, chain = (runner, answer), [], split.chain
         for moved in [split, *(later for later in runner.owed if chain and later.chain is chain)]:
             moved.side, self._waiting[moved.number] = other, moved
@@ -276,7 +293,10 @@ class Scheduler:
             self._accept(runner, split, Answer(error=error, failure=failure))
 
     def _has(self, side: Side) -> bool:
-        """Whether that side can make splits at the moment."""
+        """Whether that side can make splits at the moment.
+
+        The local side can if forks work and at least one fork may stand in for the workers.
+        """
         if side is Side.LOCAL:
             return self._sides.has_local and bool(self._local.stand_ins)
         return not self._is_standing_in
@@ -354,6 +374,9 @@ class Scheduler:
         """Does all that depends on time. Call it every TICK_S.
 
         `workers` are those that are up, restarting or leaving, or None while that is not known.
+
+        The runners of the first tick are awaited: chains are dealt to them before they are ready.
+        That is not done where forks help, since the forks can take the chains meanwhile.
         """
         with self.changed:
             now, before = self._clock(), self._ticked_at
@@ -371,7 +394,11 @@ class Scheduler:
             self._dispatch()
 
     def _announce_releases(self) -> None:
-        """Tells runners of the chains that have ended, so that they can free what they kept."""
+        """Tells runners of the chains that have ended, so that they can free what they kept.
+
+        A chain marked `is_released` concerns only the runner that holds it. A chain in the queue
+        `released` is announced to every runner.
+        """
         for runner in self._runners.connections():
             for chain in [chain for chain in runner.chains if chain.is_released]:
                 runner.chains.remove(chain)
@@ -382,7 +409,12 @@ class Scheduler:
                 runner.transport.release(chain)
 
     def _consult_policies(self, now: float) -> None:
-        """Lets chains move to new runners, and the number of runners on each worker change."""
+        """Lets chains move to new runners, and the number of runners on each worker change.
+
+        Each policy is told whether the trainer is starved, which means that it has waited for a
+        split lately: within _PAUSE_S for the handovers, and within two ticks for the number of
+        runners.
+        """
         chosen, since_wait_s = self._chosen(), now - self._waited_at
         runners = list(self._runners.connections())
         self._handovers.tick(runners, chosen, now, is_starved=since_wait_s < _PAUSE_S)
@@ -434,7 +466,12 @@ class Scheduler:
         self.chosen = {copy.incarnation: copy for one in mine for copy in copies_of(one, each)}
 
     def _drop(self, runner: Runner) -> None:
-        """Closes a runner that is no longer wanted. If its worker is down, that is a loss."""
+        """Closes a runner that `_follow` no longer wants.
+
+        `_follow` keeps busy runners on live workers, so a remote runner that still owes splits is
+        taken to be on a worker that is down. Forks, and the runners of a refused service, are no
+        loss.
+        """
         self.on_lost(runner, "" if runner.is_local or self._sides.is_refused else _DOWN)
 
     def _start(self, worker: WorkerInfo, previous: Runner | None) -> Runner:
@@ -475,7 +512,10 @@ class Scheduler:
         return runner.backup
 
     def _replace(self, runner: Runner) -> None:
-        """Closes a stuck runner, with a warning. A later tick starts a new one."""
+        """Closes a stuck runner, with a warning.
+
+        Either its backup has taken its place already, or a later tick starts a new runner.
+        """
         log.warning(
             "The loader on %s has made no progress for %.0f s, and is replaced.",
             runner.where,
@@ -491,7 +531,10 @@ class Scheduler:
         return [runner for runner in self._runners.connections() if runner.is_local]
 
     def _fork(self, count: int) -> list[Runner]:
-        """Returns so many forks of the trainer, and starts those that don't exist yet."""
+        """Returns so many forks of the trainer, and starts those that don't exist yet.
+
+        Every fork is marked as leaving, so that its chains are handed to workers when possible.
+        """
         while len(forks := self._local_runners()) < count:
             worker = local_worker(len(forks))
             self._runners.by_key[worker.incarnation] = runner = self._start(worker, None)
@@ -499,7 +542,10 @@ class Scheduler:
         return forks[:count]
 
     def _forks_wanted(self, usable: list[Runner], local: list[Runner]) -> int:
-        """How many forks should get work: none while the workers alone are as quick."""
+        """How many forks should get work: none while the workers alone are as quick.
+
+        Otherwise it is the number of `helpers`, and at least `stand_ins` without the service.
+        """
         helpers = self._local.helpers if self._sides.has_local else 0
         if self._is_standing_in:
             return max(helpers, self._local.stand_ins)

@@ -157,7 +157,13 @@ class AssignmentWatcher:
                 self._poll_once(lease)
 
     def _poll_once(self, lease: EpochLease) -> None:
-        """Report the parts that are finished, and start or stop readers as the answer says."""
+        """Report the parts that are finished, and start or stop readers as the answer says.
+
+        The poll also says whether the trainer has waited for data since the last poll. An exact
+        stream adds what is *settled*: the examples consumed so long ago that every state saved from
+        here on has them. `lows` are the positions before which all is settled. The answer brings
+        what other ranks have settled.
+        """
         with self._lock:
             finished, self._finished = self._finished, []
         failing = [r for r in self._readers.connections() if r.failure and r.inlet.is_open]
@@ -213,7 +219,11 @@ class AssignmentWatcher:
             self._finish(lease, reader, ended=outcome is PartOutcome.ENDED)
 
     def _finish(self, lease: EpochLease, reader: PartReader, *, ended: bool) -> None:
-        """Stop a reader, and note for the next poll that its part has `ended` or is broken."""
+        """Stop a reader, and note for the next poll that its part has `ended` or is broken.
+
+        A broken part first withdraws the buffer's mark that the epoch is complete. Otherwise,
+        closing the last inlet would end the epoch before the coordinator has heard of the break.
+        """
         reader.close()
         inlet = reader.inlet
         with self._lock:
@@ -254,7 +264,11 @@ class AssignmentWatcher:
                 self._finish(lease, reader, ended=False)
 
     def _log_losses(self, losses: Mapping[int, Loss]) -> None:
-        """Warn of each loss of data that this rank has not warned of yet."""
+        """Warn of each loss of data that this rank has not warned of yet.
+
+        A task with a `trainer_id` belongs to a sweep, in which several trainers share one running
+        epoch. The losses in the first answer date from before this trainer joined, and are skipped.
+        """
         logged, self._logged = self._logged, set(losses)
         self.is_lossy |= bool(losses)
         if self._source.task.trainer_id and self._version is None:
@@ -270,6 +284,9 @@ class AssignmentWatcher:
     def _keep_step(self, lease: EpochLease) -> None:
         """Tell the coordinator how many elements this rank has, and release those that all ranks
         have.
+
+        If the coordinator is lost, the error is raised only if the lease is still open and the
+        session has not connected again. A new lease starts this thread anew.
         """
         session, epoch = self._source.session, lease.epoch
         try:
@@ -290,7 +307,10 @@ class AssignmentWatcher:
                     raise
 
     def log_last_losses(self) -> None:
-        """At the epoch's end, hear of any loss that has not been logged yet."""
+        """At the epoch's end, report any parts still unreported, and log the losses in the answer.
+
+        If every finished part has been reported, the coordinator is not asked.
+        """
         try:
             with self._polling:
                 while self._finished:
@@ -427,7 +447,10 @@ class PartReader:
         return None
 
     def _start_task(self) -> Channel:
-        """Connect to the worker, and send its runner the graph and the constants that it lacks."""
+        """Connect to the worker, and send its runner the graph and the constants that it lacks.
+
+        The task's `proof` is the graph's digest, by which the runner checks the bytes that follow.
+        """
         source, epoch, connection = self._source, self._lease.epoch, self._connection
         channel = connection.open(source.session.config, OpenStream(epoch.run))
         _reached[self.worker.route.gateway] = True
@@ -441,7 +464,12 @@ class PartReader:
         return channel
 
     def _read(self, channel: Channel) -> PartOutcome:
-        """Grant credit and receive elements, until the part ends or the rank wants no more."""
+        """Grant credit and receive elements, until the part ends or the rank wants no more.
+
+        A grant offers a runner on this host blocks of memory to fill. A message's `dropped` lists
+        examples that the pipeline has left out, and its `marks` say how far the runner has got in
+        the input.
+        """
         meter, self._asked_at = self._meter, None
         receiver = Receiver(channel, self._source.session.buffers, self.worker.rank)
         while (credit := self._buffer.reserve(self.inlet)) is not None:
@@ -471,7 +499,11 @@ class PartReader:
         return PartOutcome.UNNEEDED
 
     def _deliver(self, arrays: list[np.ndarray], count: int, size_bytes: int) -> None:
-        """Put elements into the buffer, and an exact stream's labels into the log."""
+        """Put elements into the buffer, and an exact stream's labels into the log.
+
+        In an exact stream, the last array holds the labels, which say what examples these are.
+        The first `whole` arrays are not stacked, and belong to all of the elements.
+        """
         whole = self._source.whole
         if not (deliveries := self._deliveries):
             self._buffer.deliver(self.inlet, Batch(arrays, count, whole), size_bytes)

@@ -20,7 +20,8 @@ _SAMPLED_VALUES = 1024
 def add(total: int, record: Any) -> int:
     """Returns the checksum `total`, extended by one more record.
 
-    Equal values give equal sums, wherever they lie in memory. Large arrays are sampled.
+    The sum does not depend on where values lie in memory, but it does depend on the order of a
+    dict's or a set's items. Large arrays are sampled.
     """
     file = _ChecksumFile(total)
     pickler = _ValuePickler(file, protocol=5)
@@ -49,6 +50,11 @@ class _ValuePickler(pickle.Pickler):
     """
 
     def reducer_override(self, obj: Any) -> Any:
+        """Replaces a class or function by its name, and an array by its shape and a sample.
+
+        The replacements are built with `list` and `str`, so those two are pickled as usual, or this
+        would never end. Setting the stride's lowest bit makes the stride odd, and never zero.
+        """
         if obj is list or obj is str:
             return NotImplemented
         if isinstance(obj, (type, types.FunctionType)):

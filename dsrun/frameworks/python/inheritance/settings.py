@@ -51,6 +51,10 @@ def _write_opencv(cv2: Any, values: Any) -> None:
 
 
 def _read_torch(torch: Any) -> Any:
+    """Reads torch's settings, in the order that `_write_torch` takes them.
+
+    The safe globals are what torch.load may unpickle. Only those from outside torch are sent.
+    """
     safe: Any = getattr(torch.serialization, "get_safe_globals", list)()
     return (
         torch.get_default_dtype(),

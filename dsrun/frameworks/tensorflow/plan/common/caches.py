@@ -63,7 +63,12 @@ def is_complete(cache: Node) -> bool:
 
 
 def first_random(root: Node, functions: Functions) -> Node | None:
-    """The first cache whose content workers could not compute a second time."""
+    """The first cache whose content workers could not compute a second time.
+
+    That has three causes. A shuffle before the cache draws anew in each pass, and the cache may
+    never fill. Or one pass starts such a shuffle several times. Or a function before the cache may
+    give other results in a second run. A cache whose file is complete does not count.
+    """
     for cache in walk(root):
         if is_a(cache, "Cache") and not is_complete(cache):
             nodes = walk(cache)
@@ -79,6 +84,9 @@ def may_stay_unfilled(root: Node, cache: Node, functions: Functions) -> bool:
     """Whether an operation after the cache may stop reading before the cache is full.
 
     A function can, if it captures the cache or is given it.
+
+    A function is given the cache where a source, such as from_tensor_slices over a list of
+    datasets, has the cache as one of its elements.
     """
     readers = readers_of(root, cache)
     after = {cache, *readers}
@@ -95,6 +103,9 @@ def repeating_errors(root: Node, removed: set[str]) -> list[Node]:
     """The removed caches whose input's errors cost other elements before they are ignored.
 
     Locally that happens only in the pass that fills the cache, which stores no errors.
+
+    For example, an error that passes a batch before ignore_errors takes the batch's other elements
+    with it. Without the cache, those are lost in every pass.
     """
     found = []
     for cache in (node for node in walk(root) if is_a(node, "Cache") and node.name in removed):
@@ -150,9 +161,12 @@ class Resolved:
 
 
 def resolve(root: Node, functions: Functions, divided: bool, local: Collection[str]) -> Resolved:
-    """Remove the caches of a `divided` pipeline. Workers that run all of it keep them in memory.
+    """Takes out the caches that change no data, and records which nodes that affects.
 
-    The `local` ones stay, for the trainer to run.
+    A cache whose file is complete is still read. A cache with random content stays, in memory, even
+    if it is `local`. Other `local` caches stay as they are, for the trainer to run. The rest are
+    removed if the pipeline is `divided` among workers or if they have a file, and otherwise stay in
+    each worker's memory.
     """
     resolved = Resolved(root, set(), set(), {})
 
@@ -219,6 +233,9 @@ def kept_in_trainer(root: Node, functions: Functions) -> dict[str, str]:
     """The names of the caches that should stay in the trainer, each with the reason.
 
     A cache's file must be written there, and workers lose their caches whenever a variable changes.
+
+    A small cache with no costly work after it stays too. No cache before an ignore_errors is
+    listed, even one with a file.
     """
     found, reads_variables = {}, has_variables(root, functions)
     for cache in (node for node in walk(root) if is_a(node, "Cache")):
@@ -238,7 +255,7 @@ def kept_in_trainer(root: Node, functions: Functions) -> dict[str, str]:
 
 
 def _fits_here(cache: Node, functions: Functions) -> bool:
-    """Whether the cache's size can be estimated, and this host has that much for each rank."""
+    """Whether the cache's size can be estimated, and is within `_room_for_a_cache`."""
 
     def with_a_count(node: Node) -> Node:
         """Replaces what hides the number of elements by something that tells it, roughly."""
@@ -259,13 +276,20 @@ def _fits_here(cache: Node, functions: Functions) -> bool:
 
 
 def _room_for_a_cache() -> float:
-    """How many bytes one rank may spend on a cache."""
+    """How many bytes one rank may spend on a cache.
+
+    That is half of this host's spare memory, divided by the number of ranks in the whole job. It is
+    never less than _SMALL_CACHE_BYTES, however little memory is spare.
+    """
     place = placement.from_environment()
     return max(_SMALL_CACHE_BYTES, limits.spare_bytes() / 2 / (place.size if place else 1))
 
 
 def _count_of_records(reader: Node, functions: Functions) -> int | None:
-    """Estimates how many records a reader of files gives, from the files' size and a sample."""
+    """Estimates how many records a reader of files gives, from the files' size and a sample.
+
+    The sample comes from up to four files. Each record counts one byte more, as for a line's end.
+    """
     source = reader.inputs[0]
     count = estimates.count(source)
     is_each_read_once = count is not None and count == estimates.count(source, one_pass=True)

@@ -14,6 +14,9 @@ A *lane* is the series of elements that a flat_map or interleave makes of one in
 records of a file. One worker reads it bit by bit. What can't be divided at all is a single lane.
 
 Throughout, `lossy` says that errors are ignored further on, so that any step may drop an element.
+
+A segment's *feed* is the constant that names it in the skeleton. Its *transfer* says how its
+results travel, and `stages.arrivals` is the dataset that gives those results in the trainer.
 """
 
 from __future__ import annotations
@@ -124,10 +127,12 @@ class Cutter:
         is_seeded: bool,
         cuts: Collection[str],
     ) -> None:
-        """`has_nested` says that some of the pipeline's elements hold datasets.
+        """Stores the options for cutting one pipeline.
 
-        If it `is_seeded`, the program can tell which draw a shuffle takes. A segment ends after
-        each node that `cuts` names.
+        `optimize` allows shortcuts, such as sending row numbers in place of rows. `has_nested` says
+        that some elements hold datasets. `is_seeded` says that the program has given a seed to a
+        shuffle or a draw, and so can tell which draw a shuffle takes. A segment ends after each
+        node that `cuts` names.
         """
         self._cut_after, self._is_seeded = cuts, is_seeded
         self._functions, self._placement = functions, placement
@@ -152,6 +157,8 @@ class Cutter:
 
         The START node and the rank's share go before that chain's steps if they can, so that
         nothing is computed for the elements which those two leave out.
+
+        START is a skip of no elements, at which a resumed epoch leaves out what was consumed.
         """
         chain = self._plan(self._root, lossy=False)
         if self._sends_cheap_steps and not chain.is_costly:
@@ -191,7 +198,11 @@ class Cutter:
             return self._on_one_worker(node, lossy, why)
 
     def _plan_by_kind(self, node: Node, lossy: bool) -> _Chain:
-        """Picks the rule for an operation that is neither stateful nor bound to one worker."""
+        """Picks the rule for an operation that is neither stateful nor bound to one worker.
+
+        from_tensor_slices becomes a range of row numbers and a map that looks each row up. A bulky
+        from_tensors becomes a map that holds the value, so that the value travels only once.
+        """
         kind = kind_of(node.op)
         if is_a(node, "TensorSlice") and self._optimize and not sources_of(node):
             return _Chain(positions.by_row_number(node), (node,))
@@ -208,7 +219,13 @@ class Cutter:
         return self._prefer_trainer(node, lossy)
 
     def _plan_step(self, node: Node, lossy: bool) -> _Chain:
-        """Plans a map, filter or expansion, which joins the chain before it if it can."""
+        """Plans a map, filter or expansion, which joins the chain before it if it can.
+
+        The first rule that fits decides. A step that would start a segment stays in the trainer if
+        that is faster, and so does a step on datasets that the trainer makes. A costly expansion
+        that may be long gets lanes. Cheap steps stay in the trainer, except maps, and filters or
+        the like after costly steps. All others join the chain.
+        """
         below, kind = self._plan(node.inputs[0], lossy), kind_of(node.op)
         starts_segment = not below.is_costly and len(sources_of(node)) == 1
         if starts_segment and self._is_faster_in_trainer(node, below):
@@ -233,7 +250,12 @@ class Cutter:
         return _Chain.of(self._finish(chain, lossy)) if is_a(node, "ParseExample") else chain
 
     def _plan_positional(self, node: Node, lossy: bool) -> _Chain:
-        """Plans a batch, take, shuffle, repeat or the like, before the chain's maps if it can."""
+        """Plans a batch, take, shuffle, repeat or the like, before the chain's maps if it can.
+
+        Needless prefetches and repeat(1) are dropped. Only one-to-one maps can be passed. Without
+        such maps the node goes to `_prefer_trainer`, whose result has another name than the node if
+        the node had to go to one worker.
+        """
         below = self._plan(node.inputs[0], lossy)
         if is_a(node, "Prefetch") and (below.is_costly or not self._trainer_has_work):
             return below  # Segments read ahead by themselves.
@@ -254,7 +276,12 @@ class Cutter:
         return below.with_head(self._fuse_shuffle_and_repeat(moved, node))
 
     def _plan_batch(self, node: Node, below: _Chain, lossy: bool) -> _Chain:
-        """Batches the inputs of a chain of maps, so that a worker makes whole batches."""
+        """Batches the inputs of a chain of maps, so that a worker makes whole batches.
+
+        `only_lookups` says that the maps do nothing but look rows up by their numbers. `regrouped`
+        says that a map builds each whole batch in one call, which is slower, so cheap maps are
+        then batched as usual in the trainer.
+        """
         aligned = below.aligned
         is_stackable = all(spec.shape.is_fully_defined() for spec in aligned.head.specs)
         # A batch's own errors, such as unequal shapes, must come before the operations after it.
@@ -306,7 +333,11 @@ class Cutter:
         return self._on_finished_inputs(node, lossy, first)
 
     def _on_finished_inputs(self, node: Node, lossy: bool, first: _Chain | None) -> _Chain:
-        """Finishes each dataset that the node reads, and adds the node to the skeleton."""
+        """Finishes each dataset that the node reads, and adds the node to the skeleton.
+
+        Segments under a list of several datasets are marked `is_one_of_many`, which says that the
+        other shares of the data have segments like them.
+        """
         lossy = lossy or self._functions.ignores_errors(node)
 
         def finished(other: Node, chain: _Chain | None = None) -> Node:
@@ -326,7 +357,11 @@ class Cutter:
         return _Chain.of(dataclasses.replace(node, inputs=tuple(inputs)))
 
     def _in_lanes(self, node: Node, below: _Chain, lossy: bool) -> _Chain:
-        """Plans an expansion whose lanes the workers read, and the trainer interleaves."""
+        """Plans an expansion whose lanes the workers read, and the trainer interleaves.
+
+        A flat_map's segment `is_chained`: its lanes are read one after the other, so one lane may
+        hold many inputs. A parallel interleave becomes a plain one, unless errors are ignored.
+        """
         if not below.is_one_to_one:
             below = _Chain.of(self._finish(below, lossy))
         if self._holds_datasets(node.specs) and node is not self._root:
@@ -342,13 +377,16 @@ class Cutter:
             segment.undivided = "from_generator can't be divided"
         tuning = node.inputs[captured:]
         if is_a(node, "ParallelInterleave") and not lossy:  # The order is the same without threads.
-            node, tuning = Node("InterleaveDataset", attrs=attrs), tuning[:2]
+            cycle_and_block_length = tuning[:2]
+            node, tuning = Node("InterleaveDataset", attrs=attrs), cycle_and_block_length
         return self._read_lanes(segment, node, tuning)
 
     def _on_one_worker(self, node: Node, lossy: bool, why: str) -> _Chain:
         """Makes the node and all before it a single lane. `why` is the reason that users see.
 
         If any of that must stay in the trainer, the node stays there too.
+
+        If no segment can end before the node either, the trainer runs the node and all before it.
         """
         if self._holds_datasets(node.specs) and node is not self._root:
             raise _CannotCutError
@@ -367,6 +405,9 @@ class Cutter:
         """The skeleton's flat_map or interleave over the lanes of a segment.
 
         `tuning` holds the inputs of `expansion` after its function's, such as the cycle length.
+
+        The segment's own results are the numbers of its lanes' feeds. The expansion's function
+        turns each number into the dataset of that lane's elements.
         """
         segment.has_lanes = True
         read = Function(
@@ -383,7 +424,9 @@ class Cutter:
         """Places the chain's steps, and returns the skeleton's node that gives their results.
 
         Costly steps become a segment. `is_last` says that the chain ends the pipeline, whose
-        elements are known not to be datasets. `is_own` is as in Segment.
+        elements are known not to be datasets. `is_own` says that each rank has other inputs.
+
+        A segment `takes_batches` if its steps only look up small rows, and so can do many at once.
         """
         aligned = chain.aligned
         if not chain.is_costly:
@@ -495,6 +538,9 @@ class Cutter:
         """Refuses a repeat of `source` where a segment that is cut off may start shuffles early.
 
         A segment reads ahead, so those would take the draws that belong to the next pass.
+
+        An example is `shuffle(n, seed).repeat().map(f).take(k).repeat()`. Reading ahead for f may
+        start a pass of the shuffle that a local run, stopped by the take, would not have started.
         """
         stops = (node for node in self._nodes_before(source) if is_a(node, *STOP_EARLY))
         for segment in (segment for stop in stops for segment in self._segments_before(stop)):

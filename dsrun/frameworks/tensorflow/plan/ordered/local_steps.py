@@ -34,6 +34,8 @@ def with_state(
 
     `stateful` has the reasons of Python functions, by their tokens. `originals` names the variables
     and tables whose handles the trainer has.
+
+    A step that writes is listed only if all of its variables and tables are among `originals`.
     """
     found = {}
     for node in filter(is_dataset, walk(root)):
@@ -70,7 +72,12 @@ class StepPlacement:
         return node.name in self._local
 
     def is_cheap(self, node: Node) -> bool:
-        """Whether the trainer can run the step, for less than a trip to a worker costs."""
+        """Whether the trainer can run the step, for less than a trip to a worker costs.
+
+        The step must use only cheap operations, read no files, and use only variables and tables
+        that the trainer has. A random step also needs `may_draw`, must have no seed, and must not
+        affect how many elements the epoch has.
+        """
         functions = self._functions
         if kind_of(node.op) is Kind.EXPAND or is_a(node, "ParseExample"):
             return False

@@ -4,7 +4,11 @@ Each graph gets a TensorFlow session of its own. That keeps its tables and varia
 those of other epochs, frees them at its end, and lets another thread cancel a step.
 
 A *pack* is several elements in one message. With TIMED packing they are stacked as they come. With
-FLAT packing, which is for elements whose shapes differ, their values are put in a row.
+FLAT packing, which is for elements whose shapes differ, their values are put in a row. With PLANNED
+packing, the graph itself batches them. Without packing, each element goes alone.
+
+An element's *label* says what examples it holds. Its *token* is an array whose freeing shows that
+those examples have left the pipeline.
 """
 
 from __future__ import annotations
@@ -43,6 +47,7 @@ _PACK_S = 0.025
 # A pause counts against the pack size for this long, so a stream of bursts is not held back.
 _MEMORY_S = 1.0
 _WARM_UP_ELEMENTS = 4
+_MOST_FLAT_PACK_BYTES = 4 * PACK_BYTES
 _LEAST_PACK = 3  # Setting up a timed one costs as much as two messages.
 
 # oneDNN's rewrite looks up each type of operation once for each thread, in 5 to 10 ms. So the
@@ -78,7 +83,7 @@ class Pipeline:
         if packing == TIMED:
             self._timed_pack = fast_step(self._session, ["most:0"], [f"pack:{i}" for i in fetched])
         if not parallelism.IS_LOOK_AHEAD_SAFE:
-            parallelism.stop_looking_ahead(graph)
+            parallelism.stop_looking_ahead(graph)  # Looking ahead can crash TensorFlow 2.15.
         self._graph: bytes | None = graph.SerializeToString()
 
     def next(self, most: int) -> Batch | None:
@@ -107,7 +112,7 @@ class Pipeline:
                 batch = Batch(arrays, len(arrays[0]))
             elif self._packing == TIMED:
                 batch = Batch([array[np.newaxis] for array in _arrays(self._one())])
-            else:
+            else:  # PLANNED packing, or none.
                 arrays = _arrays(self._one())
                 return Batch(arrays, len(arrays[0]) if self._packing else 1)
         except tf.errors.OutOfRangeError:
@@ -144,13 +149,17 @@ class _PackSize:
 
     def __init__(self, *, is_flat: bool) -> None:
         self.most = 1
-        self._most_bytes = 4 * PACK_BYTES if is_flat else PACK_BYTES
+        self._most_bytes = _MOST_FLAT_PACK_BYTES if is_flat else PACK_BYTES
         self._least = 1 if is_flat else _LEAST_PACK
         self._seen = 0
         self._elements = self._busy_s = 0.0
 
     def note(self, batch: Batch, took_s: float) -> None:
-        """Update `most` from a pack and the time that it took to make."""
+        """Update `most` from a pack and the time that it took to make.
+
+        A pack is limited by what comes within _PACK_S at the recent rate, by its bytes, by a share
+        of the elements seen so far, and by PACK_ELEMENTS.
+        """
         self._seen += batch.count
         if self._seen == batch.count:
             return  # The first also paid for the pipeline's start.
