@@ -1,7 +1,8 @@
 """Runs a dataset graph in this process, without a tf.data.Dataset object around it.
 
-It reads the graph's elements as arrays, and the seeds that an unseeded shuffle picked, which only
-an iterator's checkpoint reveals.
+`build` and `ArrayIterator` read the graph's elements as NumPy arrays. `drawn_seeds` finds the seeds
+that TensorFlow picked for a shuffle which was given none. A `Node` is one operation of a graph,
+together with all that it reads (see graph.nodes).
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ from dsrun.frameworks.tensorflow.private import TensorProto
 
 _raw = tf.raw_ops
 
-# A serialized variant is a length and a message. Behind this tag it reads as `variant_val`.
+# The bytes of a serialized variant are a length and then a message. This is the protobuf tag of
+# TensorProto's field `variant_val`, so with it in front those bytes parse as a TensorProto.
 _VARIANT_FIELD = b"\x7a"
 
 
@@ -37,7 +39,7 @@ _PLAIN = _plain_options()
 
 
 def as_it_is(dataset: Node) -> Node:
-    """The dataset, which TensorFlow will neither rewrite nor tune."""
+    """Adds options to the dataset that keep TensorFlow from rewriting or tuning it."""
     options = AttrValue(s=_PLAIN)
     return make("OptionsDataset", dataset, serialized_options=options, **signature(dataset.specs))
 
@@ -49,7 +51,10 @@ def build(graph: bytes) -> tf.Tensor:
 
 
 class ArrayIterator:
-    """One pass over a dataset. Its end is no error, which TensorFlow would log."""
+    """Reads a dataset once, and gives each element as a list of NumPy arrays.
+
+    It asks for optional values, since a plain iterator ends with an error that TensorFlow logs.
+    """
 
     def __init__(self, dataset: tf.Tensor, types: Sequence[tf.DType]) -> None:
         self._declared = signature([tf.TensorSpec(None, dtype) for dtype in types])
@@ -69,7 +74,12 @@ class ArrayIterator:
 
 
 def drawn_seeds(dataset: Node) -> tuple[int, int]:
-    """The two seeds that TensorFlow picked for the dataset's only shuffle."""
+    """The two seeds that TensorFlow picked for the dataset's only shuffle.
+
+    Only an iterator's checkpoint reveals them. So this makes an iterator, serializes it, and looks
+    for the entry that has the keys "seed" and "seed2". An entry's metadata lists its keys, joined
+    by "@@", and its tensor holds their values in compressed form.
+    """
     with tf.device("CPU"):
         variant = _raw.DatasetFromGraph(graph_def=emit(dataset, {}).SerializeToString())
         iterator = _raw.AnonymousIteratorV3(**signature(dataset.specs))

@@ -1,9 +1,13 @@
 """Makes dataset operations carry two more components past the user's functions.
 
-Those are an element's *label*, which says what examples it holds (see net.ids), and its *token*.
-The token refers to an array of the process that runs the graph. When TensorFlow frees that array,
-all of its examples have left the pipeline, also where a filter or an ignored error has dropped
-them. See runner.unordered.labeller.
+The two come last in each element. The *label* is a string that holds the ids of the element's
+examples (see net.ids), so that after a fault none is lost or delivered twice. The *token* refers to
+an array of the process that runs the graph, which a block of examples shares. When TensorFlow frees
+that array, all of those examples have left the pipeline, even if a filter or an ignored error has
+dropped them (see runner.unordered.labeller).
+
+The user's functions know nothing of either, so they are replaced by copies with two more arguments.
+`map(f)`, for example, becomes `map(lambda x, label, token: (f(x), label, token))`.
 """
 
 from __future__ import annotations
@@ -23,10 +27,12 @@ TYPES = (tf.string, tf.variant)
 SPECS = tuple(tf.TensorSpec([], dtype) for dtype in TYPES)
 COPY = "__dsrun"  # Follows the original's name in that of a changed function.
 
-Find = Callable[[str], FunctionDef]
+Find = Callable[[str], FunctionDef]  # Looks a graph function up by its name.
 _T = TypeVar("_T")
 
-# Each function's attribute, that for what it captures, and whether it returns the element.
+# The functions that are given an element. Each row has the attribute that names the function, the
+# attribute with the types of the tensors that it captures, and whether its result is the next
+# element, which must then carry the label and the token too.
 _FUNCTIONS = (
     ("f", "Targuments", True),
     ("predicate", "Targuments", False),
@@ -35,7 +41,10 @@ _FUNCTIONS = (
 
 
 def token(held: Node, dtype: tf.DType = tf.int64) -> Node:
-    """Wraps a tensor as a token, which keeps it alive even when it is copied into a batch."""
+    """Wraps the tensor `held` in a scalar variant, which serves as a token.
+
+    Copying a variant into a batch copies only the reference, so the tensor stays alive.
+    """
     return stages.held([held], [dtype])
 
 
@@ -65,12 +74,15 @@ def given(
     for offset, (name, dtype) in enumerate(more.items()):
         argument = type(function.signature.input_arg[0])(name=name, type=dtype.as_datatype_enum)
         function.signature.input_arg.insert(at + offset, argument)
+    # Two of these fields go by the arguments' indices, and are filled in again below. The attribute
+    # _input_shapes has a shape for each of the original's arguments, so it is dropped.
     for field in "arg_attr", "resource_arg_unique_id", "attr":
         function.ClearField(field)
     for key in original.attr.keys() - {"_input_shapes"}:
         function.attr[key].CopyFrom(original.attr[key])
 
     def moved(index: int) -> int:
+        """The index that an argument of the original has in the copy."""
         return index if index < at else index + len(more)
 
     for index, attributes in original.arg_attr.items():
@@ -89,7 +101,10 @@ def forget_types(function: FunctionDef) -> None:
 
 
 def widen(attrs: MutableMapping[str, AttrValue], *, is_batch: bool = False) -> None:
-    """Adds the label and the token to the types and shapes that an operation declares."""
+    """Adds the label and the token to the types and shapes that an operation declares.
+
+    They are scalars, unless the operation `is_batch` and so stacks them into vectors.
+    """
     for key in "output_types", "Toutput_types":
         if key in attrs:
             attrs[key].list.type.extend(dtype.as_datatype_enum for dtype in TYPES)
@@ -119,6 +134,9 @@ def padded(attrs: Any, inputs: Sequence[_T], add: Callable[[Node], _T]) -> list[
     """The inputs of a padded batch, with a shape and a padding value for label and token.
 
     It also updates the count in `attrs`. `add` turns a new node into an input.
+
+    A padded batch's inputs are its dataset, the batch size, N padded shapes, N padding values, and
+    then any others. N is the number of components.
     """
     count = attrs["N"].i
     attrs["N"].i += 2
@@ -130,7 +148,10 @@ def padded(attrs: Any, inputs: Sequence[_T], add: Callable[[Node], _T]) -> list[
 
 
 def with_own_attrs(node: Node) -> tuple[Node, dict[str, AttrValue]]:
-    """A copy, and its attributes, which may be changed until it is used."""
+    """Returns a copy of the node, and the copy's attributes, which the caller may edit.
+
+    Nodes count as immutable, so the edits must be done before the copy is used in a graph.
+    """
     attrs = {key: AttrValue.FromString(v.SerializeToString()) for key, v in node.attrs.items()}
     return dataclasses.replace(node, attrs=attrs), attrs
 

@@ -27,7 +27,10 @@ Library = Mapping[str, FunctionDef]
 # Placeholders that are never written: a function's argument, and one output of another node.
 _ARGUMENT = "_Argument"
 _OUTPUT = "_Output"
+# A function with one of these needs TensorFlow's usual set-up. See `_skip_placement`.
 _NEED_PLACEMENT = "StatefulPartitionedCall", "If", "EagerPyFunc"
+# The stateful operations that dsrun puts into its own functions. A `Function` that has one is
+# marked as stateful.
 _STATEFUL = (
     "PyFunc", "StatefulPartitionedCall", "IteratorGetNextSync", "Timestamp", "AssignVariableOp",
     "If", "DatasetFromGraph", "AssignAddVariableOp", "DummySeedGenerator", "EagerPyFunc",
@@ -41,9 +44,10 @@ class Node:
     op: str
     inputs: tuple[Node, ...] = ()
     attrs: Mapping[str, AttrValue] = dataclasses.field(default_factory=dict)
+    # Control inputs: operations that must run first, although this one reads no value of theirs.
     controls: tuple[Node, ...] = ()
     name: str = ""
-    defines: tuple[FunctionDef, ...] = ()  # Functions that the parsed library doesn't have.
+    defines: tuple[FunctionDef, ...] = ()  # New functions, which `emit` adds to the library.
 
     @property
     def specs(self) -> list[tf.TensorSpec]:
@@ -82,7 +86,10 @@ class Node:
         )
 
     def on(self, source: Node, specs: Specs | None = None) -> Node:
-        """This transformation, reading from `source`; `specs` where its elements change."""
+        """A copy of this dataset operation that reads from `source` instead of its first input.
+
+        Pass `specs` if the copy's elements have other types or shapes than the original's.
+        """
         moved = self.with_inputs({0: source})
         return moved if specs is None else moved.with_attrs(**signature(specs))
 
@@ -121,7 +128,7 @@ def types_of(specs: Specs) -> list[tf.DType]:
 
 
 def _attribute(value: Any) -> AttrValue:
-    """Converts a Python value. A list must hold shapes or types."""
+    """Converts a Python value to an AttrValue. A list must hold shapes or types."""
     if isinstance(value, AttrValue):
         return value
     if isinstance(value, Function):
@@ -156,7 +163,10 @@ def walk(*roots: Node) -> list[Node]:
 
 
 def rewrite(root: Node, change: Callable[[Node], Node]) -> Node:
-    """Rebuild a graph from its sources up. `change` sees each node on its rebuilt inputs."""
+    """Rebuilds a graph from its sources to `root`, with each node replaced by `change(node)`.
+
+    The node that `change` is given already has the rebuilt inputs.
+    """
     rebuilt: dict[Node, Node] = {}
     for node in walk(root):
         inputs = tuple(rebuilt[other] for other in node.inputs)
@@ -169,7 +179,7 @@ def rewrite(root: Node, change: Callable[[Node], Node]) -> Node:
 
 
 def parse(serialized: bytes) -> tuple[Node, Library]:
-    """The last dataset of a graph that TensorFlow wrote, and the graph's functions."""
+    """Parses a graph that TensorFlow wrote. Returns its final dataset and its functions."""
     graph = GraphDef.FromString(serialized)
     nodes: dict[str, Node] = {}
     for definition in graph.node:  # TensorFlow writes inputs first.
@@ -205,8 +215,9 @@ def emit_steps(steps: Sequence[Node], library: Library | None = None) -> GraphDe
 def _skip_placement(graph: GraphDef) -> None:
     """Marks dsrun's own small functions, so that TensorFlow neither places nor rewrites them.
 
-    That would take 5 to 50 ms for each iterator. A function that another one calls can't have the
-    mark.
+    Choosing a device for each operation and optimizing the function would take 5 to 50 ms for each
+    iterator. tf.data does neither for a function with the attribute experimental_ints_on_device. A
+    function can't have that mark if it holds an operation of _NEED_PLACEMENT, or is called by one.
     """
     functions = graph.library.function
     calls = [node for f in functions for node in f.node_def if node.op in _NEED_PLACEMENT]
@@ -226,7 +237,10 @@ def with_values(graph: GraphDef, values: Mapping[str, Node]) -> bytes:
 
 
 def set_values(graph: GraphDef, values: Mapping[str, Node]) -> None:
-    """Replaces, in place, the value of each constant that `values` names."""
+    """Replaces, in place, the operation and attributes of each node that `values` names.
+
+    That is how a named constant gets its value. Nodes inside functions are not searched.
+    """
     for node in graph.node:
         if node.name in values:
             node.op = values[node.name].op
@@ -264,8 +278,9 @@ def _write(
 ) -> None:
     """Appends nodes, which come inputs first, to the NodeDef list `into`.
 
-    `references` has the text by which a node is named as an input. It starts with the arguments,
-    and `refer` makes the text for each new node.
+    `references` maps each node to the text by which other NodeDefs name it as an input. The caller
+    enters the function's arguments, if there are any, and `refer` makes the text for each new node.
+    A node whose name is empty or taken is named by `prefix` and a number.
     """
     names: dict[Node, str] = {}
     taken: set[str] = set()
@@ -284,7 +299,11 @@ def _write(
 
 
 def replace_in(function: FunctionDef, old: Any, body: Callable[..., Node]) -> None:
-    """Put what `body` makes of a node's inputs in the place of that node, under its name."""
+    """Replaces the NodeDef `old` in a function by the nodes that `body` builds.
+
+    `body` is called with a node for each of the old one's inputs. Its result takes over the old
+    name and control inputs, so the rest of the function needs no change.
+    """
     references = {Node(_ARGUMENT): name for name in old.input if not name.startswith("^")}
     controls, name = [name for name in old.input if name.startswith("^")], old.name
     nodes = walk(body(*references))
@@ -297,7 +316,11 @@ def replace_in(function: FunctionDef, old: Any, body: Callable[..., Node]) -> No
 def add_to(
     function: FunctionDef, names: Sequence[str], body: Callable[..., Node]
 ) -> tuple[str, list[FunctionDef]]:
-    """Add what `body` makes of these tensors. Returns its result's name, and its functions."""
+    """Adds to a function the nodes that `body` builds from the tensors with these `names`.
+
+    Returns the text by which the function can refer to `body`'s result, and the new graph functions
+    that the added nodes call.
+    """
     references = {Node(_ARGUMENT): name for name in names}
     nodes = walk(body(*references))
     _write(nodes, function.node_def, references, function_output, f"dsrun{len(function.node_def)}")
@@ -305,7 +328,11 @@ def add_to(
 
 
 class Function:
-    """A graph function, made by calling `body` with one node for each argument."""
+    """A graph function, made by calling `body` with one node for each argument.
+
+    It is named by a digest of its content, so equal functions share a name. `definitions` has the
+    FunctionDefs of the new functions that it calls, and last its own.
+    """
 
     def __init__(
         self,

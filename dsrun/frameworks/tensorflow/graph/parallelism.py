@@ -9,21 +9,28 @@ import tensorflow as tf
 from dsrun.frameworks.tensorflow.graph.nodes import GraphDef, const, node_lists
 from dsrun.frameworks.tensorflow.private import op_definition
 
-# What runs each parallel stage in its reader's thread, and how many of the last inputs that lacks.
+# For each parallel operation: its sequential form, and the slice of inputs that only the parallel
+# one takes, such as num_parallel_calls.
 _SEQUENTIAL = {
     "ParallelMapDatasetV2": ("MapDataset", slice(-1, None)),
     "ParallelInterleaveDatasetV4": ("InterleaveDataset", slice(-3, None)),
     "ParallelBatchDataset": ("BatchDatasetV2", slice(2, 3)),
 }
 
+# Where this is false, graphs need `stop_looking_ahead`.
 IS_LOOK_AHEAD_SAFE = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 16)
 
 _NONE = "dsrun_no_look_ahead"
-_AFTER_CAPTURED = 4  # The place of prefetch_input_elements, past what the function captures.
+# The index of a parallel interleave's input prefetch_input_elements, if its function captures
+# nothing. Captured tensors come before that input.
+_AFTER_CAPTURED = 4
 
 
 def make_sequential(graph: GraphDef) -> None:
-    """Makes every stage run in its reader's thread, one element at a time."""
+    """Makes maps, interleaves and batches work on one element at a time, without threads.
+
+    Each then runs in the thread that asks for its next element. A prefetch gets a buffer of 0.
+    """
     for nodes, refer in node_lists(graph):
         for node in list(nodes):
             if node.op in _SEQUENTIAL:

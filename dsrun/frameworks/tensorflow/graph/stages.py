@@ -2,11 +2,12 @@
 
 Each function returns a new `Node`, and runs nothing. Most mirror a method of tf.data.Dataset. Where
 one takes a `body`, that is called once, with a node for each component of an element and then for
-each `captured` tensor, and what it returns becomes a graph function.
+each `captured` tensor, and what it returns becomes a graph function. `specs` are the types and
+shapes of an element's components.
 
-Besides single stages, they make datasets that are built anew for each of a series of numbers
-(`for_each`), and the stages through which a trainer's graph takes elements from Python (`arrivals`,
-whose callbacks are in trainer.common.passes).
+Two of the builders have no counterpart there. `for_each` makes a dataset that is built anew for
+each of a series of numbers. `arrivals` makes the dataset through which the trainer's graph takes
+the workers' elements from Python code (see trainer.common.passes).
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ ENDLESS = 2**63 - 1
 Body = Callable[..., Sequence[Node]]
 Captured = Sequence[tuple[Node, tf.DType]]
 
+# The names under which the trainer registers the two Python callbacks of `arrivals`.
 OPEN, NEXT = "dsrun_open", "dsrun_next"
 
 
@@ -47,7 +49,7 @@ def counting(stop: int, first: Node | int = 0) -> Node:
 
 
 def computed(op: str, *operands: Node | int) -> Node:
-    """Arithmetic on int64."""
+    """The operation `op`, such as "AddV2", on int64 operands."""
     return make(op, *map(_number, operands), T=tf.int64)
 
 
@@ -122,6 +124,7 @@ def size_of(tensor: Node, dtype: tf.DType) -> Node:
 
 
 def row_of(tensor: Node, dtype: tf.DType, row: Node) -> Node:
+    """A node for `tensor[row]`."""
     return make("GatherV2", tensor, row, const(0), Tparams=dtype, Tindices=tf.int64, Taxis=tf.int64)
 
 
@@ -131,7 +134,7 @@ def held(parts: Sequence[Node], types: Sequence[tf.DType]) -> Node:
 
 
 def taken_out(holder: Node, types: Sequence[tf.DType]) -> list[Node]:
-    """The reverse of `held`."""
+    """The tensors that a scalar made by `held` refers to."""
     values = make("OptionalGetValue", holder, **signature([tf.TensorSpec(None, t) for t in types]))
     return values.outputs(len(types))
 
@@ -139,7 +142,7 @@ def taken_out(holder: Node, types: Sequence[tf.DType]) -> list[Node]:
 def callback(
     token: str, arguments: Sequence[tuple[Node, tf.DType]], results: Sequence[tf.DType]
 ) -> Node:
-    """A call of the Python function that the running process has under `token`."""
+    """A call of the Python function that the running process has registered as `token`."""
     nodes = [node for node, _ in arguments]
     return make("PyFunc", *nodes, token=token, Tin=[t for _, t in arguments], Tout=list(results))
 
@@ -155,7 +158,7 @@ def after(effect: Node, tensor: Node, dtype: tf.DType) -> Node:
 
 
 def or_else(condition: Node, body: Callable[..., Node], arguments: Captured) -> Node:
-    """True if the condition is. Only otherwise does `body` run, and give the answer."""
+    """A node for `condition or body(*arguments)`. `body` runs only if the condition is false."""
     types = [dtype for _, dtype in arguments]
     return make(
         "If",
@@ -180,10 +183,13 @@ def with_function(
 
 
 def mapped(source: Node, specs: Specs, body: Body, captured: Captured = ()) -> Node:
-    """A map that runs in the thread that reads it, so a body that blocks starves no pool."""
+    """A map that runs in the thread which reads it.
+
+    So a `body` that blocks, as a Python callback may, holds up none of TensorFlow's pooled threads.
+    """
     node = with_function("MapDataset", "f", source, types_of(specs), body, captured)
     if any(attr.name == "force_synchronous" for attr in op_definition("MapDataset").attr):
-        node = node.with_attrs(force_synchronous=True)  # Or the optimizer gives it a thread.
+        node = node.with_attrs(force_synchronous=True)  # Keeps the optimizer from adding threads.
     return node.with_attrs(
         use_inter_op_parallelism=False, preserve_cardinality=True, **signature(specs)
     )
@@ -200,7 +206,11 @@ def taken_while(source: Node, body: Body, captured: Captured = ()) -> Node:
 
 
 def once_for_each(source: Node, dataset: Node) -> Node:
-    """All of `dataset`, once for each element of `source`. TensorFlow won't optimize `dataset`."""
+    """All of `dataset`, once for each element of `source`.
+
+    It is a flat_map whose function captures `dataset`, and TensorFlow does not optimize a captured
+    dataset.
+    """
     return flat_mapped(source, dataset.specs, lambda *a: a[-1], [(dataset, tf.variant)])
 
 
@@ -215,7 +225,11 @@ def flat_mapped(
 
 
 def if_any(source: Node, dataset: Node) -> Node:
-    """All of `dataset` if `source` has an element. Otherwise it is never read."""
+    """All of `dataset` if `source` has an element. Otherwise it is never read.
+
+    It is a choose_from_datasets with one choice. Its selector is an endless series of zeros if
+    `source` has an element, and is empty otherwise.
+    """
     zeros = endlessly(counting(1))
     choice = make("DirectedInterleaveDataset", once_for_each(source, zeros), dataset, N=1)
     return choice.with_attrs(stop_on_empty_dataset=True, **signature(dataset.specs))
@@ -256,6 +270,7 @@ def for_each(numbers: Node, body: Callable[[Node], Node]) -> Node:
     captured, so they are built once.
     """
     number = make("Placeholder", dtype=tf.int64)
+    # `inside` collects the nodes that depend on the number, inputs first.
     result, inside = body(number), {number: None}
     for node in walk(result):
         if any(other in inside for other in node.inputs):
@@ -266,6 +281,7 @@ def for_each(numbers: Node, body: Callable[[Node], Node]) -> Node:
     captured = [node for node in used if not _is_copied(node)]
 
     def build(*arguments: Node) -> Node:
+        """Builds those nodes again, on the function's arguments."""
         moved = dict(zip([number, *captured], arguments))
         moved |= {node: _moved(node, ()) for node in used if _is_copied(node)}
         for node in list(inside)[1:]:
@@ -283,9 +299,11 @@ def _moved(node: Node, inputs: tuple[Node, ...]) -> Node:
 
 
 def _is_copied(node: Node) -> bool:
-    """Whether a node that does not depend on the number goes into the function all the same.
+    """Whether `for_each` copies a node into its function, instead of capturing it.
 
-    Small constants do, unless dsrun has named them: those are set later, outside of functions.
+    It copies scalar int64 and bool constants, and the placeholder for a shuffle's seed generator.
+    Constants that dsrun has named are captured, since they get their values later, and `set_values`
+    does not look inside functions.
     """
     if node.op != "Const":
         return node.op == "DummySeedGenerator"
@@ -302,9 +320,11 @@ def type_of(node: Node) -> tf.DType:
 class Decoding(Protocol):
     """How the arrays that a Python reader gives become a dataset's elements. See graph.transfer."""
 
+    # The types of the arrays that the reader gives in one call.
     @property
     def carriers(self) -> list[tf.DType]: ...
 
+    # Turns a dataset of such arrays into the dataset of the elements. `finish` is as in `arrivals`.
     def receiving(self, carried: Node, finish: Callable[[Node], Node], /) -> Node: ...
 
 
@@ -313,9 +333,12 @@ def arrivals(
 ) -> Node:
     """A dataset whose elements come from a Python reader in the trainer.
 
-    `feed` is the number of the object that opens such readers. Each iterator calls OPEN once, and
-    then NEXT again and again. An answer has two flags, for whether the pass goes on and whether it
-    holds data, and then the arrays. `finish` adds stages that change no element.
+    `feed` is the number under which the trainer has registered an object that opens such readers.
+    Each iterator calls OPEN once, which returns the number of a new reader, and then NEXT with that
+    number again and again. NEXT returns two flags and then the arrays. The dataset ends when the
+    first flag is false, and an answer whose second flag is false has no data and is skipped.
+
+    `finish` lets the caller add stages that change no element, such as a prefetch.
     """
     captured = [(feed, tf.int64)]
 

@@ -22,7 +22,7 @@ def is_plain(dtype: tf.DType) -> bool:
 
 
 def is_seen(dtype: tf.DType) -> bool:
-    """Whether a Python callback can be given a tensor of this type."""
+    """Whether a tensor of this type can be passed to a Python callback as an argument."""
     return dtype == tf.string or (is_plain(dtype) and dtype != tf.bfloat16)
 
 
@@ -51,10 +51,10 @@ def _bits(quantized: tf.DType) -> tf.DType:
 
 
 def restored(carried: Node, dtype: tf.DType) -> Node:
-    """The tensor that a callback has returned as its `carrier` type."""
+    """Turns what a callback has returned, as the `carrier` type, into a tensor of `dtype`."""
     return carried if is_plain(dtype) else make("ParseTensor", carried, out_type=dtype)
 
 
 def boxed(data: bytes) -> np.ndarray:
-    """Bytes as a scalar. NumPy's own string type would cut off trailing zero bytes."""
+    """Bytes as a scalar array of objects. NumPy's string type would cut off trailing zeros."""
     return np.array(data, dtype=object)
