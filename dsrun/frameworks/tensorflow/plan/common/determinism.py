@@ -1,9 +1,14 @@
 """Tells what is fixed about a pipeline's elements and their order.
 
-The first part finds which order the program has asked for, and whether its shuffles have seeds. The
-second tells whether a second reading gives the same elements in the same order, which recovery
-without loss or duplicates rests on. An *expansion* is a flat_map or an interleave, and its *base*
-is the dataset that its function makes, before any maps, filters and shuffles.
+Some functions here find which order the program has asked for, and whether its shuffles have seeds.
+The others (`why_base_may_differ`, `why_steps_may_differ`) tell whether a second reading gives the
+same examples in the same order. Recovery from a fault rests on that, since it knows the examples
+that were delivered only by their positions.
+
+An *expansion* is a flat_map or an interleave. Its *base* is the dataset that its function makes,
+before any final maps, filters and shuffles. In `flat_map(lambda name:
+TFRecordDataset(name).map(parse))` that is the TFRecordDataset. A `Node` is an operation of the
+pipeline itself, and a NodeDef is one inside a graph function.
 """
 
 from __future__ import annotations
@@ -33,10 +38,12 @@ from dsrun.frameworks.tensorflow.plan.common.operations import (
 )
 from dsrun.frameworks.tensorflow.private import FunctionDef
 
-# With these, where an element goes depends on its value.
+# With these kinds, such as a filter, an element's value decides whether and where it comes out.
 _BY_VALUE = (Kind.ELEMENTWISE, Kind.ORDERED, Kind.REGROUP, Kind.CHOOSE, Kind.IGNORE_ERRORS)
+# How the names of tf.random.Generator's operations begin.
 _DRAWS_FROM_A_VARIABLE = ("RngReadAndSkip", "StatefulUniform", "StatefulStandardNormal")
 
+# The operations that may follow a base, without the "Dataset" in their names.
 _AFTER_BASE = ("Map", "ParallelMap", "Filter", "Shuffle", "Prefetch", "IgnoreErrors", "Options")
 
 
@@ -57,7 +64,7 @@ def demanded_order(dataset: tf.data.Dataset) -> Order | None:
 
 
 def why_order_is_free(dataset: tf.data.Dataset, root: Node, functions: Functions) -> str:
-    """How the program has allowed another order. Empty if it has not."""
+    """How the program has allowed elements to come out of order. Empty if it has not."""
     for node in walk(root):
         attrs = [node.attrs, *(i.attr for f in functions.reached(node) for i in f.node_def)]
         if any("deterministic" in a and a["deterministic"].s == b"false" for a in attrs):
@@ -66,7 +73,10 @@ def why_order_is_free(dataset: tf.data.Dataset, root: Node, functions: Functions
 
 
 def has_fixed_order(root: Node, frozen: set[str], functions: Functions) -> bool:
-    """Whether each pass has one order. `frozen` names the nodes whose first one a cache keeps."""
+    """Whether every pass over the pipeline gives its elements in the same order.
+
+    `frozen` names the nodes before a cache. They don't count, as the cache keeps their first order.
+    """
     return not any(
         seeds.changes_each_time(node) or _has_unseeded_order(node, functions)
         for node in walk(root)
@@ -84,6 +94,7 @@ def has_a_seed(root: Node, functions: Functions) -> bool:
 
 
 def _is_given_a_seed(node: Node) -> bool:
+    """Whether a shuffle or Dataset.random has a seed. TensorFlow writes (0, 0) for none."""
     first = seeds.first_seed_input(node)
     return bool(argument(node, first) or argument(node, first + 1))
 
@@ -101,11 +112,15 @@ def _has_unseeded_order(node: Node, functions: Functions) -> bool:
 
 
 def unseeded_orders(function: FunctionDef) -> list[tuple[Any, int]]:
-    """The shuffles in a function that have no seed, each with the place of its first seed input."""
+    """The shuffles and Dataset.random calls in a function that have no seed.
+
+    Each is a NodeDef, and comes with the index of the first of its two seed inputs.
+    """
     by_name = {node.name: node for node in function.node_def}
     found: list[tuple[Any, int]] = []
     for node in function.node_def:
         first = seeds.FIRST_SEED_INPUT.get(stem(node.op) or "")
+        # ShuffleDatasetV2 has no seed inputs.
         if first is not None and node.op != "ShuffleDatasetV2":
             given = [by_name.get(name.partition(":")[0]) for name in node.input[first : first + 2]]
             if all(constant_value(seed) == 0 for seed in given):
@@ -119,10 +134,15 @@ def has_random_op(ops: Iterable[str]) -> bool:
 
 
 def why_base_may_differ(expansion: Node, function: FunctionDef, functions: Functions) -> str:
-    """Why what an expansion makes of an input may differ the next time. Empty if it can't."""
+    """Why an expansion's base may give other examples for the same input. Empty if it can't.
+
+    `function` is the expansion's own. The datasets that it captures, or is given as elements, count
+    as part of the base.
+    """
     later = {node.name for node in after_base(function)}
     own = [node for node in function.node_def if node.name not in later]
     given = sources_of(expansion)[1:]
+    # The input's elements may be datasets, from a list of those or from a map that makes them.
     if any(spec.dtype == tf.variant for spec in expansion.inputs[0].specs):
         listed = listed_datasets(expansion.inputs[0])
         if any(map(seeds.changes_each_time, walk(*listed))):
@@ -138,6 +158,9 @@ def why_steps_may_differ(nodes: list[Any], functions: Functions) -> str:
     """Why these Nodes or NodeDefs may give other examples the next time. Empty if they can't.
 
     An example with other random values, as from an augmentation, counts as the same one.
+
+    So `map(augment)` alone passes. `map(augment).filter(f)` does not, since the random values may
+    then decide which examples come out.
     """
     reached = [function for node in nodes for function in functions.reached(node)]
     ops = {node.op for node in nodes} | {n.op for function in reached for n in function.node_def}
@@ -147,6 +170,8 @@ def why_steps_may_differ(nodes: list[Any], functions: Functions) -> str:
         return f"{public_name(unknown[0])} is not known to give the same elements twice"
     if any(map(unseeded_orders, reached)) or "RandomShuffle" in ops:
         return "a shuffle without a seed comes before an operation that goes by position"
+    # A draw outside of a map, as in a filter's predicate, may always decide what comes out. A draw
+    # in a map can only do so if some operation goes by the values.
     others = [node for node in nodes if kind_of(node.op) is not Kind.MAP]
     direct = {op for node in others for op in (node.op, *functions.ops(node))}
     goes_by_value = "UnbatchDataset" in ops or any(kind_of(op) in _BY_VALUE for op in ops)
@@ -156,7 +181,12 @@ def why_steps_may_differ(nodes: list[Any], functions: Functions) -> str:
 
 
 def after_base(function: FunctionDef) -> list[Any]:
-    """The NodeDefs that an expansion's function applies to its base, the last one first."""
+    """The NodeDefs that an expansion's function applies to its base, the last one first.
+
+    It walks back from the function's result, over Identity and the operations of _AFTER_BASE. It
+    stops at a dataset that is used twice, and at a map without preserve_cardinality, which may end
+    its dataset early.
+    """
     by_name = {node.name: node for node in function.node_def}
     used = [name for node in function.node_def for name in node.input if name[0] != "^"]
     uses = collections.Counter(name.partition(":")[0] for name in [*used, *function.ret.values()])

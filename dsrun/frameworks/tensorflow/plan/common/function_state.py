@@ -1,11 +1,13 @@
-"""State in a pipeline's graph functions: variables, mutable tables and random generators.
+"""Handles the state in a pipeline's graph functions: variables, tables and random generators.
 
-TensorFlow writes a *copy* of each variable and table into a dataset's graph, so every worker gets
-its own in every epoch. Steps that run in the trainer get the *original* back, and the workers of an
-ordered stream get a new copy whenever the original has changed.
+TensorFlow writes a *copy* of each variable and table into a dataset's graph: a new handle, an
+operation that fills it with the present value, and an Identity that passes the handle on. So every
+worker gets its own in every epoch. Steps that run in the trainer get the *original* back. The
+workers of an *ordered* stream, which is one that keeps the order of a local run, get a new copy
+whenever the original has changed. A *generator* here is a random one, not a from_generator.
 
-The last part pins down what else would differ between workers: the seeds of random operations, and
-the order of parallel stages.
+The functions from `unseed_random_ops` on settle two more things that depend on who runs a graph:
+the seeds of random operations, and the order in which parallel stages give their elements.
 """
 
 from __future__ import annotations
@@ -43,11 +45,12 @@ from dsrun.frameworks.tensorflow.plan.common.operations import (
     stem,
 )
 
+# The operations that give a copy its value. Their first input is the handle, and the rest is data.
 _FILLS = ("AssignVariableOp", "LookupTableImportV2")
 
 
 def writes(node: Node, functions: Functions) -> bool:
-    """Whether it changes a variable or a table, other than by drawing random numbers."""
+    """Whether the node changes a variable or a table, other than by drawing random numbers."""
     return len(functions.written_resources(node)) > len(_generators_of(node, functions))
 
 
@@ -97,7 +100,11 @@ def originals(dataset: tf.data.Dataset, root: Node) -> dict[str, tf.Tensor]:
 
 
 def _captures(node: Node) -> Iterator[tuple[str, tuple[Node, ...]]]:
-    """Each of a node's functions, with the inputs that it captures."""
+    """Each of a node's functions, with the inputs that it captures.
+
+    An operation's definition lists its functions and their lists of captured arguments in the same
+    order, as group_by_window does with three of each.
+    """
     definition, start = private.op_definition(node.op), 0
     functions = (attr.name for attr in definition.attr if attr.type == "func")
     for declared in definition.input_arg:
@@ -120,7 +127,10 @@ def with_originals(root: Node, handles: Mapping[str, tf.Tensor]) -> Node:
 
 
 def holder_of(handles: list[tf.Tensor]) -> tf.data.Dataset:
-    """A small dataset whose graph has copies of these, and nothing else."""
+    """An empty dataset whose graph has copies of these variables and tables, and no other data.
+
+    `resource_digest` of it tells whether they have changed, without serializing the pipeline.
+    """
 
     @tf.autograph.experimental.do_not_convert
     def capture(number: tf.Tensor) -> tf.Tensor:
@@ -144,14 +154,18 @@ def generators_in(root: Node, functions: Functions) -> list[Node]:
 
 
 def _generators_of(node: Node, functions: Functions) -> list[Node]:
-    """The variables of tf.random.Generator and of Keras's seeds that a node draws from."""
+    """The variables of tf.random.Generator and of Keras's seeds that a node draws from.
+
+    Nothing in a graph marks those. So a variable counts as one if it looks like one, and the node
+    both changes it and runs a random operation.
+    """
     written = functions.written_resources(node)
     is_random = written and any("Random" in op or "Rng" in op for op in functions.ops(node))
     return list(filter(_holds_a_seed, written)) if is_random else []
 
 
 def _holds_a_seed(handle: Node) -> bool:
-    """Whether a variable has the type and the shape of a random generator's state."""
+    """Whether a variable looks like a random generator's state, which is two or three integers."""
     if handle.op != "VarHandleOp":
         return False
     shape = tf.TensorShape(handle.attrs["shape"].shape)
@@ -180,7 +194,7 @@ def generator_states(root: Node, functions: Functions) -> list[list[int]]:
 
 
 def unseed_random_ops(graph: GraphDef) -> None:
-    """Clears the seeds of the random operations in the graph's functions.
+    """Clears the seeds of the random operations in the graph's functions, in place.
 
     With a seed, every worker would apply the same augmentations, and again in each epoch.
     """
@@ -191,7 +205,7 @@ def unseed_random_ops(graph: GraphDef) -> None:
 
 
 def fix_order(graph: GraphDef) -> None:
-    """Make parallel stages give the same order on every worker, whatever its number of cores."""
+    """Makes parallel stages give the same order on every worker, whatever its number of cores."""
     for nodes, _ in node_lists(graph):
         _fix_order(nodes)
 
@@ -204,7 +218,11 @@ def fix_inner_order(graph: GraphDef) -> None:
 
 
 def _fix_order(nodes: Any) -> None:
-    """Makes these NodeDefs deterministic, and writes this host's automatic cycle lengths in."""
+    """Makes these NodeDefs deterministic, in place.
+
+    An interleave's order also depends on its cycle length, which by default follows the number of
+    cores. Such a default is replaced by the value that it has on this host.
+    """
     by_name = {node.name: node for node in nodes}
     for node in nodes:
         attrs = (
@@ -216,12 +234,16 @@ def _fix_order(nodes: Any) -> None:
             node.attr["sloppy"].b = False
         if inputs := _automatic_inputs(node, by_name):
             is_parallel = stem(node.op) == "ParallelInterleave"
+            # The last input is num_parallel_calls. Without it, only the cores limit the cycle.
             calls = constant_value(inputs[-1]) if is_parallel else math.inf
             inputs[0].attr["value"].CopyFrom(const(_automatic_cycle(calls)).attrs["value"])
 
 
 def _automatic_inputs(node: Any, by_name: dict[str, Any]) -> list[Any]:
-    """An interleave's inputs from its cycle length on, if that is left to TensorFlow."""
+    """The NodeDefs of an interleave's inputs from its cycle length on, if that is AUTOTUNE.
+
+    For any other node the list is empty.
+    """
     if stem(node.op) not in ("Interleave", "ParallelInterleave"):
         return []
     inputs = [by_name.get(n.partition(":")[0]) for n in node.input if not n.startswith("^")]
@@ -230,7 +252,12 @@ def _automatic_inputs(node: Any, by_name: dict[str, Any]) -> list[Any]:
 
 
 def order_settings(roots: Sequence[Node], library: Library) -> list[int]:
-    """The shuffle buffers and cycle lengths, which decide the order but not the fingerprint."""
+    """The shuffles' buffer sizes and the interleaves' cycle lengths.
+
+    They decide the order of the elements, but the pipeline's fingerprint leaves them out, so a
+    saved position records them apart. If an interleave inside a function leaves its cycle length to
+    TensorFlow, this host's default is appended.
+    """
     buffers = [argument(node, 1) for node in walk(*roots) if stem(node.op) == "Shuffle"]
     cycles = [length for root in roots for length in cycle_lengths(root)]
     for function in library.values():
@@ -247,7 +274,10 @@ def cycle_lengths(root: Node) -> list[int]:
 
 
 def _automatic_cycle(calls: float | None) -> int:
-    """The cycle length that TensorFlow would pick on this host."""
+    """The cycle length that TensorFlow would pick on this host.
+
+    `calls` is num_parallel_calls. It is negative for AUTOTUNE, and None where it is not known.
+    """
     if calls is not None and calls > 0:
         return int(min(calls, len(os.sched_getaffinity(0))))
     # Outside a function, TensorFlow writes its choice into the graph.

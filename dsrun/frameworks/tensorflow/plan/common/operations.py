@@ -3,6 +3,10 @@
 Each tf.data operation has a `Kind`, which is UNKNOWN if it is not listed here. `Functions` answers
 for the graph functions of steps such as map and filter, as far as their operations tell.
 `op_modules` finds the modules that define operations which are not TensorFlow's own.
+
+A `Node` is an operation of the pipeline itself, and a NodeDef is one inside a graph function. A
+pipeline is *divided* where each worker runs it on its own share of the data. A *resource* is a
+variable or a table, and a function *captures* the outer tensors and datasets that it uses.
 """
 
 from __future__ import annotations
@@ -46,7 +50,7 @@ _PUBLIC_NAMES = {
 PYTHON_CALLS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 GENERATOR = "GeneratorDataset"
 
-# Marked stateful, and yet they give the same result on every worker.
+# TensorFlow marks these as stateful, and yet they give the same result on every worker.
 _HARMLESS = frozenset({
     "Assert", "Print", "PrintV2", "CheckNumerics", "CheckNumericsV2", "StatefulPartitionedCall",
     "If", "While", "Case", "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape",
@@ -55,13 +59,15 @@ _HARMLESS = frozenset({
     "AnonymousIteratorV3", "MakeIterator", "IteratorGetNext", "IteratorGetNextSync",
     "IteratorGetNextAsOptional",
 })  # fmt: skip
+# How the names of the operations that change a variable or a table begin.
 _WRITES = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "RngReadAndSkip", "RngSkip",
            "StatefulUniform", "StatefulStandardNormal", "StatefulTruncatedNormal",
            "StatefulRandomBinomial", "LookupTableInsert", "LookupTableRemove")  # fmt: skip
-# Right where one worker runs them for an element, wrong where all workers do.
+# How the names begin of operations that have side effects, or whose results may differ from run to
+# run. One worker may run them for an element, but not all workers for the same element.
 _UNREPEATABLE = ("Shuffle", "RandomDataset", "Cache", "Timestamp", "WriteFile", *_WRITES,
                  *PYTHON_CALLS)  # fmt: skip
-# Cheap enough that every worker can run them for every element.
+# These are cheap enough that every worker can run them for every element. All others are "costly".
 _LIGHT = frozenset({
     "Const", "Identity", "IdentityN", "NoOp", "Reshape", "StridedSlice", "Pack", "Unpack", "Shape",
     "Size", "Squeeze", "ExpandDims", "Cast", "AddV2", "Sub", "Mul", "FloorDiv", "FloorMod", "Less",
@@ -128,7 +134,8 @@ def stem(op: str) -> str | None:
 
 
 def kind_of(op: str) -> Kind:
-    if op == "ShuffleDatasetV2":  # It has no seeds that could be set.
+    """The kind of a dataset operation, given by its full name, such as "BatchDatasetV2"."""
+    if op == "ShuffleDatasetV2":  # It has no seed inputs, so workers can't be made to agree.
         return Kind.UNKNOWN
     return _KINDS.get(stem(op) or "", Kind.UNKNOWN)
 
@@ -143,7 +150,10 @@ def is_a(node: Node, *stems: str) -> bool:
 
 
 def sources_of(node: Node) -> list[Node]:
-    """The datasets that a node reads, those that it captures or holds as elements included."""
+    """The datasets that a node reads, those that it captures or holds as elements included.
+
+    A list of datasets, as in `from_tensor_slices([first, second])`, is a Pack node in the graph.
+    """
     found = []
     for other in node.inputs:
         found += sources_of(other) if other.op == "Pack" else [other]
@@ -157,7 +167,10 @@ def listed_datasets(root: Node) -> list[Node]:
 
 
 def has_function(node: Node) -> bool:
-    """Whether the operation calls one function, whose captured inputs follow its own source."""
+    """Whether the operation calls one function, as map and filter do.
+
+    Its inputs are then its dataset, the tensors that the function captures, and any settings.
+    """
     return "Targuments" in node.attrs
 
 
@@ -198,7 +211,7 @@ def named_in(attrs: Mapping[str, AttrValue]) -> Iterator[str]:
 
 
 def constant_value(node: Any) -> int | None:
-    """The value of a NodeDef, if it is a constant."""
+    """The value of a NodeDef that is an integer constant. None if it is no constant, or None."""
     is_constant = node is not None and node.op == "Const"
     return int(tf.make_ndarray(node.attr["value"].tensor)) if is_constant else None
 
@@ -215,7 +228,7 @@ def _is_unrepeatable(op: str) -> bool:
 
 
 def is_from_a_library(op: str) -> bool:
-    """Whether the operation is not TensorFlow's own, as those of tensorflow_text are not."""
+    """Whether the operation comes from an add-on library, such as tensorflow_text."""
     return not (op.startswith("_") or hasattr(tf.raw_ops, op))
 
 
@@ -237,8 +250,9 @@ class Functions:
     """Answers questions about the functions in one graph's library."""
 
     def __init__(self, library: Library) -> None:
+        """`library` has the graph's FunctionDefs, by their names."""
         self.library = library
-        self._bodies: dict[str, list[Any]] = {}
+        self._bodies: dict[str, list[Any]] = {}  # For each function: itself and all that it calls.
 
     def named(self, name: str) -> Any:
         """The FunctionDef of this name."""
@@ -272,7 +286,11 @@ class Functions:
         return is_a(node, "IgnoreErrors") or "IgnoreErrorsDataset" in self.ops(node)
 
     def unknown_op(self, node: Node) -> str | None:
-        """An operation in the node's functions whose effect on other elements is not known."""
+        """An operation in the node's functions whose effect on other elements is not known.
+
+        That is a dataset operation of kind UNKNOWN, or a stateful operation that no list or rule of
+        this module covers. The result is None if there is none.
+        """
         for op in sorted(self.ops(node)):
             if stem(op):
                 if kind_of(op) is Kind.UNKNOWN:
@@ -292,7 +310,10 @@ class Functions:
         return GENERATOR if GENERATOR in ops else min(filter(_is_unrepeatable, ops), default=None)
 
     def may_vary(self, node: Node) -> bool:
-        """Whether a second run may give other elements. stateful=False promises that it won't."""
+        """Whether a second run of the node's functions may give other elements.
+
+        A tf.numpy_function with stateful=False, which is a PyFuncStateless, promises that it won't.
+        """
         return any(map(_is_unrepeatable, self.ops(node) - {"PyFuncStateless"}))
 
     def is_generator(self, node: Node) -> bool:
@@ -333,7 +354,10 @@ class Functions:
         return given == [argument.name for argument in function.signature.input_arg]
 
     def only_batch(self, name: str) -> bool:
-        """Whether all that a function does to its dataset is to batch it."""
+        """Whether a group_by_window's reduce function does nothing to its window but batch it.
+
+        The window is the function's second argument. A call of another function counts as more.
+        """
         function = self.library[name]
         stages = [
             (kind_of(inner.op), *inner.input[:1])
@@ -361,11 +385,16 @@ class Functions:
         return [handles[index] for index in self._written(node, len(handles))]
 
     def _written(self, caller: Any, passed: int) -> set[int]:
-        """Which of the resources that a caller passes are changed, by their order."""
+        """Which resources the functions of `caller`, a Node or a NodeDef, may change.
+
+        The caller has `passed` resources among its inputs, and the result has indices into those.
+        Where it can't be told which one is changed, all count as changed.
+        """
         written: set[int] = set()
         for name in self._callees(caller):
             function = self.library[name]
             handles = [a.name for a in function.signature.input_arg if a.type == tf.resource]
+            # Maps each tensor that is a resource to its index. An Identity of one is the same one.
             order = {handle: index for index, handle in enumerate(handles)}
             for inner in function.node_def:
                 if inner.op == "Identity" and inner.input[0] in order:
@@ -374,9 +403,11 @@ class Functions:
             for inner in function.node_def:
                 given = [order[name] for name in inner.input if name in order]
                 if inner.op.startswith(_WRITES):
+                    # It writes to its first resource. If that was not traced, it may be any.
                     changed |= set(given[:1] or range(len(handles)))
                 changed |= {given[index] for index in self._written(inner, len(given))}
-            # Where an operation has several functions, each takes only some of the resources.
+            # Where an operation has several functions, each takes only some of the resources. The
+            # function's indices are then not the caller's.
             written |= changed if len(handles) == passed or not changed else set(range(passed))
         return written
 
@@ -391,7 +422,8 @@ def _resource(node: Node) -> Node | None:
 def op_modules(root: Node, library: Library) -> dict[str, str]:
     """Maps each operation that is not TensorFlow's own to a module whose import loads it.
 
-    That is an installed module, or "" if none is found.
+    Workers import those modules before they run the graph. The user's own modules don't count, and
+    the name is "" if no installed one is found.
     """
     ops = {node.op for node in walk(root)}
     ops |= {node.op for function in library.values() for node in function.node_def}

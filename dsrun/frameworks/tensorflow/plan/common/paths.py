@@ -1,7 +1,9 @@
-"""The files that a pipeline reads: which ones, how large they are, and what relative names mean.
+"""Finds the files that a pipeline reads, measures them, and fixes what relative names mean.
 
-A *reader* here is a step, such as an interleave, whose function opens the files that its input
-lists.
+A graph does not say which of its strings are paths, so much of this works on the strings in its
+constants, and on whether the trainer finds files of those names. An argument called `reader` is a
+step, such as an interleave, whose function opens the files that its input lists. `anchor` rewrites
+a graph so that workers, whatever their working directory, open the files that the trainer would.
 """
 
 from __future__ import annotations
@@ -29,28 +31,34 @@ from dsrun.frameworks.tensorflow.plan.common.operations import Functions, is_a
 
 log = logging.getLogger("dsrun")
 
-# For each operation, the input that is a path.
+# The operations that read files, each with the index of the input that holds the path.
 READERS = {"InitializeTableFromTextFileV2": 1} | dict.fromkeys([
     "TFRecordDataset", "TFRecordDatasetV2", "TextLineDataset", "CSVDataset", "CSVDatasetV2",
     "LoadDataset", "FixedLengthRecordDataset", "FixedLengthRecordDatasetV2", "ReadFile",
     "MatchingFiles", "MatchingFilesDataset", "SnapshotChunkDataset", "ListSnapshotChunksDataset",
 ], 0)  # fmt: skip
+# The same for all operations that take a path, including those that write.
 _PATH_INPUTS = {
     **READERS,
     **dict.fromkeys(["CacheDataset", "CacheDatasetV2", "SnapshotDatasetV2", "SqlDataset"], 1),
     "WriteFile": 0,
 }
-_NOT_RELATIVE = r"|/\C*|[a-zA-Z][a-zA-Z0-9+.-]*://\C*"  # Empty means "in memory" to a cache.
+# Matches an empty string (which means "in memory" to a cache), an absolute path or a URL. This is
+# RE2's syntax, in which \C is any byte.
+_NOT_RELATIVE = r"|/\C*|[a-zA-Z][a-zA-Z0-9+.-]*://\C*"
 _GLOB = re.compile(rb"[*?[\\]")
-# Spellings of the root, the patterns that don't get each, and what takes its place in the results.
-# TensorFlow puts "./" before the matches of a pattern whose first name has a wildcard.
+# A *mark* is an odd spelling of "/". `_anchor` begins the folder with one when it puts that before
+# a glob pattern, so it can later tell which of the matches must lose the folder again. Each row has
+# a mark, the patterns that don't get it, and what replaces mark and folder in a match. The first
+# row is for a pattern whose first name has a wildcard, such as "*.txt", since TensorFlow puts "./"
+# before the matches of those. The second is for all other relative patterns.
 _MARKS = (
     ("/.././../", r"[^*?[\\]*(/\C*)?", "./"),
     ("/./.././", _NOT_RELATIVE, ""),
 )
 _LONGEST_PATH = 4096
-_CHECKED_PER_LIST = 64
-_MOST_MEASURED = 1024
+_CHECKED_PER_LIST = 64  # About how many names `sample` takes from each list.
+_MOST_MEASURED = 1024  # About how many files are asked for their size, at most.
 
 
 def reads_files(node: Node, functions: Functions) -> bool:
@@ -73,7 +81,10 @@ def _size(path: bytes) -> int | None:
 
 
 def are_smaller(reader: Node, limit_bytes: int) -> bool:
-    """Whether the reader's input lists files that together stay under the limit."""
+    """Whether the reader's input lists files that together stay under the limit.
+
+    A list that is too long to measure in full counts as too large.
+    """
     return len(_listed_names(reader)) <= _MOST_MEASURED and listed_bytes(reader) < limit_bytes
 
 
@@ -92,7 +103,11 @@ def _listed_names(reader: Node) -> list[bytes]:
 
 
 def _sample_of(names: Sequence[bytes] | np.ndarray, count: int) -> list[bytes]:
-    """About `count` names from all over a list. Each URL costs a round trip, so of those a few."""
+    """About `count` names, spread evenly over a list, and its last one.
+
+    Checking a URL costs a network round trip. So of the URLs among those, only the first, the
+    middle one, and one for each host or bucket are kept.
+    """
     picked = [*names[:: -(-len(names) // max(count, 1)) or 1], *names[-1:]]
     urls = [name for name in picked if b"://" in name]
     by_store = {tuple(url.split(b"/", 3)[:3]): url for url in urls}
@@ -103,7 +118,7 @@ def _sample_of(names: Sequence[bytes] | np.ndarray, count: int) -> list[bytes]:
 def sample(root: Node, functions: Functions) -> list[bytes]:
     """Some of the files that the pipeline reads, as absolute paths, from all over each list.
 
-    Workers must be able to read these.
+    Each worker is asked whether it can read these before the pipeline runs.
     """
     nodes = walk(root)
     reads = any(reads_files(node, functions) for node in nodes)
@@ -112,7 +127,8 @@ def sample(root: Node, functions: Functions) -> list[bytes]:
     for node in nodes:
         for names, certain in _path_lists(node, reads):
             picked = _sample_of(names, _CHECKED_PER_LIST)
-            # What the trainer can't read either may be no path, or one that is meant to be skipped.
+            # A name that the trainer can't find is left out if it may be no path at all, or if the
+            # pipeline ignores errors and so may be meant to skip it.
             found += [n for n in picked if (certain and not tolerant) or _size(n) is not None]
     folder = os.getcwdb()
     return list(dict.fromkeys(n if b"://" in n else os.path.join(folder, n) for n in found))
@@ -138,18 +154,20 @@ def _path_lists(node: Node, reads: bool) -> Iterator[tuple[np.ndarray, bool]]:
     if node.op in READERS and not is_a(node, "MatchingFiles"):
         yield _strings(node.inputs[READERS[node.op]]), True
     elif is_a(node, "Cache"):
+        # A cache's file is complete once its index exists, which may not be so yet.
         indices = [name + b".index" for name in _strings(node.inputs[1]) if name]
-        yield np.array(indices, object), False  # The trainer may have yet to write it.
+        yield np.array(indices, object), False
     elif reads and is_a(node, "TensorSlice", "Tensor"):
         for column in node.inputs:
+            # Dataset.list_files marks its list with the attribute is_files.
             yield _strings(column), "is_files" in node.attrs and node.attrs["is_files"].b
 
 
 def anchor(graph: GraphDef, folder: bytes) -> None:
-    """Make relative paths start at this folder.
+    """Rewrites the graph, in place, so that its relative paths start at this folder.
 
-    That is done where a path is opened, since it may be computed, and so that elements which hold
-    a path keep their value.
+    The folder is added at each operation that opens a path, and not to the constants. A path may be
+    computed, and elements that hold a path must keep their value.
     """
     _anchor(graph.node, {}, lambda name, op: name, folder)
     for function in graph.library.function:
@@ -157,10 +175,15 @@ def anchor(graph: GraphDef, folder: bytes) -> None:
 
 
 def _anchor(nodes: Any, results: Any, output: Callable[[str, str], str], folder: bytes) -> None:
-    """Does that for one list of NodeDefs: the graph's own, or a function's with its `results`."""
+    """Anchors the paths in one list of NodeDefs: the graph's own, or a function's.
+
+    `results` is the function's map from its outputs to tensors. `output` turns a node's name and
+    operation into the text by which that list refers to its output.
+    """
     folder, numbers = os.path.join(folder, b""), itertools.count()
 
     def add(node: Node, *inputs: str) -> str:
+        """Appends a node with these inputs, and returns the text that refers to its output."""
         name = f"dsrun_anchor_{next(numbers)}"
         nodes.add(name=name, op=node.op, input=inputs, attr=node.attrs)
         return output(name, node.op)
@@ -176,7 +199,9 @@ def _anchor(nodes: Any, results: Any, output: Callable[[str, str], str], folder:
         if reader.op != "MatchingFiles":
             reader.input[index] = prefixed(reader.input[index], folder, _NOT_RELATIVE)
             continue
-        # The names that it finds lose the folder again. A mark tells which of them were given it.
+        # MatchingFiles returns paths, which must be relative if its pattern was. So the pattern
+        # gets a mark and the folder, with any wildcards in that escaped. Both are then stripped
+        # from the matches, and all that read the matches are pointed at the stripped ones.
         literal, depth = _GLOB.sub(rb"\\\g<0>", folder[1:]), folder.count(b"/") - 1
         if literal != folder[1:]:
             log.warning(

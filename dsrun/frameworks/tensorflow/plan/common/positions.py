@@ -5,6 +5,11 @@ A map commutes with whatever picks, pairs or reorders elements by position. So `
 `take(5)` and then `map(f)`, and workers can all run the cheap head and divide only the maps.
 
 `seek` starts a dataset at any position, without reading up to there where its operations allow it.
+`skip_taken` uses that to resume an epoch.
+
+A *lookup* is a map that fetches a row of in-memory data by its number. A *pass* is one reading of a
+repeat's input. A shuffle takes a new *draw* of seeds for each pass (see common.seeds). A *gate* is
+the filter after a head that lets only one worker's share of the positions through.
 """
 
 from __future__ import annotations
@@ -41,8 +46,10 @@ from dsrun.frameworks.tensorflow.plan.common.operations import (
     sources_of,
 )
 
-# An endless shuffle empties its buffer after so many elements, and at least 64 buffers' worth.
+# The least length of a *stretch*. An endless shuffle that must be seekable is cut into stretches,
+# each of which is shuffled by itself.
 _STRETCH = 1 << 20
+# The kinds of operation whose number of elements follows from the graph alone.
 _COUNTED = (Kind.SOURCE, Kind.POSITIONAL, Kind.SHUFFLE, Kind.REPEAT, Kind.BATCH, Kind.ZIP,
             Kind.CONCATENATE, Kind.HINT)  # fmt: skip
 
@@ -54,10 +61,15 @@ class Aligned:
     head: Node
     maps: tuple[Node, ...] = ()  # Their first inputs are replaced when they are applied.
     only_lookups: bool = True  # The maps only fetch rows by number, so they work on batches too.
-    regrouped: bool = False  # A map builds a whole batch in one call, which is slower.
-    is_quick: bool = False  # Unless it does so in its own thread.
+    # A batch has been moved into the head, and one map takes each group of head elements through
+    # the user's maps and batches the results. That is slower than separate steps, unless it
+    # `is_quick`.
+    regrouped: bool = False
+    # That map runs the user's maps in its own thread, which for small rows is the fastest way.
+    is_quick: bool = False
 
     def applied_to(self, source: Node) -> Node:
+        """The maps, applied to `source` in the place of the head."""
         for step in self.maps:
             source = step.on(source)
         return source
@@ -67,7 +79,10 @@ class Aligner:
     """Moves maps past the operations that they commute with, and remembers each result."""
 
     def __init__(self, optimize: bool, costs: Costs | None = None) -> None:
-        """`costs` tells whether a batch and the maps before it should run in one thread."""
+        """`optimize` turns on the rewrites that only add speed, such as lookups.
+
+        `costs` tells whether a batch and the maps before it should run in one thread.
+        """
         self._optimize, self._costs = optimize, costs if optimize else None
         self._known: dict[tuple[Node, bool], Aligned] = {}
 
@@ -82,14 +97,16 @@ class Aligner:
         return self._known[node, lossy]
 
     def _align(self, node: Node, lossy: bool) -> Aligned:
+        """Applies the rule for the node's kind. A node without a rule is all head."""
         kind = kind_of(node.op)
         if is_a(node, "TensorSlice") and self._optimize:
             return by_row_number(node)
         if kind is Kind.MAP and is_one_to_one(node) and not lossy:
             below = self.align(node.inputs[0], lossy)
             return dataclasses.replace(below, maps=(*below.maps, node), only_lookups=False)
-        # Before the gate a prefetch only makes workers hoard. But TensorFlow fuses the map and the
-        # batch that its removal would bring together, and an error then costs other elements.
+        # A prefetch is dropped, since in a head it would only fill a buffer on every worker. It
+        # stays where errors are ignored: without it TensorFlow may fuse the map before it with the
+        # batch after it, and an error would then cost other elements than it does locally.
         if is_a(node, "Prefetch") and not lossy:
             return self.align(node.inputs[0], lossy)
         if kind in (Kind.POSITIONAL, Kind.SHUFFLE, Kind.REPEAT, Kind.HINT):
@@ -102,7 +119,11 @@ class Aligner:
         return Aligned(node)
 
     def _align_batch(self, batch: Node, below: Aligned) -> Aligned:
-        """Moves the maps past a batch, and into its thread where that is faster."""
+        """Moves the maps past a batch, and into its thread where that is faster.
+
+        `below` is the batch's input. The maps are left as they are if they already build batches,
+        or if they are lookups before a plain batch, which fetch all of its rows at once.
+        """
         if below.regrouped or (below.only_lookups and is_a(batch, "Batch")):
             return batched(batch, below)
         if not (self._costs and self._costs.is_quick(batch, below.maps)):
@@ -123,7 +144,7 @@ def _inline(step: Node) -> Node:
 def is_one_to_one(step: Node) -> bool:
     """Whether a map surely gives one element for each input.
 
-    Without this attribute it ends the stream when its function raises OutOfRangeError.
+    A map without preserve_cardinality ends the dataset when its function raises OutOfRangeError.
     """
     return step.attrs["preserve_cardinality"].b
 
@@ -147,7 +168,11 @@ def by_row_number(slices: Node) -> Aligned:
 
 
 def as_constant(single: Node) -> Aligned:
-    """from_tensors as a map, so that its value travels once however often it is repeated."""
+    """from_tensors as range(1) and a map that returns the value.
+
+    The value is then part of the workers' graph, and is not sent again each time that it is
+    repeated.
+    """
     head = dataclasses.replace(stages.counting(1), name=single.name)
     captured = list(zip(single.inputs, types_of(single.specs)))
     value = stages.mapped(head, single.specs, lambda _, *parts: parts, captured)
@@ -179,7 +204,11 @@ def batched(batch: Node, below: Aligned) -> Aligned:
 
 
 def _batch_of_group(groups: Node, specs: Specs, steps: list[Node]) -> Node:
-    """A map that takes a group of head elements through `steps`, the last of which batches."""
+    """A parallel map that takes each batch of head elements in `groups` through `steps`.
+
+    Its function slices the group into a small dataset of elements with these `specs`, and applies
+    the steps to that. The last step batches, so the dataset has one element, which is the result.
+    """
     outer = [(node, stages.type_of(node)) for step in steps for node in step.inputs[1:]]
     result = steps[-1].specs
 
@@ -189,7 +218,8 @@ def _batch_of_group(groups: Node, specs: Specs, steps: list[Node]) -> Node:
         for step in steps:
             inputs = (dataset, *(next(passed) for _ in step.inputs[1:]))
             dataset = dataclasses.replace(step, inputs=inputs, name="")
-        unchecked = [tf.TensorSpec(None, spec.dtype) for spec in result]  # sparse_batch's is wrong.
+        # The shapes are left unknown, since sparse_batch declares a wrong one.
+        unchecked = [tf.TensorSpec(None, spec.dtype) for spec in result]
         batch = make("DatasetToSingleElement", dataset, **signature(unchecked))
         return batch.outputs(len(result))
 
@@ -214,7 +244,10 @@ def zipped(node: Node, branches: list[Aligned]) -> Aligned:
 
 
 def _widened(step: Node, before: Specs, own: Specs, after: Specs) -> Node:
-    """A map that applies `step` to its own components, and passes the others through."""
+    """A map that applies `step` to one branch of a zip, and passes the other branches through.
+
+    `own` are that branch's components, and `before` and `after` are those on either side of them.
+    """
     captured = [tf.as_dtype(dtype) for dtype in step.attrs["Targuments"].list.type]
     first, stop, width = len(before), len(before) + len(own), len([*before, *own, *after])
     specs = [*before, *step.specs, *after]
@@ -235,13 +268,19 @@ def _widened(step: Node, before: Specs, own: Specs, after: Specs) -> Node:
 
 
 def seek(node: Node, start: Node, *, in_stretches: bool = False) -> Node:
-    """The dataset from position `start` on.
+    """The dataset from position `start` on, where `start` is a node whose value may be set later.
 
-    Nothing tells what a shuffle's buffer holds at some position. With `in_stretches` an endless one
-    starts afresh now and then, which changes its order from there on, and bounds what must be read.
+    The position is passed back towards the source as far as the operations allow, and a plain skip
+    is used from there. So `range(100).batch(10)` from position 3 on is `range(30, 100).batch(10)`.
+
+    What a shuffle's buffer holds at some position can only be found by reading up to there. With
+    `in_stretches`, the shuffle in `repeat().shuffle(n)` empties its buffer at the end of each
+    stretch. That changes its order from the first such end on, but at most one stretch has to be
+    read.
     """
 
     def below(source: Node, position: Node) -> Node:
+        """Seeks in one of the node's inputs. Stretches are not used before a take or a zip."""
         return seek(source, position, in_stretches=in_stretches and not is_a(node, "Take", "Zip"))
 
     kind = kind_of(node.op)
@@ -280,7 +319,10 @@ def _has_size(node: Node) -> bool:
 
 
 def _has_equal_passes(repeat: Node) -> bool:
-    """Whether each pass of a repeat has one known length, and starts each of its shuffles once."""
+    """Whether each pass of a repeat has one known length, and starts each of its shuffles once.
+
+    A position then tells the number of its pass, and that number tells the seeds of the shuffles.
+    """
     source = repeat.inputs[0]
     is_counted = all(
         kind_of(node.op) in _COUNTED or (kind_of(node.op) is Kind.MAP and is_one_to_one(node))
@@ -309,19 +351,22 @@ def _seek_repeat(node: Node, start: Node) -> Node:
     if any(map(seeds.changes_each_time, walk(source))):
         passes = stages.counting(stop, first)
         return stages.for_each(passes, lambda n: rest_of(seeds.in_pass(source, n), n))
-    # A repeat starts a pass many times faster than a flat_map does.
+    # All passes are alike, so the later ones stay a repeat, which starts a pass many times faster
+    # than the flat_map above does.
     later = node if times < 0 else node.with_inputs({1: computed("Sub", stop - 1, first)})
     return make("ConcatenateDataset", rest_of(source, first), later, **signature(node.specs))
 
 
 def _stretch_length(shuffle: Node) -> int:
+    """The elements in one stretch: at least 64 buffers' worth, so the buffer seldom runs empty."""
     return max(_STRETCH, 64 * argument(shuffle, 1))
 
 
 def _seek_row_batches(batch: Node, start: Node) -> Node | None:
-    """Batches of endlessly repeated row numbers, where seeking adds no stage for each row.
+    """Seeks in `range(n).repeat().batch(size)`, with or without a shuffle before the batch.
 
-    The rows are counted on through all passes, and each batch is brought back into range.
+    It returns None for any other pipeline. The general way would add stages that cost time for each
+    row. Here one range counts on through all passes, and each whole batch is taken modulo n.
     """
     shuffle = batch.inputs[0] if is_a(batch.inputs[0], "Shuffle") else None
     repeat, size = (shuffle or batch).inputs[0], argument(batch, 1)
@@ -337,7 +382,7 @@ def _seek_row_batches(batch: Node, start: Node) -> Node | None:
     if shuffle is None:
         batches = batch.on(stages.counting(stages.ENDLESS, computed("Mul", start, size)))
     elif _has_size(shuffle) and argument(shuffle, 1) > 0:
-        length = -(-_stretch_length(shuffle) // size)
+        length = -(-_stretch_length(shuffle) // size)  # In batches, rounded up.
 
         def stretch(number: Node) -> Node:
             first = computed("Mul", number, length * size)
@@ -353,7 +398,11 @@ def _seek_row_batches(batch: Node, start: Node) -> Node | None:
 
 
 def _seek_in_stretches(shuffle: Node, start: Node, length: int) -> Node:
-    """An endless shuffle from `start` on, as one shuffle for each stretch of `length` elements."""
+    """An endless shuffle from `start` on, as one shuffle for each stretch of `length` elements.
+
+    Stretch k takes draw k - 1. Draw -1 is the shuffle's own seeds, so stretch 0 begins as the uncut
+    shuffle does.
+    """
 
     def stretch(number: Node) -> Node:
         source = seek(shuffle.inputs[0], computed("Mul", number, length))
@@ -364,7 +413,10 @@ def _seek_in_stretches(shuffle: Node, start: Node, length: int) -> Node:
 
 
 def _chained_from(start: Node, length: int, stretch: Callable[[Node], Node]) -> Node:
-    """Endless stretches of this length, each made from its number, from position `start` on."""
+    """The datasets stretch(0), stretch(1) and so on, concatenated, from position `start` on.
+
+    Each of them has `length` elements.
+    """
     numbers = stages.counting(stages.ENDLESS, computed("FloorDiv", start, length))
     return stages.for_each(numbers, lambda n: skipping(stretch(n), _offset_in(start, n, length)))
 
@@ -375,13 +427,17 @@ def _offset_in(start: Node, number: Node, length: int) -> Node:
 
 
 def skip_taken(dataset: Node, taken: Sequence[Sequence[int]]) -> Node:
-    """The dataset without the elements that ranks have consumed before a state was saved.
+    """The dataset without the elements that were consumed before a position was saved.
 
-    `taken` has a list for each earlier run. It says how many elements each rank of that run took,
-    in turn, of what was left by then.
+    The trainer processes (*ranks*) that share a dataset take its elements in turn, and may have got
+    unequally far. `taken` has a list for each earlier run, with the number of elements that each
+    rank took of what was left by then. With [[2, 1]], rank 0 took the elements 0 and 2 and rank 1
+    took element 1, so the result starts at element 3.
     """
     start = 0
     for counts in taken:
+        # Rounds that all ranks finished are skipped by seeking. In the later ones, `left` has a
+        # flag for each element, which is true if its rank did not get that far.
         start += min(counts) * len(counts)
         if left := [row >= count for row in range(min(counts), max(counts)) for count in counts]:
             dataset, start = _without_flagged_off(seek(dataset, const(start)), left), 0

@@ -1,10 +1,13 @@
-"""Sends a pipeline's Python functions along with its graph. See runner.common.python_calls.
+"""Sends a pipeline's Python functions along with its graph.
 
 A graph names each tf.py_function, tf.numpy_function or generator by a *token*, which means
 something only in the process that made it. `attach` pickles those functions into the graph, and
-redirects each call to the worker's copy. While they are pickled, `CodeInspection` looks through
-them for what a copy would get wrong. `stateful` finds the functions that must stay in the trainer
-instead.
+redirects each call to the worker's copy. The other end is runner.common.python_calls: a *runner* is
+the process that runs the graph on a worker, and a *task* is one run of the graph.
+
+While the functions are pickled, `CodeInspection` looks through them for what a copy would get
+wrong. `stateful` finds the functions that must stay in the trainer instead, such as one that counts
+its calls in a global.
 """
 
 from __future__ import annotations
@@ -50,10 +53,12 @@ from dsrun.net import blobs
 
 Callables = dict[bytes, Any]  # By token.
 
-# What has been found out about the program's functions, by their tokens.
+# What has been found out about the program's functions, by their tokens, for later plans: the names
+# of the variables that workers have seen one change, and why one can't be pickled.
 _CHANGING_VARIABLES: BoundedDict[bytes, frozenset[str]] = BoundedDict(10_000)
 _UNSENDABLE: BoundedDict[bytes, str] = BoundedDict(10_000)
 
+# A TensorFlow variable for the number under which the runner has loaded this graph's functions.
 # Each task has its own variables, and any function can find one by name, however deeply nested.
 _HANDLE = make(
     "VarHandleOp",
@@ -79,14 +84,17 @@ def callables(root: Node, functions: Functions) -> Callables:
 
 
 class Step(NamedTuple):
-    """An operation whose Python may keep state. stateful=False promises that it doesn't."""
+    """An operation of the pipeline whose Python code may keep state.
+
+    A tf.numpy_function with stateful=False promises that it keeps none, and so is not in `tokens`.
+    """
 
     tokens: list[bytes]
     is_source: bool  # It is a from_generator at the start of the pipeline.
 
 
 def steps_among(nodes: Sequence[Node], functions: Functions) -> list[Step]:
-    """Those of the nodes whose Python code may keep state."""
+    """A Step for each of the nodes whose Python code may keep state."""
     found = ((tokens_of(n, functions, PYTHON_CALLS - {"PyFuncStateless"}), n) for n in nodes)
     return [Step(tokens, functions.is_generator(node)) for tokens, node in found if tokens]
 
@@ -102,15 +110,21 @@ def has_new_state(sent: SentFunctions) -> bool:
 
 
 def stateful(root: Node, functions: Functions, found: Callables) -> dict[bytes, str]:
-    """Why each function must stay in the trainer, by token, for those that must.
+    """Why each Python function must stay in the trainer, by token, for those that must.
 
-    Such a function keeps state, uses that of another one, or can't be pickled.
+    Such a function changes a Python variable, uses one that another function changes, or can't be
+    pickled. A variable counts as changing if a worker has seen it change, if it leads to an
+    iterator or a dataset, or if a from_generator's code applies += to it. `found` has all
+    functions, by token.
     """
     steps, changing = steps_among(walk(root), functions), set[Variable]()
+    # A Watch finds the variables, iterators and code that some functions refer to.
     watches = [Watch([found[token] for token in step.tokens]) for step in steps]
     for step, watch in zip(steps, watches):
         names = set(_CHANGING_VARIABLES.get(step.tokens[0], ()))
-        if step.is_source:  # A trial on a worker might take elements from a queue.
+        # A generator's code is searched beforehand. Running it on a worker, to see whether it
+        # changes anything, might take elements from a queue for good.
+        if step.is_source:
             names.update(name for code in watch.codes for name in incremented_names(code))
         changing |= watch.iterators | {each for each in watch.variables if each.name in names}
     reasons = {token: _UNSENDABLE[token] for token in found if token in _UNSENDABLE}
@@ -123,7 +137,7 @@ def stateful(root: Node, functions: Functions, found: Callables) -> dict[bytes, 
 
 
 def _look_up(token: str, caller: Node) -> Any:
-    """The Python function that TensorFlow has registered under this token."""
+    """The Python function that TensorFlow has registered under this token, for `caller`."""
     if token.startswith("dsrun"):
         raise PipelineError(
             "This pipeline already reads from a dsrun service, and can't be sent again. Send the "
@@ -142,13 +156,13 @@ class UnsendableError(PipelineError):
 
 
 class SentFunctions(NamedTuple):
-    """The functions of one graph as workers have them. Runners watch the `steps` for state."""
+    """The Python functions of one graph, and all else that is needed to pickle them again."""
 
     functions: Callables
-    steps: list[Step]
-    is_tolerant: bool
-    key: bytes
-    folder: bytes
+    steps: list[Step]  # Runners watch these for changes of state.
+    is_tolerant: bool  # Their errors may be swallowed by an ignore_errors.
+    key: bytes  # The service's key, which signs the pickle.
+    folder: bytes  # Where relative paths start.
 
 
 def attach(
@@ -165,9 +179,10 @@ def attach(
 
     Returns the new graph, what it carries, and what was found in that code.
 
-    The functions are looked for in `undivided`, where dsrun has not yet wrapped any. `key` signs
-    the pickle, and `folder` is where relative paths start. `tolerant` says that errors are ignored
-    after `work`. Workers report it if one of the `watched` steps changes its state.
+    The functions are looked for in `undivided`, which has the user's steps as they were before
+    dsrun wrapped them in functions of its own. `key` signs the pickle, and `folder` is where
+    relative paths start. `tolerant` says that errors are ignored after `work`. Workers report it if
+    one of the `watched` steps changes its state.
     """
     nodes = walk(undivided)
     reached = {f.signature.name: f for node in nodes for f in functions.reached(node)}
@@ -181,9 +196,11 @@ def attach(
     # Each large array is a constant of its own, so it is sent again only if it has changed.
     signed, *apart = ((const(np.frombuffer(part, np.uint8), tf.uint8), tf.uint8) for part in parts)
     arguments = [signed, (const(folder, tf.string), tf.string), *apart]
-    # This runs when a task starts, where no ignore_errors() can hide that it failed.
+    # This unpickles the functions. It runs when a task starts, where no ignore_errors() can hide
+    # that it failed.
     handle = stages.callback(python_calls.LOAD, arguments, [tf.int64])
     numbers = {token: number for number, token in enumerate(found)}
+    # The graph functions that call Python. Their redirected forms replace them, by name.
     callers = {name for name in reached if functions.ops(Node(name)) & PYTHON_CALLS}
     loading = dataclasses.replace(
         make("AssignVariableOp", _HANDLE, handle, dtype=tf.int64),
@@ -192,6 +209,10 @@ def attach(
     source = next(filter(is_dataset, walk(work)))
 
     def change(node: Node) -> Node:
+        """Makes the first dataset wait for the loading, and redirects dsrun's own copies too.
+
+        Such a copy of a user's function has the original's name, followed by labels.COPY.
+        """
         controls = (*node.controls, loading) if node is source else node.controls
         if node is not source and not node.defines:
             return node
@@ -226,7 +247,9 @@ def _pickled(
     steps = [[sent.functions[token] for token in step.tokens] for step in sent.steps]
 
     def contents() -> pickling.Contents:
+        """What to pickle. It is called for each attempt, and each gets a fresh inspection."""
         attempts.append(inspection := CodeInspection(ignores_errors=sent.is_tolerant))
+        # These are pickled after the functions, by when the inspection has filled the first two.
         found = inspection.late_imports, inspection.generators, Settings(with_torch=False)
         surroundings = Surroundings(settings.to_send(sent.key), os.fsdecode(sent.folder))
         first = surroundings, list(sent.functions.values()), steps
@@ -239,8 +262,11 @@ def _pickled(
         what,
         keeps_apart=True,
         is_strict=True,
+        # `tuple` is a callback that does nothing. With None, installed packages are not searched
+        # for changes that the program has made to them.
         on_code_pickled=tuple if with_packages else None,
     )
+    # One megabyte is left for the rest of the graph.
     if (size := len(data) + sum(part.nbytes for part in apart)) > GRAPH_LIMIT_BYTES - 2**20:
         raise PipelineError(
             f"This pipeline's Python code holds {size:,} bytes of data, and a TensorFlow graph "
@@ -250,7 +276,10 @@ def _pickled(
 
 
 def _note_unsendable(sent: SentFunctions, error: PipelineError) -> PipelineError:
-    """Records which functions can't be pickled on their own, and returns the error to raise."""
+    """Records which functions can't be pickled on their own, and returns the error to raise.
+
+    That is an UnsendableError if any was found, which has the planner try again, or else `error`.
+    """
     for token, function in sent.functions.items():
         try:
             _pickled(sent._replace(functions={token: function}, steps=[]), with_packages=False)
@@ -261,10 +290,15 @@ def _note_unsendable(sent: SentFunctions, error: PipelineError) -> PipelineError
 
 
 def _redirected(original: Any, numbers: dict[bytes, int]) -> Any:
-    """A function whose Python calls go to the task's copies."""
+    """A copy of a graph function, whose Python calls go to the runner's copies of that code.
+
+    Each call gets the token of one fixed callback of the runner, and two more arguments in front:
+    the value of _HANDLE, and the number that `numbers` has for the old token.
+    """
     function = private.FunctionDef()
     function.CopyFrom(original)
-    function.signature.is_stateful = True  # Or TensorFlow may run it before the copies exist.
+    # TensorFlow might run a stateless function early, before the Python code has been loaded.
+    function.signature.is_stateful = True
 
     def add(name: str, node: Node, *inputs: str) -> str:
         function.node_def.add(name=name, op=node.op, input=inputs, attr=node.attrs)
@@ -285,17 +319,29 @@ def _redirected(original: Any, numbers: dict[bytes, int]) -> Any:
 
 
 class CodeInspection:
-    """Collects the late imports, counters and random generators that the pickler meets."""
+    """Looks at each object that is pickled, for what a worker's copy would get wrong.
+
+    It collects three things:
+
+    - `late_imports` are the packages that the user's functions import only when they run. A runner
+      checks that it has those, since ignore_errors would hide the ImportError.
+    - `counters` are the outer variables and attributes that those functions change with +=, which
+      the user is warned of.
+    - `generators` are the random generators other than the global ones, which need new seeds.
+    """
 
     def __init__(self, ignores_errors: bool) -> None:
-        """Where errors are ignored it is stricter, since a failing call would lose data unseen."""
+        """With `ignores_errors` it is stricter, since a failing call would lose data unseen."""
         self._ignores_errors = ignores_errors
         self.late_imports = _Names()
         self.counters: list[str] = []
         self.generators: list[Any] = []
 
     def substitute(self, obj: Any) -> Any:
-        """Looks at an object that is about to be pickled, and returns what takes its place."""
+        """Looks at an object that is about to be pickled, as a pickler's reducer_override does.
+
+        It returns how to rebuild the object, or NotImplemented to have it pickled as usual.
+        """
         if isinstance(obj, types.FunctionType) and is_own(obj.__globals__.get("__name__", "")):
             if obj.__name__ != "__init__":
                 self.counters += [
@@ -304,6 +350,8 @@ class CodeInspection:
             if self._ignores_errors:
                 self.late_imports.update(filter(_is_importable, _imported(obj.__code__)))
         # An object often holds the very dataset that its method is mapped over, and never reads it.
+        # So a dataset is replaced by an object that raises when it is used, unless ignore_errors
+        # could hide that error.
         if isinstance(obj, tf.data.Dataset) and not self._ignores_errors:
             return python_calls.DatasetLeftBehind, ()
         if type(obj) in randomness.generator_types() and obj not in randomness.global_generators():
@@ -312,7 +360,10 @@ class CodeInspection:
 
 
 class _Names(set[str]):
-    """A set that is pickled as a sorted list. It comes after the functions, so it is complete."""
+    """A set that is pickled as a sorted list.
+
+    It comes after the functions in the pickle, so all of its names have been added by then.
+    """
 
     def __reduce__(self) -> Any:
         return list, (sorted(self),)
@@ -333,6 +384,7 @@ def _is_importable(name: str) -> bool:
 
 def incremented_names(code: types.CodeType) -> Iterator[str]:
     """The globals, outer variables and attributes that the code changes with +=."""
+    # For an attribute, Python swaps the top of the stack between the addition and the store.
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("ROT_TWO", "SWAP")]
     for step, store in zip(steps, steps[1:]):
         adds = step.opname == "INPLACE_ADD" or (step.opname, step.argrepr) == ("BINARY_OP", "+=")

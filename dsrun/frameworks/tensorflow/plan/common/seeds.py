@@ -4,6 +4,11 @@ A shuffle has two seeds. If it reshuffles, each of its passes takes the next *dr
 seeds that TensorFlow derives from those two. Each epoch is a new graph on the workers, so
 TensorFlow's own count of draws would start again every time. `make_settable` therefore turns the
 seeds of each shuffle into named constants, and `constants_for` gives their values in an epoch.
+
+A *pass* is one reading of a dataset, and an epoch is a pass over the whole pipeline. So the shuffle
+in `shuffle(n).repeat(3)` makes three passes in each epoch. A *seed generator* is the TensorFlow
+resource that counts a shuffle's draws, and a DummySeedGenerator node has TensorFlow make a new one.
+Dataset.random has seeds too, and counts as a shuffle here.
 """
 
 from __future__ import annotations
@@ -23,7 +28,9 @@ from dsrun.frameworks.tensorflow.graph.nodes import Node, const, make, rewrite, 
 from dsrun.frameworks.tensorflow.plan.common import operations
 from dsrun.frameworks.tensorflow.plan.common.operations import Kind, argument, is_a, kind_of, stem
 
+# The index of the first of the two seeds among the inputs of each operation that has them.
 FIRST_SEED_INPUT = {"Shuffle": 2, "ShuffleAndRepeat": 2, "Random": 0}
+# The attributes that make such an operation take a new draw for each pass.
 _CHANGES = ("reshuffle_each_iteration", "rerandomize_each_iteration")
 
 
@@ -43,7 +50,9 @@ class Seeds(NamedTuple):
         draw = self.offset + epoch * self.stride
         if draw < 0:
             return self.seed, self.seed2
-        block, half = divmod(draw, 2)  # Philox gives four numbers for each value of its counter.
+        # TensorFlow draws with the Philox algorithm (alg=1), which gives four numbers for each
+        # value of its counter. Those make two draws.
+        block, half = divmod(draw, 2)
         with tf.device("CPU"):
             numbers = tf.raw_ops.StatelessRandomUniformFullIntV2(
                 shape=[4],
@@ -90,9 +99,13 @@ def redraws(root: Node) -> bool:
 
 
 def racing_node(heads: list[Node], root: Node) -> Node | None:
-    """A node whose threads may draw a shuffle's seeds at other moments on each worker.
+    """A node in `heads` whose threads may take a shuffle's draws in another order on each worker.
 
-    It may read ahead into passes that are then thrown away, or start several at once.
+    `heads` are the parts of the pipeline `root` that all workers must run alike. In
+    `shuffle(n).repeat().prefetch(9).take(5).repeat()`, the prefetch may read ahead into passes of
+    the shuffle that are then thrown away, and how far depends on timing. A parallel step that
+    captures a shuffle may start several passes at once. A plain map counts, since TensorFlow may
+    make it parallel. The result is None if there is no such node.
     """
     repeated = repeated_nodes(root)
     for node in walk(*heads):
@@ -110,16 +123,19 @@ def make_settable(root: Node, frozen: set[str], shared: bool) -> tuple[Node, lis
     gets one if the workers' order must be `shared`, and is otherwise left to differ between them.
     """
     repeated = repeated_nodes(root) - frozen
+    # A shuffle that is used twice, as in zip(d, d), is two nodes with one seed generator.
     users = collections.Counter(_generator(node) for node in walk(root) if is_seeded_op(node))
     seen: collections.Counter[bytes] = collections.Counter()
     found: list[Seeds] = []
 
     def change(node: Node) -> Node:
+        """Gives a shuffle named constants for its seeds, and appends its Seeds to `found`."""
         if not is_seeded_op(node):
             return node
         first = first_seed_input(node)
         given = argument(node, first), argument(node, first + 1)
         changing, generator = changes_each_time(node), _generator(node)
+        # Workers can't use the trainer's seed generator, so they make their own.
         inputs = {len(node.inputs) - 1: make("DummySeedGenerator")} if generator else {}
         if not any(given):
             if changing and not shared and node.name not in frozen:
@@ -130,7 +146,10 @@ def make_settable(root: Node, frozen: set[str], shared: bool) -> tuple[Node, lis
         else:  # Uses of one shuffle, as in zip(d, d), take turns to draw.
             turn, stride = seen[generator], 0 if node.name in frozen else users[generator]
             seen[generator] += 1
-            if node.name in repeated:  # It keeps drawing by itself within the epoch.
+            # A repeated shuffle goes on drawing by itself within the epoch. It starts from the draw
+            # before its turn, which for the first use in epoch 0 is the two seeds themselves. Any
+            # other shuffle is given its draw directly, and must not draw again.
+            if node.name in repeated:
                 name = start_names(len(found))[0]
                 inputs = {at: dataclasses.replace(new, name=name) for at, new in inputs.items()}
                 found.append(Seeds(*given, turn - 1, stride))
@@ -145,23 +164,30 @@ def make_settable(root: Node, frozen: set[str], shared: bool) -> tuple[Node, lis
 
 
 def _generator(node: Node) -> bytes:
-    """The handle of the trainer's seed generator, where the operation has one."""
+    """The serialized handle of the node's seed generator in the trainer, or b"" if it has none."""
     last = node.inputs[-1]
     is_handle = last.op == "Const" and last.attrs["dtype"].type == tf.resource
     return last.attrs["value"].SerializeToString() if is_handle else b""
 
 
 def _unseeded(node: Node, changing: bool, generator: bytes) -> tuple[int, int]:
-    """Picks the seeds for a shuffle that the user gave none."""
+    """Picks the seeds for a shuffle that the user gave none.
+
+    They are random, and never (0, 0), unless the shuffle has already picked an order to keep.
+    """
     if changing or not generator or not is_a(node, "Shuffle"):
         return secrets.randbits(62) + 1, secrets.randbits(62)
-    # shuffle(reshuffle_each_iteration=False) picked its one order when it was made. take() and
-    # skip() of it must stay disjoint, wherever each of them runs.
+    # shuffle(reshuffle_each_iteration=False) picked its one order when it was made. A take() and a
+    # skip() of it must stay disjoint, wherever each of them runs. So its seeds are read from its
+    # seed generator, by way of the same shuffle on a dataset of one element.
     return drawn_seeds(node.on(stages.counting(1), [stages.INDEX]))
 
 
 def constants_for(epoch: int, all_seeds: Sequence[Sequence[int]]) -> dict[str, int]:
-    """The value of each seed's node in an epoch."""
+    """The values of the seed constants in an epoch, by their names.
+
+    `all_seeds` has the fields of each shuffle's Seeds, in the order that `make_settable` gave.
+    """
     return {
         name: value
         for index, fields in enumerate(all_seeds)
@@ -170,7 +196,10 @@ def constants_for(epoch: int, all_seeds: Sequence[Sequence[int]]) -> dict[str, i
 
 
 def generators(original: Node, settable: Node) -> list[bytes]:
-    """For each numbered shuffle, the handle of its seed generator in this process, or b""."""
+    """For each shuffle that `make_settable` has numbered, its seed generator's handle, or b"".
+
+    `settable` is the graph which that returned. Only the `original` still has the handles.
+    """
     numbers = {node.name: number_of(node) for node in walk(settable)}
     shuffles = filter(is_seeded_op, walk(original))
     found = {numbers.get(node.name): _generator(node) for node in shuffles}
@@ -178,7 +207,7 @@ def generators(original: Node, settable: Node) -> list[bytes]:
 
 
 def number_of(node: Node) -> int | None:
-    """A shuffle's place among the seeds that `make_settable` has returned."""
+    """A shuffle's index in the list that `make_settable` has returned. None for any other node."""
     name = node.inputs[first_seed_input(node)].name if is_seeded_op(node) else ""
     return int(name.rpartition("_")[2]) if name.startswith("dsrun_seed_") else None
 
@@ -189,19 +218,29 @@ def node_names(index: int) -> tuple[str, str]:
 
 
 def start_names(index: int) -> tuple[str, str]:
-    """The names of a repeated shuffle's seed generator, and of its count of earlier draws."""
+    """The names of a repeated shuffle's seed generator node, and of its count of earlier draws.
+
+    The trainer may replace both, so that an epoch goes on drawing where the last one stopped.
+    """
     return f"dsrun_generator_{index}", f"dsrun_draws_{index}"
 
 
 def in_pass(root: Node, number: Node) -> Node:
-    """A repeat's input as it is in one pass, if that starts each of its shuffles once."""
+    """A repeat's input `root`, with its shuffles fixed to the draws of the pass with this `number`.
+
+    That is right only if one pass starts each of the shuffles once.
+    """
     return rewrite(root, lambda node: drawn(node, number) if changes_each_time(node) else node)
 
 
 def drawn(node: Node, draw: Node) -> Node:
-    """A shuffle with the fixed seeds of one draw. It is Seeds.at, inside a graph."""
+    """The shuffle, fixed to the seeds of the draw whose number the node `draw` computes.
+
+    It builds the arithmetic of Seeds.at into the graph, so draw -1 is the shuffle's own seeds.
+    """
     first = first_seed_input(node)
     given = node.inputs[first : first + 2]
+    # A repeated shuffle may have made draws in earlier epochs, and this one comes after those.
     if (index := number_of(node)) is not None and node.inputs[-1].name == start_names(index)[0]:
         draw = stages.computed("AddV2", draw, _first_draw(index))
         node = node.with_inputs({len(node.inputs) - 1: make("DummySeedGenerator")})
@@ -239,4 +278,5 @@ def shuffled_once(source: Node, size: int) -> Node:
 
 @functools.cache  # A graph can have only one node of a name.
 def _first_draw(index: int) -> Node:
+    """The named constant for how many draws the shuffle with this index made in earlier epochs."""
     return const(0, name=start_names(index)[1])

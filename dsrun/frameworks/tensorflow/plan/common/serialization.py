@@ -1,7 +1,7 @@
 """Reads a user's dataset as a graph, and keeps that graph small enough to send.
 
-A dataset that no worker could run is refused. Large constants are taken out of the graph, which is
-sent anew for each epoch.
+`read_graph` refuses a dataset that no worker could run. The graph is sent anew for each epoch, so
+`extract_constants` takes its large constants out. Those travel once, and workers keep them.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from dsrun.net.messages.data import ConstantValue
 GRAPH_LIMIT_BYTES = 2**31 - 1  # Protobuf's.
 
 _LARGE_BYTES = 16 * 1024
+# The results of `large`, for as long as each node lives.
 _known: weakref.WeakKeyDictionary[Node, Constant | None] = weakref.WeakKeyDictionary()
 
 
@@ -61,7 +62,8 @@ def read_graph(dataset: tf.data.Dataset) -> tuple[Node, Library]:
         )
     root, library = parse(serialized)
     for node in (node for function in library.values() for node in function.node_def):
-        # py_function names a host but no device. TensorFlow strips the host, and rejects the rest.
+        # tf.py_function pins its node to a host, with no device. When TensorFlow serializes the
+        # graph it strips the host, and what is left is a device name that it refuses to load.
         if node.device.startswith("/device::"):
             node.device = ""
     return _with_sound_shapes(root), library
@@ -70,7 +72,9 @@ def read_graph(dataset: tf.data.Dataset) -> tuple[Node, Library]:
 def _with_sound_shapes(root: Node) -> Node:
     """Marks shapes as unknown where TensorFlow has declared wrong ones.
 
-    It declares a scalar where it concatenates shapes of unknown or unequal rank.
+    It declares scalars for a concatenate of datasets whose ranks are unknown or unequal. The
+    operations after that inherit the mistake, up to one such as map, whose shapes come from its
+    function.
     """
     unsound: set[Node] = set()
 
@@ -114,18 +118,22 @@ class Constant:
     `content` is the numbers' own bytes, or for other types a serialized tensor.
     """
 
-    name: str  # A digest.
-    type: int
+    name: str  # A digest of its content, type and shape.
+    type: int  # TensorFlow's number for its dtype.
     shape: list[int]
     content: bytes = dataclasses.field(repr=False)
 
     @property
     def value(self) -> ConstantValue:
+        """The message that describes it to a worker, and is followed by its content."""
         return ConstantValue(self.type, self.shape, len(self.content))
 
 
 def extract_constants(root: Node) -> tuple[Node, dict[str, Constant]]:
-    """A graph that fetches its large constants by name, and what goes under each name."""
+    """Replaces each large constant by a Python callback that fetches it, by name, on the worker.
+
+    Returns the new graph, and those constants by their names.
+    """
     stored = {}
 
     def change(node: Node) -> Node:
@@ -144,13 +152,14 @@ def extract_constants(root: Node) -> tuple[Node, dict[str, Constant]]:
 
 
 def large(node: Node) -> Constant | None:
-    """The node's value, if it is a large constant. That is copied and digested only once."""
+    """The node as a Constant if it is a large one, or else None. The result is cached."""
     if node.op == "Const" and node not in _known:
         _known[node] = _if_large(node)
     return _known.get(node)
 
 
 def _if_large(node: Node) -> Constant | None:
+    """Copies and digests a Const node's value, if that has at least _LARGE_BYTES."""
     tensor = node.attrs["value"].tensor
     if tensors.is_plain(tf.as_dtype(tensor.dtype)):
         content = tensor.tensor_content  # Empty where one value stands for all.

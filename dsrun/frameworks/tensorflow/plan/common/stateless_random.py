@@ -1,8 +1,10 @@
-"""Random numbers that depend on an element's place in the stream, not on the worker that has it.
+"""Makes random numbers depend on an element's place in the stream, not on which worker has it.
 
-The steps work on one element at a time. Before each, a variable is set to that element's *key*, a
-number that follows from its position. Each random operation is replaced by its *twin*, the
-stateless form of it, which is seeded by the key and by how often the operation has run since.
+The steps must work on one element at a time. Before each element, a TensorFlow variable is set to
+that element's *key*, a number that follows from its position. Each random operation is replaced by
+its *twin*, the stateless form of it, such as StatelessRandomUniform for RandomUniform. A twin is
+seeded by the key, and by a *counter* of how often it has run for this element, so that the draws in
+a loop differ.
 """
 
 from __future__ import annotations
@@ -29,7 +31,7 @@ from dsrun.frameworks.tensorflow.plan.common.operations import draws_random_numb
 from dsrun.frameworks.tensorflow.private import FunctionDef, op_definition
 from dsrun.randomness import derive
 
-# Each twin, and where it takes its seed.
+# For each random operation: its twin, and the index of the seed among the twin's inputs.
 TWINS = {
     "RandomUniform": ("StatelessRandomUniform", 1),
     "RandomUniformInt": ("StatelessRandomUniformInt", 1),
@@ -41,28 +43,35 @@ TWINS = {
     "RandomPoissonV2": ("StatelessRandomPoisson", 1),
     "RandomShuffle": ("StatelessShuffle", 1),
 }
-# The twins' names for the attributes of some.
+# The attributes that have another name in the twin, by the original operation.
 _RENAMED = {
     "RandomUniformInt": {"Tout": "dtype"},
     "RandomGamma": {"T": "dtype", "S": "T"},
     "RandomPoissonV2": {"R": "Rtype", "S": "T"},
 }
-PHILOX = 1
+PHILOX = 1  # TensorFlow's number for the random algorithm of that name.
 
 
 def _variable(name: str) -> Node:
+    """An int64 scalar variable. All nodes with this name share it, in whichever function."""
     return make("VarHandleOp", shared_name=name, dtype=tf.int64, shape=AttrValue(shape={}))
 
 
 class StatelessOps:
-    """Makes copies of graph functions, in `library`, whose random numbers come from the key."""
+    """Copies graph functions, so that their random numbers come from the key.
+
+    `library` has the copies, under the names of the originals.
+    """
 
     def __init__(self, functions: Sequence[FunctionDef]) -> None:
         self._counters = 0
         self.library: Library = {f.signature.name: self._keyed(f) for f in functions}
 
     def _keyed(self, original: FunctionDef) -> FunctionDef:
-        """A copy of the function with twins, seeded shuffles, and loops that run in order."""
+        """A copy of the function, with twins, and with seeds for the shuffles that have none.
+
+        Its loops run one iteration at a time, so that the counters go up in a fixed order.
+        """
         function = FunctionDef()
         function.CopyFrom(original)
         for node, first in determinism.unseeded_orders(function):
@@ -75,7 +84,11 @@ class StatelessOps:
         return function
 
     def _next_seeds(self) -> list[Node]:
-        """Two seeds for one more random operation: the key, and a counter of that one's runs."""
+        """The two seeds for one more random operation, which gets a new counter.
+
+        The first is the key. The second is the counter plus a hash of the counter's number, so that
+        two operations don't draw alike. The hash is halved to keep the sum within int64.
+        """
         self._counters += 1
         counter = _variable(f"dsrun_counter_{self._counters}")
         count = make("ResourceCountUpTo", counter, limit=stages.ENDLESS, T=tf.int64)
@@ -93,12 +106,15 @@ class StatelessOps:
         attrs: dict[str, Any] = {renamed.get(key, key): v for key, v in random.attrs.items()}
         attrs["Tseed"] = tf.int64
         seed = [make("Pack", *self._next_seeds(), N=2, T=tf.int64)]
+        # This twin takes a key of one number, a counter of two, and an algorithm instead of a seed.
         if random.op == "RandomShuffle":
             key = make("Bitcast", seed[0], T=tf.int64, type=tf.uint64)
             first = stages.row_of(key, tf.uint64, const([0]))
             counter = make("Mul", key, const([0, 1], tf.uint64), T=tf.uint64)
             seed = [first, counter, const(PHILOX, tf.int32)]
-        elif random.op in ("RandomGamma", "RandomPoissonV2"):  # These twins take the whole shape.
+        # The originals append their parameter's shape to the one that they are given. Their twins
+        # must be given the whole shape.
+        elif random.op in ("RandomGamma", "RandomPoissonV2"):
             given = attrs["Rtype" if "Rtype" in attrs else "dtype"]
             more = make("Shape", inputs[1], T=given, out_type=attrs["T"])
             axis = const(0, tf.int32)
@@ -116,8 +132,9 @@ class StatelessOps:
     ) -> Node:
         """Makes the dataset set the next key, and reset the counters, before each element.
 
-        `generators` are the variables of the user's random generators, which are set from the key
-        too. `on_key` adds one more call for each key.
+        The keys count up from the node that `first_key` builds, which is evaluated each time that
+        the dataset is started. `generators` are the variables of the user's random generators,
+        which are set from the key too. `on_key` builds one more operation to run for each key.
         """
 
         def count(_: Node) -> Node:
@@ -138,6 +155,7 @@ class StatelessOps:
         keys = stages.flat_mapped(stages.counting(1), [stages.INDEX], count)
         captured = [(generator, tf.resource) for generator in generators]
         resets = stages.mapped(keys, [stages.INDEX], reset, captured)
+        # A zip reads its inputs in order, so each reset runs just before its element is read.
         return stages.mapped(stages.zipped(resets, dataset), dataset.specs, lambda _, *rest: rest)
 
 
@@ -159,7 +177,10 @@ def _generator_state(generator: Node, key: Node, number: int) -> Node:
 
 
 def seeds_in(functions: Sequence[FunctionDef]) -> list[tuple[int, int]]:
-    """The pair of seeds of each random operation in the functions. (0, 0) stands for none."""
+    """The pair of seeds of each random operation in the functions. (0, 0) stands for none.
+
+    A shuffle without a seed counts too, and one with a seed does not.
+    """
     nodes = [node for function in functions for node in function.node_def]
     found = [(n.attr["seed"].i, n.attr["seed2"].i) for n in nodes if draws_random_numbers(n.op)]
     return found + [(0, 0) for function in functions for _ in determinism.unseeded_orders(function)]
