@@ -13,9 +13,15 @@ becomes
 The trainer hands the batches of numbers to any workers, and puts the answers back into the order in
 which it asked. So the number of workers changes nothing but the speed.
 
-`cut` finds the segments, with the help of cutter. `apply` then has segment_graphs build the graph
-of each, and writes all that into the plan. Ranks that share such a stream each run the skeleton,
-and take its elements in turn (`share_of_rank`).
+`cut` finds the segments, with the help of the module cutter. `apply` then has segment_graphs build
+the graph of each, and writes all that into the plan. A segment's *members* are the user's
+operations in it. It is *undivided* if a single worker has to run it, and it has *lanes* if it
+expands each input, such as a file, into a series of elements.
+
+Several trainer processes (*ranks*) may share such a stream, and `reader.place` then says which one
+this is. Each runs the skeleton, and they take its elements in turn (`share_of_rank`). A segment
+after that point is the rank's *own*. One before it is *common*, and is run once for each rank.
+*Partners* are processes that give the same rank, and must get the same elements.
 """
 
 from __future__ import annotations
@@ -62,8 +68,10 @@ from dsrun.frameworks.tensorflow.plan.ordered.segment_graphs import Segment, Ske
 from dsrun.frameworks.tensorflow.private import register_callback
 from dsrun.net.arrays import PLANNED
 
+# Given the same input, these kinds give the same output each time, unless their functions vary.
 _SAME_IN_EACH_PASS = Kind.BATCH, Kind.MAP, Kind.POSITIONAL, Kind.HINT
-# It needs no change inside a library that builds the pipeline from a list of files or a split.
+# The advice is one that users can follow even where a library builds the pipeline for them, from a
+# list of files or the name of a data split.
 _ADVICE = (
     "To use all workers, build this pipeline once for each share of the data, and join those: "
     "tf.data.Dataset.from_tensor_slices(shares).interleave(lambda share: share, len(shares))."
@@ -74,24 +82,32 @@ _ROUND_TRIP = (
     "apply the later steps to what the service returns."
 )
 
+# With this first argument, each of these operations does nothing.
 _WITHOUT_EFFECT = {"Take": -1, "Skip": 0, "Repeat": 1, "Prefetch": 0, "Shard": 1}
 
 log = logging.getLogger("dsrun")
 
-_LEFT_OVER = "dsrun_left_over"
+_LEFT_OVER = "dsrun_left_over"  # The name by which a graph calls `_warn_of_leftovers`.
 
 
 def cut(
     plan: Plan, dataset: tf.data.Dataset, functions: Functions, reader: OrderCapableReader
 ) -> Skeleton:
-    """Cuts the plan's work into a skeleton and segments, and marks the segments to cache."""
+    """Cuts the plan's work into a skeleton and segments, and marks the segments to cache.
+
+    The pipeline's cache() calls have been taken out by now. `plan.caches` has those that workers
+    should make up for, by keeping a segment's results. Each is listed under the name of the node
+    before it.
+    """
     fused = _fused_batches(plan.original, functions, dataset.options())
     work = rewrite(plan.work, lambda node: _as_fused(node) if node.name in fused else node)
     share = None
+    # A tail is a cache in the trainer and the steps after it. The share is then taken after those.
     if reader.place and not plan.has_tail:
         share = functools.partial(share_of_rank, place=reader.place, lockstep=reader.lockstep)
     cacheable = {before: _nodes_worth_caching(work, before, functions) for before in plan.caches}
-    # Each rank would have to run all that comes before a cut.
+    # A segment must end at a cache whose later steps can't be cached with it. Ranks that share the
+    # stream get no such cut, since each would have to run all that comes before it.
     cuts = [before for before, names in cacheable.items() if work.name not in names and not share]
     is_alone = not (reader.place or reader.has_partners)
     places = local_steps.StepPlacement(
@@ -106,6 +122,7 @@ def cut(
         cuts=cuts,
     )
     skeleton = cutter.cut(work, share)
+    # A segment is cached if the cache got its cut or needed none, and covers all of its members.
     for segment, (before, names) in itertools.product(skeleton.segments, cacheable.items()):
         if (before in cuts or work.name in names) and names >= {m.name for m in segment.members}:
             segment.cache = segment.cache or plan.caches[before].name
@@ -113,9 +130,11 @@ def cut(
 
 
 def is_worth_it(skeleton: Skeleton, functions: Functions, reader: OrderCapableReader) -> bool:
-    """Whether the skeleton beats an unordered plan that can't be divided.
+    """Whether this skeleton beats an unordered plan of the pipeline that can't be fully divided.
 
-    Each rank that shares it runs the common segments again, and must get the same elements.
+    It always does for a single rank. Where ranks share the stream, the common segments are run once
+    for each. So they must have no Python code, which might give the ranks different elements. If
+    they are costly, they must also be divided, among more workers than there are ranks.
     """
     if reader.place is None:
         return True
@@ -139,7 +158,7 @@ def apply(
 ) -> None:
     """Builds the graph of each segment, and writes those, the skeleton and warnings into the plan.
 
-    `repeats` says that a seeded run must draw the same numbers each time.
+    `repeats` says that a seeded program must draw the same random numbers in each run.
     """
     plan.skeleton, plan.inexact = skeleton, ""
     names = {segment.cache for segment in skeleton.segments}
@@ -148,12 +167,14 @@ def apply(
     sends = 0 if plan.setting.is_dry_run else segment_graphs.count_sends(plan.fingerprint)
     for segment in skeleton.segments:
         is_common = bool(reader.place) and not segment.is_own
+        # Where another process runs this segment too, both must draw alike even without seeds.
         always = reader.binds_partners or is_common
         draws = segment_graphs.Draws(if_seeded=repeats, always=always, states=states, sends=sends)
         work = segment_graphs.prepare(segment, plan, draws)
         plan.works.append(work)
         warnings = [*work.warnings, *_speed_warnings(segment, functions, is_common)]
         plan.warnings += [warning for warning in warnings if warning not in plan.warnings]
+    # Warn if a cached segment's results, which are too large to pack, are another segment's inputs.
     fed = set(walk(*(segment.inputs for segment in skeleton.segments)))
     if any(s.cache and s.feed in fed and not s.transfer.packing for s in skeleton.segments):
         plan.warnings.append(_ROUND_TRIP)
@@ -194,12 +215,14 @@ def _costly_members(segment: Segment, functions: Functions) -> list[Node]:
 
 
 def _nodes_worth_caching(work: Node, before: str, functions: Functions) -> set[str]:
-    """The names of the nodes whose results workers keep for the cache after the node `before`.
+    """The names of the nodes whose results workers keep, for the cache after the node `before`.
 
-    Those are all up to the cache, and also all after it if they give the same in each pass. Costly
-    steps after it count only if it holds large arrays, which would else travel to the trainer and
-    back. Encoded or small elements are likely to grow in such steps, beyond what the user meant to
-    keep.
+    Those are all nodes up to the cache. All later nodes are added if each gives the same in every
+    pass, as in `cache().batch(8)`, but not in `cache().shuffle(100)`.
+
+    A costly later step is allowed only if the cache holds large arrays, which would otherwise
+    travel to the trainer and back. Encoded or small elements are likely to grow in such a step, as
+    in `cache().map(decode)`, beyond what the user meant to keep.
     """
     last = next(node for node in walk(work) if node.name == before)
     is_bulky = not may_be_packed(last.specs)
@@ -224,13 +247,19 @@ def _has_nested(dataset: tf.data.Dataset, work: Node) -> bool:
 
 
 def _fused_batches(root: Node, functions: Functions, options: tf.data.Options) -> set[str]:
-    """The names of the batches that TensorFlow fuses, and whose errors are ignored."""
+    """The names of the batches that TensorFlow would fuse with a map, before an ignore_errors.
+
+    An example is `map(f, num_parallel_calls=4).batch(8).ignore_errors()`. This mirrors the rules of
+    TensorFlow's optimizer under the dataset's `options`. `_as_fused` says why it matters.
+    """
     rewrites = options.experimental_optimization
 
     def is_on(option: bool | None) -> bool:
+        """Whether a rewrite is enabled. None leaves it to the default."""
         return rewrites.apply_default_optimizations is not False if option is None else option
 
     def is_parallel(node: Node) -> bool:
+        """Whether the optimizer has a parallel map here, after removing steps without effect."""
         while is_on(rewrites.noop_elimination) and _has_no_effect(node, functions):
             node = node.inputs[0]
         if is_a(node, "Map"):
@@ -244,10 +273,11 @@ def _fused_batches(root: Node, functions: Functions, options: tf.data.Options) -
 
     found, waiting = set(), [(root, False)] if is_on(rewrites.map_and_batch_fusion) else []
     while waiting:
+        # `lossy` says that an ignore_errors comes somewhere after the node.
         node, lossy = waiting.pop()
         if lossy and is_a(node, "Batch") and is_parallel(node.inputs[0]):
             found.add(node.name)
-        read = node.inputs[:1] if has_function(node) else node.inputs  # Not the captured.
+        read = node.inputs[:1] if has_function(node) else node.inputs  # No captured datasets.
         waiting += [(n, lossy or is_a(node, "IgnoreErrors")) for n in read if is_dataset(n)]
     return found
 
@@ -280,11 +310,14 @@ def _as_fused(batch: Node) -> Node:
 def share_of_rank(dataset: Node, place: Placement, lockstep: bool) -> Node:
     """Every size-th element of the dataset, starting at this rank's.
 
-    With `lockstep`, a last round that has no element for some rank is left out, with a warning.
+    With `lockstep` all ranks must get the same number of elements. The dataset is then batched into
+    *rounds* of one element for each rank, and this rank takes its row of each. A short last round
+    is left out, with a warning.
     """
     rank, size = const(place.rank), const(place.size)
     if not lockstep:
         return make("ShardDataset", dataset, size, rank, **signature(dataset.specs))
+    # This serializes the components that can't be stacked into a batch, and parses them again.
     transfer = Transfer(tuple(dataset.specs), None, PLANNED)
 
     def report(count: Node) -> Node:
@@ -302,6 +335,7 @@ def share_of_rank(dataset: Node, place: Placement, lockstep: bool) -> Node:
 
 
 def _warn_of_leftovers(count: np.ndarray, rank: np.ndarray) -> bool:
+    """Warns of a short last round, on rank 0 only. It returns False, so the filter drops it."""
     if rank == 0:
         log.warning("%d element(s) left over, so that all ranks take the same number.", count)
     return False

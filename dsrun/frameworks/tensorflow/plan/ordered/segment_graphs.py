@@ -1,12 +1,16 @@
 """The parts of an ordered stream, and the graph that workers run for each segment.
 
-A *segment* is a run of costly steps, which workers run. The *skeleton*, which the trainer runs, has
-all that is cheap or depends on order. It gives each segment its inputs, and gets the results back
-in the order of those. So the stream is the local one on any number of workers.
+An *ordered* stream gives a pipeline's elements in the order of a local run. A *segment* is a run of
+costly steps, which workers run. The *skeleton*, which the trainer runs, has all that is cheap or
+depends on order. It sends a segment some inputs in each *request*, and gets the results back in the
+order of those. A *runner* is the process on a worker that answers requests. The graphs built here
+call its Python callbacks, which are in runner.ordered.segments.
 
-A *lane* is the series of elements that a flat_map or interleave makes of one input. A segment is
-*keyed* if its random numbers depend only on each element's position, and on a *salt* that stands
-for the program's seeds (see common.stateless_random).
+A *lane* is the series of elements that a flat_map or interleave makes of one input, such as the
+records of a file. A *feed* is the object in the trainer through which the skeleton reads a segment
+or a lane. A segment is *keyed* if its random numbers depend only on each element's *key*. That
+follows from the element's position, and from a *salt* that stands for the program's seeds (see
+common.stateless_random).
 """
 
 from __future__ import annotations
@@ -52,9 +56,11 @@ from dsrun.frameworks.tensorflow.runner.ordered import segments
 from dsrun.net.arrays import PLANNED
 
 START = "dsrun_start"  # The node at which a resumed epoch leaves out what was consumed.
-LANES = Transfer((stages.INDEX,))  # What a segment with lanes gives: the number of each one's feed.
+# A segment with lanes first gives the skeleton one integer for each lane: the number of its feed.
+LANES = Transfer((stages.INDEX,))
 
 _Counts = BoundedDict[Any, int]
+# The counts of `count_sends`, by pipeline: for each call of tf.random.set_seed, and without one.
 _sends_by_seeding: weakref.WeakKeyDictionary[Any, _Counts] = weakref.WeakKeyDictionary()
 _sends_unseeded: _Counts = BoundedDict(10_000)
 
@@ -67,13 +73,15 @@ class Segment:
     steps: Sequence[Node]  # Their first inputs are replaced when they are applied.
     members: Sequence[Node]  # The user's operations that the steps hold.
     lossy: bool  # Its errors are ignored further on.
-    feed: Node  # The constant by which the skeleton names it.
+    feed: Node  # The constant in the skeleton that is set to the number of its feed.
     has_lanes: bool = False  # What comes of each input is read bit by bit, from one runner.
     is_chained: bool = False  # Its lanes are read one after the other, so one may have many inputs.
-    undivided: str = ""  # Why all of it is one lane.
-    is_one_of_many: bool = False  # Other shares of the data have segments like it.
+    undivided: str = ""  # If it is a single lane, which one worker must run, the reason for that.
+    # It belongs to one of a list of datasets, such as one for each share of the data.
+    is_one_of_many: bool = False
     takes_batches: bool = False  # Its steps only look rows up, so they can do many at once.
-    is_own: bool = False  # Of ranks that share the stream, each has other inputs for it.
+    # Ranks (trainer processes) share the stream, and each sends this segment only its own share.
+    is_own: bool = False
     cache: str = ""  # The name of the cache for whose sake workers keep its results.
 
     @functools.cached_property
@@ -99,6 +107,7 @@ class Segment:
 
     @property
     def name(self) -> str:
+        """What users call its last operation."""
         return public_name((self.members or self.steps)[-1].op)
 
 
@@ -120,38 +129,41 @@ class SegmentWork:
     is_keyed: bool
     runs_python: bool
     may_vary: bool  # A second run may give other elements.
-    may_wait: bool  # Its next element may come only once the trainer has had the last one.
+    may_wait: bool  # It may block until the trainer has had its last element, as a generator may.
     width: int  # How many elements it works on at once, or AUTOTUNE.
-    # The first makes the keys, and each of the others seeds one of Python's generators.
+    # The first salt makes the keys. Each further one is for a random generator in the Python code.
     salts: list[int]
     warnings: list[str]
-    python: SentFunctions | None
+    python: SentFunctions | None  # The Python functions that the graph carries, if any.
 
 
 @dataclasses.dataclass(frozen=True)
 class Draws:
-    """When a segment must draw the same numbers each time, and what else decides them."""
+    """When a segment must draw the same random numbers each time, and what else decides them."""
 
-    if_seeded: bool
-    always: bool  # Another process runs the same segment, and must get the same elements.
+    if_seeded: bool  # It must if the program has set seeds.
+    always: bool  # It must even without seeds, since another process needs the same elements.
     states: list[list[int]]  # Of the pipeline's tf.random.Generator objects and Keras seeds.
-    sends: int  # From `count_sends`.
+    sends: int  # How often the pipeline has been sent. See `count_sends`.
 
 
 def prepare(segment: Segment, plan: Plan, draws: Draws) -> SegmentWork:
     """Builds the graph in which a runner fetches a segment's inputs, and applies its steps."""
     functions, folder = Functions(plan.library), plan.setting.folder
-    members = Node("NoOp", tuple(map(_without_datasets, segment.members)))  # A root to walk from.
+    # One root over the members alone, so that a walk from it meets no other step of the pipeline.
+    members = Node("NoOp", tuple(map(_without_datasets, segment.members)))
     reached = list({id(f): f for n in members.inputs for f in functions.reached(n)}.values())
     ops = {op for member in members.inputs for op in functions.ops(member)}
     seeds, runs_python = stateless_random.seeds_in(reached), bool(ops & PYTHON_CALLS)
     generators = function_state.generators_in(members, functions)
     is_seeded = bool(generators) or any(map(any, seeds))
+    # Keys allow no parallel work, so a segment is keyed only where its draws have to repeat.
     is_keyed = (
         (draws.always and bool(seeds or generators or runs_python))
         or (draws.if_seeded and is_seeded)
         or (draws.if_seeded and runs_python and _should_key_python(segment, functions))
-        # Or a lane that is read again after a fault would have another order.
+        # Without keys, a lane with an unseeded shuffle would have another order when it is read
+        # again after a fault.
         or (segment.has_lanes and any(map(determinism.unseeded_orders, reached)))
     )
     twins = stateless_random.StatelessOps(reached if is_keyed else [])
@@ -204,10 +216,11 @@ def _unkeyed_draw_warnings(ops: set[str]) -> list[str]:
 
 
 def count_sends(fingerprint: str) -> int:
-    """How often this pipeline has been sent since TensorFlow was last seeded.
+    """Counts one more sending of this pipeline, and returns the count since the last set_seed.
 
-    Local epochs move the program's generators on. Workers move only copies, so a pipeline that is
-    sent again for each epoch would otherwise draw the same numbers each time.
+    A local epoch advances the program's random generators, and workers advance only their copies.
+    So without this count, a pipeline that is sent anew for each epoch would draw the same numbers
+    in each.
     """
     seeding = private.global_seeding()
     counts = _sends_unseeded
@@ -225,8 +238,10 @@ def _without_datasets(member: Node) -> Node:
 def _should_key_python(segment: Segment, functions: Functions) -> bool:
     """Whether to make the random numbers of the segment's Python code repeat.
 
-    Nothing tells whether Python's generators were seeded, and keys allow no parallel stage. So it
-    is done where the program asks for determinism, or else where it loses little speed.
+    Nothing tells whether Python's generators were seeded, and a keyed segment works on only one
+    element at a time. So it is always done under op determinism, and otherwise never if the user
+    asked for a parallel map. In the remaining cases it is done if the program has a global seed, or
+    if all costly steps call Python, so that little speed is lost.
     """
     if private.is_op_determinism_enabled():
         return True
@@ -278,9 +293,11 @@ def _noting_files(inputs: Node, folder: bytes) -> Node:
 
 
 def _in_rounds(dataset: Node, *, is_packed: bool) -> Node:
-    """The dataset again and again. A flag comes first in each element, and is off between rounds.
+    """The dataset again and again, with one *round* for each request, and a marker after each.
 
-    A new iterator would take 10 to 50 ms to set up its functions, for each request.
+    So one iterator serves all requests. A new one would take 10 to 50 ms to set up its functions.
+    Each element gets a flag as its first component, which is false only in the marker. With
+    `is_packed`, the elements are batched, in a size that the runner gives for each round.
     """
     specs = [stages.FLAG, *(tf.TensorSpec(None, spec.dtype) for spec in dataset.specs)]
 
@@ -290,6 +307,7 @@ def _in_rounds(dataset: Node, *, is_packed: bool) -> Node:
             size = stages.callback(segments.PACK_SIZE, [], [tf.int64])
             elements = make("BatchDatasetV2", elements, size, const(False, tf.bool), **given)
         else:
+            # This takes everything. It only gives the captured dataset a node that declares specs.
             elements = make("TakeDataset", elements, const(-1), **given)
         flagged = stages.mapped(elements, specs, lambda *parts: [const(True, tf.bool), *parts])
         end = stages.single([stages.zero(spec.dtype) for spec in specs], specs)
@@ -300,15 +318,22 @@ def _in_rounds(dataset: Node, *, is_packed: bool) -> Node:
 
 
 def _first_key() -> Node:
+    """Asks the runner for the key of the current request's first element."""
     return stages.callback(segments.FIRST_KEY, [], [tf.int64])
 
 
 def _reseed(key: Node) -> Node:
+    """Has the runner seed the Python code's random generators from this key."""
     return stages.callback(segments.RESEED, [(key, tf.int64)], [])
 
 
 def _salt(seeds: Sequence[tuple[int, int]], draws: Draws) -> int:
-    """The number that a segment's keys start from. It is random unless the program has seeds."""
+    """The number that a segment's keys start from.
+
+    `seeds` has the pair of each random operation. The salt is random if one of those has no seed
+    and there is no global seed either. Otherwise it follows from the seeds and the generators'
+    states.
+    """
     if not all(map(any, seeds)) and private.global_seeding() is None:
         return secrets.randbits(62)
     return randomness.derive(sorted(seeds), draws.states, draws.sends if draws.states else 0)
@@ -323,7 +348,11 @@ def _state_bytes(state: Any) -> bytes:
 
 
 def _parallel_calls(segment: Segment) -> int:
-    """How many elements the segment's maps work on at once, or AUTOTUNE."""
+    """How many elements the segment's maps work on at once, or AUTOTUNE.
+
+    That is the largest num_parallel_calls among them. AUTOTUNE, which is -1, wins only where no map
+    asks for more than 1. A segment that has lanes or makes batches counts as 1.
+    """
     if segment.has_lanes or any(kind_of(n.op) is Kind.BATCH for n in segment.members):
         return 1
     calls = [argument(step, -1) for step in segment.steps if is_a(step, "ParallelMap")]
