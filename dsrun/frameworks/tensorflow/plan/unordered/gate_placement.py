@@ -16,6 +16,11 @@ that joins several sources may get a gate in each branch.
 
 Each worker's share would end in a short batch of its own. A *join* prevents that: it moves the
 workers' leftover examples to one of them (see worker_stages).
+
+An *expansion* is a step that turns each element into several, such as an interleave over files. A
+*pass* is one reading of a repeat's input. A *label* travels with an element behind the gate, and
+holds the ids of its examples (see labelling). The coordinator *deals* the first positions at a gate
+evenly to all workers, and they claim the later ones in ranges called *splits*.
 """
 
 from __future__ import annotations
@@ -53,7 +58,7 @@ from dsrun.net.messages.data import CacheSpec
 from dsrun.net.messages.workers import GateSizes
 
 _UNLIMITED = 1 << 40  # More positions than any finite dataset has.
-_UNKNOWN_TOTAL, _ANY_SPLIT_SIZE = -1, 0  # As GateSizes writes them.
+_UNKNOWN_TOTAL, _ANY_SPLIT_SIZE = -1, 0  # What GateSizes has for "not known" and "no limit".
 
 
 class CannotDivideError(Exception):
@@ -68,11 +73,11 @@ class _Needs:
     same_elements: bool = False
     lossy: bool = False  # Errors are ignored further on, so any step may drop an element.
     unit: int = 1  # Positions that must go to one worker together, to fill a batch.
-    dealt: int = 1  # Positions that a worker takes at once to fill its buffers.
+    dealt: int = 1  # Positions to deal to each worker, which it takes at once to fill its buffers.
     is_expanded: bool = False  # Each element turns into many, as a file name does into records.
-    is_repeated: bool = False
+    is_repeated: bool = False  # A repeat comes further on.
     is_endless: bool = False  # It is repeated for ever.
-    shuffle_buffer: int = 0  # That of a shuffle which mixes these very elements, if there is one.
+    shuffle_buffer: int = 0  # The buffer size of a later shuffle of these very elements, or 0.
     is_cached: bool = False  # Each worker keeps its share for later passes.
 
     def but(self, **changes: Any) -> _Needs:
@@ -84,7 +89,9 @@ class _Divided:
     """A dataset with its gates put in, which gives one worker's share of the elements."""
 
     node: Node
-    has_local_neighbours: bool = False  # So a batch made of it holds the local examples.
+    # Its elements come in runs that are consecutive in a local run too, so batching them gives the
+    # local batches.
+    has_local_neighbours: bool = False
 
 
 class GatePlacer:
@@ -106,8 +113,11 @@ class GatePlacer:
     ) -> None:
         """`builder` rebuilds the operations behind the gates, with or without labels.
 
-        `caches_to_keep` is as Plan.caches. With `may_lose_others`, an ignored error may cost a
-        batch other examples than it does locally.
+        The pipeline's cache() calls have been taken out. `caches_to_keep` has those that workers
+        should make up for, by the name of the node before each.
+
+        With `batch().ignore_errors()`, an error also costs the examples that were batched with the
+        bad one. `may_lose_others` allows those to be other examples than in a local run.
         """
         self._functions, self._setting, self._builder = functions, setting, builder
         self._caches_to_keep = dict(caches_to_keep)
@@ -124,7 +134,8 @@ class GatePlacer:
         self.sought: list[int] = []  # The gates whose heads can start at any position.
         # The gates and the joins inside each repeat that can start at any pass.
         self.repeats: list[tuple[list[int], list[int]]] = []
-        self.blockers: list[Node] = []  # Operations that keep costly work in a head.
+        # Operations that need their whole input, and so keep costly work in a head.
+        self.blockers: list[Node] = []
         self.mixed: list[Node] = []  # Batches that hold other neighbours than they do locally.
 
     def place_gates(self, root: Node, *, same_elements: bool) -> Node:
@@ -170,6 +181,8 @@ class GatePlacer:
         self.heads.append(head)
         self.gated.append(node)
         self._sizes.append(GateSizes(*sizes))
+        # Let a worker that starts late, or resumes, jump to its first position. The constant is set
+        # when it starts. That needs a head that is read once, and in which no error is ignored.
         if self._setting.wants_labels and not (needs.is_repeated or needs.lossy):
             start = const(0, name=callbacks.start_node(number))
             head = positions.seek(head, start, in_stretches=True)
@@ -183,14 +196,21 @@ class GatePlacer:
         """The fields of GateSizes, by which the coordinator sizes the splits of this head."""
         length = estimates.count(head)
         total = int(length) if length is not None and length < _UNLIMITED else _UNKNOWN_TOTAL
+        # The most positions in one split. The coordinator otherwise sizes splits by their time.
         largest = _ANY_SPLIT_SIZE if self._setting.optimize else 1
-        if needs.is_expanded:  # A burst of claims says little about how long each one will take.
+        # An interleave claims many inputs in a burst, which says little about how long each will
+        # take. So splits are kept small enough for each worker to get about 64 of them.
+        if needs.is_expanded:
             inputs = min(estimates.count(head, one_pass=True) or 0, _UNLIMITED)
             largest = max(1, int(inputs) // (64 * self._setting.workers))
         return needs.unit, min(needs.dealt, _UNLIMITED), total, largest
 
     def _behind_gate(self, node: Node, needs: _Needs) -> _Divided:
-        """Divides the input of a node that changes the number of elements, and adds the node."""
+        """Divides the input of a node that changes the number of elements, and adds the node.
+
+        Groups of positions at the gate then no longer make whole batches, so a join may have to
+        follow.
+        """
         below = self._divide(node.inputs[0], needs.but(unit=1)).node
         return self._with_join(node, self._builder.on(node, below, lossy=needs.lossy), needs)
 
@@ -209,6 +229,7 @@ class GatePlacer:
         return worker_stages.Join(self._join_count - 1, needs.is_endless, self._builder.has_labels)
 
     def _divide_map(self, node: Node, needs: _Needs) -> _Divided | None:
+        """Puts a map behind the gate, unless it may end the dataset early."""
         if not is_one_to_one(node):
             return None
         same_elements = needs.same_elements or removes_batch_axis(node)
@@ -223,7 +244,11 @@ class GatePlacer:
         return below
 
     def _divide_elementwise(self, node: Node, needs: _Needs) -> _Divided:
-        """Divides a filter, parse_example or ignore_errors."""
+        """Divides a filter, parse_example or ignore_errors.
+
+        A filter must see the local elements: `batch(8).filter(f)` would keep other examples if the
+        batches were made up differently.
+        """
         filters = not is_a(node, "ParseExample", "IgnoreErrors")
         return self._behind_gate(node, needs.but(same_elements=needs.same_elements or filters))
 
@@ -233,19 +258,28 @@ class GatePlacer:
             return None
         needs = needs.but(shuffle_buffer=0)
         if is_a(node, "Unbatch"):
-            # Which examples a remainder holds then decides how many elements there are.
+            # An unbatch undoes the batching, so other batches do no harm, unless short ones were
+            # dropped. Which examples those hold may then decide how many elements there are.
             same_batches = needs.same_elements and any(map(_loses_examples, walk(node)))
             return self._behind_gate(node, needs.but(same_elements=same_batches, dealt=1))
+        # Deal each worker as many inputs as it opens at once: two for a flat_map. A parallel
+        # interleave opens its cycle and two more ahead. An automatic cycle length is taken to be
+        # 16.
         dealt = 2
-        if not is_a(node, "FlatMap"):  # Parallel interleave opens two more cycles ahead.
+        if not is_a(node, "FlatMap"):
             cycle = argument(node, first_tuning_input(node))
             dealt = 3 * (cycle if cycle > 0 else 16)
         return self._behind_gate(node, needs.but(same_elements=True, dealt=dealt, is_expanded=True))
 
     def _divide_batch(self, node: Node, needs: _Needs) -> _Divided | None:
-        """Has each worker batch its own examples, unless whole batches should be gated."""
+        """Has each worker batch its own examples, unless the gate should pick whole batches.
+
+        It must pick whole batches where later steps need the local batches, or batch them again. It
+        also does where that is faster, as for `from_tensor_slices(rows).batch(32)`.
+        """
         whole = self._align(node, needs.lossy)
-        # A gate costs more for each element than it does to batch the small ones of other workers.
+        # A gate costs time for each element. Batching all the row numbers or small elements first,
+        # even those of other workers, costs less.
         is_faster_whole = whole.maps or (
             self._setting.optimize and estimates.are_small(node.inputs[0].specs)
         )
@@ -253,7 +287,8 @@ class GatePlacer:
             return None
         if is_faster_whole and self._can_be_head(node, whole):
             return None
-        if needs.lossy and not self._may_lose_others:  # An error costs the unfinished batch.
+        # An ignored error costs the unfinished batch, which must hold the local examples.
+        if needs.lossy and not self._may_lose_others:
             return None
         size = argument(node, 1)
         below = self._divide(
@@ -265,7 +300,11 @@ class GatePlacer:
         return _Divided(self._builder.grouped(self._builder.on(node, below.node)))
 
     def _divide_regrouping(self, node: Node, needs: _Needs) -> _Divided | None:
-        """Divides a group_by_window that only batches its windows, as bucketing does."""
+        """Divides a group_by_window that only batches its windows, as bucketing does.
+
+        Each worker then buckets its own examples, so its batches are not the local ones. Any other
+        group_by_window, and any rebatch, needs its whole input.
+        """
         if (
             needs.same_elements
             or (needs.lossy and not self._may_lose_others)
@@ -281,7 +320,10 @@ class GatePlacer:
         return _Divided(self._builder.grouped(divided))
 
     def _divide_shuffle(self, node: Node, needs: _Needs) -> _Divided | None:
-        """Has each worker shuffle its own share, where the shuffle's input is costly."""
+        """Has each worker shuffle its own share, where the shuffle's input is costly or cached.
+
+        Otherwise every worker runs the whole shuffle in the head, which gives the local order.
+        """
         is_cheap = self._costs.is_cheap(self._align(node, needs.lossy).head)
         if is_cheap and not self._follows_a_cache(node):
             return None
@@ -291,6 +333,8 @@ class GatePlacer:
             dealt=needs.dealt + (size if size > 0 else _UNLIMITED), shuffle_buffer=size
         )
         source = self._divide(node.inputs[0], needs).node
+        # A cheap input gets here only if it is cached, and `_add_gate` has then shuffled it once
+        # already. So each worker needs only its part of the buffer.
         if is_cheap and 0 < size < (estimates.count(node.inputs[0]) or math.inf):
             # Its input has been mixed before the cache. Together the workers hold one buffer.
             workers = self._setting.serving or self._setting.workers
@@ -301,7 +345,9 @@ class GatePlacer:
         """Puts the gates inside a repeat, so that each of its passes is divided anew."""
         if self._can_be_head(node, self._align(node, needs.lossy)) or estimates.count(node) == 0:
             return None
-        # Which elements an error costs a batch depends on an optimization that passes don't get.
+        # Which elements an ignored error costs a batch depends on whether TensorFlow fuses the
+        # batch with its map, and it does not optimize the input of the loop in `_in_passes`. So a
+        # repeat of batches whose errors are ignored is not divided.
         ignoring = [node] if needs.lossy else [n for n in walk(node) if is_a(n, "IgnoreErrors")]
         if not self._may_lose_others and any(kind_of(n.op) is Kind.BATCH for n in walk(*ignoring)):
             return None
@@ -314,8 +360,10 @@ class GatePlacer:
     def _in_passes(self, repeat: Node, needs: _Needs) -> Node:
         """Replaces a repeat by a loop that runs its divided input once for each pass.
 
-        A worker can start the loop at any pass, if the pass's number alone tells the seeds of the
-        shuffles and the passes of the gates. That is not so where repeats are nested.
+        Where it can, it lets a worker start the loop at any pass, by a constant that is set when
+        the worker starts, and lists the loop in `repeats`. For that, the pass's number alone must
+        tell the seeds of the shuffles and the passes of the gates, which is not so where repeats
+        are nested.
         """
         first_gate, first_join = len(self.heads), self._join_count
         repeats_before = self._repeat_count
@@ -340,15 +388,21 @@ class GatePlacer:
         in_heads = {node.name for node in walk(*self.heads)}
 
         def change(node: Node) -> Node:
+            """Drops shuffles and prefetches that are in no head, since they read ahead."""
             if is_a(node, "Shuffle", "Prefetch") and node.name not in in_heads:
                 return node.inputs[0]
-            # A copy draws seeds of its own.
+            # The other shuffles are copied, so that this look uses up none of the real ones' seeds.
             return dataclasses.replace(node) if seeds.is_seeded_op(node) else node
 
         return stages.first(rewrite(dataset, change))
 
     def _divide_union(self, node: Node, needs: _Needs) -> _Divided | None:
-        """Divides each branch of a concatenate, or of a random mix that reads all to the end."""
+        """Divides each branch of a concatenate, or of a random mix that reads all to the end.
+
+        The mix is a sample_from_datasets without stop_on_empty_dataset. Its first input, the
+        selector, is an endless random dataset. Any other mix goes by position, and needs its whole
+        input.
+        """
         branches = dict(enumerate(node.inputs))
         if is_a(node, "DirectedInterleave"):
             selector = branches.pop(0)
@@ -365,13 +419,18 @@ class GatePlacer:
     def _divide_cached(self, node: Node, needs: _Needs) -> _Divided | None:
         """Divides `node`, which a cache() followed, and has each worker keep its share.
 
-        Where that is not possible it returns None, and may try again with the node's input.
+        Workers can't keep a cache whose errors are ignored further on, or that comes before another
+        kept cache. The result is then None. It is also None if the work up to `node` can't be fully
+        divided. The cache then moves back to the node's input, so that at least the earlier work
+        may be kept.
         """
         wanted, first = self._caches_to_keep.pop(node.name), len(self.heads)
         if needs.lossy or needs.is_cached:
             return None
         head = self._align(node, lossy=False).head
         has_cheap_head = self._costs.is_cheap(head, to_shuffle=bool(needs.shuffle_buffer))
+        # After a cheap head, only one-to-one maps lie between the gate and the cache. So the gate
+        # can give whole batches' worth, and no join is needed.
         unit = needs.unit if has_cheap_head else 1
         below = needs.but(same_elements=True, unit=unit, dealt=unit, is_cached=True)
         if not (has_cheap_head or self._can_cache_share(node, below)):
@@ -387,7 +446,10 @@ class GatePlacer:
         return _Divided(kept) if has_cheap_head else self._with_join(node, kept, needs)
 
     def _can_cache_share(self, node: Node, needs: _Needs) -> bool:
-        """Whether all its work is divided, in one pass, and each example stays on its worker."""
+        """Whether all work up to the node is divided, without a repeat or a join.
+
+        A join would move examples to another worker. A separate placer tries it out.
+        """
         trial = GatePlacer(
             self._functions, self._setting, Unlabelled(), {}, may_lose_others=self._may_lose_others
         )
@@ -414,7 +476,10 @@ class GatePlacer:
 
 
 def on_one_worker(root: Node, builder: Labelled | None = None) -> Node:
-    """The whole pipeline behind a gate with one position, so that a single worker runs it."""
+    """The whole pipeline behind a gate with one position, so that a single worker runs it.
+
+    With a `builder`, its elements are labelled as if they were the records of a single file.
+    """
     once = stages.counting(1)
     share = worker_stages.gated(once, 0, (1, 1, 1, 1), has_labels=builder is not None)
     if builder is None:
@@ -424,13 +489,17 @@ def on_one_worker(root: Node, builder: Labelled | None = None) -> Node:
 
 def _loses_examples(node: Node) -> bool:
     """Whether the node makes batches, and leaves the short ones out."""
-    if is_a(node, "GroupByWindow"):
+    if is_a(node, "GroupByWindow"):  # Its batch axis has a fixed size only if it drops remainders.
         return any(spec.shape.rank and spec.shape[0] for spec in node.specs)
     return kind_of(node.op) is Kind.BATCH and drops_remainder(node)
 
 
 def removes_batch_axis(step: Node) -> bool:
-    """Whether a map does away with the batch axis, which makes each batch an example."""
+    """Whether a map seems to do away with the batch axis, which makes each batch one example.
+
+    It does if a result is a scalar, or has a fixed first dimension that none of its inputs has. In
+    `batch(8).map(tf.reduce_sum)`, for example, the results depend on which examples share a batch.
+    """
     given = {spec.shape[0] for spec in step.inputs[0].specs if spec.shape.rank}
     return any(
         spec.shape[0] not in {None, *given} if spec.shape.rank else spec.shape.rank == 0
@@ -440,9 +509,10 @@ def removes_batch_axis(step: Node) -> bool:
 
 
 def needs_all_inputs(expansion: Node, functions: Functions) -> bool:
-    """Whether what one input turns into depends on the inputs before it.
+    """Whether what an expansion makes of one input depends on the inputs before it.
 
-    An endless dataset keeps the later ones out, and a captured shuffle changes with each use.
+    If it makes an endless dataset of one input, later inputs may never get their turn. And a
+    shuffle that its function captures takes new seeds for each input.
     """
     captured = sources_of(expansion)[1:]
     listed = listed_datasets(expansion.inputs[0])

@@ -2,12 +2,14 @@
 
 A *gate* is the filter that picks a worker's share of the data. A *label* is an extra component that
 travels with each element from there on, and holds the ids of its examples. After a fault, the ids
-tell which examples were delivered and must be left out. A *token* travels with it (see
-graph.labels).
+tell which examples were delivered and must be left out. A *token* travels with the label. When
+TensorFlow frees it, its examples are known to have left the pipeline (see graph.labels). Both come
+from Python callbacks in the *runner*, the process that runs the graph on a worker. A *task* is one
+run of the graph, and each callback is told which task is calling.
 
-An id is a row of *digits*: the pass, the position at the gate, and one more for each *expansion*
-(flat_map, interleave or unbatch) that the example has come out of, which counts the elements made
-of one input.
+An id is a row of *digits*: the pass over the data, the position at the gate, and one more for each
+*expansion* (flat_map, interleave or unbatch) that the example has come out of, which counts the
+elements made of one input. So record 7 of file 3 in the first pass is (0, 3, 7).
 
 An expansion's elements are labelled inside its function. The dataset that the function returns is a
 *base*, which must give the same elements each time, and then maps, filters and shuffles. The labels
@@ -50,7 +52,7 @@ from dsrun.frameworks.tensorflow.private import FunctionDef
 from dsrun.frameworks.tensorflow.runner.unordered import callbacks
 
 _FIRST_DIGIT = 2  # After the digits for the pass and the position.
-# Row i of their result comes from row i of their input.
+# Operations that keep a batch's rows in place: row i of the result comes from row i of the input.
 _ROW_WISE = frozenset({
     "Const", "Identity", "IdentityN", "NoOp", "Assert", "Cast", "Add", "AddV2", "Sub", "Mul",
     "RealDiv", "FloorDiv", "FloorMod", "Neg", "Abs", "Square", "Sqrt", "Exp", "Log", "Log1p",
@@ -69,12 +71,17 @@ class CannotLabelError(Exception):
 
 
 class _Labels(enum.Enum):
+    """What the ids in an element's label stand for: the whole element, or each of its rows."""
+
     PER_ELEMENT = enum.auto()
     PER_ROW = enum.auto()  # The element is a batch that was made behind the gate.
 
 
 class Unlabelled:
-    """Puts the user's operations on their divided sources as they are."""
+    """Puts the user's operations on their divided sources as they are.
+
+    The walk that places the gates calls these methods, and `Labelled` overrides them.
+    """
 
     has_labels = False
 
@@ -99,10 +106,15 @@ class Labelled(Unlabelled):
     def __init__(self, functions: Functions) -> None:
         self.width = _FIRST_DIGIT  # How many digits an id needs so far.
         self._functions = functions
-        self._digits: dict[Node, int] = {}  # The index of the one that each expansion sets.
-        self._batches: set[Node] = set()
+        self._digits: dict[Node, int] = {}  # The index of the digit that each expansion sets.
+        self._batches: set[Node] = set()  # The user's batch operations that are behind a gate.
 
     def on(self, node: Node, source: Node, *, lossy: bool = False) -> Node:
+        """The operation `node`, changed to read labelled elements from `source` and pass labels on.
+
+        It raises CannotLabelError where that can't be done.
+        """
+
         def find(name: str) -> FunctionDef:
             own = {function.signature.name: function for function in node.defines}
             return own.get(name) or self._functions.library[name]
@@ -137,7 +149,7 @@ class Labelled(Unlabelled):
         return changed
 
     def is_batch(self, node: Node) -> bool:
-        """Whether it makes batches behind the gate, which then have a label for each row."""
+        """Whether the node makes batches behind the gate, whose labels have an id for each row."""
         return node in self._batches
 
     def _new_digit(self, node: Node) -> int:
@@ -150,10 +162,15 @@ class Labelled(Unlabelled):
         return digit
 
     def _ops_before(self, node: Node) -> set[str]:
+        """The operations in the functions of all steps before the node."""
         return {op for other in walk(node.inputs[0]) for op in self._functions.ops(other)}
 
     def _input_may_differ(self, node: Node) -> bool:
-        """Whether its input may hold other examples next time. Other random values don't count."""
+        """Whether the node's input may hold other examples in a second reading.
+
+        It may after Python code or tf.random.shuffle. The same examples with other random values,
+        as after an augmentation, don't count.
+        """
         return bool(self._ops_before(node) & {*PYTHON_CALLS, "RandomShuffle"})
 
     def _expand(self, node: Node, source: Node, find: labels.Find, lossy: bool) -> Node:
@@ -171,22 +188,24 @@ class Labelled(Unlabelled):
         return _labelled_expansion(node, source, find, how)
 
     def _unbatch(self, node: Node, source: Node) -> Node:
-        """An unbatch whose rows get labels from the runner.
+        """An unbatch whose rows get labels from the runner, which also drops the delivered ones.
 
         The rows of a batch that was made behind the gate get their own labels back. Other rows get
-        a new digit. If those may differ in a second reading, the runner is also shown their values,
-        to compare.
+        a new digit. If those may differ in a second reading, the runner keeps a checksum to
+        compare. It covers the number of rows, and also their values where `_input_may_differ`.
         """
         forms = self._label_forms(node.inputs[0])
         if len(forms) > 1:
             raise CannotLabelError("unbatch follows a mix of batches")
         specs = source.specs[:-2]
+        # Digit 0 tells the runner that the label already has an id for each row.
         digit, checks, has_checksum = 0, False, False
         if _Labels.PER_ELEMENT in forms:
             digit, checks = self._new_digit(node), self._input_may_differ(node)
             has_checksum = checks or determinism.has_random_op(self._ops_before(node))
 
         def label(*parts: Node) -> list[Node]:
+            """Adds columns to a batch: first whether each row is wanted, last labels and tokens."""
             *columns, own, token, task = parts
             settings = const([digit, int(has_checksum)])
             given = [(task, tf.string), (own, tf.string), (settings, tf.int64)]
@@ -227,6 +246,7 @@ class Labelled(Unlabelled):
         for function in self._functions.reached(node) if kind_of(node.op) is Kind.MAP else ():
             constants = {inner.name for inner in function.node_def if inner.op == "Const"}
             for inner in function.node_def:
+                # A Reshape of nothing but constants does not touch the batch.
                 is_fixed = constants.issuperset(name.partition(":")[0] for name in inner.input)
                 if inner.op not in _ROW_WISE and not (inner.op == "Reshape" and is_fixed):
                     return False
@@ -253,11 +273,16 @@ def _labelled_reducer(original: FunctionDef) -> FunctionDef:
 
 
 def _parse_one_by_one(node: Node, source: Node) -> Node:
-    """A parse_example as a map that passes labels on, since it takes only one component."""
+    """Rewrites a parse_example as a parallel map that passes labels on.
+
+    The dataset operation takes elements of only one component, so it can't carry labels itself. The
+    map's function runs it on a dataset of the one element.
+    """
     captured = [(other, stages.type_of(other)) for other in node.inputs[1:]]
     (spec,), specs = node.inputs[0].specs, [*node.specs, *labels.SPECS]
 
     def body(element: Node, label: Node, token: Node, *arguments: Node) -> list[Node]:
+        # The first captured input is num_parallel_calls. It is 1 here, and the map takes it over.
         inputs = (stages.single([element], [spec]), const(1), *arguments[1:])
         alone = dataclasses.replace(node, inputs=inputs, name="")
         result = make("DatasetToSingleElement", alone, **signature(node.specs))
@@ -274,10 +299,12 @@ def _parse_one_by_one(node: Node, source: Node) -> Node:
 class _InputLabelling:
     """How an expansion labels the elements that it makes of each input."""
 
-    digit: int  # The index of the one that counts them.
-    may_skip: bool  # TensorFlow's skip loses count at an error, so not where those are ignored.
-    reads_files: bool
-    checks_input: bool  # The input itself may be another one next time.
+    digit: int  # The index of the digit that counts them.
+    # Delivered elements at the start may be passed over with skip(). That is not allowed where
+    # errors are ignored, since TensorFlow's skip loses count at an error.
+    may_skip: bool
+    reads_files: bool  # The runner is then shown their names, to notice if one has changed.
+    checks_input: bool  # The input may differ next time, so the runner keeps a checksum of it.
 
 
 def _labelled_expansion(node: Node, source: Node, find: labels.Find, how: _InputLabelling) -> Node:
@@ -287,11 +314,13 @@ def _labelled_expansion(node: Node, source: Node, find: labels.Find, how: _Input
     still wanted, those are zipped with new labels, and the steps after the base pass the labels on.
     """
     specs, captured = node.specs, len(node.attrs["Targuments"].list.type)
+    # The settings go into the copy's name, so that copies which differ have different names.
     purpose = "_".join(str(int(field)) for field in dataclasses.astuple(how))
     function, width = labels.given_labels(find(node.attrs["f"].func.name), captured, purpose)
     function.signature.input_arg.add(name=_TASK_ARGUMENT, type=tf.string.as_datatype_enum)
     function.signature.is_stateful = True
     labels.forget_types(function)
+    # `chain` has the NodeDefs after the base, the last one first. So chain[-1] reads the base.
     chain, defines = determinism.after_base(function), []
     steps = [step for step in chain if step.op != "Identity"]
     if steps:
@@ -308,8 +337,10 @@ def _labelled_expansion(node: Node, source: Node, find: labels.Find, how: _Input
     types = [dtype for _, dtype in files + evidence]
 
     def body(base: Node, label: Node, task: Node, *seen: Node) -> Node:
+        """Builds what takes the base's place. `seen` has the file names and values to check."""
         settings = const([how.digit, int(may_skip), len(files)])
         given = [(task, tf.string), (label, tf.string), (settings, tf.int64), *zip(seen, types)]
+        # The runner answers with how many elements to skip, how many to take, and a token.
         opened = stages.callback(callbacks.OPEN_INNER_DATASET, given, [tf.int64] * 3)
         # TensorFlow's optimizer crashes on a count that is not the only output of its node.
         first, count = (stages.computed("Identity", opened[index]) for index in range(2))
@@ -337,7 +368,9 @@ def _labelled_expansion(node: Node, source: Node, find: labels.Find, how: _Input
 def _label_source(captured: Sequence[tuple[Node, tf.DType]]) -> Node:
     """An endless dataset of (is wanted, label, token) for the elements made of one input.
 
-    `captured` are the callback's arguments, and last the input's own token, which is only held.
+    It asks the runner for a block of those at a time. `captured` has the callback's arguments, and
+    last the token of the whole input. That is not passed on, but stays alive as long as this
+    dataset.
     """
 
     def block(call: Node, *arguments: Node) -> list[Node]:
@@ -362,7 +395,11 @@ def _input_specs(step: Any, find: labels.Find) -> list[tf.TensorSpec]:
 
 
 def _file_tensors(function: FunctionDef) -> list[tuple[str, tf.DType]]:
-    """The tensors that may name files. Readers in Python's API slice their list of names."""
+    """The tensors in a function that may name files, each with its type.
+
+    Those are the paths given to reading operations, and any list of strings that is sliced into a
+    dataset. Python's TFRecordDataset and the like do that with their file names.
+    """
     found = []
     for node in function.node_def:
         if node.op in paths.READERS:
@@ -377,7 +414,8 @@ def _file_tensors(function: FunctionDef) -> list[tuple[str, tf.DType]]:
 def _tensors_to_check(function: FunctionDef, arguments: int) -> list[tuple[str, tf.DType]]:
     """The tensors by which the runner tells whether a second reading has the same data.
 
-    They are so many of the function's first `arguments`, and the results of its Python calls.
+    They are the function's first few arguments, as many as `arguments` says, and the results of its
+    Python calls. Those of a type that a Python callback can't take are left out.
     """
     found = [(a.name, a.type) for a in function.signature.input_arg[:arguments]]
     for node in function.node_def:

@@ -16,8 +16,12 @@ is not.
 
 `divide` is the entry point. gate_placement decides where gates go, worker_stages builds them, and
 labelling adds the *labels* that make a stream *exact*: each example then arrives once, whatever
-fails. This module also chooses how small elements are *packed* into larger messages. A *tail* is
-the end of the pipeline that stays in the trainer, if there is one.
+fails. A label holds the ids of an element's examples, and an id is a row of integers, its *digits*.
+
+This module also chooses how elements are *packed*, several to a message. With PLANNED packing the
+graph batches them. With TIMED packing the worker stacks those that come within a moment, and FLAT
+is the same for elements whose shapes vary. A *tail* is a cache of random elements and the steps
+after it, which stay in the trainer.
 """
 
 from __future__ import annotations
@@ -55,41 +59,52 @@ _STALE_COPIES = (
     "Its stream is not ordered, so each worker starts each epoch with the value that it has now. "
     "An ordered stream follows changes."
 )
+# These kinds pass elements on unchanged, and don't pick among them.
 _KEEP_ELEMENTS = {Kind.SHUFFLE, Kind.REPEAT, Kind.HINT, Kind.CACHE}
+# These give each example equally often whether they run on the whole stream or on shares of it.
 KEEP_COUNTS = _KEEP_ELEMENTS | {Kind.MAP, Kind.BATCH}
+# These may be behind a gate in a plan whose batches are to be the local ones.
 _ELEMENT_BY_ELEMENT = {Kind.SOURCE, Kind.MAP, Kind.ELEMENTWISE, Kind.BATCH, Kind.HINT}
+# These give the same examples in whatever order their input comes.
 _IGNORE_ORDER = KEEP_COUNTS | {Kind.ELEMENTWISE, Kind.EXPAND}
 
-_PACK_NODE = "dsrun_pack"
+_PACK_NODE = "dsrun_pack"  # The name of the batch operation that makes PLANNED packs.
 
+# A pipeline of only these sources and kinds never waits for its next element.
 _IN_MEMORY = ("Range", "TensorSlice", "Tensor", "List")
 _NEVER_WAIT = {
     Kind.MAP, Kind.SHUFFLE, Kind.REPEAT, Kind.POSITIONAL, Kind.ZIP, Kind.CONCATENATE, Kind.HINT
 }  # fmt: skip
-_PACKS_EACH = 8  # With fewer in an epoch, some workers and ranks would get none.
-_LEAST_ELEMENTS = 32
+# The least number of packs for each worker in an epoch. With fewer, some workers or trainers might
+# get none.
+_PACKS_EACH = 8
+_LEAST_ELEMENTS = 32  # Where a PLANNED pack would be smaller, packing is TIMED instead.
 
 
 @dataclasses.dataclass
 class Division:
-    """One way to divide a pipeline among workers, which `apply` writes into a plan.
+    """One way to divide a pipeline among workers, which `apply` writes into a plan."""
 
-    The fields without a comment are as in Plan.
-    """
-
-    work: Node
-    packing: str
-    heads: list[Node] = dataclasses.field(default_factory=list)
+    work: Node  # The graph that each worker runs.
+    packing: str  # PLANNED, TIMED, FLAT, or empty if elements travel singly.
+    heads: list[Node] = dataclasses.field(default_factory=list)  # What comes before each gate.
+    # The names of the batch operations whose batches hold other examples than they do locally.
     mixed: set[str] = dataclasses.field(default_factory=set)
     obstacle: str = ""  # What keeps some or all of the work from being divided.
-    repeated: str = ""  # What every worker repeats for the obstacle. Empty where one runs all.
+    # In words, the work that every worker repeats because of the obstacle. It is empty if there is
+    # no obstacle, or if one worker runs the whole pipeline instead.
+    repeated: str = ""
+    # What workers must know of the labels, gates and caches. Its width is the digits in an id.
     tracing: Tracing = dataclasses.field(default_factory=Tracing)
-    gates: str = ""
+    gates: str = ""  # Where the gates are, as a text that a saved position records.
     why_unlabelled: str = ""  # Set where labels were wanted, and can't be had.
-    kept: set[str] = dataclasses.field(default_factory=set)
+    kept: set[str] = dataclasses.field(default_factory=set)  # The caches that workers keep.
 
     def has_local_batches(self, whole: Node) -> bool:
-        """Whether it is exact, and gives the local elements of `whole`, only in another order."""
+        """Whether it gives the very elements of the pipeline `whole`, only in another order.
+
+        It must also divide all the work, and must not lack labels that were wanted.
+        """
         in_heads = {node.name for node in walk(*self.heads)}
         divided = [n for n in walk(whole) if is_dataset(n) and n.name not in in_heads]
         keeps = all(kind_of(node.op) in _ELEMENT_BY_ELEMENT for node in divided)
@@ -105,6 +120,7 @@ class Division:
         plan.work, plan.packing, plan.heads = self.work, self.packing, self.heads
         plan.mixed, plan.one_worker = self.mixed, self.is_on_one_worker
         plan.tracing, plan.gates, plan.kept = self.tracing, self.gates, self.kept
+        # Where labels were never wanted, the plan keeps its default reason for being inexact.
         if self.tracing.width or self.why_unlabelled:
             plan.inexact = self.why_unlabelled
         if plan.one_worker:
@@ -130,7 +146,11 @@ def divide(
 ) -> Division:
     """Divides the plan's work among so many workers, with labels if it can. It changes no plan.
 
-    With `may_lose_others`, an ignored error may cost a batch other examples than it does locally.
+    It first divides without labels, and falls back on that if they can't be added. `tail` has the
+    operations after the cache in the trainer, if there is one.
+
+    With `batch().ignore_errors()`, an error also costs the examples that were batched with the bad
+    one. `may_lose_others` allows those to be other examples than in a local run.
     """
     setting = dataclasses.replace(plan.setting, workers=workers)
     whole = _undivided(plan, functions, workers)
@@ -144,7 +164,10 @@ def divide(
         return _with_gates(whole, placer, functions, tail)
 
     def with_labels(caches: Mapping[str, WorkerCache]) -> tuple[Division, Labelled]:
-        """Tries again without the caches that can't be kept, since those may have moved a gate."""
+        """Divides the work with labels, and has workers keep as many of `caches` as they can.
+
+        If some can't be kept it starts again without those, since they may have moved a gate.
+        """
         builder = Labelled(functions)
         if plain.is_on_one_worker:
             return _labelled_on_one_worker(whole, plain, builder, functions), builder
@@ -169,6 +192,7 @@ def divide(
     if whole.packing == PLANNED and not builder.is_batch(whole.work):
         # A pack is made before the gate and has one label, so one more digit numbers its rows.
         tracing.rows_place, tracing.width = builder.width, builder.width + 1
+    # Ids mean other examples if a file that a head reads changes, so workers check those files.
     heads = [whole.work] if plain.is_on_one_worker else labelled.heads
     tracing.head_files = [os.fsdecode(n) for head in heads for n in paths.read_by(head, functions)]
     pack_size = argument(whole.work, 1) if whole.packing == PLANNED else 0
@@ -180,8 +204,8 @@ def divide(
 def _undivided(plan: Plan, functions: Functions, workers: int) -> Division:
     """The plan's work without gates, and how its elements are packed.
 
-    What runs Python code is never packed: that may wait for the trainer between two elements, and
-    costs more than a message anyway.
+    A pipeline with Python code is never packed. That code may wait for the trainer between two
+    elements, and it costs more than a message anyway.
     """
     setting = plan.setting
     if not (setting.packs and setting.optimize) or plan.runs_python:
@@ -193,9 +217,11 @@ def _undivided(plan: Plan, functions: Functions, workers: int) -> Division:
 
 
 def _in_packs(work: Node, functions: Functions, workers: int) -> Node | None:
-    """`work` in batches that the trainer takes apart, where filling one can't take long.
+    """`work` in batches that the trainer takes apart again, or None if that does not suit it.
 
-    The planner then treats them as it does a user's batches: one lookup fetches all of their rows.
+    It suits small elements of a fixed shape that come quickly from memory, in a known and large
+    enough number. The planner then treats the packs as it does a user's batches, so one call
+    fetches all the rows of a pack.
     """
     for node in filter(is_dataset, walk(work)):
         is_quick = is_a(node, *_IN_MEMORY) or kind_of(node.op) in _NEVER_WAIT
@@ -219,6 +245,7 @@ def _with_gates(
             raise gate_placement.CannotDivideError("from_generator can't be divided")
         _check_tail_ignores_order(tail, functions)
         _check_known(whole.work, functions)
+        # A tail that does more than reorder or repeat its elements needs the local ones.
         reshapes = any(kind_of(n.op) not in _KEEP_ELEMENTS for n in tail)
         work = placer.place_gates(whole.work, same_elements=reshapes)
         if racing := seeds.racing_node(placer.heads, whole.work):
@@ -235,6 +262,7 @@ def _with_gates(
     divided.tracing.caches, divided.kept = list(placer.caches.values()), set(placer.caches)
     places = {node: place for place, node in enumerate(filter(is_dataset, walk(whole.work)))}
     divided.gates = str([places[node] for node in placer.gated])
+    # A blocker is an operation, such as take, that has kept costly work in a head.
     if not placer.blockers:
         return divided
     in_heads = {node.name for node in walk(*placer.heads)}
@@ -242,6 +270,7 @@ def _with_gates(
     held = [node for node in costly if node.name in in_heads]
     name = public_name(placer.blockers[0].op)
     obstacle = f"{name} needs its whole input"
+    # If all costly steps are in heads, more workers would only repeat each other's work.
     if held and len(held) == len(costly):
         return Division(gate_placement.on_one_worker(whole.work), whole.packing, obstacle=obstacle)
     what = f"the {public_name(held[-1].op)}" if held else "all the reading"
@@ -260,9 +289,11 @@ def _labelled_on_one_worker(
 
 
 def _check_tail_ignores_order(tail: list[Node], functions: Functions) -> None:
-    """Refuses a tail whose examples depend on the order of its input.
+    """Raises CannotDivideError for a tail whose examples depend on the order of its input.
 
-    The tail starts with a cache, which holds the elements in the order in which they arrived.
+    The tail starts with a cache, which holds the elements in the order in which they arrived. So
+    `cache().take(5)` would keep other examples than locally, and so would
+    `cache().batch(8).filter(f)`, whose filter sees other batches.
     """
     batched = False
     for node in tail:
@@ -285,9 +316,10 @@ def _check_tail_ignores_order(tail: list[Node], functions: Functions) -> None:
 
 
 def _check_known(root: Node, functions: Functions) -> None:
-    """Refuses a pipeline with an operation that dsrun does not know, and so can't divide."""
+    """Raises CannotDivideError if the pipeline has an operation that dsrun does not know."""
     for node in walk(root):
         is_unknown = (is_dataset(node) or node is root) and kind_of(node.op) is Kind.UNKNOWN
+        # An operation that declares elements makes a dataset too, even if its name does not say so.
         is_unknown |= "output_shapes" in node.attrs and not is_dataset(node)
         if op := node.op if is_unknown else functions.unknown_op(node):
             raise gate_placement.CannotDivideError(f"{public_name(op)} {Kind.UNKNOWN.value}")
@@ -295,7 +327,8 @@ def _check_known(root: Node, functions: Functions) -> None:
 
 def _advice(plan: Plan, functions: Functions) -> str:
     """What the user can do about a pipeline that is not fully divided."""
-    if plan.setting.shared:  # This needs no change inside a library that builds the pipeline.
+    # Users can follow this advice even where a library builds the pipeline for them.
+    if plan.setting.shared:
         return (
             "Build it for each rank's own share of the data, and send it with reuse_dataset=False."
         )

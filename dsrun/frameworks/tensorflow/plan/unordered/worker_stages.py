@@ -1,7 +1,8 @@
 """Builds the graph stages through which an unordered stream calls its runner's Python code.
 
-A *runner* is the process that runs the graph on a worker, and a *task* is one run of that graph.
-The functions here only build graph nodes. The callbacks that those name are in
+In an *unordered* stream every worker runs the whole pipeline on its own share of the data. A
+*runner* is the process that runs the graph on a worker, and a *task* is one run of that graph. The
+functions here only build graph nodes. The callbacks that those name are in
 runner.unordered.callbacks. There are three kinds of stage:
 
 - A *gate* (`gated`) lets through the positions that the coordinator has given to this worker.
@@ -40,23 +41,28 @@ CAPTURED_TASK = [(TASK, tf.string)]
 
 _DATASET = tf.TensorSpec([], tf.variant)
 
-_STACKED_BYTES = 8192  # Up to here a copy is cheaper than a function call.
-_MOST_STACKED, _MOST_BOXED = 512, 32  # Elements in one block of a cache.
+# A cache stacks elements up to this size, since copying them is cheaper than a call to box them.
+_STACKED_BYTES = 8192
+_MOST_STACKED, _MOST_BOXED = 512, 32  # The most elements in one block of a cache.
 _BOX = tf.TensorSpec([], tf.variant)  # A scalar that refers to an element's tensors.
-_BOX_BYTES = 256  # What a box costs for each tensor.
-_STRING_BYTES = 24  # What a string costs besides its content.
+_BOX_BYTES = 256  # The memory that a box takes for each tensor, besides the tensor's values.
+_STRING_BYTES = 24  # The memory that a string takes, besides its content.
 
 
 def gated(head: Node, number: int, sizes: Sequence[int], *, has_labels: bool) -> Node:
-    """The elements of `head` that belong to this worker, picked by the gate of this `number`.
+    """The elements of the dataset `head` that the gate with this `number` gives to this worker.
 
-    The graph asks the runner for one mask after another, each with a flag for each of the next
-    positions, and zips the flags with `head`. `sizes` are the fields of GateSizes.
+    The graph asks the runner for one *mask* after another, each with a flag for each of the next
+    positions, and zips the flags with `head`. `sizes` are the fields of GateSizes, by which the
+    coordinator decides how many positions to hand out at a time.
     """
     rows = [stages.FLAG, *(labels.SPECS if has_labels else ())]
 
     def next_mask(call: Node, task: Node, gate: Node) -> list[Node]:
-        """Whether the pass goes on, and then a column for each component of `rows`."""
+        """Asks the runner for a mask. `call` counts the masks of this reading of `head`.
+
+        Returns whether the reading goes on, and then a column for each component of `rows`.
+        """
         arguments = [(call, tf.int64), (task, tf.string), (gate, tf.int64)]
         if not has_labels:
             return stages.callback(callbacks.MASK, arguments, [tf.bool, tf.bool]).outputs(2)
@@ -108,6 +114,7 @@ def with_batches_joined(source: Node, join: Join, size: int) -> Node:
     windows = make("WindowDataset", source, length, shift, stride, drops, **declared)
 
     def unless_short(*arguments: Node) -> Node:
+        """Passes a full window on. It comes as one dataset for each component."""
         *columns, task = arguments
         window = make("ZipDataset", *columns, N=len(columns), **signature(specs))
         return _full_or_put_aside(window, const(size), task, join)
@@ -117,9 +124,10 @@ def with_batches_joined(source: Node, join: Join, size: int) -> Node:
 
 
 def with_windows_joined(buckets: Node, join: Join) -> Node:
-    """A group_by_window that hands over its short windows. One worker groups all of those again.
+    """Makes the group_by_window `buckets` hand its short windows over instead of batching them.
 
-    The reduce function of `buckets` is wrapped in one that first checks the window's size.
+    Its reduce function is wrapped in one that first checks the window's size. At the end, one
+    worker receives all workers' leftovers, and groups them with the original operation.
     """
     specs, attrs = buckets.inputs[0].specs, buckets.attrs
     # The types of what each of the user's three functions captures.
@@ -129,6 +137,7 @@ def with_windows_joined(buckets: Node, join: Join) -> Node:
     )
 
     def call(name: str, types: list[tf.DType], result: tf.DType, *arguments: Node) -> Node:
+        """Calls the user's function in the attribute `{name}_func`."""
         function = attrs[f"{name}_func"]
         return make("StatefulPartitionedCall", *arguments, f=function, Tin=types, Tout=[result])
 
@@ -151,10 +160,15 @@ def with_windows_joined(buckets: Node, join: Join) -> Node:
 
 
 def _full_or_put_aside(window: Node, size: Node, task: Node, join: Join) -> Node:
-    """The window's elements if it has `size` of them. Otherwise they go to the runner instead."""
+    """The window's elements if it has `size` of them. Otherwise they go to the runner instead.
+
+    Both branches are always in the graph, and the one that does not apply takes 0 elements. The
+    short branch is a filter whose callback keeps each element and returns false.
+    """
     specs = window.specs
 
     def put_aside(*arguments: Node) -> list[Node]:
+        """Gives the runner one element, serialized. The last argument is the task."""
         own = specs[:-2] if join.has_labels else specs
         parts = [tensors.serialized(part, spec.dtype) for part, spec in zip(arguments, own)]
         parts += arguments[len(own) : len(specs) - 1]  # The label, without its token.
@@ -172,7 +186,11 @@ def _full_or_put_aside(window: Node, size: Node, task: Node, join: Join) -> Node
 
 
 def _received_leftovers(specs: Specs, join: Join, unit: int) -> Node:
-    """The leftover elements that this worker is given, once it has handed in its own."""
+    """The leftover elements that this worker is given, once it has handed in its own.
+
+    `unit` is the batch size, of which the coordinator gives whole multiples to all workers but the
+    last. With 0, the last worker gets everything.
+    """
     own = specs[:-2] if join.has_labels else specs
     rows = [*[stages.TEXT] * len(own), *specs[len(own) :]]  # The components travel serialized.
     width = len(specs) - 1 if join.has_labels else len(specs)  # The token does not travel.
@@ -200,6 +218,8 @@ def cached(source: Node, number: int, most_rows: int, *, is_repeated: bool) -> N
     `source` must have labels, and what it gives is stored on the way. The runner handles whole
     blocks of at most `most_rows` elements. Small elements are stacked in those. Others are *boxed*
     in a scalar that refers to their tensors, so that they are not copied.
+
+    `number` says which of the graph's caches it is. It `is_repeated` if a repeat follows it.
     """
     specs = source.specs[:-2]
     is_stacked = are_stackable(specs) and element_bytes(specs) <= _STACKED_BYTES
@@ -211,7 +231,10 @@ def cached(source: Node, number: int, most_rows: int, *, is_repeated: bool) -> N
         size_bytes, limit = None, _MOST_BOXED
     blocks = stages.batched(rows, min(most_rows, limit))
     misses = stages.unbatched(_stored_in_cache(blocks, number, size_bytes), rows.specs)
-    if not is_repeated:  # With a count of 0, TensorFlow does not set the user's functions up.
+    # The runner answers 0 if its cache has all that this task needs, and -1 (take all) if not. With
+    # 0, TensorFlow does not even set the user's functions up. The count is fixed when the graph
+    # starts, so it can't serve the several passes of a repeat.
+    if not is_repeated:
         given = [*CAPTURED_TASK, (const(number), tf.int64)]
         wanted = stages.callback(callbacks.MISSES, given, [tf.int64])
         misses = stages.taken(misses, wanted)
@@ -249,7 +272,8 @@ def _tensor_bytes(tensor: Node, dtype: tf.DType) -> Node:
 def _cached_rows(rows: Specs, number: int) -> Node:
     """The elements that the runner holds in this cache, fetched a block at a time.
 
-    One callback gives a block's labels, and a second one its tensors, which it does not copy.
+    A first callback tells whether a block follows, and gives its labels and token. A second one
+    gives its tensors, and is of the eager kind so that they are not copied.
     """
     types = [tf.bool, tf.string, tf.int64]
 
@@ -270,9 +294,10 @@ def _cached_rows(rows: Specs, number: int) -> Node:
 
 
 def _stored_in_cache(blocks: Node, number: int, size_bytes: int | None) -> Node:
-    """Passes the blocks on, gives each to the runner's cache, and tells that when they end.
+    """Passes the blocks on, gives each to the runner's cache, and tells the runner when they end.
 
-    `size_bytes` is the size of each element. Without it, each has its size as its second component.
+    `size_bytes` is the size of each element. Where it is None, each element has its own size as its
+    second component.
     """
     specs = blocks.specs
 
