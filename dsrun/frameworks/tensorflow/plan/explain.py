@@ -1,4 +1,12 @@
-"""Puts a plan into words, for `dsrun.explain` and for the advice on a slow pipeline."""
+"""Puts a plan into words, for `dsrun.explain` and for the advice on a slow pipeline.
+
+A plan (see common.plan) is of one of two kinds. An *ordered* one keeps the order of a local run. It
+has a *skeleton*, which the trainer runs, and *segments*, which are runs of the user's operations
+(their *members*) that workers apply. A segment has *lanes* if it expands each input, such as a
+file, into a series of elements. It is *keyed* if its random draws depend only on each element's
+position. An *unordered* plan has no skeleton. Every worker runs its *heads*, the cheap start of the
+pipeline, in full, and runs the rest on its own share of the data.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +24,7 @@ from dsrun.frameworks.tensorflow.plan.common.operations import (
 from dsrun.frameworks.tensorflow.plan.common.plan import Plan
 from dsrun.net.arrays import FLAT
 
+# The legend of the table's column "runs on".
 _PLACES = {
     "every worker": "all workers run it alike, and then each keeps its own share",
     "divided": "each worker runs it on its share",
@@ -27,6 +36,8 @@ _PLACES = {
 _PYTHON_IS_COPIED = (
     "Python code: the workers get a copy of it, and of the data that it refers to, as they are "
 )
+# The two endings of that sentence: for a stream that follows changes to Python's data, and for one
+# that does not.
 _FOLLOWED = (
     "when each epoch begins. A step that turns out to change that data moves to the trainer."
 )
@@ -54,6 +65,7 @@ def _table(plan: Plan) -> str:
     held_by = {member.name: segment for segment in segments for member in segment.members}
 
     def place(node: Node) -> str:
+        """Where the operation runs, as a key of _PLACES."""
         if node not in sent:
             return "trainer"
         if node.name in plan.removed:
@@ -65,6 +77,7 @@ def _table(plan: Plan) -> str:
         return "every worker" if node.name in repeated else "divided"
 
     def reason(node: Node) -> str:
+        """The text of the column "why": why it stays in the trainer, or else what it does."""
         if why := plan.local.get(node.name):
             return why
         if functions.is_generator(node):
@@ -74,6 +87,7 @@ def _table(plan: Plan) -> str:
         return kind_of(node.op).value + mixed + python
 
     nodes = [node for node in walk(plan.original) if is_dataset(node)]
+    # TensorFlow builds from_generator as a flat_map over one dummy element, which gets no row.
     dummies = {node.inputs[0] for node in nodes if functions.is_generator(node)}
     rows = [("operation", "runs on", "why")]
     rows += [(step_name(n, functions), place(n), reason(n)) for n in nodes if n not in dummies]

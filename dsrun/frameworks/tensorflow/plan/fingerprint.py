@@ -1,11 +1,12 @@
-"""Tells whether two ranks built the same pipeline, whatever names, seeds and tuning it got.
+"""Tells whether two trainer processes (*ranks*) built the same pipeline.
 
-A *fingerprint* is a digest of the pipeline's operations, data and Python code. Saved states hold
-it, so it must never change for a given pipeline.
+A *fingerprint* is a digest of the pipeline's operations, data and Python code. It leaves out the
+names of nodes, seeds, and *tuning*, such as buffer sizes and num_parallel_calls. A stream's saved
+positions hold it, so it must never change for a given pipeline.
 
-Pickles of a Python function differ from process to process. What counts here is its code, and the
-values that it names: `options.folder` counts where the code mentions `folder`, and `options.rank`
-does not.
+Pickles of a Python function differ from process to process. So what counts here is its code, and
+the values that it names: `options.folder` counts where the code mentions `folder`, and
+`options.rank` does not unless the code mentions `rank`.
 """
 
 from __future__ import annotations
@@ -28,11 +29,13 @@ from dsrun.frameworks.tensorflow.plan.common import operations, seeds, serializa
 from dsrun.frameworks.tensorflow.plan.common.operations import Kind, argument, is_a, kind_of
 from dsrun.frameworks.tensorflow.runner.common.python_state import IMPLIED, PLAIN, attributes_of
 
+# Attributes that don't count, since they hold seeds, generated names or options.
 _IGNORED = frozenset(
     {"seed", "seed2", "metadata", "shared_name", "container", "debug_name", "config_proto",
      "serialized_options"}
 )  # fmt: skip
 
+# Objects of these types are known by their name. Any other is known by its type.
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, np.ufunc)
 
 
@@ -42,18 +45,23 @@ def shard_indices(root: Node) -> list[int]:
 
 
 def fingerprint(root: Node, library: Library, python: Mapping[bytes, object]) -> str:
-    """The pipeline's fingerprint. `python` has its Python functions, by their tokens.
+    """The pipeline's fingerprint.
 
-    Shard indices are left out, so that ranks which shard by rank meet and can be told so.
+    `python` has its Python functions, by the tokens under which the graph calls them.
+
+    The index of a shard() is left out. Ranks that each shard by their own rank and yet ask to share
+    one stream are thus matched with each other, and can be told of that mistake.
     """
 
     @functools.cache
     def of_function(name: str) -> bytes:
+        """A digest of a graph function's nodes, in any order, less those that hold seeds."""
         nodes = library[name].node_def
         unseeded = [n for n in nodes if not re.search(r"(^|/)seed2?(_\d+)?$", n.name)]
         return _digest(*sorted(describe(node.op, node.attr) for node in unseeded))
 
     def describe(op: str, attrs: Mapping[str, AttrValue]) -> bytes:
+        """A digest of one operation and its attributes. A function counts by its content."""
         parts = [of_function(op) if op in library else op.encode()]
         for key, value in sorted(attrs.items()):
             if value.HasField("func") or value.list.func:
@@ -66,9 +74,11 @@ def fingerprint(root: Node, library: Library, python: Mapping[bytes, object]) ->
 
     known: dict[Node, bytes] = {}
     for node in walk(root):
+        # A large constant's name is already a digest of its content.
         if constant := serialization.large(node):
             known[node] = constant.name.encode()
             continue
+        # The handle of a resource, such as a cache's memory, differs from process to process.
         is_handle = node.op == "Const" and node.attrs["dtype"].type == tf.resource
         inputs = [known[other] for other in (*_inputs_that_count(node), *node.controls)]
         known[node] = b"" if is_handle else _digest(describe(node.op, node.attrs), *inputs)
@@ -77,14 +87,15 @@ def fingerprint(root: Node, library: Library, python: Mapping[bytes, object]) ->
 
 def _inputs_that_count(node: Node) -> tuple[Node, ...]:
     """The node's inputs, without seeds, tuning, and what differs from process to process."""
-    if is_a(node, "Random"):
+    if is_a(node, "Random"):  # Its inputs are seeds.
         return ()
-    if is_a(node, "Shard"):
+    if is_a(node, "Shard"):  # The third input is the index.
         return node.inputs[:2]
-    # A table's content is exported in an order that differs from process to process.
+    # The values of tables and variables don't count, nor does a prefetch's buffer size. A table's
+    # content is exported in an order that differs from process to process.
     if node.op in ("LookupTableImportV2", "AssignVariableOp") or is_a(node, "Prefetch"):
         return node.inputs[:1]
-    if seeds.is_seeded_op(node):
+    if seeds.is_seeded_op(node):  # A shuffle, whose buffer size and seeds don't count.
         return node.inputs[:1]
     if kind_of(node.op) in (Kind.MAP, Kind.EXPAND) and operations.has_function(node):
         return node.inputs[: operations.first_tuning_input(node)]  # The rest is tuning.
@@ -92,6 +103,7 @@ def _inputs_that_count(node: Node) -> tuple[Node, ...]:
 
 
 def _digest(*parts: bytes) -> bytes:
+    """Hashes the parts. Each comes with its length, so that their boundaries count too."""
     digest = hashlib.sha256()
     for part in parts:
         digest.update(len(part).to_bytes(8, "big"))
@@ -106,8 +118,10 @@ def python_identity(function: Any) -> bytes:
     name. So it goes over the objects again whenever it has learnt new names.
     """
     digest = hashlib.sha256()
+    # The names met so far, in order. They start with those that code calls unnamed, like __call__.
     names = dict.fromkeys(IMPLIED)
-    holders: list[tuple[dict[str, Any], int]] = []  # Each with how many names it was asked for.
+    # Each object's attributes or globals, with how many of `names` have been looked up in them.
+    holders: list[tuple[dict[str, Any], int]] = []
     seen: dict[int, Any] = {}  # It holds the values, so that no id is used twice.
     waiting = collections.deque([function])
     while waiting:
@@ -129,7 +143,10 @@ def python_identity(function: Any) -> bytes:
 
 
 def _plain_content(value: Any) -> bytes | None:
-    """The bytes that stand for a value which refers to nothing else, or None for any other."""
+    """The bytes that stand for a value which needs no further search, or None for any other.
+
+    Of a set, only the items of a PLAIN type (numbers, strings and the like) count.
+    """
     if type(value) in PLAIN or isinstance(value, np.generic):
         return repr(value).encode()
     if isinstance(value, os.PathLike):
@@ -163,7 +180,7 @@ def _parts(value: Any) -> Iterator[Any]:
         yield private.wrapped_by(value)
     elif isinstance(value, (list, tuple)):
         yield from value
-    elif isinstance(value, dict):  # One that was filled from a set has no fixed order.
+    elif isinstance(value, dict):  # Sorted, since a dict filled from a set has no fixed order.
         keys = sorted((key for key in value if type(key) in PLAIN), key=repr)
         yield from (keys, [value[key] for key in keys])
     elif isinstance(value, np.ndarray):

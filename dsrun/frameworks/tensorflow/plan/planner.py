@@ -1,8 +1,18 @@
 """Turns a dataset into a plan of what the workers run and what the trainer runs.
 
-`make_plan` first does what all streams need: it settles caches, seeds and state. Then it decides
-whether the stream is *ordered*, which means that it keeps the local order, and calls the planner
-for that kind (ordered.ordered_plan or unordered.unordered_plan). common.plan explains the result.
+A *stream* is the dataset as the service delivers it. `make_plan` first does what all streams need:
+it settles caches, seeds and state. Then it chooses one of two kinds, and calls that kind's planner:
+
+- An *ordered* stream gives the elements in the order of a local run. Workers apply the costly
+  steps, and the trainer runs the rest, which is called the *skeleton* (ordered.ordered_plan).
+- In an *unordered* stream each worker runs the whole pipeline on its own share of the data
+  (unordered.unordered_plan). Where it can, it gives each element a *label* with the ids of its
+  examples, which makes the stream *exact*: each example arrives once, whatever fails.
+
+The *tail* is a cache whose content could not be computed twice, and all that follows it, as
+`cache().batch(8)` is after a random map. It always runs in the trainer. The *reader* describes the
+trainer's side of the stream, and is None if that can't keep an order. *Ranks* are the processes of
+a distributed training run. common.plan explains the fields of the result.
 """
 
 from __future__ import annotations
@@ -44,7 +54,11 @@ _NO_CACHES = "Workers keep no cache() for this reader, so each pass does the wor
 
 
 def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
-    """Plans the dataset. If some Python code can't be sent, it plans again with that kept here."""
+    """Plans the dataset.
+
+    An attempt that can't pickle some Python function records that, so the next attempt keeps that
+    function's step in the trainer if it can. The same failure a second time is raised.
+    """
     failures: set[str] = set()
     while True:
         try:
@@ -56,7 +70,11 @@ def make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
 
 
 def trainer_graph(plan: Plan, delivered: Node) -> Node:
-    """The steps that the trainer runs on what the workers deliver, and then this rank's share."""
+    """The trainer's graph: the plan's tail, if it has one, on top of the `delivered` elements.
+
+    This is for a plan with a tail. Ranks that share such an ordered stream each compute all of it,
+    so the graph then ends by picking this rank's share.
+    """
     whole, reader = plan.with_tail(delivered), plan.setting.reader
     if plan.skeleton and reader and reader.place:
         return ordered_plan.share_of_rank(whole, reader.place, reader.lockstep)
@@ -95,10 +113,12 @@ def _make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
     plan.paths = paths.sample(plan.work, functions)
     plan.modules = operations.op_modules(plan.work, library)
     plan.runs_python = bool(python_functions.callables(plan.work, functions))
+    # A cache keeps the order of its first pass, so the shuffles before it count as fixed.
     frozen = resolved.frozen | {node.name for node in (walk(cache) if cache else [])}
     tail = caches.readers_of(root, cache) if cache else []
     with room_to_recurse(len(walk(root))):
         _place_work(plan, dataset, functions, frozen, tail)
+    # These removed caches would have saved work. The user is warned if workers don't keep them all.
     wanted = {cache.node for cache in plan.caches.values()} or set(resolved.wanted.values())
     if setting.divided and wanted - plan.kept:
         plan.warnings.append(_NOT_KEPT if setting.wants_labels else _NO_CACHES)
@@ -110,10 +130,16 @@ def _make_plan(dataset: tf.data.Dataset, setting: Setting) -> Plan:
 def _find_local_steps(
     plan: Plan, dataset: tf.data.Dataset, functions: operations.Functions
 ) -> None:
-    """Notes in the plan which steps must stay in the trainer, if the stream may be ordered."""
+    """Notes in the plan which steps must stay in the trainer, if the stream may be ordered.
+
+    Those are the steps that change state or can't be pickled. If no other rank shares the stream,
+    some caches stay too.
+    """
     reader, sent = plan.setting.reader, plan.sent
     if reader is None or reader.ordered is False:
         return
+    # Ranks that share a generator get an unordered stream unless they ask for an ordered one, and
+    # an unordered stream can keep no step in the trainer.
     plan.follows_state = bool(reader.ordered) or not _shares_a_generator(plan, functions)
     plan.originals = function_state.originals(dataset, plan.original)
     if plan.follows_state:
@@ -141,16 +167,26 @@ def _place_work(
 ) -> None:
     """Chooses between an ordered and an unordered stream, and completes the plan for that.
 
-    The program's own demand comes first. Without one, the order is kept unless nobody could tell.
-    A pipeline that would be unordered but can't be divided that way may be ordered after all.
-    `frozen` names the nodes whose first outcome a cache keeps.
+    The first rule that applies decides:
+
+    - A reader that can't keep an order gets an unordered stream.
+    - If nothing demands an order, the program has given its order up, and dividing the finite
+      pipeline leaves each batch as it is locally, then the stream is unordered.
+    - Unless something demands an unordered stream, it is ordered.
+    - An unordered stream that can't be fully divided, such as `filter(f).take(5)` with a costly
+      `f`, is ordered after all where that is worth it. Otherwise it stays unordered.
+
+    `frozen` names the nodes whose first outcome a cache keeps. `tail` has the operations after the
+    cache that starts the tail.
     """
     setting, reader, cardinality = plan.setting, plan.setting.reader, int(dataset.cardinality())
     never_ends = is_endless(plan, cardinality)
     never_ends |= plan.has_tail and cardinality == tf.data.INFINITE_CARDINALITY
     why_free = determinism.why_order_is_free(dataset, plan.original, functions)
     has_fixed_order = determinism.has_fixed_order(plan.original, frozen, functions)
-    # Where ranks share a stream whose order changes anyway, no rank can tell its neighbours.
+    # With `batch().ignore_errors()`, an error also costs the examples that were batched with the
+    # bad one. Those may be others than in a local run if ranks share the stream and it is endless
+    # or has no fixed order, since no rank can then tell which examples were neighbours.
     may_lose_others = setting.shared and bool(never_ends or why_free or not has_fixed_order)
 
     def divide(workers: int) -> unordered_plan.Division:
@@ -172,7 +208,9 @@ def _place_work(
         return ordered_plan.apply(plan, skeleton, functions, reader, repeats=True)
     divided = deciding = divide(setting.workers)
     if setting.shared and reader.workers != setting.workers:
-        deciding = divide(reader.workers)  # All ranks must decide alike.
+        # Ranks may have seen different numbers of running workers, and all must decide alike. So
+        # they go by the number that the service was started with.
+        deciding = divide(reader.workers)
     if deciding.obstacle:
         skeleton = ordered_plan.cut(plan, dataset, functions, reader)
         if ordered_plan.is_worth_it(skeleton, functions, reader):
@@ -187,7 +225,12 @@ def _asked_order(
     functions: operations.Functions,
     reader: OrderCapableReader,
 ) -> Order | None:
-    """The order that the call, the program or the launch demands. None if it is left open."""
+    """The order that the call, the program or the launch demands. None if it is left open.
+
+    *Partners* are processes that give the same rank, as in tensor parallelism, and must get the
+    same elements. They need an ordered stream if they share it, or if seeds fix the pipeline's
+    order.
+    """
     if reader.ordered is not None:
         return Order(reader.ordered, f"the call says ordered={reader.ordered}")
     if demanded := determinism.demanded_order(dataset):
@@ -204,9 +247,11 @@ def _asked_order(
 def _why_order_may_change(
     plan: Plan, functions: operations.Functions, reader: OrderCapableReader, why_free: str
 ) -> str:
-    """Why the batches may come in another order. Empty if the program could tell.
+    """Why the batches may come in another order than locally. Empty if they may not.
 
-    `why_free` is how the program itself has allowed that, if it has.
+    The order is kept if the pipeline has Python code, variables or steps in the trainer, or if all
+    ranks must get the same number of elements. Otherwise it is free if the program has said so,
+    which `why_free` then puts into words, or if ranks share a pipeline that has no seed at all.
     """
     if plan.callables or plan.local or plan.has_tail:
         return ""
@@ -218,9 +263,11 @@ def _why_order_may_change(
 
 
 def _check_tail(cache: Node, tail: list[Node], *, is_shared: bool) -> None:
-    """Refuses a `tail`, the operations after a cache in the trainer, that would give wrong data.
+    """Refuses a tail that would give wrong data in the trainer.
 
-    It `is_shared` if each rank's cache gets only that rank's share of the stream.
+    `tail` has the operations after `cache`. `is_shared` says that each rank's cache gets only that
+    rank's share of the stream. An operation such as take would then see too few elements, and a
+    cache's file would be incomplete.
     """
     obstacles = [
         operations.public_name(node.op)
@@ -244,7 +291,8 @@ def _check_tail(cache: Node, tail: list[Node], *, is_shared: bool) -> None:
 def _without_hints(root: Node, plan: Plan) -> Node:
     """Takes with_options and shard(SHARD_HINT) out of the graph, and notes them in the plan.
 
-    The options are applied again at the very end. The hint asks for what dsrun does anyway.
+    The options are applied again at the very end of the workers' graph. SHARD_HINT asks a tf.data
+    service to divide the data among its workers, which dsrun does anyway.
     """
 
     def change(node: Node) -> Node:

@@ -1,6 +1,12 @@
-"""What a plan means for a saved state: whether it has one, and what that must agree with.
+"""Tells whether a planned stream can be resumed in mid-epoch, and what must then be unchanged.
 
-Saved states hold the digests that are made here, so those must never change.
+A *state* is the saved position of a stream. An *ordered* plan, which is one with a `skeleton`,
+saves a count of elements. To resume, it runs the pipeline again and skips that many at the node
+named START. Its *segments* are the runs of steps that workers apply. An unordered plan saves the
+ids of the examples, which are counted at the end of its *heads*, the part that every worker runs in
+full. A plan's *tail* is a cache of random elements, and what follows it in the trainer.
+
+Saved states hold the digests that are made here, so the way they are computed must never change.
 """
 
 from __future__ import annotations
@@ -17,7 +23,12 @@ from dsrun.frameworks.tensorflow.runner.common import checksums
 
 
 def why_not_resumable(plan: Plan) -> str:
-    """Why no state can say where an epoch stands. Empty if one can."""
+    """Why no state can say where an epoch stands. Empty if one can.
+
+    In an ordered plan, each segment before START must give the same elements when it runs again.
+    One whose random draws are fixed by position (`is_keyed`) does. A generator or an operation that
+    dsrun does not know is trusted to.
+    """
     if plan.has_tail:
         return "its cache runs in the trainer, and is not saved"
     if not plan.skeleton:
@@ -34,7 +45,10 @@ def why_not_resumable(plan: Plan) -> str:
 
 
 def assumption(plan: Plan) -> str:
-    """What dsrun must take on trust where it reads an ordered stream up to some element again."""
+    """What dsrun must take on trust when it reads an ordered stream up to some element again.
+
+    The text completes "only if ...", and is empty if there is nothing.
+    """
     members = [member for work in plan.works for member in work.segment.members]
     if _has_generator(members, Functions(plan.library)):
         return "its generator gives the same elements each time"
@@ -54,12 +68,13 @@ def files_digest(plan: Plan) -> str:
 
 
 def times_digest(plan: Plan) -> str:
-    """A digest of the times at which those files were last changed."""
+    """A digest of the times at which the files of that sample were last changed."""
     return _digest([checksums.changed_at_ns(path) for path in plan.paths])
 
 
 def order_digest(plan: Plan) -> str:
     """A digest of the settings that decide what a saved position means, such as shuffle buffers."""
+    # Positions count the whole pipeline's elements, unless workers divide it after its heads.
     is_whole = plan.skeleton or plan.one_worker
     roots = [plan.original] if is_whole else plan.heads
     return _digest(function_state.order_settings(roots, plan.library))
