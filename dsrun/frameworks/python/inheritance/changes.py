@@ -3,7 +3,10 @@
 Examples are a monkey patch, a registered plug-in and a changed setting. `find` runs in the trainer
 (the user's training process) or in a fork of it. It compares each module with its *outline*, a tree
 of checksums from a fresh import; a *survey* is a set of those. A *holder* is a module, or a class,
-dict or object inside one, and a *label* names one of its parts.
+dict or object inside one, and a *label* names one of its parts. A module's *tier* says how closely
+it is compared: in the standard library and in a framework (NumPy or torch) only code and constants
+count, and in any other package everything does. The user's *own* modules, which are not installed,
+are pickled elsewhere.
 
 `apply` runs in a runner, the service's process that runs the user's dataset. It makes each change
 in place, since other modules may hold the same dict, registry or settings object.
@@ -28,7 +31,8 @@ from dsrun.frameworks.python.inheritance.own_code import CACHED
 from dsrun.frameworks.python.inheritance.own_modules import is_module
 from dsrun.net import pickles
 
-# The checksums computed so far, by tier and by id. Each object is kept, so that none gets its id.
+# The checksums computed so far, by tier and by the object's id. Each is stored with its object, so
+# that no other object can get that id.
 Checksums = collections.defaultdict[Tier, dict[int, tuple[int, Any]]]
 
 
@@ -74,11 +78,12 @@ def to_survey(modules: Iterable[str], is_own: Callable[[str], bool]) -> list[str
 def find(
     modules: list[str], is_own: Callable[[str], bool], known: Checksums
 ) -> tuple[list[Change], set[str]]:
-    """Returns the changes in these modules and in all that they import, and all those names.
+    """Returns the changes in these modules and their imports, and the names of all it compared.
 
     It adds to the `known` checksums, so that a second call for the same pickle is quicker.
     """
-    # Apart from the rest, so that one survey of the slow imports serves many datasets.
+    # The standard library's modules get a survey of their own. The survey of the packages, which
+    # are slow to import, can then be reused for datasets that differ only in standard modules.
     standard = [name for name in modules if tier_of(name) is Tier.STANDARD]
     baseline = outlines.survey(tuple(name for name in modules if name not in standard))
     if rest := tuple(name for name in standard if name not in baseline):
@@ -93,9 +98,11 @@ class _Comparison:
         self, baseline: Mapping[str, Outline], is_own: Callable[[str], bool], known: Checksums
     ) -> None:
         self._baseline, self._is_own, self._known = baseline, is_own, known
-        self._matched: dict[int, Any] = {}  # The trainer's object for each holder's outline.
+        # For each holder's outline, by its id, the trainer's object that it has been compared with.
+        self._matched: dict[int, Any] = {}
 
     def changes(self) -> Iterator[Change]:
+        """Yields the changes in each surveyed module that is loaded here, other than the user's."""
         for name, outline in self._baseline.items():
             if is_module(module := sys.modules.get(name)) and not self._is_own(name):
                 parts = outlines.parts_of(module, name, 0)
@@ -105,7 +112,12 @@ class _Comparison:
     def _changes_in(
         self, holder: Place, obj: Any, parts: dict[str, Any], before: dict[str, Outline]
     ) -> Iterator[Change]:
-        """Yields the changes in the holder `obj`, by comparing its `parts` with those `before`."""
+        """Yields the changes in the holder `obj`, by comparing its `parts` with those `before`.
+
+        An inner holder of the same class as before is compared part by part. Any other part that is
+        new or differs is one change, if the program seems to have made it. Deletions count only in
+        ordinary packages.
+        """
         module, depth = holder.module, len(holder.labels) + 1
         known = self._known[tier_of(module)]
         for label, (key, value) in parts.items():
@@ -116,6 +128,8 @@ class _Comparison:
                 if old == known[id(value)][0]:
                     continue
             elif isinstance(old, tuple):  # A holder's class name and parts.
+                # One holder may be reached by several names, or hold itself. It is compared only
+                # once.
                 if self._matched.get(id(old), old) is value:
                     continue
                 is_alike = id(old) not in self._matched and old[0] == outlines.class_name(value)
@@ -131,26 +145,38 @@ class _Comparison:
                 yield Change(Place(module, (*holder.labels, label)), ())
 
     def _is_programs_change(self, module: str, holder: Any, key: Any, value: Any) -> bool:
-        """Whether a difference is the program's doing, and no trace of an import or a process."""
+        """Whether `holder[key] = value`, which differs from a fresh import, is worth sending.
+
+        Modules also differ because more has been imported, or because they describe their process.
+        Such differences must not be sent. The rules go by where the value's code was defined.
+        """
         tier, origin = tier_of(module), _defining_module(value)
         if is_module(value):
+            # Importing a submodule binds it in its package, which is no change.
             name, top = vars(value).get("__name__", ""), module.partition(".")[0]
             return not name.startswith(f"{module if tier is Tier.PACKAGE else top}.")
+        # dsrun's own patches belong to the process in which it has made them.
         if origin.partition(".")[0] == "dsrun":
             return False
         if tier is Tier.PACKAGE or self._is_own(origin) or self._is_own(_defining_module(key)):
             return True
+        # What is left lies in a framework or in the standard library, and is not the user's code.
+        # An entry in a registry there counts if it comes from a package that the dataset uses.
         is_from_a_package = tier_of(origin) is Tier.PACKAGE
         if type(holder) is dict:
             return is_from_a_package and origin in self._baseline
+        # A plain value counts if its name is that of a public constant or setting.
         if type(value) in SCALARS or type(value) is tuple:
             return key.isupper() if tier is Tier.STANDARD else not key.startswith("_")
         if is_from_a_package:
-            # Debuggers and tracers patch the standard library, and are of no use in a runner.
+            # A package's patch to the standard library counts only if the dataset uses that
+            # package. Debuggers and tracers make such patches too, and are of no use in a runner.
             return is_code(value) and (origin in self._baseline or tier is Tier.FRAMEWORK)
         if not is_code(value) or origin not in self._baseline:
             return False
-        # A framework wraps its own functions as its parts are imported. A plain alias is a patch.
+        # A framework wraps its own functions in closures as its parts are imported, which is no
+        # change. A function without a closure that has been put under another name is the program's
+        # patch.
         return not getattr(innermost(value), "__closure__", None)
 
 
@@ -159,7 +185,7 @@ def is_code(value: Any) -> bool:
 
 
 def innermost(value: Any) -> Any:
-    """The function inside a method, a property or a partial."""
+    """The function inside a method, a property, a partial or a cache. Others are returned as is."""
     for kind, name in (functools.partial, "func"), (property, "fget"), (CACHED, "__wrapped__"):
         if type(value) is kind:
             return innermost(getattr(value, name))
@@ -200,7 +226,9 @@ def _put_on_first_call(holder: Any, key: Any, pickled: OnFirstCall) -> None:
 
     @functools.cache
     def load() -> Any:
-        _put(holder, key, original)  # The patch may call it, and finds it by its name.
+        # The patch may refer to the original by its name, so that is put back while the patch
+        # loads.
+        _put(holder, key, original)
         _put(holder, key, patch := pickles.load_own(pickled.data)[0][1])
         return patch
 

@@ -27,10 +27,12 @@ from dsrun.net import blobs, payload
 from dsrun.net.payload import File
 from dsrun.net.shared_memory import MemoryFile
 
-_fetched_copies: list[MemoryFile] = []  # In a runner. They stay open for as long as it lives.
+# The copies of files that a runner has fetched. They stay open for as long as it lives.
+_fetched_copies: list[MemoryFile] = []
 
 _LMDB_FLAGS = "readonly", "lock", "readahead", "meminit"
-_LMDB_DATABASES = 128  # The number with which an environment was opened can't be read.
+# An open LMDB environment does not tell its `max_dbs`, so a runner opens it with this many.
+_LMDB_DATABASES = 128
 _LINE_ENDS = "\n", "\r", "\r\n"
 
 
@@ -59,9 +61,11 @@ class Files:
 
 
 def _no_trainer(number: int, name: str) -> None:
-    """Fetches nothing, so that the file at the path is used. That is for a dataset's snapshot.
+    """Takes the place of the function that fetches a file, where no trainer is there to ask.
 
-    Its files were checked when the runner got the dataset, or the dataset has opened them itself.
+    That is so when a runner loads a dataset that another runner has pickled. This returns None, so
+    the file at the path is used. Such files were checked when the runner first got the dataset, or
+    the dataset has opened them itself.
     """
 
 
@@ -71,6 +75,7 @@ def _stamp(status: os.stat_result) -> tuple[int, int, int]:
 
 
 def _mapped_content(path: str, offset: int, size: int) -> Any:
+    """Maps `size` bytes of a file from `offset` on, for reading."""
     with open(path, "rb") as file:
         if not size:  # mmap takes that for the whole file.
             return b""
@@ -80,13 +85,16 @@ def _mapped_content(path: str, offset: int, size: int) -> Any:
 def _locate(number: int, path: str, stamp: tuple[int, int, int], offset: int, size: int) -> str:
     """Returns a path on this host that has the content of the trainer's file with this `number`.
 
-    That is `path` if it is the same file or has the same bytes, and else a copy in memory.
+    That is `path` if it is the same file or has the same bytes, and else a copy in memory. Only
+    `size` bytes from `offset` on are compared and copied. `stamp` is the `_stamp` of the trainer's
+    file.
     """
     digest = ""
     with contextlib.suppress(OSError):
         if (here := _stamp(os.stat(path))) == stamp:
             return path
         digest = blobs.name_of([_mapped_content(path, offset, size)]) if here[0] == stamp[0] else ""
+    # The trainer answers None if its content has this digest, and otherwise sends the content.
     if (content := payload.fetch_file.get(_no_trainer)(number, digest)) is None:
         return path
     _fetched_copies.append(copy := MemoryFile(stamp[0]))
@@ -120,6 +128,7 @@ class HandleReducer:
             self.reducers[lmdb.Environment] = self._lmdb_environment
 
     def _binary_file(self, file: Any) -> Any:
+        """Reduces a binary file to one with the same buffering and the same position."""
         if not _is_read_only(file):
             return NotImplemented
         # No attribute has the buffer's size, but it counts towards the object's.
@@ -143,10 +152,12 @@ class HandleReducer:
 
     def _hdf5_object(self, item: Any) -> Any:
         """Reduces an HDF5 file, group or dataset. Those of one file share one handle again."""
+        # A closed object is false. "sec2" is HDF5's default driver, which reads one ordinary file.
         if not item or (file := item.file).mode != "r" or file.driver != "sec2":
             return NotImplemented
         if file.id.fileno not in self._hdf5_files:
             access = file.id.get_access_plist()
+            # These are the settings of the file's chunk cache, under h5py's names for them.
             options = dict(zip(["rdcc_nslots", "rdcc_nbytes", "rdcc_w0"], access.get_cache()[1:]))
             if hasattr(access, "get_file_locking"):
                 locks, is_lenient = access.get_file_locking()
@@ -158,6 +169,7 @@ class HandleReducer:
         return _hdf5_part, (self._hdf5_files[file.id.fileno], name)
 
     def _lmdb_environment(self, environment: Any) -> Any:
+        """Reduces a read-only LMDB environment to its data file and the options to open it."""
         flags = environment.flags()
         if not flags["readonly"]:
             return NotImplemented
@@ -165,7 +177,8 @@ class HandleReducer:
         path = os.path.realpath(environment.path())
         data = os.path.join(path, "data.mdb") if flags["subdir"] else path
         opened = [n for n in open_descriptors() if _is_open_on(n, data)]
-        if not opened:  # It has been replaced.
+        # The data file has been replaced since the environment was opened.
+        if not opened:
             return NotImplemented
         options = {name: flags[name] for name in _LMDB_FLAGS}
         options.update(max_readers=environment.max_readers(), max_dbs=_LMDB_DATABASES)
@@ -174,8 +187,10 @@ class HandleReducer:
     def _lmdb_transaction(self, transaction: Any) -> Any:
         """Reduces a transaction to a new one, if a new one sees the same data.
 
-        It does not tell its environment, but its memory has that one's address. So the environment
-        must have come earlier in the pickle.
+        A transaction has no attribute for its environment, but its C struct holds that object's
+        address. So the struct is searched for the address of each environment that came earlier in
+        the pickle. The data counts as the same if the transaction's id, its statistics and its
+        first record are.
         """
 
         def summary(reading: Any) -> Any:
@@ -186,13 +201,18 @@ class HandleReducer:
         for environment in (one for one in self._environments if id(one) in held):
             with environment.begin() as fresh:
                 if summary(fresh) == summary(transaction):
+                    # Only the type of a key shows whether the transaction was begun with
+                    # buffers=True.
                     gives_buffers = isinstance((summary(transaction)[2] or [b""])[0], memoryview)
                     return operator.methodcaller("begin", buffers=gives_buffers), (environment,)
         return NotImplemented
 
 
 def open_descriptors() -> list[int]:
-    """This process's descriptors. One of them was the listing's own, and is closed again."""
+    """Lists this process's file descriptors.
+
+    One of them served to read this list and is closed again, so using it raises OSError.
+    """
     return [int(name) for name in os.listdir("/proc/self/fd")]
 
 
@@ -210,6 +230,8 @@ def _is_open_on(descriptor: int, path: str) -> bool:
 def _newline_of(file: io.TextIOWrapper) -> str | None:
     """Finds the `newline` that open() was given, which no attribute has. csv readers need it."""
     held = gc.get_referents(file)
+    # Only newline=None and newline="" have such a decoder, and only the first translates line ends.
+    # Any other value is among the strings that the file holds.
     if decoder := next((one for one in held if type(one) is io.IncrementalNewlineDecoder), None):
         state = decoder.getstate()
         decoder.reset()

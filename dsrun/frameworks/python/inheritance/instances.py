@@ -23,10 +23,11 @@ from dsrun.net import class_ids
 
 Reducer = Callable[[Any], Any]
 
-# With only these hooks, a pickle has less than a fork, or recurses as it is loaded.
+# If a class has only these hooks, pickle's copy is worse than a fork's: __getstate__ may drop what
+# nothing restores, and __getattr__ may recurse for ever on an object that is still empty.
 _LOSING_HOOKS = "__getstate__", "__getattr__"
-# With one of these, the class's author has seen to a whole copy. That is often smaller: a path in
-# place of what was read from it.
+# If a class has one of these hooks, its author has seen to a whole copy, so its hooks are used.
+# Such a pickle is often smaller: it may have a path in place of what was read from it.
 _RESTORING_HOOKS = {"__reduce__", "__reduce_ex__", "__setstate__"}
 _PLAIN_BASES = object, dict, list
 
@@ -45,7 +46,8 @@ def _context_variable(variable: contextvars.ContextVar[Any]) -> Any:
         return rebuilding.context_variable, (variable.name, {})
 
 
-# A fork has its own copy of each of these, so a new one is as good.
+# Pickle can't copy these types properly. A fork has its own copy of each, so a new object is as
+# good. A LeftBehind takes the place of a value that could not be sent, and raises when it is used.
 _BY_TYPE: dict[Any, Reducer] = {
     type(threading.Lock()): lambda _: (rebuilding.lock, (False,)),
     type(threading.RLock()): lambda _: (rebuilding.lock, (True,)),
@@ -61,13 +63,19 @@ _BY_TYPE: dict[Any, Reducer] = {
 class Instances:
     """Chooses the reducers for ordinary objects in one pickle, and notes those that need care.
 
-    A fork calls no __getstate__, so the user's is skipped unless `calls_hooks` is set.
+    A fork calls no __getstate__, so one that the user has written without a __setstate__ is
+    skipped, unless `calls_hooks` is set. The caller sets that for a second attempt, if pickling has
+    failed while `has_skipped_hooks` was true. `code` knows which modules are the user's own.
     """
 
     def __init__(self, code: OwnCode, calls_hooks: bool) -> None:
         self.has_skipped_hooks = False
-        self.finalized: list[Any] = []  # Those that have a __del__.
-        self.identified: list[tuple[int, Any]] = []  # Those whose code takes id(self), with that.
+        # The objects that have a __del__. It must not run in a runner, where it could delete the
+        # trainer's files.
+        self.finalized: list[Any] = []
+        # The objects whose methods call id(self), each after its id. A runner gives them the same
+        # ids.
+        self.identified: list[tuple[int, Any]] = []
         self._code, self._calls_hooks = code, calls_hooks
 
     def reducer_for(self, kind: type) -> Reducer | None:
@@ -75,10 +83,13 @@ class Instances:
         if kind in _BY_TYPE:
             return _BY_TYPE[kind]
         if not class_ids.is_python_class(kind):
+            # A built-in function needs care if a monkey patch has taken over its name.
             return self._code.reduce_replaced if "__call__" in vars(kind) else None
         members = [pair for base in kind.__mro__[:-1] for pair in vars(base).items()]
         # In reverse, so that a subclass's method replaces its base's.
         methods = {name: one for name, one in reversed(members) if type(one) is types.FunctionType}
+        # Of the special methods, only those that make samples count. Others, such as __hash__ and
+        # __repr__, may use any id.
         takes_id = any(
             "id" in method.__code__.co_names and own_code.uses_of(method.__code__).takes_own_id
             for name, method in methods.items()
@@ -99,6 +110,7 @@ class Instances:
 
     def _state_reducer(self, kind: type, functions: dict[str, Any]) -> Reducer | None:
         """A reducer that bypasses the class's pickling hooks, or None if those should run."""
+        # An enum that is pickled by value has no members yet, so pickle could not look this one up.
         if issubclass(kind, enum.Enum):
             return reduce_without_hooks if self._code.travels_by_value(kind) else None
         hooks = [functions[name] for name in _LOSING_HOOKS if name in functions]

@@ -3,7 +3,12 @@
 `MemoryReducer` runs where the pickle is made: in the trainer (the user's training process) or in a
 fork of it. The functions that it names run as the pickle is loaded in a runner, the service's
 process that runs the user's dataset. Shared memory, such as a multiprocessing.Value, travels as a
-copy, which the runner brings up to date with `write_shared` when a later pass begins.
+copy, which the runner brings up to date with `write_shared` when a later pass over the dataset
+begins.
+
+A *mapping* is a range of this process's memory that /proc/self/maps lists with a path. A `Call` is
+an object that is unpickled as the result of a function call, made once however often the pickle
+holds it.
 """
 
 from __future__ import annotations
@@ -37,11 +42,12 @@ from dsrun.net.shared_memory import NAME_PREFIX
 # Views are sent as copies until those add up to this share of their base. A small part of a large
 # array then stays small, and many or overlapping parts cost little more than the array.
 _COPIED_SHARE = 0.25
-_MOST_SHARED_BYTES = 16 << 20  # The trainer looks at all of it at each step.
+# The trainer checks all shared memory for changes at each training step, so there may not be much.
+_MOST_SHARED_BYTES = 16 << 20
 _SHARED_CTYPES = multiprocessing.sharedctypes.SynchronizedBase
 
 _MAPS_LINE = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) (....) ([0-9a-f]+) \S+ (\d+) +(/.*)$", re.M)
-# Libraries, and dsrun's own memory.
+# Matches the mappings of shared libraries and of dsrun's own memory, which hold no dataset.
 _NOT_USER_DATA = re.compile(rf"\.so(\.|$)|^/memfd:{NAME_PREFIX}")
 
 
@@ -60,7 +66,8 @@ class MemoryReducer:
         self.regions: list[Region] = []  # Where each of those lies.
         self._files = files
         self._mappings = Mappings()
-        # Memory that several arrays or tensors may look into, each with one that keeps it alive.
+        # Each range of memory that several arrays or tensors may look into: the call that rebuilds
+        # it in a runner, and an object that keeps it alive here.
         self._blocks: dict[tuple[str, int, int], tuple[Call, Any]] = {}
         # How much of each base array has been met so far, by the base's id.
         self._view_bytes: collections.Counter[int] = collections.Counter()
@@ -79,7 +86,10 @@ class MemoryReducer:
         return arrays.get(kind) or buffers.get(kind)
 
     def _note_shared(self, owner: Any, address: int, size: int) -> None:
-        """Records that `owner` lies in shared memory. It is None for a view with gaps."""
+        """Records that `owner` lies in this range of shared memory, or raises if that is too much.
+
+        `owner` is None for an array that is not contiguous, whose copy can't be brought up to date.
+        """
         if size + sum(region.size for region in self.regions) > _MOST_SHARED_BYTES:
             raise TooMuchSharedError(
                 f"It holds over {_MOST_SHARED_BYTES >> 20} MB of shared memory, which is too much "
@@ -96,8 +106,13 @@ class MemoryReducer:
         return _rebuild_synchronized, (item, length, bytes(raw))
 
     def _array(self, array: np.ndarray) -> Any:
-        """Reduces a view of a mapped file or of a larger array to its place in that memory."""
+        """Reduces a view of a mapped file or of a larger array to its place in that memory.
+
+        Any other array is left to pickle, which copies it. So is a view of shared memory, which is
+        noted.
+        """
         if array.base is None:
+            # This array travels whole, so later views of it can refer to it at no cost.
             self._view_bytes[id(array)] += array.nbytes
             return NotImplemented
         if array.dtype.hasobject or not array.size:
@@ -128,6 +143,7 @@ class MemoryReducer:
                 call = Call(_storage_in, block, address - mapping.start, size)
             else:
                 raw: Any = (ctypes.c_ubyte * size).from_address(address)
+                # This keeps the storage alive for as long as its bytes are referred to.
                 raw.owner = storage
                 call = Call(_storage_of, pickle.PickleBuffer(raw))
                 if mapping and mapping.is_shared and mapping.is_writable:
@@ -137,7 +153,11 @@ class MemoryReducer:
         return _rebuild_tensor, (self._blocks[key][0], *layout)
 
     def _arrow_buffer(self, buffer: Any) -> Any:
-        """Reduces an Arrow buffer once for its memory, for which each slice has its own object."""
+        """Reduces an Arrow buffer so that its memory travels once.
+
+        Each slice of an Arrow array has a buffer object of its own for the same memory, which
+        pickle would write again for each.
+        """
         if not (buffer.is_cpu and buffer.size):
             return NotImplemented
         if (key := ("arrow", buffer.address, buffer.size)) not in self._blocks:
@@ -274,6 +294,7 @@ def _seek(memory: mmap.mmap, position: int) -> mmap.mmap:
 
 
 def _rebuild_synchronized(item: Any, length: int | None, content: bytes) -> Any:
+    """Makes a private multiprocessing.Value, or with a `length` an Array, of the C type `item`."""
     raw = (item if length is None else item * length).from_buffer_copy(content)
     # A lock of multiprocessing's could leave a semaphore behind when the runner is killed.
     lock: Any = threading.RLock()
@@ -308,6 +329,7 @@ class Mappings:
     """The process's mapped files and shared memory, as they are when first asked for."""
 
     def __init__(self) -> None:
+        # The result of `written_by_start`, which is read when it is first needed.
         self._changed: dict[int, bool] = {}
 
     @functools.cached_property
@@ -335,6 +357,7 @@ class Mappings:
     def equals_its_file(self, mapping: Mapping) -> bool:
         """Whether the memory has its file's content. A private mapping that was written has not."""
         if mapping.file_size is None or mapping.is_shared or not mapping.is_writable:
+            # Only a private, writable mapping can differ from its file.
             return mapping.file_size is not None
         self._changed = self._changed or written_by_start()
         return not self._changed.get(mapping.start, True)

@@ -37,9 +37,12 @@ from dsrun.errors import PipelineError
 Outline = Union[int, tuple[str, dict[str, Any]]]
 
 SCALARS = {type(None), bool, int, float, complex, str, bytes}
-CONTENT = "<content>"  # The one part of a list, a set or a context variable.
+# The label of the one part that a list, a set or a context variable has.
+CONTENT = "<content>"
 SEQUENCES = list, set, collections.deque
+# A holder that lies deeper in its module is treated as a leaf.
 _DEEPEST = 6
+# The flag of a class that was made at run time, and so can be changed.
 _HEAP_TYPE = 1 << 9
 _MOST_ITEMS = 20_000  # A longer container is data, and only its length is looked at.
 _STANDARD_FOLDER = sysconfig.get_path("stdlib")
@@ -71,6 +74,10 @@ class Tier(enum.Enum):
 
 @functools.cache
 def tier_of(module: str) -> Tier:
+    """The tier of a module, by its top package.
+
+    dsrun, TensorFlow, `sys`, the script and what is not loaded have the tier NONE.
+    """
     top = module.partition(".")[0]
     if top in ("sys", "dsrun", "tensorflow", "__main__") or sys.modules.get(top) is None:
         return Tier.NONE
@@ -89,7 +96,11 @@ def class_name(value: Any) -> str:
 
 
 def variables_of(holder: Any) -> Mapping[Any, Any] | None:
-    """What a container or an object holds, read without running its code. None for a leaf."""
+    """What a container or an object holds, read without running its code. None for a leaf.
+
+    Leaves include very large dicts, built-in classes, enums, exceptions, and most objects of the
+    standard library and of the frameworks.
+    """
     kind = type(holder)
     if issubclass(kind, dict):
         return dict(dict.items(holder)) if dict.__len__(holder) <= _MOST_ITEMS else None
@@ -115,9 +126,16 @@ def parts_of(holder: Any, module: str, depth: int) -> dict[str, tuple[Any, Any]]
     """The parts of a holder that belong in the outline of `module`, or None if it is a leaf.
 
     Each part is its key and value, under the key's label. `depth` counts from the module, at 0.
+
+    In an ordinary package, every container and object is a holder. In a framework or the standard
+    library, only the module's own classes and its global dicts are, and of a dict only the callable
+    entries count that may come from elsewhere. Special names, such as `__doc__`, count only if they
+    are methods.
     """
     kind, is_package = type(holder), tier_of(module) is Tier.PACKAGE
     if issubclass(kind, type):
+        # A class is outlined in the module that defines it, and in an ordinary package also
+        # wherever it is a global.
         is_holder = vars(holder).get("__module__") == module or (is_package and depth == 1)
         is_holder = is_holder and tier_of(str(holder.__module__)) is tier_of(module)
     elif issubclass(kind, types.ModuleType):
@@ -138,7 +156,7 @@ def parts_of(holder: Any, module: str, depth: int) -> dict[str, tuple[Any, Any]]
         for name, value in variables.items()
         if type(name) is str
         and (name[:2] != "__" or type(value) is types.FunctionType or name[-2:] != "__")
-        # Most of a framework is functions that lie where they were defined.
+        # Most of a framework is functions that lie where they were defined, and so are not patched.
         and (is_package or not _is_where_defined(name, value, module_globals))
     }
 
@@ -172,7 +190,11 @@ def checksum(value: Any, module: str) -> int:
 
 
 def _text(value: Any, depth: int) -> str:
-    """Describes a value down to `depth` levels, alike in every process where it is the same."""
+    """Describes a value down to `depth` levels, alike in every process where it is the same.
+
+    A function is described by its file and line and, if `depth` allows, by its defaults and its
+    closure. Below `depth`, only an object's class counts. No address appears in the text.
+    """
     kind = type(value)
     if kind in SCALARS:
         return hex(value) if kind is int else repr(value)
@@ -218,6 +240,7 @@ def _value_text(value: Any) -> str:
     package = str(kind.__module__).partition(".")[0]
     if issubclass(kind, dict):
         return str(dict.__len__(value))
+    # torch counts the changes that are made to a tensor in place, so its values need not be read.
     if package == "torch" and kind.__name__ in ("Tensor", "Parameter"):
         return str(value._version) + str(tuple(value.shape))
     if package == "numpy" and kind.__name__ == "ndarray" and not value.dtype.hasobject:
@@ -226,6 +249,7 @@ def _value_text(value: Any) -> str:
         state = value.bit_generator.state if kind.__name__ == "Generator" else value.__reduce__()[2]
         return str(zlib.crc32(pickle.dumps(state)))
     is_value = package in ("pathlib", "re", "datetime", "decimal", "fractions", "numpy", "torch")
+    # An object that is compared by identity may have its address in its repr.
     is_value &= kind.__eq__ is not object.__eq__ or kind.__name__ == "dtype"
     return repr(value) if is_value and "Tensor" not in str(kind.__mro__) else ""
 
@@ -259,12 +283,14 @@ def survey(modules: tuple[str, ...]) -> dict[str, Outline]:
     from dsrun.config.placement import without_launcher_variables
 
     files = [vars(sys.modules[name]).get("__file__") for name in modules]
-    # A survey by other code is not found, so the format needs no version of its own.
+    # The cache's key includes this file's size and time. Another release of it therefore finds none
+    # of these surveys, and the format needs no version.
     asked = sys.executable, modules, files, _stamps([__file__])
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "dsrun")
     path = folder / f"survey-{hashlib.sha256(repr(asked).encode()).hexdigest()[:32]}"
     with contextlib.suppress(OSError, EOFError, ValueError, TypeError):
         stamps, found = marshal.loads(path.read_bytes())
+        # A survey is stored with the size and time of each file that it has imported.
         if stamps == _stamps(stamps):
             return found
     with tempfile.TemporaryFile() as result:

@@ -4,8 +4,15 @@ Own code is what is not installed, so that other hosts may lack it. This runs wh
 made: in the trainer (the user's training process) or in a fork of it. The functions of `rebuilding`
 load the result in a runner, the service's process that runs the user's dataset.
 
-A module arrives once, in sys.modules. It has the globals that the sent functions' bytecode names,
-and stand-ins for the others: a script also holds its model, and much that no pickle can take.
+A module arrives once, in sys.modules, with only the globals that the sent functions' bytecode
+names. That is because a script also holds its model, and much that no pickle can take. Each other
+global gets a *stand-in*, a `LeftBehind` that raises when it is used.
+
+A *binding* is one global with its value, and a *namespace* is the module or dict that it is set in.
+A `Call` is unpickled as the result of a function call. Several reducers return a tuple of six: a
+function that makes an empty object, its arguments, a state, None twice, and a function that fills
+the object with that state. So an object can be part of a cycle. Where that last function is
+`rebuilding.first`, which does nothing, the state is there only to have its bindings unpickled.
 """
 
 from __future__ import annotations
@@ -32,8 +39,10 @@ _HEAD = "__name__", "__file__", "__package__", "__doc__"
 _IMPORT_STATE = {*_HEAD, "__path__", "__builtins__", "__loader__", "__spec__", "__cached__"}
 _IMPORT_STATE |= {"__warningregistry__"}  # None of these is sent as a global.
 _ATTRIBUTES = "__dict__ __name__ __qualname__ __annotations__ __kwdefaults__ __defaults__"
+# Python makes these members of a class by itself, so they are not sent.
 _MADE_WITH_A_CLASS = "__dict__", "__weakref__", "_abc_impl", "__slotnames__"
-# A longer chain of globals is continued later, or it would exhaust the stack.
+# A global's value may need further globals. Beyond this depth they are put off until later in the
+# pickle, or the pickler would exhaust the stack.
 _MOST_NESTED_BINDINGS = 20
 
 _DYNAMIC_LOOKUPS = {"globals", "eval", "exec"}
@@ -69,10 +78,16 @@ class OwnCode:
     """
 
     def __init__(self, left: Mapping[Global, str]) -> None:
-        self.installed: set[str] = set()  # The modules that the pickle names.
-        self.imported_later: set[str] = set()  # Installed ones, which functions import.
-        self.open_bindings: list[Binding] = []  # Being pickled, each inside the one before.
-        self.by_value: set[int] = set()  # Functions whose name leads to another one in a runner.
+        # The installed modules that the pickle refers to by name.
+        self.installed: set[str] = set()
+        # The modules that the sent functions import when they are called.
+        self.imported_later: set[str] = set()
+        # The bindings that are being pickled, each inside the one before. They show which global is
+        # to blame for a failure.
+        self.open_bindings: list[Binding] = []
+        # The ids of installed functions that must go by value, since a runner has another function
+        # under their name.
+        self.by_value: set[int] = set()
         self.is_own = functools.cache(is_own)
         self.has_met_own = False  # Whether the pickle holds any of the user's modules or classes.
         self._left = left
@@ -100,6 +115,8 @@ class OwnCode:
     def reduce_binding(self, binding: Binding) -> Any:
         """Reduces a global to the call that sets it, or defers it if it is nested too deeply."""
         if len(self.open_bindings) > _MOST_NESTED_BINDINGS:
+            # Pickle remembers this object as the empty tuple that it becomes, so a copy is
+            # deferred.
             self._deferred.append(Binding(**vars(binding)))
             return tuple, ()
         self.open_bindings.append(binding)
@@ -129,7 +146,11 @@ class OwnCode:
         return rebuilding.first, (self._namespace(variables),), whole, None, None, rebuilding.first
 
     def reduce_function(self, function: Any) -> Any:
-        """Reduces a function to its code, closure and globals, unless an import will find it."""
+        """Reduces a function to its code, closure and globals, unless an import will find it.
+
+        A function of an installed module that has no name there, such as a closure, goes by value
+        too, but uses the globals of the runner's own copy of that module.
+        """
         variables, code = function.__globals__, function.__code__
         module = _module_of(variables)
         is_installed = module is not None and not self.is_own(module.__name__)
@@ -173,6 +194,7 @@ class OwnCode:
         head = {name: members.pop(name) for name in ("__module__", "__slots__") if name in members}
         head["__qualname__"] = kind.__qualname__
         is_abstract = issubclass(type(kind), abc.ABCMeta)
+        # These are the virtual subclasses, which were added with register().
         registered = [ref() for ref in vars(abc)["_get_dump"](kind)[0]] if is_abstract else []
         arguments = type(kind), kind.__name__, kind.__bases__, head, class_ids.origin(kind)
         state = members, registered, self._binding_of_name(kind)
@@ -181,11 +203,15 @@ class OwnCode:
     def reduce_replaced(self, obj: Any) -> Any:
         """Reduces an installed class or built-in whose name a monkey patch has taken over.
 
-        The patch may still call it, and pickle refuses it. A runner finds it under that name, since
-        patches are applied last.
+        After `original = os.listdir; os.listdir = patch`, the patch may still call `original`.
+        Pickle refuses that object, since its name leads to another. A runner does find it under
+        that name, because patches are applied after everything has been loaded. Any other object
+        gets NotImplemented.
         """
         if type(obj) in (staticmethod, functools.partial):  # They only borrow a function's name.
             return NotImplemented
+        # `found` is what the object's own module and name lead to. A method that is bound to an
+        # object is left to pickle.
         found = class_ids.named_like(obj)
         owner = None if issubclass(type(obj), type) else getattr(obj, "__self__", None)
         if found is None or found is obj or not (owner is None or is_module(owner)):
@@ -214,11 +240,14 @@ class OwnCode:
         """
         self.imported_later.add(name)
         if self.is_own(name):
+            # A plain `import a.b` binds `a`, so that package is needed too.
             top = name if taken else name.partition(".")[0]
             yield from (sys.modules[name], sys.modules[top])
         elif is_module(module := sys.modules.get(name)):
             value: Any
-            for value in map(vars(module).get, taken):  # A lazy package has it from another module.
+            # A lazy package, such as transformers, gets these names from modules that it imports
+            # only on demand.
+            for value in map(vars(module).get, taken):
                 if is_module(value):
                     self.imported_later.add(value.__name__)
                 elif issubclass(type(value), (type, types.FunctionType)):
@@ -264,7 +293,8 @@ class OwnCode:
             self.has_met_own = True
             if "__path__" in variables:
                 head["__path__"] = list(variables["__path__"])
-            # `is None` and `is True` would not notice a stand-in.
+            # None, True and False are always sent. A test such as `x is None` does not use its
+            # operand, so a stand-in could not raise there, and the test would silently go wrong.
             head |= {k: v for k, v in variables.items() if v is None or type(v) is bool}
             names = [name for name in variables if name[:2] != "__" and name not in head]
             parent = variables["__name__"].rpartition(".")[0]
@@ -329,6 +359,7 @@ def uses_of(code: types.CodeType) -> Uses:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     inner = [uses_of(value) for value in code.co_consts if type(value) is types.CodeType]
     named = [step.argval for step in steps if step.opname in _GLOBAL_OPCODES]
+    # The two instructions before an IMPORT_NAME load its level and the names to take from it.
     imports = [
         Import("." * level.argval + step.argval, names.argval or ())
         for level, names, step in zip(steps, steps[1:], steps[2:])

@@ -19,7 +19,10 @@ def is_module(obj: object) -> bool:
 
 
 def is_own(name: str) -> bool:
-    """Whether a loaded module is the script, or plain Python that is not installed."""
+    """Whether a loaded module is the script, or plain Python that is not installed.
+
+    A package with compiled parts does not count, even if it is not installed, and nor does dsrun.
+    """
     if not isinstance(name, str) or not is_module(sys.modules.get(name)):
         return False
     if name in ("__main__", "__mp_main__"):
@@ -40,7 +43,8 @@ def _is_installed(top: str, place: str) -> bool:
     for folder in (*Path(place).parents, *Path(place).resolve().parents):
         if f"{folder}/" in _libraries() or folder.name in ("site-packages", "dist-packages"):
             return True
-        if folder.name == top and any(folder.parent.glob(f"{top}-*.dist-info")):  # pip --target
+        # `pip install --target` puts a package in any folder, with its metadata beside it.
+        if folder.name == top and any(folder.parent.glob(f"{top}-*.dist-info")):
             return True
     return False
 

@@ -7,6 +7,12 @@ deferred; the program's *changes* to installed modules, such as monkey patches; 
 
 A global that can't be pickled is *left behind*: a stand-in that raises takes its place. Only a
 failed attempt shows which those are, so one pickle may take several attempts.
+
+The user's *own* code is what is not installed. A *binding* is one of its globals with the value,
+and is *deferred* if it is nested too deeply or is needed only for a lookup by text. To *survey*
+installed modules is to compare them with a fresh import, which shows their changes. A `Place` says
+where in a module a change is. A module's *tier* says whether it belongs to the standard library, to
+a framework, or to any other package.
 """
 
 from __future__ import annotations
@@ -38,12 +44,14 @@ from dsrun.net.blobs import APART_BYTES
 
 _FRAMEWORKS = {"tensorflow", "torch", "jax"}
 _SETS = set, frozenset
+# A set that holds only these types is sent with its order.
 _FLAT = str, bytes, int, float, tuple, enum.Enum, pathlib.PurePath
-_LARGEST_CHANGE_BYTES = 64 << 20  # More is a package's cache.
+# A larger change is taken to be a package's cache, and is not sent.
+_LARGEST_CHANGE_BYTES = 64 << 20
 
 
 class Contents(NamedTuple):
-    """What to pickle. It arrives as `(first, None, last)`.
+    """What to pickle. It is unpickled as `(first, None, last)`.
 
     `substitute` is asked about each object, as a pickler's `reducer_override`. `last` is pickled
     after all the code, so it can list what was met on the way.
@@ -91,10 +99,10 @@ def dumps(
     """Makes a pickle that is signed with `key`, or raises a PipelineError that calls it `what`.
 
     `contents` is called anew for each attempt. With `keeps_apart`, large buffers stay outside the
-    pickle. A global that can't be pickled is left behind, unless code names it and this
-    `is_strict`. The user's modules in `whole` travel with all of their globals. `on_code_pickled`
-    is called before installed modules are searched for changes, and with None they are not
-    searched.
+    pickle. A global that can't be pickled is left behind. With `is_strict`, that is an error
+    instead if the sent code names the global. The user's modules in `whole` travel with all of
+    their globals. `on_code_pickled` is called before installed modules are searched for changes,
+    and with None they are not searched. Its default, `tuple`, does nothing.
     """
     pickles.check_key(key)
     findings = _Findings()
@@ -151,7 +159,10 @@ class _Ending(NamedTuple):
 
 
 def _finish(_: Any, rest: Any) -> None:
-    """Acts on the `_Ending` in a runner. It is the last item of the nested lists in `rest`."""
+    """Acts on the `_Ending` in a runner. It is the last item of the nested lists in `rest`.
+
+    The first argument is the modules that travel whole, which only had to be unpickled.
+    """
     while type(rest) is list:
         rest = rest[-1]
     changes.apply(rest.surveyed, [change for change in rest.changes if change])
@@ -184,10 +195,15 @@ class _Pickler(cloudpickle.Pickler):
         self._substitute, self._findings = substitute, findings
         torch = sys.modules.get("torch")
         self._on_devices = (torch.Tensor, torch.Generator, torch.UntypedStorage) if torch else ()
+        # For each set by its id, the call that rebuilds it, and the set itself so that its id stays
+        # taken.
         self._sets: dict[int, tuple[rebuilding.Call | None, Any]] = {}
+        # The globals of installed modules that the pickle refers to by name.
         self._sent_by_name: set[Place] = set()
         self._surveyed: set[str] = set()  # The installed modules that have been looked at.
-        self._changes: dict[Place, Change | rebuilding.Call | None] = {}  # See `_sendable`.
+        # Each change that was found, in the form that `_sendable` gives it, or None if it is not
+        # sent.
+        self._changes: dict[Place, Change | rebuilding.Call | None] = {}
         self._checksums = changes.Checksums(dict)
         self._reducers: dict[type, Reducer | None] = {
             types.FunctionType: code.reduce_function,
@@ -230,7 +246,9 @@ class _Pickler(cloudpickle.Pickler):
             self._reducers[kind] = self._reducer_for(kind)
         if (reducer := self._reducers[kind]) and (reduced := reducer(obj)) is not NotImplemented:
             return reduced
-        if issubclass(kind, type):  # cloudpickle knows where most built-in types are to be had.
+        # cloudpickle knows where most built-in types are to be had, and gives a pair for those. Its
+        # longer results pickle a class by value, which `OwnCode` has decided against.
+        if issubclass(kind, type):
             reduced = super().reducer_override(obj)
             return reduced if reduced is NotImplemented or len(reduced) == 2 else NotImplemented
         if self.is_in_changes and kind not in self.dispatch_table:
@@ -244,6 +262,8 @@ class _Pickler(cloudpickle.Pickler):
         if issubclass(kind, types.ModuleType):
             return self.code.reduce_module
         reducer = self.instances.reducer_for(kind)
+        # An object that is compared by identity, and has no way of its own to be pickled, may be an
+        # installed module's global. A copy would not do for that.
         basics = "__eq__", "__reduce__", "__reduce_ex__"
         has_identity = not any(name in vars(base) for base in kind.__mro__[:-1] for name in basics)
         if not has_identity or self.code.is_own(kind.__module__) or kind is LeftBehind:
@@ -254,8 +274,10 @@ class _Pickler(cloudpickle.Pickler):
     def _reduce_installed_global(self, obj: Any) -> Any:
         """Reduces an installed module's global to its name, or returns None if it is no such one.
 
-        So a registry, a sentinel or a settings object is the runner's own. That is wrong if the
-        program has put it there, which only the search for changes shows. `rest` then retries.
+        So a dataset that holds a package's registry, sentinel or settings object gets the runner's
+        own. That is wrong if the program has assigned the object to that global, since a runner
+        then has another object there. Only the later search for changes shows that, and `rest` then
+        begins a new attempt.
         """
         if self.globals is None:
             self.globals = _installed_globals(self.code.is_own, self._findings.rebound)
@@ -277,6 +299,7 @@ class _Pickler(cloudpickle.Pickler):
         if on_code_pickled and not self._surveyed:
             on_code_pickled()
         needed = changes.to_survey(self.modules, self.code.is_own) if on_code_pickled else []
+        # The changes may refer to further modules, which are surveyed in the next call.
         if not self._surveyed.issuperset(needed):
             found, self._surveyed = changes.find(needed, self.code.is_own, self._checksums)
             self._surveyed.update(needed)
@@ -300,16 +323,21 @@ class _Pickler(cloudpickle.Pickler):
         """Returns a change in the form in which it travels, or None if it is not sent.
 
         Most changes are packages' caches, and some of those can be pickled but not loaded. So each
-        has a pickle of its own, unless it holds the user's code. What belongs to this process, such
-        as a pool of threads or a session, is not sent.
+        has a pickle of its own, whose failure spoils nothing else. One that holds the user's code
+        goes into the main pickle instead, where that code is. What can't be pickled, such as a pool
+        of threads or a session, is not sent, and if it is a patch it gets a stand-in.
         """
+        # A deletion has no value to pickle.
         if not change.entry:
             return change
         if why := self._findings.unsendable.get(change.place):
             return _left_behind(change, why)
         function = changes.innermost(change.entry[1])
         if type(function) is types.FunctionType and function.__closure__:
-            self.code.by_value.add(id(function))  # A wrapper has the name of what it wraps.
+            # A wrapper may have the name of what it wraps, so a runner would find the original by
+            # that name.
+            self.code.by_value.add(id(function))
+        # A second pickler tries the change alone, and shares what this one knows.
         alone = _Pickler(file := _LimitedFile(), _leave_to_pickle, self._findings)
         alone.code.is_own, alone.code.by_value = self.code.is_own, self.code.by_value
         alone.globals, alone._changes, alone.is_in_changes = self.globals, self._changes, True
@@ -332,8 +360,9 @@ class _Pickler(cloudpickle.Pickler):
     ) -> Change | rebuilding.Call | None:
         """Decides when a runner loads `data`, a change's own pickle, which needs these `imports`.
 
-        That is never if it would import another framework, on the first call for a package's patch
-        to a framework or to the standard library, and else with the rest.
+        It is never loaded if it would import a framework that the rest does not need. A function
+        that patches a framework or the standard library, and would import a further package, is
+        loaded at its first call. Any other change is loaded with the main pickle.
         """
         if (_packages(imports) - _packages(self.modules)) & _FRAMEWORKS:
             return None
@@ -399,6 +428,8 @@ def _reduce_despite_refusal(obj: Any) -> Any:
     A package may forbid copies of its state, as absl does. A fork makes them all the same.
     """
     if tier_of(str(type(obj).__module__)) is Tier.PACKAGE and instances.has_plain_layout(type(obj)):
+        # Pickle would ask the still empty object for __setstate__, and its __getattr__ may then
+        # recurse.
         if hasattr(type(obj), "__getattr__") and not hasattr(type(obj), "__setstate__"):
             return instances.reduce_without_hooks(obj)
         try:

@@ -28,17 +28,22 @@ from typing import Any, NoReturn
 from dsrun.net import class_ids
 from dsrun.net.failures import LeftBehindError
 
-_original_main: list[Any] = []  # The runner's own __main__, whose code is still running.
+# Keeps the runner's own __main__ alive once the trainer's has replaced it, since its code is still
+# running.
+_original_main: list[Any] = []
 _disowned: set[int] = set()  # The ids of objects whose finalizers belong to the trainer.
-_trainers_ids: dict[int, tuple[int, Any]] = {}  # The trainer's id for an object, and that object.
+# By an object's real id here: its id in the trainer, and the object itself, to keep it alive.
+_trainers_ids: dict[int, tuple[int, Any]] = {}
 _real_id = id
+# The special methods in which a stand-in raises. Python looks operators up on the class, without
+# asking __getattribute__, so each has to be defined.
 _OPERATIONS = (
     "call getitem setitem delitem len iter next contains bool int float index hash eq ne lt le gt "
     "ge str repr format fspath enter setattr neg instancecheck subclasscheck"
 )
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _raised: list[LeftBehindError] = []  # One for each use of a stand-in in this process.
-# Python looks operators up on the class, without asking __getattribute__.
+# The forms for a right operand, such as __radd__.
 _REFLECTED = [f"r{name}" for name in _ARITHMETIC.split()]
 
 
@@ -120,12 +125,17 @@ def cached(wrapped: Any, parameters: dict[str, Any]) -> Any:
 def empty_class(meta: Any, name: str, bases: tuple[type, ...], head: Any, origin: int) -> type:
     """Makes a class without members, running neither its metaclass nor any __init_subclass__.
 
-    `origin` is the class's id in the trainer, by which both sides name it.
+    `head` has the members that must be there from the start, such as __slots__. `origin` is the
+    class's id in the trainer, by which pickled batches refer to the class.
     """
+    # The class is made by the nearest built-in __new__ among its metaclass's bases. ABCMeta's is
+    # the exception, since an abstract class does not work without it.
     built_in = (k for k in meta.__mro__ if type(vars(k).get("__new__")) is type(type.__new__))
     maker = abc.ABCMeta if issubclass(meta, abc.ABCMeta) else next(built_in)
     hooked = {kind for base in bases for kind in base.__mro__ if class_ids.is_python_class(kind)}
     with contextlib.ExitStack() as stack:
+        # Each base's __init_subclass__ is replaced by one that does nothing, until the class is
+        # made.
         for kind in hooked:
             if type(hook := vars(kind).get("__init_subclass__")) is classmethod:
                 type.__setattr__(kind, "__init_subclass__", classmethod(first))
@@ -161,7 +171,11 @@ def fill_object(made: Any, state: tuple[dict[str, Any], list[tuple[type, str, An
 
 
 def set_in_order(items: list[Any], is_frozen: bool) -> Any:
-    """Makes a set that iterates as `items` does. A plain one may not, even under one hash seed."""
+    """Makes a set that iterates in the order of `items`, as the trainer's set did.
+
+    A plain set is used if it does so. It may not even under the same hash seed, since a set's order
+    also depends on how it was filled.
+    """
     if list(plain := (frozenset if is_frozen else set)(items)) == items:
         return plain
     made: Any = (_FrozenSetInOrder if is_frozen else _SetInOrder)(items)
@@ -254,13 +268,14 @@ class LeftBehind:
         object.__setattr__(self, "facts", (module, name, why))
 
     def __getattribute__(self, name: str) -> Any:
-        if name.startswith("_"):  # Such as inspect asks of every global in a module.
+        # Modules such as inspect read these attributes of every global, which is no real use.
+        if name.startswith("_"):
             return object.__getattribute__(self, name)
         _refuse(*facts_of(self))
 
 
 def facts_of(stand_in: LeftBehind) -> tuple[str, str, str]:
-    """The module, name and reason that a stand-in was made with. Reading them is no use of it."""
+    """The module, name and reason that a stand-in was made with, read without making it raise."""
     return object.__getattribute__(stand_in, "facts")
 
 
