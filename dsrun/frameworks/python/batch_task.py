@@ -1,8 +1,12 @@
 """The task that makes a DataLoader's batches in a runner, by loading and collating samples.
 
-A *runner* is a process on the service, or a fork of the trainer. It unpickles the task, calls
-`start` once, and then `make` for each request. `at` is told the position of each sample in its
-batch before that is loaded, so that an error or a crash can be blamed on it.
+A *runner* is a process on the service, or a fork of the trainer (the user's training process). It
+unpickles the task, calls `start` once, and then `make` for each request. A request is for a batch,
+or for a *piece* of a batch that several runners share.
+
+The callback `at` is told the position of each sample in its request before that sample is loaded,
+so that an error or a crash can be blamed on it. The position `WHOLE` stands for work that belongs
+to no single sample, such as the collation.
 """
 
 from __future__ import annotations
@@ -30,8 +34,9 @@ def seeding_blocks(
 ) -> Callable[[int], None]:
     """Calls `seed` for the request's first sample, and returns an `at` that seeds later blocks.
 
-    Each block of samples has its own seed, so a batch is the same however it is divided among
-    runners.
+    A block is a run of `request.block` samples, and `request.start` is the position in the batch at
+    which a piece begins. Each block has its own seed, so a batch is the same however it is divided
+    among runners. With a block size of 0, the whole request has one seed.
     """
 
     def seed_for(position: int) -> None:
@@ -59,15 +64,24 @@ class BatchTask(PythonTask):
     is_batched: bool
     skips: bool
 
-    drops_none = False  # None stands for a sample that has been filtered out.
-    stacks = False  # Its collation only stacks each leaf of the samples.
-    entropy = cast("int | None", None)  # With it, a seed also decides the system's entropy.
+    # Whether a sample of None has been filtered out by the dataset, and is dropped from its batch.
+    drops_none = False
+    # Whether `collate` does nothing but stack each leaf of the samples.
+    stacks = False
+    # If this is set, generators that would seed themselves from the system are seeded from this
+    # number and the request's seed.
+    entropy = cast("int | None", None)
 
     def start(self, arrival: Arrival) -> None:
+        """Prepares a new runner: finds the user's random generators, and watches for late imports.
+
+        `arrival` lists the generators and the shared memory that were met as the task was pickled.
+        """
         super().start(arrival)
         self.held = HeldGenerators(self.user_code(), arrival.generators)
         self._seed = 0
-        for name in {"torch", "cv2"} - sys.modules.keys():  # A sample may import them.
+        # A sample may import one of these in mid-batch, and it must then get that batch's seed.
+        for name in {"torch", "cv2"} - sys.modules.keys():
             when_imported(name, functools.partial(self._seed_library, name))
 
     def user_code(self) -> list[Any]:
@@ -81,6 +95,7 @@ class BatchTask(PythonTask):
             return self.fetch(request, at), 1
 
     def failure_in(self, made: Any) -> Failure | None:
+        """The failure of the first sample that was left out of a result, or None."""
         return next(iter(made.failures), None) if type(made) is Incomplete else None
 
     def collated(self, samples: Any) -> Any:
@@ -106,8 +121,9 @@ class BatchTask(PythonTask):
     def fetch(self, request: BatchRequest, at: Callable[[int], None]) -> Any:
         """Loads and collates the request's samples, without seeding.
 
-        It returns an Incomplete if any were left out. A partial request, which only checks a host,
-        gets its samples as Uncollated if the collation refuses them.
+        It returns an Incomplete if a sample has failed and was skipped, or if no sample is left. A
+        partial request has only a few of a batch's samples, and serves to compare a host with the
+        trainer. If the collation refuses so few, they are returned as Uncollated.
         """
         failed: list[Failure] = []
         if self.is_batched and self.fetches_together():
@@ -134,6 +150,7 @@ class BatchTask(PythonTask):
         """Gives torch or cv2 the current seed, if it has been imported."""
         if module := sys.modules.get(name):
             if name == "cv2":
+                # The seed has 63 bits, and OpenCV takes a signed 32-bit integer.
                 module.setRNGSeed(self._seed >> 32)
             else:
                 module.default_generator.manual_seed(self._seed + 2)  # As seed_all does.
@@ -160,7 +177,11 @@ class BatchTask(PythonTask):
     def _load_together(
         self, indices: list[Any], at: Callable[[int], None], failed: list[Failure]
     ) -> Any:
-        """Loads the samples with `__getitems__`. If that fails, it finds the bad ones singly."""
+        """Loads the samples with one call of `__getitems__`.
+
+        If that fails, each sample is tried alone to find those at fault, and the others are then
+        loaded together. If none fails alone, the first error is raised.
+        """
         fetch = self.dataset.__getitems__
         try:
             return fetch(indices)

@@ -1,7 +1,8 @@
-"""Keeps a runner's place in data that can only be read in order, such as a shard or a stream.
+"""Keeps a runner's place in data that can only be read in order, such as a file of records.
 
-When a runner is lost, the next one reads the same data again up to the trainer's place. A running
-checksum shows whether it has met the same items on the way.
+A *runner* is a process that loads data for a trainer, the user's training process. When a runner is
+lost, the next one reads the same data again up to the trainer's place. A running checksum shows
+whether it has met the same items on the way.
 """
 
 from __future__ import annotations
@@ -9,11 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
-At = Callable[[int], None]  # Is told each position before the work on it, for the sake of errors.
+# A callback that is told each item's position before the work on that item, so that an error or a
+# crash can be blamed on it.
+At = Callable[[int], None]
 
 
 class Source(Protocol):
-    """One reading of such data."""
+    """One reading, from front to back, of data that can only be read in order."""
 
     has_ended: bool
 
@@ -27,7 +30,7 @@ _S = TypeVar("_S", bound=Source)
 
 
 class Cursor(Generic[_S]):
-    """Reads a source, and counts its items so far in `offset` and in `checksum`."""
+    """Reads a source, and keeps the count of its items so far in `offset`, and their `checksum`."""
 
     def __init__(self, source: _S, offset: int = 0, checksum: int = 0) -> None:
         self.source, self.offset, self.checksum = source, offset, checksum

@@ -1,4 +1,4 @@
-"""Makes random generators without a seed repeatable, so that a stream can be read again.
+"""Makes random generators without a seed repeatable, so that data can be read again.
 
 It runs in a runner, the process that runs the user's dataset for a trainer. A generator that would
 seed itself from the system draws its seed from `SOURCE` instead.
@@ -16,7 +16,8 @@ import numpy.random.bit_generator
 
 from dsrun.frameworks.imports import when_imported
 
-SOURCE = random.Random()  # Stands in for the system's entropy. Each reading seeds it.
+# Takes the place of the system's entropy. A runner seeds it before it reads the user's data.
+SOURCE = random.Random()
 
 
 @functools.cache
@@ -31,6 +32,7 @@ def install() -> None:
         seed(self, SOURCE.getrandbits(128) if a is None else a, version)
 
     random.Random.seed = seed_from_source  # type: ignore[method-assign]
+    # The function random.seed was bound to the original method, so it is bound again.
     vars(random)["seed"] = random.seed.__self__.seed  # type: ignore[attr-defined]
     vars(numpy.random.bit_generator)["randbits"] = SOURCE.getrandbits
     when_imported("webdataset", _install_in_webdataset)
@@ -39,6 +41,7 @@ def install() -> None:
 def _install_in_webdataset() -> None:
     """Patches webdataset, which seeds its shuffle and resampling from the pid and the time."""
     filters, utilities = sys.modules["webdataset.filters"], sys.modules["webdataset.utils"]
+    # Only this module of webdataset sees the change: its pid is 0, and its time comes from SOURCE.
     for module, name, value in ("os", "getpid", int), ("time", "time", SOURCE.random):
         vars(filters)[module] = types.SimpleNamespace(**vars(sys.modules[module]) | {name: value})
     make_seed = utilities.make_seed

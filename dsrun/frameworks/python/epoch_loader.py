@@ -1,8 +1,12 @@
 """What dsrun's own loaders share in the trainer: epochs, the saved state, and each pass's runners.
 
-A *pass* is one iteration over a loader. A *task* is the pickled object that makes its batches, in
-*runners*: processes on the service, or forks of the trainer. A *position* counts what all ranks
-together have taken of an epoch's order, so any number of ranks can resume from it.
+The *trainer* is the user's training process, and a job has `size` of them, each with a `rank`. A
+*pass* is one iteration over a loader. A *task* is the pickled object that makes its batches, in
+*runners*: processes on the service, or forks of the trainer. A *pool* is the runners of one pass. A
+*target* is the service to use, together with this trainer's rank and size.
+
+In each *step*, every rank takes one batch. A *position* counts what all ranks together have taken
+of an epoch's order, so any number of ranks can resume from it.
 """
 
 from __future__ import annotations
@@ -39,16 +43,18 @@ from dsrun.process import templates
 
 log = logging.getLogger("dsrun")
 
-_LATEST_CHECK = 100  # The step at which a long pass compares its epoch with the other ranks'.
+# A pass compares its epoch with the other ranks' halfway through, or at the latest at this step.
+_LATEST_CHECK = 100
 
-# The loader that first had each order that came from the default seed.
+# For each shuffled order that came from the default seed, the id of the first loader that had it.
 _first_with_order: BoundedDict[tuple[Any, ...], str] = BoundedDict(10_000)
 
+# The most forks of the trainer that load at once, where the service's workers can't be used.
 _MOST_STAND_INS = 8
 
 
 class _DefaultSeed(int):
-    """Tells a seed that was left out from seed=0."""
+    """The type of the default seed, by which it can be told from an explicit seed=0."""
 
 
 DEFAULT_SEED: int = _DefaultSeed(0)
@@ -104,7 +110,8 @@ class EpochLoader:
         self.prefetch_factor = states.whole("prefetch_factor", depth, 1)
         self.name, self.skip_errors = states.name(name), states.whole("skip_errors", skip_errors)
         self._seed = states.whole("seed", seed, None)
-        # Until the user has chosen a seed or an epoch, a repeated order is probably not meant.
+        # Until the user has chosen a seed or an epoch, a repeated order is probably not meant. This
+        # id marks such a loader for `_warn_of_a_repeat`, and is None once there is no need to warn.
         self._default_seed_id = secrets.token_hex(8) if isinstance(seed, _DefaultSeed) else None
         self._target = LoaderTarget(compute_config, rank, size)
         self._runners = ExactRunners(self._target, self.name, "the dataset", template)
@@ -119,6 +126,7 @@ class EpochLoader:
         return len(self._sampling())
 
     def __iter__(self) -> Iterator[Any]:
+        """Begins a pass over the next epoch, or over the rest of the epoch of a loaded state."""
         sampling, progress = self._sampling(), dataclasses.replace(self._next_start)
         pool, steps = self._pool_for_pass(), sampling.steps(progress.epoch, progress.position)
         self._warn_of_a_repeat(sampling, progress)
@@ -195,6 +203,7 @@ class EpochLoader:
         return {"length": self._length(), "seed": self._seed, "order": self._sampling().name}
 
     def _choose_epoch(self, epoch: int) -> None:
+        """Makes the next pass be of `epoch`. If it was of that epoch already, its place is kept."""
         if epoch != self._next_start.epoch:
             self._next_start = EpochPosition(epoch)
         self._reported, self._default_seed_id = self._next_start, None
@@ -207,8 +216,9 @@ class EpochLoader:
     def _pool_for_pass(self) -> RunnerPool:
         """Starts runners for a pass, or returns the persistent ones if they can still be used.
 
-        As in torch, only persistent workers keep their copies of the dataset. Shared memory needs
-        new ones.
+        As in torch, only persistent workers keep their copies of the dataset. A dataset that may
+        hold shared memory gets new runners all the same, because those on the service have only a
+        copy of that memory, which the trainer may have changed since.
         """
         old, target = self._persistent_pool, self._target.find()
         is_usable = old and old.is_usable and target == self._pool_target
@@ -265,7 +275,10 @@ def checked_batch_size(batch_size: int | None, drop_last: bool) -> int | None:
 
 
 def _step_to_compare(sampling: Sampling) -> int:
-    """The step at which ranks compare epochs: well inside a pass, where they must agree."""
+    """The step at which ranks compare epochs: well inside a pass, where they must agree.
+
+    Where the pass's length is unknown, an early step is taken.
+    """
     try:
         return min(len(sampling) // 2 + 1, _LATEST_CHECK)
     except (TypeError, NotImplementedError):
@@ -273,7 +286,11 @@ def _step_to_compare(sampling: Sampling) -> int:
 
 
 def _compare_ranks(others: OtherRanks | None, check_step: int, step: int, is_last: bool) -> None:
-    """Called at each step, to warn if other ranks are in another epoch, or never read at all."""
+    """Warns if other ranks are in another epoch, or never read at all. It is called at each step.
+
+    The epochs are compared at `check_step`. After the last step, it checks that some other rank has
+    read this loader, since this rank has otherwise seen only its share of the data.
+    """
     if others and step == check_step:
         others.check_epoch()
     if others and is_last:
@@ -283,8 +300,10 @@ def _compare_ranks(others: OtherRanks | None, check_step: int, step: int, is_las
 class ExactRunners:
     """Starts the runners for each pass of one of dsrun's own loaders.
 
-    Forks of the trainer check the service's runners, and stand in where none can be used. `what`
-    names the user's code in errors. The connection to the service ends with this object and the
+    They are exact in that a host of the service is used only once its samples have matched those of
+    a fork of the trainer. Forks also do the loading where no host can be used. `what` names the
+    user's code in errors. `template` names the framework that runners have imported in advance, and
+    by default follows from the task. The connection to the service ends with this object and the
     last of its pools.
     """
 
@@ -297,8 +316,10 @@ class ExactRunners:
     def open(self, task: PythonTask, streams: int = 0) -> RunnerPool:
         """Pickles the task, and returns a new pool of runners for it.
 
-        With `streams`, the pool has exactly that many runners. It pickles in the trainer itself,
-        since TensorFlow and JAX may hang in a fork.
+        With `streams`, the pool has exactly that many runners, each of which reads an
+        IterableDataset as one of torch's workers would. The task is pickled in the trainer itself,
+        since TensorFlow and JAX may hang in a fork. A task with too much shared memory to send is
+        loaded by forks alone.
         """
         if not self._service or self._service.pid != os.getpid():
             self._service = LoaderService(self._target.find, self._name)
@@ -311,7 +332,10 @@ class ExactRunners:
         except TooMuchSharedError as error:
             obstacle = str(error)
         generators = payload.generators if payload else []
+        # Forks are of no use if they would draw other random numbers than a runner, which
+        # `generators` of None says, or if the task needs TensorFlow, whose template is SHARDS.
         can_fork = generators is not None and (not payload or payload.template != templates.SHARDS)
+        # This forks the trainer as it is now. All forks for this pass are made from that copy.
         image = LocalImage(task, Arrival(generators or [], []), lambda *_: payload)
         provider = CheckedRunners(service, image, can_fork)
         provider.begin()
@@ -319,6 +343,7 @@ class ExactRunners:
             provider.stay_local(obstacle)
         stand_ins = min(len(os.sched_getaffinity(0)), _MOST_STAND_INS)
         pool = RunnerPool(provider, streams, LocalShare(0, stand_ins))
+        # The pool keeps this object alive, and with it the connection to the service.
         pool.needs = self
         return pool
 

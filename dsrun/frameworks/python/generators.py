@@ -21,11 +21,14 @@ from dsrun.frameworks.python.inheritance import own_code
 from dsrun.frameworks.python.inheritance.outlines import SCALARS
 from dsrun.frameworks.python.inheritance.own_modules import is_own
 
+# A walk through the dataset stops after so many objects, to stay quick.
 _MOST_OBJECTS = 2000
-_MOST_ITEMS = 100  # A larger container holds data.
+# A container with more items is taken to hold data, and is not searched.
+_MOST_ITEMS = 100
 _FIRST_SEARCHES = 3  # So many batches are each followed by a search.
 _WORK_PER_SEARCH = 100  # Later searches are this many times their own duration apart.
 _TRACED_SEARCHES = 32  # The most searches while the first batch is traced.
+# Code that uses one of these names may make a random generator.
 _GENERATOR_MAKERS = frozenset(["default_rng", "Generator", "RandomState", "Random"])
 
 _is_own = functools.cache(is_own)
@@ -37,7 +40,8 @@ def walk(roots: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     The process's global random generators are left out.
     """
     seen: dict[int, Any] = {id(one): one for one in randomness.global_generators()}
-    # A root's path is its class's name, with as many primes as there are roots before it.
+    # A root's path is its class's name. A ' is added for each root before it, so that two roots of
+    # one class have different paths.
     queue = collections.deque((type(root).__name__ + "'" * n, root) for n, root in enumerate(roots))
     kinds = randomness.generator_types()
     while queue and len(seen) < _MOST_OBJECTS:
@@ -54,7 +58,8 @@ def walk(roots: Sequence[Any]) -> Iterator[tuple[str, Any]]:
 class HeldGenerators:
     """Finds and seeds the random generators that a runner's copy of a dataset holds.
 
-    `found` has them by their paths. The `known` ones are left out, since others seed those.
+    `roots` are the objects to search, such as the dataset and its collate_fn. `found` has the
+    generators by their paths. The `known` ones are left out, since the caller seeds those itself.
     """
 
     def __init__(self, roots: Sequence[Any], known: Sequence[Any]) -> None:
@@ -85,9 +90,13 @@ class HeldGenerators:
     def seeding_new_ones(self) -> Iterator[None]:
         """Surrounds the making of a batch, to catch generators that are made on first use.
 
-        Such a one would begin the same in every runner. So the first batch is traced, line by line
-        where code makes a generator, and a new one is seeded at once. After the first few batches,
-        searches take 1% of the time.
+        An example is `if self.rng is None: self.rng = default_rng(0)` in `__getitem__`, which would
+        draw the same numbers in every runner. So the first batch runs under sys.settrace: code that
+        may make a generator is followed line by line, and a new generator is seeded at once.
+
+        The dataset is also searched after each of the first few batches, and later only so often
+        that searches take 1% of the time. A generator that is found then is seeded with the next
+        batch.
         """
         outer, is_traced, self._is_first_batch = sys.gettrace(), self._is_first_batch, False
         if is_traced:
@@ -105,7 +114,8 @@ class HeldGenerators:
         """The trace function for calls. It traces the lines of code that may make a generator."""
         if self._searches > _TRACED_SEARCHES or _GENERATOR_MAKERS.isdisjoint(frame.f_code.co_names):
             return None
-        if frame.f_back:  # Which may be the one to store it.
+        # The caller may be the one that stores the new generator, so its lines are traced too.
+        if frame.f_back:
             frame.f_back.f_trace = self._on_line
         return self._on_line
 

@@ -48,7 +48,8 @@ from dsrun.worker import memory
 from dsrun.worker.loader_runner import LoaderRunner
 from dsrun.worker.orders import Handoff
 
-# Makes the payload from a key, the modules to send whole, and what to call once the code travels.
+# Makes the payload. Its arguments are the service's key, the user's modules to send with all their
+# globals, and a function to call once the user's code and data have been pickled.
 MakePayload = Callable[[bytes, list[str], Callable[[], object]], TaskPayload]
 
 _RUNNER, _PROBE, _PACKER = "runner", "probe", "packer"
@@ -58,14 +59,17 @@ _REPORTS = CodePickled, Packed, LoadFailed  # What the packer tells the trainer.
 # importing at that moment would stay locked in the fork, so what they need is imported now.
 for _name in "encodings.idna", "dsrun.net.tls", "dsrun.net.encryption":
     importlib.import_module(_name)
-callers.user_name()  # The C library has such locks too.
+# Looking up a user takes a lock in the C library, so that is done and cached now too.
+callers.user_name()
 
 
 class Pack(Message):
     """Tells the packer for which service to pickle the task. It is the packer's first message."""
 
     key: bytes
-    owner: str  # The service's, of which the trainer may have heard only after its fork.
+    # The user who runs the service, which decides what environment variables are sent. The trainer
+    # may have learnt that only after it forked the image.
+    owner: str
     whole: list[str]  # The user's modules that travel with all of their globals.
 
 
@@ -77,10 +81,13 @@ class LocalImage:
 
     def __init__(self, task: LoaderTask, arrival: Arrival, make_payload: MakePayload) -> None:
         self._address = f"dsrun-trainer-{secrets.token_hex(8)}"
+        # The secret signs the messages between the trainer and its forks. The lifeline is a pipe by
+        # which the kernel kills the image when the trainer dies.
         self._secret, tie = secrets.token_bytes(), Lifeline()
         far, near = os.pipe()  # The image serves until this process closes its end.
         self._keeps_alive = closed_on_fork(os.fdopen(near, "wb", 0))
         with local.listen(self._address) as listener:
+            # These are the descriptors that the image needs. The trainer closes its copies below.
             kept = os.dup(listener.fileno()), os.dup(tie.far_end), far
         try:
             files = offsets.of_open_files()
@@ -106,6 +113,7 @@ class LocalImage:
         self._keeps_alive.close()
 
     def _child(self, role: str) -> Child:
+        """Has the image fork a process with this role, and returns the handle on it."""
         return Child("", Fork(role, f"dsrun-{role}"), None, image=self._address)
 
     def _channel(self, near: LocalChannel, is_server: bool) -> Channel:
@@ -125,7 +133,10 @@ class LocalImage:
     ) -> None:
         """The main function of each of the image's forks: the packer, a runner or a probe.
 
-        `files` has the offset that each of the trainer's open files had, by its descriptor.
+        `files` has the offset that each of the trainer's open files had, by its descriptor. The
+        fork opens those files again, so that its reads move no other process's offset.
+        `request.entry` is the fork's role, and the first of `descriptors` is its socket to the
+        trainer.
         """
         fork_server.take_name(request.name)
         offsets.make_own(files)
@@ -136,6 +147,7 @@ class LocalImage:
         memory.keep_what_is_freed()
         memory.prefer_for_oom_kill()
         if request.entry == _PROBE:
+            # A probe's samples are thrown away, so it must not use up or change the real data.
             side_effects.prevent(task, descriptors)
         runner = LoaderRunner(self._channel(near, is_server=True), ObjectCodec(), None)
         runner.start_and_serve(lambda: (task, arrival))
@@ -144,11 +156,13 @@ class LocalImage:
 def _fork() -> int:
     """Calls os.fork() with the output flushed, and without JAX's warning about forks."""
     for stream in sys.stdout, sys.stderr:
-        with contextlib.suppress(Exception):  # Or a child would write the rest again.
+        # Otherwise the child would write the buffered output a second time.
+        with contextlib.suppress(Exception):
             stream.flush()
     if "jax" not in sys.modules:
         return os.fork()
-    with warnings.catch_warnings():  # A fork that hangs is noticed, and done without.
+    # The warning is needless: dsrun notices a fork that hangs, and goes on without forks.
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"os\.fork")
         return os.fork()
 
@@ -169,8 +183,10 @@ def _serve(
     and is killed when the lifeline `tie` is cut, as by the trainer's death.
     """
     try:
+        # Batches name the user's classes by their ids in the trainer, which a fork has too.
         class_ids.become("fork")
         gc.freeze()  # Or the trainer's garbage would be finalized here too.
+        # The image leaves the trainer's session, and drops the trainer's handling of signals.
         os.setsid()
         fork_server.hold_lifeline(tie)
         for number in signal.SIGTERM, signal.SIGCHLD:
@@ -213,7 +229,11 @@ def _pack(trainer: LocalChannel, make_payload: MakePayload) -> None:
 
 
 def _send(payload: TaskPayload, channel: Channel, trainer: LocalChannel) -> None:
-    """Sends the payload to one host, and tells the trainer whether that has loaded it."""
+    """Sends the payload to one host, and tells the trainer whether that host has loaded it.
+
+    If the connection is lost, it only closes the socket to the trainer, which takes that as the
+    sign.
+    """
     with trainer, contextlib.suppress(ConnectionError):
         try:
             trainer.send(payload.send(channel))
@@ -234,7 +254,10 @@ class _Packer:
         threads.start("packer", self._receive_reports)
 
     def await_code(self) -> None:
-        """Waits until the user's code and data are pickled. Changes to packages may follow."""
+        """Waits until the user's code and data are pickled. Raises if that fails.
+
+        The packer may then still be looking for what the program has changed in installed packages.
+        """
         self._code_pickled.result()
 
     def await_payload(self) -> Packed:
@@ -270,14 +293,18 @@ class _Packer:
                 if isinstance(report, Packed):
                     return self._packed.set_result(report)
             error: Exception = CannotTravelError(report.failure.summary)
-        except OSError:  # Of any kind, or those who wait for the futures would wait for ever.
+        # Every kind is caught, or the threads that wait for the futures would wait for ever.
+        except OSError:
             error = self._error_for_its_end()
         for future in self._code_pickled, self._packed:
             if not future.done():
                 future.set_exception(error)
 
     def _error_for_its_end(self) -> Exception:
-        """The error to raise once the packer has gone. It waits for an unexpected exit."""
+        """The error to raise once the packer has gone.
+
+        Unless `close` has ended it, this waits for its exit status, in order to report that.
+        """
         if self._is_closed:
             return ConnectionAbortedError("the pass has ended")
         ending = describe_exit(self._child.wait().returncode, hint=True)

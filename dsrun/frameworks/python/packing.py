@@ -31,25 +31,39 @@ from dsrun.net.messages.forks import Preload
 from dsrun.net.payload import Arrival, LoaderTask, TaskPayload
 from dsrun.process import templates
 
-_SNAPSHOT_KEY = b"snapshot"  # A snapshot travels inside a signed pickle, so this is no secret.
+# Pickles are signed with a key. A snapshot travels inside another signed pickle, so its key need
+# not be secret.
+_SNAPSHOT_KEY = b"snapshot"
 _TEMPLATE_OF = {"tensorflow": templates.SHARDS, "torch": templates.TORCH}
 
+# A package with so many modules is slow to import, so the fork server imports it in advance.
 _LARGE_PACKAGE_MODULES = 80
 _NEVER_PRELOADED = "dsrun", "numpy", "tensorflow", "torch"  # The templates see to these.
 
 
 class PythonTask(LoaderTask):
-    """The base of the tasks that run the user's Python. It checks what a pickle can't promise."""
+    """The base of the tasks that run the user's Python.
 
-    # `from random import random` names a method of the global generator. As in a fork, it draws
-    # from the runner's global generator, unless the task asks for a copy.
+    It notices where an unpickled task has behaved otherwise than a fork of the trainer would have.
+    """
+
+    # After `from random import random`, the user's code holds a method of the global generator. By
+    # default that draws from the runner's global generator, as it would in a fork. If this is True,
+    # it draws from a pickled copy of the trainer's generator instead.
     copies_global_generators = False
 
     def start(self, arrival: Arrival) -> None:
+        """Keeps `arrival`, which lists the task's random generators and copies of shared memory.
+
+        It also takes a digest of those copies, by which `check` notices a write to them.
+        """
         self.arrival, self._shared_digest = arrival, memory.name_of_shared(arrival.shared)
 
     def take_shared(self, contents: Sequence[bytes]) -> None:
-        """Gives the copies of shared memory what the trainer's held when a later pass began."""
+        """Overwrites this runner's copies of shared memory with the trainer's `contents`.
+
+        The trainer sends those when a runner that it has kept begins a later pass over the dataset.
+        """
         if contents and self.arrival.shared:
             memory.write_shared(self.arrival.shared, contents)
             self._shared_digest = memory.name_of_shared(self.arrival.shared)
@@ -94,16 +108,19 @@ def pack(
     data, apart, modules = pickling.dumps(
         contents, key, what, keeps_apart=True, whole=whole, on_code_pickled=on_code_pickled
     )
+    # Pickling may take several attempts, and only the last one has succeeded.
     found = attempts[-1]
     return TaskPayload(
         found.template,
         data,
         ObjectCodec(),
         apart,
+        # SHARDS is the template with TensorFlow, whose fork server imports no further packages.
         _choose_preload(modules, variables, may_import=found.template != templates.SHARDS),
         found.files.listed,
         found.memory.regions,
         _versions(modules),
+        # None says that a fork of the trainer would draw other random numbers than a runner.
         None if found.has_copied_globals else found.generators,
     )
 
@@ -171,6 +188,11 @@ class _Inventory:
         return reducer(obj) if (reducer := self._reducers[kind]) else NotImplemented
 
     def _reducer_for(self, kind: type) -> Callable[[Any], Any] | None:
+        """Chooses the method that reduces objects of a class, or None to leave them to the pickler.
+
+        It notes the class's package, from which the template follows. A class can forbid its
+        pickling by giving the reason in `_stays_in_the_trainer`.
+        """
         self._packages.add(str(kind.__module__).partition(".")[0])
         if issubclass(kind, (types.ModuleType, type, types.FunctionType, types.CodeType)):
             return self._note_framework
@@ -191,14 +213,20 @@ class _Inventory:
         return NotImplemented
 
     def _generator(self, generator: Any) -> Any:
-        """Lists a random generator. A global one becomes the runner's own, unless it is copied."""
+        """Adds a random generator to the list of those that a runner seeds, and reduces it.
+
+        One of the process's global generators is instead loaded as the runner's global generator,
+        unless the task has asked for copies of those.
+        """
         if generator in self._globals:
             if not self._copies_globals:
                 return _global_generator, (self._globals.index(generator),)
             self.has_copied_globals = True
         self.generators.append(generator)
         if hasattr(generator, "initial_seed") and not hasattr(generator, "__setstate__"):
-            kind = type(generator)  # Older torch's.
+            # Older releases of torch can't pickle their generators, so it is rebuilt from its
+            # state.
+            kind = type(generator)
             return kind, (generator.device,), generator.get_state(), None, None, kind.set_state
         return NotImplemented
 
@@ -221,6 +249,8 @@ def _choose_preload(modules: set[str], variables: Variables, may_import: bool) -
     """
     large = _large_modules(modules) if may_import else []
     environ = variables.for_imports() if large else {}
+    # The hash seed is fixed at a process's start, so a trainer that has chosen another one needs a
+    # fork server with that seed.
     seed = os.environ.get("PYTHONHASHSEED", templates.HASH_SEED)
     if seed not in (templates.HASH_SEED, "random", ""):
         environ["PYTHONHASHSEED"] = seed
@@ -228,7 +258,11 @@ def _choose_preload(modules: set[str], variables: Variables, may_import: bool) -
 
 
 def _large_modules(modules: set[str]) -> list[str]:
-    """Those that are installed and loaded, and whose package or import has many modules."""
+    """Picks from `modules` those that are installed, loaded, and slow to import.
+
+    A module counts as slow if its top package has many loaded modules, or if its import has brought
+    in many modules of any package.
+    """
     loaded = list(sys.modules)
     tops = [name.partition(".")[0] for name in loaded]
 
@@ -237,7 +271,8 @@ def _large_modules(modules: set[str]) -> list[str]:
         if top in _NEVER_PRELOADED or not sys.modules.get(name):
             return False
         is_package = "-packages/" in (vars(sys.modules[name]).get("__file__") or "")
-        # sys.modules lists a module after all that its import has brought in.
+        # sys.modules lists a module after all that its import has brought in. So the distance from
+        # the first module of its package estimates how many those were.
         brought_in = loaded.index(name) - tops.index(top) if is_package else 0
         return max(tops.count(top), brought_in) >= _LARGE_PACKAGE_MODULES and not is_own(name)
 

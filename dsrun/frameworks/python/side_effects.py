@@ -37,11 +37,15 @@ from dsrun.frameworks.python.inheritance.files import open_descriptors
 from dsrun.net import shared_memory
 from dsrun.net.payload import LoaderTask
 
-_CLOCK_TICK_S = 0.01  # Of files' times.
+# A file's time comes from a coarse clock, which may be behind by so much.
+_CLOCK_TICK_S = 0.01
 
-_FILE_CLIENTS = {"fsspec", "fsspecIO", "huggingface_hub"}  # The second is a thread.
-_WEB_CLIENTS = {"http", "urllib3", "httpcore", "httpcore2"}  # Judged by their requests.
+# These packages use connections only to fetch files. "fsspecIO" is the name of fsspec's thread.
+_FILE_CLIENTS = {"fsspec", "fsspecIO", "huggingface_hub"}
+# These packages may connect, and each HTTP request that they send is then judged.
+_WEB_CLIENTS = {"http", "urllib3", "httpcore", "httpcore2"}
 _HTTP_REQUEST = re.compile(rb"([A-Z]+) (\S+) HTTP/")
+# Matches a URL whose path ends in a name with a suffix, such as /data/train-01.tar?version=2.
 _FILE_URL = re.compile(rb"(\w+://[^/]+)?/([^?]*/)?[^?/]+\.\w+(\?|$)")
 
 # From linux/bpf_common.h, seccomp.h and prctl.h.
@@ -55,13 +59,16 @@ _STUB_BYTES = 32  # The system call comes this early in libc's socket().
 def prevent(task: LoaderTask, own_descriptors: list[int]) -> None:
     """Silences this process, and has it end where it would write shared memory or use up a sample.
 
-    Logs, pipes and connections are redirected to /dev/null, except for `own_descriptors`.
+    Logs, pipes and connections are redirected to /dev/null, except for `own_descriptors`. Writes to
+    shared memory go to a private copy, and are noticed in the task's `check`, which the runner
+    calls on each result. Connections are guarded only for a task that `may_read_a_queue`, since a
+    sample that has an index can be read again.
     """
     faulthandler.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with open(os.devnull, "r+b", 0) as null:
         for descriptor in set(open_descriptors()).difference(own_descriptors):
-            with contextlib.suppress(OSError):  # The listing's own.
+            with contextlib.suppress(OSError):  # The descriptor that made the list is closed.
                 if descriptor in (1, 2) or _leads_outside(descriptor):
                     os.dup2(null.fileno(), descriptor)
     setattr(logging.Logger, "callHandlers", lambda *_: None)  # noqa: B010
@@ -69,7 +76,8 @@ def prevent(task: LoaderTask, own_descriptors: list[int]) -> None:
 
     def check_for_writes(made: Any) -> Any:
         if private and any(map(memory.written_by_start().get, private)):
-            os._exit(WRITES_SHARED_MEMORY)  # Between samples, it holds no shared lock.
+            # It ends only here, between samples, where it holds no lock that the trainer shares.
+            os._exit(WRITES_SHARED_MEMORY)
         return check(made)
 
     vars(task)["check"] = check_for_writes
@@ -92,11 +100,11 @@ def _make_shared_memory_private() -> list[int]:
     """Maps shared memory again as a private copy, and returns those mappings' start addresses.
 
     A mapping that has no open file becomes read-only instead, and a write to it ends the process
-    with the number of SIGSEGV as its status.
+    with the number of SIGSEGV as its status, which is WRITES_SHARED_MEMORY.
     """
     opened, starts = {}, []
     for descriptor in open_descriptors():
-        with contextlib.suppress(OSError):  # The listing's own.
+        with contextlib.suppress(OSError):  # The descriptor that made the list is closed.
             path = os.readlink(f"/proc/self/fd/{descriptor}")
             opened[os.fstat(descriptor).st_ino, path] = descriptor
     for one in memory.Mappings().shared_memory():
@@ -114,7 +122,9 @@ def _make_shared_memory_private() -> list[int]:
 class _FileGuard:
     """An audit hook that ends the process before it uses up a file.
 
-    That is to move or remove a file that was there before, or to rewrite one that it has read.
+    To use up a file is to move or remove one that was there before this process, or to truncate or
+    replace one that this process has read. Removing a .lock file and replacing a .pyc file are
+    allowed, since neither holds samples.
     """
 
     def __init__(self) -> None:
@@ -128,12 +138,13 @@ class _FileGuard:
             os._exit(TAKES_FROM_ITS_SOURCE)
 
     def _uses_up_a_file(self, event: str, arguments: tuple[Any, ...]) -> bool:
-        """Judges one event, and notes which file it reads or makes."""
+        """Whether an open, rename or removal uses up a file. It notes what is read or made."""
         path = os.path.abspath(os.fsdecode(arguments[0]))
         is_old = path not in self._made and os.path.isfile(path)
         if event == "open":
             return self._truncates_what_it_read(path, arguments[2], is_old)
-        # A program that this process has started may have made the file.
+        # A file that is newer than the probe may have been made by a program that the probe has
+        # started.
         is_old = is_old and os.path.getctime(path) < self._started_at
         if event == "os.remove":
             return is_old and not path.endswith(".lock")
@@ -142,7 +153,11 @@ class _FileGuard:
         return is_old or (target in self._read and not target.endswith(".pyc"))
 
     def _truncates_what_it_read(self, path: str, flags: int, is_old: bool) -> bool:
-        """Judges one open(), and notes the file as read or as made."""
+        """Whether an open() with these flags would empty a file that this process has read.
+
+        It notes the file as read or as made. `is_old` says that it exists and is not this process's
+        own.
+        """
         if flags & os.O_ACCMODE == os.O_RDONLY:
             if is_old:
                 self._read.add(path)
@@ -186,6 +201,8 @@ def _checking_requests(send: Callable[..., Any]) -> Callable[..., Any]:
 
 def _fetches_a_file(method: bytes, target: bytes) -> bool:
     """Whether an HTTP request looks like one for a file, by its client, method and path."""
+    # CONNECT only opens a tunnel through a proxy. The requests inside that are judged in their
+    # turn.
     if (callers := _calling_packages()) & _FILE_CLIENTS or method == b"CONNECT":
         return True
     if "botocore" in callers:  # S3's keys need no suffix, and AWS's queues are read by POST.
@@ -196,14 +213,18 @@ def _fetches_a_file(method: bytes, target: bytes) -> bool:
 def _forbid_native_connections() -> None:
     """Has the kernel end this process, by SIGSYS, where native code opens a stream socket.
 
-    The filter knows libc's socket() by its address, so it spares programs that are started, such as
-    curl. It holds for this thread and later ones, so Python's sockets are made in an earlier one.
+    Audit hooks don't see native code, so this installs a seccomp filter. The filter knows libc's
+    socket() by its address in this process, so it spares programs that are started, such as curl.
+    It holds for this thread and for those started later. Python's own sockets, which the audit hook
+    judges, are therefore made in a thread that was started before.
     """
     earlier, initialize = concurrent.futures.ThreadPoolExecutor(1), socket.socket.__init__
+    # An empty job makes the executor start its thread now, before the filter exists.
     earlier.submit(int).result()
     pid = os.getpid()
 
     def in_the_earlier_thread(*arguments: Any, **named: Any) -> None:
+        # A fork of the probe lacks that thread.
         if os.getpid() != pid:
             return initialize(*arguments, **named)
         earlier.submit(initialize, *arguments, **named).result()
@@ -211,7 +232,11 @@ def _forbid_native_connections() -> None:
     setattr(socket.socket, "__init__", in_the_earlier_thread)  # noqa: B010
     libc = ctypes.CDLL(None)
     high, low = divmod(ctypes.cast(libc.socket, ctypes.c_void_p).value or 0, 1 << 32)
-    steps = [  # A test is followed by how many steps to skip if it holds, and if it does not.
+    # Each step is an operation, how many steps to skip if its test holds, how many if it does not,
+    # and an operand. The first five allow any system call that is not made from libc's socket().
+    # The next three allow any socket but a stream. Of streams, only non-blocking Unix sockets are
+    # allowed.
+    steps = [
         (_LOAD, 0, 0, _CALLER_HIGH),
         (_IF_EQUAL, 0, 11, high),
         (_LOAD, 0, 0, _CALLER_LOW),
@@ -223,7 +248,8 @@ def _forbid_native_connections() -> None:
         (_LOAD, 0, 0, _FAMILY),
         (_IF_EQUAL, 0, 2, socket.AF_UNIX),
         (_LOAD, 0, 0, _TYPE),
-        (_IF_ANY_BIT, 1, 0, socket.SOCK_NONBLOCK),  # So libc looks up users and hosts.
+        # With such a socket, libc looks up users and hosts.
+        (_IF_ANY_BIT, 1, 0, socket.SOCK_NONBLOCK),
         (_RETURN, 0, 0, _KILL),
         (_RETURN, 0, 0, _ALLOW),
     ]
