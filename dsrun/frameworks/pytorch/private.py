@@ -1,4 +1,7 @@
-"""The private torch names that dsrun uses. A test reaches each on both supported ends."""
+"""The private names of torch that dsrun uses, kept in one place.
+
+A test uses each of them with both the oldest and the newest supported release of torch.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,11 @@ with needing_private_names("torch", torch.__version__):
     from torch.utils.data.dataloader import _BaseDataLoaderIter as BaseIterator
     from torch.utils.data.dataloader import _DatasetKind, _MultiProcessingDataLoaderIter
 
-    _ = worker._worker_info  # Setting a name that has moved would fail in silence.
+    # This name is otherwise only assigned to, which would not fail if torch had moved it.
+    _ = worker._worker_info
     FETCHERS: Any = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
 
+# The base class of all of torch's loader iterators, and the subclass that has worker processes.
 LoaderIterator: Any = BaseIterator
 WorkersIterator: Any = _MultiProcessingDataLoaderIter
 

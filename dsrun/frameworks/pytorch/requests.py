@@ -1,9 +1,11 @@
 """What the trainer asks of the runners that stand in for torch's workers, and what they answer.
 
-A *stream* is the series of batches that one of torch's workers would make. One runner makes it in
-order, and sends it in *chunks* of one or more batches. An *offset* counts a stream's batches in one
-*pass* over the dataset. Persistent workers keep their copy of the dataset from pass to pass, and a
-*snapshot* is a pickle of that copy between two passes.
+The *trainer* is the user's training process. A *runner* makes batches for it, on another host or in
+a fork of it. A *stream* is the series of batches that one of torch's workers would make. One runner
+makes it in order, and sends it in *chunks* of one or more batches. An *offset* counts a stream's
+batches in one *pass* over the dataset, and a running checksum of those batches shows whether a
+second reading gives the same ones. Persistent workers keep their copy of the dataset from pass to
+pass, and a *snapshot* is a pickle of that copy between two passes.
 
 A *path* says where an object was found in the user's code, for example in which attribute of the
 dataset.
@@ -48,7 +50,8 @@ class ChunkRequest(NamedTuple):
     passes: list[Pass]
     start: int
     batches: int
-    indices: Any = None  # Of the one batch, where the dataset is map-style.
+    # For a map-style dataset, the indices of the one batch that is asked for.
+    indices: Any = None
 
 
 class Item(NamedTuple):
@@ -75,7 +78,8 @@ class Checkpoint(NamedTuple):
 class Chunk(NamedTuple):
     """A runner's answer to a ChunkRequest: the next items, and where the stream stands after them.
 
-    The first chunk of a later pass of persistent workers may have a `snapshot`.
+    `making_s` is the time that the items took, and `size_bytes` the size of their batches. The
+    first chunk of a later pass of persistent workers may have a `snapshot`.
     """
 
     items: list[Item]
@@ -106,7 +110,7 @@ class Bookmark:
     offset: int = 0
     checksum: int = 0
     checkpoints: list[Checkpoint] = dataclasses.field(default_factory=list)
-    # Of a map-style dataset's batches since the snapshot, by their pass and their offset.
+    # For a map-style dataset, the indices of each batch since the snapshot, by pass and by offset.
     indices: dict[int, dict[int, Any]] = dataclasses.field(default_factory=dict)
     is_strict: bool = True  # Whether a second reading must arrive at the same checksum.
 
@@ -115,7 +119,8 @@ class Bookmark:
         if chunk.snapshot:
             self.snapshot, self.snapshot_pass = chunk.snapshot, chunk.pass_number
         kept = self.checkpoints if chunk.pass_number == self.pass_number else []
-        # The latest may have no batch after it, by which a runner could check it.
+        # The last two checkpoints of the pass are kept. A new runner checks a checkpoint by the
+        # batches that follow it, and the latest may have none yet.
         self.checkpoints = [*kept[-1:], chunk.checkpoint] if chunk.checkpoint else kept
         self.pass_number, self.offset, self.checksum = (
             chunk.pass_number,
@@ -135,9 +140,9 @@ class TorchWorker(NamedTuple):
 class AnyRunnerBatch(NamedTuple):
     """Asks for a map-style dataset's batch, which any runner can make.
 
-    A new runner sets itself up as `worker`, and stays that. `shared` is as in a Pass. `unseeded`
-    has the paths of the generators that torch's seed does not reach. No sample has been seen to
-    draw from them, and the runner checks that none does.
+    A runner sets itself up as the `worker` of its first request, and ignores the id in later ones.
+    `shared` is as in a Pass. `unseeded` has the paths of the generators that torch's seed does not
+    reach. No sample has been seen to draw from them, and the runner checks that none does.
     """
 
     batch: BatchRequest
@@ -158,8 +163,9 @@ class NeedsItsStream(NamedTuple):
 class Trial(NamedTuple):
     """Asks a runner to make the `earlier` batches and then the `shown`, and to report Findings.
 
-    The runner is thrown away afterwards. `entropy` is for the samples, and the worker's own for
-    worker_init_fn.
+    Comparing the `shown` batches of two trials tells whether they depend on what came before them,
+    or on the worker. The runner is thrown away afterwards. `entropy` seeds the generators that
+    samples make without a seed, and `worker.entropy` those that worker_init_fn makes.
     """
 
     worker: TorchWorker

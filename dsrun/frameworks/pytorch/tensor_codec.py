@@ -1,8 +1,12 @@
 """Teaches dsrun's codec to send torch's tensors without a copy. Importing it registers that.
 
-The codec pickles a batch, and sends large buffers beside the pickle. A runner reduces each tensor
-to such a buffer, and the trainer rebuilds the tensor on the memory that it was received in. This
-module also tells `pieces` how to join the tensors of a batch that several runners have made.
+The codec pickles a batch, and sends large buffers beside the pickle. A *runner*, the process that
+makes a batch, reduces each tensor to such a buffer, and the trainer rebuilds the tensor on the
+memory that it was received in. A buffer's *form* is the type and shape of its numbers, which helps
+to compress it.
+
+Several runners may each make some rows of one batch. This module also tells the module `pieces`,
+which joins those rows, how to handle tensors.
 """
 
 from __future__ import annotations
@@ -41,8 +45,9 @@ def is_flat(tensor: torch.Tensor) -> bool:
 def _reduce_stack(stack: Stack) -> Any:
     """Pickles a Stack as one tensor, whose bytes are gathered from the parts as they are sent."""
     tensors = stack.tensors
-    # Unlike numpy(), this leaves the dataset free to resize a tensor that it keeps.
+    # Unlike numpy(), DLPack leaves the dataset free to resize a tensor that it keeps.
     parts = [np.from_dlpack(_bytes_of(tensor)) for tensor in tensors]
+    # A tensor on the meta device has the stacked batch's layout, and takes no memory.
     like = torch.empty(len(tensors), *tensors[0].shape, dtype=tensors[0].dtype, device="meta")
     return _reduction(codec.Gathered(parts, _form_of(like)), like)
 
@@ -86,14 +91,18 @@ def _rebuild_tensor(
     if len(raw) == 0:
         return torch.empty_strided(shape, stride, dtype=getattr(torch, dtype), device="cpu")
     kind, base = getattr(torch, dtype), getattr(raw, "base", None)
-    # Pinned memory needs its own storage, which keeps it safe during a copy to the device.
+    # If the bytes were received in a pinned tensor, that tensor's storage is used. torch then keeps
+    # the memory from being reused during a copy to the device.
     flat = base.view(kind) if isinstance(base, torch.Tensor) else torch.frombuffer(raw, dtype=kind)
     # detach() hides that this is a view, on which torch forbids some operations.
     return (flat.clone() if len(raw) < SMALL_BYTES else flat).as_strided(shape, stride).detach()
 
 
 def _address_and_strides(tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
-    """Where a tensor begins in memory, and its strides in bytes."""
+    """Where a tensor begins in memory, and its strides in bytes.
+
+    It raises for any but an ordinary CPU tensor, so that the batch is made again in one piece.
+    """
     if not is_plain(tensor):
         raise pieces.UnlikePiecesError
     return tensor.data_ptr(), tuple(step * tensor.element_size() for step in tensor.stride())

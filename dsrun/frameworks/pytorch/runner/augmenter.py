@@ -1,4 +1,8 @@
-"""The dataset that stands in for the processes of an augmenter of the batchgenerators library."""
+"""The dataset that stands in for the processes of an augmenter of the batchgenerators library.
+
+An augmenter runs a data generator and a transform in several processes of its own. Written as an
+IterableDataset, that work can be offloaded to a dsrun service like any DataLoader's.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,11 @@ END = "end"  # What each process of a MultiThreadedAugmenter sends at the end of
 
 @dataclasses.dataclass
 class Augmenter(torch.utils.data.IterableDataset[Any]):
-    """Does in each of torch's workers what one of the augmenter's processes does."""
+    """Does in each of torch's workers what one of the augmenter's processes does.
+
+    `module` names the module of the augmenter's class. `generator`, `transform` and `seeds`, of
+    which there is one for each process, are the augmenter's own.
+    """
 
     module: str
     generator: Any
@@ -27,6 +35,7 @@ class Augmenter(torch.utils.data.IterableDataset[Any]):
         library, worker = importlib.import_module(self.module), torch.utils.data.get_worker_info()
         assert worker
         if (seed := self.seeds[worker.id]) is not None:
+            # Where the library has no function of its own for seeding, it seeds only NumPy.
             getattr(library, "init_worker", np.random.seed)(seed)
         library.threadpool_limits(1)
         self.generator.set_thread_id(worker.id)

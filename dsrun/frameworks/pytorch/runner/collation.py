@@ -1,6 +1,9 @@
 """torch's `default_collate`, except that large samples are stacked by sending them back to back.
 
-That spares the worker a copy of the batch. Whatever is not plainly such a case is left to torch.
+It runs in a *runner*, the process that makes batches in place of one of torch's workers. A `Stack`
+is a list of tensors whose bytes are sent one after another, and arrive in the training process as
+one stacked tensor. That spares the runner a copy of the batch. Whatever is not plainly such a case
+is left to torch.
 """
 
 from __future__ import annotations
@@ -19,7 +22,9 @@ from dsrun.frameworks.pytorch.tensor_codec import Stack, is_flat
 _LARGE_BYTES = 128 * 1024  # Below this, a copy is cheaper than a system call for each sample.
 _HAS_RESIZABLE = hasattr(torch.UntypedStorage, "resizable")  # Older releases of torch lack it.
 
-_default_rules: dict[Any, Any] = {}  # torch's rule for each type. Empty if the program changed any.
+# torch's collation function ("rule") for each type, as this runner has set them up. It stays empty
+# if the program has changed any, and `collate` then leaves everything to torch.
+_default_rules: dict[Any, Any] = {}
 
 
 def stack_in_own_memory() -> None:
@@ -44,7 +49,10 @@ def _is_default_rule(rule: Any) -> bool:
 
 
 def _stack(default_rule: Any, batch: Any, **options: Any) -> Any:
-    """The rule for tensors. It leaves nested and sparse ones to torch, which refuses them."""
+    """The collation rule for tensors, which stacks them in ordinary memory.
+
+    It leaves nested and sparse tensors to torch's own rule, which refuses them.
+    """
     is_refused = batch[0].is_nested or batch[0].layout != torch.strided
     return default_rule(batch, **options) if is_refused else torch.stack(batch, 0)
 
@@ -59,6 +67,7 @@ def apply(collate_fn: Any, samples: Any, is_batched: bool) -> Any:
 def collate(samples: Sequence[Any]) -> Any:
     """Like `default_collate`, but gives a Stack for large tensors, which arrives as their batch."""
     kinds = set(map(type, samples))
+    # The shortcuts apply only to samples of one type, and while no collation rule has been changed.
     kind = kinds.pop() if len(kinds) == 1 and default_collate_fn_map == _default_rules else None
     if kind is dict:
         return {key: collate([sample[key] for sample in samples]) for key in samples[0]}
@@ -75,7 +84,8 @@ def collate(samples: Sequence[Any]) -> Any:
 def _is_large_and_own(sample: Any) -> bool:
     """Whether an array or a tensor is worth sending as it is, and owns its memory.
 
-    Borrowed memory may be a mapped file, and reading it would count as the network's time.
+    Borrowed memory may be a mapped file. That would be read from the disk only as it is sent, and
+    the time would be put down to the network. A tensor owns its memory if its storage is resizable.
     """
     if isinstance(sample, np.ndarray):
         is_own = sample.flags.owndata and sample.dtype.kind in "biufc"

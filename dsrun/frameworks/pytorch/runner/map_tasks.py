@@ -1,8 +1,14 @@
 """The tasks that make a map-style dataset's batches in a runner.
 
-A *task* is pickled in the trainer. A runner calls its `start` once, and then `make` for each
-request. `make` returns the result and how many batches that holds, and tells `at` the position of
-each sample before loading it, so that an error or a crash can be blamed on that sample.
+A *runner* is a process that makes batches in place of one of torch's workers. A *task* is pickled
+in the trainer, the user's training process. A runner calls its `start` once, and then `make` for
+each request. `make` returns the result and how many batches that holds, and tells `at` the position
+of each sample before loading it, so that an error or a crash can be blamed on that sample.
+
+A *stream* is the series of batches that one of torch's workers would make, and its *bookmark* says
+how far the trainer has read it. A *snapshot* is a pickle of a persistent worker's dataset between
+two passes. A *path* says where an object lies in the user's code, such as in which attribute of the
+dataset. *Entropy* seeds the generators that would otherwise seed themselves from the system.
 """
 
 from __future__ import annotations
@@ -43,6 +49,7 @@ class TorchBatchTask(BatchTask):
     """Fetches and collates a batch by its indices, as torch's DataLoader does."""
 
     def can_be_divided(self) -> bool:
+        """Whether several runners can each make some rows of a batch, as under default_collate."""
         self.stacks = collation.is_default(self.collate)
         return super().can_be_divided()
 
@@ -68,6 +75,7 @@ class SeededTask(TorchBatchTask):
     users_seed: int
 
     def __getstate__(self) -> dict[str, Any]:
+        """Puts torch.distributed's rank first, since the user's objects may need it to load."""
         return {"_": ProcessGroupCopy(), **vars(self)}
 
     def user_code(self) -> list[Any]:
@@ -97,13 +105,20 @@ class MapTask(StreamTask):
     """
 
     may_read_a_queue = False
-    must_repeat_after_a_loss = False  # With given indices, no sample is lost or repeated.
+    # A runner that takes over from a lost one need not reach the same checksum: the indices are
+    # given, so no sample can be lost or repeated.
+    must_repeat_after_a_loss = False
 
     def start(self, arrival: Arrival) -> None:
         super().start(arrival)
         self._batch_task: TorchBatchTask | None = None
 
     def make(self, request: Any, chain: int, at: At) -> tuple[Any, int]:
+        """Answers a request of any of the three kinds, and returns how many batches that has made.
+
+        If an `AnyRunnerBatch` draws from one of its `unseeded` generators, which torch's seed does
+        not reach, the answer is NeedsItsStream in place of the batch.
+        """
         if isinstance(request, Trial):
             return self._run_trial(request, at), 0
         if not isinstance(request, AnyRunnerBatch):
@@ -120,11 +135,16 @@ class MapTask(StreamTask):
         return _IndexedFetcher(
             self._new_batch_task(),
             lambda offset: self._bookmark.indices[begun.number][offset],
+            # The checksum is compared only after a snapshot, and the first pass has none.
             keeps_checksum=begun.number > 0,
         )
 
     def _must_repeat_to_move(self) -> bool:
-        """A snapshot may lack some of the dataset's state, which only the checksum shows."""
+        """Whether a stream may move to this runner only if it reaches the bookmark's checksum.
+
+        That is so after a snapshot, which may lack some of the dataset's state. Only the checksum
+        would show that.
+        """
         return self._bookmark.snapshot is not None
 
     def _new_batch_task(self) -> TorchBatchTask:
@@ -138,6 +158,7 @@ class MapTask(StreamTask):
         if self.worker_init:
             self.worker_init(worker.id)
         self._batch_task = self._new_batch_task()
+        # No generator is listed as known, so the task finds and seeds all of them by their paths.
         self._batch_task.start(Arrival([], []))
         return self._batch_task
 
@@ -156,11 +177,15 @@ class MapTask(StreamTask):
             drawn |= paths
             sizes.append(_sizes(task))
         shown = made[len(trial.earlier) :]
+        # Three batches are enough to show what grows.
         return Findings(shown, started, values, _growing_paths(sizes[:3]), spy.was_asked, drawn)
 
 
 class _IndexedFetcher(Fetcher):
-    """Reads a map-style dataset as a stream. `indices` gives those of the batch at an offset."""
+    """Reads a map-style dataset as a stream, under the worker's running random state.
+
+    `indices` returns the indices of the batch at an offset in the stream.
+    """
 
     is_stateful = False
 
@@ -172,6 +197,7 @@ class _IndexedFetcher(Fetcher):
 
     def read(self, offset: int, at: At) -> Item:
         latest = WHOLE  # The position of the sample that is being loaded.
+        # The seed of 0 is not used, since `fetch` does not seed.
         request = BatchRequest(0, self._indices(offset))
 
         def note(position: int) -> None:
@@ -189,7 +215,10 @@ class _IndexedFetcher(Fetcher):
 
 
 class _WorkerInfoSpy:
-    """Stands in for `get_worker_info()`'s result, and notes if the id or the seed is read."""
+    """Stands in for `get_worker_info()`'s result, and notes if the id or the seed is read.
+
+    Those differ between workers, while `dataset` and `num_workers` are alike in all.
+    """
 
     def __init__(self, info: Any) -> None:
         self._info, self.was_asked = info, False
@@ -214,7 +243,11 @@ def _generator_checksums(
 def _made_and_drawn(
     task: TorchBatchTask, request: BatchRequest, at: At, paths: Collection[str]
 ) -> tuple[Any, set[str]]:
-    """Makes a batch. Also returns those `paths` whose generators it has drawn from."""
+    """Makes a batch. Also returns those `paths` whose generators it has drawn from.
+
+    A batch may be seeded again every few samples. So the generators' states are recorded after each
+    seeding, and compared before the next one and at the end.
+    """
     seeded, drawn = dict[str, str](), set[str]()
 
     def note_draws() -> None:

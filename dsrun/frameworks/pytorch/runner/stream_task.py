@@ -1,10 +1,14 @@
 """The task that makes a stream's batches in a runner, and takes over a stream from another runner.
 
-A *stream* is the series of batches that one of torch's workers would make. The trainer asks for it
-in *chunks*, and keeps a *bookmark* of how far it has got. A new runner reads up to the bookmark
-again, and a running checksum shows whether it has met the same batches. Two things shorten that
-way: a *checkpoint* holds the dataset's `state_dict()` within a pass, and a *snapshot* is a pickle
-of a persistent worker's dataset between passes.
+A *stream* is the series of batches that one of torch's workers would make in a *pass* over the
+dataset, and an *offset* counts them. A *runner* is the process that makes them instead. The trainer
+(the user's training process) asks for a stream in *chunks* of batches, under a number that is
+called its *chain*, and keeps a *bookmark* of how far it has got.
+
+A stream goes to a new runner if its runner is lost, or if it *moves* to a better place. The new
+runner reads up to the bookmark again, and a running checksum shows whether it has met the same
+batches. Two things shorten that way: a *checkpoint* holds the dataset's `state_dict()` within a
+pass, and a *snapshot* is a pickle of a persistent worker's dataset between passes.
 
 `at` is told each position before the work on it, so that an error or a crash can be blamed on it.
 """
@@ -64,7 +68,8 @@ class Batching(NamedTuple):
 class Fetcher:
     """Reads one pass over an IterableDataset in batches, as torch's worker does.
 
-    It is the source of a Cursor. A batch that fails takes a place among the others.
+    A Cursor counts and checksums what it reads. A batch that fails is returned as a failure, and
+    has an offset like any other. With a `state`, the dataset and its iterator resume from that.
     """
 
     def __init__(
@@ -84,7 +89,10 @@ class Fetcher:
         return _has_state(self._dataset) or _has_state(self._iterator)
 
     def state(self) -> StreamState:
-        """A dataset that is its own iterator is asked only once, as the iterator."""
+        """The present `state_dict()` of the dataset and of its iterator.
+
+        A dataset that is its own iterator is asked only once, as the iterator.
+        """
         of_dataset = None if self._iterator is self._dataset else _state_of(self._dataset)
         return StreamState(of_dataset, _state_of(self._iterator), self._is_exhausted)
 
@@ -120,6 +128,8 @@ class Fetcher:
                 if self._skipped >= self._batching.skips:
                     raise
                 self._skipped += 1
+                # A generator ends at its first error, so the rest of the stream is lost with this
+                # sample.
                 is_fatal = isinstance(self._iterator, types.GeneratorType)
                 skipped.append((failures.describe(error, offset), is_fatal))
         return samples
@@ -147,10 +157,14 @@ class StreamTask(PythonTask):
     workers: int
     state_every: int = 0
 
+    # An IterableDataset may take its samples from a queue. A fork that reads a few only to check a
+    # host must then be kept from using them up.
     may_read_a_queue = True
-    must_repeat_after_a_loss = True  # A second reading must have the first one's checksum.
+    # A runner that takes over from a lost one raises unless it reaches the bookmark's checksum.
+    must_repeat_after_a_loss = True
 
     def __getstate__(self) -> dict[str, Any]:
+        """Puts torch.distributed's rank first, since the user's objects may need it to load."""
         return {"_": ProcessGroupCopy(), **vars(self)}
 
     def start(self, arrival: Arrival) -> None:
@@ -161,7 +175,9 @@ class StreamTask(PythonTask):
         self._error: BaseException | None = None
         self._pass_number, self._checkpoint_at = 0, 0.0
         self._can_snapshot = True
-        self._replaced: list[Any] = []  # Kept, so that no copy of the dataset is finalized.
+        # The datasets that a snapshot has replaced. They are kept so that their finalizers don't
+        # run.
+        self._replaced: list[Any] = []
         entropy.install()
         worker_setup.become_runner()
 
@@ -182,6 +198,7 @@ class StreamTask(PythonTask):
         if self._error:
             raise self._error
         self._chain = chain
+        # A map-style dataset's indices come with each request, and its fetcher finds them here.
         if request.indices is not None:
             listed = self._bookmark.indices.setdefault(request.passes[-1].number, {})
             listed[request.start] = request.indices
@@ -194,6 +211,7 @@ class StreamTask(PythonTask):
         return chunk, sum(not item.is_end for item in chunk.items)
 
     def failure_in(self, made: Any) -> Failure | None:
+        """The first failure in a chunk, of a batch or of a skipped sample, or None."""
         items = made.items if type(made) is Chunk else []
         found = [one for item in items for one in (item.failure, *(f for f, _ in item.skipped))]
         return next(filter(None, found), None)
@@ -217,6 +235,8 @@ class StreamTask(PythonTask):
                 self._cursor = self._begin_pass(current)
         cursor, self._pass_number = self._cursor, current.number
         cursor.skip_to(request.start, at)
+        # A request for no batches prepares a move. The old runner still works, so an error here
+        # only keeps the stream where it is.
         is_moving = not request.batches and request.start == self._bookmark.offset
         if is_moving and self._must_repeat_to_move() and not _reaches(cursor, self._bookmark, at):
             raise PipelineError("It is not the same in a second reading, so it can't be moved.")
@@ -243,9 +263,11 @@ class StreamTask(PythonTask):
     def _begin_pass(self, begun: Pass, state: Any = None) -> Cursor[Fetcher]:
         """Returns a cursor at the start of a pass, or at `state` if one is given."""
         self.take_shared(begun.shared)
-        if cv2 := sys.modules.get("cv2"):  # Its state can't be saved.
+        # OpenCV's random state can't be saved in a snapshot, so each pass seeds it anew.
+        if cv2 := sys.modules.get("cv2"):
             mark = self._bookmark
             cv2.setRNGSeed(randomness.derive(mark.base_seed, mark.worker_id, begun.number) >> 32)
+        # A state that the user has loaded applies only to the first pass.
         restored = None if begun.number else self._bookmark.restored
         return Cursor(self._new_fetcher(begun, state or restored))
 
@@ -260,7 +282,9 @@ class StreamTask(PythonTask):
         """Returns a cursor at the bookmark, reached from a checkpoint or from the pass's start.
 
         A checkpoint may leave out a part of the state, such as a shuffle's buffer. So it is used
-        only if, in a fork, the batches after it lead to the bookmark's checksum.
+        only if, in a fork, the batches after it lead to the bookmark's checksum. It raises
+        PipelineError if a reading from the start does not reach that checksum either, unless the
+        task does not require that.
         """
         mark = self._bookmark
         usable = [checkpoint for checkpoint in mark.checkpoints if checkpoint.offset < mark.offset]
@@ -288,6 +312,7 @@ class StreamTask(PythonTask):
     def _take_snapshot(self) -> bytes | None:
         """Pickles the dataset and the random state. It gives up if that fails or is large.
 
+        It also gives up if the dataset holds shared memory, and does not try again in later passes.
         Without a snapshot, a runner that takes over reads all earlier passes again.
         """
         held = self.dataset, self.collate, self._generators, randomness.save_all([entropy.SOURCE])
@@ -299,6 +324,7 @@ class StreamTask(PythonTask):
         return data if self._can_snapshot else None
 
     def _load_snapshot(self, snapshot: bytes) -> None:
+        """Replaces the dataset, the collation and the random state with those of a snapshot."""
         self._replaced.append(self.dataset)
         self.dataset, self.collate, self._generators, draws = packing.restored(snapshot)
         mark = self._bookmark
@@ -308,6 +334,7 @@ class StreamTask(PythonTask):
     def _read_chunk(
         self, cursor: Cursor[Fetcher], count: int, snapshot: bytes | None, at: At
     ) -> Chunk:
+        """Reads up to `count` items, and returns them with the stream's place after them."""
         start, items, size_bytes = time.perf_counter(), [], 0
         for left in reversed(range(count)):
             if cursor.source.has_ended:
@@ -366,5 +393,9 @@ def _works_in_a_fork(attempt: Callable[[At], object], at: At) -> bool:
 
 
 def _reaches(cursor: Cursor[Fetcher], mark: Bookmark, at: At) -> bool:
-    """Reads up to the bookmark, and says whether that is a place from which to go on."""
+    """Reads up to the bookmark, and says whether the stream may go on from there.
+
+    It may if this reading has the bookmark's checksum, or if the bookmark is not strict. The
+    trainer makes it so when it discards a host's batches, and has them made again.
+    """
     return cursor.catch_up(mark.offset, mark.checksum, at) or not mark.is_strict

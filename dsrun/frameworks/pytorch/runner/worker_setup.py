@@ -1,4 +1,8 @@
-"""Makes a runner's process look, to the user's code, like a worker that torch has forked."""
+"""Makes a runner's process look, to the user's code, like a worker that torch has forked.
+
+A *runner* is a process that makes batches for the trainer, the user's training process, in place of
+one of torch's workers.
+"""
 
 from __future__ import annotations
 
@@ -44,5 +48,6 @@ def become_worker(worker_id: int, workers: int, base_seed: int, dataset: Any) ->
     np.random.seed(private.numpy_seed(base_seed, worker_id))
     if workers:
         private.set_worker(worker_id, workers, base_seed + worker_id, dataset)
-        process: Any = multiprocessing.current_process()  # Some tell a worker by these.
+        # Some datasets tell their worker by the name or the identity of its process.
+        process: Any = multiprocessing.current_process()
         process.name, process._identity = f"Process-{worker_id + 1}", (worker_id + 1,)

@@ -27,8 +27,11 @@ def lightning_epoch(caller: types.FrameType | None) -> int | None:
 
     It makes that call before it tells samplers the epoch, and tells a loader nothing.
     """
+    # It goes up Lightning's frames to the first object that knows the Trainer.
     while caller and _module(caller).startswith(_LIGHTNING):
-        if caller.f_code.co_name == "__next__":  # A shorter one of several loaders begins again.
+        # In mid-epoch, Lightning restarts the shorter of several loaders. That is no new epoch of
+        # its own.
+        if caller.f_code.co_name == "__next__":
             return None
         if trainer := getattr(caller.f_locals.get("self"), "trainer", None):
             return _coming_epoch(trainer.fit_loop) if trainer.training else None
@@ -50,7 +53,7 @@ def _coming_epoch(loop: Any) -> int:
 def refuse_rebuilding(caller: types.FrameType) -> None:
     """Raises if accelerate is reading the loader's dataset in order to make a new loader.
 
-    That one would lack this one's order and ranks.
+    The new loader would be torch's, and would not shuffle or divide among ranks as dsrun's does.
     """
     if _module(caller) == "accelerate.data_loader":
         raise ConfigError(
@@ -108,6 +111,7 @@ def refuse_dividing(accelerator: Any, is_shared: bool) -> None:
     """Raises if accelerate would deal out a ServiceDataset wrongly among several ranks.
 
     Only one way is right: rank 0 reads all of it, and accelerate dispatches the batches.
+    `is_shared` says that the service divides the dataset among the ranks already.
     """
     if accelerator.num_processes > 1 and (is_shared or accelerator.dispatch_batches is False):
         raise ConfigError(

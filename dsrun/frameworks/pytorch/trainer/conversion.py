@@ -48,6 +48,7 @@ def elements(dataset: tf.data.Dataset, *, is_read_ahead: bool = False) -> Iterat
     """
     cached, iterator = _has_cache(dataset), iter(dataset)
     if is_read_ahead:
+        # iter() has just marked this pass as read by the training loop itself. That is taken back.
         dataset.feed.is_next_direct = False
     for element in iterator:
         yield tf.nest.map_structure(_copied if cached else converted, element)
@@ -84,6 +85,11 @@ def converted(value: Any) -> Any:
 
 
 def _dense(tensor: tf.Tensor) -> Any:
+    """Converts a dense tensor, sharing its memory where torch has the same type.
+
+    Strings become bytes, or nested lists of bytes. Unsigned types that torch may lack become signed
+    ones, and a uint64 that does not fit raises PipelineError.
+    """
     name = tensor.dtype.name
     if name in _SHARES_MEMORY:
         if 0 in tensor.shape:  # It has no memory to share.

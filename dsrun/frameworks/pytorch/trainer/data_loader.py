@@ -1,8 +1,13 @@
 """dsrun.torch.DataLoader: like torch's DataLoader, with the service's workers in place of its own.
 
-Unlike an offloaded loader, it shuffles, divides among the ranks and resumes by itself. A *pass* is
-one iteration over it. An IterableDataset is read in *streams*, one for each worker that torch would
-have had.
+Unlike torch's loader under dsrun.torch.offload(), it shuffles, divides among the ranks and resumes
+by itself. A *pass* is one iteration over it. A *position* says how far a pass has got. The
+*sampling* decides which indices each of a rank's batches has, and depends on the rank's *place*:
+its rank and the number of ranks.
+
+An IterableDataset is read in *streams*, one for each worker that torch would have had. A stream's
+*bookmark* holds its seeds and how far it has been read, and a *pool* is the processes that read the
+streams.
 """
 
 from __future__ import annotations
@@ -123,10 +128,13 @@ class DataLoader(EpochLoader, Generic[_Sample]):
         )
         self._is_run_by_lightning = False
         self._latest_sampling = self._new_sampling()
+        # Ranks compare their samplers' orders at the first use. Publishing this rank's now saves
+        # them a wait.
         self._latest_sampling.offer_order(self._other_ranks())
 
     @property
     def dataset(self) -> Any:
+        """The dataset. This raises if accelerate reads it in order to rebuild the loader."""
         callers.refuse_rebuilding(sys._getframe(1))
         return self._dataset
 
@@ -141,6 +149,11 @@ class DataLoader(EpochLoader, Generic[_Sample]):
         return super().__len__()
 
     def __iter__(self) -> Iterator[Any]:
+        """Begins a pass.
+
+        Its epoch is Lightning's if Lightning is the caller, or else one that the user has set on
+        the sampler, or else the loader's own next one.
+        """
         caller, sampling = sys._getframe(1), self._sampling()
         callers.refuse_gathering(caller, sampling.size)
         epoch = callers.lightning_epoch(caller)
@@ -163,7 +176,9 @@ class DataLoader(EpochLoader, Generic[_Sample]):
         self._follow_sampler()
         saved = super().state_dict()
         if self._is_run_by_lightning and self._is_iterable and self._length() is None:
-            saved["position"] = max(0, saved["position"] - 1)  # Lightning has read one ahead.
+            # Where a loader has no length, Lightning reads one batch ahead, and has not trained on
+            # that.
+            saved["position"] = max(0, saved["position"] - 1)
         return saved
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -177,8 +192,11 @@ class DataLoader(EpochLoader, Generic[_Sample]):
         return super().__getstate__()
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """Restores a copy, and marks its sampler's epoch as one that the loader knows of.
+
+        Pickling drops that mark, so the epoch would otherwise look as if the user had just set it.
+        """
         vars(self).update(attributes)
-        # The copy of a sampler has lost the mark on its epoch, which is thus not the user's.
         self._latest_sampling.take_users_epoch()
 
     def _sampling(self) -> Sampling:
@@ -210,6 +228,11 @@ class DataLoader(EpochLoader, Generic[_Sample]):
         return self._is_run_by_lightning
 
     def _identity(self) -> dict[str, Any]:
+        """What a saved state must have in common with the loader that loads it.
+
+        An IterableDataset's position counts one rank's batches, so it means the same only with the
+        same streams, batch size and number of ranks.
+        """
         identity, size = super()._identity(), self._latest_sampling.size
         if not self._is_iterable:
             return identity
@@ -226,8 +249,8 @@ class DataLoader(EpochLoader, Generic[_Sample]):
     def _follow_sampler(self) -> None:
         """Adopts an epoch that the user has set on the sampler.
 
-        Lightning's is ignored, since it tells the sampler the epoch of a pass that has already
-        begun.
+        Under Lightning the sampler's epoch is ignored, since Lightning sets it for a pass that has
+        already begun.
         """
         if (
             epoch := self._latest_sampling.take_users_epoch()
@@ -245,6 +268,8 @@ class DataLoader(EpochLoader, Generic[_Sample]):
         self._note_pass(progress, pool)
         others = self._other_ranks() if place.size > 1 else None
         # All ranks have the same base seed, so that a dataset can shuffle and then divide itself.
+        # What it leaves unseeded is seeded from the bookmark's last argument, which differs by
+        # rank.
         base_seed = randomness.derive(self._seed, progress.epoch) >> 1
         bookmarks = [
             Bookmark(n, base_seed, randomness.derive(self._seed, place.rank, progress.epoch, n))
@@ -325,6 +350,7 @@ class _IterablePass:
         return batch
 
     def _take(self) -> Any:
+        """Takes the next batch, and adds the first few to the checksum that ranks compare."""
         batch = self._reader.next()
         self._taken += 1
         if self._others:

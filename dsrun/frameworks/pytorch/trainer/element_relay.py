@@ -35,6 +35,8 @@ THREAD_NAME = "dsrun-relay"
 _END = b""
 _EXIT_WAIT_S = 2.0
 
+# A lock for each connection, held while its thread is inside TensorFlow. See
+# `_await_reads_at_exit`.
 _read_locks: set[threading.Lock] = set()
 
 
@@ -47,7 +49,10 @@ class Address:
 
 
 class Relay:
-    """Serves one epoch to each connection, for as long as it is referenced."""
+    """Serves one epoch to each connection, for as long as this object is referenced.
+
+    `open_epoch` returns an iterator over the next epoch's elements.
+    """
 
     def __init__(self, open_epoch: Callable[[], Iterator[Any]]) -> None:
         self.open_epoch = open_epoch
@@ -104,12 +109,13 @@ def _serve(
             peer.send_bytes(answer)
             peer.recv_bytes()  # Asks for the next. A worker that leaves the epoch hangs up.
     with lock:
+        # Dropping the iterator runs TensorFlow's code too, so that is done under the lock.
         del answers
     _read_locks.discard(lock)
 
 
 def _answers(open_epoch: Callable[[], Iterator[Any]]) -> Iterator[bytes]:
-    """Yields an epoch's elements as bytes. An error takes the place of the last."""
+    """Yields an epoch's elements as bytes. If the epoch fails, its error is yielded last."""
     try:
         for element in open_epoch():
             yield _packed(element, None)
@@ -186,6 +192,7 @@ class Rows(list):
         return Rows(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Reduces nested rows one level at a time, and alike tensors to their concatenation."""
         if self and all(isinstance(row, list) for row in self):
             return split_rows, (Rows(itertools.chain(*self)), [len(row) for row in self])
         if all(map(_is_a_plain_row, self)) and len({(r.dtype, r.shape[1:]) for r in self}) == 1:

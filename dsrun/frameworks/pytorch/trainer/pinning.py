@@ -34,8 +34,12 @@ class _Pinner:
     device: int
 
     def _select_device(self) -> None:
-        """Without this, a thread of dsrun's would take memory on GPU 0, from every rank."""
-        if threading.current_thread().name.startswith("dsrun-"):  # The program's keep their device.
+        """Selects the training loop's device, if this is one of dsrun's threads.
+
+        A new thread uses GPU 0, on which every rank would then take memory. The program's own
+        threads keep the device that they have.
+        """
+        if threading.current_thread().name.startswith("dsrun-"):
             self.set_device(self.device)
 
     def __call__(self, batch: Any) -> Any:
@@ -46,6 +50,7 @@ class _Pinner:
         """Returns `size` bytes of pinned memory to receive a batch in.
 
         It comes from torch's allocator, since only that knows when a copy to the device has ended.
+        The unused first argument is the buffer's number in its message.
         """
         self._select_device()
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()

@@ -3,7 +3,8 @@
 All ranks compute the same order for an epoch, from the seed or from the user's sampler, and each
 takes its share. A *step* is one rank's batch of indices. A *position* counts what all ranks
 together have taken of the order, so that any number of ranks can resume from it. A sampler that
-*divides* by rank gives each rank its share by itself, and is not divided again.
+*divides* by rank gives each rank its share by itself, and is not divided again. `size` is the
+number of ranks.
 """
 
 from __future__ import annotations
@@ -33,7 +34,10 @@ log = logging.getLogger("dsrun")
 
 _RANDOM = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 _NEVER_DIVIDED = type(None), data.RandomSampler, data.SequentialSampler
-_MOST_PADDING = 100_000  # DistributedSampler adds less than one sample for each rank.
+# A saved position may lie so far past the dataset's end. DistributedSampler pads by less than one
+# sample for each rank, and the number of ranks that saved the state is not known.
+_MOST_PADDING = 100_000
+# Ranks compare so many items at the start of their samplers' orders.
 _COMPARED_ITEMS = 64
 _RANK_NAME = re.compile(r"rank|(process|shard|replica|node)_?(id|index)", re.IGNORECASE)
 
@@ -52,7 +56,11 @@ _FIXED_ORDERS = {
 
 
 class _SeenEpoch(int):
-    """Marks a sampler's `epoch` as known to the loader. A plain int there is the user's new one."""
+    """An int that marks a sampler's `epoch` attribute as already known to the loader.
+
+    When the user calls the sampler's set_epoch(), a plain int replaces it, even for the same epoch.
+    That is how the loader notices the call.
+    """
 
     def __reduce__(self) -> Any:
         return int, (int(self),)
@@ -62,7 +70,9 @@ class Sampling:
     """The order of one loader's samples in each epoch, and this rank's share of it.
 
     With a `batch_size` of None, `sampler` gives whole batches. torch's DistributedSampler is
-    replaced by its whole order, which is then dealt out as it would have done.
+    replaced by its whole order, which is then dealt out to the ranks as that sampler would have
+    done. A sampler that has `rank` and `num_replicas` overrides `place`, which has this process's
+    rank and the number of ranks.
     """
 
     def __init__(
@@ -88,6 +98,7 @@ class Sampling:
         )
         # Whether the sampler gives only this rank's share, so that the whole order is unknown.
         self.is_divided = bool(ranked) and not self._is_distributed
+        # Whether it is still open if the sampler divides by rank. `compare_order` settles that.
         self._may_divide = type(sampler) not in _NEVER_DIVIDED and not ranked and self.size > 1
         self._checksum: int | None = None
         self._padding = steps.Padding(is_expected=self._is_distributed)
@@ -101,7 +112,11 @@ class Sampling:
             others.have_same(checksum)
 
     def compare_order(self, others: OtherRanks) -> None:
-        """Finds out once whether the sampler divides by rank: its order then differs on each."""
+        """Finds out once whether the sampler divides by rank: its order then differs on each.
+
+        It waits for another rank's checksum only if the sampler seems to divide, or is shorter than
+        the dataset. Without any answer, it goes by the guess of `_seems_to_divide`.
+        """
         self.offer_order(others)
         may_divide, self._may_divide = self._may_divide, False
         if not (may_divide and self._checksum):
@@ -166,9 +181,13 @@ class Sampling:
     def _deal(self, order: Iterator[Any], position: int) -> Iterator[Step]:
         """Skips `position` items of the order, and yields this rank's share of the rest."""
         rank, size = (0, 1) if self.is_divided else (self.rank, self.size)
+        # The order's first items are kept, since they are repeated to fill up a last step that is
+        # short.
         first = list(itertools.islice(order, size))
         order = itertools.chain(first, order)
         if (
+            # This skips the items. A DistributedSampler's position may lie in its padding, past the
+            # end.
             sum(1 for _ in itertools.islice(order, position)) < position
             and not self._is_distributed
         ):
@@ -183,6 +202,7 @@ class Sampling:
     def _whole_order(self, epoch: int) -> Iterator[Any]:
         """All ranks' indices in an epoch, where there is no sampler or a DistributedSampler."""
         if self._is_distributed:
+            # A copy that believes itself the only rank gives the whole order, without padding.
             whole = copy.copy(self._sampler)
             whole.rank, whole.num_replicas = 0, 1
             whole.num_samples = whole.total_size = len(whole.dataset)
@@ -191,6 +211,8 @@ class Sampling:
             return iter(range(len(self._dataset)))
         generator = torch.Generator().manual_seed((self._seed + epoch) % 2**64)
         order = torch.randperm(len(self._dataset), generator=generator, device="cpu")
+        # The order becomes Python integers a part at a time, since a list of all would take much
+        # memory.
         return itertools.chain.from_iterable(part.tolist() for part in order.split(65536))
 
     def _draws(self, samplers: list[Any], epoch: int) -> randomness.SeededDraws:
@@ -234,9 +256,11 @@ class Sampling:
         return self.rank in ranks and self.size in numbers.values()
 
     def _is_short(self) -> bool:
-        """Whether the sampler may be shorter than the dataset.
+        """Whether the sampler may be shorter than the dataset, as one rank's share would be.
 
-        One that covers the dataset is hardly a rank's share, and not worth waiting for other ranks.
+        A sampler that covers the dataset is unlikely to be a share, so it is not worth a wait for
+        other ranks. One that gives whole batches, or has no length, can't be compared and counts as
+        short.
         """
         try:
             return self._batch_size is None or len(self._sampler) < len(self._dataset)
@@ -298,6 +322,10 @@ def samplers_of(loader: Any) -> list[Any]:
 
 
 def has_fixed_order(loader: Any) -> bool:
-    """Whether reading its sampler early changes nothing, and nothing can change what that gives."""
+    """Whether a torch loader's sampler may be read early without changing any batch.
+
+    That holds for torch's usual samplers, which settle their order at their first step, unless they
+    hold a random generator, which the program may share.
+    """
     samplers = samplers_of(loader)
     return _are_fixed(samplers) and not generators_of(samplers)

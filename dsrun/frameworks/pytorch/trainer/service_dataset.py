@@ -1,7 +1,8 @@
 """ServiceDataset, which runs a tf.data pipeline on the service and yields torch's tensors.
 
 Only the process that made it reads from the service. A copy in one of a DataLoader's workers gets
-the elements from that process, through a relay.
+the elements from that process, through a *relay*, a thread there that serves them over a local
+socket.
 
 TensorFlow is imported only where a dataset is made: DataLoader workers that were spawned import
 this module too, and have no use for it.
@@ -85,16 +86,21 @@ class ServiceDataset(torch.utils.data.IterableDataset):
         )
         self._sent: _SentPipeline | None = _SentPipeline(send, rank, size)
         self._length = self._sent.length()
+        # Whether the service divides one stream among several ranks.
         self._is_shared = size != 1 and (reuse_dataset or job_name is not None) and not trainer_id
         self._pid = os.getpid()
         self._relay: element_relay.Relay | None = element_relay.Relay(self._sent.elements)
         self._address = self._relay.address
 
-    # The reason that pickling gives when it refuses to send this object to a runner.
+    # dsrun refuses to pickle an object with this attribute for the service, and gives it as the
+    # reason.
     _stays_in_the_trainer = "It holds a ServiceDataset, which is read from the service already."
 
     def __iter__(self) -> Iterator[Any]:
+        """Begins an epoch. Among a DataLoader's workers, only the first gets any elements."""
         if self._is_in_its_process():
+            # A copy that was made in this same process has no relay of its own, and reads from the
+            # original's.
             return self._relay.open_epoch() if self._relay else element_relay.read(self._address)
         worker = torch.utils.data.get_worker_info()
         if worker is None:
@@ -147,7 +153,11 @@ class ServiceDataset(torch.utils.data.IterableDataset):
 
 
 class _SentPipeline:
-    """The pipeline on the service. It is sent again if the ranks come into being after it."""
+    """The pipeline on the service, which `send` sends there and returns as a tf.data.Dataset.
+
+    It is sent again if the rank or the size changes, as when the program initializes
+    torch.distributed after it has made the dataset.
+    """
 
     def __init__(self, send: Callable[[], Any], rank: int | None, size: int | None) -> None:
         self._send, self._rank, self._size = send, rank, size
@@ -157,6 +167,7 @@ class _SentPipeline:
         return int(self._current().cardinality())
 
     def elements(self) -> Iterator[Any]:
+        """One epoch's elements as tensors. In a relay's thread, they count as read ahead."""
         from dsrun.frameworks.pytorch.trainer import conversion
 
         is_relayed = threading.current_thread().name == element_relay.THREAD_NAME
@@ -186,7 +197,10 @@ def _check_prepared(accelerator: Any, obj: Any) -> None:
 
 
 def _let_sparse_tensors_leave_the_worker() -> None:
-    """Teaches torch 2.1 to send a sparse tensor to the main process. It would drop the element."""
+    """Teaches torch 2.1 to send a sparse tensor from a worker to the main process.
+
+    Without this, that release drops the element.
+    """
 
     def reduce(tensor: torch.Tensor) -> Any:
         if not tensor.is_sparse:

@@ -5,6 +5,13 @@ it, which is a process on the service or a fork of the trainer. The trainer asks
 batches at a time, and each such request is a *split*. A stream's *bookmark* says how far it has
 got, so that another runner can take it over. A *probe* is a request that is given both to a host
 and to a fork of the trainer, to check that the host's batches are right.
+
+A *pass* is one iteration over the loader, and a *pool* is its runners. The pool's *provider* starts
+and checks them. A stream's *window* holds its splits that are under way, and its *chain* keeps all
+of them on one runner. A stream *moves* when another runner reads up to its bookmark and takes it
+over. Chunks are *recalled* when a host turns out to be wrong: those not yet consumed are made again
+in forks. Between passes, a persistent runner may send a *snapshot*, a pickle of its dataset, so
+that a new runner need not repeat the earlier passes.
 """
 
 from __future__ import annotations
@@ -27,10 +34,13 @@ from dsrun.frameworks.pytorch.requests import Bookmark, Chunk, ChunkRequest, Ite
 from dsrun.net import failures
 from dsrun.net.payload import WHOLE
 
-_CHUNK_LIMITS = SplitLimits(0.05, 1 << 20, 256)  # Quick batches travel together, up to these.
+# Quick batches travel together, in chunks of up to so many seconds, bytes and batches.
+_CHUNK_LIMITS = SplitLimits(0.05, 1 << 20, 256)
 _FEWEST_CHUNKS = 2  # One being made and one waiting, so that a runner never waits for a request.
 _PROBED_BATCHES = 2
-_CHECKED_SHARE = 200  # Probes read to twice as far each time, so all together read 1%.
+# A probe looks at the offset that is 1/200 of the stream's, and must read up to there. Each probe
+# goes at least twice as far as the last, so all together read about 1% of the stream.
+_CHECKED_SHARE = 200
 
 
 class WorkerStream:
@@ -44,9 +54,12 @@ class WorkerStream:
     ) -> None:
         self.number, self.bookmark = bookmark.worker_id, bookmark
         self.name = functools.partial(_name, self.number)
-        self._taken = taken = dataclasses.replace(bookmark)  # As of the latest chunk consumed.
+        # `bookmark` follows the chunks as they arrive, and this copy follows them as they are
+        # consumed.
+        self._taken = taken = dataclasses.replace(bookmark)
         self._chain = pool.new_chain(self.number, lambda: bookmark)
-        # Chunks that are recalled are made again, and need not come out the same.
+        # A recall puts the bookmark back to what has been consumed. That came from a wrong host, so
+        # the fork that takes over is not required to reach its checksum.
         self._chain.on_recall = lambda: vars(bookmark).update(vars(taken), is_strict=False)
         self.window = Window(pool, self._chain)
         self._prepare = prepare and functools.partial(_prepared, prepare)
@@ -61,13 +74,16 @@ class WorkerStream:
         """
         self.window.cancel()
         self._chain.splits_in_a_pass = batches
+        # In a new pass the stream may not move until `take` allows it, its runner is sent the
+        # bookmark again, and an earlier failure no longer ties it to the forks or to the service.
         self._chain.warm_up, self._chain.last_asked, self._chain.side = None, "", None
         if self._passes:
             self._passes[-1] = self._passes[-1]._replace(length=self._asked)
         since = self._taken.snapshot_pass
         self._passes = [*(one for one in self._passes if one.number >= since), begun]
         self._asked, self._may_move = 0, False
-        with self.window.pool.provider.changed:  # Under which the bookmark is pickled.
+        # Other threads pickle the bookmark under this lock.
+        with self.window.pool.provider.changed:
             for number in [number for number in self.bookmark.indices if number < since]:
                 del self.bookmark.indices[number]
 
@@ -80,7 +96,8 @@ class WorkerStream:
     ) -> Split:
         """Asks for the next `count` batches, or for the map-style batch with these `indices`.
 
-        `name` says what is at a position in the chunk, for errors.
+        `name` says what is at a position in the chunk, for errors. `probe` is called when a check
+        of the chunk's host is due, and returns the probe for that, or None.
         """
         request = ChunkRequest(self._passes, self._asked, count, indices)
         with self.window.pool.provider.changed:
@@ -105,7 +122,10 @@ class WorkerStream:
         self._taken.advance(chunk)
         provider = self.window.pool.provider
         assert isinstance(provider, CheckedRunners)
-        # Between workers, only a state shows that a second reading takes nothing from a queue.
+        # A move reads the stream a second time, which would lose samples if it reads from a queue.
+        # A checkpoint (the dataset's own state_dict) shows that it can be read again. A stream in a
+        # fork, whose worker number is negative, may move too: no host is used before a probe in
+        # another fork, which keeps the loader on this host if it seems to read a queue.
         if not self._may_move and (chunk.checkpoint or split.worker < 0):
             self._may_move = True
             seek = functools.partial(_seek_request, provider, self._passes, self.bookmark)
@@ -116,7 +136,11 @@ class WorkerStream:
 def _seek_request(
     provider: CheckedRunners, passes: list[Pass], bookmark: Bookmark
 ) -> ChunkRequest | None:
-    """The request that brings another runner to the bookmark, or None if the stream must stay."""
+    """The request that brings another runner to the bookmark, or None if the stream must stay.
+
+    It must stay until a chunk of the current pass has arrived, and if two forks have given
+    different batches.
+    """
     can_move = bookmark.pass_number == passes[-1].number and provider.is_repeatable
     return ChunkRequest(passes, bookmark.offset, 0) if can_move else None
 
@@ -147,13 +171,16 @@ class StreamReader:
         self._turns: collections.deque[_BufferedStream] = collections.deque()
         self._passes, self._has_counted_idle = 0, False
         self.states: list[StreamState | None] = [bookmark.restored for bookmark in bookmarks]
-        self.is_fresh = [True] * len(bookmarks)  # Whether each state is of the latest batch.
+        # For each stream, whether its entry in `states` came with its latest batch.
+        self.is_fresh = [True] * len(bookmarks)
         self.latest = len(bookmarks) - 1  # The stream that gave the latest batch.
-        self.was_remote = False  # Whether the service made that.
+        # Whether the service, and not a fork, made the latest batch.
+        self.was_remote = False
         self.close = weakref.finalize(self, _close, self._streams)
 
     def begin(self, first: int = 0) -> None:
         """Starts a pass, in which the stream `first` has the first turn."""
+        # Runners that are kept for a later pass need what the dataset's shared memory holds by now.
         shared = self._provider.shared_contents() if self._passes else []
         for stream in self._streams:
             stream.begin(Pass(self._passes, shared))
@@ -195,6 +222,7 @@ class StreamReader:
         raise StopIteration
 
     def _say_if_workers_idle(self) -> None:
+        """Warns if the service has more workers than there are streams. It is called only once."""
         self._has_counted_idle = True
         if idle := self.pool.idle_workers:
             self._provider.service.warn(
@@ -240,7 +268,8 @@ class _BufferedStream(WorkerStream):
 
     def _fill(self) -> None:
         """Asks for chunks until the window is full."""
-        # Reading further ahead than torch would miss a write to shared memory.
+        # Where the dataset may have shared memory, a chunk is one batch. Batches that were made
+        # further ahead than torch makes them would miss the trainer's writes to that memory.
         count = 1 if self.window.pool.provider.may_share_memory else self._pace.count
         while self.window.has_room(max(_FEWEST_CHUNKS, self._options.depth)):
             self.ask(count, self.probes.next_if_due)

@@ -3,6 +3,10 @@
 In the training process it times the loop around each loader. There and in torch's workers it times
 the making of each batch. Afterwards a fork of the training process, the *examiner*, tries whether
 the loader can be offloaded to a dsrun service.
+
+`SESSION` decides when each of these happens, and writes the reports that `dsrun advise` reads. A
+loader goes by a *key* in those. To time steps that never wait for data, the session may have a loop
+take some batches early, which are then kept *ahead* in a queue on the iterator.
 """
 
 from __future__ import annotations
@@ -29,7 +33,8 @@ from dsrun.net.messages import advice
 from dsrun.net.messages.advice import Examined, LoopTimes
 from dsrun.process import threads
 
-_KEY_VARIABLE = "DSRUN_WATCHED_LOADER"  # For its workers, which may be spawned.
+# Tells a loader's workers its key. It is an environment variable because they may be spawned.
+_KEY_VARIABLE = "DSRUN_WATCHED_LOADER"
 _DEEPEST = 6  # Levels of containers in a batch that are searched for arrays.
 _TRIED_BATCHES = 2  # For each worker, by the examiner.
 _EXAMINER_TIMEOUT_S = 60
@@ -49,6 +54,7 @@ class _TorchLoop(Loop):
     has_torchs_workers = False
 
     def may_read_ahead(self) -> bool:
+        """Whether batches may be taken early: workers make them, in an order that can't change."""
         from dsrun.frameworks.pytorch.trainer.sampling import has_fixed_order
 
         return self.has_torchs_workers and (self.times.is_iterable or has_fixed_order(self.loader))
@@ -70,7 +76,10 @@ class _TorchLoop(Loop):
         return [size for part in parts for size in self.arrays_of(part, depth - 1)]
 
     def examine(self) -> None:
-        """Forks the examiner, so that the program's generators and samplers stay as they are."""
+        """Forks the examiner, so that the program's generators and samplers stay as they are.
+
+        Ranks have the same loaders, so only the first process to claim a loader's key examines it.
+        """
         if not SESSION.claim(self.times.key):
             return
         if pid := os.fork():
@@ -113,6 +122,7 @@ def _try_offload(key: str, loader: Any) -> Examined:
 
     loader = copy.copy(loader)
     loader.pin_memory = False
+    # Only a loader with workers can be offloaded, so this tries whether it could be if it had some.
     if not loader.num_workers:
         loader.num_workers, loader.prefetch_factor = 2, 2
     try:
@@ -121,9 +131,12 @@ def _try_offload(key: str, loader: Any) -> Examined:
         switch.offload(config, local_workers=0, required=True)
         iterator = private.new_iterator(loader)
         for _ in range(_TRIED_BATCHES * loader.num_workers):
+            # It stops at the pass's end, or once offloading has decided how the workers may share
+            # batches.
             if next(iterator, iterator) is iterator or switch.record_of(loader).history.is_decided:
                 break
     except Exception as error:
+        # The error for a loader that must stay on this host gives its reason after these words.
         return Examined(key, str(error).partition("offload is required. ")[2] or repr(error))
     record = switch.record_of(loader)
     is_in_streams = private.is_iterable(loader) or bool(record.history.streams_because)
@@ -142,6 +155,7 @@ def _note_iterator(iterator: Any, loader: Any) -> None:
     """Ties a loader's new iterator to the loop that times it, which is made if there is none."""
     from dsrun.frameworks.pytorch.trainer.offload.libraries import name_of
 
+    # An iterator that is made during another loader's `next` belongs to that loader's dataset.
     if _ignores_loaders() or _loading:
         return
     length = None
@@ -195,7 +209,8 @@ def _meter(key: str, pid: int) -> CostMeter:
     is_worker = bool(torch.utils.data.get_worker_info())
     meter = CostMeter(key, time.process_time if is_worker else time.thread_time)
     SESSION.keep_reporting(key, meter.cost)
-    if is_worker:  # Which runs no exit handler but multiprocessing's.
+    # A worker runs no atexit handlers, but does run multiprocessing's finalizers.
+    if is_worker:
         multiprocessing.util.Finalize(None, SESSION.write_all, exitpriority=0)
     return meter
 

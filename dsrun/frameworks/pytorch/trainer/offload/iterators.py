@@ -2,7 +2,11 @@
 
 They derive from torch's base iterator, which still draws the seed, starts the sampler and counts
 the batches. It calls `_reset` for each pass and `_next_data` for each batch. The batches come from
-*runners*: processes on the service, or forks of the trainer.
+*runners*: processes on the service, or forks of the trainer (the user's training process).
+
+A *pass* is one iteration over the loader. A *stream* is the series of batches that one of torch's
+workers would make, and its *bookmark* holds its seeds and its place. For a map-style dataset,
+*trials* in forks show whether any runner may make any batch, or whether it needs streams too.
 """
 
 from __future__ import annotations
@@ -26,16 +30,22 @@ from dsrun.frameworks.pytorch.trainer.offload.read_ahead import ReadAhead
 from dsrun.frameworks.pytorch.trainer.offload.runners import LoaderRunners, OffloadedLoader
 from dsrun.frameworks.pytorch.trainer.streams import StreamReader
 
-_DEPTH = 2  # Splits under way for each runner.
+# How many requests are under way for each runner.
+_DEPTH = 2
 
 
 class OffloadedIterator(private.LoaderIterator):
-    """Stands in for torch's iterator with workers. A persistent loader resets it for each pass."""
+    """Stands in for torch's iterator with workers. A persistent loader resets it for each pass.
+
+    `offloaded` is what the loader keeps between passes. With `state_every`, each so many batches of
+    a stream come with the dataset's state, for StatefulDataLoader.
+    """
 
     def __init__(self, loader: Any, offloaded: OffloadedLoader, state_every: int = 0) -> None:
         self._offloaded, self._passes = offloaded, 0
         super().__init__(loader)
         prepare, is_in_order = pinning.pinner(self._pin_memory), getattr(loader, "in_order", True)
+        # The 0 is the number of failing samples that may be skipped: as in torch, none.
         self._options = PassOptions(loader.prefetch_factor, self._timeout, 0, prepare, is_in_order)
         self.runners = LoaderRunners(loader, offloaded, state_every)
         self._reset(loader, first_iter=True)
@@ -48,6 +58,7 @@ class OffloadedIterator(private.LoaderIterator):
         self._begin(loader, first_iter)
 
     def _next_data(self) -> Any:
+        """Returns the next batch, and counts it for `dsrun status` and the final summary."""
         meter = self._offloaded.service.meter
         try:
             with self.runners.stream_pool.in_next():
@@ -81,6 +92,7 @@ class MapIterator(OffloadedIterator):
     """The iterator for a map-style dataset. It reads the sampler, and runners load the samples."""
 
     def _begin(self, loader: Any, is_first: bool) -> None:
+        """Starts a pass: asks for its first batches, and starts the trials on them."""
         if is_first:
             task = TorchBatchTask(
                 loader.dataset, loader.collate_fn, self._auto_collation, skips=False
@@ -115,12 +127,17 @@ class MapIterator(OffloadedIterator):
             return made.result(), made.slot.was_remote
         finally:
             batches.end_unused_streams()
-            # Lightning keeps an iterator that is done until the next has begun.
+            # The runners end with the last batch. Lightning keeps a finished iterator until the
+            # next one has begun, so they would otherwise last into that pass.
             if not (len(batches) or self._persistent_workers):
                 self._shutdown_workers()
 
     def _fill(self) -> None:
-        """Asks for batches as far ahead as torch would have, or further if that is safe."""
+        """Asks for batches as far ahead as torch would have, or further if that is safe.
+
+        `due` is how many batches torch would have asked for by now, and `wanted` how many would
+        keep all runners busy.
+        """
         due = self._taken + self._options.depth * self._num_workers
         wanted = self._taken + self._batches.read_ahead
         for index in self._read_ahead.items(self._next_index, due, wanted):
@@ -162,7 +179,11 @@ class StreamIterator(OffloadedIterator):
 
 
 class _WithoutWorkers(private.WorkersIterator):
-    """Takes calls of super() past torch's iterator with workers, to its base class."""
+    """A stand-in for torch's iterator with workers, in the bases of a library's subclass of that.
+
+    It passes calls of super() on to torch's base iterator, so that none of torch's workers is
+    started.
+    """
 
     def __new__(cls, *_: Any) -> Any:
         return object.__new__(cls)
@@ -184,14 +205,19 @@ def make(kind: type, loader: Any, offloaded: OffloadedLoader) -> Any:
         return ours(loader, offloaded)
     iterator = _subclass(kind, ours)()
     iterator._offloaded = offloaded
+    # The new class's own __init__ does nothing, so the library's is called here.
     super(type(iterator), iterator).__init__(loader)
     return iterator
 
 
 def _subclass(theirs: type, ours: Any) -> Any:
-    """Makes a class in which their subclass of torch's iterator has ours as its base.
+    """Makes a class in which a library's subclass of torch's iterator has ours as its base.
 
-    A cache of these would keep the program's globals from being finalized at its exit.
+    Methods are looked up in `theirs`, then in `ours`, and then in `_WithoutWorkers`. So the
+    library's calls of super() reach the offloaded iterator.
+
+    These classes are not cached, since a cache would keep the program's globals from being
+    finalized at its exit.
     """
 
     def start(iterator: Any, loader: Any) -> None:

@@ -1,7 +1,9 @@
 """Adapts offloading to the libraries that load data in their own way.
 
-fastai and litdata make torch's iterator themselves, or a subclass of it. batchgenerators has
-processes of its own, which are replaced by an offloaded DataLoader.
+To *offload* a DataLoader is to have a dsrun service do the work of its worker processes, by
+replacing torch's iterator. fastai and litdata make torch's iterator themselves, or a subclass of
+it. batchgenerators has *augmenters*, which load in processes of their own. Those processes are
+replaced by an offloaded DataLoader.
 """
 
 from __future__ import annotations
@@ -20,10 +22,13 @@ from dsrun.frameworks.imports import when_imported
 from dsrun.frameworks.pytorch import private
 from dsrun.frameworks.pytorch.runner.augmenter import END, Augmenter
 
-# An offloaded iterator has these too. torch's other methods handle its workers' queues.
+# The methods of torch's iterator with workers that an offloaded iterator has too. Its other methods
+# handle the workers' queues.
 _IN_BOTH = {"__init__", "__del__", "_reset", "_next_data", "_shutdown_workers"}
 
 _AUGMENTERS = "batchgenerators.dataloading"
+# The modules of the two augmenters. The first takes a batch from each process in turn, and the
+# second takes whichever is ready.
 _IN_TURN, _FIRST_COME = "multi_threaded_augmenter", "nondet_multi_threaded_augmenter"
 
 
@@ -48,7 +53,8 @@ def manages_workers(kind: type) -> bool:
     of the common methods without calling `super()`. It can then not be offloaded.
     """
     bases = kind.__mro__[: kind.__mro__.index(private.WorkersIterator)]
-    # litdata's only chooses the first stream.
+    # litdata's subclass is exempt: it only chooses the worker that begins, which `first_stream`
+    # does.
     members = [_members(base) for base in bases if not base.__module__.startswith("litdata.")]
     if not members:
         return False
@@ -83,7 +89,11 @@ def first_stream(loader: Any) -> int:
 
 
 def collation_of(loader: Any) -> Any:
-    """The loader's collate_fn. litdata's is kept from leaving batches in a host's shared memory."""
+    """The loader's collate_fn, as the service is to run it.
+
+    litdata's can leave batches in shared memory, which would be that of another host. So it is
+    copied, with that option turned off.
+    """
     collate = loader.collate_fn
     if _is_from(collate, "litdata") and getattr(collate, "shm_coalesce", False):
         collate = copy.copy(collate)
@@ -111,7 +121,11 @@ class _AugmenterLoader:
         self._iterator: Any = iter(self._loader)
 
     def next(self) -> Any:
-        """The next batch. Once every process has ended an epoch, the first has the turn again."""
+        """Returns the next batch, or the END with which one process has ended an epoch.
+
+        The augmenter counts those itself. Once every process has sent one, the first has the turn
+        again.
+        """
         batch = next(self._iterator).batch
         if isinstance(batch, str) and batch == END:
             self._ends += 1
@@ -141,6 +155,7 @@ def _patch_augmenter(module: str, name: str, started: str, is_on: Callable[[], b
     def start(augmenter: Any) -> None:
         if getattr(augmenter, started) or not is_on():
             return own_start(augmenter)
+        # `_end_ctr` is the augmenter's own count of the processes that have ended the epoch.
         augmenter._end_ctr, augmenter._dsrun_loader = 0, _AugmenterLoader(augmenter, module)
         setattr(augmenter, started, True)
 

@@ -1,13 +1,20 @@
 """Keeps the batches of an offloaded map-style loader under way, and chooses who makes each.
 
-There are two ways. A *stream* is one runner that makes the batches of one of torch's workers, in
-order, which is right for any dataset. Or *any runner* makes any batch, which uses the whole
-service. *Trials* in forks of the trainer lead to the *decision* between the two.
+A *runner* is a process on the service, or a fork of the trainer (the user's training process), that
+makes batches. There are two ways to use runners. A *stream* is one runner that makes the batches of
+one of torch's workers, in order, which is right for any dataset. Or *any runner* makes any batch,
+which uses the whole service. *Trials* in forks of the trainer lead to the *decision* between the
+two.
 
 The first few batches go to the streams, which needs no waiting, and the trials run meanwhile. The
-place of the change is fixed, so the batches do not depend on who is quick. Large batches that can
-be divided do wait for the trials, because those take less time than one runner needs for such a
-batch.
+place of the change is fixed, so the batches do not depend on who is quick. Large batches that
+several runners can share do wait for the trials, because those take less time than one runner needs
+for such a batch.
+
+A *pass* is one iteration over the loader. A *split* is one request to a runner, with its answer.
+The *provider* starts the runners, and uses a host only once it has answered a *probe*, a request
+for a few samples, as a fork does. A random generator is *unseeded* if torch's seed does not reach
+it.
 """
 
 from __future__ import annotations
@@ -66,13 +73,17 @@ class MapBatches:
         marks = [Bookmark(n, base_seed, secrets.randbits(128)) for n in range(workers.count)]
         self._streams = [WorkerStream(workers.stream_pool, mark, options.prepare) for mark in marks]
         self._any_runner: BatchWindow | None = None  # The batches that any runner may make.
-        self._decision: Future[str] | None = None  # Why streams are needed, or else nothing.
+        # The trials' result: the reason why streams are needed, or "" if any runner will do.
+        self._decision: Future[str] | None = None
         self._batches: collections.deque[_Batch] = collections.deque()
         # The last of those batches, which have not been sent to any runner yet.
         self._undecided: collections.deque[_Batch] = collections.deque()
+        # Guards the queues, since the trials' thread also sends batches once it has decided.
         self._asking = threading.RLock()
-        self._begun = 0  # Passes of these runners.
+        # How many passes these runners have begun.
+        self._begun = 0
         # How many of the first pass's batches go to the streams without waiting for the decision.
+        # It is None until the first batch shows their size.
         self._stream_batches: int | None = 0 if is_resumable else None
 
     def __len__(self) -> int:
@@ -90,6 +101,7 @@ class MapBatches:
         """
         self.cancel()
         self._passes = passes
+        # Runners that are kept for a later pass need what the dataset's shared memory holds by now.
         self._shared = self._workers.provider.shared_contents() if self._begun else []
         for stream in self._streams:
             stream.begin(Pass(self._begun, self._shared), length // self._workers.count)
@@ -99,7 +111,8 @@ class MapBatches:
 
     def add(self, number: int, indices: Any) -> None:
         """Queues the pass's batch of this number, for `send`."""
-        # With the indices in it, ranks that have the same seed still draw other numbers.
+        # The indices go into the batch's seed, so that ranks with the same base seed still draw
+        # different numbers.
         integers = _as_integers(indices)
         seed = randomness.derive(self._worker.base_seed, self._passes, number, integers)
         with self._asking:
@@ -109,7 +122,10 @@ class MapBatches:
             self._undecided.append(batch)
 
     def _batches_during_trials(self, batch_size: int) -> int:
-        """How many batches keep the streams busy during the trials. Large ones wait instead."""
+        """How many batches keep the streams busy during the trials. Large ones wait instead.
+
+        They do not wait if the loader's last pass ran as streams, since this one probably will too.
+        """
         is_large = self._options.can_divide and batch_size >= _LARGE_BATCH
         if is_large and not self._workers.ran_as_streams:
             return 0
@@ -123,6 +139,8 @@ class MapBatches:
                 workers.provider, self._worker, [b.request for b in self._batches]
             )
             workers.provider.check_with([tried.first])
+            # The provider lets forks make a first batch before it turns to the service. If every
+            # batch waits for the trials, there is no such batch, so it begins at once.
             if not any(batch.splits for batch in self._batches):
                 workers.provider.begin()
             self._decision = decided = Future[str]()
@@ -131,7 +149,10 @@ class MapBatches:
             threads.start("link", lambda: decided.set_result(decide()), decided.set_exception)
 
     def wait(self) -> Made:
-        """Waits for the next batch, and takes it. After a timeout it is still the next."""
+        """Waits for the next batch, and takes it. After a timeout it is still the next.
+
+        If a runner answers that the batch needs its stream, the pass goes back to streams.
+        """
         while not (made := self._try_next()):
             pass
         if type(made.value) is NeedsItsStream:
@@ -144,6 +165,7 @@ class MapBatches:
     def _try_next(self) -> Made | None:
         """Waits for one more answer, and returns its batch, or None if that is not yet whole."""
         pool, first = self._workers.stream_pool, self._batches[0]
+        # A batch without splits has not been sent, because it is waiting for the decision.
         if not first.splits:
             assert self._decision
             pool.await_(self._decision, self._options.timeout_s)
@@ -162,6 +184,8 @@ class MapBatches:
 
     def end_unused_streams(self) -> None:
         """Ends the streams' runners once they owe no batch, and no later one can need them."""
+        # A dataset with an unseeded generator keeps its streams, in case a later batch draws from
+        # that.
         is_unused = self._any_runner and self._streams and not self._trials.unseeded
         if is_unused and not any(batch.stream for batch in self._batches):
             self._streams = []
@@ -178,8 +202,8 @@ class MapBatches:
     def _return_to_streams(self, why: str) -> None:
         """Reverses the decision, since a batch has drawn from a generator that torch does not seed.
 
-        No batch that the streams have missed has drawn from one, so their generators are still
-        right.
+        The batches that other runners have made meanwhile have drawn from no such generator. So the
+        streams' copies of those generators are still in the state that torch's workers would have.
         """
         with self._asking:
             self._workers.note_streams(why)
@@ -198,6 +222,7 @@ class MapBatches:
             while undecided:
                 if not self._passes and undecided[0].number < (self._stream_batches or 0):
                     self._ask_stream(undecided.popleft())
+                # If the trials have failed, nothing is sent, and `_try_next` raises their error.
                 elif not (decision and decision.done()) or decision.exception():
                     break
                 elif decision.result():
@@ -208,6 +233,7 @@ class MapBatches:
                 self._any_runner.send()
 
     def _ask_stream(self, batch: _Batch) -> None:
+        """Asks one of the streams for a batch."""
         batch.stream, indices = self._stream_for(batch), batch.request.indices
         probe = functools.partial(runners.first_samples_probe, self._worker, [batch.request])
         batch.splits = [batch.stream.ask(1, probe, indices, functools.partial(name, indices))]
@@ -223,6 +249,7 @@ class MapBatches:
         return min(self._streams[turn:] + self._streams[:turn], key=owed.__getitem__)
 
     def _ask_any_runner(self, batch: _Batch) -> None:
+        """Queues a batch for whichever runner is free. The first call starts the pool of those."""
         if not self._any_runner:
             pool = self._workers.new_pool()
             self._any_runner = BatchWindow(pool, self._options, checks_splits=True)
@@ -249,6 +276,7 @@ def _from_its_stream(batch: _Batch) -> Made:
 
 
 def _send_if_alive(own: weakref.ref[MapBatches], _: object) -> None:
+    """Sends the batches that have waited for the decision, unless their queue has been dropped."""
     if (alive := own()) is not None:
         alive.send()
 

@@ -1,9 +1,10 @@
 """Reads an offloaded loader's sampler further ahead than torch would, if that changes nothing.
 
-torch keeps prefetch_factor * num_workers batches under way, which is too few for a larger service.
-But an *early* read, which torch would not have made yet, can change the batches: the sampler may
-share a random generator with the training loop, or the loop may change its weights. So both are
-watched for, and either ends the reading ahead.
+A loader is *offloaded* if a dsrun service does the work of its worker processes. By itself, torch
+keeps prefetch_factor * num_workers batches under way, which is too few for a larger service. But an
+*early* read, which torch would not have made yet, can change the batches: the sampler may share a
+random generator with the training loop, or the loop may change its weights. So both are watched
+for, and either ends the reading ahead.
 """
 
 from __future__ import annotations
@@ -41,7 +42,9 @@ class _PutOffDraws(NamedTuple):
 class ReadAhead:
     """Reads a sampler for one pass.
 
-    An early read's random draws are undone, and applied when torch would have made them.
+    An early read's random draws are undone, and applied when torch would have made them. No further
+    early read is made until then. `history` lasts from pass to pass, and records whether this
+    loader's sampler may still be read early.
     """
 
     def __init__(self, loader: Any, history: PassHistory) -> None:
@@ -52,7 +55,8 @@ class ReadAhead:
         self._count = 0
         self._put_off: _PutOffDraws | None = None
         self._error: Exception | None = None
-        self._settings: int | None = None  # Their checksum, while it is ahead of torch.
+        # A checksum of the samplers' settings after the last read, if that read was early.
+        self._settings: int | None = None
 
     def items(self, read: Callable[[], Any], due: int, wanted: int) -> Iterator[Any]:
         """Yields items from `read`, until `due` have been read in all, or `wanted` if it can.
@@ -60,6 +64,7 @@ class ReadAhead:
         `due` is how many torch would have read by now. A sampler's error is raised only when it is
         due.
         """
+        # Random draws are watched for only where a read can be early, and the order is not fixed.
         is_watched = self._may_change and self._history.may_read_ahead and wanted > due
         is_compared = self._settings is not None and self._history.may_read_ahead
         if is_compared and self._settings != self._settings_checksum():
@@ -89,7 +94,11 @@ class ReadAhead:
         return max(due, wanted) if self._history.may_read_ahead and not self._put_off else due
 
     def _note_draws(self, before: list[Any], is_early: bool) -> None:
-        """Puts off an early read's draws, or stops reading ahead if reads use global generators."""
+        """Puts off an early read's draws, or stops reading ahead if reads use global generators.
+
+        `before` has the generators' states before the read. A pass's first read may draw from the
+        global ones, since that is where a sampler usually shuffles.
+        """
         after = randomness.save_all(self._own)
         earlier = list(map(_as_bytes, before))
         changed = [old != _as_bytes(new) for old, new in zip(earlier, after)]
@@ -114,6 +123,7 @@ class ReadAhead:
             self._give_up("shares a generator with the training loop")
 
     def _give_up(self, why: str) -> None:
+        """Ends the reading ahead for this loader, and warns that it may have changed batches."""
         self._history.may_read_ahead = False
         log.warning(
             "This sampler %s, and was read further ahead than torch would, so some batches may "
@@ -135,6 +145,7 @@ class ReadAhead:
 def _is_setting(value: Any) -> bool:
     """Whether a sampler's attribute is a number, a text or an array that is quick to compare."""
     if type(value) is list:
+        # Only the first item is looked at, to tell whether the list holds numbers.
         return len(value) <= _MOST_WEIGHTS and all(type(item) in (int, float) for item in value[:1])
     return isinstance(value, (int, float, str, np.ndarray)) or (
         isinstance(value, torch.Tensor) and value.is_cpu

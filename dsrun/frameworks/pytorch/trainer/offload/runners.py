@@ -6,6 +6,12 @@ A *stream* is the series of batches that one of torch's workers would make, on o
 
 To run as streams is always right, but uses no more runners than num_workers. So *trials* in forks
 show whether any runner can make any batch of a map-style dataset. A doubt decides for streams.
+
+The *trainer* is the user's training process, and a *pass* is one iteration over the loader. The
+*task* is the dataset with its collation, which is pickled for the hosts. The *provider* starts the
+runners and checks the hosts, by giving a host and a fork the same *probe*, a request for a few
+samples. A *reading* is one runner's answers to probes. A loader *stays local* if only forks load
+it. A *path* says where an object lies in the dataset.
 """
 
 from __future__ import annotations
@@ -40,6 +46,8 @@ from dsrun.frameworks.pytorch.trainer.offload import libraries, summary
 from dsrun.net.payload import Arrival
 from dsrun.process import templates
 
+# In a loader's first pass, the work for the service waits for the first batch, but at most this
+# long.
 _HEAD_START_S = 1.0
 _SHORT_S = 0.5  # About what it takes to pack a task, and to check a host.
 _POLL_S = 0.01
@@ -61,8 +69,9 @@ class PassHistory:
 class OffloadedLoader:
     """What an offloaded loader keeps from pass to pass, such as its connection to the service.
 
-    It must not refer to its loader, with which it ends. `key` holds all that it was made for, so
-    that it is replaced when the service, the options or the process is another.
+    It must not refer to its loader, since it is dropped when that loader is collected. `key` holds
+    the service's config, the options and the process id that it was made for, so that it can be
+    replaced when one of them changes. `find` looks the service up.
     """
 
     def __init__(
@@ -70,6 +79,7 @@ class OffloadedLoader:
     ) -> None:
         self.key, self.options, self.history = key, options, PassHistory()
         self.count_pass = itertools.count().__next__
+        # `outlasts` lets the loader go on in forks while the service is away.
         self.service = LoaderService(find, name, outlasts=True)
         self.needs_torch_because = ""  # Why torch's own workers load it, or else nothing.
         summary.add(name, self.service.meter)
@@ -91,23 +101,33 @@ class LoaderRunners:
         self._history, self._is_first, former_s = history, not history.has_begun, history.latest_s
         self.ran_as_streams = bool(history.streams_because)
         history.has_begun, history.latest_s = True, 0.0
+        # Helpers are forks that load while the service is too slow. The second number is how many
+        # forks load where the service can't be used at all, which is never 0.
         helpers = self.count if local_workers is None else local_workers
         self._local = LocalShare(helpers, local_workers or self.count, former_s)
 
         task = _task_for(loader, state_every)
+        # This forks the trainer as it is now. All later forks for these runners are made from that
+        # copy.
         image = LocalImage(task, Arrival([], []), functools.partial(_pack, task))
         service.begin_pass()
         self.provider = provider = CheckedRunners(service, image)
         self.close = weakref.finalize(self, _end, provider, history, time.monotonic())
 
-        # A stream that has begun here may have to stay, so one that must not begins on the service.
+        # A stream that has begun in a fork may be unable to move. So where offloading is required,
+        # streams begin on the service.
         share = self._local._replace(helpers=0) if self._is_required else self._local
         if private.is_iterable(loader):
+            # A host whose link is slower than so many streams in forks is not used.
             provider.streams = min(share.helpers, self.count)
+        # If the last pass was over before a host could have helped, this one turns to the hosts
+        # only once it has lasted longer.
         if 0 < former_s < _SHORT_S and share.helpers:
             provider.not_before = time.monotonic() + _SHORT_S
         self.stream_pool = RunnerPool(provider, self.count, share, ends_provider=False)
-        if self._is_first and share.helpers:  # Nothing competes with the very first batch.
+        # Pickling and checking hosts would compete with the forks for the very first batch. The
+        # provider begins by itself once that batch is made, or else after the head start.
+        if self._is_first and share.helpers:
             timer = threading.Timer(_HEAD_START_S, provider.begin)
             timer.daemon = True
             timer.start()
@@ -121,9 +141,8 @@ class LoaderRunners:
     def decide(self, trials: Trials) -> str:
         """Runs the trials, and returns why this pass must run as streams, or else nothing."""
         service = self.provider.service
-        if (
-            service.distrusted or service.cannot_travel
-        ):  # A host was wrong, or it could not be sent.
+        if service.distrusted or service.cannot_travel:
+            # A host has given a wrong batch, or the task could not be sent, so only forks load.
             why = _STAYS_LOCAL
         elif why := trials.need_for_streams(self.count, self._has_init, self._is_first):
             self.note_streams(why)
@@ -137,7 +156,11 @@ class LoaderRunners:
         meter.note = meter.note or f"It runs as torch's {self.count} stream(s), because {why}."
 
     def await_offload(self) -> None:
-        """With `required=True`, waits until a host has matched, and raises if none can."""
+        """With `required=True`, waits until a host has matched, and raises if none can.
+
+        A service that is away is an error only in the loader's first pass. In later passes, forks
+        load until it is back.
+        """
         provider, service = self.provider, self.provider.service
         while self._is_required and not (provider.has_match or provider.obstacle):
             if service.absence:
@@ -155,6 +178,7 @@ class LoaderRunners:
 
 
 def _end(provider: CheckedRunners, history: PassHistory, start: float) -> None:
+    """Ends a set of runners, and records how long it has lasted."""
     history.latest_s = time.monotonic() - start
     provider.close()
 
@@ -207,34 +231,42 @@ class Trials:
         self._provider, self._worker = provider, worker
         self.first = first_samples_probe(worker, requests)
         self.unseeded: list[str] = []  # Paths of the generators that ignore torch's seed.
-        # Other samples under other seeds, which give the dataset a past.
+        # These requests have other samples and other seeds. A trial makes them first, to see
+        # whether that changes the samples that follow.
         self._others = few_samples([r._replace(indices=r.indices[::-1]) for r in requests[::-1]])
         self._others = [request._replace(seed=request.seed + 1) for request in self._others]
 
     def need_for_streams(self, workers: int, has_init: bool, is_first_pass: bool) -> str:
         """Runs the trials, and returns why the loader must run as streams, or else nothing.
 
-        In the first pass it may also wait to see whether the dataset can be sent to the service.
+        `workers` is the loader's num_workers, and `has_init` says that it has a worker_init_fn. In
+        the first pass, this may also wait to see whether the dataset can be sent to the service.
         """
         provider, worker, trial = self._provider, self._worker, self.first.request
         provider.await_begin()
-        # Another base seed, and a past that has other samples and the very same ones.
+        # The second trial shows the same samples as the plain one, but in a worker with another
+        # base seed, and after making other samples and one of the very same requests.
         reseeded = worker._replace(
             base_seed=randomness.derive(worker.base_seed), entropy=worker.entropy + 1
         )
         again = trial._replace(worker=reseeded, earlier=[*self._others[:2], trial.shown[-1]])
         reading = provider.in_thread(functools.partial(self._read, again))
         could_fork = provider.sides.has_local
+        # A sample may fail only in forks. A host's check shows that, and hosts then answer the
+        # trials.
         if any(provider.reference().failures):
             provider.await_host()
         if any((plain := provider.reference()).failures):
             return _SAMPLE_FAILS
+        # If forks have been given up meanwhile, the second trial is repeated on a host.
         used = reading.result() if provider.sides.has_local == could_fork else self._read(again)
         if any(used.failures):
             return _SAMPLE_FAILS
         before, after = plain.values[0], used.values[0]
         if before.asks_for_worker or after.asks_for_worker:
             return "its samples ask for their worker's id or seed"
+        # A generator that starts in the same state under both base seeds does not follow torch's
+        # seed.
         self.unseeded = [
             path for path, _ in sorted(before.generators.items() & after.generators.items())
         ]
@@ -246,11 +278,14 @@ class Trials:
             return "its samples depend on those before them"
         if has_init and workers > 1 and self._differs_as_worker(workers - 1, plain):
             return "worker_init_fn makes its workers differ"
-        # A loader that stays local has torch's own draws.
+        # If the samples draw random numbers and the dataset can't be sent, only forks will load it.
+        # As streams they draw exactly what torch's workers would.
         return _STAYS_LOCAL if before.drawn and is_first_pass and not provider.travels() else ""
 
     def _differs_as_worker(self, worker_id: int, plain: Reading) -> bool:
         """Whether another worker differs from worker 0, even when it is given the same seed."""
+        # torch seeds a worker with the base seed plus its id, so this gives it the seed of worker
+        # 0.
         base_seed = (self._worker.base_seed - worker_id) % 2**63
         worker = self._worker._replace(id=worker_id, base_seed=base_seed)
         other = self._read(self.first.request._replace(worker=worker))
@@ -262,6 +297,9 @@ class Trials:
         return self._provider.read([self.first._replace(request=trial)])
 
     def _differs(self, plain: Reading, other: Reading) -> bool:
-        """Whether two trials gave other samples, in fields that a repeat of the plain one keeps."""
+        """Whether two trials gave different samples.
+
+        Fields that also differ between repeats of the plain trial, such as a time, do not count.
+        """
         again = self.first.request
         return probes.compare(plain, other, lambda: self._read(again)).field is not None

@@ -1,8 +1,11 @@
 """Offloads torchdata's StatefulDataLoader. It is imported only once the program has such a loader.
 
-Saved states have torchdata's format, so a loader can resume them whether it is offloaded or not.
-Such a state is a *snapshot* and the number of steps since. A snapshot holds the *main* state, which
-is the sampler's, and the dataset's state in each worker.
+To offload a loader is to have a dsrun service do the work of its workers. Saved states have
+torchdata's format, so a loader can resume them whether it is offloaded or not. Such a state is a
+*snapshot* and the number of steps since. A snapshot holds the *main* state, which is the sampler's,
+and the dataset's state in each worker. A *stream* is the series of batches that one worker makes.
+The offloaded iterators call `_begin` at the start of each pass, `_ask` for each batch of indices
+that they read ahead, and `_take` for each batch that the program consumes.
 """
 
 from __future__ import annotations
@@ -34,13 +37,16 @@ with needing_private_names("torchdata", importlib.metadata.version("torchdata"))
     _FETCHER_KEYS = keys._DATASET_ITER_STATE, keys._FETCHER_ENDED
     _main_state, _restore_main_state = _Theirs._get_main_state, _Theirs._restore_main_state
 
-_PASSES = "_dsrun_passes"  # Of persistent workers, whose base seed stays the same.
+# An extra key in a state, for the number of passes that persistent workers have finished. Their
+# base seed stays the same, so the batches' seeds depend on this count.
+_PASSES = "_dsrun_passes"
 
 
 def iterator(loader: Any, offloaded: OffloadedLoader) -> Any:
     """Makes a StatefulDataLoader's offloaded iterator, which uses up any state that was loaded."""
     if is_iterable(loader):
         interval = loader.snapshot_every_n_steps
+        # The interval counts all workers' batches, and each stream counts only its own.
         state_every = max(1, interval // loader.num_workers) if interval else 0
         made = _StatefulStreams(loader, offloaded, state_every)
     else:
@@ -55,7 +61,10 @@ class _Snapshots(_Base):
     _NUM_WORKERS, _BASE_SEED = _Theirs._NUM_WORKERS, _Theirs._BASE_SEED  # For _main_state.
 
     def _restore_snapshot(self, loader: Any) -> dict[str, Any] | None:
-        """Takes the sampler to the snapshot of the loaded state, if any, and returns that."""
+        """Restores the sampler from the loaded state's snapshot, and returns that snapshot.
+
+        It returns None if no state was loaded.
+        """
         self._interval, saved = loader.snapshot_every_n_steps, loader.next_iter_state
         if saved is None:
             return None
@@ -110,13 +119,16 @@ class _StatefulMap(MapIterator, _Snapshots):
 
     def _take(self) -> Any:
         batch = super()._take()
-        while len(self._main_states) > len(self._batches):  # Also those of batches that failed.
+        # There is one entry for each batch under way. Those of batches that have raised are dropped
+        # here too.
+        while len(self._main_states) > len(self._batches):
             main = self._main_states.popleft()
         if main:
             self._snapshot_at(self._num_yielded + 1, main)
         return batch
 
     def _snapshot_at(self, step: int, main: Any) -> None:
+        """Records the snapshot after `step` batches. The workers have no state to save."""
         workers = [dict(zip(_WORKER_KEYS, (n, None, None))) for n in range(self._num_workers)]
         self._set_snapshot(step, (step - 1) % self._num_workers, main, workers)
 
@@ -128,6 +140,11 @@ class _StatefulStreams(StreamIterator, _Snapshots):
     """
 
     def _begin(self, loader: Any, is_first: bool) -> None:
+        """Starts a pass. With a loaded state, each stream resumes from its dataset's saved state.
+
+        If the dataset has saved none, all batches before the saved place are read again and
+        dropped.
+        """
         snapshot = self._restore_snapshot(loader) if is_first else None
         saved = snapshot[_WORKERS] if snapshot else {}
         states = [_from_theirs(saved.get(f"worker_{n}")) for n in range(self._num_workers)]

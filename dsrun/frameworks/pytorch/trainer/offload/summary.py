@@ -1,6 +1,7 @@
 """Saves the figures of this process's loaders, for the summary that `--offload` prints at the end.
 
-They go into a file, since the service may be gone by then.
+`dsrun compute --offload`, the launcher, names a folder for them in an environment variable. They go
+into a file there, since the service may be gone by then.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from dsrun.net.messages.launch import LoaderSummary
 from dsrun.net.messages.trainers import Meter
 from dsrun.process import threads
 
-_EVERY_S = 2.0  # For a trainer that is killed.
+# The file is also written this often, since a process that is killed writes nothing at its end.
+_EVERY_S = 2.0
 
 _loaders: list[tuple[str, Meter]] = []
 os.register_at_fork(after_in_child=_loaders.clear)

@@ -2,6 +2,9 @@
 
 Whenever a DataLoader makes torch's iterator with workers, it gets an offloaded iterator instead,
 unless something stands in the way. Such a loader *stays local*: torch's own workers load it.
+
+A *pass* is one iteration over a loader. A loader's *record* is what offloading keeps of it between
+passes, and its *meter* counts its batches for the summary at the program's end.
 """
 
 from __future__ import annotations
@@ -37,7 +40,8 @@ _TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
 _DATAPIPES = torch.utils.data.IterDataPipe, torch.utils.data.MapDataPipe
 
 _active: list[Offload] = []  # The last one is in force.
-# By the loader's id, since it may not be hashable.
+# The records of offloaded loaders and the meters of local ones. They go by the loader's id, since a
+# loader may not be hashable.
 _offloaded: dict[int, OffloadedLoader] = {}
 _local_meters: dict[int, Meter] = {}
 
@@ -101,7 +105,7 @@ class Offload:
         return self._config is not None or discovery.is_configured()
 
     def ensure_record(self, loader: Any) -> OffloadedLoader:
-        """What is kept of a loader between passes. It starts afresh under other settings."""
+        """Returns the loader's record. It is made anew if the config, options or pid change."""
         named = self._config or os.environ.get(CONFIG_VARIABLE)
         record, key = _offloaded.get(id(loader)), (named, self.options, os.getpid())
         if record is None:
@@ -124,17 +128,21 @@ def _find_service(config: TfDataServiceConfig | str | None) -> Target:
 
 
 def _is_on() -> bool:
-    """Whether loaders are to be offloaded here. One that a dataset has inside a worker never is."""
+    """Whether loaders are to be offloaded here.
+
+    A loader that a dataset uses inside a worker is never offloaded.
+    """
     return bool(_active) and _active[-1].has_service and not torch.utils.data.get_worker_info()
 
 
 @functools.cache
 def _install() -> None:
     """Patches torch, torchdata and batchgenerators, once. The patches obey `_is_on`."""
-    # It warns of more workers than this host has cores.
+    # torch warns of more workers than this host has cores, which does not matter on the service.
     check = torch.utils.data.DataLoader.check_worker_number_rationality
     torch.utils.data.DataLoader.check_worker_number_rationality = lambda it: _is_on() or check(it)
-    # accelerate replaces a loader with a plain one, and fastai and litdata make the iterator.
+    # The iterator is patched, and not the loader: accelerate replaces a loader with a plain one,
+    # and fastai and litdata make the iterator themselves.
     private.WorkersIterator.__new__ = staticmethod(_new_iterator)
     libraries.offload_augmenters(_is_on)
     private.after_each_iterator(_note_if_local)
@@ -143,6 +151,7 @@ def _install() -> None:
 
 def _new_iterator(kind: Any, loader: Any = None, *others: Any, **options: Any) -> Any:
     """The `__new__` of torch's iterator with workers. It gives an offloaded one where it can."""
+    # A call with other arguments than torch's own, as from a copy or a subclass, is left alone.
     if loader is None or others or options or libraries.manages_workers(kind):
         return object.__new__(kind)
     return _choose_iterator(
@@ -185,7 +194,7 @@ def _choose_iterator(
 
 
 def _obstacle(loader: Any) -> str:
-    """Why torch's own workers have to load it, or else nothing."""
+    """Why torch's own workers have to load this loader, or "" if nothing stands in the way."""
     dataset = loader.dataset
     if isinstance(dataset, ServiceDataset):
         return "Its ServiceDataset is read from the service already."
@@ -193,6 +202,7 @@ def _obstacle(loader: Any) -> str:
         return "It has num_workers=0."
     if isinstance(dataset, _DATAPIPES):
         return "DataPipes are divided by torch's own workers."
+    # Only torchdata's StatefulDataLoader has `next_iter_state`.
     is_stateful = hasattr(loader, "next_iter_state") and hasattr(dataset, "load_state_dict")
     if is_stateful and not private.is_iterable(loader):
         return "It has a state_dict, which belongs to one worker's samples."
@@ -210,7 +220,8 @@ def _note_if_local(iterator: Any, loader: Any) -> None:
     why = _obstacle(loader) or f"Its {type(iterator).__name__} runs the workers in its own way."
     name = libraries.name_of(loader)
     if _active[-1].options.is_required:
-        vars(iterator)["_shutdown"] = True  # For its __del__.
+        # This tells the half-made iterator's __del__ that it has no workers to stop.
+        vars(iterator)["_shutdown"] = True
         raise stays_local(name, why)
     if not (meter := _local_meters.get(id(loader))):
         meter = _local_meters[id(loader)] = Meter(note=why)
