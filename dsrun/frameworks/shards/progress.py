@@ -1,4 +1,10 @@
-"""How far one rank has got in an epoch of shards."""
+"""How far one rank has got in an epoch of shards, and how a saved state is resumed.
+
+A *shard* is a file, or another value from which records are read, and goes by its index among all
+`count` shards. Each of the `size` ranks (training processes) has a *queue*: its share of the
+shards, in the order in which it opens them. A *mark* is the place that has been reached in one
+shard.
+"""
 
 from __future__ import annotations
 
@@ -40,8 +46,10 @@ class ShardProgress:
     size: int
     begun: int = 0
     open: collections.deque[Mark] = dataclasses.field(default_factory=collections.deque)
-    dealt: list[Mark] | None = None  # The queue, where it is not the usual one.
-    # A dataset's records are taken in TensorFlow's threads.
+    # The queue, if it was dealt out anew for another number of ranks. None means the usual share.
+    dealt: list[Mark] | None = None
+    # Under as_dataset(), TensorFlow's threads take the records while the program may save the
+    # state.
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
 
     @property
@@ -54,7 +62,9 @@ class ShardProgress:
         if self.dealt is not None:
             return [dataclasses.replace(mark) for mark in self.dealt]
         order = list(range(count))
-        if shuffle_seed is not None:  # The shuffles of libraries may change between releases.
+        # It sorts by a hash, since a library's shuffle may change between releases and so break
+        # saved states.
+        if shuffle_seed is not None:
             order.sort(key=lambda shard: randomness.derive(shuffle_seed, self.epoch, shard))
         return [Mark(shard) for shard in order[self.rank :: self.size]]
 
@@ -126,6 +136,8 @@ def resumed(
             f"and this is rank {rank} of {size}. Give each rank its own state, or give every rank "
             "a list of the states of all the earlier ranks."
         )
+    # Ranks that have finished the earliest epoch have nothing left of it. They must stand at the
+    # very start of the next one, since what they had read of that would be read again.
     behind = [other for other in saved if other.epoch == epoch]
     if any(
         not other.is_fresh or other.epoch > epoch + 1 for other in saved if other.epoch != epoch
@@ -134,6 +146,7 @@ def resumed(
             "These states are from the middle of different epochs, so only the same number of "
             "ranks can go on from them."
         )
+    # Half-read shards keep their marks and come first, followed by those that nobody has begun.
     left = [mark for other in behind for mark in other.open]
     left += [mark for other in behind for mark in other.queue(count, shuffle_seed)[other.begun :]]
     return ShardProgress(epoch, rank, size, dealt=left[rank::size])

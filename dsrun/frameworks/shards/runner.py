@@ -1,9 +1,11 @@
 """from_shards, the runner's side: it reads the next records of a shard, from any offset.
 
-A *shard* is a file, or any value from which the user's `read_shard` yields *records*. The trainer
-asks for them in *chunks*, and a *chain* is the number of one shard's series of requests. A runner
+A *shard* is a file, or any value from which the user's `read_shard` yields *records*. A *runner* is
+the process that calls it, for the trainer, which is the user's training process. The trainer asks
+for the records in *chunks*, and a *chain* is the number of one shard's series of requests. A runner
 keeps a shard open between them. One that takes a shard over reads up to the trainer's *offset*
-again, and a running checksum shows whether it has met the same records.
+again, and a running checksum shows whether it has met the same records. A shard's *spec* is its
+`element_spec` if it is a tf.data.Dataset, and otherwise None.
 
 `at` is told each record's offset before it is read, so that an error or a crash can be blamed on
 it.
@@ -32,7 +34,8 @@ from dsrun.net.messages.data import Failure
 from dsrun.net.payload import Arrival
 from dsrun.process import threads
 
-# The runner cuts the chunks, since a shard may have only one, which no earlier measure could size.
+# A chunk ends after so many seconds, bytes or records. The runner decides that, and not the trainer
+# from earlier chunks' times, since a shard may have only one chunk.
 _CHUNK_LIMITS = SplitLimits(0.1, 1 << 20, 1024)
 _FEWEST_RECORDS = 4  # A trainer waits for the first records of many shards, so chunks start small.
 _END = object()
@@ -48,8 +51,11 @@ class ShardRequest(NamedTuple):
     seed: int
     offset: int | None = None
     checksum: int = 0
-    only_seeks: bool = False  # For a runner that is to take the shard over.
-    began_at_ns: int = 0  # When this pass first asked for the shard.
+    # Asks only to read up to `offset`, so that this runner is ready to take the shard over.
+    only_seeks: bool = False
+    # When this pass first asked for the shard. A tf.data shard refuses to go on in a file that has
+    # changed since.
+    began_at_ns: int = 0
 
 
 class Skipped(NamedTuple):
@@ -78,7 +84,10 @@ class ShardTask(PythonTask):
     examples: list[Any]  # A shard of each type, so that the user's classes travel too.
     skips: int
 
-    copies_global_generators = True  # Stored states have checksums of what such a copy drew.
+    # A function such as `random.random` that the user's code holds draws from a copy of the global
+    # generator. That must stay so, because saved states have checksums of records that were made
+    # that way.
+    copies_global_generators = True
 
     def start(self, arrival: Arrival) -> None:
         super().start(arrival)
@@ -99,7 +108,7 @@ class ShardTask(PythonTask):
                     return Chunk(records.spec, [], True), 0
                 reader = _ShardReader(records, draws, self.skips)
                 reader.open_at(request.offset, request.checksum, request.began_at_ns, at)
-            # Another runner may have made the splits in between.
+            # Another runner may have made some chunks since this one's last.
             reader.catch_up(request.offset or 0, request.checksum, at)
             chunk = Chunk(None, [], False) if request.only_seeks else reader.chunk(at)
         if chunk.is_last:
@@ -119,7 +128,9 @@ class ShardTask(PythonTask):
     def close(self) -> None:
         for chain in list(self._readers):
             self.release(chain)
-        for thread in threading.enumerate():  # Or the runner would end before its generators have.
+        # tf.data's iterators are dropped in threads. Without this wait, the runner could end before
+        # the user's generators have been closed.
+        for thread in threading.enumerate():
             if thread.name == threads.CLOSING:
                 thread.join()
 
@@ -143,7 +154,11 @@ class ShardTask(PythonTask):
         return records if is_dataset else _PlainRecords(records)
 
     def _call_read_shard(self, request: ShardRequest) -> Any:
-        """Where records may be skipped, an error of read_shard becomes that of its first record."""
+        """Calls the user's read_shard for the request's shard.
+
+        Where records may be skipped, an error that it raises is returned as the failure of the
+        shard's first record. That does not apply to a request for the spec alone.
+        """
         try:
             return self.read_shard(request.shard)
         except Exception as error:
@@ -195,7 +210,9 @@ class _ShardSource:
     def read(self, offset: int, at: At) -> Any:
         at(offset)
         record = self.ahead.pop() if self.ahead else self._fetch(offset)
-        if type(record) is Skipped:  # A generator ends at its first error.
+        # A generator ends at its first error. Looking at the next record shows whether this failure
+        # was the shard's last item.
+        if type(record) is Skipped:
             self.fetch_ahead(offset + 1)
             record = record._replace(is_last=self.ahead[0] is _END)
         self.has_ended = record is _END
@@ -228,13 +245,20 @@ class _ShardReader:
         self._error: Exception | None = None  # Of the record at the cursor.
 
     def open_at(self, offset: int, checksum: int, began_at_ns: int, at: At) -> None:
-        """Opens the shard at `offset` if it can seek there, and otherwise at its start."""
+        """Opens the shard at `offset` if it can seek there, and otherwise at its start.
+
+        Only a tf.data shard can seek. It does not if its records draw from Python's, NumPy's or
+        torch's generators, since those reach their right state only by making all the earlier
+        records. The first record after the seek shows whether it draws.
+        """
         source = self._cursor.source
-        # A record that fails takes a place among the others, so with skips all must be made.
+        # A skipped record counts towards the offset, and only making the records shows which fail.
+        # So a shard that may skip records does not seek.
         if self._records.open(offset, checksum, began_at_ns, may_seek=not source.skips):
             at(offset)
             if self.draws.undo_any_by(lambda: source.fetch_ahead(offset)):
-                source.ahead.clear()  # Python's generators get to their place only by drawing.
+                # The record has drawn random numbers, so the shard is opened again at its start.
+                source.ahead.clear()
                 self._records.open(offset, checksum, began_at_ns, may_seek=False)
             else:
                 self._cursor = Cursor(source, offset, checksum)
@@ -260,6 +284,7 @@ class _ShardReader:
             at(cursor.offset)
             raise self._error
         most_s, most_bytes, most = _CHUNK_LIMITS
+        # Chunks grow quickly from the smallest size: each may hold four times all before it.
         most = min(max(_FEWEST_RECORDS, 4 * cursor.offset), most)
         first, size_bytes, deadline = cursor.offset, 0, time.monotonic() + most_s
         records: list[tuple[Any, int]] = []
@@ -271,6 +296,8 @@ class _ShardReader:
                     record, size = self._records.for_sending(record)
                     size_bytes += size
             except Exception as error:
+                # The cursor goes back to the failing record. If no record came before that, the
+                # call below raises the error at once.
                 self._error, cursor.offset = error, first + len(records)
                 return Chunk(spec, records, False) if records else self.chunk(at)
             records.append((record, cursor.checksum))
@@ -278,7 +305,8 @@ class _ShardReader:
                 return Chunk(spec, records, False)
 
     def close(self) -> None:
-        if self._error:  # Its traceback holds the iterator too.
+        # The error's traceback refers to the shard's iterator, and would keep it open.
+        if self._error:
             traceback.clear_frames(self._error.__traceback__)
         self._records.close()
 

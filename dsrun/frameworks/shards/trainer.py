@@ -5,6 +5,11 @@ gets whole shards, keeps several open, and takes a record from each in turn. A *
 service reads a shard, and sends it in *chunks* of records. A *mark* is the place in one shard: the
 count of the records taken, and their checksum. A shard's *spec* is its `element_spec` if it is a
 tf.data.Dataset, and otherwise None.
+
+A *pass* is one iteration over the shards, and its *pool* is its runners. A *split* is one request
+for a chunk, with its answer, and a shard's *window* holds the split that is under way. A *probe* is
+a request that is given both to a host and to a fork of the trainer, to check that the host reads
+the same records.
 """
 
 from __future__ import annotations
@@ -43,7 +48,8 @@ from dsrun.net.payload import WHOLE
 
 log = logging.getLogger("dsrun")
 
-# Fixed, so that the order is the same on any number of workers. A rank can use no more than these.
+# How many shards a rank reads in turn. It is fixed so that the order of the records is the same on
+# any number of workers. It also limits how many workers one rank can keep busy.
 _OPEN_SHARDS = 16
 _PROBED_SHARDS = 2
 _PATHS = str, bytes, os.PathLike
@@ -79,6 +85,7 @@ def from_shards(
     if not callable(read_shard):
         raise ConfigError(f"read_shard must be a function of one shard, not {read_shard!r}.")
     seed, skip_errors = states.whole("seed", seed, None), states.whole("skip_errors", skip_errors)
+    # The task gets one shard of each type, so that the runners are sent those classes.
     task = ShardTask(read_shard, list({type(one): one for one in listed}.values()), skip_errors)
     target = LoaderTarget(compute_config, rank, size)
     return Shards(listed, task, target, bool(shuffle), seed, states.name(name))
@@ -112,6 +119,7 @@ class Shards:
 
     def as_dataset(self) -> Any:
         """The same records, epochs and state as a `tf.data.Dataset`, for Keras."""
+        # A request without an offset asks only for the spec, here that of the first shard.
         pool, request = self._runners.open(self._task), self._request(0, 0)
         pool.provider.check_with([Probe(request)])
         window = Window(pool)
@@ -135,7 +143,8 @@ class Shards:
     def state_dict(self) -> dict[str, Any]:
         """How far this rank's latest pass has got, as JSON values."""
         self._follow_rank()
-        # Release 1's states lack it, and so do those in which it would say no more than "names".
+        # "contents" is optional: states of dsrun 1 lack it, and it is left out where it equals
+        # "names".
         more = {"contents": self._contents} if self._contents != self._identity["names"] else {}
         return states.write("from_shards", self._identity | more, **self._reported.to_dict())
 
@@ -162,7 +171,10 @@ class Shards:
         self._loaded = saved
 
     def _follow_rank(self) -> None:
-        """Takes up another rank or size, since the ranks may have begun after this object."""
+        """Adapts the next pass if this process's rank or the number of ranks has changed.
+
+        The program may have made this object before it initialized torch.distributed or Horovod.
+        """
         place = self._target.find().place
         if (place.rank, place.size) != (self._next_start.rank, self._next_start.size):
             self._resume(self._loaded or [self._next_start])
@@ -190,6 +202,7 @@ class Shards:
         """Begins the next pass. `converter` is as in Records."""
         self._follow_rank()
         pool = self._runners.open(self._task)
+        # The pass gets a copy, which it updates as records are taken.
         progress = ShardProgress.from_dict(self._next_start.to_dict(), len(self._shards))
         queue = progress.queue(len(self._shards), self._shuffle_seed)
         request = functools.partial(self._request, progress.epoch)
@@ -235,7 +248,10 @@ def _as_list(shards: Any) -> list[Any]:
 class _OpenShard:
     """A shard that is being read: the `records` that have arrived, and the next chunk's `window`.
 
-    `where` names the runner, for errors. Its successor is the shard that is opened in its place.
+    Each record is paired with the shard's checksum up to it. `convert` gives a record its final
+    form, and is known once the first chunk has come. `where` names the runner, for errors. The
+    shard's *successor* is the next one of the queue, which is opened as soon as this one's last
+    chunk has come.
     """
 
     window: Window
@@ -281,11 +297,18 @@ class Records:
         return self
 
     def __next__(self) -> Any:
-        """This is no generator, which would look after an error like an epoch that has ended."""
+        """Waits for the next record.
+
+        This class is no generator, because after an error a generator would look like an epoch that
+        has ended.
+        """
         return self.poll(math.inf)
 
     def poll(self, timeout_s: float) -> Any:
-        """The next record, or None if it has not come in time. StopIteration ends the epoch."""
+        """The next record, or None if it has not come in time. StopIteration ends the epoch.
+
+        Only the shard whose turn it is may give a record, so the order does not depend on timing.
+        """
         turns = self._progress.open
         while turns:
             mark = turns[0]
@@ -301,6 +324,7 @@ class Records:
                     continue
                 self._pool.meter.elements += 1
                 return shard.convert(record)
+            # A shard with no records left and no chunk under way is finished.
             if not shard.window:
                 self._replace_finished_shard()
                 continue
@@ -323,11 +347,15 @@ class Records:
         self._budget.spend(failures.rebuild(skipped.failure, what, where), also)
 
     def _open(self, mark: Mark) -> None:
+        """Begins to read a shard at its mark. One runner keeps it open from chunk to chunk."""
         self._shards[mark] = shard = _OpenShard(Window(self._pool, self._pool.new_chain()))
         self._ask(shard, mark)
 
     def _ask(self, shard: _OpenShard, at: Mark) -> None:
-        """Asks for the shard's chunk that begins at a mark, where another runner may take over."""
+        """Asks for the shard's chunk that begins at the mark `at`.
+
+        It also allows the shard to move to another runner, which first reads up to that mark.
+        """
         request = self._request(at.shard)._replace(
             offset=at.offset, checksum=at.checksum, began_at_ns=shard.began_at_ns
         )
@@ -349,13 +377,20 @@ class Records:
             self._open_successor(shard)
 
     def _open_successors(self) -> None:
-        """Opens a further shard for each one whose last chunk has come, so they start together."""
+        """Opens the successor of each shard whose last chunk has arrived but has not been taken.
+
+        It is called before a wait, so that those successors load together and not one after
+        another.
+        """
         for shard in [self._shards[mark] for mark in self._progress.open]:
             if shard.window and (chunk := shard.window.first.value) and chunk.is_last:
                 self._open_successor(shard)
 
     def _open_successor(self, shard: _OpenShard) -> None:
-        """Gives the runner of a shard that is all read the next one in the queue."""
+        """Frees the runner of a shard that is all read, and opens the queue's next shard, once.
+
+        That shard loads ahead, and takes no turn until `_replace_finished_shard` gives it one.
+        """
         shard.window.release()
         if not shard.has_successor and self._asked < len(self._queue):
             shard.has_successor = True
@@ -404,7 +439,11 @@ def _checksum_of_names(shards: list[Any]) -> int:
 
 
 def _checksum_of_contents(shards: list[Any]) -> int:
-    """Like `_checksum_of_names`, but also of dicts, dataclasses, and folders that differ."""
+    """Like `_checksum_of_names`, but also of dicts, dataclasses, and folders that differ.
+
+    For example, it tells `train/0.tar, val/0.tar` from `val/0.tar, train/0.tar`, but not `/a/0.tar,
+    /a/1.tar` from `/b/0.tar, /b/1.tar`.
+    """
     rows = [list(_paths(shard)) for shard in shards]
     # The n-th paths of all shards are taken to lie under one folder, which is left out.
     folders = {_common_folder(column) for column in zip(*rows)}
