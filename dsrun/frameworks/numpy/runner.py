@@ -1,4 +1,8 @@
-"""The default collation of dsrun.DataLoader, which runs in the runners."""
+"""The default collation of dsrun.DataLoader, which runs in the runners.
+
+A *runner* is a process that makes batches for the user's training process. A *leaf* of a sample is
+a value in it that is not taken apart further, such as an array, a number or a string.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +45,9 @@ def stack(samples: Sequence[Any], path: str = "sample") -> Any:
             column = stack([getattr(one, name) for one in samples], f"{path}.{name}")
             object.__setattr__(batch, name, column)
         return batch
-    return np.fromiter(samples, object, len(samples))  # NumPy's own strings lose trailing zeros.
+    # Strings and other objects go into an array of objects, since NumPy's own string types drop
+    # trailing null bytes.
+    return np.fromiter(samples, object, len(samples))
 
 
 def _stack_numbers(samples: Sequence[Any], path: str) -> np.ndarray:

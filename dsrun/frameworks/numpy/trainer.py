@@ -1,6 +1,8 @@
 """dsrun.DataLoader, which loads any indexable source on the service and yields NumPy batches.
 
-It runs in the trainer. Epochs, the saved state and the reading are those of `EpochLoader`.
+It runs in the trainer, the user's training process. Epochs, the saved state and the reading are
+those of `EpochLoader`. This module adds the order of the samples, which all `size` ranks compute
+alike and divide among them, and the task that the service's processes run to make a batch.
 """
 
 from __future__ import annotations
@@ -21,6 +23,8 @@ from dsrun.frameworks.python import epoch_loader
 from dsrun.frameworks.python.batch_task import BatchTask
 from dsrun.frameworks.python.epoch_loader import DEFAULT_SEED, EpochLoader
 
+# The shuffle is a Feistel network with so many rounds, which permutes numbers by mixing their two
+# halves. It computes `_BLOCK` positions at a time.
 _ROUNDS = 8
 _FEWEST_HALF_BITS = 4  # A narrower network reaches some permutations far more often than others.
 _BLOCK = 4096
@@ -104,7 +108,11 @@ class DataLoader(EpochLoader):
 
 @dataclasses.dataclass
 class _RangeSampling:
-    """Deals the indices below `furthest` out to the ranks, shuffled if there is a `seed`."""
+    """Deals the indices below `furthest` out to the ranks, shuffled if there is a `seed`.
+
+    `furthest` is the dataset's length. `name` identifies the order in a saved state, and `padding`
+    repeats samples where the last step has too few for each rank to get one.
+    """
 
     furthest: int
     seed: int | None
@@ -122,7 +130,9 @@ class _RangeSampling:
 
     @property
     def name(self) -> str:
-        return "permuted" if self.is_shuffled else "sequential"  # Not the order of torch's.
+        # dsrun.torch.DataLoader calls its different order "shuffled", so neither loads the other's
+        # state.
+        return "permuted" if self.is_shuffled else "sequential"
 
     def __len__(self) -> int:
         return steps.count(self.furthest, self.batch_size * self.size, self.drop_last)
