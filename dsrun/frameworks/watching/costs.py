@@ -44,7 +44,8 @@ def queued_s() -> float:
 class CostMeter:
     """Times one loader's calls in one process, and profiles them from a sampling thread.
 
-    `key` names the loader in reports.
+    `key` names the loader in reports. `cpu_clock` measures the time spent computing. The rest of a
+    call's time counts as waiting, except while the thread was ready to run and had no core.
     """
 
     def __init__(self, key: str, cpu_clock: Callable[[], float] = time.thread_time) -> None:
@@ -82,6 +83,7 @@ class CostMeter:
         return LoadCost(cost.key, cost.batches, cost.computing_s, cost.waiting_s, entries)
 
     def _keep_sampling(self) -> None:
+        """Samples each thread that is inside `call`, for ever, at random intervals."""
         while True:
             time.sleep(_random.uniform(0, 2 * _MEAN_SAMPLE_GAP_S))
             for ident in list(self._callers):
@@ -91,9 +93,11 @@ class CostMeter:
     def _sample(self, ident: int, native_id: int, caller: FrameType) -> None:
         """Records where one thread is in the user's code, and whether it is running or waiting."""
         with open(f"/proc/self/task/{native_id}/stat", "rb", 0) as stat:
+            # The thread may have left that call while the file was being opened.
             is_in_call = self._callers[ident][1] is caller
             place = is_in_call and sampling.place_of(sys._current_frames()[ident], caller)
-            # The read gives up the interpreter lock, so a thread that awaited that is running.
+            # Reading the file releases the interpreter lock. A thread that was waiting only for
+            # that lock therefore shows as running.
             is_running = stat.read(256).rpartition(b") ")[2].startswith(b"R")
         if place:
             self._samples[place, is_running] += 1

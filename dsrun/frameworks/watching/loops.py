@@ -3,6 +3,7 @@
 For some seconds the loop is *watched*: the time inside `next` counts as waiting, and the rest as
 its step. But that rest is less than a step where steps run asynchronously, as on a GPU. So then
 comes a *trial*: the loop is held until batches have piled up, and is timed while it takes those.
+That gives the time of a step that is *fed*, which never waits for data.
 
 The `SESSION` decides when. All loops are watched from the end of the first step, and then the one
 that has waited most has its trial. Last, each loader is *examined*: is the service able to load it?
@@ -34,11 +35,13 @@ from dsrun.net.messages.advice import LoopTimes, Trainer
 from dsrun.process import threads
 
 _FED_SHARE = 0.03  # A loop that loses no more of its time to its loader needs no trial.
-_FEWEST_TRIED, _MOST_TRIED = 16, 48  # Batches that are read ahead for a trial.
+# The least and the most batches to read ahead for a trial. Lack of memory or time may allow fewer.
+_FEWEST_TRIED, _MOST_TRIED = 16, 48
 _MOST_TRIALS = 3
 _LONGEST_PAUSE_S = 3.0
 _SIZED_EVERY = 16  # One batch in so many has its size measured.
 _REPORT_S = 0.5
+# After the watch, the session waits at least so long for the trial.
 _LEAST_PATIENCE_S = 15.0
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -49,6 +52,8 @@ class Loop:
     prefetched = 0  # How many batches the loader makes ahead by itself.
 
     def __init__(self, times: LoopTimes) -> None:
+        # `is_tried` says that the loop needs no further trial. It is warmed up once its first step
+        # is over, and is at the start until it has a pass's first batch.
         self.times, self.is_tried = times, False
         self._is_warmed_up = self._is_at_start = False
         self._entered_at = 0.0
@@ -102,10 +107,14 @@ class Loop:
         return batch
 
     def enter(self, pull: Callable[[], Any] | None = None, ahead: Any = None) -> None:
-        """Notes that the loop asks for a batch, which ends a step. A trial may begin here."""
+        """Notes that the loop asks for a batch, which ends a step. A trial may begin here.
+
+        `pull` and `ahead` are as in `next`. Without them, a trial can't take batches early.
+        """
         if self._trial_steps:
             self.await_device()
         self._note_step()
+        # No trial begins during another, or while batches from the last one are left.
         if SESSION.is_turn_of(self) and not (self._trial_steps or ahead):
             self._begin_trial(pull, ahead)
         self._entered_at = time.perf_counter()
@@ -130,6 +139,7 @@ class Loop:
         self.times.batch_bytes = statistics.fmean(size for size, _ in self._sizes)
 
     def _note_wait(self, waited_s: float) -> None:
+        """Counts time that the loop has waited for its loader."""
         SESSION.waited_s += waited_s
         if self._is_warmed_up and SESSION.is_watching:
             self.times.waiting_s += waited_s
@@ -141,6 +151,8 @@ class Loop:
         if not self._step_start:
             return
         started_at, waited_s, queued_s, thread = self._step_start
+        # A step may read other loaders, as for validation. The wait for those is not the step's own
+        # time.
         in_other_loaders_s = SESSION.waited_s - waited_s
         step_s = time.perf_counter() - started_at - in_other_loaders_s
         is_same_thread = thread == threading.get_native_id()
@@ -167,6 +179,8 @@ class Loop:
             return
         batch_s = (times.waiting_s + times.stepping_s) / max(times.batches, 1)
         if pull and self.may_read_ahead():
+            # It reads about a quarter of the watch's worth of batches, as far as they fit in
+            # memory.
             wanted = min(max(SESSION.seconds / 4 / batch_s, _FEWEST_TRIED), self._most_ahead())
             deadline = time.monotonic() + max(SESSION.seconds / 2, 2 * _LONGEST_PAUSE_S)
             try:
@@ -174,12 +188,18 @@ class Loop:
                     ahead.append(pull())
             except Exception as error:
                 ahead.append(_Raised(error))
-        time.sleep(min(self.prefetched * batch_s, _LONGEST_PAUSE_S))  # Its workers are then idle.
+        # This lets the loader fill its own queue, so that its workers are idle when the trial
+        # begins.
+        time.sleep(min(self.prefetched * batch_s, _LONGEST_PAUSE_S))
         self._trial_times_s, self._trials = [], self._trials + 1
         self._trial_steps = len(ahead or ()) or max(self.prefetched, 2)
 
     def _most_ahead(self) -> float:
-        """How many batches fit. Each of torch's arrays takes shared memory and a descriptor."""
+        """How many batches may be held for a trial, in a quarter of what is free.
+
+        That goes for memory, for /dev/shm and for the limit on file descriptors, since each array
+        from one of torch's workers takes shared memory and a descriptor.
+        """
         size, arrays = max(self._sizes, default=(1, 1))
         free = psutil.virtual_memory().available
         with contextlib.suppress(OSError):
@@ -190,7 +210,8 @@ class Loop:
     def _end_trial(self) -> None:
         """Records the trial's mean step. A trial that a pass's end has cut short is repeated.
 
-        Only its second half counts, since a device's queue fills in the first.
+        Only its second half counts, since a device's queue fills in the first. A loop has at most
+        `_MOST_TRIALS` trials, and if all are cut short, the longest mean step among them is kept.
         """
         times_s = self._trial_times_s
         is_whole = len(times_s) >= min(self._trial_steps, _FEWEST_TRIED // 2)
@@ -207,7 +228,11 @@ class _Raised(NamedTuple):
 
 
 class Session:
-    """One process's progress through the watch, the trial and the examination."""
+    """One process's progress through the watch, the trial and the examination.
+
+    `seconds` is the length of the watch, and `folder` is where the reports go. The *launcher* is
+    the `dsrun advise` process, which reads them.
+    """
 
     def __init__(self) -> None:
         self.folder = Path(os.environ.get(WATCH_FOLDER_VARIABLE, os.devnull))
@@ -270,6 +295,7 @@ class Session:
         chosen = max(self._loops, key=lambda each: each.times.lost_s)
         patience_s = max(self.seconds / 2, _LEAST_PATIENCE_S)
         if chosen is loop:
+            # The chosen loop is evidently still running, so it gets longer to finish its trial.
             patience_s *= 2
         if chosen.is_tried or time.monotonic() > self._began.at + self.seconds + patience_s:
             self._finish()
@@ -327,6 +353,8 @@ class _Usage:
             quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
             used_s = int((_CGROUP / "cpu.stat").read_text().split()[1]) / 1e6
             if quota / period < self.cores:
+                # Idle time is then the unused quota. Its origin is arbitrary, as only differences
+                # are used.
                 self.cores, self.idle_s = quota / period, quota / period * self.at - used_s
 
     def describe_since(self, report: Trainer) -> None:
