@@ -1,4 +1,8 @@
-"""Divides a host's cores among its workers."""
+"""Divides a host's cores among the service's workers on it, for the option --affinity.
+
+A *CPU* is a hardware thread, as Linux numbers them, and a core may have several. A *node* is a NUMA
+node.
+"""
 
 from __future__ import annotations
 
@@ -11,15 +15,18 @@ SYSTEM = Path("/sys/devices/system")
 def cores_for(
     affinity: str, allowed: Iterable[int], index: int, count: int, system: Path = SYSTEM
 ) -> list[int]:
-    """Choose the cores for one of a host's workers, by the --affinity "cores" or "numa".
+    """Return the CPUs, out of those `allowed`, for worker `index` of the host's `count` workers.
 
-    The share of worker `index` of `count`. Shares overlap only where cores are too few.
+    With the `affinity` "numa", a worker gets whole nodes if there are enough, and otherwise a part
+    of one node. With "cores", all allowed CPUs count as one node. Two workers get the same CPU only
+    where there are too few.
     """
     allowed = set(allowed)
     nodes = _groups(system.glob("node/node*/cpulist"), allowed) if affinity == "numa" else []
     if count <= len(nodes):
         return _share(nodes, index, count)
-    # Each further worker goes to the node where it would get the most.
+    # Every node gets one worker. Each further worker goes to the node where it would get the most
+    # CPUs.
     nodes = nodes or [sorted(allowed)]
     workers_by_node = [[number] for number in range(len(nodes))]
     for worker in range(len(nodes), count):
@@ -38,7 +45,10 @@ def cores_for(
 
 
 def _share(groups: Sequence[list[int]], index: int, count: int) -> list[int]:
-    """The CPUs in part `index` when the `groups` are divided into `count` parts."""
+    """The CPUs in part `index` when the `groups` are divided into `count` parts.
+
+    With more parts than groups, each part is one group, and the groups are used in turn.
+    """
     if count > len(groups):
         return groups[index % len(groups)]
     mine = groups[index * len(groups) // count : (index + 1) * len(groups) // count]

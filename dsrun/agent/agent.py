@@ -1,8 +1,14 @@
-"""An agent: runs one rank's servers, and lives as long as its session with the coordinator.
+"""The agent, which runs the servers of one rank for as long as the coordinator wants them.
 
-The servers are the rank's worker and, on some ranks, TensorFlow's dispatcher; those two are the
-*roles*. The agent polls the coordinator for *orders*, which say what to run. It imports no
-framework, so it outlives a server's crash and can say what happened.
+A *rank* is one of the service's numbered processes, and the *coordinator* is the one server that
+holds the state of the whole service. A rank's servers are its worker and, on some ranks,
+TensorFlow's dispatcher; those two are the *roles*. Each is reached through a *gateway*, a port of
+the agent's that checks the callers.
+
+The agent polls the coordinator for *orders*, which say what to run. It imports no framework, so it
+outlives a server's crash and can say what happened. The servers are forked from *fork servers*,
+which are processes that have done the slow imports already. The agent ends with an `Outcome`, whose
+status is 0 on request, 1 on failure, and 128 plus the number of a signal.
 """
 
 from __future__ import annotations
@@ -51,10 +57,13 @@ _HEARTBEAT_S = 1.0  # Each poll for orders also tells the coordinator that this 
 
 @dataclasses.dataclass
 class LastingState:
-    """What a rank keeps from one coordinator to the next."""
+    """What a rank keeps when its coordinator is replaced, and it therefore starts a new agent."""
 
     ports: dict[str, int] = dataclasses.field(default_factory=dict)  # By role.
-    share: tuple[int, int] | None = None  # Of its host's cores.
+    # For --affinity: this worker's index among those that divide the host's cores, and their
+    # number.
+    share: tuple[int, int] | None = None
+    # The rank has been told to leave, and so must not join the next coordinator.
     is_leaving: bool = False
 
 
@@ -62,21 +71,26 @@ class LastingState:
 class RankContext:
     """What an agent is told about the process that it runs in.
 
-    An *extra* worker has no rank until the coordinator gives one. An agent that runs only a
-    dispatcher has a negative rank.
+    `rank` is None for a worker that joins a running service, until the coordinator gives it one. It
+    is negative for an agent that runs only a dispatcher.
+
+    An *extra* agent is one that the service did not wait for in order to become ready. Its end
+    never ends the service.
     """
 
     rank: int | None
     options: ServiceOptions
-    address: tuple[str, int] | None = None  # Of its one server, where the platform fixes that.
-    to_coordinator: Callable[[socket.socket], None] | None = None  # Where they share a port.
+    # The address of the agent's only server, where a platform such as Kubernetes fixes it.
+    address: tuple[str, int] | None = None
+    # Takes the connections that arrive at a gateway but are meant for this process's coordinator.
+    to_coordinator: Callable[[socket.socket], None] | None = None
     verbose: bool = False
     # Tells whoever has started the agent how far it has come.
     report: Callable[[Message], None] = lambda report: None
     leads: bool = False  # Its process runs the coordinator.
-    # For one that leads. Returns True if the coordinator has ended, to go on in another rank.
+    # Tries to hand this process's coordinator on to another rank, and returns whether it has.
     resign: Callable[[], bool] = lambda: False
-    is_extra: bool = False  # The service was ready without it.
+    is_extra: bool = False
     lasting: LastingState = dataclasses.field(default_factory=LastingState)
 
 
@@ -91,7 +105,9 @@ def run_agent(config: TfDataServiceConfig, context: RankContext) -> int:
         joined = running_id(config) if may_return else None
         with EventQueue() as events:
             outcome = serve(config, context, events)
-        # A service can be back before this agent has noticed its end. It then has another id.
+        # Only a failure (status 1) can mean that the coordinator was lost. If the same service
+        # still answers, the failure was this agent's own. A service that is back before the agent
+        # has noticed its end has another id.
         is_over = outcome.status != 1 or not may_return or context.lasting.is_leaving
         if is_over or (joined and joined == running_id(config)):
             return outcome.exit_status()
@@ -102,11 +118,17 @@ def run_agent(config: TfDataServiceConfig, context: RankContext) -> int:
 
 
 def serve(config: TfDataServiceConfig, context: RankContext, events: EventQueue) -> Outcome:
-    """Run the agent, and return why it ended. Raises if the coordinator is lost."""
+    """Run an agent under the present coordinator, and return why it ended.
+
+    Raises DsrunError if the coordinator can't be reached at first, or if the agent fails and the
+    coordinator is no longer there to be told. In that second case, an extra agent or one inside a
+    trainer returns the failure instead.
+    """
+    # A log that nobody reads must not hold up the service. A trainer's logging is left alone.
     if not _is_in_trainer(config, context):
         logs.stop_blocking()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(ValueError, OSError):  # Each trainer and worker takes a few.
+    with contextlib.suppress(ValueError, OSError):  # Connections take many descriptors.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # The second connection is for long polls, which would hold up reports on the first.
     with moves.connect(config, waits=False) as session, Connection(config) as polls:
@@ -147,12 +169,14 @@ class _Agent:
         self._is_extra = context.is_extra
         self._in_trainer = _is_in_trainer(config, context)
         self._orders = Orders()  # The latest.
-        self._is_loaded = False
-        self._dispatcher: DispatcherInfo | None = None  # That this rank's worker belongs to.
-        self._tunnel: Tunnel | None = None  # To that dispatcher.
+        self._is_loaded = False  # Whether the fork servers have finished their imports.
+        # The dispatcher that this rank's worker belongs to, and the loopback port through which the
+        # worker's gRPC reaches it with a proof of the service's key.
+        self._dispatcher: DispatcherInfo | None = None
+        self._tunnel: Tunnel | None = None
         self._journal: Journal | None = None
-        self._incarnation = ""  # Of the worker's latest process.
-        self._leaving: Outcome | None = None
+        self._incarnation = ""  # A random id for the worker's latest process.
+        self._leaving: Outcome | None = None  # What to end with, once it has begun to leave.
         self._was_signalled = False
 
     def register(self) -> None:
@@ -162,6 +186,7 @@ class _Agent:
         context, options = self._context, self._options
         own = [host for _, host in network.own_addresses(options.interfaces)]
         self._hosts = [context.address[0], *own] if context.address else own
+        # Agents with the same `machine` share their cores, and may have to divide them.
         machine = f"{network.identity()}/{sorted(os.sched_getaffinity(0))}"
         about = context.rank, socket.gethostname(), os.getpid(), self._hosts, machine
         self._registration = place = self._session.call(
@@ -176,6 +201,8 @@ class _Agent:
         )
         self._rank = place.rank
         self._supervisor = Supervisor(self, options, self._events, context.verbose)
+        # Where the platform fixes the address, the coordinator is reached through the dispatcher's
+        # gateway. That port is then needed even if no dispatcher runs, as without TensorFlow.
         has_port = place.runs_dispatcher or bool(context.address and context.leads)
         if has_port:
             self._open_gateway(DISPATCHER, own, access)
@@ -184,6 +211,7 @@ class _Agent:
         if place.runs_dispatcher:
             self._journal = Journal(None if self._in_trainer else options.work_dir, place.group)
             self._cleanup.callback(self._journal.close)
+            # The dispatcher calls its workers through this proxy, which proves the key for it.
             self._proxy = Proxy(self._find_worker, self._config, self.refusals)
             self._cleanup.callback(self._proxy.close)
         if context.rank is None:
@@ -193,6 +221,8 @@ class _Agent:
         self._cleanup.callback(self._supervisor.close)
         self._usage = UsageMonitor(self._supervisor.process_of, self._events.fail)
         self._cleanup.callback(self._usage.close)
+        # The gateway needs the kernel's help to tell which user a caller is, and to keep others off
+        # the port of TensorFlow's own server.
         if not (callers.can_tell_users() and (inner_port.can_guard() or not place.has_tensorflow)):
             _log.warning("The kernel of %s %s.", socket.gethostname(), inner_port.UNGUARDED)
         _log.debug("registered; importing the framework", extra=logs.event("loading"))
@@ -200,7 +230,11 @@ class _Agent:
         threads.start("import", self._await_imports, self._events.fail)
 
     def _open_gateway(self, role: str, hosts: list[str], access: Access) -> None:
-        """Listen for a role's server, on the port that it had before if that is free."""
+        """Open the gateway for a role's server.
+
+        It listens on the port that the platform has fixed, or else on its former port if that is
+        free.
+        """
         context = self._context
         if context.address:
             listener = network.listen(hosts, context.address[1], exactly=True)
@@ -226,6 +260,7 @@ class _Agent:
         return pool.name
 
     def _await_imports(self) -> None:
+        """Wait, in a thread, until the fork servers for this rank's servers are ready."""
         if self._rank >= 0:
             forking.await_import(templates.PLAIN, self._forks)
         if self._registration.has_tensorflow:
@@ -242,6 +277,7 @@ class _Agent:
         return self._session.call(agents.FindWorker(address))
 
     def _hand_off(self, client: socket.socket, signer: Signer) -> None:
+        """Pass a trainer's authenticated connection to the worker, if one is running."""
         if worker := self._supervisor.process_of(WORKER):
             worker.hand_off(client.fileno(), signer)
 
@@ -256,6 +292,8 @@ class _Agent:
         Each poll also carries a heartbeat, and says which users own the connections that the
         coordinator has asked about.
         """
+        # `look` is called while a reply is overdue, and ends the connection if it finds that
+        # another coordinator has taken over.
         known, look = (
             Orders(),
             moves.move_detector(self._config, polls, self._registration.service_id),
@@ -268,11 +306,14 @@ class _Agent:
                     self._rank, known, self._heartbeat(), _HEARTBEAT_S, answers
                 )
                 orders = polls.call(poll, look)
+                # Questions are answered in the next poll, and don't count as a change of orders.
                 questions, orders.questions = orders.questions, {}
                 if orders != known:
                     self._events.put(known := orders)
         except DsrunError:
-            self._session.close()  # Or a call on it would wait just as long.
+            # Otherwise a call on the other connection would wait just as long for a lost
+            # coordinator.
+            self._session.close()
             raise
 
     def _heartbeat(self) -> agents.AgentHeartbeat:
@@ -304,9 +345,11 @@ class _Agent:
         return event()
 
     def _on_signal(self, number: signal.Signals) -> Outcome | None:
+        """Leave the service or stop at once. Returns an outcome if the agent is to end."""
         outcome = Outcome(128 + number, f"{self.name} got {number.name}")
         is_repeated, self._was_signalled = self._was_signalled, True
-        # SIGTERM takes only this rank out, as when its host shuts down. Ctrl-C stops the service.
+        # SIGTERM takes only this rank out, as when its host shuts down. Ctrl-C stops the whole
+        # service, unless this is an extra worker. A second signal does not wait for the trainers.
         if is_repeated or (number == signal.SIGINT and not self._is_extra):
             return self.stop(outcome)
         return self._leave(outcome, Leave())
@@ -317,8 +360,11 @@ class _Agent:
         """
         context = self._context
         context.lasting.is_leaving = True
+        # The coordinator's rank can leave only if another rank takes the coordinator over.
         if context.leads or self._in_trainer:
             return outcome if context.resign() else self.stop(outcome)
+        # The coordinator refuses if the service can't do without this rank. Otherwise it gives the
+        # worker no new work, and later sends the order to stop.
         if not self._session.call(agents.AskToLeave(self._rank, how.is_patient)):
             return self.stop(outcome)
         if not self._leaving:
@@ -328,6 +374,7 @@ class _Agent:
 
     def _follow_orders(self) -> None:
         """Start or end servers as the latest orders require, once the framework is loaded."""
+        # `locality` holds the address to advertise, and comes once all ranks have registered.
         if not (self._is_loaded and self._orders.locality):
             return
         if self._registration.runs_dispatcher and DISPATCHER not in self._addresses:
@@ -339,7 +386,7 @@ class _Agent:
             if WORKER not in self._addresses:
                 self._supervisor.start(WORKER)
         elif _generation(before) != _generation(self._dispatcher):
-            # A dispatcher without the former's journal gives out the same task numbers again.
+            # The worker starts afresh, since a new dispatcher reuses its predecessor's task ids.
             self._addresses.pop(WORKER, None)
             if self._dispatcher:
                 self._supervisor.start(WORKER)
@@ -349,12 +396,16 @@ class _Agent:
     def setup_for(self, role: str, after_failed_start: bool) -> Setup:
         """All that a role's server needs for its next start. A worker's start is announced to the
         coordinator.
+
+        `after_failed_start` says that the last start failed, for which a dispatcher's journal (the
+        files from which it recovers its state) may be to blame.
         """
         assert self._orders.locality
         advertise, gateway = self._orders.locality.advertise, self._gateways[role]
         dispatcher = self._find_dispatcher() if role == WORKER else None
         if dispatcher and self._config.dispatcher_side == "training":
-            # The trainer reads with TensorFlow, which tries no other address than this one.
+            # The dispatcher is on a trainer's host, and TensorFlow there tries only the advertised
+            # address. So advertise the one from which this host reaches that one.
             source = network.source_toward(routes.find(dispatcher, self._config.timeout))
             if source in self._hosts and not network.is_loopback(source):
                 advertise = source
@@ -367,10 +418,13 @@ class _Agent:
             return setup
         setup.incarnation = self._incarnation = secrets.token_hex(6)
         if dispatcher:
-            # One port for all restarts: a worker that is ending must not find it in other hands.
+            # The tunnel keeps its port through all restarts. If it were closed, another program
+            # could take the port while the former worker still calls it.
             self._tunnel = self._tunnel or Tunnel(dispatcher, self._config, self.refusals)
             self._tunnel.server, setup.dispatcher_address = dispatcher, self._tunnel.address
         if self._options.affinity != "none":
+            # The first share of the cores is kept under later coordinators. An extra worker was not
+            # counted when the cores were divided, and may use them all.
             lasting = self._context.lasting
             if not (self._is_extra or lasting.share):
                 lasting.share = self._orders.locality.share
@@ -386,11 +440,13 @@ class _Agent:
         """
         if not self._dispatcher or self._dispatcher.state in ("failed", "lost", "left"):
             return None
-        routes.find(self._dispatcher, self._config.timeout)  # Which says if it can't be reached.
+        # This call is made only for its error, which explains why a dispatcher can't be reached.
+        routes.find(self._dispatcher, self._config.timeout)
         return self._dispatcher
 
     def _share_of_cores(self, index: int, count: int) -> list[int]:
         allowed = os.sched_getaffinity(0)
+        # Only the host's first worker warns, so that it is said once.
         if index == 0 and count > len(allowed):
             _log.warning("%d workers have to share cores on %s.", count, socket.gethostname())
         return affinity.cores_for(self._options.affinity, allowed, index, count)
@@ -422,7 +478,8 @@ class _Agent:
         the agent is to end.
         """
         self._session.call(agents.ServerDown(self._rank, role, failure, restarts, final))
-        if final and self._is_extra:  # It has nothing else to do, and a platform may replace it.
+        # An extra agent has nothing else to do, and once it has ended a platform may replace it.
+        if final and self._is_extra:
             return Outcome(1, f"The worker of {self.name} has reached --max-restarts.")
         return self._leaving
 
@@ -433,8 +490,10 @@ class _Agent:
         try:
             is_fatal = self._session.call(agents.AgentStopping(self._context.rank, outcome))
         except DsrunError:
-            outcome.exit_status()  # Nobody else is left to report a failure.
+            # This raises if the outcome is a failure, since no coordinator is left to report that.
+            outcome.exit_status()
         else:
+            # The coordinator reports a failure that ends the service. Any other is logged here.
             if outcome.status == 1 and not is_fatal:
                 _log.warning("%s", outcome.reason)
         return outcome
@@ -446,4 +505,5 @@ def _is_in_trainer(config: TfDataServiceConfig, context: RankContext) -> bool:
 
 
 def _generation(dispatcher: DispatcherInfo | None) -> str | None:
+    """A dispatcher's id, which stays the same through restarts in which it recovers its state."""
     return dispatcher.incarnation if dispatcher else None

@@ -1,7 +1,11 @@
-"""How the ranks of one job find each other: over MPI where there is one, or else through a file.
+"""How the ranks of a starting service find each other: over MPI, or else through a file.
 
-Either way is a *world*. Rank 0 gives the others its coordinator's config with `sharing`, or says
-with `call_off` that it could not start. They wait for that in `receive`.
+A *rank* is one of the job's numbered processes. Rank 0 runs the coordinator, and the others need
+its *config*, which holds the coordinator's address and the service's secret key.
+
+`MpiWorld` and `FileWorld` have the same interface. Rank 0 gives the others the config with
+`sharing`, or says with `call_off` that it could not start. They wait for that in `receive`.
+`launched` says whether a launcher, such as mpiexec or srun, has started this process.
 """
 
 from __future__ import annotations
@@ -27,7 +31,10 @@ _MPI_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 
 
 class MpiWorld:
-    """Ranks that meet over MPI. It is finalised after one broadcast; waits in it spin."""
+    """Ranks that meet over MPI, which is used for one broadcast only, because its waits burn CPU.
+
+    `finalize` is false where the program had initialised MPI itself, and may still need it.
+    """
 
     launched = True
 
@@ -46,7 +53,10 @@ class MpiWorld:
         self._broadcast(None)
 
     def receive(self, timeout_s: float) -> TfDataServiceConfig | None:
-        """Rank 0's config, or None where it could not start and is saying why."""
+        """Return rank 0's config, or None if rank 0 could not start, which it reports itself.
+
+        `timeout_s` is not used, since MPI's collective calls have no timeout.
+        """
         document = self._broadcast(None)
         return TfDataServiceConfig.from_dict(document) if document else None
 
@@ -55,10 +65,12 @@ class MpiWorld:
             self._mpi.Finalize()
 
     def _broadcast(self, document: dict[str, Any] | None) -> Any:
-        """Send rank 0's `document` to all ranks, with its key encrypted for each, and finalise
-        MPI.
+        """Send rank 0's `document` to all ranks, close this world, and return the document.
+
+        The service's key in it is encrypted with each receiver's public key.
         """
         receivers = self._mpi.COMM_WORLD.gather(sealing.public_key(), root=0)
+        # `receivers` is None on every rank but 0, and `document` is None for a call-off.
         copies = receivers and [document and sealing.sealed(document, one) for one in receivers]
         received = self._mpi.COMM_WORLD.scatter(copies, root=0)
         self.close()
@@ -66,7 +78,11 @@ class MpiWorld:
 
 
 class FileWorld:
-    """Ranks that meet through a private file of rank 0's, beside the config."""
+    """Ranks that meet through a private file of rank 0's, beside the config.
+
+    The file is named after the job, so that two jobs with one config path don't mix. `place` is
+    this process's rank and job as the environment gives them, or None for a process on its own.
+    """
 
     def __init__(self, place: Placement | None, path: Path) -> None:
         self.launched = place is not None
@@ -84,7 +100,7 @@ class FileWorld:
             ownership.withdraw(self._file, config.service_id)
 
     def call_off(self) -> None:
-        """Nothing to do: the folder may be what failed, and the others' wait is bounded."""
+        """Do nothing: the folder may be what failed, and the other ranks' wait has a timeout."""
 
     def receive(self, timeout_s: float) -> TfDataServiceConfig | None:
         try:
@@ -97,14 +113,16 @@ class FileWorld:
 
 
 def find_world(path: Path, interfaces: Sequence[str] = ()) -> MpiWorld | FileWorld:
-    """Find this process's rank and its way to the others, starting MPI if that is the better
-    one.
+    """Find this process's rank and its way to the others, which may mean starting MPI.
+
+    `path` is the config file's. `interfaces` are those of --network-interface.
     """
     loaded = sys.modules.get("mpi4py.MPI")
     in_use = loaded and loaded.Is_initialized() and not loaded.Is_finalized()
     if loaded and in_use and loaded.COMM_WORLD.Get_size() > 1:
         return MpiWorld(loaded, finalize=False)
-    # RANK and WORLD_SIZE are often set for the trainers, around the launcher of the service.
+    # RANK and WORLD_SIZE are often set for the trainers, around the launcher of the service. So
+    # they count only if no other launcher's variables give a rank.
     others = {name: value for name, value in os.environ.items() if name != "RANK"}
     place = placement.from_environment(others) or placement.from_environment()
     under_mpi = any(name in os.environ for name in _MPI_VARIABLES)
@@ -125,7 +143,11 @@ def find_world(path: Path, interfaces: Sequence[str] = ()) -> MpiWorld | FileWor
 
 
 def _is_better_without_mpi(place: Placement) -> bool:
-    # Whether a library fits srun's PMI shows only in MPI_Init, which then aborts or hangs.
+    """Whether to meet through a file, although the environment has MPI's variables.
+
+    That holds for a single rank, for ranks that dsrun has started without MPI, and under srun.
+    """
+    # Whether an MPI library works under srun shows only in MPI_Init, which aborts or hangs if not.
     by_mpiexec = "OMPI_COMM_WORLD_RANK" in os.environ or "MPI_LOCALNRANKS" in os.environ
     by_srun = "SLURM_STEP_NUM_TASKS" in os.environ and not by_mpiexec
     return place.size == 1 or place.launcher == "dsrun" or by_srun
@@ -144,6 +166,7 @@ def _start_mpi(place: Placement | None, interfaces: Sequence[str]) -> MpiWorld |
     if MPI.Is_finalized():
         return None
     ours = not MPI.Is_initialized()
+    # `foreign` is the kind of launcher that this MPI library can't work with.
     foreign = "mpich" if MPI.get_vendor()[0] == "Open MPI" else "openmpi"
     if ours and place and place.launcher == foreign:
         _log.debug("mpi4py has another MPI than the launcher's, so ranks meet through a file.")
@@ -155,9 +178,10 @@ def _start_mpi(place: Placement | None, interfaces: Sequence[str]) -> MpiWorld |
 
 
 def _keep_off_container_bridges(interfaces: Sequence[str]) -> None:
-    """Tell UCX which network interfaces to use.
+    """Tell UCX, the network layer of many MPIs, which interfaces to use.
 
-    Where docker0 has one address on every host, UCX picks it and MPI_Init aborts.
+    Those are the user's `interfaces`, or else all but the containers' bridges. Where docker0 has
+    the same address on every host, UCX picks it and MPI_Init aborts.
     """
     if any(name.startswith("UCX_") for name in os.environ):
         return  # The user, or dsrun's launcher, has chosen.

@@ -1,4 +1,9 @@
-"""Everything that an agent waits for arrives in one queue, signals included."""
+"""The one queue in which everything that an agent waits for arrives, signals included.
+
+An *agent* runs the servers of one of the service's processes. Its main thread takes these items
+from the queue: orders from the coordinator or the launcher, functions that other threads want it to
+call, those threads' errors, and signals.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,7 @@ _PARENT_CHECK_S = 1.0
 
 
 class EventQueue:
-    """An agent's orders, steps and errors. While it is entered, stop signals arrive here too.
+    """An agent's queue. Within its `with` block in the main thread, stop signals arrive here too.
 
     With `follow_parent`, the end of the parent process arrives as SIGHUP: once MPI is finalised,
     nothing else ends the ranks of an mpiexec that was killed.
@@ -38,7 +43,7 @@ class EventQueue:
         return self._items.empty()
 
     def pass_on_requests(self, other: EventQueue) -> None:
-        """Move the signals and orders to leave that have not been acted on to the `other` queue."""
+        """Move the waiting signals and orders to leave to the `other` queue, and keep the rest."""
         for item in [self._items.get() for _ in range(self._items.qsize())]:
             (other if isinstance(item, (signal.Signals, Leave)) else self).put(item)
 
@@ -54,13 +59,16 @@ class EventQueue:
         while self._parent in (None, os.getppid()):
             with contextlib.suppress(queue.Empty):
                 return self._items.get(timeout=_PARENT_CHECK_S)
-        self._parent = None  # Once: a second signal would cut an orderly leave short.
+        # The parent's end is reported only once, since a second signal would cut an orderly leave
+        # short.
+        self._parent = None
         return signal.SIGHUP
 
     def __enter__(self) -> EventQueue:
         if threading.current_thread() is threading.main_thread():
             numbers = [signal.SIGINT, signal.SIGTERM]
-            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+            # Under nohup, SIGHUP is ignored and must stay so.
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
                 numbers.append(signal.SIGHUP)
             for number in numbers:
                 self._previous[number] = signal.signal(number, self._on_signal)

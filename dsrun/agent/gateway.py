@@ -1,8 +1,13 @@
 """The gateway: the one port through which a dispatcher or a worker is reached.
 
-gRPC is relayed to TensorFlow's server. A trainer's channel is handed to the worker as a descriptor,
-so that no data passes through this process. A connection either proves that it has the service's
-key, or is *screened*: let in or refused by which user has made it.
+It runs in the agent, the process that supervises that server. A connection's first byte says which
+kind it is. Plain gRPC is relayed to TensorFlow's server. A *tunnel* is gRPC too, but begins with a
+handshake that proves the service's secret key. A *channel* is a trainer's connection in dsrun's own
+protocol. After the same handshake it is handed to the worker as a descriptor, so that no data
+passes through this process. A *probe* only checks that an address leads to this gateway.
+
+Plain gRPC can't prove the key, so it is *screened*: let in or refused by which user has made the
+connection. In a service without a key, tunnels, channels and probes are screened too.
 """
 
 from __future__ import annotations
@@ -32,17 +37,21 @@ from dsrun.worker.orders import Up
 
 _FIRST_BYTE_S = 10.0
 _HANDSHAKE_S = 30.0
+# These limits keep a flood of connections from using up the descriptors and the threads. The first
+# two count the connections that have sent nothing yet, and those that are in a handshake.
 _MOST_SILENT = _MOST_UNPROVED = 256
 _MOST_EACH = 128  # Connections of one host that wait to be screened.
-_MOST_HOSTS = 256
-# Says why each caller must be refused, or "". They all come from one address.
+_MOST_HOSTS = 256  # Hosts that have such connections.
+# Takes callers from one address. Returns for each why it must be refused, or "" to let it in.
 Judge = Callable[[list[Caller]], list[str]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Access:
-    """A gateway's rules for letting connections in. `judge` decides on those that can't prove the
-    key.
+    """A gateway's rules for letting connections in.
+
+    `judge` decides on those that can't prove the key, and `refusals` logs and counts those that are
+    turned away. `plain_batches` is --no-encrypt, under which batches travel in plain text.
     """
 
     key: bytes = dataclasses.field(repr=False)
@@ -53,7 +62,11 @@ class Access:
 
 
 class Gateway:
-    """Accepts a server's connections, and routes each by its first byte."""
+    """Accepts a server's connections, and routes each by its first byte.
+
+    Only a worker's gateway has `to_worker`, which gets each channel with the signer of its
+    messages. `to_coordinator` is given where the coordinator can be reached through this port too.
+    """
 
     def __init__(
         self,
@@ -65,8 +78,10 @@ class Gateway:
         to_coordinator: Callable[[socket.socket], None] | None = None,
     ) -> None:
         self.port: int = listener.getsockname()[1]
+        # A random name, by which a probe tells this gateway from any other listener.
         self.name = secrets.token_hex(routes.HALF_NAME_BYTES)
-        self.server = Up(0)  # TensorFlow's, once it is up.
+        # Where TensorFlow's server listens. The agent sets this each time that the server comes up.
+        self.server = Up(0)
         self._listener = closed_on_fork(listener)
         self._access, self._refuse = access, access.refusals.note
         self._to_worker, self._to_coordinator = to_worker, to_coordinator
@@ -97,6 +112,7 @@ class Gateway:
             self._listener.shutdown(socket.SHUT_RDWR)
 
     def _run(self) -> None:
+        """Accept connections, and route each once its first byte has come, until `close`."""
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ)
         with self._listener, self._selector:
@@ -130,18 +146,20 @@ class Gateway:
             client.close()
 
     def _release(self, client: socket.socket) -> None:
+        """Stop waiting for a connection's first byte."""
         self._selector.unregister(client)
         del self._silent[client]
 
     def _route_connection(self, client: socket.socket) -> None:
         """Peek at a connection's first byte, and pass it to what handles that kind."""
         self._release(client)
+        # The socket is closed here in every case, so each handler gets a duplicate.
         with client, contextlib.suppress(OSError):
             request = client.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
             caller = callers.of(client)
             answer = functools.partial(_in_thread, functools.partial(self._answer, caller))
             if request == routes.COORDINATOR and self._to_coordinator:
-                self._to_coordinator(client.dup())  # Which asks for the key by itself.
+                self._to_coordinator(client.dup())  # The coordinator checks the key itself.
             elif request == routes.GRPC:
                 self._screening.screen(
                     client.dup(), caller, functools.partial(_in_thread, self._relay)
@@ -151,12 +169,15 @@ class Gateway:
                     self._screening.screen(client.dup(), caller, answer)
                 else:
                     answer(client.dup())
-            elif request and request != routes.COORDINATOR:  # That may only have moved.
+            # A call for the coordinator is closed without counting as a refusal, since clients look
+            # for a coordinator that has moved at every worker's port.
+            elif request and request != routes.COORDINATOR:
                 self._refuse(caller.host, NO_PROOF)
 
     def _answer(self, caller: Caller, client: socket.socket) -> None:
-        """Do the handshake of dsrun's own protocol, then join the tunnel or hand the channel to the
-        worker.
+        """Answer a probe, or check the key and then serve a tunnel or pass a channel to the worker.
+
+        Tunnels and channels from any other address than loopback must come inside TLS.
         """
         deadline, access = time.monotonic() + _HANDSHAKE_S, self._access
         with client, contextlib.suppress(OSError):
@@ -177,13 +198,20 @@ class Gateway:
                 if request == routes.TUNNEL:
                     self._end_tunnel(stream, signer, caller)
                 elif self._to_worker:
+                    # TLS's state can't follow a descriptor to another process. So after a handshake
+                    # in TLS, the two ends encrypt each message themselves.
                     signer.encrypts = stream is not client
                     signer.has_plain_batches = access.plain_batches
                     self._to_worker(client, signer)
 
     @contextlib.contextmanager
     def _proving(self, client: socket.socket, caller: Caller) -> Iterator[None]:
-        """Limit the unfinished handshakes, at the cost of the host that has the most."""
+        """Count a connection as an unfinished handshake for the length of the block.
+
+        When there are too many, the oldest one of the host that has the most is shut down, so that
+        one host can't lock the others out. A handshake that shows a wrong key is noted as a
+        refusal.
+        """
         with self._lock:
             self._unproved[client] = caller.host
             if len(self._unproved) > _MOST_UNPROVED:
@@ -245,12 +273,17 @@ class Gateway:
 
 
 def _connect(server: Up) -> socket.socket:
+    """Connect to TensorFlow's server on this host.
+
+    A guarded port admits only the special connections that `inner_port` makes.
+    """
     if server.is_guarded:
         return inner_port.connect(server.port)
     return socket.create_connection((network.LOOPBACK, server.port), None)
 
 
 def _in_thread(target: Callable[[socket.socket], None], client: socket.socket) -> None:
+    """Call `target(client)` in a new thread, or close the connection if no thread can start."""
     if not threads.serve("caller", functools.partial(target, client)):
         client.close()
 
@@ -267,7 +300,7 @@ class _Waiting:
 class _Queue:
     """Connections that wait to be screened, by host, with a thread that works through them.
 
-    Gives `settle` all of one host's connections at once, so that a flood costs few questions.
+    Gives `settle` all of one host's connections at once, so that a flood costs few look-ups.
     """
 
     def __init__(
@@ -283,6 +316,7 @@ class _Queue:
         threads.start("screening", self._run, on_error)
 
     def put(self, waiting: _Waiting) -> None:
+        """Queue a connection, or refuse it if too many are waiting."""
         host = waiting.caller.host
         with self._changed:
             has_room = host in self._by_host or len(self._by_host) < _MOST_HOSTS
@@ -349,11 +383,15 @@ class Screening:
                     self._refusals.note(waiting.caller.label, reason)
                 else:
                     _admit(waiting)
-        for waiting in batch:
+        for waiting in batch:  # Those that were let in live on as duplicates.
             waiting.sock.close()
 
 
 def _admit(waiting: _Waiting) -> None:
+    """Pass a duplicate of the socket to its `let_in`, and close the original.
+
+    A caller that has hung up is not let in: the user that was found at its port may be another.
+    """
     with waiting.sock, contextlib.suppress(OSError):
         if not callers.has_left(waiting.sock):
             waiting.let_in(waiting.sock.dup())

@@ -1,6 +1,7 @@
 """The folder in which TensorFlow's dispatcher keeps its journal, and what can go wrong with it.
 
-A dispatcher that is started again replays the journal, and so knows its datasets and jobs.
+The *journal* is the dispatcher's log of its own state. A dispatcher that is started again replays
+it, and so knows its datasets and jobs. Its files are series of TFRecords.
 """
 
 from __future__ import annotations
@@ -19,27 +20,33 @@ _log = logging.getLogger(__name__)
 _LENGTH = struct.Struct("<Q")
 _FRAMING_BYTES = 16  # A record's length, and two checksums.
 _RECORDS = "tf_data_dispatcher_journal"  # TensorFlow's name for the folder.
-_FULL_BYTES = 64 * 1024
+_FULL_BYTES = 64 * 1024  # A disk with less free space than this counts as full.
 
 
 class Journal:
     """Prepares the folder for each start of one dispatcher, and watches its disk."""
 
     def __init__(self, work_dir: str | None, group: int) -> None:
-        """Without a `work_dir`, the journal is temporary, and `close` removes it."""
+        """`group` is the dispatcher's index in the service.
+
+        Without a `work_dir`, the journal is temporary, and `close` removes it.
+        """
         own = f"dsrun-journal-{secrets.token_hex(12)}"
         self._is_temporary = not work_dir
         self._folder = f"{work_dir.rstrip('/')}/dispatcher-{group}" if work_dir else _temporary(own)
-        self._is_local = "://" not in self._folder  # Only TensorFlow can look into the others.
-        self._in_use = False
-        # Changes when a dispatcher starts that knows nothing of the one before.
+        # A URL such as gs://... can be opened only by TensorFlow, and so is never checked here.
+        self._is_local = "://" not in self._folder
+        self._in_use = False  # Whether the latest dispatcher was given the folder.
+        # This id changes when a dispatcher starts that knows nothing of the one before.
         self.generation = secrets.token_hex(4)
+        # What is wrong with the journal's disk at present, for the service's status.
         self.trouble: str | None = None
 
     def prepare(self, *, suspect: bool = False) -> str:
-        """The folder for a dispatcher that is about to start, or "" if it must do without.
+        """Return the folder for a dispatcher that is about to start, or "" if it must do without.
 
-        `suspect` says that the last one could not start from it.
+        `suspect` says that the last dispatcher failed to start. An existing journal is then moved
+        aside, as a damaged one is.
         """
         self._in_use = True
         if not self._is_local:
@@ -58,7 +65,8 @@ class Journal:
             )
         if not self._in_use:
             self.generation = secrets.token_hex(4)
-            with contextlib.suppress(OSError):  # It will be stale by the time that there is room.
+            # The old journal will miss what this dispatcher does, so no later one may replay it.
+            with contextlib.suppress(OSError):
                 os.rename(self._folder, f"{self._folder}.stale-{self.generation}")
             _log.warning("The dispatcher starts without a journal.")
         return self._folder if self._in_use else ""
@@ -115,6 +123,7 @@ class Journal:
         )
 
     def close(self) -> None:
+        """Remove a temporary journal, and the folders to which earlier ones were moved aside."""
         if self._is_temporary:
             for folder in Path(self._folder).parent.glob(f"{Path(self._folder).name}*"):
                 shutil.rmtree(folder, ignore_errors=True)

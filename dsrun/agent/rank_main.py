@@ -1,8 +1,13 @@
-"""The main program of one rank of a service, whoever started it.
+"""The main program of one rank, which is one of a service's numbered processes.
 
 A rank runs an *agent*, which supervises its servers. The rank that *leads* also runs the
-coordinator, and the others *follow* it. Under dsrun's own launcher, a rank reports its progress
-there, and can be told to lead or to follow when the coordinator moves.
+coordinator, which holds the service's state, and the others *follow* it. A *config* holds a
+coordinator's address and the service's secret key.
+
+Any launcher, such as mpirun or srun, may start the ranks. Under dsrun's own launcher, a rank
+reports its progress there, and can be told to lead or to follow when the coordinator moves to
+another rank. Those messages pass through the *host supervisor*, the launcher's process on each
+host. A *watchdog* ends the host's processes when the launcher is gone.
 """
 
 from __future__ import annotations
@@ -51,9 +56,11 @@ if TYPE_CHECKING:
     from dsrun.coordinator.hosting import Hosted
 
 
-_SUCCESSOR_S = 2.0  # Less than a watchdog waits, once its launcher is gone.
+# How long a leader that resigns looks for its successor. This must be less than the time for which
+# the watchdog lets a rank live on once the launcher is gone.
+_SUCCESSOR_S = 2.0
 _POLL_S = 0.05
-_ANSWER_S = 1.0
+_ANSWER_S = 1.0  # How long a leader that resigns waits for the launcher's answer.
 
 
 @calls.as_part_of_a_service()
@@ -66,12 +73,14 @@ def run_rank(
 ) -> int:
     """Serve until the service ends, and return the exit status. A failure is a DsrunError.
 
-    The rank with the coordinator speaks for the whole service. The others return 0 once it knows
-    why the service ends: mpiexec answers any other status by killing it, before it could report
-    the cause. `added_as` is the rank of one that the launcher adds to a running service.
+    The leader's status speaks for the whole service. The other ranks return 0 once the leader knows
+    why the service ends: on any other status mpiexec would kill the leader before it could report
+    the cause. `added_as` is the number of a rank that the launcher adds to a running service.
     """
     path = as_path(config_path)
-    if folder := os.environ.get(OWN_FOLDER_VARIABLE):  # The launcher writes the user's file.
+    # Under --sync this host may not see the user's folder. The config then goes into a private
+    # folder, and the launcher writes the user's file.
+    if folder := os.environ.get(OWN_FOLDER_VARIABLE):
         path = Path(folder, path.name)
     if added_as is not None:
         return _Rank(added_as, path, options, verbose).run(None, None)
@@ -83,6 +92,7 @@ def run_rank(
         config = world.receive(options.timeout_s) if world.rank else None
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    # Rank 0 could not start, and reports that itself.
     if world.rank and not config:
         return 0
     return _Rank(world.rank, path, options, verbose).run(world, config)
@@ -133,6 +143,7 @@ class _Rank:
         self._link = LauncherLink(channel, self._idle_events) if channel else None
         if self._link:
             self._context = dataclasses.replace(self._context, report=self._link.tell)
+        # Whether a launcher has started this process, which must then end when its parent does.
         self._has_parent = True
 
     def run(self, world: MpiWorld | FileWorld | None, config: TfDataServiceConfig | None) -> int:
@@ -145,6 +156,7 @@ class _Rank:
         with self._idle_events:
             if world and not config:
                 return self._lead_first(world)
+            # An added rank has no config yet, and waits for its first order straight away.
             goes_on = not config or self._follow(config, is_extra=False)
             # The launcher ends this wait: by an order, by a signal, or through its watchdog.
             while goes_on and isinstance(order := self._idle_events.get(), (Lead, Follow)):
@@ -156,8 +168,9 @@ class _Rank:
 
     @contextlib.contextmanager
     def _events(self) -> Iterator[EventQueue]:
-        """Give a new agent its own queue, so that it sees nothing that an earlier one's threads
-        left.
+        """Give a new agent its own queue, so that it sees nothing that an earlier agent has left.
+
+        Signals and orders to leave that it has not acted on are kept for the rank.
         """
         with EventQueue(follow_parent=self._has_parent) as events:
             if self._link:
@@ -170,17 +183,24 @@ class _Rank:
                 events.pass_on_requests(self._idle_events)
 
     def _follow(self, config: TfDataServiceConfig, *, is_extra: bool) -> bool:
-        """Serve under another rank's coordinator, and return whether to wait for the next one."""
+        """Serve under another rank's coordinator, and return whether to wait for the next one.
+
+        `is_extra` says that this coordinator did not count on the rank in order to become ready.
+        """
         context = dataclasses.replace(self._context, is_extra=is_extra)
         try:
             with self._events() as events:
                 self._idle_events.pass_on_requests(events)
                 outcome = agent.serve(config, context, events)
+            # An extra agent returns its failure (status 1) without telling the coordinator.
             if outcome.status == 1 and is_extra:
                 raise DsrunError(outcome.reason)
         except DsrunError:
             if context.lasting.is_leaving and config.may_move:
                 return False
+            # The error stands if no other coordinator can come. It also stands if no order is
+            # waiting and this coordinator still answers, since the failure was then this rank's
+            # own.
             if not (self._link and config.may_move) or (
                 self._idle_events.is_empty and running_id(config) == config.service_id
             ):
@@ -221,7 +241,11 @@ class _Rank:
         return hosted.outcome.result().exit_status()
 
     def _lead(self, hosted: Hosted, events: EventQueue) -> None:
-        """Run this rank's agent beside the coordinator that this process hosts."""
+        """Run this rank's agent beside the coordinator that this process hosts.
+
+        If the coordinator may move, this also gives the launcher its config, lets clients find it
+        at the agent's ports, and lets the agent resign.
+        """
         context = dataclasses.replace(self._context, leads=True)
         if (link := self._link) and hosted.config.may_move:
             context = dataclasses.replace(
@@ -242,6 +266,8 @@ def _resign(hosted: Hosted, link: LauncherLink) -> bool:
     if not link.ask_for_successor():
         return False
     hosted.step_down(Outcome(128 + signal.SIGTERM, "it has handed the service on"))
+    # The claim is the lock on the config file. If it is handed on, the file stays for the successor
+    # instead of being removed. A launcher that is still connected will appoint one.
     if hosted.claim:
         hosted.claim.is_handed_on = not link.is_closed.is_set() or _is_taken(hosted.claim)
     return True
@@ -250,7 +276,8 @@ def _resign(hosted: Hosted, link: LauncherLink) -> bool:
 def _is_taken(claim: ownership.Claim) -> bool:
     """Wait briefly for a successor to take the config's lock, and return whether one did.
 
-    A broken line means a lost connection or a dead launcher. The first brings a successor.
+    This is for a rank whose line to the launcher has broken. If only the connection was lost, the
+    launcher appoints a successor. If the launcher has died, none comes.
     """
     deadline = time.monotonic() + _SUCCESSOR_S
     while claim.is_held() and time.monotonic() < deadline:
@@ -262,14 +289,19 @@ class LauncherLink:
     """A rank's line to dsrun's launcher: sends its reports, and passes on the orders that come.
 
     Lead and Follow go to `idle_events`, which the rank reads while it has no coordinator. Leave
-    goes to `events`. Configs are encrypted in both directions.
+    goes to `events`, which is the agent's queue while there is an agent. Headroom, which says how
+    many ranks the hosts have room for, goes to `on_room`.
+
+    Configs are *sealed* in both directions: the key in them is encrypted with the receiver's public
+    key, which each side sends in a SealFor.
     """
 
     def __init__(self, channel: LocalChannel, idle_events: EventQueue) -> None:
-        self.events = self._idle_events = idle_events  # While there is an agent, it gets Leave.
+        self.events = self._idle_events = idle_events
         self.on_room: Callable[[Headroom], None] = lambda room: None
         self.is_closed = threading.Event()
         self._channel = channel
+        # The launcher's answers to Resigning. None says that the line has closed.
         self._answers: queue.SimpleQueue[Answered | None] = queue.SimpleQueue()
         self._launchers_key, self._sealing = "", threading.Lock()
         self._unsent: list[Leading] = []  # Until there is a key to seal them for.
@@ -283,6 +315,7 @@ class LauncherLink:
         _send_report(self._channel, report)
 
     def _send_sealed(self) -> None:
+        """Seal and send the waiting reports, if the launcher's public key has come."""
         with self._sealing, contextlib.suppress(network.ClosedError):
             while self._launchers_key and self._unsent:
                 report = self._unsent.pop(0)
@@ -302,6 +335,9 @@ class LauncherLink:
         return True
 
     def _listen(self) -> None:
+        """Send this rank's public key, and then pass on the launcher's orders until the line
+        closes.
+        """
         self.tell(SealFor(sealing.public_key()))
         with contextlib.suppress(network.ClosedError, ProtocolError):
             while True:
@@ -311,6 +347,8 @@ class LauncherLink:
                     self._send_sealed()
                 elif isinstance(order, (Lead, Follow)):
                     order.config = sealing.opened(order.config)
+                    # Closing the connections to the former coordinator ends the agent that serves
+                    # under it, so that the rank gets to this order.
                     calls.abandon(bytes.fromhex(order.config["key"]))
                     self._idle_events.put(order)
                 elif isinstance(order, Leave):

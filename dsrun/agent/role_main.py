@@ -1,6 +1,8 @@
 """The main program of `dsrun serve`: one dispatcher or worker, as the environment's variables say.
 
-A platform such as Kubernetes starts each process, so there is no launcher and no config file.
+A platform such as Kubernetes starts each process, so there is no launcher and no config file. The
+process with the dispatcher's role also runs the service's coordinator, on the same port. Each
+process runs an *agent*, which starts and restarts the server of its role.
 """
 
 from __future__ import annotations
@@ -42,6 +44,8 @@ def run_role(options: ServiceOptions, *, verbose: bool = False) -> int:
             f"Anyone who can reach a data service can run code on it. Set {KEY_VARIABLE} to "
             "the same secret in every process of the job, or name its network with --allow CIDR."
         )
+    # The platform always fixes the dispatcher's port, and a worker's if `layout.own` has its
+    # address.
     has_port = layout.role == DISPATCHER or layout.own
     if (
         options.dispatchers != 1
@@ -68,5 +72,6 @@ def run_role(options: ServiceOptions, *, verbose: bool = False) -> int:
         wait_for_answer(config, None)  # The platform may take any time to place the dispatcher.
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    # Workers count as extra: each may come and go without ending the service.
     context = agent.RankContext(layout.index, options, layout.own, verbose=verbose, is_extra=True)
     return agent.run_agent(config, context)

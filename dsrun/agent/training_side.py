@@ -1,8 +1,10 @@
-"""`tf_data_service`: gives a trainer its dispatcher's address, and runs that dispatcher if the
-service has none.
+"""`tf_data_service`: gives a trainer the address of its TensorFlow dispatcher.
 
-A *group* is a dispatcher with its workers. A *guest* is a trainer rank that uses a dispatcher which
-another rank runs.
+Under `--dispatcher-side training` the service has no dispatchers of its own. A trainer rank then
+runs one through an *agent*, which here is a thread that starts and supervises it. A *group* is a
+dispatcher with its workers. A *guest* is a trainer rank that uses a dispatcher which another
+process runs. The service's coordinator keeps track of both. If `config.may_move`, it can be
+replaced by a new one, which knows nothing of them.
 """
 
 from __future__ import annotations
@@ -58,8 +60,10 @@ def tf_data_service(
         if config.may_move and config.dispatcher_side == "training" and not runs_dispatcher:
             stack.enter_context(_staying_a_guest(config, index))
         found = f"grpc://{network.format_address(*routes.find(dispatcher, config.timeout))}"
-        yield dispatcher.address if routes.is_here(dispatcher) else found  # Never loopback's.
-        with contextlib.suppress(ServiceUnavailableError):  # The trainer may have stopped it.
+        # On the dispatcher's own host `found` is a loopback address, which would be useless to any
+        # other host that the program passes it to.
+        yield dispatcher.address if routes.is_here(dispatcher) else found
+        with contextlib.suppress(ServiceUnavailableError):  # The service may have been shut down.
             if runs_dispatcher:
                 _await_guests(config, index)
 
@@ -85,7 +89,8 @@ def _staying_a_guest(config: TfDataServiceConfig, index: int) -> Iterator[None]:
                     session.call(UseGroup(index, True, 0))
                     has_left.wait(_POLL_S)
 
-    threads.start("guest", stay, lambda error: None)  # The reading reports a service that is gone.
+    # Errors are dropped here: if the service is gone, reading from it will say so.
+    threads.start("guest", stay, lambda error: None)
     try:
         yield
     finally:
@@ -106,7 +111,9 @@ def _dispatching(
             settled.set()
 
     context = agent.RankContext(dispatcher_only(index), options, report=take_report)
-    queues = [EventQueue()]  # One for each agent. Never entered: signals are the trainer's.
+    # Each agent gets a new queue. None is entered as a context manager, since that would take the
+    # trainer's signals.
+    queues = [EventQueue()]
     has_left = threading.Event()
 
     def dispatch() -> Outcome:
@@ -115,11 +122,13 @@ def _dispatching(
         while True:
             joined = running_id(current)
             outcome = agent.serve(current, context, queues[-1])
+            # Go on only after a failure (status 1) in which the coordinator was lost or replaced.
             if not (outcome.status == 1 and config.may_move) or joined == running_id(current):
                 return outcome
             queues.append(EventQueue())
             if has_left.is_set():
                 return outcome
+            # This waits until a new coordinator answers.
             moves.connect(config).close()
             current = reread(current)
 
@@ -127,12 +136,14 @@ def _dispatching(
         try:
             running = thread.submit(dispatch)
             running.add_done_callback(lambda _: settled.set())
-            # Or another run's dispatcher could be taken for this one, and TensorFlow's import would
-            # count against the timeout.
+            # Wait until the agent has imported TensorFlow, or has ended. Otherwise another run's
+            # dispatcher could be taken for this one, and the import would count against the
+            # timeout.
             settled.wait()
             yield running
         finally:
             has_left.set()
+            # The agent takes this item as it would the signal, and ends.
             queues[-1].put(signal.SIGTERM)
 
 
@@ -142,8 +153,10 @@ def _await_group(
     session: Connection,
     running: concurrent.futures.Future[Outcome] | None,
 ) -> DispatcherInfo:
-    """Wait until dispatcher `index` and all of its workers are up. `running` is its agent, if this
-    rank has that.
+    """Wait until dispatcher `index` and all of its workers are up, and return the dispatcher.
+
+    `running` is the future of the dispatcher's agent if this rank runs it, and None for a guest.
+    The timeout does not run while the dispatcher's rank is importing TensorFlow.
     """
     deadline = time.monotonic() + config.timeout
     while True:

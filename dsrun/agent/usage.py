@@ -1,4 +1,9 @@
-"""What a rank's servers use of their host, and what the host has left."""
+"""Measures the CPU and memory that a rank's servers use, and how many cores their host has idle.
+
+A *rank* is one of the service's processes, and its *servers* are a worker and perhaps a dispatcher.
+A worker's *runners*, the processes that run the user's code, count as part of it. The figures go to
+the coordinator with each heartbeat.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,8 @@ from dsrun.worker.orders import Runners
 
 _SAMPLE_S = 2.0
 _MEMORY_EVERY_S = 5.0
-# Reading a process's memory walks its page tables, so a large one is read less often.
+# Reading a process's memory walks its page tables. So a large one is read less often, to keep the
+# cost within this share of a core.
 _MEMORY_SHARE_OF_A_CORE = 0.001
 
 
@@ -30,6 +36,7 @@ class ProcessTable:
         self._parents: dict[int, int] = {}
 
     def update(self) -> None:
+        """Note the parent of each new process, and forget the processes that have ended."""
         known, self._parents = self._parents, {}
         for pid in psutil.pids():
             try:
@@ -51,6 +58,8 @@ class ServerMeter:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._window = RateWindow()
+        # `_seen_s` is the processes' total CPU time at the last sample, which can fall. `_cpu_s`
+        # adds up only its rises.
         self._seen_s = self._cpu_s = self._memory_due = 0.0
         self._memory_bytes: int | None = None
 
@@ -63,7 +72,8 @@ class ServerMeter:
             with contextlib.suppress(psutil.Error):
                 processes.append(process := psutil.Process(pid))
                 seen_s += sum(process.cpu_times()[:4])  # With the children that it has waited for.
-        self._cpu_s += max(0.0, seen_s - self._seen_s)  # An orphan takes its time with it.
+        # The total falls when a process leaves the tree without having been waited for.
+        self._cpu_s += max(0.0, seen_s - self._seen_s)
         self._seen_s = seen_s
         self._window.add(now, {"cpu_s": self._cpu_s})
         if now >= self._memory_due:
@@ -90,9 +100,10 @@ def _memory_bytes(process: psutil.Process) -> int:
 
 
 def _idle_s() -> float:
-    """The total idle time of the cores that this process may use.
+    """The total idle time of the cores that this process may use, including waits for I/O.
 
-    psutil leaves out the cores' numbers, which have gaps, so this reads /proc.
+    psutil's list does not say which core an entry is for, and the cores' numbers can have gaps. So
+    this reads /proc.
     """
     allowed = {f"cpu{core}" for core in os.sched_getaffinity(0)}
     rows = [line.split(None, 6) for line in Path("/proc/stat").read_text().splitlines()]
@@ -120,12 +131,13 @@ class IdleCores:
         self._window.add(now, {"idle_s": self._idle_s, **used_s})
         if not (rates := self._window.rates(now)):
             return None
+        # What is left of each control group's quota, in cores.
         left = [quota.cores - rates[group] for group, quota in quotas.items()]
         return round(max(0.0, min([rates["idle_s"], *left])), 2)
 
 
 class Measured(Protocol):
-    """A server's process."""
+    """What is needed of a server's process in order to measure it. `pid` is 0 until it runs."""
 
     pid: int
     runners: Runners
@@ -158,6 +170,8 @@ class UsageMonitor:
             if (process := self._process_of(role)) and process.pid:
                 if role not in self._meters or self._meters[role].pid != process.pid:
                     self._meters[role] = ServerMeter(process.pid)
+                # Runners are forked by a fork server, so they are not among the worker's
+                # descendants.
                 runners = process.runners
                 pids = self._table.with_descendants([process.pid, *runners.pids])
                 servers[role] = self._meters[role].sample(pids, runners.ended_cpu_s)
