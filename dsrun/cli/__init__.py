@@ -1,1 +1,1 @@
-"""Click commands: parse, build a frozen spec, call one function."""
+"""The command line. Each command parses its options into a frozen spec, and calls one function."""

@@ -1,4 +1,10 @@
-"""`dsrun advise`: say whether dsrun would pay for a program, and what to run next."""
+"""`dsrun advise`: says whether dsrun would speed a program up, and what to run next.
+
+`launch.advice` measures the program and gives a verdict on each *loader*, which is a torch
+DataLoader or a tf.data pipeline. This file puts that into words. A training loop is *fed* if it
+does not wait for data. To *offload* a loader is to have other hosts do its work. A torch loader may
+then have to run *in streams*: one process there for each of its num_workers, and no more.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +25,9 @@ if TYPE_CHECKING:
     from dsrun.launch.advice import LoaderAdvice
 
 _VERSION = 1  # Of the document that --json writes.
-_SLOWED = 1.1  # Steps that take so many times as long as they could are worth a mention.
+# Training steps are called slowed if they take this many times as long as they do when fed.
+_SLOWED = 1.1
+# How many steps of a loader's work are named, and the least share of its time that one must take.
 _SHOWN_STEPS, _LEAST_SHARE = 3, 0.05
 
 
@@ -126,6 +134,7 @@ def _steps(loader: LoaderAdvice) -> list[Any]:
     """The steps of a loader's work that take a notable share of its time, the largest first."""
     from dsrun.cli.status.profile import by_step
 
+    # With a watched time of 0, `by_step` never takes the loader for idle.
     return [step for step in by_step(loader.entries, 0) if step.share >= _LEAST_SHARE]
 
 
@@ -144,6 +153,7 @@ def _described(loader: LoaderAdvice) -> Iterator[str]:
         f"{loader.batches_per_s:,.4g} batches a second{each}, and would take "
         f"{loader.best_batches_per_s:,.4g} if it never waited."
     )
+    # The left side is the rate that the loop would have if the waiting were its only loss.
     if loader.best_batches_per_s * (1 - loader.waiting) > _SLOWED * loader.batches_per_s:
         yield "  Its steps are slowed too, since they have to share their cores."
     for step in _steps(loader)[:_SHOWN_STEPS]:
@@ -165,6 +175,7 @@ def _next_step(loader: LoaderAdvice, command: Sequence[str]) -> Iterator[str]:
     from dsrun.launch import advice
 
     gain = f"{loader.best_batches_per_s / loader.batches_per_s:.1f}x"
+    # Only torch's loaders have num_workers. `each` is the number of workers that one rank needs.
     is_torch, each = loader.num_workers is not None, loader.workers_needed // loader.ranks
     if loader.verdict == advice.FED:
         yield "The program is fed already, so dsrun would gain nothing."
@@ -173,12 +184,15 @@ def _next_step(loader: LoaderAdvice, command: Sequence[str]) -> Iterator[str]:
         yield f"Quicker loading would give up to {gain}, but {loader.name} has to stay here."
         yield "Remove the cause above, or train on a host with more cores."
         return
+    # RAISE means that more parallel loading on this host would do. The verdict left is OFFLOAD.
     if loader.verdict == advice.RAISE:
         yield f"This host's idle cores would do, for up to {gain}. You don't need dsrun."
     else:
         yield f"This host has too few cores for the loading. dsrun would give up to {gain}."
     if is_torch and loader.starting > 0.5:
         yield "Most of the waiting is at the start of an epoch: set persistent_workers=True."
+    # Besides under RAISE, num_workers matters for an offloaded loader in two cases: it limits one
+    # that runs in streams, and a loader without workers is not offloaded at all.
     if is_torch and (
         loader.verdict == advice.RAISE or loader.is_in_streams or not loader.num_workers
     ):
@@ -191,7 +205,9 @@ def _next_step(loader: LoaderAdvice, command: Sequence[str]) -> Iterator[str]:
     if loader.verdict == advice.OFFLOAD:
         if not is_torch:
             yield "Train on dsrun.send_to_data_service(dataset) in place of the dataset."
-        is_by_cores = is_torch and not loader.is_in_streams  # Each worker then has many runners.
+        # Each of the service's workers can run many processes for such a loader, so one worker for
+        # each core is enough even if the samples mostly wait.
+        is_by_cores = is_torch and not loader.is_in_streams
         count = loader.cores_needed if is_by_cores else loader.workers_needed
         yield "With a host that has those cores in place of HOST, run:"
         words = ["dsrun", "-H", f"HOST:{count}", "--sync", "compute", "compute.json"]

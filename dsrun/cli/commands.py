@@ -1,6 +1,10 @@
 """The subcommands `compute`, `offload`, `join`, `serve`, `status`, `stop` and `doctor`.
 
 Each one's docstring is its help. They import what they need when they run, so that --help is quick.
+
+A *rank* is one of a job's numbered processes, and `spec` holds the launch options, which say where
+to start ranks. `place` is this process's own rank, where another launcher such as mpirun has
+started it. An *elastic* service adds and removes ranks while it runs.
 """
 
 from __future__ import annotations
@@ -38,9 +42,10 @@ _OFFLOAD = click.Option(
 )
 
 _LONGEST_PROFILE_S = 30  # A runner holds its whole trace in memory.
-_WATCH_TIMEOUT_S = 5  # A screen that stands still for longer would pass for a live one.
+# --watch gives up on an answer after this long, or a stale screen would pass for a live one.
+_WATCH_TIMEOUT_S = 5
 
-_ANY_WIDTH = 100_000
+_ANY_WIDTH = 100_000  # So wide that rich never wraps a line.
 _DOCTOR_COLUMNS = ("kernel", "python", "dsrun", "tensorflow", "torch", "mpi", "link", "addresses")
 
 
@@ -86,6 +91,7 @@ def compute(
     place = own_place(context)
     with as_usage_error():
         options = ServiceOptions(**service, interfaces=spec.interfaces)
+        # This is called for its error, in case the ranks can't be divided among the dispatchers.
         options.workers_per_dispatcher(place.size if place else spec.num_proc)
     if spec.sync:
         spec = _as_elastic_for_sync(spec, options.dispatchers)
@@ -96,7 +102,8 @@ def compute(
             )
         options = dataclasses.replace(options, least_workers=spec.least, most_workers=spec.most)
 
-    # Only rank 0 has a command to look after.
+    # Under another launcher, this process is itself a rank. The exception is rank 0 when there is a
+    # command: it goes on below, and runs both its rank and the command as child processes.
     if place and not spec.dry_run and not (command and place.rank == 0):
         from dsrun.agent.rank_main import run_rank
 
@@ -133,7 +140,11 @@ def _options_to_log(options: ServiceOptions) -> dict[str, object]:
 
 
 def _as_elastic_for_sync(spec: LaunchSpec, dispatchers: int) -> LaunchSpec:
-    """The spec for --sync, under which hosts are added one by one, as an elastic service's are."""
+    """Return the spec for --sync, made elastic if it is not. Raises if the options don't fit.
+
+    Under --sync the service starts on one host, and the others are added as their copies become
+    ready. Only an elastic service can add hosts, so a fixed one gets -np as both of its limits.
+    """
     from dsrun.launch import host_list
 
     hosts = tuple(host_list.fill(spec.hosts, spec.num_proc))
@@ -187,6 +198,7 @@ def join(context: click.Context, config: Path) -> int:
     spec = read_launch_options(context)
     with as_usage_error():
         options = ServiceOptions(interfaces=spec.interfaces)
+    # Under another launcher, this process is itself one of the workers to add.
     if own_place(context) and not spec.dry_run:
         return run_joiner(config, spec.interfaces, verbose=spec.verbose)
     timeout_s = TfDataServiceConfig.read(config).timeout

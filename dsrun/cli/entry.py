@@ -1,4 +1,8 @@
-"""Runs a click command so that every failure is one message and the documented exit status."""
+"""Runs a click command so that every failure is one message and the documented exit status.
+
+The status is 1 for a failure, 2 for a usage error, and 128 plus the number of a signal. dsrun takes
+the flags of horovodrun, Horovod's launcher, where they apply to a data service.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +40,7 @@ TRAINING_FLAGS = frozenset(_TRAINING.split())
 
 def run_and_exit(command: click.Command, name: str) -> NoReturn:
     """Run a command under the program name `name`, and exit with its status."""
+    # As process 1 of a container, this process would otherwise ignore the signals that stop it.
     act_as_an_ordinary_process()
     try:
         status = command.main(prog_name=name, standalone_mode=False)
@@ -51,7 +56,8 @@ def run_and_exit(command: click.Command, name: str) -> NoReturn:
         status = 1
     except click.Abort:
         status = 128 + signal.SIGINT
-    logs.drain(patiently=(status or 0) < 128)  # After a signal, nobody is kept waiting.
+    # Write out the queued log. After a signal, don't wait for a reader that has stalled.
+    logs.drain(patiently=(status or 0) < 128)
     sys.exit(status)
 
 
@@ -65,7 +71,11 @@ def as_usage_error() -> Iterator[None]:
 
 
 def _explain(error: click.UsageError, root: click.Command) -> str:
-    """A usage error in one line, which says where a misplaced option belongs."""
+    """A usage error in one line, which says where a misplaced option belongs.
+
+    Launch options belong to `root` and go before the subcommand, as in `dsrun -np 2 compute
+    CONFIG`.
+    """
     if isinstance(error, click.NoSuchOption):
         flag = error.option_name
         if flag in TRAINING_FLAGS:
@@ -73,7 +83,7 @@ def _explain(error: click.UsageError, root: click.Command) -> str:
                 f"{flag} is a horovodrun flag that tunes training, which dsrun does not do; "
                 "leave it out"
             )
-        # click names only the first letter of an unknown word with one dash.
+        # For an unknown word with one dash, such as -np, click names only the first letter: -n.
         meant = [name for name in _flags(root) if flag in (name, name[:2])]
         if meant and error.ctx and error.ctx.parent:
             return f"{meant[0]} is a launch option: put it before '{error.ctx.info_name}'"

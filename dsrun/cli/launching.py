@@ -1,5 +1,9 @@
-"""Reads and checks the launch options, which stand before a subcommand's name, and the user's
-command.
+"""Reads and checks the launch options and the user's command.
+
+In `dsrun -np 4 compute CONFIG -- python train.py`, the *launch options* are those before the
+subcommand's name, and the *command* is what follows `--`. Launch options say where and how to start
+*ranks*, the job's numbered processes. A host has a *slot* for each rank that it may run. An
+*elastic* service changes its number of ranks while it runs.
 """
 
 from __future__ import annotations
@@ -44,16 +48,21 @@ class WithCommand(click.Command):
         return []
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        """Use `options_metavar` as the whole usage line, since it names the arguments too."""
         return [self.options_metavar or ""]
 
 
 def read_launch_options(context: click.Context, *, starts_ranks: bool = True) -> LaunchSpec:
-    """The spec that the options before the command's name give. Also sets logging up."""
+    """Check the launch options, set logging up, and return the options as a spec.
+
+    Hosts are looked up only for a subcommand that `starts_ranks`.
+    """
     from dsrun import logs
     from dsrun.launch.spec import LaunchSpec
 
     given = {name: value for name, value in context.find_root().params.items() if value is not None}
     given.pop("check_build")
+    # The root's own name stands for `dsrun --check-build`, which runs `doctor`.
     elastic_commands = "compute", "doctor", context.find_root().info_name
     if starts_ranks and context.info_name not in elastic_commands:
         _refuse(context, _ELASTIC_OPTIONS)
@@ -77,6 +86,7 @@ def read_launch_options(context: click.Context, *, starts_ranks: bool = True) ->
                 given.get("slots_per_host", 1),
             )
             ranks = sum(host.slots for host in given["hosts"]) or 1
+        # Without -np there is a rank for each slot, within --min-np and --max-np.
         given.setdefault("num_proc", max(least, min(ranks, given.get("max_np", ranks)), 1))
         spec = LaunchSpec(**given)
     level = "DEBUG" if spec.verbose else spec.log_level
@@ -93,8 +103,10 @@ def read_log_options(context: click.Context) -> None:
 def _hosts(
     listed: str | None, hostfile: Path | None, groups: Sequence[int], ranks: int | None, slots: int
 ) -> tuple[Host, ...]:
-    """The hosts that -H names, or else the hostfile, or else the Slurm allocation. There may be
-    none.
+    """The hosts that -H names, or else the hostfile's, or else the Slurm allocation's, if any.
+
+    `groups` are those of --het-group, and `ranks` is the number asked for, if any. `slots` is for
+    hosts that are named without a number.
     """
     from dsrun.config.placement import from_environment
     from dsrun.launch import host_list
@@ -104,12 +116,17 @@ def _hosts(
         return host_list.parse_list(listed, slots)
     if hostfile:
         return host_list.read_file(hostfile, slots)
-    # What one of srun's tasks starts stays on that task's node.
+    # A process that is itself a task of srun or another launcher keeps its ranks on its own node,
+    # unless --het-group asks for others.
     return allocation.hosts(os.environ, ranks, groups) if groups or not from_environment() else ()
 
 
 def own_place(context: click.Context) -> Placement | None:
-    """This process's rank in another launcher's job, unless it is asked to start its own ranks."""
+    """This process's rank in another launcher's job, unless it is asked to start its own ranks.
+
+    Returns None also if no launcher has started it. Raises a usage error for options that only
+    apply when dsrun starts the ranks.
+    """
     from dsrun.config.placement import from_environment
 
     given = context.find_root().params
@@ -146,7 +163,10 @@ def _refuse(context: click.Context, names: Collection[str]) -> None:
 def check_program(
     command: Sequence[str], path: str | None = None, own_commands: Iterable[str] = ()
 ) -> None:
-    """Refuse a command that can't run now, rather than after seconds of start-up."""
+    """Raise a usage error at once if the command can't run, rather than after seconds of start-up.
+
+    `path` replaces PATH. `own_commands` are dsrun's subcommands, which are suggested for a typo.
+    """
     if not command:
         raise click.UsageError("a command is missing; give it after '--'")
     program = command[0]

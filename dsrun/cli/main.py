@@ -24,9 +24,11 @@ class _AnyCommand(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] in self.commands:
             return super().resolve_command(ctx, args)
+        # The "--" keeps click from reading the command's own options.
         return args[0], _every_rank, ["--", *args]
 
 
+# Runs `dsrun -np N COMMAND...` for a COMMAND that is no subcommand.
 @click.command()
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context

@@ -1,7 +1,7 @@
-"""The command line's options: those of a launch, spelled as horovodrun spells them, and those of a
-service.
+"""The command line's options: those of a launch, and those of a service.
 
-The private functions are click's callbacks, each of which checks and converts one option's text.
+Launch options are spelled as in horovodrun, Horovod's launcher. The private functions are click's
+callbacks, each of which checks and converts one option's text.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import click
 
 JOURNAL_VARIABLE = "DATASET_JOURNALING_DIR"
 
-# horovodrun's names, and the logging module's.
+# Maps horovodrun's names for the levels to those of the logging module.
 _LOG_LEVELS = {
     "TRACE": "DEBUG",
     "DEBUG": "DEBUG",
@@ -79,8 +79,9 @@ def _interfaces(_: click.Context, __: click.Parameter, items: Sequence[str]) -> 
 
 
 def _key_file(context: click.Context, option: click.Parameter, text: str | None) -> Path | None:
+    """The absolute path of ssh's private key, which must be readable."""
     path = _absolute(context, option, text)
-    # ssh would only warn, and go on with other keys.
+    # This is checked here because ssh would only warn, and go on with other keys.
     if path and (os.path.isdir(path) or not os.access(path, os.R_OK)):
         raise click.BadParameter(f"{path} is not a file that you can read")
     return path
@@ -109,7 +110,8 @@ def offload_options() -> list[click.Parameter]:
 def launch_options() -> list[click.Parameter]:
     """The options that come before a subcommand's name.
 
-    Each is named after its field of LaunchSpec, but for the three that give its hosts.
+    Each is named after its field of LaunchSpec, but for -H, --hostfile and --het-group, from which
+    the field `hosts` is worked out.
     """
     return [
         click.Option(
@@ -269,6 +271,7 @@ def _byte_count(text: str | int) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])I?)?B?", str(text).strip().upper())
     if not match:
         raise click.BadParameter(f"{text!r} is not a size such as 512M or 2G")
+    # The unit's position in " KMGT" is its power of 1024.
     return int(Decimal(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 

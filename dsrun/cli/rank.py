@@ -1,4 +1,10 @@
-"""`python -m dsrun.compute_worker`: this process as one rank of a service."""
+"""`python -m dsrun.compute_worker`: runs this process as one rank of a service.
+
+A *rank* is one of the job's numbered processes. Users may run this under their own mpirun. The
+hidden options are for dsrun's launcher: `--for-launcher` makes the log JSON, `--join` adds a worker
+to a service that another launcher runs, and `--added-as` gives the number of a rank that the
+launcher adds to its own running service.
+"""
 
 from __future__ import annotations
 
@@ -52,6 +58,7 @@ def rank_command(config: Path, options: ServiceOptions, verbose: bool) -> list[s
     """
     argv = [sys.executable, "-m", "dsrun.compute_worker", str(config), "--for-launcher"]
     for option in compute_worker.params:
+        # An option that is no field of `options`, such as --join, gives None and is left out.
         flag, value = option.opts[0], getattr(options, option.name or "", None)
         if value is True:
             argv.append(flag)
@@ -65,5 +72,6 @@ def rank_command(config: Path, options: ServiceOptions, verbose: bool) -> list[s
 def main() -> NoReturn:
     from dsrun.launch.mpi.shim import exit_without_mpi
 
+    # A rank outlives its mpiexec, so MPICH's exit handler must not try to reach that.
     with exit_without_mpi():
         run_and_exit(compute_worker, "python -m dsrun.compute_worker")

@@ -1,4 +1,9 @@
-"""dsrun.start: `dsrun compute` on this host, for as long as a script or a notebook needs it."""
+"""dsrun.start: `dsrun compute` on this host, for as long as a script or a notebook needs it.
+
+The service is started by a *launcher*, a child process that runs the `dsrun` command. A *config*
+holds the service's address and key, and the launcher's service writes it to a file once it is
+ready. Loaders use by default the config file that DSRUN_CONFIG names.
+"""
 
 from __future__ import annotations
 
@@ -41,9 +46,11 @@ class StartedConfig(TfDataServiceConfig):
             service.end()
 
     def __eq__(self, other: object) -> bool:
+        """Compare equal to a plain config of the same service, such as one read from the file."""
         return isinstance(other, TfDataServiceConfig) and self.to_dict() == other.to_dict()
 
     def __reduce__(self) -> Any:
+        """Pickle as a plain config, since only this process can end the service."""
         return TfDataServiceConfig.from_dict, (self.to_dict(),)
 
 
@@ -80,7 +87,7 @@ def _flags(options: dict[str, Any], num_proc: int) -> list[str]:
     ConfigError at once.
     """
     known = {option.opts[0][2:].replace("-", "_"): option for option in service_options()}
-    known["imports"] = known["import"]  # Which is no valid keyword.
+    known["imports"] = known["import"]  # Python reserves the word `import`.
     flags = []
     for name, value in options.items():
         if name not in known:
@@ -95,6 +102,7 @@ def _flags(options: dict[str, Any], num_proc: int) -> list[str]:
         values = value if isinstance(value, (list, tuple)) else [value]
         flags += [f"{known[name].opts[0]}={one}" for one in values if one is not None]
     try:
+        # The flags are parsed and checked here only so that a mistake raises in the caller.
         parsed = click.Command("start", params=service_options()).make_context("start", flags[:])
     except click.ClickException as error:
         raise ConfigError(error.format_message()) from None
@@ -110,6 +118,7 @@ class _OwnService:
 
     def __init__(self, launcher: list[str], flags: list[str]) -> None:
         self._path = Path(tempfile.mkdtemp(prefix="dsrun-"), "compute.json")
+        # `_earlier` is the default service's config file, to be restored when this service ends.
         self._pid, self._earlier = os.getpid(), os.environ.get(CONFIG_VARIABLE)
         self._id, self._tidying = "", threading.Lock()
         self._watched = WatchedProcess(
@@ -120,8 +129,9 @@ class _OwnService:
         )
 
     def wait_until_ready(self) -> TfDataServiceConfig:
-        """Wait for the config, and make its service this process's default. The launcher keeps the
-        deadlines.
+        """Wait for the config, make its service this process's default, and return it.
+
+        This needs no timeout, since the launcher exits if the start takes too long.
         """
         while not self._path.exists():
             if not self._watched.running:
@@ -132,12 +142,14 @@ class _OwnService:
         config = TfDataServiceConfig.read(self._path)
         self._id, _running[config.service_id] = config.service_id, self
         os.environ[CONFIG_VARIABLE] = str(self._path)
+        # This thread tidies up after a service that ends in another way, as by `shutdown()`.
         threading.Thread(target=self._tidy_up, name="dsrun-service", daemon=True).start()
         return config
 
     def end(self) -> None:
         """End the service, unless this process is only a fork of the one that started it."""
         if os.getpid() == self._pid:
+            # Releasing has the launcher's watchdog end the launcher and all that it has started.
             self._watched.release()
             self._tidy_up()
 

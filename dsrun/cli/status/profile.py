@@ -1,4 +1,9 @@
-"""`dsrun status --profile`: asks workers where their time goes, and says so."""
+"""`dsrun status --profile`: asks the service's workers where their time goes, and shows it.
+
+A *step* is one stage of the user's pipeline or loader, such as a map. Each entry of a worker's
+answer gives the time that a step has spent computing and waiting in one *detail*, such as a
+function or an operation. `OWN_STEP` stands for dsrun's own work.
+"""
 
 from __future__ import annotations
 
@@ -17,15 +22,18 @@ from dsrun.net import channel as channels
 from dsrun.net.messages.data import OpenProfile, Profiled
 from dsrun.net.messages.status import OWN_STEP, Profile, ProfileEntry, StepProfile, WorkerStats
 
-_MOST_WORKERS = 16  # The others run the same code.
+_MOST_WORKERS = 16  # A sample is enough, since all workers run the same code.
+# The table has at most so many steps, and none with a smaller share of the time.
 _SHOWN, _LEAST_SHARE = 12, 0.005
-_IDLE_SHARE = 0.1  # Of the workers' time. An idle runner's reports to its worker stay below it.
+# Even an idle worker spends some time on dsrun's own reports, but less than this share.
+_IDLE_SHARE = 0.1
 
 
 def measure(config: TfDataServiceConfig, workers: Sequence[WorkerStats], seconds: float) -> Profile:
     """Have the busiest workers profile themselves for `seconds`, and add up their answers."""
 
     def ask(worker: WorkerStats) -> Profiled | None:
+        """Return one worker's profile, or None if it can't be reached or answers too late."""
         try:
             channel = channels.connect(worker, config)
             channel.send(OpenProfile(seconds))
@@ -35,6 +43,7 @@ def measure(config: TfDataServiceConfig, workers: Sequence[WorkerStats], seconds
             return None
 
     up = [worker for worker in workers if worker.is_running]
+    # `making` is the share of the time in which a trainer waits for this worker's pipeline.
     busiest = sorted(up, key=lambda worker: -(worker.making or 0))[:_MOST_WORKERS]
     with concurrent.futures.ThreadPoolExecutor(_MOST_WORKERS) as pool:
         answers = [answer for answer in pool.map(ask, busiest) if answer is not None]
@@ -54,10 +63,10 @@ def measure(config: TfDataServiceConfig, workers: Sequence[WorkerStats], seconds
 
 
 def by_step(entries: Sequence[ProfileEntry], watched_s: float) -> list[StepProfile]:
-    """Add up profile entries for each step of the pipeline, the slowest first. Idle workers give
-    none.
+    """Add up profile entries for each step of the pipeline, the slowest first.
 
-    `watched_s` is summed over the workers.
+    `watched_s` is the time watched, summed over the workers. The result is empty if they were idle,
+    which means that only dsrun's own work ran, and for little of that time.
     """
     details: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     computing_s: dict[str, float] = collections.defaultdict(float)

@@ -1,6 +1,8 @@
 """Draws a service's status with rich, in tables that fit the terminal.
 
-All text goes through `plain`, so none of it is read as markup.
+The `Report` comes from the service's coordinator. It lists the dispatchers, workers, trainers and
+caches, and has a *verdict*: one sentence on whether the trainers wait for data, and why. All text
+goes through `plain`, so none of it is read as markup.
 """
 
 from __future__ import annotations
@@ -34,8 +36,8 @@ _VERDICT_STYLES = {"fed": "green", "workers": "yellow", "network": "yellow", "tr
 _STATE_STYLES = {"up": "green", "reading": "green", "failed": "red", "lost": "red", "left": "dim"}
 
 
-_GAP = 2
-_LEAST_NAME = 9
+_GAP = 2  # Spaces between two columns.
+_LEAST_NAME = 9  # No elastic column is shortened to less than this.
 _UNKNOWN = "-"
 
 
@@ -109,6 +111,10 @@ def _chosen(
 
 
 def _server_urgency(server: ServerInfo) -> tuple[bool, bool, int]:
+    """A sort key that puts servers in trouble first, then those that are up, then those that left.
+
+    Within each kind, those with the most restarts come first.
+    """
     return server.state == "left", server.state == "up", -server.restarts
 
 
@@ -131,6 +137,7 @@ def _use(cpu_cores: float | None, memory_bytes: float | None) -> list[str]:
 
 
 def _rates(*entries: WorkerStats | TrainerStats) -> list[str]:
+    """The cells for elements and megabytes a second, summed over the entries."""
     in_bytes = total(entry.bytes_per_s for entry in entries)
     return [
         amount(total(entry.elements_per_s for entry in entries)),
@@ -149,6 +156,7 @@ def _dispatchers(
 
 
 def _workers(entries: Sequence[WorkerStats], width: int, most: int | None) -> list[RenderableType]:
+    """The workers' table. Its last row has the totals of all workers, shown or not."""
     shown = _chosen(entries, most, _server_urgency)
     rows: list[list[Text | str]]
     rows = [[str(e.rank), *_server(e), *_rates(e), str(e.restarts)] for e in shown]
@@ -166,6 +174,7 @@ def _workers(entries: Sequence[WorkerStats], width: int, most: int | None) -> li
 def _trainers(
     entries: Sequence[TrainerStats], width: int, most: int | None
 ) -> list[RenderableType]:
+    """The trainers' table, for which those that wait most are chosen, with notes below it."""
     shown = _chosen(entries, most, lambda trainer: (-(trainer.waiting or 0),))
     rows: list[list[Text | str]] = []
     for e in shown:
@@ -177,6 +186,7 @@ def _trainers(
     parts = [fitted(columns, rows, width), *_left_out(entries, shown)]
     if any(map(_is_bound, shown)):
         parts.append(plain("<= An upper bound: a prefetch may hide part of this wait.", "dim"))
+    # A loader that may also load in its own trainer gets a line on how much the service has made.
     checked = [entry for entry in shown if entry.by_service is not None or entry.note]
     for e in checked:
         made = e.elements if e.by_service is None else e.by_service
@@ -198,11 +208,15 @@ def _caches(entries: Sequence[CacheStats], width: int, most: int | None) -> list
 
 def _is_bound(trainer: TrainerStats) -> bool:
     """Whether a trainer's share of waiting is only an upper bound, and large enough to show."""
+    # Less than 0.005 would be shown as 0%.
     return not trainer.waiting_is_exact and (trainer.waiting or 0) >= 0.005
 
 
 def _notes(report: Report, most: int, in_full: bool) -> list[Text]:
-    """The latest failures, losses, warnings and refusals, `most` of each kind."""
+    """The latest failures, losses, warnings and refusals, `most` of each kind.
+
+    A loss is data that trainers have missed. Unless `in_full`, a failure gets only its first line.
+    """
     servers: list[tuple[str, ServerInfo]]
     servers = [(f"Dispatcher {entry.index}", entry) for entry in report.dispatchers]
     servers += [(f"Worker {entry.rank}", entry) for entry in report.workers]
@@ -256,6 +270,7 @@ def amount(value: float | None) -> str:
     """A number in a few characters, such as 0.12, 12.3 or 30M."""
     if value is None:
         return _UNKNOWN
+    # A suffix is used from ten of its units on. The odd limits allow for rounding up.
     for unit, suffix in (1e9, "G"), (1e6, "M"), (1e3, "k"):
         if value >= 9.9995 * unit:
             return f"{value / unit:.0f}{suffix}"
@@ -269,9 +284,11 @@ def percent(share: float | None) -> str:
 
 
 def size(in_bytes: float | None) -> str:
+    """A number of bytes in a few characters, such as 512 MB or 1.5 GB."""
     if in_bytes is None:
         return _UNKNOWN
     for unit, suffix in (1e12, "TB"), (1e9, "GB"):
+        # The odd limits allow for rounding, so that 999.7 MB is shown as 1.0 GB.
         if in_bytes >= 0.9995 * unit:
             decimals = 1 if in_bytes < 99.95 * unit else 0
             return f"{in_bytes / unit:.{decimals}f} {suffix}"
@@ -293,6 +310,7 @@ def shortened(text: str, width: int) -> str:
 def _without_domain(names: Sequence[str]) -> Sequence[str]:
     """The host names without their domain, if they all have the same one."""
     endings = {name.partition(".")[2] for name in names if name}
+    # An ending with a final digit is part of an IP address.
     is_domain = len(endings) == 1 and not next(iter(endings))[-1:].isdigit()
     return [name.partition(".")[0] for name in names] if is_domain else names
 
@@ -325,6 +343,7 @@ def fitted(
             del widths[column]
     elastic = [column for column in widths if column.is_elastic]
     widths.update({column: min(widths[column], width) for column in elastic})
+    # Stop when the table fits, or when no elastic column may be shortened any further.
     while excess() > max(0, excess(_LEAST_NAME)):
         widths[max(elastic, key=widths.__getitem__)] -= 1
     for column in elastic:

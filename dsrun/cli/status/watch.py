@@ -1,4 +1,8 @@
-"""`dsrun status --watch`: asks once a second, and goes on while the service is away."""
+"""`dsrun status --watch`: asks for the service's report once a second, and shows each.
+
+It goes on while no service answers, since one may be restarting. A *document* is one update: a
+report, or an `Unreachable`. A report's *verdict* is its last line, on whether trainers wait.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ from dsrun.errors import DsrunError
 from dsrun.net.messages.status import Report
 
 _EVERY_S = 1.0
-_HISTORY = 48
+_HISTORY = 48  # The number of updates in a sparkline.
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
 
 
@@ -40,7 +44,7 @@ Document = Union[Report, Unreachable]
 def documents(ask: Callable[[], Report]) -> Iterator[Document]:
     """Yield the service's report once a second, or an Unreachable while it does not answer.
 
-    Only the first failure raises: that is a wrong path more often than a restart.
+    Only a failure of the very first call raises: a wrong path is then likelier than a restart.
     """
     yield ask()
     while True:
@@ -71,6 +75,7 @@ def as_text(updates: Iterator[Document]) -> None:
         was_away = False
         for document in updates:
             screen.note(document)
+            # An outage is printed once, and not each second.
             if not (was_away and screen.away):
                 console.print(
                     plain(_clock(document)), screen.drawn(console, None), Text(), sep="\n"
@@ -88,6 +93,7 @@ class Screen:
         self._waits: collections.deque[float | None] = collections.deque(maxlen=_HISTORY)
 
     def note(self, document: Document) -> None:
+        """Take in an update. The history gets a gap if no trainer is known to be reading."""
         if isinstance(document, Unreachable):
             self.away = self.away or document
         else:
@@ -100,6 +106,7 @@ class Screen:
     def drawn(self, console: Console, most_rows: int | None) -> RenderableType:
         """The report and its history, or a notice that the service is away."""
         bars = _ASCII_BARS if console.options.ascii_only else _BARS
+        # The label and the figure before each sparkline take 20 columns.
         count = max(1, console.width - 20)
         rates, waits = list(self._rates)[-count:], list(self._waits)[-count:]
         top = max(filter(None, rates), default=1.0)
@@ -113,7 +120,7 @@ class Screen:
         return view.render(self._last, console.width, most_rows, history)
 
     def fitted(self, console: Console) -> RenderableType:
-        """The same, with as many rows as leave the verdict on the screen."""
+        """What `drawn` gives, with as many rows in each table as leave the verdict visible."""
         rows = console.height
         while True:
             drawn = self.drawn(console, rows)
@@ -121,15 +128,19 @@ class Screen:
             excess = len(lines) - console.height + 1
             if excess <= 0 or self.away:
                 return drawn
+            # The tables can shrink no further. So drop the blank lines, and cut what is above the
+            # verdict.
             if rows == 1:
                 verdict = console.render_lines(view.verdict_line(self._last), pad=False)
                 above = [line for line in lines[: -len(verdict)] if any(s.text for s in line)]
                 room = max(0, console.height - 1 - len(verdict))
                 return SegmentLines([*above[:room], *verdict], new_lines=True)
-            rows = max(1, rows - max(1, excess // 3))  # Three tables can shrink.
+            # One row less saves up to three lines: one each for dispatchers, workers and trainers.
+            rows = max(1, rows - max(1, excess // 3))
 
 
 def _sparkline(values: Sequence[float | None], top: float, bars: str) -> str:
+    """One of the `bars` for each value, the tallest for `top`, and a space for None."""
     return "".join(" " if v is None else bars[round(v / top * (len(bars) - 1))] for v in values)
 
 
