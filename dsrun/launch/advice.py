@@ -1,9 +1,14 @@
-"""`dsrun advise`: watches a command's loaders, and works out whether dsrun would pay.
+"""`dsrun advise`: watches a command's loaders, and works out whether dsrun would speed it up.
 
-`watch` runs the command, whose processes leave reports in a folder: how long each training loop
-waits, what its loader's work costs, and whether an *examination* found that the loader can be
-offloaded. `advise` turns those into a verdict for each loader. A loop is *fed* if it does not wait
-for data.
+A *loader* is a torch DataLoader or a tf.data pipeline. Its `key` is the same in each *rank*, which
+is one of the program's training processes. A training loop is *fed* if it does not wait for data,
+and a *step* is its time between two batches.
+
+`watch` runs the command, whose processes leave reports in a folder. They go through three stages.
+In the *watch*, they time each loop as it is, and measure what its loader's work costs. In the
+*trial*, they hold a loop until batches have piled up, and time it while it is fed. In the
+*examination*, they find out whether the loader can be *offloaded* to a service. `advise` turns the
+reports into a verdict for each loader.
 """
 
 from __future__ import annotations
@@ -29,11 +34,15 @@ from dsrun.net.messages.status import ProfileEntry
 _M = TypeVar("_M", bound=Message)
 
 _POLL_S = 0.5
-_PATIENCE_S = 90.0  # For the trial and the examinations, beyond as long again as the watch.
+# The trial and the examinations may take as long as the watch, and this much more.
+_PATIENCE_S = 90.0
+# The verdicts: nothing can be gained; more parallel loading on this host would do; other hosts are
+# needed; other hosts are needed, but the loader can't run there.
 FED, RAISE, OFFLOAD, CANNOT = "fed", "raise_num_workers", "offload", "cannot_offload"
 _LEAST_GAIN = 1.05  # A loop that could gain a smaller factor counts as fed.
 _HEADROOM = 1.15  # The factor by which needs are rounded up.
-_ALWAYS_SPARE_CORES = 0.15  # Work that mostly waits finds so much on the busiest host.
+# Even the busiest host is taken to have so much of a core for work that mostly waits.
+_ALWAYS_SPARE_CORES = 0.15
 
 
 class InterruptedWatchError(Exception):
@@ -82,10 +91,11 @@ def watch(
     serve: Callable[[Path], AbstractContextManager[object]],
     show: Callable[[float], object],
 ) -> Findings:
-    """Run a command until its loaders have been measured and examined, stop it, and return its
-    reports.
+    """Run a command until its loaders have been measured and examined, and return its reports.
 
-    `serve` runs a service for the examinations. `show` is told how long it has watched.
+    The command is then stopped as by Ctrl-C. `seconds` is the length of the watch, and `show` is
+    told how much of it has passed. `serve` runs a service with the given config path, for the
+    examination of torch's loaders. Raises DsrunError if the command fails early or has no loader.
     """
     with (
         tempfile.TemporaryDirectory(prefix="dsrun-advise-") as name,
@@ -102,6 +112,8 @@ def watch(
             if found.is_complete or is_late:
                 command.interrupt()
                 break
+            # A process creates a claim file when it takes on the examination of a loader. Only
+            # torch's loaders need a service for that, so it is started at the first such file.
             if not has_service and (has_service := any(folder.glob(f"torch*{advice.CLAIM}"))):
                 stack.enter_context(serve(folder / advice.SERVICE_CONFIG))
         status = command.status
@@ -133,21 +145,21 @@ class LoaderAdvice:
 
     name: str
     verdict: str
-    waiting: float
+    waiting: float  # The share of the loop's time.
     batches_per_s: float
-    best_batches_per_s: float
+    best_batches_per_s: float  # The rate if the loop were fed.
     workers_needed: int  # Processes that load at once, whether they compute or wait.
     cores_needed: int
     bytes_per_s: int
     ranks: int
-    num_workers: int | None
+    num_workers: int | None  # None for tf.data.
     is_iterable: bool
-    is_in_streams: bool
+    is_in_streams: bool  # Offloaded, it would use no more workers than its num_workers.
     can_offload: bool | None  # None if it could not be examined.
-    why: str
-    lost_s: float  # What the watched steps would have taken less at the best rate.
+    why: str  # Why it can't be offloaded, or else a limit that would hold if it were.
+    lost_s: float  # The time that the best rate would have saved during the watch.
     starting: float  # The share of the waiting that is for each pass's first batch.
-    entries: list[ProfileEntry]
+    entries: list[ProfileEntry]  # Where the loading time of one batch goes.
 
 
 def advise(found: Findings) -> list[LoaderAdvice]:
@@ -159,7 +171,8 @@ def advise(found: Findings) -> list[LoaderAdvice]:
 def overall(loaders: list[LoaderAdvice], watched_s: float) -> LoaderAdvice:
     """The advice of the loader that decides the program's verdict.
 
-    A short evaluation that waits costs the program next to nothing, and so does not decide.
+    That is the first of `loaders` which is not fed and costs a notable share of the watched time.
+    So a short validation loop that waits does not decide. If there is none, the verdict is FED.
     """
     costly = [one for one in loaders if one.lost_s > (1 - 1 / _LEAST_GAIN) * watched_s]
     return next(
@@ -168,13 +181,12 @@ def overall(loaders: list[LoaderAdvice], watched_s: float) -> LoaderAdvice:
 
 
 def _for_loader(found: Findings, key: str) -> LoaderAdvice:
-    """Compare a loader's rate with that of its loop when fed, and judge where the difference could
-    come from.
-    """
+    """Give the verdict on one loader, by comparing its loop's rate with the rate when fed."""
     ranks = [
         (t, loop) for t in found.trainers for loop in t.loops if loop.key == key and loop.steps
     ]
-    # Ranks in step wait for the slowest one inside their own steps.
+    # Judge by the rank that loses the most time. Ranks that train in lockstep wait for that one
+    # inside their own steps, where it does not show as waiting for data.
     trainer, loop = max(ranks, key=lambda pair: pair[1].lost_s)
     waiting_s, step_s = loop.waiting_s / max(loop.batches, 1), loop.stepping_s / loop.steps
     rate = 1 / (waiting_s + step_s)
@@ -184,6 +196,8 @@ def _for_loader(found: Findings, key: str) -> LoaderAdvice:
     cores = len(ranks) * best * computing_s
     if best < _LEAST_GAIN * rate:
         verdict = FED
+    # This host will do if it has the idle cores. But Python code in the trainer's own process holds
+    # the interpreter lock, so that part must not need more than one core at the best rate.
     elif _fits_here(trainer, len(ranks) * (best - rate), computing_s, rate) and not any(
         cost.holds_the_lock and best * cost.computing_s > cost.batches for cost in costs
     ):
@@ -216,7 +230,9 @@ def _for_loader(found: Findings, key: str) -> LoaderAdvice:
 def _fed_step_s(loop: LoopTimes) -> float:
     """How long a step would take if the loop never waited for data.
 
-    The watch has seen the rare slow steps, and the trial those that run asynchronously.
+    Two measures can each be too low, so the larger counts. The short trial misses rare slow steps.
+    The watch misses work that a GPU does while the loop waits. From the watch's measure, the time
+    in which the loop had no core (`queued_s`) is taken off.
     """
     if not loop.fed_step_s:
         return loop.stepping_s / loop.steps
@@ -224,9 +240,11 @@ def _fed_step_s(loop: LoopTimes) -> float:
 
 
 def _batches(cost: LoadCost, costs: list[LoadCost], loop: LoopTimes) -> float:
-    """The number of batches over which a cost is spread.
+    """The number of batches over which `cost`, one of a loader's `costs`, is spread.
 
-    torch's workers each make other batches. tf.data's measures are of parts of the same ones.
+    Each of torch's workers makes different batches, so all their counts add up. A tf.data pipeline
+    has two kinds of cost for the same batches, for its Python functions (`holds_the_lock`) and for
+    TensorFlow's operations. So only the counts of the same kind add up.
     """
     is_torch = loop.workers is not None
     return sum(
@@ -251,7 +269,11 @@ def _for_one_batch(
 
 
 def _fits_here(trainer: Trainer, more_per_s: float, computing_s: float, rate: float) -> bool:
-    """Whether the idle cores can make so many more batches, and take the steps for them."""
+    """Whether the trainer's idle cores are enough for `more_per_s` more batches a second.
+
+    A batch costs the larger of `computing_s`, which is the CPU time of its loading, and the CPU
+    time that the trainer's own process has used for each batch at the present `rate`.
+    """
     own_s = trainer.own_cpu_s / max(trainer.watched_s * rate, 1e-9)
     needed = more_per_s * max(computing_s, own_s)
     return _HEADROOM * needed <= max(trainer.idle_cores, _ALWAYS_SPARE_CORES)

@@ -1,8 +1,11 @@
 """The user's command after `--`: its environment, its process, and the summary of its loaders.
 
-It runs once, on the launcher's own terminal or pipes. Its processes leave a summary of each torch
-loader in a folder, and the launcher logs those at the end, where the program's own log level can't
-hide them.
+The *launcher* is the `dsrun` process. It runs the command once, on its own terminal or pipes, under
+a *watchdog*: a process that ends the command's whole tree when the launcher releases it or dies.
+
+With `--offload`, the command's torch loaders have their work done by the service. Its processes
+leave a summary of each loader in a folder, and the launcher logs those at the end, where the
+program's own log level can't hide them.
 """
 
 from __future__ import annotations
@@ -32,7 +35,9 @@ from dsrun.process.templates import HASH_SEED
 from dsrun.process.watchdog import WatchedProcess
 
 _OFFLOAD_FOLDER = Path(__file__).with_name("offload_site")
-_MOST_ALIKE = 4  # More loaders of one kind, as one for each evaluation, share a line.
+# Loaders of one name share a line from this one on, since a program may make one for each
+# evaluation.
+_MOST_ALIKE = 4
 
 
 def added_variables(config: Path, offload: OffloadOptions | None) -> dict[str, str]:
@@ -40,6 +45,7 @@ def added_variables(config: Path, offload: OffloadOptions | None) -> dict[str, s
     starts.
     """
     variables = {CONFIG_VARIABLE: str(config)}
+    # With the service's seed, hash() and the order of sets are the same in the trainer as there.
     if not os.environ.get("PYTHONHASHSEED"):
         variables["PYTHONHASHSEED"] = HASH_SEED
     if offload:
@@ -48,7 +54,10 @@ def added_variables(config: Path, offload: OffloadOptions | None) -> dict[str, s
 
 
 def at_startup(purpose: str) -> dict[str, str]:
-    """Variables with which each Python process runs `offload_site.sitecustomize`."""
+    """Variables with which each Python process runs `offload_site.sitecustomize`.
+
+    `purpose` is "offload" or "advise", and says what that module is to turn on.
+    """
     folders = str(_OFFLOAD_FOLDER), os.environ.get("PYTHONPATH")
     return {STARTUP_VARIABLE: purpose, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
@@ -58,7 +67,8 @@ class Command:
 
     def __init__(self, argv: Sequence[str], variables: Mapping[str, str], job: Launch) -> None:
         self._job = job
-        # Under mpirun it would take itself for rank 0 of the service's job, and wait for peers.
+        # With mpirun's variables, the command would take itself for rank 0 of the service's job,
+        # and wait for its peers.
         environ = {**without_launcher_variables(os.environ), **variables}
         self._watched = WatchedProcess(argv, environ)
 
@@ -69,7 +79,8 @@ class Command:
 
     def end(self, number: int) -> None:
         """Pass a signal on, and give the command time to act on it."""
-        # A second Ctrl-C would interrupt the very clean-up that the first one started.
+        # In the foreground, the terminal has sent these two signals to the command already. A
+        # second Ctrl-C would interrupt the very clean-up that the first one started.
         if not (number in (signal.SIGINT, signal.SIGQUIT) and _in_foreground()):
             self._watched.send_signal(number)
         self._job.wait_unless_hurried(lambda: not self._watched.running)
@@ -111,8 +122,10 @@ def _in_foreground() -> bool:
 
 @contextlib.contextmanager
 def running(argv: Sequence[str], variables: Mapping[str, str]) -> Iterator[tuple[Launch, Command]]:
-    """Run a command in a launch that has no ranks. If another launcher started this process, the
-    command takes its place.
+    """Run a command without a service, and give the launch that waits for it, and the command.
+
+    The command gets this process's whole environment. So if a launcher such as mpirun has started
+    this process as a rank, the command is that rank.
     """
     with contextlib.closing(SignalPipe(*STOP_SIGNALS)) as signals:
         job = Launch(None, signals)
@@ -124,8 +137,10 @@ def run_offloaded(config: Path, argv: Sequence[str], options: OffloadOptions) ->
     """`dsrun offload`: run a command on a service that something else has started, and return its
     exit status.
     """
+    # This raises at once if the config is missing or wrong.
     TfDataServiceConfig.read(config)
     is_writable = os.access(config.parent, os.W_OK)
+    # Only the folder of the path matters, so "any" is a placeholder.
     folder = summaries_folder(config if is_writable else Path(tempfile.gettempdir(), "any"))
     variables = added_variables(config, options) | {SUMMARIES_VARIABLE: str(folder)}
     try:
@@ -133,6 +148,7 @@ def run_offloaded(config: Path, argv: Sequence[str], options: OffloadOptions) ->
             status = command.await_end()
     finally:
         has_loaders = log_summaries(folder, options)
+    # Under --require-offload, a command in which no loader was seen has failed.
     if options.is_required and not has_loaders:
         return status or 1
     return status
@@ -175,8 +191,10 @@ def _read_summaries(folder: Path) -> list[list[LoaderSummary]]:
 
 
 def _merge_summaries(processes: list[list[LoaderSummary]]) -> list[LoaderSummary]:
-    """Add up each loader's summaries over all processes. Ranks make the same loaders in the same
-    order.
+    """Add up each loader's summaries over all processes.
+
+    A program's processes make the same loaders in the same order, so the nth loader of a name is
+    taken for the same in each. They are shown as "name", "name #2", "name #3" and "name #4+".
     """
     groups: dict[tuple[str, int], LoaderSummary] = {}
     for loaders in processes:

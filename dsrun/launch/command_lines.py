@@ -1,8 +1,8 @@
-"""Builds the command lines of the processes that start ranks. Nothing here touches the machine.
+"""Builds the command lines of the processes that start ranks. Nothing is started here.
 
-A *relay* runs one rank and reports its output and exit status. A *host supervisor* runs all of one
-host's relays. A *shim* is what mpiexec starts for a service, and hands its rank over to the host
-supervisor.
+A *rank* is one of a job's numbered processes. A *relay* runs one rank and reports its output and
+exit status. A *host supervisor* runs all of one host's relays. A *shim* is what mpiexec starts for
+a service. It hands its rank over to the host supervisor, so that the rank can outlive MPI's job.
 """
 
 from __future__ import annotations
@@ -15,8 +15,9 @@ from dsrun.launch.mpi.installation import OPEN_MPI, Mpi
 from dsrun.launch.mpi.shim import SUPERVISOR_VARIABLE
 from dsrun.launch.spec import LaunchSpec
 
-# The service uses MPI for one broadcast, which on one host needs no network. Left alone, these
-# transports listen on every interface, and Open MPI spends a second probing them.
+# These variables keep MPI off the network. The service uses MPI for one broadcast, which on one
+# host needs none. Left alone, MPI's transports listen on every interface, and Open MPI spends a
+# second probing them.
 ONE_HOST_TRANSPORTS = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "^tcp,ofi,uct,openib,usnic",
@@ -31,7 +32,11 @@ RELAY, SHIM = "dsrun.launch.node.relay", "dsrun.launch.mpi.shim"
 
 @dataclass(frozen=True, eq=False)
 class Start:
-    """One process to start: a single rank, or one that starts a `group`, or an mpiexec."""
+    """One process for the launcher to start.
+
+    It is a relay if it has a `rank`, a host supervisor if it has a `group` of ranks, and otherwise
+    an mpiexec. `variables` are added to the job's environment.
+    """
 
     argv: tuple[str, ...]
     rank: int | None = None
@@ -46,14 +51,18 @@ class Start:
 
 def relayed(python: str, command: Sequence[str], via: str = RELAY) -> tuple[str, ...]:
     """The argument list that runs `command` as a rank, behind the relay or the MPI shim."""
-    # One JSON word, because mpiexec reads ":" and some options wherever they stand.
+    # The command travels as one JSON word, because mpiexec would act on ":" and on some of its own
+    # options wherever they stand.
     return (python, "-m", via, json.dumps(list(command)))
 
 
 def host_supervisor(
     python: str, ranks: range, command: Sequence[str] = (), *, is_service: bool = True
 ) -> tuple[str, ...]:
-    """The argument list that runs a host's ranks: `command`, or else what MPI's shims bring."""
+    """The argument list of a host supervisor that runs `command` as each of the `ranks`.
+
+    Without a `command`, it waits for MPI's shims, each of which brings a rank and its command.
+    """
     kind = "service" if is_service else "command"
     without_mpi = (str(ranks[0]), str(len(ranks)), json.dumps(list(command))) if command else ()
     return (python, "-m", "dsrun.launch.node.host_supervisor", kind, *without_mpi)
@@ -62,7 +71,7 @@ def host_supervisor(
 def supervisor_variables(job_id: str, ranks: range) -> dict[str, str]:
     """The variable that names the socket where a host's shims find their supervisor.
 
-    It holds the first rank, since two names in -H can lead to one machine.
+    The name includes the first rank, since two names in -H can lead to one machine.
     """
     return {SUPERVISOR_VARIABLE: f"dsrun-{job_id}-{ranks[0]}"}
 
@@ -83,10 +92,12 @@ def through_mpi(
         # Open MPI refuses root and more ranks than cores, and would pin each worker to one core.
         options = ["--allow-run-as-root", "--oversubscribe", "--tag-output"]
         options += spec.binding_args or ["--bind-to", "none"]
-        for name in spec.variables if via == RELAY else ():  # A host supervisor has them anyway.
+        # A shim needs no -x, since its rank gets the variables from the host supervisor.
+        for name in spec.variables if via == RELAY else ():
             options += ["-x", name]
     else:
-        # Hydra passes the whole environment on. The pattern makes its tags look like Open MPI's.
+        # MPICH's mpiexec passes the whole environment on, and so needs no -x. The pattern makes it
+        # tag each line with its rank as Open MPI does.
         options = ["-prepend-pattern", "[1,%r]<stdout>:"]
         options += spec.binding_args or ["-bind-to", "none"]
     size = ["-n", str(spec.num_proc)]

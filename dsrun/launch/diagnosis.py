@@ -1,4 +1,4 @@
-"""`dsrun doctor`: the checks of a launch, with nothing started."""
+"""`dsrun doctor`: checks the hosts as a launch would, and starts nothing on them."""
 
 from __future__ import annotations
 
@@ -16,9 +16,13 @@ from dsrun.net import inner_port
 
 
 def examine(spec: LaunchSpec) -> list[HostReport]:
-    """A report for every host that was named, or else for this one."""
+    """A report for every host that was named, or else for this one, with its problem if it has one.
+
+    Under --sync it checks only that each host could take a copy of this Python and project.
+    """
     environ = rank_environment(spec)
     mpi = None
+    # A missing MPI is an error only if the options ask for one.
     with contextlib.suppress(*([] if spec.needs_mpi else [NoMpiError])):
         mpi = find_mpi(environ)
     hosts = discovery.run_script(spec) if spec.discovery_script else spec.hosts
@@ -32,6 +36,9 @@ def examine(spec: LaunchSpec) -> list[HostReport]:
         mpi,
         tensorflow=True,
     )
+    # Only other hosts than this one have a `login`. MPI needs one address of this host that all of
+    # them can reach. If there is none, the blame goes to the hosts that reach no address at all, or
+    # else to all of them.
     usable = [report for report in found if report.login and not report.problem]
     has_no_meeting = bool(mpi and usable and not preflight.meeting_address(usable))
     cut_off = [report for report in usable if not report.reached] or usable
@@ -39,6 +46,7 @@ def examine(spec: LaunchSpec) -> list[HostReport]:
     def problem(report: HostReport) -> str:
         if has_no_meeting and report in cut_off:
             return f"{preflight.describe_no_meeting(usable)}. Check firewalls and routes."
+        # A launch only warns of a kernel that can't keep other users off TensorFlow's ports.
         if not report.problem and report.answer.get("guards_ports") is False:
             return f"its kernel ({report.answer['kernel']}) {inner_port.UNGUARDED}."
         return report.problem

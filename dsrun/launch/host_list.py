@@ -1,4 +1,7 @@
-"""The hosts that a user names, with -H or in a hostfile, and how ranks are dealt to them."""
+"""The hosts that a user names, with -H or in a hostfile, and how ranks are dealt to them.
+
+A *rank* is one of a job's numbered processes, and a host has a *slot* for each that it may run.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _ENTRY = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-MAX_BYTES = 1 << 22
+MAX_BYTES = 1 << 22  # The largest list of hosts that is read.
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,8 @@ def parse_lines(data: bytes, source: str, slots: int) -> list[Host]:
     """
     # json's detector knows UTF-8, UTF-16 and UTF-32, with or without a byte-order mark.
     lines = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace")
-    # Joining files leaves marks in the middle, and DOS tools leave Ctrl-Z at the end.
+    # Besides comments, drop the byte-order marks that joining files leaves in the middle, and the
+    # Ctrl-Z that DOS tools leave at the end.
     entries = (re.sub("#.*|[\ufeff\x1a]", "", line).strip() for line in lines)
     return [
         _parse(entry, f"{source}, line {n}", slots) for n, entry in enumerate(entries, 1) if entry
@@ -72,7 +76,10 @@ def merged(hosts: Iterable[Host]) -> tuple[Host, ...]:
 
 
 def fill(hosts: Sequence[Host], ranks: int) -> tuple[Host, ...]:
-    """The hosts that get ranks, in order, each with as many slots as it gets."""
+    """Deal `ranks` to the hosts in order, and return those that get any, with that many slots.
+
+    For example, 5 ranks on a:4,b:4,c:4 give a:4,b:1.
+    """
     used = []
     for host in hosts:
         if taken := min(host.slots, ranks):
@@ -82,6 +89,7 @@ def fill(hosts: Sequence[Host], ranks: int) -> tuple[Host, ...]:
 
 
 def _parse(entry: str, place: str, slots: int) -> Host:
+    """Read one entry, such as "me@a:4". `place` names it in errors, and `slots` is the default."""
     entry = entry.strip()
     match = _ENTRY.fullmatch(entry)
     if not match or not (match["name"] or _is_address(match["address"])):

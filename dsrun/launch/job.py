@@ -1,5 +1,8 @@
 """Runs a job of ranks from its start to its orderly end.
 
+A *rank* is one of the job's numbered processes. The ranks run under *watchdogs*, each of which ends
+its whole tree of processes once it is *released*, or once this process dies.
+
 `Launch` does the waiting for every kind of job. The two simple kinds are here too: any command on
 every rank (`dsrun -np N COMMAND`), and more workers for a running service (`dsrun join`).
 """
@@ -26,7 +29,8 @@ from dsrun.process.signals import STOP_SIGNALS, SignalPipe, exit_status
 GRACE_S = 10.0
 # A released watchdog is done within ten seconds.
 WATCHDOG_S = 12.0
-# make and timeout pass on a signal that the whole process group has just had. That is still one.
+# Signals within this time of the first count as the same one. Programs such as make and timeout
+# pass on a signal that the whole process group has just had.
 _REPEAT_S = 0.2
 
 
@@ -34,7 +38,7 @@ class Launch:
     """A running launch. All waits go through it, so output and signals are always handled."""
 
     def __init__(self, ranks: Ranks | None, signals: SignalPipe) -> None:
-        """`ranks` is None for a launch that starts them later, or never."""
+        """`ranks` is None for a launch that starts them later, or never. An empty job stands in."""
         self.ranks = ranks or Ranks(
             JobKind.COMMAND, LaunchPlan([], 0, {}, ""), Output(LaunchSpec())
         )
@@ -77,6 +81,7 @@ class Launch:
         self.wait(lambda: not self.ranks.running, WATCHDOG_S)
 
     def _take_signals(self) -> None:
+        """Note the first stop signal, and whether the user has sent a second to hurry things up."""
         for number in self._signals.take():
             if self.first_signal is None:
                 self.first_signal = number
@@ -109,7 +114,7 @@ def run_on_every_rank(spec: LaunchSpec, command: Sequence[str]) -> int:
     if failure:
         LOGGER.error("%s", failure.message)
         return exit_status(failure.returncode)
-    # As in `dsrun ... | head`.
+    # If the output's reader has gone, as in `dsrun ... | head`, exit as SIGPIPE would have it.
     return 128 + signal.SIGPIPE if output.reader_left else 0
 
 
@@ -130,6 +135,7 @@ def run_joiners(spec: LaunchSpec, rank_command: Sequence[str], timeout_s: float)
             has_joined.set()
 
     def should_show(rank: int, record: Record) -> bool:
+        """Show every log record, and note whether a rank has explained its own failure."""
         if record.get("event") == "failed":
             has_shown_error.set()
         return True
@@ -142,11 +148,13 @@ def run_joiners(spec: LaunchSpec, rank_command: Sequence[str], timeout_s: float)
             job.wait_for_start(spec.start_timeout_s)
             job.wait(lambda: job.is_over() or has_joined.is_set())
             if has_joined.is_set() and ranks.all_started:
+                # Up to here any rank's failure is fatal. From here on, the others go on without it.
                 ranks.mark_ready()
                 job.wait(job.is_over)
             failure, stop_signal = ranks.failure, job.first_signal
             if stop_signal:
                 LOGGER.info("workers leave once trainers have their data; signal again to end now")
+            # A rank that was killed or lost has a negative code, and can't have said why.
             elif failure and (failure.returncode < 0 or not has_shown_error.is_set()):
                 LOGGER.error("%s", failure.message)
         finally:

@@ -1,8 +1,12 @@
 """Builds the processes to start, and their environment, for a job on several hosts.
 
-It gives each host its ranks (a `Site`), and keeps MPI on a network that all hosts reach (an
-`MpiNetwork`). Other hosts are reached through `hosts.remote`, which finds its routes in an
-environment variable.
+It gives each host its *ranks*, which are the job's numbered processes, and keeps MPI on a network
+that all hosts reach. A host's `HostReport` comes from an earlier check, and its `login` is empty
+for the launcher's own host. A *host supervisor* is the process that runs one host's ranks.
+
+Other hosts are reached through the program `hosts.remote`, which mpiexec is given in place of ssh.
+That finds the way to each host in an environment variable. A host that hears nothing from the
+launcher for `silence_s` ends its processes. Hydra is the mpiexec of MPICH and Intel MPI.
 """
 
 from __future__ import annotations
@@ -28,7 +32,8 @@ from dsrun.launch.mpi.installation import OPEN_MPI, Mpi
 from dsrun.launch.spec import LaunchSpec
 
 _REMOTE = ("-m", "dsrun.launch.hosts.remote")
-# For the service's one broadcast. TCP works wherever the service itself does.
+# These variables keep MPI to TCP and shared memory. A service uses MPI for only one broadcast, and
+# TCP works wherever the service itself does.
 _TCP_TRANSPORTS = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "^ofi,uct,openib,usnic",
@@ -49,7 +54,11 @@ class Site:
 
 @dataclass(frozen=True)
 class MpiNetwork:
-    """The launcher's address, the networks that lead to it, and each label's interface on them."""
+    """The network that MPI is to use.
+
+    `address` is the launcher's, `networks` are the CIDRs from which the hosts reach it, and
+    `interfaces` names each host's interface for that, by the host's label.
+    """
 
     address: str
     networks: Sequence[str]
@@ -61,6 +70,8 @@ def assign(
 ) -> list[Site]:
     """Give the hosts consecutive ranks, and labels that mpiexec accepts. All names of this host
     become one site.
+
+    With `here_first`, this host gets the first ranks wherever it stands in the list.
     """
     counts: dict[str, int] = {}
     first: dict[str, HostReport] = {}
@@ -80,6 +91,7 @@ def assign(
 
 def meet_at(address: str, sites: Sequence[Site]) -> MpiNetwork:
     """The networks and interfaces by which the sites reach the launcher's `address`."""
+    # Each way is an interface's name and its network.
     ways: dict[str, Sequence[str]] = {HERE: host_probe.interface_of(address)}
     ways |= {site.label: site.report.reached[address] for site in sites if site.label != HERE}
     networks = list(dict.fromkeys(way[1] for way in ways.values()))
@@ -87,9 +99,10 @@ def meet_at(address: str, sites: Sequence[Site]) -> MpiNetwork:
 
 
 def interface_variables(interface: str, *, keep_rdma: bool) -> dict[str, str]:
-    """The variables that keep MPICH's two network layers to one interface.
+    """The variables that keep MPICH's two network layers, libfabric and UCX, to one interface.
 
-    They take names only, so each host needs its own.
+    They take names only, so each host needs its own. With `keep_rdma` UCX is left alone, since
+    naming an interface would keep it off InfiniBand.
     """
     tcp = {"FI_TCP_IFACE": interface, "FI_SOCKETS_IFACE": interface}
     return tcp if keep_rdma else {**tcp, "UCX_NET_DEVICES": interface}
@@ -106,13 +119,13 @@ def through_mpi(
 ) -> tuple[list[Start], dict[str, str]]:
     """The mpiexec for these sites, with a service's host supervisors, and their environment.
 
-    `meeting` is None in a dry run. The user's own variables win over those made here.
-
-    Only a service has a finite `silence_s`. Its ranks run under a host supervisor on each host.
+    `meeting` is None in a dry run. The user's own variables win over the choices of network made
+    here. Only a service has a finite `silence_s`, and only its ranks run under host supervisors.
     """
     is_service = silence_s < math.inf
     rdma = {site.label: site.report.answer.get("rdma") for site in sites}
     rdma[HERE] = host_probe.has_rdma()
+    # The variables that differ from host to host, by label.
     own: dict[str, dict[str, str]] = {}
     for label, interface in meeting.interfaces.items() if meeting else ():
         variables = interface_variables(interface, keep_rdma=bool(rdma[label]) and not is_service)
@@ -136,7 +149,9 @@ def through_mpi(
         options = ["-hosts", slots, "-rmk", "user", "-genvnone"]
         options += ["-launcher", "ssh", "-launcher-exec", sys.executable]
         options += ["-localhost", meeting.address] if meeting else []
-        names = "HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"  # And Intel's.
+        # Hydra's launcher is this Python, and these variables give it the arguments that make it
+        # `hosts.remote`. The second is Intel MPI's name for the first.
+        names = "HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"
         settings, prefix = dict.fromkeys(names, " ".join(_REMOTE)), ""
     plan = {remote.PLAN_VARIABLE: remote.encode_plan(routes, os.getcwd(), silence_s, prefix)}
     via = command_lines.SHIM if is_service else command_lines.RELAY
@@ -149,23 +164,27 @@ def through_mpi(
 def _open_mpi(
     spec: LaunchSpec, mpi: Mpi, slots: str, meeting: MpiNetwork | None, environ: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
-    """Open MPI's options and variables for reaching the hosts by dsrun's own way, and on the chosen
-    network.
+    """Open MPI's options and variables for reaching the hosts through `hosts.remote`.
+
+    They also keep it to the network of `meeting`, unless the user has chosen one. `slots` lists the
+    hosts, as in "a:4,b:2". Open MPI calls its replacement for ssh the *agent*.
     """
     python, settings = sys.executable, {}
-    if shlex.quote(python) != python:  # The agent's setting is split at spaces.
+    # Open MPI splits the agent's setting at spaces, so such a Python has to be found through PATH.
+    if shlex.quote(python) != python:
         folder, python = os.path.split(python)
         settings["PATH"] = os.pathsep.join([folder, *os.get_exec_path(environ)])
     flag, plm = ("--mca", "rsh") if mpi.is_open_mpi_4 else ("--prtemca", "ssh")
     runtime = {
-        # Also under Slurm, whose own components would pass the agent by.
+        # Use the agent under Slurm too, where Open MPI would otherwise launch with srun and take
+        # the hosts from the allocation.
         "plm": plm,
         "ras": "^slurm",
         f"plm_{plm}_agent": " ".join([python, *_REMOTE]),
-        # Only the launcher knows the way to each host.
+        # Daemons must not start each other, since only the launcher knows the way to each host.
         f"plm_{plm}_no_tree_spawn": "1",
     }
-    # A daemon that detached would be taken for a leftover, and ended.
+    # A daemon of Open MPI's that detached would be taken for a leftover by dsrun, and ended.
     options = ["-H", slots, "--leave-session-attached"]
     options += [word for name, value in runtime.items() for word in (flag, name, value)]
     # Open MPI refuses a second setting for the same thing, and an include beside an exclude.

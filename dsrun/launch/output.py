@@ -1,4 +1,9 @@
-"""Shows the ranks' output line by line with their rank, and keeps it in files on request."""
+"""Shows the ranks' output line by line with their rank, and keeps it in files on request.
+
+A *rank* is one of the job's numbered processes, and a *stream* is "stdout" or "stderr". The ranks
+of a service log in JSON, one *record* on each line, so that the launcher can choose which records
+to show and in what format.
+"""
 
 from __future__ import annotations
 
@@ -32,9 +37,10 @@ class Output:
     def __init__(
         self, spec: LaunchSpec, should_show: Callable[[int, Record], bool] | None = None
     ) -> None:
-        self._closed: set[str] = set()
+        self._closed: set[str] = set()  # The launcher's own streams that nobody reads any more.
         self._spec = spec
         self._should_show = should_show
+        # Both are by rank and stream: the line that has not ended yet, and the file to append to.
         self._partial: dict[tuple[int, str], bytes] = defaultdict(bytes)
         self._files: dict[tuple[int, str], Path] = {}
         for rank in range(spec.num_proc):
@@ -53,6 +59,7 @@ class Output:
     def feed(self, rank: int, stream: str, data: bytes) -> None:
         """Take in a piece of what a rank has written to "stdout" or "stderr"."""
         if not self._has_records(stream):
+            # A stream with records is saved later, line by line, once those have been formatted.
             self._save(rank, stream, data)
         *lines, rest = _LINE_END.split(self._partial[rank, stream] + data)
         if len(rest) > _MAX_LINE_BYTES:
@@ -70,12 +77,14 @@ class Output:
         return self._should_show is not None and stream == "stderr"
 
     def _show(self, rank: int, stream: str, lines: list[bytes]) -> None:
+        # Records are processed even if nobody reads them, to be saved and seen by `should_show`.
         if stream not in self._closed or self._has_records(stream):
             self._write(stream, b"".join(self._take_line(rank, stream, line) for line in lines))
 
     def _take_line(self, rank: int, stream: str, line: bytes) -> bytes:
-        """What to show for a line, which may be nothing."""
-        # Bytes that are not UTF-8 pass through as they are; JSON has no way to hold them.
+        """Return what to show for a line, if anything, and save it if its stream has records."""
+        # Bytes that are not UTF-8 pass through as they are, except into JSON, which can't hold
+        # them.
         errors = "replace" if self._spec.log_format == "json" else "surrogateescape"
         text = line.decode(errors=errors)
         record = logs.parse(text) if self._has_records(stream) else None
@@ -86,6 +95,7 @@ class Output:
         rendered = self._render({**record, "rank": rank})
         self._save(rank, stream, rendered)
         is_enabled = logs.LOGGER.isEnabledFor(getattr(logging, record["level"]))
+        # `should_show` is asked first, since it takes note of records at every level.
         return rendered if self._should_show(rank, record) and is_enabled else b""
 
     def _render(self, record: Record) -> bytes:

@@ -1,6 +1,9 @@
-"""Keeps a service's key off the lines between the launcher and its ranks.
+"""Keeps a service's secret key off the connections between the launcher and its ranks.
 
-A config is *sealed* by encrypting the key in it with the receiver's public key.
+The launcher sends *orders* to the ranks, which are the service's processes, and they send *reports*
+back. The orders Lead and Follow and the report Leading carry the service's config. That is *sealed*
+by encrypting the key in it with the receiver's public key. Each side sends its public key in a
+SealFor.
 """
 
 from __future__ import annotations
@@ -21,9 +24,10 @@ class SealedOrders:
     def __init__(self, send: Callable[[int, RankOrder], None]) -> None:
         self._send = send
         self._keys: dict[int, str] = {}
-        self._waiting: dict[int, Lead | Follow] = {}
+        self._waiting: dict[int, Lead | Follow] = {}  # Only a rank's latest order is kept.
 
     def forget(self, rank: int) -> None:
+        """Drop what is known of a rank, whose number is being given to a new process."""
         self._keys.pop(rank, None)
         self._waiting.pop(rank, None)
 

@@ -1,7 +1,13 @@
 """`dsrun -np N compute`: runs a service's ranks and, once they are ready, the user's command.
 
-Teardown goes from the readers to the source: the command, then the ranks, then the config file
-if no rank could remove it. So a trainer that is told to stop never sees its data vanish.
+A *rank* is one of the service's numbered processes. The *leader*, at first rank 0, also runs the
+coordinator, which *publishes* the config file for trainers once the service is ready. Ranks send
+typed *reports* and log records to this process, the launcher. An *elastic* service adds and removes
+ranks while it runs. An *offloaded* command has its torch loaders run on the service, and can fall
+back on loading in forks of its own.
+
+Teardown goes from the readers to the source: the command, then the ranks, then the config file if
+no rank could remove it. So a trainer that is told to stop never sees its data vanish.
 """
 
 from __future__ import annotations
@@ -50,7 +56,8 @@ _POLL_S = 0.05
 class ServiceSpec:
     """A service to run: its config's path, what each rank runs, and the user's `command`, if any.
 
-    `place` is set where another launcher started this process as rank 0.
+    `shown_options` are only for the log. `place` is set where another launcher, such as mpirun, has
+    started this process as rank 0.
     """
 
     config: Path
@@ -83,7 +90,8 @@ def run_service(spec: LaunchSpec, service: ServiceSpec) -> int:
         if not progress.service_id:
             configfile.record_failed_start(service.config, str(error))
         raise
-    if status == 1 and not progress.service_id:  # Rank 0 has done this, if it could.
+    # The service never became ready. Rank 0 has left a better reason already, if it could.
+    if status == 1 and not progress.service_id:
         configfile.record_failed_start(
             service.config, "Its ranks ended before it was ready. See its log."
         )
@@ -114,6 +122,7 @@ def _run(spec: LaunchSpec, service: ServiceSpec, layout: LaunchPlan, progress: _
     with contextlib.closing(SignalPipe(*STOP_SIGNALS)) as signals:
         job = Launch(None, signals)
         with _ranks_running(spec, service, layout, job, progress):
+            # Rank 0 is on the first of the `sites`, which may be another host than this one.
             if layout.sites and service.command:
                 _wait_for_file(job, service, layout.sites[0].report.name)
             return _serve(job, progress, service, _Trainers(service, job))
@@ -133,6 +142,7 @@ def _run_on_copies(spec: LaunchSpec, service: ServiceSpec, progress: _Progress) 
         job = Launch(None, stack.enter_context(contextlib.closing(SignalPipe(*STOP_SIGNALS))))
         trainers, offload = _Trainers(service, job), service.offload
         stack.callback(trainers.close)
+        # With --require-offload or --local-workers 0, the command may not load by itself.
         if offload and not offload.is_required and offload.local_workers != 0:
             trainers.start(replace(offload, is_early=True))
         try:
@@ -140,6 +150,8 @@ def _run_on_copies(spec: LaunchSpec, service: ServiceSpec, progress: _Progress) 
                 if trainers.command:
                     return trainers.command.await_end()
                 return _service_status(job, progress)
+            # Only the first host is laid out. `_ranks_running` gets the whole spec, and adds the
+            # rest.
             alone = replace(spec, hosts=(first,), num_proc=first.slots, min_np=None, max_np=None)
             layout = lay_out_workers(alone, service.rank_command, service.timeout_s)
         except DsrunError as error:
@@ -149,12 +161,16 @@ def _run_on_copies(spec: LaunchSpec, service: ServiceSpec, progress: _Progress) 
             return trainers.command.await_end()
         announce(spec, replace(layout, size=spec.num_proc), **service.shown_options)
         with _ranks_running(spec, service, layout, job, progress, copies) as ranks:
-            if not trainers.command:  # The file is to appear once all workers have registered.
+            # Unless the command is running already, the config file is to appear only once all
+            # workers have registered.
+            if not trainers.command:
                 limit_s = spec.start_timeout_s + service.timeout_s
                 job.wait(
                     lambda: job.is_over() or len(ranks.with_framework()) >= spec.num_proc, limit_s
                 )
             job.wait(lambda: job.is_over() or progress.succession.published)
+            # A rank on another host has written the config into a private folder there, so the
+            # launcher writes the user's file.
             if layout.sites and (config := progress.succession.published) and not job.is_over():
                 ownership.check_target(service.config)
                 config.write(service.config)
@@ -165,9 +181,11 @@ def _run_on_copies(spec: LaunchSpec, service: ServiceSpec, progress: _Progress) 
 def _first_with_a_copy(
     job: Launch, copies: Copies, hosts: Sequence[Host], command: Command | None
 ) -> Host | None:
-    """Copy to all hosts, and return the one to start on, or None if the launch ends first.
+    """Copy to all hosts, and return the one to start on. None if a signal or the command's end
+    comes first.
 
-    It waits for all of them, unless a `command` is already running.
+    If a `command` is already running, the first host that is ready will do, and this raises only if
+    every copy fails. Otherwise it waits for all of them, and raises if any fails.
     """
     updates = {host: copies.update(host.name) for host in hosts}
 
@@ -194,6 +212,9 @@ def _ranks_running(
 ) -> Iterator[Ranks]:
     """Start the ranks, and end them after the block. The block begins once the service is ready, or
     has failed to be.
+
+    Meanwhile a `Succession` replaces a leader that is lost, and in an elastic service a `Fleet`
+    starts and dismisses ranks. Both act whenever `job` waits.
     """
     ranks = Ranks(JobKind.SERVICE, layout, Output(spec, progress.should_show))
     job.ranks = progress.ranks = ranks
@@ -236,6 +257,7 @@ class _Trainers:
         return self.command
 
     def close(self) -> None:
+        """End what is left of the command, and log the summary of its loaders, once."""
         command, self.command = self.command, None
         if command:
             command.close()
@@ -245,18 +267,21 @@ class _Trainers:
 class _Progress:
     """How far a service has come, by its ranks' reports, and which of their log records to show.
 
-    The aim of the latter is that each failure is told once, and its consequences not at all.
+    Records are chosen so that each failure is told once, and its consequences not at all.
     """
 
     ranks: Ranks  # Both are set once the ranks have been started.
     succession: Succession
 
     def __init__(self, has_reports: bool) -> None:
-        """A rank that another launcher has placed has no host supervisor, and so no reports."""
-        self.has_registered = False  # Any rank has.
+        """`has_reports` is false under another launcher, where rank 0 has no line for reports.
+
+        Its progress is then read from its log records.
+        """
+        self.has_registered = False  # Whether any rank has registered with the coordinator.
         self.service_id = ""  # Empty until the service is ready.
-        self.error_shown = False
-        self.is_ending = False
+        self.error_shown = False  # Whether a rank's log has said why the service fails.
+        self.is_ending = False  # Whether the launcher has begun to end the ranks.
         self._has_reports = has_reports
 
     def take_report(self, rank: int, report: Message) -> None:
@@ -273,6 +298,7 @@ class _Progress:
         elif event == "ready" and not self._has_reports:
             self.service_id = record["service_id"]
         elif event == "lost" and (lost := self.ranks.records.get(record["worker"])):
+            # The coordinator has warned of this loss, so the launcher need not warn again.
             lost.loss_was_logged = True
         if self.is_ending:
             # The launcher has given the reason. Ranks that it stops only report the cascade.
@@ -281,8 +307,10 @@ class _Progress:
             if record["level"] in ("ERROR", "CRITICAL"):
                 self.error_shown = True
         elif event == "failed":
+            # A rank is about to exit with status 1, and the service can go on without it.
             if rank != self.ranks.leader or self.ranks.is_leader_replaceable(1):
-                # Logged with the rank's loss, unless it only follows from that of the service.
+                # Its error is held back and logged with the rank's loss. If the whole service turns
+                # out to be ending, the error was only a consequence, and is never shown.
                 self.ranks.records[rank].last_error = record["message"]
                 return False
             self.error_shown = True
@@ -307,7 +335,7 @@ def _wait_until_ready(
             "look for the cause with --verbose."
         )
     if job.ranks.failure and not job.first_signal:
-        # Rank 0 may also turn out to have been ready, and then goes on.
+        # Give rank 0 time to say why. Or the service turns out to have been ready, and goes on.
         job.wait_unless_hurried(
             lambda: job.ranks.finished or progress.error_shown or progress.service_id, _REPORT_S
         )
@@ -324,6 +352,7 @@ def _wait_for_file(job: Launch, service: ServiceSpec, writer: str) -> None:
             os.listdir(service.config.parent)
         return job.is_over() or service.config.exists()
 
+    # Look every half second, for up to the service's timeout.
     if not any(job.wait(is_here, 0.5) for _ in range(math.ceil(2 * service.timeout_s))):
         raise DsrunError(
             f"Rank 0 wrote {service.config} on {writer}, but the command can't see it here. "
@@ -340,6 +369,7 @@ def _serve(job: Launch, progress: _Progress, service: ServiceSpec, trainers: _Tr
         return _service_status(job, progress)
     with contextlib.closing(trainers):
         status = _run_command(job, progress, service, trainers.start(service.offload))
+    # Under --require-offload, a command in which no loader was seen has failed.
     if service.offload and service.offload.is_required and not trainers.has_loaders:
         return status or 1
     return status
@@ -354,7 +384,7 @@ def _run_command(job: Launch, progress: _Progress, service: ServiceSpec, command
             command.end(job.first_signal)
             return 128 + job.first_signal
         if command.status is None:
-            outlives_service = service.offload is not None  # Its loaders go on in forks.
+            outlives_service = service.offload is not None  # Its loaders then load locally.
             if (status := _service_status(job, progress)) and not outlives_service:
                 command.end(signal.SIGTERM)
                 return status
@@ -364,7 +394,8 @@ def _run_command(job: Launch, progress: _Progress, service: ServiceSpec, command
         if (own_status := command.status) is None:
             return command.await_end()
 
-    # A command that failed because the service did must not hide that, nor cut its report short.
+    # The command has ended. Stop the service in order and wait for that: if the command failed
+    # because the service did, the service's own error must still be shown.
     if not job.is_over():
         _request_shutdown(service.config, progress.service_id)
         job.wait_unless_hurried(job.is_over)
@@ -398,6 +429,7 @@ def _service_status(job: Launch, progress: _Progress) -> int:
         return 0
     if failure.returncode in (128 + number for number in STOP_SIGNALS) and not progress.error_shown:
         return failure.returncode  # Someone signalled a rank, and the service stopped in order.
+    # A rank that was killed or lost has a negative code, and can't have said why.
     if failure.returncode < 0 or not progress.error_shown:
         LOGGER.error("%s", failure.message)
     return 1

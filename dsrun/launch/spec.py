@@ -1,4 +1,9 @@
-"""What the user asked the launcher for."""
+"""The launch options: what the user has asked the launcher for.
+
+A *rank* is one of a job's numbered processes, and a host has a *slot* for each that it may run. An
+*elastic* service changes its number of ranks while it runs, between `least` and `most`.
+`cli.options` has the help for each field's option.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +16,7 @@ from dsrun.errors import ConfigError
 from dsrun.launch.host_list import Host
 
 _MOST_RANKS = 1_000_000  # More than any cluster runs, so that a slip can't fill the memory.
-_MOST_DISCOVERED = 1024  # Where a script gives the hosts, and there is no --max-np.
+_MOST_DISCOVERED = 1024  # The default of --max-np where a discovery script gives the hosts.
 _COOLDOWN_S = 10.0, 600.0
 
 
@@ -28,7 +33,8 @@ class LaunchSpec:
     require_mpi: bool = False
     mpi_args: tuple[str, ...] = ()
     binding_args: tuple[str, ...] = ()
-    # Values may be tokens or passwords, so they stay out of logs and command lines.
+    # The environment variables of -x. Their values may be tokens or passwords, so they stay out of
+    # logs and command lines.
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)
     output_folder: Path | None = None
     log_level: str = "INFO"
@@ -43,7 +49,8 @@ class LaunchSpec:
     cooldown_range: tuple[float, float] | None = None
     sync: bool = False
     sync_paths: tuple[Path, ...] = ()
-    # Under --sync, what starts a shell that sees a host's copy, once it has one.
+    # This is no option. Under --sync, it is filled in as each host gets its copy of this Python: by
+    # the host's name, the argument list that starts a shell there which sees the copy.
     logins: dict[str, tuple[str, ...]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -88,6 +95,7 @@ class LaunchSpec:
 
     @property
     def is_elastic(self) -> bool:
+        """Whether any option was given that only an elastic service has."""
         return bool(self.min_np or self.max_np or self.discovery_script or self.cooldown_range)
 
     @property

@@ -1,4 +1,8 @@
-"""--host-discovery-script: runs it again and again, and reads the hosts that it prints."""
+"""--host-discovery-script: runs the user's script again and again, and reads the hosts it prints.
+
+The script says which hosts the service may use at present, one on each line, as in "a:4". The
+number is the host's *slots*: how many of the service's processes (*ranks*) it may run.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ from dsrun.process import threads
 from dsrun.process.signals import describe_exit
 
 _EVERY_S = 1.0
-_SAID_BYTES = 500
+_SAID_BYTES = 500  # How much of the end of a failed script's stderr is read for its last line.
 
 
 def run_script(spec: LaunchSpec, running: list[int] | None = None) -> tuple[Host, ...]:
@@ -36,7 +40,8 @@ def run_script(spec: LaunchSpec, running: list[int] | None = None) -> tuple[Host
     """
     assert spec.discovery_script
     what = f"The discovery script {spec.discovery_script}"
-    # Files, since something that it leaves running could hold a pipe open.
+    # The output goes to files, since a process that the script leaves running could hold a pipe
+    # open.
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         try:
             process = subprocess.Popen(
@@ -77,11 +82,12 @@ def run_script(spec: LaunchSpec, running: list[int] | None = None) -> tuple[Host
             )
         output.seek(0)
         hosts = host_list.parse_lines(output.read(host_list.MAX_BYTES), what, spec.slots_per_host)
-    # As in Horovod, a repeat adds nothing.
+    # As in Horovod, a host that is listed twice gains no slots. Its last entry counts.
     return tuple({host.name: host for host in hosts}.values())
 
 
 def _has_ended(process: subprocess.Popen[bytes]) -> bool:
+    """Wait a moment for the process, and return whether it has ended."""
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(0.05)
     return process.returncode is not None
@@ -115,7 +121,10 @@ def first_hosts(spec: LaunchSpec, multiple: int) -> LaunchSpec:
 
 
 class Discovery:
-    """Runs the script each second in a thread. `hosts` is its latest list that made sense."""
+    """Runs the script each second in a thread. `hosts` is its latest valid list that was not empty.
+
+    Without a script, `hosts` are always those of the spec.
+    """
 
     def __init__(self, spec: LaunchSpec) -> None:
         self.hosts = spec.hosts
@@ -144,7 +153,8 @@ class Discovery:
         """Log when the script begins to fail, and when it works again, which an empty `trouble`
         means.
 
-        Once for each spell is enough, since a script's own words may differ each time.
+        Only the first of a series of failures is logged, even if their texts differ, since a
+        script's own words may change each time.
         """
         if trouble and not (self._trouble or self._closed.is_set()):
             LOGGER.warning(

@@ -1,4 +1,9 @@
-"""Runs an elastic service: starts and dismisses ranks until they are as many as is wanted.
+"""Runs an elastic service: starts and dismisses ranks until there are as many as are wanted.
+
+A *rank* is one of the service's numbered processes, and has one worker. The *leader* is the rank
+that runs the coordinator, which says how many it wants. Hosts are *listed* by the options or by a
+discovery script, each with a number of *slots* for ranks. A *host supervisor* runs one host's
+ranks.
 
 `HostPool` says which hosts may be used, and `Fleet` places the ranks on them. A host that has
 failed *cools down*: it gets no new rank for a while. A rank that is dismissed *drains*: it leaves
@@ -32,7 +37,8 @@ from dsrun.net.messages import Message
 from dsrun.net.messages.launch import Headroom, Leading, Wanted
 from dsrun.process import threads
 
-# A rank's end may turn out to be that of the whole service, whose leader has yet to say so.
+# A rank that has ended unasked is replaced only after this long. The whole service may be ending,
+# and its leader may have yet to say so.
 _HOLD_S = 1.0
 _FORGIVEN_S = 600.0  # So long after a cool-down, a host's failures are forgotten.
 
@@ -60,11 +66,16 @@ class Fleet:
         dispatchers: int,
         copies: Copies | None = None,
     ) -> None:
+        """`layout` says where the first ranks run, and `command` is what every rank runs.
+
+        `copies` is given under --sync, and copies this Python and project to each new host.
+        """
         self._copies = copies
         self._spec, self._ranks, self._command = spec, ranks, command
         self._silence_s, self._group_size = layout.silence_s, layout.size // dispatchers
         self._environ = rank_environment(spec)
         self._discovery = Discovery(spec)
+        # This stands for the list of hosts if the user has named none.
         self._only_here = (Host(HERE, spec.most),)
         if layout.sites:
             hosts = {rank: site.report.name for site in layout.sites for rank in site.ranks}
@@ -77,14 +88,15 @@ class Fleet:
         self._pool = HostPool(known, spec.cooldown_s, self._check)
         self._wanted = spec.num_proc
         self._additions = itertools.count(1)
-        numbers = range(rank_numbers(spec.most))  # In turn, so that each rests before its next use.
+        # Rank numbers are given out in a cycle, so that a number is reused as late as possible.
+        numbers = range(rank_numbers(spec.most))
         self._numbers = itertools.islice(itertools.cycle(numbers), layout.size, None)
-        self._room: Headroom | None = None
-        self._unlisted_in_use: set[str] = set()
+        self._room: Headroom | None = None  # What the leader was last told.
+        self._unlisted_in_use: set[str] = set()  # Kept so that each such host is logged once.
         ranks.on_report.insert(0, self._take_report)
         ranks.on_step.insert(
             0, self._step
-        )  # First, so that new ranks are sent to the leader at once.
+        )  # This goes first, so that a later callback tells new ranks their leader at once.
 
     def close(self) -> None:
         self._discovery.close()
@@ -103,6 +115,7 @@ class Fleet:
         )
 
     def _take_report(self, rank: int, report: Message) -> None:
+        """Note how many ranks the leader wants. A new leader has to be told the room again."""
         if isinstance(report, Wanted) and rank == self._ranks.leader:
             self._wanted = min(max(report.ranks, self._spec.least), self._spec.most)
         elif isinstance(report, Leading):
@@ -113,18 +126,20 @@ class Fleet:
         self._pool.update(self._discovery.hosts or self._only_here, self._ranks.clock_s)
         self._free_slots_of_ended_ranks()
         kept, unlisted = self._part_by_listed_slots()
+        # Ranks that ended within the last `_HOLD_S` are not replaced yet.
         just_ended = sum(member.ended_at_s is not None for member in self._members.values())
         for _ in range(self._wanted - len(kept) - just_ended):
             if (rank := self._start_one()) is None:
                 break
             kept.append(rank)
         for rank in kept[self._wanted :]:
+            # A rank that is merely not needed may take any time to drain.
             self._ranks.dismiss(rank, is_patient=True)
         self._drain_unlisted(unlisted, kept)
         self._tell_room(kept)
 
     def _part_by_listed_slots(self) -> tuple[list[int], list[int]]:
-        """Of the ranks that stay, those that have a listed slot and those that have none.
+        """Divide the ranks that stay into those that have a listed slot and those that have none.
 
         In each list, the rank that is to be dismissed first comes last.
         """
@@ -146,13 +161,18 @@ class Fleet:
     def _dispensability(self, rank: int) -> tuple[bool, int, int, int]:
         """A sort key that is highest for the rank to dismiss first.
 
-        The newest go first, then one of each dispatcher's group in turn, and the leader last.
+        The newest go first, and the leader last. The service's first ranks form a group of
+        consecutive numbers for each dispatcher. They go from each group in turn, so that the groups
+        shrink evenly.
         """
         addition = self._members[rank].addition
         return rank != self._ranks.leader, addition, rank % self._group_size, rank
 
     def _free_slots_of_ended_ranks(self) -> None:
-        """Forget the ranks that have ended. One that was not dismissed counts against its host."""
+        """Forget the ranks that have ended.
+
+        One that was not dismissed keeps its slot for `_HOLD_S`, and then makes its host cool down.
+        """
         now_s = self._ranks.clock_s
         for rank in self._members.keys() - self._ranks.live():
             member = self._members[rank]
@@ -179,7 +199,8 @@ class Fleet:
         name = max(free, key=lambda each: free[each] / self._pool.slots[each])
         rank = next(number for number in self._numbers if number not in self._members)
         command, within_s = [*self._command, f"--added-as={rank}"], self._spec.start_timeout_s
-        # A host supervisor ends with its last rank, so one with only leavers may be about to.
+        # Use the host's supervisor only if it has a rank that stays. A supervisor ends with its
+        # last rank, so one whose ranks are all leaving may be about to end.
         staying = self._ranks.staying() & self._members.keys()
         neighbours = [other for other in staying if self._members[other].host == name]
         LOGGER.debug(
@@ -200,6 +221,7 @@ class Fleet:
     def _drain_unlisted(self, unlisted: Sequence[int], kept: Sequence[int]) -> None:
         """Dismiss the ranks that have no slot any more, once another one can serve."""
         hosts = {self._members[rank].host for rank in unlisted}
+        # A rank can serve if it has imported its framework and its heartbeats arrive.
         if self._ranks.with_framework() & self._ranks.responsive() & set(kept):
             for host in sorted(hosts):
                 own = [rank for rank in unlisted if self._members[rank].host == host]
@@ -255,6 +277,7 @@ class HostPool:
         self._checked: queue.SimpleQueue[HostReport] = queue.SimpleQueue()
 
     def usable(self) -> Mapping[str, HostReport]:
+        """The reports of the listed hosts that have passed their check and are not cooling down."""
         return {name: report for name in self.slots if (report := self._records[name].report)}
 
     def update(self, listed: Sequence[Host], now_s: float) -> None:
@@ -266,6 +289,7 @@ class HostPool:
         self._start_due_checks(now_s)
 
     def _set_slots(self, listed: Sequence[Host]) -> None:
+        """Take in the list of hosts, and log how it differs from the last one."""
         before, self.slots = self.slots, {host.name: host.slots for host in listed}
         changes = [
             f"{name}:{slots}" for name, slots in self.slots.items() if before.get(name) != slots
@@ -287,6 +311,7 @@ class HostPool:
                     del self._records[name]
 
     def _start_due_checks(self, now_s: float) -> None:
+        """Check, in a thread, each listed host that is new or whose cool-down is over."""
         due = []
         for name in self.slots:
             record = self._records.setdefault(name, _HostRecord())
@@ -339,6 +364,7 @@ class HostPool:
         """
         least_s, most_s = self._cooldown_s
         failures = record.failures if now_s < record.retry_at_s + _FORGIVEN_S else 0
+        # The exponent is capped so that the product can't overflow a float.
         wait_s = min(least_s * 2 ** min(failures, 32), most_s)
         record.report, record.failures, record.retry_at_s = None, failures + 1, now_s + wait_s
         return wait_s

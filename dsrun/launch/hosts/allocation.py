@@ -1,7 +1,8 @@
 """The hosts of the Slurm allocation that this process runs in.
 
 A heterogeneous job has several *groups* of nodes, each with its own variables. In any other job,
-the group is None.
+the group is None. A *step* is what one srun starts, and a host's *slots* are the number of the
+service's processes (*ranks*) that it may run.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ from dsrun.config import nodelist
 from dsrun.errors import ConfigError
 from dsrun.launch.host_list import Host, merged
 
+# These match `scontrol --details show job`, in a line such as "Nodes=a[1-2] ...
+# GRES=gpu:a100:4(IDX:0-3)".
 _NODE_LINE = re.compile(r"^ +Nodes=(\S+) .*GRES=(\S*)", re.MULTILINE)
 _GPU_COUNT = re.compile(r"gpu(?::[^:(,]+)?:(\d+)\(")
 
@@ -24,6 +27,7 @@ _GPU_COUNT = re.compile(r"gpu(?::[^:(,]+)?:(\d+)\(")
 def nodes(environ: Mapping[str, str]) -> dict[str, int | None]:
     """The allocation's nodes, each with its group. Empty outside an allocation."""
     found: dict[str, int | None] = {}
+    # In reverse, so that a node which is in several groups gets the first.
     for group in reversed(_groups(environ)):
         found |= dict.fromkeys(_names(environ, group), group)
     return found
@@ -56,8 +60,9 @@ def hosts(
 def gpus_on(environ: Mapping[str, str], node: str, group: int | None) -> int | None:
     """How many GPUs a step on this node must ask for, or None if it need not ask.
 
-    It must where the job has asked for GPUs by job or by task. A step inherits that request, which
-    one node can't fulfil or which leaves it one task's.
+    It must ask where the job was given --gpus or --gpus-per-task, since it would otherwise inherit
+    that request. One node can't supply the whole job's GPUs, and a request by task would leave the
+    step with only one task's. So it asks for all that the job has on this node.
     """
     if not any(_of_group(environ, name, group) for name in ("SLURM_GPUS", "SLURM_GPUS_PER_TASK")):
         return None
@@ -77,6 +82,7 @@ def _details(job: str) -> str:
 
 
 def _groups(environ: Mapping[str, str]) -> Sequence[int | None]:
+    """The numbers of a heterogeneous job's groups, or [None] for any other job."""
     numbers = itertools.takewhile(lambda group: _names(environ, group), itertools.count())
     return list(numbers) or [None]
 

@@ -1,6 +1,9 @@
 """Prints what a host has, and which of the launcher's addresses it can reach.
 
-Its source is sent to the host, so that it also runs beside another release of dsrun, or none.
+The launcher (`preflight.py`) runs this on each host before a job starts. It sends the source, so
+that this also runs beside another release of dsrun, or none. The argument is the *question*, in
+JSON: the launcher's version of dsrun, the interfaces that the user has chosen, whether to measure
+the link, and the addresses and port at which the launcher answers with a random token.
 """
 
 from __future__ import annotations
@@ -17,9 +20,11 @@ import socket
 import sys
 from typing import Any
 
-MARKER = "dsrun-probe:"
+MARKER = "dsrun-probe:"  # Sets the answer apart from whatever a login script prints.
+# How long to wait for a connection, and for this host's turn to measure its link.
 _CALL_S, _TURN_S = 2.0, 10.0
-# Read from the package's record, since importing TensorFlow takes seconds.
+# The names under which TensorFlow is distributed; the first that is installed counts. Its version
+# is read from the package's record, since importing it takes seconds.
 _TENSORFLOWS = (
     "tensorflow tensorflow-cpu tensorflow-gpu tensorflow-rocm intel-tensorflow tf-nightly"
 )
@@ -85,7 +90,8 @@ def _call_back(question: dict[str, Any]) -> dict[str, tuple[str, str]]:
 def _link_speed(address: str, port: int) -> str:
     """Send bytes to the launcher, and return the speed that it has measured, or "".
 
-    The launcher gives each host a turn, in which it counts what arrives.
+    The launcher measures one host at a time. After its token, this asks for a turn with "?", waits
+    for one byte in reply, and then sends zeros until the result arrives as text.
     """
     with contextlib.suppress(OSError), socket.create_connection((address, port), _TURN_S) as line:
         line.recv(64)
@@ -110,6 +116,8 @@ def probe(question: dict[str, Any]) -> dict[str, Any]:
     from dsrun.net import callers, inner_port
     from dsrun.net.network import own_addresses
 
+    # `closes_ports` says that other hosts can be kept off TensorFlow's ports, in either of two
+    # ways. `guards_ports` says that this host's other users can be kept off too.
     answer["closes_ports"] |= inner_port.can_guard()
     answer["guards_ports"] = inner_port.can_guard() and callers.can_tell_users()
     with contextlib.suppress(NoMpiError):

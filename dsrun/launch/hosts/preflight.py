@@ -1,7 +1,9 @@
 """Asks every host at once whether it can take part, before anything is started on it.
 
-`check_hosts` runs `host_probe` on each host, and `compare` finds where the answers differ from this
-host's.
+`check_hosts` runs the *probe*, the script `host_probe`, on each host. The probe reports the host's
+versions, and tries to connect back to each address of this host, the launcher's. `compare` finds
+where the answers differ from this host's. A *login* is the argument list, with ssh or srun, that
+starts a shell on a host.
 """
 
 from __future__ import annotations
@@ -28,9 +30,10 @@ from dsrun.launch.mpi.installation import Mpi
 from dsrun.launch.spec import LaunchSpec
 from dsrun.net import network
 
-_AT_ONCE = 64
+_AT_ONCE = 64  # The most hosts that are probed at one time.
+# A link's speed is measured after a warm-up. The last is how long a silent probe is waited for.
 _WARM_UP_S, _MEASURED_S, _PATIENCE_S = 0.1, 0.3, 2.0
-_SSH_FAILED = 255
+_SSH_FAILED = 255  # ssh's exit status for its own errors.
 
 
 def check_hosts(
@@ -52,6 +55,7 @@ def check_hosts(
     processes: list[subprocess.Popen[bytes]] = []
 
     def visit(name: str) -> None:
+        """Probe one host, and replace its "no answer" report if that is still in time."""
         with turns:
             here = remote_shell.is_this_host(name)
             report = HostReport(name, () if here else remote_shell.login_command(spec, name))
@@ -63,7 +67,7 @@ def check_hosts(
 
     with _answering_calls(spec, measures_links) as call:
         question = {"dsrun": __version__, "interfaces": spec.interfaces, **call}
-        # Daemons, since a name lookup can't be interrupted.
+        # These are daemon threads, since a name lookup can't be interrupted.
         threads = [threading.Thread(target=visit, args=(name,), daemon=True) for name in names]
         try:
             for thread in threads:
@@ -72,6 +76,7 @@ def check_hosts(
                 thread.join(min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX))
             return [host_reports[name] for name in names]
         finally:
+            # This keeps the threads that still wait for their turn from starting a probe.
             deadline = 0
             for process in processes:
                 if process.poll() is None:
@@ -128,6 +133,8 @@ def _answering_calls(spec: LaunchSpec, measures_links: bool) -> Iterator[dict[st
         with caller, contextlib.suppress(OSError):
             caller.settimeout(_PATIENCE_S)
             caller.sendall(token.encode())
+            # A probe sends a byte to ask for a measurement. They take turns, since they share this
+            # host's link.
             if measures_links and caller.recv(1):
                 with turn:
                     _measure_link(caller)
@@ -145,6 +152,7 @@ def _measure_link(caller: socket.socket) -> None:
     """Count the bytes that a probe sends for a moment, and tell it the speed."""
     caller.sendall(b"!")
     room = bytearray(1 << 20)
+    # Only the second round's count is used.
     for seconds in _WARM_UP_S, _MEASURED_S:
         start, arrived = time.monotonic(), 0
         while (took_s := time.monotonic() - start) < seconds:
@@ -156,7 +164,11 @@ def _measure_link(caller: socket.socket) -> None:
 
 @dataclass(frozen=True)
 class HostReport:
-    """One host's preflight result. `login` is empty for the launcher's own host."""
+    """What the check of one host has found.
+
+    `login` is empty for the launcher's own host. `answer` is the probe's, and is empty if none ran.
+    `problem` says why the host can't be used, and is empty if it can.
+    """
 
     name: str
     login: Sequence[str] = ()
@@ -186,9 +198,13 @@ def read_answer(report: HostReport, status: int, output: bytes, errors: bytes) -
 def compare(
     host_reports: Sequence[HostReport], mpi: Mpi | None, *, tensorflow: bool
 ) -> list[HostReport]:
-    """The reports, with every difference from the launcher's own host as a problem."""
+    """Return the reports, with a problem for each host whose versions differ from this host's.
+
+    dsrun's version must always match, MPI's if `mpi` is given, and TensorFlow's if `tensorflow` is
+    true. In that last case, the host's kernel must also be able to close TensorFlow's ports.
+    """
     own = {**host_probe.versions(), "mpi": str(mpi)}
-    titles = {"dsrun": "dsrun"}  # Of what must have the same version.
+    titles = {"dsrun": "dsrun"}  # What must match: its key in an answer, and its name.
     if tensorflow:
         titles["tensorflow"] = "TensorFlow"
     if mpi:
@@ -222,7 +238,10 @@ def refuse(problems: Mapping[str, str], hosts: int) -> None:
 
 
 def meeting_address(host_reports: Sequence[HostReport]) -> str | None:
-    """The launcher's first address that every other host can reach."""
+    """The launcher's first address that every other host can reach, or None if there is none.
+
+    At least one of the reports must be another host's.
+    """
     others = [report for report in host_reports if report.login]
     common = (a for a in others[0].reached if all(a in other.reached for other in others))
     return next(common, None)

@@ -1,7 +1,13 @@
 """What mpiexec has in place of ssh: `python -m dsrun.launch.hosts.remote HOST WORDS...`.
 
-It runs the words on that host under a watchdog, with the launcher's folder and environment. The
-watchdog's lifeline is the connection, so nothing there outlives this process, whatever MPI does.
+The launcher uses it too, to start its own processes on other hosts. It logs in with ssh or srun,
+and runs the words there with the launcher's folder and environment. The launcher says how to reach
+each host in the *plan*, which is the value of an environment variable.
+
+The words run under a *watchdog*, which reads the connection as its *lifeline*, and ends them when
+that closes. So nothing there outlives this process, whatever MPI does. Each byte on the lifeline is
+a signal to pass on or, if it has the TEXT bit, a character of the launcher's *orders*, which the
+command gets on its standard input.
 """
 
 from __future__ import annotations
@@ -28,20 +34,25 @@ from dsrun.process.signals import HEARTBEAT_S, STOP_RANKS, SignalPipe, exit_stat
 from dsrun.process.watchdog import TEXT
 
 PLAN_VARIABLE = "DSRUN_REMOTE_PLAN"
-# Before HOST, for words that are the launcher's own argument list and no script of MPI's.
+# The launcher puts this before HOST. It says that the words are an exact argument list, and not the
+# shell text that MPI would give to ssh.
 EXACT = "--exact"
+# Names the file in which `only_for_mpi` has left the whole environment.
 _ASIDE_VARIABLE = "DSRUN_VARIABLES_ASIDE"
 _FOR_MPI = re.compile(
     r"PATH|HOME|USER|TMPDIR|LANG|PYTHON[A-Z]*"
     r"|(LC|LD|HYDRA|MPIEXEC|MPIR|MPICH|I_MPI|HWLOC|FI|UCX|DSRUN(?!_KEY))_.*"
 )
 
-_left_aside: list[MemoryFile] = []
+_left_aside: list[MemoryFile] = []  # Keeps those files open for as long as the launcher runs.
 
 
 @dataclass(frozen=True)
 class RemoteHost:
-    """How to reach a host. `forwarded` names variables to copy, and `variables` are its own."""
+    """How to reach a host. `login` is the argument list that starts a shell there.
+
+    `forwarded` names the variables to copy from here, and `variables` are set for that host alone.
+    """
 
     login: Sequence[str]
     forwarded: Sequence[str]
@@ -67,7 +78,9 @@ def encode_plan(
 def only_for_mpi(environ: Mapping[str, str]) -> dict[str, str]:
     """The environment, less every variable that MPI does not need.
 
-    The others are left in this process's memory, where `run` finds them for ssh and the host.
+    This is for MPICH's mpiexec (Hydra), which sends its whole environment to every host in plain
+    text. The launcher calls it, and keeps the full environment in a file in its memory. `run` reads
+    that through /proc, for ssh and the host.
     """
     _left_aside.append(file := MemoryFile(0))
     with open(path := f"/proc/{os.getpid()}/fd/{file.descriptor}", "w") as aside:
@@ -76,20 +89,26 @@ def only_for_mpi(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def run(words: Sequence[str]) -> int:
-    """Run a command on a host, pass on signals, heartbeats and orders, and return its exit
-    status.
+    """Run a command on a host, pass on signals, heartbeats and orders, and return its exit status.
+
+    `words` are this program's arguments: perhaps an option, then the host, then the command.
     """
     if path := os.environ.pop(_ASIDE_VARIABLE, None):
         with open(path) as aside:
             os.environ.update(json.load(aside) | os.environ)
     plan = json.loads(zlib.decompress(base64.b64decode(os.environ.pop(PLAN_VARIABLE))))
-    name, *command = words[1:] if words[0] in (EXACT, "-x") else words  # Hydra may add -x.
+    # MPICH's mpiexec may add -x, which is an option of ssh's.
+    name, *command = words[1:] if words[0] in (EXACT, "-x") else words
     route = RemoteHost(**plan["hosts"][name])
     if words[0] != EXACT:
         command = _from_mpi(command, plan["prefix"])
     variables = {key: os.environ[key] for key in route.forwarded if key in os.environ}
+    # Only a service has a limit on silence, and so needs heartbeats.
     heartbeats = plan["silence_s"] < math.inf
-    has_orders = heartbeats and words[0] == EXACT  # A service's host supervisor gets them.
+    # Orders are for the process that the launcher itself starts to run a service's ranks.
+    has_orders = heartbeats and words[0] == EXACT
+    # This tells the watchdog that its lifeline is descriptor 3, how much silence to allow, and
+    # whether to pass text on to the command.
     tie = f"3:{plan['silence_s']}:input" if has_orders else f"3:{plan['silence_s']}"
     watchdog = [sys.executable, "-m", "dsrun.process.watchdog", tie, *command]
     script = remote_shell.script(plan["folder"], {**variables, **route.variables}, watchdog)
@@ -107,9 +126,10 @@ def run(words: Sequence[str]) -> int:
                 data = data[os.write(lifeline.fileno(), data) :]
 
     send(script)
+    # STOP_RANKS is the signal with which the launcher asks a job to stop.
     signal.signal(STOP_RANKS, lambda *_: send(bytes([STOP_RANKS])))
     # Heartbeats come from here and not the launcher, which Ctrl-Z or a full terminal can hold up.
-    ended = SignalPipe()
+    ended = SignalPipe()  # It becomes readable on SIGCHLD, when the connection ends.
     orders = [sys.stdin.fileno()] if has_orders else []
     while heartbeats and connection.poll() is None:
         send(b"\0")  # Signal 0, which serves as a heartbeat.
@@ -123,8 +143,10 @@ def run(words: Sequence[str]) -> int:
 
 
 def _from_mpi(words: Sequence[str], prefix: str) -> list[str]:
-    """The argument list for the words that MPI would have given to ssh. Only Open MPI has a
-    `prefix`.
+    """The argument list for the words that MPI would have given to ssh.
+
+    Open MPI's words are a shell script, in which its folder `prefix` still has to be quoted.
+    MPICH's are a plain command, and it has no `prefix`.
     """
     if prefix:
         return _shell(" ".join(words).replace(prefix, shlex.quote(prefix)))

@@ -2,6 +2,8 @@
 
 The far side only ever runs `sh -s`, and all else travels on its standard input. So no login shell
 has to agree about quoting, and no variable's value shows in a command line.
+
+A *login* is the argument list that starts that shell on a host. It ends with the two words `sh -s`.
 """
 
 from __future__ import annotations
@@ -41,6 +43,7 @@ def is_this_host(name: str) -> bool:
     own = socket.gethostname()
     if name in ("localhost", own, own.partition(".")[0], os.environ.get("SLURMD_NODENAME")):
         return True
+    # A name with a user, as in me@a, asks for a login even if it leads here.
     if "@" in name:
         return False
     try:
@@ -53,6 +56,7 @@ def is_this_host(name: str) -> bool:
 
 def login_command(spec: LaunchSpec, name: str) -> tuple[str, ...]:
     """The argument list that starts a shell on the host `name`."""
+    # Under --sync, a host that has its copy of this Python has a login that leads into the copy.
     if name in spec.logins:
         return spec.logins[name]
     wants_ssh = spec.ssh_port or spec.ssh_identity_file
@@ -78,7 +82,11 @@ def login_command(spec: LaunchSpec, name: str) -> tuple[str, ...]:
 
 
 def running(login: Sequence[str], argv: Sequence[str]) -> tuple[str, ...]:
-    """The same login, with another program in place of its shell. ssh joins the words."""
+    """The same login, with `argv` in place of its `sh -s`.
+
+    The words are quoted for ssh, which joins them into a shell command. srun passes them as they
+    are.
+    """
     return (*login[:-2], *(argv if login[0] == "srun" else map(shlex.quote, argv)))
 
 
@@ -89,9 +97,9 @@ def login_environment(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def without_own_heartbeats(login: Sequence[str]) -> list[str]:
-    """The same login, with ssh's keep-alive check turned off.
+    """The same login, with ssh's keep-alive check turned off, for a job with heartbeats of its own.
 
-    Left to itself, ssh gives a silent host up after a minute, whatever --timeout says.
+    With that check, ssh gives a silent host up after a minute, whatever --timeout says.
     """
     return ["ServerAliveInterval=0" if word == _SSH_HEARTBEATS else word for word in login]
 
@@ -99,7 +107,8 @@ def without_own_heartbeats(login: Sequence[str]) -> list[str]:
 def _would_ask_about_new_hosts(options: Sequence[str], name: str) -> bool:
     """Whether ssh is set to prompt for an unknown host key, as it is by default.
 
-    Only ssh's default is replaced. A stricter setting of the user's stands.
+    Nobody could answer a prompt, so the caller then has new keys accepted. Any other setting of the
+    user's stands. `ssh -G` prints the settings without connecting.
     """
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         argv = ["ssh", *options, "-G", "--", name]
@@ -116,7 +125,8 @@ def forwarded(login: Sequence[str], environ: Mapping[str, str], spec: LaunchSpec
 
 
 def script(folder: str, variables: Mapping[str, str], argv: Sequence[str]) -> bytes:
-    """A shell script that runs `argv` in `folder`, with these variables.
+    """A shell script that runs `argv`, whose first word is a Python, in `folder` with these
+    variables.
 
     The command gets the script's own input as descriptor 3, which ends with the connection.
     """
@@ -129,7 +139,7 @@ def script(folder: str, variables: Mapping[str, str], argv: Sequence[str]) -> by
     lines = [
         or_say(f"test -x {shlex.quote(python)}", f"there is no Python at {python}. {same}"),
         or_say(f"cd {shlex.quote(folder)} 2>/dev/null", f"there is no folder {folder}. {same}"),
-        # `command` keeps a name that this shell holds read-only from ending it.
+        # Without `command`, exporting a name that this shell holds read-only would end the script.
         *(f"command export {name}={shlex.quote(v)} 2>/dev/null" for name, v in variables.items()),
         f"exec {shlex.join(argv)} 3<&0 </dev/null",
     ]

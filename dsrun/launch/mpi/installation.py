@@ -29,12 +29,12 @@ _ANSWER_TIMEOUT_S = 30.0
 
 
 class NoMpiError(DsrunError):
-    """There is no MPI that mpi4py and an mpiexec agree on."""
+    """No usable MPI was found: there is none, or mpi4py's library has no matching mpiexec."""
 
 
 @dataclass(frozen=True)
 class Mpi:
-    """An installed MPI."""
+    """An installed MPI. `flavour` is OPEN_MPI or MPICH, which includes the MPIs derived from it."""
 
     flavour: str
     version: str
@@ -48,6 +48,7 @@ class Mpi:
         return self.flavour == OPEN_MPI and int(self.version.partition(".")[0]) < 5
 
     def __str__(self) -> str:
+        # Intel MPI's versions are years.
         is_intel = self.flavour == MPICH and int(self.version.partition(".")[0]) > 2000
         return f"{'Intel MPI' if is_intel else self.flavour} {self.version}"
 
@@ -83,7 +84,10 @@ def _find_without_mpi4py(environ: Mapping[str, str]) -> Mpi:
 
 
 def matches(flavour: str, version: str, banner: str) -> bool:
-    """Whether an mpiexec that answers --version with `banner` can start this library's ranks."""
+    """Whether an mpiexec that answers --version with `banner` can start this library's ranks.
+
+    For Open MPI, the major versions must be equal. For MPICH, any mpiexec of that family will do.
+    """
     if flavour == MPICH:
         return "HYDRA" in banner or "Intel(R) MPI" in banner
     release = re.search(r"\((?:Open MPI|OpenRTE)\) (\d+)\.", banner)
@@ -91,7 +95,10 @@ def matches(flavour: str, version: str, banner: str) -> bool:
 
 
 def _candidates(flavour: str, libraries: list[str], environ: Mapping[str, str]) -> Iterator[str]:
-    """The programs that may be this MPI's mpiexec, the likeliest first."""
+    """The programs that may be this MPI's mpiexec, the likeliest first.
+
+    `libraries` are the paths of the MPI libraries that mpi4py has loaded.
+    """
     # Beside the library comes first: a virtual environment need not be activated, and PATH may
     # lead to another build. Libraries lie in PREFIX/lib or PREFIX/lib/ARCHITECTURE.
     prefixes = [prefix for path in libraries for prefix in list(Path(path).parents)[1:3]]

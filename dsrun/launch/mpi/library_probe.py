@@ -1,4 +1,7 @@
-"""Prints which MPI library mpi4py loads. It runs apart, since a broken library can crash."""
+"""Prints, as JSON, which MPI library mpi4py loads, or else `ABSENT` if there is no mpi4py.
+
+The launcher runs it in a process of its own, since loading a broken library can crash.
+"""
 
 from __future__ import annotations
 

@@ -14,7 +14,8 @@ import socket
 
 import psutil
 
-# The same on every architecture. Python wraps only the first, and not in every build.
+# These system call numbers are the same on every architecture. Python wraps only the first call,
+# and not in every build.
 _SYS_PIDFD_OPEN = 434
 _SYS_PIDFD_GETFD = 438
 
@@ -22,7 +23,10 @@ _log = logging.getLogger("dsrun")
 
 
 def keep_to_loopback(watchdog_pid: int) -> None:
-    """Close the ports of the watchdog's child to other hosts, where the kernel allows it."""
+    """Close mpiexec's listening ports to other hosts, where the kernel allows it.
+
+    mpiexec is the child of a watchdog process, which has the id `watchdog_pid`.
+    """
     try:
         for process in psutil.Process(watchdog_pid).children():
             for port in process.net_connections("tcp"):

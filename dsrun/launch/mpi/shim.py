@@ -1,7 +1,10 @@
-"""What mpiexec starts for a service: `python -m dsrun.launch.mpi.shim JSON_COMMAND`.
+"""The shim, which mpiexec starts for a service: `python -m dsrun.launch.mpi.shim JSON_COMMAND`.
 
-When a host is lost, every MPI ends all that it has started. So a shim only hands what MPI gave it
-to the host supervisor, which runs the rank. It keeps MPI's job alive until the ranks have met.
+When a host is lost, every MPI ends all that it has started, but a service should go on. So a shim
+does not run its rank (one of the job's numbered processes) itself. It hands the environment and the
+cores that MPI gave it to the *host supervisor*, which the launcher has started on this host apart
+from MPI, and which runs the rank. The shim then stays only to keep MPI's job alive until the ranks
+have found each other.
 """
 
 from __future__ import annotations
@@ -18,7 +21,7 @@ from dsrun.net import local
 from dsrun.net.messages import Message
 from dsrun.process.signals import STOP_RANKS, SignalPipe
 
-SUPERVISOR_VARIABLE = "DSRUN_HOST_SUPERVISOR"
+SUPERVISOR_VARIABLE = "DSRUN_HOST_SUPERVISOR"  # Names the host supervisor's socket.
 # MPICH hands each rank an open socket, and names it here.
 PMI_VARIABLE = "PMI_FD"
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID")
@@ -26,7 +29,10 @@ _RETRY_S = 0.02
 
 
 class RankSetup(Message):
-    """How one rank is to run. MPICH's socket comes with it."""
+    """How one rank is to run. `command` is its argument list, as JSON.
+
+    Under MPICH, the descriptor of the socket to mpiexec is sent along with this message.
+    """
 
     rank: int
     command: str
@@ -50,6 +56,7 @@ def exit_without_mpi() -> Iterator[None]:
     try:
         yield
     except SystemExit as end:
+        # Both variables are set only in such a rank. Any other exit takes its usual course.
         if not ({SUPERVISOR_VARIABLE, PMI_VARIABLE} <= os.environ.keys() and type(end.code) is int):
             raise
         sys.stdout.flush()
@@ -69,7 +76,8 @@ def run_shim(command: str) -> None:
 
 
 def _call_supervisor() -> local.LocalChannel:
-    # It is started over another connection, and may be later. --start-timeout bounds this wait.
+    """Connect to the host supervisor, which may not be listening yet."""
+    # This needs no timeout, since the launcher ends the job after --start-timeout.
     while True:
         with contextlib.suppress(ConnectionRefusedError):
             return local.connect(os.environ[SUPERVISOR_VARIABLE])

@@ -1,7 +1,11 @@
-"""How a rank's output and exit status reach the launcher through mpiexec's standard output.
+"""How a rank's output and exit status reach the launcher, over a shared standard output.
 
-A frame is one line of ASCII, so that whatever bytes a rank prints, neither mpiexec nor the
-launcher can mistake them for a tag or for another rank's line.
+A *rank* is one of a job's numbered processes, and its *relay* is the parent that reports on it in
+frames. They pass through mpiexec or ssh, mixed with other ranks' frames. A *tag* before each says
+whose it is, as in `[1,3]<stdout>:dsrun1:exit:MA==.` for rank 3's exit status 0.
+
+A frame is one line of ASCII, with its payload in base64. So whatever bytes a rank prints, neither
+mpiexec nor the launcher can mistake them for a tag or for another rank's line.
 """
 
 from __future__ import annotations
@@ -25,10 +29,12 @@ _TAG = re.compile(rb"\[[^\[\]\s]*,(\d+)\] ?<std(?:out|err)>: ?")
 
 @dataclass(frozen=True)
 class Frame:
-    """A rank's message: start, stdout, stderr, exit, heartbeat, or gone for a relay that died.
+    """One message about a rank.
 
-    A "report" is a piece of its typed messages, one on each line.
-    What mpiexec or ssh itself prints is a "note".
+    Its `kind` is "start", "stdout", "stderr", "heartbeat", "exit" with the rank's return code, or
+    "gone" with that of a relay that has died. A "report" holds a piece of the rank's typed messages
+    to the launcher, which are one on each line. A "note" is a line that mpiexec or ssh itself has
+    printed, and may have no rank.
     """
 
     rank: int | None
@@ -38,7 +44,7 @@ class Frame:
 
 def encode(kind: str, payload: bytes = b"") -> bytes:
     """One frame, as a line."""
-    # No spaces: one that follows a tag could as well be part of the tag.
+    # A frame has no spaces, since one that follows a tag could as well be part of the tag.
     return b"dsrun1:%s:%s.\n" % (kind.encode(), base64.b64encode(payload))
 
 
@@ -50,14 +56,17 @@ def tag(rank: int) -> str:
 def send(tag: str, kind: str, payload: bytes = b"") -> None:
     """Write one frame to standard output."""
     data = tag.encode() + encode(kind, payload)
-    # Once the launcher is dead nobody reads, and the rank must still be seen to its end.
+    # Once the launcher is dead nobody reads, but the sender must go on until its rank has ended.
     with contextlib.suppress(OSError):
         while data:
             data = data[os.write(sys.stdout.fileno(), data) :]
 
 
 class Decoder:
-    """Reads frames from one rank's relay or, with rank None, from mpiexec's tagged output."""
+    """Reads frames from a stream of bytes.
+
+    `rank` is the one that untagged text belongs to. It is None where the stream has several ranks.
+    """
 
     def __init__(self, rank: int | None) -> None:
         self._rank = rank
@@ -65,6 +74,7 @@ class Decoder:
         self._partial: dict[int | None, bytes] = defaultdict(bytes)
 
     def feed(self, data: bytes) -> list[Frame]:
+        """Take in the next bytes, and return the frames that they complete."""
         *lines, self._unread = (self._unread + data).split(b"\n")
         return [frame for line in lines for frame in self._read(line)]
 

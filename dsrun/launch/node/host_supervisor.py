@@ -2,10 +2,15 @@
 
     python -m dsrun.launch.node.host_supervisor service|command [FIRST COUNT JSON_COMMAND]
 
-Without the last three, it runs a rank for each MPI shim that calls. All of a host's ranks share its
-one connection to the launcher, because sshd turns away more than ten at a time. So no rank of a
-service depends on MPI's job, on another rank or on another host. The launcher's orders come on
-standard input, one on each line, and each rank's reports go back in frames.
+A *rank* is one of a job's numbered processes. Its *relay* is a parent that sends its output and
+exit status to the launcher as *frames*, which are tagged lines on standard output. With the last
+three arguments, this starts COUNT ranks from the number FIRST on. Without them, it starts a rank
+for each *shim* that calls, which is a stub that mpiexec has started in the rank's place.
+
+All of a host's ranks share its one connection to the launcher, because sshd turns away more than
+ten at a time. The launcher's orders come on standard input, one on each line, and each rank's
+reports go back in frames. Since this process runs them, no rank of a service depends on MPI's job,
+on another rank or on another host.
 """
 
 from __future__ import annotations
@@ -31,25 +36,29 @@ from dsrun.net.messages.launch import KillRank, StartRank, TellRanks
 from dsrun.process import forking, templates
 from dsrun.process.signals import STOP_RANKS, STOP_SIGNALS, SignalPipe, exit_status
 
-_HANDOVER_S = 10.0
+_HANDOVER_S = 10.0  # How long a shim that has connected may take to send its rank's setup.
 
 
 class HostSupervisor:
     """Starts a relay for each of this host's ranks, and carries orders to them and reports back.
 
-    A service's ranks share its fork servers, and outlive each other's relays. Those of any other
-    command end with the first relay that dies.
+    A service's ranks share this process's *fork servers*, which do the slow imports once and then
+    fork the workers. They also go on when another rank's relay dies. The ranks of any other command
+    all end with the first relay that dies.
     """
 
     def __init__(self, is_service: bool) -> None:
         self._signals = SignalPipe(STOP_RANKS, *STOP_SIGNALS)
         self._relays: dict[int, subprocess.Popen[bytes]] = {}
+        # `_listeners` has the socket for shims while that is open, and `_orders` has standard input
+        # until that ends. `_links` are the channels to a service's ranks.
         self._listeners: list[socket.socket] = []
         self._links: dict[int, LocalChannel] = {}
         self._orders = [sys.stdin.fileno()] if is_service else []
         self._unread = b""
         self._pool = forking.ForkPool() if is_service else None
-        if self._pool:  # These import while MPI starts. Where one fails, each rank says why.
+        # The fork servers import while MPI starts. Where one fails, each rank says why.
+        if self._pool:
             first = [templates.TENSORFLOW] if templates.has_tensorflow() else []
             for template in [*first, templates.PLAIN]:
                 self._pool.start(template, forking.context_here(self._pool.name))
@@ -67,13 +76,15 @@ class HostSupervisor:
                 forking.POOL_VARIABLE: self._pool.name,
                 launch.LINK_VARIABLE: str(theirs.fileno()),
             }
+        # The relay inherits its cores from this thread, which takes them on for a moment.
         own_cores = os.sched_getaffinity(0)
-        os.sched_setaffinity(0, setup.cores)  # Of this thread, from which the child inherits them.
+        os.sched_setaffinity(0, setup.cores)
         try:
             self._relays[setup.rank] = subprocess.Popen(
                 relay,
                 env=environ,
                 cwd=setup.folder,
+                # As under mpirun, only rank 0 of a user's command gets standard input.
                 stdin=subprocess.DEVNULL if self._pool or setup.rank else None,
                 pass_fds=descriptors,
             )
@@ -85,8 +96,9 @@ class HostSupervisor:
         self._listeners.append(local.listen(os.environ[shim.SUPERVISOR_VARIABLE]))
 
     def run(self) -> int:
-        """Serve until the last rank has ended, and return the exit status. A host that is cut off
-        gets no other sign.
+        """Serve until the last rank has ended, and return the exit status.
+
+        It does not wait for an order to end, since none would reach a host that is cut off.
         """
         while self._relays or self._listeners:
             listeners = {listener.fileno(): listener for listener in self._listeners}
@@ -120,9 +132,10 @@ class HostSupervisor:
             frames.send(frames.tag(rank), "report", line[start : start + frames.MAX_PAYLOAD_BYTES])
 
     def _read_orders(self) -> None:
+        """Read from standard input, and carry out each order whose line is complete."""
         if not (data := os.read(self._orders[0], 1 << 16)):
             self._orders.clear()
-            self._links.clear()  # Which tells each rank that the launcher is gone.
+            self._links.clear()  # This closes them, so each rank sees that the launcher is gone.
         *lines, self._unread = (self._unread + data).split(b"\n")
         for line in lines:
             self._obey(messages.one_of(messages.parse(line), StartRank, KillRank, TellRanks))
@@ -133,6 +146,8 @@ class HostSupervisor:
             try:
                 self.start(shim.setup_here(order.rank, order.command))
             except OSError as error:  # The host's other ranks go on.
+                # Send what a relay would have. 126 is a shell's status for a command that can't
+                # run.
                 tag, why = frames.tag(order.rank), f"dsrun: can't start this rank: {error}\n"
                 for kind, payload in ("start", b""), ("stderr", os.fsencode(why)), ("exit", b"126"):
                     frames.send(tag, kind, payload)
@@ -144,7 +159,7 @@ class HostSupervisor:
         elif isinstance(order, TellRanks):
             for rank in self._links.keys() & order.ranks:
                 with contextlib.suppress(network.ClosedError):
-                    if self._links[rank].writable(0):  # Or else it is frozen.
+                    if self._links[rank].writable(0):  # A frozen rank must not block this process.
                         self._links[rank].send(order.order)
 
     def _admit(self, listener: socket.socket) -> None:
@@ -156,7 +171,9 @@ class HostSupervisor:
             setup, descriptors = caller.receive_with_descriptors(RankSetup)
         except (network.ClosedError, messages.ProtocolError):
             return  # The shim was killed in mid-message, which mpiexec reports.
-        setup.environ = os.environ | setup.environ  # MPI may have been given only some.
+        # mpiexec may have been given only the variables that MPI needs, so this process adds the
+        # rest.
+        setup.environ = os.environ | setup.environ
         self.start(setup, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
@@ -166,14 +183,16 @@ class HostSupervisor:
         self._listeners.clear()
         for relay in self._relays.values():
             relay.send_signal(STOP_RANKS)
-        # A frozen process would have to wait for the watchdog's SIGKILL.
+        # Wake any stopped process, which could not act on the request and would have to be killed.
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 process.send_signal(signal.SIGCONT)
 
     def _collect(self) -> int:
-        """Note the relays that have ended. Returns the exit status if that ends the job, or else
-        0.
+        """Note the relays that have ended. Returns the exit status if that ends the job, or else 0.
+
+        A relay exits with 0 whatever its rank's status, so any other code means that the relay
+        itself has died. In a service, the launcher is then told that its rank is gone.
         """
         for rank, relay in list(self._relays.items()):
             if relay.poll() is not None:

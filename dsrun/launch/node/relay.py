@@ -1,8 +1,12 @@
 """Runs one rank: `python -m dsrun.launch.node.relay JSON_COMMAND [TAG [heartbeat]]`.
 
-Each mpiexec has its own way to mix output, merge exit statuses and treat a failed rank. The relay
-reports all three in frames and exits with 0, so that the launcher alone decides. With `heartbeat`
-it also gives a sign of life each second, unless the rank is frozen.
+A *rank* is one of a job's numbered processes. Each mpiexec has its own way to mix the ranks'
+output, merge their exit statuses and treat one that fails. So the relay sends its rank's output and
+status to the launcher as *frames*, which are encoded lines on standard output, and itself exits
+with 0. The launcher alone then decides.
+
+TAG goes before each frame to say whose it is, where no mpiexec adds one. With `heartbeat` the relay
+also gives a sign of life each second, unless the rank has been stopped by a signal.
 """
 
 from __future__ import annotations
@@ -42,6 +46,7 @@ def relay(argv: Sequence[str], *, heartbeats: bool) -> None:
     assert tree.child.stdout and tree.child.stderr
     pipes = {tree.child.stdout.fileno(): "stdout", tree.child.stderr.fileno(): "stderr"}
     next_heartbeat = 0.0
+    # `reap` collects the processes that have ended, and returns whether any is left.
     while tree.reap() and tree.child.returncode is None:
         if heartbeats and time.monotonic() >= next_heartbeat:
             next_heartbeat = time.monotonic() + HEARTBEAT_S

@@ -1,6 +1,10 @@
-"""Starts dsrun's part in each Python process of a command that is offloaded or watched.
+"""Starts dsrun's part in each Python process of a command under `--offload` or `dsrun advise`.
 
-It is run as sitecustomize, through PYTHONPATH, and then runs the user's own. Where a command has
+To *offload* is to have a service do the work of the program's torch loaders, and of the augmenters
+of the library batchgenerators. `dsrun advise` only measures loaders. DSRUN_STARTUP says which of
+the two is wanted.
+
+This is run as sitecustomize, through PYTHONPATH, and then runs the user's own. Where a command has
 replaced that variable, the dsrun.pth of an installed dsrun imports it. Every process of the command
 starts with this, so it imports next to nothing.
 """
@@ -8,7 +12,7 @@ starts with this, so it imports next to nothing.
 import os
 import sys
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # This saves importing typing.
 if TYPE_CHECKING:
     from typing import Any
 
@@ -28,11 +32,16 @@ class _DsrunFinder:
     is_on = False
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        """Have the other finders find a loader's module, and hook into it. Any other module gives
+        None.
+        """
         package, _, last = name.rpartition(".")
         is_augmenter = package == "batchgenerators.dataloading" and last in _AUGMENTERS
         if self.is_on or not (name == _LOADERS or is_augmenter):
             return None
-        if is_augmenter:  # Which adds a finder of its own for this module.
+        # Turning offloading on adds another finder, which patches the augmenter's module. So all
+        # finders are asked in that case, and for torch only those after this one.
+        if is_augmenter:
             self._turn_on()
         others: Any = sys.meta_path[0 if is_augmenter else sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path) for finder in others if hasattr(finder, "find_spec"))
@@ -51,7 +60,9 @@ class _DsrunFinder:
     def _await_first_use(self, module: "Any") -> None:
         """Patch torch's module so that the first use of a loader turns offloading on.
 
-        The program may be importing dsrun at this moment, so the rest has to wait.
+        It can't be turned on at once: torch may be being imported by dsrun itself, whose modules
+        are then incomplete. A first use is reading any attribute of a DataLoader, or creating the
+        iterator with workers, which some libraries do directly.
         """
         iterator = module._MultiProcessingDataLoaderIter
 
@@ -62,6 +73,7 @@ class _DsrunFinder:
 
         def new(kind: "Any", *arguments: "Any", **options: "Any") -> "Any":
             self._turn_on()
+            # Turning offloading on replaces this `__new__`, unless dsrun could not be imported.
             is_replaced = iterator.__new__ is not new
             return (
                 kind.__new__(kind, *arguments, **options) if is_replaced else object.__new__(kind)
@@ -106,6 +118,8 @@ def _run_the_hidden_one() -> None:
 
 if os.environ.get("DSRUN_STARTUP") == "advise":
     _imports(_WATCHING, "advise")
+# This file may run twice, through dsrun.pth and as sitecustomize. Each run has its own class, so an
+# earlier finder is recognised by its name.
 elif os.environ.get("DSRUN_STARTUP") and "_DsrunFinder" not in str(sys.meta_path):
     sys.meta_path.insert(0, _DsrunFinder())
 if __name__ == "sitecustomize":

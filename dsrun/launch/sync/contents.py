@@ -1,4 +1,9 @@
-"""Finds what a bare host needs of this one: the interpreter, the packages, the project and data."""
+"""Finds what --sync must copy to a host: the interpreter, the packages, the project and data.
+
+The other host needs no Python of its own. Each `Tree` is copied into a folder of its own in a cache
+there, and is then mounted at the paths that it has here. glibc is never copied, so that host's must
+be recent enough.
+"""
 
 from __future__ import annotations
 
@@ -22,25 +27,33 @@ import dsrun
 from dsrun.logs import LOGGER
 
 _SYSTEM_PREFIXES = "/", "/usr", "/usr/local"
+# The entries of a Python prefix that are copied where the whole prefix must not be.
 _OF_A_VENV = "bin", "etc", "lib", "lib64", "libexec", "pyvenv.cfg", "share"
+# The folders of conda's base prefix that hold its builds, other environments and downloads.
 _OF_CONDA_ITSELF = "conda-bld", "envs", "pkgs"
 _OF_GLIBC = re.compile(r"ld-|lib(c|m|dl|rt|util|pthread|resolv|anl|mvec)\.so")
+# The minor version of glibc for each wheel tag that does not spell it out.
 _OLD_TAGS = {"manylinux1": 5, "manylinux2010": 12, "manylinux2014": 17}
-_SUBMODULE = "160000 "
+_SUBMODULE = "160000 "  # git's file mode for a submodule.
 
 
 @dataclasses.dataclass
 class Tree:
-    """What one rsync copies, into a folder of its own. All paths are absolute, and hold no link."""
+    """What one rsync copies, into a folder of its own: the `roots`, less the paths `left_out`.
+
+    All paths are absolute, and no folder in them is a symbolic link. `title` is for messages.
+    """
 
     title: str
     roots: list[str]
     left_out: list[str] = dataclasses.field(default_factory=list)
-    is_edited: bool = False  # Two versions of a file may be from the same second.
+    # Its files are edited by hand, so two versions may be from the same second, and rsync must
+    # compare their times more finely.
+    is_edited: bool = False
 
     @property
     def name(self) -> str:
-        """Of its folder in a host's cache."""
+        """The name of its folder in a host's cache. It is the same in every launch from here."""
         return hashlib.sha256(
             repr([socket.gethostname(), self.title, self.roots]).encode()
         ).hexdigest()[:16]
@@ -53,7 +66,8 @@ class Contents:
     """
 
     trees: list[Tree]
-    links: dict[str, str]  # On the way to any of them.
+    # The symbolic links on the way to any of the trees, each with its target.
+    links: dict[str, str]
     libraries: list[str]
 
     def tree_of(self, path: str) -> Tree:
@@ -70,6 +84,7 @@ class Contents:
                 tags = re.findall(
                     r"manylinux(?:_2_)?\d+|-linux_", record.read_text(errors="replace")
                 )
+                # A wheel with several tags runs on the oldest glibc of them.
                 needed.append(min(map(_glibc_of, tags), default=0))
         return max(needed, default=0)
 
@@ -82,7 +97,7 @@ def own_glibc() -> int:
 def _glibc_of(tag: str) -> int:
     """The minor version of glibc that a wheel's platform tag needs.
 
-    A wheel that was built here may need all that this host has.
+    A plain "linux" wheel was probably built here, and so may need this host's version.
     """
     return own_glibc() if tag == "-linux_" else _OLD_TAGS.get(tag) or int(tag.rpartition("_")[2])
 
@@ -97,11 +112,14 @@ def gather(data: Sequence[Path]) -> Contents:
     roots = _outermost(map(os.path.realpath, installed))
     libraries = _libraries()
     left_out = [f"{sys.base_prefix}/{name}" for name in _OF_CONDA_ITSELF]
+    # The base Python's own packages are of no use to a virtual environment that can't see them.
     if (unused := sysconfig.get_path("purelib", vars={"base": sys.base_prefix})) not in sys.path:
         left_out.append(unused)
+    # The environment in use may itself lie in one of those folders, such as conda's envs.
     left_out = [
         p for p in map(os.path.realpath, left_out) if not _is_in(os.path.realpath(sys.prefix), p)
     ]
+    # A library's name is often a link, so the file that it leads to is copied too.
     files = [name for path in libraries for name in (path, os.path.realpath(path))]
     trees = [Tree("Python and its packages", _outermost([*roots, *files]), left_out)]
     others = map(os.path.realpath, [*sources, *searched])
@@ -109,6 +127,8 @@ def gather(data: Sequence[Path]) -> Contents:
     trees += [
         Tree(f"the data in {root}", [root]) for root in _outermost(map(os.path.realpath, data))
     ]
+    # The trees hold resolved paths. The program may use these unresolved ones, so the links in them
+    # have to be made on the other host too.
     named = [
         sys.executable,
         os.environ.get("PWD", "/"),
@@ -138,6 +158,7 @@ def _interpreter() -> Iterator[str]:
     """
     yield from (os.path.realpath(sys.executable), sysconfig.get_path("stdlib"))
     for prefix in {sys.prefix, sys.base_prefix}.difference(_SYSTEM_PREFIXES):
+        # A prefix that holds the project or the home folder holds more than Python.
         is_shared = _is_in(os.getcwd(), prefix) or _is_in(str(Path.home()), prefix)
         parts = [f"{prefix}/{name}" for name in _OF_A_VENV] if is_shared else [prefix]
         yield from filter(os.path.exists, parts)
@@ -172,13 +193,17 @@ def _projects(folders: Iterable[str]) -> list[Tree]:
     """
     trees: dict[str, Tree] = {}
     for folder in sorted(set(folders)):
+        # Skip a folder that an earlier tree copies already.
         if any(
             _is_in(folder, root) and not any(_is_in(folder, path) for path in tree.left_out)
             for root, tree in trees.items()
         ):
             continue
+        # `ignored` is None where there is no repository that may be copied as a whole.
         top = "".join(_git(folder, "rev-parse", "--show-toplevel")).rstrip("\n")
         ignored = _ignored(top) if top and not _holds_home(top) else None
+        # In that case, or if git ignores this very folder, the folder is copied by itself. In an
+        # ignored folder git would ignore everything, so nothing is left out of it.
         if ignored is None or any(_is_in(folder, path) for path in ignored):
             top, ignored = folder, [] if ignored else _ignored(folder)
         if _holds_home(top):
@@ -207,7 +232,9 @@ def _git(folder: str, *arguments: str) -> list[str]:
     """The NUL-separated entries that a git command prints. Empty outside a repository, or without
     git.
     """
-    # A repository of another user's must not lose its rules. It may run no hook in return.
+    # git would refuse a repository of another user's, whose ignored files would then be copied. So
+    # every repository is trusted, but its fsmonitor hook, which could run any program, is turned
+    # off.
     trust = "-c", "safe.directory=*", "-c", "core.fsmonitor=false"
     with contextlib.suppress(OSError):
         done = subprocess.run(["git", *trust, "-C", folder, *arguments], capture_output=True)
@@ -216,7 +243,7 @@ def _git(folder: str, *arguments: str) -> list[str]:
 
 
 def _links_to(path: Path) -> Iterator[tuple[str, str]]:
-    """Each symbolic link that is followed on the way there, and what it says."""
+    """Yield each symbolic link that is followed on the way to `path`, with its target."""
     for step in [*reversed(path.absolute().parents), path.absolute()]:
         if step.is_symlink() and step.exists():
             place = step.parent.resolve() / step.name

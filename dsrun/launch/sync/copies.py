@@ -1,7 +1,9 @@
-"""Brings each host's copy of this Python and project up to date, with rsync.
+"""For --sync: brings each host's copy of this Python and project up to date, with rsync.
 
 `Copies` looks after all hosts of a launch, each of which becomes ready in its own time. `HostCopy`
-checks and updates one. A *login* is the argument list that starts a shell on a host.
+checks and updates one. A copy consists of *trees*, such as Python with its packages or the project,
+each in its own folder of a *cache* on the host. A tree is marked *whole* there once it has been
+copied completely. A *login* is the argument list that starts a shell on a host.
 """
 
 from __future__ import annotations
@@ -39,10 +41,14 @@ from dsrun.process import threads
 _CHECKED_AT_ONCE = 64
 _COPIED_AT_ONCE = 4  # They share this host's link, and the first should be ready soon.
 _PROGRESS_S = 5.0
-_PARTLY, _VANISHED = 23, 24  # rsync's statuses.
-_SPARE_SHARE, _BLOCK_BYTES = 1.05, 2048  # Half a block is lost for each file.
-_SILENCE_S = 300
-# The cache is named after its host, since a home folder may be shared.
+_PARTLY, _VANISHED = 23, 24  # rsync's statuses: some files failed, or vanished meanwhile.
+# A disk must have this many times the room that a copy needs, and each file is taken to waste so
+# many bytes, which is half a block.
+_SPARE_SHARE, _BLOCK_BYTES = 1.05, 2048
+_SILENCE_S = 300  # rsync gives up after this long without any data.
+# This script prints a host's facts as NAME=VALUE. TREES is replaced by the trees' names, and the
+# value for each is "whole" or else the kilobytes that are there already. The cache is named after
+# its host, since a home folder may be shared.
 _INSPECTION = """
 say() { printf '\\ndsrun-sync:%s=%s\\n' "$1" "$2"; }
 cache="${XDG_CACHE_HOME:-$HOME/.cache}/dsrun/sync/$(uname -n)"
@@ -71,7 +77,9 @@ class Copies:
             raise DsrunError("--sync needs rsync on this host too. Install it.")
         self._spec, self._contents = spec, gather(spec.sync_paths)
         self._sizes = TreeSizes(self._contents)
-        self._checked: dict[str, HostCopy | None] = {}  # None for this host.
+        # The hosts that have passed their check and await their copy. This host needs none, and has
+        # None.
+        self._checked: dict[str, HostCopy | None] = {}
         self._updates: dict[str, Future[None]] = {}
         self._copying: set[HostCopy] = set()
         self._turns, self._closed = threading.Semaphore(_COPIED_AT_ONCE), threading.Event()
@@ -121,6 +129,7 @@ class Copies:
         return ""
 
     def _update(self, name: str) -> None:
+        """Copy to one host when its turn comes, after checking it unless that was just done."""
         if name not in self._checked and (problem := self._problem_of(name)):
             raise DsrunError(problem)
         if not (copy := self._checked.pop(name)):
@@ -165,8 +174,8 @@ class HostCopy:
         self.name, self.expected_bytes = name, 0
         self._contents, self._sizes, self._timeout_s = contents, sizes, spec.start_timeout_s
         self._login = remote_shell.login_command(spec, name)
-        self._facts: dict[str, str] = {}
-        self._sent: dict[str, int] = {}
+        self._facts: dict[str, str] = {}  # What `_INSPECTION` has printed.
+        self._sent: dict[str, int] = {}  # Bytes, by the tree's name.
         self._running: list[subprocess.Popen[bytes]] = []
         self._is_stopped = False
 
@@ -183,6 +192,8 @@ class HostCopy:
         libc = re.fullmatch(r"glibc 2\.(\d+).*", facts["libc"])
         if facts["machine"] != own:
             raise DsrunError(f"it is {facts['machine']}, and can't run programs for {own}.")
+        # A glibc as new as this host's always does. Only for an older one are the binaries
+        # searched.
         if not libc or int(libc[1]) < own_glibc():
             least = self._contents.least_glibc()
             if not libc or int(libc[1]) < least:
@@ -206,6 +217,7 @@ class HostCopy:
             if (state := self._facts[tree.name]) != "whole":
                 there = 1024 * int((state.split() or ["0"])[0])
                 self.expected_bytes += max(0, self._sizes.of(tree) - there)
+        # In df's line, the free kilobytes come just before the percentage.
         match = re.search(r"(\d+)\s+\S*%", self._facts["free"])
         if match and _SPARE_SHARE * self.expected_bytes > (free := 1024 * int(match[1])):
             raise DsrunError(
@@ -218,7 +230,7 @@ class HostCopy:
         """Copy every tree, and mark the new ones as whole on the host. Raises DsrunError."""
         errors: list[Exception] = []
         copying = [functools.partial(self._copy, tree) for tree in self._contents.trees]
-        for first in range(0, len(copying), 4):  # sshd turns away many logins at once.
+        for first in range(0, len(copying), 4):  # sshd refuses too many logins at once.
             for thread in [
                 threads.start("sync", one, errors.append) for one in copying[first : first + 4]
             ]:
@@ -238,12 +250,17 @@ class HostCopy:
     def login(self) -> tuple[str, ...]:
         """The argument list that starts a shell on the host, in which the copy lies at this host's
         paths.
+
+        It runs the script `enter` with the copied Python, which mounts the copies and starts the
+        shell.
         """
         contents, cache = self._contents, self._facts["cache"]
 
         def copy_of(path: str) -> str:
             return f"{cache}/{contents.tree_of(path).name}{path}"
 
+        # Folders are always mounted. The system's libraries are passed apart, since they are
+        # mounted only where the host lacks them.
         files = {name for path in contents.libraries for name in (path, os.path.realpath(path))}
         roots = [root for tree in contents.trees for root in tree.roots]
         copies = {root: copy_of(root) for root in roots if root not in files}
@@ -251,6 +268,7 @@ class HostCopy:
         environ = {OWN_FOLDER_VARIABLE: enter.PRIVATE_FOLDER, "PYTHONUSERBASE": site.getuserbase()}
         environ |= {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
         plan = enter.Plan(cache, copies, libraries, contents.links, environ)
+        # Until the mounts are there, the copied Python must be told where its libraries are.
         folders = dict.fromkeys(os.path.dirname(copy_of(path)) for path in contents.libraries)
         python, script = (copy_of(os.path.realpath(p)) for p in (sys.executable, enter.__file__))
         words = ["env", f"LD_LIBRARY_PATH={':'.join(folders)}", python, "-I", "-S", "-B", script]
@@ -282,11 +300,14 @@ class HostCopy:
 
     def _copy(self, tree: Tree) -> None:
         """Run rsync for one tree, and count the bytes that it sends."""
-        # rsync adds a host's name to this. The login has one, so `env` takes it for a variable.
+        # rsync appends a host's name and its remote command to this shell. But the login names the
+        # host already. So the target's host is given as "DSRUN_SYNC=1", which `env` takes for a
+        # variable before it runs the command.
         shell = remote_shell.running(self._login, ["env"])
         options = ["--rsh", " ".join("'{}'".format(word.replace("'", "''")) for word in shell)]
         options += ["--info=progress2", f"--timeout={_SILENCE_S}", "--delete-excluded"]
         if tree.is_edited:
+            # This compares the files' times to the nanosecond.
             options.append("--modify-window=-1")
         target = f"DSRUN_SYNC=1:{self._facts['cache']}/{tree.name}/"
         with tempfile.TemporaryFile() as errors:
@@ -297,10 +318,13 @@ class HostCopy:
             assert process.stdout
             with process:
                 while text := os.read(process.stdout.fileno(), 1 << 16):
+                    # A progress line begins with the bytes so far and a percentage. The last one
+                    # counts.
                     for count in re.findall(rb"([\d,.]+) +\d+%", text)[-1:]:
                         self._sent[tree.name] = int(re.sub(rb"\D", b"", count))
             errors.seek(0)
             said = errors.readline().decode(errors="replace").strip()
+        # Files that the user may not read, or that vanish during the copy, are no reason to fail.
         if process.returncode == _PARTLY and "Permission denied" in said:
             LOGGER.warning("%s lacks a part of %s: %s", self.name, tree.title, said)
         elif process.returncode not in (0, _VANISHED):
@@ -315,6 +339,7 @@ class TreeSizes:
         self._known: dict[str, int] = {}
 
     def of(self, tree: Tree) -> int:
+        """The bytes that a tree takes on a disk, by a dry run of rsync into an empty folder."""
         with self._lock, tempfile.TemporaryDirectory() as empty:
             if tree.name not in self._known:
                 process = _rsync(
@@ -339,8 +364,11 @@ def _rsync(
     The last of the `options` is the target.
     """
     others = [root for other in contents.trees if other is not tree for root in other.roots]
-    # Deleting a place where another copy is mounted would take that from a running service.
+    # `made` are the mount points and links that the host may have made inside this tree's copy,
+    # with their parents. Deleting one would take a mounted copy away from a running service.
     made = {str(one) for path in [*others, *contents.links] for one in (path, *Path(path).parents)}
+    # In rsync's rules, "P" protects a path on the host from deletion, and "-" leaves it out. The
+    # host's own bytecode is kept, but "p" lets it go with a folder that is deleted.
     rules = [
         "Pp __pycache__/",
         "Pp __pycache__/*",

@@ -1,8 +1,11 @@
 """Runs a shell in which the copies in a host's cache lie at the launcher's own paths.
 
-It builds a new root folder in a mount namespace, which needs no privilege. Everything else in that
-is the host's own. The copied interpreter runs this file before any package can be found, so it uses
-the standard library alone. Its argument is a `Plan` as JSON, in hexadecimal.
+Under --sync, the launcher (the `dsrun` command) has copied its Python and project into a cache
+folder on this host. This builds a new root folder in a mount namespace, which needs no privilege,
+and mounts the copies in it. Everything else in that root is the host's own.
+
+The copied interpreter runs this file before any package can be found, so it uses the standard
+library alone. Its argument is a `Plan` as JSON, in hexadecimal.
 """
 
 from __future__ import annotations
@@ -16,13 +19,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 PRIVATE_FOLDER = "/.dsrun"  # In memory, and seen only in this namespace.
+# Linux's CLONE_NEWNS and CLONE_NEWUSER, and below them its MS_ flags for mount.
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _BIND, _RECURSIVE, _UNBINDABLE, _SLAVE = 0x1000, 0x4000, 1 << 17, 1 << 19
 
 
 class Plan(NamedTuple):
-    """What to mount where. `copies` and `libraries` give the place in the host's cache for each
-    path.
+    """What to mount where.
+
+    `copies` and `libraries` map each of the launcher's paths to its place in the `cache`. A library
+    is mounted only if the host lacks it. `links` are the symbolic links to make, with their
+    targets, and `environ` has variables for the shell.
     """
 
     cache: str
@@ -52,10 +59,12 @@ def _unshare() -> None:
     try:
         _call("unshare", _NEW_MOUNTS)
     except PermissionError:
+        # Without privileges, it takes a user namespace too, in which the ids map to themselves.
         _call("unshare", _NEW_MOUNTS | _NEW_USERS)
         maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
         for name, text in maps.items():
             Path("/proc/self", name).write_text(text)
+    # Mounts that are made here must not show outside the namespace.
     _mount(None, "/", _RECURSIVE | _SLAVE)
 
 
@@ -68,10 +77,12 @@ def _bind(source: str, target: str) -> None:
 
 
 def _mirror(root: str, folder: Path, missing: set[Path]) -> None:
-    """Show the host's entries of a folder in the new root, but for those that lead to a `missing`
+    """Show the host's entries of a folder in the new `root`, but for those that lead to a `missing`
     path.
 
-    Those are made anew, so that a mount point can be created in them.
+    The user may not be able to create a mount point in the host's own folders. So a folder that
+    leads to one is made anew in memory, and its entries are mirrored in turn. For the missing path
+    /home/me/project, that holds for /home and /home/me.
     """
     leading = {
         folder / path.relative_to(folder).parts[0] for path in missing if folder in path.parents
@@ -89,9 +100,15 @@ def _mirror(root: str, folder: Path, missing: set[Path]) -> None:
 
 
 def _missing(plan: Plan) -> set[Path]:
-    """The places that have to be made in the new root. Those within a copy are made in that."""
+    """The paths of copies and links that this host lacks, and that must be made in the new root.
+
+    A path that lies within another copy is left out, since it is made in that copy.
+    """
 
     def is_there(path: str) -> bool:
+        """Whether the host has the same link or the same kind of entry there, with no link above
+        it.
+        """
         if os.path.realpath(os.path.dirname(path)) != os.path.dirname(path):
             return False
         if os.path.islink(path) or path in plan.links:
@@ -107,8 +124,9 @@ def _missing(plan: Plan) -> set[Path]:
 
 
 def _lacking(libraries: dict[str, str]) -> dict[str, str]:
-    """The libraries that the host lacks, by their place beside its C library, where its loader
-    looks.
+    """The copied libraries that the host lacks, as a map from where to mount each to its copy.
+
+    They are mounted beside the host's C library, where its loader looks.
     """
     mapped = [line.split(None, 5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()]
     libc = next(path for path in mapped if Path(path).name.startswith(("libc.so", "libc-")))
@@ -123,6 +141,7 @@ def enter(plan: Plan) -> None:
     missing = _missing(plan)
     _unshare()
     _mount("tmpfs", root, 0, "tmpfs")
+    # The new root lies within the host's folders, and must not be mirrored into itself.
     _mount(None, root, _UNBINDABLE)
     _mirror(root, Path("/"), missing)
     os.mkdir(root + PRIVATE_FOLDER, 0o700)
@@ -144,5 +163,6 @@ if __name__ == "__main__":
         enter(given)
     except OSError as error:
         sys.exit(f"--sync can't put its copies in place: {error}")
+    # That variable was set only so that this interpreter could start from the cache.
     del os.environ["LD_LIBRARY_PATH"]
     os.execvpe("sh", ["sh", "-s"], {**os.environ, **given.environ})
