@@ -1,4 +1,8 @@
-"""NumPy arrays that TensorFlow and torch can adopt without a copy, and batches of them."""
+"""NumPy arrays that TensorFlow and torch can adopt without a copy, and batches of them.
+
+An *element* is one item of a tf.data pipeline, held as a list of arrays. A *runner* is the process
+that makes elements and sends them to a trainer.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_ALIGNMENT = 64  # What TensorFlow's and torch's own allocators give.
+_ALIGNMENT = 64  # TensorFlow's and torch's own allocators align to this many bytes.
 PACK_ELEMENTS = 2048  # The most elements that are stacked into one batch.
 # A message costs about as much as copying 500 KB, so several elements travel together, as a pack.
 # These are the ways to make one. TIMED: the runner stacks the small rows that come within a moment.
@@ -33,7 +37,8 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
 class Batch:
     """The arrays of one element, or of `count` elements that are stacked on a first axis.
 
-    The first `whole` arrays have no such axis, and belong to all of the elements.
+    The first `whole` arrays have no such axis. They hold the values of all the elements together,
+    as the runs that `flattened` makes do, and so are never cut.
     """
 
     arrays: Sequence[np.ndarray]
@@ -42,6 +47,7 @@ class Batch:
 
     @property
     def size_bytes(self) -> int:
+        """The size of the data. For an array of strings, that is the sum of their lengths."""
         return sum(sum(map(len, a.flat)) if a.dtype == object else a.nbytes for a in self.arrays)
 
     def split(self, most: int) -> tuple[Batch, Batch | None]:
@@ -55,7 +61,7 @@ class Batch:
 
 
 def joined(batches: Sequence[Batch]) -> Batch:
-    """Concatenates stacked batches into one."""
+    """Concatenates stacked batches into one. They must have no `whole` arrays."""
     if len(batches) == 1:
         return batches[0]
     columns = zip(*(batch.arrays for batch in batches))
@@ -65,12 +71,14 @@ def joined(batches: Sequence[Batch]) -> Batch:
 def flattened(elements: Sequence[Sequence[np.ndarray]]) -> Batch:
     """Packs elements of any shape into one batch. Their strings must be scalars.
 
-    Each column of numbers becomes one run of values. A table follows, with the start, the size and
-    the shape of each element's arrays in those runs. The columns of strings come last.
+    A column is the arrays that the elements have at the same index. Each column of numbers becomes
+    one flat run of values. A table follows, with a row for each element that gives the start, the
+    size and the shape of its arrays in those runs. The columns of strings come last.
     """
     columns = list(zip(*elements))
     numbers = [column for column in columns if column[0].dtype != object]
-    table: list[list[int]] = [[0] for _ in elements]  # TensorFlow can't unbatch empty rows.
+    # Each row begins with a 0 that means nothing, since TensorFlow can't unbatch empty rows.
+    table: list[list[int]] = [[0] for _ in elements]
     for column in numbers:
         start = 0
         for row, array in zip(table, column):

@@ -8,9 +8,10 @@ Each message after that is a 4-byte length, a signature and JSON. Proofs and sig
 under a key made from the service's key and both nonces, so the key never travels and nothing
 recorded can be played again.
 
-Between hosts this happens inside TLS. A client of the coordinator names its host after its first
-GREETING, and is answered with START_TLS if that is another. Without TLS the host's name is part of
-the key, so nobody can pass such a connection on to another host.
+Between hosts this happens inside TLS. A client of the coordinator (the server that manages the
+service) follows its first GREETING with a hash of its host's identity. If the coordinator is on
+another host, it answers START_TLS in place of GREETING. If it is on the same host there is no TLS,
+and that hash is made a part of the key, so nobody can pass the connection on to another host.
 """
 
 from __future__ import annotations
@@ -29,17 +30,20 @@ from dsrun.net import messages, network
 from dsrun.net.messages import ProtocolError
 
 KEY_VARIABLE = "DSRUN_KEY"
-# Stands in where there is no key. It proves nothing: the coordinator then goes by --allow alone.
+# This takes the key's place in a service that has none. It proves nothing, so the coordinator then
+# admits other hosts only by the addresses that --allow lists.
 NO_KEY = b"dsrun without a key"
 
 GREETING = b"dsrun 9\n"  # With the protocol's version.
 START_TLS = b"dsrunT9\n"
-LEAST_KEY_BYTES = 16  # For --encrypt: whoever records a handshake can test guesses at the key.
+# --encrypt demands a key this long, since whoever records a handshake can test guesses at it.
+LEAST_KEY_BYTES = 16
 TOKEN_BYTES = 16
 _NONCE_BYTES = 32
 _PROOF_BYTES = 32
 HEADER = struct.Struct(f"!I{_PROOF_BYTES}s")
-MAX_MESSAGE_BYTES = 64 << 20  # The receipts of all ranks of a stream must fit.
+# One message must be able to hold every trainer rank's record of the examples that it has received.
+MAX_MESSAGE_BYTES = 64 << 20
 
 OTHER_KEY = "it holds another key, or does not allow this host"
 
@@ -57,8 +61,10 @@ class Signer(msgspec.Struct):
 
     session_key: bytes
     is_server: bool
-    encrypts: bool = False  # For a channel between hosts.
-    has_plain_batches: bool = False  # The server's buffers are exempt, as with --no-encrypt.
+    # The messages are encrypted too, as on a trainer's channel to another host.
+    encrypts: bool = False
+    # The raw buffers that follow the server's messages stay unencrypted, as with --no-encrypt.
+    has_plain_batches: bool = False
     sent: int = 0
     received: int = 0
 
@@ -95,6 +101,7 @@ class Signer(msgspec.Struct):
         return messages.parse(body)
 
     def _sign(self, by_server: bool, number: int, body: bytes) -> bytes:
+        """The signature of one side's message with this `number`. The number 0 is for the proof."""
         signed = (b"S" if by_server else b"C") + number.to_bytes(8, "big") + body
         # hmac.digest() would give up the interpreter lock, and getting it back costs far more.
         return hmac.new(self.session_key, signed, "sha256").digest()

@@ -1,8 +1,9 @@
 """Receives large buffers into memory that is used again, since new pages cost more than the copy.
 
-A pool cuts *blocks* from large memory files, its *arenas*. A block goes back to its pool when the
-last array in it is freed, so users may keep or change any array. A sender on the same host is
-offered blocks, and writes straight into them.
+A pool cuts *blocks* from large memory files (memfds), its *arenas*. A block goes back to its pool
+when the last array in it is freed, so users may keep or change any array. The receiver is a
+trainer, and the *sender* is a process that makes its batches. A sender on the same host is sent
+*offers*, which say where some free blocks are, and writes straight into those blocks.
 """
 
 from __future__ import annotations
@@ -26,15 +27,17 @@ from dsrun.net.compression import LinkSpeed
 from dsrun.net.messages.data import Layout
 from dsrun.net.shared_memory import MemoryFile, Offer, map_privately
 
-_LARGE_BYTES = 128 * 1024  # malloc itself reuses what is smaller.
+_LARGE_BYTES = 128 * 1024  # A smaller buffer gets no block, since malloc reuses such memory.
 _ARENA_BYTES = 1 << 30
-_MOST_FREE, _MOST_FREE_BYTES = 64, 512 << 20
-_MOST_MESSAGES_AHEAD = 4
+_MOST_FREE, _MOST_FREE_BYTES = 64, 512 << 20  # Limits on a pool's idle blocks.
+_MOST_MESSAGES_AHEAD = 4  # A sender is offered blocks for at most this many messages.
 
-# Gives the memory for a message's large buffer, by its number and size, or leaves that to the pool.
+# A caller's function that is given the number and the size of a message's large buffer. It returns
+# the memory to receive that buffer into, or None to have the pool provide it.
 Allocate = Callable[[int, int], "np.ndarray | None"]
 
-_arenas: weakref.WeakSet[_Arena] = weakref.WeakSet()  # Those that no forked process has.
+# The arenas that have been made since this process last forked.
+_arenas: weakref.WeakSet[_Arena] = weakref.WeakSet()
 
 
 def _before_fork() -> None:
@@ -56,9 +59,10 @@ class _Arena(MemoryFile):
         _arenas.add(self)
 
     def make_private(self) -> None:
-        """Remaps it copy-on-write before a fork, and retires its blocks from further use.
+        """Remaps the arena copy-on-write before a fork, and retires its blocks from further use.
 
-        So a fork's change to a batch stays its own. What senders are still writing arrives.
+        A change that one process then makes to a batch does not reach the other. Data that a sender
+        is still writing does arrive, since pages that this process has not changed follow the file.
         """
         _arenas.discard(self)
         self.is_reusable = False
@@ -71,11 +75,13 @@ class _Block:
 
     def __init__(self, arena: _Arena, size: int) -> None:
         self.arena, self.size = arena, size
-        self.sender: object = None  # The last one, which has its pages mapped.
+        # This names the sender that was last offered the block, and so has its pages mapped.
+        self.sender: object = None
         self.offer = Offer(os.getpid(), arena.descriptor, arena.name, arena.used, size)
         arena.used += size
 
     def __del__(self, remove: int = mmap.MADV_REMOVE) -> None:
+        """Frees the block's pages, unless a forked process may still be reading them."""
         with contextlib.suppress(OSError):
             if self.arena.is_reusable:
                 self.arena.memory.madvise(remove, self.offer.offset, self.size)
@@ -86,7 +92,8 @@ class BufferPool:
 
     def __init__(self) -> None:
         self.expected: list[int] = []  # The block sizes that the latest message needed.
-        self.links: dict[str, LinkSpeed] = collections.defaultdict(LinkSpeed)  # By their far ends.
+        # The measured speed of the network, by the address of each sending host.
+        self.links: dict[str, LinkSpeed] = collections.defaultdict(LinkSpeed)
         self._lock = threading.Lock()
         self._arena: _Arena | None = None
         self._free: collections.deque[_Block] = collections.deque(maxlen=_MOST_FREE)
@@ -97,11 +104,14 @@ class BufferPool:
         Raises OSError where the process may map no more.
         """
         with self._lock:
-            # The last is the likeliest to be in the CPU's cache.
+            # The search runs backwards, so it meets this sender's blocks first, and among those the
+            # one that was freed last, which is the likeliest to be in the CPU's cache. It drops the
+            # blocks of retired arenas on its way.
             free = sorted(self._free.copy(), key=lambda block: block.sender == sender)
             for block in reversed(free):
                 if block.size == size or not block.arena.is_reusable:
-                    with contextlib.suppress(ValueError):  # It has just been pushed out.
+                    # `give_back`, which takes no lock, may just have dropped the block.
+                    with contextlib.suppress(ValueError):
                         self._free.remove(block)
                         if block.arena.is_reusable:
                             return block
@@ -135,11 +145,13 @@ class BufferPool:
 
 
 def _give_back(pool: weakref.ref[BufferPool], block: _Block) -> None:
+    """Returns a block to its pool, if that still exists."""
     if alive := pool():
         alive.give_back(block)
 
 
 def _block_size(size: int) -> int:
+    """Rounds a size up to a power of two."""
     return 1 << (size - 1).bit_length()
 
 
@@ -147,14 +159,17 @@ class Receiver:
     """Reads the buffers that follow one channel's messages into a pool's blocks."""
 
     def __init__(self, channel: Channel, pool: BufferPool, sender: object = None) -> None:
+        """`sender` is any value that identifies the sender, such as its worker's rank."""
         self._channel, self._pool, self._sender = channel, pool, sender
         self._offered: dict[Offer, _Block] = {}
         self.link = pool.links[channel.peer]
 
     def offers(self, messages: int) -> list[Offer]:
-        """Blocks for a sender on this host to fill, enough for so many further messages.
+        """Sets blocks aside for a sender on this host to fill, and returns the offers to send it.
 
-        Send them with a request. Their sizes are those that the latest message needed.
+        With the earlier offers that are still unused, they are enough for so many further
+        `messages`, up to _MOST_MESSAGES_AHEAD. Their sizes are those that the latest message
+        needed.
         """
         if not (self._channel.is_local and self._pool.expected):
             return []
@@ -171,10 +186,12 @@ class Receiver:
     def read(self, layout: Layout, allocate: Allocate | None = None) -> Encoded:
         """Receives and decompresses the buffers of the message that has this layout.
 
-        Each is written once in this process, and not at all if the sender has filled a block.
+        An uncompressed buffer is written only once in this process. If the sender has put it into
+        an offered block, it is not copied at all, unless `allocate` gives another place for it.
         """
         channel, pool, start = self._channel, self._pool, time.perf_counter()
         pool.expected = [_block_size(size) for size in channel.sizes if size >= _LARGE_BYTES]
+        # If all buffers are small, and none was put into an offered block, no block is needed.
         if max(layout.lengths, default=0) < _LARGE_BYTES and not channel.placed:
             encoded = codec.read(channel, layout)
             self.link.note(sum(channel.sizes), time.perf_counter() - start)
@@ -182,6 +199,7 @@ class Receiver:
         buffers = []
         for number, length in enumerate(layout.lengths):
             place = allocate(number, length) if allocate and length >= _LARGE_BYTES else None
+            # A buffer that is shorter than the layout says has been compressed.
             if channel.sizes[number] < length:
                 place = self._new_array(length) if place is None else place
                 buffers.append(compression.expand(self._receive_buffer(number, None), place))

@@ -1,4 +1,8 @@
-"""Sends several small batches as one answer, since a message costs more than such a batch does."""
+"""Sends several small batches as one answer, since a message costs more than such a batch does.
+
+That answer is a *bundle*. A *runner*, the process that makes a loader's batches, builds it with
+`make_bundle`, and the trainer takes the batches out one at a time.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +18,16 @@ from dsrun.net import codec, failures
 from dsrun.net.messages.data import Failure, Form
 from dsrun.net.payload import WHOLE, LoaderTask
 
+# The trainer plans a bundle to stay within this time and this size.
 BUNDLE_S, BUNDLE_BYTES = 0.01, 2 << 20
 _OVERRUN = 4  # A bundle is cut short at so many times its planned time or size.
 
 
 class BundleRequest(NamedTuple):
-    """The requests for a bundle's batches.
+    """The requests for a bundle's batches, one for each batch.
 
-    A sample's position counts through the whole bundle, and `starts` has each batch's first.
+    The bundle's samples are numbered in one sequence, so that an error can name one by its
+    position. `starts` has the position of each batch's first sample.
     """
 
     requests: list[Any]
@@ -29,7 +35,10 @@ class BundleRequest(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    """A batch's pickle and the spans of its arrays, or else the failure in its place."""
+    """One batch of a bundle, or else the failure in its place.
+
+    `data` is its pickle, and `spans` has the start and end of each large array in `Bundle.arrays`.
+    """
 
     data: bytes
     spans: list[tuple[int, int]]
@@ -39,8 +48,9 @@ class _Entry(NamedTuple):
 class Bundle(NamedTuple):
     """The batches that a runner has made for a BundleRequest: the first few, or all.
 
-    The arrays of all lie in one buffer. Each batch is unpickled by the thread that takes it.
-    Another would have to win the interpreter's lock back from the training loop for each tensor.
+    The large arrays of all batches lie in the one buffer `arrays`. Each batch is unpickled by the
+    thread that takes it, since a background thread would have to win the interpreter's lock back
+    from the training loop for each tensor.
     """
 
     entries: list[_Entry]
@@ -58,7 +68,10 @@ class Bundle(NamedTuple):
         return pickle.loads(data, buffers=[arrays[start:end].copy() for start, end in spans])
 
     def first(self) -> Any:
-        """The first batch, which a check can compare. How many follow it depends on timing."""
+        """The first batch, which is the only one that is compared between two runners' bundles.
+
+        How many batches follow it depends on timing.
+        """
         return self.load(0)
 
 
@@ -74,6 +87,7 @@ def make_bundle(
     deadline, size, last_position = time.monotonic() + _OVERRUN * BUNDLE_S, 0, WHOLE
 
     def note(start: int, position: int) -> None:
+        """Reports a position within the batch that begins at `start` as one within the bundle."""
         nonlocal last_position
         last_position = position
         at(WHOLE if position == WHOLE else start + position)
@@ -95,6 +109,7 @@ def make_bundle(
         entries.append(_Entry(data, spans))
         if failure or size > _OVERRUN * BUNDLE_BYTES or time.monotonic() > deadline:
             break
+    # If all the arrays have one type, the buffer is described as of that type, for its compression.
     dtype = dtypes.pop() if len(dtypes) == 1 else None
     form = Form(dtype.str, (size // dtype.itemsize,)) if dtype is not None else None
     return Bundle(entries, pickle.PickleBuffer(codec.Gathered(parts, form))), failure

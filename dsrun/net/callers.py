@@ -1,14 +1,11 @@
-"""Tells which Unix user is behind a TCP connection, on this host and for the coordinator.
+"""Finds out which Unix user has made a TCP connection, from the kernel's table of sockets.
 
-Finds out which Unix user has made a TCP connection, from the kernel's table of sockets.
+TensorFlow's own readers can't prove that they hold the service's key, so they are admitted by their
+user. A *caller* is the client's end of a connection that a server has accepted.
 
-TensorFlow's own readers can't prove the service's key, so they are admitted by their user. A
-*caller* is the client's end of a connection that a server has accepted.
-
-Vouches for the connections of TensorFlow's own readers, which can't prove the key.
-
-Only a host's kernel knows who has made a connection. A witness is a thread that holds the key, and
-looks that up whenever the coordinator asks. It lasts as long as its process and the service do.
+Only the kernel of the caller's host knows its user. So a process on another host that holds the key
+runs a *witness*: a thread that looks callers up whenever the coordinator, which manages the
+service, asks about them. A witness lasts as long as its process and the service do.
 """
 
 from __future__ import annotations
@@ -37,11 +34,13 @@ from dsrun.net.messages.access import AwaitInquiries, Caller, User
 _TABLES = Path("/proc/net/tcp"), Path("/proc/net/tcp6")
 _ESTABLISHED = "01"
 _HANGING_UP = "04", "05"  # FIN_WAIT1 and 2. In any other state, the target has no open connection.
-_MOST_TABLE_READS = 3  # One can miss a row, while other sockets come and go.
-_LOCAL_SOURCES = network.LOOPBACK, "::1"  # Any other is a proxy's, as 127.0.0.6 is Istio's.
+_MOST_TABLE_READS = 3  # A read can miss a row while other sockets come and go.
+# A connection from any other loopback address is a proxy's, as one from 127.0.0.6 is Istio's.
+_LOCAL_SOURCES = network.LOOPBACK, "::1"
 
 _Address = tuple[str, int]
-_INQUIRY_WAIT_S = 5.0  # After this long it tells its hosts' addresses again.
+# A witness waits this long for questions, and then sends its host's addresses again.
+_INQUIRY_WAIT_S = 5.0
 _RECONNECT_S = 0.25
 _running: dict[object, object] = {}  # By name, a token for each witness in this process.
 
@@ -63,7 +62,7 @@ def _name_of(uid: int) -> str:
 
 
 class ThisHost:
-    """The host that this process runs on, as a witness (see `witness.Host`) speaks for it."""
+    """The `Host` that this process runs on."""
 
     is_here = True
 
@@ -126,6 +125,7 @@ def can_tell_users() -> bool:
 
 
 def _own_rows() -> Iterator[str]:
+    """Yields the lines of this host's tables of IPv4 and IPv6 sockets."""
     for path in _TABLES:
         with contextlib.suppress(OSError), path.open() as rows:
             yield from rows
@@ -147,8 +147,8 @@ def uids_of(
 def _owner_of(by_target: dict[_Address, int | None], target: _Address) -> int | None:
     """Picks the owner of the connection to `target`, among those from one source address.
 
-    Behind a Kubernetes Service, the caller knows the target by another address. Then all
-    connections from that source must have the same owner.
+    Behind a Kubernetes Service, the caller knows the target by another address, so the table lacks
+    `target`. The owner is then known only if all connections from that source have the same one.
     """
     found = {by_target[target]} if target in by_target else set(by_target.values())
     return found.pop() if len(found) == 1 else None
@@ -163,6 +163,7 @@ def _parse_table(
     """
     wanted = {f"{port:04X}" for port in ports}
     table: dict[_Address, dict[_Address, int | None]] = collections.defaultdict(dict)
+    # Fields 1, 2, 3 and 7 are the local address, the remote address, the state and the uid.
     for row in map(str.split, rows):
         if row[1][-4:] in wanted and row[3] in (_ESTABLISHED, *_HANGING_UP):
             uid = int(row[7]) if row[3] == _ESTABLISHED else None
@@ -181,7 +182,7 @@ def _parse_address(text: str) -> _Address:
 class _Session(Protocol):
     """A connection to the coordinator."""
 
-    source: tuple[str, int]
+    source: tuple[str, int]  # The address and the port of this end.
 
     def call(self, request: Call[Reply]) -> Reply: ...
     def close(self) -> None: ...
@@ -211,6 +212,7 @@ def start_witness(
         return
     try:
         session = connect()
+        # With this the coordinator can tell which host is behind a NAT's address.
         source = session.source if host.is_here else None
         asked = session.call(AwaitInquiries(host.addresses(), source, {}, 0))
     except BaseException:
@@ -218,7 +220,10 @@ def start_witness(
         raise
 
     def answer(asked: dict[int, list[Caller]]) -> None:
-        """Answers the coordinator's inquiries until the session ends, and then starts over."""
+        """Answers the coordinator's inquiries until the session ends, and then starts over.
+
+        `asked` has the callers of each inquiry, by the inquiry's number.
+        """
         with contextlib.closing(session), contextlib.suppress(DsrunError, OSError):
             while True:
                 users = iter(host.users_of([*itertools.chain(*asked.values())]) if asked else ())

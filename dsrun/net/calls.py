@@ -1,6 +1,10 @@
 """The client's side of a session with the coordinator, the process that manages a service.
 
-A client sends one typed request at a time, and gets a reply or an error.
+A client sends one typed request at a time, and gets a reply or an error. In a service that
+`may_move`, another of its processes takes over from a coordinator that is lost, at a new address.
+
+A *witness* is a thread that tells the coordinator which user owns a socket on this host (see
+`callers`). The coordinator may ask a client to start one.
 """
 
 from __future__ import annotations
@@ -29,18 +33,22 @@ class ServiceEndedError(ServiceUnavailableError):
     """The coordinator itself says that the service ends, so no other will take its place."""
 
 
+# These errors keep their class when the coordinator sends them, and any other arrives as a plain
+# DsrunError. A subclass must come before its base.
 _ERRORS_THAT_TRAVEL = (
     errors.ConfigError,
     errors.PipelineError,
     ServiceEndedError,
     ServiceUnavailableError,
 )
-_OVERDUE_S = 1.0
+_OVERDUE_S = 1.0  # A reply is overdue this long after the wait that its request allows.
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 # For each service's key, the address that answered last, which is tried first.
 _last_answered: BoundedDict[bytes, tuple[str, int]] = BoundedDict(1000)
-owners: BoundedDict[bytes, str] = BoundedDict(1000)  # For each key, the name of its service's user.
-_service_parts: list[None] = []  # One for each open as_part_of_a_service(), in any thread.
+# For each service's key, the login name of the user who runs that service.
+owners: BoundedDict[bytes, str] = BoundedDict(1000)
+# A count that threads can change safely: it has an item for each open as_part_of_a_service().
+_service_parts: list[None] = []
 
 
 class Service(Protocol):
@@ -73,7 +81,7 @@ class _Opened(NamedTuple):
 def as_part_of_a_service() -> Iterator[None]:
     """Marks this process as one of the service's own, whose connections start no witness.
 
-    A witness tells the coordinator who owns a host's sockets. On a service's hosts, agents do that.
+    The service's hosts need none, since the agents that supervise its servers do that work there.
     """
     _service_parts.append(None)
     try:
@@ -109,6 +117,7 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
         if not addresses:
             raise self.unavailable("the config lists none")
         latest = _last_answered.get(service.key)
+        # An address that the config does not list is tried only if the coordinator may have moved.
         first = [latest] if latest and (service.may_move or latest in addresses) else []
         addresses = list(dict.fromkeys([*first, *addresses, *elsewhere]))
         timeout_s = connect_timeout_s or service.timeout
@@ -141,6 +150,7 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
 
     def exchange(self, request: Call[Reply], meanwhile: Callable[[], None] | None = None) -> Answer:
         """Like `call`, but a handler's error stays in the answer."""
+        # A request with `wait_s` lets the coordinator hold its reply back for that long.
         wait_s = getattr(request, "wait_s", 0.0)
         timeout_s = self._service.timeout + wait_s
         with self._call_lock:
@@ -168,7 +178,8 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
     def _is_silent(self, for_s: float, deadline: float) -> bool:
         """Waits `for_s` for a reply, and says whether none came.
 
-        False if the deadline is nearer.
+        If the deadline is nearer than that, it returns False at once, and leaves the wait to the
+        read.
         """
         has_time = time.monotonic() + for_s < deadline
         return has_time and not network.is_ready(self._socket, select.POLLIN, for_s)
@@ -211,7 +222,10 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
 
 
 def abandon(key: bytes, address: tuple[str, int] | None = None) -> None:
-    """End this process's sessions with a coordinator that was replaced, and may never answer."""
+    """Ends this process's sessions with a coordinator that was replaced, and may never answer.
+
+    They are those of the service with this `key`, and with an `address`, only those to that one.
+    """
     for connection in _connections.copy():
         if connection._service.key == key and address in (None, connection.address):
             connection.close("its coordinator has moved")
@@ -261,6 +275,7 @@ def _open(address: tuple[str, int], service: Service, timeout_s: float) -> _Open
             stream = TlsStream(sock, key, deadline, is_server=False)
             greeting = authentication.greet(stream, deadline)
         else:
+            # Without TLS the key is bound to this host, so nobody can relay the session to another.
             key = authentication.host_token() + key
         signer = authentication.prove(stream, greeting, key, deadline)
         authentication.await_proof(stream, signer, deadline)

@@ -1,9 +1,12 @@
 """The connection over which data travels between a trainer and a worker, or that worker's runner.
 
-Each message is signed, and raw buffers may follow it. Those are signed only if they are code, so
-that data can go from memory to memory. On one host a buffer need not pass the socket: the receiver
-*offers* a block of shared memory, and the sender writes into that. Between hosts all of it is
-encrypted.
+A *worker* is one of the service's servers, and a *runner* is its process that runs the user's code.
+
+Each message is signed, and raw buffers may follow it. A buffer that holds code is covered by a
+digest in the message. Other buffers are not signed, so that data can go from memory to memory. On
+one host a buffer need not pass the socket: the receiver *offers* a block of shared memory, and the
+sender writes into that. Between hosts everything is encrypted, except that --no-encrypt exempts the
+buffers that the worker's side sends.
 """
 
 from __future__ import annotations
@@ -29,7 +32,8 @@ SMALL_BYTES = 32 * 1024  # Below this, a copy is cheaper than another system cal
 # The errors that mean that a channel is over, by the peer's doing. Any other is this process's own.
 ENDINGS = network.ClosedError, messages.ProtocolError
 
-# Called with a sender and the reason for refusing its data. A worker's processes tell their agent.
+# This is called with a description of some data and the reason for refusing it. It logs them,
+# except in a worker's processes, which replace it with a report to the agent that supervises them.
 on_refusal: Callable[[str, str], object] = Refusals().note
 
 
@@ -60,8 +64,10 @@ class Channel:
         self.sizes: list[int] = []  # Of the buffers that follow the last message received.
         self.placed: dict[int, Offer] = {}  # Those of them that lie in this side's memory already.
         self._offers: list[Offer] = []  # Blocks of the other side's memory that may be filled.
-        self._can_share = True
+        self._can_share = True  # It turns False once a write into an offered block has failed.
         with network.as_closed():
+            # The caller gives `is_local` for a Unix socket, which has no address. A TCP connection
+            # is local if it is unencrypted and both of its ends have the same address.
             self.peer = "" if is_local else sock.getpeername()[0]
             self.is_local = is_local or (not signer.encrypts and sock.getsockname()[0] == self.peer)
         self._encryptor = self._decryptor = None
@@ -89,7 +95,11 @@ class Channel:
                 self.socket.sendall(piece, socket.MSG_NOSIGNAL | flags)
 
     def _pieces(self, packed: memoryview, buffers: list[memoryview]) -> Iterator[tuple[Any, int]]:
-        """The bytes to write for a signed message and its buffers, each with its socket flags."""
+        """Yields the bytes to write for a signed message and its buffers, each with socket flags.
+
+        What is encrypted comes first, and then what goes in `plain` text. MSG_MORE tells the kernel
+        that more follows, so that it fills its packets.
+        """
         plain: list[Any] = [packed, *buffers]
         if self._encryptor:
             plain = buffers if self.signer.has_plain_batches and self.signer.is_server else []
@@ -132,6 +142,8 @@ class Channel:
         envelope = messages.convert(self.signer.unpack(header, body), _Envelope)
         self.sizes, self.placed = envelope.sizes, envelope.placed
         self._offers += envelope.offers
+        # The buffers are encrypted too, unless they come from the server under --no-encrypt. `left`
+        # is the number of bytes that the decryptor is still to read.
         if self._decryptor and (self.signer.is_server or not self.signer.has_plain_batches):
             self._decryptor.left = sum(self.sizes)
         return messages.one_of(envelope.message, *kinds)
@@ -173,6 +185,7 @@ class Channel:
             raise
 
     def _read_from_socket(self, missing: memoryview) -> None:
+        """Fills `missing` with the socket's next bytes, as they are."""
         with network.as_closed():
             while missing:
                 if not (count := self.socket.recv_into(missing, 0, socket.MSG_WAITALL)):
@@ -212,9 +225,10 @@ def connect(worker: WorkerInfo, service: Service) -> Channel:
 
 
 def accept(sock: socket.socket, signer: Signer) -> Channel:
-    """The worker's side of `connect`, whose gateway has checked the trainer's proof.
+    """The worker's side of `connect`, for a trainer whose proof of the key has been checked.
 
-    The worker gives its own, which tells the trainer that it is there.
+    The gateway, which is the port in front of the worker, has done that. The worker sends the
+    server's proof itself, which tells the trainer that the worker is there.
     """
     channel = Channel(sock, signer)
     with network.as_closed():

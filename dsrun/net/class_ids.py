@@ -1,7 +1,9 @@
 """Lets a pickle name a class that trainer and runners both have, even one made in a function.
 
-Such a class can't be imported, so it goes by its `id()` in the trainer. A fork of the trainer has
-it at the same address, and a process on another host is told the id when it is sent the class.
+Such a class can't be imported, so it goes by its `id()` in the trainer. *Runners* are the processes
+that make a trainer's batches. Some are forks of the trainer, which have the class at the same
+address. The others are forks of an *image*, a process of the service that is sent the user's
+dataset, and is told the id with each class that it is sent.
 """
 
 from __future__ import annotations
@@ -11,9 +13,10 @@ import sys
 import weakref
 from typing import Any
 
-_HEAP_TYPE = 1 << 9
+_HEAP_TYPE = 1 << 9  # CPython's Py_TPFLAGS_HEAPTYPE.
 
 _by_trainers_id: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+# The value is None for a class that is known to be missing in the trainer.
 _trainers_ids: weakref.WeakKeyDictionary[type, int | None] = weakref.WeakKeyDictionary()
 _role = "trainer"  # See `become`.
 
@@ -58,19 +61,25 @@ def origin(kind: type) -> int:
 
 
 def is_shared(kind: type) -> bool:
-    """Whether it is a Python class that the trainer has."""
+    """Whether it is a Python class that the trainer has, so that a pickle may name it by its id."""
     if not is_python_class(kind):
         return False
     if kind not in _trainers_ids and _role != "trainer":
         # The collector lists only what was made since the objects were frozen.
         is_inherited = _role == "fork" and not any(obj is kind for obj in gc.get_objects())
         _trainers_ids[kind] = id(kind) if is_inherited else None
+    # Only in the trainer itself can a class have no entry here.
     return _trainers_ids.get(kind, True) is not None
 
 
 def find(trainers_id: int, name: str) -> type:
-    """The class that has this id in the trainer. Pickles call this. Raises LookupError."""
+    """The class that has this id in the trainer, and this qualified name. Pickles call this.
+
+    Raises LookupError if this process has no such class.
+    """
     if (found := _by_trainers_id.get(trainers_id)) is None:
+        # Search all subclasses of `object`. An image can't, since its addresses are not the
+        # trainer's.
         waiting: list[type] = [] if _role == "image" else [object]
         while waiting and id(waiting[-1]) != trainers_id:
             waiting += type.__subclasses__(waiting.pop())

@@ -1,10 +1,11 @@
-"""Encodes arrays and Python objects for a channel, as a layout and buffers.
+"""Encodes arrays and Python objects for a channel (a connection between a trainer and a worker).
 
-The layout goes in the signed message, and says how to read the buffers. Large arrays are never
-copied.
+A value becomes a *layout* and some buffers. The layout goes in a signed message, and says how to
+read the buffers, which follow that message unsigned.
 
-Arrays travel as their bytes. Any other object is a pickle followed by its large arrays. The
-pickle's digest is in the signed message, and the arrays are only ever read as numbers.
+Arrays travel as their bytes. Any other object is a pickle followed by its large arrays, which are
+not copied into it. The pickle's digest is in the layout, and the arrays are only ever read as
+numbers.
 """
 
 from __future__ import annotations
@@ -51,6 +52,7 @@ class Codec(Protocol):
 def read(channel: Channel, layout: Layout) -> Encoded:
     """Receives and decompresses the buffers that follow the message with this layout."""
     sizes = channel.sizes
+    # Small buffers are read in one call, and share one allocation.
     if max(sizes, default=0) < SMALL_BYTES:
         block = np.empty(sum(sizes), np.uint8)
         channel.read_into(block)
@@ -60,6 +62,7 @@ def read(channel: Channel, layout: Layout) -> Encoded:
         for buffer in buffers:
             channel.read_into(buffer)
     for number, length in enumerate(layout.lengths):
+        # A buffer that is shorter than the layout says has been compressed.
         if len(buffers[number]) < length:
             buffers[number] = compression.expand(buffers[number], aligned_bytes(length))
     return Encoded(layout, buffers)
@@ -68,7 +71,8 @@ def read(channel: Channel, layout: Layout) -> Encoded:
 def form_of(array: np.ndarray) -> Form | None:
     """The array's type and shape, as a hint for compression.
 
-    None for what is too small to compress, or has no shorter form than its bytes.
+    Returns None for an array that is too small to compress, or whose type no coding makes use of.
+    The codings need floats or integers of 2, 4 or 8 bytes, in this machine's byte order.
     """
     is_wide = array.dtype.kind in "fiu" and array.itemsize in (2, 4, 8) and array.dtype.isnative
     return Form(array.dtype.str, array.shape) if is_wide and array.nbytes >= SMALL_BYTES else None
@@ -108,7 +112,10 @@ def decode_arrays(encoded: Encoded, dtypes: Sequence[Any]) -> list[np.ndarray]:
 
 
 class Gathered(bytearray):
-    """Stands in a pickle for one buffer, which is sent from several `parts` and arrives whole."""
+    """Stands in a pickle for one buffer, which is sent from several `parts` and arrives whole.
+
+    It is an empty bytearray only so that pickle.PickleBuffer accepts it.
+    """
 
     def __init__(self, parts: Sequence[Any], form: Form | None) -> None:
         self.parts, self.form = list(parts), form
@@ -124,6 +131,7 @@ def pickled(value: Any) -> tuple[bytes, list[Gathered]]:
     apart: list[Gathered] = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        """Tells pickle whether to keep a buffer inside, and collects the others in `apart`."""
         raw = buffer.raw()
         if isinstance(raw.obj, Gathered):
             apart.append(raw.obj)
@@ -139,10 +147,16 @@ def pickled(value: Any) -> tuple[bytes, list[Gathered]]:
 
 
 class Frozen:
-    """A value that was encoded earlier than the message around it. It arrives as that value."""
+    """A value that is pickled at once, and sent later inside another. It arrives as that value.
+
+    So it can be sent as it is now, even if the user's code goes on to change it.
+    """
 
     def __init__(self, value: Any, is_copied: bool) -> None:
-        """Unless it `is_copied`, its large arrays must stay as they are until it has been sent."""
+        """Pickles the value, and copies its large arrays if `is_copied` is set.
+
+        Otherwise those arrays must stay as they are until the value has been sent.
+        """
         self._data, self._apart = pickled(value)
         self.size_bytes = len(self._data) + sum(each.size_bytes for each in self._apart)
         for each in self._apart if is_copied else ():
@@ -187,6 +201,11 @@ class _DataPickler(cloudpickle.Pickler):
     """Applies REDUCERS, and names the user's code, which cloudpickle would send by value."""
 
     def reducer_override(self, obj: Any) -> Any:
+        """Chooses how to pickle one object. NotImplemented leaves that to the ordinary pickle.
+
+        A function or a class that its module has under its name goes by that name. Another class
+        goes by its id if the trainer has it (see `class_ids`). All other code goes by value.
+        """
         if (kind := type(obj)) in REDUCERS:
             return REDUCERS[kind](obj)
         if not (kind is types.FunctionType or issubclass(kind, type)):
@@ -199,7 +218,10 @@ class _DataPickler(cloudpickle.Pickler):
 
 
 def _reduce_array(array: np.ndarray) -> Any:
-    """Pickles a read-only array as a copy, which arrives writeable, as from torch's workers."""
+    """Pickles a read-only array as a copy, so that it arrives writeable.
+
+    That is how such an array arrives from the workers of torch's own DataLoader.
+    """
     return NotImplemented if array.flags.writeable else array.copy("K").__reduce_ex__(5)
 
 

@@ -1,8 +1,12 @@
 """Sends buffers in a shorter form, where that saves more time on the link than it costs.
 
+The sender is a *runner*, a process that makes batches, and the *link* is the network between it and
+the trainer. A message's *layout* gives the length of each of its buffers before compression, and
+for a large array of numbers its *form*, which is its type and shape.
+
 There are three *codings*, and each gives back the same bits: Snappy for any bytes, a table of
 values for floats, and narrower integers. A buffer that arrives shorter than its layout says begins
-with a byte that names its coding.
+with a byte, the *mark*, that names its coding.
 """
 
 from __future__ import annotations
@@ -28,20 +32,25 @@ _LARGEST_BYTES = 1 << 31  # Snappy's format ends at 4 GB.
 _SAMPLE_BYTES = 64 * 1024
 # Codings are measured at most this often, and for at most one part in so many of the time.
 _SAMPLE_EVERY_S, _WORK_PER_SAMPLE = 0.5, 100
-# The trainer has to undo it too, which takes about half as long.
+# A coding's cost is multiplied by this, since the trainer takes about half as long to undo it.
 _BOTH_SIDES = 1.5
 _FREE_S_PER_BYTE = 2e-10  # No coding is quick enough to pay on such a link.
 _LINK_MEMORY_BYTES = 16 << 20  # The link's speed is an average over about so many bytes.
 
 
-_LEVELS = 256
-_MOST_CHANNELS = 16
-_MOST_PATCHED = 0.2  # A patch takes twice the bytes of a float.
+_LEVELS = 256  # A table has this many values for each channel, so that a code is one byte.
+_MOST_CHANNELS = 16  # A longer axis is not tried as an array's channels.
+# A table is given up if more than this share of the values need a patch (see Table). With its
+# place, a patch takes twice the bytes of a float32.
+_MOST_PATCHED = 0.2
+# A new table is guessed from about so many values, and then tried on about so many bytes.
 _SAMPLED_VALUES, _TRIED_BYTES = 1 << 15, 1 << 20
-_BLOCK_VALUES = 1 << 16  # So many and their temporaries fit in a core's cache.
+_BLOCK_VALUES = 1 << 16  # This many values and their temporaries fit in a core's cache.
 _PAIRED_VALUES = 1 << 17  # From so many on, a table of all pairs of codes pays for itself.
-_TABLE_HEADER = struct.Struct("<4I")  # Bytes in a float, the two of `_Channels`, and patches.
-_NARROW_HEADER = struct.Struct("<BBQ")  # Bytes in an integer before and after, and the lowest.
+# This has the bytes in a float, the two fields of `_Channels`, and the number of patches.
+_TABLE_HEADER = struct.Struct("<4I")
+# This has the bytes in an integer before and after narrowing, and the lowest integer.
+_NARROW_HEADER = struct.Struct("<BBQ")
 
 
 class LinkSpeed:
@@ -89,7 +98,7 @@ class Compressor:
         self._always = setting == "snappy"
         self._adapts = setting == "auto" and not is_local
         self._codings: dict[Any, list[_Coding]] = {}  # For each kind of buffer.
-        self._sampled_until = 0.0
+        self._sampled_until = 0.0  # Until this time, the measurements in `_codings` are kept.
 
     def apply(self, layout: Layout, buffers: Sequence[Any]) -> Sequence[Any]:
         """The buffers as they should be sent, each compressed or as it was."""
@@ -105,7 +114,11 @@ class Compressor:
         ]
 
     def _best_coding(self, buffer: Any, form: Form | None, number: int) -> _Coding | None:
-        """The coding that gains most for such buffers, if any does. It is measured now and then."""
+        """The coding that gains most for buffers like this one, or None if none gains anything.
+
+        Buffers are alike if they have the same `number` in their messages, and the same type and
+        shape apart from the batch's axis. The codings are measured again now and then.
+        """
         kind = (form.dtype, form.shape[1:], number) if form else number
         if (start := time.monotonic()) > self._sampled_until and kind in self._codings:
             self._codings.clear()
@@ -120,6 +133,8 @@ class Compressor:
 def _measure_codings(parts: Parts, form: Form | None) -> list[_Coding]:
     """The codings that suit a buffer, each measured on a sample of it."""
     largest = max(parts, key=len)
+    # The sample is the middle of the largest part. It starts at a multiple of 8 bytes, so that it
+    # holds whole numbers of any type.
     first = max(0, len(largest) - _SAMPLE_BYTES) // 16 * 8
     middle = [largest[first : first + _SAMPLE_BYTES]]
     codings = [_Coding(_SNAPPY, _to_snappy).tried_on(middle)]
@@ -127,6 +142,7 @@ def _measure_codings(parts: Parts, form: Form | None) -> list[_Coding]:
         narrow = functools.partial(_to_narrow_integers, dtype=dtype)
         codings.append(_Coding(_NARROW, narrow).tried_on(middle))
     elif form and (table := Table.fitting(parts, dtype, form.shape)):
+        # A table needs whole rows of the batch, which have `each` bytes.
         each = math.prod(form.shape[1:]) * dtype.itemsize
         samples = [parts[0][: math.ceil(4 * _SAMPLE_BYTES / each) * each]]
         table.encode(samples)  # Learning the values is paid for once.
@@ -135,6 +151,7 @@ def _measure_codings(parts: Parts, form: Form | None) -> list[_Coding]:
 
 
 def _byte_arrays(buffer: Any) -> Parts:
+    """A buffer's parts as arrays of bytes, without the empty ones."""
     return [np.frombuffer(part, np.uint8) for part in parts_of(buffer) if part.nbytes]
 
 
@@ -157,7 +174,8 @@ def _from_snappy(coded: np.ndarray, whole: np.ndarray) -> None:
 class _Channels(NamedTuple):
     """How an array's values are divided among channels, such as an image's colours.
 
-    Value i of an array is in channel `i // run % number`.
+    Value i of an array is in channel `i // run % number`. So RGB images have a `number` of 3, and a
+    `run` of 1 if the colour is the last axis, or of height * width if it comes before those two.
     """
 
     number: int
@@ -166,7 +184,8 @@ class _Channels(NamedTuple):
     def blocks(self, array: np.ndarray, start: int = 0) -> Iterator[tuple[int, slice, np.ndarray]]:
         """Cuts an array into cache-sized views that each hold one channel's values.
 
-        Yields the channel, the view's place among that channel's values, and the view.
+        Yields the channel, the view's place among that channel's values, and the view. If the array
+        is a part of a larger one, `start` is the number of values that come before it.
         """
         rows, step = array.reshape(-1, *self), max(1, _BLOCK_VALUES // self.run)
         starts = range(0, len(rows), step), range(self.number), range(0, self.run, _BLOCK_VALUES)
@@ -182,7 +201,10 @@ class _Channels(NamedTuple):
 
 
 def _possible_channels(shape: Sequence[int]) -> Iterator[_Channels]:
-    """The divisions to try: a single channel, and then each short axis but the batch's."""
+    """Yields the divisions to try: a single channel, and then one for each short axis.
+
+    The first axis is taken for the batch's, unless there are three, as in a single image.
+    """
     yield _Channels(1, 1)
     for axis, length in enumerate(shape):
         if 1 < length <= _MOST_CHANNELS and (axis or len(shape) == 3):
@@ -190,7 +212,11 @@ def _possible_channels(shape: Sequence[int]) -> Iterator[_Channels]:
 
 
 class _Lookup:
-    """Turns one channel's codes into values, two at a time if it is to do `many`."""
+    """Turns one channel's one-byte codes into values.
+
+    `many` is the number of codes that it will be given. If that is large, it builds a table of all
+    pairs of values, and looks up two codes at a time.
+    """
 
     def __init__(self, values: np.ndarray, many: int) -> None:
         self._values, self._pairs = values.copy(), None
@@ -213,7 +239,8 @@ class _Lookup:
 def _spacing(values: np.ndarray) -> tuple[float, float] | None:
     """The factor and the summand that turn one channel's values into whole numbers.
 
-    None unless most of the values lie on about 256 levels or fewer.
+    A *level* is a value that occurs more than once. The result is None unless there are about 256
+    levels or fewer, and they account for most of the values.
     """
     levels, counts = np.unique(values[np.isfinite(values)], return_counts=True)
     levels = levels[counts > 1].astype(np.float64)
@@ -222,6 +249,8 @@ def _spacing(values: np.ndarray) -> tuple[float, float] | None:
     if len(levels) == 1:
         return 0.0, 0.0
     gaps = np.diff(levels)
+    # Some levels are missing from a sample, so a small gap (the lower quartile) is taken for one
+    # step. The factor is the number of steps in the whole range, divided by that range.
     factor = np.rint(gaps / np.quantile(gaps, 0.25)).sum() / (levels[-1] - levels[0])
     return factor, -factor * levels[0]
 
@@ -238,17 +267,21 @@ class Table:
     """
 
     def __init__(self, dtype: np.dtype, channels: _Channels, spacings: Any) -> None:
+        """`spacings` has the factor and the summand of each channel, as `_spacing` gives them."""
         self._dtype, self._bits, self._channels = dtype, np.dtype(f"u{dtype.itemsize}"), channels
         self._factors, self._summands = np.array(spacings, np.result_type(dtype, np.float32)).T
+        # Values are kept and compared as their bits, so that NaN and -0.0 come back exactly.
         self._values = np.zeros((channels.number, _LEVELS), self._bits)
         self._is_known = np.zeros(self._values.shape, bool)
         each = np.arange(channels.number)
+        # This indexes, for each channel, the entry of `_values` that the value 0.0 is coded as.
         self._zero_entries = each, self._levels(np.zeros(len(each), dtype), each).astype(np.uint8)
 
     @classmethod
     def fitting(cls, parts: Parts, dtype: np.dtype, shape: Sequence[int]) -> Table | None:
         """A table for these floats, or None unless a sample looks as if it was made from bytes."""
         values = parts[0].view(dtype)
+        # The stride has no factor of 2 or 3, so that the sample meets each of 2, 3 or 4 channels.
         places = np.arange(0, len(values), len(values) // _SAMPLED_VALUES // 6 * 6 + 1)
         sample = values[places]
         for channels in _possible_channels(shape):
@@ -256,6 +289,7 @@ class Table:
                 _spacing(sample[places // channels.run % channels.number == number])
                 for number in range(channels.number)
             )
+            # This stops at the first channel that has no even spacing.
             spacings = list(itertools.takewhile(bool, each))
             if len(spacings) == channels.number:
                 table, period = cls(dtype, channels, spacings), math.prod(channels) * dtype.itemsize
@@ -264,9 +298,10 @@ class Table:
         return None
 
     def encode(self, parts: Parts) -> list[Any] | None:
-        """The header, table and patches, and then the codes.
+        """Encodes floats as two pieces: the header with the table and the patches, and the codes.
 
-        None if it would take too many patches.
+        Returns None if that would take too many patches, or if a part does not divide evenly among
+        the channels.
         """
         arrays = [part.view(self._dtype) for part in parts]
         channels, count = self._channels, sum(map(len, arrays))
@@ -289,16 +324,22 @@ class Table:
                         return None
             start += len(array)
         if (self._values[self._zero_entries] != for_zero).any():
-            return self.encode(parts)  # Zeros have passed for that entry while it was empty.
+            # An entry that is not learnt yet holds 0.0, so zeros were coded as it without a patch.
+            # It has since learnt another value, so those zeros must be encoded again.
+            return self.encode(parts)
         header = _TABLE_HEADER.pack(self._bits.itemsize, *channels, patched)
         return [b"".join([header, self._values.data, *places, *patches]), codes.reshape(-1)]
 
     def _encode_block(
         self, values: np.ndarray, channel: int, codes: np.ndarray, lookup: _Lookup
     ) -> np.ndarray:
-        """Fills `codes`, and returns the places of the values that those do not give back."""
+        """Fills `codes`, and returns the places of the values that those do not give back.
+
+        On the way the table learns its missing entries, from values that lie close to a level.
+        """
         bits, levels = values.view(self._bits), self._levels(values, channel)
         codes[:] = levels
+        # The memory of `levels` is used again for the values that are looked up.
         looked_up = lookup.fill(levels.view(self._bits)[: len(bits)], codes)
         if not (differs := looked_up != bits).any():
             return np.empty(0, int)
@@ -311,15 +352,16 @@ class Table:
         return wrong[table[codes[wrong]] != bits[wrong]]
 
     def _levels(self, values: np.ndarray, channel: Any) -> np.ndarray:
-        """Rounds values to integers whose low byte is the code.
+        """Scales and rounds values to integers, whose low byte is the code.
 
-        Any 256 neighbours differ in that.
+        Any 256 consecutive levels differ in that byte, wherever they start.
         """
         kind = self._factors.dtype
         with np.errstate(all="ignore"):
             levels = np.multiply(values, self._factors[channel], dtype=kind)
             levels += self._summands[channel]
-            levels += kind.type(1.5 / np.finfo(kind).eps)  # Rounds into the float's low bits.
+            # A float this large has no fraction, so the rounded level ends up in its low bits.
+            levels += kind.type(1.5 / np.finfo(kind).eps)
         return levels.view(f"u{kind.itemsize}")
 
 

@@ -1,4 +1,7 @@
-"""Carries an exception of the user's code from a runner to the trainer, and raises it there."""
+"""Carries an exception of the user's code from a runner to the trainer, and raises it there.
+
+A *runner* is the process in which one of the service's workers runs the user's code.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from dsrun.net.messages.data import Failure
 _LONGEST_TEXT = 100_000
 # Raised in a loop or a generator, these would end the epoch in silence.
 _NEVER_REBUILT = (StopIteration, StopAsyncIteration)
+# This finds the line of a traceback at which torch began to set up a GPU.
 _STARTS_CUDA = re.compile(r'torch/cuda/__init__\.py", line \d+, in _lazy_init')
 
 
@@ -27,7 +31,8 @@ class LeftBehindError(PipelineError):
 def describe(error: BaseException, position: int = -1) -> Failure:
     """Turns an exception into a message.
 
-    `position` is that of the sample that raised it, if any.
+    `position` is that of the sample that raised it, or -1. dsrun's own errors explain themselves,
+    so they carry a traceback only if another exception caused them.
     """
     is_ours = isinstance(error, DsrunError)
     lines = traceback.format_exception(type(error), error, error.__traceback__)
@@ -44,7 +49,8 @@ def describe(error: BaseException, position: int = -1) -> Failure:
 def rebuild(failure: Failure, what: str, where: str) -> PipelineError:
     """The exception to raise in the trainer for a failure of `what` on the worker `where`.
 
-    It is a PipelineError that is also of the original's type, so the user's `except` still fits.
+    It is a PipelineError. Where possible it is also of the original's type, or of the nearest base
+    of that which this process has imported, so that the user's `except` still fits.
     """
     text = f"{what} failed on {where}: {failure.summary}"
     if _STARTS_CUDA.search(failure.traceback):
@@ -66,12 +72,16 @@ def rebuild(failure: Failure, what: str, where: str) -> PipelineError:
 
 
 def _pipeline_error_of_type(kind: type[Exception], text: str) -> PipelineError:
-    """An error with this text, of a new class that derives from PipelineError and `kind`."""
+    """An error with this text, of a new class that derives from PipelineError and `kind`.
+
+    That class can't be imported, so the error pickles as a plain PipelineError.
+    """
     members = {
         "__module__": PipelineError.__module__,
         "__str__": lambda self: text,
         "__reduce__": lambda self: (PipelineError, (text,)),
     }
-    is_tensorflows = kind.__module__.startswith("tensorflow.")  # They take a node and an op first.
+    # TensorFlow's errors take a node and an operation before their text.
+    is_tensorflows = kind.__module__.startswith("tensorflow.")
     arguments = (None, None, text) if is_tensorflows else (text,)
     return type(PipelineError.__name__, (PipelineError, kind), members)(*arguments)

@@ -1,15 +1,19 @@
 """The identities of a tf.data epoch's examples, and sets of them.
 
 Trainers record which examples they have received, so that a lost worker's can be made again exactly
-once. A *gate* is the place in a pipeline where its elements are divided among the workers.
+once. A *gate* is the place in a pipeline where its elements are divided among the workers, and a
+*pass* is one round of a repeated input through a gate.
 
-An *id* is a row of `width` digits: the gate with the pass through it, the position at that gate,
-and then an index for each step that turns one element into several, such as a record's in its file.
-An example covers the range from its id to the next one, and so all that it may still turn into, its
-*children*.
+An *id* is a row of `width` *digits*, which are 64-bit numbers. The first holds the gate and the
+pass, and the second the position at that gate. Then comes an index for each step that turns one
+element into several. In `list_files(...).interleave(TFRecordDataset)`, record 7 of file 3 has the
+id (gate and pass, 3, 7). An element covers the range from its id to the next one, and so all that
+it may still turn into, its *children*: file 3 covers (..., 3, 0) up to (..., 4, 0). A digit's
+*place* is its index in the id.
 
 A *key* is the bytes of one id, which sort as the ids do. *Ranges* are an array with a start key and
-a stop key in each row, and a *label* is the bytes of the ranges that one element holds.
+a stop key in each row, and a *label* is the bytes of the ranges that one element holds. A *receipt*
+is an encoded set of ids, with a *stamp* (a checksum) of each file that was only partly delivered.
 """
 
 from __future__ import annotations
@@ -23,9 +27,9 @@ import numpy as np
 from dsrun.net.messages.trainers import Receipt
 
 BEYOND = 1 << 62  # No position or index gets that far.
-STAMP_BITS = 32  # Of a stamp (see Receipt). Higher bits may say when it was made.
-_PASS_BITS = 40
-_DIGIT = np.dtype(">i8")
+STAMP_BITS = 32  # A stamp's low bits are its checksum. Higher bits may say when it was made.
+_PASS_BITS = 40  # The pass is in these low bits of the first digit, and the gate is above them.
+_DIGIT = np.dtype(">i8")  # Big-endian, so that the bytes sort as the numbers do.
 
 
 def pass_id(gate: int, number: int, width: int) -> list[int]:
@@ -57,8 +61,9 @@ def in_pass(ranges: np.ndarray, passes: int) -> np.ndarray:
 
 
 def positions_of(some: IdSet) -> IdSet:
-    """Widens a set to whole positions at the gate: all of each of which it has anything."""
+    """Widens a set to whole positions at the gate, as from some records to their whole files."""
     digits = _digits(some.ranges)
+    # A range that stops within a position is extended to that position's end.
     digits[:, 1, 1] += digits[:, 1, 2:].any(axis=-1)
     digits[..., 2:] = 0
     return IdSet(some.width, [_keys(digits)])
@@ -75,29 +80,37 @@ def labels_of(ranges: np.ndarray) -> np.ndarray:
 
 
 def ranges_of(labels: np.ndarray | bytes, width: int) -> np.ndarray:
-    """The ranges in some labels, which are given as bytes objects or as their bytes' numbers."""
+    """The ranges in some labels, given as bytes, or as an array of bytes objects or of uint8."""
     if isinstance(labels, np.ndarray):
         labels = b"".join(labels.flat) if labels.dtype == object else labels.tobytes()
     return np.frombuffer(labels, f"S{8 * width}").reshape(-1, 2)
 
 
 def _keys(digits: np.ndarray) -> np.ndarray:
+    """Turns ids, whose digits are on the last axis, into keys."""
     return np.ascontiguousarray(digits, _DIGIT).view(f"S{8 * digits.shape[-1]}")[..., 0]
 
 
 def _digits(keys: np.ndarray) -> np.ndarray:
+    """Turns keys into ids, with their digits on a new last axis."""
     return np.ascontiguousarray(keys)[..., np.newaxis].view(_DIGIT).astype(np.int64)
 
 
 class IdSet:
-    """An immutable set of ids, as sorted ranges that don't touch. Its length is their number."""
+    """An immutable set of ids, held as sorted ranges that don't touch.
+
+    Its length is the number of ranges, and not of ids.
+    """
 
     def __init__(self, width: int, some_ranges: Iterable[np.ndarray] = ()) -> None:
+        """Makes the union of these arrays of ranges, which may overlap and be in any order."""
         self.width = width
         ranges = np.concatenate([np.empty((0, 2), f"S{8 * width}"), *some_ranges])
         ranges = ranges[ranges[:, 0] < ranges[:, 1]]
         # Merging the ranges that already follow each other leaves less to sort.
         starts, stops = _merge_neighbours(ranges[:, 0], ranges[:, 1], np.not_equal)
+        # Starts and stops can be sorted apart: the union has a gap wherever a start lies beyond the
+        # stop that precedes it in that order.
         starts, stops = (np.sort(edges, kind="stable") for edges in (starts, stops))
         self.ranges = np.stack(_merge_neighbours(starts, stops, np.greater), axis=1)
 
@@ -111,7 +124,8 @@ class IdSet:
     def encode(self) -> bytes:
         """The set as compressed bytes.
 
-        They are the differences between successive starts and stops, whose bytes are mostly zero.
+        It stores the differences between successive starts and stops, whose bytes are mostly zero.
+        Those are transposed, so that the zeros lie together.
         """
         if not self:
             return b""
@@ -125,6 +139,7 @@ class IdSet:
         return IdSet(self.width, [self.ranges, other.ranges]) if other else self
 
     def __sub__(self, other: IdSet) -> IdSet:
+        """The difference, as the complement of all that is outside this set or in the other."""
         if not (self and other):
             return self
         outside = IdSet(self.width, [self._gaps(), other.ranges])
@@ -151,24 +166,33 @@ class IdSet:
         return bool((self.ranges[index : index + 1, 0] < ranges[:1, 1]).any())
 
     def first_missing(self, gate: int, number: int = 0) -> tuple[int, int]:
-        """The first pass from `number` on that has an id outside the set, and that position."""
+        """The pass and the position of a gate's first id outside the set, from pass `number` on."""
         key = _keys(np.array([pass_id(gate, number, self.width)]))
         edges = self.ranges.reshape(-1)
         index = int(np.searchsorted(edges, key, side="right")[0])
+        # Edges alternate between starts and stops. An odd index means that the key lies in a range,
+        # whose stop is then the first missing id.
         first, position, *_ = _digits(edges[index : index + 1] if index % 2 else key)[0].tolist()
         return first - (gate << _PASS_BITS), position
 
     def whole_children(self, parent: Sequence[int], place: int) -> Runs:
-        """The indices of those of the parent's children that are wholly in the set."""
+        """The indices of those of the parent's children that are wholly in the set.
+
+        `place` is the digit that numbers the children, such as that of the records in a file.
+        """
         if not self:
             return NO_RUNS
         scope, edges = rest_of(parent, place, 0), self.ranges.reshape(-1)
         first, stop = np.searchsorted(edges, scope[0], side="right")
         digits = _digits(self.ranges[first // 2 : (stop + 1) // 2])
+        # Each of the ranges near the parent becomes a run. An edge that is not inside the parent
+        # lies before its first child or beyond its last. A start in the middle of a child `is_cut`,
+        # and that child does not count.
         is_inside = (digits[..., :place] == parent[:place]).all(axis=-1)
         is_cut = digits[:, 0, place + 1 :].any(axis=-1)
         starts = np.where(is_inside[:, 0], digits[:, 0, place] + is_cut, 0)
         stops = np.where(is_inside[:, 1], digits[:, 1, place], BEYOND)
+        # A range that starts exactly where the parent ends has none of its children.
         is_touching = self.ranges[first // 2 : (stop + 1) // 2, 0] < scope[0, 1:]
         is_kept = (starts < stops) & is_touching
         return Runs(starts[is_kept], stops[is_kept])
@@ -185,14 +209,20 @@ def _merge_neighbours(
 
 
 class Runs:
-    """A set of whole numbers: sorted runs of them, and then all from `end` on."""
+    """A set of whole numbers: sorted runs of them, and then all from `end` on.
+
+    A run is the numbers from a start up to, but not including, a stop. A last run that stops at
+    BEYOND is endless, and its start becomes `end`. Without one, `end` is BEYOND.
+    """
 
     def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
         has_end = bool(len(stops)) and stops[-1] >= BEYOND
         self.end = int(starts[-1]) if has_end else BEYOND
         self._starts, self._stops = (starts[:-1], stops[:-1]) if has_end else (starts, stops)
+        # How many numbers the runs before each run hold.
         self._before = np.append(0, np.cumsum(self._stops - self._starts))
-        self.size = int(self._before[-1])  # Of the runs.
+        # How many numbers the runs hold, without the endless one.
+        self.size = int(self._before[-1])
         self.last_stop = int(self._stops[-1]) if len(self._stops) else 0
 
     @property

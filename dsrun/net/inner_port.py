@@ -1,11 +1,13 @@
 """Keeps everyone but the gateway off the port of a TensorFlow server.
 
-Those servers listen on every interface, run any graph that they are sent, and have no setting
-against that. But they share their port (SO_REUSEPORT) with sockets of the same user. So a decoy
-takes the port first, with a filter that gives the server only the connections that come from
-loopback and from that very port. No other user can bind it. This takes Linux 4.6, and no root.
+The *gateway* is the server's public port, which checks each caller and then relays to the server's
+own, inner port.
 
-The gateway is the server's public port, which checks each caller and then relays to this inner one.
+TensorFlow's servers listen on every interface, run any graph that they are sent, and have no
+setting against that. But they share their port (SO_REUSEPORT) with sockets of the same user. So a
+*decoy*, a listener that serves nobody, takes the port first. It has a filter that gives the server
+only the connections that come from loopback and from that very port, which no other user can bind.
+This takes Linux 4.6, and no root.
 """
 
 from __future__ import annotations
@@ -22,8 +24,8 @@ from dsrun.net import network
 
 _ATTACH_REUSEPORT_CBPF = 51
 _LOAD_BYTE, _LOAD_HALF, _JUMP_IF_EQUAL, _RETURN = 0x30, 0x28, 0x15, 0x06
-_IP_HEADER = -0x100000
-_DECOY, _SERVER = 0, 1  # In the order in which they listen.
+_IP_HEADER = -0x100000  # SKF_NET_OFF, the offset at which a filter finds a packet's IP header.
+_DECOY, _SERVER = 0, 1  # The filter names a socket by the order in which they began to listen.
 _TRIAL_S = 5.0
 
 UNGUARDED = (
@@ -81,8 +83,9 @@ def _attach_filter(decoy: socket.socket, port: int) -> None:
 def connect(port: int) -> socket.socket:
     """Connects to the server behind a decoy, from the one port that the filter lets through.
 
-    A server that has just ended leaves its port to anyone. But another user's listener on every
-    address makes the bind fail, and one on a single address would have to guess the target.
+    A server that has just ended leaves its port to anyone, but this does not reach another user who
+    takes it. If that user listens on every address, the bind here fails. To listen on a single
+    address, they would have to guess the random one that this connects to.
     """
     sock = socket.socket()
     try:
@@ -102,7 +105,7 @@ def _some_loopback_address() -> str:
 
 
 def catches_others(decoy: socket.socket) -> bool:
-    """Whether ordinary connections go to the decoy. Without the filter, half of them would."""
+    """Whether 16 ordinary connections all go to the decoy. Without the filter, about half would."""
     address = network.LOOPBACK, decoy.getsockname()[1]
     for _ in range(16):
         with socket.create_connection(address, _TRIAL_S):

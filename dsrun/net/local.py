@@ -17,7 +17,7 @@ from dsrun.net.messages import Message
 
 _M = TypeVar("_M", bound=Message)
 _LENGTH = struct.Struct("I")
-_CREDENTIALS = struct.Struct("iII")
+_CREDENTIALS = struct.Struct("iII")  # struct ucred: pid, uid and gid.
 _MOST_DESCRIPTORS = 8
 
 
@@ -133,6 +133,9 @@ def connect(name: str) -> LocalChannel:
 
 
 def _is_own_user(sock: socket.socket) -> bool:
-    """Whether the peer runs as this user. An abstract address has no permissions, so both ask."""
+    """Whether the peer runs as this user.
+
+    An abstract address has no permissions, so both the listener and its client check this.
+    """
     answer = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return _CREDENTIALS.unpack(answer)[1] == os.geteuid()

@@ -22,9 +22,10 @@ from dsrun.errors import ConfigError
 INTERFACE_VARIABLE = "DSRUN_NETWORK_INTERFACE"
 LOOPBACK = "127.0.0.1"
 
+# Interfaces whose names begin like this lead to a host's own containers and virtual machines.
 LOCAL_BRIDGES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "lxc", "podman")
-_PORT_RANGE = 1000
-_STAGGER_S = 0.25
+_PORT_RANGE = 1000  # `listen` tries a preferred port only if it is among so many from the first.
+_STAGGER_S = 0.25  # `first_that_works` waits this long before it starts the next attempt.
 _OWN_FAILURES = errno.EFAULT, errno.ENOMEM, errno.ENOBUFS, errno.ETOOMANYREFS
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -90,7 +91,11 @@ def identity() -> str:
 
 
 def all_addresses() -> list[tuple[str, str]]:
-    """Each interface that is up with each of its addresses, likeliest to be reachable first."""
+    """Lists the (interface, address) pairs of all interfaces that are up, except link-local ones.
+
+    Those that other hosts are likeliest to reach come first. Loopback comes last, and local bridges
+    before it. Among the rest, IPv4 comes first, and then an interface with a default route.
+    """
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     found = [
         (name, plain_host(entry.address))
@@ -109,15 +114,15 @@ def all_addresses() -> list[tuple[str, str]]:
 
 
 def all_hosts() -> list[str]:
-    """The same addresses, without their interfaces."""
+    """The addresses of `all_addresses`, without their interfaces."""
     return [host for _, host in all_addresses()]
 
 
 def is_own(host: str) -> bool:
     """Whether the address is one of this host's.
 
-    Comparing a connection's two ends is not enough: calls to a secondary address come from the
-    first.
+    Comparing a connection's two ends is not enough: a local connection to an interface's secondary
+    address comes from its primary one.
     """
     with contextlib.suppress(OSError):  # Out of descriptors, perhaps.
         return host in all_hosts()
@@ -127,7 +132,8 @@ def is_own(host: str) -> bool:
 def own_addresses(selectors: Sequence[str]) -> list[tuple[str, str]]:
     """The interfaces and addresses that this host advertises to its peers.
 
-    They are all but loopback, or else those that `selectors` give by name or as a CIDR.
+    They are those that `selectors`, or else DSRUN_NETWORK_INTERFACE, give by name or as a CIDR. By
+    default they are all but loopback, or loopback if there is no other.
     """
     selectors = selectors or os.environ.get(INTERFACE_VARIABLE, "").replace(",", " ").split()
     found = all_addresses()
@@ -161,12 +167,12 @@ def source_toward(address: tuple[str, int]) -> str:
 def listen(
     hosts: Sequence[str], port: int | None, *, exactly: bool = False, preferred: int | None = None
 ) -> socket.socket:
-    """Listen for peers of `hosts`, on the first free port from `port` on, or else on any.
+    """Listens on the first free port from `port` on, or on any free port if `port` is None.
 
-    `preferred` is tried first, if it lies in that range.
-
-    If all `hosts` are loopback addresses, it listens on loopback alone. With `exactly`, no later
-    port is tried.
+    `hosts` are the addresses that will be advertised. If they are all loopback addresses, it
+    listens on loopback alone, and otherwise on every interface. With `exactly`, no later port is
+    tried. `preferred` is tried first, unless there is a `port` and it is not within _PORT_RANGE
+    above that.
     """
     if preferred and (not port or port <= preferred < port + _PORT_RANGE):
         with contextlib.suppress(ConfigError):
@@ -193,7 +199,8 @@ def listen(
 def tune(sock: socket.socket, timeout_s: float) -> None:
     """Makes a TCP connection send at once, and fail within about `timeout_s` of its peer's end.
 
-    Its kernel answers these probes, so a process that only pauses keeps its connections.
+    This uses keepalive probes: the first after a fifth of that time, and four in all. The peer's
+    kernel answers them, so a process that only pauses keeps its connections.
     """
     step_s = min(max(1, int(timeout_s / 5)), 3600)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,8 +1,10 @@
 """What a loader sends to a host: the code and the data from which its batches are made.
 
-The *payload* is a pickled LoaderTask with its large buffers. The trainer then asks *runners*, the
-processes that have loaded it, for *splits*: units of work such as one batch. A *chain* is the
-number of a series of splits that stay on one runner, because each goes on where the last one ended.
+The *payload* is a pickled LoaderTask with its large buffers. Those travel in *blobs*, which are
+named by their content, so that a host is sent only the ones that it lacks. The trainer then asks
+*runners*, the processes that have loaded the payload, for *splits*: units of work such as one
+batch. A *chain* is the number of a series of splits that stay on one runner, because each goes on
+where the last one ended, as the parts of one file do.
 """
 
 from __future__ import annotations
@@ -33,11 +35,12 @@ from dsrun.net.messages.forks import Preload
 
 WHOLE = -1  # The position of work that belongs to no single sample or record.
 
-_LARGE_DATA_BYTES = 1 << 20
-_LARGEST_COPY_BYTES = 1 << 30
+_LARGE_DATA_BYTES = 1 << 20  # A pickle of this size travels in a blob too.
+_LARGEST_COPY_BYTES = 1 << 30  # A larger file is not sent to a host that lacks it.
 
-# Gets one of a payload's `files` from the trainer, by its number. Given the name of the same
-# content, it returns None.
+# While a payload is unpickled, `fetch_file` holds a function that gets one of its `files` from the
+# trainer. That takes the file's number and the hash of this host's own version, if there is one,
+# and returns None if the trainer's file has the same hash.
 Fetch = Callable[[int, str], "bytearray | None"]
 fetch_file: contextvars.ContextVar[Fetch] = contextvars.ContextVar("fetch")
 
@@ -58,7 +61,10 @@ class LoaderTask:
     Each framework has its own.
     """
 
-    may_read_a_queue = False  # Nothing, such as an index, says that a sample can be read again.
+    # This is true for a task that has no indices, and so may take its samples from a queue. A
+    # runner that only makes a trial of such a task must not use up samples, so its connections are
+    # guarded.
+    may_read_a_queue = False
 
     def start(self, arrival: Arrival) -> None:
         """Prepares the task for work. It is called in each runner, after its fork."""
@@ -66,9 +72,9 @@ class LoaderTask:
     def make(self, request: Any, chain: int, at: Callable[[int], None]) -> tuple[Any, int]:
         """Makes one split, and returns it with its number of elements.
 
-        The same request always gives the same data.
-
-        `at` is told the position of each sample before the work on it, for the sake of errors.
+        The same request always gives the same data. `chain` is negative for a split that belongs to
+        no chain. `at` is told the position of each sample before the work on it, so that an error
+        or a crash can be traced to that sample.
         """
         raise NotImplementedError
 
@@ -80,7 +86,7 @@ class LoaderTask:
         return None
 
     def open(self, opening: Any) -> None:
-        """Learns where a series of splits stands, before this runner makes the next of them."""
+        """Learns how far a chain has got, so that this runner can make its next split."""
 
     def release(self, chain: int) -> None:
         """Free what was kept for further requests with this `chain`."""
@@ -109,9 +115,9 @@ class Region(NamedTuple):
         return Region(address, size, blobs.name_of([Region(address, size, "").read()]))
 
     def read(self) -> bytes:
-        """Its present content, or nothing once it is unmapped.
+        """The region's present content, or no bytes if it has been unmapped.
 
-        Reading by pointer would crash then.
+        It is read through /proc, since reading unmapped memory by a pointer would crash.
         """
         descriptor = os.open("/proc/self/mem", os.O_RDONLY)
         try:
@@ -126,10 +132,14 @@ class Region(NamedTuple):
 class TaskPayload:
     """A pickled task (`data`), with the large `buffers` that the pickle leaves out.
 
-    `template` names the kind of fork server whose processes can load it.
+    `template` names the kind of fork server (a process that has imported a framework) whose
+    children can load it, and `preload` has further packages for that server to import. `codec`
+    encodes the task's requests and answers. `versions` has the trainer's version of each package,
+    to compare with the host's.
 
     `regions` are in the order of `Arrival.shared`. `generators` are the trainer's own objects in
-    the order of `Arrival.generators`, or None if a fork of it would not draw as a runner does.
+    the order of `Arrival.generators`. They are None if the pickle has a copy of a global generator,
+    because a fork of the trainer would then not draw the numbers that a runner draws.
     """
 
     template: str
@@ -162,7 +172,11 @@ class TaskPayload:
         return b"" if self._is_large else self.data
 
     def send(self, channel: Channel) -> Ready | LoadFailed:
-        """Has the process at the other end load it, and gives that what its host lacks."""
+        """Sends the payload, and then each blob and file that the other end asks for.
+
+        Returns that end's answer once it has loaded the task, or has failed to. A Ready lists the
+        paths of the files that had to be copied.
+        """
         proof = blobs.proof_of([self._inline])
         channel.send(LoadTask(self.blobs.manifest, proof, list(self.versions)), [self._inline])
         copied = []

@@ -24,7 +24,11 @@ _PYTHON = bytes(sys.version_info[:2])
 
 
 class _Unpickler(pickle.Unpickler):
-    """Takes a persistent id for the object itself, which the pickler has built in its own way."""
+    """Loads a persistent id as the object itself.
+
+    The pickler replaces some objects, such as sets, by a "persistent id" that is really a call
+    which rebuilds them. That call has been made by the time `persistent_load` sees its result.
+    """
 
     def persistent_load(self, made: Any) -> Any:
         return made
@@ -52,7 +56,8 @@ def loads(
 ) -> Any:
     """Checks a pickle's signature and Python version, and unpickles it with the buffers `apart`.
 
-    Raises a PipelineError that says what this host lacks.
+    Raises ConfigError if the service has no key. Any other failure is a PipelineError that says
+    what is wrong on this host.
     """
     check_key(key)
     view, host = memoryview(data), socket.gethostname()
@@ -88,7 +93,7 @@ def loads(
 def load_own(
     data: bytes | bytearray | memoryview, start: int = 0, apart: Sequence[memoryview] = ()
 ) -> Any:
-    """Unpickles with no check.
+    """Unpickles from the offset `start` on, with no check.
 
     Use it only for what this process has made, or found in a signed pickle.
     """

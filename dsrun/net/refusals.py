@@ -14,7 +14,8 @@ from dsrun.net.messages import ProtocolError
 _log = logging.getLogger(__name__)
 
 PERIOD_S = 60.0
-MOST_LINES = 10  # In each period, and no two alike.
+MOST_LINES = 10  # At most this many lines are logged in each period, and no two alike.
+# These three are reasons for a refusal, worded to follow "Refused WHO: ".
 NO_PROOF = "it did not prove the key"
 INNER_PORT = "that port is for the service's own use"
 CHANGED = "it was changed on its way, so the connection ends"

@@ -1,17 +1,14 @@
 """How connections get to a dispatcher or a worker: directly, relayed, or through a tunnel.
 
-Reaches a dispatcher or a worker from this host.
+Those are a service's *servers*. Each stands behind a *gateway*, one port that checks callers and
+passes them on. A client's first byte says what it wants there. This module has the client's side of
+that, and the functions that relay one connection to another, in the kernel where they can.
 
-Each server stands behind a *gateway*, one port that checks callers and passes them on. A client's
-first byte says what it wants there.
-
-Relays one TCP connection to another, in the kernel where it can.
-
-Takes the service's own gRPC to its servers, in connections that prove the key.
-
-TensorFlow's servers can't encrypt or prove anything. A worker would run the graphs of whoever has
-taken a lost dispatcher's port, and a dispatcher would give its graphs to whoever has a lost
-worker's. So each is given a port on loopback instead.
+A trainer opens a *channel* to a worker, on which both ends prove that they hold the service's key.
+TensorFlow's servers speak gRPC, and can't encrypt or prove anything. A worker would run the graphs
+of whoever has taken a lost dispatcher's port, and a dispatcher would give its graphs to whoever has
+a lost worker's. So each of them is given a port on loopback to call instead, a Tunnel or a Proxy,
+which carries its gRPC to the other's gateway in a connection that proves the key.
 """
 
 from __future__ import annotations
@@ -33,13 +30,15 @@ from dsrun.net.inheritance import closed_on_fork
 from dsrun.net.messages.status import ServerInfo
 from dsrun.net.refusals import CHANGED, INNER_PORT, ChangedError, Refusals
 
-GRPC = b"P"  # HTTP/2 begins with "PRI".
+# These are the first bytes that a gateway knows.
+GRPC = b"P"  # Plain gRPC, since HTTP/2 begins with "PRI".
 CHANNEL = b"L"  # A trainer's channel, after the proof of the key.
 TUNNEL = b"G"  # gRPC, after the proof of the key.
 TLS = b"T"  # A token and a TLS handshake follow, and inside that CHANNEL or TUNNEL.
-# The first half of the gateway's name follows. The gateway answers with the second, so that no
-# other listener is taken for it.
+# A probe tests an address. The first half of the gateway's random name follows, and the gateway
+# answers with the second, so that no other listener is taken for it.
 PROBE = b"?"
+# A client is looking for a coordinator that has moved to this gateway's process.
 COORDINATOR = authentication.GREETING[:1]
 HALF_NAME_BYTES = 16
 
@@ -90,9 +89,11 @@ def find(server: ServerInfo, timeout_s: float) -> tuple[str, int]:
 def open_channel(server: ServerInfo, service: Service) -> tuple[socket.socket, Signer]:
     """Connects to a worker, and returns the socket and its signer once both have proved the key."""
     with _authenticated(server, service, CHANNEL) as (sock, stream, signer):
+        # TLS, which is used between hosts, ends with the handshake, since its state could not
+        # follow the socket to another process. From here on the channel encrypts its own messages.
         signer.encrypts, signer.has_plain_batches = stream is not sock, server.route.plain_batches
         authentication.await_proof(sock, signer, time.monotonic() + service.timeout)
-        return closed_on_fork(sock.dup()), signer
+        return closed_on_fork(sock.dup()), signer  # `_authenticated` closes the original.
 
 
 def carry(client: socket.socket, server: ServerInfo, service: Service) -> None:
@@ -142,7 +143,7 @@ def _authenticated(
 def key_for(key: bytes, request: bytes) -> bytes:
     """The key for a handshake with a gateway, which is bound to the kind of request.
 
-    So that nobody can pass a client of the coordinator on to a gateway, or the reverse.
+    So nobody can pass a client of the coordinator on to a gateway, or the reverse.
     """
     return request + key
 
@@ -220,6 +221,7 @@ class _LoopbackPort(abc.ABC):
                 threading.Thread(target=self._relay, args=[client.dup()], daemon=True).start()
 
     def _relay(self, client: socket.socket) -> None:
+        """Relays one client until it ends. After a failure, the client only sees a hang-up."""
         with client, contextlib.suppress(OSError, DsrunError):
             server = self._server_for(client)
             try:
@@ -248,7 +250,8 @@ class Tunnel(_LoopbackPort):
 class Proxy(_LoopbackPort):
     """An HTTP proxy for gRPC, which reaches the servers that `find` knows by their addresses.
 
-    A dispatcher must know each worker by the address that it gives out to readers.
+    A dispatcher can't use a Tunnel for each worker. It gives its workers' addresses out to readers,
+    so it must know them by their real ones.
     """
 
     def __init__(
@@ -272,5 +275,5 @@ class Proxy(_LoopbackPort):
 
 def use_proxy(address: str) -> None:
     """Sends all of this process's gRPC calls through a Proxy, whatever its `no_proxy` says."""
-    # To an older gRPC, an empty list of exceptions matches every host.
+    # The exception is a host that can't exist, since to an older gRPC an empty list matches all.
     os.environ.update(grpc_proxy=f"http://{address}", no_grpc_proxy="none.invalid")

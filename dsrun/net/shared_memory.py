@@ -46,7 +46,10 @@ class MemoryFile:
 
 
 def map_privately(address: int, size: int, descriptor: int, offset: int = 0) -> None:
-    """Replaces a shared mapping in place. Pages that this process leaves alone follow the file."""
+    """Replaces a shared mapping by a copy-on-write one of the same file, at the same address.
+
+    Pages that this process does not write to still show what others write to the file.
+    """
     span = ctypes.c_void_p(address), ctypes.c_size_t(size)
     rights, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
     ctypes.CDLL(None).mmap(*span, rights, flags, descriptor, ctypes.c_long(offset))
@@ -60,7 +63,8 @@ class _MappedFile:
 
     def __init__(self, offer: Offer) -> None:
         self.path, self._name = f"/proc/{offer.pid}/fd/{offer.descriptor}", offer.name
-        # By now the number may stand for any other file, which must not even be opened.
+        # By now the descriptor's number may stand for any other file, which must not even be
+        # opened. O_PATH holds the file without opening it, so that its name can be checked first.
         handle = os.open(self.path, os.O_PATH)
         try:
             if not self.is_at(f"/proc/self/fd/{handle}"):
@@ -79,8 +83,10 @@ class _MappedFile:
         return False
 
     def write(self, offset: int, parts: Sequence[memoryview]) -> None:
+        """Writes the parts one after another from `offset` on. Raises OSError without memory."""
         size = sum(part.nbytes for part in parts)
-        if size > self._allocated.get(offset, 0):  # Or a lack of memory would be a SIGBUS.
+        # The pages are allocated first, or a lack of memory would kill this process with SIGBUS.
+        if size > self._allocated.get(offset, 0):
             os.posix_fallocate(self._descriptor, offset, size)
             self._allocated[offset] = size
         for part in filter(lambda part: part.nbytes, parts):
@@ -97,8 +103,10 @@ def write_into_offer(offer: Offer, parts: Sequence[memoryview]) -> None:
     Raises OSError where this process can't, as in another container or as another user.
     """
     if not (found := _mapped_files.get(offer.name)):
+        # Before a new file is mapped, those that their receivers have closed are let go.
         for name, other in _mapped_files.copy().items():
-            if not other.is_at(other.path):  # Its receiver has no use for it any more.
+            # This receiver has closed its file, or has ended.
+            if not other.is_at(other.path):
                 _mapped_files.pop(name, None)
         found = _mapped_files[offer.name] = _MappedFile(offer)
     found.write(offer.offset, parts)

@@ -1,5 +1,8 @@
 """Calls to TensorFlow's dispatcher and workers. This module does not import TensorFlow.
 
+These are the servers of TensorFlow's own tf.data service. The dispatcher keeps the registered
+datasets and the *jobs* that read them, and gives each worker a *task* in each job.
+
 The wheel ships no Python stubs for these calls, so the fields that dsrun needs are declared here.
 Graphs and tensors are declared as bytes, which is the same on the wire and saves parsing them.
 """
@@ -61,6 +64,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.client_idle_timeout_ms", 2**31 - 1),  # A pause must not look like a lost connection.
 ]
+# These codes mean that the server gave no answer, as opposed to a refusal.
 _SILENCE = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -113,9 +117,9 @@ class _Stub:
 
     @contextlib.contextmanager
     def _while_open(self) -> Iterator[None]:
-        """Raises ClosedError for a call on a closed channel.
+        """Turns the error of a call on a closed channel into ClosedError.
 
-        gRPC itself raises a bare ValueError, as faults of any other kind may.
+        gRPC raises a bare ValueError for that. Any other ValueError is left as it is.
         """
         try:
             yield
@@ -150,6 +154,7 @@ class DispatcherClient(_Stub, contextlib.AbstractContextManager["DispatcherClien
     @classmethod
     def of(cls, info: DispatcherInfo, service: Service, timeout_s: float) -> DispatcherClient:
         """A client of a dsrun service's dispatcher, through a tunnel that proves the key."""
+        # This raises a helpful error if the dispatcher can't be reached.
         routes.find(info, timeout_s)
         tunnel = Tunnel(info, service)
         client = cls(tunnel.address, timeout_s)
@@ -188,9 +193,14 @@ class DispatcherClient(_Stub, contextlib.AbstractContextManager["DispatcherClien
         self._call("GetOrRegisterDataset", "Registration", "Empty", **fields)
 
     def start(self, dataset_id: str, job_name: str, repetition: int = 0) -> int:
-        """Join a job, which every worker runs whole; returns a client id."""
+        """Creates or joins the job of this name, and returns an id for `tasks` and `release`.
+
+        The job is not sharded, so every worker runs the whole dataset. `repetition` numbers the
+        iterations over the job.
+        """
         fields = {"dataset_id": dataset_id, "job_name": job_name}
-        # AUTO, as TensorFlow's own reader asks for: it can join only a job with equal settings.
+        # 1 is AUTO, which TensorFlow's own reader asks for. That reader can join a job only if
+        # their settings are equal.
         job = self._call("GetOrCreateJob", "JobRequest", "Id", target_workers=1, **fields)
         iteration = {"job_id": job.id, "repetition": repetition}
         return self._call("GetOrCreateIteration", "Iteration", "Id", **iteration).id
@@ -201,7 +211,10 @@ class DispatcherClient(_Stub, contextlib.AbstractContextManager["DispatcherClien
         return {task.worker_address: task.id for task in answer.tasks}, answer.finished
 
     def complete_tasks_of(self, address: str) -> bool:
-        """Report in a worker's name that all of its tasks are done. Returns whether it had any."""
+        """Reports in a worker's name that all of its tasks are done, and says whether it had any.
+
+        This is for a worker that has left the service, and can't report that itself.
+        """
         tasks = self._call("WorkerHeartbeat", "WorkerReport", "WorkerTasks", address=address).tasks
         if updates := [{"id": task.id, "completed": True} for task in tasks]:
             self._call("WorkerUpdate", "WorkerReport", "Empty", address=address, updates=updates)
@@ -229,7 +242,8 @@ class StockWorkerClient(_Stub):
     def is_connected(self) -> bool:
         """Whether the connection is up at this moment.
 
-        gRPC would reconnect in silence. Its public way to tell takes a thread per channel.
+        The next call would not tell, since gRPC reconnects in silence. This uses a private method,
+        because the public way takes a thread for each channel.
         """
         with self._while_open():
             state = self._channel._channel.check_connectivity_state(False)

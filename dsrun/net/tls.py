@@ -62,8 +62,9 @@ def _identity(key: bytes) -> tuple[bytes, bytes]:
 class TlsStream:
     """A TLS connection over a socket, which does its handshake when it is made.
 
-    One thread may send while another receives, which SSLSocket does not allow. Nor does that take
-    MSG_NOSIGNAL, and it makes a system call for every 16 KiB. Every failure is an OSError.
+    It takes the place of ssl.SSLSocket, which does not let one thread send while another receives,
+    does not take MSG_NOSIGNAL, and makes a system call for every 16 KiB. Every failure is an
+    OSError.
     """
 
     def __init__(
@@ -135,7 +136,8 @@ def pump(stream: TlsStream, plain: socket.socket) -> None:
     """
 
     def copy(source: TlsStream | socket.socket, target: TlsStream | socket.socket) -> None:
-        # It takes memory only as far as it is used.
+        """Copies one way until the source ends, and then ends both connections."""
+        # Unlike a bytearray, this mapping takes memory only as far as it is used.
         buffer = memoryview(mmap.mmap(-1, _PIECE_BYTES, mmap.MAP_PRIVATE))
         try:
             while count := source.recv_into(buffer):

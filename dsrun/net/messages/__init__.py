@@ -41,7 +41,7 @@ class Call(Message, Generic[Reply]):
 
     @classmethod
     def reply_type(cls) -> Any:
-        """The type that the subclass has given for `Reply`."""
+        """The type that the subclass has given for `Reply`, as `Status` in `Call[Status]`."""
         return get_args(vars(cls)["__orig_bases__"][0])[0]
 
     @classmethod

@@ -1,7 +1,8 @@
 """The messages that decide who may reach a service's servers without proving the key.
 
-TensorFlow's own readers can't prove it, so they are admitted by their Unix user. A *witness* is a
-process that holds the key, and tells the coordinator who owns a connection from its host.
+TensorFlow's own readers can't prove it, so they are admitted by their Unix user. A *gateway* is the
+port in front of a server, which asks the coordinator about such callers. A *witness* is a thread in
+a process that holds the key, which tells the coordinator who owns a connection from its host.
 """
 
 from typing import Optional
@@ -21,13 +22,13 @@ class User(Struct, frozen=True):
 class Caller(Struct):
     """A TCP connection that a server has accepted.
 
-    Its `user` is set if that is on the same host.
+    `user` is set if the client runs on the server's host, and its user has been looked up.
     """
 
     source: tuple[str, int]
     target: tuple[str, int]
     user: Optional[User] = None
-    is_own_address: bool = False  # It comes from one of the accepting host's.
+    is_own_address: bool = False  # The source is one of the accepting host's own addresses.
 
     @property
     def host(self) -> str:
@@ -39,7 +40,7 @@ class Caller(Struct):
 
 
 class Greeted(Struct):
-    """The name of the service's user, and whether the caller is to vouch for its host's users."""
+    """The login name of the service's user, and whether the client is to be a witness."""
 
     owner: str
     wants_witness: bool
@@ -52,9 +53,11 @@ class Introduce(Call[Greeted]):
 
 
 class AwaitInquiries(Call[dict[int, list[Caller]]]):
-    """Gives a witness's answers, and asks which further connections from `hosts` to look up.
+    """Gives a witness's answers, and waits up to `wait_s` for further connections to look up.
 
-    `source` is the address of its own connection, as it sees that, if it is on one of those hosts.
+    `hosts` are the addresses of the host that it speaks for. If it runs on that host, `source` is
+    its own end of this connection, which the coordinator may see under a NAT's address. The reply
+    has the callers of each inquiry by its number, and the next call's `answers` have their users.
     """
 
     hosts: list[str]

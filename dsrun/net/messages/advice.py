@@ -1,4 +1,9 @@
-"""The reports that a command's processes write under `dsrun advise`, each to its own file."""
+"""The reports that a command's processes write under `dsrun advise`, each to its own file.
+
+That command watches a training program, and says whether a service would speed up its loaders. The
+reports lie in one folder, and a loader has the same `key` in all of them. A *pass* is one iteration
+over a loader, and a *step* is the training loop's work between two batches.
+"""
 
 import time
 from pathlib import Path
@@ -8,7 +13,10 @@ from dsrun.net import messages
 from dsrun.net.messages import Message
 from dsrun.net.messages.status import ProfileEntry
 
-SERVICE_CONFIG = "compute.json"  # The launcher starts this service once there is a claim.
+# A process claims a piece of work, such as examining a loader, by making a file in the folder whose
+# name ends in CLAIM. Once a torch loader is claimed, the launcher starts a service to try it on,
+# whose config file there has the name SERVICE_CONFIG.
+SERVICE_CONFIG = "compute.json"
 CLAIM = ".claim"
 
 
@@ -23,11 +31,11 @@ class LoopTimes(Message):
     workers: Optional[int] = None  # Its num_workers, or None for tf.data.
     is_iterable: bool = False
     batches: int = 0
-    waiting_s: float = 0.0  # For those batches.
-    starting_s: float = 0.0  # The part of that before each pass's first batch.
+    waiting_s: float = 0.0  # The time that the loop has waited for those batches.
+    starting_s: float = 0.0  # The part of `waiting_s` before each pass's first batch.
     steps: int = 0
     stepping_s: float = 0.0
-    queued_s: float = 0.0  # The part of that in which the loop had no core.
+    queued_s: float = 0.0  # The part of `stepping_s` in which the loop had no core.
     fed_step_s: float = 0.0  # A step's time while batches were ready, if that was measured.
     batch_bytes: float = 0.0
 
@@ -56,7 +64,8 @@ class LoadCost(Message):
     computing_s: float = 0.0
     waiting_s: float = 0.0
     entries: list[ProfileEntry] = []
-    holds_the_lock: bool = False  # It is Python in the trainer, which has one core at most.
+    # The work is Python in the trainer, which the interpreter's lock keeps to one core.
+    holds_the_lock: bool = False
 
 
 class Examined(Message):
@@ -68,8 +77,9 @@ class Examined(Message):
     key: str
     obstacle: str = ""
     note: str = ""
-    is_in_streams: bool = False  # It uses no more workers than its num_workers.
-    is_known: bool = True  # Unless its examination has crashed or hung.
+    # As in torch, each of its num_workers makes a fixed series of batches, so more can't help.
+    is_in_streams: bool = False
+    is_known: bool = True  # False if its examination has crashed or hung.
 
 
 KINDS = Trainer, LoadCost, Examined

@@ -1,8 +1,8 @@
 """The calls that agents make to the coordinator, and the replies.
 
 An *agent* is the process that runs one rank's servers: a worker, and on some ranks TensorFlow's
-dispatcher. A *group* is the workers of one dispatcher, and an *incarnation* is the id of one run of
-a server.
+dispatcher. The *coordinator* manages the whole service. A *group* is the workers of one dispatcher,
+and an *incarnation* is the id of one run of a server.
 """
 
 from typing import Optional
@@ -53,15 +53,16 @@ class Register(Call[Registration]):
     rank: Optional[int]
     host: str
     pid: int
-    hosts: list[str]  # What it may advertise, likeliest first.
+    hosts: list[str]  # The addresses that it may advertise, likeliest to be reachable first.
     machine: str  # Equal for agents that share their cores.
-    network: str = ""
-    addresses: list[str] = []  # All of its host's.
+    network: str = ""  # Equal for agents that share a loopback interface.
+    addresses: list[str] = []  # All the addresses of its host.
 
 
 class Locality(Struct):
-    """The address that an agent advertises, and on a shared machine, its index and the agents'
-    count.
+    """The address that an agent is to advertise, and its share of its machine.
+
+    `share`, if set, is the agent's index among those on its machine, and their number.
     """
 
     advertise: str
@@ -74,7 +75,8 @@ class Orders(Struct):
     locality: Optional[Locality] = None
     dispatcher: Optional[DispatcherInfo] = None
     stop: Optional[Outcome] = None
-    questions: dict[int, list[Caller]] = {}  # Connections from its host, whose users are wanted.
+    # Connections from the agent's host whose users it is to look up, by the inquiry's number.
+    questions: dict[int, list[Caller]] = {}
 
 
 class ServerUsage(Struct):
@@ -96,9 +98,10 @@ class AgentHeartbeat(Struct):
     """An agent's latest measurements."""
 
     relayed: bool = False  # One of TensorFlow's own readers has taken data from its worker.
+    # A warning about the files in which TensorFlow's dispatcher records its state.
     journal_trouble: Optional[str] = None
     usage: HostUsage = HostUsage()
-    refused: int = 0  # Connections, since it registered.
+    refused: int = 0  # The connections that it has turned away since it registered.
 
 
 class PollOrders(Call[Orders]):
@@ -108,11 +111,11 @@ class PollOrders(Call[Orders]):
     known: Orders
     heartbeat: AgentHeartbeat
     wait_s: float
-    answers: dict[int, list[Optional[User]]] = {}
+    answers: dict[int, list[Optional[User]]] = {}  # The users for `Orders.questions`.
 
 
 class Loaded(Call[None]):
-    """The agent's fork server has imported its framework."""
+    """Reports that the agent's framework, such as TensorFlow, has been imported."""
 
     rank: int
 
@@ -156,7 +159,7 @@ class AskToLeave(Call[bool]):
     """Asks whether the service can do without the rank. If so, its worker gets no new work."""
 
     rank: int
-    is_patient: bool = False  # Trainers may take any time to read what it holds.
+    is_patient: bool = False  # The worker stays for as long as trainers take to read what it holds.
 
 
 class AgentStopping(Call[bool]):

@@ -1,12 +1,18 @@
 """The messages that a trainer exchanges with a worker and its runners over a channel.
 
-The first message, one of those named Open..., says what the channel is for. The worker reads it,
-and gives the channel to a *runner*: a process that runs the user's pipeline or dataset.
+The first message on that connection, one of those named Open..., says what it is for. The worker
+reads it, and gives the channel to a *runner*: a process that runs the user's pipeline or dataset.
+Data that is said to follow a message comes as raw buffers. A `proof` is the SHA-256 of such data.
 
-A tf.data runner streams its *part* of an epoch, as far as the trainer's credit goes. A loader's
-runner is forked from an *image*, the process that holds the dataset on its host, and answers
-requests for *splits*, which are units of work such as one batch. A *chain* numbers a series of
-splits of which each goes on where the last one ended.
+A tf.data runner streams its *part* of an epoch, as far as the trainer's credit goes. A *gate* is
+where the pipeline's elements are divided among the parts, and a *pass* is one round of a repeated
+input. A stream is *exact* if each element has a *label*, which gives the ids of its examples.
+
+A loader's runner is forked from an *image*, the process that holds the dataset on its host. The
+image is sent the *payload*, which is the pickled task with its large buffers, and those travel in
+*blobs* that are named by their content. The runner answers requests for *splits*, which are units
+of work such as one batch. A *chain* numbers a series of splits of which each goes on where the last
+one ended.
 """
 
 from typing import Optional, Union
@@ -99,10 +105,7 @@ class OpenStream(Message):
 
 
 class CacheSpec(Struct):
-    """A cache that workers keep, and the gates before it, by their numbers.
-
-    A gate is the place in a graph where its elements are divided among the workers.
-    """
+    """A cache() that workers keep, and the gates before it, by their numbers."""
 
     name: str
     gates: dict[int, GateSizes]
@@ -111,16 +114,19 @@ class CacheSpec(Struct):
 class Tracing(Struct):
     """What a runner must know of a graph whose parts may start late, or that labels examples.
 
-    A label gives the ids of an element's examples (see `net.ids`). A head is the start of a
-    pipeline, which every worker runs whole, up to the gate that divides it.
+    A *head* is the start of a pipeline, which every worker runs whole, up to the gate that divides
+    it. At a *join*, the parts pool their last few examples, so that only one batch is short. An id
+    is a row of numbers, its digits (see `net.ids`).
     """
 
     width: int = 0  # Digits in an id. 0 where there are no labels.
     sought: list[int] = []  # The gates whose heads can start at any position.
-    repeats: list[tuple[list[int], list[int]]] = []  # That can start at any pass: gates and joins.
-    rows_place: int = 0  # Where a pack has one label: the digit that numbers its rows.
-    folder: str = ""  # Of relative paths.
-    head_files: list[str] = []
+    # For each repeat() that can start at any pass: the numbers of its gates and of its joins.
+    repeats: list[tuple[list[int], list[int]]] = []
+    # Where several rows travel under one label, this is the digit that numbers those rows.
+    rows_place: int = 0
+    folder: str = ""  # The folder that relative paths start from.
+    head_files: list[str] = []  # The files that the heads read, so that a change is noticed.
     caches: list[CacheSpec] = []
 
 
@@ -136,12 +142,12 @@ class StartTask(Message):
     """Runs one part of an epoch, or joins the ranks that already read it. The graph follows."""
 
     task: str
-    types: list[int]
-    packing: str
+    types: list[int]  # TensorFlow's number for the type of each of an element's arrays.
+    packing: str  # How several elements are put into one message. See `net.arrays`.
     compression: Optional[str]
-    trainer_id: str
+    trainer_id: str  # Set where several trainers share a stream's elements through a cache.
     constants: dict[str, ConstantValue]
-    modules: dict[str, str]  # That load the operations which are not TensorFlow's own.
+    modules: dict[str, str]  # The modules that load the operations which are not TensorFlow's own.
     tracing: Tracing
     proof: str = ""  # Of the graph.
 
@@ -153,7 +159,10 @@ class NeedConstant(Message):
 
 
 class Credit(Message):
-    """Lets the runner send so many more elements."""
+    """Lets the runner send so many more elements.
+
+    `link_s_per_byte` is the network's measured speed, by which the runner decides on compression.
+    """
 
     elements: int
     link_s_per_byte: float
@@ -162,7 +171,8 @@ class Credit(Message):
 class Elements(Message):
     """`count` elements, whose arrays follow. On an exact stream the last array has their labels.
 
-    `marks` are sent when they have changed. `dropped` has ids that will never give an element.
+    `marks` say how far the part has got at each gate, and are sent when they have changed.
+    `dropped` has ids that will never give an element, such as those that a filter has removed.
     """
 
     layout: Layout
@@ -178,7 +188,10 @@ class EndOfPart(Message):
 
 
 class OpenImage(Message):
-    """Opens a channel to a new image, which lasts as long as the channel. LoadTask follows."""
+    """Opens a channel to a new image, which lasts as long as the channel. LoadTask follows.
+
+    `template` and `preload` say which modules the image is to start with (see `forks`).
+    """
 
     name: str
     template: str
@@ -188,7 +201,8 @@ class OpenImage(Message):
 class OpenLoader(Message):
     """Opens a channel to a new runner. `previous` names the loader's last one on this worker.
 
-    It is forked from the `image`. Without one it runs TensorFlow, and LoadTask follows.
+    The runner is forked from the `image` of that name. With no image, it is a TensorFlow runner for
+    an ordered tf.data stream, and LoadTask follows.
     """
 
     name: str
@@ -216,7 +230,10 @@ class Packed(Message):
 
 
 class RunnerStarted(Message):
-    """The worker's answer to OpenLoader, with the previous runner's end if it died."""
+    """The worker's answer to OpenLoader or OpenImage.
+
+    If the loader's previous runner died, this has its return code and the end of its output.
+    """
 
     previous_returncode: Optional[int] = None
     last_words: str = ""
@@ -281,12 +298,16 @@ class OpenChain(Message):
 
 
 class MakeSplit(Message):
-    """Asks for one split. The request follows. If `watched`, each position is announced."""
+    """Asks for one split. The request follows.
+
+    If `watched`, the runner sends Progress before each sample, so that a crash can be traced to
+    one.
+    """
 
     layout: Layout
     chain: int  # The number of the chain that it belongs to, or negative for a split on its own.
     watched: bool
-    link_s_per_byte: float = 0.0
+    link_s_per_byte: float = 0.0  # As in Credit.
 
 
 class Logged(Message):
@@ -319,7 +340,7 @@ class SplitMade(Message):
     making_s: float
     failure: Optional[Failure] = None
     elements: int = 1
-    room: Optional[Headroom] = None  # Where the runner has mostly waited.
+    room: Optional[Headroom] = None  # Set if the runner has mostly waited, as for a network.
     needs_replacing: bool = False  # A new runner would take far less memory.
 
 

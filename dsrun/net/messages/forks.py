@@ -22,11 +22,12 @@ class Preload(Struct, frozen=True):
 class ForkContext(Struct, frozen=True):
     """Where one rank's processes are forked, and what they start with."""
 
-    pool: str  # The name of its socket.
+    pool: str  # The name of the pool's socket.
     environ: dict[str, str]
     folder: str
     cores: list[int]
-    is_confined: bool = False  # The cores are its own share, and thread pools are sized to it.
+    # The cores are this rank's own share, and thread pools are sized to it.
+    is_confined: bool = False
     preload: Optional[Preload] = None
 
 
@@ -48,13 +49,15 @@ class ForkFailed(Message):
     """There is no such fork server, or it can't fork."""
 
     reason: str
-    is_temporary: bool = True  # Only an import that fails by itself would fail again.
+    # It is False where another try would fail too, as after a faulty import.
+    is_temporary: bool = True
 
 
 class Fork(Message):
     """Asks for a process that calls `entry`, a "module:function", and shows as `name` in top.
 
-    It comes with the descriptors of a lifeline, of the output, and of the function's channels.
+    It comes with the descriptors of a lifeline (a pipe by which the requester can kill the
+    process), of the output, and of the function's channels.
     """
 
     entry: str

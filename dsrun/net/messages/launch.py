@@ -1,8 +1,11 @@
 """What the launcher and a service's ranks tell each other, by way of the host supervisors.
 
+The *launcher* is the `dsrun` command. It starts a *host supervisor* on each host, which runs that
+host's *ranks*. Each rank has a worker, and one of them also runs the service's *coordinator*.
+
 *Orders* go from the launcher to a rank, and *reports* come back. A config travels as its JSON
 values, which hold the service's key. So these messages pass through no log, and the key is *sealed*
-(encrypted for its receiver), since srun's line is open to the network.
+(encrypted for its receiver), since srun carries them over the network in plain text.
 """
 
 from typing import Any, Union
@@ -11,11 +14,12 @@ from msgspec import Struct
 
 from dsrun.net.messages import Message
 
-LINK_VARIABLE = "DSRUN_LAUNCHER_LINK"  # A rank's descriptor for them.
+# It names the descriptor on which a rank gets its orders and sends its reports.
+LINK_VARIABLE = "DSRUN_LAUNCHER_LINK"
 
 
 class Lead(Message):
-    """Run the coordinator, in place of the one of this config."""
+    """Orders a rank to run the coordinator, in place of the one that this config describes."""
 
     config: dict[str, Any]
 
@@ -27,8 +31,9 @@ class Follow(Message):
 
 
 class Leave(Message):
-    """Leave the service, as on SIGTERM. If it `is_patient`, the worker stays for as long as
-    trainers need it.
+    """Orders a rank to leave the service, as on SIGTERM.
+
+    If it `is_patient`, the worker stays for as long as trainers need it.
     """
 
     is_patient: bool = False
@@ -117,8 +122,9 @@ class TellRanks(Message):
 
 
 class LoaderSummary(Struct):
-    """What one of a trainer's torch loaders has done so far. `by_service` counts the batches that
-    the service made.
+    """What one of a trainer's torch loaders has done so far.
+
+    `by_service` counts the batches that the service made. `note` says why others were made locally.
     """
 
     name: str

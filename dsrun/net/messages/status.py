@@ -1,4 +1,9 @@
-"""The status of a service. The fields are those of `dsrun status --json`, and so are public."""
+"""The status of a service. The fields are those of `dsrun status --json`, and so are public.
+
+docs/status.md describes them for users. A service's *servers* are its workers and TensorFlow's
+dispatchers. An *agent* supervises one rank's servers, and a *gateway* is the port in front of each.
+A worker's *runners* are its processes that run the user's code.
+"""
 
 from collections.abc import Sequence
 from typing import Optional
@@ -13,16 +18,16 @@ class Route(Struct):
 
     hosts: list[str]
     gateway: str = field(name="door")  # A random name, by which a probe knows the gateway.
-    network: str
+    network: str  # The identity of the server's host, equal for all that share its loopback.
     inner_port: int
-    plain_batches: bool = False  # As with --no-encrypt.
+    plain_batches: bool = False  # Batches travel unencrypted, as with --no-encrypt.
 
 
 class ServerInfo(Struct, kw_only=True):
     """A dispatcher or a worker.
 
-    A worker's `incarnation` changes with each start, and a dispatcher's when it starts without
-    its journal.
+    `incarnation` is an id. A worker's changes with each start, and a dispatcher's when it starts
+    without its journal, the files in which it records its state.
     """
 
     address: str
@@ -55,7 +60,7 @@ class WorkerInfo(ServerInfo, kw_only=True):
 
     @property
     def is_running(self) -> bool:
-        """One that is leaving still delivers what it holds."""
+        """Whether it is up or leaving. A worker that is leaving still delivers what it holds."""
         return self.state in ("up", "leaving")
 
     @property
@@ -72,8 +77,9 @@ class Loss(Struct):
     host: Optional[str] = None
     address: Optional[str] = None
     elements: Optional[int] = None  # Never known: a stream that could count them loses none.
-    part: Optional[int] = None
-    cause: Optional[str] = None  # Why an exact stream could not read them again.
+    part: Optional[int] = None  # The number of the worker's share of the epoch.
+    # Why a stream that tracks each example could not read the lost ones again.
+    cause: Optional[str] = None
 
     def describe(self) -> str:
         """A sentence that tells the user what was lost, and why."""
@@ -93,8 +99,8 @@ class Status(Struct, kw_only=True):
     service_id: str
     dispatchers: Sequence[DispatcherInfo]
     workers: Sequence[WorkerInfo]
-    epochs: int
-    losses: list[Loss]
+    epochs: int  # The number that are open.
+    losses: list[Loss]  # Only the latest.
     losses_total: int
     warnings: list[str]
     encrypted: bool = True
@@ -116,8 +122,9 @@ class WorkerStats(WorkerInfo, kw_only=True):
     memory_bytes: Optional[int] = None
     elements_per_s: Optional[float] = None
     bytes_per_s: Optional[float] = None
+    # The share of time in which it was asked for data, and had none ready.
     making: Optional[float] = None
-    sending: Optional[float] = None
+    sending: Optional[float] = None  # The share of time in which it was sending.
     idle_cores: Optional[float] = None
     up_s: Optional[float] = None
     cpu_s: Optional[float] = None  # This and the next four are totals since it came up.
@@ -125,6 +132,7 @@ class WorkerStats(WorkerInfo, kw_only=True):
     bytes: Optional[int] = None
     making_s: Optional[float] = None
     sending_s: Optional[float] = None
+    # False where TensorFlow's own server sends the data, which is not counted.
     counted: bool = True
 
 
@@ -148,15 +156,16 @@ class TrainerStats(TrainerInfo, kw_only=True):
     elements: int
     bytes: int = 0
     waiting_s: float = 0.0
-    fed_per_s: Optional[float] = None
+    fed_per_s: Optional[float] = None  # The highest rate at which it has read without waiting.
     elements_per_s: Optional[float] = None
     bytes_per_s: Optional[float] = None
-    waiting: Optional[float] = None
-    starved: Optional[float] = None
-    receiving: Optional[float] = None
-    waiting_is_exact: bool = False
+    waiting: Optional[float] = None  # The share of time in which it waits for data.
+    starved: Optional[float] = None  # The part of `waiting` in which no data had arrived.
+    receiving: Optional[float] = None  # The share of time spent receiving, summed over workers.
+    waiting_is_exact: bool = False  # Otherwise `waiting` is only an upper bound.
+    # The elements that the service has made, where the trainer's own forks may make some.
     by_service: Optional[int] = None
-    note: str = ""
+    note: str = ""  # Why those forks have made elements.
 
 
 def describe_loader(name: str, batches: int, by_service: int, waiting_s: float, note: str) -> str:
@@ -184,7 +193,7 @@ class CacheStats(CacheUse, kw_only=True):
     hit_rate: Optional[float]
 
 
-OWN_STEP = "dsrun itself"
+OWN_STEP = "dsrun itself"  # The step under which a profile counts dsrun's own work.
 
 
 class ProfileEntry(Struct):
@@ -202,7 +211,7 @@ class StepProfile(Struct):
     step: str
     share: float
     computing: float
-    mostly_in: str
+    mostly_in: str  # The `detail` that has taken most of that time.
 
 
 class Profile(Struct):

@@ -1,10 +1,15 @@
-"""The calls that trainers make to the coordinator, and the replies.
+"""The calls that trainers make to the coordinator, which manages the service, and the replies.
 
-A *run* is the ranks that share one stream, and a *reader* is a rank that has an epoch open. A
-*part* is one worker's share of an epoch. A *gate* is where a pipeline's input is divided among the
-parts, and a *pass* is one round of a repeated input. A stream is *exact* if its examples are
-tracked by id, and those are *settled* once every state that their rank can still save counts them
-as consumed. A *sweep* is an endless stream that any number of trainers read by name.
+A *stream* is the data of one call of send_to_data_service. A *run* is the trainer ranks that share
+one stream, and a *reader* is a rank that has an epoch open. A *part* is one worker's share of an
+epoch. A *gate* is where a pipeline's input is divided among the parts, and a *pass* is one round of
+a repeated input. A *group* is one of TensorFlow's dispatchers with its workers.
+
+A stream is *exact* if its examples are tracked by id, and those are *settled* once every state that
+their rank can still save counts them as consumed. An *ordered* stream keeps the pipeline's local
+order. A *sweep* is an endless stream that any number of trainers read by name.
+
+In a call, `wait_s` is how long the coordinator may hold the reply back.
 """
 
 from collections.abc import Sequence
@@ -27,8 +32,9 @@ NO_TENSORFLOW = (
 
 
 class Welcome(Struct):
-    """The reply to a new session. If `lasting`, the service can be restarted, so trainers wait for
-    it.
+    """The reply to a new session.
+
+    If `lasting`, the service can be restarted, so trainers wait for it when it has gone.
     """
 
     service_id: str
@@ -47,11 +53,13 @@ class Meter(Struct):
     epoch: int = 0
     elements: int = 0
     bytes: int = 0
-    waited_s: float = 0.0  # For an element that had not arrived.
-    blocked_s: float = 0.0  # In next(), where the training loop calls that on dsrun's iterator.
+    waited_s: float = 0.0  # The time spent waiting for an element that had not arrived.
+    # The time spent in next(), where the training loop calls that on dsrun's own iterator.
+    blocked_s: float = 0.0
     receiving_s: float = 0.0  # Between the first and the last byte of messages, over all workers.
-    by_service: Optional[int] = None  # Of the elements, where forks of the trainer may make some.
-    note: str = ""  # Why those did, or why the service was not checked.
+    # How many of the elements the service has made, where the trainer's forks may make some.
+    by_service: Optional[int] = None
+    note: str = ""  # Why forks have made elements, or why the service was not checked.
 
 
 class WorkerUpdate(Struct):
@@ -64,21 +72,25 @@ class WorkerUpdate(Struct):
 
 
 class TrainerHeartbeat(Call[Optional[WorkerUpdate]]):
-    """Reports a trainer's totals. The reply is None while the workers are as they were at
-    `version`.
+    """Reports a trainer's totals, and asks for news of the workers.
+
+    The reply is None while the workers are as they were at `version`.
     """
 
     meter: Meter
     version: Optional[int]
-    stock_clients: list[int]  # Of TensorFlow's dispatcher, to be released if the trainer dies.
+    # The ids of its clients of TensorFlow's dispatcher, to be released if the trainer dies.
+    stock_clients: list[int]
 
 
 class Comparison(Struct):
     """What the other ranks have said of the same loader."""
 
     has_company: bool = False  # One of them has begun to read.
-    other_epoch: Optional[tuple[int, int]] = None  # A rank that is in another epoch, and that.
-    is_same: Optional[bool] = None  # Whether one has this checksum. None until that can be told.
+    # A rank that is in another epoch, and the number of that epoch.
+    other_epoch: Optional[tuple[int, int]] = None
+    # Whether one of them has the caller's checksum. It is None until that can be told.
+    is_same: Optional[bool] = None
 
 
 class CompareRanks(Call[Comparison]):
@@ -117,7 +129,8 @@ class AwaitGuests(Call[int]):
 class Receipt(Struct):
     """Examples of an exact epoch that need not be made again, as an encoded net.ids.IdSet.
 
-    A stamp tells what the source of a partly delivered label looked like, such as its file.
+    `stamps` has a checksum for each source, such as a file, that was only partly delivered. By it,
+    the worker that reads the rest notices if the source has changed.
     """
 
     ids: bytes = b""
@@ -154,8 +167,11 @@ class StreamSpec(Struct, kw_only=True):
     resumes: str = ""  # What the ranks' loaded states must have in common.
     by_tensorflow: bool = False  # Its workers are read by TensorFlow's own reader.
     is_ordered: bool = False
-    cycles: list[int] = []  # Of an ordered stream's interleaves.
-    has_partners: bool = False  # Its launch has more processes than ranks.
+    # The cycle length of each interleave in an ordered stream. All ranks must have the same.
+    cycles: list[int] = []
+    # Its launch has more processes than ranks, so several give the same rank, as under model
+    # parallelism.
+    has_partners: bool = False
     # Where the rank was before the service was restarted, or when its state was saved.
     run_id: str = ""
     next_epoch: int = 0
@@ -229,8 +245,10 @@ class Assignments(Struct):
     silent_s: list[float]  # For each unreachable worker, how long its agent has been silent.
     parts: Optional[dict[int, WorkerInfo]] = None
     losses: dict[int, Loss] = {}
-    asked: int = 0  # Once this grows, the reader is to say what it has received.
-    settled: list[Receipt] = []  # By other ranks.
+    # This counts the coordinator's requests for receipts. When it grows, the reader is to say what
+    # it has received.
+    asked: int = 0
+    settled: list[Receipt] = []  # The examples that other ranks have settled.
 
 
 class PollAssignments(Call[Assignments]):
@@ -240,12 +258,14 @@ class PollAssignments(Call[Assignments]):
     reader: int
     version: Optional[int] = None
     finished: list[FinishedPart] = []
-    unreachable: list[int] = []  # The ranks of workers.
-    received: Optional[Receipt] = None  # Once it had stopped reading the parts lost by `asked`.
+    unreachable: list[int] = []  # The ranks of the workers that it can't reach.
+    # This answers request number `asked` (see Assignments). The reader sends it once it has stopped
+    # reading the parts that were lost by the time of that request.
+    received: Optional[Receipt] = None
     asked: int = 0
     settled: Optional[Receipt] = None  # What no state that it saves from now on will lack.
-    lows: Marks = {}  # All before these is settled.
-    has_waited: bool = False  # For data, since its last poll.
+    lows: Marks = {}  # All examples before these marks are settled.
+    has_waited: bool = False  # It has had to wait for data since its last poll.
 
 
 class AgreedSteps(Struct):

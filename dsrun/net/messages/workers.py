@@ -1,9 +1,13 @@
 """The calls that workers make to the coordinator, for themselves and for their runner processes.
 
-A *task* is one worker's share of an epoch, which the coordinator calls a *part*. Every task runs
-the same input up to a *gate*, which lets only its own positions through, in ranges called *splits*.
-A *pass* is one round of a repeated input. At a *join*, tasks pool their last few examples, so that
-only one batch is short. An *incarnation* is the id of one run of a worker, between two restarts.
+A *runner* runs a user's pipeline, and a *job* is one such pipeline over all its epochs. A *task* is
+one worker's share of an epoch, which the coordinator calls a *part*. Every task runs the same input
+up to a *gate*, which lets only its own positions through, in ranges called *splits*. A *pass* is
+one round of a repeated input. At a *join*, tasks pool their last few examples, so that only one
+batch is short.
+
+A *label* gives the ids of an element's examples, and a *receipt* is a set of ids that have been
+delivered. An *incarnation* is the id of one run of a worker, between two restarts.
 """
 
 from typing import Optional
@@ -15,12 +19,13 @@ from dsrun.net.messages.status import CacheUse
 from dsrun.net.messages.trainers import Marks, Receipt
 
 STOCK_JOB = "stock"  # Stands for all jobs that TensorFlow's own worker runs.
-PIECE_BYTES = 1 << 20
+PIECE_BYTES = 1 << 20  # A join's list of examples travels in pieces of this size.
 
 
 class Totals(Message):
-    """A worker's running totals. `making_s` is time in which a trainer had asked and nothing was
-    ready.
+    """A worker's running totals.
+
+    `making_s` is the time in which a trainer had asked for data and none was ready.
     """
 
     elements: float = 0
@@ -50,11 +55,11 @@ class WorkerHeartbeat(Call[Ended]):
     tasks: list[str]
     totals: Totals
     caches: list[CacheUse] = []
-    loaders: int = 0  # That have a runner on it.
+    loaders: int = 0  # How many loaders' runners it has.
 
 
 class RunnerEnded(Call[None]):
-    """A job's runner is gone with what it held. If `is_fatal`, that was no mere bad luck."""
+    """Reports that a job's runner is gone with what it held. If `is_fatal`, the job fails."""
 
     incarnation: str
     job: str
@@ -75,11 +80,15 @@ class TaskCall(Call[Reply], kw_only=True):
 
 
 class Begun(Struct):
-    """Where a part starts. The coordinator's positions count only those that `base` lacks."""
+    """Where a part starts.
+
+    The positions that the coordinator hands out are numbered as if those in `base` did not exist.
+    """
 
     base: list[Receipt] = []  # What was delivered before the epoch was resumed or started over.
-    received: list[Receipt] = []  # For a part that replaces a lost one, and leaves these out too.
-    firsts: Marks = {}  # It will be given nothing before these.
+    received: list[Receipt] = []  # A part that replaces a lost one leaves these examples out too.
+    # For each gate, the part will be given nothing before this pass and position.
+    firsts: Marks = {}
     pools: dict[int, int] = {}  # The oldest pass of which each join holds examples.
     is_watched: bool = False  # It is to announce each example with NoteSuspect.
 
@@ -92,25 +101,27 @@ class BeginTask(TaskCall[Optional[Begun]]):
 
 
 class Deal(Struct):
-    """A part's share of a pass. Its first `dealt` positions are dealt to `slots` parts in turn."""
+    """A part's share of a pass.
+
+    The first `dealt` positions are dealt out in turn, like cards, to `slots` places, of which each
+    part has one. Later positions are claimed with ClaimSplit.
+    """
 
     own: list[int]  # Its slots. A part that replaces lost ones may have several.
     slots: int
     dealt: int
     seed: int
-    splits: list[tuple[int, int]] = []  # That it has taken over, or has cached.
+    splits: list[tuple[int, int]] = []  # Further splits, which it has taken over or has cached.
     free: int = 0  # The first position that nobody has been given.
 
 
 class GateSizes(Struct):
-    """How to cut a gate's input, in positions. `total` is negative and `largest` is 0 where
-    unknown.
-    """
+    """How to cut a gate's input. All sizes are numbers of positions."""
 
     unit: int  # A split is a multiple of this, so that it holds whole batches.
-    dealt: int  # For each part.
-    total: int
-    largest: int  # In one split.
+    dealt: int  # How many are dealt to each part before it has to claim any.
+    total: int  # How many the input has, or a negative number if that is unknown.
+    largest: int  # The most in one split, or 0 if that is unknown.
 
 
 class EnterGate(TaskCall[Optional[Deal]]):
@@ -124,10 +135,10 @@ class EnterGate(TaskCall[Optional[Deal]]):
 
 
 class ClaimSplit(TaskCall[Optional[tuple[int, int]]]):
-    """Asks for the next free range of positions."""
+    """Asks for the next free split. The reply is its start and stop, or None if there is none."""
 
     gate: int
-    keeps: bool = False  # It has room to cache what comes of them.
+    keeps: bool = False  # The task has room to cache what comes of the split.
 
 
 class HasWork(TaskCall[bool]):
@@ -144,7 +155,8 @@ class GiveToJoin(TaskCall[None]):
 class LeaveJoin(TaskCall[None]):
     """Says that the task has given all its leftover examples, and may now take some back.
 
-    It gets a multiple of `unit`. With a `unit` of 0, only the last task gets any.
+    The last task to leave gets all that remain. Any other gets a multiple of `unit`, which is the
+    size of a batch, or none if `unit` is 0.
     """
 
     join: int
@@ -154,13 +166,16 @@ class LeaveJoin(TaskCall[None]):
 
 
 class TakeFromJoin(TaskCall[bytes]):
-    """Asks for the next piece of the list of examples that the task is to batch."""
+    """Asks for the next piece of the list of examples that the task is to batch.
+
+    The reply is empty at the list's end.
+    """
 
     join: int
 
 
 class NoteLoss(TaskCall[None]):
-    """The task has found that a partly delivered source has changed, and leaves out its rest."""
+    """Reports that a partly delivered source, such as a file, has changed. Its rest is left out."""
 
     cause: str
 
