@@ -1,20 +1,14 @@
-"""A fork server, and what each of its children sets up for itself.
+"""A fork server, which imports a framework once and then forks processes that share it.
 
-A fork server: imports a template's modules once, and forks processes that share them.
+An import takes seconds and a fork takes milliseconds. The server that `main` starts runs no user
+code and no framework operation, since thread pools would not survive a fork. So every child starts
+clean. Its arguments are the name of a *template*, which lists the modules to import (see
+`templates`), the descriptors of a listening socket and of a lifeline, and any further modules.
 
-An import takes seconds and a fork takes milliseconds. This process runs no user code and no
-framework operation, since thread pools would not survive a fork. So every child starts clean.
-
-Its arguments are the template, the descriptors of a listening socket and of a lifeline, and any
-further modules to import.
-
-A template names the modules (see `templates`), and a lifeline is a pipe whose owner's end kills
-this process.
-
-A lifeline: a pipe by which the kernel kills a process group when its owner says so, or dies.
-
-That works on a process that is frozen, stuck or in the middle of an import. Unlike a parent's
-death signal, it needs no kinship, so a forked process can outlive its fork server.
+A *lifeline* is a pipe by which the kernel kills a process group when the pipe's owner says so, or
+dies. The server and each of its children hold one. That works on a process that is frozen, stuck or
+in the middle of an import. Unlike a parent's death signal, it needs no kinship, so a forked process
+can outlive its fork server.
 """
 
 from __future__ import annotations
@@ -44,7 +38,7 @@ from dsrun.net.messages.forks import Exited, Fork, Forked, ForkFailed
 from dsrun.process.signals import SignalPipe
 from dsrun.process.templates import TEMPLATES, Template
 
-READY = b"\0dsrun fork server ready\n"  # Its last output.
+READY = b"\0dsrun fork server ready\n"  # The server prints this last, when its imports are done.
 _PR_SET_NAME = 15
 # Frameworks read these when they first need a thread pool, which is after the fork.
 _POOL_SIZES = "TF_NUM_INTEROP_THREADS", "TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS"
@@ -65,7 +59,8 @@ class ForkServer:
     def run(self, until: int | None = None) -> NoReturn:
         """Serves requests for ever, or until the descriptor `until` hangs up.
 
-        It then ends with its last child, so that no process 1 has to reap those.
+        It then waits for its last child before it exits. Otherwise those would be left to process
+        1, which in a container may never reap them.
         """
         self._poll.register(self._listener, select.POLLIN)
         self._poll.register(self._signals, select.POLLIN)
@@ -163,9 +158,11 @@ def _call_entry(
     os.close(own_lifeline)
     channels, context = settle_in(request, descriptors), request.context
     assert context
+    # A child that is confined to its own share of the cores gets thread pools of that size.
     pools = dict.fromkeys(_POOL_SIZES if context.is_confined else (), str(len(context.cores)))
     os.environ.update(template.environment(context.environ | pools))
-    with contextlib.suppress(OSError):  # By its name, since it may have been replaced.
+    # The folder is entered again by its name, since it may have been replaced.
+    with contextlib.suppress(OSError):
         os.chdir(context.folder)
     if random := sys.modules.get("numpy.random"):
         random.seed()  # Or every child would draw the same numbers.
@@ -176,7 +173,8 @@ def _call_entry(
 def main(name: str, listener: str, lifeline_descriptor: str, *preloaded: str) -> NoReturn:
     """Imports the template `name` and the `preloaded` modules, reports READY, and serves forks."""
     hold_lifeline(int(lifeline_descriptor))
-    # Slurm signals every process of a step. It is for the agent to answer Ctrl-C.
+    # Slurm signals every process of a step, but only the agent that supervises a rank's servers is
+    # to answer Ctrl-C.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     template, listening = TEMPLATES[name], socket.socket(fileno=int(listener))
     listening.set_inheritable(False)
@@ -190,11 +188,13 @@ def main(name: str, listener: str, lifeline_descriptor: str, *preloaded: str) ->
     except DsrunError as error:
         sys.exit(str(error))
     for module in preloaded:
-        with contextlib.suppress(Exception):  # The runner that needs it reports that.
+        # The child that needs the module will report its failure.
+        with contextlib.suppress(Exception):
             importlib.import_module(module)
     gc.freeze()  # Or each child's collector would copy the pages that they all share.
     gc.enable()
     os.write(1, READY)
+    # The pool that started this server reads its output only to follow the imports.
     with open(os.devnull, "wb") as null:
         for standard in 1, 2:
             os.dup2(null.fileno(), standard)
@@ -202,7 +202,7 @@ def main(name: str, listener: str, lifeline_descriptor: str, *preloaded: str) ->
 
 
 class Lifeline:
-    """The owner's end of a lifeline. The other process gets `far_end`, and calls `hold` on it."""
+    """The owner's end of a lifeline. The other process passes `far_end` to `hold_lifeline`."""
 
     def __init__(self) -> None:
         far, near = os.pipe()
@@ -223,7 +223,10 @@ class Lifeline:
 
 
 def hold_lifeline(descriptor: int) -> None:
-    """Tie the calling process, which must lead its process group, to a lifeline."""
+    """Ties the calling process, which must lead its process group, to a lifeline.
+
+    The kernel then sends SIGKILL to that group as soon as the pipe has data, or is closed.
+    """
     os.set_inheritable(descriptor, False)
     fcntl.fcntl(descriptor, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)

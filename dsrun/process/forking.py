@@ -1,16 +1,16 @@
 """A host's pool of fork servers, and the handle on a process that one has forked.
 
-Gets a process from a fork server, and waits for it or kills it.
+A *fork server* imports the modules of one *template*, such as "torch", and then forks processes
+that share them. A *preload* adds the large packages of a user's loader to those modules. A
+*context* gives a forked process its environment, folder and cores, and names the pool's socket.
 
-A fork server has imported the modules of one template, such as "torch", and the host's pool knows
-its address.
+The ForkPool starts each fork server when it is first needed, and again if it dies or freezes. The
+process that supervises a host's ranks holds the pool, so that they all share each import's time and
+memory. A rank that was not started by dsrun's launcher holds a pool of its own.
 
-Starts each of a host's fork servers when it is first needed, and again if it dies or freezes.
-
-A fork server imports the modules of one template, and then forks processes that share them.
-
-The host supervisor holds the pool, so all of a host's ranks share each import's time and memory.
-An agent that another launcher started holds one of its own.
+A Child asks the pool for a fork server's address, has that server fork a process, and can wait for
+the process or kill it. Both servers and children are killed by cutting their *lifeline*, a pipe
+that also kills them when its owner dies (see `fork_server`).
 """
 
 from __future__ import annotations
@@ -53,15 +53,17 @@ from dsrun.process.signals import describe_exit
 from dsrun.process.templates import TEMPLATES, server_environment
 
 _CHECK_S = 0.5
-_TIDYING_S = 3.0
-_TRIES = 3
+_TIDYING_S = 3.0  # `kill_soon` gives a process this long to end by itself.
+_TRIES = 3  # A Child asks for its fork at most this many times.
 POOL_VARIABLE = "DSRUN_FORK_POOL"  # The name of the host supervisor's pool.
 # These have had their effect by the end of an import, so ranks that differ in them can't share it.
 _READ_AT_IMPORT = re.compile("PYTHON|(LD|TF|OMP|MKL|OPENBLAS|MALLOC|KERAS|GRPC)_")
 _LAST_LINES = 20
 _FROZEN_CHECK_S = 0.5
-_STARTS = 3  # For one request, where someone kills the fork server during its import.
-# Beyond so many fork servers with a loader's packages, those that were idle for so long end.
+# A fork server that is killed during its import is started so many times for a request.
+_STARTS = 3
+# Of the fork servers with a preload, the _PRELOADED that were used last are always kept. Any other
+# is ended once nobody has asked for it for _IN_USE_S.
 _PRELOADED, _IN_USE_S = 3, 60.0
 
 
@@ -74,7 +76,7 @@ class TemporaryForkError(ForkError):
 
 
 def start_failure(error: Exception) -> ForkFailed:
-    """The answer for an error that kept a process from starting. An OSError may pass."""
+    """The answer for an error that kept a process from starting. An OSError counts as temporary."""
     reason = f"Can't start a process on {socket.gethostname()}: {error}."
     return ForkFailed(reason, is_temporary=isinstance(error, OSError))
 
@@ -84,7 +86,11 @@ def _as_exception(failure: ForkFailed) -> ForkError:
 
 
 def await_import(template: str, context: ForkContext, lost: str = "") -> str:
-    """The address of the template's fork server, once that is ready. It is not the `lost` one."""
+    """Asks the pool for the address of the template's fork server, and waits until that is ready.
+
+    `lost` is the address of a server that has hung up, which the pool then replaces. Raises
+    ForkError.
+    """
     try:
         with local.connect(context.pool) as pool:
             pool.send(FindForkServer(template, context, lost))
@@ -106,8 +112,9 @@ class Child:
         """Has the process forked, once the template's fork server has done its imports.
 
         The process writes to the descriptor `output`, and its entry function gets the other ends of
-        so many `channels`. An `image` is the address of a fork server to use in place of the
-        pool's. Nobody replaces that one, so if it has gone, this raises ConnectionError.
+        so many `channels`. An `image` is the address of a fork server that holds a user's dataset,
+        to use in place of the pool's. Nobody replaces an image, so if it has gone, this raises
+        ConnectionError. Other failures raise ForkError.
         """
 
         def find(lost: str = "") -> str:
@@ -124,7 +131,7 @@ class Child:
                 far_ends = [far.fileno() for _, far in pairs]
                 self._server.send(request, [self._lifeline.far_end, *outputs, *far_ends])
                 while not self._server.readable(_CHECK_S):
-                    find()  # Which ends one that is frozen.
+                    find()  # Being asked makes the pool kill a frozen server, which ends this wait.
                 answer = self._server.receive(Forked, ForkFailed)
             except OSError as error:
                 if image and isinstance(error, ConnectionError):
@@ -153,7 +160,7 @@ class Child:
 
     def wait(self) -> Exited:
         """Wait for its end, and end what it has left running. Only one thread may call this."""
-        has_server = True
+        has_server = True  # The fork server reports the exit status, unless it has died first.
         try:
             while True:
                 has_ended = not vitals.is_running(self.pid)
@@ -187,7 +194,7 @@ class _ForkServerProcess:
         self._title = TEMPLATES[template].title
         self.settled = threading.Event()  # Its import is over, well or badly.
         self._failure: str | None = None
-        self.asked_at = time.monotonic()
+        self.asked_at = time.monotonic()  # When the pool was last asked for it.
         preload = context.preload or Preload([], {})
         self.has_preload = context.preload is not None
         with local.listen(self.address) as listener:
@@ -201,14 +208,14 @@ class _ForkServerProcess:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 pass_fds=passed,
-                # A signal to the job's process group must reach the agent alone, or a server's
-                # death could be taken for the cause of the stop.
+                # A signal to the job's process group must reach only the agents that supervise the
+                # ranks, or a server's death could be taken for the cause of the stop.
                 start_new_session=True,
             )
         threads.start("fork-server", self._read_output)
 
     def _read_output(self) -> None:
-        """Watches its output for READY, and keeps the last lines to explain its end."""
+        """Watches the server's output for READY, and keeps the last lines to explain its end."""
         assert self.process.stdout
         lines: collections.deque[str] = collections.deque(maxlen=_LAST_LINES)
         with self.process.stdout as output:
@@ -234,7 +241,7 @@ class _ForkServerProcess:
     def await_import(self) -> str | None:
         """Waits until its import is over. Returns why it has failed, or None if it is ready."""
         while not self.settled.wait(_FROZEN_CHECK_S):
-            self.is_usable()
+            self.is_usable()  # This kills a server that has been stopped, which ends the wait.
         return self._failure
 
 
@@ -272,9 +279,10 @@ class ForkPool:
             return self._servers[key]
 
     def _end_surplus(self) -> None:
-        """Ends idle fork servers with loaders' packages, of which each job may bring another.
+        """Ends the idle fork servers with a preload, except those that were used last.
 
-        The runners of an ended fork server go on.
+        Each job may bring another preload, so they would pile up. The processes that an ended
+        server has forked go on.
         """
         preloaded = [(key, server) for key, server in self._servers.items() if server.has_preload]
         for key, server in sorted(preloaded, key=lambda pair: -pair[1].asked_at)[_PRELOADED:]:
@@ -291,6 +299,7 @@ class ForkPool:
                     continue
                 if caller:
                     threads.serve("fork-pool", functools.partial(self._answer, caller))
+                    # Otherwise this thread would hold the connection until the next one.
                     del caller
 
     def _answer(self, caller: LocalChannel) -> None:
@@ -306,8 +315,11 @@ class ForkPool:
                 return start_failure(error)
             if not (failure := server.await_import()):
                 return ForkServerReady(server.address)
-            if request.context.preload:  # A runner that imports them itself says what is wrong.
+            # The preload may be the cause, so the next try is without it. The process that then
+            # imports those packages itself will say what is wrong.
+            if request.context.preload:
                 request.context = msgspec.structs.replace(request.context, preload=None)
+            # The import has failed by itself, and would fail again.
             elif server.process.returncode > 0:
                 break
         was_killed = server.process.returncode == -signal.SIGKILL  # As for lack of memory.
@@ -327,7 +339,7 @@ class ForkPool:
 def _preload_key(preload: Preload | None) -> object:
     """What two preloads must have in common to share a fork server: packages and variables.
 
-    Other modules of the same packages are soon imported.
+    They may differ in the modules of those packages, since a child imports the rest quickly.
     """
     return preload and (
         frozenset(module.partition(".")[0] for module in preload.modules),
@@ -338,7 +350,7 @@ def _preload_key(preload: Preload | None) -> object:
 def _import_settings(environ: Mapping[str, str]) -> frozenset[tuple[str, str]]:
     """The variables that affect an import, on which the users of one fork server must agree."""
     settings = {name: value for name, value in environ.items() if _READ_AT_IMPORT.match(name)}
-    # mpiexec adds its own folder, which no framework has a use for.
+    # mpiexec adds MPI's own folder to the path. No framework needs that, so it is not compared.
     folders = filter(None, settings.get("LD_LIBRARY_PATH", "").split(":"))
     others = [folder for folder in folders if not any(Path(folder).glob("libmpi.so*"))]
     return frozenset({**settings, "LD_LIBRARY_PATH": ":".join(others)}.items())

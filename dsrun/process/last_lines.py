@@ -17,7 +17,7 @@ class LastLines:
     def __init__(self, count: int) -> None:
         self.lines: collections.deque[str] = collections.deque(maxlen=count)
         self._partial = b""
-        self._frames = 0
+        self._frames = 0  # How many frames of a crash's stack have come in a row.
 
     def feed(self, data: bytes) -> list[str]:
         """Takes more output, and returns the lines that are now whole, less empty ones."""

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import psutil
 
-_RESERVE = 0.04  # Of the memory.
-# By controller, for version 2 and 1: the limit, the use, and its counts' prefix.
+_RESERVE = 0.04  # This share of the memory is never counted as spare.
+# For the controller of version 2 ("") and of version 1: the files with the limit and with the use,
+# and the prefix of the counts in memory.stat.
 _MEMORY_FILES = {
     "": ("memory.max", "memory.current", ""),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -33,6 +34,7 @@ def quotas(proc: Path = Path("/proc/self")) -> dict[str, Quota]:
     A limit may be on any group above this process's own, as on a job or a pod.
     """
     found = {}
+    # These are the controllers that limit and that count CPU time, in version 2 and in version 1.
     for limiting, counting in ("", ""), ("cpu", "cpuacct"):
         folders = _group_folders(limiting, proc)
         # Version 1 may count the time in a folder of another mount.
@@ -51,6 +53,7 @@ def usable_cores() -> int:
 
 
 def _read_quota(limits: Path, usage: Path) -> Quota:
+    """Reads one group's CPU limit and use, from the files of version 2 or else of version 1."""
     if (limits / "cpu.max").exists():
         most, period = map(int, (limits / "cpu.max").read_text().split())
         counts = dict(map(str.split, (usage / "cpu.stat").read_text().splitlines()))
@@ -68,9 +71,9 @@ def spare_bytes(proc: Path = Path("/proc/self")) -> float:
 
 
 def _memory_of_groups(proc: Path) -> Iterator[tuple[int, int]]:
-    """The free and the total bytes of each control group that limits memory.
+    """Yields the free and the total bytes of each control group that limits memory.
 
-    Cached files are free.
+    Memory that only caches files counts as free.
     """
     for controller, (limit, use, prefix) in _MEMORY_FILES.items():
         for folder in _group_folders(controller, proc):
@@ -94,6 +97,8 @@ def _group_folders(controller: str, proc: Path) -> list[Path]:
             groups |= dict.fromkeys(controllers.split(","), Path(path))
         for line in reversed(os.fsdecode((proc / "mountinfo").read_bytes()).splitlines()):
             fields = line.split()
+            # A mount shows the groups from `root` down, in the folder `top`. A version 1 mount
+            # lists its controllers among its options, in the last field.
             root, top, kind = Path(fields[3]), Path(fields[4]), fields[fields.index("-") + 1]
             has = {"cgroup2": [""], "cgroup": fields[-1].split(",")}.get(kind, [])
             if controller in has and groups[controller].is_relative_to(root):

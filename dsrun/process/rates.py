@@ -1,4 +1,8 @@
-"""Turns totals that arrive about once a second into rates."""
+"""Turns running totals that arrive about once a second into rates.
+
+The totals are named, such as a trainer's "elements" and "bytes". A *window* is the stretch of time
+that a rate is averaged over.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +10,12 @@ import collections
 from collections.abc import Mapping
 
 WINDOW_S = 5.0
-# A total moves only when an element is done. In a short window, a few of them give a jumpy rate.
+# A total moves only when an element is done, so a few elements in a short window give a jumpy rate.
+# A stream with fewer than _FEW_ELEMENTS in the long window is averaged over all of that.
 _LONG_WINDOW_S = 20.0
 _FEW_ELEMENTS = 40
-_LEAST_STEP_S = 0.5
-_LEAST_SPAN_S = 1.5
+_LEAST_STEP_S = 0.5  # Samples that are closer together than this are thinned out.
+_LEAST_SPAN_S = 1.5  # There is no rate until the samples span this long.
 _STALE_S = 5.0
 
 Totals = Mapping[str, float]
@@ -38,6 +43,7 @@ class RateWindow:
         if len(samples) > 1 and samples[-1][0] - samples[-2][0] < _LEAST_STEP_S:
             samples.pop()
         samples.append((now, totals))
+        # One sample from before the long window stays, so that the samples span all of it.
         while len(samples) > 2 and now - samples[1][0] >= _LONG_WINDOW_S:
             samples.popleft()
 
@@ -56,6 +62,8 @@ class RateWindow:
         (start, first), (end, last) = self._samples[0], self._samples[-1]
         if end - start < _LEAST_SPAN_S:
             return None
+        # A slow stream uses all the samples. One that is fast, or has stopped, uses the short
+        # window, less half a second because samples don't come exactly on time.
         if not 0 < last.get("elements", 0) - first.get("elements", 0) < _FEW_ELEMENTS:
             old_enough = (s for s in reversed(self._samples) if end - s[0] > WINDOW_S - 0.5)
             start, first = next(old_enough, (start, first))

@@ -1,6 +1,6 @@
 """Turns signals into readable events, and puts the way that a process ended into words.
 
-So one select() can wait for pipes, children and Ctrl-C.
+With a SignalPipe, one select() can wait for pipes, children and Ctrl-C.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ import threading
 HEARTBEAT_S = 1.0
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
-# Every mpiexec passes this signal on to its ranks and does nothing else. On SIGTERM they kill
-# the ranks within a second, and drop their last output.
+# The launcher stops a service's ranks with this signal, which every mpiexec passes on to them and
+# otherwise ignores. On SIGTERM, mpiexec kills them within a second and drops their last output.
 STOP_RANKS = signal.SIGUSR1
 
 
@@ -26,7 +26,8 @@ class SignalPipe:
     def __init__(self, *numbers: int) -> None:
         self._read, self._write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._old_wakeup = signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
-        # nohup asks for a job that outlives its terminal.
+        # If SIGHUP is ignored, as under nohup, it stays so: the job is meant to outlive its
+        # terminal.
         nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         self._old_handlers = {
             number: signal.signal(number, lambda *_: None)
@@ -68,7 +69,11 @@ def exit_status(returncode: int) -> int:
 
 
 def describe_exit(returncode: int, *, hint: bool = False, frozen_s: float | None = None) -> str:
-    """How a process ended, to follow its name. `hint` adds the usual cause of a SIGKILL."""
+    """Says how a process ended, in words that follow its name.
+
+    `hint` adds the usual cause of a SIGKILL. `frozen_s` is given if dsrun killed the process
+    because it had been frozen for so long.
+    """
     if frozen_s:
         return f"was frozen for {frozen_s:g} s, and was ended"
     if returncode >= 0:

@@ -1,6 +1,8 @@
 """The kinds of fork server: what each imports before it forks, and in which environment.
 
-Frameworks are named here as text, so that nothing but their own fork servers imports them.
+A *fork server* imports a framework once, and then forks the service's servers and *runners*, which
+are the processes that run the user's code. An *agent* is the process that supervises one rank's
+servers. Frameworks are named here as text, so that nothing but their own fork servers imports them.
 """
 
 from __future__ import annotations
@@ -11,12 +13,14 @@ from collections.abc import Mapping
 
 from dsrun.config.placement import without_launcher_variables
 
-# A fork server's import has no deadline of the user's: it takes minutes on some file systems.
+# An import does not count against the user's --timeout, since it takes minutes on some file
+# systems. This limit applies instead.
 LONGEST_IMPORT_S = 600.0
 
 # With it, hash() and the order of a set of strings are the same in the trainer and in all runners.
 HASH_SEED = "0"
-# Names the service's variables that its runners keep where the trainer lacks them.
+# A loader's runners take on the trainer's environment. This variable lists those of the service's
+# variables that they keep even though the trainer lacks them.
 KEEP_VARIABLE = "DSRUN_KEEP_VARIABLES"
 
 _LOADER_DEFAULTS = {
@@ -34,7 +38,7 @@ class Template:
 
     title: str
     modules: tuple[str, ...]
-    is_for_loaders: bool = False
+    is_for_loaders: bool = False  # Its children run Python datasets, and not tf.data pipelines.
 
     def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         """The environment for this template's processes, given their agent's."""

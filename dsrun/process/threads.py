@@ -47,7 +47,10 @@ def start(
 
 
 def serve(name: str, target: Callable[[], object]) -> bool:
-    """Handles one request in a thread, whose failure is only printed. False if none can start."""
+    """Handles one request in a new thread, whose failure is only printed.
+
+    Returns False if no thread can be started.
+    """
     with contextlib.suppress(OSError):
         return bool(start(name, target, lambda error: traceback.print_exc()))
     return False

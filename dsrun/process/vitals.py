@@ -7,7 +7,7 @@ import time
 import psutil
 
 FREEZE_CHECK_S = 0.5
-_LEAST_CHECKS = 5
+_LEAST_CHECKS = 5  # However short the timeout, a process is not frozen before so many checks.
 _LONGEST_DELAY_S = 10.0
 _STEADY_S = 10.0  # After this long, a failure is no longer part of a crash loop.
 _FORGET_FAILURES_S = 600.0  # And after this long, earlier ones no longer count against the limit.
@@ -70,14 +70,17 @@ class Restarts:
     """Counts one server's restarts, and spaces them out. With no `most`, it never gives up."""
 
     def __init__(self, most: int | None) -> None:
-        self.count = 0
+        self.count = 0  # All restarts so far.
         self._most = most
+        # These count the restarts that are held against `most`, and those of the present crash
+        # loop.
         self._counted = self._in_a_row = 0
 
     def delay_s(self, lived_s: float) -> float | None:
         """Counts the failure of a server that ran for `lived_s`.
 
-        Returns how long to wait before the next start, or None to give up.
+        Returns how long to wait before the next start, or None to give up. The first of a series of
+        quick failures has no delay, the second has 0.25 s, and each further one doubles that.
         """
         if lived_s > _FORGET_FAILURES_S:
             self._counted = 0

@@ -1,15 +1,15 @@
 """Runs a command so that neither it nor its descendants outlive the launcher.
 
-The watchdog: `python -m dsrun.process.watchdog FD[:SECONDS[:input]] COMMAND...` runs a command.
+The *launcher* is the `dsrun` command. It starts other commands as a WatchedProcess, which puts this
+module's program, the *watchdog*, between the two:
 
-FD is a pipe from the launcher. Each byte on it is a signal to pass on. When it closes, as it
-does even after `kill -9` of the launcher, the command and all its descendants are ended. With
-SECONDS, so they are after that long without a byte: a link that goes down closes nothing. With
-`input`, bytes that have the TEXT bit are ASCII for the command's standard input.
+    python -m dsrun.process.watchdog FD[:SECONDS[:input]] COMMAND...
 
-Runs a child process, and can end all that descends from it, even what has detached itself.
-
-The launcher's handle on a process that runs under a watchdog.
+FD is the *lifeline*, a pipe from the launcher. Each byte on it is the number of a signal to pass
+on. When it closes, as it does even after `kill -9` of the launcher, the watchdog ends the command
+and all its descendants, even those that have detached themselves. With SECONDS, it also ends them
+after that long without a byte, since a network link that goes down closes nothing. With `input`,
+bytes that have the TEXT bit are ASCII for the command's standard input.
 """
 
 from __future__ import annotations
@@ -58,7 +58,8 @@ def watch(
     if os.getpgrp() != os.getpid():
         os.setpgid(0, 0)
 
-    # Not by the clock, which runs on while a scheduler suspends the whole job.
+    # Silence is counted in waits that time out, and not by the clock, which runs on while a
+    # scheduler suspends the whole job.
     silent_s = 0.0
     while tree.reap() and tree.child.returncode is None:
         readable = select.select([lifeline, signals.fileno()], [], [], HEARTBEAT_S)[0]
@@ -80,7 +81,9 @@ def _pass_on(data: bytes, tree: ProcessTree) -> None:
     if pipe := tree.child.stdin:
         with contextlib.suppress(BrokenPipeError):
             pipe.write(bytes(byte ^ TEXT for byte in data if byte & TEXT))
-        if not data:  # After mere silence it stays open, by which the command tells the two apart.
+        # The input is closed only if the lifeline was. After mere silence it stays open, so the
+        # command can tell a launcher that has ended from a link that is down.
+        if not data:
             pipe.close()
     for number in data:
         if not number & TEXT:
@@ -88,9 +91,9 @@ def _pass_on(data: bytes, tree: ProcessTree) -> None:
 
 
 def _let_child_end(tree: ProcessTree, signals: SignalPipe) -> None:
-    """Sends SIGTERM to the child alone, and waits.
+    """Sends SIGTERM to the command alone, and waits a few seconds for it to end.
 
-    It knows in which order its children should stop.
+    Its descendants are left to it for now, since it knows in which order they should stop.
     """
     tree.signal_child(signal.SIGTERM)
     deadline = time.monotonic() + _CHILD_GRACE_S
@@ -113,12 +116,16 @@ class ProcessTree:
             argv,
             # MPICH hands its ranks an open socket, and shells hand on descriptors like <(...).
             close_fds=False,
+            # The command gets SIGTERM if this process dies.
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM)),
             **popen_options,
         )
 
     def reap(self) -> bool:
-        """Collect the dead, which sets `child.returncode`. Return whether anyone still lives."""
+        """Collects the children that have ended, and returns whether any is still running.
+
+        If the command itself has ended, this sets `child.returncode`.
+        """
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -141,7 +148,10 @@ class ProcessTree:
                 os.kill(self.child.pid, number)
 
     def end(self, grace_s: float = 3.0) -> int:
-        """End everyone: SIGTERM, SIGKILL, a bounded wait. Return the child's return code."""
+        """Ends the command and all its descendants, and returns the command's return code.
+
+        They get SIGTERM, and SIGKILL after `grace_s`. It stops waiting after twice that time.
+        """
         self._signal_all(signal.SIGTERM)
         kill_at = time.monotonic() + grace_s
         # A process stuck in a dead network file system survives even SIGKILL.
@@ -180,6 +190,7 @@ class WatchedProcess:
         finally:
             os.close(far_end)
         self._outputs = [pipe for pipe in (self.process.stdout, self.process.stderr) if pipe]
+        # The descriptors of the command's output, where that is piped.
         self.pipes = {pipe.fileno() for pipe in self._outputs}
 
     @property
