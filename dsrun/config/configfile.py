@@ -1,10 +1,10 @@
-"""The config file on disk, and the note beside it that a start has failed.
+"""Reads and writes the config file, and the note beside it that a start has failed.
 
-Reads and writes the JSON file that describes a service, and explains a bad one.
+The config file is the JSON that describes a running service, and holds its key. A file that can't
+be used gives a ConfigError that tells the user why, and what to do.
 
-A note beside the config file that a start has failed, for readers that wait for that file.
-
-The next start at the same path removes it.
+The note is a hidden file in the same folder. It tells programs that are waiting for the config file
+that none will come. The next start at the same path removes it.
 """
 
 from __future__ import annotations
@@ -169,6 +169,7 @@ def check_owner(path: Path) -> None:
     for name in path, Path(os.path.realpath(path)):
         with contextlib.suppress(OSError):
             folder, owner = name.parent.stat(), name.lstat().st_uid
+            # Root, this user and the folder's owner are trusted.
             is_public = folder.st_mode & stat.S_ISVTX and folder.st_mode & stat.S_IWOTH
             if is_public and owner not in (0, os.geteuid(), folder.st_uid):
                 raise ConfigError(
@@ -178,6 +179,7 @@ def check_owner(path: Path) -> None:
 
 
 def _read_bytes(path: Path) -> bytes:
+    """Reads a small, ordinary file. Raises MissingFileError or ConfigError, with advice."""
     check_owner(path)
     try:
         # Looking first matters: opening a named pipe would block for ever.
@@ -211,6 +213,7 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _without_stray_spaces(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds a JSON object with the spaces stripped from its keys and from its text values."""
     return {k.strip(): v.strip() if isinstance(v, str) else v for k, v in pairs}
 
 

@@ -28,7 +28,8 @@ def resolve_config(
     """
     if isinstance(config, TfDataServiceConfig):
         return config
-    # The platform's own service comes first, as it does for `dsrun serve`.
+    # A service that the platform's variables describe comes before DSRUN_CONFIG, as it does for
+    # `dsrun serve`.
     if config is None and (layout := roles.from_environment()):
         wait_for_answer(layout.config(), _PLATFORM_START_S, "ready")
         return layout.config()
@@ -52,8 +53,8 @@ def running_id(config: TfDataServiceConfig) -> str | None:
 def wait_for_return(config: TfDataServiceConfig, *, is_lasting: bool) -> bool:
     """Waits up to its timeout for a service that has gone, and says whether it is back.
 
-    Only one that `is_lasting`, because it has a work directory, can come back once its file has
-    been removed.
+    A service `is_lasting` if it has a work directory, which keeps its key for the next start. For
+    any other, the wait ends as soon as its config file is removed or has another key.
     """
     deadline = time.monotonic() + config.timeout
     while not is_alive(reread(config), PROBE_S):
@@ -64,7 +65,11 @@ def wait_for_return(config: TfDataServiceConfig, *, is_lasting: bool) -> bool:
 
 
 def wait_for_answer(config: TfDataServiceConfig, timeout_s: float | None, state: str = "") -> None:
-    """Wait for a service that the platform starts in its own time, and for it to be in `state`."""
+    """Waits until a service answers, and is in `state` if one is given.
+
+    This is for a service that a platform such as Kubernetes starts in its own time. Raises
+    WaitTimeoutError after `timeout_s`, and ConfigError at once if the service refuses this process.
+    """
     start, notice_at_s = time.monotonic(), FIRST_NOTICE_S
     while True:
         try:

@@ -1,7 +1,10 @@
 """Finds a service's coordinator after another rank has taken it over.
 
-The new coordinator has the same key. It rewrites the config file, and also answers on its own
-worker's port, which serves a process that can't see that file.
+The *coordinator* is the server that manages a service, and it runs in one of the service's
+processes, its *ranks*. If that rank is lost, the launcher may appoint another, which is a *move*.
+
+The new coordinator has the same key, and a new service id. It rewrites the config file, and also
+answers on the port of its rank's worker, so that a process which can't see that file finds it too.
 """
 
 from __future__ import annotations
@@ -21,10 +24,11 @@ from dsrun.net.messages.status import GetStatus, WorkerInfo
 
 _log = logging.getLogger(__name__)
 
-_ATTEMPT_S, _LONGEST_ATTEMPT_S = 2.0, 8.0
+_ATTEMPT_S, _LONGEST_ATTEMPT_S = 2.0, 8.0  # The least and the most time for one try to connect.
 _RETRY_S = 0.1
 _NOTICE_S = 5.0
-# The launcher takes the lowest rank that is left, so the first few of the first hosts will do.
+# The launcher appoints the lowest rank that is left. So it is enough to remember the ports of the
+# first _RANKS_EACH ranks on each host, and _MOST_PORTS in all.
 _RANKS_EACH, _MOST_PORTS = 2, 12
 
 
@@ -68,7 +72,11 @@ def on_file(service: Service) -> Service | None:
 
 
 def has_ended(service: Service) -> bool:
-    """Whether waiting for a new coordinator is pointless: a move never removes the file."""
+    """Whether the service is over, so that waiting for a new coordinator is pointless.
+
+    It is if its file is gone or has another key, since a move never removes the file. With no file
+    to read, it is if no worker's port is known either.
+    """
     known = _whereabouts(service)
     try:
         return known.read().key != service.key if known.read else not known.ports
@@ -86,7 +94,8 @@ def find(service: Service, connect_timeout_s: float | None = None) -> Connection
 def connect(service: Service, *, waits: bool = True) -> Connection:
     """Connects to the coordinator, wherever it is.
 
-    If it `waits`, a coordinator that is on the move has the service's timeout to arrive.
+    If `waits` is set, this keeps trying for the service's timeout, so that a new coordinator has
+    time to come up. Otherwise it looks in each place once, and gives them all of that time.
     """
     if not service.may_move:
         return Connection(service)
@@ -104,6 +113,7 @@ def connect(service: Service, *, waits: bool = True) -> Connection:
         if waited_s > _NOTICE_S and not has_warned:
             has_warned = True
             _log.warning("Waiting for the dsrun service %s to answer.", service.service_id)
+        # The tries get longer as the wait goes on.
         attempt_s = min(max(attempt_s, waited_s / 2), _LONGEST_ATTEMPT_S)
         time.sleep(_RETRY_S)
 
@@ -113,7 +123,8 @@ def move_detector(
 ) -> Callable[[], None] | None:
     """A function to call while a reply on `connection` is overdue. None if the service can't move.
 
-    It looks for a new coordinator, and ends the connection if it finds one.
+    The function looks for a coordinator at another address, with an id other than `service_id`. If
+    it finds one, it ends all of this process's connections to the old address.
     """
 
     def leave_if_moved() -> None:

@@ -9,7 +9,9 @@ import dataclasses
 import os
 
 SUMMARIES_VARIABLE = "DSRUN_SUMMARIES"  # The folder in which trainers leave their loaders' figures.
-STARTUP_VARIABLE = "DSRUN_STARTUP"  # "offload" or "advise". See launch.offload_site.
+# This tells the hook in launch.offload_site, which runs as Python starts, to "offload" or "advise".
+STARTUP_VARIABLE = "DSRUN_STARTUP"
+# For `dsrun advise`: where the command's processes leave their reports, and how long they watch.
 WATCH_FOLDER_VARIABLE, WATCH_SECONDS_VARIABLE = "DSRUN_WATCH_FOLDER", "DSRUN_WATCH_SECONDS"
 _LOCAL_WORKERS, _REQUIRED = "DSRUN_LOCAL_WORKERS", "DSRUN_REQUIRE_OFFLOAD"
 _EARLY = "DSRUN_BEFORE_SERVICE"

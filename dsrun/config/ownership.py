@@ -1,7 +1,11 @@
 """Lets one live service at a time own a config file's path, and overwrites nobody else's file.
 
-The owner holds a hidden lock file beside the config file, and names itself in a second one. The
-lock must work on file systems that have no locks, and outlive no host that is lost.
+The owner holds a hidden lock file beside the config file, and names itself in a second hidden file,
+the *owner's note*. A host that is lost must leave no lock behind. Some file systems have no locks,
+so a config file that is already there is replaced only if its service does not answer.
+
+The owner is the service's *coordinator*, the process that manages it. If that is lost, a new one
+takes the path over, with the same key and a new service id.
 """
 
 from __future__ import annotations
@@ -27,7 +31,8 @@ from dsrun.net.messages.status import GetStatus
 
 # Long enough for a service that is ending, or a launcher that only looks, to let go.
 _LOCK_WAIT_S = 1.0
-_ENDING_S = 10.0  # A watchdog has killed its ranks by then.
+# A service that is already ending gets this long to let go. Its processes have been killed by then.
+_ENDING_S = 10.0
 _PROBE_S = 2.0
 
 
@@ -41,8 +46,9 @@ class LockFile:
     The file's existence means nothing, so a lost host leaves no lock behind. Where the file system
     has no locks, `is_enforced` is false.
 
-    Raises filelock.Timeout if another process still holds it after `wait_s`. With `by_force`, that
-    one is left holding a file without a name.
+    Raises filelock.Timeout if another process still holds it after `wait_s`. With `by_force`, the
+    file is first removed and made anew, so a former holder's lock is on a file that nobody can
+    find.
     """
 
     def __init__(self, path: Path, wait_s: float, *, by_force: bool = False) -> None:
@@ -56,6 +62,8 @@ class LockFile:
             # By this, is_held tells the locked file from a later one of the same name.
             self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             with contextlib.ExitStack() as attempt, contextlib.suppress(FileNotFoundError):
+                # An attempt that fails closes its file. One that succeeds cancels that with
+                # pop_all().
                 attempt.callback(self.close)
                 self.is_enforced = _has_locks(self._descriptor)
                 if self.is_enforced:
@@ -105,8 +113,8 @@ def check_target(path: str | os.PathLike[str]) -> None:
 class Claim:
     """A service's hold on a config file's path.
 
-    Leaving it removes the files, unless it `is_handed_on` to a new coordinator or was taken by
-    force.
+    At its end the config file, the owner's note and the lock file are removed. They stay if the
+    claim `is_handed_on` to a new coordinator, or if one has taken the lock by force.
     """
 
     def __init__(self, lock: LockFile) -> None:
@@ -133,9 +141,10 @@ def claim(path: str | os.PathLike[str], service_id: str) -> Iterator[Claim]:
 
 @contextlib.contextmanager
 def take_over(path: str | os.PathLike[str], service_id: str) -> Iterator[Claim]:
-    """Own `path` in place of a lost coordinator, which may still hold the lock.
+    """Owns `path` in place of a lost coordinator, which may still hold the lock.
 
-    Its file stays until the new one is published, since readers take a missing one for the end.
+    The old config file stays until the new one is published, since trainers take a missing file for
+    the service's end.
     """
     target = real_path(path)
     _check_folder(target)
@@ -162,7 +171,10 @@ def publish(path: str | os.PathLike[str], config: TfDataServiceConfig) -> None:
 
 
 def refresh(path: str | os.PathLike[str], config: TfDataServiceConfig) -> None:
-    """Replace the file of this service's former coordinator, which the new one may not see."""
+    """Rewrites the file if it still describes this service's former coordinator.
+
+    The launcher calls this, since the new coordinator's host may not see the same file.
+    """
     with contextlib.suppress(ConfigError):
         former = TfDataServiceConfig.read(path)
         if former.key == config.key and former.service_id != config.service_id:
@@ -198,7 +210,11 @@ def _check_folder(path: Path) -> None:
 
 
 def _check_replaceable(path: Path, own_key: bytes = b"") -> None:
-    """Raises ConfigError unless `path` is free, or has a dead service's config, or our own."""
+    """Raises ConfigError unless `path` is free, or has a config that may be overwritten.
+
+    That is one whose service does not answer, one with `own_key`, one with invalid values, or
+    Horovod's.
+    """
     configfile.check_owner(path)
     if not os.path.exists(path):
         return
@@ -228,11 +244,11 @@ def _check_replaceable(path: Path, own_key: bytes = b"") -> None:
 def _locked(
     path: Path, wait_s: float, service_id: str = "", *, by_force: bool = False
 ) -> Iterator[Claim]:
-    """Holds the path's lock.
+    """Holds the path's lock, and raises ConfigError if another service has it.
 
-    At the end it removes that, the owner's note, and `service_id`'s config.
-
-    Where the file system has no locks, asking the file's service still guards the path.
+    It waits `wait_s` for the lock, and longer for a service that is ending. At the end it removes
+    the lock file, the owner's note, and the config if that is `service_id`'s. See Claim for the
+    exceptions.
     """
     lock_path = beside(path, "lock")
     try:
@@ -273,6 +289,7 @@ def _is_ending(path: Path) -> bool:
 
 
 def _read_owner(path: Path) -> dict[str, object]:
+    """The fields of the owner's note, or no fields if there is no readable one."""
     with contextlib.suppress(ConfigError):
         if isinstance(owner := configfile.load_json(beside(path, "owner")), dict):
             return owner

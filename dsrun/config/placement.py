@@ -68,7 +68,9 @@ _LAUNCHERS = (
     _Launcher("slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
 )
 
+# These programs give a prompt, although their command line is that of a Python script.
 _PROMPTS = ("ipython", "IPython", "jupyter", "jupyter-lab", "jupyter-notebook")
+# The variables with these prefixes and names tie a process to its rank or its launch.
 _RANK_PREFIXES = ("OMPI_COMM_WORLD_", "PMI_", "PMIX_", "TORCHELASTIC_", "HOROVOD_GLOO_RENDEZVOUS_")
 _RANK_NAMES = frozenset(
     {"DSRUN_JOB_ID", "DSRUN_REMOTE_PLAN", "DSRUN_FORK_POOL", "DSRUN_LAUNCHER_LINK"}
@@ -84,6 +86,7 @@ def from_environment(environ: Mapping[str, str] = os.environ) -> Placement | Non
         rank, size = environ.get(launcher.rank, "").strip(), environ.get(launcher.size, "").strip()
         if not rank or not size:
             continue
+        # A shell that Slurm has started has a rank's variables, but what is run from it is no rank.
         if launcher.name == "slurm" and _is_interactive_step(environ):
             continue
         parts = [environ[name] for name in ("DSRUN_JOB_ID", *launcher.job) if environ.get(name)]
@@ -112,7 +115,9 @@ def _is_interactive_step(environ: Mapping[str, str]) -> bool:
         task = psutil.Process(int(environ["SLURM_TASK_PID"]))
         ancestry = [psutil.Process(), *psutil.Process().parents()]
         below_task = ancestry[: ancestry.index(task)] if task in ancestry else []
-        # The shell may be inside a container's wrapper, and tmux leaves the line of parents.
+        # Look for a prompt from this process up to Slurm's task, since the shell may be inside a
+        # container's wrapper. The task is looked at even if it is no ancestor, as under tmux. A
+        # prompt has a terminal, and no script to run but one of _PROMPTS.
         for process in [*below_task, task]:
             words = [os.path.basename(word) for word in process.cmdline() if word[:1] != "-"]
             if process.terminal() and (len(words) < 2 or words[1] in _PROMPTS):

@@ -26,9 +26,10 @@ POLL_S = 0.1
 PROBE_S = 5.0
 FIRST_NOTICE_S = 3.0
 NOTICE_EVERY_S = 30.0
-# dsrun never shows a part of a file, but `cp` and `scp` do, for a moment.
+# An incomplete file is tolerated this long. dsrun never leaves one, but `cp` and `scp` do for a
+# moment.
 _COPY_GRACE_S = 2.0
-# For a new start to remove the note that an earlier one has failed.
+# A start that fails leaves a note beside the config file. A new start gets this long to remove it.
 _RESTART_GRACE_S = 5.0
 
 
@@ -37,10 +38,11 @@ class WaitTimeoutError(ServiceUnavailableError, TimeoutError):
 
 
 def wait_for_config(path: Path, timeout_s: float | None, read: Callable[[Path], _C]) -> _C:
-    """Poll until `path` names a service that answers, or is a config made with no service.
+    """Polls until the file at `path` names a service that answers, and returns its config.
 
-    `read` loads the file. Raises WaitTimeoutError after `timeout_s`, and ServiceUnavailableError as
-    soon as the start that it waits for has failed.
+    A config with no service id, such as one made by hand, is returned without that check. `read`
+    loads the file. Raises WaitTimeoutError after `timeout_s`, and ServiceUnavailableError as soon
+    as the start that it waits for has failed.
     """
     if timeout_s is None:
         timeout_s = math.inf
@@ -48,7 +50,7 @@ def wait_for_config(path: Path, timeout_s: float | None, read: Callable[[Path], 
         raise ConfigError(f"timeout must be None or 0 or more seconds, not {timeout_s!r}.")
     start = time.monotonic()
     notice_at_s = FIRST_NOTICE_S
-    last_whole = start
+    last_whole = start  # The last time at which the file was whole or missing.
     earlier_failure = configfile.read_failed_start(path)
     while True:
         # Listing the folder makes an NFS client drop its cached "no such file".
@@ -71,7 +73,9 @@ def wait_for_config(path: Path, timeout_s: float | None, read: Callable[[Path], 
             state = "the file is incomplete"
         waited_s = time.monotonic() - start
         if failure := configfile.read_failed_start(path):
-            # One from before this process began is not the start that it is waiting for.
+            # A note that has appeared during this wait ends it at once. One that was there already
+            # does so after a grace period, unless it is older than this process, and so is not
+            # about the start that it is waiting for.
             is_recent = failure.time > psutil.Process().create_time()
             if failure != earlier_failure or (is_recent and waited_s > _RESTART_GRACE_S):
                 raise ServiceUnavailableError(

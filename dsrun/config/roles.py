@@ -1,7 +1,9 @@
 """Reads a service's layout, and this process's role in it, from a platform's environment variables.
 
 On Kubernetes, on Slurm or under TF_CONFIG, the platform may start the dispatcher and the workers
-itself. There is then no config file.
+itself. There is then no config file. A process's *role* is to be the dispatcher or a worker, and a
+trainer has none. SPEC_TYPE, HAS_READERS and the variables that go with them are the conventions of
+Twitter's the-algorithm-ml. docs/hosts.md lists them all.
 """
 
 from __future__ import annotations
@@ -97,6 +99,7 @@ def _from_own_variables(values: Mapping[str, str]) -> PlatformLayout:
     host, port = text, _POD_PORT
     with contextlib.suppress(ValueError):
         host, port = network.parse_address(text)
+    # A text that has a colon, but could not be parsed as HOST:PORT, is wrong too.
     if not (host and 0 < port < 65536) or (host == text and ":" in text):
         raise ConfigError(f"DSRUN_DISPATCHER must be HOST or HOST:PORT, not {text!r}.")
     if role not in (DISPATCHER, WORKER, "trainer"):

@@ -23,14 +23,21 @@ from dsrun.net.messages.status import GetStatus, Shutdown
 
 _log = logging.getLogger(__name__)
 
-OWN_FOLDER_VARIABLE = "DSRUN_OWN_FOLDER"  # For the config file, on a host that has only copies.
+# Under --sync a host has only copies of the user's files. This variable then names a private folder
+# for the service's config file there, and the launcher writes the file that the user has named.
+OWN_FOLDER_VARIABLE = "DSRUN_OWN_FOLDER"
 CONFIG_VARIABLE = "DSRUN_CONFIG"
 _MAX_SECONDS = 1e9  # Sockets and locks overflow on much longer waits.
 
 
 @dataclass(frozen=True)
 class TfDataServiceConfig:
-    """Describes one service. `addresses` are its coordinator's, by network interface."""
+    """Describes one service.
+
+    `addresses` are those of its coordinator, the server that manages it, by network interface.
+    `dispatcher_side` says whether TensorFlow's dispatchers run in the service ("compute") or in the
+    trainers ("training"). `timeout` is how many seconds the parts wait for each other.
+    """
 
     dispatchers: int
     workers_per_dispatcher: int
@@ -145,7 +152,11 @@ def reread(config: TfDataServiceConfig) -> TfDataServiceConfig:
 
 
 def dispatcher_index(config: TfDataServiceConfig, rank: int, size: int | None = None) -> int:
-    """Which dispatcher a trainer's rank uses. Several dispatchers serve one rank each."""
+    """The index of the dispatcher that a trainer's rank uses.
+
+    A single dispatcher serves all ranks. If there are several, each serves one rank, and this
+    raises ConfigError unless the run's `size` and this `rank` fit their number.
+    """
     if config.dispatchers == 1:
         return 0
     if not 0 <= rank < config.dispatchers or size not in (None, config.dispatchers):
@@ -219,8 +230,9 @@ class ComputeClient:
                 )
 
     def _connect(self) -> Connection:
-        """Connects.
+        """Connects to the coordinator.
 
-        A program that has used the service waits through a move, and a command does not.
+        A process that has reached the service before waits for a lost coordinator to be replaced.
+        One that has not, such as `dsrun status`, fails without that wait.
         """
         return moves.connect(self._config, waits=has_answered(self._config))

@@ -13,7 +13,10 @@ AFFINITIES = ("none", "cores", "numa")
 
 @dataclass(frozen=True)
 class ServiceOptions:
-    """The service options. `timeout_s` bounds the start-up, and each later wait for an answer."""
+    """The options of `dsrun compute`, which docs/cli.md describes.
+
+    `timeout_s` bounds the start-up, and each later wait for an answer.
+    """
 
     dispatchers: int = 1
     timeout_s: float = 60.0
@@ -28,7 +31,9 @@ class ServiceOptions:
     max_restarts: int = 10
     idle_timeout_s: Optional[float] = None
     metrics_port: Optional[int] = None
-    least_workers: Optional[int] = None  # These two are set where the service is elastic.
+    # These two are --min-np and --max-np. They are set only for an elastic service, which adds and
+    # removes workers as the trainers' demand changes.
+    least_workers: Optional[int] = None
     most_workers: Optional[int] = None
     encrypt: bool = False
     metrics_allow: tuple[str, ...] = ()
@@ -62,6 +67,7 @@ class ServiceOptions:
         for text in self.metrics_allow:
             _check_network("--metrics-allow", text)
         for text in self.interfaces:
+            # Any other text is taken for an interface's name.
             if "/" in text or not text:
                 _check_network("--network-interface", text)
         for name in self.imports:
@@ -83,7 +89,7 @@ class ServiceOptions:
 def rank_numbers(most_workers: Optional[int]) -> int:
     """How many rank numbers a launcher needs for an elastic service of at most so many workers.
 
-    It is twice as many, since a rank that is being replaced keeps its own meanwhile.
+    It is twice as many, since a rank that is being replaced keeps its number until it has ended.
     """
     return 2 * (most_workers or 0)
 

@@ -1,7 +1,10 @@
-"""The work directory: what lets a service that is started again be taken for the same one.
+"""The work directory, which lets a service that is started again be taken for the same one.
 
-service.json      the key, the ports, and the workers that the journals name
-dispatcher-N/     TensorFlow's journal and graphs, on that dispatcher's host
+    service.json      the key, the ports, and the workers that the journals name
+    service.lock      held by the coordinator, the process that manages the service
+    dispatcher-N/     TensorFlow's journal and graphs, on that dispatcher's host
+
+A *journal* is the files in which TensorFlow's dispatcher records its state.
 """
 
 from __future__ import annotations
@@ -36,10 +39,13 @@ class Record:
 
     path: Path | None = None
     key: bytes = dataclasses.field(default_factory=lambda: secrets.token_bytes(32), repr=False)
-    ports: dict[str, int] = dataclasses.field(default_factory=dict)  # As "worker 3".
-    workers: dict[str, int] = dataclasses.field(default_factory=dict)  # Each address's group.
+    # Each server's port, under a name such as "worker 3" or "coordinator".
+    ports: dict[str, int] = dataclasses.field(default_factory=dict)
+    # For each worker's address, the index of its dispatcher.
+    workers: dict[str, int] = dataclasses.field(default_factory=dict)
     # Whether the key has only ever travelled encrypted. None if it is new.
     is_secret: bool | None = dataclasses.field(default=None, compare=False)
+    # This tells whether this process still holds the directory's lock.
     is_owned: Callable[[], bool] = dataclasses.field(default=lambda: True, compare=False)
 
     def note_use(self) -> None:
@@ -95,7 +101,8 @@ def claim(folder: str | None, *, by_force: bool = False) -> Iterator[Record]:
 def _load(path: Path) -> Record:
     """Reads service.json.
 
-    A missing or cut-off file gives a new record, and a foreign one an error.
+    A missing file gives a new record. So does one that is cut short, which is moved aside. Any
+    other file that can't be used raises ConfigError.
     """
     try:
         document: Any = configfile.load_json(path)
@@ -121,6 +128,7 @@ def _load(path: Path) -> Record:
             workers = {address: int(group) for address, group in document["workers"].items()}
             if all(0 < port < 65536 for port in ports.values()):
                 return Record(path, key, ports, workers, document.get("encrypt") is True)
+    # A file from a newer dsrun gets an error that says so.
     if isinstance(document, dict) and "key" in document:
         configfile.check_version(document, str(path), VERSION)
     raise ConfigError(
