@@ -1,8 +1,10 @@
 """Keeps one copy on each host of the large data that trainers send, for all runners to share.
 
-A *blob* is such data, named by its content: a dataset's arrays, or a graph's constant. One of the
-host's workers holds each blob as a memfd. The first runner that wants it fills it, and all map it
-copy-on-write. A runner's connection to the store stays open for as long as it has the blob mapped.
+*Runners* are the processes in which workers run the user's code. A *blob* is such data, named by
+its content: a dataset's arrays, or a graph's constant. One of the host's workers holds each blob as
+a memfd, in its *store*. The first runner that wants a blob fills it from its trainer, and all map
+it copy-on-write. A runner's connection to the store stays open for as long as it has the blob
+mapped.
 """
 
 from __future__ import annotations
@@ -25,8 +27,10 @@ from dsrun.net.messages import Message
 from dsrun.net.shared_memory import MemoryFile
 from dsrun.process import threads
 
-_IDLE_S = 60.0  # A program's next loader most often has the same data.
-_STALLED_S = 10.0  # Then another rank is asked.
+# An unused blob is kept this long, since a program's next loader most often has the same data.
+_IDLE_S = 60.0
+# If a blob's filling makes no progress for this long, a waiting runner fills a new one instead.
+_STALLED_S = 10.0
 _TICK_S = 1.0
 _M = TypeVar("_M", bound=Message)
 
@@ -81,12 +85,13 @@ class BlobStore:
             threads.start("blobs", functools.partial(self._accept, local.listen(self._address)))
 
     def _accept(self, listener: socket.socket) -> None:
+        """Starts a thread for each runner that connects, and now and then frees idle blobs."""
         listener.settimeout(_IDLE_S / 4)
         while True:
             try:
                 if caller := local.accept(listener):
                     threads.start("blob", functools.partial(self._serve, caller))
-                del caller
+                del caller  # This thread must not keep the connection alive.
             except socket.timeout:
                 pass
             except OSError:  # Descriptors are short for the moment.
@@ -114,6 +119,7 @@ class BlobStore:
             finally:
                 with self._changed:
                     blob.users, blob.used_at = blob.users - 1, time.monotonic()
+                    # The runner has left without filling the blob, so the next one must start over.
                     if not blob.is_filled and self._blobs.get(key) is blob:
                         del self._blobs[key]
                     self._changed.notify_all()
@@ -126,6 +132,7 @@ class BlobStore:
         with self._changed:
             progress, since = None, time.monotonic()
             while (blob := self._blobs.get(key)) and not blob.is_filled:
+                # The file's count of allocated blocks grows as the runner writes to it.
                 before, progress = progress, (id(blob), os.fstat(blob.descriptor).st_blocks)
                 if progress != before:
                     since = time.monotonic()
@@ -133,7 +140,8 @@ class BlobStore:
                     break
                 self._changed.wait(_TICK_S)
             if not (blob and blob.is_filled):
-                self._drop_idle(lambda other: other.size == key[1])  # Its former versions.
+                # Unused blobs of the same size are taken for earlier versions of this data.
+                self._drop_idle(lambda other: other.size == key[1])
                 blob = self._blobs[key] = _Blob(key[1])
             blob.users += 1
             return blob
@@ -149,9 +157,10 @@ def fetch(
 ) -> memoryview:
     """Maps the blob of this name and size, and gets it from the trainer if the host lacks it.
 
-    The trainer is then sent `request`, and replies with an `answer` that the content follows.
-    `verify` gets both. It raises unless the content is what the trainer has signed, and returns
-    whether it also is what the name stands for, so that other runners may share it.
+    In that case it sends `request` over the `channel`, and the trainer replies with a message of
+    the type `answer`, followed by the content. `verify` is called with the content and that reply.
+    It must raise unless the content is what the trainer has signed. It returns whether the content
+    also has the blob's name as its hash, so that other runners may share it.
     """
 
     def fill(memory: mmap.mmap) -> bool:
@@ -176,6 +185,7 @@ def _mapped(service_id: str, name: str, size: int, fill: Callable[[mmap.mmap], b
     except (OSError, ValueError):  # The worker that served has just ended.
         fill(own := mmap.mmap(-1, size, mmap.MAP_PRIVATE))
         return own
+    # This only closes the descriptor afterwards. The mappings outlast it.
     with open(descriptor, "r+b", buffering=0):
         may_share = found.is_filled or fill(mmap.mmap(descriptor, size))
         memory = mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)

@@ -1,4 +1,8 @@
-"""The cross-trainer cache, by which several trainers share the elements of one endless stream."""
+"""The cross-trainer cache, by which several trainers share the elements of one endless stream.
+
+Each element is made once, and every trainer reads through the cached ones at its own pace. A
+*place* is an element's number in the stream.
+"""
 
 from __future__ import annotations
 
@@ -15,18 +19,21 @@ class CrossTrainerCache:
     """Keeps a stream's newest elements, up to `size_bytes`, and each trainer's place in them."""
 
     def __init__(self, make: Callable[[], Batch | None], size_bytes: int) -> None:
+        """`make` gives the stream's next element, or None at its end."""
         self._make = make
         self._most_bytes = size_bytes
         self._making = threading.Lock()
         self._lock = threading.Lock()
-        self._batches: dict[int, tuple[Batch, int]] = {}
+        self._batches: dict[int, tuple[Batch, int]] = {}  # Each element and its size, by its place.
+        # The cache has the places from `_first` up to, but not including, `_end`.
         self._first = self._end = self._size_bytes = 0
         self._places: dict[str, int] = {}
 
     def next(self, trainer_id: str) -> Batch | None:
         """The trainer's next element, which is made if need be. None at the stream's end.
 
-        The fastest trainer moves the window on, and one that has fallen behind skips ahead.
+        The fastest trainer has new elements made, which push the oldest out. A trainer that has
+        fallen behind those skips ahead to the oldest that is left.
         """
         while not (batch := self._take(trainer_id)):
             with self._making:
@@ -56,6 +63,8 @@ class CrossTrainerCache:
             self._batches[self._end] = batch, size_bytes
             self._size_bytes += size_bytes
             self._end += 1
-            if self._end % _PRUNE_EVERY == 0:  # Those behind the window are as good as new.
+            # Trainers that have fallen behind are forgotten, since an unknown trainer starts at the
+            # oldest element too.
+            if self._end % _PRUNE_EVERY == 0:
                 places = self._places.items()
                 self._places = {trainer: at for trainer, at in places if at > self._first}

@@ -1,12 +1,13 @@
 """A loader's runner: the process that makes batches, on a worker or as a fork of the trainer.
 
-The trainer asks for *splits*, which are units of work such as one batch, and the loader's task
-makes them. With each answer the runner also says whether more runners would help, and whether it
-should be replaced.
+The loader's *task* is the object that holds the user's dataset. It arrives as the *payload*: a
+pickle, and *blobs* with its large buffers, which a host's runners share (see `blob_store`). `load`
+receives a payload, with the blobs and the files that this host lacks.
 
-Receives a loader's pickled task from a trainer, with the blobs and files that this host lacks.
-
-A blob holds large buffers, and is shared by the host's runners (see `blob_store`).
+The trainer then asks a LoaderRunner for *splits*, which are units of work such as one batch, and
+the task makes them. A *bundle* is a split of several small batches. A *chain* is a series of splits
+of which each goes on where the last one ended, so the runner keeps state for it. With each answer
+the runner also says whether more runners would help, and whether it should be replaced.
 """
 
 from __future__ import annotations
@@ -53,15 +54,16 @@ from dsrun.worker import blob_store
 from dsrun.worker.runner import WorkerLink
 
 _PROGRESS_S = 1.0
-_LONGEST_LOGGED = 20_000
+_LONGEST_LOGGED = 20_000  # A log record's texts are cut to this many characters.
 
 
-_MOST_RUNNERS = 128
-_LEAST_WAIT_S = 0.002
+_MOST_RUNNERS = 128  # This is the default of --max-runners.
+_LEAST_WAIT_S = 0.002  # A quicker split never leads to more runners.
 _MEMORY_EVERY_S = 5.0
 
 _LEAST_COPIED_BYTES = 24 << 20
-_MOST_GROWTH = 0.1  # Of the copies.
+# A runner is replaced only if its other growth is below this share of the copied pages.
+_MOST_GROWTH = 0.1
 # Copies are measured at most this often, and for at most one part in so many of the time.
 _LOOK_S, _WORK_PER_LOOK = 0.5, 100
 _T = TypeVar("_T")
@@ -77,10 +79,15 @@ class LoaderRunner:
         worker: WorkerLink | None,
         compression: str | None = "auto",
     ) -> None:
-        """Without a `worker` it is a fork of the trainer, and has the trainer's log handlers."""
+        """`objects` encodes the requests and the answers.
+
+        A runner on a `worker` forwards its log records to the trainer. Without one it is a fork of
+        the trainer, and has the trainer's log handlers already.
+        """
         self._channel, self._codec, self._worker = channel, objects, worker
         self._compressor = Compressor(compression, is_local=channel.is_local)
         self._sending = threading.RLock()  # The user's threads may log.
+        # The sample that is being made, or WHOLE for work that belongs to no single sample.
         self._position = WHOLE
         self._is_watched = False
         self._reported_at = 0.0
@@ -137,7 +144,8 @@ class LoaderRunner:
         made_at = time.perf_counter()
         self._compressor.link_s_per_byte = request.link_s_per_byte
         room = self._waits.room(made_at - start, busy_s) if self._waits else None
-        is_in_chain = request.chain >= 0  # A new runner would have to catch up with that.
+        # A runner in a chain is not replaced, since a new one would have to catch up with it.
+        is_in_chain = request.chain >= 0
         needs_replacing = bool(self._copies and not is_in_chain and self._copies.are_too_many())
         answer = SplitMade(made.layout, made_at - start, failure, count, room, needs_replacing)
         self.send(answer, self._compressor.apply(*made))
@@ -157,9 +165,9 @@ class LoaderRunner:
     def _note_position(self, position: int) -> None:
         """Records which sample is being made, and tells the trainer if that is due.
 
-        A killed process can't say where it was, so in a watched split it reports each sample
-        beforehand. In any other it reports once a second, which tells a long split from a stuck
-        one.
+        The trainer has a split *watched* if a runner was lost while making it. A killed process
+        can't say where it was, so in such a split each sample is reported beforehand. In any other
+        the runner reports once a second, by which the trainer tells a long split from a stuck one.
         """
         self._position = position
         if self._is_watched or time.perf_counter() - self._reported_at > _PROGRESS_S:
@@ -168,18 +176,20 @@ class LoaderRunner:
 
 
 class _LogForwarder(logging.handlers.QueueHandler):
-    """Gives records to the trainer's handlers, which a forked worker would have inherited."""
+    """Sends log records to the trainer's handlers, which torch's forked workers would inherit."""
 
     def __init__(self, runner: LoaderRunner) -> None:
         logging.Handler.__init__(self)
         self._runner, self._pid = runner, os.getpid()
 
     def enqueue(self, record: logging.LogRecord) -> None:
+        """Sends the attributes of a record that are plain texts or numbers."""
         plain = {
             name: value[:_LONGEST_LOGGED] if isinstance(value, str) else value
             for name, value in vars(record).items()
             if type(value) in (str, int, float) and name != "message"
         }
+        # A child that the user's code has forked must not write to this runner's channel.
         if os.getpid() == self._pid:
             with contextlib.suppress(*ENDINGS):  # The trainer has gone.
                 self._runner.send(Logged(plain))
@@ -203,7 +213,12 @@ class _WaitMeter:
         return time.process_time() + queued_ns / 1e9
 
     def room(self, took_s: float, busy_before_s: float) -> Headroom | None:
-        """Estimates from one split how many runners would be of use. None if a second would not."""
+        """Estimates from one split how many runners would be of use. None if a second would not.
+
+        The split took `took_s`, and `busy_s()` was `busy_before_s` at its start. If it was busy for
+        a fifth of that time, five runners could share a core. The result also says how many more
+        runners of this size would fit into the host's spare memory.
+        """
         if took_s < _LEAST_WAIT_S or self._most == 1:
             return None
         if (runners := int(took_s / max(self.busy_s() - busy_before_s, 1e-6))) < 2:
@@ -220,8 +235,9 @@ class _CopiedPages:
     """Tells when a runner has copied so much of its parent's memory that it should be replaced.
 
     Reading a Python object changes its reference count, so the kernel copies its page. In time each
-    runner would hold all of a list of file names. Such copies add to its private memory but not to
-    its resident memory, which tells them from a cache that its successor would have to fill again.
+    runner would hold its own copy of a large list, such as one of file names. Such copies add to
+    its private memory but not to its resident memory. A cache adds to both, and is no reason to
+    replace the runner, since its successor would have to fill that again.
     """
 
     def __init__(self) -> None:
@@ -236,9 +252,12 @@ class _CopiedPages:
         if (start := time.monotonic()) < self._due:
             return False
         copied = grown = 0
-        before_s = time.thread_time()  # On a busy host, the clock would put the next look far off.
+        # The cost of a look is counted in CPU time. On a busy host, the time by the clock would put
+        # the next look far off.
+        before_s = time.thread_time()
         with contextlib.suppress(OSError, psutil.Error):
             used = psutil.Process().memory_full_info()
+            # These are its private memory, and its resident memory without mapped files.
             now = used.uss, used.rss - used.shared
             self._first = self._first or now
             grown = now[1] - self._first[1]
@@ -260,6 +279,7 @@ def load(
     buffers = [maps[blob][offset : offset + size] for blob, offset, size in manifest.buffers]
     outer = payload.fetch_file.set(lambda number, name: _fetch_file(channel, number, name))
     try:
+        # A large pickle comes as the last of the buffers, and `data` is then empty.
         loaded = unpack(data or buffers.pop(), buffers)
     except BaseException as error:
         channel.send(LoadFailed(failures.describe(error)))
@@ -278,15 +298,17 @@ def _fetch_blob(
 
     def verify(memory: mmap.mmap, answer: BlobContent) -> bool:
         check_signed(blobs.proof_of([memory]), answer.proof)
-        return blobs.name_of([memory]) == blob[0]  # Shared memory may have changed since.
+        # The trainer's data may have changed since it was named, if it lies in shared memory.
+        return blobs.name_of([memory]) == blob[0]
 
     return blob_store.fetch(channel, service_id, blob, NeedBlob(number), BlobContent, verify)
 
 
 def _fetch_file(channel: Channel, number: int, name: str) -> bytearray | None:
-    """Gets one of the payload's files.
+    """Gets the content of one of the payload's files from the trainer.
 
-    None if the trainer's has the hash `name`, as this host's has.
+    `name` is the hash of this host's version of the file. Returns None if the trainer's is the
+    same.
     """
     channel.send(NeedFile(number, name))
     if channel.receive(FileContent).is_same:

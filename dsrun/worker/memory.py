@@ -1,4 +1,8 @@
-"""Tunes how a runner's memory goes back to the kernel. Most of this takes glibc."""
+"""Tunes how a runner's memory goes back to the kernel.
+
+A *runner* is a process that runs the user's pipeline or dataset. The functions that tune malloc
+need glibc, and do nothing without it.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +10,14 @@ import contextlib
 import ctypes
 import os
 
+# These are the numbers of mallopt's parameters.
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8
 
 
 def keep_what_is_freed() -> None:
-    """Keep freed memory, or each large batch would be faulted in anew, page by page.
+    """Has malloc keep freed memory, or each large batch would be faulted in anew, page by page.
 
-    TensorFlow's generator operation undoes this, so it is repeated for each task.
+    TensorFlow's generator operation undoes this, so call it again for each epoch.
     """
     settings = {_MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 256 << 20, _TOP_PAD: 64 << 20}
     with contextlib.suppress(AttributeError):

@@ -17,19 +17,22 @@ class Setup(Message):
     config: TfDataServiceConfig
     options: ServiceOptions
     context: ForkContext
-    address: str  # By which peers know the server: its gateway's.
-    journal: str = ""  # A dispatcher's folder.
-    proxy_address: str = ""  # Through which a dispatcher calls its workers.
-    incarnation: str = ""  # A worker's.
+    # Peers know the server by this address, which is that of the gateway in front of it.
+    address: str
+    journal: str = ""  # The folder in which a dispatcher records its state.
+    proxy_address: str = ""  # A dispatcher calls its workers through this proxy.
+    incarnation: str = ""  # The id of this run of a worker, which is new after each restart.
     dispatcher_address: str = ""  # Empty where the worker has no TensorFlow server.
-    image: str = ""  # The address at which an image takes requests for forks.
+    # An image is a process that holds a loader's dataset, and forks that loader's runners. It takes
+    # requests for forks at this address.
+    image: str = ""
 
 
 class Up(Message):
     """A server is serving. `port` is that of TensorFlow's server, or 0 if there is none."""
 
     port: int
-    is_guarded: bool = False  # By a decoy. See inner_port.
+    is_guarded: bool = False  # Other users are kept off that port. See `net.inner_port`.
 
 
 class Refused(Message):

@@ -1,8 +1,9 @@
 """What every runner does, whatever its framework: take its worker's orders, and report to it.
 
-A runner is the process that runs a user's pipeline or dataset. This code runs in that process.
-
-Counts the memory that a runner spends on a pipeline's cache() steps, and their hits.
+A *runner* is the process that runs a user's pipeline or dataset, and this code runs in it. Its
+*worker* is the server that has had it forked. The worker hands it *channels*, which are trainers'
+connections, and passes its calls on to the *coordinator*, which manages the service. The runner
+reports the work that it has done, and the memory and the hits of its pipeline's cache() steps.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ from dsrun.worker.orders import CloseTasks, Handoff, Refused, Setup
 from dsrun.worker.sampling import Tracer
 
 _REPORT_S = 0.2
-OVERHEAD_BYTES = 256  # What is spent on an entry, however small it is.
+OVERHEAD_BYTES = 256  # A cache charges this much more for each entry, however small that is.
 
 
 def import_modules(setup: Setup) -> None:
@@ -50,7 +51,10 @@ def import_modules(setup: Setup) -> None:
 
 
 def report_refusals(parent: LocalChannel) -> None:
-    """Have what this process's channels refuse counted and logged by the agent."""
+    """Has the data that this process's channels refuse reported to its `parent`.
+
+    The reports end up at the agent that supervises the worker, which counts and logs them.
+    """
 
     def report(who: str, why: str) -> None:
         with contextlib.suppress(ClosedError):
@@ -65,6 +69,11 @@ class WorkerLink:
     def __init__(
         self, control: LocalChannel, to_coordinator: LocalChannel, tracer: Tracer | None = None
     ) -> None:
+        """Takes the worker's Setup, imports the modules of --import, and starts two threads.
+
+        `control` carries the worker's orders and this runner's reports. A `tracer` adds a
+        framework's own steps to profiles.
+        """
         self._tracer = tracer
         self.control = control
         self.setup = control.receive(Setup)
@@ -112,10 +121,11 @@ class WorkerLink:
                 assert isinstance(order, Handoff)
                 try:
                     opened = Channel(socket.socket(fileno=descriptors[0]), order.signer)
+                # The trainer has hung up already.
                 except ClosedError:
                     continue
                 yield opened
-                del opened
+                del opened  # A channel's socket is closed only when nothing refers to it.
 
     def call(self, request: TaskCall[Reply]) -> Reply:
         """Calls the coordinator by way of the worker, and returns its reply.
@@ -152,20 +162,22 @@ class WorkerLink:
 
 
 def check_imports(control: LocalChannel, _: LocalChannel) -> None:
-    """The entry of a runner that only shows whether --import works."""
+    """The entry of a runner that only imports the modules of --import, and fails if it can't."""
     import_modules(control.receive(Setup))
 
 
 class CacheRoom:
     """The memory budget that a runner's caches share. Any thread may use it.
 
-    Nothing makes way for newer data, since the oldest is due next.
+    Nothing is evicted to make way for newer data. Each epoch reads the data again from its start,
+    so the oldest is what is needed next.
     """
 
     def __init__(self, size_bytes: int, on_change: Callable[[], None]) -> None:
         self.size_bytes = self.free_bytes = size_bytes
         self._on_change = on_change
-        self._lock = threading.RLock()  # The garbage collector may give room back.
+        # It is reentrant, since the garbage collector may call `take` in a thread that holds it.
+        self._lock = threading.RLock()
         self._uses: dict[str, CacheUse] = {}
 
     def take(self, name: str, size_bytes: int) -> None:

@@ -1,7 +1,11 @@
 """A worker's handle on one runner, and its rules for runners that die or leak.
 
-A *runner* is a process that runs the user's pipeline or dataset. An *image* holds a loader's
+A *runner* is a process that runs the user's pipeline or dataset. It is forked by a *fork server*,
+which has imported the modules of a *template* such as TensorFlow. An *image* holds a loader's
 dataset and forks that loader's runners, and the worker handles it as a runner too.
+
+The worker hands a runner *channels*, which are trainers' connections. It passes the runner's calls
+on to the *coordinator*, which manages the service, and takes its reports and its output.
 """
 
 from __future__ import annotations
@@ -41,7 +45,7 @@ _PIPE_BYTES = 1 << 16
 # A job fails once its runner on one worker has died so many times within so long.
 _MOST_DEATHS, _DEATHS_WITHIN_S = 3, 600.0
 _LOOKS = 4  # A runner leaks if it was larger at each of so many measurements.
-_LOOKS_AHEAD = 3
+_LOOKS_AHEAD = 3  # A leak is acted on if memory would run out within so many more measurements.
 _LEAST_LEAK_BYTES = 32 << 20
 
 
@@ -56,7 +60,8 @@ class RunnerKind:
     entry: str
     name: str = "runner"
     preload: Preload | None = None
-    tidies_up: bool = False  # At its job's end, so it is not killed at once.
+    # It closes its files and generators at its job's end, so it is not killed at once.
+    tidies_up: bool = False
     image: str = ""  # An image's own address, or that of the image that forks this runner.
 
     @property
@@ -65,6 +70,9 @@ class RunnerKind:
 
 
 _TENSORFLOW = "dsrun.frameworks.tensorflow"
+# In their order, these kinds run a worker's share of an unordered tf.data stream, check that URLs
+# can be read, run TensorFlow's own worker, try --import, and run the costly steps of an ordered
+# stream.
 STREAM = RunnerKind(
     templates.TENSORFLOW, f"{_TENSORFLOW}.runner.unordered.tasks:main", tidies_up=True
 )
@@ -98,14 +106,17 @@ class RunnerProcess:
         os.set_blocking(outlet, False)
         self._outlet, self._printing = os.fdopen(outlet, "rb", buffering=0), threading.Lock()
         with os.fdopen(inlet, "wb", buffering=0):
-            # The agent must see what TensorFlow's worker prints at its start before that is up.
+            # TensorFlow's own worker prints straight to this worker's output (descriptor 1),
+            # because the agent that reads that output must have its start-up lines before the
+            # worker is reported as up. The two channels are for orders and for calls.
             self._child = Child(kind.template, request, 1 if kind is STOCK else inlet, 2, image)
         self.output = LastLines(_LAST_LINES)
         self.growth = Growth(self._child.pid)
         self.is_image = kind.is_image
         self.pid = self._child.pid
         self._tidies_up = kind.tidies_up
-        self.tasks: set[str] = set()  # That it has asked the coordinator about, and still holds.
+        # The shares of epochs that it has asked the coordinator about, and still holds.
+        self.tasks: set[str] = set()
         self.caches: list[CacheUse] = []
         self._profiles: list[Future[Profiled]] = []
         self.is_dismissed = False
@@ -126,7 +137,8 @@ class RunnerProcess:
             raise
 
     def send(self, order: Message, *descriptors: int) -> None:
-        with contextlib.suppress(network.ClosedError):  # Its end is noticed by itself.
+        """Sends the runner an order. If the runner has ended, nothing happens, and `wait` tells."""
+        with contextlib.suppress(network.ClosedError):
             self._control.send(order, descriptors)
 
     def try_send(self, order: Message) -> bool:
@@ -144,10 +156,10 @@ class RunnerProcess:
         return answer
 
     def serve(self, channel: Channel) -> None:
-        """Give it a trainer's channel, and return when that has ended.
+        """Gives the runner a trainer's channel, and returns when that channel has ended.
 
-        This process keeps its copy open, so that the trainer learns of the runner's death only
-        from `hang_up`, once the cause is on record.
+        This process keeps its copy of the socket open, so that the trainer learns of the runner's
+        death only from `hang_up`, once the cause is on record.
         """
         with self._lock:
             if self._has_hung_up:
@@ -180,7 +192,8 @@ class RunnerProcess:
     def dismiss(self) -> None:
         """Ends a runner whose job is over.
 
-        It is killed, because it may be deep in a sample that never ends.
+        It is killed, because it may be deep in a sample that never ends. One that tidies up gets a
+        few seconds to end by itself first.
         """
         self.is_dismissed = True
         self._control.shutdown()
@@ -197,9 +210,9 @@ class RunnerProcess:
         self._child.kill()
 
     def end_if_frozen(self) -> None:
-        """Kills a runner that has been stopped for long. Call it every FREEZE_CHECK_S.
+        """Kills a runner that a signal has stopped for long. Call it every FREEZE_CHECK_S.
 
-        Using no CPU is not enough, since a runner may rightly wait.
+        A runner that merely uses no CPU is left alone, since it may rightly be waiting.
         """
         if self._detector.is_frozen() and is_stopped(self.pid):
             self._frozen_s = self._detector.limit_s
@@ -226,6 +239,7 @@ class RunnerProcess:
         self._child.kill()
 
     def _follow_output(self) -> None:
+        """Passes the runner's output on as it comes, until its pipe is closed."""
         poll = select.poll()
         poll.register(self._outlet, select.POLLIN)
         while poll.poll()[0][1] & select.POLLIN:
@@ -235,7 +249,10 @@ class RunnerProcess:
             self._outlet.close()
 
     def _pass_output(self, ending: bytes = b"") -> None:
-        """Copies the whole lines that the runner has printed to this process's output."""
+        """Copies the whole lines that the runner has printed to this process's output.
+
+        An `ending` is added to what was read, so a newline makes an unfinished line whole.
+        """
         with self._printing:
             if not self._outlet.closed:
                 lines = self.output.feed((self._outlet.read(_PIPE_BYTES) or b"") + ending)
@@ -291,7 +308,11 @@ class DeathCount:
 
 
 class Growth:
-    """Follows one runner's own memory. It is measured only if the runner `has_delivered` since."""
+    """Follows the size of one runner's own memory.
+
+    The owner sets `has_delivered` whenever the runner sends elements, and each measurement clears
+    it. So a runner that sends nothing is not measured.
+    """
 
     def __init__(self, pid: int) -> None:
         self.has_delivered = False
@@ -315,7 +336,7 @@ class Growth:
 
     @property
     def leaked_bytes(self) -> int:
-        """Its growth since the first measurement, if each of the latest was larger. Otherwise 0."""
+        """The growth since the first measurement, or 0 unless the last _LOOKS rose steadily."""
         sizes = list(self._sizes)
         is_steady = len(sizes) == _LOOKS and sizes == sorted(set(sizes))
         return self.size_bytes - self._first if is_steady else 0
@@ -324,15 +345,20 @@ class Growth:
 class LeakWatch:
     """Follows the host's spare memory, and picks a leaking runner before that is used up.
 
-    A leak is growth that goes on while the runner delivers. One that fills a buffer, catches up or
-    makes one large batch is left alone, since its successor would need the same again.
+    A leak is growth that goes on while the runner delivers elements. A runner that grows without
+    delivering is left alone. It is filling a buffer, catching up or making one large batch, and its
+    successor would need the same memory again.
     """
 
     def __init__(self) -> None:
         self._spare_bytes: float | None = None
 
     def worst(self, growths: Iterable[Growth], spare_bytes: float) -> Growth | None:
-        """The runner that has leaked most, if memory would run out within a few more calls."""
+        """The runner that has leaked most, or None unless the host is about to run out of memory.
+
+        It is about to if `spare_bytes` would be gone within _LOOKS_AHEAD more calls, at the rate at
+        which it has fallen since the last one.
+        """
         before, self._spare_bytes = self._spare_bytes or spare_bytes, spare_bytes
         if spare_bytes > _LOOKS_AHEAD * max(before - spare_bytes, 0):
             return None

@@ -1,8 +1,12 @@
 """A worker: the server that gives each job a runner, and passes trainers' channels to it.
 
 A *runner* is a process that runs the user's pipeline or dataset. An *image* holds a loader's
-dataset, and forks that loader's runners. The worker's *agent* has started it, and hands it the
-connections of trainers that have proved the key.
+dataset, and forks that loader's runners. TensorFlow's own worker, called the *stock* worker, serves
+TensorFlow's own readers, and is run as a runner too.
+
+The worker's *agent* has started it, and hands it *channels*: the connections of trainers that have
+proved the key. The worker reports to the *coordinator*, which manages the service. A *task* is this
+worker's share of one tf.data epoch, and the *incarnation* is the id of this run of the worker.
 
 It imports no framework and runs no user code, so no job can take it down.
 """
@@ -56,7 +60,7 @@ from dsrun.worker.runner import report_refusals
 from dsrun.worker.runner_process import DeathCount, RunnerKind, RunnerProcess, is_from_outside
 
 _HEARTBEAT_S = 1.0
-_SETTLE_S = 0.02  # For the coordinator to notice the same hang-up as this worker.
+_SETTLE_S = 0.02  # After a trainer hangs up, the coordinator gets this long to notice that too.
 
 
 @dataclasses.dataclass
@@ -82,14 +86,17 @@ class Worker:
         self._coordinator = Connection(self._setup.config)
         self._lock = threading.Lock()
         self._runners: set[RunnerProcess] = set()
+        # The runners that serve a loader or an ordered stream.
         self._loaders: set[RunnerProcess] = set()
         self._jobs: dict[str, _Job] = {}
-        # How loaders' runners have died, by their names, for their successors to tell.
+        # This has how loaders' runners have died, by their names. The trainer is told when it asks
+        # for the next runner.
         self._last_exits: BoundedDict[str, RunnerStarted] = BoundedDict(1000)
         self._blobs = BlobStore(self._setup.config.service_id)
         self._totals = Totals()
         self._ended_cpu_s = 0.0
-        self._stock_port = 0
+        self._stock_port = 0  # It stays 0 until TensorFlow's worker has been up once.
+        # It is set when a trainer leaves a tf.data job, and brings the next heartbeat forward.
         self._hung_up = threading.Event()
 
     def run(self) -> None:
@@ -114,10 +121,14 @@ class Worker:
             return list(self._runners)
 
     def _start_serving(self) -> None:
-        """Brings the worker up: with TensorFlow's worker, or else after a check of --import."""
+        """Brings the worker up, and has the agent told so.
+
+        A worker with a dispatcher is up once TensorFlow's worker is, and this thread then
+        supervises that for ever. Any other is up at once, or after a check of --import.
+        """
         if self._setup.dispatcher_address:
             self._supervise_stock_worker()
-        # TensorFlow's worker would have found a wrong --import at the start. This does as well.
+        # A wrong --import must fail at the start, as it does in TensorFlow's worker.
         imports = self._setup.options.imports
         if imports and self._wait(self._fork(runner_process.IMPORT_CHECK)).returncode:
             os._exit(1)
@@ -126,7 +137,8 @@ class Worker:
     def _supervise_stock_worker(self) -> NoReturn:
         """Runs TensorFlow's own worker, and starts it again whenever it ends.
 
-        TensorFlow's own worker runs the jobs of its dispatcher, so it is a runner too.
+        If it fails by itself before it has ever been up, or can't be forked then, this process
+        ends.
         """
         deaths, restarts = DeathCount(), Restarts(None)
         while True:
@@ -164,6 +176,7 @@ class Worker:
                     self._profile(opening, channel)
             except ENDINGS:
                 raise
+            # This host is short of resources for now, and the trainer may try another worker.
             except (TemporaryForkError, OSError) as error:
                 channel.send(NoRunner(f"{str(error).rstrip('.')}."))
             except Exception as error:
@@ -211,7 +224,11 @@ class Worker:
         self._fork_for_channel(kind).serve_once(channel, RunnerStarted())
 
     def _serve_loader(self, opening: OpenLoader, channel: Channel) -> None:
-        """Forks a loader's runner for this channel, and tells the trainer if the last one died."""
+        """Forks a runner for this channel, and tells the trainer if the previous one died.
+
+        A Python loader's runner is forked from the image that `opening` names. With no image, the
+        runner is for an ordered tf.data stream.
+        """
         kind = runner_process.SEGMENTS
         if opening.image:  # An image needs no template or entry: it forks only its own runners.
             kind = RunnerKind("", "", tidies_up=True, image=_image_address(opening.image))
@@ -272,6 +289,7 @@ class Worker:
         return runner
 
     def _fork(self, kind: RunnerKind) -> RunnerProcess:
+        """Forks a runner and puts it on the list. It first sees that this host has a blob store."""
         self._blobs.offer()
         runner = RunnerProcess(kind, self._setup, self._forward, self._take_report)
         with self._lock:
@@ -284,7 +302,7 @@ class Worker:
         exited = runner.wait()
         with self._lock:
             self._runners.remove(runner)
-            # An image's time would hold its runners', which have been counted.
+            # An image's CPU time includes that of its runners, which has been counted already.
             self._ended_cpu_s += 0.0 if runner.is_image else exited.cpu_s
             self._report_runners()
         return exited
@@ -318,7 +336,7 @@ class Worker:
                 self._totals = Totals(*map(sum, pairs))
 
     def _send_heartbeats(self) -> None:
-        """Report the totals, and free what belongs to epochs and jobs that have ended."""
+        """Keeps reporting to the coordinator, and frees the tasks and jobs that have ended."""
         while True:
             if self._hung_up.wait(_HEARTBEAT_S):
                 self._hung_up.clear()
@@ -332,6 +350,7 @@ class Worker:
             ended = self._coordinator.call(heartbeat)
             for runner, own in held.items():
                 own.intersection_update(ended.tasks)
+                # If the runner is not reading its orders, the next heartbeat tries again.
                 if own and runner.try_send(CloseTasks(list(own))):
                     runner.tasks -= own
             for name in ended.jobs:
