@@ -47,6 +47,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    """Imports a public name, or the submodule `dds` or `torch`, when it is first used."""
     if name in ("dds", "torch"):
         return importlib.import_module(f"dsrun.{name}")
     if name not in _HOMES:

@@ -1,4 +1,8 @@
-"""One rank of a service; stands in for `horovod.tensorflow.data.compute_worker`."""
+"""Runs one rank of a service, as a replacement for `horovod.tensorflow.data.compute_worker`.
+
+A *rank* is one of the service's processes that a launcher such as mpirun starts. Each runs a
+worker.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Stands in for `tml.reader.dds` of Twitter's the-algorithm-ml: change only the import."""
+"""A replacement for `tml.reader.dds` of Twitter's the-algorithm-ml: change only the import.
+
+It uses TensorFlow's own tf.data service, in which a dataset is registered with a *dispatcher* and
+then read from the workers by its id. A process's *role* (dispatcher, worker, or none for a trainer)
+comes from the platform's environment variables (see `config.roles`).
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,8 @@ __all__ = [
     "register_dataset",
 ]
 
-_AUTOTUNE = -1  # A process that only serves should not have to import TensorFlow for this.
+# This is tf.data.AUTOTUNE, which a process that only serves should not import TensorFlow for.
+_AUTOTUNE = -1
 
 
 def maybe_start_dataset_service() -> None:
@@ -63,7 +69,7 @@ def register_dataset(
     outcome: list[Any] = [None, None]  # The result, or why there is none.
     try:
         if group is None or group.get_rank() == 0:
-            _own_service()
+            _own_service()  # This has the service admit this user's connections.
             dataset_id = registered.register(dataset, dataset_service, compression)
             outcome[0] = dataset_id, secrets.token_hex(8)
     except Exception as error:
@@ -84,13 +90,17 @@ def distribute_from_dataset_id(
     compression: str | None = "AUTO",
     prefetch: int | None = _AUTOTUNE,
 ) -> tf.data.Dataset:
-    """Read a job in parallel_epochs mode. The dataset's registration decides its compression."""
+    """Reads a registered dataset in parallel_epochs mode, in which every worker runs all of it.
+
+    `compression` is only checked for a valid value, since the registration has decided it.
+    """
     from dsrun.frameworks.tensorflow.trainer.common import arguments
     from dsrun.frameworks.tensorflow.trainer.stock import registered
 
     arguments.compression_of(compression)
     config, address = _own_service() or (None, "")
     is_own = address.removeprefix("grpc://") == dataset_service.removeprefix("grpc://")
+    # The config is of no use for a service other than the environment's.
     config = config if is_own else None
     return registered.read(dataset_service, dataset_id, job_name, config, prefetch)
 
@@ -109,7 +119,8 @@ def maybe_distribute_dataset(dataset: tf.data.Dataset) -> tf.data.Dataset:
 def _own_service() -> tuple[TfDataServiceConfig, str] | None:
     """The config of the service that the environment names, and its dispatcher's address.
 
-    Asking also starts the thread that vouches to the service for this user's connections.
+    Returns None if it names none. TensorFlow's reader can't prove the service's key, so this call
+    also starts, where one is needed, the thread that vouches for this user's connections.
     """
     if not (roles.from_environment() or os.environ.get(CONFIG_VARIABLE)):
         return None

@@ -1,12 +1,13 @@
-"""Log records: text for people, or one JSON object a line for programs.
+"""dsrun's log: its records, their two formats, and a queue that writes them without blocking.
 
-A record has `time` (Unix seconds), `level`, `host`, `rank` (null outside a rank) and `message`,
-and may have an `event` name with fields of its own. Ranks send their records to the launcher as
-JSON, so that it can act on events and show them in the format that the user chose.
+A record is shown as text for people, or as one JSON object a line for programs. It has `time` (Unix
+seconds), `level`, `host`, `rank` (null outside a rank) and `message`, and may have an `event` name
+with fields of its own. A service's processes, its *ranks*, send their records to the `dsrun`
+command that launched them as JSON, so that it can act on events and show them in the user's format.
 
-Writes a service's output from a thread, so that a reader who pauses can't stop the service.
-
-Whoever writes waits while the queue is full and its reader is taking some. Once the reader has
+The *reader* is whatever takes this process's output, such as a terminal or a pager. A reader that
+pauses must not stop a service, so after `stop_blocking` a thread writes the output from a queue.
+Whoever logs then waits while the queue is full and the reader is taking some. Once the reader has
 taken nothing for a second, further lines are dropped, and counted.
 """
 
@@ -28,9 +29,9 @@ from typing import Any, TextIO
 LOGGER = logging.getLogger("dsrun")
 _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 _queue: LogQueue | None = None
-_MOST_BYTES = 4 << 20
+_MOST_BYTES = 4 << 20  # The queue is full at this size.
 _STALLED_S = 1.0
-_PIECE_BYTES = 4096  # A slow reader shows progress with each of these.
+_PIECE_BYTES = 4096  # Output is written in such pieces, so that a slow reader shows progress.
 
 
 def configure(
@@ -71,7 +72,10 @@ def write(descriptor: int, data: bytes) -> None:
 
 
 def drain(*, patiently: bool) -> None:
-    """Waits for queued output to be written, before the process ends. See LogQueue.drain."""
+    """Waits for queued output to be written, and stops using the queue. Call it before the exit.
+
+    Unless `patiently`, it gives up once the reader has stalled.
+    """
     global _queue
     if _queue:
         _queue.drain(patiently=patiently)
@@ -180,8 +184,12 @@ class LogQueue:
         threading.Thread(target=self._run, name="dsrun-log", daemon=True).start()
 
     def put(self, descriptor: int, data: bytes) -> None:
-        """Queues whole lines for a descriptor, or drops them if the reader has stalled."""
+        """Queues whole lines for a descriptor, or drops them if the reader has stalled.
+
+        Once lines have been dropped, all further ones are too, until the queue is half empty.
+        """
         with self._changed:
+            # A reader that had nothing to take has not stalled.
             if not self._queued:
                 self._progress_at = time.monotonic()
             if self._dropped_lines or not self._wait(lambda: self._size_bytes < _MOST_BYTES):
@@ -210,6 +218,7 @@ class LogQueue:
         return True
 
     def _run(self) -> None:
+        """Writes what is queued, and adds a line about dropped ones once there is room again."""
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._queued)

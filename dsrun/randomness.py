@@ -20,7 +20,7 @@ import numpy as np
 def derive(*parts: object) -> int:
     """Hashes its arguments into a seed of 63 bits.
 
-    Sums would give seed 1, epoch 0 the numbers of seed 0, epoch 1.
+    Merely adding them would give seed 1 in epoch 0 the same numbers as seed 0 in epoch 1.
     """
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "big") >> 1
 
@@ -41,7 +41,8 @@ def global_generators() -> list[Any]:
 def seed_all(seed: int, own: Sequence[Any]) -> None:
     """Seeds the global generators of Python, NumPy and torch, and the user's `own` ones.
 
-    Stored states rest on these seeds: they decide a sampler's order, and a shard's checksum.
+    The way that the seeds are derived must not change. They decide a sampler's order and the
+    checksum of a shard's records, on which users' saved loader states depend.
     """
     for number, generator in enumerate(_with_globals(own)):
         is_global = number < 3
@@ -59,6 +60,7 @@ def seed_one(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     elif generator is np.random or isinstance(generator, np.random.RandomState):
+        # NumPy's older generator takes a seed in words of 32 bits.
         generator.seed(divmod(seed, 2**32))
     elif generator is random or isinstance(generator, random.Random):
         generator.seed(seed)
@@ -108,6 +110,7 @@ def state_bytes(generator: Any) -> bytes:
 
 
 def _comparable(states: Sequence[Any]) -> list[bytes]:
+    """Turns generators' states, which may hold arrays or be tensors, into bytes that compare."""
     return [pickle.dumps(s.numpy() if hasattr(s, "numpy") else s) for s in states]
 
 
