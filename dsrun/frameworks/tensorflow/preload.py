@@ -1,4 +1,7 @@
-"""What TensorFlow's fork server does before it forks.
+"""Imports the modules of TensorFlow's runners, in the fork server that those are forked from.
+
+A *runner* is a process that runs a pipeline on a CPU host. The *fork server* imports this module
+once, so that no runner has to wait for the imports.
 
 Nothing here may run an operation or make a tf.Graph. Either one seeds the generator that all
 unseeded operations take their seeds from, and every runner would then draw the same numbers.

@@ -1,7 +1,7 @@
 """All of dsrun's uses of TensorFlow's private names, each behind a small function.
 
-CI reaches each on the oldest and the newest supported release. A *callback* is a Python function
-that a graph's PyFunc node calls by its token.
+CI calls each function on the oldest and on the newest supported release of TensorFlow. A *callback*
+is a Python function that a graph's PyFunc node calls. The node names it by a string, its *token*.
 """
 
 from __future__ import annotations
@@ -64,14 +64,20 @@ def register_callback(token: str, callback: Callable[..., Any]) -> None:
 def register_eager_callback(token: str, callback: Callable[..., Any]) -> None:
     """Make `callback` what an EagerPyFunc node with this token runs in this process.
 
-    It gets the device, the token and the tensors.
+    The callback is given the device, the token and a list of the node's input tensors.
     """
+    # TensorFlow passes those arguments only to an instance of EagerFunc, so the callback becomes
+    # the `__call__` of a subclass.
     forwarding = type("Forwarding", (EagerFunc,), {"__call__": staticmethod(callback)})
     register_callback(token, forwarding(None, [], False))
 
 
 def register_raw_callback(token: str, callback: Callable[..., list[Any]]) -> None:
-    """Register an eager callback that gets the tensors, and whose results need no conversion."""
+    """Register an eager callback that takes the node's inputs as its arguments.
+
+    It must return a list. That goes back to the graph without the conversions that TensorFlow
+    applies to the results of a tf.py_function.
+    """
     register_eager_callback(token, lambda device, token, arrays: callback(*arrays))
 
 
@@ -88,7 +94,7 @@ def wrapped_by(wrapper: Any) -> Any:
 def release_arrays() -> None:
     """Make TensorFlow let go of the NumPy arrays behind tensors that have been freed.
 
-    It does so only when an eager tensor is freed.
+    TensorFlow puts that off until some eager tensor is freed, so this makes one and drops it.
     """
     with context.eager_mode():
         tf.constant(0)
@@ -98,8 +104,10 @@ def release_arrays() -> None:
 def errors_without_python() -> Iterator[None]:
     """Have TensorFlow make its error for a failed callback without running Python code.
 
-    A pending KeyboardInterrupt would be raised within that code, and pybind11 would turn it into
-    a RuntimeError. The class attributes keep such a bare error printable.
+    A pending KeyboardInterrupt would be raised within that code, and pybind11 would turn it into a
+    RuntimeError. So during the `with` block, the two error classes have the built-in constructor of
+    Exception. An error that is made that way lacks its usual attributes, so the classes get
+    defaults for them, which keep it printable.
     """
     status, unknown = core._NotOkStatusException, tf.errors.UnknownError
     status.message, status.code, status.payloads = "Interrupted.", tf.errors.UNKNOWN, {}
@@ -115,7 +123,11 @@ def errors_without_python() -> Iterator[None]:
 
 
 def quick_next(iterator: Any) -> Callable[[], Any] | None:
-    """`next` for an eager iterator over dense tensors, without a third of its cost; or None."""
+    """A function that does `next(iterator)` for an eager iterator, at two thirds of the cost.
+
+    It raises OutOfRangeError at the end, in place of StopIteration. The result is None if the
+    elements hold anything but dense tensors.
+    """
     spec, types, shapes = (
         iterator.element_spec,
         iterator._flat_output_types,
@@ -134,13 +146,13 @@ def quick_next(iterator: Any) -> Callable[[], Any] | None:
 
 
 def restart(iterator: Any, dataset: tf.data.Dataset) -> None:
-    """Begin a new pass in the same resource, which a tf.function may have captured."""
+    """Restart an iterator over `dataset`, in its own resource, which a tf.function may hold."""
     with tf.device(iterator._iterator_resource.device):
         gen_dataset_ops.make_iterator(dataset._variant_tensor, iterator._iterator_resource)
 
 
 def before_iterators_are_saved(check: Callable[[tf.data.Dataset], None]) -> None:
-    """Have `check` see the dataset of each of TensorFlow's iterators that a checkpoint saves."""
+    """Call `check` with an iterator's dataset whenever a checkpoint is to save that iterator."""
     original = OwnedIterator._serialize_to_tensors
 
     @functools.wraps(original)
@@ -180,7 +192,9 @@ def global_seeding() -> Any:
 def let_autograph_read_sent_lambdas() -> None:
     """Let AutoGraph convert a lambda that has been sent from another process.
 
-    It asks for a lambda's module before it reads the file, and a sent one's is not imported.
+    AutoGraph looks up a lambda's module before it reads the source file, and fails because a sent
+    lambda's module is not imported here. So its parser gets an `inspect` whose `getmodule` falls
+    back on an empty module.
     """
 
     def module_of(obj: Any) -> types.ModuleType:
@@ -199,12 +213,12 @@ def can_be_traced_again(obj: Any) -> bool:
 
 
 def autograph_module() -> Any:
-    """What converted functions know as `ag__`. It is made at run time, and can't be imported."""
+    """The module that AutoGraph's converted functions know as `ag__`, which can't be imported."""
     return autograph_api._TRANSPILER.get_extra_locals()["ag__"]
 
 
 def fast_step(session: Any, feeds: Sequence[str], fetches: Sequence[str]) -> Callable[..., Any]:
-    """`session.run` for one step that repeats, at a fraction of its cost."""
+    """A function that does `session.run` for these feeds and fetches, at a fraction of the cost."""
     options = config_pb2.CallableOptions(feed=feeds, fetch=fetches)
     return session._make_callable_from_options(options)
 
@@ -220,7 +234,7 @@ def fail_running_closures(coordinator: Any, error: Exception) -> None:
 
 
 def worker_error(code: int, message: str) -> Exception:
-    """A pipeline's error on a worker, as the trainer raises it."""
+    """The exception that the trainer raises for a worker's error with this TensorFlow code."""
     kind = error_class(code)
     if kind is tf.errors.OutOfRangeError:  # Callers would take it for the end of the data.
         kind = tf.errors.InvalidArgumentError
@@ -248,7 +262,7 @@ def connected_cluster() -> tf.train.ClusterSpec:
 
 
 def job_metadata(compressed: bool, element_spec: Any, endless: bool) -> bytes:
-    """What TensorFlow's own reader asks the dispatcher about a dataset."""
+    """The serialized metadata of a dataset, which TensorFlow's reader gets from the dispatcher."""
     metadata = data_service_pb2.DataServiceMetadata(
         compression="COMPRESSION_SNAPPY" if compressed else "COMPRESSION_OFF",
         cardinality=tf.data.INFINITE_CARDINALITY if endless else tf.data.UNKNOWN_CARDINALITY,
@@ -276,9 +290,10 @@ def flat_specs(element_spec: Any) -> list[tf.TensorSpec]:
 def read_job(
     service: str, dataset_id: str | bytes, job_name: str | None, element_spec: Any = None
 ) -> tf.data.Dataset:
-    """A dataset that reads a job with TensorFlow's own reader.
+    """A dataset that reads a job of a tf.data service with TensorFlow's own reader.
 
-    By default that notices an epoch's end only after a second, so it is made to ask more often.
+    By default that reader notices an epoch's end only after a second, so it is made to ask the
+    dispatcher more often.
     """
     return data_service_ops._from_dataset_id(
         processing_mode="parallel_epochs",
@@ -310,10 +325,10 @@ def graph_of(dataset: tf.data.Dataset) -> bytes:
 
 
 def stages_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
-    """A dataset and all that it reads from, each once.
+    """A dataset and all the datasets that it reads from, each once.
 
-    `apply` overwrites the list of inputs that a concatenation reports, and can put the stage itself
-    there. So its attributes are looked at too.
+    `Dataset.apply` overwrites the list of inputs that a concatenation reports, and can put the
+    concatenation itself there. So inputs are also looked for among each dataset's attributes.
     """
     waiting, seen = [dataset], {id(dataset)}
     while waiting:
@@ -325,12 +340,12 @@ def stages_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
 
 
 def steps_of(dataset: tf.data.Dataset) -> list[str]:
-    """The classes of the dataset and of all that it is made from."""
+    """The class names of the dataset and of all the datasets that it is made from."""
     return [type(dataset).__name__, *(name for one in dataset._inputs() for name in steps_of(one))]
 
 
 def undistributed(value: Any) -> Any:
-    """The dataset that a strategy has distributed, or else the value itself."""
+    """The original of a dataset that a strategy has distributed, or else the value itself."""
     is_distributed = isinstance(value, tf.distribute.DistributedDataset)
     return getattr(value, "_original_dataset", value) if is_distributed else value
 
@@ -343,7 +358,7 @@ def before_one_to_one_stages(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def captured_by_functions(dataset: tf.data.Dataset) -> dict[str, list[tf.Tensor]]:
-    """What the functions of its stages capture, by their names in its graph."""
+    """The tensors that each of the pipeline's functions captures, by the function's name."""
     functions = [f.function for stage in stages_of(dataset) for f in stage._functions()]
     return {tf.compat.as_str(f.name): list(f.captured_inputs) for f in functions}
 

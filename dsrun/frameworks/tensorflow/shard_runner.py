@@ -1,8 +1,13 @@
-"""Reads a shard of from_shards that is a tf.data.Dataset. This code runs in a runner.
+"""Reads a shard of from_shards that is a tf.data.Dataset.
 
-It makes the shard's records come in the same order each time, and notices where they still don't.
-It can start a shard at some record without running the maps for those before it. The trainer's
-side is trainer.shard_dataset.
+A *shard* is one part of the user's data, such as a file, for which the user's `read_shard` builds a
+dataset. Its elements are called *records*. This code runs in a *runner*, a process on a CPU host,
+and the trainer's side is trainer.shard_dataset.
+
+After a fault or a resume, a shard is read a second time, and has to go on at the trainer's place.
+So this module makes the records come in the same order each time, and keeps a checksum that shows
+where they still don't. Where possible it starts at the wanted record without running the maps for
+those before it.
 """
 
 from __future__ import annotations
@@ -30,20 +35,23 @@ from dsrun.frameworks.tensorflow.runner.common import checksums
 from dsrun.process import threads
 from dsrun.randomness import derive
 
+# The memory that TensorFlow's autotuning may use for one shard's buffers.
 _AUTOTUNE_BYTES = 64 << 20
 
-_CYCLE_LENGTH = 4
-_SAMPLED_VALUES = 1024
+_CYCLE_LENGTH = 4  # Of an interleave whose cycle_length the user has left to TensorFlow.
+_SAMPLED_VALUES = 1024  # About so many values of a large array go into a checksum.
 _OF_SOURCES = 1 << 32  # Marks a checksum as that of a shard's sources, and not of its records.
-# Where each element goes does not depend on its value.
+# The operations that place each element without regard to its value.
 _IGNORE_VALUES = (Kind.MAP, Kind.BATCH, Kind.POSITIONAL, Kind.SHUFFLE, Kind.REPEAT, Kind.ZIP,
                   Kind.HINT, Kind.CONCATENATE)  # fmt: skip
 
 Checksum = Callable[[int, Sequence[Any]], int]
 
+# The argument that tells a rewritten map function the number of its call.
 _POSITION = "dsrun_position"
-# Random operations, and their stateless twins. Each moves its Philox counter on by 256 for each
-# value, so a twin can jump to any call.
+# Each random operation, and the stateless one (its *twin*) that can give the same numbers. The
+# random one moves the counter of its Philox generator on by _COUNTS_PER_VALUE for each value that
+# it draws. So the counter of any call can be computed, and given to the twin.
 _TWINS = {
     "RandomUniform": "StatelessRandomUniformV2",
     "RandomUniformInt": "StatelessRandomUniformIntV2",
@@ -80,6 +88,9 @@ class DatasetSource:
         """Begin reading, and return whether that is at record `offset` and not at record 0.
 
         `checksum` is that of the records before `offset`, whose reading began at `began_at_ns`.
+        This raises if one of the shard's files has changed since then. Without `may_seek`, reading
+        always begins at record 0. It also sets `add_to_checksum`, which the caller applies to each
+        record.
         """
         reading = ShardReading(self._dataset)
         if offset and (changed := reading.file_changed_since(began_at_ns)):
@@ -125,7 +136,8 @@ def _size_bytes(value: Any) -> int:
 class RepeatableBuilder:
     """Builds datasets so that the same seed gives the same records in the same order.
 
-    It changes TensorFlow for the whole process, which runs nothing but one loader.
+    It patches TensorFlow for the whole process. That is safe, since a runner serves only one
+    loader.
     """
 
     def __init__(self) -> None:
@@ -143,9 +155,11 @@ class RepeatableBuilder:
         return make()
 
     def _respecting_seeds(self, shuffle: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap Dataset.shuffle, so that a shuffle with a seed depends on that alone.
+        """Wrap Dataset.shuffle, so that the order of a shuffle with a seed depends on that alone.
 
-        TensorFlow mixes in the global seed, which would move a seeded split each epoch.
+        TensorFlow mixes in the global seed, which `build` sets differently in each epoch. Then
+        `shuffle(n, seed=1).take(k)` would pick other records each time. So the global seed is unset
+        while such a shuffle is made.
         """
 
         @functools.wraps(shuffle)
@@ -181,10 +195,15 @@ def _with_fixed_cycle(interleave: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class ShardReading:
-    """How a second reading of a shard gets to its place, and is compared with the first.
+    """Tells how a second reading of a shard gets to its place, and is compared with the first.
 
-    Where the sources alone decide the order, their checksum stands in for that of the records. Then
-    no record has to be made again, nor would it have to come out the same.
+    The two are compared by one of three kinds of checksum, the first that applies:
+
+    - Where the dataset can start at any record (see `start_after`), the checksum is that of its
+      sources: their constant arguments, and the files. No record then has to be made again.
+    - Where maps draw random numbers or call Python, but the order does not depend on their results,
+      it is that of the sources' arguments. The records need not come out the same.
+    - Otherwise it is that of the records themselves.
     """
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
@@ -204,6 +223,7 @@ class ShardReading:
         if _only_values_vary(root, functions):
             self._arguments_checksum = arguments
         self._files = paths.read_by(root, functions)
+        # Whether a dataset can be rewritten does not depend on the offset, so 0 will do as a test.
         if start_after(root, functions, 0):
             files = map(checksums.of_file, self._files)
             self._sources_checksum = _OF_SOURCES | checksums.of_values([arguments, *files])
@@ -215,7 +235,9 @@ class ShardReading:
     def checksum_like(self, earlier: int | None) -> Checksum:
         """The function that adds a record to a running checksum of the same kind as `earlier`.
 
-        Release 1 saved only checksums without _OF_SOURCES.
+        `earlier` is None for a first reading. A state that dsrun's release 1 has saved never has a
+        checksum of the sources, and so is compared in one of the other two ways. Only the checksum
+        of the records changes from record to record.
         """
         fixed = self._arguments_checksum
         if self._sources_checksum and (earlier is None or earlier >= _OF_SOURCES):
@@ -223,7 +245,10 @@ class ShardReading:
         return _checksum_of_record if fixed is None else lambda total, record: fixed
 
     def after(self, offset: int, checksum: int) -> tf.data.Dataset | None:
-        """The records from `offset` on, if those before need not be made."""
+        """The dataset from record `offset` on, or None if the records before it must be made again.
+
+        They need not be if `checksum`, from the first reading, is that of the present sources.
+        """
         if checksum != self._sources_checksum:
             return None
         rest = start_after(self._root, Functions(self._library), offset)
@@ -233,7 +258,11 @@ class ShardReading:
 
 
 def _only_values_vary(root: Node, functions: Functions) -> bool:
-    """Whether a map draws numbers or calls Python, and no order depends on such a function."""
+    """Whether a second reading may give other values, but has the same records in the same order.
+
+    That holds for `map(augment).batch(8)`, where `augment` draws random numbers or calls Python. It
+    does not hold for `map(augment).filter(f)`, since those values decide which records are left.
+    """
     varying: set[Node] = set()
     for node in walk(root):
         calls = is_dataset(node) and functions.unrepeatable_op(node)
@@ -253,6 +282,7 @@ def _checksum_of_record(total: int, record: Sequence[Any]) -> int:
             total = zlib.crc32(b"".join(value.flat), total)
         else:
             flat = np.ravel(value)
+            # The `| 1` makes the stride odd, and so never zero.
             total = zlib.crc32(flat[:: flat.size // _SAMPLED_VALUES | 1].tobytes(), total)
     return total
 
@@ -260,12 +290,16 @@ def _checksum_of_record(total: int, record: Sequence[Any]) -> int:
 def start_after(root: Node, functions: Functions, offset: int) -> Node | None:
     """Rewrite a dataset to start at record `offset`, without running maps on those before.
 
-    Returns None where the records would then be other ones, or have other random values.
+    For example, `TFRecordDataset(f).map(parse)` becomes
+    `TFRecordDataset(f).skip(offset).map(parse)`. Returns None where the records would then be other
+    ones, or have other random values.
     """
+    # The final maps are taken off first. Only those may draw random numbers.
     last = []
     while kind_of(root.op) is Kind.HINT or (kind_of(root.op) is Kind.MAP and is_one_to_one(root)):
         last.append(root)
         root = root.inputs[0]
+    # This splits the rest into maps that can follow the skip, and the *head* that must precede it.
     aligned = Aligner(optimize=False).align(root, lossy=False)
     head = list(filter(is_dataset, walk(aligned.head)))
     if any(kind_of(node.op) is Kind.UNKNOWN or functions.unrepeatable_op(node) for node in head):
@@ -308,6 +342,10 @@ def _stateless_twin(random: Node, size: int, position: Node, shape: Node, *bound
     """A stateless operation that gives what `random` gives in call number `position`.
 
     Each call draws `size` values.
+
+    The key of its Philox generator is the operation's first seed. The counter has the count of
+    earlier draws in its low half, and the second seed in its high half. `bounds` are the limits
+    that RandomUniformInt takes.
     """
     seed, seed2 = np.array([random.attrs[name].i for name in ("seed", "seed2")]).astype(np.uint64)
     low = stages.computed("Mul", position, size * _COUNTS_PER_VALUE)

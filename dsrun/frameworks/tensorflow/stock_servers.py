@@ -1,9 +1,11 @@
 """Runs TensorFlow's own dispatcher or worker in this process, and shuts strangers out of it.
 
-Only the server's *gateway*, a port of dsrun's that checks who is calling, may get through to it. A
-*decoy* socket shares the server's port and gets all other connections (see net.inner_port). On
-kernels that can't do that, the server's sockets are tied to the loopback device once they exist,
-which needs no root.
+Those servers let in anyone who can reach their port. So only the server's *gateway*, a port of
+dsrun's that checks who is calling, may get through to it. A *decoy* socket shares the server's port
+and gets all other connections (see net.inner_port). On kernels that can't do that, the server's
+sockets are *confined* once they exist: they are tied to the loopback device, which needs no root.
+
+The *agent* is the process that starts and supervises the servers of one rank of the service.
 """
 
 from __future__ import annotations
@@ -32,10 +34,11 @@ from dsrun.worker.runner import WorkerLink, import_modules
 
 _SERVICE = tf.data.experimental.service
 
-# A handshake that began before the port was confined can complete up to a minute later.
+# The pauses between the searches for connections from other hosts. A handshake that began before
+# the port was confined can complete up to a minute later.
 _SWEEP_PAUSES_S = (0.1, 1, 2, 4, 8, 16, 32, 8)
-_REPORT_S = 0.2
-_MOST_AT_ONCE = 256  # So a flood takes little of the server's time.
+_REPORT_S = 0.2  # The pause after each report of refused connections.
+_MOST_AT_ONCE = 256  # Connections closed between two pauses, so that a flood takes little time.
 
 
 def run_dispatcher(agent: LocalChannel) -> None:
@@ -61,6 +64,7 @@ def run_dispatcher(agent: LocalChannel) -> None:
 def run_worker(control: LocalChannel, to_coordinator: LocalChannel) -> None:
     """Run TensorFlow's worker, with the callbacks that planned graphs need, until told to stop."""
     worker = WorkerLink(control, to_coordinator)
+    # Making these two objects registers the Python functions that dsrun's graphs call.
     setup, answering = worker.setup, callbacks.Callbacks(worker)
     PythonCalls(setup.config.key)
     config = functools.partial(
@@ -72,7 +76,7 @@ def run_worker(control: LocalChannel, to_coordinator: LocalChannel) -> None:
         cross_trainer_cache_size_bytes=setup.options.cache_bytes,
         dispatcher_timeout_ms=int(setup.config.timeout * 1000),
     )
-    # It ends with its last reference.
+    # The server stops when its last reference is dropped, so this variable holds it.
     _server = start_guarded(lambda port: _SERVICE.WorkerServer(config(port=port)), control)
     for order in worker.orders():
         for task in order.tasks if isinstance(order, CloseTasks) else ():
@@ -82,7 +86,8 @@ def run_worker(control: LocalChannel, to_coordinator: LocalChannel) -> None:
 def start_guarded(start: Callable[[int], Any], parent: LocalChannel) -> Any:
     """Start a server on a port that is closed to strangers, and return it.
 
-    `start` makes the server on a given port. `parent` hears that it is up, and of refusals.
+    `start` makes the server on a given port, or on any free one for 0. The `parent` process is told
+    the port once the server is up, and later of the connections that were refused.
     """
     if not inner_port.can_guard():  # The agent has warned of it.
         server = start(0)
@@ -104,6 +109,7 @@ def _turn_away(decoy: socket.socket, parent: LocalChannel) -> None:
     """Keep closing the connections that reach the decoy, and report them to the parent."""
     while True:
         hosts: list[str] = []
+        # Wait for one connection, and then take only those that are already queued.
         decoy.settimeout(None)
         with contextlib.suppress(OSError):
             while len(hosts) < _MOST_AT_ONCE:
@@ -163,4 +169,5 @@ def drop_outsiders(port: int, is_inside: Callable[[str], bool] = is_loopback) ->
 
 
 def _copy_of(descriptor: int) -> socket.socket:
+    """A socket object on a duplicate of the descriptor, so closing it leaves gRPC's own open."""
     return socket.fromfd(descriptor, socket.AF_INET6, socket.SOCK_STREAM)
