@@ -1,4 +1,7 @@
-"""A runner that checks a pipeline's files where some are URLs, which only TensorFlow can open."""
+"""A short-lived process on a CPU host that checks whether a pipeline's files can be read there.
+
+It is used where some of the paths are URLs, since only TensorFlow can open those.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,11 @@ from dsrun.worker.runner import WorkerLink
 
 
 def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
-    """Answer one CheckFiles request, with the first path that can't be read if there is one."""
+    """Answer one CheckFiles request, with the first path that can't be read if there is one.
+
+    `control` leads to the worker that has started this process, and that hands it the trainer's
+    channel.
+    """
     if isinstance(channel := next(WorkerLink(control, to_coordinator).orders(), None), Channel):
         with contextlib.suppress(*ENDINGS):
             paths = channel.receive(CheckFiles).paths
