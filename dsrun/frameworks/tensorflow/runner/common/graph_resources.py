@@ -1,7 +1,9 @@
 """What a runner needs to run a graph: its large constants, and its operations' libraries.
 
-The planner takes large constants out of a graph, so that each crosses the network once and not once
-per epoch. In their place the graph calls the callback CONSTANT with the constant's name.
+A *runner* is the process that runs a pipeline's graph on a CPU host. The planner takes large
+constants out of a graph, so that each crosses the network once and not once per epoch. In their
+place the graph calls the Python callback CONSTANT with the constant's name. The content travels as
+a *blob*: a buffer that is named by its digest, and that the runners of one host share in memory.
 """
 
 from __future__ import annotations
@@ -41,24 +43,29 @@ def constant_name(content: Any, dtype: int, shape: list[int]) -> str:
 
 
 def hold_constant(name: str, value: ConstantValue, content: bytes | memoryview) -> np.ndarray:
-    """Make a constant's array, which this process's graphs can fetch for as long as it lives."""
+    """Make a constant's array, and return it. Graphs can fetch it while the caller holds it.
+
+    A constant that is not of plain numbers, such as one of strings, stays in its serialized form,
+    which the graph parses.
+    """
     dtype = tf.as_dtype(value.dtype)
     if not tensors.is_plain(dtype):
         return _by_name.setdefault(name, tensors.boxed(bytes(content)))
     numbers = np.frombuffer(content, dtype.as_numpy_dtype).reshape(value.shape)
-    is_adoptable = isinstance(content, memoryview)  # It lies in a blob.
+    # A memoryview lies in a blob, whose memory is aligned, so TensorFlow can use it without a copy.
+    is_adoptable = isinstance(content, memoryview)
     return _by_name.setdefault(name, numbers if is_adoptable else aligned_copy(numbers))
 
 
 class ConstantStore:
-    """Holds a runner's constants until it ends. Graphs adopt the arrays without a copy."""
+    """Holds a runner's constants until the runner ends. Graphs use the arrays without a copy."""
 
     def __init__(self, service_id: str) -> None:
         self._service_id = service_id
         self._arrays: dict[str, np.ndarray] = {}
 
     def complete(self, constants: Mapping[str, ConstantValue], channel: Channel) -> None:
-        """Hold all of these constants. Those that are not on this host are asked of the trainer."""
+        """Hold all of these constants. Any that this host lacks is fetched from the trainer."""
         for name, value in constants.items():
             if name not in self._arrays:
                 blob, request = (name, value.size_bytes), NeedConstant(name)
@@ -78,7 +85,8 @@ def _verify(name: str, value: ConstantValue, memory: mmap.mmap, _: ConstantValue
 def load_op_libraries(modules: Mapping[str, str], key: bytes) -> None:
     """Import the modules that define a graph's operations, and raise if one stays unknown.
 
-    `modules` has the module of each operation, or "" where the trainer knows of none.
+    `modules` has the module of each operation, or "" where the trainer knows of none. `key` is the
+    service's secret, which the trainer has had to prove unless it is NO_KEY.
     """
     for op, module in modules.items():
         if op_definition(op):

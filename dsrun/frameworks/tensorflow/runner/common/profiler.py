@@ -1,4 +1,9 @@
-"""The time in each tf.data step, from TensorFlow's profiler. See worker.sampling."""
+"""Measures the time in each step of a tf.data pipeline, with TensorFlow's profiler.
+
+The profiler writes a *trace*, with an *event* for each run of an operation and each call of an
+iterator. This module adds those up by the user's *steps*, such as "map(decode)". The time in Python
+code is measured by worker.sampling.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +21,19 @@ from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph.nodes import GraphDef
 from dsrun.net.messages.status import ProfileEntry
 
+# The name that TensorFlow gives a traced function, as in __inference_Dataset_map_decode_12. The
+# groups are the dataset's method and the user's function.
 _USERS_FUNCTION = re.compile(r"__inference_Dataset_(flat_map|[a-z]+)_(.+?)_\d+")
+# The time in these iterators counts as waiting for files, and that in _COMPUTING as computing.
 _READERS = ("TFRecord", "TextLine", "FixedLengthRecord", "CSV", "Load")
 _COMPUTING = {"Batch": "batch", "PaddedBatch": "padded_batch", "Shuffle": "shuffle"}
 _FILE_OPS = ("ReadFile", "MatchingFiles", "WriteFile")
-# The work of these is in other events, or in Python.
+# Operations whose names end like this only call something else, whose time is counted in other
+# events, or as Python code.
 _CALLS = ("PyFunc", "PyFuncStateless", "PartitionedCall", "Dataset", "SingleElement", "If", "While")
 
-graphs: collections.deque[GraphDef] = collections.deque(maxlen=8)  # The latest that have been run.
+# The graphs that this process has run most recently. Whoever runs one appends it.
+graphs: collections.deque[GraphDef] = collections.deque(maxlen=8)
 
 
 @contextlib.contextmanager
@@ -31,6 +41,7 @@ def tracer() -> Iterator[list[ProfileEntry]]:
     """Profile this process during a `with` block. The list that it gives is filled at the end."""
     entries: list[ProfileEntry] = []
     with tempfile.TemporaryDirectory() as folder:
+        # The options trace the host's operations at level 2, and neither Python nor devices.
         tf.profiler.experimental.start(folder, tf.profiler.experimental.ProfilerOptions(2, 0, 0))
         try:
             yield entries
@@ -43,10 +54,11 @@ def tracer() -> Iterator[list[ProfileEntry]]:
 
 
 def _own_times(space: Any) -> dict[str, int]:
-    """The picoseconds in each operation and iterator of a trace, less those that it has called."""
+    """The picoseconds in each operation and iterator of a trace, less the events nested in it."""
     times: dict[str, int] = collections.defaultdict(int)
     for plane in space.planes:
         names = {key: each.name for key, each in plane.event_metadata.items()}
+        # Keep the iterators, and the operations, whose events are named "name:Type".
         names = {
             key: n for key, n in names.items() if re.fullmatch(r"\w*Iterator::.*|[^:]+:\w+", n)
         }
@@ -67,7 +79,8 @@ def _own_times(space: Any) -> dict[str, int]:
 def _steps_by_event(latest: Iterable[GraphDef]) -> dict[str, str]:
     """The user's step, such as "map(decode)", that each operation of these graphs is in.
 
-    It goes by the operation's name, which is all that a trace's event tells.
+    The keys are the operations' names, since an event tells nothing more. If several steps have an
+    operation of one name, they are all given, joined by "or".
     """
     functions = {f.signature.name: f for graph in latest for f in graph.library.function}
     steps: dict[str, set[str]] = collections.defaultdict(set)
@@ -82,8 +95,10 @@ def _steps_by_event(latest: Iterable[GraphDef]) -> dict[str, str]:
     for name, function in functions.items():
         if match := _USERS_FUNCTION.match(name):
             note(function, f"{match[1]}({match[2]})")
-        # Maps that run in one thread have no events for operations. Their iterators' names tell
-        # how far before the batch they are.
+        # Where rows are small, the planner may put a batch's maps into a function of its own, where
+        # they run in one thread. Their operations then have no events. But their iterators have,
+        # under names such as "Batch::Map::Map", which tell how many maps before the batch each one
+        # is.
         maps = [n for n in function.node_def if n.op == "MapDataset" and name.startswith("dsrun_")]
         for depth, node in enumerate(reversed(maps), 1):
             match = _USERS_FUNCTION.match(node.attr["f"].func.name)
@@ -93,12 +108,15 @@ def _steps_by_event(latest: Iterable[GraphDef]) -> dict[str, str]:
 
 
 def _entry(event: str, time_s: float, steps: dict[str, str]) -> ProfileEntry | None:
-    """The profile's row for an event, or None if its time is in another row or is only waiting.
+    """The profile's row for an event, or None if the event is to be left out.
 
-    Most iterators spend their time waiting for other threads.
+    That is so if its time is counted in another row, or if it belongs to none of the user's steps.
+    Most iterators are left out too, since they spend their time waiting for other threads.
     """
     name, _, op = event.rpartition(":")
     if "Iterator::" in event:
+        # These are the maps that run in one thread (see _steps_by_event). A name that starts with
+        # "Iterator::" is not within a function, and so is not one of them.
         if inline := re.search(r"Batch(?:V2)?((?:::Map)+)$", event):
             step = steps.get(inline[1]) if not event.startswith("Iterator::") else None
             return ProfileEntry(step, "", time_s) if step else None

@@ -1,11 +1,16 @@
-"""Runs a pipeline's own Python functions in a runner.
+"""Runs the user's own Python functions, such as that of a tf.py_function, in a runner.
 
-A task's graph first calls LOAD, which unpickles all of them and returns a handle. Each call then
-names the handle and a function's number. The copies last as long as TensorFlow holds the handle,
-which is as long as the task's graph, so nobody has to report that a task has ended.
+A *runner* is the process that runs a pipeline's graph on a CPU host, and a *task* is one run of
+such a graph. The graph first calls the callback LOAD, which unpickles all of the functions and
+returns a *handle*. Each later call names the handle and a function's number. The copies last as
+long as TensorFlow holds the handle, which is as long as the task's graph lives. So nobody has to
+report that a task has ended: a thread looks for freed handles once a second (the *sweep*).
 
-Objects that can't simply be pickled get replacements (`substitute`, which the trainer calls). Each
-thread has its own working folder, since TensorFlow's own worker serves several trainers.
+The functions run in the trainer's working folder. That is set for each thread, since TensorFlow's
+own worker serves several trainers in one process.
+
+`substitute` is the trainer's side. It tells how to pickle the objects that can't travel as they
+are.
 """
 
 from __future__ import annotations
@@ -47,10 +52,11 @@ CALL_EAGERLY = "dsrun_python_call_eagerly"
 
 _SWEEP_INTERVAL_S = 1.0
 _SHOWN_FRAMES = 12  # gRPC cuts a long error off at its end, where the innermost frames are.
-# TensorFlow derives an error's class from these. Any other exception is an UnknownError.
+# TensorFlow turns these exceptions into matching errors of its own, and any other into an
+# UnknownError.
 _TRANSLATED = (ValueError, TypeError, MemoryError, NotImplementedError)
 
-_CLONE_FS = 0x200
+_CLONE_FS = 0x200  # The flag of unshare(2) that gives a thread its own working folder.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +73,9 @@ class PythonCalls:
     """Holds each task's copy of the functions. Make one in a runner, before it runs a graph."""
 
     def __init__(self, key: bytes) -> None:
-        self.generators: list[Any] = []  # These two are of the code that was loaded last.
+        # These two belong to the code that was loaded last: its random generators, and the watches
+        # that notice if it changes its own state.
+        self.generators: list[Any] = []
         self.watches = StepWatches([])
         self._key = key
         self._loaded: dict[int, _Loaded] = {}
@@ -82,21 +90,26 @@ class PythonCalls:
     def load(self, signed: np.ndarray, folder: bytes, *apart: np.ndarray) -> np.ndarray:
         """Unpickle a task's functions, and return the handle that keeps them alive.
 
-        `signed` is the pickle, `apart` are its large buffers, and `folder` is the trainer's own.
+        `signed` is the pickle, signed with the service's key. `apart` are its large buffers, and
+        `folder` is the trainer's working folder.
         """
         self._sweep()
         self._folder.enter(folder)
         load_triton()  # The code may import torch at any time.
         with private.eager_mode():
             loaded = pickles.loads(signed.data, self._key, [array.copy().data for array in apart])
+            # The trainer's side of this layout is `_pickled` in plan.common.python_functions.
             (_, functions, steps), _, (late_imports, generators, _) = loaded
             self.watches = StepWatches(steps)
-        for name in late_imports:  # Their absence must be noticed before any function runs.
+        # These modules are imported inside the functions. A missing one must fail here, since
+        # ignore_errors() could hide the error of a call.
+        for name in late_imports:
             if name not in sys.modules and importlib.util.find_spec(name) is None:
                 raise PipelineError(_missing_module_text(name))
         reseed_global_generators()
         self.generators = list(generators)
-        # TensorFlow keeps an aligned array itself, where it would copy any other.
+        # TensorFlow keeps an aligned array itself, where it would copy any other. So the weak
+        # reference dies only when the graph lets go of the handle.
         handle = aligned_copy(np.array([next(self._numbers)], np.int64))
         self._loaded[handle.item()] = _Loaded(functions, folder, weakref.ref(handle), self.watches)
         return handle
@@ -109,6 +122,8 @@ class PythonCalls:
         try:
             result = (function := loaded.functions[index.item()])(*arguments)
             loaded.watches.after_call(function)
+            # Fail if the code has used a global that was not sent, even if it has caught that
+            # error.
             rebuilding.raise_if_used()
             return result
         except StopIteration:  # That is how a generator ends.
@@ -122,9 +137,10 @@ class PythonCalls:
         return self.call(np.asarray(handle), np.asarray(index), device, token, arguments)
 
     def drop_all(self) -> None:
-        """Drop the functions of all tasks.
+        """Drop the functions of all tasks, before the process ends.
 
-        This also waits for a drop by the sweep, which the end of the process would cut short.
+        If the sweep is dropping some at this moment, this waits for it, since the end of the
+        process would cut their clean-up short.
         """
         with self._dropping:
             for number in list(self._loaded):
@@ -145,6 +161,7 @@ class PythonCalls:
             self._drop(number)
 
     def _drop(self, number: int) -> None:
+        """Free one task's functions at once. Their clean-up runs in the trainer's folder."""
         with self._dropping:
             if task := self._loaded.pop(number, None):
                 self._folder.enter(task.folder)
@@ -155,7 +172,10 @@ class PythonCalls:
 
 
 class ThreadFolder:
-    """Changes the working folder of the calling thread alone, where the kernel allows that."""
+    """Changes the working folder of the calling thread alone, where the kernel allows that.
+
+    Elsewhere it changes that of the whole process.
+    """
 
     def __init__(self) -> None:
         self._start = b"."
@@ -163,16 +183,17 @@ class ThreadFolder:
             self._start = os.getcwdb()
         self._thread = threading.local()
         self._libc = ctypes.CDLL(None)
-        self._shared: bytes | None = None
+        self._shared: bytes | None = None  # The folder that any thread has entered last.
 
     def enter(self, folder: bytes) -> None:
         """Change to `folder`, or if this host lacks it, to where the process started."""
         if getattr(self._thread, "folder", None) == folder:
             return
-        # A thread shares its folder with those that it has started, so this is needed each time.
+        # A thread shares its folder with the threads that it has started since the last call, so it
+        # has to unshare before each change.
         if self._libc.unshare(_CLONE_FS) == 0:
             self._thread.folder = folder
-        elif self._shared == folder:  # Some containers forbid the call.
+        elif self._shared == folder:  # Some containers forbid unshare.
             return
         self._shared = folder
         for candidate in folder, self._start:
@@ -200,7 +221,11 @@ def _missing_module_text(module: str | None) -> str:
 
 
 def _with_host_name(error: Exception) -> Exception:
-    """The error with this host's name. TensorFlow puts its traceback into the message."""
+    """A new exception for an error in the user's code, whose text names this host.
+
+    Its class is one that TensorFlow translates as it would the original's. It keeps only the
+    innermost frames of the traceback, which TensorFlow puts into its own message.
+    """
     kind = next((kind for kind in _TRANSLATED if isinstance(error, kind)), RuntimeError)
     text = f"Python code on host {socket.gethostname()} raised {type(error).__name__}: {error}"
     if isinstance(error, ModuleNotFoundError):
@@ -235,12 +260,14 @@ def substitute(obj: Any) -> Any:
     """
     if obj is private.autograph_module():  # A function defined inside a map function refers to it.
         return private.autograph_module, ()
-    if isinstance(obj, private.GeneratorState):  # Without its lock and this process's iterators.
+    if isinstance(obj, private.GeneratorState):  # It belongs to a from_generator.
+        # It is made anew, without its lock and this process's iterators.
         return private.GeneratorState, (private.wrapped_by(obj),)
     if isinstance(obj, (tf.Tensor, private.CompositeTensor)) and any(
         map(tf.is_symbolic_tensor, tf.nest.flatten(obj, expand_composites=True))
     ):
-        # Only its shape and type can be used. py_function does so to rebuild a ragged argument.
+        # A symbolic tensor has no value, so it becomes its TypeSpec. tf.py_function keeps such
+        # tensors for their shape and type alone, to rebuild a ragged argument.
         return _same, (tf.type_spec_from_value(obj),)
     if private.can_be_traced_again(obj):  # Its graphs can't be pickled.
         return tf.function, (obj.python_function, obj.input_signature)
@@ -257,6 +284,7 @@ def _fresh_generator(obj: Any) -> Any:
     Plain copies would draw the same numbers on each worker and in each epoch.
     """
     for module in random, np.random:
+        # A module's functions are methods of its global generator, so this finds that generator.
         if obj is module.shuffle.__self__:
             return _global_generator, (module.__name__,)
     if type(obj) is random.Random or isinstance(obj, np.random.BitGenerator):
@@ -273,7 +301,7 @@ def _fresh_generator(obj: Any) -> Any:
 
 
 def _global_generator(module: str) -> Any:
-    """This process's global generator of a module, whose method `random.shuffle` is."""
+    """This process's global generator of the module "random" or "numpy.random"."""
     return importlib.import_module(module).shuffle.__self__
 
 

@@ -1,7 +1,12 @@
-"""Notices changes to the objects that a pipeline's Python function refers to.
+"""Notices changes to the objects that a pipeline's Python functions refer to.
 
-Only what the code names counts: `self.order` where it mentions `order`. So the caches and scratch
-values inside installed packages' objects do not.
+Workers run copies of those functions. A function that keeps state, as with `self.count += 1`, would
+count apart on each worker, so its step has to move to the trainer. `StepWatches` finds such steps
+on a worker. The trainer uses a `Watch` to see when the program has changed something that the
+workers have copies of.
+
+Only what the user's own code names is watched: `self.order` counts where that code mentions
+`order`. So the caches and scratch values inside installed packages' objects do not count.
 """
 
 from __future__ import annotations
@@ -31,7 +36,9 @@ PLAIN = {type(None), bool, int, float, complex, str, bytes, range}  # These can'
 # Methods that code calls without naming them.
 IMPLIED = ("__call__", "__iter__", "__next__", "__getitem__", "__len__")
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
-_QUICK_S, _PAUSE_FACTOR = 0.002, 20  # A look that takes longer is not made for each split.
+# A search for changes that takes longer than _QUICK_S is repeated only after _PAUSE_FACTOR times
+# its duration.
+_QUICK_S, _PAUSE_FACTOR = 0.002, 20
 _MOST_ITEMS = 256  # Of a larger container, only so many items are looked into.
 
 
@@ -48,7 +55,7 @@ class _Snapshot:
 
     variable: Variable
     read: Callable[[], tuple[Any, ...]]
-    is_binding: bool = False  # It is the variable itself.
+    is_binding: bool = False  # `read` gives the variable's value, and not the content of that.
 
     def __post_init__(self) -> None:
         self._before = self.read()
@@ -58,6 +65,7 @@ class _Snapshot:
         before, now = self._before, self.read()
         if len(before) == len(now) and all(map(operator.is_, before, now)):
             return False
+        # Replacing None with an object is set-up. Replacing it with a number or a string is state.
         if allows_set_up and self.is_binding and before[0] is None:
             return _is_plain(now[0])
         return len(before) != len(now) or not all(map(_is_same, before, now))
@@ -70,18 +78,22 @@ class Watch:
     """
 
     def __init__(self, functions: list[Any]) -> None:
+        """Walk from the functions to all that they can reach, and take a snapshot of each part."""
         self.iterators: set[Variable] = set()
         self.codes: list[types.CodeType] = []  # The user's own.
         self._snapshots: list[_Snapshot] = []
         self._names = dict.fromkeys(IMPLIED)
         self._waiting = collections.deque((Variable(id(f), "its own object"), f) for f in functions)
-        # Code that is found later brings further names, which each earlier object may have too. So
-        # each namespace is kept with its owner, and with how many names it has been asked for.
+        # An object's attribute is watched only if some code mentions its name. Code that is found
+        # later brings further names, which each earlier object may have too. So each namespace is
+        # kept with its owner, and with the number of names that have been looked up in it.
         namespaces: list[tuple[Any, Mapping[str, Any], int]] = []
         seen: dict[int, Any] = {}
         while self._waiting:
             while self._waiting:
                 variable, value = self._waiting.popleft()
+                # LeftBehind takes the place of a global that was not sent, and raises if it is
+                # touched.
                 if not (_is_plain(value) or type(value) is LeftBehind or id(value) in seen):
                     seen[id(value)] = value
                     self._look_into(variable, value)
@@ -113,7 +125,10 @@ class Watch:
             self._waiting.append((variable, value))
 
     def _read_code(self, code: types.CodeType, held: dict[str, Any]) -> None:
-        """Note the names that some code mentions, and watch those among its globals, `held`."""
+        """Note the names that some code mentions, and watch the globals that it uses.
+
+        `held` is the dict of its module's globals. Functions that are defined inside it count too.
+        """
         self.codes.append(code)
         self._names.update(dict.fromkeys(code.co_names))
         for name in {step.argval for step in dis.get_instructions(code) if "GLOBAL" in step.opname}:
@@ -149,15 +164,21 @@ class Watch:
             self._snapshots.append(_Snapshot(variable, functools.partial(_items, value)))
             inner = list(value.values() if issubclass(kind, dict) else value)
             inner = inner[:: len(inner) // _MOST_ITEMS + 1]
+        # An open file has __next__ too. It is known by its `seek`, and does not count as an
+        # iterator.
         elif issubclass(kind, tf.data.Dataset) or (
             hasattr(kind, "__next__") and not hasattr(kind, "seek")
         ):
             self.iterators.add(variable)
+        # The value's class is queued too, for the sake of its methods.
         self._waiting.extend((variable, part) for part in [*inner, kind])
 
 
 class StepWatches:
-    """Finds the steps whose Python changes what it refers to. Each is a list of its functions."""
+    """Finds the steps of a pipeline whose Python code changes what it refers to.
+
+    A step, such as one map, is given as the list of its functions, and is known by its index.
+    """
 
     def __init__(self, steps: list[list[Any]]) -> None:
         self._steps, self._watches = steps, list(map(Watch, steps))
@@ -166,7 +187,12 @@ class StepWatches:
         self._lock, self._due = threading.Lock(), 0.0
 
     def after_call(self, function: Any) -> None:
-        """Begin watching anew after a function's first call, which may set objects up."""
+        """After a function's first call, take new snapshots of the steps that have changed.
+
+        A first call may set objects up, as in `if self.model is None: self.model = load()`, and
+        that is not state. Any other change is noted as state. So are the iterators that a changed
+        step refers to, since their own changes could not be seen.
+        """
         if id(function) in self._not_yet_called:
             with self._lock:
                 self._not_yet_called.discard(id(function))
@@ -177,10 +203,11 @@ class StepWatches:
                         self._note(number, changes | new.iterators)
 
     def found(self, *, is_last: bool) -> dict[int, list[str]]:
-        """The names of the variables that have changed so far, by the number of their step.
+        """The names of the variables that have changed so far, by the index of their step.
 
-        Unless this `is_last`, a look is left out where looking would take over a twentieth of the
-        time.
+        A slow search is skipped where searching would take over a twentieth of the time, and the
+        earlier findings are returned. With `is_last` no further call follows, so it is never
+        skipped.
         """
         if is_last or time.monotonic() >= self._due:
             start = time.monotonic()
@@ -203,9 +230,9 @@ class StepWatches:
 
 
 def attributes_of(value: Any) -> list[Any]:
-    """The dicts in which code may look up names of this value.
+    """The dicts in which code may look up names of this value: its attributes, or its globals.
 
-    Installed code is taken to be constant, and has none.
+    Installed functions, classes and modules are taken to be constant, and so have none.
     """
     if isinstance(value, types.FunctionType):
         return [value.__globals__] if is_own(value.__globals__.get("__name__", "")) else []
@@ -229,13 +256,19 @@ class _Slots(NamedTuple):
 
 
 def _namespaces(value: Any) -> Iterator[tuple[Any, Any]]:
-    """The mappings that have a value's attributes, each after the object that identifies it."""
+    """The mappings that hold a value's attributes, as pairs of an owner and a mapping.
+
+    The owner's id tells variables of the same name apart. Functions have none here, since
+    `Watch._read_code` watches their globals. Nor have random generators, whose state dsrun sets
+    itself.
+    """
     kind = type(value)
     if issubclass(kind, type):
         yield from ((base, vars(base)) for base in value.__mro__ if is_own(base.__module__))
     elif not issubclass(kind, (types.FunctionType, *randomness.generator_types())):
         if is_own(kind.__module__) and hasattr(kind, "__slots__"):
             yield value, _Slots(value)
+        # This is not zero where instances have a __dict__.
         if kind.__dictoffset__:
             yield from ((attributes, attributes) for attributes in attributes_of(value))
 
