@@ -1,10 +1,19 @@
-"""The runner of one ordered tf.data stream on one worker. It runs the stream's segments.
+"""The runner of an ordered tf.data stream: the process that runs its segments on one worker.
 
-A *segment* is a run of costly steps, which is applied to the inputs that come with each request.
-Its iterator lasts from request to request, and gives what comes of each in one *round*. A *lane* is
-a round over one input, such as a file, that is read a *split* at a time over several requests.
-Those form a *chain*, which one runner answers. A runner that takes a lane over first reads up to
-the request's offset. A *stamp* is a file's checksum, by which it sees whether that has changed.
+A *segment* is a run of a pipeline's costly steps, such as `map(load).map(augment)`. The trainer
+sends requests (`Ask`) with some inputs, and the runner answers (`Made`) with what the segment makes
+of them. A new iterator would take 10 to 50 ms, so the segment's iterator lasts from request to
+request. It gives the results for each set of inputs in one *round*, and marks the round's end with
+a flag. Small elements come out of it stacked, in *packs*.
+
+A *lane* is a round over an input that gives many elements, such as a file. It is read over several
+requests, each for a *split* of `count` elements from an `offset` on. Those requests have the same
+*chain* number, and go to one runner. A runner that takes a lane over first reads up to the offset.
+It compares each file's *stamp*, a checksum from the first reading, to see that it has not changed.
+
+Where random numbers must repeat, each element or lane has a *key*, a number from which they are
+derived. Python's generators are seeded with that key and with the request's *salts*, one for each
+generator.
 """
 
 from __future__ import annotations
@@ -43,13 +52,17 @@ from dsrun.worker import loader_runner, memory
 from dsrun.worker.loader_runner import LoaderRunner
 from dsrun.worker.runner import CacheRoom, WorkerLink
 
+# The callbacks that a segment's graph calls. plan.ordered.segment_graphs writes them into it.
 INPUTS, FIRST_KEY, RESEED = "dsrun_inputs", "dsrun_first_key", "dsrun_reseed"
 PACK_SIZE, NOTE_FILES = "dsrun_pack_size", "dsrun_note_files"
 _MATCHES_NO_CHECKSUM = -1  # So the trainer warns that a lane has come out differently.
-_LEAST_PACK = 8  # A lane keeps the size that it began with, perhaps before its pace was known.
+# A lane keeps the pack size that it began with, and its first request may be very small, since the
+# trainer does not yet know how fast elements come.
+_LEAST_PACK = 8
 _LONGEST_ERROR = 100_000
+# What eager execution adds around an error's message.
 _EAGER_MARKS = re.compile(r"^{{function_node \S+}} | \[Op:\w+\] name: $")
-_SAMPLED_VALUES = 1024
+_SAMPLED_VALUES = 1024  # About so many values of a large array go into a checksum.
 
 Item = Union[Batch, Failure]
 
@@ -60,6 +73,10 @@ class SegmentGraph:
     def __init__(
         self, spec: SegmentSpec, name: str, epoch: EpochValues, python: PythonCalls
     ) -> None:
+        """Build the dataset with the epoch's seeds.
+
+        `name` is added to the names of dsrun's variables, so that no two graphs share one.
+        """
         graph, self.spec = GraphDef.FromString(spec.graph), spec
         self._variables: set[bytes] = set()
         for node in [*graph.node, *(n for f in graph.library.function for n in f.node_def)]:
@@ -71,6 +88,7 @@ class SegmentGraph:
         if not parallelism.IS_LOOK_AHEAD_SAFE:
             parallelism.stop_looking_ahead(graph)
         profiler.graphs.append(graph)
+        # If the segment has Python code, building the dataset loads that, and so sets these two.
         python.generators, python.watches = [], StepWatches([])
         self.dataset = eager.build(graph.SerializeToString())
         self.generators, self.watches = python.generators, python.watches
@@ -82,7 +100,7 @@ class SegmentGraph:
         return self.idle.pop() if self.idle else eager.ArrayIterator(self.dataset, types)
 
     def close(self) -> None:
-        """Free the iterators and variables. The copy of the Python code ends with its variable."""
+        """Free the iterators and variables, and so also the Python code, whose handle one holds."""
         self.idle.clear()
         self.watches = StepWatches([])
         for name in self._variables:
@@ -97,17 +115,19 @@ class Round:
     graph: SegmentGraph
     iterator: eager.ArrayIterator | None  # None after the round's end.
     pack_size: int
-    rest: Batch | None = None
-    position: int = 0
-    first_checksum: int = 0
-    checksum: int = 0
+    rest: Batch | None = None  # What is left of a pack that was given out in part.
+    position: int = 0  # How many elements and errors have been given out.
+    first_checksum: int = 0  # The value of `checksum` after the first read.
+    checksum: int = 0  # Of the elements that have been given out, if the lane may vary.
     files: list[tuple[bytes, int]] = dataclasses.field(default_factory=list)  # With their stamps.
-    draws: list[Any] = dataclasses.field(default_factory=list)  # Python's generators, report rest.
+    # The states of Python's random generators, saved while other lanes are read.
+    draws: list[Any] = dataclasses.field(default_factory=list)
 
     def read(self, most: float, report: Callable[[int], None]) -> Iterator[Item]:
-        """Give up to `most` further elements, and call `report` before each to show progress.
+        """Give up to `most` further elements, in batches, and call `report` to show progress.
 
-        An error counts as one element. One that cuts a pack short is raised.
+        If elements come one at a time, an error is given as a Failure, and counts as one element.
+        If they come in packs it is raised, since it has cost the pack's other elements too.
         """
         stop = self.position + most
         while self.iterator and self.position < stop:
@@ -136,9 +156,13 @@ class Round:
         return None
 
     def _note(self, arrays: Sequence[np.ndarray], count: int) -> None:
-        """Count elements that are given out, and add them to the checksum if a lane may vary."""
+        """Count the elements that are given out, and add them to the checksum if the lane may vary.
+
+        A lane may vary if a second reading can give other elements, as with Python code.
+        """
         for array in arrays if self.graph.spec.may_vary else []:
             flat = array.reshape(-1)
+            # The stride is odd, and so never zero.
             flat = flat[:: flat.size // _SAMPLED_VALUES | 1]
             content = b"".join(flat) if array.dtype == object else flat.tobytes()
             self.checksum = zlib.crc32(content, self.checksum)
@@ -173,7 +197,11 @@ class _SegmentTask(LoaderTask):
         private.register_callback(NOTE_FILES, self._note_files)
 
     def make(self, request: Any, chain: int, at: Callable[[int], None]) -> tuple[Any, int]:
-        """Answer a request, from the cache or by running its segment. Also returns its count."""
+        """Answer a request, from the cache or by running its segment.
+
+        Returns the answer and its number of elements. `request` is an Ask and its input arrays, and
+        `at` is called to show progress.
+        """
         ask: Ask
         self._ask, self._inputs = ask, _ = request
         make = functools.partial(self._make, ask, chain, at)
@@ -191,13 +219,14 @@ class _SegmentTask(LoaderTask):
         made, start = Made(ask.segment, [], 0.0, width), time.perf_counter()
         try:
             items = self._read(ask, chain, made, report, singly=spec.goes_singly)
-        except tf.errors.OpError:  # Once more, to learn which element it was.
+        except tf.errors.OpError:  # Read again without packs, to learn which element failed.
             self._lanes.pop(chain, None)
             items = self._read(ask, chain, made, report, singly=True)
         arrays: list[np.ndarray] = []
         for item in _joined_between_errors(items) if spec.is_packed else items:
             made.items.append(item.count if isinstance(item, Batch) else item)
             arrays += item.arrays if isinstance(item, Batch) else []
+        # If the Python code has changed its own state, the trainer has to run that step itself.
         made.changes = graph.watches.found(is_last=made.ended)
         made.making_s = time.perf_counter() - start
         return made, arrays
@@ -220,13 +249,19 @@ class _SegmentTask(LoaderTask):
     def _read(
         self, ask: Ask, chain: int, made: Made, report: Callable[[int], None], *, singly: bool
     ) -> list[Item]:
-        """The elements and errors that a request asks for. A lane's state goes into `made`."""
+        """The elements and errors that a request asks for, read without packs if `singly` is set.
+
+        For a lane, this also writes into `made` whether it has ended, and its stamps and checksums.
+        With `ask.only_seeks` it only brings the lane to the offset, to prepare for taking it over.
+        """
         if not self._graph.spec.has_lanes:
             return list(self._begin_round(singly).read(float("inf"), report))
         lane, early = self._lanes.get(chain), []
         if lane and lane.position < ask.offset and not lane.graph.spec.may_vary:
             with self._reading(lane):
                 _catch_up(lane, ask, report)  # Another runner has made the splits in between.
+        # The lane is new to this runner, or is at a place from which it can't go on. So it is read
+        # from its start, and its files must be as they were in the first reading.
         elif lane is None or (lane.iterator and lane.position != ask.offset):
             lane = self._lanes[chain] = self._begin_round(singly)
             with self._reading(lane):
@@ -247,9 +282,12 @@ class _SegmentTask(LoaderTask):
 
     @contextlib.contextmanager
     def _reading(self, lane: Round) -> Iterator[None]:
-        """While a lane is read, note the files that it opens, and let it have Python's generators.
+        """While a lane is read, note the files that it opens, and give it its own random numbers.
 
-        A lane's Python code has one run of random numbers, which a seed of its own may set.
+        Several lanes are read in turns, and share Python's generators. If the request has salts,
+        those are seeded when a lane begins, and their states are saved and restored around each
+        turn. So a lane has one unbroken series of random numbers, even if its code sets a seed of
+        its own.
         """
         own, self._files = self._graph.generators, lane.files
         if lane.draws:
@@ -271,7 +309,7 @@ class _SegmentTask(LoaderTask):
         randomness.seed_each(seeds, self._graph.generators)
 
     def release(self, chain: int) -> None:
-        """Drop what was kept for a chain of splits that has ended: a lane, or an epoch's graphs."""
+        """Drop what was kept for a chain that has ended. A chain stands for a lane or an epoch."""
         self._lanes.pop(chain, None)
         for key in [key for key in self._graphs if key[1] == chain]:
             self._graphs.pop(key).close()
@@ -285,9 +323,11 @@ class _SegmentTask(LoaderTask):
 
 
 def _catch_up(lane: Round, ask: Ask, report: Callable[[int], None]) -> list[Item]:
-    """Pass over what another runner has delivered. Returns what must be delivered after all.
+    """Read a lane up to the request's offset, and drop what another runner has delivered.
 
-    A lane that begins differently this time, such as one that reads a queue, has nothing to skip.
+    If the first element is not the one that was delivered, as where the lane reads from a queue,
+    nothing is dropped. That element is then returned, to be delivered as the one at the offset.
+    Otherwise the result is empty.
     """
     if ask.offset and ask.first_checksum is not None:
         first = list(lane.read(1, report))
@@ -307,7 +347,10 @@ def _joined_between_errors(items: Sequence[Item]) -> Iterator[Item]:
 
 
 def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
-    """Load the stream's payload from the trainer's channel, and answer its requests."""
+    """Load the stream's segments from the trainer's channel, and answer its requests.
+
+    `control` leads to the worker that has started this process, and that hands it that channel.
+    """
     worker = WorkerLink(control, to_coordinator, profiler.tracer)
     config, channel = worker.setup.config, next(worker.orders(), None)
     if not isinstance(channel, Channel):
