@@ -1,11 +1,18 @@
-"""The Python functions that planned graphs call in a runner.
+"""The Python functions that an unordered stream's graph calls while it runs on a CPU host.
 
 Each call names its *task*, which is one worker's share of an epoch. `Callbacks` only finds that
-task and converts the arguments. The work is in gates.py, labeller.py and element_cache.py, and the
-calling stages are in plan.unordered.
+task and converts the arguments. The stages that make the calls are in plan.unordered, and the work
+is done elsewhere:
 
-With `add_probes`, a task announces each example before it works on it, so that one which kills the
-runner is named.
+- gates.py answers *gates* and *joins*. A gate is a filter that keeps this task's positions, which
+  it gets as *masks* of flags. A join puts the workers' last few examples together into batches.
+- labeller.py makes *labels* and *tokens*. A label says which examples an element holds. A token is
+  an array that travels with the element, and whose release shows that it has left the pipeline.
+- element_cache.py replaces cache(). Its *hits* are the elements that it holds, which it serves in
+  blocks.
+
+After a crash, `add_probes` makes a task announce each example before it works on it. If that
+example kills the process again, the error can name it.
 """
 
 from __future__ import annotations
@@ -46,6 +53,7 @@ MISSES = "dsrun_misses"
 TASK_NODE = "dsrun_epoch"
 
 NOTE = "dsrun_note_suspect"
+# An example's description has at most so many characters for a tensor, and so many tensors.
 _LONGEST_VALUE = 300
 _MOST_VALUES = 4
 
@@ -86,7 +94,11 @@ class Callbacks:
         register_raw_callback(KEEP, self._keep)
 
     def begin(self, task: str, tracing: Tracing, begun: Begun) -> TaskGates:
-        """Set up a task's gates, which answer its graph until `forget`."""
+        """Set up a task's gates, which answer its graph until `forget`.
+
+        `tracing` describes the graph, and `begun` is the coordinator's word on where the task
+        starts. The caches are made for the first task, and then serve all later ones.
+        """
         self._caches = self._caches or [
             ElementCache(spec.name, tracing.width, self._worker.cache_room)
             for spec in tracing.caches
@@ -108,19 +120,23 @@ class Callbacks:
         return labeller
 
     def _mask(self, call: np.ndarray, task: bytes, gate: np.ndarray) -> list[Any]:
-        """Whether the epoch is still read, and which of the next positions are this task's."""
+        """Whether the pass through a gate goes on, and which of the next positions are this task's.
+
+        `call` counts the calls of this pass. `gate` has the gate's number, and then its GateSizes.
+        """
         number, *sizes = gate.tolist()
         made = self._gates(task).next_mask(number, GateSizes(*sizes), is_first=bool(call == 0))
         return [False, np.zeros(0, bool)] if made is None else [True, *made]
 
     def _labelled_mask(self, call: np.ndarray, task: bytes, gate: np.ndarray) -> list[Any]:
-        """As `_mask`, and then the labels and the token of those positions."""
+        """As `_mask`, followed by the labels and the token, which are dummies at the pass's end."""
         answer = self._mask(call, task, gate)
         return answer if answer[0] else [*answer, np.zeros(0, object), np.int64(0)]
 
     def _inner_block(
         self, call: np.ndarray, task: bytes, label: bytes, settings: np.ndarray, first: np.ndarray
     ) -> list[Any]:
+        """Call Labeller.inner_block. The first of the `settings` is the `place` that it needs."""
         return self._labeller(task).inner_block(int(call), label, int(settings[0]), int(first))
 
     def _misses(self, task: bytes, cache: np.ndarray) -> np.int64:
@@ -133,6 +149,7 @@ class Callbacks:
         return [True, *marks] if marks else [False, np.zeros(0, object), np.int64(0)]
 
     def _hits(self, task: tf.Tensor, cache: tf.Tensor, call: tf.Tensor) -> list[tf.Tensor]:
+        """The tensors of the block that `_next_hits` has announced in this `call`."""
         return list(self._tasks[task.numpy()].caches.hits.pop((int(cache), int(call))))
 
     def _keep(self, task: tf.Tensor, cache: tf.Tensor, *block: tf.Tensor) -> list[tf.Tensor]:
@@ -147,10 +164,12 @@ class Callbacks:
         return bool(self._gates(task).ask(HasWork(task=task.decode())))
 
     def _put_aside(self, join: np.ndarray, task: bytes, *parts: bytes) -> bool:
+        """Keep an example for a join. The graph calls this as a filter, so False drops it there."""
         self._gates(task).put_aside(int(join), parts)
         return False
 
     def _exchange(self, sizes: np.ndarray, task: bytes) -> list[np.ndarray]:
+        """Call TaskGates.exchange, whose four arguments the graph passes as the array `sizes`."""
         join, unit, is_endless, width = sizes.tolist()
         return self._gates(task).exchange(join, unit, bool(is_endless), width)
 
@@ -160,6 +179,7 @@ def add_probes(graph: GraphDef, task: str) -> None:
     make_sequential(graph)
     for function in graph.library.function:
         names = [argument.name for argument in function.signature.input_arg]
+        # Only a function that takes a label can say which example it has.
         if labels.LABEL in names and function.node_def:
             _add_probe(function, names.index(labels.LABEL), task)
 
@@ -181,6 +201,7 @@ def _add_probe(function: FunctionDef, width: int, task: str) -> None:
     before = add_to(function, [labels.LABEL, *(name for name, _ in shown)], announce)[0]
     add_to(function, [], lambda: announce(const(b"", tf.string)))
     after = function.node_def[-1]
+    # Control inputs make the function's own nodes run after the first call, and before the second.
     for node in work:
         node.input.append(f"^{before.partition(':')[0]}")
         after.input.append(f"^{node.name}")

@@ -1,12 +1,17 @@
-"""What a runner keeps for a cache() on an unordered stream, and each task's passes over that.
+"""Replaces a pipeline's cache() on an unordered stream, in the memory of each worker's runner.
 
-A *task* is one worker's share of an epoch. A *gate* before the cache lets through the positions
-that the task owns, which the coordinator gives out in ranges (*splits*). In each pass, a task first
-serves what the cache has of its splits (*hits*), and then lets the rest through the gate. Each
-example has an *id*, made of its pass and its position. See labeller.py for labels and tokens.
+A *task* is one worker's share of an epoch, and a *pass* is one reading of the cache's input, of
+which a repeat makes several. A *gate* before the cache is a filter that lets through the positions
+that the task owns. The coordinator gives those out in ranges (*splits*). In each pass, a task first
+serves what the cache has of its splits (the *hits*), and then lets the rest through the gate.
 
-Elements are kept in blocks, with the ids that they would have in pass 0. They count only once the
-pass that made them has reached its end (`seal`), which shows that nothing more comes of their
+Each example has an *id*, made of its pass, its position, and its index among what comes of that
+position, such as a file's records. An element's *label* holds the ranges of its examples' ids. A
+*token* is an array that travels with a block of elements, whose release shows that they have left
+the pipeline (see labeller.py).
+
+Elements are kept in blocks, with the ids that they would have in pass 0. They are served only once
+the pass that made them has reached its end (`seal`), which shows that nothing more comes of their
 positions. The graph's side is `cached` in plan.unordered.worker_stages.
 """
 
@@ -51,15 +56,18 @@ class _Block:
 
 
 class ElementCache:
-    """The elements that a runner keeps for one cache() of one job, over all epochs."""
+    """The elements that a runner keeps for one cache() of one pipeline, over all epochs.
+
+    `width` is the number of digits in an id, and `room` is the runner's memory budget for caches.
+    """
 
     def __init__(self, name: str, width: int, room: CacheRoom) -> None:
         self.name, self.width, self.room = name, width, room
         self.lock = threading.RLock()
         self.held = IdSet(width)  # The positions of which it has all elements.
         self.blocks: list[_Block] = []
-        self.ends: dict[int, int] = {}  # Each gate has no position from this one on.
-        self.is_full = False
+        self.ends: dict[int, int] = {}  # By gate: a position from which on it has no input.
+        self.is_full = False  # A pass has had more elements than there was room for.
 
     def admitted(self, block: _Block) -> _Block:
         """Charge a block to the runner's room for as long as the block lives, and return it."""
@@ -69,9 +77,10 @@ class ElementCache:
         return block
 
     def only(self, blocks: list[_Block], wanted: IdSet) -> list[_Block]:
-        """What is left of some blocks with only the `wanted` rows.
+        """Cut blocks down to the rows whose ids are `wanted`, and return those that keep any.
 
-        It empties the list, so that each block's room is free for what is left of that block.
+        It empties the given list as it goes, so that each old block is freed, and gives its room
+        back, before the next is copied.
         """
         kept = []
         while blocks:
@@ -89,12 +98,15 @@ class CachePass:
     ) -> None:
         """Begin pass `number`, in which the task owns these `splits` at each gate."""
         self.cache, self._labeller, self._number = cache, labeller, number
-        self._new: list[_Block] = []
+        self._new: list[_Block] = []  # The blocks that this pass has made, until `seal`.
+        # The ids that the gates let through and that may be kept.
         self._passed: list[np.ndarray] = []
         self._ran_out_of_room = False
         self._owned = owned = IdSet(cache.width, [self._ranges(g, s) for g, s in splits.items()])
         with cache.lock:
-            # A pass that has been delivered in part does not show all that is this worker's.
+            # A full cache drops the positions that the task no longer owns, to make room for its
+            # own. It does not if some of the epoch was delivered before this task began, since the
+            # splits then don't show all that is this worker's.
             if cache.is_full and owned and not labeller.done and cache.held - owned:
                 cache.held, cache.is_full = cache.held & owned, False
                 cache.blocks = cache.only(cache.blocks, owned)
@@ -107,9 +119,14 @@ class CachePass:
         return ids.children(ids.pass_id(gate, 0, self.cache.width), 1, starts, stops)
 
     def _blocks_to_serve(self) -> Iterator[tuple[Sequence[tf.Tensor], list[np.ndarray]]]:
-        """The cached columns that this pass gives, each time with their labels and token."""
+        """Give the cached blocks that this pass serves, each as columns and [labels, token].
+
+        Rows that the trainers have received already are left out.
+        """
         labeller, number, blocks = self._labeller, self._number, self._blocks[::-1]
         self._blocks = []
+        # This token stands for all ids of the served positions, and has the depth of a whole input.
+        # Each block's own token lies within it, at depth 3 (see Tracker.token).
         outer = labeller.tracker.token(2, ids.in_pass(self._served.ranges, number))
         while blocks:
             ranges = blocks[-1].ranges
@@ -120,7 +137,7 @@ class CachePass:
                 self.cache.room.count(self.cache.name, hits=len(labels))
                 yield block.columns, [ids.labels_of(labels), labeller.tracker.token(3, labels)]
             blocks.pop()
-        del outer  # Whatever it covers and has not come out was dropped.
+        del outer  # Its ids that no block has given out then count as dropped.
 
     def missing(self, gate: int) -> Splits:
         """What is left of the task's splits for the gate to let through."""
@@ -147,8 +164,10 @@ class CachePass:
         """Keep a block of new elements, as far as there is room. `sizes` are in bytes."""
         cache = self.cache
         cache.room.count(cache.name, misses=len(labels))
+        # Nothing is kept unless `note_passed` has found room.
         if self._passed:
             ranges = ids.in_pass(ids.ranges_of(labels, cache.width), -self._number)
+            # Each row also costs its four keys: two in `ranges`, and two in `labels`.
             block = _Block(columns, sizes + 4 * ranges.itemsize, ranges, ranges)
             with cache.lock:
                 costs = np.cumsum(block.costs) + OVERHEAD_BYTES
@@ -170,8 +189,12 @@ class CachePass:
         with cache.lock:
             cache.ends |= {gate: min(end, cache.ends.get(gate, end)) for gate, end in ends.items()}
             passed = IdSet(cache.width, self._passed)
+            # Examples that had been delivered before were not made in this pass, so the cache lacks
+            # them.
             left_out = IdSet(cache.width, [ids.in_pass(passed.ranges, self._number)]) & done
             passed -= IdSet(cache.width, [ids.in_pass(left_out.ranges, -self._number)])
+            # Leave out each position of which some ids are missing, and those that are held
+            # already.
             whole = passed - ids.positions_of(ids.positions_of(passed) - passed) - cache.held
             cache.held |= whole
             new = cache.only(self._new, whole)
@@ -185,7 +208,9 @@ class CachePass:
 def _grow_labels(blocks: Sequence[_Block], whole: IdSet) -> None:
     """Grow each row's label over the ids after it that gave no element.
 
-    Otherwise the ranks' sets of ids would have a gap for each example that a filter has dropped.
+    Trainers keep the ids that they have received as ranges. Those would otherwise have a gap for
+    each example that a filter before the cache has dropped. A label grows up to the start of the
+    next row, or to the end of its range in `whole`.
     """
     if blocks:
         starts = np.sort(np.concatenate([whole.ranges[:, 1], *(b.ranges[:, 0] for b in blocks)]))
@@ -197,8 +222,10 @@ def _grow_labels(blocks: Sequence[_Block], whole: IdSet) -> None:
 class GateDeal(NamedTuple):
     """The share of a pass that the coordinator has given a task at one gate."""
 
-    deal: Deal | None
-    are_positions: bool  # Its numbers leave out nothing that was delivered before.
+    deal: Deal | None  # None if the task has ended.
+    # Whether the deal's numbers are the gate's real positions. In a resumed epoch they are not,
+    # since they count only the positions that had not been delivered.
+    are_positions: bool
 
     @property
     def known_splits(self) -> Splits:
@@ -216,10 +243,12 @@ class TaskCaches:
         first_passes: Mapping[int, int],
         enter_gate: Callable[[int, int, GateSizes], GateDeal],
     ) -> None:
-        # The cache that lies behind each gate.
+        """`first_passes` has each gate's first pass. `enter_gate` gets the task's share of one."""
+        # By gate: the index of the cache that follows it.
         self.behind = {gate: index for index, (spec, _) in enumerate(caches) for gate in spec.gates}
-        self.passes: dict[int, CachePass] = {}  # The one that each cache's reader is in.
-        # Columns, by cache and call, since TensorFlow may ask for blocks ahead.
+        self.passes: dict[int, CachePass] = {}  # By cache: the pass that the graph is reading.
+        # The columns of the blocks that have been announced and not yet fetched, by cache and call.
+        # There may be several, since TensorFlow may ask for blocks ahead.
         self.hits: dict[tuple[int, int], Sequence[Any]] = {}
         self._caches, self._labeller, self._enter_gate = caches, labeller, enter_gate
         self._next_passes = [first_passes[min(spec.gates)] for spec, _ in caches]
@@ -229,7 +258,8 @@ class TaskCaches:
     def enter(self, index: int, number: int) -> tuple[CachePass, dict[int, GateDeal]]:
         """Enter all of a cache's gates for pass `number`, unless that has been done.
 
-        The cache's reader or any of those gates may be the first to get here.
+        Returns the pass, and the task's share at each gate. The stage that reads the hits, or any
+        of those gates, may be the first to get here.
         """
         with self._entering:
             if self._entered.get(index, (-1,))[0] != number:
@@ -242,7 +272,11 @@ class TaskCaches:
             return self._entered[index][1:]
 
     def may_miss(self, index: int) -> bool:
-        """Whether the gates before a cache have to be passed, in an epoch that has one pass."""
+        """Whether the pipeline before a cache has to run, in an epoch that has only one pass.
+
+        It need not if the cache has all of the task's splits, and no position is left to be
+        claimed. The gates are then never reached, so the end of their pass is noted here.
+        """
         cached, deals = self.enter(index, 0)
         for gate, (deal, are_positions) in deals.items():
             if not (deal and are_positions):

@@ -1,9 +1,15 @@
 """Answers the gates and joins of one task's graph, by asking the coordinator.
 
-A *task* is one worker's share of an epoch. A *gate* is a filter that lets through only the
-positions that this task owns, which it gets as masks. Under a repeat, a gate makes several *passes*
-over its input. A *join* makes whole batches of the workers' last few examples, which meet in a
-*pool* in the coordinator.
+A *task* is one worker's share of an epoch, and the *coordinator* is the server that divides the
+epoch. Every worker runs the start of the pipeline (the *head*) in full. A *gate* after the head is
+a filter that lets through only the positions that this task owns, which it gets as *masks* of
+flags. The task has some positions from the start (its *deal*), and claims further ranges (*splits*)
+as it goes. Under a repeat, a gate makes several *passes* over its input.
+
+A *join* makes whole batches of the workers' last few examples, which meet in a *pool* in the
+coordinator. Gates and joins are known by their numbers. *Ranks* are the trainers that read the
+stream. A *label* says which examples an element holds, and a *token* shows when it has left the
+pipeline (see labeller.py).
 """
 
 from __future__ import annotations
@@ -52,7 +58,9 @@ class GateError(Exception):
 class TaskGates:
     """The state of one task's gates and joins.
 
-    `starts` has each gate's first position, and `first_passes` each repeat's first pass.
+    A task that starts late, or goes on after a fault, need not run its pipeline from the beginning.
+    For that, its graph is given `starts`, the first position that is needed at each gate whose head
+    can seek, and `first_passes`, the first pass that is needed of each repeat.
     """
 
     def __init__(
@@ -63,15 +71,19 @@ class TaskGates:
         begun: Begun,
         caches: Sequence[ElementCache] = (),
     ) -> None:
+        """`tracing` describes the graph, and `begun` says what the epoch has delivered so far."""
         self.name, self.width = name, tracing.width
-        self.marks: Marks = {}  # For each gate, how far this task has been given work.
+        # For each gate: the pass, and the position in it up to which this task has been given work.
+        self.marks: Marks = {}
         self._worker = worker
         self._failure: str | None = None
+        # The width is the number of digits in an example's id, and 0 if the graph has no labels.
         self.labeller = Labeller(tracing, begun, self._note_loss) if tracing.width else None
         self.starts = {gate: self._first_position(gate, begun) for gate in tracing.sought}
         self.first_passes: list[int] = []
-        self._next_passes: collections.Counter[int] = collections.Counter()  # Each gate's next.
+        self._next_passes: collections.Counter[int] = collections.Counter()  # By gate.
         self._next_join_passes: collections.Counter[int] = collections.Counter()
+        # A repeat starts at the earliest pass that any of its gates or joins still has work in.
         for gates, joins in tracing.repeats:
             pools = [begun.pools[join] for join in joins if join in begun.pools]
             first = min([*(self._first_pass(gate, begun) for gate in gates), *pools])
@@ -79,7 +91,8 @@ class TaskGates:
             self._next_passes.update(dict.fromkeys(gates, first))
             self._next_join_passes.update(dict.fromkeys(joins, first))
         self._masks: dict[int, Iterator[list[np.ndarray]]] = {}
-        self._reached: Marks = {}  # In each pass that is under way.
+        # For each gate with a pass under way: that pass, and the end of the last mask given out.
+        self._reached: Marks = {}
         self._aside: dict[int, list[bytes]] = {}  # Examples, by join.
         self.is_closed = False
         self.caches = TaskCaches(
@@ -87,7 +100,11 @@ class TaskGates:
         )
 
     def _first_position(self, gate: int, begun: Begun) -> int:
-        """The first position at a gate that this task may need, which its input can seek to."""
+        """The first position at a gate that this task may need, to which the head can seek.
+
+        It takes the first number that the coordinator may give to the task, turns that into a
+        position, and moves on past those that have been delivered.
+        """
         first = int(self._uncounted(gate, 0).nth_free(np.array(begun.firsts.get(gate, (0, 0))[1])))
         return min(self._delivered(gate, 0).first_free(first), _FARTHEST)
 
@@ -97,9 +114,10 @@ class TaskGates:
         return self.labeller.done.first_missing(gate, first)[0] if self.labeller else first
 
     def _uncounted(self, gate: int, number: int) -> ids.Runs:
-        """The positions of a pass that the coordinator's numbers leave out.
+        """The positions of pass `number` that the coordinator does not count.
 
-        The ranks had these before the epoch was opened, as from a loaded state.
+        The ranks had these before the epoch was opened, as from a loaded state. The coordinator's
+        number n stands for the nth of the other positions.
         """
         if not self.labeller:
             return ids.NO_RUNS
@@ -138,7 +156,8 @@ class TaskGates:
         `is_first` begins the gate's next pass, and None ends a pass.
         """
         if is_first or gate not in self._masks:
-            if self.labeller and gate in self._reached:  # It was the stream that ended that pass.
+            # The last pass still had masks to give, so it has ended because the head ran out.
+            if self.labeller and gate in self._reached:
                 self.labeller.end_pass(gate, *self._reached.pop(gate))
             self._masks[gate] = self._masks_of_pass(gate, self._next_passes[gate], sizes)
             self._next_passes[gate] += 1
@@ -158,15 +177,19 @@ class TaskGates:
             return
         self.marks[gate] = number, deal.dealt
         if cached and are_positions:
+            # The cache serves what it has of the splits, so only the rest has to pass the gate.
             deal = msgspec.structs.replace(deal, splits=cached.missing(gate))
 
         def claim() -> tuple[int, int] | None:
+            """Get a further split from the coordinator, or None if the pass is over."""
             keeps = bool(cached and are_positions and cached.has_room)
             if split := self.ask(ClaimSplit(gate, keeps, task=self.name)):
                 self.marks[gate] = number, split[1]
+            # An earlier pass has shown the cache where the head ends. So a split beyond that ends
+            # this pass, without reading the head to its end.
             if cached and split and labeller and not cached.may_exist(gate, split[0]):
                 labeller.end_pass(gate, number, cached.cache.ends[gate])
-                return None  # Without reading the head to its end, as a pass must otherwise.
+                return None
             return split
 
         owned, done = masks.owned(deal, sizes.unit, claim), self._delivered(gate, number)
@@ -184,22 +207,31 @@ class TaskGates:
         return GateDeal(deal, are_positions=not left_out)
 
     def seal(self, index: int) -> bool:
-        """Note that the pipeline before cache `index` has ended, unless a fault has cut it short.
+        """Let cache `index` keep this pass's new elements, since the pipeline before it has ended.
 
-        The result is for a filter in the graph, which lets nothing through.
+        Nothing is kept if a fault or the closing of the task has cut the pass short. The graph
+        calls this as a filter that is to let nothing through, so the result is always False.
         """
         if not (self.is_closed or self._failure):
             self.caches.seal(index, {gate: end for gate, (_, end) in self._reached.copy().items()})
         return False
 
     def put_aside(self, join: int, parts: Sequence[bytes]) -> None:
-        """Keep an example that did not fill a batch, for the join's pool. Its label comes last."""
+        """Keep an example that did not fill a batch, for the join's pool.
+
+        `parts` are its serialized tensors, and last its label if the graph has labels.
+        """
         self._aside.setdefault(join, []).append(msgspec.msgpack.encode(parts))
         if self.labeller:
             self.labeller.tracker.give_away(parts[-1])
 
     def exchange(self, join: int, unit: int, is_endless: bool, width: int) -> list[np.ndarray]:
-        """Give the pool what was put aside. Returns the columns that it gives back, and a token."""
+        """Give a join's pool the examples that were put aside, and take some back to batch.
+
+        The task gets a multiple of `unit`, the batch size, except that the last task gets all that
+        is left. `is_endless` says that the join lies inside a repeat without end. The result has a
+        column for each of an example's `width` parts, and then a token for those examples.
+        """
         aside, name = self._aside.pop(join, None), self.name
         given, taken = msgspec.msgpack.encode(aside) if aside else b"", bytearray()
         for start in range(0, len(given), PIECE_BYTES):

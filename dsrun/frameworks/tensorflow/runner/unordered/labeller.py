@@ -1,17 +1,24 @@
 """Makes the labels that one task's graph asks for, and leaves out what has been delivered.
 
-Each example has an *id*: its pass, its position at the *gate* (the filter that divides the data
-among the workers), and an index for each step that turns one element into several. Each of those
-numbers is a *place* of the id. A *label* travels with an element, and holds the ids of its
-examples. An *inner dataset* is what a flat_map or an interleave makes of one input, such as a
-file's records. A *stamp* is a checksum of such an input, which shows whether it is still the same
-when a part of it is read after a fault.
+A *task* is one worker's share of an epoch. Labels let the trainers (*ranks*) record which examples
+they have received, so that after a fault exactly the others are made again.
 
-`Tracker` finds the ids that will never give an element, without which a set of ids would be all
-gaps. Ids are handed out in blocks, and each element holds its block's *token*: an array that
-TensorFlow has adopted. Once that is freed, every id of the block that has not come out of the
-pipeline was dropped by a filter, an ignored error or a remainder, or lies past the end of its file.
-That costs nothing for each element, and needs no knowledge of the operations in between.
+Each example has an *id* of `width` digits: its pass over the input, its position at the *gate* (the
+filter that divides the data among the workers), and an index for each step that turns one element
+into several. A *place* is the index of a digit, so the position is at place 1. In
+`list_files(...).interleave(TFRecordDataset)`, record 3 of file 7 has the digits (pass, 7, 3). A
+*label* travels with an element, and holds the ranges of its examples' ids (see net.ids).
+
+An *inner dataset* is what a flat_map or an interleave makes of one input, such as a file's records.
+A *stamp* is a checksum of such an input, which shows whether it is still the same when the rest of
+it is read after a fault. The *head* is all that comes before the gate, which every worker runs.
+
+`Tracker` finds the ids that will never give an element, without which a rank's set of ids would be
+full of gaps. Ids are handed out in blocks, and each element holds its block's *token*: an array
+that TensorFlow keeps without copying it. Once that is freed, every id of the block that has not
+come out of the pipeline was dropped by a filter, an ignored error or a remainder, or lies past the
+end of its file. That costs nothing for each element, and needs no knowledge of the operations in
+between.
 """
 
 from __future__ import annotations
@@ -40,10 +47,12 @@ _FIRST_BLOCK, _DOUBLINGS = 16, 6
 _TAKE_ALL = -1  # As the count of Dataset.take.
 _HEAD = ""  # The key of the stamp for the files that every worker reads.
 
-# An error frees its batch's tokens while earlier elements are still on their way out. It must get
-# here before their ids count as dropped, or a state saved just before it would lack them.
+# A freed token is acted on only so many elements later. An error frees its batch's tokens while
+# earlier elements are still on their way out. The error must come out before those ids count as
+# dropped, or a state that is saved just before the error would leave them out on a resume.
 _LAG_ELEMENTS = 16
-_FEWEST_LABELS, _LONGEST_WAIT_S = 1024, 1.0  # Between two searches for dropped ids.
+# A search for dropped ids waits for at least so many new labels, or else for so long.
+_FEWEST_LABELS, _LONGEST_WAIT_S = 1024, 1.0
 
 
 class Labeller:
@@ -65,27 +74,39 @@ class Labeller:
             self._has_head_changed = not self._is_as_before(_HEAD, stamp, files, lambda: cause)
 
     def done_in(self, gate: int, number: int) -> Runs:
-        """The positions to leave out of a pass."""
+        """The positions that a gate must leave out of pass `number`, since the ranks have them."""
         done = self.done.whole_children(ids.pass_id(gate, number, self._width), 1)
-        if self._has_head_changed and done.end == BEYOND:  # The gaps now mean other examples.
+        # With other files in the head, a gap among the delivered positions may stand for an example
+        # that the ranks have. So all is left out up to the last delivered position, unless the
+        # pass's end is known (`done.end` is then less than BEYOND).
+        if self._has_head_changed and done.end == BEYOND:
             return Runs(np.array([0]), np.array([done.last_stop]))
         return done
 
     def at_gate(self, gate: int, number: int, start: int, mask: np.ndarray) -> list[np.ndarray]:
-        """The labels and the token for a mask."""
+        """The labels and the token for a gate's mask, which begins at position `start` of a pass.
+
+        There is a label for each flag of the mask. Those of other workers' positions are empty.
+        """
         positions, labels = start + np.flatnonzero(mask), np.full(len(mask), b"", object)
         ranges = ids.children(ids.pass_id(gate, number, self._width), 1, positions, positions + 1)
         labels[mask] = ids.labels_of(ranges)
         return [labels, self.tracker.token(3, IdSet(self._width, [ranges]).ranges)]
 
     def end_pass(self, gate: int, number: int, position: int) -> None:
-        """Note that pass `number` through a gate has no position from this one on."""
+        """Note that pass `number` through a gate has no position from this one on.
+
+        It makes a token for those ids and drops it at once, so they are reported as dropped.
+        """
         self.tracker.token(2, ids.rest_of(ids.pass_id(gate, number, self._width), 1, position))
 
     def open_inner_dataset(self, label: bytes, settings: np.ndarray, *seen: Any) -> list[Any]:
-        """For the input with this label: how many elements to skip, how many to take, and a token.
+        """Tell the graph how to read the inner dataset of the input with this label.
 
-        `seen` are values for the input's stamp, of which the first few hold the names of files.
+        Returns how many elements to skip, how many to take, and a token for all of the input's ids.
+        `settings` has the place of the elements' index in an id, whether delivered elements may be
+        skipped, and how many of the tensors `seen` hold names of files. The input's stamp is made
+        of those files and of the other tensors. If that has changed, nothing is taken.
         """
         place, may_skip, files = settings.tolist()
         scope = ids.ranges_of(label, self._width)
@@ -104,6 +125,7 @@ class Labeller:
         `call` counts the blocks of this dataset, whose reading began at index `first`.
         """
         doublings = min(call, _DOUBLINGS)
+        # The sizes are 16, 32 and so on up to 1024, and `start` follows all the earlier blocks.
         size = _FIRST_BLOCK << doublings
         start = first + size - _FIRST_BLOCK + size * (call - doublings)
         parent, indices = ids.first_id(label, self._width), np.arange(start, start + size)
@@ -113,7 +135,11 @@ class Labeller:
         return [is_wanted, labels, token]
 
     def label_rows(self, label: bytes, settings: np.ndarray, count: Any, *seen: Any) -> list[Any]:
-        """For the rows of an element that is unbatched: which are wanted, and their labels."""
+        """For the `count` rows of an element that is unbatched: which are wanted, and their labels.
+
+        `settings` has the `place` for `_ranges_of_rows`, and whether the element gets a stamp, made
+        of its count and of the tensors `seen`. If that stamp has changed, no row is wanted.
+        """
         place, is_stamped = settings.tolist()
         ranges = self._ranges_of_rows(label, place, int(count))
         is_wanted = ~self.done.covers(ranges)
@@ -134,11 +160,17 @@ class Labeller:
             return own
         indices = np.arange(count)
         ranges = ids.children(ids.first_id(label, self._width), place, indices, indices + 1)
+        # The last row's range reaches to the end of the element's, so that the ranks have no gap.
         ranges[-1:, 1] = own[:, 1]
         return ranges
 
     def _may_go_on(self, label: bytes, stamp: int | None, paths: Sequence[bytes]) -> bool:
-        """Whether what is left of an input can be told from what has been delivered of it."""
+        """Whether the input with this label may be read, leaving out what was delivered of it.
+
+        An input of which nothing has been delivered always may. One that was delivered in part may
+        only if neither it nor the head's files have changed, since its ids would otherwise mean
+        other examples. `stamp` is None for an input that is not checked, and `paths` are its files.
+        """
         if stamp is None and not self._has_head_changed:
             return True
         is_begun = self.done.touches(ids.ranges_of(label, self._width))
@@ -158,7 +190,10 @@ class Labeller:
     def _is_as_before(
         self, key: str, stamp: int, paths: Sequence[bytes], cause: Callable[[], str]
     ) -> bool:
-        """Note a source's stamp, and compare it with the earlier one. A change is a loss."""
+        """Note a source's stamp under `key`, and return whether it agrees with any earlier one.
+
+        If it does not, this reports a loss, with the text that `cause` gives.
+        """
         self._new_stamps[key] = checksums.dated(stamp)
         if checksums.has_changed(self._stamps.get(key, stamp), stamp, paths):
             self._on_loss(cause())
@@ -166,10 +201,16 @@ class Labeller:
         return True
 
     def note_made(self, batch: Batch, packing: str) -> Batch | None:
-        """Record that a batch has come out of the pipeline, and return it as it is sent.
+        """Record that a batch has come out of the pipeline, and return it as it is to be sent.
 
-        Its last array has the labels, which travel as bytes unless each row has a string. Rows that
-        have been delivered are left out, and None means that none is left.
+        The batch's last array has the labels. `packing` says how small elements were put together
+        (see net.arrays):
+
+        - With TIMED or FLAT, each row has a label of its own, and the batch is sent as it is.
+        - With none, the batch is one element, whose label is sent as an array of bytes.
+        - With PLANNED, the graph has stacked the rows under one label. Each row then gets its own,
+          since the batch may be split. Rows that have been delivered are left out, and None means
+          that none is left.
         """
         *arrays, labels = batch.arrays
         if packing in (TIMED, FLAT):
@@ -179,16 +220,18 @@ class Labeller:
         self.tracker.note_made(whole := np.frombuffer(label, np.uint8), batch.count)
         if not packing:
             return Batch([*arrays, whole])
-        ranges = self._ranges_of_rows(
-            label, self._tracing.rows_place, batch.count
-        )  # A pack can be split.
+        ranges = self._ranges_of_rows(label, self._tracing.rows_place, batch.count)
         arrays.append(np.ascontiguousarray(ranges).view(np.uint8))
         if (is_done := self.done.covers(ranges)).any():
             arrays = [array[~is_done] for array in arrays]
         return Batch(arrays, len(arrays[-1])) if len(arrays[-1]) else None
 
     def take_receipt(self, *, is_last: bool = False) -> Receipt | None:
-        """The dropped ids and new stamps since the last call, which some rank must be sent."""
+        """The dropped ids and new stamps since the last call, or None if there are none.
+
+        They are returned only once, so the caller must send them to a rank. `is_last` says that the
+        pipeline has ended.
+        """
         dropped = self.tracker.dropped(is_last=is_last)
         new = dict(self._new_stamps.popitem() for _ in range(len(self._new_stamps)))
         return Receipt(dropped, new) if dropped or new else None
@@ -198,6 +241,7 @@ def describe(label: bytes, width: int) -> str:
     """Say in words which example a label begins with, as in "element 3 of input 7"."""
     ranges = ids.ranges_of(label, width)
     start, stop = (ids.first_id(label[at:], width) for at in (0, 8 * width))
+    # The digits after this place are zero in both ends of the range, and so are not in use.
     last = max(place for place in range(width) if start[place] or start[place] != stop[place])
     steps = [f"element {index} of " for index in reversed(start[2 : last + 1])]
     example = f"{''.join(steps)}input {start[1]}"
@@ -214,8 +258,7 @@ class _IdBlock(NamedTuple):
 class Tracker:
     """Finds the ids that the pipeline has dropped, from the tokens that TensorFlow frees.
 
-    Any thread may make tokens. One at a time notes the elements made, and asks for what was
-    dropped.
+    Any thread may make tokens. Only one thread at a time may call `note_made` and `dropped`.
     """
 
     def __init__(self, done: IdSet) -> None:
@@ -223,11 +266,17 @@ class Tracker:
         self._done, self._width = done, done.width
         self._lock = threading.Lock()
         self._numbers = itertools.count()
-        self._blocks: dict[int, _IdBlock] = {}
+        self._blocks: dict[int, _IdBlock] = {}  # By the number of their token.
+        # The tokens that have been freed.
         self._freed: collections.deque[int] = collections.deque()
-        self._due: collections.deque[tuple[int, int]] = collections.deque()  # When, and which.
-        self._gone = IdSet(done.width)  # Of those in `_blocks`: made, given away, or dropped.
-        self._labels: collections.deque[np.ndarray | bytes] = collections.deque()  # Also gone.
+        # Freed tokens that wait for _LAG_ELEMENTS: the value of `_made` that each awaits, and its
+        # number.
+        self._due: collections.deque[tuple[int, int]] = collections.deque()
+        # The ids of `_blocks` that have come out, been given away, or been found dropped.
+        self._gone = IdSet(done.width)
+        # To be added to `_gone`.
+        self._labels: collections.deque[np.ndarray | bytes] = collections.deque()
+        # The number of elements that have come out, and their labels' size since the last search.
         self._made = self._unjudged_bytes = 0
         self._judged_at = time.monotonic()
 
@@ -238,11 +287,14 @@ class Tracker:
     def token(self, depth: int, ranges: np.ndarray) -> np.ndarray:
         """Begin a block of ids, and return the array that its elements must hold.
 
-        The scope of a whole input has depth 2 * place, and a block of its elements one more.
+        `depth` orders the blocks that lie within each other. A block of all indices at some place,
+        such as all records of a file, has depth 2 * place. A block of some of them has one more. So
+        the positions of one mask at a gate, which are at place 1, have depth 3.
         """
         number = next(self._numbers)
         self._blocks[number] = _IdBlock(depth, ranges)
-        token = aligned_copy(np.array(number, np.int64))  # Only an aligned one is adopted.
+        # TensorFlow keeps an aligned array itself, and would copy any other.
+        token = aligned_copy(np.array(number, np.int64))
         weakref.finalize(token, self._freed.append, number).atexit = False
         return token
 
@@ -255,6 +307,7 @@ class Tracker:
         adopted = IdSet(self._width, [ids.ranges_of(labels, self._width)])
         with self._lock:
             self._gone = self._all_gone() - adopted
+            # This depth makes the block an inner one of all others, also of those adopted earlier.
             return self.token(ids.BEYOND + next(self._numbers), adopted.ranges)
 
     def note_made(self, labels: np.ndarray, count: int) -> None:
@@ -272,6 +325,8 @@ class Tracker:
 
         Finding them takes time, so most calls return nothing and leave it to a later one.
         """
+        # A search takes time in proportion to these sets, so it waits for as many new labels. A
+        # label of one range has two ids, of 8 bytes for each digit.
         enough = max(_FEWEST_LABELS, len(self._gone), len(self._blocks), len(self._done))
         is_worth_it = self._unjudged_bytes >= 16 * self._width * enough
         if not (is_last or is_worth_it or time.monotonic() - self._judged_at > _LONGEST_WAIT_S):

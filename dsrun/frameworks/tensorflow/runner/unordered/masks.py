@@ -1,9 +1,13 @@
 """Works out which positions of a stream belong to one worker, as masks for a gate.
 
-A *gate* is a filter in a worker's graph. Every worker runs the same stream up to it, and keeps the
-positions that it owns. The first positions are dealt like cards, so that each worker has work
-however late it starts. The rest are claimed from the coordinator in ranges (*splits*), so that
-faster workers do more.
+A *gate* is a filter in a worker's graph. Every worker runs the same pipeline up to it, and keeps
+the positions that it owns. A *mask* has a flag for each of the next positions. The first positions
+are dealt like cards, so that each worker has work however late it starts. The rest are claimed in
+ranges (*splits*) from the *coordinator*, the server that divides the epoch, so that faster workers
+do more.
+
+In a resumed epoch the coordinator counts only the positions that are left. So its *numbers* have to
+be turned into the gate's positions.
 """
 
 from __future__ import annotations
@@ -16,9 +20,9 @@ import numpy as np
 from dsrun.net.ids import BEYOND, Runs
 from dsrun.net.messages.workers import Deal
 
-# Positions in one mask. This bounds memory while a worker passes over what others took.
+# The most positions in one mask. This bounds memory while a worker passes over what others took.
 _BLOCK = 16384
-_FIRST_BLOCK = 256  # A short stream ends within it.
+_FIRST_BLOCK = 256  # Masks begin at this size and then double, since a stream may be short.
 
 
 def owned(
@@ -36,12 +40,19 @@ def owned(
 
 
 def _dealt(deal: Deal, unit: int) -> Iterator[np.ndarray]:
-    """This worker's share of the positions that are dealt without asking the coordinator."""
-    # Each round goes to the workers in a random order: a fixed stride would give one worker all of
-    # one label where labels alternate. RandomState's stream is the same in every NumPy release.
+    """This worker's share of the positions that are dealt without asking the coordinator.
+
+    Those are the first `deal.dealt`. In each round, each of `deal.slots` slots gets `unit`
+    positions, and this worker has the slots `deal.own`. All workers draw the same order from
+    `deal.seed`.
+    """
+    # Each round goes to the workers in a random order: a fixed stride would give one worker all
+    # examples of one class where classes alternate. RandomState gives the same numbers in every
+    # NumPy release.
     random, start = np.random.RandomState(deal.seed), 0
     for step in itertools.count():
         each = deal.slots * unit
+        # Deal 64 rounds at first, and twice as many each time, up to about a _BLOCK of positions.
         rounds = min((deal.dealt - start) // each, 64 << min(step, 10), max(1, _BLOCK // each))
         if not rounds:
             return
@@ -53,9 +64,11 @@ def _dealt(deal: Deal, unit: int) -> Iterator[np.ndarray]:
 def masks(
     numbers: Iterator[np.ndarray], base: Runs, done: Runs, start: int
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Ownership of consecutive positions from `start` on, each mask with its first position.
+    """The masks for all positions from `start` on, each given with its first position.
 
-    The coordinator's numbers don't count the positions of `base`, and those `done` are left out.
+    `numbers` come from `owned`. They don't count the positions of `base`, which were delivered
+    before the epoch was resumed. The positions in `done` have been delivered too, and are never let
+    through.
     """
     position = start
     for some in numbers:
@@ -63,7 +76,9 @@ def masks(
         is_over = positions[-1] >= done.end
         positions = positions[(positions >= position) & ~done.covers(positions)]
         stop = int(positions[-1]) + 1 if len(positions) else position
-        if is_over:  # It is read to its end even so: a later pass may depend on what it draws.
+        # Nothing is wanted from `done.end` on. The input is read to its end even so, under empty
+        # masks, since a later pass may depend on the random numbers that it draws.
+        if is_over:
             stop = BEYOND
         while position < stop:
             end = min(stop, position + min(max(position - start, _FIRST_BLOCK), _BLOCK))

@@ -1,7 +1,12 @@
 """The runner of an unordered stream, which runs its graphs and sends the elements to trainers.
 
-A *job* is one pipeline over all its epochs, and a *task* is this worker's share of one epoch. A
+A *runner* is a process on a CPU host. It serves one *job*, which is one pipeline over all its
+epochs. Its parent, the *worker*, hands it a *channel* to each trainer (*rank*) that reads the job.
+A *task* is this worker's share of one epoch, which its *gates* pick from the data (see gates.py). A
 trainer grants *credit*, and gets at most that many elements, each as soon as it is ready.
+
+On most streams each element has a *label*, which says what examples it holds. A *receipt* that goes
+with the elements names the examples that the pipeline has dropped (see labeller.py).
 """
 
 from __future__ import annotations
@@ -50,6 +55,12 @@ class _Task:
     def __init__(
         self, start: StartTask, graph: bytes, gates: TaskGates, cache_bytes: int, is_watched: bool
     ) -> None:
+        """Set up the pipeline, with the task's name and starting places written into its graph.
+
+        `cache_bytes` is the size of the cache from which trainers with a trainer_id all read the
+        same elements. A task `is_watched` after a crash, and then announces each example before it
+        works on it.
+        """
         memory.keep_what_is_freed()
         values = {callbacks.TASK_NODE: const(start.task, tf.string)}
         values |= {callbacks.start_node(gate): const(n) for gate, n in gates.starts.items()}
@@ -67,14 +78,15 @@ class _Task:
         self._cache = (
             CrossTrainerCache(lambda: self._make(1), cache_bytes) if start.trainer_id else None
         )
-        self._turn = threading.RLock()
+        self._turn = threading.RLock()  # Ranks take elements one after the other.
         self._error: Exception | None = None
 
     def next(self, most: int, trainer_id: str) -> tuple[Batch | None, Receipt | None]:
-        """Up to `most` elements, or None at the end, and what the labeller must send with them."""
+        """Up to `most` elements, or None at the end, and the receipt to send with them, if any."""
         if cache := self._cache:
             return cache.next(trainer_id), None
         with self._turn:
+            # Only the rank that reaches the pipeline's end gets the last receipt.
             has_run, labeller = self._pipeline is not None, self.gates.labeller
             batch = self._make(most)
             if labeller and has_run:
@@ -153,7 +165,11 @@ class _JobRunner:
         return closing
 
     def _trim_memory(self) -> None:
-        """Give freed memory back to the system once epochs pause, or else now and then."""
+        """Give freed memory back to the system after tasks have been closed.
+
+        That happens once no further task has been closed for _TRIM_AFTER_S. While short epochs keep
+        following each other, it happens about every _TRIM_EVERY_S.
+        """
         trimmed_at = time.monotonic()
         while self._closed_one.wait():
             self._closed_one.clear()
@@ -166,6 +182,8 @@ class _JobRunner:
         """Start or join the task that a trainer asks for, and send it elements or a failure."""
         try:
             start = channel.receive(StartTask)
+            # The proof is the graph's digest, against which the bytes that follow the message are
+            # checked.
             graph = channel.read_code(start.proof)
             self._constants.complete(start.constants, channel)
             graph_resources.load_op_libraries(start.modules, self._worker.setup.config.key)
@@ -209,7 +227,8 @@ class _JobRunner:
             if batch is None:
                 return _send_last(channel, EndOfPart(receipt))
             encoded, marks = codec.encode_arrays(batch.arrays), task.gates.marks.copy()
-            # The marks say how far the gates are. Labels tell the trainer more than that.
+            # The marks say how far each gate has got, and are sent when they change. A stream with
+            # labels (whose ids have a width) needs none, since its labels tell the trainer more.
             is_told = start.tracing.width or marks == sent_marks
             message = Elements(encoded.layout, batch.count, None if is_told else marks, receipt)
             channel.send(message, compressor.apply(*encoded))
@@ -231,4 +250,5 @@ def _send_last(channel: Channel, last: Message) -> None:
 
 
 def main(control: LocalChannel, to_coordinator: LocalChannel) -> None:
+    """Run one job. `control` leads to the worker that has started this process."""
     _JobRunner(WorkerLink(control, to_coordinator, profiler.tracer)).run()
