@@ -4,6 +4,9 @@ Keras counts the steps of the first epoch of a dataset of unknown length, and cu
 off at that count. A rank's share, and the number of short batches, differ from epoch to epoch, so
 data would be lost in silence. Keras has no setting for this, so the private method that starts an
 epoch is wrapped. That changes nothing for other datasets.
+
+A *feed* is the Python object behind one of dsrun's datasets. A *state* is a saved place in the
+data. Once one has been loaded into a feed, the next iterator takes it up, and goes on from there.
 """
 
 from __future__ import annotations
@@ -37,6 +40,7 @@ def _patch(package: str) -> None:
     """Wrap whichever method starts an epoch in this release of Keras."""
     iterator, tf_iterator = "trainers.epoch_iterator", "backend.tensorflow.trainer"
     _keep_states_through_looks(package)
+    # Try the method of Keras 3.7 and later, then that of the earlier Keras 3, then that of Keras 2.
     if _run_before(package, iterator, "EpochIterator._enumerate_iterator", _reset_in_keras_3):
         return
     if _run_before(
@@ -50,7 +54,7 @@ def _patch(package: str) -> None:
 def _keep_states_through_looks(package: str) -> None:
     """Keep a loaded state from being used up when Keras builds a model.
 
-    Keras does that with the first batch of a pass, which it then drops.
+    To build it, Keras makes an iterator, looks at the first batch, and drops the iterator.
     """
     model = getattr(sys.modules[package], "Model", None)
     for method in "_symbolic_build", "_maybe_symbolic_build":
@@ -76,6 +80,7 @@ def _rewinding(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _resumable_feeds(dataset: tf.data.Dataset | None) -> list[ResumableStream]:
+    """The feeds of all results of send_to_data_service that this dataset is made from."""
     stages = private.stages_of(dataset) if dataset is not None else ()
     return [stage.feed for stage in stages if isinstance(stage, SentDataset)]
 
@@ -83,12 +88,14 @@ def _resumable_feeds(dataset: tf.data.Dataset | None) -> list[ResumableStream]:
 def _steps_left(dataset: tf.data.Dataset, steps: int | None) -> int | None:
     """How many steps the next epoch has: `steps`, unless it resumes an epoch. None is unknown.
 
-    Keras can't run an epoch that has no step left, so such a state moves on to the next one.
+    What is left of a resumed epoch is known only if nothing but maps, prefetches and options
+    follows dsrun's dataset. Keras can't run an epoch that has no step left, so such a state is
+    moved on to the next epoch.
     """
     source = private.before_one_to_one_stages(dataset)
     for feed in _resumable_feeds(dataset):
         if (state := feed.loaded) and state.is_under_way:
-            length = feed.first_length
+            length = feed.first_length  # Negative if it is unknown or infinite.
             if length:
                 return length if length > 0 and isinstance(source, SentDataset) else None
             feed.start_from(replace(state, has_ended=True))
@@ -98,7 +105,8 @@ def _steps_left(dataset: tf.data.Dataset, steps: int | None) -> int | None:
 def _run_before(package: str, module: str, method: str, reset: Callable[[Any], bool]) -> bool:
     """Have `reset` run before a method of Keras's, and return whether that method exists.
 
-    `reset` gets the method's object, and returns whether it knew that object's internals.
+    `method` is given as "Class.name". `reset` gets the instance, and returns whether that has the
+    attributes which it expects. If it has not, the user is warned.
     """
     class_name, name = method.split(".")
     owner = getattr(sys.modules.get(f"{package}.src.{module}"), class_name, None)
@@ -157,7 +165,11 @@ def _service_dataset_of(adapter: Any) -> tf.data.Dataset | None:
 
 
 def _even_share(dataset: tf.data.Dataset) -> int | None:
-    """This rank's number of steps, where the stream's length is known and can be divided."""
+    """Give this rank equally many elements in each epoch, and return that number if it is known.
+
+    Ranks that share a stream otherwise take its elements first come, first served. The result is
+    None too if more than maps, prefetches and options follows dsrun's dataset.
+    """
     source = private.before_one_to_one_stages(dataset)
     steps = source.feed.share_evenly() if isinstance(source, SentDataset) else 0
     return steps if steps > 0 else None

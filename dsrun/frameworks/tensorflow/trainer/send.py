@@ -1,8 +1,16 @@
 """The public functions send_to_data_service and explain.
 
 A *plan* says how the workers share a pipeline, and a *stream* is that pipeline as the service
-delivers it. An *ordered* stream has the local order, and an unordered one has the same examples as
-the workers finish them. A plan's *tail* is the end of the pipeline that stays in the trainer.
+delivers it. An *ordered* stream has the local order. Its plan has a *skeleton*, the cheap part of
+the pipeline, which the trainer runs. An unordered one has the same examples in the order in which
+the workers finish them, and its plan has *gates*, the filters that pick each worker's share. A
+plan's *tail* is the end of the pipeline that stays in the trainer, from a cache of random elements
+on.
+
+A *rank* is one process of the training job. Ranks in *lockstep* share a stream and take equally
+many elements. *Partners* are processes that give the same rank, as under model parallelism. A
+*state* is a rank's saved place in a stream, and its *layout* records the plan in which that place
+was counted.
 """
 
 from __future__ import annotations
@@ -94,7 +102,7 @@ def send_to_data_service(
         trainer_id: With job_name, every trainer of that job reads the same infinite stream, which
             the workers compute once. Each id has its own place in it.
         compression: "auto", "snappy" or None.
-        optimize: False turns the speed rewrites off, and no rule that keeps the data right.
+        optimize: False turns off the rewrites for speed. The rules that keep the data right stay.
         ordered: Whether elements come in the local order. By default they do wherever the
             program could tell. With False, a batch may also hold other examples than locally.
 
@@ -118,10 +126,12 @@ def send_to_data_service(
 
     readers = place if shared else ALONE
     _, serving = target.find_dispatcher()
+    # `serving` workers are up. A service that can grow is planned for more than it has now.
     least = target.least_to_plan_for()
     lockstep = round_robin and readers.size > 1
     launch = ranks.launch_with_partners(place)
-    # Named jobs are most often groups that have nothing to do with each other.
+    # Processes that give a job_name are most often groups that have nothing to do with each other.
+    # So they count as partners only if they ask for ordered=True.
     has_partners = launch is not None and (job_name is None or bool(ordered))
     reader = OrderCapableReader(
         ordered=ordered,
@@ -139,10 +149,11 @@ def send_to_data_service(
         packs=not trainer_id,  # The cross-trainer cache gives its elements one by one.
         reader=None if obstacle else reader,
         shared=readers.size > 1,
-        wants_labels=divided and not trainer_id,
+        wants_labels=divided and not trainer_id,  # Labels let a fault lose no example.
         serving=serving,
     )
     plan = make_plan(dataset, setting)
+    # Warn if the pipeline asks for an order, which another argument has ruled out.
     if obstacle and ordered is None:
         asked = determinism.demanded_order(dataset)
         if asked and asked.is_kept:
@@ -154,6 +165,7 @@ def send_to_data_service(
         log.warning("%s", warning)
     if round_robin and not shared:
         log.warning("round_robin=True does nothing without reuse_dataset=True.")
+    # Ranks that neither share a stream nor call shard() most likely all train on the same data.
     if not (shared or trainer_id or plan.shards) and place.size > 1 and place.rank == 0:
         log.warning(
             "Each of the %d ranks gets the whole of its own dataset. To divide one dataset among "
@@ -209,7 +221,10 @@ def _dispatcher_index(
 
 
 def _total(dataset: tf.data.Dataset, plan: Plan) -> int:
-    """The cardinality of an epoch over all ranks, where it is sure to be the local one."""
+    """The cardinality of an epoch over all ranks, or UNKNOWN unless it is surely the local one.
+
+    It is not the local one where each worker runs all of the pipeline.
+    """
     local = int(dataset.cardinality())
     if not plan.is_sure_of(local):
         return _UNKNOWN
@@ -222,6 +237,7 @@ def _total(dataset: tf.data.Dataset, plan: Plan) -> int:
 
 def _cardinality(plan: Plan, reading: ReadOptions) -> int:
     """The cardinality of this rank's dataset, which is unknown where ranks race for elements."""
+    # Ranks take turns on an ordered stream, and in lockstep. Otherwise the quicker ones get more.
     in_turns = plan.skeleton or (reading.lockstep and not plan.has_tail)
     is_certain = in_turns or reading.place.size == 1 or reading.total < 0
     return reading.turns() if is_certain else _UNKNOWN
@@ -252,7 +268,8 @@ def _start_reading(starter: StreamStarter, plan: Plan, *, is_shared: bool) -> Se
 class StreamStarter:
     """Starts a pipeline's stream on the service: at first, and again for each loaded state.
 
-    It keeps the user's dataset and no plan, since that holds a copy of the data.
+    It keeps the user's dataset and plans that again each time, since a plan holds a copy of the
+    data.
     """
 
     dataset: tf.data.Dataset
@@ -282,6 +299,7 @@ class StreamStarter:
     def _setting_for(self, layout: Layout) -> Setting:
         """The setting under which the planner arrives at this layout again."""
         reader = None
+        # A layout without gates is an ordered stream's. Without a reader, the plan is unordered.
         if not layout.gates:
             reader = dataclasses.replace(self.setting.reader or OrderCapableReader(), ordered=True)
         return dataclasses.replace(
@@ -314,11 +332,13 @@ class StreamStarter:
         program = OrderedProgram(plan, self.dataset, reading.compression)
         state = _completed(state, plan, program.seeds)
         membership = join(self.target, plan, reading, state.seeds, state if is_loaded else None)
-        # Ranks that share it divide the workers. One that reads alone may be the only one.
+        # Ranks that share the stream divide the workers among themselves. A rank that reads alone
+        # takes all of them, since it may be the only rank that reads at all.
         among = dataclasses.replace(self.target, place=reading.place)
         shuffles = Shuffles(plan, reading.place.rank if reading.place.size > 1 else None)
         if is_loaded:
             shuffles.resume(state.draws, state.epoch_to_read)
+        # A state records how often each shuffle had drawn new seeds when its epoch began.
         if not state.has_ended:
             state = replace(state, draws=[state.epoch, *shuffles.counts])
         renew = functools.partial(self._planned_again, plan.setting)
@@ -328,8 +348,13 @@ class StreamStarter:
 
 
 def _completed(state: State, plan: Plan, seeds: list[tuple[int, int, int, int]]) -> State:
-    """The state with those of the stream's `seeds` that it lacks, and the files' present times."""
-    # After the plan's seeds an ordered stream has further ones, whose number depends on its plan.
+    """The state, with those of the stream's `seeds` that it lacks, and the files' present times.
+
+    It warns if the state is within an epoch, and the files' times have changed since it was saved.
+    """
+    # The plan's seeds are those of its shuffles. An ordered stream has further ones after those,
+    # whose number depends on its plan. If the state has another number, only its shuffles' seeds
+    # are kept.
     kept = len(seeds) if len(state.seeds) == len(seeds) else min(len(plan.seeds), len(state.seeds))
     times = resuming.times_digest(plan)
     if state.is_under_way and state.times not in ("", times):

@@ -1,6 +1,8 @@
 """Gives the records of from_shards as tensors, and as a tf.data.Dataset.
 
-A record arrives as the NumPy values of its tensors. The runner's side is shard_runner.
+A *shard* is one part of the user's data, such as a file, for which the user's `read_shard` builds a
+dataset on a CPU host (see shard_runner). Each element of that, a *record*, arrives as the NumPy
+values of its tensors. A *pass* is one iterator's reading of all shards.
 """
 
 from __future__ import annotations
@@ -42,12 +44,13 @@ class RecordStructure:
 def dataset_of(open_pass: Callable[[Converter], Any], spec: Any) -> tf.data.Dataset:
     """A dataset with elements of `spec`, each of whose iterators reads one pass over the shards.
 
-    `open_pass` returns a Reader. It is given a function that makes, from a shard's name and spec,
-    the converter for that shard's records.
+    `open_pass` begins a pass, and returns its Reader (see common/passes.py). Its argument is a
+    function that takes a shard's name and element spec, and returns the function that converts that
+    shard's records.
     """
     structure = RecordStructure(spec)
     feed = _ShardFeed(open_pass, structure)
-    # Nothing may read ahead, because the state would count that as consumed.
+    # Nothing may read ahead, because a saved state would count those records as consumed.
     flat = FeedDataset(feed, feed.transfer.specs, reads_ahead=False)
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
@@ -70,7 +73,7 @@ class _ShardFeed:
 
     def _converter(self, shard: str, spec: Any) -> Callable[[Any], list[np.ndarray]]:
         """A function that turns a shard's records into the arrays that the graph takes."""
-        if spec is not None:  # Or else it is a shard that could not be opened.
+        if spec is not None:  # A shard that could not be opened has none.
             _check_spec(shard, spec, self._spec)
         return lambda values: [carry(value) for carry, value in zip(self._carriers, values)]
 
@@ -91,7 +94,10 @@ def _check_spec(shard: str, spec: Any, first: Any) -> None:
 
 
 def _carrier(dtype: tf.DType) -> Callable[[Any], np.ndarray]:
-    """A function that turns a value of this type into an array that a callback can return."""
+    """A function that turns a value of this type into an array that a callback can return.
+
+    Plain numbers go as they are. Anything else goes as a serialized tensor, which the graph parses.
+    """
     if tensors.is_plain(dtype):
         return np.asarray
     if dtype == tf.string:

@@ -1,9 +1,14 @@
 """One rank's side of an unordered stream, over all of its epochs.
 
-In such a stream each worker runs the whole pipeline on its own share of the data, and elements come
-as they are finished. `UnorderedProgram` turns the plan into the graphs that workers run, one for
-each epoch. `announce` tells the service about the stream, and `UnorderedStream` opens its epochs.
-Ranks in *lockstep* share a stream and take equally many elements of it.
+A *rank* is one process of the training job. In an unordered stream each worker runs the whole
+pipeline on its own share of the data, and elements come as they are finished. The share is picked
+by *gates*, which are filters. All workers must run the part before a gate, its *head*, alike. On
+most streams each element has a *label*, which says what examples it holds. A `Transfer` says how
+elements travel, and a `StockTransfer` does so where TensorFlow's own workers send them.
+
+`UnorderedProgram` turns the plan into the graphs that workers run, one for each epoch. `announce`
+tells the service about the stream, and `UnorderedStream` opens its epochs. Ranks in *lockstep*
+share a stream and take equally many elements of it.
 """
 
 from __future__ import annotations
@@ -46,14 +51,16 @@ from dsrun.net.arrays import FLAT, TIMED, aligned_copy
 from dsrun.net.messages.data import Failure, StartTask
 from dsrun.net.messages.trainers import Seeds
 
-# A wider window keeps more requests in flight, and leaves more over at the end of an epoch.
+# How many elements a rank in lockstep may be ahead of the others. More would keep more requests in
+# flight, but leave more elements over at the end of an epoch.
 _WIDEST_WINDOW = 4
 
 # Finished elements that a worker holds. More would only leave work stranded at an epoch's end.
 _READY_ELEMENTS = 4
 
-# A look takes an element or two, and what its iterator prefetches. More would hide a loop that
-# means to get new elements from each iterator.
+# The limits of ReplayableStart. A look at a stream's start takes an element or two, and what its
+# iterator prefetches. Higher limits would hide the mistake of a loop that expects new elements from
+# each iterator.
 _ELEMENTS_KEPT = 16
 _MOST_ITERATORS = 4
 _ONLY_ONCE = (
@@ -67,10 +74,11 @@ class UnorderedProgram:
 
     def __init__(self, plan: Plan, transfer: Transfer | StockTransfer) -> None:
         work = plan.work
+        # The user's last prefetches are dropped, since the right one is added below.
         while is_a(work, "Prefetch"):
             work = work.inputs[0]
         work = transfer.sending(work)
-        if isinstance(transfer, StockTransfer):  # Its graph has to stand on its own.
+        if isinstance(transfer, StockTransfer):  # Its graph must keep its large constants.
             work = stages.prefetched(work, _READY_ELEMENTS)
             self.constants: dict[str, serialization.Constant] = {}
         else:
@@ -81,9 +89,12 @@ class UnorderedProgram:
         paths.anchor(self._graph, plan.setting.folder)
         function_state.unseed_random_ops(self._graph)
         in_heads = walk(*plan.heads)
+        # Positions must mean the same on every worker, and after a fault. So parallel stages are
+        # made deterministic if one worker runs it all, or if a head has one or calls a function.
         if plan.one_worker or any("Parallel" in n.op or any(named_in(n.attrs)) for n in in_heads):
             function_state.fix_order(self._graph)
-        elif plan.tracing.width:  # A record's place in what its input turns into must repeat.
+        # A label holds a record's index among what its input turns into, so that order must repeat.
+        elif plan.tracing.width:
             function_state.fix_inner_order(self._graph)
 
     def for_epoch(self, key: str, number: int, run_seeds: Sequence[Sequence[int]]) -> bytes:
@@ -96,7 +107,8 @@ def _for_a_session(work: Node, transfer: Transfer) -> Node:
     """Add the prefetch and the options with which a runner's session runs the pipeline."""
     # A session has no thread pool for parallel stages. Zero asks for one thread for each core.
     options = DatasetOptions(threading_options={"private_threadpool_size": 0})
-    if transfer.packing == TIMED:  # Handing each small element to another thread would cost most.
+    # Small elements get no prefetch, since handing each to another thread would be the main cost.
+    if transfer.packing == TIMED:
         options.optimization_options.inject_prefetch = False
     else:
         work = stages.prefetched(work, _READY_ELEMENTS)
@@ -116,7 +128,7 @@ def announce(
     types = [spec.dtype.as_datatype_enum for spec in transfer.rows]
     constants = {digest: (one.value, one.content) for digest, one in program.constants.items()}
     task = StartTask(
-        task="",
+        task="",  # Each epoch's reader fills it in.
         types=types,
         packing=transfer.packing,
         compression=transfer.compression,
@@ -185,7 +197,10 @@ class UnorderedStream:
         return self.cardinality
 
     def share_evenly(self) -> int:
-        """Give up first come, first served, for a reader that needs the same count each epoch."""
+        """From now on, give this rank equally many elements of each epoch. Returns the cardinality.
+
+        By default, ranks that share a stream take its elements first come, first served.
+        """
         self._is_even = True
         return self.cardinality
 
@@ -198,18 +213,23 @@ class UnorderedStream:
         return EpochReader(self._source, share, (state.epoch, state.receipt) if state else None)
 
     def _next_share(self) -> Share:
-        """How much of the next pass this rank may take, and how it keeps step with the others."""
+        """How much of the next pass this rank may take, and how it keeps step with the others.
+
+        A share's `quota` is the most elements that the rank takes. With a `window`, the ranks agree
+        on each step, and one may be at most so many elements ahead.
+        """
         reading, place, length = self._reading, self._reading.place, self.first_length
         if reading.lockstep and reading.total == tf.data.UNKNOWN_CARDINALITY:
             workers = self._source.session.config.workers_per_dispatcher
             return Share(window=min(workers, _WIDEST_WINDOW))
         if place.size == 1 or length < 0:
             return Share(expected=length)
+        # Without lockstep, a rank of a shared stream knows its length only after `share_evenly`.
         if not reading.lockstep:
             return Share(quota=length, expected=length)
-        # A quota alone would not keep the ranks in step through a loss.
+        # A quota alone would not keep the ranks in step if a fault loses elements.
         share = Share(quota=length, window=math.inf, expected=length)
-        if place.rank > 0:  # Rank 0 reports for all what is left over.
+        if place.rank > 0:  # Rank 0 alone reports the elements that are left over.
             return share
         left_over = (reading.total - (self._resumed.before if self._resumed else 0)) % place.size
         return dataclasses.replace(share, left_over=left_over, checks_the_rest=reading.is_asserted)
@@ -218,8 +238,8 @@ class UnorderedStream:
 class ReplayableStart:
     """Lets a program look at the start of a stream that can be read only once, as Keras does.
 
-    The first elements are kept, and each reader starts with those. The first reader to go past them
-    owns the stream, and all others fail from then on.
+    A stream with a trainer_id is like that. Its first elements are kept, and each reader starts
+    with those. The first reader to go past them owns the stream, and all others fail from then on.
     """
 
     def __init__(self, open_stream: Callable[[], Reader]) -> None:
@@ -254,7 +274,7 @@ class ReplayableStart:
                 if (arrays := self._stream.poll(timeout_s)) is None:
                     return None
                 self._kept.append(arrays)
-            # TensorFlow may change a tensor in place.
+            # Each reader gets copies, since TensorFlow may change a tensor in place.
             return [a if a.dtype == object else aligned_copy(a) for a in self._kept[position]]
 
     def close(self, reader: int) -> None:

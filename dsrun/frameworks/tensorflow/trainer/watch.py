@@ -1,8 +1,10 @@
 """Importing this makes `dsrun advise` see tf.data iterators, also within Keras's graphs.
 
-It wraps the methods of TensorFlow's iterator, and reports to a `Loop` when the program asks for a
-batch and when it gets one. Within a graph, callbacks before and after the iterator's operation do
-that.
+`dsrun advise` runs the user's program, and measures how long its training loop waits for data. This
+module wraps the methods of TensorFlow's iterator, and reports to a `Loop` when the program asks for
+a batch and when it gets one. Within a graph, callbacks before and after the iterator's operation do
+that. `SESSION` collects this process's reports for the `dsrun advise` command (see
+frameworks.watching.loops).
 """
 
 from __future__ import annotations
@@ -25,12 +27,17 @@ from dsrun.net.messages.advice import Examined, LoadCost, LoopTimes
 from dsrun.process import threads
 
 _ENTER, _LEAVE = "dsrun_watch_enter", "dsrun_watch_leave"
+# An operation whose name holds one of these words runs Python or has state.
 _STATEFUL = "PyFunc", "Variable", "Table", "VarHandle"
+# A profile lasts for _TRACED_S. If it has then seen some batches but fewer than _TRACED_BATCHES, it
+# goes on until it has that many, or for _LONGEST_TRACE_S.
 _TRACED_S, _LONGEST_TRACE_S, _TRACED_BATCHES = 1.5, 10.0, 8
-_BUSY_LOCK = 0.7  # From this share of the time on, Python's threads mostly wait for each other.
+# If Python functions compute for more than this share of the time, their threads mostly wait for
+# the interpreter lock.
+_BUSY_LOCK = 0.7
 
-_loops: dict[Any, _PipelineLoop] = {}
-# The spec of its elements is all that a graph knows of an iterator.
+_loops: dict[Any, _PipelineLoop] = {}  # By a pipeline's element spec, steps and cardinality.
+# A graph knows an iterator only by its element spec, so it reports to the latest loop with that.
 _latest_by_spec: dict[bytes, _PipelineLoop] = {}
 
 
@@ -42,6 +49,7 @@ class _PipelineLoop(Loop):
 
     reading: _PipelineLoop | None = None  # The one that was last asked for a batch.
     dataset: tf.data.Dataset
+    # The batches that tf.data is taken to make ahead, and the count of those that were asked for.
     prefetched, delivered = 2, 0
 
     @functools.cached_property
@@ -52,7 +60,11 @@ class _PipelineLoop(Loop):
         return CostMeter(self.times.key)
 
     def _python_cost(self) -> LoadCost:
-        """The cost of the Python functions so far. Waiting for a busy lock counts as computing."""
+        """The cost of the pipeline's Python functions so far.
+
+        Where they keep the interpreter lock busy, their waiting is for that lock and not for files.
+        It then counts as computing.
+        """
         cost = self.meter.cost()
         cost.batches, cost.holds_the_lock = self.delivered, True
         if cost.computing_s > _BUSY_LOCK * (time.monotonic() - self._metered_since):
@@ -82,7 +94,10 @@ class _PipelineLoop(Loop):
         return [int(_size_bytes(batch))]
 
     def examine(self) -> None:
-        """Start a thread that profiles the pipeline, and reports how the service would plan it."""
+        """Start a thread that profiles the pipeline, and reports how the service would plan it.
+
+        Of the ranks that run the same pipeline, only the first to claim it does so.
+        """
         if SESSION.claim(f"{self.times.key}-alone"):
             thread = threads.start("examiner", self._examine, self._note_obstacle)
             SESSION.before_exit.append(thread.join)
@@ -91,6 +106,7 @@ class _PipelineLoop(Loop):
         return tf.compat.v1.GraphDef.FromString(private.graph_of(self.dataset))
 
     def _examine(self) -> None:
+        """Profile the pipeline, plan it for two workers, and report what limits that plan."""
         from dsrun.frameworks.tensorflow.plan import explain, planner
         from dsrun.frameworks.tensorflow.plan.common import plan
 
@@ -105,6 +121,7 @@ class _PipelineLoop(Loop):
         )
 
     def _note_obstacle(self, error: Exception) -> None:
+        """Report the error with which `_examine` has failed, as why the service can't be used."""
         SESSION.write(self.times.key, Examined(self.times.key, str(error)))
 
     def _trace(self) -> None:
@@ -119,7 +136,8 @@ class _PipelineLoop(Loop):
                     break
                 time.sleep(_TRACED_S / 10)
             batches, cpu_s = self.delivered - first, time.process_time() - cpu_s
-        # An operation's time includes its waiting for a core.
+        # An operation's time includes its waiting for a core. So the times are scaled down until
+        # they add up to no more than the CPU time that the process has used.
         share = min(1.0, cpu_s / max(sum(entry.computing_s for entry in entries), 1e-9))
         for entry in entries:
             entry.computing_s *= share
@@ -145,6 +163,7 @@ def _init_iterator(iterator: Any, dataset: Any = None, *arguments: Any, **option
     """Replaces the iterator's __init__, and begins a pass of its pipeline's loop."""
     start = time.perf_counter()
     _own_init(iterator, dataset, *arguments, **options)
+    # Subclasses, such as the iterators of dsrun's own datasets, are not watched.
     if dataset is None or type(iterator) is not private.OwnedIterator or not tf.executing_eagerly():
         return
     spec = str(dataset.element_spec).encode()
@@ -165,7 +184,10 @@ def _next(iterator: Any, pull: Callable[[], Any]) -> Any:
 
 
 def _next_as_optional(iterator: Any) -> Any:
-    """Replaces the iterator's get_next_as_optional."""
+    """Replaces the iterator's get_next_as_optional, so that those requests are timed too.
+
+    Eagerly it goes through `get_next`, which is timed already.
+    """
 
     def measures(found: Any) -> tuple[Any, Any]:
         size = tf.cond(
@@ -203,14 +225,14 @@ def _loop_with(spec: Any) -> _PipelineLoop | None:
 
 
 def _enter(spec: Any) -> bool:
-    """A graph is about to ask for a batch."""
+    """The callback by which a graph tells that it is about to ask for a batch."""
     if loop := _loop_with(spec):
         loop.enter()
     return True
 
 
 def _leave(spec: Any, has_batch: Any, size_bytes: Any) -> bool:
-    """A graph has got a batch, or has found that none is left."""
+    """The callback by which a graph tells that it has a batch, or has found that none is left."""
     if loop := _loop_with(spec):
         if has_batch:
             loop.note_size([int(size_bytes)])
