@@ -10,9 +10,12 @@ from dsrun.errors import ConfigError
 
 
 def is_divided(mode: Any) -> bool:
-    """Whether a processing_mode divides each epoch among the workers, or has each run all of it."""
+    """Whether a processing_mode divides each epoch among the workers.
+
+    If it does not, each worker runs all of the epoch.
+    """
     policy = tf.data.experimental.service.ShardingPolicy
-    if isinstance(mode, policy):  # The static policies also ask for each element once.
+    if isinstance(mode, policy):  # Each policy but OFF asks for each element once.
         return mode is not policy.OFF
     if not isinstance(mode, str) or mode not in ("distributed_epoch", "parallel_epochs"):
         raise ConfigError(
@@ -31,7 +34,11 @@ def compression_of(compression: Any) -> str | None:
 
 
 def check_names(job_name: Any, trainer_id: Any, round_robin: bool) -> None:
-    """Check job_name and trainer_id, and that they go with the other arguments."""
+    """Check job_name and trainer_id, and that they go with the other arguments.
+
+    Trainers with a trainer_id all read the same endless stream, each at its own pace. With
+    round_robin, ranks take equally many elements of a shared stream.
+    """
     for name, value in ("job_name", job_name), ("trainer_id", trainer_id):
         if value is not None and not (isinstance(value, str) and value):
             raise ConfigError(f"{name} must be a string that is not empty, not {value!r}.")
@@ -52,7 +59,11 @@ def check_ordered(ordered: Any) -> None:
 
 
 def obstacle_to_order(ordered: bool | None, divided: bool, trainer_id: str | None) -> str | None:
-    """The argument that rules out an ordered stream, if any. With ordered=True that is an error."""
+    """The argument that rules out an ordered stream, or None. With ordered=True that is an error.
+
+    An ordered stream gives the elements of the local pipeline, in their local order. `divided` is
+    the result of `is_divided`.
+    """
     if divided and not trainer_id:
         return None
     obstacle = "trainer_id" if trainer_id else '"parallel_epochs"'

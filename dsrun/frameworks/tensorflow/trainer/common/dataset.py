@@ -1,7 +1,9 @@
 """A tf.data.Dataset whose elements come from a Python object that reads the service.
 
-That object is the dataset's *feed* (see passes.py). Small elements arrive in *packs* of many, which
-the dataset's graph takes apart.
+That object is the dataset's *feed* (see passes.py). For each iterator it opens a *reader*, which
+gives one *pass* over the data as NumPy arrays. The feed's `transfer` says how the dataset's graph
+turns those into elements. Small elements arrive in *packs* of many, which the graph takes apart. A
+`Node` is an operation of that graph, which is built without tracing any Python function.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ from dsrun.frameworks.tensorflow.private import OwnedIterator, is_plainly_eager,
 from dsrun.frameworks.tensorflow.trainer.common import passes
 from dsrun.frameworks.tensorflow.trainer.common.passes import PASSES, Feed
 
-_MISCOUNT = "dataset was expected to contain"
+_MISCOUNT = "dataset was expected to contain"  # From the error of assert_cardinality.
 
 
 class _CardinalityError(tf.errors.FailedPreconditionError, PipelineError):
@@ -36,9 +38,14 @@ class Tail(NamedTuple):
 
 
 def _with_cardinality(dataset: Node, cardinality: int) -> Node:
-    """The same elements in a dataset that reports this cardinality. The reader checks the count.
+    """The same elements, in a dataset that reports this cardinality.
 
-    assert_cardinality would fail again and again after an error, and ignore_errors() would spin.
+    It is built like `zip(dataset.concatenate(nothing.repeat()), range(cardinality))`. TensorFlow
+    takes the first input for endless, and so reports the length of the second. Nothing here checks
+    the count, since the reader does.
+
+    assert_cardinality won't do: it would fail again and again after an error, and ignore_errors()
+    would spin.
     """
     if cardinality == tf.data.UNKNOWN_CARDINALITY:
         return dataset
@@ -76,7 +83,7 @@ class FeedIterator(OwnedIterator):
 
     def __init__(self, dataset: FeedDataset) -> None:
         super().__init__(dataset.to_iterate)
-        self._owner = dataset  # Its feed lives as long as it does.
+        self._owner = dataset  # This keeps the feed alive, which the graph knows only by number.
         self._feed_id = dataset.feed_id
         self._quick_next = quick_next(self)
         self._meter = getattr(dataset.feed, "meter", None)
@@ -91,6 +98,7 @@ class FeedIterator(OwnedIterator):
             self._note_end()
             raise StopIteration from None
         except tf.errors.OpError as raised:
+            # If the reader has failed, its own exception was kept under the feed's number.
             error = PASSES.errors.pop(self._feed_id, raised)
             if isinstance(error, tf.errors.FailedPreconditionError) and _MISCOUNT in error.message:
                 error = _CardinalityError(None, None, error.message)
@@ -125,8 +133,8 @@ class FeedDataset(tf.data.Dataset):
         """Build the graph that reads the feed.
 
         Args:
-            reads_ahead: If False, the feed is asked only for what the dataset's reader asks for.
-            autotunes: For a tail of the user's stages, which may count on TensorFlow's autotuning.
+            reads_ahead: If False, no prefetch is added, so the feed gives only what is asked for.
+            autotunes: Leaves TensorFlow's autotuning on, which the stages of a tail may need.
             on_packs: Adds stages that change no element, before packs are taken apart.
             on_elements: Adds such stages at the very end.
         """
@@ -134,7 +142,7 @@ class FeedDataset(tf.data.Dataset):
         passes.watch_for_interrupts()
         weakref.finalize(self, PASSES.errors.pop, self.feed_id, None)
 
-        depth = getattr(feed.transfer, "depth", 2)
+        depth = getattr(feed.transfer, "depth", 2)  # How much to prefetch.
 
         def finish(node: Node) -> Node:
             node = node if tail else _with_cardinality(node, cardinality)
@@ -148,7 +156,8 @@ class FeedDataset(tf.data.Dataset):
             variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
         dataset = tf.data.experimental.from_variant(variant, element_spec)
         if cardinality == tf.data.UNKNOWN_CARDINALITY != int(dataset.cardinality()):
-            # TensorFlow has guessed one from the tail, such as n for repeat().take(n).
+            # TensorFlow has guessed a cardinality from the tail, such as n for repeat().take(n). A
+            # filter that passes everything makes it unknown again.
             dataset = dataset.filter(tf.autograph.experimental.do_not_convert(lambda *_: True))
         options = tf.data.Options()
         # Each rank's stream is already its own, so a tf.distribute strategy must not shard it.

@@ -1,4 +1,10 @@
-"""Registers this rank with the coordinator as a reader of a stream, ordered or unordered."""
+"""Registers this rank with the coordinator as a reader of a stream, ordered or unordered.
+
+A *rank* is one process of the training job, and the *coordinator* is the service's central server.
+A *stream* is one pipeline as the service delivers it, which several ranks may share. Its *plan*
+says how the workers run it. The plan of an *ordered* stream, which keeps the local order, has a
+`skeleton`. A *state* is a rank's saved place in a stream.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +24,8 @@ from dsrun.frameworks.tensorflow.plan.common import function_state
 from dsrun.frameworks.tensorflow.plan.common.plan import Plan
 from dsrun.net.messages.trainers import EpochHistory, Seeds, StreamSpec
 
-# How often this process has sent each pipeline as each rank, to pair up the ranks' calls.
+# How often this process has sent each pipeline as each rank. The coordinator uses the count to
+# match one rank's nth call with the nth call of the others.
 _sent: BoundedDict[tuple[str, int], int] = BoundedDict(10_000)
 
 
@@ -29,18 +36,22 @@ class ReadOptions:
     place: Placement = ALONE  # Among the ranks that share the stream.
     lockstep: bool = False  # Those ranks take equally many elements.
     job_name: str | None = None
-    trainer_id: str = ""
-    total: int = tf.data.UNKNOWN_CARDINALITY  # Of an epoch, over all ranks.
+    trainer_id: str = ""  # Set where several trainers all read the same endless stream.
+    total: int = tf.data.UNKNOWN_CARDINALITY  # The elements of an epoch, over all ranks.
     is_asserted: bool = False  # The total rests on an assert_cardinality, which may be wrong.
     endless: bool = False
     by_tensorflow: bool = False  # TensorFlow's own workers and reader are used.
     compression: str | None = None
-    launch: str | None = None  # Its id, where several of its processes may give one rank.
+    # The id of this process's launch, if several of its processes may give the same rank, as under
+    # model parallelism.
+    launch: str | None = None
 
     def turns(self, before: int = 0) -> int:
-        """How many elements this rank gets where the ranks take them in turn, if that is known.
+        """How many elements of an epoch this rank gets, if the ranks take them in turn.
 
-        `before` is how many of the epoch's are gone already.
+        `before` is how many of the epoch's elements are gone already. In lockstep, a last round
+        that has too few for all ranks is left out. If the total is unknown or infinite, the result
+        is tf.data's negative number for that.
         """
         rank, size, total = self.place.rank, self.place.size, max(0, self.total - before)
         if self.total < 0:
@@ -56,7 +67,11 @@ class ReadOptions:
 def join(
     target: Target, plan: Plan, reading: ReadOptions, seeds: Seeds, loaded: State | None
 ) -> Membership:
-    """Tell the service about a stream. The other ranks are awaited at the first read."""
+    """Tell the service about a stream, and check that its workers can read the pipeline's files.
+
+    `seeds` are this rank's seeds for the pipeline's shuffles, and `loaded` is the state to go on
+    from, if any. This does not wait for the other ranks, which happens at the first read.
+    """
     place, job_name = reading.place, reading.job_name
     pipeline = f"{plan.fingerprint}/{plan.setting.divided}/{plan.setting.optimize}"
     _sent[pipeline, place.rank] = count = _sent.get((pipeline, place.rank), 0) + 1
@@ -75,7 +90,7 @@ def join(
         lockstep=reading.lockstep,
         divided=plan.setting.divided,
         endless=reading.endless,
-        is_exact=bool(plan.tracing.width),
+        is_exact=bool(plan.tracing.width),  # Its examples have ids, so a fault loses none.
         by_tensorflow=reading.by_tensorflow,
         is_ordered=bool(plan.skeleton),
         cycles=function_state.cycle_lengths(plan.original) if plan.skeleton else [],
@@ -101,6 +116,8 @@ def _resume(stream: StreamSpec, state: State) -> None:
     place = (state.epoch + 1, 0) if state.has_ended else (state.epoch, state.taken)
     is_in_step = stream.lockstep and not stream.is_ordered
     kind = "an ordered stream's state" if stream.is_ordered else "a state"
+    # Ranks can share a stream only if this text is the same for all. So it names the place only
+    # where they must be at the same step.
     stream.resumes = "epoch {} after {} elements".format(*place) if is_in_step else kind
     if not stream.is_ordered:
         stream.next_epoch = state.epoch

@@ -2,11 +2,12 @@
 
 A *feed* is the Python object behind a dataset, and a *pass* is one iterator's reading of it. The
 dataset's graph (`arrivals` in graph.stages) calls OPEN to have the feed open a `Reader`, and then
-NEXT again and again to poll that.
+NEXT again and again to poll that reader.
 
-Ctrl-C must also reach a main thread that waits inside TensorFlow, where Python can't raise it. The
-signal's wake-up byte tells a thread of ours. If the main thread then stays where it is, the readers
-fail, TensorFlow returns, and Python raises KeyboardInterrupt.
+This module also makes Ctrl-C reach a main thread that waits inside TensorFlow, where Python can't
+raise KeyboardInterrupt. A thread of ours learns of the signal through `signal.set_wakeup_fd`. If
+the main thread then stays at the same instruction, the readers are made to fail. TensorFlow
+returns, and Python raises KeyboardInterrupt.
 """
 
 from __future__ import annotations
@@ -41,17 +42,17 @@ from dsrun.net.arrays import aligned_copy
 
 log = logging.getLogger("dsrun")
 
-_NOTHING = "dsrun_nothing"
+_NOTHING = "dsrun_nothing"  # A callback that does nothing. See _Passes._sweep.
 # TensorFlow can cancel an iterator only between two calls, so no call waits longer than this.
 _TICK_S = 0.1
-_SWEEP_INTERVAL_S = 0.25
+_SWEEP_INTERVAL_S = 0.25  # Between two searches for dropped iterators.
 _YES, _NO = np.array(True), np.array(False)
 
-_STUCK_S = 0.25
-_LOOK_S = 0.01
+_STUCK_S = 0.25  # A main thread that has not moved for so long after Ctrl-C counts as stuck.
+_LOOK_S = 0.01  # Between two checks of where the main thread is.
 
 _signal_pipe: tuple[int, int] | None = None
-_stuck_at: tuple[FrameType, int] | None = None
+_stuck_at: tuple[FrameType, int] | None = None  # Where the main thread is, while it is stuck.
 
 
 class Feed(Protocol):
@@ -74,15 +75,19 @@ class Reader(Protocol):
 
 
 class ElementError(Exception):
-    """A reader's error that stands in the place of one element, so the pass can go on."""
+    """A reader's error that stands in the place of one element, so the pass can go on.
+
+    Its only argument is the original exception.
+    """
 
 
 class _Passes:
     """The feeds and open readers of this process, which graphs refer to by number.
 
-    A pass is known by a scalar that its iterator holds. TensorFlow adopts that array rather than
-    copy it, so the array's end tells that the iterator was dropped. TensorFlow's own way to tell, a
-    generator dataset, changes the malloc settings of the whole process for the worse.
+    A pass's number is a NumPy scalar that its iterator holds. TensorFlow keeps that very array and
+    no copy, so when the array is freed, the iterator has been dropped and its reader can be closed.
+    TensorFlow's own way to report that, a generator dataset, changes the malloc settings of the
+    whole process for the worse.
     """
 
     def __init__(self) -> None:
@@ -104,7 +109,10 @@ class _Passes:
         return number
 
     def adopt(self, inner: Feed, owner: Feed) -> None:
-        """Have the errors of `inner` come out of the dataset that reads `owner`."""
+        """Have `note_error` keep the errors of the feed `inner` under the number of `owner`.
+
+        This is for a feed that the user's dataset reads only through another one, its owner.
+        """
         self._owners[inner] = self.number_of(owner)
 
     def note_error(self, inner: Feed, error: BaseException) -> None:
@@ -112,7 +120,11 @@ class _Passes:
         self.errors[self._owners[inner]] = error
 
     def open(self, feed_id: np.ndarray) -> np.ndarray:
-        """Open a pass over a feed, and return the pass's number. It closes when that is freed."""
+        """Open a pass over a feed, and return the pass's number as an array.
+
+        The pass is closed once that array has been freed. If the feed is gone, or Python is
+        exiting, the pass is empty.
+        """
         self._close_dropped()
         feed, number = self.feeds.get(int(feed_id)), next(self._numbers)
         if feed and not self._exiting.is_set():
@@ -126,7 +138,11 @@ class _Passes:
         return held
 
     def next(self, number: np.ndarray, feed_id: np.ndarray, types: np.ndarray) -> list[Any]:
-        """Poll a pass. Returns whether it goes on, whether an element follows, and that element."""
+        """Poll a pass. Returns whether it goes on, whether an element follows, and that element.
+
+        `types` are the element's dtypes. The graph always expects arrays of those, so an answer
+        without an element has dummies.
+        """
         reader = self._open.get(int(number))
         if reader is None:  # It has failed, its epoch is over, or Python is exiting.
             return [_NO, _NO, *_filler(types)]
@@ -138,10 +154,14 @@ class _Passes:
         except StopIteration:
             return [_NO, _NO, *_filler(types)]
         except ElementError as error:
+            # TensorFlow turns a ValueError into an InvalidArgumentError, and the other into an
+            # UnknownError.
             is_invalid = isinstance(error.args[0], tf.errors.InvalidArgumentError)
             raise (ValueError if is_invalid else RuntimeError)(str(error)) from None
         except BaseException:
-            self._close(int(number))  # Raising again would make ignore_errors() spin.
+            # The pass ends here, since an error on every further call would make ignore_errors()
+            # spin.
+            self._close(int(number))
             with self._noting_errors(feed_id):
                 raise
         finally:
@@ -183,9 +203,9 @@ class _Passes:
                 self._close_dropped()
 
     def exit(self) -> None:
-        """Close all readers at Python's exit, and let prefetch threads run dry.
+        """Close all readers at Python's exit, and wait briefly until no thread polls one.
 
-        One that calls Python during its shutdown aborts the process.
+        A prefetch thread of TensorFlow's that calls Python during its shutdown aborts the process.
         """
         self._exiting.set()
         if self._sweeper:
@@ -202,6 +222,7 @@ class _Passes:
 
 def _filler(types: np.ndarray) -> list[np.ndarray]:
     """Stands in for an element in an answer that has none."""
+    # The graph parses each string as a serialized tensor.
     empty = tensors.boxed(TensorProto().SerializeToString())
     dtypes = map(tf.as_dtype, types.tolist())
     return [empty if dtype == tf.string else np.zeros(0, dtype.as_numpy_dtype) for dtype in dtypes]
