@@ -1,9 +1,14 @@
 """A pass over a segment that turns each input, such as a file, into any number of elements.
 
-A *segment* is a run of costly steps that workers apply to the trainer's inputs. What comes of one
-input is a *lane*. One runner reads a lane, a *split* of some elements at a time. The trainer's
-graph gets each lane as a dataset, and interleaves those as it would files. Lanes whose turn has yet
-to come are read ahead, as far as a bounded buffer allows.
+A *segment* is a run of costly steps that workers apply to the trainer's inputs, and a *pass* goes
+through those inputs once. What comes of one input is a *lane*: in
+`files.interleave(TFRecordDataset)`, each file's records are one. A lane is read by one *runner*, a
+process on a worker, in requests for some elements each (*splits*). Its `Window` holds the splits
+that have been asked for and not yet taken, and the pass's `Pace` sizes them by the time and the
+bytes of earlier ones.
+
+The trainer's graph gets each lane as a dataset, and interleaves those as it would files. Lanes
+whose turn has yet to come are read ahead, as far as a bounded buffer allows.
 """
 
 from __future__ import annotations
@@ -34,25 +39,31 @@ from dsrun.randomness import derive
 
 log = logging.getLogger("dsrun")
 
-_LANES_AHEAD_EACH = 2
-_UNDER_WAY = 2  # A lane's splits, so that its runner never waits for a request.
-_SINGLES_UNDER_WAY = 8
-_MOST_SPLITS = 1024  # That a lane holds. A lone one gains nothing from more than a few.
+_LANES_AHEAD_EACH = 2  # For each worker, so many lanes are opened before their turn.
+_UNDER_WAY = 2  # A lane's unanswered splits, so that its runner never waits for a request.
+_SINGLES_UNDER_WAY = 8  # The same, where a split holds only one element, as for a generator.
+# The most splits that a lane holds, answered or not. If it is the only open lane it holds far
+# fewer, since it does not have to wait for its turn, and more would gain nothing.
+_MOST_SPLITS = 1024
 
 
 class Lane(SplitReader):
     """Asks for the elements that come of one input, and gives them in their order.
 
-    The trainer's graph opens it as a feed (see passes.py), whose only reader is the lane itself.
+    The trainer's graph takes it for a *feed*, an object that opens a reader for each iterator (see
+    common/passes.py). A lane is read only once, so it is its own reader.
     """
 
     def __init__(self, owner: LanePass, inputs: Batch, position: int) -> None:
+        """`position` is the index of the first of the `inputs` among those of the pass."""
         super().__init__(owner)
         self.transfer = owner.setup.segment.transfer
         self._owner, self._inputs, self._position = owner, inputs, position
         self._ask = owner.run.ask_for(owner.setup, derive(owner.key, position) >> 1)
         runners = owner.run.pool
+        # The splits of one chain go to the same runner, in order.
         self._window = Window(runners, runners.new_chain())
+        # The elements asked for so far, and the checksum and the number of those that were taken.
         self._asked = self._checksum = self._units = 0
         self._making_s = 0.0
         self._has_answer = self._has_ended = False
@@ -61,7 +72,11 @@ class Lane(SplitReader):
         return self
 
     def top_up(self, room_bytes: float, is_alone: bool) -> None:
-        """Ask for more splits, as far as `room_bytes` allows. The caller holds the pass's lock."""
+        """Ask for more splits, as far as `room_bytes` allows. The caller holds the pass's lock.
+
+        `is_alone` says that no other lane is open. A lane that holds no split always gets one,
+        whatever the room. Until its first answer, it has only that one under way.
+        """
         pace, window = self._owner.pace, self._window
         depth = _UNDER_WAY if self._owner.setup.split_limit > 1 else _SINGLES_UNDER_WAY
         most_splits = 2 * depth if is_alone else _MOST_SPLITS
@@ -74,6 +89,8 @@ class Lane(SplitReader):
             other_bytes = room_bytes - count * pace.unit_bytes
             if window and not window.has_room(most_splits, other_bytes, pace.unit_bytes):
                 return
+            # If workers cache the segment, the split must have the size that it had in earlier
+            # passes.
             count = self._owner.cache_map.count((self._position, self._asked), count)
             ask = msgspec.structs.replace(self._ask, offset=self._asked, count=count)
             split = self._owner.ask(window, ask, self._inputs, self._position)
@@ -82,14 +99,21 @@ class Lane(SplitReader):
             self._asked, under_way = self._asked + count, under_way + 1
 
     def _let_move(self, latest: Ask, split: Split) -> None:
-        """Allow another worker to take this lane over, once it has read up to `latest`."""
+        """Allow another worker to take this lane over, once it has read up to the request `latest`.
+
+        That worker is first sent a copy of the request that only seeks, and gives no elements.
+        """
         arrays = self._inputs.arrays
         self._window.let_move(
             split.name, lambda: (msgspec.structs.replace(latest, only_seeks=True), arrays)
         )
 
     def _note(self, made: Made) -> None:
-        """Learn from an answer whether the lane has ended, and what another runner must check."""
+        """Learn from an answer whether the lane has ended, and what another runner must check.
+
+        Later requests carry the checksum of the lane's first element, and those of the files that
+        it has opened (`stamps`). A runner that takes the lane over compares them with its own.
+        """
         if made.checksums and not self._has_answer:
             self._ask.first_checksum = made.checksums[0]
         self._has_answer, self._ask.stamps = True, max(self._ask.stamps, made.stamps, key=len)
@@ -117,6 +141,8 @@ class Lane(SplitReader):
                 owner.pace.note_inputs(self._inputs.count, self._units, self._making_s)
                 self.close()
             owner.top_up(self)
+        # A lane that may differ from reading to reading has three checksums: of its first element,
+        # of all before this split, and of all up to this split's end.
         if made.checksums:
             if made.checksums[1] != self._checksum:
                 log.warning(
@@ -146,6 +172,7 @@ class LanePass(SegmentPass):
         self._wants_inputs = True
 
     def _ask_for_splits(self) -> None:
+        """Keep making lanes of the next inputs, and keep all open lanes asking for splits."""
         position = 0
         while True:
             with self.changed:
@@ -155,9 +182,11 @@ class LanePass(SegmentPass):
                     return
                 most = _LANES_AHEAD_EACH * self.run.pool.workers
                 if not self._wants_inputs or len(self._ahead) >= most:
+                    # Answers don't notify this condition, so open lanes have to be polled.
                     self.changed.wait(TICK_S / 4 if self._lanes else None)
                     continue
             inputs, error = self.next_inputs(
+                # If workers cache the segment, the lane gets as many inputs as in earlier passes.
                 self.cache_map.count((position, LANE), self._inputs_each())
             )
             with self.changed:
@@ -172,10 +201,12 @@ class LanePass(SegmentPass):
                 self.changed.notify_all()
 
     def _inputs_each(self) -> int:
-        """How many inputs go into one lane, since opening a lane costs milliseconds.
+        """How many inputs go into the next lane.
 
-        Random draws are seeded by the position in a lane, so with those it must not depend on
-        timing.
+        Opening a lane costs milliseconds, so short inputs share one, in a number that depends on
+        their measured time. That is possible only if the lanes are read one after the other, as by
+        flat_map. Nor may the segment be keyed: its random draws are then seeded by the position in
+        the lane, which must not depend on timing.
         """
         is_free = self.setup.segment.is_chained and not self.setup.is_keyed
         return self.pace.inputs if is_free else 1
@@ -199,7 +230,7 @@ class LanePass(SegmentPass):
             return self._ahead.popleft()
 
     def drop_those_ahead(self) -> None:
-        """Make no more lanes, and close those that the reader has not got. The others go on."""
+        """Make no more lanes, and close those that the graph has not been given. The rest go on."""
         with self.changed:
             self._wants_inputs = False
             for lane in self._ahead:
@@ -226,6 +257,7 @@ class LaneNumbers(SplitReader):
     def _next_items(self, timeout_s: float) -> Sequence[Item] | None:
         lane = self._owner.next_lane(timeout_s)
         if isinstance(lane, Lane):
+            # The count is 0, so that a lane's number is not metered as an element.
             return [Batch([np.array(PASSES.number_of(lane), np.int64)], 0)]
         return None if lane is None else [lane]
 

@@ -1,7 +1,9 @@
 """A pass over a segment that turns each input into few elements, as maps and filters do.
 
-A *segment* is a run of costly steps that workers apply to the trainer's inputs. A *split* is a run
-of those inputs, which any worker can take. See segment_pass.py.
+A *segment* is a run of costly steps that workers apply to the trainer's inputs, and a *pass* goes
+through those inputs once. A *split* is a request with some consecutive inputs, which any worker can
+take. The pass's `Window` holds the splits that have been asked for and not yet taken, and its
+`Pace` says how many inputs the next one should have. See segment_pass.py for the base classes.
 """
 
 from __future__ import annotations
@@ -20,9 +22,10 @@ from dsrun.frameworks.tensorflow.trainer.ordered.segment_pass import (
     SplitReader,
 )
 
-# Two keep a worker busy. The others are finished splits that wait for a slower one before them.
+# The window's splits for each worker. Two keep a worker busy. The others are finished splits that
+# wait for a slower one before them.
 _SPLITS_EACH = 4
-_WATCHED_TOGETHER = 2
+_WATCHED_TOGETHER = 2  # The inputs in a first split, where the segment runs Python code.
 
 
 class MapPass(SegmentPass, SplitReader):
@@ -41,21 +44,31 @@ class MapPass(SegmentPass, SplitReader):
         self._has_all_inputs = False
 
     def _ask_for_splits(self) -> None:
-        # Only a second call shows whether what Python code has set up in the first is state.
+        """Keep reading inputs and asking for splits of them, whenever the window has room."""
+        # Workers watch the Python code of `setup.steps` for state. A first call may only set
+        # something up, and it takes a second one to tell. So until the pace has measured a split,
+        # each has two inputs.
         least = _WATCHED_TOGETHER if self.setup.steps else 1
         position, most = self.setup.first_position, 1
         while self._await_room():
             start = time.monotonic()
             wanted = max(min(self.pace.count, most), 1 if self.pace.has_measures else least)
+            # If workers cache the segment, the split must have the size that it had in earlier
+            # passes.
             inputs, error = self.next_inputs(self.cache_map.count((position, 0), wanted))
-            # Inputs that come slowly must not wait for a split to fill.
+            # Inputs that come slowly must not wait for a split to fill. So if these took long to
+            # read, the next split has at most half as many.
             is_slow = time.monotonic() - start > 2 * self.pace.limits.seconds
             most = max(1, inputs.count // 2) if inputs and is_slow else 4 * self.pace.count
             with self.changed:
                 if self.is_closed:  # A runner would keep the graph of an epoch that has ended.
                     return
+                # The run gets new runners when the trainer changes something that they have copies
+                # of.
                 self._window.switch_to(self.run.pool)
                 if inputs:
+                    # Each input's random draws are seeded by the pass's key plus the input's
+                    # position.
                     ask = self.run.ask_for(self.setup, self.key + position)
                     self.ask(self._window, ask, inputs, position)
                     position += inputs.count
@@ -67,7 +80,11 @@ class MapPass(SegmentPass, SplitReader):
                 return
 
     def _await_room(self) -> bool:
-        """Waits until another split may be asked for. Returns False if the pass is closed."""
+        """Wait until another split may be asked for. Returns False if the pass is closed.
+
+        An error among the inputs takes up the room of a split. Two splits are always allowed,
+        however large they are.
+        """
 
         def has_room() -> bool:
             window, errors = self._window, len(self._input_errors)

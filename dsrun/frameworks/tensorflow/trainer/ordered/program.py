@@ -1,9 +1,18 @@
-"""Turns an ordered plan into what is run: the runners' payload, and the trainer's own graphs.
+"""Turns the plan of an ordered stream into what is run: the trainer's graphs, and the workers'.
 
-A *segment* is a run of costly steps, which workers apply to inputs from the trainer, a *split* of
-some inputs at a time. A *lane* is what comes of one input, such as a file, where that is read bit
-by bit. The *skeleton* is the rest of the pipeline. The trainer runs it as one graph for the result,
-and one for each segment's inputs.
+An *ordered* stream gives a pipeline's elements in their local order. A *segment* is a run of costly
+steps, which *runners* (processes on the workers) apply to inputs from the trainer, a *split* of
+some inputs at a time. Each runner is first sent a *payload* with the graphs of all segments. A
+*lane* is what comes of one input, such as a file, where that is read bit by bit.
+
+The *skeleton* is the rest of the pipeline. The trainer runs it as one graph for the result, and one
+for each segment's inputs. In `names.shuffle(n).map(load).batch(8)`, the segment is the map, its
+inputs are the shuffled names, and the result's graph batches what comes back. A graph reads a
+segment's results through the segment's *feed*, a constant that is set for each run. A *pack* is
+several inputs or elements that are stacked.
+
+A segment is *lossy* if its errors are ignored further on. It is *keyed* if its random numbers are
+derived from each element's position, and from seeds of its own, its *salts*.
 
 `WorkerCopies` tells when the workers' copies of the trainer's variables and Python objects are
 stale.
@@ -65,14 +74,17 @@ from dsrun.net.messages.segments import Segments, SegmentSpec
 from dsrun.net.payload import TaskPayload
 from dsrun.process import templates
 
+# The callbacks through which a graph asks its Run (see stream.py), and the constant that names it.
 MAY_GIVE, CHECK_END = "dsrun_may_give", "dsrun_check_end"
 EPOCH_NODE = "dsrun_ordered_epoch"
 _EPOCH = const(0, name=EPOCH_NODE)
+# The most units in a split, where the results travel in packs and where they travel singly.
 _SPLIT_LIMIT_PACKED, _SPLIT_LIMIT = 16384, 256
-_FED_PACK = 64
+_FED_PACK = 64  # The most inputs in a pack, if they are strings or come from another segment.
 _NEVER_FAIL = ("Range", "Shuffle", "Repeat", "Take", "Skip", "Shard", "Zip", "Batch")
 
-# Within an epoch, looking and sending take at most a twentieth of the time.
+# Within an epoch, checking the workers' copies and renewing them take at most a twentieth of the
+# time.
 _LEAST_PAUSE_S, _PAUSE_FACTOR = 0.05, 20
 
 
@@ -82,13 +94,15 @@ class SegmentSetup:
 
     number: int
     segment: Segment
-    inputs: GraphDef  # In packs. An error among them costs its whole pack.
-    is_last: bool  # The skeleton reads it, and no other segment's inputs do.
-    salts: slice  # Its part of the run's seeds.
+    inputs: GraphDef  # Gives the inputs in packs. An error among them costs its whole pack.
+    is_last: bool  # Its results go into the graph of the result, not into another segment's inputs.
+    salts: slice  # Where its salts are among the program's `seeds`.
     is_keyed: bool  # Its random draws are seeded by each element's position.
     split_limit: int  # The most inputs or elements in a split.
-    may_move: bool  # Its lanes give the same when they are read again, and no runner caches them.
-    steps: Sequence[Step]  # Those whose Python its runners watch for state.
+    # A lane may move to another runner, since it gives the same when it is read again, and no
+    # runner caches it.
+    may_move: bool
+    steps: Sequence[Step]  # Its steps with Python code, which runners watch for changes of state.
     is_read_once: bool  # It is one lane, which an epoch opens once.
     first_position: int = 0  # Of its first input, on which its random draws depend.
 
@@ -104,7 +118,8 @@ class Graphs:
 class OrderedProgram:
     """An ordered plan as the `graphs` that the trainer runs, and the `payload` of its runners.
 
-    `seeds` are this rank's. Ranks that share the stream all use those of rank 0.
+    `seeds` has this rank's seeds for each shuffle, and then the segments' salts. Ranks that share
+    the stream all use those of rank 0.
     """
 
     def __init__(self, plan: Plan, dataset: tf.data.Dataset, compression: str | None) -> None:
@@ -116,9 +131,12 @@ class OrderedProgram:
         self._inputs: list[Node] = []
         self._root = skeleton.root
         if self.copies or any(segment.lossy for segment in skeleton.segments):
-            # So the run can count the elements, and stop them. ignore_errors would hide its errors.
+            # This take_while lets the run count the elements, and end the graph early. An error
+            # could not end it, since ignore_errors() would hide that.
             self._root = _asking_the_run(self._root, MAY_GIVE, stages.taken_while)
-        # Making an iterator advances the shuffles before it, even if it is then never read.
+        # Locally, making an iterator advances the shuffles before it, even if it is then never
+        # read. So where a shuffle is started again within an epoch, the iterators over each
+        # segment's results are counted, and as many are made over its inputs.
         counted = skeleton.segments if seeds.redraws(plan.work) else []
         self._counters = {
             segment.feed.name: IteratorCount.once(const(0, name=count_name(segment)))
@@ -133,9 +151,13 @@ class OrderedProgram:
         repeated = seeds.repeated_nodes(self.plan.work)
         for number, work in enumerate(self.plan.works):
             segment, start = work.segment, len(self.seeds)
+            # A salt takes the form of a shuffle's seeds, so that ranks agree on it and states save
+            # it.
             self.seeds += [(salt, 0, -1, 0) for salt in work.salts]
             datasets = filter(is_dataset, walk(segment.inputs))
             may_fail = not all(is_a(node, *_NEVER_FAIL) for node in datasets)
+            # An error would cost the other inputs of its pack. So they are read singly if the
+            # pipeline ignores errors, or may stop before it reaches the failing input.
             is_lone = may_fail and (segment.lossy or segment in may_be_cut)
             size = 1 if is_lone else _pack_size(segment, self.plan.works)
             rows = segment.input_transfer.sending(segment.inputs)
@@ -148,6 +170,7 @@ class OrderedProgram:
                 is_last=segment.feed in in_root,
                 salts=slice(start, len(self.seeds)),
                 is_keyed=work.is_keyed,
+                # A generator may give its next element only once the trainer has had the last.
                 split_limit=1 if work.may_wait else split_limit,
                 may_move=not (work.may_vary or work.runs_python or segment.cache),
                 steps=work.python.steps if work.python else (),
@@ -156,12 +179,15 @@ class OrderedProgram:
 
     @property
     def has_state_in_trainer(self) -> bool:
-        """Whether running its skeleton a second time would advance the trainer's state twice."""
+        """Whether the skeleton has a step with state, which a second run of it would advance again.
+
+        Those are the steps that the plan keeps in the trainer (`plan.local`), other than caches.
+        """
         local = (node for node in walk(self.plan.work) if node.name in self.plan.local)
         return not all(is_a(node, "Cache") for node in local)
 
     def is_cut_like(self, other: OrderedProgram) -> bool:
-        """Whether its runners can serve the other's skeleton."""
+        """Whether both programs have the same segments, so that either's runners can serve both."""
         ours, theirs = (
             [[member.name for member in setup.segment.members] for setup in each.graphs.setups]
             for each in (self, other)
@@ -171,8 +197,11 @@ class OrderedProgram:
     def graphs_after(self, taken: Sequence[Sequence[int]], first: int, *, silent: bool) -> Graphs:
         """The graphs for the rest of an epoch, which leave out what the ranks have `taken`.
 
-        `first` is the position of the first input that is left. A `silent` graph gives no elements,
-        and runs only for its effects on the trainer's state.
+        `taken` has a list for each earlier run of the epoch, with each rank's count of elements.
+        Those are skipped at the node START, which the planner has put either among a segment's
+        inputs or in the graph of the result. `first` is the position of the first input that is
+        left. A `silent` graph gives no elements, and runs only for its effects on the trainer's
+        state.
         """
         setups = [
             dataclasses.replace(
@@ -188,11 +217,15 @@ class OrderedProgram:
         return Graphs(self._for_trainer(root, taken), setups)
 
     def _for_trainer(self, root: Node, taken: Sequence[Sequence[int]] = ()) -> GraphDef:
-        """A part of the skeleton as a graph that runs here, with the trainer's own variables."""
+        """A part of the skeleton as a graph that runs here, with the trainer's own variables.
+
+        It leaves out what has been `taken`, as in `graphs_after`.
+        """
 
         def change(node: Node) -> Node:
             if is_a(node, "Cache"):
                 return node.on(_with_end_checked(node.inputs[0]))
+            # This flat_map opens a segment's feed. Its input becomes one that counts its iterators.
             if is_a(node, "FlatMap") and node.inputs[-1].name in self._counters:
                 return node.on(self._counters[node.inputs[-1].name])
             if node.op in ("BatchDatasetV2", "PaddedBatchDatasetV2"):
@@ -246,6 +279,9 @@ class OrderedProgram:
             types=[dtype.as_datatype_enum for dtype in segment.transfer.carriers],
             is_packed=bool(segment.transfer.packing),
             has_lanes=segment.has_lanes,
+            # After an error in a pack, the runner makes the split again without packs. These
+            # segments use none to begin with: errors are expected in them, or they must not be run
+            # twice, or they may wait for the trainer.
             goes_singly=segment.lossy or work.runs_python or work.may_wait or may_vary,
             may_vary=may_vary,
             is_per_epoch=has_seeds or work.runs_python,
@@ -260,7 +296,11 @@ def count_name(segment: Segment) -> str:
 
 
 def _pack_size(segment: Segment, works: Sequence[SegmentWork]) -> int:
-    """How many inputs to read at once. Python code may wait for the trainer between two of them."""
+    """How many of a segment's inputs the trainer reads at once, as one pack.
+
+    Large inputs are read singly. So are those that come from another segment if any segment runs
+    Python code, since that may wait for the trainer between two elements.
+    """
     nodes, specs = set(walk(segment.inputs)), segment.inputs.specs
     is_fed = any(work.segment.feed in nodes for work in works)
     if not may_be_packed(specs) or (is_fed and any(work.runs_python for work in works)):
@@ -281,7 +321,8 @@ def _asking_the_run(source: Node, token: str, add_stage: Callable[..., Node]) ->
 def _with_end_checked(source: Node) -> Node:
     """Append a check that fails where a cache's input has ended only because its epoch has.
 
-    The cache would otherwise take that for the end of the data.
+    The cache would otherwise take that for the end of the data. The check is the filter of a
+    dataset with one dummy element, which it never lets through.
     """
     specs = source.specs
     blank = stages.mapped(
@@ -292,8 +333,12 @@ def _with_end_checked(source: Node) -> Node:
 
 
 def _read_in_part(skeleton: Skeleton) -> set[Segment]:
-    """The segments whose reader may stop before their end."""
+    """The segments whose results may not be read to their end.
+
+    Those are the ones before an operation such as take(), and the ones that feed such a segment.
+    """
     found: set[Segment] = set()
+    # Each of the trainer's graphs, with the segment that it feeds, from the result backwards.
     readers: list[tuple[Node, Segment | None]] = [(skeleton.root, None)]
     readers += [(segment.inputs, segment) for segment in reversed(skeleton.segments)]
     for root, fed in readers:
@@ -313,6 +358,8 @@ class WorkerCopies:
         functions = Functions(plan.library)
         members = [member for work in plan.works for member in work.segment.members]
         names = {copy.name for m in members for copy in function_state.variables_of(m, functions)}
+        # A dataset from whose graph the variables' values can be digested. If all of the originals
+        # are known, a small one that holds only those takes the place of the whole pipeline.
         self._variables = dataset if names else None
         if names and names <= plan.originals.keys():
             self._variables = function_state.holder_of([plan.originals[name] for name in names])
@@ -321,7 +368,9 @@ class WorkerCopies:
         steps = [step for sent in self._sent for step in sent.steps]
         self._watches = [(step, Watch([plan.callables[t] for t in step.tokens])) for step in steps]
         self._due = 0.0
-        # A pickle also changes with settings, which is no reason to give up the workers' caches.
+        # Comparing pickles finds more changes than the watches do, also those of process-wide
+        # settings. Those are no reason to give up the workers' caches, so with caches only the
+        # watches are used.
         has_caches = any(work.segment.cache for work in plan.works)
         self._pickles = None if has_caches else list(map(python_functions.digest, self._sent))
 
@@ -329,7 +378,10 @@ class WorkerCopies:
         return self._variables is not None or bool(self._sent)
 
     def are_outdated(self) -> bool:
-        """Whether anything has changed, for an epoch's start. It pickles the code again to see."""
+        """Whether anything has changed. This is the thorough check, for the start of an epoch.
+
+        Unless workers keep caches, it pickles the Python code again and compares the digests.
+        """
         if self._pickles is None:
             return bool(self._changed_steps()) or self._digest() != self._values
         if self._digest() != self._values:
@@ -338,14 +390,14 @@ class WorkerCopies:
 
     @property
     def is_due(self) -> bool:
-        """Whether it is time for another look within an epoch."""
+        """Whether it is time to call `seem_outdated` again within an epoch."""
         return time.monotonic() >= self._due
 
     def seem_outdated(self) -> bool:
-        """Whether a quick look, which pickles nothing, finds a change.
+        """Whether a quick check, which pickles nothing, finds a change.
 
-        A running generator can't be updated, so one that has changed is marked to run in the
-        trainer.
+        A from_generator that is running on a worker can't be given the new values. So if it refers
+        to something that has changed, it is marked to run in the trainer in the next plan.
         """
         changed = self._changed_steps()
         for step, variables in changed:
@@ -354,7 +406,7 @@ class WorkerCopies:
         return bool(changed) or self._digest() != self._values
 
     def pause(self, busy_s: float) -> None:
-        """Put the next look off, in proportion to the time that this one took."""
+        """Put the next check off, in proportion to the `busy_s` that this one took."""
         self._due = time.monotonic() + max(_LEAST_PAUSE_S, _PAUSE_FACTOR * busy_s)
 
     def _changed_steps(self) -> list[tuple[python_functions.Step, set[Variable]]]:

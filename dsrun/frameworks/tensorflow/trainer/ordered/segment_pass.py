@@ -1,9 +1,14 @@
 """What the two kinds of pass over a segment, in maps.py and lanes.py, have in common.
 
 A *segment* is a run of a pipeline's costly steps, which workers apply to inputs that the trainer
-makes. A *pass* goes through those inputs once. A *split* is one request to a worker: for all that
-comes of some inputs, or for a part of a *lane*, which is what comes of one input such as a file.
-`SegmentPass` asks for the splits, and `SplitReader` gives out their answers in order.
+makes. It is *lossy* if the pipeline ignores its errors further on. A *pass* goes through the inputs
+once. A *split* is one request to a worker: for all that comes of some inputs, or for a part of a
+*lane*, which is what comes of one input such as a file.
+
+`SegmentPass` asks for the splits, and `SplitReader` gives out their answers in order. In between
+they are held by a `Window`. A `Pace` sizes the next split by the time and the bytes of earlier
+ones, in *units*, which are inputs, or a lane's elements. The *run* is the running graph of the
+trainer that reads the results.
 """
 
 from __future__ import annotations
@@ -34,14 +39,18 @@ from dsrun.net.messages.segments import Ask, Made
 from dsrun.process import threads
 
 AHEAD_BYTES = 256 << 20  # What one pass may have asked for, and not yet given to its reader.
-SPLIT_LIMITS = SplitLimits(0.1, 8 << 20, 1)  # Each segment has its own limit of units.
-_SPLITS_IN_A_CACHE = 16  # It keeps whole splits, so larger ones would leave much of it empty.
+# A split should take at most 0.1 s and 8 MiB. Each segment replaces the limit of units.
+SPLIT_LIMITS = SplitLimits(0.1, 8 << 20, 1)
+# At least so many splits should fit a worker's cache. It keeps only whole splits, so larger ones
+# would leave much of it empty.
+_SPLITS_IN_A_CACHE = 16
 _EXIT_WAIT_S = 2.0
-_MOST_SPLITS = 100_000
-_REFUSALS = 64  # After so many, the workers' caches are taken to be full.
+_MOST_SPLITS = 100_000  # The most that a CacheMap remembers.
+_REFUSALS = 64  # After so many answers in a row were not kept, the caches are taken to be full.
 
 Place = tuple[int, int]  # A split's first input, and its offset in that input's lane.
-LANE = -1  # As an offset, it stands for how many inputs the lane has.
+# With this for its offset, a Place is the key under which a lane's number of inputs is kept.
+LANE = -1
 
 Item = Union[Batch, Exception]
 
@@ -59,10 +68,13 @@ class CacheMap:
     def __init__(self, *, is_cached: bool) -> None:
         self._refusals = 0 if is_cached else _REFUSALS
         self._counts: dict[Place, int] = {}
-        self.ranks: dict[Place, int] = {}
+        self.ranks: dict[Place, int] = {}  # The worker that keeps each answer.
 
     def count(self, place: Place, usual: int) -> int:
-        """The size of the split at this place: the one that it had before, or else `usual`."""
+        """The size of the split at this place: the one that it had before, or else `usual`.
+
+        A new size is remembered, unless this map or the workers' caches are full.
+        """
         if self._refusals < _REFUSALS and len(self._counts) < _MOST_SPLITS:
             return self._counts.setdefault(place, usual)
         return self._counts.get(place, usual)
@@ -112,11 +124,16 @@ class SegmentPass:
         self.changed = threading.Condition()
         self.is_closed = False
         self._inputs: eager.ArrayIterator | None = None
-        self._rest: Batch | None = None
+        self._rest: Batch | None = None  # Inputs that have been read, and not yet put into a split.
+        # The place of each split that its worker was asked to keep.
         self.places: weakref.WeakKeyDictionary[Split, Place] = weakref.WeakKeyDictionary()
 
     def start(self, unread: int) -> None:
-        """Start the thread. It first makes `unread` iterators, as the local pipeline would have."""
+        """Start the thread that reads the inputs.
+
+        It first makes and drops `unread` iterators over them. The local pipeline would have made
+        those too, and each advances the seeds of the shuffles among the inputs.
+        """
         self.input_thread = threads.start("feeder", lambda: self._read_inputs(unread), self._fail)
         _input_threads[self.input_thread] = weakref.ref(self)
 
@@ -138,7 +155,10 @@ class SegmentPass:
             self.run.fail(error)
 
     def next_inputs(self, most: int) -> tuple[Batch | None, Exception | None]:
-        """Up to `most` further inputs, and the error that follows them. At the end, neither."""
+        """Up to `most` further inputs, and the error that follows them. At the end, neither.
+
+        Only a lossy segment's inputs go on after an error.
+        """
         rows: list[Batch] = []
         try:
             while self._inputs and most:
@@ -157,7 +177,12 @@ class SegmentPass:
         return joined(rows) if rows else None, None
 
     def ask(self, window: Window, ask: Ask, inputs: Batch, position: int) -> Split:
-        """Asks for a split, whose first input is at `position` among the segment's inputs."""
+        """Ask for a split, whose first input is at `position` among the segment's inputs.
+
+        If workers cache the segment, the request goes to the worker that has the answer, or else
+        says that the answer should be kept.
+        """
+        # Only a lane's splits form a chain, which one runner answers.
         is_lane = window.chain is not None
         units, pace = ask.count or inputs.count, self.pace
         input_bytes = 0 if is_lane else inputs.size_bytes
@@ -168,7 +193,7 @@ class SegmentPass:
             """Tell the pace how long an answer took, and how large it is."""
             made, size_bytes = answer[0], max(input_bytes, Batch(answer[1]).size_bytes)
             count = sum(item if isinstance(item, int) else 1 for item in made.items)
-            if made.making_s:  # It has not come from a cache.
+            if made.making_s:  # An answer from a cache has no time, and says nothing of the pace.
                 done = count if is_lane else units
                 most = SPLIT_LIMITS.size_bytes
                 most = min(most, made.cache_bytes // _SPLITS_IN_A_CACHE or most)
@@ -179,7 +204,11 @@ class SegmentPass:
         span = f" to {position + units - 1}" if units > 1 and not is_lane else ""
         text = f"Input {position}{span} of this pipeline's {self.setup.segment.name}"
 
-        def name(_: int) -> str:  # A chain keeps this, so it must not hold the chain or the pass.
+        def name(_: int) -> str:
+            """What messages call this split.
+
+            A lane's chain keeps this function, so it must not refer to the chain or the pass.
+            """
             return text
 
         request = ask, inputs.arrays
@@ -214,7 +243,9 @@ class SplitReader:
     def poll(self, timeout_s: float) -> Sequence[np.ndarray] | None:
         """The next arrays, or None if they are not there yet. Errors are raised in their place."""
         run, setup = self._run, self._setup
-        if self._error:  # The trainer has ignored it, and this segment has dropped more than that.
+        # The program has caught the last error and reads on. But a segment that is not lossy may
+        # have dropped other elements along with the failed one, so the run fails.
+        if self._error:
             run.fail(self._error)
             self._is_over = True
         if self._is_over:
@@ -231,13 +262,18 @@ class SplitReader:
         if isinstance(item, Exception):
             self._error = None if setup.segment.lossy else item
             raise run.error_for_graph(setup, item)
-        if item and setup.is_last:
+        if item and setup.is_last:  # Only the segments at the end count toward the rank's elements.
             run.pool.meter.elements += item.count
         return item.arrays if item else None
 
     def _take(self, window: Window) -> tuple[Made, list[Item]]:
-        """Takes the window's first split, which is finished, and unpacks it."""
+        """Take the window's first split, which is finished, and return its answer and its items.
+
+        The answer lists errors and counts of elements. Each count stands for the next group of
+        arrays, which has one array for each of an element's components.
+        """
         made, arrays = window.take(split := window.first)
+        # The segment's Python code has changed its own state on the worker.
         if made.changes:
             self._run.note_changes(self._setup, made)
         if place := self._places.pop(split, None):

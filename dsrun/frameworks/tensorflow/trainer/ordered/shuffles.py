@@ -1,9 +1,13 @@
 """Gives an ordered stream's shuffles the seeds that they would have locally, pass after pass.
 
-A shuffle *draws* new seeds whenever an iterator over it is made. An ordered stream builds a new
-graph for each pass (one iterator's reading of an epoch), so it has to know how many draws each
-shuffle would have made by then. That depends on the operations after the shuffle, and on how far
-the program has read. `starts_after_pass` works it out from the graph.
+An *ordered* stream gives a pipeline's elements in their local order. A shuffle *draws* new seeds
+from its *generator* whenever an iterator over it is made. An ordered stream builds a new graph for
+each *pass* (one iterator's reading of an epoch), so it has to know how many draws each shuffle
+would have made by then.
+
+That depends on the operations after the shuffle, and on how far the program has read. For example,
+a whole pass over `shuffle(n).repeat(3)` makes three draws, and one that is left after a few
+elements makes one. `starts_after_pass` works it out from the graph.
 """
 
 from __future__ import annotations
@@ -42,15 +46,17 @@ from dsrun.frameworks.tensorflow.plan.common.operations import (
 from dsrun.frameworks.tensorflow.plan.common.plan import Plan
 
 _NOTE_ITERATOR = "dsrun_note_iterator"
-_MOST_UNREAD = 100
+_MOST_UNREAD = 100  # IteratorCount looks for fewer than so many unread iterators in a row.
 
-# The latest stream of each of the program's shuffles, which another one of it goes on from.
+# By a shuffle's generator and the rank: the latest stream that has that shuffle, and its index
+# there. If the program sends the shuffle again, the new stream goes on from that count.
 _latest_streams: BoundedDict[tuple[bytes, int | None], tuple[Shuffles, int]] = BoundedDict(1000)
 _counts_by_seed: weakref.WeakValueDictionary[int, IteratorCount] = weakref.WeakValueDictionary()
 _count_seeds = itertools.count(1)
 
 UNKNOWN = -1  # In place of a count of draws. Saved states hold it too.
-_MOST_DRAWS = 100_000  # To get to a draw, a generator has to make all those before it.
+# A larger count is taken as UNKNOWN, since a generator gets to a draw only by making all before it.
+_MOST_DRAWS = 100_000
 
 
 class PassSeeds(NamedTuple):
@@ -58,7 +64,7 @@ class PassSeeds(NamedTuple):
 
     constants: dict[str, int]
     starts: dict[str, Node]  # Only for the trainer's graphs: where repeated shuffles go on.
-    holders: list[object]  # The generators among the `starts` live in these.
+    holders: list[object]  # The datasets that keep the generators among the `starts` alive.
 
 
 class Shuffles:
@@ -73,15 +79,19 @@ class Shuffles:
         Ranks that share a stream have a `rank`. They must agree, however far each has read.
         """
         self._root, self._is_shared = rewrite(plan.work, _without_data), rank is not None
-        self._read: Callable[[], float] | None = None  # Of the pass that `counts` leaves out.
+        # Tells how far the current pass has been read. `counts` is as it was at that pass's start.
+        self._read: Callable[[], float] | None = None
         self.counts = [0] * len(plan.seeds)
         found = {seeds.number_of(node): node for node in walk(plan.work)}
+        # The shuffles that take a new draw for each iterator within a pass, as under a repeat.
         self._repeated = {n for n, node in found.items() if seeds.changes_each_time(node)}
         segments = plan.skeleton.segments if plan.skeleton else []
         on_workers = {seeds.number_of(member) for segment in segments for member in segment.members}
         for number, generator in enumerate(plan.generators):
             if earlier := _latest_streams.get((generator, rank)):
                 self.counts[number] = earlier[0].at_next_pass()[earlier[1]]
+            # The draws are not followed for a shuffle that repeats on the workers, for one that the
+            # pipeline uses in several places, or where a cache ends the workers' part (a tail).
             is_out_of_reach = number in self._repeated and number in on_workers
             if plan.has_tail or is_out_of_reach or plan.generators.count(generator) > 1:
                 self.counts[number] = UNKNOWN
@@ -91,14 +101,18 @@ class Shuffles:
     def resume(self, saved: Sequence[int], epoch: int) -> None:
         """Set the counts to those at the start of `epoch`, from what a state has saved.
 
-        `saved` is an epoch's number, and then the counts at its start. Release 2 saved none.
+        `saved` is an epoch's number, and then the counts at its start. The epochs from that one up
+        to `epoch` count as read to their end. It is empty in a state of dsrun's release 2.
         """
         first, *self.counts = saved or [epoch, *[UNKNOWN] * len(self.counts)]
         for _ in range(first, epoch):
             self.counts = starts_after_pass(self._root, self.counts, math.inf)
 
     def at_next_pass(self) -> list[int]:
-        """The counts at the start of the next pass, given how far the current one has been read."""
+        """The counts at the start of the next pass, given how far the current one has been read.
+
+        On a shared stream every pass counts as read to its end, so that the ranks agree.
+        """
         if not self._read:
             return self.counts
         return starts_after_pass(
@@ -108,7 +122,8 @@ class Shuffles:
     def begin_pass(self, unread: int, read: Callable[[], float]) -> None:
         """Move the counts on to the start of a new pass.
 
-        `unread` iterators were made since the last one. `read` tells how far this one gets.
+        Since the last pass, the program has made `unread` iterators that it never read. `read`
+        returns how many elements it has read of the new pass, or infinity at its end.
         """
         self.counts, self._read = self.at_next_pass(), read
         for _ in range(0 if self._is_shared else unread):
@@ -117,7 +132,10 @@ class Shuffles:
     def for_pass(
         self, epoch: int, counts: Sequence[int], run_seeds: Sequence[Sequence[int]]
     ) -> PassSeeds:
-        """The seeds of a pass at whose start the shuffles have made `counts` draws."""
+        """The seeds of a pass at whose start the shuffles have made `counts` draws.
+
+        `run_seeds` has the fields of each shuffle's `Seeds`, as the ranks have agreed on them.
+        """
         result = PassSeeds({}, {}, [])
         for number, (count, fields) in enumerate(zip(counts, run_seeds)):
             given, is_repeated = seeds.Seeds(*fields), number in self._repeated
@@ -145,7 +163,11 @@ def _without_data(node: Node) -> Node:
 
 
 def _generator_after(pair: tuple[int, int], count: int) -> tuple[object, Node]:
-    """A seed generator that has made so many draws, and the dataset that it lives in."""
+    """A seed generator with this pair of seeds that has made `count` draws.
+
+    Returns a dataset that keeps the generator alive, and the node by which a graph can use it. A
+    generator can be advanced only by making iterators, so this makes them over a dummy shuffle.
+    """
     with private.eager_mode(), tf.device(private.local_cpu()):
         declared, generator = signature([stages.INDEX]), tf.raw_ops.DummySeedGenerator()
         shuffle = tf.raw_ops.ShuffleDatasetV3(
@@ -166,8 +188,10 @@ def _generator_after(pair: tuple[int, int], count: int) -> tuple[object, Node]:
 class IteratorCount:
     """Counts the iterators of one dataset that were never read, and so never reached Python.
 
-    Making an iterator runs no function. But it draws from a seed generator, and the next one that
-    is read tells by its own draw how many came before it.
+    Making an iterator runs no function, but it does draw from a seed generator. So the dataset
+    starts with `once`, a random number that is drawn anew for each iterator. When an iterator is
+    read, its number goes to `note`, which works out which draw that was, and so how many were
+    passed over.
     """
 
     def __init__(self) -> None:
@@ -198,6 +222,7 @@ class IteratorCount:
         if self := _counts_by_seed.get(int(seed)):
             generator = seeds.Seeds(self.seed, self.seed, self._made, 1)
             for unread in range(_MOST_UNREAD):
+                # This is the first number that an iterator with that draw's seeds would give.
                 if seeds.Seeds(*generator.at(unread), 0, 0).at(0)[0] == value:
                     self._made, self._unread = self._made + unread + 1, unread
                     break
@@ -218,7 +243,9 @@ class _Iterators(NamedTuple):
 def starts_after_pass(root: Node, before: Sequence[int], read: float) -> list[int]:
     """Each shuffle's count of draws, once a further iterator has given `read` elements.
 
-    Infinity stands for a pass that was read to its end. `root` is from `seeds.make_settable`.
+    `before` has the counts until then. Infinity stands for a pass that was read to its end. `root`
+    is from `seeds.make_settable`. This walks from the pipeline's end to its sources, and works out
+    at each operation which iterators that makes over its inputs.
     """
     totals = [math.nan if draws == UNKNOWN else float(draws) for draws in before]
     waiting = [_Iterators(root, read + 1 if read else 0)]  # TensorFlow reads one ahead by itself.
@@ -231,6 +258,7 @@ def starts_after_pass(root: Node, before: Sequence[int], read: float) -> list[in
             for made in _input_iterators(node, asked)
             if made.how_many and any(map(seeds.is_seeded_op, walk(made.dataset)))
         ]
+    # NaN fails this comparison too, and so becomes UNKNOWN.
     return [int(total) if total <= _MOST_DRAWS else UNKNOWN for total in totals]
 
 
@@ -239,14 +267,17 @@ def _input_iterators(node: Node, asked: float) -> list[_Iterators]:
     kind, sources = kind_of(node.op), sources_of(node)
     if kind is Kind.ZIP:
         lengths = [_length(source) for source in sources]
+        # A zip finds its end by asking for one element more than its shortest input has.
         shortest = math.nan if any(map(math.isnan, lengths)) else min(lengths) + 1
         return [_Iterators(source, _least(asked, shortest)) for source in sources]
     if kind is Kind.CHOOSE:
         return [_Iterators(source, _asked_of_input(node, asked)) for source in sources]
     if kind is Kind.CONCATENATE:
         rest = asked if asked in (0, math.inf) else asked - _length(sources[0])
+        # The second input gets an iterator only once the first has run out.
         second = [] if rest <= 0 else [_Iterators(sources[1], rest)]
         return [_Iterators(sources[0], asked), *second]
+    # A source's inputs are datasets that it holds as elements, and that may be read in any way.
     if kind is Kind.SOURCE:
         return [_Iterators(source, math.nan, math.nan) for source in sources]
     source, *captured = sources
@@ -256,7 +287,9 @@ def _input_iterators(node: Node, asked: float) -> list[_Iterators]:
         size = argument(node, 1)
         return [_Iterators(source, asked if size < 0 else _least(asked, size))] if size else []
     if kind is Kind.SHUFFLE:
+        # A shuffle opens its input only when it is read, and then fills its buffer.
         return [_Iterators(source, asked + _size_argument(node))] if asked else []
+    # Nothing tells how a function reads the datasets that it has captured.
     unknown = [_Iterators(other, math.nan, math.nan) for other in captured]
     return [_Iterators(source, _asked_of_input(node, asked)), *unknown]
 
@@ -288,11 +321,13 @@ def _iterators_of_repeat(source: Node, times: int, asked: float) -> list[_Iterat
         return [_Iterators(source, math.inf, times), *spare]
     if length == math.inf:
         return [_Iterators(source, asked)]
+    # It stops within some pass: after so many whole ones, a last one gives the rest.
     whole = (asked - 1) // length if length else math.nan
     return [_Iterators(source, math.inf, whole), _Iterators(source, asked - whole * length)]
 
 
 def _length(node: Node) -> float:
+    """The dataset's number of elements, or NaN if that is not known."""
     return math.nan if (length := estimates.count(node)) is None else length
 
 

@@ -1,10 +1,19 @@
 """One rank's side of an ordered stream, which gives a pipeline's elements in their local order.
 
-Workers run the pipeline's *segments*, its runs of costly steps, a *split* of some inputs at a time.
-The trainer runs the rest, the *skeleton*. Each epoch has a skeleton graph of its own, with that
-epoch's seeds. The dataset that the user gets takes this graph from the stream, and then reads the
-dataset that it describes. Where Python code on a worker turns out to keep state, that `Run` of the
-graph is stopped, and a second one goes on from there.
+*Runners*, which are processes on the workers, run the pipeline's *segments*, its runs of costly
+steps, a *split* of some inputs at a time. A *pass* goes through a segment's inputs once. The
+trainer runs the rest of the pipeline, the *skeleton*. A *program* (see program.py) holds the graphs
+of both sides. *Ranks* are the trainers that may share the stream, and then take its elements in
+turn.
+
+Each epoch has a skeleton graph of its own, with that epoch's seeds. So what the stream gives to the
+user's dataset is that graph, and the dataset then reads the elements that the graph describes. The
+graph gets a segment's results from a *feed*, a Python object that it opens by number.
+
+Python code on a worker may turn out to keep state, such as a counter. That `Run` of the graph is
+then stopped, and the pipeline is planned again with that step in the trainer. A second run
+*replays* the epoch: it makes the elements that were given already once more, for their effect on
+the state, and gives the rest.
 """
 
 from __future__ import annotations
@@ -64,17 +73,19 @@ from dsrun.randomness import derive
 
 log = logging.getLogger("dsrun")
 
-_SMALL_ROWS_AHEAD = 1024
-_ERRORS_KEPT = 16
+_SMALL_ROWS_AHEAD = 1024  # So many small elements are prefetched.
+_ERRORS_KEPT = 16  # A run remembers so many errors for `cause_of`.
 
 
 class GraphDecoding:
     """How an ordered stream's elements arrive: as graphs, whose datasets are then read."""
 
     def __init__(self, specs: Specs, *, has_shuffles: bool, has_state: bool) -> None:
-        self.carriers = [tf.string]
+        """`has_state` says that the pipeline has Python code, variables or steps with state."""
+        self.carriers = [tf.string]  # What arrives is one string, the serialized graph.
         self.has_small_rows = not has_state and may_be_packed(specs)
-        # Through a short buffer, each row would wake a thread. State must not be read far ahead.
+        # How many elements the dataset prefetches. With a short buffer, each small row would wake a
+        # thread. But a pipeline with state must not be read far ahead.
         self.depth = _SMALL_ROWS_AHEAD if are_small(specs) and not has_state else 2
         self._specs, self._has_shuffles = specs, has_shuffles
         self._counts: list[IteratorCount] = []
@@ -82,6 +93,7 @@ class GraphDecoding:
     def receiving(self, graphs: Node, finish: Callable[[Node], Node]) -> Node:
         """Add the stages that read each graph's dataset, and then those of `finish`."""
         once = stages.counting(1)
+        # Locally, even an iterator that is never read advances the shuffles, so those are counted.
         if self._has_shuffles:
             self._counts.append(count := IteratorCount())
             once = count.once(const(count.seed))
@@ -101,14 +113,15 @@ class Runners(NamedTuple):
 
     program: OrderedProgram
     pool: RunnerPool | None  # None where the trainer runs all of it.
-    paces: list[Pace]
-    cache_maps: list[CacheMap]
+    paces: list[Pace]  # Each sizes a segment's splits by how long the earlier ones took.
+    cache_maps: list[CacheMap]  # Each knows which worker has cached which split.
 
 
 class OrderedStream:
     """Opens the epochs of an ordered stream, and keeps its runners.
 
-    Those start with the first epoch, and last until the trainer's state changes.
+    The runners start with the first epoch. They are replaced when the trainer changes a variable or
+    a Python object that they have copies of.
     """
 
     def __init__(
@@ -121,7 +134,10 @@ class OrderedStream:
         reading: ReadOptions,
         start: State,
     ) -> None:
-        """`renew` plans the pipeline again, for the trainer as it is then."""
+        """Set up a stream that begins at the state `start`.
+
+        `renew` plans the pipeline again, with the trainer's variables and objects as they are then.
+        """
         plan = program.plan
         has_state = bool(plan.local or plan.callables or plan.originals)
         self.transfer: Decoding = GraphDecoding(
@@ -129,8 +145,10 @@ class OrderedStream:
         )
         self.cardinality, self.shuffles = reading.turns(), shuffles
         self.meter, self.rank = membership.session.meter, membership.rank
-        self.ranks = 1 if plan.has_tail else reading.place.size  # That take its elements in turn.
-        self.latest: weakref.ref[Run] | None = None
+        # How many ranks take the skeleton's elements in turn. A plan with a tail, whose end the
+        # trainer runs after a cache, is not divided among the ranks in that way.
+        self.ranks = 1 if plan.has_tail else reading.place.size
+        self.latest: weakref.ref[Run] | None = None  # The run that was begun last.
         self._resumed = start if start.is_under_way else None
         self._reading, self._membership, self._renew = reading, membership, renew
         self._service = LoaderService(lambda: target, None, session=membership.session)
@@ -151,7 +169,11 @@ class OrderedStream:
         return self._reading.turns_after(self._resumed) if self._resumed else self.cardinality
 
     def open(self) -> Reader:
-        """Begin the next epoch. The first time, the ranks start to agree on their seeds."""
+        """Begin the next epoch, with new runners if the present ones are outdated.
+
+        The first call has a thread agree on the seeds with the other ranks. If that has failed, the
+        next call tries again.
+        """
         with self._lock:
             if self._seeds is None or (self._seeds.done() and self._seeds.exception()):
                 self._seeds = seeds = concurrent.futures.Future[Seeds]()
@@ -175,9 +197,10 @@ class OrderedStream:
         )
 
     def runners(self, is_outdated: bool = False) -> Runners:
-        """The stream's runners. If they are outdated, it is planned again and gets new ones.
+        """The stream's runners, which the first call starts.
 
-        New ones are sent only the constants that their hosts lack.
+        With `is_outdated`, the pipeline is planned again and gets new ones. Those are sent only the
+        constants that their hosts lack.
         """
         with self._lock, private.eager_mode():
             former, program = self._runners, self._renew() if is_outdated else self._program
@@ -197,7 +220,12 @@ class OrderedStream:
             return self._runners
 
     def follow_the_trainer(self, run: Run) -> None:
-        """Within an epoch, send later splits to runners that have the trainer's present state."""
+        """Within an epoch, check whether the trainer has changed what the runners have copies of.
+
+        If so, the run's later splits go to new runners. If a step has to move to the trainer for
+        that, the run is stopped instead. Most calls return at once, since the check is made only
+        now and then.
+        """
         if not self._program.copies.is_due:
             return
         with self._lock, private.eager_mode():
@@ -227,12 +255,16 @@ class _EpochGraphs:
         runners: Runners,
         seeds: concurrent.futures.Future[Seeds],
     ) -> None:
+        """Begin epoch `number`, from its start or from the state `resumed`.
+
+        `seeds` is done once the ranks have agreed on their seeds.
+        """
         self.number, self._counts = number, stream.shuffles.counts
         self._stream, self._runners, self._agreement = stream, runners, seeds
         self._resumed, self._taken = resumed, resumed.taken if resumed else 0
         self._run: Run | None = None
         self._is_closed = False
-        self._is_whole = False  # All of its elements have been given.
+        self._is_whole = False  # All elements have been given, so a replay is to give none.
 
     def receipt(self, consumed: int) -> Receipt:
         """An empty receipt, since a count says all about an ordered stream's place."""
@@ -262,7 +294,10 @@ class _EpochGraphs:
         return [tensors.boxed(run.graph())]
 
     def _end_run(self, run: Run) -> None:
-        """Raise the run's failure or StopIteration, unless another run has to follow it."""
+        """Raise the run's failure or StopIteration, unless another run has to follow it.
+
+        In that case, note how many elements it has given, and get the runners for the replay.
+        """
         run.close()
         if run.failure or not run.is_to_be_replayed:
             raise run.failure or StopIteration
@@ -301,6 +336,8 @@ class Run:
         self.is_stopped = self.is_to_be_replayed = False
         self._stream, self._epoch, self._graphs = stream, epoch, graphs
         self._program, self._seeds, self._pass_seeds = runners.program, seeds, shuffles
+        # The chain's number stands for this run in each request. Releasing it makes the runners
+        # drop the graphs that they have built for the epoch.
         self._chain = runners.pool.new_chain() if runners.pool else None
         self._lock = threading.RLock()
         self._passes: weakref.WeakSet[SegmentPass] = weakref.WeakSet()
@@ -309,6 +346,8 @@ class Run:
         self._errors: collections.deque[Exception] = collections.deque(maxlen=_ERRORS_KEPT)
         self._is_closed = self._has_warned = False
         self._feeds = [_SegmentFeed(self, setup) for setup in graphs.setups]
+        # The values of the graphs' named constants. By these the graphs find this run and its
+        # feeds.
         numbers = {feed.node_name: PASSES.number_of(feed) for feed in self._feeds}
         numbers |= {feed.count_name: feed.count.seed for feed in self._feeds}
         numbers |= {**shuffles.constants, EPOCH_NODE: id(self)}
@@ -331,6 +370,8 @@ class Run:
 
     def begin(self, setup: SegmentSetup, number: int, unread: int) -> Reader:
         """Begin pass `number` over a segment. `unread` iterators were made since the last one."""
+        # Where each rank has other inputs for the segment, it must draw other random numbers too.
+        # Otherwise all ranks must draw the same.
         rank = self._stream.rank if setup.segment.is_own else 0
         key = derive(self._salts(setup)[0], self._epoch, setup.number, number, rank) >> 1
         owner = (LanePass if setup.segment.has_lanes else MapPass)(self, setup, key)
@@ -345,7 +386,9 @@ class Run:
     def _salts(self, setup: SegmentSetup) -> list[int]:
         """A segment's seeds, which all ranks that share the stream have alike.
 
-        A later plan may have other segments than the one whose seeds the ranks agreed on.
+        The first is for the keys from which random draws are derived, and each of the others is for
+        one of Python's generators. A later plan may have other segments than the one whose seeds
+        the ranks agreed on. Its seeds are then derived from all of the agreed ones.
         """
         if len(self._seeds) == len(self._program.seeds):
             return [seed for seed, *_ in self._seeds[setup.salts]]
@@ -369,13 +412,21 @@ class Run:
         return Ask(setup.number, epoch, key, self._salts(setup)[1:])
 
     def note_changes(self, setup: SegmentSetup, made: Made) -> None:
-        """Note that a runner's Python code keeps state. The elements before `made` are right."""
+        """Stop the run, since the answer `made` reports that Python code keeps state.
+
+        The elements before that answer are right. If it is the empty last answer of a segment that
+        is read only once, nothing is left to give, and the run may reach its end.
+        """
         for number, names in made.changes.items():
             python_functions.note_state(setup.steps[number], names)
         self.stop_for_state(is_at_end=setup.is_read_once and made.ended and not made.items)
 
     def stop_for_state(self, *, is_at_end: bool = False) -> None:
-        """Have the trainer run the epoch up to here again, for its effects, and then go on."""
+        """Have this run followed by a replay, and stop it now unless it `is_at_end` anyway.
+
+        A replay is impossible if the skeleton has a step with state already, since that would be
+        advanced twice. The run then goes on as it is, and logs an error.
+        """
         if not self._program.has_state_in_trainer:
             self.is_to_be_replayed, self.is_stopped = True, self.is_stopped or not is_at_end
         elif not self._has_warned:
@@ -395,7 +446,10 @@ class Run:
         return True
 
     def check_end(self) -> bool:
-        """Raise if a cache's input has ended only because this run has. No element passes."""
+        """Raise if a cache's input has ended only because this run has.
+
+        The graph calls this as a filter that is to let nothing through, so the result is False.
+        """
         if self.failure or self._is_closed:
             raise InterruptedError("The epoch has ended before its cache was full.")
         return False
@@ -406,7 +460,8 @@ class Run:
     def error_for_graph(self, setup: SegmentSetup, error: Exception) -> ElementError:
         """Remember an error, and return what to raise for it inside a graph.
 
-        From there it comes out as mere text.
+        Only its text comes out of the graph. So an error that is going to reach the program is also
+        left for the dataset's iterator, which raises the original.
         """
         self._errors.append(error)
         if setup.is_last and not setup.segment.lossy:
@@ -414,13 +469,14 @@ class Run:
         return ElementError(error)
 
     def cause_of(self, error: tf.errors.OpError) -> Exception:
-        """The error that `error_for_graph` has sent through a graph, if this is one."""
+        """The original of an error that `error_for_graph` sent through a graph, or else `error`."""
         found = (cause for cause in reversed(self._errors.copy()) if str(cause) in error.message)
-        # Their frames hold the iterator, which holds a cache's lock file until it is freed.
+        # The frames of these hold the iterator, which holds a cache's lock file until it is freed.
         error.__traceback__ = error.__context__ = None
         return next(found, error)
 
     def close(self) -> None:
+        """Close all passes, and have the runners drop what they hold for this run."""
         with self._lock:
             if self._is_closed:
                 return
@@ -429,13 +485,17 @@ class Run:
             self._errors.clear()
             for owner in list(self._passes):
                 owner.close()
+                # The thread may be in a step with state, so the next run has to wait for it.
                 if self._program.plan.local:
                     self._input_threads.append(owner.input_thread)
             if self._chain:
                 self.pool.release_everywhere(self._chain)
 
     def threads_have_ended(self, timeout_s: float) -> bool:
-        """Whether a closed run's threads have ended, and so leave the trainer's state alone."""
+        """Whether a closed run's threads have ended, and so leave the trainer's state alone.
+
+        It waits up to `timeout_s` for the first of them.
+        """
         for thread in self._input_threads[:1]:
             thread.join(timeout_s)
         self._input_threads = [thread for thread in self._input_threads if thread.is_alive()]
@@ -456,6 +516,7 @@ class _SegmentFeed:
         return self._run.begin(self._setup, next(self._passes), self.count.take_unread())
 
 
+# The runs by their id(), by which their graphs name them in callbacks.
 _runs: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
 
 
