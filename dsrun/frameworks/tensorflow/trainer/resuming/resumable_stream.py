@@ -1,13 +1,16 @@
 """Saves where a trainer stands in a stream, and makes the stream go on from a saved state.
 
 A *stream* is one pipeline as the service delivers it, and a *pass* is one iterator's reading of one
-epoch. A *state* (client.streams.state) names the epoch and what this rank has taken of it. A
-running stream can't be moved to another place, so loading a state starts a new stream there, behind
-the same dataset.
+epoch. A *rank* is one process of the training job. A *state* (client.streams.state) names the epoch
+and what this rank has taken of it. For an *ordered* stream, which has the local order, that is a
+count. For an unordered one it is also a *receipt*, with the ids of the examples. A running stream
+can't be moved to another place, so loading a state starts a new stream there, behind the same
+dataset.
 
 With other numbers of ranks or workers a pipeline may be planned differently, and a state's
 positions mean something only in the plan that counted them (its *layout*). So a stream with the
 former plan runs the rest of the state's epoch, and one with the present plan runs all later epochs.
+The two may differ in their *transfer*, the form in which elements arrive as arrays.
 """
 
 from __future__ import annotations
@@ -52,7 +55,7 @@ from dsrun.net.messages.trainers import Meter
 
 log = logging.getLogger("dsrun")
 
-_ROWS_IN_A_PACK = 64
+_ROWS_IN_A_PACK = 64  # Where `_in_form` has to stack elements, it takes so many at a time.
 
 _END = 1 << 62  # Added to an ElementCounter once its dataset has reported its end.
 _numbers = itertools.count()
@@ -109,8 +112,9 @@ class ResumableStream:
         self._why_no_state = why_no_state
         self._identity, self._layout = first.start.identity, first.start.layout
         self._lock = threading.RLock()
-        self._own = first  # It has this run's layout.
-        self._for_loaded_epoch: StartedStream | None = None  # It has a loaded state's layout.
+        self._own = first  # The stream as this program's ranks and workers have it planned.
+        # The stream for the rest of a loaded state's epoch, if that state has another layout.
+        self._for_loaded_epoch: StartedStream | None = None
         self._first_start = first.start  # Of the first pass, or the first since a state was loaded.
         self._latest: _LatestPass | None = None  # None again once a state is loaded.
         self._is_loaded = self._is_even = self._has_warned_of_read_ahead = False
@@ -139,6 +143,9 @@ class ResumableStream:
             if start.has_ended:
                 start = start.at_start_of(start.epoch + 1)
             PASSES.adopt(started.stream, self)
+            # An ordered stream's shuffles get the seeds that they would have locally. Those depend
+            # on how far each pass is read, and on the iterators that were made and never read. A
+            # loaded state has its own count of that, to which earlier iterators add nothing.
             unread = self.transfer.take_unread() if isinstance(self.transfer, GraphDecoding) else 0
             if started.shuffles:
                 read = functools.partial(_elements_read, self.counter, start.before + start.taken)
@@ -152,7 +159,10 @@ class ResumableStream:
             return _in_form(reader, started.stream.transfer, self.transfer)
 
     def _start_after(self, latest: _LatestPass) -> State:
-        """The state at the start of the next epoch. A pass that got no epoch has used none up."""
+        """The state at the start of the epoch after the `latest` pass.
+
+        If that pass's reader was never given an epoch by the service, the same epoch is still next.
+        """
         number = getattr(latest.reader, "number", None)
         return self._own.start.at_start_of(latest.start.epoch if number is None else number + 1)
 
@@ -170,7 +180,8 @@ class ResumableStream:
         """Where this rank stands in the latest pass.
 
         Args:
-            consumed: The place after so many of the epoch's elements, or None for all those read.
+            consumed: How many of the epoch's elements the program has used. None stands for all
+                that have left the dataset.
             may_end: If False, an epoch that has been read to its end stays the current one.
         """
         if self._why_no_state:
@@ -237,8 +248,14 @@ class ResumableStream:
         self.start_from(states.load(saved, self._identity, lockstep=self._lockstep))
 
     def start_from(self, state: State) -> None:
-        """Replace the streams, so that the next pass starts at `state`."""
-        # Other ranks may still be in an epoch that this one has ended, and need its receipt.
+        """Replace the streams, so that the next pass starts at `state`.
+
+        If the state is within an epoch that was counted in another layout, this starts two streams:
+        one for the rest of that epoch, and one for the later epochs.
+        """
+        # The state's epoch is taken up again if it is under way. So is one that this rank has
+        # ended, if the layout is the same, since other ranks may still be in it and need this one's
+        # receipt.
         needs_epoch = state.is_under_way or (state.has_ended and state.layout == self._layout)
         for_loaded_epoch, start = None, state
         if not needs_epoch:
@@ -259,7 +276,9 @@ class ResumableStream:
     def note_end(self) -> None:
         """Note that the program has read a pass to its end, and warn if a resumed one was empty."""
         latest = self._latest
-        if self.has_rival_iterator:  # Whichever epoch has ended, the next one follows the latest.
+        # One of the two iterators is finished, so a state is clear again. Whichever it was, the
+        # next epoch follows the latest pass.
+        if self.has_rival_iterator:
             self.has_rival_iterator = False
         elif latest and latest.start.is_under_way and not self.counter.read()[0]:
             log.warning(
@@ -304,6 +323,8 @@ def _in_form(reader: Reader, own: Decoding, wanted: Decoding) -> Reader:
         return reader
     opened = _OpenedFeed(reader, own)
     elements = arrivals(const(PASSES.number_of(opened)), own)
+    # The dataset was built for an ordered stream, whose reader gives a graph to read from. So it
+    # gets the graph that decodes the elements.
     if not isinstance(wanted, Transfer):
         return _ConvertingReader(
             opened, iter([[tensors.boxed(emit(elements, {}).SerializeToString())]])
@@ -319,7 +340,11 @@ def _in_form(reader: Reader, own: Decoding, wanted: Decoding) -> Reader:
 
 
 def _form(transfer: Decoding) -> str | None:
-    """How a transfer's arrays hold elements: singly (""), FLAT, "stacked", or as a graph (None)."""
+    """How a transfer's arrays hold elements.
+
+    The result is "" for one element at a time, "stacked" for several on a first axis, FLAT for
+    several whose values are joined end to end, and None for a graph that gives the elements.
+    """
     if not isinstance(transfer, Transfer):
         return None
     return transfer.packing if transfer.packing in ("", FLAT) else "stacked"
@@ -356,8 +381,8 @@ class ElementCounter:
     """Counts the elements that leave a dataset, and notes when the dataset has ended.
 
     A reader in Python can't do that, since it sees what is prefetched and not what is taken. So
-    stages of the graph add to a variable. They find it by its name, because a captured one would be
-    copied with its dataset.
+    stages of the graph add to a variable. They find the variable by its name, because one that they
+    captured would be copied with the dataset.
     """
 
     def __init__(self) -> None:
@@ -388,12 +413,13 @@ class ElementCounter:
         specs = dataset.specs
         once = stages.counting(1)
         mark = stages.mapped(once, once.specs, lambda zero: self._adding(_END, once, zero))
+        # The zip reads `mark`, which adds _END, and then ends, since its second input is empty.
         nothing = stages.zipped(mark, stages.counting(0))
         nothing = stages.mapped(nothing, specs, lambda *_: [stages.zero(s.dtype) for s in specs])
         return make("ConcatenateDataset", dataset, nothing, **signature(specs))
 
     def counting_rows(self, batches: tf.data.Dataset) -> tf.data.Dataset:
-        """Count the rows of each batch, whose first part must be dense."""
+        """Add a map that counts the rows of each batch, whose first tensor must be dense."""
 
         @tf.autograph.experimental.do_not_convert
         def count(*parts: Any) -> Any:
@@ -403,7 +429,7 @@ class ElementCounter:
         return batches.map(count)
 
     def with_the_end(self, batches: tf.data.Dataset) -> tf.data.Dataset:
-        """As `noting_the_end`, for a dataset of the user's."""
+        """As `noting_the_end`, for a tf.data.Dataset in place of a graph's node."""
         plain = tf.autograph.experimental.do_not_convert
         mark = tf.data.Dataset.from_tensors(np.int64(_END)).map(plain(lambda n: self._add(n)))
         nothing = tf.data.Dataset.zip(mark, batches.take(0)).map(plain(lambda _, batch: batch))

@@ -1,7 +1,11 @@
 """The dataset that send_to_data_service returns, and how checkpoints save it and its iterators.
 
-The dataset's *feed* is the Python object that its elements come from, which also keeps the state. A
-*pass* is one iterator's reading of one epoch.
+The dataset's *feed* is the Python object that its elements come from. It also keeps the *state*,
+which is this trainer's place in the data. For that, stages of the dataset count the elements that
+leave it. A *pass* is one iterator's reading of one epoch, and the feed numbers its passes from 1.
+
+An *ordered* stream has the local order. On an unordered one, small elements (*rows*) arrive stacked
+in *packs*. A *tail* is the end of a pipeline that has to run in the trainer.
 """
 
 from __future__ import annotations
@@ -36,7 +40,10 @@ class _SentIterator(FeedIterator):
         self._await_next_pass()
 
     def _await_next_pass(self) -> None:
-        """Expect to read the feed's next pass, which opens only when an element is asked for."""
+        """Expect to read the feed's next pass, which opens only when an element is asked for.
+
+        That pass is *direct*: the program itself iterates it, with no prefetch in between.
+        """
         self._pass_number, self._feed.is_next_direct = self._feed.passes + 1, True
         self._is_unread = True
 
@@ -44,6 +51,8 @@ class _SentIterator(FeedIterator):
         element, feed = super().__next__(), self._feed
         if self._is_unread:  # Another iterator may have opened its pass before this one.
             self._pass_number, self._is_unread = max(self._pass_number, feed.passes), False
+        # A newer iterator has begun, so two are in use, and the feed's count of elements is of
+        # both.
         if feed.passes > self._pass_number:
             feed.has_rival_iterator = True
         return element
@@ -54,12 +63,15 @@ class _SentIterator(FeedIterator):
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         """What tf.train.Checkpoint saves of this iterator."""
         feed = self._feed
+        # Only the feed's latest pass has a state.
         if feed.passes > self._pass_number or not tf.executing_eagerly():
             raise PipelineError(
                 "A checkpoint can hold only the newest iterator of a dataset from dsrun, and only "
                 "outside of tf.function."
             )
         is_begun = feed.passes == self._pass_number
+        # An iterator that was saved at its end must be restored at its end, and not in the next
+        # epoch.
         state = feed.state(None, may_end=False) if is_begun else feed.state_of_next_pass()
         return {_KEY: tf.constant(json.dumps(states.dump(state)))}
 
@@ -100,7 +112,8 @@ class SentDataset(FeedDataset):
     ) -> None:
         """Build the dataset, with the stages that count its elements for the state.
 
-        `counts_elements` is False for the rows that `batch` reads, which counts whole batches.
+        `counts_elements` is False for the copy that `batch` reads, since that method counts the
+        rows of whole batches. For an ordered stream it also does the prefetching and notes the end.
         """
         build = functools.partial(super().__init__, feed, element_spec, cardinality, tail)
         if tail:  # Such a stream has no state, so nothing is counted.
@@ -126,7 +139,7 @@ class SentDataset(FeedDataset):
         rows = SentDataset(self.feed, self.element_spec, self._cardinality, counts_elements=False)
         batches, counter = tf.data.Dataset.batch(rows, *arguments, **named), self.feed.counter
         if isinstance(self.feed.transfer, GraphDecoding):
-            # An ordered stream has no packs, so batches are read ahead.
+            # An ordered stream has no packs that could be prefetched, so its batches are.
             return counter.with_the_end(counter.counting_rows(batches.prefetch(2)))
         return counter.counting_rows(batches)
 
@@ -161,7 +174,7 @@ class SentDataset(FeedDataset):
 
 
 def _has_plain_rows(feed: ResumableStream, element_spec: Any) -> bool:
-    """Whether the elements are small rows that travel in packs, and that no batch can fail on."""
+    """Whether the elements are small, and are dense tensors of fixed shape, which always batch."""
     is_packed = getattr(feed.transfer, "packing", "") in (TIMED, PLANNED)
     return (is_packed or getattr(feed.transfer, "has_small_rows", False)) and all(
         isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined()
