@@ -1,8 +1,14 @@
-"""Feeds the workers of a ParameterServerStrategy.
+"""Feeds the workers of a ParameterServerStrategy from the service.
 
-They run graphs and no Python of the user's, so TensorFlow's own reader reads for them. Since they
-never call dsrun, their chief vouches for their hosts: it has a worker read its host's table of
-sockets, and vouches for those of that worker's own user.
+The strategy's workers run graphs and no Python of the user's. So TensorFlow's own ("stock") reader
+reads for them, from TensorFlow's own dispatcher and workers in the service. This module runs in the
+*chief*, the process that has the ClusterCoordinator. That is not dsrun's own coordinator, the
+service's central server, which is reached through a `lease`: the object that keeps an epoch open.
+
+The service admits a connection only if it knows whose it is, and the strategy's workers can't prove
+that, since they never call dsrun. So the chief answers for them, as their *witness*. It has a
+worker read its host's table of sockets, and vouches for those that belong to that worker's own
+user.
 """
 
 from __future__ import annotations
@@ -41,7 +47,7 @@ from dsrun.net.tensorflow_rpc import DispatcherClient, NoAnswerError
 
 log = logging.getLogger("dsrun")
 
-_READ_MS = 2500
+_READ_MS = 2500  # How long a worker may take to read its host's table of sockets.
 
 
 def per_worker_dataset(
@@ -64,6 +70,7 @@ def per_worker_dataset(
     with tf.device(private.local_cpu()):
         plan = make_plan(dataset, Setting(workers, key=config.key))
         check_no_tail(plan, "a parameter-server strategy")
+        # `plan.modules` has the module of each operation that is not TensorFlow's own, or "".
         if packages := {module.partition(".")[0] or "MODULE" for module in plan.modules.values()}:
             plan.warnings.append(
                 "This pipeline has operations of a library, which TensorFlow's own workers can't "
@@ -96,11 +103,14 @@ class PerWorkerDataset:
         try:
             with tf.device(private.local_cpu()):
                 lease.open()
-            # Its readers can't say where they were, so it can't be resumed.
+            # TensorFlow's readers can't say where they were, so a restarted service can't resume
+            # this epoch.
             lease.history.open = False
             config = self._source.session.config
             info = lease.epoch.dispatcher
             assert info
+            # The epoch's key names both the dataset and the job. The chief joins that job as a
+            # client that reads nothing, which keeps the job alive.
             with DispatcherClient.of(info, config, config.timeout) as dispatcher:
                 dispatcher.register(lease.epoch.key, lease.graph, self._metadata)
                 client = dispatcher.start(lease.epoch.key, lease.epoch.key)
@@ -140,7 +150,11 @@ def _guard_epoch(lease: EpochLease, client: int, coordinator: Any) -> None:
 
 
 def _watch_service(lease: EpochLease, client: int) -> None:
-    """Keep the epoch's job alive and log its losses, until it is closed or the service fails."""
+    """Keep the epoch's job alive and log the data that faults lose, until the epoch is closed.
+
+    `client` is the chief's id at the dispatcher. This raises if the service fails, or if the
+    dispatcher has not answered for nearly the service's timeout.
+    """
     session, logged = lease.source.session, -1
     limit_s = session.config.timeout - 3 * POLL_S
     assert lease.epoch.dispatcher
@@ -164,7 +178,7 @@ def _watch_service(lease: EpochLease, client: int) -> None:
 class StrategyHost:
     """A host by its `name` in the cluster, with the address of each of its workers by task."""
 
-    is_here = False
+    is_here = False  # The chief does not take it for its own host. See Host in net.callers.
 
     def __init__(self, name: str, workers: dict[int, str]) -> None:
         self.name, self.workers = name, workers
@@ -175,10 +189,15 @@ class StrategyHost:
         return []
 
     def users_of(self, asked: Sequence[Caller]) -> list[User | None]:
-        """For each caller on this host: our own user if it has the worker's user, and else None."""
+        """The user to vouch for, for each of these connections from this host.
+
+        That is the chief's own user if the socket belongs to the user that the host's worker runs
+        as, and None otherwise. The first worker on the host that answers is used.
+        """
         for task, address in self.workers.items():
             with contextlib.suppress(tf.errors.OpError):  # That worker is down.
                 status, rows = _read_proc_files(task, address)
+                # The second number on this line is the effective user id.
                 own = next(int(line.split()[2]) for line in status if line.startswith("Uid:"))
                 uids = callers.uids_of(asked, rows.copy)
                 return [callers.this_user() if uid == own else None for uid in uids]

@@ -1,9 +1,12 @@
 """Datasets that one process registers with a dispatcher, and that others read by id.
 
-`StockReader` reads a job of any tf.data service, through the calls of TensorFlow's own ("stock")
-servers. TensorFlow's own reader is not used: it waits for ever on a dead server, can't be
-interrupted, and reads a restarted worker's elements a second time. A *task* is one worker's part of
-a job, and its *inlet* is where its elements enter the trainer's buffer.
+This is behind dsrun.dds, and works with any tf.data service. Its *dispatcher* keeps the datasets,
+and turns a reading of one into a *job*. A *task* is one worker's part of a job, and its *inlet* is
+where its elements enter the trainer's buffer.
+
+`StockReader` reads a job through the gRPC calls of TensorFlow's own ("stock") servers. TensorFlow's
+own reader is not used: it waits for ever on a dead server, can't be interrupted, and reads a
+restarted worker's elements a second time.
 """
 
 from __future__ import annotations
@@ -45,12 +48,13 @@ from dsrun.net.tensorflow_rpc import ClosedError, DispatcherClient, NoAnswerErro
 
 log = logging.getLogger("dsrun")
 
-_TIMEOUT_S = 60.0
+_TIMEOUT_S = 60.0  # Where no config of a dsrun service gives one.
 
-_HEARTBEAT_S = 0.5
+_HEARTBEAT_S = 0.5  # Between two requests for the job's tasks.
 _RETRY_S = 0.05
 _LONGEST_CALL_S = 5.0
 _NOT_NOW = object()
+# These codes may mean that the connection has failed. Any other is an error of the pipeline.
 _BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
@@ -120,6 +124,7 @@ class _StockFeed:
     """Opens a StockReader for each pass over the dataset, which is one repetition of its job."""
 
     def __init__(self, job: StockJob, name: str | None, config: TfDataServiceConfig | None) -> None:
+        """With the `config` of a dsrun service, this also opens a session that reports to it."""
         self.transfer = job.transfer
         self._job = job
         self._name = name
@@ -132,6 +137,7 @@ class _StockFeed:
 
     def open(self) -> StockReader:
         epoch = next(self._epochs)
+        # Without a name, each pass is a job of its own, under a random one.
         name, repetition = (self._name, epoch) if self._name else (secrets.token_hex(12), 0)
         return StockReader(self._job, name, repetition, epoch, self._session)
 
@@ -178,7 +184,8 @@ class StockReader:
     def _follow_dispatcher(self, ask: Callable[[], tuple[dict[str, int], bool]]) -> None:
         """Keep asking for the job's tasks, read the new ones, and notice the job's end.
 
-        `ask` returns the task of each worker's address, and whether the job has finished.
+        `ask` returns the task of each worker's address, and whether the job has finished. This
+        raises if no worker has served the job for its timeout.
         """
         served_at = time.monotonic()
         while not self._closed.is_set():
@@ -186,13 +193,17 @@ class StockReader:
             self._has_had_worker |= bool(tasks) and not finished
             self._follow_tasks({} if finished else {t: address for address, t in tasks.items()})
             for inlet, worker in self._workers.connections():
-                # The coordinator finishes a lost worker's tasks, and a call to it may never return.
+                # dsrun's service marks a lost worker's tasks as finished, while a call to that
+                # worker may never return. So a call that is still pending is given up if its worker
+                # does not answer.
                 if finished and inlet.asked and not worker.answers(_LONGEST_CALL_S):
                     self._note_loss(worker)
                     self._buffer.close_inlet(inlet)
                     worker.close()
             if any(inlet.is_open for inlet, _ in self._workers.connections()):
                 served_at = time.monotonic()
+            # No task is left to read. That is the job's end, unless it has had no worker yet, or is
+            # endless and has only lost its workers. In those cases it waits for one.
             elif finished or (
                 self._has_had_worker and (self._has_seen_an_end or not self._job.endless)
             ):
@@ -234,13 +245,15 @@ class StockReader:
     def _read_task(self, task: int, inlet: Inlet, worker: StockWorkerClient) -> None:
         """Put one task's elements into the buffer, until it ends or its worker is lost.
 
-        After a restart a worker starts again from the beginning, which only an endless stream can
-        take.
+        After a restart a worker starts again from the beginning, which would repeat elements. So
+        the task of a finite job ends if its connection fails after it has given any, or after the
+        timeout has passed since this began. The task of an endless job is asked again and again.
         """
         job, has_given = self._job, False
         answered_at = time.monotonic()
         with contextlib.suppress(ClosedError):
             while self._buffer.reserve(inlet) is not None:
+                # A call would connect again unnoticed, perhaps to a worker that has been restarted.
                 element = None if has_given and not worker.is_connected() else _ask(worker, task)
                 if element is None:
                     is_hopeless = has_given or time.monotonic() - answered_at > job.timeout_s
@@ -299,6 +312,7 @@ def _ask(worker: StockWorkerClient, task: int) -> Any:
         if error.code() not in _BROKEN:
             message = f"On the worker at {worker.address}: {error.details()}"
             raise private.worker_error(error.code().value[0], message) from None
-        # The task has not begun, or has just ended under another rank's request.
+        # With these texts the worker itself has answered. The task has not begun, or has just ended
+        # under another rank's request.
         is_workers_word = "tf.data service" in error.details() or "not found" in error.details()
         return _NOT_NOW if is_workers_word else None
