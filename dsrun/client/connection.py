@@ -26,7 +26,8 @@ _K = TypeVar("_K", bound=Hashable)
 _W = TypeVar("_W")
 _C = TypeVar("_C")
 
-_warned: BoundedDict[str, bool] = BoundedDict(10_000)  # The workers that have had no runner.
+# The ids of the workers that could not start a runner, and have been warned of.
+_warned: BoundedDict[str, bool] = BoundedDict(10_000)
 
 
 class NoRunnerError(ServiceUnavailableError):
@@ -54,15 +55,20 @@ class WorkerConnection:
         return channel
 
     def adopt(self, channel: Channel, on_close: Callable[[], object] | None = None) -> None:
-        """Use a channel that is already open, and call `on_close` when it is closed."""
+        """Use a channel that is already open, and call `on_close` when it is closed.
+
+        Raises ConnectionAbortedError if another thread has closed this connection meanwhile.
+        """
         self._channel, self._on_close = channel, on_close
         if self.is_closed:
             self.close()
             raise ConnectionAbortedError("the trainer has closed the connection")
 
     def expect(self, channel: Channel, *kinds: type[_M]) -> _M:
-        """Receive the next message, of one of these kinds. A Failure or a NoRunner is raised
-        instead.
+        """Receive the next message, which must be of one of these kinds.
+
+        A runner's Failure is raised as the exception that `rebuild` makes of it. A worker's
+        NoRunner is raised as NoRunnerError, with one warning for each worker.
         """
         message = channel.receive(*kinds, Failure, NoRunner)
         if isinstance(message, NoRunner):
@@ -91,7 +97,10 @@ class WorkerConnection:
 
 
 class WorkerList(Generic[_K, _C]):
-    """The workers that a reader is connected to, kept equal to those that it should be using."""
+    """The workers that a reader is connected to, kept equal to those that it should be using.
+
+    `by_key` has whatever object the reader keeps for each worker.
+    """
 
     def __init__(self) -> None:
         self.by_key: dict[_K, _C] = {}

@@ -12,12 +12,18 @@ from dsrun.errors import ConfigError
 
 
 def resolve(rank: int | None, size: int | None) -> Placement:
-    """Fill in what the caller left out, from a running framework or else from the launcher."""
+    """Fill in the rank and size that the caller left out.
+
+    They come from a running framework, or else from the launcher's environment. With neither, the
+    rank is 0.
+    """
     launched = placement.from_environment()
     found_rank, found_size = _rank_and_size(launched) or (0, None)
     rank = found_rank if rank is None else _whole("rank", rank)
     size = found_size if size is None else _whole("size", size)
-    if size is None:  # Horovod's helper takes a rank without a size, which only sharing needs.
+    # Horovod's helper for the data service takes a rank without a size. Only ranks that share data
+    # need the true size, so the smallest one that has this rank will do.
+    if size is None:
         size = rank + 1
     if not 0 <= rank < size:
         raise ConfigError(
@@ -25,7 +31,7 @@ def resolve(rank: int | None, size: int | None) -> Placement:
         )
     if launched and (launched.rank, launched.size) == (rank, size):
         return launched
-    return Placement(rank, size, "caller")
+    return Placement(rank, size, "caller")  # The last field says where the numbers come from.
 
 
 def launch_with_partners(place: Placement) -> str | None:
@@ -72,6 +78,7 @@ def _from_framework() -> tuple[int, int] | None:
         if horovod and horovod.is_initialized():
             return horovod.rank(), horovod.size()
     jax: Any = sys.modules.get("jax")
+    # The default, `bool`, returns False where JAX is not imported or lacks this function.
     if getattr(getattr(jax, "distributed", None), "is_initialized", bool)():
         return jax.process_index(), jax.process_count()
     return None

@@ -1,7 +1,11 @@
 """A trainer's standing session with the coordinator: one for each dataset or loader.
 
-A thread sends a heartbeat each second, with the trainer's totals, and gets the list of workers
-back.
+The coordinator is the part of the service that knows all workers. A thread sends it a heartbeat
+each second, with the trainer's totals, and gets the list of workers back.
+
+A service that is gone can return in two ways. One with a work directory is *lasting*: it can be
+started again. And where the coordinator's host is lost, the coordinator may *move*: another rank
+takes over, and writes its address to the service's config file.
 """
 
 from __future__ import annotations
@@ -29,7 +33,9 @@ log = logging.getLogger("dsrun")
 _HEARTBEAT_S = 1.0
 _RETRY_S = 0.25
 _CONNECT_S = 3.0
-_FILE_GRACE_S = 3.0  # For a coordinator that has moved to write a file that was just removed.
+# A missing config file shows that the service has ended only after this long, since a coordinator
+# that has moved may be about to write it.
+_FILE_GRACE_S = 3.0
 _POLL_S = 0.01
 # After a trainer was suspended, the last reply looks old. A new one gets this long to arrive.
 _GRACE_S = 0.25
@@ -58,8 +64,10 @@ class TrainerSession:
         self.config = target.config
         self.meter = meter or Meter()
         self.buffers = BufferPool()
-        self.stock_clients: set[int] = set()  # Of the dispatcher, to be released if this dies.
-        self.connections = 0  # How many it has had.
+        # The ids under which TensorFlow's own readers in this process are known to its dispatcher.
+        # The coordinator releases them if this trainer dies.
+        self.stock_clients: set[int] = set()
+        self.connections = 0  # How many it has opened, so that callers can notice a new one.
         self._info = TrainerInfo(
             dispatcher=target.group,
             job=job,
@@ -108,7 +116,10 @@ class TrainerSession:
         self._wake.set()
 
     def catch_up(self, is_cancelled: Callable[[], bool] = lambda: False) -> None:
-        """Wait until the service answers anew. Raises where `check` does."""
+        """Wait until a heartbeat that was sent after this call is answered, or it is cancelled.
+
+        It raises where `check` does.
+        """
         start = time.monotonic()
         self.hurry()
         while self._asked_at < start and not is_cancelled():
@@ -124,12 +135,15 @@ class TrainerSession:
         failure, empty_since = self._failure, self._empty_since
         if failure and not self._may_return(failure):
             raise self._error_for_absence(failure)
+        # Silence is noticed shortly before the timeout, and raised only if it still lasts _GRACE_S
+        # later. It is never suspected before two heartbeats are missing.
         if now - self._heard_at < max(limit_s - 2 * _GRACE_S, 2 * _HEARTBEAT_S):
             self._overdue_since = None
         elif self._overdue_since is None:
             self._overdue_since = now
         elif now - self._overdue_since > _GRACE_S:
             raise self._error_for_absence(failure)
+        # Heartbeats show the start and the end of that time up to one interval late each.
         is_long_empty = empty_since and self._heard_at - empty_since > limit_s - 2 * _HEARTBEAT_S
         if empty_since and is_long_empty and not failure:
             raise ServiceUnavailableError(
@@ -138,9 +152,7 @@ class TrainerSession:
             )
 
     def _may_return(self, failure: DsrunError) -> bool:
-        """Whether the service may be back after this failure, by a restart or with a new
-        coordinator.
-        """
+        """Whether the service may come back after this failure, by a restart or a move."""
         may_move = self.config.may_move and not self._has_ended
         return (self._is_lasting or may_move) and isinstance(failure, ServiceUnavailableError)
 
@@ -149,13 +161,15 @@ class TrainerSession:
         silent_s = time.monotonic() - self._heard_at
         if failure is None and (connection := self._connection):
             failure = connection.unavailable(f"no reply in {silent_s:.0f} s")
+        # Any other kind of error than an absence keeps its class.
         is_absent = not failure or isinstance(failure, ServiceUnavailableError)
         kind = type(failure) if failure and not is_absent else ServiceUnavailableError
         return kind(f"{failure} Last known state, {silent_s:.0f} s ago: {self._update.summary}")
 
     def close(self) -> None:
         self._closed = True
-        if self._info.pid == os.getpid():  # In a forked child, its lock may be held for ever.
+        # In a forked child, the event's lock may be held for ever by a thread that is not there.
+        if self._info.pid == os.getpid():
             self._wake.set()
         if connection := self._connection:
             connection.close()
@@ -172,7 +186,7 @@ class TrainerSession:
         self._is_lasting, self._service_id = welcome.lasting, welcome.service_id
         self._has_ended = False
         self._on_connect(connection, welcome.service_id)
-        self._update.version = None
+        self._update.version = None  # So that the next heartbeat gets the whole list of workers.
         self.connections += 1
 
     def _send_heartbeat(self) -> None:
@@ -180,11 +194,14 @@ class TrainerSession:
         assert self._connection
         start, clients = time.monotonic(), list(self.stock_clients.copy())
         heartbeat = TrainerHeartbeat(copy.copy(self.meter), self._update.version, clients)
+        # While the reply is overdue, this looks for a new coordinator, and ends the wait if it
+        # finds one.
         look = moves.move_detector(self.config, self._connection, self._service_id)
         if update := self._connection.call(heartbeat, look):
             self._update = update
             moves.note_workers(self.config, update.workers)
         self._heard_at = time.monotonic()
+        # The time in which the service's ranks import their framework does not count as empty.
         is_empty = not (self.serving() or self._update.is_loading)
         self._empty_since = (self._empty_since or self._heard_at) if is_empty else None
         self._failure, self._asked_at = None, start
@@ -193,6 +210,8 @@ class TrainerSession:
         """Send heartbeats until it is closed, and reconnect while the service may return."""
         while not self._closed:
             is_recent = time.monotonic() - self._heard_at < self.config.timeout
+            # While the service or all of its workers are missing, it asks more often, up to the
+            # timeout.
             is_urgent = is_recent and (self._failure or self._empty_since)
             self._wake.wait(_RETRY_S if is_urgent else _HEARTBEAT_S)
             self._wake.clear()

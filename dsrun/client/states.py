@@ -1,7 +1,8 @@
-"""Saved states: small dicts of JSON values, which say whose they are and how far they have got.
+"""Saved states: small dicts of JSON values, from which a loader or a stream resumes.
 
-Every state has the same envelope: a version, and a field that names its kind. This module checks
-that for all of them, and reads and writes the loaders' own. For tf.data's, see streams.state.
+A state says which loader it is from, and how far that has got. Every state has the same *envelope*:
+a version, and a field that names its kind. This module checks the envelope for all of them, and
+reads and writes the states of dsrun's Python loaders. For tf.data's, see streams.state.
 """
 
 from __future__ import annotations
@@ -17,12 +18,15 @@ _LONGEST_NAME = 200
 
 
 def listed(saved: Any) -> Sequence[Any]:
-    """What was passed to load_state_dict, which is one rank's state or a list of all ranks'."""
+    """Returns as a list what was passed to load_state_dict: one state, or those of all ranks."""
     return saved if isinstance(saved, (list, tuple)) and saved else [saved]
 
 
 def check_envelope(saved: Any, kind_field: str, newest_version: int, what: str) -> None:
-    """Raises ConfigError unless this is `what`, in a version that can be read."""
+    """Raises ConfigError unless `saved` has a `kind_field` and a version that can be read.
+
+    `what` describes the expected state, for the message.
+    """
     if not (isinstance(saved, Mapping) and "version" in saved and kind_field in saved):
         raise ConfigError(
             f"This {type(saved).__name__} is not {what}. Pass what its state_dict() returned."
@@ -35,12 +39,15 @@ def check_envelope(saved: Any, kind_field: str, newest_version: int, what: str) 
 
 
 def write(loader: str, identity: Mapping[str, Any], **progress: Any) -> dict[str, Any]:
-    """A loader's state. `identity` is all that decides the order of its data."""
+    """Makes the state of a loader of the kind `loader`.
+
+    `identity` is all that decides the order of its data, and `progress` is how far it has got.
+    """
     return {"version": VERSION, "loader": loader, **identity, **progress}
 
 
 def check(state: Any, loader: str, identity: Mapping[str, Any]) -> None:
-    """Raises ConfigError unless this state was written by such a loader."""
+    """Raises ConfigError unless `write` has made this state with the same kind and identity."""
     check_envelope(state, "loader", VERSION, "a loader's state")
     for name, value in {"loader": loader, **identity}.items():
         if field(state, name) != value:
@@ -72,7 +79,10 @@ def count(state: Mapping[str, Any], name: str) -> int:
 
 
 def whole(name: str, value: Any, least: int | None = 0) -> int:
-    """Checks that an argument is a whole number, NumPy's too, and returns it as a plain int."""
+    """Checks that an argument is a whole number, `least` or more, and returns it as a plain int.
+
+    NumPy's integers are accepted, and bools are not.
+    """
     try:
         number = None if isinstance(value, bool) else int(operator.index(value))
     except TypeError:

@@ -1,4 +1,10 @@
-"""Where a rank sends its work: the service, its group of workers, and the rank's own place."""
+"""Where a trainer rank sends its work: the service, its group of workers, and its own place.
+
+A service's workers are divided into *groups*, one for each of TensorFlow's dispatchers, and each
+rank uses one group. A rank's *place* is its number and the number of ranks. The *coordinator* is
+the part of the service that answers these questions. It can move to another host if its own is
+lost.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +27,8 @@ from dsrun.net.messages.status import DispatcherInfo, GetStatus
 from dsrun.net.messages.trainers import NO_TENSORFLOW
 
 ALONE = Placement(0, 1, "caller")
-# A plan for more would divide even many files by record, which has each worker read them all.
+# The most workers that are planned for before they exist. A plan for more would divide even a long
+# list of files by record and not by file, so that each worker reads all files.
 _ELASTIC_PLAN = 8
 
 
@@ -34,10 +41,10 @@ class Target:
     place: Placement = ALONE
 
     def find_dispatcher(self) -> tuple[DispatcherInfo, int]:
-        """Ask for the group's TensorFlow dispatcher, and for how many of its workers are up (at
-        least 1).
+        """Ask for the group's TensorFlow dispatcher, and for how many of its workers are up.
 
-        Raises ConfigError if the service has none for this trainer.
+        That number is at least 1. Raises ConfigError if the service has no dispatcher for this
+        trainer.
         """
         deadline = time.monotonic() + self.config.timeout
         while (status := self._ask(GetStatus())).state == "starting" and not status.dispatchers:
@@ -46,7 +53,8 @@ class Target:
             time.sleep(POLL_S)  # The coordinator has just moved, or been started again.
         up = sum((w.dispatcher, w.state) == (self.group, "up") for w in status.workers)
         for dispatcher in sorted(status.dispatchers, key=lambda each: each.index != self.group):
-            # After a move, a group with no rank left borrows from the others.
+            # The group's own comes first. After the coordinator has moved, a group with no rank
+            # left borrows another's, unless dispatchers run inside the trainers.
             if dispatcher.index == self.group or self.config.dispatcher_side == "compute":
                 return dispatcher, max(1, up)
         if self.config.dispatcher_side == "compute":
@@ -66,9 +74,9 @@ class Target:
         return min(-(-most // self.config.dispatchers), _ELASTIC_PLAN)
 
     def check_plain_text(self, reader: str, hosts: Iterable[Collection[str]]) -> None:
-        """Raise ConfigError if --encrypt would keep one of these hosts from using TensorFlow's
-        gRPC.
+        """Raise ConfigError if --encrypt keeps one of these hosts from using TensorFlow's gRPC.
 
+        That is not encrypted, so it is allowed only within one host, or from an address of --allow.
         Each of `hosts` holds one host's addresses. `reader` names what reads there, for the
         message.
         """
@@ -96,7 +104,10 @@ class Target:
 
 
 class LoaderTarget:
-    """A loader's target, found anew at each use: Lightning makes its ranks after its loaders."""
+    """Finds a loader's `Target` anew at each use.
+
+    The rank may not be known when the loader is made: Lightning starts its ranks after its loaders.
+    """
 
     def __init__(
         self,
@@ -107,6 +118,7 @@ class LoaderTarget:
         self._rank, self._size = rank, size
         place = self._place()
         self.config = resolve_config(given)
+        # A loader sends pickles, which must be signed with a key.
         pickles.check_key(self.config.key)
         self._latest = self._at(place)
 

@@ -1,4 +1,9 @@
-"""What a DataLoader asks of a runner for a batch, and how it names and skips failing samples."""
+"""What a DataLoader asks of a runner for a batch, and how it names and skips failing samples.
+
+A runner is a process that loads samples and collates them, on one of the service's workers or in a
+fork of the trainer. A pass is one iterator's reading of an epoch. A probe is a small trial request,
+whose answer from a worker's host is compared with the answer from a fork.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +19,11 @@ from dsrun.net.messages.data import Failure
 class BatchRequest(NamedTuple):
     """Asks a runner for the batch of these `indices`, with random generators seeded by `seed`.
 
-    If it `is_partial`, it has only a few of a batch's samples, which its collation may refuse. A
-    piece of a batch begins at the batch's sample `start`. Each `block` of samples has a seed of its
-    own.
+    A request that `is_partial` is a probe with only a few of a batch's samples, which `collate_fn`
+    may refuse. Where several runners each make a piece of one batch, `start` is the position of
+    this piece's first sample in the batch. The generators are seeded anew after every `block`
+    samples, so that the draws do not depend on where the batch is cut. A `block` of 0 seeds them
+    only once.
     """
 
     seed: int
@@ -27,7 +34,7 @@ class BatchRequest(NamedTuple):
 
 
 class Incomplete(NamedTuple):
-    """A batch without the samples that failed."""
+    """A batch without the samples that failed. It `is_empty` if all of them did."""
 
     batch: Any
     failures: list[Failure]
@@ -38,22 +45,30 @@ class Incomplete(NamedTuple):
 class PassOptions:
     """How one pass over a DataLoader is read.
 
-    `depth` batches are under way for each worker. `prepare` is applied to each as it arrives.
+    `depth` is the loader's prefetch_factor: how many batches are under way for each worker. A
+    `timeout_s` of 0 means no limit. `prepare` is applied to each batch as it arrives, for example
+    to pin its memory.
     """
 
     depth: int
     timeout_s: float
     skip_errors: int = 0
     prepare: Callable[[Any], Any] | None = None
-    is_in_order: bool = True
-    is_persistent: bool = False
-    least: int = 0  # So many batches would be under way in torch.
-    can_divide: bool = False  # Samples are loaded one by one, and stacked by a default collation.
-    has_fixed_order: bool = False  # Nothing that the program does during a pass changes it.
+    is_in_order: bool = True  # False lets a batch overtake earlier ones that are slower.
+    is_persistent: bool = False  # The runners are kept for the next pass.
+    least: int = 0  # How many batches torch's own workers would have under way. 0 if unknown.
+    # Whether a batch may be cut into pieces for several runners. That requires samples which are
+    # loaded one by one, and stacked by a default collation.
+    can_divide: bool = False
+    has_fixed_order: bool = False  # Nothing that the program does in a pass changes the order.
 
 
 def few_samples(requests: Sequence[BatchRequest]) -> list[BatchRequest]:
-    """Picks about four samples of these batches for a probe, in pairs since mixup needs two."""
+    """Picks up to four samples of these batches for a probe.
+
+    They come in pairs, since a collation such as mixup needs two samples. The pairs are from the
+    first batch and the last. Batches of one sample give four requests instead.
+    """
     spread = [*requests[:1], *requests[:0:-1]]
     few = [one._replace(indices=one.indices[:2], is_partial=True) for one in spread]
     return few[: 2 if few and len(few[0].indices) > 1 else 4]
@@ -68,6 +83,7 @@ def name(indices: list[Any], position: int) -> str:
 
 
 def _shown(index: Any) -> str:
+    """Formats a sample's index for a message. Only a text is never shortened."""
     index = index.tolist() if hasattr(index, "tolist") else index
     return repr(index) if isinstance(index, str) else reprlib.repr(index)
 
@@ -83,7 +99,10 @@ class SkipBudget:
         self._used = 0
 
     def spend(self, error: Exception, also: str = "") -> None:
-        """Log the error, or raise it if no more may be left out. `also` is what goes with it."""
+        """Logs a failed sample's error, or raises it if no more samples may be left out.
+
+        `also` is put into the warning, to name other data that is left out with the sample.
+        """
         if self._used >= self.limit:
             if self.limit:
                 log.warning(

@@ -1,7 +1,16 @@
-"""Maps a DataLoader's batches to splits, for datasets of which any runner can make any batch.
+"""Gets a DataLoader's batches made, for datasets of which any runner can make any batch.
 
-A split is one request to one runner. A batch is one split, or is cut in pieces that several runners
-make, or shares a split with other small batches as a bundle.
+A runner is a process that loads samples, on one of the service's workers or in a fork of the
+trainer (the local side). A split is one request to one runner. A batch travels in one of three
+ways:
+
+- as one split;
+- cut into pieces, which are splits that several runners make at once;
+- in a bundle, which is one split that holds several small batches.
+
+The `BatchPlanner` chooses among these from the times and sizes of earlier batches. Its plan also
+limits how many batches are under way. A probe is a request that is repeated in a fork, to check
+that a worker's host gives the same answer.
 """
 
 from __future__ import annotations
@@ -26,21 +35,25 @@ from dsrun.net import failures
 from dsrun.net.bundles import Bundle, BundleRequest
 from dsrun.net.messages.data import Failure
 
-# A bundle is then taken apart, since one of its later samples may be waiting for the trainer.
+# After a wait this long, a bundle's batches are asked for one by one. One of its later samples may
+# be waiting for the trainer, which in turn waits for the bundle's first batch.
 _BUNDLE_PATIENCE_S = 2.0
-_PIECES_EACH = 4  # For each runner, at one go.
+_PIECES_EACH = 4  # About the most pieces that one call of `send` asks of each runner.
 
 
 @dataclasses.dataclass(eq=False)
 class Slot:
-    """One batch on its way. `wrap` turns its request, or a piece's, into the task's own."""
+    """One batch, from when it is queued until it is taken.
+
+    `wrap` turns the batch's request, or a piece's, into the form that this loader's runners expect.
+    """
 
     request: BatchRequest
     wrap: Callable[[BatchRequest], Any] = lambda request: request
     splits: list[Split] = dataclasses.field(default_factory=list)  # Once it has been asked for.
-    places: Places | None = None  # Where it is divided.
-    bundle: list[Slot] | None = None  # All that share its split.
-    was_remote: bool = False
+    places: Places | None = None  # The memory that its pieces arrive in, if it is cut into pieces.
+    bundle: list[Slot] | None = None  # All batches of its bundle, if it is in one.
+    was_remote: bool = False  # Workers, and not forks, have made at least half of its splits.
 
     @property
     def awaited(self) -> Split:
@@ -63,19 +76,23 @@ class Made(NamedTuple):
 
 
 class BatchWindow:
-    """Asks for the batches that were added, as far ahead as the planner allows. For one thread."""
+    """Asks for the batches that were added, as far ahead as the plan allows.
+
+    It is not thread-safe.
+    """
 
     def __init__(self, pool: RunnerPool, options: PassOptions, checks_splits: bool) -> None:
-        """With `checks_splits`, a check in mid-pass compares the split itself with a fork's.
+        """Starts the first pass. `checks_splits` says how a host is checked in mid-pass.
 
-        Without, the host makes it once more for the check.
+        If it is true, a split that the host has delivered is compared with a fork's. If it is
+        false, the host makes that split once more for the comparison.
         """
         self.pool, self._options, self._checks_splits = pool, options, checks_splits
         self._planner = pool.provider.service.planner
         self._window = Window(pool)
         self._queued: collections.deque[Slot] = collections.deque()
-        self._asked: dict[Slot, None] = {}
-        self._samples = 1  # In the latest batch.
+        self._asked: dict[Slot, None] = {}  # An ordered set of the batches that are under way.
+        self._samples = 1  # How many samples the latest batch has.
         self._plan = Plan(1)
         self.begin_pass()
 
@@ -85,7 +102,11 @@ class BatchWindow:
 
     @property
     def read_ahead(self) -> int:
-        """How many batches it can use. A sampler that may change is not read further for speed."""
+        """How many batches the caller should have added and not yet taken.
+
+        If the program may change the sampler's order during the pass, reading further ahead would
+        miss such a change. The usual prefetch then applies, whatever the plan says.
+        """
         usual = self._options.depth * self.pool.workers
         return self._plan.limit if self._options.has_fixed_order else usual
 
@@ -99,10 +120,13 @@ class BatchWindow:
 
     def send(self) -> None:
         """Asks for as many of the queued batches as the plan has room for."""
+        # The plan is renewed whenever there is room for another split.
         if self._queued and self._plan.limit - len(self._asked) >= self._plan.bundled:
             self._replan()
         limit, count, bundled = self._plan
-        if count > 1:  # Asking for many pieces takes a while, which the first batch would wait.
+        # `count` is the number of pieces in a batch. Asking for many pieces takes a while, and the
+        # trainer would wait that long for the first batch, so one call asks for only a few batches.
+        if count > 1:
             limit = min(limit, len(self._asked) + max(2, _PIECES_EACH * self.pool.runners // count))
         while self._queued and (limit - len(self._asked) >= bundled or not self._asked):
             slots = [self._queued.popleft() for _ in range(min(bundled, len(self._queued)))]
@@ -118,13 +142,20 @@ class BatchWindow:
         return self.take([slot])
 
     def take(self, slots: Sequence[Slot]) -> Made:
-        """Waits for the first of these batches to be made. A timeout leaves all under way."""
+        """Waits until any of these batches is made, and takes it.
+
+        After the loader's timeout it raises LateError, and all batches stay under way.
+        """
         while not (made := self.finished(self.wait(slots))):
             pass
         return made
 
     def wait(self, slots: Sequence[Slot]) -> Slot:
-        """Waits until one more split of these batches is made, and returns that split's batch."""
+        """Waits until one more split of these batches is made, and returns that split's batch.
+
+        It tells the planner if the first batch's pieces are late. If that batch's bundle is held
+        up, forks make its batches one by one, and this loader uses no more bundles.
+        """
         first = slots[0]
         if first.places and not first.awaited.is_done:
             self._planner.note_late()
@@ -135,9 +166,10 @@ class BatchWindow:
         return awaited[self.pool.insist(list(awaited), self._options.timeout_s)]
 
     def finished(self, slot: Slot) -> Made | None:
-        """Takes the batch, or returns None if a part of it is still to come."""
+        """Takes the batch, or returns None if a part is still to come or is asked for again."""
         if not slot.awaited.is_done:
             return None
+        # A fork of the trainer has a negative worker number.
         slot.was_remote = 2 * sum(split.worker >= 0 for split in slot.splits) >= len(slot.splits)
         made = (self._from_bundle if slot.bundle else self._from_splits)(slot)
         if made:
@@ -156,7 +188,8 @@ class BatchWindow:
     def _is_held_up(self, bundle: Split) -> bool:
         """Waits for a bundle, and says whether it takes so long that it should be taken apart.
 
-        One that has lost a runner gets the time to show whether a sample was the cause.
+        A bundle whose runner was lost (`is_suspect`) gets the service's timeout as well, so that
+        the next tries can show whether one of its samples kills runners.
         """
         if self._window.wait(bundle, _BUNDLE_PATIENCE_S):
             return False
@@ -166,8 +199,10 @@ class BatchWindow:
     def _replan(self) -> None:
         """Gets a new plan, for what this pass allows and the runners that there are."""
         options, provider = self._options, self.pool.provider
+        # A batch can only be cut between its blocks of samples, each of which has its own seed.
         blocks = math.ceil(self._samples / pieces.block_size(self._samples))
-        # A batch in a bundle waits for the others, and is made before a write to shared memory.
+        # A batch in a bundle waits for the others, which defeats `in_order=False` and could exceed
+        # a timeout. It is also made early, so it could miss a write to the dataset's shared memory.
         may_wait = options.is_in_order and not (options.timeout_s or provider.may_share_memory)
         allowed = Allowed(
             options.depth,
@@ -183,6 +218,7 @@ class BatchWindow:
         request, prepare = slot.request, self._options.prepare
         cuts = pieces.cuts(samples := len(request.indices), count)
         slot.places = slot.bundle = None
+        # `cuts` has the start of each piece and the end of the last, so two mean a whole batch.
         if len(cuts) <= 2:
             slot.splits = [
                 self._split(slot.wrap(request), request.indices, prepare=prepare, side=side)
@@ -190,6 +226,7 @@ class BatchWindow:
         else:
             new = self.pool.provider.service.buffers.allocate
             if pinned := getattr(prepare, "allocate", None):
+                # Its first argument, a buffer's number, is ignored.
                 new = functools.partial(pinned, 0)
             slot.places, slot.splits = Places(samples, new), []
             for start, end in zip(cuts, cuts[1:]):
@@ -210,21 +247,28 @@ class BatchWindow:
 
     def _split(self, request: Any, indices: Any, **about: Any) -> Split:
         """Makes a split that can name its samples in errors, and be repeated as a probe."""
+        # Of a bundle, a check compares only the first batch.
         view = {"view": Bundle.first} if type(request) is BundleRequest else {}
         probe = functools.partial(Probe, request, **view, is_of_split=self._checks_splits)
         return self.pool.new_split(request, functools.partial(name, indices), probe=probe, **about)
 
     def _ask_again(self, slots: Sequence[Slot], side: Side | None = None) -> None:
-        """Asks for each of these batches again, whole and alone.
+        """Asks for each of these batches again, as one split each.
 
-        The local `side` is for those that were made before, since a fork has an untouched dataset.
+        Batches that a runner may already have loaded are sent to the local `side`, since loading
+        can change a dataset, and a fork's copy is untouched.
         """
         for slot in [slot for slot in slots if slot.splits]:
             self._window.drop(*slot.splits)
             self._ask(slot, 1, side)
 
     def _from_splits(self, slot: Slot) -> Made | None:
-        """Takes a batch from its split or its pieces. Pieces that don't fit are asked for again."""
+        """Takes a batch from its split or its pieces. Returns None if it has to be made again.
+
+        That is the case if the pieces can't be joined, or one fails for a reason other than a
+        sample, such as its collation. A fork then makes the batch whole, and this loader cuts no
+        more batches.
+        """
         splits = slot.splits
         failed = next((split for split in splits if split.error), None)
         if failed and (not slot.places or failed.has_failed_sample):
@@ -245,9 +289,11 @@ class BatchWindow:
         return Made(slot, splits[0], value)
 
     def _from_bundle(self, slot: Slot) -> Made | None:
-        """Takes a batch from its bundle, or asks for it again if the bundle lacks it.
+        """Takes a batch from its bundle. Returns None if it has to be asked for again.
 
-        The split is taken only with its last batch, so that the rest can still be recalled.
+        A bundle may have failed, or hold only its first few batches. The split is taken only with
+        its last batch, so that the scheduler can still have the rest made again if the host turns
+        out to be wrong.
         """
         assert slot.bundle
         split, number = slot.splits[0], slot.bundle.index(slot)

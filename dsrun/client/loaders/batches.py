@@ -1,4 +1,9 @@
-"""The iterator of dsrun's own map-style DataLoaders, for one pass."""
+"""The iterator of dsrun's own map-style DataLoaders, for one pass over the data.
+
+An epoch is read in steps. In each step, every trainer rank gets one batch from the next stretch of
+the epoch's order of samples. Runners, which are processes on the service's workers or forks of the
+trainer, make the batches, and a `BatchWindow` keeps some of them under way.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +38,10 @@ _LOST = object()  # In place of a batch of which no sample could be loaded.
 
 @dataclasses.dataclass
 class EpochPosition:
-    """A place in a loader's data. `position` is how much of the epoch all ranks have consumed."""
+    """A place in a loader's data.
+
+    `position` is how many entries of the epoch's order all ranks together have consumed.
+    """
 
     epoch: int
     position: int = 0
@@ -54,18 +62,21 @@ class Batches:
         options: PassOptions,
         on_step: Callable[[int, bool], None],
     ) -> None:
-        """`seed` is the user's seed, the rank and the number of ranks.
+        """Asks for the first batches, and names a few of their samples for the hosts' checks.
 
-        `on_step` is told each count of steps that have been taken, and whether that is all.
+        `seed` is the user's seed, the rank and the number of ranks. `on_step` is called after each
+        step, with the number of steps taken so far and whether that was the last.
         """
         self._pool, self._steps, self._progress = pool, steps, progress
         self._seed, self._options, self._on_step = seed, options, on_step
+        # `_asked` is the position in the epoch's order up to which batches have been asked for.
         self._epoch, self._asked, self._taken = progress.epoch, progress.position, 0
         self._window = BatchWindow(pool, options, checks_splits=False)
-        self._read: collections.deque[tuple[Slot, int]] = collections.deque()  # With positions.
-        self._broken: BaseException | None = None
+        # The batches that are asked for and not taken, each with the position after its step.
+        self._read: collections.deque[tuple[Slot, int]] = collections.deque()
+        self._broken: BaseException | None = None  # What reading the next step has raised.
         self._budget = SkipBudget(options.skip_errors)
-        self._spare: list[Any] = []  # Samples that have made a batch.
+        self._spare: list[Any] = []  # The indices of the good samples of the latest batch.
         weakref.finalize(self, self._window.cancel)
         self._fill()
         pool.provider.check_with(
@@ -97,10 +108,11 @@ class Batches:
         made = self._window.take([slot])
         self._read.popleft()
         batch = self._take(made)  # After an error the next batch follows, as in torch.
-        if batch is _LOST and self._seed[2] > 1:
+        if batch is _LOST and self._seed[2] > 1:  # There are other ranks.
             batch = self._stand_in(slot.request)
         self._fill()
-        # Lightning keeps an iterator that is done until the next has begun.
+        # The runners end with the last batch, and not with this object, since Lightning keeps an
+        # iterator that is done until the next one has begun.
         if not (self._read or self._options.is_persistent):
             self._pool.close()
         self._progress.position = position
@@ -109,9 +121,10 @@ class Batches:
         return batch
 
     def _take(self, made: Made) -> Any:
-        """Unwraps a batch, and charges its failed samples to the budget. Raises its error.
+        """Unwraps a batch, and counts its failed samples against skip_errors.
 
-        A batch with a sample that kills its runner is made again without that.
+        It returns _LOST if no sample is left, and raises the batch's error if it has one. A batch
+        with a sample that kills its runner is made again without that sample.
         """
         request, indices = made.slot.request, made.slot.request.indices
         if isinstance(made.error, DeadlyError) and (at := made.error.position) != WHOLE:
@@ -129,7 +142,12 @@ class Batches:
         return batch
 
     def _stand_in(self, request: BatchRequest) -> Any:
-        """Makes a batch of some other sample for a lost one, since ranks must take equal steps."""
+        """Makes a batch of one other sample, in place of a batch whose samples have all failed.
+
+        Ranks must take the same number of steps, so the step can't be skipped. It tries the samples
+        of the last good batch, and then those of the coming ones. It returns _LOST if none of them
+        loads.
+        """
         known = [
             *self._spare,
             *(index for later, _ in self._read for index in later.request.indices),
@@ -155,7 +173,8 @@ class Batches:
         except StopIteration:
             pass
         except BaseException as error:
-            # The steps can't go on, and their silence must not pass for the end of the epoch.
+            # An iterator that has raised looks exhausted, which would pass for the end of the
+            # epoch. So the error is kept, and raised after the batches before it.
             self._broken = error
             if not isinstance(error, Exception):
                 raise

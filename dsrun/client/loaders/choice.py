@@ -1,7 +1,9 @@
 """The scheduler's policy: which workers a rank uses, and which runner makes the next split.
 
-A runner's pace is the shortest of its latest times for one batch. `remote` runners are on the
-service's workers, and `local` ones are forks of the trainer.
+A split is a piece of a loader's work, such as a batch, and a runner is a process that makes splits.
+`remote` runners are on the service's workers, and `local` ones are forks of the trainer. A runner
+*owes* the splits that it was asked for and has not answered. Its *pace* is the shortest of its
+latest times for one batch, and its `since` is when it began its present split or fell idle.
 """
 
 from __future__ import annotations
@@ -13,17 +15,20 @@ from dsrun.client.loaders.splits import Runner
 
 _FEWEST_WORKERS = 2  # So that one can take over at once.
 _DEPTH = 2  # One split being made and one waiting, so that a worker never waits for a request.
+# Each of these pairs is a least time and a multiple of a pace, and both must be exceeded. This one
+# says when a split is late, against the quickest runner's pace.
 _LATE_S, _LATE_FACTOR = 2.0, 5
-_FORGET_S, _FORGET_FACTOR = 1.0, 10
-_BEHIND_S, _BEHIND_FACTOR = 0.05, 2
-_AS_QUICK = 0.9  # Paces are not known more exactly.
+_FORGET_S, _FORGET_FACTOR = 1.0, 10  # When an idle runner's own pace is out of date.
+_BEHIND_S, _BEHIND_FACTOR = 0.05, 2  # When a worker is behind, against a fork's pace.
+_AS_QUICK = 0.9  # This share of a rate counts as equal, since paces are not known more exactly.
 
 
 def workers_for(rank: int, size: int, known: Collection[int], up: Collection[int]) -> list[int]:
-    """The ranks of the workers that one trainer rank uses: its share of them, and at least two.
+    """The ranks of the workers that trainer `rank` of `size` uses: its share, and at least two.
 
     If every rank used every worker, each pair would cost a runner. Shares are cut from all `known`
-    workers, those being restarted too, so a restart moves no others.
+    workers, including those that are being restarted, so that a restart moves no other share. In
+    place of a worker that is not `up`, a rank takes the next one after its share.
     """
     ring = sorted(known)
     first, stop = rank * len(ring) // size, math.ceil((rank + 1) * len(ring) / size)
@@ -41,12 +46,13 @@ def quickest(runners: Sequence[Runner], now: float) -> Runner | None:
     def done_in_s(runner: Runner) -> float:
         pace_s = min(runner.times_s, default=best_s)
         if not runner.owed and now - runner.since > max(_FORGET_S, _FORGET_FACTOR * pace_s):
-            return 0.0  # It may have recovered.
+            # It has long been passed over as slow, and may have recovered, so it gets a try.
+            return 0.0
         return (len(runner.owed) + 1) * pace_s
 
     best = min(runners, key=done_in_s, default=None)
     if best and len(best.owed) >= _DEPTH:
-        # A worker about as quick as the full one is better than none.
+        # The best runner has a full queue. One with room is used if it is at most 25% later.
         spare = [runner for runner in runners if len(runner.owed) < _DEPTH]
         near = [runner for runner in spare if done_in_s(runner) <= 1.25 * done_in_s(best)]
         return min(near, key=done_in_s, default=None)
@@ -54,18 +60,21 @@ def quickest(runners: Sequence[Runner], now: float) -> Runner | None:
 
 
 def late(runners: Sequence[Runner], now: float) -> list[Runner]:
-    """The runners whose split takes far longer than splits do."""
+    """The runners whose present split takes far longer than the quickest runner's pace."""
     return _slower(runners, _LATE_S, _LATE_FACTOR * _best_pace_s(runners), now)
 
 
 def _slower(runners: Sequence[Runner], least_s: float, pace_s: float, now: float) -> list[Runner]:
-    """The runners that have been at a split for over `pace_s` a batch, and over `least_s`."""
+    """The runners whose present split has taken over `least_s`, and over `pace_s` for each batch.
+
+    There are none while `pace_s` is 0, which means unknown.
+    """
     busy = [runner for runner in runners if runner.owed and pace_s]
     return [one for one in busy if now - one.since > max(least_s, pace_s * one.owed[0].batches)]
 
 
 def keeps_up(remote: Sequence[Runner], local: Sequence[Runner], helpers: int) -> bool:
-    """Whether these workers alone are as quick as so many forks of the trainer would be."""
+    """Whether the workers together are about as quick as `helpers` forks would be."""
     rate = sum(1 / max(min(runner.times_s), 1e-6) for runner in remote if runner.times_s)
     return rate * _best_pace_s(local) >= _AS_QUICK * helpers
 

@@ -1,8 +1,14 @@
-"""Moves chains, such as open shards, to a runner that has come later.
+"""Moves work that is under way, such as an open shard, to a runner that has come later.
 
-A chain is a series of splits that one runner makes in order, and another runner gets to its place
-only by reading up to there. So the new one catches up in rounds while the old one goes on serving,
-and takes over once a round is short. The trainer does not wait for that.
+A runner is a process that makes splits, which are pieces of a loader's work. It runs on one of the
+service's workers, or in a fork of the trainer. A *chain* is a series of splits that one runner
+makes in order, such as the records of one shard. Another runner can get to a chain's place only by
+reading up to there.
+
+A *handover* therefore works in *rounds*. In each, the new runner reads up to where the chain stood
+when the round began, while the old runner goes on serving the trainer. Once a round is short, the
+chain is *held*: its next splits wait until the old runner has answered what it owes, and then go to
+the new one. So the trainer waits only for the last, short gap.
 """
 
 from __future__ import annotations
@@ -14,16 +20,22 @@ from collections.abc import Callable, Collection, Sequence
 from dsrun.client.loaders.runner_count import is_copy
 from dsrun.client.loaders.splits import Chain, Runner, Split
 
-_CLOSE_S = 0.5  # A round of catching up that is this short leaves little to wait for.
-_FREE_ROUNDS = 2  # The first opens the files, and so says nothing about the gap.
-# A stall is a round no shorter than the last, as on a busy host. Each adds _CLOSE_S to the gap at
-# which the new runner takes over. After so many, the handover is given up.
+_CLOSE_S = 0.5  # After a round this short, the new runner is close enough to take over.
+# These first rounds never count as stalls. The very first opens the files, and so says nothing
+# about how far behind the new runner is.
+_FREE_ROUNDS = 2
+# A stall is a round that is no shorter than the one before, as on a busy host. Each stall adds
+# _CLOSE_S to the length of a round that counts as close enough. After this many stalls, the
+# handover is given up.
 _MOST_STALLS = 3
-# A worker that is as quick as a fork of the trainer never makes up for its cold start. To free the
-# trainer's cores, a stream waits for it, for at most this share of a pass. An endless pass grows
-# long enough for that, so such a worker goes on until its gap has grown by the factor.
+# A worker that is only as quick as a fork of the trainer never makes up for its late start. To free
+# the trainer's cores, it takes over from a fork anyway if the wait for that is at most
+# _BEARABLE_SHARE of a pass. An endless pass grows long enough for that in time. So such a handover
+# goes on despite stalls, until a round takes _FALLING_BEHIND times as long as its shortest.
 _BEARABLE_SHARE, _FALLING_BEHIND = 0.1, 1.5
-_STEADY_S = 2.0  # Workers that come together should share the work evenly.
+# A handover starts once the set of ready runners has not changed for this long, so that workers
+# which start at about the same time share the work evenly.
+_STEADY_S = 2.0
 
 
 class _Handover:
@@ -31,7 +43,7 @@ class _Handover:
 
     def __init__(self, target: Runner, chains: Sequence[Chain]) -> None:
         self.target, self.chains = target, list(chains)
-        self.splits: list[Split] = []  # Of this round.
+        self.splits: list[Split] = []  # This round's requests to catch up, one for each chain.
         self.rounds = self.stalls = 0
         self.began_at, self.last_round_s, self.shortest_round_s = 0.0, math.inf, math.inf
         for chain in chains:
@@ -42,10 +54,11 @@ class Handovers:
     """Starts and steps the handovers of one scheduler, under that scheduler's lock."""
 
     def __init__(self, close: Callable[[Runner], None], now: float, former_pass_s: float) -> None:
+        """`close` ends a runner. `former_pass_s` is how long the loader's last pass took, or 0."""
         self._close, self._began_at, self._former_pass_s = close, now, former_pass_s
-        self._running: dict[Runner, _Handover] = {}
-        self._chosen: set[Runner] = set()
-        self._changed_at = 0.0
+        self._running: dict[Runner, _Handover] = {}  # By the runner that is catching up.
+        self._chosen: set[Runner] = set()  # The ready runners that this rank should be using.
+        self._changed_at = 0.0  # When that set last changed.
 
     def is_catching_up(self, runner: Runner) -> bool:
         return runner in self._running
@@ -62,11 +75,14 @@ class Handovers:
             self._chosen, self._changed_at = ready, now
         for handover in list(self._running.values()):
             self._advance(handover, now)
+        # A runner that `is_awaited` is one of the loader's first, and gets new chains anyway.
         fresh = [
             runner
             for runner in chosen
             if runner.is_ready and not (runner.has_had_chains or runner.is_awaited)
         ]
+        # There is no wait for _STEADY_S if a chain takes up the trainer's cores, or if the new
+        # runners are further ones on the same workers (copies), and all of them are ready.
         is_any_in_a_fork = any(runner.is_local and runner.chains for runner in runners)
         have_all_come = len(ready) == len(chosen) and all(map(is_copy, fresh))
         if fresh and (is_any_in_a_fork or have_all_come or now - self._changed_at > _STEADY_S):
@@ -78,11 +94,17 @@ class Handovers:
     def _begin(
         self, target: Runner, sources: Sequence[Runner], runners: Collection[Runner]
     ) -> None:
-        """Picks a fair share of the chains for `target`, first from leaving and busy runners."""
+        """Starts a handover of a fair share of the open chains to `target`, if any can move.
+
+        It takes them from the `sources`: first from runners that this rank should no longer use,
+        and then from those with the most chains.
+        """
         open_chains = [
             chain for runner in runners for chain in runner.chains if not chain.is_released
         ]
         loads = collections.Counter(chain.successor or chain.runner for chain in open_chains)
+        # A chain can move if it has a way to catch up (`warm_up`), is not moving already, and has
+        # not been tied to forks or to workers (`side`) by a failure.
         movable = sorted(
             (
                 chain
@@ -97,7 +119,7 @@ class Handovers:
                 movable, key=lambda each: (each.runner not in self._chosen, loads[each.runner])
             )
             if chain.runner in self._chosen and loads[chain.runner] < len(taken) + 2:
-                break
+                break  # The move would not make the two runners' loads more even.
             movable.remove(chain)
             taken.append(chain)
             loads[chain.runner] -= 1
@@ -116,7 +138,9 @@ class Handovers:
         if not handover.chains:
             del self._running[target]
         elif any(chain.is_held for chain in handover.chains):
-            for chain in list(handover.chains):  # A series is never made on two runners at once.
+            # A chain is never made on two runners at once, so each moves only when its old runner
+            # owes none of its splits.
+            for chain in list(handover.chains):
                 if chain.runner and not any(split.chain is chain for split in chain.runner.owed):
                     chain.runner.chains.discard(chain)
                     chain.runner.transport.release(chain)
@@ -126,7 +150,10 @@ class Handovers:
             self._end_round(handover, now)
 
     def _end_round(self, handover: _Handover, now: float) -> None:
-        """Holds the chains for the move if the round was short, and otherwise starts another."""
+        """Holds the chains for the move if the round was short, or else starts another or gives up.
+
+        It also starts a handover's first round.
+        """
         took_s = now - handover.began_at if handover.rounds else math.inf
         if handover.rounds > _FREE_ROUNDS and took_s >= handover.last_round_s:
             handover.stalls += 1
@@ -138,6 +165,7 @@ class Handovers:
                 chain.is_held = True
             return
         splits = [chain.warm_up() if chain.warm_up else None for chain in handover.chains]
+        # See _BEARABLE_SHARE. A None among the splits means that its chain must stay where it is.
         keeps_pace = in_forks and took_s <= _FALLING_BEHIND * handover.shortest_round_s
         if None in splits or (handover.stalls >= _MOST_STALLS and not keeps_pace):
             return self._give_up(handover)
@@ -160,9 +188,11 @@ class Handovers:
             handover.target.transport.release(chain)
 
     def _give_up(self, handover: _Handover) -> None:
-        """Ends a handover for good, and leaves its chains where they are.
+        """Ends a handover, and leaves its chains where they are for good.
 
-        A runner that has half read a stream is closed, since its copy of the dataset is of no use.
+        A chain with an `opening` is one of torch's worker streams, which has its runner's whole
+        copy of the dataset to itself. A new runner that has half read such a stream is closed,
+        since that copy is of no further use.
         """
         del self._running[handover.target]
         is_spoilt = handover.rounds and any(chain.opening for chain in handover.chains)

@@ -1,8 +1,10 @@
 """Gets runners from the images on the service's hosts, and makes an image where there is none.
 
-An image is a process that has loaded a loader's payload: its pickled dataset and code. Runners are
-forks of it, so a host holds the dataset once. A packer, which is a fork of the trainer, makes the
-payload.
+A loader's *task* is its dataset and the code that loads a batch, and the *payload* is that task as
+a pickle, signed with the service's key. A *packer* is a fork of the trainer that makes the payload
+and sends it. An *image* is a process on one of the service's hosts that has loaded the payload.
+*Runners*, the processes that make batches, are forks of an image, so a host holds the dataset only
+once. A *pass* is one iterator's reading of the dataset.
 """
 
 from __future__ import annotations
@@ -32,8 +34,11 @@ from dsrun.net.messages.data import (
 from dsrun.net.messages.status import WorkerInfo
 from dsrun.net.payload import Region
 
-_TRIES = 3
-_RESENT_BYTES = 1 << 16  # Up to this size, shared memory is sent to persistent runners again.
+_TRIES = 3  # To get a runner from an image that keeps ending.
+# A region of shared memory up to this size is sent again to runners that outlast a pass.
+_RESENT_BYTES = 1 << 16
+# A packer with a larger payload than the first is ended early, to free its memory. A payload larger
+# than the second gets a warning.
 _KEPT_BYTES, _LARGE_BYTES = 16 << 20, 100 << 20
 
 
@@ -49,13 +54,17 @@ class Packer(Protocol):
 
 
 class MakesPackers(Protocol):
-    """The trainer as it was when a pass began."""
+    """The trainer as it was when a pass began.
+
+    Its `packer` signs with `key`, and sends the user's modules that are named in `whole` with all
+    of their globals, and not only with those that the task seems to need.
+    """
 
     def packer(self, key: bytes, whole: list[str]) -> Packer: ...
 
 
 class CannotTravelError(PipelineError):
-    """No host can get this task."""
+    """This task can't be pickled, so no host can get it."""
 
 
 class SetupDiedError(ConnectionError):
@@ -70,23 +79,24 @@ def host_of(worker: WorkerInfo) -> str:
 class HostImages:
     """Builds and uses the hosts' images for one pass.
 
-    Work that has begun outlasts the pass, or short passes would never get an image.
+    A build that has begun goes on after the pass has ended. Otherwise a loader whose passes are
+    shorter than a build would never get an image.
     """
 
     def __init__(self, service: LoaderService, trainer: MakesPackers) -> None:
-        self.packed: Packed | None = None
+        self.packed: Packed | None = None  # The payload's description, once it is pickled.
         self._service, self._trainer = service, trainer
-        self._starting = threading.Lock()
+        self._starting = threading.Lock()  # Held while the packer is started or retired.
         self._packer: tuple[bytes, Packer] | None = None  # With the key that it signs with.
         self._images: Images | None = None
-        self._key = b""  # That the payload was signed with.
-        self._users: set[object] = set()
+        self._key = b""  # The key that the present payload was signed with.
+        self._users: set[object] = set()  # A token for each open `_in_use` block.
         self._is_closed = self._may_retire = False
 
     def await_code(self, config: TfDataServiceConfig) -> None:
         """Waits until the task is known to be picklable, or raises CannotTravelError."""
         with self._in_use():
-            if self._key != config.key:
+            if self._key != config.key:  # Otherwise the payload has been pickled already.
                 self._packer_for(config).await_code()
 
     def other_versions(self, worker: WorkerInfo) -> str:
@@ -112,7 +122,8 @@ class HostImages:
                     return channel, started
                 packer, packed, images = self._payload(config)
                 with images.turns[host]:
-                    if built >= len(images.channels[host]):  # Or it has just been built.
+                    # Unless another thread has built an image there since this one asked.
+                    if built >= len(images.channels[host]):
                         self._build(config, connection.worker, packer, packed, images)
             raise SetupDiedError("its image keeps ending")
 
@@ -121,6 +132,7 @@ class HostImages:
         with self._in_use():
             packer, packed, images = self._payload(config)
             with images.turns[host_of(worker)]:
+                # `_build` gives every host an entry there, so this host has had no image yet.
                 if host_of(worker) not in images.other_versions:
                     self._build(config, worker, packer, packed, images)
 
@@ -157,14 +169,18 @@ class HostImages:
         """The packer that signs with this service's key. It is started if there is none."""
         with self._starting:
             if not self._packer or self._packer[0] != config.key:
-                with self._service.packing:  # An earlier pass may still be at it.
+                # This waits for an earlier pass that is still pickling.
+                with self._service.packing:
                     if self._is_closed:
                         raise ConnectionAbortedError("the pass has ended")
                 self._packer = config.key, self._trainer.packer(config.key, [*self._service.whole])
             return self._packer[1]
 
     def _payload(self, config: TfDataServiceConfig) -> tuple[Packer, Packed, Images]:
-        """Waits for the payload. If that is the same as in the last pass, its images are reused."""
+        """Waits for the payload, and returns its packer, its description and its images.
+
+        If the payload's hash is the same as in the last pass, that pass's images are reused.
+        """
         service, packer = self._service, self._packer_for(config)
         with service.packing:
             packed = packer.await_payload()
@@ -188,7 +204,11 @@ class HostImages:
         packed: Packed,
         images: Images,
     ) -> None:
-        """Starts an image on a worker's host, and has the packer send it the payload."""
+        """Starts an image on a worker's host, and has the packer send it the payload.
+
+        It notes the packages of which the host has other versions, and warns of files that had to
+        be copied there.
+        """
         where = f"host {worker.host}"
         connection = WorkerConnection(worker, functools.partial(setup_error, where=where))
         channel = connection.open(config, OpenImage(images.name, packed.template, packed.preload))
@@ -215,7 +235,8 @@ class HostImages:
 class SharedRegions:
     """Watches a dataset's shared memory for writes, which the images' copies would miss.
 
-    Each region's name is a hash of the content that the hosts have.
+    Each region is given as its address, its size and its name, which is a hash of the content that
+    the hosts have.
     """
 
     def __init__(self, regions: Sequence[tuple[int, int, str]] = ()) -> None:
@@ -229,7 +250,10 @@ class SharedRegions:
         return any(one.size > _RESENT_BYTES and _has_changed(one) for one in self._regions)
 
     def updates(self) -> list[bytes]:
-        """The regions' contents, to be sent again. Each is empty where it is too large for that."""
+        """Returns the regions' contents to be sent again, and counts them as what the hosts have.
+
+        An entry is empty where its region is too large to be sent.
+        """
         contents = [one.read() if one.size <= _RESENT_BYTES else b"" for one in self._regions]
         self._regions = [
             region._replace(name=blobs.name_of([content])) if content else region
@@ -239,4 +263,5 @@ class SharedRegions:
 
 
 def _has_changed(region: Region) -> bool:
+    """Whether a region's content differs from its hash. One that was unmapped has not changed."""
     return bool(content := region.read()) and blobs.name_of([content]) != region.name

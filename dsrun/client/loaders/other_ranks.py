@@ -1,4 +1,8 @@
-"""Compares a loader with the same loader on the other ranks, by way of the coordinator."""
+"""Compares a loader with the same loader on the other trainer ranks, to catch mistakes.
+
+The ranks don't talk to each other. Each tells the service's coordinator its epoch and a checksum,
+of its sampler's order or of its first batches, and learns how the others' compare.
+"""
 
 from __future__ import annotations
 
@@ -17,24 +21,27 @@ from dsrun.net.messages.trainers import CompareRanks, Comparison
 log = logging.getLogger("dsrun")
 
 _CONNECT_S = 2.0
+# How long to wait for another rank's checksum. The wait is short where the ranks were given by hand
+# and not by a launcher, since those may be no more than several loaders in one process.
 _LAUNCHED_WAIT_S = 30.0
-_BY_HAND_WAIT_S = 2.0  # Such ranks may be no more than loaders in one process.
-_COMPANY_S = 10.0
+_BY_HAND_WAIT_S = 2.0
+_COMPANY_S = 10.0  # How long after this rank's first pass the others may take to begin reading.
 
 _exiting = threading.Event()
-_lone_checks: set[threading.Thread] = set()
+_lone_checks: set[threading.Thread] = set()  # The threads that are waiting out _COMPANY_S.
 
 
 class OtherRanks:
     """Notices ranks that read the same data, are in another epoch, or never read a loader.
 
     Each rank leaves a note at the coordinator, and gets back how the others' notes compare. Nothing
-    here raises: a service that does not answer is for the reading to report.
+    here raises if the service does not answer, since the code that reads the data reports that.
     """
 
     def __init__(self, target: Target, loader: str) -> None:
-        """`loader` describes it in the same words on every rank."""
+        """`loader` is a description of the loader that is the same on every rank."""
         launched = placement.from_environment()
+        # This tells training runs apart. torch's ranks all have the same MASTER_PORT.
         job = launched.job_id if launched else os.environ.get("MASTER_PORT", "")
         self.target, self.pid = target, os.getpid()
         self._note = CompareRanks(
@@ -44,7 +51,11 @@ class OtherRanks:
         self._has_warned = self._has_checked_company = False
 
     def have_same(self, checksum: int, wait: bool = False) -> bool | None:
-        """Whether another rank has given this checksum. None if none has given any."""
+        """Publishes this rank's checksum, and returns whether another rank has given the same.
+
+        The result is None if that can't be told yet. With `wait`, the others get some time to give
+        theirs.
+        """
         self._note.checksum = checksum
         limit_s = _LAUNCHED_WAIT_S if ranks.is_size_known(None) else _BY_HAND_WAIT_S
         return self._compare(min(limit_s, self.target.config.timeout) if wait else 0.0).is_same
@@ -55,7 +66,10 @@ class OtherRanks:
         self._compare()
 
     def check_epoch(self) -> None:
-        """Warns once if another rank is in another epoch. Call it well inside a pass."""
+        """Warns once if another rank is in another epoch.
+
+        Call it well inside a pass, since ranks don't begin an epoch at the same moment.
+        """
         if not self._has_warned and (other := self._compare().other_epoch):
             self._has_warned = True
             log.warning(
@@ -90,7 +104,10 @@ class OtherRanks:
         _lone_checks.discard(threading.current_thread())
 
     def _compare(self, wait_s: float = 0.0) -> Comparison:
-        """Sends this rank's note. It waits up to `wait_s` for another rank's checksum."""
+        """Sends this rank's note. It waits up to `wait_s` for another rank's checksum.
+
+        If the service can't be reached, the result is one that leads to no warning.
+        """
         self._note.wait_s = wait_s
         try:
             self._connection = self._connection or moves.find(self.target.config, _CONNECT_S)
@@ -106,7 +123,7 @@ class OtherRanks:
 
 @atexit.register
 def _finish_checks() -> None:
-    """Has the waiting checks for company give their verdict before the program exits."""
+    """Ends the waits of `check_company`, so that its warnings come before the program exits."""
     _exiting.set()
     for thread in _lone_checks.copy():
         thread.join(_CONNECT_S)

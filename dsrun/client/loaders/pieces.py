@@ -1,8 +1,12 @@
 """Cuts a batch into pieces for several runners, and joins their answers without a copy.
 
-The pieces arrive side by side in one buffer for each large leaf of the samples. This suits a
-default collation, which stacks each leaf. Pieces that differ in any way are not joined, since only
-the collation itself knows what becomes of those.
+A runner is a process that loads samples and collates them. A *piece* is a run of a batch's samples.
+A *leaf* is one field of a sample, such as the image in `(image, label)`, and a default collation
+stacks each leaf into one array. The trainer receives all pieces of a large leaf side by side in one
+buffer, which then already is the whole batch's array.
+
+Pieces that differ in structure, shape or type are not joined, since only the collation itself knows
+what it would make of such samples.
 """
 
 from __future__ import annotations
@@ -18,6 +22,7 @@ import numpy as np
 
 from dsrun.net.buffers import Allocate
 
+# A block is the run of samples that share a seed. These bound its size and their number in a batch.
 _FEWEST_SAMPLES, _MOST_BLOCKS = 4, 32
 
 
@@ -30,7 +35,11 @@ def block_size(samples: int) -> int:
 
 
 def cuts(samples: int, pieces: int) -> list[int]:
-    """Where so many pieces begin, and where the last one ends. There may be fewer."""
+    """The positions at which a batch's pieces begin, and then the position where the last ends.
+
+    Pieces hold whole blocks, so there may be fewer than were asked for. `cuts(16, 2)` is `[0, 8,
+    16]`.
+    """
     size = block_size(samples)
     blocks = math.ceil(samples / size)
     return sorted({samples, *(number * blocks // pieces * size for number in range(pieces))})
@@ -41,15 +50,19 @@ class UnlikePiecesError(Exception):
 
 
 class ArrayKind(NamedTuple):
-    """How to handle one framework's arrays. `memory` is an address, and strides in bytes."""
+    """How to handle one framework's arrays.
+
+    `memory` gives an array's address, and its strides in bytes.
+    """
 
     memory: Callable[[Any], tuple[int, tuple[int, ...]]]
     concatenate: Callable[[Sequence[Any]], Any]
-    # Makes an array in the given bytes that is like the first one, but has so many rows.
+    # Given an array, a buffer and a number of rows, this makes a view of the buffer that is like
+    # the array, but has that many rows.
     longer: Callable[[Any, np.ndarray, int], Any]
 
 
-# A framework adds its own.
+# By the type of array. The plug-in for torch adds its tensors.
 ARRAY_KINDS: dict[type, ArrayKind] = {
     np.ndarray: ArrayKind(
         lambda array: (array.ctypes.data, array.strides),
@@ -63,15 +76,19 @@ class Places:
     """The memory of one divided batch, with a buffer for each large leaf."""
 
     def __init__(self, samples: int, new: Callable[[int], np.ndarray]) -> None:
+        """`samples` is the size of the whole batch, and `new` allocates so many bytes."""
         self._samples, self._new = samples, new
         self._lock = threading.Lock()
-        # By the size of one sample's row in them.
+        # The key is the size of one sample's row. Leaves with rows of the same size are in the
+        # order in which they arrive.
         self._buffers: dict[int, list[np.ndarray]] = collections.defaultdict(list)
 
     def of(self, start: int, end: int) -> Allocate:
         """Makes the allocator that puts the arrays of samples `start` to `end` in their places.
 
-        If that piece is made twice, only the first answer gets the places.
+        The allocator gets the number and the size of each buffer of the piece's answer. It returns
+        None, for ordinary memory, if the buffer is the pickle (number 0), or is not a whole number
+        of rows. If the piece is made twice, only the first answer gets the places.
         """
         given: dict[int, int] = {}  # A row's size, by the number of the piece's buffer.
 
@@ -80,6 +97,7 @@ class Places:
             with self._lock:
                 if rest or not number or number in given:  # The first buffer is the pickle.
                     return None
+                # `alike` counts this piece's earlier leaves with rows of the same size.
                 alike, buffers = list(given.values()).count(row), self._buffers[row]
                 if alike == len(buffers):
                     buffers.append(self._new(row * self._samples))
@@ -89,7 +107,10 @@ class Places:
         return allocate
 
     def joined(self, pieces: Sequence[Any]) -> Any:
-        """Joins the pieces into the whole batch, or raises UnlikePiecesError."""
+        """Joins the pieces into the whole batch, or raises UnlikePiecesError.
+
+        It goes through dicts, lists and tuples, and joins the arrays or the lists of texts in them.
+        """
         first, kind = pieces[0], type(pieces[0])
         if any(type(piece) is not kind for piece in pieces):
             raise UnlikePiecesError
@@ -113,6 +134,7 @@ class Places:
             raise UnlikePiecesError
         row = pieces[0].nbytes // len(pieces[0])
         starts = itertools.accumulate([0, *(len(piece) * row for piece in pieces[:-1])])
+        # Where each piece implies that the whole array starts. If all agree, they lie side by side.
         origins = {address - start for address, start in zip(addresses, starts)}
         if strides[0][0] == row and len(set(strides)) == len(origins) == 1:
             for buffer in self._buffers.get(row, ()):

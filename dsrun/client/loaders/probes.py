@@ -1,7 +1,9 @@
-"""Probes: small requests to runners that are then thrown away, and the comparison of their answers.
+"""Sends probes, and compares their answers, to show whether a host loads the right samples.
 
-They show whether a host makes the same samples as a fork of the trainer. Answers are compared as
-sketches, which are small stand-ins for them.
+A *probe* is a small request to a runner, a process that loads samples, which is thrown away
+afterwards. A *reading* is one runner's answers to some probes. A host's reading is compared with
+that of a fork of the trainer, which has what the program would have had without dsrun. Answers are
+compared as *sketches*: small trees of their fields, with hashes and sums in place of the data.
 """
 
 from __future__ import annotations
@@ -28,11 +30,14 @@ from dsrun.net.messages.data import (
     SplitMade,
 )
 
-# The exit statuses of probes that were stopped.
+# The exit statuses of a probe's process that has stopped itself to avoid a side effect: taking
+# samples from a source such as a queue, or writing to memory that it shares with the trainer.
 TAKES_FROM_ITS_SOURCE, WRITES_SHARED_MEMORY = 86, int(signal.SIGSEGV)
 
 _POLL_S = 0.1
-# A field that is one of two values by chance stays the same in all of these once in 512 times.
+# How many of a fork's readings must agree on a field before a host's other value counts. A field
+# that takes one of two values by chance is the same in all of these, and another on the host, once
+# in 512 times.
 _READINGS = 9
 
 
@@ -43,8 +48,9 @@ def _batch_itself(value: Any) -> Any:
 class Probe(NamedTuple):
     """One request, and a `view` that picks from its answer what is to be compared.
 
-    A request of a stream needs the `opening` that says where the stream starts. One that
-    `is_of_split` repeats a split that has been made, and is compared with that very one.
+    A request for the next items of an iterable dataset needs an `opening`, which tells the runner
+    where to start. A probe that `is_of_split` repeats a request that a host has already answered
+    for the trainer, and the fork's answer is compared with that very answer.
     """
 
     request: Any
@@ -67,11 +73,12 @@ class Reading:
     values: list[Any] = dataclasses.field(default_factory=list)
     sketches: list[Any] = dataclasses.field(default_factory=list)
     failures: list[Failure | None] = dataclasses.field(default_factory=list)
-    collate_failure: Failure | None = None
-    making_s: float = 0.0
-    receiving_s: float = 0.0
+    collate_failure: Failure | None = None  # Set if an answer was `Uncollated`.
+    making_s: float = 0.0  # The runner's time for all answers.
+    receiving_s: float = 0.0  # The time that their data took to arrive.
 
     def add(self, value: Any, sketch: Any, failure: Failure | None = None) -> None:
+        """Appends an answer. A failure is compared only by the class of its exception."""
         self.values.append(value)
         self.sketches.append(f"raises {failure.types[:1]}" if failure else sketch)
         self.failures.append(failure)
@@ -91,6 +98,7 @@ def read(
     """
     reading, start = Reading(), time.monotonic()
     kinds = SplitMade, Failure, LoadFailed, Ready, Progress, Logged
+    # Each probe is a series of splits (a chain) of its own, so that it starts afresh.
     for chain, probe in enumerate(probes):
         if probe.opening is not None:
             layout, buffers = objects.encode(probe.opening)
@@ -128,17 +136,21 @@ def failed(probes: Sequence[Probe], failure: Failure) -> Reading:
 
 
 class Comparison(NamedTuple):
-    """The first field that differs, if any does, and whether some never repeat."""
+    """The result of `compare`.
+
+    `field` is the first that differs, if any does. `is_repeatable` is False if some field was seen
+    to differ between our own readings.
+    """
 
     field: Path | None
     is_repeatable: bool
 
 
 def compare(ours: Reading, theirs: Reading, read_again: Callable[[], Reading]) -> Comparison:
-    """Finds the first field in which a host's reading differs from ours.
+    """Finds the first field in which a host's reading differs from ours, which is a fork's.
 
     A field that also differs between our own readings, as under the clock or os.urandom, does not
-    count.
+    count. To find those, it calls `read_again` for new readings while any difference is left.
     """
     differing, unstable = ours.differences(theirs), set[Path]()
     for _ in range(_READINGS - 1):

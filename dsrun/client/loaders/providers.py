@@ -1,7 +1,12 @@
-"""Providers start the runners that a pool's schedulers ask for, and say which workers to use.
+"""Providers start the runners that a loader's schedulers ask for, and say which workers to use.
 
-A runner is a process that makes splits, which are pieces of a loader's work. The provider for the
-user's Python, which checks each host, is in `checked`.
+A *runner* is a process that makes *splits*, which are pieces of a loader's work. It runs on one of
+the service's workers, or in a fork of the trainer. A *pool* is the runners of one pass over the
+data, and the *payload* is the serialized task that each of them needs.
+
+This module has the base class, and the provider for TensorFlow. The provider for the user's Python,
+in `checked`, also uses forks, and compares each host's answers with theirs. The hooks that do
+nothing here are for that one.
 """
 
 from __future__ import annotations
@@ -29,7 +34,7 @@ class RunnerProvider:
     def __init__(self, service: LoaderService, codec: Codec) -> None:
         self.service, self.codec = service, codec
         self.changed = threading.Condition()
-        self.sides = Sides()
+        self.sides = Sides()  # Whether forks and workers may be used. By default, only workers are.
         self.is_closed = False
 
     @property
@@ -46,17 +51,17 @@ class RunnerProvider:
         raise NotImplementedError
 
     def load(self, runner: Runner, channel: Channel) -> None:
-        """Sets a new runner up, unless it does that by itself and then says Ready."""
+        """Sends a new runner its task. This default is for runners that start with it loaded."""
 
     def check(self) -> None:
         """Raises if waiting for the service has become pointless."""
         self.service.check()
 
     def check_with(self, first: Sequence[Probe]) -> None:
-        """Takes the requests that a host has to answer as a fork of the trainer does."""
+        """Sets the trial requests that a host must answer as a fork does, before it is used."""
 
     def on_made(self, runner: Runner, split: Split, value: Any) -> None:
-        """Looks at a split's value, in the link's thread and before the program can change it."""
+        """Looks at a split's value, in the thread that received it, before the program has it."""
 
     def is_recalled(self) -> bool:
         """Whether what the service has made, and the program has not taken, must be made again."""

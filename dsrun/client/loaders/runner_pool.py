@@ -1,7 +1,13 @@
-"""The runners of one pass, with the threads that drive their schedulers and talk to them.
+"""The runners of one pass over a loader, with the threads that drive them and talk to them.
 
-A runner is a process that makes splits, which are pieces of a loader's work. Readers ask for splits
-through a `Window` on a pool, and wait for them here.
+A *runner* is a process that makes *splits*, which are pieces of a loader's work. It runs on one of
+the service's workers, or in a fork of the trainer. A *chain* is a series of splits that one runner
+makes in order, such as those of a shard. A *stream* is all that one of torch's own DataLoader
+workers would make.
+
+A `Scheduler` decides which runner makes which split, a `RunnerProvider` starts the runners, and a
+`RunnerLink` carries one runner's messages. Readers ask for splits through a `Window` on the
+`RunnerPool`, and wait for them here.
 """
 
 from __future__ import annotations
@@ -53,10 +59,10 @@ log = logging.getLogger("dsrun")
 
 _LINK_THREAD = "link"
 _EXIT_WAIT_S = 1.0
-_FIRST_TICK_S = 0.01
-_COMPLAIN_S = 60.0
+_FIRST_TICK_S = 0.01  # The time between ticks until the service's workers are known.
+_COMPLAIN_S = 60.0  # The time between two warnings about one long wait.
 
-_providers: weakref.WeakSet[RunnerProvider] = weakref.WeakSet()
+_providers: weakref.WeakSet[RunnerProvider] = weakref.WeakSet()  # To be closed at exit.
 
 
 class LateError(PipelineError, RuntimeError):
@@ -75,8 +81,10 @@ class RunnerPool:
     ) -> None:
         """Starts a thread that ticks the pool's schedulers.
 
-        With `streams`, it has one scheduler with one runner for each of so many streams, as torch
-        has a worker for each. `ends_provider` is False where several pools share the provider.
+        Without `streams`, the pool has one scheduler for all workers. With them, each stream has a
+        scheduler with one worker, as it would have one process in torch. `local` says how many
+        forks of the trainer may be used, and a stream gets at most one. `ends_provider` is False
+        where several pools share the provider, so that closing this pool must not close it.
         """
         self.provider, self.meter, self._streams = provider, provider.service.meter, streams
         local, connect = local or LocalShare(), functools.partial(RunnerLink, provider)
@@ -98,11 +106,12 @@ class RunnerPool:
         self.numbers, self.encode = itertools.count(), provider.codec.encode
         self._pid = os.getpid()
         self._waited_s = 0.0
-        self.needs: object = None  # What must live as long as it does.
+        self.needs: object = None  # A reference that keeps the pool's loader alive.
         _tick(schedulers, provider, streams)
         drive = functools.partial(_drive, schedulers, provider, streams)
         threads.start("loader", drive, functools.partial(_fail, schedulers))
         _providers.add(provider)
+        # A pool is closed by calling this, or by being garbage-collected.
         self.close = weakref.finalize(self, _stop, schedulers, provider if ends_provider else None)
 
     @property
@@ -127,7 +136,11 @@ class RunnerPool:
         return max(0, len(up) - self.provider.service.place.size * self._streams)
 
     def new_chain(self, stream: int = 0, opening: Callable[[], Any] | None = None) -> Chain:
-        """Makes a series of splits for one runner. `opening` tells a new runner its place."""
+        """Makes a chain for this `stream`.
+
+        `opening` gives the chain's present place, which each new runner is sent before its first
+        split.
+        """
         return Chain(next(self.numbers), stream=stream, opening=opening)
 
     def release_everywhere(self, chain: Chain) -> None:
@@ -137,7 +150,11 @@ class RunnerPool:
     def new_split(
         self, request: Any, name: Callable[[int], str], chain: Chain | None = None, **about: Any
     ) -> Split:
-        """Makes a split for a `Window` to submit. `about` are further fields of it."""
+        """Makes a split for a `Window` to submit.
+
+        `name` says what is at a position in the split, for errors. `about` are further fields of
+        `Split`.
+        """
         self._check_process()
         split = Split(next(self.numbers), self.encode(request), name, chain, **about)
         split.scheduler = self._schedulers[chain.stream if chain else 0]
@@ -155,7 +172,10 @@ class RunnerPool:
             return next((split for split in splits if split.is_done), None)
 
         while True:
-            done = first_done()  # What is recalled after this was right when it was made.
+            # The order matters. A split that was done before the check below was made from data
+            # that had not changed by then.
+            done = first_done()
+            # If the service's answers can no longer be trusted, forks make the untaken ones again.
             if self.provider.is_recalled() and sum(split.scheduler.recall() for split in splits):
                 continue
             if done:
@@ -190,7 +210,10 @@ class RunnerPool:
             self.meter.blocked_s += time.monotonic() - start
 
     def await_(self, result: Future[Any], timeout_s: float) -> None:
-        """Waits as `insist` does, for something that the next split depends on."""
+        """Waits for a future that the next split depends on, and raises its error if it has one.
+
+        Like `insist`, it raises LateError after the timeout, of which 0 means no limit.
+        """
         start, complain_at_s = time.monotonic(), _COMPLAIN_S
         while not concurrent.futures.wait([result], TICK_S).done:
             self.check()
@@ -202,7 +225,10 @@ class RunnerPool:
         result.result()
 
     def check(self, others: Sequence[Scheduler] = ()) -> None:
-        """Raises, and stops the pool, if a scheduler or the service has failed for good."""
+        """Raises, and stops the pool, if a scheduler or the service has failed for good.
+
+        `others` are further schedulers to check, which may be those of other pools.
+        """
         try:
             for scheduler in *self._schedulers, *others:
                 scheduler.check()
@@ -221,6 +247,7 @@ class RunnerPool:
             log.warning("%s has taken %.0f s so far, on %s.", what, self._waited_s, where)
 
     def _check_process(self) -> None:
+        """Raises in a forked child, which has none of the pool's threads."""
         if os.getpid() != self._pid:
             raise ConfigError(
                 "This iterator belongs to the process that made it. Call iter() on the loader in "
@@ -292,9 +319,10 @@ class RunnerLink:
         rebuild = functools.partial(setup_error, where=runner.where)
         self._connection = WorkerConnection(runner.worker, rebuild)
         self._outbox: queue.SimpleQueue[Callable[[Channel], None] | None] = queue.SimpleQueue()
-        self._asked: collections.deque[Split] = collections.deque()
+        self._asked: collections.deque[Split] = collections.deque()  # Answered in this order.
         self._receiver: Receiver | None = None
-        # Any other error, such as MemoryError, fails the loader: it must not wait for ever.
+        # An error that `_run` does not handle, such as MemoryError, fails the loader. Otherwise the
+        # loader would wait for ever.
         threads.start(_LINK_THREAD, self._run, scheduler.fail)
 
     def ask(self, split: Split) -> None:
@@ -325,11 +353,13 @@ class RunnerLink:
             self._scheduler.on_started(runner, started.previous_returncode, started.last_words)
             self._provider.load(runner, channel)
             threads.start("requests", lambda: self._send(channel), self._scheduler.fail)
-            if runner.has_loaded:
+            if runner.has_loaded:  # Otherwise the runner sends Ready by itself.
                 self._scheduler.on_ready(runner)
             while True:
                 self._receive(channel)
-        except PipelineError:  # Which is also an OSError where the user's code raised one.
+        # This fails the loader. It comes first because it is also an OSError where the user's code
+        # has raised one, and would then pass for a lost connection.
+        except PipelineError:
             raise
         except (OSError, ServiceUnavailableError) as error:
             if not (self._connection.is_closed or self._provider.is_closed):
@@ -337,22 +367,30 @@ class RunnerLink:
                 service.hurry()
         finally:
             self.close()
-            self._receiver = None  # Its blocks must not wait for the garbage collector.
+            # This frees its blocks of shared memory without waiting for the garbage collector.
+            self._receiver = None
 
     def _send(self, channel: Channel) -> None:
         """Sends what is queued, until the link is closed."""
-        with contextlib.suppress(ClosedError):  # The receiver notices too, after the last answer.
+        # The receiving thread reports a closed connection, once it has read the last answer.
+        with contextlib.suppress(ClosedError):
             while send := self._outbox.get():
                 send(channel)
-                del send
+                del send  # Otherwise its split would stay in memory during the wait.
 
     def _send_split(self, split: Split, opening: Encoded | None, channel: Channel) -> None:
+        """Sends a split's request, after its chain's `opening` if there is one.
+
+        If a runner was lost on the split (`is_suspect`), this one is told to announce each sample.
+        The link's measured speed lets it decide whether to compress.
+        """
         if opening:
             channel.send(OpenChain(opening.layout), opening.buffers)
         (layout, buffers), chain = split.request, split.chain.number if split.chain else -1
         if receiver := self._receiver:
             request = MakeSplit(layout, chain, split.is_suspect, receiver.link.s_per_byte)
-            # Where the answer has a place of its own, shared memory would only be a detour.
+            # A runner on this host is offered blocks of shared memory to write its answer into.
+            # Where the answer has memory of its own to arrive in, that would only be a detour.
             offers = [] if _allocator_of(split) else receiver.offers(len(self._asked))
             channel.send(request, buffers, offers)
 
@@ -379,7 +417,10 @@ class RunnerLink:
             raise setup_error(message.failure, runner.where)
 
     def _take(self, message: SplitMade, split: Split) -> Answer:
-        """Reads and decodes a split's data, and applies the split's `prepare`, such as pinning."""
+        """Reads and decodes a split's data, and applies the split's `prepare`, such as pinning.
+
+        An exception from decoding or preparing becomes the split's error.
+        """
         start, meter, runner = time.perf_counter(), self._provider.service.meter, self._runner
         assert self._receiver
         encoded = self._receiver.read(message.layout, _allocator_of(split))

@@ -1,4 +1,9 @@
-"""A loader's connection to the service, and what its passes have found out so far."""
+"""A loader's connection to the service, and what its passes have found out so far.
+
+A *pass* is one iterator's reading of the data. *Runners* are the processes that make the batches,
+on the service's workers or in forks of the trainer. The *payload* is the loader's dataset and code
+as a pickle. A *session* is the connection to the service's coordinator, which lists the workers.
+"""
 
 from __future__ import annotations
 
@@ -25,10 +30,10 @@ from dsrun.process import threads
 
 log = logging.getLogger("dsrun")
 
-BATCHES_PER_CHECK = 100
-_LOOK_S = 0.5
-_FIRST_ANSWER_S = 5.0
-_UNKNOWN_TIMEOUT_S = 60.0
+BATCHES_PER_CHECK = 100  # One in so many of the service's batches is compared with a fork's.
+_LOOK_S = 0.5  # The time between two checks of the session.
+_FIRST_ANSWER_S = 5.0  # Without a session after this long, the service counts as having no workers.
+_UNKNOWN_TIMEOUT_S = 60.0  # Stands for the service's timeout until its config is known.
 
 
 class Images:
@@ -39,9 +44,12 @@ class Images:
     """
 
     def __init__(self, content: str) -> None:
+        """`content` is the payload's hash. The workers know the images by a random `name`."""
         self.content, self.name = content, secrets.token_hex(16)
         self.channels: dict[str, list[Channel]] = collections.defaultdict(list)  # By host.
-        self.other_versions: dict[str, str] = {}  # By host.
+        # For each host that has had an image, a text that lists its packages of other versions.
+        self.other_versions: dict[str, str] = {}
+        # For each host, a lock that is held while an image is built there.
         self.turns: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
 
 
@@ -60,31 +68,45 @@ class LoaderService:
         outlasts: bool = False,
         session: TrainerSession | None = None,
     ) -> None:
+        """`find` looks up the service and this rank. `name` is the loader's, for messages.
+
+        Without a `session` to use, it opens its own: in a thread if it `outlasts` the service, and
+        otherwise in `begin_pass`.
+        """
         self.name, self.outlasts, self.session = name, outlasts, session
         self.meter = session.meter if session else Meter()
         self.buffers = session.buffers if session else BufferPool()
         self.absence = ""  # Why the service can't be used at the moment.
-        self.images: Images | None = None  # The latest payload's.
+        self.images: Images | None = None  # The images of the latest payload.
         self.packing = threading.Lock()  # Held while a pass's payload is pickled.
-        self.whole: set[str] = set()  # The user's modules of which a runner has missed a part.
+        # The user's modules of which a runner has lacked a global. Later payloads hold all of
+        # theirs.
+        self.whole: set[str] = set()
         self.distrusted: dict[str, str] = {}  # Why, for each host that has given a wrong batch.
-        self.can_fork = True
-        self.cannot_travel = False  # Its latest task could not travel.
-        self.batches_to_a_check: float = BATCHES_PER_CHECK
+        self.can_fork = True  # Cleared once a fork of the trainer has hung.
+        self.cannot_travel = False  # The latest pass's dataset or code could not be pickled.
+        self.batches_to_a_check: float = BATCHES_PER_CHECK  # Counts down to the next check.
         self.planner, self.runner_count = BatchPlanner(), RunnerCount()
         self.pid = os.getpid()
         self._find, self._target = find, find() if session else None
         self._warned: set[str] = set()
         self._wake, self._is_closed = threading.Event(), False
+        # `_wanted_at` is when `workers` was last called, which shows whether a pass is under way.
         self._made_at = self._wanted_at = time.monotonic()
         self._has_told_of_absence = False
-        self._is_early = offload_options.from_environment().is_early  # The service is starting.
+        # The launcher has started this program before its service, so an absence at first is
+        # normal.
+        self._is_early = offload_options.from_environment().is_early
         if outlasts:
             threads.start("service", self._keep_connected, self._note_absence)
 
     @property
     def place(self) -> Placement:
-        """This rank's place among the ranks that divide the same workers."""
+        """This rank's place among the ranks that divide the same workers.
+
+        A service with several dispatchers has already divided its workers into groups. A rank then
+        uses all of its group's workers, as if it were alone.
+        """
         target = self._target
         return target.place if target and target.config.dispatchers == 1 else ALONE
 
@@ -100,9 +122,10 @@ class LoaderService:
             self._connect()
 
     def workers(self) -> list[WorkerInfo] | None:
-        """The service's workers, or None until it has first answered or failed to.
+        """The service's workers. There are none while the service is absent.
 
-        It warns once each time that the service goes away.
+        The result is None during the first few seconds, until the service has answered or failed
+        to. It warns once each time that the service goes away.
         """
         self._wanted_at, absence = time.monotonic(), self.absence
         if absence and not (self._has_told_of_absence or (self._is_early and not self.session)):
@@ -150,7 +173,10 @@ class LoaderService:
                 old.close()
 
     def _keep_connected(self) -> None:
-        """Checks the session twice a second, and connects again while the loader is in use."""
+        """Checks the session twice a second, until the loader is closed.
+
+        It connects at the start of each pass, and keeps trying while a pass is without the service.
+        """
         is_due = True
         while not self._is_closed:
             try:

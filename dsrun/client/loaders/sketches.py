@@ -1,8 +1,12 @@
-"""Sketches: small stand-ins for batches, by which two readings are compared field by field.
+"""Sketches: small summaries of batches, by which two batches are compared field by field.
 
-A sketch is a tree of a value's fields, with a hash or a short text at each leaf. Floats may differ
-in their last bits, as they do between processors and math libraries, so they get sums that are
-compared with a tolerance.
+dsrun uses them to check that a worker's host loads the same samples as the trainer would. A sketch
+is a tree of a value's fields, with a hash or a short text at each leaf. Floats may differ in their
+last bits, as they do between processors and math libraries, so they get sums that are compared with
+a tolerance.
+
+A field's key is spelled as in Python, such as `['image']` or `.shape`, so that the keys of a *path*
+can be joined into the field's name for a message. The key "" is for the value's own content.
 """
 
 from __future__ import annotations
@@ -21,10 +25,11 @@ from dsrun.net import blobs
 Path = tuple[str, ...]
 Sketch = Any  # A dict of sketches, `_Floats`, or a text.
 
-_BLOCK = 1024
-_BLOCKS_AT_ONCE = 256
+_BLOCK = 1024  # How many floats share one set of sums.
+_BLOCKS_AT_ONCE = 256  # This bounds the memory for the copies in double precision.
 _TOLERANCE = {2: 1e-2, 4: 2e-5, 8: 1e-12}  # Of a block's norm, by the bytes in a float.
-_DEEPEST = 30
+_DEEPEST = 30  # Fields that are nested deeper are ignored, which also ends cycles.
+# Values of these types are compared by their names.
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
@@ -32,7 +37,7 @@ _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 class _Floats:
     """The sketch of many floats: for each block of them, their norm and two weighted sums."""
 
-    exact: str  # Of the places that hold no finite number.
+    exact: str  # A hash of the positions and the kinds of its NaNs and infinities.
     sums: np.ndarray
     norms: np.ndarray
     tolerance: float
@@ -54,6 +59,7 @@ def of(value: Any, depth: int = 0) -> Sketch:
     if kind in (bytes, bytearray):
         return blobs.name_of([value])
     if value is None or kind in (bool, int, str):
+        # Python refuses to write a very large int in decimal.
         return hex(value) if kind is int else repr(value)
     if kind in (float, complex) or isinstance(value, np.generic):
         return {" (type)": kind.__name__, "": _of_values(np.asarray(value))}
@@ -65,6 +71,7 @@ def of(value: Any, depth: int = 0) -> Sketch:
     if isinstance(value, np.ndarray):
         values = inner(value.tolist()) if value.dtype.hasobject else _of_values(value)
         return found | {".dtype": str(value.dtype), "": {".shape": str(value.shape), "": values}}
+    # A flat list of plain values, such as token ids, is sketched as one field.
     if kind in (list, tuple) and value and set(map(type, value)) <= {int, str, float}:
         is_floats = all(type(item) is float for item in value)
         return found | {
@@ -93,18 +100,22 @@ def _of_object(value: Any, inner: Any) -> dict[str, Sketch]:
         return {}
     if isinstance(parts, str):
         return {"": parts}
+    # After the callable, a reduction has its arguments, and optionally a state, list items and dict
+    # items.
     arguments, state, *items = (*parts[1:], None, None, None)[:4]
     found = {" (content)": inner([arguments, *(list(some or ()) for some in items)])}
     return found | (_of_attributes(state, inner) if type(state) is dict else {"": inner(state)})
 
 
 def _of_tensor(tensor: Any, torch: Any) -> dict[str, Sketch]:
+    """Sketches a torch tensor's attributes, shape and values. It may be sparse or quantized."""
     found = {
         f".{name}": str(getattr(tensor, name)) for name in ("dtype", "device", "requires_grad")
     }
     dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
     plain = dense.as_subclass(torch.Tensor)
-    is_short = plain.is_floating_point() and plain.element_size() <= 2  # NumPy lacks most of them.
+    # NumPy lacks most floats of 16 bits or fewer, such as bfloat16, so those are widened.
+    is_short = plain.is_floating_point() and plain.element_size() <= 2
     values = _of_values((plain.float() if is_short else plain).numpy(force=True), is_short)
     return found | {"": {".shape": str(tuple(tensor.shape)), "": values}}
 
@@ -117,8 +128,10 @@ def _of_values(array: np.ndarray, is_short: bool = False) -> Sketch:
     flat = np.ascontiguousarray(array).reshape(-1)
     if flat.dtype.kind not in "fc":
         return blobs.name_of([flat.view(np.uint8)])
-    flat = flat.view(flat.real.dtype)
+    flat = flat.view(flat.real.dtype)  # A complex number becomes two floats.
     tolerance = _TOLERANCE[2 if is_short else min(flat.itemsize, 8)]
+    # `holes` collects the numbers that are not finite. `is_whole` says that all values are whole
+    # numbers, and `is_single` that they are doubles which a float32 holds exactly.
     sums, norms, holes, is_whole, is_single = [], [], [], True, flat.itemsize > 4
     with np.errstate(all="ignore"):
         for start in range(0, max(len(flat), 1), _BLOCK * _BLOCKS_AT_ONCE):
@@ -129,10 +142,11 @@ def _of_values(array: np.ndarray, is_short: bool = False) -> Sketch:
             is_whole = is_whole and bool(np.all(part == np.rint(part)))
             is_single = is_single and bool(np.all(part == part.astype(np.float32)))
             blocks = np.pad(part, (0, -len(part) % _BLOCK)).reshape(-1, _BLOCK)
-            # Not a matrix product, whose threads would compete with the trainer's.
+            # A matrix product would start threads, which would compete with the trainer's.
             sums.append(np.einsum("ij,kj->ik", blocks, _signs()))
             norms.append(np.sqrt(np.einsum("ij,ij->i", blocks, blocks)))
-    # Whole numbers are labels or counts. A double may be a single float's value, from item().
+    # Whole numbers are labels or counts, and must be equal. Doubles that fit a float32 were likely
+    # computed as such, as by `tensor.item()`, and get that tolerance.
     tolerance = 0.0 if is_whole else _TOLERANCE[4] if is_single else tolerance
     return _Floats(blobs.name_of(holes), np.concatenate(sums), np.concatenate(norms), tolerance)
 
@@ -145,7 +159,10 @@ def _signs() -> np.ndarray:
 
 
 def differences(one: Sketch, other: Sketch, path: Path = ()) -> Iterator[Path]:
-    """Yields the paths of the fields that differ. One with other subfields counts as a whole."""
+    """Yields the paths of the fields that differ.
+
+    A field whose two versions don't have the same subfields is yielded as a whole.
+    """
     if type(one) is dict and type(other) is dict and one.keys() == other.keys():
         for name in one:
             yield from differences(one[name], other[name], (*path, name))

@@ -1,7 +1,11 @@
-"""The records that the scheduler keeps: splits, chains of splits, and runners.
+"""The records that a loader's scheduler keeps: splits, chains of splits, and runners.
 
-A split is a piece of a loader's work, such as a batch or the next records of a shard. A runner is a
-process that makes splits, on one of the service's workers or in a fork of the trainer.
+A *split* is a piece of a loader's work, such as a batch or the next records of a shard. A *runner*
+is a process that makes splits. There are two *sides*: remote runners are on the service's workers,
+and local ones are forks of the trainer. A split that fails on one side is tried on the other.
+
+A split whose runner is lost becomes a *suspect*. Its next runners announce the *position* of each
+sample before they load it, so that a sample which kills them can be named.
 """
 
 from __future__ import annotations
@@ -22,12 +26,15 @@ from dsrun.net.messages.data import Failure, Headroom
 from dsrun.net.messages.status import Route, WorkerInfo
 from dsrun.process.signals import describe_exit
 
-# Deaths at one position, after the first loss that made the split a suspect. A worker can be lost
-# for many reasons, so it takes more of those losses than of runners' crashes to blame a sample.
+# A sample is blamed after so many runners have crashed at its position, or so many have been lost
+# there in any way. A whole worker can be lost for many reasons, so that takes more. The first loss,
+# which only made the split a suspect, is not counted.
 _CRASHES = 3
 _LOST_WORKERS = 4
-_CRASHES_ANYWHERE = 6  # A batch that is too large for the memory dies at no fixed sample.
-_TIMES_KEPT = 3
+# After so many crashes the split fails wherever they were. A batch that is too large for the memory
+# dies at no fixed sample.
+_CRASHES_ANYWHERE = 6
+_TIMES_KEPT = 3  # How many of a runner's latest times are used to judge its speed.
 
 
 class DeadlyError(PipelineError):
@@ -50,15 +57,20 @@ class Sides:
     """
 
     has_local: bool = False  # Forks of the trainer can make splits.
-    outlasts_service: bool = False  # They also stand in for workers that are gone.
-    # Told of a failure on a worker, once a fork has made the same split.
+    outlasts_service: bool = False  # Forks also do all the work while the service is gone.
+    # Called with a worker and its failure, once a fork has made the same split without one.
     on_cured: Callable[[WorkerInfo, Failure], object] = lambda worker, failure: None
     is_refused: bool = False  # No worker may be used.
-    has_local_worked: bool = False
+    has_local_worked: bool = False  # A fork has made a split without a failure.
 
 
 class LocalShare(NamedTuple):
-    """How many forks help a service that is slow, and how many stand in where there is none."""
+    """How many forks of the trainer a pass may use.
+
+    So many `helpers` work beside the workers while those are too slow, and so many `stand_ins` work
+    where the service can't be used. Without `stand_ins`, a worker's failure is not tried again in a
+    fork.
+    """
 
     helpers: int = 0
     stand_ins: int = 0
@@ -66,7 +78,11 @@ class LocalShare(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """A runner's value or error for a split. `failure` is that error, or one inside the value."""
+    """A runner's answer for a split, with its measures.
+
+    It has a `value` or an `error`. `failure` describes that error, or else an error that the value
+    holds in a sample's place.
+    """
 
     value: Any = None
     error: Exception | None = None
@@ -74,7 +90,8 @@ class Answer(NamedTuple):
     took_s: float | None = None
     size_bytes: int = 0
     elements: int = 1
-    room: Headroom | None = None  # Where the runner has mostly waited.
+    # How many more runners would be of use, if this one mostly waited.
+    room: Headroom | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -88,22 +105,28 @@ class Chain:
     runner: Runner | None = None
     is_released: bool = False  # No further split will be asked for.
     stream: int = 0  # Which of a pool's schedulers it belongs to, where each stream has one.
-    # Says where the series stands, to each runner that has missed some of it.
+    # Gives the chain's present place, which a runner is sent before its first split of the chain.
     opening: Callable[[], Any] | None = None
-    last_asked: str = ""  # The name of the runner that has last had its opening.
-    on_recall: Callable[[], object] = tuple  # Told that its untaken splits are made again.
-    side: Side | None = None  # To which a failure on the other one has sent it.
-    # Makes a split that only brings a runner to where the series stands, or else None. With it, the
-    # series can be handed to a `successor`.
+    last_asked: str = ""  # The name of the runner that was last sent the opening.
+    # Called when the service is distrusted, and forks make the untaken splits again. The default
+    # does nothing.
+    on_recall: Callable[[], object] = tuple
+    side: Side | None = None  # Where it must be made, after a failure on the other side.
+    # Makes a split that asks for no data, and only has a runner read up to the chain's place. It
+    # returns None if the chain must stay. Only a chain with this can move to another runner.
     warm_up: Callable[[], Split | None] | None = None
-    successor: Runner | None = None
-    splits_in_a_pass: int = 0  # Where that is known.
+    successor: Runner | None = None  # The runner that is catching up in order to take it over.
+    splits_in_a_pass: int = 0  # 0 if that is unknown.
     is_held: bool = False  # Its next splits wait for the successor.
 
 
 @dataclasses.dataclass(eq=False)
 class Death:
-    """A runner's end at a known position in a split. It has a `returncode` if its worker lives."""
+    """A runner's end at a known position in a split.
+
+    If the runner's worker has survived, that tells its `returncode`, and its last output as
+    `last_words`.
+    """
 
     position: int
     where: str
@@ -120,18 +143,18 @@ class Split:
     name: Callable[[int], str]  # Says what is at a position, such as "Sample 7".
     chain: Chain | None = None
     prepare: Callable[[Any], Any] | None = None  # Applied on arrival, outside the trainer's thread.
-    on_made: Callable[[Any], None] | None = None  # Called under the scheduler's lock.
+    on_made: Callable[[Any], None] | None = None  # Gets the value, under the scheduler's lock.
     is_typical: bool = True  # Its time can be compared with that of others, to judge a runner.
     cached_at: int | None = None  # The rank of a worker that has cached it.
-    probe: Callable[[], Probe | None] | None = None  # For a check of the host that has made it.
-    side: Side | None = None  # To which a failure on the other one has sent it.
+    probe: Callable[[], Probe | None] | None = None  # Makes a request to check its host with.
+    side: Side | None = None  # Where it must be made, after a failure on the other side.
     allocate: Allocate | None = None  # Gives the memory that its answer arrives in.
-    batches: float = 1.0  # What it holds of them, so that times of any splits can be compared.
+    batches: float = 1.0  # How many batches it holds, so that splits' times can be compared.
     units: int = 1  # How many elements it is expected to hold, which bounds a window's bytes.
-    scheduler: Any = None
+    scheduler: Any = None  # The Scheduler that is to get it made.
     first_try: tuple[Runner, Answer] | None = None  # The failure that has set its `side`.
     is_taken: bool = False
-    worker: int = -1  # The rank of the one that has answered. A fork's is negative.
+    worker: int = -1  # The rank of the worker that has answered. A fork's is negative.
     where: str = ""  # The runner that has answered, in words.
     took_s: float = 0.0
     size_bytes: int = 0
@@ -139,7 +162,8 @@ class Split:
     is_done: bool = False
     is_suspect: bool = False  # A runner was lost on it, so the next announces each sample.
     is_warm_up: bool = False  # It only brings one runner to a chain's place.
-    rests_until: float = 0.0  # After a death, its cause is awaited before the next try.
+    # After a death it is not tried again before this time, so that the exit status can come first.
+    rests_until: float = 0.0
     value: Any = None
     error: Exception | None = None
     deaths: list[Death] = dataclasses.field(default_factory=list)
@@ -164,13 +188,17 @@ class Split:
         return value
 
     def deadly_error(self) -> DeadlyError | None:
-        """The error to raise if this split's deaths are too many to be chance, or else None."""
+        """The error to raise if this split's deaths are too many to be chance, or else None.
+
+        It must have at least one death. The error names the position of the latest.
+        """
         last = self.deaths[-1]
         here = [death for death in self.deaths if death.position == last.position]
         crashes = [death for death in self.deaths if death.returncode is not None]
         is_one_sample = len(set(here) & set(crashes)) >= _CRASHES or len(here) >= _LOST_WORKERS
         if not is_one_sample and len(crashes) < _CRASHES_ANYWHERE:
             return None
+        # The message prefers a crash, since that has an exit status to show.
         last = next((death for death in reversed(here) if death in crashes), last)
         code = last.returncode
         how = (
@@ -218,20 +246,23 @@ class Runner:
         self.where = f"host {worker.host} ({which})"
         self.name = secrets.token_hex(8)
         self.previous = previous
+        # How many runners in a row have died on this worker since one was last ready.
         self.setup_crashes: int = previous.setup_crashes if previous else 0
         # Why the worker could not be reached or gave no runner, until it has given one.
         self.unreached: str | None = previous.unreached if previous else None
+        # It is started once its process exists, has loaded once it has confirmed a task that was
+        # sent to it, and is ready while it can take splits.
         self.is_started = self.has_loaded = self.is_ready = self.is_closed = False
         self.is_leaving = False  # Its chains should move to another runner.
-        self.needs_replacing = (
-            False  # It has grown too large, so it gets no more work and is replaced.
-        )
+        # It has grown too large, so it gets no more work and is replaced.
+        self.needs_replacing = False
         self.is_awaited = False  # It is one of the loader's first, and chains wait for it.
-        self.owed: collections.deque[Split] = collections.deque()  # The first is being made.
+        # The splits that it was asked for and has not answered. It is making the first.
+        self.owed: collections.deque[Split] = collections.deque()
         self.chains: set[Chain] = set()
         self.has_had_chains = False
-        self.position: int | None = None  # In the first split, if that is a suspect.
-        self.death: tuple[Split, Death] | None = None
+        self.position: int | None = None  # The sample that it has last announced, for a suspect.
+        self.death: tuple[Split, Death] | None = None  # Set if it was lost at such a sample.
         self.times_s: collections.deque[float] = collections.deque(maxlen=_TIMES_KEPT)  # Per batch.
         self.since = now  # When it last began a split, fell idle, or closed.
         self.progress_at = now

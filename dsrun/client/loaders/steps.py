@@ -1,8 +1,8 @@
 """Deals an epoch's order of samples out to the ranks, one step at a time.
 
-A step takes the next stretch of the order, and gives each rank one batch of it. Its length depends
-only on what is left. So one number says what all ranks have consumed, and any number of ranks can
-go on from there.
+A step takes the next stretch of the order, and gives each of the `size` trainer ranks one batch of
+it. Its length depends only on what is left. So one number says what all ranks have consumed, and
+any number of ranks can go on from there.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# How much of the order a step takes, and this rank's indices.
+# How many entries of the order a step takes for all ranks, and this rank's indices.
 Step = tuple[int, list[Any]]
-Pad = Callable[[int], list[Any]]
+Pad = Callable[[int], list[Any]]  # Gives so many entries to repeat, where the order has too few.
 
 log = logging.getLogger("dsrun")
 
@@ -23,13 +23,14 @@ class Padding:
     """Repeats the start of an epoch where a last step is too short, and says so once."""
 
     def __init__(self, is_expected: bool = False) -> None:
+        """There is no warning if padding `is_expected`, as it is under a DistributedSampler."""
         self._is_quiet = is_expected
 
     def of(self, first: list[Any], rank: int, size: int) -> Pad:
         """Makes a function that gives so many items to repeat, from the epoch's `first` ones."""
 
         def pad(count: int) -> list[Any]:
-            if not (self._is_quiet or rank):
+            if not (self._is_quiet or rank):  # Only rank 0 warns.
                 self._is_quiet = True
                 log.warning(
                     "The epoch's last step has too few samples for %d ranks, so %d of them repeat "
@@ -52,11 +53,14 @@ def of_samples(
 ) -> Iterator[Step]:
     """Yields the steps of an order of samples.
 
-    `pad` gives samples to repeat, where too few are left for every rank to get one.
+    Without `drop_last`, every rank gets at least one sample in the last step. If too few would be
+    left for that, the step before is made shorter: 2 ranks with batches of 4 take 9 samples as 6
+    and 3, and not as 8 and 1. Where that is not possible, `pad` gives samples to repeat.
     """
     full = size * batch_size
     ahead: list[Any] = []
     while True:
+        # It looks `size` samples beyond this step, to see whether the next would be too short.
         ahead += itertools.islice(order, full + size - len(ahead))
         if len(ahead) < (full if drop_last else 1):
             return
@@ -68,7 +72,11 @@ def of_samples(
 
 
 def of_batches(order: Iterator[Any], rank: int, size: int, pad: Pad) -> Iterator[Step]:
-    """Yields the steps of an order of batches. If too few are left, the largest are halved."""
+    """Yields the steps of an order of batches, in which each rank gets one batch.
+
+    If fewer batches than ranks are left, the largest are halved. If that is not enough, `pad` gives
+    batches to repeat.
+    """
     while step := [list(batch) for batch in itertools.islice(order, size)]:
         count = len(step)
         while len(step) < size and len(largest := max(step, key=len)) > 1:

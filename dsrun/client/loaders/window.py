@@ -1,7 +1,9 @@
 """The prefetch window, through which every reader asks for its splits and takes them.
 
-A split is a piece of work for one runner, such as a batch or the next records of a shard. A reader
-decides what to ask for, and `Pace` how much. The window keeps what is under way.
+A *split* is a piece of work, such as a batch or the next records of a shard, for one *runner*,
+which is a process that loads data. A `RunnerPool` has the runners of one pass, and a scheduler that
+deals splits to them. A reader decides what to ask for and how much, and its window keeps what is
+under way.
 """
 
 from __future__ import annotations
@@ -41,9 +43,10 @@ class Window:
     def has_room(
         self, most_splits: int, most_bytes: float = math.inf, unit_bytes: float = 0.0
     ) -> bool:
-        """Whether it holds fewer splits than that, and they will take no more than those bytes.
+        """Whether it holds fewer than `most_splits`, and those are expected to fit in `most_bytes`.
 
-        `unit_bytes` is the expected size of each of the splits' `units`.
+        `unit_bytes` is the expected size of one element. Each split says how many it has, as its
+        `units`.
         """
         if len(self._splits) >= most_splits:
             return False
@@ -56,7 +59,7 @@ class Window:
         return split
 
     def submit(self, *splits: Split) -> None:
-        """Asks for several new splits at once, so that they are dealt to the runners together."""
+        """Asks for new splits of one scheduler at once, so that they are dealt out together."""
         self._splits.extend(splits)
         splits[0].scheduler.submit(*splits)
 
@@ -91,7 +94,10 @@ class Window:
         self.cancel()
 
     def switch_to(self, pool: RunnerPool) -> None:
-        """Sends later splits to other runners. The former ones last until theirs are taken."""
+        """Sends later splits to another pool's runners.
+
+        The former pool is kept alive until its splits have been taken.
+        """
         if pool is not self.pool:
             self._former_pools = dict.fromkeys(self._splits, self.pool) | self._former_pools
             self.pool = pool
@@ -99,11 +105,13 @@ class Window:
     def let_move(self, name: Callable[[int], str], seek_request: Callable[[], Any]) -> None:
         """Allows the chain's work to move to another worker, which must first read up to its place.
 
-        `seek_request` is called in any thread. Its request takes a runner to a place that lies
-        before no split still to be made, and asks for no data. It gives None if the work must stay.
+        `seek_request` may be called in any thread. It returns a request that asks for no data, and
+        only makes a runner read up to a place that is not past any split still to be made. It
+        returns None if the work must stay where it is. `name` describes that request in errors.
         """
         assert self.chain
-        # The scheduler keeps the chain, so the closure must keep neither that nor the pool.
+        # The scheduler keeps the chain, and so this closure. A strong reference from here to the
+        # pool would keep that from being garbage-collected, and one to the chain would be a cycle.
         numbers, chain, encode = self.pool.numbers, weakref.ref(self.chain), self.pool.encode
 
         def warm_up() -> Split | None:

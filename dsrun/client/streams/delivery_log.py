@@ -1,9 +1,14 @@
 """Tracks which examples of an epoch one rank has received, and which of those it has consumed.
 
-Each element of an exact stream arrives with a *label*, the ids of the examples in it. A *receipt*
-is a set of such ids, encoded for the coordinator or for a saved state. A *stamp* tells what the
-source of a partly delivered label looked like, such as its file. A *pack* is the elements that the
-trainer takes at once, and a *gate* is a place where the pipeline's input is divided among workers.
+That lets a lost worker's examples be made again exactly once, and lets a saved state resume. It is
+done for tf.data streams that are *exact*, where each element arrives with a *label*: the ranges of
+the ids of the examples in it. An id counts positions at a *gate*, which is a place where the
+pipeline's input is divided among the workers.
+
+A *receipt* is a set of ids, encoded for the coordinator or for a saved state. A *stamp* is a
+checksum of a source, such as a file, of which only some examples have been delivered. It shows
+whether the source has changed when the rest is read. A *pack* is the elements that the trainer
+takes at once.
 """
 
 from __future__ import annotations
@@ -20,15 +25,20 @@ from dsrun.net import ids
 from dsrun.net.ids import IdSet
 from dsrun.net.messages.trainers import Marks, Receipt
 
-# How far a state may lie behind what has been taken, for readers that prefetch. What other ranks
-# have not settled leaves gaps in this one's state, so a shared stream keeps less.
+# A program that prefetches may save a state for fewer elements than it has taken. So the log keeps
+# the labels of at least so many taken elements plus so many packs, and of at least so many
+# examples. What other ranks have not settled leaves gaps in this one's state, so a stream that
+# ranks share keeps fewer examples.
 _ELEMENTS_KEPT = 64
 _PACKS_KEPT = 8
 _OWN_EXAMPLES_KEPT, _SHARED_EXAMPLES_KEPT = 65536, 4096
 
 
 class _Entry(NamedTuple):
-    """The labels of one message's elements. `stop` counts all elements up to and with those."""
+    """The labels of the `elements` that came in one message.
+
+    `stop` is how many elements had arrived in all, including these.
+    """
 
     labels: np.ndarray
     elements: int
@@ -36,14 +46,19 @@ class _Entry(NamedTuple):
 
 
 class DeliveryLog:
-    """A log of recent labels, in the order in which they are taken, and a set of all before.
+    """A log of recent labels, in the order in which they are taken, and a set of all older ones.
 
-    That set is *settled*. It also has what filters have dropped and what other ranks have settled,
-    so it is a few long ranges, with gaps for what the workers' buffers hold.
+    The ids in that set are *settled*: every state that can still be saved counts them as consumed.
+    The set also has what filters have dropped and what other ranks have settled, so it is a few
+    long ranges, with gaps for what the workers' buffers hold.
     """
 
     def __init__(self, width: int, gates: int, start: Receipt, *, is_shared: bool) -> None:
-        """`width` is how many numbers make an id. `start` is what a loaded state consumed."""
+        """`width` is how many numbers make an id, and `gates` how many gates the pipeline has.
+
+        `start` is what a loaded state had consumed. If the stream `is_shared`, other ranks read
+        from it too.
+        """
         self.lock = threading.Lock()
         self._width, self._gates, self._is_shared = width, gates, is_shared
         self._settled, self._stamps = ids.united(width, [start])
@@ -58,7 +73,7 @@ class DeliveryLog:
         The caller holds the lock, so that the log has the order of the prefetch buffer.
         """
         self._received += count
-        # Small arrays share one block of memory with their elements.
+        # Small arrays share one block of memory with their elements, which the log must not keep.
         own = labels if labels.dtype == object else labels.copy()
         self._log.append(_Entry(own, count, self._received))
 
@@ -81,8 +96,9 @@ class DeliveryLog:
     def settle(self) -> tuple[Receipt | None, Marks]:
         """Move old labels from the log to the settled set.
 
-        Returns that set if it has grown and other ranks need it, and each gate's first position
-        that is not settled.
+        Returns two things. The first is that set, if it has grown and other ranks need it. The
+        second is each gate's first position that is not settled, and is empty if there was nothing
+        to settle.
         """
         with self.lock:
             old = self._pop_old()
@@ -96,9 +112,7 @@ class DeliveryLog:
         return (Receipt(settled.encode()) if has_grown else None), lows
 
     def _pop_old(self) -> list[np.ndarray]:
-        """Remove and return the labels that were taken so long ago that no state will leave them
-        out.
-        """
+        """Remove and return the labels that were taken so long ago that every state has them."""
         limit = self._taken - _ELEMENTS_KEPT - _PACKS_KEPT * self._largest_pack
         wanted = _SHARED_EXAMPLES_KEPT if self._is_shared else _OWN_EXAMPLES_KEPT
         kept = 0
@@ -107,6 +121,7 @@ class DeliveryLog:
                 break
             kept += 1
             if entry.stop <= self._taken:
+                # A range is two ids of `width` 8-byte numbers, and counts as one example.
                 wanted -= _size_bytes(entry.labels) // (16 * self._width)
         old = [self._log.popleft() for _ in range(len(self._log) - kept)]
         self._forgotten = old[-1].stop if old else self._forgotten
@@ -124,16 +139,17 @@ class DeliveryLog:
 
     def _open_stamps(self, done: IdSet) -> dict[str, int]:
         """The stamps that are still needed: those of sources which `done` does not wholly cover."""
+        # A stamp's key is the label of its source, in hex. The empty key has no label, and stays.
         keys = [key for key in self._stamps if key]
         is_done = done.covers(ids.ranges_of(bytes.fromhex("".join(keys)), self._width))
         closed = {key for key, is_closed in zip(keys, is_done) if is_closed}
         return {key: stamp for key, stamp in self._stamps.items() if key not in closed}
 
     def receipt(self, count: int | None = None) -> Receipt:
-        """A receipt for all that is settled and the first `count` elements, or all that have
-        arrived.
+        """A receipt for all that is settled, and for the first `count` elements.
 
-        Raises ConfigError if the log no longer reaches back that far.
+        By default those are all that have arrived. Raises ConfigError if the log no longer reaches
+        back as far as `count`.
         """
         with self.lock:
             count = self._received if count is None else count
@@ -144,6 +160,7 @@ class DeliveryLog:
                     "the state sooner, or prefetch less."
                 )
             self._add_to_settled([])
+            # Of an entry that reaches past `count`, only the labels before that are used.
             labels = [
                 labels if stop <= count else labels[: count - stop]
                 for labels, size, stop in self._log

@@ -1,7 +1,12 @@
-"""Reads one epoch of an unordered stream for one rank, and checks its length at the end.
+"""Reads one epoch of an unordered tf.data stream for one rank, and checks its length at the end.
 
-Background threads fill a prefetch buffer from the workers, and the trainer's thread takes from it.
-A *sweep* is an endless stream that several trainers read by name, with `trainer_id`.
+In an unordered stream, the workers divide the pipeline's input, and elements are taken as they
+come. Background threads, which an `AssignmentWatcher` runs, fill a prefetch buffer from the
+workers, and the trainer's thread takes from it.
+
+A stream is *exact* if its examples are tracked by id, so that a lost worker's can be made again. A
+*receipt* is a set of such ids. A *sweep* is an endless stream that several trainers read by name,
+with `trainer_id`, as TensorFlow's cross-trainer cache has it.
 """
 
 from __future__ import annotations
@@ -33,10 +38,16 @@ class Share:
     """How much of an epoch one rank takes."""
 
     quota: float = math.inf  # The most elements that it takes.
-    window: float | None = None  # Where ranks must agree on each step: how far one may run ahead.
-    left_over: int = 0  # Elements that no rank takes, if known in advance. One reports it for all.
-    checks_the_rest: bool = False  # That no more than `left_over` follow the last step.
-    expected: int = UNKNOWN_LENGTH  # What the dataset says of its length.
+    # Set where all ranks must take the same number of elements, step by step. It is how many
+    # elements this rank may fetch beyond those that all ranks have.
+    window: float | None = None
+    # How many elements no rank takes, because the epoch does not divide evenly. It is set only if
+    # that is known in advance, and only on rank 0, which warns for all.
+    left_over: int = 0
+    # Whether to check that no more than `left_over` elements follow the last step, as the
+    # pipeline's assert_cardinality() would.
+    checks_the_rest: bool = False
+    expected: int = UNKNOWN_LENGTH  # This rank's number of elements, by the cardinality.
 
 
 class EpochReader:
@@ -80,8 +91,9 @@ class EpochReader:
         return self._deliveries.receipt(consumed) if self._deliveries else Receipt()
 
     def poll(self, timeout_s: float) -> Sequence[np.ndarray] | None:
-        """The next elements as arrays, or None if none came in time. Raises StopIteration at the
-        end.
+        """The next elements as arrays, or None if none came in time.
+
+        Raises StopIteration at the epoch's end, and PipelineError if its length is not as declared.
         """
         start, meter = time.monotonic(), self._session.meter
         try:
@@ -139,11 +151,13 @@ class EpochReader:
             watcher.log_last_losses()
         elif share.checks_the_rest and self._buffer.left_over > share.left_over:
             raise self._miscounted("more")
+        # A short epoch is an error, unless a lost worker explains it. An endless one never may end.
         if share.expected not in (UNKNOWN_LENGTH, self._taken):
             if not watcher.is_lossy or share.expected < 0:
                 raise self._miscounted(f"only {self._taken}")
             message = "Epoch %d ends with %d of this rank's %d elements."
             log.warning(message, watcher.number, self._taken, share.expected)
+        # After a loss, the number that was known in advance no longer holds.
         if left_over := self._buffer.left_over or (0 if watcher.is_lossy else share.left_over):
             log.warning(
                 "Epoch %d: %d element(s) left over, so that all ranks take the same number.",

@@ -26,6 +26,8 @@ def check_readable(paths: list[bytes], session: TrainerSession) -> None:
     """Have every worker look for the files at once, and raise PipelineError if one can't read them.
 
     A worker that does not answer is passed over. Reading the epoch deals with it.
+
+    It waits for at most half of the service's timeout, and then only warns.
     """
     names = list(map(os.fsdecode, paths))
     if spoilt := next((name for name in names if "\0" in name), None):
@@ -35,6 +37,7 @@ def check_readable(paths: list[bytes], session: TrainerSession) -> None:
         )
     deadline = time.monotonic() + session.config.timeout / 2
     waiting = {worker.incarnation: worker for worker in session.serving()} if paths else {}
+    # A worker's id, or its error.
     answers: queue.SimpleQueue[str | Exception] = queue.SimpleQueue()
 
     def ask(worker: WorkerInfo) -> None:

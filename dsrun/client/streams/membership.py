@@ -1,9 +1,14 @@
-"""Registers one rank's stream with the coordinator, and again after each restart of the service.
+"""Registers one rank's tf.data stream with the coordinator, and again after each restart.
 
-A *run* is the ranks that share a stream, and the coordinator stores nothing about runs. Each
-element comes with the ids of its examples, or else with the positions that its runner had been
-given by then. So the ranks together know what a new coordinator must not hand out again. A loaded
-state is announced in the same way.
+The *coordinator* is the part of the service that divides an epoch among the workers. To *announce*
+a stream is to register it there. A *run* is the ranks that share a stream. In an *ordered* stream
+each rank schedules its own work, and the ranks only need the same seeds. A *sweep* is an endless
+stream that several trainers read by name, with `trainer_id`.
+
+The coordinator stores nothing on disk, so each rank keeps a *history* of its recent epochs. That
+has the ids of the examples that it has received, or else *marks*: how far the workers had got in
+the input. So the ranks together know what a new coordinator must not hand out again. A loaded state
+is announced in the same way.
 
 The coordinator counts a rank as reading an epoch for as long as the connection lasts on which it
 opened that epoch. A *lease* owns that connection.
@@ -35,7 +40,7 @@ from dsrun.net.messages.trainers import (
     StreamSpec,
 )
 
-_CLOSED_EPOCHS_KEPT = 8  # For ranks that are behind this one.
+_CLOSED_EPOCHS_KEPT = 8  # Their histories serve ranks that are behind this one.
 
 
 class Membership:
@@ -48,12 +53,14 @@ class Membership:
         self._stream = copy.deepcopy(stream)
         self.rank = stream.rank
         self._service_id: str | None = None
+        # A lone rank's ordered stream is never announced. One that `has_partners` is, since other
+        # processes of its launch give the same rank, and must get the same seeds.
         self._needs_others = not stream.is_ordered or stream.size > 1 or stream.has_partners
         self.session = TrainerSession(target, name, self._announce)
 
     @property
     def seeds(self) -> Seeds:
-        """The run's, once that has formed."""
+        """The seeds of the pipeline's shuffles. Once the run has formed, they are the run's."""
         return self._stream.seeds
 
     @property
@@ -61,7 +68,11 @@ class Membership:
         return self._stream.size > 1
 
     def _announce(self, connection: Connection, service_id: str) -> None:
-        """Stop all reading, and register the stream on a new connection. The session calls it."""
+        """Stop all reading, and register the stream on a new connection. The session calls it.
+
+        The coordinator answers with a `token`, which names the stream in later calls. A rank can't
+        return to the same coordinator's run, which has counted it as gone, so that raises.
+        """
         stream = self._stream
         if not self._needs_others:
             return
@@ -79,7 +90,10 @@ class Membership:
         self._service_id = service_id
 
     def agree_on_seeds(self) -> Seeds:
-        """Wait for the other ranks of an ordered stream, which need nothing else of each other."""
+        """Wait for the other ranks of an ordered stream, and return the seeds that all will use.
+
+        After that the ranks need nothing of each other, and the stream is not announced again.
+        """
         while self._needs_others:
             config, connections = self.session.config, self.session.connections
             try:
@@ -91,10 +105,9 @@ class Membership:
         return self._stream.seeds
 
     def opened(self, epoch: OpenedEpoch) -> EpochHistory:
-        """Note an epoch that the coordinator has opened, and return its history, to be kept up to
-        date.
+        """Note an epoch that the coordinator has opened, and return its history.
 
-        The caller holds the lock.
+        The caller holds the lock, and keeps that history up to date.
         """
         stream = self._stream
         stream.run_id, stream.seeds = epoch.run, epoch.seeds
@@ -128,16 +141,16 @@ _C = TypeVar("_C", bound=_Closable)
 
 @dataclasses.dataclass(frozen=True)
 class AnnouncedStream:
-    """A stream that the coordinator knows, and what its runners need. It ends with this object."""
+    """A stream that the coordinator knows, and what the workers need in order to run it."""
 
     membership: Membership
-    graph_for: Callable[[str, int, Seeds], bytes]  # From an epoch's key, number and seeds.
+    graph_for: Callable[[str, int, Seeds], bytes]  # Takes an epoch's key, number and seeds.
     task: StartTask  # The request that starts a worker on an epoch, less the task's name.
     constants: Mapping[str, tuple[ConstantValue, bytes]]  # The graph's large ones, by digest.
     dtypes: Sequence[Any]  # NumPy's, of the arrays that arrive.
     rebuild_error: Callable[[Failure, str], Exception]  # From a failure and its worker's label.
     gates: int = 0  # At how many places the pipeline's input is divided among the workers.
-    whole: int = 0  # As in a Batch.
+    whole: int = 0  # How many of a message's first arrays belong to all of its elements together.
 
     @property
     def session(self) -> TrainerSession:
@@ -145,7 +158,10 @@ class AnnouncedStream:
 
 
 class EpochLease:
-    """One rank's hold on one epoch of one coordinator. Closing it ends other threads' waits."""
+    """One rank's hold on one epoch of one coordinator.
+
+    It owns the connections for that epoch, so closing it ends other threads' waits on them.
+    """
 
     def __init__(self, source: AnnouncedStream, history: EpochHistory | None = None) -> None:
         self.source = source
@@ -186,7 +202,11 @@ class EpochLease:
         self.graph = self.source.graph_for(epoch.key, epoch.number, epoch.seeds)
 
     def note_marks(self, marks: Marks) -> None:
-        """Record how far a runner has got in the input, so that no restart repeats that."""
+        """Record how far a worker has got in the input, so that no restart repeats that.
+
+        There is a mark for each gate, which is a place where the input is divided among the
+        workers.
+        """
         with self.source.membership.lock:
             for gate, mark in marks.items():
                 self.history.marks[gate] = max(mark, self.history.marks.get(gate, mark))

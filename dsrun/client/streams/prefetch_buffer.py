@@ -2,7 +2,12 @@
 
 Each reading thread has an *inlet*. It reserves *credit*, a number of elements that it may ask its
 worker for, and delivers them as they arrive. The *depth* is how many elements may be asked for or
-waiting at once, and follows the trainer's pace. A *pack* is several elements that travel together.
+waiting at once, and follows the trainer's pace. A *pack* is several elements that travel together,
+in one `Batch`.
+
+Several trainer ranks may share an epoch, each with a buffer of its own. Where they must take the
+same number of elements, an element is released only once it is *agreed*: the coordinator has said
+that every rank has received as many.
 """
 
 from __future__ import annotations
@@ -21,17 +26,18 @@ from dsrun.process import threads
 
 # A rank asks ahead for what it takes in this time, which covers a link's round trip.
 _AHEAD_S = 0.1
-_AHEAD_BYTES_EACH = 4 << 20
-_MOST_BYTES = 512 << 20
-_FIRST_DEPTH = 16  # Until the size of an element is known.
-_JOINED_BYTES = 256 * 1024
+_AHEAD_BYTES_EACH = 4 << 20  # The most that it asks ahead for each inlet.
+_MOST_BYTES = 512 << 20  # The most for the whole buffer, which always has room for two elements.
+_FIRST_DEPTH = 16  # The greatest depth until the size of an element is known.
+_JOINED_BYTES = 256 * 1024  # The largest size up to which `take` joins packs.
 
 
 @dataclasses.dataclass(eq=False)
 class Inlet:
     """The buffer's record of one reading thread: its credit, its count, and its queued elements."""
 
-    may_ask: threading.Condition  # Its own, since waking all readers costs more the more there are.
+    # Each inlet has its own, since waking all readers costs more the more there are.
+    may_ask: threading.Condition
     asked: int = 0  # Credit for elements that have not arrived yet.
     received: int = 0
     is_open: bool = True
@@ -41,7 +47,7 @@ class Inlet:
 class PrefetchBuffer:
     """Holds received elements, and grants credit for no more than this rank may take.
 
-    An element that has been sent can't be handed back for another rank.
+    That limit matters because an element that has been sent can't be handed back for another rank.
     """
 
     def __init__(
@@ -55,26 +61,32 @@ class PrefetchBuffer:
     ) -> None:
         """`quota` is the most elements that this rank takes.
 
-        With a `window`, elements count only once `agree` says that all ranks have as many, and this
-        rank fetches at most that many ahead. If they are `packed`, `take` joins small packs.
-        `in_turn` takes one from each inlet after the other, which gives all trainers one order.
-        Once all ranks have their quota, it fetches up to `surplus` more, to count them.
+        With a `window`, elements are released only as far as `agree` says, and this rank fetches at
+        most that many beyond. If they are `packed`, `take` joins small packs. `in_turn` takes one
+        from each inlet after the other, so that trainers which read the same elements get them in
+        the same order. Once all ranks have their quota, it fetches up to `surplus` more, only to
+        see whether the epoch is longer than it claims.
         """
         self._lock = threading.RLock()
         self._for_trainer = threading.Condition(self._lock)
-        self._for_ranks = threading.Condition(self._lock)
+        self._for_ranks = threading.Condition(self._lock)  # Wakes the caller of `progress`.
         self._quota = quota
         self._surplus = surplus
         self._window = window
         self._packed = packed
         self._in_turn = in_turn
         self._inlets: set[Inlet] = set()
-        self._order: collections.deque[Inlet] = collections.deque()  # To take from.
-        self._queued: collections.deque[Inlet] = collections.deque()  # That wait for credit.
+        # The inlets to take from next: an entry for each waiting pack, or with `in_turn`, for each
+        # inlet.
+        self._order: collections.deque[Inlet] = collections.deque()
+        # The inlets that wait for credit.
+        self._queued: collections.deque[Inlet] = collections.deque()
         self._asked = self._received = self._taken = self._agreed = 0
         self._element_bytes = 0.0
+        # `_recent` is how much was taken in the last span of _AHEAD_S, and in the present one.
         self._recent, self._recent_since, self._taken_at = [0.0, 0.0], 0.0, 0.0
-        # `_final` says that the ranks have agreed on the epoch's length.
+        # `_complete` says that no further inlet will be opened, and `_final` that the ranks have
+        # agreed on the epoch's length.
         self._complete = self._final = self._closed = False
         self._error: Exception | None = None
 
@@ -105,10 +117,12 @@ class PrefetchBuffer:
                 self._queued.remove(inlet)
                 credit = self._room(inlet)
             else:
+                # An inlet that still has credit gets more only if no other is waiting for some.
                 credit = 0 if self._queued else self._room(inlet)
                 if 3 * credit < inlet.asked:  # Small grants would break up the packs.
                     credit = 0
             if self._needs_no_more() or not inlet.is_open:
+                # An inlet goes on reading until what it has already asked for has arrived.
                 return 0 if inlet.asked and inlet.is_open and not self._closed else None
             inlet.asked += credit
             self._asked += credit
@@ -137,11 +151,9 @@ class PrefetchBuffer:
         return free >= depth // (2 * (len(self._inlets) or 1))
 
     def _room(self, inlet: Inlet) -> int:
-        """How much more credit an inlet can have, within the rank's limits and its share of the
-        depth.
-        """
+        """How much more credit an inlet can have, by the rank's limits and its share of depth."""
         if self._in_turn:
-            return max(0, 2 - inlet.asked - len(inlet.waiting))
+            return max(0, 2 - inlet.asked - len(inlet.waiting))  # One to take, and one on its way.
         depth, held = self._depth(), self._received + self._asked
         most = min(self._quota, self._taken + depth)
         if self._window is not None:
@@ -152,7 +164,11 @@ class PrefetchBuffer:
         return int(max(0, min(most - held, fair_share - inlet.asked)))
 
     def _depth(self) -> int:
-        """How many elements may be asked for, or wait here."""
+        """How many elements may be asked for, or wait here.
+
+        That is one for each inlet, one more, and what the trainer takes in _AHEAD_S, within the
+        limits on bytes.
+        """
         inlets = len(self._inlets)
         if not self._element_bytes:
             return min(inlets + 1, _FIRST_DEPTH)
@@ -166,6 +182,7 @@ class PrefetchBuffer:
 
     def _seeks_surplus(self) -> bool:
         """Whether it still looks for elements beyond the quota, in order to count them."""
+        # The ranks have ended before their quota, as after a loss, so there is no surplus to find.
         is_cut_short = self._final and self._agreed < self._quota
         is_found = self._received >= self._quota + self._surplus
         return bool(self._surplus) and not (is_cut_short or is_found or self._is_drained())
@@ -187,7 +204,8 @@ class PrefetchBuffer:
             inlet.waiting.append(batch)
             self._asked -= batch.count
             self._received += batch.count
-            # The estimate rises at once with a large element, and falls slowly with small ones.
+            # The estimate rises at once with a large element, and falls slowly with small ones. The
+            # 64 bytes stand for the overhead of an element, however small.
             self._element_bytes = max(size_bytes / batch.count + 64, 0.9 * self._element_bytes)
             if not (self._in_turn and inlet in self._order):
                 self._order.append(inlet)
@@ -198,8 +216,9 @@ class PrefetchBuffer:
             return True
 
     def close_inlet(self, inlet: Inlet) -> bool:
-        """Accept nothing more from an inlet, so that its count is final. Returns whether it was
-        open.
+        """Accept nothing more from an inlet, so that its count is final.
+
+        Returns whether it was open.
         """
         with self._lock:
             was_open, inlet.is_open = inlet.is_open, False
@@ -242,8 +261,9 @@ class PrefetchBuffer:
             return None if is_done() else (self._received, self._has_all(), self._agreed)
 
     def agree(self, steps: int, final: bool) -> None:
-        """Release the first `steps` elements, which all ranks have. If `final`, the epoch ends
-        there.
+        """Release the first `steps` elements, which all ranks have.
+
+        If `final`, the epoch ends there.
         """
         with self._lock:
             self._agreed, self._final = max(steps, self._agreed), final
@@ -290,7 +310,8 @@ class PrefetchBuffer:
         if now - self._recent_since > _AHEAD_S:
             is_stale = now - self._recent_since > 2 * _AHEAD_S
             self._recent, self._recent_since = [0 if is_stale else self._recent[1], 0], now
-        # A slow trainer takes a whole pack at once too, and would hoard ever larger ones.
+        # A pack counts only by the share of it that falls within _AHEAD_S of the trainer's time. A
+        # slow trainer takes a whole pack at once too, and would otherwise hoard ever larger ones.
         self._recent[1] += count * _AHEAD_S / max(now - self._taken_at, _AHEAD_S)
         self._taken_at = now
 
@@ -320,8 +341,9 @@ class PrefetchBuffer:
         return self._received - self._taken
 
     def fail(self, error: Exception) -> None:
-        """Have `take` raise an error after what is ready, unless the epoch has ended or failed
-        before.
+        """Have `take` raise an error, after the elements that are ready.
+
+        It does nothing if the epoch has ended or failed before.
         """
         with self._lock:
             if not (self._closed or self._error or self._ended()):

@@ -1,8 +1,13 @@
 """The saved state of a tf.data stream: JSON values that say whose it is and how far it has got.
 
-An ordered stream's place is a count of elements. An unordered stream's is a *receipt*: the ids of
-the examples that were consumed, with a checksum (*stamp*) of each file that was begun. An id counts
-positions at the *gates*, the filters that divide the data among the workers.
+An *ordered* stream gives its elements in a fixed order, so its place is a count of them. An
+*unordered* stream's place is a *receipt*: the ids of the examples that were consumed, with a
+checksum (*stamp*) of each file that was begun. An id counts positions at the *gates*, the filters
+that divide the data among the workers.
+
+Trainer ranks either each have a stream of their own, or *share* one, of which each rank gets a
+part. Each rank saves its own state. A shared stream can be resumed by another number of ranks,
+given the states of all former ones.
 """
 
 from __future__ import annotations
@@ -23,29 +28,29 @@ from dsrun.net import ids, messages
 from dsrun.net.messages.trainers import Receipt
 
 VERSION = 2  # Version 1 lacks `draws` and `times`.
-_WIDEST = 1024  # An id has a digit for each step that expands elements.
+_WIDEST = 1024  # A sanity limit on `Layout.width`.
 _KIND = "tf.data"
 _ALL_STATES = "Give load_state_dict the list of all ranks' states, saved at the same step."
 
 
 class Identity(Struct, frozen=True):
-    """Digests of all that decides which examples there are, and of who reads them."""
+    """All that decides which examples there are, and who reads them."""
 
-    pipeline: str
+    pipeline: str  # This and `files` are digests.
     files: str
-    shards: list[int]
+    shards: list[int]  # The indices in the pipeline's shard() calls.
     rank: int
     size: int
     is_shared: bool
 
 
 class Layout(Struct, frozen=True):
-    """What positions mean in an epoch, and how to plan so that they mean that again."""
+    """What an id's positions mean, and how to plan the pipeline so that they mean that again."""
 
-    gates: str  # Empty where the stream is ordered, so that its counts say all.
-    width: int  # How many numbers an id has.
+    gates: str  # Where the gates are. It is empty for an ordered stream, which has none.
+    width: int  # How many numbers an id has. Each step that expands elements adds one.
     order: str  # A digest of the settings that decide the order of those positions.
-    workers: int
+    workers: int  # This and the next two are the settings that the pipeline was planned with.
     optimize: bool
     is_shared: bool
 
@@ -58,13 +63,16 @@ class State(Struct, frozen=True, kw_only=True):
 
     identity: Identity
     layout: Layout
-    seeds: list[tuple[int, int, int, int]]
+    seeds: list[tuple[int, int, int, int]]  # One entry for each shuffle.
     epoch: int = 0
     taken: int = 0  # How many of the epoch's elements this rank has consumed.
-    earlier: list[list[int]] = []  # What each rank took of it, for each former set of ranks.
+    # If the epoch was begun by other sets of ranks: for each set, what each of its ranks took.
+    earlier: list[list[int]] = []
     receipt: Receipt = msgspec.field(default_factory=Receipt)
-    has_ended: bool = False
-    draws: list[int] = []  # An epoch, and how often each shuffle had drawn when that began.
+    has_ended: bool = False  # The epoch has been read to its end.
+    # For an ordered stream: an epoch's number, and then how often each shuffle had been started
+    # when that epoch began.
+    draws: list[int] = []
     times: str = ""  # A digest of when the files were last changed.
 
     @property
@@ -92,7 +100,7 @@ def dump(state: State) -> dict[str, Any]:
 
 
 def stand_in(why: str) -> dict[str, Any]:
-    """What is saved in place of a state where there is none, and the save must not fail."""
+    """Makes what is saved in place of a state where there is none, and the save must not fail."""
     return {"version": VERSION, "kind": _KIND, "missing": why}
 
 
@@ -119,9 +127,10 @@ def _parse(saved: Any) -> State:
         state = messages.convert(fields, State)
         counts = [state.epoch, state.taken, *(n for some in state.earlier for n in some)]
         is_placed = 0 <= state.identity.rank < state.identity.size
+        # The counts of the shuffles must be those of this epoch or the one before.
         is_placed &= not state.draws or 0 <= state.epoch - state.draws[0] <= 1
         if is_placed and min(counts) >= 0 and 0 <= state.layout.width <= _WIDEST:
-            ids.IdSet.decode(state.layout.width or 1, state.receipt.ids)
+            ids.IdSet.decode(state.layout.width or 1, state.receipt.ids)  # Raises if it is damaged.
             return state
     raise ConfigError(
         "This state is damaged: it has values that no stream saves. Pass what state_dict() "
@@ -130,11 +139,16 @@ def _parse(saved: Any) -> State:
 
 
 def load(saved: Any, own: Identity, *, lockstep: bool) -> State:
-    """Where this rank goes on, from its own state or from those of all former ranks."""
+    """The state from which this rank goes on, given its own or a list of all former ranks' states.
+
+    `own` is this stream's identity. `lockstep` says that all ranks must take the same number of
+    elements. Raises ConfigError if the states don't fit this stream.
+    """
     states = sorted(map(_parse, listed(saved)), key=lambda state: state.identity.rank)
     for state in states:
         _check_data(state.identity, own)
     former = states[0].identity
+    # There is exactly one state for each former rank.
     is_whole = [(s.identity.rank, s.identity.size) for s in states] == [
         (rank, len(states)) for rank in range(len(states))
     ]
@@ -146,7 +160,7 @@ def load(saved: Any, own: Identity, *, lockstep: bool) -> State:
     elif is_whole:
         state = _of_all(states, own, lockstep)
     elif (former.rank, former.size, True) == (own.rank, own.size, own.is_shared):
-        state = states[0]
+        state = states[0]  # The same rank of the same shared stream needs only its own state.
     else:
         raise ConfigError(
             f"This is the state of rank {former.rank} of {former.size} that shared a stream, and "
@@ -189,15 +203,15 @@ def _of_own_stream(states: Sequence[State], own: Identity) -> State:
 def _of_all(states: Sequence[State], own: Identity, lockstep: bool) -> State:
     """Merge the states of all ranks that shared a stream into the one that this rank starts from.
 
-    With as many ranks as before, each keeps its own count. Otherwise the counts go into `earlier`,
-    and the new ranks divide what is left.
+    With as many ranks as before, each keeps its own count, unless they are in `lockstep` and their
+    counts differ. Otherwise the counts go into `earlier`, and the new ranks divide what is left.
     """
     epoch = min(state.epoch_to_read for state in states)
     if any(state.epoch > epoch for state in states):
         epochs = [state.epoch for state in states]
         raise ConfigError(f"These states are from epochs {epochs}. {_ALL_STATES}")
     within = [state for state in states if state.epoch == epoch]
-    if not within:
+    if not within:  # All ranks had finished the epoch before.
         return states[0].at_start_of(epoch)
     begun = [state for state in within if state.taken] or within
     first = begun[0]
