@@ -1,8 +1,14 @@
 """Answers the agents, and deals with those that leave the service or are lost to it.
 
 An *agent* is the process that runs one rank's servers: a worker, and on some ranks TensorFlow's
-dispatcher. It registers, reports on those servers, and polls for its orders. An *incarnation* is
-the id of one run of a worker, between two restarts.
+dispatcher. It registers, reports on those servers, and polls for its *orders*: the address to
+advertise, its dispatcher, whether to stop, and questions about who has connected from its host. A
+*group* is the workers of one dispatcher. An agent with a negative rank runs only a dispatcher, and
+an *extra* agent is one that the service does not wait for at its start.
+
+An *incarnation* is the id of one run of a worker, between two restarts. To *drain* a worker is to
+give it no new work, while trainers read what it holds. A *retired* address is that of a worker
+which has gone, and which TensorFlow's dispatcher must be kept from waiting for.
 """
 
 from __future__ import annotations
@@ -41,7 +47,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-_CTRL_C = 130  # The exit status.
+_CTRL_C = 130  # The exit status after Ctrl-C, which stops the service whichever rank gets it.
 
 
 @dataclasses.dataclass
@@ -52,6 +58,7 @@ class _AgentSession:
     peers: set[Peer]
     heartbeat: AgentHeartbeat = dataclasses.field(default_factory=AgentHeartbeat)
     silent_s: float = 0.0
+    # What the log will say of it if its session ends.
     cause: str = "ended without a word: it was killed, or it crashed"
 
 
@@ -67,7 +74,7 @@ class Agents:
         self._registry = service.registry
         self._on_relayed = on_relayed
         self._sessions: dict[int, _AgentSession] = {}
-        self.refused = 0  # Connections, by all agents so far.
+        self.refused = 0  # How many connections all agents have turned away so far.
 
     def __len__(self) -> int:
         return len(self._sessions)
@@ -86,7 +93,7 @@ class Agents:
         ]
 
     def heartbeats(self) -> dict[int, AgentHeartbeat]:
-        """Each agent's latest, by rank."""
+        """The latest heartbeat of each agent, by rank."""
         return {rank: session.heartbeat for rank, session in self._sessions.items()}
 
     def drop_silent(self, elapsed_s: float, most_s: float) -> None:
@@ -96,7 +103,8 @@ class Agents:
         """
         for session in list(self._sessions.values()):
             session.silent_s += elapsed_s
-            # The others share this process, or a trainer's, which may pause.
+            # An agent inside this process, or inside a trainer's, which may pause, is never
+            # dropped.
             if session.silent_s > most_s and self._has_own_process(session.agent):
                 session.cause = f"was silent for {most_s:g} s: its host is down, cut off or frozen"
                 for peer in session.peers:
@@ -110,12 +118,15 @@ class Agents:
     def _register(self, peer: Peer, about: Register) -> Registration:
         """Add an agent, and tell it its rank, its group and the ports to try first."""
         registry, stored = self._registry, self._service.record.ports
+        # A worker that joins by itself is turned away once the service stops.
         if about.rank is None:
             registry.check_open()
         agent = registry.add(about, peer.host, peer.reached)
         self._sessions[agent.rank] = _AgentSession(agent, {peer})
         peer.on_close(lambda: self._session_ended(agent))
-        if not agent.is_extra and registry.locality_of(agent):  # The others waited for it.
+        # No agent learns its address until all ranks have registered. This was the last, so the
+        # others' polls are woken.
+        if not agent.is_extra and registry.locality_of(agent):
             self._service.changes.fire()
         ports = {
             DISPATCHER: stored.get(f"{DISPATCHER} {agent.group}"),
@@ -165,6 +176,7 @@ class Agents:
         self._registry.set_state(starting.rank, "restarting")
 
     def _server_up(self, peer: Peer, up: ServerUp) -> None:
+        """Record that a server is up. Only a dispatcher is part of other agents' orders."""
         self._registry.server_up(self._session(up.rank).agent, up)
         self._service.note_progress(alters_orders=up.role == DISPATCHER)
 
@@ -182,7 +194,11 @@ class Agents:
         return agent.is_extra or (agent.rank >= 0 and agent.rank != self._registry.appointment.rank)
 
     def _is_dispensable(self, agent: AgentInfo) -> bool:
-        """Whether the service can go on without this agent."""
+        """Whether the service can go on without this agent.
+
+        It can do without an extra one at any time. Once it is ready, it can do without any that has
+        a process of its own.
+        """
         return agent.is_extra or (self._has_own_process(agent) and self._service.state == "ready")
 
     def _ask_to_leave(self, peer: Peer, request: AskToLeave) -> bool:
@@ -193,7 +209,10 @@ class Agents:
         return granted
 
     def _stopping(self, peer: Peer, stopping: AgentStopping) -> bool:
-        """Stop the service if it can't do without an agent that ends. Returns whether it stops."""
+        """Stop the service if it can't do without an agent that ends. Returns whether it stops.
+
+        An agent that fails before it has registered stops only a service that is not ready yet.
+        """
         session = None if stopping.rank is None else self._sessions.get(stopping.rank)
         # A second process that claims a rank must not end a service that is running.
         session = session if session and peer in session.peers else None
@@ -212,7 +231,9 @@ class Agents:
             self._registry.disband(agent)
         elif self._is_dispensable(agent) and not service.outcome:
             service.departures.complete(agent, cause)
-            if agent.is_extra:  # At its address, a successor would get no task in running jobs.
+            # The next worker of this rank must get another port. At the same address, TensorFlow's
+            # dispatcher would give it no task in the jobs that are running.
+            if agent.is_extra:
                 service.record.ports.pop(f"{WORKER} {agent.rank}", None)
         else:
             who = f"Rank {agent.rank} (pid {agent.about.pid} on {agent.about.host})"
@@ -251,13 +272,16 @@ class Departures:
             return None
         incarnation = self._registry.incarnation_of(agent.rank)
         heartbeat = self._service.runners.heartbeats.get(incarnation)
+        # A worker is needed while it holds a tf.data stream's elements, or runs a Python loader.
         needed = self._epochs.needs_worker(incarnation) or (heartbeat and heartbeat.loaders)
         waits = needed and self._registry.clock() < deadline
         return None if waits else Outcome(0, "left the service")
 
     def complete(self, agent: AgentInfo, cause: str) -> None:
-        """Remove an agent that has gone, whether or not it had asked to leave, and log what it
-        means.
+        """Remove an agent that has gone, whether or not it had asked to leave, and log that.
+
+        Its worker has "left" if it had asked to and held no more elements. Otherwise it is "lost",
+        unless it had "failed" before.
         """
         asked = self._deadlines.pop(agent.rank, None) is not None
         incarnation = self._registry.incarnation_of(agent.rank)
@@ -273,6 +297,7 @@ class Departures:
             _log.warning(message, worker.label, cause, extra=logs.event("lost", worker=agent.rank))
         self._epochs.worker_gone(incarnation)
         self._registry.remove(agent, state)
-        # One that died as it started may have registered with the dispatcher, and not yet here.
+        # A worker that died as it started may be known to the dispatcher, and not yet to the
+        # registry.
         if address := agent.worker_address or (worker and worker.address):
             self._service.retired.add(address, agent.group)

@@ -1,6 +1,7 @@
 """Says which rank runs the coordinator, and whether it has taken over from one that was lost.
 
-It is apart so that an agent can import it without the coordinator and asyncio.
+The coordinator is the part of a service that keeps track of its workers and trainers. This module
+is separate so that a rank can import it without importing the coordinator and asyncio.
 """
 
 from __future__ import annotations
@@ -15,8 +16,9 @@ from dsrun.net.messages import Message
 class Appointment:
     """The circumstances in which one coordinator runs: on which `rank`, and whether as a successor.
 
-    `tell` sends a message to dsrun's launcher, where that started the ranks. A successor is ready
-    with its own rank. The others come as they can, since any may be lost too.
+    A successor takes over from a coordinator that was lost. It is ready as soon as its own rank is,
+    and does not wait for the others, since any of them may have been lost too. `tell` sends a
+    message to dsrun's launcher. It is None if something else has started the ranks.
     """
 
     rank: int = 0

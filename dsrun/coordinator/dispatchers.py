@@ -1,7 +1,9 @@
 """Clears up in TensorFlow's dispatchers after trainers and workers that have gone.
 
 Those dispatchers serve the programs that use TensorFlow's own reader, one for each *group* of
-workers. Calls to them block, so threads run them.
+workers. A dispatcher knows each such reader as a *client*, and gives each worker a *task* in each
+job. It keeps its state in a *journal* on disk, and gets a new *incarnation* id when it starts
+without that. Calls to a dispatcher block, so threads run them.
 """
 
 from __future__ import annotations
@@ -21,7 +23,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-# The coordinator waits for these threads when it ends, and the dispatcher may be frozen.
+# The timeout of a call. It is short because the coordinator waits for these threads when it ends,
+# and the dispatcher may be frozen.
 _MOST_S = 3.0
 MOST_RETIRED = 1000
 
@@ -48,13 +51,14 @@ def _release(registry: Registry, dispatcher: DispatcherInfo, clients: Iterable[i
 class RetiredWorkers:
     """The addresses of workers that have gone, on whose behalf the coordinator finishes tasks.
 
-    A dispatcher never forgets a worker. It gives each a task in every new job, and TensorFlow's
-    own readers wait for all of them. So while one retired worker has no new task, none has, and a
-    round costs one call however many there are.
+    A dispatcher never forgets a worker. It gives each a task in every new job, and TensorFlow's own
+    readers wait for all of those tasks. Since a new job gives a task to all workers alike, it is
+    enough to ask about one retired worker to learn whether the others have any. So a check usually
+    costs one call, however many there are.
     """
 
     def __init__(self, registry: Registry) -> None:
-        self.groups: dict[str, int] = {}  # By address, oldest first.
+        self.groups: dict[str, int] = {}  # The group of each address, oldest first.
         self.warning: str | None = None
         self._registry = registry
         self._unsettled: set[str] = set()  # These may have open tasks.
@@ -106,7 +110,10 @@ class RetiredWorkers:
                     await asyncio.to_thread(self._finish, dispatcher, addresses)
 
     def _finish(self, dispatcher: DispatcherInfo, addresses: Sequence[str]) -> None:
-        """Finish the tasks of the first address, and of those others that may have any."""
+        """Finish the tasks of the first address, and of those others that may have any.
+
+        If the first had a task, a job has begun, and all others have one too.
+        """
         with _connect(self._registry, dispatcher) as calls:
             if calls.complete_tasks_of(addresses[0]):
                 self._unsettled.update(addresses[1:])

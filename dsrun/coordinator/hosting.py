@@ -1,8 +1,12 @@
 """Starts a coordinator in a thread of this process, with the ports and the files that it needs.
 
-There are three ways in: `host_service` for a new service, `host_successor` to take over from a
-coordinator that was lost, and `host_role` where a platform such as Kubernetes starts each server.
-The `record` is what the work directory keeps from one start to the next.
+The coordinator is the part of a service that keeps track of its workers and trainers. There are
+three ways in: `host_service` for a new service, `host_successor` to take over from a coordinator
+that was lost, and `host_role` where a platform such as Kubernetes starts each server.
+
+Trainers find the service through the config file at `path`. A *claim* is the lock that keeps two
+services from using one path, or one work directory. The `record` is what the work directory keeps
+from one start to the next, such as the key and the ports.
 """
 
 from __future__ import annotations
@@ -37,14 +41,18 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Hosted:
-    """A running coordinator, for other threads. `config` lacks the dispatchers' addresses."""
+    """A handle on a running coordinator, which any thread may use.
+
+    `config` lacks the dispatchers' addresses, which are not known yet.
+    """
 
     config: TfDataServiceConfig
     outcome: Future[Outcome]  # Set when the service has ended.
-    adopt: Callable[[socket.socket], None]  # Gives the coordinator a client of another port.
+    # Has it serve a connection that another port has accepted.
+    adopt: Callable[[socket.socket], None]
     step_down: Callable[[Outcome], None]  # Ends the coordinator, but not the service.
     set_room: Callable[[Headroom], None]  # Tells it how many workers the launcher could start.
-    claim: ownership.Claim | None  # On the config's path.
+    claim: ownership.Claim | None  # The lock on the config's path, if it holds one.
 
 
 @contextlib.contextmanager
@@ -70,6 +78,7 @@ def host_service(
                 key=record.key,
                 timeout=int(timeout_s) if timeout_s == int(timeout_s) else timeout_s,
                 service_id=service_id,
+                # Only dsrun's launcher can name a successor, and only if there is another rank.
                 may_move=bool(appointment.tell and (ranks > 1 or options.most_workers)),
                 encrypt=options.encrypt,
             )
@@ -78,7 +87,8 @@ def host_service(
             )
             hosted = stack.enter_context(running)
         except DsrunError as error:
-            # For readers that wait for the config. Once it runs, the coordinator does this itself.
+            # This tells trainers that wait for the config why it will not come. Once the
+            # coordinator runs, it does so itself.
             configfile.record_failed_start(path, str(error))
             raise
         yield hosted
@@ -88,11 +98,16 @@ def host_service(
 def host_successor(
     path: Path, options: ServiceOptions, former: TfDataServiceConfig, appointment: Appointment
 ) -> Iterator[Hosted]:
-    """Run a coordinator in place of a lost one. It does without what this host can't give it."""
+    """Run a coordinator in place of a lost one, with the `former` one's key and a new id.
+
+    It goes on without the config's path, the work directory or the metrics port if this host can't
+    have them.
+    """
     service_id, record = secrets.token_hex(6), workdir.Record()
     claim = metrics = None
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ConfigError):  # It says so when it can't publish.
+        # The coordinator warns of this later, when it can't write the config file.
+        with contextlib.suppress(ConfigError):
             claim = stack.enter_context(ownership.take_over(path, service_id))
         with _as_warning():
             record = stack.enter_context(workdir.claim(options.work_dir, by_force=True))
@@ -138,9 +153,13 @@ def _listen(
 
 @contextlib.contextmanager
 def host_role(config: TfDataServiceConfig, options: ServiceOptions) -> Iterator[Hosted]:
-    """Run the coordinator of a service that the environment describes. It writes no config file."""
+    """Run the coordinator of a service that the environment describes. It writes no config file.
+
+    It listens only on loopback. Other hosts' connections reach it through `Hosted.adopt`.
+    """
     with contextlib.ExitStack() as stack:
         metrics = _listen_for_metrics(options, stack)
+        # A work directory that is a URL can't hold the record.
         folder = None if "://" in (options.work_dir or "") else options.work_dir
         record = stack.enter_context(workdir.claim(folder))
         listener = stack.enter_context(network.listen([network.LOOPBACK], None))
@@ -222,5 +241,6 @@ def _coordinating(
             claim=claim,
         )
     finally:
+        # This reason counts only if the service has not been stopped for another.
         call_in_loop(coordinator.stop, Outcome(1, f"Rank {appointment.rank} failed."))
         thread.join()

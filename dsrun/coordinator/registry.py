@@ -1,10 +1,13 @@
 """The coordinator's list of a service's agents, and of the servers that they have started.
 
 An *agent* is the process that runs one rank's servers: a worker, and on some ranks TensorFlow's
-dispatcher. A *group* is the workers of one dispatcher. An agent with a negative rank runs only a
-dispatcher. An *extra* agent is one that the service does not wait for at its start. An
-*incarnation* is the id of one run of a server, and a *successor* is a coordinator that has taken
-over from a lost one.
+dispatcher. A *group* is the workers of one dispatcher. An *extra* agent is one that the service
+does not wait for at its start. An *incarnation* is the id of one run of a server, and a *successor*
+is a coordinator that has taken over from a lost one.
+
+Normally the first rank of each group runs its dispatcher. In two cases an agent with the negative
+rank `-1 - group` runs only the dispatcher instead: where a platform such as Kubernetes starts each
+server by its role (`by_role`), and where the trainers run the dispatchers in their own processes.
 """
 
 from __future__ import annotations
@@ -43,8 +46,8 @@ class AgentInfo:
     is_extra: bool  # It may come and go, whatever state the service is in.
     heard_at: float
     runs_dispatcher: bool
-    is_loaded: bool = False  # Its fork server has imported the framework.
-    worker_address: str | None = None  # That its worker has, or is about to have.
+    is_loaded: bool = False  # It has imported the framework, so that it can start servers.
+    worker_address: str | None = None  # The address that its worker has, or is about to have.
 
 
 def _may_serve(worker: WorkerInfo) -> bool:
@@ -64,10 +67,13 @@ class Registry:
         appointment: Appointment = FIRST,
         most_workers: int | None = None,
     ) -> None:
-        """`by_role`: a platform starts the dispatcher and each worker, and may replace workers."""
+        """With `by_role`, a platform starts each server, and may replace workers.
+
+        `most_workers` is the largest size of an elastic service.
+        """
         self.config, self.clock = config, clock
         self.has_tensorflow = has_tensorflow
-        self.version = 0  # Changes with the servers.
+        self.version = 0  # Grows with each change to a server.
         self.changed = Changes()
         self.closing: str | None = None  # Why the service ends, once it does.
         self.agents: dict[int, AgentInfo] = {}
@@ -80,13 +86,13 @@ class Registry:
         self.appointment = appointment
         # The ranks that the launcher may give out. Those of `dsrun join` come after them.
         self.launched = range(max(self._size, 0 if by_role else rank_numbers(most_workers)))
-        self._dispatching = {
-            self._group_of(appointment.rank): appointment.rank
-        }  # For a successor, by group.
+        # Under a successor: the rank that runs each group's dispatcher.
+        self._dispatching = {self._group_of(appointment.rank): appointment.rank}
         self._by_trainers = config.dispatcher_side == "training"
         self._have_all_registered = appointment.is_successor
-        self._usable: dict[int, dict[int, WorkerInfo]] = {}  # For each group, at this version.
-        self._departed_at: dict[int, float] = {}  # Oldest first.
+        self._usable: dict[int, dict[int, WorkerInfo]] = {}  # A cache for `usable`, by group.
+        # When each extra worker left, by rank, oldest first.
+        self._departed_at: dict[int, float] = {}
 
     def check_open(self) -> None:
         """Raise ServiceEndedError if the service has begun to stop."""
@@ -101,10 +107,13 @@ class Registry:
     def add(self, about: Register, seen_as: str, reached: str) -> AgentInfo:
         """Register an agent, and decide its group and whether it runs a dispatcher.
 
-        One with no rank gets the lowest free one, in the group with the fewest extras.
+        An agent with no rank gets the lowest free one. A rank beyond those that the service starts
+        with goes to the group that has the fewest such ranks.
         """
         rank = about.rank
         if rank is None:
+            # A platform's workers reuse the ranks of those that have gone. Elsewhere, ranks that
+            # the launcher may give out, or that the status still shows, are avoided.
             taken = self.agents if self._by_role else {*self.launched, *self.workers}
             rank = next(r for r in itertools.count() if r not in taken and r not in self.agents)
         else:
@@ -115,6 +124,7 @@ class Registry:
             counts = collections.Counter(a.group for r, a in self.agents.items() if r >= self._size)
             group = min(range(self._groups), key=counts.__getitem__)
         if self.appointment.is_successor:
+            # A successor waits for no worker but its own.
             is_extra = rank >= 0 and rank != self.appointment.rank
         else:
             is_extra = rank >= (0 if self._by_role else self._size)
@@ -126,12 +136,13 @@ class Registry:
         return self.agents[rank]
 
     def _group_of(self, rank: int) -> int:
-        """The group of a rank that the service starts with, or of a lone dispatcher's."""
+        """The group of a rank that the service starts with, or of an agent with a negative rank."""
         return -1 - rank if rank < 0 else rank // self._group_size % self._groups
 
     def _is_to_dispatch(self, rank: int, group: int) -> bool:
-        """Whether a rank is to run its group's dispatcher. Under a successor, the first to come
-        does.
+        """Whether a rank is to run its group's dispatcher.
+
+        Under a successor, the first of the launcher's ranks to register does, and this records it.
         """
         if self._by_role or self._by_trainers:
             return rank < 0
@@ -186,8 +197,9 @@ class Registry:
         return self._by_trainers and agent.rank < 0
 
     def disband(self, agent: AgentInfo) -> None:
-        """Drop a trainer's dispatcher that has gone, with its workers, which end and await the
-        next.
+        """Drop the agent of a trainer's dispatcher that has gone, and the workers of its group.
+
+        Those workers end too, and their agents wait for the next trainer's dispatcher.
         """
         del self.agents[agent.rank]
         self.dispatchers.pop(agent.group, None)
@@ -203,7 +215,9 @@ class Registry:
     def locality_of(self, agent: AgentInfo) -> Locality | None:
         """The address that an agent should advertise, and its share of its machine's cores.
 
-        It is None until all ranks have registered.
+        The share is the agent's index among the ranks on its machine, and their number. An extra
+        agent has none. The result is None until all ranks have registered, except where a platform
+        starts them.
         """
         self._have_all_registered = self._have_all_registered or (
             len(self.agents) >= self._size and all(r in self.agents for r in range(self._size))
@@ -213,6 +227,8 @@ class Registry:
         # An address that is known to work between two of the service's hosts is the best guess.
         hosts, tried = agent.about.hosts, [agent.seen_as]
         if network.is_loopback(agent.seen_as):
+            # The agent is on the coordinator's host, so it tries the addresses that others have
+            # reached.
             tried = list(dict.fromkeys(other.reached for other in self.agents.values()))
         advertised = next((h for h in tried if h in hosts and not network.is_loopback(h)), hosts[0])
         peers = sorted(
@@ -273,13 +289,19 @@ class Registry:
         return next((w for w in self.workers.values() if w.incarnation == incarnation), None)
 
     def running_at(self, address: str) -> WorkerInfo | None:
+        """The worker at this address, if one is up or leaving there."""
         workers = self.workers.values()
         return next((w for w in workers if w.is_running and w.address == address), None)
 
     def usable(self, group: int) -> dict[int, WorkerInfo]:
-        """The workers that are up or restarting. A group that has lost its own borrows others'."""
+        """A group's workers that are up or restarting, by rank.
+
+        A group that has lost all of its own borrows those of the other groups.
+        """
         if group not in self._usable:
             workers = self.group(group)
+            # A group that is only starting must not borrow. A successor does not know the lost
+            # workers, so it takes an empty group to have had some.
             has_had_any = workers or (self.appointment.is_successor and not self._by_trainers)
             if has_had_any and not any(map(_may_serve, workers.values())):
                 workers = self.workers
@@ -298,6 +320,7 @@ class Registry:
         workers = self.workers.values()
         if any(_may_serve(worker) or worker.state == "leaving" for worker in workers):
             return None
+        # One is yet to start.
         if any(rank >= 0 and rank not in self.workers for rank in self.agents):
             return None
         return next((worker.failure for worker in workers if worker.state == "failed"), None)
@@ -309,7 +332,11 @@ class Registry:
         return f"workers: {listed or 'none'}."
 
     def missing_ranks(self) -> list[int]:
-        """The ranks that have no worker yet, or are not yet waiting for a trainer's dispatcher."""
+        """The ranks that the service's start still waits for.
+
+        Those are the ranks without a worker. Where trainers run the dispatchers, no worker can
+        start before a trainer comes, so a rank only has to have imported its framework.
+        """
         awaited = [self.appointment.rank] if self.appointment.is_successor else range(self._size)
         if self._by_trainers:
             loaded = {rank for rank, agent in self.agents.items() if agent.is_loaded}

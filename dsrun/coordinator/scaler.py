@@ -1,4 +1,10 @@
-"""Gives the scaling policy its samples, and passes its decisions to the log and the launcher."""
+"""Gives the scaling policy its samples, and passes its decisions to the log and the launcher.
+
+An *elastic* service grows and shrinks between --min-np and --max-np. `scaling_policy` decides how
+many workers it should have, from a *sample* of the status once a second. The launcher, which is the
+`dsrun` command that started the service, then starts or dismisses workers. Workers that someone has
+added with `dsrun join` count too, but are not the launcher's.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +25,14 @@ from dsrun.net.messages.status import Report
 
 _log = logging.getLogger(__name__)
 
+# The least CPU that a worker is taken to use, so that idle workers don't seem to cost nothing.
 _LEAST_CORES = 0.01
 
 
 class Scaler:
-    """Keeps track of how many workers the service should have. Whoever started it makes that so.
+    """Keeps track of how many workers the service should have. It starts and stops none itself.
 
-    It runs where the service is elastic, or has metrics that an autoscaler may act on.
+    It runs where the service is elastic, or has metrics that an outside autoscaler may act on.
     """
 
     def __init__(
@@ -44,23 +51,25 @@ class Scaler:
         return self._state.wanted if self._state else None
 
     def set_room(self, room: Headroom) -> None:
-        """Note how many workers the launcher could start. The first such message begins the
-        scaling.
-        """
+        """Note how many workers the launcher could start. The first call begins the scaling."""
         self._room = room
         self._state = self._state or State(room.wanted)
 
     def tick(self) -> None:
         """Take a sample if one is due, let the policy decide, and tell the launcher any change."""
         now, options = self._registry.clock(), self._options
+        # Under an elastic launcher it waits for `set_room`.
         is_used = self._room if self._tell else self._is_elastic or options.metrics_port
         if not is_used or now < self._due:
             return
+        # Samples keep a steady rhythm, but after a delay they don't come in a burst.
         self._due = max(self._due + scaling_policy.SAMPLE_S, now + scaling_policy.SAMPLE_S / 2)
         sample = sample_of(self._report(), now, options.cache_bytes)
         limits = Limits(options.least_workers or 1, options.most_workers or sys.maxsize)
         before = self._state or State(max(sample.workers, limits.least))
-        if room := self._room:  # The workers of `dsrun join` count, but are not the launcher's.
+        # The workers of `dsrun join` are added to the wanted number and to the limits, and taken
+        # off again in what the launcher is told.
+        if room := self._room:
             launched = self._registry.launched
             joined = sum(
                 w.state == "up" and r not in launched for r, w in self._registry.workers.items()
@@ -77,8 +86,9 @@ class Scaler:
 
 
 def sample_of(report: Report, now: float, cache_bytes: int) -> Sample:
-    """Reduce a status report to what the policy needs. `cache_bytes` is one worker's room for
-    caches.
+    """Reduce a status report to what the policy needs.
+
+    `cache_bytes` is one worker's room for caches.
     """
     up = [worker for worker in report.workers if worker.state == "up"]
     serving = [worker for worker in report.workers if worker.is_running]
@@ -86,6 +96,7 @@ def sample_of(report: Report, now: float, cache_bytes: int) -> Sample:
     cpu_cores = sum(worker.cpu_cores or 0 for worker in serving)
     idle = {worker.host: worker.idle_cores for worker in up if worker.idle_cores is not None}
     cores_each = max(cpu_cores / max(len(serving), 1), _LEAST_CORES)
+    # Half a worker's use rounds to the nearest worker, and even a busy host has SPARE_CORES.
     spare_cores = sum(idle.values()) + max(cores_each / 2, SPARE_CORES)
     return Sample(
         now=now,
@@ -95,7 +106,9 @@ def sample_of(report: Report, now: float, cache_bytes: int) -> Sample:
         reading=frozenset(trainer.id for trainer in reading),
         rate=sum(trainer.elements_per_s or 0 for trainer in reading),
         waiting=max((trainer.starved or 0 for trainer in reading), default=0),
+        # A worker whose output can't be measured (`counted`) is taken to be fully busy.
         busy=sum(min(1, (w.making or 0) + (w.sending or 0)) if w.counted else 1 for w in serving),
+        # An open epoch is that of a tf.data stream that prefetches on the workers.
         is_busy_known=not report.epochs,
         unused=sum(worker.counted and not worker.elements_per_s for worker in up),
         cpu_cores=cpu_cores,

@@ -1,9 +1,13 @@
 """Decides how many workers a service should have, as a pure function of what was measured.
 
 It grows within seconds and shrinks after a minute, because a starved accelerator costs more than an
-idle core. Each step is judged by what it does to the trainers' rate. Trainers are *starved* while
-they wait for data and more workers would help. The *patience* is how long a lower need must last
-before the service shrinks.
+idle core. Each step is judged by what it does to the trainers' rate of elements.
+
+Each sample has the status's *verdict*, which says what limits the trainers and how many more
+workers would help. Trainers are *starved* while they wait for data and more workers would help, and
+*fed* while they don't wait. A trainer's *need* is how many workers would feed it. The *patience* is
+how long a lower need must last before the service shrinks. The rates in a sample are averages over
+the last `window_s`, so decisions wait that long after any change.
 """
 
 from __future__ import annotations
@@ -16,20 +20,22 @@ from dsrun.net.messages.status import Verdict
 from dsrun.process.rates import window_s
 
 SAMPLE_S = 1.0
-PATIENCE_S = 60.0  # Of reading, before a lower need counts. Each step that is undone doubles it.
+PATIENCE_S = 60.0  # The first patience, in time spent reading. Each step that is undone doubles it.
 _MOST_PATIENCE_S = 960.0
-_STARVED_S = 2.0  # The start of an epoch passes sooner.
-_MOST_FACTOR = 10  # So that a step which does not help wastes little.
-_HEADROOM = 1.1  # More than growth aims at, so that no load lies on the edge of both.
+_STARVED_S = 2.0  # A shorter wait is ignored, since the start of an epoch causes one.
+_MOST_FACTOR = 10  # The largest growth in one step, so that one which does not help wastes little.
+# The margin that shrinking leaves. It is larger than the one that growth aims at, so that no load
+# makes the service grow and shrink in turn.
+_HEADROOM = 1.1
 _LAG_S = 2.0  # Workers and trainers report once a second, and not at the same time.
-_ARRIVAL_S = 60.0  # For workers to come or go, before the next decision is made regardless.
-_TRIAL_S = 20.0  # For new workers to take over open files, and show what they add.
-_LEAST_GAIN = 0.5  # Of what as many old workers would have added.
+_ARRIVAL_S = 60.0  # How long it waits for workers to come or go, before it decides regardless.
+_TRIAL_S = 20.0  # How long new workers get to take over open files, and to show what they add.
+_LEAST_GAIN = 0.5  # New workers must add this share of what as many old ones give.
 # These three are multiples of the patience.
 _RETRY_PATIENCES = 5  # Before a growth that did not help is tried again.
 _REGRET_PATIENCES = 10  # A growth this soon after shrinking shows that to have been a mistake.
-_GONE_PATIENCES = 2  # For which the needs of a trainer that has left still count.
-_PROBE = 0.75  # Of the workers, kept in a try with fewer.
+_GONE_PATIENCES = 2  # How long the needs of a trainer that has left still count.
+_PROBE = 0.75  # The share of the workers that is kept where only a try can show the need.
 _SAME = 0.75  # A rate above this share of another counts as no worse.
 _CHEAPER = 0.6  # Below this share of its former CPU time, an element counts as cheaper.
 # How long nobody may read before all spare workers go: with no trainer, and with one connected.
@@ -42,7 +48,7 @@ class Limits:
 
     least: int
     most: int
-    has_unused_hosts: bool = True
+    has_unused_hosts: bool = True  # New workers could go to a host that has none yet.
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,9 @@ class Sample:
     rate: float = 0.0  # Elements a second, over all trainers.
     waiting: float = 0.0  # The share of time of the trainer that waits most.
     busy: float = 0.0  # How many workers' time goes into the elements.
-    is_busy_known: bool = True  # A pipeline that prefetches in its runner only looks idle.
+    # False where a pipeline prefetches on the workers. They then work unasked, and `busy` is too
+    # low.
+    is_busy_known: bool = True
     unused: int = 0  # Workers that deliver nothing.
     cpu_cores: float = 0.0
     fitting: int | None = None  # How many more workers the hosts' idle cores would run.
@@ -68,10 +76,10 @@ class Sample:
 class Demand:
     """What one trainer has needed while it read. A pause, as for an evaluation, changes nothing."""
 
-    needs: tuple[int, ...] = ()  # One for each sample.
-    read_at: float = 0.0
-    seen_at: float = 0.0
-    starved: Sample | None = None  # The last in which every worker gave all that it could.
+    needs: tuple[int, ...] = ()  # One for each recent sample, as far back as the patience.
+    read_at: float = 0.0  # When it was last reading.
+    seen_at: float = 0.0  # When it was last connected.
+    starved: Sample | None = None  # The last sample in which it was starved.
 
 
 @dataclass(frozen=True)
@@ -81,29 +89,31 @@ class State:
     wanted: int
     last: Sample | None = None
     changed_at: float = 0.0  # When workers last came or went, or a new one began to deliver.
-    fewest_unused: int = 0  # Since they came.
+    fewest_unused: int = 0  # The least `Sample.unused` since the number of workers last changed.
     readers_changed_at: float = 0.0
-    active_at: float = 0.0
+    active_at: float = 0.0  # When the service was last not idle.
     decided_at: float = -math.inf
     shrunk_at: float = -math.inf
     starved_since: float | None = None
-    before: Sample | None = None  # From before the last growth, until that has been judged.
-    tried: Sample | None = None  # With more workers, which did not help.
-    held_until: float = 0.0  # When that may be tried again.
+    before: Sample | None = None  # The sample before the last growth, until that has been judged.
+    tried: Sample | None = None  # The sample with more workers, of a growth that did not help.
+    held_until: float = 0.0  # When such a growth may be tried again.
     patience_s: float = PATIENCE_S
-    demands: Mapping[int, Demand] = field(default_factory=dict)
-    obstacle: str = ""  # The kind that was last named, so that it is named once.
+    demands: Mapping[int, Demand] = field(default_factory=dict)  # By the trainer's id.
+    # The kind of reason for staying that was last logged, so that it is logged once.
+    obstacle: str = ""
 
 
 Decision = tuple[State, str]  # With a line for the log, or an empty one.
 
 
 def decide(state: State, sample: Sample, limits: Limits) -> Decision:
-    """Take in a sample, and return the next state, whose `wanted` is the number of workers to have.
+    """Take in a sample, and return the next state and a line for the log.
 
-    Call it once every SAMPLE_S.
+    The state's `wanted` is the number of workers to have. Call it once every SAMPLE_S.
     """
     state, now = _observe(state, sample), sample.now
+    # The last decision is not carried out yet.
     is_awaited = sample.workers != min(state.wanted, limits.most)
     if is_awaited and now - state.decided_at < _ARRIVAL_S:
         return state, ""
@@ -120,7 +130,7 @@ def decide(state: State, sample: Sample, limits: Limits) -> Decision:
         return state, ""  # The figures still hold a pause, or the work for other trainers.
     if _is_starved(sample):
         return _grow(state, sample, limits)
-    state = replace(state, before=None)
+    state = replace(state, before=None)  # Nobody is starved, so the last growth needs no judging.
     if sample.verdict.kind in ("workers", "network", "trainer"):
         state, line = _stay(state, sample, sample.verdict.kind, sample.verdict.text)
         if line:
@@ -141,6 +151,8 @@ def _observe(state: State, sample: Sample) -> State:
         state = replace(state, active_at=now, decided_at=now)
     is_active = sample.reading or sample.verdict.kind != "idle"
     demands = {
+        # A demand is dropped once its trainer has long been gone, or has long paused while others
+        # read.
         trainer: replace(demand, seen_at=now) if trainer in sample.connected else demand
         for trainer, demand in state.demands.items()
         if now - demand.seen_at < _GONE_PATIENCES * state.patience_s
@@ -154,6 +166,7 @@ def _observe(state: State, sample: Sample) -> State:
         demands[trainer] = replace(demands[trainer], read_at=now, seen_at=now)
     same_workers = last and last.workers == sample.workers
     same_readers = last and last.reading == sample.reading
+    # A new worker that begins to deliver changes the rate as much as one that arrives.
     is_steady = same_workers and sample.unused >= state.fewest_unused
     return replace(
         state,
@@ -172,17 +185,22 @@ def _grow(state: State, sample: Sample, limits: Limits) -> Decision:
     now, workers, before = sample.now, sample.workers, state.before
     state = _note_need(state, sample, workers)
     starved_s = now - (state.starved_since or now)
-    # If going back has cost speed, the work had changed during the try, and not the workers' worth.
+    # A growth that did not help is not repeated for a while. But if the rate has fallen since it
+    # was undone, those workers did help, and a change in the work had hidden that.
     is_held = state.tried and now < state.held_until and sample.rate > _SAME * state.tried.rate
-    is_warming = sample.unused and now - state.changed_at < _TRIAL_S  # Importing, or catching up.
+    # Some new workers give nothing yet, because they are importing or catching up.
+    is_warming = sample.unused and now - state.changed_at < _TRIAL_S
     if starved_s < _STARVED_S or is_held or is_warming:
         return state, ""
     if before and before.reading == sample.reading and before.workers < workers and before.rate:
-        worth = before.workers * sample.rate / before.rate  # In workers as they were before.
+        # How many workers of the former speed would give the present rate.
+        worth = before.workers * sample.rate / before.rate
         if worth - before.workers < _LEAST_GAIN * (workers - before.workers):
+            # Workers without work get longer, since the next epoch may give them some.
             trial_s = _TRIAL_S + state.patience_s if sample.unused else _TRIAL_S
             if now - state.changed_at < trial_s:
                 return state, ""
+            # It keeps as many as the rate is worth. A tenth of a worker is taken for noise.
             count = max(limits.least, before.workers, math.ceil(worth - 0.1))
             return _go_back(state, sample, before, count)
     return _add_workers(state, sample, limits, starved_s)
@@ -196,6 +214,7 @@ def _add_workers(state: State, sample: Sample, limits: Limits, starved_s: float)
     if workers >= limits.most:
         reason = f"{wait}, but --max-np or the hosts' slots allow no more"
         return _stay(state, sample, "most", reason)
+    # With no other host to go to, only as many are added as the idle cores can run.
     if sample.fitting is not None and not limits.has_unused_hosts:
         if not sample.fitting:
             return _stay(state, sample, "cores", f"{wait}, but every host's cores are full")
@@ -203,7 +222,8 @@ def _add_workers(state: State, sample: Sample, limits: Limits, starved_s: float)
     count = min(workers + more, limits.most)
     if now - state.shrunk_at < _REGRET_PATIENCES * state.patience_s:
         state = replace(_more_patient(state), shrunk_at=-math.inf)
-    # Figures that reach back to a time of plenty are nothing to judge a step by.
+    # The next step is judged against this sample only if the trainers were starved for all of the
+    # time that its rate covers.
     is_clean = starved_s >= window_s(sample.rate) - SAMPLE_S
     state = replace(state, before=sample if is_clean else None, tried=None, obstacle="")
     state = _note_need(state, sample, count)
@@ -235,16 +255,21 @@ def _more_patient(state: State) -> State:
 
 
 def _shrink(state: State, sample: Sample, limits: Limits) -> Decision:
-    """Lower the count to the most that any trainer has needed for as long as the patience."""
+    """Lower the count to the most that any trainer has needed, over a whole patience of reading.
+
+    It keeps enough workers for the caches.
+    """
     state = _note_need(state, sample, _need(state, sample))
     count = max(limits.least, sample.caching, *(n for d in state.demands.values() for n in d.needs))
     count = min(count, max(sample.workers, limits.least))
     histories = [state.demands[trainer].needs for trainer in sample.reading]
     if count >= state.wanted or max(map(len, histories)) * SAMPLE_S < state.patience_s:
         return state, ""
+    # The oldest needs are about to drop out. If they alone hold the count up, it waits for that, so
+    # as to shrink in one step and not in two.
     ramp = round((window_s(sample.rate) + _LAG_S) / SAMPLE_S)
     if any(max(needs[ramp:] or needs) < count <= max(needs) for needs in histories):
-        return state, ""  # The need is about to count as lower still, and one step is enough.
+        return state, ""
     reason = f"{count} would have fed the trainers for the last {state.patience_s:g} s of reading"
     if not sample.is_busy_known and not _last_starved(state, sample):
         reason = "the trainers are fed, and only a try can show whether fewer will do"
@@ -257,7 +282,11 @@ def _shrink(state: State, sample: Sample, limits: Limits) -> Decision:
 
 
 def _need(state: State, sample: Sample) -> int:
-    """How many workers would feed the trainers at this sample, with some headroom."""
+    """How many workers would feed the trainers at this sample, with some headroom.
+
+    Where the workers' busy time is not known, it goes by what each worker gave when the trainers
+    were last starved. Without such a sample, it tries a quarter fewer workers.
+    """
     load = sample.busy
     if not sample.is_busy_known:
         if not (full := _last_starved(state, sample)):

@@ -1,9 +1,14 @@
 """The coordinator itself: puts its parts together, and takes the service from its start to its end.
 
 A service is "starting" until every rank has a worker, and then "ready", which is when its config
-file is written. It is "stopping" from the moment that it has an outcome, until its agents have
-left. An *agent* is the process that runs one rank's servers. A *successor* is a coordinator that
-has taken over from a lost one.
+file is written (*published*). It is "stopping" from the moment that it has an *outcome*, which is
+an exit status and a reason, until its agents have left. Status 1 is a failure.
+
+An *agent* is the process that runs one rank's servers: a worker, and on some ranks TensorFlow's
+dispatcher. A *group* is the workers of one dispatcher. A *successor* is a coordinator that has
+taken over from a lost one. The *record* is what the work directory keeps for a later start. A
+*retired* worker is one that has gone, and that TensorFlow's dispatcher must be kept from waiting
+for.
 """
 
 from __future__ import annotations
@@ -46,16 +51,17 @@ from dsrun.process.templates import LONGEST_IMPORT_S
 _log = logging.getLogger(__name__)
 
 TICK_S = 0.5
-_AGENTS_LEAVE_S = 5.0
+_AGENTS_LEAVE_S = 5.0  # How long a stopping coordinator waits for its agents to leave.
 _RETIRE_EVERY_S = 1.0
-_LEAST_SILENCE_S = 3.0
+_LEAST_SILENCE_S = 3.0  # An agent may be silent for this long, however short --timeout is.
 
 
 class Coordinator:
     """Holds a service's whole state, which its clients' calls and `tick` change.
 
-    Make it, and use it, in one event loop. The caller has claimed `path`, the config file's. With
-    no path, a platform starts each server and tells the trainers where the service is.
+    Make it, and use it, in one event loop. `path` is the config file's, on which the caller holds
+    the lock. With no path, a platform such as Kubernetes starts each server, and tells the trainers
+    where the service is.
     """
 
     def __init__(
@@ -76,7 +82,7 @@ class Coordinator:
         self._published: list[str] = []  # The dispatchers' addresses in the config file.
         self._clock = clock
         self._started_at = clock()
-        self._starting_s = 0.0  # Of the time since, what counts against the timeout.
+        self._starting_s = 0.0  # How much of the start's time counts against the timeout.
         self._refusals = Refusals()
         self.state = "starting"
         self.outcome: Outcome | None = None
@@ -120,6 +126,7 @@ class Coordinator:
         self.sessions = Sessions(
             config.key,
             handlers,
+            # Without a key, clients are judged by their user and their address instead.
             self.admissions.check if config.key == NO_KEY else None,
             config.timeout,
             self._refusals,
@@ -147,7 +154,7 @@ class Coordinator:
         retiring = asyncio.create_task(self._keep_finishing_tasks())
         while not (await asyncio.wait([stopping], timeout=TICK_S))[0]:
             if retiring.done():
-                retiring.result()
+                retiring.result()  # It never ends by itself, so this raises its error.
             self.tick()
         retiring.cancel()
         await self.changes.until(lambda: not len(self._agents), _AGENTS_LEAVE_S)
@@ -159,9 +166,10 @@ class Coordinator:
             await asyncio.sleep(_RETIRE_EVERY_S)
 
     def tick(self) -> None:
-        """All that happens by the passing of time. Call it once every TICK_S.
+        """Do all that depends on the passing of time. Call it once every TICK_S.
 
-        Silence is counted in ticks, so that a pause of this host does not lose the agents.
+        An agent's silence is counted in ticks and not by the clock, so that a pause of this host
+        does not make all agents seem lost.
         """
         self._agents.drop_silent(TICK_S, max(self._config.timeout / 2, _LEAST_SILENCE_S))
         self.registry.forget_departed()
@@ -211,9 +219,7 @@ class Coordinator:
         )
 
     def report(self) -> Report:
-        """All that `dsrun status` shows: the status, the measurements, and what limits the
-        trainers.
-        """
+        """All that `dsrun status` shows: the status, the measurements and the verdict on them."""
         now = self._clock()
         sources = stats.Sources(self.registry, self.epochs, self.runners, self._agents.heartbeats())
         report = stats.report(self.status(), self._trainers.stats(now), sources, now)
@@ -238,7 +244,7 @@ class Coordinator:
         name = self._config.service_id
         self.registry.closing = f"The dsrun service {name} ends: {outcome.reason.rstrip('.')}."
         self.sessions.farewell = ServiceEndedError(self.registry.closing)
-        if outcome.status != 1:
+        if outcome.status != 1:  # A failure is raised as an error, and so is not logged here.
             event = logs.event("stopping", status=outcome.status)
             _log.info("stopping: %s", outcome.reason, extra=event)
         self.changes.fire()
@@ -253,13 +259,16 @@ class Coordinator:
     def note_progress(self, *, alters_orders: bool = True) -> None:
         """Act on a server or an agent that has come or gone: become ready, store ports, or stop.
 
-        The agents' polls are woken only if it `alters_orders`, since to wake all for each would be
-        quadratic.
+        Each agent has a call waiting for its next orders. Those calls are woken only if the change
+        `alters_orders`, since to wake all agents for each worker that starts would take quadratic
+        time.
         """
         if self.state == "starting" and not self.registry.missing_ranks():
             self._become_ready()
         elif self.state == "ready":
             self._update_record()
+            # A successor is ready before the other groups' dispatchers are, and adds them as they
+            # come.
             if self._appointment.is_successor and self._addresses() != self._published:
                 self._publish()
             if self._path and (failure := self.registry.last_failure_of_all()):
@@ -268,7 +277,7 @@ class Coordinator:
             self.changes.fire()
 
     def _update_record(self) -> None:
-        """Store what a later start on this work directory needs."""
+        """Store the ports and the workers' addresses, for a later start on this work directory."""
         record, registry = self.record, self.registry
         if not record.path:
             return
@@ -288,7 +297,10 @@ class Coordinator:
             _log.warning("%s", error)
 
     def _addresses(self) -> list[str]:
-        """Each group's dispatcher's address. After a move, a group with no rank has another's."""
+        """The address of each group's dispatcher, or none if the trainers run the dispatchers.
+
+        Under a successor, a group may have no rank left. It then gets another group's address.
+        """
         known = {group: each.address for group, each in self.registry.dispatchers.items()}
         if not known or self._config.dispatcher_side == "training":
             return []
@@ -310,7 +322,9 @@ class Coordinator:
 
     def _become_ready(self) -> None:
         """End the start by publishing the config. If that fails, the service stops."""
-        for address, group in self.record.workers.items():  # An old journal still names them.
+        # A dispatcher that has restarted from its journal on disk still knows the last start's
+        # workers.
+        for address, group in self.record.workers.items():
             self.retired.add(address, group)
         self._update_record()
         try:
@@ -328,7 +342,9 @@ class Coordinator:
         parts = ["1 worker" if count == 1 else f"{count} workers"]
         if self.registry.has_tensorflow:
             parts.insert(0, " ".join(addresses) or "waiting for the trainers' dispatchers")
-        path = None if OWN_FOLDER_VARIABLE in os.environ else self._path  # No trainer reads that.
+        # Under --sync, this host writes the config into a folder of its own, which no trainer
+        # reads.
+        path = None if OWN_FOLDER_VARIABLE in os.environ else self._path
         if path:
             parts.append(f"config {path}")
         _log.info(

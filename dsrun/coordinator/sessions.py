@@ -1,7 +1,9 @@
 """The coordinator's server: accepts connections, has clients prove the key, and runs their calls.
 
-A *session* is one authenticated connection. Handlers see it as a `Peer`, and tie to it whatever
-must end when the client does. All of this runs in one asyncio event loop.
+The *key* is the service's shared secret. A *session* is one connection whose client has proved it,
+and all of its messages are signed. Handlers see a session as a `Peer`, and tie to it whatever must
+end when the client does. A *long poll* is a call whose handler waits for something to change. All
+of this runs in one asyncio event loop.
 """
 
 from __future__ import annotations
@@ -32,8 +34,8 @@ _log = logging.getLogger(__name__)
 
 _HANDSHAKE_S = 10.0
 _MOST_HANDSHAKES_PER_HOST = 256
-_RETRY_S = 0.1
-_WARNING_S = 60.0
+_RETRY_S = 0.1  # The pause after a failure to accept.
+_WARNING_S = 60.0  # How long such a failure stays in the status.
 
 # Says why a caller must be refused, or "".
 Check = Callable[[Caller], Awaitable[str]]
@@ -72,7 +74,7 @@ class _Connection:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     raw: asyncio.StreamWriter
-    signer: Signer | None = None
+    signer: Signer | None = None  # Set from the end of the handshake until the session ends.
 
     async def start_tls(self, key: bytes) -> None:
         """Switch the connection to TLS, with a certificate derived from the service's key."""
@@ -89,7 +91,8 @@ class _Connection:
 
     def close(self) -> None:
         self.writer.close()
-        self.raw.close()  # TLS would wait for the client to answer.
+        # Closing only the TLS writer would wait for the client to answer.
+        self.raw.close()
 
 
 class Sessions:
@@ -103,7 +106,11 @@ class Sessions:
         timeout_s: float = 60.0,
         refusals: Refusals | None = None,
     ) -> None:
-        """`check` decides who gets in where the service has no key."""
+        """`check` decides who gets in where the service has no key.
+
+        `timeout_s` is how long a client's host may be unreachable before its session ends.
+        `refusals` logs and counts the clients that are turned away.
+        """
         self.acceptor = Acceptor(self._session)
         self._check, self._refusals = check, refusals or Refusals()
         self._timeout_s = timeout_s
@@ -145,7 +152,8 @@ class Sessions:
         peer = Peer(host, reached, writer.transport.abort, ends[0][1])
         call: asyncio.Task[None] | None = None
         try:
-            # A trainer that pauses keeps its session, and one whose host is gone loses it.
+            # This turns on TCP's keep-alive. So a trainer that pauses keeps its session, and one
+            # whose host is gone loses it.
             network.tune(writer.get_extra_info("socket"), self._timeout_s)
             with self._limiting_handshakes(peer.host, connection):
                 signer = await asyncio.wait_for(self._handshake(connection), _HANDSHAKE_S)
@@ -160,7 +168,7 @@ class Sessions:
                 await connection.writer.drain()
                 call = asyncio.create_task(self._answer(peer, request, signer, connection.writer))
         except OSError as error:
-            if is_stranger(error):
+            if is_stranger(error):  # It was refused, or broke the protocol.
                 is_explained = connection.signer or isinstance(error, _NotAllowedError)
                 self._refusals.note(host, str(error) if is_explained else NO_PROOF)
         except (EOFError, asyncio.TimeoutError, asyncio.CancelledError):
@@ -196,13 +204,18 @@ class Sessions:
         try:
             await _expect_greeting(connection)
         except ProtocolError:
-            connection.writer.write(GREETING)  # Which tells another version of dsrun what is wrong.
+            # The greeting has this side's version, which tells another version of dsrun what is
+            # wrong.
+            connection.writer.write(GREETING)
             raise
+        # The client sends a token that is derived from the key, and a hash of its host's identity.
         token, host = [
             await connection.reader.readexactly(authentication.TOKEN_BYTES) for _ in range(2)
         ]
         key, here = self._key, authentication.host_token()
-        # A client on another host is told to use TLS. On this host, the proof is tied to the host.
+        # A client on another host is told to use TLS. It must show the token first, or a stranger
+        # would get the certificate, and could test guesses at the key with it. Without TLS, the key
+        # is combined with this host's identity, so that the proof is valid only on this host.
         if host != here and hmac.compare_digest(token, authentication.tls_token(key)):
             connection.writer.write(authentication.START_TLS)
             await connection.start_tls(key)
@@ -294,6 +307,7 @@ class Acceptor:
             await self._serve(client)
 
     async def _accept(self, listener: socket.socket) -> None:
+        """Accept connections for ever, and try again after a failure such as too many files."""
         while True:
             try:
                 self.adopt((await asyncio.get_running_loop().sock_accept(listener))[0])
@@ -336,6 +350,7 @@ class Changes:
                 return False
             self._waiters.add(waiter := loop.create_future())
             try:
+                # The limit of an hour keeps the timeout finite where there is no deadline.
                 await asyncio.wait([waiter], timeout=min(deadline - loop.time(), 3600))
             finally:
                 self._waiters.discard(waiter)

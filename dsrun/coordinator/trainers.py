@@ -1,8 +1,12 @@
 """Answers the calls that any trainer makes, whether or not it is reading at the moment.
 
 `Trainers` keeps their sessions and figures, `Groups` serves those inside `tf_data_service()`, and
-`RankNotes` lets the ranks of a loader compare themselves. A *group* is the workers of one of
-TensorFlow's dispatchers.
+`RankNotes` lets the ranks of a loader compare themselves. A *session*, or `Peer`, is one client's
+connection. A *group* is the workers of one of TensorFlow's dispatchers.
+
+A trainer's `Meter` has two totals of waiting. `waited_s` is the time in which dsrun's reader had no
+element. `blocked_s` is the training loop's time in `next()`, which is known only where the loop
+calls dsrun's iterator itself.
 """
 
 from __future__ import annotations
@@ -49,6 +53,7 @@ class Trainer:
     id: int
     info: TrainerInfo
     meter: Meter = dataclasses.field(default_factory=Meter)
+    # The ids under which TensorFlow's dispatcher knows this trainer's readers.
     stock_clients: list[int] = dataclasses.field(default_factory=list)
     fed_per_s: float | None = None  # The highest rate at which it has read without waiting.
     _window: RateWindow = dataclasses.field(default_factory=RateWindow)
@@ -56,7 +61,8 @@ class Trainer:
     def note(self, meter: Meter, now: float) -> None:
         """Record the totals of a heartbeat."""
         if meter.elements and not self.meter.elements:
-            self._window = RateWindow()  # The wait for the first says nothing about the pace.
+            # The wait for the first element says nothing about the pace.
+            self._window = RateWindow()
         self.meter = meter
         self._window.add(now, msgspec.structs.asdict(meter) | dict.fromkeys(_NO_RATES, 0))
         rates = self._window.rates(now)
@@ -64,7 +70,12 @@ class Trainer:
             self.fed_per_s = max(self.fed_per_s or 0.0, round(rates["elements"], 3))
 
     def stats(self, now: float) -> TrainerStats:
-        """This trainer's entry in `dsrun status`: its state, its rates and how much it waits."""
+        """This trainer's entry in `dsrun status`: its state, its rates and how much it waits.
+
+        It is "silent" if its heartbeats have stopped, and "starting" if it has begun to read but
+        has no rates yet. It is "reading" if it takes elements or waits for them, and otherwise
+        "idle".
+        """
         meter, rates = self.meter, self._window.rates(now)
         totals = {"epoch": meter.epoch, "elements": meter.elements, "fed_per_s": self.fed_per_s}
         stats = extend(self.info, TrainerStats, id=self.id, state="idle", **totals)
@@ -92,12 +103,12 @@ class Trainers:
     """Answers trainers' heartbeats, and knows how long the service has been without a trainer."""
 
     def __init__(self, registry: Registry, config: TfDataServiceConfig, *, lasting: bool) -> None:
-        """`lasting`: the service can be started again, so trainers should wait for it."""
+        """If the service is `lasting`, it can be started again, so trainers should wait for it."""
         self._present: dict[Peer, Trainer] = {}
         self._registry = registry
         self._config = config
         self._lasting = lasting
-        self._connected: set[Peer] = set()
+        self._connected: set[Peer] = set()  # The sessions that keep the service from being idle.
         self._ids = itertools.count()
         self._ready_at = 0.0
         self._used_at: float | None = None
@@ -157,7 +168,8 @@ class Trainers:
         workers = [*registry.usable(trainer.info.dispatcher).values(), *registry.leaving()]
         if workers:
             return WorkerUpdate(registry.version, workers, registry.summary())
-        # Without a version, since that does not change as ranks come and load.
+        # This answer has no version, so the trainer asks in full again. `is_loading` can change
+        # while the registry's version does not.
         is_loading = not all(agent.is_loaded for agent in registry.agents.values())
         return WorkerUpdate(None, [], registry.summary(), is_loading)
 
@@ -169,6 +181,7 @@ class Groups:
     """
 
     def __init__(self, registry: Registry, hold: Callable[[Peer], None]) -> None:
+        """`hold` counts a session as a trainer's, so that the service does not end as idle."""
         self._hold = hold
         self._registry = registry
         self._guests: dict[Peer, int] = {}  # With the index of their dispatcher.
@@ -187,6 +200,7 @@ class Groups:
             peer.on_close(lambda: self._guests.pop(peer))
             peer.on_close(registry.changed.fire)
         complete = await registry.changed.until(lambda: registry.is_complete(use.index), use.wait_s)
+        # The agent that runs the group's dispatcher inside a trainer, if there is one.
         host = registry.agents.get(dispatcher_only(use.index))
         is_loading = host is not None and not host.is_loaded
         return GroupState(complete, registry.dispatchers.get(use.index), is_loading)
@@ -200,14 +214,17 @@ class Groups:
 
 
 class RankNotes:
-    """Keeps what each rank of a loader says of itself, so that each can notice that they disagree.
+    """Keeps what each rank of a loader says of itself, so that each can notice a disagreement.
 
-    A note lasts as long as its session. A rank with loaders that are alike has several.
+    A note has the rank's epoch, and a checksum of its order or of its first batches. It lasts as
+    long as its session. Loaders are known by a description, so a rank with two loaders that are
+    alike has two notes under it.
     """
 
     def __init__(self) -> None:
         self._notes: dict[str, dict[Peer, CompareRanks]] = {}
-        # Two of the ranks that have read, also of those that have left since.
+        # For each loader, up to two of the ranks that have read it, even if they have left since.
+        # Two are enough to tell any rank that it is not the only one.
         self._readers: BoundedDict[str, set[int]] = BoundedDict(_LOADERS_REMEMBERED)
         self._changes = Changes()
 
@@ -236,7 +253,9 @@ class RankNotes:
     def _comparison_for(self, note: CompareRanks) -> Comparison:
         """Compare a rank's note with those of the loader's other ranks.
 
-        A checksum counts as different only once another rank has given as many as this one has.
+        Where each rank has several loaders that are alike, the matching checksum may be yet to
+        come. So a checksum counts as different only once another rank has given as many as this
+        rank has.
         """
         by_rank: dict[int, list[CompareRanks]] = {}
         for each in self._notes[note.loader].values():

@@ -1,8 +1,14 @@
 """Says whether trainers wait for data, what the cause is, and how many more workers would end it.
 
-A trainer is *starved* for the share of its time in which it waits for data that has not arrived. A
-worker is *counted* if dsrun can measure its output, which it can't for TensorFlow's own server. A
-*group* is the workers of one dispatcher, with their trainers.
+The figures are shares of time. A trainer's `waiting` is all of its time in getting data, and it is
+`starved` for the part of that in which the data has not arrived. Both are exact only if dsrun sees
+the training loop's own calls. Behind a prefetch, as under Keras, they are upper bounds. A trainer
+that does not wait is *fed*. A worker is `making` while a trainer has asked and nothing is ready,
+and `sending` while it compresses and sends.
+
+A worker is *counted* if dsrun can measure its output, which it can't for TensorFlow's own server. A
+*group* is the workers of one of TensorFlow's dispatchers, with their trainers. Rates reach back
+over the last WINDOW_S.
 """
 
 from __future__ import annotations
@@ -18,18 +24,23 @@ from dsrun.process.rates import WINDOW_S
 
 # Where dispatchers' groups differ, the service's verdict is the earliest of these kinds.
 KINDS = ("workers", "network", "trainer", "unknown", "starting", "fed", "idle")
-SPARE_CORES = 0.25  # Even a busy host has this much for workers that mostly wait.
+SPARE_CORES = 0.25  # Even a busy host has this much of a core for workers that mostly wait.
 
 _NOTICED = 0.05  # A smaller share of waiting counts as none.
 _SATURATED = 0.9  # Behind a prefetch, a larger share shows a wait, but not how long it is.
-_MOST_FACTOR = 20.0  # A trainer that waits all the time does not show how much it could take.
-_HEADROOM = 1.05  # Workers that just keep up leave nothing for a slow element.
+# The largest growth that is advised. A trainer that waits all the time does not show how much it
+# could take.
+_MOST_FACTOR = 20.0
+_HEADROOM = 1.05  # A margin, since workers that just keep up leave nothing for a slow element.
 
 
 def judge(
     state: str, workers: Sequence[WorkerStats], trainers: Sequence[TrainerStats], groups: int
 ) -> Verdict:
-    """The verdict on a service in this `state`: that of the group which is worst off."""
+    """The verdict on a service in this `state`: that of the group which is worst off.
+
+    `groups` is how many groups the service has.
+    """
     if state == "starting":
         return Verdict("starting", "The service is starting.")
     if state != "ready":
@@ -79,6 +90,7 @@ def _judge_group(workers: Sequence[WorkerStats], trainers: Sequence[TrainerStats
         has_begun = all(trainer.elements for trainer in starting)
         progress = "have just begun to read" if has_begun else "wait for their first elements"
         return Verdict("starting", f"Trainers {progress}: it is too early to tell.")
+    # The data is there, yet the trainers spend a fifth of their time on taking it.
     if slow := [trainer for trainer in reading if (trainer.waiting or 0) >= 4 * _NOTICED]:
         return Verdict(
             "trainer",
@@ -99,8 +111,9 @@ def _explain(
 ) -> Verdict:
     """Find what the starved trainers wait for: the workers, the network or their own side.
 
-    While a trainer waits for the workers, those must be making or sending something. `readers`
-    counts all trainers that are reading.
+    If the workers or the network are the cause, the workers must be making or sending data during
+    the wait. So making or transit counts as the cause if it takes at least half as much time as the
+    trainers wait. `readers` counts all trainers that are reading.
     """
     share = _mean(each.starved for each in starved)
     bound = "" if all(trainer.waiting_is_exact for trainer in starved) else "up to "
@@ -127,6 +140,7 @@ def _explain(
     if not busy:
         return Verdict("starting", "The workers are starting: it is too early to tell.")
     making = _mean(each.making for each in busy)
+    # A trainer's figure is a sum over the workers that it reads from.
     receiving = max(trainer.receiving or 0 for trainer in starved) / len(busy)
     transit = max(_mean(each.sending for each in busy), receiving)
     if making >= max(share / 2, transit):
@@ -157,7 +171,8 @@ def _short_of_workers(
     """
     settled = [worker for worker in workers if (worker.up_s or 0) > 2 * WINDOW_S]
     unused = [worker for worker in settled if worker.elements_per_s == 0]
-    # At a lower rate, a worker may just be in the middle of an element.
+    # At least half of the workers give nothing. That shows a lack of work only if the others give
+    # an element a second or more. At a lower rate, a worker may just be in the middle of one.
     if len(unused) >= len(busy) and _mean(each.elements_per_s for each in busy) >= 1:
         return Verdict(
             "workers",
@@ -188,15 +203,22 @@ def _missing_workers(
 ) -> tuple[int, bool]:
     """How many workers are missing, and whether that is only a step to try."""
     factors, guesses = zip(*map(_shortfall, starved))
-    # The trainers' figures reach back to before the newest workers came.
+    # The trainers' figures reach back to before the newest workers came, so each worker counts by
+    # the share of that time for which it was up.
     at_work = sum(min(1.0, (worker.up_s or 0) / WINDOW_S) for worker in workers)
     needed = at_work * statistics.fmean(factors)
     staying = sum(worker.state == "up" for worker in workers)
+    # Without the rounding, an error in a float's last digit could add a worker.
     return math.ceil(round(needed, 6) - staying), any(guesses)
 
 
 def _shortfall(trainer: TrainerStats) -> tuple[float, bool]:
-    """By what factor a trainer's supply of data must grow, and whether that is a guess."""
+    """By what factor a trainer's supply of data must grow, and whether that is a guess.
+
+    A trainer that waits for half of its time needs twice the supply. Where the share does not show
+    how long it waits, the factor comes from a higher rate at which it was once fed. Without such a
+    rate, doubling is a step to try.
+    """
     share, rate, fed_rate = trainer.starved or 0, trainer.elements_per_s, trainer.fed_per_s
     if trainer.waiting_is_exact or share < _SATURATED:
         if share < 1 - 1 / _MOST_FACTOR:

@@ -72,7 +72,10 @@ class Metrics:
     def __init__(
         self, report: Callable[[], Report], allow: Sequence[str], check: Check, refusals: Refusals
     ) -> None:
-        """It serves the networks of `allow`, and whoever `check` finds nothing against."""
+        """It serves the networks of `allow`, and any other caller that `check` lets in.
+
+        `check` returns the reason to refuse a caller, or "". `refusals` logs and counts those.
+        """
         self._report = report
         self._allow, self._check, self._refusals = allow, check, refusals
         self._open: list[socket.socket] = []  # Oldest first.
@@ -103,6 +106,7 @@ class Metrics:
                 _hang_up(client)
 
     async def _answer_if_admitted(self, client: socket.socket) -> None:
+        """Refuse a scraper, or answer it in a thread from a report at most _FRESH_S old."""
         caller = callers.of(client)
         if not network.covers(self._allow, caller.host) and await self._check(caller):
             who = f"{caller.label} at --metrics-port"
@@ -112,7 +116,8 @@ class Metrics:
             registry.register(Snapshot(self._report()))
             self._handler, self._reported_at = _Handler.factory(registry), now
         client.setblocking(True)
-        no_server: Any = None  # To create a handler is to answer the request.
+        # http.server's handlers answer the request in their constructor. This one needs no server.
+        no_server: Any = None
         answering = self._threads.submit(self._handler, client, caller.source, no_server)
         await asyncio.wrap_future(answering)
 
@@ -174,6 +179,7 @@ class Snapshot:
             ("dispatcher", "index", _SERVER, report.dispatchers),
             ("worker", "rank", _SERVER + _RATES + _WORKER, report.workers),
         ]:
+            # "is" gives the constant value of the state metric, whose label names the state.
             entries = [asdict(server) | {"is": 1, "up": server.state == "up"} for server in servers]
             labels = {key: key, "host": "host"}
             yield from _families(role, labels, [("up", "up", "1 if it is up."), *figures], entries)

@@ -1,4 +1,11 @@
-"""Builds the report of `dsrun status`: adds measurements to the coordinator's list of servers."""
+"""Builds the report of `dsrun status`: adds measurements to the coordinator's list of servers.
+
+The servers are the workers and TensorFlow's dispatchers, and a *group* is the workers of one
+dispatcher. Each rank's *agent*, the process that runs its servers, reports their CPU time and
+memory. Each worker reports the totals of its *runners*, the processes that run the user's
+pipelines. Data for TensorFlow's own (*stock*) reader goes through TensorFlow's own server, which
+counts nothing.
+"""
 
 from __future__ import annotations
 
@@ -50,6 +57,7 @@ def report(
     ]
     workers = [_worker(info, sources, now) for info in status.workers]
     stock = _groups_read_by_tensorflow(workers, trainers, sources.epochs)
+    # A worker that serves only stock readers gets unknown rates, in place of a misleading 0.
     for worker in workers:
         is_stock = worker.dispatcher in stock or sources.heartbeat(worker.rank).relayed
         if is_stock and registry.has_tensorflow and not worker.elements_per_s:
@@ -101,7 +109,7 @@ def _worker(info: WorkerInfo, sources: Sources, now: float) -> WorkerStats:
     if rates := window and window.rates(now):
         stats.elements_per_s = round(rates["elements"], 3)
         stats.bytes_per_s = round(rates["bytes"], 3)
-        # These two are sums over its channels.
+        # These two are sums over all of the worker's connections, and so can exceed 1.
         stats.making = min(1.0, round(rates["making_s"], 3))
         stats.sending = min(1.0, round(rates["sending_s"], 3))
     return stats
@@ -110,7 +118,11 @@ def _worker(info: WorkerInfo, sources: Sources, now: float) -> WorkerStats:
 def _groups_read_by_tensorflow(
     workers: Sequence[WorkerStats], trainers: Sequence[TrainerStats], epochs: Epochs
 ) -> set[int]:
-    """The groups whose data goes through TensorFlow's own server, which counts nothing."""
+    """The groups whose data goes through TensorFlow's own server, which counts nothing.
+
+    Those are the groups with an open epoch that says so, and those whose trainers receive data
+    while all of their workers report none.
+    """
     known = {e.stream.dispatcher for e in epochs.open.values() if e.stream.by_tensorflow}
     receiving = {trainer.dispatcher for trainer in trainers if trainer.bytes_per_s}
     sending = {worker.dispatcher for worker in workers if worker.elements_per_s != 0}

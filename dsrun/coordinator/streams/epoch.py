@@ -1,15 +1,21 @@
 """The coordinator's record of one epoch: who reads it, and which worker makes which part of it.
 
-- A *part* is one worker's share of the epoch: one runner process's run of the epoch's graph.
+- A *part* is one worker's share of the epoch: one runner process's run of the tf.data graph.
+- A `Run` is the trainer ranks that share the stream, and a *member* is one of them.
 - A *reader* is a trainer rank that has the epoch open, and reads from all parts.
 - An *incarnation* is the id of one run of a worker, between two restarts.
-- A *gate* is the place in the graph where a part keeps only its own positions of the input.
+- A *gate* is the place in the graph where a part keeps only its own positions of the input. An
+  *allocator* hands those out. A *pass* is one round of a repeated input.
+- A *join* is a place where parts pool their last few examples, so that only one batch is short.
 - A *receipt* is a rank's record of the examples that it has received.
+- A *sweep* is an endless stream that any number of trainers read by name.
 
-A part that has not begun can move to another worker. If the stream is *exact*, which means that
-its examples are tracked, a part whose runner goes away gets a *replacement*, which takes over its
+A part that has not begun can move to another worker. If the stream is *exact*, which means that its
+examples are tracked, a part whose runner goes away gets a *replacement*, which takes over its
 positions and leaves out what the ranks have received. Otherwise those positions are lost, because
-nobody knows which of them have reached a trainer. `policies` has the rules for each kind of stream.
+nobody knows which of them have reached a trainer. An exact epoch can also *start over*: all parts
+are dropped, and new ones divide what the ranks have not received. `policies` has the rules for each
+kind of stream.
 """
 
 from __future__ import annotations
@@ -31,7 +37,8 @@ from dsrun.net.messages.status import Loss, WorkerInfo
 from dsrun.net.messages.trainers import EpochHistory, FinishedPart, Marks, Receipt, StreamSpec
 from dsrun.net.messages.workers import Begun, Deal, EnterGate, NoteSuspect, RunnerEnded
 
-# A trainer notices a worker's end before the coordinator does. For this long it gets no new part.
+# A trainer notices a worker's end before the coordinator does. So a worker to which a trainer has
+# lost its connection gets no new part for this long.
 _BARRED_S = 3.0
 # How long a replacement waits for a lost worker to return, before a running part makes way for it.
 _PREEMPT_AFTER_S = 5.0
@@ -50,7 +57,7 @@ class Part:
     ended: bool = False  # It has given its last element.
     is_draining: bool = False  # Its worker is leaving, and takes no new work.
     loss: Loss | None = None  # Set once it is gone with data that will not be made again.
-    readers: set[int] = dataclasses.field(default_factory=set)  # That have been told of it.
+    readers: set[int] = dataclasses.field(default_factory=set)  # Readers that were told of it.
     finished: set[int] = dataclasses.field(default_factory=set)  # Readers that are done with it.
     replaces_since: float | None = None  # When it last took over another part's positions.
     has_traded: bool = False  # It has given examples to a join, or taken some from one.
@@ -78,12 +85,16 @@ class Receipts:
     """
 
     def __init__(self) -> None:
-        self.asked = 0  # The number of the latest request for receipts. To raise it is to ask.
+        # The number of the latest request for receipts. Readers see it in each poll, and send
+        # theirs when it has grown.
+        self.asked = 0
         self.received: dict[int, Receipt] = {}  # Each rank's latest, which holds its earlier ones.
-        # What the epoch's positions leave out. None while the epoch is about to start over.
+        # What had been delivered when the epoch was resumed or started over. Its positions count
+        # only the other examples. It is None until the ranks' receipts for such a start are in.
         self.base: list[Receipt] | None = None
         self._answered: dict[int, int] = {}  # The latest request that each rank has answered.
-        self._unseen: dict[int, dict[int, Receipt]] = {}  # By the rank that has yet to see them.
+        # The receipts of `exchange`, by the rank that has yet to see them and then by their sender.
+        self._unseen: dict[int, dict[int, Receipt]] = {}
 
     def note(self, reader: int, receipt: Receipt, asked: int) -> None:
         """Store a reader's answer to the request with the number `asked`."""
@@ -94,10 +105,11 @@ class Receipts:
         return all(self._answered.get(reader, 0) >= self.asked for reader in readers)
 
     def exchange(self, reader: int, settled: Receipt | None, readers: set[int]) -> list[Receipt]:
-        """Queue what a reader consumed long ago for the others, and return what they have queued.
+        """Queue a reader's `settled` receipt for the others, and return what is queued for it.
 
-        That fills the gaps in each one's saved state. The first rank gathers all and hands out
-        their union, so the cost is linear in the ranks.
+        That receipt has what the reader consumed long ago, and fills the gaps in the others' saved
+        states. Each rank sends only to the first rank, whose own receipt then includes theirs and
+        goes to all. So the cost is linear in the number of ranks.
         """
         if settled:
             first = min(readers | {reader})
@@ -113,10 +125,15 @@ class Epoch:
     def __init__(
         self, key: str, run: Run, number: int, stream: StreamSpec, report: Callable[[Loss], None]
     ) -> None:
-        """`stream` is any rank's: they agree on all that is read from it. `report` gets losses."""
+        """`key` names the epoch in calls, and `report` is called with each loss of data.
+
+        `stream` may be any rank's, since the ranks agree on all of its fields that are used here.
+        """
         self.key, self.run, self.number, self.stream = key, run, number, stream
         self.readers: set[int] = set()
-        self.stock_clients: list[int] = []  # Of TensorFlow's dispatcher, to release at the end.
+        # The ids of TensorFlow's own readers at its dispatcher, to be released when the epoch
+        # closes.
+        self.stock_clients: list[int] = []
         self.parts: dict[int, Part] = {}
         self.allocators: dict[int, SplitAllocator] = {}  # By gate.
         self.joins: dict[int, Join] = collections.defaultdict(Join)
@@ -132,20 +149,25 @@ class Epoch:
         self.changed = Changes()
         self._report = report
         self._sharing, self._recovery = policies.sharing_for(stream), policies.recovery_for(stream)
-        self._floors: Marks = {}  # At each gate, all before this was given out before a resume.
+        # For each gate, the pass and the position up to which the input was given out before a
+        # resume.
+        self._floors: Marks = {}
         self._part_numbers, self._loss_numbers = itertools.count(), itertools.count()
         self._is_exhausted = False  # A part has found that no position is left.
         self._has_lost_data = False
-        self._barred_until: dict[str, float] = {}  # For each incarnation that has had a part.
-        self._ranks: set[int] = set()  # Of the workers that have had a part.
-        self._sharers: set[int] = set()  # The ranks among which the positions were first divided.
+        # When each incarnation may get a part again. Every one that has had a part has an entry.
+        self._barred_until: dict[str, float] = {}
+        self._ranks: set[int] = set()  # The ranks of the workers that have had a part.
+        # The ranks of the workers that were there when the positions were last divided.
+        self._sharers: set[int] = set()
         self._newcomers_idle_since: float | None = None
 
     # The ranks that read.
 
     def is_expected(self, member: Member) -> bool:
         """Whether a rank of the run may still come to open this epoch."""
-        if member.gone:  # One that never read may yet be replaced.
+        # A member that left without ever reading may be replaced by its process's next stream.
+        if member.gone:
             return not member.next_epoch and not self.run.is_deserted
         return member.next_epoch <= self.number or self.number in member.reopening
 
@@ -155,6 +177,7 @@ class Epoch:
             self.received.get(rank, 0)
             for rank, member in enumerate(self.run.members)
             if self.is_expected(member)
+            # A rank that has gone on to a later epoch no longer holds this one back.
             or (rank in self.readers and member.next_epoch == self.number + 1)
         ]
         if self.last_step is not None:
@@ -162,7 +185,11 @@ class Epoch:
         self.steps = min(counts, default=0)
 
     def parts_to_read(self, reader: int) -> dict[int, WorkerInfo]:
-        """The worker of each part that a reader should be reading. It then counts as told."""
+        """The worker of each part that a reader should be reading. The reader then counts as told.
+
+        A part that has ended is listed only for readers that knew of it, and may have more to
+        fetch.
+        """
         workers = {}
         for part in self.parts.values():
             if part.worker and not part.loss and (not part.ended or reader in part.readers):
@@ -178,7 +205,8 @@ class Epoch:
             return
         part.finished.add(reader)
         if finished.ended:
-            if not (part.is_draining or part.loss):  # Those end early.
+            # Those two kinds end early. Any other part ends only when no position is left.
+            if not (part.is_draining or part.loss):
                 self._is_exhausted = True
             part.ended = True
         elif not part.loss:
@@ -187,7 +215,11 @@ class Epoch:
         self.version += 1
 
     def forget_reader(self, reader: int) -> None:
-        """Drop a reader that has left from all parts, since a sweep may have any number in time."""
+        """Drop a reader that has left from all parts.
+
+        Any number of trainers come and go during a sweep, so the sets would otherwise grow without
+        limit.
+        """
         for part in self.parts.values():
             part.readers.discard(reader)
             part.finished.discard(reader)
@@ -205,8 +237,10 @@ class Epoch:
     def resume(self, histories: dict[int, EpochHistory | None]) -> None:
         """Continue an epoch that ranks have read from before, given what each remembers of it.
 
-        An exact one goes on with what no rank has received, and any other beyond all that may have
-        reached one. Where what has been delivered is not known, it ends at once.
+        An exact epoch goes on with the examples that no rank has received. Any other goes on after
+        the furthest position that may have reached a rank, and reports a loss. If a rank's history
+        is None, or the workers don't divide the stream and it is finite, the epoch is complete at
+        once.
         """
         is_known = None not in histories.values()
         if not (is_known and self._recovery.replaces_parts):
@@ -240,7 +274,8 @@ class Epoch:
         self._place_moved_parts(free, able)
         if self._ranks and not any(part.is_live for part in self.parts.values()):
             if self._is_exhausted and any(join.holds_examples for join in self.joins.values()):
-                # The part that a join awaited has left or is lost. A new one finds no other work.
+                # The part that a join was waiting for has left or is lost. A new part finds no
+                # positions, and only delivers the examples in the join.
                 if able:
                     self.add_part(able[0])
                 return
@@ -249,13 +284,20 @@ class Epoch:
             self._add_parts(free)
 
     def _replace_watched_parts(self, now: float) -> None:
-        """Once the watch is over, replace the slow parts that announce each example."""
+        """Replace the watched parts with plain ones, once no runner has crashed for a while.
+
+        Parts that begin soon after a crash announce each example, which makes them slow.
+        """
         if now > self._recovery.watch_until:
             for part in [p for p in self.parts.values() if p.is_watched and p.is_live]:
                 self._lose(part, now)
 
     def _restart_if_all_is_lost(self) -> None:
-        """Start an endless stream anew if one part had all of its work, and that part is lost."""
+        """Start an endless stream anew if one part had all of its work, and that part is lost.
+
+        The other parts have then found no position and ended, so the stream would otherwise end
+        too.
+        """
         is_broken = self._is_exhausted and self._has_lost_data
         if is_broken and self._recovery.restarts_after_loss and not self._active_parts():
             self.allocators, self._floors, self._barred_until = {}, {}, {}
@@ -280,16 +322,22 @@ class Epoch:
         return {worker.incarnation for worker in idle[: len(waiting)]}
 
     def _preempt(self, running: list[Part], waiting: list[Part], now: float) -> None:
-        """Merge a running part into each replacement that has waited long, to free its worker."""
+        """Merge a running part into each replacement that has waited long, to free its worker.
+
+        In an endless stream no worker comes free by itself. The replacement then has the positions
+        of both.
+        """
         for replacement, part in zip(waiting, [part for part in running if part.begun]):
             is_overdue = now - (replacement.replaces_since or 0) > _PREEMPT_AFTER_S
+            # An earlier merge may have started the epoch over, which drops all parts.
             if is_overdue and replacement.number in self.parts:
                 self._replace(part, replacement, now)
 
     def _without_parts(self, workers: Sequence[WorkerInfo]) -> list[WorkerInfo]:
-        """The workers that have no part. Lost parts, and those before a restart, don't count."""
+        """The workers that have no part. Lost parts don't count."""
         busy = {p.worker.incarnation for p in self.parts.values() if p.worker and not p.loss}
-        busy &= self._barred_until.keys()  # A restart of an endless stream empties that.
+        # Nor do parts from before `_restart_if_all_is_lost`, which empties `_barred_until`.
+        busy &= self._barred_until.keys()
         return [worker for worker in workers if worker.incarnation not in busy]
 
     def _place_moved_parts(self, free: list[WorkerInfo], able: Sequence[WorkerInfo]) -> None:
@@ -333,6 +381,7 @@ class Epoch:
         self._sharers = self._sharers or set(self._ranks)
         working = {p.worker.rank for p in self.parts.values() if p.worker and p.is_live}
         newcomers = {worker.rank for worker in workers} - working - self._sharers
+        # A worker has several files open, as under `interleave`, so there are some to share.
         has_spare_files = any(each.open_files > len(working) for each in self.allocators.values())
         would_help = self._is_exhausted and newcomers and working and has_spare_files
         if not (would_help and self._recovery.replaces_parts):
@@ -353,6 +402,7 @@ class Epoch:
         firsts = {gate: each.first_of(part.number) for gate, each in self.allocators.items()}
         return Begun(
             base=self.receipts.base or [],
+            # Only a replacement has positions of which some examples may have been delivered.
             received=[] if part.replaces_since is None else list(self.receipts.received.values()),
             firsts=self._floors | firsts,
             pools={n: join.oldest_pass for n, join in self.joins.items() if join.holds_examples},
@@ -396,7 +446,7 @@ class Epoch:
     # Workers that leave, and runners that die.
 
     def drain(self, incarnation: str) -> None:
-        """Give a leaving worker no new work, unless nobody else would do it."""
+        """Give a leaving worker no new work, unless no other worker has an active part."""
         if any(not self.parts[number].runs_on(incarnation) for number in self._active_parts()):
             for part in self.parts.values():
                 if part.runs_on(incarnation):
@@ -408,6 +458,7 @@ class Epoch:
         return [part for part in parts if not part.ended or self._is_being_read(part)]
 
     def _is_being_read(self, part: Part) -> bool:
+        """Whether a reader that is still here knows of the part, and has not seen its end."""
         return bool((part.readers & self.readers) - part.finished)
 
     def runner_gone(self, incarnation: str, now: float) -> None:
@@ -439,7 +490,8 @@ class Epoch:
         self.version += 1
         for allocator in self.allocators.values():
             allocator.transfer(part.number, replacement.number)
-        if part.has_traded:  # Its positions no longer tell which examples it held.
+        # It has exchanged examples at a join, so its positions no longer tell which ones it held.
+        if part.has_traded:
             self._start_over()
 
     def _start_over(self) -> None:
@@ -466,8 +518,9 @@ class Epoch:
         self.changed.fire()
 
     def forget_finished(self, incarnations: Collection[str]) -> None:
-        """Drop the parts that are lost, or whose workers are not among these, once they are read.
+        """Drop the parts that are over, once no reader is still reading them.
 
+        A part is over if it is lost, or has ended and its worker is not among these `incarnations`.
         An endless epoch would otherwise grow with every worker that comes and goes.
         """
         for number, part in list(self.parts.items()):

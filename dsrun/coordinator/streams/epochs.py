@@ -1,12 +1,16 @@
 """Answers the trainers that read tf.data streams: opens their epochs, and closes them again.
 
 A *run* is the ranks of a training job that share one stream, and a *member* is one of those ranks.
-A *sweep* is an endless stream that workers compute once, and that any number of trainers read by
-name. An *incarnation* is the id of one run of a worker, between two restarts.
+A *reader* is a rank that has an epoch open, and a *part* is one worker's share of an epoch. Ranks
+are in *lockstep* (round_robin=True) if all must take the same number of elements, step by step. A
+*sweep* is an endless stream that workers compute once, and that any number of trainers read by
+name, as the trials of a hyperparameter sweep do. An *incarnation* is the id of one run of a worker,
+between two restarts.
 
-A member lasts as long as the session that announced it, and a rank reads an epoch as long as the
-session that opened it. So a trainer that dies needs no clean-up, and one that pauses loses nothing.
-None of this is stored. After a restart of the service, the trainers say where they were.
+A member lasts as long as the session (the connection) that announced it, and a rank reads an epoch
+as long as the session that opened it. So a trainer that dies needs no clean-up, and one that pauses
+loses nothing. None of this is stored. After a restart of the service, the trainers say where they
+were.
 """
 
 from __future__ import annotations
@@ -48,7 +52,9 @@ from dsrun.net.messages.trainers import (
 _log = logging.getLogger(__name__)
 
 _LOSSES_SHOWN = 100
-_EPOCHS_KEPT = 3  # Open on the workers, for a rank that is behind or never reads.
+# So many of a run's latest epochs stay open on the workers, for a rank that is behind or never
+# reads.
+_EPOCHS_KEPT = 3
 # The trials of a sweep often follow one another, so a stream outlives its last trainer.
 IDLE_LIFETIME_S = 600.0
 _CLOSED = "The service has closed this epoch. Start a new one."
@@ -137,7 +143,10 @@ class Epochs:
         return member, member.run
 
     async def _agree_on_seeds(self, peer: Peer, call: AgreeOnSeeds) -> Seeds:
-        """Wait for the other ranks of an ordered stream, and return the seeds that all will use."""
+        """Wait for the other ranks of an ordered stream, and return the seeds that all will use.
+
+        Such a stream's ranks schedule their own work, and open no epochs here.
+        """
         member, run = await self._await_run(call.stream, call.wait_s)
         member.next_epoch = 1  # It counts as a rank that has read, so none takes its place.
         return run.seeds
@@ -187,7 +196,12 @@ class Epochs:
             _log.warning("%s", loss.describe(), extra=event)
 
     def close_unread(self, run: Run) -> None:
-        """Close the run's epochs that no rank reads, unless one is about to reach them."""
+        """Close the run's epochs that no rank reads, unless a rank is still expected to come.
+
+        An epoch that is expected but too old is closed too, and its progress is saved for that
+        rank. Call it whenever a rank comes or goes: it also counts the steps of ranks in lockstep
+        again.
+        """
         epochs = self.runs.get(run.id, {})
         oldest_kept = max(member.next_epoch for member in run.members) - _EPOCHS_KEPT
         for epoch in list(epochs.values()):
@@ -214,6 +228,7 @@ class Epochs:
         return self.open[key]
 
     def _hold_stock_job(self, peer: Peer, hold: HoldStockJob) -> None:
+        """Note a client of TensorFlow's own dispatcher, to be released when the epoch closes."""
         self._find(hold.epoch).stock_clients.append(hold.client)
 
     def _assignments(self, peer: Peer, poll: PollAssignments) -> Assignments:
@@ -221,8 +236,10 @@ class Epochs:
         epoch, now, reader = self._find(poll.epoch), self._registry.clock(), poll.reader
         for finished in poll.finished:
             epoch.finish_reading(reader, finished, now)
+        # The examples that the reader has received, which a lost part's replacement leaves out.
         if poll.received:
             epoch.receipts.note(reader, poll.received, poll.asked)
+        # The positions before these are consumed for good, and will never have to be made again.
         for gate in poll.lows.keys() & epoch.allocators.keys():
             epoch.allocators[gate].settle(poll.lows[gate])
         workers = self._registry.serving(epoch.stream.dispatcher)
@@ -230,6 +247,8 @@ class Epochs:
         epoch.assign_parts(workers, now)
         if poll.finished:
             self._on_progress()
+        # For each worker that the reader can't reach, it is told how long that worker's agent has
+        # been silent. That tells a fault of the network from a worker that is gone.
         agents = [self._registry.agents.get(rank) for rank in poll.unreachable]
         silent_s = [now - agent.heard_at if agent else math.inf for agent in agents]
         answer = Assignments(epoch.version, epoch.complete, silent_s, asked=epoch.receipts.asked)
@@ -239,7 +258,11 @@ class Epochs:
         return answer
 
     async def _await_step(self, peer: Peer, step: AwaitStep) -> AgreedSteps:
-        """Record how many elements a lockstep rank has, and wait for the slowest to advance."""
+        """Record how many elements a lockstep rank has, and wait for the slowest to advance.
+
+        The epoch's length is the least count among the ranks that have reached their end. If the
+        wait runs out because a rank has left without reading, it raises.
+        """
         epoch = self._find(step.epoch)
         if epoch.run.members[step.rank].next_epoch > epoch.number + 1:
             raise ConfigError(
@@ -280,7 +303,10 @@ class _Sweep:
 
 
 class Sweeps:
-    """Keeps the sweeps. It takes all announcements of streams, and passes others to `Epochs`."""
+    """Keeps the sweeps.
+
+    It receives the announcements of all streams, and passes those that are not sweeps to `Epochs`.
+    """
 
     def __init__(self, epochs: Epochs, clock: Clock) -> None:
         self._epochs = epochs
@@ -296,6 +322,7 @@ class Sweeps:
         stream = announcement.stream
         name, is_sweep = stream.name, stream.is_sweep
         self.end_idle()
+        # One job name can't be both a sweep's and an ordinary stream's.
         if name and (self._epochs.has_job(stream.job) if is_sweep else name in self._sweeps):
             raise ConfigError(
                 f"The job {name!r} is already read {'without' if is_sweep else 'with'} trainer_id. "

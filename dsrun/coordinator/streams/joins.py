@@ -1,7 +1,12 @@
 """Pools the examples that workers have left for a last batch, so that only one batch is short.
 
-A *join* is a place in a pipeline, just before its batching, where that happens. A *part* is one
-worker's share of an epoch, and a *pass* is one round of a repeated input.
+In `filter(...).batch(32)`, each worker would end with a short batch of its own. So a *join* is put
+just before the batching. There each worker gives its last few examples to a pool in the
+coordinator, and takes back as many whole batches as the pool then holds. The last worker takes the
+rest.
+
+A *part* is one worker's share of an epoch, and a *pass* is one round of a repeated input. Lists of
+examples travel encoded, in *pieces* of a limited size.
 """
 
 from __future__ import annotations
@@ -13,17 +18,20 @@ import msgspec
 
 from dsrun.net.messages.workers import PIECE_BYTES, LeaveJoin
 
-# In an endless stream a slow worker falls behind without bound, so it is awaited only so long.
+# In an endless stream a slow worker falls behind without bound. So a pool that is more than this
+# many passes old no longer waits for it, and goes into the present pass's pool.
 _PASSES_AWAITED = 8
 
 
 class Join:
-    """The pools of one join. In each pass, each part calls `give`, `leave` and `take`, and never
-    waits.
+    """The pools of one join, one for each pass.
+
+    In each pass, each part calls `give`, `leave` and `take`, and never waits for another part.
     """
 
     def __init__(self) -> None:
-        self._passes: collections.Counter[int] = collections.Counter()  # Finished, by part.
+        # How many each part has left.
+        self._passes: collections.Counter[int] = collections.Counter()
         self._pools: dict[int, list[bytes]] = {}  # By pass.
         self._given: dict[int, bytearray] = collections.defaultdict(bytearray)  # By part.
         self._owed: dict[int, memoryview] = {}  # What each part has yet to take.
@@ -41,11 +49,11 @@ class Join:
         self._given[part] += piece
 
     def leave(self, part: int, call: LeaveJoin, live: Collection[int]) -> bool:
-        """Pool what a part has given, and set aside for it the whole batches that the pool then
-        fills.
+        """Pool what a part has given, and set aside for it the whole batches that the pool fills.
 
-        The last of the `live` parts to leave a pass gets all. Returns whether examples have changed
-        hands.
+        `call.number` is the pass, and `call.unit` the number of examples in a batch. With a unit of
+        0, nothing is set aside, except that the last of the `live` parts to leave a pass always
+        gets all. Returns whether the part has got another's examples, or left some of its own.
         """
         number, pool = call.number, []
         self._passes[part] = number + 1

@@ -1,11 +1,15 @@
 """The rules in which the kinds of epoch differ. `Epoch` holds the state, and asks these what to do.
 
-A *part* is one worker's share of an epoch. Each epoch has two policies, chosen by its stream:
+A *part* is one worker's share of a tf.data epoch, which a *runner* process on that worker makes.
+Each epoch has two policies, chosen by its stream:
 
 - A `Sharing` says how workers share the stream, and so who gets a part and when the epoch ends.
-- A `Recovery` says what happens when a part's runner process goes away.
+- A `Recovery` says what happens when a part's runner goes away.
 
-An epoch is *exhausted* once one of its parts has run to the end of the stream.
+An epoch is *exhausted* once one of its parts has run to the end of the stream. A *replacement* is a
+new part that makes what a lost one has not delivered. A *watched* part tells the coordinator of
+each example before it works on it, by a *label* that identifies the example. A *suspect* is an
+example at which a runner has died.
 """
 
 from __future__ import annotations
@@ -22,7 +26,7 @@ if TYPE_CHECKING:
 
 # Watched parts are slow, so they give way to plain ones when no runner has died for this long.
 _WATCH_S = 60.0
-_MOST_FRUITLESS_TRIES = 3
+_MOST_FRUITLESS_TRIES = 3  # So many deaths in a row, with no element given, fail the epoch.
 _SUSPECTS_KEPT = 100
 
 
@@ -37,7 +41,11 @@ class Sharing:
         return is_exhausted
 
     def wants_part(self, *, is_exhausted: bool, has_had_part: bool) -> bool:
-        """Whether a free worker should get a new part. Its rank may have had one in this epoch."""
+        """Whether a free worker should get a new part.
+
+        `has_had_part` says that this worker, or one with its rank before a restart, has had one in
+        this epoch.
+        """
         return not is_exhausted
 
 
@@ -86,12 +94,18 @@ class Recovery:
         """Judge the death of the runner that held `parts`.
 
         Returns how it died if the epoch must fail, and None if the epoch can go on.
+
+        Here the worker's own judgement decides: `ended.is_fatal` says that the death was no bad
+        luck.
         """
         return ended.cause if ended.is_fatal else None
 
 
 class StockRecovery(Recovery):
-    """The rules for a stream that TensorFlow's own reader reads, which tells dsrun nothing."""
+    """The rules for a stream that TensorFlow's own reader reads, which tells dsrun nothing.
+
+    Its parts never move, since nobody knows whether they have delivered anything.
+    """
 
     readers_report = False
 
@@ -117,6 +131,11 @@ class ExactRecovery(Recovery):
         self._fruitless_tries = 0  # Deaths in a row of runners that had given no element.
 
     def fatal_cause(self, ended: RunnerEnded, parts: Sequence[Part], now: float) -> str | None:
+        """Judge a runner's death. It is fatal only if it forms a pattern with earlier deaths.
+
+        A death that looks like no bad luck, or is that of a watched part, has new parts watched for
+        a while.
+        """
         for part in parts:
             if ended.is_fatal or part.last_note:
                 self.watch_until = now + _WATCH_S
@@ -129,7 +148,8 @@ class ExactRecovery(Recovery):
     def _find_pattern(self, ended: RunnerEnded, last: NoteSuspect | None) -> str | None:
         """Record a death, and describe it if it repeats earlier ones too well to be bad luck.
 
-        `last` is the runner's last announcement, which has a label if it was at an example.
+        That is a second death at the same example, or several in a row before any element was
+        given. `last` is the runner's last announcement, which has a label if it was at an example.
         """
         suspect = last if last and last.label else None
         if suspect:
@@ -138,7 +158,7 @@ class ExactRecovery(Recovery):
             self._suspects[suspect.label] = True
         if last and last.has_delivered:
             self._fruitless_tries = 0
-        elif ended.is_crash or suspect:
+        elif ended.is_crash or suspect:  # A runner that was killed at no example does not count.
             self._fruitless_tries += 1
         if self._fruitless_tries < _MOST_FRUITLESS_TRIES:
             return None

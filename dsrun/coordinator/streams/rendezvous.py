@@ -2,7 +2,13 @@
 
 Each rank announces its stream, and so becomes a *member*. Once there is a matching member for every
 rank, they form a *run*. Runs are *partners* if they come from one launch in which several processes
-give the same rank, as under model parallelism. Partners must get the same elements.
+give the same rank, as under model parallelism. Partners must get the same elements, which only an
+*ordered* stream, whose order is fixed by its seeds, can give.
+
+A stream's `job` is the user's job_name or the id of its launch, and is empty if it has neither. Its
+`origin` is its host, its parent process, its process, and how many times that process has sent this
+pipeline. It has a `run_id` if it was in a run before the service was restarted, and `resumes`
+describes the saved state that it starts from.
 """
 
 from __future__ import annotations
@@ -44,7 +50,8 @@ class Run:
     members: list[Member]  # By rank.
     seeds: Seeds
     id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
-    cached_splits: dict[int, CachedSplits] = dataclasses.field(default_factory=dict)  # By gate.
+    # Which worker has cached which positions of the input, for each place where that is divided.
+    cached_splits: dict[int, CachedSplits] = dataclasses.field(default_factory=dict)
 
     @property
     def is_deserted(self) -> bool:
@@ -57,8 +64,8 @@ class Rendezvous:
 
     def __init__(self) -> None:
         self._members: list[Member] = []
-        self._vacancies: list[Member] = []  # That have left a run without reading.
-        self._with_partners: list[Run] = []
+        self._vacancies: list[Member] = []  # Members that have left a run without reading.
+        self._with_partners: list[Run] = []  # The runs that have partners, or may get some.
 
     def add(self, member: Member) -> None:
         """Let a member wait for a run, or take the place that its process has left in one."""
@@ -88,12 +95,13 @@ class Rendezvous:
     def gather(self, member: Member) -> bool:
         """Form the member's run if all of its ranks are here, and return whether it has one.
 
-        Raises where they never can be.
+        Raises if the run can never form.
         """
         if member.run is None and member.error is None:
             chosen = self._choose(member)
             if len(chosen) == member.stream.size:
                 self._form([chosen[rank] for rank in range(member.stream.size)])
+            # Only within a known launch is it certain that no other rank will come.
             elif member.stream.job:
                 self._fail_if_stuck(member, set(chosen))
         if member.error is not None:
@@ -118,12 +126,14 @@ class Rendezvous:
                 other.waiting,
             )
 
+        # The closest come last, and so overwrite the others in the dict.
         candidates = sorted(filter(member.matches, self._members), key=closeness)
         return {**{other.stream.rank: other for other in candidates}, member.stream.rank: member}
 
     def _form(self, members: list[Member]) -> None:
         """Make a run of these members, or give each of them the error that prevents it."""
         error = _disagreement(members)
+        # After a restart, the seeds must be those of a rank that was in the run before.
         first = next((member for member in members if member.stream.run_id), members[0])
         partners = self._partners_of(members[0])
         if partners and not first.stream.is_ordered:
@@ -151,9 +161,7 @@ class Rendezvous:
         return None
 
     def _in_missing_ranks(self, member: Member, present: set[int]) -> list[Member]:
-        """The members of the same launch that have a rank which is missing, but sent something
-        else.
-        """
+        """The members of the same launch that have a missing rank, but sent something else."""
         same_job = [other for other in self._members if other.stream.job == member.stream.job]
         return [other for other in same_job if other.stream.rank not in present]
 
@@ -162,8 +170,9 @@ class Rendezvous:
         return member.waiting and len(self._choose(member)) < member.stream.size
 
     def _fail_if_stuck(self, member: Member, present: set[int]) -> None:
-        """Fail the members at once if each missing rank waits for another run, so that none can
-        form.
+        """Fail the members at once if each missing rank is itself waiting for another run.
+
+        None of those runs can then form, so there is no point in waiting for the timeout.
         """
         stuck = list(filter(self._is_stuck, self._in_missing_ranks(member, present)))
         if present | {other.stream.rank for other in stuck} >= set(range(member.stream.size)):
@@ -172,7 +181,11 @@ class Rendezvous:
                 failed.error = error
 
     def explain_absence(self, member: Member, waited_s: float) -> DsrunError:
-        """The error for a member whose run has not formed in time. Others may get it too."""
+        """The error for a member whose run has not formed in time.
+
+        If missing ranks have sent something else and are waiting too, they are given the same
+        explanation.
+        """
         present = set(self._choose(member))
         absent = [str(rank) for rank in range(member.stream.size) if rank not in present]
         missing = ", ".join(absent[:20]) + (", ..." if len(absent) > 20 else "")

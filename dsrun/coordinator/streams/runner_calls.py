@@ -1,7 +1,13 @@
 """Answers the calls of workers, and of the tf.data graphs that run in their runner processes.
 
-A *task* is a runner's name for its part of an epoch, and an *incarnation* is the id of one run of a
-worker. `net.messages.workers` says what each call means.
+A *part* is one worker's share of an epoch, and a *task* is a runner's name for it: "epoch/part", or
+the epoch's key alone where TensorFlow's own (*stock*) worker runs it. A *job* is all epochs of one
+stream, and an *incarnation* is the id of one run of a worker.
+
+Every part runs the same input up to a *gate*, which lets only its own positions through, in ranges
+called *splits*. At a *join*, parts pool their last few examples, so that only one batch is short. A
+part is *draining* if its worker is leaving, and *watched* if it announces each example after a
+crash. `net.messages.workers` says what each call means.
 """
 
 from __future__ import annotations
@@ -38,7 +44,8 @@ from dsrun.process.rates import RateWindow
 
 _log = logging.getLogger(__name__)
 
-# TensorFlow's worker can be asked for an element before its agent has reported it up.
+# TensorFlow's worker can be asked for an element before the coordinator has heard that it is up.
+# Its call waits this long for that report.
 _REPORTED_S = 5.0
 
 
@@ -134,10 +141,12 @@ class RunnerCalls:
                 part.has_traded = True
 
     def _take_from_join(self, peer: Peer, call: TakeFromJoin) -> bytes:
+        """Give a task the next piece of the examples set aside for it, or b"" at the end."""
         epoch, part = self._find(call.task, call.incarnation)
         return epoch.joins[call.join].take(part.number) if epoch and part else b""
 
     def _note_loss(self, peer: Peer, call: NoteLoss) -> None:
+        """Record that a task leaves out the rest of a source, such as a file, that has changed."""
         epoch, part = self._find(call.task, call.incarnation)
         if epoch:
             epoch.note_loss(part, call.cause)

@@ -1,10 +1,15 @@
 """Hands out the positions of a stream's input, each to exactly one of an epoch's parts.
 
 A *part* is one worker's share of an epoch. Every part runs the same input up to a *gate*, which
-lets only that part's positions through. A *pass* is one round of a repeated input. The first
-positions of a pass are *dealt* evenly, so that each part has work however late it starts. The rest
-are *claimed* as parts need them, in ranges called *splits*. A *unit* is as many positions as make a
-whole batch.
+lets only that part's positions through. In `list_files(...).interleave(read)`, for example, a
+position is a file. A *pass* is one round of a repeated input. The first positions of a pass are
+*dealt* evenly, so that each part has work however late it starts. The rest are *claimed* as parts
+need them, in ranges called *splits*. A *unit* is as many positions as make a whole batch.
+
+In an *exact* stream, a part that is lost gets a *replacement*, which takes over its positions.
+Positions are *settled* once the trainers have consumed them for good, so that no replacement will
+need them. Where the pipeline has a cache() after the gate, each worker is given the same splits in
+every pass, since it has cached what comes of them.
 """
 
 from __future__ import annotations
@@ -22,14 +27,14 @@ from dsrun.net.messages.workers import Deal, EnterGate, GateSizes
 # How long a split should keep a worker busy. Shorter splits cost more calls, and longer ones leave
 # workers idle at the end of an epoch.
 _SPLIT_S = 0.1
-_MOST_CLAIMS_PER_S = 2000
+_MOST_CLAIMS_PER_S = 2000  # Over all parts. With many parts, splits grow to keep to this.
 _LARGEST_SPLIT = 1 << 16
-_BEYOND_THE_END = 1 << 62
+_BEYOND_THE_END = 1 << 62  # A position that no stream reaches. A part that gets it ends its pass.
 _NO_PASS = -1  # Comes before the first.
 _CACHED_SPLITS_EACH = 16  # About so many are dealt to each part, where a cache follows the gate.
 _MOST_CACHED_SPLITS = 100_000
-# Under a repeat, a worker that is this many passes behind gets none of its cached splits. Or the
-# examples of the others would come more often than its own, for as long as the stream is read.
+# Under a repeat, a worker that is this many passes behind gets none of its cached splits. Otherwise
+# the other workers' examples would come more often than its own, for as long as the stream is read.
 _MOST_LAG = 5
 
 
@@ -37,8 +42,8 @@ _MOST_LAG = 5
 class _PartProgress:
     """How far one part has got at the gate."""
 
-    passes: int = 0  # That it has entered.
-    units: int = 0  # In its last split.
+    passes: int = 0  # How many it has entered.
+    units: int = 0  # The size of its last split.
     claimed_at: float = 0.0
 
 
@@ -54,13 +59,16 @@ class SplitAllocator:
     def __init__(
         self, sizes: GateSizes, floor: tuple[int, int] | None = None, *, is_exact: bool = False
     ) -> None:
-        """All before `floor`, a pass and a position, was handed out by a former coordinator.
+        """`floor` is the pass and the position up to which a former coordinator has handed out.
 
-        If it `is_exact`, it remembers each part's positions until the ranks have settled them.
+        If it `is_exact`, it remembers each part's positions until they are settled.
         """
         self._unit, self._total = sizes.unit, sizes.total
+        # The planner limits a split's size where a position expands into many examples, as a file
+        # does.
         self._positions_are_files = sizes.largest > 0
         self._most_units = max(1, (sizes.largest or _LARGEST_SPLIT) // sizes.unit)
+        # Rounded up to units.
         self._dealt_each = max(1, -(-sizes.dealt // sizes.unit)) * sizes.unit
         self._seed = secrets.randbits(32)
         self._newest, self._next = floor or (_NO_PASS, 0)  # A pass, and its first free position.
@@ -71,7 +79,9 @@ class SplitAllocator:
         self._is_exact = is_exact
         # The pass and the position before which no split will have to be made again.
         self._settled = (0, 0) if is_exact else (_BEYOND_THE_END, 0)
-        self._left_out: dict[int, int] = {}  # By pass: how many positions were delivered earlier.
+        # For each pass, how many positions were delivered before the epoch was resumed or started
+        # over. The positions that are handed out here skip those.
+        self._left_out: dict[int, int] = {}
         # Each part's splits, as their pass, first position and stop.
         self._splits: dict[int, collections.deque[tuple[int, int, int]]] = {}
         self._cache: tuple[CachedSplits, Callable[[int], int | None]] | None = None
@@ -95,14 +105,18 @@ class SplitAllocator:
     ) -> Deal | None:
         """Start a part's pass, and tell it its share of the dealt positions.
 
-        The first part to enter a pass has it dealt to the `available` parts. One that `is_draining`
-        leaves its passes early, so it can't be the first in a later one, and gets None.
+        The first part to enter a pass has it dealt to the `available` parts. A part that
+        `is_draining`, because its worker is leaving, ends its passes early. So its coming does not
+        show that the newest pass is used up, and it gets None where it would be the first in a
+        later one.
         """
         progress, number = self._progress.setdefault(part, _PartProgress()), call.number
         if number > self._newest:
             if is_draining and self._newest != _NO_PASS:
                 return None
             self._newest, self._next = number, self._dealt_each * len(available)
+            # Cached splits take the place of the even deal. They don't fit a pass that skips
+            # positions.
             if not call.left_out and self._deal_cached(available):
                 available = []
             if available != self._dealt_to[-1]:
@@ -132,10 +146,13 @@ class SplitAllocator:
         parts = {rank: part for part in available if (rank := rank_of(part)) is not None}
         if not parts:
             return False
-        # One that has yet to enter its first pass may be slow to start, but is behind all the same.
+        # A part that has yet to enter its first pass may only be slow to start, but counts as
+        # behind.
         begun = {rank: self._progress.get(part, _PartProgress()) for rank, part in parts.items()}
         lags = {rank: number - progress.passes for rank, progress in begun.items()}
-        # Later passes keep these shares, so the luck of the start must not decide them alone.
+        # Later passes keep the first pass's shares, so which worker starts first must not decide
+        # them alone. Each part is therefore dealt half of its even share, up to a limit, in `count`
+        # splits of `size` positions.
         wanted = max(
             self._dealt_each,
             min(self._total // (2 * len(parts)), _CACHED_SPLITS_EACH * 8 * self._unit),
@@ -163,14 +180,15 @@ class SplitAllocator:
     def claim(self, part: int, now: float, *, will_cache: bool = False) -> tuple[int, int]:
         """Give a part the next free split, as its first position and its stop.
 
-        It may lie past the stream's end, which only the runner sees.
+        The split may lie past the stream's end, which only the worker sees. `will_cache` says that
+        the worker has room to cache what comes of it.
         """
         progress = self._progress[part]
-        if progress.passes - 1 < self._newest:
+        if progress.passes - 1 < self._newest:  # The part is in an earlier pass, which is used up.
             return _BEYOND_THE_END, _BEYOND_THE_END + self._unit
         # A split should take `split_s` at the pace of the last one, and at most doubles in size.
-        # A claim's wait counts as work here, so a busy coordinator would shrink the splits, and
-        # get busier still.
+        # The wait for a claim's answer counts as work here. So without _MOST_CLAIMS_PER_S, a busy
+        # coordinator would shrink the splits, and get busier still.
         split_s = max(_SPLIT_S, len(self._progress) / _MOST_CLAIMS_PER_S)
         fitting = int(progress.units * split_s / max(now - progress.claimed_at, 1e-6))
         units, first = min(fitting, 2 * progress.units, self._most_units), self._next
@@ -204,10 +222,9 @@ class SplitAllocator:
         self._progress.pop(part, None)
 
     def settle(self, low: tuple[int, int]) -> None:
-        """Forget the splits before `low`, a pass and a position, since the ranks have consumed
-        them.
+        """Forget the splits before `low`, a pass and a position, since they are settled.
 
-        That position also counts those that the pass leaves out.
+        That position also counts those that the pass leaves out, which the splits' positions don't.
         """
         self._settled = low = max(low, self._settled)
         position = low[0], low[1] - self._left_out.get(low[0], 0)
@@ -220,6 +237,8 @@ class SplitAllocator:
         self._progress = {part: p for part, p in self._progress.items() if part in parts}
         self._splits = {part: splits for part, splits in self._splits.items() if part in parts}
 
+        # A deal is needed while one of its parts has yet to finish its passes, or those are not
+        # settled.
         def is_needed(index: int) -> bool:
             end = self._first_passes[index + 1]
             return any(
@@ -228,7 +247,8 @@ class SplitAllocator:
                 for part in self._dealt_to[index]
             )
 
-        # A newcomer gets nothing in those passes, whoever they were dealt to.
+        # Entry 0, which deals to nobody, then covers the dropped passes. That is right for a part
+        # that comes later, which gets nothing in them.
         needed = next(filter(is_needed, range(1, len(self._dealt_to) - 1)), len(self._dealt_to) - 1)
         del self._first_passes[1:needed], self._dealt_to[1:needed]
 
@@ -247,10 +267,9 @@ class _CachedSplit:
 
 
 class CachedSplits:
-    """Remembers which worker has cached each split of a gate, so that later passes give it the
-    same.
+    """Remembers which worker has cached each split of a gate, to give it the same in later passes.
 
-    It lasts over all of a run's epochs, and covers the positions before `stop`. Those after it are
+    It lasts over all epochs of a stream, and covers the positions before `stop`. Those after it are
     claimed anew in each pass.
     """
 
@@ -262,8 +281,9 @@ class CachedSplits:
         return self._splits[-1].stop if self._splits else 0
 
     def note(self, first: int, stop: int, rank: int) -> None:
-        """Record that a worker with room in its cache has claimed a split, unless that leaves a
-        gap.
+        """Record that a worker with room in its cache has claimed a split.
+
+        The split is ignored if it would leave a gap, or if too many are recorded.
         """
         if first == self.stop and len(self._splits) < _MOST_CACHED_SPLITS:
             self._splits.append(_CachedSplit(first, stop, rank))
@@ -273,9 +293,9 @@ class CachedSplits:
     ) -> dict[int, list[tuple[int, int]]]:
         """Each worker's splits for a pass, by its rank.
 
-        `lags` says how many passes each worker is behind. One that lags lends splits to those that
-        are furthest ahead. The first pass deals each worker `count` splits of this `size`, however
-        late it starts.
+        `lags` says how many passes each worker is behind. One that is over a pass behind lends some
+        of its splits to those that are furthest ahead, and all of them from _MOST_LAG on. The first
+        pass deals each worker `count` splits of this `size`, however late it starts.
         """
         ranks = list(lags)
         if not self._splits:
@@ -288,7 +308,8 @@ class CachedSplits:
         for rank in set(ranks) - set(ahead):
             excess_lag = min(max(lags[rank] - 1, 0), _MOST_LAG - 1)
             lent = len(shares[rank]) * excess_lag / (_MOST_LAG - 1)
-            for _ in range(round(lent)):  # Always the same ones, which then are cached twice.
+            # It always lends the same splits to the same workers, which then have them cached too.
+            for _ in range(round(lent)):
                 shares[ahead[len(shares[rank]) % len(ahead)]].append(shares[rank].pop())
         return {rank: sorted((s.first, s.stop) for s in own) for rank, own in shares.items()}
 
@@ -307,6 +328,7 @@ class CachedSplits:
                 while len(shares[rank]) > 1 and loads[rank] - shares[rank][-1].size / 2 > fair:
                     free.append(shares[rank].pop())
                     loads[rank] -= free[-1].size
+        # The largest free split goes to the worker with the least load, and so on.
         lightest = sorted((load, rank) for rank, load in loads.items())
         for split in sorted(free, key=lambda split: -split.size):
             load, split.rank = lightest[0]
