@@ -20,6 +20,7 @@ from dsrun.coordinator.streams import epoch as epoch_module
 from dsrun.coordinator.streams.epochs import IDLE_LIFETIME_S
 from dsrun.net.messages import agents, trainers, workers
 from dsrun.net.messages.status import Route
+from tests.support import reports
 from tests.support.clock import Clock
 
 TIMEOUT_S = 20
@@ -298,3 +299,23 @@ async def test_the_idle_timeout_runs_from_the_last_trainer(tmp_path, monkeypatch
     assert service.status().state == "ready"
     await service.pass_time(TICK_S, *ranks)
     assert service.coordinator.outcome.status == 0
+
+
+def test_an_epoch_that_starts_over_for_a_replacement_awaits_the_receipts():
+    """A part that began without them would give again what the ranks have received."""
+    place = {"rank": 0, "size": 1, "dispatcher": 0, "job": "", "origin": ("a", 1, 1, 1)}
+    stream = trainers.StreamSpec(**place, pipeline="p", endless=True, is_exact=True)
+    epoch = epoch_module.Epoch("key", None, 0, stream, pytest.fail)
+    staying, lost = (reports.worker(rank, incarnation=str(rank)) for rank in range(2))
+    epoch.readers.add(0)
+    epoch.assign_parts([staying, lost], 0.0)
+    for part in epoch.parts.values():
+        epoch.begin(part, 0.0)
+    epoch.parts[0].has_traded = True
+    epoch.runner_gone(lost.incarnation, 1.0)
+    epoch.receipts.note(0, trainers.Receipt(b"earlier"), epoch.receipts.asked)
+    epoch.assign_parts([staying], 60.0)
+    assert not epoch.parts
+    epoch.receipts.note(0, latest := trainers.Receipt(b"latest"), epoch.receipts.asked)
+    epoch.assign_parts([staying], 61.0)
+    assert [epoch.begin(part, 61.0).base for part in epoch.parts.values()] == [[latest]]

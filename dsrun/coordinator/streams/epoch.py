@@ -270,6 +270,8 @@ class Epoch:
         self._restart_if_all_is_lost()
         able = [w for w in workers if self._barred_until.get(w.incarnation, 0) <= now]
         reserved = self._place_replacements(able, now)
+        if self.receipts.base is None:  # Making way for a replacement has started the epoch over.
+            return
         free = self._without_parts([w for w in able if w.incarnation not in reserved])
         self._place_moved_parts(free, able)
         if self._ranks and not any(part.is_live for part in self.parts.values()):
