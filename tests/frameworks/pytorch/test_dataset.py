@@ -89,6 +89,18 @@ def test_a_state_behind_a_data_loaders_worker_is_told_what_was_consumed(service,
     assert "state_dict(consumed=n)" in caplog.text
 
 
+def test_a_state_that_is_loaded_before_the_ranks_exist_is_kept(service, monkeypatch):
+    def sent():
+        return ServiceDataset(Dataset.range(40), service.config, reuse_dataset=False)
+
+    first, resumed = sent(), sent()
+    assert numbers(itertools.islice(first, 10)) == list(range(10))
+    resumed.load_state_dict(first.state_dict())
+    monkeypatch.setattr("dsrun.client.ranks._from_framework", lambda: (1, 2))
+    assert numbers(resumed) == list(range(10, 40))
+    assert numbers(resumed) == list(range(40))
+
+
 def test_errors_pass_through_a_worker(service):
     alone = ServiceDataset(Dataset.range(19), dataclasses.replace(service.config, timeout=1), 0, 2)
     broken = ServiceDataset(Dataset.from_tensors("x").map(tf.strings.to_number), service.config)

@@ -156,12 +156,14 @@ class _SentPipeline:
     """The pipeline on the service, which `send` sends there and returns as a tf.data.Dataset.
 
     It is sent again if the rank or the size changes, as when the program initializes
-    torch.distributed after it has made the dataset.
+    torch.distributed after it has made the dataset. A state that was loaded before then is
+    loaded again.
     """
 
     def __init__(self, send: Callable[[], Any], rank: int | None, size: int | None) -> None:
         self._send, self._rank, self._size = send, rank, size
         self._place, self._dataset = ranks.resolve(rank, size), send()
+        self._loaded: Any = None  # The state that the next epoch goes on from.
 
     def length(self) -> int:
         return int(self._current().cardinality())
@@ -171,7 +173,8 @@ class _SentPipeline:
         from dsrun.frameworks.pytorch.trainer import conversion
 
         is_relayed = threading.current_thread().name == element_relay.THREAD_NAME
-        return conversion.elements(self._current(), is_read_ahead=is_relayed)
+        dataset, self._loaded = self._current(), None
+        return conversion.elements(dataset, is_read_ahead=is_relayed)
 
     def state(self, consumed: int | None) -> dict[str, Any]:
         from dsrun.frameworks.tensorflow.trainer.resuming.sent_dataset import state_if_any
@@ -179,13 +182,18 @@ class _SentPipeline:
         return state_if_any(self._current().feed, consumed)
 
     def load(self, saved: Any) -> None:
+        self._loaded = None
         self._current().load_state_dict(saved)
+        self._loaded = saved
 
     def _current(self) -> Any:
         """The dataset on the service, which is sent anew if the rank or the size has changed."""
         place = ranks.resolve(self._rank, self._size) if ranks.is_size_known(None) else self._place
         if (place.rank, place.size) != (self._place.rank, self._place.size):
-            self._place, self._dataset = place, self._send()
+            dataset = self._send()
+            if self._loaded is not None:
+                dataset.load_state_dict(self._loaded)
+            self._place, self._dataset = place, dataset
         return self._dataset
 
 
