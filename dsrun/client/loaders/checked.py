@@ -129,7 +129,11 @@ class CheckedRunners(RunnerProvider):
 
     @property
     def has_match(self) -> bool:
-        """Whether any host has passed its check."""
+        """Whether any host has been accepted.
+
+        A host is accepted once its answers match a fork's. Where forks don't work, there is nothing
+        to compare with, and it is accepted as soon as it is set up.
+        """
         return bool(self._matched)
 
     @property
@@ -179,7 +183,11 @@ class CheckedRunners(RunnerProvider):
         return not self.service.cannot_travel
 
     def failure_in_a_fork(self) -> Failure | None:
-        """The first error that the probes meet in a fork of the trainer, if any."""
+        """The first error that the probes meet, or else the error that has ruled forks out, if any.
+
+        The probes run in a fork of the trainer. Where forks don't work they run on a host, and an
+        error that they meet there comes first.
+        """
         self.begin()
         failures = self.reference().failures if self._probes.done() else []
         return next(filter(None, failures), self._forks_fail_with)
@@ -192,6 +200,7 @@ class CheckedRunners(RunnerProvider):
                 return self._images.open_runner(self._config, connection, runner.name, previous)
         ended = self._children.pop(previous, None)
         returncode = ended.wait().returncode if ended else None
+        # False asks for an ordinary runner, and not one for probes.
         channel, self._children[runner.name] = self._fork_here(False)
         connection.adopt(channel, self._children[runner.name].kill_soon)
         return channel, RunnerStarted(returncode)
@@ -216,7 +225,12 @@ class CheckedRunners(RunnerProvider):
         return sides.has_local
 
     def await_host(self) -> None:
-        """Waits for the first host's check, if one is near. That shows whether only forks fail."""
+        """Waits a limited time until a first host is accepted, or no worker can be used.
+
+        Call it when the probes have failed in a fork. If a host answers them, its check rules forks
+        out, and `reference` then gives the host's answers. The limit is half of the service's
+        timeout while it has workers, and _CONNECT_S while none is known.
+        """
         start = time.monotonic()
 
         def is_over(poll_s: float) -> bool:
@@ -244,6 +258,7 @@ class CheckedRunners(RunnerProvider):
             self._is_checking, made = True, None
             if probe.is_of_split:
                 made = Reading()
+                # A comparison needs only the sketch, so None stands for the value.
                 made.add(None, sketches.of(probe.view(value)))
             self.in_thread(functools.partial(self._check_again, runner.worker, probe, made))
 
@@ -425,6 +440,8 @@ class CheckedRunners(RunnerProvider):
         self.is_repeatable &= is_repeatable
         if field is None:
             return ""
+        # `field` is the path to the first difference: the probe's index as a string, and then the
+        # keys within that probe's value.
         probe_index = int(field[0])
         if failure := theirs.failures[probe_index]:
             return self._fails_there(worker, failure)
@@ -433,7 +450,8 @@ class CheckedRunners(RunnerProvider):
     def _fails_there(self, worker: WorkerInfo, failure: Failure) -> str:
         """Describes a failure that only a host has.
 
-        If the host lacked a part of a module, the next pass sends all of that module.
+        The user's modules may travel with only some of their globals. `failure.lacks` names a
+        module of which the host has missed a part, and the next pass sends all of that one.
         """
         self.service.whole.update(filter(None, [failure.lacks]))
         versions = self._images.other_versions(worker)
@@ -497,6 +515,9 @@ class CheckedRunners(RunnerProvider):
         except OSError as error:
             if isinstance(error, TimeoutError) or self.is_closed:
                 raise
+            # A fork for probes exits with one of the two codes below just before it would have that
+            # side effect. Where native code opens a stream socket, a seccomp filter has the kernel
+            # end the fork with SIGSYS instead.
             if (returncode := child.wait().returncode) == probes.WRITES_SHARED_MEMORY:
                 self._recall(_WRITES_SHARED)
             elif returncode in (probes.TAKES_FROM_ITS_SOURCE, -signal.SIGSYS):
@@ -521,6 +542,7 @@ class CheckedRunners(RunnerProvider):
 
         connection = WorkerConnection(worker, functools.partial(setup_error, where=worker.label))
         with contextlib.closing(connection):
+            # A runner for probes has no name, and follows no previous runner.
             channel, _ = self._images.open_runner(self._config, connection, "", "")
             try:
                 return probes.read(channel, self.codec, wanted, gives_up)

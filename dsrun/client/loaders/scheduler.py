@@ -7,6 +7,10 @@ so no fault of the service can lose any of it.
 
 `LocalShare` gives two numbers of forks. `helpers` forks work beside the workers while those are too
 slow, and at least `stand_ins` forks do all the work when the service can't be used.
+
+A *handover* moves a chain to another runner. That successor first *catches up*: it is given
+*warm-up* splits, which deliver no data and only make it read up to the chain's place. For the last
+short gap the chain is *held*, which means that its next splits wait for the successor.
 """
 
 from __future__ import annotations
@@ -228,6 +232,8 @@ class Scheduler:
             split = runner.owed.popleft()
             runner.since = runner.progress_at = self._clock()
             runner.position = None
+            # A split `is_typical` if its time can be compared with others', unlike a warm-up's.
+            # `answer.room` says how many more runners would be of use, if this one mostly waited.
             if answer.took_s is not None and split.is_typical:
                 runner.times_s.append(answer.took_s / split.batches)
                 if self._count and not runner.is_local:
@@ -253,9 +259,12 @@ class Scheduler:
         """Finishes a split with this answer, unless it is a first failure worth a second try."""
         if split.is_done:
             return
+        # `first_try` has the runner and the answer of an earlier failure on the other side. A
+        # warm-up concerns only its own runner, and so is not tried elsewhere.
         if answer.failure and not (split.first_try or split.is_warm_up):
             other = Side.REMOTE if runner.is_local else Side.LOCAL
-            # A series would have to be read again there, only to fail at the same place.
+            # Once forks have made other splits, a failure in one is put down to the data. Then a
+            # worker would have to read the whole chain again, only to fail at the same place.
             is_futile = runner.is_local and split.chain and self._sides.has_local_worked
             if self._has(other) and not is_futile:
                 return self._retry_on(runner, split, answer, other)
@@ -266,6 +275,7 @@ class Scheduler:
         self._has_used_service |= not runner.is_local and not split.is_warm_up
         split.where, split.worker = runner.where, runner.worker.rank
         split.took_s, split.size_bytes = answer.took_s or 0.0, answer.size_bytes
+        # A failure's position is that of its sample, or WHOLE if no single sample is at fault.
         split.has_failed_sample = answer.failure is not None and answer.failure.position != WHOLE
         split.finish(answer.value, answer.error)
 
@@ -566,6 +576,8 @@ class Scheduler:
                 continue
             side = self._side_for(split)
             if not split.is_done:
+                # A split rests briefly after its runner has died on it, so that the exit status can
+                # arrive before the next try. A chain `is_held` at the end of a handover.
                 if now < split.rests_until or (chain and (chain in blocked or chain.is_held)):
                     blocked.add(chain)
                     continue
@@ -581,10 +593,12 @@ class Scheduler:
         local = self._local_runners()
         chosen = [runner for runner in self._chosen() if not self._handovers.is_catching_up(runner)]
         ready = [runner for runner in self._runners.by_key.values() if runner.is_ready]
+        # A runner is late if its present split takes far longer than the quickest runner would.
         late = choice.late(ready, now)
         usable = [runner for runner in chosen if runner.is_ready and runner not in late]
         self._forks = self._forks_wanted(usable, local)
         if self._forks:
+            # While forks work, so is a worker on a split that a fork would long have made.
             late += choice.behind(usable, local, now)
         usable = [runner for runner in usable if not (runner in late or runner.needs_replacing)]
         # One more runner is asked for what a late one owes. If the data is at fault, a third
@@ -621,6 +635,8 @@ class Scheduler:
         if runner := _with_cache(split, usable):
             return runner
         if forks:
+            # A worker with nothing to do comes before any fork, unless the forks' times show that
+            # it is far slower. Otherwise the forks compete with the workers for the split.
             if runner := choice.idle(usable, self._local_runners()):
                 return runner
             started = [
