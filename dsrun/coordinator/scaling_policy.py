@@ -117,6 +117,7 @@ def decide(state: State, sample: Sample, limits: Limits) -> Decision:
     is_awaited = sample.workers != min(state.wanted, limits.most)
     if is_awaited and now - state.decided_at < _ARRIVAL_S:
         return state, ""
+    # The verdict is "idle" when no trainer reads, as far as the service can tell.
     if not sample.reading and sample.verdict.kind == "idle":
         limit_s = _PAUSED_S if sample.connected else _ALONE_S
         if now - state.active_at < limit_s:
@@ -131,6 +132,11 @@ def decide(state: State, sample: Sample, limits: Limits) -> Decision:
     if _is_starved(sample):
         return _grow(state, sample, limits)
     state = replace(state, before=None)  # Nobody is starved, so the last growth needs no judging.
+    # With these three kinds trainers wait, but the verdict asks for no more workers. The limit is a
+    # pipeline that leaves some workers without work ("workers"), the network, or the trainer's own
+    # side. That is logged once. Some workers may still be spare, so the service may shrink, as it
+    # may when the trainers are "fed". The other kinds, such as "starting" and "unknown", give
+    # nothing to decide on.
     if sample.verdict.kind in ("workers", "network", "trainer"):
         state, line = _stay(state, sample, sample.verdict.kind, sample.verdict.text)
         if line:
@@ -296,9 +302,10 @@ def _need(state: State, sample: Sample) -> int:
 
 
 def _last_starved(state: State, sample: Sample) -> Sample | None:
-    """The sample in which these trainers were last starved, which shows what a worker can give.
+    """The last starved sample of the reader with the lowest id. It shows what a worker can give.
 
-    It is None if there is none, or if elements cost less now, as from a cache.
+    One reader stands for all, since `_note_need` gives such a sample to each that is reading. The
+    result is None if that reader has none, or if elements cost less now, as from a cache.
     """
     full = state.demands[min(sample.reading)].starved
     if not (full and full.rate and sample.rate):

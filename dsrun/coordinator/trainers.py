@@ -80,6 +80,8 @@ class Trainer:
         totals = {"epoch": meter.epoch, "elements": meter.elements, "fed_per_s": self.fed_per_s}
         stats = extend(self.info, TrainerStats, id=self.id, state="idle", **totals)
         stats.bytes, stats.waiting_s = meter.bytes, round(meter.blocked_s or meter.waited_s, 3)
+        # A loader may make some elements in forks of the trainer. `by_service` counts those that
+        # the service has made instead, and `note` says why forks were used or nothing was checked.
         stats.by_service, stats.note = meter.by_service, meter.note
         if rates is None or not meter.elements:
             if self._window.is_stale(now):
@@ -92,6 +94,9 @@ class Trainer:
         waiting = min(1.0, rates["blocked_s" if stats.waiting_is_exact else "waited_s"])
         stats.elements_per_s = round(rates["elements"], 3)
         stats.bytes_per_s = round(rates["bytes"], 3)
+        # These three are shares of the time. `waiting` is all of the wait for data. `starved` is
+        # the part of that in which no data had arrived, and the rest goes into taking data that is
+        # there. `receiving` is spent on messages that are arriving, summed over the workers.
         stats.waiting = round(waiting, 3)
         stats.starved = round(min(waiting, rates["waited_s"]), 3)
         stats.receiving = round(rates["receiving_s"], 3)
@@ -214,7 +219,7 @@ class Groups:
 
 
 class RankNotes:
-    """Keeps what each rank of a loader says of itself, so that each can notice a disagreement.
+    """Keeps what each rank of a loader says of itself, so that each can compare with the others.
 
     A note has the rank's epoch, and a checksum of its order or of its first batches. It lasts as
     long as its session. Loaders are known by a description, so a rank with two loaders that are
@@ -252,6 +257,10 @@ class RankNotes:
 
     def _comparison_for(self, note: CompareRanks) -> Comparison:
         """Compare a rank's note with those of the loader's other ranks.
+
+        `has_company` says that another rank has begun to read, and `other_epoch` names one that is
+        in another epoch. `is_same` is True if any other rank has this rank's checksum, even if a
+        third one differs. It is False if none has it and one differs, and None until that is known.
 
         Where each rank has several loaders that are alike, the matching checksum may be yet to
         come. So a checksum counts as different only once another rank has given as many as this

@@ -107,9 +107,13 @@ class Receipts:
     def exchange(self, reader: int, settled: Receipt | None, readers: set[int]) -> list[Receipt]:
         """Queue a reader's `settled` receipt for the others, and return what is queued for it.
 
-        That receipt has what the reader consumed long ago, and fills the gaps in the others' saved
-        states. Each rank sends only to the first rank, whose own receipt then includes theirs and
-        goes to all. So the cost is linear in the number of ranks.
+        That receipt lists the examples that the reader consumed so long ago that every state it can
+        still save counts them. A rank saves its state as ranges of example ids, with a gap wherever
+        another rank got the example. Adding the others' settled examples closes those gaps, and so
+        keeps the state small.
+
+        Each rank sends only to the first rank, whose own receipt then includes theirs and goes to
+        all. So the cost is linear in the number of ranks.
         """
         if settled:
             first = min(readers | {reader})
@@ -142,10 +146,11 @@ class Epoch:
         self.failure: str | None = None  # Every reader gets it as a PipelineError.
         self.version = 0  # Changes with the parts and the losses.
         self.complete = False  # No part is live, and none will follow.
-        # These four keep the ranks in step, where they ask for that.
+        # These three keep the ranks in step, where they ask for that.
         self.received: dict[int, int] = {}  # How many elements each rank has.
         self.steps = 0  # How many elements every rank that still takes part has received.
         self.last_step: int | None = None  # The epoch's length, once a rank has reached its end.
+        # Wakes the ranks that wait for a step, when the counts above change or the epoch fails.
         self.changed = Changes()
         self._report = report
         self._sharing, self._recovery = policies.sharing_for(stream), policies.recovery_for(stream)
@@ -165,7 +170,13 @@ class Epoch:
     # The ranks that read.
 
     def is_expected(self, member: Member) -> bool:
-        """Whether a rank of the run may still come to open this epoch."""
+        """Whether a rank of the run may still come to open this epoch.
+
+        A member's `next_epoch` is the number of the epoch that it will open next, so it is 0 if the
+        member has never read. `reopening` has the epochs that it had open when the service was
+        restarted, and has yet to go on with. It is `gone` once its session has ended, and the run
+        `is_deserted` once all members are.
+        """
         # A member that left without ever reading may be replaced by its process's next stream.
         if member.gone:
             return not member.next_epoch and not self.run.is_deserted
@@ -231,6 +242,7 @@ class Epoch:
         for rank, member in enumerate(self.run.members):
             if member.next_epoch > self.number:
                 received = self.receipts.received.get(rank)
+                # False says that this rank no longer has the epoch open.
                 history = EpochHistory(False, self._floors, received, self.last_step)
                 member.stream.history[self.number] = history
 
@@ -415,14 +427,20 @@ class Epoch:
         """Start a part's pass through a gate, and tell it its first positions.
 
         The first part to come creates the gate's allocator.
+
+        The result is None for a draining part that would be the first to begin a later pass. Such a
+        part has no more work.
         """
         if call.gate not in self.allocators:
             self.allocators[call.gate] = SplitAllocator(
                 call.sizes, self._floors.get(call.gate), is_exact=self._recovery.replaces_parts
             )
+            # A cache follows this gate. The run remembers over all epochs which worker has cached
+            # which positions, so that each pass can give a worker the same ones again.
             if call.is_cached:
                 cached = self.run.cached_splits.setdefault(call.gate, CachedSplits())
                 self.allocators[call.gate].follow_cache(cached, self._worker_rank_of)
+        # If this part is the first in the pass, the pass's first positions are dealt to these.
         available = self._active_parts() or [part.number]
         return self.allocators[call.gate].enter(
             part.number, call, available, is_draining=part.is_draining
@@ -520,10 +538,13 @@ class Epoch:
         self.changed.fire()
 
     def forget_finished(self, incarnations: Collection[str]) -> None:
-        """Drop the parts that are over, once no reader is still reading them.
+        """Drop the parts that are over, unless a reader is known to be still reading them.
 
         A part is over if it is lost, or has ended and its worker is not among these `incarnations`.
         An endless epoch would otherwise grow with every worker that comes and goes.
+
+        `readers_report` says that readers report each part that they have finished. TensorFlow's
+        own reader does not, so its parts are dropped as soon as they are over.
         """
         for number, part in list(self.parts.items()):
             is_absent = part.worker and part.worker.incarnation not in incarnations
