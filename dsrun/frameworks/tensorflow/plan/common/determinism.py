@@ -85,7 +85,11 @@ def has_fixed_order(root: Node, frozen: set[str], functions: Functions) -> bool:
 
 
 def has_a_seed(root: Node, functions: Functions) -> bool:
-    """Whether the program has asked for any shuffle or draw to repeat."""
+    """Whether the program has given a seed to a shuffle, a Dataset.random or a random operation.
+
+    Shuffles and Dataset.random count only in the pipeline itself. Inside its functions, only
+    operations with seed attributes count, such as RandomUniform.
+    """
     inner = [each for n in walk(root) for f in functions.reached(n) for each in f.node_def]
     return any(_is_given_a_seed(node) for node in filter(seeds.is_seeded_op, walk(root))) or any(
         draws_random_numbers(each.op) and (each.attr["seed"].i or each.attr["seed2"].i)
@@ -147,8 +151,13 @@ def why_base_may_differ(expansion: Node, function: FunctionDef, functions: Funct
         listed = listed_datasets(expansion.inputs[0])
         if any(map(seeds.changes_each_time, walk(*listed))):
             return "a shuffle inside a list of datasets is repeated"
+        # `stem` is None for an operation that makes no dataset, so these are the nodes whose
+        # functions make datasets.
         makers = [n for n in walk(expansion.inputs[0]) if any(map(stem, functions.ops(n)))]
         given += listed + [node for node in makers if kind_of(node.op) is Kind.MAP]
+    # Examples are known by their positions in the base. So a shuffle without a seed does no harm
+    # after the base, but within it, it changes which example has which position. An example is
+    # `TFRecordDataset(name).shuffle(100).take(10)`, whose take picks by position.
     if any(node.name not in later for node, _ in unseeded_orders(function)):
         return "a shuffle without a seed comes before an operation that goes by position"
     return why_steps_may_differ([*own, *filter(is_dataset, walk(*given))], functions)

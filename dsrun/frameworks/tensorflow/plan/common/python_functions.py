@@ -200,8 +200,11 @@ def attach(
     # that it failed.
     handle = stages.callback(python_calls.LOAD, arguments, [tf.int64])
     numbers = {token: number for number, token in enumerate(found)}
-    # The graph functions that call Python. Their redirected forms replace them, by name.
+    # The graph functions that call Python, directly or not. A node whose operation is a function's
+    # name calls that function, so `ops` of such a node gives all operations in it.
     callers = {name for name in reached if functions.ops(Node(name)) & PYTHON_CALLS}
+    # A node's `defines` are functions that it adds to the graph's library. The redirected functions
+    # keep their names, and so replace the originals there.
     loading = dataclasses.replace(
         make("AssignVariableOp", _HANDLE, handle, dtype=tf.int64),
         defines=tuple(_redirected(reached[name], numbers) for name in reached if name in callers),
@@ -242,6 +245,9 @@ def _pickled(
     """Pickles the functions, and tells what was found in them on the way.
 
     The list has the signed pickle, and then the large buffers that it leaves out.
+
+    `pickling.dumps` may take several attempts, as when it meets a global that can't be pickled and
+    starts again without it. With `is_strict`, it raises instead if the sent code names that global.
     """
     attempts: list[CodeInspection] = []
     steps = [[sent.functions[token] for token in step.tokens] for step in sent.steps]
@@ -249,8 +255,11 @@ def _pickled(
     def contents() -> pickling.Contents:
         """What to pickle. It is called for each attempt, and each gets a fresh inspection."""
         attempts.append(inspection := CodeInspection(ignores_errors=sent.is_tolerant))
-        # These are pickled after the functions, by when the inspection has filled the first two.
+        # `found` is pickled after the functions, by when the inspection has filled its first two
+        # items. `Settings` carries the settings of the libraries that the trainer has imported.
         found = inspection.late_imports, inspection.generators, Settings(with_torch=False)
+        # `first` opens the pickle. `Surroundings` carries the working directory, the import path
+        # and the environment variables, which must be in place before the functions' imports run.
         surroundings = Surroundings(settings.to_send(sent.key), os.fsdecode(sent.folder))
         first = surroundings, list(sent.functions.values()), steps
         return pickling.Contents(first, found, inspection.substitute)

@@ -15,8 +15,9 @@ records of a file. One worker reads it bit by bit. What can't be divided at all 
 
 Throughout, `lossy` says that errors are ignored further on, so that any step may drop an element.
 
-A segment's *feed* is the constant that names it in the skeleton. Its *transfer* says how its
-results travel, and `stages.arrivals` is the dataset that gives those results in the trainer.
+A *feed* is the object in the trainer through which the skeleton reads a segment or a lane, and is
+known by a number. `segment.feed` is the constant in the skeleton that will hold that number. A
+*transfer* says how results travel, and `stages.arrivals` is the dataset of what a feed gives.
 """
 
 from __future__ import annotations
@@ -130,9 +131,11 @@ class Cutter:
         """Stores the options for cutting one pipeline.
 
         `optimize` allows shortcuts, such as sending row numbers in place of rows. `has_nested` says
-        that some elements hold datasets. `is_seeded` says that the program has given a seed to a
-        shuffle or a draw, and so can tell which draw a shuffle takes. A segment ends after each
-        node that `cuts` names.
+        that some elements hold datasets. A segment ends after each node that `cuts` names.
+
+        `is_seeded` says that the program has set a seed, and so expects the very orders of a local
+        run. A shuffle draws new seeds for each pass that it starts, so the plan must then start no
+        pass that a local run would not (see `_check_read_ahead`).
         """
         self._cut_after, self._is_seeded = cuts, is_seeded
         self._functions, self._placement = functions, placement
@@ -233,6 +236,8 @@ class Cutter:
         is_costly = self._is_costly(node) or (self._sends_cheap_steps and kind is not Kind.EXPAND)
         if self._holds_datasets(below.head.specs) and not below.is_costly:
             return self._prefer_trainer(node, lossy, below)
+        # The chain's costly steps make datasets, as `map(TFRecordDataset)` does. Those can't
+        # travel, so the step that reads them must run in the same segment, however cheap it is.
         is_nested = below.is_costly and self._holds_datasets(below.specs)
         if kind is Kind.EXPAND and (is_costly or is_nested) and self._needs_lanes(node):
             return self._in_lanes(node, below, lossy)
@@ -246,7 +251,8 @@ class Cutter:
             is_costly=below.is_costly or is_costly,
             is_one_to_one=below.is_one_to_one and kind is Kind.MAP and not lossy,
         )
-        # It reads ahead in a thread, which would mix up the random numbers of the steps after it.
+        # A parse_example_dataset ends its segment. It reads its input ahead in a thread, so later
+        # steps in the same segment would draw the random numbers that belong to other elements.
         return _Chain.of(self._finish(chain, lossy)) if is_a(node, "ParseExample") else chain
 
     def _plan_positional(self, node: Node, lossy: bool) -> _Chain:
@@ -308,11 +314,12 @@ class Cutter:
     def _plan_stateful(self, node: Node, lossy: bool) -> _Chain:
         """Plans a step that must stay in the trainer, since it has state or is a cache.
 
-        A resumed epoch must run it even for the elements that it skips. So it is followed by a
-        take_while that takes everything, which `positions.seek` does not look past.
+        A resumed epoch must run it even for the elements that it skips. `positions.seek` moves that
+        skip towards the source, but not past a take_while. So a step with state is followed by a
+        take_while that takes everything. A cache needs none, since `seek` stops there anyway.
         """
         placed = self._keep_in_trainer(node, lossy).head
-        if is_a(placed, "Cache"):  # Which `seek` does not pass. A function costs 15 us a row.
+        if is_a(placed, "Cache"):  # A needless take_while would cost 15 us for each element.
             return _Chain.of(placed)
         return _Chain.of(stages.taken_while(placed, lambda *_: [const(True, tf.bool)]))
 
@@ -335,8 +342,10 @@ class Cutter:
     def _on_finished_inputs(self, node: Node, lossy: bool, first: _Chain | None) -> _Chain:
         """Finishes each dataset that the node reads, and adds the node to the skeleton.
 
-        Segments under a list of several datasets are marked `is_one_of_many`, which says that the
-        other shares of the data have segments like them.
+        Segments under a list of several datasets are marked `is_one_of_many`, as in
+        `from_tensor_slices([a, b]).interleave(lambda share: share)`. Even if one worker must run
+        such a segment, the other datasets keep the other workers busy. So the user is not warned
+        that it is a bottleneck.
         """
         lossy = lossy or self._functions.ignores_errors(node)
 
@@ -360,7 +369,11 @@ class Cutter:
         """Plans an expansion whose lanes the workers read, and the trainer interleaves.
 
         A flat_map's segment `is_chained`: its lanes are read one after the other, so one lane may
-        hold many inputs. A parallel interleave becomes a plain one, unless errors are ignored.
+        hold many inputs.
+
+        A parallel interleave becomes a plain one, which gives the same order without threads. That
+        is relied on only where no element fails: if errors are ignored, the trainer keeps the very
+        operation that a local run has.
         """
         if not below.is_one_to_one:
             below = _Chain.of(self._finish(below, lossy))
@@ -406,8 +419,9 @@ class Cutter:
 
         `tuning` holds the inputs of `expansion` after its function's, such as the cycle length.
 
-        The segment's own results are the numbers of its lanes' feeds. The expansion's function
-        turns each number into the dataset of that lane's elements.
+        Each lane has a feed of its own. The segment's feed gives only the numbers of those feeds,
+        and LANES is the transfer for such single integers. The expansion's function turns each
+        number into the dataset of that lane's elements.
         """
         segment.has_lanes = True
         read = Function(
@@ -460,7 +474,13 @@ class Cutter:
         return walk(node, *(segment.inputs for segment in self._segments_before(node)))
 
     def _why_undividable(self, node: Node) -> str:
-        """Why a single worker has to run this operation. Empty if there is no such reason."""
+        """Why a single worker has to run this operation. Empty if there is no such reason.
+
+        The reasons are an operation that dsrun does not know, a source that is not in memory, and a
+        cache. Most caches don't get here, since they have been taken out or must stay in the
+        trainer. Those that do are read from a complete file, or hold what can't be computed a
+        second time.
+        """
         kind, name = kind_of(node.op), public_name(node.op)
         if op := node.op if kind is Kind.UNKNOWN else self._functions.unknown_op(node):
             return f"{public_name(op)} {Kind.UNKNOWN.value}"
@@ -469,7 +489,16 @@ class Cutter:
         return ""
 
     def _is_faster_in_trainer(self, node: Node, below: _Chain) -> bool:
-        """Whether a costly step still costs the trainer less than its trip to a worker would."""
+        """Whether a costly step still costs the trainer less than its trip to a worker would.
+
+        Two kinds of step do. The first `is_cheap`: its operations count as costly, but take less
+        than a trip, as in `map(lambda x: x / 255)`. It stays if its input `has_arrived`, which
+        means that the trainer has the real elements anyway, from a segment or from its own work. It
+        also stays if it uses a variable or a mutable table.
+
+        The second only reads uncompressed records from files on the trainer's host, which takes
+        less than receiving those records would.
+        """
         if not self._optimize or self._sends_cheap_steps or not self._is_costly(node):
             return False
         has_arrived = self._trainer_has_work or self._segments_before(below.head)

@@ -106,9 +106,13 @@ def cut(
     if reader.place and not plan.has_tail:
         share = functools.partial(share_of_rank, place=reader.place, lockstep=reader.lockstep)
     cacheable = {before: _nodes_worth_caching(work, before, functions) for before in plan.caches}
-    # A segment must end at a cache whose later steps can't be cached with it. Ranks that share the
-    # stream get no such cut, since each would have to run all that comes before it.
+    # `work` is the pipeline's last node. If it is not among a cache's names, the later steps can't
+    # be cached too, and a segment must end at that cache. Ranks that share the stream get no such
+    # cut, since each would have to run all that comes before it.
     cuts = [before for before, names in cacheable.items() if work.name not in names and not share]
+    # `plan.local` names the steps that must stay in the trainer, and `plan.originals` has the
+    # trainer's variables and tables, which steps there can use. The trainer `may_draw` random
+    # numbers itself only if no other process has to get the same ones.
     is_alone = not (reader.place or reader.has_partners)
     places = local_steps.StepPlacement(
         work, functions, plan.local, plan.originals, may_draw=is_alone
@@ -122,7 +126,8 @@ def cut(
         cuts=cuts,
     )
     skeleton = cutter.cut(work, share)
-    # A segment is cached if the cache got its cut or needed none, and covers all of its members.
+    # A segment is cached if all of its members are among the nodes worth caching. That leaves out a
+    # cache that needed a cut and got none.
     for segment, (before, names) in itertools.product(skeleton.segments, cacheable.items()):
         if (before in cuts or work.name in names) and names >= {m.name for m in segment.members}:
             segment.cache = segment.cache or plan.caches[before].name
@@ -160,14 +165,20 @@ def apply(
 
     `repeats` says that a seeded program must draw the same random numbers in each run.
     """
+    # `inexact` says why a fault would lose elements, and an ordered stream loses none.
     plan.skeleton, plan.inexact = skeleton, ""
     names = {segment.cache for segment in skeleton.segments}
+    # `kept` names the cache() calls that a cached segment makes up for.
     plan.kept = {wanted.node for wanted in plan.caches.values() if wanted.name in names}
+    # A segment's random numbers also depend on the `states` of the pipeline's random generators,
+    # and on how often it has been sent. Without that count, a pipeline that is sent anew for each
+    # epoch would draw the same numbers in each. A dry run sends nothing.
     states = function_state.generator_states(plan.sent, functions)
     sends = 0 if plan.setting.is_dry_run else segment_graphs.count_sends(plan.fingerprint)
     for segment in skeleton.segments:
         is_common = bool(reader.place) and not segment.is_own
-        # Where another process runs this segment too, both must draw alike even without seeds.
+        # Where another process runs this segment too, both must draw alike even without seeds. That
+        # is so for a common segment, and where partners share the stream (`binds_partners`).
         always = reader.binds_partners or is_common
         draws = segment_graphs.Draws(if_seeded=repeats, always=always, states=states, sends=sends)
         work = segment_graphs.prepare(segment, plan, draws)
@@ -187,7 +198,15 @@ def apply(
 
 
 def _speed_warnings(segment: Segment, functions: Functions, is_common: bool) -> list[str]:
-    """Warnings of costly work that only one worker runs, or that is run once for each rank."""
+    """Warnings of costly work that only one worker runs, or that is run once for each rank.
+
+    A segment `is_unknown` if it holds an operation that dsrun does not know, and all of its members
+    then count as costly. It `is_bottleneck` if it is undivided, and is not one of several datasets
+    in a list, whose segments would keep the other workers busy.
+
+    A common segment with lanes gets no warning of the second kind. It typically reads files of
+    records, and every rank has to read all of those to keep a shared stream's order.
+    """
     costly = segment.members if segment.is_unknown else _costly_members(segment, functions)
     if not costly:
         return []
@@ -221,8 +240,9 @@ def _nodes_worth_caching(work: Node, before: str, functions: Functions) -> set[s
     pass, as in `cache().batch(8)`, but not in `cache().shuffle(100)`.
 
     A costly later step is allowed only if the cache holds large arrays, which would otherwise
-    travel to the trainer and back. Encoded or small elements are likely to grow in such a step, as
-    in `cache().map(decode)`, beyond what the user meant to keep.
+    travel to the trainer and back. Even then the step must only compute, and not use files or
+    Python code (MAY_WAIT). Encoded or small elements are likely to grow in such a step, as in
+    `cache().map(decode)`, beyond what the user meant to keep.
     """
     last = next(node for node in walk(work) if node.name == before)
     is_bulky = not may_be_packed(last.specs)
@@ -317,7 +337,9 @@ def share_of_rank(dataset: Node, place: Placement, lockstep: bool) -> Node:
     rank, size = const(place.rank), const(place.size)
     if not lockstep:
         return make("ShardDataset", dataset, size, rank, **signature(dataset.specs))
-    # This serializes the components that can't be stacked into a batch, and parses them again.
+    # A Transfer serializes the components that can't be stacked into a batch (`sending`), and
+    # parses them again (`restored`). None is for no compression, and PLANNED says that the graph
+    # stacks the elements. `rows` are the specs of an element in between, and `carriers` its types.
     transfer = Transfer(tuple(dataset.specs), None, PLANNED)
 
     def report(count: Node) -> Node:

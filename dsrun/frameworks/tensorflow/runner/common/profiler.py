@@ -79,8 +79,9 @@ def _own_times(space: Any) -> dict[str, int]:
 def _steps_by_event(latest: Iterable[GraphDef]) -> dict[str, str]:
     """The user's step, such as "map(decode)", that each operation of these graphs is in.
 
-    The keys are the operations' names, since an event tells nothing more. If several steps have an
-    operation of one name, they are all given, joined by "or".
+    The keys are the operations' names, since an event tells nothing more. A map whose operations
+    have no events gets a key such as "::Map::Map" instead, which is how the name of its iterator
+    ends. If several steps have an operation of one name, they are all given, joined by "or".
     """
     functions = {f.signature.name: f for graph in latest for f in graph.library.function}
     steps: dict[str, set[str]] = collections.defaultdict(set)
@@ -112,6 +113,10 @@ def _entry(event: str, time_s: float, steps: dict[str, str]) -> ProfileEntry | N
 
     That is so if its time is counted in another row, or if it belongs to none of the user's steps.
     Most iterators are left out too, since they spend their time waiting for other threads.
+
+    An operation's event is named "name:Type", as in "resize/ResizeBilinear:ResizeBilinear". An
+    iterator's is named by the path from the outermost iterator down to itself, as in
+    "Iterator::Root::Prefetch::BatchV2".
     """
     name, _, op = event.rpartition(":")
     if "Iterator::" in event:
@@ -120,6 +125,7 @@ def _entry(event: str, time_s: float, steps: dict[str, str]) -> ProfileEntry | N
         if inline := re.search(r"Batch(?:V2)?((?:::Map)+)$", event):
             step = steps.get(inline[1]) if not event.startswith("Iterator::") else None
             return ProfileEntry(step, "", time_s) if step else None
+        # Drop the version and the index of an input, as in "BatchV2" and "TFRecord[0]".
         kind = re.sub(r"(V\d)?(\[\d+\])?$", "", op)
         if kind in _READERS:
             return ProfileEntry(f"{kind}Dataset", "reading", waiting_s=time_s)
@@ -131,4 +137,5 @@ def _entry(event: str, time_s: float, steps: dict[str, str]) -> ProfileEntry | N
         return None
     if op in _FILE_OPS:
         return ProfileEntry(step, op, waiting_s=time_s)
+    # "_Mkl" marks the oneDNN kernel that TensorFlow has put in place of the user's operation.
     return ProfileEntry(step, op.removeprefix("_Mkl"), time_s)
