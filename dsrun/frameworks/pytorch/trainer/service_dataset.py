@@ -169,7 +169,12 @@ class _SentPipeline:
         return int(self._current().cardinality())
 
     def elements(self) -> Iterator[Any]:
-        """One epoch's elements as tensors. In a relay's thread, they count as read ahead."""
+        """One epoch's elements as tensors.
+
+        In a relay's thread they go to a DataLoader's worker, which reads ahead of the training
+        loop. The stream is told so, and then warns if its state is saved without `consumed`, since
+        that state would count elements which the loop has not seen.
+        """
         from dsrun.frameworks.pytorch.trainer import conversion
 
         is_relayed = threading.current_thread().name == element_relay.THREAD_NAME
@@ -188,6 +193,8 @@ class _SentPipeline:
 
     def _current(self) -> Any:
         """The dataset on the service, which is sent anew if the rank or the size has changed."""
+        # With None, `is_size_known` ignores the user's argument, and tells whether a framework or
+        # the launcher gives the number of ranks at present. If neither does, the place stays.
         place = ranks.resolve(self._rank, self._size) if ranks.is_size_known(None) else self._place
         if (place.rank, place.size) != (self._place.rank, self._place.size):
             dataset = self._send()
@@ -225,7 +232,10 @@ callers.watch_accelerate(_check_prepared)
 def guard_tensorflow() -> None:
     """Keeps TensorFlow, whenever it is imported, from taking the GPUs' memory or breaking triton.
 
-    It is not imported for this: DataLoader has no use for it, and it takes seconds.
+    triton, torch's GPU compiler, contains LLVM, as TensorFlow does. If it is loaded second, it
+    binds to TensorFlow's copy, which aborts the process. So it is loaded here.
+
+    TensorFlow is not imported for this: DataLoader has no use for it, and it takes seconds.
     """
     load_triton()
     when_imported("tensorflow", _hide_gpus)
