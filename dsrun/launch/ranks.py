@@ -6,6 +6,9 @@ heartbeats, reports and exit status. In a service, the *leader* is the rank that
 coordinator. The launcher sends *orders* to a service's ranks, and they send *reports* to it.
 
 A *relay* is the process that runs one rank's command, and sends that rank's frames.
+
+A service uses MPI only to start: its broadcast gives the ranks the coordinator's address and the
+key. MPI would end every rank when one host is lost, so MPI's job ends once the service is ready.
 """
 
 from __future__ import annotations
@@ -58,7 +61,7 @@ class JobKind(enum.Enum):
     """
 
     COMMAND = enum.auto()  # The user's own command, which is never marked ready.
-    JOINERS = enum.auto()  # More workers for another service. They fail if all of them do.
+    JOINERS = enum.auto()  # More workers for another service. `_is_fatal` says when they fail.
     SERVICE = enum.auto()  # It fails if its leader does, and no other rank can take over.
 
 
@@ -137,6 +140,11 @@ class _Children:
         self._held_orders: dict[Start, list[Message]] = {}
 
     def launch(self, start: Start, environ: Mapping[str, str], stdin: int | None) -> None:
+        """Start a child process, and follow its two output pipes.
+
+        A child that `hides_environment` gets only the variables that MPI needs. That is MPICH's
+        mpiexec, which would send its whole environment to every host in plain text.
+        """
         environ = {**environ, **start.variables}
         self.running[start] = watched = WatchedProcess(
             start.argv,
@@ -265,7 +273,11 @@ class Ranks:
 
     @property
     def worth_waiting_for(self) -> bool:
-        """Whether a job that was asked to stop may yet do so. Frozen or cut-off ranks won't."""
+        """Whether a job that was asked to stop may yet do so. Frozen or cut-off ranks won't.
+
+        It may if its leader is not silent, and some child process has a live rank that is not
+        silent either. A child with no live rank counts too, since no rank keeps it from ending.
+        """
         quiet = self._silent_for(_QUIET_HEARTBEATS)
         if self._leader in quiet:
             return False
@@ -354,6 +366,9 @@ class Ranks:
 
         STOP_RANKS goes only to mpiexec and the processes that it started. A service's ranks run
         under their host supervisors, and do not depend on MPI's job.
+
+        So far any loss has set `failure`. The losses are judged again by the rules for a job that
+        is ready, so that only a fatal one still counts.
         """
         self._is_ready, self._ready_at = True, self._heartbeat
         self.failure = next((loss.failure for loss in self._losses if self._is_fatal(loss)), None)
@@ -501,8 +516,9 @@ class Ranks:
     def _on_rank_exit(self, rank: int, returncode: int) -> None:
         """Record a rank's exit status. Any status but 0 is passed on as a failure.
 
-        A leader's clean exit normally ends the service. If the leader was resigning, or had not yet
-        published its config, its place may become vacant for another rank.
+        A leader's clean exit normally ends the service. Its place becomes vacant instead if the
+        callback `is_leader_replaceable` allows that for the status 0. It may for a leader that has
+        resigned, or that had not finished taking over.
         """
         if self.records[rank].has_ended:
             return
@@ -523,7 +539,11 @@ class Ranks:
             self._write_off({rank}, RankFailure(min(returncode, _VANISHED), message))
 
     def _on_child_end(self, start: Start, returncode: int) -> None:
-        """Fail the ranks that a child process has left without an exit frame."""
+        """Fail the ranks that a child process has left without an exit frame.
+
+        Until the job is ready, it is also a failure if the child itself exits with an error, or
+        before all of the ranks that it was started for have ended.
+        """
         how = f"{self._child_name(start)} {describe_exit(returncode)}"
         if not self._is_ready:
             planned = self._planned_ranks(start)
@@ -598,7 +618,11 @@ class Ranks:
         """Whether a return code only says that these ranks have left, as they were asked to.
 
         A rank exits with 0 on request, 1 on a failure, and 128 + N when signal N or an order to
-        leave stops it. So a status above 1 from a departing rank is no failure.
+        leave stops it.
+
+        For joiners, only 128 + N for one of the STOP_SIGNALS is orderly. In a service, any status
+        above 1 is, if all of the ranks were departing and none is the leader. With no `ranks`, as
+        for a child process's own status, only the status decides.
         """
         if self._kind is JobKind.JOINERS:
             return returncode - 128 in STOP_SIGNALS
@@ -608,7 +632,11 @@ class Ranks:
         return False
 
     def _is_fatal(self, loss: _Loss) -> bool:
-        """Whether a loss ends a job that is ready."""
+        """Whether a loss ends a job that is ready.
+
+        A service ends with the loss of its leader, unless that has left a vacancy. Joiners fail if
+        all of them have ended, and none has exited with 0.
+        """
         if self._kind is JobKind.JOINERS:
             return self.finished and not self._has_clean_exit
         return self.leader in loss.ranks

@@ -97,13 +97,17 @@ def first_hosts(spec: LaunchSpec, multiple: int) -> LaunchSpec:
     """Wait until the script lists working hosts with slots for --min-np, and return the spec with
     those.
 
-    The number of ranks is made a multiple of `multiple`, the number of dispatchers.
+    The ranks must divide evenly among the dispatchers, of which there are `multiple`. The command
+    line has checked that for -np. If the hosts have fewer slots than -np, the number of ranks is
+    the largest multiple that fits.
     """
     deadline, environ = time.monotonic() + spec.start_timeout_s, rank_environment(spec)
     least = math.ceil(spec.least / multiple) * multiple
     while True:
         listed = run_script(spec)
         found = check_hosts(spec, [host.name for host in listed], environ)
+        # A host whose dsrun or TensorFlow differs from this host's gets a `problem`. None says that
+        # MPI's version is not compared.
         found = preflight.compare(found, None, tensorflow=True)
         hosts = tuple(host for host, report in zip(listed, found) if not report.problem)
         if (slots := sum(host.slots for host in hosts)) >= least:
