@@ -106,9 +106,11 @@ class RunnerProcess:
         os.set_blocking(outlet, False)
         self._outlet, self._printing = os.fdopen(outlet, "rb", buffering=0), threading.Lock()
         with os.fdopen(inlet, "wb", buffering=0):
-            # TensorFlow's own worker prints straight to this worker's output (descriptor 1),
+            # The third argument is the descriptor that the runner prints to, which is normally the
+            # pipe. TensorFlow's own worker prints straight to this worker's output (descriptor 1),
             # because the agent that reads that output must have its start-up lines before the
-            # worker is reported as up. The two channels are for orders and for calls.
+            # worker is reported as up. The 2 is the number of channels to the runner: one for
+            # orders and reports, and one for its calls.
             self._child = Child(kind.template, request, 1 if kind is STOCK else inlet, 2, image)
         self.output = LastLines(_LAST_LINES)
         self.growth = Growth(self._child.pid)
