@@ -133,7 +133,9 @@ class Handovers:
             chain for chain in handover.chains if chain.is_released or chain.runner is target
         ]:
             self._remove_chain(handover, chain)
-        if target not in self._chosen or any(split.error for split in handover.splits):
+        # A chain has a side once a failure has sent it there, and has then left its old runner.
+        has_failed = any(chain.side for chain in handover.chains)
+        if has_failed or target not in self._chosen or any(one.error for one in handover.splits):
             return self._give_up(handover)
         if not handover.chains:
             del self._running[target]

@@ -262,6 +262,24 @@ def test_a_newcomer_that_gains_nothing_stops_trying():
     assert catching_up(itertools.count(5)) == (0, 5)
 
 
+def test_a_split_that_fails_while_its_chain_is_held_for_a_newcomer_is_made_in_a_fork():
+    bench, chains = Bench(1, local=LocalShare(0, 1)), [Chain(0), Chain(1)]
+    numbers = itertools.count(-1, -1)
+    bench.tick(1)
+    for chain in chains:
+        chain.warm_up = lambda: Split(next(numbers), None, str, is_typical=False)
+    splits = [bench.ask(chain) for chain in chains]
+    bench.slow_ticks[splits[0].number] = 10 / TICK_S
+    bench.failing = {(splits[0].number, "remote")}
+    bench.workers.append(bench.worker(1))
+    for _ in range(round(5 / TICK_S)):
+        bench.scheduler.note_waiting()
+        bench.tick()
+    assert chains[0].is_held
+    bench.tick(10)
+    assert [split.value for split in splits] == [0, 1]
+
+
 def leaving_a_fork(rounds_s, former_pass_s=0.0):
     """A worker takes so long for each round. Returns when it got the stream, if it did."""
     bench, chain = Bench(0, local=LocalShare(1, 1, former_pass_s)), Chain(0)
