@@ -81,7 +81,8 @@ class ExcludedHostError(ConnectionError):
 class CheckedRunners(RunnerProvider):
     """Provides forks of the trainer, and runners on the hosts whose answers match a fork's.
 
-    Nothing is asked of the service before `check_with` and `begin` have been called.
+    No host is set up before `begin` has been called. Where forks work, that also waits until
+    `check_with` has given the probes.
     """
 
     def __init__(self, service: LoaderService, trainer: Trainer, can_fork: bool = True) -> None:
@@ -110,11 +111,16 @@ class CheckedRunners(RunnerProvider):
         self._is_recalled = self._is_checking = False
 
     def check_with(self, first: Sequence[Probe]) -> None:
+        """Sets the probes that each host must answer as a fork does, before it is first used.
+
+        `first` asks for a little of the pass's first data. An empty list is ignored, so the checks
+        go on waiting for probes. Once there are probes, further calls are ignored too.
+        """
         if first and not self._probes.done():
             self._probes.set_result(first)
 
     def begin(self) -> None:
-        """Allows the work on the service to start: pickling the task, and checking hosts."""
+        """Allows hosts to be set up and checked, for which the task is pickled."""
         self._begun.set()
 
     def await_begin(self) -> None:
@@ -129,10 +135,11 @@ class CheckedRunners(RunnerProvider):
 
     @property
     def has_match(self) -> bool:
-        """Whether any host has been accepted.
+        """Whether any host has been accepted, which means that its check found no fault with it.
 
-        A host is accepted once its answers match a fork's. Where forks don't work, there is nothing
-        to compare with, and it is accepted as soon as it is set up.
+        Usually its answers have then matched a fork's. But it is also accepted without a match if
+        forks don't work, if only the fork has failed or hung on the probes, or if the pass has
+        turned local during the check. In that last case the host is not used.
         """
         return bool(self._matched)
 
@@ -171,7 +178,12 @@ class CheckedRunners(RunnerProvider):
                 self.service.warn(f"{self._subject} stays on this host. {why}")
 
     def travels(self) -> bool:
-        """Whether the task can be pickled, which this waits for. True where there is no service."""
+        """Whether the task can be pickled for the hosts. If it can't, the pass stays local.
+
+        This starts the pickling itself, even before `begin`, and waits for the outcome. It sets up
+        no host. If there is no service after _CONNECT_S, nothing is pickled, and the answer is True
+        unless an earlier try has failed.
+        """
         deadline = time.monotonic() + _CONNECT_S
         while self.service.workers() is None and time.monotonic() < deadline:
             time.sleep(_POLL_S / 10)
@@ -269,9 +281,12 @@ class CheckedRunners(RunnerProvider):
         return self._is_recalled and self.sides.has_local
 
     def shared_contents(self) -> list[bytes]:
-        """What the dataset's shared memory holds, for a later pass of persistent runners.
+        """What each region of the dataset's shared memory holds, to be sent to the runners.
 
-        An entry is empty where its region is too large to send.
+        With torch's `persistent_workers=True` the runners are kept from pass to pass, and those on
+        other hosts don't see what the trainer has written there since. So this is called before
+        each pass but the first. An entry is empty where its region is too large to send. If such a
+        region has changed, forks take over the work.
         """
         regions = SharedRegions() if self.local_because else self._shared()
         if regions.are_too_large_to_update():
@@ -345,17 +360,23 @@ class CheckedRunners(RunnerProvider):
             return self._reference
 
     def _check_host(self, worker: WorkerInfo) -> None:
-        """Builds and checks a worker's host once, and raises ExcludedHostError if it is unfit.
+        """Sets up and checks a worker's host, unless that is done already.
 
+        It has the task pickled, builds the host's image, and compares the host's answers with a
+        fork's. It raises ExcludedHostError if the host is unfit, or the pass has turned local.
         After the last known host, the packer may end, so that its large pickle is freed.
         """
         self.await_begin()
         if self.sides.has_local:
+            # This sleeps until `not_before`. Nobody sets the event, so its wait returns False.
             self._until(lambda s: time.monotonic() >= self.not_before or threading.Event().wait(s))
+        # An exclusion holds for the `host`. An acceptance holds only for the `key`, which has the
+        # service's id too, so that the host is set up and checked again under a new service.
         host, key = host_of(worker), f"{host_of(worker)}/{self._config.service_id}"
         with self._host_locks[host], self._excluding_on_error(worker):
             if key not in self._matched and host not in self._excluded:
-                # A dataset that can't travel may hold a queue, from which a probe would take.
+                # No probe runs until the task is known to be picklable. A dataset that is not may
+                # hold a queue, and a probe would take samples from it that the program then misses.
                 self._images.await_code(self._config)
                 self.service.cannot_travel = False
                 if self.sides.has_local:

@@ -406,8 +406,10 @@ class Scheduler:
     def _announce_releases(self) -> None:
         """Tells runners of the chains that have ended, so that they can free what they kept.
 
-        A chain marked `is_released` concerns only the runner that holds it. A chain in the queue
-        `released` is announced to every runner.
+        An ordinary chain has one runner. Its reader marks it `is_released`, and only that runner is
+        told. But an ordered tf.data stream also uses a chain's number for what any number of
+        runners keep. `RunnerPool.release_everywhere` puts such a chain into the queue `released`,
+        and every runner is told.
         """
         for runner in self._runners.connections():
             for chain in [chain for chain in runner.chains if chain.is_released]:
@@ -438,7 +440,15 @@ class Scheduler:
             )
 
     def _follow(self, workers: Sequence[WorkerInfo], now: float) -> None:
-        """Starts and closes runners, so that there is one wherever this rank needs one."""
+        """Starts and closes runners, so that there is one wherever this rank needs one.
+
+        Runners are wanted on the chosen workers, and on those that have failed to give one so far.
+        Forks are kept too, and so is a runner that still has work on a worker that is not down. A
+        wanted runner that has closed is replaced after a short delay.
+
+        A runner's key is its worker's `incarnation`, which is the id of one run of that worker. A
+        worker's further runners have a suffix, such as "+1", which `original_of` takes off.
+        """
         runners = self._runners
         leaving = {worker.incarnation for worker in workers if worker.state == "leaving"}
         up = {worker.incarnation: worker for worker in workers if worker.state == "up"}
@@ -455,11 +465,13 @@ class Scheduler:
             is_busy = is_running and not runner.is_closed and (runner.owed or runner.chains)
             if is_busy or (runner.is_local and self._sides.has_local):
                 wanted[key] = runner.worker
+        # This drops each runner whose key is not wanted, and starts one for each new key.
         runners.follow(wanted, lambda _, worker: self._start(worker, None), self._drop)
         for key, runner in list(runners.by_key.items()):
             runner.is_leaving = original_of(key) in leaving or runner.is_local
             if runner.is_closed and now - runner.since > _retry_after_s(runner):
                 runners.by_key[key] = self._start(runner.worker, runner)
+        # The timeout in `check` runs only while some worker gives no runner, and no other has one.
         remote = [runner for runner in runners.connections() if not runner.is_local]
         has_one = any(runner.is_started and not runner.is_closed for runner in remote)
         if has_one or not any(runner.unreached for runner in remote):
@@ -598,7 +610,8 @@ class Scheduler:
         usable = [runner for runner in chosen if runner.is_ready and runner not in late]
         self._forks = self._forks_wanted(usable, local)
         if self._forks:
-            # While forks work, so is a worker on a split that a fork would long have made.
+            # While forks get work, a worker's runner also counts as late if it is `behind`, which
+            # means that its present split has taken much longer than the quickest fork would need.
             late += choice.behind(usable, local, now)
         usable = [runner for runner in usable if not (runner in late or runner.needs_replacing)]
         # One more runner is asked for what a late one owes. If the data is at fault, a third
@@ -659,10 +672,15 @@ def _with_cache(split: Split, runners: list[Runner]) -> Runner | None:
 
 
 def _runner_of_chain(split: Split, runners: list[Runner]) -> Runner | None:
-    """The runner of a split's chain. A chain without one goes to the runner with the fewest.
+    """The runner of a split's chain. A chain without a usable one gets one of these `runners`.
 
-    At the start, runners that are not ready count too, or the first would get every chain. One that
-    starts later does not, since the rank would have to wait for it.
+    The first choice is the chain's successor in a handover, the second is the runner whose worker
+    has cached the split, and the last is the runner with the fewest open chains. The result is None
+    if none of them can take it.
+
+    The loader's first runners (`is_awaited`) can take chains before they are ready, or the first to
+    be ready would get every chain. One that starts later can't, since the rank would have to wait
+    for it.
     """
     chain = split.chain
     assert chain

@@ -190,7 +190,9 @@ class Split:
     def deadly_error(self) -> DeadlyError | None:
         """The error to raise if this split's deaths are too many to be chance, or else None.
 
-        It must have at least one death. The error names the position of the latest.
+        It must have at least one death. The error always blames the sample at which the latest one
+        happened. It does so even after _CRASHES_ANYWHERE crashes at differing positions, although
+        that sample may then be no worse than the others.
         """
         last = self.deaths[-1]
         here = [death for death in self.deaths if death.position == last.position]
