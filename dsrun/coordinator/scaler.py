@@ -40,6 +40,7 @@ class Scaler:
     ) -> None:
         self._options, self._registry, self._report = options, registry, report
         self._is_elastic = bool(options.least_workers or options.most_workers)
+        # Sends a message to the launcher. It is None unless `dsrun` has started an elastic service.
         self._tell = registry.appointment.tell if self._is_elastic else None
         self._room: Headroom | None = None  # How many workers the launcher could start.
         self._state: State | None = None
@@ -58,7 +59,9 @@ class Scaler:
     def tick(self) -> None:
         """Take a sample if one is due, let the policy decide, and tell the launcher any change."""
         now, options = self._registry.clock(), self._options
-        # Under an elastic launcher it waits for `set_room`.
+        # If there is a launcher to tell, scaling begins once that has reported its room. If there
+        # is none, the wanted number is only shown in the status and the metrics. It is then worked
+        # out only for a service that is elastic or has a metrics port.
         is_used = self._room if self._tell else self._is_elastic or options.metrics_port
         if not is_used or now < self._due:
             return
@@ -94,9 +97,12 @@ def sample_of(report: Report, now: float, cache_bytes: int) -> Sample:
     serving = [worker for worker in report.workers if worker.is_running]
     reading = [trainer for trainer in report.trainers if trainer.state == "reading"]
     cpu_cores = sum(worker.cpu_cores or 0 for worker in serving)
+    # Workers on one host report the same idle cores, so each host counts once.
     idle = {worker.host: worker.idle_cores for worker in up if worker.idle_cores is not None}
     cores_each = max(cpu_cores / max(len(serving), 1), _LEAST_CORES)
-    # Half a worker's use rounds to the nearest worker, and even a busy host has SPARE_CORES.
+    # `fitting` below is how many more workers the idle cores could run, at `cores_each` for each.
+    # Adding half of `cores_each` rounds that to the nearest whole worker. At least SPARE_CORES is
+    # added, since even a busy host has that much left for workers that mostly wait.
     spare_cores = sum(idle.values()) + max(cores_each / 2, SPARE_CORES)
     return Sample(
         now=now,
@@ -106,13 +112,17 @@ def sample_of(report: Report, now: float, cache_bytes: int) -> Sample:
         reading=frozenset(trainer.id for trainer in reading),
         rate=sum(trainer.elements_per_s or 0 for trainer in reading),
         waiting=max((trainer.starved or 0 for trainer in reading), default=0),
-        # A worker whose output can't be measured (`counted`) is taken to be fully busy.
+        # A worker is not `counted` if TensorFlow's own server sends its data, which dsrun can't
+        # measure. It is then taken to be fully busy.
         busy=sum(min(1, (w.making or 0) + (w.sending or 0)) if w.counted else 1 for w in serving),
-        # An open epoch is that of a tf.data stream that prefetches on the workers.
+        # The report lists epochs only for tf.data streams that prefetch on the workers. Those
+        # workers also work while no trainer is asking, so `busy` comes out too low.
         is_busy_known=not report.epochs,
+        # These workers are up but deliver nothing, as when they are still importing.
         unused=sum(worker.counted and not worker.elements_per_s for worker in up),
         cpu_cores=cpu_cores,
         fitting=int(spare_cores / cores_each) if idle else None,
+        # It takes this many workers to hold the largest cache.
         caching=max(
             (math.ceil(cache.size_bytes / cache_bytes) for cache in report.caches), default=0
         ),

@@ -160,7 +160,8 @@ class Epoch:
         self._part_numbers, self._loss_numbers = itertools.count(), itertools.count()
         self._is_exhausted = False  # A part has found that no position is left.
         self._has_lost_data = False
-        # When each incarnation may get a part again. Every one that has had a part has an entry.
+        # When each incarnation may get a part again. `_assign` makes an entry too, with the time 0,
+        # so the keys also say which incarnations have had a part since the stream last began anew.
         self._barred_until: dict[str, float] = {}
         self._ranks: set[int] = set()  # The ranks of the workers that have had a part.
         # The ranks of the workers that were there when the positions were last divided.
@@ -307,10 +308,12 @@ class Epoch:
                 self._lose(part, now)
 
     def _restart_if_all_is_lost(self) -> None:
-        """Start an endless stream anew if one part had all of its work, and that part is lost.
+        """Start an endless stream anew if it has run dry after a loss of data.
 
-        The other parts have then found no position and ended, so the stream would otherwise end
-        too.
+        It has run dry if a part has found no position left, and no part is active. That happens if
+        one part had all of the work and is lost, since the others have ended by then. Which part
+        was lost is not checked: any loss since the last such restart counts. An exact stream is
+        never restarted, because its lost parts are replaced.
         """
         is_broken = self._is_exhausted and self._has_lost_data
         if is_broken and self._recovery.restarts_after_loss and not self._active_parts():
@@ -348,9 +351,13 @@ class Epoch:
                 self._replace(part, replacement, now)
 
     def _without_parts(self, workers: Sequence[WorkerInfo]) -> list[WorkerInfo]:
-        """The workers that have no part. Lost parts don't count."""
+        """The workers that have no part in this epoch, and so may be given one.
+
+        A part that has ended still counts as its worker's, but a lost one does not.
+        """
         busy = {p.worker.incarnation for p in self.parts.values() if p.worker and not p.loss}
-        # Nor do parts from before `_restart_if_all_is_lost`, which empties `_barred_until`.
+        # `_restart_if_all_is_lost` keeps the ended parts, but their workers must get new ones. It
+        # empties `_barred_until`, so this leaves only workers that have had a part since then.
         busy &= self._barred_until.keys()
         return [worker for worker in workers if worker.incarnation not in busy]
 
@@ -411,7 +418,13 @@ class Epoch:
     # What runners ask for their parts.
 
     def begin(self, part: Part, now: float) -> Begun:
-        """Mark a part as begun, and tell its runner where to start and what to leave out."""
+        """Mark a part as begun, and tell its runner where to start and what to leave out.
+
+        `firsts` has, for each gate, the pass and the position before which the part will be given
+        nothing, so that its runner can skip ahead. `pools` has, for each join that holds examples,
+        the oldest pass that those belong to. The runner must not skip that pass, since those
+        examples have yet to be delivered.
+        """
         part.begun, part.is_watched = True, now < self._recovery.watch_until
         firsts = {gate: each.first_of(part.number) for gate, each in self.allocators.items()}
         return Begun(
