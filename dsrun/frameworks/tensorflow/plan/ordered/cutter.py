@@ -166,8 +166,13 @@ class Cutter:
         chain = self._plan(self._root, lossy=False)
         if self._sends_cheap_steps and not chain.is_costly:
             chain = self._with_forced_segment(chain)
+        # The pipeline's own elements are never datasets, but those of the chain's head may be, as
+        # in `window(4).map(f)`. They can't be sent to a segment, so for costly steps one worker
+        # must run the whole pipeline.
         if self._holds_datasets(chain.head.specs) and chain.is_costly:
             chain = self._on_one_worker(self._root, lossy=False, why="its elements are datasets")
+        # START and the share go after the steps if those may drop or add elements, and after cheap
+        # steps that read datasets.
         if not chain.is_one_to_one or self._holds_datasets(chain.head.specs):
             chain = _Chain.of(self._finish(chain, lossy=False, is_last=True))
         head = dataclasses.replace(stages.skipping(chain.head, const(0)), name=START)
@@ -205,6 +210,11 @@ class Cutter:
 
         from_tensor_slices becomes a range of row numbers and a map that looks each row up. A bulky
         from_tensors becomes a map that holds the value, so that the value travels only once.
+
+        Two kinds of step can't join a chain, and go to `_prefer_trainer`. One `captures` a dataset
+        with a shuffle that changes in each pass, as in `flat_map(lambda _: shuffled)`. Each call
+        takes that shuffle's next seeds, so one process must make all calls in order. The other is a
+        map that is not one-to-one: it ends the dataset if its function raises OutOfRangeError.
         """
         kind = kind_of(node.op)
         if is_a(node, "TensorSlice") and self._optimize and not sources_of(node):
@@ -290,7 +300,10 @@ class Cutter:
         """
         aligned = below.aligned
         is_stackable = all(spec.shape.is_fully_defined() for spec in aligned.head.specs)
-        # A batch's own errors, such as unequal shapes, must come before the operations after it.
+        # In three cases the batch stays after the maps. If errors are ignored (`lossy`),
+        # a batch that fails, as on unequal shapes, is dropped. The operations after it must see
+        # that, so it can't join the maps, which they would be moved before. Inputs without a fixed
+        # shape can't be stacked. And cheap maps gain nothing, unless they are only lookups.
         if lossy or not is_stackable or not (below.is_costly or aligned.only_lookups):
             return self._prefer_trainer(node, lossy, below)
         batches = positions.batched(node, aligned)
@@ -437,8 +450,10 @@ class Cutter:
     ) -> Node:
         """Places the chain's steps, and returns the skeleton's node that gives their results.
 
-        Costly steps become a segment. `is_last` says that the chain ends the pipeline, whose
-        elements are known not to be datasets. `is_own` says that each rank has other inputs.
+        Costly steps become a segment, and _CannotCutError is raised if its inputs or its results
+        may be datasets. `is_last` says that the chain ends the pipeline. Its results are then known
+        not to be datasets, but its inputs still may be. `is_own` says that each rank has other
+        inputs.
 
         A segment `takes_batches` if its steps only look up small rows, and so can do many at once.
         """
@@ -517,7 +532,13 @@ class Cutter:
         )
 
     def _needs_a_worker(self, node: Node) -> bool:
-        """Whether the node's functions read files, or may give other results in a second run."""
+        """Whether the node's functions read files, or may give other results in a second run.
+
+        The latter are functions that draw random numbers or call Python, for example. Both kinds
+        belong in a segment: the trainer's host may lack the files, and only in a segment are random
+        draws seeded by the element's position. A step that changes state is another matter. Its
+        state is in the trainer, and `_plan` keeps it there without asking this.
+        """
         functions = self._functions
         return bool(functions.unrepeatable_op(node)) or paths.reads_files(node, functions)
 
@@ -549,6 +570,9 @@ class Cutter:
         is_pair = is_a(original, "Repeat") and is_a(original.inputs[0], "Shuffle")
         if not (is_pair and shuffle.op == "ShuffleDatasetV3" and original.name in self._repeated):
             return placed
+        # Unlike the fused pair, a plain repeat starts a spare pass after its last, for which the
+        # shuffle draws seeds. That needs a count of at least 2: repeat(0) starts no pass, repeat(1)
+        # is dropped, and an endless repeat, whose count is -1, has no last pass.
         if argument(placed, 1) < 2 or not seeds.changes_each_time(shuffle):
             return placed
         inputs = (*shuffle.inputs[:-1], placed.inputs[1], shuffle.inputs[-1])

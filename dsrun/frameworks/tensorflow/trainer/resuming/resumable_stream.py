@@ -129,7 +129,12 @@ class ResumableStream:
         return self._upcoming.stream.meter
 
     def share_evenly(self) -> int:
-        """Give this rank equally many elements in each epoch. Returns how many, if known."""
+        """From now on, give this rank the same number of elements in every epoch, and return it.
+
+        Otherwise the ranks that share an unordered stream take its elements first come, first
+        served. The result is a cardinality of tf.data's, so it is negative if the number is unknown
+        or infinite. The setting also holds for the streams that a loaded state starts later.
+        """
         self._is_even = True
         if self._for_loaded_epoch:
             self._for_loaded_epoch.stream.share_evenly()
@@ -142,14 +147,19 @@ class ResumableStream:
             start = self._start_after(self._latest) if self._latest else self._first_start
             if start.has_ended:
                 start = start.at_start_of(start.epoch + 1)
+            # The dataset knows only this feed, so the stream's errors must be kept under this one
+            # for the dataset's iterator to raise them.
             PASSES.adopt(started.stream, self)
-            # An ordered stream's shuffles get the seeds that they would have locally. Those depend
-            # on how far each pass is read, and on the iterators that were made and never read. A
-            # loaded state has its own count of that, to which earlier iterators add nothing.
+            # An ordered stream's shuffles get the seeds that they would have locally, where a
+            # shuffle draws new ones each time that it is started. So the seeds depend on how far
+            # each pass is read, and on the `unread` iterators, which were made and never read. A
+            # loaded state has its own count of draws, to which earlier iterators add nothing.
             unread = self.transfer.take_unread() if isinstance(self.transfer, GraphDecoding) else 0
             if started.shuffles:
+                # `before` counts the epoch's elements that the ranks of earlier jobs have taken.
                 read = functools.partial(_elements_read, self.counter, start.before + start.taken)
                 started.shuffles.begin_pass(0 if self.loaded else unread, read)
+                # The state records the epoch, and how often each shuffle has drawn before it.
                 start = replace(start, draws=[start.epoch, *started.shuffles.counts])
             reader = started.stream.open()
             self.counter.reset()
@@ -182,7 +192,9 @@ class ResumableStream:
         Args:
             consumed: How many of the epoch's elements the program has used. None stands for all
                 that have left the dataset.
-            may_end: If False, an epoch that has been read to its end stays the current one.
+            may_end: If False, an epoch that has been read to its end stays the current one. A
+                checkpoint of an iterator needs that: one that was saved at its end must be restored
+                at its end, and not in the next epoch.
         """
         if self._why_no_state:
             raise PipelineError(f"This stream has no state, because {self._why_no_state}.")
@@ -209,6 +221,8 @@ class ResumableStream:
                 seeds=list(latest.started.stream.seeds),
                 epoch=start.epoch if number is None else number,
                 taken=start.taken + count,
+                # A receipt has stamps by which changed input is noticed. Their times are left out,
+                # since the state may be resumed on copies of the files.
                 receipt=ids.undated(receipt),
                 has_ended=has_ended,
             )
@@ -323,12 +337,16 @@ def _in_form(reader: Reader, own: Decoding, wanted: Decoding) -> Reader:
         return reader
     opened = _OpenedFeed(reader, own)
     elements = arrivals(const(PASSES.number_of(opened)), own)
-    # The dataset was built for an ordered stream, whose reader gives a graph to read from. So it
-    # gets the graph that decodes the elements.
+    # If `wanted` is no Transfer, the dataset was built for an ordered stream. It then expects no
+    # elements from its reader, but a serialized graph, whose dataset it reads. So it is given the
+    # graph of `elements`, once. `boxed` wraps those bytes in a scalar array.
     if not isinstance(wanted, Transfer):
         return _ConvertingReader(
             opened, iter([[tensors.boxed(emit(elements, {}).SerializeToString())]])
         )
+    # Otherwise this process does what a worker would. `sending` encodes each element for the trip,
+    # and the results are then packed in the form that `wanted` expects. `as_it_is` keeps TensorFlow
+    # from rewriting or tuning this graph.
     rows = wanted.sending(elements)
     is_stacked = _form(wanted) == "stacked"
     graph = emit(eager.as_it_is(stages.batched(rows, _ROWS_IN_A_PACK) if is_stacked else rows), {})
@@ -368,6 +386,11 @@ class _ConvertingReader:
         self._opened, self._arrays = opened, arrays
 
     def poll(self, timeout_s: float) -> Sequence[np.ndarray] | None:
+        """The next arrays. Raises StopIteration at the end, as every Reader does.
+
+        Other readers return None after `timeout_s`. This one ignores it, and waits until the graph
+        gives something. If the feed has failed, its own error is raised in place of TensorFlow's.
+        """
         try:
             return next(self._arrays)
         except tf.errors.OpError as error:
@@ -404,7 +427,8 @@ class ElementCounter:
 
     def counting(self, dataset: Node) -> Node:
         """Add stages that count each element and note the end. The cardinality stays the same."""
-        # The map comes last, since a concatenation takes an unknown rank for that of a scalar.
+        # If a tensor's number of dimensions is unknown, a concatenation declares it a scalar. So
+        # the map comes last, and declares the right shapes again.
         marked, specs = self.noting_the_end(dataset), dataset.specs
         return stages.mapped(marked, specs, lambda *parts: self._adding(1, dataset, *parts))
 
