@@ -104,10 +104,12 @@ def lay_out_workers(spec: LaunchSpec, command: Sequence[str], timeout_s: float) 
 
 
 def _find_mpi(spec: LaunchSpec, environ: Mapping[str, str]) -> Mpi | None:
-    """The MPI to start the ranks with, or None if they are to start without. Raises if the options
-    need one.
+    """The MPI to start the ranks with, or None if they are to start without one.
+
+    Raises NoMpiError if none is found and the options need one.
     """
-    # Under --sync the hosts join one by one, which those of an MPI job can't.
+    # Under --sync the hosts join one by one, which those of an MPI job can't. `LaunchSpec` has
+    # already refused --sync together with any option that needs MPI.
     if spec.sync:
         return None
     try:

@@ -518,7 +518,8 @@ class Ranks:
 
         A leader's clean exit normally ends the service. Its place becomes vacant instead if the
         callback `is_leader_replaceable` allows that for the status 0. It may for a leader that has
-        resigned, or that had not finished taking over.
+        resigned, or that had not finished taking over. The vacancy's message names only the second
+        case, but is used for both. It is shown only if no successor is found (see `give_up`).
         """
         if self.records[rank].has_ended:
             return
@@ -542,7 +543,9 @@ class Ranks:
         """Fail the ranks that a child process has left without an exit frame.
 
         Until the job is ready, it is also a failure if the child itself exits with an error, or
-        before all of the ranks that it was started for have ended.
+        before all of the ranks that it was started for have ended. But once all ranks have started,
+        `_is_orderly` may excuse the child's own status, as it does any above 1 in a service. The
+        ranks that the child has left still fail then.
         """
         how = f"{self._child_name(start)} {describe_exit(returncode)}"
         if not self._is_ready:
@@ -669,7 +672,10 @@ class Ranks:
         return f"rank {rank} on {host}" if host else f"rank {rank}"
 
     def _names(self, ranks: set[int]) -> str:
-        """Name ranks of one host, as in "ranks 1, 2 and 3 on a"."""
+        """Name several ranks, as in "ranks 1, 2 and 3 on a".
+
+        Only the highest rank's host is named, even for an mpiexec's ranks on several hosts.
+        """
         *others, last = sorted(ranks)
         if not others:
             return self.name(last)
