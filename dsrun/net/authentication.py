@@ -9,9 +9,11 @@ under a key made from the service's key and both nonces, so the key never travel
 recorded can be played again.
 
 Between hosts this happens inside TLS. A client of the coordinator (the server that manages the
-service) follows its first GREETING with a hash of its host's identity. If the coordinator is on
-another host, it answers START_TLS in place of GREETING. If it is on the same host there is no TLS,
-and that hash is made a part of the key, so nobody can pass the connection on to another host.
+service) follows its first GREETING with a token that is derived from the key (`tls_token`), and a
+hash of its host's identity (`host_token`). If the coordinator is on another host and the token is
+right, it answers START_TLS in place of GREETING, and the handshake begins again inside TLS.
+Otherwise there is no TLS, and each side makes its own host's hash a part of the key. The proofs
+then match only within one host, so nobody can pass the connection on to another host.
 """
 
 from __future__ import annotations
