@@ -57,10 +57,11 @@ class ForkServer:
         self._requesters: dict[int, LocalChannel] = {}  # By their child's pid.
 
     def run(self, until: int | None = None) -> NoReturn:
-        """Serves requests for ever, or until the descriptor `until` hangs up.
+        """Serves requests, and exits once the descriptor `until` has hung up and no child is left.
 
-        It then waits for its last child before it exits. Otherwise those would be left to process
-        1, which in a container may never reap them.
+        Without `until` it serves for ever. After the hang-up it goes on as before, and even forks
+        for new callers, for as long as any child lives. If it exited sooner, its children would be
+        left to process 1, which in a container may never reap them.
         """
         self._poll.register(self._listener, select.POLLIN)
         self._poll.register(self._signals, select.POLLIN)
