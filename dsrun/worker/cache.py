@@ -45,7 +45,7 @@ class CrossTrainerCache:
         return batch
 
     def _take(self, trainer_id: str) -> Batch | None:
-        """The trainer's next element if that is in the cache, or else None."""
+        """The trainer's next element from the cache, or None if that has yet to be made."""
         with self._lock:
             place = max(self._places.get(trainer_id, 0), self._first)
             if place == self._end:
