@@ -43,11 +43,11 @@ from dsrun.net.messages.agents import Outcome
 from dsrun.net.messages.launch import (
     Answered,
     Follow,
-    Headroom,
     Lead,
     Leading,
     Leave,
     Resigning,
+    Room,
     SealFor,
 )
 from dsrun.process import threads
@@ -289,7 +289,7 @@ class LauncherLink:
     """A rank's line to dsrun's launcher: sends its reports, and passes on the orders that come.
 
     Lead and Follow go to `idle_events`, which the rank reads while it has no coordinator. Leave
-    goes to `events`, which is the agent's queue while there is an agent. Headroom, which says how
+    goes to `events`, which is the agent's queue while there is an agent. Room, which says how
     many ranks the hosts have room for, goes to `on_room`.
 
     Configs are *sealed* in both directions: the key in them is encrypted with the receiver's public
@@ -298,7 +298,7 @@ class LauncherLink:
 
     def __init__(self, channel: LocalChannel, idle_events: EventQueue) -> None:
         self.events = self._idle_events = idle_events
-        self.on_room: Callable[[Headroom], None] = lambda room: None
+        self.on_room: Callable[[Room], None] = lambda room: None
         self.is_closed = threading.Event()
         self._channel = channel
         # The launcher's answers to Resigning. None says that the line has closed.
@@ -353,7 +353,7 @@ class LauncherLink:
                     self._idle_events.put(order)
                 elif isinstance(order, Leave):
                     self.events.put(order)
-                elif isinstance(order, Headroom):
+                elif isinstance(order, Room):
                     self.on_room(order)
                 elif isinstance(order, Answered):
                     self._answers.put(order)

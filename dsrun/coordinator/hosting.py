@@ -33,7 +33,7 @@ from dsrun.coordinator.service_state import Coordinator
 from dsrun.errors import ConfigError, DsrunError
 from dsrun.net import network
 from dsrun.net.messages.agents import Outcome
-from dsrun.net.messages.launch import Headroom
+from dsrun.net.messages.launch import Room
 from dsrun.process.templates import has_tensorflow
 
 _T = TypeVar("_T")
@@ -51,7 +51,7 @@ class Hosted:
     # Has it serve a connection that another port has accepted.
     adopt: Callable[[socket.socket], None]
     step_down: Callable[[Outcome], None]  # Ends the coordinator, but not the service.
-    set_room: Callable[[Headroom], None]  # Tells it how many workers the launcher could start.
+    set_room: Callable[[Room], None]  # Tells it how many workers the launcher could start.
     claim: ownership.Claim | None  # The lock on the config's path, if it holds one.
 
 

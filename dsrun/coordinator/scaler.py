@@ -20,7 +20,7 @@ from dsrun.coordinator import scaling_policy
 from dsrun.coordinator.registry import Registry
 from dsrun.coordinator.scaling_policy import Limits, Sample, State
 from dsrun.coordinator.status.bottleneck import SPARE_CORES
-from dsrun.net.messages.launch import Headroom, Wanted
+from dsrun.net.messages.launch import Room, Wanted
 from dsrun.net.messages.status import Report
 
 _log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Scaler:
         self._is_elastic = bool(options.least_workers or options.most_workers)
         # Sends a message to the launcher. It is None unless `dsrun` has started an elastic service.
         self._tell = registry.appointment.tell if self._is_elastic else None
-        self._room: Headroom | None = None  # How many workers the launcher could start.
+        self._room: Room | None = None  # How many workers the launcher could start.
         self._state: State | None = None
         self._joined = 0  # How many workers of `dsrun join` are up.
         self._due = 0.0  # When the next sample is.
@@ -51,7 +51,7 @@ class Scaler:
     def wanted(self) -> int | None:
         return self._state.wanted if self._state else None
 
-    def set_room(self, room: Headroom) -> None:
+    def set_room(self, room: Room) -> None:
         """Note how many workers the launcher could start. The first call begins the scaling."""
         self._room = room
         self._state = self._state or State(room.wanted)

@@ -34,7 +34,7 @@ from dsrun.launch.spec import LaunchSpec
 from dsrun.launch.sync.copies import Copies
 from dsrun.logs import LOGGER
 from dsrun.net.messages import Message
-from dsrun.net.messages.launch import Headroom, Leading, Wanted
+from dsrun.net.messages.launch import Leading, Room, Wanted
 from dsrun.process import threads
 
 # A rank that has ended unasked is replaced only after this long. The whole service may be ending,
@@ -91,12 +91,11 @@ class Fleet:
         # Rank numbers are given out in a cycle, so that a number is reused as late as possible.
         numbers = range(rank_numbers(spec.most))
         self._numbers = itertools.islice(itertools.cycle(numbers), layout.size, None)
-        self._room: Headroom | None = None  # What the leader was last told.
+        self._room: Room | None = None  # What the leader was last told.
         self._unlisted_in_use: set[str] = set()  # Kept so that each such host is logged once.
         ranks.on_report.insert(0, self._take_report)
-        ranks.on_step.insert(
-            0, self._step
-        )  # This goes first, so that a later callback tells new ranks their leader at once.
+        # This goes first, so that a later callback tells new ranks their leader at once.
+        ranks.on_step.insert(0, self._step)
 
     def close(self) -> None:
         self._discovery.close()
@@ -189,9 +188,7 @@ class Fleet:
         taken = collections.Counter(member.host for member in self._members.values())
         return {name: self._pool.slots[name] - taken[name] for name in self._pool.usable()}
 
-    def _start_one(
-        self,
-    ) -> int | None:
+    def _start_one(self) -> int | None:
         """Start a rank on the emptiest host, and return its number. None if there is no room."""
         free = {name: count for name, count in self._free_slots().items() if count > 0}
         if not free or len(self._members) >= rank_numbers(self._spec.most):
@@ -241,7 +238,7 @@ class Fleet:
         """Tell the leader how many ranks the hosts have room for, whenever that has changed."""
         free, used = self._free_slots(), {member.host for member in self._members.values()}
         most = min(len(kept) + sum(max(count, 0) for count in free.values()), self._spec.most)
-        room = Headroom(self._wanted, most, bool(free.keys() - used))
+        room = Room(self._wanted, most, bool(free.keys() - used))
         if room != self._room and (leader := self._ranks.leader) is not None:
             self._ranks.tell([leader], room)
             self._room = room

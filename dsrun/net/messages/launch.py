@@ -45,7 +45,7 @@ class Answered(Message):
     has_successor: bool
 
 
-class Headroom(Message):
+class Room(Message):
     """How many ranks the launcher is aiming at, and how many its hosts have slots for."""
 
     wanted: int
@@ -96,8 +96,8 @@ class Wanted(Message):
     ranks: int
 
 
-RankOrder = Union[Lead, Follow, Leave, Answered, Headroom, SealFor]
-ORDERS = Lead, Follow, Leave, Answered, Headroom, SealFor
+RankOrder = Union[Lead, Follow, Leave, Answered, Room, SealFor]
+ORDERS = Lead, Follow, Leave, Answered, Room, SealFor
 REPORTS = Leading, Registered, FrameworkLoaded, Joined, Resigning, Stopping, Wanted, SealFor
 
 
