@@ -207,7 +207,8 @@ class TestEncrypted:
 def test_nothing_shows_while_a_service_grows_moves_and_comes_back(cluster, trainer):
     folder = cluster.folder()
     launch = "-np", 1, "--max-np", 2, "--host-discovery-script", script(folder, "echo a; echo b")
-    options = "--timeout", TIMEOUT_S, "--work-dir", folder / "work"
+    # Waits stand for work, so further runners on one worker would leave no need for a second.
+    options = "--timeout", TIMEOUT_S, "--work-dir", folder / "work", "--max-runners", 1
     with capturing(cluster) as packets, serving(cluster, *options, launch=launch) as service:
         key = dsrun.TfDataServiceConfig.read(service.path).key
         reading = Reading(trainer, service)
