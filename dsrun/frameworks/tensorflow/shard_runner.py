@@ -27,6 +27,7 @@ import tensorflow as tf
 from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow.graph import eager, labels, stages
 from dsrun.frameworks.tensorflow.graph.nodes import Node, const, emit, make, parse, replace_in, walk
+from dsrun.frameworks.tensorflow.graph.transfer import check_no_datasets
 from dsrun.frameworks.tensorflow.plan.common import determinism, paths, stateless_random
 from dsrun.frameworks.tensorflow.plan.common.operations import Functions, Kind, is_dataset, kind_of
 from dsrun.frameworks.tensorflow.plan.common.positions import Aligner, is_one_to_one
@@ -76,11 +77,7 @@ class DatasetSource:
                 "read_shard returns an endless dataset, so the epoch would never end. Leave out "
                 "repeat(), or apply it to as_dataset()."
             )
-        if any(isinstance(s, tf.data.DatasetSpec) for s in tf.nest.flatten(dataset.element_spec)):
-            raise PipelineError(
-                "The records are datasets, as window() makes them, and those can't cross a "
-                "network. Turn them into tensors first: flat_map(lambda w: w.batch(size))."
-            )
+        check_no_datasets(dataset.element_spec, "The records")
         self.spec = dataset.element_spec
         self._dataset = dataset  # Its Python callbacks live as long as it does.
 

@@ -21,6 +21,7 @@ import msgspec
 import numpy as np
 import tensorflow as tf
 
+from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow.graph import stages, tensors
 from dsrun.frameworks.tensorflow.graph.nodes import Node, Specs, const, make, signature, types_of
 from dsrun.frameworks.tensorflow.private import TensorProto, job_metadata
@@ -297,3 +298,12 @@ class SegmentCodec:
         dtypes = itertools.cycle(self._dtypes[type(header)][header.segment])
         rest = Encoded(Layout(layout.lengths[1:], layout.shapes), buffers)
         return header, codec.decode_arrays(rest, list(itertools.islice(dtypes, len(layout.shapes))))
+
+
+def check_no_datasets(element_spec: Any, what: str) -> None:
+    """Raises PipelineError if such elements hold datasets. `what` names them in the message."""
+    if any(isinstance(spec, tf.data.DatasetSpec) for spec in tf.nest.flatten(element_spec)):
+        raise PipelineError(
+            f"{what} are datasets, as window() makes them, and those can't cross a network. Turn "
+            "them into tensors first: flat_map(lambda w: w.batch(size))."
+        )

@@ -15,6 +15,7 @@ from dsrun.errors import PipelineError
 from dsrun.frameworks.tensorflow import private
 from dsrun.frameworks.tensorflow.graph import stages, tensors
 from dsrun.frameworks.tensorflow.graph.nodes import Library, Node, const, parse, rewrite
+from dsrun.frameworks.tensorflow.graph.transfer import check_no_datasets
 from dsrun.frameworks.tensorflow.plan.common.operations import (
     Kind,
     is_a,
@@ -41,11 +42,7 @@ def read_graph(dataset: tf.data.Dataset) -> tuple[Node, Library]:
             "dsrun can't look at a dataset inside a tf.function or a graph. Call it eagerly, and "
             "pass the dataset that it returns to the function."
         )
-    if any(isinstance(s, tf.data.DatasetSpec) for s in tf.nest.flatten(dataset.element_spec)):
-        raise PipelineError(
-            "The elements of this dataset are datasets, as window() makes them, and those can't "
-            "cross a network. Turn them into tensors first: flat_map(lambda w: w.batch(size))."
-        )
+    check_no_datasets(dataset.element_spec, "The elements of this dataset")
     size = _embedded_bytes(dataset)
     try:
         serialized = private.serialized_graph(dataset) if size <= GRAPH_LIMIT_BYTES else b""
